@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-peers test-install test-large lint bench
+
+demo: .venv/has-examples
+	$(BIN)/python examples/train_classifier.py
+
+test: .venv/has-test
+	$(BIN)/python -m pytest
+
+test-peers: .venv/has-test .venv/has-peers
+	$(BIN)/python -m pytest -m peers
+
+test-install: .venv/has-test
+	$(BIN)/python -m pytest -m install
+
+test-large: .venv/has-test
+	$(BIN)/python -m pytest -m large -s
+
+lint: .venv/has-lint .venv/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/has-peers
+	$(BIN)/python -m benchmarks $(WORKLOADS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# A stamp for each extra of pyproject.toml that is installed.
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(PIP) --editable '.[$*]'
+	touch $@

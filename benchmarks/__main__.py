@@ -1,0 +1,36 @@
+"""Runs the named workloads, or all: ``python -m benchmarks mlp glm``."""
+
+import argparse
+import os
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from threadpoolctl import threadpool_info
+
+from benchmarks import glm, networks
+
+WORKLOADS = {"mlp": networks.run, "cnn": networks.run, "glm": glm.run, "glm-stream": glm.run}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="|".join(WORKLOADS))
+    names = parser.parse_args().workloads or list(WORKLOADS)
+    if unknown := set(names) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+
+    if hasattr(os, "sched_setaffinity"):  # the same two cores for everyone
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    blas = {f"{pool['internal_api']} {pool.get('architecture')}" for pool in threadpool_info()}
+    packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "dask", "zarr", "torch"))
+    print(f"Python {platform.python_version()} on {platform.machine()}; {packages}; {', '.join(blas)}")
+    for name in names:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            WORKLOADS[name](name, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

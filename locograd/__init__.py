@@ -1,0 +1,46 @@
+"""Automatic differentiation of arrays spread over Dask workers."""
+
+from locograd import _functions, _io, metrics, nn, optim, random
+from locograd._computing import compute, explain, persist
+from locograd._dtypes import bfloat16
+from locograd._errors import DeviceError, FormatError, LocaleLostError, LocogradError, ShapeError
+from locograd._functions import *  # noqa: F403
+from locograd._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from locograd._io import *  # noqa: F403
+from locograd._placement import Locale, locales, on
+from locograd._runtime.cluster import local_cluster
+from locograd._tensor import Tensor
+from locograd._train.loader import DataLoader
+from locograd._train.trainer import History, Trainer
+from locograd._version import __version__
+
+__all__ = [
+    "DataLoader",
+    "DeviceError",
+    "FormatError",
+    "History",
+    "Locale",
+    "LocaleLostError",
+    "LocogradError",
+    "ShapeError",
+    "Tensor",
+    "Trainer",
+    "__version__",
+    "bfloat16",
+    "compute",
+    "enable_grad",
+    "explain",
+    "is_grad_enabled",
+    "local_cluster",
+    "locales",
+    "metrics",
+    "nn",
+    "no_grad",
+    "on",
+    "optim",
+    "persist",
+    "random",
+    "set_grad_enabled",
+]
+__all__ += _functions.__all__
+__all__ += _io.__all__

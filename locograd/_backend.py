@@ -1,0 +1,110 @@
+"""The array namespace that ops compute with, and the pool that its large arrays come from."""
+
+import threading
+import weakref
+from collections import deque
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from locograd._chunks import Shape
+
+Array: TypeAlias = Any  # an array of the namespace in use
+
+_SMALLEST_POOLED = 64 << 10
+_ALIGNMENT = 64
+
+
+class BufferPool:
+    """Hands out arrays whose memory comes back when the last view of them is gone.
+
+    Fresh memory costs a page fault every 4 KiB, which is more than most ops spend on it. Since only
+    unreachable arrays come back, a buffer that a tensor or a user still holds is never reused.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._idle: dict[int, list[memoryview]] = {}
+        self._idle_bytes = 0
+        self._lent: dict[int, tuple[weakref.ref[Array], memoryview]] = {}
+        self._returned: deque[memoryview] = deque()
+        self._lock = threading.Lock()
+
+    def empty(self, shape: Shape, dtype: Any) -> Array:
+        nbytes = prod(shape) * np.dtype(dtype).itemsize
+        if not _SMALLEST_POOLED <= nbytes <= self.limit:
+            return np.empty(shape, dtype)
+        with self._lock:
+            self._shelve()
+            buffer = self._take(nbytes)
+        # NumPy makes every later view refer to `owner`, because its base is not an array.
+        owner = np.frombuffer(buffer, np.uint8)
+        watch = weakref.ref(owner, self._give_back)
+        self._lent[id(watch)] = (watch, buffer)
+        return owner.view(dtype).reshape(shape)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._shelve()
+            self._idle.clear()
+            self._idle_bytes = 0
+
+    def _take(self, nbytes: int) -> memoryview:
+        shelf = self._idle.get(nbytes)
+        if not shelf:
+            raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+            start = -raw.ctypes.data % _ALIGNMENT
+            return raw[start : start + nbytes].data
+        self._idle_bytes -= nbytes
+        if len(shelf) == 1:
+            del self._idle[nbytes]
+        return shelf.pop()
+
+    def _give_back(self, watch: "weakref.ref[Array]") -> None:
+        self._returned.append(self._lent.pop(id(watch))[1])
+        # The collector may call this while this very thread holds the lock.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._shelve()
+            finally:
+                self._lock.release()
+
+    def _shelve(self) -> None:
+        while self._returned:
+            buffer = self._returned.popleft()
+            # Reinserting keeps the sizes in order of last use.
+            self._idle[len(buffer)] = [*self._idle.pop(len(buffer), ()), buffer]
+            self._idle_bytes += len(buffer)
+        while self._idle_bytes > self.limit and self._idle:
+            self._take(next(iter(self._idle)))
+
+
+class Namespace:
+    """NumPy's functions, with `empty` and `zeros` served from a pool."""
+
+    def __init__(self, pool: BufferPool) -> None:
+        self.pool = pool
+        self.empty = pool.empty
+
+    def zeros(self, shape: Shape, dtype: Any) -> Array:
+        result = self.empty(shape, dtype)
+        result.fill(0)
+        return result
+
+    def contiguous(self, array: Array) -> Array:
+        """`array` in C order, aligned; copied only if it is not."""
+        return array if array.flags.c_contiguous and array.flags.aligned else self.copied(array)
+
+    def copied(self, array: Array) -> Array:
+        result = self.empty(array.shape, array.dtype)
+        result[...] = array
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(np, name)
+        setattr(self, name, value)
+        return value
+
+
+HOST = Namespace(BufferPool(limit=256 << 20))

@@ -1,0 +1,53 @@
+"""Every error locograd raises. Each is also the built-in that NumPy or Python would raise."""
+
+
+class LocogradError(Exception):
+    """The base of all of locograd's errors."""
+
+
+class ShapeError(LocogradError, ValueError):
+    """Shapes, axes or chunks that do not fit together."""
+
+
+class LocaleLostError(LocogradError, RuntimeError):
+    """A worker died, or a cluster closed, with state that cannot be rebuilt."""
+
+
+class FormatError(LocogradError, ValueError):
+    """A file or store does not hold what it should."""
+
+
+class DeviceError(LocogradError, RuntimeError):
+    """A device was asked for that cannot be used."""
+
+
+class AxisError(ShapeError, IndexError):
+    """An axis that the tensor does not have."""
+
+
+class ArgumentError(LocogradError, ValueError):
+    """An argument with a value that makes no sense."""
+
+
+class UnsupportedTypeError(LocogradError, TypeError):
+    """A dtype or a kind of object that an operation does not take."""
+
+
+class OutOfRangeError(LocogradError, IndexError):
+    """An index or a label beyond its axis."""
+
+
+class GradientError(LocogradError, RuntimeError):
+    """A use of gradients that would give a wrong or no result."""
+
+
+class ClusterError(LocogradError, RuntimeError):
+    """A cluster that cannot start or cannot run locograd."""
+
+
+class MissingDataError(LocogradError, FileNotFoundError):
+    """A store or an array that does not exist."""
+
+
+class DataExistsError(LocogradError, FileExistsError):
+    """A write that would replace data without being told to."""

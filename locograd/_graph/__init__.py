@@ -1,0 +1,20 @@
+"""The graph of op records: what a computation is, before anyone decides how to run it."""
+
+from locograd._graph.node import Node, apply, grad_mode, recording, topological
+from locograd._graph.op import Op, Place
+from locograd._graph.signature import Axis, Label, Signature, Spec, Window
+
+__all__ = [
+    "Axis",
+    "Label",
+    "Node",
+    "Op",
+    "Place",
+    "Signature",
+    "Spec",
+    "Window",
+    "apply",
+    "grad_mode",
+    "recording",
+    "topological",
+]

@@ -1,0 +1,87 @@
+"""An op applied to given specs: its signature, how its labels are cut, and the spec of its result."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import gcd
+
+from locograd._chunks import Edges, sizes_of
+from locograd._graph.op import Op
+from locograd._graph.signature import Label, Signature, Spec, Window
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """Shared by all nodes with one op and input specs, so plan keys compare forms by identity."""
+
+    op: Op
+    signature: Signature
+    spec: Spec
+    lengths: dict[Label, int]  # of each label that may be cut
+    cuts: dict[Label, Edges]  # of each label that is cut, those of the largest input first
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether chunks give partial results that must still be combined."""
+        return any(label not in self.signature.output for label in self.cuts)
+
+
+@lru_cache(maxsize=1 << 14)
+def form_of(op: Op, specs: tuple[Spec, ...]) -> Form:
+    signature = op.signature(*specs)
+    lengths = _label_lengths(signature, specs)
+    # The largest input decides, so that it is the smaller ones that move.
+    order = sorted(range(len(specs)), key=lambda i: (-specs[i].size, -sum(map(len, specs[i].edges))))
+
+    cuts: dict[Label, Edges] = {}
+    inherited: dict[Label, tuple[int, ...]] = {}
+    for i in order:
+        for axis, chunks, edges in zip(signature.inputs[i], specs[i].chunks, specs[i].edges, strict=True):
+            label = axis.label if isinstance(axis, Window) else axis
+            if label is None or label not in lengths or label in cuts:
+                continue
+            length = lengths[label]
+            inner = {
+                axis.edge(edge) if isinstance(axis, Window) else edge * length // edges[-1] for edge in edges[1:-1]
+            }
+            if kept := sorted(edge for edge in inner if 0 < edge < length):
+                cuts[label] = (0, *kept, length)
+                inherited.pop(label, None)
+            if not isinstance(axis, Window) and edges[-1] == length and len(chunks) > 1:
+                inherited[label] = chunks
+
+    result = []
+    for position, (label, length) in enumerate(zip(signature.output, signature.shape, strict=True)):
+        if position in signature.chunks:
+            result.append(signature.chunks[position])
+        elif label in inherited and length == lengths[label]:
+            result.append(inherited[label])  # empty chunks included
+        elif label in cuts:
+            result.append(sizes_of([edge * length // lengths[label] for edge in cuts[label]]))
+        else:
+            result.append((length,))
+
+    locales = signature.locales
+    if locales is None:
+        locales = next((specs[i].locales for i in order if specs[i].locales), None)
+    spec = Spec.of(signature.shape, signature.dtype, tuple(result), locales or None)
+    for position in signature.chunks:
+        label = signature.output[position]
+        if label is not None and spec.cuts(position):
+            cuts[label] = spec.edges[position]
+        elif label is not None:
+            cuts.pop(label, None)
+    return Form(op, signature, spec, lengths, cuts if spec.size else {})
+
+
+def _label_lengths(signature: Signature, specs: tuple[Spec, ...]) -> dict[Label, int]:
+    lengths: dict[Label, int] = {}
+    shapes = (*(spec.shape for spec in specs), signature.shape)
+    for axes, shape in zip((*signature.inputs, signature.output), shapes, strict=True):
+        for axis, length in zip(axes, shape, strict=True):
+            if axis is not None and not isinstance(axis, Window):
+                lengths[axis] = gcd(lengths.get(axis, 0), length)
+    return {
+        label: length
+        for label, length in lengths.items()
+        if length and (signature.combine or label in signature.output)
+    }

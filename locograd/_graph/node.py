@@ -1,0 +1,144 @@
+"""Graph nodes, how they are recorded, and how a graph is walked."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from operator import attrgetter
+from types import FrameType
+from typing import Any, TypeAlias, TypeVar
+
+from locograd._chunks import Shape
+from locograd._dtypes import FLOATS, DType
+from locograd._graph.form import Form, form_of
+from locograd._graph.op import Op
+from locograd._graph.signature import Spec
+
+# The user's file and line; inside the planner, the position of the user's node in the plan's key.
+Origin: TypeAlias = tuple[str, int] | int
+Vertex = TypeVar("Vertex")
+
+grad_mode: ContextVar[bool] = ContextVar("grad_mode", default=True)
+_fixed_origin: ContextVar[Origin | None] = ContextVar("fixed_origin", default=None)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Node:
+    """An immutable value: an op and its inputs.
+
+    `payload` is an input node's run-time value. Gradients flow only through `tracked` nodes, and end at
+    those with an `owner`, a weak reference to a leaf tensor. `cached` holds the value if it is already
+    known. `backward_pass` ties a loss to its gradients; a `shared` node lies inside some loss's graph,
+    whose gradients may yet need its recipe.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "backward_pass",
+        "cached",
+        "depth",
+        "form",
+        "inputs",
+        "origin",
+        "owner",
+        "payload",
+        "shared",
+        "tracked",
+    )
+
+    def __init__(
+        self, form: Form, inputs: tuple["Node", ...], tracked: bool, origin: Origin, payload: Any = None
+    ) -> None:
+        self.form, self.inputs, self.tracked, self.origin, self.payload = (
+            form,
+            inputs,
+            tracked,
+            origin,
+            payload,
+        )
+        self.depth: int = 1 + max([node.depth for node in inputs], default=0)
+        self.owner: Callable[[], Any] | None = None
+        self.cached: Any = None
+        self.backward_pass: Any = None
+        self.shared = False
+
+    @property
+    def op(self) -> Op:
+        return self.form.op
+
+    @property
+    def spec(self) -> Spec:
+        return self.form.spec
+
+    @property
+    def shape(self) -> Shape:
+        return self.form.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.form.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.form.spec.ndim
+
+    def with_inputs(self, inputs: Sequence["Node"]) -> "Node":
+        form = form_of(self.op, tuple(node.spec for node in inputs))
+        return Node(form, tuple(inputs), self.tracked, self.origin, self.payload)
+
+    def become(self, value: "Node") -> None:
+        """Swap the recipe for an equal input node, so that nothing that refers to this pins a graph."""
+        self.form, self.inputs, self.payload = value.form, (), value.payload
+        self.depth, self.cached, self.backward_pass = 1, None, None
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.spec}>"
+
+
+def apply(op: Op, *inputs: Node) -> Node:
+    """Record `op`. Shape and dtype errors are raised here."""
+    form = form_of(op, tuple([node.form.spec for node in inputs]))
+    tracked = any([node.tracked for node in inputs]) and grad_mode.get() and form.spec.dtype in FLOATS  # noqa: C419
+    origin = _fixed_origin.get()
+    return Node(form, inputs, tracked, _users_line() if origin is None else origin)
+
+
+def _users_line() -> Origin:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return ("<unknown>", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+
+
+@contextmanager
+def recording(*, track: bool, origin: Origin | None = None) -> Iterator[None]:
+    """Record with gradients on or off, and on behalf of the node that came from `origin`."""
+    mode, fixed = grad_mode.set(track), _fixed_origin.set(origin)
+    try:
+        yield
+    finally:
+        _fixed_origin.reset(fixed)
+        grad_mode.reset(mode)
+
+
+def topological(
+    outputs: Iterable[Vertex], inputs_of: Callable[[Vertex], Iterable[Vertex]] = attrgetter("inputs")
+) -> list[Vertex]:
+    """The nodes that `outputs` reach, each after its inputs. No depth of graph is too much."""
+    order: list[Vertex] = []
+    seen: set[Vertex] = set()
+    path: list[Vertex] = []
+    pending = [iter(outputs)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                pending.append(iter(inputs_of(node)))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+    return order

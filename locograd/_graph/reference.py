@@ -1,0 +1,24 @@
+"""The reference evaluator: every op on whole arrays, with no planner. Tests hold the planner to it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from locograd._backend import HOST, Array
+from locograd._chunks import whole
+from locograd._graph.node import Node, topological
+from locograd._graph.op import Place
+
+
+def evaluate_whole(outputs: Sequence[Node], value_of: Callable[[Node], Array]) -> list[Array]:
+    """The values of `outputs`; `value_of` gives those of the nodes with a payload."""
+    values: dict[Node, Array] = {}
+    for node in topological(outputs):
+        if node.payload is not None:
+            values[node] = value_of(node)
+            continue
+        place = Place(whole(node.shape), tuple(whole(source.shape) for source in node.inputs))
+        arguments = [place] * node.op.positional + [values[source] for source in node.inputs]
+        with np.errstate(all="ignore"):
+            values[node] = np.asarray(node.op.forward(HOST, *arguments))
+    return [values[node] for node in outputs]

@@ -1,0 +1,20 @@
+"""What the convolution and pooling kernels share: images with their channels last in memory."""
+
+from locograd._backend import Array, Namespace
+from locograd._ops.sliding import Sliding
+
+
+def channels_last(xp: Namespace, images: Array) -> Array:
+    """[batch, height, width, channels], read-only so that numba compiles for one type of input."""
+    result = xp.contiguous(images.transpose(0, 2, 3, 1)).view()
+    result.flags.writeable = False
+    return result
+
+
+def channels_first(images: Array) -> Array:
+    """A view, so that the next kernel finds the channels last without copying."""
+    return images.transpose(0, 3, 1, 2)
+
+
+def geometry(sliding: Sliding) -> tuple[int, ...]:
+    return (*sliding.kernel, *sliding.stride, *sliding.padding, *sliding.dilation)

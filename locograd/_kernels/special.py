@@ -1,0 +1,38 @@
+"""Which ops have a hand-written kernel. Each gives what the op's own `forward` gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+
+from locograd._backend import Array, Namespace
+from locograd._dtypes import FLOAT32, FLOAT64, DType
+from locograd._graph import Op
+from locograd._ops.convolution import Convolve, ConvolveBack, Correlate
+from locograd._ops.pooling import PoolSpread, PoolTake, PoolWinners
+from locograd._ops.random import RandomBits
+
+# The module whose function, named as the op is, replaces its `forward`.
+_MODULES: dict[type[Op], str] = {
+    Convolve: "convolution",
+    ConvolveBack: "convolution",
+    Correlate: "convolution",
+    PoolWinners: "pooling",
+    PoolTake: "pooling",
+    PoolSpread: "pooling",
+    RandomBits: "philox",
+}
+
+
+@dataclass(frozen=True)
+class SpecialKernel:
+    op: Op
+
+    def __call__(self, xp: Namespace, *arguments: Array) -> Array:
+        module = import_module(f"locograd._kernels.{_MODULES[type(self.op)]}")
+        return getattr(module, self.op.name)(self.op, xp, *arguments)
+
+
+def special_kernel(op: Op, dtypes: Sequence[DType]) -> SpecialKernel | None:
+    if type(op) not in _MODULES or getattr(op, "groups", 1) != 1:
+        return None
+    return SpecialKernel(op) if isinstance(op, RandomBits) or dtypes[0] in (FLOAT32, FLOAT64) else None

@@ -1,0 +1,116 @@
+"""Products of two arrays over shared labels: matmul, dot and their gradients are all one op."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from locograd._backend import Array, Namespace
+from locograd._dtypes import accumulator
+from locograd._errors import ShapeError
+from locograd._graph import Node, Op, Signature, Spec, apply
+from locograd._ops.elementwise import broadcast_axes, cast, promoted
+from locograd._ops.shape import without_axes
+
+Labels = tuple[int, ...]
+
+
+class _Recipe(NamedTuple):
+    """How to see the operands as stacks of matrices, and their product as the output."""
+
+    swap: bool
+    left_axes: tuple[int, ...]
+    right_axes: tuple[int, ...]
+    batch: int
+    summed: int
+    output_axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contract(Op):
+    """einsum of two operands, in which each label stands in at least two of the three lists."""
+
+    left: Labels
+    right: Labels
+    output: Labels
+
+    def signature(self, a: Spec, b: Spec) -> Signature:
+        lengths = dict(zip(self.left, a.shape, strict=True))
+        for label, length in zip(self.right, b.shape, strict=True):
+            if lengths.setdefault(label, length) != length:
+                raise ShapeError(f"contract: shapes {a.shape} and {b.shape} disagree: {lengths[label]} != {length}")
+        shape = tuple(lengths[label] for label in self.output)
+        return Signature((self.left, self.right), self.output, shape, a.dtype, "add")
+
+    @cached_property
+    def _recipe(self) -> _Recipe:
+        free = [label for label in self.output if (label in self.left) != (label in self.right)]
+        # The operand that gives the first free axis goes left, so the product needs no transposing.
+        swap = bool(free) and free[0] in self.right
+        left, right = (self.right, self.left) if swap else (self.left, self.right)
+        batch = [label for label in self.output if label not in free]
+        rows = [label for label in free if label in left]
+        columns = [label for label in free if label in right]
+        summed = [label for label in left if label not in self.output]
+        return _Recipe(
+            swap,
+            tuple(map(left.index, batch + rows + summed)),
+            tuple(map(right.index, batch + summed + columns)),
+            len(batch),
+            len(summed),
+            tuple(map((batch + rows + columns).index, self.output)),
+        )
+
+    def forward(self, xp: Namespace, a: Array, b: Array) -> Array:
+        recipe = self._recipe
+        if recipe.swap:
+            a, b = b, a
+        a, b = a.transpose(recipe.left_axes), b.transpose(recipe.right_axes)
+        batch, rows = a.shape[: recipe.batch], a.shape[recipe.batch : a.ndim - recipe.summed]
+        columns = b.shape[recipe.batch + recipe.summed :]
+        m, k, n = prod(rows), prod(a.shape[a.ndim - recipe.summed :]), prod(columns)
+        product = xp.empty((*batch, m, n), a.dtype)
+        multiply = xp.multiply if k == 1 else xp.matmul  # NumPy's matmul is slow at outer products
+        multiply(_for_blas(xp, a.reshape(*batch, m, k)), _for_blas(xp, b.reshape(*batch, k, n)), out=product)
+        return product.reshape(batch + rows + columns).transpose(recipe.output_axes)
+
+    def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
+        return (
+            apply(Contract(self.output, self.right, self.left), grad, b),
+            apply(Contract(self.output, self.left, self.right), grad, a),
+        )
+
+
+def _for_blas(xp: Namespace, matrices: Array) -> Array:
+    """BLAS takes only matrices with one unit stride; NumPy multiplies the others with a slow loop."""
+    strides = [s for s, length in zip(matrices.strides[-2:], matrices.shape[-2:], strict=True) if length > 1]
+    usable = not strides or min(strides) == matrices.itemsize
+    return matrices if usable and matrices.flags.aligned else xp.copied(matrices)
+
+
+def contract(a: Node, left: Labels, b: Node, right: Labels, output: Labels) -> Node:
+    dtype = promoted(a, b)
+    wide = accumulator(dtype)
+    return cast(apply(Contract(left, right, output), cast(a, wide), cast(b, wide)), dtype)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"matmul: shapes {a.shape} and {b.shape}: a scalar is no matrix; use * instead")
+    inner = b.shape[max(b.ndim - 2, 0)]
+    if a.shape[-1] != inner:
+        raise ShapeError(f"matmul: shapes {a.shape} and {b.shape} disagree: {a.shape[-1]} != {inner}")
+    try:
+        batch, stacks = broadcast_axes("matmul", [a.shape[:-2], b.shape[:-2]])
+    except ShapeError:
+        raise ShapeError(f"matmul: the leading axes of shapes {a.shape} and {b.shape} do not broadcast") from None
+    row, summed, column = range(len(batch), len(batch) + 3)
+    rows, columns = (row,) * (a.ndim > 1), (column,) * (b.ndim > 1)
+    # An axis that is broadcast is dropped: an operand without a label goes to every position along it.
+    a, b = (
+        without_axes(x, [axis for axis, label in enumerate(stack) if label is None])
+        for x, stack in zip((a, b), stacks, strict=True)
+    )
+    left, right = (tuple(label for label in stack if isinstance(label, int)) for stack in stacks)
+    output = (*range(len(batch)), *rows, *columns)
+    return contract(a, (*left, *rows, summed), b, (*right, summed, *columns), output)

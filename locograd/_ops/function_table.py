@@ -1,0 +1,112 @@
+"""The table of elementwise functions. In the rules, `g` is the gradient and `z` the result."""
+
+import math
+
+from locograd._backend import Array, Namespace
+from locograd._graph import Node
+from locograd._ops.elementwise import (
+    FUNCTIONS,
+    Function,
+    add,
+    call,
+    divide,
+    mul_no_nan,
+    multiply,
+    subtract,
+    where,
+)
+
+
+def _negative(x: Node) -> Node:
+    return call("negative", x)
+
+
+def _divide_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    return mul_no_nan(g, divide(1, y)), mul_no_nan(g, _negative(divide(z, y)))
+
+
+def _power_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    # The guards give the limits at x = 0, where the formulas would give 0 * inf.
+    in_base = multiply(y, call("power", x, where(call("equal", y, 0), 1, subtract(y, 1))))
+    in_exponent = multiply(z, call("log", where(call("equal", x, 0), 1, x)))
+    return mul_no_nan(g, in_base), mul_no_nan(g, in_exponent)
+
+
+def _extremum_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    share = where(call("equal", x, y), multiply(g, 0.5), g)
+    return where(call("equal", x, z), share, 0), where(call("equal", y, z), share, 0)
+
+
+def _logaddexp_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    return mul_no_nan(g, call("exp", subtract(x, z))), mul_no_nan(g, call("exp", subtract(y, z)))
+
+
+def _logaddexp(xp: Namespace, x: Array, y: Array) -> Array:
+    # NumPy's own is not vectorised. `fmax` turns the NaN of inf - inf into a gap that adds nothing.
+    return xp.maximum(x, y) + xp.log1p(xp.exp(xp.fmax(-xp.abs(x - y), -math.inf)))
+
+
+def _mul_no_nan(xp: Namespace, g: Array, d: Array) -> Array:
+    return xp.where(g == 0, g, g * d)
+
+
+FUNCTIONS.update(
+    cast=Function("{0}", lambda g, z, x: (g,), forward=lambda xp, x: x),
+    where=Function("{1} if {0} else {2}", lambda g, z, c, x, y: (None, where(c, g, 0), where(c, 0, g))),
+    mul_no_nan=Function(
+        "{0} if {0} == 0 else {0} * {1}",
+        lambda g, z, x, y: (mul_no_nan(g, y), mul_no_nan(g, x)),
+        forward=_mul_no_nan,
+        typed_as="multiply",
+    ),
+    # Arithmetic
+    add=Function("{0} + {1}", lambda g, z, x, y: (g, g)),
+    subtract=Function("{0} - {1}", lambda g, z, x, y: (g, _negative(g))),
+    multiply=Function("{0} * {1}", lambda g, z, x, y: (mul_no_nan(g, y), mul_no_nan(g, x))),
+    divide=Function("{0} / {1}", _divide_backward),
+    floor_divide=Function(),
+    remainder=Function(None, lambda g, z, x, y: (g, mul_no_nan(g, _negative(call("floor_divide", x, y))))),
+    power=Function(None, _power_backward),
+    negative=Function("-{0}", lambda g, z, x: (_negative(g),)),
+    positive=Function("{0}", lambda g, z, x: (g,)),
+    absolute=Function("abs({0})", lambda g, z, x: (mul_no_nan(g, call("sign", x)),)),
+    sign=Function(),
+    floor=Function(),
+    square=Function("{0} * {0}", lambda g, z, x: (mul_no_nan(g, add(x, x)),)),
+    sqrt=Function("np.sqrt({0})", lambda g, z, x: (mul_no_nan(g, divide(0.5, z)),)),
+    maximum=Function("{0} if ({0} > {1}) | ({0} != {0}) else {1}", _extremum_backward),
+    minimum=Function("{0} if ({0} < {1}) | ({0} != {0}) else {1}", _extremum_backward),
+    relu=Function(
+        "{T}(0) if {0} < 0 else {0}",
+        lambda g, z, x: (where(call("less_equal", z, 0), 0, g),),
+        forward=lambda xp, x: xp.maximum(x, 0),
+        typed_as="positive",
+    ),
+    # Transcendental
+    exp=Function(None, lambda g, z, x: (mul_no_nan(g, z),)),
+    log=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1, x)),)),
+    log1p=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1, add(x, 1))),)),
+    log2=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1 / math.log(2), x)),)),
+    logaddexp=Function(None, _logaddexp_backward, forward=_logaddexp),
+    sin=Function(None, lambda g, z, x: (mul_no_nan(g, call("cos", x)),)),
+    cos=Function(None, lambda g, z, x: (mul_no_nan(g, _negative(call("sin", x))),)),
+    tanh=Function(None, lambda g, z, x: (mul_no_nan(g, subtract(1, call("square", z))),)),
+    # Tests, logic and bits
+    equal=Function("{0} == {1}"),
+    not_equal=Function("{0} != {1}"),
+    less=Function("{0} < {1}"),
+    less_equal=Function("{0} <= {1}"),
+    greater=Function("{0} > {1}"),
+    greater_equal=Function("{0} >= {1}"),
+    isnan=Function("{0} != {0}"),
+    isfinite=Function("np.isfinite({0})"),
+    logical_and=Function("({0} != 0) & ({1} != 0)"),
+    logical_or=Function("({0} != 0) | ({1} != 0)"),
+    logical_not=Function("{0} == 0"),
+    bitwise_and=Function("{0} & {1}"),
+    bitwise_or=Function("{0} | {1}"),
+    bitwise_xor=Function("{0} ^ {1}"),
+    invert=Function("~{0}"),
+    left_shift=Function(),
+    right_shift=Function(),
+)

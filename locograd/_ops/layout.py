@@ -1,0 +1,60 @@
+"""Ops that leave values as they are: aliases, and changes of chunks or locales."""
+
+from dataclasses import dataclass
+
+from locograd._backend import Array, Namespace
+from locograd._chunks import Chunks
+from locograd._graph import Node, Op, Signature, Spec, apply
+
+
+@dataclass(frozen=True)
+class Alias(Op):
+    """The same value as another node, so that it can be tracked differently. Plans drop it."""
+
+    cheap = True
+
+    def signature(self, x: Spec) -> Signature:
+        return Signature.giving(x, tuple(range(x.ndim)))
+
+    def forward(self, xp: Namespace, x: Array) -> Array:
+        return x
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        return (grad,)
+
+
+@dataclass(frozen=True)
+class Rechunk(Op):
+    """The same value in other chunks or on other locales. The planner does the moving."""
+
+    chunks: Chunks
+    locales: tuple[str, ...] | None
+
+    def signature(self, x: Spec) -> Signature:
+        return Signature.giving(Spec.of(x.shape, x.dtype, self.chunks, self.locales), tuple(range(x.ndim)))
+
+    def forward(self, xp: Namespace, x: Array) -> Array:
+        return x
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        return (laid_out_like(grad, x.spec),)
+
+
+def alias(x: Node, *, tracked: bool) -> Node:
+    node = apply(Alias(), x)
+    node.tracked = tracked
+    return node
+
+
+def detached(x: Node) -> Node:
+    return alias(x, tracked=False) if x.tracked else x
+
+
+def laid_out(x: Node, chunks: Chunks, locales: tuple[str, ...] | None) -> Node:
+    if x.spec.chunks == chunks and x.spec.locales == locales:
+        return x
+    return apply(Rechunk(chunks, locales), x)
+
+
+def laid_out_like(x: Node, spec: Spec) -> Node:
+    return x if x.spec is spec else laid_out(x, spec.chunks, spec.locales)

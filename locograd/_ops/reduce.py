@@ -1,0 +1,118 @@
+"""Reductions. All keep the reduced axes, with length one."""
+
+from dataclasses import dataclass
+
+from locograd._backend import Array, Namespace
+from locograd._chunks import Shape
+from locograd._dtypes import INT64, DType, accumulator
+from locograd._errors import ShapeError
+from locograd._graph import Node, Op, Signature, Spec, apply
+from locograd._ops.elementwise import call, cast, divide, mul_no_nan, subtract, where
+from locograd._ops.layout import laid_out_like
+from locograd._ops.shape import along_axis, broadcast, reshape
+from locograd._ops.sources import iota
+
+_METHODS = {"add": "sum", "maximum": "max", "minimum": "min", "logical_and": "all", "logical_or": "any"}
+
+
+def _reduction(x: Spec, axes: tuple[int, ...], combine: str | None, dtype: DType) -> Signature:
+    output = tuple(None if axis in axes else axis for axis in range(x.ndim))
+    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
+    return Signature((tuple(range(x.ndim)),), output, shape, dtype, combine)
+
+
+def _need_elements(name: str, x: Spec, axes: tuple[int, ...]) -> None:
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise ShapeError(f"{name}: shape {x.shape} has no elements along axes {axes}")
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Folds `axes` with the elementwise function `combine`."""
+
+    combine: str
+    axes: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return _METHODS[self.combine]
+
+    def signature(self, x: Spec) -> Signature:
+        if self.combine in ("maximum", "minimum"):
+            _need_elements(self.name, x, self.axes)
+        return _reduction(x, self.axes, self.combine, x.dtype)
+
+    def forward(self, xp: Namespace, x: Array) -> Array:
+        return getattr(x, self.name)(self.axes, keepdims=True).astype(x.dtype, copy=False)
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        if self.combine == "add":
+            return (laid_out_like(broadcast(grad, x.shape), x.spec),)
+        chosen = call("logical_or", call("equal", x, out), call("isnan", x))
+        ties = reduce("add", cast(chosen, INT64), self.axes)
+        return (where(chosen, divide(grad, cast(ties, accumulator(grad.dtype))), 0),)
+
+
+@dataclass(frozen=True)
+class LogSumExp(Op):
+    """log(sum(exp(x))), without overflow."""
+
+    axes: tuple[int, ...]
+
+    def signature(self, x: Spec) -> Signature:
+        _need_elements("logsumexp", x, self.axes)
+        return _reduction(x, self.axes, "logaddexp", x.dtype)
+
+    def forward(self, xp: Namespace, x: Array) -> Array:
+        peak = x.max(self.axes, keepdims=True)
+        peak = xp.where(xp.isfinite(peak), peak, 0)  # a fully masked chunk must give -inf, not NaN
+        return xp.log(xp.exp(x - peak).sum(self.axes, keepdims=True)) + peak
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        return (mul_no_nan(grad, call("exp", subtract(x, out))),)
+
+
+@dataclass(frozen=True)
+class ArgReduce(Op):
+    """argmax or argmin along an axis that is not cut."""
+
+    function: str
+    axis: int
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    def signature(self, x: Spec) -> Signature:
+        _need_elements(self.function, x, (self.axis,))
+        return _reduction(x, (self.axis,), None, INT64)
+
+    def forward(self, xp: Namespace, x: Array) -> Array:
+        return getattr(x, self.function)(self.axis, keepdims=True).astype(INT64, copy=False)
+
+
+def reduce(combine: str, x: Node, axes: tuple[int, ...]) -> Node:
+    if not axes:
+        return x
+    return cast(apply(Reduce(combine, tuple(sorted(axes))), cast(x, accumulator(x.dtype))), x.dtype)
+
+
+def logsumexp(x: Node, axes: tuple[int, ...]) -> Node:
+    return cast(apply(LogSumExp(axes), cast(x, accumulator(x.dtype))), x.dtype)
+
+
+def arg_reduce(function: str, x: Node, axis: int) -> Node:
+    if not x.spec.cuts(axis):
+        return apply(ArgReduce(function, axis), x)
+    # Two reductions need no gathering: the best value, then the first place that has it.
+    best = reduce("maximum" if function == "argmax" else "minimum", x, (axis,))
+    chosen = call("logical_or", call("equal", x, best), call("isnan", x))
+    positions = along_axis(iota(x.shape[axis]), axis, x.ndim)
+    return reduce("minimum", where(chosen, positions, x.shape[axis]), (axis,))
+
+
+def sum_to(x: Node, shape: Shape) -> Node:
+    """Undo the broadcasting of `shape` to the shape of `x`."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple(axis for axis in range(x.ndim) if padded[axis] == 1 and x.shape[axis] != 1)
+    return reshape(reduce("add", x, axes), shape)

@@ -1,0 +1,112 @@
+"""Ops that rearrange axes: reshape, transpose and broadcast."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from locograd._backend import Array, Namespace
+from locograd._chunks import Shape
+from locograd._errors import ShapeError
+from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
+from locograd._ops.elementwise import broadcast_axes
+from locograd._ops.layout import laid_out_like
+from locograd._ops.sources import small
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """Of each run of axes that is merged or split, only the first can stay cut."""
+
+    shape: Shape
+    positional = True
+    cheap = True
+
+    def signature(self, x: Spec) -> Signature:
+        if prod(self.shape) != x.size:
+            raise ShapeError(f"reshape: shapes {x.shape} and {self.shape} differ in size")
+        before: list[Label | None] = [None] * x.ndim
+        after: list[Label | None] = [None] * len(self.shape)
+        for old, new in _leading_axes(x.shape, self.shape) if x.size else ():
+            before[old] = after[new] = old
+        return Signature((tuple(before),), tuple(after), self.shape, x.dtype)
+
+    def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
+        return x.reshape(place.shape)
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        return (reshape(grad, x.shape),)
+
+    def resized(self, shape: Shape) -> Op:
+        return Reshape(shape)
+
+
+def _leading_axes(old: Shape, new: Shape) -> Iterator[tuple[int, int]]:
+    """Pairs of axes, longer than one, that have equally many elements before them."""
+    starts = {prod(old[:axis]): axis for axis, length in enumerate(old) if length > 1}
+    for axis, length in enumerate(new):
+        if length > 1 and prod(new[:axis]) in starts:
+            yield starts[prod(new[:axis])], axis
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    axes: tuple[int, ...]
+    cheap = True
+
+    def signature(self, x: Spec) -> Signature:
+        if sorted(self.axes) != list(range(x.ndim)):
+            raise ShapeError(f"transpose: axes {self.axes} do not match shape {x.shape}")
+        return Signature((tuple(range(x.ndim)),), self.axes, tuple(x.shape[a] for a in self.axes), x.dtype)
+
+    def forward(self, xp: Namespace, x: Array) -> Array:
+        return x.transpose(self.axes)
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        return (transpose(grad, [self.axes.index(axis) for axis in range(x.ndim)]),)
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    shape: Shape
+    positional = True
+    cheap = True
+
+    def signature(self, x: Spec) -> Signature:
+        shape, (labels, _) = broadcast_axes("broadcast_to", [x.shape, self.shape])
+        if shape != self.shape:
+            raise ShapeError(f"broadcast_to: shape {x.shape} does not broadcast to {self.shape}")
+        return Signature((labels,), tuple(range(len(shape))), shape, x.dtype)
+
+    def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
+        return xp.broadcast_to(x, place.shape)
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        return (grad,)
+
+    def resized(self, shape: Shape) -> Op:
+        return Broadcast(shape)
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    return x if x.shape == tuple(shape) else apply(Reshape(tuple(shape)), x)
+
+
+def transpose(x: Node, axes: Sequence[int]) -> Node:
+    return x if list(axes) == list(range(x.ndim)) else apply(Transpose(tuple(axes)), x)
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else apply(Broadcast(shape), x)
+
+
+def filled(value: object, spec: Spec) -> Node:
+    return laid_out_like(broadcast(small(value, spec.dtype), spec.shape), spec)
+
+
+def without_axes(x: Node, axes: Sequence[int]) -> Node:
+    return reshape(x, [length for axis, length in enumerate(x.shape) if axis not in axes])
+
+
+def along_axis(vector: Node, axis: int, ndim: int) -> Node:
+    """`vector`, shaped to broadcast along `axis` of a value of `ndim` dimensions."""
+    return reshape(vector, vector.shape + (1,) * (ndim - axis - 1))

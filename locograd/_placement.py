@@ -1,0 +1,64 @@
+"""Naming locales, and saying where tensors go."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from math import prod
+from typing import TypeAlias
+
+from locograd._errors import ArgumentError
+from locograd._graph import Node
+from locograd._ops.layout import Alias
+from locograd._plan.place import in_blocks
+from locograd._runtime.locales import Locale as Locale
+from locograd._runtime.locales import machine_of
+from locograd._runtime.session import current_locales
+
+LocaleChoice: TypeAlias = Locale | Sequence[Locale] | None
+
+_default: ContextVar[tuple[str, ...] | None] = ContextVar("default_locales", default=None)
+
+
+def locales() -> list[Locale]:
+    """The current cluster's locales, in a stable order. Without a cluster, this process is the one locale."""
+    return list(current_locales())
+
+
+@contextmanager
+def on(locale: LocaleChoice) -> Iterator[None]:
+    """Within the block, new tensors are placed on `locale`, or dealt over a list of locales."""
+    token = _default.set(locale_names(locale))
+    try:
+        yield
+    finally:
+        _default.reset(token)
+
+
+def locale_names(choice: LocaleChoice) -> tuple[str, ...] | None:
+    if choice is None:
+        return None
+    chosen = list(choice) if isinstance(choice, list | tuple) else [choice]
+    names = tuple(locale.name for locale in chosen if isinstance(locale, Locale))
+    if not names or len(names) < len(chosen):
+        raise ArgumentError(f"{choice!r} is not a locale or a list of locales; take them from lg.locales()")
+    return names
+
+
+def names_for_new_tensor(choice: LocaleChoice) -> tuple[str, ...] | None:
+    return locale_names(choice) or _default.get()
+
+
+def locales_holding(node: Node) -> list[Locale]:
+    live = current_locales()
+    machine, spec = machine_of(live), node.spec
+    if not spec.is_cut and not spec.locales:
+        return list(live)
+    while isinstance(node.op, Alias) and node.cached is None:
+        node = node.inputs[0]
+    arrangement = getattr(node.cached or node.payload, "arrangement", None)
+    if arrangement and arrangement.homes:
+        indices = [machine.locale(name) for name in arrangement.homes]
+    else:
+        candidates = [machine.locale(name) for name in spec.locales or machine.names]
+        indices = in_blocks(prod(len(axis) - 1 for axis in spec.edges), candidates)
+    return [live[index] for index in sorted(set(indices))]

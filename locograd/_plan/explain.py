@@ -1,0 +1,59 @@
+"""A plan, summed up for people."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from dask.utils import format_bytes
+
+from locograd._plan.cost import bytes_moved, peak_bytes
+from locograd._plan.data import Plan
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    """`ops` has one name for each call; a fused kernel's joins its ops' with ``+``."""
+
+    ops: tuple[str, ...]
+    chunks: int
+    tiled: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """How a computation would run. Print it, or read its fields."""
+
+    stages: tuple[StageSummary, ...]
+    locales: int
+    tasks: int
+    bytes_moved: int
+    peak_memory: int
+    gathers: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"stages: {len(self.stages)}, tasks: {self.tasks}, locales: {self.locales}",
+            f"moved between locales: {format_bytes(self.bytes_moved)}",
+            f"peak memory of a locale: {format_bytes(self.peak_memory)}",
+            *(f"{name} gathers a cut axis into one chunk" for name in self.gathers),
+        ]
+        for number, stage in enumerate(self.stages, 1):
+            counts = Counter(stage.ops)
+            ops = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
+            chunks = f"{stage.chunks} chunk{'s' * (stage.chunks != 1)}{', tiled' * stage.tiled}"
+            lines.append(f"stage {number} ({chunks}): {ops or 'collect'}")
+        return "\n".join(lines)
+
+
+def explanation_of(plan: Plan) -> Explanation:
+    chunks: Counter[int] = Counter()
+    for work in (work for task in plan.tasks for work in task.works):
+        chunks[work.program] += len(work.points)
+    stages = tuple(
+        StageSummary(
+            tuple(step.name for step in program.prologue + program.body if step.name not in ("alias", "constant")),
+            chunks[number],
+            program.tiling is not None,
+        )
+        for number, program in enumerate(plan.programs)
+    )
+    return Explanation(stages, plan.locales, len(plan.tasks), bytes_moved(plan), peak_bytes(plan), tuple(plan.gathers))

@@ -1,0 +1,79 @@
+"""A graph, split into the structure that a plan depends on and the values that it is run with."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from locograd._chunks import Edges
+from locograd._graph import Node, topological
+from locograd._graph.form import Form
+from locograd._graph.node import Origin
+
+
+class Arrangement(NamedTuple):
+    """How a known value is really held, which need not be as its spec says.
+
+    `homes` has the name of each cell's locale, in C order; None if every locale can be given the cell.
+    """
+
+    edges: tuple[Edges, ...]
+    homes: tuple[str, ...] | None
+
+
+class Machine(NamedTuple):
+    """What the planner knows of the locales."""
+
+    names: tuple[str, ...]
+    threads: int  # of the smallest locale, like `budget`
+    budget: int  # bytes
+
+    def locale(self, name: str) -> int:
+        """The locale called `name`, or the one that has taken over its role."""
+        return self.names.index(name) if name in self.names else sum(name.encode()) % len(self.names)
+
+
+# A node's form, its inputs' positions, whether it is tracked, and the arrangement of its known value.
+Entry = tuple[Form, tuple[int, ...], bool, Arrangement | None]
+
+
+class Structure(NamedTuple):
+    entries: tuple[Entry, ...]
+    outputs: tuple[int, ...]
+
+
+class PlanKey(NamedTuple):
+    structure: Structure
+    machine: Machine
+    repeated: bool  # a training step: worth compiling for, and its large results are spread over the locales
+
+
+class Description(NamedTuple):
+    """`payloads` and `origins` have one item for each entry of the structure."""
+
+    structure: Structure
+    payloads: list[Any]
+    origins: list[Origin]
+
+
+def describe(outputs: Sequence[Node]) -> Description:
+    known: dict[Node, Any] = {}
+
+    def inputs_of(node: Node) -> Sequence[Node]:
+        if node.cached is None or not node.cached.is_alive():
+            return node.inputs
+        known[node] = node.cached
+        return node.inputs if node.tracked else ()  # a gradient may yet need the recipe
+
+    nodes = topological(outputs, inputs_of)
+    position = {node: i for i, node in enumerate(nodes)}
+    payloads = [known.get(node, node.payload) for node in nodes]
+    entries = [
+        (
+            node.form,
+            () if payload is not None and not node.tracked else tuple([position[i] for i in node.inputs]),
+            node.tracked,
+            getattr(payload, "arrangement", None),
+        )
+        for node, payload in zip(nodes, payloads, strict=True)
+    ]
+    structure = Structure(tuple(entries), tuple([position[node] for node in outputs]))
+    return Description(structure, payloads, [node.origin for node in nodes])

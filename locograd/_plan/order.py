@@ -1,0 +1,44 @@
+"""Orders tasks so that chunks are used up soon after they are made, and all locales keep step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from locograd._plan.data import Piece, Task
+
+
+class Rank(NamedTuple):
+    level: int  # exchanges before it
+    progress: float  # through its stage, on its locale
+    ends: bool  # it gives results or reduces, so that running it lets chunks go
+
+
+def in_running_order(
+    ranks: Mapping[Task, Rank],
+    parcels: Mapping[Task | None, Sequence[Task]],
+    pieces: Sequence[Piece],
+    room: int,
+) -> list[Task]:
+    """Tasks that end something, by rank, each after what it needs. A parcel leaves as soon as it can."""
+    everything = [*ranks, *(parcel for group in parcels.values() for parcel in group)]
+    producer = {piece: task for task in everything for piece in task.gives}
+    order: dict[Task, None] = {}
+    for parcel in parcels.get(None, ()):
+        # Sent late, these would keep their receiver waiting for all of the sender's earlier work.
+        room -= sum(pieces[piece].nbytes for piece in parcel.gives)
+        if room >= 0:
+            order[parcel] = None
+
+    def needs(task: Task) -> Iterator[Task]:
+        return (producer[piece] for piece in task.takes if piece in producer)
+
+    for last in sorted((task for task in ranks if ranks[task].ends), key=lambda task: ranks[task]):
+        path = [(last, needs(last))]
+        while path:
+            task, waiting = path[-1]
+            earlier = next((other for other in waiting if other not in order), None)
+            if earlier is not None:
+                path.append((earlier, needs(earlier)))
+                continue
+            path.pop()
+            order.update(dict.fromkeys([task, *parcels.get(task, ())]))
+    return list(order)

@@ -1,0 +1,135 @@
+"""Decides which points of each stage are needed, and which locales compute them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import product
+from math import prod
+from typing import TypeAlias
+
+import numpy as np
+
+from locograd._chunks import Cell, Edges, cells, cells_touching
+from locograd._graph import Node
+from locograd._plan.grid import dims_of, region_at
+from locograd._plan.key import Machine
+from locograd._plan.partition import Fetched, Stage, Use
+
+Placement: TypeAlias = dict[Cell, list[int]]  # only a floating stage has a point on several locales
+
+
+def place(stages: Sequence[Stage], outputs: Sequence[Node], machine: Machine) -> dict[Stage, Placement]:
+    maker = {export: stage for stage in stages for export in stage.exports}
+    number = {node: i for i, node in enumerate(outputs)}
+    needed = _needed_points(stages, maker, number)
+    placed: dict[Stage, Placement] = {}
+    for stage in stages:
+        if not stage.grid.floats:
+            placed[stage] = _place_points(stage, needed[stage], maker, placed, machine)
+
+    users: dict[Stage, set[int]] = defaultdict(set)
+    for stage in reversed(stages):
+        if stage.grid.floats:
+            locales = sorted(users[stage]) or [_home_of_output(stage, number, machine)]
+            placed[stage] = dict.fromkeys(needed[stage], locales)
+        for fetched in stage.fetched:
+            if fetched.export is not None and fetched.export.grid.floats:
+                users[maker[fetched.export]].update(*placed[stage].values())
+    return placed
+
+
+def edges_of_export(export: Use) -> tuple[Edges, ...]:
+    dims = export.grid.dims
+    return tuple(
+        (0, length) if dim is None else tuple(edge * length // dims[dim][-1] for edge in dims[dim])
+        for length, dim, _, _ in export.view
+    )
+
+
+def in_blocks(count: int, locales: Sequence[int]) -> list[int]:
+    """Neighbours share a locale, so that few halos cross between locales."""
+    if count <= len(locales):
+        return list(locales[:count])
+    return [locales[i * len(locales) // count] for i in range(count)]
+
+
+def _needed_points(
+    stages: Sequence[Stage], maker: dict[Use, Stage], outputs: dict[Node, int]
+) -> dict[Stage, list[Cell]]:
+    """A slice of a large array needs only some of its chunks."""
+    everything = {stage for stage in stages if any(export.node in outputs for export in stage.exports)}
+    some: dict[Stage, set[Cell]] = defaultdict(set)
+    needed = {}
+    for stage in reversed(stages):
+        points = needed[stage] = list(cells(stage.grid.dims)) if stage in everything else sorted(some[stage])
+        for fetched in stage.fetched:
+            if fetched.export is None or maker[fetched.export] in everything:
+                continue
+            if len(points) == stage.grid.points and not any(extent.window for extent in fetched.view):
+                everything.add(maker[fetched.export])
+                continue
+            edges = edges_of_export(fetched.export)
+            regions = {region_at(fetched.view, stage.grid.spot(point)) for point in points}
+            for cell in {cell for region in regions for cell in cells_touching(edges, region)}:
+                some[maker[fetched.export]].update(_points_making(fetched.export, cell))
+    return needed
+
+
+def _points_making(export: Use, cell: Cell) -> Iterable[Cell]:
+    fixed = {extent.dim: (i,) for extent, i in zip(export.view, cell, strict=True)}
+    return product(*(fixed.get(dim, range(len(edges) - 1)) for dim, edges in enumerate(export.grid.dims)))
+
+
+def _place_points(
+    stage: Stage,
+    points: list[Cell],
+    maker: dict[Use, Stage],
+    placed: dict[Stage, Placement],
+    machine: Machine,
+) -> Placement:
+    pinned = stage.grid.locales
+    locales = [machine.locale(name) for name in pinned] if pinned else range(len(machine.names))
+    homes = in_blocks(len(points), locales)
+    if not pinned and (leading := _leading_input(stage)):
+        # Work goes to where its largest input already is.
+        export = leading.export
+        edges = edges_of_export(export) if export else leading.node.payload.arrangement.edges
+        counts = [len(axis) - 1 for axis in edges]
+        for i, point in enumerate(points):
+            region = region_at(leading.view, stage.grid.spot(point))
+            middle = tuple(((a + b) // 2, min((a + b) // 2 + 1, b)) for a, b in region)
+            for cell in cells_touching(edges, middle):
+                if export:
+                    homes[i] = placed[maker[export]][next(iter(_points_making(export, cell)))][0]
+                else:
+                    names = leading.node.payload.arrangement.homes
+                    homes[i] = machine.locale(names[np.ravel_multi_index(cell, counts)])
+    return {point: [home] for point, home in zip(points, homes, strict=True)}
+
+
+def _leading_input(stage: Stage) -> Fetched | None:
+    """The largest value fetched along all dimensions, if it is cut finely enough to keep locales busy."""
+
+    def pieces(fetched: Fetched) -> int:
+        if fetched.export:
+            return 0 if fetched.node.form.is_partial else fetched.export.grid.points
+        arrangement = fetched.node.payload.arrangement
+        return prod(len(axis) - 1 for axis in arrangement.edges) if arrangement and arrangement.homes else 0
+
+    candidates = [fetched for fetched in stage.fetched if len(dims_of(fetched.view)) == len(stage.grid.dims)]
+    largest = max(candidates, key=lambda fetched: (fetched.node.spec.nbytes, pieces(fetched)), default=None)
+    loaded = max((use.node.spec.nbytes for use in stage.operands if use.node.op.loads), default=0)
+    if largest is None or pieces(largest) < stage.grid.points or largest.node.spec.nbytes < loaded:
+        return None
+    return largest
+
+
+def _home_of_output(stage: Stage, number: dict[Node, int], machine: Machine) -> int:
+    """Where its largest held input is; failing that, outputs take turns."""
+    held = [
+        (fetched.node.spec.nbytes, arrangement.homes[0])
+        for fetched in stage.fetched
+        if fetched.export is None and (arrangement := fetched.node.payload.arrangement) and arrangement.homes
+    ]
+    if held:
+        return machine.locale(max(held)[1])
+    return min((number[use.node] for use in stage.exports if use.node in number), default=0) % len(machine.names)

@@ -1,0 +1,169 @@
+"""Turns a stage into a program: its tiles, its kernels, and the life of each register."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import gcd
+
+from locograd._chunks import size_of, sizes_of
+from locograd._kernels import Chain, Link, can_compile, special_kernel
+from locograd._ops.elementwise import Elementwise
+from locograd._plan.data import Export, Instruction, Program, Tiling
+from locograd._plan.fuse import fused
+from locograd._plan.grid import Spot, dims_of, region_at
+from locograd._plan.partition import Fetched, Stage, Use
+
+_TILE_BYTES = 2 << 20  # of a tile's largest value: stays in cache, yet dwarfs the cost of a Python call
+_SMALLEST_KERNEL = 1 << 12  # elements a call
+_SMALLEST_ONE_OFF = 1 << 21  # elements in all; below this, compiling takes longer than NumPy would
+_LONGEST_CHAIN = 64  # compile time grows faster than a chain's length
+
+
+def is_argument(fetched: Fetched) -> bool:
+    return fetched.export is None and fetched.node.payload.arrangement is None
+
+
+def program_for(stage: Stage, repeated: bool) -> Program:
+    return _Compiler(stage, repeated).program()
+
+
+class _Compiler:
+    def __init__(self, stage: Stage, repeated: bool) -> None:
+        self.stage, self.repeated = stage, repeated
+        self.values: list[Use | Fetched] = [*sorted(stage.fetched, key=is_argument), *stage.operands]
+        self.register = {value: i for i, value in enumerate(self.values)}
+        self.readers = Counter(operand for operands in stage.operands.values() for operand in operands)
+        self.readers.update(stage.exports)
+        self.chunk: Spot = tuple((0, max(sizes_of(dim)), dim[-1]) for dim in stage.grid.dims)  # the largest
+        self.tile = self.chunk
+
+    def program(self) -> Program:
+        stage = self.stage
+        tiling = self._tiling()
+        early = {use for use in stage.operands if tiling and self._precedes_tiles(use, tiling.dim)}
+        prologue = self._instructions([use for use in stage.operands if use in early])
+        body = self._instructions([use for use in stage.operands if use not in early])
+        exports = tuple(
+            Export(
+                self.register[use],
+                use.view,
+                use.node.dtype,
+                use.node.form.signature.combine if use.node.form.is_partial else None,
+            )
+            for use in stage.exports
+        )
+        lasting = {export.register for export in exports}
+        body = _with_frees(body, lasting)
+        prologue = _with_frees(prologue, lasting | {register for step in body for register in step.inputs})
+        arguments = tuple((item.node.payload.position, item.view) for item in stage.fetched if is_argument(item))
+        working = self._peak(prologue, self.chunk) + self._peak(body, self.tile)
+        return Program(len(self.values), arguments, prologue, body, exports, tiling, working)
+
+    def _nbytes(self, value: Use | Fetched, spot: Spot) -> int:
+        return size_of(region_at(value.view, spot)) * value.node.dtype.itemsize
+
+    @staticmethod
+    def _precedes_tiles(value: Use | Fetched, dim: int) -> bool:
+        return isinstance(value, Fetched) or value.node.op.loads or value.labels[dim] is None
+
+    def _tiling(self) -> Tiling | None:
+        uses = self.stage.operands
+        if not self.chunk or any(use.node.op.stores for use in uses):
+            return None
+        largest = max(self.values, key=lambda value: self._nbytes(value, self.chunk))
+        dim = largest.view[0].dim if largest.view else None
+        if dim is None or sum(not self._precedes_tiles(use, dim) and not use.node.op.cheap for use in uses) < 2:
+            return None
+        # Weights are read, and their gradients added to, once a tile: tiles must be large beside them.
+        untiled = sum(self._nbytes(value, self.chunk) for value in self.values if dim not in dims_of(value.view))
+        tiles = self._nbytes(largest, self.chunk) // max(_TILE_BYTES, untiled)
+        units = gcd(*(use.node.form.lengths[label] for use in uses if (label := use.labels[dim]) is not None))
+        _, width, parts = self.chunk[dim]
+        width *= units // parts
+        if min(tiles, width) < 2:
+            return None
+        step = -(-width // tiles)
+        self.tile = (*self.chunk[:dim], (0, step, units), *self.chunk[dim + 1 :])
+        sliced = tuple(
+            (self.register[value], value.view)
+            for value in self.values
+            if self._precedes_tiles(value, dim) and dim in dims_of(value.view)
+        )
+        return Tiling(dim, units, step, sliced)
+
+    def _worth_compiling(self, use: Use) -> bool:
+        largest = max([use, *self.stage.operands[use]], key=lambda value: value.node.spec.size)
+        return size_of(region_at(largest.view, self.tile)) >= _SMALLEST_KERNEL and (
+            self.repeated or largest.node.spec.size >= _SMALLEST_ONE_OFF
+        )
+
+    def _fusable(self, use: Use) -> bool:
+        op, dtypes = use.node.op, [source.dtype for source in use.node.inputs]
+        return isinstance(op, Elementwise) and can_compile(op, dtypes) and self._worth_compiling(use)
+
+    def _instructions(self, uses: Sequence[Use]) -> tuple[Instruction, ...]:
+        return tuple(
+            self._chain(part) if self._fusable(part[0]) else self._single(part[0])
+            for group in fused(uses, self.stage.operands, self._fusable)
+            for part in (group[i : i + _LONGEST_CHAIN] for i in range(0, len(group), _LONGEST_CHAIN))
+        )
+
+    def _single(self, use: Use) -> Instruction:
+        node, operands = use.node, self.stage.operands[use]
+        kernel = special_kernel(node.op, [source.dtype for source in node.inputs])
+        return Instruction(
+            node.op.name,
+            kernel if kernel and self._worth_compiling(use) else node.op.forward,
+            tuple(self.register[operand] for operand in operands),
+            (self.register[use],),
+            (use.view, *(operand.view for operand in operands)) if node.op.positional else None,
+            _position(use),
+        )
+
+    def _chain(self, uses: Sequence[Use]) -> Instruction:
+        inside = Counter(operand for use in uses for operand in self.stage.operands[use])
+        inputs = [operand for operand in inside if operand not in uses]
+        outputs = [use for use in uses if self.readers[use] > inside[use]]
+        number = {value: i for i, value in enumerate([*inputs, *uses])}
+        links = tuple(
+            Link(
+                use.node.op.name,
+                use.node.dtype,
+                tuple(number[operand] for operand in self.stage.operands[use]),
+            )
+            for use in uses
+        )
+        return Instruction(
+            "+".join(link.function for link in links),
+            Chain(links, tuple(number[use] for use in outputs)),
+            tuple(self.register[operand] for operand in inputs),
+            tuple(self.register[use] for use in outputs),
+            None,
+            _position(uses[0]),
+        )
+
+    def _peak(self, instructions: Sequence[Instruction], spot: Spot) -> int:
+        live: dict[int, int] = {}
+        total = peak = 0
+        for instruction in instructions:
+            for register in instruction.outputs:
+                value = self.values[register]
+                live[register] = 0 if value.node.op.cheap else self._nbytes(value, spot)
+                total += live[register]
+            peak = max(peak, total)
+            total -= sum(live.pop(register, 0) for register in instruction.frees)
+        return peak
+
+
+def _position(use: Use) -> int:
+    assert isinstance(use.node.origin, int)
+    return use.node.origin
+
+
+def _with_frees(instructions: Sequence[Instruction], lasting: set[int]) -> tuple[Instruction, ...]:
+    """Each register is dropped after its last use, so that its buffer is reused while still in cache."""
+    seen = set(lasting)
+    result = []
+    for instruction in reversed(instructions):
+        result.append(instruction._replace(frees=tuple(set(instruction.inputs) - seen)))
+        seen.update(instruction.inputs)
+    return tuple(reversed(result))

@@ -1,0 +1,91 @@
+"""All use of what Dask does not document, on clients and workers. The scheduler's is in `relay`."""
+
+import asyncio
+import uuid
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future as Promise
+from typing import Any
+
+import cloudpickle
+from distributed import Client, Future, Worker, get_worker
+from tornado.ioloop import PeriodicCallback
+
+from locograd._runtime import relay
+
+cloudpickle.register_pickle_by_value(relay)
+
+_NAME = "locograd"
+
+
+# On the client
+
+
+def attached(client: Client, make: Callable[[Client], Any]) -> Any:
+    """The one object that `make` made for this client."""
+    if _NAME not in client.extensions:
+        client.extensions[_NAME] = make(client)
+    return client.extensions[_NAME]
+
+
+def start_on_loop(owner: Client | Worker, coroutine: Coroutine[Any, Any, Any]) -> "Promise[Any]":
+    return asyncio.run_coroutine_threadsafe(coroutine, owner.loop.asyncio_loop)  # type: ignore[union-attr]
+
+
+async def relay_call(client: Client, verb: str, messages: dict[str, bytes], patience: float) -> Any:
+    assert client.scheduler is not None
+    return await client.scheduler.locograd_relay(client=client.id, verb=verb, messages=messages, patience=patience)
+
+
+def every(client: Client, seconds: float, callback: Callable[[], Any]) -> None:
+    """Call `callback` on the client's event loop until the client closes."""
+    periodic = client._periodic_callbacks[_NAME] = PeriodicCallback(callback, seconds * 1000)
+    client.loop.add_callback(periodic.start)  # type: ignore[union-attr]
+
+
+def without_history(client: Client, futures: Sequence["Future[Any]"]) -> list["Future[Any]"]:
+    """The same data under new keys that depend on nothing, as if scattered, so Dask forgets its tasks."""
+    holders = client.who_has(futures)
+    moves = [(future.key, f"kept-{uuid.uuid4().hex}", holders[future.key][0]) for future in futures]
+    sizes = client.run(_publish_again, moves, workers=sorted({address for _, _, address in moves}))
+    assert client.scheduler is not None
+    client.sync(
+        client.scheduler.update_data,
+        who_has={new: [address] for _, new, address in moves},
+        nbytes={new: sizes[address][new] for _, new, address in moves},
+        client=client.id,
+    )
+    fresh: list[Future[Any]] = [Future(new, client) for _, new, _ in moves]
+    for future in fresh:
+        future._state.finish(type=dict)  # type: ignore[union-attr]
+    return fresh
+
+
+def _publish_again(moves: Sequence[tuple[Any, str, str]], dask_worker: Worker) -> dict[str, int]:
+    sizes = {}
+    for old, new, address in moves:
+        if address == dask_worker.address:
+            sizes.update(dask_worker.update_data({new: dask_worker.data[old]})["nbytes"])
+    return sizes
+
+
+# On a worker
+
+
+def install(worker: Worker, make: Callable[[Worker], Any]) -> None:
+    """Give the worker a service, once. Dask calls its `close` when the worker closes."""
+    if _NAME not in worker.extensions:
+        service = worker.extensions[_NAME] = make(worker)
+        worker.handlers[_NAME] = service.handle
+        worker.handlers[f"{_NAME}_deliver"] = service.deliver
+
+
+def service_of(worker: Worker | None = None) -> Any:
+    return (worker or get_worker()).extensions[_NAME]
+
+
+async def deliver(worker: Worker, address: str, **message: Any) -> None:
+    await worker.rpc(address).locograd_deliver(**message)
+
+
+def threads_of(worker: Worker) -> int:
+    return int(worker.state.nthreads)

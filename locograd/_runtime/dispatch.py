@@ -1,0 +1,74 @@
+"""From nodes to a run: finds the cluster, the plan and the runner."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from locograd._errors import ClusterError, LocaleLostError
+from locograd._graph import Node
+from locograd._plan import plan_for
+from locograd._plan.cost import peak_bytes
+from locograd._plan.key import PlanKey, describe
+from locograd._runtime.holding import Holding
+from locograd._runtime.in_process import run_in_process
+from locograd._runtime.job import Job, Run
+from locograd._runtime.locales import Locale, machine_of, this_process
+from locograd._runtime.resident import run_resident
+from locograd._runtime.session import Session, current_session
+from locograd._runtime.task_graph import run_as_task_graph
+
+_ATTEMPTS = 3
+_GENERATIONS = 2  # steps in flight, and state not yet released, take about as much again
+
+
+def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False) -> Run:
+    """Compute `fetch` for the client, and `keep` for the locales. `repeated` marks a training step."""
+    attempt = 1
+    while True:
+        job, session, locales = prepare(fetch, keep, repeated=repeated)
+        if session is None:
+            return run_in_process(job, locales[0]._threads)
+        is_resident = repeated or any(holding.addresses for holding in job.inputs())
+        if is_resident and _GENERATIONS * peak_bytes(job.plan) <= machine_of(locales).budget:
+            _check_inputs(job)
+            return run_resident(job, session, locales)
+        for holding in job.inputs():
+            if holding.pending:
+                holding.pending.result()
+        _check_inputs(job)
+        try:
+            return run_as_task_graph(job, session, locales)
+        except LocaleLostError:
+            # Plan again for the survivors. If an input died too, the next round says so.
+            if attempt == _ATTEMPTS or not session.is_open:
+                raise
+            attempt += 1
+
+
+def prepare(
+    fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False
+) -> tuple[Job, Session | None, list[Locale]]:
+    outputs = [*fetch, *keep]
+    structure, payloads, origins = describe(outputs)
+    session = _session_for(payloads)
+    locales = session.locales(recent_will_do=repeated) if session else [this_process()]
+    plan = plan_for(PlanKey(structure, machine_of(locales), repeated))
+    job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch))
+    if session is None:
+        _check_inputs(job)
+    return job, session, locales
+
+
+def _session_for(payloads: Sequence[Any]) -> Session | None:
+    """The open cluster that holds the inputs, or else the current one."""
+    sessions = {payload.session for payload in payloads if isinstance(payload, Holding)}
+    bound = [session for session in sessions if session and session.is_open]
+    if len(bound) > 1:
+        raise ClusterError(
+            "these tensors are held by different clusters. Move one with lg.tensor(t.compute()), or through zarr"
+        )
+    return bound[0] if bound else current_session()
+
+
+def _check_inputs(job: Job) -> None:
+    for holding in job.inputs():
+        holding.check_alive()

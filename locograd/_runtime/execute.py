@@ -1,0 +1,151 @@
+"""Executes one task of a plan. All three runners call this, so they compute alike."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from locograd._backend import HOST, Array, Namespace
+from locograd._chunks import Region, index_of, shape_of
+from locograd._graph import Place
+from locograd._plan.data import Assembly, Export, Instruction, Program, Task, Tiling, Work
+from locograd._plan.grid import Spot, region_at
+
+
+class OpFailure(Exception):
+    """Carries an op's error to the client, which knows the user's line for `origin`."""
+
+    def __init__(self, op: str, origin: int, error: BaseException) -> None:
+        super().__init__(op, origin, error)
+        self.op, self.origin, self.error = op, origin, error
+
+
+def run_task(
+    task: Task,
+    programs: Sequence[Program] | Mapping[int, Program],
+    pieces: Mapping[int, Array],
+    arguments: Mapping[int, Any],
+    xp: Namespace = HOST,
+) -> dict[int, Array]:
+    """The pieces that `task` gives."""
+    given = {new: pieces[piece][index] for piece, index, new in task.cuttings}
+    with np.errstate(all="ignore"):  # masked-out NaNs and infinities are routine
+        for work in task.works:
+            given.update(_run_work(xp, work, programs[work.program], pieces, arguments))
+    return given
+
+
+class _Results:
+    """What a work has made so far, by export and region. It writes only to arrays that it made itself."""
+
+    def __init__(self, xp: Namespace) -> None:
+        self.xp = xp
+        self.values: dict[tuple[int, Region], Array] = {}
+        self._own: set[tuple[int, Region]] = set()
+
+    def combine(self, key: tuple[int, Region], value: Array, function: str) -> None:
+        so_far = self.values.get(key)
+        if so_far is not None:
+            out = so_far if key in self._own else self.xp.empty(so_far.shape, so_far.dtype)
+            value = getattr(self.xp, function)(so_far, value, out=out)
+            self._own.add(key)
+        self.values[key] = value
+
+    def add(self, number: int, export: Export, spot: Spot, tile: Spot, value: Array) -> None:
+        region = region_at(export.view, spot)
+        part = region if tile is spot else region_at(export.view, tile)
+        if part != region:
+            # Tiles are joined under a key of their own, then count as one result.
+            whole = self.values.get((~number, region))
+            if whole is None:
+                whole = self.values[~number, region] = self.xp.empty(shape_of(region), export.dtype)
+            whole[index_of(part, region)] = value
+            if [stop for _, stop in part] != [stop for _, stop in region]:
+                return
+            value = self.values.pop((~number, region))
+        if export.combine:
+            self.combine((number, region), value, export.combine)
+        else:
+            self.values[number, region] = value
+
+
+def _run_work(
+    xp: Namespace, work: Work, program: Program, pieces: Mapping[int, Array], arguments: Mapping[int, Any]
+) -> dict[int, Array]:
+    results = _Results(xp)
+    for number, region, piece in work.carried:
+        results.combine((number, region), pieces[piece], program.exports[number].combine or "")
+    assembled: dict[int, Array] = {}
+    for spot, assemblies in work.points:
+        assembled = {
+            id(item): assembled[id(item)] if id(item) in assembled else _assemble(xp, item, pieces)
+            for item in assemblies
+        }
+        registers = [assembled[id(item)] for item in assemblies]
+        for slot, view in program.arguments:
+            registers.append(arguments[slot][index_of(region_at(view, spot))] if view else arguments[slot])
+        registers += [None] * (program.registers - len(registers))
+        _run_instructions(xp, program.prologue, registers, spot)
+        tiles = _tiles(program.tiling, registers, spot) if program.tiling else [(spot, registers)]
+        for tile, local in tiles:
+            _run_instructions(xp, program.body, local, tile)
+            for number, export in enumerate(program.exports):
+                results.add(number, export, spot, tile, local[export.register])
+    return {piece: _self_contained(xp, results.values[key]) for key, piece in work.gives.items()}
+
+
+def _tiles(tiling: Tiling, registers: list[Array], spot: Spot) -> Iterator[tuple[Spot, list[Array]]]:
+    low, high, parts = spot[tiling.dim]
+    low, high = low * tiling.units // parts, high * tiling.units // parts
+    regions = [region_at(view, spot) for _, view in tiling.sliced]
+    for start in range(low, high, tiling.step):
+        span = (start, min(start + tiling.step, high), tiling.units)
+        tile = (*spot[: tiling.dim], span, *spot[tiling.dim + 1 :])
+        local = registers.copy()
+        for (register, view), region in zip(tiling.sliced, regions, strict=True):
+            if local[register] is not None:
+                local[register] = local[register][index_of(region_at(view, tile), region)]
+        yield tile, local
+
+
+def _run_instructions(xp: Namespace, instructions: Sequence[Instruction], registers: list[Array], spot: Spot) -> None:
+    for name, call, inputs, outputs, views, origin, frees in instructions:
+        operands = [registers[register] for register in inputs]
+        if views is not None:
+            regions = [region_at(view, spot) for view in views]
+            operands.insert(0, Place(regions[0], tuple(regions[1:])))
+        try:
+            result = call(xp, *operands)
+        except Exception as error:
+            raise OpFailure(name, origin, error) from error
+        if len(outputs) == 1:
+            registers[outputs[0]] = xp.asarray(result)
+        else:
+            for register, value in zip(outputs, result, strict=True):
+                registers[register] = value
+        for register in frees:
+            registers[register] = None
+
+
+def _assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array]) -> Array:
+    shape, dtype, parts = assembly
+    if len(parts) == 1:
+        return pieces[parts[0].piece][parts[0].source]
+    result = xp.empty(shape, dtype)
+    so_far = None
+    for part, following in zip(parts, (*parts[1:], None), strict=False):
+        value, target = pieces[part.piece][part.source], result[part.target]
+        if part.combine:
+            so_far = getattr(xp, part.combine)(so_far, value, out=target)
+        elif following and following.combine:
+            so_far = value  # the first two terms are combined straight into the result
+        else:
+            target[...] = value
+    return result
+
+
+def _self_contained(xp: Namespace, array: Array) -> Array:
+    """A piece must not pin a larger array, nor be a view of shared memory or a file, which are read-only."""
+    if array.flags.writeable and getattr(array.base, "nbytes", 0) <= array.nbytes:
+        return array
+    return xp.copied(array)

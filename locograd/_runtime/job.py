@@ -1,0 +1,84 @@
+"""A plan with the values to run it on, and the handle on a run of it."""
+
+import pickle
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from locograd._backend import Array
+from locograd._graph import Spec
+from locograd._graph.node import Origin
+from locograd._plan.data import Plan
+from locograd._runtime.execute import OpFailure
+from locograd._runtime.holding import Holding, joined
+
+
+@dataclass
+class Job:
+    """The first `fetched` results go to the client; the others are kept where they are made."""
+
+    plan: Plan
+    payloads: list[Any]
+    origins: list[Origin]
+    specs: list[Spec]
+    fetched: int
+
+    def arguments(self) -> dict[int, Any]:
+        return {slot: self.payloads[slot] for slot in self.plan.argument_slots}
+
+    def packed_arguments(self, slots: Iterable[int]) -> bytes:
+        """Arrays go as their bytes: pickling a step's many small ones would cost more than recording it."""
+        arrays, objects = {}, {}
+        for slot in slots:
+            value = self.payloads[slot]
+            if isinstance(value, np.ndarray):
+                arrays[slot] = (value.shape, value.dtype, value.tobytes())
+            else:
+                objects[slot] = value
+        return pickle.dumps((arrays, objects))
+
+    def inputs(self) -> list[Holding]:
+        return list({slot: self.payloads[slot] for slot, _ in self.plan.given.values()}.values())
+
+    def fetched_pieces(self) -> list[int]:
+        return [piece for result in self.plan.results[: self.fetched] for piece in result.pieces]
+
+    def values(self, pieces: Mapping[int, Array]) -> list[Array]:
+        return [
+            joined(spec.dtype, result.edges, [pieces[piece] for piece in result.pieces])
+            for spec, result in zip(self.specs[: self.fetched], self.plan.results, strict=False)
+        ]
+
+    def fail(self, failure: BaseException) -> NoReturn:
+        """Raise an op's own error, with the line that recorded the op."""
+        if not isinstance(failure, OpFailure):
+            raise failure
+        error, origin = failure.error, self.origins[failure.origin]
+        where = f"in {failure.op}" + (f", recorded at {origin[0]}:{origin[1]}" if isinstance(origin, tuple) else "")
+        if len(error.args) == 1 and str(error) == error.args[0]:
+            error.args = (f"{error} ({where})",)
+        else:
+            error.add_note(where)
+        raise error from None
+
+
+def unpacked_arguments(packed: bytes) -> dict[int, Any]:
+    arrays, objects = pickle.loads(packed)
+    return {slot: np.ndarray(*description) for slot, description in arrays.items()} | dict(objects)
+
+
+@dataclass
+class Run:
+    """A finished run; the resident runner's are handed out while still under way."""
+
+    kept: list[Holding]
+    _values: list[Array]
+
+    def result(self) -> list[Array]:
+        """The fetched values. When this returns, the kept ones exist too."""
+        return self._values
+
+    def abandon(self) -> None:
+        """Stop it if it is still running. What it kept must not be used."""

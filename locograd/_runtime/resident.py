@@ -1,0 +1,188 @@
+"""The client's side of the resident runner: plans and state stay on the workers, steps are short messages."""
+
+import itertools
+import pickle
+import uuid
+from collections import defaultdict
+from concurrent.futures import Future as Promise
+from typing import Any
+
+import cloudpickle
+
+from locograd._backend import Array
+from locograd._chunks import Cell, cells
+from locograd._errors import LocaleLostError
+from locograd._plan.data import Plan
+from locograd._runtime import dask_adapter, scratch
+from locograd._runtime.crew import Step
+from locograd._runtime.holding import Holding, ResidentId
+from locograd._runtime.job import Job, Run
+from locograd._runtime.locales import Locale
+from locograd._runtime.session import Session
+from locograd._runtime.task_graph import finish, from_resident
+from locograd._settings import setting
+
+_PLANS_ON_WORKERS = 32
+_serials = itertools.count()
+
+
+class Team:
+    """Workers that run one client's steps in order. Any failure disbands it, and the next step forms another."""
+
+    def __init__(self, session: Session, locales: list[Locale]) -> None:
+        self.session, self.name = session, uuid.uuid4().hex
+        self.addresses = [locale.address for locale in locales]
+        self.is_active = True
+        self.steps = 0
+        self._plans: dict[Plan, int] = {}
+        try:
+            ends = self._call("form_team", self.addresses, bool(setting("shared-memory")), scratch.THIS_CLIENT)
+            reach = self._call("meet_team", ends)
+            self._call("start_team", reach)
+        except BaseException:
+            self.disband()
+            raise
+
+    def _call(self, verb: str, *arguments: Any) -> list[Any]:
+        replies = self.session.call(verb, dict.fromkeys(self.addresses, (self.name, *arguments)))
+        return [replies[address] for address in self.addresses]
+
+    def disband(self) -> None:
+        if self.is_active and self.session.is_open:
+            for address in self.addresses:  # one by one, so that a dead worker holds up nobody
+                self.session.send("disband_team", {address: (self.name,)})
+        self.is_active = False
+
+    def plan_message(self, plan: Plan) -> tuple[int, bytes | None, int | None]:
+        """The plan's number, the plan itself unless the workers have it, and one for them to forget."""
+        number = self._plans.pop(plan, None)
+        blob = None if number is not None else cloudpickle.dumps(plan)
+        self._plans[plan] = next(_serials) if number is None else number
+        stale = self._plans.pop(next(iter(self._plans))) if len(self._plans) > _PLANS_ON_WORKERS else None
+        return self._plans[plan], blob, stale
+
+
+class ResidentRun(Run):
+    def __init__(self, job: Job, team: Team, promise: "Promise[Any]", kept: list[Holding]) -> None:
+        super().__init__(kept, [])
+        self._job: Job | None = job  # its inputs must not be freed while it runs
+        self._team, self._promise = team, promise
+        self._failure: Exception | None = None
+        for holding in kept:
+            holding.pending = self
+
+    def result(self) -> list[Array]:
+        if self._failure:
+            raise self._failure
+        if job := self._job:
+            try:
+                try:
+                    replies = self._team.session.receive(self._promise)
+                except Exception as failure:
+                    job.fail(failure)
+            except Exception as error:
+                self._failure = error
+                self.abandon()
+                raise
+            self._values = job.values({piece: a for reply in replies.values() for piece, a in reply.items()})
+            self._settle()
+        return self._values
+
+    def abandon(self) -> None:
+        if self._job:
+            self._team.disband()
+            self._failure = self._failure or LocaleLostError("the step that was to compute this was interrupted")
+            self._job, self.kept = None, []
+
+    def _settle(self) -> None:
+        self._job = None
+        for holding in self.kept:
+            holding.pending = None
+
+
+def run_resident(job: Job, session: Session, locales: list[Locale]) -> Run:
+    plan, addresses = job.plan, [locale.address for locale in locales]
+    with session.lock:
+        team: Team | None = session.team
+        if team is None or not team.is_active or team.addresses != addresses:
+            for holding in job.inputs():
+                if holding.pending:
+                    holding.pending.result()
+            if team:
+                team.disband()
+            team = session.team = Team(session, locales)
+        given = _given(job, session, locales)
+        serial = next(_serials)
+        kept = []
+        for spec, result in zip(job.specs[job.fetched :], plan.results[job.fetched :], strict=True):
+            homes = [plan.pieces[piece].locale for piece in result.pieces]
+            holding = Holding(spec, result.edges, [locales[home].name for home in homes])
+            holding.session = session
+            copies = holding.copies_on(session)
+            for cell, piece, home in zip(cells(result.edges), result.pieces, homes, strict=True):
+                holding.addresses[cell] = addresses[home]
+                copies.resident[cell, addresses[home]] = (serial, piece)
+            kept.append(holding)
+        try:
+            common = (*team.plan_message(plan), serial, job.fetched, job.packed_arguments(plan.argument_slots))
+            released = session.take_released()
+            messages = {
+                address: (team.name, Step(team.steps, *common, given[address]), released.get(address, []))
+                for address in addresses
+            }
+            promise = session.send("step", messages)
+            team.steps += 1
+        except BaseException:
+            team.disband()  # it may have been told part of this
+            raise
+        return ResidentRun(job, team, promise, kept)
+
+
+def _given(job: Job, session: Session, locales: list[Locale]) -> dict[str, dict[int, ResidentId]]:
+    """The names of the plan's inputs on each worker. Those that are not resident there yet become so."""
+    given: dict[str, dict[int, ResidentId]] = defaultdict(dict)
+    missing: dict[tuple[Holding, Cell, str], ResidentId] = {}
+    for piece, (slot, cell) in job.plan.given.items():
+        holding, address = job.payloads[slot], locales[job.plan.pieces[piece].locale].address
+        name = holding.copies_on(session).resident.get((cell, address))
+        given[address][piece] = name or missing.setdefault((holding, cell, address), (next(_serials), 0))
+    if missing:
+        try:
+            _make_resident(missing, session, locales)
+        except BaseException:
+            session.released.extend((address, name) for (_, _, address), name in missing.items())
+            raise
+        for (holding, cell, address), name in missing.items():
+            holding.copies_on(session).resident[cell, address] = name
+    return given
+
+
+def _make_resident(
+    missing: dict[tuple[Holding, Cell, str], ResidentId], session: Session, locales: list[Locale]
+) -> None:
+    uploads: dict[str, dict[ResidentId, Array]] = defaultdict(dict)
+    adoptions: dict[str, list[tuple[ResidentId, Any, int]]] = defaultdict(list)
+    for (holding, cell, address), name in missing.items():
+        copies = holding.copies_on(session)
+        if holding.arrays is not None:
+            uploads[address][name] = holding.arrays[cell]
+        elif holding.addresses:  # on a worker that is leaving, and so no longer a locale
+            home = holding.addresses[cell]
+            source = pickle.dumps({0: copies.resident[cell, home]})
+            bundle = session.client.submit(from_resident, session.client.id, source, workers=[home], pure=False)
+            adoptions[address].append((name, bundle, 0))
+        else:
+            adoptions[address].append((name, *copies.futures[cell]))
+    if uploads:
+        session.call("hold", {address: (arrays,) for address, arrays in uploads.items()})
+    futures = [
+        session.client.submit(_adopt, session.client.id, wanted, workers=[address], pure=False)
+        for address, wanted in adoptions.items()
+    ]
+    if futures:
+        finish(futures, session, locales)
+
+
+def _adopt(client: str, wanted: list[tuple[ResidentId, dict[int, Array], int]]) -> None:
+    held = dask_adapter.service_of().tenant(client).held
+    held.update({tuple(name): bundle[piece] for name, bundle, piece in wanted})

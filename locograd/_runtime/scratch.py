@@ -1,0 +1,40 @@
+"""Per-process caches that a client-side object owns, such as a loader's open chunks."""
+
+import itertools
+import uuid
+import weakref
+from typing import Any, TypeAlias
+
+LeaseName: TypeAlias = tuple[str, int]
+
+THIS_CLIENT = uuid.uuid4().hex
+_caches: dict[LeaseName, dict[Any, Any]] = {}
+_numbers = itertools.count()
+listeners: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the sessions, which tell their workers
+
+
+class Lease:
+    """While the client holds this, every process may keep a cache under its `name`. Copies own nothing."""
+
+    def __init__(self) -> None:
+        self.name: LeaseName = (THIS_CLIENT, next(_numbers))
+        weakref.finalize(self, _expire, self.name).atexit = False
+
+
+def _expire(name: LeaseName) -> None:
+    drop(name)
+    for session in list(listeners):
+        session.expired.append(name)
+
+
+def cache_for(name: LeaseName) -> dict[Any, Any]:
+    return _caches.setdefault(name, {})
+
+
+def drop(name: LeaseName) -> None:
+    _caches.pop(name, None)
+
+
+def drop_all_of(client: str) -> None:
+    for name in [name for name in list(_caches) if name[0] == client]:
+        drop(name)

@@ -1,0 +1,129 @@
+"""Shared memory between the workers of one Linux host.
+
+Each worker writes to two outboxes of its own, in turn, and has a pipe as its doorbell. All are
+anonymous and reached through ``/proc``, so nothing has a name that a killed worker could leave behind,
+and a small ``/dev/shm`` does not matter. The pipes' system calls also order the memory accesses.
+"""
+
+import contextlib
+import mmap
+import os
+import select
+import struct
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from locograd._backend import Array
+
+POLL_SECONDS = 0.05  # how soon a wait notices that its step was given up
+_RING = struct.Struct("qqq")  # sender, step, parcel
+_FINISHED = -1  # in place of a parcel: the sender has finished the step, and reads none of its parcels again
+
+
+class Endpoint(NamedTuple):
+    """A process's doorbell and outboxes: their paths, and what those must link to."""
+
+    paths: tuple[str, ...]
+    targets: tuple[str, ...]
+
+
+class _Box:
+    def __init__(self, descriptor: int, access: int) -> None:
+        self.descriptor, self._access = descriptor, access
+        self._bytes: Array = np.empty(0, np.uint8)
+
+    def mapped(self, size: int) -> Array:
+        if len(self._bytes) < size:
+            if self._access == mmap.ACCESS_WRITE:
+                os.posix_fallocate(self.descriptor, 0, size)  # lack of memory is an error here, not a SIGBUS later
+            self._bytes = np.frombuffer(mmap.mmap(self.descriptor, size, access=self._access), np.uint8)
+        return self._bytes
+
+
+class SharedMemory:
+    def __init__(self, rank: int, check: Callable[[], None]) -> None:
+        self._rank, self._check = rank, check
+        name = f"locograd-{uuid.uuid4().hex}"
+        self._outboxes = [_Box(os.memfd_create(name), mmap.ACCESS_WRITE) for _ in range(2)]
+        self._doorbell, self._own_button = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        descriptors = (self._own_button, *(box.descriptor for box in self._outboxes))
+        paths = tuple(f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in descriptors)
+        self.endpoint = Endpoint(paths, tuple(map(os.readlink, paths)))
+        self.peers: dict[int, tuple[int, list[_Box]]] = {}  # by rank: its doorbell and its outboxes
+        self._poll = select.poll()
+        self._poll.register(self._doorbell, select.POLLIN)
+        self._announced: set[tuple[int, int]] = set()
+        self._finished: dict[int, int] = {}
+        self._step = 0
+
+    @staticmethod
+    def create(rank: int, check: Callable[[], None]) -> "SharedMemory | None":
+        try:
+            return SharedMemory(rank, check)
+        except (AttributeError, OSError):  # not Linux, or no /proc
+            return None
+
+    def attach(self, ends: list[Endpoint | None]) -> set[int]:
+        for rank, end in enumerate(ends):
+            # On another host, or in another container, the paths are missing or lead somewhere else.
+            with contextlib.suppress(OSError):
+                if end and rank != self._rank and tuple(map(os.readlink, end.paths)) == end.targets:
+                    button = os.open(end.paths[0], os.O_WRONLY | os.O_NONBLOCK)
+                    boxes = [_Box(os.open(path, os.O_RDONLY), mmap.ACCESS_READ) for path in end.paths[1:]]
+                    self.peers[rank] = (button, boxes)
+        return set(self.peers)
+
+    def keep_only(self, ranks: set[int]) -> None:
+        for rank in set(self.peers) - ranks:
+            button, boxes = self.peers.pop(rank)
+            for descriptor in (button, *(box.descriptor for box in boxes)):
+                os.close(descriptor)
+
+    def close(self) -> None:
+        self.keep_only(set())
+        if self._outboxes:
+            for descriptor in (self._doorbell, self._own_button, *(box.descriptor for box in self._outboxes)):
+                os.close(descriptor)
+        self._outboxes = []
+
+    def begin(self, step: int) -> None:
+        """Waits until nobody reads the outbox that this step writes to."""
+        self._step = step
+        while any(self._finished.get(peer, -1) < step - 2 for peer in self.peers):
+            self._listen()
+
+    def end(self) -> None:
+        for peer in self.peers:
+            self.announce(peer, _FINISHED)
+
+    def outbox(self, size: int) -> Array:
+        return self._outboxes[self._step % 2].mapped(size)
+
+    def announce(self, peer: int, parcel: int) -> None:
+        while True:
+            try:
+                os.write(self.peers[peer][0], _RING.pack(self._rank, self._step, parcel))
+                return
+            except BlockingIOError:
+                self._listen()  # the peer may itself be stuck on our doorbell
+            except BrokenPipeError:
+                return  # it has died or failed, which the client hears of at first hand
+
+    def await_parcel(self, sender: int, parcel: int, size: int) -> Array:
+        """The sender's outbox, read-only, once `parcel` is in it."""
+        while (self._step, parcel) not in self._announced:
+            self._listen()
+        self._announced.remove((self._step, parcel))
+        return self.peers[sender][1][self._step % 2].mapped(size)
+
+    def _listen(self) -> None:
+        self._check()
+        if self._poll.poll(POLL_SECONDS * 1000):
+            for sender, step, parcel in _RING.iter_unpack(os.read(self._doorbell, _RING.size * 1024)):
+                if parcel == _FINISHED:
+                    self._finished[sender] = step
+                else:
+                    self._announced.add((step, parcel))

@@ -1,0 +1,190 @@
+"""Runs a plan as a raw Dask graph. Each task gives a bundle: a dict of its pieces."""
+
+import pickle
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from functools import lru_cache
+from typing import Any
+
+import cloudpickle
+from dask.base import annotate
+from dask.task_spec import Task as DaskTask
+from dask.task_spec import TaskRef
+from distributed import Future, wait
+
+from locograd._backend import Array
+from locograd._chunks import Cell, cells
+from locograd._plan.data import Plan, Program, Task
+from locograd._runtime import dask_adapter
+from locograd._runtime.execute import run_task
+from locograd._runtime.holding import Holding, ResidentId
+from locograd._runtime.job import Job, Run, unpacked_arguments
+from locograd._runtime.locales import Locale
+from locograd._runtime.session import Session
+
+Bundle = dict[int, Array]
+_LONGEST_LINEAGE = 8
+
+
+def run_as_task_graph(job: Job, session: Session, locales: list[Locale]) -> Run:
+    graph = _Graph(job, session, locales)
+    fetched = graph.bundles_of(job.fetched_pieces())
+    kept = [graph.bundles_of(result.pieces) for result in job.plan.results[job.fetched :]]
+    keys = list(dict.fromkeys(key for bundles in (fetched, *kept) for key in bundles.values()))
+    with annotate(workers=graph.addresses.get):
+        futures = dict(zip(keys, session.client.get(graph.tasks, keys, sync=False), strict=True))
+    try:
+        finish(list(futures.values()), session, locales)
+        bundles = session.client.gather([futures[key] for key in set(fetched.values())])
+    except BaseException as error:
+        for future in futures.values():
+            future.release()  # now, not when the traceback that holds them is dropped
+        job.fail(error)
+
+    lineage = 1 + max((holding.lineage for holding in job.inputs()), default=0)
+    if kept and lineage > _LONGEST_LINEAGE:
+        old = list(dict.fromkeys(key for group in kept for key in group.values()))
+        futures.update(zip(old, dask_adapter.without_history(session.client, [futures[k] for k in old]), strict=True))
+        lineage = 0
+    holdings = []
+    for spec, result, group in zip(job.specs[job.fetched :], job.plan.results[job.fetched :], kept, strict=True):
+        homes = [locales[job.plan.pieces[piece].locale].name for piece in result.pieces]
+        holding = Holding(spec, result.edges, homes if len(homes) > 1 or spec.locales else None)
+        holding.session, holding.lineage = session, lineage
+        holding.copies_on(session).futures = {
+            cell: (futures[group[piece]], piece) for cell, piece in zip(cells(result.edges), result.pieces, strict=True)
+        }
+        holdings.append(holding)
+    return Run(holdings, job.values({piece: array for bundle in bundles for piece, array in bundle.items()}))
+
+
+def finish(futures: list["Future[Any]"], session: Session, locales: list[Locale]) -> None:
+    """Wait for `futures`. Dask would wait for ever for tasks that are pinned to a dead worker."""
+    while True:
+        try:
+            wait(futures, timeout=0.25)
+        except TimeoutError:
+            session.check_workers(locales)
+        except CancelledError:
+            pass  # `result` below says why
+        for future in futures:
+            if future.status in ("error", "cancelled"):
+                session.check_workers(locales)
+                future.result()
+        if all(future.status == "finished" for future in futures):
+            return
+
+
+class _Graph:
+    def __init__(self, job: Job, session: Session, locales: list[Locale]) -> None:
+        self.tasks: dict[str, DaskTask] = {}
+        self.addresses: dict[str, list[str]] = {}
+        self._job, self._session, self._locales = job, session, locales
+        self._token = uuid.uuid4().hex  # keys are never reused: the same plan may read a rewritten file
+        self._sources: dict[int, tuple[Any, int]] = {}  # each piece's bundle, and its name there
+        self._maker: dict[int, tuple[str, Task]] = {}
+        self._add_inputs()
+
+        earlier: dict[int, list[str]] = defaultdict(list)
+        for task, (blob, programs, slots) in zip(job.plan.tasks, _packed(job.plan), strict=True):
+            bundles = {self._sources[piece][0].key: self._sources[piece][0] for piece in task.takes}
+            if task.destination is None:
+                # Pinned tasks bypass Dask's queue, so each waits for an earlier one: a window on chunks in flight.
+                window = 2 * locales[task.locale]._threads
+                bundles.update({key: TaskRef(key) for key in earlier[task.locale][-window:][: -window + 1]})
+            position = {key: i for i, key in enumerate(bundles)}
+            sources = [(position[self._sources[piece][0].key], self._sources[piece][1]) for piece in task.takes]
+            given = pickle.dumps((sources, job.packed_arguments(slots)))
+            key = self._add(task.name, locales[task.locale].address, _run, blob, programs, given, *bundles.values())
+            if task.destination is None:
+                earlier[task.locale].append(key)
+            for piece in task.gives:
+                self._sources[piece], self._maker[piece] = (TaskRef(key), piece), (key, task)
+
+    def bundles_of(self, pieces: Sequence[int]) -> dict[int, str]:
+        """For each of `pieces`, the key of a bundle that has it and nothing but others of them."""
+        by_maker = defaultdict(list)
+        for piece in pieces:
+            by_maker[self._maker[piece]].append(piece)
+        keys = {}
+        for (key, task), wanted in by_maker.items():
+            if len(wanted) < len(task.gives):
+                key = self._add("pick", self._locales[task.locale].address, _pick, TaskRef(key), tuple(wanted))
+            keys.update(dict.fromkeys(wanted, key))
+        return keys
+
+    def _add(self, name: str, address: str, function: Any, *arguments: Any) -> str:
+        key = f"{name}-{self._token}-{len(self.tasks)}"
+        self.tasks[key], self.addresses[key] = DaskTask(key, function, *arguments), [address]
+        return key
+
+    def _add_inputs(self) -> None:
+        job, session = self._job, self._session
+        uploads: dict[str, dict[tuple[Holding, Cell], None]] = defaultdict(dict)
+        resident: dict[str, dict[int, ResidentId]] = defaultdict(dict)
+        claimed = set()
+        for piece, (slot, cell) in job.plan.given.items():
+            holding = job.payloads[slot]
+            copies = holding.copies_on(session)
+            if holding.addresses:
+                resident[holding.addresses[cell]][piece] = copies.resident[cell, holding.addresses[cell]]
+            elif holding.arrays is not None and (holding, cell) not in claimed:
+                claimed.add((holding, cell))
+                if cell not in copies.futures or copies.futures[cell][0].status != "finished":
+                    uploads[self._locales[job.plan.pieces[piece].locale].address][holding, cell] = None
+        for address, wanted in uploads.items():
+            _upload(session, address, list(wanted))
+        for address, names in resident.items():
+            key = self._add("resident", address, from_resident, session.client.id, pickle.dumps(names))
+            self._sources.update({piece: (TaskRef(key), piece) for piece in names})
+        for piece, (slot, cell) in job.plan.given.items():
+            if piece not in self._sources:
+                self._sources[piece] = job.payloads[slot].copies_on(session).futures[cell]
+
+
+def _upload(session: Session, address: str, wanted: list[tuple[Holding, Cell]]) -> None:
+    """Client data is scattered, once: in a task it would stay on the scheduler."""
+    bundles = [{0: holding.arrays[cell]} for holding, cell in wanted if holding.arrays]
+    futures = session.client.scatter(bundles, workers=[address], hash=False)
+    for (holding, cell), future in zip(wanted, futures, strict=True):
+        holding.copies_on(session).futures[cell] = (future, 0)
+
+
+@lru_cache(maxsize=8)
+def _packed(plan: Plan) -> list[tuple[bytes, tuple[bytes, ...], set[int]]]:
+    """For each task: itself and its works' programs, pickled, and the slots of its arguments."""
+    programs = [cloudpickle.dumps(program) for program in plan.programs]
+    return [
+        (
+            pickle.dumps(task),
+            tuple(programs[work.program] for work in task.works),
+            {slot for work in task.works for slot, _ in plan.programs[work.program].arguments},
+        )
+        for task in plan.tasks
+    ]
+
+
+@lru_cache(maxsize=128)
+def _program(blob: bytes) -> Program:
+    """Unpickled once, so that its kernels remember their loops."""
+    program: Program = pickle.loads(blob)
+    return program
+
+
+def _run(blob: bytes, programs: tuple[bytes, ...], given: bytes, *bundles: Bundle) -> Bundle:
+    task: Task = pickle.loads(blob)
+    sources, arguments = pickle.loads(given)
+    pieces = {piece: bundles[position][name] for piece, (position, name) in zip(task.takes, sources, strict=True)}
+    by_number = {work.program: _program(program) for work, program in zip(task.works, programs, strict=True)}
+    return run_task(task, by_number, pieces, unpacked_arguments(arguments))
+
+
+def _pick(bundle: Bundle, pieces: tuple[int, ...]) -> Bundle:
+    return {piece: bundle[piece] for piece in pieces}
+
+
+def from_resident(client: str, names: bytes) -> Bundle:
+    held = dask_adapter.service_of().tenant(client).held
+    return {piece: held[name] for piece, name in pickle.loads(names).items()}

@@ -1,0 +1,56 @@
+"""Linear maps, activations and dropout."""
+
+from typing import Any
+
+from locograd._draws import STREAM
+from locograd._errors import ArgumentError, ShapeError
+from locograd._functions.elementwise import exp, where
+from locograd._functions.reductions import logsumexp
+from locograd._ops.contract import contract
+from locograd._ops.elementwise import add, call
+from locograd._ops.layout import laid_out_like
+from locograd._tensor import Tensor, node_of
+
+
+def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
+    """``input @ weight.T + bias``, in the weight's dtype."""
+    matrix = node_of(weight)
+    x = node_of(input, matrix.dtype)
+    if matrix.ndim != 2 or not x.ndim:
+        raise ShapeError(f"linear: input {x.shape} and weight {matrix.shape} are not vectors and a matrix")
+    if x.shape[-1] != matrix.shape[1]:
+        raise ShapeError(
+            f"linear: input {x.shape} and weight {matrix.shape} disagree on the input's features: "
+            f"{x.shape[-1]} != {matrix.shape[1]}"
+        )
+    *batch, inward, outward = range(x.ndim + 1)
+    result = contract(x, (*batch, inward), matrix, (outward, inward), (*batch, outward))
+    return Tensor(result if bias is None else add(result, node_of(bias, matrix.dtype)))
+
+
+def relu(input: Any, inplace: bool = False) -> Tensor:
+    """``max(input, 0)``, with a gradient of zero at zero."""
+    return Tensor(call("relu", node_of(input)))
+
+
+def log_softmax(input: Any, dim: int = -1) -> Tensor:
+    """The logarithm of `softmax`, without overflow."""
+    return Tensor(node_of(input)) - logsumexp(input, dim, keepdims=True)
+
+
+def softmax(input: Any, dim: int = -1) -> Tensor:
+    """Exponentials that add up to one along `dim`."""
+    return exp(log_softmax(input, dim))
+
+
+def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zero each element with probability `p`, and divide the others by ``1 - p``. Each call draws a new mask."""
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"dropout: p is a probability, which {p} is not")
+    x = Tensor(node_of(input))
+    if not training or p == 0:
+        return x
+    if p == 1:
+        return where(False, x, 0)
+    kept = Tensor(laid_out_like(STREAM.bits(x.shape), x._node.spec)) >= int(p * 2**64)
+    return where(kept, x * (1 / (1 - float(p))), 0)

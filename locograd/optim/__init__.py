@@ -1,0 +1,7 @@
+"""Optimizers, spelled as in PyTorch. Their state lives on the locales."""
+
+from locograd.optim._adam import Adam, AdamW
+from locograd.optim._optimizer import Optimizer
+from locograd.optim._sgd import SGD
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]

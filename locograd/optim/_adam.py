@@ -1,0 +1,80 @@
+"""Adam and AdamW."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from locograd._errors import ArgumentError
+from locograd._functions.elementwise import maximum, sqrt
+from locograd._tensor import Tensor
+from locograd.optim._optimizer import Optimizer, Rule
+
+
+@dataclass(frozen=True)
+class _Moments(Rule):
+    adds_decay: bool  # to the gradient, rather than shrinking the parameter
+    amsgrad: bool
+    maximize: bool
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + self.amsgrad]
+
+    def update(self, parameter: Tensor, grad: Tensor, mean: Tensor, square: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+        *peak, decay, shrink, share1, beta2, share2, correction, eps, rate = rest
+        grad = -grad if self.maximize else grad
+        grad = grad + decay * parameter if self.adds_decay else grad
+        mean = mean + share1 * (grad - mean)
+        square = beta2 * square + share2 * grad * grad
+        peak = [maximum(peak[0], square)] if self.amsgrad else []
+        scale = sqrt(peak[0] if peak else square) * correction + eps
+        return shrink * parameter - rate * mean / scale, mean, square, *peak
+
+
+class Adam(Optimizer):
+    """Adam. Its weight decay is added to the gradient, unless `decoupled_weight_decay` makes it AdamW's."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
+        super().__init__(params, options | {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay})
+
+    def _check(self, options: Mapping[str, Any]) -> None:
+        super()._check(options)
+        if len(options["betas"]) != 2 or not all(0 <= beta < 1 for beta in options["betas"]):
+            raise ArgumentError(f"betas are two numbers in [0, 1), not {options['betas']}")
+
+    def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
+        lr, decay, (beta1, beta2) = options["lr"], options["weight_decay"], options["betas"]
+        decoupled, step = options["decoupled_weight_decay"], state.get("step", 0) + 1
+        rule = _Moments(bool(decay) and not decoupled, options["amsgrad"], options["maximize"])
+        shrink = 1 - lr * decay if decoupled else 1
+        correction, rate = (1 - beta2**step) ** -0.5, lr / (1 - beta1**step)
+        return rule, (decay, shrink, 1 - beta1, beta2, 1 - beta2, correction, options["eps"], rate)
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the parameters directly."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)

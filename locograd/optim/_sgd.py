@@ -1,0 +1,59 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from locograd._errors import ArgumentError
+from locograd._tensor import Tensor
+from locograd.optim._optimizer import Optimizer, Rule
+
+
+@dataclass(frozen=True)
+class _Descent(Rule):
+    decays: bool
+    has_momentum: bool
+    nesterov: bool
+    maximize: bool
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) if self.has_momentum else ()
+
+    def update(self, parameter: Tensor, grad: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+        *state, lr, decay, momentum, share = rest
+        grad = -grad if self.maximize else grad
+        grad = grad + decay * parameter if self.decays else grad
+        if self.has_momentum:
+            state = [momentum * state[0] + share * grad]
+            grad = grad + momentum * state[0] if self.nesterov else state[0]
+        return parameter - lr * grad, *state
+
+
+class SGD(Optimizer):
+    """Gradient descent, with PyTorch's momentum, dampening, weight decay and Nesterov options."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        options = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, options | {"nesterov": nesterov, "maximize": maximize})
+
+    def _check(self, options: Mapping[str, Any]) -> None:
+        super()._check(options)
+        if options["nesterov"] and (not options["momentum"] or options["dampening"]):
+            raise ArgumentError("nesterov needs a momentum and no dampening")
+
+    def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
+        decay, momentum = options["weight_decay"], options["momentum"]
+        share = 1 - options["dampening"] if "momentum_buffer" in state else 1  # the first gradient is not dampened
+        rule = _Descent(bool(decay), bool(momentum), options["nesterov"], options["maximize"])
+        return rule, (options["lr"], decay, momentum, share)

@@ -1,0 +1,69 @@
+"""One step's change to a set of tensors, which takes effect whole or not at all."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from locograd._backend import Array
+from locograd._evaluation import as_state, finished, passes_behind, settle
+from locograd._graph import Node
+from locograd._runtime.dispatch import start
+from locograd._tensor import Tensor
+
+Action = Callable[[], None]
+
+
+class Update:
+    """Starts computing new values for tensors, and in the same run the losses whose gradients they use.
+
+    It may be committed while still running, so that the next step can be recorded, and then rolled back.
+    `also` and `undo` change and restore whatever else goes with the tensors; they may be called twice.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[Tensor, Node],
+        fetch: Sequence[Node],
+        also: Action = lambda: None,
+        undo: Action = lambda: None,
+    ) -> None:
+        self._losses = [loss for item in passes_behind(values.values()) if (loss := item.loss())]
+        self._fetched = list(dict.fromkeys([*fetch, *self._losses]))
+        self._run = start(self._fetched, list(values.values()), repeated=True)
+        self._before = {tensor: tensor._node for tensor in values}
+        self._after = {
+            tensor: tensor._leaf_node(as_state(holding))
+            if tensor.requires_grad and tensor.is_leaf
+            else as_state(holding)
+            for tensor, holding in zip(values, self._run.kept, strict=True)
+        }
+        self._also, self._undo = also, undo
+
+    def wait(self) -> list[Array]:
+        """The values of `fetch`, and then of any other losses."""
+        values = finished(self._run)
+        for node, value in zip(self._fetched, values, strict=True):
+            if node in self._losses:
+                settle(node, value.copy())
+        return values
+
+    def commit(self) -> None:
+        uninterrupted(partial(_point, self._after, self._also))
+
+    def roll_back(self) -> None:
+        uninterrupted(partial(_point, self._before, self._undo))
+        self._run.abandon()
+
+
+def _point(nodes: Mapping[Tensor, Node], then: Action) -> None:
+    for tensor, node in nodes.items():
+        tensor._node = node
+    then()
+
+
+def uninterrupted(action: Action) -> None:
+    """If Ctrl-C cuts `action` short, it is done again before the interrupt goes on."""
+    try:
+        action()
+    except KeyboardInterrupt:
+        action()
+        raise

@@ -1,0 +1,80 @@
+"""Fixtures: one shared cluster of real processes, and a planner that pretends to have several locales."""
+
+import logging
+
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+from hypothesis import settings
+
+import locograd as lg
+from locograd._plan import plan_for, program
+from locograd._plan.key import Machine
+from locograd._runtime import dispatch
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded(doctest_namespace):
+    lg.random.seed(0)
+    doctest_namespace.update(lg=lg, np=np)
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    """Made as a user would make their own, not by `lg.local_cluster`."""
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=logging.CRITICAL
+    ) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(shared_cluster):
+    with Client(shared_cluster) as connected:
+        yield connected
+
+
+@pytest.fixture(params=["in process", "on a cluster"])
+def anywhere(request):
+    if request.param == "on a cluster":
+        request.getfixturevalue("client")
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Plans for several locales but runs in this process, checking that no task uses another locale's piece."""
+
+    def checked_plan(key):
+        plan = plan_for(key)
+        ready = set(plan.given)
+        for task in plan.tasks:
+            assert all(plan.pieces[piece].locale == task.locale for piece in task.takes)
+            assert ready >= set(task.takes)
+            ready.update(task.gives)
+        return plan
+
+    def start(locales=3, threads=1, budget=1 << 30):
+        machine = Machine(tuple(map(str, range(locales))), threads, budget)
+        monkeypatch.setattr(dispatch, "machine_of", lambda _: machine)
+        monkeypatch.setattr(dispatch, "plan_for", checked_plan)
+
+    return start
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """Makes the planner compile, or tile, even the smallest arrays."""
+
+    def start(*, compiled=False, tiled=False):
+        if compiled:
+            monkeypatch.setattr(program, "_SMALLEST_KERNEL", 1)
+            monkeypatch.setattr(program, "_SMALLEST_ONE_OFF", 1)
+        if tiled:
+            monkeypatch.setattr(program, "_TILE_BYTES", 1)
+        plan_for.cache_clear()
+
+    yield start
+    plan_for.cache_clear()

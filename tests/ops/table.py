@@ -1,0 +1,159 @@
+"""The table that every op is tested from. An op or an elementwise function without a row fails the suite."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import scipy.special
+
+import locograd as lg
+from locograd.nn import functional
+
+
+@dataclass(frozen=True)
+class Row:
+    """`function(m, *inputs)` is run with `m` as locograd and, unless there is an `oracle`, as NumPy."""
+
+    name: str
+    function: object
+    inputs: tuple
+    oracle: object = None
+
+    def arrays(self, random):
+        return [make(random) for make in self.inputs]
+
+    def expected(self, arrays):
+        with np.errstate(all="ignore"):
+            return self.oracle(*arrays) if self.oracle else self.function(np, *arrays)
+
+
+def real(*shape):
+    return lambda random: random.standard_normal(shape)
+
+
+def between(low, high, *shape):
+    return lambda random: random.uniform(low, high, shape)
+
+
+def whole(low, high, *shape, dtype="int64"):
+    return lambda random: random.integers(low, high, shape).astype(dtype)
+
+
+def flags(*shape):
+    return lambda random: random.random(shape) < 0.6
+
+
+def named(names, *inputs):
+    return [Row(name, lambda m, *x, name=name: getattr(m, name)(*x), inputs) for name in names.split()]
+
+
+def windows(x, kernel, stride, padding, dilation, fill):
+    """[batch, channel, row, column, window row, window column]"""
+    padded = np.pad(x, [(0, 0), (0, 0), *[(pad, pad) for pad in padding]], constant_values=fill)
+    extent = [(size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True)]
+    view = np.lib.stride_tricks.sliding_window_view(padded, extent, (2, 3))
+    return view[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+
+
+def convolution(stride, padding, dilation, groups):
+    def oracle(x, weight, bias):
+        patches = np.split(windows(x, weight.shape[2:], stride, padding, dilation, 0), groups, 1)
+        parts = [np.einsum("bchwij,ocij->bohw", *pair) for pair in zip(patches, np.split(weight, groups), strict=True)]
+        return np.concatenate(parts, 1) + bias[:, None, None]
+
+    return Row(
+        f"conv2d {stride} {padding} {dilation} {groups}",
+        lambda m, x, weight, bias: functional.conv2d(x, weight, bias, stride, padding, dilation, groups),
+        (real(3, 4, 7, 8), real(6, 4 // groups, 3, 2), real(6)),
+        oracle,
+    )
+
+
+def pooling(kernel, stride, padding, dilation):
+    return Row(
+        f"max_pool2d {kernel} {stride} {padding} {dilation}",
+        lambda m, x, bias: functional.max_pool2d(functional.relu(x + bias), kernel, stride, padding, dilation),
+        (real(3, 2, 7, 8), real(2, 1, 1)),
+        lambda x, bias: windows(np.maximum(x + bias, 0), kernel, stride, padding, dilation, -np.inf).max((4, 5)),
+    )
+
+
+def cross_entropy(logits, labels):
+    return -np.take_along_axis(scipy.special.log_softmax(logits, 1), labels[:, None], 1).mean()
+
+
+ELEMENTWISE = [
+    *named("negative positive absolute sign floor square exp sin cos tanh isnan isfinite", real(4, 5)),
+    *named("sqrt log log1p log2", between(0.5, 2, 4, 5)),
+    *named("add subtract multiply maximum minimum logaddexp", real(3, 1, 5), real(4, 5)),
+    *named("divide power remainder floor_divide", between(0.5, 4, 4, 5), between(0.5, 2, 4, 1)),
+    *named("equal not_equal less less_equal greater greater_equal", whole(0, 3, 4, 5), whole(0, 3, 5, dtype="uint8")),
+    *named("logical_and logical_or", flags(4, 5), whole(0, 2, 5)),
+    *named("logical_not invert", flags(4, 5)),
+    *named("bitwise_and bitwise_or bitwise_xor left_shift right_shift", whole(0, 99, 4, 5), whole(0, 5, 5)),
+    *named("where", flags(4, 5), real(4, 5), real(5)),
+    Row("operators", lambda m, x, y: -(2 - x) * abs(y) / 3 + 1 / (y**2 + 1) + 2**x, (real(4, 5), real(5))),
+    Row("astype", lambda m, x, n: x * n.astype("float32"), (real(4, 5), whole(0, 9, 4, 5, dtype="uint8"))),
+    Row("relu", lambda m, x: functional.relu(x), (real(4, 5),), lambda x: np.maximum(x, 0)),
+]
+
+REDUCTIONS = [
+    *(
+        Row(
+            f"{name} {axis} {keep}",
+            lambda m, x, name=name, axis=axis, keep=keep: getattr(m, name)(x, axis, keepdims=keep),
+            (flags(3, 4, 2) if name in ("any", "all") else real(3, 4, 5),),
+        )
+        for name in ("sum", "mean", "max", "min", "var", "std", "any", "all", "argmax", "argmin")
+        for axis, keep in ((None, False), (1, True), (-1 if name.startswith("arg") else (0, 2), False))
+    ),
+    Row("sum of bytes", lambda m, x: x.sum(0), (whole(200, 256, 9, 2, dtype="uint8"),)),
+    Row("first of tied maxima", lambda m, x: x.argmax(1), (whole(0, 2, 4, 9),)),
+    Row("logsumexp", lambda m, x: lg.logsumexp(x, 1), (real(3, 6),), lambda x: scipy.special.logsumexp(x, 1)),
+    Row("centred", lambda m, x, w: (((x - x.mean(0)) @ w) ** 2).mean(), (real(9, 4), real(4))),
+    Row("ratio of sums", lambda m, x, y: (x * y).sum() / (y * y).sum() + x.mean(), (real(9), real(9))),
+]
+
+PRODUCTS = [
+    Row(f"matmul {a} {b}", lambda m, x, y: x @ y, (real(*a), real(*b)))
+    for a, b in [*product([(4,), (3, 4), (2, 3, 4)], [(4,), (4, 5), (2, 4, 5)]), ((2, 1, 3, 4), (1, 3, 4, 2))]
+] + [Row("gram", lambda m, x: x.T @ x + (x @ x.T), (real(5, 5),))]
+
+SHAPES = [
+    *(
+        Row(f"reshape {shape}", lambda m, x, shape=shape: x.reshape(shape) * 2, (real(4, 6, 2),))
+        for shape in [(-1,), (4, 12), (24, 2), (2, 2, 1, 12), (6, 8), (3, 16)]
+    ),
+    Row("transpose", lambda m, x: x.transpose(2, 0, 1).mT, (real(3, 4, 5),)),
+    Row("broadcast_to", lambda m, x: m.broadcast_to(x, (2, 4, 3, 5)), (real(4, 1, 5),)),
+    Row("squeeze", lambda m, x: m.expand_dims(x.squeeze(), (0, 2)), (real(4, 1, 5),)),
+    Row("concatenate", lambda m, x, y: m.concatenate([x, y, x[:, :0], x], 1), (real(3, 4), real(3, 5))),
+    Row("stack", lambda m, x, y: m.stack([x, y], -1), (real(3, 4), real(3, 4))),
+    Row("rechunk", lambda m, x: x.rechunk((3, -1)).rechunk({1: 2}), (real(7, 5),), lambda x: x),
+    Row("arange", lambda m, x: x * m.arange(2, 23, 3), (real(2, 7),)),
+    Row("empty", lambda m, x, y: (x @ y) + x.sum(1, keepdims=True), (real(3, 0), real(0, 2))),
+    *(
+        Row(f"index {index}", lambda m, x, index=index: x[index], (real(9, 8),))
+        for index in [np.s_[2:7], np.s_[::3, 1::2], np.s_[::-1], np.s_[7:0:-3, -1], np.s_[None, ..., 3], np.s_[4:4]]
+    ),
+    Row("shifted", lambda m, x: (x[1:] - x[:-1]) * x[:-1], (real(9, 3),)),
+    Row("take", lambda m, x, i: m.take(x, i, 1), (real(3, 6, 2), whole(-6, 6, 4, 2))),
+]
+
+NETWORKS = [
+    convolution((1, 1), (1, 1), (1, 1), 1),
+    convolution((2, 3), (2, 0), (1, 2), 1),
+    convolution((1, 2), (0, 1), (2, 1), 2),
+    pooling((2, 2), (2, 2), (0, 0), (1, 1)),
+    pooling((3, 2), (2, 1), (1, 1), (1, 2)),
+    Row(
+        "linear", lambda m, *x: functional.linear(*x), (real(2, 5, 4), real(3, 4), real(3)), lambda x, w, b: x @ w.T + b
+    ),
+    Row("softmax", lambda m, x: functional.softmax(x, 0), (real(5, 3),), lambda x: scipy.special.softmax(x, 0)),
+    Row("cross_entropy", lambda m, *x: functional.cross_entropy(*x), (real(7, 4), whole(0, 4, 7)), cross_entropy),
+    Row(
+        "mse_loss", lambda m, *x: functional.mse_loss(*x), (real(7, 2), real(7, 2)), lambda x, y: ((x - y) ** 2).mean()
+    ),
+]
+
+ROWS = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *SHAPES, *NETWORKS]

@@ -1,0 +1,124 @@
+"""Every row of the table: NumPy's values and dtypes and finite differences, however it is cut or run."""
+
+import zlib
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd._autodiff import gradients
+from locograd._graph import Op, topological
+from locograd._graph.reference import evaluate_whole
+from locograd._ops.elementwise import FUNCTIONS
+from locograd._runtime.holding import Holding, joined
+from tests.ops.table import NETWORKS, ROWS
+from tests.support import assert_same, cut_at_random
+
+every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+
+
+def generator(row):
+    return np.random.default_rng(zlib.crc32(row.name.encode()))
+
+
+def record(row, random, arrays, make):
+    """The result, a random cotangent, and the leaves after `backward`, by position."""
+    inputs = [make(random, array, requires_grad=array.dtype.kind == "f") for array in arrays]
+    result = row.function(lg, *inputs)
+    cotangent = random.standard_normal(result.shape)
+    if result.requires_grad:
+        result.backward(cotangent)
+    return result, cotangent, {i: leaf for i, leaf in enumerate(inputs) if leaf.grad is not None}
+
+
+def uncut(random, array, **options):
+    return lg.tensor(array, **options)
+
+
+def check(row, random, make):
+    arrays = row.arrays(random)
+    result, cotangent, leaves = record(row, random, arrays, make)
+    value, *grads = lg.compute(result, *(leaf.grad for leaf in leaves.values()))
+    assert_same(value, row.expected(arrays))
+    assert tuple(map(sum, result.chunks)) == value.shape
+    assert value.dtype.kind != "f" or set(leaves) == {i for i, a in enumerate(arrays) if a.dtype.kind == "f"}
+
+    for (i, leaf), grad in zip(leaves.items(), grads, strict=True):
+        assert (leaf.grad.chunks, grad.dtype) == (leaf.chunks, leaf.dtype)
+        direction = random.standard_normal(grad.shape)
+        ahead, behind = (
+            row.expected([*arrays[:i], arrays[i] + h * direction, *arrays[i + 1 :]]) for h in (1e-6, -1e-6)
+        )
+        numerical = np.nansum((ahead - behind) * cotangent) / 2e-6
+        assert (grad * direction).sum() == pytest.approx(numerical, rel=1e-6, abs=1e-7)
+
+
+@every_row
+def test_in_one_chunk(row):
+    check(row, generator(row), uncut)
+
+
+@every_row
+def test_cut_at_random_over_three_locales(row, pretend):
+    pretend(3)
+    random = generator(row)
+    for _ in range(4):
+        check(row, random, cut_at_random)
+
+
+@every_row
+def test_in_tiles_with_no_room_to_keep_anything(row, pretend, tune):
+    pretend(2, budget=16)
+    tune(tiled=True)
+    random = generator(row)
+    for _ in range(2):
+        check(row, random, cut_at_random)
+
+
+@pytest.mark.parametrize("row", [*NETWORKS, *ROWS[::9]], ids=lambda row: row.name)
+def test_with_compiled_kernels(row, tune):
+    tune(compiled=True)
+    random = generator(row)
+    check(row, random, uncut)
+    check(row, random, cut_at_random)
+
+
+def test_on_a_real_cluster(client):
+    for row in ROWS[::4]:
+        check(row, generator(row), cut_at_random)
+
+
+def held_value(node):
+    value = node.payload
+    return joined(node.dtype, value.arrangement.edges, value.arrays.values()) if isinstance(value, Holding) else value
+
+
+def graph_of(row):
+    """The result and its first and second derivatives, as plain nodes."""
+    random = generator(row)
+    result, _, leaves = record(row, random, row.arrays(random), cut_at_random)
+    nodes, wrt = [result._node], [leaf._node for leaf in leaves.values()]
+    for _ in range(2 * bool(wrt)):
+        total = sum((lg.Tensor(node) ** 2).sum() for node in nodes[-len(wrt) :])
+        nodes += gradients(total._node, lg.tensor(1.0)._node, wrt) if total.requires_grad else []
+    return nodes
+
+
+@every_row
+def test_the_planner_agrees_with_the_reference_evaluator(row, pretend):
+    pretend(2)
+    nodes = graph_of(row)
+    for planned, expected in zip(lg.compute(*map(lg.Tensor, nodes)), evaluate_whole(nodes, held_value), strict=True):
+        assert_same(planned, expected, 1e-9)
+
+
+def test_every_op_and_function_has_a_row():
+    def descendants(kind):
+        return {leaf for child in kind.__subclasses__() for leaf in descendants(child) or {child}}
+
+    ops = {node.op for row in ROWS for node in topological(graph_of(row))}
+    ours = {kind.__name__ for kind in descendants(Op) if kind.__module__.startswith("locograd")}
+    # These compute nothing from arrays, so their tests are those of storage, randomness and planning.
+    elsewhere = {"Read", "ReadRows", "Write", "RandomBits", "Constant", "Bundle", "Member"}
+    assert ours - {type(op).__name__ for op in ops} == elsewhere
+    assert set(FUNCTIONS) <= {op.name for op in ops}

@@ -1,0 +1,72 @@
+"""Helpers that several test files share."""
+
+import time
+
+import numpy as np
+
+import locograd as lg
+from locograd import nn
+
+
+def random_chunks(random, shape):
+    """Uneven, sometimes with empty chunks, sometimes not cut."""
+    cuts = (np.sort(random.integers(0, length + 1, random.integers(0, 4))) for length in shape)
+    return tuple(tuple(np.diff([0, *cut, length]).tolist()) for cut, length in zip(cuts, shape, strict=True))
+
+
+def cut_at_random(random, array, **options):
+    return lg.tensor(array, chunks=random_chunks(random, np.shape(array)), **options)
+
+
+def assert_same(actual, expected, tolerance=1e-11):
+    """The same shape, dtype and, up to rounding, values."""
+    actual = actual.compute() if isinstance(actual, lg.Tensor) else actual
+    expected = np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind in "biu":
+        np.testing.assert_array_equal(actual, expected)
+    else:
+        np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=tolerance, atol=tolerance)
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+def small_cnn(layers=nn, dropout=0.0):
+    """Its first linear weight is large enough for its update to be spread over the locales."""
+    return layers.Sequential(
+        *(layers.Conv2d(1, 8, 3, padding=1), layers.ReLU(), layers.MaxPool2d(2)),
+        *(layers.Conv2d(8, 16, 3, padding=1), layers.ReLU(), layers.Flatten(), layers.Dropout(dropout)),
+        *(layers.Linear(256, 131), layers.ReLU(), layers.Linear(131, 10)),
+    )
+
+
+def write_images(store, rows=103, chunk=10):
+    random = np.random.default_rng(0)
+    images, labels = random.integers(0, 256, (rows, 1, 8, 8), "uint8"), random.integers(0, 10, rows, "uint8")
+    lg.tensor(images, chunks={0: chunk}).to_zarr(store, "images")
+    lg.tensor(labels, chunks=3 * chunk + 1).to_zarr(store, "labels")
+    return images, labels
+
+
+def image_loader(store, batch_size=25, **options):
+    """103 rows in batches of 25: neither 2 nor 3 locales divide them, and the last has 3 rows."""
+    images, labels = lg.from_zarr(store, "images"), lg.from_zarr(store, "labels")
+    return lg.DataLoader(images / 255, labels, batch_size=batch_size, **options)
+
+
+def plain_step(model, optimizer, inputs, targets, loss_function=nn.functional.cross_entropy):
+    optimizer.zero_grad()
+    loss = loss_function(model(inputs), targets)
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+def values_of(model):
+    state = model.state_dict()
+    return dict(zip(state, lg.compute(*state.values()), strict=True))
