@@ -2,7 +2,6 @@
 
 import logging
 
-import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 from hypothesis import settings
@@ -17,16 +16,19 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _seeded(doctest_namespace):
+def _seeded():
     lg.random.seed(0)
-    doctest_namespace.update(lg=lg, np=np)
 
 
 @pytest.fixture(scope="session")
 def shared_cluster():
     """Made as a user would make their own, not by `lg.local_cluster`."""
     with LocalCluster(
-        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=logging.CRITICAL
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        silence_logs=logging.CRITICAL,
     ) as cluster:
         yield cluster
 

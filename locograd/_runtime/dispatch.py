@@ -29,12 +29,12 @@ def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = 
             return run_in_process(job, locales[0]._threads)
         is_resident = repeated or any(holding.addresses for holding in job.inputs())
         if is_resident and _GENERATIONS * peak_bytes(job.plan) <= machine_of(locales).budget:
-            _check_inputs(job)
+            job.check_inputs()
             return run_resident(job, session, locales)
         for holding in job.inputs():
             if holding.pending:
                 holding.pending.result()
-        _check_inputs(job)
+        job.check_inputs()
         try:
             return run_as_task_graph(job, session, locales)
         except LocaleLostError:
@@ -54,7 +54,7 @@ def prepare(
     plan = plan_for(PlanKey(structure, machine_of(locales), repeated))
     job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch))
     if session is None:
-        _check_inputs(job)
+        job.check_inputs()
     return job, session, locales
 
 
@@ -67,8 +67,3 @@ def _session_for(payloads: Sequence[Any]) -> Session | None:
             "these tensors are held by different clusters. Move one with lg.tensor(t.compute()), or through zarr"
         )
     return bound[0] if bound else current_session()
-
-
-def _check_inputs(job: Job) -> None:
-    for holding in job.inputs():
-        holding.check_alive()

@@ -42,6 +42,10 @@ class Job:
     def inputs(self) -> list[Holding]:
         return list({slot: self.payloads[slot] for slot, _ in self.plan.given.values()}.values())
 
+    def check_inputs(self) -> None:
+        for holding in self.inputs():
+            holding.check_alive()
+
     def fetched_pieces(self) -> list[int]:
         return [piece for result in self.plan.results[: self.fetched] for piece in result.pieces]
 

@@ -148,7 +148,7 @@ def _given(job: Job, session: Session, locales: list[Locale]) -> dict[str, dict[
         given[address][piece] = name or missing.setdefault((holding, cell, address), (next(_serials), 0))
     if missing:
         try:
-            _make_resident(missing, session, locales)
+            _make_resident(missing, job, session, locales)
         except BaseException:
             session.released.extend((address, name) for (_, _, address), name in missing.items())
             raise
@@ -158,7 +158,7 @@ def _given(job: Job, session: Session, locales: list[Locale]) -> dict[str, dict[
 
 
 def _make_resident(
-    missing: dict[tuple[Holding, Cell, str], ResidentId], session: Session, locales: list[Locale]
+    missing: dict[tuple[Holding, Cell, str], ResidentId], job: Job, session: Session, locales: list[Locale]
 ) -> None:
     uploads: dict[str, dict[ResidentId, Array]] = defaultdict(dict)
     adoptions: dict[str, list[tuple[ResidentId, Any, int]]] = defaultdict(list)
@@ -180,7 +180,7 @@ def _make_resident(
         for address, wanted in adoptions.items()
     ]
     if futures:
-        finish(futures, session, locales)
+        finish(futures, job, session, locales)
 
 
 def _adopt(client: str, wanted: list[tuple[ResidentId, dict[int, Array], int]]) -> None:

@@ -5,6 +5,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -36,7 +37,7 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale]) -> Run:
     with annotate(workers=graph.addresses.get):
         futures = dict(zip(keys, session.client.get(graph.tasks, keys, sync=False), strict=True))
     try:
-        finish(list(futures.values()), session, locales)
+        finish(list(futures.values()), job, session, locales)
         bundles = session.client.gather([futures[key] for key in set(fetched.values())])
     except BaseException as error:
         for future in futures.values():
@@ -60,21 +61,18 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale]) -> Run:
     return Run(holdings, job.values({piece: array for bundle in bundles for piece, array in bundle.items()}))
 
 
-def finish(futures: list["Future[Any]"], session: Session, locales: list[Locale]) -> None:
+def finish(futures: list["Future[Any]"], job: Job, session: Session, locales: list[Locale]) -> None:
     """Wait for `futures`. Dask would wait for ever for tasks that are pinned to a dead worker."""
     while True:
-        try:
+        with suppress(TimeoutError, CancelledError):
             wait(futures, timeout=0.25)
-        except TimeoutError:
-            session.check_workers(locales)
-        except CancelledError:
-            pass  # `result` below says why
-        for future in futures:
-            if future.status in ("error", "cancelled"):
-                session.check_workers(locales)
-                future.result()
         if all(future.status == "finished" for future in futures):
             return
+        session.check_workers(locales)
+        job.check_inputs()
+        for future in futures:
+            if future.status in ("error", "cancelled"):
+                future.result()
 
 
 class _Graph:

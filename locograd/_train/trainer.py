@@ -149,7 +149,12 @@ class Trainer:
         flights: deque[_Flight] = deque()
         try:
             for index in range(first, stop):
-                self._launch(batches, index, step + index - first, flights)
+                try:
+                    self._launch(batches, index, step + index - first, flights)
+                except Exception:
+                    while flights:  # the steps before it are sound, unless they say otherwise
+                        self._land(flights, progress)
+                    raise
                 if len(flights) >= _IN_FLIGHT:
                     self._land(flights, progress)
             while flights:

@@ -1,0 +1,70 @@
+"""Optimizers against their formulas in NumPy, and their state."""
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd import optim
+from tests.support import assert_same
+
+START = np.linspace(-1, 2, 7)
+
+
+def descend(optimizer, w, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (w**4 / 4).sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("chunks", [None, 3])
+def test_adamw_and_sgd_follow_their_formulas(chunks, anywhere):
+    a, b = (lg.tensor(START, chunks=chunks, requires_grad=True) for _ in range(2))
+    descend(optim.AdamW([a], lr=0.1, weight_decay=0.2), a, 4)
+    descend(optim.SGD([b], lr=0.05, momentum=0.9), b, 4)
+    adam, sgd, mean, square, velocity = START, START, 0, 0, 0
+    for step in range(1, 5):
+        mean, square = 0.9 * mean + 0.1 * adam**3, 0.999 * square + 0.001 * adam**6
+        adam = 0.98 * adam - 0.1 * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+        velocity = 0.9 * velocity + sgd**3
+        sgd = sgd - 0.05 * velocity
+    assert_same(a, adam)
+    assert_same(b, sgd)
+    assert a.chunks == lg.tensor(START, chunks=chunks).chunks
+
+
+def test_a_state_dict_resumes_exactly():
+    w = lg.tensor(START, requires_grad=True)
+    optimizer = optim.Adam([w], lr=0.1)
+    descend(optimizer, w, 3)
+    twin, state = lg.tensor(w, requires_grad=True), optimizer.state_dict()
+    descend(optimizer, w, 3)
+    resumed = optim.Adam([twin])
+    resumed.load_state_dict(state)
+    descend(resumed, twin, 3)
+    assert_same(twin, w.compute(), 0)
+    assert (resumed.step_count, resumed.lr) == (6, 0.1)
+
+
+def test_groups_have_their_own_options_and_a_parameter_without_a_gradient_stays():
+    a, b, idle = (lg.tensor(1.0, requires_grad=True) for _ in range(3))
+    optimizer = optim.SGD([{"params": [a, idle]}, {"params": b, "lr": 0.5}], lr=0.25, weight_decay=1)
+    (a + b).backward()
+    optimizer.step()
+    assert (a.item(), b.item(), idle.item()) == (0.5, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda w: optim.SGD([]), "no parameters"),
+        (lambda w: optim.SGD(w), "list of tensors"),
+        (lambda w: optim.SGD([w * 2]), "trains leaves"),
+        (lambda w: optim.SGD([w, w]), "twice"),
+        (lambda w: optim.Adam([w], lr=-1), "lr must not be negative"),
+        (lambda w: optim.Adam([w], betas=(0.9, 1)), "betas"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(make, message):
+    with pytest.raises(lg.LocogradError, match=message):
+        make(lg.ones(2, requires_grad=True))

@@ -1,0 +1,80 @@
+"""What the planner makes of typical programs."""
+
+import numpy as np
+
+import locograd as lg
+from locograd import nn, optim
+from locograd._plan import plan_for
+from locograd._plan.merge import merged_in_order
+from tests.support import plain_step, small_cnn
+
+
+def classifier_loss(chunks):
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    x, y = lg.random.normal(size=(600, 64), chunks={0: chunks}), lg.random.integers(0, 10, 600, chunks=chunks)
+    model.load_state_dict({name: value.compute() for name, value in model.state_dict().items()})
+    loss = nn.functional.cross_entropy(model(x), y)
+    loss.backward()
+    return model, lg.explain(loss, *(parameter.grad for parameter in model.parameters()))
+
+
+def test_forward_and_backward_of_a_chunk_are_one_stage(pretend):
+    pretend(2)
+    _, explanation = classifier_loss(chunks=100)
+    assert [stage.ops.count("contract") for stage in explanation.stages if "contract" in stage.ops] == [5]
+
+
+def test_partial_sums_are_added_on_each_locale_before_they_move(pretend):
+    pretend(2)
+    (model, few), (_, many) = classifier_loss(chunks=300), classifier_loss(chunks=10)
+    assert (few.bytes_moved, few.tasks) == (many.bytes_moved, many.tasks)
+    assert 0 <= many.bytes_moved - 4 * model.num_parameters() < 100
+
+
+def test_scalars_offsets_draws_and_data_are_not_part_of_a_plan(pretend):
+    pretend(2)
+    model, x = small_cnn(dropout=0.5), lg.tensor(np.ones((50, 1, 8, 8)))
+    optimizer = optim.Adam(model.parameters())
+    for step in range(6):
+        if step == 2:
+            misses = plan_for.cache_info().misses
+        optimizer.lr = 0.01 / (step + 1)
+        plain_step(model, optimizer, (x[step : step + 8] * step).rechunk({0: 4}), np.full(8, step))
+    assert plan_for.cache_info().misses == misses
+
+
+def test_repeated_work_is_done_once_and_chains_become_one_kernel():
+    x = lg.random.uniform(size=1 << 22).persist()
+    [stage] = lg.explain((x * x + x) - lg.sqrt(x * x + x)).stages
+    assert stage.ops == ("multiply+add+sqrt+subtract",)
+
+
+def test_a_slice_computes_only_the_chunks_it_needs(pretend):
+    pretend(2)
+    x = lg.exp(lg.random.normal(size=1000, chunks=10))
+    assert max(stage.chunks for stage in lg.explain(x[25:45].sum()).stages) == 3
+
+
+def test_explain_prints_stages_traffic_and_memory(pretend):
+    pretend(2)
+    text = str(lg.explain(lg.ones((1024, 1024), chunks=(512, 1024)).sum(0)))
+    assert "locales: 2" in text and "moved between locales: 8.00 kiB" in text and "stage 1 (2 chunks" in text
+
+
+def test_merging_never_makes_a_cycle():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        waits_for = [{other for other in range(vertex + 1, 12) if random.random() < 0.12} for vertex in range(12)]
+        groups = merged_in_order(waits_for, random.integers(1, 1 << 12, 4).tolist())
+        position = {vertex: i for i, group in enumerate(groups) for vertex in group}
+        assert len(groups) < len(position) == 12
+        assert all(position[other] < position[vertex] for vertex in position for other in waits_for[vertex])
+
+
+def test_threads_share_a_stage_and_the_result_repeats_bit_for_bit(pretend):
+    pretend(2, threads=3)
+    x = lg.random.normal(size=(4000, 500), dtype="float32", chunks={0: 150})
+    total = (x * x).sum(0)
+    assert lg.explain(total).tasks > 6
+    np.testing.assert_allclose(total.compute(), (x.compute().astype(float) ** 2).sum(0), rtol=1e-5)
+    assert all((total.compute() == total.compute()).all() for _ in range(2))

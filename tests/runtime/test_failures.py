@@ -1,0 +1,99 @@
+"""Dead workers, Ctrl-C and a script without a guard."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import dask
+import numpy as np
+import psutil
+import pytest
+
+import locograd as lg
+from locograd import nn, optim
+from tests.support import assert_same, eventually, image_loader, plain_step, small_cnn, values_of, write_images
+
+
+def new_trainer():
+    lg.random.seed(1)
+    model = small_cnn(dropout=0.2).astype("float64")
+    optimizer = optim.Adam(model.parameters())
+    return lg.Trainer(model, optimizer, nn.functional.cross_entropy, metrics=[lg.metrics.Accuracy()], progress=False)
+
+
+def soon(delay, pid, number):
+    timer = threading.Timer(delay, os.kill, (pid, number))
+    timer.start()
+    return timer
+
+
+def test_a_dead_or_stopped_worker_raises_in_time_and_the_cluster_goes_on(tmp_path):
+    write_images(tmp_path)
+    with lg.local_cluster(2) as client, dask.config.set({"locograd.locale-timeout": "3s"}):
+        for number, shared_memory in [(signal.SIGKILL, True), (signal.SIGKILL, False), (signal.SIGSTOP, True)]:
+            eventually(lambda: len(lg.locales()) == 2, seconds=30)  # the nanny starts another
+            with dask.config.set({"locograd.shared-memory": shared_memory}):
+                trainer, persisted = new_trainer(), lg.ones(100, chunks=50).persist()
+                trainer.fit(image_loader(tmp_path), steps=5)
+                victim = lg.locales()[1].address
+                pid, started = client.run(os.getpid)[victim], time.monotonic()
+                soon(0.3, pid, number)
+                with pytest.raises(lg.LocaleLostError, match=victim):
+                    trainer.fit(image_loader(tmp_path), steps=10**6)
+            assert time.monotonic() - started < 30
+            if number == signal.SIGSTOP:
+                psutil.Process(pid).kill()
+            with pytest.raises(lg.LocaleLostError, match=victim):
+                trainer.model[7].weight.compute()
+            with pytest.raises(lg.LocaleLostError, match="died or left"):
+                persisted.compute()
+            assert lg.ones(100, chunks=10).sum().item() == 100
+
+
+def test_a_task_graph_is_run_again_when_a_worker_dies():
+    with lg.local_cluster(2) as client:
+        slow = lg.exp(lg.sin(lg.arange(1 << 27, chunks=1 << 20) * 0.0)).sum()
+        timer = soon(0.3, client.run(os.getpid)[lg.locales()[0].address], signal.SIGKILL)
+        assert slow.item() == 1 << 27
+        assert timer.finished.is_set()
+
+
+@pytest.mark.parametrize("with_trainer", [True, False])
+def test_ctrl_c_leaves_a_whole_step_and_a_usable_cluster(with_trainer, client, tmp_path):
+    write_images(tmp_path)
+    trainer, loader = new_trainer(), image_loader(tmp_path, shuffle=True)
+    [batch] = image_loader(tmp_path, batch_size=103)
+    trainer.model.train(with_trainer)  # an interrupted plain loop has used up random draws
+
+    def train(run, steps):
+        if with_trainer:
+            run.fit(loader, steps=steps)
+        while run.optimizer.step_count < steps:
+            plain_step(run.model, run.optimizer, *batch)
+
+    train(trainer, 6)
+    for delay in np.random.default_rng(0).uniform(0.005, 0.1, 12):
+        with pytest.raises(KeyboardInterrupt):
+            soon(delay, os.getpid(), signal.SIGINT)
+            train(trainer, 10**6)
+        assert {state["step"] for state in trainer.optimizer.state.values()} == {trainer.optimizer.step_count}
+    total = trainer.optimizer.step_count + 2
+    train(trainer, total)
+
+    undisturbed = new_trainer()
+    undisturbed.model.train(with_trainer)
+    train(undisturbed, total)
+    assert total > 8 and trainer.history == undisturbed.history
+    for name, value in values_of(undisturbed.model).items():
+        assert_same(values_of(trainer.model)[name], value, 0)
+
+
+def test_a_script_without_a_main_guard_is_told_what_to_add(tmp_path):
+    script = tmp_path / "unguarded.py"
+    script.write_text("import locograd as lg\nwith lg.local_cluster(1):\n    pass\n")
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert 'if __name__ == "__main__":' in result.stderr.strip().splitlines()[-1]

@@ -1,0 +1,121 @@
+"""The trainer gives the plain loop's results, wherever it runs."""
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd import nn, optim
+from locograd.nn.functional import cross_entropy, mse_loss
+from tests.support import assert_same, image_loader, plain_step, small_cnn, values_of, write_images
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    path = tmp_path_factory.mktemp("images")
+    write_images(path)
+    return path
+
+
+def new_trainer(**options):
+    lg.random.seed(1)
+    model = small_cnn(dropout=0.3).astype("float64")
+    return lg.Trainer(model, optim.AdamW(model.parameters()), cross_entropy, **{"progress": False, **options})
+
+
+def test_shuffled_losses_with_dropout_do_not_depend_on_the_locales(store):
+    expected = new_trainer().fit(image_loader(store, shuffle=True), steps=20).losses
+    assert len(set(expected)) == 20
+    for count in (1, 2, 3):
+        with lg.local_cluster(count, threads=2 if count == 1 else 1):
+            assert len(lg.locales()) == count
+            assert_same(np.array(new_trainer().fit(image_loader(store, shuffle=True), steps=20).losses), expected)
+
+
+def test_the_trainer_equals_the_plain_loop_whatever_happens_between_its_steps(store, anywhere):
+    plain, loader = new_trainer(), image_loader(store, shuffle=True)
+    expected = [plain_step(plain.model, plain.optimizer, *batch).item() for _ in range(2) for batch in loader]
+
+    trainer = new_trainer(metrics=[lg.metrics.Accuracy()])
+    noisy = image_loader(store, transform=lambda x, y: (x + lg.random.normal(size=x.shape), y))
+    trainer.fit(loader, steps=3, validation=noisy)
+    lg.random.normal(size=3)
+    history = trainer.fit(loader, epochs=2, validation=noisy)
+    assert_same(np.array(history.losses), expected)
+    assert [list(record) for record in history.epochs] == [["loss", "accuracy", "val_loss", "val_accuracy"]] * 2
+    assert history.epochs[0]["loss"] == pytest.approx(np.average(expected[:5], weights=[25, 25, 25, 25, 3]))
+    assert_same(trainer.model[7].weight, plain.model[7].weight.compute())
+
+
+def test_evaluate_and_predict_see_all_rows_in_eval_mode(store, anywhere):
+    trainer = new_trainer(metrics=[lg.metrics.Accuracy()])
+    trainer.fit(image_loader(store), epochs=3)
+    logits, labels = lg.compute(trainer.predict(lg.from_zarr(store, "images") / 255), lg.from_zarr(store, "labels"))
+    expected = {"loss": cross_entropy(logits, labels).item(), "accuracy": (logits.argmax(1) == labels).mean()}
+    assert trainer.evaluate(image_loader(store)) == pytest.approx(expected, rel=1e-12)
+    assert trainer.model.training
+
+
+class Switching(nn.Module):
+    """Its gradient is 1; from its fourth call on it is `factor`, and the learning rate is `lr`."""
+
+    def __init__(self, factor, lr):
+        self.weight = nn.Parameter(0.0)
+        self.optimizer = optim.SGD([self.weight], lr=1)
+        self.factor, self.lr, self.calls = factor, lr, 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls < 4:
+            return x * self.weight
+        self.optimizer.lr = self.lr
+        return x * self.weight * self.factor
+
+
+@pytest.mark.parametrize("with_trainer", [False, True])
+@pytest.mark.parametrize(
+    ("factor", "lr", "losses"), [(1, 10, [0, -1, -2, -3, -13, -23]), (2, 1, [0, -1, -2, -6, -10, -14])]
+)
+def test_a_learning_rate_or_a_branch_takes_effect_at_its_step(factor, lr, losses, with_trainer, anywhere):
+    model, loader = Switching(factor, lr), lg.DataLoader(np.ones(24), np.zeros(24), batch_size=4)
+
+    def loss(output, target):
+        return (output - target).mean()
+
+    if with_trainer:
+        assert lg.Trainer(model, model.optimizer, loss, progress=False).fit(loader, epochs=1).losses == losses
+    else:
+        assert [plain_step(model, model.optimizer, *batch, loss).item() for batch in loader] == losses
+
+
+@pytest.mark.parametrize(
+    ("loss", "bad", "message"), [(cross_entropy, 7, "label 7 is out of range"), (mse_loss, np.nan, "nan at step 4")]
+)
+def test_a_failing_step_leaves_the_run_at_the_step_before(loss, bad, message, anywhere):
+    x = np.random.default_rng(0).random((24, 3))
+    good = np.zeros(24, int) if loss is cross_entropy else np.zeros((24, 2))
+    broken = good.copy()
+    broken[15] = bad
+
+    def trainer():
+        lg.random.seed(1)
+        model = nn.Linear(3, 2).astype("float64")
+        return lg.Trainer(model, optim.Adam(model.parameters()), loss, progress=False)
+
+    failing, sound = trainer(), trainer()
+    with pytest.raises(lg.LocogradError, match=message):
+        failing.fit(lg.DataLoader(x, broken, batch_size=4), epochs=1)
+    assert failing.optimizer.step_count == len(failing.history.losses) == 3
+    histories = [run.fit(lg.DataLoader(x, good, batch_size=4), epochs=1) for run in (failing, sound)]
+    assert histories[0] == histories[1]
+    assert_same(values_of(failing.model)["weight"], values_of(sound.model)["weight"], 0)
+
+
+def test_progress_is_a_bar_in_a_terminal_and_lines_in_a_log(store, capsys, monkeypatch):
+    trainer = new_trainer(progress=True, metrics=[lg.metrics.Accuracy()])
+    trainer.fit(image_loader(store), epochs=1)
+    trainer.fit(image_loader(store), epochs=1)
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.startswith("epoch 1: loss ") and "accuracy" in first and "nothing left to do" in second
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    trainer.fit(image_loader(store), epochs=2)
+    assert "10/10" in capsys.readouterr().err
