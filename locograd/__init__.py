@@ -1,9 +1,9 @@
 """Automatic differentiation of arrays spread over Dask workers."""
 
-from locograd import _functions, _io, metrics, nn, optim, random
+from locograd import _functions, _io, _transforms, metrics, nn, optim, random, testing
 from locograd._computing import compute, explain, persist
 from locograd._dtypes import bfloat16
-from locograd._errors import DeviceError, FormatError, LocaleLostError, LocogradError, ShapeError
+from locograd._errors import DeviceError, FormatError, LocaleLostError, LocogradError, MemoryBudgetError, ShapeError
 from locograd._functions import *  # noqa: F403
 from locograd._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from locograd._io import *  # noqa: F403
@@ -12,6 +12,7 @@ from locograd._runtime.cluster import local_cluster
 from locograd._tensor import Tensor
 from locograd._train.loader import DataLoader
 from locograd._train.trainer import History, Trainer
+from locograd._transforms import *  # noqa: F403
 from locograd._version import __version__
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Locale",
     "LocaleLostError",
     "LocogradError",
+    "MemoryBudgetError",
     "ShapeError",
     "Tensor",
     "Trainer",
@@ -41,6 +43,8 @@ __all__ = [
     "persist",
     "random",
     "set_grad_enabled",
+    "testing",
 ]
 __all__ += _functions.__all__
 __all__ += _io.__all__
+__all__ += _transforms.__all__

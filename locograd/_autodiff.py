@@ -1,10 +1,12 @@
 """Reverse-mode differentiation, from a graph to more graph."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from locograd._dtypes import HALVES
 from locograd._errors import GradientError
-from locograd._graph import Node, grad_mode, recording, topological
+from locograd._graph import Node, grad_mode, in_recorded_order, recording, topological
+from locograd._graph.bundle import Member
 from locograd._ops.elementwise import add, call, cast, mul_no_nan, where
 from locograd._ops.layout import laid_out_like
 from locograd._ops.reduce import sum_to
@@ -17,22 +19,36 @@ def tracked_inputs(node: Node) -> list[Node]:
 
 def gradients(output: Node, seed: Node, wrt: Sequence[Node]) -> list[Node]:
     """The gradient of ``sum(output * seed)`` in each of `wrt`, with that node's spec."""
-    found = _with_late_factors(output, seed, wrt) or _backpropagate({output: seed}, wrt)
+    return _completed(_with_late_factors(output, seed, wrt) or _backpropagate({output: seed}, wrt), wrt)
+
+
+def pull_back(seeds: Sequence[tuple[Node, Node]], wrt: Sequence[Node]) -> list[Node]:
+    """Like `gradients`, for several outputs, each with its seed."""
+    summed: dict[Node, Node] = {}
+    for output, seed in seeds:
+        summed[output] = add(summed[output], seed) if output in summed else seed
+    return _completed(_backpropagate(summed, wrt), wrt)
+
+
+def _completed(found: Mapping[Node, Node], wrt: Sequence[Node]) -> list[Node]:
     return [laid_out_like(found[node], node.spec) if node in found else filled(0, node.spec) for node in wrt]
 
 
 def _backpropagate(seeds: Mapping[Node, Node], wrt: Collection[Node], stop: Collection[Node] = ()) -> dict[Node, Node]:
     """The gradients of those of `wrt` that the seeded nodes depend on, by paths not through `stop`."""
-    order = topological(seeds, lambda node: () if node in stop else tracked_inputs(node))
+    order = in_recorded_order(seeds, lambda node: () if node in stop else tracked_inputs(node))
     relevant = set(wrt)
     for node in order:
         if node not in stop and any(source in relevant for source in node.inputs):
             relevant.add(node)
 
-    grads = dict(seeds)
+    grads: dict[Node, Any] = dict(seeds)
     for node in reversed(order):
         wanted = [source.tracked and source in relevant for source in node.inputs]
         if node not in grads or node in stop or not any(wanted):
+            continue
+        if isinstance(node.op, Member):
+            grads.setdefault(node.inputs[0], {})[node.op] = grads[node]
             continue
         if not hasattr(node.op, "backward"):
             raise GradientError(f"{node.op.name} has no gradient; detach its inputs")

@@ -5,6 +5,8 @@ from typing import Any
 from locograd._evaluation import evaluate, persisted
 from locograd._plan.explain import Explanation, explanation_of
 from locograd._runtime.dispatch import prepare
+from locograd._runtime.holding import Holding
+from locograd._runtime.loops import loop_of, pending_loops
 from locograd._tensor import Tensor, node_of
 
 
@@ -25,7 +27,17 @@ def explain(*tensors: Tensor) -> Explanation:
     -------
     Explanation
         Prints as a summary. Its fields are `stages`, `locales`, `tasks`, `bytes_moved` (between locales),
-        `peak_memory` (an estimate for the fullest locale, in bytes) and `gathers` (the ops that need a cut
-        axis in one chunk).
+        `peak_memory` (an estimate for the fullest locale, in bytes), `gathers` (the ops that need a cut
+        axis in one chunk) and `scans` (the lengths of long scans, whose work the other fields leave out).
     """
-    return explanation_of(prepare([node_of(tensor) for tensor in tensors])[0].plan)
+    nodes = [node_of(tensor) for tensor in tensors]
+    loops = pending_loops(nodes)
+    results = [member for members in loops.values() for member in members]
+    try:
+        for member in results:  # planned for as if the long scans had run
+            member.cached = Holding(member.spec, member.spec.edges)
+        plan = prepare([*nodes, *(x for loop in loops for x in loop.inputs if x.payload is None)])[0].plan
+    finally:
+        for member in results:
+            member.cached = None
+    return explanation_of(plan, [loop_of(loop)[0].length for loop in loops])

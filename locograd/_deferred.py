@@ -4,53 +4,76 @@ A training step records its gradients and its update as a few such nodes. Once t
 nothing but the forward pass is ever recorded again.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeAlias
+from weakref import WeakSet
 
-from locograd._autodiff import gradients
-from locograd._graph import Node, Op, Signature, Spec, apply
+from locograd._autodiff import gradients, tracked_inputs
+from locograd._graph import Node, Spec, apply, in_recorded_order, recording, topological
+from locograd._graph.bundle import Bundle, Member
+from locograd._ops.layout import alias, laid_out_like
 from locograd._ops.shape import filled
 
+Rebuild: TypeAlias = Callable[[Node, tuple[Node, ...]], Node]
 
-@dataclass(frozen=True)
-class Bundle(Op):
-    """The results of ``build(*inputs)``. `build` is pure, and equal builders give equal graphs."""
-
-    build: Callable[..., Sequence[Node]]
-
-    def signature(self, *inputs: Spec) -> Signature:
-        return Signature(tuple((None,) * spec.ndim for spec in inputs), (), (), inputs[0].dtype)
+# The bundles that the client runs piece by piece before a plan is made. While there are none, no graph is searched.
+DRIVEN: WeakSet[Node] = WeakSet()
 
 
-@dataclass(frozen=True)
-class Member(Op):
-    """One result of a bundle."""
-
-    position: int
-    spec: Spec
-
-    def signature(self, bundle: Spec) -> Signature:
-        return Signature.giving(self.spec, ())
+def members(op: Bundle, inputs: Sequence[Node], specs: Sequence[Spec]) -> list[Node]:
+    """Nodes for the results of ``op.build(*inputs)``, which have `specs`."""
+    bundle = apply(op, *inputs)
+    bundle.tracked &= hasattr(op, "backward")
+    if getattr(op.build, "is_driven", False):
+        DRIVEN.add(bundle)
+    return [apply(Member(position, spec), bundle) for position, spec in enumerate(specs)]
 
 
 def deferred(build: Callable[..., Sequence[Node]], inputs: Sequence[Node], specs: Sequence[Spec]) -> list[Node]:
-    """Untracked nodes for the results of ``build(*inputs)``, which have `specs`."""
-    bundle = apply(Bundle(build), *inputs)
-    bundle.tracked = False
-    return [apply(Member(position, spec), bundle) for position, spec in enumerate(specs)]
+    """Like `members`, with no gradient through them."""
+    return members(Bundle(build), inputs, specs)
 
 
 def deferred_gradients(output: Node, seed: Node | None, wrt: Sequence[Node]) -> list[Node]:
     """Like `gradients`; without a seed, it is one."""
-    specs = [node.spec for node in wrt]
-    if seed is None:
-        return deferred(_gradients_from_one, [output, *wrt], specs)
-    return deferred(_gradients_from_seed, [output, seed, *wrt], specs)
+    build, inputs = (_from_one, [output, *wrt]) if seed is None else (_from_seed, [output, seed, *wrt])
+    if DRIVEN and any(node in DRIVEN for node in topological([output], tracked_inputs)):
+        with recording(track=False):  # the client must see the backward pass of a long loop to run it
+            return [alias(node, tracked=False) for node in build(*inputs)]
+    return deferred(build, inputs, [node.spec for node in wrt])
 
 
-def _gradients_from_one(output: Node, *wrt: Node) -> list[Node]:
-    return gradients(output, filled(1, output.spec), wrt)
+def _from_one(*inputs: Node) -> list[Node]:
+    return gradients(inputs[0], filled(1, inputs[0].spec), inputs[1:])
 
 
-def _gradients_from_seed(output: Node, seed: Node, *wrt: Node) -> list[Node]:
-    return gradients(output, seed, wrt)
+def _from_seed(*inputs: Node) -> list[Node]:
+    return gradients(inputs[0], inputs[1], inputs[2:])
+
+
+def rebuilt(outputs: Sequence[Node], rebuild: Rebuild, ends: Collection[Node] = ()) -> list[Node]:
+    """A graph without bundles, made in recorded order by ``rebuild(node, new inputs)``. `ends` get no inputs."""
+    return _rebuilt(outputs, rebuild, ends, {})
+
+
+def _rebuilt(
+    outputs: Sequence[Node], rebuild: Rebuild, ends: Collection[Node], done: Mapping[Node, Node]
+) -> list[Node]:
+    new, built = dict(done), {}
+    for node in in_recorded_order(outputs, lambda node: () if node in ends or node in done else node.inputs):
+        op = node.op
+        if node in done:
+            continue
+        with recording(track=False, origin=node.origin):
+            if node in ends:
+                new[node] = rebuild(node, ())
+            elif isinstance(op, Bundle):
+                inputs = [new[source] for source in node.inputs]
+                built[node] = _rebuilt(op.build(*inputs), rebuild, (), dict(zip(inputs, inputs, strict=True)))
+            elif isinstance(op, Member):
+                result = built[node.inputs[0]][op.position]
+                fitted = laid_out_like(result, op.spec)
+                new[node] = result if fitted is result else rebuild(fitted, (result,))
+            else:
+                new[node] = rebuild(node, tuple(new[source] for source in node.inputs))
+    return [new[node] for node in outputs]

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from locograd._chunks import Shape
 from locograd._graph import Node, apply
+from locograd._ops.elementwise import add, cast, multiply
 from locograd._ops.random import UINT64, RandomBits
 from locograd._ops.sources import small
 
+_MIXER = 0x9E3779B97F4A7C15
 _BETWEEN_STEPS = 1 << 31  # orders from here on are never those of a trainer's step
 
 
@@ -25,6 +27,7 @@ class Position(NamedTuple):
 class _Stream:
     def __init__(self) -> None:
         self.restart(secrets.randbits(64))
+        self._folded: list[Node] = []
 
     def restart(self, seed: int) -> None:
         self.seed, self.position = seed, Position(0, 0)
@@ -32,7 +35,20 @@ class _Stream:
     def bits(self, shape: Shape) -> Node:
         step, order = self.position
         self.position = Position(step, order + 1)
-        return apply(RandomBits(shape), small([self.seed, step << 32 | order], UINT64))
+        key = small([self.seed, step << 32 | order], UINT64)
+        for number in self._folded:
+            # Each iteration, or block, has a seed of its own. The arithmetic wraps around.
+            key = add(multiply(key, small([_MIXER, 1], UINT64)), multiply(cast(number, UINT64), small([1, 0], UINT64)))
+        return apply(RandomBits(shape), key)
+
+    @contextmanager
+    def folding_in(self, number: Node) -> Iterator[None]:
+        """Draws in a function that is recorded once and run many times differ with `number`."""
+        self._folded.append(number)
+        try:
+            yield
+        finally:
+            self._folded.pop()
 
     def next_step(self) -> None:
         self.position = Position(self.position.step + 1, 0)

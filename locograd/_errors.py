@@ -13,6 +13,10 @@ class LocaleLostError(LocogradError, RuntimeError):
     """A worker died, or a cluster closed, with state that cannot be rebuilt."""
 
 
+class MemoryBudgetError(LocogradError, MemoryError):
+    """A computation that cannot fit in memory, found before it runs."""
+
+
 class FormatError(LocogradError, ValueError):
     """A file or store does not hold what it should."""
 

@@ -9,9 +9,8 @@ from locograd._backend import Array
 from locograd._graph import Node, Spec, topological
 from locograd._ops.layout import Alias, alias
 from locograd._ops.sources import given
-from locograd._runtime.dispatch import start
+from locograd._runtime.dispatch import finished, start
 from locograd._runtime.holding import Holding, joined
-from locograd._runtime.job import Run
 from locograd._runtime.locales import machine_of
 from locograd._runtime.session import current_locales
 
@@ -37,7 +36,7 @@ class BackwardPass:
 
 def passes_behind(nodes: Iterable[Node]) -> list[BackwardPass]:
     """The nearest backward passes that `nodes` depend on."""
-    reached = topological(nodes, lambda node: () if node.backward_pass or _is_known(node) else node.inputs)
+    reached = topological(nodes, lambda node: () if node.backward_pass or node.is_known else node.inputs)
     return list(dict.fromkeys(node.backward_pass for node in reached if node.backward_pass))
 
 
@@ -59,14 +58,6 @@ def settle(loss: Node, value: Array) -> None:
         loss.cached = Holding.of_array(value, loss.spec)
     else:
         loss.become(given(value, loss.spec))
-
-
-def finished(run: Run) -> list[Array]:
-    try:
-        return run.result()
-    except BaseException:
-        run.abandon()
-        raise
 
 
 def evaluate(fetch: Sequence[Node], keep: Sequence[Node] = ()) -> tuple[list[Array], list[Holding]]:
@@ -104,10 +95,6 @@ def persisted(nodes: Sequence[Node]) -> list[Node]:
     return results
 
 
-def _is_known(node: Node) -> bool:
-    return node.cached is not None and node.cached.is_alive()
-
-
 def _at_hand(node: Node) -> Array | None:
     """A copy of the value, if the client has it."""
     while isinstance(node.op, Alias) and node.cached is None:
@@ -122,8 +109,8 @@ def _at_hand(node: Node) -> Array | None:
 
 def _worth_remembering(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     passes = passes_behind(nodes)
-    losses = [loss for item in passes if (loss := item.loss()) and not _is_known(loss)]
-    gradients = [node for item in passes for node in item.gradients() if not _is_known(node)]
+    losses = [loss for item in passes if (loss := item.loss()) and not loss.is_known]
+    gradients = [node for item in passes for node in item.gradients() if not node.is_known]
     if not gradients:
         return losses, []
     machine = machine_of(current_locales(recent_will_do=True))

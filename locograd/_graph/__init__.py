@@ -1,6 +1,6 @@
 """The graph of op records: what a computation is, before anyone decides how to run it."""
 
-from locograd._graph.node import Node, apply, grad_mode, recording, topological
+from locograd._graph.node import Node, apply, grad_mode, in_recorded_order, keeping_origin, recording, topological
 from locograd._graph.op import Op, Place
 from locograd._graph.signature import Axis, Label, Signature, Spec, Window
 
@@ -15,6 +15,8 @@ __all__ = [
     "Window",
     "apply",
     "grad_mode",
+    "in_recorded_order",
+    "keeping_origin",
     "recording",
     "topological",
 ]

@@ -1,10 +1,13 @@
 """Graph nodes, how they are recorded, and how a graph is walked."""
 
+import itertools
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import cache
 from operator import attrgetter
 from types import FrameType
 from typing import Any, TypeAlias, TypeVar
@@ -21,6 +24,8 @@ Vertex = TypeVar("Vertex")
 
 grad_mode: ContextVar[bool] = ContextVar("grad_mode", default=True)
 _fixed_origin: ContextVar[Origin | None] = ContextVar("fixed_origin", default=None)
+next_serial = itertools.count().__next__
+_LONG_CHAIN = 25_000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -43,6 +48,7 @@ class Node:
         "origin",
         "owner",
         "payload",
+        "serial",
         "shared",
         "tracked",
     )
@@ -62,6 +68,7 @@ class Node:
         self.cached: Any = None
         self.backward_pass: Any = None
         self.shared = False
+        self.serial = next_serial()
 
     @property
     def op(self) -> Op:
@@ -83,6 +90,10 @@ class Node:
     def ndim(self) -> int:
         return self.form.spec.ndim
 
+    @property
+    def is_known(self) -> bool:
+        return self.cached is not None and self.cached.is_alive()
+
     def with_inputs(self, inputs: Sequence["Node"]) -> "Node":
         form = form_of(self.op, tuple(node.spec for node in inputs))
         return Node(form, tuple(inputs), self.tracked, self.origin, self.payload)
@@ -101,10 +112,23 @@ def apply(op: Op, *inputs: Node) -> Node:
     form = form_of(op, tuple([node.form.spec for node in inputs]))
     tracked = any([node.tracked for node in inputs]) and grad_mode.get() and form.spec.dtype in FLOATS  # noqa: C419
     origin = _fixed_origin.get()
-    return Node(form, inputs, tracked, _users_line() if origin is None else origin)
+    if origin is not None:
+        return Node(form, inputs, tracked, origin)
+    node = Node(form, inputs, tracked, _users_line())
+    if node.depth > _LONG_CHAIN:
+        warn_once(
+            f"a chain of over {_LONG_CHAIN:,} ops is waiting to be computed. If it grows in a loop, as a running "
+            "total does, add up loss.item() instead, or cut it with t = t.detach().persist()"
+        )
+    return node
 
 
-def _users_line() -> Origin:
+@cache
+def warn_once(message: str) -> None:
+    warnings.warn_explicit(message, UserWarning, *_users_line())
+
+
+def _users_line() -> tuple[str, int]:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
@@ -120,6 +144,17 @@ def recording(*, track: bool, origin: Origin | None = None) -> Iterator[None]:
     finally:
         _fixed_origin.reset(fixed)
         grad_mode.reset(mode)
+
+
+def keeping_origin(*, track: bool) -> AbstractContextManager[None]:
+    return recording(track=track, origin=_fixed_origin.get())
+
+
+def in_recorded_order(
+    outputs: Iterable[Node], inputs_of: Callable[[Node], Iterable[Node]] = attrgetter("inputs")
+) -> list[Node]:
+    """Like `topological`. A backward pass is recorded in an order that lets go of values early."""
+    return sorted(topological(outputs, inputs_of), key=attrgetter("serial"))
 
 
 def topological(

@@ -36,8 +36,9 @@ class Op:
 
     positional: ClassVar[bool] = False  # `forward` takes a `Place` after `xp`
     cheap: ClassVar[bool] = False  # a view or a constant: better repeated than kept
-    loads: ClassVar[bool] = False  # reads storage, so it runs on its own chunks and never on tiles
-    stores: ClassVar[bool] = False  # writes storage, likewise
+    loads: ClassVar[bool] = False  # reads storage, so it runs on its own chunks, before they are tiled
+    stores: ClassVar[bool] = False  # writes storage, so its stage has no tiles
+    fixed_chunks: ClassVar[bool] = False  # its result depends on its chunks: it runs on those, with no tiles
 
     if TYPE_CHECKING:
         # Each op has its own arity, which declared methods could not express.

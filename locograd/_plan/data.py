@@ -39,6 +39,16 @@ class Tiling(NamedTuple):
     sliced: tuple[tuple[int, View], ...]  # registers filled before the body, of which a tile sees a part
 
 
+class Demand(NamedTuple):
+    """The memory that one point needs at least, and the op and chunk that are most to blame."""
+
+    nbytes: int
+    op: str
+    origin: int
+    chunk: Shape
+    cuttable: tuple[bool, ...]
+
+
 @dataclass(frozen=True)
 class Program:
     """What a stage does at one point. Its first registers hold what it fetches, then its arguments."""
@@ -50,6 +60,7 @@ class Program:
     exports: tuple[Export, ...]
     tiling: Tiling | None
     working_bytes: int
+    demand: Demand
 
 
 class Part(NamedTuple):

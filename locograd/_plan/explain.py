@@ -28,6 +28,7 @@ class Explanation:
     bytes_moved: int
     peak_memory: int
     gathers: tuple[str, ...]
+    scans: tuple[int, ...]
 
     def __repr__(self) -> str:
         lines = [
@@ -35,6 +36,7 @@ class Explanation:
             f"moved between locales: {format_bytes(self.bytes_moved)}",
             f"peak memory of a locale: {format_bytes(self.peak_memory)}",
             *(f"{name} gathers a cut axis into one chunk" for name in self.gathers),
+            *(f"not counted: a scan of {length} steps, which runs in blocks" for length in self.scans),
         ]
         for number, stage in enumerate(self.stages, 1):
             counts = Counter(stage.ops)
@@ -44,7 +46,7 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explanation_of(plan: Plan) -> Explanation:
+def explanation_of(plan: Plan, scans: list[int]) -> Explanation:
     chunks: Counter[int] = Counter()
     for work in (work for task in plan.tasks for work in task.works):
         chunks[work.program] += len(work.points)
@@ -56,4 +58,6 @@ def explanation_of(plan: Plan) -> Explanation:
         )
         for number, program in enumerate(plan.programs)
     )
-    return Explanation(stages, plan.locales, len(plan.tasks), bytes_moved(plan), peak_bytes(plan), tuple(plan.gathers))
+    return Explanation(
+        stages, plan.locales, len(plan.tasks), bytes_moved(plan), peak_bytes(plan), tuple(plan.gathers), tuple(scans)
+    )

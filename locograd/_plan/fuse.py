@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from graphlib import TopologicalSorter
 from heapq import heappop, heappush
 
-from locograd._plan.partition import Fetched, Use
+from locograd._plan.stage import Fetched, Use
 
 
 def fused(

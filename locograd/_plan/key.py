@@ -58,7 +58,7 @@ def describe(outputs: Sequence[Node]) -> Description:
     known: dict[Node, Any] = {}
 
     def inputs_of(node: Node) -> Sequence[Node]:
-        if node.cached is None or not node.cached.is_alive():
+        if node.cached is None or not node.is_known:
             return node.inputs
         known[node] = node.cached
         return node.inputs if node.tracked else ()  # a gradient may yet need the recipe

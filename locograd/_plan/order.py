@@ -7,8 +7,9 @@ from locograd._plan.data import Piece, Task
 
 
 class Rank(NamedTuple):
-    level: int  # exchanges before it
+    phase: int
     progress: float  # through its stage, on its locale
+    level: int  # exchanges before it
     ends: bool  # it gives results or reduces, so that running it lets chunks go
 
 

@@ -12,19 +12,18 @@ from locograd._chunks import Cell, Edges, cells, cells_touching
 from locograd._graph import Node
 from locograd._plan.grid import dims_of, region_at
 from locograd._plan.key import Machine
-from locograd._plan.partition import Fetched, Stage, Use
+from locograd._plan.stage import Fetched, Stage, Use
 
 Placement: TypeAlias = dict[Cell, list[int]]  # only a floating stage has a point on several locales
 
 
 def place(stages: Sequence[Stage], outputs: Sequence[Node], machine: Machine) -> dict[Stage, Placement]:
-    maker = {export: stage for stage in stages for export in stage.exports}
     number = {node: i for i, node in enumerate(outputs)}
-    needed = _needed_points(stages, maker, number)
+    needed = _needed_points(stages, number)
     placed: dict[Stage, Placement] = {}
     for stage in stages:
         if not stage.grid.floats:
-            placed[stage] = _place_points(stage, needed[stage], maker, placed, machine)
+            placed[stage] = _place_points(stage, needed[stage], placed, machine)
 
     users: dict[Stage, set[int]] = defaultdict(set)
     for stage in reversed(stages):
@@ -32,8 +31,8 @@ def place(stages: Sequence[Stage], outputs: Sequence[Node], machine: Machine) ->
             locales = sorted(users[stage]) or [_home_of_output(stage, number, machine)]
             placed[stage] = dict.fromkeys(needed[stage], locales)
         for fetched in stage.fetched:
-            if fetched.export is not None and fetched.export.grid.floats:
-                users[maker[fetched.export]].update(*placed[stage].values())
+            if fetched.stage and fetched.stage.grid.floats:
+                users[fetched.stage].update(*placed[stage].values())
     return placed
 
 
@@ -52,25 +51,26 @@ def in_blocks(count: int, locales: Sequence[int]) -> list[int]:
     return [locales[i * len(locales) // count] for i in range(count)]
 
 
-def _needed_points(
-    stages: Sequence[Stage], maker: dict[Use, Stage], outputs: dict[Node, int]
-) -> dict[Stage, list[Cell]]:
+def _needed_points(stages: Sequence[Stage], outputs: dict[Node, int]) -> dict[Stage, list[Cell]]:
     """A slice of a large array needs only some of its chunks."""
     everything = {stage for stage in stages if any(export.node in outputs for export in stage.exports)}
     some: dict[Stage, set[Cell]] = defaultdict(set)
     needed = {}
     for stage in reversed(stages):
         points = needed[stage] = list(cells(stage.grid.dims)) if stage in everything else sorted(some[stage])
+        if not stage.reduces and (partial := [use for use in stage.exports if use.node.form.is_partial]):
+            # The terms of one chunk of a large result come together, so that it is soon complete.
+            points.sort(key=lambda point: [point[dim] for dim in sorted(dims_of(partial[0].view))])
         for fetched in stage.fetched:
-            if fetched.export is None or maker[fetched.export] in everything:
+            if fetched.export is None or fetched.stage is None or fetched.stage in everything:
                 continue
             if len(points) == stage.grid.points and not any(extent.window for extent in fetched.view):
-                everything.add(maker[fetched.export])
+                everything.add(fetched.stage)
                 continue
             edges = edges_of_export(fetched.export)
             regions = {region_at(fetched.view, stage.grid.spot(point)) for point in points}
             for cell in {cell for region in regions for cell in cells_touching(edges, region)}:
-                some[maker[fetched.export]].update(_points_making(fetched.export, cell))
+                some[fetched.stage].update(_points_making(fetched.export, cell))
     return needed
 
 
@@ -82,7 +82,6 @@ def _points_making(export: Use, cell: Cell) -> Iterable[Cell]:
 def _place_points(
     stage: Stage,
     points: list[Cell],
-    maker: dict[Use, Stage],
     placed: dict[Stage, Placement],
     machine: Machine,
 ) -> Placement:
@@ -98,8 +97,8 @@ def _place_points(
             region = region_at(leading.view, stage.grid.spot(point))
             middle = tuple(((a + b) // 2, min((a + b) // 2 + 1, b)) for a, b in region)
             for cell in cells_touching(edges, middle):
-                if export:
-                    homes[i] = placed[maker[export]][next(iter(_points_making(export, cell)))][0]
+                if export and leading.stage:
+                    homes[i] = placed[leading.stage][next(iter(_points_making(export, cell)))][0]
                 else:
                     names = leading.node.payload.arrangement.homes
                     homes[i] = machine.locale(names[np.ravel_multi_index(cell, counts)])

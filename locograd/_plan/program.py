@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from math import gcd
 
-from locograd._chunks import size_of, sizes_of
+from locograd._chunks import shape_of, size_of, sizes_of
 from locograd._kernels import Chain, Link, can_compile, special_kernel
 from locograd._ops.elementwise import Elementwise
-from locograd._plan.data import Export, Instruction, Program, Tiling
+from locograd._plan.data import Demand, Export, Instruction, Program, Tiling
 from locograd._plan.fuse import fused
 from locograd._plan.grid import Spot, dims_of, region_at
-from locograd._plan.partition import Fetched, Stage, Use
+from locograd._plan.stage import Fetched, Stage, Use
 
 _TILE_BYTES = 2 << 20  # of a tile's largest value: stays in cache, yet dwarfs the cost of a Python call
 _SMALLEST_KERNEL = 1 << 12  # elements a call
@@ -56,7 +56,24 @@ class _Compiler:
         prologue = _with_frees(prologue, lasting | {register for step in body for register in step.inputs})
         arguments = tuple((item.node.payload.position, item.view) for item in stage.fetched if is_argument(item))
         working = self._peak(prologue, self.chunk) + self._peak(body, self.tile)
-        return Program(len(self.values), arguments, prologue, body, exports, tiling, working)
+        results = sum(self._nbytes(use, self.chunk) for use in stage.exports)
+        needs = sum(self._nbytes(item, self.chunk) for item in stage.fetched)
+        needs += working + results if tiling else max(working, results)
+        return Program(len(self.values), arguments, prologue, body, exports, tiling, working, self._demand(needs))
+
+    def _demand(self, nbytes: int) -> Demand:
+        """Blames the largest chunk, and by preference an op that gathers it."""
+        _, _, _, use, value, axes = max(
+            (
+                (self._nbytes(value, self.chunk), use.gathers, not use.node.op.cheap, use, value, axes)
+                for use, operands in self.stage.operands.items()
+                for signature in [use.node.form.signature]
+                for value, axes in zip([*operands, use], [*signature.inputs, signature.output], strict=True)
+            ),
+            key=lambda candidate: candidate[:3],
+        )
+        chunk = shape_of(region_at(value.view, self.chunk))
+        return Demand(nbytes, use.node.op.name, _position(use), chunk, tuple(map(use.can_cut, axes)))
 
     def _nbytes(self, value: Use | Fetched, spot: Spot) -> int:
         return size_of(region_at(value.view, spot)) * value.node.dtype.itemsize
@@ -67,7 +84,7 @@ class _Compiler:
 
     def _tiling(self) -> Tiling | None:
         uses = self.stage.operands
-        if not self.chunk or any(use.node.op.stores for use in uses):
+        if not self.chunk or any(use.node.op.stores or use.node.op.fixed_chunks for use in uses):
             return None
         largest = max(self.values, key=lambda value: self._nbytes(value, self.chunk))
         dim = largest.view[0].dim if largest.view else None

@@ -25,9 +25,9 @@ from locograd._plan.data import Assembly, Part, Piece, Plan, Program, Result, Ta
 from locograd._plan.grid import dims_of, region_at
 from locograd._plan.key import PlanKey
 from locograd._plan.order import Rank, in_running_order
-from locograd._plan.partition import Fetched, Stage, Use
 from locograd._plan.place import Placement, edges_of_export
 from locograd._plan.program import is_argument, program_for
+from locograd._plan.stage import Fetched, Stage, Use
 
 _LARGEST_BUNDLE = 128 << 20  # bytes that one task gives: Dask spills and moves them as one
 _LARGEST_LOAD = 512 << 20  # bytes that one task reads from storage, and a retry reads again
@@ -38,10 +38,10 @@ def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: S
     scheduler = _Scheduler(key, set(outputs))
     for stage in stages:
         scheduler.add(stage, placed[stage])
-    made = {export.node: value for export, value in scheduler.made.items()}
+    made = {export.node: value for (_, export), value in scheduler.made.items()}
     results = [made[node].result() for node in outputs]
     tasks = in_running_order(scheduler.ranks, scheduler.parcels, scheduler.pieces, key.machine.budget // 8)
-    gathers = sorted({use.node.op.name for stage in stages for use in stage.operands if _gathers(use)})
+    gathers = sorted({use.node.op.name for stage in stages for use in stage.operands if use.gathers})
     return Plan(
         len(key.machine.names),
         scheduler.programs,
@@ -54,22 +54,12 @@ def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: S
     )
 
 
-def _gathers(use: Use) -> bool:
-    form = use.node.form
-    return any(
-        source.spec.cuts(i) and getattr(axis, "label", axis) not in form.lengths
-        for source, axes in zip(use.node.inputs, form.signature.inputs, strict=True)
-        for i, axis in enumerate(axes)
-    )
-
-
 @dataclass
 class _Made:
     """An exported value. A region has several pieces if they are partial results, or copies."""
 
     edges: tuple[Edges, ...]
     combine: str | None
-    level: int
     pieces: dict[Region, list[int]] = field(default_factory=lambda: defaultdict(list))
 
     def result(self) -> Result:
@@ -82,11 +72,12 @@ class _Scheduler:
         self.programs: list[Program] = []
         self.pieces: list[Piece] = []
         self.given: dict[int, tuple[int, Cell]] = {}
-        self.made: dict[Use, _Made] = {}
+        self.made: dict[tuple[Stage | None, Use], _Made] = {}
         self.has_lanes = False
         self.ranks: dict[Task, Rank] = {}
         self.parcels: dict[Task | None, list[Task]] = defaultdict(list)  # by the task that they follow
         self._bundle_limit = min(key.machine.budget // 16, _LARGEST_BUNDLE)
+        self._levels: dict[Stage | None, int] = {}
         self._producer: dict[int, Task] = {}
         self._given_pieces: dict[tuple[int, Cell, int], int] = {}
         self._homes: dict[int, dict[Cell, int]] = {}
@@ -94,11 +85,14 @@ class _Scheduler:
         self._open: dict[object, tuple[Task, float]] = {}  # tasks that can take more, with their load so far
 
     def add(self, stage: Stage, placement: Placement) -> None:
+        if not placement:
+            return
         program = program_for(stage, self.key.repeated)
         self.programs.append(program)
-        level = 1 + max((self.made[item.export].level for item in stage.fetched if item.export), default=0)
+        level = 1 + max((self._levels.get(item.stage, 0) for item in stage.fetched), default=0)
+        self._levels[stage] = level
         for use, export in zip(stage.exports, program.exports, strict=True):
-            self.made[use] = _Made(edges_of_export(use), export.combine, level)
+            self.made[stage, use] = _Made(edges_of_export(use), export.combine)
         points: dict[int, list[Cell]] = defaultdict(list)
         for point, locales in placement.items():
             for locale in locales:
@@ -114,22 +108,24 @@ class _Scheduler:
         lanes = [list(_batches(points[a:b], max(1, int(1 / max(load, 1e-9))))) for a, b in pairwise(bounds)]
         self.has_lanes |= len(lanes) > 1
         alone = len(lanes) == len(lanes[0]) == 1
-        ends = any(export.combine for export in program.exports) or any(
-            use.node in self.outputs for use in stage.exports
-        )
+        ends = stage.reduces or any(use.node in self.outputs for use in stage.exports)
 
         partials: dict[tuple[int, Region], list[int]] = defaultdict(list)
         for groups in lanes:
             running: dict[tuple[int, Region], list[int]] = {}
             for i, group in enumerate(groups):
-                task = self._task(program, locale, Rank(level, i / len(groups), ends), load * len(group), alone)
+                task = self._task(
+                    program, locale, Rank(stage.phase, i / len(groups), level, ends), load * len(group), alone
+                )
                 self._work(task, stage, group, running)
             for result, pieces in running.items():
                 partials[result] += pieces
         if any(len(pieces) > 1 for pieces in partials.values()):
-            self._work(self._task(program, locale, Rank(level, 1, True), 0, False), stage, [], partials)
+            self._work(
+                self._task(program, locale, Rank(stage.phase, 1, level, stage.reduces), 0, False), stage, [], partials
+            )
         for (export, region), pieces in partials.items():
-            self.made[stage.exports[export]].pieces[region] += pieces
+            self.made[stage, stage.exports[export]].pieces[region] += pieces
 
     def _loads_per_point(self, stage: Stage, program: Program) -> tuple[float, int]:
         """The share of one task's limits that a point takes, and the bytes that it touches."""
@@ -146,7 +142,7 @@ class _Scheduler:
 
     def _task(self, program: Program, locale: int, rank: Rank, load: float, may_share: bool) -> Task:
         """A new task; or, for a stage that needs only one here, one that has room and waits as long."""
-        place = ("level", rank.level, locale)
+        place = (rank.phase, rank.level, locale)
         if may_share and place in self._open and self._open[place][1] + load <= 1:
             task, so_far = self._open[place]
             self.ranks[task] = rank._replace(ends=rank.ends or self.ranks[task].ends)
@@ -180,13 +176,15 @@ class _Scheduler:
                 work.carried.extend((i, region, earlier) for earlier in partials.get((i, region), ()))
                 partials[i, region] = [piece]
             else:
-                self.made[stage.exports[i]].pieces[region].append(piece)
+                self.made[stage, stage.exports[i]].pieces[region].append(piece)
         task.works.append(work)
         task.takes.update({part.piece: None for assembly in assemblies.values() for part in assembly.parts})
         task.takes.update({piece: None for _, _, piece in work.carried})
 
     def _assembly(self, fetched: Fetched, region: Region, locale: int) -> Assembly:
-        made = self.made[fetched.export] if fetched.export else None
+        if not size_of(region):
+            return Assembly(shape_of(region), fetched.node.dtype, ())
+        made = self.made[fetched.stage, fetched.export] if fetched.export else None
         edges = made.edges if made else fetched.node.payload.arrangement.edges
         parts = []
         for cell in cells_touching(edges, region):

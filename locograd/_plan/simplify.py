@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from locograd._deferred import Bundle, Member
-from locograd._graph import Node, apply, recording, topological
+from locograd._deferred import rebuilt
+from locograd._graph import Node, apply, recording
+from locograd._graph.bundle import Bundle, Member
 from locograd._graph.form import form_of
 from locograd._ops.layout import Alias, laid_out_like
 from locograd._ops.shape import broadcast
@@ -22,10 +23,8 @@ class Slot(NamedTuple):
 def simplified(key: PlanKey) -> list[Node]:
     """One fresh alias node for each output. A node's origin is now a position in the key."""
     outputs, known = _expanded(key)
-    canonical = _Canonical()
-    for node in topological(outputs, lambda node: () if node in known else node.inputs):
-        canonical.add(node, known.get(node))
-    return [Node(form_of(Alias(), (node.spec,)), (canonical.nodes[node],), False, node.origin) for node in outputs]
+    outputs = rebuilt(outputs, _Canonical(known).equal_of, ends=known)
+    return [Node(form_of(Alias(), (node.spec,)), (node,), False, node.origin) for node in outputs]
 
 
 def _expanded(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:
@@ -37,10 +36,10 @@ def _expanded(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:
         op = form.op
         if arrangement is not None or isinstance(op, Input):
             known[node] = Slot(position, arrangement)
-        elif isinstance(op, Bundle):
+        elif isinstance(op, Bundle) and not hasattr(op, "backward"):  # calls wait until they are differentiated
             with recording(track=False, origin=position):
                 bundles[node] = list(op.build(*node.inputs))
-        elif isinstance(op, Member):
+        elif isinstance(op, Member) and node.inputs[0] in bundles:
             with recording(track=False, origin=position):
                 node = laid_out_like(bundles[node.inputs[0]][op.position], op.spec)
         else:
@@ -52,24 +51,18 @@ def _expanded(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:
 class _Canonical:
     """Maps nodes to nodes of which no two compute the same thing."""
 
-    def __init__(self) -> None:
-        self.nodes: dict[Node, Node] = {}
+    def __init__(self, known: dict[Node, Slot]) -> None:
+        self._known = known
         self._by_recipe: dict[object, Node] = {}
 
-    def add(self, node: Node, slot: Slot | None) -> None:
-        with recording(track=False, origin=node.origin):
-            if node.spec.size == 0:
-                result = broadcast(self._constant(small(0, node.dtype)), node.shape)
-            elif slot is not None:
-                result = given(slot, node.spec)
-            elif node.payload is not None:
-                result = self._constant(node)
-            elif isinstance(node.op, Alias):
-                result = self.nodes[node.inputs[0]]
-            else:
-                inputs = tuple(self.nodes[source] for source in node.inputs)
-                result = self._shared(Node(node.form, inputs, False, node.origin))
-        self.nodes[node] = result
+    def equal_of(self, node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node.spec.size == 0:
+            return broadcast(self._constant(small(0, node.dtype)), node.shape)
+        if node in self._known:
+            return given(self._known[node], node.spec)
+        if node.payload is not None:
+            return self._constant(node)
+        return inputs[0] if isinstance(node.op, Alias) else self._shared(Node(node.form, inputs, False, node.origin))
 
     def _constant(self, scalar: Node) -> Node:
         """A number that a backward or an update rule wrote is the same on every run."""

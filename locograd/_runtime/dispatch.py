@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from locograd._backend import Array
 from locograd._errors import ClusterError, LocaleLostError
 from locograd._graph import Node
 from locograd._plan import plan_for
@@ -12,7 +13,9 @@ from locograd._runtime.holding import Holding
 from locograd._runtime.in_process import run_in_process
 from locograd._runtime.job import Job, Run
 from locograd._runtime.locales import Locale, machine_of, this_process
+from locograd._runtime.loops import pending_loops, run_loops
 from locograd._runtime.resident import run_resident
+from locograd._runtime.room import check_client_has_room, check_locales_have_room
 from locograd._runtime.session import Session, current_session
 from locograd._runtime.task_graph import run_as_task_graph
 
@@ -22,9 +25,12 @@ _GENERATIONS = 2  # steps in flight, and state not yet released, take about as m
 
 def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False) -> Run:
     """Compute `fetch` for the client, and `keep` for the locales. `repeated` marks a training step."""
+    check_client_has_room(fetch)
+    finish_loops([*fetch, *keep])
     attempt = 1
     while True:
         job, session, locales = prepare(fetch, keep, repeated=repeated)
+        check_locales_have_room(job, locales, can_spill=session is not None)
         if session is None:
             return run_in_process(job, locales[0]._threads)
         is_resident = repeated or any(holding.addresses for holding in job.inputs())
@@ -42,6 +48,27 @@ def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = 
             if attempt == _ATTEMPTS or not session.is_open:
                 raise
             attempt += 1
+
+
+def finished(run: Run) -> list[Array]:
+    try:
+        return run.result()
+    except BaseException:
+        run.abandon()
+        raise
+
+
+def finish_loops(outputs: Sequence[Node]) -> None:
+    """Runs the long scans that `outputs` wait for: a plan cannot hold them."""
+    if loops := pending_loops(outputs):
+        session = _session_for(describe(outputs).payloads)
+        run_loops(loops, machine_of(session.locales() if session else [this_process()]), _kept)
+
+
+def _kept(nodes: Sequence[Node]) -> list[Holding]:
+    run = start((), nodes, repeated=True)
+    finished(run)
+    return run.kept
 
 
 def prepare(

@@ -55,12 +55,15 @@ class Job:
             for spec, result in zip(self.specs[: self.fetched], self.plan.results, strict=False)
         ]
 
+    def describe_op(self, name: str, position: int) -> str:
+        origin = self.origins[position]
+        return f"{name}, recorded at {origin[0]}:{origin[1]}" if isinstance(origin, tuple) else name
+
     def fail(self, failure: BaseException) -> NoReturn:
         """Raise an op's own error, with the line that recorded the op."""
         if not isinstance(failure, OpFailure):
             raise failure
-        error, origin = failure.error, self.origins[failure.origin]
-        where = f"in {failure.op}" + (f", recorded at {origin[0]}:{origin[1]}" if isinstance(origin, tuple) else "")
+        error, where = failure.error, f"in {self.describe_op(failure.op, failure.origin)}"
         if len(error.args) == 1 and str(error) == error.args[0]:
             error.args = (f"{error} ({where})",)
         else:

@@ -12,6 +12,7 @@ from distributed.system import MEMORY_LIMIT
 from locograd._plan.key import Machine
 
 _SPILL_FRACTION = 0.7  # of its memory limit, where a Dask worker starts to spill
+_FATAL_FRACTION = 0.95  # where its nanny kills it
 _IDLE_BYTES = 200 << 20  # what a worker holds with zarr and numba loaded
 _SMALLEST_BUDGET = 32 << 20
 
@@ -35,18 +36,28 @@ class Locale:
     host: str = field(compare=False)
     device: str = "cpu"
     _threads: int = field(default=1, repr=False, compare=False)
-    _budget: int = field(default=0, repr=False, compare=False)
+    _memory: int = field(default=MEMORY_LIMIT, repr=False, compare=False)
+
+    @property
+    def _budget(self) -> int:
+        """The bytes that plans aim to stay within."""
+        return max(int(self._memory * _SPILL_FRACTION) - _IDLE_BYTES, _SMALLEST_BUDGET)
+
+    @property
+    def _capacity(self) -> int:
+        """The bytes that it cannot exceed and live."""
+        return max(int(self._memory * _FATAL_FRACTION) - _IDLE_BYTES, _SMALLEST_BUDGET)
 
 
 @cache
 def this_process() -> Locale:
-    return Locale("local", "local", socket.gethostname(), "cpu", CPU_COUNT, _budget(MEMORY_LIMIT))
+    return Locale("local", "local", socket.gethostname(), "cpu", CPU_COUNT)
 
 
 def locales_of(workers: dict[str, dict[str, Any]]) -> list[Locale]:
     """The locales for the workers in a scheduler's report, by name, with numbers in numerical order."""
     found = [
-        Locale(str(info["name"]), address, info["host"], "cpu", info["nthreads"], _budget(info["memory_limit"]))
+        Locale(str(info["name"]), address, info["host"], "cpu", info["nthreads"], info["memory_limit"] or MEMORY_LIMIT)
         for address, info in workers.items()
         if info["status"] in ("running", "paused")
     ]
@@ -59,7 +70,3 @@ def machine_of(locales: list[Locale]) -> Machine:
         min(locale._threads for locale in locales),
         min(locale._budget for locale in locales),
     )
-
-
-def _budget(memory_limit: int | None) -> int:
-    return max(int((memory_limit or MEMORY_LIMIT) * _SPILL_FRACTION) - _IDLE_BYTES, _SMALLEST_BUDGET)

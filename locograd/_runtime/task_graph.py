@@ -2,7 +2,7 @@
 
 import pickle
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -85,21 +85,38 @@ class _Graph:
         self._maker: dict[int, tuple[str, Task]] = {}
         self._add_inputs()
 
-        earlier: dict[int, list[str]] = defaultdict(list)
-        for task, (blob, programs, slots) in zip(job.plan.tasks, _packed(job.plan), strict=True):
-            bundles = {self._sources[piece][0].key: self._sources[piece][0] for piece in task.takes}
-            if task.destination is None:
-                # Pinned tasks bypass Dask's queue, so each waits for an earlier one: a window on chunks in flight.
-                window = 2 * locales[task.locale]._threads
-                bundles.update({key: TaskRef(key) for key in earlier[task.locale][-window:][: -window + 1]})
-            position = {key: i for i, key in enumerate(bundles)}
-            sources = [(position[self._sources[piece][0].key], self._sources[piece][1]) for piece in task.takes]
-            given = pickle.dumps((sources, job.packed_arguments(slots)))
-            key = self._add(task.name, locales[task.locale].address, _run, blob, programs, given, *bundles.values())
-            if task.destination is None:
-                earlier[task.locale].append(key)
-            for piece in task.gives:
-                self._sources[piece], self._maker[piece] = (TaskRef(key), piece), (key, task)
+        self._earlier: dict[int, list[str]] = defaultdict(list)  # each locale's tasks so far
+        self._sent: dict[int, list[int]] = defaultdict(list)  # where it has sent to since its last one
+        self._traffic: Counter[tuple[int, int]] = Counter()
+        for task, packed in zip(job.plan.tasks, _packed(job.plan), strict=True):
+            self._add_task(task, *packed)
+
+    def _add_task(self, task: Task, blob: bytes, programs: tuple[bytes, ...], slots: set[int]) -> None:
+        bundles = {self._sources[piece][0].key: self._sources[piece][0] for piece in task.takes}
+        bundles.update({key: TaskRef(key) for key in self._brakes(task)})
+        position = {key: i for i, key in enumerate(bundles)}
+        sources = [(position[self._sources[piece][0].key], self._sources[piece][1]) for piece in task.takes]
+        given = pickle.dumps((sources, self._job.packed_arguments(slots)))
+        key = self._add(task.name, self._locales[task.locale].address, _run, blob, programs, given, *bundles.values())
+        if task.destination is None:
+            self._earlier[task.locale].append(key)
+        for piece in task.gives:
+            self._sources[piece], self._maker[piece] = (TaskRef(key), piece), (key, task)
+
+    def _brakes(self, task: Task) -> list[str]:
+        """Earlier tasks to wait for. Pinned tasks bypass Dask's queue, so this is what bounds the chunks in flight."""
+        locale = self._locales[task.locale]
+        if task.destination is not None:
+            self._traffic[task.locale, task.destination] += sum(self._job.plan.pieces[p].nbytes for p in task.gives)
+            if self._traffic[task.locale, task.destination] > locale._budget // 8:
+                self._sent[task.locale].append(task.destination)
+            return []
+        window = 2 * locale._threads
+        keys = self._earlier[task.locale][-window:][: 1 - window]
+        for other in dict.fromkeys(self._sent.pop(task.locale, ())):  # nor may it run far ahead of those it feeds
+            for key in self._earlier[other][-window:][: 1 - window]:
+                keys.append(self._add("pace", self._locales[other].address, _pick, TaskRef(key), ()))
+        return keys
 
     def bundles_of(self, pieces: Sequence[int]) -> dict[int, str]:
         """For each of `pieces`, the key of a bundle that has it and nothing but others of them."""

@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from weakref import WeakSet
 
 from locograd._backend import Array
-from locograd._evaluation import as_state, finished, passes_behind, settle
+from locograd._evaluation import as_state, passes_behind, settle
 from locograd._graph import Node
-from locograd._runtime.dispatch import start
+from locograd._graph.node import warn_once
+from locograd._runtime.dispatch import finished, start
 from locograd._tensor import Tensor
 
 Action = Callable[[], None]
+
+_OLD_VALUES: WeakSet[object] = WeakSet()  # one result of each step
+_MOST_OLD_VALUES = 500
 
 
 class Update:
@@ -37,6 +42,12 @@ class Update:
             for tensor, holding in zip(values, self._run.kept, strict=True)
         }
         self._also, self._undo = also, undo
+        _OLD_VALUES.update(self._run.kept[:1])
+        if len(_OLD_VALUES) > _MOST_OLD_VALUES:
+            warn_once(
+                f"the parameters of over {_MOST_OLD_VALUES} earlier steps are being kept alive. Lazy tensors from "
+                "those steps, such as a model's outputs, hold them: compute those, or persist them detached"
+            )
 
     def wait(self) -> list[Array]:
         """The values of `fetch`, and then of any other losses."""

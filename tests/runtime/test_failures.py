@@ -75,7 +75,8 @@ def test_ctrl_c_leaves_a_whole_step_and_a_usable_cluster(with_trainer, client, t
             plain_step(run.model, run.optimizer, *batch)
 
     train(trainer, 6)
-    for delay in np.random.default_rng(0).uniform(0.005, 0.1, 12):
+    for attempt, delay in enumerate(np.random.default_rng(0).uniform(0.005, 0.1, 12)):
+        train(trainer, trainer.optimizer.step_count + attempt % 2)  # every other one hits a team that is forming
         with pytest.raises(KeyboardInterrupt):
             soon(delay, os.getpid(), signal.SIGINT)
             train(trainer, 10**6)
@@ -86,7 +87,7 @@ def test_ctrl_c_leaves_a_whole_step_and_a_usable_cluster(with_trainer, client, t
     undisturbed = new_trainer()
     undisturbed.model.train(with_trainer)
     train(undisturbed, total)
-    assert total > 8 and trainer.history == undisturbed.history
+    assert trainer.history == undisturbed.history
     for name, value in values_of(undisturbed.model).items():
         assert_same(values_of(trainer.model)[name], value, 0)
 

@@ -1,0 +1,1 @@
+"""Ops that hold a recorded function: calls, loops and maps over chunks."""

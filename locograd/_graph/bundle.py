@@ -1,0 +1,32 @@
+"""An op with several results is a bundle, and a member for each result. Plans contain neither."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from locograd._dtypes import FLOAT64
+from locograd._graph.node import Node
+from locograd._graph.op import Op
+from locograd._graph.signature import Signature, Spec
+
+
+@dataclass(frozen=True)
+class Bundle(Op):
+    """The results of ``build(*inputs)``. `build` is pure, and equal builders give equal graphs.
+
+    A subclass's `backward` takes a mapping from its members to their gradients.
+    """
+
+    build: Callable[..., Sequence[Node]]
+
+    def signature(self, *inputs: Spec) -> Signature:
+        # It has no value. Floats can be tracked, and two of them are not mistaken for a loss.
+        return Signature(tuple((None,) * spec.ndim for spec in inputs), (None,), (2,), FLOAT64)
+
+
+@dataclass(frozen=True)
+class Member(Op):
+    position: int
+    spec: Spec
+
+    def signature(self, bundle: Spec) -> Signature:
+        return Signature.giving(self.spec, (None,))

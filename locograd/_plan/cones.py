@@ -1,0 +1,94 @@
+"""Finds the roots of a graph, and the producers that each can compute for its own chunks.
+
+A root is a node whose chunks must exist as such: an output, a reduction over a cut axis, or a value
+that some op needs in other chunks.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from locograd._chunks import Edges
+from locograd._graph import Label, Node
+from locograd._plan.grid import Grid, View, reduced
+from locograd._plan.merge import members
+from locograd._plan.stage import Fetched, Use
+
+
+class Cones:
+    """The roots and what each pulls in. Sets of roots are bit masks; a root waits only for later ones."""
+
+    def __init__(self, order: Sequence[Node], outputs: Sequence[Node], spread: dict[Node, Edges]) -> None:
+        self.roots: list[Use] = []
+        self.waits_for: list[set[int]] = []
+        self.operands: dict[Use, list[Use | Fetched]] = {}
+        self._pulled_by: dict[Use, int] = defaultdict(int)
+        self._grids: dict[object, Grid] = {}
+
+        requests: dict[Node, list[tuple[Use, int]]] = defaultdict(list)
+        wanted = set(outputs)
+        for node in reversed(order):
+            for use in self._resolve(node, requests.pop(node, []), node in wanted, spread.get(node)):
+                self.operands[use] = [use] * len(node.inputs)  # each is set when its node is reached
+                for position, source in enumerate(node.inputs):
+                    requests[source].append((use, position))
+
+    def shared_work(self) -> list[int]:
+        """The sets of roots that share work, the most work first."""
+        work: dict[int, int] = defaultdict(int)
+        for use, roots in self._pulled_by.items():
+            if roots & (roots - 1) and not use.node.op.cheap:
+                work[roots] += use.node.spec.nbytes + sum(source.spec.nbytes for source in use.node.inputs)
+        return sorted(work, key=lambda roots: -work[roots])
+
+    def _resolve(
+        self, node: Node, requests: Sequence[tuple[Use, int]], is_output: bool, spread: Edges | None
+    ) -> list[Use]:
+        """Decides how each consumer gets `node`, and gives the uses in which it is computed."""
+        views = [consumer.view_of_input(position) for consumer, position in requests]
+        pulls = [self._pull(node, consumer.grid, view) for (consumer, _), view in zip(requests, views, strict=True)]
+        root = None
+        if node.payload is None and (is_output or None in pulls):
+            root = self._root(node, spread)
+            if not node.op.cheap:
+                pulls = [None] * len(pulls)  # it exists anyway
+        for (consumer, position), view, pull in zip(requests, views, pulls, strict=True):
+            self.operands[consumer][position] = pull or Fetched(node, view, root)
+            if pull:
+                self._pulled_by[pull] |= self._pulled_by[consumer]
+            elif root:
+                for waiting in members(self._pulled_by[consumer]):
+                    self.waits_for[waiting].add(len(self.roots) - 1)
+        return [use for use in dict.fromkeys([root, *pulls]) if use]
+
+    def _root(self, node: Node, spread: Edges | None) -> Use:
+        cuts: dict[Label, Edges] = {0: spread} if spread else node.form.cuts
+        labels = sorted(cuts, key=lambda label: reduced(cuts[label]))
+        shape = (tuple(reduced(cuts[label]) for label in labels), node.spec.locales)
+        root = Use(node, self._grids.setdefault(shape, Grid(*shape)), tuple(labels))
+        self._pulled_by[root] |= 1 << len(self.roots)
+        self.roots.append(root)
+        self.waits_for.append(set())
+        return root
+
+    @staticmethod
+    def _pull(node: Node, grid: Grid, view: View) -> Use | None:
+        """The use that computes exactly `view` of `node` at each point of `grid`, if that is sensible."""
+        form = node.form
+        if node.payload is not None or form.is_partial or node.spec.locales not in (None, grid.locales):
+            return None
+        labels: list[Label | None] = [None] * len(grid.dims)
+        for axis, (extent, label) in enumerate(zip(view, form.signature.output, strict=True)):
+            if extent.window or (extent.dim is None and node.spec.cuts(axis)):
+                return None
+            if extent.dim is None:
+                continue
+            dim = grid.dims[extent.dim]
+            if label is None or form.lengths[label] % dim[-1]:
+                return None
+            if reduced(node.spec.edges[axis]) != dim and (
+                node.spec.cuts(axis) or node.op.loads or node.op.fixed_chunks
+            ):
+                return None
+            labels[extent.dim] = label
+        # Without some dimension, it would be computed again for every point along it.
+        return Use(node, grid, tuple(labels)) if node.op.cheap or None not in labels else None

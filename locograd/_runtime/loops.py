@@ -1,0 +1,204 @@
+"""Runs long scans, and their backward passes, in blocks of a few steps that share one plan.
+
+The backward pass needs the states in reverse. It keeps those at the start of each block if they fit.
+Otherwise it keeps only some, and recomputes the ones between: about the square root of their number,
+or a higher root if memory asks for it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from math import ceil, log2
+from typing import TypeAlias
+
+from dask.utils import format_bytes
+
+from locograd._control.call import Pullback
+from locograd._control.loop import LONGEST_UNROLLED, Loop
+from locograd._deferred import DRIVEN, deferred
+from locograd._dtypes import FLOATS, INT64
+from locograd._errors import MemoryBudgetError
+from locograd._graph import Node, Spec, apply, recording, topological
+from locograd._graph.bundle import Bundle, Member
+from locograd._ops.elementwise import add
+from locograd._ops.layout import laid_out, laid_out_like
+from locograd._ops.shape import filled
+from locograd._ops.slicing import concatenate, sliced
+from locograd._ops.sources import given, small
+from locograd._plan.key import Machine
+from locograd._runtime.holding import Holding
+
+Keep: TypeAlias = Callable[[Sequence[Node]], list[Holding]]
+
+
+def pending_loops(outputs: Sequence[Node]) -> dict[Node, list[Node]]:
+    """The long loops that `outputs` wait for, in order, each with its results that are needed."""
+    loops = defaultdict(list)
+    if DRIVEN:
+        order = topological(outputs, lambda node: () if node.is_known else node.inputs)
+        for node in order:
+            if isinstance(node.op, Member) and not node.is_known and node.inputs[0] in DRIVEN:
+                loops[node.inputs[0]].append(node)
+        return {node: loops[node] for node in order if node in loops}
+    return {}
+
+
+def loop_of(bundle: Node) -> tuple[Loop, tuple[Node, ...], Pullback | None]:
+    """The loop of a driven bundle, the loop's inputs, and the pullback if the bundle is its gradient."""
+    assert isinstance(bundle.op, Bundle)
+    build = bundle.op.build
+    if isinstance(build, Loop):
+        return build, bundle.inputs, None
+    assert isinstance(build, Pullback) and isinstance(build.build, Loop)
+    return build.build, bundle.inputs[: -len(build.seeded)], build
+
+
+def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep) -> None:
+    """Computes the needed results of `loops`, which then count as known."""
+    reversed_too = {loop_of(bundle)[:2] for bundle in loops if loop_of(bundle)[2]}
+    drivers: dict[tuple[Loop, tuple[Node, ...]], _Driver] = {}
+    for bundle, needed in loops.items():
+        loop, inputs, pullback = loop_of(bundle)
+        ops = [node.op for node in needed if isinstance(node.op, Member)]
+        with recording(track=False, origin=bundle.origin):
+            driver = drivers.pop((loop, inputs), None) or _Driver(loop, inputs, machine, keep)
+            driver.check_room(ops)
+            if pullback:
+                results = driver.backward(pullback, bundle.inputs[len(inputs) :], [op.position for op in ops])
+            else:
+                results = driver.forward(ops, mark=(loop, inputs) in reversed_too)
+                drivers[loop, inputs] = driver
+            holdings = keep([laid_out_like(node, op.spec) for node, op in zip(results, ops, strict=True)])
+        for node, holding in zip(needed, holdings, strict=True):
+            node.cached = holding
+
+
+class _Driver:
+    def __init__(self, loop: Loop, inputs: Sequence[Node], machine: Machine, keep: Keep) -> None:
+        self._loop, self._machine, self._keep = loop, machine, keep
+        self._room = machine.budget // 2
+        sharing = len(machine.names) if any(spec.is_cut for spec in loop.carried) else 1
+        # The backward pass of a block holds all that its steps computed.
+        steps = min(max(1, machine.budget // 8 // max(1, loop.step_bytes // sharing)), LONGEST_UNROLLED)
+        self._blocks = [range(i, min(i + steps, loop.length)) for i in range(0, loop.length, steps)]
+        self._first = inputs[0]
+        carried, scanned = len(loop.carried), loop.scanned
+        ready = self._held_if_small(inputs[1:])
+        self._init, self._xs, self._captured = ready[:carried], ready[carried:][:scanned], ready[carried + scanned :]
+        self._marks: list[list[Node]] = []
+
+    def check_room(self, results: Sequence[Member]) -> None:
+        for result in results:
+            if self._share(result.spec) > self._machine.budget:
+                raise MemoryBudgetError(
+                    f"scan: a result {result.spec} of {format_bytes(result.spec.nbytes)} does not fit in the locales' "
+                    "memory. Add it up in the carry instead of stacking it, or scan over fewer steps at a time"
+                )
+
+    def forward(self, results: Sequence[Member], mark: bool) -> list[Node]:
+        carried = len(self._init)
+        stacked = {result.position: result.spec for result in results if result.position >= carried}
+        columns: dict[int, list[Node]] = {position: [] for position in stacked}
+        stride, state = self._strides()[0] if mark else 0, self._init
+        for number in range(len(self._blocks)):
+            if mark and number % stride == 0:
+                self._marks.append(state)
+            values = self._advance(state, number, stacked)
+            state = values[:carried]
+            for column, value in zip(columns.values(), values[carried:], strict=True):
+                column.append(value)
+        return [concatenate(columns[r.position], 0) if r.position in stacked else state[r.position] for r in results]
+
+    def backward(self, pullback: Pullback, seeds: Sequence[Node], positions: Sequence[int]) -> list[Node]:
+        carried, scanned = len(self._init), len(self._xs)
+        # Inputs are numbered from 1, after the first iteration's number; results from 0.
+        floats = [i for i, spec in enumerate(self._loop.carried) if spec.dtype in FLOATS]
+        others = sorted({pullback.wanted[i] for i in positions} - set(range(1 + carried)))
+        wanted = (*(i + 1 for i in floats), *others)
+        seed_of = dict(zip(pullback.seeded, self._held_if_small(seeds), strict=True))
+        stacked = [position for position in seed_of if position >= carried]
+
+        totals = {i + 1: seed_of.get(i) or filled(0, self._loop.carried[i]) for i in floats}
+        columns: dict[int, list[Node]] = defaultdict(list)
+        for number, state in self._reversed(range(len(self._blocks)), self._init, self._strides(), self._marks):
+            block, inputs = self._block(state, number)
+            flowing = [*(totals[i + 1] for i in floats), *self._rows([seed_of[i] for i in stacked], number)]
+            build = Pullback(block, (*floats, *stacked), wanted)
+            parts = deferred(build, [*inputs, *flowing], [inputs[i].spec for i in wanted])
+            parts = [
+                add(totals[i], part) if i > carried + scanned and i in totals else part
+                for i, part in zip(wanted, parts, strict=True)
+            ]
+            for i, value in zip(wanted, self._held(parts), strict=True):
+                if carried < i <= carried + scanned:
+                    columns[i].append(value)
+                else:
+                    totals[i] = value
+        totals.update({i: concatenate(column[::-1], 0) for i, column in columns.items()})
+        return [totals[pullback.wanted[i]] for i in positions]
+
+    def _reversed(
+        self, blocks: range, state: list[Node], strides: Sequence[int], marks: list[list[Node]]
+    ) -> Iterator[tuple[int, list[Node]]]:
+        """Each block's number and starting state, last first. `marks` may hold those at the first stride."""
+        stride, starts = strides[0], blocks[:: strides[0]]
+        if not marks:
+            marks.append(state)
+            for number in range(blocks.start, starts[-1]):
+                state = self._advance(state, number, {})
+                if (number + 1 - blocks.start) % stride == 0:
+                    marks.append(state)
+        del state
+        for start in reversed(starts):
+            if stride == 1:
+                yield start, marks.pop()
+            else:
+                yield from self._reversed(range(start, min(start + stride, blocks.stop)), marks.pop(), strides[1:], [])
+
+    def _strides(self) -> list[int]:
+        """How many blocks lie between the states kept at each level, for as few levels as memory allows."""
+        count, state = len(self._blocks), sum(map(self._share, self._loop.carried))
+        for levels in range(1, ceil(log2(count)) + 2):
+            fan = ceil(count ** (1 / levels))
+            if (levels * (fan - 1) + 1) * state <= self._room:
+                return [fan**level for level in reversed(range(levels))]
+        raise MemoryBudgetError(
+            f"scan: its gradient needs {ceil(log2(count)) + 1} states of {format_bytes(state)} on a locale, which has "
+            f"room for {format_bytes(self._room)}. Cut the state over more locales, or give them more memory"
+        )
+
+    def _advance(self, state: list[Node], number: int, stacked: dict[int, Spec]) -> list[Node]:
+        """The state after a block, and then its rows of the results `stacked`."""
+        block, inputs = self._block(state, number)
+        rows = {
+            position: Spec.of(
+                (block.length, *spec.shape[1:]), spec.dtype, ((block.length,), *spec.chunks[1:]), spec.locales
+            )
+            for position, spec in stacked.items()
+        }
+        bundle = apply(Bundle(block), *inputs)
+        return self._held([apply(Member(*item), bundle) for item in (dict(enumerate(block.carried)) | rows).items()])
+
+    def _block(self, state: list[Node], number: int) -> tuple[Loop, list[Node]]:
+        steps = self._blocks[number]
+        first = small(int(self._first.payload) + steps.start, INT64)
+        return replace(self._loop, length=len(steps)), [first, *state, *self._rows(self._xs, number), *self._captured]
+
+    def _rows(self, arrays: Sequence[Node], number: int) -> list[Node]:
+        """Slices of a cut axis each need a plan, so they are taken in a small run of their own."""
+        parts = [sliced(array, 0, self._blocks[number]) for array in arrays]
+        if not any(array.spec.cuts(0) for array in arrays):
+            return parts
+        return self._held([laid_out(x, (x.shape[:1], *x.spec.chunks[1:]), x.spec.locales) for x in parts])
+
+    def _share(self, spec: Spec) -> int:
+        return spec.nbytes // (len(spec.locales or self._machine.names) if spec.is_cut else 1)
+
+    def _held(self, nodes: Sequence[Node]) -> list[Node]:
+        return [given(holding, holding.spec) for holding in self._keep(nodes)] if nodes else []
+
+    def _held_if_small(self, nodes: Sequence[Node]) -> list[Node]:
+        """What every block needs is computed once, unless it is too large to hold."""
+        lazy = [n for n in dict.fromkeys(nodes) if n.payload is None and self._share(n.spec) <= self._room // 4]
+        held = dict(zip(lazy, self._held(lazy), strict=True))
+        return [held.get(node, node) for node in nodes]

@@ -1,0 +1,111 @@
+"""Ops that users write."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import cloudpickle
+
+from locograd import _graph
+from locograd._backend import Array, Namespace
+from locograd._dtypes import DType
+from locograd._errors import ArgumentError, GradientError, ShapeError
+from locograd._graph import Node, Place, Signature, Spec, apply
+from locograd._tensor import Tensor, node_of
+from locograd._transforms.signatures import parsed
+
+
+class Op:
+    """The base of your own ops. An instance's attributes are its static parameters; call it on tensors.
+
+    ``signature`` labels the axes as in einsum, which tells the planner how the op runs on chunks. It is a
+    string, or a method that takes each input's spec (with `shape`, `dtype` and `ndim`) and gives one. After the
+    labels may come: ``combine=add`` if a label that the output lacks may be cut, and its partial results merged
+    so; ``whole=k`` for labels that must not be cut; ``dtype=float32``, if the result's is not the inputs' common
+    one; ``n=3`` for the length of a label that only the output has.
+
+    ``forward(xp, *chunks)`` computes one chunk, with the NumPy-like namespace `xp`, and must not write to its
+    inputs. If the class sets ``positional = True`` it is ``forward(xp, place, *chunks)``, and ``place.output``
+    and ``place.inputs[i]`` hold the chunks' ``(start, stop)`` along each axis.
+
+    ``backward(grad, out, *inputs)`` takes tensors, and gives a tensor or None for each input.
+
+    Examples
+    --------
+    >>> class RowNorms(lg.Op):
+    ...     signature = "...k->... combine=add"
+    ...
+    ...     def forward(self, xp, x):
+    ...         return xp.sum(x * x, axis=-1)
+    ...
+    ...     def backward(self, grad, out, x):
+    ...         return 2 * grad[..., None] * x
+    >>> RowNorms()(lg.tensor([[3.0, 4.0]], chunks=1)).compute()
+    array([25.])
+    """
+
+    positional: ClassVar[bool] = False
+
+    if TYPE_CHECKING:
+        signature: Any
+        forward: Any
+        backward: Any
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        for part in ("signature", "forward"):
+            if not hasattr(self, part):
+                raise ArgumentError(f"{type(self).__name__} has no {part}; see the documentation of lg.Op")
+        nodes = [node_of(value) for value in inputs]
+        specs = [node.spec for node in nodes]
+        text = self.signature(*specs) if callable(self.signature) else self.signature
+        dtype = parsed(type(self).__name__, text, specs).dtype
+        return Tensor(apply(_UserOp(type(self), cloudpickle.dumps(vars(self)), text, dtype), *nodes))
+
+
+@dataclass(frozen=True)
+class _UserOp(_graph.Op):
+    """A snapshot of an op. Its class counts by identity, so one that a notebook redefines gets new plans."""
+
+    kind: type[Op]
+    parameters: bytes = field(repr=False)
+    labels: str
+    dtype: DType
+    positional = True
+
+    @cached_property
+    def _op(self) -> Op:
+        op = object.__new__(self.kind)
+        vars(op).update(cloudpickle.loads(self.parameters))
+        return op
+
+    @property
+    def name(self) -> str:
+        return self.kind.__name__
+
+    def signature(self, *specs: Spec) -> Signature:
+        return parsed(self.name, self.labels, specs)
+
+    def forward(self, xp: Namespace, place: Place, *chunks: Array) -> Array:
+        guarded = [chunk.view() for chunk in map(xp.asarray, chunks)]
+        for chunk in guarded:
+            chunk.flags.writeable = False  # other ops, and other tensors, use the same memory
+        result = xp.asarray(self._op.forward(xp, *[place] * self.kind.positional, *guarded))
+        if result.shape != place.shape:
+            raise ShapeError(f"forward gave shape {result.shape}, where the signature asks for {place.shape}")
+        return result.astype(self.dtype, copy=False)
+
+    def backward(self, grad: Node, out: Node, *inputs: Node) -> list[Node | None]:
+        if not hasattr(self._op, "backward"):
+            raise GradientError(f"{self.name} has no backward; write one, or detach its inputs")
+        given = self._op.backward(*map(Tensor, (grad, out, *inputs)))
+        parts = list(given) if isinstance(given, tuple | list) else [given]
+        if len(parts) != len(inputs):
+            raise GradientError(f"{self.name}.backward gave {len(parts)} gradients for {len(inputs)} inputs")
+        nodes = [None if part is None else node_of(part) for part in parts]
+        for node, x in zip(nodes, inputs, strict=True):
+            if node and (
+                node.ndim < x.ndim
+                or any(n not in (1, m) for n, m in zip(x.shape[::-1], node.shape[::-1], strict=False))
+            ):
+                raise ShapeError(f"{self.name}.backward gave a gradient of shape {node.shape} for an input {x.shape}")
+        return nodes

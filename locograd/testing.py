@@ -1,0 +1,58 @@
+"""Checks for your own ops and gradients. Each raises AssertionError, saying what differs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from locograd._computing import compute
+from locograd._dtypes import FLOATS
+from locograd._functions import tensor
+from locograd._tensor import Tensor, node_of
+from locograd._transforms import Op, grad
+
+__all__ = ["check_grad", "check_op"]
+
+_STEP = 1e-6
+
+
+def check_grad(f: Callable[..., Tensor], *inputs: Any, rtol: float = 1e-5, atol: float = 1e-7, seed: int = 0) -> None:
+    """Compare the gradient of `f` in each floating-point input with finite differences, in float64.
+
+    It takes a random weighting of the result and a random direction, so it costs two calls of `f` an input.
+    """
+    random, tensors = np.random.default_rng(seed), _widened(inputs)
+    floats = [i for i, x in enumerate(tensors) if x.dtype in FLOATS]
+    if not floats:
+        raise AssertionError("no input is of a floating-point type, so there is no gradient to check")
+    weights = random.standard_normal(f(*tensors).shape)
+
+    def total(*arguments: Tensor) -> Tensor:
+        return (f(*arguments) * weights).sum()
+
+    for i, gradient in zip(floats, grad(total, floats)(*tensors), strict=True):
+        direction = random.standard_normal(gradient.shape)
+        ahead, behind = (total(*tensors[:i], tensors[i] + h * direction, *tensors[i + 1 :]) for h in (_STEP, -_STEP))
+        found, expected = compute((gradient * direction).sum(), (ahead - behind) / (2 * _STEP))
+        if not abs(found - expected) <= atol + rtol * abs(expected):
+            raise AssertionError(f"the gradient in input {i} gives a slope of {found}, finite differences {expected}")
+
+
+def check_op(op: Op, *inputs: Any, rtol: float = 1e-5, atol: float = 1e-7, seed: int = 0) -> None:
+    """Check that `op` gives the same result however its inputs are cut, and that its `backward`, if any, is right."""
+    random, tensors = np.random.default_rng(seed), [x.rechunk(-1) for x in _widened(inputs)]
+    expected = op(*tensors).compute()
+    for attempt in range(5):
+        cut = [x.rechunk(tuple(_random_sizes(random, length) for length in x.shape)) for x in tensors]
+        message = f"{type(op).__name__} gives another result for chunks {[x.chunks for x in cut]}; check its signature"
+        np.testing.assert_allclose(op(*cut).compute(), expected, rtol, atol, err_msg=message)
+        if hasattr(op, "backward") and attempt < 2:
+            check_grad(op, *(cut if attempt else tensors), rtol=rtol, atol=atol, seed=seed)
+
+
+def _widened(inputs: Sequence[Any]) -> list[Tensor]:
+    return [tensor(x, "float64" if node_of(x).dtype in FLOATS else None) for x in inputs]
+
+
+def _random_sizes(random: np.random.Generator, length: int) -> tuple[int, ...]:
+    return tuple(np.diff([0, *sorted(random.integers(0, length + 1, 2)), length]).tolist())

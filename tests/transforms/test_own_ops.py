@@ -1,0 +1,90 @@
+"""Ops that users write, and the checks that they get."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd.testing import check_op
+from tests.support import assert_same
+
+X = np.random.default_rng(0).normal(size=(5, 6))
+
+
+def weighted_squares(factor):
+    """A class that, like one from a notebook, workers cannot import."""
+
+    @dataclass
+    class WeightedSquares(lg.Op):
+        scale: float
+        signature = "...k, k -> ... combine=add"
+
+        def forward(self, xp, x, w):
+            return factor * self.scale * (x * x) @ w
+
+        def backward(self, grad, out, x, w):
+            grad = factor * self.scale * grad[..., None]
+            return 2 * grad * x * w, grad * x * x
+
+    return WeightedSquares
+
+
+def test_an_own_op_runs_on_chunks_and_is_differentiable_twice(anywhere):
+    op = weighted_squares(1)(2.0)
+    x = lg.tensor(X, chunks=2)
+    assert_same(op(x, X[0]), 2 * X**2 @ X[0])
+    assert_same(lg.grad(lambda x: lg.grad(lambda x: op(x, X[0]).sum())(x).sum())(x), np.tile(4 * X[0], (5, 1)))
+    check_op(op, X, X[0])
+
+
+def test_changing_or_redefining_an_op_affects_only_later_calls(anywhere):
+    op = weighted_squares(1)(1.0)
+    first = op(X, X[0])
+    op.scale = 2.0
+    for result, times in [(first, 1), (op(X, X[0]), 2), (weighted_squares(3)(1.0)(X, X[0]), 3)]:
+        assert_same(result, times * X**2 @ X[0])
+
+
+def test_offsets_whole_labels_new_labels_and_dtypes():
+    class Ends(lg.Op):
+        positional = True
+
+        def signature(self, x):
+            return f"ik->in whole=k n=2 dtype={'float32' if x.dtype.kind == 'f' else 'int64'}"
+
+        def forward(self, xp, place, x):
+            return x[:, [0, -1]] + xp.arange(*place.output[0])[:, None]
+
+    result = Ends()(lg.tensor(X, chunks=2))
+    assert_same(result, (X[:, [0, -1]] + np.arange(5)[:, None]).astype("float32"))
+    assert lg.explain(result).gathers == ("Ends",)
+
+
+def op_with(signature, forward, backward=None):
+    parts = {"signature": signature, "forward": lambda self, xp, *x: forward(*x)}
+    return type("Mine", (lg.Op,), parts | ({"backward": lambda self, *x: backward(*x)} if backward else {}))()
+
+
+def test_check_op_finds_a_wrong_signature_and_a_wrong_gradient():
+    with pytest.raises(AssertionError, match="another result for chunks"):
+        check_op(op_with("ik->ik", lambda x: x.cumsum(1)), X)
+    with pytest.raises(AssertionError, match="finite differences"):
+        check_op(op_with("...->...", np.sin, lambda grad, out, x: grad * out), X)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: op_with("ij,j->i", np.dot)(X, X[:, 0]), lg.ShapeError, r"\(5, 6\) and \(5,\)"),
+        (lambda: op_with("i->i", np.sin)(X), lg.ShapeError, "do not fit 2 dimensions"),
+        (lambda: op_with("ij", np.sin)(X), ValueError, "is no signature"),
+        (lambda: op_with("ij->k", np.sin)(X), ValueError, "how long k is"),
+        (lambda: op_with("ij->ij", np.ravel)(X).compute(), lg.ShapeError, r"\(30,\).*in Mine, recorded at .*own_ops"),
+        (lambda: op_with("ij->ij", lambda x: np.negative(x, out=x))(X).compute(), ValueError, "read-only"),
+        (lambda: lg.grad(lambda x: op_with("->", np.sin)(x))(1.0), RuntimeError, "Mine has no backward"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

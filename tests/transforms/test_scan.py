@@ -1,0 +1,166 @@
+"""scan and checkpoint against the plain Python that they stand for."""
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd._runtime import loops
+from locograd.nn import functional
+from tests.support import assert_same, cut_at_random
+
+
+def unrolled(f, carry, xs):
+    ys = []
+    for i in range(len(xs)):
+        carry, y = f(carry, xs[i])
+        ys.append(y)
+    return carry, lg.stack(ys)
+
+
+def recurrence(scan, length, make):
+    """The results and gradients of a small recurrent network with a tuple for a carry."""
+    random = np.random.default_rng(0)
+    h, w, xs = (make(random, random.normal(size=s) / 2, requires_grad=True) for s in [(4, 3), (3, 3), (length, 4, 3)])
+
+    def step(carry, x):
+        state, count, total = carry
+        state = lg.tanh(state @ w + x + 0.1 * lg.roll(state, 1, 0))
+        return (state, count + 1, total + state.mean() * count), state.sum(1)
+
+    (state, count, total), ys = scan(step, (h, lg.tensor(0), lg.tensor(0.0)), xs)
+    loss = (state**2).sum() + total + (ys * random.normal(size=ys.shape)).sum()
+    loss.backward()
+    return lg.compute(loss, count, ys, h.grad, w.grad, xs.grad)
+
+
+def uncut(random, array, **options):
+    return lg.tensor(array, **options)
+
+
+@pytest.mark.parametrize("length", [1, 5, 37])
+@pytest.mark.parametrize("make", [uncut, cut_at_random])
+def test_scan_equals_the_loop(length, make, pretend):
+    pretend(2)
+    for actual, expected in zip(recurrence(lg.scan, length, make), recurrence(unrolled, length, make), strict=True):
+        assert_same(actual, expected)
+
+
+def test_scan_on_a_real_cluster(request):
+    expected = recurrence(unrolled, 20, cut_at_random)
+    request.getfixturevalue("client")
+    for actual, value in zip(recurrence(lg.scan, 20, cut_at_random), expected, strict=True):
+        assert_same(actual, value)
+
+
+@pytest.mark.parametrize(("states", "strides"), [(400, [1]), (30, [11, 1]), (14, [25, 5, 1])])
+def test_the_gradient_keeps_as_many_states_as_fit(states, strides, pretend, monkeypatch):
+    pretend(1, budget=2 * states * 800)
+    seen, choose = [], loops._Driver._strides
+    monkeypatch.setattr(loops._Driver, "_strides", lambda self: seen.append(choose(self)) or seen[-1])
+    monkeypatch.setattr(loops, "LONGEST_UNROLLED", 1)
+    k = lg.tensor(1.01, requires_grad=True)
+    lg.scan(lambda u, _: (u * k, None), lg.ones(100), length=110)[0].sum().backward()
+    assert k.grad.item() == pytest.approx(100 * 110 * 1.01**109)
+    assert seen[-1] == strides
+
+
+def test_a_state_or_a_stack_that_cannot_fit_is_refused(pretend):
+    pretend(1, budget=4000)
+    k = lg.tensor(1.0, requires_grad=True)
+    last, stack = lg.scan(lambda u, _: (u * k, u), lg.ones(100), length=100)
+    with pytest.raises(lg.MemoryBudgetError, match="Add it up in the carry"):
+        stack.sum().item()
+    last.sum().backward()
+    with pytest.raises(lg.MemoryBudgetError, match="8 states"):
+        k.grad.item()
+
+
+def test_scan_is_one_node_and_records_its_function_once():
+    calls = []
+
+    def step(u, _):
+        calls.append(1)
+        return lg.sin(u), None
+
+    short, long = (lg.scan(step, lg.ones(3), length=length)[0] for length in (2, 10**9))
+    assert len(calls) == 2 and short.tree_height == long.tree_height
+    assert "a scan of 1000000000 steps" in str(lg.explain(long.sum()))
+
+
+@pytest.mark.parametrize("length", [4, 20])
+def test_dropout_draws_a_new_mask_each_iteration_and_the_gradient_sees_the_same(length):
+    x = lg.ones(200, requires_grad=True)
+    _, masks = lg.scan(lambda carry, _: (carry, functional.dropout(x, 0.5)), None, length=length)
+    masks.sum().backward()
+    values = masks.compute()
+    agreement = (values[:, None] == values).mean(2)[~np.eye(length, dtype=bool)]
+    assert agreement.min() > 0.35 and agreement.max() < 0.65
+    assert_same(x.grad, values.sum(0))
+
+
+@pytest.mark.parametrize("length", [3, 18])
+def test_second_derivatives_and_jvp_through_a_scan(length):
+    def power(x):
+        return lg.scan(lambda product, _: (product * x, None), 1, length=length)[0]
+
+    assert lg.grad(lg.grad(power))(1.1).item() == pytest.approx(length * (length - 1) * 1.1 ** (length - 2))
+    assert lg.jvp(power, (1.1,), (2.0,))[1].item() == pytest.approx(2 * length * 1.1 ** (length - 1))
+
+
+def test_nested_scans_an_empty_one_and_an_optimizer_step():
+    w = lg.tensor(1.0, requires_grad=True)
+
+    def outer(state, _):
+        return {"u": lg.scan(lambda u, _: (u * w, None), state["u"], length=3)[0]}, None
+
+    loss = lg.scan(outer, {"u": 1.0}, length=20)[0]["u"]
+    loss.backward()
+    lg.optim.SGD([w], lr=0.01).step()
+    assert (loss.item(), w.item()) == pytest.approx((1, 0.4))
+    assert lg.scan(lambda c, x: (c + x, x), 2.0, lg.zeros((0,)))[1].compute().shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: lg.scan(lambda c, x: (c, x), 0.0), "needs xs, or a length"),
+        (lambda: lg.scan(lambda c, x: (c, None), 0.0, (lg.ones(3), lg.ones(4))), "disagree"),
+        (lambda: lg.scan(lambda c, x: c, 0.0, length=2), "a pair"),
+        (lambda: lg.scan(lambda c, x: (c[1:], None), lg.ones(3), length=2), r"float64\[3\].*float64\[2\]"),
+        (lambda: lg.scan(lambda c, x: (c if c > 0 else -c, None), 1.0, length=2), "no values to compute or branch on"),
+    ],
+)
+def test_bad_scans_are_refused_by_name(call, message):
+    with pytest.raises(lg.LocogradError, match=message):
+        call()
+
+
+def deep_network(wrap, chunks):
+    lg.random.seed(0)
+    x = lg.random.normal(size=(2000, 8), chunks=chunks).persist()
+    weights = [(lg.random.normal(size=(8, 8)) / 3).persist().requires_grad_() for _ in range(8)]
+    for w in weights:
+
+        def block(x, w=w):
+            for _ in range(6):
+                x = functional.dropout(lg.tanh(x @ w), 0.1)
+            return x
+
+        x = wrap(block)(x)
+    x.mean().backward()
+    return [w.grad for w in weights]
+
+
+@pytest.mark.parametrize("chunks", [None, {0: 700}])
+def test_checkpoint_gives_the_same_gradients_in_less_memory(chunks, pretend):
+    pretend(2)
+    plain, saving = deep_network(lambda f: f, chunks), deep_network(lg.checkpoint, chunks)
+    assert lg.explain(*saving).peak_memory < lg.explain(*plain).peak_memory / 2
+    for actual, expected in zip(lg.compute(*saving), lg.compute(*plain), strict=True):
+        assert_same(actual, expected)
+
+
+def test_checkpoint_nests_and_has_higher_derivatives():
+    f = lg.checkpoint(lambda x: {"y": lg.checkpoint(lg.sin)(x) * x, "name": "kept"})
+    assert f(lg.ones(()))["name"] == "kept"
+    assert lg.grad(lg.grad(lambda x: f(x)["y"]))(0.5).item() == pytest.approx(2 * np.cos(0.5) - 0.5 * np.sin(0.5))
