@@ -306,6 +306,10 @@ class Tensor:
         """Write it to zarr, each chunk from its locale. See `locograd.to_zarr`."""
         FUNCTIONS["to_zarr"](self, store, path, **options)
 
+    def to_dask(self) -> Any:
+        """A Dask array of its value, computed only when Dask computes it. See `locograd.to_dask`."""
+        return FUNCTIONS["to_dask"](self)
+
     def reshape(self, *shape: Any) -> Tensor:
         result: Tensor = FUNCTIONS["reshape"](self, _unpacked(shape))
         return result
