@@ -56,6 +56,8 @@ def _operators(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
 
 
 def _is_operand(value: Any) -> bool:
+    if getattr(value, "__array_ufunc__", True) is None:  # NumPy's sign that it has operators of its own
+        return False
     # xarray's objects wrap tensors, so they must get the first say.
     return not hasattr(value, "dims") and value is not None and not isinstance(value, str)
 
