@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,61 +15,24 @@ from locograd._dtypes import FLOATS, DType, as_dtype
 from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
 from locograd._evaluation import BackwardPass, as_state, evaluate, from_array, persisted
 from locograd._graph import Node, Spec, grad_mode, topological
+from locograd._methods import FUNCTIONS as FUNCTIONS
+from locograd._methods import ArrayMethods
 from locograd._ops.elementwise import Operand, add, cast
-from locograd._ops.layout import alias, detached, laid_out, laid_out_like
+from locograd._ops.layout import Alias, alias, detached, laid_out, laid_out_like
 from locograd._ops.shape import broadcast
 from locograd._placement import Locale, LocaleChoice, locale_names, locales_holding
-
-# The functions behind methods and operators, by name. `_functions` fills it: they are written with tensors.
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 _DEEPEST_PENDING = 64  # ops that a leaf or its gradient may wait on before it is computed
 
 
-def _method(name: str) -> Callable[..., Tensor]:
-    def method(self: Tensor, /, *arguments: Any, **options: Any) -> Tensor:
-        result: Tensor = FUNCTIONS[name](self, *arguments, **options)
-        return result
-
-    method.__name__, method.__doc__ = name, f"See `locograd.{name}`."
-    return method
-
-
-def _operators(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
-    """An operator, its reflection and its in-place form."""
-
-    def plain(self: Tensor, other: Any) -> Any:
-        return FUNCTIONS[name](self, other) if _is_operand(other) else NotImplemented
-
-    def reflected(self: Tensor, other: Any) -> Any:
-        return FUNCTIONS[name](other, self) if _is_operand(other) else NotImplemented
-
-    def in_place(self: Tensor, other: Any) -> Tensor:
-        result = FUNCTIONS[name](self, other)
-        if result.shape != self.shape:
-            raise ShapeError(f"{name}: a result of shape {result.shape} does not fit in place in {self.shape}")
-        if self.dtype not in FLOATS and not np.can_cast(result.dtype, self.dtype, "same_kind"):
-            raise UnsupportedTypeError(f"{name}: a {result.dtype} result does not fit in place in {self.dtype}")
-        return self.copy_(result)
-
-    return plain, reflected, in_place
-
-
-def _is_operand(value: Any) -> bool:
-    if getattr(value, "__array_ufunc__", True) is None:  # NumPy's sign that it has operators of its own
-        return False
-    # xarray's objects wrap tensors, so they must get the first say.
-    return not hasattr(value, "dims") and value is not None and not isinstance(value, str)
-
-
-class Tensor:
+class Tensor(ArrayMethods):
     """A lazy array whose chunks live on locales. Make one with `locograd.tensor` or `locograd.from_zarr`.
 
     Operations only record what to do. A tensor is a mutable handle on an immutable value: changing it
     never changes an expression recorded earlier.
     """
 
-    __slots__ = ("__weakref__", "_grad", "_node", "_writes_to")
+    __slots__ = ("__weakref__", "_grad", "_node", "_part_of", "_writes_to")
     __array_priority__ = 100
 
     def __init__(self, node: Node) -> None:
@@ -78,6 +41,7 @@ class Tensor:
         self._node = detached(node) if node.tracked and not grad_mode.get() else node
         self._grad: Tensor | None = None
         self._writes_to: Tensor | None = None
+        self._part_of: weakref.ref[Tensor] | None = None
 
     # What it is
 
@@ -111,6 +75,30 @@ class Tensor:
         """The locales that hold, or will hold, its chunks. One chunk that is not pinned goes to all."""
         return locales_holding(self._node)
 
+    @property
+    def op(self) -> str:
+        """The name of the op that gives it; "input" for a leaf that requires a gradient, and for given data."""
+        node = _shown(self._node)
+        return "input" if node.owner else node.op.name
+
+    @property
+    def children(self) -> tuple[Tensor, ...]:
+        """The inputs of its op."""
+        nodes = _shown_inputs(_shown(self._node))
+        owners = [node.owner() if node.owner else None for node in nodes]
+        return tuple(
+            owner if owner is not None and owner._node is node else Tensor(node)
+            for node, owner in zip(nodes, owners, strict=True)
+        )
+
+    @property
+    def tree_height(self) -> int:
+        """The number of tensors on the longest path through `children`: 1 if it has none."""
+        heights: dict[Node, int] = {}
+        for node in topological([_shown(self._node)], _shown_inputs):
+            heights[node] = 1 + max((heights[source] for source in _shown_inputs(node)), default=0)
+        return heights[node]
+
     def __len__(self) -> int:
         if not self.shape:
             raise UnsupportedTypeError("a tensor of no dimensions has no length")
@@ -135,6 +123,10 @@ class Tensor:
             raise ShapeError(f"a tensor of shape {self.shape} is not one number; reduce it, or use compute()")
         return self.compute().item()
 
+    def tolist(self) -> Any:
+        """Its value, as nested lists of Python numbers."""
+        return self.compute().tolist()
+
     def persist(self) -> Tensor:
         """An equal tensor, computed and held on its locales. Gradients still flow through it."""
         return Tensor(persisted([node_of(self)])[0])
@@ -144,6 +136,11 @@ class Tensor:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise UnsupportedTypeError(f"only an integer scalar is an index, not {self.dtype} of shape {self.shape}")
+        return int(self)
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -262,6 +259,28 @@ class Tensor:
         self._point_at(self._fitted(broadcast(node_of(source), self.shape)))
         return self
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if self._part_of is not None and self._part_of() is not None:
+            raise UnsupportedTypeError(
+                "this tensor was taken from another, which assigning to it would not change: there are no views. "
+                "Write t[i, j] = v rather than t[i][j] = v, or assign to a copy()"
+            )
+        self.copy_(FUNCTIONS["assigned"](self, index, value))
+
+    def _part(self, node: Node) -> Tensor:
+        """A tensor for what NumPy would give as a view. It refuses assignments that this one would miss."""
+        part = Tensor(node)
+        part._part_of = self._part_of or weakref.ref(self if self._writes_to is None else self._writes_to)
+        return part
+
+    def move_to(self, locale: LocaleChoice) -> Self:
+        """Move this leaf, and its gradient, to a locale or over several. It stays the same leaf."""
+        if not self.is_leaf:
+            raise GradientError("only a leaf can be moved in place; use to() on a result")
+        self._point_at(laid_out(detached(self._node), self.chunks, locale_names(locale)))
+        self.grad = self._grad
+        return self
+
     def _point_at(self, node: Node) -> None:
         if self.requires_grad and self.is_leaf:
             node = self._leaf_node(_shallow(detached(node)))
@@ -279,7 +298,7 @@ class Tensor:
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        twin._node, twin._grad, twin._writes_to = self._node, None, None
+        twin._node, twin._grad, twin._writes_to, twin._part_of = self._node, None, None, None
         if self.requires_grad and self.is_leaf:
             twin._node = twin._leaf_node(self._node.inputs[0])
         return twin
@@ -312,57 +331,22 @@ class Tensor:
         """A Dask array of its value, computed only when Dask computes it. See `locograd.to_dask`."""
         return FUNCTIONS["to_dask"](self)
 
-    def reshape(self, *shape: Any) -> Tensor:
-        result: Tensor = FUNCTIONS["reshape"](self, _unpacked(shape))
-        return result
-
-    def transpose(self, *axes: Any) -> Tensor:
-        result: Tensor = FUNCTIONS["transpose"](self, _unpacked(axes) or None)
-        return result
-
-    @property
-    def T(self) -> Tensor:
-        return self.transpose()
-
-    @property
-    def mT(self) -> Tensor:
-        return self.swapaxes(-1, -2)
-
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
     def __hash__(self) -> int:
         return id(self)
 
-    __getitem__ = _method("getitem")
-    __add__, __radd__, __iadd__ = _operators("add")
-    __sub__, __rsub__, __isub__ = _operators("subtract")
-    __mul__, __rmul__, __imul__ = _operators("multiply")
-    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
-    __mod__, __rmod__, __imod__ = _operators("remainder")
-    __pow__, __rpow__, __ipow__ = _operators("power")
-    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
-    __and__, __rand__, __iand__ = _operators("bitwise_and")
-    __or__, __ror__, __ior__ = _operators("bitwise_or")
-    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
-    __lshift__, __rlshift__, __ilshift__ = _operators("left_shift")
-    __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
-    __eq__ = _operators("equal")[0]  # type: ignore[assignment]
-    __ne__ = _operators("not_equal")[0]  # type: ignore[assignment]
-    __lt__ = _operators("less")[0]
-    __le__ = _operators("less_equal")[0]
-    __gt__ = _operators("greater")[0]
-    __ge__ = _operators("greater_equal")[0]
-    __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "absolute", "invert"))
-    sum, mean, max, min, var, std = map(_method, ("sum", "mean", "max", "min", "var", "std"))
-    argmax, argmin, any, all = map(_method, ("argmax", "argmin", "any", "all"))
-    swapaxes, squeeze, take = map(_method, ("swapaxes", "squeeze", "take"))
+
+def _shown(node: Node) -> Node:
+    """Aliases are bookkeeping, except those that stand for leaves."""
+    while isinstance(node.op, Alias) and not node.owner:
+        node = node.inputs[0]
+    return node
 
 
-def _unpacked(arguments: tuple[Any, ...]) -> Any:
-    """``f(2, 3)`` and ``f((2, 3))`` mean the same."""
-    return arguments[0] if len(arguments) == 1 and not isinstance(arguments[0], int | np.integer) else arguments
+def _shown_inputs(node: Node) -> list[Node]:
+    return [] if node.owner else [_shown(source) for source in node.inputs if source.dtype.kind != "O"]
 
 
 def _leaves_behind(output: Node) -> dict[Node, Tensor]:
@@ -389,20 +373,26 @@ def node_of(value: Any, dtype: DType | None = None) -> Node:
     if isinstance(value, Tensor):
         node = value._node if grad_mode.get() else detached(value._node)
         return node if dtype is None else cast(node, dtype)
-    if isinstance(value, list | tuple) and _holds_tensors(value):
+    if isinstance(value, list | tuple) and holds_tensors(value):
         return node_of(FUNCTIONS["stack"](value), dtype)
     if hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
+        if "from_dask" in FUNCTIONS and hasattr(value, "numblocks"):
+            return node_of(FUNCTIONS["from_dask"](value), dtype)
         raise UnsupportedTypeError("a Dask collection would be computed on the client; write it to zarr and open that")
+    if dtype is not None and getattr(getattr(value, "dtype", None), "kind", "") == "c":
+        as_dtype(value.dtype)  # NumPy would drop the imaginary part
     try:
         array = np.array(value, dtype, order="C")
+    except TypeError as error:
+        raise UnsupportedTypeError(f"this {type(value).__name__} makes no real array: {error}") from None
     except (ValueError, OverflowError) as error:
         raise ArgumentError(f"this {type(value).__name__} makes no array: {error}") from None
     array = array.astype(as_dtype(array.dtype), copy=False)
     return from_array(array, Spec.of(array.shape, array.dtype))
 
 
-def _holds_tensors(items: Sequence[Any]) -> bool:
-    return any(isinstance(item, Tensor) or (isinstance(item, list | tuple) and _holds_tensors(item)) for item in items)
+def holds_tensors(items: Sequence[Any]) -> bool:
+    return any(isinstance(item, Tensor) or (isinstance(item, list | tuple) and holds_tensors(item)) for item in items)
 
 
 def operand_of(value: Any) -> Operand:

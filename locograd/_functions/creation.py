@@ -1,23 +1,24 @@
 """Making tensors."""
 
-from math import ceil
+from math import ceil, nan
 from typing import Any
 
 import numpy as np
 
-from locograd._chunks import Chunks, as_chunks, as_shape
-from locograd._dtypes import FLOAT64, as_dtype
+from locograd._chunks import Chunks, as_axis, as_chunks, as_shape
+from locograd._dtypes import FLOAT64, FLOATS, as_dtype
 from locograd._errors import ArgumentError
 from locograd._evaluation import from_array
-from locograd._functions.registry import registered
+from locograd._functions.registry import like_numpy
 from locograd._graph import Node, Spec
-from locograd._ops.elementwise import add, cast, multiply
-from locograd._ops.layout import detached, laid_out
-from locograd._ops.shape import broadcast
+from locograd._ops.elementwise import add, call, cast, divide, multiply, promoted, subtract, where
+from locograd._ops.halos import band
+from locograd._ops.layout import detached, laid_out, laid_out_like
+from locograd._ops.shape import along_axis, broadcast, moved
 from locograd._ops.sources import iota
 from locograd._placement import LocaleChoice, names_for_new_tensor
 from locograd._runtime.holding import Holding
-from locograd._tensor import Tensor, node_of
+from locograd._tensor import Tensor, node_of, operand_of
 
 _LARGEST_UNASKED_CHUNK = 128 << 20
 
@@ -29,6 +30,12 @@ def new_tensor(node: Node, chunks: Any, locale: LocaleChoice, requires_grad: boo
     cuts: Chunks = as_chunks(chunks, node.shape, node.dtype, like.chunks if like else None)
     names = names_for_new_tensor(locale) or (like.locales if like else None)
     return Tensor(laid_out(detached(node), cuts, names)).requires_grad_(requires_grad)
+
+
+def _made_from(node: Node, chunks: Any, locale: LocaleChoice, requires_grad: bool, like: Spec | None = None) -> Tensor:
+    """`new_tensor`, except that an argument that requires a gradient still gets it."""
+    made = new_tensor(node, chunks, locale, requires_grad, like)
+    return Tensor(laid_out_like(node, made._node.spec)) if node.tracked and not requires_grad else made
 
 
 def tensor(
@@ -81,7 +88,7 @@ def full(
 ) -> Tensor:
     """A tensor of `shape`, filled with `fill_value`. It takes no memory until it is needed."""
     value = node_of(fill_value, None if dtype is None else as_dtype(dtype))
-    return new_tensor(broadcast(value, as_shape(shape)), chunks, locale, requires_grad)
+    return _made_from(broadcast(value, as_shape(shape)), chunks, locale, requires_grad)
 
 
 def zeros(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
@@ -94,12 +101,13 @@ def ones(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
     return full(shape, 1, FLOAT64 if dtype is None else dtype, **layout)
 
 
-@registered
+@like_numpy
 def full_like(
     a: Any,
     fill_value: Any,
     dtype: Any = None,
     *,
+    shape: Any = None,
     chunks: Any = None,
     locale: LocaleChoice = None,
     requires_grad: bool = False,
@@ -107,19 +115,21 @@ def full_like(
     """`full`, with the shape, dtype, chunks and locales of `a` unless told otherwise."""
     like = node_of(a).spec
     value = node_of(fill_value, like.dtype if dtype is None else as_dtype(dtype))
-    return new_tensor(broadcast(value, like.shape), chunks, locale, requires_grad, like)
+    if shape is not None and as_shape(shape) != like.shape:
+        return full(shape, Tensor(value), chunks=chunks, locale=locale, requires_grad=requires_grad)
+    return _made_from(broadcast(value, like.shape), chunks, locale, requires_grad, like)
 
 
-@registered
-def zeros_like(a: Any, dtype: Any = None, **layout: Any) -> Tensor:
+@like_numpy
+def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None, **layout: Any) -> Tensor:
     """Zeros; takes the keywords of `full_like`."""
-    return full_like(a, 0, dtype, **layout)
+    return full_like(a, 0, dtype, shape=shape, **layout)
 
 
-@registered
-def ones_like(a: Any, dtype: Any = None, **layout: Any) -> Tensor:
+@like_numpy
+def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, **layout: Any) -> Tensor:
     """Ones; takes the keywords of `full_like`."""
-    return full_like(a, 1, dtype, **layout)
+    return full_like(a, 1, dtype, shape=shape, **layout)
 
 
 def arange(
@@ -141,3 +151,50 @@ def arange(
     count = len(range(int(start), int(stop), int(step))) if natural.kind == "i" else ceil((stop - start) / step)
     values = add(multiply(iota(max(count, 0)), node_of(step, natural)), node_of(start, natural))
     return new_tensor(cast(values, natural if dtype is None else as_dtype(dtype)), chunks, locale, requires_grad)
+
+
+def eye(
+    N: int,
+    M: int | None = None,
+    k: int = 0,
+    dtype: Any = None,
+    *,
+    chunks: Any = None,
+    locale: LocaleChoice = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """An `N` by `M` matrix with ones on its `k`-th diagonal."""
+    rows, columns = as_shape((N, N if M is None else M))
+    values = cast(band("equal", rows, columns, int(k)), FLOAT64 if dtype is None else as_dtype(dtype))
+    return new_tensor(values, chunks, locale, requires_grad)
+
+
+@like_numpy
+def linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    chunks: Any = None,
+    locale: LocaleChoice = None,
+    requires_grad: bool = False,
+) -> Any:
+    """`num` evenly spaced values from `start` to `stop`, which may be arrays; with `retstep`, their spacing too."""
+    (count,) = as_shape(num)
+    first, last = operand_of(start), operand_of(stop)
+    natural = promoted(first, last) if promoted(first, last) in FLOATS else FLOAT64
+    first, last = (cast(end, FLOAT64) if isinstance(end, Node) else float(end) for end in (first, last))
+    span, steps = subtract(last, first), count - bool(endpoint)
+    step = divide(span, steps if steps > 0 else nan)
+    positions = along_axis(iota(count), 0, span.ndim + 1)
+    values = add(multiply(positions, step if steps > 0 else span), first)
+    if endpoint and count > 1:
+        values = where(call("equal", positions, steps), last, values)
+    result = natural if dtype is None else as_dtype(dtype)
+    values = cast(call("floor", values) if result.kind in "iu" else values, result)
+    made = _made_from(moved(values, [0], [as_axis(axis, values.ndim)]), chunks, locale, requires_grad)
+    return (made, Tensor(cast(step, natural))) if retstep else made

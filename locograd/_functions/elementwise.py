@@ -1,18 +1,33 @@
-"""Functions of each element."""
+"""Functions of each element, under NumPy's names and the array API standard's."""
 
+import builtins
+import operator
 from collections.abc import Callable
 from typing import Any
 
-from locograd._dtypes import FLOATS
-from locograd._functions.registry import registered
+import ml_dtypes
+import numpy as np
+
+from locograd._dtypes import BOOL, FLOAT64, FLOATS
+from locograd._errors import ArgumentError
+from locograd._functions.registry import like_numpy
 from locograd._graph import Node
 from locograd._ops import elementwise as ops
+from locograd._ops.shape import filled
 from locograd._tensor import Tensor, node_of, operand_of
 
 
 def _unary(name: str) -> Callable[[Any], Tensor]:
     def function(x: Any, /) -> Tensor:
         return Tensor(ops.call(name, operand_of(x)))
+
+    return _named(function, name)
+
+
+def _rounding(name: str) -> Callable[[Any], Tensor]:
+    def function(x: Any, /) -> Tensor:
+        node = node_of(x)
+        return Tensor(ops.call(name, node) if node.dtype in FLOATS else node)
 
     return _named(function, name)
 
@@ -27,33 +42,122 @@ def _binary(name: str) -> Callable[[Any, Any], Tensor]:
 def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`{name}` of each element, with NumPy's broadcasting and dtypes."
-    return registered(function)
+    return like_numpy(function)
 
 
 negative, positive, absolute, sign = map(_unary, ("negative", "positive", "absolute", "sign"))
-floor, square, sqrt = map(_unary, ("floor", "square", "sqrt"))
-exp, log, log1p, log2 = map(_unary, ("exp", "log", "log1p", "log2"))
-sin, cos, tanh = map(_unary, ("sin", "cos", "tanh"))
-isnan, isfinite, logical_not, invert = map(_unary, ("isnan", "isfinite", "logical_not", "invert"))
+floor, ceil, trunc = map(_rounding, ("floor", "ceil", "trunc"))
+rint, square, sqrt, cbrt, reciprocal = map(_unary, ("rint", "square", "sqrt", "cbrt", "reciprocal"))
+exp, exp2, expm1, erf = map(_unary, ("exp", "exp2", "expm1", "erf"))
+log, log1p, log2, log10 = map(_unary, ("log", "log1p", "log2", "log10"))
+sin, cos, tan, sinh, cosh, tanh = map(_unary, ("sin", "cos", "tan", "sinh", "cosh", "tanh"))
+arcsin, arccos, arctan = map(_unary, ("arcsin", "arccos", "arctan"))
+arcsinh, arccosh, arctanh = map(_unary, ("arcsinh", "arccosh", "arctanh"))
+deg2rad, rad2deg = map(_unary, ("deg2rad", "rad2deg"))
+isnan, isinf, isfinite, signbit = map(_unary, ("isnan", "isinf", "isfinite", "signbit"))
+logical_not, invert = map(_unary, ("logical_not", "invert"))
 add, subtract, multiply, divide = map(_binary, ("add", "subtract", "multiply", "divide"))
-floor_divide, remainder, logaddexp = map(_binary, ("floor_divide", "remainder", "logaddexp"))
-maximum, minimum, equal, not_equal = map(_binary, ("maximum", "minimum", "equal", "not_equal"))
+floor_divide, remainder, fmod, logaddexp = map(_binary, ("floor_divide", "remainder", "fmod", "logaddexp"))
+arctan2, hypot, copysign, nextafter = map(_binary, ("arctan2", "hypot", "copysign", "nextafter"))
+maximum, minimum, fmax, fmin = map(_binary, ("maximum", "minimum", "fmax", "fmin"))
+equal, not_equal = map(_binary, ("equal", "not_equal"))
 less, less_equal, greater, greater_equal = map(_binary, ("less", "less_equal", "greater", "greater_equal"))
-logical_and, logical_or = map(_binary, ("logical_and", "logical_or"))
+logical_and, logical_or, logical_xor = map(_binary, ("logical_and", "logical_or", "logical_xor"))
 bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or", "bitwise_xor"))
 left_shift, right_shift = map(_binary, ("left_shift", "right_shift"))
 
 
-@registered
+@like_numpy
 def power(x1: Any, x2: Any, /) -> Tensor:
     """`x1` to the power `x2`, with NumPy's broadcasting and dtypes."""
     base, exponent = operand_of(x1), operand_of(x2)
-    if isinstance(base, Node) and base.dtype in FLOATS and not isinstance(exponent, Node) and exponent == 2:
-        return square(x1)  # a general power is many times slower
+    if isinstance(base, Node) and not isinstance(exponent, Node):
+        if base.dtype in FLOATS and exponent == 2:
+            return square(x1)  # a general power is many times slower
+        if base.dtype not in FLOATS and isinstance(exponent, int) and exponent < 0:
+            raise ArgumentError(f"power: {base.dtype} to the negative power {exponent}; convert it with astype first")
     return Tensor(ops.call("power", base, exponent))
 
 
-@registered
+@like_numpy
 def where(condition: Any, x: Any, y: Any, /) -> Tensor:
     """`x` where `condition` holds, else `y`. No gradient, not even a NaN, comes from the side left out."""
     return Tensor(ops.where(node_of(condition), operand_of(x), operand_of(y)))
+
+
+@like_numpy
+def round(a: Any, decimals: int = 0) -> Tensor:
+    """`a` rounded to `decimals` places, halves to even."""
+    x, decimals = Tensor(node_of(a)), operator.index(decimals)
+    if x.dtype != BOOL and x.dtype not in FLOATS:
+        return x if decimals >= 0 else round(x.astype(FLOAT64), decimals).astype(x.dtype)
+    scale = 10.0 ** builtins.abs(decimals)
+    return rint(x) if decimals == 0 else rint(x * scale) / scale if decimals > 0 else rint(x / scale) * scale
+
+
+@like_numpy
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
+    """`a` kept within bounds; None is no bound. An element that equals a bound keeps its whole gradient."""
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise ArgumentError("clip: a bound is given twice")
+    x = node_of(a)
+    for beyond, given in (("less", min if a_min is None else a_min), ("greater", max if a_max is None else a_max)):
+        if given is None or (type(given) is int and _never_binds(x, beyond, given)):
+            continue
+        bound = operand_of(given)
+        binds = ops.call(beyond, x, bound)
+        if isinstance(bound, Node) or bound != bound:
+            binds = ops.call("logical_or", binds, ops.call("not_equal", bound, bound))
+        x = ops.where(binds, bound, x)
+    return Tensor(x)
+
+
+def _never_binds(x: Node, beyond: str, bound: int) -> bool:
+    if x.dtype.kind not in "iu":
+        return False
+    return bool(bound <= np.iinfo(x.dtype).min if beyond == "less" else bound >= np.iinfo(x.dtype).max)
+
+
+@like_numpy
+def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """`x` with NaN and infinities replaced: by default with zero and with the dtype's extremes."""
+    value = Tensor(node_of(x))
+    if value.dtype not in FLOATS:
+        return value
+    largest = float(ml_dtypes.finfo(value.dtype).max)
+    result = where(isnan(value), nan, value)
+    result = where(value == np.inf, largest if posinf is None else posinf, result)
+    return where(value == -np.inf, -largest if neginf is None else neginf, result).astype(value.dtype)
+
+
+@like_numpy
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Whether ``abs(a - b) <= atol + rtol * abs(b)``. Infinities are close only to themselves."""
+    x, y = (value if type(value) in (int, float) else Tensor(node_of(value)) for value in (a, b))
+    y = y * 1.0  # integers would wrap around
+    close = (less_equal(builtins.abs(x - y), atol + rtol * builtins.abs(y)) & isfinite(y)) | equal(x, y)
+    return close | (isnan(x) & isnan(y)) if equal_nan else close
+
+
+@like_numpy
+def real(val: Any) -> Tensor:
+    """The value itself, since tensors are real."""
+    return Tensor(node_of(val))
+
+
+@like_numpy
+def imag(val: Any) -> Tensor:
+    """Zeros, since tensors are real."""
+    return Tensor(filled(0, node_of(val).spec))
+
+
+@like_numpy
+def conjugate(x: Any, /) -> Tensor:
+    """The value itself, since tensors are real."""
+    return Tensor(node_of(x))
+
+
+abs, pow, mod, true_divide, conj, around = absolute, power, remainder, divide, conjugate, round
+asin, acos, atan, asinh, acosh, atanh, atan2 = arcsin, arccos, arctan, arcsinh, arccosh, arctanh, arctan2
+bitwise_invert, bitwise_left_shift, bitwise_right_shift = invert, left_shift, right_shift
+radians, degrees = deg2rad, rad2deg

@@ -1,52 +1,255 @@
-"""Indexing."""
+"""NumPy's indexing and assignment. An index is slices and new axes first, then arrays on what they leave."""
 
 import operator
-from typing import Any
+from functools import reduce
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from locograd._chunks import as_axis
-from locograd._errors import OutOfRangeError, UnsupportedTypeError
+from locograd._chunks import Shape
+from locograd._dtypes import BOOL
+from locograd._errors import ArgumentError, OutOfRangeError, ShapeError, UnsupportedTypeError
+from locograd._functions import taking
 from locograd._functions.registry import registered
-from locograd._ops import gather
-from locograd._ops.shape import reshape
-from locograd._ops.slicing import sliced
+from locograd._functions.taking import Indices, InvalidIndexError, index_node
+from locograd._graph import Node, apply
+from locograd._ops.elementwise import add, broadcast_axes, call, cast, promoted, subtract, where
+from locograd._ops.gather import Take
+from locograd._ops.layout import laid_out_like
+from locograd._ops.points import ScatterPoints, TakePoints
+from locograd._ops.selection import ScatterRising
+from locograd._ops.shape import along_axis, broadcast, moved, reshape
+from locograd._ops.slicing import embedded, sliced
+from locograd._ops.sources import iota
 from locograd._tensor import Tensor, node_of
 
 
-@registered
-def getitem(a: Tensor, index: Any) -> Tensor:
-    x = node_of(a)
-    items = list(index) if isinstance(index, tuple) else [index]
-    named = sum(item is not None and item is not Ellipsis for item in items)
-    if named > x.ndim:
-        raise OutOfRangeError(f"{named} indices are too many for shape {x.shape}")
-    gap = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
-    items[gap : gap + 1] = [slice(None)] * (x.ndim - named)
+class _Index(NamedTuple):
+    ranges: list[range]  # for each axis of the tensor
+    shape: list[int]  # of what they leave, without the axes of integers and with the new ones
+    arrays: dict[int, Indices]  # by the first of those axes that each applies to
+    position: int  # where the arrays' axes stand in the result
 
-    axis, shape = 0, []
-    for item in items:
+    @property
+    def only_mask(self) -> tuple[int, Indices] | None:
+        (first, *others) = self.arrays.items()
+        return first if not others and first[1].dtype == BOOL else None
+
+
+def _item(item: Any) -> Any:
+    if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
+        return item
+    if not isinstance(item, Tensor | bool | np.bool_ | np.ndarray) and hasattr(item, "__index__") and not np.ndim(item):
+        return operator.index(item)
+    return taking.as_indices(item)
+
+
+def _width(item: Any) -> int:
+    """How many of the tensor's axes an item applies to."""
+    if item is None or item is Ellipsis:
+        return 0
+    return 1 if isinstance(item, slice | int) or item.dtype != BOOL else int(item.ndim)
+
+
+def _range(item: slice, length: int) -> range:
+    try:
+        return range(length)[item]
+    except TypeError:
+        raise UnsupportedTypeError(f"the bounds of {item} must be integers or None") from None
+    except ValueError:
+        raise ArgumentError("the step of a slice must not be zero") from None
+
+
+def _parsed(index: Any, shape: Shape) -> _Index:
+    items = [_item(item) for item in (index if isinstance(index, tuple) else [index])]
+    named, gaps = sum(map(_width, items)), sum(item is Ellipsis for item in items)
+    if named > len(shape):
+        raise OutOfRangeError(f"{named} indices are too many for shape {shape}")
+    if gaps > 1:
+        raise InvalidIndexError("an index can have only one '...'")
+
+    ranges: list[range] = []
+    left: list[int] = []
+    arrays: dict[int, Indices] = {}
+    advanced: dict[int, int] = {}  # for the items that NumPy broadcasts together, the axes left before each
+    for number, item in enumerate(items + [Ellipsis] * (not gaps)):
+        axis = len(ranges)
         if item is None:
-            shape.append(1)
-            continue
-        length = x.shape[axis]
-        if isinstance(item, slice):
-            x = sliced(x, axis, range(length)[item])
-            shape.append(x.shape[axis])
-        elif isinstance(item, bool) or not hasattr(item, "__index__") or np.ndim(item):
-            raise UnsupportedTypeError("indices are integers, slices, None and ...; for an array of them use take")
-        elif -length <= (position := operator.index(item)) < length:
-            x = sliced(x, axis, range(position % length, position % length + 1))
+            left.append(1)
+        elif isinstance(item, slice):
+            ranges.append(_range(item, shape[axis]))
+            left.append(len(ranges[-1]))
+        elif isinstance(item, int):
+            if not -shape[axis] <= item < shape[axis]:
+                raise OutOfRangeError(f"index {item} is out of bounds for axis {axis} of shape {shape}")
+            advanced[number] = len(left)
+            ranges.append(range(item % shape[axis], item % shape[axis] + 1))
         else:
-            raise OutOfRangeError(f"index {position} is out of bounds for axis {axis} of shape {a.shape}")
-        axis += 1
-    return Tensor(reshape(x, shape))
+            lengths = shape[axis : axis + (len(shape) - named if item is Ellipsis else _width(item))]
+            ranges += map(range, lengths)
+            if item is not Ellipsis:
+                advanced[number] = len(left)
+                arrays[len(left)] = _checked(item, axis, shape)
+                lengths = lengths or (1,)  # a scalar mask makes an axis of its own
+            left += lengths
+    together = advanced and max(advanced) - min(advanced) < len(advanced)
+    return _Index(ranges, left, arrays, advanced[min(advanced)] if together else 0)
+
+
+def _checked(item: Indices, axis: int, shape: Shape) -> Indices:
+    if item.dtype != BOOL:
+        return taking.checked(item, axis, shape)
+    if item.shape != shape[axis : axis + item.ndim]:
+        raise OutOfRangeError(f"a mask of shape {item.shape} does not fit shape {shape} from axis {axis}")
+    return item if item.ndim else _flat(item)
+
+
+def _flat(array: Indices) -> Indices:
+    return reshape(array, [array.spec.size]) if isinstance(array, Node) else array.reshape(-1)
+
+
+def _sliced(x: Node, index: _Index) -> Node:
+    for axis, positions in enumerate(index.ranges):
+        x = sliced(x, axis, positions)
+    return reshape(x, index.shape)
+
+
+def _merged(x: Node, axis: int, count: int) -> Node:
+    return reshape(x, (*x.shape[:axis], prod(x.shape[axis : axis + count]), *x.shape[axis + count :]))
+
+
+def _points(index: _Index) -> dict[int, Node]:
+    """Integers of one shape, for each axis that an array applies to."""
+    points: dict[int, Node] = {}
+    for axis, array in index.arrays.items():
+        if array.dtype != BOOL:
+            points[axis] = index_node(array)
+            continue
+        flat = taking.true_positions(_flat(array), (0, prod(array.shape))).indices
+        for i, length in enumerate(array.shape):
+            points[axis + i] = call("remainder", call("floor_divide", flat, prod(array.shape[i + 1 :])), length)
+    try:
+        shape, _ = broadcast_axes("index arrays", [node.shape for node in points.values()])
+    except ShapeError as error:
+        raise InvalidIndexError(str(error)) from None
+    return {axis: broadcast(node, shape) for axis, node in points.items()}
+
+
+def _block_moved(x: Node, source: int, destination: int, count: int) -> Node:
+    return moved(x, range(source, source + count), range(destination, destination + count))
 
 
 @registered
-def take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
-    """The elements at `indices` along `axis`, or of the flattened tensor."""
-    x = node_of(a)
-    if axis is None:
-        x = reshape(x, [x.spec.size])
-    return Tensor(gather.take(x, node_of(indices), as_axis(axis or 0, x.ndim)))
+def getitem(a: Tensor, key: Any) -> Tensor:
+    index = _parsed(key, a.shape)
+    x = _sliced(node_of(a), index)
+    if not index.arrays:
+        return a._part(x)
+    if len(index.arrays) > 1:
+        points = _points(index)
+        result = apply(TakePoints(), moved(x, list(points), range(len(points))), *points.values())
+        return Tensor(_block_moved(result, 0, index.position, result.ndim - x.ndim + len(points)))
+    ((axis, array),) = index.arrays.items()
+    if array.dtype != BOOL:
+        return Tensor(_block_moved(taking.taken(x, array, axis), axis, index.position, array.ndim))
+    x = _merged(x, axis, array.ndim)
+    result = taking.taken(x, taking.true_positions(_flat(array), taking.edges_along(x, axis)), axis)
+    return Tensor(_block_moved(result, axis, index.position, 1))
+
+
+@registered
+def assigned(a: Tensor, key: Any, value: Any) -> Tensor:
+    """What `a` is after ``a[key] = value``."""
+    x, index = node_of(a), _parsed(key, a.shape)
+    values = node_of(value, x.dtype)
+    if not index.arrays:
+        part = _spread(values, tuple(index.shape))
+    elif mask := index.only_mask:
+        part = _assigned_by_mask(_sliced(x, index), *mask, index.position, values)
+    else:
+        part = _assigned_by_points(_sliced(x, index), _points(index), index.position, values)
+    return Tensor(_with_part(x, index.ranges, reshape(part, list(map(len, index.ranges)))))
+
+
+def _spread(values: Node, shape: Shape) -> Node:
+    extra = max(values.ndim - len(shape), 0)
+    try:
+        return broadcast(reshape(values, values.shape[extra:]), shape)
+    except ShapeError:
+        raise ShapeError(f"a value of shape {values.shape} cannot be assigned to a part of shape {shape}") from None
+
+
+def _with_part(x: Node, ranges: list[range], part: Node) -> Node:
+    for axis, positions in enumerate(ranges):
+        part = embedded(part, axis, positions, x.spec.chunks[axis])
+    inside = _inside(x, ranges)
+    return part if inside is None else where(inside, laid_out_like(part, x.spec), x)
+
+
+def _inside(x: Node, ranges: list[range]) -> Node | None:
+    """Which elements of `x` lie in `ranges`; None if all do."""
+    masks = [
+        along_axis(embedded(broadcast(node_of(True), (len(positions),)), 0, positions, chunks), axis, x.ndim)
+        for axis, (positions, chunks) in enumerate(zip(ranges, x.spec.chunks, strict=True))
+        if len(positions) < x.shape[axis]
+    ]
+    return reduce(lambda a, b: call("logical_and", a, b), masks) if masks else None
+
+
+def _assigned_by_mask(x: Node, axis: int, mask: Indices, position: int, values: Node) -> Node:
+    others = x.shape[:axis] + x.shape[axis + mask.ndim :]
+    chosen = reshape(index_node(mask), mask.shape + (1,) * (len(others) - axis))
+
+    def laid(count: int) -> Node:
+        return _block_moved(_spread(values, (*others[:position], count, *others[position:])), position, axis, 1)
+
+    from_end = len(others) + 1 - position
+    if values.ndim < from_end or values.shape[-from_end] == 1:  # one value for all, so nothing need be counted
+        return where(chosen, reshape(laid(1), (*others[:axis], *[1] * mask.ndim, *others[axis:])), x)
+    indices, edges, found = taking.true_positions(_flat(mask), taking.edges_along(_merged(x, axis, mask.ndim), axis))
+    scattered = apply(ScatterRising(axis, edges, found), laid(found[-1]), indices)
+    return where(chosen, laid_out_like(reshape(scattered, x.shape), x.spec), x)
+
+
+def _assigned_by_points(x: Node, points: dict[int, Node], position: int, values: Node) -> Node:
+    """Each element takes the last value aimed at it, as in NumPy, and only that value gets a gradient."""
+    axes, front = list(points), range(len(points))
+    x, shape = moved(x, axes, front), points[axes[0]].shape
+    others, count = x.shape[len(axes) :], prod(shape)
+    values = _block_moved(_spread(values, (*others[:position], *shape, *others[position:])), position, 0, len(shape))
+    if count:
+        flat = (reshape(node, [count]) for node in points.values())
+        last = apply(ScatterPoints("maximum", x.spec.chunks[: len(axes)]), add(iota(count), 1), *flat)
+        written = apply(Take(0), reshape(values, (count, *others)), subtract(last, 1))
+        x = where(reshape(last, last.shape + (1,) * len(others)), laid_out_like(written, x.spec), x)
+    return moved(x, front, axes)
+
+
+def layer_slice(base: Any, overlay: Any, region: slice | tuple[slice, ...]) -> Tensor:
+    """`base`, with `region`, a tuple of slices, taken from the same coordinates of `overlay`.
+
+    Examples
+    --------
+    >>> lg.layer_slice(lg.zeros(4), lg.arange(4.0), (slice(1, 3),)).compute()
+    array([0., 1., 2., 0.])
+    """
+    x, y = node_of(base), node_of(overlay)
+    if not all(isinstance(item, slice) for item in (region if isinstance(region, tuple) else [region])):
+        raise UnsupportedTypeError(f"layer_slice: a region is a tuple of slices, not {region!r}")
+    ranges = _parsed(region, x.shape).ranges
+    if y.ndim != x.ndim or any(r and max(r[0], r[-1]) >= n for r, n in zip(ranges, y.shape, strict=True)):
+        raise ShapeError(f"layer_slice: an overlay of shape {y.shape} does not cover {region} of shape {x.shape}")
+    if x.shape == y.shape:
+        return Tensor(where(_inside(x, ranges) or node_of(True), laid_out_like(y, x.spec), x))
+    dtype = promoted(x, y)
+    part = _sliced(cast(y, dtype), _Index(ranges, list(map(len, ranges)), {}, 0))
+    return Tensor(_with_part(cast(x, dtype), ranges, part))
+
+
+@registered
+def shrink(a: Tensor, *bounds: tuple[int, int]) -> Tensor:
+    """The part of `a` within one half-open ``(start, stop)`` for each axis."""
+    if len(bounds) != a.ndim or not all(0 <= low <= high <= n for (low, high), n in zip(bounds, a.shape, strict=True)):
+        raise ShapeError(f"shrink: bounds {bounds} do not give one (start, stop) within each axis of shape {a.shape}")
+    return a[tuple(slice(*pair) for pair in bounds)]

@@ -2,18 +2,25 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from locograd._chunks import as_axes, as_axis, as_shape
+from locograd._dtypes import as_dtype
 from locograd._errors import ArgumentError, ShapeError
-from locograd._functions.registry import registered
+from locograd._functions.registry import like_numpy, registered
+from locograd._graph import Node
 from locograd._ops import shape as ops
 from locograd._ops import slicing
+from locograd._ops.elementwise import broadcast_axes
+from locograd._ops.layout import alias
 from locograd._tensor import Tensor, node_of
 
 
-@registered
+@like_numpy
 def reshape(a: Any, /, shape: int | Iterable[int]) -> Tensor:
     """The same elements, in C order, in another shape. One length may be -1."""
     x = node_of(a)
@@ -26,14 +33,51 @@ def reshape(a: Any, /, shape: int | Iterable[int]) -> Tensor:
     return Tensor(ops.reshape(x, as_shape(lengths)))
 
 
-@registered
+@like_numpy
+def ravel(a: Any) -> Tensor:
+    """The elements as a vector, in C order."""
+    return reshape(a, -1)
+
+
+def along(a: Any, axis: int | None) -> tuple[Node, int]:
+    """The node of `a` and one of its axes; without an axis, the flattened node and its only one."""
+    x = node_of(a)
+    if axis is None or not x.ndim:
+        x = ops.reshape(x, [x.spec.size])
+    return x, as_axis(axis or 0, x.ndim)
+
+
+@like_numpy
+def copy(a: Any) -> Tensor:
+    """A new handle on the same value, so that assigning to one leaves the other. Gradients flow through it."""
+    x = node_of(a)
+    return Tensor(alias(x, tracked=True) if x.owner else x)
+
+
+@like_numpy
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Tensor:
+    """`x` converted to `dtype`. Values never change, so `copy` makes no difference."""
+    return Tensor(node_of(x, as_dtype(dtype)))
+
+
+@like_numpy
+def moveaxis(a: Any, source: int | Iterable[int], destination: int | Iterable[int]) -> Tensor:
+    """`a` with the axes `source` at the positions `destination`, and the others in their order."""
+    x = node_of(a)
+    sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise ShapeError(f"moveaxis: axes {sources} of shape {x.shape} cannot go to {destinations}")
+    return Tensor(ops.moved(x, sources, destinations))
+
+
+@like_numpy
 def transpose(a: Any, axes: Iterable[int] | None = None) -> Tensor:
     """The axes in the order `axes`, or reversed."""
     x = node_of(a)
     return Tensor(ops.transpose(x, range(x.ndim)[::-1] if axes is None else as_axes(axes, x.ndim)))
 
 
-@registered
+@like_numpy
 def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
     """`a` with two axes exchanged."""
     x = node_of(a)
@@ -43,7 +87,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
     return Tensor(ops.transpose(x, order))
 
 
-@registered
+@like_numpy
 def squeeze(a: Any, axis: int | Iterable[int] | None = None) -> Tensor:
     """`a` without the given, or all, axes of length one."""
     x = node_of(a)
@@ -53,7 +97,7 @@ def squeeze(a: Any, axis: int | Iterable[int] | None = None) -> Tensor:
     return Tensor(ops.without_axes(x, axes))
 
 
-@registered
+@like_numpy
 def expand_dims(a: Any, axis: int | Sequence[int]) -> Tensor:
     """`a` with new axes of length one, at the positions `axis` of the result."""
     x = node_of(a)
@@ -62,26 +106,70 @@ def expand_dims(a: Any, axis: int | Sequence[int]) -> Tensor:
     return Tensor(ops.reshape(x, [1 if i in new else next(old) for i in range(ndim)]))
 
 
-@registered
+@like_numpy
 def broadcast_to(array: Any, shape: int | Iterable[int]) -> Tensor:
     """`array` repeated to `shape`, without copying."""
     return Tensor(ops.broadcast(node_of(array), as_shape(shape)))
 
 
+@like_numpy
+def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
+    """Each of `args`, broadcast to their common shape."""
+    nodes = [node_of(array) for array in args]
+    shape, _ = broadcast_axes("broadcast_arrays", [node.shape for node in nodes] or [()])
+    return tuple(Tensor(ops.broadcast(node, shape)) for node in nodes)
+
+
 @registered
-def concatenate(arrays: Iterable[Any], /, axis: int | None = 0) -> Tensor:
+def expand(a: Tensor, shape: int | Iterable[int]) -> Tensor:
+    """`broadcast_to`, in which -1 keeps the length of an axis."""
+    lengths = list(shape) if isinstance(shape, Iterable) else [shape]
+    kept = enumerate(lengths, a.ndim - len(lengths))
+    return broadcast_to(a, [a.shape[axis] if length == -1 and axis >= 0 else length for axis, length in kept])
+
+
+@like_numpy
+def array_split(ary: Any, indices_or_sections: int | Iterable[int], axis: int = 0) -> list[Tensor]:
+    """Like `split`, but a number of sections need not divide the axis: the first ones are one longer."""
+    x = node_of(ary)
+    axis = as_axis(axis, x.ndim)
+    length = x.shape[axis]
+    if isinstance(indices_or_sections, Iterable):
+        bounds = [0, *indices_or_sections, length]
+    elif (count := operator.index(indices_or_sections)) > 0:
+        bounds = list(accumulate((length // count + (i < length % count) for i in range(count)), initial=0))
+    else:
+        raise ArgumentError(f"split: the number of sections must be positive, but is {count}")
+    return [Tensor(slicing.sliced(x, axis, range(length)[start:stop])) for start, stop in pairwise(bounds)]
+
+
+@like_numpy
+def split(ary: Any, indices_or_sections: int | Iterable[int], axis: int = 0) -> list[Tensor]:
+    """`ary` in a number of equal sections along `axis`, or cut at the given indices."""
+    parts = array_split(ary, indices_or_sections, axis)
+    if not isinstance(indices_or_sections, Iterable) and parts[0].shape != parts[-1].shape:
+        raise ShapeError(f"split: axis {axis} of shape {np.shape(ary)} does not divide into {len(parts)} equal parts")
+    return parts
+
+
+@like_numpy
+def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
     """`arrays` joined along an axis that they have."""
-    parts = [node_of(array if axis is not None else reshape(array, -1)) for array in arrays]
+    wanted = None if dtype is None else as_dtype(dtype)
+    parts = [node_of(array if axis is not None else ravel(array), wanted) for array in arrays]
     if not parts:
         raise ArgumentError("there are no tensors to join")
     return Tensor(slicing.concatenate(parts, as_axis(axis or 0, parts[0].ndim)))
 
 
-@registered
-def stack(arrays: Iterable[Any], axis: int = 0) -> Tensor:
+@like_numpy
+def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
     """`arrays`, all of one shape, joined along a new axis."""
     parts = [Tensor(node_of(array)) for array in arrays]
     for part in parts:
         if part.shape != parts[0].shape:
             raise ShapeError(f"stack: shapes {parts[0].shape} and {part.shape} differ")
-    return concatenate([expand_dims(part, axis) for part in parts], axis)
+    return concatenate([expand_dims(part, axis) for part in parts], axis, dtype=dtype)
+
+
+concat, permute_dims = concatenate, transpose

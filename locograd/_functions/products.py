@@ -1,13 +1,56 @@
-"""Matrix products."""
+"""Products that sum over shared axes. Any axis of any operand may be cut."""
 
+import operator
+from collections.abc import Iterable
 from typing import Any
 
-from locograd._functions.registry import registered
+from locograd._chunks import as_axes
+from locograd._errors import ShapeError
+from locograd._functions.elementwise import multiply
+from locograd._functions.manipulation import ravel
+from locograd._functions.registry import like_numpy
+from locograd._graph import Node
 from locograd._ops import contract as ops
 from locograd._tensor import Tensor, node_of
 
 
-@registered
+@like_numpy
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """``x1 @ x2``. Any axis of either may be cut."""
     return Tensor(ops.matmul(node_of(x1), node_of(x2)))
+
+
+def _summed_over(name: str, x: Node, x_axes: tuple[int, ...], y: Node, y_axes: tuple[int, ...]) -> Tensor:
+    x_lengths, y_lengths = tuple(x.shape[axis] for axis in x_axes), tuple(y.shape[axis] for axis in y_axes)
+    if x_lengths != y_lengths:
+        raise ShapeError(
+            f"{name}: shapes {x.shape} and {y.shape} disagree on axes {x_axes} and {y_axes}: {x_lengths} != {y_lengths}"
+        )
+    left = tuple(range(x.ndim))
+    right = tuple(x_axes[y_axes.index(axis)] if axis in y_axes else x.ndim + axis for axis in range(y.ndim))
+    return Tensor(ops.contract(x, left, y, right, tuple(label for label in left + right if label not in x_axes)))
+
+
+@like_numpy
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+    """The sum of products over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
+    x, y = node_of(a), node_of(b)
+    if not isinstance(axes, Iterable):
+        axes = range(-operator.index(axes), 0), range(axes)
+    first, second = axes
+    return _summed_over("tensordot", x, as_axes(first, x.ndim), y, as_axes(second, y.ndim))
+
+
+@like_numpy
+def dot(a: Any, b: Any) -> Tensor:
+    """The sum of products over the last axis of `a` and the last but one, or only, axis of `b`."""
+    x, y = node_of(a), node_of(b)
+    if not x.ndim or not y.ndim:
+        return multiply(Tensor(x), Tensor(y))
+    return _summed_over("dot", x, (x.ndim - 1,), y, (max(y.ndim - 2, 0),))
+
+
+@like_numpy
+def outer(a: Any, b: Any) -> Tensor:
+    """Each element of `a` times each element of `b`, as a matrix."""
+    return multiply(ravel(a)[:, None], ravel(b))

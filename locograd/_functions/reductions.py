@@ -1,34 +1,33 @@
 """Reductions."""
 
 import builtins
+import math
 from collections.abc import Iterable
-from math import prod as product
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from locograd._chunks import as_axes, as_axis
 from locograd._dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, accumulator, as_dtype
-from locograd._functions.registry import registered
+from locograd._errors import ArgumentError
+from locograd._functions.registry import like_numpy, registered
 from locograd._graph import Node
+from locograd._ops import elementwise
 from locograd._ops import reduce as ops
-from locograd._ops.elementwise import call, cast, divide, subtract
-from locograd._ops.shape import reshape, without_axes
+from locograd._ops.elementwise import Operand, call, cast, divide, subtract
+from locograd._ops.shape import broadcast, without_axes
 from locograd._tensor import Tensor, node_of
 
 Axes: TypeAlias = int | Iterable[int] | None
 
+_IDENTITIES = {"add": False, "multiply": True, "logical_or": False, "logical_and": True}
 
-def _result(reduced: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+
+def finished(reduced: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     return Tensor(reduced if keepdims else without_axes(reduced, axes))
 
 
-def _folded(combine: str, x: Node, axis: Axes, keepdims: bool) -> Tensor:
-    axes = as_axes(axis, x.ndim)
-    return _result(ops.reduce(combine, x, axes), axes, keepdims)
-
-
-def _total_dtype(x: Node, dtype: Any) -> DType:
+def total_dtype(x: Node, dtype: Any) -> DType:
     if dtype is not None:
         return as_dtype(dtype)
     return x.dtype if x.dtype in FLOATS else np.dtype("uint64") if x.dtype.kind == "u" else INT64
@@ -38,19 +37,59 @@ def _mean_dtype(x: Node, dtype: Any) -> DType:
     return as_dtype(dtype) if dtype is not None else x.dtype if x.dtype in FLOATS else FLOAT64
 
 
-def _average(x: Node, axes: tuple[int, ...], ddof: float = 0) -> Node:
-    return divide(ops.reduce("add", x, axes), builtins.max(product(x.shape[axis] for axis in axes) - float(ddof), 0))
+def _mask(where: Any, x: Node) -> Node | None:
+    return None if where is True else broadcast(node_of(where, BOOL), x.shape)
 
 
-@registered
-def sum(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def _masked(x: Node, mask: Node | None, fill: Operand = False) -> Node:
+    return x if mask is None else elementwise.where(mask, x, fill)
+
+
+def _folded(combine: str, x: Node, axis: Axes, keepdims: bool, initial: Any = None, where: Any = True) -> Tensor:
+    axes, mask = as_axes(axis, x.ndim), _mask(where, x)
+    first = None if initial is None else broadcast(node_of(initial, x.dtype), ())
+    fill = _IDENTITIES.get(combine, first)
+    if fill is not None:
+        x = _masked(x, mask, fill)
+    elif mask is not None:
+        raise ArgumentError(f"the {combine} of no elements does not exist, so `where` needs `initial`")
+    if first is not None and not x.spec.size:
+        return finished(broadcast(first, tuple(1 if i in axes else n for i, n in enumerate(x.shape))), axes, keepdims)
+    result = ops.reduce(combine, x, axes)
+    return finished(result if first is None else call(combine, result, first), axes, keepdims)
+
+
+def _average(x: Node, axes: tuple[int, ...], mask: Node | None, ddof: float = 0) -> Node:
+    """The division comes last, so that a gradient need not wait for the count."""
+    total = ops.reduce("add", _masked(x, mask), axes)
+    if mask is None:
+        return divide(total, builtins.max(math.prod(x.shape[axis] for axis in axes) - float(ddof), 0))
+    count = ops.reduce("add", cast(mask, INT64), axes)
+    if ddof:
+        count = call("maximum", subtract(count, float(ddof)), 0)
+    return divide(total, cast(count, _mean_dtype(total, None)))
+
+
+@like_numpy
+def sum(
+    a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Tensor:
     """The sum along `axis`, or of everything."""
     x = node_of(a)
-    return _folded("add", cast(x, _total_dtype(x, dtype)), axis, keepdims)
+    return _folded("add", cast(x, total_dtype(x, dtype)), axis, keepdims, initial, where)
 
 
-@registered
-def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+@like_numpy
+def prod(
+    a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Tensor:
+    """The product along `axis`, or of everything. Its gradient is right at zeros too."""
+    x = node_of(a)
+    return _folded("multiply", cast(x, total_dtype(x, dtype)), axis, keepdims, initial, where)
+
+
+@like_numpy
+def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """The mean along `axis`, or of everything.
 
     Examples
@@ -60,46 +99,76 @@ def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False
     """
     x = node_of(a)
     axes, result = as_axes(axis, x.ndim), _mean_dtype(x, dtype)
-    return _result(cast(_average(cast(x, accumulator(result)), axes), result), axes, keepdims)
+    return finished(cast(_average(cast(x, accumulator(result)), axes, _mask(where, x)), result), axes, keepdims)
 
 
-@registered
-def var(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+@like_numpy
+def var(
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    correction: float | None = None,
+) -> Tensor:
     """The variance, dividing by ``n - ddof``. It takes the mean off first, so a large offset does no harm."""
+    if ddof and correction is not None:
+        raise ArgumentError("var: ddof and correction mean the same; give one of them")
     x = node_of(a)
-    axes, result = as_axes(axis, x.ndim), _mean_dtype(x, dtype)
+    axes, result, mask = as_axes(axis, x.ndim), _mean_dtype(x, dtype), _mask(where, x)
     x = cast(x, accumulator(result))
-    return _result(cast(_average(call("square", subtract(x, _average(x, axes))), axes, ddof), result), axes, keepdims)
+    squares = call("square", subtract(x, _average(x, axes, mask)))
+    return finished(cast(_average(squares, axes, mask, correction or ddof), result), axes, keepdims)
 
 
-@registered
-def std(a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+@like_numpy
+def std(
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    correction: float | None = None,
+) -> Tensor:
     """The square root of `var`."""
-    return Tensor(call("sqrt", var(a, axis, dtype, ddof=ddof, keepdims=keepdims)._node))
+    x = node_of(a)
+    result = _mean_dtype(x, dtype)
+    spread = var(Tensor(x), axis, accumulator(result), ddof=ddof, keepdims=keepdims, where=where, correction=correction)
+    return Tensor(cast(call("sqrt", spread._node), result))
 
 
-@registered
-def max(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+@like_numpy
+def max(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The largest value. Tied elements share the gradient equally."""
-    return _folded("maximum", node_of(a), axis, keepdims)
+    return _folded("maximum", node_of(a), axis, keepdims, initial, where)
 
 
-@registered
-def min(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+@like_numpy
+def min(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The smallest value. Tied elements share the gradient equally."""
-    return _folded("minimum", node_of(a), axis, keepdims)
+    return _folded("minimum", node_of(a), axis, keepdims, initial, where)
 
 
-@registered
-def any(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+@like_numpy
+def any(a: Any, axis: Axes = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """Whether some element is true."""
-    return _folded("logical_or", node_of(a, BOOL), axis, keepdims)
+    return _folded("logical_or", node_of(a, BOOL), axis, keepdims, None, where)
 
 
-@registered
-def all(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+@like_numpy
+def all(a: Any, axis: Axes = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """Whether every element is true."""
-    return _folded("logical_and", node_of(a, BOOL), axis, keepdims)
+    return _folded("logical_and", node_of(a, BOOL), axis, keepdims, None, where)
+
+
+@like_numpy
+def count_nonzero(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements are not zero."""
+    return sum(Tensor(node_of(a, BOOL)), axis, keepdims=keepdims)
 
 
 @registered
@@ -107,24 +176,21 @@ def logsumexp(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """``log(sum(exp(a)))``, without overflow."""
     x = node_of(a)
     axes = as_axes(axis, x.ndim)
-    return _result(ops.logsumexp(cast(x, _mean_dtype(x, None)), axes), axes, keepdims)
+    return finished(ops.logsumexp(cast(x, _mean_dtype(x, None)), axes), axes, keepdims)
 
 
 def _position(function: str, x: Node, axis: int | None, keepdims: bool) -> Tensor:
-    if axis is None:
-        found = ops.arg_reduce(function, reshape(x, [x.spec.size]), 0)
-        return Tensor(reshape(found, [1] * x.ndim * keepdims))
-    axis = as_axis(axis, x.ndim)
-    return _result(ops.arg_reduce(function, x, axis), (axis,), keepdims)
+    axes = tuple(range(x.ndim)) if axis is None else (as_axis(axis, x.ndim),)
+    return finished(ops.arg_reduce(function, x, *axes), axes, keepdims)
 
 
-@registered
+@like_numpy
 def argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first largest value."""
     return _position("argmax", node_of(a), axis, keepdims)
 
 
-@registered
+@like_numpy
 def argmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first smallest value."""
     return _position("argmin", node_of(a), axis, keepdims)

@@ -1,12 +1,14 @@
 """The table of elementwise functions. In the rules, `g` is the gradient and `z` the result."""
 
 import math
+from collections.abc import Callable
 
 from locograd._backend import Array, Namespace
 from locograd._graph import Node
 from locograd._ops.elementwise import (
     FUNCTIONS,
     Function,
+    Operand,
     add,
     call,
     divide,
@@ -15,10 +17,42 @@ from locograd._ops.elementwise import (
     subtract,
     where,
 )
+from locograd._ops.erf import erf
 
 
 def _negative(x: Node) -> Node:
     return call("negative", x)
+
+
+def _slope(derivative: Callable[[Node, Node], Operand]) -> Function:
+    """The row of a function of one operand, from its derivative in terms of the result and the operand."""
+    return Function(None, lambda g, z, x: (mul_no_nan(g, derivative(z, x)),))
+
+
+def _one_less_square(x: Node) -> Node:
+    return multiply(subtract(1, x), add(1, x))  # 1 - x * x cancels near one
+
+
+def _arctan2_backward(g: Node, z: Node, y: Node, x: Node) -> tuple[Node, Node]:
+    radius = _nonzero(call("hypot", x, y))
+    return mul_no_nan(g, divide(divide(x, radius), radius)), mul_no_nan(g, divide(divide(_negative(y), radius), radius))
+
+
+def _hypot_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    return mul_no_nan(g, divide(x, _nonzero(z))), mul_no_nan(g, divide(y, _nonzero(z)))
+
+
+def _nonzero(divisor: Node) -> Node:
+    """At the origin the dividend is zero too, and the gradient is taken to be zero, as that of `absolute` is."""
+    return where(call("equal", divisor, 0), 1, divisor)
+
+
+def _fmod_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    return g, mul_no_nan(g, call("rint", divide(subtract(z, x), y)))
+
+
+def _erf_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
+    return (mul_no_nan(g, multiply(2 / math.sqrt(math.pi), call("exp", _negative(call("square", x))))),)
 
 
 def _divide_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
@@ -71,7 +105,20 @@ FUNCTIONS.update(
     positive=Function("{0}", lambda g, z, x: (g,)),
     absolute=Function("abs({0})", lambda g, z, x: (mul_no_nan(g, call("sign", x)),)),
     sign=Function(),
-    floor=Function(),
+    floor=Function("np.floor({0})"),  # these four are recorded for floats only
+    ceil=Function("np.ceil({0})"),
+    trunc=Function("np.trunc({0})"),
+    rint=Function("np.rint({0})"),
+    fmod=Function(None, _fmod_backward),
+    reciprocal=_slope(lambda z, x: _negative(call("square", z))),
+    cbrt=_slope(lambda z, x: divide(1 / 3, call("square", z))),
+    hypot=Function(None, _hypot_backward),
+    copysign=Function(
+        "np.copysign({0}, {1})", lambda g, z, x, y: (mul_no_nan(g, multiply(call("sign", x), call("sign", z))), None)
+    ),
+    nextafter=Function(None, lambda g, z, x, y: (g, None)),
+    fmax=Function("{0} if ({0} > {1}) | ({1} != {1}) else {1}", _extremum_backward),
+    fmin=Function("{0} if ({0} < {1}) | ({1} != {1}) else {1}", _extremum_backward),
     square=Function("{0} * {0}", lambda g, z, x: (mul_no_nan(g, add(x, x)),)),
     sqrt=Function("np.sqrt({0})", lambda g, z, x: (mul_no_nan(g, divide(0.5, z)),)),
     maximum=Function("{0} if ({0} > {1}) | ({0} != {0}) else {1}", _extremum_backward),
@@ -91,6 +138,22 @@ FUNCTIONS.update(
     sin=Function(None, lambda g, z, x: (mul_no_nan(g, call("cos", x)),)),
     cos=Function(None, lambda g, z, x: (mul_no_nan(g, _negative(call("sin", x))),)),
     tanh=Function(None, lambda g, z, x: (mul_no_nan(g, subtract(1, call("square", z))),)),
+    exp2=_slope(lambda z, x: multiply(z, math.log(2))),
+    expm1=_slope(lambda z, x: call("exp", x)),
+    log10=_slope(lambda z, x: divide(1 / math.log(10), x)),
+    tan=_slope(lambda z, x: add(1, call("square", z))),
+    sinh=_slope(lambda z, x: call("cosh", x)),
+    cosh=_slope(lambda z, x: call("sinh", x)),
+    arcsin=_slope(lambda z, x: divide(1, call("sqrt", _one_less_square(x)))),
+    arccos=_slope(lambda z, x: divide(-1, call("sqrt", _one_less_square(x)))),
+    arctan=_slope(lambda z, x: divide(1, add(1, call("square", x)))),
+    arcsinh=_slope(lambda z, x: divide(1, call("hypot", x, 1))),
+    arccosh=_slope(lambda z, x: divide(1, multiply(call("sqrt", subtract(x, 1)), call("sqrt", add(x, 1))))),
+    arctanh=_slope(lambda z, x: divide(1, _one_less_square(x))),
+    arctan2=Function(None, _arctan2_backward),
+    deg2rad=_slope(lambda z, x: math.pi / 180),
+    rad2deg=_slope(lambda z, x: 180 / math.pi),
+    erf=Function(None, _erf_backward, forward=erf, typed_as="exp"),
     # Tests, logic and bits
     equal=Function("{0} == {1}"),
     not_equal=Function("{0} != {1}"),
@@ -99,9 +162,12 @@ FUNCTIONS.update(
     greater=Function("{0} > {1}"),
     greater_equal=Function("{0} >= {1}"),
     isnan=Function("{0} != {0}"),
+    isinf=Function("np.isinf({0})"),
+    signbit=Function("np.signbit({0})"),
     isfinite=Function("np.isfinite({0})"),
     logical_and=Function("({0} != 0) & ({1} != 0)"),
     logical_or=Function("({0} != 0) | ({1} != 0)"),
+    logical_xor=Function("({0} != 0) != ({1} != 0)"),
     logical_not=Function("{0} == 0"),
     bitwise_and=Function("{0} & {1}"),
     bitwise_or=Function("{0} | {1}"),

@@ -7,9 +7,10 @@ partial results add up.
 from dataclasses import dataclass
 
 from locograd._backend import Array, Namespace
-from locograd._dtypes import INT64
+from locograd._dtypes import INT64, accumulator
 from locograd._errors import OutOfRangeError, UnsupportedTypeError
 from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
+from locograd._ops.elementwise import cast
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Take(Op):
         return result
 
     def backward(self, grad: Node, out: Node, x: Node, indices: Node) -> tuple[Node, None]:
+        grad = cast(grad, accumulator(grad.dtype))
         return apply(ScatterAdd(self.axis, x.spec.chunks[self.axis]), grad, indices), None
 
 
@@ -140,6 +142,7 @@ class TakeAlong(Op):
         return result if inside is None else xp.where(inside, result, xp.zeros((), x.dtype))
 
     def backward(self, grad: Node, out: Node, x: Node, indices: Node) -> tuple[Node, None]:
+        grad = cast(grad, accumulator(grad.dtype))
         return apply(ScatterAddAlong(self.axis, x.spec.chunks[self.axis]), grad, indices), None
 
 

@@ -58,3 +58,12 @@ def laid_out(x: Node, chunks: Chunks, locales: tuple[str, ...] | None) -> Node:
 
 def laid_out_like(x: Node, spec: Spec) -> Node:
     return x if x.spec is spec else laid_out(x, spec.chunks, spec.locales)
+
+
+def cut_along(x: Node, axis: int, sizes: tuple[int, ...]) -> Node:
+    chunks = x.spec.chunks
+    return laid_out(x, (*chunks[:axis], sizes, *chunks[axis + 1 :]), x.spec.locales)
+
+
+def joined_along(x: Node, axis: int) -> Node:
+    return cut_along(x, axis, (x.shape[axis],))

@@ -7,12 +7,19 @@ from locograd._chunks import Shape
 from locograd._dtypes import INT64, DType, accumulator
 from locograd._errors import ShapeError
 from locograd._graph import Node, Op, Signature, Spec, apply
-from locograd._ops.elementwise import call, cast, divide, mul_no_nan, subtract, where
+from locograd._ops.elementwise import add, call, cast, divide, mul_no_nan, multiply, subtract, where
 from locograd._ops.layout import laid_out_like
 from locograd._ops.shape import along_axis, broadcast, reshape
 from locograd._ops.sources import iota
 
-_METHODS = {"add": "sum", "maximum": "max", "minimum": "min", "logical_and": "all", "logical_or": "any"}
+_METHODS = {
+    "add": "sum",
+    "multiply": "prod",
+    "maximum": "max",
+    "minimum": "min",
+    "logical_and": "all",
+    "logical_or": "any",
+}
 
 
 def _reduction(x: Spec, axes: tuple[int, ...], combine: str | None, dtype: DType) -> Signature:
@@ -48,9 +55,21 @@ class Reduce(Op):
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
         if self.combine == "add":
             return (laid_out_like(broadcast(grad, x.shape), x.spec),)
+        if self.combine == "multiply":
+            return (mul_no_nan(grad, _product_of_others(x, self.axes)),)
         chosen = call("logical_or", call("equal", x, out), call("isnan", x))
         ties = reduce("add", cast(chosen, INT64), self.axes)
         return (where(chosen, divide(grad, cast(ties, accumulator(grad.dtype))), 0),)
+
+
+def _product_of_others(x: Node, axes: tuple[int, ...]) -> Node:
+    """Zeros are set apart, since they cannot be divided out."""
+    is_zero = call("equal", x, 0)
+    nonzero, zero, counted = where(is_zero, 1, x), where(is_zero, x, 0), cast(is_zero, INT64)
+    others = subtract(reduce("add", counted, axes), counted)
+    # A single other zero stays in the formula, as a sum, for the second derivative.
+    single = where(call("equal", others, 1), subtract(reduce("add", zero, axes), zero), 0)
+    return multiply(divide(reduce("multiply", nonzero, axes), nonzero), where(call("equal", others, 0), 1, single))
 
 
 @dataclass(frozen=True)
@@ -101,14 +120,21 @@ def logsumexp(x: Node, axes: tuple[int, ...]) -> Node:
     return cast(apply(LogSumExp(axes), cast(x, accumulator(x.dtype))), x.dtype)
 
 
-def arg_reduce(function: str, x: Node, axis: int) -> Node:
-    if not x.spec.cuts(axis):
-        return apply(ArgReduce(function, axis), x)
+def arg_reduce(function: str, x: Node, *axes: int) -> Node:
+    """The first best position, counted in C order over `axes`, which are one or all."""
+    _need_elements(function, x.spec, axes)
+    x = cast(x, accumulator(x.dtype))
+    if len(axes) == 1 and not x.spec.cuts(axes[0]):
+        return apply(ArgReduce(function, axes[0]), x)
+    if not x.spec.is_cut:
+        return reshape(apply(ArgReduce(function, 0), reshape(x, [x.spec.size])), [1] * x.ndim)
     # Two reductions need no gathering: the best value, then the first place that has it.
-    best = reduce("maximum" if function == "argmax" else "minimum", x, (axis,))
+    best = reduce("maximum" if function == "argmax" else "minimum", x, axes)
     chosen = call("logical_or", call("equal", x, best), call("isnan", x))
-    positions = along_axis(iota(x.shape[axis]), axis, x.ndim)
-    return reduce("minimum", where(chosen, positions, x.shape[axis]), (axis,))
+    positions, *others = (along_axis(iota(x.shape[axis]), axis, x.ndim) for axis in axes)
+    for other in others:
+        positions = add(multiply(positions, other.shape[0]), other)
+    return reduce("minimum", where(chosen, positions, x.spec.size), axes)
 
 
 def sum_to(x: Node, shape: Shape) -> Node:

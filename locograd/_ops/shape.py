@@ -95,6 +95,12 @@ def transpose(x: Node, axes: Sequence[int]) -> Node:
     return x if list(axes) == list(range(x.ndim)) else apply(Transpose(tuple(axes)), x)
 
 
+def moved(x: Node, sources: Sequence[int], destinations: Sequence[int]) -> Node:
+    """`x` with the axes `sources` at `destinations`, and the others in their order."""
+    others, placed = (a for a in range(x.ndim) if a not in sources), dict(zip(destinations, sources, strict=True))
+    return transpose(x, [placed[axis] if axis in placed else next(others) for axis in range(x.ndim)])
+
+
 def broadcast(x: Node, shape: Shape) -> Node:
     return x if x.shape == shape else apply(Broadcast(shape), x)
 

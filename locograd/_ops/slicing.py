@@ -63,7 +63,7 @@ class Slice(_Strided):
     def backward(self, grad: Node, out: Node, x: Node, *start: Node) -> tuple[Node | None, ...]:
         first, step = self.start, self.step
         if first is not None and step < 0:
-            grad = sliced(grad, self.axis, range(self.length)[::-1])
+            grad = flipped(grad, self.axis)
             first, step = first + (self.length - 1) * step, -step
         chunks = x.spec.chunks[self.axis]
         return (apply(Embed(self.axis, first, step, sum(chunks), chunks), grad, *start), *[None] * len(start))
@@ -92,6 +92,7 @@ class Embed(_Strided):
 @dataclass(frozen=True)
 class Concatenate(Op):
     axis: int
+    chunks: tuple[int, ...] | None = None  # along the axis; by default those of the parts
 
     def signature(self, *parts: Spec) -> Signature:
         first, axis = parts[0], self.axis
@@ -106,7 +107,7 @@ class Concatenate(Op):
         stays_cut = joined > _LARGEST_JOINED_CHUNK or any(part.cuts(axis) for part in parts)
         chunks = tuple(size for part in parts for size in part.chunks[axis]) if stays_cut else (length,)
         shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
-        return Signature(inputs, labels, shape, first.dtype, chunks={axis: chunks})
+        return Signature(inputs, labels, shape, first.dtype, chunks={axis: self.chunks or chunks})
 
     def forward(self, xp: Namespace, *parts: Array) -> Array:
         filled = [part for part in parts if part.shape[self.axis]]
@@ -133,6 +134,23 @@ def sliced(x: Node, axis: int, positions: range) -> Node:
     return apply(Slice(axis, None, step, len(positions)), x, small(start, INT64))
 
 
-def concatenate(parts: Sequence[Node], axis: int) -> Node:
+def flipped(x: Node, axis: int) -> Node:
+    return sliced(x, axis, range(x.shape[axis])[::-1])
+
+
+def embedded(x: Node, axis: int, positions: range, chunks: tuple[int, ...]) -> Node:
+    """Zeros, cut into `chunks` along `axis`, with `x` at `positions`."""
+    length = sum(chunks)
+    if positions == range(length):
+        return x
+    if positions.step < 0:
+        x, positions = flipped(x, axis), positions[::-1]
+    start, step = (positions.start, positions.step) if positions else (0, 1)
+    if len(chunks) > 1:
+        return apply(Embed(axis, start, step, length, chunks), x)
+    return apply(Embed(axis, None, step, length, chunks), x, small(start, INT64))
+
+
+def concatenate(parts: Sequence[Node], axis: int, chunks: tuple[int, ...] | None = None) -> Node:
     dtype = reduce(lambda a, b: cast(b, promoted(a, b)), parts).dtype
-    return apply(Concatenate(axis), *(cast(part, dtype) for part in parts))
+    return apply(Concatenate(axis, chunks), *(cast(part, dtype) for part in parts))

@@ -43,6 +43,39 @@ def flags(*shape):
     return lambda random: random.random(shape) < 0.6
 
 
+def gappy(*shape):
+    """A third is NaN, but never the first element of a row or a column."""
+
+    def make(random):
+        array = random.uniform(0.5, 2, shape) * random.choice([-1, 1], shape)
+        array[1:, 1:][random.random(array[1:, 1:].shape) < 0.4] = np.nan
+        return array
+
+    return make
+
+
+def called(name, *arguments, on, **options):
+    """The row of ``name(x, *arguments, **options)``."""
+    title = " ".join(map(str, [name, *arguments, *(f"{key}={value}" for key, value in options.items())]))
+    return Row(title, lambda m, x: getattr(m, name)(x, *arguments, **options), (on,))
+
+
+def einsum(subscripts, *shapes):
+    return Row(f"einsum {subscripts}", lambda m, *x: m.einsum(subscripts, *x), tuple(real(*shape) for shape in shapes))
+
+
+def assigned(x, index, value):
+    x = x.copy()
+    x[index] = value
+    return x
+
+
+def added_at(x, indices, values):
+    x = x.copy()
+    np.add.at(x, (slice(None), indices), values)
+    return x
+
+
 def named(names, *inputs):
     return [Row(name, lambda m, *x, name=name: getattr(m, name)(*x), inputs) for name in names.split()]
 
@@ -91,6 +124,14 @@ ELEMENTWISE = [
     *named("logical_and logical_or", flags(4, 5), whole(0, 2, 5)),
     *named("logical_not invert", flags(4, 5)),
     *named("bitwise_and bitwise_or bitwise_xor left_shift right_shift", whole(0, 99, 4, 5), whole(0, 5, 5)),
+    *named("ceil trunc rint round exp2 expm1 sinh cosh arctan arcsinh deg2rad rad2deg isinf signbit", real(4, 5)),
+    *named("tan arcsin arccos arctanh", between(-0.9, 0.9, 4, 5)),
+    *named("log10 arccosh cbrt reciprocal", between(1.5, 3, 4, 5)),
+    *named("arctan2 hypot copysign fmax fmin fmod nextafter", real(4, 5), real(5)),
+    *named("logical_xor isclose", flags(4, 5), whole(0, 2, 5)),
+    *named("clip", real(4, 5), between(-1, 0, 5), between(0, 1, 4, 1)),
+    *named("nan_to_num", gappy(4, 5)),
+    Row("erf", lambda m, x: lg.erf(x), (between(-3, 3, 4, 5),), scipy.special.erf),
     *named("where", flags(4, 5), real(4, 5), real(5)),
     Row("operators", lambda m, x, y: -(2 - x) * abs(y) / 3 + 1 / (y**2 + 1) + 2**x, (real(4, 5), real(5))),
     Row("astype", lambda m, x, n: x * n.astype("float32"), (real(4, 5), whole(0, 9, 4, 5, dtype="uint8"))),
@@ -107,6 +148,18 @@ REDUCTIONS = [
         for name in ("sum", "mean", "max", "min", "var", "std", "any", "all", "argmax", "argmin")
         for axis, keep in ((None, False), (1, True), (-1 if name.startswith("arg") else (0, 2), False))
     ),
+    *(called(name, axis, on=real(4, 5)) for name in ("prod", "cumsum", "cumprod") for axis in (None, 0)),
+    called("cumprod", 1, on=between(0.5, 1.5, 2, 14)),
+    Row(
+        "products with zeros", lambda m, x, k: (x * k).prod(1)[:, None] + (x * k).cumprod(1), (real(4, 5), flags(4, 5))
+    ),
+    *(
+        called(f"nan{name}", 1, on=gappy(4, 5))
+        for name in ("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "cumsum", "cumprod")
+    ),
+    called("nanmean", on=gappy(4, 5)),
+    called("count_nonzero", 0, on=whole(0, 2, 4, 5)),
+    Row("sum where", lambda m, x, k: m.sum(x, 1, where=k, initial=2.0), (real(4, 5), flags(5))),
     Row("sum of bytes", lambda m, x: x.sum(0), (whole(200, 256, 9, 2, dtype="uint8"),)),
     Row("first of tied maxima", lambda m, x: x.argmax(1), (whole(0, 2, 4, 9),)),
     Row("logsumexp", lambda m, x: lg.logsumexp(x, 1), (real(3, 6),), lambda x: scipy.special.logsumexp(x, 1)),
@@ -119,7 +172,71 @@ PRODUCTS = [
     for a, b in [*product([(4,), (3, 4), (2, 3, 4)], [(4,), (4, 5), (2, 4, 5)]), ((2, 1, 3, 4), (1, 3, 4, 2))]
 ] + [Row("gram", lambda m, x: x.T @ x + (x @ x.T), (real(5, 5),))]
 
+PRODUCTS += [
+    *named("dot outer", real(2, 4), real(3, 4, 2)),
+    Row("tensordot", lambda m, x, y: m.tensordot(x, y, ([2, 0], [0, 1])), (real(3, 2, 4), real(4, 3, 5))),
+    einsum("ij,jk,kl,l", (3, 4), (4, 2), (2, 5), (5,)),
+    einsum("...ii,...j->j...", (2, 1, 3, 3), (4, 5)),
+    einsum("iji->j", (4, 3, 4)),
+]
+
+SHIFTS = [
+    called("flip", on=real(5, 4)),
+    called("roll", (2, -7), (0, 1), on=real(7, 6)),
+    called("roll", 5, on=real(4, 3)),
+    called("diff", 2, 0, on=real(7, 3)),
+    called("diff", prepend=1.0, on=real(3, 6)),
+    *(
+        called("pad", ((2, 1), (0, 9)), mode, on=real(5, 4))
+        for mode in ("constant", "edge", "linear_ramp", "mean", "maximum", "reflect", "symmetric", "wrap")
+    ),
+    called("pad", ((2, 1), (8, 9)), "reflect", reflect_type="odd", on=real(5, 4)),
+    Row(
+        "sliding_window_view",
+        lambda m, x: np.lib.stride_tricks.sliding_window_view(x, (3, 5), (0, 1)),
+        (real(8, 6),),
+    ),
+    called("tile", (2, 1, 3), on=real(3, 4)),
+    called("repeat", 3, 0, on=real(4, 3)),
+    called("repeat", [2, 0, 1, 3], 1, on=real(3, 4)),
+    called("tril", -1, on=real(2, 4, 5)),
+    called("triu", 1, on=real(4)),
+    called("diagonal", 1, 2, 0, on=real(6, 2, 4)),
+    called("trace", -2, on=real(6, 5)),
+]
+
+SELECTIONS = [
+    called("sort", on=real(3, 7)),
+    called("argsort", 0, kind="stable", on=whole(0, 3, 9, 2)),
+    Row("topk", lambda m, x: lg.topk(x, 3)[0], (real(3, 9),), lambda x: -np.sort(-x)[:, :3]),
+    Row("searchsorted", lambda m, x: m.searchsorted(m.arange(9), x, "right"), (whole(-1, 10, 3, 4),)),
+    Row("take_along_axis", lambda m, x, i: m.take_along_axis(x, i, 1), (real(3, 6, 1), whole(-6, 6, 1, 4, 2))),
+    Row(
+        "scatter_add",
+        lambda m, *x: lg.scatter_add(*x, axis=1),
+        (real(3, 5), whole(-5, 5, 7), real(3, 7)),
+        added_at,
+    ),
+    Row("index by a list", lambda m, x: x[[0, 0, 2, 5]][:, [3, 0, -1]], (real(6, 4),)),
+    Row("index by two", lambda m, x, i, j: x[i, 1:, j], (real(4, 3, 5), whole(-4, 4, 3, 1), whole(0, 5, 2))),
+    Row("index by a mask", lambda m, x, k: x[:, k], (real(3, 9), flags(9))),
+    Row("index by a mask of two axes", lambda m, x, k: x[k], (real(4, 3, 2), flags(4, 3))),
+    Row("assign to a slice", lambda m, x, v: assigned(x, np.s_[5:0:-2, 1], v), (real(7, 4), real(3))),
+    Row("assign by indices", lambda m, *x: assigned(*x), (real(4, 3), whole(-4, 4, 6), real(6, 3))),
+    Row("assign one value by a mask", lambda m, *x: assigned(*x), (real(4, 3), flags(4, 3), real())),
+    Row("assign by a mask", lambda m, x, k, y: assigned(x, k, y[k]), (real(7, 2), flags(7), real(7, 2))),
+    Row(
+        "layer_slice",
+        lambda m, x, y: lg.layer_slice(x, y, np.s_[1:4, ::2]),
+        (real(5, 4), real(5, 4)),
+        lambda x, y: assigned(x, np.s_[1:4, ::2], y[1:4, ::2]),
+    ),
+]
+
 SHAPES = [
+    called("moveaxis", (0, 1), (-1, 0), on=real(3, 4, 5)),
+    Row("split", lambda m, x: m.split(x, [2, 5])[1] * m.split(x, 2)[1], (real(6, 2),)),
+    Row("eye and linspace", lambda m, x: m.eye(3, 4, 1) + m.linspace(x, 2, 3), (real(4),)),
     *(
         Row(f"reshape {shape}", lambda m, x, shape=shape: x.reshape(shape) * 2, (real(4, 6, 2),))
         for shape in [(-1,), (4, 12), (24, 2), (2, 2, 1, 12), (6, 8), (3, 16)]
@@ -156,4 +273,4 @@ NETWORKS = [
     ),
 ]
 
-ROWS = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *SHAPES, *NETWORKS]
+ROWS = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *SHAPES, *SHIFTS, *SELECTIONS, *NETWORKS]

@@ -1,0 +1,47 @@
+"""Triangles and diagonals."""
+
+import operator
+from typing import Any
+
+from locograd._chunks import as_axes
+from locograd._errors import ShapeError
+from locograd._functions import reductions
+from locograd._functions.registry import like_numpy
+from locograd._ops import halos
+from locograd._ops.elementwise import where
+from locograd._tensor import Tensor, node_of
+
+
+def _triangle(comparison: str, m: Any, k: int) -> Tensor:
+    x = node_of(m)
+    if not x.ndim:
+        raise ShapeError("a tensor of no dimensions has no triangle")
+    rows, columns = (x.shape * 2)[-2:]  # a vector stands for each row of a square
+    return Tensor(where(halos.band(comparison, rows, columns, operator.index(k)), x, False))
+
+
+@like_numpy
+def tril(m: Any, k: int = 0) -> Tensor:
+    """`m` with zeros above the `k`-th diagonal of its last two axes."""
+    return _triangle("less_equal", m, k)
+
+
+@like_numpy
+def triu(m: Any, k: int = 0) -> Tensor:
+    """`m` with zeros below the `k`-th diagonal of its last two axes."""
+    return _triangle("greater_equal", m, k)
+
+
+@like_numpy
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """The elements ``a[i, i + offset]`` of two axes, on a new last axis."""
+    x = node_of(a)
+    if x.ndim < 2:
+        raise ShapeError(f"diagonal: shape {x.shape} has fewer than two axes")
+    return Tensor(halos.diagonal(x, operator.index(offset), *as_axes((axis1, axis2), x.ndim)))
+
+
+@like_numpy
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Tensor:
+    """The sum of a `diagonal`."""
+    return reductions.sum(diagonal(a, offset, axis1, axis2), -1, dtype)

@@ -1,0 +1,133 @@
+"""Reductions that leave NaN out. What is left out gets a zero gradient."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from locograd._dtypes import FLOATS
+from locograd._functions import cumulative, elementwise, reductions
+from locograd._functions.elementwise import isnan
+from locograd._functions.reductions import Axes
+from locograd._functions.registry import like_numpy
+from locograd._ops.check import required
+from locograd._tensor import Tensor, node_of
+
+
+def _filled(a: Any, fill: float) -> Tensor:
+    x = Tensor(node_of(a))
+    return elementwise.where(isnan(x), fill, x) if x.dtype in FLOATS else x
+
+
+def _valid(x: Tensor, where: Any) -> Any:
+    if x.dtype not in FLOATS:
+        return where
+    return ~isnan(x) if where is True else elementwise.logical_and(~isnan(x), where)
+
+
+@like_numpy
+def nansum(
+    a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Tensor:
+    """`sum`, with NaN as zero."""
+    return reductions.sum(_filled(a, 0), axis, dtype, keepdims=keepdims, initial=initial, where=where)
+
+
+@like_numpy
+def nanprod(
+    a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Tensor:
+    """`prod`, with NaN as one."""
+    return reductions.prod(_filled(a, 1), axis, dtype, keepdims=keepdims, initial=initial, where=where)
+
+
+@like_numpy
+def nancumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """`cumsum`, with NaN as zero."""
+    return cumulative.cumsum(_filled(a, 0), axis, dtype)
+
+
+@like_numpy
+def nancumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """`cumprod`, with NaN as one."""
+    return cumulative.cumprod(_filled(a, 1), axis, dtype)
+
+
+@like_numpy
+def nanmean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+    """The mean of what is not NaN. Where nothing is, it is NaN, with a zero gradient.
+
+    Examples
+    --------
+    >>> lg.nanmean(lg.tensor([1.0, np.nan, 3.0], chunks=1)).item()
+    2.0
+    """
+    x = Tensor(node_of(a))
+    return reductions.mean(x, axis, dtype, keepdims=keepdims, where=_valid(x, where))
+
+
+def _spread(
+    function: Callable[..., Tensor], a: Any, axis: Axes, dtype: Any, ddof: float, keepdims: bool, where: Any
+) -> Tensor:
+    x = Tensor(node_of(a))
+    valid = _valid(x, where)
+    result = function(x, axis, dtype, ddof=ddof, keepdims=keepdims, where=valid)
+    if not ddof or x.dtype not in FLOATS:
+        return result
+    return elementwise.where(reductions.sum(valid, axis, keepdims=keepdims) > ddof, result, math.nan)
+
+
+@like_numpy
+def nanvar(
+    a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
+) -> Tensor:
+    """The variance of what is not NaN; NaN where no more than `ddof` elements are left."""
+    return _spread(reductions.var, a, axis, dtype, ddof, keepdims, where)
+
+
+@like_numpy
+def nanstd(
+    a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
+) -> Tensor:
+    """The square root of `nanvar`."""
+    return _spread(reductions.std, a, axis, dtype, ddof, keepdims, where)
+
+
+def _extreme(function: Callable[..., Tensor], fill: float, a: Any, axis: Axes, keepdims: bool) -> Tensor:
+    x = Tensor(node_of(a))
+    result = function(_filled(x, fill), axis, keepdims=keepdims)
+    if x.dtype not in FLOATS:
+        return result
+    return elementwise.where(reductions.all(isnan(x), axis, keepdims=keepdims), math.nan, result)
+
+
+@like_numpy
+def nanmax(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The largest value that is not NaN; NaN if there is none."""
+    return _extreme(reductions.max, -math.inf, a, axis, keepdims)
+
+
+@like_numpy
+def nanmin(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest value that is not NaN; NaN if there is none."""
+    return _extreme(reductions.min, math.inf, a, axis, keepdims)
+
+
+def _position(function: Callable[..., Tensor], fill: float, a: Any, axis: int | None, keepdims: bool) -> Tensor:
+    x = Tensor(node_of(a))
+    found = function(_filled(x, fill), axis, keepdims=keepdims)
+    if x.dtype not in FLOATS:
+        return found
+    some = reductions.any(~isnan(x), axis, keepdims=keepdims)
+    return Tensor(required(found._node, some._node, f"nan{function.__name__}: All-NaN slice encountered"))
+
+
+@like_numpy
+def nanargmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first largest value that is not NaN. Computing it raises if there is none."""
+    return _position(reductions.argmax, -math.inf, a, axis, keepdims)
+
+
+@like_numpy
+def nanargmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest value that is not NaN. Computing it raises if there is none."""
+    return _position(reductions.argmin, math.inf, a, axis, keepdims)

@@ -1,0 +1,60 @@
+"""Sorting and searching. Equal values keep their order, and NaN counts as the largest."""
+
+import operator
+from typing import Any
+
+from locograd._chunks import as_axis
+from locograd._errors import ArgumentError, ShapeError
+from locograd._functions.manipulation import along
+from locograd._functions.registry import like_numpy
+from locograd._graph import apply
+from locograd._ops import sorting as ops
+from locograd._ops.elementwise import cast, promoted
+from locograd._ops.gather import TakeAlong
+from locograd._tensor import Tensor, node_of
+
+
+@like_numpy
+def sort(
+    a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
+) -> Tensor:
+    """`a` in order along `axis`, which is gathered if it is cut. It is stable whatever `kind` and `stable` say."""
+    x, axis = along(a, axis)
+    return Tensor(cast(apply(ops.Sort(axis, bool(descending)), ops.comparable(x)), x.dtype))
+
+
+@like_numpy
+def argsort(
+    a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
+) -> Tensor:
+    """The indices that `sort` the tensor."""
+    x, axis = along(a, axis)
+    return Tensor(apply(ops.Argsort(axis, bool(descending)), ops.comparable(x)))
+
+
+def topk(t: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` largest, or smallest, values along `axis`, the best first, and their indices. No axis is gathered.
+
+    Examples
+    --------
+    >>> lg.compute(*lg.topk(lg.tensor([3, 9, 1, 9], chunks=2), 3))
+    (array([9, 9, 3]), array([1, 3, 0]))
+    """
+    x, k = node_of(t), operator.index(k)
+    axis = as_axis(axis, x.ndim)
+    if not 0 <= k <= x.shape[axis]:
+        raise ShapeError(f"topk: axis {axis} of shape {x.shape} does not have {k} elements")
+    indices = ops.top_positions(x, k, axis, bool(largest))
+    return Tensor(apply(TakeAlong(axis), x, indices)), Tensor(indices)
+
+
+@like_numpy
+def searchsorted(a: Any, v: Any, side: str = "left") -> Tensor:
+    """Where each of `v` would go in the sorted vector `a`: before its equals, or with ``"right"`` after them."""
+    ordered, queries = node_of(a), node_of(v)
+    if ordered.ndim != 1:
+        raise ShapeError(f"searchsorted: shape {ordered.shape} is not that of a vector")
+    if side not in ("left", "right"):
+        raise ArgumentError(f"searchsorted: side is 'left' or 'right', not {side!r}")
+    dtype = promoted(ordered, queries)
+    return Tensor(apply(ops.Searchsorted(side), *(ops.comparable(cast(x, dtype)) for x in (ordered, queries))))

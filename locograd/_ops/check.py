@@ -1,0 +1,31 @@
+"""Refusing values that are known only when they are computed."""
+
+from dataclasses import dataclass
+
+from locograd._backend import Array, Namespace
+from locograd._errors import ArgumentError
+from locograd._graph import Node, Op, Signature, Spec, apply
+from locograd._ops.shape import broadcast
+
+
+@dataclass(frozen=True)
+class Require(Op):
+    """Its first input, provided that the second is true everywhere."""
+
+    complaint: str
+
+    def signature(self, x: Spec, condition: Spec) -> Signature:
+        labels = tuple(range(x.ndim))
+        return Signature((labels, labels), labels, x.shape, x.dtype)
+
+    def forward(self, xp: Namespace, x: Array, condition: Array) -> Array:
+        if not condition.all():
+            raise ArgumentError(self.complaint)
+        return x
+
+    def backward(self, grad: Node, out: Node, x: Node, condition: Node) -> tuple[Node, None]:
+        return grad, None
+
+
+def required(x: Node, condition: Node, complaint: str) -> Node:
+    return apply(Require(complaint), x, broadcast(condition, x.shape))

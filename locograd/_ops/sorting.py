@@ -1,0 +1,123 @@
+"""Ordering along an axis. Equal values keep their order, and NaN counts as the largest."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from locograd._backend import Array, Namespace
+from locograd._chunks import Edges, sizes_of
+from locograd._dtypes import INT64, accumulator
+from locograd._graph import Node, Op, Place, Signature, Spec, apply
+from locograd._ops.blocks import Blocks, replaced, stretch
+from locograd._ops.elementwise import cast
+from locograd._ops.gather import ScatterAddAlong, TakeAlong
+from locograd._ops.layout import detached, joined_along
+
+
+def _order(xp: Namespace, x: Array, axis: int, descending: bool) -> Array:
+    if not descending:
+        return xp.argsort(x, axis, kind="stable").astype(INT64, copy=False)
+    return x.shape[axis] - 1 - xp.flip(_order(xp, xp.flip(x, axis), axis, False), axis)
+
+
+@dataclass(frozen=True)
+class Sort(Op):
+    axis: int
+    descending: bool
+
+    def signature(self, x: Spec) -> Signature:
+        labels = replaced(range(x.ndim), self.axis, None)
+        return Signature((labels,), labels, x.shape, x.dtype)
+
+    def forward(self, xp: Namespace, x: Array) -> Array:
+        result = xp.sort(x, self.axis)
+        return xp.flip(result, self.axis) if self.descending else result
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        axis, order = self.axis, apply(Argsort(self.axis, self.descending), x)
+        return (apply(ScatterAddAlong(axis, (x.shape[axis],)), joined_along(grad, axis), order),)
+
+
+@dataclass(frozen=True)
+class Argsort(Op):
+    axis: int
+    descending: bool
+
+    def signature(self, x: Spec) -> Signature:
+        labels = replaced(range(x.ndim), self.axis, None)
+        return Signature((labels,), labels, x.shape, INT64)
+
+    def forward(self, xp: Namespace, x: Array) -> Array:
+        return _order(xp, x, self.axis, self.descending)
+
+
+@dataclass(frozen=True)
+class Shortlist(Op):
+    """The positions of the `count` largest, or smallest, values between each two `edges`, in their own order."""
+
+    axis: int
+    count: int
+    largest: bool
+    edges: Edges
+    positional = True
+
+    def _blocks(self) -> Blocks:
+        kept = (min(size, self.count) for size in sizes_of(self.edges))
+        return Blocks(self.axis, outer=tuple(accumulate(kept, initial=0)), inner=self.edges)
+
+    def signature(self, x: Spec) -> Signature:
+        axis, blocks, labels = self.axis, self._blocks(), tuple(range(x.ndim))
+        shape = replaced(x.shape, axis, blocks.outer[-1])
+        if len(self.edges) == 2:
+            labels = replaced(labels, axis, None)
+            return Signature((labels,), labels, shape, INT64)
+        return Signature((replaced(labels, axis, blocks),), labels, shape, INT64, None, {axis: sizes_of(blocks.outer)})
+
+    def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
+        axis, found = self.axis, []
+        for _, bounds, wanted in self._blocks().parts(*place.output[axis]):
+            block = xp.moveaxis(stretch(x, axis, bounds, place.inputs[0][axis]), axis, -1)
+            found.append(stretch(xp.moveaxis(self._best(xp, block), -1, axis), axis, wanted) + bounds[0])
+        return xp.concatenate(found, axis) if found else xp.zeros(place.shape, INT64)
+
+    def _best(self, xp: Namespace, x: Array) -> Array:
+        """Selecting takes linear time, but does not say which of several ties it took; so ties are counted off."""
+        count = min(self.count, x.shape[-1])
+        rank = x.shape[-1] - count if self.largest else count - 1
+        worst = xp.partition(x, rank, -1)[..., rank : rank + 1]
+        missing, worst_missing = x != x, worst != worst
+        better = (x > worst) | (missing & ~worst_missing) if self.largest else (x < worst) | (worst_missing & ~missing)
+        tied = (x == worst) | (missing & worst_missing)
+        room = count - better.sum(-1, keepdims=True)
+        if (tied.sum(-1, keepdims=True) > room).any():
+            tied &= xp.cumsum(tied, -1) <= room
+        return (xp.flatnonzero(better | tied) % x.shape[-1]).reshape(*x.shape[:-1], count).astype(INT64, copy=False)
+
+
+@dataclass(frozen=True)
+class Searchsorted(Op):
+    """How many of a sorted vector's values lie before each query. The counts of its chunks add up."""
+
+    side: str
+
+    def signature(self, ordered: Spec, queries: Spec) -> Signature:
+        labels = tuple(range(queries.ndim))
+        return Signature((("ordered",), labels), labels, queries.shape, INT64, "add")
+
+    def forward(self, xp: Namespace, ordered: Array, queries: Array) -> Array:
+        return xp.searchsorted(ordered, queries, self.side).astype(INT64, copy=False)
+
+
+def comparable(x: Node) -> Node:
+    """bfloat16 does not sort its NaNs last."""
+    return cast(x, accumulator(x.dtype))
+
+
+def top_positions(x: Node, count: int, axis: int, largest: bool) -> Node:
+    """Where the `count` best values are, the best first. Of a cut axis only each chunk's best come together."""
+    x = comparable(detached(x))
+    edges = x.spec.edges[axis] if x.spec.cuts(axis) else (0, x.shape[axis])
+    candidates = joined_along(apply(Shortlist(axis, count, largest, edges), x), axis)
+    values = apply(TakeAlong(axis), x, candidates)
+    if len(edges) > 2:
+        return apply(TakeAlong(axis), candidates, top_positions(values, count, axis, largest))
+    return apply(TakeAlong(axis), candidates, apply(Argsort(axis, largest), values))
