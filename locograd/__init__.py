@@ -1,6 +1,6 @@
 """Automatic differentiation of arrays spread over Dask workers."""
 
-from locograd import _functions, _io, metrics, nn, optim, random
+from locograd import _functions, _io, linalg, metrics, nn, optim, random
 from locograd._computing import compute, explain, persist
 from locograd._dtypes import bfloat16
 from locograd._errors import DeviceError, FormatError, LocaleLostError, LocogradError, ShapeError
@@ -31,6 +31,7 @@ __all__ = [
     "enable_grad",
     "explain",
     "is_grad_enabled",
+    "linalg",
     "local_cluster",
     "locales",
     "metrics",

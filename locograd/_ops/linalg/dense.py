@@ -1,0 +1,244 @@
+"""Dense factorisations of stacks of matrices. The stack may be cut; each matrix is gathered."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from locograd._backend import Array, Namespace
+from locograd._chunks import Shape
+from locograd._errors import LocogradError
+from locograd._graph import Label, Node, Op, Signature, Spec, apply
+from locograd._ops.contract import matmul
+from locograd._ops.elementwise import add, broadcast_axes, call, divide, mul_no_nan, multiply, subtract, where
+from locograd._ops.shape import reshape, transpose
+from locograd._ops.slicing import sliced
+from locograd._ops.sources import iota
+
+_SMALLEST_SPLIT = 64  # rows of a triangle below which halving it costs more than it saves
+_SINGULAR = "the matrix is singular; add a multiple of the identity to it, or use lstsq"
+
+
+class LinAlgError(LocogradError, np.linalg.LinAlgError):
+    """A matrix that is singular, not positive definite or not finite, where that cannot be."""
+
+
+def _per_matrix(a: Spec, trailing: Shape) -> Signature:
+    stack = tuple(range(a.ndim - 2))
+    return Signature(((*stack, None, None),), (*stack, *[None] * len(trailing)), a.shape[:-2] + trailing, a.dtype)
+
+
+def _system(name: str, a: Spec, b: Spec, columns: Label | None) -> Signature:
+    stack, (left, right) = broadcast_axes(name, [a.shape[:-2], b.shape[:-2]])
+    inputs = ((*left, None, None), (*right, None, columns))
+    return Signature(inputs, (*range(len(stack)), None, columns), stack + b.shape[-2:], a.dtype)
+
+
+@dataclass(frozen=True)
+class Solve(Op):
+    def signature(self, a: Spec, b: Spec) -> Signature:
+        return _system("solve", a, b, None)  # each chunk of columns would factorise `a` again
+
+    def forward(self, xp: Namespace, a: Array, b: Array) -> Array:
+        try:
+            if a.ndim > 2 or b.ndim == 2:
+                return xp.linalg.solve(a, b)
+            # One factorisation serves the whole stack, once that is laid out as more columns.
+            columns = xp.moveaxis(b, -2, 0)
+            return xp.moveaxis(xp.linalg.solve(a, columns.reshape(len(a), -1)).reshape(columns.shape), 0, -2)
+        except np.linalg.LinAlgError:
+            raise LinAlgError(_SINGULAR) from None
+
+    def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
+        in_b = apply(Solve(), flipped(a), grad)
+        return negative(matmul(in_b, flipped(out))), in_b
+
+
+@dataclass(frozen=True)
+class SolveTriangular(Op):
+    """Reads only one triangle of the matrix; if `unit`, it takes the diagonal for ones."""
+
+    lower: bool
+    unit: bool = False
+
+    def signature(self, a: Spec, b: Spec) -> Signature:
+        return _system("solve_triangular", a, b, "columns")
+
+    def forward(self, xp: Namespace, a: Array, b: Array) -> Array:
+        if not self.unit and (xp.diagonal(a, axis1=-2, axis2=-1) == 0).any():
+            raise LinAlgError("the triangular matrix is singular: it has a zero on its diagonal")
+        return self._substituted(xp, a, b)
+
+    def _substituted(self, xp: Namespace, a: Array, b: Array) -> Array:
+        size = a.shape[-1]
+        if size <= _SMALLEST_SPLIT:
+            # LU finds nothing to pivot or eliminate in an upper triangle, so it is plain back substitution.
+            order = slice(None, None, -1 if self.lower else 1)
+            upper = xp.triu(a[..., order, order], int(self.unit))
+            upper = upper + xp.eye(size, dtype=a.dtype) if self.unit else upper
+            return Solve().forward(xp, upper, b[..., order, :])[..., order, :]
+        halves = (slice(size // 2), slice(size // 2, size))
+        first, second = halves if self.lower else halves[::-1]
+        known = self._substituted(xp, a[..., first, first], b[..., first, :])
+        rest = self._substituted(xp, a[..., second, second], b[..., second, :] - a[..., second, first] @ known)
+        return xp.concatenate([known, rest] if self.lower else [rest, known], -2)
+
+    def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
+        in_b = apply(SolveTriangular(not self.lower, self.unit), flipped(a), grad)
+        read = ("greater" if self.lower else "less") + "_equal" * (not self.unit)
+        return where(_row_is(read, a.shape[-1]), negative(matmul(in_b, flipped(out))), 0), in_b
+
+
+@dataclass(frozen=True)
+class Cholesky(Op):
+    """The lower factor. Its input stands for a symmetric matrix, so its gradient is symmetric."""
+
+    def signature(self, a: Spec) -> Signature:
+        return _per_matrix(a, a.shape[-2:])
+
+    def forward(self, xp: Namespace, a: Array) -> Array:
+        try:
+            return xp.linalg.cholesky(a)
+        except np.linalg.LinAlgError:
+            raise LinAlgError(
+                "the matrix is not positive definite; if rounding is the cause, add a small multiple of the identity"
+            ) from None
+
+    def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
+        lower = _row_is("greater_equal", a.shape[-1])
+        inner = matmul(flipped(out), where(lower, grad, 0))
+        result = multiply(where(lower, inner, flipped(inner)), 0.5)
+        for _ in range(2):
+            result = flipped(apply(SolveTriangular(lower=False), flipped(out), result))
+        return (result,)
+
+
+@dataclass(frozen=True)
+class Inv(Op):
+    def signature(self, a: Spec) -> Signature:
+        return _per_matrix(a, a.shape[-2:])
+
+    def forward(self, xp: Namespace, a: Array) -> Array:
+        try:
+            return xp.linalg.inv(a)
+        except np.linalg.LinAlgError:
+            raise LinAlgError(_SINGULAR) from None
+
+    def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
+        return (negative(product(flipped(out), grad, flipped(out))),)
+
+
+@dataclass(frozen=True)
+class Slogdet(Op):
+    """The determinant's sign and the log of its size, side by side on a last axis."""
+
+    def signature(self, a: Spec) -> Signature:
+        return _per_matrix(a, (2,))
+
+    def forward(self, xp: Namespace, a: Array) -> Array:
+        return xp.stack(xp.linalg.slogdet(a), -1)
+
+    def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
+        in_log, log = (reshape(sliced(x, x.ndim - 1, range(1, 2)), (*a.shape[:-2], 1, 1)) for x in (grad, out))
+        # A singular matrix is an error only if the loss uses it.
+        left_out = call("logical_and", call("equal", log, -np.inf), call("equal", in_log, 0))
+        return (mul_no_nan(in_log, flipped(apply(Inv(), where(left_out, identity(a.shape[-1]), a)))),)
+
+
+def _decomposed(xp: Namespace, a: Array, **options: bool) -> Array:
+    if not xp.isfinite(a).all():
+        raise LinAlgError("the matrix holds NaN or infinity; drop or fill those values first")
+    try:
+        return xp.linalg.svd(a, full_matrices=False, **options)
+    except np.linalg.LinAlgError:
+        raise LinAlgError("the singular value decomposition did not converge") from None
+
+
+@dataclass(frozen=True)
+class SingularValues(Op):
+    def signature(self, a: Spec) -> Signature:
+        return _per_matrix(a, (min(a.shape[-2:]),))
+
+    def forward(self, xp: Namespace, a: Array) -> Array:
+        return _decomposed(xp, a, compute_uv=False)
+
+    def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
+        u, _, v = _factors(apply(Svd(), a), a.shape[-2])
+        return (matmul(multiply(u, reshape(grad, (*grad.shape[:-1], 1, grad.shape[-1]))), flipped(v)),)
+
+
+@dataclass(frozen=True)
+class Svd(Op):
+    """The thin U, a row of singular values and V, one below the other. It serves `SingularValues`' gradient."""
+
+    def signature(self, a: Spec) -> Signature:
+        return _per_matrix(a, (sum(a.shape[-2:]) + 1, min(a.shape[-2:])))
+
+    def forward(self, xp: Namespace, a: Array) -> Array:
+        u, values, vt = _decomposed(xp, a)
+        return xp.concatenate([u, values[..., None, :], vt.swapaxes(-1, -2)], -2)
+
+    def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
+        (u, s, v), (in_u, in_s, in_v) = _factors(out, a.shape[-2]), _factors(grad, a.shape[-2])
+        along_u, along_v = matmul(flipped(u), in_u), matmul(flipped(v), in_v)
+        turn_u, turn_v = (subtract(along, flipped(along)) for along in (along_u, along_v))
+        # Equal singular values leave their vectors free to turn together, which changes nothing.
+        noise = multiply(sliced(s, s.ndim - 1, range(1)), 16 * float(np.finfo(a.dtype).eps))
+
+        def over(x: Node, y: Node) -> Node:
+            negligible = call("less_equal", call("absolute", y), noise)
+            return where(negligible, 0, divide(x, where(negligible, 1, y)))
+
+        together = over(add(turn_u, turn_v), subtract(s, flipped(s)))
+        apart = over(subtract(turn_u, turn_v), add(s, flipped(s)))
+        core = where(identity(s.shape[-1]), in_s, multiply(add(together, apart), 0.5))
+        left = add(matmul(u, core), over(subtract(in_u, matmul(u, along_u)), s))
+        return (add(matmul(left, flipped(v)), matmul(u, flipped(over(subtract(in_v, matmul(v, along_v)), s)))),)
+
+
+@dataclass(frozen=True)
+class Pinv(Op):
+    """The pseudo-inverse, without singular values up to `rcond` times the largest. Its gradient keeps the rank."""
+
+    rcond: float
+
+    def signature(self, a: Spec) -> Signature:
+        return _per_matrix(a, (a.shape[-1], a.shape[-2]))
+
+    def forward(self, xp: Namespace, a: Array) -> Array:
+        u, values, vt = _decomposed(xp, a)
+        inverted = xp.where(values > self.rcond * values[..., :1], 1 / values, 0)
+        return ((u * inverted[..., None, :]) @ vt).swapaxes(-1, -2)
+
+    def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
+        # Grouped so that a wide matrix makes nothing larger than itself.
+        inner = matmul(flipped(out), grad)
+        columns = product(flipped(grad), out, flipped(out))
+        rows = product(flipped(out), out, flipped(grad))
+        off_range = add(subtract(columns, product(a, out, columns)), subtract(rows, product(rows, out, a)))
+        return (subtract(off_range, matmul(inner, flipped(out))),)
+
+
+def _factors(packed: Node, rows: int) -> list[Node]:
+    spans = (range(rows), range(rows, rows + 1), range(rows + 1, packed.shape[-2]))
+    return [sliced(packed, packed.ndim - 2, span) for span in spans]
+
+
+def _row_is(comparison: str, size: int) -> Node:
+    """Where, in a square matrix, the row's number compares so with the column's."""
+    return call(comparison, reshape(iota(size), (size, 1)), iota(size))
+
+
+def identity(size: int) -> Node:
+    return _row_is("equal", size)
+
+
+def flipped(a: Node) -> Node:
+    return transpose(a, [*range(a.ndim - 2), a.ndim - 1, a.ndim - 2])
+
+
+def negative(x: Node) -> Node:
+    return call("negative", x)
+
+
+def product(a: Node, b: Node, c: Node) -> Node:
+    return matmul(matmul(a, b), c)
