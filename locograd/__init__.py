@@ -9,6 +9,7 @@ from locograd._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_
 from locograd._io import *  # noqa: F403
 from locograd._placement import Locale, locales, on
 from locograd._runtime.cluster import local_cluster
+from locograd._sparse import sparse_coo
 from locograd._tensor import Tensor
 from locograd._train.loader import DataLoader
 from locograd._train.trainer import History, Trainer
@@ -42,6 +43,7 @@ __all__ = [
     "persist",
     "random",
     "set_grad_enabled",
+    "sparse_coo",
 ]
 __all__ += _functions.__all__
 __all__ += _io.__all__
