@@ -32,8 +32,9 @@ class Tensor(ArrayMethods):
     never changes an expression recorded earlier.
     """
 
-    __slots__ = ("__weakref__", "_grad", "_node", "_part_of", "_writes_to")
+    __slots__ = ("__weakref__", "_grad", "_node", "_part_of", "_wrapped", "_writes_to")
     __array_priority__ = 100
+    _wrapped: bool  # set on the leaves that `from_xarray` makes
 
     def __init__(self, node: Node) -> None:
         if not isinstance(node, Node):
@@ -303,7 +304,9 @@ class Tensor(ArrayMethods):
             twin._node = twin._leaf_node(self._node.inputs[0])
         return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if getattr(self, "_wrapped", False):  # xarray copies its data freely, and a new leaf would take the gradient
+            return Tensor(self._node)
         return self.__copy__()  # values never change, so they can be shared
 
     def __reduce__(self) -> Any:
