@@ -1,6 +1,5 @@
 """xarray objects backed by tensors, and the way back."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,8 @@ from locograd._errors import LocogradError, UnsupportedTypeError
 from locograd._functions.creation import tensor
 from locograd._io.dask_arrays import from_dask, to_dask
 from locograd._tensor import Tensor
+
+_LARGEST_LOADED = 1 << 20  # bytes of a coordinate, or of a variable that is not numbers
 
 
 class MissingExtraError(LocogradError, ImportError):
@@ -23,22 +24,28 @@ def from_xarray(obj: Any, requires_grad: bool = False) -> Any:
     ----------
     obj : xarray.DataArray or xarray.Dataset
         Variables that Dask backs, or that are still in their file, stay lazy and keep their chunks.
-        Coordinates, and a dataset's variables that are not numbers, stay as they are.
+        Coordinates, and a dataset's variables that are not numbers, are loaded if they are small.
     requires_grad : bool
         Make each floating-point variable a leaf, whose gradient is ``variable.data.grad``.
     """
-    xarray = _xarray("from_xarray", obj)
-    is_array = isinstance(obj, xarray.DataArray)
-
-    def backing(variable: Any) -> Tensor | None:
-        if not is_array and variable.dtype not in FLOATS and variable.dtype.kind not in "biuf":
-            return None
+    result, variables, coordinates = _copied("from_xarray", obj)
+    for variable in variables:
+        if not _is_numbers(variable) and _is_dataset(obj):
+            coordinates.append(variable)
+            continue
         data = _as_tensor(variable)
-        if requires_grad and not data.requires_grad and (is_array or data.dtype in FLOATS):
-            return data.detach().requires_grad_()
-        return data
-
-    return _with_data(obj, backing, coordinates=False)
+        if requires_grad and not data.requires_grad and (data.dtype in FLOATS or not _is_dataset(obj)):
+            data = data.detach().requires_grad_()
+            data._wrapped = True
+        _back(variable, data)
+    # xarray cannot compute an object that has both Dask arrays and tensors.
+    for variable in coordinates:
+        if variable.chunks is not None and not _holds_tensor(variable):
+            if variable.nbytes <= _LARGEST_LOADED:
+                variable.load()
+            elif _is_numbers(variable):
+                _back(variable, from_dask(variable.data))
+    return result
 
 
 def to_xarray(obj: Any) -> Any:
@@ -48,20 +55,34 @@ def to_xarray(obj: Any) -> Any:
     ----------
     obj : xarray.DataArray or xarray.Dataset
     """
-    _xarray("to_xarray", obj)
-    return _with_data(
-        obj, lambda variable: to_dask(variable.data) if _holds_tensor(variable) else None, coordinates=True
-    )
+    result, variables, coordinates = _copied("to_xarray", obj)
+    for variable in filter(_holds_tensor, variables + coordinates):
+        _back(variable, to_dask(variable.data))
+    return result
 
 
-def _xarray(name: str, obj: Any) -> Any:
+def _copied(name: str, obj: Any) -> tuple[Any, list[Any], list[Any]]:
+    """A shallow copy of `obj`, with the copy's own data variables and coordinates."""
     try:
         import xarray
     except ImportError:
         raise MissingExtraError(f'{name} needs xarray; in locograd\'s folder, run: pip install ".[xarray]"') from None
+    from locograd._io.xarray_manager import register
+
+    register()
     if not isinstance(obj, xarray.DataArray | xarray.Dataset):
         raise UnsupportedTypeError(f"{name} takes an xarray DataArray or Dataset, not a {type(obj).__name__}")
-    return xarray
+    result: Any = obj.copy(deep=False)
+    variables = result.data_vars.variables.values() if _is_dataset(obj) else [result.variable]
+    return result, list(variables), list(result.coords.variables.values())
+
+
+def _is_dataset(obj: Any) -> bool:
+    return hasattr(type(obj), "data_vars")
+
+
+def _is_numbers(variable: Any) -> bool:
+    return variable.dtype.kind in "biuf" or variable.dtype in FLOATS
 
 
 def _holds_tensor(variable: Any) -> bool:
@@ -78,14 +99,6 @@ def _as_tensor(variable: Any) -> Tensor:
     return from_dask(variable.data) if variable.chunks is not None else tensor(np.asarray(variable.data))
 
 
-def _with_data(obj: Any, new_data: Callable[[Any], Any], *, coordinates: bool) -> Any:
-    """A shallow copy of `obj`, in which each variable has its `new_data` unless that is None."""
-    result = obj.copy(deep=False)
-    arrays = list(result.data_vars.values()) if hasattr(result, "data_vars") else [result]
-    for array in [*arrays, *(result.coords.values() if coordinates else ())]:
-        variable = array.variable
-        if (data := new_data(variable)) is not None:
-            variable.data = data
-            # The chunks and packing of the file that it came from need not suit the values that it will have.
-            variable.encoding = {}
-    return result
+def _back(variable: Any, data: Any) -> None:
+    # The chunks and packing of the file that it came from need not suit the values that it will have.
+    variable.data, variable.encoding = data, {}
