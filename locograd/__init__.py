@@ -1,6 +1,6 @@
 """Automatic differentiation of arrays spread over Dask workers."""
 
-from locograd import _functions, _io, _transforms, metrics, nn, optim, random, testing
+from locograd import _functions, _io, _transforms, linalg, metrics, nn, optim, random, testing
 from locograd._computing import compute, explain, persist
 from locograd._dtypes import bfloat16
 from locograd._errors import DeviceError, FormatError, LocaleLostError, LocogradError, MemoryBudgetError, ShapeError
@@ -9,6 +9,7 @@ from locograd._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_
 from locograd._io import *  # noqa: F403
 from locograd._placement import Locale, locales, on
 from locograd._runtime.cluster import local_cluster
+from locograd._sparse import sparse_coo
 from locograd._tensor import Tensor
 from locograd._train.loader import DataLoader
 from locograd._train.trainer import History, Trainer
@@ -33,6 +34,7 @@ __all__ = [
     "enable_grad",
     "explain",
     "is_grad_enabled",
+    "linalg",
     "local_cluster",
     "locales",
     "metrics",
@@ -43,6 +45,7 @@ __all__ = [
     "persist",
     "random",
     "set_grad_enabled",
+    "sparse_coo",
     "testing",
 ]
 __all__ += _functions.__all__
