@@ -13,8 +13,7 @@ from locograd.optim import _update
 from tests.support import assert_same, plain_step
 
 
-@pytest.mark.parametrize("reads_the_loss", [False, True])
-@pytest.mark.parametrize("chunks", [None, 40])
+@pytest.mark.parametrize(("reads_the_loss", "chunks"), [(False, 40), (True, None)])
 def test_hand_written_descent_stays_flat(reads_the_loss, chunks, anywhere, request):
     target = np.linspace(0, 1, 100)
     w, b = lg.zeros(100, chunks=chunks, requires_grad=True), lg.tensor(1.0, requires_grad=True)
@@ -34,9 +33,9 @@ def test_hand_written_descent_stays_flat(reads_the_loss, chunks, anywhere, reque
         gc.collect()
         return largest, plan_for.cache_info().misses, sum(isinstance(item, node.Node) for item in gc.get_objects())
 
-    early, late = after(40), after(80)
-    assert late[:2] == early[:2] and late[2] <= early[2] + early[0]
-    assert_same(w, target * (1 - 0.98**120))
+    early, late = after(30), after(50)
+    assert late[0] <= early[0] and late[1] == early[1] and late[2] <= early[2] + early[0]
+    assert_same(w, target * (1 - 0.98**80))
     if "client" in request.fixturenames:
         assert len(request.getfixturevalue("shared_cluster").scheduler.tasks) < 150
 

@@ -34,8 +34,8 @@ class Location:
                 store = ZipStore(Path(name).resolve(), mode="r")
             else:
                 store = LocalStore(Path(name).expanduser())
-        if isinstance(store, LocalStore):  # workers have other working directories
-            store = LocalStore(store.root.resolve(), read_only=store.read_only)
+        if isinstance(store, LocalStore) and store.root != store.root.resolve():  # workers start elsewhere
+            store = type(store)(store.root.resolve(), read_only=store.read_only)
         if not isinstance(store, Store):
             raise UnsupportedTypeError(f"{store!r} is not a path, a URL, or a zarr store, group or array")
         return Location(store, "/".join(parts))

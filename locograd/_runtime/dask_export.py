@@ -21,6 +21,7 @@ from locograd._plan import plan_for
 from locograd._plan.data import Program, Task
 from locograd._plan.key import Arrangement, Machine, PlanKey, Structure, describe
 from locograd._runtime.dask_source import Blocks, DaskReader
+from locograd._runtime.dispatch import finish_loops
 from locograd._runtime.execute import OpFailure, run_task
 from locograd._runtime.holding import Holding
 from locograd._runtime.task_graph import from_resident
@@ -53,6 +54,7 @@ class _Step:
 
 def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
     """The name of a Dask array with the value and chunks of `node`, its tasks, and the Dask arrays they use."""
+    finish_loops([node])
     structure, payloads, origins = describe([node])
     structure, payloads = _with_dask_arrays_as_inputs(structure, payloads)
     specs = [form.spec for form, *_ in structure.entries]
