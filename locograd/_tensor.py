@@ -18,7 +18,7 @@ from locograd._graph import Node, Spec, grad_mode, topological
 from locograd._methods import FUNCTIONS as FUNCTIONS
 from locograd._methods import ArrayMethods
 from locograd._ops.elementwise import Operand, add, cast
-from locograd._ops.layout import Alias, alias, detached, laid_out, laid_out_like
+from locograd._ops.layout import Alias, AsGiven, alias, detached, laid_out, laid_out_like
 from locograd._ops.shape import broadcast
 from locograd._placement import Locale, LocaleChoice, locale_names, locales_holding
 
@@ -78,9 +78,9 @@ class Tensor(ArrayMethods):
 
     @property
     def op(self) -> str:
-        """The name of the op that gives it; "input" for a leaf that requires a gradient, and for given data."""
+        """The name of the op that gives it; "input" for one that was made rather than derived."""
         node = _shown(self._node)
-        return "input" if node.owner else node.op.name
+        return "input" if isinstance(node.op, Alias) else node.op.name
 
     @property
     def children(self) -> tuple[Tensor, ...]:
@@ -314,7 +314,12 @@ class Tensor(ArrayMethods):
 
     # Layout and type
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+    def astype(
+        self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    ) -> Tensor:
+        """The value converted to `dtype`. Of NumPy's other arguments only `casting` makes a difference."""
+        if casting != "unsafe" and not np.can_cast(self.dtype, as_dtype(dtype), casting):
+            raise UnsupportedTypeError(f"astype: {self.dtype} does not become {as_dtype(dtype)} by {casting!r} casting")
         return Tensor(cast(self._node, as_dtype(dtype)))
 
     def rechunk(self, chunks: Any) -> Tensor:
@@ -342,14 +347,16 @@ class Tensor(ArrayMethods):
 
 
 def _shown(node: Node) -> Node:
-    """Aliases are bookkeeping, except those that stand for leaves."""
-    while isinstance(node.op, Alias) and not node.owner:
+    """Aliases are bookkeeping, except those that stand for leaves and new tensors."""
+    while isinstance(node.op, Alias) and not (node.owner or isinstance(node.op, AsGiven)):
         node = node.inputs[0]
     return node
 
 
 def _shown_inputs(node: Node) -> list[Node]:
-    return [] if node.owner else [_shown(source) for source in node.inputs if source.dtype.kind != "O"]
+    if isinstance(node.op, Alias):
+        return []
+    return [_shown(source) for source in node.inputs if source.dtype.kind != "O"]  # a file's location is no tensor
 
 
 def _leaves_behind(output: Node) -> dict[Node, Tensor]:

@@ -7,18 +7,22 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from locograd._chunks import Shape, as_shape
+from locograd._chunks import Shape, as_axis, as_shape
 from locograd._draws import STREAM
 from locograd._dtypes import FLOAT64, FLOATS, INT64, DType, as_dtype
-from locograd._errors import ArgumentError, UnsupportedTypeError
+from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import elementwise
-from locograd._functions.creation import new_tensor
-from locograd._ops.elementwise import broadcast_axes
+from locograd._functions.creation import made_from, new_tensor
+from locograd._functions.sorting import argsort, searchsorted, topk
+from locograd._functions.taking import taken
+from locograd._graph import Node
+from locograd._ops.check import required
+from locograd._ops.elementwise import broadcast_axes, cast
 from locograd._ops.random import UINT64
 from locograd._placement import LocaleChoice
 from locograd._tensor import Tensor, node_of
 
-__all__ = ["integers", "normal", "seed", "uniform"]
+__all__ = ["choice", "integers", "normal", "permutation", "seed", "uniform"]
 
 
 def seed(n: int) -> None:
@@ -65,8 +69,8 @@ def normal(
 
 
 def integers(
-    low: int,
-    high: int | None = None,
+    low: Any,
+    high: Any = None,
     size: Any = None,
     dtype: Any = INT64,
     endpoint: bool = False,
@@ -74,17 +78,115 @@ def integers(
     chunks: Any = None,
     locale: LocaleChoice = None,
 ) -> Tensor:
-    """Integers from `low` up to `high`, or from 0 up to `low`; the upper end is included with `endpoint`."""
-    low, high = (0, int(low)) if high is None else (int(low), int(high))
-    count, dtype = high - low + endpoint, as_dtype(dtype)
+    """Integers from `low` up to `high`, or from 0 up to `low`; the upper end is included with `endpoint`.
+
+    The bounds may be arrays or tensors, which broadcast.
+    """
+    low, high = (0, low) if high is None else (low, high)
+    dtype = as_dtype(dtype)
     if dtype in FLOATS:
         raise UnsupportedTypeError(f"integers: {dtype} is not an integer type")
-    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if count <= 0 or low < least or low + count - 1 > most:
-        raise ArgumentError(f"integers: the range from {low} to {high} is empty, or does not fit {dtype}")
-    bits = Tensor(STREAM.bits(_shape(size)))
-    values = (bits % count if count < 1 << 64 else bits) + np.array(low % (1 << 64), UINT64)
-    return new_tensor(node_of(values, dtype), chunks, locale, False)
+    shape, (low, high) = _shape(size, low, high), map(_bound, (low, high))
+    least, most = (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    fits = (high >= low if endpoint else high > low) & (low >= least) & (high <= most + (not endpoint))
+    complaint = f"integers: the range from {low} to {high} is empty, or does not fit {dtype}"
+    _require(fits, complaint)
+    # In uint64 everything wraps around, so a count of zero stands for all 2**64 values.
+    first, count = _wrapped(low), _wrapped(high) - _wrapped(low) + int(endpoint)
+    bits = Tensor(STREAM.bits(shape))
+    values = node_of(elementwise.where(count == 0, bits, bits % count) + first, dtype)
+    return new_tensor(_provided(values, fits, complaint), chunks, locale, False)
+
+
+def permutation(x: Any, axis: int = 0, *, dtype: Any = None, chunks: Any = None, locale: LocaleChoice = None) -> Tensor:
+    """``arange(x)``, or the array `x` along `axis`, in a random order. The order is drawn in one chunk."""
+    source, length, axis = _population("permutation", x, axis)
+    return _drawn(source, argsort(Tensor(STREAM.bits((length,)))), axis, dtype, chunks, locale)
+
+
+def choice(
+    a: Any,
+    size: Any = None,
+    replace: bool = True,
+    p: Any = None,
+    axis: int = 0,
+    shuffle: bool = True,
+    *,
+    dtype: Any = None,
+    chunks: Any = None,
+    locale: LocaleChoice = None,
+) -> Tensor:
+    """A sample of ``arange(a)``, or of the array `a` along `axis`, evenly or with the probabilities `p`.
+
+    A sample without replacement is in a random order whatever `shuffle` says.
+    """
+    source, length, axis = _population("choice", a, axis)
+    shape = _shape(size)
+    count = math.prod(shape)
+    if count > length and not (replace and length):
+        raise ArgumentError(f"choice: {count} cannot be drawn from {length}" + " without replacement" * (not replace))
+    weights = None if p is None else _probabilities(p, length, 0 if replace else count)
+    if not replace:
+        # Each element waits an exponential time, at the rate of its weight; the first to arrive are the sample.
+        waits = -elementwise.log1p(-_unit((length,), FLOAT64)) / (1 if weights is None else weights)
+        indices = topk(waits, count, largest=False)[1].reshape(shape)
+    elif weights is None or not count:
+        indices = integers(max(length, 1), size=shape)
+    else:
+        totals = weights.cumsum()
+        indices = searchsorted(totals / totals[-1], _unit(shape, FLOAT64), "right")
+    return _drawn(source, indices, axis, dtype, chunks, locale)
+
+
+def _bound(value: Any) -> Any:
+    """A tensor, or else Python's integers, which are exact whatever their size."""
+    if isinstance(value, Tensor):
+        return value.astype(INT64) if value.dtype in FLOATS else value
+    return np.frompyfunc(int, 1, 1)(value)
+
+
+def _wrapped(bound: Any) -> Tensor:
+    return Tensor(node_of(bound if isinstance(bound, Tensor) else bound % (1 << 64), UINT64))
+
+
+def _require(condition: Any, complaint: str) -> None:
+    if not isinstance(condition, Tensor) and not np.all(condition):
+        raise ArgumentError(complaint)
+
+
+def _provided(node: Node, condition: Any, complaint: str) -> Node:
+    """What `_require` could not check at once is checked when `node` is computed."""
+    return required(node, node_of(condition), complaint) if isinstance(condition, Tensor) else node
+
+
+def _population(name: str, value: Any, axis: int) -> tuple[Node | None, int, int]:
+    """The array to draw from, or None for a range; how many there are; and the axis."""
+    if np.ndim(value):
+        node = node_of(value)
+        axis = as_axis(axis, node.ndim)
+        return node, node.shape[axis], axis
+    if not hasattr(value, "__index__"):
+        raise UnsupportedTypeError(f"{name}: {value!r} is neither an integer nor an array")
+    return None, as_shape(operator.index(value))[0], 0
+
+
+def _drawn(source: Node | None, indices: Tensor, axis: int, dtype: Any, chunks: Any, locale: LocaleChoice) -> Tensor:
+    node = node_of(indices) if source is None else taken(source, node_of(indices), axis)
+    like = node.spec if node.spec.is_cut else None
+    return made_from(node if dtype is None else cast(node, as_dtype(dtype)), chunks, locale, False, like)
+
+
+def _probabilities(p: Any, length: int, needed: int) -> Tensor:
+    """`p` in one chunk, so that its sums, and so the sample, do not depend on how it was cut."""
+    if np.shape(p) != (length,):
+        raise ShapeError(f"choice: p has shape {np.shape(p)}, but there are {length} to choose from")
+    given = p.detach().rechunk(-1) if isinstance(p, Tensor) else np.asarray(p)
+    slack = math.sqrt(ml_dtypes.finfo(given.dtype if given.dtype in FLOATS else FLOAT64).eps)
+    weights = given.astype(FLOAT64)
+    valid = (weights >= 0).all() & (abs(weights.sum() - 1) <= slack) & ((weights > 0).sum() >= needed)
+    complaint = "choice: p must not be negative, and must sum to 1" + f", with {needed} positive" * (needed > 1)
+    _require(valid, complaint)
+    return Tensor(_provided(node_of(abs(weights)), valid, complaint))
 
 
 def _float(dtype: Any) -> DType:
@@ -95,7 +197,10 @@ def _float(dtype: Any) -> DType:
 
 def _shape(size: Any, *parameters: Any) -> Shape:
     shapes = [() if size is None else as_shape(size), *map(np.shape, parameters)]
-    return broadcast_axes("random", shapes)[0]
+    shape = broadcast_axes("random", shapes)[0]
+    if size is not None and shape != shapes[0]:
+        raise ShapeError(f"random: parameters of shapes {shapes[1:]} do not fit size {shapes[0]}")
+    return shape
 
 
 def _unit(shape: Shape, dtype: DType) -> Tensor:

@@ -13,7 +13,7 @@ from locograd._functions.registry import like_numpy
 from locograd._graph import Node, Spec
 from locograd._ops.elementwise import add, call, cast, divide, multiply, promoted, subtract, where
 from locograd._ops.halos import band
-from locograd._ops.layout import detached, laid_out, laid_out_like
+from locograd._ops.layout import as_given, detached, laid_out, laid_out_like
 from locograd._ops.shape import along_axis, broadcast, moved
 from locograd._ops.sources import iota
 from locograd._placement import LocaleChoice, names_for_new_tensor
@@ -29,10 +29,10 @@ def new_tensor(node: Node, chunks: Any, locale: LocaleChoice, requires_grad: boo
         chunks = "auto"
     cuts: Chunks = as_chunks(chunks, node.shape, node.dtype, like.chunks if like else None)
     names = names_for_new_tensor(locale) or (like.locales if like else None)
-    return Tensor(laid_out(detached(node), cuts, names)).requires_grad_(requires_grad)
+    return Tensor(as_given(laid_out(detached(node), cuts, names))).requires_grad_(requires_grad)
 
 
-def _made_from(node: Node, chunks: Any, locale: LocaleChoice, requires_grad: bool, like: Spec | None = None) -> Tensor:
+def made_from(node: Node, chunks: Any, locale: LocaleChoice, requires_grad: bool, like: Spec | None = None) -> Tensor:
     """`new_tensor`, except that an argument that requires a gradient still gets it."""
     made = new_tensor(node, chunks, locale, requires_grad, like)
     return Tensor(laid_out_like(node, made._node.spec)) if node.tracked and not requires_grad else made
@@ -88,7 +88,7 @@ def full(
 ) -> Tensor:
     """A tensor of `shape`, filled with `fill_value`. It takes no memory until it is needed."""
     value = node_of(fill_value, None if dtype is None else as_dtype(dtype))
-    return _made_from(broadcast(value, as_shape(shape)), chunks, locale, requires_grad)
+    return made_from(broadcast(value, as_shape(shape)), chunks, locale, requires_grad)
 
 
 def zeros(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
@@ -117,7 +117,7 @@ def full_like(
     value = node_of(fill_value, like.dtype if dtype is None else as_dtype(dtype))
     if shape is not None and as_shape(shape) != like.shape:
         return full(shape, Tensor(value), chunks=chunks, locale=locale, requires_grad=requires_grad)
-    return _made_from(broadcast(value, like.shape), chunks, locale, requires_grad, like)
+    return made_from(broadcast(value, like.shape), chunks, locale, requires_grad, like)
 
 
 @like_numpy
@@ -196,5 +196,5 @@ def linspace(
         values = where(call("equal", positions, steps), last, values)
     result = natural if dtype is None else as_dtype(dtype)
     values = cast(call("floor", values) if result.kind in "iu" else values, result)
-    made = _made_from(moved(values, [0], [as_axis(axis, values.ndim)]), chunks, locale, requires_grad)
+    made = made_from(moved(values, [0], [as_axis(axis, values.ndim)]), chunks, locale, requires_grad)
     return (made, Tensor(cast(step, natural))) if retstep else made

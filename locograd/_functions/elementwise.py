@@ -154,7 +154,8 @@ def imag(val: Any) -> Tensor:
 @like_numpy
 def conjugate(x: Any, /) -> Tensor:
     """The value itself, since tensors are real."""
-    return Tensor(node_of(x))
+    node = node_of(x)
+    return Tensor(ops.cast(node, np.dtype("int8")) if node.dtype == BOOL else node)  # as in NumPy
 
 
 abs, pow, mod, true_divide, conj, around = absolute, power, remainder, divide, conjugate, round

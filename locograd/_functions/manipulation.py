@@ -16,7 +16,6 @@ from locograd._graph import Node
 from locograd._ops import shape as ops
 from locograd._ops import slicing
 from locograd._ops.elementwise import broadcast_axes
-from locograd._ops.layout import alias
 from locograd._tensor import Tensor, node_of
 
 
@@ -50,8 +49,7 @@ def along(a: Any, axis: int | None) -> tuple[Node, int]:
 @like_numpy
 def copy(a: Any) -> Tensor:
     """A new handle on the same value, so that assigning to one leaves the other. Gradients flow through it."""
-    x = node_of(a)
-    return Tensor(alias(x, tracked=True) if x.owner else x)
+    return Tensor(node_of(a))
 
 
 @like_numpy
@@ -170,6 +168,34 @@ def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
         if part.shape != parts[0].shape:
             raise ShapeError(f"stack: shapes {parts[0].shape} and {part.shape} differ")
     return concatenate([expand_dims(part, axis) for part in parts], axis, dtype=dtype)
+
+
+def _at_least(ndim: int, a: Any) -> Tensor:
+    x = node_of(a)
+    return Tensor(ops.reshape(x, (1,) * (ndim - x.ndim) + x.shape))
+
+
+@like_numpy
+def hstack(tup: Iterable[Any], *, dtype: Any = None) -> Tensor:
+    """Vectors end to end, or larger tensors side by side."""
+    parts = [_at_least(1, array) for array in tup]
+    return concatenate(parts, int(any(part.ndim > 1 for part in parts)), dtype=dtype)
+
+
+@like_numpy
+def vstack(tup: Iterable[Any], *, dtype: Any = None) -> Tensor:
+    """Tensors one below another. A vector counts as a row."""
+    return concatenate([_at_least(2, array) for array in tup], dtype=dtype)
+
+
+@like_numpy
+def meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """Each vector along an axis of its own, broadcast along the others unless `sparse`."""
+    if indexing not in ("xy", "ij"):
+        raise ArgumentError(f"meshgrid: indexing is 'xy' or 'ij', not {indexing!r}")
+    axes = [1 - i if i < 2 <= len(xi) and indexing == "xy" else i for i in range(len(xi))]
+    lines = [reshape(x, [-1 if axis == own else 1 for axis in range(len(xi))]) for x, own in zip(xi, axes, strict=True)]
+    return tuple(lines) if sparse else broadcast_arrays(*lines)
 
 
 concat, permute_dims = concatenate, transpose

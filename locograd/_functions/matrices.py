@@ -6,9 +6,11 @@ from typing import Any
 from locograd._chunks import as_axes
 from locograd._errors import ShapeError
 from locograd._functions import reductions
+from locograd._functions.padding import pad
 from locograd._functions.registry import like_numpy
 from locograd._ops import halos
 from locograd._ops.elementwise import where
+from locograd._ops.layout import laid_out
 from locograd._tensor import Tensor, node_of
 
 
@@ -39,6 +41,19 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     if x.ndim < 2:
         raise ShapeError(f"diagonal: shape {x.shape} has fewer than two axes")
     return Tensor(halos.diagonal(x, operator.index(offset), *as_axes((axis1, axis2), x.ndim)))
+
+
+@like_numpy
+def diag(v: Any, k: int = 0) -> Tensor:
+    """The `k`-th diagonal of a matrix, or the matrix with a vector on that diagonal."""
+    x, k = node_of(v), operator.index(k)
+    if x.ndim == 2:
+        return diagonal(Tensor(x), k)
+    if x.ndim != 1:
+        raise ShapeError(f"diag: shape {x.shape} is that of neither a vector nor a matrix")
+    columns = pad(Tensor(x), (max(k, 0), max(-k, 0)))._node
+    (size,), (sizes,) = columns.shape, columns.spec.chunks
+    return Tensor(where(laid_out(halos.band("equal", size, size, k), (sizes, sizes), None), columns, False))
 
 
 @like_numpy

@@ -65,12 +65,10 @@ def nanmean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = Fa
     return reductions.mean(x, axis, dtype, keepdims=keepdims, where=_valid(x, where))
 
 
-def _spread(
-    function: Callable[..., Tensor], a: Any, axis: Axes, dtype: Any, ddof: float, keepdims: bool, where: Any
-) -> Tensor:
+def _spread(function: Callable[..., Tensor], a: Any, axis: Axes, keepdims: bool, where: Any, **options: Any) -> Tensor:
     x = Tensor(node_of(a))
-    valid = _valid(x, where)
-    result = function(x, axis, dtype, ddof=ddof, keepdims=keepdims, where=valid)
+    valid, ddof = _valid(x, where), options["correction"] or options["ddof"]
+    result = function(x, axis, keepdims=keepdims, where=valid, **options)
     if not ddof or x.dtype not in FLOATS:
         return result
     return elementwise.where(reductions.sum(valid, axis, keepdims=keepdims) > ddof, result, math.nan)
@@ -78,38 +76,54 @@ def _spread(
 
 @like_numpy
 def nanvar(
-    a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    correction: float | None = None,
 ) -> Tensor:
     """The variance of what is not NaN; NaN where no more than `ddof` elements are left."""
-    return _spread(reductions.var, a, axis, dtype, ddof, keepdims, where)
+    return _spread(reductions.var, a, axis, keepdims, where, dtype=dtype, ddof=ddof, correction=correction)
 
 
 @like_numpy
 def nanstd(
-    a: Any, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    correction: float | None = None,
 ) -> Tensor:
     """The square root of `nanvar`."""
-    return _spread(reductions.std, a, axis, dtype, ddof, keepdims, where)
+    return _spread(reductions.std, a, axis, keepdims, where, dtype=dtype, ddof=ddof, correction=correction)
 
 
-def _extreme(function: Callable[..., Tensor], fill: float, a: Any, axis: Axes, keepdims: bool) -> Tensor:
+def _extreme(
+    function: Callable[..., Tensor], fill: float, a: Any, axis: Axes, keepdims: bool, initial: Any, where: Any
+) -> Tensor:
     x = Tensor(node_of(a))
-    result = function(_filled(x, fill), axis, keepdims=keepdims)
-    if x.dtype not in FLOATS:
+    result = function(_filled(x, fill), axis, keepdims=keepdims, initial=initial, where=where)
+    if x.dtype not in FLOATS or initial is not None:
         return result
     return elementwise.where(reductions.all(isnan(x), axis, keepdims=keepdims), math.nan, result)
 
 
 @like_numpy
-def nanmax(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def nanmax(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The largest value that is not NaN; NaN if there is none."""
-    return _extreme(reductions.max, -math.inf, a, axis, keepdims)
+    return _extreme(reductions.max, -math.inf, a, axis, keepdims, initial, where)
 
 
 @like_numpy
-def nanmin(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def nanmin(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The smallest value that is not NaN; NaN if there is none."""
-    return _extreme(reductions.min, math.inf, a, axis, keepdims)
+    return _extreme(reductions.min, math.inf, a, axis, keepdims, initial, where)
 
 
 def _position(function: Callable[..., Tensor], fill: float, a: Any, axis: int | None, keepdims: bool) -> Tensor:

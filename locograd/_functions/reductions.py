@@ -10,6 +10,7 @@ import numpy as np
 from locograd._chunks import as_axes, as_axis
 from locograd._dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, accumulator, as_dtype
 from locograd._errors import ArgumentError
+from locograd._functions.elementwise import equal, isclose, isnan
 from locograd._functions.registry import like_numpy, registered
 from locograd._graph import Node
 from locograd._ops import elementwise
@@ -169,6 +170,21 @@ def all(a: Any, axis: Axes = None, *, keepdims: bool = False, where: Any = True)
 def count_nonzero(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """How many elements are not zero."""
     return sum(Tensor(node_of(a, BOOL)), axis, keepdims=keepdims)
+
+
+@like_numpy
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Whether `isclose` holds everywhere. It is lazy, until ``if`` or `bool` computes it."""
+    return all(isclose(a, b, rtol, atol, equal_nan))
+
+
+@like_numpy
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
+    """Whether two tensors have one shape and equal elements. It is lazy, like `allclose`."""
+    x, y = Tensor(node_of(a1)), Tensor(node_of(a2))
+    if x.shape != y.shape:
+        return Tensor(node_of(False))
+    return all(equal(x, y) | (isnan(x) & isnan(y)) if equal_nan else equal(x, y))
 
 
 @registered

@@ -24,6 +24,11 @@ class Alias(Op):
 
 
 @dataclass(frozen=True)
+class AsGiven(Alias):
+    """What lies behind it only spells out a new tensor, which users see as given data."""
+
+
+@dataclass(frozen=True)
 class Rechunk(Op):
     """The same value in other chunks or on other locales. The planner does the moving."""
 
@@ -44,6 +49,10 @@ def alias(x: Node, *, tracked: bool) -> Node:
     node = apply(Alias(), x)
     node.tracked = tracked
     return node
+
+
+def as_given(x: Node) -> Node:
+    return x if x.payload is not None else apply(AsGiven(), x)
 
 
 def detached(x: Node) -> Node:

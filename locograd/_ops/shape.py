@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from math import prod
 
 from locograd._backend import Array, Namespace
-from locograd._chunks import Shape
+from locograd._chunks import Shape, even_sizes
 from locograd._errors import ShapeError
-from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
+from locograd._graph import Axis, Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.elementwise import broadcast_axes
-from locograd._ops.layout import laid_out_like
+from locograd._ops.layout import laid_out, laid_out_like
 from locograd._ops.sources import small
+
+_LARGEST_GATHERED = 128 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,25 @@ class Broadcast(Op):
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
-    return x if x.shape == tuple(shape) else apply(Reshape(tuple(shape)), x)
+    if x.shape == tuple(shape):
+        return x
+    result = apply(Reshape(tuple(shape)), x)
+    if x.spec.is_cut and x.spec.nbytes > _LARGEST_GATHERED:
+        return apply(result.op, _ready_to_gather(x, result.form.signature.inputs[0]))
+    return result
+
+
+def _ready_to_gather(x: Node, labels: Sequence[Axis]) -> Node:
+    """`x` cut finer along the axes that stay cut, so that gathering the others gives no huge chunk."""
+    chunks = [(n,) if label is None else sizes for n, sizes, label in zip(x.shape, x.spec.chunks, labels, strict=True)]
+    limit = max(_LARGEST_GATHERED // x.dtype.itemsize, prod(map(max, x.spec.chunks)))
+    if prod(map(max, chunks)) <= limit:
+        return x
+    for axis in (axis for axis, label in enumerate(labels) if label is not None):
+        longest = max(1, max(chunks[axis]) * limit // prod(map(max, chunks)))
+        chunks[axis] = tuple(part for size in chunks[axis] for part in even_sizes(size, -(-size // longest)))
+    finer = (old if label is None else new for old, new, label in zip(x.spec.chunks, chunks, labels, strict=True))
+    return laid_out(x, tuple(finer), x.spec.locales)
 
 
 def transpose(x: Node, axes: Sequence[int]) -> Node:

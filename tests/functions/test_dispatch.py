@@ -1,0 +1,106 @@
+"""A NumPy call on a tensor stays lazy and differentiable, or raises."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd import _evaluation, _functions
+from locograd._tensor import FUNCTIONS
+from tests.support import assert_same
+
+ARRAY = np.arange(1.0, 7).reshape(2, 3)
+
+
+@pytest.fixture
+def x():
+    return lg.tensor(ARRAY, chunks=2, requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.ones(3) * x,
+        lambda x: np.float32(2) + x,
+        lambda x: np.ones((1, 2)) @ x,
+        lambda x: np.exp(x, out=None, where=True, casting="same_kind"),
+        lambda x: np.degrees(x),
+        lambda x: np.sum(x, 0, None, None, True),
+        lambda x: np.sum(a=x, axis=1, out=None),
+        lambda x: np.var(x, 1, None, None, 1),
+        lambda x: np.amax(x, axis=0),
+        lambda x: np.nanmean(x, axis=0, dtype=None),
+        lambda x: np.around(x, 1, out=None),
+        lambda x: np.clip(x, 2, 5, out=None),
+        lambda x: np.nan_to_num(x, True, 1.0),
+        lambda x: np.reshape(x, (3, 2), order="C"),
+        lambda x: np.broadcast_to(x, (2, 2, 3), subok=False),
+        lambda x: np.concatenate([x, ARRAY], 1, None),
+        lambda x: np.take(x, [1], 1, None, "wrap"),
+        lambda x: np.einsum("ij,ij", x, x, optimize=True, out=None),
+        lambda x: np.pad(x, 1, mode="constant", constant_values=2),
+        lambda x: np.where(ARRAY > 2, x, 0),
+        lambda x: np.full_like(x, x[0, 1]),
+        lambda x: np.add.reduce(x),
+        lambda x: np.maximum.reduce(x, axis=None, keepdims=True),
+        lambda x: np.multiply.accumulate(x, 1),
+        lambda x: np.subtract.outer(x, x[0]),
+        lambda x: x.sum(0, None, None, True),
+        lambda x: x.mean(axis=0, out=None),
+        lambda x: x.clip(min=2, out=None),
+        lambda x: x.flatten("C"),
+        lambda x: x.astype("float32", order="K", casting="unsafe", copy=False),
+    ],
+)
+def test_a_call_gives_a_differentiable_tensor(call, x):
+    result = call(x)
+    assert result.requires_grad
+    assert_same(result, call(ARRAY))
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (np.median, "np.median"),
+        (np.fft.fft, "np.fft.fft"),
+        (np.where, "np.where"),
+        (lambda x: np.heaviside(x, 0), "np.heaviside"),
+        (lambda x: np.subtract.reduce(x), "np.subtract.reduce"),
+        (lambda x: np.exp(x, out=np.empty((2, 3))), "np.exp with out"),
+        (lambda x: np.sum(x, 0, None, np.empty(3)), "np.sum with out"),
+        (lambda x: np.ravel(x, "F"), "np.ravel with order"),
+        (lambda x: x.reshape(-1, order="F"), "np.reshape with order"),
+    ],
+)
+def test_what_has_no_counterpart_is_refused_by_name(call, named, x):
+    with pytest.raises(TypeError, match=named):
+        call(x)
+
+
+def test_a_function_that_only_shares_numpys_name_is_not_reached(x, monkeypatch, tmp_path):
+    monkeypatch.setitem(FUNCTIONS, "save", lambda *_: None)
+    with pytest.raises(TypeError, match=r"np\.save"):
+        np.save(tmp_path / "x", x)
+
+
+def test_questions_about_shape_and_dtype_compute_nothing(monkeypatch):
+    monkeypatch.setattr(_evaluation, "start", None)
+    x = lg.ones((10**6, 10**6), "float32", chunks=-1)
+    assert (np.shape(x), np.ndim(x), np.size(x), np.size(x, 1)) == (x.shape, 2, 10**12, 10**6)
+    assert (np.result_type(x, 1.0), np.result_type(x, "int64"), np.iscomplexobj(x)) == ("float32", "float64", False)
+
+
+def test_every_elementwise_function_of_the_array_api_standard_is_there():
+    names = """abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_invert bitwise_or
+        bitwise_right_shift bitwise_xor ceil conj copysign cos cosh divide equal exp expm1 floor floor_divide greater
+        greater_equal hypot imag isfinite isinf isnan less less_equal log log1p log2 log10 logaddexp logical_and
+        logical_not logical_or logical_xor maximum minimum multiply negative nextafter not_equal positive pow real
+        reciprocal remainder round sign signbit sin sinh square sqrt subtract tan tanh trunc"""
+    for name in names.split():
+        assert getattr(lg, name).__name__ == getattr(np, name).__name__
+
+
+def test_the_manual_lists_every_function():
+    page = (Path(__file__).parents[2] / "docs" / "arrays.md").read_text()
+    assert [name for name in [*_functions.__all__, *lg.random.__all__] if f"`{name}`" not in page] == []
