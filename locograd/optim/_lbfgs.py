@@ -21,6 +21,8 @@ from locograd.optim._lbfgs_vectors import Box, Vector, computed, dot, largest, t
 from locograd.optim._optimizer import Optimizer, _loaded
 from locograd.optim._update import uninterrupted
 
+_LEAST_BOUNDED_SEARCH = 10  # trials, whatever `max_eval` says: cut short, every step could fail at the same place
+
 
 @dataclass(frozen=True)
 class _Progress:
@@ -206,7 +208,7 @@ class _Descent:
                 break
             start = replace(point, t=0.0, slope=slope)
             if self._box or options["line_search_fn"]:
-                budget = options["max_eval"] - self._evaluations
+                budget = max(options["max_eval"] - self._evaluations, _LEAST_BOUNDED_SEARCH if self._box else 0)
                 point = strong_wolfe(partial(self._probe, start, direction), start, t, reach, budget)
             elif iteration == options["max_iter"]:  # the next step begins by evaluating it
                 point = replace(start, values=computed((), self._along(start, direction, t))[1][0], t=t)

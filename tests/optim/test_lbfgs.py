@@ -91,6 +91,12 @@ def test_bounded_rosenbrock_matches_scipy():
     assert_same(x, expected.x, 1e-6)
 
 
+def test_single_bounded_iterations_still_search():
+    x = lg.tensor([0.1], requires_grad=True)
+    minimise([x], lambda: (100 * x**2).sum(), bounds=(-5, 5), max_iter=1)
+    assert abs(x.item()) < 0.1
+
+
 def test_each_parameter_may_have_bounds_of_its_own():
     a, b, unused = (lg.zeros(shape, "float32", requires_grad=True) for shape in ((2, 2), 3, 1))
     minimise([a, b, unused], lambda: ((a - 5) ** 2).sum() + ((b - 5) ** 2).sum(), bounds=(None, {a: [1, 2]}))
