@@ -21,6 +21,11 @@ def tasks_of(collection: Any) -> dict[Any, GraphNode]:
     return tasks
 
 
+def needs_the_scheduler(task: GraphNode) -> bool:
+    """Whether it takes a result out of a peer-to-peer shuffle, which only the worker that Dask picks can do."""
+    return any(isinstance(key, str) and key.startswith("shuffle-barrier-") for key in task.dependencies)
+
+
 def fetched(keys: Sequence[Any]) -> list[Any]:
     """On a worker: results that the cluster already holds. It never waits for a task, and keeps no copy."""
     if not keys:

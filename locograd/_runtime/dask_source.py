@@ -201,10 +201,14 @@ def _shared(graph: Graph, outputs: Collection[Any]) -> set[Any]:
     users: dict[Any, set[Any]] = defaultdict(set, {key: {key} for key in outputs})
     for key in reversed(order):
         task, needing = graph[key], users.pop(key, set())
+        if not needing:  # only shared keys need it
+            continue
         if isinstance(task, DataNode):
             if isinstance(value := task({}), np.ndarray) and value.nbytes > _LARGEST_LITERAL:
                 shared.add(key)
-        elif len(needing) > 1 and len(needing) * breadth[key] > _MOST_REPEATS:
+        elif (len(needing) > 1 and len(needing) * breadth[key] > _MOST_REPEATS) or dask_graphs.needs_the_scheduler(
+            task
+        ):
             shared.add(key)
         else:
             for source in task.dependencies:

@@ -74,6 +74,11 @@ def test_a_shared_reduction_is_computed_once(anywhere, tmp_path):
         assert len(makers()) == 12 * passes
 
 
+def test_a_peer_to_peer_rechunk_is_left_to_dask(client):
+    array = da.from_array(VALUES, chunks=(6, 6)).rechunk((24, 2), method="p2p")
+    assert_same(lg.from_dask(array + 1), VALUES + 1)
+
+
 def test_a_reader_travels_as_a_few_keys(client):
     x = lg.from_dask(da.from_array(np.ones((300, 1000)), chunks=(100, 1000)).rechunk((1, 1000)) + 1)
     assert len(pickle.dumps(x._node.inputs[0].payload)) < 2000
