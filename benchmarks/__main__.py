@@ -9,9 +9,16 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
-from benchmarks import glm, networks
+from benchmarks import glm, networks, scale
 
-WORKLOADS = {"mlp": networks.run, "cnn": networks.run, "glm": glm.run, "glm-stream": glm.run}
+WORKLOADS = {
+    "mlp": networks.run,
+    "cnn": networks.run,
+    "glm": glm.run,
+    "glm-stream": glm.run,
+    "memory": scale.memory,
+    "chunks": scale.chunk_count,
+}
 
 
 def main() -> None:

@@ -1,8 +1,11 @@
 """The array namespace that ops compute with, and the pool that its large arrays come from."""
 
+import mmap
 import threading
 import weakref
 from collections import deque
+from contextlib import suppress
+from itertools import cycle
 from math import prod
 from typing import Any, TypeAlias
 
@@ -12,8 +15,17 @@ from locograd._chunks import Shape
 
 Array: TypeAlias = Any  # an array of the namespace in use
 
-_SMALLEST_POOLED = 64 << 10
-_ALIGNMENT = 64
+_SMALLEST_POOLED = 128 << 10
+_SMALLEST_IN_HUGE_PAGES = 4 << 20
+
+
+def _fresh_buffer(nbytes: int, offset: int) -> memoryview:
+    """Pages of its own: on malloc's heap, one live buffer would keep all below it from the system."""
+    pages = mmap.mmap(-1, offset + nbytes, access=mmap.ACCESS_COPY)
+    if nbytes >= _SMALLEST_IN_HUGE_PAGES:
+        with suppress(AttributeError, OSError):  # only Linux has them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)[offset:]
 
 
 class BufferPool:
@@ -30,6 +42,7 @@ class BufferPool:
         self._lent: dict[int, tuple[weakref.ref[Array], memoryview]] = {}
         self._returned: deque[memoryview] = deque()
         self._lock = threading.Lock()
+        self._offsets = cycle(range(0, 4096, 320))  # so that a kernel's operands do not compete for cache sets
 
     def empty(self, shape: Shape, dtype: Any) -> Array:
         nbytes = prod(shape) * np.dtype(dtype).itemsize
@@ -53,9 +66,7 @@ class BufferPool:
     def _take(self, nbytes: int) -> memoryview:
         shelf = self._idle.get(nbytes)
         if not shelf:
-            raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-            start = -raw.ctypes.data % _ALIGNMENT
-            return raw[start : start + nbytes].data
+            return _fresh_buffer(nbytes, next(self._offsets))
         self._idle_bytes -= nbytes
         if len(shelf) == 1:
             del self._idle[nbytes]

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from locograd._chunks import Edges
-from locograd._graph import Label, Node
+from locograd._graph import Label, Node, Window
 from locograd._plan.grid import Grid, View, reduced
 from locograd._plan.merge import members
 from locograd._plan.stage import Fetched, Use
@@ -85,10 +85,19 @@ class Cones:
             dim = grid.dims[extent.dim]
             if label is None or form.lengths[label] % dim[-1]:
                 return None
-            if reduced(node.spec.edges[axis]) != dim and (
-                node.spec.cuts(axis) or node.op.loads or node.op.fixed_chunks
-            ):
+            if reduced(node.spec.edges[axis]) != dim and not _can_recut(node, axis):
                 return None
             labels[extent.dim] = label
         # Without some dimension, it would be computed again for every point along it.
         return Use(node, grid, tuple(labels)) if node.op.cheap or None not in labels else None
+
+
+def _can_recut(node: Node, axis: int) -> bool:
+    """Whether `node` can be computed in other chunks along `axis` than its own, at no extra cost."""
+    if node.op.loads or node.op.fixed_chunks:
+        return False
+    label = node.form.signature.output[axis]
+    axes = [item for axes in node.form.signature.inputs for item in axes]
+    # Windows fetch whatever stretch is needed.
+    only_windows = label not in axes and any(isinstance(item, Window) and item.label == label for item in axes)
+    return only_windows or not node.spec.cuts(axis)

@@ -71,12 +71,15 @@ def _publish_again(moves: Sequence[tuple[Any, str, str]], dask_worker: Worker) -
 # On a worker
 
 
-def install(worker: Worker, make: Callable[[Worker], Any]) -> None:
-    """Give the worker a service, once. Dask calls its `close` when the worker closes."""
+def install(worker: Worker, make: Callable[[Worker], Any], watch: Callable[[int], None]) -> None:
+    """Give the worker a service, once; Dask closes it. `watch` is called twice a second with the memory limit."""
     if _NAME not in worker.extensions:
         service = worker.extensions[_NAME] = make(worker)
         worker.handlers[_NAME] = service.handle
         worker.handlers[f"{_NAME}_deliver"] = service.deliver
+        if limit := worker.memory_manager.memory_limit:
+            worker.periodic_callbacks[_NAME] = PeriodicCallback(lambda: watch(limit), 500)
+            worker.periodic_callbacks[_NAME].start()
 
 
 def service_of(worker: Worker | None = None) -> Any:

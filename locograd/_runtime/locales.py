@@ -13,7 +13,7 @@ from locograd._plan.key import Machine
 
 _SPILL_FRACTION = 0.7  # of its memory limit, where a Dask worker starts to spill
 _FATAL_FRACTION = 0.95  # where its nanny kills it
-_IDLE_BYTES = 200 << 20  # what a worker holds with zarr and numba loaded
+_IDLE_BYTES = 230 << 20  # what a worker holds with zarr and numba loaded
 _SMALLEST_BUDGET = 32 << 20
 
 

@@ -1,10 +1,8 @@
 """What locograd runs on a worker's event loop: it holds each client's resident values and takes its calls."""
 
 import asyncio
-import ctypes
 import inspect
 import pickle
-import platform
 from dataclasses import dataclass, field
 
 import cloudpickle
@@ -14,20 +12,14 @@ from locograd._backend import HOST, Array
 from locograd._runtime import dask_adapter, scratch
 from locograd._runtime.crew import Crew, Step
 from locograd._runtime.exchange import Disbanded
+from locograd._runtime.freed_memory import give_back_if_short, keep_freed_memory
 from locograd._runtime.holding import ResidentId
 from locograd._runtime.shared_memory import Endpoint
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
 
 def start_service(worker: Worker, budget: int) -> None:
-    HOST.pool.limit = min(budget // 4, 1 << 30)
-    if platform.libc_ver()[0] == "glibc":
-        # Dask has malloc return memory at once, so that every temporary array is paged in afresh.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_TRIM_THRESHOLD, min(budget // 8, 1 << 30))
-        libc.mallopt(_M_MMAP_THRESHOLD, min(budget // 16, 32 << 20))
-    dask_adapter.install(worker, Service)
+    keep_freed_memory(budget)
+    dask_adapter.install(worker, Service, give_back_if_short)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """What locograd keeps for one Dask client: its locales, and its line to their services."""
 
 import contextlib
+import math
 import pickle
 import sys
 import threading
@@ -13,7 +14,7 @@ from typing import Any
 
 from distributed import Client, default_client
 
-from locograd._errors import ClusterError, LocaleLostError
+from locograd._errors import ClusterError, LocaleLostError, MemoryBudgetError
 from locograd._runtime import dask_adapter, scratch
 from locograd._runtime.holding import Holding, ResidentId
 from locograd._runtime.locales import Locale, locales_of, this_process
@@ -38,6 +39,7 @@ class Session:
         self._locales: list[Locale] = []
         self._checked = -_RECENT
         self._lost: set[str] = set()
+        self._paused_since: dict[str, float] = {}
         self._patience = seconds("locale-timeout")
         client.register_plugin(Relay())
         scratch.listeners.add(self)
@@ -61,11 +63,16 @@ class Session:
             return found
 
     def check_workers(self, locales: list[Locale]) -> None:
-        """Raise if one of `locales` is gone."""
+        """Raise if one of `locales` is gone, or has long been paused for lack of memory."""
         self._ask()
         for locale in locales:
             if locale.address not in self.addresses:
                 raise self.lost(locale.address)
+            if time.monotonic() - self._paused_since.get(locale.address, math.inf) > self._patience:
+                raise MemoryBudgetError(
+                    f"Dask has paused locale {locale.name} for over {self._patience:g} s, because its memory is "
+                    "nearly full. Drop tensors that you no longer need, or give the workers more memory"
+                )
 
     def lost(self, address: str) -> LocaleLostError:
         """Stop using a worker, which the scheduler may not have missed yet."""
@@ -130,6 +137,8 @@ class Session:
         self._check_open()
         workers = self.client.scheduler_info(n_workers=-1)["workers"]
         self._lost &= set(workers)
+        paused = [address for address, info in workers.items() if info["status"] == "paused"]
+        self._paused_since = {address: self._paused_since.get(address, time.monotonic()) for address in paused}
         self.addresses = set(workers) - self._lost
         return [locale for locale in locales_of(workers) if locale.address in self.addresses]
 

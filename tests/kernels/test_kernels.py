@@ -69,13 +69,13 @@ def test_small_work_never_loads_the_compiler():
 
 def test_a_buffer_is_reused_only_once_no_view_of_it_is_left():
     pool = BufferPool(limit=1 << 20)
-    first = pool.empty((100, 100), "float64")
+    first = pool.empty((200, 100), "float64")
     address, view = first.ctypes.data, first.T[3:]
     del first
-    second = pool.empty((100, 100), "float64")
+    second = pool.empty((200, 100), "float64")
     assert second.ctypes.data != address
     del view
-    assert pool.empty((200, 100), "float32").ctypes.data == address
+    assert pool.empty((400, 100), "float32").ctypes.data == address
 
 
 def test_the_pool_keeps_no_more_than_its_limit():

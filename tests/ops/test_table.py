@@ -118,7 +118,7 @@ def test_every_op_and_function_has_a_row():
 
     ops = {node.op for row in ROWS for node in topological(graph_of(row))}
     # These families need inputs of their own kind, so each has its own test file.
-    apart = {"linalg", "sparse", "control", "user"}
+    apart = {"linalg", "sparse", "_control", "_transforms"}
     modules = {kind: kind.__module__.split(".") for kind in descendants(Op)}
     ours = {kind.__name__ for kind, path in modules.items() if path[0] == "locograd" and not apart & set(path)}
     # These compute nothing from arrays, so their tests are those of storage, randomness and planning.

@@ -61,6 +61,22 @@ def test_a_task_graph_is_run_again_when_a_worker_dies():
         assert timer.finished.is_set()
 
 
+def set_paused(paused, dask_worker):
+    dask_worker.memory_manager.memory_pause_fraction = 1e-6 if paused else 0.8
+
+
+def test_a_worker_that_stays_paused_raises_instead_of_hanging(client):
+    with dask.config.set({"locograd.locale-timeout": "1s"}):
+        client.run(set_paused, True)
+        try:
+            eventually(lambda: {info["status"] for info in client.scheduler_info()["workers"].values()} == {"paused"})
+            with pytest.raises(lg.MemoryBudgetError, match="has paused locale"):
+                lg.ones(10, chunks=5).sum().item()
+        finally:
+            client.run(set_paused, False)
+    assert lg.ones(10, chunks=5).sum().item() == 10
+
+
 @pytest.mark.parametrize("with_trainer", [True, False])
 def test_ctrl_c_leaves_a_whole_step_and_a_usable_cluster(with_trainer, client, tmp_path):
     write_images(tmp_path)

@@ -179,6 +179,19 @@ def test_what_cannot_fit_is_refused_with_chunks_that_do(within_memory):
         lg.sort(lg.arange(1 << 26, chunks=1 << 20))[0].item()
 
 
+def test_state_larger_than_memory_spills_and_is_still_right():
+    """A leaf, its gradient and its optimizer's state. This also shows that `spilled_bytes` sees a spill."""
+    with lg.local_cluster(1, memory_limit="512MiB") as client:
+        u = lg.zeros((24 * CHUNK_ROWS, FEATURES), "float32", chunks={0: CHUNK_ROWS}, requires_grad=True)
+        optimizer = lg.optim.SGD([u], lr=0.25, momentum=0.5)
+        for _ in range(2):
+            optimizer.zero_grad()
+            ((u - 1) ** 2).sum().backward()
+            optimizer.step()
+        assert lg.compute(u.min(), u.max()) == (1, 1)
+        assert all(client.run(spilled_bytes).values())
+
+
 def test_a_result_larger_than_the_client_is_refused(small_cluster):
     with pytest.raises(lg.MemoryBudgetError, match=r"TiB.*to_zarr"):
         lg.ones((1 << 20, 1 << 20)).compute()
