@@ -1,7 +1,6 @@
 """NumPy's indexing and assignment. An index is slices and new axes first, then arrays on what they leave."""
 
 import operator
-from functools import reduce
 from math import prod
 from typing import Any, NamedTuple
 
@@ -17,10 +16,11 @@ from locograd._graph import Node, apply
 from locograd._ops.elementwise import add, broadcast_axes, call, cast, promoted, subtract, where
 from locograd._ops.gather import Take
 from locograd._ops.layout import laid_out_like
+from locograd._ops.overwrite import overwritten
 from locograd._ops.points import ScatterPoints, TakePoints
 from locograd._ops.selection import ScatterRising
-from locograd._ops.shape import along_axis, broadcast, moved, reshape
-from locograd._ops.slicing import embedded, sliced
+from locograd._ops.shape import broadcast, moved, reshape
+from locograd._ops.slicing import sliced
 from locograd._ops.sources import iota
 from locograd._tensor import Tensor, node_of
 
@@ -164,12 +164,17 @@ def assigned(a: Tensor, key: Any, value: Any) -> Tensor:
     x, index = node_of(a), _parsed(key, a.shape)
     values = node_of(value, x.dtype)
     if not index.arrays:
-        part = _spread(values, tuple(index.shape))
-    elif mask := index.only_mask:
+        _spread(values, tuple(index.shape))  # it must fit, but is broadcast only chunk by chunk
+        own = [m for m, n in zip(reversed(values.shape), reversed(index.shape), strict=False) if n != 1]
+        lengths = [own.pop(0) if own and len(positions) != 1 else 1 for positions in reversed(index.ranges)]
+        return Tensor(overwritten(x, index.ranges, reshape(values, lengths[::-1])))
+    if mask := index.only_mask:
         part = _assigned_by_mask(_sliced(x, index), *mask, index.position, values)
     else:
         part = _assigned_by_points(_sliced(x, index), _points(index), index.position, values)
-    return Tensor(_with_part(x, index.ranges, reshape(part, list(map(len, index.ranges)))))
+    part = reshape(part, list(map(len, index.ranges)))
+    is_whole = index.ranges == list(map(range, x.shape))
+    return Tensor(part if is_whole else overwritten(x, index.ranges, part))
 
 
 def _spread(values: Node, shape: Shape) -> Node:
@@ -178,23 +183,6 @@ def _spread(values: Node, shape: Shape) -> Node:
         return broadcast(reshape(values, values.shape[extra:]), shape)
     except ShapeError:
         raise ShapeError(f"a value of shape {values.shape} cannot be assigned to a part of shape {shape}") from None
-
-
-def _with_part(x: Node, ranges: list[range], part: Node) -> Node:
-    for axis, positions in enumerate(ranges):
-        part = embedded(part, axis, positions, x.spec.chunks[axis])
-    inside = _inside(x, ranges)
-    return part if inside is None else where(inside, laid_out_like(part, x.spec), x)
-
-
-def _inside(x: Node, ranges: list[range]) -> Node | None:
-    """Which elements of `x` lie in `ranges`; None if all do."""
-    masks = [
-        along_axis(embedded(broadcast(node_of(True), (len(positions),)), 0, positions, chunks), axis, x.ndim)
-        for axis, (positions, chunks) in enumerate(zip(ranges, x.spec.chunks, strict=True))
-        if len(positions) < x.shape[axis]
-    ]
-    return reduce(lambda a, b: call("logical_and", a, b), masks) if masks else None
 
 
 def _assigned_by_mask(x: Node, axis: int, mask: Indices, position: int, values: Node) -> Node:
@@ -240,11 +228,9 @@ def layer_slice(base: Any, overlay: Any, region: slice | tuple[slice, ...]) -> T
     ranges = _parsed(region, x.shape).ranges
     if y.ndim != x.ndim or any(r and max(r[0], r[-1]) >= n for r, n in zip(ranges, y.shape, strict=True)):
         raise ShapeError(f"layer_slice: an overlay of shape {y.shape} does not cover {region} of shape {x.shape}")
-    if x.shape == y.shape:
-        return Tensor(where(_inside(x, ranges) or node_of(True), laid_out_like(y, x.spec), x))
     dtype = promoted(x, y)
     part = _sliced(cast(y, dtype), _Index(ranges, list(map(len, ranges)), {}, 0))
-    return Tensor(_with_part(cast(x, dtype), ranges, part))
+    return Tensor(overwritten(cast(x, dtype), ranges, part))
 
 
 @registered

@@ -7,7 +7,8 @@ from locograd._dtypes import accumulator
 from locograd._graph import Node, Op, Place, Signature, Spec, Window, apply
 from locograd._ops.blocks import replaced, stretch
 from locograd._ops.elementwise import add, call, cast, where
-from locograd._ops.shape import along_axis, reshape, transpose
+from locograd._ops.layout import Rechunk, laid_out
+from locograd._ops.shape import Broadcast, along_axis, broadcast, reshape, transpose
 from locograd._ops.slicing import embedded
 from locograd._ops.sources import iota
 
@@ -73,25 +74,41 @@ class SlidingWindows(Op):
         return xp.lib.stride_tricks.as_strided(x, place.shape, (*x.strides, x.strides[self.axis]))
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
-        return (apply(OverlapAdd(self.axis, x.spec.chunks[self.axis]), cast(grad, accumulator(grad.dtype))),)
+        grad = cast(_alike_once(grad), accumulator(grad.dtype))
+        return (apply(OverlapAdd(self.axis, self.size, grad.shape[-1] == 1, x.spec.chunks[self.axis]), grad),)
+
+
+def _alike_once(grad: Node) -> Node:
+    """After a sum or a mean all of a window has one gradient, which is better not spelled out."""
+    source = grad
+    while isinstance(source.op, Rechunk | Broadcast):
+        source = source.inputs[0]
+    if source.shape[-1:] not in ((), (1,)) or source.tracked != grad.tracked:
+        return grad
+    spec = grad.spec
+    return laid_out(broadcast(source, (*spec.shape[:-1], 1)), (*spec.chunks[:-1], (1,)), spec.locales)
 
 
 @dataclass(frozen=True)
 class OverlapAdd(Op):
-    """The adjoint of `SlidingWindows`, cut into `chunks` along `axis`."""
+    """The adjoint of `SlidingWindows`, cut into `chunks` along `axis`. If `alike`, one value stands for a window."""
 
     axis: int
+    size: int
+    alike: bool
     chunks: tuple[int, ...]
     positional = True
 
     def signature(self, windows: Spec) -> Signature:
         axis, shape = self.axis, replaced(windows.shape[:-1], self.axis, sum(self.chunks))
-        labels = replaced(range(windows.ndim), axis, Window(axis, extent=windows.shape[-1], inverse=True))
+        labels = replaced(range(windows.ndim), axis, Window(axis, extent=self.size, inverse=True))
         return Signature((labels,), tuple(range(len(shape))), shape, windows.dtype, "add", {axis: self.chunks})
 
     def forward(self, xp: Namespace, place: Place, windows: Array) -> Array:
         axis, result = self.axis, xp.zeros(place.shape, windows.dtype)
         wanted, starts, taps = place.output[axis], place.inputs[0][axis], place.inputs[0][-1]
+        if self.alike:
+            windows, taps = xp.broadcast_to(windows, (*windows.shape[:-1], self.size)), (0, self.size)
         if windows.shape[axis] < windows.shape[-1]:  # the two play the same part, so loop over the fewer
             windows, starts, taps = windows.swapaxes(axis, -1), taps, starts
         for i, tap in enumerate(range(*taps)):
@@ -102,7 +119,7 @@ class OverlapAdd(Op):
         return result
 
     def backward(self, grad: Node, out: Node, windows: Node) -> tuple[Node]:
-        return (apply(SlidingWindows(self.axis, windows.shape[-1]), grad),)
+        return (apply(SlidingWindows(self.axis, self.size), grad),)
 
 
 @dataclass(frozen=True)

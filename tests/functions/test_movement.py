@@ -90,9 +90,18 @@ def test_a_running_sum_over_thin_chunks_holds_no_more_than_its_own_share(pretend
 
 
 def test_sliding_windows_are_never_held():
-    windows = lg.sliding_window_view(lg.arange(1e6, chunks=100_000), 1000)
+    x = lg.arange(1e6, chunks=100_000, requires_grad=True)
+    windows = lg.sliding_window_view(x, 1000)
     assert windows.nbytes > 7e9
     assert lg.explain(windows.mean(-1)).peak_memory < 3e7
+    (windows.mean(-1) ** 2).sum().backward()
+    assert lg.explain(x.grad).peak_memory < 1e8
+
+
+def test_assigning_one_value_to_a_huge_slice_holds_only_chunks():
+    x = lg.ones((10**5, 1000), chunks=(1000, -1))
+    x[1:] = 0
+    assert lg.explain(x.sum()).peak_memory < 1e8
 
 
 def test_computed_windows_are_an_array_of_their_own():
