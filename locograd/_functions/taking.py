@@ -14,7 +14,7 @@ from locograd._functions.manipulation import along
 from locograd._functions.registry import like_numpy
 from locograd._graph import Node, Spec, apply
 from locograd._ops.blocks import replaced
-from locograd._ops.cumulative import BlockTotals
+from locograd._ops.cumulative import BlockTotals, Run
 from locograd._ops.elementwise import add, broadcast_axes, cast, promoted
 from locograd._ops.gather import CheckIndices, ScatterAdd, Take, TakeAlong
 from locograd._ops.layout import alias, cut_along, laid_out_like
@@ -83,7 +83,7 @@ def true_positions(mask: Indices, edges: Edges) -> Rising:
     edges = edges if len(edges) > 2 else mask.spec.edges[0]
     mask = alias(cut_along(mask, 0, sizes_of(edges)), tracked=False)
     # The mask is kept: computed again, in other kernels, it might round to other counts.
-    (counts,), (mask.cached,) = evaluate([apply(BlockTotals("add", 0, edges), cast(mask, INT64))], [mask])
+    (counts,), (mask.cached,) = evaluate([apply(BlockTotals(Run("add", 0), edges, True), cast(mask, INT64))], [mask])
     found = tuple(accumulate(counts.tolist(), initial=0))
     return Rising(apply(Nonzero(edges, found), mask), edges, found)
 

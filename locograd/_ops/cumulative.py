@@ -11,9 +11,9 @@ from locograd._chunks import Edges, sizes_of
 from locograd._graph import Node, Op, Place, Signature, Spec, apply
 from locograd._ops.blocks import Blocks, replaced, stretch
 from locograd._ops.elementwise import add, call, mul_no_nan, multiply
-from locograd._ops.layout import detached, joined_along, laid_out_like
+from locograd._ops.layout import detached, laid_out_like
 from locograd._ops.shape import filled
-from locograd._ops.slicing import concatenate, flipped, sliced
+from locograd._ops.slicing import concatenate, sliced
 
 _NAMES = {"add": "cumsum", "multiply": "cumprod", "linear": "linear_scan"}
 
@@ -22,9 +22,7 @@ def _times(xp: Namespace, state: Array, factor: Array) -> Array:
     return xp.where(state == 0, state, state * factor)  # states are gradients, and a zero gradient stays zero
 
 
-def _scanned(xp: Namespace, kind: str, axis: int, x: Array, factor: Array = None) -> Array:
-    if kind != "linear":
-        return getattr(xp, _NAMES[kind])(x, axis, x.dtype)
+def _recurrence(xp: Namespace, axis: int, x: Array, factor: Array) -> Array:
     state, factor = (xp.copied(xp.moveaxis(array, axis, 0)) for array in (x, factor))
     gap = 1
     while gap < len(state):  # each round doubles the number of terms that a position has taken in
@@ -35,25 +33,51 @@ def _scanned(xp: Namespace, kind: str, axis: int, x: Array, factor: Array = None
 
 
 @dataclass(frozen=True)
-class _Running(Op):
+class Run:
+    """What is scanned, and which way."""
+
     kind: str
     axis: int
+    backwards: bool = False
+
+    def of(self, kind: str) -> "Run":
+        return Run(kind, self.axis, self.backwards)
+
+    def turned(self, kind: str) -> "Run":
+        return Run(kind, self.axis, not self.backwards)
+
+    def over(self, xp: Namespace, *operands: Array) -> Array:
+        x, *factor = (xp.flip(array, self.axis) if self.backwards else array for array in operands)
+        result = (
+            _recurrence(xp, self.axis, x, *factor) if factor else getattr(xp, _NAMES[self.kind])(x, self.axis, x.dtype)
+        )
+        return xp.flip(result, self.axis) if self.backwards else result
+
+    def total(self, xp: Namespace, x: Array, *factor: Array) -> Array:
+        if not factor:
+            return (xp.sum if self.kind == "add" else xp.prod)(x, self.axis, x.dtype, keepdims=True)
+        last = 0 if self.backwards else x.shape[self.axis] - 1
+        return stretch(self.over(xp, x, *factor), self.axis, (last, last + 1))
+
+
+@dataclass(frozen=True)
+class _Running(Op):
+    run: Run
 
     @property
     def name(self) -> str:
-        return _NAMES[self.kind]
+        return _NAMES[self.run.kind]
 
     def backward(self, grad: Node, out: Node, x: Node, *others: Node) -> Sequence[Node | None]:
-        axis = self.axis
+        run = self.run
         parts: list[Node | None]
-        if self.kind == "add":
-            parts = [flipped(scan("add", axis, flipped(grad, axis)), axis)]
+        if run.kind == "add":
+            parts = [scan(run.turned("add"), grad)]
         else:
-            factor = x if self.kind == "multiply" else others[0]
-            following = _delayed(flipped(factor, axis), axis, 0)
-            state = flipped(scan("linear", axis, flipped(grad, axis), following), axis)
-            in_factor = mul_no_nan(state, _delayed(out, axis, int(self.kind == "multiply")))
-            parts = [in_factor] if self.kind == "multiply" else [state, in_factor]
+            back, is_product = run.turned("linear"), run.kind == "multiply"
+            state = scan(back, grad, _delayed(back, x if is_product else others[0], 0))
+            in_factor = mul_no_nan(state, _delayed(run, out, int(is_product)))
+            parts = [in_factor] if is_product else [state, in_factor]
         # That is the whole gradient, so what is carried between chunks gets none.
         return parts + [None] * (1 + len(others) - len(parts))
 
@@ -64,11 +88,11 @@ class Scan(_Running):
 
     def signature(self, *operands: Spec) -> Signature:
         x = operands[0]
-        labels = replaced(range(x.ndim), self.axis, None)
+        labels = replaced(range(x.ndim), self.run.axis, None)
         return Signature((labels,) * len(operands), labels, x.shape, x.dtype)
 
     def forward(self, xp: Namespace, *operands: Array) -> Array:
-        return _scanned(xp, self.kind, self.axis, *operands)
+        return self.run.over(xp, *operands)
 
 
 @dataclass(frozen=True)
@@ -77,88 +101,90 @@ class BlockScan(_Running):
 
     edges: Edges
     positional = True
-    loads = True  # keeps it off tiles, each of which would scan from the start of its block
+    stores = True  # keeps it off tiles: it needs whole blocks
+
+    def _before(self) -> Blocks:
+        count = len(self.edges) - 1
+        inner = (*range(1, count + 1), count) if self.run.backwards else (0, *range(count))
+        return Blocks(self.run.axis, outer=self.edges, inner=inner)
 
     def signature(self, *inputs: Spec) -> Signature:
-        x, axis, edges = inputs[0], self.axis, self.edges
-        labels = tuple(range(x.ndim))
-        own = replaced(labels, axis, Blocks(axis, outer=edges, inner=edges))
-        previous = replaced(labels, axis, Blocks(axis, outer=edges, inner=(0, *range(len(edges) - 1))))
-        return Signature((*[own] * (len(inputs) - 1), previous), labels, x.shape, x.dtype, None, {axis: x.chunks[axis]})
+        x, axis, labels = inputs[0], self.run.axis, tuple(range(inputs[0].ndim))
+        axes = (*[labels] * (len(inputs) - 1), replaced(labels, axis, self._before()))
+        return Signature(axes, labels, x.shape, x.dtype, None, {axis: x.chunks[axis]})
 
     def forward(self, xp: Namespace, place: Place, *inputs: Array) -> Array:
-        axis, results = self.axis, []
-        for j, bounds, wanted in Blocks(axis, outer=self.edges, inner=self.edges).parts(*place.output[axis]):
-            operands = [stretch(x, axis, bounds, place.inputs[i][axis]) for i, x in enumerate(inputs[:-1])]
-            result = _scanned(xp, self.kind, axis, *operands)
-            if j:
-                carried = stretch(inputs[-1], axis, (j - 1, j), place.inputs[-1][axis])
-                if self.kind == "linear":
-                    carried = _times(xp, carried, xp.cumprod(operands[1], axis))
-                (xp.multiply if self.kind == "multiply" else xp.add)(result, carried, out=result)
-            results.append(stretch(result, axis, wanted))
+        run, axis, results = self.run, self.run.axis, []
+        for j, before, _ in self._before().parts(*place.output[axis]):
+            x, *factor = (stretch(x, axis, (self.edges[j], self.edges[j + 1]), place.output[axis]) for x in inputs[:-1])
+            result = run.over(xp, x, *factor)
+            if before[0] < before[1]:
+                carried = stretch(inputs[-1], axis, before, place.inputs[-1][axis])
+                if factor:
+                    carried = _times(xp, carried, run.of("multiply").over(xp, *factor))
+                (xp.multiply if run.kind == "multiply" else xp.add)(result, carried, out=result)
+            results.append(result)
         return results[0] if len(results) == 1 else xp.concatenate(results, axis)
 
 
 @dataclass(frozen=True)
 class BlockTotals(Op):
-    """Where a scan of each block alone would end: one position, and one chunk, a block."""
+    """Where a scan of each block alone would end.
 
-    kind: str
-    axis: int
+    They come `together` in one chunk, as a reduction that can be fused with the ops before it; or else in one each.
+    """
+
+    run: Run
     edges: Edges
+    together: bool
     positional = True
-
-    def _blocks(self) -> Blocks:
-        return Blocks(self.axis, outer=tuple(range(len(self.edges))), inner=self.edges)
+    stores = True  # as for `BlockScan`
 
     def signature(self, *operands: Spec) -> Signature:
-        x, axis, count = operands[0], self.axis, len(self.edges) - 1
-        labels = tuple(range(x.ndim))
-        inputs = (replaced(labels, axis, self._blocks()),) * len(operands)
-        return Signature(inputs, labels, replaced(x.shape, axis, count), x.dtype, None, {axis: (1,) * count})
+        x, axis, count = operands[0], self.run.axis, len(self.edges) - 1
+        labels, shape = tuple(range(x.ndim)), replaced(x.shape, axis, count)
+        if self.together:
+            return Signature((labels,) * len(operands), replaced(labels, axis, None), shape, x.dtype, "add")
+        inputs = (replaced(labels, axis, Blocks(axis, outer=tuple(range(count + 1)), inner=self.edges)),)
+        return Signature(inputs * len(operands), labels, shape, x.dtype, None, {axis: (1,) * count})
 
-    def forward(self, xp: Namespace, place: Place, *inputs: Array) -> Array:
-        axis, totals = self.axis, []
-        for j in range(*place.output[axis]):
-            low, high = self.edges[j : j + 2]
-            operands = [stretch(x, axis, (low, high), place.inputs[i][axis]) for i, x in enumerate(inputs)]
-            if self.kind == "linear":
-                totals.append(stretch(_scanned(xp, self.kind, axis, *operands), axis, (high - low - 1, high - low)))
-            else:
-                fold = xp.sum if self.kind == "add" else xp.prod
-                totals.append(fold(operands[0], axis, operands[0].dtype, keepdims=True))
-        return xp.concatenate(totals, axis)
+    def forward(self, xp: Namespace, place: Place, *operands: Array) -> Array:
+        axis, result = self.run.axis, xp.zeros(place.shape, operands[0].dtype)
+        held = place.inputs[0][axis]
+        for j, bounds, _ in Blocks(axis, outer=self.edges, inner=self.edges).parts(*held):
+            total = self.run.total(xp, *(stretch(x, axis, bounds, held) for x in operands))
+            stretch(result, axis, (j, j + 1), place.output[axis])[...] = total
+        return result
 
 
-def scan(kind: str, axis: int, x: Node, *factor: Node) -> Node:
+def scan(run: Run, x: Node, *factor: Node) -> Node:
     operands = [x, *(laid_out_like(node, x.spec) for node in factor)]
-    if not x.spec.cuts(axis):
-        return apply(Scan(kind, axis), *operands)
-    edges, plain = x.spec.edges[axis], [detached(node) for node in operands]
-    totals = [apply(BlockTotals(kind, axis, edges), *plain)]
-    totals += [apply(BlockTotals("multiply", axis, edges), node) for node in plain[1:]]
-    if len(edges) - 1 <= max(sizes_of(edges)):  # together they are no larger than a chunk
-        ends = apply(Scan(kind, axis), *(joined_along(total, axis) for total in totals))
-    else:
-        ends = _scan_by_doubling(kind, axis, *totals)
-    return apply(BlockScan(kind, axis, edges), *operands, ends)
+    if not x.spec.cuts(run.axis):
+        return apply(Scan(run), *operands)
+    edges, plain = x.spec.edges[run.axis], [detached(node) for node in operands]
+    together = len(edges) - 1 <= max(sizes_of(edges))  # they are then no larger than a chunk
+    totals = [apply(BlockTotals(run, edges, together), *plain)]
+    totals += [apply(BlockTotals(run.of("multiply"), edges, together), node) for node in plain[1:]]
+    ends = apply(Scan(run), *totals) if together else _scan_by_doubling(run, *totals)
+    return apply(BlockScan(run, edges), *operands, ends)
 
 
-def _scan_by_doubling(kind: str, axis: int, x: Node, *factor: Node) -> Node:
+def _scan_by_doubling(run: Run, x: Node, *factor: Node) -> Node:
     gap = 1
-    while gap < x.shape[axis]:
-        earlier = _delayed(x, axis, int(kind == "multiply"), gap)
-        x = add(x, mul_no_nan(earlier, factor[0])) if factor else call(kind, x, earlier)
-        factor = tuple(multiply(node, _delayed(node, axis, 1, gap)) for node in factor)
+    while gap < x.shape[run.axis]:
+        earlier = _delayed(run, x, int(run.kind == "multiply"), gap)
+        x = add(x, mul_no_nan(earlier, factor[0])) if factor else call(run.kind, x, earlier)
+        factor = tuple(multiply(node, _delayed(run, node, 1, gap)) for node in factor)
         gap *= 2
     return x
 
 
-def _delayed(x: Node, axis: int, first: int, gap: int = 1) -> Node:
-    """`x` moved `gap` positions along `axis` within its chunks, with `first` before it."""
-    spec = x.spec
+def _delayed(run: Run, x: Node, first: int, gap: int = 1) -> Node:
+    """`x` moved `gap` positions along the run within its chunks, with `first` before it."""
+    spec, axis = x.spec, run.axis
     if not spec.size:
         return x
-    front = Spec.of(replaced(x.shape, axis, gap), x.dtype, replaced(spec.chunks, axis, (gap,)))
-    return concatenate([filled(first, front), sliced(x, axis, range(x.shape[axis] - gap))], axis, spec.chunks[axis])
+    front = filled(first, Spec.of(replaced(x.shape, axis, gap), x.dtype, replaced(spec.chunks, axis, (gap,))))
+    kept = range(x.shape[axis])
+    parts = [sliced(x, axis, kept[gap:]), front] if run.backwards else [front, sliced(x, axis, kept[:-gap])]
+    return concatenate(parts, axis, spec.chunks[axis])

@@ -59,25 +59,23 @@ class Shortlist(Op):
     largest: bool
     edges: Edges
     positional = True
+    stores = True  # keeps it off tiles: it needs whole blocks
 
     def _blocks(self) -> Blocks:
         kept = (min(size, self.count) for size in sizes_of(self.edges))
-        return Blocks(self.axis, outer=tuple(accumulate(kept, initial=0)), inner=self.edges)
+        return Blocks(self.axis, outer=self.edges, inner=tuple(accumulate(kept, initial=0)))
 
     def signature(self, x: Spec) -> Signature:
-        axis, blocks, labels = self.axis, self._blocks(), tuple(range(x.ndim))
-        shape = replaced(x.shape, axis, blocks.outer[-1])
-        if len(self.edges) == 2:
-            labels = replaced(labels, axis, None)
-            return Signature((labels,), labels, shape, INT64)
-        return Signature((replaced(labels, axis, blocks),), labels, shape, INT64, None, {axis: sizes_of(blocks.outer)})
+        labels, shape = tuple(range(x.ndim)), replaced(x.shape, self.axis, self._blocks().inner[-1])
+        return Signature((labels,), replaced(labels, self.axis, None), shape, INT64, "add")
 
     def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
-        axis, found = self.axis, []
-        for _, bounds, wanted in self._blocks().parts(*place.output[axis]):
-            block = xp.moveaxis(stretch(x, axis, bounds, place.inputs[0][axis]), axis, -1)
-            found.append(stretch(xp.moveaxis(self._best(xp, block), -1, axis), axis, wanted) + bounds[0])
-        return xp.concatenate(found, axis) if found else xp.zeros(place.shape, INT64)
+        axis, result = self.axis, xp.zeros(place.shape, INT64)
+        for j, share, _ in self._blocks().parts(*place.inputs[0][axis]) if self.count else ():
+            start, stop = self.edges[j : j + 2]
+            block = xp.moveaxis(stretch(x, axis, (start, stop), place.inputs[0][axis]), axis, -1)
+            stretch(result, axis, share)[...] = xp.moveaxis(self._best(xp, block), -1, axis) + start
+        return result
 
     def _best(self, xp: Namespace, x: Array) -> Array:
         """Selecting takes linear time, but does not say which of several ties it took; so ties are counted off."""
@@ -116,7 +114,7 @@ def top_positions(x: Node, count: int, axis: int, largest: bool) -> Node:
     """Where the `count` best values are, the best first. Of a cut axis only each chunk's best come together."""
     x = comparable(detached(x))
     edges = x.spec.edges[axis] if x.spec.cuts(axis) else (0, x.shape[axis])
-    candidates = joined_along(apply(Shortlist(axis, count, largest, edges), x), axis)
+    candidates = apply(Shortlist(axis, count, largest, edges), x)
     values = apply(TakeAlong(axis), x, candidates)
     if len(edges) > 2:
         return apply(TakeAlong(axis), candidates, top_positions(values, count, axis, largest))

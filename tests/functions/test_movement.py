@@ -54,10 +54,20 @@ def test_a_roll_moves_one_row_for_each_pair_of_neighbouring_locales(pretend):
     assert lg.explain(lg.roll(spread()[1], 1, 0)).bytes_moved == 3 * ROW_BYTES
 
 
-def test_a_running_sum_moves_only_each_chunks_total_to_the_other_locales(pretend):
+def test_a_running_sum_moves_only_the_totals_of_its_chunks(pretend):
     pretend(3)
     plan = lg.explain(spread()[1].cumsum(0))
-    assert (plan.bytes_moved, plan.gathers) == (6 * 2 * ROW_BYTES, ())
+    assert (plan.bytes_moved, plan.gathers) == (3 * 2 * 6 * ROW_BYTES, ())  # each of 3 locales to 2 others
+
+
+@pytest.mark.parametrize("function", [lambda x: x.cumsum(0), lambda x: lg.topk(x, 3, 0)[0], lambda x: lg.roll(x, 1, 0)])
+def test_data_larger_than_memory_is_not_held(function, pretend):
+    pretend(2, budget=64 << 20)
+    w = lg.ones(1000, requires_grad=True)
+    data = lg.exp(lg.ones((100_000, 1000), chunks=(500, -1)) * w)
+    loss = (function(data) ** 2).sum()
+    loss.backward()
+    assert lg.explain(w.grad).peak_memory < data.nbytes / 8
 
 
 def test_a_roll_keeps_its_chunks_and_is_one_op():
