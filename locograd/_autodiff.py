@@ -7,8 +7,8 @@ from locograd._dtypes import HALVES
 from locograd._errors import GradientError
 from locograd._graph import Node, grad_mode, in_recorded_order, recording, topological
 from locograd._graph.bundle import Member
-from locograd._ops.elementwise import add, call, cast, mul_no_nan, where
-from locograd._ops.layout import laid_out_like
+from locograd._ops.elementwise import Elementwise, add, call, cast, mul_no_nan, where
+from locograd._ops.layout import Rechunk, laid_out_like
 from locograd._ops.reduce import sum_to
 from locograd._ops.shape import filled
 
@@ -107,10 +107,14 @@ def _scaled(grad: Node, factor: Node) -> Node:
 
 
 def _share_work(groups: Sequence[Sequence[Node]]) -> bool:
-    """Whether separate backward passes from these groups would repeat an op on cut data."""
+    """Whether separate backward passes from these groups would repeat an op that costs more than a pass saves."""
     seen: set[Node] = set()
     for group in groups:
-        nodes = {node for node in topological(group, tracked_inputs) if node.spec.is_cut and tracked_inputs(node)}
+        nodes = {
+            node
+            for node in topological(group, tracked_inputs)
+            if node.spec.is_cut and not (node.op.cheap or isinstance(node.op, Elementwise | Rechunk))
+        }
         if nodes & seen:
             return True
         seen |= nodes

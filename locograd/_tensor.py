@@ -386,13 +386,15 @@ def node_of(value: Any, dtype: DType | None = None) -> Node:
     if isinstance(value, list | tuple) and holds_tensors(value):
         return node_of(FUNCTIONS["stack"](value), dtype)
     if hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
-        if "from_dask" in FUNCTIONS and hasattr(value, "numblocks"):
+        if hasattr(value, "numblocks"):
             return node_of(FUNCTIONS["from_dask"](value), dtype)
-        raise UnsupportedTypeError("a Dask collection would be computed on the client; write it to zarr and open that")
+        raise UnsupportedTypeError(
+            f"this {type(value).__name__} would be computed on the client; use lg.from_xarray or lg.from_dask"
+        )
     if dtype is not None and getattr(getattr(value, "dtype", None), "kind", "") == "c":
         as_dtype(value.dtype)  # NumPy would drop the imaginary part
     try:
-        array = np.array(value, dtype, order="C")
+        array = np.array(np.asarray(value) if hasattr(value, "numpy") else value, dtype, order="C")
     except TypeError as error:
         raise UnsupportedTypeError(f"this {type(value).__name__} makes no real array: {error}") from None
     except (ValueError, OverflowError) as error:

@@ -4,27 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from locograd._autodiff import pull_back
-from locograd._backend import Array, Namespace
 from locograd._deferred import members
-from locograd._graph import Node, Op, Signature, Spec, apply, keeping_origin
+from locograd._graph import Node, apply, keeping_origin
 from locograd._graph.bundle import Bundle, Member
-from locograd._ops.layout import alias
+from locograd._ops.layout import Same, alias
 
 
 @dataclass(frozen=True)
-class Again(Op):
+class Again(Same):
     """The same value, which the planner does not recognise: what is built on it is computed again."""
-
-    cheap = True
-
-    def signature(self, x: Spec) -> Signature:
-        return Signature.giving(x, tuple(range(x.ndim)))
-
-    def forward(self, xp: Namespace, x: Array) -> Array:
-        return x
-
-    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
-        return (grad,)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def convolve(op: Convolve, xp: Namespace, place: Place, x: Array, weight: Array)
     result = xp.empty((batch, height, width, channels), x.dtype)
     numbers = geometry(op.sliding.between(place.inputs[0], place.output))
     for part, patches in _patch_buffers(xp, result, len(matrix)):
-        _unfold(images[part], patches, *numbers)
+        _relate(images[part].reshape(-1), patches, None, numbers + images.shape[1:])
         xp.matmul(_rows(patches), matrix, out=_rows(result[part]))
     return channels_first(result)
 
@@ -32,7 +32,7 @@ def convolve_back(op: ConvolveBack, xp: Namespace, place: Place, grad: Array, we
     for part, patches in _patch_buffers(xp, grads, matrix.shape[1]):
         xp.matmul(_rows(grads[part]), matrix, out=_rows(patches))
         images[part] = 0
-        _fold(images[part], patches, *numbers)
+        _relate(None, patches, images[part].reshape(-1), numbers + images.shape[1:])
     return channels_first(images)
 
 
@@ -43,7 +43,7 @@ def correlate(op: Correlate, xp: Namespace, place: Place, x: Array, grad: Array)
     term = xp.empty(total.shape, x.dtype)
     numbers = geometry(op.sliding.between(*place.inputs))
     for part, patches in _patch_buffers(xp, grads, len(total)):
-        _unfold(images[part], patches, *numbers)
+        _relate(images[part].reshape(-1), patches, None, numbers + images.shape[1:])
         total += xp.matmul(_rows(patches).T, _rows(grads[part]), out=term)
     return xp.contiguous(total.reshape(height, width, inward, outward).transpose(3, 2, 0, 1))
 
@@ -67,17 +67,12 @@ def _patch_buffers(xp: Namespace, result: Array, patch: int) -> Iterator[tuple[s
         yield slice(start, start + step), buffer[: batch - start]
 
 
-# Offsets are unsigned: numba would otherwise test each for being negative, and not vectorise.
-
-
 @jit
-def _unfold(
-    images: Array, patches: Array, kh: int, kw: int, sh: int, sw: int, ph: int, pw: int, dh: int, dw: int
-) -> None:
-    batch, height, width, channels = images.shape
-    source, target = images.reshape(-1), patches.reshape(-1)
-    at = 0
-    for n in range(batch):
+def _relate(images: Array, patches: Array, folded: Array, numbers: tuple[int, ...]) -> None:
+    """Copies `images` into `patches`; or, given None for them, adds the patches into the images `folded`."""
+    kh, kw, sh, sw, ph, pw, dh, dw, height, width, channels = numbers
+    flat, at = patches.reshape(-1), 0
+    for n in range(len(patches)):
         for y in range(patches.shape[1]):
             for x in range(patches.shape[2]):
                 left = x * sw - pw
@@ -87,35 +82,15 @@ def _unfold(
                     row = y * sh - ph + i * dh
                     for j in range(runs):
                         column = left + j * dw
+                        start = ((n * height + row) * width + column) * channels
+                        # Offsets are unsigned: numba would otherwise test each for being negative, and not vectorise.
                         if 0 <= row < height and 0 <= column < width:
-                            start = ((n * height + row) * width + column) * channels
                             for c in range(length):
-                                target[np.uint64(at + c)] = source[np.uint64(start + c)]
-                        else:
+                                if images is not None:
+                                    flat[np.uint64(at + c)] = images[np.uint64(start + c)]
+                                if folded is not None:
+                                    folded[np.uint64(start + c)] += flat[np.uint64(at + c)]
+                        elif images is not None:
                             for c in range(length):
-                                target[np.uint64(at + c)] = 0
-                        at += length
-
-
-@jit
-def _fold(
-    images: Array, patches: Array, kh: int, kw: int, sh: int, sw: int, ph: int, pw: int, dh: int, dw: int
-) -> None:
-    batch, height, width, channels = images.shape
-    source, target = patches.reshape(-1), images.reshape(-1)
-    at = 0
-    for n in range(batch):
-        for y in range(patches.shape[1]):
-            for x in range(patches.shape[2]):
-                left = x * sw - pw
-                one_run = dw == 1 and left >= 0 and left + kw <= width
-                runs, length = (1, kw * channels) if one_run else (kw, channels)
-                for i in range(kh):
-                    row = y * sh - ph + i * dh
-                    for j in range(runs):
-                        column = left + j * dw
-                        if 0 <= row < height and 0 <= column < width:
-                            start = ((n * height + row) * width + column) * channels
-                            for c in range(length):
-                                target[np.uint64(start + c)] += source[np.uint64(at + c)]
+                                flat[np.uint64(at + c)] = 0
                         at += length

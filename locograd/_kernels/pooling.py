@@ -11,20 +11,20 @@ from locograd._ops.pooling import PoolSpread, PoolTake, PoolWinners
 def pool_winners(op: PoolWinners, xp: Namespace, place: Place, x: Array) -> Array:
     winners = _images(xp, place, op.dtype)
     numbers = geometry(op.sliding.between(place.inputs[0], place.output))
-    _find(channels_last(xp, x), winners, xp.empty(winners.shape[-1:], x.dtype), *numbers)
+    _find(channels_last(xp, x), winners, xp.empty(winners.shape[-1:], x.dtype), numbers)
     return channels_first(winners)
 
 
 def pool_take(op: PoolTake, xp: Namespace, place: Place, x: Array, winners: Array) -> Array:
     result = _images(xp, place, x.dtype)
-    _take(channels_last(xp, x), channels_last(xp, winners), result, *geometry(op.sliding.between(*place.inputs)))
+    _take(channels_last(xp, x), channels_last(xp, winners), result, geometry(op.sliding.between(*place.inputs)))
     return channels_first(result)
 
 
 def pool_spread(op: PoolSpread, xp: Namespace, place: Place, values: Array, winners: Array) -> Array:
     images = _images(xp, place, values.dtype)
     numbers = geometry(op.sliding.between(place.output, place.inputs[0]))
-    _spread(images, channels_last(xp, winners), channels_last(xp, values), *numbers)
+    _spread(images, channels_last(xp, winners), channels_last(xp, values), numbers)
     return channels_first(images)
 
 
@@ -34,19 +34,8 @@ def _images(xp: Namespace, place: Place, dtype: DType) -> Array:
 
 
 @jit
-def _find(
-    images: Array,
-    winners: Array,
-    best: Array,
-    kh: int,
-    kw: int,
-    sh: int,
-    sw: int,
-    ph: int,
-    pw: int,
-    dh: int,
-    dw: int,
-) -> None:
+def _find(images: Array, winners: Array, best: Array, numbers: tuple[int, ...]) -> None:
+    kh, kw, sh, sw, ph, pw, dh, dw = numbers
     batch, height, width, channels = images.shape
     for n in range(batch):
         for y in range(winners.shape[1]):
@@ -65,19 +54,8 @@ def _find(
 
 
 @jit
-def _take(
-    images: Array,
-    winners: Array,
-    result: Array,
-    kh: int,
-    kw: int,
-    sh: int,
-    sw: int,
-    ph: int,
-    pw: int,
-    dh: int,
-    dw: int,
-) -> None:
+def _take(images: Array, winners: Array, result: Array, numbers: tuple[int, ...]) -> None:
+    kh, kw, sh, sw, ph, pw, dh, dw = numbers
     batch, height, width, channels = images.shape
     for n in range(batch):
         result[n] = 0
@@ -93,19 +71,8 @@ def _take(
 
 
 @jit
-def _spread(
-    images: Array,
-    winners: Array,
-    values: Array,
-    kh: int,
-    kw: int,
-    sh: int,
-    sw: int,
-    ph: int,
-    pw: int,
-    dh: int,
-    dw: int,
-) -> None:
+def _spread(images: Array, winners: Array, values: Array, numbers: tuple[int, ...]) -> None:
+    kh, kw, sh, sw, ph, pw, dh, dw = numbers
     batch, height, width, channels = images.shape
     for n in range(batch):
         images[n] = 0

@@ -101,7 +101,7 @@ class BlockScan(_Running):
 
     edges: Edges
     positional = True
-    stores = True  # keeps it off tiles: it needs whole blocks
+    fixed_chunks = True
 
     def _before(self) -> Blocks:
         count = len(self.edges) - 1
@@ -138,7 +138,7 @@ class BlockTotals(Op):
     edges: Edges
     together: bool
     positional = True
-    stores = True  # as for `BlockScan`
+    fixed_chunks = True
 
     def signature(self, *operands: Spec) -> Signature:
         x, axis, count = operands[0], self.run.axis, len(self.edges) - 1

@@ -8,8 +8,8 @@ from locograd._graph import Node, Op, Signature, Spec, apply
 
 
 @dataclass(frozen=True)
-class Alias(Op):
-    """The same value as another node, so that it can be tracked differently. Plans drop it."""
+class Same(Op):
+    """Gives its input as it is."""
 
     cheap = True
 
@@ -21,6 +21,11 @@ class Alias(Op):
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
         return (grad,)
+
+
+@dataclass(frozen=True)
+class Alias(Same):
+    """The same value as another node, so that it can be tracked differently. Plans drop it."""
 
 
 @dataclass(frozen=True)

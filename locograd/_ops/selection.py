@@ -18,7 +18,7 @@ class Nonzero(Op):
     edges: Edges
     found: tuple[int, ...]
     positional = True
-    loads = True  # keeps it off tiles, each of which would search its whole block
+    fixed_chunks = True
 
     def signature(self, mask: Spec) -> Signature:
         blocks = Blocks(0, outer=self.found, inner=self.edges)

@@ -59,7 +59,7 @@ class Shortlist(Op):
     largest: bool
     edges: Edges
     positional = True
-    stores = True  # keeps it off tiles: it needs whole blocks
+    fixed_chunks = True
 
     def _blocks(self) -> Blocks:
         kept = (min(size, self.count) for size in sizes_of(self.edges))

@@ -26,17 +26,17 @@ class Input(Op):
 
 @dataclass(frozen=True)
 class Constant(Op):
-    """A scalar that belongs to a plan. It is kept as bytes so that NaN equals NaN, and 0 differs from -0."""
+    """A value that belongs to a plan. It is kept as bytes so that NaN equals NaN, and 0 differs from -0."""
 
     raw: bytes
-    dtype: DType
+    spec: Spec
     cheap = True
 
     def signature(self) -> Signature:
-        return Signature((), (), (), self.dtype)
+        return Signature((), (None,) * self.spec.ndim, self.spec.shape, self.spec.dtype)
 
     def forward(self, xp: Namespace) -> Array:
-        return xp.asarray(np.frombuffer(self.raw, self.dtype).reshape(()))
+        return xp.asarray(np.frombuffer(self.raw, self.spec.dtype).reshape(self.spec.shape))
 
 
 @dataclass(frozen=True)

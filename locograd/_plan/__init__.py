@@ -1,7 +1,10 @@
 """The planner: a pure, cached function from a graph's structure and a cluster's shape to tasks."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
+from locograd._graph import Node
+from locograd._plan.cost import lasting_bytes, peak_bytes
 from locograd._plan.data import Plan
 from locograd._plan.key import PlanKey
 from locograd._plan.partition import partition
@@ -13,5 +16,14 @@ from locograd._plan.simplify import simplified
 @lru_cache(maxsize=64)
 def plan_for(key: PlanKey) -> Plan:
     outputs = simplified(key)
-    stages = partition(outputs, key)
+    plan = _planned(outputs, key, frugal=False)
+    if peak_bytes(plan) - lasting_bytes(plan) > key.machine.budget:
+        # Readers that are far apart, as in x + flip(x), would make all the chunks between them wait.
+        other = _planned(outputs, key, frugal=True)
+        return other if 2 * peak_bytes(other) < peak_bytes(plan) else plan
+    return plan
+
+
+def _planned(outputs: Sequence[Node], key: PlanKey, frugal: bool) -> Plan:
+    stages = partition(outputs, key, frugal)
     return schedule(stages, place(stages, outputs, key.machine), outputs, key)

@@ -5,13 +5,15 @@ that some op needs in other chunks.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from locograd._chunks import Edges
-from locograd._graph import Label, Node, Window
-from locograd._plan.grid import Grid, View, reduced
+from locograd._chunks import Edges, size_of
+from locograd._graph import Label, Node, Spec, Window
+from locograd._plan.grid import Grid, View, reduced, region_at
 from locograd._plan.merge import members
 from locograd._plan.stage import Fetched, Use
+
+_WIDEST_FAN_IN = 16
 
 
 class Cones:
@@ -20,9 +22,17 @@ class Cones:
     def __init__(self, order: Sequence[Node], outputs: Sequence[Node], spread: dict[Node, Edges]) -> None:
         self.roots: list[Use] = []
         self.waits_for: list[set[int]] = []
+        self.collects: dict[int, set[Use]] = defaultdict(set)  # roots of which it needs very many chunks at once
         self.operands: dict[Use, list[Use | Fetched]] = {}
         self._pulled_by: dict[Use, int] = defaultdict(int)
         self._grids: dict[object, Grid] = {}
+
+        self._halo_axes = {
+            (spec.ndim, axis)
+            for node in order
+            for spec, axis, _, windowed in _axes_of(node)
+            if windowed and spec.cuts(axis)
+        }
 
         requests: dict[Node, list[tuple[Use, int]]] = defaultdict(list)
         wanted = set(outputs)
@@ -58,11 +68,19 @@ class Cones:
             elif root:
                 for waiting in members(self._pulled_by[consumer]):
                     self.waits_for[waiting].add(len(self.roots) - 1)
+                    if _collects(consumer.grid, view, root):
+                        self.collects[waiting].add(root)
         return [use for use in dict.fromkeys([root, *pulls]) if use]
+
+    def _has_halos(self, node: Node, label: Label) -> bool:
+        """Whether some op in the graph has a window on an axis in this position. All stages must run in one order."""
+        largest = max(_axes_of(node), key=lambda found: (found[2] == label, found[0].size), default=None)
+        return largest is not None and (largest[0].ndim, largest[1]) in self._halo_axes
 
     def _root(self, node: Node, spread: Edges | None) -> Use:
         cuts: dict[Label, Edges] = {0: spread} if spread else node.form.cuts
-        labels = sorted(cuts, key=lambda label: reduced(cuts[label]))
+        # The fewest chunks wait for their neighbours if axes with halos run fastest, and of them the coarsest.
+        labels = sorted(cuts, key=lambda label: (self._has_halos(node, label), -len(cuts[label]), reduced(cuts[label])))
         shape = (tuple(reduced(cuts[label]) for label in labels), node.spec.locales)
         root = Use(node, self._grids.setdefault(shape, Grid(*shape)), tuple(labels))
         self._pulled_by[root] |= 1 << len(self.roots)
@@ -90,6 +108,20 @@ class Cones:
             labels[extent.dim] = label
         # Without some dimension, it would be computed again for every point along it.
         return Use(node, grid, tuple(labels)) if node.op.cheap or None not in labels else None
+
+
+def _axes_of(node: Node) -> Iterator[tuple[Spec, int, Label | None, bool]]:
+    """For each axis of its inputs and its result: the spec, the axis, its label, and whether it has a window."""
+    signature = node.form.signature
+    for source, axes in zip((*node.inputs, node), (*signature.inputs, signature.output), strict=False):
+        for axis, item in enumerate(axes):
+            yield source.spec, axis, item.label if isinstance(item, Window) else item, isinstance(item, Window)
+
+
+def _collects(grid: Grid, view: View, root: Use) -> bool:
+    """Whether a point needs so many chunks of `root` that it waits for them as for a reduction."""
+    chunks, taken = root.grid.points, size_of(region_at(view, grid.spot((0,) * len(grid.dims))))
+    return chunks > 1 and taken * chunks >= root.node.spec.size * min(chunks, _WIDEST_FAN_IN)
 
 
 def _can_recut(node: Node, axis: int) -> bool:

@@ -10,6 +10,14 @@ def bytes_moved(plan: Plan) -> int:
     return sum(plan.pieces[new].nbytes for task in plan.tasks for _, _, new in task.cuttings)
 
 
+def lasting_bytes(plan: Plan) -> int:
+    """The most that any locale holds of the inputs and the results."""
+    held: Counter[int] = Counter()
+    for piece in (*plan.given, *(piece for result in plan.results for piece in result.pieces)):
+        held[plan.pieces[piece].locale] += plan.pieces[piece].nbytes
+    return max(held.values())
+
+
 @lru_cache(maxsize=64)
 def peak_bytes(plan: Plan) -> int:
     """The most that any locale holds at once, its inputs and the results included."""

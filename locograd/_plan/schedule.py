@@ -29,8 +29,11 @@ from locograd._plan.place import Placement, edges_of_export
 from locograd._plan.program import is_argument, program_for
 from locograd._plan.stage import Fetched, Stage, Use
 
+Partials = dict[tuple[int, Region], list[int]]  # the pieces that are terms of each region of each export
+
 _LARGEST_BUNDLE = 128 << 20  # bytes that one task gives: Dask spills and moves them as one
 _LARGEST_LOAD = 512 << 20  # bytes that one task reads from storage, and a retry reads again
+_TERMS_AT_ONCE = 4  # partial results that wait to be added up, where tasks do not hand them on
 _SMALLEST_LANE = 1 << 20  # bytes that are worth a thread of their own
 
 
@@ -110,20 +113,27 @@ class _Scheduler:
         alone = len(lanes) == len(lanes[0]) == 1
         ends = stage.reduces or any(use.node in self.outputs for use in stage.exports)
 
-        partials: dict[tuple[int, Region], list[int]] = defaultdict(list)
+        # A chunk that a later stage asks for out of turn, as a periodic halo does, must not wait for a whole chain.
+        chained = all(use.node.form.is_partial or use.node in self.outputs for use in stage.exports)
+
+        def add_up(terms: Partials, progress: float) -> None:
+            if several := {result: pieces for result, pieces in terms.items() if len(pieces) > 1}:
+                task = self._task(program, locale, Rank(stage.phase, progress, level, stage.reduces), 0, False)
+                self._work(task, stage, [], several)
+                terms.update(several)
+
+        partials: Partials = {}
         for groups in lanes:
-            running: dict[tuple[int, Region], list[int]] = {}
+            lane: Partials = {}
             for i, group in enumerate(groups):
-                task = self._task(
-                    program, locale, Rank(stage.phase, i / len(groups), level, ends), load * len(group), alone
-                )
-                self._work(task, stage, group, running)
-            for result, pieces in running.items():
-                partials[result] += pieces
-        if any(len(pieces) > 1 for pieces in partials.values()):
-            self._work(
-                self._task(program, locale, Rank(stage.phase, 1, level, stage.reduces), 0, False), stage, [], partials
-            )
+                rank, fresh = Rank(stage.phase, i / len(groups), level, ends), lane if chained else {}
+                self._work(self._task(program, locale, rank, load * len(group), alone), stage, group, fresh)
+                if not chained:
+                    _extend(lane, fresh)
+                    if (i + 1) % _TERMS_AT_ONCE == 0:
+                        add_up(lane, rank.progress)
+            _extend(partials, lane)
+        add_up(partials, 1)
         for (export, region), pieces in partials.items():
             self.made[stage, stage.exports[export]].pieces[region] += pieces
 
@@ -153,9 +163,7 @@ class _Scheduler:
             self._open[place] = (task, so_far + load)
         return task
 
-    def _work(
-        self, task: Task, stage: Stage, points: list[Cell], partials: dict[tuple[int, Region], list[int]]
-    ) -> None:
+    def _work(self, task: Task, stage: Stage, points: list[Cell], partials: Partials) -> None:
         exports = self.programs[-1].exports
         work = Work(len(self.programs) - 1, [], [], {})
         assemblies: dict[tuple[int, Region], Assembly] = {}  # points that fetch the same share one object
@@ -235,6 +243,11 @@ class _Scheduler:
             self._producer[len(self.pieces) - 1] = producer
             producer.gives.append(len(self.pieces) - 1)
         return len(self.pieces) - 1
+
+
+def _extend(partials: Partials, more: Partials) -> None:
+    for result, pieces in more.items():
+        partials.setdefault(result, []).extend(pieces)
 
 
 def _batches(points: list[Cell], size: int) -> Iterator[list[Cell]]:

@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from locograd._deferred import rebuilt
-from locograd._graph import Node, apply, recording
+from locograd._errors import GradientError
+from locograd._graph import Node, Spec, apply, recording
 from locograd._graph.bundle import Bundle, Member
 from locograd._graph.form import form_of
 from locograd._ops.layout import Alias, laid_out_like
@@ -64,9 +67,15 @@ class _Canonical:
             return self._constant(node)
         return inputs[0] if isinstance(node.op, Alias) else self._shared(Node(node.form, inputs, False, node.origin))
 
-    def _constant(self, scalar: Node) -> Node:
-        """A number that a backward or an update rule wrote is the same on every run."""
-        return self._shared(apply(Constant(scalar.payload.tobytes(), scalar.dtype)))
+    def _constant(self, node: Node) -> Node:
+        """A number, or an array, that a backward or an update rule wrote is the same on every run."""
+        value, spec = node.payload, node.spec
+        arrays = [value] if isinstance(value, np.ndarray) else list((getattr(value, "arrays", None) or {}).values())
+        if len(arrays) != 1:
+            raise GradientError(
+                "a backward may use its arguments and NumPy arrays; make other tensors inputs of the op"
+            )
+        return laid_out_like(self._shared(apply(Constant(arrays[0].tobytes(), Spec.of(spec.shape, spec.dtype)))), spec)
 
     def _shared(self, node: Node) -> Node:
         return self._by_recipe.setdefault((node.op, node.inputs), node)

@@ -112,7 +112,7 @@ class Module:
         if problems:
             raise ArgumentError(f"the state does not fit this {type(self).__name__}: {'; '.join(problems)}")
         loaded = [
-            (value, tensor(_plain(state[name]), value.dtype, chunks=value.chunks))
+            (value, tensor(state[name], value.dtype, chunks=value.chunks))
             for name, value in own.items()
             if name in state
         ]
@@ -149,8 +149,3 @@ class Module:
     def __repr__(self) -> str:
         lines = [f"\n({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()]
         return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)}{chr(10) * bool(lines)})"
-
-
-def _plain(value: Any) -> Any:
-    """Another library's tensor, such as PyTorch's, as an array."""
-    return np.asarray(value) if hasattr(value, "numpy") else value

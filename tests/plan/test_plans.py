@@ -1,6 +1,7 @@
 """What the planner makes of typical programs."""
 
 import numpy as np
+import pytest
 
 import locograd as lg
 from locograd import nn, optim
@@ -78,3 +79,25 @@ def test_threads_share_a_stage_and_the_result_repeats_bit_for_bit(pretend):
     assert lg.explain(total).tasks > 6
     np.testing.assert_allclose(total.compute(), (x.compute().astype(float) ** 2).sum(0), rtol=1e-5)
     assert all((total.compute() == total.compute()).all() for _ in range(2))
+
+
+LOSSES = {
+    "masked and smoothed": (lambda u: lg.nanmean(u**2) + (lg.diff(u, axis=0) ** 2).mean(), 1),
+    "periodic": (lambda u: ((lg.roll(u, 1, 0) + lg.roll(u, -1, 0) + lg.roll(u, 1, 1) - 3 * u) ** 2).mean(), 1),
+    "padded": (lambda u: (lg.pad(u, ((1, 1), (0, 0), (0, 0)), "wrap") ** 2).mean(), 1),
+    "means of groups": (lambda u: (u.reshape(-1, 32, 256, 128).mean(1) ** 2).mean(), 1),
+    "mirrored": (lambda u: (u * lg.flip(u, 0).detach()).mean(), 4),  # each side, forward and backward
+    "anomalies": (lambda u: ((u - u.mean(0)) ** 2).mean(), 3),
+}
+
+
+@pytest.mark.parametrize("chunks", [(64, 256, 128), (512, 64, 64)])
+@pytest.mark.parametrize("name", LOSSES)
+def test_typical_losses_over_4_gib_stream_in_few_passes(name, chunks, pretend):
+    pretend(2, budget=128 << 20)
+    (loss_of, passes), scale = LOSSES[name], lg.ones((), "float32", requires_grad=True)
+    loss = loss_of(lg.random.uniform(size=(32_768, 256, 128), dtype="float32", chunks=chunks) * scale)
+    loss.backward()
+    explanation = lg.explain(loss, scale.grad)
+    assert explanation.peak_memory < (4 << 30) / 8
+    assert sum(stage.chunks for stage in explanation.stages if "random_bits" in stage.ops) <= passes * 512

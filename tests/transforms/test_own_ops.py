@@ -66,6 +66,13 @@ def op_with(signature, forward, backward=None):
     return type("Mine", (lg.Op,), parts | ({"backward": lambda self, *x: backward(*x)} if backward else {}))()
 
 
+@pytest.mark.parametrize("length", [3, 300])
+def test_a_backward_may_use_a_numpy_array(length, anywhere):
+    weights, x = np.arange(float(length)), lg.ones(length, chunks=2, requires_grad=True)
+    op_with("i->", lambda x: x @ weights, lambda grad, out, x: grad * weights)(x).backward()
+    assert_same(x.grad, weights)
+
+
 def test_check_op_finds_a_wrong_signature_and_a_wrong_gradient():
     with pytest.raises(AssertionError, match="another result for chunks"):
         check_op(op_with("ik->ik", lambda x: x.cumsum(1)), X)
