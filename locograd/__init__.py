@@ -1,6 +1,7 @@
 """Automatic differentiation of arrays spread over Dask workers."""
 
 from locograd import _functions, _io, _transforms, linalg, metrics, nn, optim, random, testing
+from locograd._cluster import local_cluster
 from locograd._computing import compute, explain, persist
 from locograd._dtypes import bfloat16
 from locograd._errors import DeviceError, FormatError, LocaleLostError, LocogradError, MemoryBudgetError, ShapeError
@@ -8,7 +9,6 @@ from locograd._functions import *  # noqa: F403
 from locograd._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from locograd._io import *  # noqa: F403
 from locograd._placement import Locale, locales, on
-from locograd._runtime.cluster import local_cluster
 from locograd._sparse import sparse_coo
 from locograd._tensor import Tensor
 from locograd._train.loader import DataLoader

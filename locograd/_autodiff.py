@@ -73,7 +73,8 @@ def _with_late_factors(loss: Node, seed: Node, wrt: Sequence[Node]) -> dict[Node
     In ``sum(errors) / count``, the backward pass would wait for the count, and so need the data a
     second time. By linearity it can start from 1, beside the forward pass, and be scaled afterwards.
     """
-    if loss.spec.size != 1 or loss.dtype in HALVES:
+    # The scaling has no right derivative where the factor is zero, and an unscaled sum overflows a half type.
+    if loss.spec.size != 1 or grad_mode.get() or any(n.dtype in HALVES for n in topological([loss], tracked_inputs)):
         return None
 
     def ends_a_pass(node: Node) -> bool:

@@ -14,24 +14,41 @@ from locograd._runtime.holding import Holding, joined
 from locograd._runtime.locales import machine_of
 from locograd._runtime.session import current_locales
 
+_MOST_LOSSES = 16
 _LARGEST_ARGUMENT = 256  # bytes of a client's array that travel with every run, rather than once
 
 
 class BackwardPass:
-    """A scalar loss and its gradients, which one run computes together. It keeps none of them alive."""
+    """Scalar losses and their gradients, which one run computes together. It keeps none of them alive."""
 
-    def __init__(self, loss: Node | None, gradients: Sequence[Node]) -> None:
-        self._members = [weakref.ref(node) for node in gradients]
-        self._loss = weakref.ref(loss) if loss else lambda: None
-        for node in filter(None, [loss, *gradients]):
+    def __init__(self, losses: Sequence[Node], gradients: Sequence[Node]) -> None:
+        self._losses, self._gradients = ([weakref.ref(node) for node in nodes] for nodes in (losses, gradients))
+        for node in (*losses, *gradients):
             node.backward_pass = self
 
-    def loss(self) -> Node | None:
-        node = self._loss()
-        return node if node and node.backward_pass else None
+    def losses(self) -> list[Node]:
+        return [node for member in self._losses if (node := member()) and node.backward_pass]
 
     def gradients(self) -> list[Node]:
-        return [node for member in self._members if (node := member())]
+        return [node for member in self._gradients if (node := member())]
+
+
+def with_twins(output: Node) -> tuple[Node, list[Node]]:
+    """An equal of `output` for its gradients to keep, and the losses that it does not refer to.
+
+    Those are `output` and the scalars just behind it, as in ``(loss / 4).backward()``. They can drop their graphs.
+    """
+
+    def scalars(node: Node) -> list[Node]:
+        return [x for x in node.inputs if x.tracked and not x.ndim and x.inputs and not x.owner]
+
+    if output.owner or output.spec.size != 1:
+        return output, []
+    losses = topological([output], scalars)
+    twins: dict[Node, Node] = {}
+    for node in losses if len(losses) <= _MOST_LOSSES else [output]:
+        twins[node] = Node(node.form, tuple(twins.get(x, x) for x in node.inputs), True, node.origin)
+    return twins[output], list(twins)
 
 
 def passes_behind(nodes: Iterable[Node]) -> list[BackwardPass]:
@@ -60,7 +77,9 @@ def settle(loss: Node, value: Array) -> None:
         loss.become(given(value, loss.spec))
 
 
-def evaluate(fetch: Sequence[Node], keep: Sequence[Node] = ()) -> tuple[list[Array], list[Holding]]:
+def evaluate(
+    fetch: Sequence[Node], keep: Sequence[Node] = (), *, as_futures: bool = False
+) -> tuple[list[Array], list[Holding]]:
     """Fresh arrays for `fetch`, and holdings for `keep`.
 
     A backward pass that they need runs once: its loss, and its gradients if they fit, are remembered.
@@ -72,7 +91,7 @@ def evaluate(fetch: Sequence[Node], keep: Sequence[Node] = ()) -> tuple[list[Arr
     losses, gradients = _worth_remembering([*asked, *keep])
     fetched = list(dict.fromkeys([*asked, *losses]))
     kept = list(dict.fromkeys([*keep, *(node for node in gradients if node not in set(fetched))]))
-    run = start(fetched, kept)
+    run = start(fetched, kept, as_futures=as_futures)
     values = dict(zip(fetched, finished(run), strict=True))
     holdings = dict(zip(kept, run.kept, strict=True))
     for node in [*losses, *gradients]:
@@ -89,7 +108,7 @@ def evaluate(fetch: Sequence[Node], keep: Sequence[Node] = ()) -> tuple[list[Arr
 def persisted(nodes: Sequence[Node]) -> list[Node]:
     """Computed equals of `nodes`. Only those that a gradient flows through keep their graph."""
     results = []
-    for node, holding in zip(nodes, evaluate((), nodes)[1], strict=True):
+    for node, holding in zip(nodes, evaluate((), nodes, as_futures=True)[1], strict=True):
         results.append(alias(node, tracked=True) if node.tracked else given(holding, node.spec))
         results[-1].cached = holding if node.tracked else None
     return results
@@ -109,7 +128,7 @@ def _at_hand(node: Node) -> Array | None:
 
 def _worth_remembering(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     passes = passes_behind(nodes)
-    losses = [loss for item in passes if (loss := item.loss()) and not loss.is_known]
+    losses = [loss for item in passes for loss in item.losses() if not loss.is_known]
     gradients = [node for item in passes for node in item.gradients() if not node.is_known]
     if not gradients:
         return losses, []

@@ -13,7 +13,7 @@ from locograd._chunks import Chunks, Shape, as_chunks
 from locograd._deferred import deferred_gradients
 from locograd._dtypes import FLOATS, DType, as_dtype
 from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
-from locograd._evaluation import BackwardPass, as_state, evaluate, from_array, persisted
+from locograd._evaluation import BackwardPass, as_state, evaluate, from_array, persisted, with_twins
 from locograd._graph import Node, Spec, grad_mode, topological
 from locograd._methods import FUNCTIONS as FUNCTIONS
 from locograd._methods import ArrayMethods
@@ -21,6 +21,11 @@ from locograd._ops.elementwise import Operand, add, cast
 from locograd._ops.layout import Alias, AsGiven, alias, detached, laid_out, laid_out_like
 from locograd._ops.shape import broadcast
 from locograd._placement import Locale, LocaleChoice, locale_names, locales_holding
+
+# By id, since tensors compare elementwise: the changed parameters, buffers and optimizer state that are alive,
+# and those of them that no optimizer trains and that wait to be computed.
+STATE: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+PENDING: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 _DEEPEST_PENDING = 64  # ops that a leaf or its gradient may wait on before it is computed
 
@@ -32,7 +37,7 @@ class Tensor(ArrayMethods):
     never changes an expression recorded earlier.
     """
 
-    __slots__ = ("__weakref__", "_grad", "_node", "_part_of", "_wrapped", "_writes_to")
+    __slots__ = ("__weakref__", "_grad", "_is_state", "_node", "_part_of", "_wrapped", "_writes_to")
     __array_priority__ = 100
     _wrapped: bool  # set on the leaves that `from_xarray` makes
 
@@ -42,6 +47,7 @@ class Tensor(ArrayMethods):
         self._node = detached(node) if node.tracked and not grad_mode.get() else node
         self._grad: Tensor | None = None
         self._writes_to: Tensor | None = None
+        self._is_state = False  # a parameter or a buffer, whether or not it requires a gradient
         self._part_of: weakref.ref[Tensor] | None = None
 
     # What it is
@@ -196,13 +202,15 @@ class Tensor(ArrayMethods):
             raise ShapeError(f"a gradient of shape {np.shape(value)} does not fit a tensor of shape {self.shape}")
         self._grad = None if value is None else Tensor(self._fitted(detached(node_of(value))))
 
-    def backward(self, grad: Any = None) -> None:
+    def backward(self, grad: Any = None, retain_graph: bool | None = None) -> None:
         """Add this tensor's gradient to `grad` of the leaves it depends on. Nothing is computed yet.
 
         Parameters
         ----------
         grad : array_like, optional
             The gradient of the final loss in this tensor. A tensor of one element needs none.
+        retain_graph : bool, optional
+            Keep the graph after an optimizer's step, which otherwise replaces a loss by its value.
         """
         node = self._node
         if not node.tracked:
@@ -211,12 +219,13 @@ class Tensor(ArrayMethods):
             raise ShapeError(f"backward: a tensor of shape {self.shape} is no scalar; reduce it, or pass grad")
         if grad is not None and np.shape(grad) != self.shape:
             raise ShapeError(f"backward: grad has shape {np.shape(grad)}, but the tensor has {self.shape}")
-        leaves = _leaves_behind(node)
-        # The gradients keep a twin of the loss, so that the loss itself can drop its graph.
-        twin = node if node.owner else Node(node.form, node.inputs, True, node.origin)
+        twin, losses = with_twins(node)
+        leaves = _leaves_behind(twin)
         seed = None if grad is None else self._fitted(detached(node_of(grad)))
         gradients = deferred_gradients(twin, seed, list(leaves))
-        BackwardPass(node if self.size == 1 and not node.owner else None, gradients)
+        BackwardPass(losses, gradients)
+        for loss in losses:
+            loss.shared |= bool(retain_graph)
         for leaf, gradient in zip(leaves.values(), gradients, strict=True):
             total = leaf._fitted(gradient)
             if leaf._grad is not None:
@@ -285,6 +294,10 @@ class Tensor(ArrayMethods):
     def _point_at(self, node: Node) -> None:
         if self.requires_grad and self.is_leaf:
             node = self._leaf_node(_shallow(detached(node)))
+            STATE[id(self)] = self
+        elif self._is_state:
+            node = _shallow(detached(node))
+            STATE[id(self)] = PENDING[id(self)] = self
         self._node = node
         if self._writes_to is not None:
             self._writes_to.data = Tensor(node)
@@ -300,6 +313,7 @@ class Tensor(ArrayMethods):
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         twin._node, twin._grad, twin._writes_to, twin._part_of = self._node, None, None, None
+        twin._is_state = self._is_state
         if self.requires_grad and self.is_leaf:
             twin._node = twin._leaf_node(self._node.inputs[0])
         return twin
@@ -368,7 +382,7 @@ def _leaves_behind(output: Node) -> dict[Node, Tensor]:
                 leaves[node] = leaf
         elif not node.inputs:
             raise GradientError("an optimizer step has dropped this loss's graph; record the loss again")
-        elif node is not output:
+        else:
             node.shared = True
     return leaves
 
@@ -383,6 +397,8 @@ def node_of(value: Any, dtype: DType | None = None) -> Node:
     if isinstance(value, Tensor):
         node = value._node if grad_mode.get() else detached(value._node)
         return node if dtype is None else cast(node, dtype)
+    if hasattr(value, "dims") and isinstance(getattr(value, "data", None), Tensor):  # labelled by xarray
+        return node_of(value.data, dtype)
     if isinstance(value, list | tuple) and holds_tensors(value):
         return node_of(FUNCTIONS["stack"](value), dtype)
     if hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:

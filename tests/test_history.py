@@ -31,7 +31,7 @@ def test_hand_written_descent_stays_flat(reads_the_loss, chunks, anywhere, reque
                     leaf.grad = None
             largest = max(largest, len(topological([w._node, b._node])))
         gc.collect()
-        return largest, plan_for.cache_info().misses, sum(isinstance(item, node.Node) for item in gc.get_objects())
+        return largest, plan_for.cache_info().misses, sum(type(item) is node.Node for item in gc.get_objects())
 
     early, late = after(30), after(50)
     assert late[0] <= early[0] and late[1] == early[1] and late[2] <= early[2] + early[0]

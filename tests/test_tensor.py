@@ -183,3 +183,15 @@ def test_a_copy_of_a_leaf_is_another_leaf():
     twin = copy.deepcopy(w)
     (twin * 3).backward()
     assert w.grad is None and twin.grad.item() == 3
+
+
+@pytest.mark.parametrize("chunks", [None, 2])
+def test_a_second_derivative_at_a_minimum_does_not_depend_on_the_chunks(chunks):
+    x = lg.tensor([1.0, 2, 3, 4], chunks=chunks)
+    assert lg.grad(lg.grad(lambda s: ((x * s).mean() - 2.5) ** 2))(1.0).item() == 12.5
+
+
+def test_the_gradient_of_a_masked_mean_does_not_overflow_a_half_type():
+    w = lg.ones(1, "float16", requires_grad=True)
+    lg.nanmean((lg.ones((1 << 17, 1), "float16", chunks={0: 1 << 15}) @ w).astype("float32")).backward()
+    assert w.grad.item() == 1

@@ -38,6 +38,7 @@ class Op:
     cheap: ClassVar[bool] = False  # a view or a constant: better repeated than kept
     loads: ClassVar[bool] = False  # reads storage, so it runs on its own chunks, before they are tiled
     stores: ClassVar[bool] = False  # writes storage, so its stage has no tiles
+    is_users: ClassVar[bool] = False  # its `backward` may close over values, so it is called for every graph
     fixed_chunks: ClassVar[bool] = False  # its result depends on its chunks: it runs on those, with no tiles
 
     if TYPE_CHECKING:

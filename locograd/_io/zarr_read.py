@@ -29,10 +29,10 @@ class ZarrReader:
 
     def read(self, region: Region) -> Array:
         array = self.location.array()  # afresh: it may have been rewritten with other chunks or codecs
-        if array.shape != self.shape or _dtype_of(array) != self.dtype:
+        if array.shape != self.shape or dtype_of(array) != self.dtype:
             raise FormatError(
                 f"{self.location} was {self.dtype} of shape {self.shape} when opened, and is now "
-                f"{_dtype_of(array)} of shape {array.shape}; open it again"
+                f"{dtype_of(array)} of shape {array.shape}; open it again"
             )
         try:
             values = np.asarray(array[index_of(region)], as_dtype(array.dtype))
@@ -41,7 +41,7 @@ class ZarrReader:
         return values.view(self.dtype)
 
 
-def _dtype_of(array: Any) -> DType:
+def dtype_of(array: Any) -> DType:
     return bfloat16 if array.attrs.get(DTYPE_ATTRIBUTE) == "bfloat16" else as_dtype(array.dtype)
 
 
@@ -70,7 +70,7 @@ def from_zarr(
     """
     location = Location.of(store, path, storage_options)
     array = location.array()
-    shape, dtype = array.shape, _dtype_of(array)
+    shape, dtype = array.shape, dtype_of(array)
     stored = as_chunks(array.chunks, shape, dtype)
     spec = Spec.of(shape, dtype, as_chunks(chunks, shape, dtype, stored), names_for_new_tensor(None))
     raw = Tensor(apply(Read(spec), opaque(ZarrReader(location, shape, dtype, array.chunks))))

@@ -20,7 +20,8 @@ from locograd._evaluation import evaluate
 from locograd._functions.registry import registered
 from locograd._graph import Node, apply, topological
 from locograd._io.location import Location
-from locograd._io.zarr_read import DTYPE_ATTRIBUTE, ZarrReader
+from locograd._io.zarr_read import DTYPE_ATTRIBUTE, ZarrReader, dtype_of
+from locograd._ops.elementwise import cast
 from locograd._ops.layout import detached, laid_out
 from locograd._ops.sources import opaque
 from locograd._ops.storage import Write
@@ -65,11 +66,17 @@ def to_zarr(
     node, target = detached(node_of(tensor)), Location.of(store, path, storage_options)
     if dims is not None and len(dims) != node.ndim:
         raise ShapeError(f"to_zarr: dims {tuple(dims)} do not name the axes of shape {node.shape}")
+    if target.store.read_only:
+        raise ArgumentError(f"{target} was opened read-only")
     if isinstance(store, zarr.Array) and not path:
         if store.shape != node.shape:
             raise ShapeError(f"to_zarr: shapes {node.shape} and {store.shape}, of the array, differ")
+        if packing := {"scale_factor", "add_offset"} & set(store.attrs):
+            raise ArgumentError(
+                f"{target} has {' and '.join(packing)}, which to_zarr does not apply; write a new array"
+            )
         _refuse_own_source(node, target)
-        return _fill(node, target)
+        return _fill(cast(node, dtype_of(store)), target)
 
     existing, folder = target.find(), target.folder
     occupied = folder is not None and folder.exists() and (folder.is_file() or any(folder.iterdir()))
@@ -146,6 +153,11 @@ def _refuse_own_source(node: Node, target: Location) -> None:
 
 def _refresh_consolidated_metadata(target: Location) -> None:
     """xarray trusts a group's consolidated metadata, and would not see the new array."""
-    if target.path and zarr.open_group(target.store, mode="r").metadata.consolidated_metadata is not None:
-        with warnings.catch_warnings(action="ignore"):  # that format 3 has not specified it yet
-            zarr.consolidate_metadata(target.store)
+    folder = target.folder
+    groups = [Location(target.store, "")] if folder is None else [Location(LocalStore(up), "") for up in folder.parents]
+    for location in groups:
+        if not isinstance(location.find(), zarr.Group):
+            break
+        if zarr.open_group(location.store, mode="r").metadata.consolidated_metadata is not None:
+            with warnings.catch_warnings(action="ignore"):  # that format 3 has not specified it yet
+                zarr.consolidate_metadata(location.store)

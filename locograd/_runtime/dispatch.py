@@ -23,8 +23,13 @@ _ATTEMPTS = 3
 _GENERATIONS = 2  # steps in flight, and state not yet released, take about as much again
 
 
-def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False) -> Run:
-    """Compute `fetch` for the client, and `keep` for the locales. `repeated` marks a training step."""
+def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False, as_futures: bool = False) -> Run:
+    """Compute `fetch` for the client, and `keep` for the locales. `repeated` marks a training step.
+
+    Work on resident state stays resident, unless what it keeps is wanted `as_futures`, which Dask can spill and move.
+    """
+    if not fetch and not keep:
+        return Run([], [])
     check_client_has_room(fetch)
     finish_loops([*fetch, *keep])
     attempt = 1
@@ -33,7 +38,7 @@ def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = 
         check_locales_have_room(job, locales, can_spill=session is not None)
         if session is None:
             return run_in_process(job, locales[0]._threads)
-        is_resident = repeated or any(holding.addresses for holding in job.inputs())
+        is_resident = repeated or (not as_futures and any(holding.addresses for holding in job.inputs()))
         if is_resident and _GENERATIONS * peak_bytes(job.plan) <= machine_of(locales).budget:
             job.check_inputs()
             return run_resident(job, session, locales)

@@ -76,8 +76,11 @@ class Holding:
             return None
         if not session.is_open:
             return "the cluster that held it was closed. Compute or save what you need before closing a cluster"
+        if self.pending and self.pending.failure:
+            return "the step that was to compute it failed, or was interrupted"
         if self.addresses:
-            gone = set(self.addresses.values()) - session.addresses
+            names = self.copies_on(session).resident
+            gone = {at for cell, at in self.addresses.items() if not session.still_holds(at, names[cell, at])}
             where = f"worker {', '.join(sorted(gone))}" if gone else None
         else:
             futures = self.copies_on(session).futures.values()

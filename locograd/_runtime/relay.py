@@ -17,12 +17,16 @@ class Relay(SchedulerPlugin):
     async def start(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self.clients: dict[str, set[str]] = {}
+        self.training: dict[str, set[str]] = {}
         self.farewells: set[asyncio.Future[Any]] = set()
         scheduler.handlers["locograd_relay"] = self.relay
 
     async def relay(self, client: str, verb: str, messages: dict[str, bytes], patience: float) -> dict[str, Any]:
         """All replies; or, as soon as there is one, a failure or the address of a lost worker."""
         self.clients.setdefault(client, set()).update(messages)
+        if verb == "step":  # the scheduler sees no tasks in it, and would take the cluster for idle
+            self.training.setdefault(client, set()).update(messages)
+            self.scheduler.idle_since = None
         calls = {
             asyncio.ensure_future(self._call(address, client, verb, body)): address
             for address, body in messages.items()
@@ -51,7 +55,12 @@ class Relay(SchedulerPlugin):
         except (OSError, RuntimeError):  # the worker is gone, or the scheduler is closing
             return None
 
+    def valid_workers_downscaling(self, scheduler: Any, workers: list[Any]) -> list[Any]:
+        """An adaptive cluster must not close workers that hold resident state."""
+        return [worker for worker in workers if not any(worker.address in used for used in self.training.values())]
+
     def remove_client(self, scheduler: Any, client: str) -> None:
+        self.training.pop(client, None)
         for address in self.clients.pop(client, ()):
             farewell = asyncio.ensure_future(self._call(address, client, "leave", b""))
             self.farewells.add(farewell)

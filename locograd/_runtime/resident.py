@@ -1,6 +1,5 @@
 """The client's side of the resident runner: plans and state stay on the workers, steps are short messages."""
 
-import itertools
 import pickle
 import uuid
 from collections import defaultdict
@@ -12,6 +11,7 @@ import cloudpickle
 from locograd._backend import Array
 from locograd._chunks import Cell, cells
 from locograd._errors import LocaleLostError
+from locograd._graph.node import next_serial
 from locograd._plan.data import Plan
 from locograd._runtime import dask_adapter, scratch
 from locograd._runtime.crew import Step
@@ -23,7 +23,6 @@ from locograd._runtime.task_graph import finish, from_resident
 from locograd._settings import setting
 
 _PLANS_ON_WORKERS = 32
-_serials = itertools.count()
 
 
 class Team:
@@ -57,7 +56,7 @@ class Team:
         """The plan's number, the plan itself unless the workers have it, and one for them to forget."""
         number = self._plans.pop(plan, None)
         blob = None if number is not None else cloudpickle.dumps(plan)
-        self._plans[plan] = next(_serials) if number is None else number
+        self._plans[plan] = next_serial() if number is None else number
         stale = self._plans.pop(next(iter(self._plans))) if len(self._plans) > _PLANS_ON_WORKERS else None
         return self._plans[plan], blob, stale
 
@@ -67,21 +66,21 @@ class ResidentRun(Run):
         super().__init__(kept, [])
         self._job: Job | None = job  # its inputs must not be freed while it runs
         self._team, self._promise = team, promise
-        self._failure: Exception | None = None
+        self.failure: Exception | None = None
         for holding in kept:
             holding.pending = self
 
     def result(self) -> list[Array]:
-        if self._failure:
-            raise self._failure
+        if self.failure:
+            raise self.failure
         if job := self._job:
             try:
                 try:
                     replies = self._team.session.receive(self._promise)
-                except Exception as failure:
-                    job.fail(failure)
+                except Exception as remote:
+                    job.fail(remote)
             except Exception as error:
-                self._failure = error
+                self.failure = error
                 self.abandon()
                 raise
             self._values = job.values({piece: a for reply in replies.values() for piece, a in reply.items()})
@@ -91,7 +90,7 @@ class ResidentRun(Run):
     def abandon(self) -> None:
         if self._job:
             self._team.disband()
-            self._failure = self._failure or LocaleLostError("the step that was to compute this was interrupted")
+            self.failure = self.failure or LocaleLostError("the step that was to compute this was interrupted")
             self._job, self.kept = None, []
 
     def _settle(self) -> None:
@@ -112,7 +111,7 @@ def run_resident(job: Job, session: Session, locales: list[Locale]) -> Run:
                 team.disband()
             team = session.team = Team(session, locales)
         given = _given(job, session, locales)
-        serial = next(_serials)
+        serial = next_serial()
         kept = []
         for spec, result in zip(job.specs[job.fetched :], plan.results[job.fetched :], strict=True):
             homes = [plan.pieces[piece].locale for piece in result.pieces]
@@ -145,7 +144,9 @@ def _given(job: Job, session: Session, locales: list[Locale]) -> dict[str, dict[
     for piece, (slot, cell) in job.plan.given.items():
         holding, address = job.payloads[slot], locales[job.plan.pieces[piece].locale].address
         name = holding.copies_on(session).resident.get((cell, address))
-        given[address][piece] = name or missing.setdefault((holding, cell, address), (next(_serials), 0))
+        if name and not session.still_holds(address, name):
+            name = None
+        given[address][piece] = name or missing.setdefault((holding, cell, address), (next_serial(), 0))
     if missing:
         try:
             _make_resident(missing, job, session, locales)

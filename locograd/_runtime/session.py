@@ -15,6 +15,7 @@ from typing import Any
 from distributed import Client, default_client
 
 from locograd._errors import ClusterError, LocaleLostError, MemoryBudgetError
+from locograd._graph.node import next_serial
 from locograd._runtime import dask_adapter, scratch
 from locograd._runtime.holding import Holding, ResidentId
 from locograd._runtime.locales import Locale, locales_of, this_process
@@ -39,6 +40,9 @@ class Session:
         self._locales: list[Locale] = []
         self._checked = -_RECENT
         self._lost: set[str] = set()
+        self._ready: set[str] = set()
+        self._folders: dict[str, str] = {}
+        self._born: dict[str, int] = {}
         self._paused_since: dict[str, float] = {}
         self._patience = seconds("locale-timeout")
         client.register_plugin(Relay())
@@ -55,9 +59,9 @@ class Session:
             return self._locales
         with self.lock:
             found = self._ask() or self._wait_for_workers()
-            ready = {locale.address for locale in self._locales}
-            if new := [locale for locale in found if locale.address not in ready]:
+            if new := [locale for locale in found if locale.address not in self._ready]:
                 self._prepare(new)
+                self._ready.update(locale.address for locale in new)
             self._locales, self._checked = found, time.monotonic()
             self._patience = seconds("locale-timeout")
             return found
@@ -73,6 +77,9 @@ class Session:
                     f"Dask has paused locale {locale.name} for over {self._patience:g} s, because its memory is "
                     "nearly full. Drop tensors that you no longer need, or give the workers more memory"
                 )
+
+    def still_holds(self, address: str, name: ResidentId) -> bool:
+        return address in self.addresses and name[0] > self._born.get(address, -1)
 
     def lost(self, address: str) -> LocaleLostError:
         """Stop using a worker, which the scheduler may not have missed yet."""
@@ -136,6 +143,14 @@ class Session:
     def _ask(self) -> list[Locale]:
         self._check_open()
         workers = self.client.scheduler_info(n_workers=-1)["workers"]
+        for address, info in workers.items():
+            # A worker that restarts on a fixed port has its old address, but a new folder and none of the state.
+            if self._folders.setdefault(address, info["local_directory"]) != info["local_directory"]:
+                self._folders[address], self._born[address] = info["local_directory"], next_serial()
+                self._ready.discard(address)
+                self._lost.discard(address)
+                if self.team:
+                    self.team.disband()
         self._lost &= set(workers)
         paused = [address for address, info in workers.items() if info["status"] == "paused"]
         self._paused_since = {address: self._paused_since.get(address, time.monotonic()) for address in paused}

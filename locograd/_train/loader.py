@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from locograd._chunks import even_sizes
-from locograd._errors import ArgumentError, ShapeError
+from dask.utils import format_bytes
+
+from locograd._chunks import even_sizes, sizes_of
+from locograd._errors import ArgumentError, MemoryBudgetError, ShapeError
 from locograd._runtime.locales import machine_of
 from locograd._runtime.scratch import Lease
 from locograd._runtime.session import current_locales
@@ -69,14 +71,20 @@ class DataLoader:
         return self._rows // self.batch_size if self.drop_last else -(-self._rows // self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        epoch, first = self._position
-        if first and not self._resumes:  # the last pass was broken off
-            epoch, first = epoch + 1, 0
-        self._resumes = False
+        epoch, first = self._next_pass()
         batches = Epoch(self, epoch)
         for index in range(first, len(self)):
-            self._position = (epoch, index + 1) if index + 1 < len(self) else (epoch + 1, 0)
+            self._passed(epoch, index)
             yield batches[index]
+
+    def _next_pass(self) -> tuple[int, int]:
+        """Its epoch and first batch. A pass that was broken off is not taken up again, unless it was loaded."""
+        epoch, first = self._position
+        resumes, self._resumes = self._resumes, False
+        return (epoch + 1, 0) if first and not resumes else (epoch, first)
+
+    def _passed(self, epoch: int, index: int) -> None:
+        self._position = (epoch, index + 1) if index + 1 < len(self) else (epoch + 1, 0)
 
     def state_dict(self) -> dict[str, int]:
         """Where it stands. After `load_state_dict`, the next pass goes on from there."""
@@ -98,11 +106,22 @@ class Epoch:
 
     def __init__(self, loader: DataLoader, number: int) -> None:
         self._loader, self._lease = loader, Lease()
-        plan = loader._plan
-        plan.prepare(room=machine_of(current_locales(recent_will_do=True)).budget // 8)
-        self._order = (
-            ShuffledOrder(plan.stored_edges(), loader.lanes, loader.seed, number) if loader.shuffle else StoredOrder()
-        )
+        plan, locales = loader._plan, current_locales(recent_will_do=True)
+        self._order: ShuffledOrder | StoredOrder = StoredOrder()
+        needed = plan.open_bytes(1)
+        if loader.shuffle:
+            edges = plan.stored_edges()
+            needed = plan.open_bytes(max(sizes_of(edges))) * -(-min(loader.lanes, len(edges) - 1) // len(locales))
+        capacity = min(locale._capacity for locale in locales)
+        if needed > capacity:
+            raise MemoryBudgetError(
+                f"DataLoader would hold {format_bytes(needed)} of open chunks on a locale that has "
+                f"{format_bytes(capacity)}. Use fewer lanes, or store fewer rows a chunk. The first input's chunks "
+                "decide the order, so put the largest stored array first, and no array in memory"
+            )
+        if loader.shuffle:
+            self._order = ShuffledOrder(edges, loader.lanes, loader.seed, number)
+        plan.prepare(room=machine_of(locales).budget // 8)
 
     def rows_in(self, index: int) -> int:
         return min(self._loader.batch_size, self._loader._rows - index * self._loader.batch_size)

@@ -66,6 +66,15 @@ class RowPlan:
                 return (0, *sorted(edge for edge in edges if 0 < edge < count), count)
         return (0, count)
 
+    def open_bytes(self, rows: int) -> int:
+        """What a lane holds of all stored arrays, at least, while it draws from a stretch of `rows`."""
+        total = 0
+        for node, _, step in self._steps:
+            if isinstance(node.op, Read):
+                held = max(rows * abs(step), node.inputs[0].payload.stored_chunks[0])
+                total += node.spec.nbytes * min(held, node.shape[0]) // node.shape[0]
+        return total
+
     def prepare(self, room: int) -> None:
         """Compute, once, what batches share and what they cannot compute row by row."""
         if self._prepared and all(_is_alive(node) for node in self._prepared.values()):

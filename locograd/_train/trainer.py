@@ -6,20 +6,26 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from locograd._draws import STREAM, Position
 from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
+from locograd._functions.elementwise import isfinite, logical_and
 from locograd._grad_mode import enable_grad, no_grad
 from locograd._tensor import Tensor
 from locograd._train.loader import DataLoader, Epoch
 from locograd._train.progress import Progress
+from locograd._train.snapshot import Snapshot
 from locograd.metrics import Metric
 from locograd.nn import Module
 from locograd.optim import Optimizer
 from locograd.optim._update import Update, uninterrupted
 
+_ADVICE = (
+    "Lower the learning rate, and clean NaNs out of what goes into a matrix product or a convolution, "
+    "even in rows that the loss leaves out"
+)
 _IN_FLIGHT = 2  # while the workers run one step, the next is recorded and waits there
 
 
@@ -52,7 +58,7 @@ class _Done(NamedTuple):
 class _Flight(NamedTuple):
     update: Update
     rows: int
-    metrics: list[dict[str, Any]]  # their attributes before the step
+    before: Snapshot
 
 
 class Trainer:
@@ -88,6 +94,8 @@ class Trainer:
         self.history = History()
         self._done = _Done()
         self._first_draw: Position | None = None
+        self._first_epoch = 0  # of the loader
+        self._last: tuple[_Flight, _Done] | None = None  # the latest finished step, and where the run was before
 
     def fit(
         self,
@@ -103,15 +111,18 @@ class Trainer:
             raise ArgumentError("fit needs to know how long to train: pass epochs or steps")
         if self._done.batch > len(loader):  # another, shorter loader
             self._done = _Done(self._done.steps, self._done.epoch + 1)
+        if self._first_draw is None:
+            self._first_epoch, batch = loader._next_pass()
+            self._first_draw, self._done = STREAM.position, _Done(batch=batch)
         done = self._done
         by_epochs = math.inf if epochs is None else done.steps + (epochs - done.epoch) * len(loader) - done.batch
         total = int(min(by_epochs, math.inf if steps is None else steps))
-        self._first_draw = self._first_draw or STREAM.position
         progress = Progress(self.progress, done.steps, total)
         try:
             if done.steps >= total and done.batch < len(loader):
                 progress.say(f"nothing left to do: the run has already taken {done.steps} steps")
-            self.model.train()
+            if not self.model.training:  # otherwise, parts that were put in eval mode stay so
+                self.model.train()
             while self._done.steps < total or self._done.batch == len(loader):
                 self._train(loader, min(len(loader), self._done.batch + total - self._done.steps), progress)
                 self._close_epoch(loader, validation, progress)
@@ -142,7 +153,8 @@ class Trainer:
 
     def _train(self, loader: DataLoader, stop: int, progress: Progress) -> None:
         """Take the current epoch's steps up to batch `stop`."""
-        batches, first, step = Epoch(loader, self._done.epoch), self._done.batch, self._done.steps
+        epoch = self._first_epoch + self._done.epoch
+        batches, first, step = Epoch(loader, epoch), self._done.batch, self._done.steps
         if first == 0:
             for metric in self.metrics:
                 metric.reset()
@@ -159,17 +171,24 @@ class Trainer:
                     self._land(flights, progress)
             while flights:
                 self._land(flights, progress)
+            self._check_weights(flights)
         except BaseException:
             uninterrupted(partial(self._roll_back, flights))
             raise
         finally:
-            self.optimizer.zero_grad()
+            self._last = None
+            self._zero_grad()
+            loader._passed(epoch, self._done.batch - 1)
+
+    def _zero_grad(self) -> None:
+        self.model.zero_grad()  # of parameters that the optimizer leaves alone, too: they would pile up
+        self.optimizer.zero_grad()
 
     def _launch(self, batches: Epoch, index: int, step: int, flights: deque[_Flight]) -> None:
         assert self._first_draw is not None
-        before = [_snapshot(metric) for metric in self.metrics]
+        before = Snapshot(self.model, self.metrics)
         try:
-            self.optimizer.zero_grad()
+            self._zero_grad()
             with enable_grad(), STREAM.in_step(self._first_draw, step):
                 loss = self._loss_on(batches[index], self.metrics)
                 loss.backward()
@@ -177,7 +196,7 @@ class Trainer:
             update = self.optimizer._start([loss._node], [*changed, *_tensors_of(self.metrics)])
             flights.append(_Flight(update, batches.rows_in(index), before))
         except BaseException:
-            self._restore_metrics(before)
+            before.restore()
             raise
         update.commit()
 
@@ -185,15 +204,17 @@ class Trainer:
         flight, done = flights[0], self._done
         loss = float(flight.update.wait()[0].item())
         if not math.isfinite(loss):
+            self._check_weights(flights)
             raise GradientError(
-                f"the loss is {loss} at step {done.steps + 1}, so the model keeps its weights from before that step. "
-                "Lower the learning rate, and clean NaNs out of what goes into a matrix product or a convolution"
+                f"the loss is {loss} at step {done.steps + 1}, and the model keeps its weights from before that step. "
+                + _ADVICE
             )
 
         def record() -> None:
             self.history.losses[done.steps :] = [loss]
             rows, summed = done.rows + flight.rows, done.loss + loss * flight.rows
             self._done = _Done(done.steps + 1, done.epoch, done.batch + 1, rows, summed)
+            self._last = (flight, done)
             if flights and flights[0] is flight:
                 flights.popleft()
 
@@ -203,11 +224,24 @@ class Trainer:
     def _roll_back(self, flights: deque[_Flight]) -> None:
         for flight in reversed(flights):
             flight.update.roll_back()
-            self._restore_metrics(flight.metrics)
+            flight.before.restore()
+        flights.clear()
 
-    def _restore_metrics(self, snapshots: Sequence[dict[str, Any]]) -> None:
-        for metric, snapshot in zip(self.metrics, snapshots, strict=True):
-            vars(metric).update(snapshot)
+    def _check_weights(self, flights: deque[_Flight]) -> None:
+        """A gradient that is not finite shows only in the next loss, or here. Its step is then undone too."""
+        self._roll_back(flights)
+        if self._last is None or self._weights_are_finite():
+            return
+        flights.append(self._last[0])
+        self._done = self._last[1]
+        del self.history.losses[self._done.steps :]
+        self._roll_back(flights)
+        step = self._done.steps + 1
+        outcome = "keeps its weights from before" if self._weights_are_finite() else "had lost its weights before"
+        raise GradientError(f"a gradient is not finite at step {step}, and the model {outcome} that step. {_ADVICE}")
+
+    def _weights_are_finite(self) -> bool:
+        return bool(reduce(logical_and, (isfinite(p).all() for p in self.optimizer._parameters())))
 
     def _close_epoch(self, loader: DataLoader, validation: DataLoader | None, progress: Progress) -> None:
         """A short last epoch gets a record too, which is replaced if the run goes on."""
@@ -252,10 +286,6 @@ def _check_loader(loader: Any) -> None:
 
 def _tensors_of(metrics: Sequence[Metric]) -> list[Tensor]:
     return [value for metric in metrics for value in vars(metric).values() if isinstance(value, Tensor)]
-
-
-def _snapshot(metric: Metric) -> dict[str, Any]:
-    return {name: copy.copy(value) if isinstance(value, Tensor) else value for name, value in vars(metric).items()}
 
 
 def _results(metrics: Sequence[Metric]) -> dict[str, float]:

@@ -71,6 +71,7 @@ class _UserOp(_graph.Op):
     labels: str
     dtype: DType
     positional = True
+    is_users = True
 
     @cached_property
     def _op(self) -> Op:

@@ -1,13 +1,13 @@
 """Modules and their parameters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from locograd._dtypes import FLOAT32, FLOATS, as_dtype
 from locograd._errors import ArgumentError, UnsupportedTypeError
-from locograd._functions.creation import tensor
+from locograd._functions.creation import tensor, zeros_like
 from locograd._grad_mode import no_grad
 from locograd._placement import LocaleChoice
 from locograd._tensor import Tensor
@@ -22,7 +22,12 @@ class Parameter(Tensor):
         self, data: Any, requires_grad: bool = True, *, chunks: Any = None, locale: LocaleChoice = None
     ) -> None:
         super().__init__(tensor(data, FLOAT32, chunks=chunks, locale=locale)._node)
-        self.requires_grad = requires_grad
+        self.requires_grad, self._is_state = requires_grad, True
+
+
+def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    for parameter in parameters:
+        parameter.grad = None if set_to_none or parameter.grad is None else zeros_like(parameter)
 
 
 class UnmatchedKeys(NamedTuple):
@@ -44,8 +49,21 @@ class Module:
 
     def register_buffer(self, name: str, value: Any) -> None:
         """Add a tensor that is saved with the module but not trained."""
-        setattr(self, name, None if value is None else tensor(value))
         self._buffer_names = (*(other for other in self._buffer_names if other != name), name)
+        setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value is not None and not isinstance(value, Parameter):
+            if isinstance(vars(self).get(name), Parameter):
+                raise UnsupportedTypeError(
+                    f"{name} is a parameter, and a {type(value).__name__} would not be trained; "
+                    f"assign an nn.Parameter, or set {name}.data"
+                )
+            if name in self._buffer_names:
+                value = tensor(value)
+                value._is_state = True
+                value._point_at(value._node)
+        super().__setattr__(name, value)
 
     # Walking
 
@@ -139,9 +157,13 @@ class Module:
     def eval(self) -> Self:
         return self.train(False)
 
-    def zero_grad(self) -> None:
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
         for parameter in self.parameters():
-            parameter.grad = None
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        clear_gradients(self.parameters(), set_to_none)
 
     def extra_repr(self) -> str:
         return ""

@@ -8,14 +8,17 @@ import numpy as np
 
 from locograd._deferred import deferred
 from locograd._draws import STREAM
-from locograd._dtypes import DType
+from locograd._dtypes import HALVES, DType, accumulator
 from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
-from locograd._functions.creation import tensor, zeros_like
+from locograd._functions.creation import tensor
 from locograd._grad_mode import enable_grad
-from locograd._graph import Node
-from locograd._ops.layout import detached
+from locograd._graph import Node, Spec, topological
+from locograd._ops.elementwise import cast
+from locograd._ops.layout import detached, laid_out_like
+from locograd._ops.shape import filled
 from locograd._ops.sources import small
-from locograd._tensor import Tensor
+from locograd._tensor import PENDING, Tensor
+from locograd.nn._module import clear_gradients
 from locograd.optim._update import Update
 
 
@@ -35,7 +38,9 @@ class Rule:
         return ()
 
     def __call__(self, *inputs: Node) -> list[Node]:
-        return [result._node for result in self.update(*map(Tensor, inputs))]
+        wide = accumulator(inputs[0].dtype)  # in a half type, 0.999 is 1
+        parameter, *state = self.update(*(Tensor(cast(node, wide)) for node in inputs))
+        return [cast(parameter._node, inputs[0].dtype), *(item._node for item in state)]
 
 
 class Optimizer:
@@ -89,8 +94,7 @@ class Optimizer:
             group["lr"] = value
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self._parameters():
-            parameter.grad = None if set_to_none or parameter.grad is None else zeros_like(parameter)
+        clear_gradients(self._parameters(), set_to_none)
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
         """Update the parameters that have gradients. This is when the loss and the gradients are computed.
@@ -144,9 +148,21 @@ class Optimizer:
         """The formula for a parameter's next step, and its numbers."""
         raise NotImplementedError
 
+    def _pending_buffers(self) -> list[Tensor]:
+        """Buffers that were computed from these parameters. Computed with the step, they pin no old values."""
+        if not PENDING:
+            return []
+        own, found = set(map(id, self._parameters())), []
+        for key, buffer in list(PENDING.items()):
+            if buffer._node.payload is not None or buffer.requires_grad:
+                del PENDING[key]
+            elif any(node.owner and id(node.owner()) in own for node in topological([buffer._node])):
+                found.append(buffer)
+        return found
+
     def _start(self, fetch: Sequence[Node] = (), keep: Sequence[Tensor] = ()) -> Update:
         """Start a step that also fetches `fetch` and computes the tensors `keep` in place."""
-        values = {item: detached(item._node) for item in keep}
+        values = {item: detached(item._node) for item in (*keep, *self._pending_buffers())}
         state = dict(self.state)
         scalars: dict[tuple[int, int, float, DType], Node] = {}
         for index, group in enumerate(self.param_groups):
@@ -155,17 +171,14 @@ class Optimizer:
                     continue
                 old, spec = state.get(parameter, {}), parameter._node.spec
                 rule, numbers = self._rule(group, old)
-                moments = {name: old[name] if name in old else zeros_like(parameter) for name in rule.state_names}
-                inputs = [
-                    parameter._node,
-                    parameter.grad._node,
-                    *(parameter._fitted(m._node) for m in moments.values()),
-                ]
+                wide = _state_spec(parameter)
+                moments = {name: old[name] if name in old else Tensor(filled(0, wide)) for name in rule.state_names}
+                inputs = [parameter._node, parameter.grad._node, *(_like(m._node, wide) for m in moments.values())]
                 for position, number in enumerate(numbers):
-                    key = (index, position, number, spec.dtype)
-                    inputs.append(scalars.get(key) or scalars.setdefault(key, small(number, spec.dtype)))
-                targets = [parameter, *moments.values()]
-                values.update(zip(targets, deferred(rule, inputs, [spec] * len(targets)), strict=True))
+                    key = (index, position, number, wide.dtype)
+                    inputs.append(scalars.get(key) or scalars.setdefault(key, small(number, wide.dtype)))
+                results = deferred(rule, inputs, [spec, *[wide] * len(moments)])
+                values.update(zip([parameter, *moments.values()], results, strict=True))
                 state[parameter] = {**old, **moments, "step": old.get("step", 0) + 1}
 
         before, after = (self.state, self.step_count), (state, self.step_count + 1)
@@ -181,4 +194,14 @@ def _loaded(name: str, value: Any, parameter: Tensor) -> Any:
         return int(value)
     if tuple(np.shape(value)) != parameter.shape:
         raise ShapeError(f"the state's {name} has shape {tuple(np.shape(value))}, and its parameter {parameter.shape}")
-    return Tensor(parameter._fitted(tensor(value, parameter.dtype, chunks=parameter.chunks)._node))
+    spec = _state_spec(parameter)
+    return Tensor(_like(tensor(value, spec.dtype, chunks=spec.chunks)._node, spec))
+
+
+def _state_spec(parameter: Tensor) -> Spec:
+    spec = parameter._node.spec
+    return spec if spec.dtype not in HALVES else Spec.of(spec.shape, accumulator(spec.dtype), spec.chunks, spec.locales)
+
+
+def _like(node: Node, spec: Spec) -> Node:
+    return laid_out_like(cast(node, spec.dtype), spec)

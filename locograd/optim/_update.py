@@ -9,7 +9,7 @@ from locograd._evaluation import as_state, passes_behind, settle
 from locograd._graph import Node
 from locograd._graph.node import warn_once
 from locograd._runtime.dispatch import finished, start
-from locograd._tensor import Tensor
+from locograd._tensor import STATE, Tensor
 
 Action = Callable[[], None]
 
@@ -31,7 +31,7 @@ class Update:
         also: Action = lambda: None,
         undo: Action = lambda: None,
     ) -> None:
-        self._losses = [loss for item in passes_behind(values.values()) if (loss := item.loss())]
+        self._losses = [loss for item in passes_behind(values.values()) for loss in item.losses()]
         self._fetched = list(dict.fromkeys([*fetch, *self._losses]))
         self._run = start(self._fetched, list(values.values()), repeated=True)
         self._before = {tensor: tensor._node for tensor in values}
@@ -42,6 +42,7 @@ class Update:
             for tensor, holding in zip(values, self._run.kept, strict=True)
         }
         self._also, self._undo = also, undo
+        STATE.update({id(tensor): tensor for tensor in values if id(tensor) not in STATE})
         _OLD_VALUES.update(self._run.kept[:1])
         if len(_OLD_VALUES) > _MOST_OLD_VALUES:
             warn_once(

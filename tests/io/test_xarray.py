@@ -23,7 +23,9 @@ def field():
 @pytest.fixture
 def runs(monkeypatch):
     started, start = [], _evaluation.start
-    monkeypatch.setattr(_evaluation, "start", lambda *nodes: started.append(nodes) or start(*nodes))
+    monkeypatch.setattr(
+        _evaluation, "start", lambda *nodes, **options: started.append(nodes) or start(*nodes, **options)
+    )
     return started
 
 
@@ -154,3 +156,8 @@ def test_without_xarray_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "xarray", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[xarray\]"'):
         lg.from_xarray(None)
+
+
+def test_a_labelled_loss_can_be_given_where_a_tensor_is_wanted():
+    labelled = lg.from_xarray(xr.DataArray([1.0, 2.0], dims="x"))
+    assert lg.grad(lambda w: ((labelled * w) ** 2).sum())(2.0).item() == 20

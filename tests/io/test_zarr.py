@@ -109,3 +109,21 @@ def test_xarray_opens_what_is_added_to_its_store(zarr_format, tmp_path):
     grid = xarray.open_zarr(tmp_path / "s").grid
     assert grid.dims == ("y", "x")
     assert_same(grid.values, GRID - 1)
+
+
+def test_filling_an_array_casts_to_its_dtype_and_respects_packing_and_read_only(tmp_path):
+    target = zarr.create_array(tmp_path, name="a", shape=(3,), dtype="float32")
+    lg.tensor([1, 2, 3], lg.bfloat16).to_zarr(target)
+    assert_same(target[:], np.float32([1, 2, 3]))
+    with pytest.raises(ValueError, match="read-only"):
+        lg.ones(3).to_zarr(zarr.storage.LocalStore(tmp_path, read_only=True), "a", overwrite=True)
+    target.attrs["scale_factor"] = 0.01
+    with pytest.raises(ValueError, match="scale_factor"):
+        lg.ones(3).to_zarr(target)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_xarray_sees_an_array_that_was_replaced_by_its_own_folder(tmp_path):
+    xarray.Dataset({"a": ("x", np.ones(4))}).to_zarr(tmp_path / "s")
+    lg.arange(4).to_zarr(tmp_path / "s" / "a", dims=["x"], overwrite=True)
+    assert_same(xarray.open_zarr(tmp_path / "s").a.values, np.arange(4))

@@ -86,3 +86,10 @@ def test_a_shared_layer_counts_once_and_eval_turns_dropout_off():
     model = nn.Sequential(layer, nn.Dropout(0.9), layer).eval()
     assert model.num_parameters() == 6 and len(model.state_dict()) == 4
     assert_same(model(np.ones((5, 2))), layer(layer(np.ones((5, 2)))).compute())
+
+
+def test_a_parameter_is_not_replaced_by_a_plain_tensor():
+    layer = nn.Linear(2, 2).requires_grad_(False)
+    with pytest.raises(TypeError, match="would not be trained"):
+        layer.weight = lg.zeros((2, 2))
+    assert [parameter.requires_grad for parameter in layer.parameters()] == [False, False]

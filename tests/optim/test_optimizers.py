@@ -68,3 +68,28 @@ def test_groups_have_their_own_options_and_a_parameter_without_a_gradient_stays(
 def test_bad_arguments_are_refused_by_name(make, message):
     with pytest.raises(lg.LocogradError, match=message):
         make(lg.ones(2, requires_grad=True))
+
+
+def test_a_step_without_gradients_changes_nothing():
+    w = lg.ones(2, requires_grad=True)
+    optim.Adam([w]).step()
+    assert_same(w, np.ones(2))
+
+
+def test_the_state_of_a_half_precision_parameter_is_float32():
+    w = lg.ones((), lg.bfloat16, requires_grad=True)
+    optimizer = optim.Adam([w])
+    for gradient in (1.0, 0.0):
+        w.grad = gradient
+        optimizer.step()
+    assert w.compute().dtype == lg.bfloat16
+    assert_same(optimizer.state[w]["exp_avg_sq"], np.float32(0.001 * 0.999), 1e-9)
+
+
+def test_retain_graph_keeps_a_loss_differentiable_after_a_step():
+    w = lg.tensor(3.0, requires_grad=True)
+    loss = w * w
+    loss.backward(retain_graph=True)
+    optim.SGD([w], lr=1).step()
+    loss.backward()
+    assert w.grad.item() == 12

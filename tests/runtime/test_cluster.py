@@ -2,6 +2,7 @@
 
 import gc
 import os
+import socket
 import threading
 
 import dask
@@ -26,6 +27,13 @@ def leftovers(dask_worker):
         sum(thread.name == "locograd-steps" for thread in threading.enumerate()),
         sum("memfd:locograd" in link for link in links),
     )
+
+
+@pytest.fixture
+def new_tasks(shared_cluster):
+    """What the scheduler has come to remember during the test."""
+    before = set(shared_cluster.scheduler.tasks)
+    return lambda: set(shared_cluster.scheduler.tasks) - before
 
 
 def test_without_a_client_there_is_one_locale():
@@ -56,22 +64,22 @@ def test_a_gradient_comes_back_to_the_locale_that_a_tensor_left(client):
     assert_same(x.grad, 2 * np.arange(100.0))
 
 
-def test_chunks_are_freed_with_the_last_reference(client, shared_cluster):
+def test_chunks_are_freed_with_the_last_reference(client, new_tasks):
     model = nn.Linear(100, 100)
     x = lg.ones((40, 100), chunks={0: 10}).persist()
     plain_step(model, optim.Adam(model.parameters()), x, np.zeros(40, int))
-    assert shared_cluster.scheduler.tasks and all(held for held, _, _ in client.run(leftovers).values())
+    assert new_tasks() and all(held for held, _, _ in client.run(leftovers).values())
     del model, x
     gc.collect()
-    eventually(lambda: not shared_cluster.scheduler.tasks)
+    eventually(lambda: not new_tasks())
     eventually(lambda: not any(held for held, _, _ in client.run(leftovers).values()))
 
 
-def test_the_scheduler_forgets_a_long_line_of_persisted_tensors(client, shared_cluster):
+def test_the_scheduler_forgets_a_long_line_of_persisted_tensors(client, new_tasks):
     x = lg.zeros(100, chunks=50)
     for _ in range(30):
         x = (x + 1).persist()
-    eventually(lambda: len(shared_cluster.scheduler.tasks) <= 20)
+    eventually(lambda: len(new_tasks()) <= 20)
     assert_same(x, np.full(100, 30.0))
 
 
@@ -112,7 +120,7 @@ def test_comms_and_shared_memory_give_the_same_bits(shared_cluster, tmp_path):
 
 
 @pytest.mark.timeout(240)
-def test_memory_stays_flat_over_2000_steps_that_keep_every_loss(client, shared_cluster, tmp_path):
+def test_memory_stays_flat_over_2000_steps_that_keep_every_loss(client, new_tasks, tmp_path):
     write_images(tmp_path, rows=1000, chunk=250)
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 10))
     optimizer, loader, losses = optim.Adam(model.parameters()), image_loader(tmp_path, 20, shuffle=True), []
@@ -128,7 +136,7 @@ def test_memory_stays_flat_over_2000_steps_that_keep_every_loss(client, shared_c
     # One leaked generation of the state a step would be 700 MB. This process is the client and the scheduler.
     assert (late - early).max() < 10 << 20
     assert objects_late - objects_early < 4 * 1500  # a kept loss is a tensor and its node
-    assert not shared_cluster.scheduler.tasks
+    assert not new_tasks()
     assert sum(held for held, _, _ in client.run(leftovers).values()) <= 4 * 15
 
 
@@ -150,11 +158,15 @@ def test_a_model_outlives_its_local_cluster_but_two_clusters_do_not_mix(client):
         model, data = nn.Linear(100, 100), lg.ones((8, 100), chunks={0: 4}).persist()
         optimizer = optim.Adam(model.parameters())
         plain_step(model, optimizer, data, np.zeros(8, int))
+        by_hand = lg.zeros(100, requires_grad=True)
+        with lg.no_grad():
+            by_hand += data.sum(0)  # still pending when the cluster closes
         trained, [pid] = values_of(model), inner.run(os.getpid).values()
         with pytest.raises(lg.LocogradError, match="different clusters"):
             (outer.sum() + data.sum()).item()
     assert not psutil.pid_exists(pid)
     assert_same(model.weight, trained["weight"], 0)
+    assert_same(by_hand, np.full(100, 8.0))
     plain_step(model, optimizer, np.ones((8, 100)), np.zeros(8, int))
     assert optimizer.state[model.weight]["step"] == 2
     with pytest.raises(lg.LocaleLostError, match="was closed"):
@@ -179,3 +191,28 @@ def test_a_worker_with_another_version_is_named(client, monkeypatch):
     monkeypatch.setattr(session, "__version__", "99")
     with pytest.raises(lg.LocogradError, match=r"needs locograd 99 .* worker tcp://127.0.0.1:\d+ has version"):
         lg.locales()
+
+
+def test_training_counts_as_activity_and_its_workers_are_not_scaled_down(client, shared_cluster):
+    scheduler, model = shared_cluster.scheduler, nn.Linear(4, 2)
+    optimizer = optim.SGD(model.parameters())
+    plain_step(model, optimizer, np.ones((2, 4)), [0, 1])
+    scheduler.idle_since = 1.0
+    plain_step(model, optimizer, np.ones((2, 4)), [0, 1])
+    assert scheduler.idle_since != 1.0 and scheduler.workers_to_close(n=1) == []
+    assert not model(np.ones(4)).detach().persist()._node.payload.addresses  # a future, which Dask can move
+
+
+def test_a_worker_that_restarts_on_its_old_address_is_a_new_one():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with LocalCluster(n_workers=1, worker_port=port, **options) as cluster, Client(cluster) as client:
+        old, new, x = nn.Linear(100, 2), nn.Linear(100, 2), lg.tensor(np.ones((2, 100)))
+        plain_step(old, optim.SGD(old.parameters()), x, [0, 1])
+        client.restart()
+        assert [locale.address for locale in lg.locales()] == [f"tcp://127.0.0.1:{port}"]
+        assert plain_step(new, optim.SGD(new.parameters()), x, [0, 1]).item() > 0
+        with pytest.raises(lg.LocaleLostError):
+            old.weight.compute()

@@ -80,13 +80,13 @@ def test_a_worker_that_stays_paused_raises_instead_of_hanging(client):
 @pytest.mark.parametrize("with_trainer", [True, False])
 def test_ctrl_c_leaves_a_whole_step_and_a_usable_cluster(with_trainer, client, tmp_path):
     write_images(tmp_path)
-    trainer, loader = new_trainer(), image_loader(tmp_path, shuffle=True)
+    trainer = new_trainer()
     [batch] = image_loader(tmp_path, batch_size=103)
     trainer.model.train(with_trainer)  # an interrupted plain loop has used up random draws
 
     def train(run, steps):
         if with_trainer:
-            run.fit(loader, steps=steps)
+            run.fit(image_loader(tmp_path, shuffle=True), steps=steps)
         while run.optimizer.step_count < steps:
             plain_step(run.model, run.optimizer, *batch)
 

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import zarr
 
 import locograd as lg
 from locograd._io.zarr_read import ZarrReader
@@ -116,3 +117,9 @@ def test_transform_draws_afresh_for_each_batch():
 def test_bad_inputs_are_refused_by_name(inputs, options, message):
     with pytest.raises(lg.LocogradError, match=message):
         lg.DataLoader(*inputs, **{"batch_size": 4, **options})
+
+
+def test_open_chunks_that_cannot_fit_are_refused(tmp_path):
+    huge = lg.from_zarr(zarr.create_array(tmp_path, shape=(6400, 1 << 30), chunks=(100, 1 << 30), dtype="uint8"))
+    with pytest.raises(lg.MemoryBudgetError, match="fewer lanes"):
+        next(iter(lg.DataLoader(huge, batch_size=4, shuffle=True)))

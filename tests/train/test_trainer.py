@@ -35,7 +35,7 @@ def test_the_trainer_equals_the_plain_loop_whatever_happens_between_its_steps(st
     plain, loader = new_trainer(), image_loader(store, shuffle=True)
     expected = [plain_step(plain.model, plain.optimizer, *batch).item() for _ in range(2) for batch in loader]
 
-    trainer = new_trainer(metrics=[lg.metrics.Accuracy()])
+    trainer, loader = new_trainer(metrics=[lg.metrics.Accuracy()]), image_loader(store, shuffle=True)
     noisy = image_loader(store, transform=lambda x, y: (x + lg.random.normal(size=x.shape), y))
     trainer.fit(loader, steps=3, validation=noisy)
     lg.random.normal(size=3)
@@ -119,3 +119,58 @@ def test_progress_is_a_bar_in_a_terminal_and_lines_in_a_log(store, capsys, monke
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     trainer.fit(image_loader(store), epochs=2)
     assert "10/10" in capsys.readouterr().err
+
+
+class Tracking(nn.Linear):
+    """Keeps one buffer up in place and the other by assignment."""
+
+    def __init__(self):
+        super().__init__(3, 2)
+        self.register_buffer("calls", 0)
+        self.register_buffer("level", np.zeros(2, "float32"))
+
+    def forward(self, x):
+        output = super().forward(x)
+        self.calls += 1
+        self.level = 0.5 * self.level + output.mean(0)
+        return output
+
+
+@pytest.mark.parametrize(
+    ("row", "label", "message"),
+    [(9, -100, "gradient is not finite at step 3"), (9, 7, "label 7"), (23, -100, "at step 6")],
+)
+def test_a_bad_gradient_or_label_is_undone_with_the_buffers(row, label, message, anywhere):
+    x, y, model = np.ones((24, 3)), np.zeros(24, int), Tracking()
+    trainer = lg.Trainer(model, optim.SGD([model.weight]), cross_entropy, progress=False)
+    broken_x, broken_y = x.copy(), y.copy()
+    broken_x[row], broken_y[row] = np.nan, label
+    with pytest.raises(lg.LocogradError, match=message):
+        trainer.fit(lg.DataLoader(broken_x, broken_y, batch_size=4), epochs=1)
+    assert model.calls.item() == trainer.optimizer.step_count == len(trainer.history.losses) == row // 4
+    assert all(np.isfinite(value).all() for value in values_of(model).values())
+    trainer.fit(lg.DataLoader(x, y, batch_size=4), epochs=1)
+    assert model.calls.item() == 6 and model.bias.grad is None
+
+
+def test_a_plain_step_computes_the_buffers_and_settles_a_scaled_loss():
+    model, losses = Tracking(), []
+    optimizer = optim.SGD(model.parameters())
+    for _ in range(150):
+        losses.append(cross_entropy(model(np.ones((4, 3))), np.zeros(4, int)))
+        (losses[-1] / 4).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert model.level.tree_height == 1 and model.calls.tree_height < 150 and model.calls.item() == 150
+    assert {loss.tree_height for loss in losses} == {1}
+
+
+def test_the_trainer_starts_where_the_loader_stands_and_leaves_parts_in_eval_mode(store):
+    plain, trainer = new_trainer(), new_trainer()
+    loaders = [image_loader(store, shuffle=True) for _ in range(2)]
+    for loader, run in zip(loaders, (plain, trainer), strict=True):
+        loader.load_state_dict({**loader.state_dict(), "epoch": 3, "batch": 2})
+        run.model[6].eval()
+    expected = [plain_step(plain.model, plain.optimizer, *batch).item() for batch in loaders[0]]
+    assert_same(np.array(trainer.fit(loaders[1], epochs=1).losses), expected)
+    assert loaders[0].state_dict() == loaders[1].state_dict()

@@ -69,8 +69,14 @@ def op_with(signature, forward, backward=None):
 @pytest.mark.parametrize("length", [3, 300])
 def test_a_backward_may_use_a_numpy_array(length, anywhere):
     weights, x = np.arange(float(length)), lg.ones(length, chunks=2, requires_grad=True)
-    op_with("i->", lambda x: x @ weights, lambda grad, out, x: grad * weights)(x).backward()
+    op = op_with("i->", lambda x: x @ weights, lambda grad, out, x: grad * weights)
+    lg.checkpoint(op)(x).backward()
     assert_same(x.grad, weights)
+    for _ in range(2):
+        x.grad = None
+        weights += 1
+        op(x).backward()
+        assert_same(x.grad, weights)
 
 
 def test_check_op_finds_a_wrong_signature_and_a_wrong_gradient():
