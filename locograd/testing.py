@@ -6,34 +6,41 @@ from typing import Any
 import numpy as np
 
 from locograd._computing import compute
+from locograd._draws import STREAM
 from locograd._dtypes import FLOATS
 from locograd._functions import tensor
-from locograd._tensor import Tensor, node_of
+from locograd._graph import keeping_origin
+from locograd._tensor import FUNCTIONS, Tensor, node_of
 from locograd._transforms import Op, grad
 
 __all__ = ["check_grad", "check_op"]
 
 _STEP = 1e-6
+_RELATIVE_STEP = 1e-8  # for large inputs, in whose rounding a fixed step would drown
 
 
 def check_grad(f: Callable[..., Tensor], *inputs: Any, rtol: float = 1e-5, atol: float = 1e-7, seed: int = 0) -> None:
     """Compare the gradient of `f` in each floating-point input with finite differences, in float64.
 
     It takes a random weighting of the result and a random direction, so it costs two calls of `f` an input.
+    Every call makes the same random draws.
     """
     random, tensors = np.random.default_rng(seed), _widened(inputs)
     floats = [i for i, x in enumerate(tensors) if x.dtype in FLOATS]
     if not floats:
         raise AssertionError("no input is of a floating-point type, so there is no gradient to check")
+    first_draw = STREAM.position
     weights = random.standard_normal(f(*tensors).shape)
 
     def total(*arguments: Tensor) -> Tensor:
+        STREAM.position = first_draw
         return (f(*arguments) * weights).sum()
 
     for i, gradient in zip(floats, grad(total, floats)(*tensors), strict=True):
         direction = random.standard_normal(gradient.shape)
-        ahead, behind = (total(*tensors[:i], tensors[i] + h * direction, *tensors[i + 1 :]) for h in (_STEP, -_STEP))
-        found, expected = compute((gradient * direction).sum(), (ahead - behind) / (2 * _STEP))
+        step = max(_STEP, _RELATIVE_STEP * _magnitude(tensors[i]))
+        ahead, behind = (total(*tensors[:i], tensors[i] + h * direction, *tensors[i + 1 :]) for h in (step, -step))
+        found, expected = compute((gradient * direction).sum(), (ahead - behind) / (2 * step))
         if not abs(found - expected) <= atol + rtol * abs(expected):
             raise AssertionError(f"the gradient in input {i} gives a slope of {found}, finite differences {expected}")
 
@@ -48,6 +55,28 @@ def check_op(op: Op, *inputs: Any, rtol: float = 1e-5, atol: float = 1e-7, seed:
         np.testing.assert_allclose(op(*cut).compute(), expected, rtol, atol, err_msg=message)
         if hasattr(op, "backward") and attempt < 2:
             check_grad(op, *(cut if attempt else tensors), rtol=rtol, atol=atol, seed=seed)
+            _check_backward(op, cut if attempt else tensors, random.standard_normal(expected.shape), rtol, atol)
+
+
+def _check_backward(op: Op, tensors: Sequence[Tensor], weights: Any, rtol: float, atol: float) -> None:
+    """`Tensor.backward` calls the op's rule while a plan is made, where less is allowed than under `grad`."""
+    floats = [i for i, x in enumerate(tensors) if x.dtype in FLOATS]
+
+    def total(*arguments: Tensor) -> Tensor:
+        weighted: Tensor = op(*arguments) * weights
+        return weighted.sum()
+
+    leaves = [x.detach().requires_grad_(i in floats) for i, x in enumerate(tensors)]
+    with keeping_origin(track=True):
+        total(*leaves).backward()
+    for i, expected in zip(floats, compute(*grad(total, floats)(*tensors)), strict=True):
+        found = leaves[i].grad
+        message = f"backward() and grad give different gradients in input {i}"
+        np.testing.assert_allclose(0 if found is None else found.compute(), expected, rtol, atol, err_msg=message)
+
+
+def _magnitude(x: Tensor) -> float:
+    return float(FUNCTIONS["where"](FUNCTIONS["isfinite"](x), abs(x), 0).max()) if x.size else 0
 
 
 def _widened(inputs: Sequence[Any]) -> list[Tensor]:

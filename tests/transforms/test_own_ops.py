@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd.testing import check_op
+from locograd.testing import check_grad, check_op
 from tests.support import assert_same
 
 X = np.random.default_rng(0).normal(size=(5, 6))
@@ -95,3 +95,17 @@ def test_check_op_finds_a_wrong_signature_and_a_wrong_gradient():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_check_grad_copes_with_large_inputs_and_random_draws():
+    for size in (1e7, 1e12):
+        check_grad(lambda u: (u**2).sum(), np.full(5, size))
+        with pytest.raises(AssertionError, match="finite differences"):
+            check_grad(lambda u: (u * u.detach()).sum(), np.full(5, size))
+    check_grad(lambda u: u * lg.random.uniform(size=3), np.ones(3))
+
+
+def test_check_op_finds_a_rule_that_only_backward_refuses():
+    two = lg.tensor(np.full(100, 2.0), chunks=50)
+    with pytest.raises(lg.LocogradError, match="make other tensors inputs"):
+        check_op(op_with("i->i", lambda x: 2 * x, lambda grad, out, x: grad * two), np.ones(100))
