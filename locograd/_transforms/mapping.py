@@ -38,7 +38,8 @@ def map_blocks(
     dtype : dtype, optional
         To cast the result to.
     chunks : optional
-        The result's chunks are found by recording `f`; if given, they are checked.
+        The result's chunks are found by recording `f`; if given, they are checked. A last chunk may be shorter
+        than a single length says.
     drop_axis, new_axis : int or sequence of int, optional
         The axes that `f` removes, which are gathered first, and the positions of those it adds (by default in front).
 
@@ -79,7 +80,7 @@ def map_blocks(
 
 def _agree(declared: Sequence[Any], found: Chunks) -> bool:
     return len(declared) == len(found) and all(
-        tuple(axis) == sizes if isinstance(axis, Iterable) else {axis} == set(sizes)
+        tuple(axis) == sizes if isinstance(axis, Iterable) else set(sizes[:-1]) <= {axis} and sizes[-1] <= axis
         for axis, sizes in zip(declared, found, strict=True)
     )
 
@@ -116,14 +117,14 @@ def map_overlap(
     f : callable
         With `trim`, it gives a result of the extended block's shape.
     *tensors
-        They are broadcast to one shape.
+        They are broadcast to one shape. What is not an array is passed on as it is.
     depth : int, or a tuple or dict by axis
         For one axis it may be a pair ``(before, after)``.
     boundary : optional, or a tuple or dict by axis
         What lies beyond the array: a mode of `pad` such as ``"wrap"``, ``"edge"`` or ``"reflect"``, or a constant.
         With None or ``"none"``, blocks are not extended there.
     trim : bool
-        Whether to cut the extension off the result.
+        Whether to cut the extension off the result. `drop_axis` and `new_axis` need it to be False.
 
     Examples
     --------
@@ -131,11 +132,15 @@ def map_overlap(
     >>> lg.map_overlap(lambda block: lg.roll(block, 1), x, depth=1, boundary="wrap").compute()
     array([5, 0, 1, 2, 3, 4])
     """
-    arrays = [node_of(value) for value in tensors]
+    positions = [i for i, value in enumerate(tensors) if hasattr(value, "shape")]
+    arrays = [node_of(tensors[i]) for i in positions]
     if not arrays or not all(x.spec.size for x in arrays):
         raise ArgumentError("map_overlap needs one or more tensors, none of them empty")
     shape = broadcast_axes("map_overlap", [x.shape for x in arrays])[0]
     arrays, _ = _on_one_grid([broadcast(x, shape) for x in arrays], len(shape), list(range(len(shape))))
+    dropped = as_axes(options.get("drop_axis", ()), len(shape))
+    if trim and (dropped or options.get("new_axis") is not None):
+        raise ArgumentError("map_overlap: with drop_axis or new_axis, trim inside the function and pass trim=False")
     interiors = {}
     for axis, (reach, mode) in enumerate(
         zip(_by_axis(depth, len(shape), 0), _by_axis(boundary, len(shape), None), strict=True)
@@ -145,6 +150,8 @@ def map_overlap(
             raise ArgumentError(f"map_overlap: depth {depth} is negative")
         if not before and not after:
             continue
+        if axis in dropped:
+            raise ArgumentError(f"map_overlap: axis {axis} is in drop_axis, so it is gathered; give it a depth of 0")
         chunks = list(pairwise(arrays[0].spec.edges[axis]))
         shift = 0 if mode in (None, "none") else before
         if mode not in (None, "none"):
@@ -157,7 +164,8 @@ def map_overlap(
             (offset + a + shift - low, offset + b + shift - low)
             for offset, (a, b), (low, _) in zip(offsets, chunks, spans, strict=False)
         )
-    result = map_blocks(f, *map(Tensor, arrays), **options)._node
+    extended = dict(zip(positions, map(Tensor, arrays), strict=True))
+    result = map_blocks(f, *(extended.get(i, value) for i, value in enumerate(tensors)), **options)._node
     if trim and result.spec.edges != arrays[0].spec.edges:
         raise ShapeError("map_overlap: the function changes the shape of its blocks; if it trims them, pass trim=False")
     for axis, spans in interiors.items() if trim else ():

@@ -101,3 +101,21 @@ def test_only_halos_move(pretend):
 def test_bad_maps_are_refused_by_name(call, message):
     with pytest.raises(lg.ShapeError, match=message):
         call(lg.tensor(X, chunks=CHUNKS))
+
+
+def test_a_last_chunk_may_be_shorter_than_declared():
+    assert lg.map_blocks(lambda b: b * 2, lg.arange(5, chunks=2), chunks=(2,)).tolist() == [0, 2, 4, 6, 8]
+
+
+def test_map_overlap_passes_on_what_is_no_array():
+    x = lg.ones(6, chunks=2, dtype="float32")
+    assert_same(lg.map_overlap(lambda k, b: b * k, 2.0, x, depth=1), np.full(6, 2, "float32"))
+
+
+def test_map_overlap_drops_an_axis_only_untrimmed_and_without_depth():
+    x, options = lg.tensor(X, chunks=CHUNKS), {"boundary": "wrap", "drop_axis": 1}
+    summed = lg.map_overlap(lambda b: b[2:].sum(1), x, depth={0: 1}, trim=False, **options)
+    assert_same(summed, np.roll(X.sum(1), -1))
+    for how in ({"depth": {0: 1}}, {"depth": 1, "trim": False}):
+        with pytest.raises(ValueError, match="drop_axis"):
+            lg.map_overlap(lambda b: b.sum(1), x, **how, **options)
