@@ -40,4 +40,5 @@ def explain(*tensors: Tensor) -> Explanation:
     finally:
         for member in results:
             member.cached = None
-    return explanation_of(plan, [loop_of(loop)[0].length for loop in loops])
+    scans = dict.fromkeys(loop_of(bundle)[:2] for bundle in loops)  # a scan and its gradient are one
+    return explanation_of(plan, [loop.length for loop, _ in scans])

@@ -8,6 +8,7 @@ from locograd._backend import Array, Namespace
 from locograd._dtypes import FLOATS
 from locograd._errors import GradientError
 from locograd._graph import Node, Op, Signature, Spec, apply, grad_mode, in_recorded_order
+from locograd._graph.bundle import Bundle
 from locograd._graph.node import next_serial
 
 
@@ -58,18 +59,37 @@ class Trace:
     nbytes: int  # of all that it computes
 
 
-def trace(function: Callable[..., Sequence[Node]], specs: Sequence[Spec]) -> Trace:
+def trace(function: Callable[..., Sequence[Node]], specs: Sequence[Spec], hoist_up_to: int = 0) -> Trace:
+    """Values of up to `hoist_up_to` bytes that depend on no placeholder are captured rather than made steps."""
     placeholders = [apply(Placeholder(spec)) for spec in specs]
     for node in placeholders:
         node.tracked = grad_mode.get() and node.dtype in FLOATS
     begun = next_serial()
     outputs = function(*placeholders)
+    hoisted: set[Node] = set()
 
     def is_outside(node: Node) -> bool:
+        if node in hoisted:
+            return True
         # Run-time values stay outside, so that they are not part of any plan's key.
         return node.serial < begun or node.payload is not None or node.owner is not None or node.cached is not None
 
-    order = in_recorded_order(outputs, lambda node: () if is_outside(node) else node.inputs)
+    def reached() -> list[Node]:
+        return in_recorded_order(outputs, lambda node: () if is_outside(node) else node.inputs)
+
+    order = reached()
+    if hoist_up_to:
+        varying = set(placeholders)
+        for node in order:
+            if not varying.isdisjoint(node.inputs):
+                varying.add(node)
+            elif (
+                node not in varying
+                and node.spec.nbytes <= hoist_up_to
+                and not (node.op.cheap or isinstance(node.op, Bundle))
+            ):
+                hoisted.add(node)
+        order = reached()
     captured = [node for node in order if is_outside(node) and node not in placeholders]
     inside = [node for node in order if not is_outside(node)]
     number = {node: i for i, node in enumerate([*placeholders, *captured, *inside])}

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from locograd._control.body import Body
+from locograd._dtypes import accumulator
 from locograd._graph import Node, Spec
-from locograd._ops.elementwise import add
+from locograd._ops.elementwise import add, cast
 from locograd._ops.layout import laid_out_like
 from locograd._ops.shape import reshape
 from locograd._ops.slicing import concatenate, sliced
@@ -32,10 +33,13 @@ class Loop:
     def __call__(self, first: Node, *inputs: Node) -> list[Node]:
         count = len(self.carried)
         carry, xs, captured = list(inputs[:count]), inputs[count : count + self.scanned], inputs[count + self.scanned :]
+        # Each step narrows its own copy, so that the steps' gradients add up in the wider dtype.
+        wide = [cast(node, accumulator(node.dtype)) if node.tracked else node for node in captured]
         rows = []
         for i in range(self.length):
             slices = [reshape(sliced(x, 0, range(i, i + 1)), x.shape[1:]) for x in xs]
-            results = self.body(add(first, i), *carry, *slices, *captured)
+            closed_over = [cast(copy, node.dtype) for copy, node in zip(wide, captured, strict=True)]
+            results = self.body(add(first, i), *carry, *slices, *closed_over)
             carry = [laid_out_like(node, spec) for node, spec in zip(results, self.carried, strict=False)]
             rows.append([reshape(node, (1, *node.shape)) for node in results[count:]])
         return [*carry, *(concatenate(column, 0) for column in zip(*rows, strict=True))]

@@ -5,9 +5,12 @@ Otherwise it keeps only some, and recomputes the ones between: about the square 
 or a higher root if memory asks for it.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from itertools import pairwise
 from math import ceil, log2
 from typing import TypeAlias
 
@@ -16,11 +19,11 @@ from dask.utils import format_bytes
 from locograd._control.call import Pullback
 from locograd._control.loop import LONGEST_UNROLLED, Loop
 from locograd._deferred import DRIVEN, deferred
-from locograd._dtypes import FLOATS, INT64
+from locograd._dtypes import FLOATS, INT64, accumulator
 from locograd._errors import MemoryBudgetError
 from locograd._graph import Node, Spec, apply, recording, topological
 from locograd._graph.bundle import Bundle, Member
-from locograd._ops.elementwise import add
+from locograd._ops.elementwise import add, cast
 from locograd._ops.layout import laid_out, laid_out_like
 from locograd._ops.shape import filled
 from locograd._ops.slicing import concatenate, sliced
@@ -57,25 +60,27 @@ def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep) -> No
     """Computes the needed results of `loops`, which then count as known."""
     reversed_too = {loop_of(bundle)[:2] for bundle in loops if loop_of(bundle)[2]}
     drivers: dict[tuple[Loop, tuple[Node, ...]], _Driver] = {}
-    for bundle, needed in loops.items():
-        loop, inputs, pullback = loop_of(bundle)
-        ops = [node.op for node in needed if isinstance(node.op, Member)]
-        with recording(track=False, origin=bundle.origin):
-            driver = drivers.pop((loop, inputs), None) or _Driver(loop, inputs, machine, keep)
-            driver.check_room(ops)
-            if pullback:
-                results = driver.backward(pullback, bundle.inputs[len(inputs) :], [op.position for op in ops])
-            else:
-                results = driver.forward(ops, mark=(loop, inputs) in reversed_too)
-                drivers[loop, inputs] = driver
-            holdings = keep([laid_out_like(node, op.spec) for node, op in zip(results, ops, strict=True)])
-        for node, holding in zip(needed, holdings, strict=True):
-            node.cached = holding
+    with ExitStack() as at_end:
+        for bundle, needed in loops.items():
+            loop, inputs, pullback = loop_of(bundle)
+            ops = [node.op for node in needed if isinstance(node.op, Member)]
+            with recording(track=False, origin=bundle.origin):
+                driver = drivers.pop((loop, inputs), None) or _Driver(loop, inputs, machine, keep, at_end)
+                driver.check_room(ops, pullback)
+                if pullback:
+                    results = driver.backward(pullback, bundle.inputs[len(inputs) :], [op.position for op in ops])
+                else:
+                    results = driver.forward(ops, mark=(loop, inputs) in reversed_too)
+                    drivers[loop, inputs] = driver
+                holdings = keep([laid_out_like(node, op.spec) for node, op in zip(results, ops, strict=True)])
+            for node, holding in zip(needed, holdings, strict=True):
+                node.cached = holding
 
 
 class _Driver:
-    def __init__(self, loop: Loop, inputs: Sequence[Node], machine: Machine, keep: Keep) -> None:
-        self._loop, self._machine, self._keep = loop, machine, keep
+    def __init__(self, loop: Loop, inputs: Sequence[Node], machine: Machine, keep: Keep, at_end: ExitStack) -> None:
+        self._loop, self._machine, self._keep, self._at_end = loop, machine, keep, at_end
+        self._open_chunks: dict[Node, dict[range, Node]] = {}
         self._room = machine.budget // 2
         sharing = len(machine.names) if any(spec.is_cut for spec in loop.carried) else 1
         # The backward pass of a block holds all that its steps computed.
@@ -87,13 +92,28 @@ class _Driver:
         self._init, self._xs, self._captured = ready[:carried], ready[carried:][:scanned], ready[carried + scanned :]
         self._marks: list[list[Node]] = []
 
-    def check_room(self, results: Sequence[Member]) -> None:
+    def check_room(self, results: Sequence[Member], pullback: Pullback | None) -> None:
         for result in results:
-            if self._share(result.spec) > self._machine.budget:
-                raise MemoryBudgetError(
-                    f"scan: a result {result.spec} of {format_bytes(result.spec.nbytes)} does not fit in the locales' "
-                    "memory. Add it up in the carry instead of stacking it, or scan over fewer steps at a time"
+            if self._share(result.spec) <= self._machine.budget:
+                continue
+            row = (pullback.wanted[result.position] - 1 if pullback else result.position) - len(self._init)
+            if row < 0:
+                what, advice = "the carry", "Cut it over more locales, or give them more memory"
+            elif not pullback:
+                what, advice = (
+                    "a result",
+                    "Add it up in the carry instead of stacking it, or scan over fewer steps at a time",
                 )
+            else:
+                what = "the gradient of " + ("xs" if row < len(self._xs) else "a closed-over tensor")
+                advice = (
+                    "Scan over the plain data and apply the parameter inside the body: "
+                    "scan(lambda c, x: f(c, x * w), init, data), not scan(f, init, data * w)"
+                )
+            raise MemoryBudgetError(
+                f"scan: {what}, {result.spec} of {format_bytes(result.spec.nbytes)}, is held whole and does not fit "
+                f"in the locales' memory. {advice}"
+            )
 
     def forward(self, results: Sequence[Member], mark: bool) -> list[Node]:
         carried = len(self._init)
@@ -125,17 +145,18 @@ class _Driver:
             flowing = [*(totals[i + 1] for i in floats), *self._rows([seed_of[i] for i in stacked], number)]
             build = Pullback(block, (*floats, *stacked), wanted)
             parts = deferred(build, [*inputs, *flowing], [inputs[i].spec for i in wanted])
-            parts = [
-                add(totals[i], part) if i > carried + scanned and i in totals else part
-                for i, part in zip(wanted, parts, strict=True)
-            ]
+            for at, i in enumerate(wanted):
+                if i > carried + scanned:  # a half-precision total would soon stop growing
+                    part = cast(parts[at], accumulator(parts[at].dtype))
+                    parts[at] = add(totals[i], part) if i in totals else part
             for i, value in zip(wanted, self._held(parts), strict=True):
                 if carried < i <= carried + scanned:
                     columns[i].append(value)
                 else:
                     totals[i] = value
         totals.update({i: concatenate(column[::-1], 0) for i, column in columns.items()})
-        return [totals[pullback.wanted[i]] for i in positions]
+        given_inputs = [self._first, *self._init, *self._xs, *self._captured]
+        return [cast(totals[i], given_inputs[i].dtype) for i in (pullback.wanted[at] for at in positions)]
 
     def _reversed(
         self, blocks: range, state: list[Node], strides: Sequence[int], marks: list[list[Node]]
@@ -186,10 +207,34 @@ class _Driver:
 
     def _rows(self, arrays: Sequence[Node], number: int) -> list[Node]:
         """Slices of a cut axis each need a plan, so they are taken in a small run of their own."""
-        parts = [sliced(array, 0, self._blocks[number]) for array in arrays]
+        parts = [self._stretch(array, self._blocks[number]) for array in arrays]
         if not any(array.spec.cuts(0) for array in arrays):
             return parts
         return self._held([laid_out(x, (x.shape[:1], *x.spec.chunks[1:]), x.spec.locales) for x in parts])
+
+    def _stretch(self, array: Node, steps: range) -> Node:
+        """The rows `steps`. A lazy chunk that reaches beyond them stays held for the next block, if it fits."""
+        if array.payload is not None or array.is_known or not array.spec.size:
+            return sliced(array, 0, steps)
+        edges = array.spec.edges[0]
+        touched = edges[bisect_right(edges, steps.start) - 1 : bisect_left(edges, steps.stop) + 1]
+        spans = [range(start, stop) for start, stop in pairwise(touched) if start < stop]
+        held = {span: node for span, node in self._open_chunks.pop(array, {}).items() if span in spans}
+        room = self._room // 2 // (2 * max(len(self._xs), len(self._open_chunks) + 1))  # for two chunks of each
+        for span in spans:
+            if span not in held and (span.start < steps.start or span.stop > steps.stop):
+                chunk = sliced(array, 0, span)
+                if self._share(chunk.spec) <= room:
+                    [held[span]] = self._held([chunk])
+        self._open_chunks[array] = held
+        if not held:
+            return sliced(array, 0, steps)
+        parts = []
+        for span in spans:
+            source, origin = (held[span], span.start) if span in held else (array, 0)
+            rows = range(max(span.start, steps.start) - origin, min(span.stop, steps.stop) - origin)
+            parts.append(sliced(source, 0, rows))
+        return parts[0] if len(parts) == 1 else concatenate(parts, 0)
 
     def _share(self, spec: Spec) -> int:
         return spec.nbytes // (len(spec.locales or self._machine.names) if spec.is_cut else 1)
@@ -200,5 +245,27 @@ class _Driver:
     def _held_if_small(self, nodes: Sequence[Node]) -> list[Node]:
         """What every block needs is computed once, unless it is too large to hold."""
         lazy = [n for n in dict.fromkeys(nodes) if n.payload is None and self._share(n.spec) <= self._room // 4]
+        self._hold_small_ancestors([node for node in nodes if node not in lazy])
         held = dict(zip(lazy, self._held(lazy), strict=True))
         return [held.get(node, node) for node in nodes]
+
+    def _hold_small_ancestors(self, large: Sequence[Node]) -> None:
+        """Otherwise each block's rows of ``x - x.mean(0)`` would cost a pass over all of `x`."""
+        room, chosen = self._room // 4, []
+
+        def behind(node: Node) -> Sequence[Node]:
+            nonlocal room
+            if node.is_known or not node.inputs:
+                return ()
+            # None takes over half of what is left, so that the parts of a concatenation leave room for the rest.
+            if isinstance(node.op, Bundle) or node.op.cheap or 2 * self._share(node.spec) > room:
+                return node.inputs
+            room -= self._share(node.spec)
+            chosen.append(node)
+            return ()
+
+        topological(large, behind)
+        for node, holding in zip(chosen, self._keep(chosen) if chosen else (), strict=True):
+            # The node keeps its recipe, which a gradient may need, and forgets the value: files may change.
+            node.cached = holding
+            self._at_end.callback(setattr, node, "cached", None)

@@ -5,15 +5,19 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
+import numpy as np
+
 from locograd._chunks import even_sizes
 from locograd._control.body import Trace, trace
 from locograd._control.call import Call
 from locograd._control.loop import Loop
 from locograd._deferred import members
 from locograd._draws import STREAM
-from locograd._dtypes import INT64
+from locograd._dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
 from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
-from locograd._graph import Node, Spec
+from locograd._graph import Node, Spec, topological
+from locograd._graph.bundle import Member
+from locograd._graph.node import next_serial
 from locograd._ops.elementwise import cast
 from locograd._ops.layout import laid_out_like
 from locograd._ops.shape import filled
@@ -22,12 +26,14 @@ from locograd._tensor import Tensor, node_of
 from locograd._transforms.nests import leaves, mapped, ordered_like, refilled
 
 _LARGEST_STACKED_CHUNK = 32 << 20
+_ALWAYS_HOISTED = 1 << 20  # bytes of a loop-invariant value; one as large as a step's arguments is hoisted too
 
 
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
     """`f`, with the values inside it computed again in the backward pass instead of being kept.
 
-    `f` must be pure, and give a tensor or a tuple, list or dict of them. Its random draws repeat.
+    `f` must be pure, and give a tensor, a DataArray or Dataset of tensors, or a tuple, list or dict of them.
+    Its random draws repeat.
     """
 
     @wraps(f)
@@ -36,13 +42,35 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
 
         def call() -> list[Node]:
             results.append(f(*arguments, **options))
-            return [value._node for value in leaves(results[0]) if isinstance(value, Tensor)]
+            nodes: list[Node] = []
+
+            def note(tensor: Tensor) -> Tensor:
+                nodes.append(tensor._node)
+                return tensor
+
+            _on_tensors(note, results[0])
+            return nodes
 
         traced = trace(call, [])  # to the trace, the arguments are values that it closes over
         outputs = iter(members(Call(traced.body, recomputes=True), traced.captured, traced.specs))
-        return mapped(lambda value: Tensor(next(outputs)) if isinstance(value, Tensor) else value, results[0])
+        return _on_tensors(lambda _: Tensor(next(outputs)), results[0])
 
     return recomputed
+
+
+def _on_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
+    """`nest` with `function` applied to its tensors, including those that xarray's objects label."""
+
+    def on_leaf(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return function(value)
+        if hasattr(value, "data_vars"):
+            return value.copy(data={name: on_leaf(item).data for name, item in value.data_vars.items()}, deep=False)
+        if hasattr(value, "dims") and isinstance(getattr(value, "data", None), Tensor):
+            return value.copy(data=function(value.data), deep=False)
+        return value
+
+    return mapped(on_leaf, nest)
 
 
 def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, length: int | None = None) -> Any:
@@ -56,7 +84,8 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
     ----------
     f : callable
     init : tensor, or a tuple, list or dict of them
-        `f` must give back a carry of the same shapes and dtypes.
+        `f` must give back a carry of the same shapes and dtypes. A Python number takes the dtype of what `f`
+        combines it with.
     xs : likewise, optional
         Without it, `x` is None.
     length : int, optional
@@ -76,6 +105,9 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
     carry, scanned = [node_of(value) for value in leaves(init)], [node_of(value) for value in leaves(xs)]
     length = _length(scanned, length)
     stacked: list[Any] = []
+    numbers = {i: value for i, value in enumerate(leaves(init)) if type(value) in (int, float)}
+    outputs: list[Node] = []
+    first_draw = STREAM.position
 
     def step(number: Node, *nodes: Node) -> list[Node]:
         tensors = list(map(Tensor, nodes))
@@ -86,21 +118,42 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
         new, stacked[:] = leaves(ordered_like(result[0], init)), [result[1]]
         if len(new) != len(carry):
             raise ShapeError(f"scan: the carry goes in with {len(carry)} tensors and comes out with {len(new)}")
-        return [node_of(value) for value in (*new, *leaves(result[1]))]
+        outputs[:] = [node_of(value) for value in (*new, *leaves(result[1]))]
+        for i in numbers:
+            if _rank(outputs[i].dtype) < _rank(nodes[i].dtype):  # the other way round would truncate the number
+                outputs[i] = cast(outputs[i], nodes[i].dtype)
+        return outputs
 
     def recorded() -> Trace:
         rows = [Spec.of(x.shape[1:], x.dtype, x.spec.chunks[1:], x.spec.locales) for x in scanned]
-        return trace(step, [Spec.of((), INT64), *(node.spec for node in carry), *rows])
+        specs = [Spec.of((), INT64), *(node.spec for node in carry), *rows]
+        STREAM.position = first_draw
+        return trace(step, specs, hoist_up_to=max(_ALWAYS_HOISTED, sum(spec.nbytes for spec in specs)))
 
+    begun = next_serial()
     traced = recorded()
-    # A Python number has no dtype of its own, so it takes the one that the function gives it.
-    fitted = [
-        cast(node, spec.dtype) if type(value) in (int, float) else node
-        for value, node, spec in zip(leaves(init), carry, traced.specs, strict=False)
-    ]
-    if fitted != carry:
-        carry = fitted
-        traced = recorded()
+
+    def retyped(dtypes: dict[int, DType]) -> bool:
+        """Gives the Python numbers `dtypes`, and records again if that changes any."""
+        nonlocal traced
+        changed = [i for i in dtypes if dtypes[i] != carry[i].dtype and _holds(dtypes[i], numbers[i])]
+        for i in changed:
+            carry[i] = small(numbers[i], dtypes[i])
+        traced = recorded() if changed else traced
+        return bool(changed)
+
+    def settle() -> None:
+        for _ in range(2 * len(numbers)):  # a dtype may pass from one number to the next
+            if not retyped({i: outputs[i].dtype for i in numbers}):
+                break
+
+    # A Python number has no dtype of its own: it tries that of the data it meets, and then takes what comes out.
+    retyped({i: _dtype_met(outputs[i], begun) for i in numbers})
+    settle()
+    if any(node.dtype == FLOAT32 != new.dtype for node, new in zip(carry, outputs, strict=False)):
+        # A clock meets no data on its own way, but must not widen the state. Below float32 it would stall.
+        retyped({i: FLOAT32 for i in numbers if carry[i].dtype == FLOAT64})
+        settle()
     for node, spec in zip(carry, traced.specs, strict=False):
         if (node.shape, node.dtype) != (spec.shape, spec.dtype):
             raise ShapeError(f"scan: a carry goes in as {node.spec} and comes out as {spec}; make init like the latter")
@@ -115,6 +168,27 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
     else:
         results = [*carry, *(filled(0, spec) for spec in specs)]
     return refilled(init, map(Tensor, results)), refilled(stacked[0], map(Tensor, results[len(carry) :]))
+
+
+def _rank(dtype: DType) -> int:
+    return 2 if dtype in FLOATS else int(dtype.kind != "b")
+
+
+def _holds(dtype: DType, number: float) -> bool:
+    return dtype in FLOATS or np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+
+
+def _dtype_met(result: Node, begun: int) -> DType:
+    """The widest dtype narrower than a Python number's among the values of its kind that `result` is made from."""
+
+    def alike(node: Node) -> list[Node]:
+        sources = node.inputs if node.serial > begun else ()
+        if isinstance(node.op, Member) and sources:
+            sources = sources[0].inputs
+        return [source for source in sources if _rank(source.dtype) == _rank(result.dtype)]
+
+    narrow = [node.dtype for node in topological([result], alike) if node.dtype.itemsize < 8]
+    return max(narrow, key=lambda dtype: dtype.itemsize, default=result.dtype)
 
 
 def _length(scanned: Sequence[Node], length: int | None) -> int:

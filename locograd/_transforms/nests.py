@@ -3,12 +3,19 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from locograd._tensor import Tensor, node_of
+
+
+def _is_array(nest: Any) -> bool:
+    """A list of numbers is one array."""
+    return isinstance(nest, list) and bool(nest) and all(isinstance(item, int | float) for item in nest)
+
 
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
     if isinstance(nest, dict):
         return {key: mapped(function, value) for key, value in nest.items()}
-    if isinstance(nest, list) and nest and all(isinstance(item, int | float) for item in nest):
-        return function(nest)  # a list of numbers is an array
+    if _is_array(nest):
+        return function(nest)
     if isinstance(nest, tuple | list):
         items = [mapped(function, item) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
@@ -28,7 +35,12 @@ def refilled(nest: Any, values: Iterable[Any]) -> Any:
 
 
 def ordered_like(nest: Any, model: Any) -> Any:
-    """`nest` with its dicts' keys in the order of those of `model`, as far as they are the same."""
+    """`nest` with its dicts' keys in the order of those of `model`, as far as they are the same.
+
+    Where `model` has a list of numbers, a sequence in `nest` becomes one array too.
+    """
+    if _is_array(model) and isinstance(nest, tuple | list):
+        return Tensor(node_of(nest))
     if isinstance(nest, dict) and isinstance(model, dict) and nest.keys() == model.keys():
         return {key: ordered_like(nest[key], value) for key, value in model.items()}
     if isinstance(nest, tuple | list) and isinstance(model, tuple | list) and len(nest) == len(model):

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import locograd as lg
+from locograd._io.zarr_read import ZarrReader
 from locograd._runtime import loops
 from locograd.nn import functional
 from tests.support import assert_same, cut_at_random
@@ -164,3 +166,99 @@ def test_checkpoint_nests_and_has_higher_derivatives():
     f = lg.checkpoint(lambda x: {"y": lg.checkpoint(lg.sin)(x) * x, "name": "kept"})
     assert f(lg.ones(()))["name"] == "kept"
     assert lg.grad(lg.grad(lambda x: f(x)["y"]))(0.5).item() == pytest.approx(2 * np.cos(0.5) - 0.5 * np.sin(0.5))
+
+
+def test_half_precision_gradients_of_closed_over_tensors_keep_growing():
+    w = lg.ones((), dtype=lg.bfloat16, requires_grad=True)
+    for xs in ([256.0] + [1.0] * 12, [1.0] * 64 + [4096.0]):  # 256 + 1 and 4096 + 16 round back down
+        for data in (xs, xs[::-1]):
+            w.grad = None
+            ys = lg.scan(lambda c, x: (c, x * w), None, lg.tensor(data, dtype=lg.bfloat16))[1]
+            ys.astype("float32").sum().backward()
+            assert (w.grad.dtype, w.grad.item()) == (lg.bfloat16, sum(xs))
+
+
+def test_checkpoint_gives_labelled_results_back_labelled():
+    values = np.arange(3.0)
+    d = lg.from_xarray(xr.DataArray(values, coords={"x": [5, 6, 7]}, name="u"), requires_grad=True)
+    array, dataset = lg.checkpoint(lambda d: (np.sin(d), xr.Dataset({"a": d**2, "b": ("x", values)})))(d)
+    assert (array.name, list(array.x), list(dataset)) == ("u", [5, 6, 7], ["a", "b"])
+    assert array.data.op == dataset.a.data.op == lg.checkpoint(lg.sin)(d.data).op
+    (array + dataset.a).sum().data.backward()
+    assert_same(d.data.grad, np.cos(values) + 2 * values)
+
+
+@pytest.mark.parametrize(
+    ("start", "dtype", "expected"),
+    [
+        (0.0, "float32", "float32"),
+        (0, "float32", "float32"),
+        (0.0, lg.bfloat16, lg.bfloat16),
+        (0, "int32", "int32"),
+        (0.5, "int32", "float64"),
+        (1000, "int8", "int64"),
+    ],
+)
+def test_a_python_number_takes_the_dtype_of_the_data(start, dtype, expected):
+    total = lg.scan(lambda c, x: (c + x, None), start, lg.ones(3, dtype=dtype))[0]
+    assert (total.dtype, total.item()) == (np.dtype(expected), start + 3)
+
+
+def test_python_numbers_neither_widen_the_state_nor_lose_their_value():
+    ones = lg.ones(3, dtype="float32")
+    _, state = lg.scan(lambda c, _: ((c[0] + 0.5, c[1] * (1 + c[0])), None), (0.0, ones), length=3)[0]
+    assert_same(state, np.full(3, 1.5 * 2, "float32"))
+    assert lg.scan(lambda c, x: (x, c), 0.5, lg.arange(3))[1].tolist() == [0.5, 0, 1]
+    assert lg.scan(lambda c, x: (c + x.astype("float64"), None), 0.1, ones)[0].item() == 0.1 + 1 + 1 + 1
+    assert lg.scan(lambda c, x: (c + (x > 0), None), 126, ones.astype("int8"))[0].item() == 129
+    assert lg.scan(lambda c, _: ([c[1], c[0] + c[1]], None), [0.0, 1.0], length=5)[0].tolist() == [5, 8]
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch, pretend):
+    """Makes an array on disk that is too large for a scan to hold. Gives it, its values and the reads so far."""
+    pretend(1, budget=1 << 20)
+    values, reads, read = np.random.default_rng(0).normal(size=(160, 256)), [], ZarrReader.read
+    monkeypatch.setattr(ZarrReader, "read", lambda self, region: reads.append(region) or read(self, region))
+
+    def make(rows):
+        lg.tensor(values, chunks=(rows, -1)).to_zarr(tmp_path / "x.zarr")
+        return lg.from_zarr(tmp_path / "x.zarr"), values, reads
+
+    return make
+
+
+@pytest.mark.parametrize("rows", [10, 40])
+def test_large_xs_is_read_once_and_once_more_for_a_reduction(rows, stored):
+    x, values, reads = stored(rows)
+    last = lg.scan(lambda c, row: (c * 0.99 + row, None), lg.zeros(256), x - x.mean(0))[0]
+    assert_same(last, 0.99 ** np.arange(160)[::-1] @ (values - values.mean(0)))
+    assert len(reads) == 2 * 160 // rows
+
+
+def test_a_loop_invariant_reduction_is_computed_once(stored):
+    x, values, reads = stored(40)
+    assert_same(lg.scan(lambda c, _: (c + x.mean(0), None), lg.zeros(256), length=50)[0], 50 * values.mean(0))
+    assert len(reads) == 4
+
+
+def test_gradients_pass_held_chunks_and_hoisted_values(stored):
+    x, values, _ = stored(40)
+    w = lg.full(256, 2.0, requires_grad=True)
+    lg.scan(lambda c, row: (c * 0.99 + row * w**2, None), lg.zeros(256), x - x.mean(0))[0].sum().backward()
+    assert_same(w.grad, 4 * 0.99 ** np.arange(160)[::-1] @ (values - values.mean(0)))
+
+
+def test_a_gradient_of_xs_that_cannot_fit_is_refused_by_name(pretend):
+    pretend(1, budget=1 << 18)
+    w = lg.ones(256, requires_grad=True)
+    lg.scan(lambda c, x: (c + x, None), lg.zeros(256), lg.ones((160, 256), chunks=(16, -1)) * w)[0].sum().backward()
+    with pytest.raises(lg.MemoryBudgetError, match=r"the gradient of xs.*inside the body"):
+        w.grad.compute()
+
+
+def test_explain_lists_a_scan_and_its_gradient_once():
+    w = lg.ones(3, requires_grad=True)
+    loss = lg.scan(lambda c, _: (c * w, None), lg.ones(3), length=32)[0].sum()
+    loss.backward()
+    assert list(lg.explain(loss, w.grad).scans) == [32]
