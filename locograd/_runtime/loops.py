@@ -220,11 +220,11 @@ class _Driver:
         touched = edges[bisect_right(edges, steps.start) - 1 : bisect_left(edges, steps.stop) + 1]
         spans = [range(start, stop) for start, stop in pairwise(touched) if start < stop]
         held = {span: node for span, node in self._open_chunks.pop(array, {}).items() if span in spans}
-        room = self._room // 2 // (2 * max(len(self._xs), len(self._open_chunks) + 1))  # for two chunks of each
+        room = self._room // 2 // max(len(self._xs), len(self._open_chunks) + 1)
         for span in spans:
             if span not in held and (span.start < steps.start or span.stop > steps.stop):
                 chunk = sliced(array, 0, span)
-                if self._share(chunk.spec) <= room:
+                if sum(self._share(node.spec) for node in (chunk, *held.values())) <= room:
                     [held[span]] = self._held([chunk])
         self._open_chunks[array] = held
         if not held:
