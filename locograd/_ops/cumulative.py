@@ -5,17 +5,20 @@ A cut axis is never gathered: each chunk is scanned alone, and continues from th
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import isqrt, prod
 
 from locograd._backend import Array, Namespace
-from locograd._chunks import Edges, sizes_of
+from locograd._chunks import Chunks, Edges, even_sizes, sizes_of
 from locograd._graph import Node, Op, Place, Signature, Spec, apply
 from locograd._ops.blocks import Blocks, replaced, stretch
 from locograd._ops.elementwise import add, call, mul_no_nan, multiply
-from locograd._ops.layout import detached, laid_out_like
+from locograd._ops.layout import detached, laid_out, laid_out_like
 from locograd._ops.shape import filled
 from locograd._ops.slicing import concatenate, sliced
 
 _NAMES = {"add": "cumsum", "multiply": "cumprod", "linear": "linear_scan"}
+_LARGEST_DOUBLED = 32 << 20  # bytes of totals: scanning them by doubling holds several copies
+_GROUPED_CHUNK = 16 << 20
 
 
 def _times(xp: Namespace, state: Array, factor: Array) -> Array:
@@ -163,10 +166,32 @@ def scan(run: Run, x: Node, *factor: Node) -> Node:
         return apply(Scan(run), *operands)
     edges, plain = x.spec.edges[run.axis], [detached(node) for node in operands]
     together = len(edges) - 1 <= max(sizes_of(edges))  # they are then no larger than a chunk
+    # Where other axes are cut too, doubling goes column by column, and grouping would move more than it saves.
+    is_column = sum(map(x.spec.cuts, range(x.ndim))) == 1
+    if not together and is_column and x.spec.nbytes // edges[-1] * (len(edges) - 1) > _LARGEST_DOUBLED:
+        grouped = laid_out(x, _grouped(x.spec, run.axis), x.spec.locales)
+        return laid_out_like(scan(run, grouped, *factor), x.spec)
     totals = [apply(BlockTotals(run, edges, together), *plain)]
     totals += [apply(BlockTotals(run.of("multiply"), edges, together), node) for node in plain[1:]]
     ends = apply(Scan(run), *totals) if together else _scan_by_doubling(run, *totals)
     return apply(BlockScan(run, edges), *operands, ends)
+
+
+def _grouped(x: Spec, axis: int) -> Chunks:
+    """Thin chunks joined along `axis` until their totals fit in one, and cut along another axis to stay small."""
+    rows, sizes = isqrt(x.shape[axis]) + 1, [0]
+    for size in x.chunks[axis]:
+        if sizes[-1] >= rows:
+            sizes.append(0)
+        sizes[-1] += size
+    chunks = [*x.chunks[:axis], tuple(sizes), *x.chunks[axis + 1 :]]
+    if x.ndim > 1:
+        other = max((i for i in range(x.ndim) if i != axis), key=x.shape.__getitem__)
+        wanted = -(-prod(map(max, chunks)) * x.dtype.itemsize // _GROUPED_CHUNK)
+        # With more cuts there than along the axis, the chunks would be dealt to the locales anew.
+        parts = min(wanted, len(sizes) - 1)
+        chunks[other] = even_sizes(x.shape[other], parts)
+    return tuple(chunks)
 
 
 def _scan_by_doubling(run: Run, x: Node, *factor: Node) -> Node:

@@ -1,0 +1,29 @@
+"""Running sums and products over chunks that are thin along the scanned axis."""
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd._ops import cumulative
+from locograd.testing import check_grad
+from tests.support import assert_same
+
+
+def test_a_running_sum_over_large_thin_chunks_holds_less_than_its_input(pretend):
+    pretend(2, budget=256 << 20)
+    u = lg.random.uniform(size=(128, 1024, 1024), chunks=(1, -1, -1)).astype("float32")
+    assert lg.explain((u.cumsum(0) ** 2).mean()).peak_memory < u.nbytes
+
+
+@pytest.mark.parametrize("name", ["cumsum", "cumprod"])
+@pytest.mark.parametrize(("chunks", "axis"), [(((5,), (1, 2, 0, 1, 1, 2, 1, 1, 1, 1)), 1), (((1,) * 7,), 0)])
+def test_grouped_chunks_give_the_same_values_chunks_and_gradients(name, chunks, axis, pretend, monkeypatch):
+    pretend(2)
+    monkeypatch.setattr(cumulative, "_LARGEST_DOUBLED", 0)
+    monkeypatch.setattr(cumulative, "_GROUPED_CHUNK", 64)
+    values = np.random.default_rng(0).normal(size=tuple(map(sum, chunks)))
+    x = lg.tensor(values, chunks=chunks)
+    result = getattr(lg, name)(x, axis)
+    assert result.chunks == x.chunks
+    assert_same(result, getattr(np, name)(values, axis))
+    check_grad(lambda x: getattr(lg, name)(x, axis), x)
