@@ -9,7 +9,6 @@ from locograd._computing import compute
 from locograd._draws import STREAM
 from locograd._dtypes import FLOATS
 from locograd._functions import tensor
-from locograd._graph import keeping_origin
 from locograd._tensor import FUNCTIONS, Tensor, node_of
 from locograd._transforms import Op, grad
 
@@ -55,24 +54,6 @@ def check_op(op: Op, *inputs: Any, rtol: float = 1e-5, atol: float = 1e-7, seed:
         np.testing.assert_allclose(op(*cut).compute(), expected, rtol, atol, err_msg=message)
         if hasattr(op, "backward") and attempt < 2:
             check_grad(op, *(cut if attempt else tensors), rtol=rtol, atol=atol, seed=seed)
-            _check_backward(op, cut if attempt else tensors, random.standard_normal(expected.shape), rtol, atol)
-
-
-def _check_backward(op: Op, tensors: Sequence[Tensor], weights: Any, rtol: float, atol: float) -> None:
-    """`Tensor.backward` calls the op's rule while a plan is made, where less is allowed than under `grad`."""
-    floats = [i for i, x in enumerate(tensors) if x.dtype in FLOATS]
-
-    def total(*arguments: Tensor) -> Tensor:
-        weighted: Tensor = op(*arguments) * weights
-        return weighted.sum()
-
-    leaves = [x.detach().requires_grad_(i in floats) for i, x in enumerate(tensors)]
-    with keeping_origin(track=True):
-        total(*leaves).backward()
-    for i, expected in zip(floats, compute(*grad(total, floats)(*tensors)), strict=True):
-        found = leaves[i].grad
-        message = f"backward() and grad give different gradients in input {i}"
-        np.testing.assert_allclose(0 if found is None else found.compute(), expected, rtol, atol, err_msg=message)
 
 
 def _magnitude(x: Tensor) -> float:

@@ -32,3 +32,10 @@ def test_docstring_examples_hold():
     modules = [importlib.import_module(module.name) for module in pkgutil.walk_packages(lg.__path__, "locograd.")]
     results = [doctest.testmod(module, extraglobs={"lg": lg, "np": np}) for module in modules]
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
+
+
+def test_every_public_name_is_in_the_documentation():
+    text = " ".join(page.read_text() for page in PAGES)
+    modules = (lg, lg.linalg, lg.metrics, lg.nn, lg.nn.functional, lg.optim, lg.random, lg.testing)
+    names = {name for module in modules for name in module.__all__} - {"__version__"}
+    assert [name for name in sorted(names) if not re.search(rf"[`.]{name}\b", text)] == []

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from locograd._errors import ShapeError
 from locograd._tensor import Tensor, node_of
 
 
@@ -35,13 +36,15 @@ def refilled(nest: Any, values: Iterable[Any]) -> Any:
 
 
 def ordered_like(nest: Any, model: Any) -> Any:
-    """`nest` with its dicts' keys in the order of those of `model`, as far as they are the same.
+    """`nest` with its dicts' keys in the order of those of `model`.
 
     Where `model` has a list of numbers, a sequence in `nest` becomes one array too.
     """
     if _is_array(model) and isinstance(nest, tuple | list):
         return Tensor(node_of(nest))
-    if isinstance(nest, dict) and isinstance(model, dict) and nest.keys() == model.keys():
+    if isinstance(nest, dict) and isinstance(model, dict):
+        if nest.keys() != model.keys():
+            raise ShapeError(f"dicts with the keys {list(model)} and {list(nest)} do not correspond")
         return {key: ordered_like(nest[key], value) for key, value in model.items()}
     if isinstance(nest, tuple | list) and isinstance(model, tuple | list) and len(nest) == len(model):
         items = [ordered_like(*pair) for pair in zip(nest, model, strict=True)]

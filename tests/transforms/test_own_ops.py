@@ -111,7 +111,10 @@ def test_check_grad_copes_with_large_inputs_and_random_draws():
     check_grad(lambda u: u * lg.random.uniform(size=3), np.ones(3))
 
 
-def test_check_op_finds_a_rule_that_only_backward_refuses():
-    two = lg.tensor(np.full(100, 2.0), chunks=50)
+def test_a_backward_may_close_over_a_tensor_except_in_a_recorded_function():
+    two, x = lg.tensor(np.full(100, 2.0), chunks=50), lg.ones(100, requires_grad=True)
+    op = op_with("i->i", lambda x: 2 * x, lambda grad, out, x: grad * two)
+    check_op(op, x)
+    lg.checkpoint(op)(x).sum().backward()
     with pytest.raises(lg.LocogradError, match="make other tensors inputs"):
-        check_op(op_with("i->i", lambda x: 2 * x, lambda grad, out, x: grad * two), np.ones(100))
+        x.grad.compute()

@@ -127,6 +127,7 @@ def test_nested_scans_an_empty_one_and_an_optimizer_step():
     [
         (lambda: lg.scan(lambda c, x: (c, x), 0.0), "needs xs, or a length"),
         (lambda: lg.scan(lambda c, x: (c, None), 0.0, (lg.ones(3), lg.ones(4))), "disagree"),
+        (lambda: lg.scan(lambda c, x: ({"v": c["u"]}, None), {"u": 0.0}, length=2), r"\['u'\] and \['v'\]"),
         (lambda: lg.scan(lambda c, x: c, 0.0, length=2), "a pair"),
         (lambda: lg.scan(lambda c, x: (c[1:], None), lg.ones(3), length=2), r"float64\[3\].*float64\[2\]"),
         (lambda: lg.scan(lambda c, x: (c if c > 0 else -c, None), 1.0, length=2), "no values to compute or branch on"),
