@@ -8,7 +8,7 @@ demo: .venv/has-examples
 	$(BIN)/python examples/train_classifier.py
 
 test: .venv/has-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-peers: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m peers

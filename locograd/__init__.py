@@ -4,7 +4,15 @@ from locograd import _functions, _io, _transforms, linalg, metrics, nn, optim, r
 from locograd._cluster import local_cluster
 from locograd._computing import compute, explain, persist
 from locograd._dtypes import bfloat16
-from locograd._errors import DeviceError, FormatError, LocaleLostError, LocogradError, MemoryBudgetError, ShapeError
+from locograd._errors import (
+    CheckpointError,
+    DeviceError,
+    FormatError,
+    LocaleLostError,
+    LocogradError,
+    MemoryBudgetError,
+    ShapeError,
+)
 from locograd._functions import *  # noqa: F403
 from locograd._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from locograd._io import *  # noqa: F403
@@ -17,6 +25,7 @@ from locograd._transforms import *  # noqa: F403
 from locograd._version import __version__
 
 __all__ = [
+    "CheckpointError",
     "DataLoader",
     "DeviceError",
     "FormatError",

@@ -21,6 +21,10 @@ class FormatError(LocogradError, ValueError):
     """A file or store does not hold what it should."""
 
 
+class CheckpointError(LocogradError, RuntimeError):
+    """A checkpoint that is damaged, in use, or not the one that it should be."""
+
+
 class DeviceError(LocogradError, RuntimeError):
     """A device was asked for that cannot be used."""
 
@@ -55,3 +59,7 @@ class MissingDataError(LocogradError, FileNotFoundError):
 
 class DataExistsError(LocogradError, FileExistsError):
     """A write that would replace data without being told to."""
+
+
+class MissingExtraError(LocogradError, ImportError):
+    """An optional dependency that is not installed."""

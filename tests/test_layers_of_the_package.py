@@ -6,7 +6,7 @@ from pathlib import Path
 import locograd
 
 LAYERS = [
-    "_version _errors _settings _dtypes _chunks _backend",
+    "_version _errors _extras _settings _dtypes _chunks _backend",
     "_graph",
     "_ops",
     "_autodiff _deferred _draws _control",
@@ -17,8 +17,9 @@ LAYERS = [
     "_methods _tensor _grad_mode _computing _cluster",
     "_functions random linalg _sparse _transforms",
     "_io",
-    "nn optim metrics",
-    "_train testing",
+    "nn optim metrics callbacks",
+    "_train",
+    "onnx netconfig learn testing",
     "__init__",
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts.split()}

@@ -5,16 +5,13 @@ from typing import Any
 import numpy as np
 
 from locograd._dtypes import FLOATS
-from locograd._errors import LocogradError, UnsupportedTypeError
+from locograd._errors import UnsupportedTypeError
+from locograd._extras import require
 from locograd._functions.creation import tensor
 from locograd._io.dask_arrays import from_dask, to_dask
 from locograd._tensor import Tensor
 
 _LARGEST_LOADED = 1 << 20  # bytes of a coordinate, or of a variable that is not numbers
-
-
-class MissingExtraError(LocogradError, ImportError):
-    """An optional dependency that is not installed."""
 
 
 def from_xarray(obj: Any, requires_grad: bool = False) -> Any:
@@ -63,10 +60,7 @@ def to_xarray(obj: Any) -> Any:
 
 def _copied(name: str, obj: Any) -> tuple[Any, list[Any], list[Any]]:
     """A shallow copy of `obj`, with the copy's own data variables and coordinates."""
-    try:
-        import xarray
-    except ImportError:
-        raise MissingExtraError(f'{name} needs xarray; in locograd\'s folder, run: pip install ".[xarray]"') from None
+    xarray = require("xarray", "xarray", name)
     from locograd._io.xarray_manager import register
 
     register()
