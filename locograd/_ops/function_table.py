@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from locograd._backend import Array, Namespace
+from locograd._dtypes import accumulator
 from locograd._graph import Node
 from locograd._ops.elementwise import (
     FUNCTIONS,
@@ -80,6 +81,11 @@ def _logaddexp(xp: Namespace, x: Array, y: Array) -> Array:
     return xp.maximum(x, y) + xp.log1p(xp.exp(xp.fmax(-xp.abs(x - y), -math.inf)))
 
 
+def _sigmoid(xp: Namespace, x: Array) -> Array:
+    # Nothing cancels, and where the exponential overflows, the result is below the smallest normal number.
+    return 1 / (1 + xp.exp(-x.astype(accumulator(x.dtype), copy=False)))
+
+
 def _mul_no_nan(xp: Namespace, g: Array, d: Array) -> Array:
     return xp.where(g == 0, g, g * d)
 
@@ -154,6 +160,9 @@ FUNCTIONS.update(
     deg2rad=_slope(lambda z, x: math.pi / 180),
     rad2deg=_slope(lambda z, x: 180 / math.pi),
     erf=Function(None, _erf_backward, forward=erf, typed_as="exp"),
+    sigmoid=Function(
+        None, lambda g, z, x: (mul_no_nan(g, multiply(z, subtract(1, z))),), forward=_sigmoid, typed_as="exp"
+    ),
     # Tests, logic and bits
     equal=Function("{0} == {1}"),
     not_equal=Function("{0} != {1}"),
