@@ -15,9 +15,10 @@ from locograd._ops.elementwise import cast
 
 @dataclass(frozen=True)
 class CheckIndices(Op):
-    """Indices into an axis of `length` as int64, with negative ones counted from the end."""
+    """Indices into an axis of `length` as int64, with negative ones counted `from_the_end`, or refused."""
 
     length: int
+    from_the_end: bool = True
 
     def signature(self, indices: Spec) -> Signature:
         if indices.dtype.kind not in "iu":
@@ -26,7 +27,7 @@ class CheckIndices(Op):
         return Signature((labels,), labels, indices.shape, INT64)
 
     def forward(self, xp: Namespace, indices: Array) -> Array:
-        bad = (indices < -self.length) | (indices >= self.length)
+        bad = (indices < -self.length * self.from_the_end) | (indices >= self.length)
         if bad.any():
             raise OutOfRangeError(f"index {indices[bad][0]} is out of bounds for an axis of length {self.length}")
         indices = indices.astype(INT64)

@@ -1,13 +1,12 @@
-"""Linear maps, activations and dropout."""
+"""Linear maps and dropout."""
 
 from typing import Any
 
 from locograd._draws import STREAM
 from locograd._errors import ArgumentError, ShapeError
-from locograd._functions.elementwise import exp, where
-from locograd._functions.reductions import logsumexp
+from locograd._functions.elementwise import where
 from locograd._ops.contract import contract
-from locograd._ops.elementwise import add, call
+from locograd._ops.elementwise import add
 from locograd._ops.layout import laid_out_like
 from locograd._tensor import Tensor, node_of
 
@@ -26,21 +25,6 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     *batch, inward, outward = range(x.ndim + 1)
     result = contract(x, (*batch, inward), matrix, (outward, inward), (*batch, outward))
     return Tensor(result if bias is None else add(result, node_of(bias, matrix.dtype)))
-
-
-def relu(input: Any, inplace: bool = False) -> Tensor:
-    """``max(input, 0)``, with a gradient of zero at zero."""
-    return Tensor(call("relu", node_of(input)))
-
-
-def log_softmax(input: Any, dim: int = -1) -> Tensor:
-    """The logarithm of `softmax`, without overflow."""
-    return Tensor(node_of(input)) - logsumexp(input, dim, keepdims=True)
-
-
-def softmax(input: Any, dim: int = -1) -> Tensor:
-    """Exponentials that add up to one along `dim`."""
-    return exp(log_softmax(input, dim))
 
 
 def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

@@ -1,5 +1,6 @@
 """The basic layers. Each computes in its parameters' dtype, and starts from PyTorch's initial values' law."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -9,13 +10,16 @@ from locograd._errors import ArgumentError
 from locograd._functions.manipulation import reshape
 from locograd._tensor import Tensor
 from locograd.nn import functional
-from locograd.nn._module import Module, Parameter
-from locograd.nn._spatial import Size, as_pair
+from locograd.nn._arguments import Size, as_pair, one_of
+from locograd.nn._module import Layer, Module, Parameter
+
+_ACTIVATIONS: dict[str, Callable[[Any], Tensor]] = {"relu": functional.relu, "gelu": functional.gelu}
 
 
-def _initial(shape: tuple[int, ...], fan_in: int) -> Parameter:
+def initial(shape: tuple[int, ...], fan_in: int, dtype: Any = None) -> Parameter:
+    """A weight or a bias, uniform within ``1 / sqrt(fan_in)`` of zero."""
     bound = fan_in**-0.5 if fan_in else 0.0
-    return Parameter(random.uniform(-bound, bound, shape, dtype="float32", chunks=-1))
+    return Parameter(random.uniform(-bound, bound, shape, dtype="float32", chunks=-1), dtype=dtype)
 
 
 class Identity(Module):
@@ -34,19 +38,29 @@ class Flatten(Module):
         return reshape(x, (*x.shape[:first], prod(x.shape[first:last]), *x.shape[last:]))
 
 
-class Linear(Module):
-    """``x @ weight.T + bias``, with a weight of shape ``(out_features, in_features)``."""
+class Linear(Layer):
+    """``x @ weight.T + bias``, with a weight of shape ``(out_features, in_features)``.
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
-        self.in_features, self.out_features = in_features, out_features
-        self.weight = _initial((out_features, in_features), in_features)
-        self.bias = _initial((out_features,), in_features) if bias else None
+    An `activation`, "relu" or "gelu", is applied to the result.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        activation: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        one_of("Linear: activation", activation, (None, *_ACTIVATIONS))
+        self.in_features, self.out_features, self.activation = in_features, out_features, activation
+        self.weight = initial((out_features, in_features), in_features, dtype)
+        self.bias = initial((out_features,), in_features, dtype) if bias else None
 
     def forward(self, x: Any) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
-
-    def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)
+        result = functional.linear(x, self.weight, self.bias)
+        return result if self.activation is None else _ACTIVATIONS[self.activation](result)
 
 
 class Conv2d(Module):
@@ -70,8 +84,8 @@ class Conv2d(Module):
         self.padding = padding if isinstance(padding, str) else as_pair("padding", padding, least=0)
         self.dilation = as_pair("dilation", dilation)
         fan_in = in_channels // groups * prod(self.kernel_size)
-        self.weight = _initial((out_channels, in_channels // groups, *self.kernel_size), fan_in)
-        self.bias = _initial((out_channels,), fan_in) if bias else None
+        self.weight = initial((out_channels, in_channels // groups, *self.kernel_size), fan_in)
+        self.bias = initial((out_channels,), fan_in) if bias else None
 
     def forward(self, x: Any) -> Tensor:
         return functional.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
@@ -100,16 +114,6 @@ class MaxPool2d(Module):
 
     def extra_repr(self) -> str:
         return f"{self.kernel_size}, {self.stride}"
-
-
-class ReLU(Module):
-    """``max(x, 0)``. Values never change, so `inplace` makes no difference."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
-
-    def forward(self, x: Any) -> Tensor:
-        return functional.relu(x)
 
 
 class Dropout(Module):

@@ -12,7 +12,7 @@ from locograd._graph import apply
 from locograd._ops.gather import CheckLabels, Take, TakeAlong
 from locograd._ops.shape import along_axis
 from locograd._tensor import Tensor, node_of
-from locograd.nn._dense import log_softmax
+from locograd.nn._activations import log_softmax
 
 
 def _reduced(losses: Tensor, reduction: str, shares: Tensor | None = None) -> Tensor:

@@ -14,14 +14,20 @@ from locograd._tensor import Tensor
 
 
 class Parameter(Tensor):
-    """A tensor that a module trains: float32, and given to every locale unless it has `chunks` or a `locale`."""
+    """A tensor that a module trains: float32 by default, and on every locale unless it has `chunks` or a `locale`."""
 
     __slots__ = ()
 
     def __init__(
-        self, data: Any, requires_grad: bool = True, *, chunks: Any = None, locale: LocaleChoice = None
+        self,
+        data: Any,
+        requires_grad: bool = True,
+        *,
+        dtype: Any = None,
+        chunks: Any = None,
+        locale: LocaleChoice = None,
     ) -> None:
-        super().__init__(tensor(data, FLOAT32, chunks=chunks, locale=locale)._node)
+        super().__init__(tensor(data, FLOAT32 if dtype is None else dtype, chunks=chunks, locale=locale)._node)
         self.requires_grad, self._is_state = requires_grad, True
 
 
@@ -51,6 +57,16 @@ class Module:
         """Add a tensor that is saved with the module but not trained."""
         self._buffer_names = (*(other for other in self._buffer_names if other != name), name)
         setattr(self, name, value)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        setattr(self, name, param)
+
+    def add_module(self, name: str, module: "Module | None") -> None:
+        if module is not None and not isinstance(module, Module):
+            raise UnsupportedTypeError(f"{type(self).__name__} takes modules, and {module!r} is not one")
+        if not name or "." in name or hasattr(type(self), name):
+            raise ArgumentError(f"{name!r} cannot name a module: it is empty, has a dot, or is taken by a method")
+        setattr(self, name, module)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if value is not None and not isinstance(value, Parameter):
@@ -171,3 +187,15 @@ class Module:
     def __repr__(self) -> str:
         lines = [f"\n({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()]
         return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)}{chr(10) * bool(lines)})"
+
+
+class Layer(Module):
+    """A built-in module, which shows its options when printed."""
+
+    def extra_repr(self) -> str:
+        shown = (
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if isinstance(value, int | float | str | tuple) and name[0] != "_" and name not in ("training", "inplace")
+        )
+        return ", ".join(shown) + ", bias=False" * (vars(self).get("bias", True) is None)

@@ -1,9 +1,7 @@
 """Convolution and pooling of images."""
 
-import operator
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from locograd._dtypes import accumulator
 from locograd._errors import ArgumentError, ShapeError
@@ -13,17 +11,9 @@ from locograd._ops.elementwise import add, cast
 from locograd._ops.pooling import max_pool
 from locograd._ops.shape import along_axis, reshape
 from locograd._ops.slicing import sliced
-from locograd._ops.sliding import Pair, Sliding
+from locograd._ops.sliding import Sliding
 from locograd._tensor import Tensor, node_of
-
-Size: TypeAlias = int | Sequence[int]
-
-
-def as_pair(name: str, size: Size, least: int = 1) -> Pair:
-    sizes = [operator.index(item) for item in (size if isinstance(size, Sequence) else (size, size))]
-    if len(sizes) != 2 or min(sizes) < least:
-        raise ArgumentError(f"{name} must be one or two integers of at least {least}, not {size!r}")
-    return sizes[0], sizes[1]
+from locograd.nn._arguments import Size, as_pair
 
 
 def _batched(name: str, x: Node) -> Node:
