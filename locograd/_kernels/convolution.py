@@ -1,96 +1,106 @@
-"""Convolution as matrix products of unfolded patches, a few images at a time so that they stay in cache."""
+"""Convolution as products of windows that are read in place, from channels-last images padded a few at a time."""
 
 from collections.abc import Iterator
+from itertools import product
+from math import gcd
 
-import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from locograd._backend import Array, Namespace
+from locograd._chunks import Shape
 from locograd._graph import Place
-from locograd._kernels.compiler import jit
-from locograd._kernels.images import channels_first, channels_last, geometry
+from locograd._kernels.images import channels_first, channels_last
+from locograd._kernels.strided_product import strided_product
 from locograd._ops.convolution import Convolve, ConvolveBack, Correlate
+from locograd._ops.sliding import Sliding
 
-_PATCH_BYTES = 512 << 10
+_PADDED_BYTES = 256 << 10
 
 
 def convolve(op: Convolve, xp: Namespace, place: Place, x: Array, weight: Array) -> Array:
-    images, matrix = channels_last(xp, x), _matrix(xp, weight).T
+    if not (x.size and weight.size):
+        return op.forward(xp, place, x, weight)
     batch, channels, height, width = place.shape
     result = xp.empty((batch, height, width, channels), x.dtype)
-    numbers = geometry(op.sliding.between(place.inputs[0], place.output))
-    for part, patches in _patch_buffers(xp, result, len(matrix)):
-        _relate(images[part].reshape(-1), patches, None, numbers + images.shape[1:])
-        xp.matmul(_rows(patches), matrix, out=_rows(result[part]))
+    matrix = xp.contiguous(weight.transpose(2, 3, 1, 0))
+    for part, windows in _windows(xp, x, op.sliding.between(place.inputs[0], place.output), (height, width)):
+        for inward, outward in _groups(op.groups, x.shape[1], channels):
+            strided_product(windows[..., inward], matrix[..., outward], result[part, ..., outward])
     return channels_first(result)
 
 
 def convolve_back(op: ConvolveBack, xp: Namespace, place: Place, grad: Array, weight: Array) -> Array:
-    grads, matrix = channels_last(xp, grad), _matrix(xp, weight)
+    """Positions that are a stride apart meet the same taps, so each such set is a convolution of the gradient."""
+    if not (grad.size and weight.size):
+        return op.forward(xp, place, grad, weight)
     batch, channels, height, width = place.shape
     images = xp.empty((batch, height, width, channels), grad.dtype)
-    numbers = geometry(op.sliding.between(place.output, place.inputs[0]))
-    for part, patches in _patch_buffers(xp, grads, matrix.shape[1]):
-        xp.matmul(_rows(grads[part]), matrix, out=_rows(patches))
-        images[part] = 0
-        _relate(None, patches, images[part].reshape(-1), numbers + images.shape[1:])
+    sliding, matrix = op.sliding.between(place.output, place.inputs[0]), xp.contiguous(weight.transpose(2, 3, 0, 1))
+    for top, left in product(range(min(sliding.stride[0], height)), range(min(sliding.stride[1], width))):
+        target = images[:, top :: sliding.stride[0], left :: sliding.stride[1]]
+        (rows, *down), (columns, *across) = _phase(sliding, 0, top), _phase(sliding, 1, left)
+        if not (rows and columns):
+            target[...] = 0
+            continue
+        taps = matrix[rows.start : rows.stop : rows.step, columns.start : columns.stop : columns.step][::-1, ::-1]
+        back = Sliding(taps.shape[:2], (1, 1), (down[0], across[0]), (down[1], across[1]))
+        for part, windows in _windows(xp, grad, back, target.shape[1:3]):
+            for inward, outward in _groups(op.groups, channels, grad.shape[1]):
+                strided_product(windows[..., outward], taps[:, :, outward], target[part, ..., inward])
     return channels_first(images)
 
 
 def correlate(op: Correlate, xp: Namespace, place: Place, x: Array, grad: Array) -> Array:
-    images, grads = channels_last(xp, x), channels_last(xp, grad)
-    outward, inward, height, width = place.shape
-    total = xp.zeros((height * width * inward, outward), x.dtype)
-    term = xp.empty(total.shape, x.dtype)
-    numbers = geometry(op.sliding.between(*place.inputs))
-    for part, patches in _patch_buffers(xp, grads, len(total)):
-        _relate(images[part].reshape(-1), patches, None, numbers + images.shape[1:])
-        total += xp.matmul(_rows(patches).T, _rows(grads[part]), out=term)
-    return xp.contiguous(total.reshape(height, width, inward, outward).transpose(3, 2, 0, 1))
+    if not (x.size and grad.size):
+        return op.forward(xp, place, x, grad)
+    grads = channels_last(xp, grad)
+    channels, grouped, height, width = place.shape
+    total = xp.zeros((height, width, grouped, channels), x.dtype)
+    for part, windows in _windows(xp, x, op.sliding.between(*place.inputs), grad.shape[2:]):
+        for inward, outward in _groups(op.groups, x.shape[1], channels):
+            taps = windows[..., inward].transpose(3, 4, 5, 0, 1, 2)
+            strided_product(taps, grads[part, ..., outward], total[..., outward], adds=True)
+    return xp.contiguous(total.transpose(3, 2, 0, 1))
 
 
-def _matrix(xp: Namespace, weight: Array) -> Array:
-    return channels_last(xp, weight).reshape(len(weight), -1)
+def _groups(groups: int, inward: int, outward: int) -> Iterator[tuple[slice, slice]]:
+    """The input's and the output's channels of each group."""
+    inward, outward = inward // groups, outward // groups
+    return ((slice(g * inward, (g + 1) * inward), slice(g * outward, (g + 1) * outward)) for g in range(groups))
 
 
-def _rows(images: Array) -> Array:
-    return images.reshape(-1, images.shape[-1])
+def _phase(sliding: Sliding, axis: int, position: int) -> tuple[range, int, int]:
+    """The taps that meet `position`; and the padding and dilation with which, reversed, they run over the gradient."""
+    stride, dilation, reach = sliding.stride[axis], sliding.dilation[axis], position + sliding.padding[axis]
+    met = [tap for tap in range(sliding.kernel[axis]) if (reach - tap * dilation) % stride == 0]
+    if not met:
+        return range(0), 0, 0
+    common = gcd(stride, dilation)
+    return range(met[0], met[-1] + 1, stride // common), (met[-1] * dilation - reach) // stride, dilation // common
 
 
-def _patch_buffers(xp: Namespace, result: Array, patch: int) -> Iterator[tuple[slice, Array]]:
-    """Slices of the batch, each with room for a patch at every position of `result`."""
-    batch, height, width, channels = result.shape
-    # Wide layers need many rows a product, or BLAS spends its time packing the weights.
-    wanted = max(_PATCH_BYTES // (max(patch, channels) * result.itemsize), 4 * channels)
-    step = max(1, min(batch, wanted // max(1, height * width)))
-    buffer = xp.empty((step, height, width, patch), result.dtype)
-    for start in range(0, batch, step):
-        yield slice(start, start + step), buffer[: batch - start]
-
-
-@jit
-def _relate(images: Array, patches: Array, folded: Array, numbers: tuple[int, ...]) -> None:
-    """Copies `images` into `patches`; or, given None for them, adds the patches into the images `folded`."""
-    kh, kw, sh, sw, ph, pw, dh, dw, height, width, channels = numbers
-    flat, at = patches.reshape(-1), 0
-    for n in range(len(patches)):
-        for y in range(patches.shape[1]):
-            for x in range(patches.shape[2]):
-                left = x * sw - pw
-                one_run = dw == 1 and left >= 0 and left + kw <= width
-                runs, length = (1, kw * channels) if one_run else (kw, channels)
-                for i in range(kh):
-                    row = y * sh - ph + i * dh
-                    for j in range(runs):
-                        column = left + j * dw
-                        start = ((n * height + row) * width + column) * channels
-                        # Offsets are unsigned: numba would otherwise test each for being negative, and not vectorise.
-                        if 0 <= row < height and 0 <= column < width:
-                            for c in range(length):
-                                if images is not None:
-                                    flat[np.uint64(at + c)] = images[np.uint64(start + c)]
-                                if folded is not None:
-                                    folded[np.uint64(start + c)] += flat[np.uint64(at + c)]
-                        elif images is not None:
-                            for c in range(length):
-                                flat[np.uint64(at + c)] = 0
-                        at += length
+def _windows(xp: Namespace, x: Array, sliding: Sliding, size: Shape) -> Iterator[tuple[slice, Array]]:
+    """Slices of the batch, each with the view [image, row, column, tap row, tap column, channel] of its windows."""
+    if min(size) < 1:
+        return
+    images = x.transpose(0, 2, 3, 1)
+    spans = [(size[axis] - 1) * sliding.stride[axis] + sliding.extent(axis) for axis in range(2)]
+    inside, seen = [], []
+    for padding, span, length in zip(sliding.padding, spans, x.shape[2:], strict=True):
+        start = max(padding, 0)
+        stop = max(start, min(span, length + padding))
+        inside.append(slice(start, stop))
+        seen.append(slice(start - padding, stop - padding))
+    step = max(1, min(len(x), _PADDED_BYTES // max(1, spans[0] * spans[1] * x.shape[1] * x.itemsize)))
+    padded = xp.zeros((step, *spans, x.shape[1]), x.dtype)
+    image, row, column, channel = padded.strides
+    (down, across), (apart, aside) = sliding.stride, sliding.dilation
+    windows = as_strided(
+        padded,
+        (step, *size, *sliding.kernel, x.shape[1]),
+        (image, row * down, column * across, row * apart, column * aside, channel),
+    )
+    for start in range(0, len(x), step):
+        some = images[start : start + step, seen[0], seen[1]]
+        padded[: len(some), inside[0], inside[1]] = some
+        yield slice(start, start + step), windows[: len(some)]

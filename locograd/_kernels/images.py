@@ -1,7 +1,6 @@
 """What the convolution and pooling kernels share: images with their channels last in memory."""
 
 from locograd._backend import Array, Namespace
-from locograd._ops.sliding import Sliding
 
 
 def channels_last(xp: Namespace, images: Array) -> Array:
@@ -14,7 +13,3 @@ def channels_last(xp: Namespace, images: Array) -> Array:
 def channels_first(images: Array) -> Array:
     """A view, so that the next kernel finds the channels last without copying."""
     return images.transpose(0, 3, 1, 2)
-
-
-def geometry(sliding: Sliding) -> tuple[int, ...]:
-    return (*sliding.kernel, *sliding.stride, *sliding.padding, *sliding.dilation)

@@ -33,6 +33,6 @@ class SpecialKernel:
 
 
 def special_kernel(op: Op, dtypes: Sequence[DType]) -> SpecialKernel | None:
-    if type(op) not in _MODULES or getattr(op, "groups", 1) != 1:
+    if type(op) not in _MODULES:
         return None
     return SpecialKernel(op) if isinstance(op, RandomBits) or dtypes[0] in (FLOAT32, FLOAT64) else None

@@ -1,0 +1,66 @@
+"""The kernels for convolution and pooling give what the ops' plain NumPy code gives, for any geometry."""
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd._kernels.strided_product import strided_product
+from locograd._plan import plan_for, program
+from locograd.nn import functional as F
+
+
+def outputs_and_gradients(function, arrays, chunks):
+    leaves = [lg.tensor(array, chunks=cut, requires_grad=True) for array, cut in zip(arrays, chunks, strict=True)]
+    result = function(*leaves)
+    result.backward(np.random.default_rng(1).normal(size=result.shape))
+    return lg.compute(result, *(leaf.grad for leaf in leaves))
+
+
+@pytest.fixture
+def compare(monkeypatch):
+    def check(function, arrays, chunks):
+        results = []
+        for smallest in (1 << 60, 1):
+            monkeypatch.setattr(program, "_SMALLEST_KERNEL", smallest)
+            monkeypatch.setattr(program, "_SMALLEST_ONE_OFF", smallest)
+            plan_for.cache_clear()
+            results.append(outputs_and_gradients(function, arrays, chunks))
+        plan_for.cache_clear()
+        for plain, compiled in zip(*results, strict=True):
+            np.testing.assert_allclose(compiled, plain, rtol=1e-10, atol=1e-10)
+
+    return check
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_convolution(seed, compare):
+    random = np.random.default_rng(seed)
+    kernel, stride, dilation, padding = (tuple(random.integers(low, 4, 2).tolist()) for low in (1, 1, 1, 0))
+    groups, inward, outward = int(random.choice([1, 1, 3])), random.integers(1, 20), random.integers(1, 20)
+    x = random.normal(size=(3, groups * inward, *random.integers(7, 12, 2)))
+    weight = random.normal(size=(groups * outward, inward, *kernel))
+    cut = ((2, 0, 1), -1, 3, 5) if seed % 2 else -1
+    compare(lambda x, w: F.conv2d(x, w, None, stride, padding, dilation, groups), [x, weight], [cut, -1])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_max_pooling_with_ties_and_nans(seed, compare):
+    random = np.random.default_rng(seed)
+    kernel = [(2, 2), (3, 2)][seed % 2]
+    stride, dilation, padding = (tuple(random.integers(low, low + 2, 2).tolist()) for low in (1, 1, 0))
+    options = (stride, padding, dilation, seed % 3 == 0) if seed > 3 else ()
+    x = random.choice([0, 1, 2, 3, -np.inf, np.nan], (2, 37, 6, 8 + seed % 3), p=[0.24] * 4 + [0.02] * 2)
+    compare(lambda x: F.max_pool2d(x, kernel, *options), [x], [(1, -1, 4, 3) if seed % 4 > 1 else -1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_product_larger_than_its_blocks_writes_only_its_result(dtype):
+    random = np.random.default_rng(0)
+    left = random.integers(-3, 4, (3, 5, 29, 2, 7, 31)).astype(dtype)[:, ::-1]
+    right = random.integers(-3, 4, (2, 7, 31, 75)).astype(dtype)
+    frame = np.full((3, 5, 31, 80), 7, dtype)
+    expected = frame.copy()
+    expected[:, :, 1:-1, 2:-3] = 2 * np.tensordot(left, right, 3)
+    strided_product(left, right, frame[:, :, 1:-1, 2:-3])
+    strided_product(left, right, frame[:, :, 1:-1, 2:-3], adds=True)
+    np.testing.assert_array_equal(frame, expected)
