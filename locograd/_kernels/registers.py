@@ -1,19 +1,24 @@
 """The innermost loop of a matrix product, written in LLVM's vectors so that its sums stay in registers."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import llvmlite.binding
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 # A block's sums, two vectors for each row, fill most of the processor's vector registers.
 VECTOR_BYTES, BLOCK_ROWS = (64, 8) if llvmlite.binding.get_host_cpu_features().get("avx512f") else (32, 6)
 BLOCK_BYTES = 2 * VECTOR_BYTES
 
 
-@intrinsic
+def _intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """numba's annotation keeps the first parameter, which callers do not pass."""
+    return cast(Callable[..., Any], extending.intrinsic(function))
+
+
+@_intrinsic
 def multiply_block(_: Any, rows: Any, steps: Any, depth: Any, panel: Any, targets: Any, first: Any, adds: Any) -> Any:
     """Row ``r`` of the block is the sum over ``k < depth`` of ``panel[k]`` times the number at an address.
 
@@ -65,7 +70,7 @@ def multiply_block(_: Any, rows: Any, steps: Any, depth: Any, panel: Any, target
     return types.void(rows, steps, types.int64, panel, targets, types.int64, types.boolean), generate
 
 
-@intrinsic
+@_intrinsic
 def pointer_to(_: Any, address: Any, like: Any) -> Any:
     """An address as a pointer to numbers of the type that the array `like` holds."""
     pointer = types.CPointer(like.dtype)
@@ -76,7 +81,7 @@ def pointer_to(_: Any, address: Any, like: Any) -> Any:
     return pointer(types.int64, like), generate
 
 
-@intrinsic
+@_intrinsic
 def copy_line(_: Any, address: Any, panel: Any, line: Any) -> Any:
     """Fills ``panel[line]`` from an address."""
 
