@@ -57,6 +57,10 @@ class MissingDataError(LocogradError, FileNotFoundError):
     """A store or an array that does not exist."""
 
 
+class MissingCheckpointError(CheckpointError, MissingDataError):
+    """A path to which no save was ever committed."""
+
+
 class DataExistsError(LocogradError, FileExistsError):
     """A write that would replace data without being told to."""
 

@@ -3,7 +3,8 @@
 from locograd._io.dask_arrays import from_dask, to_dask
 from locograd._io.labelled import from_xarray, to_xarray
 from locograd._io.npy import from_npy
+from locograd._io.saving import load, save
 from locograd._io.zarr_read import from_zarr
 from locograd._io.zarr_write import to_zarr
 
-__all__ = ["from_dask", "from_npy", "from_xarray", "from_zarr", "to_dask", "to_xarray", "to_zarr"]
+__all__ = ["from_dask", "from_npy", "from_xarray", "from_zarr", "load", "save", "to_dask", "to_xarray", "to_zarr"]

@@ -9,6 +9,7 @@ from locograd._dtypes import FLOAT32, FLOATS, as_dtype
 from locograd._errors import ArgumentError, UnsupportedTypeError
 from locograd._functions.creation import tensor, zeros_like
 from locograd._grad_mode import no_grad
+from locograd._io.saving import save, state_for
 from locograd._placement import LocaleChoice
 from locograd._tensor import Tensor
 
@@ -154,6 +155,14 @@ class Module:
             for value, new in loaded:
                 value.copy_(new)
         return keys
+
+    def save(self, path: Any, *, storage_options: dict[str, Any] | None = None) -> None:
+        """Save `state_dict` as a checkpoint, or as the weight file that the suffix names. See `locograd.save`."""
+        save(self.state_dict(), path, storage_options=storage_options)
+
+    def load(self, path: Any, strict: bool = True, *, storage_options: dict[str, Any] | None = None) -> UnmatchedKeys:
+        """`load_state_dict` from a checkpoint or a weight file, read and checked now. On an error, nothing changes."""
+        return self.load_state_dict(state_for(self.state_dict(), path, strict, storage_options), strict)
 
     def astype(self, dtype: Any) -> Self:
         """Convert the floating-point parameters and buffers in place."""

@@ -1,0 +1,119 @@
+"""A checkpoint's files, in a folder or in any other zarr store.
+
+zarr's own arrays read a missing chunk as zeros and never flush, so checkpoints work one level below them.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from zarr.abc.store import SuffixByteRequest
+from zarr.buffer import default_buffer_prototype
+from zarr.core.sync import sync
+
+from locograd._io.durable import drafting, make_folders
+from locograd._io.location import Location
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_REQUESTS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def read(self, key: str, *, last: int | None = None) -> bytes | None:
+        """The file, or its `last` bytes; None if it is not there."""
+        try:
+            with (self.root / key).open("rb") as file:
+                if last is not None:
+                    file.seek(max(0, os.fstat(file.fileno()).st_size - last))
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def write(self, key: str, *parts: Any, replace: bool = True) -> None:
+        """It makes no folder, so that a late worker cannot bring back a generation that was given up."""
+        with drafting(self.root / key, replace=replace) as draft, draft.open("wb") as file:
+            file.writelines(parts)
+
+    def make(self, key: str) -> None:
+        make_folders(self.root / key)
+
+    def names(self) -> list[str]:
+        if self.root.is_dir():
+            return os.listdir(self.root)
+        return [self.root.name] * self.root.exists()
+
+    def remove(self, key: str) -> None:
+        if (path := self.root / key).is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Objects:
+    """An object store, where a write is whole and durable once it is answered."""
+
+    location: Location
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def _key(self, key: str) -> str:
+        return f"{self.location.path}/{key}".strip("/")
+
+    def read(self, key: str, *, last: int | None = None) -> bytes | None:
+        part = None if last is None else SuffixByteRequest(last)
+        found = sync(self.location.store.get(self._key(key), default_buffer_prototype(), part))
+        return None if found is None else found.to_bytes()
+
+    def write(self, key: str, *parts: Any, replace: bool = True) -> None:
+        if replace or self.read(key, last=1) is None:
+            content = default_buffer_prototype().buffer.from_bytes(b"".join(parts))
+            sync(self.location.store.set(self._key(key), content))
+
+    def make(self, key: str) -> None:
+        """An object store has no folders."""
+
+    def names(self) -> list[str]:
+        async def listed() -> list[str]:
+            return [name async for name in self.location.store.list_dir(self._key(""))]
+
+        self._forget_listings()
+        return [name for name in sync(listed()) if name]
+
+    def remove(self, key: str) -> None:
+        self._forget_listings()
+        sync(self.location.store.delete_dir(self._key(key)))
+
+    def _forget_listings(self) -> None:
+        """fsspec remembers them, and so would miss what other processes wrote."""
+        if (filesystem := getattr(self.location.store, "fs", None)) is not None:
+            filesystem.invalidate_cache()
+
+
+Files: TypeAlias = Folder | Objects
+
+
+def files_at(path: Any, storage_options: dict[str, Any] | None) -> Files:
+    location = Location.of(path, None, storage_options)
+    return Objects(location) if location.folder is None else Folder(location.folder)
+
+
+def side_by_side(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Small requests mostly wait for a disk or a server."""
+    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+    try:
+        return list(pool.map(request, items))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,89 @@
+"""Loading a generation of a checkpoint."""
+
+import json
+from math import prod
+from typing import Any
+
+from locograd._chunks import as_shape, whole
+from locograd._dtypes import as_dtype
+from locograd._errors import CheckpointError, MissingCheckpointError
+from locograd._graph import Spec, apply
+from locograd._io.checkpoint.arrays import StoredArray
+from locograd._io.checkpoint.documents import DOCUMENT, Generation, checksum, read_generations
+from locograd._io.checkpoint.files import Files, files_at
+from locograd._io.checkpoint.tree import Keys, decoded, label_of
+from locograd._io.eager import held
+from locograd._ops.sources import opaque
+from locograd._ops.storage import Read
+from locograd._placement import names_for_new_tensor
+from locograd._tensor import Tensor
+
+
+def has_checkpoint(path: Any, storage_options: dict[str, Any] | None = None) -> bool:
+    """Whether a save to `path` was ever committed. A damaged or newer checkpoint raises, rather than pass for none."""
+    return bool(read_generations(files_at(path, storage_options)))
+
+
+def read_checkpoint(
+    path: Any, storage_options: dict[str, Any] | None = None, *, eager: bool = False, previous: bool = False
+) -> Any:
+    """The saved state. If `eager`, its tensors are read, verified and held by the locales, in one run."""
+    files = files_at(path, storage_options)
+    generation = _chosen(files, previous)
+    content = files.read(f"{generation.name}/{DOCUMENT}")
+    if content is None or checksum(content) != generation.crc32c:
+        fault = "is missing" if content is None else "does not match its checksum"
+        raise CheckpointError(f"the checkpoint {files} is damaged: its manifest {generation.name}/{DOCUMENT} {fault}")
+    tensors: dict[str, list[Tensor]] = {}
+
+    def fetch(kind: str, name: str, keys: Keys) -> Any:
+        entry = manifest["arrays"][name]
+        stored = _described(files, generation.name, name, label_of(keys), entry)
+        if kind == "array":
+            return stored.read(whole(stored.shape))
+        if twins := tensors.setdefault(name, []):
+            node = twins[0]._node
+        else:
+            spec = Spec.of(stored.shape, stored.dtype, tuple(map(as_shape, entry["tensor_chunks"])), pinned)
+            if spec.shape != stored.shape:
+                raise ValueError(f"the chunks of {name} do not fit its shape")
+            node = apply(Read(spec), opaque(stored))
+        twins.append(Tensor(node))
+        return twins[-1]
+
+    pinned = names_for_new_tensor(None)
+    try:
+        manifest = json.loads(content)["attributes"]
+        state = decoded(manifest["state"], fetch)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise CheckpointError(f"the checkpoint {files} has a manifest that makes no sense: {error!r}") from None
+    if eager:
+        handles = [tensor for twins in tensors.values() for tensor in twins]
+        for tensor, node in zip(handles, held([tensor._node for tensor in handles]), strict=True):
+            tensor._node = node
+    return state
+
+
+def _chosen(files: Files, previous: bool) -> Generation:
+    generations = read_generations(files)
+    if generations is None and files.names():
+        raise CheckpointError(
+            f"{files} is not a checkpoint. Open zarr arrays with lg.from_zarr; "
+            "a weight file's name ends in .safetensors, .npz, .h5 or .dlp"
+        )
+    if generations is None:
+        raise MissingCheckpointError(f"there is no checkpoint at {files}")
+    if not generations:
+        raise MissingCheckpointError(f"no save to the checkpoint {files} has finished")
+    if previous and len(generations) < 2:
+        raise MissingCheckpointError(f"the checkpoint {files} was saved only once, so it has no previous state")
+    return generations[previous]
+
+
+def _described(files: Files, generation: str, name: str, label: str, entry: dict[str, Any]) -> StoredArray:
+    shape, grid, checksums = as_shape(entry["shape"]), as_shape(entry["chunk_shape"]), tuple(entry["crc32c"])
+    if "/" in name or not name.strip(".") or 0 in grid:
+        raise ValueError(f"{name!r} is no array of this generation")
+    if prod(-(-length // size) for length, size in zip(shape, grid, strict=True)) != len(checksums):
+        raise ValueError(f"{name} has not one checksum for each chunk")
+    return StoredArray(files, generation, name, label, shape, as_dtype(entry["dtype"]), grid, checksums)

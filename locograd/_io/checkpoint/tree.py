@@ -1,0 +1,101 @@
+"""Nested state as strict JSON. A JSON object is a tag with one key, so no value of the user's can pass for one."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from locograd._dtypes import as_dtype
+from locograd._errors import UnsupportedTypeError
+from locograd._tensor import Tensor, node_of
+
+Keys: TypeAlias = tuple[Any, ...]  # the way from the top of a state to one of its values
+
+_LONG_LIST = 1024  # numbers, from which on a list is stored as an array
+
+
+def label_of(keys: Keys) -> str:
+    return "state" + "".join(f"[{key!r}]" for key in keys)
+
+
+def encoded(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ()) -> Any:
+    """`store` takes each tensor or NumPy array, and gives its name."""
+    if isinstance(value, np.generic) and not isinstance(value, str):
+        return {"scalar": [_checked(value, keys).dtype.name, encoded(value.item(), store, keys)]}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, Tensor):
+        return {"tensor": store(value, keys)}
+    if isinstance(value, np.ndarray):
+        return {"array": store(_checked(value, keys), keys)}
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) for key in value):
+            return {"dict": {key: encoded(item, store, (*keys, key)) for key, item in value.items()}}
+        return {"items": [[_key(key, keys), encoded(item, store, (*keys, key))] for key, item in value.items()]}
+    if isinstance(value, list) and (numbers := _as_numbers(value)) is not None:
+        return {"list": store(numbers, keys)}
+    if isinstance(value, list | tuple):
+        items = [encoded(item, store, (*keys, index)) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    if hasattr(value, "__array__") and hasattr(value, "shape") and not hasattr(value, "columns"):
+        return {"tensor": store(Tensor(node_of(value)), keys)}
+    advice = "save its state_dict()" if hasattr(value, "state_dict") else "checkpoints hold no pickle"
+    raise UnsupportedTypeError(
+        f"{label_of(keys)} is a {type(value).__name__}, which cannot be saved; {advice}. "
+        "Use dicts, lists and tuples of tensors, arrays, numbers, strings and None"
+    )
+
+
+def decoded(value: Any, fetch: Callable[[str, str, Keys], Any], keys: Keys = ()) -> Any:
+    """`fetch` takes "tensor" or "array", a stored array's name and its place, and gives it in that form."""
+    if isinstance(value, list):
+        return [decoded(item, fetch, (*keys, index)) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    [(tag, content)] = value.items()
+    match tag:
+        case "dict":
+            return {key: decoded(item, fetch, (*keys, key)) for key, item in content.items()}
+        case "items":
+            pairs = ((decoded(key, fetch), item) for key, item in content)
+            return {key: decoded(item, fetch, (*keys, key)) for key, item in pairs}
+        case "tuple":
+            return tuple(decoded(content, fetch, keys))
+        case "float":
+            return float(content)
+        case "scalar":
+            return as_dtype(content[0]).type(decoded(content[1], fetch))
+        case "tensor" | "array":
+            return fetch(tag, content, keys)
+        case "list":
+            return fetch("array", content, keys).tolist()
+    raise ValueError(f"unknown tag {tag!r}")
+
+
+def _key(key: Any, keys: Keys) -> Any:
+    def refuse(*_: Any) -> str:
+        raise UnsupportedTypeError(f"{label_of(keys)} has a tensor for a key; use a name or a number")
+
+    return encoded(key, refuse, (*keys, key))
+
+
+def _checked(array: Any, keys: Keys) -> Any:
+    if isinstance(array, np.ma.MaskedArray):
+        raise UnsupportedTypeError(f"{label_of(keys)} is a masked array; save its data and its mask apart")
+    try:
+        return array.astype(as_dtype(array.dtype), copy=False)
+    except UnsupportedTypeError as error:
+        raise UnsupportedTypeError(f"{label_of(keys)} cannot be saved: {error}") from None
+
+
+def _as_numbers(items: list[Any]) -> Any:
+    """A long list of Python floats, or of ints, as an array that gives the same list back."""
+    if len(items) < _LONG_LIST or (kinds := set(map(type, items))) not in ({float}, {int}):
+        return None
+    try:
+        return np.array(items, np.float64 if kinds == {float} else np.int64)
+    except OverflowError:
+        return None

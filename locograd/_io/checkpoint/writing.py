@@ -1,0 +1,174 @@
+"""Saving: the locales fill a new generation, and the client, as the one committer, makes it current."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+from locograd._chunks import Shape, as_chunks, sizes_of, whole
+from locograd._errors import ArgumentError, CheckpointError, LocogradError
+from locograd._evaluation import evaluate
+from locograd._graph import Node, apply
+from locograd._io.checkpoint.arrays import StoredArray, grid_for, save_failure
+from locograd._io.checkpoint.claim import CLAIM, Claim
+from locograd._io.checkpoint.documents import (
+    DOCUMENT,
+    GENERATION,
+    Generation,
+    checksum,
+    group_document,
+    read_generations,
+    write_generations,
+)
+from locograd._io.checkpoint.files import Files, files_at, side_by_side
+from locograd._io.checkpoint.tree import Keys, encoded, label_of
+from locograd._io.durable import DRAFT, token
+from locograd._ops.layout import Alias, detached, laid_out
+from locograd._ops.sources import opaque
+from locograd._ops.storage import Write
+from locograd._runtime.holding import Holding
+from locograd._tensor import Tensor
+
+_KEPT = 2  # the one before the current stays for those who are still reading it
+_LONGEST_NAME = 100
+
+
+class CheckpointWriter:
+    """The only writer of the checkpoint at `path`, until it is closed or its process ends."""
+
+    def __init__(self, path: Any, storage_options: dict[str, Any] | None = None) -> None:
+        self._files = files = files_at(path, storage_options)
+        with _saving(files):
+            if read_generations(files) is None and not all(map(_is_leftover, files.names())):
+                raise CheckpointError(
+                    f"{files} exists and is not a checkpoint, so it is left alone; choose another path"
+                )
+            self._claim = Claim(files)
+            try:
+                if read_generations(files) is None:
+                    write_generations(files, [])
+            except BaseException:
+                self.close()
+                raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._claim.release()
+
+    def save(self, state: Any) -> None:
+        """Make `state` the current generation. If this raises, either that or the earlier one is whole."""
+        with _saving(self._files):
+            self._claim.check()
+            earlier = read_generations(self._files) or []
+            draft = _Draft(self._files, earlier[0].number + 1 if earlier else 1, state)
+            self._prune()  # what a killed save left may be the room that this one needs
+        try:
+            with _saving(self._files):
+                generation = draft.write()
+                self._claim.check()
+                write_generations(self._files, [generation, *earlier][:_KEPT])
+        finally:
+            with suppress(OSError, CheckpointError):  # the next save tries again
+                self._prune()
+
+    def _prune(self) -> None:
+        """It goes by what the store says is committed, so an interruption cannot mislead it."""
+        names, committed = self._files.names(), read_generations(self._files)
+        self._claim.check()
+        if committed is not None:
+            for name in set(names) - {generation.name for generation in committed}:
+                if GENERATION.fullmatch(name) or DRAFT.fullmatch(name):
+                    self._files.remove(name)
+
+
+def _is_leftover(name: str) -> bool:
+    """Whether a writer that died before it marked the group may have left this."""
+    return name == CLAIM or (name.startswith(f".{DOCUMENT}.") and DRAFT.fullmatch(name) is not None)
+
+
+@contextmanager
+def _saving(files: Files) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, LocogradError):
+            raise
+        raise save_failure(files, error) from error
+
+
+class _Draft:
+    """A generation that is not yet committed. Its name is never used again, so no straggler reaches another."""
+
+    def __init__(self, files: Files, number: int, state: Any) -> None:
+        self._files, self._name = files, f"generation-{number:06}-{token()}"
+        self._arrays: dict[int, tuple[StoredArray, Any]] = {}  # by the id of the node or NumPy array beside it
+        self._taken = {DOCUMENT}
+        try:
+            self._state = encoded(state, self._add)
+        except RecursionError:
+            raise ArgumentError("the state contains itself, or is nested too deeply to be saved") from None
+
+    def _add(self, value: Any, keys: Keys) -> str:
+        source = _plain(value._node) if isinstance(value, Tensor) else value
+        if id(source) not in self._arrays:  # tied weights are stored once
+            grid = grid_for(_largest_chunk(source) if isinstance(source, Node) else source.shape, source.dtype)
+            name, label = self._name_for(keys), label_of(keys)
+            stored = StoredArray(self._files, self._name, name, label, source.shape, source.dtype, grid)
+            self._arrays[id(source)] = stored, source
+        return self._arrays[id(source)][0].name
+
+    def _name_for(self, keys: Keys) -> str:
+        """A readable name that is safe, and unlike the others, on any file system."""
+        stem = re.sub(r"[^A-Za-z0-9_.-]", "_", ".".join(map(str, keys)))[:_LONGEST_NAME].strip("._") or "value"
+        name, count = stem, len(self._taken)
+        while name.lower() in self._taken:
+            name, count = f"{stem}-{count}", count + 1
+        self._taken.add(name.lower())
+        return name
+
+    def write(self) -> Generation:
+        arrays = list(self._arrays.values())
+        self._files.make(self._name)
+        side_by_side(StoredArray.create, [stored for stored, _ in arrays])
+        writes = []
+        for stored, source in arrays:
+            if not isinstance(source, Node):
+                stored.write(whole(stored.shape), source)
+            elif source.spec.size:
+                chunks = as_chunks(stored.stored_chunks, stored.shape, stored.dtype)
+                writes.append(apply(Write(), laid_out(detached(source), chunks, source.spec.locales), opaque(stored)))
+        evaluate(writes)
+
+        chunks_written = [(stored, cell) for stored, _ in arrays for cell in stored.cells]
+        checksums = iter(side_by_side(lambda chunk: chunk[0].written_checksum(chunk[1]), chunks_written))
+        entries = {
+            stored.name: {
+                "dtype": stored.dtype.name,
+                "shape": stored.shape,
+                "chunk_shape": stored.stored_chunks,
+                "crc32c": [next(checksums) for _ in stored.cells],
+                **({"tensor_chunks": source.spec.chunks} if isinstance(source, Node) else {}),
+            }
+            for stored, source in arrays
+        }
+        manifest = group_document({"arrays": entries, "state": self._state})
+        self._files.write(f"{self._name}/{DOCUMENT}", manifest)
+        return Generation(self._name, checksum(manifest))
+
+
+def _plain(node: Node) -> Node:
+    while isinstance(node.op, Alias) and node.cached is None:
+        node = node.inputs[0]
+    return node
+
+
+def _largest_chunk(node: Node) -> Shape:
+    """Training leaves a slice of an uncut value on each locale, which then writes that slice."""
+    held = node.cached or node.payload
+    edges = held.arrangement.edges if isinstance(held, Holding) else node.spec.edges
+    return tuple(max(sizes_of(axis)) for axis in edges)

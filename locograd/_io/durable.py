@@ -1,0 +1,48 @@
+"""Writing a local file so that it appears whole or not at all, even if the power fails."""
+
+import errno
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+DRAFT = re.compile(r"\..+\.[0-9a-f]{16}\.partial")
+
+
+def token() -> str:
+    return uuid.uuid4().hex[-16:]
+
+
+def flush(path: Path) -> None:
+    """Force a file's contents, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems have nothing to flush
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folders(folder: Path) -> None:
+    if not folder.is_dir():
+        make_folders(folder.parent)
+        folder.mkdir(exist_ok=True)
+        flush(folder.parent)
+
+
+@contextmanager
+def drafting(path: Path, *, replace: bool = True) -> Iterator[Path]:
+    """A file to write, which is flushed and takes the place of `path` if the block ends well."""
+    draft = path.with_name(f".{path.name[:50]}.{token()}.partial")
+    try:
+        yield draft
+        flush(draft)
+        if replace or not path.exists():
+            draft.replace(path)
+        flush(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,90 @@
+"""Saving and loading state, as a checkpoint or as the weight file that a path's suffix names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from locograd._errors import ArgumentError, CheckpointError
+from locograd._io.checkpoint import CheckpointWriter, read_checkpoint
+from locograd._io.eager import held
+from locograd._io.weights import holds_weights, is_weight_file, load_weights, save_weights
+from locograd._ops.elementwise import cast
+from locograd._ops.layout import laid_out_like
+from locograd._tensor import Tensor, node_of
+
+_LISTED = 10
+
+
+def save(state: Any, path: Any, *, storage_options: dict[str, Any] | None = None) -> None:
+    """Save `state` whole or not at all: until it is all on disk, `path` holds what it held before.
+
+    Parameters
+    ----------
+    state : dict, list or tuple
+        Nested to any depth, of tensors, NumPy arrays, numbers, strings and None, as in any ``state_dict()``.
+    path : path, URL or zarr store
+        A zarr checkpoint, to which each locale writes its own chunks. A name that ends in ``.safetensors``,
+        ``.npz``, ``.h5`` or ``.dlp`` gives a file of that format instead, for a flat dict of tensors.
+    storage_options : dict, optional
+        For fsspec, with a URL.
+
+    Raises
+    ------
+    CheckpointError
+        If `path` is in use by a run, is a folder that holds something else, or cannot be written.
+    """
+    if is_weight_file(path):
+        return save_weights(state, path)
+    with CheckpointWriter(path, storage_options) as writer:
+        writer.save(state)
+
+
+def load(path: Any, *, previous: bool = False, storage_options: dict[str, Any] | None = None) -> Any:
+    """What `save` saved. Its tensors are lazy: the locales read, and check, each chunk when they need it.
+
+    Parameters
+    ----------
+    path : path, URL or zarr store
+        A checkpoint, a weight file, or a folder of ChAI's ``.chdata`` files. Every worker must be able to open it.
+    previous : bool
+        Load the save before a checkpoint's last, which is kept too.
+    storage_options : dict, optional
+        For fsspec, with a URL.
+
+    Raises
+    ------
+    CheckpointError, FormatError
+        If a checkpoint, or a weight file, is damaged.
+    """
+    if not holds_weights(path):
+        return read_checkpoint(path, storage_options, previous=previous)
+    if previous:
+        raise ArgumentError(f"{path} holds no previous state; only a zarr checkpoint does")
+    return load_weights(path)
+
+
+def state_for(own: Mapping[str, Tensor], path: Any, strict: bool, options: dict[str, Any] | None) -> dict[str, Any]:
+    """The state at `path` for a module whose own is `own`. What it will take is read, checked and laid out."""
+    state = load(path, storage_options=options)
+    if isinstance(state, dict) and isinstance(state.get("model"), dict):  # a run's checkpoint
+        state = state["model"]
+    if not isinstance(state, dict):
+        raise CheckpointError(f"{path} holds a {type(state).__name__}, not the state of a model")
+    shared = [name for name in own if name in state]
+    problems = [problem for name in shared if (problem := _misfit(name, state[name], own[name]))]
+    if strict or not shared:
+        problems += [f"{name} is missing" for name in own if name not in state]
+        problems += [f"{name} is unexpected" for name in state if name not in own]
+    if problems:
+        more = f"; and {len(problems) - _LISTED} more" * (len(problems) > _LISTED)
+        raise CheckpointError(f"{path} holds the state of another model: {'; '.join(problems[:_LISTED])}{more}")
+    fitted = [laid_out_like(cast(node_of(state[name]), own[name].dtype), own[name]._node.spec) for name in shared]
+    return state | dict(zip(shared, map(Tensor, held(fitted)), strict=True))
+
+
+def _misfit(name: str, saved: Any, own: Tensor) -> str | None:
+    if not isinstance(saved, Tensor | np.ndarray | np.generic | int | float):
+        return f"{name} is a {type(saved).__name__} instead of a tensor"
+    shape = getattr(saved, "shape", ())
+    return f"{name} has shape {shape} instead of {own.shape}" if shape != own.shape else None

@@ -1,0 +1,72 @@
+"""Flat files of named tensors, in the formats of other tools."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from locograd._errors import ArgumentError, CheckpointError, LocogradError, UnsupportedTypeError
+from locograd._graph import Node
+from locograd._io.durable import drafting, make_folders
+from locograd._io.weights import chai, dlp, safetensors
+from locograd._io.weights.source import Source
+from locograd._ops.layout import detached
+from locograd._tensor import Tensor, node_of
+
+
+class _Format(NamedTuple):
+    read: Callable[[Source], dict[str, Tensor]]
+    write: Callable[[dict[str, Node], Path], None]
+
+
+_FORMATS = {
+    ".safetensors": _Format(safetensors.read, safetensors.write),
+    ".dlp": _Format(dlp.read, dlp.write),
+}
+
+
+def is_weight_file(path: Any) -> bool:
+    return isinstance(path, str | os.PathLike) and Path(path).suffix.lower() in _FORMATS
+
+
+def holds_weights(path: Any) -> bool:
+    return is_weight_file(path) or (isinstance(path, str | os.PathLike) and chai.is_model(Path(path).expanduser()))
+
+
+def load_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    if not is_weight_file(path):
+        return chai.read(_local(path))
+    return _FORMATS[Path(path).suffix.lower()].read(Source.of(_local(path)))
+
+
+def save_weights(state: Any, path: str | os.PathLike[str]) -> None:
+    file, nodes = _local(path), _flat(state, Path(path).suffix)
+    if file.is_dir():
+        raise CheckpointError(f"{file} is a folder, so it is left alone; choose another path")
+    try:
+        make_folders(file.parent)
+        with drafting(file) as draft:
+            _FORMATS[Path(path).suffix.lower()].write(nodes, draft)
+    except OSError as error:
+        if isinstance(error, LocogradError):
+            raise
+        raise CheckpointError(f"saving to {file} failed, and what it held before is intact: {error}") from error
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    name = os.fspath(path).removeprefix("file://")
+    if "://" in name:
+        raise ArgumentError(f"{name}: a weight file must be a local path; only zarr checkpoints take a URL")
+    return Path(name).expanduser().resolve()  # workers have other working directories
+
+
+def _flat(state: Any, suffix: str) -> dict[str, Node]:
+    rule = f"a {suffix} file holds one flat dict of tensors by name"
+    if not isinstance(state, Mapping):
+        raise UnsupportedTypeError(f"{rule}, not a {type(state).__name__}; pass a state_dict()")
+    for name, value in state.items():
+        if not isinstance(name, str) or not hasattr(value, "shape") or hasattr(value, "mask"):
+            raise UnsupportedTypeError(
+                f"{rule}, but has {name!r}: {type(value).__name__}; save nested state to a zarr checkpoint"
+            )
+    return {name: detached(node_of(value)) for name, value in state.items()}

@@ -1,0 +1,134 @@
+"""What the readers of weight files share: the open file, and lazy tensors of the bytes in it."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from locograd._backend import Array
+from locograd._chunks import Region, Shape, as_chunks, index_of, shape_of, size_of
+from locograd._dtypes import DType
+from locograd._errors import FormatError, MissingDataError
+from locograd._graph import Spec, apply
+from locograd._ops.sources import opaque
+from locograd._ops.storage import Read
+from locograd._placement import names_for_new_tensor
+from locograd._tensor import Tensor
+
+_LARGEST_WHOLE = 128 << 20
+_CHUNK_BYTES = 32 << 20
+_LARGEST_HEADER = 100_000_000  # safetensors' own limit
+_MOST_AXES = 32
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file as it was when it was first opened."""
+
+    path: Path
+    size: int
+    changed: int
+
+    @staticmethod
+    def of(path: Path) -> "Source":
+        _check_exists(path)
+        status = path.stat()
+        return Source(path, status.st_size, status.st_mtime_ns)
+
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        _check_exists(self.path)
+        with self.path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if (status.st_size, status.st_mtime_ns) != (self.size, self.changed):
+                raise self.fault("it has changed since it was opened. Open it again, or persist() what you read")
+            yield file
+
+    def fault(self, cause: str) -> FormatError:
+        return FormatError(f"{self.path} cannot be read: {cause}")
+
+    def header(self, start: int, length: int) -> dict[str, Any]:
+        """The JSON object in `length` bytes from `start`."""
+        if start + length > self.size or length > _LARGEST_HEADER:
+            raise self.fault(f"its header claims {length} bytes of the file's {self.size}; it is cut short or damaged")
+        with self.opened() as file:
+            file.seek(start)
+            content = file.read(length)
+        try:
+            header = json.loads(content.decode(), object_pairs_hook=_without_twins)
+        except (ValueError, RecursionError) as error:
+            raise self.fault(f"its header is damaged ({error})") from None
+        if not isinstance(header, dict):
+            raise self.fault("its header is no JSON object")
+        return header
+
+    def shape(self, name: str, lengths: Any) -> Shape:
+        """`lengths`, if an array can have that shape."""
+        is_shape = isinstance(lengths, list | tuple) and len(lengths) <= _MOST_AXES and all(map(is_count, lengths))
+        if not is_shape or prod(filter(None, lengths)) >= 1 << 56:
+            raise self.fault(f"{name!r} has the impossible shape {str(lengths)[:100]}")
+        return tuple(lengths)
+
+
+def _check_exists(path: Path) -> None:
+    if not path.is_file():
+        raise MissingDataError(
+            f"there is no file at {path}. Check the path; on a cluster, every worker must see it too"
+        )
+
+
+def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        raise ValueError("a name appears twice")
+    return result
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+@dataclass(frozen=True)
+class RawReader:
+    """Row-major little-endian values, from `start` on."""
+
+    source: Source
+    start: int
+    shape: Shape
+    dtype: DType
+
+    @staticmethod
+    def checked(source: Source, name: str, lengths: Any, dtype: DType, start: int, size: int) -> "RawReader":
+        shape = source.shape(name, lengths)
+        if size != (needed := prod(shape) * dtype.itemsize):
+            raise source.fault(f"{name!r} is {dtype} of shape {shape}, which takes {needed} bytes, but has {size}")
+        if start + size > source.size:
+            raise source.fault(f"{name!r} ends at byte {start + size}, but it is cut short at {source.size}")
+        return RawReader(source, start, shape, dtype)
+
+    def read(self, region: Region) -> Array:
+        if not size_of(region):
+            return np.empty(shape_of(region), self.dtype)
+        with self.source.opened() as file:
+            mapped = np.memmap(file, f"<u{self.dtype.itemsize}", "r", self.start, (prod(self.shape),))
+            bits = np.array(mapped.reshape(self.shape)[index_of(region)], f"=u{self.dtype.itemsize}", order="C")
+        return bits.astype(bool) if self.dtype.kind == "b" else bits.view(self.dtype)
+
+
+def slab_shape(shape: Shape, dtype: DType) -> Shape:
+    """Of chunks that are each one stretch of a row-major file."""
+    rows = (_CHUNK_BYTES // max(1, prod(shape[axis + 1 :]) * dtype.itemsize) for axis in range(len(shape)))
+    return tuple(max(1, min(count, length)) for count, length in zip(rows, shape, strict=True))
+
+
+def lazy(reader: Any, *, divisible: bool = True) -> Tensor:
+    """A tensor for what has `shape`, `dtype` and `read`. As with a new tensor, only a huge one is cut."""
+    shape, dtype = reader.shape, reader.dtype
+    is_cut = divisible and prod(shape) * dtype.itemsize > _LARGEST_WHOLE
+    chunks = as_chunks(slab_shape(shape, dtype) if is_cut else None, shape, dtype)
+    return Tensor(apply(Read(Spec.of(shape, dtype, chunks, names_for_new_tensor(None))), opaque(reader)))
