@@ -5,10 +5,10 @@ from typing import Any
 
 from locograd._dtypes import HALVES
 from locograd._errors import GradientError
-from locograd._graph import Node, grad_mode, in_recorded_order, recording, topological
+from locograd._graph import Node, grad_mode, in_recorded_order, keeping_origin, recording, topological
 from locograd._graph.bundle import Member
 from locograd._ops.elementwise import Elementwise, add, call, cast, mul_no_nan, where
-from locograd._ops.layout import Rechunk, laid_out_like
+from locograd._ops.layout import Rechunk, alias, laid_out_like
 from locograd._ops.reduce import sum_to
 from locograd._ops.shape import filled
 
@@ -50,15 +50,25 @@ def _backpropagate(seeds: Mapping[Node, Node], wrt: Collection[Node], stop: Coll
         if isinstance(node.op, Member):
             grads.setdefault(node.inputs[0], {})[node.op] = grads[node]
             continue
-        if not hasattr(node.op, "backward"):
+        if not hasattr(node.op, "backward") and not hasattr(node.op, "decomposed"):
             raise GradientError(f"{node.op.name} has no gradient; detach its inputs")
         with recording(track=grad_mode.get(), origin=node.origin):
-            parts = node.op.backward(grads[node], node, *node.inputs)
+            rule = getattr(node.op, "backward", _through_decomposition)
+            parts = rule(grads[node], node, *node.inputs)
             for source, part, needed in zip(node.inputs, parts, wanted, strict=True):
                 if needed and part is not None:
                     part = _fitted(part, source)
                     grads[source] = add(grads[source], part) if source in grads else part
     return {node: grads[node] for node in wrt if node in grads}
+
+
+def _through_decomposition(grad: Node, out: Node, *inputs: Node) -> list[Node | None]:
+    """The gradients of a fused op that has no rule of its own."""
+    with keeping_origin(track=True):
+        apart = [alias(node, tracked=node.tracked) for node in inputs]
+        result = out.op.decomposed(*apart)
+    found = _backpropagate({result: grad}, apart, stop=set(apart))
+    return [found.get(node) for node in apart]
 
 
 def _fitted(grad: Node, node: Node) -> Node:

@@ -32,6 +32,9 @@ class Op:
     ``signature(*specs)`` checks the inputs and labels their axes. ``forward(xp, *chunks)`` computes one
     chunk with the array namespace `xp`, and never writes to its inputs. ``backward(grad, out, *inputs)``
     gives one gradient node, or None, for each input; the driver undoes broadcasting and casting.
+
+    A fused op also has ``decomposed(*inputs)``, the same value as plainer ops. Without a `backward`, that is
+    what is differentiated.
     """
 
     positional: ClassVar[bool] = False  # `forward` takes a `Place` after `xp`
@@ -46,6 +49,7 @@ class Op:
         signature: ClassVar[Callable[..., Signature]]
         forward: ClassVar[Callable[..., Array]]
         backward: ClassVar[Callable[..., Sequence[Node | None]]]
+        decomposed: ClassVar[Callable[..., Node]]
 
     @property
     def name(self) -> str:

@@ -10,12 +10,12 @@ from locograd._ops.random import KEY_STEPS, LOW, MULTIPLIERS, ROUNDS, RandomBits
 
 def random_bits(op: RandomBits, xp: Namespace, place: Place, key: Array) -> Array:
     bits = flat_indices(xp, place.output, op.shape)
-    _scramble(bits.reshape(-1), key[0], key[1])
+    scramble(bits.reshape(-1), key[0], key[1])
     return bits
 
 
 @jit
-def _scramble(values: Array, seed: Array, draw: Array) -> None:
+def scramble(values: Array, seed: Array, draw: Array) -> None:
     low, half = np.uint64(LOW), np.uint64(32)
     for i in range(len(values)):
         c0, c1, c2, c3 = values[i] & low, values[i] >> half, draw & low, draw >> half

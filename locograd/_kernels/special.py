@@ -7,12 +7,15 @@ from importlib import import_module
 from locograd._backend import Array, Namespace
 from locograd._dtypes import FLOAT32, FLOAT64, DType
 from locograd._graph import Op
+from locograd._ops.attention import Attention, AttentionBack
 from locograd._ops.convolution import Convolve, ConvolveBack, Correlate
 from locograd._ops.pooling import PoolSpread, PoolTake, PoolWinners
 from locograd._ops.random import RandomBits
 
 # The module whose function, named as the op is, replaces its `forward`.
 _MODULES: dict[type[Op], str] = {
+    Attention: "attention",
+    AttentionBack: "attention",
     Convolve: "convolution",
     ConvolveBack: "convolution",
     Correlate: "convolution",

@@ -116,6 +116,20 @@ def cross_entropy(logits, labels):
     return -np.take_along_axis(scipy.special.log_softmax(logits, 1), labels[:, None], 1).mean()
 
 
+def attention(name, *shapes, mask=None, is_causal=False):
+    def oracle(query, key, value, mask=0.0):
+        scores = query @ key.mT / np.sqrt(key.shape[-1]) + mask
+        hidden = is_causal & ~np.tri(*scores.shape[-2:], dtype=bool)
+        return scipy.special.softmax(np.where(hidden, -np.inf, scores), -1) @ value
+
+    return Row(
+        f"attention {name}",
+        lambda m, *x: functional.scaled_dot_product_attention(*x, is_causal=is_causal),
+        tuple(real(*shape) for shape in [*shapes, *[mask] * bool(mask)]),
+        oracle,
+    )
+
+
 ELEMENTWISE = [
     *named("negative positive absolute sign floor square exp sin cos tanh isnan isfinite", real(4, 5)),
     *named("sqrt log log1p log2", between(0.5, 2, 4, 5)),
@@ -262,6 +276,8 @@ SHAPES = [
 ]
 
 NETWORKS = [
+    attention("causal", (3, 19, 4), (3, 21, 4), (3, 21, 5), is_causal=True),
+    attention("with a learned bias", (3, 2, 5, 4), (2, 6, 4), (3, 1, 6, 3), mask=(2, 1, 6)),
     convolution((1, 1), (1, 1), (1, 1), 1),
     convolution((2, 3), (2, 0), (1, 2), 1),
     convolution((1, 2), (0, 1), (2, 1), 2),
