@@ -14,6 +14,7 @@ from benchmarks import glm, networks, scale
 WORKLOADS = {
     "mlp": networks.run,
     "cnn": networks.run,
+    "gpt": networks.run,
     "glm": glm.run,
     "glm-stream": glm.run,
     "memory": scale.memory,

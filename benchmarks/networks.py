@@ -1,4 +1,4 @@
-"""The mlp and cnn workloads: training steps against PyTorch DDP, from the same weights and batches."""
+"""The mlp, cnn and gpt workloads: training steps against PyTorch DDP, from the same weights and batches."""
 
 import multiprocessing
 import os
@@ -18,6 +18,50 @@ from benchmarks.harness import Contender, Round, race, report_ratio
 
 ROUNDS, STEPS = 7, 32
 CHECKED = 8  # float32 runs drift apart, so only the first losses are compared
+CONTEXT, WIDTH, HEADS, BLOCKS = 128, 128, 4, 4  # of gpt
+
+
+def torch_block(nn: Any) -> Any:
+    """`TransformerBlock` as fast PyTorch code writes it: one projection, and flash attention."""
+
+    class Block(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.attention_norm, self.feed_forward_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+            self.attention = nn.MultiheadAttention(WIDTH, HEADS)  # only for its parameters
+            self.feed_forward = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU("tanh"), nn.Linear(4 * WIDTH, WIDTH))
+
+        def forward(self, x: Any) -> Any:
+            weight, bias = self.attention.in_proj_weight, self.attention.in_proj_bias
+            parts = nn.functional.linear(self.attention_norm(x), weight, bias).split(WIDTH, 2)
+            heads = (part.unflatten(2, (HEADS, -1)).transpose(1, 2) for part in parts)
+            mixed = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+            x = x + self.attention.out_proj(mixed.transpose(1, 2).flatten(2))
+            return x + self.feed_forward(self.feed_forward_norm(x))
+
+    return Block()
+
+
+def gpt(nn: Any) -> Any:
+    class Model(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.tokens = nn.ByteEmbedding(WIDTH) if nn is lg.nn else nn.Embedding(256, WIDTH)
+            self.positions = nn.Embedding(CONTEXT, WIDTH)
+            blocks = (nn.TransformerBlock(WIDTH, HEADS) if nn is lg.nn else torch_block(nn) for _ in range(BLOCKS))
+            self.blocks = nn.Sequential(*blocks)
+            self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256)
+
+        def forward(self, text: Any) -> Any:
+            return self.head(self.norm(self.blocks(self.tokens(text) + self.positions.weight)))
+
+    return Model()
+
+
+def loss_of(nn: Any, logits: Any, labels: Any) -> Any:
+    if logits.ndim > 2:
+        logits, labels = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1)
+    return nn.functional.cross_entropy(logits, labels)
 
 
 @dataclass(frozen=True)
@@ -28,6 +72,8 @@ class Workload:
     folder: Path
 
     def model(self, nn: Any) -> Any:
+        if self.name == "gpt":
+            return gpt(nn)
         if self.name == "mlp":
             return nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
         return nn.Sequential(
@@ -37,19 +83,23 @@ class Workload:
         )
 
     def loader(self) -> lg.DataLoader:
-        images, labels = (lg.from_zarr(self.folder / "data.zarr", name) for name in ("images", "labels"))
-        return lg.DataLoader(images.astype("float32") / 255, labels, batch_size=self.batch, shuffle=True)
+        inputs, labels = (lg.from_zarr(self.folder / "data.zarr", name) for name in ("inputs", "labels"))
+        if self.name != "gpt":
+            inputs = inputs.astype("float32") / 255
+        return lg.DataLoader(inputs, labels, batch_size=self.batch, shuffle=True)
 
     def prepare(self) -> None:
         """A store of one round's rows, initial weights, and the first epoch's batches ready-made for the peer."""
         random, rows = np.random.default_rng(0), self.batch * STEPS
-        arrays = {"images": random.integers(0, 256, (rows, *self.row), "uint8"), "labels": random.integers(0, 10, rows)}
+        arrays = {"inputs": random.integers(0, 256, (rows, *self.row), "uint8"), "labels": random.integers(0, 10, rows)}
+        if self.name == "gpt":
+            arrays["labels"] = np.roll(arrays["inputs"], -1, 1)
         for name, array in arrays.items():
-            lg.tensor(array, chunks={0: 1024}).to_zarr(self.folder / "data.zarr", name)
+            lg.tensor(array, chunks={0: min(1024, rows // 8)}).to_zarr(self.folder / "data.zarr", name)
         lg.random.seed(0)
         np.savez(self.folder / "weights.npz", **{k: v.compute() for k, v in self.model(lg.nn).state_dict().items()})
-        images, labels = zip(*(lg.compute(*batch) for batch in self.loader()), strict=True)
-        np.savez(self.folder / "batches.npz", images=images, labels=labels)
+        inputs, labels = zip(*(lg.compute(*batch) for batch in self.loader()), strict=True)
+        np.savez(self.folder / "batches.npz", inputs=inputs, labels=labels)
 
 
 @contextmanager
@@ -58,16 +108,16 @@ def ours(workload: Workload, locales: int, plain: bool) -> Iterator[Round]:
         model, loader = workload.model(lg.nn), workload.loader()
         model.load_state_dict(dict(np.load(workload.folder / "weights.npz")))
         optimizer = lg.optim.AdamW(model.parameters())
-        trainer = lg.Trainer(model, optimizer, lg.nn.functional.cross_entropy, progress=False)
+        trainer = lg.Trainer(model, optimizer, partial(loss_of, lg.nn), progress=False)
 
         def with_trainer() -> list[float]:
             return trainer.fit(loader, steps=optimizer.step_count + STEPS).losses[:CHECKED]
 
         def plain_loop() -> list[float]:
             losses = []
-            for images, labels in islice(loader, STEPS):
+            for inputs, labels in islice(loader, STEPS):
                 optimizer.zero_grad()
-                loss = lg.nn.functional.cross_entropy(model(images), labels)
+                loss = loss_of(lg.nn, model(inputs), labels)
                 loss.backward()
                 optimizer.step()
                 losses.append(loss.item())
@@ -88,15 +138,19 @@ def _ddp_rank(workload: Workload, rank: int, line: Connection) -> None:
     parallel = torch.nn.parallel.DistributedDataParallel(model.to(memory_format=layout), gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(parallel.parameters(), fused=True)
     with np.load(workload.folder / "batches.npz") as data:
+        dtype = torch.int64 if workload.name == "gpt" else torch.float32
         batches = [
-            (torch.tensor(images[rank::2]).contiguous(memory_format=layout), torch.tensor(labels[rank::2]))
-            for images, labels in zip(data["images"], data["labels"], strict=True)
+            (
+                torch.tensor(inputs[rank::2]).to(dtype).contiguous(memory_format=layout),
+                torch.tensor(labels[rank::2]).long(),
+            )
+            for inputs, labels in zip(data["inputs"], data["labels"], strict=True)
         ]
     while line.recv():
         losses = []
-        for images, labels in batches:
+        for inputs, labels in batches:
             optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(parallel(images), labels)
+            loss = loss_of(torch.nn, parallel(inputs), labels)
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
@@ -128,7 +182,8 @@ def ddp(workload: Workload) -> Iterator[Round]:
 
 
 def run(name: str, folder: Path) -> None:
-    workload = Workload(name, *{"mlp": (512, (784,)), "cnn": (256, (1, 28, 28))}[name], folder)
+    batch, row = {"mlp": (512, (784,)), "cnn": (256, (1, 28, 28)), "gpt": (16, (CONTEXT,))}[name]
+    workload = Workload(name, batch, row, folder)
     workload.prepare()
     contenders: dict[str, Contender] = {
         "PyTorch DDP, 2 processes": partial(ddp, workload),

@@ -74,7 +74,7 @@ def scratch(xp: Namespace, shape: Shape, dtype: DType) -> Array:
 
 def call(kernel: Callable[..., None], *arguments: Any) -> None:
     """Compiles `kernel` once for each dtype, and not again for each order or writability of its arrays."""
-    kinds = tuple((a.dtype, a.ndim) if getattr(a, "ndim", 0) else type(a) for a in arguments)
+    kinds: tuple[Any, ...] = tuple((a.dtype, a.ndim) if getattr(a, "ndim", 0) else type(a) for a in arguments)
     _compiled(kernel, kinds)(*arguments)
 
 

@@ -30,7 +30,7 @@ class _Vector(types.Type):
 
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: _Vector) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.scalar).get_value_type(), kind.lanes))
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.scalar).get_value_type(), kind.lanes))  # type: ignore[no-untyped-call]
 
 
 register_model(_Vector)(_Model)

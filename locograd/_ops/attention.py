@@ -58,7 +58,7 @@ class Weighing:
     def axes(self, operands: Sequence[Spec]) -> tuple[tuple[Axis, ...], ...]:
         """Only the leading axes are cut."""
         vectors, bias, draw = self.named(operands)
-        axes = [(*self.leading, *[None] * (spec.ndim - len(self.leading))) for spec in vectors]
+        axes: list[tuple[Axis, ...]] = [(*self.leading, *[None] * (spec.ndim - len(self.leading))) for spec in vectors]
         if bias:
             _, (labels, _) = broadcast_axes("attention", [bias.shape[:-2], self.scores[:-2]])
             axes.append((*labels, None, None))

@@ -26,6 +26,7 @@ from locograd.nn._embedding import Embedding
 from locograd.nn._layers import Conv2d, Dropout, Flatten, Identity, Linear, MaxPool2d
 from locograd.nn._module import Module, Parameter
 from locograd.nn._normalisation_layers import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from locograd.nn._transformer import ByteEmbedding, MultiheadAttention, TransformerBlock
 
 __all__ = [
     "ELU",
@@ -33,6 +34,7 @@ __all__ = [
     "GLU",
     "BatchNorm1d",
     "BatchNorm2d",
+    "ByteEmbedding",
     "Conv2d",
     "Dropout",
     "Embedding",
@@ -52,6 +54,7 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "PReLU",
     "Parameter",
     "ParameterList",
@@ -64,6 +67,7 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "TransformerBlock",
     "functional",
     "init",
 ]

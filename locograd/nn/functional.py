@@ -20,15 +20,14 @@ from locograd.nn._activations import (
     softplus,
     tanh,
 )
+from locograd.nn._attend import scaled_dot_product_attention
 from locograd.nn._dense import dropout, linear
 from locograd.nn._embedding import embedding, one_hot
 from locograd.nn._losses import cross_entropy, mse_loss
 from locograd.nn._normalisation import batch_norm, group_norm, layer_norm, normalize, rms_norm
 from locograd.nn._spatial import conv2d, max_pool2d
-from locograd.nn._attend import scaled_dot_product_attention
 
 __all__ = [
-    "scaled_dot_product_attention",
     "batch_norm",
     "conv2d",
     "cross_entropy",
@@ -55,6 +54,7 @@ __all__ = [
     "relu",
     "relu6",
     "rms_norm",
+    "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "softmax",
