@@ -119,27 +119,6 @@ def test_comms_and_shared_memory_give_the_same_bits(shared_cluster, tmp_path):
     assert results[0] == results[1]
 
 
-@pytest.mark.timeout(240)
-def test_memory_stays_flat_over_2000_steps_that_keep_every_loss(client, new_tasks, tmp_path):
-    write_images(tmp_path, rows=1000, chunk=250)
-    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 10))
-    optimizer, loader, losses = optim.Adam(model.parameters()), image_loader(tmp_path, 20, shuffle=True), []
-    processes = [psutil.Process(), *map(psutil.Process, client.run(os.getpid).values())]
-
-    def after(epochs):
-        losses.extend(plain_step(model, optimizer, *batch) for _ in range(epochs) for batch in loader)
-        gc.collect()
-        return np.array([process.memory_info().rss for process in processes]), len(gc.get_objects())
-
-    (early, objects_early), (late, objects_late) = after(10), after(30)
-    assert len(losses) == 2000 and losses[-1].item() < losses[0].item()
-    # One leaked generation of the state a step would be 700 MB. This process is the client and the scheduler.
-    assert (late - early).max() < 10 << 20
-    assert objects_late - objects_early < 4 * 1500  # a kept loss is a tensor and its node
-    assert not new_tasks()
-    assert sum(held for held, _, _ in client.run(leftovers).values()) <= 4 * 15
-
-
 def test_a_closed_client_leaves_nothing_on_the_workers(shared_cluster):
     with Client(shared_cluster):
         model, rebuildable = nn.Linear(100, 100), lg.tensor(np.ones(1000), chunks=500) * 2

@@ -1,0 +1,51 @@
+"""A late step costs the client, the scheduler and the workers what an early one does."""
+
+import gc
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import locograd as lg
+from locograd import nn, optim
+from tests.runtime.test_cluster import leftovers
+from tests.support import image_loader, plain_step, write_images
+
+
+@pytest.mark.timeout(300)
+def test_memory_stays_flat_over_2000_steps_that_keep_every_loss(tmp_path):
+    """In a process of its own: the heap that other tests leave behind swells and shrinks by megabytes."""
+    write_images(tmp_path, rows=1000, chunk=250)
+    command = [sys.executable, "-m", "tests.runtime.test_long_runs", str(tmp_path)]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split() == ["2000"]
+
+
+def train_and_check(client, store):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 10))
+    optimizer, loader, losses = optim.Adam(model.parameters()), image_loader(store, 20, shuffle=True), []
+    processes = [psutil.Process(), *map(psutil.Process, client.run(os.getpid).values())]
+
+    def after(epochs):
+        losses.extend(plain_step(model, optimizer, *batch) for _ in range(epochs) for batch in loader)
+        gc.collect()
+        return np.array([process.memory_info().rss for process in processes]), len(gc.get_objects())
+
+    (early, objects_early), (late, objects_late) = after(10), after(30)
+    assert losses[-1].item() < losses[0].item()
+    # One leaked generation of the state a step would be 700 MB. This process is the client and the scheduler.
+    assert (late - early).max() < 10 << 20, late - early
+    assert objects_late - objects_early < 4 * 1500  # a kept loss is a tensor and its node
+    assert not client.cluster.scheduler.tasks
+    assert sum(held for held, _, _ in client.run(leftovers).values()) <= 4 * 15
+    return len(losses)
+
+
+if __name__ == "__main__":
+    with lg.local_cluster(2) as own:
+        print(train_and_check(own, sys.argv[1]))
