@@ -1,11 +1,13 @@
 """What the layers' functions do with their arguments."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 from locograd._dtypes import FLOAT32, FLOATS, DType, accumulator
-from locograd._errors import ArgumentError, UnsupportedTypeError
+from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._graph import Node
+from locograd._ops.shape import reshape
 from locograd._ops.sliding import Pair
 from locograd._tensor import Tensor, node_of
 
@@ -39,3 +41,21 @@ def as_pair(name: str, size: Size, least: int = 1) -> Pair:
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in list(choices):
         raise ArgumentError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def as_images(name: str, x: Node) -> Node:
+    if x.ndim not in (3, 4):
+        raise ShapeError(f"{name}: input {x.shape} is not (batch, channels, height, width), with or without the batch")
+    return reshape(x, (1,) * (4 - x.ndim) + x.shape)
+
+
+def of_signals(name: str, input: Any, of_images: Callable[[Tensor], Tensor]) -> Tensor:
+    """A function of images, applied to signals."""
+    x = node_of(input)
+    if x.ndim not in (2, 3):
+        raise ShapeError(f"{name}: input {x.shape} is not (batch, channels, length), with or without the batch")
+    try:
+        result = node_of(of_images(Tensor(reshape(x, (*x.shape[:-1], 1, x.shape[-1])))))
+    except ShapeError as error:
+        raise ShapeError(f"{name}: input {x.shape}, as images one pixel high: {error}") from None
+    return Tensor(reshape(result, (*result.shape[:-2], result.shape[-1])))

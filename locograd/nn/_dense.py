@@ -7,7 +7,7 @@ from locograd._errors import ArgumentError, ShapeError
 from locograd._functions.elementwise import where
 from locograd._ops.contract import contract
 from locograd._ops.elementwise import add
-from locograd._ops.layout import laid_out_like
+from locograd._ops.layout import laid_out
 from locograd._tensor import Tensor, node_of
 
 
@@ -29,12 +29,27 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
 
 def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p`, and divide the others by ``1 - p``. Each call draws a new mask."""
+    x = Tensor(node_of(input))
+    return _dropped(x, p, training, x.ndim)
+
+
+def dropout2d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of ``(batch, channels, ...)``."""
+    x = Tensor(node_of(input))
+    if x.ndim < 2:
+        raise ShapeError(f"dropout2d: input {x.shape} is not (batch, channels, ...)")
+    return _dropped(x, p, training, 2)
+
+
+def _dropped(x: Tensor, p: float, training: bool, axes: int) -> Tensor:
+    """The mask varies along the first `axes` axes."""
     if not 0 <= p <= 1:
         raise ArgumentError(f"dropout: p is a probability, which {p} is not")
-    x = Tensor(node_of(input))
     if not training or p == 0:
         return x
     if p == 1:
         return where(False, x, 0)
-    kept = Tensor(laid_out_like(STREAM.bits(x.shape), x._node.spec)) >= int(p * 2**64)
+    ones = (1,) * (x.ndim - axes)
+    bits = laid_out(STREAM.bits(x.shape[:axes] + ones), x.chunks[:axes] + ((1,),) * len(ones), x._node.spec.locales)
+    kept = Tensor(bits) >= int(p * 2**64)
     return where(kept, x * (1 / (1 - float(p))), 0)

@@ -1,21 +1,23 @@
-"""Losses. A mean is over the whole batch, however it is cut."""
+"""Losses that compare element with element. A mean is over the whole batch, however it is cut."""
 
 import warnings
 from typing import Any
 
-from locograd._dtypes import FLOATS, accumulator
-from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
-from locograd._functions.elementwise import square, where
-from locograd._functions.manipulation import expand_dims
-from locograd._functions.reductions import logsumexp
-from locograd._graph import apply
-from locograd._ops.gather import CheckLabels, Take, TakeAlong
-from locograd._ops.shape import along_axis
+from locograd._dtypes import FLOAT32, FLOATS, DType, accumulator
+from locograd._errors import ArgumentError, ShapeError
+from locograd._functions.elementwise import exp, log, log1p, square, where
+from locograd._ops.check import required
+from locograd._ops.elementwise import broadcast_axes, promoted
+from locograd._ops.shape import broadcast
 from locograd._tensor import Tensor, node_of
-from locograd.nn._activations import log_softmax
+from locograd.nn._activations import logsigmoid
+from locograd.nn._arguments import one_of, widened
+
+# PyTorch's guards for probabilities of zero and one.
+_LOWEST_LOGARITHM, _LEAST_VARIANCE = -100.0, 1e-12
 
 
-def _reduced(losses: Tensor, reduction: str, shares: Tensor | None = None) -> Tensor:
+def reduced(losses: Tensor, reduction: str, shares: Tensor | None = None) -> Tensor:
     """A mean divides by the sum of `shares`, if given."""
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}")
@@ -27,72 +29,107 @@ def _reduced(losses: Tensor, reduction: str, shares: Tensor | None = None) -> Te
     return (losses.sum(dtype=wide) / shares.sum().astype(wide)).astype(losses.dtype)
 
 
-def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
-    """The squared error."""
-    x, y = Tensor(node_of(input)), Tensor(node_of(target))
-    errors = x - y
-    if x.shape != y.shape:
-        message = f"mse_loss: input {x.shape} and target {y.shape} differ, so they are broadcast to {errors.shape}"
-        warnings.warn(message, stacklevel=2)
-    return _reduced(square(errors), reduction)
+def mse_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
+    """The squared error. With a `weight` for each element, a mean divides by their sum."""
+    errors, dtype = _errors("mse_loss", input, target)
+    losses, weights = _weighted("mse_loss", square(errors), weight)
+    return reduced(losses, reduction, weights).astype(dtype)
 
 
-def cross_entropy(
-    input: Any,
-    target: Any,
-    weight: Any = None,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
+def l1_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
+    """The absolute error. With a `weight` for each element, a mean divides by their sum."""
+    errors, dtype = _errors("l1_loss", input, target)
+    losses, weights = _weighted("l1_loss", abs(errors), weight)
+    return reduced(losses, reduction, weights).astype(dtype)
+
+
+def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    """The absolute error, rounded off to a parabola within `beta` of zero."""
+    if beta < 0:
+        raise ArgumentError(f"smooth_l1_loss: beta must not be negative, but is {beta}")
+    errors, dtype = _errors("smooth_l1_loss", input, target)
+    return reduced(_rounded_off(errors, float(beta)) if beta else abs(errors), reduction).astype(dtype)
+
+
+def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    """Half the squared error within `delta` of zero, and straight beyond."""
+    if delta <= 0:
+        raise ArgumentError(f"huber_loss: delta must be positive, but is {delta}")
+    errors, dtype = _errors("huber_loss", input, target)
+    return reduced(_rounded_off(errors, float(delta)) * float(delta), reduction).astype(dtype)
+
+
+def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reduction: str = "mean") -> Tensor:
+    """The cross-entropy of probabilities. As in PyTorch, no logarithm is below -100, so the loss is finite."""
+    name = "binary_cross_entropy"
+    p, y, dtype = _alike(name, input, target)
+    complaint = f"{name}: the input must lie between 0 and 1; for logits, use {name}_with_logits"
+    p = Tensor(required(node_of(p), node_of(~((p < 0) | (p > 1))), complaint))
+    fixed = p.detach()
+    saturated = fixed * (1 - fixed) < _LEAST_VARIANCE
+    inner = where(saturated, fixed, p)
+    yes, no = (where(x < _LOWEST_LOGARITHM, _LOWEST_LOGARITHM, x) for x in (log(inner), log1p(-inner)))
+    # This term is zero. It gives saturated probabilities a gradient that is finite, and not zero.
+    pull = where(saturated, (p - fixed) * (fixed - y.detach()) / _LEAST_VARIANCE, 0)
+    return reduced(_weighted(name, pull - y * yes - (1 - y) * no, weight)[0], reduction).astype(dtype)
+
+
+def binary_cross_entropy_with_logits(
+    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
 ) -> Tensor:
-    """The cross-entropy of logits, whose classes lie along axis 1.
+    """`binary_cross_entropy` of ``sigmoid(input)``, without overflow. `pos_weight` scales the positives' term."""
+    name = "binary_cross_entropy_with_logits"
+    x, y, dtype = _alike(name, input, target)
+    logarithm = logsigmoid(x)
+    if pos_weight is not None:
+        logarithm = logarithm * (1 + (_spread(name, "pos_weight", pos_weight, x) - 1) * y)
+    return reduced(_weighted(name, (1 - y) * x - logarithm, weight)[0], reduction).astype(dtype)
 
-    Parameters
-    ----------
-    input : Tensor
-        Of shape ``(batch, classes, ...)``, or ``(classes,)``.
-    target : Tensor
-        Labels of any integer type, shaped like `input` without the classes; or probabilities shaped like it.
-    weight : array_like, optional
-        One for each class.
-    ignore_index : int
-        Rows with this label add nothing to the loss, its gradient, or the count that a mean divides by.
-    reduction : {"mean", "sum", "none"}
-    label_smoothing : float
-    """
-    logits, labels = Tensor(node_of(input)), Tensor(node_of(target))
-    if logits.dtype not in FLOATS or not logits.ndim:
-        raise UnsupportedTypeError(f"cross_entropy: logits are floats along an axis, not {logits._node.spec}")
-    if not 0 <= label_smoothing <= 1:
-        raise ArgumentError(f"cross_entropy: label_smoothing lies between 0 and 1, which {label_smoothing} does not")
-    axis = min(1, logits.ndim - 1)
-    classes, rows = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
-    weights = None if weight is None else node_of(weight, logits.dtype)
-    if weights is not None and weights.shape != (classes,):
-        raise ShapeError(f"cross_entropy: weight {weights.shape} and logits {logits.shape} disagree on the classes")
 
-    def against(probabilities: Tensor | float) -> Tensor:
-        terms = -log_softmax(logits, axis) * probabilities
-        return (terms if weights is None else terms * Tensor(along_axis(weights, axis, logits.ndim))).sum(axis)
+def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """The Kullback-Leibler divergence of log-probabilities from `target`. "batchmean" divides by the rows."""
+    one_of("kl_div: reduction", reduction, ("batchmean", "mean", "sum", "none"))
+    x, y, dtype = _alike("kl_div", input, target)
+    mass = exp(y) if log_target else y
+    losses = where(mass == 0, 0, mass * ((y if log_target else log(y)) - x))
+    if reduction == "batchmean":
+        return (losses.sum() / (x.shape[0] if x.ndim else 1)).astype(dtype)
+    return reduced(losses, reduction).astype(dtype)
 
-    if labels.dtype in FLOATS and labels.shape == logits.shape:
-        return _reduced(
-            against(labels.astype(logits.dtype) * (1 - label_smoothing) + label_smoothing / classes),
-            reduction,
-        )
-    if labels.shape != rows:
-        raise ShapeError(f"cross_entropy: logits {logits.shape} need labels of shape {rows}, not {labels.shape}")
-    if labels.dtype in FLOATS:
-        raise UnsupportedTypeError(f"cross_entropy: labels are integers, not {labels.dtype}; use astype('int64')")
 
-    labels = Tensor(apply(CheckLabels(classes, int(ignore_index)), labels._node))
-    chosen = Tensor(apply(TakeAlong(axis), logits._node, expand_dims(labels, axis)._node))
-    losses = (logsumexp(logits, axis, keepdims=True) - chosen).squeeze(axis)
-    counted = shares = labels != int(ignore_index)
-    if weights is not None:
-        shares = where(counted, Tensor(apply(Take(0), weights, labels._node)), 0)
-        losses = losses * shares
-    if label_smoothing:
-        losses = losses * (1 - label_smoothing) + against(label_smoothing / classes)
-    return _reduced(where(counted, losses, 0), reduction, shares)
+def _errors(name: str, input: Any, target: Any) -> tuple[Tensor, DType]:
+    """``input - target`` in a dtype in which neither it nor its square wraps or overflows, and the loss's dtype."""
+    x, y = node_of(input), node_of(target)
+    floats = [node for node in (x, y) if node.dtype in FLOATS]
+    dtype = promoted(floats[0], floats[-1]) if floats else FLOAT32
+    errors = Tensor(x).astype(accumulator(dtype)) - Tensor(y).astype(accumulator(dtype))
+    if x.shape != y.shape:
+        message = f"{name}: input {x.shape} and target {y.shape} differ, so they are broadcast to {errors.shape}"
+        warnings.warn(message, stacklevel=3)
+    return errors, dtype
+
+
+def _alike(name: str, input: Any, target: Any) -> tuple[Tensor, Tensor, DType]:
+    x, dtype = widened(input)
+    y = Tensor(node_of(target, x.dtype))
+    if x.shape != y.shape:
+        raise ShapeError(f"{name}: input {x.shape} and target {y.shape} differ")
+    return x, y, dtype
+
+
+def _rounded_off(errors: Tensor, width: float) -> Tensor:
+    return where(abs(errors) < width, square(errors) * (0.5 / width), abs(errors) - 0.5 * width)
+
+
+def _spread(name: str, argument: str, value: Any, like: Tensor) -> Tensor:
+    node = node_of(value, like.dtype)
+    if broadcast_axes(f"{name}: {argument}", [node.shape, like.shape])[0] != like.shape:
+        raise ShapeError(f"{name}: {argument} {node.shape} does not broadcast to the input's shape {like.shape}")
+    return Tensor(broadcast(node, like.shape))
+
+
+def _weighted(name: str, losses: Tensor, weight: Any) -> tuple[Tensor, Tensor | None]:
+    if weight is None:
+        return losses, None
+    weights = _spread(name, "weight", weight, losses)
+    return losses * weights, weights

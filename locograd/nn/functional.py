@@ -21,17 +21,45 @@ from locograd.nn._activations import (
     tanh,
 )
 from locograd.nn._attend import scaled_dot_product_attention
-from locograd.nn._dense import dropout, linear
+from locograd.nn._class_losses import cross_entropy, nll_loss
+from locograd.nn._convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from locograd.nn._dense import dropout, dropout2d, linear
 from locograd.nn._embedding import embedding, one_hot
-from locograd.nn._losses import cross_entropy, mse_loss
+from locograd.nn._losses import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    mse_loss,
+    smooth_l1_loss,
+)
 from locograd.nn._normalisation import batch_norm, group_norm, layer_norm, normalize, rms_norm
-from locograd.nn._spatial import conv2d, max_pool2d
+from locograd.nn._pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
+)
+from locograd.nn._resizing import interpolate, pad
 
 __all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "avg_pool1d",
+    "avg_pool2d",
     "batch_norm",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "conv1d",
     "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cross_entropy",
     "dropout",
+    "dropout2d",
     "elu",
     "embedding",
     "gelu",
@@ -40,16 +68,23 @@ __all__ = [
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "huber_loss",
+    "interpolate",
+    "kl_div",
+    "l1_loss",
     "layer_norm",
     "leaky_relu",
     "linear",
     "log_softmax",
     "logsigmoid",
+    "max_pool1d",
     "max_pool2d",
     "mish",
     "mse_loss",
+    "nll_loss",
     "normalize",
     "one_hot",
+    "pad",
     "prelu",
     "relu",
     "relu6",
@@ -57,6 +92,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",
+    "smooth_l1_loss",
     "softmax",
     "softplus",
     "tanh",
