@@ -26,6 +26,11 @@ class BackwardPass:
         for node in (*losses, *gradients):
             node.backward_pass = self
 
+    def attach(self, scalar: Node) -> None:
+        """Treat a number made from the gradients, such as their norm, as one more loss."""
+        self._losses.append(weakref.ref(scalar))
+        scalar.backward_pass = self
+
     def losses(self) -> list[Node]:
         return [node for member in self._losses if (node := member()) and node.backward_pass]
 

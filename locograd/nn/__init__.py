@@ -1,6 +1,6 @@
 """Layers and models, spelled as in PyTorch."""
 
-from locograd.nn import functional, init
+from locograd.nn import functional, init, utils
 from locograd.nn._activation_layers import (
     ELU,
     GELU,
@@ -114,4 +114,5 @@ __all__ = [
     "Upsample",
     "functional",
     "init",
+    "utils",
 ]

@@ -1,8 +1,23 @@
 """Optimizers, spelled as in PyTorch. Their state lives on the locales."""
 
-from locograd.optim._adam import Adam, AdamW
+from locograd.optim import lr_scheduler
+from locograd.optim._adam import Adam, AdamW, RAdam
+from locograd.optim._composite import Composite, NoOp
 from locograd.optim._lbfgs import LBFGS
+from locograd.optim._muon import Muon, muon_adamw
 from locograd.optim._optimizer import Optimizer
 from locograd.optim._sgd import SGD
 
-__all__ = ["LBFGS", "SGD", "Adam", "AdamW", "Optimizer"]
+__all__ = [
+    "LBFGS",
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Composite",
+    "Muon",
+    "NoOp",
+    "Optimizer",
+    "RAdam",
+    "lr_scheduler",
+    "muon_adamw",
+]

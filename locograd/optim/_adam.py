@@ -1,13 +1,12 @@
-"""Adam and AdamW."""
+"""Adam, AdamW and RAdam."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from locograd._errors import ArgumentError
 from locograd._functions.elementwise import maximum, sqrt
 from locograd._tensor import Tensor
-from locograd.optim._optimizer import Optimizer, Rule
+from locograd.optim._optimizer import Optimizer, Rule, check_hints
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,11 @@ class Adam(Optimizer):
         *,
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
+        **hints: bool | None,
     ) -> None:
+        check_hints(hints)
         options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
         super().__init__(params, options | {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay})
-
-    def _check(self, options: Mapping[str, Any]) -> None:
-        super()._check(options)
-        if len(options["betas"]) != 2 or not all(0 <= beta < 1 for beta in options["betas"]):
-            raise ArgumentError(f"betas are two numbers in [0, 1), not {options['betas']}")
 
     def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
         lr, decay, (beta1, beta2) = options["lr"], options["weight_decay"], options["betas"]
@@ -76,5 +72,39 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        **hints: bool | None,
     ) -> None:
+        check_hints(hints)
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
+
+
+class RAdam(Optimizer):
+    """Adam whose early steps are damped while its estimate of the variance is poor, so it needs no warm-up."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+        **hints: bool | None,
+    ) -> None:
+        check_hints(hints)
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, options | {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay})
+
+    def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
+        lr, decay, (beta1, beta2) = options["lr"], options["weight_decay"], options["betas"]
+        decoupled, step = options["decoupled_weight_decay"], state.get("step", 0) + 1
+        rule = _Moments(bool(decay) and not decoupled, False, options["maximize"])
+        common = (decay, 1 - lr * decay if decoupled else 1, 1 - beta1, beta2, 1 - beta2)
+        rate, limit = lr / (1 - beta1**step), 2 / (1 - beta2) - 1
+        length = limit - 2 * step * beta2**step / (1 - beta2**step)  # of the equivalent simple moving average
+        if length <= 5:
+            return rule, (*common, 0, 1, rate)  # plain momentum, by the same formula and so the same plan
+        rectifier = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
+        return rule, (*common, 1, options["eps"], rate * (rectifier * (1 - beta2**step)) ** 0.5)

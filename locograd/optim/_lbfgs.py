@@ -1,7 +1,7 @@
 """Limited-memory BFGS, optionally within bounds."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -173,8 +173,8 @@ class LBFGS(Optimizer):
         if options["line_search_fn"] not in (None, "strong_wolfe"):
             raise ArgumentError(f"line_search_fn is None or 'strong_wolfe', not {options['line_search_fn']!r}")
 
-    def _start(self, fetch: Sequence[Node] = (), keep: Sequence[Tensor] = ()) -> NoReturn:
-        raise ArgumentError("LBFGS evaluates the loss many times a step; call step(closure) in a loop of your own")
+    def _propose(self, only_if: Node | None) -> NoReturn:
+        raise ArgumentError("LBFGS evaluates the loss many times a step; use a Trainer, or call step(closure)")
 
 
 class _Descent:

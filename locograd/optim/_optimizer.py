@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,15 @@ from locograd._errors import ArgumentError, GradientError, ShapeError, Unsupport
 from locograd._functions.creation import tensor
 from locograd._grad_mode import enable_grad
 from locograd._graph import Node, Spec, topological
-from locograd._ops.elementwise import cast
+from locograd._ops.elementwise import cast, where
 from locograd._ops.layout import detached, laid_out_like
 from locograd._ops.shape import filled
 from locograd._ops.sources import small
 from locograd._tensor import PENDING, Tensor
 from locograd.nn._module import clear_gradients
-from locograd.optim._update import Update
+from locograd.optim._update import Action, Update
+
+_OPTIONAL = ("maximize", "decoupled_weight_decay")  # in a saved state: older versions of PyTorch lack them
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,25 @@ class Rule:
         return [cast(parameter._node, inputs[0].dtype), *(item._node for item in state)]
 
 
+@dataclass(frozen=True)
+class _Conditional:
+    """A rule that changes nothing unless its first input is true."""
+
+    rule: Rule
+
+    def __call__(self, condition: Node, parameter: Node, grad: Node, *rest: Node) -> list[Node]:
+        results = self.rule(parameter, grad, *rest)
+        return [where(condition, new, old) for new, old in zip(results, (parameter, *rest), strict=False)]
+
+
+class Proposal(NamedTuple):
+    """A step that is only recorded: the tensors' next values, and how to change and restore the rest."""
+
+    values: dict[Tensor, Node]
+    apply: Action
+    undo: Action
+
+
 class Optimizer:
     """The base of the optimizers.
 
@@ -55,6 +76,8 @@ class Optimizer:
     step_count : int
     """
 
+    _needs_parameters = True
+
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor):
             raise UnsupportedTypeError("an optimizer takes a list of tensors; put this one in [...]")
@@ -62,15 +85,18 @@ class Optimizer:
         self.param_groups: list[dict[str, Any]] = []
         self.state: dict[Tensor, dict[str, Any]] = {}
         self.step_count = 0
-        items = list(params)
-        for group in items if items and isinstance(items[0], Mapping) else [{"params": items}]:
+        items = params if isinstance(params, set | frozenset) else list(params)
+        for group in items if isinstance(next(iter(items), None), Mapping) else [{"params": items}]:
             self.add_param_group(group)
-        if not self._parameters():
+        if self._needs_parameters and not self._parameters():
             raise ArgumentError("the optimizer got no parameters; was model.parameters() already used up, or empty?")
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         given = group["params"]
-        parameters = [given] if isinstance(given, Tensor) else list(given)
+        if isinstance(given, set | frozenset):
+            raise UnsupportedTypeError("a set of parameters has no order, which a saved state needs; pass a list")
+        items = [given] if isinstance(given, Tensor) else given
+        parameters = [item[-1] if isinstance(item, tuple) else item for item in items]  # of named_parameters()
         for parameter in parameters:
             if not isinstance(parameter, Tensor):
                 raise UnsupportedTypeError(f"an optimizer trains tensors, not a {type(parameter).__name__}")
@@ -90,8 +116,10 @@ class Optimizer:
 
     @lr.setter
     def lr(self, value: float) -> None:
+        if not value >= 0:
+            raise ArgumentError(f"lr must not be negative, but is {value}")
         for group in self.param_groups:
-            group["lr"] = value
+            group["lr"] = float(value)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         clear_gradients(self._parameters(), set_to_none)
@@ -123,18 +151,35 @@ class Optimizer:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the options and state of an optimizer of the same parameters. On an error, nothing changes."""
-        groups, parameters = state_dict["param_groups"], self._parameters()
+        groups, parameters = state_dict.get("param_groups", [{}]), self._parameters()
+        if missing := [name for name in (*self.defaults, "params") if name not in groups[0] and name not in _OPTIONAL]:
+            raise ArgumentError(f"this is not the state of {type(self).__name__}: it lacks {', '.join(missing)}")
         counts = [[len(group["params"]) for group in side] for side in (groups, self.param_groups)]
         if counts[0] != counts[1]:
             raise ArgumentError(f"the state has groups of {counts[0]} parameters, and this optimizer {counts[1]}")
         state = {
-            parameters[int(i)]: {name: _loaded(name, value, parameters[int(i)]) for name, value in saved.items()}
+            parameters[int(i)]: {
+                name: _loaded(name, v, parameters[int(i)]) for name, v in saved.items() if v is not None
+            }
             for i, saved in state_dict["state"].items()
         }
-        for own, saved in zip(self.param_groups, groups, strict=True):
-            own.update({name: value for name, value in saved.items() if name != "params"})
+        options = [
+            {**own, **{name: tuple(v) if name == "betas" else v for name, v in saved.items()}, "params": own["params"]}
+            for own, saved in zip(self.param_groups, groups, strict=True)
+        ]
+        for group in options:
+            self._check(group)
+        for own, group in zip(self.param_groups, options, strict=True):
+            own.update(group)
         self.state = state
         self.step_count = state_dict.get("step_count", max((s.get("step", 0) for s in state.values()), default=0))
+
+    def __repr__(self) -> str:
+        groups = (
+            f"{len(group['params'])} tensors, " + ", ".join(f"{name}={group[name]}" for name in self.defaults)
+            for group in self.param_groups
+        )
+        return f"{type(self).__name__}({'; '.join(groups)})"
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -143,6 +188,8 @@ class Optimizer:
         for name in ("lr", "eps", "weight_decay", "momentum"):
             if not options.get(name, 0) >= 0:
                 raise ArgumentError(f"{name} must not be negative, but is {options[name]}")
+        if "betas" in options and (len(options["betas"]) != 2 or not all(0 <= b < 1 for b in options["betas"])):
+            raise ArgumentError(f"betas are two numbers in [0, 1), not {options['betas']}")
 
     def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
         """The formula for a parameter's next step, and its numbers."""
@@ -160,9 +207,17 @@ class Optimizer:
                 found.append(buffer)
         return found
 
-    def _start(self, fetch: Sequence[Node] = (), keep: Sequence[Tensor] = ()) -> Update:
-        """Start a step that also fetches `fetch` and computes the tensors `keep` in place."""
-        values = {item: detached(item._node) for item in (*keep, *self._pending_buffers())}
+    def _start(self, fetch: Sequence[Node] = (), keep: Sequence[Tensor] = (), only_if: Node | None = None) -> Update:
+        """Start a step that also fetches `fetch` and computes the tensors `keep` in place.
+
+        If `only_if` turns out false, the parameters and their state tensors keep their values.
+        """
+        kept = {item: detached(item._node) for item in (*keep, *self._pending_buffers())}
+        values, apply, undo = self._propose(only_if)
+        return Update(kept | values, fetch, apply, undo)
+
+    def _propose(self, only_if: Node | None) -> Proposal:
+        values: dict[Tensor, Node] = {}
         state = dict(self.state)
         scalars: dict[tuple[int, int, float, DType], Node] = {}
         for index, group in enumerate(self.param_groups):
@@ -177,16 +232,27 @@ class Optimizer:
                 for position, number in enumerate(numbers):
                     key = (index, position, number, wide.dtype)
                     inputs.append(scalars.get(key) or scalars.setdefault(key, small(number, wide.dtype)))
-                results = deferred(rule, inputs, [spec, *[wide] * len(moments)])
+                build, inputs = (rule, inputs) if only_if is None else (_Conditional(rule), [only_if, *inputs])
+                results = deferred(build, inputs, [spec, *[wide] * len(moments)])
                 values.update(zip([parameter, *moments.values()], results, strict=True))
                 state[parameter] = {**old, **moments, "step": old.get("step", 0) + 1}
+        return self._proposal(values, state)
 
+    def _proposal(self, values: dict[Tensor, Node], state: dict[Tensor, dict[str, Any]]) -> Proposal:
         before, after = (self.state, self.step_count), (state, self.step_count + 1)
 
         def go_to(position: tuple[dict[Tensor, dict[str, Any]], int]) -> None:
             self.state, self.step_count = position
 
-        return Update(values, fetch, lambda: go_to(after), lambda: go_to(before))
+        return Proposal(values, lambda: go_to(after), lambda: go_to(before))
+
+
+def check_hints(hints: Mapping[str, Any]) -> None:
+    """PyTorch's choices among its implementations are taken, and make no difference."""
+    if unknown := [name for name in hints if name not in ("foreach", "fused", "capturable", "differentiable")]:
+        raise UnsupportedTypeError(f"this optimizer has no option {', '.join(unknown)}")
+    if hints.get("differentiable"):
+        raise ArgumentError("no gradient flows through a step; write the update with lg.grad to differentiate it")
 
 
 def _loaded(name: str, value: Any, parameter: Tensor) -> Any:

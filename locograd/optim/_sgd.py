@@ -6,7 +6,7 @@ from typing import Any
 
 from locograd._errors import ArgumentError
 from locograd._tensor import Tensor
-from locograd.optim._optimizer import Optimizer, Rule
+from locograd.optim._optimizer import Optimizer, Rule, check_hints
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        **hints: bool | None,
     ) -> None:
+        check_hints(hints)
         options = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         super().__init__(params, options | {"nesterov": nesterov, "maximize": maximize})
 

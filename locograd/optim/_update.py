@@ -1,5 +1,6 @@
 """One step's change to a set of tensors, which takes effect whole or not at all."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from weakref import WeakSet
@@ -33,7 +34,9 @@ class Update:
     ) -> None:
         self._losses = [loss for item in passes_behind(values.values()) for loss in item.losses()]
         self._fetched = list(dict.fromkeys([*fetch, *self._losses]))
+        started = time.perf_counter()
         self._run = start(self._fetched, list(values.values()), repeated=True)
+        self._blocked = time.perf_counter() - started
         self._before = {tensor: tensor._node for tensor in values}
         self._after = {
             tensor: tensor._leaf_node(as_state(holding))
@@ -42,6 +45,7 @@ class Update:
             for tensor, holding in zip(values, self._run.kept, strict=True)
         }
         self._also, self._undo = also, undo
+        self.earlier_seconds = 0.0  # of the runs before it in the same step
         STATE.update({id(tensor): tensor for tensor in values if id(tensor) not in STATE})
         _OLD_VALUES.update(self._run.kept[:1])
         if len(_OLD_VALUES) > _MOST_OLD_VALUES:
@@ -49,6 +53,11 @@ class Update:
                 f"the parameters of over {_MOST_OLD_VALUES} earlier steps are being kept alive. Lazy tensors from "
                 "those steps, such as a model's outputs, hold them: compute those, or persist them detached"
             )
+
+    @property
+    def seconds(self) -> float:
+        """How long the locales took over it, once it has been waited for."""
+        return self.earlier_seconds + self._blocked
 
     def wait(self) -> list[Array]:
         """The values of `fetch`, and then of any other losses."""
