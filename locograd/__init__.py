@@ -1,6 +1,6 @@
 """Automatic differentiation of arrays spread over Dask workers."""
 
-from locograd import _functions, _io, _transforms, linalg, metrics, nn, optim, random, testing
+from locograd import _functions, _io, _transforms, callbacks, linalg, metrics, nn, optim, random, testing
 from locograd._cluster import local_cluster
 from locograd._computing import compute, explain, persist
 from locograd._dtypes import bfloat16
@@ -19,8 +19,10 @@ from locograd._io import *  # noqa: F403
 from locograd._placement import Locale, locales, on
 from locograd._sparse import sparse_coo
 from locograd._tensor import Tensor
+from locograd._train.history import History
 from locograd._train.loader import DataLoader
-from locograd._train.trainer import History, Trainer
+from locograd._train.loop import TrainingLoop
+from locograd._train.trainer import Trainer
 from locograd._transforms import *  # noqa: F403
 from locograd._version import __version__
 
@@ -37,8 +39,10 @@ __all__ = [
     "ShapeError",
     "Tensor",
     "Trainer",
+    "TrainingLoop",
     "__version__",
     "bfloat16",
+    "callbacks",
     "compute",
     "enable_grad",
     "explain",

@@ -1,0 +1,106 @@
+"""Callbacks, metrics and timing for a step that the user writes."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from locograd._draws import STREAM
+from locograd._errors import ArgumentError
+from locograd._tensor import Tensor
+from locograd._train.flights import Flights
+from locograd._train.run import Run, check_count
+from locograd._train.snapshot import Snapshot
+from locograd._train.stepping import Batch
+from locograd.callbacks import Callback
+from locograd.metrics import Metric
+from locograd.nn import Module
+from locograd.optim import LBFGS, Optimizer
+
+
+class TrainingLoop(Run):
+    """Iterates over step numbers, from 0. The body records a loss, and hands it to `step`.
+
+    Parameters
+    ----------
+    optimizer : optim.Optimizer
+    steps : int, optional
+        The total; without it, the loop goes on until `stop`.
+    steps_per_epoch : int, optional
+        Without it, the run is one epoch.
+    batch_size, sequence_length : int, optional
+        For the samples and the tokens per second.
+    model : nn.Module, optional
+        With it, a failed step and `EarlyStopping` restore buffers too, and `state_dict` holds the weights.
+    metrics, callbacks, scheduler, scheduler_interval, clip_grad_norm
+        As for `Trainer`.
+
+    Examples
+    --------
+    >>> w = lg.zeros((), requires_grad=True)
+    >>> loop = lg.TrainingLoop(lg.optim.SGD([w], lr=0.25), steps=3)
+    >>> for step in loop:
+    ...     loop.step((w - 4) ** 2)
+    >>> loop.history.losses
+    [16.0, 4.0, 1.0]
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        steps: int | None = None,
+        *,
+        steps_per_epoch: int | None = None,
+        batch_size: int | None = None,
+        sequence_length: int | None = None,
+        model: Module | None = None,
+        metrics: Iterable[Metric] = (),
+        callbacks: Iterable[Callback] = (),
+        scheduler: Any = None,
+        scheduler_interval: str = "epoch",
+        clip_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(model, optimizer, metrics, callbacks, scheduler, scheduler_interval, clip_grad_norm)
+        if isinstance(optimizer, LBFGS):
+            raise ArgumentError("LBFGS evaluates the loss many times a step; use a Trainer, or call step(closure)")
+        sizes = {"steps_per_epoch": steps_per_epoch, "batch_size": batch_size, "sequence_length": sequence_length}
+        for name, value in {"steps": steps, **sizes}.items():
+            if value is not None:
+                check_count(name, value, 1 if name in sizes else 0)
+        self.total_steps, self.steps_per_epoch, self.batch_size = steps, steps_per_epoch, batch_size
+        self._tokens_in_a_row = sequence_length or 0
+        self._turn: tuple[Flights, Snapshot] | None = None  # while the body owes a step
+
+    def __iter__(self) -> Iterator[int]:
+        with self._training(self.total_steps):
+            while self._goes_on() or self._epoch_is_whole():
+                self._begin_epoch()
+                flights = Flights(self)
+                while self._goes_on() and not self._epoch_is_whole():
+                    self._turn = (flights, self._snapshot())
+                    try:
+                        yield self.step_count
+                    finally:
+                        owed, self._turn = self._turn, None
+                    if owed and not self._is_stopping:
+                        raise ArgumentError("the body of a TrainingLoop must call loop.step(loss) or loop.stop()")
+                flights.finish()
+                self._end_epoch(self._epoch_is_whole(), {})
+
+    def step(self, loss: Tensor, *outputs: Any) -> float:
+        """Run the backward pass and the optimizer's step, clear the gradients, and tell metrics and callbacks.
+
+        `outputs` are what the metrics' `update` takes: the model's output, then the targets. Gives the loss's value.
+        """
+        if self._turn is None:
+            raise ArgumentError("loop.step(loss) is called once in each turn of `for step in loop`")
+        (flights, before), self._turn = self._turn, None
+        with flights.undone_on_error():
+            flights.launch([Batch(lambda: (loss, outputs), self.batch_size or 0)], before)
+            STREAM.next_step()
+            flights.land_all()
+        return self.history.losses[-1]
+
+    def _goes_on(self) -> bool:
+        return not self._is_stopping and (self.total_steps is None or self.step_count < self.total_steps)
+
+    def _epoch_is_whole(self) -> bool:
+        return self.steps_per_epoch is not None and self.step_in_epoch >= self.steps_per_epoch

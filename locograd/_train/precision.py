@@ -1,0 +1,103 @@
+"""Mixed precision: half-type copies of the weights for the forward pass, and float16's loss scale."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+from locograd._deferred import deferred
+from locograd._dtypes import BOOL, FLOAT32, HALVES, INT64, DType, bfloat16
+from locograd._errors import ArgumentError
+from locograd._functions.elementwise import isfinite, logical_and, minimum, where
+from locograd._graph import Node, Spec
+from locograd._ops.elementwise import cast
+from locograd._ops.sources import small
+from locograd._tensor import Tensor, node_of
+from locograd.nn import Embedding, Module, Parameter
+
+_FIRST_SCALE, _LARGEST_SCALE = 2.0**16, 2.0**60
+_CALM_STEPS = 2000  # without an overflow, after which the scale doubles
+SMALLEST_SCALE = 2.0**-16  # below this, it is not the scale that makes the gradients overflow
+
+
+def half_type(precision: Any) -> DType | None:
+    if precision is None:
+        return None
+    for dtype in HALVES:
+        if precision in (dtype.name, dtype.type) or precision is dtype:
+            return dtype
+    raise ArgumentError(f"precision is None, 'bfloat16' or 'float16', not {precision!r}")
+
+
+def forward(model: Module, inputs: Sequence[Any], half: DType | None) -> Any:
+    """The model's output in float32, from weights that are rounded to `half` for this call only.
+
+    A layer computes in its parameters' dtype. Embeddings, and normalisations, which have no matrix, keep theirs.
+    """
+    if half is None:
+        return model(*inputs)
+    masters: dict[Tensor, Node] = {}
+    for module in model.modules():
+        own = [value for value in vars(module).values() if isinstance(value, Parameter)]
+        if any(parameter.ndim > 1 for parameter in own) and not isinstance(module, Embedding):
+            masters |= {parameter: parameter._node for parameter in own}
+    try:
+        for parameter, node in masters.items():
+            parameter._node = cast(node, half)
+        return _widened(model(*inputs))
+    finally:
+        for parameter, node in masters.items():
+            parameter._node = node
+
+
+def _widened(output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return output.astype(FLOAT32) if output.dtype in HALVES else output
+    if isinstance(output, dict):
+        return {key: _widened(value) for key, value in output.items()}
+    if isinstance(output, tuple | list):
+        return getattr(type(output), "_make", type(output))(map(_widened, output))
+    return output
+
+
+class LossScale:
+    """The factor that keeps small gradients from vanishing in float16. It lives on the locales.
+
+    They halve it, and skip the step, when a gradient overflows; so the client never waits to decide.
+    """
+
+    def __init__(self) -> None:
+        self.scale, self._calm_steps = Tensor(small(_FIRST_SCALE, FLOAT32)), Tensor(small(0, INT64))
+
+    @staticmethod
+    def for_type(half: DType | None) -> "LossScale | None":
+        return None if half is None or half == bfloat16 else LossScale()  # bfloat16 has float32's range
+
+    def tensors(self) -> list[Tensor]:
+        return [self.scale, self._calm_steps]
+
+    def unscale(self, parameters: Iterable[Tensor]) -> Node:
+        """Take the scale out of the gradients, and adapt it. Gives whether they were all finite."""
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        changed = [*self.tensors(), *gradients]
+        nodes = [tensor._node for tensor in changed]
+        finite, *results = deferred(_unscaled, nodes, [Spec.of((), BOOL), *(node.spec for node in nodes)])
+        for tensor, node in zip(changed, results, strict=True):
+            tensor._node = node
+        return finite
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"scale": self.scale.detach(), "calm_steps": self._calm_steps.detach()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.scale._node = node_of(state["scale"], FLOAT32)
+        self._calm_steps._node = node_of(state["calm_steps"], INT64)
+
+
+def _unscaled(*inputs: Node) -> list[Node]:
+    scale, calm_steps, *scaled = map(Tensor, inputs)
+    gradients = [(gradient * (1 / scale)).astype(gradient.dtype) for gradient in scaled]
+    finite = reduce(logical_and, (isfinite(gradient).all() for gradient in gradients), Tensor(small(True, BOOL)))
+    calm_steps = where(finite, calm_steps + 1, 0)
+    grows = calm_steps >= _CALM_STEPS
+    scale = where(finite, where(grows, minimum(scale * 2, _LARGEST_SCALE), scale), scale / 2)
+    return [tensor._node for tensor in (finite, scale, where(grows, 0, calm_steps), *gradients)]

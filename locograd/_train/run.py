@@ -1,0 +1,276 @@
+"""The bookkeeping that `Trainer` and `TrainingLoop` share: position, history, hooks, schedule and state."""
+
+import copy
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from locograd._draws import STREAM, Position
+from locograd._errors import ArgumentError, UnsupportedTypeError
+from locograd._tensor import Tensor
+from locograd._train.history import History, Timing
+from locograd._train.precision import LossScale
+from locograd._train.snapshot import Snapshot
+from locograd.callbacks import Callback, ProgressBar
+from locograd.metrics import Loss, Metric
+from locograd.nn import Module
+from locograd.optim import Optimizer
+from locograd.optim._update import uninterrupted
+
+# The hooks that can fall between the same two steps, in their order.
+_HOOKS = ("on_step_end", "on_epoch_end", "on_epoch_begin")
+
+
+class Done(NamedTuple):
+    """How far a run has come, counting only steps that have finished everywhere."""
+
+    steps: int = 0
+    epoch: int = 0
+    epoch_steps: int = 0  # in this epoch, like all that follows
+    batch: int = 0
+    rows: int = 0
+    loss: float = 0.0  # summed over the rows
+
+
+class Run:
+    """What callbacks are given.
+
+    Attributes
+    ----------
+    model, optimizer, scheduler, metrics, callbacks, history
+    total_steps : int or None
+        The step count at which it will end, unless it is stopped.
+    """
+
+    def __init__(
+        self,
+        model: Module | None,
+        optimizer: Optimizer,
+        metrics: Iterable[Metric],
+        callbacks: Iterable[Callback],
+        scheduler: Any,
+        scheduler_interval: str,
+        clip_grad_norm: float | None,
+    ) -> None:
+        self.model, self.optimizer, self.metrics, self.callbacks = model, optimizer, list(metrics), list(callbacks)
+        self.scheduler, self.scheduler_interval, self.clip_grad_norm = scheduler, scheduler_interval, clip_grad_norm
+        self._check_options()
+        self.history = History()
+        self.total_steps: int | None = None
+        self._done = Done()
+        self._loss_scale: LossScale | None = None
+        self._tokens_in_a_row = 0
+        self._is_stopping = False
+        self._spent, self._since = 0.0, 0.0  # seconds in earlier stretches of training, and when this one began
+        self._step_began = 0.0
+        self._latest_hook: tuple[int, ...] = ()  # steps, hook and callback: ordered as they fire
+        self._quiet_through: tuple[int, ...] = ()
+
+    @property
+    def step_count(self) -> int:
+        """The steps that have finished."""
+        return self._done.steps
+
+    @property
+    def epoch(self) -> int:
+        """The current epoch, from 0."""
+        return self._done.epoch
+
+    @property
+    def step_in_epoch(self) -> int:
+        """The steps of the current epoch that have finished."""
+        return self._done.epoch_steps
+
+    @property
+    def last_loss(self) -> float | None:
+        return self.history.losses[-1] if self.history.losses else None
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds spent training, with validation and callbacks."""
+        return self._spent + (time.perf_counter() - self._since if self._since else 0.0)
+
+    @property
+    def timing(self) -> Timing:
+        return self.history.timing
+
+    def stop(self) -> None:
+        """End the run after the steps that have started. The epoch so far counts as a short one."""
+        self._is_stopping = True
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the run is, as dicts and lists of tensors and JSON values. Nothing is fetched."""
+        return {
+            **{name: None if part is None else part.state_dict() for name, part in self._parts().items()},
+            "metrics": [metric.state_dict() for metric in self.metrics],
+            "callbacks": [callback.state_dict() for callback in self._stateful_callbacks()],
+            "position": self._done._asdict(),
+            "history": {"losses": list(self.history.losses), "epochs": copy.deepcopy(self.history.epochs)},
+            "random": {"seed": STREAM.seed, "position": list(STREAM.position)},
+            "elapsed": self.elapsed,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Stand where the run that gave `state` stood, random numbers included. On an error, nothing changes."""
+        before = self.state_dict()
+        if missing := [name for name in before if name not in state]:
+            raise ArgumentError(f"this is not the state of a {type(self).__name__}: it lacks {', '.join(missing)}")
+        for name in self._parts():
+            if (state[name] is None) != (before[name] is None):
+                sides = ("this run", "the state") if state[name] is None else ("the state", "this run")
+                raise ArgumentError(f"{sides[0]} has a {name.replace('_', ' ')}, and {sides[1]} has none")
+        for name, kind in (("metrics", "metrics"), ("callbacks", "callbacks that keep state")):
+            if len(state[name]) != len(before[name]):
+                raise ArgumentError(f"the state has {len(state[name])} {kind}, and this run {len(before[name])}")
+        try:
+            self._set_all(state)
+        except BaseException:
+            self._set_all(before)
+            raise
+
+    def _rewind(self, state: Mapping[str, Any]) -> None:
+        """Go back to an earlier state of this run, to take its steps again.
+
+        Callbacks keep their present state, and hear nothing until the run passes the last hook that they heard.
+        """
+        self._set(state)
+        self._quiet_through = self._latest_hook
+
+    def _set_all(self, state: Mapping[str, Any]) -> None:
+        self._set(state)
+        for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):
+            callback.load_state_dict(saved)
+        self._spent += state["elapsed"] - self.elapsed
+        self._latest_hook = self._quiet_through = ()
+
+    def _set(self, state: Mapping[str, Any]) -> None:
+        for name, part in self._parts().items():
+            if part is not None:
+                part.load_state_dict(state[name])
+        for metric, saved in zip(self.metrics, state["metrics"], strict=True):
+            metric.load_state_dict(saved)
+        self._done = Done(**state["position"])
+        self.history.losses[:] = state["history"]["losses"]
+        self.history.epochs[:] = map(dict, state["history"]["epochs"])
+        STREAM.seed, STREAM.position = state["random"]["seed"], Position(*state["random"]["position"])
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
+        return parts | {"loss_scale": self._loss_scale}
+
+    def _stateful_callbacks(self) -> list[Callback]:
+        """Those that only report can be added or dropped between one process and the next."""
+        return [callback for callback in self.callbacks if type(callback).state_dict is not Callback.state_dict]
+
+    # The course of a run
+
+    @contextmanager
+    def _training(self, total_steps: int | None) -> Iterator[None]:
+        self.total_steps, self._is_stopping, self._since = total_steps, False, time.perf_counter()
+        self._latest_hook = self._quiet_through = ()
+        unfinished: list[Callback] = []
+        try:
+            for callback in self.callbacks:
+                unfinished.append(callback)
+                callback.on_train_begin(self)
+            yield
+            while unfinished:
+                unfinished.pop(0).on_train_end(self)
+        finally:
+            self._spent, self._since = self.elapsed, 0.0
+            for callback in unfinished:
+                callback.on_train_abort(self)
+
+    def _tell(self, hook: str) -> None:
+        for number, callback in enumerate(self.callbacks):
+            if (event := (self._done.steps, _HOOKS.index(hook), number)) > self._quiet_through:
+                getattr(callback, hook)(self)
+                self._latest_hook = event
+
+    def _say(self, line: str) -> None:
+        """Show a line of progress, if progress is shown."""
+        for bar in [callback for callback in self.callbacks if isinstance(callback, ProgressBar)][:1]:
+            bar._say(line)
+
+    def _begin_epoch(self) -> None:
+        if not self._done.epoch_steps:
+            for metric in self.metrics:
+                metric.reset()
+        self._tell("on_epoch_begin")
+        self._step_began = time.perf_counter()
+
+    def _end_epoch(self, is_whole: bool, validated: Mapping[str, float]) -> None:
+        """A short last epoch gets a record too, which is replaced if the run goes on."""
+        done = self._done
+        if done.rows:
+            record = {"loss": done.loss / done.rows, **results(self.metrics)}
+            self.history.epochs[done.epoch :] = [record | {f"val_{name}": v for name, v in validated.items()}]
+            self._tell("on_epoch_end")
+        if not is_whole:
+            return
+        before = Snapshot(scheduler=self.scheduler)
+
+        def go_on() -> None:
+            before.restore()
+            if self.scheduler_interval == "epoch" and done.rows:
+                figures = self.history.epochs[-1]
+                self._step_scheduler(figures.get("val_loss", figures["loss"]))
+            self._done = Done(done.steps, done.epoch + 1)
+
+        uninterrupted(go_on)
+
+    def _step_scheduler(self, loss: float | None = None) -> None:
+        if self.scheduler is not None:
+            self.scheduler.step(*[loss] * self._scheduler_follows_loss())
+
+    def _scheduler_follows_loss(self) -> bool:
+        return bool(getattr(self.scheduler, "_follows_loss", False))
+
+    def _snapshot(self) -> Snapshot:
+        scheduler = self.scheduler if self.scheduler_interval == "step" else None
+        return Snapshot(self.model, self.metrics, scheduler, self._loss_scale.tensors() if self._loss_scale else ())
+
+    def _zero_grad(self) -> None:
+        if self.model is not None:
+            self.model.zero_grad()  # of parameters that the optimizer leaves alone, too: they would pile up
+        self.optimizer.zero_grad()
+
+    def _check_options(self) -> None:
+        expected = [(self.optimizer, Optimizer), *((item, Metric) for item in self.metrics)]
+        expected += [*((item, Callback) for item in self.callbacks), *[(self.model, Module)] * (self.model is not None)]
+        for item, kind in expected:
+            if not isinstance(item, kind):
+                raise UnsupportedTypeError(f"{type(self).__name__} wants an instance of {kind.__name__}, not {item!r}")
+        own_loss = [metric for metric in self.metrics if isinstance(metric, Loss) and metric.function is None]
+        names = ["loss", *(metric.name for metric in self.metrics if metric not in own_loss)]
+        if len(set(names)) < len(names):
+            raise ArgumentError(f"the figures {names} need names that differ; set each metric's name")
+        if self.scheduler_interval not in ("epoch", "step"):
+            raise ArgumentError(f"scheduler_interval is 'epoch' or 'step', not {self.scheduler_interval!r}")
+        if self.clip_grad_norm is not None and not self.clip_grad_norm > 0:
+            raise ArgumentError(f"clip_grad_norm must be positive or None, not {self.clip_grad_norm!r}")
+        if self.scheduler is not None:
+            groups = getattr(getattr(self.scheduler, "optimizer", None), "param_groups", [None])
+            if not set(map(id, groups)) <= set(map(id, self.optimizer.param_groups)):
+                raise ArgumentError(f"{self.scheduler!r} is not a scheduler of this run's optimizer")
+            if getattr(self.scheduler, "_is_by_step", False) and self.scheduler_interval != "step":
+                warnings.warn(
+                    "OneCycleLR counts steps, but is stepped each epoch; pass scheduler_interval='step'", stacklevel=4
+                )
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if not hasattr(value, "__index__") or value < least:
+        raise ArgumentError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+def tensors_of(metrics: Sequence[Metric]) -> list[Tensor]:
+    return [value for metric in metrics for value in vars(metric).values() if isinstance(value, Tensor)]
+
+
+def results(metrics: Sequence[Metric]) -> dict[str, float]:
+    return {metric.name: float(metric.compute()) for metric in metrics}

@@ -1,0 +1,194 @@
+"""Code that a `Trainer` or a `TrainingLoop` calls as the run goes."""
+
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from locograd._errors import ArgumentError, ShapeError
+from locograd._grad_mode import no_grad
+from locograd._tensor import Tensor
+
+__all__ = ["Callback", "EarlyStopping", "ProgressBar", "Summary"]
+
+
+class Callback:
+    """The base of callbacks. Each hook is given the `Trainer` or the `TrainingLoop`, and may call its `stop`."""
+
+    @property
+    def waits(self) -> bool:
+        """Whether each step must end, and `on_step_end` return, before the next step starts.
+
+        It is true of a callback that has an `on_step_end`. One that only reads the loss and the position can
+        set ``waits = False`` in its class, which keeps steps in flight; the weights are then a step ahead of it.
+        """
+        return getattr(self.on_step_end, "__func__", None) is not Callback.on_step_end
+
+    def on_train_begin(self, run: Any) -> None:
+        pass
+
+    def on_epoch_begin(self, run: Any) -> None:
+        pass
+
+    def on_step_end(self, run: Any) -> None:
+        pass
+
+    def on_epoch_end(self, run: Any) -> None:
+        """``run.history.epochs[-1]`` holds the epoch's figures, and takes more for the callbacks after this."""
+
+    def on_train_end(self, run: Any) -> None:
+        pass
+
+    def on_train_abort(self, run: Any) -> None:
+        """Called in place of `on_train_end` after an error, Ctrl-C or a ``break``."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run must know: tensors and JSON values, in dicts and lists."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
+
+
+class ProgressBar(Callback):
+    """A live bar in a terminal or a notebook, and a line for each epoch, on standard error."""
+
+    waits = False
+    _bar: Any = None
+
+    def on_train_begin(self, run: Any) -> None:
+        if run.step_count != run.total_steps and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(initial=run.step_count, total=run.total_steps, unit="step", dynamic_ncols=True)
+
+    def on_step_end(self, run: Any) -> None:
+        if self._bar is not None:
+            self._bar.set_description(f"epoch {run.epoch + 1}", refresh=False)
+            self._bar.set_postfix_str(f"loss {run.last_loss:.4g}", refresh=False)
+            self._bar.update(run.step_count - self._bar.n)
+
+    def on_epoch_end(self, run: Any) -> None:
+        self._say(f"epoch {run.epoch + 1}: {_listed(run.history.epochs[-1])}")
+
+    def on_train_end(self, run: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+
+    on_train_abort = on_train_end
+
+    def _say(self, line: str) -> None:
+        if self._bar is None:
+            print(line, file=sys.stderr, flush=True)
+        else:
+            self._bar.write(line, file=sys.stderr)
+
+
+class Summary(Callback):
+    """Prints what is trained as the run begins, and its last figures and its speed as it ends."""
+
+    def on_train_begin(self, run: Any) -> None:
+        trained = sum(parameter.size for parameter in run.optimizer._parameters() if parameter.requires_grad)
+        whole = "" if run.model is None else f" of {type(run.model).__name__}'s {run.model.num_parameters():,}"
+        print(f"training {trained:,}{whole} parameters with {type(run.optimizer).__name__}")
+
+    def on_train_end(self, run: Any) -> None:
+        figures = f": {_listed(run.history.epochs[-1])}" if run.history.epochs else ""
+        print(f"{run.step_count} steps in {len(run.history.epochs)} epochs, {run.elapsed:.1f} s{figures}\n{run.timing}")
+
+
+class EarlyStopping(Callback):
+    """Stops the run once a figure has not improved for `patience` epochs, and goes back to the best weights.
+
+    Parameters
+    ----------
+    monitor : str, optional
+        A key of an epoch's figures. By default ``"val_loss"``, or without validation ``"loss"``.
+    patience : int
+    min_delta : float
+        The least change that counts as an improvement.
+    mode : {"auto", "min", "max"}
+        With "auto", a figure whose name has "acc" in it should rise, and any other fall.
+    restore_best_weights : bool
+        Keep the best epoch's parameters and buffers on the locales, and put them back when the run ends,
+        early or not.
+
+    Attributes
+    ----------
+    best : float or None
+    best_epoch : int or None
+        An index into ``history.epochs``.
+    """
+
+    def __init__(
+        self,
+        monitor: str | None = None,
+        patience: int = 3,
+        *,
+        min_delta: float = 0.0,
+        mode: str = "auto",
+        restore_best_weights: bool = True,
+    ) -> None:
+        if mode not in ("auto", "min", "max"):
+            raise ArgumentError(f"EarlyStopping: mode is 'auto', 'min' or 'max', not {mode!r}")
+        if patience < 0 or min_delta < 0:
+            raise ArgumentError(f"EarlyStopping: patience {patience} and min_delta {min_delta} must not be negative")
+        self.monitor, self.patience, self.min_delta = monitor, patience, min_delta
+        self.mode = mode if mode != "auto" else "max" if "acc" in (monitor or "") else "min"
+        self.restore_best_weights = restore_best_weights
+        self.best: float | None = None
+        self.best_epoch: int | None = None
+        self._stale_epochs = 0
+        self._weights: dict[str, Tensor] = {}
+
+    def on_train_begin(self, run: Any) -> None:
+        self._stop_if_stale(run)  # a run that was stopped stays so when it is resumed
+
+    def on_epoch_end(self, run: Any) -> None:
+        figures = run.history.epochs[-1]
+        name = self.monitor or ("val_loss" if "val_loss" in figures else "loss")
+        if name not in figures:
+            raise ArgumentError(f"EarlyStopping watches {name!r}, but an epoch has only {', '.join(figures)}")
+        value, sign = figures[name], 1 if self.mode == "max" else -1
+        if math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta):
+            if self.restore_best_weights:
+                self._weights = {key: tensor.detach() for key, tensor in _weights_of(run).items()}
+            self.best, self.best_epoch = value, run.epoch
+        self._stale_epochs = run.epoch - (-1 if self.best_epoch is None else self.best_epoch)
+        self._stop_if_stale(run)
+
+    def on_train_end(self, run: Any) -> None:
+        if not self._weights:
+            return
+        own = _weights_of(run)
+        if {key: value.shape for key, value in own.items()} != {key: np.shape(v) for key, v in self._weights.items()}:
+            raise ShapeError("EarlyStopping holds the weights of another model; give each run one of its own")
+        with no_grad():
+            for key, tensor in own.items():
+                tensor.copy_(self._weights[key])
+
+    def state_dict(self) -> dict[str, Any]:
+        figures = {"best": self.best, "best_epoch": self.best_epoch, "stale_epochs": self._stale_epochs}
+        return {**figures, "weights": dict(self._weights)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best, self.best_epoch = state["best"], state["best_epoch"]
+        self._stale_epochs, self._weights = state["stale_epochs"], dict(state["weights"])
+
+    def _stop_if_stale(self, run: Any) -> None:
+        if self._stale_epochs >= max(self.patience, 1):
+            run.stop()
+
+
+def _weights_of(run: Any) -> dict[str, Tensor]:
+    """The model's tensors, and any others that the optimizer trains."""
+    named = {} if run.model is None else dict(run.model._named_tensors())
+    known = set(named.values())
+    return named | {f"optimizer {i}": p for i, p in enumerate(run.optimizer._parameters()) if p not in known}
+
+
+def _listed(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
