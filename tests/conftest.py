@@ -7,9 +7,12 @@ from distributed import Client, LocalCluster
 from hypothesis import settings
 
 import locograd as lg
+from locograd import _placement
 from locograd._plan import plan_for, program
 from locograd._plan.key import Machine
 from locograd._runtime import dispatch
+from locograd._runtime.locales import Locale
+from locograd._train import loader
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -80,3 +83,17 @@ def tune(monkeypatch):
 
     yield start
     plan_for.cache_clear()
+
+
+@pytest.fixture
+def several_locales(monkeypatch, pretend):
+    """Like `pretend`, and the loader and `lg.locales()` see those locales too."""
+
+    def start(count, memory=2 << 30):
+        locales = [Locale(str(i), "", "", _memory=memory) for i in range(count)]
+        pretend(count, budget=locales[0]._budget)
+        for module in (_placement, loader):
+            monkeypatch.setattr(module, "current_locales", lambda **_: locales)
+        return locales
+
+    return start

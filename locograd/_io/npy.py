@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from tokenize import TokenError
@@ -29,7 +30,7 @@ class NpyReader:
     shape: Shape
     dtype: DType
 
-    @property
+    @cached_property
     def stored_chunks(self) -> Shape:
         return (max(1, _BLOCK_BYTES // max(1, prod(self.shape[1:]) * self.dtype.itemsize)), *self.shape[1:])
 

@@ -1,50 +1,69 @@
-"""Reads a batch's rows from a stored array, keeping the blocks of rows that later batches will need."""
+"""How the rows of a loader lie in a stored array."""
 
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from locograd._backend import HOST, Array
-from locograd._chunks import index_of, whole
-from locograd._runtime import scratch
+from locograd._backend import Array
+from locograd._chunks import Region, Shape
+from locograd._dtypes import DType
+from locograd._graph import Window
 
-_lock = threading.Lock()
+
+class JoinedReader:
+    """Stored arrays end to end, as one."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts = parts
+        self.starts = list(accumulate((part.shape[0] for part in parts), initial=0))
+        self.shape: Shape = (self.starts[-1], *parts[0].shape[1:])
+        self.dtype: DType = parts[0].dtype
+
+    def read(self, region: Region) -> Array:
+        (low, high), *others = region
+        pieces = [
+            part.read(((max(low, start) - start, min(high, stop) - start), *others))
+            for part, (start, stop) in zip(self.parts, pairwise(self.starts), strict=True)
+            if max(low, start) < min(high, stop)
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
-@dataclass(frozen=True)
-class CachedRows:
-    """`reader` has `shape`, `dtype`, `stored_chunks` and `read`. A block is one stored chunk's rows, whole."""
+def block_edges(reader: Any) -> Array:
+    """Where its rows pass from one stored chunk to the next. A block is the chunks that share their rows."""
+    if isinstance(reader, JoinedReader):
+        shifted = [start + block_edges(part) for start, part in zip(reader.starts, reader.parts, strict=False)]
+        return np.unique(np.concatenate(shifted))
+    return np.append(np.arange(0, reader.shape[0], reader.stored_chunks[0]), reader.shape[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Row ``i`` of a loader needs the rows ``step * i + tap`` of `reader` that lie within `bounds`."""
 
     reader: Any
-    lease: scratch.Lease
-    source: int  # which of the loader's arrays
-    still_open: Array  # the first and last row of each stretch that later batches draw from
+    step: int
+    taps: Sequence[int]  # ascending
+    bounds: tuple[int, int]
 
-    def read_rows(self, rows: Array, trailing: Sequence[tuple[int, int]]) -> Array:
-        shape, height = self.reader.shape, self.reader.stored_chunks[0]
-        numbers = rows // height
-        result = HOST.empty((len(rows), *shape[1:]), self.reader.dtype)
-        bounds = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]
-        with _lock:
-            blocks = scratch.cache_for(self.lease.name).setdefault(self.source, {})
-            needed = set(numbers[bounds[:-1]].tolist())
-            self._close_finished(blocks, needed)
-            for number in needed - set(blocks):
-                span = (number * height, min((number + 1) * height, shape[0]))
-                blocks[number] = self.reader.read((span, *whole(shape[1:])))
-            for start, stop in pairwise(bounds):
-                number = int(numbers[start])
-                result[start:stop] = blocks[number][rows[start:stop] - number * height]
-            self._close_finished(blocks, set())
-        return result[index_of(((0, len(rows)), *trailing))]
+    @property
+    def row_bytes(self) -> int:
+        return int(prod(self.reader.shape[1:]) * self.reader.dtype.itemsize)
 
-    def _close_finished(self, blocks: dict[int, Array], needed: set[int]) -> None:
-        first, last = (self.still_open // self.reader.stored_chunks[0]).T
-        numbers = np.fromiter(blocks, np.int64)[:, None]
-        for number in numbers[~((first <= numbers) & (numbers <= last)).any(axis=1), 0].tolist():
-            if number not in needed:
-                del blocks[number]
+    def regions(self, edges: Array) -> tuple[Array, Array]:
+        """The first stored row that each stretch of the loader's rows needs, and the one after its last."""
+        ends = self.step * edges[:-1], self.step * (edges[1:] - 1)
+        low, high = np.minimum(*ends) + self.taps[0], np.maximum(*ends) + self.taps[-1] + 1
+        return low.clip(*self.bounds), high.clip(*self.bounds)
+
+
+def stretch_edges(leaders: Sequence[Source], rows: int) -> Array:
+    """Cuts a loader's `rows` into stretches, wherever one of `leaders` passes to another stored chunk."""
+    found: list[Array] = [np.array([0, rows])]
+    for source in leaders:
+        found.append(Window(0, source.step, source.taps[0]).edge(block_edges(source.reader).clip(*source.bounds)))
+    return np.unique(np.concatenate(found).clip(0, rows))

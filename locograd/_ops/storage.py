@@ -1,6 +1,5 @@
 """Ops that read and write stored arrays on the locale that needs or has the chunk."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,7 +16,11 @@ class Reader(Protocol):
 
 
 class RowReader(Protocol):
-    def read_rows(self, rows: Array, trailing: Sequence[tuple[int, int]]) -> Array: ...
+    """Knows a batch's rows, and which locale reads which."""
+
+    def read_share(self, start: int, stop: int) -> Array: ...
+
+    def read_owned(self, part: int) -> Array: ...
 
 
 class Writer(Protocol):
@@ -39,17 +42,31 @@ class Read(Op):
 
 @dataclass(frozen=True)
 class ReadRows(Op):
-    """Some rows of a stored array, in the order of its second input."""
+    """A batch's rows of a stored array. Each chunk of it is read where it is needed."""
 
     spec: Spec
     positional = True
     loads = True
 
-    def signature(self, reader: Spec, rows: Spec) -> Signature:
-        return Signature.giving(self.spec, (), (0,))
+    def signature(self, reader: Spec) -> Signature:
+        return Signature.giving(self.spec, ())
 
-    def forward(self, xp: Namespace, place: Place, reader: RowReader, rows: Array) -> Array:
-        return xp.asarray(reader.read_rows(rows, place.output[1:]))
+    def forward(self, xp: Namespace, place: Place, reader: RowReader) -> Array:
+        return xp.asarray(reader.read_share(*place.output[0]))
+
+
+@dataclass(frozen=True)
+class ReadOwnedRows(Op):
+    """A batch's rows as a sum: each of the readers gives the rows whose chunks it owns, and zeros for the others."""
+
+    spec: Spec
+    loads = True
+
+    def signature(self, reader: Spec, parts: Spec) -> Signature:
+        return Signature(((), ("part",)), (None,) * self.spec.ndim, self.spec.shape, self.spec.dtype, "add")
+
+    def forward(self, xp: Namespace, reader: RowReader, parts: Array) -> Array:
+        return xp.asarray(reader.read_owned(int(parts[0])))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from locograd._errors import ClusterError, LocaleLostError
 from locograd._graph import Node
 from locograd._plan import plan_for
 from locograd._plan.cost import peak_bytes
-from locograd._plan.key import PlanKey, describe
+from locograd._plan.key import Machine, PlanKey, describe
 from locograd._runtime.holding import Holding
 from locograd._runtime.in_process import run_in_process
 from locograd._runtime.job import Job, Run
@@ -16,6 +16,7 @@ from locograd._runtime.locales import Locale, machine_of, this_process
 from locograd._runtime.loops import pending_loops, run_loops
 from locograd._runtime.resident import run_resident
 from locograd._runtime.room import check_client_has_room, check_locales_have_room
+from locograd._runtime.scratch import claimed_bytes
 from locograd._runtime.session import Session, current_session
 from locograd._runtime.task_graph import run_as_task_graph
 
@@ -39,7 +40,7 @@ def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = 
         if session is None:
             return run_in_process(job, locales[0]._threads)
         is_resident = repeated or (not as_futures and any(holding.addresses for holding in job.inputs()))
-        if is_resident and _GENERATIONS * peak_bytes(job.plan) <= machine_of(locales).budget:
+        if is_resident and _GENERATIONS * peak_bytes(job.plan) <= _machine(locales, job.payloads).budget:
             job.check_inputs()
             return run_resident(job, session, locales)
         for holding in job.inputs():
@@ -83,11 +84,18 @@ def prepare(
     structure, payloads, origins = describe(outputs)
     session = _session_for(payloads)
     locales = session.locales(recent_will_do=repeated) if session else [this_process()]
-    plan = plan_for(PlanKey(structure, machine_of(locales), repeated))
+    plan = plan_for(PlanKey(structure, _machine(locales, payloads), repeated))
     job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch))
     if session is None:
         job.check_inputs()
     return job, session, locales
+
+
+def _machine(locales: list[Locale], payloads: Sequence[Any]) -> Machine:
+    """The locales, less the memory that a loader's open chunks take."""
+    machine = machine_of(locales)
+    claimed = claimed_bytes(payloads)
+    return machine._replace(budget=max(machine.budget - claimed, machine.budget // 8)) if claimed else machine
 
 
 def _session_for(payloads: Sequence[Any]) -> Session | None:

@@ -3,6 +3,7 @@
 import itertools
 import uuid
 import weakref
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 LeaseName: TypeAlias = tuple[str, int]
@@ -19,6 +20,19 @@ class Lease:
     def __init__(self) -> None:
         self.name: LeaseName = (THIS_CLIENT, next(_numbers))
         weakref.finalize(self, _expire, self.name).atexit = False
+
+
+class Claim:
+    """A payload whose op keeps a cache on each locale. Plans that use it have that much less memory."""
+
+    @property
+    def claimed(self) -> tuple[object, int]:
+        """The name of the cache, and its most bytes."""
+        raise NotImplementedError
+
+
+def claimed_bytes(payloads: Iterable[Any]) -> int:
+    return sum(dict(payload.claimed for payload in payloads if isinstance(payload, Claim)).values())
 
 
 def _expire(name: LeaseName) -> None:

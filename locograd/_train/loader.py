@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from dask.utils import format_bytes
+import numpy as np
 
-from locograd._chunks import even_sizes, sizes_of
-from locograd._errors import ArgumentError, MemoryBudgetError, ShapeError
-from locograd._runtime.locales import machine_of
+from locograd._chunks import even_sizes
+from locograd._errors import ArgumentError, ShapeError
+from locograd._io.rows import stretch_edges
+from locograd._runtime.locales import Locale, machine_of
 from locograd._runtime.scratch import Lease
 from locograd._runtime.session import current_locales
 from locograd._tensor import Tensor, node_of
-from locograd._train.order import ShuffledOrder, StoredOrder
+from locograd._train.dealing import Deal
+from locograd._train.order import ShuffledOrder
 from locograd._train.rows import RowPlan
 
 
@@ -23,13 +25,14 @@ class DataLoader:
     Parameters
     ----------
     *tensors : Tensor or array_like
-        Of one length. They may be expressions, such as ``x / 255``: only a batch's rows are computed.
+        Of one length. They may be expressions, such as ``x / 255``, ``x[1:]`` or sliding windows: only a batch's
+        rows are computed.
     batch_size : int
         Rows in a whole batch, over all locales.
     shuffle : bool
         Cut the store into `lanes` stretches, shuffle the stored chunks within each and the rows within
         each chunk, and draw every batch from all lanes. A chunk is then read about once an epoch, and
-        one chunk of each lane is in memory.
+        one chunk of each lane is in memory, with the next if there is room to read ahead.
     seed : int
     drop_last : bool
         Leave out a short last batch.
@@ -57,13 +60,16 @@ class DataLoader:
         for name, value, least in (("batch_size", batch_size, 1), ("lanes", lanes, 1), ("seed", seed, 0)):
             if not hasattr(value, "__index__") or not least <= value < 1 << 64:
                 raise ArgumentError(f"DataLoader: {name} must be an integer of at least {least}, not {value!r}")
-        self.batch_size, self.shuffle, self.seed, self.lanes = int(batch_size), shuffle, int(seed), int(lanes)
-        self.drop_last, self.transform = drop_last, transform
+        if transform is not None and not callable(transform):
+            raise ArgumentError(f"DataLoader: transform must be a function of a batch's tensors, not {transform!r}")
+        self.batch_size, self.shuffle, self.seed, self.lanes = int(batch_size), bool(shuffle), int(seed), int(lanes)
+        self.drop_last, self.transform = bool(drop_last), transform
         self._rows = nodes[0].shape[0]
         if not len(self):
             cause = f"drop_last leaves nothing of {self._rows} rows" if self._rows else "the dataset is empty"
             raise ArgumentError(f"DataLoader has no batches: {cause}")
         self._plan = RowPlan(nodes)
+        self._edges = tuple(stretch_edges(self._plan.leaders, self._rows).tolist())
         self._position = (0, 0)  # the epoch and batch that come next
         self._resumes = False
 
@@ -91,14 +97,21 @@ class DataLoader:
         return {"epoch": self._position[0], "batch": self._position[1], **self._ordering()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Take the position of a loader that gives its rows in the same order. On an error, nothing changes."""
+        if missing := [name for name in self.state_dict() if name not in state]:
+            raise ArgumentError(f"this is not the state of a DataLoader: it lacks {', '.join(missing)}")
         for name, value in self._ordering().items():
             if state[name] != value:
                 raise ArgumentError(f"the state is of a loader with {name} {state[name]}, and this one has {value}")
-        self._position, self._resumes = (state["epoch"], state["batch"]), True
+        epoch, batch = state["epoch"], state["batch"]
+        if not all(hasattr(n, "__index__") for n in (epoch, batch)) or epoch < 0 or not 0 <= batch < len(self):
+            raise ArgumentError(f"a loader of {len(self)} batches has no batch {batch!r} in an epoch {epoch!r}")
+        self._position, self._resumes = (int(epoch), int(batch)), True
 
     def _ordering(self) -> dict[str, int]:
         options = ("batch_size", "shuffle", "seed", "lanes", "drop_last")
-        return {"rows": self._rows, **{name: getattr(self, name) for name in options}}
+        chunks = len(self._edges) - 1 if self.shuffle else 0
+        return {"rows": self._rows, **{name: getattr(self, name) for name in options}, "stored_chunks": chunks}
 
 
 class Epoch:
@@ -106,32 +119,31 @@ class Epoch:
 
     def __init__(self, loader: DataLoader, number: int) -> None:
         self._loader, self._lease = loader, Lease()
-        plan, locales = loader._plan, current_locales(recent_will_do=True)
-        self._order: ShuffledOrder | StoredOrder = StoredOrder()
-        needed = plan.open_bytes(1)
-        if loader.shuffle:
-            edges = plan.stored_edges()
-            needed = plan.open_bytes(max(sizes_of(edges))) * -(-min(loader.lanes, len(edges) - 1) // len(locales))
-        capacity = min(locale._capacity for locale in locales)
-        if needed > capacity:
-            raise MemoryBudgetError(
-                f"DataLoader would hold {format_bytes(needed)} of open chunks on a locale that has "
-                f"{format_bytes(capacity)}. Use fewer lanes, or store fewer rows a chunk. The first input's chunks "
-                "decide the order, so put the largest stored array first, and no array in memory"
-            )
-        if loader.shuffle:
-            self._order = ShuffledOrder(edges, loader.lanes, loader.seed, number)
+        self._order = ShuffledOrder(loader._edges, loader.lanes, loader.seed, number) if loader.shuffle else None
+        self._deal = self._dealt(current_locales(recent_will_do=True))
+
+    def _dealt(self, locales: list[Locale]) -> Deal:
+        loader, plan = self._loader, self._loader._plan
+        deal = Deal(plan.sources, plan.leaders, loader._rows, loader.batch_size, self._order, locales, self._lease)
         plan.prepare(room=machine_of(locales).budget // 8)
+        return deal
 
     def rows_in(self, index: int) -> int:
         return min(self._loader.batch_size, self._loader._rows - index * self._loader.batch_size)
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        loader, count = self._loader, self.rows_in(index)
+        loader, locales = self._loader, current_locales(recent_will_do=True)
+        if tuple(locale.name for locale in locales) != self._deal.locales:
+            self._deal = self._dealt(locales)
         start = index * loader.batch_size
-        shares = even_sizes(count, len(current_locales(recent_will_do=True)))
-        batch = tuple(map(Tensor, loader._plan.batch(*self._order.batch(start, start + count), shares, self._lease)))
-        if loader.transform is None:
-            return batch
-        transformed = loader.transform(*batch)
-        return (transformed,) if isinstance(transformed, Tensor) else tuple(transformed)
+        stop = start + self.rows_in(index)
+        rows = self._order.batch(start, stop) if self._order else np.arange(start, stop)
+        nodes = loader._plan.batch(rows, even_sizes(len(rows), len(locales)), self._deal.requests(rows, stop))
+        batch = tuple(map(Tensor, nodes))
+        return batch if loader.transform is None else _as_batch(loader.transform(*batch))
+
+
+def _as_batch(transformed: Any) -> tuple[Tensor, ...]:
+    if transformed is None:
+        raise ArgumentError("DataLoader: transform returned None; it must return the batch's tensors")
+    return tuple(transformed) if isinstance(transformed, tuple | list) else (transformed,)

@@ -5,7 +5,8 @@ Runs are resumed by this order, so it must never change; golden values in the te
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise, zip_longest
+from math import isqrt
 
 import numpy as np
 
@@ -14,6 +15,10 @@ from locograd._chunks import Edges
 from locograd._ops.random import UINT64, philox
 
 _OF_BLOCKS = 1 << 63  # sets the draws that order blocks apart from those that order rows
+_LONGEST_SORTED = 1 << 16  # rows; a longer block is shuffled a page at a time, with no index of all its rows
+_PAGE = 1 << 11
+_ROUNDS = 8
+_MIXERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)  # SplitMix64's
 
 
 def _shuffled(start: int, stop: int, seed: int, draw: int) -> Array:
@@ -21,51 +26,92 @@ def _shuffled(start: int, stop: int, seed: int, draw: int) -> Array:
     return start + np.argsort(keys, kind="stable")
 
 
+def _permuted(start: int, stop: int, seed: int, draw: int, first: int) -> Array:
+    """A page, from position `first`, of a shuffle of the rows from `start` to `stop`.
+
+    A Feistel network permutes the smallest square that holds them. What it sends outside goes through again.
+    """
+    count = stop - start
+    side, keys = isqrt(count - 1) + 1, philox(HOST, np.arange(start, start + _ROUNDS, dtype=UINT64), seed, draw)
+    values = np.arange(first, min(first + _PAGE, count), dtype=UINT64)
+    outside = np.ones(len(values), bool)
+    while outside.any():
+        left, right = np.divmod(values[outside], side)
+        for key in keys:
+            mixed = (right ^ key) * _MIXERS[0]
+            mixed = (mixed ^ (mixed >> 27)) * _MIXERS[1]
+            left, right = right, (left + (mixed >> 31)) % side
+        values[outside] = left * side + right
+        outside = values >= count
+    return start + values.astype(np.int64)
+
+
 class _Lane:
     """A stretch of blocks, visited in shuffled order, each with its rows shuffled."""
 
     def __init__(self, edges: Edges, first: int, stop: int, seed: int, epoch: int) -> None:
-        self._blocks = [(edges[i], edges[i + 1]) for i in _shuffled(first, stop, seed, _OF_BLOCKS | epoch).tolist()]
-        self._starts = list(accumulate((b - a for a, b in self._blocks), initial=0))
+        self._edges, self._numbers = edges, _shuffled(first, stop, seed, _OF_BLOCKS | epoch).tolist()
+        self._starts = list(accumulate((edges[i + 1] - edges[i] for i in self._numbers), initial=0))
         self.length = self._starts[-1]
         self._seed, self._epoch = seed, epoch
-        self._open: tuple[int, Array] = (-1, None)
+        self._page: tuple[int, Array] = (0, ())  # a position in the lane, and the rows from there on
 
     def rows(self, start: int, stop: int) -> list[Array]:
         runs = []
         while start < stop:
-            i = bisect_right(self._starts, start) - 1
-            if self._open[0] != i:
-                self._open = (i, _shuffled(*self._blocks[i], self._seed, self._epoch))
-            runs.append(self._open[1][start - self._starts[i] : stop - self._starts[i]])
+            if not 0 <= start - self._page[0] < len(self._page[1]):
+                self._page = self._page_at(start)
+            first, rows = self._page
+            runs.append(rows[start - first : stop - first])
             start += len(runs[-1])
         return runs
 
-    def block_at(self, position: int) -> tuple[int, int]:
-        return self._blocks[bisect_right(self._starts, position) - 1]
+    def _page_at(self, position: int) -> tuple[int, Array]:
+        i = bisect_right(self._starts, position) - 1
+        start, stop = self._edges[self._numbers[i]], self._edges[self._numbers[i] + 1]
+        if stop - start <= _LONGEST_SORTED:
+            return self._starts[i], _shuffled(start, stop, self._seed, self._epoch)
+        return position, _permuted(start, stop, self._seed, self._epoch, position - self._starts[i])
+
+    def blocks_from(self, position: int, count: int) -> list[int]:
+        """The blocks that the next `count` rows lie in, and one more."""
+        first, last = (bisect_right(self._starts, at) - 1 for at in (position, position + count))
+        numbers: list[int] = self._numbers[first : last + 2]
+        return numbers
 
 
 class ShuffledOrder:
-    """Each batch draws from all lanes in proportion to their length, and lists its rows lane by lane."""
+    """Each batch draws from all lanes in proportion to their length, and lists its rows lane by lane.
+
+    The lanes start at the blocks `bounds`, which is at the rows `offsets`.
+    """
 
     def __init__(self, edges: Edges, lanes: int, seed: int, epoch: int) -> None:
         blocks = len(edges) - 1
         count = min(lanes, blocks)
-        bounds = [lane * blocks // count for lane in range(count + 1)]
-        self._lanes = [_Lane(edges, first, stop, seed, epoch) for first, stop in pairwise(bounds)]
-        self._offsets = [edges[bound] for bound in bounds]
+        self.bounds = [lane * blocks // count for lane in range(count + 1)]
+        self.offsets = [edges[bound] for bound in self.bounds]
+        self._lanes = [_Lane(edges, first, stop, seed, epoch) for first, stop in pairwise(self.bounds)]
+        self._latest = (0, [0] * count)
 
-    def batch(self, start: int, stop: int) -> tuple[Array, Array]:
-        """The rows at these positions, and the first and last row of each block that stays open."""
-        spans = list(zip(self._lanes, _shares(self._offsets, start), _shares(self._offsets, stop), strict=True))
-        rows = np.concatenate([run for lane, a, b in spans for run in lane.rows(a, b)])
-        still_open = np.array([lane.block_at(b) for lane, _, b in spans if b < lane.length], np.int64)
-        return rows, still_open.reshape(-1, 2) - (0, 1)
+    def drawn(self, position: int) -> list[int]:
+        """How many rows each lane has given by then."""
+        if self._latest[0] != position:
+            self._latest = (position, _shares(self.offsets, position))
+        return self._latest[1]
 
+    def batch(self, start: int, stop: int) -> Array:
+        """The rows at these positions."""
+        spans = zip(self._lanes, self.drawn(start), self.drawn(stop), strict=True)
+        return np.concatenate([run for lane, a, b in spans for run in lane.rows(a, b)])
 
-class StoredOrder:
-    def batch(self, start: int, stop: int) -> tuple[Array, Array]:
-        return np.arange(start, stop), np.array([[stop, 2 * stop - start - 1]])
+    def upcoming(self, position: int, batch_size: int) -> Array:
+        """The blocks that the batch at `position` needs and each lane's next one, the most urgent first."""
+        queues = [
+            lane.blocks_from(drawn, batch_size * lane.length // self.offsets[-1])
+            for lane, drawn in zip(self._lanes, self.drawn(position), strict=True)
+        ]
+        return np.array([number for number in chain(*zip_longest(*queues)) if number is not None], np.int64)
 
 
 def _shares(offsets: Sequence[int], drawn: int) -> list[int]:

@@ -1,39 +1,89 @@
 """Rewrites an expression over whole arrays into one over a batch's rows, so that only those are computed."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from locograd._backend import Array
-from locograd._chunks import Edges, uncut
+from locograd._chunks import uncut
 from locograd._dtypes import INT64
 from locograd._evaluation import persisted
 from locograd._graph import Node, Spec, Window, apply, topological
-from locograd._io.rows import CachedRows
+from locograd._io.rows import JoinedReader, Source, block_edges
+from locograd._ops.elementwise import add, call, multiply, where
 from locograd._ops.gather import Take
-from locograd._ops.layout import Alias, Rechunk, detached, laid_out
-from locograd._ops.slicing import Slice
-from locograd._ops.sources import given, opaque
-from locograd._ops.storage import Read, ReadRows
+from locograd._ops.halos import SlidingWindows
+from locograd._ops.layout import Alias, Rechunk, cut_along, detached, laid_out
+from locograd._ops.shape import Reshape, along_axis, moved, reshape
+from locograd._ops.slicing import Concatenate, Slice, sliced
+from locograd._ops.sources import Iota, given, iota, opaque, small
+from locograd._ops.storage import Read, ReadOwnedRows, ReadRows
 from locograd._runtime.holding import Holding
-from locograd._runtime.scratch import Lease
+from locograd._train.dealing import Request
 
 
 class _Rows(NamedTuple):
-    """Row ``i`` of a loader's input is row ``offset + step * i`` of `node`."""
+    """Row ``i`` of a loader's input needs row ``offset + step * i`` of `node`, if that is within `bounds`.
+
+    Each of `windows`, a size and a stride, turns every row so far into that many.
+    """
 
     node: Node
+    bounds: tuple[int, int]
     offset: int = 0
     step: int = 1
+    windows: tuple[tuple[int, int], ...] = ()
+
+    def through(self, source: Node, start: int, step: int, size: int = 1) -> "_Rows":
+        """The rows of `source`, if row ``j`` of `node` is made of `size` of them from ``start + step * j``."""
+        ends = [start + step * row for row in (self.bounds[0], self.bounds[1] - 1)]
+        bounds = (max(min(ends), 0), min(max(ends) + size, source.shape[0]))
+        windows = (*((count, stride * step) for count, stride in self.windows), *[(size, 1)] * (size > 1))
+        return _Rows(source, bounds, start + step * self.offset, step * self.step, windows)
+
+    def taps(self) -> Array:
+        """The rows that the loader's first row needs."""
+        taps = np.array([self.offset])
+        for size, stride in self.windows:
+            taps = (taps[:, None] + stride * np.arange(size)).ravel()
+        return taps
+
+
+def _reader_of(node: Node) -> Any:
+    """What reads `node`, if it is stored as it is."""
+    if isinstance(node.op, Read):
+        return node.inputs[0].payload
+    if isinstance(node.op, Concatenate) and node.op.axis == 0 and all(isinstance(x.op, Read) for x in node.inputs):
+        return JoinedReader([_reader_of(part) for part in node.inputs])
+    return None
+
+
+def _joins_rows(node: Node) -> bool:
+    return isinstance(node.op, Concatenate) and node.op.axis == 0
 
 
 def _sources_of(rows: _Rows) -> list[_Rows | Node] | None:
     """For each input, its rows, or itself if all rows share it. None if rows cannot be computed alone."""
     node, op, signature = rows.node, rows.node.op, rows.node.form.signature
-    if node.payload is not None or node.cached is not None or op.loads:
+    if node.payload is not None or node.cached is not None or op.loads or not node.spec.size or _reader_of(node):
+        return None
+    if node.owner:  # its gradient must reach it
         return None
     if isinstance(op, Slice) and op.axis == 0:
-        start = int(node.inputs[1].payload) if op.start is None else op.start
-        return [_Rows(node.inputs[0], start + op.step * rows.offset, op.step * rows.step)]
+        return [rows.through(node.inputs[0], int(node.inputs[1].payload) if op.start is None else op.start, op.step)]
+    if isinstance(op, SlidingWindows) and op.axis == 0:
+        return [rows.through(node.inputs[0], 0, 1, op.size)]
+    if isinstance(op, Reshape) and node.inputs[0].ndim and node.inputs[0].shape[0] % node.shape[0] == 0:
+        size = node.inputs[0].shape[0] // node.shape[0]
+        return [rows.through(node.inputs[0], 0, size, size)]
+    if _joins_rows(node):
+        starts = accumulate((part.shape[0] for part in node.inputs), initial=0)
+        parts = (rows.through(part, -start, 1) for part, start in zip(node.inputs, starts, strict=False))
+        return [part for part in parts if part.bounds[0] < part.bounds[1]]
     label = signature.output[0]
     if label is None or (0 in signature.chunks and not isinstance(op, Alias | Rechunk)):
         return None
@@ -49,31 +99,33 @@ def _sources_of(rows: _Rows) -> list[_Rows | Node] | None:
 
 
 class RowPlan:
+    """`sources` are what it reads from storage. The chunks of the `leaders` decide the shuffled order."""
+
     def __init__(self, inputs: Sequence[Node]) -> None:
-        self._inputs = [_Rows(node) for node in inputs]
-        self._steps: dict[_Rows, list[_Rows | Node] | None] = {}
-        for rows in topological(self._inputs, _row_sources):
-            self._steps[rows] = _sources_of(rows)
+        self._inputs = [_Rows(node, (0, node.shape[0])) for node in inputs]
+        self._steps = {rows: _sources_of(rows) for rows in topological(self._inputs, _row_sources)}
         self._prepared: dict[Node, Node] = {}
+        leaves = [rows for rows, sources in self._steps.items() if sources is None and rows.node.spec.size]
+        readers = {rows: reader for rows in leaves if (reader := _reader_of(rows.node))}
+        self.leaders = self._leaders(readers)
+        self.sources: list[Source] = []
+        self._stored: dict[_Rows, tuple[int, range | Array]] = {}  # its source, and which of that one's taps
+        for group in _neighbours(readers):
+            taps = np.unique(np.concatenate([rows.taps() for rows in group]))
+            for rows in group:
+                self._stored[rows] = (len(self.sources), _compact(np.searchsorted(taps, rows.taps())))
+            bounds = (min(rows.bounds[0] for rows in group), max(rows.bounds[1] for rows in group))
+            self.sources.append(Source(readers[group[0]], group[0].step, _compact(taps), bounds))
 
-    def stored_edges(self) -> Edges:
-        """Where the first input's rows pass from one stored chunk to the next. Memory is one chunk."""
-        count = self._inputs[0].node.shape[0]
-        for node, offset, step in topological(self._inputs[:1], _row_sources):
-            if isinstance(node.op, Read):
-                height = node.inputs[0].payload.stored_chunks[0]
-                edges = {Window(0, step, offset).edge(edge) for edge in range(height, node.shape[0], height)}
-                return (0, *sorted(edge for edge in edges if 0 < edge < count), count)
-        return (0, count)
-
-    def open_bytes(self, rows: int) -> int:
-        """What a lane holds of all stored arrays, at least, while it draws from a stretch of `rows`."""
-        total = 0
-        for node, _, step in self._steps:
-            if isinstance(node.op, Read):
-                held = max(rows * abs(step), node.inputs[0].payload.stored_chunks[0])
-                total += node.spec.nbytes * min(held, node.shape[0]) // node.shape[0]
-        return total
+    def _leaders(self, readers: dict[_Rows, Any]) -> tuple[Source, ...]:
+        """The first stored array; of a concatenation, that of each part."""
+        found: dict[_Rows, list[_Rows]] = {}
+        for rows, sources in self._steps.items():
+            below = [found[source] for source in sources or () if isinstance(source, _Rows) and found[source]]
+            below = below if _joins_rows(rows.node) else below[:1]
+            found[rows] = [rows] if rows in readers else [leader for leaders in below for leader in leaders]
+        first = next((found[rows] for rows in self._inputs if found[rows]), [])
+        return tuple(Source(readers[rows], rows.step, (rows.offset,), rows.bounds) for rows in first)
 
     def prepare(self, room: int) -> None:
         """Compute, once, what batches share and what they cannot compute row by row."""
@@ -82,7 +134,7 @@ class RowPlan:
         wanted = {}
         for rows, sources in self._steps.items():
             node = rows.node
-            if sources is None and not isinstance(node.op, Read):
+            if sources is None and rows not in self._stored and not isinstance(node.op, Iota):
                 # A table in one chunk is given to every locale, which then takes its rows without an exchange.
                 wanted[node] = laid_out(node, uncut(node.shape), None) if node.spec.nbytes <= room else node
             for shared in sources or ():
@@ -91,30 +143,82 @@ class RowPlan:
         lazy = [node for node, value in wanted.items() if value.payload is None and not value.tracked]
         self._prepared = wanted | dict(zip(lazy, persisted([wanted[node] for node in lazy]), strict=True))
 
-    def batch(self, indices: Array, still_open: Array, shares: tuple[int, ...], lease: Lease) -> list[Node]:
+    def batch(self, indices: Array, shares: tuple[int, ...], requests: Sequence[Request]) -> list[Node]:
         built: dict[_Rows, Node] = {}
-        index_spec = Spec.of(indices.shape, INT64, (shares,))
-        for number, (rows, sources) in enumerate(self._steps.items()):
-            node, offset, step = rows
-            op, shape = node.op, (len(indices), *node.shape[1:])
+        read = [_read(request) for request in requests]
+        for rows, sources in self._steps.items():
+            node, op = rows.node, rows.node.op
+            if rows in self._stored:
+                number, taps = self._stored[rows]
+                built[rows] = _some_taps(read[number], len(indices), taps)
+                continue
             if sources is None:
-                chosen = given(offset + step * indices, index_spec)
-                if isinstance(op, Read):
-                    ends = offset + step * still_open
-                    reader = CachedRows(node.inputs[0].payload, lease, number, ends if step > 0 else ends[:, ::-1])
-                    spec = Spec.of(shape, node.dtype, (shares, *uncut(shape[1:])))
-                    built[rows] = apply(ReadRows(spec), opaque(reader), chosen)
-                else:
-                    built[rows] = apply(Take(0), self._prepared[node], chosen)
+                chosen = _positions(rows, indices, shares)
+                built[rows] = chosen if isinstance(op, Iota) else apply(Take(0), self._prepared[node], chosen)
                 continue
             inputs = [built[item] if isinstance(item, _Rows) else self._prepared[item] for item in sources]
+            shape = (len(indices) * prod(size for size, _ in rows.windows), *node.shape[1:])
             if isinstance(op, Alias | Rechunk) or (isinstance(op, Slice) and op.axis == 0):
-                built[rows] = inputs[0] if node.tracked or not inputs[0].tracked else detached(inputs[0])
+                value = inputs[0]
+            elif isinstance(op, SlidingWindows) and op.axis == 0:
+                value = moved(reshape(inputs[0], (shape[0], op.size, *shape[1:-1])), [1], [node.ndim - 1])
+            elif _joins_rows(node):
+                value, positions = inputs[0], along_axis(_positions(rows, indices, shares), 0, node.ndim)
+                for part, values in list(zip(_row_sources(rows), inputs, strict=True))[1:]:
+                    value = where(call("less", positions, rows.offset - part.offset), value, values)
             else:
-                built[rows] = apply(op.resized(shape), *inputs)
-                built[rows].tracked &= node.tracked
-                built[rows].origin = node.origin
+                value = apply(op.resized(shape), *inputs)
+                value.tracked &= node.tracked
+                value.origin = node.origin
+            built[rows] = value if node.tracked else detached(value)
         return [built[rows] for rows in self._inputs]
+
+
+def _neighbours(readers: dict[_Rows, Any]) -> Iterator[list[_Rows]]:
+    """Groups of uses of one array that lie within a chunk of each other, and so are read together."""
+    alike = defaultdict(list)
+    for rows in readers:
+        taps = rows.taps()
+        alike[rows.node, rows.step].append((taps.min(), taps.max(), rows))
+    for uses in alike.values():
+        uses.sort(key=lambda use: use[0])
+        height = np.diff(block_edges(readers[uses[0][2]])).max()
+        reached = list(accumulate((use[1] for use in uses), max))
+        gaps = [i for i in range(1, len(uses)) if uses[i][0] - reached[i - 1] > height]
+        for start, stop in pairwise([0, *gaps, len(uses)]):
+            yield [use[2] for use in uses[start:stop]]
+
+
+def _compact(numbers: Array) -> Any:
+    return range(int(numbers[0]), int(numbers[-1]) + 1) if (np.diff(numbers) == 1).all() else numbers
+
+
+def _read(request: Request) -> Node:
+    """All taps of each row, along the first axis."""
+    source, parts = request.supply.source, len(request.supply.locales)
+    shares = tuple(share * len(source.taps) for share in request.shares)
+    shape, dtype = (sum(shares), *source.reader.shape[1:]), source.reader.dtype
+    if request.is_direct:
+        return apply(ReadRows(Spec.of(shape, dtype, (shares, *uncut(shape[1:])))), opaque(request))
+    readers = given(np.arange(parts), Spec.of((parts,), INT64, ((1,) * parts,)))
+    return cut_along(apply(ReadOwnedRows(Spec.of(shape, dtype)), opaque(request), readers), 0, shares)
+
+
+def _some_taps(read: Node, count: int, taps: range | Array) -> Node:
+    if isinstance(taps, range) and count * len(taps) == read.shape[0]:
+        return read
+    by_row = reshape(read, (count, read.shape[0] // count, *read.shape[1:]))
+    chosen = sliced(by_row, 1, taps) if isinstance(taps, range) else apply(Take(1), by_row, small(taps, INT64))
+    return reshape(chosen, (count * len(taps), *read.shape[1:]))
+
+
+def _positions(rows: _Rows, indices: Array, shares: tuple[int, ...]) -> Node:
+    """The rows of `rows.node` that a batch needs. Windows are spelled out on the locales."""
+    positions = given(rows.offset + rows.step * indices, Spec.of(indices.shape, INT64, (shares,)))
+    for size, stride in rows.windows:
+        spread = add(along_axis(positions, 0, 2), multiply(iota(size), stride))
+        positions = reshape(spread, (spread.spec.size,))
+    return positions
 
 
 def _row_sources(rows: _Rows) -> Iterator[_Rows]:

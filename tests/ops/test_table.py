@@ -122,6 +122,6 @@ def test_every_op_and_function_has_a_row():
     modules = {kind: kind.__module__.split(".") for kind in descendants(Op)}
     ours = {kind.__name__ for kind, path in modules.items() if path[0] == "locograd" and not apart & set(path)}
     # These compute nothing from arrays, so their tests are those of storage, randomness and planning.
-    elsewhere = {"Read", "ReadRows", "Write", "RandomBits", "Constant", "Bundle", "Member"}
+    elsewhere = {"Read", "ReadRows", "ReadOwnedRows", "Write", "RandomBits", "Constant", "Bundle", "Member"}
     assert ours - {type(op).__name__ for op in ops} <= elsewhere
     assert set(FUNCTIONS) <= {op.name for op in ops}

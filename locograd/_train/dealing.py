@@ -1,0 +1,223 @@
+"""Which locale reads which stretch of a loader's stored arrays, and with how much memory.
+
+If the locales' shares of a batch seldom meet in a stretch, each reads its own share. Otherwise a stretch has one
+reader, and the rows are exchanged. Either way the plan is the same at every step.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+from dask.utils import format_bytes
+
+from locograd._backend import HOST, Array
+from locograd._chunks import even_sizes
+from locograd._errors import MemoryBudgetError
+from locograd._io.rows import Source, block_edges, stretch_edges
+from locograd._io.shelf import Shelf
+from locograd._runtime import scratch
+from locograd._runtime.locales import Locale, machine_of
+from locograd._train.order import ShuffledOrder
+
+_MOST_READ_TWICE = 0.07  # of the store; beyond that, rows are exchanged
+_SAMPLED_BATCHES = 32
+_RUN = 16  # stretches in a row for one reader, if each reaches into the next one's chunk
+
+
+@dataclass(frozen=True)
+class _ByLanes:
+    """Each locale serves a span of stretches: one of `owned`, or, reading for itself, the wider one of `met`."""
+
+    owned: tuple[tuple[int, int], ...]
+    met: tuple[tuple[int, int], ...] | None
+
+    def stretches_of(self, part: int, edges: Array, *, owned: bool) -> Array:
+        first, stop = (self.owned if owned or not self.met else self.met)[part]
+        numbers = np.arange(len(edges) - 1)
+        return (first <= numbers) & (numbers < stop)
+
+
+@dataclass(frozen=True)
+class _InTurn:
+    """Locales take turns at a `run` of stretches; or, given `shares`, each has those in its share of a batch."""
+
+    parts: int
+    run: int
+    shares: tuple[int, ...] | None
+
+    def stretches_of(self, part: int, edges: Array, *, owned: bool) -> Array:
+        if self.shares:
+            return np.searchsorted(np.cumsum(self.shares), edges[:-1] % sum(self.shares), "right") == part
+        return np.arange(len(edges) - 1) // self.run % self.parts == part
+
+
+@dataclass(frozen=True)
+class Supply:
+    """How one source reaches the locales during an epoch. It travels with each batch, so it holds no long array."""
+
+    source: Source
+    leaders: tuple[Source, ...]  # whose chunks make the stretches
+    rows: int
+    dealing: _ByLanes | _InTurn
+    is_direct: bool  # whether each locale reads its own share of a full batch
+    room: int
+    spare: int
+    lease: scratch.Lease
+    number: int  # among the loader's sources
+    locales: tuple[str, ...]
+
+    def shelf(self, part: int) -> tuple[Shelf, Array]:
+        """This process's shelf for a locale, and the stretches that the locale owns."""
+        cache = scratch.cache_for(self.lease.name)
+        if cache.get("locales") != self.locales:  # the lanes have been dealt anew
+            cache.update(locales=self.locales, shelves={})
+        shelves, key = cache["shelves"], (self.number, part)
+        if key not in shelves:
+            edges = stretch_edges(self.leaders, self.rows)
+            mine, owned = (self.dealing.stretches_of(part, edges, owned=flag) for flag in (False, True))
+            shelves.setdefault(key, (Shelf(self.source, edges, mine, self.room, self.spare), owned))
+        found: tuple[Shelf, Array] = shelves[key]
+        return found
+
+
+@dataclass(frozen=True)
+class Request(scratch.Claim):
+    """One batch's rows of one source."""
+
+    supply: Supply
+    rows: Array
+    shares: tuple[int, ...]
+    is_direct: bool
+    upcoming: Array  # stretches, the most urgent first
+
+    @property
+    def claimed(self) -> tuple[object, int]:
+        supply = self.supply
+        return (supply.lease.name, supply.number), supply.room + supply.spare
+
+    def read_share(self, start: int, stop: int) -> Array:
+        start, stop = (bound // len(self.supply.source.taps) for bound in (start, stop))
+        part = list(accumulate(self.shares, initial=0)).index(start)
+        return self._read(part, self.rows[start:stop], only_owned=False)
+
+    def read_owned(self, part: int) -> Array:
+        return self._read(part, self.rows, only_owned=True)
+
+    def _read(self, part: int, rows: Array, *, only_owned: bool) -> Array:
+        source, (shelf, owned) = self.supply.source, self.supply.shelf(part)
+        result = HOST.empty((len(rows), len(source.taps), *source.reader.shape[1:]), source.reader.dtype)
+        shelf.fill(result, rows, self.upcoming, owned if only_owned else None)
+        return result.reshape(len(rows) * len(source.taps), *source.reader.shape[1:])
+
+
+class Deal:
+    """The supplies of an epoch on some locales. Without an `order`, rows come as they are stored."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        leaders: tuple[Source, ...],
+        rows: int,
+        batch_size: int,
+        order: ShuffledOrder | None,
+        locales: list[Locale],
+        lease: scratch.Lease,
+    ) -> None:
+        self.locales = machine_of(locales).names
+        self._order, self._rows, self._batch_size = order, rows, min(batch_size, rows)
+        self._shares = even_sizes(self._batch_size, len(locales))
+        self._edges = [stretch_edges(leaders if order else [source], rows) for source in sources]
+        by_lanes = self._by_lanes(order) if order and sources else None
+        dealings = [by_lanes or self._in_turn(*pair) for pair in zip(sources, self._edges, strict=True)]
+        needs = [self._needs(*triple) for triple in zip(sources, self._edges, dealings, strict=True)]
+        least, budget = sum(need[0] for need in needs), machine_of(locales).budget
+        if least > budget:
+            raise MemoryBudgetError(self._refusal(least, budget))
+        # What is optional may take a quarter of the rest for reading ahead, and an eighth for leftovers.
+        ahead, spare = (_within([need[i] for need in needs], (budget - least) // (4 * i)) for i in (1, 2))
+        self._supplies = []
+        for i, (source, dealing) in enumerate(zip(sources, dealings, strict=True)):
+            is_direct = bool(dealing.met if isinstance(dealing, _ByLanes) else dealing.shares)
+            memory = (needs[i][0] + ahead[i], spare[i])
+            cuts = leaders if order else (source,)
+            self._supplies.append(Supply(source, cuts, rows, dealing, is_direct, *memory, lease, i, self.locales))
+
+    def requests(self, rows: Array, stop: int) -> list[Request]:
+        """For the batch of `rows`, which ends at position `stop` of the epoch."""
+        shares, requests = even_sizes(len(rows), len(self.locales)), []
+        upcoming = self._order.upcoming(stop, self._batch_size) if self._order and self._supplies else None
+        for supply, edges in zip(self._supplies, self._edges, strict=True):
+            if not self._order:
+                first, last = np.searchsorted(edges, (stop, stop + self._batch_size), "right") - 1
+                upcoming = np.arange(first, min(last + 1 + len(self.locales), len(edges) - 1))
+            is_direct = len(self.locales) == 1 or (supply.is_direct and shares == self._shares)
+            requests.append(Request(supply, rows, shares, is_direct, upcoming))
+        return requests
+
+    def _by_lanes(self, order: ShuffledOrder) -> _ByLanes:
+        parts, size, offsets = len(self.locales), self._batch_size, np.array(order.offsets)
+        owners = (offsets[:-1] + offsets[1:]) * parts // (2 * self._rows)
+        owned = np.searchsorted(owners, np.arange(parts + 1))
+        # Where each lane's rows start in a batch: on average, and in a sample of batches, since they are rounded.
+        starts = np.unique(np.linspace(0, self._rows // size - 1, _SAMPLED_BATCHES).astype(int)) * size
+        counts = [np.subtract(order.drawn(start + size), order.drawn(start)) for start in starts.tolist()]
+        places = np.array([offsets / self._rows * size, *(np.cumsum([0, *count]) for count in counts)])
+        met = [
+            (int(np.searchsorted(places.max(0)[1:], start, "right")), int(np.searchsorted(places.min(0)[:-1], stop)))
+            for start, stop in pairwise(accumulate(self._shares, initial=0))
+        ]
+        twice = sum(offsets[stop] - offsets[first] for first, stop in met) / self._rows - 1
+        is_direct = twice <= _MOST_READ_TWICE and len(met) == parts
+
+        def in_stretches(spans: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+            return tuple((order.bounds[first], order.bounds[stop]) for first, stop in spans)
+
+        return _ByLanes(in_stretches(list(pairwise(owned))), in_stretches(met) if is_direct else None)
+
+    def _in_turn(self, source: Source, edges: Array) -> _InTurn:
+        parts, size, overlaps = len(self.locales), self._batch_size, len(source.taps) > 1
+        # Shares that meet within a stretch, or anywhere if windows overlap, both read a chunk.
+        meetings = self._rows // size * parts
+        if not overlaps and meetings <= len(edges):
+            cuts = np.arange(0, self._rows, size)[:, None] + np.cumsum(self._shares)
+            meetings = int((~np.isin(cuts[cuts < self._rows], edges)).sum())
+        is_direct = parts == 1 or (meetings <= _MOST_READ_TWICE * len(edges) and len(self._shares) == parts)
+        return _InTurn(parts, _RUN if overlaps else 1, self._shares if is_direct else None)
+
+    def _needs(self, source: Source, edges: Array, dealing: _ByLanes | _InTurn) -> tuple[int, int, int]:
+        """The bytes that a locale must hold, and those that it could use to read ahead and for leftovers."""
+        low, high = source.regions(edges)
+        sizes, blocks = (high - low) * source.row_bytes, block_edges(source.reader)
+        is_aligned = bool(np.isin([low[high > low], high[high > low]], [*blocks, *source.bounds]).all())
+        is_aligned &= int(sizes.sum()) <= (source.bounds[1] - source.bounds[0]) * source.row_bytes
+        held = int(sizes.max())
+        if self._order and isinstance(dealing, _ByLanes):
+            bounds = np.array(self._order.bounds[:-1])
+            lanes = np.maximum.reduceat(sizes, bounds)
+            held = max(int(lanes[(a <= bounds) & (bounds < b)].sum()) for a, b in dealing.met or dealing.owned)
+        block = int(np.diff(blocks).max()) * source.row_bytes
+        share = int(sizes.sum()) * self._shares[0] // self._rows
+        leftovers = int(sizes.sum()) if self._order else 2 * (held + block)
+        return held + (0 if is_aligned else block), held + share, 0 if is_aligned else 2 * leftovers
+
+    def _refusal(self, needed: int, budget: int) -> str:
+        problem = f"DataLoader would hold {format_bytes(needed)} of open chunks on a locale that has "
+        if not self._order:
+            return f"{problem}{format_bytes(budget)}. Store fewer rows a chunk"
+        lanes = len(self._order.offsets) - 1
+        fitting = -(-lanes // len(self.locales)) * budget // needed * len(self.locales)
+        advice = f"Use fewer lanes (about lanes={fitting} would fit)" if fitting else "Even fewer lanes would not fit"
+        return (
+            f"{problem}{format_bytes(budget)}, with {lanes} lanes. {advice}; or store fewer rows a chunk. "
+            "The chunks of the first stored input decide what is open, so put the largest first"
+        )
+
+
+def _within(wishes: Sequence[int], total: int) -> list[int]:
+    """Shares out `total`, so that small wishes are met in full."""
+    granted = [0] * len(wishes)
+    for done, i in enumerate(sorted(range(len(wishes)), key=wishes.__getitem__)):
+        granted[i] = min(wishes[i], total // (len(wishes) - done))
+        total -= granted[i]
+    return granted
