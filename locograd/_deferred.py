@@ -5,12 +5,15 @@ nothing but the forward pass is ever recorded again.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 from weakref import WeakSet
 
 from locograd._autodiff import gradients, tracked_inputs
 from locograd._graph import Node, Spec, apply, in_recorded_order, recording, topological
-from locograd._graph.bundle import Bundle, Member
+from locograd._graph.bundle import BUNDLE_SPEC, Bundle, Member
+from locograd._graph.form import Form, form_of
+from locograd._dtypes import FLOATS
 from locograd._ops.layout import alias, laid_out_like
 from locograd._ops.shape import filled
 
@@ -26,7 +29,15 @@ def members(op: Bundle, inputs: Sequence[Node], specs: Sequence[Spec]) -> list[N
     bundle.tracked &= hasattr(op, "backward")
     if getattr(op.build, "is_driven", False):
         DRIVEN.add(bundle)
-    return [apply(Member(position, spec), bundle) for position, spec in enumerate(specs)]
+    return [
+        Node(_member_form(position, spec), (bundle,), bundle.tracked and spec.dtype in FLOATS, bundle.origin)
+        for position, spec in enumerate(specs)
+    ]
+
+
+@lru_cache(maxsize=1 << 14)
+def _member_form(position: int, spec: Spec) -> Form:
+    return form_of(Member(position, spec), (BUNDLE_SPEC,))
 
 
 def deferred(build: Callable[..., Sequence[Node]], inputs: Sequence[Node], specs: Sequence[Spec]) -> list[Node]:

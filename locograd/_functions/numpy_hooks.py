@@ -71,6 +71,8 @@ def numpy_function(function: Any, arguments: tuple[Any, ...], options: dict[str,
 @registered
 def numpy_method(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Code written for arrays passes their methods such arguments as ``out=None``."""
+    if len(arguments) <= 2 and options.keys() <= {"axis", "keepdims"} <= _parameters(FUNCTIONS[name]).keys():
+        return FUNCTIONS[name](*arguments, **options)
     return _called(name, FUNCTIONS[name], arguments, options, _parameters(getattr(np, name)))
 
 

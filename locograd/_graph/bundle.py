@@ -8,6 +8,9 @@ from locograd._graph.node import Node
 from locograd._graph.op import Op
 from locograd._graph.signature import Signature, Spec
 
+# A bundle has no value. Floats can be tracked, and two of them are not mistaken for a loss.
+BUNDLE_SPEC = Spec.of((2,), FLOAT64)
+
 
 @dataclass(frozen=True)
 class Bundle(Op):
@@ -19,8 +22,7 @@ class Bundle(Op):
     build: Callable[..., Sequence[Node]]
 
     def signature(self, *inputs: Spec) -> Signature:
-        # It has no value. Floats can be tracked, and two of them are not mistaken for a loss.
-        return Signature(tuple((None,) * spec.ndim for spec in inputs), (None,), (2,), FLOAT64)
+        return Signature(tuple((None,) * spec.ndim for spec in inputs), (None,), BUNDLE_SPEC.shape, BUNDLE_SPEC.dtype, locales=())
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,10 @@ def call(name: str, *operands: Operand) -> Node:
         # NumPy compares integers with Python integers of any size.
         wide = INT64 if wanted[0].itemsize < 8 else FLOAT64
         nodes = [_as_node(operand, wide) for operand in operands]
-    return apply(Elementwise(name, result), *nodes)
+    return apply(_record(name, result), *nodes)
+
+
+_record = cache(Elementwise)  # the same object again is found in a cache without being compared
 
 
 def cast(x: Node, dtype: DType) -> Node:

@@ -50,8 +50,11 @@ class Rechunk(Op):
         return (laid_out_like(grad, x.spec),)
 
 
+_ALIAS = Alias()
+
+
 def alias(x: Node, *, tracked: bool) -> Node:
-    node = apply(Alias(), x)
+    node = apply(_ALIAS, x)
     node.tracked = tracked
     return node
 

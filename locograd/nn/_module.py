@@ -11,6 +11,7 @@ from locograd._functions.creation import tensor, zeros_like
 from locograd._grad_mode import no_grad
 from locograd._io.saving import save, state_for
 from locograd._placement import LocaleChoice
+from locograd._graph.node import from_one_line
 from locograd._tensor import Tensor
 
 
@@ -52,7 +53,13 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
+        if self._is_built_in():
+            return from_one_line(self.forward, *inputs, **options)
         return self.forward(*inputs, **options)
+
+    def _is_built_in(self) -> bool:
+        """Whether a call runs none of the user's lines."""
+        return getattr(self.forward, "__module__", "").startswith("locograd.") and not any(map(callable, vars(self).values()))
 
     def register_buffer(self, name: str, value: Any) -> None:
         """Add a tensor that is saved with the module but not trained."""
@@ -92,9 +99,11 @@ class Module:
 
     def named_modules(self) -> Iterator[tuple[str, "Module"]]:
         """This module and all within it, by dotted name; one that is shared appears under each name."""
-        yield "", self
-        for name, child in self.named_children():
-            yield from ((f"{name}.{inner}".rstrip("."), module) for inner, module in child.named_modules())
+        pending: list[tuple[str, Module]] = [("", self)]
+        while pending:
+            prefix, module = pending.pop()
+            yield prefix, module
+            pending += [(f"{prefix}.{name}" if prefix else name, child) for name, child in module.named_children()][::-1]
 
     def modules(self) -> Iterator["Module"]:
         return iter({id(module): module for _, module in self.named_modules()}.values())
