@@ -10,10 +10,10 @@ from typing import TypeAlias
 from weakref import WeakSet
 
 from locograd._autodiff import gradients, tracked_inputs
+from locograd._dtypes import FLOATS
 from locograd._graph import Node, Spec, apply, in_recorded_order, recording, topological
 from locograd._graph.bundle import BUNDLE_SPEC, Bundle, Member
 from locograd._graph.form import Form, form_of
-from locograd._dtypes import FLOATS
 from locograd._ops.layout import alias, laid_out_like
 from locograd._ops.shape import filled
 

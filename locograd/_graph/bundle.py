@@ -22,7 +22,9 @@ class Bundle(Op):
     build: Callable[..., Sequence[Node]]
 
     def signature(self, *inputs: Spec) -> Signature:
-        return Signature(tuple((None,) * spec.ndim for spec in inputs), (None,), BUNDLE_SPEC.shape, BUNDLE_SPEC.dtype, locales=())
+        return Signature(
+            tuple((None,) * spec.ndim for spec in inputs), (None,), BUNDLE_SPEC.shape, BUNDLE_SPEC.dtype, locales=()
+        )
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from locograd._dtypes import FLOAT32, FLOATS, as_dtype
 from locograd._errors import ArgumentError, UnsupportedTypeError
 from locograd._functions.creation import tensor, zeros_like
 from locograd._grad_mode import no_grad
+from locograd._graph.node import from_one_line
 from locograd._io.saving import save, state_for
 from locograd._placement import LocaleChoice
-from locograd._graph.node import from_one_line
 from locograd._tensor import Tensor
 
 
@@ -59,7 +59,9 @@ class Module:
 
     def _is_built_in(self) -> bool:
         """Whether a call runs none of the user's lines."""
-        return getattr(self.forward, "__module__", "").startswith("locograd.") and not any(map(callable, vars(self).values()))
+        return getattr(self.forward, "__module__", "").startswith("locograd.") and not any(
+            map(callable, vars(self).values())
+        )
 
     def register_buffer(self, name: str, value: Any) -> None:
         """Add a tensor that is saved with the module but not trained."""
@@ -103,7 +105,9 @@ class Module:
         while pending:
             prefix, module = pending.pop()
             yield prefix, module
-            pending += [(f"{prefix}.{name}" if prefix else name, child) for name, child in module.named_children()][::-1]
+            pending += [(f"{prefix}.{name}" if prefix else name, child) for name, child in module.named_children()][
+                ::-1
+            ]
 
     def modules(self) -> Iterator["Module"]:
         return iter({id(module): module for _, module in self.named_modules()}.values())

@@ -9,6 +9,7 @@ from locograd._backend import Array
 from locograd._evaluation import as_state, passes_behind, settle
 from locograd._graph import Node
 from locograd._graph.node import warn_once
+from locograd._runtime.collector import collect_less_often
 from locograd._runtime.dispatch import finished, start
 from locograd._tensor import STATE, Tensor
 
@@ -35,6 +36,7 @@ class Update:
         self._losses = [loss for item in passes_behind(values.values()) for loss in item.losses()]
         self._fetched = list(dict.fromkeys([*fetch, *self._losses]))
         started = time.perf_counter()
+        collect_less_often()
         self._run = start(self._fetched, list(values.values()), repeated=True)
         self._blocked = time.perf_counter() - started
         self._before = {tensor: tensor._node for tensor in values}
