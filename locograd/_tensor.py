@@ -10,6 +10,7 @@ import numpy as np
 
 from locograd._autodiff import tracked_inputs
 from locograd._chunks import Chunks, Shape, as_chunks
+from locograd._control.body import depends_on_placeholder, in_placeholders
 from locograd._deferred import deferred_gradients
 from locograd._dtypes import FLOATS, DType, as_dtype
 from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
@@ -28,6 +29,8 @@ STATE: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 PENDING: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 _DEEPEST_PENDING = 64  # ops that a leaf or its gradient may wait on before it is computed
+_MOST_PENDING_CHANGES = 16
+_LARGEST_HELD_UNASKED = 64 << 20  # bytes of a frozen parameter or a buffer, which may stand for a file
 
 
 class Tensor(ArrayMethods):
@@ -37,8 +40,9 @@ class Tensor(ArrayMethods):
     never changes an expression recorded earlier.
     """
 
-    __slots__ = ("__weakref__", "_grad", "_is_state", "_node", "_part_of", "_wrapped", "_writes_to")
+    __slots__ = ("__weakref__", "_changes", "_grad", "_is_state", "_node", "_part_of", "_wrapped", "_writes_to")
     __array_priority__ = 100
+    _changes: int  # of a buffer, since it was last computed
     _wrapped: bool  # set on the leaves that `from_xarray` makes
 
     def __init__(self, node: Node) -> None:
@@ -181,6 +185,8 @@ class Tensor(ArrayMethods):
         if wanted and self.dtype not in FLOATS:
             raise UnsupportedTypeError(f"a {self.dtype} tensor cannot have a gradient; convert it with astype")
         self._node = self._leaf_node(self._node) if wanted else self._node.inputs[0]
+        if self._is_state and not wanted:  # or each step would work out its lazy initial value again
+            PENDING[id(self)] = self
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -296,9 +302,18 @@ class Tensor(ArrayMethods):
             node = self._leaf_node(_shallow(detached(node)))
             STATE[id(self)] = self
         elif self._is_state:
-            node = _shallow(detached(node))
+            node = detached(node)
+            if in_placeholders.get() and depends_on_placeholder(node):
+                raise GradientError(
+                    "a function given to scan or map_blocks must be pure, but this one changes a buffer, as "
+                    "BatchNorm does while training; use eval() or track_running_stats=False, or carry the value"
+                )
+            self._changes = 1 if self._node.payload is not None else getattr(self, "_changes", 0) + 1
             STATE[id(self)] = PENDING[id(self)] = self
         self._node = node
+        # Depth alone says nothing here: one change to a buffer has a network's whole forward pass behind it.
+        if not node.tracked and node.depth > _DEEPEST_PENDING and getattr(self, "_changes", 0) > _MOST_PENDING_CHANGES:
+            _compute_in_place(list(dict.fromkeys([self, *pending_with([node])])))
         if self._writes_to is not None:
             self._writes_to.data = Tensor(node)
 
@@ -390,6 +405,27 @@ def _leaves_behind(output: Node) -> dict[Node, Tensor]:
 def _shallow(node: Node, beyond: int = 0) -> Node:
     """`node`, computed if too many ops wait behind it. That keeps a hand-written descent flat."""
     return node if node.depth <= beyond + _DEEPEST_PENDING else as_state(evaluate((), [node])[1][0])
+
+
+def pending_with(nodes: Sequence[Node]) -> list[Tensor]:
+    """The waiting buffers and frozen parameters that are best computed with `nodes`, whose work they share."""
+    for key, tensor in list(PENDING.items()):
+        if tensor._node.payload is not None or tensor.requires_grad:
+            del PENDING[key]
+    if not (waiting := list(PENDING.values())):
+        return []
+    sharing = set(topological(nodes))
+    trained = {node for node in sharing if node.owner}
+    for node in topological(tensor._node for tensor in waiting):
+        for found in (sharing, trained):
+            if not found.isdisjoint(node.inputs):
+                found.add(node)
+    return [t for t in waiting if t._node in (sharing if t.nbytes <= _LARGEST_HELD_UNASKED else trained)]
+
+
+def _compute_in_place(tensors: Sequence[Tensor]) -> None:
+    for tensor, holding in zip(tensors, evaluate((), [tensor._node for tensor in tensors])[1], strict=True):
+        tensor._node, tensor._changes = as_state(holding), 0
 
 
 def node_of(value: Any, dtype: DType | None = None) -> Node:

@@ -1,15 +1,18 @@
 """A function recorded once, on placeholders, so that it can be replayed on other nodes."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 
 from locograd._backend import Array, Namespace
 from locograd._dtypes import FLOATS
 from locograd._errors import GradientError
-from locograd._graph import Node, Op, Signature, Spec, apply, grad_mode, in_recorded_order
+from locograd._graph import Node, Op, Signature, Spec, apply, grad_mode, in_recorded_order, topological
 from locograd._graph.bundle import Bundle
 from locograd._graph.node import next_serial
+
+in_placeholders: ContextVar[bool] = ContextVar("in_placeholders", default=False)
 
 
 @dataclass(frozen=True)
@@ -59,13 +62,21 @@ class Trace:
     nbytes: int  # of all that it computes
 
 
+def depends_on_placeholder(node: Node) -> bool:
+    return any(isinstance(source.op, Placeholder) for source in topological([node]))
+
+
 def trace(function: Callable[..., Sequence[Node]], specs: Sequence[Spec], hoist_up_to: int = 0) -> Trace:
     """Values of up to `hoist_up_to` bytes that depend on no placeholder are captured rather than made steps."""
     placeholders = [apply(Placeholder(spec)) for spec in specs]
     for node in placeholders:
         node.tracked = grad_mode.get() and node.dtype in FLOATS
     begun = next_serial()
-    outputs = function(*placeholders)
+    token = in_placeholders.set(in_placeholders.get() or bool(specs))
+    try:
+        outputs = function(*placeholders)
+    finally:
+        in_placeholders.reset(token)
     hoisted: set[Node] = set()
 
     def is_outside(node: Node) -> bool:

@@ -12,12 +12,12 @@ from locograd._dtypes import HALVES, DType, accumulator
 from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
 from locograd._functions.creation import tensor
 from locograd._grad_mode import enable_grad
-from locograd._graph import Node, Spec, topological
+from locograd._graph import Node, Spec
 from locograd._ops.elementwise import cast, where
 from locograd._ops.layout import detached, laid_out_like
 from locograd._ops.shape import filled
 from locograd._ops.sources import small
-from locograd._tensor import PENDING, Tensor
+from locograd._tensor import PENDING, Tensor, pending_with
 from locograd.nn._module import clear_gradients
 from locograd.optim._update import Action, Update
 
@@ -196,16 +196,10 @@ class Optimizer:
         raise NotImplementedError
 
     def _pending_buffers(self) -> list[Tensor]:
-        """Buffers that were computed from these parameters. Computed with the step, they pin no old values."""
+        """Buffers that share work with this step. Computed with it, they pin no old values and need no second pass."""
         if not PENDING:
             return []
-        own, found = set(map(id, self._parameters())), []
-        for key, buffer in list(PENDING.items()):
-            if buffer._node.payload is not None or buffer.requires_grad:
-                del PENDING[key]
-            elif any(node.owner and id(node.owner()) in own for node in topological([buffer._node])):
-                found.append(buffer)
-        return found
+        return pending_with([t._node for p in self._parameters() for t in (p, p.grad) if t is not None])
 
     def _start(self, fetch: Sequence[Node] = (), keep: Sequence[Tensor] = (), only_if: Node | None = None) -> Update:
         """Start a step that also fetches `fetch` and computes the tensors `keep` in place.
