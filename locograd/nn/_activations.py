@@ -86,7 +86,8 @@ def gelu(input: Any, approximate: str = "none") -> Tensor:
     if approximate == "none":
         return (x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))).astype(dtype)
     slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u), in which nothing cancels
-    return (x * sigmoid(x * (slope + slope * 0.044715 * (x * x)))).astype(dtype)
+    near = hardtanh(x, -30, 30)  # the curve is flat beyond, where the cube could overflow
+    return (x * sigmoid(near * (slope + slope * 0.044715 * (near * near)))).astype(dtype)
 
 
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

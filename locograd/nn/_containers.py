@@ -12,7 +12,7 @@ class _List(Module):
     """Its members are attributes named 0, 1, ..., so that they have those names in a `state_dict`."""
 
     def _members(self) -> dict[str, Any]:
-        return dict(self.named_children())
+        return self._children()
 
     def _put(self, name: str, member: Any) -> None:
         self.add_module(name, member)
@@ -129,13 +129,13 @@ class ModuleDict(Module):
             self.add_module(name, module)
 
     def keys(self) -> Iterable[str]:
-        return dict(self.named_children()).keys()
+        return self._children().keys()
 
     def values(self) -> Iterable[Module]:
-        return dict(self.named_children()).values()
+        return self._children().values()
 
     def items(self) -> Iterable[tuple[str, Module]]:
-        return dict(self.named_children()).items()
+        return self._children().items()
 
     def pop(self, name: str) -> Module:
         module = self[name]
@@ -146,10 +146,10 @@ class ModuleDict(Module):
         return iter(self.keys())
 
     def __len__(self) -> int:
-        return len(list(self.named_children()))
+        return len(self._children())
 
     def __getitem__(self, name: str) -> Module:
-        return dict(self.named_children())[name]
+        return self._children()[name]
 
     def __setitem__(self, name: str, module: Module) -> None:
         self.add_module(name, module)

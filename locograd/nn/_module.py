@@ -1,11 +1,12 @@
 """Modules and their parameters."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from locograd._dtypes import FLOAT32, FLOATS, as_dtype
+from locograd._dtypes import FLOAT32, FLOATS, as_dtype, bfloat16
 from locograd._errors import ArgumentError, UnsupportedTypeError
 from locograd._functions.creation import tensor, zeros_like
 from locograd._grad_mode import no_grad
@@ -13,6 +14,9 @@ from locograd._graph.node import from_one_line
 from locograd._io.saving import save, state_for
 from locograd._placement import LocaleChoice
 from locograd._tensor import Tensor
+from locograd.nn._summary import summarise
+
+_T = TypeVar("_T")
 
 
 class Parameter(Tensor):
@@ -31,6 +35,8 @@ class Parameter(Tensor):
     ) -> None:
         super().__init__(tensor(data, FLOAT32 if dtype is None else dtype, chunks=chunks, locale=locale)._node)
         self.requires_grad, self._is_state = requires_grad, True
+        if not requires_grad:
+            self._point_at(self._node)  # the first step that uses it computes it for good
 
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
@@ -38,9 +44,31 @@ def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
         parameter.grad = None if set_to_none or parameter.grad is None else zeros_like(parameter)
 
 
+class UnknownNameError(ArgumentError, AttributeError):
+    """A dotted name that a module does not have."""
+
+
 class UnmatchedKeys(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+class Hook:
+    """A function that a module calls around `forward`, until `remove` or the end of a ``with`` block."""
+
+    def __init__(self, module: "Module", kind: str, function: Callable[..., Any]) -> None:
+        self.function, self._module, self._kind = function, module, kind
+        setattr(module, kind, (*getattr(module, kind), self))
+
+    def remove(self) -> None:
+        hooks = getattr(self._module, self._kind)
+        setattr(self._module, self._kind, tuple(hook for hook in hooks if hook is not self))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
 
 
 class Module:
@@ -48,14 +76,25 @@ class Module:
 
     training = True
     _buffer_names: tuple[str, ...] = ()
+    _unsaved: frozenset[str] = frozenset()
+    _hooks_before: tuple[Hook, ...] = ()
+    _hooks_after: tuple[Hook, ...] = ()
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
+        for hook in self._hooks_before:
+            if (changed := hook.function(self, inputs)) is not None:
+                inputs = changed if isinstance(changed, tuple) else (changed,)
         if self._is_built_in():
-            return from_one_line(self.forward, *inputs, **options)
-        return self.forward(*inputs, **options)
+            output = from_one_line(self.forward, *inputs, **options)
+        else:
+            output = self.forward(*inputs, **options)
+        for hook in self._hooks_after:
+            if (changed := hook.function(self, inputs, output)) is not None:
+                output = changed
+        return output
 
     def _is_built_in(self) -> bool:
         """Whether a call runs none of the user's lines."""
@@ -63,9 +102,20 @@ class Module:
             map(callable, vars(self).values())
         )
 
-    def register_buffer(self, name: str, value: Any) -> None:
-        """Add a tensor that is saved with the module but not trained."""
+    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> Hook:
+        """Call ``hook(module, inputs)`` before each call. What it returns, unless None, replaces the inputs."""
+        return Hook(self, "_hooks_before", hook)
+
+    def register_forward_hook(self, hook: Callable[..., Any]) -> Hook:
+        """Call ``hook(module, inputs, output)`` after each call. What it returns, unless None, replaces the output."""
+        return Hook(self, "_hooks_after", hook)
+
+    def register_buffer(self, name: str, value: Any, persistent: bool = True) -> None:
+        """Add a tensor that is not trained. Only a `persistent` one is part of `state_dict`."""
+        if isinstance(value, Parameter) or isinstance(vars(self).get(name), Parameter):
+            raise UnsupportedTypeError(f"{name} cannot be both a buffer and a parameter")
         self._buffer_names = (*(other for other in self._buffer_names if other != name), name)
+        self._unsaved = self._unsaved - {name} if persistent else self._unsaved | {name}
         setattr(self, name, value)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
@@ -89,65 +139,108 @@ class Module:
                 value = tensor(value)
                 value._is_state = True
                 value._point_at(value._node)
+        elif value is not None and name in self._buffer_names:
+            delattr(self, name)
         super().__setattr__(name, value)
 
-    # Walking
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._buffer_names = tuple(other for other in self._buffer_names if other != name)
+        self._unsaved -= {name}
+
+    # Walking. What is shared appears once, under its first name, unless `remove_duplicate` is false.
+
+    def _children(self) -> dict[str, "Module"]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
-        return ((name, value) for name, value in vars(self).items() if isinstance(value, Module))
+        return _listed(self._children().items())
 
     def children(self) -> Iterator["Module"]:
         return (child for _, child in self.named_children())
 
-    def named_modules(self) -> Iterator[tuple[str, "Module"]]:
-        """This module and all within it, by dotted name; one that is shared appears under each name."""
-        pending: list[tuple[str, Module]] = [("", self)]
-        while pending:
-            prefix, module = pending.pop()
-            yield prefix, module
-            pending += [(f"{prefix}.{name}" if prefix else name, child) for name, child in module.named_children()][
-                ::-1
-            ]
+    def _tree(self, path: str = "", above: tuple["Module", ...] = ()) -> Iterator[tuple[str, "Module"]]:
+        if any(module is self for module in above):
+            raise ArgumentError(f"{path} is a {type(self).__name__} that contains itself; keep it in a weakref instead")
+        yield path, self
+        for name, child in self._children().items():
+            yield from child._tree(_joined(path, name), (*above, self))
+
+    def named_modules(self, *, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, "Module"]]:
+        """This module and all within it, by dotted name."""
+        return _listed(self._tree(prefix), remove_duplicate)
 
     def modules(self) -> Iterator["Module"]:
-        return iter({id(module): module for _, module in self.named_modules()}.values())
+        return (module for _, module in self.named_modules())
 
-    def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for prefix, module in self.named_modules():
+    def _named_tensors(
+        self, prefix: str = "", recurse: bool = True, saved_only: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        for path, module in self._tree(prefix) if recurse else [(prefix, self)]:
             own = [name for name, value in vars(module).items() if isinstance(value, Parameter)]
             for name in (*own, *module._buffer_names):
-                if (value := getattr(module, name)) is not None:
-                    yield f"{prefix}.{name}".lstrip("."), value
+                if (value := getattr(module, name)) is not None and not (saved_only and name in module._unsaved):
+                    yield _joined(path, name), value
 
-    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter once, under its first name."""
-        seen = set()
-        for name, value in self._named_tensors():
-            if isinstance(value, Parameter) and id(value) not in seen:
-                seen.add(id(value))
-                yield name, value
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        found = [(name, value) for name, value in self._named_tensors(prefix, recurse) if isinstance(value, Parameter)]
+        if recurse:
+            _warn_of_hidden(self, {id(value) for _, value in found})
+        return _listed(found, remove_duplicate)
 
-    def parameters(self) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters())
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
-    def buffers(self) -> Iterator[Tensor]:
-        return (value for _, value in self._named_tensors() if not isinstance(value, Parameter))
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        found = (item for item in self._named_tensors(prefix, recurse) if not isinstance(item[1], Parameter))
+        return _listed(found, remove_duplicate)
 
-    def num_parameters(self) -> int:
-        return sum(parameter.size for parameter in self.parameters())
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> "Module":
+        return _found(self, "module", target, self._tree())
+
+    def get_parameter(self, target: str) -> Parameter:
+        return _found(self, "parameter", target, self.named_parameters(remove_duplicate=False))
+
+    def get_buffer(self, target: str) -> Tensor:
+        return _found(self, "buffer", target, self.named_buffers(remove_duplicate=False))
+
+    def apply(self, fn: Callable[["Module"], object]) -> Self:
+        """Call `fn` on every module within this one, and then on this one."""
+        for child in list(self.children()):
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def num_parameters(self, only_trainable: bool = False) -> int:
+        """The number of values in the parameters. Shared ones count once."""
+        return sum(parameter.size for parameter in self.parameters() if parameter.requires_grad or not only_trainable)
+
+    def summary(self, *inputs: Any) -> str:
+        """A table of the layers and their parameters; given example `inputs`, of their outputs' shapes too.
+
+        The inputs are only recorded, in eval mode, so nothing is computed or changed.
+        """
+        return summarise(self, inputs)
 
     # State
 
     def state_dict(self) -> dict[str, Tensor]:
         """A snapshot of the parameters and buffers: later steps do not change it. Nothing is fetched."""
-        return {name: value.detach() for name, value in self._named_tensors()}
+        return {name: value.detach() for name, value in self._named_tensors(saved_only=True)}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
         """Take values from tensors or arrays, cast to this module's dtypes. On an error, nothing changes.
 
         With `strict` false, keys that only one side has are returned instead of refused.
         """
-        own = dict(self._named_tensors())
+        own = dict(self._named_tensors(saved_only=True))
         keys = UnmatchedKeys([name for name in own if name not in state], [name for name in state if name not in own])
         problems = [
             f"{name} has shape {tuple(np.shape(state[name]))} instead of {value.shape}"
@@ -207,8 +300,22 @@ class Module:
         return ""
 
     def __repr__(self) -> str:
-        lines = [f"\n({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()]
+        lines = [f"\n({name}): {child!r}".replace("\n", "\n  ") for name, child in self._children().items()]
         return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)}{chr(10) * bool(lines)})"
+
+    # PyTorch's spellings of `astype`. They come last, since `float` hides the built-in from here on.
+
+    def double(self) -> Self:
+        return self.astype("float64")
+
+    def half(self) -> Self:
+        return self.astype("float16")
+
+    def bfloat16(self) -> Self:
+        return self.astype(bfloat16)
+
+    def float(self) -> Self:
+        return self.astype(FLOAT32)
 
 
 class Layer(Module):
@@ -221,3 +328,38 @@ class Layer(Module):
             if isinstance(value, int | float | str | tuple) and name[0] != "_" and name not in ("training", "inplace")
         )
         return ", ".join(shown) + ", bias=False" * (vars(self).get("bias", True) is None)
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _listed(named: Iterable[tuple[str, _T]], once: bool = True) -> Iterator[tuple[str, _T]]:
+    seen = set()
+    for name, value in named:
+        if not once or id(value) not in seen:
+            seen.add(id(value))
+            yield name, value
+
+
+def _found(module: Module, kind: str, target: str, named: Iterable[tuple[str, _T]]) -> _T:
+    for name, value in named:
+        if name == target:
+            return value
+    raise UnknownNameError(f"this {type(module).__name__} has no {kind} {target!r}")
+
+
+def _warn_of_hidden(model: Module, found: set[int]) -> None:
+    """Parameters that only a plain list or dict holds would silently stay as they are."""
+    for path, module in model._tree():
+        for name, value in vars(module).items():
+            if not isinstance(value, list | tuple | dict) or not value or name[0] == "_":
+                continue
+            first = next(iter(value.values() if isinstance(value, dict) else value))
+            held = [tensor for _, tensor in first._named_tensors()] if isinstance(first, Module) else [first]
+            if any(isinstance(item, Parameter) and item.requires_grad and id(item) not in found for item in held):
+                warnings.warn(
+                    f"{_joined(path, name)} is a plain {type(value).__name__}, so the parameters in it are neither "
+                    "trained nor saved; use nn.ModuleList, nn.ModuleDict or nn.ParameterList",
+                    stacklevel=4,
+                )
