@@ -155,7 +155,7 @@ def _matching(model: nn.Module, globs: str | Iterable[str]) -> set[Tensor]:
 
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
     """A shared weight is hidden only if it is so in every place."""
-    heads = [module for name, module in model.named_modules() if name.rpartition(".")[2] in _HEADS]
+    heads = [module for name, module in model._tree() if name.rpartition(".")[2] in _HEADS]
     ends = [part for head in heads for part in list(_outer_linears(head))[-1:] or [head]]
     ends = ends or list(_outer_linears(model))[-1:]
     matrices: set[Tensor] = set()
