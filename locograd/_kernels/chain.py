@@ -1,124 +1,80 @@
-"""One generated loop for a chain of elementwise ops."""
+"""A fused group of elementwise ops and reductions, run as one kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from locograd._backend import Array, Namespace
-from locograd._chunks import Shape
-from locograd._dtypes import HALVES, DType
-from locograd._kernels.compiler import compiled_source
-from locograd._ops.elementwise import FUNCTIONS, Elementwise
+from locograd._graph import Op, Place
+from locograd._kernels.launch import Launch, launch_for, must_be_joined
+from locograd._kernels.links import Link
+from locograd._kernels.patches import Patchwork, shifted
 
-
-class Link(NamedTuple):
-    """Values are numbered: first the chain's inputs, then its links."""
-
-    function: str
-    dtype: DType
-    operands: tuple[int, ...]
-
-
-def can_compile(op: Elementwise, operands: Sequence[DType]) -> bool:
-    return FUNCTIONS[op.function].source is not None and not HALVES & {op.dtype, *operands}
-
-
-class _Loops(NamedTuple):
-    """How to run a chain on arrays of given shapes and strides."""
-
-    kernel: Callable[..., None]
-    shape: Shape
-    order: tuple[int, ...]  # the axes, from the slowest in memory to the fastest
-    back: tuple[int, ...]
-    lengths: Shape
-    inputs: list[tuple[tuple[Any, ...], Shape]]  # the index that undoes broadcasting, and the shape to pass
+_MOST_LAUNCHES = 64  # a slice's offset is a run-time value, so there may be no end of them
 
 
 @dataclass(frozen=True)
 class Chain:
     links: tuple[Link, ...]
     outputs: tuple[int, ...]
-    _loops: dict[object, _Loops] = field(default_factory=dict, compare=False, repr=False)
+    _launches: dict[object, Launch | None] = field(default_factory=dict, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Chain, (self.links, self.outputs)
 
-    def __call__(self, xp: Namespace, *inputs: Array) -> Array | tuple[Array, ...]:
-        layout = tuple([(array.shape, array.strides) for array in inputs])
-        loops = self._loops.get(layout) or self._loops.setdefault(layout, self._prepare(inputs))
-        ndim = len(loops.shape)
-        arguments = [
-            xp.contiguous(_padded(array, ndim)[index].transpose(loops.order)).reshape(shape) if shape else array.flat[0]
-            for array, (index, shape) in zip(inputs, loops.inputs, strict=True)
-        ]
-        results = [xp.empty(loops.lengths, self.links[i - len(inputs)].dtype) for i in self.outputs]
-        loops.kernel(*loops.lengths, *arguments, *results)
-        stored = [loops.shape[axis] for axis in loops.order]
-        results = [result.reshape(stored).transpose(loops.back) for result in results]
+    def __call__(self, xp: Namespace, *inputs: Array | Patchwork) -> Array | tuple[Array, ...]:
+        arrays: list[Array] = []
+        layout: list[Any] = []
+        for value in inputs:
+            if isinstance(value, Patchwork):
+                arrays += [patch for _, patch in value.patches]
+                layout.append(tuple([(corner, patch.shape, patch.strides) for corner, patch in value.patches]))
+            else:
+                arrays.append(value if isinstance(value, np.ndarray) else np.asarray(value))
+                layout.append((value.shape, value.strides))
+        launch = self._launch(tuple(layout), inputs)
+        if launch is None:
+            return self(xp, *(value.joined(xp) if isinstance(value, Patchwork) else value for value in inputs))
+
+        for number, index, storage in launch.copies:
+            source, arrays[number] = arrays[number][index], storage.made(xp)
+            arrays[number][...] = source
+        made = [storage.made(xp) for storage, _, _ in launch.results]
+        for array, (_, start, _) in zip(made, launch.results, strict=True):
+            if start is not None:
+                array.fill(start)
+        launch.kernel(launch.boxes, np.array([array.ctypes.data for array in (*arrays, *made)], np.int64))
+        results = [array.astype(dtype, copy=False) for array, (_, _, dtype) in zip(made, launch.results, strict=True)]
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _prepare(self, inputs: Sequence[Array]) -> _Loops:
-        shape = np.broadcast_shapes(*(array.shape for array in inputs))
-        arrays = [np.broadcast_to(array, shape) for array in inputs]
-        varies = [[n > 1 and stride != 0 for n, stride in zip(shape, a.strides, strict=True)] for a in arrays]
-        # Results are laid out like the first full input, so channels-last images stay that way.
-        leading = max(range(len(arrays)), key=lambda i: sum(varies[i]))
-        order = list(range(len(shape)))
-        moving = [axis for axis in order if varies[leading][axis]]
-        for slot, axis in zip(moving, sorted(moving, key=lambda a: -abs(arrays[leading].strides[a])), strict=True):
-            order[slot] = axis
-
-        # Neighbouring axes along which the same inputs vary become one loop.
-        loops: list[tuple[list[bool], list[int]]] = []
-        for axis in (axis for axis in order if shape[axis] != 1):
-            pattern = [flags[axis] for flags in varies]
-            if not loops or loops[-1][0] != pattern:
-                loops.append((pattern, []))
-            loops[-1][1].append(shape[axis])
-        loops = loops or [([False] * len(inputs), [])]
-        lengths = tuple(prod(axes) for _, axes in loops)
-        indexed = [tuple(k for k, (pattern, _) in enumerate(loops) if pattern[i]) for i in range(len(inputs))]
-
-        parameters = (
-            *[("int64", 0, False)] * len(lengths),
-            *((array.dtype.name, len(axes), False) for array, axes in zip(inputs, indexed, strict=True)),
-            *((self.links[i - len(inputs)].dtype.name, len(lengths), True) for i in self.outputs),
-        )
-        return _Loops(
-            compiled_source(self.source(len(lengths), indexed), parameters),
-            shape,
-            tuple(order),
-            tuple(map(order.index, range(len(shape)))),
-            lengths,
-            [
-                (tuple(slice(None if flag else 1) for flag in flags), tuple(lengths[k] for k in axes))
-                for flags, axes in zip(varies, indexed, strict=True)
-            ],
-        )
-
-    def source(self, depth: int, indexed: Sequence[tuple[int, ...]]) -> str:
-        """The kernel for `depth` nested loops, in which input ``i`` varies with the loops ``indexed[i]``."""
-        names = [f"a{i}" if axes else f"v{i}" for i, axes in enumerate(indexed)]
-        names = [*(f"n{k}" for k in range(depth)), *names, *(f"out{i}" for i in self.outputs)]
-        lines = [f"def kernel({', '.join(names)}):"]
-        for k in range(depth):
-            lines.append("    " * (k + 1) + f"for i{k} in range(n{k}):")
-            lines += [
-                "    " * (k + 2) + f"v{i} = a{i}[{', '.join(f'i{axis}' for axis in axes)}]"
-                for i, axes in enumerate(indexed)
-                if axes and axes[-1] == k
-            ]
-        indent, everywhere = "    " * (depth + 1), ", ".join(f"i{k}" for k in range(depth))
-        for i, link in enumerate(self.links, len(indexed)):
-            kind = "np.bool_" if link.dtype.kind == "b" else f"np.{link.dtype.name}"
-            template = FUNCTIONS[link.function].source or ""
-            lines.append(f"{indent}v{i} = {kind}({template.format(*(f'v{j}' for j in link.operands), T=kind)})")
-        lines += [f"{indent}out{i}[{everywhere}] = v{i}" for i in self.outputs]
-        return "\n".join(lines) + "\n"
+    def _launch(self, layout: object, inputs: Sequence[Array | Patchwork]) -> Launch | None:
+        try:
+            return self._launches[layout]
+        except KeyError:
+            launch = None if must_be_joined(self.links, inputs) else launch_for(self.links, self.outputs, inputs)
+        if len(self._launches) >= _MOST_LAUNCHES:
+            self._launches.clear()
+        self._launches[layout] = launch
+        return launch
 
 
-def _padded(array: Array, ndim: int) -> Array:
-    return array[(None,) * (ndim - array.ndim)]
+@dataclass(frozen=True)
+class ShiftedChain:
+    """A chain that reads rolled, padded or joined arrays where their parts lie.
+
+    Values are numbered: the arguments, then the `shifts`, each an op and its operands. The place has a region
+    for each of them as its inputs. `operands` are those of the chain.
+    """
+
+    shifts: tuple[tuple[Op, tuple[int, ...]], ...]
+    chain: Chain
+    operands: tuple[int, ...]
+
+    def __call__(self, xp: Namespace, place: Place, *arguments: Array) -> Array | tuple[Array, ...]:
+        values, regions = list(arguments), place.inputs
+        for op, operands in self.shifts:
+            own = Place(regions[len(values)], tuple(regions[i] for i in operands))
+            values.append(shifted(op, xp, own, *(values[i] for i in operands)))
+        return self.chain(xp, *(values[i] for i in self.operands))

@@ -48,7 +48,50 @@ def compiled_source(source: str, parameters: tuple[tuple[str, int, bool], ...]) 
             for dtype, ndim, written in parameters
         )
     )
-    text = f"# {parameters} {sorted(OPTIONS.items())}\n{_HEADER}{source}"
+    return _compiled(f"# {parameters} {sorted(OPTIONS.items())}\n{_HEADER}{source}", signature)
+
+
+@lru_cache(maxsize=1024)
+def compiled_assembly(assembly: str) -> Callable[..., None]:
+    """``kernel(boxes, addresses)``, which calls the LLVM function ``KERNEL(len(boxes), &boxes, &addresses)``."""
+    import numba
+
+    text = (
+        f"from {__name__} import linked\n\nbody = linked('''\n{assembly}\n''')\n\n\n"
+        "def kernel(boxes, addresses):\n    body(boxes, addresses)\n"
+    )
+    return _compiled(text, numba.void(numba.int64[:, ::1], numba.int64[::1]))
+
+
+def linked(assembly: str) -> Any:
+    """A function for numba code that runs `assembly`. numba links it in, and caches it with its caller."""
+    import numba.extending
+    from llvmlite import binding, ir
+
+    name = f"loops_{_digest(assembly)}"
+
+    def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        module = binding.parse_assembly(assembly.replace("@KERNEL", f"@{name}"))
+        module.triple, module.data_layout = builder.module.triple, builder.module.data_layout
+        context.active_code_library.add_llvm_module(module)
+        word = ir.IntType(64)
+        function = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [word] * 3), name)
+        arrays = [context.make_array(t)(context, builder, a) for t, a in zip(signature.args, arguments, strict=True)]
+        count = builder.extract_value(arrays[0].shape, 0)
+        builder.call(function, [count, *(builder.ptrtoint(array.data, word) for array in arrays)])
+        return context.get_dummy_value()
+
+    def body(context: Any, boxes: Any, addresses: Any) -> Any:
+        return numba.void(boxes, addresses), call
+
+    return numba.extending.intrinsic(body)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _compiled(text: str, signature: Any) -> Callable[..., Any]:
     with _lock:
         try:
             return jit(_imported(text).kernel, signature)
@@ -60,7 +103,7 @@ def compiled_source(source: str, parameters: tuple[tuple[str, int, bool], ...]) 
 
 def _imported(text: str) -> Any:
     """numba caches only what comes from a file, so the source gets one, named by its content."""
-    name = f"locograd_kernel_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
+    name = f"locograd_kernel_{_digest(text)}"
     path = cache_folder() / f"{name}.py"
     if not path.exists() or path.read_text() != text:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -22,14 +22,21 @@ class Function:
     """One row of the table.
 
     `source` is its expression in generated kernels, over operands ``{0}``, ``{1}`` and the result's type
-    ``{T}``; without one the namespace's own, vectorised function is called. `backward` takes the gradient,
-    the result and the operands. A function that NumPy lacks has a `forward`, and is `typed_as` a ufunc.
+    ``{T}``; a number takes the type of what it meets. It gives just what `forward` gives, whereas an
+    `approximation` may differ in the last few bits. Without either, the function stays outside kernels.
+    `backward` takes the gradient, the result and the operands. A function that NumPy lacks has a `forward`,
+    and is `typed_as` a ufunc.
     """
 
     source: str | None = None
     backward: Callable[..., Sequence[Node | None]] | None = None
     forward: Callable[..., Array] | None = None
     typed_as: str | None = None
+    approximation: str | None = None
+
+    @property
+    def expression(self) -> str | None:
+        return self.source or self.approximation
 
 
 FUNCTIONS: dict[str, Function] = {}  # filled by `function_table`, whose rules are written with this module

@@ -25,9 +25,9 @@ def _negative(x: Node) -> Node:
     return call("negative", x)
 
 
-def _slope(derivative: Callable[[Node, Node], Operand]) -> Function:
+def _slope(derivative: Callable[[Node, Node], Operand], approximation: str | None = None) -> Function:
     """The row of a function of one operand, from its derivative in terms of the result and the operand."""
-    return Function(None, lambda g, z, x: (mul_no_nan(g, derivative(z, x)),))
+    return Function(None, lambda g, z, x: (mul_no_nan(g, derivative(z, x)),), approximation=approximation)
 
 
 def _one_less_square(x: Node) -> Node:
@@ -86,6 +86,17 @@ def _sigmoid(xp: Namespace, x: Array) -> Array:
     return 1 / (1 + xp.exp(-x.astype(accumulator(x.dtype), copy=False)))
 
 
+def _gelu(xp: Namespace, x: Array) -> Array:
+    x = x.astype(accumulator(x.dtype), copy=False)
+    return x * (0.5 + 0.5 * erf(xp, x * math.sqrt(0.5)))
+
+
+def _gelu_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
+    below = add(0.5, multiply(0.5, call("erf", multiply(x, math.sqrt(0.5)))))
+    density = multiply(call("exp", multiply(call("square", x), -0.5)), 1 / math.sqrt(2 * math.pi))
+    return (mul_no_nan(g, add(below, multiply(x, density))),)
+
+
 def _mul_no_nan(xp: Namespace, g: Array, d: Array) -> Array:
     return xp.where(g == 0, g, g * d)
 
@@ -110,7 +121,7 @@ FUNCTIONS.update(
     negative=Function("-{0}", lambda g, z, x: (_negative(g),)),
     positive=Function("{0}", lambda g, z, x: (g,)),
     absolute=Function("abs({0})", lambda g, z, x: (mul_no_nan(g, call("sign", x)),)),
-    sign=Function(),
+    sign=Function("{T}(1) if {0} > 0 else {T}(0) - {T}(1) if {0} < 0 else abs({0})"),
     floor=Function("np.floor({0})"),  # these four are recorded for floats only
     ceil=Function("np.ceil({0})"),
     trunc=Function("np.trunc({0})"),
@@ -136,16 +147,17 @@ FUNCTIONS.update(
         typed_as="positive",
     ),
     # Transcendental
-    exp=Function(None, lambda g, z, x: (mul_no_nan(g, z),)),
-    log=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1, x)),)),
-    log1p=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1, add(x, 1))),)),
+    exp=Function(None, lambda g, z, x: (mul_no_nan(g, z),), approximation="np.exp({0})"),
+    log=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1, x)),), approximation="np.log({0})"),
+    log1p=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1, add(x, 1))),), approximation="np.log1p({0})"),
     log2=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1 / math.log(2), x)),)),
-    logaddexp=Function(None, _logaddexp_backward, forward=_logaddexp),
+    logaddexp=Function(None, _logaddexp_backward, forward=_logaddexp, approximation="({0} if ({0} > {1}) | ({0} != {0}) else {1})"
+    " + (np.log1p(np.exp(-abs({0} - {1}))) if {0} - {1} == {0} - {1} else {T}(0))"),
     sin=Function(None, lambda g, z, x: (mul_no_nan(g, call("cos", x)),)),
     cos=Function(None, lambda g, z, x: (mul_no_nan(g, _negative(call("sin", x))),)),
-    tanh=Function(None, lambda g, z, x: (mul_no_nan(g, subtract(1, call("square", z))),)),
+    tanh=Function(None, lambda g, z, x: (mul_no_nan(g, subtract(1, call("square", z))),), approximation="np.tanh({0})"),
     exp2=_slope(lambda z, x: multiply(z, math.log(2))),
-    expm1=_slope(lambda z, x: call("exp", x)),
+    expm1=_slope(lambda z, x: call("exp", x), approximation="np.expm1({0})"),
     log10=_slope(lambda z, x: divide(1 / math.log(10), x)),
     tan=_slope(lambda z, x: add(1, call("square", z))),
     sinh=_slope(lambda z, x: call("cosh", x)),
@@ -159,10 +171,11 @@ FUNCTIONS.update(
     arctan2=Function(None, _arctan2_backward),
     deg2rad=_slope(lambda z, x: math.pi / 180),
     rad2deg=_slope(lambda z, x: 180 / math.pi),
-    erf=Function(None, _erf_backward, forward=erf, typed_as="exp"),
+    erf=Function(None, _erf_backward, forward=erf, typed_as="exp", approximation="erf({0})"),
     sigmoid=Function(
-        None, lambda g, z, x: (mul_no_nan(g, multiply(z, subtract(1, z))),), forward=_sigmoid, typed_as="exp"
+        None, lambda g, z, x: (mul_no_nan(g, multiply(z, subtract(1, z))),), forward=_sigmoid, typed_as="exp", approximation="1 / (1 + np.exp(-{0}))"
     ),
+    gelu=Function(None, _gelu_backward, forward=_gelu, typed_as="exp", approximation="{0} * (0.5 + 0.5 * erf({0} * 0.7071067811865476))"),
     # Tests, logic and bits
     equal=Function("{0} == {1}"),
     not_equal=Function("{0} != {1}"),

@@ -22,7 +22,7 @@ class Roll(Op):
     length: int
     positional = True
 
-    def _windows(self) -> tuple[Window, Window]:
+    def windows(self) -> tuple[Window, Window]:
         around = self.length if self.shift > 0 else -self.length
         return Window(self.axis, offset=-self.shift), Window(self.axis, offset=around - self.shift)
 
@@ -30,12 +30,12 @@ class Roll(Op):
         if not again:
             labels = replaced(range(x.ndim), self.axis, None)
             return Signature((labels,), labels, x.shape, x.dtype, None, {self.axis: x.chunks[self.axis]})
-        inputs = tuple(replaced(range(x.ndim), self.axis, window) for window in self._windows())
+        inputs = tuple(replaced(range(x.ndim), self.axis, window) for window in self.windows())
         return Signature(inputs, tuple(range(x.ndim)), x.shape, x.dtype, None, {self.axis: x.chunks[self.axis]})
 
     def forward(self, xp: Namespace, place: Place, x: Array, *again: Array) -> Array:
         axis, result = self.axis, xp.empty(place.shape, x.dtype)
-        for i, window in zip((0, -1), self._windows(), strict=True):
+        for i, window in zip((0, -1), self.windows(), strict=True):
             low, high = window.reach(*place.output[axis], self.length)
             if low < high:
                 target = stretch(result, axis, (low - window.offset, high - window.offset), place.output[axis])

@@ -1,50 +1,131 @@
-"""Groups a stage's elementwise ops into kernels."""
+"""Groups a stage's elementwise ops, and the reductions among them, into kernels."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from graphlib import TopologicalSorter
 from heapq import heappop, heappush
+from math import prod
+from typing import TypeAlias
 
+from locograd._ops.reduce import Reduce
+from locograd._plan.grid import View
 from locograd._plan.stage import Fetched, Use
 
+Operands: TypeAlias = Mapping[Use, Sequence[Use | Fetched]]
 
-def fused(
-    uses: Sequence[Use], operands: dict[Use, list[Use | Fetched]], fusable: Callable[[Use], bool]
-) -> list[list[Use]]:
-    """`uses` in groups that can run one after another. Only fusable uses with equal views share a group."""
-    consumers: dict[Use, list[Use]] = {use: [] for use in uses}
-    for use in uses:
-        for operand in operands[use]:
-            if isinstance(operand, Use) and operand in consumers:
-                consumers[operand].append(use)
-    kind = {use: use.view for use in uses if fusable(use)}
+_LONGEST_ROW = 1 << 16  # elements; a kernel passes over a row several times, so it must stay in cache
 
-    def joins(producer: Use, consumer: Use) -> bool:
-        return producer in kind and kind[producer] == kind.get(consumer)
 
-    # Counting kernel boundaries from the end puts each op as late as it can go, next to its consumer.
-    # A path between two ops of equal height crosses no boundary, so their groups form no cycle.
-    height: dict[Use, int] = {}
-    for use in reversed(uses):
-        height[use] = max((height[other] + (not joins(use, other)) for other in consumers[use]), default=0)
+def fused(uses: Sequence[Use], operands: Operands, fusable: Collection[Use]) -> list[list[Use]]:
+    """`uses` in groups that can run one after another. Only fusable uses that loop over one view share a group."""
+    grouping = _Grouping(uses, operands, fusable)
+    grouping.hasten_reductions()
+    return _in_running_order(grouping.groups(), grouping.consumers, {use: i for i, use in enumerate(uses)})
 
-    leader = {use: use for use in uses}
 
-    def find(use: Use) -> Use:
-        while leader[use] != use:
-            leader[use] = leader[leader[use]]
-            use = leader[use]
-        return use
+class _Grouping:
+    """Each use has a height: how many kernel boundaries lie between it and the end.
 
-    for use in uses:
-        for other in consumers[use]:
-            if joins(use, other) and height[use] == height[other]:
-                leader[find(use)] = find(other)
+    At first that is as few as can be, which puts each op next to its consumer. A path between two ops of equal
+    height crosses no boundary, so their groups form no cycle.
+    """
 
-    groups: dict[Use, list[Use]] = defaultdict(list)
-    for use in uses:
-        groups[find(use)].append(use)
-    return _in_running_order(list(groups.values()), consumers, {use: i for i, use in enumerate(uses)})
+    def __init__(self, uses: Sequence[Use], operands: Operands, fusable: Collection[Use]) -> None:
+        self._uses, self._operands = uses, operands
+        self.consumers: dict[Use, list[Use]] = {use: [] for use in uses}
+        self._readers: dict[Use | Fetched, list[Use]] = defaultdict(list)
+        for use in uses:
+            for operand in operands[use]:
+                self._readers[operand].append(use)
+                if isinstance(operand, Use) and operand in self.consumers:
+                    self.consumers[operand].append(use)
+
+        self._loops: dict[Use | Fetched, int] = {}  # the number of the view that it loops over
+        self._per_row: set[Use | Fetched] = set()  # reductions of rows, and what follows from them in their shape
+        self._ends: set[Use | Fetched] = set()  # other reductions, which are known only when their kernel ends
+        self._classify([use for use in uses if use in fusable])
+
+        self._height: dict[Use | Fetched, int] = {}
+        for use in reversed(uses):
+            after = [self._height[other] + (not self._joins(use, other)) for other in self.consumers[use]]
+            self._height[use] = max(after, default=0)
+
+    def _classify(self, uses: Sequence[Use]) -> None:
+        rows: dict[View, tuple[int, ...]] = {}
+        for use in uses:
+            op, source = use.node.op, self._operands[use][0]
+            if isinstance(op, Reduce) and self.consumers[use] and _is_row(op.axes, source.node.shape):
+                rows.setdefault(source.view, op.axes)
+        numbers: dict[View, int] = {}
+        for use in uses:
+            op, operands = use.node.op, self._operands[use]
+            if isinstance(op, Reduce):
+                view = operands[0].view
+                row = set(rows.get(view, ()))
+                if row.isdisjoint(op.axes) or row.issubset(op.axes):
+                    self._loops[use] = numbers.setdefault(view, len(numbers))
+                    (self._per_row if row == set(op.axes) else self._ends).add(use)
+            elif like := [x for x in operands if x in self._per_row and x.node.shape == use.node.shape]:
+                self._loops[use] = self._loops[like[0]]
+                self._per_row.add(use)
+            else:
+                self._loops[use] = numbers.setdefault(use.view, len(numbers))
+
+    def _joins(self, producer: Use | Fetched, consumer: Use) -> bool:
+        return producer not in self._ends and self._loops.get(producer, -1) == self._loops.get(consumer)
+
+    def groups(self, siblings: bool = True) -> list[list[Use]]:
+        leader: dict[Use | Fetched, Use | Fetched] = {use: use for use in self._uses}
+
+        def find(use: Use | Fetched) -> Use | Fetched:
+            while leader[use] != use:
+                leader[use] = leader[leader[use]]
+                use = leader[use]
+            return use
+
+        first_reader: dict[object, Use] = {}
+        for use in self._uses:
+            if use not in self._loops:
+                continue
+            for operand in self._operands[use]:
+                if self._joins(operand, use) and self._height[operand] == self._height[use]:
+                    leader[find(operand)] = find(use)
+                elif siblings and self._fills_loops(operand, use):
+                    sibling = first_reader.setdefault((operand, self._loops[use], self._height[use]), use)
+                    leader[find(sibling)] = find(use)
+        groups: dict[Use | Fetched, list[Use]] = defaultdict(list)
+        for use in self._uses:
+            groups[find(use)].append(use)
+        return list(groups.values())
+
+    def _fills_loops(self, operand: Use | Fetched, use: Use) -> bool:
+        """Whether `use` reads an element of `operand` at each turn of its loops."""
+        return isinstance(use.node.op, Reduce) or (use not in self._per_row and operand.node.shape == use.node.shape)
+
+    def hasten_reductions(self) -> None:
+        """A group that leaves only sums moves up to a kernel that has its operands at hand, as a by-product."""
+        height = self._height
+        for group in sorted(self.groups(siblings=False), key=lambda group: -height[group[0]]):
+            inside = set(group)
+            results = [use for use in group if not self.consumers[use] or not inside.issuperset(self.consumers[use])]
+            if not all(use in self._ends or use in self._per_row for use in results):
+                continue
+            edges = [(x, use) for use in group for x in self._operands[use] if x not in inside]
+            limits = [height[x] - (not self._joins(x, use)) for x, use in edges if x in height]
+            hosts = [
+                height[host]
+                for x, use in edges
+                if self._fills_loops(x, use)
+                for host in (x, *self._readers[x])
+                if host not in inside and self._loops.get(host) == self._loops[use]
+            ]
+            reachable = [h for h in hosts if height[group[0]] <= h <= min(limits, default=h)]
+            height.update(dict.fromkeys(group, max(reachable, default=height[group[0]])))
+
+
+def _is_row(axes: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    length = prod(shape[axes[0] :])
+    return axes == tuple(range(axes[0], len(shape))) and length <= _LONGEST_ROW and length < prod(shape)
 
 
 def _in_running_order(

@@ -1,21 +1,19 @@
 """Turns a stage into a program: its tiles, its kernels, and the life of each register."""
 
-from collections import Counter
 from collections.abc import Sequence
 from math import gcd
 
 from locograd._chunks import shape_of, size_of, sizes_of
-from locograd._kernels import Chain, Link, can_compile, special_kernel
-from locograd._ops.elementwise import Elementwise
+from locograd._kernels import Chain, ShiftedChain, link_of, special_kernel
+from locograd._ops.reduce import Reduce
 from locograd._plan.data import Demand, Export, Instruction, Program, Tiling
-from locograd._plan.fuse import fused
 from locograd._plan.grid import Spot, dims_of, region_at
+from locograd._plan.kernels import Kernel, steps_for
 from locograd._plan.stage import Fetched, Stage, Use
 
 _TILE_BYTES = 2 << 20  # of a tile's largest value: stays in cache, yet dwarfs the cost of a Python call
 _SMALLEST_KERNEL = 1 << 12  # elements a call
 _SMALLEST_ONE_OFF = 1 << 21  # elements in all; below this, compiling takes longer than NumPy would
-_LONGEST_CHAIN = 64  # compile time grows faster than a chain's length
 
 
 def is_argument(fetched: Fetched) -> bool:
@@ -31,8 +29,6 @@ class _Compiler:
         self.stage, self.repeated = stage, repeated
         self.values: list[Use | Fetched] = [*sorted(stage.fetched, key=is_argument), *stage.operands]
         self.register = {value: i for i, value in enumerate(self.values)}
-        self.readers = Counter(operand for operands in stage.operands.values() for operand in operands)
-        self.readers.update(stage.exports)
         self.chunk: Spot = tuple((0, max(sizes_of(dim)), dim[-1]) for dim in stage.grid.dims)  # the largest
         self.tile = self.chunk
 
@@ -98,6 +94,10 @@ class _Compiler:
         width *= units // parts
         if min(tiles, width) < 2:
             return None
+        # One kernel passes over its arrays once anyway, and its tiles would have to be joined.
+        steps = self._steps([use for use in uses if not self._precedes_tiles(use, dim)])
+        if sum(isinstance(step, Kernel) or not step.node.op.cheap for step in steps) < 2:
+            return None
         step = -(-width // tiles)
         self.tile = (*self.chunk[:dim], (0, step, units), *self.chunk[dim + 1 :])
         sliced = tuple(
@@ -113,16 +113,17 @@ class _Compiler:
             self.repeated or largest.node.spec.size >= _SMALLEST_ONE_OFF
         )
 
-    def _fusable(self, use: Use) -> bool:
-        op, dtypes = use.node.op, [source.dtype for source in use.node.inputs]
-        return isinstance(op, Elementwise) and can_compile(op, dtypes) and self._worth_compiling(use)
+    def _pays(self, group: Sequence[Use]) -> bool:
+        is_lone_reduction = len(group) == 1 and isinstance(group[0].node.op, Reduce)
+        return (self.repeated or not is_lone_reduction) and any(map(self._worth_compiling, group))
+
+    def _steps(self, uses: Sequence[Use]) -> list[Use | Kernel]:
+        operands, own = self.stage.operands, set(uses)
+        later = [value for use in operands if use not in own for value in operands[use] if isinstance(value, Use)]
+        return steps_for(uses, operands, {*self.stage.exports, *later}, self._pays)
 
     def _instructions(self, uses: Sequence[Use]) -> tuple[Instruction, ...]:
-        return tuple(
-            self._chain(part) if self._fusable(part[0]) else self._single(part[0])
-            for group in fused(uses, self.stage.operands, self._fusable)
-            for part in (group[i : i + _LONGEST_CHAIN] for i in range(0, len(group), _LONGEST_CHAIN))
-        )
+        return tuple(self._chain(step) if isinstance(step, Kernel) else self._single(step) for step in self._steps(uses))
 
     def _single(self, use: Use) -> Instruction:
         node, operands = use.node, self.stage.operands[use]
@@ -136,26 +137,23 @@ class _Compiler:
             _position(use),
         )
 
-    def _chain(self, uses: Sequence[Use]) -> Instruction:
-        inside = Counter(operand for use in uses for operand in self.stage.operands[use])
-        inputs = [operand for operand in inside if operand not in uses]
-        outputs = [use for use in uses if self.readers[use] > inside[use]]
-        number = {value: i for i, value in enumerate([*inputs, *uses])}
-        links = tuple(
-            Link(
-                use.node.op.name,
-                use.node.dtype,
-                tuple(number[operand] for operand in self.stage.operands[use]),
-            )
-            for use in uses
+    def _chain(self, kernel: Kernel) -> Instruction:
+        operands, given = self.stage.operands, [*kernel.inputs, *kernel.shifts]
+        links = set(kernel.links)
+        read = list(dict.fromkeys(value for use in kernel.links for value in operands[use] if value not in links))
+        number = {value: i for i, value in enumerate([*read, *kernel.links])}
+        chain = Chain(
+            tuple(link_of(use.node.op, use.node.dtype, tuple(number[x] for x in operands[use])) for use in kernel.links),
+            tuple(number[use] for use in kernel.outputs),
         )
+        shifts = tuple((use.node.op, tuple(map(given.index, operands[use]))) for use in kernel.shifts)
         return Instruction(
-            "+".join(link.function for link in links),
-            Chain(links, tuple(number[use] for use in outputs)),
-            tuple(self.register[operand] for operand in inputs),
-            tuple(self.register[use] for use in outputs),
-            None,
-            _position(uses[0]),
+            "+".join(use.node.op.name for use in (*kernel.shifts, *kernel.links)),
+            ShiftedChain(shifts, chain, tuple(map(given.index, read))) if shifts else chain,
+            tuple(self.register[value] for value in (kernel.inputs if shifts else read)),
+            tuple(self.register[use] for use in kernel.outputs),
+            ((), *(value.view for value in given)) if shifts else None,
+            _position(kernel.links[0]),
         )
 
     def _peak(self, instructions: Sequence[Instruction], spot: Spot) -> int:

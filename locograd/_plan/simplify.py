@@ -6,13 +6,14 @@ import numpy as np
 
 from locograd._deferred import rebuilt
 from locograd._errors import GradientError
-from locograd._graph import Node, Spec, apply, recording
+from locograd._graph import Node, Spec, apply, recording, topological
 from locograd._graph.bundle import Bundle, Member
 from locograd._graph.form import form_of
 from locograd._ops.layout import Alias, laid_out_like
 from locograd._ops.shape import broadcast
 from locograd._ops.sources import Constant, Input, given, small
 from locograd._plan.key import Arrangement, PlanKey
+from locograd._plan.lower import lowered
 from locograd._plan.rewrite import rewritten
 
 
@@ -65,7 +66,22 @@ class _Canonical:
             return given(self._known[node], node.spec)
         if node.payload is not None:
             return self._constant(node)
-        return inputs[0] if isinstance(node.op, Alias) else self._shared(Node(node.form, inputs, False, node.origin))
+        if isinstance(node.op, Alias):
+            return inputs[0]
+        fresh = Node(node.form, inputs, False, node.origin)
+        if (node.op, inputs) not in self._by_recipe:
+            with recording(track=False, origin=node.origin):
+                lower = lowered(fresh)
+            if lower is not fresh and lower.spec is fresh.spec:
+                self._by_recipe[node.op, inputs] = self._adopted(lower, fresh.serial)
+        return self._shared(fresh)
+
+    def _adopted(self, result: Node, begun: int) -> Node:
+        """`result`, with all that was recorded for it since `begun` made canonical."""
+        new: dict[Node, Node] = {}
+        for node in topological([result], lambda node: node.inputs if node.serial > begun else ()):
+            new[node] = self.equal_of(node, tuple(new[x] for x in node.inputs)) if node.serial > begun else node
+        return new[result]
 
     def _constant(self, node: Node) -> Node:
         """A number, or an array, that a backward or an update rule wrote is the same on every run."""

@@ -1,0 +1,43 @@
+"""Rewrites that let more ops share a kernel. They run after differentiation, and keep each value's chunks."""
+
+from locograd._graph import Node, apply
+from locograd._ops.elementwise import Elementwise, add, call, subtract, where
+from locograd._ops.layout import Rechunk, laid_out_like
+from locograd._ops.reduce import LogSumExp, reduce
+from locograd._ops.shape import Broadcast, Reshape, broadcast, reshape
+
+
+def lowered(node: Node) -> Node:
+    """`node`, or an equal. It counts only if it has the same spec."""
+    op = node.op
+    if isinstance(op, LogSumExp) and not node.form.is_partial:
+        return _log_sum_exp(node.inputs[0], op.axes)
+    if isinstance(op, Elementwise):
+        return _before_broadcasting(node)
+    if isinstance(op, Reshape) and isinstance(node.inputs[0].op, Reshape):
+        return reshape(node.inputs[0].inputs[0], node.shape)
+    return node
+
+
+def _log_sum_exp(x: Node, axes: tuple[int, ...]) -> Node:
+    peak = reduce("maximum", x, axes)
+    peak = where(call("isfinite", peak), peak, 0)
+    return add(call("log", reduce("add", call("exp", subtract(x, peak)), axes)), peak)
+
+
+def _before_broadcasting(node: Node) -> Node:
+    """An elementwise op broadcasts by itself, so the gradient of a sum need not leave the kernel to be spread."""
+    sources = [_unspread(x) for x in node.inputs]
+    if all(new is old for new, old in zip(sources, node.inputs, strict=True)):
+        return node
+    result = apply(node.op, *sources)
+    if result.shape == node.shape:
+        return result
+    if all(x.spec.size < result.spec.size for x in sources):
+        return node  # an outer product, which nothing would cut
+    return laid_out_like(broadcast(result, node.shape), node.spec)
+
+
+def _unspread(x: Node) -> Node:
+    inner = x.inputs[0] if isinstance(x.op, Rechunk) else x
+    return inner.inputs[0] if isinstance(inner.op, Broadcast) else x
