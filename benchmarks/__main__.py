@@ -9,7 +9,7 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
-from benchmarks import glm, networks, scale
+from benchmarks import glm, networks, scale, stencil
 
 WORKLOADS = {
     "mlp": networks.run,
@@ -17,6 +17,7 @@ WORKLOADS = {
     "gpt": networks.run,
     "glm": glm.run,
     "glm-stream": glm.run,
+    "stencil": stencil.run,
     "memory": scale.memory,
     "chunks": scale.chunk_count,
 }

@@ -151,7 +151,12 @@ def _strides(storage: Storage) -> tuple[int, ...]:
 
 
 def _loops(
-    shape: Shape, order: Sequence[int], row: list[int], pinned: bool, edges: Sequence[Sequence[int]], parts: Sequence[Sequence[_Part]]
+    shape: Shape,
+    order: Sequence[int],
+    row: list[int],
+    pinned: bool,
+    edges: Sequence[Sequence[int]],
+    parts: Sequence[Sequence[_Part]],
 ) -> list[list[int]]:
     """The axes of each loop. Neighbours share one if every array steps through them as through one axis."""
     loops = [row]

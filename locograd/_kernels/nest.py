@@ -15,9 +15,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from locograd._dtypes import FLOAT64, INT64, DType
+from locograd._kernels.assembly import Code, Row, Value, Variable
 from locograd._kernels.expressions import applied
 from locograd._kernels.links import Link, identity_of
-from locograd._kernels.assembly import Code, Row, Value, Variable
 
 LANES = 8
 _BLOCK = 256  # elements that are added up in their own precision, before their sum joins one in float64

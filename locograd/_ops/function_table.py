@@ -151,8 +151,13 @@ FUNCTIONS.update(
     log=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1, x)),), approximation="np.log({0})"),
     log1p=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1, add(x, 1))),), approximation="np.log1p({0})"),
     log2=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1 / math.log(2), x)),)),
-    logaddexp=Function(None, _logaddexp_backward, forward=_logaddexp, approximation="({0} if ({0} > {1}) | ({0} != {0}) else {1})"
-    " + (np.log1p(np.exp(-abs({0} - {1}))) if {0} - {1} == {0} - {1} else {T}(0))"),
+    logaddexp=Function(
+        None,
+        _logaddexp_backward,
+        forward=_logaddexp,
+        approximation="({0} if ({0} > {1}) | ({0} != {0}) else {1})"
+        " + (np.log1p(np.exp(-abs({0} - {1}))) if {0} - {1} == {0} - {1} else {T}(0))",
+    ),
     sin=Function(None, lambda g, z, x: (mul_no_nan(g, call("cos", x)),)),
     cos=Function(None, lambda g, z, x: (mul_no_nan(g, _negative(call("sin", x))),)),
     tanh=Function(None, lambda g, z, x: (mul_no_nan(g, subtract(1, call("square", z))),), approximation="np.tanh({0})"),
@@ -173,9 +178,19 @@ FUNCTIONS.update(
     rad2deg=_slope(lambda z, x: 180 / math.pi),
     erf=Function(None, _erf_backward, forward=erf, typed_as="exp", approximation="erf({0})"),
     sigmoid=Function(
-        None, lambda g, z, x: (mul_no_nan(g, multiply(z, subtract(1, z))),), forward=_sigmoid, typed_as="exp", approximation="1 / (1 + np.exp(-{0}))"
+        None,
+        lambda g, z, x: (mul_no_nan(g, multiply(z, subtract(1, z))),),
+        forward=_sigmoid,
+        typed_as="exp",
+        approximation="1 / (1 + np.exp(-{0}))",
     ),
-    gelu=Function(None, _gelu_backward, forward=_gelu, typed_as="exp", approximation="{0} * (0.5 + 0.5 * erf({0} * 0.7071067811865476))"),
+    gelu=Function(
+        None,
+        _gelu_backward,
+        forward=_gelu,
+        typed_as="exp",
+        approximation="{0} * (0.5 + 0.5 * erf({0} * 0.7071067811865476))",
+    ),
     # Tests, logic and bits
     equal=Function("{0} == {1}"),
     not_equal=Function("{0} != {1}"),

@@ -103,13 +103,16 @@ class _Grouping:
         return isinstance(use.node.op, Reduce) or (use not in self._per_row and operand.node.shape == use.node.shape)
 
     def hasten_reductions(self) -> None:
-        """A group that leaves only sums moves up to a kernel that has its operands at hand, as a by-product."""
-        height = self._height
-        for group in sorted(self.groups(siblings=False), key=lambda group: -height[group[0]]):
-            inside = set(group)
-            results = [use for use in group if not self.consumers[use] or not inside.issuperset(self.consumers[use])]
-            if not all(use in self._ends or use in self._per_row for use in results):
+        """A group that leaves only sums becomes a by-product of one that has its operands at hand.
+
+        Whichever of the two is lower moves up, if its operands allow.
+        """
+        height, groups = self._height, self.groups(siblings=False)
+        summing = {use for group in groups if self._leaves_only_sums(group) for use in group}
+        for group in sorted(groups, key=lambda group: -height[group[0]]):
+            if group[0] not in self._loops:
                 continue
+            inside = set(group)
             edges = [(x, use) for use in group for x in self._operands[use] if x not in inside]
             limits = [height[x] - (not self._joins(x, use)) for x, use in edges if x in height]
             hosts = [
@@ -117,10 +120,17 @@ class _Grouping:
                 for x, use in edges
                 if self._fills_loops(x, use)
                 for host in (x, *self._readers[x])
-                if host not in inside and self._loops.get(host) == self._loops[use]
+                if host not in inside
+                and self._loops.get(host) == self._loops[use]
+                and (use in summing or host in summing)
             ]
             reachable = [h for h in hosts if height[group[0]] <= h <= min(limits, default=h)]
             height.update(dict.fromkeys(group, max(reachable, default=height[group[0]])))
+
+    def _leaves_only_sums(self, group: Sequence[Use]) -> bool:
+        inside = set(group)
+        results = [use for use in group if not self.consumers[use] or not inside.issuperset(self.consumers[use])]
+        return all(use in self._ends or use in self._per_row for use in results)
 
 
 def _is_row(axes: tuple[int, ...], shape: tuple[int, ...]) -> bool:

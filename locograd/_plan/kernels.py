@@ -87,7 +87,8 @@ def _kernel(own: set[Use], outputs: list[Use], operands: Operands, skipped: set[
 
     # The order follows the data alone, so that the like parts of a model's layers share one compiled kernel.
     kernel = Kernel([], [], [], outputs)
-    for value in topological(outputs, inside):
+    results: list[Use | Fetched] = [*outputs]
+    for value in topological(results, inside):
         if isinstance(value, Use) and inside(value):
             (kernel.shifts if is_shift(value.node.op) else kernel.links).append(value)
         else:

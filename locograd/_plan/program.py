@@ -123,7 +123,9 @@ class _Compiler:
         return steps_for(uses, operands, {*self.stage.exports, *later}, self._pays)
 
     def _instructions(self, uses: Sequence[Use]) -> tuple[Instruction, ...]:
-        return tuple(self._chain(step) if isinstance(step, Kernel) else self._single(step) for step in self._steps(uses))
+        return tuple(
+            self._chain(step) if isinstance(step, Kernel) else self._single(step) for step in self._steps(uses)
+        )
 
     def _single(self, use: Use) -> Instruction:
         node, operands = use.node, self.stage.operands[use]
@@ -143,7 +145,9 @@ class _Compiler:
         read = list(dict.fromkeys(value for use in kernel.links for value in operands[use] if value not in links))
         number = {value: i for i, value in enumerate([*read, *kernel.links])}
         chain = Chain(
-            tuple(link_of(use.node.op, use.node.dtype, tuple(number[x] for x in operands[use])) for use in kernel.links),
+            tuple(
+                link_of(use.node.op, use.node.dtype, tuple(number[x] for x in operands[use])) for use in kernel.links
+            ),
             tuple(number[use] for use in kernel.outputs),
         )
         shifts = tuple((use.node.op, tuple(map(given.index, operands[use]))) for use in kernel.shifts)

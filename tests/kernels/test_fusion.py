@@ -20,7 +20,11 @@ PROGRAMS = {
     "layer norm": (lambda x, w: functional.layer_norm(x + 1, 11, w, w), (3, 4, 11), (11,)),
     "group norm": (lambda x, w: functional.layer_norm(x, (4, 5)) * w, (3, 4, 5), (4, 1)),
     "softmax": (lambda x, w: functional.softmax(x * w) + lg.logsumexp(x, -1, keepdims=True), (5, 19), (5, 1)),
-    "two kinds of row": (lambda x, w: (x - x.max(2, keepdims=True)) / (x * x + w).sum((1, 2), keepdims=True), (3, 4, 5), ()),
+    "two kinds of row": (
+        lambda x, w: (x - x.max(2, keepdims=True)) / (x * x + w).sum((1, 2), keepdims=True),
+        (3, 4, 5),
+        (),
+    ),
     "batch norm": (lambda x, w: functional.batch_norm(x.mT, None, None, w, w, True), (6, 9, 3), (3,)),
     "stencil": (lambda u, k: u + k * laplacian(u * u), (7, 10), ()),
     "corners": (lambda u, k: lg.pad(k * u[2:, 1:-1] - u[:-2, 2:], 1) * lg.roll(u, (2, -3), (0, 1)), (7, 10), ()),
@@ -89,7 +93,9 @@ def test_reductions_of_any_layout_keep_nan_and_wrap_around(dtype):
     chain = Chain(tuple(Link(name, dtype, (0,), axes) for name, axes in cases), tuple(range(1, 7)))
     for view in (x[::-1], np.ascontiguousarray(x.swapaxes(1, 2)).swapaxes(1, 2)):
         for (name, axes), result in zip(cases, chain(HOST, view), strict=True):
-            np.testing.assert_array_equal(result, getattr(np, name).reduce(view, axes, dtype, keepdims=True), strict=True)
+            np.testing.assert_array_equal(
+                result, getattr(np, name).reduce(view, axes, dtype, keepdims=True), strict=True
+            )
 
 
 def test_casts_between_all_dtypes_are_numpys():

@@ -148,7 +148,12 @@ ELEMENTWISE = [
     *named("nan_to_num", gappy(4, 5)),
     Row("erf", lambda m, x: lg.erf(x), (between(-3, 3, 4, 5),), scipy.special.erf),
     Row("sigmoid", lambda m, x: lg.Tensor(call("sigmoid", x._node)), (between(-9, 9, 4, 5),), scipy.special.expit),
-    Row("gelu row", lambda m, x: lg.Tensor(call("gelu", x._node)), (between(-5, 5, 4, 5),), lambda x: x * scipy.special.ndtr(x)),
+    Row(
+        "gelu row",
+        lambda m, x: lg.Tensor(call("gelu", x._node)),
+        (between(-5, 5, 4, 5),),
+        lambda x: x * scipy.special.ndtr(x),
+    ),
     *named("where", flags(4, 5), real(4, 5), real(5)),
     Row("operators", lambda m, x, y: -(2 - x) * abs(y) / 3 + 1 / (y**2 + 1) + 2**x, (real(4, 5), real(5))),
     Row("astype", lambda m, x, n: x * n.astype("float32"), (real(4, 5), whole(0, 9, 4, 5, dtype="uint8"))),
