@@ -49,6 +49,10 @@ class _Grouping:
         for use in reversed(uses):
             after = [self._height[other] + (not self._joins(use, other)) for other in self.consumers[use]]
             self._height[use] = max(after, default=0)
+        for use in uses:  # scalars and views that wait for nothing go to the top, where they hold no group down
+            trifle = use.node.op.cheap or all(x.node.spec.size == 1 for x in operands[use])
+            if trifle and all(self._height.get(x, len(uses)) >= len(uses) for x in operands[use]):
+                self._height[use] += len(uses)
 
     def _classify(self, uses: Sequence[Use]) -> None:
         rows: dict[View, tuple[int, ...]] = {}
