@@ -17,6 +17,7 @@ from locograd._functions import *  # noqa: F403
 from locograd._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from locograd._io import *  # noqa: F403
 from locograd._placement import Locale, locales, on
+from locograd._profile import profile
 from locograd._sparse import sparse_coo
 from locograd._tensor import Tensor
 from locograd._train.history import History
@@ -56,6 +57,7 @@ __all__ = [
     "on",
     "optim",
     "persist",
+    "profile",
     "random",
     "set_grad_enabled",
     "sparse_coo",

@@ -7,6 +7,7 @@ from locograd._dtypes import HALVES
 from locograd._errors import GradientError
 from locograd._graph import Node, grad_mode, in_recorded_order, keeping_origin, recording, topological
 from locograd._graph.bundle import Member
+from locograd._graph.node import of_gradient
 from locograd._ops.elementwise import Elementwise, add, call, cast, mul_no_nan, where
 from locograd._ops.layout import Rechunk, alias, laid_out_like
 from locograd._ops.reduce import sum_to
@@ -52,7 +53,7 @@ def _backpropagate(seeds: Mapping[Node, Node], wrt: Collection[Node], stop: Coll
             continue
         if not hasattr(node.op, "backward") and not hasattr(node.op, "decomposed"):
             raise GradientError(f"{node.op.name} has no gradient; detach its inputs")
-        with recording(track=grad_mode.get(), origin=node.origin):
+        with recording(track=grad_mode.get(), origin=of_gradient(node.origin)):
             rule = getattr(node.op, "backward", _through_decomposition)
             parts = rule(grads[node], node, *node.inputs)
             for source, part, needed in zip(node.inputs, parts, wanted, strict=True):

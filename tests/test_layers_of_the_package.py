@@ -14,7 +14,7 @@ LAYERS = [
     "_plan",
     "_runtime",
     "_evaluation _placement",
-    "_methods _tensor _grad_mode _computing _cluster",
+    "_methods _tensor _grad_mode _computing _cluster _profile",
     "_functions random linalg _sparse _transforms",
     "_io",
     "nn optim metrics callbacks",

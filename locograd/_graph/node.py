@@ -110,6 +110,23 @@ class Node:
         return f"<{self.op.name} {self.spec}>"
 
 
+class _BackwardLine(tuple[str, int]):
+    __slots__ = ()
+
+
+class _BackwardPosition(int):
+    __slots__ = ()
+
+
+def of_gradient(origin: Origin) -> Origin:
+    """An equal origin, by which a profile can tell the ops of a node's gradient from the node."""
+    return _BackwardPosition(origin) if isinstance(origin, int) else _BackwardLine(origin)
+
+
+def is_backward(origin: Origin) -> bool:
+    return isinstance(origin, _BackwardLine | _BackwardPosition)
+
+
 def apply(op: Op, *inputs: Node) -> Node:
     """Record `op`. Shape and dtype errors are raised here."""
     specs, tracked = [], False

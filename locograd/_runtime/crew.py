@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import time
 from collections import Counter
 from concurrent.futures import Future as Promise
 from contextlib import nullcontext
@@ -17,6 +18,8 @@ from locograd._runtime.execute import run_task
 from locograd._runtime.holding import ResidentId
 from locograd._runtime.in_process import blas_threads
 from locograd._runtime.job import unpacked_arguments
+
+SECONDS = -1  # in a reply, beside the pieces: how long the step took here
 
 
 class Step(NamedTuple):
@@ -101,7 +104,7 @@ class Crew:
             number += 1
 
     def _run(self, step: Step) -> dict[int, Array]:
-        exchange = self.exchange
+        exchange, began = self.exchange, time.perf_counter()
         if step.new_plan is not None:
             self._parts[step.plan] = _Part(pickle.loads(step.new_plan), exchange.rank)
         if step.stale_plan is not None:
@@ -132,4 +135,5 @@ class Crew:
             exchange.check()
             for result in part.results[step.fetched :]:
                 self._held.update({(step.serial, piece): pieces[piece] for piece in result})
-        return {piece: pieces[piece] for result in part.results[: step.fetched] for piece in result}
+        fetched = {piece: pieces[piece] for result in part.results[: step.fetched] for piece in result}
+        return fetched | {SECONDS: time.perf_counter() - began}

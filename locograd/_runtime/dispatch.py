@@ -18,6 +18,7 @@ from locograd._runtime.resident import run_resident
 from locograd._runtime.room import check_client_has_room, check_locales_have_room
 from locograd._runtime.scratch import claimed_bytes
 from locograd._runtime.session import Session, current_session
+from locograd._runtime.stopwatch import OPEN
 from locograd._runtime.task_graph import run_as_task_graph
 
 _ATTEMPTS = 3
@@ -85,6 +86,8 @@ def prepare(
     session = _session_for(payloads)
     locales = session.locales(recent_will_do=repeated) if session else [this_process()]
     plan = plan_for(PlanKey(structure, _machine(locales, payloads), repeated))
+    for stopwatch in OPEN:
+        plan = stopwatch.timed(plan, structure, origins, machine_of(locales).names, session)
     job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch))
     if session is None:
         job.check_inputs()

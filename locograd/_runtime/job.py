@@ -87,5 +87,9 @@ class Run:
         """The fetched values. When this returns, the kept ones exist too."""
         return self._values
 
+    def seconds_on_workers(self) -> float | None:
+        """Once it has its result. None if the client waited for it all along, and so can time it itself."""
+        return None
+
     def abandon(self) -> None:
         """Stop it if it is still running. What it kept must not be used."""

@@ -14,7 +14,7 @@ from locograd._errors import LocaleLostError
 from locograd._graph.node import next_serial
 from locograd._plan.data import Plan
 from locograd._runtime import dask_adapter, scratch
-from locograd._runtime.crew import Step
+from locograd._runtime.crew import SECONDS, Step
 from locograd._runtime.holding import Holding, ResidentId
 from locograd._runtime.job import Job, Run
 from locograd._runtime.locales import Locale
@@ -97,6 +97,11 @@ class ResidentRun(Run):
         self._job = None
         for holding in self.kept:
             holding.pending = None
+
+    def seconds_on_workers(self) -> float:
+        if "replies" not in self._promise.result():  # it was run again, after a worker's death
+            return 0.0
+        return float(max(reply[SECONDS] for reply in self._team.session.receive(self._promise).values()))
 
 
 def run_resident(job: Job, session: Session, locales: list[Locale]) -> Run:

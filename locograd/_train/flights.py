@@ -1,7 +1,6 @@
 """Steps that have started but not ended: each is entered in the run's books when it ends, or is undone."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -106,9 +105,9 @@ class Flights:
                 self._flights.popleft()
 
         uninterrupted(record)
-        began, run._step_began = run._step_began, time.perf_counter()
+        began, (run._step_began, device) = run._step_began, flight.update.times()
         tokens = flight.rows * run._tokens_in_a_row
-        run.timing._add_step(run._step_began - began, flight.update.seconds, flight.rows, tokens)
+        run.timing._add_step(run._step_began - began, device, flight.rows, tokens)
         run._tell("on_step_end")
 
     def _roll_back(self) -> None:

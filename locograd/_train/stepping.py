@@ -1,5 +1,6 @@
 """Records one optimizer step, from one batch or several, and starts it."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -59,7 +60,7 @@ def start_step(run: Run, batches: Sequence[Batch]) -> Update:
             updates[-1].commit()
             if len(updates) > 1:  # more of them in flight would each hold a sum of gradients
                 updates[0].wait()
-                updates[1].earlier_seconds = updates[0].seconds
+                updates[1].earlier_seconds = updates[0].times()[1]
                 del updates[0]
     except BaseException:
         for update in reversed(updates):
@@ -124,7 +125,8 @@ def _searched(run: Run, optimizer: LBFGS, batches: Sequence[Batch]) -> Update:
     update = Update({tensor: detached(tensor._node) for tensor in _changed(run)}, [first._node], undo=undo)
     if np.isfinite(update.wait()[0]).all():  # otherwise the caller reports it, with the step's number
         update.commit()
-        after = Snapshot(run.model)
+        after, began = Snapshot(run.model), time.perf_counter()
         optimizer.step(closure)
         after.restore()
+        update.later_seconds = time.perf_counter() - began
     return update

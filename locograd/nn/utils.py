@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
+from typing import ClassVar
 
 from locograd._deferred import deferred
 from locograd._dtypes import FLOAT32, DType, accumulator
@@ -39,12 +40,12 @@ def clip_grad_norm_(
         return zeros((), FLOAT32)
     nodes = [gradient._node for gradient in gradients]
     dtype = max((accumulator(node.dtype) for node in nodes), key=lambda dtype: dtype.itemsize)
-    (norm,) = deferred(_Norm(order, dtype), nodes, [Spec.of((), dtype)])
+    (norm,) = deferred(_GradientNorm(order, dtype), nodes, [Spec.of((), dtype)])
     for backward_pass in passes_behind(nodes)[-1:]:
         backward_pass.attach(norm)
     if error_if_nonfinite and not math.isfinite(value := Tensor(norm).item()):
         raise GradientError(f"clip_grad_norm_: the gradients' norm is {value}, so they cannot be clipped")
-    scaled = deferred(_scaled, [norm, small(max_norm, dtype), *nodes], [node.spec for node in nodes])
+    scaled = deferred(_clipped, [norm, small(max_norm, dtype), *nodes], [node.spec for node in nodes])
     for gradient, node in zip(gradients, scaled, strict=True):
         gradient._node = node
     return Tensor(norm)
@@ -65,9 +66,10 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class _Norm:
+class _GradientNorm:
     order: float
     dtype: DType
+    shown_as: ClassVar[str] = "gradient norm"
 
     def __call__(self, *nodes: Node) -> list[Node]:
         parts = [Tensor(cast(node, self.dtype)) for node in nodes]
@@ -78,7 +80,7 @@ class _Norm:
         return [(sqrt(total) if self.order == 2 else total ** (1 / self.order))._node]
 
 
-def _scaled(*inputs: Node) -> list[Node]:
+def _clipped(*inputs: Node) -> list[Node]:
     norm, limit, *gradients = inputs
     factor = minimum(Tensor(limit) / (Tensor(norm) + 1e-6), 1)._node
     return [cast(multiply(node, cast(factor, accumulator(node.dtype))), node.dtype) for node in gradients]

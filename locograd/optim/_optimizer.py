@@ -32,6 +32,8 @@ class Rule:
     a plan is made.
     """
 
+    shown_as: ClassVar[str] = "optimizer step"  # in a profile
+
     if TYPE_CHECKING:
         update: ClassVar[Callable[..., Sequence[Tensor]]]
 
@@ -50,6 +52,7 @@ class _Conditional:
     """A rule that changes nothing unless its first input is true."""
 
     rule: Rule
+    shown_as: ClassVar[str] = Rule.shown_as
 
     def __call__(self, condition: Node, parameter: Node, grad: Node, *rest: Node) -> list[Node]:
         results = self.rule(parameter, grad, *rest)

@@ -38,7 +38,7 @@ class Update:
         started = time.perf_counter()
         collect_less_often()
         self._run = start(self._fetched, list(values.values()), repeated=True)
-        self._blocked = time.perf_counter() - started
+        self._span = (started, time.perf_counter())
         self._before = {tensor: tensor._node for tensor in values}
         self._after = {
             tensor: tensor._leaf_node(as_state(holding))
@@ -47,7 +47,7 @@ class Update:
             for tensor, holding in zip(values, self._run.kept, strict=True)
         }
         self._also, self._undo = also, undo
-        self.earlier_seconds = 0.0  # of the runs before it in the same step
+        self.earlier_seconds = self.later_seconds = 0.0  # of other runs in the same step
         STATE.update({id(tensor): tensor for tensor in values if id(tensor) not in STATE})
         _OLD_VALUES.update(self._run.kept[:1])
         if len(_OLD_VALUES) > _MOST_OLD_VALUES:
@@ -56,10 +56,12 @@ class Update:
                 "those steps, such as a model's outputs, hold them: compute those, or persist them detached"
             )
 
-    @property
-    def seconds(self) -> float:
-        """How long the locales took over it, once it has been waited for."""
-        return self.earlier_seconds + self._blocked
+    def times(self) -> tuple[float, float]:
+        """Just after `wait`: when it ended, by `time.perf_counter`, and the seconds that the locales took."""
+        (started, returned), seconds = self._span, self._run.seconds_on_workers()
+        if seconds is None:
+            return returned + self.later_seconds, self.earlier_seconds + returned - started + self.later_seconds
+        return time.perf_counter(), self.earlier_seconds + seconds + self.later_seconds
 
     def wait(self) -> list[Array]:
         """The values of `fetch`, and then of any other losses."""
