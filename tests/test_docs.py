@@ -37,5 +37,6 @@ def test_docstring_examples_hold():
 def test_every_public_name_is_in_the_documentation():
     text = " ".join(page.read_text() for page in PAGES)
     modules = (lg, lg.linalg, lg.metrics, lg.nn, lg.nn.functional, lg.optim, lg.random, lg.testing)
+    modules += (lg.callbacks, lg.nn.utils, lg.optim.lr_scheduler)
     names = {name for module in modules for name in module.__all__} - {"__version__"}
     assert [name for name in sorted(names) if not re.search(rf"[`.]{name}\b", text)] == []

@@ -38,7 +38,7 @@ class TrainingLoop(Run):
     >>> w = lg.zeros((), requires_grad=True)
     >>> loop = lg.TrainingLoop(lg.optim.SGD([w], lr=0.25), steps=3)
     >>> for step in loop:
-    ...     loop.step((w - 4) ** 2)
+    ...     loss = loop.step((w - 4) ** 2)
     >>> loop.history.losses
     [16.0, 4.0, 1.0]
     """

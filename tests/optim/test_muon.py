@@ -102,6 +102,20 @@ def test_a_composite_equals_its_optimizers_and_resumes_from_its_state(anywhere):
         assert_same(actual, expected)
 
 
+def test_a_matrix_whose_update_is_spread_over_workers_trains_as_on_one(request):
+    def train():
+        lg.random.seed(0)
+        model = nn.Sequential(nn.Linear(4, 256), nn.Linear(256, 131), nn.Linear(131, 2)).astype("float64")
+        options = {"accumulate": 2, "clip_grad_norm": 0.1, "progress": False}
+        trainer = lg.Trainer(model, optim.muon_adamw(model), nn.functional.cross_entropy, **options)
+        trainer.fit(lg.DataLoader(X[:6], LABELS[:6], batch_size=3), epochs=3)
+        return model[1].weight.compute()
+
+    expected = train()
+    request.getfixturevalue("client")
+    assert_same(train(), expected, 1e-8)
+
+
 def test_a_composite_fails_whole_and_shares_no_parameter():
     model = two_layers()
     composite = optim.muon_adamw(model)

@@ -118,7 +118,6 @@ def test_a_loss_that_is_not_finite_stops_a_loop_with_the_last_good_weights():
     keeping = Keeping()
     with pytest.raises(lg.LocogradError, match="the loss is nan at step 2"):
         own_loop(4, np.where(np.arange(23)[:, None] == 20, np.nan, Y), callbacks=[keeping])
-        keeping.run = None
     np.testing.assert_equal(values_of(keeping.run.model), values_of(own_loop(1).model))
 
 
