@@ -11,6 +11,7 @@ from locograd._ops.attention import Attention, AttentionBack
 from locograd._ops.convolution import Convolve, ConvolveBack, Correlate
 from locograd._ops.pooling import PoolSpread, PoolTake, PoolWinners
 from locograd._ops.random import RandomBits
+from locograd._ops.recurrent import Recur, RecurBack
 
 # The module whose function, named as the op is, replaces its `forward`.
 _MODULES: dict[type[Op], str] = {
@@ -22,6 +23,8 @@ _MODULES: dict[type[Op], str] = {
     PoolWinners: "pooling",
     PoolTake: "pooling",
     PoolSpread: "pooling",
+    Recur: "recurrent",
+    RecurBack: "recurrent",
     RandomBits: "philox",
 }
 

@@ -134,11 +134,13 @@ def if_less(_: Any, x: Any, y: Any, then: Any, otherwise: Any) -> _Typed:
 @_intrinsic
 def exp(_: Any, x: Any) -> _Typed:
     """Zero where the result would be subnormal, and infinite where its reciprocal would."""
+    return _lanewise(_exp, x)
 
+
+@_intrinsic
+def sigmoid(_: Any, x: Any) -> _Typed:
     def emit(builder: Any, x: Any) -> Any:
-        power, rest, limit = _exp_parts(builder, x)
-        result = _if_less(builder, x, _all(x, -limit), _all(x, 0), _multiply_add(builder, power, rest, power))
-        return _if_less(builder, _all(x, limit), x, _all(x, inf), result)
+        return builder.fdiv(_all(x, 1), builder.fadd(_all(x, 1), _exp(builder, builder.fsub(_all(x, 0), x))))
 
     return _lanewise(emit, x)
 
@@ -167,6 +169,12 @@ def _multiply_add(builder: Any, x: Any, y: Any, z: Any) -> Any:
     name = f"llvm.fmuladd.v{x.type.count}f{VECTOR_BYTES * 8 // x.type.count}"
     declare: Callable[..., Any] = cgutils.get_or_insert_function
     return builder.call(declare(builder.module, ir.FunctionType(x.type, [x.type] * 3), name), [x, y, z])
+
+
+def _exp(builder: Any, x: Any) -> Any:
+    power, rest, limit = _exp_parts(builder, x)
+    result = _if_less(builder, x, _all(x, -limit), _all(x, 0), _multiply_add(builder, power, rest, power))
+    return _if_less(builder, _all(x, limit), x, _all(x, inf), result)
 
 
 def _exp_parts(builder: Any, x: Any) -> tuple[Any, Any, float]:

@@ -35,8 +35,10 @@ from locograd.nn._loss_layers import (
     NLLLoss,
     SmoothL1Loss,
 )
+from locograd.nn._mamba import EmpyrealmCore, Mamba3
 from locograd.nn._module import Module, Parameter
 from locograd.nn._normalisation_layers import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from locograd.nn._recurrent import GRU, LSTM, RNN
 from locograd.nn._spatial_layers import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -56,6 +58,9 @@ __all__ = [
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AvgPool1d",
@@ -73,6 +78,7 @@ __all__ = [
     "Dropout",
     "Dropout2d",
     "Embedding",
+    "EmpyrealmCore",
     "Flatten",
     "GroupNorm",
     "Hardsigmoid",
@@ -88,6 +94,7 @@ __all__ = [
     "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
+    "Mamba3",
     "MaxPool1d",
     "MaxPool2d",
     "Mish",

@@ -130,6 +130,37 @@ def attention(name, *shapes, mask=None, is_causal=False):
     )
 
 
+def recurrent(kind, gates, step):
+    """One layer of width 3, whose `step` gives the new (h, c) from the two kinds of gates and the old (h, c)."""
+    names = ["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"]
+
+    def function(m, x, first, *weights):
+        layer = getattr(lg.nn, kind)(2, 3, dtype="float64")
+        vars(layer).update(zip(names, weights, strict=True))
+        return layer(x, (first, first * 2) if kind == "LSTM" else first)[0]
+
+    def oracle(x, first, w_ih, w_hh, b_ih, b_hh):
+        h, c, outputs = first[0], first[0] * 2, []
+        for row in x:
+            h, c = step(np.split(row @ w_ih.T + b_ih, gates, 1), np.split(h @ w_hh.T + b_hh, gates, 1), h, c)
+            outputs.append(h)
+        return np.stack(outputs)
+
+    shapes = [(2, 5, 2), (1, 5, 3), (3 * gates, 2), (3 * gates, 3), (3 * gates,), (3 * gates,)]
+    return Row(kind, function, tuple(real(*shape) for shape in shapes), oracle)
+
+
+def gru_step(x, r, h, c):
+    reset, update = scipy.special.expit(np.add(x, r)[:2])
+    return (1 - update) * np.tanh(x[2] + reset * r[2]) + update * h, c
+
+
+def lstm_step(x, r, h, c):
+    i, f, _, o = scipy.special.expit(np.add(x, r))
+    c = f * c + i * np.tanh(x[2] + r[2])
+    return o * np.tanh(c), c
+
+
 ELEMENTWISE = [
     *named("negative positive absolute sign floor square exp sin cos tanh isnan isfinite", real(4, 5)),
     *named("sqrt log log1p log2", between(0.5, 2, 4, 5)),
@@ -282,6 +313,8 @@ SHAPES = [
 ]
 
 NETWORKS = [
+    recurrent("GRU", 3, gru_step),
+    recurrent("LSTM", 4, lstm_step),
     attention("causal", (3, 19, 4), (3, 21, 4), (3, 21, 5), is_causal=True),
     attention("with a learned bias", (3, 2, 5, 4), (2, 6, 4), (3, 1, 6, 3), mask=(2, 1, 6)),
     convolution((1, 1), (1, 1), (1, 1), 1),
