@@ -5,6 +5,7 @@ materialised. By default it is made up: eddies carried by a jet, around an islan
 """
 
 import argparse
+import contextlib
 import tempfile
 from pathlib import Path
 
@@ -82,7 +83,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--lr", type=float, default=1e-2)
-    parser.add_argument("--locales", type=int, default=2)
+    parser.add_argument("--locales", type=int, default=2, help="0 runs it in this process")
     options = parser.parse_args()
     if options.output.exists():
         parser.error(f"{options.output} exists; remove it, or give another --output")
@@ -91,7 +92,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_arguments()
-    with tempfile.TemporaryDirectory() as scratch, lg.local_cluster(options.locales):
+    cluster = lg.local_cluster(options.locales) if options.locales else contextlib.nullcontext()
+    with tempfile.TemporaryDirectory() as scratch, cluster:
         store = options.data or Path(scratch) / "ocean.zarr"
         if not options.data:
             write_eddies(store, options.frames, options.size)

@@ -6,7 +6,7 @@ from typing import Any
 from locograd._chunks import as_axis
 from locograd._errors import ArgumentError, ShapeError
 from locograd._functions import elementwise
-from locograd._functions.elementwise import erf, exp, expm1, isfinite, log, logaddexp, where
+from locograd._functions.elementwise import exp, expm1, isfinite, log, logaddexp, where
 from locograd._functions.manipulation import split
 from locograd._ops.elementwise import call
 from locograd._ops.shape import along_axis
@@ -84,7 +84,7 @@ def gelu(input: Any, approximate: str = "none") -> Tensor:
     one_of("gelu: approximate", approximate, ("none", "tanh"))
     x, dtype = widened(input)
     if approximate == "none":
-        return (x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))).astype(dtype)
+        return Tensor(call("gelu", node_of(x))).astype(dtype)
     slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u), in which nothing cancels
     near = hardtanh(x, -30, 30)  # the curve is flat beyond, where the cube could overflow
     return (x * sigmoid(near * (slope + slope * 0.044715 * (near * near)))).astype(dtype)
