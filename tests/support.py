@@ -1,6 +1,7 @@
 """Helpers that several test files share."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -34,6 +35,11 @@ def eventually(condition, seconds=10):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
+
+
+def peak_resident_bytes():
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
 
 
 def small_cnn(layers=nn, dropout=0.0):

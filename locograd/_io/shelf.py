@@ -15,7 +15,7 @@ from locograd._chunks import whole
 from locograd._io.rows import Source, block_edges
 
 _READING_THREADS = 4
-_SLIVER = 1024  # leftovers this many times smaller than their room may fill all of it; others, only half
+_SLIVER = 4  # a leftover this many times smaller than its chunk saves most, so only it may fill all their room
 
 
 @cache
@@ -112,7 +112,8 @@ class Shelf:
             low, high = max(self._low[other], start), min(self._high[other], stop)
             for block in self._blocks_of(low, high):
                 piece = values[max(low, self._blocks[block]) - start : min(high, self._blocks[block + 1]) - start]
-                limit = self._spare if piece.nbytes * _SLIVER <= self._spare else self._spare // 2
+                is_sliver = len(piece) * _SLIVER <= self._blocks[block + 1] - self._blocks[block]
+                limit = self._spare if is_sliver else self._spare // 2
                 if (other, block) not in self._leftovers and self._leftover_bytes + piece.nbytes <= limit:
                     self._leftovers[other, block] = piece.copy()
                     self._leftover_bytes += piece.nbytes

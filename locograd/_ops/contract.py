@@ -10,6 +10,7 @@ from locograd._dtypes import accumulator
 from locograd._errors import ShapeError
 from locograd._graph import Node, Op, Signature, Spec, apply
 from locograd._ops.elementwise import broadcast_axes, cast, promoted
+from locograd._ops.layout import cut_along
 from locograd._ops.shape import without_axes
 
 Labels = tuple[int, ...]
@@ -76,9 +77,20 @@ class Contract(Op):
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
         return (
-            apply(Contract(self.output, self.right, self.left), grad, b),
-            apply(Contract(self.output, self.left, self.right), grad, a),
+            _product_cut_like(a, Contract(self.output, self.right, self.left), grad, b),
+            _product_cut_like(b, Contract(self.output, self.left, self.right), grad, a),
         )
+
+
+def _product_cut_like(model: Node, op: Contract, *operands: Node) -> Node:
+    """Small operands take the cuts of `model`, so that the gradient of a sharded weight is never built whole."""
+    cut = []
+    for operand, labels in zip(operands, (op.left, op.right), strict=True):
+        for axis, label in enumerate(op.output if operand.spec.size < model.spec.size else ()):
+            if label in labels and model.spec.cuts(axis):
+                operand = cut_along(operand, labels.index(label), model.spec.chunks[axis])
+        cut.append(operand)
+    return apply(op, *cut)
 
 
 def _for_blas(xp: Namespace, matrices: Array) -> Array:

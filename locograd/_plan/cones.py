@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from locograd._chunks import Edges, size_of
 from locograd._graph import Label, Node, Spec, Window
+from locograd._ops.storage import ReadRows
 from locograd._plan.grid import Grid, View, reduced, region_at
 from locograd._plan.merge import members
 from locograd._plan.stage import Fetched, Use
@@ -93,6 +94,8 @@ class Cones:
         """The use that computes exactly `view` of `node` at each point of `grid`, if that is sensible."""
         form = node.form
         if node.payload is not None or form.is_partial or node.spec.locales not in (None, grid.locales):
+            return None
+        if grid.locales and isinstance(node.op, ReadRows):  # a loader's open chunks stay spread over all locales
             return None
         labels: list[Label | None] = [None] * len(grid.dims)
         for axis, (extent, label) in enumerate(zip(view, form.signature.output, strict=True)):

@@ -1,7 +1,7 @@
 """Decides which points of each stage are needed, and which locales compute them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from math import prod
 from typing import TypeAlias
@@ -10,20 +10,28 @@ import numpy as np
 
 from locograd._chunks import Cell, Edges, cells, cells_touching
 from locograd._graph import Node
+from locograd._plan.anchor import Reader, anchor_of
 from locograd._plan.grid import dims_of, region_at
 from locograd._plan.key import Machine
 from locograd._plan.stage import Fetched, Stage, Use
 
 Placement: TypeAlias = dict[Cell, list[int]]  # only a floating stage has a point on several locales
+Homes: TypeAlias = tuple[tuple[Edges, ...], Callable[[Cell], int]]  # a value's cuts, and each cell's locale
 
 
 def place(stages: Sequence[Stage], outputs: Sequence[Node], machine: Machine) -> dict[Stage, Placement]:
     number = {node: i for i, node in enumerate(outputs)}
     needed = _needed_points(stages, number)
+    readers = {
+        fetched.export: Reader(stage.grid, fetched.view)
+        for stage in reversed(stages)
+        for fetched in stage.fetched
+        if fetched.export and not any(extent.window for extent in fetched.view)
+    }
     placed: dict[Stage, Placement] = {}
     for stage in stages:
         if not stage.grid.floats:
-            placed[stage] = _place_points(stage, needed[stage], placed, machine)
+            placed[stage] = _place_points(stage, needed[stage], placed, readers, machine)
 
     users: dict[Stage, set[int]] = defaultdict(set)
     for stage in reversed(stages):
@@ -36,7 +44,7 @@ def place(stages: Sequence[Stage], outputs: Sequence[Node], machine: Machine) ->
     return placed
 
 
-def edges_of_export(export: Use) -> tuple[Edges, ...]:
+def edges_of_export(export: Use | Reader) -> tuple[Edges, ...]:
     dims = export.grid.dims
     return tuple(
         (0, length) if dim is None else tuple(edge * length // dims[dim][-1] for edge in dims[dim])
@@ -83,26 +91,44 @@ def _place_points(
     stage: Stage,
     points: list[Cell],
     placed: dict[Stage, Placement],
+    readers: dict[Use, Reader],
     machine: Machine,
 ) -> Placement:
+    """Work goes to where its largest input already is, or to where a still larger result will be needed."""
     pinned = stage.grid.locales
     locales = [machine.locale(name) for name in pinned] if pinned else range(len(machine.names))
     homes = in_blocks(len(points), locales)
-    if not pinned and (leading := _leading_input(stage)):
-        # Work goes to where its largest input already is.
-        export = leading.export
-        edges = edges_of_export(export) if export else leading.node.payload.arrangement.edges
-        counts = [len(axis) - 1 for axis in edges]
+    leading = anchor_of(stage, readers, len(locales)) or (None if pinned else _leading_input(stage))
+    if leading and len(locales) > 1:
+        if isinstance(leading, Use):
+            edges, home_of = _where_needed(readers[leading], locales)
+        else:
+            edges, home_of = _where_held(leading, placed, locales, machine)
         for i, point in enumerate(points):
             region = region_at(leading.view, stage.grid.spot(point))
             middle = tuple(((a + b) // 2, min((a + b) // 2 + 1, b)) for a, b in region)
             for cell in cells_touching(edges, middle):
-                if export and leading.stage:
-                    homes[i] = placed[leading.stage][next(iter(_points_making(export, cell)))][0]
-                else:
-                    names = leading.node.payload.arrangement.homes
-                    homes[i] = machine.locale(names[np.ravel_multi_index(cell, counts)])
+                homes[i] = home if (home := home_of(cell)) in locales else homes[i]
     return {point: [home] for point, home in zip(points, homes, strict=True)}
+
+
+def _where_held(fetched: Fetched, placed: dict[Stage, Placement], locales: Sequence[int], machine: Machine) -> Homes:
+    export, maker = fetched.export, fetched.stage
+    if export and maker and maker in placed:
+        return edges_of_export(export), lambda cell: placed[maker][next(iter(_points_making(export, cell)))][0]
+    edges, names = (not export and fetched.node.payload.arrangement) or (fetched.node.spec.edges, None)
+    counts = [len(axis) - 1 for axis in edges]
+    homes = [machine.locale(name) for name in names] if names else in_blocks(prod(counts), locales)
+    return edges, lambda cell: homes[np.ravel_multi_index(cell, counts)]
+
+
+def _where_needed(reader: Reader, locales: Sequence[int]) -> Homes:
+    """The reader is not placed yet, but it will most likely be dealt in blocks."""
+    edges = edges_of_export(reader)
+    axes = [axis for _, axis in sorted((e.dim, axis) for axis, e in enumerate(reader.view) if e.dim is not None)]
+    counts = [len(edges[axis]) - 1 for axis in axes]
+    homes = in_blocks(prod(counts), locales)
+    return edges, lambda cell: homes[np.ravel_multi_index([cell[axis] for axis in axes], counts)]
 
 
 def _leading_input(stage: Stage) -> Fetched | None:

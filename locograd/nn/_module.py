@@ -12,8 +12,9 @@ from locograd._functions.creation import tensor, zeros_like
 from locograd._grad_mode import no_grad
 from locograd._graph.node import from_one_line
 from locograd._io.saving import save, state_for
-from locograd._placement import LocaleChoice
+from locograd._placement import LocaleChoice, locale_names
 from locograd._tensor import Tensor
+from locograd.nn import _sharding
 from locograd.nn._summary import summarise
 
 _T = TypeVar("_T")
@@ -79,11 +80,14 @@ class Module:
     _unsaved: frozenset[str] = frozenset()
     _hooks_before: tuple[Hook, ...] = ()
     _hooks_after: tuple[Hook, ...] = ()
+    _home: _sharding.Home = None
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
+        if home := _sharding.home_of(vars(self), self._home):
+            inputs, options = _sharding.brought((inputs, options), home)
         for hook in self._hooks_before:
             if (changed := hook.function(self, inputs)) is not None:
                 inputs = changed if isinstance(changed, tuple) else (changed,)
@@ -277,6 +281,22 @@ class Module:
         for _, value in self._named_tensors():
             if value.dtype in FLOATS:
                 value.data = value.detach().astype(dtype)
+        return self
+
+    def shard(self, layouts: Mapping[str, Any]) -> Self:
+        """Cut parameters, and so their gradients and optimizer state, across the locales.
+
+        `layouts` maps names, or globs such as ``"*.weight"``, to chunks in any form that Dask takes. Later keys win.
+        """
+        _sharding.shard({name: value for name, value in self._named_tensors() if isinstance(value, Parameter)}, layouts)
+        return self
+
+    def to(self, locale: LocaleChoice) -> Self:
+        """Pin it, in place, to a locale or over several; None unpins it. Inputs then come to it when it is called."""
+        home = locale_names(locale)
+        _sharding.move((value for _, value in self._named_tensors()), home)
+        for module in self.modules():
+            module._home = home
         return self
 
     def train(self, mode: bool = True) -> Self:

@@ -1,0 +1,71 @@
+"""Trains a network that no one worker could hold, by cutting its weights or by dealing out its layers.
+
+python examples/model_parallel.py --locales 4 --memory 2GiB --width 4096 --depth 11
+"""
+
+import argparse
+
+import numpy as np
+from dask.utils import format_bytes
+
+import locograd as lg
+from locograd import nn, optim
+
+FEATURES, CLASSES = 32, 10
+
+
+def build(width, depth):
+    """Initial values are lazy, so this takes no memory however large the layers are."""
+    layers = [nn.Linear(FEATURES, width, activation="relu")]
+    layers += [nn.Linear(width, width, activation="relu") for _ in range(depth)]
+    return nn.Sequential(*layers, nn.Linear(width, CLASSES))
+
+
+def cut_weights(model, width):
+    """A layer cut along its outputs feeds one cut along its inputs, so only every second layer needs an exchange."""
+    part = -(-width // len(lg.locales()))
+    model.shard({f"{i}.weight": {i % 2: part} for i in range(len(model) - 1)})
+
+
+def deal_layers(model):
+    locales = lg.locales()
+    for i, layer in enumerate(model):
+        layer.to(locales[i * len(locales) // len(model)])
+
+
+def train(options):
+    lg.random.seed(0)
+    random = np.random.default_rng(0)
+    x = random.normal(size=(options.batch_size, FEATURES)).astype("float32")
+    labels = (x @ random.normal(size=(FEATURES, CLASSES))).argmax(1)
+
+    model = build(options.width, options.depth)
+    if options.layout == "weights":
+        cut_weights(model, options.width)
+    elif options.layout == "layers":
+        deal_layers(model)
+    print(f"parameters and Adam's state: {format_bytes(3 * 4 * model.num_parameters())}")
+
+    optimizer = optim.Adam(model.parameters(), lr=1 / options.width)
+    trainer = lg.Trainer(model, optimizer, nn.functional.cross_entropy, progress=False)
+    losses = trainer.fit(lg.DataLoader(x, labels, batch_size=options.batch_size), steps=options.steps).losses
+    print(f"loss: {losses[0]:.4f} at first, {losses[-1]:.4f} after {len(losses)} steps")
+    return losses
+
+
+def parse(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--layout", choices=["weights", "layers", "whole"], default="weights")
+    parser.add_argument("--locales", type=int, default=2)
+    parser.add_argument("--memory", default="auto", help="of each worker, such as 2GiB")
+    parser.add_argument("--width", type=int, default=1024)
+    parser.add_argument("--depth", type=int, default=4)
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=20)
+    return parser.parse_args(arguments)
+
+
+if __name__ == "__main__":
+    options = parse()
+    with lg.local_cluster(options.locales, memory_limit=options.memory):
+        train(options)

@@ -1,0 +1,76 @@
+"""Model parallelism: cutting a module's parameters across locales, and putting modules on locales."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from locograd._chunks import Chunks, as_chunks
+from locograd._errors import ArgumentError, ShapeError
+from locograd._evaluation import from_array
+from locograd._graph import Node, Spec
+from locograd._ops.layout import Alias, detached, laid_out
+from locograd._runtime.holding import Holding
+from locograd._tensor import Tensor
+
+Home = tuple[str, ...] | None
+
+_LISTED = 20
+
+
+def shard(parameters: Mapping[str, Tensor], layouts: Mapping[str, Any]) -> None:
+    """Cuts the parameters whose names match a key of `layouts`. On an error, nothing changes."""
+    if not isinstance(layouts, Mapping) or not all(isinstance(pattern, str) for pattern in layouts):
+        raise ArgumentError(f"shard takes a dict from parameters' names, or globs, to chunks; not {layouts!r}")
+    chosen: dict[Tensor, Chunks] = {}
+    for pattern, chunks in layouts.items():
+        names = [name for name in parameters if name == pattern or fnmatchcase(name, pattern)]
+        if not names:
+            listed = ", ".join(list(parameters)[:_LISTED]) + ", ..." * (len(parameters) > _LISTED)
+            raise ArgumentError(f"shard: {pattern!r} matches no parameter. There are: {listed or 'none'}")
+        for name in names:
+            parameter = parameters[name]
+            try:
+                chosen[parameter] = as_chunks(chunks, parameter.shape, parameter.dtype)
+            except (ShapeError, IndexError) as error:
+                raise ShapeError(f"shard: {name}, of shape {parameter.shape}, cannot be cut so: {error}") from None
+    for parameter, cuts in chosen.items():
+        _lay_out(parameter, cuts, parameter._node.spec.locales)
+
+
+def move(tensors: Iterable[Tensor], home: Home) -> None:
+    for tensor in tensors:
+        _lay_out(tensor, tensor.chunks, home)
+
+
+def _lay_out(tensor: Tensor, chunks: Chunks, home: Home) -> None:
+    spec = Spec.of(tensor.shape, tensor.dtype, chunks, home)
+    if spec is not tensor._node.spec:
+        tensor._point_at(_recut(detached(tensor._node), spec))
+        tensor.grad = tensor.grad
+
+
+def _recut(node: Node, spec: Spec) -> Node:
+    given = node
+    while isinstance(given.op, Alias):
+        given = given.inputs[0]
+    if isinstance(given.payload, Holding) and len(arrays := given.payload.arrays or {}) == 1:
+        return from_array(next(iter(arrays.values())), spec)  # or each locale would be sent all of it
+    return laid_out(node, spec.chunks, spec.locales)
+
+
+def home_of(attributes: Mapping[str, Any], fallback: Home) -> Home:
+    """Where a module runs: where its own state is pinned, if that is one place."""
+    homes = {value._node.spec.locales for value in attributes.values() if isinstance(value, Tensor) and value._is_state}
+    pinned = homes - {None}
+    return fallback if not homes else pinned.pop() if len(pinned) == 1 else None
+
+
+def brought(value: Any, home: Home) -> Any:
+    """The tensors in a module's arguments, at its home. Otherwise larger inputs would draw the weights to them."""
+    if isinstance(value, Tensor):
+        return value if value._node.spec.locales == home else Tensor(laid_out(value._node, value.chunks, home))
+    if type(value) in (tuple, list):
+        return type(value)(brought(item, home) for item in value)
+    if type(value) is dict:
+        return {name: brought(item, home) for name, item in value.items()}
+    return value
