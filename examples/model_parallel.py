@@ -46,7 +46,7 @@ def train(options):
         deal_layers(model)
     print(f"parameters and Adam's state: {format_bytes(3 * 4 * model.num_parameters())}")
 
-    optimizer = optim.Adam(model.parameters(), lr=1 / options.width)
+    optimizer = optim.Adam(model.parameters(), lr=0.1 / options.width)
     trainer = lg.Trainer(model, optimizer, nn.functional.cross_entropy, progress=False)
     losses = trainer.fit(lg.DataLoader(x, labels, batch_size=options.batch_size), steps=options.steps).losses
     print(f"loss: {losses[0]:.4f} at first, {losses[-1]:.4f} after {len(losses)} steps")
