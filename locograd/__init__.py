@@ -1,6 +1,19 @@
 """Automatic differentiation of arrays spread over Dask workers."""
 
-from locograd import _functions, _io, _transforms, callbacks, linalg, metrics, nn, optim, random, testing
+from locograd import (
+    _functions,
+    _io,
+    _transforms,
+    callbacks,
+    learn,
+    linalg,
+    metrics,
+    netconfig,
+    nn,
+    optim,
+    random,
+    testing,
+)
 from locograd._cluster import local_cluster
 from locograd._computing import compute, explain, persist
 from locograd._dtypes import bfloat16
@@ -48,10 +61,12 @@ __all__ = [
     "enable_grad",
     "explain",
     "is_grad_enabled",
+    "learn",
     "linalg",
     "local_cluster",
     "locales",
     "metrics",
+    "netconfig",
     "nn",
     "no_grad",
     "on",

@@ -32,6 +32,16 @@ class _Stream:
     def restart(self, seed: int) -> None:
         self.seed, self.position = seed, Position(0, 0)
 
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Draw from another seed, and then go on as if nothing had been drawn."""
+        outside = self.seed, self.position
+        self.restart(seed % (1 << 64))
+        try:
+            yield
+        finally:
+            self.seed, self.position = outside
+
     def bits(self, shape: Shape) -> Node:
         step, order = self.position
         self.position = Position(step, order + 1)

@@ -1,0 +1,155 @@
+"""Exact nearest neighbours, a block of distances at a time, and the predictions made from them."""
+
+import math
+import operator
+from typing import Any, Self
+
+from locograd import _functions as lg
+from locograd._computing import compute
+from locograd._dtypes import FLOAT32, FLOAT64
+from locograd._errors import ArgumentError, ShapeError
+from locograd._tensor import Tensor, node_of
+
+_METRICS = ("euclidean", "cosine", "jaccard")
+_BLOCK = 1 << 21  # elements of a block of distances, of data, or of the neighbours of a block of queries
+
+
+def knn(query: Any, data: Any, k: int, metric: str = "euclidean") -> tuple[Tensor, Tensor]:
+    """The distances to, and the indices of, the `k` rows of `data` nearest to each row of `query`; nearest first.
+
+    Parameters
+    ----------
+    query, data : array_like
+        Matrices with a row for each point.
+    k : int
+    metric : {"euclidean", "cosine", "jaccard"}
+        For Jaccard, a row is the set of the columns in which it is not zero.
+
+    Examples
+    --------
+    >>> distances, indices = lg.learn.knn([[0.0, 0.0]], [[3.0, 4.0], [9.0, 9.0], [0.0, 1.0]], 2)
+    >>> lg.compute(distances, indices)
+    (array([[1., 5.]]), array([[2, 0]]))
+    """
+    query, data, k = as_points("query", query), as_points("data", data), operator.index(k)
+    if metric not in _METRICS:
+        raise ArgumentError(f"knn: metric is one of {', '.join(_METRICS)}, not {metric!r}")
+    if query.shape[1] != data.shape[1]:
+        raise ShapeError(f"knn: query {query.shape} and data {data.shape} have different numbers of columns")
+    if not 1 <= k <= len(data):
+        raise ArgumentError(f"knn: k is {k}, but should be from 1 to the {len(data)} rows of data")
+    dtype = FLOAT32 if query.dtype == data.dtype == FLOAT32 else FLOAT64
+
+    columns = data.shape[1]
+    blocks = -(-len(data) // max(k, min(2048, _BLOCK // columns)))
+    length = max(k, -(-len(data) // blocks))
+    rows = max(1, _BLOCK // max(length, k * columns, k * blocks))
+    query = _prepared(query.rechunk((rows, -1)), metric)
+    data = _prepared(data.rechunk((length, -1)), metric)
+
+    indices = _nearest(query.detach(), data.detach(), k, length, metric)
+    # Products lose small distances to cancellation, so those of the chosen few are worked out again.
+    distances = _between(query[:, None], lg.take(data, indices, 0), metric)
+    order = lg.argsort(distances, 1)
+    return lg.take_along_axis(distances, order, 1).astype(dtype), lg.take_along_axis(indices, order, 1)
+
+
+def as_points(name: str, value: Any) -> Tensor:
+    points = Tensor(node_of(value))
+    if points.ndim != 2 or not points.shape[1]:
+        raise ShapeError(f"{name} has shape {points.shape}, but should have a row of coordinates for each point")
+    return points
+
+
+def _prepared(points: Tensor, metric: str) -> Tensor:
+    points = (points != 0 if metric == "jaccard" else points).astype(FLOAT64)
+    if metric != "cosine":
+        return points
+    squares = lg.square(points).sum(1, keepdims=True)
+    return points / lg.sqrt(lg.where(squares == 0, 1, squares))
+
+
+def _nearest(query: Tensor, data: Tensor, k: int, length: int, metric: str) -> Tensor:
+    """The best `k` of each block of `length` rows, and then the best of those."""
+    if metric == "euclidean":
+        # Far from zero, squares would swamp the distances. The origin is one of the values, so integers stay exact.
+        first = data[: min(length, 64)]
+        origin = lg.nan_to_num(lg.sort(first, 0)[len(first) // 4], posinf=0, neginf=0)
+        query, data = query - origin, data - origin
+    blocks = -(-len(data) // length)
+    padded = lg.pad(data, ((0, blocks * length - len(data)), (0, 0)), constant_values=math.nan)  # NaN comes last
+    stacked = padded.rechunk((length, -1)).reshape(blocks, length, data.shape[1])
+    shared = lg.einsum("qc,blc->qbl", query, stacked)
+    if metric == "euclidean":
+        ranks = lg.square(stacked).sum(2) - 2 * shared
+    elif metric == "cosine":
+        ranks = -shared
+    else:
+        ranks = _jaccard(shared, query.sum(1)[:, None, None] + stacked.sum(2))
+    best, places = lg.topk(ranks, k, largest=False)
+    candidates = places + length * lg.arange(blocks)[:, None]
+    best, candidates = (x.rechunk({1: -1}).reshape(len(query), blocks * k) for x in (best, candidates))
+    return lg.take_along_axis(candidates, lg.topk(best, k, largest=False)[1], 1)
+
+
+def _jaccard(shared: Tensor, sizes: Tensor) -> Tensor:
+    return (sizes - 2 * shared) / lg.maximum(sizes - shared, 1)
+
+
+def _between(x: Tensor, y: Tensor, metric: str) -> Tensor:
+    if metric == "euclidean":
+        squares = lg.square(x - y).sum(-1)
+        return lg.where(squares == 0, 0, lg.sqrt(squares))
+    shared = (x * y).sum(-1)
+    return lg.clip(1 - shared, 0, 2) if metric == "cosine" else _jaccard(shared, x.sum(-1) + y.sum(-1))
+
+
+class _FromNeighbours:
+    def __init__(self, n_neighbors: int = 5, *, metric: str = "euclidean") -> None:
+        self.n_neighbors, self.metric = n_neighbors, metric
+        self._known: tuple[Tensor, Tensor] | None = None
+
+    def fit(self, data: Any, targets: Any) -> Self:
+        """Remember the rows of `data`, and their `targets`."""
+        data, targets = as_points("data", data), Tensor(node_of(targets))
+        if targets.shape[:1] != data.shape[:1]:
+            raise ShapeError(f"fit: data {data.shape} and targets {targets.shape} have different numbers of rows")
+        self._check(targets)
+        self._known = data, targets
+        return self
+
+    def _check(self, targets: Tensor) -> None:
+        pass
+
+    def _targets_near(self, query: Any) -> Tensor:
+        if self._known is None:
+            raise ArgumentError(f"this {type(self).__name__} has no data yet; call fit first")
+        data, targets = self._known
+        return lg.take(targets, knn(query, data, self.n_neighbors, self.metric)[1], 0)
+
+
+class KNeighborsRegressor(_FromNeighbours):
+    """Predicts the mean target of the nearest rows."""
+
+    def predict(self, query: Any) -> Tensor:
+        return self._targets_near(query).mean(1)
+
+
+class KNeighborsClassifier(_FromNeighbours):
+    """Lets the nearest rows vote. Labels are integers from zero; `fit` reads them to find the largest."""
+
+    def _check(self, targets: Tensor) -> None:
+        if targets.ndim != 1 or targets.dtype.kind not in "iub" or not targets.size:
+            raise ArgumentError(f"fit: labels are a vector of integers, not {targets.dtype} of shape {targets.shape}")
+        lowest, highest = map(int, compute(targets.min(), targets.max()))
+        if lowest < 0:
+            raise ArgumentError(f"fit: labels run from zero, but one is {lowest}")
+        self._classes = highest + 1
+
+    def predict_proba(self, query: Any) -> Tensor:
+        """Each class's share of the votes: a column for each label up to the largest."""
+        return (self._targets_near(query)[..., None] == lg.arange(self._classes)).mean(1)
+
+    def predict(self, query: Any) -> Tensor:
+        """The label with the most votes; of several, the lowest."""
+        return self.predict_proba(query).argmax(1)

@@ -1,0 +1,96 @@
+"""Nearest neighbours are scikit-learn's by brute force, however the points are cut."""
+
+import numpy as np
+import pytest
+from sklearn import neighbors
+
+import locograd as lg
+from locograd._backend import HOST
+from locograd.learn import _neighbours
+from tests.support import assert_same, cut_at_random
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(_neighbours, "_BLOCK", 400)
+
+
+def brute_force(query, data, k, metric):
+    return neighbors.NearestNeighbors(n_neighbors=k, algorithm="brute", metric=metric).fit(data).kneighbors(query)
+
+
+@pytest.mark.parametrize(("metric", "k"), [("euclidean", 1), ("euclidean", 4), ("cosine", 4), ("euclidean", 101)])
+def test_neighbours_of_cut_points(metric, k, pretend, small_blocks):
+    pretend(3)
+    random = np.random.default_rng(k)
+    query, data = random.normal(size=(23, 11)), random.normal(size=(101, 11))
+    found = lg.learn.knn(cut_at_random(random, query), cut_at_random(random, data), k, metric)
+    for actual, expected in zip(lg.compute(*found), brute_force(query, data, k, metric), strict=True):
+        assert_same(actual, expected)
+
+
+def test_jaccard_with_ties_and_empty_sets(anywhere, small_blocks):
+    random = np.random.default_rng(0)
+    sets = random.random((90, 12)) < 0.2
+    sets[[3, 70]] = False
+    distances, indices = lg.compute(
+        *lg.learn.knn(lg.tensor(sets[:20], chunks=7), lg.tensor(sets, chunks=9), 6, "jaccard")
+    )
+    assert_same(distances, brute_force(sets[:20], sets, 6, "jaccard")[0])
+    every, order = brute_force(sets[:20], sets, 90, "jaccard")
+    by_index = np.take_along_axis(every, order.argsort(1), 1)
+    assert_same(indices, by_index.round(12).argsort(1, kind="stable")[:, :6])
+
+
+def test_points_far_from_the_origin_and_rows_with_nan():
+    data = 1e9 + np.array([[np.nan], [0.0], [3.0], [1.0], [7.0]])
+    distances, indices = lg.learn.knn(data[3:4], data, 3)
+    assert_same(distances, [[0.0, 1.0, 2.0]])
+    assert_same(indices, [[3, 1, 2]])
+    assert_same(lg.learn.knn(data[3:4], data, 5)[1], [[3, 1, 2, 4, 0]])
+
+
+def test_the_whole_distance_matrix_is_never_made(monkeypatch):
+    sizes, matmul = [], np.matmul
+    monkeypatch.setattr(_neighbours, "_BLOCK", 1 << 14)
+    monkeypatch.setattr(HOST, "matmul", lambda *a, **k: sizes.append((made := matmul(*a, **k)).size) or made)
+    points = np.random.default_rng(0).random((600, 64))
+    assert_same(lg.learn.knn(points, points, 2)[1][:, 0], np.arange(600))
+    assert sum(sizes) == 600 * 600 and max(sizes) <= 1 << 14
+
+
+def test_distances_are_differentiable():
+    random = np.random.default_rng(0)
+    lg.testing.check_grad(lambda q, d: lg.learn.knn(q, d, 3)[0], random.random((4, 3)), random.random((9, 3)))
+
+
+def test_the_classifier_and_the_regressor(small_blocks):
+    random = np.random.default_rng(0)
+    query, data, labels = random.random((15, 9)), random.random((80, 9)), random.integers(0, 4, 80)
+    cut = lg.tensor(data, chunks=(30, 4))
+    ours = lg.learn.KNeighborsClassifier(4).fit(cut, lg.tensor(labels, chunks=17))
+    theirs = neighbors.KNeighborsClassifier(4).fit(data, labels)
+    assert_same(ours.predict_proba(query), theirs.predict_proba(query))
+    assert_same(ours.predict(query), theirs.predict(query))
+    expected = neighbors.KNeighborsRegressor(3).fit(data, data[:, :2]).predict(query)
+    assert_same(lg.learn.KNeighborsRegressor(3).fit(cut, cut[:, :2]).predict(query), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: lg.learn.knn(x, x, 6), "k is 6.*5 rows"),
+        (lambda x: lg.learn.knn(x, x, 1, "manhattan"), "manhattan"),
+        (lambda x: lg.learn.knn(x[:, :1], x, 1), "columns"),
+        (lambda x: lg.learn.knn(x[0], x, 1), r"query has shape \(2,\)"),
+        (lambda x: lg.learn.KNeighborsClassifier().fit(x, x[:, 0]), "integers"),
+        (lambda x: lg.learn.KNeighborsClassifier().fit(x, [0, 1, -1, 0, 0]), "-1"),
+        (lambda x: lg.learn.KNeighborsRegressor().fit(x, [1.0]), "rows"),
+        (lambda x: lg.learn.KNeighborsRegressor().predict(x), "fit first"),
+        (lambda x: lg.learn.umap(x), "n_neighbors is 15"),
+        (lambda x: lg.learn.umap(x * np.nan, 2), "NaN"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(lg.LocogradError, match=message):
+        call(np.ones((5, 2)))
