@@ -45,7 +45,7 @@ class Chain:
         for array, (_, start, _) in zip(made, launch.results, strict=True):
             if start is not None:
                 array.fill(start)
-        launch.kernel(launch.boxes, np.array([array.ctypes.data for array in (*arrays, *made)], np.int64))
+        launch.kernel(launch.boxes, np.array(list(map(id, arrays + made)), np.int64))
         results = [array.astype(dtype, copy=False) for array, (_, _, dtype) in zip(made, launch.results, strict=True)]
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -6,7 +6,7 @@ A row is passed over once, and once more after each reduction whose result the c
 
 Its arguments are the count of boxes and the addresses of two tables of 64-bit integers. The first has, for each
 box, the loops' lengths and then, for each operand, its array's number, its offset and its outer strides. The
-second has each array's address.
+second has each array's `id`: asking NumPy for the address of the data would cost more than a small kernel does.
 """
 
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ from locograd._kernels.expressions import applied
 from locograd._kernels.links import Link, identity_of
 
 LANES = 8
+_DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes the pointer to the data as an array's first field
 _BLOCK = 256  # elements that are added up in their own precision, before their sum joins one in float64
 
 
@@ -49,7 +50,11 @@ def assembly_of(nest: Nest) -> str:
         numbers = code.row(table + box * (8 * width), INT64)
         lengths = [numbers.load(k) for k in range(depth)]
         firsts = range(depth, width, depth + 1)
-        starts = [code.row(addresses, INT64).load(numbers.load(at)) + numbers.load(at + 1) for at in firsts]
+        objects = [code.row(addresses, INT64).load(numbers.load(at)) for at in firsts]
+        starts = [
+            code.row(array + _DATA_FIELD, INT64).load() + numbers.load(at + 1)
+            for array, at in zip(objects, firsts, strict=True)
+        ]
         for k in range(depth - 1):
             index = loops.enter_context(code.loop(0, lengths[k]))
             starts = [start + index * numbers.load(at + 2 + k) for start, at in zip(starts, firsts, strict=True)]

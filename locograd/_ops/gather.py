@@ -114,7 +114,13 @@ class ScatterAdd(Op):
         if inside is not None:
             local, values = local[inside], values[(*before, inside)]
         result = xp.zeros(place.shape, values.dtype)
-        xp.add.at(result, (*before, local), values)
+        if self.axis == 0 and result.ndim > 1 and values.size:
+            # `add.at` is several times faster along one axis, even with an index for every element.
+            width = result.size // len(result)
+            flat = local.reshape(-1, 1) * width + xp.arange(width)
+            xp.add.at(result.reshape(-1), flat.reshape(-1), values.reshape(-1))
+        else:
+            xp.add.at(result, (*before, local), values)
         return result
 
     def backward(self, grad: Node, out: Node, values: Node, indices: Node) -> tuple[Node, None]:

@@ -20,7 +20,9 @@ def fused(uses: Sequence[Use], operands: Operands, fusable: Collection[Use]) -> 
     """`uses` in groups that can run one after another. Only fusable uses that loop over one view share a group."""
     grouping = _Grouping(uses, operands, fusable)
     grouping.hasten_reductions()
-    return _in_running_order(grouping.groups(), grouping.consumers, {use: i for i, use in enumerate(uses)})
+    # Python runs several times faster while no large array has pushed it out of the cache, so trifles go together.
+    position = {use: i - len(uses) * grouping.is_trifle(use) for i, use in enumerate(uses)}
+    return _in_running_order(grouping.groups(), grouping.consumers, position)
 
 
 class _Grouping:
@@ -53,6 +55,9 @@ class _Grouping:
             trifle = use.node.op.cheap or all(x.node.spec.size == 1 for x in operands[use])
             if trifle and all(self._height.get(x, len(uses)) >= len(uses) for x in operands[use]):
                 self._height[use] += len(uses)
+
+    def is_trifle(self, use: Use) -> bool:
+        return self._height[use] >= len(self._uses) and use.node.spec.size == 1
 
     def _classify(self, uses: Sequence[Use]) -> None:
         rows: dict[View, tuple[int, ...]] = {}
