@@ -28,12 +28,14 @@ class Chain:
         arrays: list[Array] = []
         layout: list[Any] = []
         for value in inputs:
-            if isinstance(value, Patchwork):
+            if type(value) is np.ndarray:
+                arrays.append(value)
+                layout += value.shape, value.strides
+            elif isinstance(value, Patchwork):
                 arrays += [patch for _, patch in value.patches]
                 layout.append(tuple([(corner, patch.shape, patch.strides) for corner, patch in value.patches]))
             else:
-                arrays.append(value if isinstance(value, np.ndarray) else np.asarray(value))
-                layout.append((value.shape, value.strides))
+                return self(xp, *(x if isinstance(x, Patchwork) else np.asarray(x) for x in inputs))
         launch = self._launch(tuple(layout), inputs)
         if launch is None:
             return self(xp, *(value.joined(xp) if isinstance(value, Patchwork) else value for value in inputs))
@@ -41,12 +43,12 @@ class Chain:
         for number, index, storage in launch.copies:
             source, arrays[number] = arrays[number][index], storage.made(xp)
             arrays[number][...] = source
-        made = [storage.made(xp) for storage, _, _ in launch.results]
-        for array, (_, start, _) in zip(made, launch.results, strict=True):
-            if start is not None:
-                array.fill(start)
-        launch.kernel(launch.boxes, np.array(list(map(id, arrays + made)), np.int64))
-        results = [array.astype(dtype, copy=False) for array, (_, _, dtype) in zip(made, launch.results, strict=True)]
+        results = [storage.made(xp) for storage in launch.results]
+        for number, start, _ in launch.totals:
+            results[number].fill(start)
+        launch.kernel(launch.boxes, np.array([*map(id, arrays), *map(id, results)], np.int64))
+        for number, _, dtype in launch.totals:
+            results[number] = results[number].astype(dtype, copy=False)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _launch(self, layout: object, inputs: Sequence[Array | Patchwork]) -> Launch | None:

@@ -36,7 +36,8 @@ class Launch(NamedTuple):
     kernel: Callable[..., None]
     boxes: Array
     copies: list[tuple[int, tuple[slice, ...], Storage]]  # arrays whose rows must first be made contiguous
-    results: list[tuple[Storage, float | None, DType]]  # with what it starts from, and its dtype in the end
+    results: list[Storage]
+    totals: list[tuple[int, float, DType]]  # results that are added to: what each starts from, and its dtype in the end
 
 
 class _Part(NamedTuple):
@@ -71,7 +72,8 @@ def launch_for(links: tuple[Link, ...], outputs: tuple[int, ...], inputs: Sequen
                 own[i], index, storage = _copy(part, row, shape, order, value.dtype)
                 copies.append((part.array, index[len(shape) - len(value.shape) :], storage))
 
-    results, count = [], sum(map(len, parts))
+    results: list[Storage] = []
+    totals, count = [], sum(map(len, parts))
     for number, i in enumerate(outputs, count):
         link, moves = links[i - len(inputs)], any(shapes[i][axis] != 1 for axis in row)
         gathers = bool(link.axes) and link.axes != pinned
@@ -80,12 +82,14 @@ def launch_for(links: tuple[Link, ...], outputs: tuple[int, ...], inputs: Sequen
         storage = _storage(shapes[i], order, FLOAT64 if widens else link.dtype)
         ports.append(Port(storage.dtype, moves, gathers))
         parts.append([_Part(number, (0,) * len(shape), shapes[i], _strides(storage))])
-        results.append((storage, identity_of(link.function, storage.dtype) if gathers else None, link.dtype))
+        if gathers:
+            totals.append((len(results), identity_of(link.function, storage.dtype), link.dtype))
+        results.append(storage)
 
     loops = _loops(shape, order, row, bool(pinned), edges, parts)
     boxes = [_box(box, loops, parts) for box in product(*map(pairwise, edges))]
     nest = Nest(links, outputs, tuple(ports), len(loops), any(box[len(loops) - 1] % LANES for box in boxes))
-    return Launch(compiled_assembly(assembly_of(nest)), np.array(boxes, np.int64), copies, results)
+    return Launch(compiled_assembly(assembly_of(nest)), np.array(boxes, np.int64), copies, results, totals)
 
 
 def _parts(inputs: Sequence[Array | Patchwork], ndim: int) -> list[list[_Part]]:

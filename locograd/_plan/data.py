@@ -61,6 +61,7 @@ class Program:
     tiling: Tiling | None
     working_bytes: int
     demand: Demand
+    patched: frozenset[int] = frozenset()  # fetched with a halo for kernels alone, which need not see it joined
 
 
 class Part(NamedTuple):

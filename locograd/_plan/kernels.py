@@ -12,7 +12,7 @@ from locograd._plan.fuse import Operands, fused
 from locograd._plan.stage import Fetched, Use
 
 _LONGEST_CHAIN = 64  # compile time grows faster than a chain's length
-_DEEPEST_REPEAT = 4  # ops in a row that a kernel computes again rather than read
+_DEAREST_REPEAT = 20  # plain ops that take about as long as writing a value to memory and reading it back
 
 
 class Kernel(NamedTuple):
@@ -58,27 +58,40 @@ def _never_stored(uses: Sequence[Use], operands: Operands, wanted: Collection[Us
     for use in reversed(uses):
         if is_shift(use.node.op) and use not in wanted and all(r in chained or r in shifts for r in readers[use]):
             shifts.add(use)
-    depth: dict[Use | Fetched, int] = {}
-    for use in uses:
-        if use in chained and use not in wanted and _is_light(use, operands[use]):
-            steps = 1 + max(depth.get(operand, 0) for operand in operands[use])
-            if steps <= _DEEPEST_REPEAT and all(r in chained and _is_as_large(r, use) for r in readers[use]):
-                depth[use] = steps
-    return shifts | {use for use in uses if use in depth}
+    candidates = [
+        use
+        for use in uses
+        if use in chained and use not in wanted and isinstance(use.node.op, Elementwise)
+        if all(reader in chained and reader.node.spec.size <= use.node.spec.size for reader in readers[use])
+    ]
+    return shifts | _repeatable(candidates, operands)
 
 
-def _is_light(use: Use, operands: Sequence[Use | Fetched]) -> bool:
-    """Plain arithmetic on one array of its size, like a centred or a scaled value: storing that instead is no worse."""
-    op, spec = use.node.op, use.node.spec
-    large = {operand for operand in operands if operand.node.spec.size == spec.size}
-    if not isinstance(op, Elementwise) or FUNCTIONS[op.function].source is None or len(large) != 1:
-        return False
-    node = large.pop().node
-    return node.spec.nbytes <= spec.nbytes and not (is_shift(node.op) or isinstance(node.op, Reduce))
+def _repeatable(candidates: Sequence[Use], operands: Operands) -> set[Use]:
+    """Those that a few ops make of one stored array of their size, as the inner values of an activation are.
+
+    That array is stored in their place, so no more arrays are stored than before, and mostly fewer.
+    """
+    base: dict[Use | Fetched, Use | Fetched] = {}
+    recipe: dict[Use | Fetched, set[Use]] = {}
+    for use in candidates:
+        large = [operand for operand in operands[use] if operand.node.spec.size == use.node.spec.size]
+        bases = {base.get(operand, operand) for operand in large}
+        steps = {use}.union(*(recipe.get(operand, ()) for operand in large))
+        if len(bases) == 1 and sum(map(_cost, steps)) <= _DEAREST_REPEAT and _stands_in(stored := bases.pop(), use):
+            base[use], recipe[use] = stored, steps
+    return {use for use in candidates if use in base}
 
 
-def _is_as_large(reader: Use, use: Use) -> bool:
-    return reader.node.spec.size <= use.node.spec.size
+def _cost(use: Use) -> int:
+    return 1 if FUNCTIONS[use.node.op.name].source else 8 if use.node.dtype.itemsize == 4 else 32
+
+
+def _stands_in(stored: Use | Fetched, use: Use) -> bool:
+    """Random bits, say, are larger than the mask that is made of them, and wanted for nothing else."""
+    node = stored.node
+    is_mask = use.node.dtype.kind == "b" and node.dtype.kind == "f"
+    return (is_mask or node.spec.nbytes <= use.node.spec.nbytes) and not (is_shift(node.op) or isinstance(node.op, Reduce))
 
 
 def _kernel(own: set[Use], outputs: list[Use], operands: Operands, skipped: set[Use]) -> Kernel:

@@ -1,6 +1,7 @@
 """Turns a stage into a program: its tiles, its kernels, and the life of each register."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import gcd
 
 from locograd._chunks import shape_of, size_of, sizes_of
@@ -14,6 +15,8 @@ from locograd._plan.stage import Fetched, Stage, Use
 _TILE_BYTES = 2 << 20  # of a tile's largest value: stays in cache, yet dwarfs the cost of a Python call
 _SMALLEST_KERNEL = 1 << 12  # elements a call
 _SMALLEST_ONE_OFF = 1 << 21  # elements in all; below this, compiling takes longer than NumPy would
+_SHORTEST_SMALL_CHAIN = 12  # ops; one call of a kernel costs about as much as eight of NumPy's on small arrays
+_LARGE_STEP = 1 << 15  # elements of some result
 
 
 def is_argument(fetched: Fetched) -> bool:
@@ -55,7 +58,12 @@ class _Compiler:
         results = sum(self._nbytes(use, self.chunk) for use in stage.exports)
         needs = sum(self._nbytes(item, self.chunk) for item in stage.fetched)
         needs += working + results if tiling else max(working, results)
-        return Program(len(self.values), arguments, prologue, body, exports, tiling, working, self._demand(needs))
+        patched = frozenset() if tiling else self._patched(body)
+        return Program(len(self.values), arguments, prologue, body, exports, tiling, working, self._demand(needs), patched)
+
+    def _patched(self, body: Sequence[Instruction]) -> frozenset[int]:
+        halos = {self.register[item] for item in self.stage.fetched if any(extent.window for extent in item.view)}
+        return frozenset(halos.difference(*(step.inputs for step in body if not isinstance(step.call, ShiftedChain))))
 
     def _demand(self, nbytes: int) -> Demand:
         """Blames the largest chunk, and by preference an op that gathers it."""
@@ -115,7 +123,15 @@ class _Compiler:
 
     def _pays(self, group: Sequence[Use]) -> bool:
         is_lone_reduction = len(group) == 1 and isinstance(group[0].node.op, Reduce)
+        if len(group) >= _SHORTEST_SMALL_CHAIN and group[-1].node.spec.size > 1 and self._follows_large_step:
+            return True
         return (self.repeated or not is_lone_reduction) and any(map(self._worth_compiling, group))
+
+    @cached_property
+    def _follows_large_step(self) -> bool:
+        """Then the compiler is loaded anyway, and a bias is updated by the kernel that updates the weights."""
+        stages = {self.stage, *(item.stage for item in self.stage.fetched if item.stage)}
+        return self.repeated and any(use.node.spec.size >= _LARGE_STEP for stage in stages for use in stage.exports)
 
     def _steps(self, uses: Sequence[Use]) -> list[Use | Kernel]:
         operands, own = self.stage.operands, set(uses)

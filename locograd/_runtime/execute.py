@@ -8,6 +8,7 @@ import numpy as np
 from locograd._backend import HOST, Array, Namespace
 from locograd._chunks import Region, index_of, shape_of
 from locograd._graph import Place
+from locograd._kernels import Patchwork
 from locograd._plan.data import Assembly, Export, Instruction, Program, Task, Tiling, Work
 from locograd._plan.grid import Spot, region_at
 
@@ -78,8 +79,8 @@ def _run_work(
     assembled: dict[int, Array] = {}
     for spot, assemblies in work.points:
         assembled = {
-            id(item): assembled[id(item)] if id(item) in assembled else _assemble(xp, item, pieces)
-            for item in assemblies
+            id(item): assembled[id(item)] if id(item) in assembled else _assemble(xp, item, pieces, i in program.patched)
+            for i, item in enumerate(assemblies)
         }
         registers = [assembled[id(item)] for item in assemblies]
         for slot, view in program.arguments:
@@ -127,10 +128,13 @@ def _run_instructions(xp: Namespace, instructions: Sequence[Instruction], regist
             registers[register] = None
 
 
-def _assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array]) -> Array:
+def _assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array], patched: bool) -> Array:
     shape, dtype, parts = assembly
     if len(parts) == 1:
         return pieces[parts[0].piece][parts[0].source]
+    if patched and parts and not any(part.combine for part in parts):
+        corners = [tuple(span.start for span in part.target[: len(shape)]) for part in parts]
+        return Patchwork(shape, dtype, list(zip(corners, (pieces[p.piece][p.source] for p in parts), strict=True)))
     result = xp.empty(shape, dtype)
     so_far = None
     for part, following in zip(parts, (*parts[1:], None), strict=False):
