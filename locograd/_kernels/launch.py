@@ -12,7 +12,7 @@ from locograd._chunks import Shape
 from locograd._dtypes import FLOAT32, FLOAT64, DType
 from locograd._kernels.compiler import compiled_assembly
 from locograd._kernels.links import Link, identity_of, row_axes, shapes_of
-from locograd._kernels.nest import LANES, Nest, Port, assembly_of
+from locograd._kernels.nest import Nest, Port, assembly_of
 from locograd._kernels.patches import Patchwork, patches_of
 
 _MOST_BOXES = 256
@@ -88,8 +88,16 @@ def launch_for(links: tuple[Link, ...], outputs: tuple[int, ...], inputs: Sequen
 
     loops = _loops(shape, order, row, bool(pinned), edges, parts)
     boxes = [_box(box, loops, parts) for box in product(*map(pairwise, edges))]
-    nest = Nest(links, outputs, tuple(ports), len(loops), any(box[len(loops) - 1] % LANES for box in boxes))
+    lengths = [box[len(loops) - 1] for box in boxes]
+    lanes = _lanes(links, max(lengths, default=0))
+    nest = Nest(links, outputs, tuple(ports), len(loops), lanes, any(length % lanes for length in lengths))
     return Launch(compiled_assembly(assembly_of(nest)), np.array(boxes, np.int64), copies, results, totals)
+
+
+def _lanes(links: Sequence[Link], length: int) -> int:
+    """64 bytes: where that is two registers, each fills the other's waits. Short rows would leave too long a rest."""
+    is_narrow = all(link.dtype.itemsize <= 4 for link in links)
+    return 16 if is_narrow and (length % 16 == 0 or length > 256) else 8
 
 
 def _parts(inputs: Sequence[Array | Patchwork], ndim: int) -> list[list[_Part]]:

@@ -19,7 +19,6 @@ from locograd._kernels.assembly import Code, Row, Value, Variable
 from locograd._kernels.expressions import applied
 from locograd._kernels.links import Link, identity_of
 
-LANES = 8
 _DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes the pointer to the data as an array's first field
 _BLOCK = 256  # elements that are added up in their own precision, before their sum joins one in float64
 
@@ -37,6 +36,7 @@ class Nest(NamedTuple):
     outputs: tuple[int, ...]
     ports: tuple[Port, ...]  # the inputs, then the outputs
     depth: int
+    lanes: int
     ragged: bool  # whether a row may end in less than a vector
 
 
@@ -70,11 +70,11 @@ def _combined(link: Link, so_far: Value, more: Value) -> Value:
 class _Total:
     """A reduction along a row. Each lane has a total of its own, and they are folded in a fixed order."""
 
-    def __init__(self, link: Link, code: Code) -> None:
-        self._link, self._code = link, code
+    def __init__(self, link: Link, code: Code, lanes: int) -> None:
+        self._link, self._code, self._lanes = link, code, lanes
         self._wide = FLOAT64 if link.function == "add" and link.dtype.kind == "f" else link.dtype
         self._whole = self._fresh(self._wide, 1)
-        self._block = self._fresh(link.dtype, LANES)
+        self._block = self._fresh(link.dtype, lanes)
 
     def _start(self, dtype: DType, lanes: int) -> Value:
         return self._code.constant(identity_of(self._link.function, dtype), dtype, lanes)
@@ -91,7 +91,7 @@ class _Total:
         while value.lanes > 1:
             value = _combined(self._link, *value.halves())
         self.add(value)
-        self._block.set(self._start(self._link.dtype, LANES))
+        self._block.set(self._start(self._link.dtype, self._lanes))
 
     def result(self) -> Value:
         return self._whole.get()
@@ -131,18 +131,19 @@ class _RowWriter:
         return bool(self._links[i].axes) and not (i in self._ports and self._ports[i].moves)
 
     def _pass(self, written: Sequence[int], folded: Sequence[int]) -> None:
-        code, totals = self._code, {i: _Total(self._links[i], self._code) for i in folded}
-        whole = self._length & -LANES
+        code, lanes = self._code, self._nest.lanes
+        totals = {i: _Total(self._links[i], code, lanes) for i in folded}
+        whole = self._length & -lanes
         if totals:
             with code.loop(0, whole, _BLOCK) as start:
                 stop = start + _BLOCK
-                with code.loop(start, (stop < whole).select(stop, whole), LANES) as index:
-                    self._step(index, LANES, written, totals)
+                with code.loop(start, (stop < whole).select(stop, whole), lanes) as index:
+                    self._step(index, lanes, written, totals)
                 for total in totals.values():
                     total.end_block()
         else:
-            with code.loop(0, whole, LANES) as index:
-                self._step(index, LANES, written, totals)
+            with code.loop(0, whole, lanes) as index:
+                self._step(index, lanes, written, totals)
         if self._nest.ragged:
             with code.loop(whole, self._length) as index:
                 self._step(index, 1, written, totals)

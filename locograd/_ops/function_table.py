@@ -20,6 +20,10 @@ from locograd._ops.elementwise import (
 )
 from locograd._ops.erf import erf
 
+# The tanh form of GELU is x * sigmoid(_LINEAR * x + _CUBIC * x**3), in which nothing cancels.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
 
 def _negative(x: Node) -> Node:
     return call("negative", x)
@@ -95,6 +99,18 @@ def _gelu_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
     below = add(0.5, multiply(0.5, call("erf", multiply(x, math.sqrt(0.5)))))
     density = multiply(call("exp", multiply(call("square", x), -0.5)), 1 / math.sqrt(2 * math.pi))
     return (mul_no_nan(g, add(below, multiply(x, density))),)
+
+
+def _tanh_gelu(xp: Namespace, x: Array) -> Array:
+    x = x.astype(accumulator(x.dtype), copy=False)
+    return x / (1 + xp.exp(x * (-_LINEAR - _CUBIC * (x * x))))
+
+
+def _tanh_gelu_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
+    square = call("square", x)
+    gate = call("sigmoid", multiply(x, add(_LINEAR, multiply(_CUBIC, square))))
+    growth = multiply(x, add(_LINEAR, multiply(3 * _CUBIC, square)))  # it may overflow where the gate is flat
+    return (mul_no_nan(g, add(gate, mul_no_nan(multiply(gate, subtract(1, gate)), growth))),)
 
 
 def _mul_no_nan(xp: Namespace, g: Array, d: Array) -> Array:
@@ -190,6 +206,13 @@ FUNCTIONS.update(
         forward=_gelu,
         typed_as="exp",
         approximation="{0} * (0.5 + 0.5 * erf({0} * 0.7071067811865476))",
+    ),
+    tanh_gelu=Function(
+        None,
+        _tanh_gelu_backward,
+        forward=_tanh_gelu,
+        typed_as="exp",
+        approximation=f"{{0}} / (1 + np.exp({{0}} * ({-_LINEAR} - {_CUBIC} * ({{0}} * {{0}}))))",
     ),
     # Tests, logic and bits
     equal=Function("{0} == {1}"),

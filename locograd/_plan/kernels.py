@@ -91,7 +91,9 @@ def _stands_in(stored: Use | Fetched, use: Use) -> bool:
     """Random bits, say, are larger than the mask that is made of them, and wanted for nothing else."""
     node = stored.node
     is_mask = use.node.dtype.kind == "b" and node.dtype.kind == "f"
-    return (is_mask or node.spec.nbytes <= use.node.spec.nbytes) and not (is_shift(node.op) or isinstance(node.op, Reduce))
+    return (is_mask or node.spec.nbytes <= use.node.spec.nbytes) and not (
+        is_shift(node.op) or isinstance(node.op, Reduce)
+    )
 
 
 def _kernel(own: set[Use], outputs: list[Use], operands: Operands, skipped: set[Use]) -> Kernel:

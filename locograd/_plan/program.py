@@ -59,7 +59,9 @@ class _Compiler:
         needs = sum(self._nbytes(item, self.chunk) for item in stage.fetched)
         needs += working + results if tiling else max(working, results)
         patched = frozenset() if tiling else self._patched(body)
-        return Program(len(self.values), arguments, prologue, body, exports, tiling, working, self._demand(needs), patched)
+        return Program(
+            len(self.values), arguments, prologue, body, exports, tiling, working, self._demand(needs), patched
+        )
 
     def _patched(self, body: Sequence[Instruction]) -> frozenset[int]:
         halos = {self.register[item] for item in self.stage.fetched if any(extent.window for extent in item.view)}

@@ -79,7 +79,9 @@ def _run_work(
     assembled: dict[int, Array] = {}
     for spot, assemblies in work.points:
         assembled = {
-            id(item): assembled[id(item)] if id(item) in assembled else _assemble(xp, item, pieces, i in program.patched)
+            id(item): assembled[id(item)]
+            if id(item) in assembled
+            else _assemble(xp, item, pieces, i in program.patched)
             for i, item in enumerate(assemblies)
         }
         registers = [assembled[id(item)] for item in assemblies]

@@ -1,6 +1,5 @@
 """Activation functions. Values never change, so `inplace` makes no difference to any of them."""
 
-import math
 from typing import Any
 
 from locograd._chunks import as_axis
@@ -83,11 +82,7 @@ def gelu(input: Any, approximate: str = "none") -> Tensor:
     """`input` times the Gaussian distribution function at it, which `approximate` may replace by a "tanh" curve."""
     one_of("gelu: approximate", approximate, ("none", "tanh"))
     x, dtype = widened(input)
-    if approximate == "none":
-        return Tensor(call("gelu", node_of(x))).astype(dtype)
-    slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u), in which nothing cancels
-    near = hardtanh(x, -30, 30)  # the curve is flat beyond, where the cube could overflow
-    return (x * sigmoid(near * (slope + slope * 0.044715 * (near * near)))).astype(dtype)
+    return Tensor(call("gelu" if approximate == "none" else "tanh_gelu", node_of(x))).astype(dtype)
 
 
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

@@ -53,10 +53,13 @@ def test_errors_and_special_values(dtype):
 def test_the_composed_functions_give_what_their_forward_gives(dtype):
     values = np.concatenate([edges(dtype), np.linspace(-30, 30, 100, dtype=dtype)])
     x, y = np.repeat(values, len(values)), np.tile(values, len(values))
-    links = (Link("logaddexp", dtype, (0, 1)), Link("gelu", dtype, (0,)))
-    assert {name for name, row in FUNCTIONS.items() if row.approximation} == {*ORACLES, "logaddexp", "gelu"}
+    links = (Link("logaddexp", dtype, (0, 1)), Link("gelu", dtype, (0,)), Link("tanh_gelu", dtype, (0,)))
+    assert {name for name, row in FUNCTIONS.items() if row.approximation} == {
+        *ORACLES,
+        *(link.function for link in links),
+    }
     with np.errstate(all="ignore"):
-        expected = np.logaddexp(x, y), FUNCTIONS["gelu"].forward(HOST, x)
+        expected = np.logaddexp(x, y), *(FUNCTIONS[link.function].forward(HOST, x) for link in links[1:])
     eps = np.finfo(dtype).eps
-    for result, wanted in zip(Chain(links, (2, 3))(HOST, x, y), expected, strict=True):
+    for result, wanted in zip(Chain(links, (2, 3, 4))(HOST, x, y), expected, strict=True):
         np.testing.assert_allclose(result, wanted, rtol=4 * eps, atol=4 * eps, strict=True)
