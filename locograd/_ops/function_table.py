@@ -109,8 +109,9 @@ def _tanh_gelu(xp: Namespace, x: Array) -> Array:
 def _tanh_gelu_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
     square = call("square", x)
     gate = call("sigmoid", multiply(x, add(_LINEAR, multiply(_CUBIC, square))))
-    growth = multiply(x, add(_LINEAR, multiply(3 * _CUBIC, square)))  # it may overflow where the gate is flat
-    return (mul_no_nan(g, add(gate, mul_no_nan(multiply(gate, subtract(1, gate)), growth))),)
+    near = where(call("greater", square, 900), 0, x)  # the gate is flat beyond, where the cube could overflow
+    growth = multiply(near, add(_LINEAR, multiply(3 * _CUBIC, call("square", near))))
+    return (mul_no_nan(g, add(gate, multiply(multiply(gate, subtract(1, gate)), growth))),)
 
 
 def _mul_no_nan(xp: Namespace, g: Array, d: Array) -> Array:
