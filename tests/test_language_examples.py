@@ -2,30 +2,40 @@
 
 import json
 import re
+import runpy
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import locograd as lg
-from tests.test_classifier_example import ROOT, run
 
-SENTENCE = "a cat sat on a mat. "
+EXAMPLES = Path(__file__).parent.parent / "examples"
+SENTENCE = "abba"  # each letter is followed by both
+
+
+@pytest.fixture
+def run(shared_cluster, monkeypatch, capsys):
+    def output_of(example, *arguments):
+        path, address = EXAMPLES / example, shared_cluster.scheduler_address
+        monkeypatch.setattr(sys, "argv", list(map(str, [path, *arguments, "--scheduler", address])))
+        runpy.run_path(str(path), run_name="__main__")
+        return capsys.readouterr().out
+
+    return output_of
 
 
 @pytest.mark.parametrize("model", ["gru", "transformer", "mamba"])
-def test_bytes_are_learned_and_sampled(model, shared_cluster, tmp_path):
-    (tmp_path / "text").write_text(SENTENCE * 50)
-    options = f"--model {model} --width 16 --layers 1 --context 8 --batch-size 20 --steps 80 --lr 0.03 --temperature 0"
-    output = run(
-        *(sys.executable, ROOT / "examples" / "language_model.py", tmp_path / "text", *options.split()),
-        *("--scheduler", shared_cluster.scheduler_address, "--prompt", "a cat", "--sample", 15),
-    )
-    assert float(re.search(r"bits per byte: ([\d.]+)", output)[1]) < 0.7  # from the last byte alone, over 1
-    assert SENTENCE in output
+def test_bytes_are_learned_and_sampled(model, run, tmp_path):
+    (tmp_path / "text").write_text(SENTENCE * 200)
+    options = f"--model {model} --width 8 --layers 1 --context 5 --batch-size 6 --steps 60 --lr 0.05 --temperature 0"
+    output = run("language_model.py", tmp_path / "text", *options.split(), "--prompt", "ab", "--sample", 6)
+    assert float(re.search(r"bits per byte: ([\d.]+)", output)[1]) < 0.6
+    assert SENTENCE * 2 in output
 
 
-def test_a_gpt2_in_a_folder_is_tuned(shared_cluster, tmp_path):
+def test_a_gpt2_in_a_folder_is_tuned(run, tmp_path):
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -45,10 +55,8 @@ def test_a_gpt2_in_a_folder_is_tuned(shared_cluster, tmp_path):
     save_file(weights, tmp_path / "model.safetensors")
     (tmp_path / "text").write_text(" ".join(words * 25)[: -len(" two three four five")])
 
-    options = "--context 6 --batch-size 10 --steps 50 --lr 0.03 --prompt three --sample 4"
-    output = run(
-        *(sys.executable, ROOT / "examples" / "finetune_gpt2.py", tmp_path / "text", *options.split()),
-        *("--scheduler", shared_cluster.scheduler_address, "--model", tmp_path, "--save", tmp_path / "tuned.zarr"),
-    )
+    options = "--context 6 --batch-size 10 --steps 30 --lr 0.03 --prompt three --sample 4"
+    files = ("--model", tmp_path, "--save", tmp_path / "tuned.zarr")
+    output = run("finetune_gpt2.py", tmp_path / "text", *options.split(), *files)
     assert "three four five one two" in output
     assert not np.allclose(lg.load(tmp_path / "tuned.zarr")["wte.weight"].compute(), weights["wte.weight"])
