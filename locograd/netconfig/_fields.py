@@ -10,7 +10,11 @@ from locograd._errors import FormatError
 _REQUIRED: Any = object()
 _LARGEST = 1 << 31
 _DTYPES: dict[str, Any] = {
-    "float": "float32", "half": "float16", "double": "float64", "int": "int32", "bfloat16": bfloat16,
+    "float": "float32",
+    "half": "float16",
+    "double": "float64",
+    "int": "int32",
+    "bfloat16": bfloat16,
     **{f"float{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }

@@ -1,5 +1,6 @@
 """Models cut across locales: the same results, and weights that stay where they are."""
 
+import gc
 import runpy
 from pathlib import Path
 
@@ -8,8 +9,10 @@ import pytest
 
 import locograd as lg
 from locograd import nn, optim
+from locograd._runtime import dispatch
+from locograd._runtime.dask_adapter import service_of
 from locograd.nn.functional import cross_entropy
-from tests.support import assert_same, peak_resident_bytes, plain_step
+from tests.support import assert_same, eventually, peak_resident_bytes, plain_step
 
 TOKENS = np.random.default_rng(0).integers(0, 23, (2, 14))
 EXAMPLE = Path(__file__).parents[2] / "examples" / "model_parallel.py"
@@ -61,6 +64,59 @@ def test_a_model_gives_the_same_losses_cut_or_whole(layout, request):
     for parameter, fresh in zip(model.parameters(), LAYOUTS[layout](Tied()).parameters(), strict=True):
         for tensor in (parameter, optimizer.state[parameter]["exp_avg_sq"]):
             assert (tensor.chunks, tensor.locales) == (fresh.chunks, fresh.locales)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        self.gru, self.head = nn.GRU(4, 6, batch_first=True), nn.Linear(6, 2)
+
+    def forward(self, x):
+        return self.head(self.gru(x)[0])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Sequential(nn.Conv1d(4, 6, 2), nn.BatchNorm1d(6), nn.ReLU(), nn.Conv1d(6, 4, 2)),
+        lambda: nn.Sequential(nn.TransformerBlock(4, 2), nn.Linear(4, 4)),
+        Recurrent,
+    ],
+    ids=["convolutions", "transformer", "recurrent"],
+)
+def test_other_kinds_of_layer_can_be_cut_and_placed(build, several_locales):
+    locales, losses = several_locales(4), []
+    x = lg.tensor(np.random.default_rng(0).normal(size=(4, 4, 4)), chunks={0: 2})
+    for layout in ("whole", "cut", "placed"):
+        lg.random.seed(0)
+        model = build().astype("float64")
+        if layout == "cut":
+            model.shard({name: {0: -(-len(p) // 2)} for name, p in model.named_parameters()})
+        for child, locale in zip(model.children(), locales if layout == "placed" else (), strict=False):
+            child.to(locale)
+        plain_step(model, optim.SGD(model.parameters(), lr=0.1), x, 1, lambda y, target: ((y - target) ** 2).mean())
+        losses.append((model(x) ** 2).mean().item())
+    assert losses == pytest.approx([losses[0]] * 3, rel=1e-12)
+
+
+def bytes_held(dask_worker):
+    resident = [array for tenant in service_of(dask_worker).tenants.values() for array in tenant.held.values()]
+    computed = [array for bundle in list(dask_worker.data.values()) for array in bundle.values()]
+    return sum({id(array): array.nbytes for array in resident + computed}.values())
+
+
+@pytest.mark.parametrize("layout", ["weights", "layers"])
+def test_each_worker_holds_its_share_of_a_model_that_exceeds_its_budget(layout, client, monkeypatch):
+    example, machine_of = runpy.run_path(str(EXAMPLE)), dispatch.machine_of
+    model = example["build"](width=60, depth=6)
+    example["cut_weights"](model, 60) if layout == "weights" else example["deal_layers"](model)
+    total = 3 * 4 * model.num_parameters()
+    monkeypatch.setattr(dispatch, "machine_of", lambda locales: machine_of(locales)._replace(budget=total - 1))
+    optimizer, x = optim.Adam(model.parameters()), lg.ones((4, 32), "float32", chunks={0: 2})
+    losses = [plain_step(model, optimizer, x, np.zeros(4, int)).item() for _ in range(2)]
+    assert losses[1] < losses[0]
+    optimizer.zero_grad()
+    gc.collect()
+    eventually(lambda: all(0.4 * total < held < 0.6 * total for held in client.run(bytes_held).values()))
 
 
 def test_a_trained_model_and_its_optimizer_can_be_laid_out_anew(several_locales):

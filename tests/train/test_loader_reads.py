@@ -135,7 +135,13 @@ def test_the_refusal_of_too_many_lanes_names_a_number_that_fits(several_locales)
     x = Logged(6400, 100, width=1 << 13).tensor()
     with pytest.raises(lg.MemoryBudgetError, match=r"with 32 lanes. Use fewer lanes \(about lanes=10 "):
         next(iter(lg.DataLoader(x, batch_size=64, shuffle=True)))
-    next(iter(lg.DataLoader(x, batch_size=64, shuffle=True, lanes=8)))
+    next(iter(lg.DataLoader(x, batch_size=64, shuffle=True, lanes=10)))
+
+
+def test_a_pinned_layer_does_not_draw_all_open_chunks_to_its_locale(several_locales):
+    *_, last = several_locales(2)
+    (batch,) = next(iter(lg.DataLoader(Logged(640, 10, width=4).tensor(), batch_size=64, shuffle=True)))
+    assert lg.explain(nn.Linear(4, 1).to(last)(batch)).bytes_moved == batch.nbytes // 2
 
 
 def test_the_state_is_json_and_is_checked():
