@@ -1,6 +1,8 @@
 """States to save, and how to compare them."""
 
 import json
+import resource
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -10,6 +12,7 @@ DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat1
 
 
 def every_kind_of_value():
+    """What version-1.checkpoint holds, so it must stay as it is."""
     return {
         "model": {"0.weight": lg.tensor(np.arange(35.0).reshape(5, 7), chunks=((1, 0, 4), (3, 4)))},
         "dtypes": {name: lg.tensor(np.arange(5).astype(name), chunks=3) for name in DTYPES},
@@ -45,3 +48,19 @@ def current(checkpoint):
     """The folder of its current generation."""
     root = json.loads((checkpoint / "zarr.json").read_text())
     return checkpoint / root["attributes"]["locograd_checkpoint"]["generations"][0]["name"]
+
+
+def limit_files(size):
+    """From now on the system refuses this process a larger file. Gives the limit that held before."""
+    before, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, hard))
+    return before
+
+
+@contextmanager
+def files_limited_to(size):
+    before = limit_files(size)
+    try:
+        yield
+    finally:
+        limit_files(before)

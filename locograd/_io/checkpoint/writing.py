@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
-from locograd._chunks import Shape, as_chunks, sizes_of, whole
+from locograd._chunks import Shape, sizes_of, whole
 from locograd._errors import ArgumentError, CheckpointError, LocogradError
 from locograd._evaluation import evaluate
 from locograd._graph import Node, apply
@@ -140,7 +140,7 @@ class _Draft:
             if not isinstance(source, Node):
                 stored.write(whole(stored.shape), source)
             elif source.spec.size:
-                chunks = as_chunks(stored.stored_chunks, stored.shape, stored.dtype)
+                chunks = tuple(map(sizes_of, stored.edges))
                 writes.append(apply(Write(), laid_out(detached(source), chunks, source.spec.locales), opaque(stored)))
         evaluate(writes)
 

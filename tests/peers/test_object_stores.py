@@ -1,0 +1,100 @@
+"""Checkpoints and zarr arrays on an S3 server of the tests' own."""
+
+import subprocess
+import sys
+import uuid
+
+import numpy as np
+import pytest
+import zarr
+
+import locograd as lg
+from locograd import nn
+from locograd._io.checkpoint import CheckpointWriter, has_checkpoint
+from tests.io.states import assert_equal_states, every_kind_of_value
+from tests.support import assert_same, values_of
+
+pytestmark = pytest.mark.peers
+
+
+@pytest.fixture(scope="module")
+def options():
+    """With keys, a region and an endpoint given, nothing looks for credentials or for another host."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    yield {"key": "test", "secret": "test", "endpoint_url": endpoint, "client_kwargs": {"region_name": "eu-west-1"}}
+    server.stop()
+
+
+@pytest.fixture
+def s3(options):
+    import s3fs
+
+    return s3fs.S3FileSystem(**options, use_listings_cache=False)
+
+
+@pytest.fixture
+def url(s3):
+    s3.mkdir(bucket := uuid.uuid4().hex)
+    return f"s3://{bucket}/run.zarr"
+
+
+def test_workers_save_and_load_every_kind_of_value(url, options, client):
+    assert not has_checkpoint(url, options)
+    lg.save(every_kind_of_value(), url, storage_options=options)
+    assert_equal_states(lg.load(url, storage_options=options), every_kind_of_value())
+    root = zarr.open_group(url, mode="r", storage_options=options)
+    generation = root[root.attrs["locograd_checkpoint"]["generations"][0]["name"]]
+    assert_same(generation["model.0.weight"][...], np.arange(35.0).reshape(5, 7))
+
+
+def test_old_generations_go_and_damage_is_found(url, options, s3):
+    saved, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    saved.save(url, storage_options=options)
+    first = lg.load(url, storage_options=options)
+    for _ in range(2):
+        saved.save(url, storage_options=options)
+    assert len(s3.glob(f"{url}/generation-*")) == 2
+    with pytest.raises(lg.CheckpointError, match="is gone"):
+        first["bias"].compute()
+    model.load(url, storage_options=options)
+    assert_equal_states(values_of(model), values_of(saved))
+    s3.rm(s3.glob(f"{url}/generation-000003-*/bias/c.0"))
+    with pytest.raises(lg.CheckpointError, match=r"state\['bias'\] is damaged"):
+        model.load(url, storage_options=options)
+
+
+def test_other_objects_are_left_alone(url, options, s3):
+    s3.pipe(f"{url}/notes.txt", b"mine")
+    with pytest.raises(lg.CheckpointError, match="not a checkpoint"):
+        lg.save({}, url, storage_options=options)
+    assert len(s3.find(url)) == 1
+
+
+def test_a_second_writer_is_refused_until_the_first_is_killed(url, options):
+    script = (
+        "from locograd._io.checkpoint import CheckpointWriter\n"
+        f"writer = CheckpointWriter({url!r}, {options!r}); writer.save(1); print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        with pytest.raises(lg.CheckpointError, match=f"in use by another writer .process {holder.pid}"):
+            CheckpointWriter(url, options)
+        holder.kill()
+    lg.save(2, url, storage_options=options)
+    assert [lg.load(url, previous=previous, storage_options=options) for previous in (True, False)] == [1, 2]
+
+
+def test_workers_write_and_read_arrays(url, options, client):
+    values = np.arange(24.0).reshape(6, 4)
+    lg.tensor(values, chunks=(2, 4)).to_zarr(url, "x", storage_options=options)
+    assert_same(lg.from_zarr(url, "x", storage_options=options), values)
+    with pytest.raises(FileExistsError):
+        lg.ones(3).to_zarr(url, "x", storage_options=options)
+    lg.zeros((6, 4), chunks=(2, 4)).to_zarr(url, "x", overwrite=True, storage_options=options)
+    assert_same(lg.from_zarr(url, "x", storage_options=options), 0 * values)
+    with pytest.raises(FileNotFoundError, match="holds: 'x'"):
+        lg.from_zarr(url, "y", storage_options=options)
