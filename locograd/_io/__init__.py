@@ -1,5 +1,6 @@
 """Reading and writing stored arrays, and exchanging them with Dask and xarray."""
 
+from locograd._io.csv import from_csv
 from locograd._io.dask_arrays import from_dask, to_dask
 from locograd._io.labelled import from_xarray, to_xarray
 from locograd._io.npy import from_npy
@@ -7,4 +8,15 @@ from locograd._io.saving import load, save
 from locograd._io.zarr_read import from_zarr
 from locograd._io.zarr_write import to_zarr
 
-__all__ = ["from_dask", "from_npy", "from_xarray", "from_zarr", "load", "save", "to_dask", "to_xarray", "to_zarr"]
+__all__ = [
+    "from_csv",
+    "from_dask",
+    "from_npy",
+    "from_xarray",
+    "from_zarr",
+    "load",
+    "save",
+    "to_dask",
+    "to_xarray",
+    "to_zarr",
+]

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from locograd._errors import ArgumentError, CheckpointError, LocogradError, UnsupportedTypeError
+from locograd._errors import CheckpointError, LocogradError, UnsupportedTypeError
 from locograd._graph import Node
 from locograd._io.durable import drafting, make_folders
-from locograd._io.weights import chai, dlp, safetensors
-from locograd._io.weights.source import Source
+from locograd._io.source import Source, local_path
+from locograd._io.weights import chai, dlp, hdf5, npz, safetensors
 from locograd._ops.layout import detached
 from locograd._tensor import Tensor, node_of
 
@@ -21,6 +21,9 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     ".safetensors": _Format(safetensors.read, safetensors.write),
+    ".npz": _Format(npz.read, npz.write),
+    ".h5": _Format(hdf5.read, hdf5.write),
+    ".hdf5": _Format(hdf5.read, hdf5.write),
     ".dlp": _Format(dlp.read, dlp.write),
 }
 
@@ -35,12 +38,12 @@ def holds_weights(path: Any) -> bool:
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     if not is_weight_file(path):
-        return chai.read(_local(path))
-    return _FORMATS[Path(path).suffix.lower()].read(Source.of(_local(path)))
+        return chai.read(local_path(path))
+    return _FORMATS[Path(path).suffix.lower()].read(Source.of(local_path(path)))
 
 
 def save_weights(state: Any, path: str | os.PathLike[str]) -> None:
-    file, nodes = _local(path), _flat(state, Path(path).suffix)
+    file, nodes = local_path(path), _flat(state, Path(path).suffix)
     if file.is_dir():
         raise CheckpointError(f"{file} is a folder, so it is left alone; choose another path")
     try:
@@ -51,13 +54,6 @@ def save_weights(state: Any, path: str | os.PathLike[str]) -> None:
         if isinstance(error, LocogradError):
             raise
         raise CheckpointError(f"saving to {file} failed, and what it held before is intact: {error}") from error
-
-
-def _local(path: str | os.PathLike[str]) -> Path:
-    name = os.fspath(path).removeprefix("file://")
-    if "://" in name:
-        raise ArgumentError(f"{name}: a weight file must be a local path; only zarr checkpoints take a URL")
-    return Path(name).expanduser().resolve()  # workers have other working directories
 
 
 def _flat(state: Any, suffix: str) -> dict[str, Node]:

@@ -5,7 +5,7 @@ from math import prod
 from pathlib import Path
 
 from locograd._dtypes import FLOAT32, FLOAT64
-from locograd._io.weights.source import RawReader, Source, lazy
+from locograd._io.source import RawReader, Source, lazy
 from locograd._tensor import Tensor
 
 _SUFFIX = ".chdata"

@@ -8,8 +8,8 @@ import numpy as np
 
 from locograd._dtypes import FLOAT32, FLOATS
 from locograd._graph import Node
+from locograd._io.source import RawReader, Source, is_count, lazy
 from locograd._io.weights.slabs import little_endian, slabs
-from locograd._io.weights.source import RawReader, Source, is_count, lazy
 from locograd._tensor import Tensor
 
 _MAGIC = b"DLPW"

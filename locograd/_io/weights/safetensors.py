@@ -9,8 +9,8 @@ import numpy as np
 from locograd._dtypes import bfloat16
 from locograd._errors import ArgumentError
 from locograd._graph import Node
+from locograd._io.source import RawReader, Source, is_count, lazy
 from locograd._io.weights.slabs import little_endian, slabs
-from locograd._io.weights.source import RawReader, Source, is_count, lazy
 from locograd._tensor import Tensor
 
 _DTYPES = {

@@ -10,7 +10,7 @@ from locograd._backend import Array
 from locograd._chunks import Region, as_chunks, cells, edges_of, index_of, region_of, whole
 from locograd._evaluation import evaluate
 from locograd._graph import Node
-from locograd._io.weights.source import slab_shape
+from locograd._io.source import slab_shape
 from locograd._tensor import Tensor
 
 _BYTES_AT_ONCE = 64 << 20

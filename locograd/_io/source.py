@@ -1,4 +1,4 @@
-"""What the readers of weight files share: the open file, and lazy tensors of the bytes in it."""
+"""What the readers of weight and CSV files share: the file, checks of what it claims, and lazy tensors."""
 
 import json
 import os
@@ -13,8 +13,8 @@ import numpy as np
 
 from locograd._backend import Array
 from locograd._chunks import Region, Shape, as_chunks, index_of, shape_of, size_of
-from locograd._dtypes import DType
-from locograd._errors import FormatError, MissingDataError
+from locograd._dtypes import DType, as_dtype
+from locograd._errors import ArgumentError, FormatError, MissingDataError, UnsupportedTypeError
 from locograd._graph import Spec, apply
 from locograd._ops.sources import opaque
 from locograd._ops.storage import Read
@@ -23,8 +23,10 @@ from locograd._tensor import Tensor
 
 _LARGEST_WHOLE = 128 << 20
 _CHUNK_BYTES = 32 << 20
+_BLOCK_BYTES = 1 << 20  # a loader's shuffled order depends on this
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 _MOST_AXES = 32
+BEST_COMPRESSION = 1032  # of deflate; a file that claims more is lying
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,19 @@ class Source:
             raise self.fault(f"{name!r} has the impossible shape {str(lengths)[:100]}")
         return tuple(lengths)
 
+    def dtype(self, name: str, stored: Any) -> DType:
+        try:
+            return as_dtype(stored)
+        except UnsupportedTypeError:
+            raise self.fault(f"{name!r} has dtype {stored}, which tensors cannot have") from None
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    name = os.fspath(path).removeprefix("file://")
+    if "://" in name:
+        raise ArgumentError(f"{name} must be a local path; only zarr stores and checkpoints take a URL")
+    return Path(name).expanduser().resolve()  # workers have other working directories
+
 
 def _check_exists(path: Path) -> None:
     if not path.is_file():
@@ -111,6 +126,10 @@ class RawReader:
             raise source.fault(f"{name!r} ends at byte {start + size}, but it is cut short at {source.size}")
         return RawReader(source, start, shape, dtype)
 
+    @property
+    def stored_chunks(self) -> Shape:
+        return row_blocks(self.shape, self.dtype)
+
     def read(self, region: Region) -> Array:
         if not size_of(region):
             return np.empty(shape_of(region), self.dtype)
@@ -118,6 +137,11 @@ class RawReader:
             mapped = np.memmap(file, f"<u{self.dtype.itemsize}", "r", self.start, (prod(self.shape),))
             bits = np.array(mapped.reshape(self.shape)[index_of(region)], f"=u{self.dtype.itemsize}", order="C")
         return bits.astype(bool) if self.dtype.kind == "b" else bits.view(self.dtype)
+
+
+def row_blocks(shape: Shape, dtype: DType) -> Shape:
+    """Of the rows that a loader reads at once from a file that has no chunks."""
+    return (max(1, _BLOCK_BYTES // max(1, prod(shape[1:]) * dtype.itemsize)), *shape[1:])
 
 
 def slab_shape(shape: Shape, dtype: DType) -> Shape:

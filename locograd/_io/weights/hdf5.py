@@ -1,0 +1,103 @@
+"""HDF5 files with one dataset for each tensor. Nothing outside the file is ever read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from locograd._backend import Array
+from locograd._chunks import Region, Shape, index_of
+from locograd._dtypes import DType, as_dtype, bfloat16
+from locograd._errors import ArgumentError, LocogradError
+from locograd._extras import require
+from locograd._graph import Node
+from locograd._io.source import BEST_COMPRESSION, Source, lazy, row_blocks
+from locograd._io.weights.slabs import slabs
+from locograd._io.zarr_read import DTYPE_ATTRIBUTE
+from locograd._tensor import Tensor
+
+_BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # any other makes HDF5 look for a plug-in to run
+
+
+def _h5py() -> Any:
+    return require("h5py", "hdf5", "an .h5 file")
+
+
+@dataclass(frozen=True)
+class _Dataset:
+    source: Source
+    name: str
+    shape: Shape
+    dtype: DType
+
+    @property
+    def stored_chunks(self) -> Shape:
+        return row_blocks(self.shape, self.dtype)
+
+    def read(self, region: Region) -> Array:
+        with _opened(self.source) as file:
+            values = file[self.name][index_of(region)]
+        return np.asarray(values, as_dtype(values.dtype)).view(self.dtype)
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Any]:
+    with source.opened() as raw:
+        try:
+            with _h5py().File(raw, "r") as file:
+                yield file
+        except LocogradError:
+            raise
+        except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+            raise source.fault(f"it is cut short, damaged or no HDF5 file ({error})") from None
+
+
+def read(source: Source) -> dict[str, Tensor]:
+    h5py, datasets = _h5py(), []
+    with _opened(source) as file:
+        names: list[str] = []
+        file.visit_links(names.append)
+        for name in names:
+            if not isinstance(file.get(name, getlink=True), h5py.HardLink):
+                raise source.fault(f"{name!r} is a link to somewhere else, which is never followed")
+            if isinstance(member := file[name], h5py.Dataset):
+                datasets.append(_checked(source, name, member))
+    return {dataset.name: lazy(dataset) for dataset in datasets}
+
+
+def _checked(source: Source, name: str, dataset: Any) -> _Dataset:
+    settings = dataset.id.get_create_plist()
+    if dataset.is_virtual or settings.get_external_count():
+        raise source.fault(f"{name!r} has its values in other files, which are never read")
+    filters = {settings.get_filter(index)[0] for index in range(settings.get_nfilters())}
+    if filters - _BUILT_IN_FILTERS:
+        raise source.fault(f"{name!r} needs the HDF5 plug-in {min(filters - _BUILT_IN_FILTERS)}, which is never loaded")
+    shape, dtype = source.shape(name, dataset.shape), source.dtype(name, dataset.dtype)
+    room = min(dataset.id.get_storage_size(), source.size) * (BEST_COMPRESSION if filters else 1)
+    needed = prod(shape) * dtype.itemsize
+    if needed and dataset.chunks:  # HDF5 would give zeros for a chunk that was never written
+        count = prod(-(-length // size) for length, size in zip(shape, dataset.chunks, strict=True))
+        room *= dataset.id.get_num_chunks() >= count
+    if needed > room:
+        raise source.fault(f"{name!r} claims {needed} bytes, which the file does not hold")
+    is_bfloat16 = dtype == np.uint16 and DTYPE_ATTRIBUTE in dataset.attrs
+    return _Dataset(source, name, shape, bfloat16 if is_bfloat16 else dtype)
+
+
+def write(nodes: dict[str, Node], path: Path) -> None:
+    for name in nodes:
+        parts = name.split("/")
+        if {"", "."} & set(parts) or "\0" in name or any("/".join(parts[:n]) in nodes for n in range(1, len(parts))):
+            raise ArgumentError(f"{name!r} cannot be a name in this HDF5 file, where a slash stands for a group")
+    with path.open("w+b") as raw, _h5py().File(raw, "w") as file:
+        for name, region, values in slabs(nodes):
+            stored = values.view(np.uint16) if values.dtype == bfloat16 else values
+            if name not in file:
+                file.create_dataset(name, nodes[name].shape, stored.dtype)
+                if values.dtype == bfloat16:
+                    file[name].attrs[DTYPE_ATTRIBUTE] = "bfloat16"
+            file[name][index_of(region)] = stored

@@ -1,0 +1,99 @@
+"""NumPy's archives of NPY files."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from math import prod
+from operator import itemgetter
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+from numpy.lib import format as npy
+
+from locograd._backend import Array
+from locograd._chunks import Region, Shape, index_of
+from locograd._dtypes import DType, bfloat16
+from locograd._errors import ArgumentError, LocogradError, UnsupportedTypeError
+from locograd._graph import Node
+from locograd._io.source import BEST_COMPRESSION, Source, lazy
+from locograd._io.weights.slabs import little_endian, slabs
+from locograd._tensor import Tensor
+
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+_HEADER_ERRORS = (ValueError, OverflowError, SyntaxError, TypeError, TokenError)
+
+
+@dataclass(frozen=True)
+class _Member:
+    source: Source
+    name: str
+    shape: Shape
+    dtype: DType
+
+    @property
+    def stored_chunks(self) -> Shape:
+        return self.shape
+
+    def read(self, region: Region) -> Array:
+        with _archive(self.source) as archive, archive.open(self.name) as member:  # to its end, which checks its CRC
+            return np.asarray(npy.read_array(member, allow_pickle=False)[index_of(region)], self.dtype, order="C")
+
+
+@contextmanager
+def _archive(source: Source) -> Iterator[zipfile.ZipFile]:
+    with source.opened() as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                yield archive
+        except LocogradError:
+            raise
+        except (*_ZIP_ERRORS, *_HEADER_ERRORS) as error:
+            raise source.fault(f"it is cut short, damaged or no NPZ file ({error})") from None
+
+
+def read(source: Source) -> dict[str, Tensor]:
+    with _archive(source) as archive:
+        members = [_member(source, archive, entry) for entry in archive.infolist()]
+    tensors = {member.name.removesuffix(".npy"): lazy(member, divisible=False) for member in members}
+    if len(tensors) < len(members):
+        raise source.fault("a name appears twice")
+    return tensors
+
+
+def _member(source: Source, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> _Member:
+    name = entry.filename
+    if (ratio := {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: BEST_COMPRESSION}.get(entry.compress_type)) is None:
+        raise source.fault(f"{name!r} is compressed in a way that NumPy does not write")
+    if entry.comment:  # NumPy writes none; a damaged length makes one of the entries that follow
+        raise source.fault(f"its list of arrays is damaged after {name!r}")
+    if entry.file_size > ratio * min(entry.compress_size, source.size):
+        raise source.fault(f"{name!r} claims {entry.file_size} bytes, more than the file can hold")
+    with archive.open(entry) as member:
+        header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+        lengths, _, stored = header(member)
+        held = entry.file_size - member.tell()
+    if stored.hasobject:
+        raise source.fault(f"{name!r} holds pickled objects, which are never loaded; save numbers instead")
+    shape, dtype = source.shape(name, lengths), source.dtype(name, stored)
+    if held != (needed := prod(shape) * dtype.itemsize):
+        raise source.fault(f"{name!r} has {held} bytes of data, but its header describes {needed}")
+    return _Member(source, name, shape, dtype)
+
+
+def write(nodes: dict[str, Node], path: Path) -> None:
+    for name, node in nodes.items():
+        if node.dtype == bfloat16:
+            raise UnsupportedTypeError(f"{name!r} is bfloat16, which NPZ lacks; convert it, or save as .safetensors")
+        if "\0" in name:
+            raise ArgumentError(f"{name!r} cannot be a name in an NPZ file")
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, pieces in groupby(slabs(nodes), itemgetter(0)):
+            header = {"descr": nodes[name].dtype.newbyteorder("<").str, "fortran_order": False}
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array_header_1_0(member, header | {"shape": nodes[name].shape})
+                for _, _, values in pieces:
+                    member.write(little_endian(values))

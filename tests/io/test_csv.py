@@ -1,0 +1,166 @@
+"""CSV as people save it gives the clean file's values, or an error that names the line and the cause."""
+
+import csv
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import locograd as lg
+from locograd._io.csv import blocks
+from tests.support import assert_same
+
+CLEAN = "id,width,price\n1,2.5,-3\n2,0.125,1e3\n3,10.25,5\n"
+VALUES = np.array([[1, 2.5, -3], [2, 0.125, 1000], [3, 10.25, 5]])
+BARE = CLEAN.partition("\n")[2]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def opened(text, *arguments, **options):
+        (tmp_path / "x.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return lg.from_csv(tmp_path / "x.csv", *arguments, **options)
+
+    return opened
+
+
+FORMS = {
+    "clean": lambda text: text,
+    "semicolons": lambda text: text.replace(",", ";"),
+    "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "tabs and decimal commas": lambda text: text.replace(",", "\t").replace(".", ","),
+    "spaces": lambda text: text.replace(",", "  ").replace("\n", " \n"),
+    "padded": lambda text: text.replace(",", " , "),
+    "BOM": lambda text: "\ufeff" + text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "no last line end": str.strip,
+    "empty rows": lambda text: "\n" + text.replace("\n", "\n\n   \n,,\n"),
+    "title": lambda text: "Sales in 2024\n\n" + text,
+    "title in a spreadsheet": lambda text: "Sales,,\n,,\n" + text,
+    "title just above": lambda text: "Sales\n" + text,
+    "comment": lambda text: "# made by a script\n" + text,
+    "quoted": lambda text: "".join('"' + line.replace(",", '","') + '"\n' for line in text.splitlines()),
+    "trailing separator": lambda text: text.replace("\n", ",\n"),
+    "minus sign": lambda text: text.replace("-", "\N{MINUS SIGN}"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_clean_values(read, form):
+    assert_same(read(FORMS[form](CLEAN)), VALUES, 0)
+    assert_same(read(FORMS[form](BARE)), VALUES, 0)
+    assert_same(read(FORMS[form](CLEAN), ["price", "ID"]), VALUES[:, [2, 0]], 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("a,b\n1,\n,2\nNA, \n", {}, [[1, np.nan], [np.nan, 2], [np.nan, np.nan]]),
+        ("1,,3\n4,5,6\n", {}, [[1, np.nan, 3], [4, 5, 6]]),
+        ('x\n1.5\n""\n2\n', {}, [[1.5], [np.nan], [2]]),
+        ("Title\n\nx\n1\n", {}, [[1]]),
+        ("Rows:,2\nSite:,North\n\na,b,c\n1,2,3\n4,5,6\n", {}, [[1, 2, 3], [4, 5, 6]]),
+        ('name,x\n"Smith, ""J""\nnext line",1\n5" disk,2\n', {"columns": "x"}, [[1], [2]]),
+        ("ann,1,2\nbob,3,4\n", {"columns": [-1, 1, 1]}, [[2, 1, 1], [4, 3, 3]]),
+        ("name,2019\nann,1\n", {"columns": ["2019"]}, [[1]]),
+        ('a,b\n"1,5",2\n', {}, [[1.5, 2]]),
+        ("x\n1,5\n2,5\n", {"separator": ";"}, [[1.5], [2.5]]),
+        ("a\tb\n1,234\t2\n", {"decimal": ","}, [[1.234, 2]]),
+        ("0,1\n0.5,1.5\n", {"header": 1}, [[0.5, 1.5]]),
+        ("0,1\n0.5,1.5\n", {"header": False}, [[0, 1], [0.5, 1.5]]),
+        ("0,1\n2,3\n", {}, [[0, 1], [2, 3]]),
+        (",0,1\n0,0.5,1.5\n", {}, [[0, 0.5, 1.5]]),
+        ("a,b\nTrue,inf\nfalse,-inf\n", {}, [[1, np.inf], [0, -np.inf]]),
+        ("größe,b\n1,2\n".encode("cp1252"), {}, [[1, 2]]),
+        ("a,b\n", {}, np.empty((0, 2))),
+    ],
+)
+def test_awkward_files(read, text, options, expected):
+    assert_same(read(text, **options), np.array(expected, float), 0)
+
+
+def test_numbers_are_exact(read):
+    values = np.random.default_rng(0).normal(size=(300, 2)) * 10.0 ** np.arange(-150, 150)[:, None]
+    assert_same(read(pd.DataFrame(values, columns=["a", "b"]).to_csv(index=False)), values, 0)
+    assert_same(read(f"{2**62 + 1},3.0\n", dtype="int64"), np.array([[2**62 + 1, 3]]))
+    assert_same(read(CLEAN, dtype="float32"), VALUES.astype("float32"), 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (CLEAN + "4,about 2,1\n", {}, "line 5, column 'width': 'about 2' is not a number"),
+        ("1,about 2,1\n" + BARE, {}, "line 1, column 1: 'about 2' is not a number"),
+        ("a,b\ncm,kg\n1,2\n", {}, "line 2, column 'a'.*header=2"),
+        ("name,x\nann,1\n", {}, "line 2, column 'name'.*columns="),
+        (CLEAN + "\n4,1", {}, "line 6 has 2 cells, but the table has 3"),
+        (CLEAN + "4,1,200.5,1\n", {"columns": [0]}, "line 5 has 4 cells"),
+        (CLEAN + '4,1,"1\n5,1,1\n', {"columns": [0]}, "line 5 has a quote that does not close"),
+        (CLEAN + "4,1\0002,1\n", {}, "not UTF-8"),
+        ("a;b\n1,5;2\n1.234;3\n", {}, "line 3, column 'a'.*decimal mark"),
+        ("a\tb\n1,234\t2\n", {}, "line 2.*decimals or thousands"),
+        ("x\n1,5\n2,5\n", {}, "line 1 has one cell and line 2 two"),
+        ("0,1\n0.5,1.5\n", {}, "line 1 .* header or data"),
+        ("a,b\n1,\n", {"dtype": "int32"}, "line 2, column 'b': a missing value"),
+        ("1,2\n3,256\n", {"dtype": "uint8"}, "line 2, column 1: 256 does not fit uint8"),
+        ("1,2.5\n", {"dtype": "int64"}, "2.5 does not fit int64"),
+        (CLEAN.encode("utf-16"), {}, "UTF-16"),
+        ("\n", {}, "empty"),
+        (CLEAN, {"columns": ["height"]}, "no column 'height'; it has 'id', 'width', 'price'"),
+        (CLEAN, {"columns": [3]}, "has 3 columns"),
+        ("a,a\n1,2\n", {"columns": ["a"]}, "2 columns named 'a'"),
+    ],
+)
+def test_what_cannot_be_read_is_named(read, text, options, message):
+    with pytest.raises(lg.LocogradError, match=message):
+        read(text, **options)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_blocks_may_begin_anywhere_even_within_quotes(read, monkeypatch, pretend, seed):
+    random = np.random.default_rng(seed)
+    pretend(3)
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", int(random.integers(5, 60)))
+    monkeypatch.setattr(blocks, "_BLOCKS_IN_CHUNK", 1 + seed % 3)
+    values, text = random.integers(-99, 99, (20, 2)) / 4, io.StringIO()
+    separator, end = ",;\t"[seed % 3], ["\n", "\r\n"][seed % 2]
+    writer = csv.writer(text, delimiter=separator, lineterminator=end)
+    writer.writerow(["x", "note", "y"])
+    for x, y in values:
+        note = "".join(random.choice(["é", '"', "\n", separator, f"\n7{separator}z{separator}7\n"], random.integers(4)))
+        writer.writerows([[x, note, y], *[[]] * random.integers(2)])
+    loaded = read(text.getvalue(), ["x", "y"])
+    assert len(loaded.chunks[0]) > 1
+    assert_same(loaded, values, 0)
+    with pytest.raises(lg.FormatError, match=rf"line {text.getvalue().count(chr(10)) + 1}, column 'y'"):
+        read(text.getvalue() + separator.join("1ab"), ["x", "y"])
+
+
+def test_any_changed_byte_gives_a_table_or_a_clear_error(read):
+    random = np.random.default_rng(0)
+    for _ in range(150):
+        content = bytearray(CLEAN.encode())
+        for position in random.integers(len(content), size=random.integers(1, 4)):
+            content[position] = random.choice([*b',;"\n\r .-e\t\xff1'])
+        try:
+            table = read(bytes(content))
+        except lg.FormatError as error:
+            assert "line " in str(error)
+        else:
+            assert table.compute().shape == table.shape
+
+
+def test_workers_count_and_read_the_rows_also_for_a_loader(read, client, monkeypatch):
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 40)
+    monkeypatch.setattr("locograd._io.csv.parsing.records", pytest.fail)  # on the client only
+    values = np.arange(200.0).reshape(100, 2)
+    table = read(pd.DataFrame(values, columns=["a", "b"]).to_csv(index=False))
+    assert len(table.locales) == 2
+    assert_same(table, values, 0)
+    loader = lg.DataLoader(table[:, :1], table[:, 1], batch_size=50, shuffle=True)
+    x, y = map(np.concatenate, zip(*(lg.compute(*batch) for batch in loader), strict=True))
+    assert_same(np.sort(x[:, 0]), values[:, 0], 0)
+    assert_same(y, x[:, 0] + 1, 0)
