@@ -206,7 +206,8 @@ class TransformerBlock(Module):
 
     def forward(self, x: Any, key_padding_mask: Any = None) -> Tensor:
         """Where `key_padding_mask`, of ``(batch, length)``, is True, no position sees that one."""
-        x = Tensor(node_of(x, self.attention.out_proj.weight.dtype))
+        # The sum has the norms' dtype, which mixed precision leaves wide.
+        x = Tensor(node_of(x, node_of(self.attention_norm.weight).dtype))
         normed = self.attention_norm(x)
         mixed, _ = self.attention(normed, normed, normed, key_padding_mask, need_weights=False, is_causal=self.causal)
         x = x + dropout(mixed, self.dropout, self.training)
