@@ -22,6 +22,7 @@ class Kernel(NamedTuple):
     shifts: list[Use]
     links: list[Use]
     outputs: list[Use]
+    first: Use  # of its own ops, as against those that it repeats; errors and profiles name this one
 
 
 def steps_for(
@@ -40,7 +41,7 @@ def steps_for(
     result: list[Use | Kernel] = []
     for step in reversed(steps):
         if isinstance(step, list) and (outputs := [use for use in step if use in needed]):
-            result.append(kernel := _kernel(set(step), outputs, operands, skipped))
+            result.append(kernel := _kernel(step, outputs, operands, skipped))
             needed.update(kernel.inputs)
         elif isinstance(step, Use) and step not in skipped:
             result.append(step)
@@ -96,12 +97,14 @@ def _stands_in(stored: Use | Fetched, use: Use) -> bool:
     )
 
 
-def _kernel(own: set[Use], outputs: list[Use], operands: Operands, skipped: set[Use]) -> Kernel:
+def _kernel(group: Sequence[Use], outputs: list[Use], operands: Operands, skipped: set[Use]) -> Kernel:
+    own = set(group)
+
     def inside(value: Use | Fetched) -> Sequence[Use | Fetched]:
         return operands[value] if isinstance(value, Use) and (value in own or value in skipped) else ()
 
     # The order follows the data alone, so that the like parts of a model's layers share one compiled kernel.
-    kernel = Kernel([], [], [], outputs)
+    kernel = Kernel([], [], [], outputs, group[0])
     results: list[Use | Fetched] = [*outputs]
     for value in topological(results, inside):
         if isinstance(value, Use) and inside(value):

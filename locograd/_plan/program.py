@@ -175,7 +175,7 @@ class _Compiler:
             tuple(self.register[value] for value in (kernel.inputs if shifts else read)),
             tuple(self.register[use] for use in kernel.outputs),
             ((), *(value.view for value in given)) if shifts else None,
-            _position(kernel.links[0]),
+            _position(kernel.first),
         )
 
     def _peak(self, instructions: Sequence[Instruction], spot: Spot) -> int:
