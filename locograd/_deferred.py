@@ -49,7 +49,8 @@ def deferred_gradients(output: Node, seed: Node | None, wrt: Sequence[Node]) -> 
     """Like `gradients`; without a seed, it is one."""
     build, inputs = (_from_one, [output, *wrt]) if seed is None else (_from_seed, [output, seed, *wrt])
     # The client must see the backward pass of a long loop, to run it, and what a user's op closes over.
-    if any(node.op.is_users or (DRIVEN and node in DRIVEN) for node in topological([output], tracked_inputs)):
+    behind = topological([output], tracked_inputs)
+    if any(node.form.op.is_users for node in behind) or (DRIVEN and any(node in DRIVEN for node in behind)):
         with recording(track=False):
             return [alias(node, tracked=False) for node in build(*inputs)]
     return deferred(build, inputs, [node.spec for node in wrt])

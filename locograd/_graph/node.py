@@ -201,9 +201,11 @@ def topological(
         for node in pending[-1]:
             if node not in seen:
                 seen.add(node)
-                path.append(node)
-                pending.append(iter(inputs_of(node)))
-                break
+                if inputs := inputs_of(node):
+                    path.append(node)
+                    pending.append(iter(inputs))
+                    break
+                order.append(node)
         else:
             pending.pop()
             if path:
