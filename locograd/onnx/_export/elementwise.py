@@ -1,0 +1,120 @@
+"""The table of elementwise functions in ONNX's terms."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from locograd._dtypes import BOOL, FLOATS
+from locograd._graph import Node
+from locograd._ops.elementwise import Elementwise, add, call, cast, divide, multiply, subtract, where
+from locograd.onnx._export.draft import Draft, Inexpressible, rule
+from locograd.onnx._operators.arithmetic import BINARY, UNARY
+
+_INT32 = np.dtype("int32")
+_NEWER = ("Expm1", "Log1p")  # than the opset that is written
+_DIRECT = {ours: theirs for theirs, ours in (UNARY | BINARY).items() if theirs not in _NEWER} | {
+    "divide": "Div",
+    "erf": "Erf",
+    "maximum": "Max",
+    "minimum": "Min",
+    "mul_no_nan": "Mul",
+    "positive": "Identity",
+    "power": "Pow",
+    "relu": "Relu",
+    "sigmoid": "Sigmoid",
+    "where": "Where",
+}
+
+
+def _is_negative(x: Node) -> Node:
+    """Minus zero is, too."""
+    return call("logical_or", call("less", x, 0), call("less", divide(1, x), 0))
+
+
+def _signed_like(x: Node, sign: Node) -> Node:
+    return where(_is_negative(sign), call("negative", call("absolute", x)), call("absolute", x))
+
+
+def _ignoring_nan(function: str) -> Callable[[Node, Node], Node]:
+    return lambda x, y: where(call("isnan", x), y, where(call("isnan", y), x, call(function, x, y)))
+
+
+def _logaddexp(x: Node, y: Node) -> Node:
+    gap = where(call("equal", x, y), 0, call("absolute", subtract(x, y)))  # infinities have no difference
+    return add(call("maximum", x, y), call("log1p", call("exp", call("negative", gap))))
+
+
+def _arctan2(y: Node, x: Node) -> Node:
+    angle = call("absolute", call("arctan", where(call("equal", y, 0), 0, divide(y, x))))
+    return _signed_like(where(_is_negative(x), subtract(math.pi, angle), angle), y)
+
+
+def _tanh_gelu(x: Node) -> Node:
+    inner = multiply(multiply(x, add(multiply(multiply(x, x), 0.044715), 1)), math.sqrt(2 / math.pi))
+    return multiply(multiply(x, add(call("tanh", inner), 1)), 0.5)
+
+
+def _remainder(x: Node, y: Node) -> Node:
+    rest = call("fmod", x, y)
+    return where(call("less", multiply(call("sign", rest), y), 0), add(rest, y), rest)
+
+
+_COMPOSED: dict[str, Callable[..., Node]] = {
+    "arctan2": _arctan2,
+    "cbrt": lambda x: multiply(call("sign", x), call("power", call("absolute", x), 1 / 3)),
+    "copysign": _signed_like,
+    "deg2rad": lambda x: multiply(x, math.pi / 180),
+    "exp2": lambda x: call("power", 2, x),
+    "expm1": lambda x: subtract(call("exp", x), 1),
+    "floor_divide": lambda x, y: call("rint", divide(subtract(x, _remainder(x, y)), y)),
+    "fmax": _ignoring_nan("maximum"),
+    "fmin": _ignoring_nan("minimum"),
+    "gelu": lambda x: multiply(multiply(x, add(call("erf", divide(x, math.sqrt(2))), 1)), 0.5),
+    "hypot": lambda x, y: call("sqrt", add(multiply(x, x), multiply(y, y))),
+    "isfinite": lambda x: call("less", call("absolute", x), math.inf),
+    "isinf": lambda x: call("equal", call("absolute", x), math.inf),
+    "log10": lambda x: divide(call("log", x), math.log(10)),
+    "log1p": lambda x: call("log", add(x, 1)),
+    "log2": lambda x: divide(call("log", x), math.log(2)),
+    "logaddexp": _logaddexp,
+    "not_equal": lambda x, y: call("logical_not", call("equal", x, y)),
+    "rad2deg": lambda x: multiply(x, 180 / math.pi),
+    "remainder": _remainder,
+    "signbit": _is_negative,
+    "square": lambda x: multiply(x, x),
+    "tanh_gelu": _tanh_gelu,
+    "trunc": lambda x: where(call("less", x, 0), call("ceil", x), call("floor", x)),
+}
+
+
+@rule(Elementwise)
+def _elementwise(draft: Draft, op: Elementwise, out: Node, *operands: Node) -> str | Node:
+    function, dtype = op.function, operands[-1].dtype
+    if function == "cast":
+        return draft.cast(operands[0], op.dtype)
+    if function.startswith("logical"):
+        return draft.add(_DIRECT[function], *(cast(x, BOOL) for x in operands))
+    if dtype == BOOL and function == "invert":
+        return call("logical_not", *operands)
+    if dtype == BOOL:  # ONNX does no arithmetic on it
+        wide = [x if function == "where" and not i else cast(x, _INT32) for i, x in enumerate(operands)]
+        return cast(where(*wide) if function == "where" else call(function, *wide), BOOL)
+    if function == "fmod":
+        return draft.add("Mod", *operands, fmod=1)
+    if dtype not in FLOATS:
+        if function == "isnan":
+            return call("not_equal", *operands, *operands)
+        if function == "remainder":
+            return draft.add("Mod", *operands)
+        if function == "floor_divide":
+            return draft.add("Div", subtract(operands[0], call("remainder", *operands)), operands[1])
+        if function in ("left_shift", "right_shift"):
+            return call(
+                "multiply" if function == "left_shift" else "floor_divide", operands[0], call("power", 2, operands[1])
+            )
+    if function in _DIRECT:
+        return draft.add(_DIRECT[function], *operands)
+    if function in _COMPOSED:
+        return _COMPOSED[function](*operands)
+    raise Inexpressible

@@ -1,0 +1,88 @@
+"""The op records of convolution, pooling, recurrence and loops in ONNX's terms."""
+
+import math
+
+from locograd._control.loop import Loop
+from locograd._graph import Node
+from locograd._graph.bundle import Bundle, Member
+from locograd._ops.cells import CELLS
+from locograd._ops.contract import matmul
+from locograd._ops.convolution import Convolve, ConvolveBack
+from locograd._ops.elementwise import add
+from locograd._ops.pooling import PoolTake, PoolWinners
+from locograd._ops.recurrent import Recur, _Term
+from locograd._ops.shape import reshape, transpose
+from locograd._ops.slicing import concatenate, sliced
+from locograd._ops.sliding import Sliding
+from locograd._ops.sources import iota
+from locograd.onnx._export.draft import Draft, Inexpressible, rule
+
+
+def _geometry(sliding: Sliding) -> dict[str, tuple[int, ...]]:
+    return {"kernel_shape": sliding.kernel, "strides": sliding.stride, "dilations": sliding.dilation}
+
+
+def _overhang(sliding: Sliding, image: Node, windows: Node) -> list[int]:
+    """How far the last window reaches beyond the image, along each axis."""
+    return [
+        (count - 1) * sliding.stride[axis] + sliding.extent(axis) - sliding.padding[axis] - length
+        for axis, (length, count) in enumerate(zip(image.shape[2:], windows.shape[2:], strict=True))
+    ]
+
+
+@rule(Convolve)
+def _convolve(draft: Draft, op: Convolve, out: Node, x: Node, weight: Node) -> str:
+    return draft.add("Conv", x, weight, group=op.groups, pads=op.sliding.padding * 2, **_geometry(op.sliding))
+
+
+@rule(ConvolveBack)
+def _convolve_back(draft: Draft, op: ConvolveBack, out: Node, x: Node, weight: Node) -> str:
+    overhang = _overhang(op.sliding, out, x)
+    pads, extra = (*op.sliding.padding, *(max(n, 0) for n in overhang)), [max(-n, 0) for n in overhang]
+    return draft.add(
+        "ConvTranspose", x, weight, group=op.groups, pads=pads, output_padding=extra, **_geometry(op.sliding)
+    )
+
+
+@rule(PoolTake)
+def _max_pool(draft: Draft, op: PoolTake, out: Node, x: Node, winners: Node) -> str:
+    if not isinstance(winners.op, PoolWinners) or winners.inputs[0] is not x:
+        raise Inexpressible
+    # Padding stands for ceil_mode, on which opsets and runtimes disagree.
+    before, after = op.sliding.padding, [max(n, 0) for n in _overhang(op.sliding, x, out)]
+    if all(width < size for width, size in zip(after, op.sliding.kernel, strict=True)):
+        return draft.add("MaxPool", x, pads=(*before, *after), **_geometry(op.sliding))
+    padded = draft.add("Pad", x, draft.constant([0, 0, *before, 0, 0, *after]), draft.constant(-math.inf, x.dtype))
+    return draft.add("MaxPool", padded, **_geometry(op.sliding))
+
+
+@rule(Recur)
+def _recur(draft: Draft, op: Recur, out: Node, gates: Node, first: Node, weight: Node, bias: Node) -> str:
+    width, matrix = weight.shape[1], transpose(weight, (1, 0))
+
+    def parts(x: Node) -> tuple[_Term, ...]:
+        return tuple(_Term(sliced(x, 1, range(start, start + width))) for start in range(0, x.shape[1], width))
+
+    def step(state: Node, driven: Node) -> list[Node]:
+        recalled = add(matmul(sliced(state, 1, range(width)), matrix), bias)
+        new = [term.node for term in CELLS[op.cell].step(_Term, parts(driven), parts(recalled), parts(state))]
+        return [new[0] if len(new) == 1 else concatenate(new, 1)] * 2
+
+    return draft.add("Concat", reshape(first, (1, *first.shape)), draft.scan(step, [first], [gates])[1], axis=0)
+
+
+@rule(Bundle)
+def _bundle(draft: Draft, op: Bundle, out: Node, *inputs: Node) -> str:
+    loop = op.build
+    if not isinstance(loop, Loop):
+        draft.members[out] = [draft.name(node) for node in loop(*inputs)]
+        return ""
+    first, carried, rest = inputs[0], inputs[1 : 1 + len(loop.carried)], inputs[1 + len(loop.carried) :]
+    scanned, captured = [*rest[: loop.scanned], add(first, iota(loop.length))], rest[loop.scanned :]
+    draft.members[out] = draft.scan(lambda *now: loop.body(now[-1], *now[:-1], *captured), carried, scanned)
+    return ""
+
+
+@rule(Member)
+def _member(draft: Draft, op: Member, out: Node, bundle: Node) -> str:
+    return draft.members[bundle][op.position]

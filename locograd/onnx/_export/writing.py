@@ -1,0 +1,94 @@
+"""From a finished draft to a file, which appears whole or not at all."""
+
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from locograd._dtypes import DType
+from locograd._version import __version__
+from locograd.onnx._export.draft import OPSET, Draft, Step, Subgraph
+from locograd.onnx._roles import ROLE_NOTE, Role
+from locograd.onnx._types import CODES, Known, Proto, library
+
+_IR_VERSION = 8
+_LARGEST_INLINE = 1 << 30  # bytes of weights; a file of protocol buffers ends at twice that
+
+
+class Port(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Sequence[int | str | None]
+
+
+def _declared(name: str, dtype: DType, shape: Sequence[int | str | None]) -> Proto:
+    return library().helper.make_tensor_value_info(name, CODES[dtype], shape)
+
+
+def _nodes(steps: Sequence[Step], renamed: dict[str, str], keep: set[str]) -> list[Proto]:
+    """Identities are left out, unless they give an output."""
+    helper, nodes = library().helper, []
+    for kind, inputs, outputs, attributes in steps:
+        sources = [renamed.get(name, name) for name in inputs]
+        if kind == "Identity" and outputs[0] not in keep:
+            renamed[outputs[0]] = sources[0]
+            continue
+        given = {key: _attribute(value, renamed) for key, value in attributes.items()}
+        nodes.append(helper.make_node(kind, sources, outputs, outputs[0], **given))
+    return nodes
+
+
+def _attribute(value: Any, renamed: dict[str, str]) -> Any:
+    if not isinstance(value, Subgraph):
+        return value
+    ends = ([_declared(end.name, end.dtype, [None] * end.ndim) for end in side] for side in value[:2])
+    return library().helper.make_graph(_nodes(value.steps, renamed, {end.name for end in value.outputs}), "body", *ends)
+
+
+def write(
+    path: Path, draft: Draft, inputs: Sequence[Port], outputs: Sequence[Port], weights: Mapping[str, tuple[Known, Role]]
+) -> None:
+    onnx = library()
+    nodes, renamed, firsts = [], {}, dict[tuple[object, ...], str]()
+    for name, value in draft.constants.items():
+        renamed[name] = firsts.setdefault((value.dtype, value.shape, value.tobytes()), name)
+        if renamed[name] == name:
+            nodes.append(onnx.helper.make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(value)))
+    nodes += _nodes(draft.steps, renamed, {port.name for port in outputs})
+    graph = onnx.helper.make_graph(nodes, "model", *([_declared(*port) for port in side] for side in (inputs, outputs)))
+    model = onnx.helper.make_model(
+        graph,
+        ir_version=_IR_VERSION,
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        producer_name="locograd",
+        producer_version=__version__,
+    )
+    is_large = sum(value.nbytes for value, _ in weights.values()) > _LARGEST_INLINE
+    targets = [path.with_name(f"{path.name}.data")] * is_large + [path]
+    partial = [target.with_name(f".{uuid.uuid4().hex}.partial") for target in targets]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as cleanup:
+        for temporary in partial:
+            cleanup.callback(temporary.unlink, missing_ok=True)
+        with ExitStack() as opened:
+            files = [opened.enter_context(temporary.open("wb")) for temporary in partial]
+            for name, (value, role) in weights.items():
+                tensor = model.graph.initializer.add(
+                    name=name, data_type=CODES[value.dtype], dims=value.shape, doc_string=ROLE_NOTE + role
+                )
+                if not is_large:
+                    tensor.raw_data = value.tobytes()
+                    continue
+                tensor.data_location = tensor.EXTERNAL
+                for key, entry in (
+                    ("location", targets[0].name),
+                    ("offset", files[0].tell()),
+                    ("length", value.nbytes),
+                ):
+                    tensor.external_data.add(key=key, value=str(entry))
+                files[0].write(value.tobytes())
+            files[-1].write(model.SerializeToString())
+        for temporary, target in zip(partial, targets, strict=True):
+            os.replace(temporary, target)

@@ -1,0 +1,195 @@
+"""Reading a model's file. Every claim that it makes is checked before a tensor's memory is taken."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from locograd._errors import FormatError, MissingDataError
+from locograd.onnx._types import DTYPES, Known, Proto, library
+
+_LARGEST_FILE = 2 << 30  # the limit of protocol buffers
+_LARGEST_CHECKED = 1024  # elements of an initialiser that the checks see: it may be a shape
+
+
+class _Stretch(NamedTuple):
+    path: Path
+    offset: int
+    length: int
+
+
+def parsed(path: Path) -> Proto:
+    """The model, whose tensors hold what they say they hold. External data has not been read."""
+    onnx = library()
+    if not path.is_file():
+        raise MissingDataError(f"{path} is not a file")
+    if path.stat().st_size > _LARGEST_FILE:
+        raise FormatError("an ONNX file has at most 2 GiB, with larger weights in files of their own")
+    try:
+        model = onnx.ModelProto.FromString(path.read_bytes())
+    except (library("google.protobuf.message").DecodeError, UnicodeError) as error:
+        raise FormatError(f"it is cut short, or no ONNX file ({error})") from None
+    if not model.graph.output or not model.opset_import:
+        raise FormatError("it has no outputs or names no operator set, so it is cut short, or no ONNX model")
+    _check_text(model)
+    claimed = Counter[Path]()
+    for tensor in _tensors(model):
+        if stretch := _checked(tensor, path.parent):
+            claimed[stretch.path] += stretch.length
+    for source, total in claimed.items():
+        if total > source.stat().st_size:
+            raise FormatError(f"its tensors claim {total:,} bytes of {source.name}, of {source.stat().st_size:,}")
+    return model
+
+
+def graphs(graph: Proto) -> Iterator[Proto]:
+    """A graph, or a function, and the branches and bodies within it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            for inner in (*[attribute.g] * attribute.HasField("g"), *attribute.graphs):
+                yield from graphs(inner)
+
+
+def _messages(message: Proto) -> Iterator[Proto]:
+    yield message
+    for field in message.DESCRIPTOR.fields:
+        if field.message_type is not None:
+            value = getattr(message, field.name)
+            for inner in value if hasattr(value, "__len__") else [value] * message.HasField(field.name):
+                yield from _messages(inner)
+
+
+def _tensors(model: Proto) -> list[Proto]:
+    return [message for message in _messages(model) if message.DESCRIPTOR.name == "TensorProto"]
+
+
+def _check_text(model: Proto) -> None:
+    """The parser hands over a name that is not UTF-8 as bytes."""
+    for message in _messages(model):
+        for field in message.DESCRIPTOR.fields:
+            if field.type == field.TYPE_STRING:
+                value = getattr(message, field.name)
+                if not all(isinstance(text, str) for text in ([value] if isinstance(value, str | bytes) else value)):
+                    raise FormatError(f"the {field.name} of a {message.DESCRIPTOR.name} is not text: {value!r:.80}")
+
+
+def _checked(tensor: Proto, folder: Path) -> _Stretch | None:
+    """Where the tensor's data lies, if that is in another file."""
+    shape = tuple(tensor.dims)
+    if len(shape) > 32 or min(shape, default=0) < 0 or prod(filter(None, shape)) >= 1 << 56:
+        raise FormatError(f"tensor {tensor.name!r} has the impossible shape {shape!r:.200}")
+    if tensor.data_type not in DTYPES:
+        return None  # it is reported with all else that is unsupported, and never read
+    dtype = DTYPES[tensor.data_type]
+    wanted, unit, stretch = prod(shape) * dtype.itemsize, "bytes", None
+    if tensor.data_location == tensor.EXTERNAL:
+        stretch = _external(tensor, folder, wanted)
+        held = max(0, min(stretch.length, stretch.path.stat().st_size - stretch.offset))
+    elif tensor.HasField("raw_data"):
+        held = len(tensor.raw_data)
+    else:
+        wanted, unit = prod(shape), "values"
+        held = len(getattr(tensor, library().helper.tensor_dtype_to_field(tensor.data_type)))
+    if held != wanted or tensor.HasField("segment"):
+        holder = stretch.path.name if stretch else "the file"
+        raise FormatError(
+            f"tensor {tensor.name!r}, {dtype} of shape {shape}, needs {wanted:,} {unit}, but {holder} has {held:,}"
+        )
+    return stretch
+
+
+def _external(tensor: Proto, folder: Path, size: int) -> _Stretch:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, about = entries.get("location", ""), f"the data of tensor {tensor.name!r}"
+    try:
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        path = Path(os.path.realpath(folder / location))
+        if os.path.isabs(location) or not path.is_relative_to(os.path.realpath(folder)):
+            raise FormatError(
+                f"{about} is in {location!r}, which is or links to a place outside the model's folder; "
+                "copy the model and its data into one folder"
+            )
+        if not path.is_file():
+            raise FormatError(f"{about} is in {location!r}, which is no file in the model's folder")
+    except FormatError:
+        raise
+    except (ValueError, OSError) as error:
+        raise FormatError(f"{about} has the unusable address {entries}: {error}") from None
+    if offset < 0 or length != size:
+        raise FormatError(f"{about} needs {size:,} bytes, but is said to be {length:,} from offset {offset:,}")
+    return _Stretch(path, offset, length)
+
+
+def array_of(tensor: Proto, folder: Path | None = None) -> Known:
+    """The value of a tensor of a `parsed` model. External data needs the model's `folder`."""
+    dtype, shape = DTYPES[tensor.data_type], tuple(tensor.dims)
+    if tensor.data_location != tensor.EXTERNAL:
+        try:
+            return np.asarray(library().numpy_helper.to_array(tensor), dtype).reshape(shape)
+        except (ValueError, OverflowError) as error:
+            raise FormatError(f"tensor {tensor.name!r} holds no {dtype} values: {error}") from None
+    assert folder is not None
+    stretch = _external(tensor, folder, prod(shape) * dtype.itemsize)
+    return np.fromfile(stretch.path, np.uint8, stretch.length, offset=stretch.offset).view(dtype).reshape(shape)
+
+
+def without_weights(model: Proto, folder: Path) -> tuple[Proto, dict[str, Proto]]:
+    """The model with its functions inlined and its large initialisers declared as inputs, and those initialisers.
+
+    ONNX's own checks, which it must pass, then neither copy the weights nor look for other files.
+    """
+    onnx, graph = library(), model.graph
+    names = Counter(tensor.name for tensor in graph.initializer)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise FormatError(f"several initialisers are named {repeated[0]!r}")
+    weights = {tensor.name: tensor for tensor in graph.initializer if prod(tensor.dims) > _LARGEST_CHECKED}
+    small = [tensor for tensor in graph.initializer if tensor.name not in weights]
+    declared = [onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer]
+    inputs = [value for value in graph.input if value.name not in names] + declared
+    light = onnx.ModelProto(
+        ir_version=model.ir_version,
+        producer_name=model.producer_name,
+        opset_import=model.opset_import,
+        functions=model.functions,
+        graph=onnx.helper.make_graph(graph.node, graph.name or "graph", inputs, graph.output, small),
+    )
+    for tensor in _tensors(light):
+        if tensor.data_location == tensor.EXTERNAL:
+            tensor.raw_data = array_of(tensor, folder).tobytes()
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+    # The checker wants every input and output to state its axes, which runtimes do not.
+    ends = [
+        value.type.tensor_type
+        for value in (*light.graph.input, *light.graph.output)
+        if value.type.HasField("tensor_type")
+    ]
+    unstated = [end for end in ends if not end.HasField("shape")]
+    for end in unstated:
+        end.shape.SetInParent()
+    _by_onnx(onnx.checker.check_model, light)
+    for end in unstated:
+        end.ClearField("shape")
+    if light.functions:
+        light = _by_onnx(library("onnx.inliner").inline_local_functions, light)
+    # Exporters often declare the shapes that their example had, so only inputs and weights are taken at their word.
+    for inner in graphs(light.graph):
+        del inner.value_info[:]
+        for output in inner.output:
+            if output.type.HasField("tensor_type"):
+                output.type.tensor_type.ClearField("shape")
+    _by_onnx(onnx.shape_inference.infer_shapes, light, check_type=True, strict_mode=True)
+    return light, weights
+
+
+def _by_onnx(check: Any, model: Proto, **options: bool) -> Proto:
+    onnx = library()
+    try:
+        return check(model, **options)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError) as error:
+        raise FormatError(f"the graph is inconsistent: {str(error).strip().splitlines()[0]:.500}") from None

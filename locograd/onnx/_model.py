@@ -1,0 +1,155 @@
+"""An ONNX file as a trainable module."""
+
+import os
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from locograd._dtypes import BOOL, FLOATS, DType
+from locograd._errors import ArgumentError, FormatError, ShapeError, UnsupportedTypeError
+from locograd._grad_mode import no_grad
+from locograd._tensor import Tensor, node_of
+from locograd.nn._module import Module, Parameter
+from locograd.onnx import _file
+from locograd.onnx._program import Mode, Program
+from locograd.onnx._registry import Value
+from locograd.onnx._roles import Role, roles, stated_roles, untie
+from locograd.onnx._support import check_support, opset_of
+from locograd.onnx._types import DTYPES, Known, Proto
+
+
+class _Input(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...] | None  # an axis of any length has a name
+    is_sequence: bool
+
+    @classmethod
+    def of(cls, value: Proto) -> "_Input":
+        is_sequence = value.type.HasField("sequence_type")
+        declared = (value.type.sequence_type.elem_type if is_sequence else value.type).tensor_type
+        if not declared.elem_type:
+            raise FormatError(f"input {value.name!r} has no dtype")
+        shape = tuple(axis.dim_value if axis.dim_value > 0 else axis.dim_param or "?" for axis in declared.shape.dim)
+        return cls(value.name, DTYPES[declared.elem_type], shape if declared.HasField("shape") else None, is_sequence)
+
+    def check(self, value: Value) -> None:
+        if value.dtype in FLOATS and self.dtype not in FLOATS:
+            raise UnsupportedTypeError(f"input {self.name!r} is {self.dtype}, not {value.dtype}; use astype")
+        if self.shape is None or self.is_sequence:
+            return
+        fits = [isinstance(own, str) or own == length for own, length in zip(self.shape, value.shape, strict=False)]
+        if value.ndim != len(self.shape) or not all(fits):
+            only_batch = value.ndim == len(self.shape) and all(fits[1:])
+            advice = "; for other batch sizes, export the model with a dynamic first axis" * only_batch
+            raise ShapeError(f"input {self.name!r} has shape {self.shape} in the file, not {value.shape}{advice}")
+
+
+class OnnxModel(Module):
+    """Runs a graph. Its parameters and buffers have the names of the file's initialisers."""
+
+    def __init__(
+        self, program: Program, inputs: list[_Input], initializers: dict[str, Known], state: Mapping[str, Role]
+    ) -> None:
+        self._program, self._inputs = program, inputs
+        self.input_names, self.output_names = tuple(value.name for value in inputs), tuple(program.outputs)
+        self._stored: dict[str, tuple[str, DType]] = {}  # by initialiser: its attribute, and its dtype in the file
+        for name in list(initializers):
+            value = initializers.pop(name)  # one at a time, so that the weights are never held twice
+            if name not in state:
+                program.constants[name] = value
+                continue
+            attribute = name.strip(".")
+            while not attribute or hasattr(self, attribute):
+                attribute += "_"
+            self._stored[name] = attribute, value.dtype
+            if state[name] == "buffer":
+                self.register_buffer(attribute, value)
+                continue
+            parameter = Parameter(value)
+            if parameter.dtype != value.dtype:
+                parameter.data = value
+            setattr(self, attribute, parameter)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        state = {name: getattr(self, attribute) for name, (attribute, _) in self._stored.items()}
+        floats = {own: state[name].dtype for name, (_, own) in self._stored.items() if state[name].dtype != own}
+        mode, program = Mode(self.training, floats), self._program
+        given = dict(zip(self.input_names, inputs, strict=False)) | named
+        if len(inputs) + len(named) != len(self._inputs) or set(given) != set(self.input_names):
+            listed = ", ".join([f"{len(inputs)} in order", *named])
+            raise ArgumentError(f"the model's inputs are {', '.join(self.input_names)}, but it was given {listed}")
+        fitted = {declared.name: self._fitted(declared, given[declared.name], mode) for declared in self._inputs}
+        values = program.run(state | fitted, mode)
+        for step in program.steps if self.training else ():
+            if step.kind == "BatchNormalization" and step.attributes.get("training_mode"):
+                for old, new in zip(step.inputs[3:], step.outputs[1:], strict=False):
+                    if new and old in state:
+                        with no_grad():
+                            state[old].copy_(values[new])
+        outputs = tuple(program.as_tensor("", values[name], mode) for name in program.outputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _fitted(self, declared: _Input, value: Any, mode: Mode) -> Value:
+        if declared.is_sequence:
+            return [self._fitted(declared._replace(is_sequence=False, shape=None), item, mode) for item in value]
+        is_switch = declared.dtype == BOOL and declared.shape == ()
+        stays_here = (is_switch or declared.name in self._program.for_shapes) and not isinstance(value, Tensor)
+        value = np.asarray(value) if stays_here else Tensor(node_of(value))
+        declared.check(value)
+        return value.astype(declared.dtype if stays_here else mode.floats.get(declared.dtype, declared.dtype))
+
+    def extra_repr(self) -> str:
+        inputs = ", ".join(f"{value.name}: {value.dtype}{list(value.shape or ())}" for value in self._inputs)
+        return f"{inputs} -> {', '.join(self.output_names)}"
+
+
+def load(path: str | os.PathLike[str], *, trainable: str | Iterable[str] | None = None) -> Module:
+    """The model in an ONNX file, as a module that is called with the graph's inputs, in order or by name.
+
+    Parameters
+    ----------
+    path : str or path
+        External data is read from the same folder.
+    trainable : str or iterable of str, optional
+        Names or globs of the initialisers to train; the other weights become buffers. By default all float
+        initialisers are trained, except running statistics, masks and lone numbers.
+
+    Returns
+    -------
+    nn.Module
+        It gives the graph's one output, or a tuple of them, and lists `input_names` and `output_names`.
+
+    Raises
+    ------
+    FormatError
+        If the file is damaged, or needs operators that are not supported, all of which it then lists.
+    """
+    path = Path(path)
+    try:
+        model = _file.parsed(path)
+        check_support(model)
+        light, weights = _file.without_weights(model, path.parent)
+        program = Program.of(light.graph, opset_of(model))
+        names = dict.fromkeys(initializer.name for initializer in model.graph.initializer)
+        inputs = [_Input.of(value) for value in model.graph.input if value.name not in names]
+        initializers = {
+            name: _file.array_of(weights[name], path.parent) if name in weights else program.constants.pop(name)
+            for name in names
+        }
+    except FormatError as error:
+        raise type(error)(f"cannot load {path}: {error}") from None
+    untie(program, initializers, by_pytorch=model.producer_name == "pytorch")
+    state = roles(program, initializers, stated_roles(model.graph))
+    if trainable is not None:
+        floats = [name for name, value in initializers.items() if value.dtype in FLOATS]
+        state = dict.fromkeys(state, "buffer")
+        for glob in [trainable] if isinstance(trainable, str) else trainable:
+            matches = [name for name in floats if fnmatchcase(name, glob) and name not in program.for_shapes]
+            if not matches:
+                raise ArgumentError(f"trainable: {glob!r} matches none of the weights {', '.join(floats):.1000}")
+            state.update(dict.fromkeys(matches, "parameter"))
+    return OnnxModel(program, inputs, initializers, state)

@@ -1,0 +1,101 @@
+"""Branches, loops, and lists of tensors."""
+
+from collections.abc import Sequence
+from itertools import count
+
+import numpy as np
+
+from locograd._dtypes import INT64
+from locograd._errors import ShapeError
+from locograd._functions.creation import tensor
+from locograd._tensor import Tensor
+from locograd._transforms.control import scan
+from locograd.onnx._operators.shapes import equal_sizes, pieces
+from locograd.onnx._program import Body, known
+from locograd.onnx._registry import Value, operator, scalar
+
+
+@operator("If")
+def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> Value:
+    if isinstance(condition, np.ndarray):
+        return tuple((then_branch if condition.item() else else_branch)())
+    pairs = list(zip(then_branch(), else_branch(), strict=True))
+    if any(isinstance(first, list) or first.shape != second.shape for first, second in pairs):
+        known(condition, "with branches that give different shapes, its condition")
+    return tuple(np.where(condition.reshape(()), *pair) for pair in pairs)
+
+
+@operator("Loop", "trips condition")
+def loop(trips: Value, condition: Value, *carried: Value, body: Body) -> Value:
+    """It is unrolled, since its body may index and shape by the iteration's number."""
+    goes_on, rows, state = np.array(condition is None or scalar(condition)), [], list(carried)
+    for number in count() if trips is None else range(scalar(trips)):
+        if not known(goes_on, "its condition").item():
+            break
+        wish, *results = body(np.array(number, INT64), goes_on, *state)
+        goes_on = goes_on if condition is None and trips is not None else wish
+        state = results[: len(carried)]
+        rows.append(results[len(carried) :])
+    if not rows and len(body.program.outputs) > 1 + len(carried):
+        raise ShapeError("a loop without iterations does not say what shapes it would stack")
+    return *state, *(np.stack(column) for column in zip(*rows, strict=True))
+
+
+@operator("Scan", folds=False, since=9)
+def scanned(
+    *operands: Value,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> Value:
+    carried = len(operands) - num_scan_inputs
+
+    def step(state: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
+        results = [value if isinstance(value, Tensor) else tensor(value) for value in body(*state, *row)]
+        return results[:carried], results[carried:]
+
+    def at(options: Sequence[int], position: int) -> int:
+        return options[position] if options else 0
+
+    rows = [
+        np.moveaxis(x, at(scan_input_axes, i), 0)[:: -1 if at(scan_input_directions, i) else 1]
+        for i, x in enumerate(operands[carried:])
+    ]
+    last, stacks = scan(step, list(operands[:carried]), rows)
+    return *last, *(
+        np.moveaxis(y[:: -1 if at(scan_output_directions, i) else 1], 0, at(scan_output_axes, i))
+        for i, y in enumerate(stacks)
+    )
+
+
+operator("SequenceConstruct")(lambda *items: list(items))
+operator("SequenceEmpty")(lambda *, dtype=0: [])
+operator("SequenceLength")(lambda items: np.array(len(items), INT64))
+operator("SequenceAt", "position")(lambda items, position: items[scalar(position)])
+
+
+@operator("SequenceInsert", "position")
+def inserted(items: list[Value], item: Value, position: Value = None) -> list[Value]:
+    place = len(items) if position is None else scalar(position)
+    return [*items[:place], item, *items[place:]]
+
+
+@operator("SequenceErase", "position")
+def erased(items: list[Value], position: Value = None) -> list[Value]:
+    rest = list(items)
+    del rest[-1 if position is None else scalar(position)]
+    return rest
+
+
+@operator("SplitToSequence", "split")
+def split(x: Value, split: Value = None, *, axis: int = 0, keepdims: int = 1) -> list[Value]:
+    parts = pieces(x, axis, split if isinstance(split, list) else equal_sizes(x.shape[axis], split or 1))
+    return [np.squeeze(part, axis) for part in parts] if split is None and not keepdims else parts
+
+
+@operator("ConcatFromSequence")
+def joined(items: list[Value], *, axis: int, new_axis: int = 0) -> Value:
+    return (np.stack if new_axis else np.concatenate)(items, axis)

@@ -1,0 +1,177 @@
+"""A graph as a list of steps. Running it records tensors, and works out shapes on the client."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from locograd._dtypes import DType
+from locograd._errors import FormatError, LocogradError
+from locograd._functions.creation import tensor
+from locograd._tensor import Tensor
+from locograd.onnx._file import array_of
+from locograd.onnx._registry import LARGEST_FOLDED, OPERATORS, Context, Value
+from locograd.onnx._types import Known, Proto, library
+
+READS_NO_VALUES = frozenset({"Shape", "Size", "SequenceLength"})
+
+
+@dataclass
+class Step:
+    kind: str
+    name: str
+    inputs: tuple[str, ...]  # one that is left out has no name
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+
+    def programs(self) -> list["Program"]:
+        return [value for value in self.attributes.values() if isinstance(value, Program)]
+
+
+@dataclass(frozen=True)
+class Mode:
+    training: bool
+    floats: Mapping[DType, DType]
+
+
+@dataclass
+class Program:
+    opset: int
+    inputs: list[str]
+    outputs: list[str]
+    steps: list[Step]
+    constants: dict[str, Known]
+    for_shapes: set[str] = field(default_factory=set)  # the values that must be known on the client
+    _tensors: dict[tuple[str, DType], Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, graph: Proto, opset: int) -> "Program":
+        constants = {initializer.name: array_of(initializer) for initializer in graph.initializer}
+        steps = []
+        for node in graph.node:
+            attributes = {attribute.name: _attribute(attribute, opset) for attribute in node.attribute}
+            if node.op_type == "Constant":
+                constants[node.output[0]] = OPERATORS["Constant"].function(**attributes)
+            else:
+                steps.append(Step(node.op_type, node.name, tuple(node.input), tuple(node.output), attributes))
+        inputs = [value.name for value in graph.input if value.name not in constants]
+        program = cls(opset, inputs, [value.name for value in graph.output], steps, constants)
+        program.mark(())
+        return program
+
+    def mark(self, wanted: Iterable[str]) -> set[str]:
+        """Add to `for_shapes` what static inputs, and the values `wanted`, are computed from."""
+        marked = self.for_shapes
+        marked.update(wanted)
+        for step in reversed(self.steps):
+            is_wanted = not marked.isdisjoint(step.outputs)
+            marked.update(name for i, name in enumerate(step.inputs) if OPERATORS[step.kind].is_static(i))
+            if is_wanted and step.kind not in READS_NO_VALUES:
+                marked.update(step.inputs[:1] if step.kind == "CastLike" else step.inputs)
+            for inner in step.programs():
+                marked.update(inner.mark(inner.outputs if is_wanted else ()))
+            marked.discard("")
+        return marked
+
+    def run(self, given: Mapping[str, Value], mode: Mode) -> MutableMapping[str, Value]:
+        """All of its values. `given` has the inputs, and whatever else it takes from around it."""
+        values = ChainMap({}, self.constants, given)  # type: ignore[arg-type]
+        for step in self.steps:
+            try:
+                results = self._results(step, values, mode)
+                if any(step.outputs[len(results) :]):
+                    raise FormatError(f"{step.kind} gives {len(results)} outputs, not {len(step.outputs)}")
+            except LocogradError as error:
+                error.add_note(f"in the ONNX graph's {step.kind} node {step.name or step.outputs[0]!r}")
+                raise
+            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+                shapes = [getattr(values.get(name), "shape", None) for name in step.inputs]
+                about = f"the {step.kind} node {step.name or step.outputs[0]!r}"
+                raise FormatError(f"{about} does not fit its inputs, of shapes {shapes}: {error}") from error
+            values.update(zip(step.outputs, results, strict=False))
+        return values
+
+    def _results(self, step: Step, values: Mapping[str, Value], mode: Mode) -> Sequence[Value]:
+        operator = OPERATORS[step.kind]
+        names = step.inputs if operator.variadic else step.inputs[: len(operator.inputs)]
+        inputs = tuple(values[name] if name else None for name in names)
+        for_a_shape = not self.for_shapes.isdisjoint(step.outputs)
+        data = [value for i, value in enumerate(inputs) if value is not None and not operator.is_static(i)]
+        as_they_are = step.kind in READS_NO_VALUES or (operator.folds and _are_known(data, for_a_shape))
+        arguments = []
+        for position, (name, value) in enumerate(zip(names, inputs, strict=True)):
+            if value is not None and operator.is_static(position):
+                value = known(value, f"its {operator.inputs[position]} input, {name!r},").tolist()
+            elif value is not None and not as_they_are:
+                value = self.as_tensor(name, value, mode)
+            arguments.append(value)
+        options = {
+            name: Body(value, values, mode) if isinstance(value, Program) else value
+            for name, value in step.attributes.items()
+        }
+        if "context" in operator.attributes:
+            options["context"] = Context(self.opset, step.outputs, inputs, mode.training, mode.floats, for_a_shape)
+        with np.errstate(all="ignore"):
+            results = operator.function(*arguments, **options)
+        results = results if isinstance(results, tuple) else (results,)
+        return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
+
+    def as_tensor(self, name: str, value: Value, mode: Mode) -> Value:
+        if isinstance(value, list):
+            return [self.as_tensor("", item, mode) for item in value]
+        if isinstance(value, Tensor):
+            return value
+        dtype = mode.floats.get(value.dtype, value.dtype)
+        if value is not self.constants.get(name):
+            return tensor(value, dtype)
+        if (name, dtype) not in self._tensors:  # so that it goes to the workers once
+            self._tensors[name, dtype] = tensor(value, dtype)
+        return self._tensors[name, dtype]
+
+
+@dataclass(frozen=True)
+class Body:
+    """A branch or a loop's body, with the values around it."""
+
+    program: Program
+    around: Mapping[str, Value]
+    mode: Mode
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        given = ChainMap(dict(zip(self.program.inputs, inputs, strict=True)), self.around)  # type: ignore[arg-type]
+        values = self.program.run(given, self.mode)
+        return [values[name] for name in self.program.outputs]
+
+
+def known(value: Value, about: str) -> Known:
+    if not isinstance(value, np.ndarray):
+        raise FormatError(
+            f"{about} must be known when the graph is recorded, but depends on the values of a tensor. "
+            "If it comes from an input of the model, give that as a NumPy array"
+        )
+    return value
+
+
+def _are_known(values: Iterable[Value], of_any_size: bool) -> bool:
+    return all(
+        _are_known(value, of_any_size)
+        if isinstance(value, list)
+        else isinstance(value, np.ndarray) and (of_any_size or value.size <= LARGEST_FOLDED)
+        for value in values
+    )
+
+
+def _attribute(attribute: Proto, opset: int) -> Any:
+    if attribute.type == attribute.GRAPH:
+        return Program.of(attribute.g, opset)
+    if attribute.type == attribute.TENSOR:
+        return array_of(attribute.t)
+    if attribute.type == attribute.STRING:
+        return attribute.s.decode(errors="replace")
+    if attribute.type == attribute.STRINGS:
+        return [text.decode(errors="replace") for text in attribute.strings]
+    if attribute.ref_attr_name:
+        raise FormatError(f"attribute {attribute.name} refers to a function's, outside any function")
+    return library().helper.get_attribute_value(attribute)

@@ -1,0 +1,89 @@
+"""The table of operators. Each is a function whose parameters are the operator's inputs and attributes.
+
+Positional parameters take the inputs, and parameters take the attributes of their name, so one function serves the
+opsets before and after an attribute became an input. An attribute without a parameter is unsupported, never ignored.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from locograd import _functions
+from locograd._dtypes import DType
+from locograd.onnx._types import DTYPES
+
+# A tensor, an array that the client knows, or a list of those. NumPy's functions take the first two alike.
+Value: TypeAlias = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+LARGEST_FOLDED = 256  # elements of a value that the client works out though no shape needs it
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an operator with a parameter `context` learns about this call of it."""
+
+    opset: int
+    outputs: tuple[str, ...]  # an output that is not wanted has no name
+    inputs: tuple[Value, ...]  # before any was made a tensor
+    training: bool
+    floats: Mapping[DType, DType]  # what `Module.astype` has made of the file's dtype
+    for_a_shape: bool
+
+    def wants(self, output: int) -> bool:
+        return any(self.outputs[output : output + 1])
+
+    def dtype(self, code: int) -> DType:
+        return self.floats.get(DTYPES[code], DTYPES[code])
+
+    def makers(self, size: int) -> Any:
+        """The namespace in which to make `size` elements out of nothing."""
+        return np if self.for_a_shape or size <= LARGEST_FOLDED else _functions
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Callable[..., Any]
+    inputs: tuple[str, ...]
+    variadic: bool
+    attributes: frozenset[str]
+    static: frozenset[str]
+    folds: bool
+    since: int
+
+    def is_static(self, position: int) -> bool:
+        return position < len(self.inputs) and self.inputs[position] in self.static
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(name: str, static: str = "", *, folds: bool = True, since: int = 1) -> Callable[[Function], Function]:
+    """Enter a function in the table.
+
+    The inputs named in `static` must be known on the client, and arrive as Python numbers or lists. If the
+    function `folds`, it is given NumPy arrays when all of its inputs are known; otherwise always tensors.
+    """
+
+    def enter(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters.values()
+        OPERATORS[name] = Operator(
+            function,
+            tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)),
+            any(p.kind == p.VAR_POSITIONAL for p in parameters),
+            frozenset(p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)),
+            frozenset(static.split()),
+            folds,
+            since,
+        )
+        return function
+
+    return enter
+
+
+def scalar(value: Any) -> Any:
+    """A static input of one element, which exporters give with or without an axis."""
+    return np.asarray(value).item()

@@ -1,0 +1,108 @@
+"""Which initialisers are trained. ONNX does not say, so it is read off how the graph uses them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from locograd._dtypes import FLOATS
+from locograd.onnx._program import Program, Step
+from locograd.onnx._types import Known, Proto
+
+Role: TypeAlias = Literal["parameter", "buffer"]  # all other initialisers are constants
+Use: TypeAlias = tuple[str, int]  # an operator and the position of its input
+
+ROLE_NOTE = "locograd "  # with the role, the doc string of an exported initialiser
+_PYTORCH_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
+_NOTES: dict[str, Role] = {
+    **dict.fromkeys((f"{ROLE_NOTE}parameter", "PARAMETER"), "parameter"),
+    **dict.fromkeys((f"{ROLE_NOTE}buffer", "BUFFER", "CONSTANT_TENSOR"), "buffer"),
+}
+
+_STATISTICS = {("BatchNormalization", 3), ("BatchNormalization", 4)}
+_NEVER_TRAINED = {
+    *_STATISTICS,
+    *((kind, position) for kind in ("Clip", "RotaryEmbedding") for position in (1, 2)),
+    *(
+        (kind, position)
+        for kind in ("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
+        for position in (0, 1)
+    ),
+    *(("Shape", 0), ("Size", 0), ("CastLike", 1), ("Pad", 2), ("OneHot", 2), ("Attention", 3)),
+    *(("NegativeLogLikelihoodLoss", 2), ("SoftmaxCrossEntropyLoss", 2)),
+}
+_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu"}
+_MASKED = 1e30  # exporters spell minus infinity as the lowest float
+
+
+def stated_roles(graph: Proto) -> dict[str, Role]:
+    """The roles that `export`, or PyTorch's newer exporter, has written into the file."""
+    notes = [(value.name, value.doc_string) for value in graph.initializer]
+    notes += [
+        (value.name, e.value) for value in graph.value_info for e in value.metadata_props if e.key == _PYTORCH_KEY
+    ]
+    return {name: _NOTES[note] for name, note in notes if note in _NOTES}
+
+
+def _steps(program: Program) -> Iterator[Step]:
+    for step in program.steps:
+        yield step
+        for inner in step.programs():
+            yield from _steps(inner)
+
+
+def _uses(program: Program) -> Mapping[str, set[Use]]:
+    uses = defaultdict[str, set[Use]](set)
+    for step in _steps(program):
+        for position, name in enumerate(step.inputs):
+            uses[name].add((step.kind, position))
+    return uses
+
+
+def untie(program: Program, initializers: dict[str, Known], by_pytorch: bool) -> None:
+    """Exporters store equal initialisers once, such as a new layer's ones and zeros. Trained, they must part.
+
+    PyTorch's older exporter leaves an Identity with the name of each that it dropped.
+    """
+    for step in list(program.steps):
+        if by_pytorch and step.kind == "Identity" and step.inputs[0] in initializers:
+            initializers[step.outputs[0]] = initializers[step.inputs[0]]
+            program.steps = [other for other in program.steps if other is not step]
+    uses, taken = _uses(program), set()
+    for step in (step for step in program.steps if step.kind == "BatchNormalization"):
+        inputs = list(step.inputs)
+        for position, suffix in ((3, "running_mean"), (4, "running_var")):
+            name = inputs[position]
+            if name in initializers and (name in taken or uses[name] != {(step.kind, position)}):
+                inputs[position] = f"{step.outputs[0]}.{suffix}"
+                initializers[inputs[position]] = initializers[name]
+            taken.add(name)
+        step.inputs = tuple(inputs)
+
+
+def roles(program: Program, initializers: Mapping[str, Known], stated: Mapping[str, Role]) -> dict[str, Role]:
+    uses = _uses(program)
+    found = {
+        name: _role(name, value, uses[name], stated.get(name))
+        for name, value in initializers.items()
+        if value.dtype in FLOATS and name not in program.for_shapes
+    }
+    return {name: role for name, role in found.items() if role}
+
+
+def _role(name: str, value: Known, uses: set[Use], stated: Role | None) -> Role | None:
+    if stated:
+        return stated
+    if uses & _STATISTICS:
+        return "buffer"
+    if uses and uses <= _NEVER_TRAINED:
+        return None
+    if re.fullmatch(r"val_\d+", name) and value.ndim == 1 and ((value == 0).all() or (value == 1).all()):
+        return None  # PyTorch's stand-in for a scale or a bias that the layer does not have
+    if value.size > 1:
+        with np.errstate(all="ignore"):
+            return None if float(value.min()) <= -_MASKED else "parameter"
+    in_a_layer = any(position and (kind in _LAYERS or kind.endswith("Normalization")) for kind, position in uses)
+    return "parameter" if in_a_layer or name.endswith(("weight", "bias")) else None

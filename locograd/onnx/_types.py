@@ -1,0 +1,25 @@
+"""The `onnx` package, and the element types that it shares with tensors."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from locograd._dtypes import DType, bfloat16
+from locograd._extras import require
+
+Proto: TypeAlias = Any  # a message of ONNX's protocol buffers
+Known: TypeAlias = np.ndarray[Any, Any]  # a value that the client has
+
+_NAMES = "float32 uint8 int8 uint16 int16 int32 int64 - bool float16 float64 uint32 uint64"
+DTYPES: dict[int, DType] = {code: np.dtype(name) for code, name in enumerate(_NAMES.split(), 1) if name != "-"}
+DTYPES[16] = bfloat16
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def library(module: str = "onnx") -> Any:
+    return require(module, "onnx", "lg.onnx")
+
+
+def type_name(code: int) -> str:
+    types = library().TensorProto.DataType
+    return str(types.Name(code)).lower() if code in types.values() else f"number {code}"

@@ -1,0 +1,180 @@
+"""What must export: every layer, and users' own functions. In the inputs' shapes, `B` is the batch size."""
+
+import numpy as np
+
+import locograd as lg
+from locograd import nn
+from tests.support import small_cnn
+
+B = -1
+VECTORS, SIGNALS, IMAGES, TOKENS = (B, 6), (B, 4, 9), (B, 4, 7, 8), (B, 5, 8)
+
+
+class Calling(nn.Module):
+    def __init__(self, function, **layers):
+        self.function, self.layers = function, nn.ModuleDict(layers)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, **dict(self.layers.items()))
+
+
+def labels(*shape):
+    return lambda random, batch: random.integers(0, 6, (batch, *shape))
+
+
+def chances(random, batch):
+    return random.uniform(0.1, 0.9, (batch, 6)).astype("float32")
+
+
+def padding(random, batch):
+    return np.arange(5) >= random.integers(1, 6, (batch, 1))
+
+
+def inputs_for(kinds, batch):
+    random = np.random.default_rng(batch)
+    return tuple(
+        kind(random, batch)
+        if callable(kind)
+        else 2 * random.normal(size=[batch if length == B else length for length in kind]).astype("float32")
+        for kind in kinds
+    )
+
+
+def perturbed(module):
+    """New layers are full of ones and zeros, which would hide a mix-up."""
+    random, state = np.random.default_rng(0), module.state_dict()
+    values = zip(state, lg.compute(*state.values()), strict=True)
+    module.load_state_dict({name: x + random.uniform(0, 0.2, x.shape).astype(x.dtype) for name, x in values})
+    return module
+
+
+def results_of(module, inputs):
+    def flat(value):
+        return [x for item in value for x in flat(item)] if isinstance(value, tuple | list) else [value]
+
+    return lg.compute(*(x for x in flat(module.eval()(*map(lg.tensor, inputs))) if x is not None))
+
+
+_PLAIN = (
+    "Dropout ELU GELU GLU Hardsigmoid Hardswish Hardtanh Identity LeakyReLU LogSigmoid Mish PReLU ReLU ReLU6 SiLU "
+    "Sigmoid Softplus Tanh"
+)
+CONTAINERS = {"Module", "ModuleDict", "ModuleList", "ParameterList"}
+
+# By the class's name, and perhaps a variant's: its arguments, its options and its inputs.
+LAYERS = {
+    **{name: ((), {}, [VECTORS]) for name in _PLAIN.split()},
+    **{name: ((), {}, [VECTORS] * 2) for name in ("HuberLoss", "L1Loss", "MSELoss", "SmoothL1Loss")},
+    "AdaptiveAvgPool1d": ((4,), {}, [SIGNALS]),
+    "AdaptiveAvgPool2d": (((3, 4),), {}, [IMAGES]),
+    "AdaptiveAvgPool2d global": ((1,), {}, [IMAGES]),
+    "AvgPool1d": ((2,), {}, [SIGNALS]),
+    "AvgPool2d": ((3, 2, 1), {"ceil_mode": True, "count_include_pad": False}, [IMAGES]),
+    "BCELoss": ((), {}, [chances, chances]),
+    "BCEWithLogitsLoss": ((), {}, [VECTORS, chances]),
+    "BatchNorm1d": ((4,), {}, [SIGNALS]),
+    "BatchNorm1d of the batch": ((4,), {"track_running_stats": False}, [SIGNALS]),
+    "BatchNorm2d": ((4,), {}, [IMAGES]),
+    "ByteEmbedding": ((4,), {}, [labels(5)]),
+    "Conv1d": ((4, 6, 3, 2, 1), {"padding_mode": "circular"}, [SIGNALS]),
+    "Conv2d": ((4, 6, (3, 2), (2, 1), (1, 2), (1, 2), 2), {}, [IMAGES]),
+    "Conv2d same": ((4, 6, 2), {"padding": "same"}, [IMAGES]),
+    "Conv2d reflect": ((4, 6, 3), {"padding": 2, "padding_mode": "reflect"}, [IMAGES]),
+    "ConvTranspose1d": ((4, 2, 3, 3, 0, 2), {}, [SIGNALS]),
+    "ConvTranspose2d": ((4, 6, 3, 2, 1, (1, 0), 2), {"dilation": (1, 2)}, [IMAGES]),
+    "CrossEntropyLoss": ((), {"ignore_index": 5, "label_smoothing": 0.1}, [(B, 6, 4), labels(4)]),
+    "Dropout2d": ((), {}, [IMAGES]),
+    "Embedding": ((6, 3), {"padding_idx": 1}, [labels(5)]),
+    "EmpyrealmCore": ((6, 8), {"d_state": 8}, [labels(5)]),
+    "Flatten": ((), {}, [IMAGES]),
+    "GELU tanh": (("tanh",), {}, [VECTORS]),
+    "GRU": ((8, 3, 2), {"batch_first": True, "bidirectional": True}, [TOKENS]),
+    "GroupNorm": ((2, 4), {}, [IMAGES]),
+    "KLDivLoss": ((), {"reduction": "batchmean"}, [VECTORS, chances]),
+    "LSTM": ((8, 3), {"batch_first": True}, [TOKENS]),
+    "LayerNorm": ((8,), {}, [TOKENS]),
+    "Linear": ((8, 3), {"activation": "gelu"}, [TOKENS]),
+    "LogSoftmax": ((1,), {}, [IMAGES]),
+    "Mamba3": ((8, 8), {"head_dim": 4}, [(B, 150, 8)]),
+    "MaxPool1d": ((2, 1), {"dilation": 3}, [SIGNALS]),
+    "MaxPool2d": ((3, 2, 1), {"ceil_mode": True}, [IMAGES]),
+    "MaxPool2d dilated": ((2, 4, 1, 3), {"ceil_mode": True}, [IMAGES]),
+    "MultiheadAttention": ((8, 2), {"batch_first": True}, [TOKENS, TOKENS, TOKENS, padding]),
+    "NLLLoss": ((), {}, [VECTORS, labels()]),
+    "RMSNorm": ((8,), {}, [TOKENS]),
+    "RNN": ((8, 3), {"batch_first": True}, [TOKENS]),
+    "RNN relu": ((8, 3), {"batch_first": True, "nonlinearity": "relu"}, [TOKENS]),
+    "Sequential": ((), {}, [VECTORS]),
+    "Softmax": ((-1,), {}, [TOKENS]),
+    "TransformerBlock": ((8, 2), {}, [TOKENS, padding]),
+    "Unflatten": ((1, (2, 3)), {}, [VECTORS]),
+    "Upsample": ((), {"scale_factor": 2}, [IMAGES]),
+    "Upsample bilinear": (((5, 11),), {"mode": "bilinear"}, [IMAGES]),
+}
+
+
+def _assigned(x, ids):
+    y = x * 2
+    y[:, 1::2], y[0] = x[:, :3], 7
+    z = x.copy()
+    z[np.arange(len(x)), ids] = 0
+    return y, z, x[np.arange(len(x)), ids]
+
+
+def _scanned(x):
+    def step(state, row):
+        inner, _ = lg.scan(lambda total, _: (lg.tanh(total + row), None), state, length=2)
+        return inner, inner.sum(-1) * len(x)
+
+    return lg.scan(step, lg.zeros_like(x[:, 0]), x.swapaxes(0, 1))
+
+
+_UNARY = "sin cos tan sinh cosh arctan arcsinh expm1 exp2 cbrt trunc rint floor sign signbit isfinite isinf deg2rad erf"
+_BINARY = "arctan2 hypot copysign fmax fmin fmod remainder floor_divide logaddexp not_equal logical_xor"
+
+FUNCTIONS = {
+    "of one": (lambda x: [getattr(lg, name)(x / 4) for name in _UNARY.split()], [VECTORS]),
+    "of two": (lambda x, y: [getattr(lg, name)(x, y) for name in _BINARY.split()], [VECTORS] * 2),
+    "logarithms": (lambda x: (lg.log2(x), lg.log10(x), lg.log1p(x), x**1.5, lg.logsumexp(x, 1)), [chances]),
+    "integers": (lambda i: ((i - 3) // 2, (i - 3) % 4, i << 2, -i >> 1, i & 3, ~i, (i > 1) & ~(i > 4)), [labels(5)]),
+    "reductions": (lambda x: (x.mean(), x.var(0), x.prod(1), x.argmax(1), x.argmin(), (x > 0).any(1)), [VECTORS]),
+    "over the batch": (lambda x: ((x @ x.T).mean(), x * (1 / len(x)), x + np.ones(x.shape, x.dtype)), [VECTORS]),
+    "slices": (lambda x: (x[:, ::-2, 1], x[-1], x[1:], x[::-1], lg.concatenate([x, x]).reshape(-1, 8)), [TOKENS]),
+    "movement": (lambda x: (lg.roll(x, 2, 1), lg.tril(x), lg.diagonal(x, -1, 1, 2), lg.tile(x, (2, 1, 2))), [TOKENS]),
+    "windows": (lambda x: (lg.sliding_window_view(x, 3, 1), lg.pad(x, 1, "edge")[1:-1], lg.diff(x)), [(B, 5)]),
+    "orders": (lambda x: (lg.sort(x), lg.argsort(x, descending=True), lg.topk(x, 2)), [VECTORS]),
+    "totals": (lambda x: (x.cumsum(1), (x / 2).cumprod(1), lg.einsum("bij,bkj->kbi", x, x)), [TOKENS]),
+    "scattering": (lambda x, i: lg.scatter_add(lg.zeros((6, 6), x.dtype), i, x), [VECTORS, labels()]),
+    "assignment": (_assigned, [VECTORS, labels()]),
+    "scans": (_scanned, [TOKENS]),
+    "checkpoint": (lg.checkpoint(lambda x: lg.tanh(x) * x), [VECTORS]),
+    "gradient": (lg.grad(lambda x: lg.sin(x[:, 1::2]).sum()), [VECTORS]),
+}
+
+
+def _transformer():
+    blocks = nn.Sequential(nn.Embedding(6, 8), nn.TransformerBlock(8, 2), nn.TransformerBlock(8, 2), nn.LayerNorm(8))
+    return Calling(lambda ids, blocks: blocks(ids) @ blocks[0].weight.T, blocks=blocks)
+
+
+def _recurrent():
+    layers = {"embed": nn.Embedding(6, 4), "gru": nn.GRU(4, 5), "head": nn.Linear(5, 3)}
+    return Calling(lambda ids, embed, gru, head: head(gru(embed(ids.T))[1][-1]), **layers)
+
+
+MODELS = {
+    "cnn": (lambda: small_cnn(dropout=0.5), [(B, 1, 8, 8)]),
+    "gru": (_recurrent, [labels(40)]),
+    "transformer": (_transformer, [labels(7)]),
+}
+CASES = [*LAYERS, *FUNCTIONS, *MODELS]
+
+
+def built(case):
+    """The module, and the kinds of its inputs."""
+    if case in FUNCTIONS:
+        return Calling(FUNCTIONS[case][0]), FUNCTIONS[case][1]
+    if case in MODELS:
+        return perturbed(MODELS[case][0]()), MODELS[case][1]
+    arguments, options, kinds = LAYERS[case]
+    return perturbed(getattr(nn, case.split()[0])(*arguments, **options)), kinds
