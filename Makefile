@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-peers test-install test-large lint bench
+.PHONY: demo test test-peers test-install test-large test-faults test-network lint bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/train_classifier.py
@@ -18,6 +18,12 @@ test-install: .venv/has-test
 
 test-large: .venv/has-test
 	$(BIN)/python -m pytest -m large -s
+
+test-faults: .venv/has-test
+	$(BIN)/python -m pytest -m 'faults or not faults' -s tests/faults
+
+test-network: .venv/has-test
+	$(BIN)/python -m pytest -m network -s -rs tests/network
 
 lint: .venv/has-lint .venv/has-test
 	$(BIN)/ruff check .

@@ -12,7 +12,8 @@ from locograd._ops.sources import given
 from locograd._runtime.dispatch import finished, start
 from locograd._runtime.holding import Holding, joined
 from locograd._runtime.locales import machine_of
-from locograd._runtime.session import current_locales
+from locograd._runtime.recipe import recipe_for
+from locograd._runtime.session import current_locales, current_session
 
 _MOST_LOSSES = 16
 _LARGEST_ARGUMENT = 256  # bytes of a client's array that travel with every run, rather than once
@@ -113,7 +114,9 @@ def evaluate(
 def persisted(nodes: Sequence[Node]) -> list[Node]:
     """Computed equals of `nodes`. Only those that a gradient flows through keep their graph."""
     results = []
-    for node, holding in zip(nodes, evaluate((), nodes, as_futures=True)[1], strict=True):
+    recipes = [None if node.tracked or not current_session() else recipe_for(node) for node in nodes]
+    for node, recipe, holding in zip(nodes, recipes, evaluate((), nodes, as_futures=True)[1], strict=True):
+        holding.recipe = recipe
         results.append(alias(node, tracked=True) if node.tracked else given(holding, node.spec))
         results[-1].cached = holding if node.tracked else None
     return results

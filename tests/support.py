@@ -1,5 +1,7 @@
 """Helpers that several test files share."""
 
+import os
+import threading
 import time
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import numpy as np
 
 import locograd as lg
 from locograd import nn
+from locograd._runtime import dask_adapter
 
 
 def random_chunks(random, shape):
@@ -40,6 +43,17 @@ def eventually(condition, seconds=10):
 def peak_resident_bytes():
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
+
+
+def leftovers(dask_worker):
+    """Resident arrays, step threads and shared memory segments."""
+    tenants = dask_adapter.service_of(dask_worker).tenants.values()
+    links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+    return (
+        sum(len(tenant.held) + len(tenant.inherited) for tenant in tenants),
+        sum(thread.name == "locograd-steps" for thread in threading.enumerate()),
+        sum("memfd:locograd" in link for link in links),
+    )
 
 
 def small_cnn(layers=nn, dropout=0.0):

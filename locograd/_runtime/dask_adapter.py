@@ -1,6 +1,8 @@
 """All use of what Dask does not document, on clients and workers. The scheduler's is in `relay`."""
 
 import asyncio
+import contextlib
+import pickle
 import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future as Promise
@@ -8,6 +10,7 @@ from typing import Any
 
 import cloudpickle
 from distributed import Client, Future, Worker, get_worker
+from distributed.core import rpc
 from tornado.ioloop import PeriodicCallback
 
 from locograd._runtime import relay
@@ -15,6 +18,7 @@ from locograd._runtime import relay
 cloudpickle.register_pickle_by_value(relay)
 
 _NAME = "locograd"
+_CONNECT_SECONDS = 3  # Dask would try a dead peer for 30
 
 
 # On the client
@@ -36,17 +40,41 @@ async def relay_call(client: Client, verb: str, messages: dict[str, bytes], pati
     return await client.scheduler.locograd_relay(client=client.id, verb=verb, messages=messages, patience=patience)
 
 
+async def roll_call(client: Client, patience: float, used: list[str]) -> Any:
+    assert client.scheduler is not None
+    return await client.scheduler.locograd_roll_call(client=client.id, patience=patience, used=used)
+
+
+def in_background(client: Client, method: Callable[..., Any], *arguments: Any, **options: Any) -> "Promise[Any]":
+    """Start one of the client's blocking methods, so that the caller can watch the workers meanwhile."""
+
+    async def call() -> Any:
+        return await method(*arguments, **options)  # on its own loop, a client's methods are coroutines
+
+    return start_on_loop(client, call())
+
+
+async def pause_for(futures: Sequence["Future[Any]"], seconds: float) -> None:
+    """Until they have ended, at most. The error of `distributed.wait` would keep them alive in a reference cycle."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            for future in futures:
+                await future._state.wait()  # type: ignore[union-attr]
+
+
 def every(client: Client, seconds: float, callback: Callable[[], Any]) -> None:
     """Call `callback` on the client's event loop until the client closes."""
     periodic = client._periodic_callbacks[_NAME] = PeriodicCallback(callback, seconds * 1000)
     client.loop.add_callback(periodic.start)  # type: ignore[union-attr]
 
 
-def without_history(client: Client, futures: Sequence["Future[Any]"]) -> list["Future[Any]"]:
+def without_history(client: Client, futures: Sequence["Future[Any]"], run: Callable[..., Any]) -> list["Future[Any]"]:
     """The same data under new keys that depend on nothing, as if scattered, so Dask forgets its tasks."""
     holders = client.who_has(futures)
+    if not all(holders.get(future.key) for future in futures):
+        raise OSError("a result has no worker")
     moves = [(future.key, f"kept-{uuid.uuid4().hex}", holders[future.key][0]) for future in futures]
-    sizes = client.run(_publish_again, moves, workers=sorted({address for _, _, address in moves}))
+    sizes = run({address for _, _, address in moves}, _publish_again, moves)
     assert client.scheduler is not None
     client.sync(
         client.scheduler.update_data,
@@ -76,7 +104,8 @@ def install(worker: Worker, make: Callable[[Worker], Any], watch: Callable[[int]
     if _NAME not in worker.extensions:
         service = worker.extensions[_NAME] = make(worker)
         worker.handlers[_NAME] = service.handle
-        worker.handlers[f"{_NAME}_deliver"] = service.deliver
+        for verb in ("deliver", "give", "bequeath", "inherit"):
+            worker.handlers[f"{_NAME}_{verb}"] = getattr(service, verb)
         if limit := worker.memory_manager.memory_limit:
             worker.periodic_callbacks[_NAME] = PeriodicCallback(lambda: watch(limit), 500)
             worker.periodic_callbacks[_NAME].start()
@@ -88,6 +117,36 @@ def service_of(worker: Worker | None = None) -> Any:
 
 async def deliver(worker: Worker, address: str, **message: Any) -> None:
     await worker.rpc(address).locograd_deliver(**message)
+
+
+def peer(worker: Worker, address: str) -> Any:
+    """Its attributes are the handlers of the worker at `address`."""
+    return worker.rpc(address)
+
+
+def brief_line(worker: Worker, address: str) -> Any:
+    """Like `peer`, as a context, for a worker that is closing: nobody tells it of others' deaths."""
+    return rpc(address, connection_args=worker.connection_args, timeout=_CONNECT_SECONDS)
+
+
+async def run_on(line: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    """As `Client.run`. An error is given back, not raised."""
+    reply = await line.run(function=cloudpickle.dumps(function), args=pickle.dumps(arguments))
+    return reply.get("result", reply.get("exception"))
+
+
+async def announce_leaving(worker: Worker) -> None:
+    async with brief_line(worker, worker.scheduler.address) as line:
+        await line.locograd_leaving(address=worker.address)
+
+
+def stop_heartbeat(worker: Worker) -> None:
+    """A retired worker's next heartbeat would close it, and its nanny too, even if it was meant to restart."""
+    worker.periodic_callbacks["heartbeat"].stop()
+
+
+def memory_limit_of(worker: Worker) -> int:
+    return int(worker.memory_manager.memory_limit or 0)
 
 
 def threads_of(worker: Worker) -> int:

@@ -10,7 +10,6 @@ import numpy as np
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, TaskRef
 from dask.task_spec import Task as DaskTask
-from distributed import wait
 
 from locograd._backend import Array
 from locograd._chunks import Cell, Shape, edges_of, region_of, shape_of
@@ -121,14 +120,13 @@ def _given(value: Holding | DaskReader, cell: Cell, key: Any, graph: dict[Any, A
         graph[key] = DataNode(key, {0: value.arrays[cell]})
         return key, 0
     assert value.session is not None
-    copies, client = value.copies_on(value.session), value.session.client
-    if value.addresses:  # the next training steps may drop it, so Dask takes hold of it now
-        address = value.addresses[cell]
-        names = pickle.dumps({0: copies.resident[cell, address]})
-        future, piece = client.submit(from_resident, client.id, names, workers=[address], pure=False), 0
-        wait([future])
+    session = value.session
+    if source := value.resident_copy(cell):  # the next training steps may drop it, so Dask takes hold of it now
+        address, names = source[0], pickle.dumps({0: source[1]})
+        future, piece = session.client.submit(from_resident, session.client.id, names, workers=[address], pure=False), 0
+        session.finish([future], [address], [])
     else:
-        future, piece = copies.futures[cell]
+        future, piece = value.future_of(cell)
     graph[future.key] = future
     return future.key, piece
 

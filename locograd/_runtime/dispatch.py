@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from locograd._backend import Array
-from locograd._errors import ClusterError, LocaleLostError
+from locograd._errors import ClusterError
 from locograd._graph import Node
 from locograd._plan import plan_for
 from locograd._plan.cost import peak_bytes
@@ -15,13 +15,13 @@ from locograd._runtime.job import Job, Run
 from locograd._runtime.locales import Locale, machine_of, this_process
 from locograd._runtime.loops import pending_loops, run_loops
 from locograd._runtime.resident import run_resident
+from locograd._runtime.retry import Attempts
 from locograd._runtime.room import check_client_has_room, check_locales_have_room
 from locograd._runtime.scratch import claimed_bytes
 from locograd._runtime.session import Session, current_session
 from locograd._runtime.stopwatch import OPEN
 from locograd._runtime.task_graph import run_as_task_graph
 
-_ATTEMPTS = 3
 _GENERATIONS = 2  # steps in flight, and state not yet released, take about as much again
 
 
@@ -33,28 +33,24 @@ def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = 
     if not fetch and not keep:
         return Run([], [])
     check_client_has_room(fetch)
+    return Attempts(_attempt, fetch, keep, repeated=repeated, as_futures=as_futures).first()
+
+
+def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, repeated: bool = False, as_futures: bool = False) -> Run:
     finish_loops([*fetch, *keep])
-    attempt = 1
-    while True:
-        job, session, locales = prepare(fetch, keep, repeated=repeated)
-        check_locales_have_room(job, locales, can_spill=session is not None)
-        if session is None:
-            return run_in_process(job, locales[0]._threads)
-        is_resident = repeated or (not as_futures and any(holding.addresses for holding in job.inputs()))
-        if is_resident and _GENERATIONS * peak_bytes(job.plan) <= _machine(locales, job.payloads).budget:
-            job.check_inputs()
-            return run_resident(job, session, locales)
-        for holding in job.inputs():
-            if holding.pending:
-                holding.pending.result()
+    job, session, locales = prepare(fetch, keep, repeated=repeated)
+    check_locales_have_room(job, locales, can_spill=session is not None)
+    if session is None:
+        return run_in_process(job, locales[0]._threads)
+    is_resident = repeated or (not as_futures and any(holding.addresses for holding in job.inputs()))
+    if is_resident and _GENERATIONS * peak_bytes(job.plan) <= _machine(locales, job.payloads).budget:
         job.check_inputs()
-        try:
-            return run_as_task_graph(job, session, locales)
-        except LocaleLostError:
-            # Plan again for the survivors. If an input died too, the next round says so.
-            if attempt == _ATTEMPTS or not session.is_open:
-                raise
-            attempt += 1
+        return run_resident(job, session, locales)
+    for holding in job.inputs():
+        if holding.pending:
+            holding.pending.result()
+    job.check_inputs()
+    return run_as_task_graph(job, session, locales)
 
 
 def finished(run: Run) -> list[Array]:

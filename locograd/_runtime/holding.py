@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ from locograd._chunks import Cell, Edges, cells, index_of, region_of
 from locograd._dtypes import DType
 from locograd._errors import LocaleLostError
 from locograd._graph import Spec
+from locograd._graph.node import next_serial
 from locograd._plan.key import Arrangement
 
 if TYPE_CHECKING:
@@ -22,6 +23,13 @@ if TYPE_CHECKING:
 
 ResidentId: TypeAlias = tuple[int, int]
 
+_NAMED = 3  # of the tensors that an error reports lost
+
+
+class HoldingsLost(LocaleLostError):
+    holdings: Sequence[Holding] = ()
+    what = ""  # the message without its advice
+
 
 class Copies:
     """A value's cells on one cluster: in bundles that are Dask futures, or resident on given workers."""
@@ -30,6 +38,11 @@ class Copies:
         self.futures: dict[Cell, tuple[Future[Any], int]] = {}
         self.resident: dict[tuple[Cell, str], ResidentId] = {}
         self._released = session.released
+        session.copies[next_serial()] = self
+
+    def add(self, cell: Cell, address: str, name: ResidentId) -> None:
+        if self.resident.setdefault((cell, address), name) != name:
+            self._released.append((address, name))
 
     def __del__(self) -> None:
         self._released.extend((address, name) for (_, address), name in self.resident.items())
@@ -46,6 +59,8 @@ class Holding:
         self.addresses: dict[Cell, str] = {}  # of the workers on which it is resident, if it was made there
         self.lineage = 0  # task graphs that Dask remembers behind it
         self.pending: Any = None  # the resident run that is still making it
+        self.recipe: Any = None  # how to make it again
+        self.moved = -1  # the serial number from which plans know its arrangement
         self._copies: WeakKeyDictionary[Session, Copies] = WeakKeyDictionary()
 
     @staticmethod
@@ -60,15 +75,40 @@ class Holding:
         self.arrays = {cell: array[index_of(region_of(edges, cell))] for cell in cells(edges)}
         self.arrangement, self.session, self.addresses = Arrangement(edges, None), None, {}
 
+    def become(self, equal: Holding) -> None:
+        """Take over the cells of the same value, computed again."""
+        self.arrangement, self.arrays, self.session = equal.arrangement, equal.arrays, equal.session
+        self.addresses, self.lineage, self._copies = equal.addresses, equal.lineage, equal._copies
+        self.moved = next_serial()
+
     def copies_on(self, session: Session) -> Copies:
         return self._copies.get(session) or self._copies.setdefault(session, Copies(session))
+
+    def resident_copy(self, cell: Cell) -> tuple[str, ResidentId] | None:
+        """A live worker on which the cell is resident, its home if that lives, and its name there."""
+        assert self.session is not None
+        names, live = self.copies_on(self.session).resident, self.session.addresses
+        for address in (self.addresses.get(cell, ""), *(live if names else ())):
+            if address in live and (name := names.get((cell, address))):
+                return address, name
+        return None
+
+    def future_of(self, cell: Cell) -> tuple[Future[Any], int]:
+        """The bundle that has a cell which is not resident, and its name there."""
+        assert self.session is not None
+        if not (found := self.copies_on(self.session).futures.get(cell)):
+            self.check_alive()
+            raise LocaleLostError("a worker was lost while the computation was being started")
+        return found
 
     def is_alive(self) -> bool:
         return self._loss() is None
 
     def check_alive(self) -> None:
-        if reason := self._loss():
-            raise LocaleLostError(f"a {self.spec} tensor is lost: {reason}")
+        check_alive([self])
+
+    def can_be_rebuilt(self) -> bool:
+        return bool(self.recipe and self.session and self.session.is_open and self.recipe.is_faithful())
 
     def _loss(self) -> str | None:
         session = self.session
@@ -78,17 +118,39 @@ class Holding:
             return "the cluster that held it was closed. Compute or save what you need before closing a cluster"
         if self.pending and self.pending.failure:
             return "the step that was to compute it failed, or was interrupted"
+        copies = self.copies_on(session)
         if self.addresses:
-            names = self.copies_on(session).resident
-            gone = {at for cell, at in self.addresses.items() if not session.still_holds(at, names[cell, at])}
-            where = f"worker {', '.join(sorted(gone))}" if gone else None
+            live, names = session.addresses, copies.resident
+            missed = [cell for cell, at in self.addresses.items() if at not in live or (cell, at) not in names]
         else:
-            futures = self.copies_on(session).futures.values()
-            where = None if all(future.status == "finished" for future, _ in futures) else "a worker"
-        return where and (
-            f"{where}, which held part of it, has died or left. "
-            "Rebuild the tensor, or load the model and optimizer from a saved state"
+            missed = [cell for cell, (future, _) in copies.futures.items() if future.status != "finished"]
+        if not (gone := [cell for cell in missed if not self.resident_copy(cell)]):
+            return None
+        homes = sorted({self.addresses[cell] for cell in gone if self.addresses})
+        where = f"worker {', '.join(homes)}" if homes else "a worker"
+        return f"{where}, which held the only copy of part of it, has died or stopped answering. " + (
+            "Load the model and the optimizer from a saved state. To go on by itself after a death, train with "
+            "lg.Trainer, which keeps a spare copy and checkpoints; in a loop of your own, call lg.save now and then"
+            if self in session.state
+            else "Compute it again. A tensor that is written with to_zarr and opened with from_zarr outlives any worker"
         )
+
+
+def check_alive(holdings: Iterable[Holding]) -> None:
+    if losses := [(holding, reason) for holding in holdings if (reason := holding._loss())]:
+        first, reason = min(losses, key=lambda loss: loss[0].can_be_rebuilt())
+        is_state = first.session is not None and first in first.session.state
+        others = [str(holding.spec) for holding, _ in losses if holding is not first]
+        more = f" and {len(others) - _NAMED} more" * (len(others) > _NAMED)
+        what = f"a {first.spec} tensor{' of a model or an optimizer' * is_state} is lost"
+        what += f" (with {', '.join(others[:_NAMED])}{more})" * bool(others)
+        error = HoldingsLost(f"{what}: {reason}")
+        error.what = f"{what}: {reason.partition('. ')[0]}"
+        error.holdings = [holding for holding, _ in losses]
+        try:
+            raise error
+        finally:
+            del error  # its traceback has this frame
 
 
 def joined(dtype: DType, edges: Sequence[Edges], pieces: Sequence[Array]) -> Array:

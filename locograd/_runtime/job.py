@@ -2,17 +2,21 @@
 
 import pickle
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from locograd._backend import Array
+from locograd._errors import CheckpointError, LocaleLostError
 from locograd._graph import Spec
-from locograd._graph.node import Origin
+from locograd._graph.node import Origin, next_serial
 from locograd._plan.data import Plan
 from locograd._runtime.execute import OpFailure
-from locograd._runtime.holding import Holding, joined
+from locograd._runtime.holding import Holding, check_alive, joined
+
+if TYPE_CHECKING:
+    from locograd._runtime.session import Session
 
 
 @dataclass
@@ -24,6 +28,7 @@ class Job:
     origins: list[Origin]
     specs: list[Spec]
     fetched: int
+    planned: int = field(default_factory=next_serial)
 
     def arguments(self) -> dict[int, Any]:
         return {slot: self.payloads[slot] for slot in self.plan.argument_slots}
@@ -43,8 +48,10 @@ class Job:
         return list({slot: self.payloads[slot] for slot, _ in self.plan.given.values()}.values())
 
     def check_inputs(self) -> None:
-        for holding in self.inputs():
-            holding.check_alive()
+        inputs = self.inputs()
+        check_alive(inputs)
+        if any(holding.moved > self.planned for holding in inputs):
+            raise LocaleLostError("an input was computed again, on other workers, after this was planned")
 
     def fetched_pieces(self) -> list[int]:
         return [piece for result in self.plan.results[: self.fetched] for piece in result.pieces]
@@ -59,10 +66,12 @@ class Job:
         origin = self.origins[position]
         return f"{name}, recorded at {origin[0]}:{origin[1]}" if isinstance(origin, tuple) else name
 
-    def fail(self, failure: BaseException) -> NoReturn:
+    def fail(self, failure: BaseException, session: "Session | None" = None) -> NoReturn:
         """Raise an op's own error, with the line that recorded the op."""
         if not isinstance(failure, OpFailure):
             raise failure
+        if session and isinstance(failure.error, OSError | CheckpointError):
+            session.check_paths(self.payloads)
         error, where = failure.error, f"in {self.describe_op(failure.op, failure.origin)}"
         if len(error.args) == 1 and str(error) == error.args[0]:
             error.args = (f"{error} ({where})",)

@@ -1,8 +1,8 @@
 """The client's side of the resident runner: plans and state stay on the workers, steps are short messages."""
 
-import pickle
 import uuid
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future as Promise
 from typing import Any
 
@@ -13,13 +13,13 @@ from locograd._chunks import Cell, cells
 from locograd._errors import LocaleLostError
 from locograd._graph.node import next_serial
 from locograd._plan.data import Plan
-from locograd._runtime import dask_adapter, scratch
+from locograd._runtime import scratch
 from locograd._runtime.crew import SECONDS, Step
 from locograd._runtime.holding import Holding, ResidentId
 from locograd._runtime.job import Job, Run
 from locograd._runtime.locales import Locale
 from locograd._runtime.session import Session
-from locograd._runtime.task_graph import finish, from_resident
+from locograd._runtime.spares import Copying
 from locograd._settings import setting
 
 _PLANS_ON_WORKERS = 32
@@ -51,6 +51,7 @@ class Team:
             for address in self.addresses:  # one by one, so that a dead worker holds up nobody
                 self.session.send("disband_team", {address: (self.name,)})
         self.is_active = False
+        self.session.doubt_locales()
 
     def plan_message(self, plan: Plan) -> tuple[int, bytes | None, int | None]:
         """The plan's number, the plan itself unless the workers have it, and one for them to forget."""
@@ -62,11 +63,14 @@ class Team:
 
 
 class ResidentRun(Run):
+    again: Callable[[LocaleLostError], Run] | None = None  # starts it afresh after a worker is lost
+
     def __init__(self, job: Job, team: Team, promise: "Promise[Any]", kept: list[Holding]) -> None:
         super().__init__(kept, [])
         self._job: Job | None = job  # its inputs must not be freed while it runs
         self._team, self._promise = team, promise
         self.failure: Exception | None = None
+        self._seconds = 0.0
         for holding in kept:
             holding.pending = self
 
@@ -75,33 +79,53 @@ class ResidentRun(Run):
             raise self.failure
         if job := self._job:
             try:
-                try:
-                    replies = self._team.session.receive(self._promise)
-                except Exception as remote:
-                    job.fail(remote)
+                self._values = self._outcome(job)
             except Exception as error:
                 self.failure = error
                 self.abandon()
                 raise
-            self._values = job.values({piece: a for reply in replies.values() for piece, a in reply.items()})
             self._settle()
         return self._values
+
+    def _outcome(self, job: Job) -> list[Array]:
+        session = self._team.session
+        try:
+            replies = session.receive(self._promise)
+        except LocaleLostError as error:
+            self._team.disband()
+            if not self.again:
+                raise
+            loss = error
+        except Exception as remote:
+            job.fail(remote, session)
+        else:
+            self._seconds = float(max(reply[SECONDS] for reply in replies.values()))
+            return job.values({piece: array for reply in replies.values() for piece, array in reply.items()})
+        # A step never touches its inputs, so it can be run again. Later steps already refer to what it keeps.
+        run = self.again(loss)
+        try:
+            values = run.result()
+        except BaseException:
+            run.abandon()
+            raise
+        for holding, equal in zip(self.kept, run.kept, strict=True):
+            holding.become(equal)
+        self._seconds = run.seconds_on_workers() or 0.0
+        return values
 
     def abandon(self) -> None:
         if self._job:
             self._team.disband()
             self.failure = self.failure or LocaleLostError("the step that was to compute this was interrupted")
-            self._job, self.kept = None, []
+            self._job, self.again, self.kept = None, None, []
 
     def _settle(self) -> None:
-        self._job = None
+        self._job = self.again = None
         for holding in self.kept:
             holding.pending = None
 
     def seconds_on_workers(self) -> float:
-        if "replies" not in self._promise.result():  # it was run again, after a worker's death
-            return 0.0
-        return float(max(reply[SECONDS] for reply in self._team.session.receive(self._promise).values()))
+        return self._seconds
 
 
 def run_resident(job: Job, session: Session, locales: list[Locale]) -> Run:
@@ -112,7 +136,8 @@ def run_resident(job: Job, session: Session, locales: list[Locale]) -> Run:
             for holding in job.inputs():
                 if holding.pending:
                     holding.pending.result()
-            if team:
+            job.check_inputs()
+            if team := session.team:
                 team.disband()
             team = session.team = Team(session, locales)
         given = _given(job, session, locales)
@@ -149,46 +174,11 @@ def _given(job: Job, session: Session, locales: list[Locale]) -> dict[str, dict[
     for piece, (slot, cell) in job.plan.given.items():
         holding, address = job.payloads[slot], locales[job.plan.pieces[piece].locale].address
         name = holding.copies_on(session).resident.get((cell, address))
-        if name and not session.still_holds(address, name):
-            name = None
         given[address][piece] = name or missing.setdefault((holding, cell, address), (next_serial(), 0))
     if missing:
-        try:
-            _make_resident(missing, job, session, locales)
-        except BaseException:
-            session.released.extend((address, name) for (_, _, address), name in missing.items())
-            raise
-        for (holding, cell, address), name in missing.items():
-            holding.copies_on(session).resident[cell, address] = name
+        for holding, _, _ in missing:
+            if holding.pending:
+                holding.pending.result()
+        job.check_inputs()
+        Copying(session, missing).wait()
     return given
-
-
-def _make_resident(
-    missing: dict[tuple[Holding, Cell, str], ResidentId], job: Job, session: Session, locales: list[Locale]
-) -> None:
-    uploads: dict[str, dict[ResidentId, Array]] = defaultdict(dict)
-    adoptions: dict[str, list[tuple[ResidentId, Any, int]]] = defaultdict(list)
-    for (holding, cell, address), name in missing.items():
-        copies = holding.copies_on(session)
-        if holding.arrays is not None:
-            uploads[address][name] = holding.arrays[cell]
-        elif holding.addresses:  # on a worker that is leaving, and so no longer a locale
-            home = holding.addresses[cell]
-            source = pickle.dumps({0: copies.resident[cell, home]})
-            bundle = session.client.submit(from_resident, session.client.id, source, workers=[home], pure=False)
-            adoptions[address].append((name, bundle, 0))
-        else:
-            adoptions[address].append((name, *copies.futures[cell]))
-    if uploads:
-        session.call("hold", {address: (arrays,) for address, arrays in uploads.items()})
-    futures = [
-        session.client.submit(_adopt, session.client.id, wanted, workers=[address], pure=False)
-        for address, wanted in adoptions.items()
-    ]
-    if futures:
-        finish(futures, job, session, locales)
-
-
-def _adopt(client: str, wanted: list[tuple[ResidentId, dict[int, Array], int]]) -> None:
-    held = dask_adapter.service_of().tenant(client).held
-    held.update({tuple(name): bundle[piece] for name, bundle, piece in wanted})

@@ -1,25 +1,33 @@
 """What locograd runs on a worker's event loop: it holds each client's resident values and takes its calls."""
 
 import asyncio
+import contextlib
 import inspect
 import pickle
 from dataclasses import dataclass, field
+from typing import Any
 
 import cloudpickle
 from distributed import Worker
+from distributed.protocol.serialize import to_serialize
+from distributed.system import MEMORY_LIMIT
 
 from locograd._backend import HOST, Array
-from locograd._runtime import dask_adapter, scratch
+from locograd._errors import LocaleLostError
+from locograd._runtime import dask_adapter, scratch, transfer
 from locograd._runtime.crew import Crew, Step
 from locograd._runtime.exchange import Disbanded
 from locograd._runtime.freed_memory import give_back_if_short, keep_freed_memory
 from locograd._runtime.holding import ResidentId
+from locograd._runtime.locales import Locale
 from locograd._runtime.shared_memory import Endpoint
 
 
-def start_service(worker: Worker, budget: int) -> None:
-    keep_freed_memory(budget)
+def start_service(worker: Worker) -> "Service":
+    keep_freed_memory(Locale("", "", "", _memory=dask_adapter.memory_limit_of(worker) or MEMORY_LIMIT)._budget)
     dask_adapter.install(worker, Service, give_back_if_short)
+    service: Service = dask_adapter.service_of(worker)
+    return service
 
 
 @dataclass
@@ -27,16 +35,39 @@ class Tenant:
     """One client's part of a worker. Its methods are the verbs that the client may send."""
 
     service: "Service"
+    client: str
     held: dict[ResidentId, Array] = field(default_factory=dict)
+    inherited: dict[ResidentId, Array] = field(default_factory=dict)  # from workers that left, until claimed
+    incoming: set[ResidentId] = field(default_factory=set)
     crews: dict[str, Crew] = field(default_factory=dict)
     process: str = ""
 
     def hold(self, arrays: dict[ResidentId, Array]) -> None:
         self.held.update(arrays)
 
+    async def pull(self, sources: dict[str, dict[ResidentId, ResidentId]]) -> None:
+        """Copy arrays from other workers: for each of them, the names to give and the names there."""
+        self.incoming.update(*sources.values())
+        for source, names in sources.items():
+            try:
+                arrays = await transfer.pull(self.service.worker, source, self.client, list(names.values()))
+            except OSError as error:
+                raise LocaleLostError(f"worker {source} did not give a copy of what it holds: {error}") from None
+            self.held.update({new: arrays[old] for new, old in names.items() if new in self.incoming})
+            self.incoming.difference_update(names)
+
+    def claim(self, names: list[ResidentId], parked: list[bytes]) -> set[ResidentId]:
+        """Those of `names` that are here. Whatever else was inherited is no longer wanted."""
+        inherited, self.inherited = self.inherited, {}
+        for blob in parked:
+            inherited |= pickle.loads(blob)
+        self.held.update({name: inherited[name] for name in names if name in inherited})
+        return {name for name in names if name in self.held}
+
     def release(self, names: list[ResidentId], leases: tuple[scratch.LeaseName, ...] = ()) -> None:
         for name in names:
             self.held.pop(name, None)
+            self.incoming.discard(name)
         for lease in leases:
             scratch.drop(lease)
 
@@ -63,10 +94,15 @@ class Tenant:
             raise Disbanded
         return await asyncio.wrap_future(self.crews[team].submit(step))
 
-    def leave(self) -> None:
+    def stop(self) -> None:
         for team in list(self.crews):
             self.disband_team(team)
+
+    def leave(self) -> None:
+        self.stop()
         self.held.clear()
+        self.inherited.clear()
+        self.incoming.clear()
         scratch.drop_all_of(self.process)
         HOST.pool.clear()
 
@@ -76,23 +112,56 @@ class Service:
         self.worker = worker
         self.tenants: dict[str, Tenant] = {}
         self.crews: dict[str, Crew] = {}
+        self._is_leaving = False
 
     def tenant(self, client: str) -> Tenant:
-        return self.tenants.get(client) or self.tenants.setdefault(client, Tenant(self))
+        return self.tenants.get(client) or self.tenants.setdefault(client, Tenant(self, client))
 
-    async def handle(self, client: str, verb: str, body: bytes) -> dict[str, bytes]:
+    async def handle(self, client: str, verb: str, body: bytes) -> dict[str, bytes] | None:
+        """A worker that is leaving answers as a lost one does, since what it took on now would go with it."""
+        if self._is_leaving:
+            return None
         try:
-            tenant = self.tenants.pop(client, Tenant(self)) if verb == "leave" else self.tenant(client)
+            tenant = self.tenants.pop(client, Tenant(self, client)) if verb == "leave" else self.tenant(client)
             value = getattr(tenant, verb)(*(pickle.loads(body) if body else ()))
-            return {"value": pickle.dumps(await value if inspect.isawaitable(value) else value)}
+            reply = {"value": pickle.dumps(await value if inspect.isawaitable(value) else value)}
         except Exception as error:
-            return {"failure": _pickled(error)}
+            reply = {"failure": _pickled(error)}
+        return None if self._is_leaving else reply
 
     def deliver(self, team: str, step: int, parcel: int, arrays: list[Array]) -> None:
         if crew := self.crews.get(team):
             crew.exchange.deliver(step, parcel, arrays)
 
-    def close(self) -> None:
+    def give(self, client: str, names: list[ResidentId]) -> Any:
+        """A crate with the first of `names`, as many as fit; None if one is missing."""
+        held = self.tenants[client].held if client in self.tenants else {}
+        if not all(tuple(name) in held for name in names):
+            return None
+        return to_serialize(next(transfer.crates({(serial, piece): held[serial, piece] for serial, piece in names})))
+
+    async def bequeath(self, heirs: list[str]) -> dict[str, str | bytes]:
+        self._is_leaving = True
+        dask_adapter.stop_heartbeat(self.worker)
+        estates = {}
+        for client, tenant in self.tenants.items():
+            tenant.stop()  # from here on, no step adds to what it holds
+            if arrays := tenant.inherited | tenant.held:
+                estates[client] = arrays
+        return await transfer.bequeath(self.worker, estates, heirs)
+
+    async def inherit(self, client: str, crate: transfer.Crate) -> bool:
+        arrays = await crate.unpacked()
+        if not self._is_leaving:
+            self.tenant(client).inherited.update(arrays)
+        return not self._is_leaving
+
+    async def close(self) -> None:
+        """Dask calls this while the worker can still be reached."""
+        if self.tenants:
+            with contextlib.suppress(OSError):  # without a scheduler, no client could find the state again
+                await dask_adapter.announce_leaving(self.worker)
+        self._is_leaving = True
         while self.tenants:
             self.tenants.popitem()[1].leave()
 

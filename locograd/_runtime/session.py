@@ -8,22 +8,34 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError
 from concurrent.futures import Future as Promise
+from pathlib import Path
 from typing import Any
 
-from distributed import Client, default_client
+from distributed import Client, Future, KilledWorker, default_client
 
-from locograd._errors import ClusterError, LocaleLostError, MemoryBudgetError
-from locograd._graph.node import next_serial
+from locograd._errors import ClusterError, LocaleLostError, MemoryBudgetError, MissingDataError
 from locograd._runtime import dask_adapter, scratch
-from locograd._runtime.holding import Holding, ResidentId
+from locograd._runtime.files import absent, local_paths
+from locograd._runtime.holding import Copies, Holding, ResidentId
+from locograd._runtime.installer import installer
 from locograd._runtime.locales import Locale, locales_of, this_process
 from locograd._runtime.relay import Relay
 from locograd._settings import seconds
 from locograd._version import __version__
 
 _RECENT = 2.0  # seconds for which a training loop trusts the list of workers
+_POLL_SECONDS = 0.25
+
+
+class WorkerLost(LocaleLostError):
+    address = ""
+
+
+class ClientClosed(LocaleLostError):
+    pass
 
 
 class Session:
@@ -36,13 +48,17 @@ class Session:
         self.released: deque[tuple[str, ResidentId]] = deque()
         self.expired: deque[scratch.LeaseName] = deque()
         self.state: weakref.WeakSet[Holding] = weakref.WeakSet()  # of models and optimizers
+        self.copies: weakref.WeakValueDictionary[int, Copies] = weakref.WeakValueDictionary()
+        self.departures = 0  # of workers, so far
         self.team: Any = None
         self._locales: list[Locale] = []
         self._checked = -_RECENT
         self._lost: set[str] = set()
         self._ready: set[str] = set()
         self._folders: dict[str, str] = {}
-        self._born: dict[str, int] = {}
+        self._joining: dict[str, Promise[Any]] = {}  # workers that are importing locograd
+        self._heirs: deque[str] = deque()
+        self._parked: deque[bytes] = deque()
         self._paused_since: dict[str, float] = {}
         self._patience = seconds("locale-timeout")
         client.register_plugin(Relay())
@@ -54,43 +70,98 @@ class Session:
         return bool(self.client.status == "running")
 
     def locales(self, *, recent_will_do: bool = False) -> list[Locale]:
-        """The live locales, each ready for work. Waits for a first one."""
+        """The live locales, each ready for work. Waits for a first one; training does not wait for any other."""
         if recent_will_do and time.monotonic() - self._checked < _RECENT:
             return self._locales
         with self.lock:
-            found = self._ask() or self._wait_for_workers()
-            if new := [locale for locale in found if locale.address not in self._ready]:
-                self._prepare(new)
-                self._ready.update(locale.address for locale in new)
-            self._locales, self._checked = found, time.monotonic()
             self._patience = seconds("locale-timeout")
+            found = None
+            while not found:
+                found = self._prepared(self._ask() or self._wait_for_workers(), recent_will_do and bool(self.team))
+            self._locales, self._checked = found, time.monotonic()
             return found
 
-    def check_workers(self, locales: list[Locale]) -> None:
-        """Raise if one of `locales` is gone, or has long been paused for lack of memory."""
-        self._ask()
-        for locale in locales:
-            if locale.address not in self.addresses:
-                raise self.lost(locale.address)
-            if time.monotonic() - self._paused_since.get(locale.address, math.inf) > self._patience:
+    def doubt_locales(self) -> None:
+        """Something failed, so the next plan must ask which workers there are."""
+        self._checked = -_RECENT
+
+    def check_workers(self, addresses: Iterable[str]) -> None:
+        """Raise if one of these workers is gone, or has long been paused for lack of memory."""
+        with self.lock:
+            before = dict(self._folders)
+            self._ask()
+        for address in addresses:
+            if address not in self.addresses or before.get(address) != self._folders[address]:
+                raise self._loss_of(address)
+            if time.monotonic() - self._paused_since.get(address, math.inf) > self._patience:
                 raise MemoryBudgetError(
-                    f"Dask has paused locale {locale.name} for over {self._patience:g} s, because its memory is "
-                    "nearly full. Drop tensors that you no longer need, or give the workers more memory"
+                    f"Dask has paused locale {self._name_of(address)} for over {self._patience:g} s, because its "
+                    "memory is nearly full. Drop tensors that you no longer need, or give the workers more memory"
                 )
 
-    def still_holds(self, address: str, name: ResidentId) -> bool:
-        return address in self.addresses and name[0] > self._born.get(address, -1)
+    def check_paths(self, payloads: Iterable[Any]) -> None:
+        """After a failure to find a file: raise if the cause is that workers do not see what the client does."""
+        paths = list({path for payload in payloads for path in local_paths(payload) if path.exists()})
+        unseen: dict[str, list[Path]] = self.run([locale.address for locale in self.locales()], absent, paths)
+        if blind := sorted(address for address, missed in unseen.items() if missed):
+            raise MissingDataError(
+                f"{unseen[blind[0]][0]} exists on the client, but worker {', '.join(blind)} cannot see it. Workers "
+                "open files themselves: use a path that is the same on every host, or a URL such as s3://..."
+            ) from None
 
     def lost(self, address: str) -> LocaleLostError:
         """Stop using a worker, which the scheduler may not have missed yet."""
         self._lost.add(address)
+        self.departures += 1
         self.addresses = self.addresses - {address}
-        self._checked = -_RECENT
-        name = next((locale.name for locale in self._locales if locale.address == address), "?")
-        return LocaleLostError(
-            f"locale {name} (worker {address}) died or stopped answering; its log may say why. "
-            "What it held is lost: rebuild those tensors, or load the model and optimizer from a saved state"
-        )
+        return self._loss_of(address)
+
+    def _loss_of(self, address: str) -> LocaleLostError:
+        self.doubt_locales()
+        error = WorkerLost(f"locale {self._name_of(address)} (worker {address}) died, left or stopped answering")
+        error.address = address
+        return error
+
+    def _name_of(self, address: str) -> str:
+        return next((locale.name for locale in self._locales if locale.address == address), "?")
+
+    def finish(
+        self, futures: Sequence["Future[Any]"], addresses: Collection[str], inputs: Sequence["Future[Any]"]
+    ) -> None:
+        """Wait for `futures`. Dask would wait for ever for tasks that are pinned to a dead worker."""
+        while True:
+            self._check_open()
+            self._answer(dask_adapter.start_on_loop(self.client, dask_adapter.pause_for(futures, _POLL_SECONDS)))
+            if all(future.status == "finished" for future in futures):
+                return
+            self.check_workers(addresses)
+            try:
+                for future in futures:
+                    if future.status in ("error", "cancelled"):
+                        future.result()
+            except (CancelledError, KilledWorker) as error:
+                raise LocaleLostError(f"Dask gave up a task ({error})") from None
+            if any(future.status != "finished" for future in inputs):
+                raise LocaleLostError("the worker that held an input was lost")
+
+    def watched(self, addresses: Collection[str], method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Call a method of the client that deals with these workers. It would not notice by itself that one is lost."""
+        return self._watch(addresses, dask_adapter.in_background(self.client, method, *arguments, **options))
+
+    def _watch(self, addresses: Collection[str], promise: "Promise[Any]") -> Any:
+        try:
+            while not _settles(promise):
+                self.check_workers(addresses)
+            return promise.result()
+        except (OSError, CancelledError, KeyError) as error:
+            time.sleep(_POLL_SECONDS)  # for the scheduler to hear of it too
+            self.check_workers(addresses)
+            raise LocaleLostError(f"a worker could not be reached ({error!r})") from error
+        finally:
+            promise.cancel()
+
+    def run(self, addresses: Collection[str], function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        return dict(self.watched(addresses, self.client.run, function, *arguments, workers=list(addresses)))
 
     def send(self, verb: str, messages: Mapping[str, Any]) -> "Promise[Any]":
         """Start a call of the workers' services, by address. Pass what this gives to `receive`."""
@@ -100,19 +171,20 @@ class Session:
         )
 
     def receive(self, promise: "Promise[Any]") -> dict[str, Any]:
-        while True:
-            try:
-                answer = promise.result(timeout=0.5)
-                break
-            except TimeoutError:
-                self._check_open()
-            except OSError as error:
-                raise LocaleLostError(f"the cluster's scheduler stopped answering: {error}") from error
+        answer = self._answer(promise)
         if "lost" in answer:
             raise self.lost(answer["lost"])
         if "failure" in answer:
             raise pickle.loads(answer["failure"])
         return {address: pickle.loads(reply) for address, reply in answer["replies"].items()}
+
+    def _answer(self, promise: "Promise[Any]") -> Any:
+        while not _settles(promise):
+            self._check_open()
+        try:
+            return promise.result()
+        except (OSError, CancelledError) as error:
+            raise ClientClosed(f"the cluster's scheduler stopped answering: {error!r}") from error
 
     def call(self, verb: str, messages: Mapping[str, Any]) -> dict[str, Any]:
         return self.receive(self.send(verb, messages))
@@ -130,7 +202,7 @@ class Session:
         bodies = {
             address: pickle.dumps((released.get(address, []), expired))
             for address in self.addresses
-            if expired or address in released
+            if (expired and address in self._ready) or address in released
         }
         if bodies and self.is_open:
             with contextlib.suppress(OSError, RuntimeError):  # closing frees it all anyway
@@ -138,24 +210,60 @@ class Session:
 
     def _check_open(self) -> None:
         if not self.is_open:
-            raise LocaleLostError("the client was closed, or lost its scheduler")
+            raise ClientClosed("the client was closed, or lost its scheduler")
 
     def _ask(self) -> list[Locale]:
-        self._check_open()
-        workers = self.client.scheduler_info(n_workers=-1)["workers"]
-        for address, info in workers.items():
-            # A worker that restarts on a fixed port has its old address, but a new folder and none of the state.
-            if self._folders.setdefault(address, info["local_directory"]) != info["local_directory"]:
-                self._folders[address], self._born[address] = info["local_directory"], next_serial()
-                self._ready.discard(address)
-                self._lost.discard(address)
-                if self.team:
-                    self.team.disband()
-        self._lost &= set(workers)
-        paused = [address for address, info in workers.items() if info["status"] == "paused"]
-        self._paused_since = {address: self._paused_since.get(address, time.monotonic()) for address in paused}
-        self.addresses = set(workers) - self._lost
-        return [locale for locale in locales_of(workers) if locale.address in self.addresses]
+        """The workers that can take work. The state of any that have left in good order is found again."""
+        while True:
+            self._check_open()
+            workers = self._answer(
+                dask_adapter.start_on_loop(self.client, self._roll_call([*self._ready, *self._joining]))
+            )
+            for address, info in workers.items():
+                # A worker that restarts on a fixed port has its old address, but a new folder and none of the state.
+                if self._folders.setdefault(address, info["local_directory"]) != info["local_directory"]:
+                    self._restarted(address)
+                    self._folders[address] = info["local_directory"]
+            self._lost &= set(workers)
+            paused = [address for address, info in workers.items() if info["status"] == "paused"]
+            self._paused_since = {address: self._paused_since.get(address, time.monotonic()) for address in paused}
+            self.departures += len(self.addresses - set(workers))
+            self.addresses = set(workers) - self._lost
+            with contextlib.suppress(WorkerLost):  # an heir may be leaving too
+                self._claim(self._heirs, [])
+                return [locale for locale in locales_of(workers) if locale.address in self.addresses]
+
+    async def _roll_call(self, used: list[str]) -> Any:
+        """On the client's loop, where Ctrl-C cannot lose what the scheduler tells only once."""
+        answer = await dask_adapter.roll_call(self.client, self._patience, used)
+        self._heirs.extend(answer["heirs"])
+        self._parked.extend(answer["parked"])
+        return answer["workers"]
+
+    def _all_copies(self) -> list[Copies]:
+        return [copies for reference in self.copies.valuerefs() if (copies := reference())]
+
+    def _restarted(self, address: str) -> None:
+        for copies in self._all_copies():
+            for cell, at in [key for key in copies.resident if key[1] == address]:
+                copies.resident[cell, f"{at} in {self._folders[at]}"] = copies.resident.pop((cell, at))
+        self.departures += 1
+        self._joining.pop(address, None)
+        self._ready.discard(address)
+        self._lost.discard(address)
+        if self.team:
+            self.team.disband()
+
+    def _claim(self, heirs: deque[str], parked: list[bytes]) -> None:
+        """Names outlast a move, so an heir is asked which of all those in use it has."""
+        while heirs:
+            if (heir := heirs[0]) in self.addresses:
+                cells = [(held, cell, name) for held in self._all_copies() for (cell, _), name in held.resident.items()]
+                found = self.call("claim", {heir: ([name for _, _, name in cells], parked)})[heir]
+                for copies, cell, name in cells:
+                    if name in found:
+                        copies.add(cell, heir, name)
+            heirs.popleft()
 
     def _wait_for_workers(self) -> list[Locale]:
         limit = seconds("worker-wait")
@@ -170,27 +278,38 @@ class Session:
             "dask.config.set({'locograd.worker-wait': '10 minutes'})"
         )
 
-    def _prepare(self, locales: list[Locale]) -> None:
-        budgets = {locale.address: locale._budget for locale in locales}
-        problems = self.client.run(_installer(), __version__, budgets, workers=list(budgets))
-        if listed := [f"worker {address} {problem}" for address, problem in problems.items() if problem]:
-            raise ClusterError(f"every worker needs locograd {__version__} installed, but {'; '.join(listed)}")
-
-
-def _installer() -> Callable[..., str | None]:
-    def install(version: str, budgets: dict[str, int], dask_worker: Any) -> str | None:
-        # A nested function travels by value, so it can report that the package is missing.
+    def _prepared(self, locales: list[Locale], some_will_do: bool) -> list[Locale] | None:
+        """Start the service on those that are new, and give them what waited for a worker. None if one is lost."""
+        new = [locale.address for locale in locales if locale.address not in self._ready]
+        joining, install = self._joining, (installer(), __version__, self.client.id)
+        for address in set(new) - set(joining):
+            joining[address] = dask_adapter.in_background(self.client, self.client.run, *install, workers=[address])
+        if some_will_do and len(new) < len(locales):
+            new = [address for address in new if joining[address].done()]
         try:
-            from locograd._runtime.service import start_service
-            from locograd._version import __version__ as found
-        except ImportError as error:
-            return f"cannot import it ({error})"
-        if found != version:
-            return f"has version {found}"
-        start_service(dask_worker, budgets[dask_worker.address])
-        return None
+            problems: dict[str, str | None] = {}
+            for address in new:
+                try:
+                    problems |= self._watch([address], joining[address])
+                finally:
+                    joining.pop(address, None)
+            if listed := [f"worker {address} {problem}" for address, problem in problems.items() if problem]:
+                raise ClusterError(f"every worker needs locograd {__version__} installed, but {'; '.join(listed)}")
+            self._ready.update(new)
+            ready = [locale for locale in locales if locale.address in self._ready & self.addresses]
+            while self._parked and ready:
+                self._claim(deque([ready[len(self._parked) % len(ready)].address]), [self._parked[0]])
+                self._parked.popleft()
+        except WorkerLost:
+            return None
+        return ready
 
-    return install
+
+def _settles(promise: "Promise[Any]") -> bool:
+    """Waits a moment for it."""
+    with contextlib.suppress(TimeoutError, CancelledError):
+        promise.exception(timeout=_POLL_SECONDS)
+    return promise.done()
 
 
 def _drained(queue: deque[Any]) -> list[Any]:

@@ -4,8 +4,6 @@ import pickle
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,10 +11,11 @@ import cloudpickle
 from dask.base import annotate
 from dask.task_spec import Task as DaskTask
 from dask.task_spec import TaskRef
-from distributed import Future, wait
+from distributed import Future
 
 from locograd._backend import Array
 from locograd._chunks import Cell, cells
+from locograd._errors import LocaleLostError
 from locograd._plan.data import Plan, Program, Task
 from locograd._runtime import dask_adapter
 from locograd._runtime.execute import run_task
@@ -37,17 +36,22 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale]) -> Run:
     with annotate(workers=graph.addresses.get):
         futures = dict(zip(keys, session.client.get(graph.tasks, keys, sync=False), strict=True))
     try:
-        finish(list(futures.values()), job, session, locales)
-        bundles = session.client.gather([futures[key] for key in set(fetched.values())])
+        session.finish(list(futures.values()), graph.workers, graph.inputs)
+        wanted = [futures[key] for key in set(fetched.values())]
+        bundles = session.watched(graph.workers, session.client.gather, wanted) if wanted else []
     except BaseException as error:
         for future in futures.values():
             future.release()  # now, not when the traceback that holds them is dropped
-        job.fail(error)
+        job.fail(error, session)
 
     lineage = 1 + max((holding.lineage for holding in job.inputs()), default=0)
     if kept and lineage > _LONGEST_LINEAGE:
         old = list(dict.fromkeys(key for group in kept for key in group.values()))
-        futures.update(zip(old, dask_adapter.without_history(session.client, [futures[k] for k in old]), strict=True))
+        try:
+            fresh = dask_adapter.without_history(session.client, [futures[key] for key in old], session.run)
+        except OSError as error:
+            raise LocaleLostError("a worker was lost just as it had finished") from error
+        futures.update(zip(old, fresh, strict=True))
         lineage = 0
     holdings = []
     for spec, result, group in zip(job.specs[job.fetched :], job.plan.results[job.fetched :], kept, strict=True):
@@ -61,24 +65,12 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale]) -> Run:
     return Run(holdings, job.values({piece: array for bundle in bundles for piece, array in bundle.items()}))
 
 
-def finish(futures: list["Future[Any]"], job: Job, session: Session, locales: list[Locale]) -> None:
-    """Wait for `futures`. Dask would wait for ever for tasks that are pinned to a dead worker."""
-    while True:
-        with suppress(TimeoutError, CancelledError):
-            wait(futures, timeout=0.25)
-        if all(future.status == "finished" for future in futures):
-            return
-        session.check_workers(locales)
-        job.check_inputs()
-        for future in futures:
-            if future.status in ("error", "cancelled"):
-                future.result()
-
-
 class _Graph:
     def __init__(self, job: Job, session: Session, locales: list[Locale]) -> None:
         self.tasks: dict[str, DaskTask] = {}
         self.addresses: dict[str, list[str]] = {}
+        self.workers = {locale.address for locale in locales}  # and any others that it takes resident inputs from
+        self.inputs: list[Future[Any]] = []
         self._job, self._session, self._locales = job, session, locales
         self._token = uuid.uuid4().hex  # keys are never reused: the same plan may read a rewritten file
         self._sources: dict[int, tuple[Any, int]] = {}  # each piece's bundle, and its name there
@@ -143,12 +135,18 @@ class _Graph:
         for piece, (slot, cell) in job.plan.given.items():
             holding = job.payloads[slot]
             copies = holding.copies_on(session)
-            if holding.addresses:
-                resident[holding.addresses[cell]][piece] = copies.resident[cell, holding.addresses[cell]]
-            elif holding.arrays is not None and (holding, cell) not in claimed:
-                claimed.add((holding, cell))
-                if cell not in copies.futures or copies.futures[cell][0].status != "finished":
-                    uploads[self._locales[job.plan.pieces[piece].locale].address][holding, cell] = None
+            if cell in copies.futures and copies.futures[cell][0].status == "finished":
+                continue
+            address = self._locales[job.plan.pieces[piece].locale].address
+            if holding.arrays is not None:
+                if (holding, cell) not in claimed:
+                    claimed.add((holding, cell))
+                    uploads[address][holding, cell] = None
+            elif name := copies.resident.get((cell, address)):
+                resident[address][piece] = name
+            elif source := holding.resident_copy(cell):
+                resident[source[0]][piece] = source[1]
+        self.workers.update(resident)
         for address, wanted in uploads.items():
             _upload(session, address, list(wanted))
         for address, names in resident.items():
@@ -156,13 +154,15 @@ class _Graph:
             self._sources.update({piece: (TaskRef(key), piece) for piece in names})
         for piece, (slot, cell) in job.plan.given.items():
             if piece not in self._sources:
-                self._sources[piece] = job.payloads[slot].copies_on(session).futures[cell]
+                holding = job.payloads[slot]
+                self._sources[piece] = holding.copies_on(session).futures.get(cell) or holding.future_of(cell)
+                self.inputs.append(self._sources[piece][0])
 
 
 def _upload(session: Session, address: str, wanted: list[tuple[Holding, Cell]]) -> None:
     """Client data is scattered, once: in a task it would stay on the scheduler."""
     bundles = [{0: holding.arrays[cell]} for holding, cell in wanted if holding.arrays]
-    futures = session.client.scatter(bundles, workers=[address], hash=False)
+    futures = session.watched([address], session.client.scatter, bundles, workers=[address], hash=False)
     for (holding, cell), future in zip(wanted, futures, strict=True):
         holding.copies_on(session).futures[cell] = (future, 0)
 

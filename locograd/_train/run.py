@@ -20,7 +20,7 @@ from locograd.optim import Optimizer
 from locograd.optim._update import uninterrupted
 
 # The hooks that can fall between the same two steps, in their order.
-_HOOKS = ("on_step_end", "on_epoch_end", "on_epoch_begin")
+HOOKS = ("on_step_end", "on_epoch_end", "on_epoch_begin")
 
 
 class Done(NamedTuple):
@@ -187,7 +187,7 @@ class Run:
 
     def _tell(self, hook: str) -> None:
         for number, callback in enumerate(self.callbacks):
-            if (event := (self._done.steps, _HOOKS.index(hook), number)) > self._quiet_through:
+            if (event := (self._done.steps, HOOKS.index(hook), number)) > self._quiet_through:
                 getattr(callback, hook)(self)
                 self._latest_hook = event
 

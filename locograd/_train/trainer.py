@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Any
 
 from locograd._draws import STREAM, Position
-from locograd._errors import ArgumentError, UnsupportedTypeError
+from locograd._errors import ArgumentError, LocaleLostError, UnsupportedTypeError
+from locograd._grad_mode import no_grad
 from locograd._tensor import Tensor
+from locograd._train.checkpointing import Checkpoint
 from locograd._train.flights import Flights
 from locograd._train.history import History
 from locograd._train.inference import evaluated, in_eval_mode, predicted
 from locograd._train.loader import DataLoader, Epoch
 from locograd._train.precision import LossScale, forward, half_type
-from locograd._train.run import Done, Run, check_count
+from locograd._train.recovery import Recovery, holdings_in
+from locograd._train.run import HOOKS, Done, Run, check_count
 from locograd._train.stepping import Batch
 from locograd.callbacks import Callback, ProgressBar
 from locograd.metrics import Metric
@@ -24,7 +28,8 @@ class Trainer(Run):
     """Trains a model on a loader's batches, with the results of the plain loop.
 
     The model's Python runs every step. If `fit` raises or is interrupted, the model, the optimizer and
-    the history stand at the last whole step, and calling it again goes on from there.
+    the history stand at the last whole step, and calling it again goes on from there. If a worker dies,
+    the run goes back to a spare copy of its state, or to its checkpoint, and goes on with the others.
 
     Parameters
     ----------
@@ -46,6 +51,12 @@ class Trainer(Run):
         The type of the forward and backward passes. The weights and the optimizer's state keep theirs.
     n_targets : int
         How many tensors at the end of a batch go to the loss; the others go to the model.
+    checkpoint : path or URL, optional
+        Where `fit` saves the whole run, and resumes it from if it finds it there. Every worker must see it.
+    checkpoint_every : int, optional
+        Steps between saves. By default it saves after each epoch. It always saves at the end.
+    storage_options : dict, optional
+        For fsspec, if `checkpoint` is a URL.
     progress : bool
         Add a `ProgressBar` to the callbacks, unless they have one.
     """
@@ -66,12 +77,21 @@ class Trainer(Run):
         accumulate: int = 1,
         precision: Any = None,
         n_targets: int = 1,
+        checkpoint: Any = None,
+        checkpoint_every: int | None = None,
+        storage_options: dict[str, Any] | None = None,
         progress: bool = True,
     ) -> None:
         super().__init__(model, optimizer, metrics, callbacks, scheduler, scheduler_interval, clip_grad_norm)
         check_count("accumulate", accumulate, 1)
         check_count("n_targets", n_targets, 0)
         self.loss, self.accumulate, self.n_targets = loss, int(accumulate), n_targets
+        if checkpoint_every is not None:
+            check_count("checkpoint_every", checkpoint_every, 1)
+            if checkpoint is None:
+                raise ArgumentError("checkpoint_every needs a place to save to: pass checkpoint too")
+        self.checkpoint, self.checkpoint_every, self._storage_options = checkpoint, checkpoint_every, storage_options
+        self._recovery: Recovery | None = None  # during `fit`
         self._half = half_type(precision)
         self._loss_scale = LossScale.for_type(self._half)
         if isinstance(optimizer, LBFGS) and (clip_grad_norm is not None or precision is not None):
@@ -93,18 +113,30 @@ class Trainer(Run):
         _check_loader(loader)
         if validation is not None:
             _check_loader(validation)
-        total = self._prepare(loader, epochs, steps)
-        with self._training(total):
-            if self._done.batch < len(loader) and (self.step_count >= total or self._is_stopping):
+        if epochs is None and steps is None:
+            raise ArgumentError("fit needs to know how long to train: pass epochs or steps")
+        for name, value in (("epochs", epochs), ("steps", steps)):
+            check_count(name, 0 if value is None else value, 0)
+        with ExitStack() as at_end:
+            checkpoint = None
+            if self.checkpoint is not None:
+                checkpoint = Checkpoint(self, loader, self.checkpoint, self.checkpoint_every, self._storage_options)
+                at_end.callback(checkpoint.close)
+            resumed = checkpoint is not None and checkpoint.resume(unless_ahead=self._has_state_of_its_own())
+            total = self._prepare(loader, epochs, steps)
+            at_end.enter_context(self._training(total))
+            if not self._goes_on(loader, total):
                 verb = "was stopped after" if self.step_count < total else "has already taken"
                 self._say(f"nothing left to do: the run {verb} {self.step_count} steps")
+            elif resumed:
+                self._say(f"resuming from step {self.step_count} of {self.checkpoint}")
             if not self.model.training:  # otherwise, parts that were put in eval mode stay so
                 self.model.train()
-            while (self.step_count < total and not self._is_stopping) or self._done.batch == len(loader):
-                self._begin_epoch()
-                self._train(loader, total)
-                validated = {} if validation is None or not self._done.rows else self.evaluate(validation)
-                self._end_epoch(self._done.batch == len(loader), validated)
+            if self._goes_on(loader, total):
+                recovery = self._recovery = at_end.enter_context(closing(Recovery(self, checkpoint)))
+                at_end.callback(setattr, self, "_recovery", None)  # it holds an old state
+                recovery.begin(is_saved=resumed)
+                self._train_despite_losses(loader, total, validation, recovery)
         return self.history
 
     def evaluate(self, loader: DataLoader) -> dict[str, float]:
@@ -122,19 +154,33 @@ class Trainer(Run):
     def state_dict(self) -> dict[str, Any]:
         """All that the run is, as dicts and lists of tensors and JSON values. Nothing is fetched."""
         draw = None if self._first_draw is None else list(self._first_draw)
-        return super().state_dict() | {"start": {"draw": draw, "epoch": self._first_epoch}}
+        return super().state_dict() | {
+            "start": {"draw": draw, "epoch": self._first_epoch},
+            "other_parameters": [parameter.detach() for parameter in self._other_parameters()],
+        }
+
+    def _other_parameters(self) -> list[Tensor]:
+        """Those that the optimizer trains outside the model, such as a loss's."""
+        own = {tensor for _, tensor in self.model._named_tensors()}
+        return [parameter for parameter in self.optimizer._parameters() if parameter not in own]
 
     def _set(self, state: Mapping[str, Any]) -> None:
+        others = self._other_parameters()
+        shapes = [[tuple(tensor.shape) for tensor in side] for side in (state["other_parameters"], others)]
+        if shapes[0] != shapes[1]:
+            raise ArgumentError(f"the state trains shapes {shapes[0]} outside its model, and this run {shapes[1]}")
         super()._set(state)
+        with no_grad():
+            for parameter, saved in zip(others, state["other_parameters"], strict=True):
+                parameter.copy_(saved)
         draw, self._first_epoch = state["start"]["draw"], state["start"]["epoch"]
         self._first_draw = None if draw is None else Position(*draw)
 
+    def _has_state_of_its_own(self) -> bool:
+        return self._first_draw is not None and all(held.is_alive() for held in holdings_in(self.state_dict()))
+
     def _prepare(self, loader: DataLoader, epochs: int | None, steps: int | None) -> int:
         """Take up the loader. Gives the step count at which to end."""
-        if epochs is None and steps is None:
-            raise ArgumentError("fit needs to know how long to train: pass epochs or steps")
-        for name, value in (("epochs", epochs), ("steps", steps)):
-            check_count(name, 0 if value is None else value, 0)
         if self._done.batch > len(loader):  # another, shorter loader
             self._done = Done(self._done.steps, self._done.epoch + 1)
         if self._first_draw is None:
@@ -146,7 +192,33 @@ class Trainer(Run):
             by_epochs = done.steps + rest + (epochs - done.epoch - 1) * whole
         return max(done.steps, int(min(by_epochs, math.inf if steps is None else steps)))
 
-    def _train(self, loader: DataLoader, until: int) -> None:
+    def _goes_on(self, loader: DataLoader, total: int) -> bool:
+        return (self.step_count < total and not self._is_stopping) or self._done.batch == len(loader)
+
+    def _train_despite_losses(
+        self, loader: DataLoader, total: int, validation: DataLoader | None, recovery: Recovery
+    ) -> None:
+        in_epoch = False
+        while in_epoch or self._goes_on(loader, total):
+            try:
+                if not in_epoch:
+                    self._begin_epoch()
+                self._train(loader, total, recovery)
+                validated = {} if validation is None or not self._done.rows else self.evaluate(validation)
+                self._end_epoch(self._done.batch == len(loader), validated)
+                recovery.after_epoch(is_last=not self._goes_on(loader, total))
+                in_epoch = False
+            except LocaleLostError as error:
+                if self._is_stopping:  # the callback that stopped it will not be heard again
+                    total, self._is_stopping = self.step_count, False
+                in_epoch = recovery.rewind(error)
+
+    def _tell(self, hook: str) -> None:
+        assert self._recovery is not None
+        with self._recovery.around(hook, (self.step_count, HOOKS.index(hook))):
+            super()._tell(hook)
+
+    def _train(self, loader: DataLoader, until: int, recovery: Recovery) -> None:
         """Take steps until the epoch ends, the run has `until` of them, or it is stopped. None stays in flight."""
         assert self._first_draw is not None
         number = self._first_epoch + self._done.epoch
@@ -166,6 +238,10 @@ class Trainer(Run):
                         flights.land_all()  # the steps before it are sound, unless they say otherwise
                         raise
                     flights.make_room()
+                    if step + 1 < until and group.stop < len(loader) and recovery.is_due(step + 1):
+                        flights.finish()
+                        if not self._is_stopping:
+                            recovery.secure()
                 flights.finish()
         finally:
             loader._passed(number, self._done.batch - 1)

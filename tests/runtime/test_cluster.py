@@ -3,7 +3,7 @@
 import gc
 import os
 import socket
-import threading
+import sys
 
 import dask
 import numpy as np
@@ -14,19 +14,17 @@ from distributed.comm import tcp
 
 import locograd as lg
 from locograd import nn, optim
-from locograd._runtime import dask_adapter, session
-from tests.support import assert_same, eventually, image_loader, plain_step, small_cnn, values_of, write_images
-
-
-def leftovers(dask_worker):
-    """Resident arrays, step threads and shared memory segments."""
-    tenants = dask_adapter.service_of(dask_worker).tenants.values()
-    links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-    return (
-        sum(len(tenant.held) for tenant in tenants),
-        sum(thread.name == "locograd-steps" for thread in threading.enumerate()),
-        sum("memfd:locograd" in link for link in links),
-    )
+from locograd._runtime import session
+from tests.support import (
+    assert_same,
+    eventually,
+    image_loader,
+    leftovers,
+    plain_step,
+    small_cnn,
+    values_of,
+    write_images,
+)
 
 
 @pytest.fixture
@@ -170,6 +168,17 @@ def test_a_worker_with_another_version_is_named(client, monkeypatch):
     monkeypatch.setattr(session, "__version__", "99")
     with pytest.raises(lg.LocogradError, match=r"needs locograd 99 .* worker tcp://127.0.0.1:\d+ has version"):
         lg.locales()
+
+
+def test_a_worker_that_lacks_the_package_is_named(client):
+    lacking = next(iter(client.scheduler_info()["workers"]))
+    client.run(lambda: sys.modules.update({"locograd._version": None}), workers=[lacking])
+    try:
+        with pytest.raises(lg.LocogradError, match=rf"installed, but worker {lacking} cannot import it \([^;]*$"):
+            lg.ones(10, chunks=5).sum().item()
+    finally:
+        client.run(lambda: sys.modules.pop("locograd._version"), workers=[lacking])
+    assert lg.ones(10, chunks=5).sum().item() == 10
 
 
 def test_training_counts_as_activity_and_its_workers_are_not_scaled_down(client, shared_cluster):

@@ -1,15 +1,13 @@
-"""Dead workers, Ctrl-C and a script without a guard."""
+"""Paused workers, Ctrl-C and a script without a guard."""
 
 import os
 import signal
 import subprocess
 import sys
 import threading
-import time
 
 import dask
 import numpy as np
-import psutil
 import pytest
 
 import locograd as lg
@@ -28,37 +26,6 @@ def soon(delay, pid, number):
     timer = threading.Timer(delay, os.kill, (pid, number))
     timer.start()
     return timer
-
-
-def test_a_dead_or_stopped_worker_raises_in_time_and_the_cluster_goes_on(tmp_path):
-    write_images(tmp_path)
-    with lg.local_cluster(2) as client, dask.config.set({"locograd.locale-timeout": "3s"}):
-        for number, shared_memory in [(signal.SIGKILL, True), (signal.SIGKILL, False), (signal.SIGSTOP, True)]:
-            eventually(lambda: len(lg.locales()) == 2, seconds=30)  # the nanny starts another
-            with dask.config.set({"locograd.shared-memory": shared_memory}):
-                trainer, persisted = new_trainer(), lg.ones(100, chunks=50).persist()
-                trainer.fit(image_loader(tmp_path), steps=5)
-                victim = lg.locales()[1].address
-                pid, started = client.run(os.getpid)[victim], time.monotonic()
-                soon(0.3, pid, number)
-                with pytest.raises(lg.LocaleLostError, match=victim):
-                    trainer.fit(image_loader(tmp_path), steps=10**6)
-            assert time.monotonic() - started < 30
-            if number == signal.SIGSTOP:
-                psutil.Process(pid).kill()
-            with pytest.raises(lg.LocaleLostError, match=victim):
-                trainer.model[7].weight.compute()
-            with pytest.raises(lg.LocaleLostError, match="died or left"):
-                persisted.compute()
-            assert lg.ones(100, chunks=10).sum().item() == 100
-
-
-def test_a_task_graph_is_run_again_when_a_worker_dies():
-    with lg.local_cluster(2) as client:
-        slow = lg.exp(lg.sin(lg.arange(1 << 27, chunks=1 << 20) * 0.0)).sum()
-        timer = soon(0.3, client.run(os.getpid)[lg.locales()[0].address], signal.SIGKILL)
-        assert slow.item() == 1 << 27
-        assert timer.finished.is_set()
 
 
 def set_paused(paused, dask_worker):

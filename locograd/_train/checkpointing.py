@@ -1,0 +1,102 @@
+"""A trainer's checkpoint: when it is due, and whether one that is found belongs to this run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from locograd._errors import ArgumentError, CheckpointError, ShapeError
+from locograd._io.checkpoint import CheckpointWriter, has_checkpoint, read_checkpoint
+from locograd._train.loader import DataLoader
+from locograd._train.run import Done, Run
+
+_NAMED = 5  # of the differences that an error lists
+
+
+class Checkpoint:
+    """The only writer of `path`, until it is closed."""
+
+    def __init__(self, run: Run, loader: DataLoader, path: Any, every: int | None, options: Any) -> None:
+        self._run, self.path, self._every, self._options = run, path, every, options
+        self._ordering = {name: v for name, v in loader.state_dict().items() if name not in ("epoch", "batch")}
+        self._writer = CheckpointWriter(path, options)
+        self._saved = (0, 0)  # steps and epochs
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def resume(self, *, unless_ahead: bool) -> bool:
+        """Put the run where the checkpoint stands, if there is one. Says whether it did."""
+        if not has_checkpoint(self.path, self._options):
+            return False
+        found = read_checkpoint(self.path, self._options)
+        self._check_is_own(found)
+        self._saved = _progress(Done(**found["position"]))
+        if unless_ahead and _progress(self._run._done) >= self._saved:
+            return False
+        try:
+            self._run.load_state_dict(self.read())
+        except (ArgumentError, ShapeError) as error:
+            raise self._refusal([str(error)]) from None
+        return True
+
+    def read(self) -> Any:
+        return read_checkpoint(self.path, self._options, eager=True)
+
+    def is_due_after(self, steps: int) -> bool:
+        """A replay does not save again what is already there."""
+        return self._every is not None and steps % self._every == 0 and steps > self._saved[0]
+
+    def is_due_between_epochs(self, is_last: bool) -> bool:
+        done = self._run._done
+        is_wanted = is_last or self._every is None or done.steps % self._every == 0
+        return is_wanted and _progress(done) > self._saved
+
+    def save(self, state: Mapping[str, Any]) -> None:
+        self._writer.save({**state, "made_by": self._makers(), "loader": self._ordering})
+        self._saved = _progress(self._run._done)
+
+    def _makers(self) -> dict[str, str]:
+        """Names and shapes alone would not tell ReLU from Tanh, nor Adam from AdamW."""
+        run = self._run
+        assert run.model is not None
+        parts: dict[str, object] = {
+            f"layer {name}" if name else "the model": module for name, module in run.model.named_modules()
+        }
+        parts |= {"the optimizer": run.optimizer, "the scheduler": run.scheduler}
+        return {name: type(part).__name__ for name, part in parts.items() if part is not None}
+
+    def _check_is_own(self, found: Any) -> None:
+        if not isinstance(found, Mapping) or not all(isinstance(found.get(k), Mapping) for k in ("model", "position")):
+            raise CheckpointError(
+                f"{self.path} is a checkpoint, but not a trainer's, so it is left alone. Choose another path; "
+                "to start from the weights in it, call model.load first"
+            )
+        assert self._run.model is not None
+        shapes = [
+            {name: f"of shape {tuple(value.shape)}" for name, value in tensors.items()}
+            for tensors in (found["model"], self._run.model.state_dict())
+        ]
+        differences = _differences(*shapes) or _differences(found.get("made_by", self._makers()), self._makers())
+        if found["position"]["batch"]:  # within an epoch, another order would repeat some rows and miss others
+            orders = (found.get("loader", self._ordering), self._ordering)
+            differences += _differences(*({f"the loader's {k}": v for k, v in order.items()} for order in orders))
+        if differences:
+            raise self._refusal(differences)
+
+    def _refusal(self, differences: list[str]) -> CheckpointError:
+        more = f"; and {len(differences) - _NAMED} more" * (len(differences) > _NAMED)
+        return CheckpointError(
+            f"the checkpoint {self.path} is another run's, so it is left alone: {'; '.join(differences[:_NAMED])}"
+            f"{more}. Choose another path; to start from the weights in it, call model.load first"
+        )
+
+
+def _progress(done: Done) -> tuple[int, int]:
+    return done.steps, done.epoch
+
+
+def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} is {saved.get(name, 'missing')} there and {own.get(name, 'missing')} here"
+        for name in {**saved, **own}
+        if saved.get(name) != own.get(name)
+    ]
