@@ -109,6 +109,10 @@ def _place_points(
             middle = tuple(((a + b) // 2, min((a + b) // 2 + 1, b)) for a, b in region)
             for cell in cells_touching(edges, middle):
                 homes[i] = home if (home := home_of(cell)) in locales else homes[i]
+        # Slices of an uncut value that fell to one locale when others left would otherwise stay together for good.
+        is_sliced = isinstance(leading, Fetched) and not leading.export and not leading.node.spec.is_cut
+        if is_sliced and len(set(homes)) < min(len(points), len(locales)):
+            homes = in_blocks(len(points), locales)
     return {point: [home] for point, home in zip(points, homes, strict=True)}
 
 
