@@ -174,7 +174,7 @@ def test_a_worker_that_lacks_the_package_is_named(client):
     lacking = next(iter(client.scheduler_info()["workers"]))
     client.run(lambda: sys.modules.update({"locograd._version": None}), workers=[lacking])
     try:
-        with pytest.raises(lg.LocogradError, match=rf"installed, but worker {lacking} cannot import it \([^;]*$"):
+        with pytest.raises(lg.LocogradError, match=rf"installed, but worker {lacking} cannot import it (?!.*worker)"):
             lg.ones(10, chunks=5).sum().item()
     finally:
         client.run(lambda: sys.modules.pop("locograd._version"), workers=[lacking])
