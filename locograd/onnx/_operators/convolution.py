@@ -79,7 +79,11 @@ def convolve_transposed(
 
 
 def _spread(x: Value, weight: Value, axes: Sequence[Axis], groups: int) -> Value:
-    """The whole transposed convolution: an ordinary one, with mirrored kernels, of the input spaced out."""
+    """The transposed convolution with nothing cropped."""
+    if len(axes) <= 2:
+        layer = functional.conv_transpose1d if len(axes) == 1 else functional.conv_transpose2d
+        return layer(x, weight, None, [a.stride for a in axes], groups=groups, dilation=[a.dilation for a in axes])
+    # It is an ordinary one, with mirrored kernels, of the input spaced out.
     sizes = [(axis.length - 1) * axis.stride + 1 for axis in axes]
     spaced = _functions.zeros_like(x, shape=(*x.shape[:2], *sizes))
     spaced[(..., *(slice(None, None, axis.stride) for axis in axes))] = x

@@ -76,6 +76,9 @@ def average_pool(
     strides: Numbers = None,
 ) -> Value:
     axes = geometry(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    if _suits_the_layers(x, axes) and all(axis.dilation == 1 for axis in axes):
+        padding = [axis.before for axis in axes]
+        return functional.avg_pool2d(x, kernel_shape, strides or 1, padding, bool(ceil_mode), bool(count_include_pad))
     counts = []
     for axis in axes:
         low, high = (-axis.before, axis.length + axis.after) if count_include_pad else (0, axis.length)
