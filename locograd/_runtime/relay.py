@@ -193,7 +193,7 @@ class Relay(SchedulerPlugin):
         if topic == "all" and isinstance(msg, dict) and msg.get("action") == "remove-worker" and msg.get("expected"):
             self.retired.add(msg["worker"])
 
-    def remove_worker(self, scheduler: Any, worker: str, **_: Any) -> Any:
+    def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **_: Any) -> Any:
         """`retire_workers` waits for this, so a cluster manager ends the process only afterwards."""
         self.silences.pop(worker, None)
         was_retired = worker in self.retired
@@ -202,7 +202,10 @@ class Relay(SchedulerPlugin):
             return None
         if worker not in self.handovers and any(worker in account.workers for account in self.accounts.values()):
             self.handovers[worker] = self._errand(self._hand_over(worker))
-        return asyncio.wait([self.handovers[worker]]) if worker in self.handovers else None
+        # One whose lifetime is over waits by itself, as it closes. Until then, a heartbeat would close its nanny too.
+        if worker not in self.handovers or stimulus_id.startswith("worker-close-gracefully"):
+            return None
+        return asyncio.wait([self.handovers[worker]])
 
     def restart(self, scheduler: Any) -> None:
         self.written_off.update(scheduler.workers)  # a restart is meant to clear everything
