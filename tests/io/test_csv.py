@@ -75,11 +75,24 @@ def test_every_form_gives_the_clean_values(read, form):
         (",0,1\n0,0.5,1.5\n", {}, [[0, 0.5, 1.5]]),
         ("a,b\nTrue,inf\nfalse,-inf\n", {}, [[1, np.inf], [0, -np.inf]]),
         ("größe,b\n1,2\n".encode("cp1252"), {}, [[1, 2]]),
+        ("#N/A,1\n2,3\n", {}, [[np.nan, 1], [2, 3]]),
+        ("#1,1.5\n#2,2.5\n#3,3.5\n", {"columns": 1}, [[1.5], [2.5], [3.5]]),
+        ("NA,cat\n1,dog\n", {"columns": 0}, [[np.nan], [1]]),
+        ("# 7,8\n#note\n1,2\n3,4\n", {}, [[1, 2], [3, 4]]),
+        ("# made by a script\n1 2\n3 4\n", {}, [[1, 2], [3, 4]]),
         ("a,b\n", {}, np.empty((0, 2))),
     ],
 )
 def test_awkward_files(read, text, options, expected):
     assert_same(read(text, **options), np.array(expected, float), 0)
+
+
+@pytest.mark.parametrize("separator", " ,\t")
+def test_the_header_that_numpy_writes_as_a_comment(read, separator):
+    text = io.StringIO()
+    np.savetxt(text, VALUES, delimiter=separator, header=separator.join("abc"))
+    assert_same(read(text.getvalue()), VALUES, 0)
+    assert_same(read(text.getvalue(), ["c", "a"]), VALUES[:, [2, 0]], 0)
 
 
 def test_numbers_are_exact(read):
@@ -95,6 +108,9 @@ def test_numbers_are_exact(read):
         (CLEAN + "4,about 2,1\n", {}, "line 5, column 'width': 'about 2' is not a number"),
         ("1,about 2,1\n" + BARE, {}, "line 1, column 1: 'about 2' is not a number"),
         ("a,b\ncm,kg\n1,2\n", {}, "line 2, column 'a'.*header=2"),
+        ("#DIV/0!\n1\n2\n", {}, "line 1, column 0: '#DIV/0!' is not a number"),
+        ("#REF!,1\n2,3\n", {}, "line 1, column 0: '#REF!' is not a number"),
+        ("1.234,5;2 345,6\n9,1;3,5\n", {"separator": ";"}, "line 1, column 0.*thousands"),
         ("name,x\nann,1\n", {}, "line 2, column 'name'.*columns="),
         (CLEAN + "\n4,1", {}, "line 6 has 2 cells, but the table has 3"),
         (CLEAN + "4,1,200.5,1\n", {"columns": [0]}, "line 5 has 4 cells"),

@@ -18,6 +18,8 @@ _SEPARATORS = "\t;|, "  # on a tie the earlier wins, since a comma may be a deci
 _SAMPLE_BYTES = 1 << 17
 _SAMPLE_ROWS = 200
 _LISTED = 20
+# Cells that stand for a number, though they are refused: a spreadsheet's errors, and marks between thousands.
+_BAD_NUMBER = re.compile(r"#[A-Z/0]+[!?]|[+-]?\d{1,3}([.,'\s]\d{3})+([.,]\d*)?")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,18 @@ class _Row(NamedTuple):
         """Its width without empty cells at the end."""
         return max((i + 1 for i, cell in enumerate(self.cells) if cell), default=0)
 
+    @property
+    def words(self) -> set[int]:
+        """The positions of the cells that could be a name or a title."""
+        texts = {i for i, cell in enumerate(self.cells) if cell not in MISSING and not _BAD_NUMBER.fullmatch(cell)}
+        return texts - self.numbers
+
+    @property
+    def is_comment(self) -> bool:
+        """Data may begin with a hash too, as ``#N/A`` and ``#17`` do."""
+        first = self.cells[0]
+        return first.startswith("#") and 0 in self.words and (not self.numbers or first[1:2] in ("", " ", "#"))
+
 
 def layout_of(
     source: Source, columns: Sequence[Any] | None, header: int | None, separator: str | None, decimal: str | None
@@ -61,6 +75,8 @@ def layout_of(
 
     wanted = [column for column in columns or () if isinstance(column, str)]
     title = _header(source, rows, header, wanted)
+    if title and title.is_comment:
+        title = _uncommented(title, rows, separator, is_guess=header is None)
     body = [row for row in rows if row.line > title.line] if title else _below_titles(source, rows, header, separator)
     width = title.filled if title else max(row.filled for row in body if len(row.cells) == len(body[0].cells)) or 1
     names = tuple(title.cells[:width]) if title else ()
@@ -115,15 +131,24 @@ def _header(source: Source, rows: list[_Row], line: int | None, wanted: list[str
     numeric = {position for position, count in counts.items() if 2 * count > max(counts.values())}
     found = None
     for row in rows:
-        words = {i for i, cell in enumerate(row.cells) if cell not in MISSING} - row.numbers
         is_unnamed_index = not row.cells[0] and row.cells[1:] == _counting(len(row.cells) - 1)  # as pandas writes
-        names_numbers = bool(words) and not row.numbers & numeric and numeric - {0} <= words
+        names_numbers = bool(row.words) and not row.numbers & numeric and (numeric - {0} or numeric) <= row.words
         follows_title = found is None or row.line > found.next_line or row.filled > found.filled
         if (names_numbers and follows_title) or (is_unnamed_index and row is rows[0]):
             found = row
         elif found or 0 in row.numbers or (row.numbers and row.numbers >= numeric):
             break
     return found
+
+
+def _uncommented(title: _Row, rows: list[_Row], separator: str, *, is_guess: bool) -> _Row | None:
+    """NumPy's `savetxt` writes a header as a comment. Between spaces, one of another width is a title."""
+    if separator != " ":
+        return title._replace(cells=[title.cells[0].removeprefix("# "), *title.cells[1:]])
+    names, widths = title.cells[title.cells[0] == "#" :], [len(row.cells) for row in rows if row.line > title.line]
+    if widths[:1] == [len(names)]:
+        return title._replace(cells=names)
+    return None if is_guess else title
 
 
 def _counting(count: int) -> list[str]:
@@ -135,9 +160,9 @@ def _below_titles(source: Source, rows: list[_Row], header: int | None, separato
     first = 0
     while first + 1 < len(rows):
         row, below = rows[first], rows[first + 1]
-        is_set_apart = below.line > row.next_line or row.cells[0].startswith("#")
-        is_lone_text = row.filled == 1 and not row.numbers and row.cells[0] not in MISSING
-        if not row.cells[0].startswith("#") and not (is_lone_text and (is_set_apart or len(row.cells) == 1)):
+        is_set_apart = below.line > row.next_line or row.is_comment
+        is_lone_text = row.filled == 1 and bool(row.words)
+        if not row.is_comment and not (is_lone_text and (is_set_apart or len(row.cells) == 1)):
             break
         if header is None and not is_set_apart and separator in ", " and len(below.cells) == 2:
             raise source.fault(
