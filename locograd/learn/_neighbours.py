@@ -12,6 +12,7 @@ from locograd._tensor import Tensor, node_of
 
 _METRICS = ("euclidean", "cosine", "jaccard")
 _BLOCK = 1 << 21  # elements of a block of distances, of data, or of the neighbours of a block of queries
+_FEW_COLUMNS = 8  # up to here, differences cost little more than a product
 
 
 def knn(query: Any, data: Any, k: int, metric: str = "euclidean") -> tuple[Tensor, Tensor]:
@@ -71,7 +72,8 @@ def _prepared(points: Tensor, metric: str) -> Tensor:
 
 def _nearest(query: Tensor, data: Tensor, k: int, length: int, metric: str) -> Tensor:
     """The best `k` of each block of `length` rows, and then the best of those."""
-    if metric == "euclidean":
+    by_differences = metric == "euclidean" and data.shape[1] <= _FEW_COLUMNS
+    if metric == "euclidean" and not by_differences:
         # Far from zero, squares would swamp the distances. The origin is one of the values, so integers stay exact.
         first = data[: min(length, 64)]
         origin = lg.nan_to_num(lg.sort(first, 0)[len(first) // 4], posinf=0, neginf=0)
@@ -80,7 +82,10 @@ def _nearest(query: Tensor, data: Tensor, k: int, length: int, metric: str) -> T
     padded = lg.pad(data, ((0, blocks * length - len(data)), (0, 0)), constant_values=math.nan)  # NaN comes last
     stacked = padded.rechunk((length, -1)).reshape(blocks, length, data.shape[1])
     shared = lg.einsum("qc,blc->qbl", query, stacked)
-    if metric == "euclidean":
+    if by_differences:
+        first, *others = (lg.square(query[:, i, None, None] - stacked[:, :, i]) for i in range(data.shape[1]))
+        ranks = sum(others, first)
+    elif metric == "euclidean":
         ranks = lg.square(stacked).sum(2) - 2 * shared
     elif metric == "cosine":
         ranks = -shared

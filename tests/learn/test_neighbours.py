@@ -42,8 +42,16 @@ def test_jaccard_with_ties_and_empty_sets(anywhere, small_blocks):
     assert_same(indices, by_index.round(12).argsort(1, kind="stable")[:, :6])
 
 
-def test_points_far_from_the_origin_and_rows_with_nan():
-    data = 1e9 + np.array([[np.nan], [0.0], [3.0], [1.0], [7.0]])
+def test_close_points_in_groups_that_are_far_apart(small_blocks):
+    random = np.random.default_rng(0)
+    points = random.normal(size=(60, 2)) + 1e9 * random.integers(0, 2, (60, 1))
+    expected = np.square(points[:, None] - points).sum(2).argsort(1)[:, :3]
+    assert_same(lg.learn.knn(points, cut_at_random(random, points), 3)[1], expected)
+
+
+@pytest.mark.parametrize("columns", [1, 12])
+def test_points_far_from_the_origin_and_rows_with_nan(columns):
+    data = 1e9 + np.array([[np.nan], [0.0], [3.0], [1.0], [7.0]]) * np.eye(1, columns)
     distances, indices = lg.learn.knn(data[3:4], data, 3)
     assert_same(distances, [[0.0, 1.0, 2.0]])
     assert_same(indices, [[3, 1, 2]])
