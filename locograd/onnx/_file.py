@@ -14,6 +14,7 @@ from locograd.onnx._types import DTYPES, Known, Proto, library
 
 _LARGEST_FILE = 2 << 30  # the limit of protocol buffers
 _LARGEST_CHECKED = 1024  # elements of an initialiser that the checks see: it may be a shape
+_LARGEST_INLINED = 16 << 20  # bytes that calls of functions may add to a graph, beyond 100 times their own size
 
 
 class _Stretch(NamedTuple):
@@ -176,6 +177,7 @@ def without_weights(model: Proto, folder: Path) -> tuple[Proto, dict[str, Proto]
     for end in unstated:
         end.ClearField("shape")
     if light.functions:
+        _check_inlined_size(light)
         light = _by_onnx(library("onnx.inliner").inline_local_functions, light)
     # Exporters often declare the shapes that their example had, so only inputs and weights are taken at their word.
     for inner in graphs(light.graph):
@@ -185,6 +187,26 @@ def without_weights(model: Proto, folder: Path) -> tuple[Proto, dict[str, Proto]
                 output.type.tensor_type.ClearField("shape")
     _by_onnx(onnx.shape_inference.infer_shapes, light, check_type=True, strict_mode=True)
     return light, weights
+
+
+def _check_inlined_size(model: Proto) -> None:
+    """Thirty functions that each call the next twice would become a billion nodes."""
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def added_to(outer: Proto) -> int:
+        calls = [(node.domain, node.op_type, node.overload) for graph in graphs(outer) for node in graph.node]
+        for call in calls:
+            if call in functions and call not in sizes:
+                sizes[call] = functions[call].ByteSize() + added_to(functions[call])
+        return sum(sizes.get(call, 0) for call in calls)
+
+    try:
+        added = added_to(model.graph)
+    except RecursionError:
+        raise FormatError("its functions call themselves, or are nested too deeply") from None
+    if added > _LARGEST_INLINED + 100 * sum(function.ByteSize() for function in model.functions):
+        raise FormatError(f"its functions, written out at each call, would take {added:,} bytes")
 
 
 def _by_onnx(check: Any, model: Proto, **options: bool) -> Proto:

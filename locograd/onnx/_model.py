@@ -16,6 +16,7 @@ from locograd.nn._module import Module, Parameter
 from locograd.onnx import _file
 from locograd.onnx._program import Mode, Program
 from locograd.onnx._registry import Value
+from locograd.onnx._rewriting import join_log_softmax
 from locograd.onnx._roles import Role, roles, stated_roles, untie
 from locograd.onnx._support import check_support, opset_of
 from locograd.onnx._types import DTYPES, Known, Proto
@@ -128,12 +129,13 @@ def load(path: str | os.PathLike[str], *, trainable: str | Iterable[str] | None 
     FormatError
         If the file is damaged, or needs operators that are not supported, all of which it then lists.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     try:
         model = _file.parsed(path)
         check_support(model)
         light, weights = _file.without_weights(model, path.parent)
         program = Program.of(light.graph, opset_of(model))
+        join_log_softmax(program)
         names = dict.fromkeys(initializer.name for initializer in model.graph.initializer)
         inputs = [_Input.of(value) for value in model.graph.input if value.name not in names]
         initializers = {

@@ -34,7 +34,7 @@ _NEVER_TRAINED = {
     *(("NegativeLogLikelihoodLoss", 2), ("SoftmaxCrossEntropyLoss", 2)),
 }
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu"}
-_MASKED = 1e30  # exporters spell minus infinity as the lowest float
+_MASKED, _MASKED_IN_FLOAT16 = -1e30, -65504  # exporters spell minus infinity as the lowest float
 
 
 def stated_roles(graph: Proto) -> dict[str, Role]:
@@ -102,7 +102,8 @@ def _role(name: str, value: Known, uses: set[Use], stated: Role | None) -> Role 
     if re.fullmatch(r"val_\d+", name) and value.ndim == 1 and ((value == 0).all() or (value == 1).all()):
         return None  # PyTorch's stand-in for a scale or a bias that the layer does not have
     if value.size > 1:
+        masked = _MASKED_IN_FLOAT16 if value.dtype == np.float16 else _MASKED
         with np.errstate(all="ignore"):
-            return None if float(value.min()) <= -_MASKED else "parameter"
+            return None if float(value.min()) <= masked else "parameter"
     in_a_layer = any(position and (kind in _LAYERS or kind.endswith("Normalization")) for kind, position in uses)
     return "parameter" if in_a_layer or name.endswith(("weight", "bias")) else None

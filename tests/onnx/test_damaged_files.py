@@ -41,6 +41,14 @@ def written(folder, model):
     return folder / "model.onnx"
 
 
+def test_functions_that_would_unfold_to_a_billion_nodes(tmp_path):
+    header = '<domain: "own", opset_import: ["": 18, "own": 1]>'
+    bodies = ["y = Relu (x)", *(f"z = own.f{i} (x) y = own.f{i} (z)" for i in range(30))]
+    functions = " ".join(f"{header} f{i} (x) => (y) {{ {body} }}" for i, body in enumerate(bodies))
+    model = model_from("(float[2] x) => (float[2] y) { y = own.f30 (x) }", functions=functions)
+    refused(written(tmp_path, model), "written out at each call")
+
+
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     text = """(float[2] x, bool c, string[1] s) => (float[2] y) {
         a = Unique (x)

@@ -162,6 +162,24 @@ def test_forms_that_the_node_tests_lack(node, opset, shapes, tmp_path):
     assert_same(result, reference(model, *inputs)[0], 1e-5)
 
 
+@pytest.mark.parametrize(("minuend", "axes"), [("s", [1]), ("s", [0, 1]), ("x", [1])])
+def test_a_spelled_out_log_softmax_is_precise_and_its_lookalikes_keep_their_meaning(minuend, axes, tmp_path):
+    text = f"""(float[2, 2] x) => (float[2, 2] y) {{
+        m = ReduceMax (x, axes) s = Sub (x, m) e = Exp (s) t = ReduceSum (e, axes) l = Log (t) y = Sub ({minuend}, l)
+    }}"""
+    model, x = model_from(text, axes=axes), np.float32([[1, -17], [0, 1]])
+    result = lg.onnx.load(saved(tmp_path, model))(x).compute()
+    assert_same(result, reference(model, x)[0], 1e-6)
+    if (minuend, axes) == ("s", [1]):
+        assert result[0, 0] == pytest.approx(-np.exp(-18), rel=1e-5)
+
+
+def test_a_float16_mask_is_not_trained(tmp_path):
+    text = "(float16[2] x) => (float16[2] y) { a = Add (x, mask) y = Add (a, shift) }"
+    model = model_from(text, mask=np.float16([0, np.finfo("float16").min]), shift=np.float16([0, -9]))
+    assert list(dict(lg.onnx.load(saved(tmp_path, model)).named_parameters())) == ["shift"]
+
+
 def test_the_manual_lists_exactly_the_supported_operators():
     count, listed = re.search(r"(\d+) operators.*?```text(.*?)```", PAGE, re.DOTALL).groups()
     assert listed.split() == sorted(OPERATORS) and int(count) == len(OPERATORS)

@@ -3,11 +3,13 @@
 import re
 import warnings
 
+import numpy as np
 import onnx
 import pytest
 
+import locograd as lg
 from locograd.onnx._support import UnsupportedModelError
-from tests.onnx.node_cases import PAGE, all_cases, check
+from tests.onnx.node_cases import PAGE, all_cases, check, data_of, model_of
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(900)]
 
@@ -46,6 +48,28 @@ def test_every_case_of_the_supported_operators_passes_but_for_the_manuals_except
     if onnx.__version__ == CLAIM[1]:
         assert (f"{len(passed):,}", f"{len(all_cases()):,}") == (CLAIM[2], CLAIM[3])
         assert {pattern: str(sum(pattern in excepted(name) for name in failed)) for pattern in EXCEPTIONS} == EXCEPTIONS
+
+
+def test_the_manuals_exceptions_differ_only_in_their_draws_or_agree_with_onnxruntime(tmp_path):
+    import onnxruntime
+
+    cases, path = [case for case in all_cases() if excepted(case.name)], tmp_path / "case.onnx"
+    assert cases
+    for case in cases:
+        onnx.save(model_of(case), path)
+        (inputs, expected), module = data_of(case, model_of(case).graph), lg.onnx.load(path)
+        results = module(*inputs)
+        results = [x.compute() for x in (results if isinstance(results, tuple) else [results])]
+        assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in expected]
+        if "averagepool" in case.name:
+            (theirs,) = onnxruntime.InferenceSession(path).run(None, {"x": inputs[0]})
+            np.testing.assert_allclose(results[0], theirs, rtol=case.rtol, atol=case.atol)
+        elif "dropout" in case.name:
+            kept = results[1] if len(results) > 1 else results[0] != 0
+            np.testing.assert_allclose(results[0], kept * inputs[0] / (1 - inputs[1]), rtol=case.rtol)
+            assert abs(kept.mean() - (1 - inputs[1])) < 0.3
+        else:
+            assert np.isin(results[0], [0, 1]).all()
 
 
 @pytest.mark.parametrize("how", ["cut", "constant"])
