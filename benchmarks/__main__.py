@@ -10,11 +10,11 @@ from pathlib import Path
 from threadpoolctl import threadpool_info
 
 from benchmarks import glm, networks, scale, stencil
+from benchmarks.models import NETWORKS
 
 WORKLOADS = {
-    "mlp": networks.run,
-    "cnn": networks.run,
-    "gpt": networks.run,
+    **dict.fromkeys(NETWORKS, networks.run),
+    "first-step": networks.first_step,
     "glm": glm.run,
     "glm-stream": glm.run,
     "stencil": stencil.run,
@@ -33,7 +33,7 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):  # the same two cores for everyone
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     blas = {f"{pool['internal_api']} {pool.get('architecture')}" for pool in threadpool_info()}
-    packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "dask", "zarr", "torch"))
+    packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "dask", "zarr", "torch", "jax"))
     print(f"Python {platform.python_version()} on {platform.machine()}; {packages}; {', '.join(blas)}")
     for name in names:
         print(name, flush=True)

@@ -70,6 +70,12 @@ def _started(contender: Contender) -> Iterator[Callable[[], tuple[float, list[fl
         process.join()
 
 
+def first_round(contender: Contender) -> float:
+    """The seconds that a fresh process takes for its first round."""
+    with _started(contender) as timed_round:
+        return timed_round()[0]
+
+
 def race(contenders: dict[str, Contender], *, rounds: int, units: int, tolerance: float) -> dict[str, Timing]:
     """A first round warms each contender up, and its numbers must agree with the first contender's."""
     timings = {name: Timing([]) for name in contenders}

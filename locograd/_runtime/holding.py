@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -61,7 +61,7 @@ class Holding:
         self.pending: Any = None  # the resident run that is still making it
         self.recipe: Any = None  # how to make it again
         self.moved = -1  # the serial number from which plans know its arrangement
-        self._copies: WeakKeyDictionary[Session, Copies] = WeakKeyDictionary()
+        self._copies: dict[ref[Session], Copies] = {}  # a step makes hundreds, and a WeakKeyDictionary is slow
 
     @staticmethod
     def of_array(array: Array, spec: Spec) -> Holding:
@@ -82,7 +82,13 @@ class Holding:
         self.moved = next_serial()
 
     def copies_on(self, session: Session) -> Copies:
-        return self._copies.get(session) or self._copies.setdefault(session, Copies(session))
+        key = ref(session)
+        if (copies := self._copies.get(key)) is None:
+            for other in list(self._copies):
+                if other() is None:
+                    del self._copies[other]
+            copies = self._copies.setdefault(key, Copies(session))
+        return copies
 
     def resident_copy(self, cell: Cell) -> tuple[str, ResidentId] | None:
         """A live worker on which the cell is resident, its home if that lives, and its name there."""

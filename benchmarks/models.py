@@ -1,0 +1,160 @@
+"""The networks that are timed, each built from ``locograd.nn`` or from ``torch.nn``, and their data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import locograd as lg
+
+STEPS = 24  # of a round
+CHECKED = 8  # float32 runs drift apart, so only the first losses are compared
+CONTEXT, WIDTH, HEADS, BLOCKS = 128, 128, 4, 4  # of gpt
+
+
+def torch_block(nn: Any) -> Any:
+    """`TransformerBlock` as fast PyTorch code writes it: one projection, and flash attention."""
+
+    class Block(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.attention_norm, self.feed_forward_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+            self.attention = nn.MultiheadAttention(WIDTH, HEADS)  # only for its parameters
+            self.feed_forward = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU("tanh"), nn.Linear(4 * WIDTH, WIDTH))
+
+        def forward(self, x: Any) -> Any:
+            weight, bias = self.attention.in_proj_weight, self.attention.in_proj_bias
+            parts = nn.functional.linear(self.attention_norm(x), weight, bias).split(WIDTH, 2)
+            heads = (part.unflatten(2, (HEADS, -1)).transpose(1, 2) for part in parts)
+            mixed = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+            x = x + self.attention.out_proj(mixed.transpose(1, 2).flatten(2))
+            return x + self.feed_forward(self.feed_forward_norm(x))
+
+    return Block()
+
+
+def gpt(nn: Any) -> Any:
+    class Model(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.tokens = nn.ByteEmbedding(WIDTH) if nn is lg.nn else nn.Embedding(256, WIDTH)
+            self.positions = nn.Embedding(CONTEXT, WIDTH)
+            blocks = (nn.TransformerBlock(WIDTH, HEADS) if nn is lg.nn else torch_block(nn) for _ in range(BLOCKS))
+            self.blocks = nn.Sequential(*blocks)
+            self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256)
+
+        def forward(self, text: Any) -> Any:
+            return self.head(self.norm(self.blocks(self.tokens(text) + self.positions.weight)))
+
+    return Model()
+
+
+def loss_of(nn: Any, logits: Any, labels: Any) -> Any:
+    if logits.ndim > 2:
+        logits, labels = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1)
+    return nn.functional.cross_entropy(logits, labels)
+
+
+def mlp(nn: Any) -> Any:
+    return nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
+
+
+def cnn(nn: Any) -> Any:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)),
+    )
+
+
+def resnet(nn: Any) -> Any:
+    def normalised(inward: int, outward: int, stride: int = 1) -> list[Any]:
+        return [nn.Conv2d(inward, outward, 3, stride, 1, bias=False), nn.BatchNorm2d(outward)]
+
+    class Block(nn.Module):
+        def __init__(self, channels: int) -> None:
+            super().__init__()
+            self.branch = nn.Sequential(*normalised(channels, channels), nn.ReLU(), *normalised(channels, channels))
+
+        def forward(self, x: Any) -> Any:
+            return nn.functional.relu(x + self.branch(x))
+
+    return nn.Sequential(
+        *(*normalised(3, 16), nn.ReLU(), Block(16)),
+        *(*normalised(16, 32, 2), nn.ReLU(), Block(32)),
+        *(*normalised(32, 64, 2), nn.ReLU(), Block(64)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
+    )
+
+
+def gru(nn: Any) -> Any:
+    class Model(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.tokens, self.head = nn.Embedding(256, 64), nn.Linear(256, 256)
+            self.recurrence = nn.GRU(64, 256, batch_first=True)
+
+        def forward(self, text: Any) -> Any:
+            return self.head(self.recurrence(self.tokens(text))[0])
+
+    return Model()
+
+
+class Network(NamedTuple):
+    """`products` has, for a step's forward pass, the rows, depth and columns of each matrix product."""
+
+    build: Callable[[Any], Any]
+    batch: int
+    row: tuple[int, ...]
+    is_text: bool = False
+    products: tuple[tuple[int, int, int], ...] = ()
+
+
+_BLOCK = ((2048, 128, 384), (2048, 128, 128), (2048, 128, 512), (2048, 512, 128))
+NETWORKS = {
+    "mlp": Network(mlp, 512, (784,), products=((512, 784, 1024), (512, 1024, 1024), (512, 1024, 10))),
+    "cnn": Network(cnn, 256, (1, 28, 28), products=((256 * 784, 9, 32), (256 * 196, 288, 64), (256, 3136, 128))),
+    "gpt": Network(gpt, 16, (CONTEXT,), True, (*_BLOCK * BLOCKS, (2048, 128, 256))),
+    # Nothing was tuned on these.
+    "odd-cnn": Network(cnn, 171, (1, 28, 28)),
+    "resnet": Network(resnet, 64, (3, 32, 32)),
+    "gru": Network(gru, 32, (64,), True),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    folder: Path
+
+    @property
+    def network(self) -> Network:
+        return NETWORKS[self.name]
+
+    def weights(self) -> dict[str, Any]:
+        return dict(np.load(self.folder / "weights.npz"))
+
+    def batches(self) -> list[tuple[Any, Any]]:
+        with np.load(self.folder / "batches.npz") as data:
+            return list(zip(data["inputs"], data["labels"], strict=True))
+
+    def loader(self) -> lg.DataLoader:
+        inputs, labels = (lg.from_zarr(self.folder / "data.zarr", name) for name in ("inputs", "labels"))
+        if not self.network.is_text:
+            inputs = inputs.astype("float32") / 255
+        return lg.DataLoader(inputs, labels, batch_size=self.network.batch, shuffle=True)
+
+    def prepare(self) -> None:
+        """A store of one round's rows, initial weights, and the first epoch's batches ready-made for the peers."""
+        network, random = self.network, np.random.default_rng(0)
+        rows = network.batch * STEPS
+        inputs = random.integers(0, 256, (rows, *network.row), "uint8")
+        labels = np.roll(inputs, -1, 1) if network.is_text else random.integers(0, 10, rows)
+        for name, array in {"inputs": inputs, "labels": labels}.items():
+            lg.tensor(array, chunks={0: min(1024, rows // 8)}).to_zarr(self.folder / "data.zarr", name)
+        lg.random.seed(0)
+        network.build(lg.nn).save(self.folder / "weights.npz")
+        inputs, labels = zip(*(lg.compute(*batch) for batch in self.loader()), strict=True)
+        np.savez(self.folder / "batches.npz", inputs=inputs, labels=labels)
