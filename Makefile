@@ -11,7 +11,7 @@ test: .venv/has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-peers: .venv/has-test .venv/has-peers
-	$(BIN)/python -m pytest -m peers
+	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile
 
 test-install: .venv/has-test
 	$(BIN)/python -m pytest -m install
