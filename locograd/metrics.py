@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from locograd._chunks import as_axis
 from locograd._errors import ArgumentError, ShapeError
 from locograd._tensor import Tensor, node_of
 
@@ -106,23 +107,50 @@ class Loss(Metric):
 
 
 class Accuracy(Metric):
-    """The share of labels whose logit, along axis 1, is the largest. Labels of `ignore_index` are left out."""
+    """The share of labels whose logit is the largest. Labels of `ignore_index` are left out.
+
+    Parameters
+    ----------
+    axis : int
+        Along which the classes lie; -1 suits ``(batch, length, classes)``.
+    threshold : float, optional
+        For one score to each yes-or-no label: a score above it means yes. Use 0 for logits, 0.5 for probabilities.
+    ignore_index : int
+    """
 
     name = "accuracy"
 
-    def __init__(self, *, ignore_index: int = -100) -> None:
-        self.ignore_index = ignore_index
+    def __init__(self, *, axis: int = 1, threshold: float | None = None, ignore_index: int = -100) -> None:
+        self.axis, self.threshold, self.ignore_index = axis, threshold, ignore_index
         self.reset()
 
     def update(self, output: Any, /, *targets: Any) -> None:
-        logits, labels = Tensor(node_of(output)), Tensor(node_of(targets[0]))
-        if labels.shape == logits.shape and logits.ndim > 1:  # probabilities
-            labels = labels.argmax(1)
-        if logits.ndim < 2 or labels.shape != logits.shape[:1] + logits.shape[2:]:
-            raise ShapeError(f"Accuracy: logits {logits.shape} and labels {labels.shape} do not belong together")
+        scores, labels = Tensor(node_of(output)), Tensor(node_of(targets[0]))
+        if self.threshold is None:
+            labels = self._class_labels(scores, labels)
+            is_right = scores.argmax(self.axis) == labels
+        elif [n for n in scores.shape if n != 1] == [n for n in labels.shape if n != 1]:
+            is_right = (scores.reshape(labels.shape) > self.threshold) == (labels > 0.5)
+        else:
+            raise ShapeError(
+                f"Accuracy: with a threshold, scores {scores.shape} and labels {labels.shape} must pair up"
+            )
         counted = labels != self.ignore_index
-        self._right += ((logits.argmax(1) == labels) & counted).sum()
+        self._right += (is_right & counted).sum()
         self._counted += counted.sum()
+
+    def _class_labels(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if logits.ndim < 2 or logits.shape[axis := as_axis(self.axis, logits.ndim)] == 1:
+            raise ShapeError(
+                f"Accuracy: scores {logits.shape} have no classes to choose among. For yes-or-no labels, "
+                "pass threshold=0 with logits, or threshold=0.5 with probabilities"
+            )
+        if labels.shape == logits.shape:  # probabilities
+            return labels.argmax(axis)
+        if labels.shape != logits.shape[:axis] + logits.shape[axis + 1 :]:
+            hint = "; pass axis=-1" * (labels.shape == logits.shape[:-1])
+            raise ShapeError(f"Accuracy: logits {logits.shape} and labels {labels.shape} do not belong together{hint}")
+        return labels
 
     def compute(self) -> float:
         return float(self._right / self._counted) if isinstance(self._counted, Tensor) else float("nan")
