@@ -139,12 +139,17 @@ class EarlyStopping(Callback):
         self.monitor, self.patience, self.min_delta = monitor, patience, min_delta
         self.mode = mode if mode != "auto" else "max" if "acc" in (monitor or "") else "min"
         self.restore_best_weights = restore_best_weights
+        self._forget()
+
+    def _forget(self) -> None:
         self.best: float | None = None
         self.best_epoch: int | None = None
         self._stale_epochs = 0
         self._weights: dict[str, Tensor] = {}
 
     def on_train_begin(self, run: Any) -> None:
+        if not run.step_count:  # a new run must not inherit the score and the weights of an earlier one
+            self._forget()
         self._stop_if_stale(run)  # a run that was stopped stays so when it is resumed
 
     def on_epoch_end(self, run: Any) -> None:

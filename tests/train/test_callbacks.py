@@ -148,3 +148,11 @@ def test_the_history_plots_steps_and_each_figure_with_its_validation(monkeypatch
     steps, _, accuracy = history.plot().axes
     assert list(steps.lines[0].get_ydata()) == history.losses
     assert list(accuracy.lines[1].get_ydata()) == [figures["val_accuracy"] for figures in history.epochs]
+
+
+def test_early_stopping_starts_afresh_with_each_new_run():
+    validation, shared = lg.DataLoader(X, 0.3 * Y, batch_size=23), EarlyStopping(patience=2)
+    trainer_of(callbacks=[shared]).fit(loader(23), epochs=50, validation=validation)
+    second, alone = (trainer_of(callbacks=[stopping]) for stopping in (shared, EarlyStopping(patience=2)))
+    assert second.fit(loader(12), epochs=3) == alone.fit(loader(12), epochs=3)
+    np.testing.assert_equal(values_of(second.model), values_of(alone.model))
