@@ -1,7 +1,7 @@
 """Attention and its gradient, a few queries at a time, so that the scores never exist whole."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import inf, prod
 from typing import Generic, NamedTuple, TypeVar
@@ -152,6 +152,9 @@ class Attention(Op):
         value = weighing.named(operands).vectors[-1]
         shape = (*weighing.scores[:-1], value.shape[-1])
         return Signature(weighing.axes(operands), (*weighing.leading, None, None), shape, value.dtype)
+
+    def resized(self, shape: Shape) -> Op:
+        return Attention(replace(self.weighing, scores=(*shape[:-1], self.weighing.scores[-1])))
 
     def forward(self, xp: Namespace, place: Place, *operands: Array) -> Array:
         query, _, value = self.weighing.split(self.weighing.named(operands).vectors)

@@ -51,6 +51,8 @@ class DataLoader:
         transform: Callable[..., Any] | None = None,
         lanes: int = 32,
     ) -> None:
+        if any(isinstance(item, tuple) and any(getattr(part, "ndim", 0) for part in item) for item in tensors):
+            raise ArgumentError("DataLoader takes each tensor as an argument of its own: (x, y) would be two rows")
         nodes = [node_of(tensor) for tensor in tensors]
         if not nodes or not all(node.ndim for node in nodes):
             raise ArgumentError("DataLoader takes one or more tensors, each with its rows along the first axis")

@@ -14,6 +14,7 @@ from locograd._dtypes import INT64
 from locograd._evaluation import persisted
 from locograd._graph import Node, Spec, Window, apply, topological
 from locograd._io.rows import JoinedReader, Source, block_edges
+from locograd._ops.attention import Attention
 from locograd._ops.elementwise import add, call, multiply, where
 from locograd._ops.gather import Take
 from locograd._ops.halos import SlidingWindows
@@ -73,6 +74,8 @@ def _sources_of(rows: _Rows) -> list[_Rows | Node] | None:
         return None
     if node.owner:  # its gradient must reach it
         return None
+    if isinstance(op, Attention) and op.weighing.dropout:  # it draws by a row's place in the whole
+        return None
     if isinstance(op, Slice) and op.axis == 0:
         return [rows.through(node.inputs[0], int(node.inputs[1].payload) if op.start is None else op.start, op.step)]
     if isinstance(op, SlidingWindows) and op.axis == 0:
@@ -96,6 +99,22 @@ def _sources_of(rows: _Rows) -> list[_Rows | Node] | None:
         else:
             return None
     return sources if any(isinstance(source, _Rows) for source in sources) else None
+
+
+def same_rows(node: Node) -> list[Node]:
+    """The inputs whose row ``i`` makes row ``i`` of `node`; none unless it works row by row, in any chunks."""
+    rows = _Rows(node, (0, node.shape[0]))
+    sources = [] if isinstance(node.op, Rechunk) else list(_row_sources(rows))
+    is_aligned = all(item == rows._replace(node=item.node) and item.node.shape[0] == node.shape[0] for item in sources)
+    return [item.node for item in sources] if is_aligned else []
+
+
+def sliced_rows(node: Node) -> range | None:
+    """The rows of its input that `node` is, if it is a slice that has yet to be taken."""
+    if isinstance(node.op, Slice) and node.op.axis == 0:
+        for rows in _row_sources(_Rows(node, (0, node.shape[0]))):
+            return range(rows.offset, rows.offset + rows.step * node.shape[0], rows.step)
+    return None
 
 
 class RowPlan:

@@ -124,3 +124,16 @@ def test_open_chunks_that_cannot_fit_are_refused(tmp_path):
     huge = lg.from_zarr(zarr.create_array(tmp_path, shape=(6400, 1 << 30), chunks=(100, 1 << 30), dtype="uint8"))
     with pytest.raises(lg.MemoryBudgetError, match="fewer lanes"):
         next(iter(lg.DataLoader(huge, batch_size=4, shuffle=True)))
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_an_input_may_be_the_output_of_attention(dropout):
+    x = lg.tensor(np.random.default_rng(0).normal(size=(7, 3, 2)))
+    features = lg.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=dropout)
+    for batch, rows in lg.DataLoader(features, np.arange(7), batch_size=4, shuffle=True):
+        assert_same(batch, features.compute()[rows.compute()])
+
+
+def test_a_tuple_of_inputs_is_not_taken_for_rows():
+    with pytest.raises(lg.LocogradError, match="an argument of its own"):
+        lg.DataLoader((np.ones(5), lg.zeros(5)), batch_size=2)
