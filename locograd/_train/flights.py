@@ -136,5 +136,6 @@ class Flights:
         raise GradientError(f"{cause} at step {step}, and the model {outcome} before that step. {_ADVICE}")
 
     def _weights_are_finite(self) -> bool:
-        checks = [isfinite(parameter).all() for parameter in self._run.optimizer._parameters()]
+        trained = (p for p in self._run.optimizer._parameters() if p.requires_grad)  # a frozen mask may hold -inf
+        checks = [isfinite(parameter).all() for parameter in trained]
         return not checks or bool(reduce(logical_and, checks))

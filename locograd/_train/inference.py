@@ -3,15 +3,18 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from locograd._chunks import even_sizes
 from locograd._grad_mode import no_grad
-from locograd._graph import topological
+from locograd._graph import Node, apply, topological
 from locograd._ops.layout import cut_along
+from locograd._ops.slicing import sliced
 from locograd._tensor import Tensor, node_of
+from locograd._train.rows import same_rows, sliced_rows
 from locograd._train.run import results, tensors_of
 from locograd._train.stepping import Batch
 from locograd.metrics import Metric
@@ -50,22 +53,52 @@ def evaluated(batches: Iterable[Batch], metrics: Sequence[Metric]) -> dict[str, 
 
 def predicted(forward: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) -> Any:
     """The output, recorded again on chunks of fewer rows if a chunk of some activation would be large."""
-    inputs = [Tensor(node_of(x)) if isinstance(x, Tensor | np.ndarray) else x for x in inputs]
+    inputs = [
+        Tensor(node_of(x)) if isinstance(x, Tensor | np.ndarray) or hasattr(x, "numblocks") else x for x in inputs
+    ]
     output = forward(inputs)
     arrays = [x for x in inputs if isinstance(x, Tensor) and x.ndim]
     batched = [x for x in arrays if len(x) == len(arrays[0]) > 0]
     if not batched:
         return output
-    derived = {x._node for x in batched}
-    for node in topological(tensor._node for tensor in _tensors_in(output)):
+    cut = _in_few_rows([x._node for x in batched], [tensor._node for tensor in _tensors_in(output)])
+    if not cut:
+        return output
+    return forward([Tensor(cut[x._node]) if isinstance(x, Tensor) and x._node in cut else x for x in inputs])
+
+
+def _in_few_rows(inputs: Sequence[Node], outputs: Sequence[Node] = ()) -> dict[Node, Node]:
+    """`inputs` in chunks that keep all up to `outputs` small; nothing if they are so already.
+
+    The cut goes as early as it can: cutting the result of ``windows / 255`` would first spell out whole chunks.
+    """
+    aligned = topological(inputs, same_rows)
+    derived = set(aligned)
+    for node in topological(outputs):
         if any(source in derived for source in node.inputs):
             derived.add(node)
-    rows = max(1, _LARGEST_ACTIVATION * len(batched[0]) // max(1, *(node.spec.nbytes for node in derived)))
-    if all(max(x.chunks[0]) <= rows for x in batched):
-        return output
-    sizes = tuple(part for size in batched[0].chunks[0] if size for part in even_sizes(size, -(-size // rows)))
-    cut = {id(x): Tensor(cut_along(x._node, 0, sizes)) for x in batched}
-    return forward([cut.get(id(x), x) for x in inputs])
+    rows = max(1, _LARGEST_ACTIVATION * inputs[0].shape[0] // max(1, *(node.spec.nbytes for node in derived)))
+    firsts = {node: _sliced_from_few_rows(node) for node in aligned if not same_rows(node)}
+    if all(new is old for old, new in firsts.items()) and all(max(node.spec.chunks[0]) <= rows for node in aligned):
+        return {}
+    edges = sorted({edge for node in firsts.values() for edge in accumulate(node.spec.chunks[0], initial=0)})
+    sizes = tuple(part for a, b in pairwise(edges) for part in even_sizes(b - a, -((a - b) // rows)))
+    cut: dict[Node, Node] = {}
+    for node in aligned:
+        if (value := firsts.get(node)) is None:
+            sources = same_rows(node)
+            value = apply(node.op, *(cut[source] if source in sources else source for source in node.inputs))
+            value.origin = node.origin
+        cut[node] = cut_along(value, 0, sizes)
+    return cut
+
+
+def _sliced_from_few_rows(node: Node) -> Node:
+    if (rows := sliced_rows(node)) is None:
+        return node
+    source = node.inputs[0]
+    cut = _in_few_rows([source])
+    return sliced(cut[source], 0, rows) if cut else node
 
 
 def _tensors_in(output: Any) -> Iterator[Tensor]:

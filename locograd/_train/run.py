@@ -257,6 +257,11 @@ class Run:
             groups = getattr(getattr(self.scheduler, "optimizer", None), "param_groups", [None])
             if not set(map(id, groups)) <= set(map(id, self.optimizer.param_groups)):
                 raise ArgumentError(f"{self.scheduler!r} is not a scheduler of this run's optimizer")
+            if self._scheduler_follows_loss() and self.scheduler.mode != "min":
+                raise ArgumentError(
+                    "a run gives ReduceLROnPlateau its loss, so the mode must be 'min'; "
+                    "to follow another figure, step it in a callback's on_epoch_end instead"
+                )
             if getattr(self.scheduler, "_is_by_step", False) and self.scheduler_interval != "step":
                 warnings.warn(
                     "OneCycleLR counts steps, but is stepped each epoch; pass scheduler_interval='step'", stacklevel=4

@@ -83,6 +83,8 @@ class Trainer(Run):
         progress: bool = True,
     ) -> None:
         super().__init__(model, optimizer, metrics, callbacks, scheduler, scheduler_interval, clip_grad_norm)
+        if not callable(loss) or isinstance(loss, type):
+            raise UnsupportedTypeError(f"the loss is a function, or an instance such as nn.MSELoss(), not {loss!r}")
         check_count("accumulate", accumulate, 1)
         check_count("n_targets", n_targets, 0)
         self.loss, self.accumulate, self.n_targets = loss, int(accumulate), n_targets

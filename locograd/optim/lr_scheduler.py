@@ -269,7 +269,8 @@ class OneCycleLR(LRScheduler):
         phase = sum(self.last_epoch > corner for corner in self._corners[1:-1])
         start, end = self._corners[phase : phase + 2]
         share = (self.last_epoch - start) / (end - start) if end != start else 1.0
-        left = _cosine(share) if self.anneal_strategy == "cos" else 1 - share
+        # The call after the last step must not overshoot: a state with a negative rate would not load.
+        left = _cosine(share) if self.anneal_strategy == "cos" else max(1 - share, 0)
         return [b + (a - b) * left for a, b in zip(values[phase], values[phase + 1], strict=True)]
 
 

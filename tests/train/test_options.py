@@ -1,12 +1,16 @@
 """Accumulation, clipping, schedules and the run's state."""
 
 import json
+from functools import partial
 
+import dask.array
 import numpy as np
 import pytest
 
 import locograd as lg
 from locograd import nn, optim
+from locograd._graph import topological
+from locograd._ops.halos import SlidingWindows
 from locograd._plan import plan_for
 from locograd._train import inference
 from locograd.nn.functional import mse_loss
@@ -212,6 +216,7 @@ def test_predict_cuts_rows_until_the_widest_activation_is_small(monkeypatch):
         ({"precision": "float8"}, "precision is None"),
         ({"callbacks": [lg.callbacks.Summary]}, "wants an instance of Callback"),
         ({"metrics": [lg.metrics.Accuracy()] * 2}, "names that differ"),
+        ({"schedule": lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, "max")}, "mode must be 'min'"),
         ({"schedule": lambda _: lr_scheduler.LinearLR(optim.NoOp())}, "not a scheduler of this run's optimizer"),
     ],
 )
@@ -227,3 +232,46 @@ def test_a_run_that_could_learn_nothing_is_refused_by_name():
         optim.Adam(nn.ReLU().parameters())
     with pytest.raises(lg.LocogradError, match="none of the optimizer's parameters"):
         lg.Trainer(network(), optim.SGD(network().parameters()), mse_loss, progress=False).fit(loader(8), steps=1)
+
+
+@pytest.mark.parametrize("loss", ["mse", nn.MSELoss])
+def test_a_loss_that_is_a_name_or_a_class_is_refused(loss):
+    with pytest.raises(lg.LocogradError, match=r"an instance such as nn\.MSELoss"):
+        lg.Trainer(network(), optim.NoOp(), loss)
+
+
+def test_the_state_at_the_end_of_a_linear_cycle_loads():
+    def new():
+        cycle = partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=4, pct_start=0.5, anneal_strategy="linear")
+        return trainer_of(schedule=cycle, scheduler_interval="step")
+
+    ended, resumed = new(), new()
+    ended.fit(loader(12), steps=4)
+    resumed.load_state_dict(ended.state_dict())
+    assert (resumed.step_count, resumed.optimizer.lr) == (4, pytest.approx(0.1 / 25 / 1e4))
+
+
+def test_a_frozen_parameter_may_be_infinite():
+    model = network()
+    model.mask = nn.Parameter([0, -np.inf], requires_grad=False)
+    trainer = lg.Trainer(model, optim.Adam(model.parameters(), 0.05), mse_loss, progress=False)
+    assert trainer.fit(loader(12), epochs=1) == trainer_of().fit(loader(12), epochs=1)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [lambda w: w / 2, lambda w: w[::2] - w[::2].mean(1, keepdims=True), lambda w: (w / 2)[1:], lambda w: w[::-3] / 2],
+)
+def test_predict_cuts_windows_before_the_arithmetic_on_them(expression, monkeypatch):
+    model, series = nn.Linear(8, 1).double(), np.random.default_rng(0).normal(size=100)
+    inputs = expression(lg.sliding_window_view(series, 8))
+    monkeypatch.setattr(inference, "_LARGEST_ACTIVATION", 20 * 8 * 8)
+    output = lg.Trainer(model, optim.NoOp(), mse_loss).predict(inputs)
+    matrices = [node for node in topological([output._node]) if node.ndim == 2]
+    assert [type(node.op) for node in matrices if max(node.spec.chunks[0]) > 20] == [SlidingWindows]  # only a view
+    assert_same(output, model(inputs).compute())
+
+
+def test_predict_cuts_a_dask_array_too(monkeypatch):
+    monkeypatch.setattr(inference, "_LARGEST_ACTIVATION", 12 * 6 * 8)
+    assert trainer_of().predict(dask.array.from_array(X)).chunks[0] == (12, 11)
