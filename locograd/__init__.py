@@ -40,6 +40,7 @@ from locograd._train.loop import TrainingLoop
 from locograd._train.trainer import Trainer
 from locograd._transforms import *  # noqa: F403
 from locograd._version import __version__
+from locograd._visualize import visualize
 
 __all__ = [
     "CheckpointError",
@@ -79,6 +80,7 @@ __all__ = [
     "set_grad_enabled",
     "sparse_coo",
     "testing",
+    "visualize",
 ]
 __all__ += _functions.__all__
 __all__ += _io.__all__

@@ -56,6 +56,10 @@ def deferred_gradients(output: Node, seed: Node | None, wrt: Sequence[Node]) -> 
     return deferred(build, inputs, [node.spec for node in wrt])
 
 
+def is_gradient(bundle: Bundle) -> bool:
+    return bundle.build in (_from_one, _from_seed)
+
+
 def _from_one(*inputs: Node) -> list[Node]:
     return gradients(inputs[0], filled(1, inputs[0].spec), inputs[1:])
 

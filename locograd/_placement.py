@@ -12,16 +12,31 @@ from locograd._ops.layout import Alias
 from locograd._plan.place import in_blocks
 from locograd._runtime.locales import Locale as Locale
 from locograd._runtime.locales import machine_of
-from locograd._runtime.session import current_locales
+from locograd._runtime.session import current_locales, current_session
+from locograd._views.locales import locales_html
 
 LocaleChoice: TypeAlias = Locale | Sequence[Locale] | None
 
 _default: ContextVar[tuple[str, ...] | None] = ContextVar("default_locales", default=None)
 
 
+class Locales(list[Locale]):
+    """A list that a notebook shows as a table."""
+
+    def __init__(self, found: Sequence[Locale] = ()) -> None:
+        super().__init__(found)
+        self._session = current_session()
+
+    def __reduce__(self) -> tuple[type[list[Locale]], tuple[list[Locale]]]:
+        return list, (list(self),)
+
+    def _repr_html_(self) -> str:
+        return locales_html(self, self._session)
+
+
 def locales() -> list[Locale]:
     """The current cluster's locales, in a stable order. Without a cluster, this process is the one locale."""
-    return list(current_locales())
+    return Locales(current_locales())
 
 
 @contextmanager

@@ -6,7 +6,12 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from locograd._errors import ArgumentError
+from locograd._markup import card, note, share_bar, table
 from locograd._runtime.stopwatch import OPEN, Account, Stopwatch
+
+_COLUMNS = ("op", "locale", "forward ms", "backward ms", "share", "calls")
+_NOTHING = "nothing was computed; tensors are lazy, so compute them or take a step inside the block"
+_MOST_SHOWN = 20  # rows, in a notebook
 
 
 class Row(NamedTuple):
@@ -37,15 +42,9 @@ class Profile:
 
     def table(self, limit: int | None = None) -> str:
         """The first `limit` rows as text, with the totals of all of them."""
-        rows = self.rows
-        if not rows:
-            return "nothing was computed; tensors are lazy, so compute them or take a step inside the block"
-        forward, backward = sum(row.forward for row in rows), sum(row.backward for row in rows)
-        lines = [("op", "locale", "forward ms", "backward ms", "share", "calls")]
-        for row in (*rows[:limit], Row("total", "", forward, backward, sum(row.calls for row in rows))):
-            share = (row.forward + row.backward) / ((forward + backward) or 1)
-            times = (f"{1000 * seconds:.2f}" for seconds in (row.forward, row.backward))
-            lines.append((row.op, row.locale, next(times), next(times), f"{share:.0%}", str(row.calls)))
+        if not (rows := self.rows):
+            return _NOTHING
+        lines = [_COLUMNS, *(cells for cells, _ in _lines(rows, limit))]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join(
             "  ".join(cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(line))
@@ -54,6 +53,23 @@ class Profile:
 
     def __repr__(self) -> str:
         return self.table()
+
+    def _repr_html_(self) -> str:
+        if not (rows := self.rows):
+            return card("Profile", note(_NOTHING))
+        *lines, (total, _) = _lines(rows, _MOST_SHOWN)
+        shown = [*((*cells, share_bar(share)) for cells, share in lines), (*total, "")]
+        rest = [note(f"The total includes {len(rows) - len(lines)} more rows.")] * (len(rows) > len(lines))
+        return card("Profile", table(shown, (*_COLUMNS, ""), numbers=range(2, 6)), *rest)
+
+
+def _lines(rows: list[Row], limit: int | None) -> Iterator[tuple[tuple[str, ...], float]]:
+    """The cells and the share of the first `limit` rows, and then of the total."""
+    forward, backward = sum(row.forward for row in rows), sum(row.backward for row in rows)
+    for row in (*rows[:limit], Row("total", "", forward, backward, sum(row.calls for row in rows))):
+        share = (row.forward + row.backward) / ((forward + backward) or 1)
+        times = (f"{1000 * seconds:.2f}" for seconds in (row.forward, row.backward))
+        yield (row.op, row.locale, *times, f"{share:.0%}", str(row.calls)), share
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from locograd._ops.elementwise import Operand, add, cast
 from locograd._ops.layout import Alias, AsGiven, alias, detached, laid_out, laid_out_like
 from locograd._ops.shape import broadcast
 from locograd._placement import Locale, LocaleChoice, locale_names, locales_holding
+from locograd._views.chunks import tensor_html
 
 # By id, since tensors compare elementwise: the changed parameters, buffers and optimizer state that are alive,
 # and those of them that no optimizer trains and that wait to be computed.
@@ -120,6 +121,9 @@ class Tensor(ArrayMethods):
         pinned = f", locales={list(self._node.spec.locales)}" if self._node.spec.locales else ""
         grad = ", requires_grad=True" * self.requires_grad
         return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}, chunks={grid}{pinned}{grad})"
+
+    def _repr_html_(self) -> str:
+        return tensor_html(type(self).__name__, self.op, self._node)
 
     # Computing
 

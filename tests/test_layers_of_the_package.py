@@ -6,15 +6,15 @@ from pathlib import Path
 import locograd
 
 LAYERS = [
-    "_version _errors _extras _settings _dtypes _chunks _backend",
+    "_version _errors _extras _settings _markup _dtypes _chunks _backend",
     "_graph",
     "_ops",
     "_autodiff _deferred _draws _control",
     "_kernels",
     "_plan",
     "_runtime",
-    "_evaluation _placement",
-    "_methods _tensor _grad_mode _computing _cluster _profile",
+    "_evaluation _placement _views",
+    "_methods _tensor _grad_mode _computing _cluster _profile _visualize",
     "_functions random linalg _sparse _transforms",
     "_io",
     "nn optim metrics callbacks",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dask.utils import format_bytes
 
+from locograd._markup import card, facts, note, table
 from locograd._plan.cost import bytes_moved, peak_bytes
 from locograd._plan.data import Plan
 
@@ -16,6 +17,11 @@ class StageSummary:
     ops: tuple[str, ...]
     chunks: int
     tiled: bool
+
+    @property
+    def _listed(self) -> str:
+        counts = Counter(self.ops)
+        return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items()) or "collect"
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,15 +41,29 @@ class Explanation:
             f"stages: {len(self.stages)}, tasks: {self.tasks}, locales: {self.locales}",
             f"moved between locales: {format_bytes(self.bytes_moved)}",
             f"peak memory of a locale: {format_bytes(self.peak_memory)}",
+            *self._remarks(),
+        ]
+        for number, stage in enumerate(self.stages, 1):
+            chunks = f"{stage.chunks} chunk{'s' * (stage.chunks != 1)}{', tiled' * stage.tiled}"
+            lines.append(f"stage {number} ({chunks}): {stage._listed}")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        figures = {
+            "tasks": f"{self.tasks:,}",
+            "locales": self.locales,
+            "moved between locales": format_bytes(self.bytes_moved),
+            "peak memory of a locale": format_bytes(self.peak_memory),
+        }
+        rows = [(i, f"{s.chunks:,}{', tiled' * s.tiled}", s._listed) for i, s in enumerate(self.stages, 1)]
+        stages = table(rows, ("stage", "chunks", "ops"), numbers=(0, 1))
+        return card("Plan", facts(figures.items()), *map(note, self._remarks()), stages)
+
+    def _remarks(self) -> list[str]:
+        return [
             *(f"{name} gathers a cut axis into one chunk" for name in self.gathers),
             *(f"not counted: a scan of {length} steps, which runs in blocks" for length in self.scans),
         ]
-        for number, stage in enumerate(self.stages, 1):
-            counts = Counter(stage.ops)
-            ops = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
-            chunks = f"{stage.chunks} chunk{'s' * (stage.chunks != 1)}{', tiled' * stage.tiled}"
-            lines.append(f"stage {number} ({chunks}): {ops or 'collect'}")
-        return "\n".join(lines)
 
 
 def explanation_of(plan: Plan, scans: list[int]) -> Explanation:

@@ -15,7 +15,7 @@ from locograd._io.saving import save, state_for
 from locograd._placement import LocaleChoice, locale_names
 from locograd._tensor import Tensor
 from locograd.nn import _sharding
-from locograd.nn._summary import summarise
+from locograd.nn._summary import module_html, summarise
 
 _T = TypeVar("_T")
 
@@ -322,6 +322,9 @@ class Module:
     def __repr__(self) -> str:
         lines = [f"\n({name}): {child!r}".replace("\n", "\n  ") for name, child in self._children().items()]
         return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)}{chr(10) * bool(lines)})"
+
+    def _repr_html_(self) -> str:
+        return module_html(self)
 
     # PyTorch's spellings of `astype`. They come last, since `float` hides the built-in from here on.
 

@@ -1,14 +1,21 @@
-"""The table that `Module.summary` gives."""
+"""The tables that `Module.summary` gives and that a notebook shows."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from math import prod
 from typing import TYPE_CHECKING, Any
 
+from dask.utils import format_bytes
+
 from locograd._grad_mode import no_grad
+from locograd._markup import card, counted, element, faint, joined, note, table
 from locograd._tensor import Tensor
 
 if TYPE_CHECKING:
     from locograd.nn._module import Module
+
+_MOST_ROWS = 100
+_MOST_PARAMETERS = 4  # in one row
 
 
 class _Table(str):
@@ -21,11 +28,11 @@ class _Table(str):
 def summarise(model: "Module", inputs: Sequence[Any]) -> str:
     outputs = _output_shapes(model, inputs) if inputs else {}
     rows = [["Layer", "Type", "Output", "Parameters"]]
-    counted: set[int] = set()
+    seen: set[int] = set()
     for name, module in model.named_modules():
         own = list(module.parameters(recurse=False))
-        notes = ["frozen"] * any(not p.requires_grad for p in own) + ["shared"] * any(id(p) in counted for p in own)
-        counted.update(map(id, own))
+        notes = ["frozen"] * any(not p.requires_grad for p in own) + ["shared"] * any(id(p) in seen for p in own)
+        seen.update(map(id, own))
         kind = type(module).__name__ + f" ({', '.join(notes)})" * bool(notes)
         size = f"{sum(parameter.size for parameter in own):,}" if own else ""
         rows.append([name or "(model)", kind, outputs.get(id(module), ""), size])
@@ -36,6 +43,29 @@ def summarise(model: "Module", inputs: Sequence[Any]) -> str:
     total = f"{model.num_parameters():,} parameters, {model.num_parameters(only_trainable=True):,} trainable"
     rule = "-" * len(lines[0])
     return _Table("\n".join([lines[0], rule, *lines[1:], rule, f"{total}; {mebibytes:,.1f} MiB with the buffers"]))
+
+
+def module_html(model: "Module") -> str:
+    modules, rows = list(model.named_modules()), []
+    for name, module in modules[:_MOST_ROWS]:
+        own = dict(module.named_parameters(recurse=False))
+        listed = [element("div", _parameter(*item)) for item in list(own.items())[:_MOST_PARAMETERS]]
+        listed += [faint(f"and {len(own) - len(listed):,} more")] * (len(own) > len(listed))
+        label = element("span", name or "(model)", style=f"padding-left:{name.count('.')}em")
+        kind = joined(type(module).__name__, " ", faint(module.extra_repr()))
+        rows.append((label, kind, joined(*listed), f"{sum(p.size for p in own.values()):,}" if own else ""))
+    size = format_bytes(sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())))
+    total = f"{counted(model.num_parameters(), 'parameter')}, {model.num_parameters(only_trainable=True):,} trainable"
+    rest = [note(f"and {len(modules) - len(rows):,} more layers; see summary()")] * (len(modules) > len(rows))
+    layers = table(rows, ("layer", "type", "parameters", "count"), numbers=(3,))
+    mode = "training" if model.training else "eval"
+    return card(type(model).__name__, layers, *rest, note(f"{total}; {size} with the buffers; in {mode} mode"))
+
+
+def _parameter(name: str, parameter: Tensor) -> str:
+    chunks, pinned = prod(map(len, parameter.chunks)), parameter._node.spec.locales
+    remarks = [f"{chunks:,} chunks"] * (chunks > 1) + ["frozen"] * (not parameter.requires_grad)
+    return ", ".join([f"{name} {parameter.shape}", *remarks, *([f"on {', '.join(pinned)}"] if pinned else [])])
 
 
 def _output_shapes(model: "Module", inputs: Sequence[Any]) -> dict[int, str]:
