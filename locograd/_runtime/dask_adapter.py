@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import pickle
+import signal
+import threading
 import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future as Promise
@@ -109,6 +111,10 @@ def install(worker: Worker, make: Callable[[Worker], Any], watch: Callable[[int]
         if limit := worker.memory_manager.memory_limit:
             worker.periodic_callbacks[_NAME] = PeriodicCallback(lambda: watch(limit), 500)
             worker.periodic_callbacks[_NAME].start()
+        if worker.nanny and threading.current_thread() is threading.main_thread():
+            # A terminal and Jupyter interrupt a whole process group, which has a local cluster's workers in it.
+            # The nanny hears of a Ctrl-C that is meant for them, and closes its worker in good order.
+            signal.signal(signal.SIGINT, lambda *_: None)
 
 
 def service_of(worker: Worker | None = None) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 
@@ -59,7 +60,22 @@ class Op:
         specs = [node.spec for node in nodes]
         text = self.signature(*specs) if callable(self.signature) else self.signature
         dtype = parsed(type(self).__name__, text, specs).dtype
-        return Tensor(apply(_UserOp(type(self), cloudpickle.dumps(vars(self)), text, dtype), *nodes))
+        record = _UserOp(type(self), _edition_of(type(self)), cloudpickle.dumps(vars(self)), text, dtype)
+        return Tensor(apply(record, *nodes))
+
+
+_editions: WeakKeyDictionary[type[Op], tuple[int, int]] = WeakKeyDictionary()
+
+
+def _edition_of(kind: type[Op]) -> int:
+    """Rises when what workers would be sent of a class changes, as when a cell redefines a function that it calls."""
+    try:
+        digest = hash(cloudpickle.dumps(kind))
+    except Exception:  # it cannot go to workers, and in this process it is always up to date
+        return 0
+    known, edition = _editions.get(kind, (digest, 0))
+    _editions[kind] = digest, edition + (known != digest)
+    return _editions[kind][1]
 
 
 @dataclass(frozen=True)
@@ -67,6 +83,7 @@ class _UserOp(_graph.Op):
     """A snapshot of an op. Its class counts by identity, so one that a notebook redefines gets new plans."""
 
     kind: type[Op]
+    edition: int
     parameters: bytes = field(repr=False)
     labels: str
     dtype: DType
