@@ -13,6 +13,7 @@ _DEFAULTS: dict[str, Any] = {
     "locale-timeout": "60s",
     "spare-every": "30s",
     "shared-memory": True,
+    "progress": True,
     "kernel-cache": None,
 }
 

@@ -10,7 +10,7 @@ from locograd._deferred import is_gradient
 from locograd._errors import ArgumentError
 from locograd._graph import Node, topological
 from locograd._graph.bundle import Bundle, Member
-from locograd._markup import card, counted, element, note
+from locograd._markup import card, counted, element
 from locograd._ops.layout import Alias
 from locograd._tensor import Tensor, node_of
 from locograd._views.chunks import homes_of
@@ -68,7 +68,13 @@ def visualize(*tensors: Tensor) -> Picture:
         for at in sorted(used)
     ]
     svg = drawn(boxes)
-    return Picture(svg, caption, card(caption, note(*legend), element("div", svg, style="overflow-x:auto")))
+    return Picture(
+        svg,
+        caption,
+        card(
+            caption, element("div", *legend, style="padding:2px 10px 8px"), element("div", svg, style="overflow-x:auto")
+        ),
+    )
 
 
 def _behind_aliases(node: Node) -> Node:

@@ -1,7 +1,6 @@
 """Code that a `Trainer` or a `TrainingLoop` calls as the run goes."""
 
 import math
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from locograd._errors import ArgumentError, ShapeError
 from locograd._grad_mode import no_grad
+from locograd._progress import Meter, say
 from locograd._tensor import Tensor
 
 __all__ = ["Callback", "EarlyStopping", "ProgressBar", "Summary"]
@@ -53,38 +53,35 @@ class Callback:
 
 
 class ProgressBar(Callback):
-    """A live bar in a terminal or a notebook, and a line for each epoch, on standard error."""
+    """A line for each epoch and, once the run has lasted two seconds, a live bar; in a log, a line now and then."""
 
     waits = False
-    _bar: Any = None
+    _meter: Meter | None = None
 
     def on_train_begin(self, run: Any) -> None:
-        if run.step_count != run.total_steps and (sys.stderr.isatty() or "ipykernel" in sys.modules):
-            from tqdm.auto import tqdm
-
-            self._bar = tqdm(initial=run.step_count, total=run.total_steps, unit="step", dynamic_ncols=True)
+        self._meter = Meter("training", run.total_steps, "step", run.step_count).__enter__()
+        self._meter.stays = True
 
     def on_step_end(self, run: Any) -> None:
-        if self._bar is not None:
-            self._bar.set_description(f"epoch {run.epoch + 1}", refresh=False)
-            self._bar.set_postfix_str(f"loss {run.last_loss:.4g}", refresh=False)
-            self._bar.update(run.step_count - self._bar.n)
+        if self._meter:
+            self._meter.done, self._meter.note = run.step_count, f"epoch {run.epoch + 1}, loss {run.last_loss:.4g}"
 
     def on_epoch_end(self, run: Any) -> None:
         self._say(f"epoch {run.epoch + 1}: {_listed(run.history.epochs[-1])}")
 
     def on_train_end(self, run: Any) -> None:
-        if self._bar is not None:
-            self._bar.close()
-        self._bar = None
+        self._close(None)
 
-    on_train_abort = on_train_end
+    def on_train_abort(self, run: Any) -> None:
+        self._close(BaseException)
+
+    def _close(self, failure: type[BaseException] | None) -> None:
+        meter, self._meter = self._meter, None
+        if meter:
+            meter.__exit__(failure)
 
     def _say(self, line: str) -> None:
-        if self._bar is None:
-            print(line, file=sys.stderr, flush=True)
-        else:
-            self._bar.write(line, file=sys.stderr)
+        say(line)
 
 
 class Summary(Callback):

@@ -23,6 +23,12 @@ def _seeded():
     lg.random.seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_bars(monkeypatch):
+    """What a test prints must not depend on how busy the machine is."""
+    monkeypatch.setattr("locograd._progress._DELAY", float("inf"))
+
+
 @pytest.fixture(scope="session")
 def shared_cluster():
     """Made as a user would make their own, not by `lg.local_cluster`."""

@@ -35,6 +35,7 @@ _LARGEST_BUNDLE = 128 << 20  # bytes that one task gives: Dask spills and moves 
 _LARGEST_LOAD = 512 << 20  # bytes that one task reads from storage, and a retry reads again
 _TERMS_AT_ONCE = 4  # partial results that wait to be added up, where tasks do not hand them on
 _SMALLEST_LANE = 1 << 20  # bytes that are worth a thread of their own
+_UNTELLING = ("alias", "broadcast", "cast", "constant", "rechunk", "reshape", "transpose")
 
 
 def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: Sequence[Node], key: PlanKey) -> Plan:
@@ -256,7 +257,7 @@ def _batches(points: list[Cell], size: int) -> Iterator[list[Cell]]:
 
 
 def _name(program: Program) -> str:
-    """For Dask's dashboard: the first few ops that do real work."""
+    """For Dask's dashboard: the op that it starts with, and the two that it ends with."""
     steps = (*program.prologue, *program.body)
-    names = dict.fromkeys(step.name.split("+")[0] for step in steps if step.name not in ("alias", "constant"))
-    return "_".join(list(names)[:3]) or "collect"
+    names = [name for step in steps for name in step.name.split("+") if name not in _UNTELLING]
+    return "_".join(dict.fromkeys(names[:1] + names[-2:])) or "collect"

@@ -18,6 +18,7 @@ from locograd._runtime.execute import run_task
 from locograd._runtime.holding import ResidentId
 from locograd._runtime.in_process import blas_threads
 from locograd._runtime.job import unpacked_arguments
+from locograd._runtime.tally import counting, tally_of
 
 SECONDS = -1  # in a reply, beside the pieces: how long the step took here
 
@@ -58,6 +59,7 @@ class Crew:
     ) -> None:
         self.exchange = Exchange(worker, team, addresses, share_memory)
         self._held, self._threads = held, dask_adapter.threads_of(worker)
+        self._team = team
         self._parts: dict[int, _Part] = {}
         self._waiting: dict[int, tuple[Step, Promise[dict[int, Array]]]] = {}
         self._changed = threading.Condition()
@@ -97,7 +99,7 @@ class Crew:
                 step, promise = self._waiting.pop(number)
             try:
                 with blas_threads(self._threads) if self._threads > 1 else nullcontext():
-                    promise.set_result(self._run(step))
+                    promise.set_result(counting(tally_of((self._team, number)), self._run, step))
             except Exception as error:
                 promise.set_exception(error)
                 self.stop()

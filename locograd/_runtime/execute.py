@@ -11,6 +11,7 @@ from locograd._graph import Place
 from locograd._kernels import Patchwork
 from locograd._plan.data import Assembly, Export, Instruction, Program, Task, Tiling, Work
 from locograd._plan.grid import Spot, region_at
+from locograd._runtime.tally import counted
 
 
 class OpFailure(Exception):
@@ -77,7 +78,7 @@ def _run_work(
     for number, region, piece in work.carried:
         results.combine((number, region), pieces[piece], program.exports[number].combine or "")
     assembled: dict[int, Array] = {}
-    for spot, assemblies in work.points:
+    for spot, assemblies in counted(work.points):
         assembled = {
             id(item): assembled[id(item)]
             if id(item) in assembled

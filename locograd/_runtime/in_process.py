@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 from threadpoolctl import ThreadpoolController
@@ -14,6 +14,8 @@ from locograd._plan.data import Task
 from locograd._runtime.execute import OpFailure, run_task
 from locograd._runtime.holding import Holding
 from locograd._runtime.job import Job, Run
+from locograd._runtime.meters import LocalMeter
+from locograd._runtime.tally import Tally, counting
 
 
 @cache
@@ -39,17 +41,24 @@ def run_in_process(job: Job, threads: int) -> Run:
             if not readers[piece]:
                 del pieces[piece]
 
+    def run(task: Task) -> dict[int, Array]:
+        return counting(tally, run_task, task, plan.programs, pieces, arguments)
+
+    tally = Tally()
     try:
-        if not plan.has_lanes:
-            for task in plan.tasks:
-                finish(task, run_task(task, plan.programs, pieces, arguments))
-        else:
-            with blas_threads(1), ThreadPoolExecutor(threads, "locograd") as pool:
+        with LocalMeter(plan, tally), ExitStack() as at_end:
+            if not plan.has_lanes:
+                for task in plan.tasks:
+                    finish(task, run(task))
+            else:
+                at_end.enter_context(blas_threads(1))
+                pool = at_end.enter_context(ThreadPoolExecutor(threads, "locograd"))
+                at_end.callback(setattr, tally, "is_cancelled", True)  # or Ctrl-C would wait for whole tasks
                 running: deque[tuple[Task, Future[dict[int, Array]]]] = deque()
                 for task in plan.tasks:
                     while len(running) == threads or any(piece not in pieces for piece in task.takes):
                         finish(running[0][0], running.popleft()[1].result())
-                    running.append((task, pool.submit(run_task, task, plan.programs, pieces, arguments)))
+                    running.append((task, pool.submit(run, task)))
                 while running:
                     finish(running[0][0], running.popleft()[1].result())
     except OpFailure as failure:

@@ -29,6 +29,7 @@ from locograd._ops.shape import filled
 from locograd._ops.slicing import concatenate, sliced
 from locograd._ops.sources import given, small
 from locograd._plan.key import Machine
+from locograd._progress import Meter
 from locograd._runtime.holding import Holding
 
 Keep: TypeAlias = Callable[[Sequence[Node]], list[Holding]]
@@ -67,17 +68,21 @@ def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep) -> No
             with recording(track=False, origin=bundle.origin):
                 driver = drivers.pop((loop, inputs), None) or _Driver(loop, inputs, machine, keep, at_end)
                 driver.check_room(ops, pullback)
-                if pullback:
-                    results = driver.backward(pullback, bundle.inputs[len(inputs) :], [op.position for op in ops])
-                else:
-                    results = driver.forward(ops, mark=(loop, inputs) in reversed_too)
-                    drivers[loop, inputs] = driver
+                driver.meter = Meter("scan's gradient" if pullback else "scan", loop.length, "step")
+                with driver.meter:
+                    if pullback:
+                        results = driver.backward(pullback, bundle.inputs[len(inputs) :], [op.position for op in ops])
+                    else:
+                        results = driver.forward(ops, mark=(loop, inputs) in reversed_too)
+                        drivers[loop, inputs] = driver
                 holdings = keep([laid_out_like(node, op.spec) for node, op in zip(results, ops, strict=True)])
             for node, holding in zip(needed, holdings, strict=True):
                 node.cached = holding
 
 
 class _Driver:
+    meter: Meter  # of the pass that it is making
+
     def __init__(self, loop: Loop, inputs: Sequence[Node], machine: Machine, keep: Keep, at_end: ExitStack) -> None:
         self._loop, self._machine, self._keep, self._at_end = loop, machine, keep, at_end
         self._open_chunks: dict[Node, dict[range, Node]] = {}
@@ -124,7 +129,7 @@ class _Driver:
             if mark and number % stride == 0:
                 self._marks.append(state)
             values = self._advance(state, number, stacked)
-            state = values[:carried]
+            state, self.meter.done = values[:carried], self._blocks[number].stop
             for column, value in zip(columns.values(), values[carried:], strict=True):
                 column.append(value)
         return [concatenate(columns[r.position], 0) if r.position in stacked else state[r.position] for r in results]
@@ -141,6 +146,7 @@ class _Driver:
         totals = {i + 1: seed_of.get(i) or filled(0, self._loop.carried[i]) for i in floats}
         columns: dict[int, list[Node]] = defaultdict(list)
         for number, state in self._reversed(range(len(self._blocks)), self._init, self._strides(), self._marks):
+            self.meter.done = self._loop.length - self._blocks[number].stop
             block, inputs = self._block(state, number)
             flowing = [*(totals[i + 1] for i in floats), *self._rows([seed_of[i] for i in stacked], number)]
             build = Pullback(block, (*floats, *stacked), wanted)

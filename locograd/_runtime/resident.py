@@ -18,6 +18,7 @@ from locograd._runtime.crew import SECONDS, Step
 from locograd._runtime.holding import Holding, ResidentId
 from locograd._runtime.job import Job, Run
 from locograd._runtime.locales import Locale
+from locograd._runtime.meters import ClusterMeter
 from locograd._runtime.session import Session
 from locograd._runtime.spares import Copying
 from locograd._settings import setting
@@ -68,7 +69,7 @@ class ResidentRun(Run):
     def __init__(self, job: Job, team: Team, promise: "Promise[Any]", kept: list[Holding]) -> None:
         super().__init__(kept, [])
         self._job: Job | None = job  # its inputs must not be freed while it runs
-        self._team, self._promise = team, promise
+        self._team, self._promise, self._number = team, promise, team.steps - 1
         self.failure: Exception | None = None
         self._seconds = 0.0
         for holding in kept:
@@ -90,7 +91,8 @@ class ResidentRun(Run):
     def _outcome(self, job: Job) -> list[Array]:
         session = self._team.session
         try:
-            replies = session.receive(self._promise)
+            with ClusterMeter(job.plan, session, self._team.addresses, (self._team.name, self._number)):
+                replies = session.receive(self._promise)
         except LocaleLostError as error:
             self._team.disband()
             if not self.again:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import pickle
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ from locograd._runtime.freed_memory import give_back_if_short, keep_freed_memory
 from locograd._runtime.holding import ResidentId
 from locograd._runtime.locales import Locale
 from locograd._runtime.shared_memory import Endpoint
+from locograd._runtime.tally import tally_of
 
 
 def start_service(worker: Worker) -> "Service":
@@ -41,6 +43,10 @@ class Tenant:
     incoming: set[ResidentId] = field(default_factory=set)
     crews: dict[str, Crew] = field(default_factory=dict)
     process: str = ""
+
+    def tally(self, run: Hashable, cancel: bool = False) -> int:
+        tally_of(run).is_cancelled |= cancel
+        return tally_of(run).chunks
 
     def hold(self, arrays: dict[ResidentId, Array]) -> None:
         self.held.update(arrays)

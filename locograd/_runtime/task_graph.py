@@ -22,7 +22,9 @@ from locograd._runtime.execute import run_task
 from locograd._runtime.holding import Holding, ResidentId
 from locograd._runtime.job import Job, Run, unpacked_arguments
 from locograd._runtime.locales import Locale
+from locograd._runtime.meters import ClusterMeter
 from locograd._runtime.session import Session
+from locograd._runtime.tally import Cancelled, counting, tally_of
 
 Bundle = dict[int, Array]
 _LONGEST_LINEAGE = 8
@@ -36,12 +38,16 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale]) -> Run:
     with annotate(workers=graph.addresses.get):
         futures = dict(zip(keys, session.client.get(graph.tasks, keys, sync=False), strict=True))
     try:
-        session.finish(list(futures.values()), graph.workers, graph.inputs)
+        with ClusterMeter(job.plan, session, graph.workers, graph.token):
+            session.finish(list(futures.values()), graph.workers, graph.inputs)
         wanted = [futures[key] for key in set(fetched.values())]
         bundles = session.watched(graph.workers, session.client.gather, wanted) if wanted else []
     except BaseException as error:
         for future in futures.values():
             future.release()  # now, not when the traceback that holds them is dropped
+        if session.is_open:
+            for address in graph.workers:  # Dask cannot stop a task that has started
+                session.send("tally", {address: (graph.token, True)})
         job.fail(error, session)
 
     lineage = 1 + max((holding.lineage for holding in job.inputs()), default=0)
@@ -72,7 +78,7 @@ class _Graph:
         self.workers = {locale.address for locale in locales}  # and any others that it takes resident inputs from
         self.inputs: list[Future[Any]] = []
         self._job, self._session, self._locales = job, session, locales
-        self._token = uuid.uuid4().hex  # keys are never reused: the same plan may read a rewritten file
+        self.token = uuid.uuid4().hex  # keys are never reused: the same plan may read a rewritten file
         self._sources: dict[int, tuple[Any, int]] = {}  # each piece's bundle, and its name there
         self._maker: dict[int, tuple[str, Task]] = {}
         self._add_inputs()
@@ -88,7 +94,7 @@ class _Graph:
         bundles.update({key: TaskRef(key) for key in self._brakes(task)})
         position = {key: i for i, key in enumerate(bundles)}
         sources = [(position[self._sources[piece][0].key], self._sources[piece][1]) for piece in task.takes]
-        given = pickle.dumps((sources, self._job.packed_arguments(slots)))
+        given = pickle.dumps((self.token, sources, self._job.packed_arguments(slots)))
         key = self._add(task.name, self._locales[task.locale].address, _run, blob, programs, given, *bundles.values())
         if task.destination is None:
             self._earlier[task.locale].append(key)
@@ -123,7 +129,7 @@ class _Graph:
         return keys
 
     def _add(self, name: str, address: str, function: Any, *arguments: Any) -> str:
-        key = f"{name}-{self._token}-{len(self.tasks)}"
+        key = f"{name}-{self.token}-{len(self.tasks)}"
         self.tasks[key], self.addresses[key] = DaskTask(key, function, *arguments), [address]
         return key
 
@@ -190,10 +196,13 @@ def _program(blob: bytes) -> Program:
 
 def _run(blob: bytes, programs: tuple[bytes, ...], given: bytes, *bundles: Bundle) -> Bundle:
     task: Task = pickle.loads(blob)
-    sources, arguments = pickle.loads(given)
+    token, sources, arguments = pickle.loads(given)
     pieces = {piece: bundles[position][name] for piece, (position, name) in zip(task.takes, sources, strict=True)}
     by_number = {work.program: _program(program) for work, program in zip(task.works, programs, strict=True)}
-    return run_task(task, by_number, pieces, unpacked_arguments(arguments))
+    try:
+        return counting(tally_of(token), run_task, task, by_number, pieces, unpacked_arguments(arguments))
+    except Cancelled:
+        return {}  # Dask would log an error, though it has been told to drop the task
 
 
 def _pick(bundle: Bundle, pieces: tuple[int, ...]) -> Bundle:

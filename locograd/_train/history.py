@@ -112,4 +112,6 @@ class History:
             panel.set(xlabel="epoch", ylabel=name)
             panel.locator_params(axis="x", integer=True)
             panel.legend()
+        if "inline" in pyplot.get_backend():  # a notebook would show it twice: as open, and as the cell's value
+            pyplot.close(figure)
         return figure

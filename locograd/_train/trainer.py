@@ -8,6 +8,7 @@ from typing import Any
 from locograd._draws import STREAM, Position
 from locograd._errors import ArgumentError, LocaleLostError, UnsupportedTypeError
 from locograd._grad_mode import no_grad
+from locograd._progress import Meter
 from locograd._tensor import Tensor
 from locograd._train.checkpointing import Checkpoint
 from locograd._train.flights import Flights
@@ -98,7 +99,7 @@ class Trainer(Run):
         self._loss_scale = LossScale.for_type(self._half)
         if isinstance(optimizer, LBFGS) and (clip_grad_norm is not None or precision is not None):
             raise ArgumentError("LBFGS needs exact gradients, so it takes neither clip_grad_norm nor precision")
-        if progress and not any(isinstance(callback, ProgressBar) for callback in self.callbacks):
+        if progress and not self._shows_progress:
             self.callbacks.append(ProgressBar())
         self._first_draw: Position | None = None
         self._first_epoch = 0  # of the loader
@@ -120,6 +121,8 @@ class Trainer(Run):
         for name, value in (("epochs", epochs), ("steps", steps)):
             check_count(name, 0 if value is None else value, 0)
         with ExitStack() as at_end:
+            if not self._shows_progress:  # nor do its steps and saves show any
+                at_end.enter_context(Meter("training", None, "step", hidden=True))
             checkpoint = None
             if self.checkpoint is not None:
                 checkpoint = Checkpoint(self, loader, self.checkpoint, self.checkpoint_every, self._storage_options)
@@ -145,8 +148,13 @@ class Trainer(Run):
         """The loss and the metrics over all of a loader's rows, in eval mode."""
         _check_loader(loader)
         epoch = Epoch(loader, 0)
-        with in_eval_mode(self.model):
-            return evaluated((self._batch(epoch, index) for index in range(len(loader))), self.metrics)
+        meter = Meter("evaluating", len(loader), "step", hidden=not self._shows_progress)
+        with in_eval_mode(self.model), meter:
+            return evaluated((self._batch(epoch, index) for index in meter.over(range(len(loader)))), self.metrics)
+
+    @property
+    def _shows_progress(self) -> bool:
+        return any(isinstance(callback, ProgressBar) for callback in self.callbacks)
 
     def predict(self, *inputs: Any) -> Any:
         """The model's output in eval mode: a lazy tensor, in chunks of rows small enough to bound the memory."""

@@ -46,7 +46,7 @@ def _dashboard(session: Session | None) -> object:
     if not session.is_open:
         return "This cluster has been closed."
     if session.client.cluster is not None and find_spec("bokeh") is None:
-        return 'Dask\'s dashboard needs bokeh; in locograd\'s folder, run: pip install ".[notebooks]"'
+        return "Dask's dashboard needs bokeh; in locograd's folder, run: pip install \".[notebooks]\""
     link = str(session.client.dashboard_link or "")
     if not link.startswith(("http://", "https://", "/")):
         return "This cluster has no dashboard."

@@ -49,6 +49,8 @@ def module_html(model: "Module") -> str:
     modules, rows = list(model.named_modules()), []
     for name, module in modules[:_MOST_ROWS]:
         own = dict(module.named_parameters(recurse=False))
+        if not name and not own and len(modules) > 1:
+            continue
         listed = [element("div", _parameter(*item)) for item in list(own.items())[:_MOST_PARAMETERS]]
         listed += [faint(f"and {len(own) - len(listed):,} more")] * (len(own) > len(listed))
         label = element("span", name or "(model)", style=f"padding-left:{name.count('.')}em")
@@ -56,7 +58,7 @@ def module_html(model: "Module") -> str:
         rows.append((label, kind, joined(*listed), f"{sum(p.size for p in own.values()):,}" if own else ""))
     size = format_bytes(sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())))
     total = f"{counted(model.num_parameters(), 'parameter')}, {model.num_parameters(only_trainable=True):,} trainable"
-    rest = [note(f"and {len(modules) - len(rows):,} more layers; see summary()")] * (len(modules) > len(rows))
+    rest = [note(f"and {len(modules) - _MOST_ROWS:,} more layers; see summary()")] * (len(modules) > _MOST_ROWS)
     layers = table(rows, ("layer", "type", "parameters", "count"), numbers=(3,))
     mode = "training" if model.training else "eval"
     return card(type(model).__name__, layers, *rest, note(f"{total}; {size} with the buffers; in {mode} mode"))

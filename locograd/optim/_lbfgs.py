@@ -14,6 +14,7 @@ from locograd._functions.creation import zeros_like
 from locograd._functions.elementwise import where
 from locograd._grad_mode import enable_grad
 from locograd._graph import Node
+from locograd._progress import Meter
 from locograd._tensor import Tensor, node_of
 from locograd.optim._lbfgs_history import History
 from locograd.optim._lbfgs_search import Point, strong_wolfe
@@ -196,11 +197,15 @@ class _Descent:
         self._evaluations = 0
 
     def run(self) -> None:
+        with Meter("L-BFGS", self._options["max_iter"], "iteration") as meter:
+            self._descend(meter.over(range(1, self._options["max_iter"] + 1)))
+
+    def _descend(self, iterations: Iterable[int]) -> None:
         options, values = self._options, [parameter.detach() for parameter in self._parameters]
         point = self._evaluate(self._box.clipped(values) if self._box else values)
         if not math.isfinite(point.loss):
             raise GradientError("LBFGS: the loss or its gradient is not finite at the start; is there NaN in the data?")
-        for iteration in range(1, options["max_iter"] + 1):
+        for iteration in iterations:
             if point.steepest <= options["tolerance_grad"]:
                 break
             direction, slope, reach, t = self._direction(point)

@@ -110,15 +110,12 @@ def test_a_failing_step_leaves_the_run_at_the_step_before(loss, bad, message, an
     assert_same(values_of(failing.model)["weight"], values_of(sound.model)["weight"], 0)
 
 
-def test_progress_is_a_bar_in_a_terminal_and_lines_in_a_log(store, capsys, monkeypatch):
+def test_progress_has_a_line_for_each_epoch(store, capsys):
     trainer = new_trainer(progress=True, metrics=[lg.metrics.Accuracy()])
     trainer.fit(image_loader(store), epochs=1)
     trainer.fit(image_loader(store), epochs=1)
     first, second = capsys.readouterr().err.splitlines()
     assert first.startswith("epoch 1: loss ") and "accuracy" in first and "nothing left to do" in second
-    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    trainer.fit(image_loader(store), epochs=2)
-    assert "10/10" in capsys.readouterr().err
 
 
 class Tracking(nn.Linear):

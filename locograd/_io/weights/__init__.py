@@ -11,6 +11,7 @@ from locograd._io.durable import drafting, make_folders
 from locograd._io.source import Source, local_path
 from locograd._io.weights import chai, dlp, hdf5, npz, safetensors
 from locograd._ops.layout import detached
+from locograd._progress import Meter
 from locograd._tensor import Tensor, node_of
 
 
@@ -48,7 +49,7 @@ def save_weights(state: Any, path: str | os.PathLike[str]) -> None:
         raise CheckpointError(f"{file} is a folder, so it is left alone; choose another path")
     try:
         make_folders(file.parent)
-        with drafting(file) as draft:
+        with Meter("saving", sum(node.spec.size for node in nodes.values()), "value"), drafting(file) as draft:
             _FORMATS[Path(path).suffix.lower()].write(nodes, draft)
     except OSError as error:
         if isinstance(error, LocogradError):

@@ -11,6 +11,7 @@ from locograd._chunks import Region, as_chunks, cells, edges_of, index_of, regio
 from locograd._evaluation import evaluate
 from locograd._graph import Node
 from locograd._io.source import slab_shape
+from locograd._progress import advance
 from locograd._tensor import Tensor
 
 _BYTES_AT_ONCE = 64 << 20
@@ -24,6 +25,7 @@ def slabs(nodes: Mapping[str, Node]) -> Iterator[tuple[str, Region, Array]]:
         waiting.append(piece)
         if (size := size + piece[2].spec.nbytes) >= _BYTES_AT_ONCE:
             yield from _computed(waiting)
+            advance("value", sum(node.spec.size for _, _, node in waiting))
             waiting, size = [], 0
     yield from _computed(waiting)
 
