@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-peers test-install test-large test-faults test-network lint bench
+.PHONY: demo test test-peers test-install test-large test-faults test-network test-notebooks lint reference bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/train_classifier.py
@@ -25,10 +25,16 @@ test-faults: .venv/has-test
 test-network: .venv/has-test
 	$(BIN)/python -m pytest -m network -s -rs tests/network
 
+test-notebooks: .venv/has-test .venv/has-notebooks
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m notebooks tests/notebooks
+
 lint: .venv/has-lint .venv/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: .venv/has-test
+	$(BIN)/python docs/write_reference.py
 
 bench: .venv/has-peers
 	$(BIN)/python -m benchmarks $(WORKLOADS)

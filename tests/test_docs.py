@@ -34,9 +34,27 @@ def test_docstring_examples_hold():
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
 
 
-def test_every_public_name_is_in_the_documentation():
-    text = " ".join(page.read_text() for page in PAGES)
-    modules = (lg, lg.linalg, lg.metrics, lg.nn, lg.nn.functional, lg.optim, lg.random, lg.testing)
-    modules += (lg.callbacks, lg.nn.utils, lg.optim.lr_scheduler)
-    names = {name for module in modules for name in module.__all__} - {"__version__"}
-    assert [name for name in sorted(names) if not re.search(rf"[`.]{name}\b", text)] == []
+def test_the_reference_has_every_public_name_and_no_other():
+    paths = [module.name for module in pkgutil.walk_packages(lg.__path__, "locograd.") if "._" not in module.name]
+    public = {f"{path}.{name}" for path in ["locograd", *paths] for name in importlib.import_module(path).__all__}
+    listed = re.findall(r"^\| `lg(\.[\w.]+)` \| \S", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE)
+    assert {f"locograd{name}" for name in listed} == public, "run: make reference"
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = " ".join(path.read_text() for path in (ROOT / "locograd").rglob("*.py")).replace("\\'", "'")
+    quoted = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs" / "troubleshooting.md").read_text(), re.MULTILINE)
+    assert quoted and [message for message in quoted if message not in source] == []
+
+
+def test_links_lead_somewhere():
+    def leads_somewhere(page, path, anchor):
+        target = page.parent / path if path else page
+        if not anchor or not target.exists():
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+        return anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+    pattern = r"\]\(([\w./-]*)(?:#([\w-]+))?\)"
+    links = [(page, *link) for page in PAGES for link in re.findall(pattern, page.read_text()) if any(link)]
+    assert [link for link in links if not leads_somewhere(*link)] == []
