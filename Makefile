@@ -16,7 +16,7 @@ test-peers: .venv/has-test .venv/has-peers
 test-install: .venv/has-test
 	$(BIN)/python -m pytest -m install
 
-test-large: .venv/has-test
+test-large: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m large -s
 
 test-faults: .venv/has-test

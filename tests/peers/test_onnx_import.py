@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd import optim
+from tests.onnx import minilm
 from tests.support import assert_same
 
 pytestmark = pytest.mark.peers
@@ -127,27 +127,14 @@ def test_the_newer_exporter_tells_buffers_from_parameters(torch, tmp_path):
     assert (list(dict(ours.named_parameters())), len(ours.state_dict())) == (["temperature"], 2)
 
 
-def test_minilm_matches_onnxruntime_and_trains_on_two_locales(client):
+def test_minilm_matches_onnxruntime():
     import onnxruntime
-    from huggingface_hub import hf_hub_download
 
-    path, random = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), np.random.default_rng(0)
+    path = minilm.path()
     model, session = lg.onnx.load(path), onnxruntime.InferenceSession(path)
     assert model.num_parameters() == 22_565_376  # as in transformers, without the pooler
     for batch, length in ((1, 5), (4, 12)):
-        ids = random.integers(1000, 30000, (batch, length))
-        mask = (np.arange(length) < random.integers(3, length + 1, (batch, 1))).astype("int64")
-        inputs = [lg.tensor(x, chunks={0: 2}) for x in (ids, mask, 0 * ids)]
-        (expected,) = session.run(None, dict(zip(model.input_names, (ids, mask, 0 * ids), strict=True)))
-        np.testing.assert_allclose(model(*inputs).compute(), expected, rtol=0, atol=1e-4)
-
-    def loss():
-        return lg.square(model(*inputs)[:, 0, :4] - np.eye(4, dtype="float32")).mean()
-
-    assert len(model(*inputs).locales) == 2
-    optimizer, before = optim.SGD(model.parameters(), lr=1e-3), loss()
-    before.backward()
-    assert all(parameter.grad is not None for parameter in model.parameters())
-    optimizer.step()
-    assert before.item() == pytest.approx(np.square(expected[:, 0, :4] - np.eye(4)).mean(), rel=1e-4)
-    assert loss().item() < 0.99 * before.item()
+        inputs = minilm.inputs(batch, length)
+        (expected,) = session.run(None, dict(zip(model.input_names, inputs, strict=True)))
+        actual = model(*(lg.tensor(x, chunks={0: 2}) for x in inputs)).compute()
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
