@@ -1,8 +1,9 @@
 PYTHON ?= python3
+CUDA ?= 13
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-peers test-install test-large test-faults test-network test-notebooks lint reference bench
+.PHONY: demo test test-peers test-install test-large test-faults test-network test-notebooks test-stand-in test-gpu lint reference bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/train_classifier.py
@@ -27,6 +28,13 @@ test-network: .venv/has-test
 
 test-notebooks: .venv/has-test .venv/has-notebooks
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m notebooks tests/notebooks
+
+test-stand-in: .venv/has-test .venv/has-stand-in
+	$(BIN)/python -m pytest -m stand_in -n 2 --dist worksteal
+
+test-gpu: .venv/has-test .venv/has-peers .venv/has-cuda$(CUDA)
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/has-lint .venv/has-test
 	$(BIN)/ruff check .

@@ -2,18 +2,21 @@
 
 import mmap
 import threading
+import time
 import weakref
 from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import cycle
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from locograd._chunks import Shape
 
 Array: TypeAlias = Any  # an array of the namespace in use
+Key = TypeVar("Key")
 
 _SMALLEST_POOLED = 128 << 10
 _SMALLEST_IN_HUGE_PAGES = 4 << 20
@@ -92,7 +95,9 @@ class BufferPool:
 
 
 class Namespace:
-    """NumPy's functions, with `empty` and `zeros` served from a pool."""
+    """NumPy's functions, with `empty` and `zeros` served from a pool. A GPU's is in `_device`."""
+
+    on_device = False
 
     def __init__(self, pool: BufferPool) -> None:
         self.pool = pool
@@ -111,6 +116,28 @@ class Namespace:
         result = self.empty(array.shape, array.dtype)
         result[...] = array
         return result
+
+    def add_at(self, totals: Array, indices: Array, values: Array) -> None:
+        """``totals[indices] += values`` on vectors, where indices may repeat."""
+        np.add.at(totals, indices, values)
+
+    def refuse(self, bad: Array, values: Array, error_for: Callable[[Any], Exception]) -> None:
+        """Raise the error for the first of `values` that is `bad`. A GPU does so later, to save a wait."""
+        if bad.any():
+            raise error_for(values[bad][0])
+
+    def fetch(self, arrays: Mapping[Key, Array]) -> dict[Key, Array]:
+        """`arrays` as NumPy's."""
+        return dict(arrays)
+
+    def run(self, call: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """An op's `forward`, or a kernel; a GPU may have its own way to the same result."""
+        return call(self, *operands)
+
+    def stopwatch(self) -> Callable[[], float]:
+        """A function that gives the seconds of work since now."""
+        began = time.perf_counter()
+        return lambda: time.perf_counter() - began
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(np, name)

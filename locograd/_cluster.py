@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from locograd._errors import ArgumentError, DeviceError, LocogradError
+from locograd._errors import ArgumentError, LocogradError
 from locograd._evaluation import evaluate, from_array
 from locograd._graph import Node, topological
 from locograd._ops.layout import detached
@@ -24,13 +24,13 @@ def local_cluster(
     Parameters
     ----------
     n_locales : int, optional
-        How many workers. By default there is one for every `threads` cores.
+        How many workers. By default there is one for every `threads` cores, or for every GPU.
     threads : int
         Threads of each worker.
     memory_limit : str, int or None
         Of each worker, as Dask takes it: ``"2GiB"``. By default they share the machine's memory.
     device : str
-        Only ``"cpu"`` exists so far.
+        ``"cpu"``; ``"cuda"``, which gives the GPUs to the workers in turn; or one GPU for all, as ``"cuda:1"``.
 
     Returns
     -------
@@ -38,11 +38,9 @@ def local_cluster(
         Closing it, or leaving its ``with`` block, closes the cluster. Parameters and optimizer state of up
         to 256 MiB are fetched first, so a model outlives the block.
     """
-    if device != "cpu":
-        raise DeviceError(f"device {device!r} is not supported: locograd runs on CPUs only, with device='cpu'")
     if threads < 1 or (n_locales is not None and n_locales < 1):
         raise ArgumentError(f"a cluster needs a locale and a thread, not {n_locales} and {threads}")
-    return start_cluster(n_locales, threads, memory_limit, _bring_state_home)
+    return start_cluster(n_locales, threads, memory_limit, device, _bring_state_home)
 
 
 def _bring_state_home(session: Session) -> None:

@@ -15,6 +15,8 @@ _DEFAULTS: dict[str, Any] = {
     "shared-memory": True,
     "progress": True,
     "kernel-cache": None,
+    "device": None,
+    "nccl": False,
 }
 
 

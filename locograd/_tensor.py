@@ -12,6 +12,7 @@ from locograd._autodiff import tracked_inputs
 from locograd._chunks import Chunks, Shape, as_chunks
 from locograd._control.body import depends_on_placeholder, in_placeholders
 from locograd._deferred import deferred_gradients
+from locograd._device import on_host
 from locograd._dtypes import FLOATS, DType, as_dtype
 from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
 from locograd._evaluation import BackwardPass, as_state, evaluate, from_array, persisted, with_twins
@@ -449,6 +450,7 @@ def node_of(value: Any, dtype: DType | None = None) -> Node:
         )
     if dtype is not None and getattr(getattr(value, "dtype", None), "kind", "") == "c":
         as_dtype(value.dtype)  # NumPy would drop the imaginary part
+    value = on_host(value)
     try:
         array = np.array(np.asarray(value) if hasattr(value, "numpy") else value, dtype, order="C")
     except TypeError as error:

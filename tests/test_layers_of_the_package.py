@@ -6,7 +6,7 @@ from pathlib import Path
 import locograd
 
 LAYERS = [
-    "_version _errors _extras _settings _progress _markup _dtypes _chunks _backend",
+    "_version _errors _extras _settings _progress _markup _dtypes _chunks _backend _device",
     "_graph",
     "_ops",
     "_autodiff _deferred _draws _control",
@@ -41,4 +41,4 @@ def test_no_part_imports_from_above():
 
 def test_only_the_runtime_imports_distributed_and_nothing_imports_a_peer():
     assert {part for part, name in imports() if name[0] == "distributed"} == {"_runtime"}
-    assert not {name[0] for _, name in imports()} & {"torch", "jax", "onnxruntime"}
+    assert not {name[0] for _, name in imports()} & {"torch", "jax", "onnxruntime", "cupy", "cupyx"}

@@ -163,7 +163,7 @@ class MapBlocks(Op):
             # An object, such as a file's location, has neither shape nor dtype.
             inputs = [given(v, Spec.of(getattr(v, "shape", ()), getattr(v, "dtype", INT64))) for v in values]
             graph = rebuilt(variant.body(*inputs), Node.with_inputs)
-        return evaluate_whole(graph, lambda node: node.payload)[0]
+        return evaluate_whole(graph, lambda node: node.payload, xp)[0]
 
     def backward(self, grad: Node, out: Node, *inputs: Node) -> list[Node | None]:
         grad = laid_out(grad, self.spec.chunks, grad.spec.locales)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from locograd._backend import HOST, Array
+from locograd._backend import HOST, Array, Namespace
 from locograd._chunks import whole
 from locograd._graph.node import Node, topological
 from locograd._graph.op import Place
 
 
-def evaluate_whole(outputs: Sequence[Node], value_of: Callable[[Node], Array]) -> list[Array]:
+def evaluate_whole(outputs: Sequence[Node], value_of: Callable[[Node], Array], xp: Namespace = HOST) -> list[Array]:
     """The values of `outputs`; `value_of` gives those of the nodes with a payload."""
     values: dict[Node, Array] = {}
     for node in topological(outputs):
@@ -20,5 +20,5 @@ def evaluate_whole(outputs: Sequence[Node], value_of: Callable[[Node], Array]) -
         place = Place(whole(node.shape), tuple(whole(source.shape) for source in node.inputs))
         arguments = [place] * node.op.positional + [values[source] for source in node.inputs]
         with np.errstate(all="ignore"):
-            values[node] = np.asarray(node.op.forward(HOST, *arguments))
+            values[node] = xp.asarray(xp.run(node.op.forward, arguments))
     return [values[node] for node in outputs]

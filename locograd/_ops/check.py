@@ -19,8 +19,7 @@ class Require(Op):
         return Signature((labels, labels), labels, x.shape, x.dtype)
 
     def forward(self, xp: Namespace, x: Array, condition: Array) -> Array:
-        if not condition.all():
-            raise ArgumentError(self.complaint)
+        xp.refuse(xp.logical_not(condition), condition, lambda _: ArgumentError(self.complaint))
         return x
 
     def backward(self, grad: Node, out: Node, x: Node, condition: Node) -> tuple[Node, None]:

@@ -95,6 +95,8 @@ def _product_cut_like(model: Node, op: Contract, *operands: Node) -> Node:
 
 def _for_blas(xp: Namespace, matrices: Array) -> Array:
     """BLAS takes only matrices with one unit stride; NumPy multiplies the others with a slow loop."""
+    if xp.on_device:  # CuPy sees to it
+        return matrices
     strides = [s for s, length in zip(matrices.strides[-2:], matrices.shape[-2:], strict=True) if length > 1]
     usable = not strides or min(strides) == matrices.itemsize
     return matrices if usable and matrices.flags.aligned else xp.copied(matrices)

@@ -28,10 +28,12 @@ class CheckIndices(Op):
 
     def forward(self, xp: Namespace, indices: Array) -> Array:
         bad = (indices < -self.length * self.from_the_end) | (indices >= self.length)
-        if bad.any():
-            raise OutOfRangeError(f"index {indices[bad][0]} is out of bounds for an axis of length {self.length}")
+        xp.refuse(bad, indices, self._error)
         indices = indices.astype(INT64)
         return xp.where(indices < 0, indices + self.length, indices)
+
+    def _error(self, index: int) -> Exception:
+        return OutOfRangeError(f"index {index} is out of bounds for an axis of length {self.length}")
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,14 @@ class CheckLabels(Op):
 
     def forward(self, xp: Namespace, labels: Array) -> Array:
         bad = ((labels < 0) | (labels >= self.classes)) & (labels != self.ignored)
-        if bad.any():
-            raise OutOfRangeError(
-                f"label {labels[bad][0]} is out of range for {self.classes} classes: labels run from 0 to "
-                f"{self.classes - 1}. Renumber them, give the model more outputs, or pass it as ignore_index"
-            )
+        xp.refuse(bad, labels, self._error)
         return labels.astype(INT64, copy=False)
+
+    def _error(self, label: int) -> Exception:
+        return OutOfRangeError(
+            f"label {label} is out of range for {self.classes} classes: labels run from 0 to "
+            f"{self.classes - 1}. Renumber them, give the model more outputs, or pass it as ignore_index"
+        )
 
 
 def _local(xp: Namespace, indices: Array, bounds: tuple[int, int]) -> tuple[Array, Array | None]:

@@ -17,6 +17,8 @@ LOW = 0xFFFFFFFF
 
 def philox(xp: Namespace, indices: Array, seed: int, draw: int) -> Array:
     """64 bits for each uint64 index: the first two words for the counter (index, draw) and the key `seed`."""
+    if xp.on_device:
+        return xp.philox(indices, seed, draw)
     c0, c1 = indices & LOW, indices >> 32
     c2, c3 = (xp.full(indices.shape, word, UINT64) for word in (draw & LOW, draw >> 32))
     k0, k1 = seed & LOW, seed >> 32

@@ -28,11 +28,13 @@ class Coordinates(Op):
     def forward(self, xp: Namespace, indices: Array) -> Array:
         row = indices[self.axis]
         bad = (row < 0) | (row >= self.length)
-        if bad.any():
-            raise OutOfRangeError(
-                f"sparse_coo: index {row[bad][0]} is out of bounds for axis {self.axis} of length {self.length}"
-            )
+        xp.refuse(bad, row, self._error)
         return row.astype(INT64)
+
+    def _error(self, index: int) -> Exception:
+        return OutOfRangeError(
+            f"sparse_coo: index {index} is out of bounds for axis {self.axis} of length {self.length}"
+        )
 
 
 def _batches(
@@ -62,7 +64,7 @@ class SparseProduct(Op):
         result, width = xp.zeros(place.shape, dense.dtype), dense.shape[1]
         for chosen, i, j in _batches(xp, rows, place.output[0], columns, place.inputs[3][0], width):
             targets = i[:, None] * width + xp.arange(width)  # `add.at` is fast only in one dimension
-            xp.add.at(result.reshape(-1), targets.ravel(), (values[chosen, None] * dense[j]).ravel())
+            xp.add_at(result.reshape(-1), targets.ravel(), (values[chosen, None] * dense[j]).ravel())
         return result
 
     def backward(

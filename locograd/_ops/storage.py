@@ -80,5 +80,5 @@ class Write(Op):
         return Signature((tuple(range(x.ndim)), ()), (), (), INT64, "add")
 
     def forward(self, xp: Namespace, place: Place, x: Array, writer: Writer) -> Array:
-        writer.write(place.inputs[0], x)
+        writer.write(place.inputs[0], xp.fetch({0: x})[0])
         return xp.asarray(x.size, INT64)

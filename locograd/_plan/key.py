@@ -25,6 +25,7 @@ class Machine(NamedTuple):
     names: tuple[str, ...]
     threads: int  # of the smallest locale, like `budget`
     budget: int  # bytes
+    only_gpus: bool = False
 
     def locale(self, name: str) -> int:
         """The locale called `name`, or the one that has taken over its role."""

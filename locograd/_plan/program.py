@@ -13,6 +13,7 @@ from locograd._plan.kernels import Kernel, steps_for
 from locograd._plan.stage import Fetched, Stage, Use
 
 _TILE_BYTES = 2 << 20  # of a tile's largest value: stays in cache, yet dwarfs the cost of a Python call
+_GPU_TILE_BYTES = 256 << 20  # there tiles only bound memory
 _SMALLEST_KERNEL = 1 << 12  # elements a call
 _SMALLEST_ONE_OFF = 1 << 21  # elements in all; below this, compiling takes longer than NumPy would
 _SHORTEST_SMALL_CHAIN = 12  # ops; one call of a kernel costs about as much as eight of NumPy's on small arrays
@@ -23,13 +24,13 @@ def is_argument(fetched: Fetched) -> bool:
     return fetched.export is None and fetched.node.payload.arrangement is None
 
 
-def program_for(stage: Stage, repeated: bool) -> Program:
-    return _Compiler(stage, repeated).program()
+def program_for(stage: Stage, repeated: bool, on_gpus: bool) -> Program:
+    return _Compiler(stage, repeated, on_gpus).program()
 
 
 class _Compiler:
-    def __init__(self, stage: Stage, repeated: bool) -> None:
-        self.stage, self.repeated = stage, repeated
+    def __init__(self, stage: Stage, repeated: bool, on_gpus: bool) -> None:
+        self.stage, self.repeated, self.on_gpus = stage, repeated, on_gpus
         self.values: list[Use | Fetched] = [*sorted(stage.fetched, key=is_argument), *stage.operands]
         self.register = {value: i for i, value in enumerate(self.values)}
         self.chunk: Spot = tuple((0, max(sizes_of(dim)), dim[-1]) for dim in stage.grid.dims)  # the largest
@@ -98,7 +99,7 @@ class _Compiler:
             return None
         # Weights are read, and their gradients added to, once a tile: tiles must be large beside them.
         untiled = sum(self._nbytes(value, self.chunk) for value in self.values if dim not in dims_of(value.view))
-        tiles = self._nbytes(largest, self.chunk) // max(_TILE_BYTES, untiled)
+        tiles = self._nbytes(largest, self.chunk) // max(_GPU_TILE_BYTES if self.on_gpus else _TILE_BYTES, untiled)
         units = gcd(*(use.node.form.lengths[label] for use in uses if (label := use.labels[dim]) is not None))
         _, width, parts = self.chunk[dim]
         width *= units // parts
@@ -124,6 +125,8 @@ class _Compiler:
         )
 
     def _pays(self, group: Sequence[Use]) -> bool:
+        if self.on_gpus and self.repeated and any(use.node.spec.size > 2 for use in group):
+            return True  # each op would be a launch, however small; scalars and keys stay on the host
         is_lone_reduction = len(group) == 1 and isinstance(group[0].node.op, Reduce)
         if len(group) >= _SHORTEST_SMALL_CHAIN and group[-1].node.spec.size > 1 and self._follows_large_step:
             return True

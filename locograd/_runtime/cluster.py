@@ -12,6 +12,7 @@ from distributed import LocalCluster
 from distributed.system import MEMORY_LIMIT
 from distributed.worker_memory import parse_memory_limit
 
+from locograd._device import count_gpus, resolved
 from locograd._errors import ClusterError
 from locograd._runtime.locales import Locale
 from locograd._runtime.session import Session, session_of
@@ -46,15 +47,20 @@ class _OwningClient(Client):
 
 
 def start_cluster(
-    count: int | None, threads: int, memory_limit: Any, before_close: Callable[[Session], None]
+    count: int | None, threads: int, memory_limit: Any, device: str, before_close: Callable[[Session], None]
 ) -> Client:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise SystemExit(1)  # a worker, importing an unguarded script: its parent gives the explanation
+    if resolved(device) != "cpu":
+        count = count or (count_gpus() if device == "cuda" else 1)
+        memory_limit = MEMORY_LIMIT // count if memory_limit == "auto" else memory_limit  # Dask's goes by cores
     limit = parse_memory_limit(memory_limit, threads, logger=logging.getLogger("distributed")) or MEMORY_LIMIT
     # Dask would hold results up to 0.6 of the limit, which on a small worker leaves nothing for the process itself.
     spilling = {"distributed.worker.memory.target": min(0.6, Locale("", "", "", _memory=limit)._budget / limit)}
+    # A section of its own: nannies keep it for restarts, whereas a single key would be taken out of theirs again.
+    own = {"locograd": {**dask.config.get("locograd", {}), "device": device}}
     try:
-        with dask.config.set(_QUIET | spilling):
+        with dask.config.set(_QUIET | spilling | own):
             cluster = LocalCluster(
                 n_workers=count or max(1, CPU_COUNT // threads),
                 threads_per_worker=threads,

@@ -2,17 +2,20 @@
 
 import pickle
 import threading
-import time
 from collections import Counter
 from concurrent.futures import Future as Promise
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from distributed import Worker
 
 from locograd._backend import Array
+from locograd._device import Device
 from locograd._plan.data import Plan
 from locograd._runtime import dask_adapter
+from locograd._runtime.device_exchange import DeviceExchange
+from locograd._runtime.devices import namespace_of
 from locograd._runtime.exchange import Disbanded, Exchange, Routes
 from locograd._runtime.execute import run_task
 from locograd._runtime.holding import ResidentId
@@ -57,7 +60,9 @@ class Crew:
         held: dict[ResidentId, Array],
         share_memory: bool,
     ) -> None:
-        self.exchange = Exchange(worker, team, addresses, share_memory)
+        self._xp = xp = namespace_of(worker)
+        kind = partial(DeviceExchange, xp) if isinstance(xp, Device) else Exchange
+        self.exchange: Exchange = kind(worker, team, addresses, share_memory)
         self._held, self._threads = held, dask_adapter.threads_of(worker)
         self._team = team
         self._parts: dict[int, _Part] = {}
@@ -106,12 +111,14 @@ class Crew:
             number += 1
 
     def _run(self, step: Step) -> dict[int, Array]:
-        exchange, began = self.exchange, time.perf_counter()
+        exchange, xp, seconds = self.exchange, self._xp, self._xp.stopwatch()
         if step.new_plan is not None:
             self._parts[step.plan] = _Part(pickle.loads(step.new_plan), exchange.rank)
         if step.stale_plan is not None:
             del self._parts[step.stale_plan]
         part, arguments = self._parts[step.plan], unpacked_arguments(step.arguments)
+        if xp.on_device:  # what came from the host goes up once
+            self._held.update({name: xp.asarray(self._held[name]) for name in step.given.values()})
         pieces = {piece: self._held[name] for piece, name in step.given.items()}
         readers = Counter(part.plan.readers)
 
@@ -120,7 +127,7 @@ class Crew:
             for piece in task.takes:
                 if piece not in pieces:
                     pieces.update(exchange.receive(part.arrivals[piece]))
-            given = run_task(task, part.plan.programs, pieces, arguments)
+            given = run_task(task, part.plan.programs, pieces, arguments, xp)
             if task.destination is None:
                 pieces.update(given)
             else:
@@ -131,11 +138,12 @@ class Crew:
                     del pieces[piece]
             exchange.check()
         exchange.end()
+        fetched = xp.fetch({piece: pieces[piece] for result in part.results[: step.fetched] for piece in result})
+        fetched[SECONDS] = seconds()  # a GPU has now finished too
 
         # The old state is untouched, so a step that fails anywhere has changed nothing.
         with self._changed:
             exchange.check()
             for result in part.results[step.fetched :]:
                 self._held.update({(step.serial, piece): pieces[piece] for piece in result})
-        fetched = {piece: pieces[piece] for result in part.results[: step.fetched] for piece in result}
-        return fetched | {SECONDS: time.perf_counter() - began}
+        return fetched

@@ -155,5 +155,9 @@ def memory_limit_of(worker: Worker) -> int:
     return int(worker.memory_manager.memory_limit or 0)
 
 
+def is_from_dask_cuda(worker: Worker) -> bool:
+    return any(type(plugin).__module__.startswith("dask_cuda.") for plugin in worker.plugins.values())
+
+
 def threads_of(worker: Worker) -> int:
     return int(worker.state.nthreads)

@@ -41,7 +41,7 @@ def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, repeated: bool = Fa
     job, session, locales = prepare(fetch, keep, repeated=repeated)
     check_locales_have_room(job, locales, can_spill=session is not None)
     if session is None:
-        return run_in_process(job, locales[0]._threads)
+        return run_in_process(job, locales[0]._threads, locales[0].device)
     is_resident = repeated or (not as_futures and any(holding.addresses for holding in job.inputs()))
     if is_resident and _GENERATIONS * peak_bytes(job.plan) <= _machine(locales, job.payloads).budget:
         job.check_inputs()

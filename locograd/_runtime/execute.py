@@ -1,6 +1,7 @@
 """Executes one task of a plan. All three runners call this, so they compute alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,19 @@ def run_task(
     arguments: Mapping[int, Any],
     xp: Namespace = HOST,
 ) -> dict[int, Array]:
-    """The pieces that `task` gives."""
+    """The pieces that `task` gives. On a GPU they stay there, and its checks are open until `xp.fetch`."""
+    if xp.on_device and task.works:
+        xp.activate()
+        pieces = {piece: xp.asarray(pieces[piece]) for piece in task.takes}
     given = {new: pieces[piece][index] for piece, index, new in task.cuttings}
-    with np.errstate(all="ignore"):  # masked-out NaNs and infinities are routine
-        for work in task.works:
-            given.update(_run_work(xp, work, programs[work.program], pieces, arguments))
+    try:
+        with np.errstate(all="ignore"):  # masked-out NaNs and infinities are routine
+            for work in task.works:
+                given.update(_run_work(xp, work, programs[work.program], pieces, arguments))
+    except BaseException:
+        if xp.on_device:
+            xp.thread.doubts.clear()  # or this thread's next run would answer for them
+        raise
     return given
 
 
@@ -82,7 +91,7 @@ def _run_work(
         assembled = {
             id(item): assembled[id(item)]
             if id(item) in assembled
-            else _assemble(xp, item, pieces, i in program.patched)
+            else _assemble(xp, item, pieces, i in program.patched and not xp.on_device)
             for i, item in enumerate(assemblies)
         }
         registers = [assembled[id(item)] for item in assemblies]
@@ -94,7 +103,8 @@ def _run_work(
         for tile, local in tiles:
             _run_instructions(xp, program.body, local, tile)
             for number, export in enumerate(program.exports):
-                results.add(number, export, spot, tile, local[export.register])
+                value = local[export.register]
+                results.add(number, export, spot, tile, xp.asarray(value) if xp.on_device else value)
     return {piece: _self_contained(xp, results.values[key]) for key, piece in work.gives.items()}
 
 
@@ -119,11 +129,18 @@ def _run_instructions(xp: Namespace, instructions: Sequence[Instruction], regist
             regions = [region_at(view, spot) for view in views]
             operands.insert(0, Place(regions[0], tuple(regions[1:])))
         try:
-            result = call(xp, *operands)
+            if xp.on_device:
+                xp.thread.blame = partial(OpFailure, name, origin)
+                result = xp.run(call, operands)
+            else:
+                result = call(xp, *operands)
+        except OpFailure:
+            raise  # of an earlier check, which this op has read
         except Exception as error:
+            xp.fetch({})  # what an earlier check refuses may be the cause
             raise OpFailure(name, origin, error) from error
         if len(outputs) == 1:
-            registers[outputs[0]] = xp.asarray(result)
+            registers[outputs[0]] = result if xp.on_device else xp.asarray(result)
         else:
             for register, value in zip(outputs, result, strict=True):
                 registers[register] = value
@@ -153,6 +170,6 @@ def _assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array], pa
 
 def _self_contained(xp: Namespace, array: Array) -> Array:
     """A piece must not pin a larger array, nor be a view of shared memory or a file, which are read-only."""
-    if array.flags.writeable and getattr(array.base, "nbytes", 0) <= array.nbytes:
+    if (xp.on_device or array.flags.writeable) and getattr(array.base, "nbytes", 0) <= array.nbytes:
         return array
     return xp.copied(array)

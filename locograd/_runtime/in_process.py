@@ -10,6 +10,7 @@ from threadpoolctl import ThreadpoolController
 
 from locograd._backend import Array
 from locograd._chunks import cells
+from locograd._kernels.cuda import namespace_for
 from locograd._plan.data import Task
 from locograd._runtime.execute import OpFailure, run_task
 from locograd._runtime.holding import Holding
@@ -29,7 +30,8 @@ def blas_threads(count: int) -> Iterator[None]:
         yield
 
 
-def run_in_process(job: Job, threads: int) -> Run:
+def run_in_process(job: Job, threads: int, device: str) -> Run:
+    xp = namespace_for(device)
     plan, arguments = job.plan, job.arguments()
     pieces = {piece: job.payloads[slot].arrays[cell] for piece, (slot, cell) in plan.given.items()}
     readers = Counter(plan.readers)
@@ -42,14 +44,15 @@ def run_in_process(job: Job, threads: int) -> Run:
                 del pieces[piece]
 
     def run(task: Task) -> dict[int, Array]:
-        return counting(tally, run_task, task, plan.programs, pieces, arguments)
+        return counting(tally, run_task, task, plan.programs, pieces, arguments, xp)
 
     tally = Tally()
     try:
         with LocalMeter(plan, tally), ExitStack() as at_end:
-            if not plan.has_lanes:
+            if not plan.has_lanes or xp.on_device:
                 for task in plan.tasks:
                     finish(task, run(task))
+                pieces = xp.fetch(pieces)
             else:
                 at_end.enter_context(blas_threads(1))
                 pool = at_end.enter_context(ThreadPoolExecutor(threads, "locograd"))

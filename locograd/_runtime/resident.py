@@ -15,6 +15,7 @@ from locograd._graph.node import next_serial
 from locograd._plan.data import Plan
 from locograd._runtime import scratch
 from locograd._runtime.crew import SECONDS, Step
+from locograd._runtime.device_exchange import join_nccl_if_asked
 from locograd._runtime.holding import Holding, ResidentId
 from locograd._runtime.job import Job, Run
 from locograd._runtime.locales import Locale
@@ -38,6 +39,7 @@ class Team:
         try:
             ends = self._call("form_team", self.addresses, bool(setting("shared-memory")), scratch.THIS_CLIENT)
             reach = self._call("meet_team", ends)
+            join_nccl_if_asked(locales, self._call)
             self._call("start_team", reach)
         except BaseException:
             self.disband()

@@ -10,11 +10,11 @@ from locograd._graph import Node
 from locograd._plan.cost import peak_bytes
 from locograd._plan.data import Demand
 from locograd._runtime.job import Job
-from locograd._runtime.locales import Locale, this_process
+from locograd._runtime.locales import Locale, local_locale
 
 
 def check_client_has_room(fetch: Sequence[Node]) -> None:
-    nbytes, capacity = sum(node.spec.nbytes for node in fetch), this_process()._capacity
+    nbytes, capacity = sum(node.spec.nbytes for node in fetch), local_locale("cpu")._capacity
     needed = nbytes + sum(node.spec.nbytes for node in fetch if node.spec.is_cut)  # the chunks, and them joined
     if needed > capacity:
         largest = max(fetch, key=lambda node: node.spec.nbytes)
@@ -25,7 +25,7 @@ def check_client_has_room(fetch: Sequence[Node]) -> None:
 
 
 def check_locales_have_room(job: Job, locales: Sequence[Locale], *, can_spill: bool) -> None:
-    locale = min(locales, key=lambda locale: locale._memory)
+    locale = min(locales, key=lambda locale: locale._capacity)
     demand = max(program.demand for program in job.plan.programs)
     if demand.nbytes > locale._capacity:
         raise MemoryBudgetError(

@@ -6,7 +6,7 @@ import inspect
 import pickle
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 from distributed import Worker
@@ -17,6 +17,8 @@ from locograd._backend import HOST, Array
 from locograd._errors import LocaleLostError
 from locograd._runtime import dask_adapter, scratch, transfer
 from locograd._runtime.crew import Crew, Step
+from locograd._runtime.device_exchange import DeviceExchange
+from locograd._runtime.devices import Report, release_idle_memory, report
 from locograd._runtime.exchange import Disbanded
 from locograd._runtime.freed_memory import give_back_if_short, keep_freed_memory
 from locograd._runtime.holding import ResidentId
@@ -47,6 +49,9 @@ class Tenant:
     def tally(self, run: Hashable, cancel: bool = False) -> int:
         tally_of(run).is_cancelled |= cancel
         return tally_of(run).chunks
+
+    def report_device(self) -> Report | None:
+        return report(self.service.worker)
 
     def hold(self, arrays: dict[ResidentId, Array]) -> None:
         self.held.update(arrays)
@@ -86,6 +91,12 @@ class Tenant:
     def meet_team(self, team: str, ends: list[Endpoint | None]) -> set[int]:
         return self.crews[team].exchange.meet(ends)
 
+    def offer_nccl(self, team: str) -> bytes | None:
+        return cast(DeviceExchange, self.crews[team].exchange).offer()
+
+    def join_nccl(self, team: str, ticket: bytes) -> None:
+        cast(DeviceExchange, self.crews[team].exchange).ticket = ticket
+
     def start_team(self, team: str, reach: list[set[int]]) -> None:
         self.crews[team].start(reach)
 
@@ -111,6 +122,7 @@ class Tenant:
         self.incoming.clear()
         scratch.drop_all_of(self.process)
         HOST.pool.clear()
+        release_idle_memory(self.service.worker)
 
 
 class Service:

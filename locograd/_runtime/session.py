@@ -18,6 +18,7 @@ from distributed import Client, Future, KilledWorker, default_client
 
 from locograd._errors import ClusterError, LocaleLostError, MemoryBudgetError, MissingDataError
 from locograd._runtime import dask_adapter, scratch
+from locograd._runtime.devices import Devices
 from locograd._runtime.files import absent, local_paths
 from locograd._runtime.holding import Copies, Holding, ResidentId
 from locograd._runtime.installer import installer
@@ -55,6 +56,7 @@ class Session:
         self._checked = -_RECENT
         self._lost: set[str] = set()
         self._ready: set[str] = set()
+        self._devices = Devices()
         self._folders: dict[str, str] = {}
         self._joining: dict[str, Promise[Any]] = {}  # workers that are importing locograd
         self._heirs: deque[str] = deque()
@@ -78,6 +80,7 @@ class Session:
             found = None
             while not found:
                 found = self._prepared(self._ask() or self._wait_for_workers(), recent_will_do and bool(self.team))
+            found = self._devices.described(found)
             self._locales, self._checked = found, time.monotonic()
             return found
 
@@ -295,6 +298,8 @@ class Session:
                     joining.pop(address, None)
             if listed := [f"worker {address} {problem}" for address, problem in problems.items() if problem]:
                 raise ClusterError(f"every worker needs locograd {__version__} installed, but {'; '.join(listed)}")
+            if new:
+                self._devices.reports |= self.call("report_device", dict.fromkeys(new, ()))
             self._ready.update(new)
             ready = [locale for locale in locales if locale.address in self._ready & self.addresses]
             while self._parked and ready:

@@ -1,12 +1,12 @@
 """Times a plan's ops. The stopwatches are put into a copy of the plan, so no runner pays for them, or knows of them."""
 
 import threading
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from locograd._backend import Namespace
 from locograd._graph.bundle import Bundle
 from locograd._graph.node import Origin, is_backward
 from locograd._plan.data import Instruction, Plan, Program
@@ -35,10 +35,10 @@ class _Timed:
     token: str
     account: Account
 
-    def __call__(self, *arguments: Any) -> Any:
-        began = time.perf_counter()
-        result = self.call(*arguments)
-        seconds = time.perf_counter() - began
+    def __call__(self, xp: Namespace, *arguments: Any) -> Any:
+        stopwatch = xp.stopwatch()
+        result = xp.run(self.call, arguments)
+        seconds = stopwatch()
         with _LOCK:
             _add(_TOTALS.setdefault(self.token, {}), {self.account: (1, seconds)})
         return result

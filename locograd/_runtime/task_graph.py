@@ -16,8 +16,10 @@ from distributed import Future
 from locograd._backend import Array
 from locograd._chunks import Cell, cells
 from locograd._errors import LocaleLostError
+from locograd._kernels.cuda import namespace_for
 from locograd._plan.data import Plan, Program, Task
 from locograd._runtime import dask_adapter
+from locograd._runtime.devices import namespace_of
 from locograd._runtime.execute import run_task
 from locograd._runtime.holding import Holding, ResidentId
 from locograd._runtime.job import Job, Run, unpacked_arguments
@@ -94,7 +96,9 @@ class _Graph:
         bundles.update({key: TaskRef(key) for key in self._brakes(task)})
         position = {key: i for i, key in enumerate(bundles)}
         sources = [(position[self._sources[piece][0].key], self._sources[piece][1]) for piece in task.takes]
-        given = pickle.dumps((self.token, sources, self._job.packed_arguments(slots)))
+        given = pickle.dumps(
+            (self.token, sources, self._job.packed_arguments(slots), self._locales[task.locale].device)
+        )
         key = self._add(task.name, self._locales[task.locale].address, _run, blob, programs, given, *bundles.values())
         if task.destination is None:
             self._earlier[task.locale].append(key)
@@ -196,11 +200,12 @@ def _program(blob: bytes) -> Program:
 
 def _run(blob: bytes, programs: tuple[bytes, ...], given: bytes, *bundles: Bundle) -> Bundle:
     task: Task = pickle.loads(blob)
-    token, sources, arguments = pickle.loads(given)
+    token, sources, arguments, device = pickle.loads(given)
     pieces = {piece: bundles[position][name] for piece, (position, name) in zip(task.takes, sources, strict=True)}
     by_number = {work.program: _program(program) for work, program in zip(task.works, programs, strict=True)}
+    xp = namespace_for(device)  # bundles are on the host, where Dask can count, spill and move them
     try:
-        return counting(tally_of(token), run_task, task, by_number, pieces, unpacked_arguments(arguments))
+        return xp.fetch(counting(tally_of(token), run_task, task, by_number, pieces, unpacked_arguments(arguments), xp))
     except Cancelled:
         return {}  # Dask would log an error, though it has been told to drop the task
 
@@ -211,4 +216,6 @@ def _pick(bundle: Bundle, pieces: tuple[int, ...]) -> Bundle:
 
 def from_resident(client: str, names: bytes) -> Bundle:
     held = dask_adapter.service_of().tenant(client).held
-    return {piece: held[name] for piece, name in pickle.loads(names).items()}
+    return namespace_of(dask_adapter.service_of().worker).fetch(
+        {piece: held[name] for piece, name in pickle.loads(names).items()}
+    )

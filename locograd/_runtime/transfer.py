@@ -11,6 +11,7 @@ from distributed import Worker
 from distributed.protocol.serialize import to_serialize
 
 from locograd._backend import Array
+from locograd._device import on_host
 from locograd._runtime import dask_adapter
 from locograd._runtime.holding import ResidentId
 from locograd._runtime.installer import installer
@@ -38,7 +39,7 @@ def crates(arrays: Mapping[ResidentId, Array]) -> Iterator[Crate]:
         if crate.arrays and nbytes + array.nbytes > _BATCH_BYTES:
             yield crate
             crate, nbytes = Crate({}), 0
-        crate.arrays[name], nbytes = array, nbytes + array.nbytes
+        crate.arrays[name], nbytes = on_host(array), nbytes + array.nbytes
     if crate.arrays:
         yield crate
 
@@ -67,7 +68,7 @@ async def bequeath(
                     break
         else:
             if sum(array.nbytes for array in arrays.values()) <= _MOST_PARKED:
-                outcome[client] = pickle.dumps(dict(arrays))
+                outcome[client] = pickle.dumps({name: on_host(array) for name, array in arrays.items()})
     return outcome
 
 

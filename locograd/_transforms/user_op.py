@@ -105,7 +105,7 @@ class _UserOp(_graph.Op):
 
     def forward(self, xp: Namespace, place: Place, *chunks: Array) -> Array:
         guarded = [chunk.view() for chunk in map(xp.asarray, chunks)]
-        for chunk in guarded:
+        for chunk in () if xp.on_device else guarded:  # CuPy has no such flag
             chunk.flags.writeable = False  # other ops, and other tensors, use the same memory
         result = xp.asarray(self._op.forward(xp, *[place] * self.kind.positional, *guarded))
         if result.shape != place.shape:

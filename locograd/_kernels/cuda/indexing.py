@@ -1,0 +1,117 @@
+"""Taking and scattering by indices on a GPU.
+
+The ops' own `forward` asks which indices fall in the chunk, which would wait for the device, and CuPy's `add.at` adds
+in whatever order its threads arrive. These kernels skip the indices outside, and add in the order of the indices.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from math import prod
+
+import numpy as np
+
+from locograd._backend import Array
+from locograd._chunks import Region, Shape
+from locograd._device import Device
+from locograd._dtypes import INT64, DType
+from locograd._graph import Place
+from locograd._kernels.cuda.expressions import Term, applied, c_type
+from locograd._kernels.cuda.launching import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
+from locograd._ops.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
+from locograd._ops.points import ScatterPoints, TakePoints
+
+_BUSY = 1 << 15  # threads that fill a GPU
+# The table is [outer, length, inner], and the picked values [outer, picks, inner]. So are the indices, by strides.
+_NAMES = ("count", "first", "length", "picks", "inner", "lanes", "by_outer", "by_pick", "by_inner")
+_NUMBERS = [f"long long {name}" for name in _NAMES]
+_TARGET = "const long long target = indices[outer * by_outer + pick * by_pick + within * by_inner] - first;"
+
+
+@cache
+def _take_source(itemsize: int) -> str:
+    word = c_type(np.dtype(f"u{itemsize}"))
+    return kernel_source(
+        [f"const {word}* table", f"{word}* picked", "const long long* indices", *_NUMBERS],
+        [
+            EVERY_ELEMENT,
+            "const long long within = at % inner, pick = at / inner % picks, outer = at / inner / picks;",
+            _TARGET,
+            "picked[at] = target >= 0 && target < length ? table[(outer * length + target) * inner + within] : 0;",
+            "}",
+        ],
+    )
+
+
+@cache
+def _scatter_source(combine: str, dtype: DType) -> str:
+    """Each element of the table belongs to one thread. `lanes`, a power of two, share the targets."""
+    kind = c_type(dtype)
+    return kernel_source(
+        [f"{kind}* table", f"const {kind}* picked", "const long long* indices", *_NUMBERS],
+        [
+            EVERY_ELEMENT,
+            "const long long within = at % inner, lane = at / inner % lanes, outer = at / inner / lanes;",
+            "for (long long pick = 0; pick < picks; pick++) {",
+            _TARGET,
+            "if (target < 0 || target >= length || (target & (lanes - 1)) != lane) continue;",
+            f"{kind}& total = table[(outer * length + target) * inner + within];",
+            f"const {kind} term = picked[(outer * picks + pick) * inner + within];",
+            f"total = {applied(combine, dtype, [Term('total', dtype), Term('term', dtype)])};",
+            *("}", "}"),
+        ],
+    )
+
+
+def _move(xp: Device, combine: str | None, table: Array, picked: Array, indices: Array, axis: int, first: int) -> None:
+    """From `table` to `picked`, or back with `combine`. `indices` are a vector, or have the shape of `picked`."""
+    if not picked.size or (combine and not table.size):
+        return
+    outer, length, inner = prod(table.shape[:axis]), table.shape[axis], prod(table.shape[axis + 1 :])
+    picks = picked.size // (outer * inner)
+    strides = (0, 1, 0) if indices.size == picks else (picks * inner, inner, 1)
+    lanes = 1 << (min(length, picks, _BUSY // (outer * inner)) // 2).bit_length()
+    count = outer * inner * (lanes if combine else picks)
+    source = _scatter_source(combine, table.dtype) if combine else _take_source(table.dtype.itemsize)
+    arrays = map(xp.contiguous, (table, picked, indices.astype(INT64, copy=False)))
+    numbers = map(np.int64, (count, first, length, picks, inner, lanes, *strides))
+    compiled(xp, source)((blocks_for(count),), (THREADS,), (*arrays, *numbers))
+
+
+def add_at(xp: Device, totals: Array, indices: Array, values: Array) -> None:
+    _move(xp, "add", totals, values, indices, 0, 0)
+
+
+def take(op: Take | TakeAlong, xp: Device, place: Place, x: Array, indices: Array) -> Array:
+    result = xp.empty(place.shape, x.dtype)
+    _move(xp, None, x, result, indices, op.axis, place.inputs[0][op.axis][0])
+    return result
+
+
+def scatter_add(op: ScatterAdd | ScatterAddAlong, xp: Device, place: Place, values: Array, indices: Array) -> Array:
+    result = xp.zeros(place.shape, values.dtype)
+    _move(xp, "add", result, values, indices, op.axis, place.output[op.axis][0])
+    return result
+
+
+def take_points(op: TakePoints, xp: Device, place: Place, x: Array, *indices: Array) -> Array:
+    result = xp.empty(place.shape, x.dtype)
+    _move(xp, None, x.reshape(_joined(x.shape, len(indices))), result, _flat(xp, indices, place.inputs[0]), 0, 0)
+    return result
+
+
+def scatter_points(op: ScatterPoints, xp: Device, place: Place, values: Array, *indices: Array) -> Array:
+    result = xp.zeros(_joined(place.shape, len(indices)), values.dtype)
+    _move(xp, op.combine, result, values, _flat(xp, indices, place.output), 0, 0)
+    return result.reshape(place.shape)
+
+
+def _joined(shape: Shape, leading: int) -> Shape:
+    return (prod(shape[:leading]), *shape[leading:])
+
+
+def _flat(xp: Device, indices: Sequence[Array], region: Region) -> Array:
+    """Each point's position in the chunk's leading axes, or -1 if it lies outside."""
+    flat, inside = 0, True
+    for index, (start, stop) in zip(indices, region, strict=False):
+        flat, inside = (index - start) + flat * (stop - start), (index >= start) & (index < stop) & inside
+    return xp.where(inside, flat, -1)

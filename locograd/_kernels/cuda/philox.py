@@ -1,0 +1,32 @@
+"""Philox as one CUDA kernel."""
+
+import numpy as np
+
+from locograd._backend import Array
+from locograd._device import Device
+from locograd._kernels.cuda.launching import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
+from locograd._ops.random import KEY_STEPS, MULTIPLIERS, ROUNDS, UINT64
+
+_WORD = "unsigned long long"
+_SOURCE = kernel_source(
+    [f"const {_WORD}* indices", f"{_WORD}* bits", f"{_WORD} seed", f"{_WORD} draw", "long long count"],
+    [
+        EVERY_ELEMENT,
+        "unsigned c0 = indices[at], c1 = indices[at] >> 32, c2 = draw, c3 = draw >> 32, k0 = seed, k1 = seed >> 32;",
+        f"for (int turn = 0; turn < {ROUNDS}; turn++) {{",
+        f"const {_WORD} p0 = c0 * {MULTIPLIERS[0]}ULL, p1 = c2 * {MULTIPLIERS[1]}ULL;",
+        "c0 = (p1 >> 32) ^ c1 ^ k0; c1 = p1; c2 = (p0 >> 32) ^ c3 ^ k1; c3 = p0;",
+        f"k0 += {KEY_STEPS[0]}U; k1 += {KEY_STEPS[1]}U;",
+        "}",
+        f"bits[at] = c0 | (({_WORD})c1 << 32);",
+        "}",
+    ],
+)
+
+
+def philox(xp: Device, indices: Array, seed: int, draw: int) -> Array:
+    bits = xp.empty(indices.shape, UINT64)
+    if bits.size:
+        arguments = (xp.contiguous(indices), bits, np.uint64(seed), np.uint64(draw), np.int64(bits.size))
+        compiled(xp, _SOURCE)((blocks_for(bits.size),), (THREADS,), arguments)
+    return bits

@@ -1,0 +1,194 @@
+"""A strict stand-in for CuPy's arrays and functions. NumPy computes, but only what the installed CuPy would take."""
+
+import inspect
+import operator
+import re
+import threading
+from collections import Counter
+from functools import cache
+from types import ModuleType, SimpleNamespace
+
+import cupy
+import numpy as np
+
+# Copies "up" and "down" and their bytes; "waits", the times that the host would wait for the device; "launches".
+COUNTS = Counter()
+LINALG = threading.local()
+_ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul"
+_WAITING = {"flatnonzero", "nonzero", "unique", "argwhere"}  # the size of their result must be read
+_TAKE_SHAPES = {"empty", "zeros", "ones", "full", "eye", "arange", "indices"}
+
+
+@cache
+def _signature(function):
+    """Compiled functions have theirs in the first line of their docstring."""
+    if isinstance(function, cupy.ufunc):
+        listed = ", ".join([*(f"x{i}" for i in range(function.nin)), "/, out=None, *, casting=None, dtype=None"])
+    else:
+        try:
+            return inspect.signature(function)
+        except ValueError:
+            listed = re.search(r"\((.*?)\)( ->.*)?$", function.__doc__.strip().splitlines()[0])[1]
+            listed = re.sub(r"\w+ (\w+)", r"\1", listed)
+    return inspect.signature(eval(f"lambda {listed}: None"))
+
+
+def check_call(function, *arguments, **options):
+    """Raises TypeError unless CuPy's own `function` has such parameters."""
+    _signature(function).bind(*arguments, **options)
+
+
+def _plain(value):
+    if isinstance(value, DeviceArray):
+        return value._array
+    if isinstance(value, np.ndarray):
+        raise TypeError("a NumPy array was mixed with device arrays")
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+
+
+def _wrapped(value):
+    if isinstance(value, np.ndarray | np.generic):
+        return DeviceArray(np.asarray(value))
+    return tuple(map(_wrapped, value)) if isinstance(value, tuple | list) else value
+
+
+def _computed(function, arguments, options):
+    for value in (
+        arguments[:2] if isinstance(function, np.ufunc) or getattr(function, "__module__", "") == "_operator" else ()
+    ):
+        if isinstance(value, DeviceArray) and value.dtype.kind in "iu":
+            [value.dtype.type(other) for other in arguments if type(other) is int]  # OverflowError, also in tests
+    with np.errstate(all="ignore"):
+        return _wrapped(function(*_plain(arguments), **{name: _plain(value) for name, value in options.items()}))
+
+
+def _index(index):
+    items = index if isinstance(index, tuple) else (index,)
+    masks = sum(isinstance(item, DeviceArray) and item.dtype == bool for item in items)
+    if masks > 1:
+        raise IndexError("CuPy takes one boolean index at most")
+    COUNTS["waits"] += masks
+    items = _plain(items)
+    return items if any(item is ... for item in items) else (*items, ...)  # a view, even of one element
+
+
+class DeviceArray:
+    __array_ufunc__ = None
+    __hash__ = None
+    __slots__ = ("_array",)
+
+    def __init__(self, array):
+        self._array = array
+
+    def __array__(self, *arguments, **options):
+        raise TypeError("a device array was converted to NumPy implicitly")
+
+    def __array_function__(self, *arguments):
+        raise TypeError("a device array was given to a function of NumPy")
+
+    def __reduce__(self):
+        raise TypeError("a device array was pickled")
+
+    @property
+    def __cuda_array_interface__(self):
+        return self._array.__array_interface__
+
+    @property
+    def flags(self):
+        flags = self._array.flags
+        return SimpleNamespace(c_contiguous=flags.c_contiguous, f_contiguous=flags.f_contiguous)
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self._array.ctypes.data)
+
+    @property
+    def base(self):
+        return DeviceArray(self._array.base) if isinstance(self._array.base, np.ndarray) else None
+
+    def __getattr__(self, name):
+        real = getattr(cupy.ndarray, name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if not callable(real):
+            value = getattr(self._array, name)
+            return _wrapped(value) if isinstance(value, np.ndarray) else value
+
+        def method(*arguments, **options):
+            check_call(real, self, *arguments, **options)
+            COUNTS["waits"] += name in ("item", "tolist", "tobytes", "nonzero")
+            return _computed(getattr(np.ndarray, name), (self, *arguments), options)
+
+        return method
+
+    def get(self):
+        COUNTS.update({"down": 1, "waits": 1, "bytes down": self.nbytes})
+        return self._array.copy()
+
+    def __len__(self):
+        return len(self._array)
+
+    def __iter__(self):
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index):
+        return _wrapped(self._array[_index(index)])
+
+    def __setitem__(self, index, value):
+        self._array[_index(index)] = _plain(value)
+
+
+def _add_operators():
+    def forward(function):
+        return lambda *operands: _computed(function, operands, {})
+
+    def backward(function):
+        return lambda self, other: _computed(function, (other, self), {})
+
+    def read(kind):
+        return lambda self: COUNTS.update(["waits"]) or kind(self._array)
+
+    for name in _ARITHMETIC.split():
+        setattr(DeviceArray, f"__{name}__", forward(getattr(operator, f"__{name}__")))
+        setattr(DeviceArray, f"__r{name}__", backward(getattr(operator, f"__{name}__")))
+        setattr(DeviceArray, f"__i{name}__", forward(getattr(operator, f"__i{name}__")))
+    for name in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"]:
+        setattr(DeviceArray, f"__{name}__", forward(getattr(operator, name)))
+    for kind in (bool, int, float):
+        setattr(DeviceArray, f"__{kind.__name__}__", read(kind))
+
+
+_add_operators()
+
+
+class Functions:
+    """What one of CuPy's modules shares with NumPy's. Its ufuncs have no `at`, which adds in no fixed order."""
+
+    def __init__(self, real, host):
+        self._real, self._host = real, host
+
+    def __getattr__(self, name):
+        real, host = getattr(self._real, name), getattr(self._host, name)
+        if isinstance(real, ModuleType):
+            return Functions(real, host)
+        if isinstance(real, type) or not callable(real):
+            return real
+
+        def function(*arguments, **options):
+            check_call(real, *arguments, **options)
+            first = arguments[0][0] if isinstance(arguments[0], list | tuple) and arguments[0] else arguments[0]
+            if not (
+                isinstance(first, DeviceArray) or isinstance(real, cupy.ufunc) or name in _TAKE_SHAPES | {"einsum"}
+            ):
+                raise TypeError(f"{name} needs a device array, not {type(first).__name__}")
+            COUNTS["waits"] += name in _WAITING
+            try:
+                result = _computed(host, arguments, options)
+            except np.linalg.LinAlgError:
+                assert getattr(LINALG, "mode", None) == "raise", "CuPy would have given NaN here, silently"
+                raise
+            if name == "empty":
+                result._array.reshape(-1).view(np.uint8).fill(0x7F if result.dtype != bool else 1)
+            return result
+
+        return function

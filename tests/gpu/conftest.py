@@ -1,0 +1,82 @@
+"""Each test here runs on the stand-in for CuPy (marker `stand_in`) or on a real GPU (marker `gpu`)."""
+
+from contextlib import contextmanager
+
+import dask.config
+import pytest
+
+import locograd as lg
+from locograd import _device
+from locograd._kernels.cuda import namespace_for
+from locograd._runtime.locales import local_locale
+from tests.gpu.simulator import FOLDER
+from tests.support import assert_same
+
+
+@pytest.fixture(scope="session")
+def kernel_folder(tmp_path_factory, worker_id):
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "kernels"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@contextmanager
+def _standing_in(folder):
+    """At its end, NVRTC compiles every kernel that was launched."""
+    from tests.gpu.nvrtc import compile_new_kernels
+    from tests.gpu.stand_in import MODULES
+
+    with pytest.MonkeyPatch.context() as patch, dask.config.set({"distributed.worker.preload": ["tests.gpu.stand_in"]}):
+        patch.setenv(FOLDER, str(folder))
+        patch.setattr(_device, "import_module", MODULES.__getitem__)
+        try:
+            yield
+        finally:
+            namespace_for.cache_clear()
+            local_locale.cache_clear()
+    compile_new_kernels(folder)
+
+
+@pytest.fixture(scope="module")
+def stand_in(kernel_folder):
+    with _standing_in(kernel_folder):
+        yield
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("stand-in", marks=pytest.mark.stand_in), pytest.param("real", marks=pytest.mark.gpu)],
+)
+def cuda(request, kernel_folder):
+    """A GPU exists, here and for new workers."""
+    if request.param == "real":
+        _device.count_gpus()
+        yield
+    else:
+        with _standing_in(kernel_folder):
+            yield
+
+
+@pytest.fixture
+def on_gpu(cuda):
+    """This process computes on a GPU."""
+    with dask.config.set({"locograd.device": "cuda"}):
+        yield
+
+
+@pytest.fixture
+def like_the_cpu(cuda):
+    """Checks that the tensors, or arrays, that a function gives are the same on both devices."""
+
+    def check(function, tolerance=1e-9):
+        results = []
+        for device in ("cpu", "cuda"):
+            lg.random.seed(0)
+            with dask.config.set({"locograd.device": device}):
+                results.append(lg.compute(*map(lg.tensor, function())))
+        assert results[0]
+        for expected, actual in zip(*results, strict=True):
+            assert_same(actual, expected, tolerance)
+
+    return check

@@ -1,0 +1,143 @@
+"""GPU locales that are worker processes: training, transfers, mixed clusters and NCCL."""
+
+import logging
+import os
+import signal
+
+import dask.config
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+
+import locograd as lg
+from locograd import nn, optim
+from tests.ops.table import ROWS
+from tests.ops.test_table import check, generator
+from tests.support import assert_same, cut_at_random, eventually, plain_step, values_of
+
+pytestmark = pytest.mark.timeout(400)  # workers start, and build every kernel
+
+RANDOM = np.random.default_rng(0)
+X, LABELS = RANDOM.standard_normal((64, 256)).astype("float32"), RANDOM.integers(0, 10, 64)
+WEIGHT_BYTES = 4 * 256 * 160
+
+
+def network():
+    """Its first weight is large enough for its update to be spread over the locales."""
+    lg.random.seed(0)
+    model = nn.Sequential(nn.Linear(256, 160), nn.GELU(), nn.Dropout(0.1), nn.Linear(160, 10))
+    return model, optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def trained(steps=3):
+    model, optimizer = network()
+    x, labels = lg.tensor(X, chunks={0: 32}), lg.tensor(LABELS, chunks=32)
+    return model, [plain_step(model, optimizer, x, labels).item() for _ in range(steps)]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    model, losses = trained()
+    return values_of(model), losses
+
+
+def assert_trains_as_the_cpu_does(expected):
+    model, losses = trained()
+    assert losses == pytest.approx(expected[1], rel=1e-4)
+    for name, value in values_of(model).items():
+        assert_same(value, expected[0][name], 1e-4)
+    return model
+
+
+def taken_counts():
+    from tests.gpu.arrays import COUNTS
+
+    counts = COUNTS.copy()
+    COUNTS.clear()
+    return counts
+
+
+def test_two_gpu_locales(expected, cuda, tmp_path):
+    with lg.local_cluster(2, device="cuda"):
+        assert all(locale.device.startswith("cuda:") for locale in lg.locales())
+        for row in ROWS[::30]:
+            check(row, generator(row), cut_at_random)
+        with lg.profile() as profile:
+            model = assert_trains_as_the_cpu_does(expected)
+        assert any(row.forward > 0 for row in profile.rows)
+        model.save(tmp_path / "model")
+        (model[0].weight.detach() * 2).to_zarr(tmp_path / "doubled.zarr")
+    assert_same(lg.load(tmp_path / "model")["0.weight"], model[0].weight.compute())
+    assert_same(lg.from_zarr(tmp_path / "doubled.zarr"), 2 * model[0].weight.compute())
+
+
+def choose_by_hand(dask_worker):
+    dask.config.set({"locograd.device": "cuda:0" if dask_worker.name == 1 else "cpu"})
+
+
+def test_a_cpu_and_a_gpu_in_one_cluster(expected, cuda):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
+        client.run(choose_by_hand)
+        cpu, gpu = lg.locales()
+        assert (cpu.device, gpu.device) == ("cpu", "cuda:0")
+        x = lg.tensor(X, locale=cpu, requires_grad=True)
+        (lg.tanh((x * 2).to(gpu)).to(cpu) * 3).sum().backward()
+        assert_same(x.grad, 6 * (1 - np.tanh(2 * X) ** 2), 1e-5)
+        with dask.config.set({"locograd.nccl": True}), pytest.warns(UserWarning, match="a GPU of its own"):
+            assert_trains_as_the_cpu_does(expected)
+
+
+@pytest.mark.stand_in
+def test_a_step_waits_only_for_its_loss_and_moves_only_its_batch(stand_in, tmp_path):
+    lg.tensor(X, chunks={0: 16}).to_zarr(tmp_path / "x.zarr")
+    lg.tensor(LABELS, chunks=16).to_zarr(tmp_path / "labels.zarr")
+    with lg.local_cluster(device="cuda:1") as client:
+        (locale,) = lg.locales()
+        assert locale.device == "cuda:1" and locale._budget < 1 << 30  # the stand-in has 2 GiB
+        model, _ = network()
+        optimizer = optim.AdamW(model.parameters())
+        loader = lg.DataLoader(*(lg.from_zarr(tmp_path / f"{name}.zarr") for name in ("x", "labels")), batch_size=16)
+        batches = list(loader)
+        for batch in batches[:2]:
+            plain_step(model, optimizer, *batch).item()
+        client.run(taken_counts)
+        for batch in batches[2:]:
+            plain_step(model, optimizer, *batch).item()
+        (counts,) = client.run(taken_counts).values()
+        assert counts["waits"] == counts["down"] == 2 and counts["bytes down"] < 32
+        assert X[32:].nbytes <= counts["bytes up"] < X[32:].nbytes + 1024
+
+        before = values_of(model)
+        with pytest.raises(IndexError, match="label 10 is out of range"):
+            plain_step(model, optimizer, batches[0][0], lg.full(16, 10, "int64")).item()
+        for name, value in values_of(model).items():
+            assert_same(value, before[name], 0)
+
+
+def die_instead_of_sending():
+    from tests.gpu.mock_nccl import NcclCommunicator
+
+    NcclCommunicator.send = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.stand_in
+def test_parcels_go_by_nccl_which_is_aborted_when_a_peer_dies(expected, stand_in):
+    with dask.config.set({"locograd.nccl": True}), lg.local_cluster(device="cuda") as client:
+        first, second = lg.locales()
+        assert (first.device, second.device) == ("cuda:0", "cuda:1")
+        assert_trains_as_the_cpu_does(expected)
+        model, optimizer = network()
+        batch = lg.tensor(X, chunks={0: 32}), lg.tensor(LABELS, chunks=32)
+        plain_step(model, optimizer, *batch).item()
+        client.run(taken_counts)
+        plain_step(model, optimizer, *batch).item()
+        for counts in client.run(taken_counts).values():
+            assert counts["nccl bytes"] >= WEIGHT_BYTES // 2 and counts["bytes down"] < 32 and counts["waits"] <= 1
+
+        client.run(die_instead_of_sending, workers=[second.address])
+        with pytest.raises(lg.LocaleLostError):
+            plain_step(model, optimizer, *batch).item()
+        eventually(lambda: client.run(taken_counts, workers=[first.address])[first.address]["nccl aborts"])
+        eventually(lambda: len({locale.address for locale in lg.locales()} - {second.address}) == 2, 120)
+        assert [locale.device for locale in lg.locales()] == ["cuda:0", "cuda:1"]

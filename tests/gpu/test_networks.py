@@ -1,0 +1,127 @@
+"""Every layer, loss and optimizer, the loader and checkpoints give on a GPU what they give on the CPU."""
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd import nn, optim
+from tests.support import image_loader, plain_step, small_cnn, write_images
+
+ROWS, SIGNALS, IMAGES, IDS = (6, 4), (3, 4, 8), (3, 4, 6, 6), np.array([[0, 3, 3], [5, 1, 0], [2, 2, 4]])
+ACTIVATIONS = (
+    "ReLU ReLU6 LeakyReLU ELU GELU SiLU Mish Sigmoid LogSigmoid Tanh Softplus Hardtanh Hardswish Hardsigmoid GLU PReLU "
+    "Identity Dropout Flatten"
+)
+LAYERS = {
+    **dict.fromkeys(ACTIVATIONS.split(), (ROWS,)),
+    **dict.fromkeys(["Softmax", "LogSoftmax"], (ROWS, 1)),
+    **dict.fromkeys(["LayerNorm", "RMSNorm", "BatchNorm1d"], (ROWS, 4)),
+    **dict.fromkeys(["MaxPool1d", "AvgPool1d", "AdaptiveAvgPool1d"], (SIGNALS, 2)),
+    **dict.fromkeys(["MaxPool2d", "AvgPool2d", "AdaptiveAvgPool2d"], (IMAGES, 2)),
+    **dict.fromkeys(["Conv1d", "ConvTranspose1d"], (SIGNALS, 4, 2, 3)),
+    **dict.fromkeys(["Conv2d", "ConvTranspose2d"], (IMAGES, 4, 2, 3, 2, 1)),
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], (SIGNALS, 8, 3)),
+    "Linear": (ROWS, 4, 3),
+    "Unflatten": (ROWS, 1, (2, 2)),
+    "Embedding": (IDS, 6, 4),
+    "ByteEmbedding": (IDS, 4),
+    "GroupNorm": (IMAGES, 2, 4),
+    "BatchNorm2d": (IMAGES, 4),
+    "Dropout2d": (IMAGES,),
+    "Upsample": (IMAGES, (7, 9), None, "bilinear"),
+    "MultiheadAttention": (SIGNALS, 8, 2, 0.25),
+    "TransformerBlock": (SIGNALS, 8, 2),
+    "Mamba3": (SIGNALS, 8, 4, 2, 8),
+    "EmpyrealmCore": (IDS, 6, 8),
+}
+LOSSES = [name for name in nn.__all__ if name.endswith("Loss")]
+OPTIMIZERS = {
+    "SGD": lambda model: optim.SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+    "Adam": lambda model: optim.Adam(model.parameters(), lr=0.1),
+    "AdamW": lambda model: optim.AdamW(model.parameters(), lr=0.1),
+    "RAdam": lambda model: optim.RAdam(model.parameters(), lr=0.1),
+    "Muon": lambda model: optim.Muon([model[0].weight, model[2].weight]),
+    "Composite": optim.muon_adamw,
+    "NoOp": lambda model: optim.NoOp(model.parameters()),
+    "LBFGS": lambda model: optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe"),
+}
+
+
+def data(shape):
+    if isinstance(shape, np.ndarray):
+        return lg.tensor(shape)
+    return lg.tensor(np.random.default_rng(0).standard_normal(shape), requires_grad=True)
+
+
+def test_no_layer_or_optimizer_is_left_out():
+    def kinds(module, base):
+        return {name for name, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, base)}
+
+    assert kinds(nn, nn.Module) - {*LAYERS, *LOSSES} == {
+        "Module",
+        "ModuleDict",
+        "ModuleList",
+        "ParameterList",
+        "Sequential",
+    }
+    assert kinds(optim, optim.Optimizer) - {"Optimizer"} <= set(OPTIMIZERS)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_and_its_gradients(name, like_the_cpu):
+    def results():
+        shape, *arguments = LAYERS[name]
+        layer, x = getattr(nn, name)(*arguments).astype("float64"), data(shape)
+        y = layer(x, x, x, need_weights=False) if name == "MultiheadAttention" else layer(x)
+        y = y[0] if isinstance(y, tuple) else y
+        y.backward(np.random.default_rng(1).standard_normal(y.shape))
+        return [y, *layer.state_dict().values(), *(t.grad for t in [x, *layer.parameters()] if t.grad is not None)]
+
+    like_the_cpu(results, 1e-4)  # initial weights are drawn in float32
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_and_its_gradient(name, like_the_cpu):
+    def results():
+        x, random = data(ROWS), np.random.default_rng(1)
+        target = random.integers(0, 4, 6) if name in ("CrossEntropyLoss", "NLLLoss") else random.random(ROWS)
+        loss = getattr(nn, name)()(nn.functional.sigmoid(x), lg.tensor(target))
+        loss.backward()
+        return loss, x.grad
+
+    like_the_cpu(results)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_optimizers_steps(name, like_the_cpu):
+    def results():
+        model, x = nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4)).astype("float64"), data(ROWS).detach()
+        optimizer = OPTIMIZERS[name](model)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = nn.functional.mse_loss(model(x), x)
+            loss.backward()
+            return loss
+
+        for _ in range(2):
+            optimizer.step(closure) if name == "LBFGS" else plain_step(model, optimizer, x, x, nn.functional.mse_loss)
+        return list(model.parameters())
+
+    like_the_cpu(results, 1e-5)
+
+
+@pytest.mark.parametrize("precision", [{}, {"precision": "bfloat16"}], ids=["float32", "bfloat16"])
+def test_the_trainer_with_a_loader_and_a_checkpoint(precision, like_the_cpu, tmp_path_factory):
+    def results():
+        folder = tmp_path_factory.mktemp("run")
+        write_images(folder / "data.zarr")
+        model, loaded = small_cnn(dropout=0.2), small_cnn()
+        optimizer = optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+        trainer = lg.Trainer(model, optimizer, nn.functional.cross_entropy, progress=False, **precision)
+        losses = trainer.fit(image_loader(folder / "data.zarr", shuffle=True), steps=3).losses
+        model.save(folder / "model")
+        loaded.load(folder / "model")
+        return [np.array(losses), *loaded.parameters()]
+
+    like_the_cpu(results, 1e-2 if precision else 1e-4)

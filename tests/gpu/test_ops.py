@@ -1,0 +1,161 @@
+"""Every op gives on a GPU what it gives on the CPU, and refuses the same."""
+
+import dask.config
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd._backend import HOST
+from locograd._dtypes import bfloat16
+from locograd._kernels import Chain, Link
+from locograd._kernels.cuda import namespace_for
+from locograd._ops.elementwise import FUNCTIONS, call
+from locograd._ops.random import philox
+from locograd.nn import functional
+from tests.ops.table import ROWS
+from tests.ops.test_table import check, generator
+from tests.support import assert_same, cut_at_random
+
+SPECIAL = [0.0, -0.0, 1.0, -2.5, 0.3, 1e30, np.inf, -np.inf, np.nan]
+SINGLE = np.dtype("float32")
+
+
+def normal(*shape, dtype=float, **options):
+    return lg.tensor(np.random.default_rng(shape).standard_normal(shape).astype(dtype), **options)
+
+
+def run_on_both(chain, *inputs):
+    xp = namespace_for("cuda:0")
+    xp.activate()
+    there = xp.run(chain, [xp.asarray(x) for x in inputs])
+    return zip(xp.fetch(dict(enumerate(there))).values(), chain(HOST, *inputs), strict=True)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_the_table_cut_at_random_over_two_locales(row, on_gpu, pretend):
+    pretend(2)
+    check(row, generator(row), cut_at_random)
+
+
+@pytest.mark.parametrize("row", ROWS[::7], ids=lambda row: row.name)
+def test_the_table_fused_and_in_tiles(row, on_gpu, pretend, tune):
+    pretend(1)
+    tune(compiled=True, tiled=True)
+    check(row, generator(row), cut_at_random)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8", "bool"])
+def test_every_function_of_a_kernel_at_special_values(dtype, cuda):
+    values = np.array(SPECIAL if dtype.startswith("float") else [0, 1, 2, 100, -3, -(1 << 31)]).astype(dtype)
+    inputs, links = [np.repeat(values, len(values)), np.tile(values, len(values))], []
+    for name, function in FUNCTIONS.items():
+        if function.expression and name not in ("cast", "where"):
+            arity = 1 + ("{1}" in function.expression)
+            try:
+                node = call(name, *(lg.tensor(array)._node for array in inputs[:arity]))
+            except TypeError:
+                continue  # NumPy lacks it for this dtype too
+            if all(source.dtype == dtype for source in node.inputs):
+                links.append(Link(name, node.dtype, (0, 1)[:arity]))
+    assert len(links) > 10
+    chain = Chain(tuple(links), tuple(range(2, 2 + len(links))))
+    for link, (actual, expected) in zip(links, run_on_both(chain, *inputs), strict=True):
+        if FUNCTIONS[link.function].source:
+            np.testing.assert_array_equal(actual, expected, link.function, strict=True)
+        else:
+            assert_same(actual, expected, 8 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("width", [1, 33, 1500])
+def test_rows_and_totals_in_one_chain(width, cuda):
+    """A softmax times a weight, with its peaks, and its sums across the rows."""
+    x = np.random.default_rng(0).standard_normal((2, 3, width)).astype(SINGLE)
+    x[1, 2, -1] = np.nan
+    steps = [("maximum", (0,), (2,)), ("subtract", (0, 2), ()), ("exp", (3,), ()), ("add", (4,), (2,))]
+    steps += [("divide", (4, 5), ()), ("multiply", (6, 1), ()), ("add", (7,), (1,))]
+    chain = Chain(tuple(Link(name, SINGLE, *rest) for name, *rest in steps), (2, 7, 8))
+    for actual, expected in run_on_both(chain, x, x[0, 0]):
+        assert_same(actual, expected, 1e-6)
+
+
+def test_random_bits_are_the_cpus(cuda):
+    xp, indices = namespace_for("cuda:0"), np.array([0, 1, 1 << 32, (1 << 64) - 1], "uint64")
+    xp.activate()
+    for seed, draw in [(0, 0), ((1 << 64) - 1, 0x123456789ABCDEF0)]:
+        assert_same(philox(xp, xp.asarray(indices), seed, draw).get(), philox(HOST, indices, seed, draw))
+
+
+def test_random_values(like_the_cpu):
+    options = {"size": (9, 4), "chunks": (4, 3)}
+    draw = lg.random
+    like_the_cpu(
+        lambda: [draw.normal(**options), draw.uniform(**options), draw.integers(0, 9, **options), draw.permutation(9)]
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("float16"), bfloat16], ids=str)
+def test_halves(dtype, like_the_cpu):
+    def results():
+        x = normal(12, 16, dtype=dtype, chunks=5, requires_grad=True)
+        y = lg.where(x > 0, lg.tanh(x) * 2, x)[[3, 3, 1]] @ x.T
+        y.sum().backward()
+        return y, x.grad, lg.sort(x, axis=1), lg.cumsum(x, axis=1), x.max(0)
+
+    like_the_cpu(results, 2e-2)
+
+
+def test_linear_algebra_and_sparse_matrices(like_the_cpu):
+    def results():
+        a, b, values = normal(6, 6, requires_grad=True), normal(6, 2), normal(5, requires_grad=True)
+        square, linalg = a @ a.T + lg.eye(6), lg.linalg
+        found = [linalg.solve(square, b), linalg.inv(square), linalg.slogdet(square)[1], linalg.norm(a, 2)]
+        found += [linalg.solve_triangular(linalg.cholesky(square), b, lower=True)]
+        found += [linalg.lstsq(lg.concatenate([a, square]), normal(12, 2, chunks=6))[0]]
+        found += [lg.sparse_coo([[0, 0, 2, 2, 3], [1, 1, 0, 5, 4]], values, (4, 6)) @ a]
+        sum(value.sum() for value in found).backward()
+        return [*found, a.grad, values.grad]
+
+    like_the_cpu(results)
+
+
+def test_loops_block_maps_and_ops_of_ones_own(like_the_cpu):
+    class Cube(lg.Op):
+        signature = "...->..."
+
+        def forward(self, xp, x):
+            return xp.power(x, 3)
+
+        def backward(self, grad, out, x):
+            return (3 * x * x * grad,)
+
+    def results():
+        x = normal(8, 5, chunks={0: 4}, requires_grad=True)
+        last, every = lg.scan(lambda state, row: (lg.tanh(state + row), state * 2), lg.zeros(5), x)
+        found = [last, every, lg.map_blocks(lambda block: block - block.mean(0) + lg.arange(5), x), Cube()(x)]
+        sum((value**2).sum() for value in found).backward()
+        return [*found, x.grad]
+
+    like_the_cpu(results)
+
+
+def test_bad_values_are_refused_with_the_line_and_nothing_is_written(on_gpu, tmp_path):
+    x, indices = normal(4, 3), lg.tensor(np.array([1, 7, 9], "uint8"))
+    with pytest.raises(IndexError, match=r"index 7 is out of bounds.*test_ops\.py"):
+        x[indices].compute()
+    with pytest.raises(IndexError, match="label 7 is out of range"):
+        functional.cross_entropy(x[:3], indices).item()
+    with pytest.raises(IndexError, match="index 7"):
+        x[indices].to_zarr(tmp_path / "bad.zarr")
+    assert not list(tmp_path.rglob("c/*"))
+    with pytest.raises(lg.linalg.LinAlgError, match="singular"):
+        lg.linalg.inv(lg.zeros((3, 3))).compute()
+    assert_same(x[indices % 4], x.compute()[[1, 3, 1]])
+
+
+def test_a_tensor_is_made_of_a_device_array(on_gpu):
+    assert [locale.device for locale in lg.locales()] == ["cuda:0"]
+    there = namespace_for("cuda:0").arange(6.0)
+    x = lg.tensor(there, chunks=4)
+    there += 1
+    with dask.config.set({"locograd.device": "cpu"}):
+        assert_same(x * 2, 2 * np.arange(6.0))
