@@ -17,7 +17,7 @@ import locograd as lg
 from locograd import nn
 from locograd._io import durable
 from locograd._io.checkpoint import CheckpointWriter, arrays, claim, has_checkpoint, read_checkpoint, writing
-from locograd._io.checkpoint.files import Folder
+from locograd._io.checkpoint.files import Folder, Objects
 from tests.io.states import assert_equal_states, current, every_kind_of_value, files_limited_to, limit_files
 from tests.support import assert_same, values_of
 
@@ -186,6 +186,25 @@ def test_ctrl_c_just_before_or_after_the_commit_leaves_a_whole_step(saved, monke
         lg.save(state_of(2), saved)
     assert_equal_states(lg.load(saved), state_of(step))
     assert len(generations(saved)) == step
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_a_commit_that_reaches_an_object_store_after_the_save_gave_up_is_whole(monkeypatch, error):
+    store, under_way, write = zarr.storage.MemoryStore(), [], Objects.write
+    lg.save(state_of(1), store)
+
+    def unanswered(files, key, *parts, **options):
+        if key == "zarr.json":
+            under_way.append((files, key, *parts))
+            raise error
+        write(files, key, *parts, **options)
+
+    monkeypatch.setattr(Objects, "write", unanswered)
+    with pytest.raises((KeyboardInterrupt, lg.CheckpointError)):
+        lg.save(state_of(2), store)
+    assert_equal_states(lg.load(store), state_of(1))
+    write(*under_way.pop())
+    assert_equal_states(lg.load(store), state_of(2))
 
 
 @pytest.mark.parametrize("state", [{"w": lg.ones(10_000, chunks=5000)}, {"w": np.ones(10_000)}, {"w": "x" * 50_000}])

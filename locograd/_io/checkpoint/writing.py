@@ -20,7 +20,7 @@ from locograd._io.checkpoint.documents import (
     read_generations,
     write_generations,
 )
-from locograd._io.checkpoint.files import Files, files_at, side_by_side
+from locograd._io.checkpoint.files import Files, Objects, files_at, side_by_side
 from locograd._io.checkpoint.tree import Keys, encoded, label_of
 from locograd._io.durable import DRAFT, token
 from locograd._ops.layout import Alias, detached, laid_out
@@ -67,14 +67,18 @@ class CheckpointWriter:
             earlier = read_generations(self._files) or []
             draft = _Draft(self._files, earlier[0].number + 1 if earlier else 1, state)
             self._prune()  # what a killed save left may be the room that this one needs
+        may_yet_commit = False  # a request that was given up may still reach an object store
         try:
             with _saving(self._files):
                 generation = draft.write()
                 self._claim.check()
+                may_yet_commit = isinstance(self._files, Objects)
                 write_generations(self._files, [generation, *earlier][:_KEPT])
+                may_yet_commit = False
         finally:
-            with suppress(OSError, CheckpointError):  # the next save tries again
-                self._prune()
+            if not may_yet_commit:
+                with suppress(OSError, CheckpointError):  # the next save tries again
+                    self._prune()
 
     def _prune(self) -> None:
         """It goes by what the store says is committed, so an interruption cannot mislead it."""
