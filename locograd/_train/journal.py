@@ -5,11 +5,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from locograd._draws import STREAM, Position
 from locograd._graph import Node
 from locograd._ops.layout import Alias
 from locograd._runtime.holding import Holding
 from locograd._tensor import Tensor
 from locograd._train.run import Run
+from locograd.nn import Module
 
 Event: TypeAlias = tuple[int, int]  # the steps taken, and which hook
 Keys: TypeAlias = tuple[Any, ...]
@@ -48,7 +52,8 @@ class Settings:
     """The plain Python values that steer a run: options, and the attributes of its modules and its schedule."""
 
     def __init__(self, run: Run) -> None:
-        owners = [*(run.model.modules() if run.model else ()), *filter(None, [run.scheduler])]
+        roots = [part for part in (run.model, getattr(run, "loss", None)) if isinstance(part, Module)]
+        owners = [*(module for root in roots for module in root.modules()), *filter(None, [run.scheduler])]
         tables: list[Any] = [*run.optimizer.param_groups, *map(vars, owners)]
         self._values = {
             (id(table), name): (table, value) for table in tables for name, value in table.items() if _is_plain(value)
@@ -72,7 +77,7 @@ class Settings:
 def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
-    return value is None or isinstance(value, bool | int | float | str)
+    return value is None or isinstance(value, bool | int | float | str | np.number | np.bool_)
 
 
 def trained_tensors(run: Run) -> list[Tensor]:
@@ -85,6 +90,7 @@ class _Change(NamedTuple):
     settings: Settings
     nodes: dict[Tensor, Node]
     figures: dict[str, float]  # the epoch's, if they added to them
+    draws: tuple[int, Position] | None  # the seed and the next draw, if they seeded or drew
 
 
 class Journal:
@@ -104,13 +110,15 @@ class Journal:
         self._seen.append((event, values_in(state)))
         settings, nodes = Settings(run), {tensor: tensor._node for tensor in trained_tensors(run)}
         figures = [dict(last) for last in run.history.epochs[-1:]]
+        stream = STREAM.seed, STREAM.position
         try:
             yield
         finally:
             moved = {tensor: tensor._node for tensor, node in nodes.items() if tensor._node is not node}
             added = {} if figures == run.history.epochs[-1:] else dict(run.history.epochs[-1])
-            if (settings := Settings(run).without(settings)) or moved or added:
-                self._changes.setdefault(event, []).append(_Change(event, settings, moved, added))
+            draws = None if stream == (STREAM.seed, STREAM.position) else (STREAM.seed, STREAM.position)
+            if (settings := Settings(run).without(settings)) or moved or added or draws:
+                self._changes.setdefault(event, []).append(_Change(event, settings, moved, added, draws))
             if moved:
                 self.weight_changes.append(event)
 
@@ -124,6 +132,8 @@ class Journal:
                 tensor._node = node
             if change.figures:
                 self._run.history.epochs[-1].update(change.figures)
+            if change.draws:
+                STREAM.seed, STREAM.position = change.draws
 
     def forget_before(self, event: Event) -> None:
         self._changes = {when: changes for when, changes in self._changes.items() if when >= event}
