@@ -5,10 +5,12 @@
 set -euo pipefail
 
 folder=${1:?usage: make-certificates.sh FOLDER}
-if [[ -e $folder/ca.pem ]]; then
-    echo "$folder already holds certificates" >&2
-    exit 1
-fi
+for name in ca.pem ca.key cert.pem key.pem; do
+    if [[ -e $folder/$name ]]; then
+        echo "$folder already holds $name; choose another folder" >&2
+        exit 1
+    fi
+done
 umask 077
 mkdir -p "$folder"
 cd "$folder"
