@@ -5,6 +5,7 @@ from typing import Any
 
 from locograd._errors import ArgumentError, CheckpointError, ShapeError
 from locograd._io.checkpoint import CheckpointWriter, has_checkpoint, read_checkpoint
+from locograd._train.adjustments import Adjustments
 from locograd._train.loader import DataLoader
 from locograd._train.run import Done, Run
 
@@ -14,7 +15,10 @@ _NAMED = 5  # of the differences that an error lists
 class Checkpoint:
     """The only writer of `path`, until it is closed."""
 
-    def __init__(self, run: Run, loader: DataLoader, path: Any, every: int | None, options: Any) -> None:
+    def __init__(
+        self, run: Run, adjustments: Adjustments, loader: DataLoader, path: Any, every: int | None, options: Any
+    ) -> None:
+        self._adjustments = adjustments
         self._run, self.path, self._every, self._options = run, path, every, options
         self._ordering = {name: v for name, v in loader.state_dict().items() if name not in ("epoch", "batch")}
         self._writer = CheckpointWriter(path, options)
@@ -36,6 +40,12 @@ class Checkpoint:
             self._run.load_state_dict(self.read())
         except (ArgumentError, ShapeError) as error:
             raise self._refusal([str(error)]) from None
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{error}. To go on from the save before it, give the trainer another checkpoint path, and call "
+                f"trainer.load_state_dict(lg.load({str(self.path)!r}, previous=True)) first"
+            ) from None
+        self._adjustments.repeat(self._run, found.get("adjustments", {}))
         return True
 
     def read(self) -> Any:
@@ -51,7 +61,8 @@ class Checkpoint:
         return is_wanted and _progress(done) > self._saved
 
     def save(self, state: Mapping[str, Any]) -> None:
-        self._writer.save({**state, "made_by": self._makers(), "loader": self._ordering})
+        adjustments = self._adjustments.made_to(self._run)
+        self._writer.save({**state, "made_by": self._makers(), "loader": self._ordering, "adjustments": adjustments})
         self._saved = _progress(self._run._done)
 
     def _makers(self) -> dict[str, str]:

@@ -56,7 +56,7 @@ class Settings:
         owners = [*(module for root in roots for module in root.modules()), *filter(None, [run.scheduler])]
         tables: list[Any] = [*run.optimizer.param_groups, *map(vars, owners)]
         self._values = {
-            (id(table), name): (table, value) for table in tables for name, value in table.items() if _is_plain(value)
+            (id(table), name): (table, value) for table in tables for name, value in table.items() if is_plain(value)
         }
         self._values[id(run), "clip_grad_norm"] = (vars(run), run.clip_grad_norm)
 
@@ -74,9 +74,9 @@ class Settings:
             table[name] = value
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if isinstance(value, tuple):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return value is None or isinstance(value, bool | int | float | str | np.number | np.bool_)
 
 

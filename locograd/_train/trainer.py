@@ -10,6 +10,7 @@ from locograd._errors import ArgumentError, LocaleLostError, UnsupportedTypeErro
 from locograd._grad_mode import no_grad
 from locograd._progress import Meter
 from locograd._tensor import Tensor
+from locograd._train.adjustments import Adjustments
 from locograd._train.checkpointing import Checkpoint
 from locograd._train.flights import Flights
 from locograd._train.history import History
@@ -95,6 +96,7 @@ class Trainer(Run):
                 raise ArgumentError("checkpoint_every needs a place to save to: pass checkpoint too")
         self.checkpoint, self.checkpoint_every, self._storage_options = checkpoint, checkpoint_every, storage_options
         self._recovery: Recovery | None = None  # during `fit`
+        self._adjustments: Adjustments | None = None
         self._half = half_type(precision)
         self._loss_scale = LossScale.for_type(self._half)
         if isinstance(optimizer, LBFGS) and (clip_grad_norm is not None or precision is not None):
@@ -125,7 +127,10 @@ class Trainer(Run):
                 at_end.enter_context(Meter("training", None, "step", hidden=True))
             checkpoint = None
             if self.checkpoint is not None:
-                checkpoint = Checkpoint(self, loader, self.checkpoint, self.checkpoint_every, self._storage_options)
+                self._adjustments = self._adjustments or Adjustments(self)
+                checkpoint = Checkpoint(
+                    self, self._adjustments, loader, self.checkpoint, self.checkpoint_every, self._storage_options
+                )
                 at_end.callback(checkpoint.close)
             resumed = checkpoint is not None and checkpoint.resume(unless_ahead=self._has_state_of_its_own())
             total = self._prepare(loader, epochs, steps)

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import dask
 import numpy as np
@@ -91,9 +92,10 @@ def test_a_stopped_worker_is_given_up_and_does_no_harm_when_it_wakes(undisturbed
     victim = lg.locales()[1]
     process = psutil.Process(pid_of(three, victim))
     three.cluster.scheduler.workers[victim.address].nanny = None  # so that nothing kills it while it sleeps
-    trainer = trainer_of(At({12: process.suspend, 20: process.resume}))
+    trainer, started = trainer_of(At({12: process.suspend, 20: process.resume})), time.monotonic()
     with dask.config.set({"locograd.locale-timeout": "3s"}), pytest.warns(match="a worker was lost"):
         fitted(trainer)
+    assert time.monotonic() - started < 60  # which the default deadline alone would take
     eventually(lambda: not process.is_running(), seconds=30)
     assert_ends_as(trainer, undisturbed)
     forget(three.cluster, victim)

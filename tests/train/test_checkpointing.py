@@ -63,6 +63,20 @@ def test_parameters_outside_the_model_are_resumed_too(tmp_path):
     assert train(8, tmp_path) == train(8, None)
 
 
+def test_what_a_callback_froze_or_set_is_resumed_too(tmp_path):
+    class Adjust(lg.callbacks.Callback):
+        def on_step_end(self, run):
+            if run.step_count == 2:
+                run.model[0].weight.requires_grad, run.model[2].p = False, np.float64(0.8)
+
+    def train(steps, path):
+        return trainer_of(checkpoint=path, callbacks=[Adjust()]).fit(loader(5), steps=steps).losses
+
+    train(3, tmp_path)
+    train(5, tmp_path)
+    assert train(8, tmp_path) == train(8, None) != trainer_of().fit(loader(5), steps=8).losses
+
+
 def other(*layers, kind=optim.Adam):
     model = nn.Sequential(*layers).astype("float64")
     return lambda path: lg.Trainer(model, kind(model.parameters()), nn.functional.mse_loss, checkpoint=path)
