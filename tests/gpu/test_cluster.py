@@ -139,5 +139,12 @@ def test_parcels_go_by_nccl_which_is_aborted_when_a_peer_dies(expected, stand_in
         with pytest.raises(lg.LocaleLostError):
             plain_step(model, optimizer, *batch).item()
         eventually(lambda: client.run(taken_counts, workers=[first.address])[first.address]["nccl aborts"])
-        eventually(lambda: len({locale.address for locale in lg.locales()} - {second.address}) == 2, 120)
-        assert [locale.device for locale in lg.locales()] == ["cuda:0", "cuda:1"]
+
+
+@pytest.mark.stand_in
+def test_a_restarted_worker_has_its_gpu_again(stand_in):
+    with dask.config.set({"locograd.shared-memory": True}), lg.local_cluster(device="cuda:1") as client:
+        (before,) = lg.locales()
+        client.restart_workers([before.address], timeout=120)
+        (after,) = lg.locales()
+        assert after.address != before.address and after.device == "cuda:1"

@@ -12,6 +12,8 @@ from distributed import Client
 import locograd as lg
 from locograd import _device
 
+pytestmark = pytest.mark.timeout(600)  # the last test waits for NVRTC to compile the kernels of all
+
 
 class CudaError(RuntimeError):
     def __init__(self, status):

@@ -7,6 +7,8 @@ import locograd as lg
 from locograd import nn, optim
 from tests.support import image_loader, plain_step, small_cnn, write_images
 
+pytestmark = pytest.mark.timeout(600)  # the last test waits for NVRTC to compile the kernels of all
+
 ROWS, SIGNALS, IMAGES, IDS = (6, 4), (3, 4, 8), (3, 4, 6, 6), np.array([[0, 3, 3], [5, 1, 0], [2, 2, 4]])
 ACTIVATIONS = (
     "ReLU ReLU6 LeakyReLU ELU GELU SiLU Mish Sigmoid LogSigmoid Tanh Softplus Hardtanh Hardswish Hardsigmoid GLU PReLU "

@@ -16,6 +16,8 @@ from tests.ops.table import ROWS
 from tests.ops.test_table import check, generator
 from tests.support import assert_same, cut_at_random
 
+pytestmark = pytest.mark.timeout(600)  # the last test waits for NVRTC to compile the kernels of all
+
 SPECIAL = [0.0, -0.0, 1.0, -2.5, 0.3, 1e30, np.inf, -np.inf, np.nan]
 SINGLE = np.dtype("float32")
 
