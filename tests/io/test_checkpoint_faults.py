@@ -155,7 +155,7 @@ def die_at_second_chunk(marker):
 
 def test_a_worker_killed_in_a_save_costs_only_what_it_alone_held(saved):
     with lg.local_cluster(2) as client:
-        state = {"step": 2, "w": state_of(2)["w"].persist()}
+        state = {"step": 2, "w": (state_of(2)["w"].persist() * 1).persist()}  # persisted once, it would be made again
         client.run(die_at_second_chunk, marker := saved.parent / "died")
         with pytest.raises(lg.LocaleLostError):
             lg.save(state, saved)
