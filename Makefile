@@ -1,7 +1,9 @@
 PYTHON ?= python3
 CUDA ?= 13
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+# Only the modules that are used get compiled, so they must be allowed to keep their bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-peers test-install test-large test-faults test-network test-notebooks test-stand-in test-gpu lint reference bench
 

@@ -2,10 +2,11 @@
 
 import pickle
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, TaskRef
@@ -23,6 +24,7 @@ from locograd._runtime.dask_source import Blocks, DaskReader
 from locograd._runtime.dispatch import finish_loops
 from locograd._runtime.execute import OpFailure, run_task
 from locograd._runtime.holding import Holding
+from locograd._runtime.session import current_session
 from locograd._runtime.task_graph import from_resident
 
 _CHUNKS_IN_BUDGET = 16  # a task gives a sixteenth of the budget, so that each chunk is a task of its own
@@ -60,10 +62,9 @@ def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
     largest = max(prod(map(max, spec.chunks)) * spec.dtype.itemsize for spec in [s for s in specs if s.is_cut] or specs)
     plan = plan_for(PlanKey(structure, Machine(("dask",), _LANES, _CHUNKS_IN_BUDGET * max(largest, 1)), False))
 
-    for slot in plan.argument_slots:
-        if isinstance(reader := getattr(payloads[slot], "reader", None), DaskReader):
-            # A loader's rows. Staging them while Dask pickles the graph would deadlock its client.
-            payloads[slot] = replace(payloads[slot], reader=reader.for_workers())
+    if current_session():
+        # A loader's Dask arrays are staged when first pickled. On Dask's own thread, that would deadlock its client.
+        cloudpickle.dumps([payloads[slot] for slot in plan.argument_slots])
 
     token = uuid.uuid4().hex  # keys are never reused: the same plan may read a rewritten file
     graph: dict[Any, Any] = {}

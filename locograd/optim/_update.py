@@ -9,8 +9,8 @@ from locograd._backend import Array
 from locograd._evaluation import as_state, passes_behind, settle
 from locograd._graph import Node
 from locograd._graph.node import warn_once
-from locograd._runtime.collector import collect_less_often
 from locograd._runtime.dispatch import finished, start
+from locograd._runtime.interpreter import prepare_for_steps
 from locograd._tensor import STATE, Tensor
 
 Action = Callable[[], None]
@@ -36,7 +36,7 @@ class Update:
         self._losses = [loss for item in passes_behind(values.values()) for loss in item.losses()]
         self._fetched = list(dict.fromkeys([*fetch, *self._losses]))
         started = time.perf_counter()
-        collect_less_often()
+        prepare_for_steps()
         self._run = start(self._fetched, list(values.values()), repeated=True)
         self._span = (started, time.perf_counter())
         self._before = {tensor: tensor._node for tensor in values}

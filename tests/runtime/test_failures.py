@@ -75,6 +75,20 @@ def test_ctrl_c_leaves_a_whole_step_and_a_usable_cluster(with_trainer, client, t
         assert_same(values_of(trainer.model)[name], value, 0)
 
 
+def test_a_ctrl_c_that_lands_in_a_finalizer_is_not_lost():
+    class Unlucky:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    model = nn.Linear(2, 2)
+    optimizer = optim.SGD(model.parameters())
+    with pytest.raises(KeyboardInterrupt):
+        for step in range(5000):
+            plain_step(model, optimizer, np.ones((1, 2)), [0])
+            if step == 0:
+                Unlucky()
+
+
 def test_a_script_without_a_main_guard_is_told_what_to_add(tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text("import locograd as lg\nwith lg.local_cluster(1):\n    pass\n")
