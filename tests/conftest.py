@@ -1,6 +1,7 @@
 """Fixtures: one shared cluster of real processes, and a planner that pretends to have several locales."""
 
 import logging
+import signal
 
 import pytest
 from distributed import Client, LocalCluster
@@ -16,6 +17,8 @@ from locograd._train import loader
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A shell starts background jobs with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
