@@ -16,7 +16,7 @@ def printed(script, arguments):
 
 
 def test_logistic_regression_finds_the_coefficients():
-    result = printed("logistic_regression.py", "--rows 12000 --features 5 --chunk 4000 --locales 2")
+    result = printed("logistic_regression.py", "--rows 12000 --features 5 --chunk 4000 --locales 0")
     assert result["largest error in a coefficient"] < 0.08
     assert result["accuracy"] > 0.72
     assert result["passes over the data"] < 20

@@ -51,7 +51,8 @@ def test_a_saved_network_trains_at_another_batch_size_and_its_weights_round_trip
     other = netconfig.load(small_network())
     other.load(tmp_path / "weights.dlp")
     (loss, scores), tensors = network.eval()(*batch), other.eval().tensors(*batch)
-    assert_same(tensors["head"], scores.compute())
+    np.testing.assert_equal(values_of(other), values_of(network))
+    assert_same(tensors["head"], scores.compute(), 1e-6)  # float32, and the two sets of weights lie differently
     assert loss.shape == () and tensors["conv"].min() < 0 == tensors["norm"].min()
 
 

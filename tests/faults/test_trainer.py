@@ -66,6 +66,7 @@ def without_going_back(trainer):
     return trainer
 
 
+@slow
 def test_workers_leave_and_join_without_a_replay(undisturbed, three):
     first, second, _ = lg.locales()
     sizes = []

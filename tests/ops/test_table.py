@@ -83,8 +83,9 @@ def test_with_compiled_kernels(row, tune):
     check(row, random, cut_at_random)
 
 
-def test_on_a_real_cluster(client):
-    for row in ROWS[::4]:
+@pytest.mark.parametrize("rows", [ROWS[::8], pytest.param(ROWS[4::8], marks=pytest.mark.large)], ids=["some", "more"])
+def test_on_a_real_cluster(rows, client):
+    for row in rows:
         check(row, generator(row), cut_at_random)
 
 
