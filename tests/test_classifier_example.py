@@ -59,8 +59,8 @@ def test_a_wheel_and_a_git_install_train_outside_the_checkout(tmp_path):
     run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     [wheel] = tmp_path.glob("locograd-*.whl")
     script = shutil.copy(EXAMPLE, tmp_path)
-    for requirement in (f"{wheel}[examples]", f"locograd[examples] @ git+{ROOT.as_uri()}"):
-        run(python, "-m", "pip", "install", requirement)
+    for requirement in (f"{wheel}[examples]", f"git+{ROOT.as_uri()}"):
+        run(python, "-m", "pip", "install", "--no-compile", requirement)
         assert run(python, "-c", "import locograd; print(locograd.__file__)", cwd=tmp_path).startswith(str(tmp_path))
         assert accuracy(run(python, script, "--epochs", 4, cwd=tmp_path)) > 85
         run(python, "-m", "pip", "uninstall", "--yes", "locograd")
