@@ -120,6 +120,22 @@ def test_linear_algebra_and_sparse_matrices(like_the_cpu):
     like_the_cpu(results)
 
 
+def test_stacked_systems_reach_the_solver_broadcast(like_the_cpu, monkeypatch):
+    """CuPy's solver wants equal stacks, and the stand-in's, which is NumPy's, would not mind."""
+    solve = np.linalg.solve
+
+    def strict(a, b):
+        assert a.shape[:-1] == b.shape[:-1]
+        return solve(a, b)
+
+    def results():
+        a = normal(3, 4, 4) + 5 * lg.eye(4)
+        return [lg.linalg.solve(a, normal(4, 2)), lg.linalg.solve_triangular(a, normal(2, 1, 4, 1))]
+
+    monkeypatch.setattr(np.linalg, "solve", strict)
+    like_the_cpu(results)
+
+
 def test_loops_block_maps_and_ops_of_ones_own(like_the_cpu):
     class Cube(lg.Op):
         signature = "...->..."

@@ -41,7 +41,8 @@ class Solve(Op):
     def forward(self, xp: Namespace, a: Array, b: Array) -> Array:
         try:
             if a.ndim > 2 or b.ndim == 2:
-                return xp.linalg.solve(a, b)
+                stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # CuPy's does not broadcast
+                return xp.linalg.solve(*(xp.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b)))
             # One factorisation serves the whole stack, once that is laid out as more columns.
             columns = xp.moveaxis(b, -2, 0)
             return xp.moveaxis(xp.linalg.solve(a, columns.reshape(len(a), -1)).reshape(columns.shape), 0, -2)
