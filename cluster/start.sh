@@ -5,6 +5,7 @@
 #
 # This folder, CERTIFICATES and PYTHON must have the same paths on every host.
 # REMOTE is run as `$REMOTE HOST COMMAND`; by default it is ssh.
+# GRACE is how many seconds each process gets to stop before it is killed; by default 15.
 set -euo pipefail
 
 usage="see the top of $0 for its arguments"
@@ -26,8 +27,7 @@ exec 3<>"$pipe" 4<"$pipe"
 rm -r "$(dirname "$pipe")"
 
 on() {
-    local tethered='exec 5<&0; "$@" & pid=$!; { read -r _ <&5; kill $pid; } >/dev/null 2>&1 & wait $pid'
-    ${REMOTE:-ssh} "$1" "$(printf '%q ' bash -c "$tethered" node "${@:2}")" <&4 3>&- 4<&- &
+    ${REMOTE:-ssh} "$1" "$(printf '%q ' "$here/tether.sh" "${GRACE:-15}" "${@:2}")" <&4 3>&- 4<&- &
 }
 
 trap 'exec 3>&-; wait' EXIT
