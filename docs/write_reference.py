@@ -24,7 +24,6 @@ TOPICS = {
     "Gradients": ("_grad_mode", "_transforms"),
     "Data and files": ("_io",),
     "Training": ("_train",),
-    "Errors": ("_errors",),
 }
 FIRST_TOPIC = "Tensors and locales"
 
@@ -35,6 +34,8 @@ def public_modules() -> list[ModuleType]:
 
 
 def topic_of(value: object) -> str:
+    if isinstance(value, type) and issubclass(value, Exception):
+        return "Errors"
     path = getattr(value, "__module__", "").removeprefix("locograd.")
     default = "Modules" if isinstance(value, ModuleType) else FIRST_TOPIC
     return next((topic for topic, starts in TOPICS.items() if path.startswith(starts)), default)
@@ -57,7 +58,7 @@ def page() -> str:
     for name in locograd.__all__:
         topics[topic_of(getattr(locograd, name))].append(name)
     parts = [OPENING, "## lg\n"]
-    for topic in (FIRST_TOPIC, *TOPICS, "Modules"):
+    for topic in (FIRST_TOPIC, *TOPICS, "Errors", "Modules"):
         parts += [f"### {topic}\n", table(locograd, topics[topic])]
     for module in public_modules()[1:]:
         parts += [f"## {module.__name__.replace('locograd', 'lg')}\n", table(module, module.__all__)]

@@ -11,7 +11,7 @@ from locograd._ops.sources import given
 from locograd._runtime.cluster import Client, start_cluster
 from locograd._runtime.holding import Holding
 from locograd._runtime.session import Session
-from locograd._tensor import STATE
+from locograd._state import STATE
 
 _LARGEST_HOMECOMING = 256 << 20
 

@@ -15,24 +15,16 @@ from locograd._deferred import deferred_gradients
 from locograd._device import on_host
 from locograd._dtypes import FLOATS, DType, as_dtype
 from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
-from locograd._evaluation import BackwardPass, as_state, evaluate, from_array, persisted, with_twins
+from locograd._evaluation import BackwardPass, evaluate, from_array, persisted, with_twins
 from locograd._graph import Node, Spec, grad_mode, topological
-from locograd._methods import FUNCTIONS as FUNCTIONS
-from locograd._methods import ArrayMethods
+from locograd._methods import FUNCTIONS, ArrayMethods
 from locograd._ops.elementwise import Operand, add, cast
-from locograd._ops.layout import Alias, AsGiven, alias, detached, laid_out, laid_out_like
+from locograd._ops.layout import alias, detached, laid_out, laid_out_like
 from locograd._ops.shape import broadcast
 from locograd._placement import Locale, LocaleChoice, locale_names, locales_holding
+from locograd._state import PENDING, STATE, compute_if_overdue, shallow
+from locograd._views import tree
 from locograd._views.chunks import tensor_html
-
-# By id, since tensors compare elementwise: the changed parameters, buffers and optimizer state that are alive,
-# and those of them that no optimizer trains and that wait to be computed.
-STATE: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-PENDING: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-
-_DEEPEST_PENDING = 64  # ops that a leaf or its gradient may wait on before it is computed
-_MOST_PENDING_CHANGES = 16
-_LARGEST_HELD_UNASKED = 64 << 20  # bytes of a frozen parameter or a buffer, which may stand for a file
 
 
 class Tensor(ArrayMethods):
@@ -91,13 +83,12 @@ class Tensor(ArrayMethods):
     @property
     def op(self) -> str:
         """The name of the op that gives it; "input" for one that was made rather than derived."""
-        node = _shown(self._node)
-        return "input" if isinstance(node.op, Alias) else node.op.name
+        return tree.op_name(self._node)
 
     @property
     def children(self) -> tuple[Tensor, ...]:
         """The inputs of its op."""
-        nodes = _shown_inputs(_shown(self._node))
+        nodes = tree.shown_inputs(tree.shown(self._node))
         owners = [node.owner() if node.owner else None for node in nodes]
         return tuple(
             owner if owner is not None and owner._node is node else Tensor(node)
@@ -107,10 +98,7 @@ class Tensor(ArrayMethods):
     @property
     def tree_height(self) -> int:
         """The number of tensors on the longest path through `children`: 1 if it has none."""
-        heights: dict[Node, int] = {}
-        for node in topological([_shown(self._node)], _shown_inputs):
-            heights[node] = 1 + max((heights[source] for source in _shown_inputs(node)), default=0)
-        return heights[node]
+        return tree.height(self._node)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -240,7 +228,7 @@ class Tensor(ArrayMethods):
         for leaf, gradient in zip(leaves.values(), gradients, strict=True):
             total = leaf._fitted(gradient)
             if leaf._grad is not None:
-                total = _shallow(add(leaf._grad._node, total), beyond=total.depth)
+                total = shallow(add(leaf._grad._node, total), beyond=total.depth)
             leaf._grad = Tensor(total)
 
     def detach(self, copy: bool = False, keep_grad: bool = False) -> Tensor:
@@ -304,7 +292,7 @@ class Tensor(ArrayMethods):
 
     def _point_at(self, node: Node) -> None:
         if self.requires_grad and self.is_leaf:
-            node = self._leaf_node(_shallow(detached(node)))
+            node = self._leaf_node(shallow(detached(node)))
             STATE[id(self)] = self
         elif self._is_state:
             node = detached(node)
@@ -316,9 +304,7 @@ class Tensor(ArrayMethods):
             self._changes = 1 if self._node.payload is not None else getattr(self, "_changes", 0) + 1
             STATE[id(self)] = PENDING[id(self)] = self
         self._node = node
-        # Depth alone says nothing here: one change to a buffer has a network's whole forward pass behind it.
-        if not node.tracked and node.depth > _DEEPEST_PENDING and getattr(self, "_changes", 0) > _MOST_PENDING_CHANGES:
-            _compute_in_place(list(dict.fromkeys([self, *pending_with([node])])))
+        compute_if_overdue(self)
         if self._writes_to is not None:
             self._writes_to.data = Tensor(node)
 
@@ -380,19 +366,6 @@ class Tensor(ArrayMethods):
         return id(self)
 
 
-def _shown(node: Node) -> Node:
-    """Aliases are bookkeeping, except those that stand for leaves and new tensors."""
-    while isinstance(node.op, Alias) and not (node.owner or isinstance(node.op, AsGiven)):
-        node = node.inputs[0]
-    return node
-
-
-def _shown_inputs(node: Node) -> list[Node]:
-    if isinstance(node.op, Alias):
-        return []
-    return [_shown(source) for source in node.inputs if source.dtype.kind != "O"]  # a file's location is no tensor
-
-
 def _leaves_behind(output: Node) -> dict[Node, Tensor]:
     leaves = {}
     for node in topological([output], tracked_inputs):
@@ -405,32 +378,6 @@ def _leaves_behind(output: Node) -> dict[Node, Tensor]:
         else:
             node.shared = True
     return leaves
-
-
-def _shallow(node: Node, beyond: int = 0) -> Node:
-    """`node`, computed if too many ops wait behind it. That keeps a hand-written descent flat."""
-    return node if node.depth <= beyond + _DEEPEST_PENDING else as_state(evaluate((), [node])[1][0])
-
-
-def pending_with(nodes: Sequence[Node]) -> list[Tensor]:
-    """The waiting buffers and frozen parameters that are best computed with `nodes`, whose work they share."""
-    for key, tensor in list(PENDING.items()):
-        if tensor._node.payload is not None or tensor.requires_grad:
-            del PENDING[key]
-    if not (waiting := list(PENDING.values())):
-        return []
-    sharing = set(topological(nodes))
-    trained = {node for node in sharing if node.owner}
-    for node in topological(tensor._node for tensor in waiting):
-        for found in (sharing, trained):
-            if not found.isdisjoint(node.inputs):
-                found.add(node)
-    return [t for t in waiting if t._node in (sharing if t.nbytes <= _LARGEST_HELD_UNASKED else trained)]
-
-
-def _compute_in_place(tensors: Sequence[Tensor]) -> None:
-    for tensor, holding in zip(tensors, evaluate((), [tensor._node for tensor in tensors])[1], strict=True):
-        tensor._node, tensor._changes = as_state(holding), 0
 
 
 def node_of(value: Any, dtype: DType | None = None) -> Node:

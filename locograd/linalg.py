@@ -16,6 +16,7 @@ from locograd._errors import ArgumentError, ShapeError
 from locograd._functions import reductions
 from locograd._functions.elementwise import sqrt, where
 from locograd._graph import Node, apply
+from locograd._methods import FUNCTIONS
 from locograd._ops.contract import matmul
 from locograd._ops.elementwise import broadcast_axes, cast, promoted
 from locograd._ops.layout import detached
@@ -23,7 +24,7 @@ from locograd._ops.linalg import dense as ops
 from locograd._ops.linalg.dense import LinAlgError
 from locograd._ops.linalg.least_squares import tall_least_squares
 from locograd._ops.shape import broadcast, reshape, transpose, without_axes
-from locograd._tensor import FUNCTIONS, Tensor, node_of
+from locograd._tensor import Tensor, node_of
 
 __all__ = ["LinAlgError", "cholesky", "inv", "lstsq", "norm", "slogdet", "solve", "solve_triangular"]
 

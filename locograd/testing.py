@@ -9,7 +9,8 @@ from locograd._computing import compute
 from locograd._draws import STREAM
 from locograd._dtypes import FLOATS
 from locograd._functions import tensor
-from locograd._tensor import FUNCTIONS, Tensor, node_of
+from locograd._methods import FUNCTIONS
+from locograd._tensor import Tensor, node_of
 from locograd._transforms import Op, grad
 
 __all__ = ["check_grad", "check_op"]

@@ -9,7 +9,8 @@ import numpy as np
 
 from locograd._errors import UnsupportedTypeError
 from locograd._functions.registry import LIKE_NUMPY, registered
-from locograd._tensor import FUNCTIONS, Tensor, node_of
+from locograd._methods import FUNCTIONS
+from locograd._tensor import Tensor, node_of
 
 # These read only shapes and dtypes, so NumPy's own can answer from stand-ins that hold no data.
 _QUERIES = frozenset({"shape", "ndim", "size", "result_type", "can_cast", "iscomplexobj", "isrealobj"})

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from locograd._tensor import FUNCTIONS
+from locograd._methods import FUNCTIONS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -9,7 +9,8 @@ from locograd._chunks import as_chunks
 from locograd._computing import compute, persist
 from locograd._errors import UnsupportedTypeError
 from locograd._functions.creation import full, tensor
-from locograd._tensor import FUNCTIONS, Tensor
+from locograd._methods import FUNCTIONS
+from locograd._tensor import Tensor
 
 
 def _replaced(items: tuple[Any, ...], function: Any) -> tuple[Any, ...]:

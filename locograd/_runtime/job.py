@@ -13,6 +13,7 @@ from locograd._graph import Spec
 from locograd._graph.node import Origin, next_serial
 from locograd._plan.data import Plan
 from locograd._runtime.execute import OpFailure
+from locograd._runtime.files import check_workers_see
 from locograd._runtime.holding import Holding, check_alive, joined
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ class Job:
         if not isinstance(failure, OpFailure):
             raise failure
         if session and isinstance(failure.error, OSError | CheckpointError):
-            session.check_paths(self.payloads)
+            check_workers_see(self.payloads, session)
         error, where = failure.error, f"in {self.describe_op(failure.op, failure.origin)}"
         if len(error.args) == 1 and str(error) == error.args[0]:
             error.args = (f"{error} ({where})",)

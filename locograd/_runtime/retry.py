@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from locograd._errors import LocaleLostError
+from locograd._errors import ClientClosed, LocaleLostError, WorkerLost
 from locograd._graph import Node
 from locograd._plan.key import describe
 from locograd._runtime.holding import Holding, HoldingsLost
 from locograd._runtime.job import Run
 from locograd._runtime.resident import ResidentRun
-from locograd._runtime.session import ClientClosed, WorkerLost
 
 Start: TypeAlias = Callable[..., Run]
 

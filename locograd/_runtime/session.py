@@ -11,15 +11,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from concurrent.futures import Future as Promise
-from pathlib import Path
 from typing import Any
 
 from distributed import Client, Future, KilledWorker, default_client
 
-from locograd._errors import ClusterError, LocaleLostError, MemoryBudgetError, MissingDataError
+from locograd._errors import ClientClosed, ClusterError, LocaleLostError, MemoryBudgetError, WorkerLost
 from locograd._runtime import dask_adapter, scratch
 from locograd._runtime.devices import Devices
-from locograd._runtime.files import absent, local_paths
 from locograd._runtime.holding import Copies, Holding, ResidentId
 from locograd._runtime.installer import installer
 from locograd._runtime.locales import Locale, locales_of, this_process
@@ -29,14 +27,6 @@ from locograd._version import __version__
 
 _RECENT = 2.0  # seconds for which a training loop trusts the list of workers
 _POLL_SECONDS = 0.25
-
-
-class WorkerLost(LocaleLostError):
-    address = ""
-
-
-class ClientClosed(LocaleLostError):
-    pass
 
 
 class Session:
@@ -101,16 +91,6 @@ class Session:
                     f"Dask has paused locale {self._name_of(address)} for over {self._patience:g} s, because its "
                     "memory is nearly full. Drop tensors that you no longer need, or give the workers more memory"
                 )
-
-    def check_paths(self, payloads: Iterable[Any]) -> None:
-        """After a failure to find a file: raise if the cause is that workers do not see what the client does."""
-        paths = list({path for payload in payloads for path in local_paths(payload) if path.exists()})
-        unseen: dict[str, list[Path]] = self.run([locale.address for locale in self.locales()], absent, paths)
-        if blind := sorted(address for address, missed in unseen.items() if missed):
-            raise MissingDataError(
-                f"{unseen[blind[0]][0]} exists on the client, but worker {', '.join(blind)} cannot see it. Workers "
-                "open files themselves: use a path that is the same on every host, or a URL such as s3://..."
-            ) from None
 
     def lost(self, address: str) -> LocaleLostError:
         """Stop using a worker, which the scheduler may not have missed yet."""

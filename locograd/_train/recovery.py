@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from locograd._errors import LocaleLostError
+from locograd._errors import ClientClosed, LocaleLostError
 from locograd._graph import topological
 from locograd._graph.node import warn_once
 from locograd._runtime.holding import Holding, HoldingsLost, check_alive
-from locograd._runtime.session import ClientClosed, Session, current_session
+from locograd._runtime.session import Session, current_session
 from locograd._runtime.spares import Copying, has_room_for, spares_for
 from locograd._settings import interval
 from locograd._train.checkpointing import Checkpoint

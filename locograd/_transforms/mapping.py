@@ -10,10 +10,11 @@ from locograd._draws import STREAM
 from locograd._dtypes import as_dtype
 from locograd._errors import ArgumentError, ShapeError
 from locograd._graph import Node, apply
+from locograd._methods import FUNCTIONS
 from locograd._ops.elementwise import broadcast_axes
 from locograd._ops.layout import laid_out
 from locograd._ops.shape import broadcast, transpose
-from locograd._tensor import FUNCTIONS, Tensor, node_of
+from locograd._tensor import Tensor, node_of
 
 
 def map_blocks(

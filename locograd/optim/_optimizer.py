@@ -17,7 +17,8 @@ from locograd._ops.elementwise import cast, where
 from locograd._ops.layout import detached, laid_out_like
 from locograd._ops.shape import filled
 from locograd._ops.sources import small
-from locograd._tensor import PENDING, Tensor, pending_with
+from locograd._state import PENDING, pending_with
+from locograd._tensor import Tensor
 from locograd.nn._module import clear_gradients
 from locograd.optim._update import Action, Update
 

@@ -11,7 +11,8 @@ from locograd._graph import Node
 from locograd._graph.node import warn_once
 from locograd._runtime.dispatch import finished, start
 from locograd._runtime.interpreter import prepare_for_steps
-from locograd._tensor import STATE, Tensor
+from locograd._state import STATE
+from locograd._tensor import Tensor
 
 Action = Callable[[], None]
 

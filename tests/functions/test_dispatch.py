@@ -7,7 +7,7 @@ import pytest
 
 import locograd as lg
 from locograd import _evaluation, _functions
-from locograd._tensor import FUNCTIONS
+from locograd._methods import FUNCTIONS
 from tests.support import assert_same
 
 ARRAY = np.arange(1.0, 7).reshape(2, 3)

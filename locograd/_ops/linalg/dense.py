@@ -21,6 +21,8 @@ _SINGULAR = "the matrix is singular; add a multiple of the identity to it, or us
 class LinAlgError(LocogradError, np.linalg.LinAlgError):
     """A matrix that is singular, not positive definite or not finite, where that cannot be."""
 
+    __module__ = "locograd.linalg"
+
 
 def _per_matrix(a: Spec, trailing: Shape) -> Signature:
     stack = tuple(range(a.ndim - 2))

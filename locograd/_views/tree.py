@@ -1,0 +1,29 @@
+"""The graph as a tensor's `op`, `children` and `tree_height` show it."""
+
+from locograd._graph import Node, topological
+from locograd._ops.layout import Alias, AsGiven
+
+
+def shown(node: Node) -> Node:
+    """Aliases are bookkeeping, except those that stand for leaves and new tensors."""
+    while isinstance(node.op, Alias) and not (node.owner or isinstance(node.op, AsGiven)):
+        node = node.inputs[0]
+    return node
+
+
+def shown_inputs(node: Node) -> list[Node]:
+    if isinstance(node.op, Alias):
+        return []
+    return [shown(source) for source in node.inputs if source.dtype.kind != "O"]  # a file's location is no tensor
+
+
+def op_name(node: Node) -> str:
+    op = shown(node).op
+    return "input" if isinstance(op, Alias) else op.name
+
+
+def height(top: Node) -> int:
+    heights: dict[Node, int] = {}
+    for node in topological([shown(top)], shown_inputs):
+        heights[node] = 1 + max((heights[source] for source in shown_inputs(node)), default=0)
+    return heights[node]
