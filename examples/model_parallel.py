@@ -1,4 +1,4 @@
-"""Trains a network that no one worker could hold, by cutting its weights or by dealing out its layers.
+"""Train a network that no one worker could hold, by cutting its weights or by dealing out its layers.
 
 python examples/model_parallel.py --locales 4 --memory 2GiB --width 4096 --depth 11
 """
@@ -14,26 +14,26 @@ from locograd import nn, optim
 FEATURES, CLASSES = 32, 10
 
 
-def build(width, depth):
+def build(width: int, depth: int) -> nn.Sequential:
     """Initial values are lazy, so this takes no memory however large the layers are."""
     layers = [nn.Linear(FEATURES, width, activation="relu")]
     layers += [nn.Linear(width, width, activation="relu") for _ in range(depth)]
     return nn.Sequential(*layers, nn.Linear(width, CLASSES))
 
 
-def cut_weights(model, width):
+def cut_weights(model: nn.Sequential, width: int) -> None:
     """A layer cut along its outputs feeds one cut along its inputs, so only every second layer needs an exchange."""
     part = -(-width // len(lg.locales()))
     model.shard({f"{i}.weight": {i % 2: part} for i in range(len(model) - 1)})
 
 
-def deal_layers(model):
+def deal_layers(model: nn.Sequential) -> None:
     locales = lg.locales()
     for i, layer in enumerate(model):
         layer.to(locales[i * len(locales) // len(model)])
 
 
-def train(options):
+def train(options: argparse.Namespace) -> list[float]:
     lg.random.seed(0)
     random = np.random.default_rng(0)
     x = random.normal(size=(options.batch_size, FEATURES)).astype("float32")
@@ -53,7 +53,7 @@ def train(options):
     return losses
 
 
-def parse(arguments=None):
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layout", choices=["weights", "layers", "whole"], default="weights")
     parser.add_argument("--locales", type=int, default=2)

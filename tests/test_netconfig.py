@@ -127,3 +127,10 @@ def test_any_damage_gives_a_network_or_a_format_error():
         except lg.FormatError:
             refused += 1
     assert 200 < refused < 400
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    small_network().save("~/networks/net.json")
+    assert [file.name for file in (tmp_path / "networks").iterdir()] == ["net.json"]
+    assert netconfig.load("~/networks/net.json").input_names == ("data", "label")

@@ -85,14 +85,14 @@ class RecurBack(Op):
         cell, steps, (count, width) = CELLS[self.cell], gates.shape[0], weight.shape
 
         def at(x: Node, t: int) -> Values:
-            return tuple(_Term(_part(x, range(t, t + 1), range(i, i + width))) for i in range(0, x.shape[2], width))
+            return tuple(Term(_part(x, range(t, t + 1), range(i, i + width))) for i in range(0, x.shape[2], width))
 
         rows, carried = [], at(grad, steps)
         for t in reversed(range(steps)):
-            in_gates, (direct, *others) = cell.back(_Term, at(gates, t), at(recurrent, t), at(states, t), carried)
+            in_gates, (direct, *others) = cell.back(Term, at(gates, t), at(recurrent, t), at(states, t), carried)
             rows.append(concatenate([term.node for term in in_gates], 2))
             through = matmul(sliced(rows[-1], 2, range(rows[-1].shape[2])[-count:]), weight)
-            carried = tuple(a + b for a, b in zip((direct + _Term(through), *others), at(grad, t), strict=True))
+            carried = tuple(a + b for a, b in zip((direct + Term(through), *others), at(grad, t), strict=True))
         last = concatenate([term.node for term in carried], 2)
         return concatenate([*rows[::-1], embedded(last, 2, range(last.shape[2]), (cell.gate_gradients * width,))], 0)
 
@@ -117,33 +117,33 @@ class _OnArrays:
 
 
 @dataclass(frozen=True)
-class _Term:
+class Term:
     """A node with the operators and functions that cells use."""
 
     node: Node
 
-    def __add__(self, other: Any) -> "_Term":
-        return _Term(call("add", self.node, _plain(other)))
+    def __add__(self, other: Any) -> "Term":
+        return Term(call("add", self.node, _plain(other)))
 
-    def __sub__(self, other: Any) -> "_Term":
-        return _Term(call("subtract", self.node, _plain(other)))
+    def __sub__(self, other: Any) -> "Term":
+        return Term(call("subtract", self.node, _plain(other)))
 
-    def __rsub__(self, other: Any) -> "_Term":
-        return _Term(call("subtract", other, self.node))
+    def __rsub__(self, other: Any) -> "Term":
+        return Term(call("subtract", other, self.node))
 
-    def __mul__(self, other: Any) -> "_Term":
-        return _Term(call("multiply", self.node, _plain(other)))
+    def __mul__(self, other: Any) -> "Term":
+        return Term(call("multiply", self.node, _plain(other)))
 
-    def tanh(self) -> "_Term":
-        return _Term(call("tanh", self.node))
+    def tanh(self) -> "Term":
+        return Term(call("tanh", self.node))
 
-    def sigmoid(self) -> "_Term":
-        return _Term(call("sigmoid", self.node))
+    def sigmoid(self) -> "Term":
+        return Term(call("sigmoid", self.node))
 
     @staticmethod
-    def if_less(x: Any, y: Any, then: Any, otherwise: Any) -> "_Term":
-        return _Term(where(call("less", _plain(x), _plain(y)), _plain(then), _plain(otherwise)))
+    def if_less(x: Any, y: Any, then: Any, otherwise: Any) -> "Term":
+        return Term(where(call("less", _plain(x), _plain(y)), _plain(then), _plain(otherwise)))
 
 
 def _plain(value: Any) -> Any:
-    return value.node if isinstance(value, _Term) else value
+    return value.node if isinstance(value, Term) else value

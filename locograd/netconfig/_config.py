@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from locograd._errors import ArgumentError
+from locograd._io.durable import drafting, make_folders
 from locograd.netconfig._operators import OPERATORS
 
 
@@ -78,7 +79,10 @@ class NetConfig:
         return as_json(document)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.to_json(), encoding="utf-8")
+        target = Path(path).expanduser()
+        make_folders(target.parent)
+        with drafting(target) as draft:
+            draft.write_text(self.to_json(), encoding="utf-8")
 
     def _latest(self) -> list[str]:
         if not (self._operators or self._inputs):

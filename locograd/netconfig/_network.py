@@ -4,20 +4,17 @@ import json
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from locograd._chunks import Shape
-from locograd._dtypes import FLOAT32, DType
-from locograd._errors import ArgumentError, FormatError, LocogradError, MissingDataError, ShapeError
-from locograd._functions.creation import full, zeros
+from locograd._errors import ArgumentError, FormatError, LocogradError, MissingDataError
+from locograd._functions.creation import zeros
 from locograd._tensor import Tensor, node_of
 from locograd.netconfig._config import NetConfig, as_json
 from locograd.netconfig._fields import Fields
 from locograd.netconfig._operators import OPERATORS
-from locograd.nn import Module, Parameter
-from locograd.nn._layers import initial
+from locograd.netconfig._parameters import Parameters
+from locograd.nn import Module
 
 _RESTATED_SIZES = ("inputs", "channels_in", "features")
 
@@ -36,42 +33,6 @@ class _Operator:
             )
         self.output, self.options = outputs[0], fields.inner("options")
         self.parameter_names, self.frozen = fields.names("params", []), fields.flag("frozen", False)
-
-
-@dataclass
-class _Parameters:
-    """An operator's view of the network's parameters. Those that it first asks for are made."""
-
-    network: "Network"
-    operator: _Operator
-    training: bool
-
-    def get(
-        self,
-        index: int,
-        shape: Shape,
-        *,
-        fan_in: int = 0,
-        fill: float = 0,
-        trained: bool = True,
-        dtype: DType = FLOAT32,
-    ) -> Tensor:
-        network, names = self.network, self.operator.parameter_names
-        name = names[index] if index < len(names) else f"{self.operator.name}.{index}"
-        if not hasattr(network, name):
-            value = initial(shape, fan_in) if fan_in else full(shape, fill, dtype, chunks=-1)
-            if trained:
-                network.register_parameter(name, Parameter(value, dtype=dtype))
-            else:
-                network.register_buffer(name, value)
-        parameter = getattr(network, name)
-        if not isinstance(parameter, Tensor):
-            raise ArgumentError(f"a parameter cannot be called {name!r}, since modules use that name")
-        if parameter.shape != shape:
-            raise ShapeError(f"its inputs need a parameter of shape {shape}, but {name} has shape {parameter.shape}")
-        if self.operator.frozen and not network._is_built:
-            parameter.requires_grad = False
-        return parameter
 
 
 class Network(Module):
@@ -133,8 +94,10 @@ class Network(Module):
         tensors = dict(zip(self.input_names, inputs, strict=True))
         for operator in self._operators:
             operands = [tensors[name] for name in operator.inputs]
+            freezes = operator.frozen and not self._is_built
+            parameters = Parameters(self, operator.name, operator.parameter_names, freezes, training)
             try:
-                result = operator.function(operator.options, _Parameters(self, operator, training), *operands)
+                result = operator.function(operator.options, parameters, *operands)
             except FormatError:
                 raise
             except (LocogradError, OverflowError) as error:
@@ -173,7 +136,7 @@ def load(path_or_dict: str | os.PathLike[str] | Mapping[str, Any] | NetConfig) -
         return Network(json.loads(path_or_dict.to_json()))
     if isinstance(path_or_dict, Mapping):
         return Network(json.loads(as_json(dict(path_or_dict))))
-    path = Path(path_or_dict)
+    path = Path(path_or_dict).expanduser()
     if not path.is_file():
         raise MissingDataError(f"there is no file {path}")
     try:

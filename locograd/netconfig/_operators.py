@@ -3,32 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Protocol
 
 from locograd import _functions as lg
-from locograd._chunks import Shape, as_axis
-from locograd._dtypes import FLOAT32, DType
+from locograd._chunks import as_axis
 from locograd._errors import ShapeError
 from locograd._tensor import Tensor
 from locograd.netconfig._fields import Fields
+from locograd.netconfig._parameters import Parameters
 from locograd.nn import functional as F
-
-
-class Parameters(Protocol):
-    training: bool
-
-    def get(
-        self,
-        index: int,
-        shape: Shape,
-        *,
-        fan_in: int = 0,
-        fill: float = 0,
-        trained: bool = True,
-        dtype: DType = FLOAT32,
-    ) -> Tensor:
-        """The operator's parameter `index`. It starts at random if it has a `fan_in`, and otherwise as `fill`."""
-
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,

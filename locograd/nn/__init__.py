@@ -36,8 +36,9 @@ from locograd.nn._loss_layers import (
     SmoothL1Loss,
 )
 from locograd.nn._mamba import EmpyrealmCore, Mamba3
-from locograd.nn._module import Module, Parameter
+from locograd.nn._module import Module
 from locograd.nn._normalisation_layers import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from locograd.nn._parameter import Parameter
 from locograd.nn._recurrent import GRU, LSTM, RNN
 from locograd.nn._spatial_layers import (
     AdaptiveAvgPool1d,

@@ -5,24 +5,24 @@ from typing import Any
 from locograd._functions.creation import full
 from locograd._tensor import Tensor
 from locograd.nn import functional
-from locograd.nn._module import Layer, Parameter
+from locograd.nn._built_in import Layer
+from locograd.nn._parameter import Parameter
 
 
-class ReLU(Layer):
-    """``max(x, 0)``."""
-
+class _TakesInplace(Layer):
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = inplace
+
+
+class ReLU(_TakesInplace):
+    """``max(x, 0)``."""
 
     def forward(self, x: Any) -> Tensor:
         return functional.relu(x)
 
 
-class ReLU6(Layer):
+class ReLU6(_TakesInplace):
     """``min(max(x, 0), 6)``."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
 
     def forward(self, x: Any) -> Tensor:
         return functional.relu6(x)
@@ -58,21 +58,15 @@ class GELU(Layer):
         return functional.gelu(x, self.approximate)
 
 
-class SiLU(Layer):
+class SiLU(_TakesInplace):
     """``x * sigmoid(x)``."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
 
     def forward(self, x: Any) -> Tensor:
         return functional.silu(x)
 
 
-class Mish(Layer):
+class Mish(_TakesInplace):
     """``x * tanh(softplus(x))``."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
 
     def forward(self, x: Any) -> Tensor:
         return functional.mish(x)
@@ -119,21 +113,15 @@ class Hardtanh(Layer):
         return functional.hardtanh(x, self.min_val, self.max_val)
 
 
-class Hardsigmoid(Layer):
+class Hardsigmoid(_TakesInplace):
     """``relu6(x + 3) / 6``."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
 
     def forward(self, x: Any) -> Tensor:
         return functional.hardsigmoid(x)
 
 
-class Hardswish(Layer):
+class Hardswish(_TakesInplace):
     """``x * hardsigmoid(x)``."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
 
     def forward(self, x: Any) -> Tensor:
         return functional.hardswish(x)

@@ -43,6 +43,11 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ArgumentError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+def check_probability(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ArgumentError(f"{name} is a probability, which {value} is not")
+
+
 def as_images(name: str, x: Node) -> Node:
     if x.ndim not in (3, 4):
         raise ShapeError(f"{name}: input {x.shape} is not (batch, channels, height, width), with or without the batch")

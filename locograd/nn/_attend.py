@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from locograd._chunks import Shape
 from locograd._draws import STREAM
 from locograd._dtypes import BOOL, FLOATS, DType, accumulator
-from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._errors import ShapeError, UnsupportedTypeError
 from locograd._graph import Node, apply
 from locograd._ops.attention import Attention, Weighing
 from locograd._ops.contract import matmul
@@ -15,6 +15,7 @@ from locograd._ops.elementwise import broadcast_axes, cast, multiply, where
 from locograd._ops.shape import broadcast, reshape
 from locograd._ops.sources import small
 from locograd._tensor import Tensor, node_of
+from locograd.nn._arguments import check_probability
 
 _NAME = "scaled_dot_product_attention"
 
@@ -64,11 +65,6 @@ def attend(
     return Attended(cast(values, dtype), weights and cast(weights, dtype))
 
 
-def check_dropout(name: str, probability: float) -> None:
-    if not 0 <= probability <= 1:
-        raise ArgumentError(f"{name}: dropout is a probability, which {probability} is not")
-
-
 def scaled_dot_product_attention(
     query: Any,
     key: Any,
@@ -99,7 +95,7 @@ def scaled_dot_product_attention(
         Keys and values have fewer heads, along axis -3, each shared by a run of the queries' heads.
     """
     vectors = [node_of(query), node_of(key), node_of(value)]
-    check_dropout(_NAME, dropout_p)
+    check_probability(f"{_NAME}: dropout_p", dropout_p)
     if vectors[0].dtype not in FLOATS or len({node.dtype for node in vectors}) > 1:
         listed = ", ".join(str(node.dtype) for node in vectors)
         raise UnsupportedTypeError(f"{_NAME}: query, key and value are floats of one type, not {listed}")

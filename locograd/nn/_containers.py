@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from locograd._errors import OutOfRangeError
-from locograd.nn._module import Module, Parameter
+from locograd.nn._module import Module
+from locograd.nn._parameter import Parameter
 
 
 class _List(Module):

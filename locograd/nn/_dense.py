@@ -3,12 +3,13 @@
 from typing import Any
 
 from locograd._draws import STREAM
-from locograd._errors import ArgumentError, ShapeError
+from locograd._errors import ShapeError
 from locograd._functions.elementwise import where
 from locograd._ops.contract import contract
 from locograd._ops.elementwise import add
 from locograd._ops.layout import laid_out
 from locograd._tensor import Tensor, node_of
+from locograd.nn._arguments import check_probability
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
@@ -43,8 +44,7 @@ def dropout2d(input: Any, p: float = 0.5, training: bool = True, inplace: bool =
 
 def _dropped(x: Tensor, p: float, training: bool, axes: int) -> Tensor:
     """The mask varies along the first `axes` axes."""
-    if not 0 <= p <= 1:
-        raise ArgumentError(f"dropout: p is a probability, which {p} is not")
+    check_probability("dropout: p", p)
     if not training or p == 0:
         return x
     if p == 1:

@@ -11,7 +11,8 @@ from locograd._functions.taking import taken
 from locograd._graph import Node, apply
 from locograd._ops.gather import CheckIndices
 from locograd._tensor import Tensor, node_of
-from locograd.nn._module import Layer, Parameter
+from locograd.nn._built_in import Layer
+from locograd.nn._parameter import Parameter
 
 
 def _checked(indices: Any, count: int) -> Node:

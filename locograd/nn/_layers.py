@@ -4,21 +4,15 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
-from locograd import random
 from locograd._chunks import as_axis
 from locograd._functions.manipulation import reshape
 from locograd._tensor import Tensor
 from locograd.nn import functional
-from locograd.nn._arguments import one_of
-from locograd.nn._module import Layer, Module, Parameter
+from locograd.nn._arguments import check_probability, one_of
+from locograd.nn._built_in import Layer, initial
+from locograd.nn._module import Module
 
 _ACTIVATIONS: dict[str, Callable[[Any], Tensor]] = {"relu": functional.relu, "gelu": functional.gelu}
-
-
-def initial(shape: tuple[int, ...], fan_in: int, dtype: Any = None) -> Parameter:
-    """A weight or a bias, uniform within ``1 / sqrt(fan_in)`` of zero."""
-    bound = fan_in**-0.5 if fan_in else 0.0
-    return Parameter(random.uniform(-bound, bound, shape, dtype="float32", chunks=-1), dtype=dtype)
 
 
 class Identity(Module):
@@ -82,7 +76,7 @@ class Dropout(Layer):
     """While training, zeroes each element with probability `p` and scales the others up to make up for it."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        functional.dropout(0.0, p, training=False)  # checks `p` now
+        check_probability(f"{type(self).__name__}: p", p)
         self.p, self.inplace = p, inplace
 
     def forward(self, x: Any) -> Tensor:

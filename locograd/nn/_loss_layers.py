@@ -4,7 +4,7 @@ from typing import Any
 
 from locograd._tensor import Tensor
 from locograd.nn import functional
-from locograd.nn._module import Layer
+from locograd.nn._built_in import Layer
 
 
 class _Weighted(Layer):

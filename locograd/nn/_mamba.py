@@ -16,8 +16,9 @@ from locograd.nn._activations import sigmoid, silu, softplus
 from locograd.nn._arguments import as_sizes
 from locograd.nn._embedding import Embedding
 from locograd.nn._layers import Linear
-from locograd.nn._module import Module, Parameter
+from locograd.nn._module import Module
 from locograd.nn._normalisation import rms_norm
+from locograd.nn._parameter import Parameter
 
 _BLOCK = 64  # tokens
 _EPS = 1e-5
@@ -79,10 +80,10 @@ class Mamba3(Module):
         if not 0 < dt_min <= dt_max < inf:
             raise ArgumentError(f"Mamba3: dt_min and dt_max are positive and in order, unlike {dt_min} and {dt_max}")
         self.d_model, self.d_state, self.head_dim, self.dt_min, self.dt_max = d_model, d_state, head_dim, dt_min, dt_max
-        self.n_heads, self.n_angles = inner // head_dim, int(d_state * rope_fraction / 2)
+        self.n_heads, self._n_angles = inner // head_dim, int(d_state * rope_fraction / 2)
 
         heads = self.n_heads
-        self._widths = (inner, inner, d_state, d_state, heads, heads, heads, self.n_angles)
+        self._widths = (inner, inner, d_state, d_state, heads, heads, heads, self._n_angles)
         self.in_proj = Linear(d_model, sum(self._widths), bias=False, dtype=dtype)
         steps = exp(random.uniform(log(dt_min), log(dt_max), heads))
         self.dt_bias = Parameter(steps + logarithm(-expm1(-steps)), dtype=dtype)
@@ -106,7 +107,7 @@ class Mamba3(Module):
         x = Tensor(node_of(x))
         if x.ndim != 2 or x.shape[1] != self.d_model:
             raise ShapeError(f"Mamba3.step: input {x.shape} is not (batch, {self.d_model})")
-        rests = [(self.head_dim, self.d_state), (1, self.head_dim), (1, self.d_state), (1, self.n_angles)]
+        rests = [(self.head_dim, self.d_state), (1, self.head_dim), (1, self.d_state), (1, self._n_angles)]
         shapes = [(len(x), self.n_heads, *rest) for rest in rests]
         state = [zeros(shape, accumulator(self.skip.dtype)) for shape in shapes] if state is None else state
         if (given := [getattr(part, "shape", None) for part in state]) != shapes:
@@ -143,7 +144,8 @@ class Mamba3(Module):
         if self.norm_weight is not None:
             y = rms_norm(y, self.head_dim, eps=_EPS) * self.norm_weight.reshape(self.n_heads, 1, self.head_dim)
         y = (y * silu(tokens.gate)).swapaxes(1, 2)
-        return Tensor(self.out_proj(y.reshape(*y.shape[:2], self.n_heads * self.head_dim))._node)
+        result: Tensor = self.out_proj(y.reshape(*y.shape[:2], self.n_heads * self.head_dim))
+        return result
 
     def extra_repr(self) -> str:
         return f"{self.d_model}, d_state={self.d_state}, head_dim={self.head_dim}"
@@ -199,7 +201,8 @@ class EmpyrealmCore(Module):
 
     def forward(self, ids: Any) -> Tensor:
         embedded = self.embed(ids)
-        return Tensor((embedded + self.mixer(embedded))._node)
+        result: Tensor = embedded + self.mixer(embedded)
+        return result
 
     def step(self, ids: Any, state: Any = None) -> tuple[Tensor, tuple[Tensor, ...]]:
         """`Mamba3.step`, for one integer of each row."""

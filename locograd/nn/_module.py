@@ -1,4 +1,4 @@
-"""Modules and their parameters."""
+"""The base of layers and models."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,41 +8,18 @@ import numpy as np
 
 from locograd._dtypes import FLOAT32, FLOATS, as_dtype, bfloat16
 from locograd._errors import ArgumentError, UnsupportedTypeError
-from locograd._functions.creation import tensor, zeros_like
+from locograd._functions.creation import tensor
 from locograd._grad_mode import no_grad
 from locograd._graph.node import from_one_line
 from locograd._io.saving import save, state_for
 from locograd._placement import LocaleChoice, locale_names
 from locograd._tensor import Tensor
 from locograd.nn import _sharding
+from locograd.nn._hooks import Hook
+from locograd.nn._parameter import Parameter, clear_gradients
 from locograd.nn._summary import module_html, summarise
 
 _T = TypeVar("_T")
-
-
-class Parameter(Tensor):
-    """A tensor that a module trains: float32 by default, and on every locale unless it has `chunks` or a `locale`."""
-
-    __slots__ = ()
-
-    def __init__(
-        self,
-        data: Any,
-        requires_grad: bool = True,
-        *,
-        dtype: Any = None,
-        chunks: Any = None,
-        locale: LocaleChoice = None,
-    ) -> None:
-        super().__init__(tensor(data, FLOAT32 if dtype is None else dtype, chunks=chunks, locale=locale)._node)
-        self.requires_grad, self._is_state = requires_grad, True
-        if not requires_grad:
-            self._point_at(self._node)  # the first step that uses it computes it for good
-
-
-def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
-    for parameter in parameters:
-        parameter.grad = None if set_to_none or parameter.grad is None else zeros_like(parameter)
 
 
 class UnknownNameError(ArgumentError, AttributeError):
@@ -52,24 +29,6 @@ class UnknownNameError(ArgumentError, AttributeError):
 class UnmatchedKeys(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
-
-
-class Hook:
-    """A function that a module calls around `forward`, until `remove` or the end of a ``with`` block."""
-
-    def __init__(self, module: "Module", kind: str, function: Callable[..., Any]) -> None:
-        self.function, self._module, self._kind = function, module, kind
-        setattr(module, kind, (*getattr(module, kind), self))
-
-    def remove(self) -> None:
-        hooks = getattr(self._module, self._kind)
-        setattr(self._module, self._kind, tuple(hook for hook in hooks if hook is not self))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.remove()
 
 
 class Module:
@@ -89,14 +48,14 @@ class Module:
         if home := _sharding.home_of(vars(self), self._home):
             inputs, options = _sharding.brought((inputs, options), home)
         for hook in self._hooks_before:
-            if (changed := hook.function(self, inputs)) is not None:
+            if (changed := hook(self, inputs)) is not None:
                 inputs = changed if isinstance(changed, tuple) else (changed,)
         if self._is_built_in():
             output = from_one_line(self.forward, *inputs, **options)
         else:
             output = self.forward(*inputs, **options)
         for hook in self._hooks_after:
-            if (changed := hook.function(self, inputs, output)) is not None:
+            if (changed := hook(self, inputs, output)) is not None:
                 output = changed
         return output
 
@@ -244,6 +203,10 @@ class Module:
 
         With `strict` false, keys that only one side has are returned instead of refused.
         """
+        if not hasattr(state, "keys"):
+            raise UnsupportedTypeError(
+                f"the state is a dict, not a {type(state).__name__}; for a file, call load(path)"
+            )
         own = dict(self._named_tensors(saved_only=True))
         keys = UnmatchedKeys([name for name in own if name not in state], [name for name in state if name not in own])
         problems = [
@@ -339,18 +302,6 @@ class Module:
 
     def float(self) -> Self:
         return self.astype(FLOAT32)
-
-
-class Layer(Module):
-    """A built-in module, which shows its options when printed."""
-
-    def extra_repr(self) -> str:
-        shown = (
-            f"{name}={value!r}"
-            for name, value in vars(self).items()
-            if isinstance(value, int | float | str | tuple) and name[0] != "_" and name not in ("training", "inplace")
-        )
-        return ", ".join(shown) + ", bias=False" * (vars(self).get("bias", True) is None)
 
 
 def _joined(path: str, name: str) -> str:

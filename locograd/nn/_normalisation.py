@@ -1,11 +1,11 @@
 """Normalising by statistics, which are those of the whole tensor however it is cut."""
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 import ml_dtypes
 
+from locograd._chunks import as_shape
 from locograd._errors import ArgumentError, ShapeError
 from locograd._functions.elementwise import sqrt, square, where
 from locograd._grad_mode import no_grad
@@ -15,7 +15,7 @@ from locograd.linalg import norm
 from locograd.nn._arguments import Size, widened
 
 
-def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, `x` without it, and the variance."""
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
@@ -32,7 +32,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def _last_axes(name: str, x: Tensor, normalized_shape: Size) -> tuple[int, ...]:
-    shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+    shape = as_shape(normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ShapeError(f"{name}: input {x.shape} does not end in normalized_shape {shape}")
     return tuple(range(x.ndim - len(shape), x.ndim))
@@ -63,7 +63,7 @@ def layer_norm(input: Any, normalized_shape: Size, weight: Any = None, bias: Any
     """Give the last axes, of `normalized_shape`, zero mean and unit variance; then scale and shift them."""
     x, dtype = widened(input, weight)
     axes = _last_axes("layer_norm", x, normalized_shape)
-    _, centred, variance = _moments(x, axes)
+    _, centred, variance = moments(x, axes)
     scale, shift = (_per_feature("layer_norm", value, x, axes) for value in (weight, bias))
     return _affine(centred * _inverse_root(variance, eps), scale, shift).astype(dtype)
 
@@ -84,7 +84,7 @@ def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ShapeError(f"group_norm: {num_groups} groups do not divide the channels of input {x.shape}")
     grouped = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    _, centred, variance = _moments(grouped, tuple(range(2, grouped.ndim)))
+    _, centred, variance = moments(grouped, tuple(range(2, grouped.ndim)))
     normalised = (centred * _inverse_root(variance, eps)).reshape(x.shape)
     return _affine(normalised, *(_per_channel("group_norm", value, x) for value in (weight, bias))).astype(dtype)
 
@@ -116,7 +116,7 @@ def batch_norm(
                 f"batch_norm: input {x.shape} has one value for each channel, and training needs a variance; "
                 "use eval(), or a loader with drop_last=True"
             )
-        mean, centred, variance = _moments(x, (0, *range(2, x.ndim)))
+        mean, centred, variance = moments(x, (0, *range(2, x.ndim)))
         if count:
             _move_towards(running_mean, mean, momentum)
             _move_towards(running_var, variance * (count / (count - 1)), momentum)

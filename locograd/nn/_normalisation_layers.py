@@ -1,19 +1,16 @@
 """The normalisations as modules."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from locograd._chunks import as_shape
 from locograd._dtypes import FLOAT32, INT64, accumulator
 from locograd._errors import ArgumentError, ShapeError
 from locograd._functions.creation import ones, zeros
 from locograd._tensor import Tensor, node_of
 from locograd.nn import functional
 from locograd.nn._arguments import Size
-from locograd.nn._module import Layer, Parameter
-
-
-def _shape(normalized_shape: Size) -> tuple[int, ...]:
-    return tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+from locograd.nn._built_in import Layer
+from locograd.nn._parameter import Parameter
 
 
 class LayerNorm(Layer):
@@ -28,7 +25,7 @@ class LayerNorm(Layer):
         *,
         dtype: Any = None,
     ) -> None:
-        self.normalized_shape, self.eps, self.elementwise_affine = _shape(normalized_shape), eps, elementwise_affine
+        self.normalized_shape, self.eps, self.elementwise_affine = as_shape(normalized_shape), eps, elementwise_affine
         self.weight = Parameter(ones(self.normalized_shape), dtype=dtype) if elementwise_affine else None
         self.bias = Parameter(zeros(self.normalized_shape), dtype=dtype) if elementwise_affine and bias else None
 
@@ -42,7 +39,7 @@ class RMSNorm(Layer):
     def __init__(
         self, normalized_shape: Size, eps: float | None = None, elementwise_affine: bool = True, *, dtype: Any = None
     ) -> None:
-        self.normalized_shape, self.eps, self.elementwise_affine = _shape(normalized_shape), eps, elementwise_affine
+        self.normalized_shape, self.eps, self.elementwise_affine = as_shape(normalized_shape), eps, elementwise_affine
         self.weight = Parameter(ones(self.normalized_shape), dtype=dtype) if elementwise_affine else None
 
     def forward(self, x: Any) -> Tensor:

@@ -12,10 +12,9 @@ from locograd._ops.recurrent import Recur
 from locograd._ops.shape import broadcast
 from locograd._ops.sources import small
 from locograd._tensor import Tensor, node_of
-from locograd.nn._arguments import as_sizes, one_of
-from locograd.nn._attend import check_dropout
+from locograd.nn._arguments import as_sizes, check_probability, one_of
+from locograd.nn._built_in import initial
 from locograd.nn._dense import dropout, linear
-from locograd.nn._layers import initial
 from locograd.nn._module import Module
 
 
@@ -38,7 +37,7 @@ class _Recurrent(Module):
         name = type(self).__name__
         for argument, size in {"input_size": input_size, "hidden_size": hidden_size, "num_layers": num_layers}.items():
             as_sizes(f"{name}: {argument}", size, 1)
-        check_dropout(name, dropout)
+        check_probability(f"{name}: dropout", dropout)
         self.input_size, self.hidden_size, self.num_layers, self.bias = input_size, hidden_size, num_layers, bias
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
         gates, width = CELLS[self._cell].gates * hidden_size, self.proj_size or hidden_size

@@ -8,8 +8,7 @@ from locograd._errors import ArgumentError, ShapeError
 from locograd._tensor import Tensor
 from locograd.nn import functional
 from locograd.nn._arguments import Size, as_sizes, one_of
-from locograd.nn._layers import initial
-from locograd.nn._module import Layer
+from locograd.nn._built_in import Layer, initial
 
 
 class _Convolution(Layer):

@@ -15,13 +15,15 @@ from locograd._ops.shape import reshape
 from locograd._tensor import Tensor, node_of
 from locograd.nn import init
 from locograd.nn._activation_layers import GELU
-from locograd.nn._attend import as_bias, attend, check_dropout
+from locograd.nn._arguments import check_probability
+from locograd.nn._attend import as_bias, attend
 from locograd.nn._containers import Sequential
 from locograd.nn._dense import dropout, linear
 from locograd.nn._embedding import Embedding
 from locograd.nn._layers import Linear
-from locograd.nn._module import Module, Parameter
+from locograd.nn._module import Module
 from locograd.nn._normalisation_layers import LayerNorm
+from locograd.nn._parameter import Parameter
 
 
 class MultiheadAttention(Module):
@@ -60,7 +62,7 @@ class MultiheadAttention(Module):
     ) -> None:
         if min(embed_dim, num_heads) < 1 or embed_dim % num_heads:
             raise ArgumentError(f"MultiheadAttention: {num_heads} heads do not divide a width of {embed_dim}")
-        check_dropout("MultiheadAttention", dropout)
+        check_probability("MultiheadAttention: dropout", dropout)
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
         self.kdim, self.vdim = embed_dim if kdim is None else kdim, embed_dim if vdim is None else vdim
         self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
@@ -104,10 +106,10 @@ class MultiheadAttention(Module):
         query_first, key_first, _ = inputs = self._with_batch_first(inputs)
         (batch, queries, _), keys = query_first.shape, key_first.shape[1]
         extras = (self.bias_k is not None) + self.add_zero_attn
+        future = None
         if extras and is_causal:  # the extra keys come last, yet all may see them
-            attn_mask = arange(keys) > arange(queries)[:, None] if attn_mask is None else attn_mask
-            is_causal = False
-        bias = self._bias(attn_mask, key_padding_mask, batch if batched else None, queries, keys)
+            future, is_causal = arange(keys) > arange(queries)[:, None], False
+        bias = self._bias(attn_mask, key_padding_mask, future, batch if batched else None, queries, keys)
         if bias and extras:
             bias = pad(Tensor(bias), [(0, 0)] * (bias.ndim - 1) + [(0, extras)])._node
         if query is key is value and self.in_proj_weight is not None and not extras:
@@ -138,12 +140,15 @@ class MultiheadAttention(Module):
             f"{form.format('L', self.embed_dim)}, {form.format('S', self.kdim)} and {form.format('S', self.vdim)}"
         )
 
-    def _bias(self, attn_mask: Any, padding: Any, batch: int | None, queries: int, keys: int) -> Node | None:
+    def _bias(
+        self, attn_mask: Any, padding: Any, future: Any, batch: int | None, queries: int, keys: int
+    ) -> Node | None:
         rows, heads = 1 if batch is None else batch, self.num_heads
         pairs = (queries, keys)
         masks: list[tuple[str, Any, dict[Shape, Shape]]] = [
             ("attn_mask", attn_mask, {pairs: pairs, (rows * heads, *pairs): (rows, heads, *pairs)}),
             ("key_padding_mask", padding, {(keys,) if batch is None else (batch, keys): (rows, 1, 1, keys)}),
+            ("is_causal", future, {pairs: pairs}),
         ]
         terms = []
         for name, mask, shapes in masks:
@@ -211,7 +216,8 @@ class TransformerBlock(Module):
         normed = self.attention_norm(x)
         mixed, _ = self.attention(normed, normed, normed, key_padding_mask, need_weights=False, is_causal=self.causal)
         x = x + dropout(mixed, self.dropout, self.training)
-        return Tensor(x._node) + dropout(self.feed_forward(self.feed_forward_norm(x)), self.dropout, self.training)
+        result: Tensor = x + dropout(self.feed_forward(self.feed_forward_norm(x)), self.dropout, self.training)
+        return result
 
     def extra_repr(self) -> str:
         return f"causal={self.causal}" + f", dropout={self.dropout}" * bool(self.dropout)

@@ -12,7 +12,8 @@ from locograd._dtypes import BOOL, FLOATS, DType
 from locograd._errors import ArgumentError, FormatError, ShapeError, UnsupportedTypeError
 from locograd._grad_mode import no_grad
 from locograd._tensor import Tensor, node_of
-from locograd.nn._module import Module, Parameter
+from locograd.nn._module import Module
+from locograd.nn._parameter import Parameter
 from locograd.onnx import _file
 from locograd.onnx._program import Mode, Program
 from locograd.onnx._registry import Value
@@ -69,11 +70,8 @@ class OnnxModel(Module):
             self._stored[name] = attribute, value.dtype
             if state[name] == "buffer":
                 self.register_buffer(attribute, value)
-                continue
-            parameter = Parameter(value)
-            if parameter.dtype != value.dtype:
-                parameter.data = value
-            setattr(self, attribute, parameter)
+            else:
+                setattr(self, attribute, Parameter(value, dtype=value.dtype))
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         state = {name: getattr(self, attribute) for name, (attribute, _) in self._stored.items()}

@@ -30,6 +30,14 @@ class _Moments(Rule):
         return shrink * parameter - rate * mean / scale, mean, square, *peak
 
 
+def _averaging(options: Mapping[str, Any], amsgrad: bool) -> tuple[Rule, tuple[float, ...]]:
+    """The rule, and those of its numbers that do not depend on the step."""
+    decay, decoupled, (beta1, beta2) = options["weight_decay"], options["decoupled_weight_decay"], options["betas"]
+    shrink = 1 - options["lr"] * decay if decoupled else 1
+    rule = _Moments(bool(decay) and not decoupled, amsgrad, options["maximize"])
+    return rule, (decay, shrink, 1 - beta1, beta2, 1 - beta2)
+
+
 class Adam(Optimizer):
     """Adam. Its weight decay is added to the gradient, unless `decoupled_weight_decay` makes it AdamW's."""
 
@@ -51,12 +59,10 @@ class Adam(Optimizer):
         super().__init__(params, options | {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay})
 
     def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
-        lr, decay, (beta1, beta2) = options["lr"], options["weight_decay"], options["betas"]
-        decoupled, step = options["decoupled_weight_decay"], state.get("step", 0) + 1
-        rule = _Moments(bool(decay) and not decoupled, options["amsgrad"], options["maximize"])
-        shrink = 1 - lr * decay if decoupled else 1
+        lr, (beta1, beta2), step = options["lr"], options["betas"], state.get("step", 0) + 1
+        rule, common = _averaging(options, options["amsgrad"])
         correction, rate = (1 - beta2**step) ** -0.5, lr / (1 - beta1**step)
-        return rule, (decay, shrink, 1 - beta1, beta2, 1 - beta2, correction, options["eps"], rate)
+        return rule, (*common, correction, options["eps"], rate)
 
 
 class AdamW(Adam):
@@ -98,10 +104,8 @@ class RAdam(Optimizer):
         super().__init__(params, options | {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay})
 
     def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
-        lr, decay, (beta1, beta2) = options["lr"], options["weight_decay"], options["betas"]
-        decoupled, step = options["decoupled_weight_decay"], state.get("step", 0) + 1
-        rule = _Moments(bool(decay) and not decoupled, False, options["maximize"])
-        common = (decay, 1 - lr * decay if decoupled else 1, 1 - beta1, beta2, 1 - beta2)
+        lr, (beta1, beta2), step = options["lr"], options["betas"], state.get("step", 0) + 1
+        rule, common = _averaging(options, amsgrad=False)
         rate, limit = lr / (1 - beta1**step), 2 / (1 - beta2) - 1
         length = limit - 2 * step * beta2**step / (1 - beta2**step)  # of the equivalent simple moving average
         if length <= 5:

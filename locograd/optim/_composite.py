@@ -6,7 +6,7 @@ from typing import Any
 from locograd._errors import ArgumentError, UnsupportedTypeError
 from locograd._graph import Node
 from locograd._tensor import Tensor
-from locograd.optim._optimizer import Optimizer, Proposal
+from locograd.optim._optimizer import Optimizer, Proposal, check_step_is_built_in
 
 
 class Composite(Optimizer):
@@ -19,6 +19,7 @@ class Composite(Optimizer):
         for optimizer in optimizers:
             if not isinstance(optimizer, Optimizer):
                 raise UnsupportedTypeError(f"Composite takes optimizers, one an argument, not {optimizer!r}")
+            check_step_is_built_in(optimizer, "Composite")
         if not optimizers:
             raise ArgumentError("Composite got no optimizers, so it has no parameters")
         self.optimizers, self.defaults, self.step_count = optimizers, {}, 0

@@ -19,7 +19,7 @@ from locograd._tensor import Tensor, node_of
 from locograd.optim._lbfgs_history import History
 from locograd.optim._lbfgs_search import Point, strong_wolfe
 from locograd.optim._lbfgs_vectors import Box, Vector, computed, dot, largest, total, widened, without
-from locograd.optim._optimizer import Optimizer, _loaded
+from locograd.optim._optimizer import Optimizer, loaded_state
 from locograd.optim._update import uninterrupted
 
 _LEAST_BOUNDED_SEARCH = 10  # trials, whatever `max_eval` says: cut short, every step could fail at the same place
@@ -149,7 +149,10 @@ class LBFGS(Optimizer):
         if len(by_number) != len(parameters):
             raise ArgumentError(f"the state has {len(by_number)} parameters, and this optimizer {len(parameters)}")
         state = [
-            {name: [_loaded(name, item, widened(parameter)) for item in items] for name, items in by_number[i].items()}
+            {
+                name: [loaded_state(name, item, widened(parameter)) for item in items]
+                for name, items in by_number[i].items()
+            }
             for i, parameter in enumerate(parameters)
         ]
         sy, yy = (np.reshape(saved[name], [len(saved[name])] * 2) for name in ("sy", "yy"))

@@ -144,7 +144,7 @@ def muon_adamw(
 
 
 def _matching(model: nn.Module, globs: str | Iterable[str]) -> set[Tensor]:
-    named = {name: value for name, value in model._named_tensors() if isinstance(value, nn.Parameter)}
+    named = dict(model.named_parameters(remove_duplicate=False))
     found: set[Tensor] = set()
     for glob in [globs] if isinstance(globs, str) else globs:
         if not (matches := [value for name, value in named.items() if fnmatchcase(name, glob)]):

@@ -19,7 +19,7 @@ from locograd._ops.shape import filled
 from locograd._ops.sources import small
 from locograd._state import PENDING, pending_with
 from locograd._tensor import Tensor
-from locograd.nn._module import clear_gradients
+from locograd.nn._parameter import clear_gradients
 from locograd.optim._update import Action, Update
 
 _OPTIONAL = ("maximize", "decoupled_weight_decay")  # in a saved state: older versions of PyTorch lack them
@@ -163,7 +163,7 @@ class Optimizer:
             raise ArgumentError(f"the state has groups of {counts[0]} parameters, and this optimizer {counts[1]}")
         state = {
             parameters[int(i)]: {
-                name: _loaded(name, v, parameters[int(i)]) for name, v in saved.items() if v is not None
+                name: loaded_state(name, v, parameters[int(i)]) for name, v in saved.items() if v is not None
             }
             for i, saved in state_dict["state"].items()
         }
@@ -253,7 +253,16 @@ def check_hints(hints: Mapping[str, Any]) -> None:
         raise ArgumentError("no gradient flows through a step; write the update with lg.grad to differentiate it")
 
 
-def _loaded(name: str, value: Any, parameter: Tensor) -> Any:
+def check_step_is_built_in(optimizer: Optimizer, user: str) -> None:
+    """A run or a `Composite` records the update itself, so it would pass over a subclass's own `step`."""
+    if type(optimizer).step is not Optimizer.step:
+        raise UnsupportedTypeError(
+            f"{user} would never call the step that {type(optimizer).__name__} defines; call it in a plain loop"
+        )
+
+
+def loaded_state(name: str, value: Any, parameter: Tensor) -> Any:
+    """A saved entry of a parameter's state, laid out like the parameter."""
     if name == "step":
         return int(value)
     if tuple(np.shape(value)) != parameter.shape:

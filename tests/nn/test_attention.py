@@ -132,3 +132,11 @@ def test_mistakes_are_named():
         layer(x, x, x, np.zeros((2, 3), bool))
     with pytest.raises(lg.ShapeError, match=r"\(S, batch, 4\)"):
         layer(x, x[:, :2], x[:, :2])
+
+
+@pytest.mark.parametrize("extra", ["add_bias_kv", "add_zero_attn"])
+def test_is_causal_joins_a_mask_beside_extra_keys_too(extra):
+    layer, x = nn.MultiheadAttention(4, 2, **{extra: True}), np.random.default_rng(0).normal(size=(5, 4))
+    hidden, future = np.eye(5, k=-1, dtype=bool), ~np.tri(5, dtype=bool)
+    weights = layer(x, x, x, attn_mask=hidden, is_causal=True)[1].compute()
+    np.testing.assert_array_equal(weights == 0, np.pad(hidden | future, ((0, 0), (0, 1))))

@@ -128,6 +128,12 @@ def test_an_activation_is_straight_at_extremes(name, dtype, largest):
     assert_same(second, np.zeros(4, dtype), 1e-6)
 
 
+def test_without_an_axis_the_softmax_function_takes_the_last_and_the_module_pytorchs_guess():
+    x = np.zeros((2, 4, 8))
+    assert_same(F.softmax(x), x + 1 / 8)
+    assert_same(nn.Softmax()(x), x + 1 / 2)
+
+
 def test_softmax_survives_masks_and_large_offsets():
     x = lg.tensor([[-np.inf, -np.inf, 0, 0], [-1e9] * 4], "float32", chunks=2)
     assert_same(F.softmax(x), np.float32([[0, 0, 0.5, 0.5], [0.25] * 4]), 1e-7)

@@ -67,6 +67,8 @@ def test_load_state_dict_lists_every_problem_and_changes_nothing():
     ):
         model.load_state_dict(state)
     assert_same(model[0].weight, before["0.weight"], 0)
+    with pytest.raises(TypeError, match=r"call load\(path\)"):
+        model.load_state_dict("weights.npz", strict=False)
     del state["0.bias"]
     assert model.load_state_dict(state, strict=False) == (["0.bias", "1.bias"], ["extra"])
     assert_same(model[0].weight, np.zeros((2, 3), "float32"))

@@ -117,3 +117,10 @@ def test_a_forward_that_changes_its_state_is_refused_and_undone(path):
     with pytest.raises(NotImplementedError, match="changes total"):
         lg.onnx.export(module := Counting(), normal(2, 3), path)
     assert_same(module.total, np.ones(3, "float32"))
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    lg.onnx.export(nn.Linear(2, 1), np.ones((1, 2), "float32"), "~/models/linear.onnx")
+    assert [file.name for file in (tmp_path / "models").iterdir()] == ["linear.onnx"]

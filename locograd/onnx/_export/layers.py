@@ -10,7 +10,7 @@ from locograd._ops.contract import matmul
 from locograd._ops.convolution import Convolve, ConvolveBack
 from locograd._ops.elementwise import add
 from locograd._ops.pooling import PoolTake, PoolWinners
-from locograd._ops.recurrent import Recur, _Term
+from locograd._ops.recurrent import Recur, Term
 from locograd._ops.shape import reshape, transpose
 from locograd._ops.slicing import concatenate, sliced
 from locograd._ops.sliding import Sliding
@@ -60,12 +60,12 @@ def _max_pool(draft: Draft, op: PoolTake, out: Node, x: Node, winners: Node) -> 
 def _recur(draft: Draft, op: Recur, out: Node, gates: Node, first: Node, weight: Node, bias: Node) -> str:
     width, matrix = weight.shape[1], transpose(weight, (1, 0))
 
-    def parts(x: Node) -> tuple[_Term, ...]:
-        return tuple(_Term(sliced(x, 1, range(start, start + width))) for start in range(0, x.shape[1], width))
+    def parts(x: Node) -> tuple[Term, ...]:
+        return tuple(Term(sliced(x, 1, range(start, start + width))) for start in range(0, x.shape[1], width))
 
     def step(state: Node, driven: Node) -> list[Node]:
         recalled = add(matmul(sliced(state, 1, range(width)), matrix), bias)
-        new = [term.node for term in CELLS[op.cell].step(_Term, parts(driven), parts(recalled), parts(state))]
+        new = [term.node for term in CELLS[op.cell].step(Term, parts(driven), parts(recalled), parts(state))]
         return [new[0] if len(new) == 1 else concatenate(new, 1)] * 2
 
     return draft.add("Concat", reshape(first, (1, *first.shape)), draft.scan(step, [first], [gates])[1], axis=0)

@@ -15,7 +15,8 @@ from locograd._graph import Node, topological
 from locograd._graph.node import next_serial
 from locograd._tensor import Tensor, node_of
 from locograd._transforms.nests import leaves
-from locograd.nn._module import Module, Parameter
+from locograd.nn._module import Module
+from locograd.nn._parameter import Parameter
 from locograd.onnx._export.batching import generalise
 from locograd.onnx._export.draft import Draft, ExportError, Step, stand_in
 from locograd.onnx._export.writing import Port, write
@@ -183,4 +184,4 @@ def export(
     }
     entries = [_port(name, [one.inputs[i] for one in recordings], sizes) for i, name in enumerate(sources)]
     exits = [_port(name, [one.outputs[i] for one in recordings], sizes) for i, name in enumerate(results)]
-    write(Path(path), drafts[0], entries, exits, weights)
+    write(Path(path).expanduser(), drafts[0], entries, exits, weights)

@@ -1,13 +1,12 @@
 """From a finished draft to a file, which appears whole or not at all."""
 
-import os
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from locograd._dtypes import DType
+from locograd._io.durable import drafting, make_folders
 from locograd._version import __version__
 from locograd.onnx._export.draft import OPSET, Draft, Step, Subgraph
 from locograd.onnx._roles import ROLE_NOTE, Role
@@ -65,30 +64,25 @@ def write(
         producer_name="locograd",
         producer_version=__version__,
     )
+    _store(path, model, weights)
+
+
+def _store(path: Path, model: Proto, weights: Mapping[str, tuple[Known, Role]]) -> None:
     is_large = sum(value.nbytes for value, _ in weights.values()) > _LARGEST_INLINE
-    targets = [path.with_name(f"{path.name}.data")] * is_large + [path]
-    partial = [target.with_name(f".{uuid.uuid4().hex}.partial") for target in targets]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as cleanup:
-        for temporary in partial:
-            cleanup.callback(temporary.unlink, missing_ok=True)
-        with ExitStack() as opened:
-            files = [opened.enter_context(temporary.open("wb")) for temporary in partial]
-            for name, (value, role) in weights.items():
-                tensor = model.graph.initializer.add(
-                    name=name, data_type=CODES[value.dtype], dims=value.shape, doc_string=ROLE_NOTE + role
-                )
-                if not is_large:
-                    tensor.raw_data = value.tobytes()
-                    continue
-                tensor.data_location = tensor.EXTERNAL
-                for key, entry in (
-                    ("location", targets[0].name),
-                    ("offset", files[0].tell()),
-                    ("length", value.nbytes),
-                ):
-                    tensor.external_data.add(key=key, value=str(entry))
-                files[0].write(value.tobytes())
-            files[-1].write(model.SerializeToString())
-        for temporary, target in zip(partial, targets, strict=True):
-            os.replace(temporary, target)
+    data_path = path.with_name(f"{path.name}.data")
+    make_folders(path.parent)
+    with ExitStack() as stack:  # the data takes its place before the model that refers to it
+        model_draft = stack.enter_context(drafting(path))
+        data = stack.enter_context(stack.enter_context(drafting(data_path)).open("wb")) if is_large else None
+        for name, (value, role) in weights.items():
+            tensor = model.graph.initializer.add(
+                name=name, data_type=CODES[value.dtype], dims=value.shape, doc_string=ROLE_NOTE + role
+            )
+            if data is None:
+                tensor.raw_data = value.tobytes()
+                continue
+            tensor.data_location = tensor.EXTERNAL
+            for key, entry in {"location": data_path.name, "offset": data.tell(), "length": value.nbytes}.items():
+                tensor.external_data.add(key=key, value=str(entry))
+            data.write(value.tobytes())
+        model_draft.write_bytes(model.SerializeToString())

@@ -8,6 +8,7 @@ from locograd import _functions
 from locograd._chunks import as_axis
 from locograd._dtypes import BOOL, accumulator
 from locograd.nn import functional
+from locograd.nn._normalisation import moments
 from locograd.onnx._operators.reductions import norm
 from locograd.onnx._registry import Context, Value, operator, scalar
 
@@ -18,13 +19,6 @@ def _wide(x: Value) -> Value:
 
 def by_channel(vector: Value, x: Value) -> Value:
     return vector.reshape((-1, *[1] * (x.ndim - 2)))
-
-
-def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value, Value]:
-    """The mean, `x` less its mean, and the variance."""
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    return mean, centred, np.square(centred).mean(axes, keepdims=True)
 
 
 @operator("BatchNormalization", folds=False, since=7)
@@ -42,7 +36,7 @@ def batch_norm(
 ) -> Value:
     running = mean, variance
     if training_mode and context.training:
-        own_mean, centred, own_variance = _moments(_wide(x), (0, *range(2, x.ndim)))
+        own_mean, centred, own_variance = moments(_wide(x), (0, *range(2, x.ndim)))
         running = tuple(
             (old * momentum + new.reshape(old.shape).detach() * (1 - momentum)).astype(old.dtype)
             for old, new in ((mean, own_mean), (variance, own_variance))
@@ -56,7 +50,7 @@ def batch_norm(
 
 @operator("InstanceNormalization", folds=False)
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    _, centred, variance = _moments(_wide(x), tuple(range(2, x.ndim)))
+    _, centred, variance = moments(_wide(x), tuple(range(2, x.ndim)))
     return (centred / np.sqrt(variance + epsilon) * by_channel(scale, x) + by_channel(bias, x)).astype(x.dtype)
 
 
@@ -64,7 +58,7 @@ def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5)
 def layer_norm(
     x: Value, scale: Value, bias: Value = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    mean, centred, variance = _moments(_wide(x), tuple(range(as_axis(axis, x.ndim), x.ndim)))
+    mean, centred, variance = moments(_wide(x), tuple(range(as_axis(axis, x.ndim), x.ndim)))
     factor = 1 / np.sqrt(variance + epsilon)
     result = centred * factor * scale
     return (result if bias is None else result + bias).astype(x.dtype), mean, factor

@@ -1,0 +1,34 @@
+"""The tensors that modules train."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from locograd._dtypes import FLOAT32
+from locograd._functions.creation import tensor, zeros_like
+from locograd._placement import LocaleChoice
+from locograd._tensor import Tensor
+
+
+class Parameter(Tensor):
+    """A tensor that a module trains: float32 by default, and on every locale unless it has `chunks` or a `locale`."""
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        data: Any,
+        requires_grad: bool = True,
+        *,
+        dtype: Any = None,
+        chunks: Any = None,
+        locale: LocaleChoice = None,
+    ) -> None:
+        super().__init__(tensor(data, FLOAT32 if dtype is None else dtype, chunks=chunks, locale=locale)._node)
+        self.requires_grad, self._is_state = requires_grad, True
+        if not requires_grad:
+            self._point_at(self._node)  # the first step that uses it computes it for good
+
+
+def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    for parameter in parameters:
+        parameter.grad = None if set_to_none or parameter.grad is None else zeros_like(parameter)
