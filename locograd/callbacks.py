@@ -67,7 +67,7 @@ class ProgressBar(Callback):
             self._meter.done, self._meter.note = run.step_count, f"epoch {run.epoch + 1}, loss {run.last_loss:.4g}"
 
     def on_epoch_end(self, run: Any) -> None:
-        self._say(f"epoch {run.epoch + 1}: {_listed(run.history.epochs[-1])}")
+        say(f"epoch {run.epoch + 1}: {_listed(run.history.epochs[-1])}")
 
     def on_train_end(self, run: Any) -> None:
         self._close(None)
@@ -79,9 +79,6 @@ class ProgressBar(Callback):
         meter, self._meter = self._meter, None
         if meter:
             meter.__exit__(failure)
-
-    def _say(self, line: str) -> None:
-        say(line)
 
 
 class Summary(Callback):
@@ -157,7 +154,7 @@ class EarlyStopping(Callback):
         value, sign = figures[name], 1 if self.mode == "max" else -1
         if math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta):
             if self.restore_best_weights:
-                self._weights = {key: tensor.detach() for key, tensor in _weights_of(run).items()}
+                self._weights = {key: tensor.detach() for key, tensor in run._weights().items()}
             self.best, self.best_epoch = value, run.epoch
         self._stale_epochs = run.epoch - (-1 if self.best_epoch is None else self.best_epoch)
         self._stop_if_stale(run)
@@ -165,7 +162,7 @@ class EarlyStopping(Callback):
     def on_train_end(self, run: Any) -> None:
         if not self._weights:
             return
-        own = _weights_of(run)
+        own = run._weights()
         if {key: value.shape for key, value in own.items()} != {key: np.shape(v) for key, v in self._weights.items()}:
             raise ShapeError("EarlyStopping holds the weights of another model; give each run one of its own")
         with no_grad():
@@ -183,13 +180,6 @@ class EarlyStopping(Callback):
     def _stop_if_stale(self, run: Any) -> None:
         if self._stale_epochs >= max(self.patience, 1):
             run.stop()
-
-
-def _weights_of(run: Any) -> dict[str, Tensor]:
-    """The model's tensors, and any others that the optimizer trains."""
-    named = {} if run.model is None else dict(run.model._named_tensors())
-    known = set(named.values())
-    return named | {f"optimizer {i}": p for i, p in enumerate(run.optimizer._parameters()) if p not in known}
 
 
 def _listed(figures: Mapping[str, float]) -> str:

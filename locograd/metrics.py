@@ -52,9 +52,12 @@ class Metric:
 
     def _take(self, loss: Tensor, rows: int, outputs: Sequence[Any]) -> None:
         """Take in a batch from a run: its loss, and the model's output followed by the targets."""
+        self.update(*self._required(outputs))
+
+    def _required(self, outputs: Sequence[Any]) -> Sequence[Any]:
         if not outputs:
             raise ArgumentError(f"the metric {self.name!r} needs the batch: call loop.step(loss, output, *targets)")
-        self.update(*outputs)
+        return outputs
 
 
 def _is_json(value: Any) -> bool:
@@ -94,9 +97,7 @@ class Loss(Metric):
         self._rows = 0
 
     def _take(self, loss: Tensor, rows: int, outputs: Sequence[Any]) -> None:
-        if self.function is not None and not outputs:
-            super()._take(loss, rows, outputs)
-        self._add(loss if self.function is None else self.function(*outputs), rows)
+        self._add(loss if self.function is None else self.function(*self._required(outputs)), rows)
 
     def _add(self, loss: Any, rows: int) -> None:
         value = Tensor(node_of(loss)).detach()

@@ -1,27 +1,35 @@
 """A trainer's checkpoint: when it is due, and whether one that is found belongs to this run."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from locograd._errors import ArgumentError, CheckpointError, ShapeError
 from locograd._io.checkpoint import CheckpointWriter, has_checkpoint, read_checkpoint
-from locograd._train.adjustments import Adjustments
 from locograd._train.loader import DataLoader
 from locograd._train.run import Done, Run
+from locograd._train.settings import Adjustments
 
 _NAMED = 5  # of the differences that an error lists
 
 
 class Checkpoint:
-    """The only writer of `path`, until it is closed."""
+    """The only writer of `path`, until it is closed. A run may resume with other `options`, but is warned of it."""
 
     def __init__(
-        self, run: Run, adjustments: Adjustments, loader: DataLoader, path: Any, every: int | None, options: Any
+        self,
+        run: Run,
+        options: Mapping[str, Any],
+        adjustments: Adjustments,
+        loader: DataLoader,
+        path: Any,
+        every: int | None,
+        storage_options: Any,
     ) -> None:
-        self._adjustments = adjustments
-        self._run, self.path, self._every, self._options = run, path, every, options
+        self._options, self._adjustments = options, adjustments
+        self._run, self.path, self._every, self._storage_options = run, path, every, storage_options
         self._ordering = {name: v for name, v in loader.state_dict().items() if name not in ("epoch", "batch")}
-        self._writer = CheckpointWriter(path, options)
+        self._writer = CheckpointWriter(path, storage_options)
         self._saved = (0, 0)  # steps and epochs
 
     def close(self) -> None:
@@ -29,9 +37,9 @@ class Checkpoint:
 
     def resume(self, *, unless_ahead: bool) -> bool:
         """Put the run where the checkpoint stands, if there is one. Says whether it did."""
-        if not has_checkpoint(self.path, self._options):
+        if not has_checkpoint(self.path, self._storage_options):
             return False
-        found = read_checkpoint(self.path, self._options)
+        found = read_checkpoint(self.path, self._storage_options)
         self._check_is_own(found)
         self._saved = _progress(Done(**found["position"]))
         if unless_ahead and _progress(self._run._done) >= self._saved:
@@ -46,10 +54,15 @@ class Checkpoint:
                 f"trainer.load_state_dict(lg.load({str(self.path)!r}, previous=True)) first"
             ) from None
         self._adjustments.repeat(self._run, found.get("adjustments", {}))
+        if changes := _differences(found.get("options", self._options), self._options):
+            warnings.warn(
+                f"the run resumes from {self.path} with other options than it was saved with: {'; '.join(changes)}",
+                stacklevel=3,
+            )
         return True
 
     def read(self) -> Any:
-        return read_checkpoint(self.path, self._options, eager=True)
+        return read_checkpoint(self.path, self._storage_options, eager=True)
 
     def is_due_after(self, steps: int) -> bool:
         """A replay does not save again what is already there."""
@@ -61,8 +74,14 @@ class Checkpoint:
         return is_wanted and _progress(done) > self._saved
 
     def save(self, state: Mapping[str, Any]) -> None:
-        adjustments = self._adjustments.made_to(self._run)
-        self._writer.save({**state, "made_by": self._makers(), "loader": self._ordering, "adjustments": adjustments})
+        notes = {
+            "made_by": self._makers(),
+            "measured_by": self._metrics(),
+            "loader": self._ordering,
+            "options": self._options,
+            "adjustments": self._adjustments.made_to(self._run),
+        }
+        self._writer.save({**state, **notes})
         self._saved = _progress(self._run._done)
 
     def _makers(self) -> dict[str, str]:
@@ -74,6 +93,9 @@ class Checkpoint:
         }
         parts |= {"the optimizer": run.optimizer, "the scheduler": run.scheduler}
         return {name: type(part).__name__ for name, part in parts.items() if part is not None}
+
+    def _metrics(self) -> dict[str, str]:
+        return {f"metric {number}": metric.name for number, metric in enumerate(self._run.metrics)}
 
     def _check_is_own(self, found: Any) -> None:
         if not isinstance(found, Mapping) or not all(isinstance(found.get(k), Mapping) for k in ("model", "position")):
@@ -87,6 +109,7 @@ class Checkpoint:
             for tensors in (found["model"], self._run.model.state_dict())
         ]
         differences = _differences(*shapes) or _differences(found.get("made_by", self._makers()), self._makers())
+        differences += _differences(found.get("measured_by", self._metrics()), self._metrics())
         if found["position"]["batch"]:  # within an epoch, another order would repeat some rows and miss others
             orders = (found.get("loader", self._ordering), self._ordering)
             differences += _differences(*({f"the loader's {k}": v for k, v in order.items()} for order in orders))

@@ -17,6 +17,7 @@ from locograd._tensor import Tensor, node_of
 from locograd._train.rows import same_rows, sliced_rows
 from locograd._train.run import results, tensors_of
 from locograd._train.stepping import Batch
+from locograd._transforms.nests import leaves
 from locograd.metrics import Metric
 from locograd.nn import Module
 from locograd.optim._update import Update
@@ -61,7 +62,7 @@ def predicted(forward: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) ->
     batched = [x for x in arrays if len(x) == len(arrays[0]) > 0]
     if not batched:
         return output
-    cut = _in_few_rows([x._node for x in batched], [tensor._node for tensor in _tensors_in(output)])
+    cut = _in_few_rows([x._node for x in batched], [y._node for y in leaves(output) if isinstance(y, Tensor)])
     if not cut:
         return output
     return forward([Tensor(cut[x._node]) if isinstance(x, Tensor) and x._node in cut else x for x in inputs])
@@ -99,11 +100,3 @@ def _sliced_from_few_rows(node: Node) -> Node:
     source = node.inputs[0]
     cut = _in_few_rows([source])
     return sliced(cut[source], 0, rows) if cut else node
-
-
-def _tensors_in(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        yield output
-    elif isinstance(output, dict | list | tuple):
-        for item in output.values() if isinstance(output, dict) else output:
-            yield from _tensors_in(item)

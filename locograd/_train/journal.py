@@ -5,15 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from locograd._draws import STREAM, Position
 from locograd._graph import Node
 from locograd._ops.layout import Alias
 from locograd._runtime.holding import Holding
 from locograd._tensor import Tensor
 from locograd._train.run import Run
-from locograd.nn import Module
+from locograd._train.settings import Settings
 
 Event: TypeAlias = tuple[int, int]  # the steps taken, and which hook
 Keys: TypeAlias = tuple[Any, ...]
@@ -48,43 +46,6 @@ def _holding_of(node: Node) -> Holding | None:
     return node.payload if isinstance(node.payload, Holding) else None
 
 
-class Settings:
-    """The plain Python values that steer a run: options, and the attributes of its modules and its schedule."""
-
-    def __init__(self, run: Run) -> None:
-        roots = [part for part in (run.model, getattr(run, "loss", None)) if isinstance(part, Module)]
-        owners = [*(module for root in roots for module in root.modules()), *filter(None, [run.scheduler])]
-        tables: list[Any] = [*run.optimizer.param_groups, *map(vars, owners)]
-        self._values = {
-            (id(table), name): (table, value) for table in tables for name, value in table.items() if is_plain(value)
-        }
-        self._values[id(run), "clip_grad_norm"] = (vars(run), run.clip_grad_norm)
-
-    def without(self, earlier: "Settings") -> "Settings":
-        """Drop those that have not changed since."""
-        old = earlier._values
-        self._values = {key: item for key, item in self._values.items() if key not in old or old[key][1] != item[1]}
-        return self
-
-    def __bool__(self) -> bool:
-        return bool(self._values)
-
-    def apply(self) -> None:
-        for (_, name), (table, value) in self._values.items():
-            table[name] = value
-
-
-def is_plain(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(is_plain, value))
-    return value is None or isinstance(value, bool | int | float | str | np.number | np.bool_)
-
-
-def trained_tensors(run: Run) -> list[Tensor]:
-    named = [tensor for _, tensor in run.model._named_tensors()] if run.model else []
-    return list(dict.fromkeys([*named, *run.optimizer._parameters()]))
-
-
 class _Change(NamedTuple):
     event: Event
     settings: Settings
@@ -104,11 +65,11 @@ class Journal:
     def watching(self, event: Event) -> Iterator[None]:
         """Around a hook. If the run has been here before, first repeat what happened then."""
         run = self._run
-        state = {"tensors": trained_tensors(run), "optimizer": run.optimizer.state_dict()}
+        state: dict[str, Any] = {"tensors": run._weights(), "optimizer": run.optimizer.state_dict()}
         self._repeat(event, state)
         self._seen = [item for item in self._seen if any(reference() for reference in item[1].values())]
         self._seen.append((event, values_in(state)))
-        settings, nodes = Settings(run), {tensor: tensor._node for tensor in trained_tensors(run)}
+        settings, nodes = Settings(run), {tensor: tensor._node for tensor in state["tensors"].values()}
         figures = [dict(last) for last in run.history.epochs[-1:]]
         stream = STREAM.seed, STREAM.position
         try:

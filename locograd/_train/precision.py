@@ -12,6 +12,7 @@ from locograd._graph import Node, Spec
 from locograd._ops.elementwise import cast
 from locograd._ops.sources import small
 from locograd._tensor import Tensor, node_of
+from locograd._transforms.nests import mapped
 from locograd.nn import Embedding, Module, Parameter
 
 _FIRST_SCALE, _LARGEST_SCALE = 2.0**16, 2.0**60
@@ -43,20 +44,14 @@ def forward(model: Module, inputs: Sequence[Any], half: DType | None) -> Any:
     try:
         for parameter, node in masters.items():
             parameter._node = cast(node, half)
-        return _widened(model(*inputs))
+        return mapped(_widened, model(*inputs))
     finally:
         for parameter, node in masters.items():
             parameter._node = node
 
 
 def _widened(output: Any) -> Any:
-    if isinstance(output, Tensor):
-        return output.astype(FLOAT32) if output.dtype in HALVES else output
-    if isinstance(output, dict):
-        return {key: _widened(value) for key, value in output.items()}
-    if isinstance(output, tuple | list):
-        return getattr(type(output), "_make", type(output))(map(_widened, output))
-    return output
+    return output.astype(FLOAT32) if isinstance(output, Tensor) and output.dtype in HALVES else output
 
 
 class LossScale:

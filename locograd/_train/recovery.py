@@ -15,8 +15,9 @@ from locograd._runtime.session import Session, current_session
 from locograd._runtime.spares import Copying, has_room_for, spares_for
 from locograd._settings import interval
 from locograd._train.checkpointing import Checkpoint
-from locograd._train.journal import Event, Journal, Settings, revive, tensors_in, trained_tensors, values_in
+from locograd._train.journal import Event, Journal, revive, tensors_in, values_in
 from locograd._train.run import Run
+from locograd._train.settings import Settings
 from locograd.callbacks import Callback
 
 _MOST_SETBACKS = 5  # in a row, none of them later in the run than the one before
@@ -36,7 +37,7 @@ class _Mark:
         self.holdings = [] if is_saved else holdings_in(state)
         self.event: Event = (run.step_count, 1 if in_epoch else 2)  # the first hook that comes after it
         self.values, self.settings = values_in(state), Settings(run)
-        self.flags = {tensor: tensor.requires_grad for tensor in trained_tensors(run)}
+        self.flags = {tensor: tensor.requires_grad for tensor in run._weights().values()}
 
 
 class Recovery:
@@ -72,6 +73,8 @@ class Recovery:
         elif self._every < math.inf and has_room_for(sum(held.spec.nbytes for held in holdings), locales[0]):
             self._spare = _Mark(self._run, state, in_epoch=False)  # the client can make it again
             self._workers, self._due = self._addresses(), time.monotonic() + self._every
+        if self._run.step_count and not (self._spare or self._saved):
+            self._save(in_epoch=False)  # what an earlier `fit` saved lacks all that was done to the run since
 
     def close(self) -> None:
         if self._coming:
@@ -113,11 +116,15 @@ class Recovery:
         if self._wants_spare() and not self._coming:
             with suppress(LocaleLostError):  # the next step finds out what is lost
                 self._copy(_Mark(self._run, self._run.state_dict(), in_epoch))
-        if save and self._checkpoint:
+        if save:
+            self._save(in_epoch)
+        self._forget()
+
+    def _save(self, in_epoch: bool) -> None:
+        if self._checkpoint:
             state = self._run.state_dict()
             self._checkpoint.save(state)
             self._saved = _Mark(self._run, state, in_epoch, is_saved=True) if self._session else None
-        self._forget()
 
     def _is_replaying(self) -> bool:
         """Callbacks are then ahead of the rest of the run, so its state is not one to keep."""

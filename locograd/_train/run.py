@@ -13,10 +13,11 @@ from locograd._tensor import Tensor
 from locograd._train.history import History, Timing
 from locograd._train.precision import LossScale
 from locograd._train.snapshot import Snapshot
-from locograd.callbacks import Callback, ProgressBar
+from locograd.callbacks import Callback
 from locograd.metrics import Loss, Metric
 from locograd.nn import Module
-from locograd.optim import Optimizer
+from locograd.optim import LBFGS, Optimizer
+from locograd.optim._optimizer import check_step_is_built_in
 from locograd.optim._update import uninterrupted
 
 # The hooks that can fall between the same two steps, in their order.
@@ -162,6 +163,12 @@ class Run:
         parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
         return parts | {"loss_scale": self._loss_scale}
 
+    def _weights(self) -> dict[str, Tensor]:
+        """The model's tensors, and any others that the optimizer trains."""
+        named = {} if self.model is None else dict(self.model._named_tensors())
+        known = set(named.values())
+        return named | {f"optimizer {i}": p for i, p in enumerate(self.optimizer._parameters()) if p not in known}
+
     def _stateful_callbacks(self) -> list[Callback]:
         """Those that only report can be added or dropped between one process and the next."""
         return [callback for callback in self.callbacks if type(callback).state_dict is not Callback.state_dict]
@@ -190,11 +197,6 @@ class Run:
             if (event := (self._done.steps, HOOKS.index(hook), number)) > self._quiet_through:
                 getattr(callback, hook)(self)
                 self._latest_hook = event
-
-    def _say(self, line: str) -> None:
-        """Show a line of progress, if progress is shown."""
-        for bar in [callback for callback in self.callbacks if isinstance(callback, ProgressBar)][:1]:
-            bar._say(line)
 
     def _begin_epoch(self) -> None:
         if not self._done.epoch_steps:
@@ -245,6 +247,8 @@ class Run:
         for item, kind in expected:
             if not isinstance(item, kind):
                 raise UnsupportedTypeError(f"{type(self).__name__} wants an instance of {kind.__name__}, not {item!r}")
+        if not isinstance(self.optimizer, LBFGS):
+            check_step_is_built_in(self.optimizer, type(self).__name__)
         own_loss = [metric for metric in self.metrics if isinstance(metric, Loss) and metric.function is None]
         names = ["loss", *(metric.name for metric in self.metrics if metric not in own_loss)]
         if len(set(names)) < len(names):

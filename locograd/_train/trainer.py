@@ -8,9 +8,8 @@ from typing import Any
 from locograd._draws import STREAM, Position
 from locograd._errors import ArgumentError, LocaleLostError, UnsupportedTypeError
 from locograd._grad_mode import no_grad
-from locograd._progress import Meter
+from locograd._progress import Meter, say
 from locograd._tensor import Tensor
-from locograd._train.adjustments import Adjustments
 from locograd._train.checkpointing import Checkpoint
 from locograd._train.flights import Flights
 from locograd._train.history import History
@@ -19,6 +18,7 @@ from locograd._train.loader import DataLoader, Epoch
 from locograd._train.precision import LossScale, forward, half_type
 from locograd._train.recovery import Recovery, holdings_in
 from locograd._train.run import HOOKS, Done, Run, check_count
+from locograd._train.settings import Adjustments
 from locograd._train.stepping import Batch
 from locograd.callbacks import Callback, ProgressBar
 from locograd.metrics import Metric
@@ -128,8 +128,15 @@ class Trainer(Run):
             checkpoint = None
             if self.checkpoint is not None:
                 self._adjustments = self._adjustments or Adjustments(self)
+                options = {"accumulate": self.accumulate, "precision": None if self._half is None else self._half.name}
                 checkpoint = Checkpoint(
-                    self, self._adjustments, loader, self.checkpoint, self.checkpoint_every, self._storage_options
+                    self,
+                    options,
+                    self._adjustments,
+                    loader,
+                    self.checkpoint,
+                    self.checkpoint_every,
+                    self._storage_options,
                 )
                 at_end.callback(checkpoint.close)
             resumed = checkpoint is not None and checkpoint.resume(unless_ahead=self._has_state_of_its_own())
@@ -150,16 +157,12 @@ class Trainer(Run):
         return self.history
 
     def evaluate(self, loader: DataLoader) -> dict[str, float]:
-        """The loss and the metrics over all of a loader's rows, in eval mode."""
+        """The loss and the metrics over all of a loader's rows, in eval mode. Batches' losses weigh as their rows."""
         _check_loader(loader)
         epoch = Epoch(loader, 0)
         meter = Meter("evaluating", len(loader), "step", hidden=not self._shows_progress)
         with in_eval_mode(self.model), meter:
             return evaluated((self._batch(epoch, index) for index in meter.over(range(len(loader)))), self.metrics)
-
-    @property
-    def _shows_progress(self) -> bool:
-        return any(isinstance(callback, ProgressBar) for callback in self.callbacks)
 
     def predict(self, *inputs: Any) -> Any:
         """The model's output in eval mode: a lazy tensor, in chunks of rows small enough to bound the memory."""
@@ -173,6 +176,14 @@ class Trainer(Run):
             "start": {"draw": draw, "epoch": self._first_epoch},
             "other_parameters": [parameter.detach() for parameter in self._other_parameters()],
         }
+
+    @property
+    def _shows_progress(self) -> bool:
+        return any(isinstance(callback, ProgressBar) for callback in self.callbacks)
+
+    def _say(self, line: str) -> None:
+        if self._shows_progress:
+            say(line)
 
     def _other_parameters(self) -> list[Tensor]:
         """Those that the optimizer trains outside the model, such as a loss's."""

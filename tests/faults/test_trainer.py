@@ -124,6 +124,21 @@ def test_a_model_outlasts_a_death_between_fits(undisturbed, three):
     assert_ends_as(fitted(trainer), undisturbed, heard=False)
 
 
+@slow
+def test_a_second_fit_without_a_spare_goes_back_to_where_it_began(three, tmp_path):
+    def in_two_fits(trainer):
+        fitted(trainer, epochs=2)
+        with lg.no_grad():
+            trainer.model[1].bias += 0.1
+        return fitted(trainer, epochs=3)
+
+    victim = lg.locales()[0]
+    with dask.config.set({"locograd.spare-every": None}):
+        with pytest.warns(match="from its checkpoint of step 18"):
+            trainer = in_two_fits(trainer_of(At({22: lambda: kill(three, victim)}), checkpoint=tmp_path))
+        assert_ends_as(trainer, outcome_of(in_two_fits(trainer_of())))
+
+
 def test_spare_copies_are_bounded_and_a_state_too_large_for_one_warns(client, monkeypatch):
     counts = []
 

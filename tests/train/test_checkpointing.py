@@ -90,7 +90,11 @@ def other(*layers, kind=optim.Adam):
         (lambda: other(nn.Linear(3, 6), nn.Tanh(), nn.Dropout(), nn.Linear(6, 2)), 5, "layer 1 is ReLU there"),
         (lambda: other(*network(), kind=optim.SGD), 5, "the optimizer is Adam there and SGD here"),
         (lambda: other(*network()), 4, "batch_size is 5 there and 4 here"),
-        (lambda: lambda path: trainer_of(checkpoint=path, metrics=[lg.metrics.Accuracy()]), 5, "0 metrics"),
+        (
+            lambda: lambda path: trainer_of(checkpoint=path, metrics=[lg.metrics.Accuracy()]),
+            5,
+            "metric 0 is missing there",
+        ),
     ],
 )
 def test_another_runs_checkpoint_is_refused_by_name_and_left_alone(make, batch_size, named, tmp_path):
@@ -101,6 +105,25 @@ def test_another_runs_checkpoint_is_refused_by_name_and_left_alone(make, batch_s
         trainer.fit(loader(batch_size), steps=9)
     np.testing.assert_equal(values_of(trainer.model), before)
     assert trainer_of(checkpoint=tmp_path).fit(loader(5), steps=3).losses == losses
+
+
+def test_the_totals_of_one_metric_are_not_loaded_into_another(tmp_path):
+    trainer_of(checkpoint=tmp_path, metrics=[lg.metrics.Loss(nn.functional.l1_loss)]).fit(loader(5), steps=3)
+    with pytest.raises(lg.CheckpointError, match="metric 0 is l1_loss there and accuracy here"):
+        trainer_of(checkpoint=tmp_path, metrics=[lg.metrics.Accuracy()]).fit(loader(5), steps=4)
+
+
+@pytest.mark.filterwarnings("error:the run resumes")
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [({"accumulate": 2}, "accumulate is 1 there and 2 here"), ({"precision": "bfloat16"}, "None there and bfloat16")],
+)
+def test_resuming_with_other_options_warns_once(options, named, tmp_path):
+    trainer_of(checkpoint=tmp_path).fit(loader(5), steps=1)
+    with pytest.warns(match=named) as caught:
+        trainer_of(checkpoint=tmp_path, **options).fit(loader(5), steps=2)
+    assert caught.pop(UserWarning).filename == __file__
+    assert len(trainer_of(checkpoint=tmp_path, **options).fit(loader(5), steps=3).losses) == 3
 
 
 def test_saved_weights_and_a_live_runs_checkpoint_are_refused(tmp_path):

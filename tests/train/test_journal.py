@@ -5,7 +5,8 @@ import pytest
 
 import locograd as lg
 from locograd import nn
-from locograd._train.journal import Journal, Settings
+from locograd._train.journal import Journal
+from locograd._train.settings import Settings
 from tests.support import assert_same
 from tests.train.regression import trainer_of
 

@@ -275,3 +275,14 @@ def test_predict_cuts_windows_before_the_arithmetic_on_them(expression, monkeypa
 def test_predict_cuts_a_dask_array_too(monkeypatch):
     monkeypatch.setattr(inference, "_LARGEST_ACTIVATION", 12 * 6 * 8)
     assert trainer_of().predict(dask.array.from_array(X)).chunks[0] == (12, 11)
+
+
+def test_an_optimizers_own_step_is_never_passed_over():
+    class Projected(optim.SGD):
+        def step(self):
+            super().step()
+
+    model = network()
+    for use in (partial(lg.Trainer, model, loss=mse_loss), lg.TrainingLoop, optim.Composite):
+        with pytest.raises(lg.LocogradError, match="never call the step that Projected defines"):
+            use(Projected(model.parameters()))

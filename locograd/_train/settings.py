@@ -1,0 +1,84 @@
+"""The plain Python values that steer a run: for a replay to put back, and for a checkpoint to keep."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from locograd._train.run import Run
+from locograd.nn import Module
+
+
+class Settings:
+    """The options of a run, and the attributes of its modules and its schedule, as they are now."""
+
+    def __init__(self, run: Run) -> None:
+        modules = [module for root in _roots(run).values() for module in root.modules()]
+        owners = modules if run.scheduler is None else [*modules, run.scheduler]
+        tables: list[Any] = [*run.optimizer.param_groups, *map(vars, owners)]
+        self._values = {(id(table), name): (table, value) for table in tables for name, value in _plain(table)}
+        self._values[id(run), "clip_grad_norm"] = (vars(run), run.clip_grad_norm)
+
+    def without(self, earlier: "Settings") -> "Settings":
+        """Drop those that have not changed since."""
+        old = earlier._values
+        self._values = {key: item for key, item in self._values.items() if key not in old or old[key][1] != item[1]}
+        return self
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def apply(self) -> None:
+        for (_, name), (table, value) in self._values.items():
+            table[name] = value
+
+
+class Adjustments:
+    """What has changed on a model since its run began: frozen weights, and attributes such as a dropout's `p`.
+
+    Only what differs from the beginning is kept, so that an option edited in the script takes effect on resuming.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._first = _values(run)
+
+    def made_to(self, run: Run) -> dict[str, Any]:
+        first = self._first
+        return {key: value for key, value in _values(run).items() if key not in first or first[key] != value}
+
+    @staticmethod
+    def repeat(run: Run, made: Mapping[str, Any]) -> None:
+        owners = dict(_owners(run))
+        for key, value in made.items():
+            owner, _, name = key.rpartition(":")
+            if owner in owners:
+                setattr(owners[owner], name, value)
+
+
+def _roots(run: Run) -> dict[str, Module]:
+    return {role: root for role in ("model", "loss") if isinstance(root := getattr(run, role, None), Module)}
+
+
+def _owners(run: Run) -> Iterator[tuple[str, Any]]:
+    for role, root in _roots(run).items():
+        for name, owner in (*root.named_modules(), *root.named_parameters()):
+            yield f"{role}.{name}", owner
+
+
+def _values(run: Run) -> dict[str, Any]:
+    return {
+        f"{key}:{name}": value.item() if isinstance(value, np.generic) else value
+        for key, owner in _owners(run)
+        for name, value in _plain(vars(owner) if isinstance(owner, Module) else {"requires_grad": owner.requires_grad})
+        if not name.startswith("_")
+    }
+
+
+def _plain(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    return ((name, value) for name, value in table.items() if _is_plain(value))
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, bool | int | float | str | np.number | np.bool_)
