@@ -11,7 +11,6 @@ import numpy as np
 
 from locograd._backend import Array, Key, Namespace
 from locograd._chunks import Shape
-from locograd._dtypes import bfloat16
 from locograd._errors import DeviceError
 
 _NO_DEVICE = 100  # cudaErrorNoDevice
@@ -26,11 +25,6 @@ def cupy_module(name: str = "cupy") -> Any:
             f"a GPU locale needs CuPy, which cannot be imported ({error}). In locograd's folder, run "
             'pip install ".[cuda13]", or ".[cuda12]" if nvidia-smi shows CUDA 12'
         ) from error
-
-
-def check_device_name(name: object) -> None:
-    if not isinstance(name, str) or not re.fullmatch(r"cpu|cuda(:[0-9]+)?", name):
-        raise DeviceError(f"there is no device {name!r}: use 'cpu', 'cuda', or one GPU such as 'cuda:0'")
 
 
 def count_gpus() -> int:
@@ -55,7 +49,8 @@ def count_gpus() -> int:
 
 def resolved(name: str, turn: int = 0) -> str:
     """The full name of a device that exists. Plain ``"cuda"`` gives the GPUs out in turn."""
-    check_device_name(name)
+    if not isinstance(name, str) or not re.fullmatch(r"cpu|cuda(:[0-9]+)?", name):
+        raise DeviceError(f"there is no device {name!r}: use 'cpu', 'cuda', or one GPU such as 'cuda:0'")
     if name == "cpu":
         return name
     count = count_gpus()
@@ -134,9 +129,8 @@ class Device(Namespace):
         if isinstance(value, self.cupy.ndarray):
             return value if dtype is None else value.astype(dtype, copy=False)
         array = np.require(value, dtype, ("C", "A"))
-        if array.dtype == bfloat16:
-            return self.cupy.asarray(array.view(np.uint16)).view(bfloat16)
-        return self.cupy.asarray(array)
+        # As bytes, since CuPy would write a single number by `fill`, which turns -0.0 into 0.0.
+        return self.cupy.asarray(array.reshape(-1).view(np.uint8)).view(array.dtype).reshape(array.shape)
 
     def refuse(self, bad: Array, values: Array, error_for: Callable[[Any], Exception]) -> None:
         """The answer is read with the next values that leave the device, so none made from bad ones does."""

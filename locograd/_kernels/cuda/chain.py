@@ -14,9 +14,9 @@ from locograd._dtypes import DType
 from locograd._kernels.cuda.launching import MOST_BLOCKS, THREADS, blocks_for, compiled
 from locograd._kernels.cuda.source import Design, source_of
 from locograd._kernels.links import Link, row_axes, shapes_of
+from locograd._ops.reduce import Reduce
 
 _WARP = 32
-_METHODS = {"add": "sum", "maximum": "max", "minimum": "min"}
 
 
 class _Layout(NamedTuple):
@@ -46,7 +46,7 @@ def run_chain(xp: Device, links: tuple[Link, ...], outputs: tuple[int, ...], inp
     for i, link in launch.totals.items():
         (source,) = link.operands
         terms = results[source] if source in results else xp.asarray(values[source]).reshape(launch.shapes[source])
-        results[i] = getattr(terms, _METHODS[link.function])(link.axes, keepdims=True).astype(link.dtype, copy=False)
+        results[i] = Reduce(link.function, link.axes).forward(xp, terms)
     return [results[i] for i in outputs]
 
 

@@ -16,7 +16,7 @@ from locograd._device import Device
 from locograd._dtypes import FLOAT32, HALVES, INT64, DType
 from locograd._graph import Op, Place
 from locograd._kernels.chain import Chain, ShiftedChain
-from locograd._kernels.cuda import indexing
+from locograd._kernels.cuda import indexing, numpy_rules
 from locograd._kernels.cuda.chain import run_chain
 from locograd._kernels.cuda.philox import philox
 from locograd._kernels.links import Link, can_compile, link_of
@@ -28,6 +28,7 @@ from locograd._ops.layout import Rechunk, Same
 from locograd._ops.overwrite import Overwrite
 from locograd._ops.points import ScatterPoints, TakePoints
 from locograd._ops.random import UINT64, RandomBits
+from locograd._ops.reduce import ArgReduce
 from locograd._ops.selection import ScatterRising, TakeRising
 from locograd._ops.shape import Reshape, Transpose
 from locograd._ops.slicing import Embed, Slice
@@ -37,10 +38,16 @@ from locograd._ops.storage import Write
 
 _MOST_ON_HOST = 2  # elements: a random key
 _KERNELS: dict[type[Op], Callable[..., Array]] = {
-    **dict.fromkeys((Take, TakeAlong, TakeRising), indexing.take),
-    **dict.fromkeys((ScatterAdd, ScatterAddAlong, ScatterRising), indexing.scatter_add),
+    Take: indexing.take,
+    TakeAlong: indexing.take,
+    TakeRising: indexing.take,
+    ScatterAdd: indexing.scatter_add,
+    ScatterAddAlong: indexing.scatter_add,
+    ScatterRising: indexing.scatter_add,
     TakePoints: indexing.take_points,
     ScatterPoints: indexing.scatter_points,
+    Elementwise: numpy_rules.elementwise,
+    ArgReduce: numpy_rules.arg_reduce,
 }
 
 
@@ -71,7 +78,7 @@ class Gpu(Device):
 
     def _forward(self, op: Op, place: list[Place], arrays: list[Any]) -> Array:
         if isinstance(op, CheckIndices | CheckLabels | Coordinates):
-            # They compare with Python integers that a narrow dtype may not hold, which only NumPy allows.
+            # They compare with Python integers that a narrow dtype may not hold.
             (x,) = arrays
             arrays = [(self.minimum(x, np.iinfo(INT64).max) if x.dtype == UINT64 else x).astype(INT64, copy=False)]
         half = next((x.dtype for x in arrays if getattr(x, "dtype", INT64) in HALVES), None)
