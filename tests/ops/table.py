@@ -1,7 +1,7 @@
 """The table that every op is tested from. An op or an elementwise function without a row fails the suite."""
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import accumulate, product
 
 import numpy as np
 import scipy.special
@@ -159,6 +159,30 @@ def lstm_step(x, r, h, c):
     i, f, _, o = scipy.special.expit(np.add(x, r))
     c = f * c + i * np.tanh(x[2] + r[2])
     return o * np.tanh(c), c
+
+
+def definite(m, a):
+    return a @ a.mT + 3 * m.eye(a.shape[-1])
+
+
+def dense(rows, columns, values):
+    matrix = np.zeros((4, 5))
+    np.add.at(matrix, (rows, columns), values)
+    return matrix
+
+
+class SumOfCubes(lg.Op):
+    signature = "ij->i combine=add"
+
+    def forward(self, xp, x):
+        return xp.sum(xp.power(x, 3), 1)
+
+    def backward(self, grad, out, x):
+        return 3 * x * x * grad[:, None]
+
+
+def states(first, rows):
+    return np.stack(list(accumulate(rows, lambda state, row: np.tanh(state + row), initial=first)))
 
 
 ELEMENTWISE = [
@@ -327,10 +351,61 @@ NETWORKS = [
         "linear", lambda m, *x: functional.linear(*x), (real(2, 5, 4), real(3, 4), real(3)), lambda x, w, b: x @ w.T + b
     ),
     Row("softmax", lambda m, x: functional.softmax(x, 0), (real(5, 3),), lambda x: scipy.special.softmax(x, 0)),
+    Row(
+        "binary_cross_entropy",
+        lambda m, *x: functional.binary_cross_entropy(*x),
+        (between(0.1, 0.9, 7), between(0, 1, 7)),
+        lambda p, y: -(y * np.log(p) + (1 - y) * np.log1p(-p)).mean(),
+    ),
     Row("cross_entropy", lambda m, *x: functional.cross_entropy(*x), (real(7, 4), whole(0, 4, 7)), cross_entropy),
     Row(
         "mse_loss", lambda m, *x: functional.mse_loss(*x), (real(7, 2), real(7, 2)), lambda x, y: ((x - y) ** 2).mean()
     ),
 ]
 
+LINEAR_ALGEBRA = [
+    Row("solve stacks", lambda m, a, b: m.linalg.solve(definite(m, a), b), (real(2, 3, 3), real(3, 1, 3, 2))),
+    Row("inv of cholesky", lambda m, a: m.linalg.inv(m.linalg.cholesky(definite(m, a))), (real(4, 4),)),
+    Row("slogdet", lambda m, a: m.linalg.slogdet(a)[1], (real(2, 3, 3),)),
+    Row("nuclear norm", lambda m, a: m.linalg.norm(a, "nuc"), (real(4, 3),)),
+    *(
+        Row(f"lstsq {left} {right}", lambda m, a, b: m.linalg.lstsq(a, b)[0], (real(*left), real(*right)))
+        for left, right in [((14, 2), (14,)), ((9, 2), (9, 3)), ((2, 4), (2,))]
+    ),
+    Row(
+        "solve_triangular",
+        lambda m, a, b: lg.linalg.solve_triangular(a, b, lower=True),
+        (between(1, 2, 3, 3), real(2, 3, 2)),
+        lambda a, b: np.linalg.solve(np.tril(a), b),
+    ),
+    Row(
+        "sparse product",
+        lambda m, i, j, values, x: lg.sparse_coo(lg.stack([i, j]), values, (4, 5)) @ x,
+        (whole(0, 4, 9), whole(0, 5, 9), real(9), real(5, 2)),
+        lambda i, j, values, x: dense(i, j, values) @ x,
+    ),
+]
+
+TRANSFORMS = [
+    Row("an op of one's own", lambda m, x: SumOfCubes()(x), (real(4, 5),), lambda x: (x**3).sum(1)),
+    Row("checkpoint", lambda m, x: lg.checkpoint(lambda y: y * m.sin(y))(x), (real(6),), lambda x: x * np.sin(x)),
+    Row(
+        "scan",
+        lambda m, first, rows: lg.scan(lambda state, row: (m.tanh(state + row), state), first, rows)[1],
+        (real(4), real(3, 4)),
+        lambda first, rows: states(first, rows)[:-1],
+    ),
+]
+
+# These are defined by their chunks, so they cannot be evaluated whole.
+BLOCKWISE = [
+    Row(
+        "map_overlap",
+        lambda m, x: lg.map_overlap(lambda b: b * m.roll(b, 1, 0), x.rechunk(3), depth=1, boundary="wrap"),
+        (real(6),),
+        lambda x: x * np.roll(x, 1),
+    ),
+]
+
 ROWS = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *SHAPES, *SHIFTS, *SELECTIONS, *NETWORKS]
+ROWS += [*LINEAR_ALGEBRA, *TRANSFORMS, *BLOCKWISE]

@@ -7,11 +7,13 @@ import pytest
 
 import locograd as lg
 from locograd._autodiff import gradients
-from locograd._graph import Op, topological
+from locograd._deferred import rebuilt
+from locograd._dtypes import FLOATS
+from locograd._graph import Node, Op, topological
 from locograd._graph.reference import evaluate_whole
 from locograd._ops.elementwise import FUNCTIONS
 from locograd._runtime.holding import Holding, joined
-from tests.ops.table import NETWORKS, ROWS
+from tests.ops.table import BLOCKWISE, NETWORKS, ROWS
 from tests.support import assert_same, cut_at_random
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
@@ -23,7 +25,7 @@ def generator(row):
 
 def record(row, random, arrays, make):
     """The result, a random cotangent, and the leaves after `backward`, by position."""
-    inputs = [make(random, array, requires_grad=array.dtype.kind == "f") for array in arrays]
+    inputs = [make(random, array, requires_grad=array.dtype in FLOATS) for array in arrays]
     result = row.function(lg, *inputs)
     cotangent = random.standard_normal(result.shape)
     if result.requires_grad:
@@ -102,10 +104,10 @@ def graph_of(row):
     for _ in range(2 * bool(wrt)):
         total = sum((lg.Tensor(node) ** 2).sum() for node in nodes[-len(wrt) :])
         nodes += gradients(total._node, lg.tensor(1.0)._node, wrt) if total.requires_grad else []
-    return nodes
+    return rebuilt(nodes, Node.with_inputs)
 
 
-@every_row
+@pytest.mark.parametrize("row", [row for row in ROWS if row not in BLOCKWISE], ids=lambda row: row.name)
 def test_the_planner_agrees_with_the_reference_evaluator(row, pretend):
     pretend(2)
     nodes = graph_of(row)
@@ -113,16 +115,16 @@ def test_the_planner_agrees_with_the_reference_evaluator(row, pretend):
         assert_same(planned, expected, 1e-9)
 
 
-def test_every_op_and_function_has_a_row():
-    def descendants(kind):
-        return {leaf for child in kind.__subclasses__() for leaf in descendants(child) or {child}}
+def op_kinds(base=Op):
+    """The package's op records, without the bases that only share code."""
+    below = {kind for child in base.__subclasses__() for kind in op_kinds(child)}
+    return below | {base} if base.__module__.startswith("locograd.") and hasattr(base, "signature") else below
 
+
+def test_every_op_and_function_has_a_row():
     ops = {node.op for row in ROWS for node in topological(graph_of(row))}
-    # These families need inputs of their own kind, so each has its own test file.
-    apart = {"linalg", "sparse", "_control", "_transforms"}
-    modules = {kind: kind.__module__.split(".") for kind in descendants(Op)}
-    ours = {kind.__name__ for kind, path in modules.items() if path[0] == "locograd" and not apart & set(path)}
     # These compute nothing from arrays, so their tests are those of storage, randomness and planning.
-    elsewhere = {"Read", "ReadRows", "ReadOwnedRows", "Write", "RandomBits", "Constant", "Bundle", "Member"}
-    assert ours - {type(op).__name__ for op in ops} <= elsewhere
+    elsewhere = {"Read", "ReadRows", "ReadOwnedRows", "Write", "RandomBits", "Constant", "Placeholder", "Same"}
+    without_a_row = {kind.__name__ for kind in op_kinds() - set(map(type, ops)) if hasattr(kind, "forward")}
+    assert without_a_row <= elsewhere
     assert set(FUNCTIONS) <= {op.name for op in ops}
