@@ -1,7 +1,6 @@
 """A strict stand-in for CuPy's arrays and functions. NumPy computes, but only what the installed CuPy would take."""
 
 import inspect
-import operator
 import re
 import threading
 from collections import Counter
@@ -11,10 +10,38 @@ from types import ModuleType, SimpleNamespace
 import cupy
 import numpy as np
 
+from tests.gpu.differences import as_cupy_would
+
 # Copies "up" and "down" and their bytes; "waits", the times that the host would wait for the device; "launches".
 COUNTS = Counter()
 LINALG = threading.local()
-_ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul"
+_ARITHMETIC = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "matmul": np.matmul,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+}
+_OTHER_OPERATORS = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
+}
 _WAITING = {"flatnonzero", "nonzero", "unique", "argwhere"}  # the size of their result must be read
 _TAKE_SHAPES = {"empty", "zeros", "ones", "full", "eye", "arange", "indices"}
 
@@ -53,13 +80,9 @@ def _wrapped(value):
 
 
 def _computed(function, arguments, options):
-    for value in (
-        arguments[:2] if isinstance(function, np.ufunc) or getattr(function, "__module__", "") == "_operator" else ()
-    ):
-        if isinstance(value, DeviceArray) and value.dtype.kind in "iu":
-            [value.dtype.type(other) for other in arguments if type(other) is int]  # OverflowError, also in tests
+    options = {name: _plain(value) for name, value in options.items()}
     with np.errstate(all="ignore"):
-        return _wrapped(function(*_plain(arguments), **{name: _plain(value) for name, value in options.items()}))
+        return _wrapped(as_cupy_would(function, *_plain(arguments), **options))
 
 
 def _index(index):
@@ -145,15 +168,17 @@ def _add_operators():
     def backward(function):
         return lambda self, other: _computed(function, (other, self), {})
 
+    def in_place(function):
+        return lambda self, other: _computed(function, (self, other), {"out": self})
+
     def read(kind):
         return lambda self: COUNTS.update(["waits"]) or kind(self._array)
 
-    for name in _ARITHMETIC.split():
-        setattr(DeviceArray, f"__{name}__", forward(getattr(operator, f"__{name}__")))
-        setattr(DeviceArray, f"__r{name}__", backward(getattr(operator, f"__{name}__")))
-        setattr(DeviceArray, f"__i{name}__", forward(getattr(operator, f"__i{name}__")))
-    for name in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"]:
-        setattr(DeviceArray, f"__{name}__", forward(getattr(operator, name)))
+    for name, function in (_ARITHMETIC | _OTHER_OPERATORS).items():
+        setattr(DeviceArray, f"__{name}__", forward(function))
+    for name, function in _ARITHMETIC.items():
+        setattr(DeviceArray, f"__r{name}__", backward(function))
+        setattr(DeviceArray, f"__i{name}__", in_place(function))
     for kind in (bool, int, float):
         setattr(DeviceArray, f"__{kind.__name__}__", read(kind))
 

@@ -3,11 +3,13 @@
 from contextlib import contextmanager
 
 import dask.config
+import numpy as np
 import pytest
 
 import locograd as lg
 from locograd import _device
-from locograd._kernels.cuda import namespace_for
+from locograd._graph import Op
+from locograd._kernels.cuda import Gpu, namespace_for
 from locograd._runtime.locales import local_locale
 from tests.gpu.simulator import FOLDER
 from tests.support import assert_same
@@ -23,7 +25,7 @@ def kernel_folder(tmp_path_factory, worker_id):
 
 @contextmanager
 def _standing_in(folder):
-    """At its end, NVRTC compiles every kernel that was launched."""
+    """At its end, NVRTC compiles every kernel that was launched. There is one at least, whichever tests run."""
     from tests.gpu.nvrtc import compile_new_kernels
     from tests.gpu.stand_in import MODULES
 
@@ -31,6 +33,8 @@ def _standing_in(folder):
         patch.setenv(FOLDER, str(folder))
         patch.setattr(_device, "import_module", MODULES.__getitem__)
         try:
+            with dask.config.set({"locograd.device": "cuda"}):
+                assert_same(lg.arange(3.0) * 2, [0.0, 2.0, 4.0])
             yield
         finally:
             namespace_for.cache_clear()
@@ -66,16 +70,33 @@ def on_gpu(cuda):
 
 
 @pytest.fixture
-def like_the_cpu(cuda):
+def ran_on_gpu(cuda, monkeypatch):
+    """The ops and the fused kernels that have given a result on a GPU of this process."""
+    calls, run = [], Gpu.run
+
+    def watched(xp, call, operands):
+        result = run(xp, call, operands)
+        if not isinstance(result, np.ndarray):  # arithmetic among a few numbers stays on the host
+            owner = getattr(call, "op", getattr(call, "__self__", None))
+            calls.append(owner if isinstance(owner, Op) else call)
+        return result
+
+    monkeypatch.setattr(Gpu, "run", watched)
+    return calls
+
+
+@pytest.fixture
+def like_the_cpu(ran_on_gpu):
     """Checks that the tensors, or arrays, that a function gives are the same on both devices."""
 
     def check(function, tolerance=1e-9):
         results = []
         for device in ("cpu", "cuda"):
             lg.random.seed(0)
+            before = len(ran_on_gpu)
             with dask.config.set({"locograd.device": device}):
                 results.append(lg.compute(*map(lg.tensor, function())))
-        assert results[0]
+            assert (len(ran_on_gpu) > before) == (device == "cuda"), "the work was not done on the device asked for"
         for expected, actual in zip(*results, strict=True):
             assert_same(actual, expected, tolerance)
 

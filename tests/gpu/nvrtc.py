@@ -9,25 +9,28 @@ from locograd._kernels.cuda.launching import NAME, OPTIONS
 ARCHITECTURES = ("sm_80", "sm_90")
 
 
-def compile_for_gpus(source):
+def _machine_code(source, architecture):
     """Raises with the compiler's log."""
-    for architecture in ARCHITECTURES:
-        program = nvrtc.createProgram(source, "kernel.cu", (), ())
-        try:
-            nvrtc.compileProgram(program, [*OPTIONS, "-ftz=true", f"-arch={architecture}"])
-            assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
-        except nvrtc.NVRTCError as error:
-            raise AssertionError(nvrtc.getProgramLog(program)) from error
-        finally:
-            nvrtc.destroyProgram(program)
+    program = nvrtc.createProgram(source, "kernel.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, [*OPTIONS, "-ftz=true", f"-arch={architecture}"])
+        return nvrtc.getCUBIN(program)
+    except nvrtc.NVRTCError as error:
+        raise AssertionError(nvrtc.getProgramLog(program)) from error
+    finally:
+        nvrtc.destroyProgram(program)
 
 
 def compile_new_kernels(folder):
-    """Those that any process has launched since the last call; together, since each program has a large fixed cost."""
-    sources = []
-    for path in folder.glob("*.cu"):
+    """Those in the simulator's folder that no process has taken; together, since a program has a large fixed cost."""
+    paths, sources = list(folder.glob("*.cu")), {}
+    assert paths, f"there are no kernels in {folder}"
+    for path in paths:
         with suppress(FileExistsError):
             path.with_suffix(".taken").touch(exist_ok=False)
-            sources.append(f'#line 1 "{path}"\n' + path.read_text().replace(NAME, f"kernel_{path.stem}"))
-    if sources:
-        compile_for_gpus("".join(sources))
+            name = f"kernel_{path.stem}"
+            sources[name] = f'#line 1 "{path}"\n' + path.read_text().replace(NAME, name)
+    for architecture in ARCHITECTURES if sources else ():
+        code = _machine_code("".join(sources.values()), architecture)
+        missing = [name for name in sources if f".text.{name}".encode() not in code]
+        assert not missing, f"NVRTC made no {architecture} code for {missing}"

@@ -83,10 +83,11 @@ def _path_for(text, suffix):
     return Path(os.environ[FOLDER]) / (hashlib.sha256(text.encode()).hexdigest()[:24] + suffix)
 
 
-def _keep_for_nvrtc(source):
+def _kept(source):
+    """g++ reads the very file that NVRTC will, so no kernel runs here and escapes it."""
     draft = _path_for(source, f".{os.getpid()}-{threading.get_ident()}")
     draft.write_text(source)
-    draft.replace(_path_for(source, ".cu"))
+    return draft.replace(_path_for(source, ".cu"))
 
 
 def _built(text):
@@ -113,9 +114,9 @@ class Kernel:
         self.types = [parameter.rsplit(" ", 1)[0] for parameter in listed.split(", ")]
         self.has_barriers = "__syncthreads" in source
         unpacked = ", ".join(f"*({kind}*)given[{i}]" for i, kind in enumerate(self.types))
-        _keep_for_nvrtc(source)
+        entry = f'extern "C" void entry(void** given) {{ {name}({unpacked}); }}'
         self.scheduler = _scheduler()
-        self.library = _built(f'{_SHIM}{source}extern "C" void entry(void** given) {{ {name}({unpacked}); }}')
+        self.library = _built(f'{_SHIM}#include "{_kept(source)}"\n{entry}')
 
     def launch(self, blocks, threads, arguments):
         """Arrays are passed as pointers, and NumPy's scalars by value. CUDA checks no types, so this does."""

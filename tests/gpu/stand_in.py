@@ -15,6 +15,7 @@ import numpy as np
 from locograd import _device
 from tests.gpu import mock_nccl
 from tests.gpu.arrays import COUNTS, LINALG, DeviceArray, Functions, check_call
+from tests.gpu.differences import uploaded
 from tests.gpu.simulator import Kernel
 
 GPUS, MEMORY = 2, 2 << 30
@@ -75,7 +76,7 @@ class StandIn(Functions):
     def asarray(self, array):
         assert hasattr(_CURRENT, "gpu"), "this thread has not chosen its GPU"
         COUNTS.update({"up": 1, "bytes up": array.nbytes})
-        return DeviceArray(np.array(array))
+        return DeviceArray(uploaded(array))
 
     def asnumpy(self, array):
         return array.get()

@@ -5,14 +5,10 @@ import sys
 from types import SimpleNamespace
 
 import dask.config
-import numpy as np
 import pytest
 from distributed import Client
 
 import locograd as lg
-from locograd import _device
-
-pytestmark = pytest.mark.timeout(600)  # the last test waits for NVRTC to compile the kernels of all
 
 
 class CudaError(RuntimeError):
@@ -76,26 +72,3 @@ def test_the_installed_cupy_with_every_gpu_hidden(monkeypatch):
     code = "import locograd as lg; lg.local_cluster(device='cuda')"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[-1]
     assert "DeviceError" in error and "nvidia-smi" in error and "cannot be imported" not in error
-
-
-@pytest.mark.stand_in
-def test_the_stand_in_refuses_what_cupy_would(stand_in):
-    from tests.gpu.nvrtc import compile_for_gpus
-
-    xp = _device.cupy_module()
-    x = xp.arange(3.0)
-    for misuse in (
-        lambda: np.asarray(x),
-        lambda: np.sum(x),
-        lambda: x + np.ones(3),
-        lambda: xp.add(x, np.ones(3)),
-        lambda: xp.add(x, x, where=x > 0),
-        lambda: x.sum(initial=1),
-        lambda: xp.indices((2, 2), sparse=True),
-        lambda: xp.errstate,
-        lambda: x.flags.writeable,
-    ):
-        with pytest.raises((TypeError, AttributeError)):
-            misuse()
-    with pytest.raises(AssertionError, match="INFINITY"):
-        compile_for_gpus('extern "C" __global__ void f(float* x) { *x = INFINITY; }')

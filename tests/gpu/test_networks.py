@@ -24,6 +24,7 @@ LAYERS = {
     **dict.fromkeys(["Conv2d", "ConvTranspose2d"], (IMAGES, 4, 2, 3, 2, 1)),
     **dict.fromkeys(["RNN", "GRU", "LSTM"], (SIGNALS, 8, 3)),
     "Linear": (ROWS, 4, 3),
+    "Sequential": (ROWS, nn.Tanh(), nn.Flatten(0)),
     "Unflatten": (ROWS, 1, (2, 2)),
     "Embedding": (IDS, 6, 4),
     "ByteEmbedding": (IDS, 4),
@@ -59,14 +60,9 @@ def test_no_layer_or_optimizer_is_left_out():
     def kinds(module, base):
         return {name for name, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, base)}
 
-    assert kinds(nn, nn.Module) - {*LAYERS, *LOSSES} == {
-        "Module",
-        "ModuleDict",
-        "ModuleList",
-        "ParameterList",
-        "Sequential",
-    }
-    assert kinds(optim, optim.Optimizer) - {"Optimizer"} <= set(OPTIMIZERS)
+    holders = {"Module", "ModuleDict", "ModuleList", "ParameterList"}  # they compute nothing
+    assert kinds(nn, nn.Module) - holders == {*LAYERS, *LOSSES}
+    assert kinds(optim, optim.Optimizer) - {"Optimizer"} == set(OPTIMIZERS)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -76,7 +72,7 @@ def test_a_layer_and_its_gradients(name, like_the_cpu):
         layer, x = getattr(nn, name)(*arguments).astype("float64"), data(shape)
         y = layer(x, x, x, need_weights=False) if name == "MultiheadAttention" else layer(x)
         y = y[0] if isinstance(y, tuple) else y
-        y.backward(np.random.default_rng(1).standard_normal(y.shape))
+        (y * np.random.default_rng(1).standard_normal(y.shape)).sum().backward()
         return [y, *layer.state_dict().values(), *(t.grad for t in [x, *layer.parameters()] if t.grad is not None)]
 
     like_the_cpu(results, 1e-4)  # initial weights are drawn in float32
@@ -99,6 +95,7 @@ def test_an_optimizers_steps(name, like_the_cpu):
     def results():
         model, x = nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4)).astype("float64"), data(ROWS).detach()
         optimizer = OPTIMIZERS[name](model)
+        assert isinstance(optimizer, getattr(optim, name))
 
         def closure():
             optimizer.zero_grad()
@@ -113,17 +110,22 @@ def test_an_optimizers_steps(name, like_the_cpu):
     like_the_cpu(results, 1e-5)
 
 
-@pytest.mark.parametrize("precision", [{}, {"precision": "bfloat16"}], ids=["float32", "bfloat16"])
-def test_the_trainer_with_a_loader_and_a_checkpoint(precision, like_the_cpu, tmp_path_factory):
+@pytest.mark.parametrize("precision", [None, "bfloat16", "float16"])
+def test_the_trainer_with_a_loader_resumes_from_a_checkpoint(precision, like_the_cpu, tmp_path_factory):
     def results():
         folder = tmp_path_factory.mktemp("run")
         write_images(folder / "data.zarr")
-        model, loaded = small_cnn(dropout=0.2), small_cnn()
-        optimizer = optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-        trainer = lg.Trainer(model, optimizer, nn.functional.cross_entropy, progress=False, **precision)
-        losses = trainer.fit(image_loader(folder / "data.zarr", shuffle=True), steps=3).losses
+        losses = []
+        for steps in (2, 3):
+            model = small_cnn(dropout=0.2)
+            optimizer = optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+            options = {"precision": precision, "checkpoint": folder / "checkpoints", "progress": False}
+            trainer = lg.Trainer(model, optimizer, nn.functional.cross_entropy, **options)
+            losses.append(trainer.fit(image_loader(folder / "data.zarr", shuffle=True), steps=steps).losses)
+        assert losses[-1][:2] == losses[-2]  # the second model began with other weights
+        loaded = small_cnn()
         model.save(folder / "model")
         loaded.load(folder / "model")
-        return [np.array(losses), *loaded.parameters()]
+        return [np.array(losses[-1]), *loaded.parameters()]
 
     like_the_cpu(results, 1e-2 if precision else 1e-4)

@@ -106,52 +106,36 @@ def test_halves(dtype, like_the_cpu):
     like_the_cpu(results, 2e-2)
 
 
-def test_linear_algebra_and_sparse_matrices(like_the_cpu):
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint8", "int64", "uint64"])
+def test_functions_that_cupy_defines_otherwise_are_numpys(dtype, on_gpu):
+    is_float = dtype.startswith("float")
+    values = [*SPECIAL, 0.1, 3, 1e10, -7.5] if is_float else [0, 1, 2, 7, 8, 63, 64, -1, -3, (1 << 60) + 1, -(1 << 63)]
+    x = np.array(values).astype(dtype)[:, None]
+    names = ["remainder", "floor_divide", "fmod", *["left_shift", "right_shift"] * (not is_float)]
+    for name in names:
+        with np.errstate(all="ignore"):
+            actual, expected = getattr(lg, name)(lg.tensor(x), x.T).compute(), getattr(np, name)(x, x.T)
+        np.testing.assert_array_equal(actual, expected, name, strict=True)
+        assert_same(np.signbit(actual[actual == 0]), np.signbit(expected[expected == 0]))
+
+
+def test_the_first_nan_is_the_extreme(on_gpu):
+    x = np.array([[1, np.nan, 5, np.nan], [3, 9, 9, -2]])
+    assert_same(lg.argmax(lg.tensor(x), 1), [1, 1])
+    assert_same(lg.argmin(lg.tensor(x), 1), [1, 3])
+
+
+def test_a_negative_zero_keeps_its_sign(on_gpu):
+    assert_same(lg.arctan2(-0.0, -lg.ones(3, "float64")), np.full(3, -np.pi))
+
+
+def test_arrays_without_elements(like_the_cpu):
     def results():
-        a, b, values = normal(6, 6, requires_grad=True), normal(6, 2), normal(5, requires_grad=True)
-        square, linalg = a @ a.T + lg.eye(6), lg.linalg
-        found = [linalg.solve(square, b), linalg.inv(square), linalg.slogdet(square)[1], linalg.norm(a, 2)]
-        found += [linalg.solve_triangular(linalg.cholesky(square), b, lower=True)]
-        found += [linalg.lstsq(lg.concatenate([a, square]), normal(12, 2, chunks=6))[0]]
-        found += [lg.sparse_coo([[0, 0, 2, 2, 3], [1, 1, 0, 5, 4]], values, (4, 6)) @ a]
+        rows, stack = lg.tensor(np.ones((0, 4)), requires_grad=True), normal(2, 3, 3, requires_grad=True)
+        found = [lg.cumsum(rows, 1), lg.cumprod(rows, 1), lg.sort(rows, 1), lg.topk(rows, 2)[0], rows.max(1)]
+        found += [rows.T @ rows, rows.sum(0), rows[:, [1, 1]], lg.linalg.solve(stack, np.ones((2, 3, 0)))]
         sum(value.sum() for value in found).backward()
-        return [*found, a.grad, values.grad]
-
-    like_the_cpu(results)
-
-
-def test_stacked_systems_reach_the_solver_broadcast(like_the_cpu, monkeypatch):
-    """CuPy's solver wants equal stacks, and the stand-in's, which is NumPy's, would not mind."""
-    solve = np.linalg.solve
-
-    def strict(a, b):
-        assert a.shape[:-1] == b.shape[:-1]
-        return solve(a, b)
-
-    def results():
-        a = normal(3, 4, 4) + 5 * lg.eye(4)
-        return [lg.linalg.solve(a, normal(4, 2)), lg.linalg.solve_triangular(a, normal(2, 1, 4, 1))]
-
-    monkeypatch.setattr(np.linalg, "solve", strict)
-    like_the_cpu(results)
-
-
-def test_loops_block_maps_and_ops_of_ones_own(like_the_cpu):
-    class Cube(lg.Op):
-        signature = "...->..."
-
-        def forward(self, xp, x):
-            return xp.power(x, 3)
-
-        def backward(self, grad, out, x):
-            return (3 * x * x * grad,)
-
-    def results():
-        x = normal(8, 5, chunks={0: 4}, requires_grad=True)
-        last, every = lg.scan(lambda state, row: (lg.tanh(state + row), state * 2), lg.zeros(5), x)
-        found = [last, every, lg.map_blocks(lambda block: block - block.mean(0) + lg.arange(5), x), Cube()(x)]
-        sum((value**2).sum() for value in found).backward()
-        return [*found, x.grad]
+        return [*found, rows.grad, stack.grad]
 
     like_the_cpu(results)
 
@@ -167,6 +151,8 @@ def test_bad_values_are_refused_with_the_line_and_nothing_is_written(on_gpu, tmp
     assert not list(tmp_path.rglob("c/*"))
     with pytest.raises(lg.linalg.LinAlgError, match="singular"):
         lg.linalg.inv(lg.zeros((3, 3))).compute()
+    with pytest.raises(ValueError, match="negative integer powers"):
+        (lg.arange(3) ** lg.tensor([1, -1, 2])).compute()
     assert_same(x[indices % 4], x.compute()[[1, 3, 1]])
 
 

@@ -1,0 +1,123 @@
+"""No op of the package has gone without running on the device, forward and backward.
+
+The table's rows are chosen by what their graphs hold, so this needs nothing from other tests or processes.
+"""
+
+import pkgutil
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd._backend import HOST
+from locograd._control.body import Placeholder
+from locograd._dtypes import bfloat16
+from locograd._graph import topological
+from locograd._graph.reference import evaluate_whole
+from locograd._kernels.cuda import namespace_for
+from locograd._ops.elementwise import FUNCTIONS, Elementwise
+from locograd._ops.layout import AsGiven, Same
+from locograd._plan import plan_for
+from tests.ops.table import BLOCKWISE, ROWS
+from tests.ops.test_table import generator, graph_of, held_value, op_kinds, record
+from tests.support import cut_at_random
+
+pytestmark = pytest.mark.timeout(600)  # the last test waits for NVRTC
+
+
+def kinds_of(ops):
+    """Each function of the elementwise table counts as an op."""
+    return {op.function if isinstance(op, Elementwise) else type(op) for op in ops}
+
+
+@pytest.fixture
+def kinds():
+    for module in pkgutil.walk_packages(lg.__path__, "locograd."):
+        import_module(module.name)
+    return op_kinds() - {Elementwise}
+
+
+@pytest.fixture
+def differentiated(kinds, monkeypatch):
+    """The ops whose gradients have been asked for."""
+    ops = []
+
+    def watch(kind, name):
+        rule = vars(kind)[name]
+        monkeypatch.setattr(kind, name, lambda op, *nodes: ops.append(op) or rule(op, *nodes))
+
+    for base in {base for kind in [*kinds, Elementwise] for base in kind.__mro__}:
+        for name in {"backward", "decomposed"} & set(vars(base)):
+            watch(base, name)
+    plan_for.cache_clear()
+    return ops
+
+
+def op_by_op(nodes):
+    """Plans drop aliases and spell some ops out, but in `map_blocks` every `forward` runs, as it does here."""
+    xp = namespace_for(lg.locales()[0].device)
+    if xp is not HOST:
+        xp.activate()
+    values = evaluate_whole(nodes, held_value, xp)
+    return xp.fetch(dict(enumerate(values))).values()
+
+
+class Weighted(lg.Op):
+    signature = "i->i whole=i"
+
+    def forward(self, xp, x):
+        return x * xp.arange(3)
+
+    def backward(self, grad, out, x):
+        return grad * np.arange(3.0)
+
+
+def without_a_row(folder):
+    """Storage, batches, random bits, a cast's gradient, and an array that a `backward` makes a constant of the plan."""
+    lg.random.normal(size=(24, 2), chunks=(6, 2)).to_zarr(folder / "x.zarr")
+    stored, x = lg.from_zarr(folder / "x.zarr"), lg.ones(3, "float32", requires_grad=True)
+    batches = [next(iter(lg.DataLoader(stored, batch_size=8, shuffle=shuffle)))[0] for shuffle in (False, True)]
+    lg.checkpoint(Weighted())(x.astype("float64")).sum().backward()
+    return [stored + 1, *(batch + 1 for batch in batches), x.grad]
+
+
+def test_every_op_runs_on_the_device_and_so_does_its_gradient(
+    kinds, differentiated, ran_on_gpu, like_the_cpu, several_locales, tmp_path_factory
+):
+    backward = set()
+    for row in ROWS:
+        differentiated.clear()
+        nodes = graph_of(row)
+        held = kinds_of(node.op for node in topological(nodes) if node.payload is None)
+        if held - kinds_of(ran_on_gpu) or kinds_of(differentiated) - backward:
+            like_the_cpu(lambda row=row, nodes=nodes: map(lg.Tensor, nodes) if row in BLOCKWISE else op_by_op(nodes))
+            backward |= kinds_of(differentiated)
+    several_locales(2)
+    differentiated.clear()
+    like_the_cpu(lambda: without_a_row(tmp_path_factory.mktemp("stored")))
+    backward |= kinds_of(differentiated)
+
+    # `Same` is only a base, a placeholder's `forward` only raises, and nothing behind `AsGiven` is tracked.
+    with_forward = {kind for kind in kinds if hasattr(kind, "forward")} - {Same, Placeholder}
+    with_gradient = {kind for kind in kinds if hasattr(kind, "backward") or hasattr(kind, "decomposed")}
+    assert {*with_forward, *FUNCTIONS} - kinds_of(ran_on_gpu) == set()
+    with_gradient |= {name for name, function in FUNCTIONS.items() if function.backward}
+    assert with_gradient - {Same, AsGiven} - backward == set()
+
+
+def test_every_kind_of_op_on_bfloat16(like_the_cpu):
+    """Many of CuPy's functions lack it."""
+
+    def results(row):
+        random = generator(row)
+        arrays = [array.astype(bfloat16) if array.dtype.kind == "f" else array for array in row.arrays(random)]
+        result, _, leaves = record(row, random, arrays, cut_at_random)
+        return [result, *(leaf.grad for leaf in leaves.values())]
+
+    seen = set()
+    for row in ROWS:
+        ops = {type(node.op) for node in topological([results(row)[0]._node])}
+        if ops - seen:
+            seen |= ops
+            like_the_cpu(lambda row=row: results(row), 2e-2)
