@@ -57,10 +57,10 @@ def start_cluster(
     limit = parse_memory_limit(memory_limit, threads, logger=logging.getLogger("distributed")) or MEMORY_LIMIT
     # Dask would hold results up to 0.6 of the limit, which on a small worker leaves nothing for the process itself.
     spilling = {"distributed.worker.memory.target": min(0.6, Locale("", "", "", _memory=limit)._budget / limit)}
-    # A section of its own: nannies keep it for restarts, whereas a single key would be taken out of theirs again.
-    own = {"locograd": {**dask.config.get("locograd", {}), "device": device}}
     try:
-        with dask.config.set(_QUIET | spilling | own):
+        with dask.config.set(_QUIET | spilling | {"locograd.device": device}):
+            # A copy, for the workers that restart or are added after this block has put the settings back.
+            config = dask.config.merge({section: dask.config.get(section) for section in ("distributed", "locograd")})
             cluster = LocalCluster(
                 n_workers=count or max(1, CPU_COUNT // threads),
                 threads_per_worker=threads,
@@ -68,6 +68,7 @@ def start_cluster(
                 host="127.0.0.1",
                 dashboard_address="127.0.0.1:0",
                 silence_logs=logging.ERROR,
+                config=config,
             )
     except RuntimeError as error:
         raise ClusterError(f"the workers could not start ({error}). {_GUARD}") from None

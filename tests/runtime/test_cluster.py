@@ -150,6 +150,20 @@ def test_a_model_outlives_its_local_cluster_but_two_clusters_do_not_mix(client):
         data.compute()
 
 
+def test_workers_that_restart_or_are_added_keep_a_local_clusters_settings():
+    def settings():
+        return [dask.config.get(name, None) for name in ("distributed.worker.memory.target", "locograd.device")]
+
+    before = settings()
+    with lg.local_cluster(1, memory_limit="600MB") as own:
+        [first] = own.run(settings).values()
+        assert first[0] < 0.4 and first[1] == "cpu" and settings() == before
+        own.cluster.scale(2)
+        own.restart_workers(list(own.nthreads())[:1])
+        own.wait_for_workers(2)
+        assert list(own.run(settings).values()) == [first, first]
+
+
 def test_workers_may_be_threads_of_this_process_and_may_come_late(capsys):
     options = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=0, **options) as cluster, Client(cluster):
