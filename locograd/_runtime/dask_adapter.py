@@ -37,6 +37,13 @@ def start_on_loop(owner: Client | Worker, coroutine: Coroutine[Any, Any, Any]) -
     return asyncio.run_coroutine_threadsafe(coroutine, owner.loop.asyncio_loop)  # type: ignore[union-attr]
 
 
+def install_relay(client: Client, version: str) -> str:
+    """Give the scheduler a relay, unless it has one. Gives the version of the one that it then has."""
+    client.register_plugin(relay.Relay(version))
+    assert client.scheduler is not None
+    return str(client.sync(client.scheduler.locograd_version))
+
+
 async def relay_call(client: Client, verb: str, messages: dict[str, bytes], patience: float) -> Any:
     assert client.scheduler is not None
     return await client.scheduler.locograd_relay(client=client.id, verb=verb, messages=messages, patience=patience)

@@ -33,6 +33,9 @@ class Relay(SchedulerPlugin):
     name = "locograd-relay"
     idempotent = True
 
+    def __init__(self, version: str) -> None:
+        self.version = version  # a scheduler keeps the first relay that it is given
+
     async def start(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self.accounts: dict[str, Account] = {}
@@ -42,7 +45,10 @@ class Relay(SchedulerPlugin):
         self.handovers: dict[str, asyncio.Future[None]] = {}
         self.errands: set[asyncio.Future[Any]] = set()
         scheduler.handlers.update(
-            locograd_relay=self.relay, locograd_roll_call=self.roll_call, locograd_leaving=self.hand_over
+            locograd_version=lambda: self.version,
+            locograd_relay=self.relay,
+            locograd_roll_call=self.roll_call,
+            locograd_leaving=self.hand_over,
         )
 
     # For clients

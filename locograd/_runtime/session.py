@@ -53,7 +53,11 @@ class Session:
         self._parked: deque[bytes] = deque()
         self._paused_since: dict[str, float] = {}
         self._patience = seconds("locale-timeout")
-        client.register_plugin(Relay())
+        if (found := dask_adapter.install_relay(client, __version__)) != __version__:
+            raise ClusterError(
+                f"this scheduler has served locograd {found}, and cannot also serve {__version__}. Restart it; or, "
+                f"once no client uses {found}, call client.unregister_scheduler_plugin({Relay.name!r})"
+            )
         scratch.listeners.add(self)
         dask_adapter.every(client, 0.5, self._tidy)
 

@@ -179,9 +179,20 @@ def test_workers_may_be_threads_of_this_process_and_may_come_late(capsys):
 
 
 def test_a_worker_with_another_version_is_named(client, monkeypatch):
+    session.session_of(client)
     monkeypatch.setattr(session, "__version__", "99")
     with pytest.raises(lg.LocogradError, match=r"needs locograd 99 .* worker tcp://127.0.0.1:\d+ has version"):
         lg.locales()
+
+
+def test_a_scheduler_that_served_another_version_is_refused_until_it_forgets_it():
+    options = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=1, **options) as cluster, Client(cluster) as own:
+        own.register_plugin(session.Relay("0.0"))
+        with pytest.raises(lg.LocogradError, match=r"served locograd 0\.0, .*'locograd-relay'"):
+            lg.locales()
+        own.unregister_scheduler_plugin("locograd-relay")
+        assert lg.ones(4, chunks=2).sum().item() == 4
 
 
 def test_a_worker_that_lacks_the_package_is_named(client):
