@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -332,6 +332,13 @@ class Tensor(ArrayMethods):
     def __reduce__(self) -> Any:
         raise UnsupportedTypeError("a tensor is a handle and cannot be pickled; store its compute() or use to_zarr")
 
+    def __dask_tokenize__(self) -> NoReturn:
+        """Dask asks for this before it wraps a tensor, which would give an array of chunks that it cannot compute."""
+        raise UnsupportedTypeError(
+            "Dask cannot hold a tensor; give it the tensor's to_dask(). To cut an xarray object that tensors back, "
+            "call chunk(..., chunked_array_type='locograd')"
+        )
+
     # Layout and type
 
     def astype(
@@ -385,8 +392,8 @@ def node_of(value: Any, dtype: DType | None = None) -> Node:
     if isinstance(value, Tensor):
         node = value._node if grad_mode.get() else detached(value._node)
         return node if dtype is None else cast(node, dtype)
-    if hasattr(value, "dims") and isinstance(getattr(value, "data", None), Tensor):  # labelled by xarray
-        return node_of(value.data, dtype)
+    if isinstance(inner := unlabelled(value), Tensor):
+        return node_of(inner, dtype)
     if isinstance(value, list | tuple) and holds_tensors(value):
         return node_of(FUNCTIONS["stack"](value), dtype)
     if hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
@@ -406,6 +413,11 @@ def node_of(value: Any, dtype: DType | None = None) -> Node:
         raise ArgumentError(f"this {type(value).__name__} makes no array: {error}") from None
     array = array.astype(as_dtype(array.dtype), copy=False)
     return from_array(array, Spec.of(array.shape, array.dtype))
+
+
+def unlabelled(value: Any) -> Any:
+    """The tensor that backs one of xarray's arrays. Anything else is given back as it is."""
+    return value.data if hasattr(value, "dims") and isinstance(getattr(value, "data", None), Tensor) else value
 
 
 def holds_tensors(items: Sequence[Any]) -> bool:

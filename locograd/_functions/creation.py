@@ -18,7 +18,7 @@ from locograd._ops.shape import along_axis, broadcast, moved
 from locograd._ops.sources import iota
 from locograd._placement import LocaleChoice, names_for_new_tensor
 from locograd._runtime.holding import Holding
-from locograd._tensor import Tensor, node_of, operand_of
+from locograd._tensor import Tensor, node_of, operand_of, unlabelled
 
 _LARGEST_UNASKED_CHUNK = 128 << 20
 
@@ -66,14 +66,11 @@ def tensor(
     array([2., 4., 6.])
     """
     node = node_of(data, None if dtype is None else as_dtype(dtype))
-    if not isinstance(data, Tensor) and node.payload is not None:
+    if node.payload is not None and not isinstance(unlabelled(data), Tensor):
         # Cut the fresh copy itself, so that each locale is sent only its own chunks.
         array = next(iter((node.payload.arrays or {}).values())) if isinstance(node.payload, Holding) else node.payload
         cuts = as_chunks(chunks, node.shape, node.dtype)
-        node, chunks = (
-            from_array(array, Spec.of(node.shape, node.dtype, cuts, names_for_new_tensor(locale))),
-            None,
-        )
+        node, chunks = from_array(array, Spec.of(node.shape, node.dtype, cuts, names_for_new_tensor(locale))), None
     return new_tensor(node, chunks, locale, requires_grad, like=node.spec)
 
 

@@ -22,7 +22,7 @@ from locograd._ops.elementwise import cast
 from locograd._ops.layout import laid_out_like
 from locograd._ops.shape import filled
 from locograd._ops.sources import small
-from locograd._tensor import Tensor, node_of
+from locograd._tensor import Tensor, node_of, unlabelled
 from locograd._transforms.nests import leaves, mapped, ordered_like, refilled
 
 _LARGEST_STACKED_CHUNK = 32 << 20
@@ -66,7 +66,7 @@ def _on_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
             return function(value)
         if hasattr(value, "data_vars"):
             return value.copy(data={name: on_leaf(item).data for name, item in value.data_vars.items()}, deep=False)
-        if hasattr(value, "dims") and isinstance(getattr(value, "data", None), Tensor):
+        if isinstance(unlabelled(value), Tensor):
             return value.copy(data=function(value.data), deep=False)
         return value
 

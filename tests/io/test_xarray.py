@@ -161,3 +161,20 @@ def test_without_xarray_the_error_says_how_to_install_it(monkeypatch):
 def test_a_labelled_loss_can_be_given_where_a_tensor_is_wanted():
     labelled = lg.from_xarray(xr.DataArray([1.0, 2.0], dims="x"))
     assert lg.grad(lambda w: ((labelled * w) ** 2).sum())(2.0).item() == 20
+
+
+@pytest.mark.parametrize("whole", [lambda a: a, lambda a: a.to_dataset()], ids=["array", "dataset"])
+def test_chunk_cuts_the_tensors_if_told_to_and_never_wraps_them_in_dask(whole):
+    leaf = lg.from_xarray(field().fillna(0), requires_grad=True)
+    with pytest.raises(TypeError, match="chunked_array_type='locograd'"):
+        whole(leaf).chunk(time=4)
+    cut = whole(leaf).chunk(time=4, chunked_array_type="locograd")
+    cut = (cut["sst"] if isinstance(cut, xr.Dataset) else cut).data
+    assert cut.chunks == ((4, 2), (4,), (3,))
+    (3 * cut).sum().backward()
+    assert_same(leaf.data.grad, np.full((6, 4, 3), 3.0))
+
+
+def test_a_tensor_of_a_persisted_labelled_array_has_all_its_chunks(anywhere):
+    plain = field().drop_vars("zone")
+    assert_same(lg.tensor(lg.from_xarray(plain.chunk(time=2)).persist()), plain.data)
