@@ -27,6 +27,8 @@ __all__ = ["choice", "integers", "normal", "permutation", "seed", "uniform"]
 
 def seed(n: int) -> None:
     """Restart all random numbers, those of layers and dropout too, from `n`. Unseeded, they come from entropy."""
+    if not hasattr(n, "__index__"):
+        raise UnsupportedTypeError(f"a seed is an integer, not {n!r}")
     if not 0 <= operator.index(n) < 1 << 64:
         raise ArgumentError(f"a seed lies in [0, 2**64), which {n} does not")
     STREAM.restart(int(n))
@@ -43,8 +45,10 @@ def uniform(
     requires_grad: bool = False,
 ) -> Tensor:
     """Values spread evenly over ``[low, high)``."""
-    dtype = _float(dtype)
-    values = _unit(_shape(size, low, high), dtype) * (elementwise.subtract(high, low)) + low
+    dtype, shape = _float(dtype), _shape(size, low, high)
+    if _is_known(low) and _is_known(high) and np.any(np.less(high, low)):
+        raise ArgumentError(f"uniform: high must not be below low, but they are {high} and {low}")
+    values = _unit(shape, dtype) * elementwise.subtract(high, low) + low
     return new_tensor(node_of(values, dtype), chunks, locale, requires_grad)
 
 
@@ -60,7 +64,7 @@ def normal(
 ) -> Tensor:
     """Gaussian values of mean `loc` and standard deviation `scale`."""
     dtype, shape = _float(dtype), _shape(size, loc, scale)
-    if isinstance(scale, int | float) and scale < 0:
+    if _is_known(scale) and np.any(np.less(scale, 0)):
         raise ArgumentError(f"normal: scale must not be negative, but is {scale}")
     # The Box-Muller transform.
     radius = elementwise.sqrt(-2 * elementwise.log1p(-_unit(shape, FLOAT64)))
@@ -136,6 +140,13 @@ def choice(
         totals = weights.cumsum()
         indices = searchsorted(totals / totals[-1], _unit(shape, FLOAT64), "right")
     return _drawn(source, indices, axis, dtype, chunks, locale)
+
+
+def _is_known(value: Any) -> bool:
+    """Whether looking at it computes nothing."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_known, value))
+    return isinstance(value, int | float | np.ndarray | np.generic)
 
 
 def _bound(value: Any) -> Any:

@@ -74,6 +74,9 @@ def test_integers_stay_within_their_own_bounds():
         (lambda: lg.random.choice(2, p=lg.tensor([1.5, -0.5])).compute(), "negative"),
         (lambda: lg.random.choice(5, 5, False, P), "5 positive"),
         (lambda: lg.random.choice(4, p=P), r"\(5,\)"),
+        (lambda: lg.random.uniform([0, 2], 1), "below low"),
+        (lambda: lg.random.normal(0, np.array([1.0, -1.0])), "negative"),
+        (lambda: lg.random.normal(0, np.float32(-1)), "negative"),
     ],
 )
 def test_an_impossible_draw_is_refused(draw, message):
