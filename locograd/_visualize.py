@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from locograd._control.call import Pullback
 from locograd._control.loop import Loop
-from locograd._deferred import is_gradient
+from locograd._control.names import is_backward_pass, name_of
 from locograd._errors import ArgumentError
 from locograd._graph import Node, topological
 from locograd._graph.bundle import Bundle, Member
@@ -97,15 +96,10 @@ def _name(node: Node) -> str:
     if isinstance(op, Alias):
         return "leaf"
     if isinstance(op, Bundle):
-        return "scan" if isinstance(op.build, Loop) else "backward" if _is_backward(op) else "call"
+        return "backward" if is_backward_pass(op) else name_of(op)
     if isinstance(op, Member):
-        bundle = node.inputs[0].op
-        return "gradient" if isinstance(bundle, Bundle) and _is_backward(bundle) else "result"
+        return "gradient" if is_backward_pass(node.inputs[0].op) else "result"
     return op.name
-
-
-def _is_backward(bundle: Bundle) -> bool:
-    return isinstance(bundle.build, Pullback) or is_gradient(bundle)
 
 
 def _described(group: Sequence[Node]) -> tuple[str, str]:

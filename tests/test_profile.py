@@ -61,6 +61,19 @@ def test_the_backward_pass_of_a_loop_counts_as_backward():
     assert sum(row.forward for row in p.rows) > 0 < sum(row.backward for row in p.rows)
 
 
+@pytest.mark.parametrize("length", [3, 20])
+def test_rows_are_named_after_what_was_recorded(length):
+    w = lg.ones((4, 4), chunks=2, requires_grad=True)
+    with lg.profile() as p:
+        state = lg.scan(lambda h, _: (lg.tanh(h @ w), None), lg.ones((4, 4)), length=length)[0]
+        lg.logsumexp(lg.checkpoint(lg.exp)(state)).backward()
+        w.grad.compute()
+    names = {row.op for row in p.rows}
+    assert {"scan", "checkpoint", "logsumexp"} <= names
+    assert not names & {"member", "from_one", "call", "loop", "pullback"}
+    assert not any(row.forward for row in p.rows if row.op == "gradient")
+
+
 def test_outside_a_profile_the_plan_holds_no_stopwatch():
     node = lg.exp(lg.tensor(np.ones(3)))._node
     plain = dispatch.prepare([node])[0].plan

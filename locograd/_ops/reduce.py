@@ -78,8 +78,12 @@ class LogSumExp(Op):
 
     axes: tuple[int, ...]
 
+    @property
+    def name(self) -> str:
+        return "logsumexp"
+
     def signature(self, x: Spec) -> Signature:
-        _need_elements("logsumexp", x, self.axes)
+        _need_elements(self.name, x, self.axes)
         return _reduction(x, self.axes, "logaddexp", x.dtype)
 
     def forward(self, xp: Namespace, x: Array) -> Array:

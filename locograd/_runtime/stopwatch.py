@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from locograd._backend import Namespace
-from locograd._graph.bundle import Bundle
+from locograd._control.names import is_backward_pass, name_of
+from locograd._graph.bundle import Member
 from locograd._graph.node import Origin, is_backward
 from locograd._plan.data import Instruction, Plan, Program
 from locograd._plan.key import Structure
@@ -72,8 +73,11 @@ class Stopwatch:
 
         def charged(instruction: Instruction, locale: str) -> Instruction:
             position = instruction.origin
-            op = _name(structure.entries[position][0].op) + " (fused)" * ("+" in instruction.name)
-            account = Account(op, locale, is_backward(position) or is_backward(origins[position]))
+            form, sources, *_ = structure.entries[position]
+            op = structure.entries[sources[0]][0].op if isinstance(form.op, Member) and sources else form.op
+            name = "input" if isinstance(op, Member) else name_of(op)  # a result that is already known
+            backward = is_backward(position) or is_backward(origins[position]) or is_backward_pass(op)
+            account = Account(name + " (fused)" * ("+" in instruction.name), locale, backward)
             return instruction._replace(call=_Timed(instruction.call, self._token, account))
 
         def copied(program: Program, locale: str) -> Program:
@@ -104,10 +108,3 @@ class Stopwatch:
             return self.collect()
         finally:
             self._plans, self._sessions = {}, set()
-
-
-def _name(op: Any) -> str:
-    if type(op) is not Bundle:
-        return str(op.name)
-    fallback = getattr(op.build, "__name__", type(op.build).__name__).strip("_").lower()
-    return str(getattr(op.build, "shown_as", fallback))

@@ -1,6 +1,8 @@
 """The graph as a tensor's `op`, `children` and `tree_height` show it."""
 
+from locograd._control.names import name_of
 from locograd._graph import Node, topological
+from locograd._graph.bundle import Member
 from locograd._ops.layout import Alias, AsGiven
 
 
@@ -11,15 +13,22 @@ def shown(node: Node) -> Node:
     return node
 
 
+def _maker(node: Node) -> Node:
+    """One of several results stands for the op that gives them all, which has no value of its own."""
+    return node.inputs[0] if isinstance(node.op, Member) and node.inputs else node
+
+
 def shown_inputs(node: Node) -> list[Node]:
     if isinstance(node.op, Alias):
         return []
-    return [shown(source) for source in node.inputs if source.dtype.kind != "O"]  # a file's location is no tensor
+    return [
+        shown(source) for source in _maker(node).inputs if source.dtype.kind != "O"
+    ]  # a file's location is no tensor
 
 
 def op_name(node: Node) -> str:
-    op = shown(node).op
-    return "input" if isinstance(op, Alias) else op.name
+    op = _maker(shown(node)).op
+    return "input" if isinstance(op, Alias) else name_of(op)
 
 
 def height(top: Node) -> int:

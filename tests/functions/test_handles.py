@@ -113,3 +113,11 @@ def test_an_integer_scalar_is_an_index():
     assert "abc"[lg.tensor([0, 5, 1]).argmax()] == "b"
     with pytest.raises(TypeError, match="integer scalar"):
         range(lg.tensor(1.0))
+
+
+def test_a_scan_and_a_gradient_show_their_own_names_and_real_children():
+    start, w = lg.ones(3), lg.ones(3, requires_grad=True)
+    state = lg.scan(lambda h, _: (h * w, None), start, length=2)[0]
+    state.sum().backward()
+    assert (state.op, w.grad.op) == ("scan", "gradient")
+    assert any(child is w for child in state.children)
