@@ -3,6 +3,7 @@
 import logging
 import signal
 
+import dask
 import pytest
 from distributed import Client, LocalCluster
 from hypothesis import settings
@@ -47,7 +48,8 @@ def shared_cluster():
 
 @pytest.fixture
 def client(shared_cluster):
-    with Client(shared_cluster) as connected:
+    # A client that a test closes inside this block would stay Dask's default scheduler.
+    with dask.config.set(scheduler=None), Client(shared_cluster) as connected:
         yield connected
 
 
