@@ -30,8 +30,8 @@ class Location:
             name = os.fspath(store).removeprefix("file://")
             if "://" in name:
                 store = FsspecStore.from_url(name, storage_options=storage_options)
-            elif name.endswith(".zip") and Path(name).is_file():
-                store = ZipStore(Path(name).resolve(), mode="r")
+            elif name.endswith(".zip") and Path(name).expanduser().is_file():
+                store = ZipStore(Path(name).expanduser().resolve(), mode="r")
             else:
                 store = LocalStore(Path(name).expanduser())
         if isinstance(store, LocalStore) and store.root != store.root.resolve():  # workers start elsewhere

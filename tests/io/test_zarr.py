@@ -85,6 +85,13 @@ def test_a_relative_path_means_the_clients_folder(tmp_path, monkeypatch, client)
     assert lg.from_zarr("here.zarr").sum().item() == GRID.sum()
 
 
+def test_a_zip_file_opens_from_the_home_folder(tmp_path, monkeypatch):
+    with zarr.storage.ZipStore(tmp_path / "x.zip", mode="w") as store:
+        zarr.create_array(store, data=np.arange(5))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert_same(lg.from_zarr("~/x.zip"), np.arange(5))
+
+
 def test_a_store_in_memory_works_only_without_a_cluster(request):
     store = zarr.storage.MemoryStore()
     lg.tensor(GRID, chunks=4).to_zarr(store, "a")
