@@ -3,16 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from math import prod
 from typing import TypeAlias
 
 from locograd._errors import ArgumentError
 from locograd._graph import Node
-from locograd._ops.layout import Alias
-from locograd._plan.place import in_blocks
 from locograd._runtime.locales import Locale as Locale
-from locograd._runtime.locales import machine_of
 from locograd._runtime.session import current_locales, current_session
+from locograd._views.chunks import homes_of
 from locograd._views.locales import locales_html
 
 LocaleChoice: TypeAlias = Locale | Sequence[Locale] | None
@@ -65,15 +62,5 @@ def names_for_new_tensor(choice: LocaleChoice) -> tuple[str, ...] | None:
 
 def locales_holding(node: Node) -> list[Locale]:
     live = current_locales()
-    machine, spec = machine_of(live), node.spec
-    if not spec.is_cut and not spec.locales:
-        return list(live)
-    while isinstance(node.op, Alias) and node.cached is None:
-        node = node.inputs[0]
-    arrangement = getattr(node.cached or node.payload, "arrangement", None)
-    if arrangement and arrangement.homes:
-        indices = [machine.locale(name) for name in arrangement.homes]
-    else:
-        candidates = [machine.locale(name) for name in spec.locales or machine.names]
-        indices = in_blocks(prod(len(axis) - 1 for axis in spec.edges), candidates)
-    return [live[index] for index in sorted(set(indices))]
+    homes = homes_of(node, live)
+    return [live[index] for index in homes[0]] if homes else list(live)

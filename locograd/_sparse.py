@@ -10,7 +10,7 @@ from locograd._backend import HOST
 from locograd._chunks import Shape, as_chunks, as_shape
 from locograd._dtypes import INT64, DType, accumulator
 from locograd._errors import ShapeError, UnsupportedTypeError
-from locograd._functions.creation import tensor
+from locograd._functions.creation import LARGEST_UNASKED_CHUNK, tensor
 from locograd._graph import Node, apply
 from locograd._ops.elementwise import add, cast, multiply, promoted
 from locograd._ops.gather import ScatterAdd
@@ -18,8 +18,6 @@ from locograd._ops.layout import laid_out
 from locograd._ops.shape import reshape, transpose
 from locograd._ops.sparse import Coordinates, SparseProduct
 from locograd._tensor import Tensor, node_of
-
-_LARGEST_UNASKED_CHUNK = 128 << 20
 
 
 class SparseTensor:
@@ -106,7 +104,7 @@ def _check_product(sparse: SparseTensor, dense: Node, shapes: tuple[Shape, Shape
 
 
 def _heights(shape: Shape, dtype: DType) -> tuple[int, ...]:
-    height = max(1, _LARGEST_UNASKED_CHUNK // max(1, prod(shape[1:]) * dtype.itemsize))
+    height = max(1, LARGEST_UNASKED_CHUNK // max(1, prod(shape[1:]) * dtype.itemsize))
     return tuple(min(height, shape[0] - start) for start in range(0, shape[0], height)) or (0,)
 
 

@@ -89,7 +89,6 @@ def solve(a: Any, b: Any) -> Tensor:
     return _like(right, apply(ops.Solve(), matrix, _as_columns("solve", matrix, right)), dtype)
 
 
-@_dispatched
 def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
     """`solve` for a triangular matrix, with SciPy's arguments. The other triangle is never read.
 

@@ -8,8 +8,7 @@ import numpy as np
 from locograd._computing import compute
 from locograd._draws import STREAM
 from locograd._dtypes import FLOATS
-from locograd._functions import tensor
-from locograd._methods import FUNCTIONS
+from locograd._functions import isfinite, tensor, where
 from locograd._tensor import Tensor, node_of
 from locograd._transforms import Op, grad
 
@@ -58,7 +57,7 @@ def check_op(op: Op, *inputs: Any, rtol: float = 1e-5, atol: float = 1e-7, seed:
 
 
 def _magnitude(x: Tensor) -> float:
-    return float(FUNCTIONS["where"](FUNCTIONS["isfinite"](x), abs(x), 0).max()) if x.size else 0
+    return float(where(isfinite(x), abs(x), 0).max()) if x.size else 0
 
 
 def _widened(inputs: Sequence[Any]) -> list[Tensor]:

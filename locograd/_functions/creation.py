@@ -20,12 +20,12 @@ from locograd._placement import LocaleChoice, names_for_new_tensor
 from locograd._runtime.holding import Holding
 from locograd._tensor import Tensor, node_of, operand_of, unlabelled
 
-_LARGEST_UNASKED_CHUNK = 128 << 20
+LARGEST_UNASKED_CHUNK = 128 << 20
 
 
 def new_tensor(node: Node, chunks: Any, locale: LocaleChoice, requires_grad: bool, like: Spec | None = None) -> Tensor:
     """A leaf with the value of `node`. Unless told otherwise it is laid out `like` another, or cut only if huge."""
-    if chunks is None and like is None and node.spec.nbytes > _LARGEST_UNASKED_CHUNK:
+    if chunks is None and like is None and node.spec.nbytes > LARGEST_UNASKED_CHUNK:
         chunks = "auto"
     cuts: Chunks = as_chunks(chunks, node.shape, node.dtype, like.chunks if like else None)
     names = names_for_new_tensor(locale) or (like.locales if like else None)

@@ -9,11 +9,8 @@ from locograd._chunks import as_chunks
 from locograd._dtypes import as_dtype
 from locograd._errors import ShapeError, UnsupportedTypeError
 from locograd._functions.registry import registered
-from locograd._graph import Spec, apply
+from locograd._io.lazy import stored_tensor
 from locograd._ops.layout import detached
-from locograd._ops.sources import opaque
-from locograd._ops.storage import Read
-from locograd._placement import names_for_new_tensor
 from locograd._runtime.dask_export import as_dask_graph
 from locograd._runtime.dask_source import DaskReader
 from locograd._tensor import Tensor, node_of
@@ -43,9 +40,8 @@ def from_dask(a: Any) -> Tensor:
         )
     dtype = as_dtype(a.dtype)
     chunks = as_chunks(a.chunks, a.shape, dtype)
-    spec = Spec.of(a.shape, dtype, chunks, names_for_new_tensor(None))
     # Dask arrays can be assigned to, so this takes a handle of its own on the graph.
-    return Tensor(apply(Read(spec), opaque(DaskReader(dask.array.Array(a.dask, a.name, chunks, meta=a), dtype))))
+    return stored_tensor(DaskReader(dask.array.Array(a.dask, a.name, chunks, meta=a), dtype), chunks)
 
 
 @registered

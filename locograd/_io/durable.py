@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from locograd._errors import CheckpointError, LocogradError
+
 DRAFT = re.compile(r"\..+\.[0-9a-f]{16}\.partial")
 
 
@@ -46,3 +48,14 @@ def drafting(path: Path, *, replace: bool = True) -> Iterator[Path]:
         flush(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def saving_to(target: object) -> Iterator[None]:
+    """Explains a failure of the storage."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, LocogradError):
+            raise
+        raise CheckpointError(f"saving to {target} failed, and what it held before is intact: {error}") from error

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -13,15 +12,10 @@ import numpy as np
 from locograd._backend import Array
 from locograd._chunks import Region, Shape, as_chunks, index_of
 from locograd._dtypes import DType, as_dtype
-from locograd._errors import FormatError, MissingDataError
-from locograd._graph import Spec, apply
-from locograd._ops.sources import opaque
-from locograd._ops.storage import Read
-from locograd._placement import names_for_new_tensor
+from locograd._errors import FormatError
+from locograd._io.lazy import stored_tensor
+from locograd._io.source import check_exists, local_path, row_blocks, slab_shape
 from locograd._tensor import Tensor
-
-_CHUNK_BYTES = 32 << 20
-_BLOCK_BYTES = 1 << 20  # of the rows that a loader reads at once; its shuffled order depends on this
 
 
 @dataclass(frozen=True)
@@ -32,7 +26,7 @@ class NpyReader:
 
     @cached_property
     def stored_chunks(self) -> Shape:
-        return (max(1, _BLOCK_BYTES // max(1, prod(self.shape[1:]) * self.dtype.itemsize)), *self.shape[1:])
+        return row_blocks(self.shape, self.dtype)
 
     def read(self, region: Region) -> Array:
         mapped = _mapped(self.path)  # afresh: touching a map of a file that has since shrunk kills the process
@@ -45,10 +39,7 @@ class NpyReader:
 
 
 def _mapped(path: Path) -> Array:
-    if not path.is_file():
-        raise MissingDataError(
-            f"there is no file at {path}. Check the path; on a cluster, every worker must see it too"
-        )
+    check_exists(path)
     try:
         with np.errstate(over="ignore"):
             mapped = np.lib.format.open_memmap(path, mode="r")
@@ -73,10 +64,8 @@ def from_npy(path: str | os.PathLike[str], chunks: Any = None) -> Tensor:
     chunks : optional
         By default whole rows, about 32 MiB of them to a chunk.
     """
-    file = Path(path).expanduser().resolve()  # workers have other working directories
+    file = local_path(path)
     mapped = _mapped(file)
     shape, dtype = mapped.shape, as_dtype(mapped.dtype)
-    sizes = [max(1, _CHUNK_BYTES // max(1, prod(shape[axis + 1 :]) * dtype.itemsize)) for axis in range(len(shape))]
-    natural = as_chunks(tuple(sizes), shape, dtype) if mapped.size else None
-    spec = Spec.of(shape, dtype, as_chunks(chunks, shape, dtype, natural), names_for_new_tensor(None))
-    return Tensor(apply(Read(spec), opaque(NpyReader(file, shape, dtype))))
+    natural = as_chunks(slab_shape(shape, dtype), shape, dtype) if mapped.size else None
+    return stored_tensor(NpyReader(file, shape, dtype), as_chunks(chunks, shape, dtype, natural))

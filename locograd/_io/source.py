@@ -1,4 +1,4 @@
-"""What the readers of weight and CSV files share: the file, checks of what it claims, and lazy tensors."""
+"""What the readers of NPY, weight and CSV files share: the file, checks of what it claims, and lazy tensors."""
 
 import json
 import os
@@ -15,17 +15,14 @@ from locograd._backend import Array
 from locograd._chunks import Region, Shape, as_chunks, index_of, shape_of, size_of
 from locograd._dtypes import DType, as_dtype
 from locograd._errors import ArgumentError, FormatError, MissingDataError, UnsupportedTypeError
-from locograd._graph import Spec, apply
-from locograd._ops.sources import opaque
-from locograd._ops.storage import Read
-from locograd._placement import names_for_new_tensor
+from locograd._io.lazy import stored_tensor
 from locograd._tensor import Tensor
 
 _LARGEST_WHOLE = 128 << 20
 _CHUNK_BYTES = 32 << 20
 _BLOCK_BYTES = 1 << 20  # a loader's shuffled order depends on this
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
-_MOST_AXES = 32
+MOST_AXES = 32
 BEST_COMPRESSION = 1032  # of deflate; a file that claims more is lying
 
 
@@ -39,13 +36,13 @@ class Source:
 
     @staticmethod
     def of(path: Path) -> "Source":
-        _check_exists(path)
+        check_exists(path)
         status = path.stat()
         return Source(path, status.st_size, status.st_mtime_ns)
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:
-        _check_exists(self.path)
+        check_exists(self.path)
         with self.path.open("rb") as file:
             status = os.fstat(file.fileno())
             if (status.st_size, status.st_mtime_ns) != (self.size, self.changed):
@@ -72,7 +69,7 @@ class Source:
 
     def shape(self, name: str, lengths: Any) -> Shape:
         """`lengths`, if an array can have that shape."""
-        is_shape = isinstance(lengths, list | tuple) and len(lengths) <= _MOST_AXES and all(map(is_count, lengths))
+        is_shape = isinstance(lengths, list | tuple) and len(lengths) <= MOST_AXES and all(map(is_count, lengths))
         if not is_shape or prod(filter(None, lengths)) >= 1 << 56:
             raise self.fault(f"{name!r} has the impossible shape {str(lengths)[:100]}")
         return tuple(lengths)
@@ -91,7 +88,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(name).expanduser().resolve()  # workers have other working directories
 
 
-def _check_exists(path: Path) -> None:
+def check_exists(path: Path) -> None:
     if not path.is_file():
         raise MissingDataError(
             f"there is no file at {path}. Check the path; on a cluster, every worker must see it too"
@@ -154,5 +151,4 @@ def lazy(reader: Any, *, divisible: bool = True) -> Tensor:
     """A tensor for what has `shape`, `dtype` and `read`. As with a new tensor, only a huge one is cut."""
     shape, dtype = reader.shape, reader.dtype
     is_cut = divisible and prod(shape) * dtype.itemsize > _LARGEST_WHOLE
-    chunks = as_chunks(slab_shape(shape, dtype) if is_cut else None, shape, dtype)
-    return Tensor(apply(Read(Spec.of(shape, dtype, chunks, names_for_new_tensor(None))), opaque(reader)))
+    return stored_tensor(reader, as_chunks(slab_shape(shape, dtype) if is_cut else None, shape, dtype))

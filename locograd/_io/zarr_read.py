@@ -9,12 +9,9 @@ from locograd._backend import Array
 from locograd._chunks import Region, Shape, as_chunks, index_of
 from locograd._dtypes import DType, as_dtype, bfloat16
 from locograd._errors import FormatError
-from locograd._graph import Spec, apply
 from locograd._io.cf import decoded
+from locograd._io.lazy import stored_tensor
 from locograd._io.location import Location
-from locograd._ops.sources import opaque
-from locograd._ops.storage import Read
-from locograd._placement import names_for_new_tensor
 from locograd._tensor import Tensor
 
 DTYPE_ATTRIBUTE = "locograd_dtype"  # marks bfloat16, which zarr lacks and so holds as uint16
@@ -72,6 +69,5 @@ def from_zarr(
     array = location.array()
     shape, dtype = array.shape, dtype_of(array)
     stored = as_chunks(array.chunks, shape, dtype)
-    spec = Spec.of(shape, dtype, as_chunks(chunks, shape, dtype, stored), names_for_new_tensor(None))
-    raw = Tensor(apply(Read(spec), opaque(ZarrReader(location, shape, dtype, array.chunks))))
+    raw = stored_tensor(ZarrReader(location, shape, dtype, array.chunks), as_chunks(chunks, shape, dtype, stored))
     return decoded(raw, array) if decode else raw

@@ -63,6 +63,13 @@ def as_given(x: Node) -> Node:
     return x if x.payload is not None else apply(AsGiven(), x)
 
 
+def unaliased(x: Node) -> Node:
+    """The node that has, or will give, the value of `x`."""
+    while isinstance(x.op, Alias) and x.cached is None:
+        x = x.inputs[0]
+    return x
+
+
 def detached(x: Node) -> Node:
     return alias(x, tracked=False) if x.tracked else x
 

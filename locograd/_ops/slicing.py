@@ -10,15 +10,12 @@ from locograd._backend import Array, Namespace
 from locograd._chunks import Shape
 from locograd._dtypes import INT64
 from locograd._errors import ShapeError
-from locograd._graph import Axis, Node, Op, Place, Signature, Spec, Window, apply
+from locograd._graph import Node, Op, Place, Signature, Spec, Window, apply
+from locograd._ops.blocks import replaced
 from locograd._ops.elementwise import cast, promoted
 from locograd._ops.sources import small
 
 _LARGEST_JOINED_CHUNK = 64 << 20
-
-
-def _with(items: Sequence[Axis], axis: int, item: Axis) -> tuple[Axis, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])
 
 
 @dataclass(frozen=True)
@@ -38,8 +35,8 @@ class _Strided(Op):
     def _signature(self, x: Spec, inverse: bool) -> Signature:
         window = None if self.start is None else Window(self.axis, self.step, self.start, inverse=inverse)
         output = tuple(None if axis == self.axis and window is None else axis for axis in range(x.ndim))
-        inputs = (_with(range(x.ndim), self.axis, window), *[()] * (window is None))
-        shape = (*x.shape[: self.axis], self.length, *x.shape[self.axis + 1 :])
+        inputs = (replaced(range(x.ndim), self.axis, window), *[()] * (window is None))
+        shape = replaced(x.shape, self.axis, self.length)
         return Signature(inputs, output, shape, x.dtype)
 
     def _index(self, short: tuple[int, int], long: tuple[int, int], start: Sequence[Array]) -> tuple[slice, ...]:
@@ -101,12 +98,12 @@ class Concatenate(Op):
                 raise ShapeError(f"concatenate: shapes {first.shape} and {part.shape} differ off axis {axis}")
         *offsets, length = accumulate((part.shape[axis] for part in parts), initial=0)
         labels = tuple(range(first.ndim))
-        inputs = tuple(_with(labels, axis, Window(axis, offset=-offset)) for offset in offsets)
+        inputs = tuple(replaced(labels, axis, Window(axis, offset=-offset)) for offset in offsets)
         # Small parts become one chunk: joining features in a network should not cost an exchange.
         joined = sum(prod(max(sizes) for sizes in part.chunks) for part in parts) * first.dtype.itemsize
         stays_cut = joined > _LARGEST_JOINED_CHUNK or any(part.cuts(axis) for part in parts)
         chunks = tuple(size for part in parts for size in part.chunks[axis]) if stays_cut else (length,)
-        shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
+        shape = replaced(first.shape, axis, length)
         return Signature(inputs, labels, shape, first.dtype, chunks={axis: self.chunks or chunks})
 
     def forward(self, xp: Namespace, *parts: Array) -> Array:

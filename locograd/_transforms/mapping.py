@@ -6,11 +6,12 @@ from typing import Any
 
 from locograd._chunks import Chunks, as_axes, as_axis, sizes_of
 from locograd._control import blocks
+from locograd._control.spans import CutOut
 from locograd._draws import STREAM
 from locograd._dtypes import as_dtype
 from locograd._errors import ArgumentError, ShapeError
+from locograd._functions.padding import pad
 from locograd._graph import Node, apply
-from locograd._methods import FUNCTIONS
 from locograd._ops.elementwise import broadcast_axes
 from locograd._ops.layout import laid_out
 from locograd._ops.shape import broadcast, transpose
@@ -159,7 +160,7 @@ def map_overlap(
             arrays = [_padded(x, axis, (before, after), mode) for x in arrays]
         length = arrays[0].shape[axis]
         spans = tuple((max(a + shift - before, 0), min(b + shift + after, length)) for a, b in chunks)
-        arrays = [apply(blocks.CutOut(axis, spans), x) for x in arrays]
+        arrays = [apply(CutOut(axis, spans), x) for x in arrays]
         offsets = accumulate((b - a for a, b in spans), initial=0)
         interiors[axis] = tuple(
             (offset + a + shift - low, offset + b + shift - low)
@@ -170,7 +171,7 @@ def map_overlap(
     if trim and result.spec.edges != arrays[0].spec.edges:
         raise ShapeError("map_overlap: the function changes the shape of its blocks; if it trims them, pass trim=False")
     for axis, spans in interiors.items() if trim else ():
-        result = apply(blocks.CutOut(axis, spans), result)
+        result = apply(CutOut(axis, spans), result)
     return Tensor(result)
 
 
@@ -186,4 +187,4 @@ def _by_axis(value: Any, ndim: int, default: Any) -> list[Any]:
 def _padded(x: Node, axis: int, width: tuple[int, int], mode: Any) -> Node:
     widths = [width if i == axis else (0, 0) for i in range(x.ndim)]
     how = {"mode": mode} if isinstance(mode, str) else {"constant_values": mode}
-    return node_of(FUNCTIONS["pad"](Tensor(x), widths, **how))
+    return node_of(pad(Tensor(x), widths, **how))

@@ -11,7 +11,7 @@ from dask.utils import format_bytes
 from locograd._chunks import Cell, Edges
 from locograd._graph import Node
 from locograd._markup import Html, card, element, facts, joined, note
-from locograd._ops.layout import Alias
+from locograd._ops.layout import unaliased
 from locograd._runtime.holding import Holding
 from locograd._runtime.locales import Locale, machine_of
 from locograd._views.locales import EVERYWHERE, colour_of, locales_now, swatch
@@ -22,8 +22,7 @@ _MOST_LISTED = 12
 
 
 def _value_of(node: Node) -> object:
-    while isinstance(node.op, Alias) and node.cached is None:
-        node = node.inputs[0]
+    node = unaliased(node)
     return node.cached if node.is_known else node.payload
 
 

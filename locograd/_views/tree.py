@@ -21,9 +21,7 @@ def _maker(node: Node) -> Node:
 def shown_inputs(node: Node) -> list[Node]:
     if isinstance(node.op, Alias):
         return []
-    return [
-        shown(source) for source in _maker(node).inputs if source.dtype.kind != "O"
-    ]  # a file's location is no tensor
+    return [shown(x) for x in _maker(node).inputs if x.dtype.kind != "O"]  # a file's location is no tensor
 
 
 def op_name(node: Node) -> str:

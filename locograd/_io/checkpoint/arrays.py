@@ -13,6 +13,7 @@ from locograd._dtypes import DType, bfloat16
 from locograd._errors import CheckpointError
 from locograd._io.checkpoint.documents import DOCUMENT, as_json, checksum
 from locograd._io.checkpoint.files import Files
+from locograd._io.durable import saving_to
 from locograd._io.zarr_read import DTYPE_ATTRIBUTE
 
 _LARGEST_CHUNK = 32 << 20
@@ -79,13 +80,12 @@ class StoredArray:
             if chunk.shape != self.stored_chunks:
                 chunk = np.pad(chunk, [(0, a - b) for a, b in zip(self.stored_chunks, chunk.shape, strict=True)])
             content = np.ascontiguousarray(chunk, self._on_disk).reshape(-1).view(np.uint8).data
-            try:
-                trailer = checksum(content).to_bytes(_TRAILER, "little")
-                self.files.write(self._key(cell), content, trailer, replace=False)
-            except FileNotFoundError:
-                raise self._unseen() from None
-            except OSError as error:
-                raise save_failure(self.files, error) from error
+            trailer = checksum(content).to_bytes(_TRAILER, "little")
+            with saving_to(self.files):
+                try:
+                    self.files.write(self._key(cell), content, trailer, replace=False)
+                except FileNotFoundError:
+                    raise self._unseen() from None
 
     def written_checksum(self, cell: Cell) -> int:
         """Reading it back also shows that the worker wrote to the storage that the committer sees."""
@@ -125,7 +125,3 @@ class StoredArray:
         else:
             return np.frombuffer(content, self._on_disk, prod(self.stored_chunks)).reshape(self.stored_chunks)
         raise CheckpointError(f"{self.label} is damaged in the checkpoint {self.files}: chunk {key} {fault}")
-
-
-def save_failure(files: Files, error: OSError) -> CheckpointError:
-    return CheckpointError(f"saving to {files} failed, and what it held before is intact: {error}")

@@ -7,15 +7,12 @@ from typing import Any
 from locograd._chunks import as_shape, whole
 from locograd._dtypes import as_dtype
 from locograd._errors import CheckpointError, MissingCheckpointError
-from locograd._graph import Spec, apply
 from locograd._io.checkpoint.arrays import StoredArray
 from locograd._io.checkpoint.documents import DOCUMENT, Generation, checksum, read_generations
 from locograd._io.checkpoint.files import Files, files_at
 from locograd._io.checkpoint.tree import Keys, decoded, label_of
 from locograd._io.eager import held
-from locograd._ops.sources import opaque
-from locograd._ops.storage import Read
-from locograd._placement import names_for_new_tensor
+from locograd._io.lazy import stored_tensor
 from locograd._tensor import Tensor
 
 
@@ -42,16 +39,14 @@ def read_checkpoint(
         if kind == "array":
             return stored.read(whole(stored.shape))
         if twins := tensors.setdefault(name, []):
-            node = twins[0]._node
+            twins.append(Tensor(twins[0]._node))
         else:
-            spec = Spec.of(stored.shape, stored.dtype, tuple(map(as_shape, entry["tensor_chunks"])), pinned)
-            if spec.shape != stored.shape:
+            chunks = tuple(map(as_shape, entry["tensor_chunks"]))
+            if tuple(map(sum, chunks)) != stored.shape:
                 raise ValueError(f"the chunks of {name} do not fit its shape")
-            node = apply(Read(spec), opaque(stored))
-        twins.append(Tensor(node))
+            twins.append(stored_tensor(stored, chunks))
         return twins[-1]
 
-    pinned = names_for_new_tensor(None)
     try:
         manifest = json.loads(content)["attributes"]
         state = decoded(manifest["state"], fetch)

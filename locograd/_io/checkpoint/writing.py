@@ -1,15 +1,14 @@
 """Saving: the locales fill a new generation, and the client, as the one committer, makes it current."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, Self
 
 from locograd._chunks import Shape, sizes_of, whole
-from locograd._errors import ArgumentError, CheckpointError, LocogradError
+from locograd._errors import ArgumentError, CheckpointError
 from locograd._evaluation import evaluate
 from locograd._graph import Node, apply
-from locograd._io.checkpoint.arrays import StoredArray, grid_for, save_failure
+from locograd._io.checkpoint.arrays import StoredArray, grid_for
 from locograd._io.checkpoint.claim import CLAIM, Claim
 from locograd._io.checkpoint.documents import (
     DOCUMENT,
@@ -22,8 +21,8 @@ from locograd._io.checkpoint.documents import (
 )
 from locograd._io.checkpoint.files import Files, Objects, files_at, side_by_side
 from locograd._io.checkpoint.tree import Keys, encoded, label_of
-from locograd._io.durable import DRAFT, token
-from locograd._ops.layout import Alias, detached, laid_out
+from locograd._io.durable import DRAFT, saving_to, token
+from locograd._ops.layout import detached, laid_out, unaliased
 from locograd._ops.sources import opaque
 from locograd._ops.storage import Write
 from locograd._runtime.holding import Holding
@@ -38,7 +37,7 @@ class CheckpointWriter:
 
     def __init__(self, path: Any, storage_options: dict[str, Any] | None = None) -> None:
         self._files = files = files_at(path, storage_options)
-        with _saving(files):
+        with saving_to(files):
             if read_generations(files) is None and not all(map(_is_leftover, files.names())):
                 raise CheckpointError(
                     f"{files} exists and is not a checkpoint, so it is left alone; choose another path"
@@ -62,14 +61,14 @@ class CheckpointWriter:
 
     def save(self, state: Any) -> None:
         """Make `state` the current generation. If this raises, either that or the earlier one is whole."""
-        with _saving(self._files):
+        with saving_to(self._files):
             self._claim.check()
             earlier = read_generations(self._files) or []
             draft = _Draft(self._files, earlier[0].number + 1 if earlier else 1, state)
             self._prune()  # what a killed save left may be the room that this one needs
         may_yet_commit = False  # a request that was given up may still reach an object store
         try:
-            with _saving(self._files):
+            with saving_to(self._files):
                 generation = draft.write()
                 self._claim.check()
                 may_yet_commit = isinstance(self._files, Objects)
@@ -95,16 +94,6 @@ def _is_leftover(name: str) -> bool:
     return name == CLAIM or (name.startswith(f".{DOCUMENT}.") and DRAFT.fullmatch(name) is not None)
 
 
-@contextmanager
-def _saving(files: Files) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, LocogradError):
-            raise
-        raise save_failure(files, error) from error
-
-
 class _Draft:
     """A generation that is not yet committed. Its name is never used again, so no straggler reaches another."""
 
@@ -118,7 +107,7 @@ class _Draft:
             raise ArgumentError("the state contains itself, or is nested too deeply to be saved") from None
 
     def _add(self, value: Any, keys: Keys) -> str:
-        source = _plain(value._node) if isinstance(value, Tensor) else value
+        source = unaliased(value._node) if isinstance(value, Tensor) else value
         if id(source) not in self._arrays:  # tied weights are stored once
             grid = grid_for(_largest_chunk(source) if isinstance(source, Node) else source.shape, source.dtype)
             name, label = self._name_for(keys), label_of(keys)
@@ -163,12 +152,6 @@ class _Draft:
         manifest = group_document({"arrays": entries, "state": self._state})
         self._files.write(f"{self._name}/{DOCUMENT}", manifest)
         return Generation(self._name, checksum(manifest))
-
-
-def _plain(node: Node) -> Node:
-    while isinstance(node.op, Alias) and node.cached is None:
-        node = node.inputs[0]
-    return node
 
 
 def _largest_chunk(node: Node) -> Shape:

@@ -17,10 +17,10 @@ from locograd._graph import Spec, apply
 from locograd._io.csv.layout import layout_of
 from locograd._io.csv.parsing import Table, pandas
 from locograd._io.csv.records import line_start
+from locograd._io.lazy import stored_tensor
 from locograd._io.source import Source, local_path
 from locograd._ops.sources import opaque
 from locograd._ops.storage import Read
-from locograd._placement import names_for_new_tensor
 from locograd._tensor import Tensor
 
 _BLOCK_BYTES = 1 << 20  # a loader's shuffled order depends on this
@@ -138,4 +138,4 @@ def from_csv(
     reader = CsvReader(table, _index_of(table))
     edges = sorted({*reader.index[::_BLOCKS_IN_CHUNK, 2].tolist(), reader.shape[0]})
     chunks = (tuple(b - a for a, b in pairwise(edges)) or (0,), (reader.shape[1],))
-    return Tensor(apply(Read(Spec.of(reader.shape, wanted, chunks, names_for_new_tensor(None))), opaque(reader)))
+    return stored_tensor(reader, chunks)

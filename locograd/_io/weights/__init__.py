@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from locograd._errors import CheckpointError, LocogradError, UnsupportedTypeError
+from locograd._errors import CheckpointError, UnsupportedTypeError
 from locograd._graph import Node
-from locograd._io.durable import drafting, make_folders
+from locograd._io.durable import drafting, make_folders, saving_to
 from locograd._io.source import Source, local_path
 from locograd._io.weights import chai, dlp, hdf5, npz, safetensors
 from locograd._ops.layout import detached
@@ -47,14 +47,10 @@ def save_weights(state: Any, path: str | os.PathLike[str]) -> None:
     file, nodes = local_path(path), _flat(state, Path(path).suffix)
     if file.is_dir():
         raise CheckpointError(f"{file} is a folder, so it is left alone; choose another path")
-    try:
+    with saving_to(file):
         make_folders(file.parent)
         with Meter("saving", sum(node.spec.size for node in nodes.values()), "value"), drafting(file) as draft:
             _FORMATS[Path(path).suffix.lower()].write(nodes, draft)
-    except OSError as error:
-        if isinstance(error, LocogradError):
-            raise
-        raise CheckpointError(f"saving to {file} failed, and what it held before is intact: {error}") from error
 
 
 def _flat(state: Any, suffix: str) -> dict[str, Node]:

@@ -5,11 +5,10 @@ from math import prod
 from pathlib import Path
 
 from locograd._dtypes import FLOAT32, FLOAT64
-from locograd._io.source import RawReader, Source, lazy
+from locograd._io.source import MOST_AXES, RawReader, Source, lazy
 from locograd._tensor import Tensor
 
 _SUFFIX = ".chdata"
-_MOST_AXES = 32
 
 
 def _files(path: Path) -> list[Path]:
@@ -29,7 +28,7 @@ def read(path: Path) -> dict[str, Tensor]:
 def _reader(source: Source) -> RawReader:
     with source.opened() as file:
         rank = int.from_bytes(file.read(8), "little")
-        if rank > _MOST_AXES or (start := 8 + 8 * rank) > source.size:
+        if rank > MOST_AXES or (start := 8 + 8 * rank) > source.size:
             raise source.fault(f"its header claims {rank} axes in {source.size} bytes; it is cut short or damaged")
         shape = source.shape(source.path.stem, struct.unpack(f"<{rank}q", file.read(8 * rank)))
     for dtype in (FLOAT32, FLOAT64):
