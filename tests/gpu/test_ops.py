@@ -126,7 +126,7 @@ def test_the_first_nan_is_the_extreme(on_gpu):
 
 
 def test_a_negative_zero_keeps_its_sign(on_gpu):
-    assert_same(lg.arctan2(-0.0, -lg.ones(3, "float64")), np.full(3, -np.pi))
+    assert_same(lg.arctan2(-0.0, lg.tensor([-1.0, -2.0, -3.0])), np.full(3, -np.pi))
 
 
 def test_arrays_without_elements(like_the_cpu):
