@@ -56,7 +56,7 @@ def _bring_state_home(session: Session) -> None:
         warnings.warn("over 256 MiB of parameters and optimizer state were left on a closing cluster", stacklevel=4)
         return
     older = []
-    for held in sorted(session.state, key=lambda held: held.spec.nbytes):
+    for held in sorted(session.state.members(), key=lambda held: held.spec.nbytes):
         if held.session and held.is_alive() and (room := room - held.spec.nbytes) >= 0:
             older.append(held)
     try:

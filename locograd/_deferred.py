@@ -9,9 +9,9 @@ from functools import lru_cache
 from typing import TypeAlias
 from weakref import WeakSet
 
-from locograd._autodiff import gradients, tracked_inputs
+from locograd._autodiff import gradients
 from locograd._dtypes import FLOATS
-from locograd._graph import Node, Spec, apply, in_recorded_order, recording, topological
+from locograd._graph import Node, Spec, apply, in_recorded_order, recording
 from locograd._graph.bundle import BUNDLE_SPEC, Bundle, Member
 from locograd._graph.form import Form, form_of
 from locograd._ops.layout import alias, laid_out_like
@@ -45,11 +45,11 @@ def deferred(build: Callable[..., Sequence[Node]], inputs: Sequence[Node], specs
     return members(Bundle(build), inputs, specs)
 
 
-def deferred_gradients(output: Node, seed: Node | None, wrt: Sequence[Node]) -> list[Node]:
-    """Like `gradients`; without a seed, it is one."""
+def deferred_gradients(behind: Sequence[Node], seed: Node | None, wrt: Sequence[Node]) -> list[Node]:
+    """Like `gradients`, of the last node of `behind`, which follows all its tracked ones. No seed is a seed of one."""
+    output = behind[-1]
     build, inputs = (_from_one, [output, *wrt]) if seed is None else (_from_seed, [output, seed, *wrt])
     # The client must see the backward pass of a long loop, to run it, and what a user's op closes over.
-    behind = topological([output], tracked_inputs)
     if any(node.form.op.is_users for node in behind) or (DRIVEN and any(node in DRIVEN for node in behind)):
         with recording(track=False):
             return [alias(node, tracked=False) for node in build(*inputs)]

@@ -219,9 +219,10 @@ class Tensor(ArrayMethods):
         if grad is not None and np.shape(grad) != self.shape:
             raise ShapeError(f"backward: grad has shape {np.shape(grad)}, but the tensor has {self.shape}")
         twin, losses = with_twins(node)
-        leaves = _leaves_behind(twin)
+        behind = topological([twin], tracked_inputs)
+        leaves = _leaves_among(behind)
         seed = None if grad is None else self._fitted(detached(node_of(grad)))
-        gradients = deferred_gradients(twin, seed, list(leaves))
+        gradients = deferred_gradients(behind, seed, list(leaves))
         BackwardPass(losses, gradients)
         for loss in losses:
             loss.shared |= bool(retain_graph)
@@ -373,9 +374,9 @@ class Tensor(ArrayMethods):
         return id(self)
 
 
-def _leaves_behind(output: Node) -> dict[Node, Tensor]:
+def _leaves_among(nodes: Sequence[Node]) -> dict[Node, Tensor]:
     leaves = {}
-    for node in topological([output], tracked_inputs):
+    for node in nodes:
         if node.owner is not None:
             leaf = node.owner()
             if leaf is not None and leaf.requires_grad and leaf.shape == node.shape:

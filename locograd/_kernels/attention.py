@@ -4,6 +4,7 @@ A panel has a row for each key and a lane for each query, so the softmax needs n
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from math import inf
 
 import numpy as np
@@ -12,7 +13,7 @@ from locograd._backend import Array, Namespace
 from locograd._graph import Place
 from locograd._kernels.panels import call, helper, in_whole_vectors, multiply, padded_length, scratch
 from locograd._kernels.philox import scramble
-from locograd._kernels.vectors import Matrix, exp, if_less, lanes_of, load, pointer, shifted, spread, store
+from locograd._kernels.vectors import Matrix, exp, if_less, lanes_of, load, pointer, prefetch, shifted, spread, store
 from locograd._ops.attention import Attention, AttentionBack, Weighing, empty_in_order_of
 from locograd._ops.random import flat_indices
 
@@ -38,11 +39,12 @@ def _run(
     padded = [in_whole_vectors(xp, array) for array in results]
     dtype, leading, (queries, keys) = query.dtype, query.shape[:-2], weighing.scores[-2:]
     lanes, width = padded_length(1, dtype), max(key.shape[-1], value.shape[-1])
+    corners = (*place.output[: len(leading)], (0, 1), (0, 1))
     arrays = [
         *(query, key, value, query if grad is None else in_whole_vectors(xp, grad)),
         *(padded * 3 if grad is None else padded),
         query if bias is None else xp.broadcast_to(xp.require(bias, requirements="A"), (*leading, queries, keys)),
-        flat_indices(xp, (*place.output[: len(leading)], (0, 1), (0, 1)), weighing.scores),
+        np.empty((*leading, 1, 1), np.uint64) if draw is None else flat_indices(xp, corners, weighing.scores),
     ]
     room = scratch(xp, (3, max(keys, width), lanes), dtype), scratch(xp, (4, keys, width), dtype)
     dropout = np.array([0, 0, 0] if draw is None else [*draw, weighing.threshold], np.uint64)
@@ -55,8 +57,8 @@ def _run(
 
 
 def _with_four_axes(arrays: Sequence[Array]) -> Iterator[list[Array]]:
-    for index in np.ndindex(arrays[0].shape[:-4]):
-        yield [array[index][(None,) * (4 - array.ndim)] for array in arrays]
+    for index in product(*map(range, arrays[0].shape[:-4])):
+        yield [array[index + (None,) * (4 - array.ndim)] for array in arrays]
 
 
 def _attend(
@@ -99,6 +101,13 @@ def _attend(
             multiply(scores, own_keys, turned, seen, depth, lanes, False)
             if biased:
                 _turn(scores, _head(bias, b, h, first), rows, seen, True)
+            if n + 1 < batch * heads:  # the next head's rows lie too far apart for the processor to foresee
+                b_next, h_next = divmod(n + 1, heads)
+                _request(_head(query, b_next, h_next, first), rows, depth)
+                _request(_head(key, b_next, h_next, first), min(rows, keys - first), depth)
+                _request(_head(value, b_next, h_next, first), min(rows, keys - first), width)
+                if back:
+                    _request(_head(grad, b_next, h_next, first), rows, width)
             _softmax(scores[0], seen, first if causal else seen)
             if len(bits):
                 _draw(bits[: seen * lanes], lanes, np.int64(first_indices[b, h, 0, 0]) + first * keys, keys, dropout)
@@ -137,6 +146,13 @@ def _copy(target: Matrix, source: Matrix, rows: int, columns: int, factor: float
     for i in range(rows):
         for j in range(0, columns, lanes_of(target[0])):
             store(target[0], i * target[1] + j, load(source[0], i * source[1] + j) * factor)
+
+
+@helper
+def _request(source: Matrix, rows: int, columns: int) -> None:
+    for i in range(rows):
+        for j in range(0, columns, lanes_of(source[0])):
+            prefetch(source[0], i * source[1] + j)
 
 
 @helper

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from math import prod
 from typing import Any, TypeVar
 
 import numba
@@ -66,7 +67,7 @@ def in_whole_vectors(xp: Namespace, array: Array) -> Array:
 
 def scratch(xp: Namespace, shape: Shape, dtype: DType) -> Array:
     """Zeros that start on a cache line, so that no vector straddles two."""
-    size = int(xp.prod(shape))
+    size = prod(shape)
     room = xp.zeros((size + VECTOR_BYTES,), dtype)
     start = -room.ctypes.data % VECTOR_BYTES // dtype.itemsize
     return room[start : start + size].reshape(shape)

@@ -9,7 +9,18 @@ import numpy as np
 from locograd._backend import Array
 from locograd._dtypes import DType
 from locograd._kernels.compiler import jit
-from locograd._kernels.registers import BLOCK_BYTES, BLOCK_ROWS, copy_line, multiply_block, pointer_to
+from locograd._kernels.vectors import (
+    BLOCK_BYTES,
+    BLOCK_ROWS,
+    VECTOR_BYTES,
+    lanes_of,
+    load,
+    multiply_block,
+    pointer,
+    pointer_to,
+    shifted,
+    store,
+)
 
 _ROWS = 48 * BLOCK_ROWS  # that share one packing of a panel
 _PANEL_BYTES = 20 << 10  # a panel stays in the first cache
@@ -66,10 +77,11 @@ def _product(left: Array, right: Array, out: Array, adds: bool) -> None:
             for column in range(0, columns, width):
                 used = min(width, columns - column)
                 for k in range(depth):
+                    line = pointer_to(lines[k] + column * size, panel)
                     if used == width:
-                        copy_line(lines[k] + column * size, panel, k)
+                        for n in range(BLOCK_BYTES // VECTOR_BYTES):
+                            store(pointer(panel), k * width + n * lanes_of(line), load(line, n * lanes_of(line)))
                     else:
-                        line = pointer_to(lines[k] + column * size, panel)
                         for n in range(width):
                             panel[k * width + n] = line[n] if n < used else 0
                 for first in range(0, height, BLOCK_ROWS):
@@ -77,7 +89,8 @@ def _product(left: Array, right: Array, out: Array, adds: bool) -> None:
                     for r in range(BLOCK_ROWS):
                         at = np.uint64(first + r)
                         targets[at] = places[at] + column * size if whole else spare + r * BLOCK_BYTES
-                    multiply_block(rows, steps, depth, panel, targets, first, adding and whole)
+                    sources, sinks = shifted(pointer(rows), first), shifted(pointer(targets), first)
+                    multiply_block(sources, pointer(steps), depth, pointer(panel), sinks, adding and whole)
                     for r in range(first, first if whole else min(height, first + BLOCK_ROWS)):
                         made, place = pointer_to(targets[r], panel), pointer_to(places[r] + column * size, panel)
                         for n in range(used):

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from math import factorial, inf, log
 from typing import Any, TypeAlias
 
+import llvmlite.binding
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 VECTOR_BYTES = 64
+# The sums of a block of a product fill most of the processor's registers.
+BLOCK_ROWS, BLOCK_BYTES = (8, 128) if llvmlite.binding.get_host_cpu_features().get("avx512f") else (6, 64)
 
 Matrix: TypeAlias = tuple[Any, int, int]
 _Typed: TypeAlias = tuple[Any, Callable[..., Any]]  # what an intrinsic gives: its signature, and what emits its code
@@ -52,6 +55,15 @@ def pointer(_: Any, array: Any) -> _Typed:
 
 
 @_intrinsic
+def pointer_to(_: Any, address: Any, like: Any) -> _Typed:
+    """An address as a pointer to numbers of the type that the array `like` holds."""
+    kind = types.CPointer(like.dtype)
+    return kind(types.int64, like), lambda context, builder, _, args: builder.inttoptr(
+        args[0], context.get_value_type(kind)
+    )
+
+
+@_intrinsic
 def shifted(_: Any, start: Any, offset: Any) -> _Typed:
     return start(start, types.intp), lambda c, builder, _, args: builder.gep(args[0], args[1:])
 
@@ -83,10 +95,67 @@ def store(_: Any, start: Any, offset: Any, value: Any) -> _Typed:
 
 
 @_intrinsic
+def prefetch(_: Any, start: Any, offset: Any) -> _Typed:
+    """Asks for a cache line, without waiting for it. The address need not be valid."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        address, word = builder.bitcast(builder.gep(args[0], args[1:]), cgutils.voidptr_t), ir.IntType(32)
+        options = [word(0), word(2), word(1)]  # to read, into the second cache, as data
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *options)
+        return context.get_dummy_value()
+
+    return types.none(start, types.intp), emit
+
+
+@_intrinsic
 def spread(_: Any, start: Any, value: Any) -> _Typed:
     """`value` in every lane of a vector of the type that `start` points to."""
     vector = _Vector(start.dtype)
     return vector(start, value), lambda context, builder, _, args: _widened(context, builder, args[1], value, vector)
+
+
+@_intrinsic
+def multiply_block(_: Any, rows: Any, steps: Any, depth: Any, panel: Any, targets: Any, adds: Any) -> _Typed:
+    """Row ``r`` of a block is the sum over ``k < depth`` of line ``k`` of `panel` times the number at an address.
+
+    That address is ``rows[r] + steps[k]``. The row is stored at the address ``targets[r]``, or with `adds` added to
+    what is there. All four are pointers.
+    """
+    vector, across = _Vector(panel.dtype), range(BLOCK_BYTES // VECTOR_BYTES)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        rows, steps, depth, panel, targets, adds = args
+        kind, index = context.get_value_type(vector), depth.type
+
+        def line_at(start: Any) -> list[Any]:
+            return [builder.gep(builder.bitcast(start, kind.as_pointer()), [index(i)]) for i in across]
+
+        def entries(table: Any) -> list[Any]:
+            addresses = (builder.load(builder.gep(table, [index(r)])) for r in range(BLOCK_ROWS))
+            return [builder.inttoptr(address, cgutils.voidptr_t) for address in addresses]
+
+        starts = entries(rows)
+        sums = [[cgutils.alloca_once_value(builder, kind(None)) for _ in across] for _ in starts]
+        with cgutils.for_range(builder, depth) as loop:
+            step = builder.load(builder.gep(steps, [loop.index]))
+            line = builder.gep(panel, [builder.mul(loop.index, index(len(across) * vector.lanes))])
+            factors = [builder.load(place, align=1) for place in line_at(line)]
+            for start, row in zip(starts, sums, strict=True):
+                number = builder.load(builder.bitcast(builder.gep(start, [step]), panel.type))
+                number = _widened(context, builder, number, vector.scalar, vector)
+                for factor, total in zip(factors, row, strict=True):
+                    builder.store(_multiply_add(builder, number, factor, builder.load(total)), total)
+        with builder.if_else(adds) as branches:
+            for branch, adding in zip(branches, (True, False), strict=True):
+                with branch:
+                    for target, row in zip(entries(targets), sums, strict=True):
+                        for place, total in zip(line_at(target), row, strict=True):
+                            value = builder.load(total)
+                            value = builder.fadd(value, builder.load(place, align=1)) if adding else value
+                            builder.store(value, place, align=1)
+        return context.get_dummy_value()
+
+    return types.none(rows, steps, types.int64, panel, targets, types.boolean), emit
 
 
 def _lanewise(emit: Callable[..., Any], *kinds: Any) -> _Typed:
@@ -166,9 +235,13 @@ def _if_less(builder: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
 
 
 def _multiply_add(builder: Any, x: Any, y: Any, z: Any) -> Any:
-    name = f"llvm.fmuladd.v{x.type.count}f{VECTOR_BYTES * 8 // x.type.count}"
+    return _call(builder, f"llvm.fmuladd.v{x.type.count}f{VECTOR_BYTES * 8 // x.type.count}", x.type, x, y, z)
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     declare: Callable[..., Any] = cgutils.get_or_insert_function
-    return builder.call(declare(builder.module, ir.FunctionType(x.type, [x.type] * 3), name), [x, y, z])
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(declare(builder.module, kind, name), arguments)
 
 
 def _exp(builder: Any, x: Any) -> Any:

@@ -1,10 +1,12 @@
 """Ops that leave values as they are: aliases, and changes of chunks or locales."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from locograd._backend import Array, Namespace
 from locograd._chunks import Chunks
 from locograd._graph import Node, Op, Signature, Spec, apply
+from locograd._graph.form import Form, form_of
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,14 @@ class Rechunk(Op):
         return (laid_out_like(grad, x.spec),)
 
 
-_ALIAS = Alias()
-
-
 def alias(x: Node, *, tracked: bool) -> Node:
-    node = apply(_ALIAS, x)
-    node.tracked = tracked
-    return node
+    """It cannot fail, so it skips the search for the user's line."""
+    return Node(_alias_form(x.spec), (x,), tracked, x.origin)
+
+
+@lru_cache(maxsize=1 << 12)
+def _alias_form(spec: Spec) -> Form:
+    return form_of(Alias(), (spec,))
 
 
 def as_given(x: Node) -> Node:

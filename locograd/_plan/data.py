@@ -133,6 +133,14 @@ class Plan:
         return {slot for program in self.programs for slot, _ in program.arguments}
 
     @cached_property
+    def given_slots(self) -> list[int]:
+        return list(dict.fromkeys(slot for slot, _ in self.given.values()))
+
+    @cached_property
+    def demand(self) -> Demand:
+        return max(program.demand for program in self.programs)
+
+    @cached_property
     def readers(self) -> Counter[int]:
         """How many tasks take each piece. A result counts as one that never finishes."""
         counts = Counter(piece for task in self.tasks for piece in task.takes)

@@ -1,6 +1,7 @@
 """A graph, split into the structure that a plan depends on and the values that it is run with."""
 
 from collections.abc import Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 from locograd._chunks import Edges
@@ -65,16 +66,18 @@ def describe(outputs: Sequence[Node]) -> Description:
         return node.inputs if node.tracked else ()  # a gradient may yet need the recipe
 
     nodes = topological(outputs, inputs_of)
-    position = {node: i for i, node in enumerate(nodes)}
-    payloads = [known.get(node, node.payload) for node in nodes]
+    position = dict(zip(nodes, count())).__getitem__
+    payloads = [known.get(node, node.payload) for node in nodes] if known else [node.payload for node in nodes]
     entries = [
-        (
+        (node.form, tuple(map(position, node.inputs)), node.tracked, None)
+        if payload is None
+        else (
             node.form,
-            () if payload is not None and not node.tracked else tuple([position[i] for i in node.inputs]),
+            tuple(map(position, node.inputs)) if node.tracked else (),
             node.tracked,
             getattr(payload, "arrangement", None),
         )
         for node, payload in zip(nodes, payloads, strict=True)
     ]
-    structure = Structure(tuple(entries), tuple([position[node] for node in outputs]))
+    structure = Structure(tuple(entries), tuple(map(position, outputs)))
     return Description(structure, payloads, [node.origin for node in nodes])

@@ -43,7 +43,7 @@ def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, repeated: bool = Fa
     if session is None:
         return run_in_process(job, locales[0]._threads, locales[0].device)
     is_resident = repeated or (not as_futures and any(holding.addresses for holding in job.inputs()))
-    if is_resident and _GENERATIONS * peak_bytes(job.plan) <= _machine(locales, job.payloads).budget:
+    if is_resident and _GENERATIONS * peak_bytes(job.plan) <= job.budget:
         job.check_inputs()
         return run_resident(job, session, locales)
     for holding in job.inputs():
@@ -81,10 +81,11 @@ def prepare(
     structure, payloads, origins = describe(outputs)
     session = _session_for(payloads)
     locales = session.locales(recent_will_do=repeated) if session else [this_process()]
-    plan = plan_for(PlanKey(structure, _machine(locales, payloads), repeated))
+    machine = _machine(locales, payloads)
+    plan = plan_for(PlanKey(structure, machine, repeated))
     for stopwatch in OPEN:
-        plan = stopwatch.timed(plan, structure, origins, machine_of(locales).names, session)
-    job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch))
+        plan = stopwatch.timed(plan, structure, origins, machine.names, session)
+    job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch), machine.budget)
     if session is None:
         job.check_inputs()
     return job, session, locales

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import ref
 
@@ -34,18 +34,21 @@ class HoldingsLost(LocaleLostError):
 class Copies:
     """A value's cells on one cluster: in bundles that are Dask futures, or resident on given workers."""
 
-    def __init__(self, session: Session) -> None:
+    __slots__ = ("__weakref__", "_released", "futures", "resident")
+
+    def __init__(self, session: Session, resident: dict[tuple[Cell, str], ResidentId]) -> None:
         self.futures: dict[Cell, tuple[Future[Any], int]] = {}
-        self.resident: dict[tuple[Cell, str], ResidentId] = {}
+        self.resident = resident
         self._released = session.released
-        session.copies[next_serial()] = self
+        session.copies.add(self)
 
     def add(self, cell: Cell, address: str, name: ResidentId) -> None:
         if self.resident.setdefault((cell, address), name) != name:
             self._released.append((address, name))
 
     def __del__(self) -> None:
-        self._released.extend((address, name) for (_, address), name in self.resident.items())
+        for (_, address), name in self.resident.items():
+            self._released.append((address, name))
 
 
 class Holding:
@@ -56,7 +59,7 @@ class Holding:
         self.arrangement = Arrangement(edges, None if homes is None else tuple(homes))
         self.arrays: dict[Cell, Array] | None = None
         self.session: Session | None = None
-        self.addresses: dict[Cell, str] = {}  # of the workers on which it is resident, if it was made there
+        self.addresses: Mapping[Cell, str] = {}  # of the workers on which it is resident, if it was made there
         self.lineage = 0  # task graphs that Dask remembers behind it
         self.pending: Any = None  # the resident run that is still making it
         self.recipe: Any = None  # how to make it again
@@ -69,6 +72,13 @@ class Holding:
         holding = Holding(spec, spec.edges)
         holding.bring_home(array)
         return holding
+
+    def reside(
+        self, session: Session, addresses: Mapping[Cell, str], names: dict[tuple[Cell, str], ResidentId]
+    ) -> None:
+        """Say where a step is making its cells, and under which names."""
+        self.session, self.addresses = session, addresses
+        self._copies[ref(session)] = Copies(session, names)
 
     def bring_home(self, array: Array) -> None:
         edges = self.spec.edges
@@ -87,7 +97,7 @@ class Holding:
             for other in list(self._copies):
                 if other() is None:
                     del self._copies[other]
-            copies = self._copies.setdefault(key, Copies(session))
+            copies = self._copies.setdefault(key, Copies(session, {}))
         return copies
 
     def resident_copy(self, cell: Cell) -> tuple[str, ResidentId] | None:
@@ -124,6 +134,8 @@ class Holding:
             return "the cluster that held it was closed. Compute or save what you need before closing a cluster"
         if self.pending and self.pending.failure:
             return "the step that was to compute it failed, or was interrupted"
+        if self.addresses and not session.departures:
+            return None
         copies = self.copies_on(session)
         if self.addresses:
             live, names = session.addresses, copies.resident

@@ -29,6 +29,7 @@ class Job:
     origins: list[Origin]
     specs: list[Spec]
     fetched: int
+    budget: int  # bytes that it was planned for, on each locale
     planned: int = field(default_factory=next_serial)
 
     def arguments(self) -> dict[int, Any]:
@@ -46,7 +47,7 @@ class Job:
         return pickle.dumps((arrays, objects))
 
     def inputs(self) -> list[Holding]:
-        return list({slot: self.payloads[slot] for slot, _ in self.plan.given.values()}.values())
+        return [self.payloads[slot] for slot in self.plan.given_slots]
 
     def check_inputs(self) -> None:
         inputs = self.inputs()

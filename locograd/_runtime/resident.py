@@ -4,7 +4,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future as Promise
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -13,6 +13,7 @@ from locograd._chunks import Cell, cells
 from locograd._errors import LocaleLostError
 from locograd._graph.node import next_serial
 from locograd._plan.data import Plan
+from locograd._plan.key import Arrangement
 from locograd._runtime import scratch
 from locograd._runtime.crew import SECONDS, Step
 from locograd._runtime.device_exchange import join_nccl_if_asked
@@ -27,15 +28,37 @@ from locograd._settings import setting
 _PLANS_ON_WORKERS = 32
 
 
+class _Output(NamedTuple):
+    """Where a plan makes one of its results."""
+
+    arrangement: Arrangement
+    addresses: dict[Cell, str]
+    pieces: list[tuple[tuple[Cell, str], int]]
+
+
+class _Script:
+    """What is the same in every step that a team takes of one plan."""
+
+    def __init__(self, plan: Plan, locales: list[Locale]) -> None:
+        self.number, self.is_sent = next_serial(), False
+        homes = [locales[piece.locale] for piece in plan.pieces]
+        self.inputs = [(piece, slot, (cell, homes[piece].address)) for piece, (slot, cell) in plan.given.items()]
+        self.outputs = []
+        for edges, pieces in plan.results:
+            addresses = {cell: homes[piece].address for cell, piece in zip(cells(edges), pieces, strict=True)}
+            arrangement = Arrangement(edges, tuple(homes[piece].name for piece in pieces))
+            self.outputs.append(_Output(arrangement, addresses, list(zip(addresses.items(), pieces, strict=True))))
+
+
 class Team:
     """Workers that run one client's steps in order. Any failure disbands it, and the next step forms another."""
 
     def __init__(self, session: Session, locales: list[Locale]) -> None:
         self.session, self.name = session, uuid.uuid4().hex
-        self.addresses = [locale.address for locale in locales]
+        self.locales, self.addresses = locales, [locale.address for locale in locales]
         self.is_active = True
         self.steps = 0
-        self._plans: dict[Plan, int] = {}
+        self._scripts: dict[Plan, _Script] = {}
         try:
             ends = self._call("form_team", self.addresses, bool(setting("shared-memory")), scratch.THIS_CLIENT)
             reach = self._call("meet_team", ends)
@@ -56,13 +79,16 @@ class Team:
         self.is_active = False
         self.session.doubt_locales()
 
+    def script(self, plan: Plan) -> _Script:
+        self._scripts[plan] = self._scripts.pop(plan, None) or _Script(plan, self.locales)
+        return self._scripts[plan]
+
     def plan_message(self, plan: Plan) -> tuple[int, bytes | None, int | None]:
         """The plan's number, the plan itself unless the workers have it, and one for them to forget."""
-        number = self._plans.pop(plan, None)
-        blob = None if number is not None else cloudpickle.dumps(plan)
-        self._plans[plan] = next_serial() if number is None else number
-        stale = self._plans.pop(next(iter(self._plans))) if len(self._plans) > _PLANS_ON_WORKERS else None
-        return self._plans[plan], blob, stale
+        script = self.script(plan)
+        blob, script.is_sent = None if script.is_sent else cloudpickle.dumps(plan), True
+        stale = self._scripts.pop(next(iter(self._scripts))) if len(self._scripts) > _PLANS_ON_WORKERS else None
+        return script.number, blob, stale.number if stale and stale.is_sent else None
 
 
 class ResidentRun(Run):
@@ -144,18 +170,12 @@ def run_resident(job: Job, session: Session, locales: list[Locale]) -> Run:
             if team := session.team:
                 team.disband()
             team = session.team = Team(session, locales)
-        given = _given(job, session, locales)
-        serial = next_serial()
+        script, serial = team.script(plan), next_serial()
+        given = _given(job, session, script)
         kept = []
-        for spec, result in zip(job.specs[job.fetched :], plan.results[job.fetched :], strict=True):
-            homes = [plan.pieces[piece].locale for piece in result.pieces]
-            holding = Holding(spec, result.edges, [locales[home].name for home in homes])
-            holding.session = session
-            copies = holding.copies_on(session)
-            for cell, piece, home in zip(cells(result.edges), result.pieces, homes, strict=True):
-                holding.addresses[cell] = addresses[home]
-                copies.resident[cell, addresses[home]] = (serial, piece)
-            kept.append(holding)
+        for spec, output in zip(job.specs[job.fetched :], script.outputs[job.fetched :], strict=True):
+            kept.append(Holding(spec, *output.arrangement))
+            kept[-1].reside(session, output.addresses, {place: (serial, piece) for place, piece in output.pieces})
         try:
             common = (*team.plan_message(plan), serial, job.fetched, job.packed_arguments(plan.argument_slots))
             released = session.take_released()
@@ -171,14 +191,13 @@ def run_resident(job: Job, session: Session, locales: list[Locale]) -> Run:
         return ResidentRun(job, team, promise, kept)
 
 
-def _given(job: Job, session: Session, locales: list[Locale]) -> dict[str, dict[int, ResidentId]]:
+def _given(job: Job, session: Session, script: _Script) -> dict[str, dict[int, ResidentId]]:
     """The names of the plan's inputs on each worker. Those that are not resident there yet become so."""
     given: dict[str, dict[int, ResidentId]] = defaultdict(dict)
     missing: dict[tuple[Holding, Cell, str], ResidentId] = {}
-    for piece, (slot, cell) in job.plan.given.items():
-        holding, address = job.payloads[slot], locales[job.plan.pieces[piece].locale].address
-        name = holding.copies_on(session).resident.get((cell, address))
-        given[address][piece] = name or missing.setdefault((holding, cell, address), (next_serial(), 0))
+    for piece, slot, place in script.inputs:
+        name = job.payloads[slot].copies_on(session).resident.get(place)
+        given[place[1]][piece] = name or missing.setdefault((job.payloads[slot], *place), (next_serial(), 0))
     if missing:
         for holding, _, _ in missing:
             if holding.pending:

@@ -26,7 +26,7 @@ def check_client_has_room(fetch: Sequence[Node]) -> None:
 
 def check_locales_have_room(job: Job, locales: Sequence[Locale], *, can_spill: bool) -> None:
     locale = min(locales, key=lambda locale: locale._capacity)
-    demand = max(program.demand for program in job.plan.programs)
+    demand = job.plan.demand
     if demand.nbytes > locale._capacity:
         raise MemoryBudgetError(
             f"{job.describe_op(demand.op, demand.origin)}, has chunks of shape {demand.chunk}, for which its stage "

@@ -6,7 +6,6 @@ import pickle
 import sys
 import threading
 import time
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -22,6 +21,7 @@ from locograd._runtime.holding import Copies, Holding, ResidentId
 from locograd._runtime.installer import installer
 from locograd._runtime.locales import Locale, locales_of, this_process
 from locograd._runtime.relay import Relay
+from locograd._runtime.roster import Roster
 from locograd._settings import seconds
 from locograd._version import __version__
 
@@ -38,8 +38,8 @@ class Session:
         self.addresses: set[str] = set()
         self.released: deque[tuple[str, ResidentId]] = deque()
         self.expired: deque[scratch.LeaseName] = deque()
-        self.state: weakref.WeakSet[Holding] = weakref.WeakSet()  # of models and optimizers
-        self.copies: weakref.WeakValueDictionary[int, Copies] = weakref.WeakValueDictionary()
+        self.state: Roster[Holding] = Roster()  # of models and optimizers
+        self.copies: Roster[Copies] = Roster()
         self.departures = 0  # of workers, so far
         self.team: Any = None
         self._locales: list[Locale] = []
@@ -227,11 +227,8 @@ class Session:
         self._parked.extend(answer["parked"])
         return answer["workers"]
 
-    def _all_copies(self) -> list[Copies]:
-        return [copies for reference in self.copies.valuerefs() if (copies := reference())]
-
     def _restarted(self, address: str) -> None:
-        for copies in self._all_copies():
+        for copies in self.copies.members():
             for cell, at in [key for key in copies.resident if key[1] == address]:
                 copies.resident[cell, f"{at} in {self._folders[at]}"] = copies.resident.pop((cell, at))
         self.departures += 1
@@ -245,7 +242,9 @@ class Session:
         """Names outlast a move, so an heir is asked which of all those in use it has."""
         while heirs:
             if (heir := heirs[0]) in self.addresses:
-                cells = [(held, cell, name) for held in self._all_copies() for (cell, _), name in held.resident.items()]
+                cells = [
+                    (held, cell, name) for held in self.copies.members() for (cell, _), name in held.resident.items()
+                ]
                 found = self.call("claim", {heir: ([name for _, _, name in cells], parked)})[heir]
                 for copies, cell, name in cells:
                     if name in found:

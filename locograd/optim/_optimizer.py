@@ -1,5 +1,6 @@
 """What all optimizers share: parameter groups, state, and taking a step."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -33,8 +34,6 @@ class Rule:
     a plan is made.
     """
 
-    shown_as: ClassVar[str] = "optimizer step"  # in a profile
-
     if TYPE_CHECKING:
         update: ClassVar[Callable[..., Sequence[Tensor]]]
 
@@ -49,15 +48,26 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class _Conditional:
-    """A rule that changes nothing unless its first input is true."""
+class _Each:
+    """A rule for several parameters at once, so that a step records it once.
+
+    Its inputs are the numbers; if `is_conditional`, a flag without which nothing changes; and then each parameter
+    with its gradient and its state.
+    """
 
     rule: Rule
-    shown_as: ClassVar[str] = Rule.shown_as
+    numbers: int
+    is_conditional: bool
+    shown_as: ClassVar[str] = "optimizer step"  # in a profile
 
-    def __call__(self, condition: Node, parameter: Node, grad: Node, *rest: Node) -> list[Node]:
-        results = self.rule(parameter, grad, *rest)
-        return [where(condition, new, old) for new, old in zip(results, (parameter, *rest), strict=False)]
+    def __call__(self, *inputs: Node) -> list[Node]:
+        results, each = [], 2 + len(self.rule.state_names)
+        for start in range(self.numbers + self.is_conditional, len(inputs), each):
+            parameter, grad, *state = inputs[start : start + each]
+            after = self.rule(parameter, grad, *state, *inputs[: self.numbers])
+            for new, old in zip(after, (parameter, *state), strict=True):
+                results.append(where(inputs[self.numbers], new, old) if self.is_conditional else new)
+        return results
 
 
 class Proposal(NamedTuple):
@@ -217,23 +227,29 @@ class Optimizer:
     def _propose(self, only_if: Node | None) -> Proposal:
         values: dict[Tensor, Node] = {}
         state = dict(self.state)
-        scalars: dict[tuple[int, int, float, DType], Node] = {}
+        alike: dict[tuple[int, Rule, tuple[float, ...], DType], list[Tensor]] = defaultdict(list)
         for index, group in enumerate(self.param_groups):
             for parameter in group["params"]:
-                if parameter.grad is None:
-                    continue
-                old, spec = state.get(parameter, {}), parameter._node.spec
-                rule, numbers = self._rule(group, old)
-                wide = _state_spec(parameter)
-                moments = {name: old[name] if name in old else Tensor(filled(0, wide)) for name in rule.state_names}
-                inputs = [parameter._node, parameter.grad._node, *(_like(m._node, wide) for m in moments.values())]
-                for position, number in enumerate(numbers):
-                    key = (index, position, number, wide.dtype)
-                    inputs.append(scalars.get(key) or scalars.setdefault(key, small(number, wide.dtype)))
-                build, inputs = (rule, inputs) if only_if is None else (_Conditional(rule), [only_if, *inputs])
-                results = deferred(build, inputs, [spec, *[wide] * len(moments)])
-                values.update(zip([parameter, *moments.values()], results, strict=True))
-                state[parameter] = {**old, **moments, "step": old.get("step", 0) + 1}
+                if parameter.grad is not None:
+                    rule, numbers = self._rule(group, state.get(parameter, {}))
+                    alike[index, rule, tuple(numbers), accumulator(parameter.dtype)].append(parameter)
+        for (_, rule, numbers, dtype), parameters in alike.items():
+            inputs = [*(small(number, dtype) for number in numbers), *([] if only_if is None else [only_if])]
+            changed: dict[Tensor, Spec] = {}
+            names = rule.state_names
+            for parameter in parameters:
+                assert parameter.grad is not None
+                old, wide = state.get(parameter, {}), _state_spec(parameter)
+                new = state[parameter] = {**old}
+                inputs += parameter._node, parameter.grad._node
+                changed[parameter] = parameter._node.spec
+                for name in names:
+                    moment = new[name] = old[name] if name in old else Tensor(filled(0, wide))
+                    inputs.append(_like(moment._node, wide))
+                    changed[moment] = wide
+                new["step"] = old.get("step", 0) + 1
+            results = deferred(_Each(rule, len(numbers), only_if is not None), inputs, list(changed.values()))
+            values.update(zip(changed, results, strict=True))
         return self._proposal(values, state)
 
     def _proposal(self, values: dict[Tensor, Node], state: dict[Tensor, dict[str, Any]]) -> Proposal:
@@ -277,4 +293,4 @@ def _state_spec(parameter: Tensor) -> Spec:
 
 
 def _like(node: Node, spec: Spec) -> Node:
-    return laid_out_like(cast(node, spec.dtype), spec)
+    return node if node.spec is spec else laid_out_like(cast(node, spec.dtype), spec)
