@@ -122,12 +122,14 @@ class Module:
     def children(self) -> Iterator["Module"]:
         return (child for _, child in self.named_children())
 
-    def _tree(self, path: str = "", above: tuple["Module", ...] = ()) -> Iterator[tuple[str, "Module"]]:
-        if any(module is self for module in above):
+    def _tree(self, path: str = "", above: tuple[int, ...] = ()) -> list[tuple[str, "Module"]]:
+        if id(self) in above:
             raise ArgumentError(f"{path} is a {type(self).__name__} that contains itself; keep it in a weakref instead")
-        yield path, self
-        for name, child in self._children().items():
-            yield from child._tree(_joined(path, name), (*above, self))
+        tree = [(path, self)]
+        for name, value in vars(self).items():
+            if isinstance(value, Module):
+                tree += value._tree(_joined(path, name), (*above, id(self)))
+        return tree
 
     def named_modules(self, *, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, "Module"]]:
         """This module and all within it, by dotted name."""
@@ -159,7 +161,13 @@ class Module:
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        found = (item for item in self._named_tensors(prefix, recurse) if not isinstance(item[1], Parameter))
+        modules = self._tree(prefix) if recurse else [(prefix, self)]
+        found = [
+            (_joined(path, name), value)
+            for path, module in modules
+            for name in module._buffer_names
+            if (value := getattr(module, name)) is not None
+        ]
         return _listed(found, remove_duplicate)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
@@ -277,7 +285,8 @@ class Module:
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        clear_gradients(self.parameters(), set_to_none)
+        own = (value for _, module in self._tree() for value in vars(module).values() if isinstance(value, Parameter))
+        clear_gradients(own, set_to_none)
 
     def extra_repr(self) -> str:
         return ""
