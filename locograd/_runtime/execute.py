@@ -86,12 +86,12 @@ def _run_work(
     results = _Results(xp)
     for number, region, piece in work.carried:
         results.combine((number, region), pieces[piece], program.exports[number].combine or "")
+    is_single = len(work.points) == 1 and not (program.tiling or work.carried or xp.on_device)
+    patched = () if xp.on_device else program.patched
     assembled: dict[int, Array] = {}
     for spot, assemblies in counted(work.points):
         assembled = {
-            id(item): assembled[id(item)]
-            if id(item) in assembled
-            else _assemble(xp, item, pieces, i in program.patched and not xp.on_device)
+            id(item): assembled[id(item)] if id(item) in assembled else _assemble(xp, item, pieces, i in patched)
             for i, item in enumerate(assemblies)
         }
         registers = [assembled[id(item)] for item in assemblies]
@@ -99,6 +99,10 @@ def _run_work(
             registers.append(arguments[slot][index_of(region_at(view, spot))] if view else arguments[slot])
         registers += [None] * (program.registers - len(registers))
         _run_instructions(xp, program.prologue, registers, spot)
+        if is_single:  # as most of a training step is: there is nothing to join or to add up
+            _run_instructions(xp, program.body, registers, spot)
+            results.values = {key: registers[program.exports[key[0]].register] for key in work.gives}
+            continue
         tiles = _tiles(program.tiling, registers, spot) if program.tiling else [(spot, registers)]
         for tile, local in tiles:
             _run_instructions(xp, program.body, local, tile)
