@@ -1,9 +1,11 @@
 """Where a zarr array is, in a form that means the same on every worker."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import zarr
 from zarr.abc.store import Store
@@ -44,6 +46,10 @@ class Location:
     def folder(self) -> Path | None:
         return self.store.root / self.path if isinstance(self.store, LocalStore) else None
 
+    @property
+    def _mode(self) -> Literal["r", "r+"]:
+        return "r" if self.store.read_only else "r+"
+
     def __str__(self) -> str:
         return str(self.folder or f"{self.store}/{self.path}")
 
@@ -56,14 +62,22 @@ class Location:
         """What is here now. Consolidated metadata may be out of date, so it is not used."""
         if self.folder and not self.folder.is_dir():
             return None
-        mode: Any = "r" if self.store.read_only else "r+"
         try:
-            return zarr.open_array(self.store, path=self.path, mode=mode)
+            return zarr.open_array(self.store, path=self.path, mode=self._mode)
         except (FileNotFoundError, ValueError):
             try:
-                return zarr.open_group(self.store, path=self.path, mode=mode, use_consolidated=False)
+                return zarr.open_group(self.store, path=self.path, mode=self._mode, use_consolidated=False)
             except FileNotFoundError:
                 return None
+
+    def reopened(self, zarr_format: Literal[2, 3]) -> "zarr.Array[Any]":
+        """Like `array`, for reading values from one that was there before. Opening takes as long as a small chunk."""
+        with suppress(OSError, ValueError):
+            if type(self.store) is LocalStore and self.folder:
+                metadata = (self.folder / ("zarr.json" if zarr_format == 3 else ".zarray")).read_bytes()
+                return _opened(self.folder, zarr_format, metadata)
+            return zarr.open_array(self.store, path=self.path, mode=self._mode, zarr_format=zarr_format)
+        return self.array()
 
     def array(self) -> "zarr.Array[Any]":
         found = self.find()
@@ -80,6 +94,12 @@ class Location:
         raise MissingDataError(
             f"there is no zarr store at {root}. Check the path; on a cluster, every worker must see it too"
         )
+
+
+@lru_cache(maxsize=64)
+def _opened(folder: Path, zarr_format: Literal[2, 3], metadata: bytes) -> "zarr.Array[Any]":
+    """It is opened again whenever its `metadata` has changed."""
+    return zarr.open_array(LocalStore(folder, read_only=True), mode="r", zarr_format=zarr_format)
 
 
 def _arrays(group: zarr.Group) -> str:

@@ -1,7 +1,7 @@
 """Lazy tensors from zarr arrays."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,9 +23,10 @@ class ZarrReader:
     shape: Shape
     dtype: DType
     stored_chunks: Shape
+    zarr_format: Literal[2, 3]
 
     def read(self, region: Region) -> Array:
-        array = self.location.array()  # afresh: it may have been rewritten with other chunks or codecs
+        array = self.location.reopened(self.zarr_format)  # it may have been rewritten with other chunks or codecs
         if array.shape != self.shape or dtype_of(array) != self.dtype:
             raise FormatError(
                 f"{self.location} was {self.dtype} of shape {self.shape} when opened, and is now "
@@ -69,5 +70,8 @@ def from_zarr(
     array = location.array()
     shape, dtype = array.shape, dtype_of(array)
     stored = as_chunks(array.chunks, shape, dtype)
-    raw = stored_tensor(ZarrReader(location, shape, dtype, array.chunks), as_chunks(chunks, shape, dtype, stored))
+    raw = stored_tensor(
+        ZarrReader(location, shape, dtype, array.chunks, array.metadata.zarr_format),
+        as_chunks(chunks, shape, dtype, stored),
+    )
     return decoded(raw, array) if decode else raw

@@ -22,6 +22,8 @@ _MIXERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)  # SplitMix64's
 
 
 def _shuffled(start: int, stop: int, seed: int, draw: int) -> Array:
+    if stop - start == 1:
+        return np.array([start])
     keys = philox(HOST, np.arange(start, stop, dtype=UINT64), seed, draw)
     return start + np.argsort(keys, kind="stable")
 

@@ -134,3 +134,18 @@ def test_xarray_sees_an_array_that_was_replaced_by_its_own_folder(tmp_path):
     xarray.Dataset({"a": ("x", np.ones(4))}).to_zarr(tmp_path / "s")
     lg.arange(4).to_zarr(tmp_path / "s" / "a", dims=["x"], overwrite=True)
     assert_same(xarray.open_zarr(tmp_path / "s").a.values, np.arange(4))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_an_array_that_is_stored_anew_between_two_reads_is_read_as_it_now_is(zarr_format, tmp_path):
+    def store(values, **options):
+        zarr.create_array(tmp_path, data=values, zarr_format=zarr_format, overwrite=True, **options)
+
+    store(np.arange(12.0), chunks=(4,))
+    x = lg.from_zarr(tmp_path)
+    np.testing.assert_array_equal(x.compute(), np.arange(12.0))
+    store(-np.arange(12.0), chunks=(5,), compressors=None)
+    np.testing.assert_array_equal(x.compute(), -np.arange(12.0))
+    store(np.arange(13.0), chunks=(4,))
+    with pytest.raises(lg.FormatError, match="open it again"):
+        x.compute()
