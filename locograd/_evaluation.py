@@ -59,8 +59,8 @@ def with_twins(output: Node) -> tuple[Node, list[Node]]:
 
 def passes_behind(nodes: Iterable[Node]) -> list[BackwardPass]:
     """The nearest backward passes that `nodes` depend on."""
-    reached, passes = list(nodes), {}
-    seen = set()
+    reached, seen = list(nodes), set()
+    passes: dict[BackwardPass, None] = {}
     for node in reached:  # it grows
         if node.backward_pass:
             passes[node.backward_pass] = None

@@ -80,7 +80,8 @@ class Team:
         self.session.doubt_locales()
 
     def script(self, plan: Plan) -> _Script:
-        self._scripts[plan] = self._scripts.pop(plan, None) or _Script(plan, self.locales)
+        known = self._scripts.pop(plan, None)  # so that they stay in order of last use
+        self._scripts[plan] = known or _Script(plan, self.locales)
         return self._scripts[plan]
 
     def plan_message(self, plan: Plan) -> tuple[int, bytes | None, int | None]:
