@@ -46,7 +46,7 @@ def deferred(build: Callable[..., Sequence[Node]], inputs: Sequence[Node], specs
 
 
 def deferred_gradients(behind: Sequence[Node], seed: Node | None, wrt: Sequence[Node]) -> list[Node]:
-    """Like `gradients`, of the last node of `behind`, which follows all its tracked ones. No seed is a seed of one."""
+    """Like `gradients`. `behind` lists the output's tracked ancestors, and then the output. The default seed is one."""
     output = behind[-1]
     build, inputs = (_from_one, [output, *wrt]) if seed is None else (_from_seed, [output, seed, *wrt])
     # The client must see the backward pass of a long loop, to run it, and what a user's op closes over.

@@ -7,7 +7,7 @@ import numpy as np
 
 from locograd._backend import Array
 from locograd._graph import Node, Spec, topological
-from locograd._ops.layout import Alias, alias
+from locograd._ops.layout import alias, unaliased
 from locograd._ops.sources import given
 from locograd._runtime.dispatch import finished, start
 from locograd._runtime.holding import Holding, joined
@@ -131,8 +131,7 @@ def persisted(nodes: Sequence[Node]) -> list[Node]:
 
 def _at_hand(node: Node) -> Array | None:
     """A copy of the value, if the client has it."""
-    while isinstance(node.op, Alias) and node.cached is None:
-        node = node.inputs[0]
+    node = unaliased(node)
     value = node.cached or node.payload
     if isinstance(value, np.ndarray):
         return value.copy()

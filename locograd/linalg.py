@@ -23,7 +23,7 @@ from locograd._ops.layout import detached
 from locograd._ops.linalg import dense as ops
 from locograd._ops.linalg.dense import LinAlgError
 from locograd._ops.linalg.least_squares import tall_least_squares
-from locograd._ops.shape import broadcast, reshape, transpose, without_axes
+from locograd._ops.shape import broadcast, reshape, transpose, turned, without_axes
 from locograd._tensor import Tensor, node_of
 
 __all__ = ["LinAlgError", "cholesky", "inv", "lstsq", "norm", "slogdet", "solve", "solve_triangular"]
@@ -109,7 +109,7 @@ def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, 
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ArgumentError(f"solve_triangular: trans is 0, 'N', 1 or 'T', not {trans!r}")
     if trans not in (0, "N"):
-        matrix, lower = ops.flipped(matrix), not lower
+        matrix, lower = turned(matrix), not lower
     op = ops.SolveTriangular(bool(lower), bool(unit_diagonal))
     return _like(right, apply(op, matrix, _as_columns("solve_triangular", matrix, right)), dtype)
 
@@ -123,7 +123,7 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
     """
     dtype, (matrix,) = _floats(a)
     _need_square("cholesky", matrix)
-    factor = ops.flipped(apply(ops.Cholesky(), ops.flipped(matrix))) if upper else apply(ops.Cholesky(), matrix)
+    factor = turned(apply(ops.Cholesky(), turned(matrix))) if upper else apply(ops.Cholesky(), matrix)
     return Tensor(cast(factor, dtype))
 
 

@@ -14,7 +14,7 @@ from locograd._ops.elementwise import add, broadcast_axes, call, divide, multipl
 from locograd._ops.layout import detached
 from locograd._ops.random import UINT64, RandomBits, flat_indices, philox
 from locograd._ops.reduce import reduce
-from locograd._ops.shape import moved, reshape
+from locograd._ops.shape import reshape, turned
 from locograd._ops.slicing import concatenate, sliced
 from locograd._ops.sources import iota, small
 
@@ -118,7 +118,7 @@ class Weighing:
     def softmax(self, operands: Sequence[Node]) -> Node:
         vectors, bias, _ = self.named(operands)
         query, key, _ = self.unstacked(vectors)
-        scores, last = matmul(multiply(query, self.scale), _turned(key)), (query.ndim - 1,)
+        scores, last = matmul(multiply(query, self.scale), turned(key)), (query.ndim - 1,)
         if bias:
             scores = add(scores, bias)
         if self.causal:
@@ -138,7 +138,7 @@ class Weighing:
     def in_scores(self, grad: Node, softmax: Node, operands: Sequence[Node]) -> Node:
         """The gradient of the scores, from that of the result."""
         *_, value = self.unstacked(self.named(operands).vectors)
-        terms = multiply(softmax, self.dropped(matmul(grad, _turned(value)), operands))
+        terms = multiply(softmax, self.dropped(matmul(grad, turned(value)), operands))
         return subtract(terms, multiply(softmax, reduce("add", terms, (terms.ndim - 1,))))
 
 
@@ -223,7 +223,7 @@ class AttentionBack(Op):
         query, key, _ = weighing.unstacked(weighing.named(operands).vectors)
         in_scores = multiply(weighing.in_scores(grad, softmax, operands), weighing.scale)
         weights, leading = weighing.dropped(softmax, operands), grad.shape[:-2]
-        parts = [matmul(in_scores, key), matmul(_turned(in_scores), query), matmul(_turned(weights), grad)]
+        parts = [matmul(in_scores, key), matmul(turned(in_scores), query), matmul(turned(weights), grad)]
         rests = [(1, *part.shape[-2:]) if weighing.stacked else (prod(part.shape[-2:]),) for part in parts]
         return concatenate([reshape(p, leading + rest) for p, rest in zip(parts, rests, strict=True)], len(leading))
 
@@ -238,7 +238,3 @@ def empty_in_order_of(xp: Namespace, model: Array, shape: Shape) -> Array:
 def _spans(shapes: Sequence[Shape]) -> list[range]:
     sizes = [prod(shape[-2:]) for shape in shapes]
     return [range(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
-
-
-def _turned(x: Node) -> Node:
-    return moved(x, [x.ndim - 1], [x.ndim - 2])

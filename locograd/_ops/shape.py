@@ -115,6 +115,11 @@ def transpose(x: Node, axes: Sequence[int]) -> Node:
     return x if list(axes) == list(range(x.ndim)) else apply(Transpose(tuple(axes)), x)
 
 
+def turned(x: Node) -> Node:
+    """Each matrix of a stack, transposed."""
+    return transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
 def moved(x: Node, sources: Sequence[int], destinations: Sequence[int]) -> Node:
     """`x` with the axes `sources` at `destinations`, and the others in their order."""
     others, placed = (a for a in range(x.ndim) if a not in sources), dict(zip(destinations, sources, strict=True))

@@ -87,7 +87,8 @@ class Team:
     def plan_message(self, plan: Plan) -> tuple[int, bytes | None, int | None]:
         """The plan's number, the plan itself unless the workers have it, and one for them to forget."""
         script = self.script(plan)
-        blob, script.is_sent = None if script.is_sent else cloudpickle.dumps(plan), True
+        blob = None if script.is_sent else cloudpickle.dumps(plan)
+        script.is_sent = True
         stale = self._scripts.pop(next(iter(self._scripts))) if len(self._scripts) > _PLANS_ON_WORKERS else None
         return script.number, blob, stale.number if stale and stale.is_sent else None
 

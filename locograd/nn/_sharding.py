@@ -8,7 +8,7 @@ from locograd._chunks import Chunks, as_chunks
 from locograd._errors import ArgumentError, ShapeError
 from locograd._evaluation import from_array
 from locograd._graph import Node, Spec
-from locograd._ops.layout import Alias, detached, laid_out
+from locograd._ops.layout import detached, laid_out, unaliased
 from locograd._runtime.holding import Holding
 from locograd._tensor import Tensor
 
@@ -50,10 +50,8 @@ def _lay_out(tensor: Tensor, chunks: Chunks, home: Home) -> None:
 
 
 def _recut(node: Node, spec: Spec) -> Node:
-    given = node
-    while isinstance(given.op, Alias):
-        given = given.inputs[0]
-    if isinstance(given.payload, Holding) and len(arrays := given.payload.arrays or {}) == 1:
+    value = unaliased(node).payload
+    if isinstance(value, Holding) and len(arrays := value.arrays or {}) == 1:
         return from_array(next(iter(arrays.values())), spec)  # or each locale would be sent all of it
     return laid_out(node, spec.chunks, spec.locales)
 

@@ -10,9 +10,9 @@ from locograd._errors import LocogradError
 from locograd._graph import Label, Node, Op, Signature, Spec, apply
 from locograd._ops.contract import matmul
 from locograd._ops.elementwise import add, broadcast_axes, call, divide, mul_no_nan, multiply, subtract, where
-from locograd._ops.shape import reshape, transpose
+from locograd._ops.halos import band
+from locograd._ops.shape import reshape, turned
 from locograd._ops.slicing import sliced
-from locograd._ops.sources import iota
 
 _SMALLEST_SPLIT = 64  # rows of a triangle below which halving it costs more than it saves
 _SINGULAR = "the matrix is singular; add a multiple of the identity to it, or use lstsq"
@@ -52,8 +52,8 @@ class Solve(Op):
             raise LinAlgError(_SINGULAR) from None
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
-        in_b = apply(Solve(), flipped(a), grad)
-        return negative(matmul(in_b, flipped(out))), in_b
+        in_b = apply(Solve(), turned(a), grad)
+        return negative(matmul(in_b, turned(out))), in_b
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ class SolveTriangular(Op):
         return xp.concatenate([known, rest] if self.lower else [rest, known], -2)
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
-        in_b = apply(SolveTriangular(not self.lower, self.unit), flipped(a), grad)
-        read = ("greater" if self.lower else "less") + "_equal" * (not self.unit)
-        return where(_row_is(read, a.shape[-1]), negative(matmul(in_b, flipped(out))), 0), in_b
+        in_b = apply(SolveTriangular(not self.lower, self.unit), turned(a), grad)
+        side = ("less" if self.lower else "greater") + "_equal" * (not self.unit)
+        return where(band(side, a.shape[-2], a.shape[-1], 0), negative(matmul(in_b, turned(out))), 0), in_b
 
 
 @dataclass(frozen=True)
@@ -107,11 +107,11 @@ class Cholesky(Op):
             ) from None
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
-        lower = _row_is("greater_equal", a.shape[-1])
-        inner = matmul(flipped(out), where(lower, grad, 0))
-        result = multiply(where(lower, inner, flipped(inner)), 0.5)
+        lower = band("less_equal", a.shape[-2], a.shape[-1], 0)
+        inner = matmul(turned(out), where(lower, grad, 0))
+        result = multiply(where(lower, inner, turned(inner)), 0.5)
         for _ in range(2):
-            result = flipped(apply(SolveTriangular(lower=False), flipped(out), result))
+            result = turned(apply(SolveTriangular(lower=False), turned(out), result))
         return (result,)
 
 
@@ -127,7 +127,7 @@ class Inv(Op):
             raise LinAlgError(_SINGULAR) from None
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
-        return (negative(product(flipped(out), grad, flipped(out))),)
+        return (negative(product(turned(out), grad, turned(out))),)
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class Slogdet(Op):
         in_log, log = (reshape(sliced(x, x.ndim - 1, range(1, 2)), (*a.shape[:-2], 1, 1)) for x in (grad, out))
         # A singular matrix is an error only if the loss uses it.
         left_out = call("logical_and", call("equal", log, -np.inf), call("equal", in_log, 0))
-        return (mul_no_nan(in_log, flipped(apply(Inv(), where(left_out, identity(a.shape[-1]), a)))),)
+        return (mul_no_nan(in_log, turned(apply(Inv(), where(left_out, identity(a.shape[-1]), a)))),)
 
 
 def _decomposed(xp: Namespace, a: Array, **options: bool) -> Array:
@@ -166,7 +166,7 @@ class SingularValues(Op):
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
         u, _, v = _factors(apply(Svd(), a), a.shape[-2])
-        return (matmul(multiply(u, reshape(grad, (*grad.shape[:-1], 1, grad.shape[-1]))), flipped(v)),)
+        return (matmul(multiply(u, reshape(grad, (*grad.shape[:-1], 1, grad.shape[-1]))), turned(v)),)
 
 
 @dataclass(frozen=True)
@@ -182,8 +182,8 @@ class Svd(Op):
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
         (u, s, v), (in_u, in_s, in_v) = _factors(out, a.shape[-2]), _factors(grad, a.shape[-2])
-        along_u, along_v = matmul(flipped(u), in_u), matmul(flipped(v), in_v)
-        turn_u, turn_v = (subtract(along, flipped(along)) for along in (along_u, along_v))
+        along_u, along_v = matmul(turned(u), in_u), matmul(turned(v), in_v)
+        turn_u, turn_v = (subtract(along, turned(along)) for along in (along_u, along_v))
         # Equal singular values leave their vectors free to turn together, which changes nothing.
         noise = multiply(sliced(s, s.ndim - 1, range(1)), 16 * float(np.finfo(a.dtype).eps))
 
@@ -191,11 +191,11 @@ class Svd(Op):
             negligible = call("less_equal", call("absolute", y), noise)
             return where(negligible, 0, divide(x, where(negligible, 1, y)))
 
-        together = over(add(turn_u, turn_v), subtract(s, flipped(s)))
-        apart = over(subtract(turn_u, turn_v), add(s, flipped(s)))
+        together = over(add(turn_u, turn_v), subtract(s, turned(s)))
+        apart = over(subtract(turn_u, turn_v), add(s, turned(s)))
         core = where(identity(s.shape[-1]), in_s, multiply(add(together, apart), 0.5))
         left = add(matmul(u, core), over(subtract(in_u, matmul(u, along_u)), s))
-        return (add(matmul(left, flipped(v)), matmul(u, flipped(over(subtract(in_v, matmul(v, along_v)), s)))),)
+        return (add(matmul(left, turned(v)), matmul(u, turned(over(subtract(in_v, matmul(v, along_v)), s)))),)
 
 
 @dataclass(frozen=True)
@@ -214,11 +214,11 @@ class Pinv(Op):
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
         # Grouped so that a wide matrix makes nothing larger than itself.
-        inner = matmul(flipped(out), grad)
-        columns = product(flipped(grad), out, flipped(out))
-        rows = product(flipped(out), out, flipped(grad))
+        inner = matmul(turned(out), grad)
+        columns = product(turned(grad), out, turned(out))
+        rows = product(turned(out), out, turned(grad))
         off_range = add(subtract(columns, product(a, out, columns)), subtract(rows, product(rows, out, a)))
-        return (subtract(off_range, matmul(inner, flipped(out))),)
+        return (subtract(off_range, matmul(inner, turned(out))),)
 
 
 def _factors(packed: Node, rows: int) -> list[Node]:
@@ -226,17 +226,8 @@ def _factors(packed: Node, rows: int) -> list[Node]:
     return [sliced(packed, packed.ndim - 2, span) for span in spans]
 
 
-def _row_is(comparison: str, size: int) -> Node:
-    """Where, in a square matrix, the row's number compares so with the column's."""
-    return call(comparison, reshape(iota(size), (size, 1)), iota(size))
-
-
 def identity(size: int) -> Node:
-    return _row_is("equal", size)
-
-
-def flipped(a: Node) -> Node:
-    return transpose(a, [*range(a.ndim - 2), a.ndim - 1, a.ndim - 2])
+    return band("equal", size, size, 0)
 
 
 def negative(x: Node) -> Node:

@@ -8,8 +8,8 @@ from locograd._graph import Node, Op, Place, Signature, Spec, Window, apply
 from locograd._ops.contract import matmul
 from locograd._ops.elementwise import add, subtract
 from locograd._ops.layout import Alias, detached
-from locograd._ops.linalg.dense import Pinv, flipped, identity, negative, product
-from locograd._ops.shape import broadcast, reshape
+from locograd._ops.linalg.dense import Pinv, identity, negative, product
+from locograd._ops.shape import broadcast, reshape, turned
 from locograd._ops.slicing import sliced
 
 _LEAST_SHRINKING = 4  # each level of the tree leaves at most one row in this many
@@ -81,15 +81,15 @@ class Fitted(Alias):
         if self.part == "solution":
             z = matmul(inverse, grad)
             in_b = matmul(a, z)
-            in_a = subtract(matmul(subtract(b, matmul(a, x)), flipped(z)), matmul(in_b, flipped(x)))
-            in_a = add(in_a, product(a, matmul(inverse, x), flipped(matmul(null, grad))))
+            in_a = subtract(matmul(subtract(b, matmul(a, x)), turned(z)), matmul(in_b, turned(x)))
+            in_a = add(in_a, product(a, matmul(inverse, x), turned(matmul(null, grad))))
         else:
-            both = add(grad, flipped(grad))
-            turned = product(inverse, both, null)
+            both = add(grad, turned(grad))
+            across = product(inverse, both, null)
             if self.part == "null_projector":
-                in_a = matmul(a, negative(turned))
+                in_a = matmul(a, negative(across))
             else:  # the term with `null` on the left is annulled by `a`
-                in_a = matmul(a, subtract(matmul(inverse, turned), product(inverse, both, inverse)))
+                in_a = matmul(a, subtract(matmul(inverse, across), product(inverse, both, inverse)))
         return None, None, None, None, in_a, in_b
 
 
@@ -106,7 +106,7 @@ def tall_least_squares(a: Node, b: Node, rcond: float) -> tuple[Node, Node]:
     inverse = apply(Pinv(rcond), r)
     x = matmul(inverse, c)
     x = add(x, matmul(inverse, subtract(c, matmul(r, x))))  # an explicit inverse alone leaves a larger residual
-    return _fitted([x, matmul(inverse, flipped(inverse)), subtract(identity(size), matmul(inverse, r))], a, b)[0], r
+    return _fitted([x, matmul(inverse, turned(inverse)), subtract(identity(size), matmul(inverse, r))], a, b)[0], r
 
 
 def _triangle(x: Node, kept: int) -> Node:
