@@ -117,3 +117,14 @@ def test_a_buffer_can_be_deleted_or_become_a_parameter():
     del layer.num_batches_tracked
     layer.running_mean = nn.Parameter(np.zeros(2))
     assert list(dict(layer.named_buffers())) == ["running_var"] and len(layer.state_dict()) == 4
+
+
+@pytest.mark.parametrize("method", ["parameters", "named_parameters"])
+def test_zero_grad_clears_what_a_subclass_counts_among_its_parameters(method):
+    extra = nn.Parameter(lg.ones(2))
+    listed = [extra] if method == "parameters" else [("extra", extra)]
+    model = type("WithExtra", (nn.Module,), {method: lambda self, **options: iter(listed)})()
+    extra.sum().backward()
+    assert extra.grad is not None
+    model.zero_grad()
+    assert extra.grad is None
