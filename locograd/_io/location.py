@@ -74,8 +74,7 @@ class Location:
         """Like `array`, for reading values from one that was there before. Opening takes as long as a small chunk."""
         with suppress(OSError, ValueError):
             if type(self.store) is LocalStore and self.folder:
-                metadata = (self.folder / ("zarr.json" if zarr_format == 3 else ".zarray")).read_bytes()
-                return _opened(self.folder, zarr_format, metadata)
+                return _opened(self.folder, zarr_format, _metadata_in(self.folder, zarr_format))
             return zarr.open_array(self.store, path=self.path, mode=self._mode, zarr_format=zarr_format)
         return self.array()
 
@@ -94,6 +93,13 @@ class Location:
         raise MissingDataError(
             f"there is no zarr store at {root}. Check the path; on a cluster, every worker must see it too"
         )
+
+
+def _metadata_in(folder: Path, zarr_format: Literal[2, 3]) -> bytes:
+    if zarr_format == 3:
+        return (folder / "zarr.json").read_bytes()
+    attributes = folder / ".zattrs"  # they tell bfloat16 from uint16
+    return (folder / ".zarray").read_bytes() + (attributes.read_bytes() if attributes.exists() else b"")
 
 
 @lru_cache(maxsize=64)

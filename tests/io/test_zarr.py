@@ -149,3 +149,11 @@ def test_an_array_that_is_stored_anew_between_two_reads_is_read_as_it_now_is(zar
     store(np.arange(13.0), chunks=(4,))
     with pytest.raises(lg.FormatError, match="open it again"):
         x.compute()
+
+
+def test_an_array_of_format_2_whose_attributes_alone_have_changed_can_be_opened_again(tmp_path):
+    zarr.create_group(tmp_path, zarr_format=2)
+    for dtype in ("uint16", lg.bfloat16):
+        lg.arange(4).astype(dtype).to_zarr(tmp_path, "x", overwrite=True)
+        values = lg.from_zarr(tmp_path, "x").compute()
+        assert (values.dtype, values.tolist()) == (dtype, [0, 1, 2, 3])
