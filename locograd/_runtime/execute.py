@@ -1,5 +1,6 @@
 """Executes one task of a plan. All three runners call this, so they compute alike."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -140,7 +141,9 @@ def _run_instructions(xp: Namespace, instructions: Sequence[Instruction], regist
                 result = call(xp, *operands)
         except OpFailure:
             raise  # of an earlier check, which this op has read
-        except Exception as error:
+        except BaseException as error:  # an op's SystemExit would end a worker, or silently the thread of its steps
+            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                raise
             xp.fetch({})  # what an earlier check refuses may be the cause
             raise OpFailure(name, origin, error) from error
         if len(outputs) == 1:

@@ -1,4 +1,4 @@
-"""Paused workers, Ctrl-C and a script without a guard."""
+"""Paused workers, Ctrl-C, an op that exits and a script without a guard."""
 
 import os
 import signal
@@ -95,3 +95,23 @@ def test_a_script_without_a_main_guard_is_told_what_to_add(tmp_path):
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=60)
     assert result.returncode == 1
     assert 'if __name__ == "__main__":' in result.stderr.strip().splitlines()[-1]
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("in_a_step", [True, False])
+def test_an_op_that_exits_neither_hangs_nor_ends_a_worker(in_a_step, client):
+    class Exiting(lg.Op):
+        signature = "i->i"
+
+        def forward(self, xp, x):
+            raise SystemExit("no more")
+
+    workers, weight = set(client.nthreads()), lg.ones(4, requires_grad=True)
+    optimizer, factor = optim.SGD([weight], lr=0.5), Exiting()(lg.ones(4, chunks=2))
+    (weight * factor).sum().backward()
+    with pytest.raises(SystemExit, match=r"no more \(in Exiting, recorded at .*test_failures"):
+        optimizer.step() if in_a_step else factor.compute()
+    optimizer.zero_grad()
+    weight.sum().backward()
+    optimizer.step()
+    assert (weight.compute().tolist(), set(client.nthreads())) == ([0.5] * 4, workers)
