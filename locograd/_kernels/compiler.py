@@ -29,9 +29,12 @@ def jit(function: Callable[..., Any], signature: Any = None, *, cache: bool = Tr
     return cast(Callable[..., Any], compiled)
 
 
-def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(setting("kernel-cache") or Path(base) / "locograd")
+def _cache_folder() -> Path:
+    folder = Path(setting("kernel-cache") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "locograd"))
+    try:
+        return folder.expanduser()
+    except RuntimeError as error:  # a container's user may have no home
+        raise FileNotFoundError(folder) from error
 
 
 @lru_cache(maxsize=1024)
@@ -104,7 +107,7 @@ def _compiled(text: str, signature: Any) -> Callable[..., Any]:
 def _imported(text: str) -> Any:
     """numba caches only what comes from a file, so the source gets one, named by its content."""
     name = f"locograd_kernel_{_digest(text)}"
-    path = cache_folder() / f"{name}.py"
+    path = _cache_folder() / f"{name}.py"
     if not path.exists() or path.read_text() != text:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:

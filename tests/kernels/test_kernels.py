@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 
+import dask
 import numpy as np
 import pytest
 
 import locograd as lg
 from locograd._backend import HOST, BufferPool
 from locograd._kernels import Chain, Link
+from locograd._kernels.compiler import compiled_source
 from locograd._ops.elementwise import FUNCTIONS, call
 from tests.support import assert_same
 
@@ -60,6 +62,16 @@ def test_a_kernel_is_compiled_once_for_all_processes(tmp_path):
     )
     assert "data saved" in first and "data saved" not in second and "data loaded" in second
     assert first.split()[-1] == second.split()[-1] == "1048576.5"
+
+
+@pytest.mark.parametrize(("folder", "made"), [("~/kernels", ["home"]), ("~no-such-user/kernels", [])])
+def test_a_kernel_cache_that_starts_with_a_tilde_is_in_a_home_or_nowhere(folder, made, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    with dask.config.set({"locograd.kernel-cache": folder}):
+        kernel = compiled_source(f"def kernel(x):\n    x[0] = 1  # for {tmp_path}\n", (("int64", 1, True),))
+    kernel(x := np.zeros(1, "int64"))
+    assert (x[0], os.listdir(tmp_path)) == (1, made)
 
 
 def test_small_work_never_loads_the_compiler():
