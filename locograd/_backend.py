@@ -52,13 +52,14 @@ class BufferPool:
         if not _SMALLEST_POOLED <= nbytes <= self.limit:
             return np.empty(shape, dtype)
         with self._lock:
-            self._shelve()
+            if self._returned:
+                self._shelve()
             buffer = self._take(nbytes)
         # NumPy makes every later view refer to `owner`, because its base is not an array.
-        owner = np.frombuffer(buffer, np.uint8)
+        owner = np.ndarray(shape, dtype, buffer)
         watch = weakref.ref(owner, self._give_back)
         self._lent[id(watch)] = (watch, buffer)
-        return owner.view(dtype).reshape(shape)
+        return owner
 
     def clear(self) -> None:
         with self._lock:
@@ -88,7 +89,8 @@ class BufferPool:
         while self._returned:
             buffer = self._returned.popleft()
             # Reinserting keeps the sizes in order of last use.
-            self._idle[len(buffer)] = [*self._idle.pop(len(buffer), ()), buffer]
+            shelf = self._idle[len(buffer)] = self._idle.pop(len(buffer), [])
+            shelf.append(buffer)
             self._idle_bytes += len(buffer)
         while self._idle_bytes > self.limit and self._idle:
             self._take(next(iter(self._idle)))

@@ -97,9 +97,11 @@ def _for_blas(xp: Namespace, matrices: Array) -> Array:
     """BLAS takes only matrices with one unit stride; NumPy multiplies the others with a slow loop."""
     if xp.on_device:  # CuPy sees to it
         return matrices
+    if (flags := matrices.flags).aligned and (flags.c_contiguous or (flags.f_contiguous and matrices.ndim == 2)):
+        return matrices
     strides = [s for s, length in zip(matrices.strides[-2:], matrices.shape[-2:], strict=True) if length > 1]
     usable = not strides or min(strides) == matrices.itemsize
-    return matrices if usable and matrices.flags.aligned else xp.copied(matrices)
+    return matrices if usable and flags.aligned else xp.copied(matrices)
 
 
 def contract(a: Node, left: Labels, b: Node, right: Labels, output: Labels) -> Node:
