@@ -6,6 +6,7 @@ This module is sent by value, so the scheduler does not need locograd. It must i
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from distributed.core import rpc
 _POLL_SECONDS = 0.25
 _LONGEST_TICK = 1.0  # a longer gap between two looks means that the scheduler stood still too
 _KILL_SECONDS = 2.0
+_MOST_AGED = 1024
 
 
 @dataclass
@@ -42,9 +44,11 @@ class Relay(SchedulerPlugin):
         self.silences: dict[str, tuple[float, float, float]] = {}  # last heartbeat, seconds counted since, last look
         self.retired: set[str] = set()
         self.written_off: set[str] = set()  # workers with nothing more to hand over
+        self.aged: deque[str] = deque(maxlen=_MOST_AGED)  # workers whose lifetime has ended, which close by themselves
         self.handovers: dict[str, asyncio.Future[None]] = {}
         self.errands: set[asyncio.Future[Any]] = set()
         scheduler.handlers.update(
+            heartbeat_worker=self.heartbeat,
             locograd_version=lambda: self.version,
             locograd_relay=self.relay,
             locograd_roll_call=self.roll_call,
@@ -151,6 +155,12 @@ class Relay(SchedulerPlugin):
         if address in self.handovers:
             await asyncio.wait([self.handovers[address]])
 
+    def heartbeat(self, *, address: str, **report: Any) -> Any:
+        """Told that the scheduler has dropped it, a worker would close its nanny too, which was to restart it."""
+        if address in self.aged and address not in self.scheduler.workers:
+            return {"status": "OK", "time": time.time(), "heartbeat-interval": _LONGEST_TICK}
+        return self.scheduler.heartbeat_worker(address=address, **report)
+
     async def _hand_over(self, address: str) -> None:
         try:
             with contextlib.suppress(OSError):  # it died, or took too long: its state is lost like any other's
@@ -194,6 +204,8 @@ class Relay(SchedulerPlugin):
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
         self.written_off.discard(worker)  # one with a fixed port comes back at its old address
+        if worker in self.aged:
+            self.aged.remove(worker)
 
     def log_event(self, topic: str, msg: Any) -> None:
         if topic == "all" and isinstance(msg, dict) and msg.get("action") == "remove-worker" and msg.get("expected"):
@@ -202,14 +214,15 @@ class Relay(SchedulerPlugin):
     def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **_: Any) -> Any:
         """`retire_workers` waits for this, so a cluster manager ends the process only afterwards."""
         self.silences.pop(worker, None)
+        if is_aged := stimulus_id.startswith("worker-close-gracefully"):
+            self.aged.append(worker)
         was_retired = worker in self.retired
         self.retired.discard(worker)
         if not was_retired or worker in self.written_off:
             return None
         if worker not in self.handovers and any(worker in account.workers for account in self.accounts.values()):
             self.handovers[worker] = self._errand(self._hand_over(worker))
-        # One whose lifetime is over waits by itself, as it closes. Until then, a heartbeat would close its nanny too.
-        if worker not in self.handovers or stimulus_id.startswith("worker-close-gracefully"):
+        if worker not in self.handovers or is_aged:  # that one waits by itself, as it closes
             return None
         return asyncio.wait([self.handovers[worker]])
 

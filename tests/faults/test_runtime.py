@@ -85,6 +85,15 @@ def test_workers_that_retire_or_are_scaled_away_hand_over_all_they_hold(three, u
 
 
 def end_of_lifetime(dask_worker):
+    """A heartbeat falls between the scheduler's dropping the worker and its closing, as one sometimes does."""
+    close = dask_worker.close
+
+    async def beat_and_close(**options):
+        dask_worker.close = close
+        await dask_worker.heartbeat()
+        await close(**options)
+
+    dask_worker.close = beat_and_close
     dask_worker.loop.add_callback(dask_worker.close_gracefully, restart=True)
 
 
