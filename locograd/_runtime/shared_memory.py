@@ -6,6 +6,7 @@ and a small ``/dev/shm`` does not matter. The pipes' system calls also order the
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import select
@@ -21,6 +22,7 @@ from locograd._backend import Array
 POLL_SECONDS = 0.05  # how soon a wait notices that its step was given up
 _RING = struct.Struct("qqq")  # sender, step, parcel
 _FINISHED = -1  # in place of a parcel: the sender has finished the step, and reads none of its parcels again
+_CLOSE_ON_EXEC = 1
 
 
 class Endpoint(NamedTuple):
@@ -28,6 +30,14 @@ class Endpoint(NamedTuple):
 
     paths: tuple[str, ...]
     targets: tuple[str, ...]
+
+
+def _anonymous_file(name: str) -> int:
+    """By way of the C library, because conda's Pythons are built without `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
 
 
 class _Box:
@@ -47,7 +57,7 @@ class SharedMemory:
     def __init__(self, rank: int, check: Callable[[], None]) -> None:
         self._rank, self._check = rank, check
         name = f"locograd-{uuid.uuid4().hex}"
-        self._outboxes = [_Box(os.memfd_create(name), mmap.ACCESS_WRITE) for _ in range(2)]
+        self._outboxes = [_Box(_anonymous_file(name), mmap.ACCESS_WRITE) for _ in range(2)]
         self._doorbell, self._own_button = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         descriptors = (self._own_button, *(box.descriptor for box in self._outboxes))
         paths = tuple(f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in descriptors)
@@ -63,7 +73,7 @@ class SharedMemory:
     def create(rank: int, check: Callable[[], None]) -> "SharedMemory | None":
         try:
             return SharedMemory(rank, check)
-        except (AttributeError, OSError):  # not Linux, or no /proc
+        except (AttributeError, OSError, TypeError):  # not Linux, or no /proc
             return None
 
     def attach(self, ends: list[Endpoint | None]) -> set[int]:
