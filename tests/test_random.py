@@ -47,7 +47,7 @@ def test_values_depend_on_neither_chunks_nor_kernels(name, pretend, tune):
 
 def test_distributions():
     assert scipy.stats.kstest(lg.random.uniform(2, 5, 20_000).compute(), "uniform", (2, 3)).pvalue > 0.01
-    assert scipy.stats.kstest(lg.random.normal(2, 5, 20_000).compute(), "norm", (2, 5)).pvalue > 0.01
+    assert scipy.stats.kstest(lg.random.normal(2, 5, 20_000).compute(), scipy.stats.norm(2, 5).cdf).pvalue > 0.01
     dice = lg.random.integers(-3, 2, 20_000, "int8", endpoint=True).compute()
     assert (dice.min(), dice.max(), dice.dtype) == (-3, 2, "int8")
     assert scipy.stats.chisquare(np.bincount(dice + 3)).pvalue > 0.01

@@ -88,12 +88,23 @@ def _checked(source: Source, name: str, dataset: Any) -> _Dataset:
     return _Dataset(source, name, shape, bfloat16 if is_bfloat16 else dtype)
 
 
+@contextmanager
+def _created(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("w+b") as raw, _h5py().File(raw, "w") as file:
+            yield file
+    except SystemError as error:  # after a failed write, h5py goes on using the file with the error still pending
+        if isinstance(error.__cause__, OSError):
+            raise error.__cause__ from None
+        raise
+
+
 def write(nodes: dict[str, Node], path: Path) -> None:
     for name in nodes:
         parts = name.split("/")
         if {"", "."} & set(parts) or "\0" in name or any("/".join(parts[:n]) in nodes for n in range(1, len(parts))):
             raise ArgumentError(f"{name!r} cannot be a name in this HDF5 file, where a slash stands for a group")
-    with path.open("w+b") as raw, _h5py().File(raw, "w") as file:
+    with _created(path) as file:
         for name, region, values in slabs(nodes):
             stored = values.view(np.uint16) if values.dtype == bfloat16 else values
             if name not in file:
