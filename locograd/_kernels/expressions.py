@@ -2,29 +2,13 @@
 
 import ast
 from collections.abc import Callable, Sequence
-from functools import cache
 from math import inf
 
 from locograd._dtypes import BOOL, DType
 from locograd._kernels import formulas
 from locograd._kernels.assembly import Operand, Value
-from locograd._ops.elementwise import FUNCTIONS
+from locograd._kernels.syntax import SYMBOLS, tree_of
 
-_SYMBOLS: dict[type[ast.AST], str] = {
-    ast.Add: "+",
-    ast.Sub: "-",
-    ast.Mult: "*",
-    ast.Div: "/",
-    ast.BitAnd: "&",
-    ast.BitOr: "|",
-    ast.BitXor: "^",
-    ast.Lt: "<",
-    ast.LtE: "<=",
-    ast.Gt: ">",
-    ast.GtE: ">=",
-    ast.Eq: "==",
-    ast.NotEq: "!=",
-}
 _INTRINSICS = ("floor", "ceil", "trunc", "rint", "sqrt", "copysign")
 
 
@@ -46,11 +30,6 @@ _CALLS: dict[str, Callable[[Value], Value]] = {
 }
 
 
-@cache
-def _parsed(function: str) -> ast.expr:
-    return ast.parse((FUNCTIONS[function].expression or "").format("x0", "x1", "x2", T="T"), mode="eval").body
-
-
 def applied(function: str, dtype: DType, operands: Sequence[Value]) -> Value:
     """The table's `function` of operands with equally many lanes."""
 
@@ -58,7 +37,7 @@ def applied(function: str, dtype: DType, operands: Sequence[Value]) -> Value:
         return item if isinstance(item, Value) else operands[0].code.constant(item, dtype, operands[0].lanes)
 
     def binary(symbol: ast.AST, left: Operand, right: Operand) -> Value:
-        return (right.like(left) if isinstance(right, Value) else typed(left)).binary(_SYMBOLS[type(symbol)], right)
+        return (right.like(left) if isinstance(right, Value) else typed(left)).binary(SYMBOLS[type(symbol)], right)
 
     def walk(node: ast.expr) -> Operand:
         match node:
@@ -83,4 +62,4 @@ def applied(function: str, dtype: DType, operands: Sequence[Value]) -> Value:
                 return _CALLS[name](first)
         raise NotImplementedError(f"{function}: a kernel cannot hold {ast.unparse(node)}")
 
-    return typed(walk(_parsed(function))).astype(dtype)
+    return typed(walk(tree_of(function))).astype(dtype)

@@ -6,19 +6,9 @@ from math import isinf
 from typing import NamedTuple
 
 from locograd._dtypes import BOOL, FLOAT32, DType
-from locograd._ops.elementwise import FUNCTIONS
+from locograd._kernels.syntax import SYMBOLS, tree_of
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
-_ARITHMETIC: dict[type[ast.AST], str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
-_BITS: dict[type[ast.AST], str] = {ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^"}
-_TESTS: dict[type[ast.AST], str] = {
-    ast.Lt: "<",
-    ast.LtE: "<=",
-    ast.Gt: ">",
-    ast.GtE: ">=",
-    ast.Eq: "==",
-    ast.NotEq: "!=",
-}
 _INFINITY = "__longlong_as_double(0x7ff0000000000000LL)"  # NVRTC has no INFINITY
 
 
@@ -49,11 +39,11 @@ def _wrapping(x: Term) -> str:
 
 
 def _binary(symbol: type[ast.AST], x: Term, y: Term) -> Term:
-    if symbol in _TESTS:
-        return Term(f"({x.code} {_TESTS[symbol]} {y.code})", BOOL)
-    if symbol in _BITS:
-        return _as(f"{x.code} {_BITS[symbol]} {y.code}", x.dtype)
-    return _as(f"{_wrapping(x)} {_ARITHMETIC[symbol]} {_wrapping(y)}", x.dtype)
+    if issubclass(symbol, ast.cmpop):
+        return Term(f"({x.code} {SYMBOLS[symbol]} {y.code})", BOOL)
+    if symbol in (ast.BitAnd, ast.BitOr, ast.BitXor):
+        return _as(f"{x.code} {SYMBOLS[symbol]} {y.code}", x.dtype)
+    return _as(f"{_wrapping(x)} {SYMBOLS[symbol]} {_wrapping(y)}", x.dtype)
 
 
 def _negative(x: Term) -> Term:
@@ -108,6 +98,5 @@ def applied(function: str, dtype: DType, operands: Sequence[Term]) -> str:
                 return _as(terms[0].code, dtype) if name == "T" else _call(name, *terms)
         raise NotImplementedError(f"{function}: a CUDA kernel cannot hold {ast.unparse(node)}")
 
-    expression = (FUNCTIONS[function].expression or "").format("x0", "x1", "x2", T="T")
-    result = typed(walk(ast.parse(expression, mode="eval").body))
+    result = typed(walk(tree_of(function)))
     return result.code if result.dtype == dtype else _as(result.code, dtype).code
