@@ -93,14 +93,6 @@ LAYERS = [
 ]
 
 
-@pytest.fixture
-def torch():
-    import torch
-
-    torch.manual_seed(0)
-    return torch
-
-
 def sample(data):
     return data if isinstance(data, np.ndarray) else np.random.default_rng(2).normal(0.5, 3, data)
 

@@ -33,14 +33,6 @@ LOSSES = [
 ]
 
 
-@pytest.fixture
-def torch():
-    import torch
-
-    torch.manual_seed(0)
-    return torch
-
-
 @pytest.mark.parametrize(
     ("reduction", "cut", "steps"), [("mean", cut_batch, 10), ("sum", cut_batch, 0), ("none", cut_everywhere, 0)]
 )

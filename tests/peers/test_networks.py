@@ -10,14 +10,6 @@ from tests.support import assert_same
 pytestmark = pytest.mark.peers
 
 
-@pytest.fixture
-def torch():
-    import torch
-
-    torch.manual_seed(0)
-    return torch
-
-
 def image_network(n):
     return n.Sequential(
         *(n.BatchNorm2d(2), n.Conv2d(2, 4, 3, padding=1, padding_mode="reflect"), n.GELU(), n.MaxPool2d(2)),

@@ -12,14 +12,6 @@ from tests.support import assert_same
 pytestmark = pytest.mark.peers
 
 
-@pytest.fixture
-def torch():
-    import torch
-
-    torch.manual_seed(0)
-    return torch
-
-
 def cnn(torch):
     nn, functional = torch.nn, torch.nn.functional
 

@@ -14,14 +14,6 @@ pytestmark = pytest.mark.peers
 X, LABELS = np.random.default_rng(0).normal(size=(23, 4)), np.random.default_rng(1).integers(0, 4, 23)
 
 
-@pytest.fixture
-def torch():
-    import torch
-
-    torch.manual_seed(0)
-    return torch
-
-
 def twins(torch):
     """The first bias is frozen, and the last two layers share their weight."""
     models = []

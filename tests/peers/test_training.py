@@ -12,14 +12,6 @@ from tests.support import assert_same, cut_at_random, image_loader, small_cnn, w
 pytestmark = pytest.mark.peers
 
 
-@pytest.fixture
-def torch():
-    import torch
-
-    torch.manual_seed(0)
-    return torch
-
-
 @pytest.mark.parametrize("locales", [None, 1, 2, 3])
 def test_twenty_steps_give_pytorchs_losses_and_one_float32_step_its_gradients(locales, torch, tmp_path):
     images, labels = write_images(tmp_path)
