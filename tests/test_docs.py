@@ -58,3 +58,12 @@ def test_links_lead_somewhere():
     pattern = r"\]\(([\w./-]*)(?:#([\w-]+))?\)"
     links = [(page, *link) for page in PAGES for link in re.findall(pattern, page.read_text()) if any(link)]
     assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def test_each_example_has_a_command_and_the_manuals_commands_use_real_options():
+    text = "\n".join(page.read_text() for page in PAGES)
+    commands = re.findall(r"python examples/(\w+\.py)([^`#\n]*)", text)
+    assert {script for script, _ in commands} == {path.name for path in (ROOT / "examples").glob("*.py")}
+    for script, arguments in commands:
+        source = (ROOT / "examples" / script).read_text()
+        assert [option for option in re.findall(r"--[\w-]+", arguments) if f'"{option}"' not in source] == []
