@@ -336,8 +336,8 @@ class Tensor(ArrayMethods):
     def __dask_tokenize__(self) -> NoReturn:
         """Dask asks for this before it wraps a tensor, which would give an array of chunks that it cannot compute."""
         raise UnsupportedTypeError(
-            "Dask cannot hold a tensor; give it the tensor's to_dask(). To cut an xarray object that tensors back, "
-            "call chunk(..., chunked_array_type='locograd')"
+            "Dask cannot hold a tensor; give it the tensor's to_dask() or compute(). To cut an xarray object that "
+            "tensors back, call chunk(..., chunked_array_type='locograd')"
         )
 
     # Layout and type

@@ -87,6 +87,26 @@ def test_gradients_add_up_and_stop_at_detach_and_no_grad():
     assert not frozen.requires_grad
 
 
+def test_recording_is_turned_on_and_off_for_a_block_or_for_good():
+    w = lg.tensor(3.0, requires_grad=True)
+
+    def records():
+        assert lg.is_grad_enabled() == (w * w).requires_grad
+        return lg.is_grad_enabled()
+
+    with lg.no_grad():
+        for block in (lg.enable_grad, lg.GradientTape, lambda: lg.set_grad_enabled(True)):
+            with pytest.raises(KeyError), block():
+                assert records()
+                raise KeyError
+            assert not records()
+        lg.set_grad_enabled(True)
+        assert records()
+        lg.set_grad_enabled(False)
+        assert not records() and lg.enable_grad()(records)()
+    assert records() and not lg.no_grad()(records)()
+
+
 def test_recording_and_repr_never_compute(runs):
     w = lg.ones((4, 4), chunks=2, requires_grad=True)
     loss = (w @ w).mean()

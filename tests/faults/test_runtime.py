@@ -52,6 +52,17 @@ def test_a_death_costs_only_what_cannot_be_made_again(three, tmp_path):
     assert optimizer.step_count == 2
 
 
+@pytest.mark.timeout(30, func_only=True)  # half the time after which a silent worker would be given up
+def test_a_death_within_a_plain_step_raises_without_waiting_for_a_deadline(three):
+    victim, (model, optimizer) = lg.locales()[1], network()
+    loop(model, optimizer, 2)
+    inputs, labels = table()
+    weights = fatal(pid_of(three, victim), signal.SIGKILL)(lg.tensor(np.ones(len(inputs)), chunks=16))
+    with pytest.raises(lg.LocaleLostError, match=victim.address):
+        plain_step(model, optimizer, weights[:, None] * inputs, labels)
+    assert optimizer.step_count == 2
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_task_graph_goes_on_without_a_worker_that_dies_or_stops(number, three):
     victim = lg.locales()[0]

@@ -6,6 +6,7 @@ import pytest
 import locograd as lg
 from locograd import _evaluation
 from locograd._ops import shape
+from locograd.nn import functional
 from tests.support import assert_same
 
 ROWS, COLUMNS = 600, 50
@@ -47,6 +48,25 @@ def test_only_the_halo_moves(name, chunks, pretend):
     assert forward.gathers == backward.gathers == ()
     assert forward.bytes_moved <= 10 * ROW_BYTES
     assert backward.bytes_moved <= 20 * ROW_BYTES
+
+
+WINDOWED = {
+    "conv2d": lambda x: functional.conv2d(x, np.ones((1, 1, 3, 3)), padding=1),
+    "strided conv2d": lambda x: functional.conv2d(x, np.ones((1, 1, 3, 3)), stride=2),
+    "max_pool2d": lambda x: functional.max_pool2d(x, 3, 2, 1),
+    "avg_pool2d": lambda x: functional.avg_pool2d(x, 3, 1, 1),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWED)
+def test_convolution_and_pooling_move_only_the_halo(name, pretend):
+    pretend(3)
+    leaf, x = spread()
+    result = WINDOWED[name](x[None, None])
+    (result**2).sum().backward()
+    for explanation, rows in [(lg.explain(result), 10), (lg.explain(leaf.grad), 20)]:
+        assert explanation.gathers == () and explanation.bytes_moved <= rows * ROW_BYTES
+    assert len(result.chunks[2]) > 1
 
 
 def test_a_roll_moves_one_row_for_each_pair_of_neighbouring_locales(pretend):

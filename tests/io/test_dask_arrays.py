@@ -144,6 +144,15 @@ def test_what_cannot_be_a_tensor_is_named(array, cause):
         lg.from_dask(array).compute()
 
 
+@pytest.mark.parametrize("call", [da.from_array, lambda x: da.where(da.ones(3) > 0, x, 0)])
+def test_dask_refuses_to_wrap_a_tensor_but_leaves_operators_to_it(call):
+    x = lg.ones(3, requires_grad=True)
+    with pytest.raises(TypeError, match=r"to_dask\(\) or compute\(\)"):
+        call(x)
+    (da.arange(3.0, chunks=2) * x).sum().backward()
+    assert_same(x.grad, np.arange(3.0))
+
+
 def test_to_dask_computes_only_what_dask_asks_for(anywhere, tmp_path):
     array, makers = logged(tmp_path)
     result = lg.exp(lg.from_dask(array)).to_dask()
