@@ -114,7 +114,8 @@ class _Graph:
                 self._sent[task.locale].append(task.destination)
             return []
         window = 2 * locale._threads
-        keys = self._earlier[task.locale][-window:][: 1 - window]
+        # Two neighbours: where reading and using take turns, one would only ever tie a read to a read.
+        keys = self._earlier[task.locale][-window - 1 : 1 - window]
         for other in dict.fromkeys(self._sent.pop(task.locale, ())):  # nor may it run far ahead of those it feeds
             for key in self._earlier[other][-window:][: 1 - window]:
                 keys.append(self._add("pace", self._locales[other].address, _pick, TaskRef(key), ()))

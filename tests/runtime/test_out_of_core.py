@@ -137,7 +137,6 @@ def test_a_gradient_in_the_data_streams_to_zarr(data, within_memory):
         assert_same(written[rows], 2 * np.outer(block @ WEIGHTS - data.y[rows], WEIGHTS), 1e-5)
 
 
-@pytest.mark.large
 def test_halos_on_both_sides_of_a_reduction_and_moves_between_locales_stream_too(data, within_memory):
     first, second = lg.locales()
     steps = lg.diff(data.open("x"), axis=0)
