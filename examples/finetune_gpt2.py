@@ -114,6 +114,21 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def tune_and_sample(options: argparse.Namespace, rows: np.ndarray, prompt: list[int]) -> list[int]:
+    """The model ends with this call: it is too large for a closing cluster to hand back."""
+    lg.random.seed(options.seed)
+    model = pretrained(options.model, options.dropout)
+    if max(options.context, len(prompt) + options.sample) > model.wpe.num_embeddings:
+        sys.exit(f"this model sees at most {model.wpe.num_embeddings} tokens")
+    print(f"tuning {model.num_parameters():,} parameters on {len(lg.locales())} locales", flush=True)
+    batches = {"batch_size": options.batch_size, "shuffle": True, "seed": options.seed}
+    losses = fine_tune(model, rows, steps=options.steps, lr=options.lr, **batches)
+    print(f"loss: {losses[0]:.3f} at first, {losses[-1]:.3f} at last")
+    if options.save:
+        model.save(options.save)
+    return continued(model.eval(), prompt, options.sample)
+
+
 def main() -> None:
     from tokenizers import Tokenizer
 
@@ -125,17 +140,7 @@ def main() -> None:
     rows = np.lib.stride_tricks.sliding_window_view(tokens, options.context + 1)[:: options.context]
 
     with Client(options.scheduler) if options.scheduler else lg.local_cluster(options.locales):
-        lg.random.seed(options.seed)
-        model = pretrained(options.model, options.dropout)
-        if max(options.context, len(prompt) + options.sample) > model.wpe.num_embeddings:
-            sys.exit(f"this model sees at most {model.wpe.num_embeddings} tokens")
-        print(f"tuning {model.num_parameters():,} parameters on {len(lg.locales())} locales", flush=True)
-        batches = {"batch_size": options.batch_size, "shuffle": True, "seed": options.seed}
-        losses = fine_tune(model, rows, steps=options.steps, lr=options.lr, **batches)
-        print(f"loss: {losses[0]:.3f} at first, {losses[-1]:.3f} at last")
-        if options.save:
-            model.save(options.save)
-        print(tokenizer.decode(continued(model.eval(), prompt, options.sample)))
+        print(tokenizer.decode(tune_and_sample(options, rows, prompt)))
 
 
 if __name__ == "__main__":
