@@ -59,15 +59,8 @@ def with_twins(output: Node) -> tuple[Node, list[Node]]:
 
 def passes_behind(nodes: Iterable[Node]) -> list[BackwardPass]:
     """The nearest backward passes that `nodes` depend on."""
-    reached, seen = list(nodes), set()
-    passes: dict[BackwardPass, None] = {}
-    for node in reached:  # it grows
-        if node.backward_pass:
-            passes[node.backward_pass] = None
-        elif node.inputs and node not in seen and (node.cached is None or not node.is_known):
-            seen.add(node)
-            reached += node.inputs
-    return list(passes)
+    reached = topological(nodes, lambda node: () if node.backward_pass or node.is_known else node.inputs)
+    return list(dict.fromkeys(node.backward_pass for node in reached if node.backward_pass))
 
 
 def from_array(array: Array, spec: Spec) -> Node:

@@ -67,13 +67,11 @@ def describe(outputs: Sequence[Node]) -> Description:
 
     nodes = topological(outputs, inputs_of)
     position = dict(zip(nodes, count())).__getitem__
-    payloads = [known.get(node, node.payload) for node in nodes] if known else [node.payload for node in nodes]
+    payloads = [known.get(node, node.payload) for node in nodes]
     entries = [
-        (node.form, tuple(map(position, node.inputs)), node.tracked, None)
-        if payload is None
-        else (
+        (
             node.form,
-            tuple(map(position, node.inputs)) if node.tracked else (),
+            tuple(map(position, node.inputs)) if payload is None or node.tracked else (),
             node.tracked,
             getattr(payload, "arrangement", None),
         )

@@ -285,12 +285,7 @@ class Module:
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if type(self).parameters is Module.parameters and type(self).named_parameters is Module.named_parameters:
-            # Each training step calls this, and it needs neither names nor checks.
-            values = (value for _, module in self._tree() for value in vars(module).values())
-            clear_gradients((value for value in values if isinstance(value, Parameter)), set_to_none)
-        else:
-            clear_gradients(self.parameters(), set_to_none)
+        clear_gradients(self.parameters(), set_to_none)
 
     def extra_repr(self) -> str:
         return ""

@@ -293,4 +293,4 @@ def _state_spec(parameter: Tensor) -> Spec:
 
 
 def _like(node: Node, spec: Spec) -> Node:
-    return node if node.spec is spec else laid_out_like(cast(node, spec.dtype), spec)
+    return laid_out_like(cast(node, spec.dtype), spec)
