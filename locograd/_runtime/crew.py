@@ -1,11 +1,14 @@
 """One worker's part in a team: a thread that runs its tasks of each step, in order."""
 
+import asyncio
 import pickle
 import threading
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future as Promise
 from contextlib import nullcontext
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 from distributed import Worker
@@ -21,6 +24,8 @@ from locograd._runtime.execute import run_task
 from locograd._runtime.holding import ResidentId
 from locograd._runtime.in_process import blas_threads
 from locograd._runtime.job import unpacked_arguments
+from locograd._runtime.line import WorkerEnd
+from locograd._runtime.shared_memory import where_possible
 from locograd._runtime.tally import counting, tally_of
 
 SECONDS = -1  # in a reply, beside the pieces: how long the step took here
@@ -58,15 +63,19 @@ class Crew:
         team: str,
         addresses: list[str],
         held: dict[ResidentId, Array],
+        release: Callable[[list[ResidentId]], None],
         share_memory: bool,
     ) -> None:
         self._xp = xp = namespace_of(worker)
         kind = partial(DeviceExchange, xp) if isinstance(xp, Device) else Exchange
         self.exchange: Exchange = kind(worker, team, addresses, share_memory)
         self._held, self._threads = held, dask_adapter.threads_of(worker)
-        self._team = team
+        self._team, self._release = team, release
         self._parts: dict[int, _Part] = {}
-        self._waiting: dict[int, tuple[Step, Promise[dict[int, Array]]]] = {}
+        self._waiting: dict[int, tuple[Step, Promise[dict[int, Array]], bool]] = {}
+        self._outcomes: dict[int, Promise[dict[int, Array]]] = {}  # until the client has them
+        self._started = 0
+        self.line = where_possible(WorkerEnd, self._take_order) if share_memory else None
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._serve, name="locograd-steps", daemon=True)
 
@@ -74,41 +83,65 @@ class Crew:
         self.exchange.agree(reach)
         self._thread.start()
 
-    def submit(self, step: Step) -> "Promise[dict[int, Array]]":
-        promise: Promise[dict[int, Array]] = Promise()
+    def submit(self, step: Step, by_line: bool = False) -> None:
         with self._changed:
-            if self.exchange.stopped:
+            if not self.exchange.stopped:
+                self._waiting[step.number] = (step, self._outcomes.setdefault(step.number, Promise()), by_line)
+                self._changed.notify()
+
+    async def outcome(self, number: int) -> dict[int, Array]:
+        """Of a step, which may not have come yet."""
+        with self._changed:
+            if number not in self._outcomes and (self.exchange.stopped or number < self._started):
                 raise Disbanded
-            self._waiting[step.number] = (step, promise)
-            self._changed.notify()
-        return promise
+            promise = self._outcomes.setdefault(number, Promise())
+        try:
+            return await asyncio.wrap_future(promise)
+        finally:
+            self._outcomes.pop(number, None)
 
     def stop(self) -> None:
         with self._changed:
             self.exchange.stop()
-            for _, promise in self._waiting.values():
-                promise.set_exception(Disbanded())
+            for promise in list(self._outcomes.values()):
+                if not promise.done() and not promise.running():
+                    promise.set_exception(Disbanded())
             self._waiting.clear()
             self._changed.notify()
         if self._thread.ident is None:
-            self.exchange.close()
+            self._close()
+
+    def _take_order(self, answered: list[int], step: Step, released: list[ResidentId]) -> None:
+        for number in answered:
+            self._outcomes.pop(number, None)
+        self._release(released)
+        self.submit(step, by_line=True)
+
+    def _close(self) -> None:
+        self.exchange.close()
+        line, self.line = self.line, None
+        if line:
+            line.close()
 
     def _serve(self) -> None:
-        number = 0
-        while True:
+        for number in count():
             with self._changed:
                 while number not in self._waiting and not self.exchange.stopped:
                     self._changed.wait()
                 if self.exchange.stopped:
-                    return self.exchange.close()
-                step, promise = self._waiting.pop(number)
+                    return self._close()
+                step, promise, by_line = self._waiting.pop(number)
+                promise.set_running_or_notify_cancel()
+                self._started += 1
             try:
                 with blas_threads(self._threads) if self._threads > 1 else nullcontext():
                     promise.set_result(counting(tally_of((self._team, number)), self._run, step))
             except Exception as error:
                 promise.set_exception(error)
                 self.stop()
-            number += 1
+            else:
+                if by_line and self.line:
+                    self.line.reply(number, promise.result())
 
     def _run(self, step: Step) -> dict[int, Array]:
         exchange, xp, seconds = self.exchange, self._xp, self._xp.stopwatch()

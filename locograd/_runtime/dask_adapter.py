@@ -11,7 +11,7 @@ from concurrent.futures import Future as Promise
 from typing import Any
 
 import cloudpickle
-from distributed import Client, Future, Worker, get_worker
+from distributed import Client, Future, Scheduler, Worker, get_worker
 from distributed.core import rpc
 from tornado.ioloop import PeriodicCallback
 
@@ -42,6 +42,18 @@ def install_relay(client: Client, version: str) -> str:
     client.register_plugin(relay.Relay(version))
     assert client.scheduler is not None
     return str(client.sync(client.scheduler.locograd_version))
+
+
+def own_scheduler(client: Client) -> Scheduler | None:
+    """The scheduler, if it runs in this process."""
+    scheduler = getattr(client.cluster, "scheduler", None)
+    return scheduler if isinstance(scheduler, Scheduler) else None
+
+
+def mark_busy(client: Client) -> None:
+    """For steps that pass the scheduler by: it would take the cluster for idle."""
+    if scheduler := own_scheduler(client):
+        scheduler.idle_since = None
 
 
 async def relay_call(client: Client, verb: str, messages: dict[str, bytes], patience: float) -> Any:

@@ -14,7 +14,7 @@ from locograd._backend import HOST, Array
 from locograd._errors import LocaleLostError
 from locograd._plan.data import Plan
 from locograd._runtime import dask_adapter
-from locograd._runtime.shared_memory import POLL_SECONDS, Endpoint, SharedMemory
+from locograd._runtime.shared_memory import POLL_SECONDS, Endpoint, SharedMemory, where_possible
 
 _LARGEST_OUTBOX = 256 << 20
 
@@ -45,7 +45,8 @@ class Exchange:
         self.rank = addresses.index(worker.address)
         self.stopped = False
         self._worker, self._team, self._addresses = worker, team, addresses
-        self._shared = SharedMemory.create(self.rank, self.check) if share_memory and len(addresses) > 1 else None
+        may_share = share_memory and len(addresses) > 1
+        self._shared = where_possible(SharedMemory, self.rank, self.check) if may_share else None
         self._mail: dict[tuple[int, int], list[Array]] = {}
         self._arrived = threading.Condition()
         self._sending: dict[Promise[None], str] = {}

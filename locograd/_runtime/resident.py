@@ -14,11 +14,12 @@ from locograd._errors import LocaleLostError
 from locograd._graph.node import next_serial
 from locograd._plan.data import Plan
 from locograd._plan.key import Arrangement
-from locograd._runtime import scratch
+from locograd._runtime import dask_adapter, scratch
 from locograd._runtime.crew import SECONDS, Step
 from locograd._runtime.device_exchange import join_nccl_if_asked
 from locograd._runtime.holding import Holding, ResidentId
 from locograd._runtime.job import Job, Run
+from locograd._runtime.line import Line
 from locograd._runtime.locales import Locale
 from locograd._runtime.meters import ClusterMeter
 from locograd._runtime.session import Session
@@ -61,7 +62,9 @@ class Team:
         self._scripts: dict[Plan, _Script] = {}
         try:
             ends = self._call("form_team", self.addresses, bool(setting("shared-memory")), scratch.THIS_CLIENT)
-            reach = self._call("meet_team", ends)
+            reach = self._call("meet_team", [for_workers for for_workers, _ in ends])
+            lines = {address: end for address, (_, end) in zip(self.addresses, ends, strict=True)}
+            self._line = Line.to(lines) if dask_adapter.own_scheduler(session.client) else None
             join_nccl_if_asked(locales, self._call)
             self._call("start_team", reach)
         except BaseException:
@@ -78,6 +81,24 @@ class Team:
                 self.session.send("disband_team", {address: (self.name,)})
         self.is_active = False
         self.session.doubt_locales()
+
+    def send(self, messages: dict[str, tuple[Step, list[ResidentId]]]) -> "Promise[Any] | None":
+        """Start the next step. Pass what this gives to `receive`."""
+        promise = None
+        # From the first step, the scheduler learns which workers are training.
+        if self._line and self.steps and self._line.send(self.steps, messages):
+            dask_adapter.mark_busy(self.session.client)
+        else:
+            promise = self.session.send("step", {address: (self.name, *sent) for address, sent in messages.items()})
+        self.steps += 1
+        return promise
+
+    def receive(self, number: int, promise: "Promise[Any] | None") -> dict[str, Any]:
+        if promise:
+            return self.session.receive(promise)
+        assert self._line is not None
+        replies = self._line.receive(number)
+        return replies or self.session.call("outcome", dict.fromkeys(self.addresses, (self.name, number)))
 
     def script(self, plan: Plan) -> _Script:
         known = self._scripts.pop(plan, None)  # so that they stay in order of last use
@@ -96,7 +117,7 @@ class Team:
 class ResidentRun(Run):
     again: Callable[[LocaleLostError], Run] | None = None  # starts it afresh after a worker is lost
 
-    def __init__(self, job: Job, team: Team, promise: "Promise[Any]", kept: list[Holding]) -> None:
+    def __init__(self, job: Job, team: Team, promise: "Promise[Any] | None", kept: list[Holding]) -> None:
         super().__init__(kept, [])
         self._job: Job | None = job  # its inputs must not be freed while it runs
         self._team, self._promise, self._number = team, promise, team.steps - 1
@@ -122,7 +143,7 @@ class ResidentRun(Run):
         session = self._team.session
         try:
             with ClusterMeter(job.plan, session, self._team.addresses, (self._team.name, self._number)):
-                replies = session.receive(self._promise)
+                replies = self._team.receive(self._number, self._promise)
         except LocaleLostError as error:
             self._team.disband()
             if not self.again:
@@ -181,12 +202,7 @@ def run_resident(job: Job, session: Session, locales: list[Locale]) -> Run:
         try:
             common = (*team.plan_message(plan), serial, job.fetched, job.packed_arguments(plan.argument_slots))
             released = session.take_released()
-            messages = {
-                address: (team.name, Step(team.steps, *common, given[address]), released.get(address, []))
-                for address in addresses
-            }
-            promise = session.send("step", messages)
-            team.steps += 1
+            promise = team.send({at: (Step(team.steps, *common, given[at]), released.get(at, [])) for at in addresses})
         except BaseException:
             team.disband()  # it may have been told part of this
             raise

@@ -1,6 +1,5 @@
 """What locograd runs on a worker's event loop: it holds each client's resident values and takes its calls."""
 
-import asyncio
 import contextlib
 import inspect
 import pickle
@@ -82,11 +81,12 @@ class Tenant:
         for lease in leases:
             scratch.drop(lease)
 
-    def form_team(self, team: str, addresses: list[str], share_memory: bool, process: str) -> Endpoint | None:
+    def form_team(self, team: str, addresses: list[str], share_memory: bool, process: str) -> list[Endpoint | None]:
+        """How the other workers of its host reach this one, and how a client there does."""
         self.process = process
-        self.crews[team] = Crew(self.service.worker, team, addresses, self.held, share_memory)
-        self.service.crews[team] = self.crews[team]
-        return self.crews[team].exchange.endpoint()
+        crew = Crew(self.service.worker, team, addresses, self.held, self.release, share_memory)
+        self.crews[team] = self.service.crews[team] = crew
+        return [crew.exchange.endpoint(), crew.line.endpoint if crew.line else None]
 
     def meet_team(self, team: str, ends: list[Endpoint | None]) -> set[int]:
         return self.crews[team].exchange.meet(ends)
@@ -107,9 +107,14 @@ class Tenant:
 
     async def step(self, team: str, step: Step, released: list[ResidentId]) -> dict[int, Array]:
         self.release(released)
+        if team in self.crews:
+            self.crews[team].submit(step)
+        return await self.outcome(team, step.number)
+
+    async def outcome(self, team: str, number: int) -> dict[int, Array]:
         if team not in self.crews:
             raise Disbanded
-        return await asyncio.wrap_future(self.crews[team].submit(step))
+        return await self.crews[team].outcome(number)
 
     def stop(self) -> None:
         for team in list(self.crews):

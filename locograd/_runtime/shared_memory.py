@@ -12,8 +12,8 @@ import os
 import select
 import struct
 import uuid
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,16 +24,38 @@ _RING = struct.Struct("qqq")  # sender, step, parcel
 _FINISHED = -1  # in place of a parcel: the sender has finished the step, and reads none of its parcels again
 _CLOSE_ON_EXEC = 1
 
+_Made = TypeVar("_Made")
+
 
 class Endpoint(NamedTuple):
-    """A process's doorbell and outboxes: their paths, and what those must link to."""
+    """Some of a process's open files: their paths, and what those must link to."""
 
     paths: tuple[str, ...]
     targets: tuple[str, ...]
 
+    @staticmethod
+    def of(descriptors: Iterable[int]) -> "Endpoint":
+        paths = tuple(f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in descriptors)
+        return Endpoint(paths, tuple(map(os.readlink, paths)))
 
-def _anonymous_file(name: str) -> int:
+    def is_here(self) -> bool:
+        """On another host, or in another container, the paths are missing or lead somewhere else."""
+        try:
+            return tuple(map(os.readlink, self.paths)) == self.targets
+        except OSError:
+            return False
+
+
+def where_possible(make: Callable[..., _Made], *arguments: Any) -> _Made | None:
+    try:
+        return make(*arguments)
+    except (AttributeError, OSError, TypeError):  # not Linux, or no /proc
+        return None
+
+
+def anonymous_file() -> int:
     """By way of the C library, because conda's Pythons are built without `os.memfd_create`."""
+    name = f"locograd-{uuid.uuid4().hex}"
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "memfd_create failed")
@@ -56,12 +78,9 @@ class _Box:
 class SharedMemory:
     def __init__(self, rank: int, check: Callable[[], None]) -> None:
         self._rank, self._check = rank, check
-        name = f"locograd-{uuid.uuid4().hex}"
-        self._outboxes = [_Box(_anonymous_file(name), mmap.ACCESS_WRITE) for _ in range(2)]
+        self._outboxes = [_Box(anonymous_file(), mmap.ACCESS_WRITE) for _ in range(2)]
         self._doorbell, self._own_button = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        descriptors = (self._own_button, *(box.descriptor for box in self._outboxes))
-        paths = tuple(f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in descriptors)
-        self.endpoint = Endpoint(paths, tuple(map(os.readlink, paths)))
+        self.endpoint = Endpoint.of((self._own_button, *(box.descriptor for box in self._outboxes)))
         self.peers: dict[int, tuple[int, list[_Box]]] = {}  # by rank: its doorbell and its outboxes
         self._poll = select.poll()
         self._poll.register(self._doorbell, select.POLLIN)
@@ -69,18 +88,10 @@ class SharedMemory:
         self._finished: dict[int, int] = {}
         self._step = 0
 
-    @staticmethod
-    def create(rank: int, check: Callable[[], None]) -> "SharedMemory | None":
-        try:
-            return SharedMemory(rank, check)
-        except (AttributeError, OSError, TypeError):  # not Linux, or no /proc
-            return None
-
     def attach(self, ends: list[Endpoint | None]) -> set[int]:
         for rank, end in enumerate(ends):
-            # On another host, or in another container, the paths are missing or lead somewhere else.
             with contextlib.suppress(OSError):
-                if end and rank != self._rank and tuple(map(os.readlink, end.paths)) == end.targets:
+                if end and rank != self._rank and end.is_here():
                     button = os.open(end.paths[0], os.O_WRONLY | os.O_NONBLOCK)
                     boxes = [_Box(os.open(path, os.O_RDONLY), mmap.ACCESS_READ) for path in end.paths[1:]]
                     self.peers[rank] = (button, boxes)

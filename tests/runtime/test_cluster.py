@@ -14,7 +14,7 @@ from distributed.comm import tcp
 
 import locograd as lg
 from locograd import nn, optim
-from locograd._runtime import session
+from locograd._runtime import line, session
 from tests.support import (
     assert_same,
     eventually,
@@ -87,16 +87,22 @@ def test_no_batch_gradient_or_weight_passes_through_the_client(shared_memory, cl
     model = small_cnn()
     trainer = lg.Trainer(model, optim.AdamW(model.parameters()), nn.functional.cross_entropy, progress=False)
     loader, sizes = image_loader(tmp_path, batch_size=600, shuffle=True), []
-    decode = tcp.from_frames
+    decode, framed, unframed = tcp.from_frames, line._framed, line._unframed
 
     async def received(frames, *arguments, **options):
         sizes.append(sum(memoryview(frame).nbytes for frame in frames))
         return await decode(frames, *arguments, **options)
 
+    def noted(data):
+        sizes.append(len(data))
+        return data
+
     with dask.config.set({"locograd.shared-memory": shared_memory}):
         trainer.fit(loader, epochs=1)  # the plans travel once
         # The scheduler runs in this process, so this sees what the client sends and all that either receives.
         monkeypatch.setattr(tcp, "from_frames", received)
+        monkeypatch.setattr(line, "_framed", lambda order: noted(framed(order)))
+        monkeypatch.setattr(line, "_unframed", lambda replies: unframed(noted(replies)))
         trainer.fit(loader, epochs=2)
         for batch in loader:
             plain_step(model, trainer.optimizer, *batch)
