@@ -138,10 +138,8 @@ class Module:
     def modules(self) -> Iterator["Module"]:
         return (module for _, module in self.named_modules())
 
-    def _named_tensors(
-        self, prefix: str = "", recurse: bool = True, saved_only: bool = False
-    ) -> Iterator[tuple[str, Tensor]]:
-        for path, module in self._tree(prefix) if recurse else [(prefix, self)]:
+    def _named_tensors(self, saved_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+        for path, module in self._tree():
             own = [name for name, value in vars(module).items() if isinstance(value, Parameter)]
             for name in (*own, *module._buffer_names):
                 if (value := getattr(module, name)) is not None and not (saved_only and name in module._unsaved):
@@ -150,9 +148,15 @@ class Module:
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        found = [(name, value) for name, value in self._named_tensors(prefix, recurse) if isinstance(value, Parameter)]
+        modules = self._tree(prefix) if recurse else [(prefix, self)]
+        found = [
+            (_joined(path, name), value)
+            for path, module in modules
+            for name, value in vars(module).items()
+            if isinstance(value, Parameter)
+        ]
         if recurse:
-            _warn_of_hidden(self, {id(value) for _, value in found})
+            _warn_of_hidden(modules, {id(value) for _, value in found})
         return _listed(found, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
@@ -331,11 +335,11 @@ def _found(module: Module, kind: str, target: str, named: Iterable[tuple[str, _T
     raise UnknownNameError(f"this {type(module).__name__} has no {kind} {target!r}")
 
 
-def _warn_of_hidden(model: Module, found: set[int]) -> None:
+def _warn_of_hidden(modules: Iterable[tuple[str, Module]], found: set[int]) -> None:
     """Parameters that only a plain list or dict holds would silently stay as they are."""
-    for path, module in model._tree():
+    for path, module in modules:
         for name, value in vars(module).items():
-            if not isinstance(value, list | tuple | dict) or not value or name[0] == "_":
+            if not isinstance(value, (list, tuple, dict)) or not value or name[0] == "_":
                 continue
             first = next(iter(value.values() if isinstance(value, dict) else value))
             held = [tensor for _, tensor in first._named_tensors()] if isinstance(first, Module) else [first]
