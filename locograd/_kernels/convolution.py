@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from locograd._backend import Array, Namespace
 from locograd._chunks import Shape
 from locograd._graph import Place
+from locograd._kernels import winograd
 from locograd._kernels.images import channels_first, channels_last
 from locograd._kernels.strided_product import strided_product
 from locograd._ops.convolution import Convolve, ConvolveBack, Correlate
@@ -22,8 +23,10 @@ def convolve(op: Convolve, xp: Namespace, place: Place, x: Array, weight: Array)
         return op.forward(xp, place, x, weight)
     batch, channels, height, width = place.shape
     result = xp.empty((batch, height, width, channels), x.dtype)
-    matrix = xp.contiguous(weight.transpose(2, 3, 1, 0))
-    for part, windows in _windows(xp, x, op.sliding.between(place.inputs[0], place.output), (height, width)):
+    sliding, matrix = op.sliding.between(place.inputs[0], place.output), xp.contiguous(weight.transpose(2, 3, 1, 0))
+    if op.groups == 1 and _by_winograd(xp, x, sliding, matrix, result):
+        return channels_first(result)
+    for part, windows in _windows(xp, x, sliding, (height, width)):
         for inward, outward in _groups(op.groups, x.shape[1], channels):
             strided_product(windows[..., inward], matrix[..., outward], result[part, ..., outward])
     return channels_first(result)
@@ -44,6 +47,8 @@ def convolve_back(op: ConvolveBack, xp: Namespace, place: Place, grad: Array, we
             continue
         taps = matrix[rows.start : rows.stop : rows.step, columns.start : columns.stop : columns.step][::-1, ::-1]
         back = Sliding(taps.shape[:2], (1, 1), (down[0], across[0]), (down[1], across[1]))
+        if op.groups == 1 and _by_winograd(xp, grad, back, taps, target):
+            continue
         for part, windows in _windows(xp, grad, back, target.shape[1:3]):
             for inward, outward in _groups(op.groups, channels, grad.shape[1]):
                 strided_product(windows[..., outward], taps[:, :, outward], target[part, ..., inward])
@@ -56,11 +61,19 @@ def correlate(op: Correlate, xp: Namespace, place: Place, x: Array, grad: Array)
     grads = channels_last(xp, grad)
     channels, grouped, height, width = place.shape
     total = xp.zeros((height, width, grouped, channels), x.dtype)
-    for part, windows in _windows(xp, x, op.sliding.between(*place.inputs), grad.shape[2:]):
-        for inward, outward in _groups(op.groups, x.shape[1], channels):
-            taps = windows[..., inward].transpose(3, 4, 5, 0, 1, 2)
-            strided_product(taps, grads[part, ..., outward], total[..., outward], adds=True)
+    sliding = op.sliding.between(*place.inputs)
+    suits = op.groups == 1 and winograd.suits(sliding, grads.shape[:3], total)
+    if not (suits and winograd.correlate(xp, channels_last(xp, x), grads, sliding.padding, total)):
+        for part, windows in _windows(xp, x, sliding, grad.shape[2:]):
+            for inward, outward in _groups(op.groups, x.shape[1], channels):
+                taps = windows[..., inward].transpose(3, 4, 5, 0, 1, 2)
+                strided_product(taps, grads[part, ..., outward], total[..., outward], adds=True)
     return xp.contiguous(total.transpose(3, 2, 0, 1))
+
+
+def _by_winograd(xp: Namespace, x: Array, sliding: Sliding, taps: Array, result: Array) -> bool:
+    suits = winograd.suits(sliding, result.shape[:3], taps)
+    return suits and winograd.convolve(xp, channels_last(xp, x), taps, sliding.padding, result)
 
 
 def _groups(groups: int, inward: int, outward: int) -> Iterator[tuple[slice, slice]]:

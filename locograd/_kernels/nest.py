@@ -19,7 +19,7 @@ from locograd._kernels.assembly import Code, Row, Value, Variable
 from locograd._kernels.expressions import applied
 from locograd._kernels.links import Link, identity_of
 
-_DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes the pointer to the data as an array's first field
+DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes the pointer to the data as an array's first field
 _BLOCK = 256  # elements that are added up in their own precision, before their sum joins one in float64
 
 
@@ -52,7 +52,7 @@ def assembly_of(nest: Nest) -> str:
         firsts = range(depth, width, depth + 1)
         objects = [code.row(addresses, INT64).load(numbers.load(at)) for at in firsts]
         starts = [
-            code.row(array + _DATA_FIELD, INT64).load() + numbers.load(at + 1)
+            code.row(array + DATA_FIELD, INT64).load() + numbers.load(at + 1)
             for array, at in zip(objects, firsts, strict=True)
         ]
         for k in range(depth - 1):

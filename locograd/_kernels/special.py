@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
+from typing import Any
 
 from locograd._backend import Array, Namespace
 from locograd._dtypes import FLOAT32, FLOAT64, DType
 from locograd._graph import Op
 from locograd._ops.attention import Attention, AttentionBack
+from locograd._ops.contract import Contract
 from locograd._ops.convolution import Convolve, ConvolveBack, Correlate
 from locograd._ops.pooling import PoolSpread, PoolTake, PoolWinners
 from locograd._ops.random import RandomBits
@@ -17,6 +20,7 @@ from locograd._ops.recurrent import Recur, RecurBack
 _MODULES: dict[type[Op], str] = {
     Attention: "attention",
     AttentionBack: "attention",
+    Contract: "contract",
     Convolve: "convolution",
     ConvolveBack: "convolution",
     Correlate: "convolution",
@@ -34,8 +38,11 @@ class SpecialKernel:
     op: Op
 
     def __call__(self, xp: Namespace, *arguments: Array) -> Array:
-        module = import_module(f"locograd._kernels.{_MODULES[type(self.op)]}")
-        return getattr(module, self.op.name)(self.op, xp, *arguments)
+        return self._function(self.op, xp, *arguments)
+
+    @cached_property
+    def _function(self) -> Any:
+        return getattr(import_module(f"locograd._kernels.{_MODULES[type(self.op)]}"), self.op.name)
 
 
 def special_kernel(op: Op, dtypes: Sequence[DType]) -> SpecialKernel | None:

@@ -1,97 +1,172 @@
-"""A matrix product whose rows and depth each run over three strided axes, so that windows need no unfolding."""
+"""A matrix product whose rows and depth each run over three strided axes, so that windows need no unfolding.
+
+A block of the right operand is packed into panels. A few rows of the left one at a time meet all of them, while the
+rows and the block that come next are fetched from memory.
+"""
 
 from collections.abc import Callable
 from functools import cache
+from math import prod
 
 import numba
 import numpy as np
 
 from locograd._backend import Array
 from locograd._dtypes import DType
+from locograd._kernels.blocks import BLOCK_BYTES, BLOCK_ROWS, SQUARE_BYTES, multiply_strip, turn_squares
 from locograd._kernels.compiler import jit
+from locograd._kernels.nest import DATA_FIELD
+from locograd._kernels.panels import helper
+from locograd._kernels.product_route import GROUP, MOST_OFFSETS, Route, route_for
 from locograd._kernels.vectors import (
-    BLOCK_BYTES,
-    BLOCK_ROWS,
     VECTOR_BYTES,
+    address_of,
     lanes_of,
     load,
-    multiply_block,
     pointer,
     pointer_to,
     shifted,
     store,
 )
 
-_ROWS = 48 * BLOCK_ROWS  # that share one packing of a panel
-_PANEL_BYTES = 20 << 10  # a panel stays in the first cache
-
 
 def strided_product(left: Array, right: Array, out: Array, *, adds: bool = False) -> None:
     """``out[a, b, c, n]`` becomes, or grows by, the sum of ``left[a, b, c, i, j, k] * right[i, j, k, n]``.
 
-    The last axis of `right` and of `out` must be contiguous. All three must be aligned, and none empty.
+    The last axis of `out` must be contiguous. So must that of `right`, or else its `k`, with `i` and `j` of length one.
+    All three must be aligned, and none empty.
     """
-    _compiled(out.dtype)(left, right, out, adds)
+    shape = left.shape
+    for first in (0, 3):
+        if (count := prod(shape[first : first + 3])) > MOST_OFFSETS:
+            axis = next(axis for axis in range(3) if shape[first + axis] > 1)
+            step = max(1, shape[first + axis] * MOST_OFFSETS // count)
+            for start in range(0, shape[first + axis], step):
+                part = (*[slice(None)] * axis, slice(start, start + step))
+                if first:
+                    strided_product(left[:, :, :, *part], right[part], out, adds=adds or start > 0)
+                else:
+                    strided_product(left[part], right, out[part], adds=adds)
+            return
+    follow(route_for(shape, out.shape[3], left.strides, right.strides, out.strides, out.dtype), left, right, out, adds)
+
+
+def follow(route: Route, left: Array, right: Array, out: Array, adds: bool = False) -> None:
+    """Of the arrays, only where they start counts."""
+    _compiled(out.dtype)(id(left), id(right), id(out), adds, *route)
 
 
 @cache
 def _compiled(dtype: DType) -> Callable[..., None]:
-    number = numba.from_dtype(dtype)
-    left, right, out = (numba.types.Array(number, n, "A", readonly=True) for n in (6, 4, 4))
-    return jit(_product, numba.void(left, right, out, numba.boolean))
+    number, whole = numba.from_dtype(dtype), numba.int64
+    route = (number[::1], *[whole[::1]] * 9, *[whole] * 5, numba.boolean, whole)
+    return jit(_product, numba.void(whole, whole, whole, numba.boolean, *route))
 
 
-@jit
-def _walk(table: Array, first: int, lengths: tuple[int, ...], strides: tuple[int, ...], start: int) -> None:
-    """Fills `table` with the addresses of positions `first` and up of three axes."""
-    i, j, k = first // (lengths[1] * lengths[2]), first // lengths[2] % lengths[1], first % lengths[2]
-    for at in range(len(table)):
-        table[at] = start + i * strides[0] + j * strides[1] + k * strides[2]
-        k += 1
-        if k == lengths[2]:
-            j, k = j + 1, 0
-            if j == lengths[1]:
-                i, j = i + 1, 0
+def _product(
+    left_id: int,
+    right_id: int,
+    out_id: int,
+    adds: bool,
+    like: Array,
+    rows: Array,
+    places: Array,
+    steps: Array,
+    lines: Array,
+    left_hints: Array,
+    right_hints: Array,
+    packed_rows: Array,
+    packed_steps: Array,
+    spare_rows: Array,
+    all_columns: int,
+    column_step: int,
+    widest: int,
+    deepest: int,
+    apart: int,
+    is_turned: bool,
+    room_bytes: int,
+) -> None:
+    left, right, out = _start_of(left_id, rows), _start_of(right_id, rows), _start_of(out_id, rows)
+    room, width = np.empty(room_bytes, np.uint8), lanes_of(pointer(like)) * BLOCK_BYTES // VECTOR_BYTES
+    size, all_rows, all_depth = BLOCK_BYTES // width, len(places), len(steps)
+    panels = (address_of(room) + BLOCK_BYTES - 1) & -BLOCK_BYTES
+    turned = panels + widest // width * apart
+    spare = turned + GROUP // width * apart
+    row_at, step_at, line_at = pointer(rows), pointer(steps), pointer(lines)
+    # Fetching is spread evenly over the blocks, for a burst would hold them up.
+    left_pace = len(left_hints) * BLOCK_ROWS * width // (min(GROUP, all_rows) * widest) + 1
+    right_pace = len(right_hints) * BLOCK_ROWS * width // (all_rows * widest) + 1
+
+    column = level = 0
+    while column < all_columns:
+        columns, depth, adding = min(widest, all_columns - column), min(deepest, all_depth - level), adds or level > 0
+        count, corner = (columns + width - 1) // width, out + column * size
+        block = right + column * column_step
+        _pack(pointer_to(panels, like), apart, block, shifted(line_at, level), depth, columns, column_step)
+        next_column, next_level = (column, level + depth) if level + depth < all_depth else (column + widest, 0)
+        next_block = right + next_column * column_step + line_at[next_level]
+        right_hinted = 0 if next_column < all_columns else len(right_hints)
+        for row in range(0, all_rows, GROUP):
+            height = min(GROUP, all_rows - row)
+            next_rows = row_at[row + GROUP] + step_at[level] if row + GROUP < all_rows else step_at[next_level]
+            base, offsets, along, left_hinted = left, shifted(row_at, row), shifted(step_at, level), 0
+            if is_turned:
+                _pack(pointer_to(turned, like), apart, base + offsets[0], along, depth, height, size)
+                base, offsets, along = turned, pointer(packed_rows), pointer(packed_steps)
+            for first in range(0, height, BLOCK_ROWS):
+                sources, own_places = (base, shifted(offsets, first)), shifted(pointer(places), row + first)
+                left_share = min(left_pace, (len(left_hints) - left_hinted) // count)
+                right_share = min(right_pace, (len(right_hints) - right_hinted) // count)
+                hints = (
+                    (left + next_rows, shifted(pointer(left_hints), left_hinted), left_share),
+                    (next_block, shifted(pointer(right_hints), right_hinted), right_share),
+                )
+                left_hinted, right_hinted = left_hinted + left_share * count, right_hinted + right_share * count
+                # What overhangs `out` is made in the spare rows, and copied.
+                whole = columns // width if first + BLOCK_ROWS <= height else 0
+                for start, stop, targets, is_inside in (
+                    (0, whole, (corner, own_places), True),
+                    (whole, count, (spare, pointer(spare_rows)), False),
+                ):
+                    if start < stop:
+                        some = pointer_to(panels + start * apart, like), apart, stop - start
+                        multiply_strip(sources, (along, depth), some, targets, adding and is_inside, hints)
+                for r in range(min(BLOCK_ROWS, height - first) if whole < count else 0):
+                    made = pointer_to(spare + pointer(spare_rows)[r], like)
+                    place = shifted(pointer_to(corner + own_places[r], like), whole * width)
+                    for i in range(columns - whole * width):
+                        place[i] = place[i] + made[i] if adding else made[i]
+        column, level = next_column, next_level
+    room[0] = 0  # numba would free it after its last mention
 
 
-def _product(left: Array, right: Array, out: Array, adds: bool) -> None:
-    size, columns = out.itemsize, out.shape[3]
-    all_rows, all_depth = out.size // columns, right.size // columns
-    width, deepest = BLOCK_BYTES // size, _PANEL_BYTES // BLOCK_BYTES
-    space = np.empty((deepest + BLOCK_ROWS + 1) * width, out.dtype)
-    panel = space[-np.int64(space.ctypes.data) % BLOCK_BYTES // size :]
-    spare = np.int64(panel.ctypes.data) + deepest * BLOCK_BYTES  # takes the blocks that overhang `out`
-    tables = np.empty((5, max(_ROWS, deepest)), np.int64)
-    rows, places, targets, steps, lines = tables[0], tables[1], tables[2], tables[3], tables[4]
+@helper
+def _start_of(identity: int, wholes: Array) -> int:
+    start: int = pointer_to(identity + DATA_FIELD, wholes)[0]
+    return start
 
-    for row in range(0, all_rows, _ROWS):
-        height = min(_ROWS, all_rows - row)
-        _walk(rows[:height], row, left.shape[:3], left.strides[:3], np.int64(left.ctypes.data))
-        _walk(places[:height], row, left.shape[:3], out.strides[:3], np.int64(out.ctypes.data))
-        for r in range(height, min(_ROWS, height + BLOCK_ROWS)):
-            rows[r] = rows[0]
-        for level in range(0, all_depth, deepest):
-            depth, adding = min(deepest, all_depth - level), adds or level > 0
-            _walk(steps[:depth], level, right.shape[:3], left.strides[3:], 0)
-            _walk(lines[:depth], level, right.shape[:3], right.strides[:3], np.int64(right.ctypes.data))
-            for column in range(0, columns, width):
-                used = min(width, columns - column)
-                for k in range(depth):
-                    line = pointer_to(lines[k] + column * size, panel)
-                    if used == width:
-                        for n in range(BLOCK_BYTES // VECTOR_BYTES):
-                            store(pointer(panel), k * width + n * lanes_of(line), load(line, n * lanes_of(line)))
-                    else:
-                        for n in range(width):
-                            panel[k * width + n] = line[n] if n < used else 0
-                for first in range(0, height, BLOCK_ROWS):
-                    whole = used == width and first + BLOCK_ROWS <= height
-                    for r in range(BLOCK_ROWS):
-                        at = np.uint64(first + r)
-                        targets[at] = places[at] + column * size if whole else spare + r * BLOCK_BYTES
-                    sources, sinks = shifted(pointer(rows), first), shifted(pointer(targets), first)
-                    multiply_block(sources, pointer(steps), depth, pointer(panel), sinks, adding and whole)
-                    for r in range(first, first if whole else min(height, first + BLOCK_ROWS)):
-                        made, place = pointer_to(targets[r], panel), pointer_to(places[r] + column * size, panel)
-                        for n in range(used):
-                            place[n] = place[n] + made[n] if adding else made[n]
+
+@helper
+def _pack(panels: Array, apart: int, base: int, lines: Array, depth: int, columns: int, step: int) -> None:
+    """Deals out the columns, `step` bytes apart, of the lines at offsets from `base`. Zeros fill the last panel."""
+    lanes = lanes_of(panels)
+    size = VECTOR_BYTES // lanes
+    width, side, apart, step = BLOCK_BYTES // size, SQUARE_BYTES // size, apart // size, step // size
+    full, packed = columns // width, depth
+    if step == 1:
+        for k in range(depth):
+            line = pointer_to(base + lines[k], panels)
+            for number in range(full):
+                for n in range(0, width, lanes):
+                    store(panels, number * apart + k * width + n, load(line, number * width + n))
+    else:
+        packed, source = depth // side * side, pointer_to(base + lines[0], panels)
+        for n in range(0, full * width, 2 * side):
+            panel = shifted(panels, n // width * apart + n % width)
+            for k in range(0, packed, side):
+                turn_squares(shifted(panel, k * width), shifted(source, n * step + k), step)
+    for first in range(0, columns, width):
+        for k in range(packed if first < full * width else 0, depth):
+            line, place = pointer_to(base + lines[k], panels), shifted(panels, first // width * apart + k * width)
+            for n in range(width):
+                place[n] = line[(first + n) * step] if first + n < columns else 0

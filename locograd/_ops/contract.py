@@ -16,7 +16,7 @@ from locograd._ops.shape import without_axes
 Labels = tuple[int, ...]
 
 
-class _Recipe(NamedTuple):
+class Recipe(NamedTuple):
     """How to see the operands as stacks of matrices, and their product as the output."""
 
     swap: bool
@@ -44,7 +44,7 @@ class Contract(Op):
         return Signature((self.left, self.right), self.output, shape, a.dtype, "add")
 
     @cached_property
-    def _recipe(self) -> _Recipe:
+    def recipe(self) -> Recipe:
         free = [label for label in self.output if (label in self.left) != (label in self.right)]
         # The operand that gives the first free axis goes left, so the product needs no transposing.
         swap = bool(free) and free[0] in self.right
@@ -53,7 +53,7 @@ class Contract(Op):
         rows = [label for label in free if label in left]
         columns = [label for label in free if label in right]
         summed = [label for label in left if label not in self.output]
-        return _Recipe(
+        return Recipe(
             swap,
             tuple(map(left.index, batch + rows + summed)),
             tuple(map(right.index, batch + summed + columns)),
@@ -63,7 +63,7 @@ class Contract(Op):
         )
 
     def forward(self, xp: Namespace, a: Array, b: Array) -> Array:
-        recipe = self._recipe
+        recipe = self.recipe
         if recipe.swap:
             a, b = b, a
         a, b = a.transpose(recipe.left_axes), b.transpose(recipe.right_axes)

@@ -6,10 +6,12 @@ from math import gcd
 
 from locograd._chunks import shape_of, size_of, sizes_of
 from locograd._kernels import Chain, ShiftedChain, link_of, special_kernel
+from locograd._ops.contract import Contract
 from locograd._ops.reduce import Reduce
 from locograd._plan.data import Demand, Export, Instruction, Program, Tiling
 from locograd._plan.grid import Spot, dims_of, region_at
 from locograd._plan.kernels import Kernel, steps_for
+from locograd._plan.key import PlanKey
 from locograd._plan.stage import Fetched, Stage, Use
 
 _TILE_BYTES = 2 << 20  # of a tile's largest value: stays in cache, yet dwarfs the cost of a Python call
@@ -24,13 +26,14 @@ def is_argument(fetched: Fetched) -> bool:
     return fetched.export is None and fetched.node.payload.arrangement is None
 
 
-def program_for(stage: Stage, repeated: bool, on_gpus: bool) -> Program:
-    return _Compiler(stage, repeated, on_gpus).program()
+def program_for(stage: Stage, key: PlanKey) -> Program:
+    return _Compiler(stage, key).program()
 
 
 class _Compiler:
-    def __init__(self, stage: Stage, repeated: bool, on_gpus: bool) -> None:
-        self.stage, self.repeated, self.on_gpus = stage, repeated, on_gpus
+    def __init__(self, stage: Stage, key: PlanKey) -> None:
+        self.stage, self.repeated, self.on_gpus = stage, key.repeated, key.machine.only_gpus
+        self.only_blas = not key.repeated or key.machine.threads > 1  # it needs no compiler, and has threads
         self.values: list[Use | Fetched] = [*sorted(stage.fetched, key=is_argument), *stage.operands]
         self.register = {value: i for i, value in enumerate(self.values)}
         self.chunk: Spot = tuple((0, max(sizes_of(dim)), dim[-1]) for dim in stage.grid.dims)  # the largest
@@ -151,9 +154,10 @@ class _Compiler:
     def _single(self, use: Use) -> Instruction:
         node, operands = use.node, self.stage.operands[use]
         kernel = special_kernel(node.op, [source.dtype for source in node.inputs])
+        pays = self._worth_compiling(use) and not (self.only_blas and isinstance(node.op, Contract))
         return Instruction(
             node.op.name,
-            kernel if kernel and self._worth_compiling(use) else node.op.forward,
+            kernel if kernel and pays else node.op.forward,
             tuple(self.register[operand] for operand in operands),
             (self.register[use],),
             (use.view, *(operand.view for operand in operands)) if node.op.positional else None,

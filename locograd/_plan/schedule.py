@@ -91,7 +91,7 @@ class _Scheduler:
     def add(self, stage: Stage, placement: Placement) -> None:
         if not placement:
             return
-        program = program_for(stage, self.key.repeated, self.key.machine.only_gpus)
+        program = program_for(stage, self.key)
         self.programs.append(program)
         level = 1 + max((self._levels.get(item.stage, 0) for item in stage.fetched), default=0)
         self._levels[stage] = level

@@ -1,0 +1,149 @@
+"""The kernels for matrix products give what NumPy gives, however their operands lie."""
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd import nn, optim
+from locograd._backend import HOST
+from locograd._kernels import contract, strided_product, winograd
+from locograd._ops.contract import Contract
+from locograd.nn import functional as F
+from tests.support import plain_step
+
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": np.asfortranarray,
+    "framed": lambda x: np.pad(x, 3)[3:-3, 3:-3],
+    "reversed": lambda x: x[::-1].copy()[::-1],
+    "spaced": lambda x: np.repeat(x, 2, 1)[:, ::2],
+    "repeated": lambda x: np.broadcast_to(x[:1], x.shape),
+}
+
+
+def whole_numbers(shape, dtype="float64", seed=0):
+    """Their sums are exact in any order."""
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+
+
+@pytest.fixture
+def followed(monkeypatch):
+    """Sends even small products to the kernel, on any processor, and lists them."""
+    routes = []
+    monkeypatch.setattr(contract, "_is_thin", lambda *sides: True)
+    monkeypatch.setattr(contract, "follow", lambda *given: (routes.append(given[0]), strided_product.follow(*given)))
+    contract._launch_for.cache_clear()
+    yield routes
+    contract._launch_for.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("right", LAYOUTS)
+def test_a_product_of_any_layout_and_ragged_sides(right, dtype, followed):
+    op, random = Contract((0, 1), (1, 2), (0, 2)), np.random.default_rng(0)
+    for left in LAYOUTS.values():
+        for rows, depth, columns in [(2, 2, 2), (96, 64, 64), (131, 333, 301), random.integers(2, 90, 3)]:
+            a, b = left(whole_numbers((rows, depth), dtype)), LAYOUTS[right](whole_numbers((depth, columns), dtype, 1))
+            np.testing.assert_array_equal(contract.contract(op, HOST, a, b), a @ b, strict=True)
+    assert bool(followed) == (right != "spaced")
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_one_product"),
+    [
+        ("abk,nk->abn", True),
+        ("abm,abn->nm", True),
+        ("kab,kn->anb", True),
+        ("bak,nk->abn", False),
+        ("amk,akn->amn", False),
+        ("k,kn->n", False),
+    ],
+)
+def test_axes_are_merged_only_where_their_strides_allow(labels, is_one_product, followed):
+    left, right, output = (tuple(map(ord, part)) for part in labels.replace("->", ",").split(","))
+    a, b = (whole_numbers([label - 92 for label in side]) for side in (left, right))
+    result = contract.contract(Contract(left, right, output), HOST, a, b)
+    np.testing.assert_array_equal(result, np.einsum(labels, a, b), strict=True)
+    assert bool(followed) == is_one_product
+
+
+def test_a_product_with_too_many_offsets_is_split(monkeypatch):
+    monkeypatch.setattr(strided_product, "MOST_OFFSETS", 10)
+    left, right, out = whole_numbers((2, 3, 13, 1, 4, 11)), whole_numbers((1, 4, 11, 19)), np.ones((2, 3, 13, 19))
+    strided_product.strided_product(left, right, out)
+    np.testing.assert_array_equal(out, np.tensordot(left, right, 3))
+
+
+@pytest.mark.parametrize(("threads", "uses_kernel"), [(1, True), (2, False)])
+def test_a_training_step_on_one_thread_uses_the_kernel(threads, uses_kernel, followed, pretend):
+    pretend(locales=1, threads=threads)
+    model, x, y = nn.Linear(90, 70, bias=False).double(), whole_numbers((100, 90)), whole_numbers((100, 70), seed=1)
+    before = model(x).compute(), model.weight.compute()
+    assert not followed
+    plain_step(model, optim.SGD(model.parameters(), lr=1), x, y, F.mse_loss)
+    np.testing.assert_allclose(model.weight.compute(), before[1] - 2 * (before[0] - y).T @ x / y.size, atol=1e-12)
+    assert bool(followed) == uses_kernel
+
+
+def convolved(x, weight, padding, grad):
+    """A convolution and its gradients, tap by tap."""
+    padded = np.pad(x, [(0, 0), (0, 0), *((n, n) for n in padding)])
+    result, in_padded, in_weight = np.zeros_like(grad), np.zeros_like(padded), np.zeros_like(weight)
+    for i, j in np.ndindex(3, 3):
+        under = (..., slice(i, i + grad.shape[2]), slice(j, j + grad.shape[3]))
+        result += np.einsum("bchw,oc->bohw", padded[under], weight[..., i, j])
+        in_padded[under] += np.einsum("bohw,oc->bchw", grad, weight[..., i, j])
+        in_weight[..., i, j] = np.einsum("bchw,bohw->oc", padded[under], grad)
+    return result, in_padded[..., padding[0] :, padding[1] :][..., : x.shape[2], : x.shape[3]], in_weight
+
+
+@pytest.fixture
+def check_winograd(monkeypatch, tune):
+    """Compares with `convolved`, and gives what Winograd's kernels answered."""
+    answers = []
+    for name in ("convolve", "correlate"):
+        kernel = getattr(winograd, name)
+        monkeypatch.setattr(winograd, name, lambda *given, f=kernel: answers.append(f(*given)) or answers[-1])
+    monkeypatch.setattr(winograd, "_FEWEST_TILES", 1)
+    tune(compiled=True)
+
+    def check(x, weight, padding, chunks=-1):
+        leaves = lg.tensor(x, chunks=chunks, requires_grad=True), lg.tensor(weight, requires_grad=True)
+        result = F.conv2d(*leaves, padding=padding)
+        result.backward(grad := whole_numbers(result.shape, x.dtype, 2))
+        with np.errstate(invalid="ignore"):
+            expected = convolved(x, weight, padding, grad)
+        for actual, wanted in zip(lg.compute(result, *(leaf.grad for leaf in leaves)), expected, strict=True):
+            np.testing.assert_array_equal(actual, wanted, strict=True)
+        return answers
+
+    return check
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_winograd_is_exact_on_whole_numbers(seed, check_winograd):
+    random, dtype = np.random.default_rng(seed), ["float32", "float64"][seed % 2]
+    inward, outward = 16 * random.integers(1, 4, 2)
+    x = whole_numbers((3, inward, *random.integers(12, 20, 2)), dtype)
+    padding, chunks = tuple(random.integers(0, 4, 2).tolist()), ((2, 0, 1), -1, 7, 9) if seed % 3 == 0 else -1
+    answers = check_winograd(x, whole_numbers((outward, inward, 3, 3), dtype, 1), padding, chunks)
+    assert len(answers) >= 3 and all(answers)
+
+
+@pytest.mark.parametrize("flaw", [np.inf, np.nan])
+def test_what_is_not_finite_is_convolved_the_plain_way(flaw, check_winograd):
+    x = whole_numbers((2, 16, 8, 8))
+    x[1, 3, 4, 5] = flaw
+    assert sorted(check_winograd(x, abs(whole_numbers((16, 16, 3, 3))) + 1, (1, 1))) == [False, False, True]
+
+
+def test_winograd_rounds_little_more_than_the_plain_way(tune, monkeypatch):
+    random, errors = np.random.default_rng(0), []
+    x, weight = random.normal(3, 1, (4, 64, 16, 16)), random.normal(size=(32, 64, 3, 3))
+    x, weight = x.astype("float32"), weight.astype("float32")
+    exact = convolved(x.astype(float), weight.astype(float), (1, 1), np.zeros((4, 32, 16, 16)))[0]
+    tune(compiled=True)
+    for fewest in (1, 1 << 60):
+        monkeypatch.setattr(winograd, "_FEWEST_TILES", fewest)
+        errors.append(np.std(F.conv2d(x, weight, padding=1).compute() - exact))
+    assert errors[0] != errors[1] and errors[0] < 2 * errors[1]
