@@ -11,6 +11,7 @@ import mmap
 import os
 import select
 import struct
+import time
 import uuid
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +21,7 @@ import numpy as np
 from locograd._backend import Array
 
 POLL_SECONDS = 0.05  # how soon a wait notices that its step was given up
+_SECONDS_AWAKE = 0.01  # before a wait sleeps: a virtual machine may be slow to get back a core that it let go idle
 _RING = struct.Struct("qqq")  # sender, step, parcel
 _FINISHED = -1  # in place of a parcel: the sender has finished the step, and reads none of its parcels again
 _CLOSE_ON_EXEC = 1
@@ -142,7 +144,10 @@ class SharedMemory:
 
     def _listen(self) -> None:
         self._check()
-        if self._poll.poll(POLL_SECONDS * 1000):
+        until = time.perf_counter() + _SECONDS_AWAKE
+        while not (has_rung := self._poll.poll(0)) and time.perf_counter() < until:
+            os.sched_yield()
+        if has_rung or self._poll.poll(POLL_SECONDS * 1000):
             for sender, step, parcel in _RING.iter_unpack(os.read(self._doorbell, _RING.size * 1024)):
                 if parcel == _FINISHED:
                     self._finished[sender] = step
