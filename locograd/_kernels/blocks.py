@@ -2,16 +2,17 @@
 
 from typing import Any
 
-import llvmlite.binding
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
 from locograd._kernels.vectors import VECTOR_BYTES, Typed, Vector, emit_multiply_add, emit_prefetch, intrinsic, widened
 
-FEATURES = llvmlite.binding.get_host_cpu_features()
+# Those that numba compiles for, which are part of its cache's key. Hosts that share a cache may have others.
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 # The sums of a block of a product fill most of the registers.
-BLOCK_ROWS, BLOCK_BYTES = (8, 128) if FEATURES.get("avx512f") else (6, 64)
+BLOCK_ROWS, BLOCK_BYTES = (8, 128) if "+avx512f" in FEATURES else (6, 64)
 SQUARE_BYTES = 16  # within so many, shuffles are cheap
 _UNROLLED = 4
 _ACROSS = range(BLOCK_BYTES // VECTOR_BYTES)

@@ -17,7 +17,7 @@ from locograd._ops.contract import Contract
 _FEWEST_TERMS = 1 << 22
 _SHORTEST_SIDE = 32
 # Terms for each number of the three matrices, up to which this beats OpenBLAS. Other processors have not been timed.
-_MOST_REUSE = 256 if FEATURES.get("avx512f") else 128 if FEATURES.get("avx2") else 0
+_MOST_REUSE = 256 if "+avx512f" in FEATURES else 128 if "+avx2" in FEATURES else 0
 
 
 class _Launch(NamedTuple):

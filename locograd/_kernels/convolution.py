@@ -24,7 +24,7 @@ def convolve(op: Convolve, xp: Namespace, place: Place, x: Array, weight: Array)
     batch, channels, height, width = place.shape
     result = xp.empty((batch, height, width, channels), x.dtype)
     sliding, matrix = op.sliding.between(place.inputs[0], place.output), xp.contiguous(weight.transpose(2, 3, 1, 0))
-    if op.groups == 1 and _by_winograd(xp, x, sliding, matrix, result):
+    if _by_winograd(xp, op.groups, x, sliding, matrix, result):
         return channels_first(result)
     for part, windows in _windows(xp, x, sliding, (height, width)):
         for inward, outward in _groups(op.groups, x.shape[1], channels):
@@ -47,7 +47,7 @@ def convolve_back(op: ConvolveBack, xp: Namespace, place: Place, grad: Array, we
             continue
         taps = matrix[rows.start : rows.stop : rows.step, columns.start : columns.stop : columns.step][::-1, ::-1]
         back = Sliding(taps.shape[:2], (1, 1), (down[0], across[0]), (down[1], across[1]))
-        if op.groups == 1 and _by_winograd(xp, grad, back, taps, target):
+        if _by_winograd(xp, op.groups, grad, back, taps, target):
             continue
         for part, windows in _windows(xp, grad, back, target.shape[1:3]):
             for inward, outward in _groups(op.groups, channels, grad.shape[1]):
@@ -62,7 +62,7 @@ def correlate(op: Correlate, xp: Namespace, place: Place, x: Array, grad: Array)
     channels, grouped, height, width = place.shape
     total = xp.zeros((height, width, grouped, channels), x.dtype)
     sliding = op.sliding.between(*place.inputs)
-    suits = op.groups == 1 and winograd.suits(sliding, grads.shape[:3], total)
+    suits = winograd.suits(op.groups, sliding, grads.shape[:3], total)
     if not (suits and winograd.correlate(xp, channels_last(xp, x), grads, sliding.padding, total)):
         for part, windows in _windows(xp, x, sliding, grad.shape[2:]):
             for inward, outward in _groups(op.groups, x.shape[1], channels):
@@ -71,8 +71,8 @@ def correlate(op: Correlate, xp: Namespace, place: Place, x: Array, grad: Array)
     return xp.contiguous(total.transpose(3, 2, 0, 1))
 
 
-def _by_winograd(xp: Namespace, x: Array, sliding: Sliding, taps: Array, result: Array) -> bool:
-    suits = winograd.suits(sliding, result.shape[:3], taps)
+def _by_winograd(xp: Namespace, groups: int, x: Array, sliding: Sliding, taps: Array, result: Array) -> bool:
+    suits = winograd.suits(groups, sliding, result.shape[:3], taps)
     return suits and winograd.convolve(xp, channels_last(xp, x), taps, sliding.padding, result)
 
 

@@ -1,7 +1,8 @@
 """3x3 convolution of channels-last images by Winograd's F(2x2, 3x3): 16 products for each 2x2 tile, in place of 36.
 
 The 4x4 pixels under each of a few tiles are mixed into 16 planes, and each plane meets a matrix of mixed weights.
-Mixing turns an infinity into NaN, so a result that is not finite is refused, and the caller sums the plain way.
+Mixing turns an infinity into NaN, and lets a pixel's rounding error through a tap that is masked. So a result that is
+not finite is refused, as are such taps, and the caller sums the plain way.
 """
 
 import numpy as np
@@ -29,12 +30,12 @@ _ALONG_ONE_AXIS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0,
 _MIXING = np.kron(_ALONG_ONE_AXIS, _ALONG_ONE_AXIS)  # from taps to planes
 
 
-def suits(sliding: Sliding, result: Shape, taps: Array) -> bool:
+def suits(groups: int, sliding: Sliding, result: Shape, taps: Array) -> bool:
     """`result` is [batch, height, width], and `taps` [height, width, inward, outward]."""
     batch, height, width = result
     tiles = -(-height // 2) * -(-width // 2)
     return (
-        (sliding.kernel, sliding.stride, sliding.dilation) == ((3, 3), (1, 1), (1, 1))
+        (groups, sliding.kernel, sliding.stride, sliding.dilation) == (1, (3, 3), (1, 1), (1, 1))
         and not any(channels * taps.itemsize % VECTOR_BYTES for channels in taps.shape[2:])
         and batch * tiles >= _FEWEST_TILES
         and _PLANES * tiles <= _MOST_PRODUCTS * height * width
@@ -43,6 +44,8 @@ def suits(sliding: Sliding, result: Shape, taps: Array) -> bool:
 
 def convolve(xp: Namespace, images: Array, taps: Array, padding: Shape, result: Array) -> bool:
     """`taps` is [3, 3, inward, outward]. Says whether `result` now holds the convolution."""
+    if not taps.any((2, 3)).all():
+        return False
     dtype, (inward, outward) = images.dtype, taps.shape[2:]
     width = BLOCK_BYTES // dtype.itemsize
     wide = xp.zeros((3, 3, inward, outward + -outward % width), dtype)

@@ -1,5 +1,9 @@
 """The kernels for matrix products give what NumPy gives, however their operands lie."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -147,3 +151,21 @@ def test_winograd_rounds_little_more_than_the_plain_way(tune, monkeypatch):
         monkeypatch.setattr(winograd, "_FEWEST_TILES", fewest)
         errors.append(np.std(F.conv2d(x, weight, padding=1).compute() - exact))
     assert errors[0] != errors[1] and errors[0] < 2 * errors[1]
+
+
+def test_a_masked_tap_hides_its_pixel_altogether(tune):
+    tune(compiled=True)
+    random = np.random.default_rng(0)
+    x, weight = random.normal(size=(4, 16, 16, 16)), random.normal(size=(16, 16, 3, 3))
+    weight[:, :, 2] = 0
+    before = F.conv2d(x, weight, padding=1).compute()
+    x[:, :, 8:] = -1e9
+    np.testing.assert_array_equal(F.conv2d(x, weight, padding=1).compute()[:, :, :8], before[:, :, :8])
+    x[:, :, 7:] = -1e9
+    np.testing.assert_array_equal(F.conv2d(x, weight, padding=1).compute()[:, :, :7], before[:, :, :7])
+
+
+def test_kernels_in_a_portable_cache_do_not_follow_the_processor():
+    script = "from locograd._kernels import blocks; print(blocks.BLOCK_ROWS, blocks.BLOCK_BYTES)"
+    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"NUMBA_CPU_NAME": "generic"})
+    assert printed.split() == [b"6", b"64"]
