@@ -1,9 +1,11 @@
 """The client's side of the resident runner: plans and state stay on the workers, steps are short messages."""
 
+import threading
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future as Promise
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -51,6 +53,18 @@ class _Script:
             self.outputs.append(_Output(arrangement, addresses, list(zip(addresses.items(), pieces, strict=True))))
 
 
+class _Replies:
+    """The workers' replies to a step. They give them only once, but several threads may wait for them."""
+
+    def __init__(self, session: Session, collect: "Callable[[], dict[str, Any] | Promise[Any]]") -> None:
+        self._session, self._collect, self._lock = session, cache(collect), threading.Lock()
+
+    def wait(self) -> dict[str, Any]:
+        with self._lock:
+            answer = self._collect()
+        return answer if isinstance(answer, dict) else self._session.receive(answer)
+
+
 class Team:
     """Workers that run one client's steps in order. Any failure disbands it, and the next step forms another."""
 
@@ -82,23 +96,17 @@ class Team:
         self.is_active = False
         self.session.doubt_locales()
 
-    def send(self, messages: dict[str, tuple[Step, list[ResidentId]]]) -> "Promise[Any] | None":
-        """Start the next step. Pass what this gives to `receive`."""
-        promise = None
-        # From the first step, the scheduler learns which workers are training.
-        if self._line and self.steps and self._line.send(self.steps, messages):
-            dask_adapter.mark_busy(self.session.client)
-        else:
-            promise = self.session.send("step", {address: (self.name, *sent) for address, sent in messages.items()})
+    def send(self, messages: dict[str, tuple[Step, list[ResidentId]]]) -> _Replies:
+        """Start the next step."""
+        session, line, number = self.session, self._line, self.steps
         self.steps += 1
-        return promise
-
-    def receive(self, number: int, promise: "Promise[Any] | None") -> dict[str, Any]:
-        if promise:
-            return self.session.receive(promise)
-        assert self._line is not None
-        replies = self._line.receive(number)
-        return replies or self.session.call("outcome", dict.fromkeys(self.addresses, (self.name, number)))
+        # From the first step, the scheduler learns which workers are training.
+        if line and number and line.send(number, messages):
+            dask_adapter.mark_busy(session.client)
+            ask = partial(session.send, "outcome", dict.fromkeys(self.addresses, (self.name, number)))
+            return _Replies(session, lambda: line.receive(number) or ask())
+        promise = session.send("step", {address: (self.name, *sent) for address, sent in messages.items()})
+        return _Replies(session, lambda: promise)
 
     def script(self, plan: Plan) -> _Script:
         known = self._scripts.pop(plan, None)  # so that they stay in order of last use
@@ -117,10 +125,10 @@ class Team:
 class ResidentRun(Run):
     again: Callable[[LocaleLostError], Run] | None = None  # starts it afresh after a worker is lost
 
-    def __init__(self, job: Job, team: Team, promise: "Promise[Any] | None", kept: list[Holding]) -> None:
+    def __init__(self, job: Job, team: Team, replies: _Replies, kept: list[Holding]) -> None:
         super().__init__(kept, [])
         self._job: Job | None = job  # its inputs must not be freed while it runs
-        self._team, self._promise, self._number = team, promise, team.steps - 1
+        self._team, self._replies, self._number = team, replies, team.steps - 1
         self.failure: Exception | None = None
         self._seconds = 0.0
         for holding in kept:
@@ -143,7 +151,7 @@ class ResidentRun(Run):
         session = self._team.session
         try:
             with ClusterMeter(job.plan, session, self._team.addresses, (self._team.name, self._number)):
-                replies = self._team.receive(self._number, self._promise)
+                replies = self._replies.wait()
         except LocaleLostError as error:
             self._team.disband()
             if not self.again:
@@ -202,11 +210,11 @@ def run_resident(job: Job, session: Session, locales: list[Locale]) -> Run:
         try:
             common = (*team.plan_message(plan), serial, job.fetched, job.packed_arguments(plan.argument_slots))
             released = session.take_released()
-            promise = team.send({at: (Step(team.steps, *common, given[at]), released.get(at, [])) for at in addresses})
+            replies = team.send({at: (Step(team.steps, *common, given[at]), released.get(at, [])) for at in addresses})
         except BaseException:
             team.disband()  # it may have been told part of this
             raise
-        return ResidentRun(job, team, promise, kept)
+        return ResidentRun(job, team, replies, kept)
 
 
 def _given(job: Job, session: Session, script: _Script) -> dict[str, dict[int, ResidentId]]:

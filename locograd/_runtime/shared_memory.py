@@ -115,8 +115,7 @@ class SharedMemory:
     def begin(self, step: int) -> None:
         """Waits until nobody reads the outbox that this step writes to."""
         self._step = step
-        while any(self._finished.get(peer, -1) < step - 2 for peer in self.peers):
-            self._listen()
+        self._listen_until(lambda: all(self._finished.get(peer, -1) >= step - 2 for peer in self.peers))
 
     def end(self) -> None:
         for peer in self.peers:
@@ -131,25 +130,29 @@ class SharedMemory:
                 os.write(self.peers[peer][0], _RING.pack(self._rank, self._step, parcel))
                 return
             except BlockingIOError:
-                self._listen()  # the peer may itself be stuck on our doorbell
+                self._listen(POLL_SECONDS)  # the peer may itself be stuck on our doorbell
             except BrokenPipeError:
                 return  # it has died or failed, which the client hears of at first hand
 
     def await_parcel(self, sender: int, parcel: int, size: int) -> Array:
         """The sender's outbox, read-only, once `parcel` is in it."""
-        while (self._step, parcel) not in self._announced:
-            self._listen()
+        self._listen_until(lambda: (self._step, parcel) in self._announced)
         self._announced.remove((self._step, parcel))
         return self.peers[sender][1][self._step % 2].mapped(size)
 
-    def _listen(self) -> None:
+    def _listen_until(self, has_happened: Callable[[], bool]) -> None:
+        bedtime = time.perf_counter() + _SECONDS_AWAKE
+        while not has_happened():
+            if not self._listen(POLL_SECONDS if time.perf_counter() > bedtime else 0):
+                os.sched_yield()
+
+    def _listen(self, seconds: float) -> bool:
         self._check()
-        until = time.perf_counter() + _SECONDS_AWAKE
-        while not (has_rung := self._poll.poll(0)) and time.perf_counter() < until:
-            os.sched_yield()
-        if has_rung or self._poll.poll(POLL_SECONDS * 1000):
-            for sender, step, parcel in _RING.iter_unpack(os.read(self._doorbell, _RING.size * 1024)):
-                if parcel == _FINISHED:
-                    self._finished[sender] = step
-                else:
-                    self._announced.add((step, parcel))
+        if not self._poll.poll(seconds * 1000):
+            return False
+        for sender, step, parcel in _RING.iter_unpack(os.read(self._doorbell, _RING.size * 1024)):
+            if parcel == _FINISHED:
+                self._finished[sender] = step
+            else:
+                self._announced.add((step, parcel))
+        return True

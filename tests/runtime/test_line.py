@@ -2,6 +2,7 @@
 
 import gc
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import numpy as np
@@ -10,7 +11,7 @@ from distributed import Client
 
 import locograd as lg
 from locograd import nn, optim
-from locograd._runtime import dask_adapter, line, session
+from locograd._runtime import dask_adapter, dispatch, line, session
 from tests.support import assert_same, eventually, plain_step
 
 
@@ -104,3 +105,14 @@ def test_a_step_that_fails_names_its_cause_and_leaves_no_pipe(client):
         plain_step(model, optimizer, x, np.zeros(8, int))
     assert optimizer.step_count == 7
     eventually(lambda: all(now <= then for now, then in zip(counts(), before, strict=True)))
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+def test_several_threads_may_wait_for_one_step(size, client, verbs):
+    weights = descended(size=size)
+    with ThreadPoolExecutor(3) as threads:
+        for _ in range(10):
+            run = dispatch.start([(weights * 2)._node])
+            for waiting in [threads.submit(run.result) for _ in range(3)]:
+                assert_same(waiting.result()[0], np.full(size, 0.5**11))
+    assert verbs.count("form_team") == 1
