@@ -78,6 +78,15 @@ class Session:
             self._locales, self._checked = found, time.monotonic()
             return found
 
+    def answering_locales(self) -> list[Locale]:
+        """Those that answer now. Of workers that die together, the scheduler may have missed only the first."""
+        while True:
+            self.doubt_locales()
+            found = self.locales(recent_will_do=True)
+            with contextlib.suppress(WorkerLost):
+                self.call("release", {locale.address: ([],) for locale in found})  # of nothing, just for the answer
+                return found
+
     def doubt_locales(self) -> None:
         """Something failed, so the next plan must ask which workers there are."""
         self._checked = -_RECENT

@@ -209,8 +209,7 @@ class Recovery:
         run, session = self._run, self._session
         if session is None or isinstance(error, ClientClosed):
             raise error
-        session.doubt_locales()
-        workers = session.locales(recent_will_do=True)
+        workers = session.answering_locales()
         self._setbacks = 1 if run.step_count > self._furthest else self._setbacks + 1
         if session.departures == self._departures or self._setbacks > _MOST_SETBACKS:
             raise error  # the data is what was lost, or the run is what kills its workers

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import dask
@@ -115,6 +116,20 @@ def test_the_loss_of_all_workers_takes_a_checkpoint(undisturbed, three, tmp_path
         eventually(lambda: len(lg.locales()) == 3, seconds=60)
         with pytest.raises(lg.LocaleLostError, match=r"of a model or an optimizer is lost.*lost too.*checkpoint="):
             fitted(trainer_of(At({22: kill_all})))
+
+
+@slow
+def test_a_run_does_not_count_on_workers_whose_death_shows_late(three):
+    first, *others = (psutil.Process(pid) for pid in three.run(os.getpid).values())
+
+    def kill_all():
+        for process in others:
+            process.suspend()
+            threading.Timer(2, process.kill).start()
+        first.kill()
+
+    with dask.config.set({"locograd.spare-every": "0s"}), pytest.raises(lg.LocaleLostError, match="lost too"):
+        fitted(trainer_of(At({22: kill_all})))
 
 
 @slow
