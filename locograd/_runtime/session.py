@@ -79,7 +79,7 @@ class Session:
             return found
 
     def answering_locales(self) -> list[Locale]:
-        """Those that answer now. Of workers that die together, the scheduler may have missed only the first."""
+        """Those that answer now. Of workers that die together, the scheduler may still list some."""
         while True:
             self.doubt_locales()
             found = self.locales(recent_will_do=True)
