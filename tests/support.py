@@ -56,6 +56,10 @@ def leftovers(dask_worker):
     )
 
 
+def is_clean(client):
+    return set(client.run(leftovers).values()) == {(0, 0, 0)}
+
+
 def small_cnn(layers=nn, dropout=0.0):
     """Its first linear weight is large enough for its update to be spread over the locales."""
     return layers.Sequential(

@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future as Promise
@@ -137,6 +138,7 @@ class Crew:
                 with blas_threads(self._threads) if self._threads > 1 else nullcontext():
                     promise.set_result(counting(tally_of((self._team, number)), self._run, step))
             except Exception as error:
+                _drop_locals(error)
                 promise.set_exception(error)
                 self.stop()
             else:
@@ -180,3 +182,10 @@ class Crew:
             for result in part.results[step.fetched :]:
                 self._held.update({(step.serial, piece): pieces[piece] for piece in result})
         return fetched
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """An error's frames hold the step's arrays and shared memory, in a cycle that an idle worker never collects."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

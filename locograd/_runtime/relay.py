@@ -64,7 +64,7 @@ class Relay(SchedulerPlugin):
         if verb == "step":  # the scheduler sees no tasks in it, and would take the cluster for idle
             account.training.update(messages)
             self.scheduler.idle_since = None
-        calls = {self._errand(self._call(address, client, verb, body)): address for address, body in messages.items()}
+        calls = {self._errand(self._pass_on(at, client, verb, body)): at for at, body in messages.items()}
         replies = {}
         while calls:
             done, _ = await asyncio.wait(calls, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
@@ -104,9 +104,19 @@ class Relay(SchedulerPlugin):
         return address in self.scheduler.workers and address not in self.written_off
 
     def _account(self, client: str, patience: float) -> Account:
-        account = self.accounts.setdefault(client, Account())
+        is_connected = client in self.scheduler.clients  # its last messages may come after it has gone
+        account = self.accounts.setdefault(client, Account()) if is_connected else Account()
         account.patience = patience
         return account
+
+    async def _pass_on(self, address: str, client: str, verb: str, body: bytes) -> Any:
+        reply = await self._call(address, client, verb, body)
+        if client not in self.scheduler.clients:  # the order to forget it may have overtaken this message
+            self._forget(address, client)
+        return reply
+
+    def _forget(self, address: str, client: str) -> None:
+        self._errand(self._call(address, client, "leave", b""))
 
     async def _call(self, address: str, client: str, verb: str, body: bytes) -> Any:
         if not self._is_there(address):
@@ -181,13 +191,16 @@ class Relay(SchedulerPlugin):
         # Not from the scheduler's pool, which drops its connections to a worker as it removes it.
         async with rpc(address, connection_args=self.scheduler.connection_args) as line:
             outcome = await line.locograd_bequeath(heirs=self._heirs()) or {}  # None without the service
-        for client, account in self.accounts.items():
-            if isinstance(where := outcome.get(client), str):
+        for client, where in outcome.items():
+            account = self.accounts.get(client)
+            if account and isinstance(where, str):
                 account.heirs.add(where)
                 account.workers.add(where)
                 account.training.add(where)
-            elif where:
+            elif account:
                 account.parked.append(where)
+            elif isinstance(where, str):
+                self._forget(where, client)
 
     async def _move_results(self, address: str) -> None:
         """Dask moves the futures of a worker that retires, but not those of one that `scale` or a signal closes."""
@@ -237,4 +250,4 @@ class Relay(SchedulerPlugin):
     def remove_client(self, scheduler: Any, client: str) -> None:
         if account := self.accounts.pop(client, None):
             for address in account.workers:
-                self._errand(self._call(address, client, "leave", b""))
+                self._forget(address, client)

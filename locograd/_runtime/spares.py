@@ -76,8 +76,8 @@ class Copying:
 
 
 def _adopt(client: str, wanted: list[tuple[ResidentId, dict[int, Array], int]]) -> None:
-    held = dask_adapter.service_of().tenant(client).held
-    held.update({tuple(name): bundle[piece] for name, bundle, piece in wanted})
+    if tenant := dask_adapter.service_of().tenants.get(client):  # a task that has begun outlasts its client
+        tenant.held.update({tuple(name): bundle[piece] for name, bundle, piece in wanted})
 
 
 def spares_for(holdings: Iterable[Holding], session: Session, locales: Sequence[Locale]) -> Wanted | None:

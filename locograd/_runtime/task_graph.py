@@ -216,7 +216,7 @@ def _pick(bundle: Bundle, pieces: tuple[int, ...]) -> Bundle:
 
 
 def from_resident(client: str, names: bytes) -> Bundle:
-    held = dask_adapter.service_of().tenant(client).held
+    held = dask_adapter.service_of().tenants[client].held
     return namespace_of(dask_adapter.service_of().worker).fetch(
         {piece: held[name] for piece, name in pickle.loads(names).items()}
     )

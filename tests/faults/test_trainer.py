@@ -19,7 +19,7 @@ import locograd as lg
 from locograd._runtime import spares
 from tests.faults.harm import forget, kill, pid_of, retire
 from tests.faults.runs import At, assert_ends_as, fitted, in_step_with, outcome_of, trainer_of
-from tests.support import eventually, leftovers
+from tests.support import eventually, is_clean, leftovers
 
 pytestmark = pytest.mark.filterwarnings("error:a worker was lost")
 slow = pytest.mark.faults
@@ -170,10 +170,6 @@ def test_spare_copies_are_bounded_and_a_state_too_large_for_one_warns(client, mo
 
 def another_client(role, client, path):
     return subprocess.Popen([sys.executable, "-m", "tests.faults.runs", role, client.scheduler.address, path])
-
-
-def is_clean(client):
-    return set(client.run(leftovers).values()) == {(0, 0, 0)}
 
 
 def test_a_killed_client_leaves_nothing_and_resumes_on_another_number_of_locales(shared_cluster, three, tmp_path):
