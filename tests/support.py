@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import contextlib
 import os
 import threading
 import time
@@ -45,14 +46,22 @@ def peak_resident_bytes():
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
 
 
+def count_open(kind):
+    """This process's descriptors with `kind` in their name."""
+    count = 0
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # it was closed meanwhile
+            count += kind in os.readlink(link)
+    return count
+
+
 def leftovers(dask_worker):
     """Resident arrays, step threads and shared memory segments."""
     tenants = dask_adapter.service_of(dask_worker).tenants.values()
-    links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
     return (
         sum(len(tenant.held) + len(tenant.inherited) for tenant in tenants),
         sum(thread.name == "locograd-steps" for thread in threading.enumerate()),
-        sum("memfd:locograd" in link for link in links),
+        count_open("memfd:locograd"),
     )
 
 

@@ -1,7 +1,6 @@
 """Steps go by pipes between a client and the workers of its host, and by the scheduler when pipes will not do."""
 
 import gc
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -12,7 +11,7 @@ from distributed import Client
 import locograd as lg
 from locograd import nn, optim
 from locograd._runtime import dask_adapter, dispatch, line, session
-from tests.support import assert_same, eventually, plain_step
+from tests.support import assert_same, count_open, eventually, plain_step
 
 
 @pytest.fixture
@@ -42,10 +41,6 @@ def descended(steps=12, size=3):
 
 def outcomes_kept(dask_worker):
     return sum(len(crew._outcomes) for crew in dask_adapter.service_of(dask_worker).crews.values())
-
-
-def pipes():
-    return sum("pipe:" in os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
 
 
 def test_only_the_first_step_passes_the_scheduler(client, verbs):
@@ -94,7 +89,7 @@ def test_a_step_that_fails_names_its_cause_and_leaves_no_pipe(client):
 
     def counts():
         gc.collect()
-        return [pipes(), *client.run(pipes).values()]
+        return [count_open("pipe:"), *client.run(count_open, "pipe:").values()]
 
     plain_step(model, optimizer, x, np.zeros(8, int))
     before = counts()
