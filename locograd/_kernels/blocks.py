@@ -11,22 +11,21 @@ from locograd._kernels.vectors import VECTOR_BYTES, Typed, Vector, emit_multiply
 
 # Those that numba compiles for, which are part of its cache's key. Hosts that share a cache may have others.
 FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+HAS_AVX512 = "+avx512f" in FEATURES
 # The sums of a block of a product fill most of the registers.
-BLOCK_ROWS, BLOCK_BYTES = (8, 128) if "+avx512f" in FEATURES else (6, 64)
+BLOCK_ROWS, BLOCK_BYTES = (8, 192) if HAS_AVX512 else (6, 64)
 SQUARE_BYTES = 16  # within so many, shuffles are cheap
-_UNROLLED = 4
-_ACROSS = range(BLOCK_BYTES // VECTOR_BYTES)
 _WHOLE = ir.IntType(64)
 
 
 @intrinsic
 def multiply_strip(_: Any, rows: Any, steps: Any, panels: Any, targets: Any, adds: Any, hints: Any) -> Typed:
-    """Multiplies `BLOCK_ROWS` rows by some panels, each of which gives a block of the result.
+    """Multiplies `BLOCK_ROWS` rows by some panels, each one vector wide, and as many at a time as fill a block.
 
     `rows` and `targets` are each an address, and a pointer to the offsets from it of the rows and of the result's rows.
     `steps` is a pointer to the offsets of a row's numbers, and their count. `panels` is a pointer to the first, the
     bytes to the next, and their count. With `adds`, the result is added to what is there. Each of `hints` is an
-    address, a pointer to offsets, and how many of those to fetch into the cache before each block.
+    address, a pointer to offsets, and how many of those to fetch into the cache for each panel.
     """
     signature = types.none(rows, steps, panels, targets, types.boolean, hints)
 
@@ -51,52 +50,52 @@ class _Strip:
         self.kind = context.get_value_type(vector)
 
     def emit(self, rows: Any, steps: Any, panels: Any, targets: Any, adds: Any, hints: Any) -> None:
-        builder = self.builder
-        first, apart, count = self.parts(panels)
+        builder, done = self.builder, _WHOLE(0)
+        start, apart, count = self.parts(panels)
         starts = [self.address(rows, _WHOLE(r)) for r in range(BLOCK_ROWS)]
-        with cgutils.for_range(builder, count) as block:
-            shift = builder.mul(block.index, _WHOLE(BLOCK_BYTES))
+        for width in range(BLOCK_BYTES // VECTOR_BYTES, 0, -1):  # narrower blocks take what is left
+            stop = builder.sub(count, builder.urem(builder.sub(count, done), _WHOLE(width)))
+            with cgutils.for_range_slice(builder, done, stop, _WHOLE(width)) as (first, _):
+                numbers = [builder.add(first, _WHOLE(i)) for i in range(width)]
+                for place in self.places(targets, numbers):
+                    emit_prefetch(builder, place)
+                for listed in self.parts(hints):
+                    pace = self.parts(listed)[2]
+                    with cgutils.for_range(builder, builder.mul(pace, _WHOLE(width))) as hint:
+                        emit_prefetch(builder, self.address(listed, builder.add(builder.mul(first, pace), hint.index)))
+                own = [builder.gep(builder.bitcast(start, cgutils.voidptr_t), [builder.mul(n, apart)]) for n in numbers]
+                sums = self.sums(starts, own, *self.parts(steps))
+                with builder.if_else(adds) as branches:
+                    for branch, adding in zip(branches, (True, False), strict=True):
+                        with branch:
+                            for place, total in zip(self.places(targets, numbers), sums, strict=True):
+                                value = builder.fadd(total, builder.load(place, align=1)) if adding else total
+                                builder.store(value, place, align=1)
+            done = stop
 
-            def places() -> list[Any]:
-                lines = (builder.gep(self.address(targets, _WHOLE(r)), [shift]) for r in range(BLOCK_ROWS))
-                return [place for line in lines for place in self.vectors_at(line)]
+    def places(self, targets: Any, panels: list[Any]) -> list[Any]:
+        lines = (self.address(targets, _WHOLE(r)) for r in range(BLOCK_ROWS))
+        return [self.vector_at(line, number) for line in lines for number in panels]
 
-            for place in places():
-                emit_prefetch(builder, place)
-            for listed in self.parts(hints):
-                pace = self.parts(listed)[2]
-                with cgutils.for_range(builder, pace) as hint:
-                    emit_prefetch(
-                        builder, self.address(listed, builder.add(builder.mul(block.index, pace), hint.index))
-                    )
-            panel = builder.gep(builder.bitcast(first, cgutils.voidptr_t), [builder.mul(block.index, apart)])
-            sums = self.sums(starts, panel, *self.parts(steps))
-            with builder.if_else(adds) as branches:
-                for branch, adding in zip(branches, (True, False), strict=True):
-                    with branch:
-                        for place, total in zip(places(), sums, strict=True):
-                            value = builder.fadd(total, builder.load(place, align=1)) if adding else total
-                            builder.store(value, place, align=1)
-
-    def sums(self, starts: list[Any], panel: Any, steps: Any, depth: Any) -> list[Any]:
+    def sums(self, starts: list[Any], panels: list[Any], steps: Any, depth: Any) -> list[Any]:
         builder, scalar = self.builder, self.kind.element.as_pointer()
-        sums = [[cgutils.alloca_once_value(builder, self.kind(None)) for _ in _ACROSS] for _ in starts]
+        sums = [[cgutils.alloca_once_value(builder, self.kind(None)) for _ in panels] for _ in starts]
 
         def add_terms(k: Any) -> None:
             step = builder.load(builder.gep(steps, [k]))
-            line = builder.gep(panel, [builder.mul(k, _WHOLE(BLOCK_BYTES))])
-            factors = [builder.load(place, align=1) for place in self.vectors_at(line)]
+            factors = [builder.load(self.vector_at(panel, k), align=1) for panel in panels]
             for start, row in zip(starts, sums, strict=True):
                 number = builder.load(builder.bitcast(builder.gep(start, [step]), scalar))
                 number = widened(self.context, builder, number, self.vector.scalar, self.vector)
                 for factor, total in zip(factors, row, strict=True):
                     builder.store(emit_multiply_add(builder, number, factor, builder.load(total)), total)
 
-        turns = builder.udiv(depth, _WHOLE(_UNROLLED))
+        unrolled = 4 if len(panels) < 3 else 2  # with more, the compiler would spill the widest block's sums
+        turns = builder.udiv(depth, _WHOLE(unrolled))
         with cgutils.for_range(builder, turns) as loop:
-            for i in range(_UNROLLED):
-                add_terms(builder.add(builder.mul(loop.index, _WHOLE(_UNROLLED)), _WHOLE(i)))
-        with cgutils.for_range(builder, depth, builder.mul(turns, _WHOLE(_UNROLLED))) as loop:
+            for i in range(unrolled):
+                add_terms(builder.add(builder.mul(loop.index, _WHOLE(unrolled)), _WHOLE(i)))
+        with cgutils.for_range(builder, depth, builder.mul(turns, _WHOLE(unrolled))) as loop:
             add_terms(loop.index)
         return [builder.load(total) for row in sums for total in row]
 
@@ -107,8 +106,8 @@ class _Strip:
         builder, (base, offsets, *_) = self.builder, self.parts(listed)
         return builder.gep(builder.inttoptr(base, cgutils.voidptr_t), [builder.load(builder.gep(offsets, [number]))])
 
-    def vectors_at(self, start: Any) -> list[Any]:
-        return [self.builder.gep(self.builder.bitcast(start, self.kind.as_pointer()), [_WHOLE(i)]) for i in _ACROSS]
+    def vector_at(self, start: Any, number: Any) -> Any:
+        return self.builder.gep(self.builder.bitcast(start, self.kind.as_pointer()), [number])
 
 
 @intrinsic
@@ -136,7 +135,7 @@ def turn_squares(_: Any, panel: Any, source: Any, row_step: Any) -> Typed:
         for _ in range(side.bit_length() - 1):
             pairs = [shuffled(pairs[r], pairs[half + r], lanes) for r in range(half) for lanes in zips]
         for k, pair in enumerate(pairs):
-            builder.store(pair, at(panel, index(k * side * BLOCK_BYTES // SQUARE_BYTES), 2 * side), align=1)
+            builder.store(pair, at(panel, index(k * side * VECTOR_BYTES // SQUARE_BYTES), 2 * side), align=1)
         return context.get_dummy_value()
 
     return types.none(panel, source, types.int64), emit

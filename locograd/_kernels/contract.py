@@ -8,7 +8,7 @@ from typing import NamedTuple
 from locograd._backend import Array, Namespace
 from locograd._chunks import Shape
 from locograd._dtypes import DType
-from locograd._kernels.blocks import FEATURES
+from locograd._kernels.blocks import FEATURES, HAS_AVX512
 from locograd._kernels.launch import Storage
 from locograd._kernels.product_route import MOST_OFFSETS, Route, route_for
 from locograd._kernels.strided_product import follow
@@ -17,7 +17,7 @@ from locograd._ops.contract import Contract
 _FEWEST_TERMS = 1 << 22
 _SHORTEST_SIDE = 32
 # Terms for each number of the three matrices, up to which this beats OpenBLAS. Other processors have not been timed.
-_MOST_REUSE = 256 if "+avx512f" in FEATURES else 128 if "+avx2" in FEATURES else 0
+_MOST_REUSE = 256 if HAS_AVX512 else 128 if "+avx2" in FEATURES else 0
 
 
 class _Launch(NamedTuple):

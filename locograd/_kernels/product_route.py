@@ -8,11 +8,13 @@ import numpy as np
 from locograd._backend import Array
 from locograd._chunks import Shape
 from locograd._dtypes import DType
-from locograd._kernels.blocks import BLOCK_BYTES, BLOCK_ROWS
+from locograd._kernels.blocks import BLOCK_BYTES, BLOCK_ROWS, HAS_AVX512
+from locograd._kernels.vectors import VECTOR_BYTES
 
 MOST_OFFSETS = 1 << 14  # in a list
 GROUP = 8 * BLOCK_ROWS  # rows that are fetched, or packed, together; they fill whole panels
-_WIDEST_BYTES, _PACKED_BYTES, _DEEPEST = 1024, 128 << 10, 320  # of a block, which stays in the second cache
+# Of a block, which stays in the second cache. Processors with AVX-512 have a larger one.
+_WIDEST_BYTES, _PACKED_BYTES, _DEEPEST = (2304, 288 << 10, 512) if HAS_AVX512 else (1024, 128 << 10, 320)
 _DEEPEST_TURNED = 128  # so that a group's packed rows stay in the first
 _LINE_BYTES = 64  # of the cache
 
@@ -45,11 +47,11 @@ def route_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Shape,
     size = dtype.itemsize
     rows, places = _offsets(shape[:3], left[:3]), _offsets(shape[:3], out[:3])
     steps, lines = _offsets(shape[3:], left[3:]), _offsets(shape[3:], right[:3])
-    width, is_turned = BLOCK_BYTES // size, shape[2] == len(rows) > 1 and left[2] == size
-    widest = _even_share(columns, _WIDEST_BYTES // size, width)
+    width, is_turned = VECTOR_BYTES // size, shape[2] == len(rows) > 1 and left[2] == size
+    widest = min(_even_share(columns, _WIDEST_BYTES // size, BLOCK_BYTES // size), columns + -columns % width)
     deepest = min(_DEEPEST_TURNED if is_turned else _DEEPEST, _PACKED_BYTES // size // widest)
     deepest = _even_share(len(steps), deepest, 1)
-    apart = (deepest + 1) * BLOCK_BYTES  # the extra line keeps the panels from competing for cache sets
+    apart = (deepest + 1) * VECTOR_BYTES  # the extra line keeps the panels from competing for cache sets
     return Route(
         np.empty(0, dtype),
         np.pad(rows, (0, BLOCK_ROWS)),
@@ -59,7 +61,7 @@ def route_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Shape,
         _hints(rows[:GROUP], steps[:deepest]),
         _hints(np.arange(widest) * right[3], lines[:deepest]),
         np.arange(GROUP) // width * apart + np.arange(GROUP) % width * size,
-        np.arange(deepest) * BLOCK_BYTES,
+        np.arange(deepest) * VECTOR_BYTES,
         np.arange(BLOCK_ROWS) * widest * size,
         columns,
         right[3],
@@ -67,7 +69,7 @@ def route_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Shape,
         deepest,
         apart,
         is_turned,
-        (widest + GROUP) // width * apart + BLOCK_ROWS * widest * size + BLOCK_BYTES,
+        (widest + GROUP) // width * apart + BLOCK_ROWS * widest * size + VECTOR_BYTES,
     )
 
 

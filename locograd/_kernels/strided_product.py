@@ -13,7 +13,7 @@ import numpy as np
 
 from locograd._backend import Array
 from locograd._dtypes import DType
-from locograd._kernels.blocks import BLOCK_BYTES, BLOCK_ROWS, SQUARE_BYTES, multiply_strip, turn_squares
+from locograd._kernels.blocks import BLOCK_ROWS, SQUARE_BYTES, multiply_strip, turn_squares
 from locograd._kernels.compiler import jit
 from locograd._kernels.nest import DATA_FIELD
 from locograd._kernels.panels import helper
@@ -87,9 +87,9 @@ def _product(
     room_bytes: int,
 ) -> None:
     left, right, out = _start_of(left_id, rows), _start_of(right_id, rows), _start_of(out_id, rows)
-    room, width = np.empty(room_bytes, np.uint8), lanes_of(pointer(like)) * BLOCK_BYTES // VECTOR_BYTES
-    size, all_rows, all_depth = BLOCK_BYTES // width, len(places), len(steps)
-    panels = (address_of(room) + BLOCK_BYTES - 1) & -BLOCK_BYTES
+    room, width = np.empty(room_bytes, np.uint8), lanes_of(pointer(like))
+    size, all_rows, all_depth = VECTOR_BYTES // width, len(places), len(steps)
+    panels = (address_of(room) + VECTOR_BYTES - 1) & -VECTOR_BYTES
     turned = panels + widest // width * apart
     spare = turned + GROUP // width * apart
     row_at, step_at, line_at = pointer(rows), pointer(steps), pointer(lines)
@@ -149,16 +149,15 @@ def _start_of(identity: int, wholes: Array) -> int:
 @helper
 def _pack(panels: Array, apart: int, base: int, lines: Array, depth: int, columns: int, step: int) -> None:
     """Deals out the columns, `step` bytes apart, of the lines at offsets from `base`. Zeros fill the last panel."""
-    lanes = lanes_of(panels)
-    size = VECTOR_BYTES // lanes
-    width, side, apart, step = BLOCK_BYTES // size, SQUARE_BYTES // size, apart // size, step // size
+    width = lanes_of(panels)
+    size = VECTOR_BYTES // width
+    side, apart, step = SQUARE_BYTES // size, apart // size, step // size
     full, packed = columns // width, depth
     if step == 1:
         for k in range(depth):
             line = pointer_to(base + lines[k], panels)
             for number in range(full):
-                for n in range(0, width, lanes):
-                    store(panels, number * apart + k * width + n, load(line, number * width + n))
+                store(panels, number * apart + k * width, load(line, number * width))
     else:
         packed, source = depth // side * side, pointer_to(base + lines[0], panels)
         for n in range(0, full * width, 2 * side):

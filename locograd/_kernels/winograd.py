@@ -9,7 +9,7 @@ import numpy as np
 
 from locograd._backend import Array, Namespace
 from locograd._chunks import Shape
-from locograd._kernels.blocks import BLOCK_BYTES, BLOCK_ROWS, multiply_strip
+from locograd._kernels.blocks import BLOCK_ROWS, multiply_strip
 from locograd._kernels.panels import call, helper, scratch
 from locograd._kernels.vectors import (
     VECTOR_BYTES,
@@ -47,27 +47,24 @@ def convolve(xp: Namespace, images: Array, taps: Array, padding: Shape, result: 
     if not taps.any((2, 3)).all():
         return False
     dtype, (inward, outward) = images.dtype, taps.shape[2:]
-    width = BLOCK_BYTES // dtype.itemsize
-    wide = xp.zeros((3, 3, inward, outward + -outward % width), dtype)
-    wide[..., :outward] = taps
-    panels = scratch(xp, (_PLANES, wide.shape[3] // width, inward, width), dtype)
-    by_panel = wide.reshape(9, inward, -1, width).transpose(0, 2, 1, 3)
+    width = VECTOR_BYTES // dtype.itemsize
+    panels = scratch(xp, (_PLANES, outward // width, inward, width), dtype)
+    by_panel = taps.reshape(9, inward, -1, width).transpose(0, 2, 1, 3)
     xp.matmul(_MIXING.astype(dtype), by_panel.reshape(9, -1), out=panels.reshape(_PLANES, -1))
     spare = scratch(xp, (3, max(inward, outward)), dtype)
-    call(_convolve, images, panels, result, *_room(xp, inward, wide.shape[3], dtype), spare, *map(int, padding))
+    call(_convolve, images, panels, result, *_room(xp, inward, outward, dtype), spare, *map(int, padding))
     return not spare[2].any()
 
 
 def correlate(xp: Namespace, images: Array, grads: Array, padding: Shape, total: Array) -> bool:
     """Says whether `total`, of [3, 3, inward, outward], now holds the gradient of the taps. If not, it is untouched."""
     dtype, (inward, outward) = images.dtype, total.shape[2:]
-    wide = outward + -outward % (BLOCK_BYTES // dtype.itemsize)
-    sums = scratch(xp, (_PLANES, inward + -inward % BLOCK_ROWS, wide), dtype)
+    sums = scratch(xp, (_PLANES, inward + -inward % BLOCK_ROWS, outward), dtype)
     zeros = scratch(xp, (max(inward, outward),), dtype)
-    call(_correlate, images, grads, sums, *_room(xp, inward, wide, dtype), zeros, *map(int, padding))
+    call(_correlate, images, grads, sums, *_room(xp, inward, outward, dtype), zeros, *map(int, padding))
     if is_finite := bool(xp.isfinite(sums).all()):
         taps = _MIXING.T.astype(dtype) @ sums.reshape(_PLANES, -1)
-        total[...] = taps.reshape(3, 3, -1, wide)[:, :, :inward, :outward]
+        total[...] = taps.reshape(3, 3, -1, outward)[:, :, :inward]
     return is_finite
 
 
@@ -89,13 +86,11 @@ def _convolve(
         count = min(_TILES, tiles - first)
         _mix_images(mixed, images, result, first, count, top, left, zeros, at)
         for plane in range(_PLANES):
-            for number in range(panels.shape[1]):
-                panel = pointer_to(address_of(panels) + plane * panels.strides[0] + number * panels.strides[1], like)
-                for row in range(0, count, BLOCK_ROWS):
-                    source = address_of(mixed) + plane * mixed.strides[0] + row * inward * size
-                    target = address_of(products) + plane * products.strides[0] + row * outward * size
-                    sources, targets = (source, pointer(rows)), (target + number * BLOCK_BYTES, pointer(places))
-                    multiply_strip(sources, (pointer(steps), inward), (panel, 0, 1), targets, False, ())
+            some = pointer_to(address_of(panels) + plane * panels.strides[0], like), panels.strides[1], panels.shape[1]
+            for row in range(0, count, BLOCK_ROWS):
+                sources = address_of(mixed) + plane * mixed.strides[0] + row * inward * size, pointer(rows)
+                targets = address_of(products) + plane * products.strides[0] + row * outward * size, pointer(places)
+                multiply_strip(sources, (pointer(steps), inward), some, targets, False, ())
         start, apart = pointer(products), products.shape[1]
         for tile in range(count):
             _find_pixels(at, result, result, first + tile, 0, 0, 2, zeros + spare.strides[0])
@@ -118,7 +113,7 @@ def _correlate(
     size, inward, like = images.itemsize, images.shape[3], pointer(zeros)
     rows, steps = _multiples(BLOCK_ROWS, size), _multiples(_TILES, inward * size)
     places, at = _multiples(BLOCK_ROWS, sums.strides[1]), np.empty(_PLANES, np.int64)
-    tiles, width, start, apart = _count_tiles(grads), BLOCK_BYTES // size, pointer(panels), panels.shape[1]
+    tiles, width, start, apart = _count_tiles(grads), VECTOR_BYTES // size, pointer(panels), panels.shape[1]
     for first in range(0, tiles, _TILES):
         count = min(_TILES, tiles - first)
         _mix_images(mixed, images, grads, first, count, top, left, address_of(zeros), at)
@@ -131,7 +126,7 @@ def _correlate(
                 for j in range(4):
                     _store_column(start, i + j * apart, 4 * apart, _spread(a[j], b[j]))
         for plane in range(_PLANES):
-            some = pointer_to(address_of(panels) + plane * panels.strides[0], like), _TILES * BLOCK_BYTES
+            some = pointer_to(address_of(panels) + plane * panels.strides[0], like), _TILES * VECTOR_BYTES
             for row in range(0, inward, BLOCK_ROWS):
                 sources = address_of(mixed) + plane * mixed.strides[0] + row * size, pointer(rows)
                 targets = address_of(sums) + plane * sums.strides[0] + row * sums.strides[1], pointer(places)

@@ -71,6 +71,18 @@ def test_axes_are_merged_only_where_their_strides_allow(labels, is_one_product, 
     assert bool(followed) == is_one_product
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("adds", [False, True])
+def test_any_count_of_columns_fills_its_result_and_nothing_beside(adds, dtype):
+    for columns in [*range(1, 130, 3), 577, 1201]:
+        left, right = whole_numbers((1, 1, 19, 1, 1, 530), dtype), whole_numbers((1, 1, 530, columns), dtype, 1)
+        frame = np.ones((1, 1, 35, columns + 96), dtype)
+        expected, inside = frame.copy(), np.s_[..., 8:-8, 48:-48]
+        expected[inside] = np.tensordot(left, right, 3) + adds
+        strided_product.strided_product(left, right, frame[inside], adds=adds)
+        np.testing.assert_array_equal(frame, expected)
+
+
 def test_a_product_with_too_many_offsets_is_split(monkeypatch):
     monkeypatch.setattr(strided_product, "MOST_OFFSETS", 10)
     left, right, out = whole_numbers((2, 3, 13, 1, 4, 11)), whole_numbers((1, 4, 11, 19)), np.ones((2, 3, 13, 19))
