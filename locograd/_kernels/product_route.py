@@ -9,6 +9,7 @@ from locograd._backend import Array
 from locograd._chunks import Shape
 from locograd._dtypes import DType
 from locograd._kernels.blocks import BLOCK_BYTES, BLOCK_ROWS, HAS_AVX512
+from locograd._kernels.panels import padded_length
 from locograd._kernels.vectors import VECTOR_BYTES
 
 MOST_OFFSETS = 1 << 14  # in a list
@@ -48,7 +49,7 @@ def route_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Shape,
     rows, places = _offsets(shape[:3], left[:3]), _offsets(shape[:3], out[:3])
     steps, lines = _offsets(shape[3:], left[3:]), _offsets(shape[3:], right[:3])
     width, is_turned = VECTOR_BYTES // size, shape[2] == len(rows) > 1 and left[2] == size
-    widest = min(_even_share(columns, _WIDEST_BYTES // size, BLOCK_BYTES // size), columns + -columns % width)
+    widest = min(_even_share(columns, _WIDEST_BYTES // size, BLOCK_BYTES // size), padded_length(columns, dtype))
     deepest = min(_DEEPEST_TURNED if is_turned else _DEEPEST, _PACKED_BYTES // size // widest)
     deepest = _even_share(len(steps), deepest, 1)
     apart = (deepest + 1) * VECTOR_BYTES  # the extra line keeps the panels from competing for cache sets
