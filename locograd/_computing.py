@@ -3,6 +3,7 @@
 from typing import Any
 
 from locograd._evaluation import evaluate, persisted
+from locograd._modes import Block
 from locograd._plan.explain import Explanation, explanation_of
 from locograd._runtime.dispatch import prepare
 from locograd._runtime.holding import Holding
@@ -33,12 +34,8 @@ def explain(*tensors: Tensor) -> Explanation:
     nodes = [node_of(tensor) for tensor in tensors]
     loops = pending_loops(nodes)
     results = [member for members in loops.values() for member in members]
-    try:
-        for member in results:  # planned for as if the long scans had run
-            member.cached = Holding(member.spec, member.spec.edges)
+    # It is planned as if the long scans had run.
+    with Block(*((member, "cached", Holding(member.spec, member.spec.edges)) for member in results)):
         plan = prepare([*nodes, *(x for loop in loops for x in loop.inputs if x.payload is None)])[0].plan
-    finally:
-        for member in results:
-            member.cached = None
     scans = dict.fromkeys(loop_of(bundle)[:2] for bundle in loops)  # a scan and its gradient are one
     return explanation_of(plan, [loop.length for loop, _ in scans])

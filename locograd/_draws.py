@@ -5,12 +5,11 @@ happens between a trainer's steps cannot shift the draws inside them.
 """
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from locograd._chunks import Shape
 from locograd._graph import Node, apply
+from locograd._modes import Block
 from locograd._ops.elementwise import add, cast, multiply
 from locograd._ops.random import UINT64, RandomBits
 from locograd._ops.sources import small
@@ -27,20 +26,14 @@ class Position(NamedTuple):
 class _Stream:
     def __init__(self) -> None:
         self.restart(secrets.randbits(64))
-        self._folded: list[Node] = []
+        self._folded: tuple[Node, ...] = ()
 
     def restart(self, seed: int) -> None:
         self.seed, self.position = seed, Position(0, 0)
 
-    @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
+    def seeded(self, seed: int) -> Block:
         """Draw from another seed, and then go on as if nothing had been drawn."""
-        outside = self.seed, self.position
-        self.restart(seed % (1 << 64))
-        try:
-            yield
-        finally:
-            self.seed, self.position = outside
+        return Block((self, "seed", seed % (1 << 64)), (self, "position", Position(0, 0)))
 
     def bits(self, shape: Shape) -> Node:
         step, order = self.position
@@ -51,27 +44,17 @@ class _Stream:
             key = add(multiply(key, small([_MIXER, 1], UINT64)), multiply(cast(number, UINT64), small([1, 0], UINT64)))
         return apply(RandomBits(shape), key)
 
-    @contextmanager
-    def folding_in(self, number: Node) -> Iterator[None]:
+    def folding_in(self, number: Node) -> Block:
         """Draws in a function that is recorded once and run many times differ with `number`."""
-        self._folded.append(number)
-        try:
-            yield
-        finally:
-            self._folded.pop()
+        return Block((self, "_folded", (*self._folded, number)))
 
     def next_step(self) -> None:
         self.position = Position(self.position.step + 1, 0)
 
-    @contextmanager
-    def in_step(self, first: Position, steps_since: int) -> Iterator[None]:
+    def in_step(self, first: Position, steps_since: int) -> Block:
         """Draw as a plain loop would, `steps_since` optimizer steps after it stood at `first`."""
-        outside = self.position
-        self.position = Position(first.step + steps_since, 0) if steps_since else first
-        try:
-            yield
-        finally:
-            self.position = max(outside, Position(first.step + steps_since + 1, _BETWEEN_STEPS))
+        self.position = max(self.position, Position(first.step + steps_since + 1, _BETWEEN_STEPS))  # for afterwards
+        return Block((self, "position", Position(first.step + steps_since, 0) if steps_since else first))
 
 
 STREAM = _Stream()

@@ -1,28 +1,21 @@
 """Turning the recording of gradients on and off."""
 
-from collections.abc import Iterator
-from contextlib import _GeneratorContextManager, contextmanager
+from collections.abc import Callable
+from types import NoneType
+from typing import Any
 
 from locograd._graph import grad_mode
+from locograd._modes import Block
 
 
-@contextmanager
-def _mode(enabled: bool) -> Iterator[None]:
-    token = grad_mode.set(enabled)
-    try:
-        yield
-    finally:
-        grad_mode.reset(token)
-
-
-def no_grad() -> "_GeneratorContextManager[None]":
+def no_grad() -> Block:
     """A context, or a decorator, in which results require no gradient."""
-    return _mode(False)
+    return Block((grad_mode, False))
 
 
-def enable_grad() -> "_GeneratorContextManager[None]":
+def enable_grad() -> Block:
     """A context, or a decorator, that records gradients even inside `no_grad`."""
-    return _mode(True)
+    return Block((grad_mode, True))
 
 
 def is_grad_enabled() -> bool:
@@ -30,15 +23,16 @@ def is_grad_enabled() -> bool:
     return grad_mode.get()
 
 
-class set_grad_enabled:
+class _Begun(Block):
+    __enter__ = staticmethod(NoneType)  # does nothing, and in C, so that no Ctrl-C falls between the call and the block
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.close()  # as a decorator, it is for the function's calls alone
+        return super().__call__(function)
+
+
+def set_grad_enabled(mode: bool) -> Block:
     """Turn recording on or off: for good, or, used in ``with``, for the block."""
-
-    def __init__(self, mode: bool) -> None:
-        self._before = grad_mode.get()
-        grad_mode.set(bool(mode))
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *exception: object) -> None:
-        grad_mode.set(self._before)
+    block = _Begun((grad_mode, bool(mode)))
+    Block.__enter__(block)
+    return block

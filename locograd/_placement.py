@@ -1,12 +1,12 @@
 """Naming locales, and saying where tensors go."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TypeAlias
 
 from locograd._errors import ArgumentError
 from locograd._graph import Node
+from locograd._modes import Block
 from locograd._runtime.locales import Locale as Locale
 from locograd._runtime.session import current_locales, current_session
 from locograd._views.chunks import homes_of
@@ -36,14 +36,9 @@ def locales() -> list[Locale]:
     return Locales(current_locales())
 
 
-@contextmanager
-def on(locale: LocaleChoice) -> Iterator[None]:
+def on(locale: LocaleChoice) -> Block:
     """Within the block, new tensors are placed on `locale`, or dealt over a list of locales."""
-    token = _default.set(locale_names(locale))
-    try:
-        yield
-    finally:
-        _default.reset(token)
+    return Block((_default, locale_names(locale)))
 
 
 def locale_names(choice: LocaleChoice) -> tuple[str, ...] | None:

@@ -1,12 +1,11 @@
 """Where the time goes."""
 
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
-from locograd._errors import ArgumentError
+from locograd._errors import ArgumentError, ClusterError
 from locograd._markup import card, note, share_bar, table
+from locograd._modes import Block
 from locograd._runtime.stopwatch import OPEN, Account, Stopwatch
 
 _COLUMNS = ("op", "locale", "forward ms", "backward ms", "share", "calls")
@@ -34,6 +33,8 @@ class Profile:
     def rows(self) -> list[Row]:
         """One for each op and locale, the costliest first."""
         self._stopwatch.collect()
+        if not self._stopwatch.is_whole:
+            raise ClusterError("a client closed with the times of its workers; open lg.profile() inside its block")
         totals, rows = self._stopwatch.totals, []
         for op, locale in dict.fromkeys(account[:2] for account in totals):
             forward, backward = (totals.get(Account(op, locale, flag), (0, 0.0)) for flag in (False, True))
@@ -72,8 +73,16 @@ def _lines(rows: list[Row], limit: int | None) -> Iterator[tuple[tuple[str, ...]
         yield (row.op, row.locale, *times, f"{share:.0%}", str(row.calls)), share
 
 
-@contextmanager
-def profile() -> Iterator[Profile]:
+class _Profiling(Block):
+    def __enter__(self) -> Profile:
+        if OPEN.stopwatch:
+            raise ArgumentError("a profile is already being taken, and they do not nest")
+        result = Profile(stopwatch := Stopwatch())
+        self._enter([(OPEN, "stopwatch", stopwatch)], after=stopwatch.close)
+        return result
+
+
+def profile() -> Block:
     """Time each op that is computed inside the block, forward and backward, on each locale.
 
     Examples
@@ -85,12 +94,4 @@ def profile() -> Iterator[Profile]:
     >>> [row.backward > 0 for row in p.rows if row.op == "contract"]
     [True]
     """
-    if OPEN:
-        raise ArgumentError("a profile is already being taken, and they do not nest")
-    OPEN.append(stopwatch := Stopwatch())
-    try:
-        yield Profile(stopwatch)
-    finally:
-        OPEN.clear()
-        if not stopwatch.close():
-            warnings.warn("a cluster closed with its times; open lg.profile() inside the cluster's block", stacklevel=3)
+    return _Profiling()

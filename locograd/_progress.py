@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import Any, Self, TypeVar
 
 from locograd._markup import element
+from locograd._modes import Block
 from locograd._settings import setting
 
 _Item = TypeVar("_Item")
@@ -23,18 +24,20 @@ _open: list["Meter"] = []
 _painter: threading.Thread | None = None
 
 
-class Meter:
+class Meter(Block):
     """How far some work is, while it is open. Work inside other work shows nothing of its own.
 
     It is a live bar in a terminal or a notebook, and a line now and then anywhere else.
     """
 
     def __init__(self, label: str, total: int | None, unit: str, done: int = 0, *, hidden: bool = False) -> None:
+        super().__init__()
         self.label, self.total, self.unit, self.done, self.note = label, total, unit, done, ""
         self.stays = False  # whether the finished bar is left on the screen
         self._hidden, self._first = hidden, done
         self._bar: _NotebookBar | _TerminalBar | None = None
         self._logged: float | None = None
+        self._is_open = False
 
     def measure(self) -> None:
         """Bring the figures up to date, without waiting. It is called before each drawing."""
@@ -46,23 +49,28 @@ class Meter:
             self.done += 1
 
     def __enter__(self) -> Self:
-        global _painter
         self._began, self._context = time.monotonic(), contextvars.copy_context()  # by which Jupyter knows the cell
+        self._handled = id(sys.exception())
+        self._enter([(self, "_is_open", True)], self._begin, self._end)
+        return self
+
+    def _begin(self) -> None:
+        global _painter
         with _lock:
             if _painter is None or not _painter.is_alive():
                 _painter = threading.Thread(target=_paint, name="locograd-progress", daemon=True)
                 _painter.start()
             _open.append(self)
-        return self
 
-    def __exit__(self, kind: object = None, *_: object) -> None:
+    def _end(self) -> None:
         with _lock, suppress(OSError, ValueError):  # a closed stream must not fail the work
             _open.remove(self)
             if self._bar is not None:
                 self._update_bar()
                 self._bar.close(self.stays)
             elif self._logged is not None:
-                self._log(f"{self.label}: {'stopped' if kind else 'finished'} after {self._seconds():.0f} s")
+                has_failed = id(sys.exception()) != self._handled
+                self._log(f"{self.label}: {'stopped' if has_failed else 'finished'} after {self._seconds():.0f} s")
 
     def _seconds(self) -> float:
         return time.monotonic() - self._began
@@ -172,9 +180,13 @@ def _in_notebook() -> bool:
 
 def _paint() -> None:
     global _painter
+    closing: list[Meter] = []
     while True:
         time.sleep(_TICK)
         with _lock:
+            for meter in closing:  # if it is still listed after a tick, Ctrl-C came as it was closing
+                meter._end()
+            closing = [meter for meter in _open if not meter._is_open]
             if not _open:
                 _painter = None
                 return

@@ -6,7 +6,7 @@ from pathlib import Path
 import locograd
 
 LAYERS = [
-    "_version _errors _extras _settings _progress _markup _dtypes _chunks _backend _device",
+    "_version _errors _extras _modes _settings _progress _markup _dtypes _chunks _backend _device",
     "_graph",
     "_ops",
     "_autodiff _deferred _draws _control",

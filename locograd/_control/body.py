@@ -11,6 +11,7 @@ from locograd._errors import GradientError
 from locograd._graph import Node, Op, Signature, Spec, apply, grad_mode, in_recorded_order, topological
 from locograd._graph.bundle import Bundle
 from locograd._graph.node import next_serial
+from locograd._modes import Block
 
 in_placeholders: ContextVar[bool] = ContextVar("in_placeholders", default=False)
 
@@ -72,11 +73,8 @@ def trace(function: Callable[..., Sequence[Node]], specs: Sequence[Spec], hoist_
     for node in placeholders:
         node.tracked = grad_mode.get() and node.dtype in FLOATS
     begun = next_serial()
-    token = in_placeholders.set(in_placeholders.get() or bool(specs))
-    try:
+    with Block((in_placeholders, in_placeholders.get() or bool(specs))):
         outputs = function(*placeholders)
-    finally:
-        in_placeholders.reset(token)
     hoisted: set[Node] = set()
 
     def is_outside(node: Node) -> bool:

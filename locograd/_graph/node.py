@@ -4,8 +4,7 @@ import itertools
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import cache
 from operator import attrgetter
@@ -17,6 +16,7 @@ from locograd._dtypes import FLOATS, DType
 from locograd._graph.form import Form, form_of
 from locograd._graph.op import Op
 from locograd._graph.signature import Spec
+from locograd._modes import Block
 
 # The user's file and line; inside the planner, the position of the user's node in the plan's key.
 Origin: TypeAlias = tuple[str, int] | int
@@ -156,30 +156,24 @@ def _users_line() -> tuple[str, int]:
     return ("<unknown>", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
 
-@contextmanager
-def recording(*, track: bool, origin: Origin | None = None) -> Iterator[None]:
+def recording(*, track: bool, origin: Origin | None = None) -> Block:
     """Record with gradients on or off, and on behalf of the node that came from `origin`."""
-    mode, fixed = grad_mode.set(track), _fixed_origin.set(origin)
-    try:
-        yield
-    finally:
-        _fixed_origin.reset(fixed)
-        grad_mode.reset(mode)
+    return Block((grad_mode, track), (_fixed_origin, origin))
 
 
 def from_one_line(function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
     """Calls a function of this package. All that it records has one origin, so the stack is searched once."""
     if _fixed_origin.get() is not None:
         return function(*arguments, **options)
-    fixed = _fixed_origin.set(_users_line())
-    try:
+    try:  # every layer's call comes this way, and a `Block` costs more
+        _fixed_origin.set(_users_line())
         return function(*arguments, **options)
     finally:
-        _fixed_origin.reset(fixed)
+        _fixed_origin.set(None)
 
 
-def keeping_origin(*, track: bool) -> AbstractContextManager[None]:
-    return recording(track=track, origin=_fixed_origin.get())
+def keeping_origin(*, track: bool) -> Block:
+    return Block((grad_mode, track))
 
 
 def in_recorded_order(

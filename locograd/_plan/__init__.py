@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from locograd._graph import Node
+from locograd._modes import isolated
 from locograd._plan.cost import lasting_bytes, peak_bytes
 from locograd._plan.data import Plan
 from locograd._plan.key import PlanKey
@@ -14,6 +15,7 @@ from locograd._plan.simplify import simplified
 
 
 @lru_cache(maxsize=64)
+@isolated
 def plan_for(key: PlanKey) -> Plan:
     outputs = simplified(key)
     plan = _planned(outputs, key, frugal=False)

@@ -7,7 +7,6 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future as Promise
-from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from typing import NamedTuple
@@ -23,7 +22,7 @@ from locograd._runtime.devices import namespace_of
 from locograd._runtime.exchange import Disbanded, Exchange, Routes
 from locograd._runtime.execute import run_task
 from locograd._runtime.holding import ResidentId
-from locograd._runtime.in_process import blas_threads
+from locograd._runtime.in_process import with_blas_threads
 from locograd._runtime.job import unpacked_arguments
 from locograd._runtime.line import WorkerEnd
 from locograd._runtime.shared_memory import where_possible
@@ -135,8 +134,7 @@ class Crew:
                 promise.set_running_or_notify_cancel()
                 self._started += 1
             try:
-                with blas_threads(self._threads) if self._threads > 1 else nullcontext():
-                    promise.set_result(counting(tally_of((self._team, number)), self._run, step))
+                promise.set_result(counting(tally_of((self._team, number)), self._run_on_threads, step))
             except Exception as error:
                 _drop_locals(error)
                 promise.set_exception(error)
@@ -144,6 +142,9 @@ class Crew:
             else:
                 if by_line and self.line:
                     self.line.reply(number, promise.result())
+
+    def _run_on_threads(self, step: Step) -> dict[int, Array]:
+        return with_blas_threads(self._threads, partial(self._run, step)) if self._threads > 1 else self._run(step)
 
     def _run(self, step: Step) -> dict[int, Array]:
         exchange, xp, seconds = self.exchange, self._xp, self._xp.stopwatch()

@@ -6,6 +6,7 @@ from typing import Any
 from locograd._backend import Array
 from locograd._errors import ClusterError
 from locograd._graph import Node
+from locograd._modes import isolated
 from locograd._plan import plan_for
 from locograd._plan.cost import peak_bytes
 from locograd._plan.key import Machine, PlanKey, describe
@@ -36,6 +37,7 @@ def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = 
     return Attempts(_attempt, fetch, keep, repeated=repeated, as_futures=as_futures).first()
 
 
+@isolated
 def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, repeated: bool = False, as_futures: bool = False) -> Run:
     finish_loops([*fetch, *keep])
     job, session, locales = prepare(fetch, keep, repeated=repeated)
@@ -83,7 +85,7 @@ def prepare(
     locales = session.locales(recent_will_do=repeated) if session else [this_process()]
     machine = _machine(locales, payloads)
     plan = plan_for(PlanKey(structure, machine, repeated))
-    for stopwatch in OPEN:
+    if stopwatch := OPEN.stopwatch:
         plan = stopwatch.timed(plan, structure, origins, machine.names, session)
     job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch), machine.budget)
     if session is None:

@@ -30,6 +30,11 @@ class HoldingsLost(LocaleLostError):
     holdings: Sequence[Holding] = ()
     what = ""  # the message without its advice
 
+    def __reduce__(self) -> Any:
+        """The holdings belong to this process and its client."""
+        make, arguments, *state = super().__reduce__()
+        return make, arguments, {name: value for name, value in dict(*state).items() if name != "holdings"}
+
 
 class Copies:
     """A value's cells on one cluster: in bundles that are Dask futures, or resident on given workers."""

@@ -1,16 +1,17 @@
 """Runs a plan in this process, on threads."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
 
 from locograd._backend import Array
 from locograd._chunks import cells
 from locograd._kernels.cuda import namespace_for
+from locograd._modes import undoing
 from locograd._plan.data import Task
 from locograd._runtime.execute import OpFailure, run_task
 from locograd._runtime.holding import Holding
@@ -18,16 +19,23 @@ from locograd._runtime.job import Job, Run
 from locograd._runtime.meters import LocalMeter
 from locograd._runtime.tally import Tally, counting
 
+_Result = TypeVar("_Result")
+
 
 @cache
 def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-@contextmanager
-def blas_threads(count: int) -> Iterator[None]:
-    with _thread_pools().limit(limits=count, user_api="blas"):
-        yield
+def with_blas_threads(count: int, function: Callable[[], _Result]) -> _Result:
+    pools = _thread_pools().select(user_api="blas")
+    before = pools.limit()  # only notes the numbers
+
+    def limited() -> _Result:
+        pools.limit(limits=count)
+        return function()
+
+    return undoing(before.restore_original_limits, limited)
 
 
 def run_in_process(job: Job, threads: int, device: str) -> Run:
@@ -46,17 +54,9 @@ def run_in_process(job: Job, threads: int, device: str) -> Run:
     def run(task: Task) -> dict[int, Array]:
         return counting(tally, run_task, task, plan.programs, pieces, arguments, xp)
 
-    tally = Tally()
-    try:
-        with LocalMeter(plan, tally), ExitStack() as at_end:
-            if not plan.has_lanes or xp.on_device:
-                for task in plan.tasks:
-                    finish(task, run(task))
-                pieces = xp.fetch(pieces)
-            else:
-                at_end.enter_context(blas_threads(1))
-                pool = at_end.enter_context(ThreadPoolExecutor(threads, "locograd"))
-                at_end.callback(setattr, tally, "is_cancelled", True)  # or Ctrl-C would wait for whole tasks
+    def run_on_threads() -> None:
+        with ThreadPoolExecutor(threads, "locograd") as pool:
+            try:
                 running: deque[tuple[Task, Future[dict[int, Array]]]] = deque()
                 for task in plan.tasks:
                     while len(running) == threads or any(piece not in pieces for piece in task.takes):
@@ -64,6 +64,18 @@ def run_in_process(job: Job, threads: int, device: str) -> Run:
                     running.append((task, pool.submit(run, task)))
                 while running:
                     finish(running[0][0], running.popleft()[1].result())
+            finally:
+                tally.is_cancelled = True  # or Ctrl-C would wait for whole tasks
+
+    tally = Tally()
+    try:
+        with LocalMeter(plan, tally):
+            if not plan.has_lanes or xp.on_device:
+                for task in plan.tasks:
+                    finish(task, run(task))
+                pieces = xp.fetch(pieces)
+            else:
+                with_blas_threads(1, run_on_threads)
     except OpFailure as failure:
         job.fail(failure)
 

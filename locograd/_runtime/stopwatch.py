@@ -25,7 +25,13 @@ class Account(NamedTuple):
 
 Totals = dict[Account, tuple[int, float]]  # calls and seconds
 
-OPEN: list["Stopwatch"] = []  # on the client
+
+@dataclass
+class _Open:
+    stopwatch: "Stopwatch | None" = None
+
+
+OPEN = _Open()  # on the client
 _TOTALS: dict[str, Totals] = {}  # wherever ops run, by stopwatch
 _LOCK = threading.Lock()
 
@@ -62,6 +68,7 @@ class Stopwatch:
         self._token = uuid.uuid4().hex
         self._plans: dict[Plan, Plan] = {}
         self._sessions: set[Session] = set()
+        self.is_whole = True  # no cluster has closed on its share of the times
 
     def timed(
         self, plan: Plan, structure: Structure, origins: Sequence[Origin], names: Sequence[str], session: Session | None
@@ -94,17 +101,26 @@ class Stopwatch:
         programs = [copied(program, name) for name in names for program in plan.programs]
         return self._plans.setdefault(plan, replace(plan, programs=programs, tasks=tasks))
 
-    def collect(self) -> bool:
-        """Add what has been timed since the last call to `totals`. False if a cluster has closed on its share."""
+    def collect(self) -> None:
+        """Add what has been timed since the last call to `totals`."""
         _add(self.totals, _taken(self._token))
         for session in self._sessions:
-            if session.is_open:
-                for totals in session.client.run(_taken, self._token, workers=list(session.addresses)).values():
-                    _add(self.totals, totals)
-        return all(session.is_open for session in self._sessions)
+            self._collect_from(session)
 
-    def close(self) -> bool:
+    def part_with(self, session: Session) -> None:
+        """Collect from a cluster that is about to close."""
+        if session in self._sessions:
+            self._collect_from(session)
+            self._sessions.remove(session)
+
+    def _collect_from(self, session: Session) -> None:
+        self.is_whole &= session.is_open
+        if session.is_open:
+            for totals in session.client.run(_taken, self._token, workers=list(session.addresses)).values():
+                _add(self.totals, totals)
+
+    def close(self) -> None:
         try:
-            return self.collect()
+            self.collect()
         finally:
             self._plans, self._sessions = {}, set()

@@ -1,7 +1,6 @@
 """The tables that `Module.summary` gives and that a notebook shows."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +8,7 @@ from dask.utils import format_bytes
 
 from locograd._grad_mode import no_grad
 from locograd._markup import card, counted, element, faint, joined, note, table
+from locograd._modes import Block
 from locograd._tensor import Tensor
 
 if TYPE_CHECKING:
@@ -77,11 +77,16 @@ def _output_shapes(model: "Module", inputs: Sequence[Any]) -> dict[int, str]:
     def note(module: "Module", _: Any, output: Any) -> None:
         shapes.setdefault(id(module), _described(output))
 
-    with ExitStack() as undo, no_grad():
+    def start() -> None:
         for module in model.modules():
-            undo.enter_context(module.register_forward_hook(note))
-            undo.callback(setattr, module, "training", module.training)
-        model.eval()(*inputs)
+            module.register_forward_hook(note)
+        model.eval()
+
+    kept = [
+        (module, name, getattr(module, name)) for module in model.modules() for name in ("training", "_hooks_after")
+    ]
+    with no_grad(), Block(*kept, then=start):
+        model(*inputs)
     return shapes
 
 
