@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from locograd._errors import CheckpointError, LocogradError
@@ -19,11 +19,22 @@ def token() -> str:
 
 def flush(path: Path) -> None:
     """Force a file's contents, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    if path.is_dir():
+        with suppress(PermissionError):  # Windows opens no folders
+            _sync(os.open(path, os.O_RDONLY), also=(errno.EBADF,))
+        return
+    try:
+        descriptor = os.open(path, os.O_RDWR)  # Windows syncs only what is open for writing
+    except PermissionError:
+        descriptor = os.open(path, os.O_RDONLY)
+    _sync(descriptor)
+
+
+def _sync(descriptor: int, also: tuple[int, ...] = ()) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems have nothing to flush
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, *also):  # some network file systems have nothing to flush
             raise
     finally:
         os.close(descriptor)

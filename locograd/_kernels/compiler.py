@@ -1,17 +1,15 @@
 """Compiles kernels with numba, and keeps them on disk."""
 
-import hashlib
 import importlib.util
-import os
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any, cast
 
-from locograd._settings import setting
+from locograd._kernel_cache import digest, is_trusted, stored
 
 # Of fast math only fused multiply-add: the rest would break NaN and the order of additions.
 OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
@@ -19,22 +17,37 @@ _HEADER = "import numpy as np\n\n\n"
 _lock = threading.Lock()
 
 
-def jit(function: Callable[..., Any], signature: Any = None, *, cache: bool = True) -> Callable[..., Any]:
+def jit(function: Any, signature: Any = None) -> Callable[..., Any]:
+    """A hand-written kernel. Without a `signature`, each of its calls must have the same types."""
+    try:
+        # numba keeps the code beside the function's file, and looks only at that file for changes. It also numbers a
+        # function's versions without a lock. So each version gets a file of its own to be kept beside.
+        name = f"{function.__module__}.{function.__qualname__}"
+        path = stored(f"# {name} {signature} {_sources()}\n")
+    except OSError:
+        return _jitted(function, signature, cache=False)
+    code = function.__code__.replace(co_filename=str(path))
+    moved = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
+    moved.__qualname__ = function.__qualname__
+    return _jitted(moved, signature, cache=True)
+
+
+@cache
+def _sources() -> str:
+    """Stands for all that kernels may call."""
+    here = Path(__file__).parent
+    paths = [*sorted(here.glob("*.py")), here.parent / "_ops/cells.py", here.parent / "_ops/random.py"]
+    return digest("".join(path.read_text("utf-8") for path in paths))
+
+
+def _jitted(function: Callable[..., Any], signature: Any, *, cache: bool) -> Callable[..., Any]:
     import numba
 
-    try:
-        compiled: Any = numba.njit(signature, cache=cache, **OPTIONS)(function)
-    except RuntimeError:  # numba found no folder that it may write to
-        compiled = numba.njit(signature, **OPTIONS)(function)
-    return cast(Callable[..., Any], compiled)
-
-
-def _cache_folder() -> Path:
-    folder = Path(setting("kernel-cache") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "locograd"))
-    try:
-        return folder.expanduser()
-    except RuntimeError as error:  # a container's user may have no home
-        raise FileNotFoundError(folder) from error
+    try:  # this loads nothing yet. NUMBA_CACHE_DIR may name any folder
+        cache = cache and is_trusted(Path(numba.njit(cache=True)(function).stats.cache_path))
+    except (OSError, RuntimeError):  # numba found no folder that it may write to
+        cache = False
+    return cast(Callable[..., Any], numba.njit(signature, cache=cache, **OPTIONS)(function))
 
 
 @lru_cache(maxsize=1024)
@@ -71,7 +84,7 @@ def linked(assembly: str) -> Any:
     import numba.extending
     from llvmlite import binding, ir
 
-    name = f"loops_{_digest(assembly)}"
+    name = f"loops_{digest(assembly)}"
 
     def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         module = binding.parse_assembly(assembly.replace("@KERNEL", f"@{name}"))
@@ -90,32 +103,19 @@ def linked(assembly: str) -> Any:
     return numba.extending.intrinsic(body)
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
-
-
 def _compiled(text: str, signature: Any) -> Callable[..., Any]:
     with _lock:
         try:
-            return jit(_imported(text).kernel, signature)
+            return _jitted(_imported(stored(text)).kernel, signature, cache=True)
         except OSError:  # no usable cache folder: compile for this process alone
             namespace: dict[str, Any] = {}
             exec(text, namespace)
-            return jit(namespace["kernel"], signature, cache=False)
+            return _jitted(namespace["kernel"], signature, cache=False)
 
 
-def _imported(text: str) -> Any:
-    """numba caches only what comes from a file, so the source gets one, named by its content."""
-    name = f"locograd_kernel_{_digest(text)}"
-    path = _cache_folder() / f"{name}.py"
-    if not path.exists() or path.read_text() != text:
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-            draft.write(text)
-        os.utime(draft.name, (1e9, 1e9))  # numba's cache goes stale if two workers' files differ in age
-        os.replace(draft.name, path)
-    spec = importlib.util.spec_from_file_location(name, path)
+def _imported(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

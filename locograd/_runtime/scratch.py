@@ -1,10 +1,13 @@
 """Per-process caches that a client-side object owns, such as a loader's open chunks."""
 
 import itertools
+import tempfile
 import uuid
 import weakref
 from collections.abc import Iterable
 from typing import Any, TypeAlias
+
+import dask.config
 
 LeaseName: TypeAlias = tuple[str, int]
 
@@ -12,6 +15,12 @@ THIS_CLIENT = uuid.uuid4().hex
 _caches: dict[LeaseName, dict[Any, Any]] = {}
 _numbers = itertools.count()
 listeners: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the sessions, which tell their workers
+worker_folder: str | None = None  # set by the worker that runs in this process
+
+
+def folder() -> str:
+    """For temporary files: where Dask keeps its own."""
+    return worker_folder or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
 
 
 class Lease:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import pickle
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -136,6 +137,7 @@ class Service:
         self.tenants: dict[str, Tenant] = {}
         self.crews: dict[str, Crew] = {}
         self._is_leaving = False
+        scratch.worker_folder = os.path.dirname(worker.local_directory)  # it outlasts a worker in the client's process
 
     def tenant(self, client: str) -> Tenant:
         return self.tenants.get(client) or self.tenants.setdefault(client, Tenant(self, client))

@@ -51,7 +51,7 @@ class Endpoint(NamedTuple):
 def where_possible(make: Callable[..., _Made], *arguments: Any) -> _Made | None:
     try:
         return make(*arguments)
-    except (AttributeError, OSError, TypeError):  # not Linux, or no /proc
+    except (AttributeError, ImportError, OSError, TypeError):  # not Linux, or no /proc
         return None
 
 

@@ -35,6 +35,7 @@ class Claim:
         self._files, self._token, self._released = files, token(), threading.Event()
         self._me = {"token": self._token, "host": socket.gethostname(), "pid": os.getpid(), "started": _start_time()}
         self._renewer: threading.Thread | None = None
+        self._access = threading.Lock()  # Windows cannot replace a file that another thread is reading
         files.make(CLAIM)
         self._lock = self._locked(files) if isinstance(files, Folder) else None
         try:
@@ -76,8 +77,11 @@ class Claim:
             self._unlock()
 
     def _locked(self, folder: Folder) -> Any:
-        """The open and locked document, or None on a file system without locks."""
-        import fcntl
+        """The open and locked document, or None on a system or a file system without locks."""
+        try:
+            import fcntl
+        except ImportError:
+            return None
 
         file = os.fdopen(os.open(folder.root / _KEY, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
         try:
@@ -112,7 +116,8 @@ class Claim:
 
     def _holder(self) -> dict[str, Any]:
         try:
-            return dict(json.loads(self._files.read(_KEY) or "")["attributes"])
+            with self._access:
+                return dict(json.loads(self._files.read(_KEY) or "")["attributes"])
         except (ValueError, KeyError, TypeError):  # none, or one cut short by its writer's death
             return {}
 
@@ -122,7 +127,8 @@ class Claim:
     def _write(self, attributes: dict[str, Any]) -> None:
         content = group_document(attributes)
         if self._lock is None:
-            self._files.write(_KEY, content)
+            with self._access:
+                self._files.write(_KEY, content)
         else:  # in place, since the lock belongs to this very file
             os.pwrite(self._lock.fileno(), content, 0)
             self._lock.truncate(len(content))
@@ -170,4 +176,5 @@ def _forget_claims() -> None:
         claim._unlock()
 
 
-os.register_at_fork(after_in_child=_forget_claims)
+if hasattr(os, "register_at_fork"):  # Windows does not fork
+    os.register_at_fork(after_in_child=_forget_claims)
