@@ -123,6 +123,13 @@ class Namespace:
         """``totals[indices] += values`` on vectors, where indices may repeat."""
         np.add.at(totals, indices, values)
 
+    def multiply_scaled(self, x: Array, y: Array, out: Array) -> Array:
+        """The product of numbers held as a mantissa and an exponent, side by side on a last axis."""
+        mantissa, carry = self.frexp(x[..., 0] * y[..., 0])
+        out[..., 1] = x[..., 1] + y[..., 1] + carry
+        out[..., 0] = mantissa
+        return out
+
     def refuse(self, bad: Array, values: Array, error_for: Callable[[Any], Exception]) -> None:
         """Raise the error for the first of `values` that is `bad`. A GPU does so later, to save a wait."""
         if bad.any():

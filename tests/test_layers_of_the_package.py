@@ -14,7 +14,7 @@ LAYERS = [
     "_plan",
     "_runtime",
     "_evaluation _placement _views",
-    "_methods _state _tensor _grad_mode _computing _homecoming _cluster _profile _visualize",
+    "_sharing _host_arrays _methods _state _tensor _grad_mode _computing _homecoming _cluster _profile _visualize",
     "_functions random linalg _sparse _transforms",
     "_io",
     "nn optim metrics callbacks",

@@ -118,7 +118,7 @@ class Claim:
         try:
             with self._access:
                 return dict(json.loads(self._files.read(_KEY) or "")["attributes"])
-        except (ValueError, KeyError, TypeError):  # none, or one cut short by its writer's death
+        except (ValueError, KeyError, TypeError, RecursionError):  # none, or one that is damaged
             return {}
 
     def _sign(self, renewal: int) -> None:
