@@ -61,6 +61,22 @@ class Source:
         return low.clip(*self.bounds), high.clip(*self.bounds)
 
 
+class Groups:
+    """Stretches that are held end to end. Each has its group in `numbers`, and its rows from `starts` to `stops`."""
+
+    def __init__(self, numbers: Array, starts: Array, stops: Array) -> None:
+        self.numbers, self.starts, self.stops = numbers, starts, stops
+        self._sorted = np.argsort(numbers, kind="stable")
+        self._bounds = np.append(0, np.cumsum(np.bincount(numbers)))
+        ends = np.append(0, np.cumsum((stops - starts)[self._sorted]))
+        self.lengths = np.diff(ends[self._bounds])  # of the groups
+        self.offsets = np.empty(len(numbers), np.int64)  # of the stretches within them
+        self.offsets[self._sorted] = ends[:-1] - ends[self._bounds[numbers[self._sorted]]]
+
+    def members(self, number: int) -> Array:
+        return self._sorted[self._bounds[number] : self._bounds[number + 1]]
+
+
 def stretch_edges(leaders: Sequence[Source], rows: int) -> Array:
     """Cuts a loader's `rows` into stretches, wherever one of `leaders` passes to another stored chunk."""
     found: list[Array] = [np.array([0, rows])]

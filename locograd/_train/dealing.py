@@ -1,4 +1,4 @@
-"""Which locale reads which stretch of a loader's stored arrays, and with how much memory.
+"""Which locale reads which stretch of a loader's stored arrays, and with how much memory or disk.
 
 If the locales' shares of a batch seldom meet in a stretch, each reads its own share. Otherwise a stretch has one
 reader, and the rows are exchanged. Either way the plan is the same at every step.
@@ -7,6 +7,7 @@ reader, and the rows are exchanged. Either way the plan is the same at every ste
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from dask.utils import format_bytes
@@ -15,10 +16,10 @@ from locograd._backend import HOST, Array
 from locograd._chunks import even_sizes
 from locograd._errors import MemoryBudgetError
 from locograd._io.rows import Source, block_edges, stretch_edges
-from locograd._io.shelf import Shelf
+from locograd._io.shelf import READING_THREADS, Allowance, Shelf
 from locograd._runtime import scratch
 from locograd._runtime.locales import Locale, machine_of
-from locograd._train.order import ShuffledOrder
+from locograd._train.order import Grouping, ShuffledOrder
 
 _MOST_READ_TWICE = 0.07  # of the store; beyond that, rows are exchanged
 _SAMPLED_BATCHES = 32
@@ -61,8 +62,9 @@ class Supply:
     rows: int
     dealing: _ByLanes | _InTurn
     is_direct: bool  # whether each locale reads its own share of a full batch
-    room: int
-    spare: int
+    grouping: Grouping | None  # without one, each stretch is a group
+    allowance: Allowance
+    memory: int  # the most bytes that a shelf takes
     lease: scratch.Lease
     number: int  # among the loader's sources
     locales: tuple[str, ...]
@@ -76,7 +78,8 @@ class Supply:
         if key not in shelves:
             edges = stretch_edges(self.leaders, self.rows)
             mine, owned = (self.dealing.stretches_of(part, edges, owned=flag) for flag in (False, True))
-            shelves.setdefault(key, (Shelf(self.source, edges, mine, self.room, self.spare), owned))
+            groups = self.grouping.groups() if self.grouping else np.arange(len(edges) - 1)
+            shelves.setdefault(key, (Shelf(self.source, edges, groups, mine, self.allowance), owned))
         found: tuple[Shelf, Array] = shelves[key]
         return found
 
@@ -89,12 +92,12 @@ class Request(scratch.Claim):
     rows: Array
     shares: tuple[int, ...]
     is_direct: bool
-    upcoming: Array  # stretches, the most urgent first
+    upcoming: Array  # groups of stretches, the most urgent first
 
     @property
     def claimed(self) -> tuple[object, int]:
         supply = self.supply
-        return (supply.lease.name, supply.number), supply.room + supply.spare
+        return (supply.lease.name, supply.number), supply.memory
 
     def read_share(self, start: int, stop: int) -> Array:
         start, stop = (bound // len(self.supply.source.taps) for bound in (start, stop))
@@ -111,8 +114,21 @@ class Request(scratch.Claim):
         return result.reshape(len(rows) * len(source.taps), *source.reader.shape[1:])
 
 
+class _Needs(NamedTuple):
+    """Of a locale for one source, in bytes."""
+
+    open: int
+    stretch: int  # the largest
+    overhang: int  # what else is read with a stretch
+    ahead: int  # this and `spare` are optional
+    spare: int
+
+
 class Deal:
-    """The supplies of an epoch on some locales. Without an `order`, rows come as they are stored."""
+    """The supplies of an epoch on some locales. Without an `order`, rows come as they are stored.
+
+    If it `may_spill`, open groups that do not fit in memory are kept on disk.
+    """
 
     def __init__(
         self,
@@ -123,6 +139,8 @@ class Deal:
         order: ShuffledOrder | None,
         locales: list[Locale],
         lease: scratch.Lease,
+        *,
+        may_spill: bool,
     ) -> None:
         self.locales = machine_of(locales).names
         self._order, self._rows, self._batch_size = order, rows, min(batch_size, rows)
@@ -131,17 +149,40 @@ class Deal:
         by_lanes = self._by_lanes(order) if order and sources else None
         dealings = [by_lanes or self._in_turn(*pair) for pair in zip(sources, self._edges, strict=True)]
         needs = [self._needs(*triple) for triple in zip(sources, self._edges, dealings, strict=True)]
-        least, budget = sum(need[0] for need in needs), machine_of(locales).budget
-        if least > budget:
-            raise MemoryBudgetError(self._refusal(least, budget))
-        # What is optional may take a quarter of the rest for reading ahead, and an eighth for leftovers.
-        ahead, spare = (_within([need[i] for need in needs], (budget - least) // (4 * i)) for i in (1, 2))
+        budget, grouping = machine_of(locales).budget, order.grouping if order else None
+        allowances, memories = self._allotted(needs, budget, may_spill)
         self._supplies = []
         for i, (source, dealing) in enumerate(zip(sources, dealings, strict=True)):
             is_direct = bool(dealing.met if isinstance(dealing, _ByLanes) else dealing.shares)
-            memory = (needs[i][0] + ahead[i], spare[i])
-            cuts = leaders if order else (source,)
-            self._supplies.append(Supply(source, cuts, rows, dealing, is_direct, *memory, lease, i, self.locales))
+            cuts, held = leaders if order else (source,), (grouping, allowances[i], memories[i])
+            self._supplies.append(Supply(source, cuts, rows, dealing, is_direct, *held, lease, i, self.locales))
+
+    def _allotted(self, needs: Sequence[_Needs], budget: int, may_spill: bool) -> tuple[list[Allowance], list[int]]:
+        """For each source, what its shelves may use, and the bytes of memory that this comes to."""
+        is_wide = self._order is not None and self._order.grouping.width > 1
+        # A stretch that is copied into a group, or to disk, takes memory of its own while it is read.
+        fitting = [min(max(budget // (8 * len(needs) * max(n.stretch, 1)), 1), READING_THREADS) for n in needs]
+        passing = [n.overhang + readers * n.stretch for n, readers in zip(needs, fitting, strict=True)]
+        least = [n.open + (each if is_wide else n.overhang) for n, each in zip(needs, passing, strict=True)]
+        spilled = set()
+        for i in sorted(range(len(needs)), key=lambda i: -needs[i].open) if may_spill else ():
+            kept = sum(size for j, size in enumerate(least) if j not in spilled)
+            if (sum(least) > budget or (is_wide and kept > budget // 3)) and passing[i] < least[i]:
+                least[i] = passing[i]
+                spilled.add(i)
+        if sum(least) > budget:
+            raise MemoryBudgetError(self._refusal(sum(least), budget, may_spill))
+        # What is optional may take a quarter of the rest for reading ahead, and an eighth for leftovers.
+        rest = budget - sum(least)
+        ahead = _within([0 if i in spilled else need.ahead for i, need in enumerate(needs)], rest // 4)
+        spare = _within([need.spare for need in needs], rest // 8)
+        allowances = [
+            Allowance(need.open, need.ahead, spare[i], fitting[i], on_disk=True)
+            if i in spilled
+            else Allowance(need.open, ahead[i], spare[i], fitting[i] if is_wide else READING_THREADS + 1, on_disk=False)
+            for i, need in enumerate(needs)
+        ]
+        return allowances, [sum(parts) for parts in zip(least, ahead, spare, strict=True)]
 
     def requests(self, rows: Array, stop: int) -> list[Request]:
         """For the batch of `rows`, which ends at position `stop` of the epoch."""
@@ -185,8 +226,7 @@ class Deal:
         is_direct = parts == 1 or (meetings <= _MOST_READ_TWICE * len(edges) and len(self._shares) == parts)
         return _InTurn(parts, _RUN if overlaps else 1, self._shares if is_direct else None)
 
-    def _needs(self, source: Source, edges: Array, dealing: _ByLanes | _InTurn) -> tuple[int, int, int]:
-        """The bytes that a locale must hold, and those that it could use to read ahead and for leftovers."""
+    def _needs(self, source: Source, edges: Array, dealing: _ByLanes | _InTurn) -> _Needs:
         low, high = source.regions(edges)
         sizes, blocks = (high - low) * source.row_bytes, block_edges(source.reader)
         is_aligned = bool(np.isin([low[high > low], high[high > low]], [*blocks, *source.bounds]).all())
@@ -194,23 +234,28 @@ class Deal:
         held = int(sizes.max())
         if self._order and isinstance(dealing, _ByLanes):
             bounds = np.array(self._order.bounds[:-1])
-            lanes = np.maximum.reduceat(sizes, bounds)
+            groups = np.bincount(self._order.groups.numbers, sizes)
+            lanes = np.maximum.reduceat(groups, self._order.grouping.firsts()[:-1])
             held = max(int(lanes[(a <= bounds) & (bounds < b)].sum()) for a, b in dealing.met or dealing.owned)
         block = int(np.diff(blocks).max()) * source.row_bytes
         share = int(sizes.sum()) * self._shares[0] // self._rows
         leftovers = int(sizes.sum()) if self._order else 2 * (held + block)
-        return held + (0 if is_aligned else block), held + share, 0 if is_aligned else 2 * leftovers
+        overhang, spare = (0, 0) if is_aligned else (block, 2 * leftovers)
+        return _Needs(held, int(sizes.max()), overhang, min(held + share, int(sizes.sum()) - held), spare)
 
-    def _refusal(self, needed: int, budget: int) -> str:
+    def _refusal(self, needed: int, budget: int, may_spill: bool) -> str:
         problem = f"DataLoader would hold {format_bytes(needed)} of open chunks on a locale that has "
         if not self._order:
             return f"{problem}{format_bytes(budget)}. Store fewer rows a chunk"
+        first = "The chunks of the first stored input decide what is open, so put the largest first"
+        if may_spill:
+            return f"{problem}{format_bytes(budget)}, even with the others on disk. Store fewer rows a chunk. {first}"
         lanes = len(self._order.offsets) - 1
         fitting = -(-lanes // len(self.locales)) * budget // needed * len(self.locales)
         advice = f"Use fewer lanes (about lanes={fitting} would fit)" if fitting else "Even fewer lanes would not fit"
         return (
             f"{problem}{format_bytes(budget)}, with {lanes} lanes. {advice}; or store fewer rows a chunk. "
-            "The chunks of the first stored input decide what is open, so put the largest first"
+            f"Without lanes, what does not fit is kept on disk. {first}"
         )
 
 

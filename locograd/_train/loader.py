@@ -1,11 +1,13 @@
 """Batches of rows, which the workers read for themselves."""
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
 
 from locograd._chunks import even_sizes
+from locograd._draws import STREAM
 from locograd._errors import ArgumentError, ShapeError
 from locograd._io.rows import stretch_edges
 from locograd._runtime.locales import Locale, machine_of
@@ -13,8 +15,10 @@ from locograd._runtime.scratch import Lease
 from locograd._runtime.session import current_locales
 from locograd._tensor import Tensor, node_of
 from locograd._train.dealing import Deal
-from locograd._train.order import ShuffledOrder
+from locograd._train.order import LANES, ShuffledOrder, default_width
 from locograd._train.rows import RowPlan
+
+_GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio; its multiples lie far apart
 
 
 class DataLoader:
@@ -30,15 +34,16 @@ class DataLoader:
     batch_size : int
         Rows in a whole batch, over all locales.
     shuffle : bool
-        Cut the store into `lanes` stretches, shuffle the stored chunks within each and the rows within
-        each chunk, and draw every batch from all lanes. A chunk is then read about once an epoch, and
-        one chunk of each lane is in memory, with the next if there is room to read ahead.
-    seed : int
+        Give the rows in a new random order each epoch. Up to thousands of stored chunks, from all over the store,
+        are open at once, on the locales' disks if they do not fit in memory. A chunk is read about once an epoch.
+    seed : int, optional
+        By default the order follows `lg.random.seed`, or the run that is resumed.
     drop_last : bool
         Leave out a short last batch.
     transform : callable, optional
         ``transform(*batch)`` gives the batch to use instead, for augmentation.
-    lanes : int
+    lanes : int, optional
+        Open only this many chunks at once, in memory. That mixes a sorted store less well.
     """
 
     def __init__(
@@ -46,10 +51,10 @@ class DataLoader:
         *tensors: Any,
         batch_size: int,
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         drop_last: bool = False,
         transform: Callable[..., Any] | None = None,
-        lanes: int = 32,
+        lanes: int | None = None,
     ) -> None:
         if any(isinstance(item, tuple) and any(getattr(part, "ndim", 0) for part in item) for item in tensors):
             raise ArgumentError("DataLoader takes each tensor as an argument of its own: (x, y) would be two rows")
@@ -59,12 +64,16 @@ class DataLoader:
         if len({node.shape[0] for node in nodes}) > 1:
             shapes = " and ".join(str(node.shape) for node in nodes)
             raise ShapeError(f"DataLoader: inputs of shapes {shapes} differ in length; slice them to the same rows")
-        for name, value, least in (("batch_size", batch_size, 1), ("lanes", lanes, 1), ("seed", seed, 0)):
+        self._given = {name: value for name, value in (("lanes", lanes), ("seed", seed)) if value is not None}
+        for name, value in {"batch_size": batch_size, **self._given}.items():
+            least = int(name != "seed")
             if not hasattr(value, "__index__") or not least <= value < 1 << 64:
                 raise ArgumentError(f"DataLoader: {name} must be an integer of at least {least}, not {value!r}")
         if transform is not None and not callable(transform):
             raise ArgumentError(f"DataLoader: transform must be a function of a batch's tensors, not {transform!r}")
-        self.batch_size, self.shuffle, self.seed, self.lanes = int(batch_size), bool(shuffle), int(seed), int(lanes)
+        self.batch_size, self.shuffle = int(batch_size), bool(shuffle)
+        self._seed, self.lanes = (None if value is None else int(value) for value in (seed, lanes))
+        self._steps_before = STREAM.position.step
         self.drop_last, self.transform = bool(drop_last), transform
         self._rows = nodes[0].shape[0]
         if not len(self):
@@ -72,8 +81,24 @@ class DataLoader:
             raise ArgumentError(f"DataLoader has no batches: {cause}")
         self._plan = RowPlan(nodes)
         self._edges = tuple(stretch_edges(self._plan.leaders, self._rows).tolist())
+        regions = (source.regions(np.array(self._edges)) for source in self._plan.sources)
+        sizes = (int((b - a).max()) * s.row_bytes for s, (a, b) in zip(self._plan.sources, regions, strict=True))
+        self._default_width = default_width(self._edges, sum(sizes))
         self._position = (0, 0)  # the epoch and batch that come next
         self._resumes = False
+
+    @property
+    def seed(self) -> int:
+        """The default is fixed at first use. It takes no draw, so a loader shifts no other random numbers."""
+        if self._seed is None:
+            # Counting steps gives a loader that is made anew for each epoch a new order. Seeding restarts the count.
+            steps = min(self._steps_before, STREAM.position.step)
+            self._seed = (STREAM.seed + steps * _GOLDEN) % (1 << 64) if self.shuffle else 0
+        return self._seed
+
+    @seed.setter
+    def seed(self, value: int) -> None:
+        self._seed = self._given["seed"] = int(value)
 
     def __len__(self) -> int:
         return self._rows // self.batch_size if self.drop_last else -(-self._rows // self.batch_size)
@@ -94,26 +119,49 @@ class DataLoader:
     def _passed(self, epoch: int, index: int) -> None:
         self._position = (epoch, index + 1) if index + 1 < len(self) else (epoch + 1, 0)
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         """Where it stands. After `load_state_dict`, the next pass goes on from there."""
         return {"epoch": self._position[0], "batch": self._position[1], **self._ordering()}
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Take the position of a loader that gives its rows in the same order. On an error, nothing changes."""
-        if missing := [name for name in self.state_dict() if name not in state]:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the position of a loader that gives its rows in the same order. On an error, nothing changes.
+
+        If this one was given no `seed` or no `lanes`, it takes those too.
+        """
+        follower = copy(self)
+        follower._follow(state)
+        if missing := [name for name in follower.state_dict() if name not in state]:
             raise ArgumentError(f"this is not the state of a DataLoader: it lacks {', '.join(missing)}")
-        for name, value in self._ordering().items():
+        for name, value in follower._ordering().items():
             if state[name] != value:
                 raise ArgumentError(f"the state is of a loader with {name} {state[name]}, and this one has {value}")
         epoch, batch = state["epoch"], state["batch"]
         if not all(hasattr(n, "__index__") for n in (epoch, batch)) or epoch < 0 or not 0 <= batch < len(self):
             raise ArgumentError(f"a loader of {len(self)} batches has no batch {batch!r} in an epoch {epoch!r}")
+        self._follow(state)
         self._position, self._resumes = (int(epoch), int(batch)), True
 
-    def _ordering(self) -> dict[str, int]:
+    def _follow(self, ordering: Mapping[str, Any]) -> None:
+        """Take from a saved ordering what the program left open."""
+        if "seed" not in self._given and ordering.get("shuffle", self.shuffle) == self.shuffle:
+            self._seed = ordering.get("seed", self._seed)
+        if "lanes" not in self._given and ordering.get("shuffle", self.shuffle) == self.shuffle:
+            self.lanes = ordering.get("lanes", self.lanes)
+
+    def _ordering(self) -> dict[str, Any]:
         options = ("batch_size", "shuffle", "seed", "lanes", "drop_last")
-        chunks = len(self._edges) - 1 if self.shuffle else 0
-        return {"rows": self._rows, **{name: getattr(self, name) for name in options}, "stored_chunks": chunks}
+        chunks = {"stored_chunks": len(self._edges) - 1 if self.shuffle else 0}
+        if self.shuffle and self.lanes is None:
+            chunks["open_chunks"] = min(LANES * self._default_width, len(self._edges) - 1)
+        return {"rows": self._rows, **{name: getattr(self, name) for name in options}, **chunks}
+
+    def _order(self, epoch: int) -> ShuffledOrder | None:
+        if not self.shuffle:
+            return None
+        if self.lanes is not None:
+            return ShuffledOrder(self._edges, self.lanes, self.seed, epoch)
+        # With the bits that lg.random draws from the same seed, it would sort the rows by a random tensor.
+        return ShuffledOrder(self._edges, LANES, self.seed ^ _GOLDEN, epoch, self._default_width)
 
 
 class Epoch:
@@ -121,12 +169,14 @@ class Epoch:
 
     def __init__(self, loader: DataLoader, number: int) -> None:
         self._loader, self._lease = loader, Lease()
-        self._order = ShuffledOrder(loader._edges, loader.lanes, loader.seed, number) if loader.shuffle else None
+        self._order = loader._order(number)
         self._deal = self._dealt(current_locales(recent_will_do=True))
 
     def _dealt(self, locales: list[Locale]) -> Deal:
         loader, plan = self._loader, self._loader._plan
-        deal = Deal(plan.sources, plan.leaders, loader._rows, loader.batch_size, self._order, locales, self._lease)
+        batches = (loader._rows, loader.batch_size, self._order)
+        may_spill = loader.shuffle and loader.lanes is None
+        deal = Deal(plan.sources, plan.leaders, *batches, locales, self._lease, may_spill=may_spill)
         plan.prepare(room=machine_of(locales).budget // 8)
         return deal
 

@@ -1,10 +1,11 @@
-"""The order of an epoch's rows. It depends on the seed, the epoch, the lanes and the stored chunks alone.
+"""The order of an epoch's rows. It depends on the seed, the epoch, the lanes, their width and the stored chunks alone.
 
 Runs are resumed by this order, so it must never change; golden values in the tests pin it.
 """
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise, zip_longest
 from math import isqrt
 
@@ -12,13 +13,30 @@ import numpy as np
 
 from locograd._backend import HOST, Array
 from locograd._chunks import Edges
+from locograd._io.rows import Groups
 from locograd._ops.random import UINT64, philox
 
 _OF_BLOCKS = 1 << 63  # sets the draws that order blocks apart from those that order rows
-_LONGEST_SORTED = 1 << 16  # rows; a longer block is shuffled a page at a time, with no index of all its rows
+_LONGEST_SORTED = 1 << 16  # rows; a longer group is shuffled a page at a time, with no index of all its rows
 _PAGE = 1 << 11
 _ROUNDS = 8
 _MIXERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)  # SplitMix64's
+
+LANES = 32
+_OPEN_BYTES = 1 << 30
+_WIDTHS = (32, 256)  # the least is for hundreds of classes in large blocks; the first batch waits for them all
+
+
+def default_width(edges: Edges, block_bytes: int) -> int:
+    """How many blocks each of the default lanes opens at once.
+
+    Blocks of few rows need fewer, as a shuffle of the blocks nearly shuffles the rows; of one row, it does.
+    """
+    height, blocks = int(np.diff(edges).max()), len(edges) - 1
+    if height == 1:
+        return 1
+    fitting = _OPEN_BYTES // (LANES * max(block_bytes, 1))
+    return min(max(fitting, min(height, _WIDTHS[0])), _WIDTHS[1], -(-blocks // LANES))
 
 
 def _shuffled(start: int, stop: int, seed: int, draw: int) -> Array:
@@ -48,12 +66,38 @@ def _permuted(start: int, stop: int, seed: int, draw: int, first: int) -> Array:
     return start + values.astype(np.int64)
 
 
-class _Lane:
-    """A stretch of blocks, visited in shuffled order, each with its rows shuffled."""
+@dataclass(frozen=True)
+class Grouping:
+    """The blocks that are open together. Each lane, from one of `bounds` to the next, opens up to `width` at once."""
 
-    def __init__(self, edges: Edges, first: int, stop: int, seed: int, epoch: int) -> None:
-        self._edges, self._numbers = edges, _shuffled(first, stop, seed, _OF_BLOCKS | epoch).tolist()
-        self._starts = list(accumulate((edges[i + 1] - edges[i] for i in self._numbers), initial=0))
+    bounds: tuple[int, ...]
+    width: int
+    seed: int
+    epoch: int
+
+    def firsts(self) -> list[int]:
+        """The number of each lane's first group, and then the count of groups."""
+        return list(accumulate((-(-(stop - first) // self.width) for first, stop in pairwise(self.bounds)), initial=0))
+
+    def groups(self) -> Array:
+        """Each block's group. A lane opens its groups in the order of their numbers.
+
+        It is cut into runs that give each group one block at random, so that every group spans the whole lane.
+        """
+        found = []
+        for (first, stop), (low, high) in zip(pairwise(self.bounds), pairwise(self.firsts()), strict=True):
+            padded = np.arange(first, stop + (first - stop) % (high - low), dtype=UINT64).reshape(-1, high - low)
+            keys = philox(HOST, padded, self.seed, _OF_BLOCKS | self.epoch)
+            found.append(low + np.argsort(np.argsort(keys, kind="stable")).ravel()[: stop - first])
+        return np.concatenate(found)
+
+
+class _Lane:
+    """The groups with these `numbers`, one after another, each with all its rows shuffled."""
+
+    def __init__(self, groups: Groups, numbers: range, seed: int, epoch: int) -> None:
+        self._groups, self._numbers = groups, numbers
+        self._starts = list(accumulate(groups.lengths[numbers.start : numbers.stop].tolist(), initial=0))
         self.length = self._starts[-1]
         self._seed, self._epoch = seed, epoch
         self._page: tuple[int, Array] = (0, ())  # a position in the lane, and the rows from there on
@@ -69,17 +113,21 @@ class _Lane:
         return runs
 
     def _page_at(self, position: int) -> tuple[int, Array]:
-        i = bisect_right(self._starts, position) - 1
-        start, stop = self._edges[self._numbers[i]], self._edges[self._numbers[i] + 1]
+        i, groups = bisect_right(self._starts, position) - 1, self._groups
+        blocks = groups.members(self._numbers[i])
+        start = int(groups.starts[blocks[0]])
+        stop = start + self._starts[i + 1] - self._starts[i]
         if stop - start <= _LONGEST_SORTED:
-            return self._starts[i], _shuffled(start, stop, self._seed, self._epoch)
-        return position, _permuted(start, stop, self._seed, self._epoch, position - self._starts[i])
+            position, places = self._starts[i], _shuffled(start, stop, self._seed, self._epoch) - start
+        else:
+            places = _permuted(start, stop, self._seed, self._epoch, position - self._starts[i]) - start
+        blocks = blocks[np.searchsorted(groups.offsets[blocks], places, "right") - 1]
+        return position, groups.starts[blocks] + places - groups.offsets[blocks]
 
-    def blocks_from(self, position: int, count: int) -> list[int]:
-        """The blocks that the next `count` rows lie in, and one more."""
+    def groups_from(self, position: int, count: int) -> range:
+        """The groups that the next `count` rows lie in, and one more."""
         first, last = (bisect_right(self._starts, at) - 1 for at in (position, position + count))
-        numbers: list[int] = self._numbers[first : last + 2]
-        return numbers
+        return self._numbers[first : last + 2]
 
 
 class ShuffledOrder:
@@ -88,12 +136,14 @@ class ShuffledOrder:
     The lanes start at the blocks `bounds`, which is at the rows `offsets`.
     """
 
-    def __init__(self, edges: Edges, lanes: int, seed: int, epoch: int) -> None:
+    def __init__(self, edges: Edges, lanes: int, seed: int, epoch: int, width: int = 1) -> None:
         blocks = len(edges) - 1
         count = min(lanes, blocks)
-        self.bounds = [lane * blocks // count for lane in range(count + 1)]
+        self.bounds = tuple(lane * blocks // count for lane in range(count + 1))
         self.offsets = [edges[bound] for bound in self.bounds]
-        self._lanes = [_Lane(edges, first, stop, seed, epoch) for first, stop in pairwise(self.bounds)]
+        self.grouping = Grouping(self.bounds, width, seed, epoch)
+        self.groups = Groups(self.grouping.groups(), np.array(edges[:-1]), np.array(edges[1:]))
+        self._lanes = [_Lane(self.groups, range(*span), seed, epoch) for span in pairwise(self.grouping.firsts())]
         self._latest = (0, [0] * count)
 
     def drawn(self, position: int) -> list[int]:
@@ -108,9 +158,9 @@ class ShuffledOrder:
         return np.concatenate([run for lane, a, b in spans for run in lane.rows(a, b)])
 
     def upcoming(self, position: int, batch_size: int) -> Array:
-        """The blocks that the batch at `position` needs and each lane's next one, the most urgent first."""
+        """The groups that the batch at `position` needs and each lane's next one, the most urgent first."""
         queues = [
-            lane.blocks_from(drawn, batch_size * lane.length // self.offsets[-1])
+            lane.groups_from(drawn, batch_size * lane.length // self.offsets[-1])
             for lane, drawn in zip(self._lanes, self.drawn(position), strict=True)
         ]
         return np.array([number for number in chain(*zip_longest(*queues)) if number is not None], np.int64)

@@ -122,8 +122,9 @@ def test_bad_inputs_are_refused_by_name(inputs, options, message):
 
 def test_open_chunks_that_cannot_fit_are_refused(tmp_path):
     huge = lg.from_zarr(zarr.create_array(tmp_path, shape=(6400, 1 << 30), chunks=(100, 1 << 30), dtype="uint8"))
-    with pytest.raises(lg.MemoryBudgetError, match="fewer lanes"):
-        next(iter(lg.DataLoader(huge, batch_size=4, shuffle=True)))
+    for lanes, advice in [(32, "fewer lanes"), (None, "Store fewer rows a chunk")]:
+        with pytest.raises(lg.MemoryBudgetError, match=advice):
+            next(iter(lg.DataLoader(huge, batch_size=4, shuffle=True, lanes=lanes)))
 
 
 @pytest.mark.parametrize("dropout", [0, 0.5])

@@ -49,7 +49,7 @@ def epoch(loader):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize(("locales", "batch_size", "lanes"), [(2, 128, 32), (3, 50, 5), (7, 100, 32), (2, 900, 32)])
+@pytest.mark.parametrize(("locales", "batch_size", "lanes"), [(2, 128, None), (3, 50, 5), (7, 100, None), (2, 900, 32)])
 def test_inputs_whose_chunks_differ_are_each_read_about_once(several_locales, shuffle, locales, batch_size, lanes):
     several_locales(locales)
     files = [Logged(1283, height) for height in (10, 7, 33)]
@@ -134,7 +134,7 @@ def test_the_refusal_of_too_many_lanes_names_a_number_that_fits(several_locales)
     several_locales(2, memory=0)
     x = Logged(6400, 100, width=1 << 13).tensor()
     with pytest.raises(lg.MemoryBudgetError, match=r"with 32 lanes. Use fewer lanes \(about lanes=10 "):
-        next(iter(lg.DataLoader(x, batch_size=64, shuffle=True)))
+        next(iter(lg.DataLoader(x, batch_size=64, shuffle=True, lanes=32)))
     next(iter(lg.DataLoader(x, batch_size=64, shuffle=True, lanes=10)))
 
 
