@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from locograd._backend import Array
 from locograd._chunks import even_sizes
 from locograd._draws import STREAM
 from locograd._errors import ArgumentError, ShapeError
@@ -79,7 +80,7 @@ class DataLoader:
         if not len(self):
             cause = f"drop_last leaves nothing of {self._rows} rows" if self._rows else "the dataset is empty"
             raise ArgumentError(f"DataLoader has no batches: {cause}")
-        self._plan = RowPlan(nodes)
+        self._inputs, self._plan = nodes, RowPlan(nodes)
         self._edges = tuple(stretch_edges(self._plan.leaders, self._rows).tolist())
         regions = (source.regions(np.array(self._edges)) for source in self._plan.sources)
         sizes = (int((b - a).max()) * s.row_bytes for s, (a, b) in zip(self._plan.sources, regions, strict=True))
@@ -129,7 +130,7 @@ class DataLoader:
         If this one was given no `seed` or no `lanes`, it takes those too.
         """
         follower = copy(self)
-        follower._follow(state)
+        follower._adopt(state)
         if missing := [name for name in follower.state_dict() if name not in state]:
             raise ArgumentError(f"this is not the state of a DataLoader: it lacks {', '.join(missing)}")
         for name, value in follower._ordering().items():
@@ -138,10 +139,10 @@ class DataLoader:
         epoch, batch = state["epoch"], state["batch"]
         if not all(hasattr(n, "__index__") for n in (epoch, batch)) or epoch < 0 or not 0 <= batch < len(self):
             raise ArgumentError(f"a loader of {len(self)} batches has no batch {batch!r} in an epoch {epoch!r}")
-        self._follow(state)
+        self._adopt(state)
         self._position, self._resumes = (int(epoch), int(batch)), True
 
-    def _follow(self, ordering: Mapping[str, Any]) -> None:
+    def _adopt(self, ordering: Mapping[str, Any]) -> None:
         """Take from a saved ordering what the program left open."""
         if "seed" not in self._given and ordering.get("shuffle", self.shuffle) == self.shuffle:
             self._seed = ordering.get("seed", self._seed)
@@ -154,6 +155,19 @@ class DataLoader:
         if self.shuffle and self.lanes is None:
             chunks["open_chunks"] = min(LANES * self._default_width, len(self._edges) - 1)
         return {"rows": self._rows, **{name: getattr(self, name) for name in options}, **chunks}
+
+    def _sample(self, rows: Array) -> tuple[Tensor, ...]:
+        """These ascending rows, without the transform. Only their chunks are read."""
+        locales = current_locales(recent_will_do=True)
+        deal = self._dealt(len(rows), None, locales, Lease())
+        nodes = self._plan.batch(rows, even_sizes(len(rows), len(locales)), deal.requests(rows, self._rows))
+        return tuple(map(Tensor, nodes))
+
+    def _dealt(self, batch_size: int, order: ShuffledOrder | None, locales: list[Locale], lease: Lease) -> Deal:
+        plan, may_spill = self._plan, order is not None and self.lanes is None
+        deal = Deal(plan.sources, plan.leaders, self._rows, batch_size, order, locales, lease, may_spill=may_spill)
+        plan.prepare(room=machine_of(locales).budget // 8)
+        return deal
 
     def _order(self, epoch: int) -> ShuffledOrder | None:
         if not self.shuffle:
@@ -173,12 +187,7 @@ class Epoch:
         self._deal = self._dealt(current_locales(recent_will_do=True))
 
     def _dealt(self, locales: list[Locale]) -> Deal:
-        loader, plan = self._loader, self._loader._plan
-        batches = (loader._rows, loader.batch_size, self._order)
-        may_spill = loader.shuffle and loader.lanes is None
-        deal = Deal(plan.sources, plan.leaders, *batches, locales, self._lease, may_spill=may_spill)
-        plan.prepare(room=machine_of(locales).budget // 8)
-        return deal
+        return self._loader._dealt(self._loader.batch_size, self._order, locales, self._lease)
 
     def rows_in(self, index: int) -> int:
         return min(self._loader.batch_size, self._loader._rows - index * self._loader.batch_size)

@@ -208,3 +208,12 @@ def test_so_does_an_epoch_over_ten_times_the_workers_memory(tmp_path):
         shutil.rmtree(tmp_path)
     print("peaks in MiB:", [peak >> 20 for peak in peaks.values()])
     assert set(peaks) == workers and max(peaks.values()) < 0.8 * limit
+
+
+@pytest.mark.parametrize("locales", [1, 2])
+def test_a_sample_of_rows_reads_only_their_chunks(several_locales, locales):
+    several_locales(locales)
+    file = Logged(1000, 10)
+    (rows,) = lg.DataLoader(file.tensor(), batch_size=64, shuffle=True)._sample(np.array([0, 333, 334, 999]))
+    assert rows.compute()[:, 0].tolist() == [0, 333, 334, 999]
+    assert set(file.reads) == {0, 33, 99}
