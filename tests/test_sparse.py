@@ -28,7 +28,7 @@ def with_derivatives(result, leaves):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products_and_two_orders_of_derivatives(name, pretend, monkeypatch):
     pretend(3)
-    monkeypatch.setattr("locograd._ops.sparse._BATCH", 7)
+    monkeypatch.setattr("locograd._ops.totals._BATCH", 7)
     function, shape = PRODUCTS[name]
     random = np.random.default_rng(0)
     indices = random.integers(0, [[6], [5]], (2, 40))  # more entries than places

@@ -11,23 +11,36 @@ import numpy as np
 
 from locograd._backend import Array, Namespace
 from locograd._graph import Place
-from locograd._kernels.panels import call, helper, in_whole_vectors, multiply, padded_length, scratch
+from locograd._kernels.panels import BLOCK, call, helper, in_whole_vectors, multiply, padded_length, scratch
 from locograd._kernels.philox import scramble
 from locograd._kernels.vectors import Matrix, exp, if_less, lanes_of, load, pointer, prefetch, shifted, spread, store
 from locograd._ops.attention import Attention, AttentionBack, Weighing, empty_in_order_of
+from locograd._ops.matrices import is_finite
 from locograd._ops.random import flat_indices
+
+_MOST_QUERIES, _MOST_KEYS = 1 << 14, 1 << 16  # beyond these, the kernel's sums over them would be too long
 
 
 def attention(op: Attention, xp: Namespace, place: Place, *operands: Array) -> Array:
+    if op.weighing.scores[-1] > _MOST_KEYS:
+        return op.forward(xp, place, *operands)
     query, *_ = op.weighing.split(op.weighing.named(operands).vectors)
     result = empty_in_order_of(xp, query, place.shape)
     _run(op.weighing, xp, place, operands, None, [result])
+    # The last query sees every value that a later key's zero weight may have met.
+    if op.weighing.causal and not is_finite(xp, result[..., -1:, :]):
+        return op.forward(xp, place, *operands)
     return result
 
 
 def attention_back(op: AttentionBack, xp: Namespace, place: Place, grad: Array, *operands: Array) -> Array:
+    if op.weighing.scores[-2] > _MOST_QUERIES or op.weighing.scores[-1] > _MOST_KEYS:
+        return op.forward(xp, place, grad, *operands)
     result, parts = op.room(xp, place, op.weighing.named(operands).vectors)
     _run(op.weighing, xp, place, operands, grad, parts)
+    # The last query sees the most keys, and all queries see the first key, so whatever is not finite shows in these.
+    if not (is_finite(xp, parts[0][..., -1:, :]) and is_finite(xp, parts[1][..., :1, :])):
+        return op.forward(xp, place, grad, *operands)
     return result
 
 
@@ -177,10 +190,13 @@ def _softmax(panel: Array, keys: int, first_query: int) -> None:
         score = load(panel, j * lanes)
         peak = if_less(peak, score, score, peak)
     peak = if_less(-inf, peak, peak, 0)
-    for j in range(keys):
-        power = exp(load(panel, j * lanes) - peak)
-        store(panel, j * lanes, power)
-        total = total + power
+    for first in range(0, keys, BLOCK):
+        block = spread(panel, 0)
+        for j in range(first, min(first + BLOCK, keys)):
+            power = exp(load(panel, j * lanes) - peak)
+            store(panel, j * lanes, power)
+            block = block + power
+        total = total + block
     share = 1 / if_less(total, 1, 1, total)  # the peak alone gives one, unless all is masked
     for j in range(keys):
         store(panel, j * lanes, load(panel, j * lanes) * share)
@@ -189,8 +205,11 @@ def _softmax(panel: Array, keys: int, first_query: int) -> None:
 @helper
 def _through_softmax(grads: Array, softmax: Array, keys: int) -> None:
     lanes, mean = lanes_of(grads), spread(grads, 0)
-    for j in range(keys):
-        mean = mean + load(grads, j * lanes) * load(softmax, j * lanes)
+    for first in range(0, keys, BLOCK):
+        block = spread(grads, 0)
+        for j in range(first, min(first + BLOCK, keys)):
+            block = block + load(grads, j * lanes) * load(softmax, j * lanes)
+        mean = mean + block
     for j in range(keys):
         store(grads, j * lanes, (load(grads, j * lanes) - mean) * load(softmax, j * lanes))
 

@@ -13,6 +13,7 @@ from locograd._kernels.launch import Storage
 from locograd._kernels.product_route import MOST_OFFSETS, Route, route_for
 from locograd._kernels.strided_product import follow
 from locograd._ops.contract import Contract
+from locograd._ops.matrices import may_have_lost_zeros
 
 _FEWEST_TERMS = 1 << 22
 _SHORTEST_SIDE = 32
@@ -23,6 +24,7 @@ _MOST_REUSE = 256 if HAS_AVX512 else 128 if "+avx2" in FEATURES else 0
 class _Launch(NamedTuple):
     route: Route
     result: Storage
+    rows: int
 
 
 def contract(op: Contract, xp: Namespace, a: Array, b: Array) -> Array:
@@ -30,9 +32,11 @@ def contract(op: Contract, xp: Namespace, a: Array, b: Array) -> Array:
     launch = _launch_for(op, left.dtype, left.shape, left.strides, right.shape, right.strides)
     if launch is None:
         return op.forward(xp, a, b)
-    result = launch.result.made(xp)
+    result = xp.empty(launch.result.stored, left.dtype)
     follow(launch.route, left, right, result)
-    return result
+    if may_have_lost_zeros(xp, result.reshape(launch.rows, -1), op.recipe.gradients):
+        return op.forward(xp, a, b)
+    return result.transpose(launch.result.back)
 
 
 @lru_cache(maxsize=256)
@@ -52,7 +56,7 @@ def _launch_for(
     row, step, line, column = strides
     layout = ((0, 0, row, 0, 0, step), (0, 0, line, column), (0, 0, columns * size, size))
     result = Storage(tuple(length for length, _ in sides[0] + sides[3]), recipe.output_axes, dtype)
-    return _Launch(route_for((1, 1, rows, 1, 1, depth), columns, *layout, dtype), result)
+    return _Launch(route_for((1, 1, rows, 1, 1, depth), columns, *layout, dtype), result, rows)
 
 
 def _stride_of(axes: list[tuple[int, int]]) -> int | None:

@@ -1,40 +1,46 @@
-"""Convolution as products of windows that are read in place, from channels-last images padded a few at a time."""
+"""Convolution as products of windows that are read in place, from channels-last images padded a few at a time.
+
+Every term is summed here, those with a zero of the padding or of a gradient too. So where such a zero may have met
+something that is not finite, the op's own `forward` takes over.
+"""
 
 from collections.abc import Iterator
 from itertools import product
-from math import gcd
+from math import gcd, prod
 
 from numpy.lib.stride_tricks import as_strided
 
 from locograd._backend import Array, Namespace
 from locograd._chunks import Shape
+from locograd._dtypes import FLOAT64
 from locograd._graph import Place
 from locograd._kernels import winograd
 from locograd._kernels.images import channels_first, channels_last
 from locograd._kernels.strided_product import strided_product
 from locograd._ops.convolution import Convolve, ConvolveBack, Correlate
+from locograd._ops.matrices import is_finite
 from locograd._ops.sliding import Sliding
 
 _PADDED_BYTES = 256 << 10
+_MOST_PIXELS = 1 << 15  # whose terms are added in their own precision, before their sum joins one in float64
 
 
 def convolve(op: Convolve, xp: Namespace, place: Place, x: Array, weight: Array) -> Array:
-    if not (x.size and weight.size):
+    if not _suits(op, xp, x, weight):
         return op.forward(xp, place, x, weight)
     batch, channels, height, width = place.shape
     result = xp.empty((batch, height, width, channels), x.dtype)
     sliding, matrix = op.sliding.between(place.inputs[0], place.output), xp.contiguous(weight.transpose(2, 3, 1, 0))
-    if _by_winograd(xp, op.groups, x, sliding, matrix, result):
-        return channels_first(result)
-    for part, windows in _windows(xp, x, sliding, (height, width)):
-        for inward, outward in _groups(op.groups, x.shape[1], channels):
-            strided_product(windows[..., inward], matrix[..., outward], result[part, ..., outward])
+    if not _by_winograd(xp, op.groups, x, sliding, matrix, result):
+        for part, windows in _windows(xp, x, sliding, (height, width)):
+            for inward, outward in _groups(op.groups, x.shape[1], channels):
+                strided_product(windows[..., inward], matrix[..., outward], result[part, ..., outward])
     return channels_first(result)
 
 
 def convolve_back(op: ConvolveBack, xp: Namespace, place: Place, grad: Array, weight: Array) -> Array:
     """Positions that are a stride apart meet the same taps, so each such set is a convolution of the gradient."""
-    if not (grad.size and weight.size):
+    if not _suits(op, xp, grad, weight):
         return op.forward(xp, place, grad, weight)
     batch, channels, height, width = place.shape
     images = xp.empty((batch, height, width, channels), grad.dtype)
@@ -64,11 +70,30 @@ def correlate(op: Correlate, xp: Namespace, place: Place, x: Array, grad: Array)
     sliding = op.sliding.between(*place.inputs)
     suits = winograd.suits(op.groups, sliding, grads.shape[:3], total)
     if not (suits and winograd.correlate(xp, channels_last(xp, x), grads, sliding.padding, total)):
-        for part, windows in _windows(xp, x, sliding, grad.shape[2:]):
-            for inward, outward in _groups(op.groups, x.shape[1], channels):
-                taps = windows[..., inward].transpose(3, 4, 5, 0, 1, 2)
-                strided_product(taps, grads[part, ..., outward], total[..., outward], adds=True)
+        _correlate_windows(xp, op.groups, x, sliding, grads, total)
+        if not is_finite(xp, total):
+            return op.forward(xp, place, x, grad)
     return xp.contiguous(total.transpose(3, 2, 0, 1))
+
+
+def _suits(op: Convolve | ConvolveBack, xp: Namespace, images: Array, weight: Array) -> bool:
+    is_empty = not (images.size and weight.size)
+    return not is_empty and is_finite(xp, weight) and (not op.gradients[1] or is_finite(xp, images))
+
+
+def _correlate_windows(xp: Namespace, groups: int, x: Array, sliding: Sliding, grads: Array, total: Array) -> None:
+    """`total` starts as zeros."""
+    earlier, pixels = None, 0
+    for part, windows in _windows(xp, x, sliding, grads.shape[1:3]):
+        if pixels >= _MOST_PIXELS:
+            earlier, pixels = total.astype(FLOAT64) if earlier is None else earlier + total, 0
+            total.fill(0)
+        for inward, outward in _groups(groups, x.shape[1], grads.shape[3]):
+            taps = windows[..., inward].transpose(3, 4, 5, 0, 1, 2)
+            strided_product(taps, grads[part, ..., outward], total[..., outward], adds=True)
+        pixels += prod(windows.shape[:3])
+    if earlier is not None:
+        total += earlier
 
 
 def _by_winograd(xp: Namespace, groups: int, x: Array, sliding: Sliding, taps: Array, result: Array) -> bool:

@@ -15,6 +15,7 @@ from locograd._kernels.compiler import jit
 from locograd._kernels.vectors import VECTOR_BYTES, Matrix, lanes_of, load, multiply_add, shifted, spread, store
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+BLOCK = 256  # terms that are summed by themselves, so that the error of a long sum stays small
 
 
 def helper(function: Function) -> Function:
@@ -27,28 +28,36 @@ def helper(function: Function) -> Function:
 @helper
 def multiply(c: Matrix, a: Matrix, b: Matrix, rows: int, inner: int, columns: int, adds: bool) -> None:
     """``c = a @ b``, or ``c += a @ b``. The rows of `b` and `c` are contiguous, and whole vectors."""
+    for k in range(0, max(inner, 1), BLOCK):
+        left, right = (shifted(a[0], k * a[2]), a[1], a[2]), (shifted(b[0], k * b[1]), b[1], b[2])
+        _multiply_block(c, left, right, rows, min(BLOCK, inner - k), columns, adds or k > 0)
+
+
+@helper
+def _multiply_block(c: Matrix, a: Matrix, b: Matrix, rows: int, inner: int, columns: int, adds: bool) -> None:
     (c_start, c_row, _), (a_start, a_row, a_step), (b_start, b_row, _) = c, a, b
     zero, fours = spread(c_start, 0), rows - rows % 4
     for j in range(0, columns, lanes_of(c_start)):
         for i in range(0, fours, 4):
             out, left, right = shifted(c_start, i * c_row + j), shifted(a_start, i * a_row), shifted(b_start, j)
             s0 = s1 = s2 = s3 = zero
-            if adds:
-                s0, s1, s2, s3 = load(out, 0), load(out, c_row), load(out, 2 * c_row), load(out, 3 * c_row)
             for _ in range(inner):
                 line = load(right, 0)
                 s0, s1 = multiply_add(left[0], line, s0), multiply_add(left[a_row], line, s1)
                 s2, s3 = multiply_add(left[2 * a_row], line, s2), multiply_add(left[3 * a_row], line, s3)
                 left, right = shifted(left, a_step), shifted(right, b_row)
+            if adds:
+                s0, s1 = s0 + load(out, 0), s1 + load(out, c_row)
+                s2, s3 = s2 + load(out, 2 * c_row), s3 + load(out, 3 * c_row)
             store(out, 0, s0)
             store(out, c_row, s1)
             store(out, 2 * c_row, s2)
             store(out, 3 * c_row, s3)
         for i in range(fours, rows):
-            total = load(c_start, i * c_row + j) if adds else zero
+            total = zero
             for k in range(inner):
                 total = multiply_add(a_start[i * a_row + k * a_step], load(b_start, k * b_row + j), total)
-            store(c_start, i * c_row + j, total)
+            store(c_start, i * c_row + j, total + load(c_start, i * c_row + j) if adds else total)
 
 
 def padded_length(length: int, dtype: DType) -> int:

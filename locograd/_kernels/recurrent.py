@@ -8,6 +8,7 @@ from locograd._kernels import vectors
 from locograd._kernels.panels import call, helper, in_whole_vectors, multiply, padded_length, scratch
 from locograd._kernels.vectors import Matrix, lanes_of, load, pointer, shifted, store
 from locograd._ops.cells import CELLS, Values
+from locograd._ops.matrices import is_finite
 from locograd._ops.recurrent import Recur, RecurBack
 
 
@@ -24,6 +25,8 @@ def recur_back(
     op: RecurBack, xp: Namespace, grad: Array, gates: Array, recurrent: Array, states: Array, weight: Array
 ) -> Array:
     width, wide = weight.shape[1], padded_length(weight.shape[1], weight.dtype)
+    if not is_finite(xp, weight):  # the kernel's products would lose a gradient's zeros
+        return op.forward(xp, grad, gates, recurrent, states, weight)
     grad, gates, recurrent, states = (_padded(xp, array, width) for array in (grad, gates, recurrent, states))
     matrix = in_whole_vectors(xp, _padded(xp, weight.T, width).T if wide > width else weight)
     result = xp.empty((*states.shape[:2], CELLS[op.cell].gate_gradients * wide), grad.dtype)

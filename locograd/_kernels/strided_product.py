@@ -4,7 +4,7 @@ A block of the right operand is packed into panels. A few rows of the left one a
 rows and the block that come next are fetched from memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from math import prod
 
@@ -12,7 +12,8 @@ import numba
 import numpy as np
 
 from locograd._backend import Array
-from locograd._dtypes import DType
+from locograd._chunks import Shape
+from locograd._dtypes import FLOAT64, DType
 from locograd._kernels.blocks import BLOCK_ROWS, SQUARE_BYTES, multiply_strip, turn_squares
 from locograd._kernels.compiler import jit
 from locograd._kernels.nest import DATA_FIELD
@@ -37,18 +38,25 @@ def strided_product(left: Array, right: Array, out: Array, *, adds: bool = False
     All three must be aligned, and none empty.
     """
     shape = left.shape
-    for first in (0, 3):
-        if (count := prod(shape[first : first + 3])) > MOST_OFFSETS:
-            axis = next(axis for axis in range(3) if shape[first + axis] > 1)
-            step = max(1, shape[first + axis] * MOST_OFFSETS // count)
-            for start in range(0, shape[first + axis], step):
-                part = (*[slice(None)] * axis, slice(start, start + step))
-                if first:
-                    strided_product(left[:, :, :, *part], right[part], out, adds=adds or start > 0)
-                else:
-                    strided_product(left[part], right, out[part], adds=adds)
-            return
-    follow(route_for(shape, out.shape[3], left.strides, right.strides, out.strides, out.dtype), left, right, out, adds)
+    if prod(shape[:3]) > MOST_OFFSETS:
+        for part in _parts(shape[:3]):
+            strided_product(left[part], right, out[part], adds=adds)
+    elif prod(shape[3:]) > MOST_OFFSETS:
+        total = out.astype(FLOAT64) if adds else np.zeros(out.shape)
+        for part in _parts(shape[3:]):
+            strided_product(left[:, :, :, *part], right[part], out)
+            total += out
+        out[...] = total
+    else:
+        route = route_for(shape, out.shape[3], left.strides, right.strides, out.strides, out.dtype)
+        follow(route, left, right, out, adds)
+
+
+def _parts(lengths: Shape) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut the first axis that can be cut, so that the parts' offsets fit in a list if they can."""
+    axis = next(axis for axis in range(3) if lengths[axis] > 1)
+    step = max(1, lengths[axis] * MOST_OFFSETS // prod(lengths))
+    return ((*[slice(None)] * axis, slice(start, start + step)) for start in range(0, lengths[axis], step))
 
 
 def follow(route: Route, left: Array, right: Array, out: Array, adds: bool = False) -> None:

@@ -160,6 +160,16 @@ def if_less(_: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Typed:
 
 
 @intrinsic
+def mul_no_nan(_: Any, grad: Any, derivative: Any) -> Typed:
+    """The product, but zero wherever `grad` is."""
+
+    def emit(builder: Any, x: Any, y: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("==", x, _all(x, 0)), x, builder.fmul(x, y))
+
+    return _lanewise(emit, grad, derivative)
+
+
+@intrinsic
 def exp(_: Any, x: Any) -> Typed:
     """Zero where the result would be subnormal, and infinite where its reciprocal would."""
     return _lanewise(_exp, x)

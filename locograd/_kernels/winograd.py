@@ -9,6 +9,7 @@ import numpy as np
 
 from locograd._backend import Array, Namespace
 from locograd._chunks import Shape
+from locograd._dtypes import FLOAT64
 from locograd._kernels.blocks import BLOCK_ROWS, multiply_strip
 from locograd._kernels.panels import call, helper, scratch
 from locograd._kernels.vectors import (
@@ -23,6 +24,7 @@ from locograd._kernels.vectors import (
 from locograd._ops.sliding import Sliding
 
 _TILES = 48  # at a time: whole blocks of rows, whose planes stay in the second cache
+_MOST_TILES = 256 * _TILES  # that are added in their own precision, before their sum joins one in float64
 _PLANES = 16
 _FEWEST_TILES = 128  # that repay mixing the weights
 _MOST_PRODUCTS = 6  # for each pixel, with the tiles that overhang the image; the plain way takes 9
@@ -61,7 +63,15 @@ def correlate(xp: Namespace, images: Array, grads: Array, padding: Shape, total:
     dtype, (inward, outward) = images.dtype, total.shape[2:]
     sums = scratch(xp, (_PLANES, inward + -inward % BLOCK_ROWS, outward), dtype)
     zeros = scratch(xp, (max(inward, outward),), dtype)
-    call(_correlate, images, grads, sums, *_room(xp, inward, outward, dtype), zeros, *map(int, padding))
+    room, tiles = _room(xp, inward, outward, dtype), _count_tiles(grads)
+    earlier = None
+    for first in range(0, tiles, _MOST_TILES):
+        if first:
+            earlier = sums.astype(FLOAT64) if earlier is None else earlier + sums
+            sums.fill(0)
+        call(_correlate, images, grads, sums, *room, zeros, *map(int, padding), first, min(first + _MOST_TILES, tiles))
+    if earlier is not None:
+        sums += earlier
     if is_finite := bool(xp.isfinite(sums).all()):
         taps = _MIXING.T.astype(dtype) @ sums.reshape(_PLANES, -1)
         total[...] = taps.reshape(3, 3, -1, outward)[:, :, :inward]
@@ -108,14 +118,23 @@ def _convolve(
 
 
 def _correlate(
-    images: Array, grads: Array, sums: Array, mixed: Array, panels: Array, zeros: Array, top: int, left: int
+    images: Array,
+    grads: Array,
+    sums: Array,
+    mixed: Array,
+    panels: Array,
+    zeros: Array,
+    top: int,
+    left: int,
+    begin: int,
+    end: int,
 ) -> None:
     size, inward, like = images.itemsize, images.shape[3], pointer(zeros)
     rows, steps = _multiples(BLOCK_ROWS, size), _multiples(_TILES, inward * size)
     places, at = _multiples(BLOCK_ROWS, sums.strides[1]), np.empty(_PLANES, np.int64)
-    tiles, width, start, apart = _count_tiles(grads), VECTOR_BYTES // size, pointer(panels), panels.shape[1]
-    for first in range(0, tiles, _TILES):
-        count = min(_TILES, tiles - first)
+    width, start, apart = VECTOR_BYTES // size, pointer(panels), panels.shape[1]
+    for first in range(begin, end, _TILES):
+        count = min(_TILES, end - first)
         _mix_images(mixed, images, grads, first, count, top, left, address_of(zeros), at)
         for tile in range(count):
             _find_pixels(at, grads, grads, first + tile, 0, 0, 2, address_of(zeros))

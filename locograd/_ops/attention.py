@@ -10,8 +10,9 @@ from locograd._backend import Array, Namespace
 from locograd._chunks import Shape
 from locograd._graph import Axis, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.contract import matmul
-from locograd._ops.elementwise import add, broadcast_axes, call, divide, multiply, subtract, where
+from locograd._ops.elementwise import add, broadcast_axes, call, divide, mul_no_nan, multiply, subtract, where
 from locograd._ops.layout import detached
+from locograd._ops.matrices import FIRST, NEITHER, Gradients, matrix_product
 from locograd._ops.random import UINT64, RandomBits, flat_indices, philox
 from locograd._ops.reduce import reduce
 from locograd._ops.shape import reshape, turned
@@ -39,7 +40,7 @@ class Weighing:
 
     The operands are those three or, if `stacked`, one of shape ``[..., 3, L, E]``, as a single projection gives
     them; then, if `biased`, a term that broadcasts to the `scores`; then, if there is `dropout`, a random key.
-    A query that may see no key gives zeros.
+    A query that may see no key gives zeros. If `causal`, not even a NaN passes between a query and a later key.
     """
 
     scores: Shape
@@ -73,7 +74,20 @@ class Weighing:
         """A weight is dropped if its random bits are below this."""
         return int(self.dropout * 2**64)
 
+    @property
+    def masking(self) -> Gradients:
+        """For the product of weights and values. Zero weights of later keys act as a gradient's zeros do."""
+        return FIRST if self.causal else NEITHER
+
     # On chunks
+
+    def fill_later(self, xp: Namespace, block: Array, start: int, value: float) -> None:
+        """In a block of scores whose first query is `start`, sets those of the keys after each query."""
+        if self.causal:
+            queries, keys = block.shape[-2:]
+            xp.copyto(
+                block[..., start:], value, where=xp.arange(start, keys) > xp.arange(start, start + queries)[:, None]
+            )
 
     def split(self, vectors: Sequence[Array]) -> Sequence[Array]:
         return [vectors[0][..., i, :, :] for i in range(3)] if self.stacked else vectors
@@ -94,12 +108,12 @@ class Weighing:
             scores = (query[rows] * self.scale) @ key[columns].swapaxes(-1, -2)
             if bias is not None:
                 scores += xp.broadcast_to(bias, (*bias.shape[:-2], queries, keys))[..., start:stop, :seen]
-            if self.causal:
-                xp.copyto(scores[..., start:], -inf, where=xp.arange(start, seen) > xp.arange(start, stop)[:, None])
+            self.fill_later(xp, scores, start, -inf)
             peak = scores.max(-1, keepdims=True)
             scores -= xp.where(peak == -inf, 0, peak)
             xp.exp(scores, out=scores)
             scores /= xp.maximum(scores.sum(-1, keepdims=True), 1)  # the peak alone gives one, unless all is masked
+            self.fill_later(xp, scores, start, 0)  # a NaN has spread along its row
             factors = None
             if draw is not None:
                 indices = flat_indices(xp, (*place.output[: len(self.leading)], (start, stop), (0, seen)), self.scores)
@@ -115,15 +129,19 @@ class Weighing:
         shape = vectors[0].shape
         return [reshape(sliced(vectors[0], len(shape) - 3, range(i, i + 1)), shape[:-3] + shape[-2:]) for i in range(3)]
 
+    def later_filled(self, scores: Node, value: float) -> Node:
+        if not self.causal:
+            return scores
+        *_, queries, keys = self.scores
+        return where(call("greater", iota(keys), reshape(iota(queries), (queries, 1))), value, scores)
+
     def softmax(self, operands: Sequence[Node]) -> Node:
         vectors, bias, _ = self.named(operands)
         query, key, _ = self.unstacked(vectors)
         scores, last = matmul(multiply(query, self.scale), turned(key)), (query.ndim - 1,)
         if bias:
             scores = add(scores, bias)
-        if self.causal:
-            *_, queries, keys = self.scores
-            scores = where(call("greater", iota(keys), reshape(iota(queries), (queries, 1))), -inf, scores)
+        scores = self.later_filled(scores, -inf)
         peak = reduce("maximum", detached(scores), last)
         masked = call("equal", peak, -inf)
         powers = call("exp", subtract(scores, where(masked, 0, peak)))
@@ -138,8 +156,9 @@ class Weighing:
     def in_scores(self, grad: Node, softmax: Node, operands: Sequence[Node]) -> Node:
         """The gradient of the scores, from that of the result."""
         *_, value = self.unstacked(self.named(operands).vectors)
-        terms = multiply(softmax, self.dropped(matmul(grad, turned(value)), operands))
-        return subtract(terms, multiply(softmax, reduce("add", terms, (terms.ndim - 1,))))
+        in_weights = self.later_filled(matmul(grad, turned(value), FIRST), 0)
+        terms = mul_no_nan(self.dropped(in_weights, operands), softmax)
+        return self.later_filled(subtract(terms, mul_no_nan(reduce("add", terms, (terms.ndim - 1,)), softmax)), 0)
 
 
 @dataclass(frozen=True)
@@ -160,7 +179,8 @@ class Attention(Op):
         query, _, value = self.weighing.split(self.weighing.named(operands).vectors)
         result = empty_in_order_of(xp, query, place.shape)
         for rows, columns, softmax, factors in self.weighing.blocks(xp, place, operands):
-            result[rows] = (softmax if factors is None else softmax * factors) @ value[columns]
+            weights = softmax if factors is None else softmax * factors
+            result[rows] = matrix_product(xp, weights, value[columns], self.weighing.masking)
         return result
 
     def backward(self, grad: Node, out: Node, *operands: Node) -> list[Node | None]:
@@ -178,7 +198,7 @@ class Attention(Op):
     def decomposed(self, *operands: Node) -> Node:
         weighing = self.weighing
         *_, value = weighing.unstacked(weighing.named(operands).vectors)
-        return matmul(weighing.dropped(weighing.softmax(operands), operands), value)
+        return matmul(weighing.dropped(weighing.softmax(operands), operands), value, weighing.masking)
 
 
 @dataclass(frozen=True)
@@ -209,21 +229,29 @@ class AttentionBack(Op):
         result, (in_query, in_key, in_value) = self.room(xp, place, vectors)
         result.fill(0)
         for rows, columns, softmax, factors in self.weighing.blocks(xp, place, operands):
+            given, start = grad[rows], rows[1].start
+            xp.copyto(softmax, 0, where=~given.any(-1, keepdims=True))  # a query that the loss left out may hold NaN
             weights = softmax if factors is None else softmax * factors
-            in_value[columns] += weights.swapaxes(-1, -2) @ grad[rows]
-            in_scores = grad[rows] @ value[columns].swapaxes(-1, -2)
+            in_value[columns] += matrix_product(xp, weights.swapaxes(-1, -2), given, (self.weighing.causal, True))
+            in_scores = matrix_product(xp, given, value[columns].swapaxes(-1, -2), FIRST)
+            self.weighing.fill_later(xp, in_scores, start, 0)
             in_scores *= weights
             in_scores -= softmax * in_scores.sum(-1, keepdims=True)
-            in_query[rows] = (in_scores @ key[columns]) * scale
-            in_key[columns] += in_scores.swapaxes(-1, -2) @ (query[rows] * scale)
+            self.weighing.fill_later(xp, in_scores, start, 0)
+            in_query[rows] = matrix_product(xp, in_scores, key[columns], FIRST) * scale
+            in_key[columns] += matrix_product(xp, in_scores.swapaxes(-1, -2), query[rows] * scale, FIRST)
         return result
 
     def decomposed(self, grad: Node, *operands: Node) -> Node:
         weighing, softmax = self.weighing, self.weighing.softmax(operands)
         query, key, _ = weighing.unstacked(weighing.named(operands).vectors)
         in_scores = multiply(weighing.in_scores(grad, softmax, operands), weighing.scale)
-        weights, leading = weighing.dropped(softmax, operands), grad.shape[:-2]
-        parts = [matmul(in_scores, key), matmul(turned(in_scores), query), matmul(turned(weights), grad)]
+        weights, leading = weighing.dropped(weighing.later_filled(softmax, 0), operands), grad.shape[:-2]
+        parts = [
+            matmul(in_scores, key, FIRST),
+            matmul(turned(in_scores), query, FIRST),
+            matmul(turned(weights), grad, (weighing.causal, True)),
+        ]
         rests = [(1, *part.shape[-2:]) if weighing.stacked else (prod(part.shape[-2:]),) for part in parts]
         return concatenate([reshape(p, leading + rest) for p, rest in zip(parts, rests, strict=True)], len(leading))
 

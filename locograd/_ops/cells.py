@@ -2,6 +2,7 @@
 
 They are written once for arrays, nodes and a kernel's vectors: `m` has the functions, and the arguments are tuples of
 gates from the input (`x`), of gates from the hidden state (`r`), and of states (`s`), the hidden one first.
+A gradient meets other values only in `mul_no_nan`, so that steps which the loss leaves out may hold NaN.
 """
 
 from collections.abc import Callable
@@ -27,7 +28,7 @@ def _tanh(m: Any, x: Values, r: Values, s: Values) -> Values:
 
 def _tanh_back(m: Any, x: Values, r: Values, s: Values, g: Values) -> tuple[Values, Values]:
     new = m.tanh(x[0] + r[0])
-    return (g[0] * (1 - new * new),), (g[0] * 0,)
+    return (m.mul_no_nan(g[0], 1 - new * new),), (g[0] * 0,)
 
 
 def _relu(m: Any, x: Values, r: Values, s: Values) -> Values:
@@ -36,7 +37,8 @@ def _relu(m: Any, x: Values, r: Values, s: Values) -> Values:
 
 
 def _relu_back(m: Any, x: Values, r: Values, s: Values, g: Values) -> tuple[Values, Values]:
-    return (m.if_less(0, x[0] + r[0], g[0], 0),), (g[0] * 0,)
+    total = x[0] + r[0]
+    return (m.if_less(0, total, g[0], m.if_less(total, 1, 0, g[0])),), (g[0] * 0,)  # NaN lets it pass, as in relu
 
 
 def _gru(m: Any, x: Values, r: Values, s: Values) -> Values:
@@ -48,9 +50,10 @@ def _gru(m: Any, x: Values, r: Values, s: Values) -> Values:
 def _gru_back(m: Any, x: Values, r: Values, s: Values, g: Values) -> tuple[Values, Values]:
     reset, keep = m.sigmoid(x[0] + r[0]), m.sigmoid(x[1] + r[1])
     new = m.tanh(x[2] + reset * r[2])
-    in_new = g[0] * (1 - keep) * (1 - new * new)
-    in_reset, in_keep = in_new * r[2] * reset * (1 - reset), g[0] * (s[0] - new) * keep * (1 - keep)
-    return (in_reset, in_keep, in_new, in_reset, in_keep, in_new * reset), (g[0] * keep,)
+    in_new = m.mul_no_nan(g[0], (1 - keep) * (1 - new * new))
+    in_reset = m.mul_no_nan(in_new, r[2] * reset * (1 - reset))
+    in_keep = m.mul_no_nan(g[0], (s[0] - new) * keep * (1 - keep))
+    return (in_reset, in_keep, in_new, in_reset, in_keep, m.mul_no_nan(in_new, reset)), (m.mul_no_nan(g[0], keep),)
 
 
 def _lstm(m: Any, x: Values, r: Values, s: Values) -> Values:
@@ -63,14 +66,14 @@ def _lstm_back(m: Any, x: Values, r: Values, s: Values, g: Values) -> tuple[Valu
     write, keep, read = m.sigmoid(x[0] + r[0]), m.sigmoid(x[1] + r[1]), m.sigmoid(x[3] + r[3])
     new = m.tanh(x[2] + r[2])
     shown = m.tanh(keep * s[1] + write * new)
-    in_memory = g[1] + g[0] * read * (1 - shown * shown)
+    in_memory = g[1] + m.mul_no_nan(g[0], read * (1 - shown * shown))
     gates = (
-        in_memory * new * write * (1 - write),
-        in_memory * s[1] * keep * (1 - keep),
-        in_memory * write * (1 - new * new),
-        g[0] * shown * read * (1 - read),
+        m.mul_no_nan(in_memory, new * write * (1 - write)),
+        m.mul_no_nan(in_memory, s[1] * keep * (1 - keep)),
+        m.mul_no_nan(in_memory, write * (1 - new * new)),
+        m.mul_no_nan(g[0], shown * read * (1 - read)),
     )
-    return gates, (g[0] * 0, in_memory * keep)
+    return gates, (g[0] * 0, m.mul_no_nan(in_memory, keep))
 
 
 CELLS = {

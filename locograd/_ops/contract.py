@@ -11,6 +11,7 @@ from locograd._errors import ShapeError
 from locograd._graph import Node, Op, Signature, Spec, apply
 from locograd._ops.elementwise import broadcast_axes, cast, promoted
 from locograd._ops.layout import cut_along
+from locograd._ops.matrices import NEITHER, Gradients, matrix_product
 from locograd._ops.shape import without_axes
 
 Labels = tuple[int, ...]
@@ -25,6 +26,7 @@ class Recipe(NamedTuple):
     batch: int
     summed: int
     output_axes: tuple[int, ...]
+    gradients: Gradients
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Contract(Op):
     left: Labels
     right: Labels
     output: Labels
+    gradients: Gradients = NEITHER
 
     def signature(self, a: Spec, b: Spec) -> Signature:
         lengths = dict(zip(self.left, a.shape, strict=True))
@@ -60,6 +63,7 @@ class Contract(Op):
             len(batch),
             len(summed),
             tuple(map((batch + rows + columns).index, self.output)),
+            self.gradients[::-1] if swap else self.gradients,
         )
 
     def forward(self, xp: Namespace, a: Array, b: Array) -> Array:
@@ -70,15 +74,13 @@ class Contract(Op):
         batch, rows = a.shape[: recipe.batch], a.shape[recipe.batch : a.ndim - recipe.summed]
         columns = b.shape[recipe.batch + recipe.summed :]
         m, k, n = prod(rows), prod(a.shape[a.ndim - recipe.summed :]), prod(columns)
-        product = xp.empty((*batch, m, n), a.dtype)
-        multiply = xp.multiply if k == 1 else xp.matmul  # NumPy's matmul is slow at outer products
-        multiply(_for_blas(xp, a.reshape(*batch, m, k)), _for_blas(xp, b.reshape(*batch, k, n)), out=product)
+        product = matrix_product(xp, a.reshape(*batch, m, k), b.reshape(*batch, k, n), recipe.gradients)
         return product.reshape(batch + rows + columns).transpose(recipe.output_axes)
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
         return (
-            _product_cut_like(a, Contract(self.output, self.right, self.left), grad, b),
-            _product_cut_like(b, Contract(self.output, self.left, self.right), grad, a),
+            _product_cut_like(a, Contract(self.output, self.right, self.left, (True, self.gradients[1])), grad, b),
+            _product_cut_like(b, Contract(self.output, self.left, self.right, (True, self.gradients[0])), grad, a),
         )
 
 
@@ -93,24 +95,13 @@ def _product_cut_like(model: Node, op: Contract, *operands: Node) -> Node:
     return apply(op, *cut)
 
 
-def _for_blas(xp: Namespace, matrices: Array) -> Array:
-    """BLAS takes only matrices with one unit stride; NumPy multiplies the others with a slow loop."""
-    if xp.on_device:  # CuPy sees to it
-        return matrices
-    if (flags := matrices.flags).aligned and (flags.c_contiguous or (flags.f_contiguous and matrices.ndim == 2)):
-        return matrices
-    strides = [s for s, length in zip(matrices.strides[-2:], matrices.shape[-2:], strict=True) if length > 1]
-    usable = not strides or min(strides) == matrices.itemsize
-    return matrices if usable and flags.aligned else xp.copied(matrices)
-
-
-def contract(a: Node, left: Labels, b: Node, right: Labels, output: Labels) -> Node:
+def contract(a: Node, left: Labels, b: Node, right: Labels, output: Labels, gradients: Gradients = NEITHER) -> Node:
     dtype = promoted(a, b)
     wide = accumulator(dtype)
-    return cast(apply(Contract(left, right, output), cast(a, wide), cast(b, wide)), dtype)
+    return cast(apply(Contract(left, right, output, gradients), cast(a, wide), cast(b, wide)), dtype)
 
 
-def matmul(a: Node, b: Node) -> Node:
+def matmul(a: Node, b: Node, gradients: Gradients = NEITHER) -> Node:
     if not a.ndim or not b.ndim:
         raise ShapeError(f"matmul: shapes {a.shape} and {b.shape}: a scalar is no matrix; use * instead")
     inner = b.shape[max(b.ndim - 2, 0)]
@@ -129,4 +120,4 @@ def matmul(a: Node, b: Node) -> Node:
     )
     left, right = (tuple(label for label in stack if isinstance(label, int)) for stack in stacks)
     output = (*range(len(batch)), *rows, *columns)
-    return contract(a, (*left, *rows, summed), b, (*right, summed, *columns), output)
+    return contract(a, (*left, *rows, summed), b, (*right, summed, *columns), output, gradients)

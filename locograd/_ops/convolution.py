@@ -1,12 +1,15 @@
 """Two-dimensional convolution and its two adjoints. Each is linear in both inputs, so they are closed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import prod
 
 from locograd._backend import Array, Namespace
 from locograd._chunks import Shape
 from locograd._errors import ShapeError
 from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
+from locograd._ops.matrices import NEITHER, Gradients, matrix_product
 from locograd._ops.sliding import SPATIAL, Pair, Sliding
+from locograd._ops.totals import total_dtype
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class _Bilinear(Op):
 
     sliding: Sliding
     groups: int
+    gradients: Gradients = field(default=NEITHER, kw_only=True)
     positional = True
 
     @property
@@ -28,14 +32,20 @@ class _Bilinear(Op):
     def _grouped_weight(self, weight: Array) -> Array:
         return weight.reshape(self.groups, len(weight) // self.groups, *weight.shape[1:])
 
-    def _of_input(self, grad: Node, weight: Node, x: Node) -> Node:
-        return apply(ConvolveBack(self.sliding, self.groups, (x.shape[2], x.shape[3])), grad, weight)
+    def _mixed(self, xp: Namespace, matrices: Array, images: Array) -> Array:
+        """Each group's channels times that group's matrix."""
+        mixed = matrix_product(xp, xp.ascontiguousarray(matrices), _flat(images), self.gradients[::-1])
+        return mixed.reshape(*mixed.shape[:3], *images.shape[3:])
 
-    def _of_weight(self, x: Node, grad: Node) -> Node:
-        return apply(Correlate(self.sliding, self.groups), x, grad)
+    def _of_input(self, grad: Node, weight: Node, x: Node, gradients: Gradients) -> Node:
+        op = ConvolveBack(self.sliding, self.groups, (x.shape[2], x.shape[3]), gradients=gradients)
+        return apply(op, grad, weight)
 
-    def _convolve(self, x: Node, weight: Node) -> Node:
-        return apply(Convolve(self.sliding, self.groups), x, weight)
+    def _of_weight(self, x: Node, grad: Node, gradients: Gradients) -> Node:
+        return apply(Correlate(self.sliding, self.groups, gradients=gradients), x, grad)
+
+    def _convolve(self, x: Node, weight: Node, gradients: Gradients) -> Node:
+        return apply(Convolve(self.sliding, self.groups, gradients=gradients), x, weight)
 
 
 @dataclass(frozen=True)
@@ -52,14 +62,15 @@ class Convolve(_Bilinear):
         return Signature(inputs, ("batch", outward, *SPATIAL), shape, x.dtype, "add")
 
     def forward(self, xp: Namespace, place: Place, x: Array, weight: Array) -> Array:
-        result = xp.zeros(place.shape, x.dtype)
+        result = xp.zeros(place.shape, total_dtype(x.dtype, prod(self.sliding.kernel)))
         images, results, weights = self._grouped(x), self._grouped(result), self._grouped_weight(weight)
         for tap, seen, seeing in self.sliding.between(place.inputs[0], place.output).taps(x.shape, result.shape):
-            results[seeing] += _mix(xp, weights[(..., *tap)], images[seen])
-        return result
+            results[seeing] += self._mixed(xp, weights[(..., *tap)], images[seen])
+        return result.astype(x.dtype, copy=False)
 
     def backward(self, grad: Node, out: Node, x: Node, weight: Node) -> tuple[Node, Node]:
-        return self._of_input(grad, weight, x), self._of_weight(x, grad)
+        first, second = self.gradients
+        return self._of_input(grad, weight, x, (True, second)), self._of_weight(x, grad, (first, True))
 
 
 @dataclass(frozen=True)
@@ -75,14 +86,15 @@ class ConvolveBack(_Bilinear):
         return Signature(inputs, ("batch", inward, *SPATIAL), shape, grad.dtype, "add")
 
     def forward(self, xp: Namespace, place: Place, grad: Array, weight: Array) -> Array:
-        x = xp.zeros(place.shape, grad.dtype)
+        x = xp.zeros(place.shape, total_dtype(grad.dtype, prod(self.sliding.kernel)))
         images, grads, weights = self._grouped(x), self._grouped(grad), self._grouped_weight(weight)
         for tap, seen, seeing in self.sliding.between(place.output, place.inputs[0]).taps(x.shape, grad.shape):
-            images[seen] += _mix(xp, weights[(..., *tap)].swapaxes(1, 2), grads[seeing])
-        return x
+            images[seen] += self._mixed(xp, weights[(..., *tap)].swapaxes(1, 2), grads[seeing])
+        return x.astype(grad.dtype, copy=False)
 
     def backward(self, grad: Node, out: Node, y: Node, weight: Node) -> tuple[Node, Node]:
-        return self._convolve(grad, weight), self._of_weight(grad, y)
+        first, second = self.gradients
+        return self._convolve(grad, weight, (True, second)), self._of_weight(grad, y, (True, first))
 
 
 @dataclass(frozen=True)
@@ -99,18 +111,14 @@ class Correlate(_Bilinear):
         weight = xp.zeros(place.shape, x.dtype)
         images, grads, weights = self._grouped(x), self._grouped(grad), self._grouped_weight(weight)
         for tap, seen, seeing in self.sliding.between(*place.inputs).taps(x.shape, grad.shape):
-            weights[(..., *tap)] = xp.matmul(_flat(grads[seeing]), _flat(images[seen]).swapaxes(2, 3)).sum(0)
+            each = matrix_product(xp, _flat(grads[seeing]), _flat(images[seen]).swapaxes(2, 3), self.gradients[::-1])
+            weights[(..., *tap)] = each.sum(0, dtype=total_dtype(x.dtype, len(x)))
         return weight
 
     def backward(self, grad: Node, out: Node, x: Node, y: Node) -> tuple[Node, Node]:
-        return self._of_input(y, grad, x), self._convolve(x, grad)
+        first, second = self.gradients
+        return self._of_input(y, grad, x, (second, True)), self._convolve(x, grad, (first, True))
 
 
 def _flat(images: Array) -> Array:
     return images.reshape(*images.shape[:3], images.shape[3] * images.shape[4])
-
-
-def _mix(xp: Namespace, matrices: Array, images: Array) -> Array:
-    """Each group's channels times that group's matrix."""
-    mixed = xp.matmul(xp.ascontiguousarray(matrices), _flat(images))
-    return mixed.reshape(*mixed.shape[:3], *images.shape[3:])

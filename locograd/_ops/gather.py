@@ -5,12 +5,14 @@ partial results add up.
 """
 
 from dataclasses import dataclass
+from math import prod
 
 from locograd._backend import Array, Namespace
 from locograd._dtypes import INT64, accumulator
 from locograd._errors import OutOfRangeError, UnsupportedTypeError
 from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.elementwise import cast
+from locograd._ops.totals import row_totals, total_dtype
 
 
 @dataclass(frozen=True)
@@ -114,18 +116,13 @@ class ScatterAdd(Op):
 
     def forward(self, xp: Namespace, place: Place, values: Array, indices: Array) -> Array:
         local, inside = _local(xp, indices, place.output[self.axis])
-        before = (slice(None),) * self.axis
+        axis, shape = self.axis, place.shape
+        outer, inner = prod(shape[:axis]), prod(shape[axis + 1 :])
+        rows, terms = local.reshape(-1), values.reshape(outer, local.size, inner).swapaxes(0, 1)
         if inside is not None:
-            local, values = local[inside], values[(*before, inside)]
-        result = xp.zeros(place.shape, values.dtype)
-        if self.axis == 0 and result.ndim > 1 and values.size:
-            # `add.at` is several times faster along one axis, even with an index for every element.
-            width = result.size // len(result)
-            flat = local.reshape(-1, 1) * width + xp.arange(width)
-            xp.add.at(result.reshape(-1), flat.reshape(-1), values.reshape(-1))
-        else:
-            xp.add.at(result, (*before, local), values)
-        return result
+            rows, terms = local[inside], terms[inside.reshape(-1)]
+        totals = row_totals(xp, (shape[axis], outer * inner), values.dtype, rows, terms.__getitem__)
+        return xp.contiguous(totals.reshape(shape[axis], outer, inner).swapaxes(0, 1)).reshape(shape)
 
     def backward(self, grad: Node, out: Node, values: Node, indices: Node) -> tuple[Node, None]:
         return apply(Take(self.axis), grad, indices), None
@@ -176,9 +173,9 @@ class ScatterAddAlong(Op):
             values = xp.where(inside, values, xp.zeros((), values.dtype))
         where = list(xp.indices(local.shape, sparse=True))
         where[self.axis] = local
-        result = xp.zeros(place.shape, values.dtype)
-        xp.add.at(result, tuple(where), values)
-        return result
+        result = xp.zeros(place.shape, total_dtype(values.dtype, values.shape[self.axis]))
+        xp.add.at(result, tuple(where), values.astype(result.dtype, copy=False))
+        return result.astype(values.dtype, copy=False)
 
     def backward(self, grad: Node, out: Node, values: Node, indices: Node) -> tuple[Node, None]:
         return apply(TakeAlong(self.axis), grad, indices), None

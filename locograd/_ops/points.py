@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 from locograd._backend import Array, Namespace
 from locograd._chunks import Chunks, Region
 from locograd._dtypes import accumulator
 from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.elementwise import cast
+from locograd._ops.totals import row_totals
 
 
 def _labels(ndim: int, indices: Sequence[Spec]) -> tuple[tuple[Label, ...], ...]:
@@ -60,6 +62,12 @@ class ScatterPoints(Op):
 
     def forward(self, xp: Namespace, place: Place, values: Array, *indices: Array) -> Array:
         local, inside = _within(xp, indices, place.output)
+        if self.combine == "add":
+            leading, rest = place.shape[: len(indices)], place.shape[len(indices) :]
+            rows, terms = xp.ravel_multi_index(local, leading), values[inside]
+            return row_totals(xp, (prod(leading), prod(rest)), values.dtype, rows, terms.__getitem__).reshape(
+                place.shape
+            )
         result = xp.zeros(place.shape, values.dtype)
         getattr(xp, self.combine).at(result, local, values[inside])
         return result

@@ -10,7 +10,8 @@ from locograd._backend import Array, Namespace
 from locograd._graph import Node, Op, Signature, Spec, apply
 from locograd._ops.cells import CELLS, Values
 from locograd._ops.contract import contract, matmul
-from locograd._ops.elementwise import add, call, where
+from locograd._ops.elementwise import Elementwise, add, call, mul_no_nan, where
+from locograd._ops.matrices import FIRST, matrix_product
 from locograd._ops.shape import reshape
 from locograd._ops.slicing import concatenate, embedded, sliced
 
@@ -50,7 +51,7 @@ class Recur(Op):
         return (
             _part(back, range(steps), range(count)),
             reshape(_part(back, range(steps, steps + 1), range(first.shape[1])), first.shape),
-            contract(in_recurrent, (0, 1, 3), hidden, (0, 1, 2), (3, 2)),
+            contract(in_recurrent, (0, 1, 3), hidden, (0, 1, 2), (3, 2), FIRST),
             in_recurrent,
         )
 
@@ -75,7 +76,7 @@ class RecurBack(Op):
             in_gates, in_states = cell.back(functions, *parts)
             xp.concatenate(in_gates, 1, out=result[t])
             carried = xp.concatenate(in_states, 1) + grad[t]
-            carried[:, :width] += result[t, :, -count:] @ weight
+            carried[:, :width] += matrix_product(xp, result[t, :, -count:], weight, FIRST)
         result[-1] = 0
         result[-1, :, : carried.shape[1]] = carried
         return result
@@ -91,7 +92,7 @@ class RecurBack(Op):
         for t in reversed(range(steps)):
             in_gates, (direct, *others) = cell.back(Term, at(gates, t), at(recurrent, t), at(states, t), carried)
             rows.append(concatenate([term.node for term in in_gates], 2))
-            through = matmul(sliced(rows[-1], 2, range(rows[-1].shape[2])[-count:]), weight)
+            through = matmul(sliced(rows[-1], 2, range(rows[-1].shape[2])[-count:]), weight, FIRST)
             carried = tuple(a + b for a, b in zip((direct + Term(through), *others), at(grad, t), strict=True))
         last = concatenate([term.node for term in carried], 2)
         return concatenate([*rows[::-1], embedded(last, 2, range(last.shape[2]), (cell.gate_gradients * width,))], 0)
@@ -111,6 +112,9 @@ class _OnArrays:
 
     def sigmoid(self, x: Array) -> Array:
         return 1 / (1 + self.xp.exp(-x))
+
+    def mul_no_nan(self, grad: Array, derivative: Array) -> Array:
+        return self.xp.run(Elementwise("mul_no_nan", grad.dtype).forward, (grad, derivative))  # one kernel on a GPU
 
     def if_less(self, x: Array, y: Array, then: Array, otherwise: Array) -> Array:
         return self.xp.where(x < y, then, otherwise)
@@ -139,6 +143,9 @@ class Term:
 
     def sigmoid(self) -> "Term":
         return Term(call("sigmoid", self.node))
+
+    def mul_no_nan(self, derivative: "Term") -> "Term":
+        return Term(mul_no_nan(self.node, derivative.node))
 
     @staticmethod
     def if_less(x: Any, y: Any, then: Any, otherwise: Any) -> "Term":

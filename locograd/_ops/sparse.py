@@ -4,15 +4,16 @@ The entries may be cut, and so may the dense operands. Each chunk serves the ent
 the partial results add up.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from locograd._backend import Array, Namespace
 from locograd._dtypes import INT64
 from locograd._errors import OutOfRangeError
 from locograd._graph import Node, Op, Place, Signature, Spec, apply
+from locograd._ops.matrices import NEITHER, Gradients, is_finite
+from locograd._ops.totals import batches, row_totals
 
-_BATCH = 1 << 17  # products held at once; all of them would be entries times columns
+_WIDEST = 2048  # terms that einsum adds accurately in float32
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,21 @@ class Coordinates(Op):
         )
 
 
-def _batches(
-    xp: Namespace, rows: Array, row_span: tuple[int, int], columns: Array, column_span: tuple[int, int], width: int
-) -> Iterator[tuple[Array, Array, Array]]:
-    """The entries that lie in both spans, some at a time: their numbers, and their places within the spans."""
+def _inside(
+    xp: Namespace, rows: Array, row_span: tuple[int, int], columns: Array, column_span: tuple[int, int]
+) -> tuple[Array, Array, Array]:
+    """The entries that lie in both spans: their numbers, and their places within the spans."""
     (top, bottom), (left, right) = row_span, column_span
     inside = xp.flatnonzero((rows >= top) & (rows < bottom) & (columns >= left) & (columns < right))
-    step = max(1, _BATCH // max(width, 1))
-    for start in range(0, len(inside), step):
-        chosen = inside[start : start + step]
-        yield chosen, rows[chosen] - top, columns[chosen] - left
+    return inside, rows[inside] - top, columns[inside] - left
+
+
+def _terms(xp: Namespace, a: Array, b: Array, gradients: Gradients) -> Array:
+    terms = a * b
+    for factor, is_gradient in zip((a, b), gradients, strict=True):
+        if is_gradient:
+            xp.copyto(terms, 0, where=factor == 0)
+    return terms
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class SparseProduct(Op):
     """The sparse matrix times a dense one. The result's rows are cut into `chunks`."""
 
     chunks: tuple[int, ...]
+    gradients: Gradients = NEITHER
     positional = True
 
     def signature(self, rows: Spec, columns: Spec, values: Spec, dense: Spec) -> Signature:
@@ -61,23 +68,31 @@ class SparseProduct(Op):
         return Signature(inputs, (0, 1), (sum(self.chunks), dense.shape[1]), dense.dtype, "add", {0: self.chunks})
 
     def forward(self, xp: Namespace, place: Place, rows: Array, columns: Array, values: Array, dense: Array) -> Array:
-        result, width = xp.zeros(place.shape, dense.dtype), dense.shape[1]
-        for chosen, i, j in _batches(xp, rows, place.output[0], columns, place.inputs[3][0], width):
-            targets = i[:, None] * width + xp.arange(width)  # `add.at` is fast only in one dimension
-            xp.add_at(result.reshape(-1), targets.ravel(), (values[chosen, None] * dense[j]).ravel())
-        return result
+        inside, i, j = _inside(xp, rows, place.output[0], columns, place.inputs[3][0])
+        factors = values[inside][:, None]
+
+        def totals(gradients: Gradients) -> Array:
+            return row_totals(
+                xp, place.shape, dense.dtype, i, lambda some: _terms(xp, factors[some], dense[j[some]], gradients)
+            )
+
+        result = totals(NEITHER)
+        return result if self.gradients == NEITHER or is_finite(xp, result) else totals(self.gradients)
 
     def backward(
         self, grad: Node, out: Node, rows: Node, columns: Node, values: Node, dense: Node
     ) -> tuple[None, None, Node, Node]:
-        in_values = apply(SampledProduct(), rows, columns, grad, dense)
-        return None, None, in_values, apply(SparseProduct(dense.spec.chunks[0]), columns, rows, values, grad)
+        first, second = self.gradients
+        in_values = apply(SampledProduct((True, second)), rows, columns, grad, dense)
+        in_dense = apply(SparseProduct(dense.spec.chunks[0], (first, True)), columns, rows, values, grad)
+        return None, None, in_values, in_dense
 
 
 @dataclass(frozen=True)
 class SampledProduct(Op):
     """``left @ right.T``, at the entries only."""
 
+    gradients: Gradients
     positional = True
 
     def signature(self, rows: Spec, columns: Spec, left: Spec, right: Spec) -> Signature:
@@ -85,13 +100,19 @@ class SampledProduct(Op):
         return Signature(inputs, (0,), rows.shape, left.dtype, "add")
 
     def forward(self, xp: Namespace, place: Place, rows: Array, columns: Array, left: Array, right: Array) -> Array:
-        result = xp.zeros(place.shape, left.dtype)
-        for chosen, i, j in _batches(xp, rows, place.inputs[2][0], columns, place.inputs[3][0], left.shape[1]):
-            result[chosen] = xp.einsum("ek,ek->e", left[i], right[j])
+        result, width = xp.zeros(place.shape, left.dtype), left.shape[1]
+        inside, i, j = _inside(xp, rows, place.inputs[2][0], columns, place.inputs[3][0])
+        for some in batches(len(inside), width):
+            a, b = left[i[some]], right[j[some]]
+            if width > _WIDEST or not is_finite(xp, sums := xp.einsum("ek,ek->e", a, b)):
+                sums = xp.ascontiguousarray(_terms(xp, a, b, self.gradients)).sum(1)  # in pairs, unlike einsum
+            result[inside[some]] = sums
         return result
 
     def backward(
         self, grad: Node, out: Node, rows: Node, columns: Node, left: Node, right: Node
     ) -> tuple[None, None, Node, Node]:
-        in_left = apply(SparseProduct(left.spec.chunks[0]), rows, columns, grad, right)
-        return None, None, in_left, apply(SparseProduct(right.spec.chunks[0]), columns, rows, grad, left)
+        first, second = self.gradients
+        in_left = apply(SparseProduct(left.spec.chunks[0], (True, second)), rows, columns, grad, right)
+        in_right = apply(SparseProduct(right.spec.chunks[0], (True, first)), columns, rows, grad, left)
+        return None, None, in_left, in_right

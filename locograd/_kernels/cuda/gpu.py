@@ -16,7 +16,7 @@ from locograd._device import Device
 from locograd._dtypes import FLOAT32, HALVES, INT64, DType
 from locograd._graph import Op, Place
 from locograd._kernels.chain import Chain, ShiftedChain
-from locograd._kernels.cuda import indexing, numpy_rules
+from locograd._kernels.cuda import indexing, numpy_rules, products
 from locograd._kernels.cuda.chain import run_chain
 from locograd._kernels.cuda.philox import philox
 from locograd._kernels.links import Link, can_compile, link_of
@@ -25,6 +25,7 @@ from locograd._ops.attention import Attention, AttentionBack
 from locograd._ops.elementwise import Elementwise
 from locograd._ops.gather import CheckIndices, CheckLabels, ScatterAdd, ScatterAddAlong, Take, TakeAlong
 from locograd._ops.layout import Rechunk, Same
+from locograd._ops.matrices import Gradients
 from locograd._ops.overwrite import Overwrite
 from locograd._ops.points import ScatterPoints, TakePoints
 from locograd._ops.random import UINT64, RandomBits
@@ -75,6 +76,9 @@ class Gpu(Device):
 
     def add_at(self, totals: Array, indices: Array, values: Array) -> None:
         indexing.add_at(self, totals, indices, values)
+
+    def mend_product(self, result: Array, a: Array, b: Array, gradients: Gradients) -> None:
+        products.mend_product(self, result, a, b, gradients)
 
     def _forward(self, op: Op, place: list[Place], arrays: list[Any]) -> Array:
         if isinstance(op, CheckIndices | CheckLabels | Coordinates):

@@ -19,6 +19,7 @@ from locograd._kernels.cuda.expressions import Term, applied, c_type
 from locograd._kernels.cuda.launching import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
 from locograd._ops.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
 from locograd._ops.points import ScatterPoints, TakePoints
+from locograd._ops.totals import total_dtype
 
 _BUSY = 1 << 15  # threads that fill a GPU
 # The table is [outer, length, inner], and the picked values [outer, picks, inner]. So are the indices, by strides.
@@ -43,11 +44,11 @@ def _take_source(itemsize: int) -> str:
 
 
 @cache
-def _scatter_source(combine: str, dtype: DType) -> str:
+def _scatter_source(combine: str, dtype: DType, picked: DType) -> str:
     """Each element of the table belongs to one thread. `lanes`, a power of two, share the targets."""
     kind = c_type(dtype)
     return kernel_source(
-        [f"{kind}* table", f"const {kind}* picked", "const long long* indices", *_NUMBERS],
+        [f"{kind}* table", f"const {c_type(picked)}* picked", "const long long* indices", *_NUMBERS],
         [
             EVERY_ELEMENT,
             "const long long within = at % inner, lane = at / inner % lanes, outer = at / inner / lanes;",
@@ -71,7 +72,7 @@ def _move(xp: Device, combine: str | None, table: Array, picked: Array, indices:
     strides = (0, 1, 0) if indices.size == picks else (picks * inner, inner, 1)
     lanes = 1 << (min(length, picks, _BUSY // (outer * inner)) // 2).bit_length()
     count = outer * inner * (lanes if combine else picks)
-    source = _scatter_source(combine, table.dtype) if combine else _take_source(table.dtype.itemsize)
+    source = _scatter_source(combine, table.dtype, picked.dtype) if combine else _take_source(table.dtype.itemsize)
     arrays = map(xp.contiguous, (table, picked, indices.astype(INT64, copy=False)))
     numbers = map(np.int64, (count, first, length, picks, inner, lanes, *strides))
     compiled(xp, source)((blocks_for(count),), (THREADS,), (*arrays, *numbers))
@@ -88,9 +89,10 @@ def take(op: Take | TakeAlong, xp: Device, place: Place, x: Array, indices: Arra
 
 
 def scatter_add(op: ScatterAdd | ScatterAddAlong, xp: Device, place: Place, values: Array, indices: Array) -> Array:
-    result = xp.zeros(place.shape, values.dtype)
+    terms = values.shape[op.axis] if isinstance(op, ScatterAddAlong) else indices.size
+    result = xp.zeros(place.shape, total_dtype(values.dtype, terms))
     _move(xp, "add", result, values, indices, op.axis, place.output[op.axis][0])
-    return result
+    return result.astype(values.dtype, copy=False)
 
 
 def take_points(op: TakePoints, xp: Device, place: Place, x: Array, *indices: Array) -> Array:
@@ -100,9 +102,9 @@ def take_points(op: TakePoints, xp: Device, place: Place, x: Array, *indices: Ar
 
 
 def scatter_points(op: ScatterPoints, xp: Device, place: Place, values: Array, *indices: Array) -> Array:
-    result = xp.zeros(_joined(place.shape, len(indices)), values.dtype)
+    result = xp.zeros(_joined(place.shape, len(indices)), total_dtype(values.dtype, indices[0].size))
     _move(xp, op.combine, result, values, _flat(xp, indices, place.output), 0, 0)
-    return result.reshape(place.shape)
+    return result.astype(values.dtype, copy=False).reshape(place.shape)
 
 
 def _joined(shape: Shape, leading: int) -> Shape:

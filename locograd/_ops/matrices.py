@@ -1,0 +1,104 @@
+"""The product of two stacks of matrices, as every op forms it.
+
+A long sum in float32 is taken in blocks, which are added in float64. And an operand may be a gradient, whose zeros
+give zero even against NaN or an infinity, as in `mul_no_nan`.
+"""
+
+from collections.abc import Iterator
+from math import inf, nan
+from typing import TypeAlias
+
+from locograd._backend import Array, Namespace
+from locograd._dtypes import FLOAT32, FLOAT64
+
+Gradients: TypeAlias = tuple[bool, bool]  # whether each operand of a product is one
+NEITHER: Gradients = (False, False)
+FIRST: Gradients = (True, False)
+
+# Terms that BLAS adds in one call. Between matrices it sums in blocks itself, but along a vector one by one.
+_MATRIX_BLOCK, _VECTOR_BLOCK = 1 << 14, 1 << 10
+
+
+def matrix_product(xp: Namespace, a: Array, b: Array, gradients: Gradients = NEITHER) -> Array:
+    """``a @ b``. The leading axes of one operand are those of the result, and the other's broadcast to them."""
+    result = _summed(xp, a, b)
+    if gradients == NEITHER or not result.size:
+        return result
+    if xp.on_device:
+        xp.mend_product(result, a, b, gradients)  # looking at the result would wait for the device
+    elif may_have_lost_zeros(xp, result, gradients):
+        return _without_zero_terms(xp, a, b, gradients)
+    return result
+
+
+def may_have_lost_zeros(xp: Namespace, product: Array, gradients: Gradients) -> bool:
+    """What is not finite in the right operand spoils a whole column, so one row shows it; and the other way round."""
+    return (gradients[0] and not is_finite(xp, product[..., 0, :])) or (
+        gradients[1] and not is_finite(xp, product[..., 0])
+    )
+
+
+def is_finite(xp: Namespace, array: Array) -> bool:
+    return bool(xp.count_nonzero(xp.isfinite(array)) == array.size)  # on few numbers, twice as fast as `all`
+
+
+def _summed(xp: Namespace, a: Array, b: Array) -> Array:
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    a, b = _for_blas(xp, a), _for_blas(xp, b)
+    block = _VECTOR_BLOCK if 1 in (m, n) else _MATRIX_BLOCK
+    if k > 2 * block and a.dtype == FLOAT32:
+        return _in_blocks(xp, a, b, block)
+    result = xp.empty((*(a if a.ndim >= b.ndim else b).shape[:-2], m, n), a.dtype)
+    multiply = xp.multiply if k == 1 else xp.matmul  # NumPy's matmul is slow at outer products
+    multiply(a, b, out=result)
+    return result
+
+
+def _in_blocks(xp: Namespace, a: Array, b: Array, block: int) -> Array:
+    """The products of all blocks together are smaller than an operand, unless the result is `block` square."""
+    count, rest = divmod(a.shape[-1], block)
+    left = a[..., rest:].reshape(*a.shape[:-1], count, block).swapaxes(-2, -3)
+    right = b[..., rest:, :].reshape(*b.shape[:-2], count, block, b.shape[-1])
+    total = xp.matmul(left, right).sum(-3, dtype=FLOAT64)
+    if rest:
+        total += xp.matmul(a[..., :rest], b[..., :rest, :])
+    return total.astype(FLOAT32)
+
+
+def _for_blas(xp: Namespace, matrices: Array) -> Array:
+    """BLAS takes only matrices with one unit stride; NumPy multiplies the others with a slow loop."""
+    if xp.on_device:  # CuPy sees to it
+        return matrices
+    if (flags := matrices.flags).aligned and (flags.c_contiguous or (flags.f_contiguous and matrices.ndim == 2)):
+        return matrices
+    strides = [s for s, length in zip(matrices.strides[-2:], matrices.shape[-2:], strict=True) if length > 1]
+    usable = not strides or min(strides) == matrices.itemsize
+    return matrices if usable and flags.aligned else xp.copied(matrices)
+
+
+def _without_zero_terms(xp: Namespace, a: Array, b: Array, gradients: Gradients) -> Array:
+    """The product of the finite numbers, plus NaN or an infinity wherever some term is one."""
+    finite_a, finite_b = xp.isfinite(a), xp.isfinite(b)
+    result = _summed(xp, xp.where(finite_a, a, 0), xp.where(finite_b, b, 0))
+    depth = a.shape[-1]
+    clean = finite_a.all(-2).reshape(-1, depth).all(0) & finite_b.all(-1).reshape(-1, depth).all(0)
+    for left, right, value in _terms_not_finite(xp, a[..., ~clean], b[..., ~clean, :], gradients):
+        if left.any() and right.any():
+            result[xp.matmul(left.astype(FLOAT32), right.astype(FLOAT32)) > 0] += value
+    return result
+
+
+def _terms_not_finite(xp: Namespace, a: Array, b: Array, gradients: Gradients) -> Iterator[tuple[Array, Array, float]]:
+    """Masks of the two operands, and the product of any two numbers that they mark."""
+    zero_a, zero_b = a == 0, b == 0
+    yield xp.isnan(a), ~(zero_b & gradients[1]), nan
+    yield ~(zero_a & gradients[0]), xp.isnan(b), nan
+    if not gradients[0]:
+        yield zero_a, xp.isinf(b), nan
+    if not gradients[1]:
+        yield xp.isinf(a), zero_b, nan
+    for infinity in (inf, -inf):
+        yield a == infinity, b > 0, infinity
+        yield a == infinity, b < 0, -infinity
+        yield a > 0, b == infinity, infinity
+        yield a < 0, b == infinity, -infinity
