@@ -13,7 +13,7 @@ from locograd._kernels.launch import Storage
 from locograd._kernels.product_route import MOST_OFFSETS, Route, route_for
 from locograd._kernels.strided_product import follow
 from locograd._ops.contract import Contract
-from locograd._ops.matrices import may_have_lost_zeros
+from locograd._ops.matrices import of_finite_operands
 
 _FEWEST_TERMS = 1 << 22
 _SHORTEST_SIDE = 32
@@ -34,7 +34,7 @@ def contract(op: Contract, xp: Namespace, a: Array, b: Array) -> Array:
         return op.forward(xp, a, b)
     result = xp.empty(launch.result.stored, left.dtype)
     follow(launch.route, left, right, result)
-    if may_have_lost_zeros(xp, result.reshape(launch.rows, -1), op.recipe.gradients):
+    if any(op.gradients) and not of_finite_operands(xp, result.reshape(launch.rows, -1)):
         return op.forward(xp, a, b)
     return result.transpose(launch.result.back)
 

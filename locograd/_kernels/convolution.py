@@ -77,8 +77,10 @@ def correlate(op: Correlate, xp: Namespace, place: Place, x: Array, grad: Array)
 
 
 def _suits(op: Convolve | ConvolveBack, xp: Namespace, images: Array, weight: Array) -> bool:
-    is_empty = not (images.size and weight.size)
-    return not is_empty and is_finite(xp, weight) and (not op.gradients[1] or is_finite(xp, images))
+    if not (images.size and weight.size and is_finite(xp, weight)):
+        return False
+    first, second = op.gradients
+    return not (second or (first and (weight == 0).any())) or is_finite(xp, images)
 
 
 def _correlate_windows(xp: Namespace, groups: int, x: Array, sliding: Sliding, grads: Array, total: Array) -> None:

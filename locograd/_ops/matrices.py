@@ -1,7 +1,7 @@
 """The product of two stacks of matrices, as every op forms it.
 
 A long sum in float32 is taken in blocks, which are added in float64. And an operand may be a gradient, whose zeros
-give zero even against NaN or an infinity, as in `mul_no_nan`.
+give zero even against NaN or an infinity, as in `mul_no_nan`. An infinite gradient gives zero against a zero too.
 """
 
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ FIRST: Gradients = (True, False)
 
 # Terms that BLAS adds in one call. Between matrices it sums in blocks itself, but along a vector one by one.
 _MATRIX_BLOCK, _VECTOR_BLOCK = 1 << 14, 1 << 10
+_MANY_COLUMNS = 32  # with these, BLAS takes several terms of a vector at a time
+_CHECKED_WHOLE = 1 << 13  # numbers, which cost less than a second call
 
 
 def matrix_product(xp: Namespace, a: Array, b: Array, gradients: Gradients = NEITHER) -> Array:
@@ -26,16 +28,16 @@ def matrix_product(xp: Namespace, a: Array, b: Array, gradients: Gradients = NEI
         return result
     if xp.on_device:
         xp.mend_product(result, a, b, gradients)  # looking at the result would wait for the device
-    elif may_have_lost_zeros(xp, result, gradients):
+    elif not of_finite_operands(xp, result):
         return _without_zero_terms(xp, a, b, gradients)
     return result
 
 
-def may_have_lost_zeros(xp: Namespace, product: Array, gradients: Gradients) -> bool:
-    """What is not finite in the right operand spoils a whole column, so one row shows it; and the other way round."""
-    return (gradients[0] and not is_finite(xp, product[..., 0, :])) or (
-        gradients[1] and not is_finite(xp, product[..., 0])
-    )
+def of_finite_operands(xp: Namespace, product: Array) -> bool:
+    """What is not finite in an operand spoils a whole row or column, so the first column and row show it."""
+    if product.size <= _CHECKED_WHOLE:
+        return is_finite(xp, product)
+    return is_finite(xp, product[..., 0, :]) and is_finite(xp, product[..., 0])
 
 
 def is_finite(xp: Namespace, array: Array) -> bool:
@@ -46,7 +48,7 @@ def _summed(xp: Namespace, a: Array, b: Array) -> Array:
     (m, k), n = a.shape[-2:], b.shape[-1]
     a, b = _for_blas(xp, a), _for_blas(xp, b)
     block = _VECTOR_BLOCK if 1 in (m, n) else _MATRIX_BLOCK
-    if k > 2 * block and a.dtype == FLOAT32:
+    if k > (4 if max(m, n) >= _MANY_COLUMNS else 2) * block and a.dtype == FLOAT32:
         return _in_blocks(xp, a, b, block)
     result = xp.empty((*(a if a.ndim >= b.ndim else b).shape[:-2], m, n), a.dtype)
     multiply = xp.multiply if k == 1 else xp.matmul  # NumPy's matmul is slow at outer products
@@ -90,13 +92,8 @@ def _without_zero_terms(xp: Namespace, a: Array, b: Array, gradients: Gradients)
 
 def _terms_not_finite(xp: Namespace, a: Array, b: Array, gradients: Gradients) -> Iterator[tuple[Array, Array, float]]:
     """Masks of the two operands, and the product of any two numbers that they mark."""
-    zero_a, zero_b = a == 0, b == 0
-    yield xp.isnan(a), ~(zero_b & gradients[1]), nan
-    yield ~(zero_a & gradients[0]), xp.isnan(b), nan
-    if not gradients[0]:
-        yield zero_a, xp.isinf(b), nan
-    if not gradients[1]:
-        yield xp.isinf(a), zero_b, nan
+    yield xp.isnan(a), (b != 0) | (not gradients[1]), nan
+    yield (a != 0) | (not gradients[0]), xp.isnan(b), nan
     for infinity in (inf, -inf):
         yield a == infinity, b > 0, infinity
         yield a == infinity, b < 0, -infinity

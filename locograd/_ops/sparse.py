@@ -49,9 +49,8 @@ def _inside(
 
 def _terms(xp: Namespace, a: Array, b: Array, gradients: Gradients) -> Array:
     terms = a * b
-    for factor, is_gradient in zip((a, b), gradients, strict=True):
-        if is_gradient:
-            xp.copyto(terms, 0, where=factor == 0)
+    if any(gradients):
+        xp.copyto(terms, 0, where=((a == 0) & ((b == b) | gradients[0])) | ((b == 0) & ((a == a) | gradients[1])))
     return terms
 
 

@@ -126,7 +126,7 @@ def check_winograd(monkeypatch, tune):
     def check(x, weight, padding, chunks=-1):
         leaves = lg.tensor(x, chunks=chunks, requires_grad=True), lg.tensor(weight, requires_grad=True)
         result = F.conv2d(*leaves, padding=padding)
-        result.backward(grad := whole_numbers(result.shape, x.dtype, 2))
+        result.backward(grad := 2 * whole_numbers(result.shape, x.dtype, 2) + 1)  # a zero would stop a NaN
         with np.errstate(invalid="ignore"):
             expected = convolved(x, weight, padding, grad)
         for actual, wanted in zip(lg.compute(result, *(leaf.grad for leaf in leaves)), expected, strict=True):

@@ -116,6 +116,14 @@ def test_a_value_and_a_gradient_that_are_not_finite_stay_so():
     assert_same(w.grad, [np.nan, 4.0, np.inf])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_length_of_a_zero_vector_has_a_zero_gradient(compiled, tune):
+    tune(compiled=compiled)
+    sparse = lambda x: lg.sparse_coo([[0, 0], [0, 1]], x, (1, 2))  # noqa: E731
+    for square in (lambda x: x @ x, lambda x: F.conv1d(x[None, None], x[None, None]), lambda x: sparse(x) @ x):
+        assert_same(lg.grad(lambda x, square=square: lg.sqrt(square(x)).sum())(np.zeros(2)), [0.0, 0.0])
+
+
 def special_operands(random, *shapes):
     values, shares = [0, 1, -2, np.inf, -np.inf, np.nan], [0.4, 0.24, 0.24, 0.04, 0.04, 0.04]
     return [random.choice(values, shape, p=shares) for shape in shapes]
@@ -123,13 +131,15 @@ def special_operands(random, *shapes):
 
 def term_by_term(a, b, gradients):
     a, b = a[..., None], b[..., None, :, :]
-    return np.where((a == 0) & gradients[0] | (b == 0) & gradients[1], 0, a * b).sum(-2)
+    is_zero = (a == 0) & (gradients[0] | np.isinf(b)) | (b == 0) & (gradients[1] | np.isinf(a))
+    return np.where(is_zero & any(gradients), 0, a * b).sum(-2)
 
 
 @pytest.mark.parametrize("gradients", list(product([False, True], repeat=2)), ids=str)
 @np.errstate(invalid="ignore")
 def test_only_terms_with_a_zero_gradient_are_left_out(gradients, monkeypatch):
     random = np.random.default_rng(0)
+    monkeypatch.setattr("locograd._ops.matrices._CHECKED_WHOLE", 0)
     for m, k, n in random.integers(1, 6, (100, 3)):
         a, b = special_operands(random, (m, k), (2, k, n))
         assert_same(matrix_product(HOST, a, b, gradients), term_by_term(a, b, gradients))

@@ -17,7 +17,7 @@ def _source(dtype: DType, ndim: int, gradients: Gradients) -> str:
     """Each axis of the result has a length, and a stride in each operand."""
     kind, axes = c_type(dtype), range(ndim)
     numbers = ["count", "depth", "a_step", "b_step", *(f"{name}{axis}" for name in "nab" for axis in axes)]
-    skipped = " || ".join(f"{name} == 0" for name, is_gradient in zip("xy", gradients, strict=True) if is_gradient)
+    first, second = map(int, gradients)
     return kernel_source(
         [f"{kind}* result", f"const {kind}* a", f"const {kind}* b", *(f"long long {name}" for name in numbers)],
         [
@@ -28,7 +28,7 @@ def _source(dtype: DType, ndim: int, gradients: Gradients) -> str:
             "double total = 0;",
             "for (long long k = 0; k < depth && total == total; k++) {",
             "const double x = a[i + k * a_step], y = b[j + k * b_step];",
-            f"if (!({skipped})) total += x * y;",
+            f"if (!(x == 0 && ({first} || y == y)) && !(y == 0 && ({second} || x == x))) total += x * y;",
             "}",
             f"result[at] = ({kind})total;",
             "}",
@@ -37,7 +37,7 @@ def _source(dtype: DType, ndim: int, gradients: Gradients) -> str:
 
 
 def mend_product(xp: Device, result: Array, a: Array, b: Array, gradients: Gradients) -> None:
-    """Sums each NaN of `result`, which is contiguous, again without the terms in which a gradient is zero."""
+    """Sums each NaN of `result`, which is contiguous, again without the terms that count as zero."""
     *left, a_step = _steps(a, result.ndim)
     *right, b_step, column = _steps(b, result.ndim)
     numbers = (result.size, a.shape[-1], a_step, b_step, *result.shape, *left, 0, *right, 0, column)
