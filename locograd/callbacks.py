@@ -70,15 +70,15 @@ class ProgressBar(Callback):
         say(f"epoch {run.epoch + 1}: {_listed(run.history.epochs[-1])}")
 
     def on_train_end(self, run: Any) -> None:
-        self._close(None)
+        self._close()
 
     def on_train_abort(self, run: Any) -> None:
-        self._close(BaseException)
+        self._close()
 
-    def _close(self, failure: type[BaseException] | None) -> None:
+    def _close(self) -> None:
         meter, self._meter = self._meter, None
         if meter:
-            meter.__exit__(failure)
+            meter.close()
 
 
 class Summary(Callback):

@@ -22,7 +22,7 @@ def save(state: Any, path: Any, *, storage_options: dict[str, Any] | None = None
     Parameters
     ----------
     state : dict, list or tuple
-        Nested to any depth, of tensors, NumPy arrays, numbers, strings and None, as in any ``state_dict()``.
+        Nested up to 100 deep, of tensors, NumPy arrays, numbers, strings and None, as in any ``state_dict()``.
     path : path, URL or zarr store
         A zarr checkpoint, to which each locale writes its own chunks. A name that ends in ``.safetensors``,
         ``.npz``, ``.h5`` or ``.dlp`` gives a file of that format instead, for a flat dict of tensors.
@@ -74,7 +74,8 @@ def state_for(own: Mapping[str, Tensor], path: Any, strict: bool, options: dict[
     shared = [name for name in own if name in state]
     problems = [problem for name in shared if (problem := _misfit(name, state[name], own[name]))]
     if strict or not shared:
-        problems += [f"{name} is missing" for name in own if name not in state]
+        found = {id(own[name]) for name in shared}  # tied weights need only one of their names
+        problems += [f"{name} is missing" for name in own if id(own[name]) not in found]
         problems += [f"{name} is unexpected" for name in state if name not in own]
     if problems:
         more = f"; and {len(problems) - _LISTED} more" * (len(problems) > _LISTED)

@@ -28,7 +28,7 @@ class Checkpoint:
     ) -> None:
         self._options, self._adjustments = options, adjustments
         self._run, self.path, self._every, self._storage_options = run, path, every, storage_options
-        self._ordering = {name: v for name, v in loader.state_dict().items() if name not in ("epoch", "batch")}
+        self._loader = loader
         self._writer = CheckpointWriter(path, storage_options)
         self._saved = (0, 0)  # steps and epochs
 
@@ -77,7 +77,7 @@ class Checkpoint:
         notes = {
             "made_by": self._makers(),
             "measured_by": self._metrics(),
-            "loader": self._ordering,
+            "loader": self._loader._ordering(),
             "options": self._options,
             "adjustments": self._adjustments.made_to(self._run),
         }
@@ -111,7 +111,8 @@ class Checkpoint:
         differences = _differences(*shapes) or _differences(found.get("made_by", self._makers()), self._makers())
         differences += _differences(found.get("measured_by", self._metrics()), self._metrics())
         if found["position"]["batch"]:  # within an epoch, another order would repeat some rows and miss others
-            orders = (found.get("loader", self._ordering), self._ordering)
+            self._loader._adopt(found.get("loader", {}))
+            orders = (found.get("loader", self._loader._ordering()), self._loader._ordering())
             differences += _differences(*({f"the loader's {k}": v for k, v in order.items()} for order in orders))
         if differences:
             raise self._refusal(differences)

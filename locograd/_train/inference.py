@@ -1,16 +1,15 @@
 """Running a model without training it."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from locograd._chunks import even_sizes
-from locograd._grad_mode import no_grad
-from locograd._graph import Node, apply, topological
+from locograd._graph import Node, apply, grad_mode, topological
+from locograd._modes import Block
 from locograd._ops.layout import cut_along
 from locograd._ops.slicing import sliced
 from locograd._tensor import Tensor, node_of
@@ -25,16 +24,9 @@ from locograd.optim._update import Update
 _LARGEST_ACTIVATION = 32 << 20  # bytes of one chunk
 
 
-@contextmanager
-def in_eval_mode(model: Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        with no_grad():
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
+def in_eval_mode(model: Module) -> Block:
+    modes = ((module, "training", module.training) for module in model.modules())
+    return Block((grad_mode, False), *modes, then=model.eval)
 
 
 def evaluated(batches: Iterable[Batch], metrics: Sequence[Metric]) -> dict[str, float]:

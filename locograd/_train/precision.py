@@ -9,6 +9,7 @@ from locograd._dtypes import BOOL, FLOAT32, HALVES, INT64, DType, bfloat16
 from locograd._errors import ArgumentError
 from locograd._functions.elementwise import isfinite, logical_and, minimum, where
 from locograd._graph import Node, Spec
+from locograd._modes import Block
 from locograd._ops.elementwise import cast
 from locograd._ops.sources import small
 from locograd._tensor import Tensor, node_of
@@ -41,13 +42,8 @@ def forward(model: Module, inputs: Sequence[Any], half: DType | None) -> Any:
         own = [value for value in vars(module).values() if isinstance(value, Parameter)]
         if any(parameter.ndim > 1 for parameter in own) and not isinstance(module, Embedding):
             masters |= {parameter: parameter._node for parameter in own}
-    try:
-        for parameter, node in masters.items():
-            parameter._node = cast(node, half)
+    with Block(*((parameter, "_node", cast(node, half)) for parameter, node in masters.items())):
         return mapped(_widened, model(*inputs))
-    finally:
-        for parameter, node in masters.items():
-            parameter._node = node
 
 
 def _widened(output: Any) -> Any:

@@ -25,6 +25,8 @@ from locograd.metrics import Metric
 from locograd.nn import Module
 from locograd.optim import LBFGS, Optimizer
 
+_FIRST_ORDERING = {"seed": 0, "lanes": 32}  # the loader's defaults when states did not name their order
+
 
 class Trainer(Run):
     """Trains a model on a loader's batches, with the results of the plain loop.
@@ -105,6 +107,7 @@ class Trainer(Run):
             self.callbacks.append(ProgressBar())
         self._first_draw: Position | None = None
         self._first_epoch = 0  # of the loader
+        self._ordering: Mapping[str, Any] | None = None  # of the latest loader
 
     def fit(
         self,
@@ -174,8 +177,13 @@ class Trainer(Run):
         draw = None if self._first_draw is None else list(self._first_draw)
         return super().state_dict() | {
             "start": {"draw": draw, "epoch": self._first_epoch},
+            "loader": self._ordering,
             "other_parameters": [parameter.detach() for parameter in self._other_parameters()],
         }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Stand where the run that gave `state` stood, random numbers included. On an error, nothing changes."""
+        super().load_state_dict({"loader": _FIRST_ORDERING, **state})
 
     @property
     def _shows_progress(self) -> bool:
@@ -200,13 +208,15 @@ class Trainer(Run):
             for parameter, saved in zip(others, state["other_parameters"], strict=True):
                 parameter.copy_(saved)
         draw, self._first_epoch = state["start"]["draw"], state["start"]["epoch"]
-        self._first_draw = None if draw is None else Position(*draw)
+        self._first_draw, self._ordering = None if draw is None else Position(*draw), state["loader"]
 
     def _has_state_of_its_own(self) -> bool:
         return self._first_draw is not None and all(held.is_alive() for held in holdings_in(self.state_dict()))
 
     def _prepare(self, loader: DataLoader, epochs: int | None, steps: int | None) -> int:
         """Take up the loader. Gives the step count at which to end."""
+        loader._adopt(self._ordering or {})
+        self._ordering = loader._ordering()
         if self._done.batch > len(loader):  # another, shorter loader
             self._done = Done(self._done.steps, self._done.epoch + 1)
         if self._first_draw is None:
