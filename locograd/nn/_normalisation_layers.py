@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from locograd._chunks import as_shape
-from locograd._dtypes import FLOAT32, INT64, accumulator
+from locograd._dtypes import FLOAT32, HALVES, INT64, accumulator, as_dtype
 from locograd._errors import ArgumentError, ShapeError
 from locograd._functions.creation import ones, zeros
 from locograd._tensor import Tensor, node_of
@@ -65,6 +65,7 @@ class GroupNorm(Layer):
 class _BatchNorm(Layer):
     _RANKS: ClassVar[tuple[int, ...]]
     _LAYOUT: ClassVar[str]
+    _never_half = ("running_mean", "running_var")  # they would stop short of the batches' statistics
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
@@ -83,7 +84,7 @@ class _BatchNorm(Layer):
         self.affine, self.track_running_stats = affine, track_running_stats
         self.weight = Parameter(ones(num_features), dtype=dtype) if affine else None
         self.bias = Parameter(zeros(num_features), dtype=dtype) if affine else None
-        dtype = FLOAT32 if dtype is None else dtype
+        dtype = FLOAT32 if dtype is None else accumulator(as_dtype(dtype))
         self.register_buffer("running_mean", zeros(num_features, dtype) if track_running_stats else None)
         self.register_buffer("running_var", ones(num_features, dtype) if track_running_stats else None)
         self.register_buffer("num_batches_tracked", zeros((), INT64) if track_running_stats else None)
@@ -97,6 +98,10 @@ class _BatchNorm(Layer):
         x = Tensor(node_of(x))
         if x.ndim not in self._RANKS:
             raise ShapeError(f"{type(self).__name__}: input {x.shape} is not {self._LAYOUT}")
+        result = self._normalised(x)
+        return result.astype(x.dtype) if self.weight is None and x.dtype in HALVES else result
+
+    def _normalised(self, x: Tensor) -> Tensor:
         mean, variance, count = self.running_mean, self.running_var, self.num_batches_tracked
         if not self.training and mean is not None:
             return functional.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)

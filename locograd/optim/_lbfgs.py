@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from locograd._draws import STREAM
+from locograd._dtypes import HALVES
 from locograd._errors import ArgumentError, GradientError
 from locograd._functions.creation import zeros_like
 from locograd._functions.elementwise import where
 from locograd._grad_mode import enable_grad
 from locograd._graph import Node
+from locograd._ops.rounding import refined
 from locograd._progress import Meter
 from locograd._tensor import Tensor, node_of
 from locograd.optim._lbfgs_history import History
 from locograd.optim._lbfgs_search import Point, strong_wolfe
 from locograd.optim._lbfgs_vectors import Box, Vector, computed, dot, largest, total, widened, without
-from locograd.optim._optimizer import Optimizer, loaded_state
+from locograd.optim._optimizer import MASTER, Optimizer, loaded_state
 from locograd.optim._update import uninterrupted
 
 _LEAST_BOUNDED_SEARCH = 10  # trials, whatever `max_eval` says: cut short, every step could fail at the same place
@@ -33,6 +35,7 @@ class _Progress:
     last: tuple[Vector, Vector] | None = None  # the latest step, and the gradient before it
     n_iter: int = 0
     func_evals: int = 0
+    masters: Mapping[int, Tensor] = field(default_factory=dict)  # by position: parameters of a half type, in float32
 
 
 class LBFGS(Optimizer):
@@ -136,6 +139,8 @@ class LBFGS(Optimizer):
             i: {**history.pairs(i), "last": [vector[i].detach() for vector in last or ()]}
             for i in range(len(self._parameters()))
         }
+        for i, master in self._progress.masters.items():
+            state[i][MASTER] = [master.detach()]
         scalars = {"n_iter": self._progress.n_iter, "func_evals": self._progress.func_evals, "pairs": history.seen}
         products = {"sy": history.sy.tolist(), "yy": history.yy.tolist(), "size": history.size}
         return super().state_dict() | {"state": state, "lbfgs": scalars | products}
@@ -161,7 +166,8 @@ class LBFGS(Optimizer):
         if state[0]["last"]:
             step, gradient = computed((), *([vectors["last"][i] for vectors in state] for i in range(2)))[1]
             last = (step, gradient)
-        progress = _Progress(history.restored(state, parameters), last, saved["n_iter"], saved["func_evals"])
+        masters = {i: vectors[MASTER][0] for i, vectors in enumerate(state) if MASTER in vectors}
+        progress = _Progress(history.restored(state, parameters), last, saved["n_iter"], saved["func_evals"], masters)
         super().load_state_dict({**state_dict, "state": {}})
         self._advance(progress, self.step_count)
 
@@ -204,7 +210,10 @@ class _Descent:
             self._descend(meter.over(range(1, self._options["max_iter"] + 1)))
 
     def _descend(self, iterations: Iterable[int]) -> None:
-        options, values = self._options, [parameter.detach() for parameter in self._parameters]
+        options, values = self._options, [widened(parameter.detach()) for parameter in self._parameters]
+        for i, master in self.progress.masters.items():
+            if (parameter := self._parameters[i]).dtype in HALVES:
+                values[i] = Tensor(refined(parameter.detach()._node, master._node))
         point = self._evaluate(self._box.clipped(values) if self._box else values)
         if not math.isfinite(point.loss):
             raise GradientError("LBFGS: the loss or its gradient is not finite at the start; is there NaN in the data?")
@@ -236,7 +245,8 @@ class _Descent:
         self._move_to(point.values)
         for parameter, part in zip(self._parameters, point.gradient, strict=True):
             parameter.grad = None if parameter.grad is None else part
-        self.progress = replace(self.progress, func_evals=self.progress.func_evals + self._evaluations)
+        masters = {i: point.values[i] for i, parameter in enumerate(self._parameters) if parameter.dtype in HALVES}
+        self.progress = replace(self.progress, func_evals=self.progress.func_evals + self._evaluations, masters=masters)
 
     def _direction(self, point: Point) -> tuple[Vector, float, float, float]:
         """The direction, the slope along it, its largest element, and the first step length to try."""
@@ -313,4 +323,4 @@ class _Descent:
 
 
 def _difference(a: Vector, b: Vector) -> Vector:
-    return [widened(x) - y for x, y in zip(a, b, strict=True)]
+    return [x - y for x, y in zip(a, b, strict=True)]

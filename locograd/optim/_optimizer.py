@@ -16,6 +16,7 @@ from locograd._grad_mode import enable_grad
 from locograd._graph import Node, Spec
 from locograd._ops.elementwise import cast, where
 from locograd._ops.layout import detached, laid_out_like
+from locograd._ops.rounding import refined
 from locograd._ops.shape import filled
 from locograd._ops.sources import small
 from locograd._state import PENDING, pending_with
@@ -24,6 +25,7 @@ from locograd.nn._parameter import clear_gradients
 from locograd.optim._update import Action, Update
 
 _OPTIONAL = ("maximize", "decoupled_weight_decay")  # in a saved state: older versions of PyTorch lack them
+MASTER = "master_weight"  # in the state of a parameter of a half type: its value in float32, which keeps small updates
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,8 @@ class Rule:
         return ()
 
     def __call__(self, *inputs: Node) -> list[Node]:
-        wide = accumulator(inputs[0].dtype)  # in a half type, 0.999 is 1
-        parameter, *state = self.update(*(Tensor(cast(node, wide)) for node in inputs))
-        return [cast(parameter._node, inputs[0].dtype), *(item._node for item in state)]
+        wide = inputs[0].dtype  # never a half type, in which 0.999 is 1
+        return [item._node for item in self.update(*(Tensor(cast(node, wide)) for node in inputs))]
 
 
 @dataclass(frozen=True)
@@ -52,19 +53,24 @@ class _Each:
     """A rule for several parameters at once, so that a step records it once.
 
     Its inputs are the numbers; if `is_conditional`, a flag without which nothing changes; and then each parameter
-    with its gradient and its state.
+    with its gradient and its state, of which the last is its master copy if it `has_master`.
     """
 
     rule: Rule
     numbers: int
     is_conditional: bool
+    has_master: bool
     shown_as: ClassVar[str] = "optimizer step"  # in a profile
 
     def __call__(self, *inputs: Node) -> list[Node]:
-        results, each = [], 2 + len(self.rule.state_names)
+        results, each = [], 2 + len(self.rule.state_names) + self.has_master
         for start in range(self.numbers + self.is_conditional, len(inputs), each):
             parameter, grad, *state = inputs[start : start + each]
-            after = self.rule(parameter, grad, *state, *inputs[: self.numbers])
+            if self.has_master:
+                value, *moments = self.rule(refined(parameter, state[-1]), grad, *state[:-1], *inputs[: self.numbers])
+                after = [cast(value, parameter.dtype), *moments, value]
+            else:
+                after = self.rule(parameter, grad, *state, *inputs[: self.numbers])
             for new, old in zip(after, (parameter, *state), strict=True):
                 results.append(where(inputs[self.numbers], new, old) if self.is_conditional else new)
         return results
@@ -86,7 +92,8 @@ class Optimizer:
     param_groups : list of dict
         Each has ``"params"`` and its options. Changes take effect at the next step.
     state : dict
-        For each parameter that has been stepped, its count of steps and its state tensors.
+        For each parameter that has been stepped, its count of steps and its state tensors. One of a half type has
+        its value in float32 among them, so that updates too small for its own type add up.
     step_count : int
     """
 
@@ -232,11 +239,12 @@ class Optimizer:
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     rule, numbers = self._rule(group, state.get(parameter, {}))
-                    alike[index, rule, tuple(numbers), accumulator(parameter.dtype)].append(parameter)
-        for (_, rule, numbers, dtype), parameters in alike.items():
+                    alike[index, rule, tuple(numbers), parameter.dtype].append(parameter)
+        for (_, rule, numbers, own), parameters in alike.items():
+            has_master, dtype = own in HALVES, accumulator(own)
             inputs = [*(small(number, dtype) for number in numbers), *([] if only_if is None else [only_if])]
             changed: dict[Tensor, Spec] = {}
-            names = rule.state_names
+            names = (*rule.state_names, *[MASTER] * has_master)
             for parameter in parameters:
                 assert parameter.grad is not None
                 old, wide = state.get(parameter, {}), _state_spec(parameter)
@@ -248,7 +256,8 @@ class Optimizer:
                     inputs.append(_like(moment._node, wide))
                     changed[moment] = wide
                 new["step"] = old.get("step", 0) + 1
-            results = deferred(_Each(rule, len(numbers), only_if is not None), inputs, list(changed.values()))
+            each = _Each(rule, len(numbers), only_if is not None, has_master)
+            results = deferred(each, inputs, list(changed.values()))
             values.update(zip(changed, results, strict=True))
         return self._proposal(values, state)
 
