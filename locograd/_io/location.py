@@ -1,19 +1,28 @@
-"""Where a zarr array is, in a form that means the same on every worker."""
+"""A place in a zarr store, in a form that means the same on every worker, and the keys below it."""
 
+import asyncio
 import os
-from contextlib import suppress
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, TypeVar
 
 import zarr
 from zarr.abc.store import Store
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, ZipStore
+from zarr.buffer import default_buffer_prototype
+from zarr.core.sync import sync
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
-from locograd._errors import ArgumentError, MissingDataError, UnsupportedTypeError
+from locograd._errors import ArgumentError, UnsupportedTypeError
+from locograd._io.stamps import Stamp, file_stamp
+from locograd._io.zips import is_being_written, zip_for_reading
 
-_LISTED = 30
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_REQUESTS_AT_ONCE = 16
+_MARKS = ("ETag", "etag", "mtime", "created")  # what fsspec's file systems call the thing that changes with a write
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +41,7 @@ class Location:
             name = os.fspath(store).removeprefix("file://")
             if "://" in name:
                 store = FsspecStore.from_url(name, storage_options=storage_options)
-            elif name.endswith(".zip") and Path(name).expanduser().is_file():
+            elif name.lower().endswith(".zip") and Path(name).expanduser().is_file():
                 store = ZipStore(Path(name).expanduser().resolve(), mode="r")
             else:
                 store = LocalStore(Path(name).expanduser())
@@ -47,68 +56,142 @@ class Location:
         return self.store.root / self.path if isinstance(self.store, LocalStore) else None
 
     @property
-    def _mode(self) -> Literal["r", "r+"]:
-        return "r" if self.store.read_only else "r+"
+    def backend(self) -> Store:
+        """The store inside any wrappers."""
+        store = self.store
+        while isinstance(store, WrapperStore):
+            store = store._store
+        return store
 
     def __str__(self) -> str:
-        return str(self.folder or f"{self.store}/{self.path}")
+        if isinstance(store := self.store, FsspecStore):
+            filesystem = getattr(store.fs, "sync_fs", store.fs)
+            return str(filesystem.unstrip_protocol(f"{store.path}/{self.path}".rstrip("/")))
+        return str(self.folder or f"{store}/{self.path}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if isinstance(self.store, MemoryStore):
+        if isinstance(store := self.backend, MemoryStore):
             raise UnsupportedTypeError("workers cannot reach a zarr store in the client's memory; use a folder or URL")
+        if isinstance(store, ZipStore) and not store.read_only:
+            raise UnsupportedTypeError(
+                f"workers cannot reach {store.path} while it is open for writing; close it and open it by its path"
+            )
         return Location, (self.store, self.path)
 
-    def find(self) -> "zarr.Array[Any] | zarr.Group | None":
-        """What is here now. Consolidated metadata may be out of date, so it is not used."""
-        if self.folder and not self.folder.is_dir():
-            return None
-        try:
-            return zarr.open_array(self.store, path=self.path, mode=self._mode)
-        except (FileNotFoundError, ValueError):
-            try:
-                return zarr.open_group(self.store, path=self.path, mode=self._mode, use_consolidated=False)
-            except FileNotFoundError:
-                return None
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.store, self.key(name))
 
-    def reopened(self, zarr_format: Literal[2, 3]) -> "zarr.Array[Any]":
-        """Like `array`, for reading values from one that was there before. Opening takes as long as a small chunk."""
-        with suppress(OSError, ValueError):
-            if type(self.store) is LocalStore and self.folder:
-                return _opened(self.folder, zarr_format, _metadata_in(self.folder, zarr_format))
-            return zarr.open_array(self.store, path=self.path, mode=self._mode, zarr_format=zarr_format)
-        return self.array()
+    def key(self, name: str) -> str:
+        return f"{self.path}/{name}".strip("/")
 
-    def array(self) -> "zarr.Array[Any]":
-        found = self.find()
-        if isinstance(found, zarr.Array):
-            return found
-        if found is not None:
-            raise MissingDataError(f"{self} is a group, not an array; pass one of its arrays as path: {_arrays(found)}")
-        root = Location(self.store, "")
-        whole = root.find()
-        if isinstance(whole, zarr.Group):
-            raise MissingDataError(f"{root} has no array {self.path!r}; it holds: {_arrays(whole)}")
-        if whole is not None:
-            raise MissingDataError(f"{root} is a single array and has no {self.path!r}; open it without a path")
-        raise MissingDataError(
-            f"there is no zarr store at {root}. Check the path; on a cluster, every worker must see it too"
+    def for_reading(self) -> "Location":
+        """Itself, but for a zip file: an open one would go on giving what it held before it was replaced."""
+        if not isinstance(self.store, ZipStore) or is_being_written(self.store):
+            return self
+        store, top = zip_for_reading(self.store.path.resolve())
+        is_below_top = not top or f"{self.path}/".startswith(f"{top}/")
+        return Location(store, self.path) if is_below_top else Location(store, top) / self.path
+
+    def read(self, names: Sequence[str]) -> list[bytes | None]:
+        if type(self.store) is LocalStore and (folder := self.folder):  # zarr's threads take longer than the reads
+            return [_content(folder / name) for name in names]
+        if self.folder and not self.folder.is_dir():  # zarr would make it
+            return [None] * len(names)
+        found = self.each(lambda name: self.store.get(self.key(name), default_buffer_prototype()), names)
+        return [None if buffer is None else buffer.to_bytes() for buffer in found]
+
+    def write(self, name: str, content: bytes) -> None:
+        self.each(
+            lambda key: self.store.set(key, default_buffer_prototype().buffer.from_bytes(content)), [self.key(name)]
         )
 
+    def delete(self, names: Iterable[str]) -> None:
+        self.each(lambda name: self.store.delete(self.key(name)), names)
 
-def _metadata_in(folder: Path, zarr_format: Literal[2, 3]) -> bytes:
-    if zarr_format == 3:
-        return (folder / "zarr.json").read_bytes()
-    attributes = folder / ".zattrs"  # they tell bfloat16 from uint16
-    return (folder / ".zarray").read_bytes() + (attributes.read_bytes() if attributes.exists() else b"")
+    def absent(self, names: Sequence[str]) -> list[str]:
+        self.forget_listings()
+        exist = self.each(lambda name: self.store.exists(self.key(name)), names)
+        return [name for name, exists in zip(names, exist, strict=True) if not exists]
+
+    def names(self) -> list[str]:
+        """Of all the keys below it, at any depth."""
+        prefix = f"{self.path}/".lstrip("/")
+        return [key.removeprefix(prefix) for key in self._listed(self.store.list_prefix(prefix))]
+
+    def is_vacant(self) -> bool:
+        if (folder := self.folder) is not None:
+            return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+        return not any(self._listed(self.store.list_dir(self.path)))
+
+    def _listed(self, keys: AsyncIterator[str]) -> list[str]:
+        async def collected() -> list[str]:
+            await self.store._ensure_open()
+            return [key async for key in keys]
+
+        self.forget_listings()
+        return sync(collected())
+
+    def each(
+        self, request: Callable[[Item], Awaitable[Result]], items: Iterable[Item], at_once: int = _REQUESTS_AT_ONCE
+    ) -> list[Result]:
+        """Makes the requests side by side. None is under way any more when it raises."""
+
+        async def made(batch: list[Item]) -> list[Any]:
+            await self.store._ensure_open()
+            return await asyncio.gather(*map(request, batch), return_exceptions=True)
+
+        waiting, results = list(items), []
+        for start in range(0, len(waiting), at_once):
+            for result in sync(made(waiting[start : start + at_once])):
+                if isinstance(result, BaseException):
+                    raise result
+                results.append(result)
+        return results
+
+    def forget_listings(self) -> None:
+        """fsspec remembers them, and so would miss what other processes wrote."""
+        if isinstance(store := self.backend, FsspecStore):
+            store.fs.invalidate_cache()
+
+    def stamps(self, names: Sequence[str]) -> dict[str, Stamp | None]:
+        """None for what is not there, and for everything in a kind of store that does not tell of changes."""
+        store, found = self.backend, list[Stamp | None]([None] * len(names))
+        if isinstance(store, LocalStore):
+            found = [file_stamp(store.root / self.key(name)) for name in names]
+        elif isinstance(store, MemoryStore):
+            found = [None if content is None else Stamp(str(zlib.crc32(content))) for content in self.read(names)]
+        elif isinstance(store, FsspecStore):
+            self.forget_listings()
+            found = self.each(lambda name: _asked_stamp(store, self.key(name)), names)
+        return dict(zip(names, found, strict=True))
+
+    def all_stamps(self) -> dict[str, Stamp | None]:
+        """Of every key below it; of none if the store cannot be listed."""
+        if not isinstance(store := self.backend, FsspecStore):
+            return self.stamps(self.names()) if isinstance(store, LocalStore | MemoryStore) else {}
+        self.forget_listings()
+        prefix = f"{store.path}/{self.path}".rstrip("/")
+        try:
+            listed = sync(store.fs._find(prefix, detail=True))
+        except (PermissionError, FileNotFoundError):  # as of a bucket or a web server that only hands out objects
+            return {}
+        return {key.removeprefix(f"{prefix}/"): _stamp_of(details) for key, details in listed.items()}
 
 
-@lru_cache(maxsize=64)
-def _opened(folder: Path, zarr_format: Literal[2, 3], metadata: bytes) -> "zarr.Array[Any]":
-    """It is opened again whenever its `metadata` has changed."""
-    return zarr.open_array(LocalStore(folder, read_only=True), mode="r", zarr_format=zarr_format)
+def _content(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
 
 
-def _arrays(group: zarr.Group) -> str:
-    names = sorted(name for name, member in group.members(max_depth=2) if isinstance(member, zarr.Array))
-    more = f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
-    return ", ".join(map(repr, names[:_LISTED])) + more if names else "no arrays"
+async def _asked_stamp(store: FsspecStore, key: str) -> Stamp | None:
+    try:
+        return _stamp_of(await store.fs._info(f"{store.path}/{key}"))
+    except FileNotFoundError:
+        return None
+
+
+def _stamp_of(details: dict[str, Any]) -> Stamp | None:
+    mark = next((details[name] for name in _MARKS if details.get(name)), None)
+    return None if mark is None else Stamp(str(mark.timestamp() if isinstance(mark, datetime) else mark))

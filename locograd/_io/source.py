@@ -1,6 +1,5 @@
 """What the readers of NPY, weight and CSV files share: the file, checks of what it claims, and lazy tensors."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from locograd._chunks import Region, Shape, as_chunks, index_of, shape_of, size_
 from locograd._dtypes import DType, as_dtype
 from locograd._errors import ArgumentError, FormatError, MissingDataError, UnsupportedTypeError
 from locograd._io.lazy import stored_tensor
+from locograd._io.nesting import parsed_json
 from locograd._tensor import Tensor
 
 _LARGEST_WHOLE = 128 << 20
@@ -54,14 +54,16 @@ class Source:
 
     def header(self, start: int, length: int) -> dict[str, Any]:
         """The JSON object in `length` bytes from `start`."""
-        if start + length > self.size or length > _LARGEST_HEADER:
+        if length > _LARGEST_HEADER:
+            raise self.fault(f"its header claims {length:,} bytes, and the limit is {_LARGEST_HEADER:,}")
+        if start + length > self.size:
             raise self.fault(f"its header claims {length} bytes of the file's {self.size}; it is cut short or damaged")
         with self.opened() as file:
             file.seek(start)
             content = file.read(length)
         try:
-            header = json.loads(content.decode(), object_pairs_hook=_without_twins)
-        except (ValueError, RecursionError) as error:
+            header = parsed_json(content.decode(), object_pairs_hook=_without_twins)
+        except ValueError as error:
             raise self.fault(f"its header is damaged ({error})") from None
         if not isinstance(header, dict):
             raise self.fault("its header is no JSON object")
@@ -71,7 +73,9 @@ class Source:
         """`lengths`, if an array can have that shape."""
         is_shape = isinstance(lengths, list | tuple) and len(lengths) <= MOST_AXES and all(map(is_count, lengths))
         if not is_shape or prod(filter(None, lengths)) >= 1 << 56:
-            raise self.fault(f"{name!r} has the impossible shape {str(lengths)[:100]}")
+            raise self.fault(
+                f"{name!r} has the impossible shape {str(lengths)[:100]}; the limits are {MOST_AXES} axes and 2**56 values"
+            )
         return tuple(lengths)
 
     def dtype(self, name: str, stored: Any) -> DType:

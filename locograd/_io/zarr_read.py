@@ -1,46 +1,147 @@
 """Lazy tensors from zarr arrays."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+import zipfile
+import zlib
+from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+from zarr.storage import ZipStore
 
 from locograd._backend import Array
-from locograd._chunks import Region, Shape, as_chunks, index_of
+from locograd._chunks import Cell, Region, Shape, as_chunks, index_of, overlap, size_of, whole
 from locograd._dtypes import DType, as_dtype, bfloat16
 from locograd._errors import FormatError
-from locograd._io.cf import decoded
+from locograd._io.cf import NOT_A_TIME, Coding
 from locograd._io.lazy import stored_tensor
 from locograd._io.location import Location
+from locograd._io.stamps import Stamp, Stamps, changed_while_read, file_stamp
+from locograd._io.zarr_documents import METADATA, RECORD, Documents, grid_of, no_array_at, unit_of
+from locograd._io.zarr_folders import finish_swap
+from locograd._ops.storage import Rewritable
 from locograd._tensor import Tensor
 
 DTYPE_ATTRIBUTE = "locograd_dtype"  # marks bfloat16, which zarr lacks and so holds as uint16
+_MOST_STAMPED = 1024  # chunks of a local array that any computation looks at first, however few of them it reads
+_MOST_TIMES_SEARCHED = 1 << 22
+
+
+class Version(NamedTuple):
+    documents: Documents
+    stamps: Stamps
+    of_chunks: bool  # whether the stamps cover those, or only the metadata
 
 
 @dataclass(frozen=True)
-class ZarrReader:
+class ZarrReader(Rewritable):
     location: Location
     shape: Shape
     dtype: DType
     stored_chunks: Shape
     zarr_format: Literal[2, 3]
+    coding: Coding | None = None  # by which the tensor decodes these values
+    version: Version | None = None
+
+    def pinned(self, *, thorough: bool = False) -> Self:
+        if self.version:
+            return self
+        location = self.location.for_reading()
+        documents, array = self._opened(location)
+        stamps = self._metadata_stamps(location, documents)
+        of_chunks = thorough or (location.folder is not None and prod(grid_of(array)) <= _MOST_STAMPED)
+        if of_chunks:
+            listed, name = location.all_stamps(), METADATA[documents.zarr_format][-1]
+            if of_chunks := listed.get(name) is not None and listed[name] == location.stamps([name])[name]:
+                stamps = listed | stamps
+        return replace(self, location=location, version=Version(documents, Stamps.of(stamps), of_chunks))
+
+    def check(self) -> None:
+        if self.version is None:
+            return
+        documents, stamps, _ = self.version
+        if Documents.at(self.location, documents.zarr_format) != documents or stamps.differ(
+            self._metadata_stamps(self.location, documents)
+        ):
+            self._opened(self.location.for_reading())  # which may name a plainer cause
+            raise changed_while_read(self.location)
 
     def read(self, region: Region) -> Array:
-        array = self.location.reopened(self.zarr_format)  # it may have been rewritten with other chunks or codecs
-        if array.shape != self.shape or dtype_of(array) != self.dtype:
-            raise FormatError(
-                f"{self.location} was {self.dtype} of shape {self.shape} when opened, and is now "
-                f"{dtype_of(array)} of shape {array.shape}; open it again"
-            )
+        reader = self.pinned()
+        assert reader.version is not None
+        location, (documents, stamps, of_chunks) = reader.location, reader.version
+        array = documents.array(location)
+        keys = {cell: array.metadata.encode_chunk_key(cell) for cell in _cells_of(array, region)}
         try:
             values = np.asarray(array[index_of(region)], as_dtype(array.dtype))
-        except (RuntimeError, ValueError) as error:
-            raise FormatError(f"{self.location} has a damaged chunk in {list(region)}: {error}") from error
+        except (RuntimeError, ValueError, EOFError, zlib.error, zipfile.BadZipFile) as error:
+            reader.check()
+            raise FormatError(f"{location} has a damaged chunk in {list(region)}: {error}") from error
+        record = documents.recorded(location)
+        blank = [keys[c] for c in keys if record and record.covers(array, c) and _is_blank(array, c, values, region)]
+        lost = (location / documents.draft).absent(blank) if blank else []
+        reader.check()
+        if lost:
+            raise FormatError(
+                f"{location} is damaged: its chunk {lost[0]} was written and is missing. Restore it, or write the "
+                f"array again. If it was emptied on purpose, delete {location}/{RECORD} to read it as the fill value"
+            )
+        if of_chunks and stamps.differ(location.stamps(list(keys.values()))):
+            raise changed_while_read(location)
+        if self.coding and self.coding.holds_times and not self.coding.missing and (values == NOT_A_TIME).any():
+            raise FormatError(f"{location} had no missing times (NaT) when opened, and has now; open it again")
         return values.view(self.dtype)
+
+    def _opened(self, location: Location) -> tuple[Documents, Any]:
+        """It may have been rewritten with other chunks or codecs."""
+        documents = _documents_at(location, self.zarr_format)
+        array = documents.array(location)
+        if array.shape != self.shape or dtype_of(array) != self.dtype:
+            raise FormatError(
+                f"{location} was {self.dtype} of shape {self.shape} when opened, and is now "
+                f"{dtype_of(array)} of shape {array.shape}; open it again"
+            )
+        if self.coding and self.coding not in (now := Coding.of(array, self.dtype, location), now.with_missing_times()):
+            raise FormatError(
+                f"{location} has changed since it was opened: its scale_factor, add_offset or marks of missing "
+                "values differ; open it again"
+            )
+        return documents, array
+
+    @staticmethod
+    def _metadata_stamps(location: Location, documents: Documents) -> dict[str, Stamp | None]:
+        """They show a new array whose metadata has the bytes of the old one's. At a URL they would cost a request."""
+        if isinstance(store := location.store, ZipStore) and store.read_only:
+            return {"": file_stamp(store.path)}
+        return location.stamps(METADATA[documents.zarr_format][-1:]) if location.folder else {}
+
+
+def _documents_at(location: Location, zarr_format: Literal[2, 3] = 3) -> Documents:
+    documents = Documents.at(location, zarr_format)
+    if documents is None and location.folder:
+        finish_swap(location.folder)
+        documents = Documents.at(location, zarr_format)
+    if documents is None:
+        raise no_array_at(location)
+    return documents
+
+
+def _cells_of(array: Any, region: Region) -> list[Cell]:
+    spans = (range(start // size, -(-stop // size)) for (start, stop), size in zip(region, unit_of(array), strict=True))
+    return list(product(*spans)) if size_of(region) else []
+
+
+def _is_blank(array: Any, cell: Cell, values: Array, region: Region) -> bool:
+    """Whether `values` are all the fill value in this chunk, which is how zarr reads one that is not there."""
+    chunk = tuple((i * size, (i + 1) * size) for i, size in zip(cell, unit_of(array), strict=True))
+    part, fill = values[index_of(overlap(chunk, region), region)], array.fill_value or 0
+    return all(((some != some) if fill != fill else (some == fill)).all() for some in (part.flat[:1], part))
 
 
 def dtype_of(array: Any) -> DType:
-    return bfloat16 if array.attrs.get(DTYPE_ATTRIBUTE) == "bfloat16" else as_dtype(array.dtype)
+    is_marked = array.metadata.attributes.get(DTYPE_ATTRIBUTE) == "bfloat16"
+    return bfloat16 if is_marked and as_dtype(array.dtype) == np.uint16 else as_dtype(array.dtype)
 
 
 def from_zarr(
@@ -66,12 +167,16 @@ def from_zarr(
     storage_options : dict, optional
         For fsspec, with a URL.
     """
-    location = Location.of(store, path, storage_options)
-    array = location.array()
+    location = Location.of(store, path, storage_options).for_reading()
+    documents = _documents_at(location)
+    array = documents.array(location)
     shape, dtype = array.shape, dtype_of(array)
+    reader = ZarrReader(location, shape, dtype, array.chunks, documents.zarr_format)
+    coding = Coding.of(array, dtype, location) if decode else None
+    if coding and coding.holds_times and not coding.missing:
+        # No attribute tells of NaT, and times without one stay integers, since float64 would round nanoseconds.
+        is_whole = prod(shape) <= _MOST_TIMES_SEARCHED and not (reader.read(whole(shape)) == NOT_A_TIME).any()
+        coding = coding if is_whole else coding.with_missing_times()
     stored = as_chunks(array.chunks, shape, dtype)
-    raw = stored_tensor(
-        ZarrReader(location, shape, dtype, array.chunks, array.metadata.zarr_format),
-        as_chunks(chunks, shape, dtype, stored),
-    )
-    return decoded(raw, array) if decode else raw
+    raw = stored_tensor(replace(reader, coding=coding), as_chunks(chunks, shape, dtype, stored))
+    return coding.decoded(raw) if coding else raw

@@ -1,39 +1,51 @@
 """Writing tensors to zarr arrays."""
 
-import shutil
-import uuid
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from math import prod
 from typing import Any
 
 import numpy as np
 import zarr
-from zarr.storage import LocalStore
+from zarr.storage import FsspecStore, MemoryStore, ZipStore
 
 from locograd._backend import Array
-from locograd._chunks import Region, Shape, as_chunks, index_of
-from locograd._dtypes import bfloat16
+from locograd._chunks import Region, as_chunks, index_of
+from locograd._dtypes import DType, as_dtype, bfloat16
 from locograd._errors import ArgumentError, DataExistsError, ShapeError
-from locograd._evaluation import evaluate
+from locograd._evaluation import evaluate, persisted
 from locograd._functions.registry import registered
-from locograd._graph import Node, apply, topological
+from locograd._graph import Node, apply
+from locograd._io.cf import Coding, without_coding
 from locograd._io.location import Location
-from locograd._io.zarr_read import DTYPE_ATTRIBUTE, ZarrReader, dtype_of
-from locograd._ops.elementwise import cast
+from locograd._io.zarr_commit import CLAIM, Commit, Draft, is_icechunk
+from locograd._io.zarr_documents import METADATA, Documents, array_at, group_at, no_array_at, unit_of
+from locograd._io.zarr_folders import finish_swap
+from locograd._io.zarr_groups import Groups, name_of
+from locograd._io.zarr_read import DTYPE_ATTRIBUTE, dtype_of
+from locograd._io.zips import was_closed
 from locograd._ops.layout import detached, laid_out
 from locograd._ops.sources import opaque
 from locograd._ops.storage import Write
+from locograd._runtime.session import current_session
 from locograd._tensor import Tensor, node_of
+
+_FETCHED_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class _ZarrWriter:
-    location: Location
+    draft: Draft
+    coding: Coding | None  # of an array that is filled
+    name: str
 
     def write(self, region: Region, values: Array) -> None:
-        self.location.array()[index_of(region)] = values.view(np.uint16) if values.dtype == bfloat16 else values
+        self.draft.check_claim("a worker does not see it as the client does")
+        array = array_at(self.draft.location, self.draft.metadata)
+        values = self.coding.encoded(values, self.name) if self.coding else values
+        array[index_of(region)] = values.view(as_dtype(array.dtype))
 
 
 @registered
@@ -48,18 +60,18 @@ def to_zarr(
 ) -> None:
     """Write `tensor` to zarr. Each locale writes its own chunks, so it may be larger than memory.
 
-    In a folder, the array appears whole or not at all, and may replace one that `tensor` is read from.
+    The array appears whole or not at all, and may replace one that `tensor` is read from.
 
     Parameters
     ----------
     store : path, URL, or zarr store, group or array
-        An existing array is filled in place, keeping its chunks, shards and codecs.
+        An existing array is filled, keeping its dtype, chunks, shards and codecs. It must be able to hold the values.
     path : str, optional
         Of the array within the store. With one, the store is a group, which xarray opens.
     dims : sequence of str, optional
-        The names of the axes.
+        The names of the axes. By default those of the array that is replaced.
     overwrite : bool
-        Whether to replace an array that is already there. Nothing else is ever replaced.
+        Whether to replace an array that is already there, keeping its attributes. Nothing else is ever replaced.
     storage_options : dict, optional
         For fsspec, with a URL.
     """
@@ -68,96 +80,118 @@ def to_zarr(
         raise ShapeError(f"to_zarr: dims {tuple(dims)} do not name the axes of shape {node.shape}")
     if target.store.read_only:
         raise ArgumentError(f"{target} was opened read-only")
-    if isinstance(store, zarr.Array) and not path:
-        if store.shape != node.shape:
-            raise ShapeError(f"to_zarr: shapes {node.shape} and {store.shape}, of the array, differ")
-        if packing := {"scale_factor", "add_offset"} & set(store.attrs):
-            raise ArgumentError(
-                f"{target} has {' and '.join(packing)}, which to_zarr does not apply; write a new array"
-            )
-        _refuse_own_source(node, target)
-        return _fill(cast(node, dtype_of(store)), target)
-
-    existing, folder = target.find(), target.folder
-    occupied = folder is not None and folder.exists() and (folder.is_file() or any(folder.iterdir()))
-    if isinstance(existing, zarr.Group) or (existing is None and occupied):
-        raise DataExistsError(f"{target} exists and is not a zarr array, so it is left alone; choose another path")
-    if existing is not None and not overwrite:
-        raise DataExistsError(f"{target} already holds an array; pass overwrite=True to replace it")
-    root = Location(target.store, "").find()
-    if isinstance(root, zarr.Array) and target.path:
-        raise DataExistsError(f"{Location(target.store, '')} is an array, so it cannot hold {target.path!r}")
-    options = _array_options(node, target, dims, root.metadata.zarr_format if root is not None else 3)
-
-    if folder is None:
-        _refuse_own_source(node, target)
-        zarr.create_array(target.store, name=target.path, overwrite=existing is not None, **options)
-        _fill(node, target)
+    if isinstance(target.backend, ZipStore) and was_closed(target.backend):
+        raise ArgumentError(f'{target} is closed; to add to it, open a new ZipStore with mode="a"')
+    if target.folder:
+        finish_swap(target.folder)
+    old, groups = Documents.at(target), Groups.around(target)
+    is_filling = isinstance(store, zarr.Array) and not path
+    if is_filling:
+        if old is None:
+            raise no_array_at(target)
+        metadata, coding = _of_filled_array(node, target, old.array(target), store, dims)
     else:
-        _write_and_swap(node, target, folder, options)
-    _refresh_consolidated_metadata(target)
+        _check_replaceable(target, old, overwrite)
+        metadata, coding = _of_new_array(node, target, old and old.array(target), groups, dims), None
+    if isinstance(target.backend, ZipStore):
+        _check_only_adds(target, old, groups, is_filling)
+    Commit(target, metadata, old, groups, partial(_fill, node, coding, target)).run()
 
 
-def _array_options(node: Node, target: Location, dims: Sequence[str] | None, zarr_format: int) -> dict[str, Any]:
+def _check_replaceable(target: Location, old: Documents | None, overwrite: bool) -> None:
+    if old is not None and not overwrite:
+        raise DataExistsError(f"{target} already holds an array; pass overwrite=True to replace it")
+    # A claim without an array is what a killed write leaves.
+    if old is None and (group_at(target) or (not target.is_vacant() and target.read([CLAIM]) == [None])):
+        raise DataExistsError(f"{target} exists and is not a zarr array, so it is left alone; choose another path")
+
+
+def _check_only_adds(target: Location, old: Documents | None, groups: Groups, is_filling: bool) -> None:
+    if groups.consolidated and not is_filling:
+        cause = "its consolidated metadata would have to change"
+    elif old and (not is_filling or set(target.names()) - set(METADATA[old.zarr_format])):
+        cause = "the array is there already"
+    else:
+        return
+    raise DataExistsError(
+        f"{target} is left alone: {cause}, and nothing in a zip file can be replaced. Write a new one"
+    )
+
+
+def _of_filled_array(
+    node: Node, target: Location, array: Any, handle: Any, dims: Sequence[str] | None
+) -> tuple[Any, Coding]:
+    if array.shape != node.shape:
+        raise ShapeError(f"to_zarr: shapes {node.shape} and {array.shape}, of the array, differ")
+    if dims is not None and tuple(dims) != (names := _dims_of(array)) and names:
+        raise ArgumentError(f"to_zarr: dims {tuple(dims)} differ from {names}, of the array; transpose the tensor")
+    coding = Coding.of(array, dtype_of(array), target)
+    if coding.is_packed:
+        raise ArgumentError(f"{target} has scale_factor or add_offset, which to_zarr does not apply; write a new array")
+    # The keys are those that the caller's array will read, though a write that failed may have left others.
+    keys = "chunk_key_encoding" if array.metadata.zarr_format == 3 else "dimension_separator"
+    return replace(array.metadata, **{keys: getattr(handle.metadata, keys, getattr(array.metadata, keys))}), coding
+
+
+def _of_new_array(node: Node, target: Location, old: Any, groups: Groups, dims: Sequence[str] | None) -> Any:
+    zarr_format = groups.zarr_format if old is None else old.metadata.zarr_format
+    attributes = {} if old is None else without_coding(old.metadata.attributes, node.dtype)
+    attributes = {name: value for name, value in attributes.items() if name != DTYPE_ATTRIBUTE}
+    attributes |= {DTYPE_ATTRIBUTE: "bfloat16"} if node.dtype == bfloat16 else {}
+    if dims is None and old is not None and old.ndim == node.ndim:
+        dims = _dims_of(old)
     # Default names are the array's own, since xarray wants one length for a name throughout a group.
-    names = list(dims or (f"{target.path.rpartition('/')[2] or 'dim'}_{axis}" for axis in range(node.ndim)))
-    options: dict[str, Any] = {
-        "shape": node.shape,
-        "chunks": tuple(max(1, *axis) for axis in node.spec.chunks),
-        "dtype": np.uint16 if node.dtype == bfloat16 else node.dtype,
-        "zarr_format": zarr_format,
-        "attributes": {DTYPE_ATTRIBUTE: "bfloat16"} if node.dtype == bfloat16 else {},
-    }
-    if zarr_format == 3:
-        return options | {"dimension_names": names}
-    options["attributes"]["_ARRAY_DIMENSIONS"] = names
-    return options | {"fill_value": None}  # in format 2, xarray takes any fill value for missing data
+    names = list(dims or (f"{name_of(target) if groups.levels else 'dim'}_{axis}" for axis in range(node.ndim)))
+    stored = np.dtype(np.uint16) if node.dtype == bfloat16 else node.dtype
+    options: dict[str, Any] = {"dimension_names": names, "fill_value": _rare_value(stored)}
+    if zarr_format == 2:
+        attributes["_ARRAY_DIMENSIONS"] = names
+        options = {"fill_value": np.nan if stored.kind == "f" else None}  # there xarray takes it for missing data
+    chunks = tuple(max(1, *axis) for axis in node.spec.chunks)
+    return zarr.create_array(
+        MemoryStore(),
+        shape=node.shape,
+        chunks=chunks,
+        dtype=stored,
+        zarr_format=zarr_format,
+        attributes=attributes,
+        **options,
+    ).metadata
 
 
-def _fill(node: Node, target: Location) -> None:
+def _rare_value(dtype: DType) -> Any:
+    """For the fill value: zarr deletes a chunk that it is told to fill with that, and the chunk would seem lost."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
+    return np.nan if dtype.kind == "f" else False
+
+
+def _dims_of(array: Any) -> tuple[str, ...]:
+    metadata = array.metadata
+    return tuple(getattr(metadata, "dimension_names", None) or metadata.attributes.get("_ARRAY_DIMENSIONS", ()))
+
+
+def _fill(node: Node, coding: Coding | None, target: Location, draft: Draft) -> None:
     """Two writers in one chunk or shard would lose data, so each task gets whole ones."""
-    array = target.array()
-    unit: Shape = array.shards or array.chunks
-    sizes = tuple(max(1, max(axis) // size) * size for axis, size in zip(node.spec.chunks, unit, strict=True))
-    aligned = laid_out(node, as_chunks(sizes, node.shape, node.dtype), node.spec.locales)
-    evaluate([apply(Write(), aligned, opaque(_ZarrWriter(target)))])
+    if not node.spec.size:
+        return
+    unit = unit_of(array_at(draft.location, draft.metadata))
+    sizes = [max(1, max(axis) // size) * size for axis, size in zip(node.spec.chunks, unit, strict=True)]
+    aligned = laid_out(node, as_chunks(tuple(sizes), node.shape, node.dtype), node.spec.locales)
+    writer = _ZarrWriter(draft, coding, str(target))
+    if current_session() is None or not _is_the_clients_own(target):
+        evaluate([apply(Write(), aligned, opaque(writer))])
+        return
+    held = Tensor(persisted([aligned])[0])
+    for axis in reversed(range(node.ndim)):
+        sizes[axis] = min(node.shape[axis], sizes[axis] * max(1, _FETCHED_BYTES // (prod(sizes) * node.dtype.itemsize)))
+    spans = ([(i, min(i + size, n)) for i in range(0, n, size)] for size, n in zip(sizes, node.shape, strict=True))
+    for region in product(*spans):
+        writer.write(region, np.asarray(held[index_of(region)].compute()))
 
 
-def _write_and_swap(node: Node, target: Location, folder: Path, options: dict[str, Any]) -> None:
-    beside = next(parent for parent in folder.parents if parent.is_dir())
-    draft, old = (beside / f".{folder.name}.{kind}-{uuid.uuid4().hex[:8]}" for kind in ("draft", "old"))
-    try:
-        zarr.create_array(LocalStore(draft), **options)
-        _fill(node, Location(LocalStore(draft), ""))
-        if target.path:
-            parent = target.path.rpartition("/")[0]
-            zarr.open_group(target.store, path=parent, mode="a", zarr_format=options["zarr_format"])
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        if folder.exists():
-            folder.rename(old)
-        draft.rename(folder)
-    finally:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        shutil.rmtree(draft, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)
-
-
-def _refuse_own_source(node: Node, target: Location) -> None:
-    readers = (source.payload for source in topological([node]) if isinstance(source.payload, ZarrReader))
-    if any(str(reader.location) == str(target) for reader in readers):
-        raise ArgumentError(
-            f"{target} would be overwritten while it is read; write to another path, or persist() first"
-        )
-
-
-def _refresh_consolidated_metadata(target: Location) -> None:
-    """xarray trusts a group's consolidated metadata, and would not see the new array."""
-    folder = target.folder
-    groups = [Location(target.store, "")] if folder is None else [Location(LocalStore(up), "") for up in folder.parents]
-    for location in groups:
-        if not isinstance(location.find(), zarr.Group):
-            break
-        if zarr.open_group(location.store, mode="r").metadata.consolidated_metadata is not None:
-            with warnings.catch_warnings(action="ignore"):  # that format 3 has not specified it yet
-                zarr.consolidate_metadata(location.store)
+def _is_the_clients_own(target: Location) -> bool:
+    """Whether a worker would write to a copy of the store, which the client never sees."""
+    if isinstance(store := target.backend, FsspecStore):
+        return "memory" in np.atleast_1d(getattr(store.fs, "sync_fs", store.fs).protocol)
+    return isinstance(store, MemoryStore | ZipStore) or is_icechunk(target)

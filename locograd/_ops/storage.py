@@ -1,7 +1,8 @@
 """Ops that read and write stored arrays on the locale that needs or has the chunk."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 from locograd._backend import Array, Namespace
 from locograd._chunks import Region
@@ -13,6 +14,24 @@ class Reader(Protocol):
     """A picklable description of a stored array."""
 
     def read(self, region: Region) -> Array: ...
+
+
+class Rewritable:
+    """A reader that follows its array when that is written anew. Each computation pins it, so as not to mix two."""
+
+    version: Hashable  # None until it is pinned
+
+    def pinned(self, *, thorough: bool = False) -> Self:
+        """A reader of the array as it is now, which refuses any other. A `thorough` one may list every chunk."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raise if the array was written anew since this was pinned. It reads no values."""
+        raise NotImplementedError
+
+
+def pinned(payload: Any, *, thorough: bool = False) -> Any:
+    return payload.pinned(thorough=thorough) if isinstance(payload, Rewritable) else payload
 
 
 class RowReader(Protocol):

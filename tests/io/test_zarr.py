@@ -26,12 +26,12 @@ def test_overwriting_the_array_that_is_being_read(tmp_path, anywhere):
     doubled = lg.from_zarr(tmp_path, "a") * 2
     with pytest.raises(FileExistsError, match="overwrite=True"):
         doubled.to_zarr(tmp_path, "a")
-    with pytest.raises(lg.LocogradError, match="while it is read"):
-        doubled.to_zarr(zarr.open_array(tmp_path, path="a"))
     assert_same(lg.from_zarr(tmp_path, "a"), [1, 2, 3, 4])
     doubled.to_zarr(tmp_path, "a", overwrite=True)
     assert_same(lg.from_zarr(tmp_path, "a"), [2, 4, 6, 8])
     assert_same(doubled, [4, 8, 12, 16])  # files are read when computed
+    doubled.to_zarr(zarr.open_array(tmp_path, path="a"))
+    assert_same(lg.from_zarr(tmp_path, "a"), [4, 8, 12, 16])
 
 
 def test_a_failed_write_leaves_the_old_array_and_no_litter(tmp_path):

@@ -6,12 +6,14 @@ import uuid
 
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
 import locograd as lg
 from locograd import nn
 from locograd._io.checkpoint import CheckpointWriter, has_checkpoint
 from tests.io.states import assert_equal_states, every_kind_of_value
+from tests.io.stores import check_a_store_that_fails_at_any_moment, check_overwriting_at_a_url
 from tests.support import assert_same, values_of
 
 pytestmark = pytest.mark.peers
@@ -98,3 +100,40 @@ def test_workers_write_and_read_arrays(url, options, client):
     assert_same(lg.from_zarr(url, "x", storage_options=options), 0 * values)
     with pytest.raises(FileNotFoundError, match="holds: 'x'"):
         lg.from_zarr(url, "y", storage_options=options)
+
+
+def test_overwriting_the_source_or_failing_midway(url, options, anywhere):
+    check_overwriting_at_a_url(url, options)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:Object at")
+@pytest.mark.parametrize(("zarr_format", "shape"), [(3, (4,)), (2, (4,)), (2, (4, 1))])
+def test_a_store_that_fails_at_any_moment(zarr_format, shape, url, options, monkeypatch):
+    check_a_store_that_fails_at_any_moment(
+        lambda: f"{url}/{uuid.uuid4().hex}", zarr_format, shape, monkeypatch, options, consolidated=True
+    )
+
+
+def test_to_zarr_leaves_other_objects_alone(url, options, s3):
+    lg.ones(2).to_zarr(f"{url}/x", storage_options=options)
+    for prefix in ("x", "y"):
+        s3.pipe(f"{url}/{prefix}/notes.txt", b"mine")
+    lg.zeros(2).to_zarr(f"{url}/x", overwrite=True, storage_options=options)
+    with pytest.raises(FileExistsError, match="left alone"):
+        lg.ones(2).to_zarr(f"{url}/y", overwrite=True, storage_options=options)
+    assert s3.cat(f"{url}/x/notes.txt") == s3.cat(f"{url}/y/notes.txt") == b"mine"
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_xarray_sees_an_array_that_was_written_by_its_full_url(zarr_format, url, options):
+    xr.Dataset({"a": ("x", np.ones(2))}).to_zarr(url, zarr_format=zarr_format, storage_options=options)
+    lg.arange(3).to_zarr(f"{url}/c", storage_options=options)
+    assert_same(xr.open_zarr(url, storage_options=options).c.values, np.arange(3))
+
+
+def test_a_lost_chunk_is_refused(url, options, s3, anywhere):
+    lg.arange(4, chunks=2).to_zarr(url, storage_options=options)
+    s3.rm(f"{url}/c/1")
+    with pytest.raises(lg.FormatError, match=r"s3://.*run\.zarr is damaged"):
+        lg.from_zarr(url, storage_options=options).compute()
