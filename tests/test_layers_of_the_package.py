@@ -17,7 +17,7 @@ LAYERS = [
     "_sharing _host_arrays _methods _state _tensor _grad_mode _computing _homecoming _cluster _profile _visualize",
     "_functions random linalg _sparse _transforms",
     "_io",
-    "nn optim metrics callbacks",
+    "_attributes _totals nn optim metrics callbacks",
     "_train",
     "onnx netconfig learn testing",
     "__init__",
