@@ -1,6 +1,5 @@
 """The base of layers and models."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -12,12 +11,14 @@ from locograd._functions.creation import tensor
 from locograd._grad_mode import no_grad
 from locograd._graph.node import from_one_line
 from locograd._io.saving import save, state_for
+from locograd._ops.layout import detached, unaliased
 from locograd._placement import LocaleChoice, locale_names
-from locograd._tensor import Tensor
+from locograd._tensor import Tensor, node_of
 from locograd.nn import _sharding
 from locograd.nn._hooks import Hook
 from locograd.nn._parameter import Parameter, clear_gradients
 from locograd.nn._summary import module_html, summarise
+from locograd.nn._unregistered import refuse_unregistered
 
 _T = TypeVar("_T")
 
@@ -156,7 +157,7 @@ class Module:
             if isinstance(value, Parameter)
         ]
         if recurse:
-            _warn_of_hidden(modules, {id(value) for _, value in found})
+            refuse_unregistered(modules, each_step=True)
         return _listed(found, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
@@ -208,19 +209,26 @@ class Module:
 
     def state_dict(self) -> dict[str, Tensor]:
         """A snapshot of the parameters and buffers: later steps do not change it. Nothing is fetched."""
-        return {name: value.detach() for name, value in self._named_tensors(saved_only=True)}
+        return {name: value.detach(copy=True) for name, value in self._saved_tensors().items()}
+
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        refuse_unregistered(self._tree())
+        return dict(self._named_tensors(saved_only=True))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
         """Take values from tensors or arrays, cast to this module's dtypes. On an error, nothing changes.
 
-        With `strict` false, keys that only one side has are returned instead of refused.
+        With `strict` false, keys that only one side has are returned instead of refused. Tied weights need
+        only one of their names.
         """
         if not hasattr(state, "keys"):
             raise UnsupportedTypeError(
                 f"the state is a dict, not a {type(state).__name__}; for a file, call load(path)"
             )
-        own = dict(self._named_tensors(saved_only=True))
-        keys = UnmatchedKeys([name for name in own if name not in state], [name for name in state if name not in own])
+        own = self._saved_tensors()
+        given = {id(value) for name, value in own.items() if name in state}
+        missing = [name for name, value in own.items() if id(value) not in given]
+        keys = UnmatchedKeys(missing, [name for name in state if name not in own])
         problems = [
             f"{name} has shape {tuple(np.shape(state[name]))} instead of {value.shape}"
             for name, value in own.items()
@@ -229,7 +237,7 @@ class Module:
         if strict:
             problems += [f"{name} is missing" for name in keys.missing_keys]
             problems += [f"{name} is unexpected" for name in keys.unexpected_keys]
-        if problems:
+        if problems := problems or _disagreeing_ties(own, state):
             raise ArgumentError(f"the state does not fit this {type(self).__name__}: {'; '.join(problems)}")
         loaded = [
             (value, tensor(state[name], value.dtype, chunks=value.chunks))
@@ -247,7 +255,7 @@ class Module:
 
     def load(self, path: Any, strict: bool = True, *, storage_options: dict[str, Any] | None = None) -> UnmatchedKeys:
         """`load_state_dict` from a checkpoint or a weight file, read and checked now. On an error, nothing changes."""
-        return self.load_state_dict(state_for(self.state_dict(), path, strict, storage_options), strict)
+        return self.load_state_dict(state_for(self._saved_tensors(), path, strict, storage_options), strict)
 
     def astype(self, dtype: Any) -> Self:
         """Convert the floating-point parameters and buffers in place."""
@@ -281,6 +289,7 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        refuse_unregistered(self._tree(), each_step=True, state=False)
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -335,17 +344,15 @@ def _found(module: Module, kind: str, target: str, named: Iterable[tuple[str, _T
     raise UnknownNameError(f"this {type(module).__name__} has no {kind} {target!r}")
 
 
-def _warn_of_hidden(modules: Iterable[tuple[str, Module]], found: set[int]) -> None:
-    """Parameters that only a plain list or dict holds would silently stay as they are."""
-    for path, module in modules:
-        for name, value in vars(module).items():
-            if not isinstance(value, (list, tuple, dict)) or not value or name[0] == "_":
-                continue
-            first = next(iter(value.values() if isinstance(value, dict) else value))
-            held = [tensor for _, tensor in first._named_tensors()] if isinstance(first, Module) else [first]
-            if any(isinstance(item, Parameter) and item.requires_grad and id(item) not in found for item in held):
-                warnings.warn(
-                    f"{_joined(path, name)} is a plain {type(value).__name__}, so the parameters in it are neither "
-                    "trained nor saved; use nn.ModuleList, nn.ModuleDict or nn.ParameterList",
-                    stacklevel=4,
-                )
+def _disagreeing_ties(own: Mapping[str, Tensor], state: Mapping[str, Any]) -> list[str]:
+    """Of two values for one tensor, the later would silently win."""
+    firsts: dict[int, str] = {}
+    problems = []
+    for name, value in own.items():
+        if name in state and (first := firsts.setdefault(id(value), name)) != name:
+            a, b = (Tensor(detached(node_of(state[key]))) for key in (first, name))
+            if unaliased(a._node) is not unaliased(b._node):
+                a, b = a.astype(value.dtype), b.astype(value.dtype)
+                if ((a != b) & ((a == a) | (b == b))).any():  # NaN agrees with NaN
+                    problems.append(f"{first} and {name} are tied here, but differ; drop one of them from the state")
+    return problems

@@ -6,6 +6,7 @@ from typing import Any
 from locograd._dtypes import FLOAT32
 from locograd._functions.creation import tensor, zeros_like
 from locograd._placement import LocaleChoice
+from locograd._state import STATE
 from locograd._tensor import Tensor
 
 
@@ -23,10 +24,12 @@ class Parameter(Tensor):
         chunks: Any = None,
         locale: LocaleChoice = None,
     ) -> None:
-        super().__init__(tensor(data, FLOAT32 if dtype is None else dtype, chunks=chunks, locale=locale)._node)
+        dtype = FLOAT32 if dtype is None else dtype
+        super().__init__(tensor(data, dtype, chunks=chunks, locale=locale, requires_grad=requires_grad).detach()._node)
         self.requires_grad, self._is_state = requires_grad, True
         if not requires_grad:
             self._point_at(self._node)  # the first step that uses it computes it for good
+        STATE[id(self)] = self  # one that is made of a persisted tensor comes home with the others, trained or not
 
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:

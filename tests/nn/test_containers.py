@@ -89,13 +89,6 @@ def test_dicts_of_modules_and_lists_of_parameters_are_saved():
         model["train"] = nn.ReLU()
 
 
-def test_layers_hidden_in_a_plain_list_are_warned_of():
-    model = nn.Identity()
-    model.layers = [nn.Linear(1, 1)]
-    with pytest.warns(UserWarning, match="layers is a plain list"):
-        model.parameters()
-
-
 def test_a_module_that_contains_itself_is_refused():
     model = nn.Sequential(nn.ReLU())
     model[0].parent = model
