@@ -2,7 +2,6 @@
 
 import copy
 import json
-import warnings
 
 import numpy as np
 import pytest
@@ -76,9 +75,49 @@ def changed(change):
     return document
 
 
-def test_an_unknown_option_warns():
-    with pytest.warns(UserWarning, match="'strid' of conv"):
-        netconfig.load(changed(lambda d: d["operators"][0]["options"].update(strid=2)))
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda d: d["operators"][0]["options"].update(strid=2),
+            r"'conv' has the unknown key 'strid' \(is it 'stride'",
+        ),
+        (lambda d: d["operators"][0].update(frozn=True), r"'conv' has the unknown key 'frozn' \(is it 'frozen'"),
+        (lambda d: d["operators"][0].update(stride=2), "'conv' has the unknown key 'stride'"),
+        (lambda d: d["inputs"][0].update(dtyp="double"), "input 0 has the unknown key 'dtyp'"),
+        (lambda d: d.update(outputs=[{"name": "head", "los_weight": 2}]), r"\(is it 'loss_weight'"),
+    ],
+)
+def test_a_misspelt_key_is_refused_unless_it_is_to_be_ignored(change, message, tmp_path):
+    (path := tmp_path / "net.json").write_text(json.dumps(changed(change)))
+    with pytest.raises(lg.FormatError, match=rf"net\.json.*{message}.*ignore="):
+        netconfig.load(path)
+    network = netconfig.load(path, ignore=["stri*", "frozn", "dtyp", "los_weight"])
+    assert network.tensors(np.ones((2, 1, 6, 6)), np.zeros((2, 1)))["conv"].shape[0] == 2
+
+
+def test_an_option_that_another_overrides_is_not_unknown():
+    config = netconfig.NetConfig()
+    config.add_input("x", [1, 1, 2, 2])
+    config.add("Interpolation", options={"method": "nearest", "scale_y": 2, "scale_x": 2, "out_h": -1, "out_w": -1})
+    config.add("Reduction", options={"dims": [2, 3], "start_axis": 1})
+    assert_same(netconfig.load(config)(np.ones((1, 1, 2, 2))), np.full((1, 1, 1, 1), 16.0))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[" * 5000 + "]" * 5000, "limit of 100 levels"),
+        ('{"inputs": ' + "[" * 200 + "]" * 200 + "}", "limit of 100 levels"),
+        ('{"options": {"stride": 1, "stride": 2}}', "'stride' is given twice"),
+        (" " * (17 << 20), "limit for a network is 16 MiB"),
+    ],
+    ids=["deep", "parsable", "twice", "large"],
+)
+def test_a_file_beyond_the_limits_is_refused(text, message, tmp_path):
+    (tmp_path / "net.json").write_text(text)
+    with pytest.raises(lg.FormatError, match=rf"net\.json.*{message}"):
+        netconfig.load(tmp_path / "net.json")
 
 
 @pytest.mark.parametrize(
@@ -122,8 +161,7 @@ def test_any_damage_gives_a_network_or_a_format_error():
         holder, key = everywhere[random.integers(len(everywhere))]
         holder[key] = junk[random.integers(len(junk) if key == "type" else 12)]
         try:
-            with warnings.catch_warnings(action="ignore"):
-                netconfig.load(document)
+            netconfig.load(document)
         except lg.FormatError:
             refused += 1
     assert 200 < refused < 400

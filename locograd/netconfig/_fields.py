@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from typing import Any
 
 from locograd._dtypes import DType, as_dtype, bfloat16
@@ -34,10 +36,21 @@ class Fields:
         self._read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
+        self.allow(key)
         return key in self._values
 
-    def unread(self) -> list[str]:
-        return [key for key in self._values if key not in self._read]
+    def allow(self, *keys: str) -> None:
+        """These are known, though they may not be read."""
+        self._read.update(keys)
+
+    def unknown(self, ignored: Collection[str]) -> list[str]:
+        """A complaint for each key that nothing has asked for, and that no glob in `ignored` matches."""
+        return [
+            f"{self.place} has the unknown key {key!r:.60}"
+            + "".join(f" (is it {close!r}?)" for close in get_close_matches(key[:60], self._read, 1))
+            for key in self._values
+            if key not in self._read and not any(fnmatchcase(key, glob) for glob in ignored)
+        ]
 
     def _get(self, key: str, default: Any, wanted: str, fits: Callable[[Any], bool]) -> Any:
         self._read.add(key)

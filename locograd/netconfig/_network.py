@@ -1,14 +1,13 @@
 """Turns a network's description into a module."""
 
-import json
 import os
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from locograd._errors import ArgumentError, FormatError, LocogradError, MissingDataError
 from locograd._functions.creation import zeros
+from locograd._io.nesting import TOO_DEEP, parsed_json
 from locograd._tensor import Tensor, node_of
 from locograd.netconfig._config import NetConfig, as_json
 from locograd.netconfig._fields import Fields
@@ -16,12 +15,13 @@ from locograd.netconfig._operators import OPERATORS
 from locograd.netconfig._parameters import Parameters
 from locograd.nn import Module
 
-_RESTATED_SIZES = ("inputs", "channels_in", "features")
+_WITHOUT_EFFECT = ("inputs", "channels_in", "features", "*_algo")  # they restate a size, or choose an algorithm
+_LARGEST_FILE = 16 << 20
 
 
 class _Operator:
     def __init__(self, description: Any, number: int) -> None:
-        fields = Fields(description, f"operator {number}")
+        self.fields = fields = Fields(description, f"operator {number}")
         self.name = fields.text("name")
         fields.place = f"operator {self.name!r}"
         self.function, arity = OPERATORS[kind := fields.choice("type", OPERATORS)]
@@ -45,7 +45,7 @@ class Network(Module):
         Of the outputs that are losses.
     """
 
-    def __init__(self, document: Any) -> None:
+    def __init__(self, document: Any, ignore: str | Iterable[str] = ()) -> None:
         fields = Fields(document, "the network")
         inputs = [Fields(item, f"input {number}") for number, item in enumerate(fields.items("inputs"))]
         self.input_names = tuple(item.text("name", "data") for item in inputs)
@@ -66,7 +66,7 @@ class Network(Module):
         examples = [zeros(item.integers("shape", 0), item.dtype(), chunks=-1) for item in inputs]
         self._run(examples, training=False)
         self._is_built = True
-        self._warn_of_unknown_options()
+        self._check_keys([*inputs, *outputs], [ignore] if isinstance(ignore, str) else list(ignore))
 
     def forward(self, *inputs: Any) -> Any:
         tensors = self.tensors(*inputs)
@@ -119,28 +119,50 @@ class Network(Module):
         if not self.output_names:
             raise FormatError("the network has no outputs")
 
-    def _warn_of_unknown_options(self) -> None:
-        unknown = [
-            f"{key!r} of {operator.name}"
-            for operator in self._operators
-            for key in operator.options.unread()
-            if key not in _RESTATED_SIZES and not key.endswith("_algo")
-        ]
+    def _check_keys(self, others: list[Fields], ignore: list[str]) -> None:
+        """A misspelt key would silently leave its default in force. Which are known shows once the operators ran."""
+        unknown = [complaint for fields in others for complaint in fields.unknown(ignore)]
+        for operator in self._operators:
+            unknown += operator.fields.unknown(ignore) + operator.options.unknown([*_WITHOUT_EFFECT, *ignore])
         if unknown:
-            warnings.warn(f"these options are unknown, and ignored: {', '.join(unknown)}", stacklevel=4)
+            raise FormatError(f"{'; '.join(unknown):.1000}. Correct that, or name what has no effect in ignore=[...]")
 
 
-def load(path_or_dict: str | os.PathLike[str] | Mapping[str, Any] | NetConfig) -> Network:
-    """A module with fresh weights, from a JSON file, its parsed content, or a `NetConfig`."""
-    if isinstance(path_or_dict, NetConfig):
-        return Network(json.loads(path_or_dict.to_json()))
-    if isinstance(path_or_dict, Mapping):
-        return Network(json.loads(as_json(dict(path_or_dict))))
+def load(
+    path_or_dict: str | os.PathLike[str] | Mapping[str, Any] | NetConfig, *, ignore: str | Iterable[str] = ()
+) -> Network:
+    """A module with fresh weights, from a JSON file, its parsed content, or a `NetConfig`.
+
+    Unknown keys are refused, except those that `ignore` gives as names or globs.
+    """
+    if isinstance(path_or_dict, NetConfig | Mapping):
+        try:
+            text = path_or_dict.to_json() if isinstance(path_or_dict, NetConfig) else as_json(dict(path_or_dict))
+        except RecursionError:
+            raise FormatError(f"the network cannot be read: {TOO_DEEP}") from None
+        return Network(_parsed(text, "the network"), ignore)
     path = Path(path_or_dict).expanduser()
     if not path.is_file():
         raise MissingDataError(f"there is no file {path}")
+    if (size := path.stat().st_size) > _LARGEST_FILE:
+        raise FormatError(f"{path} has {size:,} bytes, and the limit for a network is {_LARGEST_FILE >> 20} MiB")
+    document = _parsed(path.read_bytes(), str(path))
     try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is not JSON: {error}") from None
-    return Network(document)
+        return Network(document, ignore)
+    except FormatError as error:
+        raise FormatError(f"cannot load {path}: {error}") from None
+
+
+def _parsed(content: str | bytes, name: str) -> Any:
+    try:
+        return parsed_json(content, object_pairs_hook=_once_each)
+    except ValueError as error:
+        raise FormatError(f"{name} is not JSON that can be read: {error}") from None
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if values.setdefault(key, value) is not value and values[key] != value:
+            raise ValueError(f"{key!r:.60} is given twice, with different values")
+    return values

@@ -101,7 +101,8 @@ def _loss_reduction(options: Fields) -> str:
 
 def _reduction(options: Fields, _: Parameters, x: Tensor) -> Tensor:
     method = options.choice("method", ("sum", "sumsq", "abssum", "mean"), "sum")
-    first = as_axis(options.axis("start_axis", 0), x.ndim) if x.ndim else 0
+    start = options.axis("start_axis", 0)
+    first = as_axis(start, x.ndim) if x.ndim else 0
     axes = (options.integers("dims") if "dims" in options else ()) or tuple(range(first, x.ndim))
     x = lg.square(x) if method == "sumsq" else abs(x) if method == "abssum" else x
     result = (x.mean if method == "mean" else x.sum)(axes, keepdims=options.flag("keep_dim", True))
@@ -129,6 +130,7 @@ def _interpolation(options: Fields, _: Parameters, x: Tensor) -> Tensor:
     method = options.choice("method", ("nearest", "nearest-exact", "bilinear"))
     aligned = options.flag("align_corners", False)
     mode = partial(F.interpolate, x, mode=method, align_corners=aligned if method == "bilinear" else None)
+    options.allow("out_h", "out_w")
     if "scale_y" in options or "scale_x" in options:
         return mode(scale_factor=(options.number("scale_y"), options.number("scale_x")))
     return mode((options.integer("out_h"), options.integer("out_w")))
