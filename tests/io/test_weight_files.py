@@ -259,3 +259,29 @@ def test_any_cut_is_refused_and_any_changed_byte_is_refused_or_harmless(tmp_path
         assert sum(values.nbytes for values in arrays.values()) == sum(values.nbytes for values in original.values())
         if suffix == ".npz":  # alone of these it has checksums
             assert_equal_states(arrays, original)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_text_and_dates_in_an_npz_come_back_as_numpy_gives_them(tmp_path, save, anywhere):
+    others = {"classes": ["cat", "é"], "note": "by hand", "raw": b"ab", "day": np.array(["2020-01-02", "NaT"], "M8[D]")}
+    save(path := tmp_path / "w.npz", weight=WEIGHT, **others)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("README.txt", "read me")
+    state = lg.load(path)
+    assert_same(state.pop("weight"), WEIGHT)
+    assert state.pop("README.txt") == b"read me" and list(state) == list(others)
+    for name, value in others.items():
+        np.testing.assert_array_equal(state[name], np.asarray(value), strict=True)
+    model = nn.Linear(3, 2, bias=False)
+    assert model.load(path, strict=False) == ([], [*others, "README.txt"])
+    assert_same(model.weight, WEIGHT)
+
+
+def test_text_in_hdf5_comes_back_up_to_a_limit(tmp_path, monkeypatch):
+    write_hdf5({"w": WEIGHT, "classes": ["cat", "é"], "note": "by hand", "code": np.bytes_("ab")}, tmp_path / "w.h5")
+    state = {name: value.tolist() for name, value in lg.load(tmp_path / "w.h5").items()}
+    assert state == {"w": WEIGHT.tolist(), "classes": ["cat", "é"], "note": "by hand", "code": "ab"}
+    np.savez(tmp_path / "w.npz", a="x" * 10, b="x" * 10)
+    monkeypatch.setattr("locograd._io.weights.text._MOST_BYTES", 60)
+    for name in ("w.h5", "w.npz"):
+        assert_refused(tmp_path / name, "its text is over the limit")

@@ -8,7 +8,19 @@ from typing import Any
 import numpy as np
 
 from locograd._backend import Array
-from locograd._chunks import Cell, Edges, Region, Shape, cells, cells_touching, index_of, overlap, region_of, shape_of
+from locograd._chunks import (
+    Cell,
+    Chunks,
+    Edges,
+    Region,
+    Shape,
+    cells,
+    cells_touching,
+    index_of,
+    overlap,
+    region_of,
+    shape_of,
+)
 from locograd._dtypes import DType, bfloat16
 from locograd._errors import CheckpointError
 from locograd._io.checkpoint.documents import DOCUMENT, as_json, checksum
@@ -17,6 +29,9 @@ from locograd._io.durable import saving_to
 from locograd._io.zarr_read import DTYPE_ATTRIBUTE
 
 _LARGEST_CHUNK = 32 << 20
+_MOST_CHUNKS = 1 << 22
+_MOST_AXES = 64  # as in NumPy
+_LARGEST_TRUSTED = 1 << 30
 _TRAILER = 4  # bytes of the checksum
 
 
@@ -54,6 +69,23 @@ class StoredArray:
 
     def _key(self, cell: Cell) -> str:
         return f"{self.generation}/{self.name}/{'.'.join(map(str, ('c', *cell)))}"
+
+    def check_claims(self, tensor_chunks: Chunks = ()) -> None:
+        """Refuse what a manifest says of it, if that would take memory for values that were never stored."""
+        about = f"{self.label} in the checkpoint {self.files} claims {self.dtype} of shape {self.shape!s:.200}"
+        if len(self.shape) > _MOST_AXES:
+            raise CheckpointError(f"{about}, and the limit is {_MOST_AXES} axes")
+        if (size := prod(self.stored_chunks) * self.dtype.itemsize) > _LARGEST_CHUNK:
+            raise CheckpointError(f"{about} in chunks of {size:,} bytes, and the limit is {_LARGEST_CHUNK >> 20} MiB")
+        counts = [-(-length // step) for length, step in zip(self.shape, self.stored_chunks, strict=True)]
+        if (count := max(prod(filter(None, counts)), prod(map(len, tensor_chunks)))) > _MOST_CHUNKS:
+            raise CheckpointError(f"{about} in {count:,} chunks, and the limit is {_MOST_CHUNKS:,}")
+        if prod(counts) != len(self.checksums):
+            raise CheckpointError(f"{about} in {prod(counts):,} chunks, but has {len(self.checksums):,} checksums")
+        if prod(counts) * size > _LARGEST_TRUSTED:
+            last = self._key(tuple(count - 1 for count in counts))
+            if self.files.read(last, last=_TRAILER) is None:
+                raise CheckpointError(f"{about}, which is more than it holds: chunk {last} is missing")
 
     def create(self) -> None:
         document: dict[str, Any] = {

@@ -9,7 +9,8 @@ import numpy as np
 from numcodecs import CRC32C
 
 from locograd._errors import CheckpointError
-from locograd._io.checkpoint.files import Files
+from locograd._io.checkpoint.files import Files, check_size
+from locograd._io.nesting import TOO_DEEP
 
 VERSION = 1
 DOCUMENT = "zarr.json"
@@ -32,7 +33,9 @@ def checksum(content: Any) -> int:
 
 
 def as_json(document: Any) -> bytes:
-    return json.dumps(document, allow_nan=False, separators=(",", ":")).encode()
+    content = json.dumps(document, allow_nan=False, separators=(",", ":")).encode()
+    check_size(len(content), "the state, without its tensors and arrays,")
+    return content
 
 
 def group_document(attributes: dict[str, Any]) -> bytes:
@@ -54,7 +57,9 @@ def read_generations(files: Files) -> list[Generation] | None:
         generations = [Generation(entry["name"], entry["crc32c"]) for entry in root["generations"]]
         if root["version"] != VERSION or not all(GENERATION.fullmatch(entry.name) for entry in generations):
             raise ValueError("it names an impossible version or generation")
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except RecursionError:
+        raise CheckpointError(f"the {DOCUMENT} of {files} cannot be read: {TOO_DEEP}") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{files} is damaged: its {DOCUMENT} cannot be read ({error!r})") from None
     return generations
 

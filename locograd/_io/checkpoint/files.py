@@ -15,12 +15,19 @@ from zarr.abc.store import SuffixByteRequest
 from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
+from locograd._errors import CheckpointError
 from locograd._io.durable import drafting, make_folders
 from locograd._io.location import Location
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _REQUESTS_AT_ONCE = 8
+_LARGEST_FILE = 256 << 20
+
+
+def check_size(size: int, about: str) -> None:
+    if size > _LARGEST_FILE:
+        raise CheckpointError(f"{about} has {size:,} bytes, and the limit is {_LARGEST_FILE >> 20} MiB")
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,11 @@ class Folder:
         """The file, or its `last` bytes; None if it is not there."""
         try:
             with (self.root / key).open("rb") as file:
-                if last is not None:
-                    file.seek(max(0, os.fstat(file.fileno()).st_size - last))
+                size = os.fstat(file.fileno()).st_size
+                if last is None:
+                    check_size(size, f"{key} of the checkpoint {self}")
+                else:
+                    file.seek(max(0, size - last))
                 return file.read()
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
@@ -75,7 +85,10 @@ class Objects:
     def read(self, key: str, *, last: int | None = None) -> bytes | None:
         part = None if last is None else SuffixByteRequest(last)
         found = sync(self.location.store.get(self._key(key), default_buffer_prototype(), part))
-        return None if found is None else found.to_bytes()
+        if found is None:
+            return None
+        check_size(len(found), f"{key} of the checkpoint {self}")
+        return found.to_bytes()
 
     def write(self, key: str, *parts: Any, replace: bool = True) -> None:
         if replace or self.read(key, last=1) is None:

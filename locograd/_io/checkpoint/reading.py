@@ -1,7 +1,6 @@
 """Loading a generation of a checkpoint."""
 
 import json
-from math import prod
 from typing import Any
 
 from locograd._chunks import as_shape, whole
@@ -13,6 +12,7 @@ from locograd._io.checkpoint.files import Files, files_at
 from locograd._io.checkpoint.tree import Keys, decoded, label_of
 from locograd._io.eager import held
 from locograd._io.lazy import stored_tensor
+from locograd._io.nesting import TOO_DEEP
 from locograd._tensor import Tensor
 
 
@@ -50,7 +50,9 @@ def read_checkpoint(
     try:
         manifest = json.loads(content)["attributes"]
         state = decoded(manifest["state"], fetch)
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+    except RecursionError:
+        raise CheckpointError(f"the manifest of the checkpoint {files} cannot be read: {TOO_DEEP}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise CheckpointError(f"the checkpoint {files} has a manifest that makes no sense: {error!r}") from None
     if eager:
         handles = [tensor for twins in tensors.values() for tensor in twins]
@@ -79,6 +81,6 @@ def _described(files: Files, generation: str, name: str, label: str, entry: dict
     shape, grid, checksums = as_shape(entry["shape"]), as_shape(entry["chunk_shape"]), tuple(entry["crc32c"])
     if "/" in name or not name.strip(".") or 0 in grid:
         raise ValueError(f"{name!r} is no array of this generation")
-    if prod(-(-length // size) for length, size in zip(shape, grid, strict=True)) != len(checksums):
-        raise ValueError(f"{name} has not one checksum for each chunk")
-    return StoredArray(files, generation, name, label, shape, as_dtype(entry["dtype"]), grid, checksums)
+    stored = StoredArray(files, generation, name, label, shape, as_dtype(entry["dtype"]), grid, checksums)
+    stored.check_claims(entry.get("tensor_chunks", ()))
+    return stored

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from locograd._dtypes import as_dtype
-from locograd._errors import UnsupportedTypeError
+from locograd._errors import ArgumentError, UnsupportedTypeError
+from locograd._io.nesting import DEEPEST, TOO_DEEP
 from locograd._tensor import Tensor, node_of
 
 Keys: TypeAlias = tuple[Any, ...]  # the way from the top of a state to one of its values
@@ -21,6 +22,8 @@ def label_of(keys: Keys) -> str:
 
 def encoded(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ()) -> Any:
     """`store` takes each tensor or NumPy array, and gives its name."""
+    if len(keys) > DEEPEST:
+        raise ArgumentError(f"the state cannot be saved: it contains itself, or {TOO_DEEP}")
     if isinstance(value, np.generic) and not isinstance(value, str):
         return {"scalar": [_checked(value, keys).dtype.name, encoded(value.item(), store, keys)]}
     if isinstance(value, float) and not math.isfinite(value):
@@ -71,7 +74,9 @@ def decoded(value: Any, fetch: Callable[[str, str, Keys], Any], keys: Keys = ())
         case "tensor" | "array":
             return fetch(tag, content, keys)
         case "list":
-            return fetch("array", content, keys).tolist()
+            if (numbers := fetch("array", content, keys)).ndim != 1:
+                raise ValueError(f"the list {content} has shape {numbers.shape}")
+            return numbers.tolist()
     raise ValueError(f"unknown tag {tag!r}")
 
 

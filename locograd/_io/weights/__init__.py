@@ -12,11 +12,11 @@ from locograd._io.source import Source, local_path
 from locograd._io.weights import chai, dlp, hdf5, npz, safetensors
 from locograd._ops.layout import detached
 from locograd._progress import Meter
-from locograd._tensor import Tensor, node_of
+from locograd._tensor import node_of
 
 
 class _Format(NamedTuple):
-    read: Callable[[Source], dict[str, Tensor]]
+    read: Callable[[Source], dict[str, Any]]
     write: Callable[[dict[str, Node], Path], None]
 
 
@@ -37,7 +37,7 @@ def holds_weights(path: Any) -> bool:
     return is_weight_file(path) or (isinstance(path, str | os.PathLike) and chai.is_model(Path(path).expanduser()))
 
 
-def load_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not is_weight_file(path):
         return chai.read(local_path(path))
     return _FORMATS[Path(path).suffix.lower()].read(Source.of(local_path(path)))

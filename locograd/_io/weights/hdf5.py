@@ -15,10 +15,11 @@ from locograd._dtypes import DType, as_dtype, bfloat16
 from locograd._errors import ArgumentError, LocogradError
 from locograd._extras import require
 from locograd._graph import Node
+from locograd._io.nesting import DEEPEST, TOO_DEEP
 from locograd._io.source import BEST_COMPRESSION, Source, lazy, row_blocks
 from locograd._io.weights.slabs import slabs
+from locograd._io.weights.text import TextAllowance
 from locograd._io.zarr_read import DTYPE_ATTRIBUTE
-from locograd._tensor import Tensor
 
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # any other makes HDF5 look for a plug-in to run
 
@@ -56,27 +57,35 @@ def _opened(source: Source) -> Iterator[Any]:
             raise source.fault(f"it is cut short, damaged or no HDF5 file ({error})") from None
 
 
-def read(source: Source) -> dict[str, Tensor]:
-    h5py, datasets = _h5py(), []
+def read(source: Source) -> dict[str, Any]:
+    h5py, state, allowance = _h5py(), {}, TextAllowance(source)
+    names: list[str] = []
+
+    def ends_the_walk(name: str) -> bool | None:
+        names.append(name)
+        return name.count("/") > DEEPEST or None
+
     with _opened(source) as file:
-        names: list[str] = []
-        file.visit_links(names.append)
+        if file.visit_links(ends_the_walk):
+            raise source.fault(TOO_DEEP)
         for name in names:
             if not isinstance(file.get(name, getlink=True), h5py.HardLink):
                 raise source.fault(f"{name!r} is a link to somewhere else, which is never followed")
             if isinstance(member := file[name], h5py.Dataset):
-                datasets.append(_checked(source, name, member))
-    return {dataset.name: lazy(dataset) for dataset in datasets}
+                state[name] = _value(source, name, member, allowance)
+    return state
 
 
-def _checked(source: Source, name: str, dataset: Any) -> _Dataset:
+def _value(source: Source, name: str, dataset: Any, allowance: TextAllowance) -> Any:
+    """A lazy tensor, or a NumPy array of text."""
     settings = dataset.id.get_create_plist()
     if dataset.is_virtual or settings.get_external_count():
         raise source.fault(f"{name!r} has its values in other files, which are never read")
     filters = {settings.get_filter(index)[0] for index in range(settings.get_nfilters())}
     if filters - _BUILT_IN_FILTERS:
         raise source.fault(f"{name!r} needs the HDF5 plug-in {min(filters - _BUILT_IN_FILTERS)}, which is never loaded")
-    shape, dtype = source.shape(name, dataset.shape), source.dtype(name, dataset.dtype)
+    is_text = _h5py().check_string_dtype(dataset.dtype) is not None
+    shape, dtype = source.shape(name, dataset.shape), dataset.dtype if is_text else source.dtype(name, dataset.dtype)
     room = min(dataset.id.get_storage_size(), source.size) * (BEST_COMPRESSION if filters else 1)
     needed = prod(shape) * dtype.itemsize
     if needed and dataset.chunks:  # HDF5 would give zeros for a chunk that was never written
@@ -84,8 +93,13 @@ def _checked(source: Source, name: str, dataset: Any) -> _Dataset:
         room *= dataset.id.get_num_chunks() >= count
     if needed > room:
         raise source.fault(f"{name!r} claims {needed} bytes, which the file does not hold")
+    if is_text:
+        allowance.take(name, needed)
+        texts = np.asarray(dataset.asstr("utf-8", "surrogateescape")[()], object)
+        allowance.take(name, 4 * texts.size * max(map(len, texts.flat), default=0))
+        return texts.astype(str)
     is_bfloat16 = dtype == np.uint16 and DTYPE_ATTRIBUTE in dataset.attrs
-    return _Dataset(source, name, shape, bfloat16 if is_bfloat16 else dtype)
+    return lazy(_Dataset(source, name, shape, bfloat16 if is_bfloat16 else dtype))
 
 
 @contextmanager
@@ -102,6 +116,8 @@ def _created(path: Path) -> Iterator[Any]:
 def write(nodes: dict[str, Node], path: Path) -> None:
     for name in nodes:
         parts = name.split("/")
+        if name.count("/") > DEEPEST:
+            raise ArgumentError(f"{name!r:.60} cannot be a name in an HDF5 file: {TOO_DEEP}")
         if {"", "."} & set(parts) or "\0" in name or any("/".join(parts[:n]) in nodes for n in range(1, len(parts))):
             raise ArgumentError(f"{name!r} cannot be a name in this HDF5 file, where a slash stands for a group")
     with _created(path) as file:

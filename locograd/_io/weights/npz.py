@@ -1,5 +1,6 @@
 """NumPy's archives of NPY files."""
 
+import io
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from math import prod
 from operator import itemgetter
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -19,10 +21,12 @@ from locograd._chunks import Region, Shape, index_of
 from locograd._dtypes import DType, bfloat16
 from locograd._errors import ArgumentError, LocogradError, UnsupportedTypeError
 from locograd._graph import Node
+from locograd._io.nesting import DEEPEST
 from locograd._io.source import BEST_COMPRESSION, Source, lazy
 from locograd._io.weights.slabs import little_endian, slabs
-from locograd._tensor import Tensor
+from locograd._io.weights.text import TextAllowance
 
+_LARGEST_HEADER = 10_000  # NumPy's own limit
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
 _HEADER_ERRORS = (ValueError, OverflowError, SyntaxError, TypeError, TokenError)
 
@@ -55,16 +59,20 @@ def _archive(source: Source) -> Iterator[zipfile.ZipFile]:
             raise source.fault(f"it is cut short, damaged or no NPZ file ({error})") from None
 
 
-def read(source: Source) -> dict[str, Tensor]:
+def read(source: Source) -> dict[str, Any]:
+    state, allowance = {}, TextAllowance(source)
     with _archive(source) as archive:
-        members = [_member(source, archive, entry) for entry in archive.infolist()]
-    tensors = {member.name.removesuffix(".npy"): lazy(member, divisible=False) for member in members}
-    if len(tensors) < len(members):
-        raise source.fault("a name appears twice")
-    return tensors
+        for entry in archive.infolist():
+            _check(source, entry)
+            if entry.is_dir():
+                continue
+            if (name := entry.filename.removesuffix(".npy")) in state:
+                raise source.fault("a name appears twice")
+            state[name] = _member(source, archive, entry, allowance)
+    return state
 
 
-def _member(source: Source, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> _Member:
+def _check(source: Source, entry: zipfile.ZipInfo) -> None:
     name = entry.filename
     if (ratio := {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: BEST_COMPRESSION}.get(entry.compress_type)) is None:
         raise source.fault(f"{name!r} is compressed in a way that NumPy does not write")
@@ -72,16 +80,34 @@ def _member(source: Source, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) ->
         raise source.fault(f"its list of arrays is damaged after {name!r}")
     if entry.file_size > ratio * min(entry.compress_size, source.size):
         raise source.fault(f"{name!r} claims {entry.file_size} bytes, more than the file can hold")
+
+
+def _member(source: Source, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, allowance: TextAllowance) -> Any:
+    """A lazy tensor; or else what `numpy.load` gives: an array of text or dates, or the bytes of another file."""
+    name = entry.filename
     with archive.open(entry) as member:
-        header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-        lengths, _, stored = header(member)
-        held = entry.file_size - member.tell()
+        start = io.BytesIO(member.read(_LARGEST_HEADER))
+    if not name.endswith(".npy") and not start.getvalue().startswith(npy.MAGIC_PREFIX):
+        allowance.take(name, entry.file_size)
+        return archive.read(entry)
+    try:
+        header = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
+        lengths, _, stored = header(start)
+    except (*_HEADER_ERRORS, RecursionError, MemoryError) as error:  # the last is how Python's parser overflows
+        raise source.fault(
+            f"the header of {name!r} is damaged, or beyond the limits of {_LARGEST_HEADER:,} bytes "
+            f"and {DEEPEST} levels ({error!s:.200})"
+        ) from None
     if stored.hasobject:
         raise source.fault(f"{name!r} holds pickled objects, which are never loaded; save numbers instead")
-    shape, dtype = source.shape(name, lengths), source.dtype(name, stored)
-    if held != (needed := prod(shape) * dtype.itemsize):
+    shape, held = source.shape(name, lengths), entry.file_size - start.tell()
+    if held != (needed := prod(shape) * stored.itemsize):
         raise source.fault(f"{name!r} has {held} bytes of data, but its header describes {needed}")
-    return _Member(source, name, shape, dtype)
+    if stored.kind in "USMm":
+        allowance.take(name, max(needed, prod(shape)))
+        with archive.open(entry) as member:
+            return npy.read_array(member, allow_pickle=False)
+    return lazy(_Member(source, name, shape, source.dtype(name, stored)), divisible=False)
 
 
 def write(nodes: dict[str, Node], path: Path) -> None:
