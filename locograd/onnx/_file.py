@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from locograd._dtypes import HALVES
 from locograd._errors import FormatError, MissingDataError
+from locograd._io.nesting import DEEPEST
 from locograd.onnx._types import DTYPES, Known, Proto, library
 
 _LARGEST_FILE = 2 << 30  # the limit of protocol buffers
@@ -33,7 +35,9 @@ def parsed(path: Path) -> Proto:
     try:
         model = onnx.ModelProto.FromString(path.read_bytes())
     except (library("google.protobuf.message").DecodeError, UnicodeError) as error:
-        raise FormatError(f"it is cut short, or no ONNX file ({error})") from None
+        raise FormatError(
+            f"it is cut short, no ONNX file, or nested deeper than the limit of {DEEPEST} levels ({error})"
+        ) from None
     if not model.graph.output or not model.opset_import:
         raise FormatError("it has no outputs or names no operator set, so it is cut short, or no ONNX model")
     _check_text(model)
@@ -83,7 +87,9 @@ def _checked(tensor: Proto, folder: Path) -> _Stretch | None:
     """Where the tensor's data lies, if that is in another file."""
     shape = tuple(tensor.dims)
     if len(shape) > 32 or min(shape, default=0) < 0 or prod(filter(None, shape)) >= 1 << 56:
-        raise FormatError(f"tensor {tensor.name!r} has the impossible shape {shape!r:.200}")
+        raise FormatError(
+            f"tensor {tensor.name!r} has the impossible shape {shape!r:.200}; the limits are 32 axes and 2**56 values"
+        )
     if tensor.data_type not in DTYPES:
         return None  # it is reported with all else that is unsupported, and never read
     dtype = DTYPES[tensor.data_type]
@@ -130,6 +136,11 @@ def array_of(tensor: Proto, folder: Path | None = None) -> Known:
     """The value of a tensor of a `parsed` model. External data needs the model's `folder`."""
     dtype, shape = DTYPES[tensor.data_type], tuple(tensor.dims)
     if tensor.data_location != tensor.EXTERNAL:
+        if tensor.HasField("raw_data"):
+            return np.frombuffer(tensor.raw_data, dtype).reshape(shape)
+        # A half type's field holds its bits, which `to_array` before onnx 1.19 gives as integers for bfloat16.
+        if dtype in HALVES:
+            return np.array(tensor.int32_data).astype(np.uint16).view(dtype).reshape(shape)
         try:
             return np.asarray(library().numpy_helper.to_array(tensor), dtype).reshape(shape)
         except (ValueError, OverflowError) as error:
@@ -194,19 +205,21 @@ def _check_inlined_size(model: Proto) -> None:
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
     sizes: dict[tuple[str, str, str], int] = {}
 
-    def added_to(outer: Proto) -> int:
+    def added_to(outer: Proto, depth: int) -> int:
+        if depth > DEEPEST:
+            raise FormatError(f"its functions call themselves, or each other deeper than the limit of {DEEPEST} levels")
         calls = [(node.domain, node.op_type, node.overload) for graph in graphs(outer) for node in graph.node]
         for call in calls:
             if call in functions and call not in sizes:
-                sizes[call] = functions[call].ByteSize() + added_to(functions[call])
+                sizes[call] = functions[call].ByteSize() + added_to(functions[call], depth + 1)
         return sum(sizes.get(call, 0) for call in calls)
 
-    try:
-        added = added_to(model.graph)
-    except RecursionError:
-        raise FormatError("its functions call themselves, or are nested too deeply") from None
+    added = added_to(model.graph, 0)
     if added > _LARGEST_INLINED + 100 * sum(function.ByteSize() for function in model.functions):
-        raise FormatError(f"its functions, written out at each call, would take {added:,} bytes")
+        raise FormatError(
+            f"its functions, written out at each call, would take {added:,} bytes; "
+            f"the limit is {_LARGEST_INLINED >> 20} MiB and 100 times their size"
+        )
 
 
 def _by_onnx(check: Any, model: Proto, **options: bool) -> Proto:

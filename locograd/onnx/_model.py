@@ -71,7 +71,7 @@ class OnnxModel(Module):
             if state[name] == "buffer":
                 self.register_buffer(attribute, value)
             else:
-                setattr(self, attribute, Parameter(value, dtype=value.dtype))
+                setattr(self, attribute, Parameter(value, state[name] == "parameter", dtype=value.dtype))
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         state = {name: getattr(self, attribute) for name, (attribute, _) in self._stored.items()}

@@ -10,6 +10,7 @@ import numpy as np
 from locograd._dtypes import DType
 from locograd._errors import FormatError, LocogradError
 from locograd._functions.creation import tensor
+from locograd._modes import isolated
 from locograd._tensor import Tensor
 from locograd.onnx._file import array_of
 from locograd.onnx._registry import LARGEST_FOLDED, OPERATORS, Context, Value
@@ -75,6 +76,7 @@ class Program:
             marked.discard("")
         return marked
 
+    @isolated
     def run(self, given: Mapping[str, Value], mode: Mode) -> MutableMapping[str, Value]:
         """All of its values. `given` has the inputs, and whatever else it takes from around it."""
         values = ChainMap({}, self.constants, given)  # type: ignore[arg-type]

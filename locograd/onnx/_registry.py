@@ -2,6 +2,7 @@
 
 Positional parameters take the inputs, and parameters take the attributes of their name, so one function serves the
 opsets before and after an attribute became an input. An attribute without a parameter is unsupported, never ignored.
+A few parameters, such as `padding_idx`, are no attributes of ONNX, whose checker refuses them. `_pytorch` sets those.
 """
 
 import inspect
@@ -13,6 +14,7 @@ import numpy as np
 
 from locograd import _functions
 from locograd._dtypes import DType
+from locograd._errors import FormatError
 from locograd.onnx._types import DTYPES
 
 # A tensor, an array that the client knows, or a list of those. NumPy's functions take the first two alike.
@@ -20,6 +22,7 @@ Value: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 LARGEST_FOLDED = 256  # elements of a value that the client works out though no shape needs it
+_LARGEST_FOR_SHAPES = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Context:
 
     def makers(self, size: int) -> Any:
         """The namespace in which to make `size` elements out of nothing."""
+        if self.for_a_shape and size > _LARGEST_FOR_SHAPES:
+            raise FormatError(f"a shape is worked out from {size:,} values, and the limit is {_LARGEST_FOR_SHAPES:,}")
         return np if self.for_a_shape or size <= LARGEST_FOLDED else _functions
 
 

@@ -8,10 +8,11 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from locograd._dtypes import FLOATS
+from locograd._modes import isolated
 from locograd.onnx._program import Program, Step
 from locograd.onnx._types import Known, Proto
 
-Role: TypeAlias = Literal["parameter", "buffer"]  # all other initialisers are constants
+Role: TypeAlias = Literal["parameter", "frozen", "buffer"]  # all other initialisers are constants
 Use: TypeAlias = tuple[str, int]  # an operator and the position of its input
 
 ROLE_NOTE = "locograd "  # with the role, the doc string of an exported initialiser
@@ -19,6 +20,7 @@ _PYTORCH_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
 _NOTES: dict[str, Role] = {
     **dict.fromkeys((f"{ROLE_NOTE}parameter", "PARAMETER"), "parameter"),
     **dict.fromkeys((f"{ROLE_NOTE}buffer", "BUFFER", "CONSTANT_TENSOR"), "buffer"),
+    f"{ROLE_NOTE}frozen": "frozen",
 }
 
 _STATISTICS = {("BatchNormalization", 3), ("BatchNormalization", 4)}
@@ -92,6 +94,7 @@ def roles(program: Program, initializers: Mapping[str, Known], stated: Mapping[s
     return {name: role for name, role in found.items() if role}
 
 
+@isolated
 def _role(name: str, value: Known, uses: set[Use], stated: Role | None) -> Role | None:
     if stated:
         return stated

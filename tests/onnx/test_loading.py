@@ -146,11 +146,6 @@ def test_a_models_own_functions_branches_and_loops(tmp_path):
         ("MaxPool <kernel_shape = [3], strides = [2], ceil_mode = 1>", 18, [(2, 3, 8)]),
         ("ReduceSum <axes = [0, -1], keepdims = 0>", 11, [(2, 3, 4)]),
         ("Unsqueeze <axes = [0, -1]>", 11, [(2, 3)]),
-        (
-            'GRU <hidden_size = 2, linear_before_reset = 1, direction = "reverse">',
-            14,
-            [(4, 2, 3), (1, 6, 3), (1, 6, 2)],
-        ),
     ],
 )
 def test_forms_that_the_node_tests_lack(node, opset, shapes, tmp_path):
@@ -160,6 +155,16 @@ def test_forms_that_the_node_tests_lack(node, opset, shapes, tmp_path):
     inputs, random = [normal(*shape) for shape in shapes], np.random.default_rng(0)
     result = lg.onnx.load(saved(tmp_path, model))(*(cut_at_random(random, x) for x in inputs))
     assert_same(result, reference(model, *inputs)[0], 1e-5)
+
+
+def test_a_reversed_gru_is_a_forward_one_on_the_reversed_sequence(tmp_path):
+    text = """(float[4, 2, 3] a, float[1, 6, 3] b, float[1, 6, 2] c) => (float[] y) {{
+        y = GRU <hidden_size = 2, linear_before_reset = 1, direction = "{}"> (a, b, c)
+    }}"""
+    (x, *weights), random = (normal(4, 2, 3), normal(1, 6, 3), normal(1, 6, 2)), np.random.default_rng(0)
+    module = lg.onnx.load(saved(tmp_path, model_from(text.format("reverse"), 14)))
+    expected = reference(model_from(text.format("forward"), 14), x[::-1], *weights)[0][::-1]
+    assert_same(module(*(cut_at_random(random, value) for value in (x, *weights))), expected, 1e-5)
 
 
 @pytest.mark.parametrize(("minuend", "axes"), [("s", [1]), ("s", [0, 1]), ("x", [1])])

@@ -7,6 +7,7 @@ import pytest
 
 import locograd as lg
 from tests.onnx import minilm
+from tests.onnx.corners import corner_cases
 from tests.support import assert_same
 
 pytestmark = pytest.mark.peers
@@ -130,3 +131,10 @@ def test_minilm_matches_onnxruntime():
         (expected,) = session.run(None, dict(zip(model.input_names, inputs, strict=True)))
         actual = model(*(lg.tensor(x, chunks={0: 2}) for x in inputs)).compute()
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
+
+
+def test_onnxruntime_gives_the_values_that_are_expected_at_the_corners():
+    import onnxruntime
+
+    for model, x, expected in corner_cases().values():
+        assert_same(onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})[0], expected, 0)

@@ -6,6 +6,7 @@ from itertools import zip_longest
 import numpy as np
 
 from locograd._dtypes import FLOAT32, FLOATS, INT64
+from locograd._modes import isolated
 from locograd.onnx._export.draft import Draft, ExportError, Step
 from locograd.onnx._types import Known
 
@@ -55,6 +56,7 @@ class _Formulas:
                 self._found[key] = self._polynomial(np.stack(values)) or self._power(np.stack(values))
         return self._found[key]
 
+    @isolated
     def _polynomial(self, values: Known) -> str | None:
         """Lengths and counts: at most quadratic, with whole coefficients. Three sizes fix it; the others test it."""
         table, powers = values.reshape(len(values), -1), np.vander(self._sizes, 3)

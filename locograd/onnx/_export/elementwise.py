@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from locograd._dtypes import BOOL, FLOATS
+from locograd._dtypes import BOOL, FLOATS, accumulator
 from locograd._graph import Node
 from locograd._ops.elementwise import Elementwise, add, call, cast, divide, multiply, subtract, where
 from locograd.onnx._export.draft import Draft, Inexpressible, rule
@@ -18,7 +18,9 @@ _DIRECT = {ours: theirs for theirs, ours in (UNARY | BINARY).items() if theirs n
     "erf": "Erf",
     "maximum": "Max",
     "minimum": "Min",
+    "mul_no_inf": "Mul",
     "mul_no_nan": "Mul",
+    "mul_or_zero": "Mul",
     "positive": "Identity",
     "power": "Pow",
     "relu": "Relu",
@@ -38,6 +40,36 @@ def _signed_like(x: Node, sign: Node) -> Node:
 
 def _ignoring_nan(function: str) -> Callable[[Node, Node], Node]:
     return lambda x, y: where(call("isnan", x), y, where(call("isnan", y), x, call(function, x, y)))
+
+
+def _widened(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
+    """Runtimes round a half type's intermediate values as they please."""
+    return lambda x: cast(function(cast(x, accumulator(x.dtype))), x.dtype)
+
+
+def _expm1(x: Node) -> Node:
+    """Kahan's formula: the rounding error of the power cancels in the quotient."""
+    power = call("exp", x)
+    plain = subtract(power, 1)
+    corrected = where(call("equal", power, 1), x, multiply(plain, divide(x, call("log", power))))
+    return where(call("less", call("absolute", x), 1), corrected, plain)
+
+
+def _log1p(x: Node) -> Node:
+    """Likewise, the rounding error of the sum cancels."""
+    total = add(x, 1)
+    plain = call("log", total)
+    corrected = where(call("equal", total, 1), x, multiply(plain, divide(x, subtract(total, 1))))
+    return where(call("less", call("absolute", x), 1), corrected, plain)
+
+
+def _hypot(x: Node, y: Node) -> Node:
+    """The squares would overflow and underflow long before the result does."""
+    x, y = call("absolute", x), call("absolute", y)
+    larger = call("maximum", x, y)
+    scale = where(call("equal", larger, 0), 1, larger)
+    total = add(call("square", divide(x, scale)), call("square", divide(y, scale)))
+    return where(call("logical_or", call("isinf", x), call("isinf", y)), math.inf, multiply(scale, call("sqrt", total)))
 
 
 def _logaddexp(x: Node, y: Node) -> Node:
@@ -66,16 +98,16 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
     "copysign": _signed_like,
     "deg2rad": lambda x: multiply(x, math.pi / 180),
     "exp2": lambda x: call("power", 2, x),
-    "expm1": lambda x: subtract(call("exp", x), 1),
+    "expm1": _widened(_expm1),
     "floor_divide": lambda x, y: call("rint", divide(subtract(x, _remainder(x, y)), y)),
     "fmax": _ignoring_nan("maximum"),
     "fmin": _ignoring_nan("minimum"),
     "gelu": lambda x: multiply(multiply(x, add(call("erf", divide(x, math.sqrt(2))), 1)), 0.5),
-    "hypot": lambda x, y: call("sqrt", add(multiply(x, x), multiply(y, y))),
+    "hypot": _hypot,
     "isfinite": lambda x: call("less", call("absolute", x), math.inf),
     "isinf": lambda x: call("equal", call("absolute", x), math.inf),
     "log10": lambda x: divide(call("log", x), math.log(10)),
-    "log1p": lambda x: call("log", add(x, 1)),
+    "log1p": _widened(_log1p),
     "log2": lambda x: divide(call("log", x), math.log(2)),
     "logaddexp": _logaddexp,
     "not_equal": lambda x, y: call("logical_not", call("equal", x, y)),

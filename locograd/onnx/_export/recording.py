@@ -1,8 +1,7 @@
 """Recording a module at several batch sizes, on inputs that have no values."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from locograd._errors import ArgumentError, GradientError, ShapeError, Unsupport
 from locograd._grad_mode import no_grad
 from locograd._graph import Node, topological
 from locograd._graph.node import next_serial
+from locograd._modes import undoing
 from locograd._tensor import Tensor, node_of
 from locograd._transforms.nests import leaves
 from locograd.nn._module import Module
@@ -33,24 +33,28 @@ class _Recording(NamedTuple):
     begun: int
 
 
-@contextmanager
-def _evaluating(module: Module) -> Iterator[None]:
-    """Whatever `forward` assigns is undone, since it would keep the stand-ins."""
+def _evaluated(module: Module, inputs: Sequence[Node]) -> list[Node]:
+    """The outputs in eval mode. Whatever `forward` assigns is undone, since it would keep the stand-ins."""
     before = [(inner, dict(vars(inner))) for inner in module.modules()]
     state = [(name, tensor, tensor._node) for name, tensor in module._named_tensors()]
-    try:
+
+    def record() -> list[Node]:
         module.eval()
         with no_grad():
-            yield
+            outputs = [node_of(value) for value in leaves(module(*map(Tensor, inputs)))]
         now = dict(module._named_tensors())
         if changed := [name for name, _, node in state if name not in now or now[name]._node is not node]:
             raise ExportError(f"export: forward changes {', '.join(changed)} in eval mode, and ONNX keeps no state")
-    finally:
+        return outputs
+
+    def restore() -> None:
         for _, tensor, node in state:
             tensor._node = node
         for inner, attributes in before:
             vars(inner).clear()
             vars(inner).update(attributes)
+
+    return undoing(restore, record)
 
 
 def _recorded(module: Module, examples: Sequence[Node], axes: Sequence[int | None], batch: int | None) -> _Recording:
@@ -60,8 +64,7 @@ def _recorded(module: Module, examples: Sequence[Node], axes: Sequence[int | Non
         for x, own in zip(examples, axes, strict=True)
     ]
     try:
-        with _evaluating(module):
-            outputs = [node_of(value) for value in leaves(module(*map(Tensor, inputs)))]
+        outputs = _evaluated(module, inputs)
     except GradientError as error:
         if "placeholders" not in str(error):
             raise
@@ -114,6 +117,10 @@ def _port(name: str, nodes: Sequence[Node], sizes: Sequence[int]) -> Port:
     axes = zip(*(node.shape for node in nodes), strict=True)
     shape = [seen[0] if len(set(seen)) == 1 else "batch" if list(seen) == sizes else None for seen in axes]
     return Port(name, nodes[0].dtype, shape)
+
+
+def _role(tensor: Tensor) -> Role:
+    return "buffer" if not isinstance(tensor, Parameter) else "parameter" if tensor.requires_grad else "frozen"
 
 
 def export(
@@ -179,7 +186,7 @@ def export(
 
     used = {name: tensor for name, tensor in state.items() if name in needed}
     weights: dict[str, tuple[Known, Role]] = {
-        name: (value, "parameter" if isinstance(tensor, Parameter) else "buffer")
+        name: (value, _role(tensor))
         for (name, tensor), value in zip(used.items(), compute(*used.values()), strict=True)
     }
     entries = [_port(name, [one.inputs[i] for one in recordings], sizes) for i, name in enumerate(sources)]

@@ -26,6 +26,11 @@ def _declared(name: str, dtype: DType, shape: Sequence[int | str | None]) -> Pro
     return library().helper.make_tensor_value_info(name, CODES[dtype], shape)
 
 
+def _tensor(value: Known) -> Proto:
+    """Before onnx 1.19, `from_array` does not know bfloat16."""
+    return library().TensorProto(data_type=CODES[value.dtype], dims=value.shape, raw_data=value.tobytes())
+
+
 def _nodes(steps: Sequence[Step], renamed: dict[str, str], keep: set[str]) -> list[Proto]:
     """Identities are left out, unless they give an output."""
     helper, nodes = library().helper, []
@@ -54,7 +59,7 @@ def write(
     for name, value in draft.constants.items():
         renamed[name] = firsts.setdefault((value.dtype, value.shape, value.tobytes()), name)
         if renamed[name] == name:
-            nodes.append(onnx.helper.make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(value)))
+            nodes.append(onnx.helper.make_node("Constant", [], [name], value=_tensor(value)))
     nodes += _nodes(draft.steps, renamed, {port.name for port in outputs})
     graph = onnx.helper.make_graph(nodes, "model", *([_declared(*port) for port in side] for side in (inputs, outputs)))
     model = onnx.helper.make_model(

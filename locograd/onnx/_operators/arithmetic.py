@@ -8,6 +8,7 @@ import numpy as np
 
 from locograd import _functions, linalg
 from locograd._dtypes import FLOATS, accumulator
+from locograd._tensor import Tensor
 from locograd.nn import functional
 from locograd.onnx._registry import Context, Value, operator
 
@@ -48,8 +49,12 @@ operator("Min")(lambda *terms: reduce(np.minimum, terms))
 operator("Sum")(lambda *terms: reduce(np.add, terms))
 operator("Mean")(lambda *terms: reduce(np.add, terms) / len(terms))
 operator("Where")(lambda condition, x, y: np.where(condition, x, y))
-operator("Identity")(lambda x: x)
 operator("MatMul", folds=False)(lambda x, y: x @ y)
+
+
+@operator("Identity")
+def identity(x: Value, *, detach: bool = False) -> Value:
+    return x.detach() if detach and isinstance(x, Tensor) else x
 
 
 @operator("Div")
@@ -67,7 +72,11 @@ def power(x: Value, y: Value, *, context: Context) -> Value:
     exponent = context.inputs[1]
     if x.dtype in FLOATS and isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= x.ndim:
         y = float(exponent.item())  # a square is much faster than a power
-    return np.power(x, y).astype(x.dtype)
+    if x.dtype in FLOATS or y.dtype.kind != "i":
+        return np.power(x, y).astype(x.dtype)
+    # NumPy refuses negative powers of integers. onnxruntime rounds them towards zero, and infinity to the lowest.
+    fraction = np.where(x == 0, np.iinfo(x.dtype).min, np.where(abs(x) == 1, np.where(y % 2 == 0, 1, x), 0))
+    return np.where(y < 0, fraction, np.power(x, np.maximum(y, 0))).astype(x.dtype)
 
 
 @operator("BitShift")

@@ -6,13 +6,15 @@ from itertools import count
 import numpy as np
 
 from locograd._dtypes import INT64
-from locograd._errors import ShapeError
+from locograd._errors import FormatError, ShapeError
 from locograd._functions.creation import tensor
 from locograd._tensor import Tensor
 from locograd._transforms.control import scan
 from locograd.onnx._operators.shapes import equal_sizes, pieces
 from locograd.onnx._program import Body, known
 from locograd.onnx._registry import Value, operator, scalar
+
+_MOST_TRIPS = 100_000
 
 
 @operator("If")
@@ -32,6 +34,8 @@ def loop(trips: Value, condition: Value, *carried: Value, body: Body) -> Value:
     for number in count() if trips is None else range(scalar(trips)):
         if not known(goes_on, "its condition").item():
             break
+        if (trips is not None and condition is None and scalar(trips) > _MOST_TRIPS) or number == _MOST_TRIPS:
+            raise FormatError(f"a loop is unrolled, and the limit is {_MOST_TRIPS:,} iterations")
         wish, *results = body(np.array(number, INT64), goes_on, *state)
         goes_on = goes_on if condition is None and trips is not None else wish
         state = results[: len(carried)]

@@ -9,13 +9,16 @@ from locograd._chunks import as_axis
 from locograd._dtypes import BOOL, FLOATS, INT64
 from locograd._functions.taking import checked, index_node
 from locograd._tensor import Tensor
+from locograd.nn import functional
 from locograd.onnx._operators.shapes import cut
 from locograd.onnx._registry import Context, Value, operator, scalar
 
 
 @operator("Gather")
-def gather(x: Value, indices: Value, *, axis: int = 0, context: Context) -> Value:
+def gather(x: Value, indices: Value, *, axis: int = 0, padding_idx: int | None = None, context: Context) -> Value:
     given, axis = context.inputs[1], as_axis(axis, x.ndim)
+    if padding_idx is not None and isinstance(x, Tensor):
+        return functional.embedding(indices, x, padding_idx)
     if isinstance(given, np.ndarray) and not given.ndim:
         return x[(*[slice(None)] * axis, int(given))]
     return np.take(x, indices, axis)

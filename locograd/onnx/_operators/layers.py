@@ -32,14 +32,17 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
+    unbiased: bool = False,
     context: Context,
 ) -> Value:
     running = mean, variance
     if training_mode and context.training:
         own_mean, centred, own_variance = moments(_wide(x), (0, *range(2, x.ndim)))
+        count = x.size // max(own_mean.size, 1)
+        estimate = own_variance * (count / max(count - 1, 1)) if unbiased else own_variance
         running = tuple(
             (old * momentum + new.reshape(old.shape).detach() * (1 - momentum)).astype(old.dtype)
-            for old, new in ((mean, own_mean), (variance, own_variance))
+            for old, new in ((mean, own_mean), (variance, estimate))
         )
         variance = own_variance.reshape(-1)
     else:

@@ -13,7 +13,7 @@ _PAD_MODES: dict[str, Value] = {mode: mode for mode in ("edge", "reflect", "wrap
 
 operator("Transpose")(lambda x, *, perm=None: np.transpose(x, perm))
 operator("Concat")(lambda *parts, axis: np.concatenate(parts, axis))
-operator("Squeeze", "axes")(lambda x, axes=None: np.squeeze(x, None if axes is None else _listed(axes)))
+operator("Squeeze", "axes")(lambda x, axes=None: np.squeeze(x, None if axes in (None, []) else _listed(axes)))
 operator("Unsqueeze", "axes")(lambda x, axes: np.expand_dims(x, _listed(axes)))
 
 
