@@ -37,7 +37,7 @@ FORMS = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "CR": lambda text: text.replace("\n", "\r"),
     "no last line end": str.strip,
-    "empty rows": lambda text: "\n" + text.replace("\n", "\n\n   \n,,\n"),
+    "blank lines": lambda text: "\n" + text.replace("\n", "\n\n   \n"),
     "title": lambda text: "Sales in 2024\n\n" + text,
     "title in a spreadsheet": lambda text: "Sales,,\n,,\n" + text,
     "title just above": lambda text: "Sales\n" + text,
@@ -71,7 +71,21 @@ def test_every_form_gives_the_clean_values(read, form):
         ("a\tb\n1,234\t2\n", {"decimal": ","}, [[1.234, 2]]),
         ("0,1\n0.5,1.5\n", {"header": 1}, [[0.5, 1.5]]),
         ("0,1\n0.5,1.5\n", {"header": False}, [[0, 1], [0.5, 1.5]]),
-        ("0,1\n2,3\n", {}, [[0, 1], [2, 3]]),
+        ("0,1\n2,3\n", {"header": False}, [[0, 1], [2, 3]]),
+        ("id,tags,x\n1,a|b|c|d,5\n2,e;f,6\n3,g|h,7\n", {"columns": "x"}, [[5], [6], [7]]),
+        ("Sales, 2024\n\na\tb\n1\t2\n3\t4\n", {}, [[1, 2], [3, 4]]),
+        ("Sales, by year\n\na b\n1 2\n3 4\n", {}, [[1, 2], [3, 4]]),
+        ("item;x;y\nnails;1,5;3,25\nglue;2,5;4,5\n", {"columns": [1, 2]}, [[1.5, 3.25], [2.5, 4.5]]),
+        ("nails;1,5;3,25\nglue;2,5;4,5\n", {"columns": [1, 2]}, [[1.5, 3.25], [2.5, 4.5]]),
+        ("day,x\n2020-01-01 10:00,1\n2020-01-02 10:00,2\n", {"columns": 1}, [[1], [2]]),
+        ("day x\n2020-01-01 1\n2020-01-02 2\n", {"columns": 1}, [[1], [2]]),
+        ("1,2,3\n4,5,6\n", {}, [[1, 2, 3], [4, 5, 6]]),
+        ("2019,1\n2020,2\n", {}, [[2019, 1], [2020, 2]]),
+        ("2019\n2020\n", {}, [[2019], [2020]]),
+        ("1,5;2,5\n3,5;4,5\n", {}, [[1.5, 2.5], [3.5, 4.5]]),
+        ("a,b,c\n1,2,\n3,4,\n", {}, [[1, 2, np.nan], [3, 4, np.nan]]),
+        ("a,b\n1,2\n# a note, with, commas\n3,4\n", {}, [[1, 2], [3, 4]]),
+        ("x\r\r\n1\r\r\n2\r\r\n", {}, [[1], [2]]),
         (",0,1\n0,0.5,1.5\n", {}, [[0, 0.5, 1.5]]),
         ("a,b\nTrue,inf\nfalse,-inf\n", {}, [[1, np.inf], [0, -np.inf]]),
         ("größe,b\n1,2\n".encode("cp1252"), {}, [[1, 2]]),
@@ -116,15 +130,20 @@ def test_numbers_are_exact(read):
         (CLEAN + "4,1,200.5,1\n", {"columns": [0]}, "line 5 has 4 cells"),
         (CLEAN + '4,1,"1\n5,1,1\n', {"columns": [0]}, "line 5 has a quote that does not close"),
         (CLEAN + "4,1\0002,1\n", {}, "not UTF-8"),
-        ("a;b\n1,5;2\n1.234;3\n", {}, "line 3, column 'a'.*decimal mark"),
+        ("a;b\n1,5;2\n1.234;3\n", {}, "line 3 .* line 2 shows that the decimal mark is ','"),
         ("a\tb\n1,234\t2\n", {}, "line 2.*decimals or thousands"),
-        ("x\n1,5\n2,5\n", {}, "line 1 has one cell and line 2 two"),
+        ("x\n1,5\n2,5\n", {}, "line 1 has one cell fewer than line 2.*separator="),
         ("0,1\n0.5,1.5\n", {}, "line 1 .* header or data"),
         ("a,b\n1,\n", {"dtype": "int32"}, "line 2, column 'b': a missing value"),
         ("1,2\n3,256\n", {"dtype": "uint8"}, "line 2, column 1: 256 does not fit uint8"),
         ("1,2.5\n", {"dtype": "int64"}, "2.5 does not fit int64"),
+        ("a,b\n1,2020_01\n", {}, "'2020_01' is not a number"),
+        ("a,b\n1,70000\n", {"dtype": "float16"}, "70000 does not fit float16"),
+        pytest.param("1," * 100_001 + "1\n", {}, "limit of 100,000 columns", id="too wide"),
+        pytest.param("1" * (9 << 20), {}, "limit of 8 MiB", id="too long"),
         (CLEAN.encode("utf-16"), {}, "UTF-16"),
         ("\n", {}, "empty"),
+        ("", {}, "empty"),
         (CLEAN, {"columns": ["height"]}, "no column 'height'; it has 'id', 'width', 'price'"),
         (CLEAN, {"columns": [3]}, "has 3 columns"),
         ("a,a\n1,2\n", {"columns": ["a"]}, "2 columns named 'a'"),
@@ -155,23 +174,139 @@ def test_blocks_may_begin_anywhere_even_within_quotes(read, monkeypatch, pretend
         read(text.getvalue() + separator.join("1ab"), ["x", "y"])
 
 
-def test_any_changed_byte_gives_a_table_or_a_clear_error(read):
-    random = np.random.default_rng(0)
-    for _ in range(150):
-        content = bytearray(CLEAN.encode())
-        for position in random.integers(len(content), size=random.integers(1, 4)):
-            content[position] = random.choice([*b',;"\n\r .-e\t\xff1'])
+def test_a_changed_byte_changes_at_most_its_own_row_or_gives_a_clear_error(read):
+    random, values, tables = np.random.default_rng(0), np.arange(15).reshape(5, 3) + 0.25, 0
+    clean = pd.DataFrame(values, columns=list("abc")).to_csv(index=False, lineterminator="\n").encode()
+    for _ in range(60):
+        content, position = bytearray(clean), random.integers(len("a,b,c\n"), len(clean))
+        content[position] = random.choice([*b',;"\n\r .-e\t\xff1'])
         try:
-            table = read(bytes(content))
+            table = read(bytes(content)).compute()
         except lg.FormatError as error:
             assert "line " in str(error)
         else:
-            assert table.compute().shape == table.shape
+            changed, tables = clean[:position].count(b"\n") - 1, tables + 1
+            assert_same(np.delete(table, changed, 0), np.delete(values, changed, 0), 0)
+    assert 0 < tables < 60
+
+
+@pytest.mark.parametrize("names", [[0, 1], [0], [2019, 2020], [2019], [400, 410, 425]])
+def test_a_header_of_numbers_is_never_taken_for_data(read, names):
+    values = np.arange(4 * len(names)).reshape(4, -1) + (5.5 if names[0] == 400 else 5)
+    text = pd.DataFrame(values, columns=names).to_csv(index=False)
+    with pytest.raises(lg.FormatError, match=r"line 1 .*header=1.*header=False"):
+        read(text)
+    assert_same(read(text, header=1), values * 1.0, 0)
+    assert_same(read(text, header=False), np.vstack([names, values]) * 1.0, 0)
+
+
+def test_years_beside_a_name_are_never_taken_for_data(read):
+    text = "country,2019,2020\nChad,1,2\nPeru,3,4\n"
+    with pytest.raises(lg.FormatError, match="header=1"):
+        read(text, [1, 2])
+    assert_same(read(text, [1, 2], header=1), [[1.0, 2], [3, 4]], 0)
+
+
+@pytest.mark.parametrize("row", [0, 1, 3])
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_row_of_empty_cells_keeps_its_place(read, row, separator):
+    values = np.arange(8.0).reshape(4, 2) + 0.5
+    values[row] = np.nan
+    frame = pd.DataFrame(values, columns=["a", "b"])
+    assert_same(read(frame.to_csv(index=False, sep=separator)), values, 0)
+    assert_same(read(frame.to_csv(index=False, sep=separator, header=False)), values, 0)
+
+
+def test_a_blank_line_in_one_column_keeps_its_place(read, anywhere, monkeypatch):
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 3)
+    assert_same(read("x\n1\n\n2\n\n\n3\n\n\n"), np.array([[1, np.nan, 2, np.nan, np.nan, 3]]).T, 0)
+    assert_same(read("1\n\n2\n"), [[1], [np.nan], [2]], 0)
+    with pytest.raises(lg.FormatError, match="header=1"):
+        read("x\n\n2\n")
+    assert_same(read("x\n\n2\n", header=1), [[np.nan], [2]], 0)
+    assert_same(read("x\n\n2\n", header=False), [[2.0]], 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "message", "options"),
+    [
+        ("id,x\n1,5\n2,6\nTotal,11\n", "x", "line 4 .*skip_footer=1", {"skip_footer": 1}),
+        ("id,x\n1,5\n2,6\n\nΣ,11\n\n", "x", "line 5 .*skip_footer=1", {"skip_footer": 1}),
+        ("name,x\nann,5\nbob,6\nTOTAL:,11\n,\n", "x", "line 4 .*skip_footer=2", {"skip_footer": 2}),
+        ("x,y\n5,1\n6,2\nSource: a survey\n", "x", "line 4 .*skip_footer=1", {"skip_footer": 1}),
+        ("x,y\n5,1\n6,2\n,\n,\n", "x", "line 4 .*skip_footer=2", {"skip_footer": 2}),
+        ("length,x\nm,1\n1,5\n2,6\n", "x", "line 2 .*skip_rows=1", {"skip_rows": 1}),
+        ("length,x\nm,1\n1,5\n2,6\n", 1, "line 2 .*skip_rows=1", {"skip_rows": 1}),
+        ("length,x\nm,kg\n1,5\n2,6\n", "x", "line 2 .*skip_rows=1", {"skip_rows": 1}),
+    ],
+)
+def test_units_and_totals_are_refused_with_advice_that_works(read, text, columns, message, options):
+    with pytest.raises(lg.FormatError, match=message):
+        read(text, columns)
+    assert_same(read(text, columns, **options), [[5.0], [6]], 0)
+
+
+def test_what_looks_like_units_or_a_total_can_be_data(read):
+    text = "id,x\nm,1\n1,5\n2,6\nTotal,7\n"
+    assert_same(read(text, "x", skip_rows=0, skip_footer=0), [[1.0], [5], [6], [7]], 0)
+
+
+def test_the_whole_file_decides_the_decimal_mark(read, anywhere, monkeypatch):
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 500)
+    top = "a;b\n" + "1;2\n" * 300
+    assert_same(read(top + "2,5;1,234\n")[-1], [2.5, 1.234], 0)
+    assert_same(read(top + "1.234;2.5\n")[-1], [1.234, 2.5], 0)
+    assert_same(read("x\n" + "1\n" * 300 + "2,5\n")[-1], [2.5], 0)
+    with pytest.raises(lg.FormatError, match=r"line 302 .*decimal='\.'"):
+        read(top + "1.234;2\n")
+    assert_same(read(top + "1.234;2\n", decimal=".")[-1], [1.234, 2], 0)
+
+
+def _with_footer(separator):
+    text = io.StringIO()
+    np.savetxt(text, VALUES, delimiter=separator, header=separator.join("abc"), footer='the end, "of" it\n3 rows')
+    return text.getvalue()
+
+
+WRITERS = {
+    "R": '"a" "b" "c"\n"1" 1 2.5 -3\n"2" 2 0.125 1000\n"3" 3 10.25 5\n',
+    "R with tabs": '"a"\t"b"\t"c"\n"1"\t1\t2.5\t-3\n"2"\t2\t0.125\t1000\n"3"\t3\t10.25\t5\n',
+    "R without quotes": "a b c\nann 1 2.5 -3\nbob 2 0.125 1000\ncy 3 10.25 5\n",
+    "savetxt with a footer": _with_footer(" "),
+    "savetxt with commas and a footer": _with_footer(","),
+    "Excel's first line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "Excel's first line and no header": "sep=;\n" + BARE.replace(",", ";"),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_what_other_programs_write_gives_the_clean_values(read, writer):
+    assert_same(read(WRITERS[writer]), VALUES, 0)
+    assert_same(read(WRITERS[writer], [-1, 0]), VALUES[:, [2, 0]], 0)
+
+
+def test_plain_rows_are_read_as_they_are_beside_a_comment(read):
+    """A comment sends a block the slower way, by its cells' text."""
+
+    def outcome(text, **options):
+        try:
+            return repr(read(text, **options).compute().tolist())
+        except lg.FormatError:
+            return "refused"
+
+    cells = ["1e", "1e+", "0x10", "1 2", "+-1", ".", "-", "1d3", "1_0", "1.5", "1,5", "1.000", "5.", "1;2", " NA", "1;"]
+    for cell in [*cells, "-nan(ind)", "+1", "-inf", "1e400", "1;NA", '"2"', "-0", "9007199254740993"]:
+        text, dtype = f"a;b\n1;2\n{{}}3;{cell}\n5;6\n", "int64" if cell.isdecimal() else "float64"
+        assert outcome(text.format(""), dtype=dtype) == outcome(text.format("# a\n"), dtype=dtype), cell
+
+
+def test_the_missing_value_of_pandas(read):
+    assert_same(read("a,b\n<NA>,1\n2,<NA>\n"), [[np.nan, 1], [2, np.nan]], 0)
 
 
 def test_workers_count_and_read_the_rows_also_for_a_loader(read, client, monkeypatch):
     monkeypatch.setattr(blocks, "_BLOCK_BYTES", 40)
-    monkeypatch.setattr("locograd._io.csv.parsing.records", pytest.fail)  # on the client only
+    monkeypatch.setattr("locograd._io.csv.table.Table.survey", pytest.fail)  # on the client only
     values = np.arange(200.0).reshape(100, 2)
     table = read(pd.DataFrame(values, columns=["a", "b"]).to_csv(index=False))
     assert len(table.locales) == 2

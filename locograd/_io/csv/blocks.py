@@ -14,9 +14,11 @@ from locograd._dtypes import FLOAT64, INT64, DType, as_dtype
 from locograd._errors import ArgumentError, FormatError
 from locograd._evaluation import evaluate
 from locograd._graph import Spec, apply
-from locograd._io.csv.layout import layout_of
-from locograd._io.csv.parsing import Table, pandas
-from locograd._io.csv.records import line_start
+from locograd._io.csv.header import layout_of
+from locograd._io.csv.lines import data_end, next_line
+from locograd._io.csv.numbers import MARKS
+from locograd._io.csv.records import duckdb
+from locograd._io.csv.table import Survey, Table
 from locograd._io.lazy import stored_tensor
 from locograd._io.source import Source, local_path
 from locograd._ops.sources import opaque
@@ -25,12 +27,12 @@ from locograd._tensor import Tensor
 
 _BLOCK_BYTES = 1 << 20  # a loader's shuffled order depends on this
 _BLOCKS_IN_CHUNK = 8
-_FAILED = (-1, -1, -1)
+_FAILED = [-1] * (3 + len(MARKS))
 
 
 @dataclass(frozen=True)
-class _Survey:
-    """Read as an array with a row for each block: its first byte, its end, and its counts of lines and rows."""
+class _Surveys:
+    """Read as an array with a row for each block: its first byte, and then its `Survey`."""
 
     table: Table
     block_bytes: int
@@ -39,8 +41,9 @@ class _Survey:
         found, start = [], self._guessed_start(region[0][0])
         for block in range(*region[0]):
             try:
-                found.append((start, *self.table.survey(start, self.stop(block), 1)))
-                start = found[-1][1]
+                stop, lines, rows, marks = self.table.survey(start, self.stop(block), 1)
+                found.append((start, stop, lines, rows, *marks))
+                start = stop
             except FormatError:  # raised again on the client, which knows the line, unless the guess was wrong
                 found.append((start, *_FAILED))
                 start = self._guessed_start(block + 1)
@@ -51,7 +54,7 @@ class _Survey:
 
     def _guessed_start(self, block: int) -> int:
         """It is wrong if a quoted cell holds that line end."""
-        return line_start(self.table.source, self.stop(block - 1) - 1) if block else self.table.layout.start
+        return next_line(self.table.source, self.stop(block - 1) - 1) if block else self.table.layout.start
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,23 +80,40 @@ class CsvReader:
             return np.empty(shape_of(region), self.dtype)
         (top, bottom), rows = region[0], self.index[:, 2]
         first, last = np.searchsorted(rows, top, "right") - 1, np.searchsorted(rows, bottom)
-        (start, line, row), (stop, end_line, end_row) = self.index[[first, last]].tolist()
-        values = self.table.read(start, stop, line, end_row - row, is_dense=end_line - line == end_row - row)
-        return np.ascontiguousarray(values[top - row : bottom - row, slice(*region[1])])
+        edges = sorted(set(self.index[first : last + 1, 0].tolist()))
+        starts = range(0, len(edges) - 1, _BLOCKS_IN_CHUNK)
+        values = np.concatenate([self.table.read(edges[i : i + _BLOCKS_IN_CHUNK + 1]) for i in starts])
+        return np.ascontiguousarray(values[top - rows[first] : bottom - rows[first], slice(*region[1])])
 
 
-def _index_of(table: Table) -> Array:
-    survey = _Survey(table, _BLOCK_BYTES)
-    count = -(-(table.source.size - table.layout.start) // _BLOCK_BYTES)
-    spec = Spec.of((count, 4), INT64, as_chunks((_BLOCKS_IN_CHUNK, 4), (count, 4), INT64))
-    found = evaluate([apply(Read(spec), opaque(survey))])[0][0].tolist() if count else []
-    index = [(table.layout.start, table.layout.line, 0)]
-    for block, (guess, *counts) in enumerate(found):
+def _survey(table: Table) -> tuple[Array, dict[tuple[str, bool], int]]:
+    """A reader's index, and the first line of each of `MARKS` that the file has."""
+    surveys = _Surveys(table, _BLOCK_BYTES)
+    shape = (-(-(table.source.size - table.layout.start) // _BLOCK_BYTES), 1 + len(_FAILED))
+    spec = Spec.of(shape, INT64, as_chunks((_BLOCKS_IN_CHUNK, shape[1]), shape, INT64))
+    found = evaluate([apply(Read(spec), opaque(surveys))])[0][0].tolist() if shape[0] else []
+    index, marks = [(table.layout.start, table.layout.line, 0)], dict[tuple[str, bool], int]()
+    for block, (guess, stop, lines, rows, *firsts) in enumerate(found):
         start, line, row = index[-1]
-        is_sound = guess == start and tuple(counts) != _FAILED
-        stop, lines, rows = counts if is_sound else table.survey(start, survey.stop(block), line)
-        index.append((stop, line + lines, row + rows))
-    return np.array(index, INT64)
+        is_sound = guess == start and stop >= 0
+        survey = Survey(stop, lines, rows, firsts) if is_sound else table.survey(start, surveys.stop(block), line)
+        index.append((survey.stop, line + survey.lines, row + survey.rows))
+        marks = {mark: line + first for mark, first in zip(MARKS, survey.marks, strict=True) if first >= 0} | marks
+    return np.array(index, INT64), marks
+
+
+def _check_decimal_marks(table: Table, marks: dict[tuple[str, bool], int], decimal: str | None) -> None:
+    """The whole file must agree on one mark, and leave no doubt that it does not stand between thousands."""
+    sure = sorted((line, mark) for (mark, is_sure), line in marks.items() if is_sure)
+    taken = decimal or (sure[0][1] if sure else "," if table.layout.separator == ";" else ".")
+    other = "." if taken == "," else ","
+    if line := marks.get((other, False)):
+        if decimal or sure:
+            reason = "decimal= says" if decimal else f"line {sure[0][0]} shows"
+            cause = f"but {reason} that the decimal mark is {taken!r}, and thousands must not be marked"
+        else:
+            cause = f"which may mark decimals or thousands. Pass decimal={other!r} if decimals; else remove the marks"
+        raise table.source.fault(f"line {line} has a number with {other!r}, {cause}")
 
 
 def from_csv(
@@ -104,13 +124,15 @@ def from_csv(
     header: int | None = None,
     separator: str | None = None,
     decimal: str | None = None,
+    skip_rows: int | None = None,
+    skip_footer: int | None = None,
 ) -> Tensor:
     """A lazy 2-D tensor of a CSV file's rows. The locales check and count them now, and read them again when needed.
 
     Parameters
     ----------
     path : path
-        UTF-8 text that every worker can open. Titles above the table, and empty rows, are skipped.
+        UTF-8 text that every worker can open. Titles above the table are skipped.
     columns : sequence of str or int, optional
         Names or positions, in the order wanted. By default all.
     dtype : dtype, optional
@@ -119,13 +141,19 @@ def from_csv(
         The line, from 1, that names the columns, or False if none does. Found from the file by default.
     separator, decimal : str, optional
         Between cells, and before decimals. Found from the file by default.
+    skip_rows, skip_footer : int, optional
+        Lines to leave out below the header, and at the end. By default none, and a first or last row that looks
+        like units or a total is refused.
 
     Raises
     ------
     FormatError
         Naming the line and the cause, if a cell is no number or the file could be read in two ways.
     """
-    pandas()
+    duckdb()
+    for name, count in {"header": header, "skip_rows": skip_rows, "skip_footer": skip_footer}.items():
+        if count is not None and (not isinstance(count, int | np.integer) or count < 0):
+            raise ArgumentError(f"{name} must be a whole number of lines, not {count!r}")
     if separator is not None and (len(separator) != 1 or not separator.isascii() or separator in '"\r\n'):
         raise ArgumentError(f"separator must be one ASCII character, not {separator!r}")
     if decimal not in (None, ".", ","):
@@ -134,8 +162,14 @@ def from_csv(
     if chosen == []:
         raise ArgumentError("columns is empty; leave it out to read them all")
     source, wanted = Source.of(local_path(path)), FLOAT64 if dtype is None else as_dtype(dtype)
-    table = Table(source, layout_of(source, chosen, header, separator, decimal), wanted)
-    reader = CsvReader(table, _index_of(table))
+    layout = layout_of(source, chosen, header, separator, skip_rows)
+    table = Table(source, layout, data_end(source, layout.start, skip_footer or 0), wanted)
+    index, marks = _survey(table)
+    _check_decimal_marks(table, marks, decimal)
+    if skip_footer is None and index[-1, 2] > 1:
+        # From the block that holds the last row but one.
+        table.check_last_rows(*index[np.searchsorted(index[:, 2], index[-1, 2] - 2, "right") - 1, :2].tolist())
+    reader = CsvReader(table, index)
     edges = sorted({*reader.index[::_BLOCKS_IN_CHUNK, 2].tolist(), reader.shape[0]})
     chunks = (tuple(b - a for a, b in pairwise(edges)) or (0,), (reader.shape[1],))
     return stored_tensor(reader, chunks)

@@ -1,0 +1,135 @@
+"""The rows in a stretch of a CSV file: checked once, and then read as often as they are needed."""
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from locograd._backend import Array
+from locograd._dtypes import DType
+from locograd._errors import FormatError
+from locograd._io.csv import lines
+from locograd._io.csv.header import Layout
+from locograd._io.csv.numbers import MARKS, converted, fault_in, first_marks, first_sure_row, is_word, values_of
+from locograd._io.csv.records import Record, floats, lines_of, split
+from locograd._io.source import Source
+
+_SUMMARY = re.compile(r"((grand|sub)\W?)?(totals?|totale|totaal|sum|summe|gesamt|mean|average|all)\W*", re.IGNORECASE)
+
+
+class Survey(NamedTuple):
+    stop: int  # the byte after its last record
+    lines: int
+    rows: int
+    marks: list[int]  # for each of `MARKS`, an early line that has it, counted from 0, or -1
+
+
+@dataclass(frozen=True)
+class Table:
+    source: Source
+    layout: Layout
+    end: int  # the byte after the last row
+    dtype: DType
+
+    def survey(self, start: int, stop: int, line: int) -> Survey:
+        """Checks the records from `start`, which is on `line`, up to about the byte `stop`."""
+        if start >= min(stop, self.end):
+            return Survey(start, 0, 0, [-1] * len(MARKS))
+        stop = min(lines.next_line(self.source, stop - 1), self.end)
+        if (quick := self._quick_survey(start, stop)) is not None:
+            return quick
+        count, rows = self._rows(start, stop)
+        while rows and rows[-1].fault and not rows[-1].cells and stop < self.end:
+            if (further := lines.quote_end(self.source, stop)) is None or further - start > 2 * lines.LONGEST_ROW:
+                break
+            count, rows = self._rows(start, stop := min(further, self.end))
+        cells = self._checked(rows, line, is_last=stop == self.end)
+        marks = [rows[i // len(self.layout.columns)].line if i >= 0 else -1 for i in first_marks(cells)]
+        return Survey(stop, count, len(rows), marks)
+
+    def read(self, edges: list[int]) -> Array:
+        """The rows of the surveyed blocks between these bytes."""
+        start, stop = edges[0], edges[-1]
+        wide = self._floats(lines.read(self.source, start, stop))[0]
+        if wide is not None and (values := converted(wide, self.dtype)) is not None:
+            return values
+        if len(edges) > 2:  # a block at a time, since cells as text take ten times the room of their values
+            return np.concatenate([self.read([a, b]) for a, b in pairwise(edges)])
+        cells = self._cells(self._rows(start, stop)[1])
+        return values_of(cells, self.dtype).reshape(-1, len(self.layout.columns))
+
+    def check_last_rows(self, start: int, line: int) -> None:
+        """Refuses what spreadsheets put below a table, if it could be data too."""
+        rows = self._rows(start, self.end)[1]
+        filled = [i for i, row in enumerate(rows) if any(map(str.strip, row.cells))]
+        if (empty := len(rows) - 1 - max(filled, default=-1)) > 1 and self.layout.width > 1:
+            raise self.source.fault(
+                f"line {line + rows[-empty].line} and the rows below it have only empty cells. "
+                f"Pass skip_footer={empty} to leave them out, or skip_footer=0 if they are rows of missing values"
+            )
+        for row in [rows[i] for i in filled[-1:]]:
+            for column, cell in enumerate(map(str.strip, row.cells)):
+                if _SUMMARY.fullmatch(cell) or (column in self.layout.unread_numbers and is_word(cell)):
+                    raise self.source.fault(
+                        f"line {line + row.line} has {cell[:50]!r}, so it may sum up the rows above. "
+                        f"Pass skip_footer={empty + 1} to leave it out, or skip_footer=0 if it is data"
+                    )
+
+    def _floats(self, content: bytes) -> tuple[Array | None, str]:
+        """The values of plain rows, and their decimal mark."""
+        layout = self.layout
+        for mark in ".," if layout.separator != "," and b"," in content else ".":
+            if (wide := floats(content, layout.separator, mark, layout.width, layout.columns)) is not None:
+                return wide, mark
+        return None, ""
+
+    def _quick_survey(self, start: int, stop: int) -> Survey | None:
+        """None if the cells must be looked at as text, as for a fault or a doubtful mark."""
+        wide, mark = self._floats(content := lines.read(self.source, start, stop))
+        if wide is None or converted(wide, self.dtype) is None or content.count(b'"') % 2:
+            return None
+        if (row := first_sure_row(wide)) < 0 and mark.encode() in content:
+            return None
+        return Survey(stop, len(wide), len(wide), [row if used == mark else -1 for used, _ in MARKS])
+
+    def _rows(self, start: int, stop: int) -> tuple[int, list[Record]]:
+        """The number of lines, and the records. In one column, a blank line is an empty cell."""
+        text = lines_of(lines.read(self.source, start, stop))
+        records = split(text, self.layout.separator, self.layout.most_cells)
+        if self.layout.width == 1:
+            return len(text), [row if row.cells or row.fault else Record(row.line, ("",)) for row in records]
+        return len(text), [row for row in records if row.cells or row.fault]
+
+    def _cells(self, rows: list[Record]) -> list[str]:
+        columns = self.layout.columns
+        return [row.cells[column].strip() for row in rows for column in columns]
+
+    def _checked(self, rows: list[Record], line: int, *, is_last: bool) -> list[str]:
+        def fault(row: Record, cause: str) -> FormatError:
+            if line + row.line == self.layout.line:
+                cause += f". If this line is no data, pass header={line + row.line} or skip_rows=1"
+            elif is_last and row in rows[-10:]:
+                cause += f". If the data end above it, pass skip_footer={len(rows) - rows.index(row)}"
+            return self.source.fault(f"line {line + row.line}{cause}")
+
+        layout = self.layout
+        for row in rows:
+            count = len(row.cells)
+            if row.fault:
+                raise self.source.fault(f"line {line + row.line} {row.fault}")
+            if count != layout.width and (count < layout.width or any(map(str.strip, row.cells[layout.width :]))):
+                table = f"the table has {layout.width} columns, separated by {layout.separator!r} (see separator=)"
+                raise fault(row, f" has {count} cells, but {table}")
+        cells = self._cells(rows)
+        try:
+            values_of(cells, self.dtype)
+        except ValueError:
+            for row in rows:
+                for column in layout.columns:
+                    if cause := fault_in(row.cells[column].strip(), self.dtype):
+                        name = layout.names[column] if layout.names else ""
+                        raise fault(row, f", column {name or column!r}: {cause}") from None
+            raise
+        return cells
