@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from locograd._backend import Array
+from locograd._control.reading import note_read
 from locograd._graph import Node, Spec, topological
 from locograd._ops.layout import alias, unaliased
 from locograd._ops.sources import given
@@ -90,6 +91,8 @@ def evaluate(
 
     A backward pass that they need runs once: its loss, and its gradients if they fit, are remembered.
     """
+    for node in fetch:
+        note_read(node)
     at_hand = [_at_hand(node) for node in fetch]
     asked = [node for node, value in zip(fetch, at_hand, strict=True) if value is None]
     if not asked and not keep:

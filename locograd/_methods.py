@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from locograd._chunks import as_axis
 from locograd._dtypes import FLOATS
 from locograd._errors import ShapeError, UnsupportedTypeError
 
@@ -47,12 +49,17 @@ def _operators(name: str) -> tuple[Callable[[Any, Any], Tensor], ...]:
         return FUNCTIONS[name](other, self) if _is_operand(other) else NotImplemented
 
     def in_place(self: Any, other: Any) -> Any:
-        result = FUNCTIONS[name](self, other)
-        if result.shape != self.shape:
-            raise ShapeError(f"{name}: a result of shape {result.shape} does not fit in place in {self.shape}")
-        if self.dtype not in FLOATS and not np.can_cast(result.dtype, self.dtype, "same_kind"):
-            raise UnsupportedTypeError(f"{name}: a {result.dtype} result does not fit in place in {self.dtype}")
-        return self.copy_(result)
+        def changed(old: Any) -> Any:
+            result = FUNCTIONS[name](old, other)
+            if result.shape != self.shape:
+                raise ShapeError(f"{name}: a result of shape {result.shape} does not fit in place in {self.shape}")
+            if self.dtype not in FLOATS and not np.can_cast(result.dtype, self.dtype, "same_kind"):
+                raise UnsupportedTypeError(f"{name}: a {result.dtype} result does not fit in place in {self.dtype}")
+            return result
+
+        # One element is a scalar in NumPy, so ``total = t[0]; total += t[1]`` leaves `t` as it is.
+        is_scalar = not self.shape and self._view is not None and getattr(self._view.way, "is_element", False)
+        return (self.copy() if is_scalar else self)._change(changed)
 
     return plain, reflected, in_place
 
@@ -96,14 +103,22 @@ class ArrayMethods:
         result: Tensor = FUNCTIONS["shrink"](self, *bounds)
         return result
 
-    def ravel(self: Any, order: str = "C") -> Tensor:
-        """See `locograd.ravel`."""
-        result: Tensor = self._part(self.flatten(order)._node)
+    def flatten(self: Any, start_dim: int | str = "C", end_dim: int = -1, *, order: str = "C") -> Tensor:
+        """A copy as a vector, as in NumPy; or, given axes as in PyTorch, a view in which they are merged."""
+        result: Tensor
+        if isinstance(start_dim, str) and end_dim == -1:
+            result = self.ravel(order if start_dim == "C" else start_dim).copy()
+            return result
+        shape, start = self.shape, 0 if isinstance(start_dim, str) else start_dim
+        first, last = (as_axis(axis, self.ndim or 1) for axis in (start, end_dim))
+        if first > last:
+            raise ShapeError(f"flatten: axis {start} comes after axis {end_dim} in shape {shape}")
+        result = self.reshape(*shape[:first], prod(shape[first : last + 1]), *shape[last + 1 :])
         return result
 
     def sort(self: Any, axis: int = -1, **options: Any) -> None:
         """Sort in place, as NumPy's method does. `locograd.sort` gives a new tensor."""
-        self[...] = FUNCTIONS["sort"](self, axis, **options)
+        self._change(lambda old: FUNCTIONS["numpy_method"]("sort", (old,), {"axis": axis, **options}))
 
     def fill(self: Any, value: Any) -> None:
         """Set every element to `value`."""
@@ -111,17 +126,17 @@ class ArrayMethods:
 
     @property
     def T(self: Any) -> Tensor:
-        result: Tensor = self._part(self.transpose()._node)
+        result: Tensor = self.transpose()
         return result
 
     @property
     def mT(self: Any) -> Tensor:
-        result: Tensor = self._part(self.swapaxes(-1, -2)._node)
+        result: Tensor = self.swapaxes(-1, -2)
         return result
 
     @property
-    def real(self) -> Tensor:
-        result: Tensor = FUNCTIONS["real"](self)
+    def real(self: Any) -> Tensor:
+        result: Tensor = self[...]
         return result
 
     @property
@@ -162,6 +177,6 @@ class ArrayMethods:
     sum, prod, mean, var, std = map(_like_ndarray, ("sum", "prod", "mean", "var", "std"))
     max, min, argmax, argmin, any, all = map(_like_ndarray, ("max", "min", "argmax", "argmin", "any", "all"))
     cumsum, cumprod, dot, trace, diagonal = map(_like_ndarray, ("cumsum", "cumprod", "dot", "trace", "diagonal"))
-    swapaxes, squeeze, flatten, copy = map(_like_ndarray, ("swapaxes", "squeeze", "ravel", "copy"))
+    swapaxes, squeeze, ravel, copy = map(_like_ndarray, ("swapaxes", "squeeze", "ravel", "copy"))
     take, repeat, argsort, searchsorted = map(_like_ndarray, ("take", "repeat", "argsort", "searchsorted"))
     clip, round, conj, conjugate = map(_like_ndarray, ("clip", "round", "conjugate", "conjugate"))

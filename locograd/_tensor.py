@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -11,20 +12,26 @@ import numpy as np
 from locograd._autodiff import tracked_inputs
 from locograd._chunks import Chunks, Shape, as_chunks
 from locograd._control.body import depends_on_placeholder, in_placeholders
+from locograd._control.reading import keep_gradient
 from locograd._deferred import deferred_gradients
-from locograd._device import on_host
 from locograd._dtypes import FLOATS, DType, as_dtype
-from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
+from locograd._errors import GradientError, ShapeError, UnsupportedTypeError
 from locograd._evaluation import BackwardPass, evaluate, from_array, persisted, with_twins
-from locograd._graph import Node, Spec, grad_mode, topological
+from locograd._graph import Node, Spec, grad_mode, keeping_origin, topological
+from locograd._host_arrays import copied
 from locograd._methods import FUNCTIONS, ArrayMethods
-from locograd._ops.elementwise import Operand, add, cast
+from locograd._ops.elementwise import Operand, add, call, cast, subtract, where
 from locograd._ops.layout import alias, detached, laid_out, laid_out_like
+from locograd._ops.rounding import unrounded
 from locograd._ops.shape import broadcast
 from locograd._placement import Locale, LocaleChoice, locale_names, locales_holding
+from locograd._sharing import Data, Indexed, ReadOnly, View, Way, steps_to
 from locograd._state import PENDING, STATE, compute_if_overdue, shallow
 from locograd._views import tree
 from locograd._views.chunks import tensor_html
+
+_DETACHED = ReadOnly("detach()", "change the tensor's data instead, or take detach(copy=True)")
+_AS_ARGUMENT = "Compute with the value itself, as in nn.functional.linear(x, weight), or detach() it"
 
 
 class Tensor(ArrayMethods):
@@ -34,19 +41,17 @@ class Tensor(ArrayMethods):
     never changes an expression recorded earlier.
     """
 
-    __slots__ = ("__weakref__", "_changes", "_grad", "_is_state", "_node", "_part_of", "_wrapped", "_writes_to")
+    __slots__ = ("__weakref__", "_changes", "_grad", "_is_state", "_node", "_view")
     __array_priority__ = 100
     _changes: int  # of a buffer, since it was last computed
-    _wrapped: bool  # set on the leaves that `from_xarray` makes
 
     def __init__(self, node: Node) -> None:
         if not isinstance(node, Node):
             raise UnsupportedTypeError("make a tensor with lg.tensor(data), not lg.Tensor(data)")
         self._node = detached(node) if node.tracked and not grad_mode.get() else node
         self._grad: Tensor | None = None
-        self._writes_to: Tensor | None = None
         self._is_state = False  # a parameter or a buffer, whether or not it requires a gradient
-        self._part_of: weakref.ref[Tensor] | None = None
+        self._view: View | None = None
 
     # What it is
 
@@ -73,6 +78,8 @@ class Tensor(ArrayMethods):
     @property
     def chunks(self) -> Chunks:
         """The lengths of its chunks along each axis, as in Dask."""
+        if sys.modules.get("xarray"):  # it asks this just before it looks for the manager of such arrays
+            FUNCTIONS["register_with_xarray"]()
         return self._node.spec.chunks
 
     @property
@@ -139,7 +146,7 @@ class Tensor(ArrayMethods):
         return float(self.item())
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self.detach().item())  # like `bool`, it has a derivative of zero
 
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
@@ -147,14 +154,17 @@ class Tensor(ArrayMethods):
         return int(self)
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(self.detach().item())
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        return format(self.detach().item(), spec) if spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if self.requires_grad:
-            raise GradientError("NumPy would lose this tensor's gradient; call compute() if that is meant")
+            raise GradientError(
+                "NumPy would lose this tensor's gradient. lg.tensor([...]) builds an array that keeps it; "
+                "to leave autograd, call detach().compute()"
+            )
         return np.asarray(self.compute(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -178,6 +188,7 @@ class Tensor(ArrayMethods):
         if wanted and self.dtype not in FLOATS:
             raise UnsupportedTypeError(f"a {self.dtype} tensor cannot have a gradient; convert it with astype")
         self._node = self._leaf_node(self._node) if wanted else self._node.inputs[0]
+        self._view = None
         if self._is_state and not wanted:  # or each step would work out its lazy initial value again
             PENDING[id(self)] = self
 
@@ -197,8 +208,8 @@ class Tensor(ArrayMethods):
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        if value is not None and np.shape(value) != self.shape:
-            raise ShapeError(f"a gradient of shape {np.shape(value)} does not fit a tensor of shape {self.shape}")
+        if value is not None and shape_of(value) != self.shape:
+            raise ShapeError(f"a gradient of shape {shape_of(value)} does not fit a tensor of shape {self.shape}")
         self._grad = None if value is None else Tensor(self._fitted(detached(node_of(value))))
 
     def backward(self, grad: Any = None, retain_graph: bool | None = None) -> None:
@@ -216,8 +227,9 @@ class Tensor(ArrayMethods):
             raise GradientError("this tensor depends on nothing that requires a gradient")
         if grad is None and self.size != 1:
             raise ShapeError(f"backward: a tensor of shape {self.shape} is no scalar; reduce it, or pass grad")
-        if grad is not None and np.shape(grad) != self.shape:
-            raise ShapeError(f"backward: grad has shape {np.shape(grad)}, but the tensor has {self.shape}")
+        if grad is not None and shape_of(grad) != self.shape:
+            raise ShapeError(f"backward: grad has shape {shape_of(grad)}, but the tensor has {self.shape}")
+        keep_gradient(node, "backward()", "Take the inner gradient with lg.grad, which nests")
         twin, losses = with_twins(node)
         behind = topological([twin], tracked_inputs)
         leaves = _leaves_among(behind)
@@ -229,16 +241,19 @@ class Tensor(ArrayMethods):
         for leaf, gradient in zip(leaves.values(), gradients, strict=True):
             total = leaf._fitted(gradient)
             if leaf._grad is not None:
-                total = shallow(add(leaf._grad._node, total), beyond=total.depth)
+                total = leaf._fitted(shallow(add(unrounded(leaf._grad._node), unrounded(total)), beyond=total.depth))
             leaf._grad = Tensor(total)
 
     def detach(self, copy: bool = False, keep_grad: bool = False) -> Tensor:
         """The same value, through which no gradient flows.
 
-        Values never change, so `copy` makes no difference. With `keep_grad` it starts with this one's `grad`.
+        With `keep_grad` it starts with this one's `grad`. That of a leaf that requires a gradient, or of a buffer,
+        can be changed in place only with `copy`, and never changes the original; `data` does that.
         """
         result = Tensor(detached(self._node))
         result.grad = self._grad if keep_grad else None
+        if not copy and (self._is_state or (self.requires_grad and self.is_leaf)):
+            result._view = View(weakref.ref(self), self._node.spec, _DETACHED, None)
         return result
 
     # Changing what the handle points at
@@ -246,49 +261,86 @@ class Tensor(ArrayMethods):
     @property
     def data(self) -> Tensor:
         """The detached value. Setting it, or changing it in place, changes this tensor behind autograd's back."""
-        result = self.detach()
-        result._writes_to = self
-        return result
+        return self._part(detached(self._node), Data())
 
     @data.setter
     def data(self, value: Any) -> None:
-        node = detached(node_of(value))
+        if self._has_taken(value, Data):
+            return
+        node = node_of(value)
+        keep_gradient(node, "setting data", _AS_ARGUMENT)
+        node = detached(node)
         if node.shape == self.shape:
             node = laid_out_like(node, self._node.spec)
         if self.requires_grad and node.dtype not in FLOATS:
             raise UnsupportedTypeError(f"a tensor that requires a gradient cannot hold {node.dtype} data")
+        if not self.is_leaf and node.shape != self.shape:
+            raise ShapeError(f"data of shape {node.shape} would cut a result of shape {self.shape} off its gradient")
         if self._grad is not None and node.shape != self.shape:
             self._grad = None
-        self._point_at(node)
-        self.grad = self._grad
+        self._point_at(self._in_place_of_value(node))
+        self.grad, self._view = self._grad, None
 
     def copy_(self, source: Any) -> Self:
         """Take the values of `source`, broadcast and cast; keep the shape, dtype, chunks and locales."""
-        if self.requires_grad and self.is_leaf and grad_mode.get():
-            raise GradientError("a leaf that requires a gradient is changed in place only under lg.no_grad()")
-        self._point_at(self._fitted(broadcast(node_of(source), self.shape)))
-        return self
+        if isinstance(source, Tensor) and self.requires_grad and self.is_leaf:
+            keep_gradient(source._node, "copying into a leaf", _AS_ARGUMENT)
+        return self._change(lambda _: source)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if self._part_of is not None and self._part_of() is not None:
-            raise UnsupportedTypeError(
-                "this tensor was taken from another, which assigning to it would not change: there are no views. "
-                "Write t[i, j] = v rather than t[i][j] = v, or assign to a copy()"
-            )
-        self.copy_(FUNCTIONS["assigned"](self, index, value))
+        if not (self._has_taken(value, Indexed) and value._view.way.key is index):
+            self._change(lambda old: FUNCTIONS["assigned"](old, index, value))
 
-    def _part(self, node: Node) -> Tensor:
-        """A tensor for what NumPy would give as a view. It refuses assignments that this one would miss."""
+    def _has_taken(self, value: Any, way: type[Way]) -> bool:
+        """Whether `value` is a view that has just changed this tensor, as in the first half of ``t[0] += 1``."""
+        view = value._view if isinstance(value, Tensor) else None
+        return view is not None and view.written is self._node and view.source() is self and isinstance(view.way, way)
+
+    def _part(self, node: Node, way: Way) -> Tensor:
+        """A view of this tensor, whose value is `node`."""
         part = Tensor(node)
-        part._part_of = self._part_of or weakref.ref(self if self._writes_to is None else self._writes_to)
+        part._view = View(weakref.ref(self), self._node.form.spec, way, self._view)
         return part
+
+    def _change(self, function: Callable[[Tensor], Any]) -> Self:
+        """Replace the value by `function` of it, here and in the tensors that this is a view of."""
+        steps = [] if self._view is None or self._is_state else steps_to(self)
+        # A view keeps its value while its source changes, so it is taken again, lest those changes be undone.
+        values = [self if not steps or steps[0].source is None else steps[0].source]
+        for step in steps:
+            values.append(step.way.taken(values[-1]))
+        node = values[-1]._fitted(broadcast(node_of(function(values[-1])), self.shape))
+        changes, is_recorded = [(self, node, grad_mode.get())], grad_mode.get()
+        for step, whole in zip(reversed(steps), reversed(values[:-1]), strict=True):
+            node = step.way.replaced(whole, Tensor(node))._node
+            is_recorded &= not isinstance(step.way, Data)
+            if step.source is not None:
+                changes.append((step.source, node, is_recorded))
+        if any(is_recorded and tensor.requires_grad and tensor.is_leaf for tensor, _, is_recorded in changes):
+            raise GradientError("a leaf that requires a gradient is changed in place only under lg.no_grad()")
+        for tensor, node, is_recorded in reversed(changes):
+            node = tensor._fitted(node)
+            tensor._point_at(node if is_recorded else tensor._in_place_of_value(node))
+        if steps and self._view is not None and steps[-1].source is not None:
+            self._view.written = steps[-1].source._node
+        return self
+
+    def _in_place_of_value(self, node: Node) -> Node:
+        """A result that is changed behind autograd's back still passes its gradient on, as in PyTorch."""
+        node = detached(node)
+        if self.is_leaf:
+            return node
+        with keeping_origin(track=True):
+            old = self._node
+            zero = where(call("isfinite", old), subtract(old, detached(old)), 0)
+            return add(node, cast(zero, node.dtype))
 
     def move_to(self, locale: LocaleChoice) -> Self:
         """Move this leaf, and its gradient, to a locale or over several. It stays the same leaf."""
         if not self.is_leaf:
             raise GradientError("only a leaf can be moved in place; use to() on a result")
         self._point_at(laid_out(detached(self._node), self.chunks, locale_names(locale)))
-        self.grad = self._grad
+        self.grad, self._view = self._grad, None
         return self
 
     def _point_at(self, node: Node) -> None:
@@ -306,8 +358,6 @@ class Tensor(ArrayMethods):
             STATE[id(self)] = PENDING[id(self)] = self
         self._node = node
         compute_if_overdue(self)
-        if self._writes_to is not None:
-            self._writes_to.data = Tensor(node)
 
     def _leaf_node(self, value: Node) -> Node:
         node = alias(value, tracked=True)
@@ -319,14 +369,16 @@ class Tensor(ArrayMethods):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        twin._node, twin._grad, twin._writes_to, twin._part_of = self._node, None, None, None
+        twin._node, twin._grad, twin._view = self._node, None, None
         twin._is_state = self._is_state
         if self.requires_grad and self.is_leaf:
             twin._node = twin._leaf_node(self._node.inputs[0])
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if getattr(self, "_wrapped", False):  # xarray copies its data freely, and a new leaf would take the gradient
+        # xarray deep-copies its data in `copy`, `align`, `sortby` and more, where a new leaf would take the gradient.
+        # Only the caller of `copy.deepcopy` tells those from a user's; within a larger copy, `memo` has entries.
+        if not memo and sys._getframe(1).f_back.f_globals.get("__name__", "").startswith("xarray."):  # type: ignore[union-attr]
             return Tensor(self._node)
         return self.__copy__()  # values never change, so they can be shared
 
@@ -395,24 +447,18 @@ def node_of(value: Any, dtype: DType | None = None) -> Node:
         return node if dtype is None else cast(node, dtype)
     if isinstance(inner := unlabelled(value), Tensor):
         return node_of(inner, dtype)
+    if isinstance(value, np.ndarray) and value.dtype == object and holds_tensors([items := value.tolist()]):
+        return node_of(items, dtype)
     if isinstance(value, list | tuple) and holds_tensors(value):
-        return node_of(FUNCTIONS["stack"](value), dtype)
+        node = node_of(FUNCTIONS["stack_items"](value, dtype))
+        return node if dtype is None else cast(node, dtype)
     if hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
         if hasattr(value, "numblocks"):
             return node_of(FUNCTIONS["from_dask"](value), dtype)
         raise UnsupportedTypeError(
             f"this {type(value).__name__} would be computed on the client; use lg.from_xarray or lg.from_dask"
         )
-    if dtype is not None and getattr(getattr(value, "dtype", None), "kind", "") == "c":
-        as_dtype(value.dtype)  # NumPy would drop the imaginary part
-    value = on_host(value)
-    try:
-        array = np.array(np.asarray(value) if hasattr(value, "numpy") else value, dtype, order="C")
-    except TypeError as error:
-        raise UnsupportedTypeError(f"this {type(value).__name__} makes no real array: {error}") from None
-    except (ValueError, OverflowError) as error:
-        raise ArgumentError(f"this {type(value).__name__} makes no array: {error}") from None
-    array = array.astype(as_dtype(array.dtype), copy=False)
+    array = copied(value, dtype)
     return from_array(array, Spec.of(array.shape, array.dtype))
 
 
@@ -422,7 +468,23 @@ def unlabelled(value: Any) -> Any:
 
 
 def holds_tensors(items: Sequence[Any]) -> bool:
-    return any(isinstance(item, Tensor) or (isinstance(item, list | tuple) and holds_tensors(item)) for item in items)
+    """Whether nested lists hold something whose gradient, mask or labels NumPy would drop."""
+    kinds = set(map(type, items))
+    if any(issubclass(kind, Tensor | np.ma.MaskedArray) or hasattr(kind, "dims") for kind in kinds):
+        return True
+    is_nested = any(issubclass(kind, list | tuple) for kind in kinds)
+    return is_nested and any(holds_tensors(item) for item in items if isinstance(item, list | tuple))
+
+
+def shape_of(value: Any) -> Shape:
+    """`np.shape`, which for a list would compute the tensors in it."""
+    return node_of(value).shape if isinstance(value, list | tuple) and holds_tensors(value) else np.shape(value)
+
+
+def view_of(value: Any, node: Node, way: Way) -> Tensor:
+    """A tensor for `node`, which was taken from `value`."""
+    source = value if isinstance(value, Tensor) else unlabelled(value)
+    return source._part(node, way) if isinstance(source, Tensor) else Tensor(node)
 
 
 def operand_of(value: Any) -> Operand:

@@ -12,15 +12,17 @@ from locograd._draws import STREAM
 from locograd._dtypes import FLOAT64, FLOATS, INT64, DType, as_dtype
 from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import elementwise
-from locograd._functions.creation import made_from, new_tensor
+from locograd._functions.creation import new_tensor
+from locograd._functions.labels import by_label, same_shape
 from locograd._functions.sorting import argsort, searchsorted, topk
 from locograd._functions.taking import taken
 from locograd._graph import Node
+from locograd._host_arrays import unmasked
 from locograd._ops.check import required
 from locograd._ops.elementwise import broadcast_axes, cast
 from locograd._ops.random import UINT64
 from locograd._placement import LocaleChoice
-from locograd._tensor import Tensor, node_of
+from locograd._tensor import Tensor, holds_tensors, node_of, shape_of
 
 __all__ = ["choice", "integers", "normal", "permutation", "seed", "uniform"]
 
@@ -34,6 +36,7 @@ def seed(n: int) -> None:
     STREAM.restart(int(n))
 
 
+@by_label(same_shape)
 def uniform(
     low: Any = 0.0,
     high: Any = 1.0,
@@ -48,10 +51,12 @@ def uniform(
     dtype, shape = _float(dtype), _shape(size, low, high)
     if _is_known(low) and _is_known(high) and np.any(np.less(high, low)):
         raise ArgumentError(f"uniform: high must not be below low, but they are {high} and {low}")
+    low, high = _plain(low), _plain(high)
     values = _unit(shape, dtype) * elementwise.subtract(high, low) + low
     return new_tensor(node_of(values, dtype), chunks, locale, requires_grad)
 
 
+@by_label(same_shape)
 def normal(
     loc: Any = 0.0,
     scale: Any = 1.0,
@@ -68,10 +73,11 @@ def normal(
         raise ArgumentError(f"normal: scale must not be negative, but is {scale}")
     # The Box-Muller transform.
     radius = elementwise.sqrt(-2 * elementwise.log1p(-_unit(shape, FLOAT64)))
-    values = radius * elementwise.cos(2 * math.pi * _unit(shape, FLOAT64)) * scale + loc
+    values = radius * elementwise.cos(2 * math.pi * _unit(shape, FLOAT64)) * _plain(scale) + _plain(loc)
     return new_tensor(node_of(values, dtype), chunks, locale, requires_grad)
 
 
+@by_label(same_shape)
 def integers(
     low: Any,
     high: Any = None,
@@ -142,6 +148,10 @@ def choice(
     return _drawn(source, indices, axis, dtype, chunks, locale)
 
 
+def _plain(value: Any) -> Any:
+    return value if type(value) in (int, float) else Tensor(node_of(value))
+
+
 def _is_known(value: Any) -> bool:
     """Whether looking at it computes nothing."""
     if isinstance(value, list | tuple):
@@ -151,7 +161,8 @@ def _is_known(value: Any) -> bool:
 
 def _bound(value: Any) -> Any:
     """A tensor, or else Python's integers, which are exact whatever their size."""
-    if isinstance(value, Tensor):
+    if holds_tensors([value]):
+        value = Tensor(node_of(unmasked(value, INT64)))
         return value.astype(INT64) if value.dtype in FLOATS else value
     return np.frompyfunc(int, 1, 1)(value)
 
@@ -172,7 +183,7 @@ def _provided(node: Node, condition: Any, complaint: str) -> Node:
 
 def _population(name: str, value: Any, axis: int) -> tuple[Node | None, int, int]:
     """The array to draw from, or None for a range; how many there are; and the axis."""
-    if np.ndim(value):
+    if shape_of(value):
         node = node_of(value)
         axis = as_axis(axis, node.ndim)
         return node, node.shape[axis], axis
@@ -184,11 +195,12 @@ def _population(name: str, value: Any, axis: int) -> tuple[Node | None, int, int
 def _drawn(source: Node | None, indices: Tensor, axis: int, dtype: Any, chunks: Any, locale: LocaleChoice) -> Tensor:
     node = node_of(indices) if source is None else taken(source, node_of(indices), axis)
     like = node.spec if node.spec.is_cut else None
-    return made_from(node if dtype is None else cast(node, as_dtype(dtype)), chunks, locale, False, like)
+    return new_tensor(node if dtype is None else cast(node, as_dtype(dtype)), chunks, locale, False, like)
 
 
 def _probabilities(p: Any, length: int, needed: int) -> Tensor:
     """`p` in one chunk, so that its sums, and so the sample, do not depend on how it was cut."""
+    p = Tensor(node_of(p)) if holds_tensors([p]) else p
     if np.shape(p) != (length,):
         raise ShapeError(f"choice: p has shape {np.shape(p)}, but there are {length} to choose from")
     given = p.detach().rechunk(-1) if isinstance(p, Tensor) else np.asarray(p)
@@ -207,7 +219,7 @@ def _float(dtype: Any) -> DType:
 
 
 def _shape(size: Any, *parameters: Any) -> Shape:
-    shapes = [() if size is None else as_shape(size), *map(np.shape, parameters)]
+    shapes = [() if size is None else as_shape(size), *map(shape_of, parameters)]
     shape = broadcast_axes("random", shapes)[0]
     if size is not None and shape != shapes[0]:
         raise ShapeError(f"random: parameters of shapes {shapes[1:]} do not fit size {shapes[0]}")

@@ -61,7 +61,7 @@ def _magnitude(x: Tensor) -> float:
 
 
 def _widened(inputs: Sequence[Any]) -> list[Tensor]:
-    return [tensor(x, "float64" if node_of(x).dtype in FLOATS else None) for x in inputs]
+    return [tensor(x, "float64" if node_of(x).dtype in FLOATS else None).detach() for x in inputs]
 
 
 def _random_sizes(random: np.random.Generator, length: int) -> tuple[int, ...]:

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from locograd._chunks import Chunks, as_axis, as_chunks, as_shape
+from locograd._control.reading import keep_gradient
 from locograd._dtypes import FLOAT64, FLOATS, as_dtype
-from locograd._errors import ArgumentError
+from locograd._errors import ArgumentError, GradientError
 from locograd._evaluation import from_array
 from locograd._functions.registry import like_numpy
 from locograd._graph import Node, Spec
 from locograd._ops.elementwise import add, call, cast, divide, multiply, promoted, subtract, where
 from locograd._ops.halos import band
-from locograd._ops.layout import as_given, detached, laid_out, laid_out_like
+from locograd._ops.layout import as_given, detached, laid_out
 from locograd._ops.shape import along_axis, broadcast, moved
 from locograd._ops.sources import iota
 from locograd._placement import LocaleChoice, names_for_new_tensor
@@ -21,21 +22,22 @@ from locograd._runtime.holding import Holding
 from locograd._tensor import Tensor, node_of, operand_of, unlabelled
 
 LARGEST_UNASKED_CHUNK = 128 << 20
+_NO_NEW_LEAF = "Leave out requires_grad=True, which it does not need, or detach() what it is made from"
 
 
 def new_tensor(node: Node, chunks: Any, locale: LocaleChoice, requires_grad: bool, like: Spec | None = None) -> Tensor:
-    """A leaf with the value of `node`. Unless told otherwise it is laid out `like` another, or cut only if huge."""
+    """A tensor with the value of `node`. Unless told otherwise it is laid out `like` another, or cut only if huge.
+
+    The gradient goes on to what `node` was made from, unless `requires_grad` asks for a new leaf.
+    """
     if chunks is None and like is None and node.spec.nbytes > LARGEST_UNASKED_CHUNK:
         chunks = "auto"
     cuts: Chunks = as_chunks(chunks, node.shape, node.dtype, like.chunks if like else None)
     names = names_for_new_tensor(locale) or (like.locales if like else None)
+    if node.tracked and not requires_grad:
+        return Tensor(laid_out(node, cuts, names))
+    keep_gradient(node, "a new leaf", _NO_NEW_LEAF)
     return Tensor(as_given(laid_out(detached(node), cuts, names))).requires_grad_(requires_grad)
-
-
-def made_from(node: Node, chunks: Any, locale: LocaleChoice, requires_grad: bool, like: Spec | None = None) -> Tensor:
-    """`new_tensor`, except that an argument that requires a gradient still gets it."""
-    made = new_tensor(node, chunks, locale, requires_grad, like)
-    return Tensor(laid_out_like(node, made._node.spec)) if node.tracked and not requires_grad else made
 
 
 def tensor(
@@ -51,12 +53,14 @@ def tensor(
     Parameters
     ----------
     data : array_like
+        It may be, or hold, tensors, whose gradients flow through the result. Masked values become NaN.
     dtype : dtype, optional
     chunks : optional
         Any form that Dask takes. By default the tensor is one chunk, given to every locale that needs it.
     locale : Locale or list of Locale, optional
         Pins the chunks. By default they are dealt over all locales.
     requires_grad : bool
+        Make a new leaf, at which the gradient ends.
 
     Examples
     --------
@@ -66,6 +70,8 @@ def tensor(
     array([2., 4., 6.])
     """
     node = node_of(data, None if dtype is None else as_dtype(dtype))
+    if requires_grad and node.tracked and not isinstance(unlabelled(data), Tensor):
+        raise GradientError(f"a new leaf would keep the gradient from the tensors in this list. {_NO_NEW_LEAF}")
     if node.payload is not None and not isinstance(unlabelled(data), Tensor):
         # Cut the fresh copy itself, so that each locale is sent only its own chunks.
         array = next(iter((node.payload.arrays or {}).values())) if isinstance(node.payload, Holding) else node.payload
@@ -85,7 +91,7 @@ def full(
 ) -> Tensor:
     """A tensor of `shape`, filled with `fill_value`. It takes no memory until it is needed."""
     value = node_of(fill_value, None if dtype is None else as_dtype(dtype))
-    return made_from(broadcast(value, as_shape(shape)), chunks, locale, requires_grad)
+    return new_tensor(broadcast(value, as_shape(shape)), chunks, locale, requires_grad)
 
 
 def zeros(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
@@ -114,7 +120,7 @@ def full_like(
     value = node_of(fill_value, like.dtype if dtype is None else as_dtype(dtype))
     if shape is not None and as_shape(shape) != like.shape:
         return full(shape, Tensor(value), chunks=chunks, locale=locale, requires_grad=requires_grad)
-    return made_from(broadcast(value, like.shape), chunks, locale, requires_grad, like)
+    return new_tensor(broadcast(value, like.shape), chunks, locale, requires_grad, like)
 
 
 @like_numpy
@@ -130,9 +136,9 @@ def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, **layout: Any) ->
 
 
 def arange(
-    start: float,
-    stop: float | None = None,
-    step: float = 1,
+    start: Any,
+    stop: Any = None,
+    step: Any = 1,
     dtype: Any = None,
     *,
     chunks: Any = None,
@@ -145,7 +151,11 @@ def arange(
     if step == 0:
         raise ArgumentError("arange: step must not be zero")
     natural = np.result_type(np.int64, start, stop, step)
-    count = len(range(int(start), int(stop), int(step))) if natural.kind == "i" else ceil((stop - start) / step)
+    if natural.kind == "i":
+        count = len(range(int(start), int(stop), int(step)))
+    else:
+        span = (stop - start) / step
+        count = ceil(span.detach() if isinstance(span, Tensor) else span)
     values = add(multiply(iota(max(count, 0)), node_of(step, natural)), node_of(start, natural))
     return new_tensor(cast(values, natural if dtype is None else as_dtype(dtype)), chunks, locale, requires_grad)
 
@@ -193,5 +203,5 @@ def linspace(
         values = where(call("equal", positions, steps), last, values)
     result = natural if dtype is None else as_dtype(dtype)
     values = cast(call("floor", values) if result.kind in "iu" else values, result)
-    made = made_from(moved(values, [0], [as_axis(axis, values.ndim)]), chunks, locale, requires_grad)
+    made = new_tensor(moved(values, [0], [as_axis(axis, values.ndim)]), chunks, locale, requires_grad)
     return (made, Tensor(cast(step, natural))) if retstep else made

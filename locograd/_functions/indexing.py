@@ -22,6 +22,7 @@ from locograd._ops.selection import ScatterRising
 from locograd._ops.shape import broadcast, moved, reshape
 from locograd._ops.slicing import sliced
 from locograd._ops.sources import iota
+from locograd._sharing import Indexed
 from locograd._tensor import Tensor, node_of
 
 
@@ -144,18 +145,27 @@ def _block_moved(x: Node, source: int, destination: int, count: int) -> Node:
 def getitem(a: Tensor, key: Any) -> Tensor:
     index = _parsed(key, a.shape)
     x = _sliced(node_of(a), index)
-    if not index.arrays:
-        return a._part(x)
+    items = key if isinstance(key, tuple) else (key,)
+    if index.arrays:
+        x = _picked(x, index)
+        if any(array.ndim or not isinstance(array, Node) for array in index.arrays.values()):
+            return Tensor(x)
+        # An integer tensor of no dimensions, such as an argmax, stands for NumPy's scalar, and so gives a view.
+        key = tuple(item.copy() if isinstance(item, Tensor) else item for item in items)
+    return a._part(x, Indexed(key, not x.ndim and not any(item is Ellipsis for item in items)))
+
+
+def _picked(x: Node, index: _Index) -> Node:
     if len(index.arrays) > 1:
         points = _points(index)
         result = apply(TakePoints(), moved(x, list(points), range(len(points))), *points.values())
-        return Tensor(_block_moved(result, 0, index.position, result.ndim - x.ndim + len(points)))
+        return _block_moved(result, 0, index.position, result.ndim - x.ndim + len(points))
     ((axis, array),) = index.arrays.items()
     if array.dtype != BOOL:
-        return Tensor(_block_moved(taking.taken(x, array, axis), axis, index.position, array.ndim))
+        return _block_moved(taking.taken(x, array, axis), axis, index.position, array.ndim)
     x = _merged(x, axis, array.ndim)
     result = taking.taken(x, taking.true_positions(_flat(array), taking.edges_along(x, axis)), axis)
-    return Tensor(_block_moved(result, axis, index.position, 1))
+    return _block_moved(result, axis, index.position, 1)
 
 
 @registered

@@ -2,21 +2,21 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from math import prod
 from typing import Any
-
-import numpy as np
 
 from locograd._chunks import as_axes, as_axis, as_shape
 from locograd._dtypes import as_dtype
 from locograd._errors import ArgumentError, ShapeError
+from locograd._functions.labels import alike
 from locograd._functions.registry import like_numpy, registered
 from locograd._graph import Node
 from locograd._ops import shape as ops
 from locograd._ops import slicing
 from locograd._ops.elementwise import broadcast_axes
-from locograd._tensor import Tensor, node_of
+from locograd._sharing import Indexed, ReadOnly, Reshaped, Transposed
+from locograd._tensor import Tensor, node_of, shape_of, view_of
 
 
 @like_numpy
@@ -29,13 +29,23 @@ def reshape(a: Any, /, shape: int | Iterable[int]) -> Tensor:
         if lengths.count(-1) > 1 or known <= 0 or x.spec.size % known:
             raise ShapeError(f"reshape: shape {x.shape} cannot become {tuple(lengths)}")
         lengths[lengths.index(-1)] = x.spec.size // known
-    return Tensor(ops.reshape(x, as_shape(lengths)))
+    return _reshaped(a, ops.reshape(x, as_shape(lengths)))
+
+
+def _reshaped(a: Any, node: Node) -> Tensor:
+    return view_of(a, node, Reshaped(node.shape))
+
+
+def _transposed(a: Any, x: Node, order: Iterable[int]) -> Tensor:
+    order = tuple(order)
+    return view_of(a, ops.transpose(x, order), Transposed(order))
 
 
 @like_numpy
 def ravel(a: Any) -> Tensor:
     """The elements as a vector, in C order."""
-    return reshape(a, -1)
+    x = node_of(a)
+    return view_of(a, ops.reshape(x, [x.spec.size]), Reshaped((x.spec.size,), needs_contiguous=True))
 
 
 def along(a: Any, axis: int | None) -> tuple[Node, int]:
@@ -65,14 +75,18 @@ def moveaxis(a: Any, source: int | Iterable[int], destination: int | Iterable[in
     sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
     if len(sources) != len(destinations):
         raise ShapeError(f"moveaxis: axes {sources} of shape {x.shape} cannot go to {destinations}")
-    return Tensor(ops.moved(x, sources, destinations))
+    placed, others = dict(zip(destinations, sources, strict=True)), (i for i in range(x.ndim) if i not in sources)
+    return _transposed(a, x, [placed[i] if i in placed else next(others) for i in range(x.ndim)])
 
 
 @like_numpy
 def transpose(a: Any, axes: Iterable[int] | None = None) -> Tensor:
     """The axes in the order `axes`, or reversed."""
     x = node_of(a)
-    return Tensor(ops.transpose(x, range(x.ndim)[::-1] if axes is None else as_axes(axes, x.ndim)))
+    order = range(x.ndim)[::-1] if axes is None else as_axes(axes, x.ndim)
+    if len(order) == 2 < x.ndim:
+        raise ShapeError(f"transpose: {axes} is no order of all axes of shape {x.shape}; swapaxes exchanges two")
+    return _transposed(a, x, order)
 
 
 @like_numpy
@@ -82,7 +96,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
     order = list(range(x.ndim))
     first, second = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
     order[first], order[second] = second, first
-    return Tensor(ops.transpose(x, order))
+    return _transposed(a, x, order)
 
 
 @like_numpy
@@ -92,7 +106,7 @@ def squeeze(a: Any, axis: int | Iterable[int] | None = None) -> Tensor:
     axes = [i for i, length in enumerate(x.shape) if length == 1] if axis is None else as_axes(axis, x.ndim)
     if any(x.shape[i] != 1 for i in axes):
         raise ShapeError(f"squeeze: axes {tuple(axes)} of shape {x.shape} are not all of length one")
-    return Tensor(ops.without_axes(x, axes))
+    return _reshaped(a, ops.without_axes(x, axes))
 
 
 @like_numpy
@@ -101,13 +115,13 @@ def expand_dims(a: Any, axis: int | Sequence[int]) -> Tensor:
     x = node_of(a)
     ndim = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
     new, old = as_axes(axis, ndim), iter(x.shape)
-    return Tensor(ops.reshape(x, [1 if i in new else next(old) for i in range(ndim)]))
+    return _reshaped(a, ops.reshape(x, [1 if i in new else next(old) for i in range(ndim)]))
 
 
 @like_numpy
 def broadcast_to(array: Any, shape: int | Iterable[int]) -> Tensor:
     """`array` repeated to `shape`, without copying."""
-    return Tensor(ops.broadcast(node_of(array), as_shape(shape)))
+    return view_of(array, ops.broadcast(node_of(array), as_shape(shape)), ReadOnly("broadcast_to or expand"))
 
 
 @like_numpy
@@ -115,7 +129,8 @@ def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
     """Each of `args`, broadcast to their common shape."""
     nodes = [node_of(array) for array in args]
     shape, _ = broadcast_axes("broadcast_arrays", [node.shape for node in nodes] or [()])
-    return tuple(Tensor(ops.broadcast(node, shape)) for node in nodes)
+    way = ReadOnly("broadcast_arrays")
+    return tuple(view_of(array, ops.broadcast(node, shape), way) for array, node in zip(args, nodes, strict=True))
 
 
 @registered
@@ -138,7 +153,10 @@ def array_split(ary: Any, indices_or_sections: int | Iterable[int], axis: int = 
         bounds = list(accumulate((length // count + (i < length % count) for i in range(count)), initial=0))
     else:
         raise ArgumentError(f"split: the number of sections must be positive, but is {count}")
-    return [Tensor(slicing.sliced(x, axis, range(length)[start:stop])) for start, stop in pairwise(bounds)]
+    return [
+        view_of(ary, slicing.sliced(x, axis, range(length)[part]), Indexed((*[slice(None)] * axis, part)))
+        for part in starmap(slice, pairwise(bounds))
+    ]
 
 
 @like_numpy
@@ -146,7 +164,7 @@ def split(ary: Any, indices_or_sections: int | Iterable[int], axis: int = 0) -> 
     """`ary` in a number of equal sections along `axis`, or cut at the given indices."""
     parts = array_split(ary, indices_or_sections, axis)
     if not isinstance(indices_or_sections, Iterable) and parts[0].shape != parts[-1].shape:
-        raise ShapeError(f"split: axis {axis} of shape {np.shape(ary)} does not divide into {len(parts)} equal parts")
+        raise ShapeError(f"split: axis {axis} of shape {shape_of(ary)} does not divide into {len(parts)} equal parts")
     return parts
 
 
@@ -168,6 +186,12 @@ def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
         if part.shape != parts[0].shape:
             raise ShapeError(f"stack: shapes {parts[0].shape} and {part.shape} differ")
     return concatenate([expand_dims(part, axis) for part in parts], axis, dtype=dtype)
+
+
+@registered
+def stack_items(items: Sequence[Any], dtype: Any) -> Tensor:
+    """The array that a list of tensors, numbers and arrays stands for."""
+    return stack([Tensor(node_of(item, dtype)) for item in alike("a list of arrays", *items)])
 
 
 def _at_least(ndim: int, a: Any) -> Tensor:
@@ -194,8 +218,9 @@ def meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> tuple[Tens
     if indexing not in ("xy", "ij"):
         raise ArgumentError(f"meshgrid: indexing is 'xy' or 'ij', not {indexing!r}")
     axes = [1 - i if i < 2 <= len(xi) and indexing == "xy" else i for i in range(len(xi))]
+    xi = tuple(map(copy, xi))
     lines = [reshape(x, [-1 if axis == own else 1 for axis in range(len(xi))]) for x, own in zip(xi, axes, strict=True)]
-    return tuple(lines) if sparse else broadcast_arrays(*lines)
+    return tuple(lines) if sparse else tuple(map(copy, broadcast_arrays(*lines)))
 
 
 concat, permute_dims = concatenate, transpose

@@ -11,7 +11,8 @@ from locograd._functions.registry import like_numpy
 from locograd._ops import halos
 from locograd._ops.elementwise import where
 from locograd._ops.layout import laid_out
-from locograd._tensor import Tensor, node_of
+from locograd._sharing import ReadOnly
+from locograd._tensor import Tensor, node_of, view_of
 
 
 def _triangle(comparison: str, m: Any, k: int) -> Tensor:
@@ -40,7 +41,8 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     x = node_of(a)
     if x.ndim < 2:
         raise ShapeError(f"diagonal: shape {x.shape} has fewer than two axes")
-    return Tensor(halos.diagonal(x, operator.index(offset), *as_axes((axis1, axis2), x.ndim)))
+    node = halos.diagonal(x, operator.index(offset), *as_axes((axis1, axis2), x.ndim))
+    return view_of(a, node, ReadOnly("diagonal", "assign to t[range(n), range(n)], or to a copy()"))
 
 
 @like_numpy
@@ -48,7 +50,7 @@ def diag(v: Any, k: int = 0) -> Tensor:
     """The `k`-th diagonal of a matrix, or the matrix with a vector on that diagonal."""
     x, k = node_of(v), operator.index(k)
     if x.ndim == 2:
-        return diagonal(Tensor(x), k)
+        return diagonal(v, k)
     if x.ndim != 1:
         raise ShapeError(f"diag: shape {x.shape} is that of neither a vector nor a matrix")
     columns = pad(Tensor(x), (max(k, 0), max(-k, 0)))._node

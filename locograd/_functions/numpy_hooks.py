@@ -9,6 +9,7 @@ import numpy as np
 
 from locograd._errors import UnsupportedTypeError
 from locograd._functions.registry import LIKE_NUMPY, registered
+from locograd._functions.spellings import PYTORCHS, respelled
 from locograd._methods import FUNCTIONS
 from locograd._tensor import Tensor, node_of
 
@@ -72,6 +73,8 @@ def numpy_function(function: Any, arguments: tuple[Any, ...], options: dict[str,
 @registered
 def numpy_method(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Code written for arrays passes their methods such arguments as ``out=None``."""
+    if options and not PYTORCHS.isdisjoint(options):
+        options = respelled(name, options, _parameters(FUNCTIONS[name]))
     if len(arguments) <= 2 and options.keys() <= {"axis", "keepdims"} <= _parameters(FUNCTIONS[name]).keys():
         return FUNCTIONS[name](*arguments, **options)
     return _called(name, FUNCTIONS[name], arguments, options, _parameters(getattr(np, name)))
@@ -112,9 +115,15 @@ def _called(
             continue
         elif inspect.Parameter.VAR_KEYWORD in kinds and key not in numpys:
             kept[key] = value
+        elif numpys and key not in numpys and key not in _IDLE and not _takes_any(numpys):
+            raise UnsupportedTypeError(f"{call} takes no {key}; its arguments are {', '.join(list(ours)[1:])}")
         else:
             raise _unsupported(f"{call} with {key}")
     return function(*arguments, **kept)
+
+
+def _takes_any(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def _unsupported(call: str) -> UnsupportedTypeError:

@@ -19,7 +19,7 @@ from locograd._ops.layout import laid_out
 from locograd._ops.shape import along_axis, broadcast
 from locograd._ops.slicing import concatenate, sliced
 from locograd._ops.sources import iota
-from locograd._tensor import Tensor, node_of
+from locograd._tensor import Tensor, holds_tensors, node_of
 
 # Each mode gives the values at `positions`, which lie before the start of the axis or beyond its end.
 
@@ -137,7 +137,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Te
 
 def _pairs(name: str | None, value: Any, x: Node) -> Any:
     """`value` as one pair for each axis."""
-    value = value if isinstance(value, Tensor) else np.asarray(value)
+    value = Tensor(node_of(value)) if holds_tensors([value]) else np.asarray(value)
     try:
         np.broadcast_to(np.empty(value.shape, bool), (x.ndim, 2))
     except ValueError:

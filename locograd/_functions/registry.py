@@ -1,23 +1,55 @@
-"""Registers a function under its name, for tensors' methods and NumPy's dispatch to find."""
+"""Registers a function under its name, for tensors' methods and NumPy's dispatch to find.
 
+They call the function itself. Its public name also takes labelled arrays, and PyTorch's names for its arguments.
+"""
+
+import inspect
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, cast
 
+from locograd._functions import labels
+from locograd._functions.labels import Function
+from locograd._functions.spellings import PYTORCHS, respelled
 from locograd._methods import FUNCTIONS
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What ``np.<name>`` may reach. A function of the same name but another meaning, such as `save`, stays out.
 LIKE_NUMPY: dict[str, Callable[..., Any]] = {}
+
+_RULES: dict[str, labels.Rule] = {
+    **dict.fromkeys(("astype", "copy", "roll", "tril", "triu", "allclose", "array_equal"), labels.same_shape),
+    **dict.fromkeys(("cumsum", "cumprod", "nancumsum", "nancumprod"), labels.same_shape),
+    **dict.fromkeys(("broadcast_arrays", "linspace"), labels.paired),
+    **dict.fromkeys(("concatenate", "stack", "hstack", "vstack"), labels.joining),
+}
 
 
 def registered(function: Function) -> Function:
     """For tensors' methods alone."""
     FUNCTIONS[function.__name__] = function
-    return function
+    return _public(function) if "keepdims" in inspect.signature(function).parameters else function
 
 
 def like_numpy(function: Function) -> Function:
     """For tensors' methods, and in place of NumPy's function of the same name."""
-    LIKE_NUMPY[function.__name__] = function
-    return registered(function)
+    FUNCTIONS[function.__name__] = LIKE_NUMPY[function.__name__] = function
+    return _public(function)
+
+
+def _public(function: Function) -> Function:
+    name, takes = function.__name__, inspect.signature(function).parameters
+    if function.__module__.endswith(".elementwise"):
+        rule: labels.Rule = labels.elementwise
+    else:
+        rule = _RULES.get(name, labels.reducing if "keepdims" in takes else labels.positional)
+
+    @wraps(function)
+    def entrance(*arguments: Any, **options: Any) -> Any:
+        if options and not PYTORCHS.isdisjoint(options):
+            options = respelled(name, options, takes)
+        if "xarray" in sys.modules and labels.labelled_among((*arguments, *options.values())):
+            return rule(function, arguments, options)
+        return function(*arguments, **options)
+
+    return cast(Function, entrance)

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from locograd._chunks import as_shape
+from locograd._dtypes import INT64
 from locograd._errors import ShapeError, UnsupportedTypeError
 from locograd._functions.manipulation import along
 from locograd._functions.registry import like_numpy
 from locograd._functions.taking import taken
 from locograd._graph import Node
+from locograd._host_arrays import unmasked
 from locograd._ops.blocks import replaced
 from locograd._ops.shape import broadcast, reshape
 from locograd._ops.slicing import concatenate
@@ -41,7 +43,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
     x, axis = along(a, axis)
     if isinstance(repeats, Tensor):
         raise UnsupportedTypeError("repeat: the counts decide the shape, so they must be known; pass their compute()")
-    counts = np.asarray(repeats)
+    counts = np.asarray(unmasked(repeats, INT64))
     if counts.size and counts.dtype.kind not in "biu":
         raise UnsupportedTypeError(f"repeat: the counts must be integers, not {counts.dtype}")
     if counts.shape not in ((), (1,), (x.shape[axis],)) or (counts < 0).any():

@@ -4,8 +4,6 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from locograd._chunks import as_axes, as_axis, as_shape
 from locograd._dtypes import BOOL
 from locograd._errors import ArgumentError, ShapeError
@@ -18,16 +16,18 @@ from locograd._ops.elementwise import call
 from locograd._ops.halos import SlidingWindows, rolled
 from locograd._ops.shape import broadcast
 from locograd._ops.slicing import flipped, sliced
-from locograd._tensor import Tensor, node_of
+from locograd._sharing import Indexed, ReadOnly
+from locograd._tensor import Tensor, node_of, shape_of, view_of
 
 
 @like_numpy
 def flip(m: Any, axis: int | Iterable[int] | None = None) -> Tensor:
     """`m` reversed along the given, or all, axes."""
     x = node_of(m)
-    for one in as_axes(axis, x.ndim):
+    axes = as_axes(axis, x.ndim)
+    for one in axes:
         x = flipped(x, one)
-    return Tensor(x)
+    return view_of(m, x, Indexed(tuple(slice(None, None, -1 if one in axes else 1) for one in range(x.ndim))))
 
 
 @like_numpy
@@ -82,9 +82,9 @@ def sliding_window_view(x: Any, window_shape: int | Iterable[int], axis: int | I
         raise ShapeError(f"sliding_window_view: a window of {sizes} does not fit axes {tuple(axes)} of {node.shape}")
     for one, size in zip(axes, sizes, strict=True):
         if size > node.shape[one]:
-            raise ShapeError(f"sliding_window_view: a window of {sizes} is larger than shape {np.shape(x)}")
+            raise ShapeError(f"sliding_window_view: a window of {sizes} is larger than shape {shape_of(x)}")
         if size:
             node = apply(SlidingWindows(one, size), node)
         else:
             node = broadcast(node_of(0, node.dtype), (*replaced(node.shape, one, node.shape[one] + 1), 0))
-    return Tensor(node)
+    return view_of(x, node, ReadOnly("sliding_window_view"))

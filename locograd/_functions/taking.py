@@ -13,6 +13,7 @@ from locograd._functions import elementwise
 from locograd._functions.manipulation import along
 from locograd._functions.registry import like_numpy
 from locograd._graph import Node, Spec, apply
+from locograd._host_arrays import unmasked
 from locograd._ops.blocks import replaced
 from locograd._ops.cumulative import BlockTotals, Run
 from locograd._ops.elementwise import add, broadcast_axes, cast, promoted
@@ -42,7 +43,9 @@ class Rising(NamedTuple):
 def as_indices(value: Any) -> Indices:
     """Integers or a mask, left on the client if that is where they are."""
     indices: Indices
-    if isinstance(value, Tensor) or hasattr(value, "__dask_graph__") or holds_tensors([value]):
+    if isinstance(value, np.ma.MaskedArray):
+        value = np.asarray(unmasked(value, value.dtype))
+    if hasattr(value, "__dask_graph__") or holds_tensors([value]):
         indices = node_of(value)
     else:
         indices = np.asarray(value)

@@ -8,6 +8,7 @@ from locograd._dtypes import FLOATS
 from locograd._errors import UnsupportedTypeError
 from locograd._extras import require
 from locograd._functions.creation import tensor
+from locograd._functions.registry import registered
 from locograd._io.dask_arrays import from_dask, to_dask
 from locograd._tensor import Tensor
 
@@ -33,7 +34,6 @@ def from_xarray(obj: Any, requires_grad: bool = False) -> Any:
         data = _as_tensor(variable)
         if requires_grad and not data.requires_grad and (data.dtype in FLOATS or not _is_dataset(obj)):
             data = data.detach().requires_grad_()
-            data._wrapped = True
         _back(variable, data)
     # xarray cannot compute an object that has both Dask arrays and tensors.
     for variable in coordinates:
@@ -58,12 +58,17 @@ def to_xarray(obj: Any) -> Any:
     return result
 
 
+@registered
+def register_with_xarray() -> None:
+    from locograd._io.xarray_manager import register  # it imports xarray
+
+    register()
+
+
 def _copied(name: str, obj: Any) -> tuple[Any, list[Any], list[Any]]:
     """A shallow copy of `obj`, with the copy's own data variables and coordinates."""
     xarray = require("xarray", "xarray", name)
-    from locograd._io.xarray_manager import register
-
-    register()
+    register_with_xarray()
     if not isinstance(obj, xarray.DataArray | xarray.Dataset):
         raise UnsupportedTypeError(f"{name} takes an xarray DataArray or Dataset, not a {type(obj).__name__}")
     result: Any = obj.copy(deep=False)

@@ -11,10 +11,12 @@ from locograd._chunks import even_sizes
 from locograd._control.body import Trace, trace
 from locograd._control.call import Call
 from locograd._control.loop import Loop
+from locograd._control.reading import calling
 from locograd._deferred import members
 from locograd._draws import STREAM
 from locograd._dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
 from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._functions.labels import labelled_like
 from locograd._graph import Node, Spec, topological
 from locograd._graph.bundle import Member
 from locograd._graph.node import next_serial
@@ -24,6 +26,7 @@ from locograd._ops.shape import filled
 from locograd._ops.sources import small
 from locograd._tensor import Tensor, node_of, unlabelled
 from locograd._transforms.nests import leaves, mapped, ordered_like, refilled
+from locograd._transforms.scan_labels import in_step, leader_of, rows_like, stacks_like, with_labels_of
 
 _LARGEST_STACKED_CHUNK = 32 << 20
 _ALWAYS_HOISTED = 1 << 20  # bytes of a loop-invariant value; one as large as a step's arguments is hoisted too
@@ -62,13 +65,7 @@ def _on_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
     """`nest` with `function` applied to its tensors, including those that xarray's objects label."""
 
     def on_leaf(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return function(value)
-        if hasattr(value, "data_vars"):
-            return value.copy(data={name: on_leaf(item).data for name, item in value.data_vars.items()}, deep=False)
-        if isinstance(unlabelled(value), Tensor):
-            return value.copy(data=function(value.data), deep=False)
-        return value
+        return labelled_like(value, function(inner)) if isinstance(inner := unlabelled(value), Tensor) else value
 
     return mapped(on_leaf, nest)
 
@@ -87,7 +84,7 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
         `f` must give back a carry of the same shapes and dtypes. A Python number takes the dtype of what `f`
         combines it with.
     xs : likewise, optional
-        Without it, `x` is None.
+        Without it, `x` is None. DataArrays and Datasets keep their labels, here and in `init`.
     length : int, optional
         Needed without `xs`.
 
@@ -102,20 +99,23 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
     >>> running.compute()
     array([0, 1, 3, 6])
     """
+    leader = leader_of(xs)
+    xs = in_step(xs, leader)
     carry, scanned = [node_of(value) for value in leaves(init)], [node_of(value) for value in leaves(xs)]
     length = _length(scanned, length)
     stacked: list[Any] = []
     numbers = {i: value for i, value in enumerate(leaves(init)) if type(value) in (int, float)}
     outputs: list[Node] = []
+    new: list[Any] = []
     first_draw = STREAM.position
 
     def step(number: Node, *nodes: Node) -> list[Node]:
         tensors = list(map(Tensor, nodes))
         with STREAM.folding_in(number):
-            result = f(refilled(init, tensors), refilled(xs, tensors[len(carry) :]))
+            result = calling(f, refilled(init, tensors), rows_like(xs, tensors[len(carry) :]))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise UnsupportedTypeError(f"scan: the function must give a pair (carry, y), not {result!r}; y may be None")
-        new, stacked[:] = leaves(ordered_like(result[0], init)), [result[1]]
+        new[:], stacked[:] = leaves(ordered_like("scan", result[0], init)), [result[1]]
         if len(new) != len(carry):
             raise ShapeError(f"scan: the carry goes in with {len(carry)} tensors and comes out with {len(new)}")
         outputs[:] = [node_of(value) for value in (*new, *leaves(result[1]))]
@@ -132,6 +132,9 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
 
     begun = next_serial()
     traced = recorded()
+    if (labelled := with_labels_of(init, new)) is not None:
+        init = labelled
+        traced = recorded()
 
     def retyped(dtypes: dict[int, DType]) -> bool:
         """Gives the Python numbers `dtypes`, and records again if that changes any."""
@@ -150,7 +153,7 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
     # A Python number has no dtype of its own: it tries that of the data it meets, and then takes what comes out.
     retyped({i: _dtype_met(outputs[i], begun) for i in numbers})
     settle()
-    if any(node.dtype == FLOAT32 != new.dtype for node, new in zip(carry, outputs, strict=False)):
+    if any(node.dtype == FLOAT32 != output.dtype for node, output in zip(carry, outputs, strict=False)):
         # A clock meets no data on its own way, but must not widen the state. Below float32 it would stall.
         retyped({i: FLOAT32 for i in numbers if carry[i].dtype == FLOAT64})
         settle()
@@ -167,7 +170,7 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
         results = members(Call(loop), inputs, [*carried, *specs])
     else:
         results = [*carry, *(filled(0, spec) for spec in specs)]
-    return refilled(init, map(Tensor, results)), refilled(stacked[0], map(Tensor, results[len(carry) :]))
+    return refilled(init, map(Tensor, results)), stacks_like(stacked[0], map(Tensor, results[len(carry) :]), leader)
 
 
 def _rank(dtype: DType) -> int:

@@ -5,9 +5,11 @@ from functools import wraps
 from typing import Any, Self
 
 from locograd._autodiff import gradients, pull_back, tracked_inputs
+from locograd._control.reading import VARIABLES, calling
 from locograd._dtypes import FLOATS
 from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._graph import Node, grad_mode, keeping_origin, topological
+from locograd._modes import Block
 from locograd._ops.layout import alias, detached
 from locograd._ops.shape import filled
 from locograd._tensor import Tensor, node_of
@@ -26,7 +28,11 @@ def _called(function: Callable[[Any], Any], nest: Any) -> tuple[list[Node], Any,
     enabled = grad_mode.get()
     with keeping_origin(track=True):
         variables = [alias(value, tracked=True) for value in values]
-        result = function(refilled(nest, map(Tensor, variables)))
+        try:
+            VARIABLES.update(variables)
+            result = calling(function, refilled(nest, map(Tensor, variables)))
+        finally:
+            VARIABLES.difference_update(variables)
         outputs = [node_of(value) for value in leaves(result)]
     begun = variables[0].serial if variables else 0
     reached = topological((node for node in outputs if node.tracked), tracked_inputs)
@@ -53,6 +59,7 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
         variables, result, outputs, tracked = _called(call, chosen)
         if (
             isinstance(result, tuple | list | dict | None)
+            or len(outputs) != 1
             or outputs[0].spec.size != 1
             or outputs[0].dtype not in FLOATS
         ):
@@ -74,6 +81,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..
     f : callable
     argnums : int or sequence of int
         The arguments to differentiate in. Each is a tensor, an array, a float, or a tuple, list or dict of them.
+        A DataArray or a Dataset keeps its labels, and its gradient has them too.
 
     Examples
     --------
@@ -96,7 +104,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise UnsupportedTypeError("jvp: primals and tangents are tuples, with one item for each argument")
     variables, result, outputs, tracked = _called(lambda arguments: f(*arguments), tuple(primals))
-    given = [node_of(value) for value in leaves(ordered_like(tuple(tangents), tuple(primals)))]
+    given = [node_of(value) for value in leaves(ordered_like("jvp", tuple(tangents), tuple(primals)))]
     if len(tangents) != len(primals) or [node.shape for node in given] != [node.shape for node in variables]:
         shapes = [[node.shape for node in side] for side in (variables, given)]
         raise ShapeError(f"jvp: primals of shapes {shapes[0]} and tangents of shapes {shapes[1]} differ")
@@ -111,7 +119,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
     return refilled(result, _tensors(outputs, tracked)), refilled(result, _tensors(slopes, tracked))
 
 
-class GradientTape:
+class GradientTape(Block):
     """A block that records gradients, even inside `no_grad`.
 
     Examples
@@ -124,12 +132,12 @@ class GradientTape:
     6.0
     """
 
-    def __enter__(self) -> Self:
-        self._token = grad_mode.set(True)
-        return self
+    def __init__(self) -> None:
+        super().__init__((grad_mode, True))
 
-    def __exit__(self, *exception: object) -> None:
-        grad_mode.reset(self._token)
+    def __enter__(self) -> Self:
+        super().__enter__()
+        return self
 
     def backward(self, loss: Tensor, grad: Any = None) -> None:
         """Add the gradient of `loss` to the leaves that it depends on."""

@@ -10,6 +10,7 @@ from locograd._control.spans import CutOut
 from locograd._draws import STREAM
 from locograd._dtypes import as_dtype
 from locograd._errors import ArgumentError, ShapeError
+from locograd._functions.labels import by_label, paired
 from locograd._functions.padding import pad
 from locograd._graph import Node, apply
 from locograd._ops.elementwise import broadcast_axes
@@ -18,6 +19,7 @@ from locograd._ops.shape import broadcast, transpose
 from locograd._tensor import Tensor, node_of
 
 
+@by_label(paired)
 def map_blocks(
     f: Callable[..., Any],
     *tensors: Any,
@@ -109,6 +111,7 @@ def _on_one_grid(arrays: list[Node], ndim: int, kept: list[int]) -> tuple[list[N
     return inputs, dims
 
 
+@by_label(paired)
 def map_overlap(
     f: Callable[..., Any], *tensors: Any, depth: Any, boundary: Any = None, trim: bool = True, **options: Any
 ) -> Tensor:

@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import cloudpickle
+import numpy as np
 
 from locograd import _graph
 from locograd._backend import Array, Namespace
-from locograd._dtypes import DType
-from locograd._errors import ArgumentError, GradientError, ShapeError
+from locograd._control.reading import watching, without_derivative
+from locograd._dtypes import FLOATS, DType
+from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
+from locograd._functions.labels import check_agreement
 from locograd._graph import Node, Place, Signature, Spec, apply
+from locograd._host_arrays import unmasked
 from locograd._tensor import Tensor, node_of
 from locograd._transforms.signatures import parsed
 
@@ -23,13 +27,14 @@ class Op:
     string, or a method that takes each input's spec (with `shape`, `dtype` and `ndim`) and gives one. After the
     labels may come: ``combine=add`` if a label that the output lacks may be cut, and its partial results merged
     so; ``whole=k`` for labels that must not be cut; ``dtype=float32``, if the result's is not the inputs' common
-    one; ``n=3`` for the length of a label that only the output has.
+    one (values that it does not hold are refused); ``n=3`` for the length of a label that only the output has.
 
     ``forward(xp, *chunks)`` computes one chunk, with the NumPy-like namespace `xp`, and must not write to its
     inputs. If the class sets ``positional = True`` it is ``forward(xp, place, *chunks)``, and ``place.output``
     and ``place.inputs[i]`` hold the chunks' ``(start, stop)`` along each axis.
 
-    ``backward(grad, out, *inputs)`` takes tensors, and gives a tensor or None for each input.
+    ``backward(grad, out, *inputs)`` takes tensors, and gives a tensor or None for each input. If it computes
+    them, the op has only first derivatives.
 
     Examples
     --------
@@ -56,6 +61,7 @@ class Op:
         for part in ("signature", "forward"):
             if not hasattr(self, part):
                 raise ArgumentError(f"{type(self).__name__} has no {part}; see the documentation of lg.Op")
+        check_agreement(type(self).__name__, inputs)
         nodes = [node_of(value) for value in inputs]
         specs = [node.spec for node in nodes]
         text = self.signature(*specs) if callable(self.signature) else self.signature
@@ -107,15 +113,32 @@ class _UserOp(_graph.Op):
         guarded = [chunk.view() for chunk in map(xp.asarray, chunks)]
         for chunk in () if xp.on_device else guarded:  # CuPy has no such flag
             chunk.flags.writeable = False  # other ops, and other tensors, use the same memory
-        result = xp.asarray(self._op.forward(xp, *[place] * self.kind.positional, *guarded))
+        result = xp.asarray(unmasked(self._op.forward(xp, *[place] * self.kind.positional, *guarded), self.dtype))
         if result.shape != place.shape:
             raise ShapeError(f"forward gave shape {result.shape}, where the signature asks for {place.shape}")
-        return result.astype(self.dtype, copy=False)
+        return result if result.dtype == self.dtype else self._converted(xp, result)
+
+    def _converted(self, xp: Namespace, result: Array) -> Array:
+        """Floats may be rounded to the signature's dtype. No other change of a value is allowed."""
+        if result.dtype.kind not in "biuf" and result.dtype not in FLOATS:
+            raise UnsupportedTypeError(f"forward gave {result.dtype} values, but tensors hold only real numbers")
+        if self.dtype in FLOATS:
+            return result.astype(self.dtype)
+        complaint = (
+            f"forward gave {result.dtype} values, which its result's dtype, {self.dtype}, does not hold; "
+            f"end the signature with dtype={result.dtype}, or convert the inputs"
+        )
+        if _adds_up(self.labels) and not np.can_cast(result.dtype, self.dtype):  # only the total may overflow
+            raise UnsupportedTypeError(complaint)
+        converted = result.astype(self.dtype)
+        xp.refuse(converted != result, result, lambda _: UnsupportedTypeError(complaint))
+        return converted
 
     def backward(self, grad: Node, out: Node, *inputs: Node) -> list[Node | None]:
         if not hasattr(self._op, "backward"):
             raise GradientError(f"{self.name} has no backward; write one, or detach its inputs")
-        given = self._op.backward(*map(Tensor, (grad, out, *inputs)))
+        arguments = (grad, out, *inputs)
+        given, read = watching(lambda: self._op.backward(*map(Tensor, arguments)), arguments)
         parts = list(given) if isinstance(given, tuple | list) else [given]
         if len(parts) != len(inputs):
             raise GradientError(f"{self.name}.backward gave {len(parts)} gradients for {len(inputs)} inputs")
@@ -126,4 +149,12 @@ class _UserOp(_graph.Op):
                 or any(n not in (1, m) for n, m in zip(x.shape[::-1], node.shape[::-1], strict=False))
             ):
                 raise ShapeError(f"{self.name}.backward gave a gradient of shape {node.shape} for an input {x.shape}")
-        return nodes
+        complaint = (
+            f"{self.name}.backward computes its arguments, so it has no derivative of its own, as jvp and second "
+            "derivatives need; write it with locograd's functions, or as another lg.Op with a backward"
+        )
+        return [node and without_derivative(node, read, complaint) for node in nodes]
+
+
+def _adds_up(signature: str) -> bool:
+    return "combine=add" in signature or "combine=multiply" in signature

@@ -6,35 +6,41 @@ from locograd._chunks import as_axis
 from locograd._errors import ArgumentError, ShapeError
 from locograd._functions import elementwise
 from locograd._functions.elementwise import exp, expm1, isfinite, log, logaddexp, where
+from locograd._functions.labels import by_label, same_shape
 from locograd._functions.manipulation import split
 from locograd._ops.elementwise import call
 from locograd._ops.shape import along_axis
 from locograd._tensor import Tensor, node_of
-from locograd.nn._arguments import one_of, widened
+from locograd.nn._arguments import as_number, one_of, widened
 
 
+@by_label(same_shape)
 def relu(input: Any, inplace: bool = False) -> Tensor:
     """``max(input, 0)``, with a gradient of zero at zero."""
     return Tensor(call("relu", node_of(input)))
 
 
+@by_label(same_shape)
 def hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` kept within bounds, with a gradient of zero at them."""
     if min_val > max_val:
         raise ArgumentError(f"hardtanh: min_val {min_val} is above max_val {max_val}")
     x, dtype = widened(input)
-    return where(x <= float(min_val), float(min_val), where(x >= float(max_val), float(max_val), x)).astype(dtype)
+    low, high = as_number(min_val, x.dtype), as_number(max_val, x.dtype)
+    return where(x <= low, low, where(x >= high, high, x)).astype(dtype)
 
 
+@by_label(same_shape)
 def relu6(input: Any, inplace: bool = False) -> Tensor:
     """``min(max(input, 0), 6)``."""
     return hardtanh(input, 0, 6)
 
 
+@by_label(same_shape)
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`input`, with its negative values multiplied by `negative_slope`."""
     x, dtype = widened(input)
-    return where(x > 0, x, x * float(negative_slope)).astype(dtype)
+    return where(x > 0, x, x * as_number(negative_slope, x.dtype)).astype(dtype)
 
 
 def prelu(input: Any, weight: Any) -> Tensor:
@@ -48,36 +54,42 @@ def prelu(input: Any, weight: Any) -> Tensor:
     return where(x > 0, x, x * Tensor(along_axis(slopes, 1, x.ndim))).astype(dtype)
 
 
+@by_label(same_shape)
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, else ``alpha * (exp(input) - 1)``."""
     x, dtype = widened(input)
-    return where(x > 0, x, float(alpha) * expm1(where(x > 0, 0, x))).astype(dtype)
+    return where(x > 0, x, as_number(alpha, x.dtype) * expm1(where(x > 0, 0, x))).astype(dtype)
 
 
+@by_label(same_shape)
 def sigmoid(input: Any) -> Tensor:
     """``1 / (1 + exp(-input))``."""
     x, dtype = widened(input)
     return Tensor(call("sigmoid", node_of(x))).astype(dtype)
 
 
+@by_label(same_shape)
 def logsigmoid(input: Any) -> Tensor:
     """The logarithm of `sigmoid`, without overflow."""
     x, dtype = widened(input)
     return -softplus(-x, threshold=40).astype(dtype)  # beyond 40, not even float64 tells softplus from its input
 
 
+@by_label(same_shape)
 def tanh(input: Any) -> Tensor:
     """The hyperbolic tangent."""
     x, dtype = widened(input)
     return elementwise.tanh(x).astype(dtype)
 
 
+@by_label(same_shape)
 def silu(input: Any, inplace: bool = False) -> Tensor:
     """``input * sigmoid(input)``."""
     x, dtype = widened(input)
     return (x * sigmoid(x)).astype(dtype)
 
 
+@by_label(same_shape)
 def gelu(input: Any, approximate: str = "none") -> Tensor:
     """`input` times the Gaussian distribution function at it, which `approximate` may replace by a "tanh" curve."""
     one_of("gelu: approximate", approximate, ("none", "tanh"))
@@ -85,27 +97,33 @@ def gelu(input: Any, approximate: str = "none") -> Tensor:
     return Tensor(call("gelu" if approximate == "none" else "tanh_gelu", node_of(x))).astype(dtype)
 
 
+@by_label(same_shape)
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """``log(1 + exp(beta * input)) / beta``, or `input` itself where ``beta * input`` exceeds `threshold`."""
     x, dtype = widened(input)
-    scaled = x if beta == 1 else x * float(beta)
-    linear = scaled > float(threshold)
+    beta = as_number(beta, x.dtype)
+    is_plain = isinstance(beta, float) and beta == 1
+    scaled = x if is_plain else x * beta
+    linear = scaled > as_number(threshold, x.dtype)
     smooth = logaddexp(where(linear, 0, scaled), 0)
-    return where(linear, x, smooth if beta == 1 else smooth / float(beta)).astype(dtype)
+    return where(linear, x, smooth if is_plain else smooth / beta).astype(dtype)
 
 
+@by_label(same_shape)
 def mish(input: Any, inplace: bool = False) -> Tensor:
     """``input * tanh(softplus(input))``."""
     x, dtype = widened(input)
     return (x * tanh(softplus(x))).astype(dtype)
 
 
+@by_label(same_shape)
 def hardsigmoid(input: Any, inplace: bool = False) -> Tensor:
     """``relu6(input + 3) / 6``."""
     x, dtype = widened(input)
     return (relu6(x + 3) / 6).astype(dtype)
 
 
+@by_label(same_shape)
 def hardswish(input: Any, inplace: bool = False) -> Tensor:
     """``input * hardsigmoid(input)``."""
     x, dtype = widened(input)
@@ -121,6 +139,7 @@ def glu(input: Any, dim: int = -1) -> Tensor:
     return (values * sigmoid(gates)).astype(dtype)
 
 
+@by_label(same_shape)
 def softmax(input: Any, dim: int | None = -1, *, dtype: Any = None) -> Tensor:
     """Exponentials that add up to one along `dim`. With `dtype`, the input is converted first."""
     x, result = widened(input if dtype is None else Tensor(node_of(input)).astype(dtype))
@@ -129,6 +148,7 @@ def softmax(input: Any, dim: int | None = -1, *, dtype: Any = None) -> Tensor:
     return (terms / terms.sum(axis, keepdims=True)).astype(result)
 
 
+@by_label(same_shape)
 def log_softmax(input: Any, dim: int | None = -1, *, dtype: Any = None) -> Tensor:
     """The logarithm of `softmax`, without overflow."""
     x, result = widened(input if dtype is None else Tensor(node_of(input)).astype(dtype))

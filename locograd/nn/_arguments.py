@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 from locograd._dtypes import FLOAT32, FLOATS, DType, accumulator
@@ -20,6 +21,11 @@ def widened(input: Any, like: Any = None) -> tuple[Tensor, DType]:
     dtype = x.dtype if like is None else node_of(like).dtype
     dtype = dtype if dtype in FLOATS else FLOAT32
     return Tensor(x).astype(accumulator(dtype)), dtype
+
+
+def as_number(value: Any, dtype: DType) -> Any:
+    """A Python float; or, for a tensor, one of `dtype`, so that it stays lazy and gets its gradient."""
+    return float(value) if isinstance(value, Real) else Tensor(node_of(value, dtype)).reshape(())
 
 
 def as_sizes(name: str, size: Size, count: int, least: int = 1) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from locograd._ops.elementwise import broadcast_axes, cast, multiply, where
 from locograd._ops.shape import broadcast, reshape
 from locograd._ops.sources import small
 from locograd._tensor import Tensor, node_of
-from locograd.nn._arguments import check_probability
+from locograd.nn._arguments import as_number, check_probability
 
 _NAME = "scaled_dot_product_attention"
 
@@ -73,7 +73,7 @@ def scaled_dot_product_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
-    scale: float | None = None,
+    scale: Any = None,
     enable_gqa: bool = False,
 ) -> Tensor:
     """``softmax(query @ key.mT * scale + mask) @ value``, without ever holding all the scores.
@@ -89,7 +89,7 @@ def scaled_dot_product_attention(
         The chance that a weight is dropped, whether or not a model is training.
     is_causal : bool
         Query ``i`` sees only keys up to ``i``. It may be combined with a mask.
-    scale : float, optional
+    scale : float or Tensor, optional
         By default ``E ** -0.5``.
     enable_gqa : bool
         Keys and values have fewer heads, along axis -3, each shared by a run of the queries' heads.
@@ -106,6 +106,8 @@ def scaled_dot_product_attention(
             f"{_NAME}: query {q}, key {k} and value {v} are not "
             f"(..., {heads}L, E), (..., {heads}S, E) and (..., {heads}S, V)"
         )
+    if isinstance(scale, Tensor):  # a learnt temperature
+        vectors[0], scale = node_of(Tensor(vectors[0]) * as_number(scale, vectors[0].dtype)), 1.0
     if enable_gqa:
         vectors[1:] = [_with_heads(node, q[-3]) for node in vectors[1:]]
     leading, _ = broadcast_axes(_NAME, [node.shape[:-2] for node in vectors])

@@ -1,10 +1,13 @@
 """Losses of scores for classes."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from locograd._dtypes import FLOATS
 from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions.elementwise import where
+from locograd._functions.labels import alike, by_label, is_labelled, without_dims
 from locograd._functions.manipulation import expand_dims
 from locograd._functions.reductions import logsumexp
 from locograd._graph import apply
@@ -12,9 +15,26 @@ from locograd._ops.gather import CheckLabels, Take, TakeAlong
 from locograd._ops.shape import along_axis
 from locograd._tensor import Tensor, node_of
 from locograd.nn._activations import log_softmax
-from locograd.nn._losses import reduced
+from locograd.nn._arguments import as_number
+from locograd.nn._losses import reduced, times
 
 
+def _by_class(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Aligns labelled targets and weights with the input, whose second dimension holds the classes."""
+    name, given = function.__name__, inspect.signature(function).bind(*arguments, **options).arguments
+    input = given["input"]
+    if not is_labelled(input):
+        return function(**given)
+    _, target, weight = alike(name, input, given["target"], given.get("weight"))
+    classes = input.dims[:2][-1:]
+    is_misplaced = is_labelled(target) and target.dims != input.dims and set(classes) <= set(target.dims)
+    if is_misplaced or (is_labelled(weight) and weight.dims != classes):
+        raise ShapeError(f"{name}: the classes must be the second of the input's dimensions {input.dims}; transpose it")
+    result = function(**given | {"target": target, "weight": weight})
+    return without_dims(input, classes, result) if result.ndim else result
+
+
+@by_label(_by_class)
 def cross_entropy(
     input: Any,
     target: Any,
@@ -43,24 +63,27 @@ def cross_entropy(
         raise ArgumentError(f"cross_entropy: label_smoothing lies between 0 and 1, which {label_smoothing} does not")
     scores, labels = _Scores("cross_entropy", input, weight), Tensor(node_of(target))
     logits, axis = scores.values, scores.axis
-    even_share = float(label_smoothing) / max(scores.classes, 1)
+    smoothing = as_number(label_smoothing, logits.dtype)
+    even_share = smoothing / max(scores.classes, 1)
 
-    def against(probabilities: Tensor | float) -> Tensor:
-        terms = -log_softmax(logits, axis) * probabilities
-        weights = scores.weights
-        return (terms if weights is None else terms * Tensor(along_axis(weights, axis, logits.ndim))).sum(axis)
+    def against(probabilities: Any) -> Tensor:
+        shares = Tensor(node_of(probabilities, logits.dtype))
+        if scores.weights is not None:
+            shares = shares * Tensor(along_axis(scores.weights, axis, logits.ndim))
+        return times(shares, -log_softmax(logits, axis)).sum(axis)
 
     if labels.dtype in FLOATS and labels.shape == logits.shape:
-        return reduced(against(labels.astype(logits.dtype) * (1 - float(label_smoothing)) + even_share), reduction)
+        return reduced(against(labels.astype(logits.dtype) * (1 - smoothing) + even_share), reduction)
     labels = scores.checked(labels, ignore_index)
     losses = (logsumexp(logits, axis, keepdims=True) - scores.chosen(labels)).squeeze(axis)
     counted = labels != int(ignore_index)
     losses, shares = scores.weighted(losses, labels, counted)
-    if label_smoothing:
-        losses = losses * (1 - float(label_smoothing)) + against(even_share)
+    if isinstance(smoothing, Tensor) or smoothing:
+        losses = losses * (1 - smoothing) + against(even_share)
     return reduced(where(counted, losses, 0), reduction, shares)
 
 
+@by_label(_by_class)
 def nll_loss(
     input: Any, target: Any, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
@@ -102,4 +125,4 @@ class _Scores:
         if self.weights is None:
             return losses, counted
         shares = where(counted, Tensor(apply(Take(0), self.weights, labels._node)), 0)
-        return losses * shares, shares
+        return times(shares, losses), shares

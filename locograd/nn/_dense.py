@@ -3,15 +3,18 @@
 from typing import Any
 
 from locograd._draws import STREAM
+from locograd._dtypes import FLOAT64, FLOATS
 from locograd._errors import ShapeError
 from locograd._functions.elementwise import where
+from locograd._functions.labels import by_label, positional, same_shape
 from locograd._ops.contract import contract
 from locograd._ops.elementwise import add
 from locograd._ops.layout import laid_out
 from locograd._tensor import Tensor, node_of
-from locograd.nn._arguments import check_probability
+from locograd.nn._arguments import as_number, check_probability
 
 
+@by_label(positional)
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """``input @ weight.T + bias``, in the weight's dtype."""
     matrix = node_of(weight)
@@ -28,12 +31,14 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     return Tensor(result if bias is None else add(result, node_of(bias, matrix.dtype)))
 
 
+@by_label(same_shape)
 def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p`, and divide the others by ``1 - p``. Each call draws a new mask."""
     x = Tensor(node_of(input))
     return _dropped(x, p, training, x.ndim)
 
 
+@by_label(same_shape)
 def dropout2d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of ``(batch, channels, ...)``."""
     x = Tensor(node_of(input))
@@ -52,4 +57,4 @@ def _dropped(x: Tensor, p: float, training: bool, axes: int) -> Tensor:
     ones = (1,) * (x.ndim - axes)
     bits = laid_out(STREAM.bits(x.shape[:axes] + ones), x.chunks[:axes] + ((1,),) * len(ones), x._node.spec.locales)
     kept = Tensor(bits) >= int(p * 2**64)
-    return where(kept, x * (1 / (1 - float(p))), 0)
+    return where(kept, x * (1 / (1 - as_number(p, x.dtype if x.dtype in FLOATS else FLOAT64))), 0)

@@ -1,17 +1,17 @@
 """Losses that compare element with element. A mean is over the whole batch, however it is cut."""
 
-import warnings
 from typing import Any
 
 from locograd._dtypes import FLOAT32, FLOATS, DType, accumulator
 from locograd._errors import ArgumentError, ShapeError
-from locograd._functions.elementwise import exp, log, log1p, square, where
+from locograd._functions.elementwise import exp, isfinite, log, log1p, square, where
+from locograd._functions.labels import by_label, same_shape
 from locograd._ops.check import required
 from locograd._ops.elementwise import broadcast_axes, promoted
-from locograd._ops.shape import broadcast
+from locograd._ops.shape import broadcast, reshape
 from locograd._tensor import Tensor, node_of
 from locograd.nn._activations import logsigmoid
-from locograd.nn._arguments import one_of, widened
+from locograd.nn._arguments import as_number, one_of, widened
 
 # PyTorch's guards for probabilities of zero and one.
 _LOWEST_LOGARITHM, _LEAST_VARIANCE = -100.0, 1e-12
@@ -29,6 +29,12 @@ def reduced(losses: Tensor, reduction: str, shares: Tensor | None = None) -> Ten
     return (losses.sum(dtype=wide) / shares.sum().astype(wide)).astype(losses.dtype)
 
 
+def times(shares: Tensor, losses: Tensor) -> Tensor:
+    """The product, in which a share of zero leaves out even a loss that is not finite."""
+    return shares * where((shares != 0) | isfinite(losses), losses, 0)
+
+
+@by_label(same_shape)
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
     """The squared error. With a `weight` for each element, a mean divides by their sum."""
     errors, dtype = _errors("mse_loss", input, target)
@@ -36,6 +42,7 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = 
     return reduced(losses, reduction, weights).astype(dtype)
 
 
+@by_label(same_shape)
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
     """The absolute error. With a `weight` for each element, a mean divides by their sum."""
     errors, dtype = _errors("l1_loss", input, target)
@@ -43,22 +50,27 @@ def l1_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = N
     return reduced(losses, reduction, weights).astype(dtype)
 
 
+@by_label(same_shape)
 def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """The absolute error, rounded off to a parabola within `beta` of zero."""
     if beta < 0:
         raise ArgumentError(f"smooth_l1_loss: beta must not be negative, but is {beta}")
     errors, dtype = _errors("smooth_l1_loss", input, target)
-    return reduced(_rounded_off(errors, float(beta)) if beta else abs(errors), reduction).astype(dtype)
+    losses = _rounded_off(errors, as_number(beta, errors.dtype)) if beta else abs(errors)
+    return reduced(losses, reduction).astype(dtype)
 
 
+@by_label(same_shape)
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     """Half the squared error within `delta` of zero, and straight beyond."""
     if delta <= 0:
         raise ArgumentError(f"huber_loss: delta must be positive, but is {delta}")
     errors, dtype = _errors("huber_loss", input, target)
-    return reduced(_rounded_off(errors, float(delta)) * float(delta), reduction).astype(dtype)
+    width = as_number(delta, errors.dtype)
+    return reduced(_rounded_off(errors, width) * width, reduction).astype(dtype)
 
 
+@by_label(same_shape)
 def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reduction: str = "mean") -> Tensor:
     """The cross-entropy of probabilities. As in PyTorch, no logarithm is below -100, so the loss is finite."""
     name = "binary_cross_entropy"
@@ -74,18 +86,22 @@ def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reducti
     return reduced(_weighted(name, pull - y * yes - (1 - y) * no, weight)[0], reduction).astype(dtype)
 
 
+@by_label(same_shape)
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
 ) -> Tensor:
     """`binary_cross_entropy` of ``sigmoid(input)``, without overflow. `pos_weight` scales the positives' term."""
     name = "binary_cross_entropy_with_logits"
     x, y, dtype = _alike(name, input, target)
-    logarithm = logsigmoid(x)
-    if pos_weight is not None:
-        logarithm = logarithm * (1 + (_spread(name, "pos_weight", pos_weight, x) - 1) * y)
-    return reduced(_weighted(name, (1 - y) * x - logarithm, weight)[0], reduction).astype(dtype)
+    yes = y if pos_weight is None else y * _spread(name, "pos_weight", pos_weight, x)
+    # Each side of zero has its own form, in which no infinite logit is taken from another.
+    above = x > 0
+    logarithm = logsigmoid(where(above, x, -x))
+    losses = times(where(above, 1 - y, -yes), x) - (logarithm if pos_weight is None else (1 - y + yes) * logarithm)
+    return reduced(_weighted(name, losses, weight)[0], reduction).astype(dtype)
 
 
+@by_label(same_shape)
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """The Kullback-Leibler divergence of log-probabilities from `target`. "batchmean" divides by the rows."""
     one_of("kl_div: reduction", reduction, ("batchmean", "mean", "sum", "none"))
@@ -102,11 +118,14 @@ def _errors(name: str, input: Any, target: Any) -> tuple[Tensor, DType]:
     x, y = node_of(input), node_of(target)
     floats = [node for node in (x, y) if node.dtype in FLOATS]
     dtype = promoted(floats[0], floats[-1]) if floats else FLOAT32
-    errors = Tensor(x).astype(accumulator(dtype)) - Tensor(y).astype(accumulator(dtype))
-    if x.shape != y.shape:
-        message = f"{name}: input {x.shape} and target {y.shape} differ, so they are broadcast to {errors.shape}"
-        warnings.warn(message, stacklevel=3)
-    return errors, dtype
+    if x.shape != y.shape and y.ndim:
+        if [n for n in x.shape if n != 1] != [n for n in y.shape if n != 1]:
+            raise ShapeError(
+                f"{name}: input {x.shape} and target {y.shape} differ; if each target is meant for several inputs, "
+                "say so with lg.broadcast_to"
+            )
+        y = reshape(y, x.shape)
+    return Tensor(x).astype(accumulator(dtype)) - Tensor(y).astype(accumulator(dtype)), dtype
 
 
 def _alike(name: str, input: Any, target: Any) -> tuple[Tensor, Tensor, DType]:
@@ -117,7 +136,7 @@ def _alike(name: str, input: Any, target: Any) -> tuple[Tensor, Tensor, DType]:
     return x, y, dtype
 
 
-def _rounded_off(errors: Tensor, width: float) -> Tensor:
+def _rounded_off(errors: Tensor, width: Tensor | float) -> Tensor:
     return where(abs(errors) < width, square(errors) * (0.5 / width), abs(errors) - 0.5 * width)
 
 
@@ -132,4 +151,4 @@ def _weighted(name: str, losses: Tensor, weight: Any) -> tuple[Tensor, Tensor | 
     if weight is None:
         return losses, None
     weights = _spread(name, "weight", weight, losses)
-    return losses * weights, weights
+    return times(weights, losses), weights

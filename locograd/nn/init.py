@@ -124,11 +124,6 @@ def orthogonal_(tensor: _T, gain: float = 1.0) -> _T:
 def _filled(tensor: _T, values: Any) -> _T:
     if not isinstance(tensor, Tensor):
         raise UnsupportedTypeError(f"an initialiser fills a tensor, not a {type(tensor).__name__}")
-    if tensor._part_of is not None:
-        raise UnsupportedTypeError(
-            "this tensor was taken from another, which filling it would not change: there are no views. "
-            "Assign to t[index] under lg.no_grad() instead"
-        )
     with no_grad():
         return tensor.copy_(values)
 

@@ -18,15 +18,6 @@ def test_assignment_leaves_earlier_expressions_and_the_layout_as_they_were():
     assert (t.chunks, before.sum().item(), first.sum().item()) == (((2, 0, 1), (2,)), 0, 0)
 
 
-def test_assigning_to_what_numpy_would_give_as_a_view_raises():
-    t = lg.zeros((2, 2, 2))
-    for part in (t[0], t[0][1], t[:], t.T, t.ravel(), t.data[0]):
-        with pytest.raises(lg.LocogradError, match="no views"):
-            part[1] = 5
-    with pytest.raises(lg.LocogradError, match="no views"):
-        t[0][1] += 5
-
-
 def test_a_part_may_be_assigned_to_once_it_is_copied_or_alone():
     t = lg.zeros((2, 2))
     row = t[0].copy()

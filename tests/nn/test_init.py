@@ -55,7 +55,7 @@ def test_data_can_be_filled_but_a_slice_cannot():
     layer = nn.Linear(3, 2)
     init.eye_(layer.weight.data)
     assert_same(layer.weight, np.eye(2, 3, dtype="float32"))
-    with pytest.raises(TypeError, match="no views"):
-        init.zeros_(layer.weight[0])
+    init.zeros_(layer.weight[0])
+    assert layer.weight.tolist() == [[0, 0, 0], [0, 1, 0]]
     with pytest.raises(ValueError, match="two or more axes"):
         init.xavier_normal_(layer.bias)

@@ -118,3 +118,56 @@ def test_a_backward_may_close_over_a_tensor_except_in_a_recorded_function():
     lg.checkpoint(op)(x).sum().backward()
     with pytest.raises(lg.LocogradError, match="make other tensors inputs"):
         x.grad.compute()
+
+
+def test_a_result_is_never_cut_down_to_the_signatures_dtype(anywhere):
+    with pytest.raises(TypeError, match="dtype=float64"):
+        op_with("i->i", np.sqrt)([2, 3]).compute()
+    assert_same(op_with("i->i dtype=float64", np.sqrt)([2, 3]), np.sqrt([2, 3]))
+    with pytest.raises(TypeError, match="complex128"):
+        op_with("i->i", np.fft.fft)([2.0, 3.0]).compute()
+
+
+def test_integers_do_not_wrap_but_floats_are_rounded_and_masks_are_kept():
+    small = lg.tensor([200, 100], "uint8", chunks=1)
+    for op in (op_with("i->", np.sum), op_with("i-> combine=add", np.sum)):
+        with pytest.raises(TypeError, match="dtype=uint64"):
+            op(small).compute()
+    assert_same(op_with("i->i dtype=int64", np.floor)([2.5]), [2])
+    assert_same(op_with("i->i", lambda x: x / np.float64(3))(np.float32([1])), np.float32([1 / 3]))
+    assert_same(op_with("i->i", np.ma.log)([-1.0, 1.0]), [np.nan, 0])
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda grad, out, x: grad * np.cos(x.compute()),
+        lambda grad, out, x: grad * np.cos(x.detach().compute()),
+        lambda grad, out, x: np.cos(x.item()) * grad.item(),
+    ],
+)
+def test_a_backward_that_computes_gives_first_derivatives_and_refuses_second_ones(backward, anywhere):
+    op, w = op_with("->", np.sin, backward), lg.tensor(1.0, requires_grad=True)
+    op(w).backward()
+    for slope in (w.grad, lg.grad(op)(1.0), lg.grad(op)(w)):
+        assert_same(slope, np.cos(1.0))
+    for second in (
+        lambda: lg.grad(lg.grad(op))(1.0),
+        lambda: lg.jvp(lg.grad(op), (1.0,), (1.0,)),
+        lambda: (lg.grad(op)(w).backward(), w.grad.compute()),
+    ):
+        with pytest.raises(lg.LocogradError, match=r"Mine\.backward computes its arguments"):
+            second()
+
+
+def test_jvp_needs_only_that_a_backward_does_not_compute_its_gradient():
+    assert_same(
+        lg.jvp(op_with("->", np.sin, lambda g, _, x: g * np.cos(x.compute())), (1.0,), (2.0,))[1], 2 * np.cos(1)
+    )
+    with pytest.raises(lg.LocogradError, match="computes its arguments"):
+        lg.jvp(op_with("->", np.sin, lambda g, _, x: g.compute() * lg.cos(x)), (1.0,), (2.0,))
+
+
+def test_a_backward_that_computes_only_a_mask_has_second_derivatives():
+    op = op_with("->", lambda x: np.maximum(x, 0) ** 2, lambda grad, _, x: 2 * grad * x * (x > 0).compute())
+    assert lg.grad(lg.grad(op))(1.0).item() == 2

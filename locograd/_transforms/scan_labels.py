@@ -1,0 +1,65 @@
+"""The labels of what a scan takes and gives. It runs along the first dimension of the first labelled array."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from locograd._errors import ShapeError
+from locograd._functions.labels import is_labelled, reordered, without_dims
+from locograd._tensor import Tensor, shape_of
+from locograd._transforms.nests import leaves, mapped
+
+
+def leader_of(xs: Any) -> Any:
+    return next((x for x in leaves(xs) if is_labelled(x) and x.dims), None)
+
+
+def in_step(xs: Any, leader: Any) -> Any:
+    """`xs`, whose labelled arrays begin with the leader's dimension, and have its labels in its order."""
+
+    def aligned(x: Any) -> Any:
+        if not is_labelled(x):
+            return x
+        dim = leader.dims[0]
+        if dim not in x.dims:
+            raise ShapeError(
+                f"scan runs along {dim!r}, which an array of xs with the dimensions {x.dims} lacks; let the function "
+                "close over it, or rename its first dimension"
+            )
+        return reordered("scan", x.transpose(dim, ...), leader, [dim])
+
+    return xs if leader is None else mapped(aligned, xs)
+
+
+def rows_like(xs: Any, rows: Iterable[Tensor]) -> Any:
+    remaining = iter(rows)
+    return mapped(lambda x: without_dims(x, x.dims[:1], next(remaining)) if is_labelled(x) else next(remaining), xs)
+
+
+def stacks_like(ys: Any, stacks: Iterable[Tensor], leader: Any) -> Any:
+    """The new dimension is the leader's, or else "step"."""
+    remaining = iter(stacks)
+
+    def labelled(y: Any) -> Any:
+        stack = next(remaining)
+        if not is_labelled(y):
+            return stack
+        dim = "step" if leader is None or leader.dims[0] in y.dims else leader.dims[0]
+        if not hasattr(y, "coords"):
+            return type(y)((dim, *y.dims), stack, y.attrs)
+        along = {name: coord for name, coord in getattr(leader, "coords", {}).items() if coord.dims == (dim,)}
+        return type(y)(stack, {**y.coords, **along}, (dim, *y.dims), y.name, y.attrs)
+
+    return mapped(labelled, ys)
+
+
+def with_labels_of(init: Any, carry: Iterable[Any]) -> Any:
+    """`init`, whose plain arrays take the labels with which they come out; None if there are none to take."""
+    olds = leaves(init)
+    news = [new if _gains_labels(old, new) else old for old, new in zip(olds, carry, strict=True)]
+    remaining = iter(news)
+    return None if all(map(operator.is_, olds, news)) else mapped(lambda _: next(remaining), init)
+
+
+def _gains_labels(old: Any, new: Any) -> bool:
+    return is_labelled(new) and not is_labelled(old) and new.ndim > 0 and new.shape == shape_of(old)
