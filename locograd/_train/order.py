@@ -82,13 +82,12 @@ class Grouping:
     def groups(self) -> Array:
         """Each block's group. A lane opens its groups in the order of their numbers.
 
-        It is cut into runs that give each group one block at random, so that every group spans the whole lane.
+        Of n groups, each has every nth block, so that it holds each part of a sorted lane in proportion.
         """
         found = []
         for (first, stop), (low, high) in zip(pairwise(self.bounds), pairwise(self.firsts()), strict=True):
-            padded = np.arange(first, stop + (first - stop) % (high - low), dtype=UINT64).reshape(-1, high - low)
-            keys = philox(HOST, padded, self.seed, _OF_BLOCKS | self.epoch)
-            found.append(low + np.argsort(np.argsort(keys, kind="stable")).ravel()[: stop - first])
+            turns = np.argsort(_shuffled(first, first + high - low, self.seed, _OF_BLOCKS | self.epoch))
+            found.append(low + turns[np.arange(stop - first) % (high - low)])
         return np.concatenate(found)
 
 
