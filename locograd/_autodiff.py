@@ -1,17 +1,26 @@
 """Reverse-mode differentiation, from a graph to more graph."""
 
+import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
-from locograd._dtypes import HALVES
+from locograd._dtypes import FLOAT32, FLOAT64, HALVES
 from locograd._errors import GradientError
 from locograd._graph import Node, grad_mode, in_recorded_order, keeping_origin, recording, topological
 from locograd._graph.bundle import Member
 from locograd._graph.node import of_gradient
-from locograd._ops.elementwise import Elementwise, add, call, cast, mul_no_nan, where
+from locograd._ops.elementwise import Elementwise, add, call, cast, mul_or_zero, where
 from locograd._ops.layout import Rechunk, alias, laid_out_like
-from locograd._ops.reduce import sum_to
+from locograd._ops.reduce import NARROW_TERMS, sum_to
+from locograd._ops.rounding import accumulated
 from locograd._ops.shape import filled
+from locograd._ops.singular import singular_points, undefined_at, with_derivatives_of
+
+# Their slopes are infinite at a sum that has underflowed, where a late factor would meet a gradient of zero.
+_POLES = frozenset({"log", "log2", "log10", "log1p", "power", "reciprocal"})
+_MOST_PASSES = 8  # through one elementwise op
 
 
 def tracked_inputs(node: Node) -> list[Node]:
@@ -20,23 +29,54 @@ def tracked_inputs(node: Node) -> list[Node]:
 
 def gradients(output: Node, seed: Node, wrt: Sequence[Node]) -> list[Node]:
     """The gradient of ``sum(output * seed)`` in each of `wrt`, with that node's spec."""
-    return _completed(_with_late_factors(output, seed, wrt) or _backpropagate({output: seed}, wrt), wrt)
+    return _completed(_with_late_factors(output, seed, wrt) or _differentiable({output: seed}, wrt), wrt)
 
 
 def pull_back(seeds: Sequence[tuple[Node, Node]], wrt: Sequence[Node]) -> list[Node]:
     """Like `gradients`, for several outputs, each with its seed."""
     summed: dict[Node, Node] = {}
     for output, seed in seeds:
-        summed[output] = add(summed[output], seed) if output in summed else seed
-    return _completed(_backpropagate(summed, wrt), wrt)
+        summed[output] = accumulated(summed[output], seed) if output in summed else seed
+    return _completed(_differentiable(summed, wrt), wrt)
 
 
 def _completed(found: Mapping[Node, Node], wrt: Sequence[Node]) -> list[Node]:
     return [laid_out_like(found[node], node.spec) if node in found else filled(0, node.spec) for node in wrt]
 
 
-def _backpropagate(seeds: Mapping[Node, Node], wrt: Collection[Node], stop: Collection[Node] = ()) -> dict[Node, Node]:
-    """The gradients of those of `wrt` that the seeded nodes depend on, by paths not through `stop`."""
+def _differentiable(seeds: Mapping[Node, Node], wrt: Collection[Node]) -> dict[Node, Node]:
+    """Gradients whose own derivatives, if they are tracked, are right or NaN at singular points."""
+    grads = _backpropagate(seeds, wrt)
+    singular = {}
+    for node, grad in grads.items() if grad_mode.get() else ():
+        if any(source in grads for source in node.inputs) and (points := singular_points(node, grad)):
+            singular[node] = points
+    if not singular:
+        return grads
+    # A gradient of NaN gets everywhere but to what the result does not depend on, such as what `where` left out.
+    with keeping_origin(track=False):
+        probes = {
+            node: where(call("logical_or", seed, seed.tracked), filled(math.nan, seed.spec), 0)
+            for node, seed in seeds.items()
+        }
+        reached = _backpropagate(probes, singular)
+        undefined = {
+            node: call("logical_and", points, call("isnan", reached[node])) for node, points in singular.items()
+        }
+    strict = _backpropagate(seeds, wrt, undefined=undefined)
+    return {node: with_derivatives_of(strict[node], grads[node], node) for node in wrt if node in grads}
+
+
+def _backpropagate(
+    seeds: Mapping[Node, Node],
+    wrt: Collection[Node],
+    stop: Collection[Node] = (),
+    undefined: Mapping[Node, Node] | None = None,
+) -> dict[Node, Node]:
+    """The gradients of the nodes between the seeded ones and `wrt`, by paths not through `stop`.
+
+    The rules of the nodes in `undefined` give NaN at those points.
+    """
     order = in_recorded_order(seeds, lambda node: () if node in stop else tracked_inputs(node))
     relevant = set(wrt)
     for node in order:
@@ -44,6 +84,7 @@ def _backpropagate(seeds: Mapping[Node, Node], wrt: Collection[Node], stop: Coll
             relevant.add(node)
 
     grads: dict[Node, Any] = dict(seeds)
+    uses: Counter[Node] = Counter()
     for node in reversed(order):
         wanted = [source.tracked and source in relevant for source in node.inputs]
         if node not in grads or node in stop or not any(wanted):
@@ -56,11 +97,22 @@ def _backpropagate(seeds: Mapping[Node, Node], wrt: Collection[Node], stop: Coll
         with recording(track=grad_mode.get(), origin=of_gradient(node.origin)):
             rule = getattr(node.op, "backward", _through_decomposition)
             parts = rule(grads[node], node, *node.inputs)
+            if undefined and node in undefined:
+                parts = undefined_at(undefined[node], grads[node], parts, node.inputs)
             for source, part, needed in zip(node.inputs, parts, wanted, strict=True):
                 if needed and part is not None:
                     part = _fitted(part, source)
-                    grads[source] = add(grads[source], part) if source in grads else part
-    return {node: grads[node] for node in wrt if node in grads}
+                    uses[source] += 1
+                    grads[source] = _added(grads[source], part, uses[source]) if source in grads else part
+    return grads
+
+
+def _added(total: Node, part: Node, count: int) -> Node:
+    """The sum of `count` parts. Many are added in a wider dtype, and only the last rounding is ever computed."""
+    if total.dtype != FLOAT32 or count <= NARROW_TERMS:
+        return accumulated(total, part)
+    wide = total.inputs[0] if count > NARROW_TERMS + 1 else cast(total, FLOAT64)
+    return cast(add(wide, part), FLOAT32)
 
 
 def _through_decomposition(grad: Node, out: Node, *inputs: Node) -> list[Node | None]:
@@ -79,10 +131,11 @@ def _fitted(grad: Node, node: Node) -> Node:
 
 
 def _with_late_factors(loss: Node, seed: Node, wrt: Sequence[Node]) -> dict[Node, Node] | None:
-    """Gradients in which factors that need a pass over cut data are applied last, or None.
+    """Gradients in which factors that need a pass over the data are applied last, or None.
 
     In ``sum(errors) / count``, the backward pass would wait for the count, and so need the data a
     second time. By linearity it can start from 1, beside the forward pass, and be scaled afterwards.
+    The order matters if the factor is not finite, so the choice must not depend on the chunks.
     """
     # The scaling has no right derivative where the factor is zero, and an unscaled sum overflows a half type.
     if loss.spec.size != 1 or grad_mode.get() or any(n.dtype in HALVES for n in topological([loss], tracked_inputs)):
@@ -93,41 +146,43 @@ def _with_late_factors(loss: Node, seed: Node, wrt: Sequence[Node]) -> dict[Node
 
     head = topological([loss], lambda node: () if ends_a_pass(node) else tracked_inputs(node))
     sums = [node for node in head if ends_a_pass(node)]
+    if set(sums) & set(wrt) or _has_pole(head, sums):
+        return None
     factors = _backpropagate({loss: seed}, [*sums, *wrt], stop=set(sums))
-    late = [
-        node for node in sums if node in factors and any(source.spec.is_cut for source in topological([factors[node]]))
-    ]
-    early = {node: factors[node] for node in sums if node in factors and node not in late}
-    if not late or set(sums) & set(wrt) or _share_work([*([node] for node in late), list(early)]):
+    from_data: set[Node] = set()
+    for node in topological(factors[node] for node in sums if node in factors):
+        if node.spec.size > 1 or any(source in from_data for source in node.inputs):
+            from_data.add(node)
+    late = [node for node in sums if factors.get(node) in from_data]
+    early = {node: factors[node] for node in sums if node in factors and factors[node] not in from_data}
+    if not late or _share_work([*([node] for node in late), list(early)]):
         return None
 
-    terms = [{node: factors[node] for node in wrt if node in factors}, _backpropagate(early, wrt)]
+    terms = [factors, _backpropagate(early, wrt)]
     for total in late:
-        unscaled = _backpropagate({total: filled(1, total.spec)}, wrt)
-        factor = sum_to(factors[total], ())
-        terms.append({node: _scaled(grad, factor) for node, grad in unscaled.items()})
-    result: dict[Node, Node] = {}
-    for term in terms:
-        for node, grad in term.items():
-            result[node] = add(result[node], grad) if node in result else grad
-    return result
+        unscaled, factor = _backpropagate({total: filled(1, total.spec)}, wrt), sum_to(factors[total], ())
+        terms.append({node: mul_or_zero(unscaled[node], cast(factor, node.dtype)) for node in wrt if node in unscaled})
+    return {node: reduce(add, parts) for node in wrt if (parts := [term[node] for term in terms if node in term])}
 
 
-def _scaled(grad: Node, factor: Node) -> Node:
-    """The product, which is zero if either side is, as it would be had the factor gone first."""
-    return where(call("equal", factor, 0), 0, mul_no_nan(grad, cast(factor, grad.dtype)))
+def _has_pole(head: Sequence[Node], sums: Sequence[Node]) -> bool:
+    """Whether the scalar ops of `head` take a logarithm or a power of one of `sums`, or divide by it."""
+    from_sums = set(sums)
+    for node in head:
+        if any(source in from_sums for source in node.inputs):
+            if node.op.name in _POLES or (node.op.name == "divide" and node.inputs[1] in from_sums):
+                return True
+            from_sums.add(node)
+    return False
 
 
 def _share_work(groups: Sequence[Sequence[Node]]) -> bool:
-    """Whether separate backward passes from these groups would repeat an op that costs more than a pass saves."""
-    seen: set[Node] = set()
+    """Whether separate backward passes from these groups would repeat ops that cost more than a pass saves."""
+    passes: Counter[Node] = Counter()
     for group in groups:
-        nodes = {
-            node
-            for node in topological(group, tracked_inputs)
-            if node.spec.is_cut and not (node.op.cheap or isinstance(node.op, Elementwise | Rechunk))
-        }
-        if nodes & seen:
-            return True
-        seen |= nodes
+        for node in topological(group, tracked_inputs):
+            if not (node.op.cheap or isinstance(node.op, Rechunk)) and tracked_inputs(node):
+                passes[node] += 1
+                if passes[node] > (_MOST_PASSES if isinstance(node.op, Elementwise) else 1):
+                    return True
     return False

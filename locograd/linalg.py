@@ -14,7 +14,7 @@ from locograd._chunks import as_axes
 from locograd._dtypes import FLOAT64, FLOATS, DType, accumulator
 from locograd._errors import ArgumentError, ShapeError
 from locograd._functions import reductions
-from locograd._functions.elementwise import sqrt, where
+from locograd._functions.elementwise import sqrt
 from locograd._graph import Node, apply
 from locograd._methods import FUNCTIONS
 from locograd._ops.contract import matmul
@@ -227,8 +227,8 @@ def _vector_norm(x: Tensor, order: float, axes: tuple[int, ...]) -> Tensor:
     total = (x**2 if order == 2 else abs(x) ** order).sum(axes, keepdims=True)
     if order < 0:
         return total ** (1 / order)
-    nonzero = where(total == 0, 1, total)  # the root's slope at zero is infinite
-    return where(total == 0, 0, sqrt(nonzero) if order == 2 else nonzero ** (1 / order))
+    total = Tensor(reductions.flat_at_zero(total._node))
+    return sqrt(total) if order == 2 else total ** (1 / order)
 
 
 def _matrix_norm(x: Node, order: float | str, rows: int, columns: int) -> Tensor:

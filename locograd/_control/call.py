@@ -36,6 +36,7 @@ class Pullback:
                 inputs[position] = alias(inputs[position], tracked=True)
             results = self.build(*inputs)
             seeds = [(results[position], seed) for position, seed in zip(self.seeded, nodes[count:], strict=True)]
+        with keeping_origin(track=any(node.tracked for node in nodes)):
             return pull_back(seeds, [inputs[position] for position in self.wanted])
 
 

@@ -2,19 +2,21 @@
 
 from typing import Any
 
-from locograd._dtypes import accumulator
+from locograd._dtypes import FLOATS, accumulator
 from locograd._functions.manipulation import along
 from locograd._functions.reductions import total_dtype
 from locograd._functions.registry import like_numpy
-from locograd._ops.cumulative import Run, scan
+from locograd._ops.cumulative import scan
 from locograd._ops.elementwise import cast
+from locograd._ops.runs import Run, ScaledRun
 from locograd._tensor import Tensor
 
 
 def _running(kind: str, a: Any, axis: int | None, dtype: Any) -> Tensor:
     x, axis = along(a, axis)
     result = total_dtype(x, dtype)
-    return Tensor(cast(scan(Run(kind, axis), cast(cast(x, result), accumulator(result))), result))
+    run = (ScaledRun if kind == "multiply" and result in FLOATS else Run)(kind, axis)
+    return Tensor(cast(scan(run, cast(cast(x, result), accumulator(result))), result))
 
 
 @like_numpy

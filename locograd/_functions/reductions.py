@@ -71,6 +71,11 @@ def _average(x: Node, axes: tuple[int, ...], mask: Node | None, ddof: float = 0)
     return divide(total, cast(count, _mean_dtype(total, None)))
 
 
+def flat_at_zero(total: Node) -> Node:
+    """`total`, with no slope where it is zero. Its terms may have underflowed, and a root's slope there is infinite."""
+    return elementwise.where(call("equal", total, 0), call("square", total), total) if total.tracked else total
+
+
 @like_numpy
 def sum(
     a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
@@ -135,11 +140,11 @@ def std(
     where: Any = True,
     correction: float | None = None,
 ) -> Tensor:
-    """The square root of `var`."""
+    """The square root of `var`. Where it is zero, so is its gradient."""
     x = node_of(a)
     result = _mean_dtype(x, dtype)
     spread = var(Tensor(x), axis, accumulator(result), ddof=ddof, keepdims=keepdims, where=where, correction=correction)
-    return Tensor(cast(call("sqrt", spread._node), result))
+    return Tensor(cast(call("sqrt", flat_at_zero(spread._node)), result))
 
 
 @like_numpy

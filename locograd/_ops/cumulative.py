@@ -9,58 +9,30 @@ from math import isqrt, prod
 
 from locograd._backend import Array, Namespace
 from locograd._chunks import Chunks, Edges, even_sizes, sizes_of
+from locograd._dtypes import FLOAT64, INT64, DType
 from locograd._graph import Node, Op, Place, Signature, Spec, apply
 from locograd._ops.blocks import Blocks, replaced, stretch
-from locograd._ops.elementwise import add, call, mul_no_nan, multiply
+from locograd._ops.elementwise import (
+    add,
+    call,
+    cast,
+    divide,
+    mul_no_inf,
+    mul_no_nan,
+    mul_or_zero,
+    where,
+)
 from locograd._ops.layout import detached, laid_out, laid_out_like
+from locograd._ops.runs import PackedRun, Run, merged
+from locograd._ops.scaled import ONE, Scaled
 from locograd._ops.shape import filled
 from locograd._ops.slicing import concatenate, sliced
+
+__all__ = ["BlockScan", "BlockTotals", "Run", "Scan", "scan"]
 
 _NAMES = {"add": "cumsum", "multiply": "cumprod", "linear": "linear_scan"}
 _LARGEST_DOUBLED = 32 << 20  # bytes of totals: scanning them by doubling holds several copies
 _GROUPED_CHUNK = 16 << 20
-
-
-def _times(xp: Namespace, state: Array, factor: Array) -> Array:
-    return xp.where(state == 0, state, state * factor)  # states are gradients, and a zero gradient stays zero
-
-
-def _recurrence(xp: Namespace, axis: int, x: Array, factor: Array) -> Array:
-    state, factor = (xp.copied(xp.moveaxis(array, axis, 0)) for array in (x, factor))
-    gap = 1
-    while gap < len(state):  # each round doubles the number of terms that a position has taken in
-        state[gap:] += _times(xp, state[:-gap], factor[gap:])
-        factor[gap:] = factor[gap:] * factor[:-gap]
-        gap *= 2
-    return xp.moveaxis(state, 0, axis)
-
-
-@dataclass(frozen=True)
-class Run:
-    """What is scanned, and which way."""
-
-    kind: str
-    axis: int
-    backwards: bool = False
-
-    def of(self, kind: str) -> "Run":
-        return Run(kind, self.axis, self.backwards)
-
-    def turned(self, kind: str) -> "Run":
-        return Run(kind, self.axis, not self.backwards)
-
-    def over(self, xp: Namespace, *operands: Array) -> Array:
-        x, *factor = (xp.flip(array, self.axis) if self.backwards else array for array in operands)
-        result = (
-            _recurrence(xp, self.axis, x, *factor) if factor else getattr(xp, _NAMES[self.kind])(x, self.axis, x.dtype)
-        )
-        return xp.flip(result, self.axis) if self.backwards else result
-
-    def total(self, xp: Namespace, x: Array, *factor: Array) -> Array:
-        if not factor:
-            return (xp.sum if self.kind == "add" else xp.prod)(x, self.axis, x.dtype, keepdims=True)
-        last = 0 if self.backwards else x.shape[self.axis] - 1
-        return stretch(self.over(xp, x, *factor), self.axis, (last, last + 1))
 
 
 @dataclass(frozen=True)
@@ -76,13 +48,29 @@ class _Running(Op):
         parts: list[Node | None]
         if run.kind == "add":
             parts = [scan(run.turned("add"), grad)]
+        elif run.kind == "multiply":
+            parts = [_product_gradient(run, grad, out, x)]
         else:
-            back, is_product = run.turned("linear"), run.kind == "multiply"
-            state = scan(back, grad, _delayed(back, x if is_product else others[0], 0))
-            in_factor = mul_no_nan(state, _delayed(run, out, int(is_product)))
-            parts = [in_factor] if is_product else [state, in_factor]
+            back = run.turned("linear")
+            state = scan(back, grad, _delayed(back, others[0], 0))
+            parts = [state, mul_or_zero(state, _delayed(run, out, 0))]
         # That is the whole gradient, so what is carried between chunks gets none.
         return parts + [None] * (1 + len(others) - len(parts))
+
+
+def _product_gradient(run: Run, grad: Node, out: Node, x: Node) -> Node:
+    """Factors that are not finite are set apart: they do not distribute over sums, so the cuts would matter."""
+    back, is_finite = run.turned("linear"), call("isfinite", x)
+    signs = where(call("less", x, 0), filled(-1, x.spec), 1)
+    state = scan(back, grad, _delayed(back, where(is_finite, x, signs), 0))
+    usual = mul_no_inf(state, _delayed(run, out, 1))
+
+    def terms_with(least: int) -> Node:
+        return scan(Run("add", run.axis, back.backwards), mul_no_nan(where(call("less", count, least), 0, grad), out))
+
+    count = scan(Run("add", run.axis, run.backwards), cast(call("logical_not", is_finite), INT64))
+    others = where(is_finite, terms_with(1), terms_with(2))
+    return add(usual, mul_no_nan(others, divide(1, where(is_finite, x, signs))))
 
 
 @dataclass(frozen=True)
@@ -95,7 +83,7 @@ class Scan(_Running):
         return Signature((labels,) * len(operands), labels, x.shape, x.dtype)
 
     def forward(self, xp: Namespace, *operands: Array) -> Array:
-        return self.run.over(xp, *operands)
+        return self.run.over(xp, operands)
 
 
 @dataclass(frozen=True)
@@ -113,20 +101,15 @@ class BlockScan(_Running):
 
     def signature(self, *inputs: Spec) -> Signature:
         x, axis, labels = inputs[0], self.run.axis, tuple(range(inputs[0].ndim))
-        axes = (*[labels] * (len(inputs) - 1), replaced(labels, axis, self._before()))
+        axes = (*[labels] * (len(inputs) - 1), replaced(labels, axis, self._before()) + (None,) * self.run.packs)
         return Signature(axes, labels, x.shape, x.dtype, None, {axis: x.chunks[axis]})
 
     def forward(self, xp: Namespace, place: Place, *inputs: Array) -> Array:
         run, axis, results = self.run, self.run.axis, []
         for j, before, _ in self._before().parts(*place.output[axis]):
-            x, *factor = (stretch(x, axis, (self.edges[j], self.edges[j + 1]), place.output[axis]) for x in inputs[:-1])
-            result = run.over(xp, x, *factor)
-            if before[0] < before[1]:
-                carried = stretch(inputs[-1], axis, before, place.inputs[-1][axis])
-                if factor:
-                    carried = _times(xp, carried, run.of("multiply").over(xp, *factor))
-                (xp.multiply if run.kind == "multiply" else xp.add)(result, carried, out=result)
-            results.append(result)
+            operands = [stretch(x, axis, (self.edges[j], self.edges[j + 1]), place.output[axis]) for x in inputs[:-1]]
+            carried = stretch(inputs[-1], axis, before, place.inputs[-1][axis]) if before[0] < before[1] else None
+            results.append(run.over(xp, operands, carried))
         return results[0] if len(results) == 1 else xp.concatenate(results, axis)
 
 
@@ -145,19 +128,36 @@ class BlockTotals(Op):
 
     def signature(self, *operands: Spec) -> Signature:
         x, axis, count = operands[0], self.run.axis, len(self.edges) - 1
-        labels, shape = tuple(range(x.ndim)), replaced(x.shape, axis, count)
+        labels, shape = tuple(range(x.ndim)), replaced(x.shape, axis, count) + (2,) * self.run.packs
+        output, dtype = labels + (None,) * self.run.packs, self._dtype(x.dtype)
         if self.together:
-            return Signature((labels,) * len(operands), replaced(labels, axis, None), shape, x.dtype, "add")
+            return Signature((labels,) * len(operands), replaced(output, axis, None), shape, dtype, "add")
         inputs = (replaced(labels, axis, Blocks(axis, outer=tuple(range(count + 1)), inner=self.edges)),)
-        return Signature(inputs * len(operands), labels, shape, x.dtype, None, {axis: (1,) * count})
+        return Signature(inputs * len(operands), output, shape, dtype, None, {axis: (1,) * count})
+
+    def _dtype(self, operands: DType) -> DType:
+        return FLOAT64 if self.run.packs else operands
 
     def forward(self, xp: Namespace, place: Place, *operands: Array) -> Array:
-        axis, result = self.run.axis, xp.zeros(place.shape, operands[0].dtype)
+        axis, result = self.run.axis, xp.zeros(place.shape, self._dtype(operands[0].dtype))
         held = place.inputs[0][axis]
         for j, bounds, _ in Blocks(axis, outer=self.edges, inner=self.edges).parts(*held):
             total = self.run.total(xp, *(stretch(x, axis, bounds, held) for x in operands))
             stretch(result, axis, (j, j + 1), place.output[axis])[...] = total
         return result
+
+
+@dataclass(frozen=True)
+class MergedTotals(Op):
+    """The packed totals of two stretches as one: from two products, or from two states and the later's factor."""
+
+    def signature(self, *operands: Spec) -> Signature:
+        labels = (*range(operands[0].ndim - 1), None)
+        return Signature((labels,) * len(operands), labels, operands[0].shape, FLOAT64)
+
+    def forward(self, xp: Namespace, *operands: Array) -> Array:
+        earlier, *later = map(Scaled.unpacked, operands)
+        return merged(xp, [earlier], later)[0].packed(xp)
 
 
 def scan(run: Run, x: Node, *factor: Node) -> Node:
@@ -173,7 +173,8 @@ def scan(run: Run, x: Node, *factor: Node) -> Node:
         return laid_out_like(scan(run, grouped, *factor), x.spec)
     totals = [apply(BlockTotals(run, edges, together), *plain)]
     totals += [apply(BlockTotals(run.of("multiply"), edges, together), node) for node in plain[1:]]
-    ends = apply(Scan(run), *totals) if together else _scan_by_doubling(run, *totals)
+    over_totals = PackedRun(run.kind, run.axis, run.backwards) if run.packs else run
+    ends = apply(Scan(over_totals), *totals) if together else _scan_by_doubling(run, *totals)
     return apply(BlockScan(run, edges), *operands, ends)
 
 
@@ -195,16 +196,21 @@ def _grouped(x: Spec, axis: int) -> Chunks:
 
 
 def _scan_by_doubling(run: Run, x: Node, *factor: Node) -> Node:
-    gap = 1
+    gap, one = 1, ONE if run.packs else 1
     while gap < x.shape[run.axis]:
-        earlier = _delayed(run, x, int(run.kind == "multiply"), gap)
-        x = add(x, mul_no_nan(earlier, factor[0])) if factor else call(run.kind, x, earlier)
-        factor = tuple(multiply(node, _delayed(run, node, 1, gap)) for node in factor)
+        x = _merged(run, _delayed(run, x, one if run.kind == "multiply" else 0, gap), x, *factor)
+        factor = tuple(_merged(run.of("multiply"), _delayed(run, node, one, gap), node) for node in factor)
         gap *= 2
     return x
 
 
-def _delayed(run: Run, x: Node, first: int, gap: int = 1) -> Node:
+def _merged(run: Run, earlier: Node, later: Node, *factor: Node) -> Node:
+    if run.packs:
+        return apply(MergedTotals(), earlier, later, *factor)
+    return add(later, mul_no_nan(earlier, *factor)) if factor else call(run.kind, later, earlier)
+
+
+def _delayed(run: Run, x: Node, first: object, gap: int = 1) -> Node:
     """`x` moved `gap` positions along the run within its chunks, with `first` before it."""
     spec, axis = x.spec, run.axis
     if not spec.size:

@@ -25,7 +25,8 @@ class Function:
     ``{T}``; a number takes the type of what it meets. It gives just what `forward` gives, whereas an
     `approximation` may differ in the last few bits. Without either, the function stays outside kernels.
     `backward` takes the gradient, the result and the operands. A function that NumPy lacks has a `forward`,
-    and is `typed_as` a ufunc.
+    and is `typed_as` a ufunc. `singular` takes what `backward` takes, and gives the places where
+    differentiating that rule could give a wrong zero, or None if there can be none.
     """
 
     source: str | None = None
@@ -33,6 +34,7 @@ class Function:
     forward: Callable[..., Array] | None = None
     typed_as: str | None = None
     approximation: str | None = None
+    singular: Callable[..., Node | None] | None = None
 
     @property
     def expression(self) -> str | None:
@@ -167,3 +169,13 @@ def divide(x: Operand, y: Operand) -> Node:
 def mul_no_nan(grad: Node, derivative: Operand) -> Node:
     """``grad * derivative``, but zero wherever `grad` is, so that masked-out NaNs go no further."""
     return call("mul_no_nan", grad, derivative)
+
+
+def mul_no_inf(grad: Node, derivative: Operand) -> Node:
+    """`mul_no_nan` for a derivative whose zeros are exact, not underflows: they stop an infinite `grad`."""
+    return call("mul_no_inf", grad, derivative)
+
+
+def mul_or_zero(x: Node, y: Operand) -> Node:
+    """``x * y``, but zero wherever either is."""
+    return call("mul_or_zero", x, y)

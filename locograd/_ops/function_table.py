@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from locograd._backend import Array, Namespace
 from locograd._dtypes import accumulator
@@ -13,7 +16,9 @@ from locograd._ops.elementwise import (
     add,
     call,
     divide,
+    mul_no_inf,
     mul_no_nan,
+    mul_or_zero,
     multiply,
     subtract,
     where,
@@ -34,6 +39,25 @@ def _slope(derivative: Callable[[Node, Node], Operand], approximation: str | Non
     return Function(None, lambda g, z, x: (mul_no_nan(g, derivative(z, x)),), approximation=approximation)
 
 
+def _steep_at(point: float, row: Function) -> Function:
+    """`row`, for a function whose slope is infinite where its operand has the size `point`."""
+    return replace(row, singular=lambda g, z, x: call("equal", call("absolute", x), point))
+
+
+def _kink(g: Node, z: Node, *operands: Node) -> Node | None:
+    """What follows may smooth a kink away, as in ``abs(x) ** 2``, but only if its own slope is zero there."""
+    return call("logical_and", call("equal", z, 0), call("equal", g, 0)) if g.tracked else None
+
+
+def _power_singular(g: Node, z: Node, x: Node, y: Node) -> Node | None:
+    known = y.payload if not y.ndim and isinstance(y.payload, np.ndarray) else None
+    if known is not None and (known >= 2 or known in (0, 1)):
+        return None
+    steep = call("logical_and", call("less", y, 1), call("not_equal", y, 0))
+    kinked = call("logical_and", call("logical_and", call("greater", y, 1), call("less", y, 2)), call("equal", g, 0))
+    return call("logical_and", call("equal", x, 0), call("logical_or", steep, kinked))
+
+
 def _one_less_square(x: Node) -> Node:
     return multiply(subtract(1, x), add(1, x))  # 1 - x * x cancels near one
 
@@ -44,7 +68,7 @@ def _arctan2_backward(g: Node, z: Node, y: Node, x: Node) -> tuple[Node, Node]:
 
 
 def _hypot_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
-    return mul_no_nan(g, divide(x, _nonzero(z))), mul_no_nan(g, divide(y, _nonzero(z)))
+    return mul_no_inf(g, divide(x, _nonzero(z))), mul_no_inf(g, divide(y, _nonzero(z)))
 
 
 def _nonzero(divisor: Node) -> Node:
@@ -60,6 +84,12 @@ def _erf_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
     return (mul_no_nan(g, multiply(2 / math.sqrt(math.pi), call("exp", _negative(call("square", x))))),)
 
 
+def _multiply_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    # Where a constant factor is zero, the product does not depend on the other at all.
+    in_x, in_y = ((mul_no_inf if other.tracked else mul_or_zero)(g, other) for other in (y, x))
+    return in_x, in_y
+
+
 def _divide_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
     return mul_no_nan(g, divide(1, y)), mul_no_nan(g, _negative(divide(z, y)))
 
@@ -68,7 +98,7 @@ def _power_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
     # The guards give the limits at x = 0, where the formulas would give 0 * inf.
     in_base = multiply(y, call("power", x, where(call("equal", y, 0), 1, subtract(y, 1))))
     in_exponent = multiply(z, call("log", where(call("equal", x, 0), 1, x)))
-    return mul_no_nan(g, in_base), mul_no_nan(g, in_exponent)
+    return mul_no_inf(g, in_base), mul_no_inf(g, in_exponent)
 
 
 def _extremum_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
@@ -114,8 +144,21 @@ def _tanh_gelu_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
     return (mul_no_nan(g, add(gate, multiply(multiply(gate, subtract(1, gate)), growth))),)
 
 
-def _mul_no_nan(xp: Namespace, g: Array, d: Array) -> Array:
-    return xp.where(g == 0, g, g * d)
+def _gradient_product(name: str, source: str, vanishes: Callable[[Namespace, Array, Array], Array]) -> Function:
+    """The row of ``g * d`` with zero for some of its NaNs. Where `g` is zero, it does not depend on `d`."""
+
+    def forward(xp: Namespace, g: Array, d: Array) -> Array:
+        product = g * d
+        if xp.on_device or xp.isnan(product).any():
+            product = xp.where(vanishes(xp, g, d), 0, product)
+        return product + 0  # which is never minus zero
+
+    return Function(
+        f"{{T}}(0) if {source} else {{0}} * {{1}} + 0",
+        lambda g, z, x, y: (call(name, g, y), mul_or_zero(g, x)),
+        forward=forward,
+        typed_as="multiply",
+    )
 
 
 FUNCTIONS.update(
@@ -123,21 +166,25 @@ FUNCTIONS.update(
     where=Function("{1} if {0} else {2}", lambda g, z, c, x, y: (None, where(c, g, 0), where(c, 0, g))),
     mul_no_nan=Function(
         "{0} if {0} == 0 else {0} * {1}",
-        lambda g, z, x, y: (mul_no_nan(g, y), mul_no_nan(g, x)),
-        forward=_mul_no_nan,
+        lambda g, z, x, y: (mul_no_nan(g, y), mul_or_zero(g, x)),
+        forward=lambda xp, g, d: xp.where(g == 0, g, g * d),
         typed_as="multiply",
     ),
+    mul_no_inf=_gradient_product(
+        "mul_no_inf", "({0} == 0) | (({1} == 0) & ({0} == {0}))", lambda xp, g, d: (g == 0) | ((d == 0) & (g == g))
+    ),
+    mul_or_zero=_gradient_product("mul_or_zero", "({0} == 0) | ({1} == 0)", lambda xp, g, d: (g == 0) | (d == 0)),
     # Arithmetic
     add=Function("{0} + {1}", lambda g, z, x, y: (g, g)),
     subtract=Function("{0} - {1}", lambda g, z, x, y: (g, _negative(g))),
-    multiply=Function("{0} * {1}", lambda g, z, x, y: (mul_no_nan(g, y), mul_no_nan(g, x))),
+    multiply=Function("{0} * {1}", _multiply_backward),
     divide=Function("{0} / {1}", _divide_backward),
     floor_divide=Function(),
     remainder=Function(None, lambda g, z, x, y: (g, mul_no_nan(g, _negative(call("floor_divide", x, y))))),
-    power=Function(None, _power_backward),
+    power=Function(None, _power_backward, singular=_power_singular),
     negative=Function("-{0}", lambda g, z, x: (_negative(g),)),
     positive=Function("{0}", lambda g, z, x: (g,)),
-    absolute=Function("abs({0})", lambda g, z, x: (mul_no_nan(g, call("sign", x)),)),
+    absolute=Function("abs({0})", lambda g, z, x: (mul_no_inf(g, call("sign", x)),), singular=_kink),
     sign=Function("{T}(1) if {0} > 0 else {T}(0) - {T}(1) if {0} < 0 else abs({0})"),
     floor=Function("np.floor({0})"),  # these four are recorded for floats only
     ceil=Function("np.ceil({0})"),
@@ -145,16 +192,18 @@ FUNCTIONS.update(
     rint=Function("np.rint({0})"),
     fmod=Function(None, _fmod_backward),
     reciprocal=_slope(lambda z, x: _negative(call("square", z))),
-    cbrt=_slope(lambda z, x: divide(1 / 3, call("square", z))),
-    hypot=Function(None, _hypot_backward),
+    cbrt=_steep_at(0, _slope(lambda z, x: divide(1 / 3, call("square", z)))),
+    hypot=Function(None, _hypot_backward, singular=_kink),
     copysign=Function(
-        "np.copysign({0}, {1})", lambda g, z, x, y: (mul_no_nan(g, multiply(call("sign", x), call("sign", z))), None)
+        "np.copysign({0}, {1})",
+        lambda g, z, x, y: (mul_no_inf(g, multiply(call("sign", x), call("sign", z))), None),
+        singular=_kink,
     ),
     nextafter=Function(None, lambda g, z, x, y: (g, None)),
     fmax=Function("{0} if ({0} > {1}) | ({1} != {1}) else {1}", _extremum_backward),
     fmin=Function("{0} if ({0} < {1}) | ({1} != {1}) else {1}", _extremum_backward),
-    square=Function("{0} * {0}", lambda g, z, x: (mul_no_nan(g, add(x, x)),)),
-    sqrt=Function("np.sqrt({0})", lambda g, z, x: (mul_no_nan(g, divide(0.5, z)),)),
+    square=Function("{0} * {0}", lambda g, z, x: (mul_no_inf(g, add(x, x)),)),
+    sqrt=_steep_at(0, Function("np.sqrt({0})", lambda g, z, x: (mul_no_nan(g, divide(0.5, z)),))),
     maximum=Function("{0} if ({0} > {1}) | ({0} != {0}) else {1}", _extremum_backward),
     minimum=Function("{0} if ({0} < {1}) | ({0} != {0}) else {1}", _extremum_backward),
     relu=Function(
@@ -176,19 +225,21 @@ FUNCTIONS.update(
         " + (np.log1p(np.exp(-abs({0} - {1}))) if {0} - {1} == {0} - {1} else {T}(0))",
     ),
     sin=Function(None, lambda g, z, x: (mul_no_nan(g, call("cos", x)),)),
-    cos=Function(None, lambda g, z, x: (mul_no_nan(g, _negative(call("sin", x))),)),
+    cos=Function(None, lambda g, z, x: (mul_no_inf(g, _negative(call("sin", x))),)),
     tanh=Function(None, lambda g, z, x: (mul_no_nan(g, subtract(1, call("square", z))),), approximation="np.tanh({0})"),
     exp2=_slope(lambda z, x: multiply(z, math.log(2))),
     expm1=_slope(lambda z, x: call("exp", x), approximation="np.expm1({0})"),
     log10=_slope(lambda z, x: divide(1 / math.log(10), x)),
     tan=_slope(lambda z, x: add(1, call("square", z))),
     sinh=_slope(lambda z, x: call("cosh", x)),
-    cosh=_slope(lambda z, x: call("sinh", x)),
-    arcsin=_slope(lambda z, x: divide(1, call("sqrt", _one_less_square(x)))),
-    arccos=_slope(lambda z, x: divide(-1, call("sqrt", _one_less_square(x)))),
+    cosh=Function(None, lambda g, z, x: (mul_no_inf(g, call("sinh", x)),)),
+    arcsin=_steep_at(1, _slope(lambda z, x: divide(1, call("sqrt", _one_less_square(x))))),
+    arccos=_steep_at(1, _slope(lambda z, x: divide(-1, call("sqrt", _one_less_square(x))))),
     arctan=_slope(lambda z, x: divide(1, add(1, call("square", x)))),
     arcsinh=_slope(lambda z, x: divide(1, call("hypot", x, 1))),
-    arccosh=_slope(lambda z, x: divide(1, multiply(call("sqrt", subtract(x, 1)), call("sqrt", add(x, 1))))),
+    arccosh=_steep_at(
+        1, _slope(lambda z, x: divide(1, multiply(call("sqrt", subtract(x, 1)), call("sqrt", add(x, 1)))))
+    ),
     arctanh=_slope(lambda z, x: divide(1, _one_less_square(x))),
     arctan2=Function(None, _arctan2_backward),
     deg2rad=_slope(lambda z, x: math.pi / 180),

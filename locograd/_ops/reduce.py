@@ -1,16 +1,22 @@
 """Reductions. All keep the reduced axes, with length one."""
 
 from dataclasses import dataclass
+from math import inf, nan, prod
 
 from locograd._backend import Array, Namespace
 from locograd._chunks import Shape
-from locograd._dtypes import INT64, DType, accumulator
+from locograd._dtypes import FLOAT32, FLOAT64, INT64, DType, accumulator
 from locograd._errors import ShapeError
 from locograd._graph import Node, Op, Signature, Spec, apply
-from locograd._ops.elementwise import add, call, cast, divide, mul_no_nan, multiply, subtract, where
-from locograd._ops.layout import laid_out_like
+from locograd._ops.elementwise import add, call, cast, divide, mul_no_inf, mul_no_nan, multiply, subtract, where
+from locograd._ops.layout import detached, laid_out_like
+from locograd._ops.scaled import ldexp, scaled_product, split_product
 from locograd._ops.shape import along_axis, broadcast, reshape
+from locograd._ops.singular import straight_through
 from locograd._ops.sources import iota
+
+NARROW_TERMS = 128  # float32 numbers that may be added one after another: the error stays below 4e-6 of their size
+_GPU_NARROW_TERMS = 1 << 13  # there many threads share a sum
 
 _METHODS = {
     "add": "sum",
@@ -20,6 +26,20 @@ _METHODS = {
     "logical_and": "all",
     "logical_or": "any",
 }
+
+
+def summed(xp: Namespace, x: Array, axes: tuple[int, ...]) -> Array:
+    """The sum along `axes`. NumPy adds pairwise only along a contiguous stretch, so other long sums use float64."""
+    is_long = prod(x.shape[axis] for axis in axes) > (_GPU_NARROW_TERMS if xp.on_device else NARROW_TERMS)
+    if x.dtype == FLOAT32 and is_long and (xp.on_device or not _is_one_stretch(x, axes)):
+        return x.sum(axes, FLOAT64, keepdims=True).astype(FLOAT32)
+    return x.sum(axes, keepdims=True).astype(x.dtype, copy=False)
+
+
+def _is_one_stretch(x: Array, axes: tuple[int, ...]) -> bool:
+    """Whether `axes` are the fastest in memory, with no gaps."""
+    order = sorted(range(x.ndim), key=lambda axis: (axis in axes, -x.strides[axis]))
+    return bool(x.flags.aligned and x.transpose(order).flags.c_contiguous)
 
 
 def _reduction(x: Spec, axes: tuple[int, ...], combine: str | None, dtype: DType) -> Signature:
@@ -50,26 +70,46 @@ class Reduce(Op):
         return _reduction(x, self.axes, self.combine, x.dtype)
 
     def forward(self, xp: Namespace, x: Array) -> Array:
+        if self.combine == "add":
+            return summed(xp, x, self.axes)
+        if self.combine == "multiply" and x.dtype.kind == "f":
+            return scaled_product(xp, x, self.axes).rounded(xp, x.dtype)
         return getattr(x, self.name)(self.axes, keepdims=True).astype(x.dtype, copy=False)
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
         if self.combine == "add":
             return (laid_out_like(broadcast(grad, x.shape), x.spec),)
         if self.combine == "multiply":
-            return (mul_no_nan(grad, _product_of_others(x, self.axes)),)
+            return (mul_no_inf(grad, _product_of_others(x, self.axes)),)
         chosen = call("logical_or", call("equal", x, out), call("isnan", x))
         ties = reduce("add", cast(chosen, INT64), self.axes)
         return (where(chosen, divide(grad, cast(ties, accumulator(grad.dtype))), 0),)
 
 
 def _product_of_others(x: Node, axes: tuple[int, ...]) -> Node:
-    """Zeros are set apart, since they cannot be divided out."""
-    is_zero = call("equal", x, 0)
-    nonzero, zero, counted = where(is_zero, 1, x), where(is_zero, x, 0), cast(is_zero, INT64)
-    others = subtract(reduce("add", counted, axes), counted)
+    """Zeros, infinities and NaN are set apart, since they cannot be divided out."""
+
+    def sum_of_others(terms: Node) -> Node:
+        return subtract(reduce("add", terms, axes), terms)
+
+    def others_that(test: Node) -> Node:
+        return sum_of_others(cast(test, INT64))
+
+    is_zero, is_infinite, is_nan = call("equal", x, 0), call("isinf", x), call("isnan", x)
+    plain = where(call("logical_or", is_zero, is_nan), 1, where(is_infinite, call("sign", detached(x)), x))
+    (mantissa, exponent), (_, own) = split_product(plain, axes), split_product(detached(plain), ())
+    ratio = divide(mantissa, ldexp(cast(plain, FLOAT64), call("negative", own)))
     # A single other zero stays in the formula, as a sum, for the second derivative.
-    single = where(call("equal", others, 1), subtract(reduce("add", zero, axes), zero), 0)
-    return multiply(divide(reduce("multiply", nonzero, axes), nonzero), where(call("equal", others, 0), 1, single))
+    zeros = others_that(is_zero)
+    single = where(call("equal", zeros, 1), sum_of_others(where(is_zero, x, 0)), 0)
+    finite = cast(ldexp(multiply(ratio, where(zeros, single, 1)), subtract(exponent, own)), x.dtype)
+    infinite = multiply(call("sign", multiply(ratio, call("equal", zeros, 0))), inf)
+    value = where(others_that(is_nan), nan, where(others_that(is_infinite), cast(infinite, x.dtype), finite))
+    # So does a single other that is not finite. Where there are more, no slope is finite.
+    is_odd = call("logical_or", is_infinite, is_nan)
+    odd = reduce("add", where(is_odd, where(call("less", x, 0), call("negative", x), x), 0), axes)
+    odd = where(call("greater", reduce("add", cast(is_odd, INT64), axes), 1), multiply(odd, nan), odd)
+    return straight_through(value, multiply(finite, where(others_that(is_odd), odd, 1)))
 
 
 @dataclass(frozen=True)
@@ -89,7 +129,7 @@ class LogSumExp(Op):
     def forward(self, xp: Namespace, x: Array) -> Array:
         peak = x.max(self.axes, keepdims=True)
         peak = xp.where(xp.isfinite(peak), peak, 0)  # a fully masked chunk must give -inf, not NaN
-        return xp.log(xp.exp(x - peak).sum(self.axes, keepdims=True)) + peak
+        return xp.log(summed(xp, xp.exp(x - peak), self.axes)) + peak
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
         return (mul_no_nan(grad, call("exp", subtract(x, out))),)

@@ -1,9 +1,16 @@
-"""Rewrites that let more ops share a kernel. They run after differentiation, and keep each value's chunks."""
+"""Rewrites that let more ops share a kernel, or keep partial results accurate.
 
+They run after differentiation, and keep each value's chunks.
+"""
+
+from math import prod
+
+from locograd._dtypes import FLOAT32, FLOAT64
 from locograd._graph import Node, apply
-from locograd._ops.elementwise import Elementwise, add, call, subtract, where
+from locograd._ops.elementwise import Elementwise, add, call, cast, subtract, where
 from locograd._ops.layout import Rechunk, laid_out_like
-from locograd._ops.reduce import LogSumExp, reduce
+from locograd._ops.reduce import NARROW_TERMS, LogSumExp, Reduce, reduce
+from locograd._ops.scaled import ldexp, split_product
 from locograd._ops.shape import Broadcast, Reshape, broadcast, reshape
 
 
@@ -12,10 +19,23 @@ def lowered(node: Node) -> Node:
     op = node.op
     if isinstance(op, LogSumExp) and not node.form.is_partial:
         return _log_sum_exp(node.inputs[0], op.axes)
+    if isinstance(op, Reduce | LogSumExp) and node.form.is_partial and node.dtype.kind == "f":
+        return _across_chunks(node, op)
     if isinstance(op, Elementwise):
         return _before_broadcasting(node)
     if isinstance(op, Reshape) and isinstance(node.inputs[0].op, Reshape):
         return reshape(node.inputs[0].inputs[0], node.shape)
+    return node
+
+
+def _across_chunks(node: Node, op: Reduce | LogSumExp) -> Node:
+    """The chunks' results are merged one after another, which must neither overflow nor pile up rounding."""
+    (x,), combine = node.inputs, node.form.signature.combine
+    if combine == "multiply":
+        return laid_out_like(cast(ldexp(*split_product(x, op.axes)), node.dtype), node.spec)
+    is_long = prod(len(x.spec.edges[axis]) - 1 for axis in op.axes) > NARROW_TERMS
+    if combine in ("add", "logaddexp") and node.dtype == FLOAT32 and is_long:
+        return cast(apply(op, cast(x, FLOAT64)), FLOAT32)
     return node
 
 

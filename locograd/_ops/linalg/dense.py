@@ -11,10 +11,13 @@ from locograd._graph import Label, Node, Op, Signature, Spec, apply
 from locograd._ops.contract import matmul
 from locograd._ops.elementwise import add, broadcast_axes, call, divide, mul_no_nan, multiply, subtract, where
 from locograd._ops.halos import band
+from locograd._ops.matrices import FIRST
+from locograd._ops.reduce import reduce
 from locograd._ops.shape import reshape, turned
 from locograd._ops.slicing import sliced
 
 _SMALLEST_SPLIT = 64  # rows of a triangle below which halving it costs more than it saves
+_SECOND = (False, True)  # the operand of a product that is a gradient
 _SINGULAR = "the matrix is singular; add a multiple of the identity to it, or use lstsq"
 
 
@@ -35,6 +38,12 @@ def _system(name: str, a: Spec, b: Spec, columns: Label | None) -> Signature:
     return Signature(inputs, (*range(len(stack)), None, columns), stack + b.shape[-2:], a.dtype)
 
 
+def _zero_kept(solution: Node, grad: Node) -> Node:
+    """The solution for a column of `grad` that is all zeros is zero, even if the matrix is not finite."""
+    unused = reduce("logical_and", call("equal", grad, 0), (grad.ndim - 2,))
+    return where(call("logical_and", unused, call("isnan", solution)), 0, solution)
+
+
 @dataclass(frozen=True)
 class Solve(Op):
     def signature(self, a: Spec, b: Spec) -> Signature:
@@ -52,8 +61,8 @@ class Solve(Op):
             raise LinAlgError(_SINGULAR) from None
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
-        in_b = apply(Solve(), turned(a), grad)
-        return negative(matmul(in_b, turned(out))), in_b
+        in_b = _zero_kept(apply(Solve(), turned(a), grad), grad)
+        return negative(matmul(in_b, turned(out), FIRST)), in_b
 
 
 @dataclass(frozen=True)
@@ -86,9 +95,9 @@ class SolveTriangular(Op):
         return xp.concatenate([known, rest] if self.lower else [rest, known], -2)
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
-        in_b = apply(SolveTriangular(not self.lower, self.unit), turned(a), grad)
+        in_b = _zero_kept(apply(SolveTriangular(not self.lower, self.unit), turned(a), grad), grad)
         side = ("less" if self.lower else "greater") + "_equal" * (not self.unit)
-        return where(band(side, a.shape[-2], a.shape[-1], 0), negative(matmul(in_b, turned(out))), 0), in_b
+        return where(band(side, a.shape[-2], a.shape[-1], 0), negative(matmul(in_b, turned(out), FIRST)), 0), in_b
 
 
 @dataclass(frozen=True)
@@ -108,10 +117,10 @@ class Cholesky(Op):
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
         lower = band("less_equal", a.shape[-2], a.shape[-1], 0)
-        inner = matmul(turned(out), where(lower, grad, 0))
+        inner = matmul(turned(out), where(lower, grad, 0), _SECOND)
         result = multiply(where(lower, inner, turned(inner)), 0.5)
         for _ in range(2):
-            result = turned(apply(SolveTriangular(lower=False), turned(out), result))
+            result = turned(_zero_kept(apply(SolveTriangular(lower=False), turned(out), result), result))
         return (result,)
 
 
@@ -127,7 +136,7 @@ class Inv(Op):
             raise LinAlgError(_SINGULAR) from None
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
-        return (negative(product(turned(out), grad, turned(out))),)
+        return (negative(matmul(matmul(turned(out), grad, _SECOND), turned(out), FIRST)),)
 
 
 @dataclass(frozen=True)
