@@ -8,6 +8,8 @@ from locograd import _functions as lg
 from locograd._computing import compute
 from locograd._dtypes import FLOAT32, FLOAT64
 from locograd._errors import ArgumentError, ShapeError
+from locograd._graph import apply
+from locograd._ops.distances import CLOSE_COSINE, NearDistances
 from locograd._tensor import Tensor, node_of
 
 _METRICS = ("euclidean", "cosine", "jaccard")
@@ -49,7 +51,7 @@ def knn(query: Any, data: Any, k: int, metric: str = "euclidean") -> tuple[Tenso
     data = _prepared(data.rechunk((length, -1)), metric)
 
     indices = _nearest(query.detach(), data.detach(), k, length, metric)
-    # Products lose small distances to cancellation, so those of the chosen few are worked out again.
+    # The distances of the chosen few are worked out again, so that only they have gradients.
     distances = _between(query[:, None], lg.take(data, indices, 0), metric)
     order = lg.argsort(distances, 1)
     return lg.take_along_axis(distances, order, 1).astype(dtype), lg.take_along_axis(indices, order, 1)
@@ -66,31 +68,24 @@ def _prepared(points: Tensor, metric: str) -> Tensor:
     points = (points != 0 if metric == "jaccard" else points).astype(FLOAT64)
     if metric != "cosine":
         return points
+    largest = abs(points.detach()).max(1, keepdims=True)
+    points = points / lg.where(largest == 0, 1, largest)  # or the squares could overflow or vanish
     squares = lg.square(points).sum(1, keepdims=True)
     return points / lg.sqrt(lg.where(squares == 0, 1, squares))
 
 
 def _nearest(query: Tensor, data: Tensor, k: int, length: int, metric: str) -> Tensor:
     """The best `k` of each block of `length` rows, and then the best of those."""
-    by_differences = metric == "euclidean" and data.shape[1] <= _FEW_COLUMNS
-    if metric == "euclidean" and not by_differences:
-        # Far from zero, squares would swamp the distances. The origin is one of the values, so integers stay exact.
-        first = data[: min(length, 64)]
-        origin = lg.nan_to_num(lg.sort(first, 0)[len(first) // 4], posinf=0, neginf=0)
-        query, data = query - origin, data - origin
     blocks = -(-len(data) // length)
     padded = lg.pad(data, ((0, blocks * length - len(data)), (0, 0)), constant_values=math.nan)  # NaN comes last
     stacked = padded.rechunk((length, -1)).reshape(blocks, length, data.shape[1])
-    shared = lg.einsum("qc,blc->qbl", query, stacked)
-    if by_differences:
+    if metric == "euclidean" and data.shape[1] <= _FEW_COLUMNS:
         first, *others = (lg.square(query[:, i, None, None] - stacked[:, :, i]) for i in range(data.shape[1]))
         ranks = sum(others, first)
-    elif metric == "euclidean":
-        ranks = lg.square(stacked).sum(2) - 2 * shared
-    elif metric == "cosine":
-        ranks = -shared
+    elif metric == "jaccard":
+        ranks = _jaccard(lg.einsum("qc,blc->qbl", query, stacked), query.sum(1)[:, None, None] + stacked.sum(2))
     else:
-        ranks = _jaccard(shared, query.sum(1)[:, None, None] + stacked.sum(2))
+        ranks = Tensor(apply(NearDistances(k, metric == "cosine"), node_of(query), node_of(stacked)))
     best, places = lg.topk(ranks, k, largest=False)
     candidates = places + length * lg.arange(blocks)[:, None]
     best, candidates = (x.rechunk({1: -1}).reshape(len(query), blocks * k) for x in (best, candidates))
@@ -106,7 +101,9 @@ def _between(x: Tensor, y: Tensor, metric: str) -> Tensor:
         squares = lg.square(x - y).sum(-1)
         return lg.where(squares == 0, 0, lg.sqrt(squares))
     shared = (x * y).sum(-1)
-    return lg.clip(1 - shared, 0, 2) if metric == "cosine" else _jaccard(shared, x.sum(-1) + y.sum(-1))
+    if metric == "cosine":
+        return lg.where(shared > CLOSE_COSINE, lg.square(x - y).sum(-1) / 2, lg.clip(1 - shared, 0, 2))
+    return _jaccard(shared, x.sum(-1) + y.sum(-1))
 
 
 class _FromNeighbours:

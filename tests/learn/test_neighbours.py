@@ -6,7 +6,7 @@ from sklearn import neighbors
 
 import locograd as lg
 from locograd._backend import HOST
-from locograd.learn import _neighbours
+from locograd.learn import _neighbours, _umap
 from tests.support import assert_same, cut_at_random
 
 
@@ -47,6 +47,56 @@ def test_close_points_in_groups_that_are_far_apart(small_blocks):
     points = random.normal(size=(60, 2)) + 1e9 * random.integers(0, 2, (60, 1))
     expected = np.square(points[:, None] - points).sum(2).argsort(1)[:, :3]
     assert_same(lg.learn.knn(points, cut_at_random(random, points), 3)[1], expected)
+
+
+def by_subtraction(points, k):
+    distances = np.sqrt(np.square(points[:, None].astype(float) - points).sum(2))
+    order = distances.argsort(1, kind="stable")[:, :k]
+    return np.take_along_axis(distances, order, 1).astype(points.dtype), order
+
+
+@pytest.mark.parametrize(("dtype", "apart"), [("float64", 1e8), ("float64", 1e15), ("float32", 1e8)])
+def test_groups_that_are_far_apart_in_many_columns(dtype, apart, anywhere, small_blocks):
+    random = np.random.default_rng(0)
+    groups = random.integers(0, 2, (70, 1)) * (np.arange(12) < 6)
+    points = (random.normal(size=(70, 12)) + apart * groups).astype(dtype)
+    points[50:55] = points[5:10]
+    found = lg.learn.knn(points[:20], lg.tensor(points, chunks=(27, 5)), 4)
+    for actual, expected in zip(lg.compute(*found), by_subtraction(points, 4), strict=True):
+        assert_same(actual, expected[:20])
+
+
+@np.errstate(over="ignore")
+def test_a_column_whose_squares_overflow():
+    points = np.random.default_rng(0).normal(size=(30, 12))
+    points[::2, 0] = 1e200
+    assert_same(lg.learn.knn(points, points, 3)[1], by_subtraction(points, 3)[1])
+
+
+@pytest.mark.parametrize("scale", [1, 1e-200, 1e200])
+def test_cosines_of_tiny_angles(scale):
+    """Across the axis, the offsets divided by the length along it are the angles."""
+    offsets = np.random.default_rng(0).normal(size=(30, 11))
+    points = np.column_stack([np.full(30, 1e9), offsets]) * scale
+    distances, indices = lg.learn.knn(points, points, 3, "cosine")
+    lengths, order = by_subtraction(offsets, 3)
+    assert_same(indices, order)
+    assert_same(distances * 2e18, lengths**2, 1e-9)
+
+
+def test_a_row_of_zeros_is_at_a_cosine_distance_of_one():
+    data = np.array([[-1.0, 0], [0, 3], [0, 0], [2, 0]])
+    distances, indices = lg.learn.knn([[0.0, 0], [1, 0]], data, 3, "cosine")
+    assert_same(distances, [[1.0, 1, 1], [0, 1, 1]])
+    assert_same(indices, [[0, 1, 2], [3, 1, 2]])
+
+
+def test_umap_finds_the_same_graph_wherever_the_groups_lie():
+    random = np.random.default_rng(0)
+    points, groups = random.integers(-99, 99, (40, 12)) / 64, np.arange(40)[:, None] % 2
+    near, far = (_umap._graph(lg.tensor(points + apart * groups), 5, "euclidean") for apart in (100, 1e9))
+    for actual, expected in zip(far, near, strict=True):
+        assert_same(actual, expected.compute())
 
 
 @pytest.mark.parametrize("columns", [1, 12])

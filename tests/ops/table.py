@@ -256,6 +256,12 @@ PRODUCTS += [
     einsum("ij,jk,kl,l", (3, 4), (4, 2), (2, 5), (5,)),
     einsum("...ii,...j->j...", (2, 1, 3, 3), (4, 5)),
     einsum("iji->j", (4, 3, 4)),
+    Row(
+        "knn",
+        lambda m, query, data: lg.learn.knn(query, data, 2)[0],
+        (real(3, 9), real(5, 9)),
+        lambda query, data: np.sort(np.linalg.norm(query[:, None] - data, axis=2), 1)[:, :2],
+    ),
 ]
 
 SHIFTS = [
