@@ -1,12 +1,15 @@
 """Max pooling, as finding each window's winner and then a linear op that takes it, with its adjoint."""
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
 from locograd._backend import Array, Namespace
+from locograd._dtypes import accumulator
 from locograd._graph import Axis, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.sliding import SPATIAL, Pair, Sliding
+from locograd._ops.totals import total_dtype
 
 _LABELS = ("batch", "channel", *SPATIAL)
 
@@ -69,10 +72,10 @@ class PoolSpread(_Pooling):
         return Signature((axes, axes), _LABELS, (*values.shape[:2], *self.size), values.dtype)
 
     def forward(self, xp: Namespace, place: Place, values: Array, winners: Array) -> Array:
-        x = xp.zeros(place.shape, values.dtype)
+        x = xp.zeros(place.shape, total_dtype(accumulator(values.dtype), prod(self.sliding.kernel)))
         for tap, seen, seeing in self.sliding.between(place.output, place.inputs[0]).taps(x.shape, values.shape):
             x[seen] += xp.where(winners[seeing] == self._number(tap), values[seeing], 0).astype(x.dtype)
-        return x
+        return x.astype(values.dtype, copy=False)
 
     def backward(self, grad: Node, out: Node, values: Node, winners: Node) -> tuple[Node, None]:
         return apply(PoolTake(self.sliding), grad, winners), None

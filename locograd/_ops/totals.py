@@ -38,7 +38,7 @@ def row_totals(xp: Namespace, shape: Shape, dtype: DType, rows: Array, terms: Ca
         if len(long := xp.flatnonzero(is_long)):
             in_long, totals = is_long[rows], xp.zeros((len(long), width), FLOAT64)
             many, few = xp.flatnonzero(in_long), xp.flatnonzero(~in_long)
-            add(totals, (xp.cumsum(is_long) - 1)[rows[many]], many)
+            add(totals, (xp.cumsum(is_long, 0) - 1)[rows[many]], many)
             add(result, rows[few], few)
             result[long] = totals
             return result

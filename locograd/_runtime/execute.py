@@ -15,6 +15,8 @@ from locograd._plan.data import Assembly, Export, Instruction, Program, Task, Ti
 from locograd._plan.grid import Spot, region_at
 from locograd._runtime.tally import counted
 
+_MOST_TERMS = 128  # partial results that are added one by one
+
 
 class OpFailure(Exception):
     """Carries an op's error to the client, which knows the user's line for `origin`."""
@@ -47,21 +49,51 @@ def run_task(
     return given
 
 
+class _Total:
+    """Partial results, combined as they come. It writes only to arrays that it made itself.
+
+    A long sum in float32 is a sum of shorter sums, so that its error does not grow with its length.
+    """
+
+    def __init__(self, xp: Namespace, function: str) -> None:
+        self._xp, self._function = xp, function
+        self._value: Array = None
+        self._terms = 0
+        self._earlier: _Total | None = None
+
+    def add(self, value: Array) -> None:
+        if self._terms == _MOST_TERMS and self._function == "add" and value.dtype == np.float32:
+            self._earlier = self._earlier or _Total(self._xp, "add")
+            self._earlier.add(self._value)
+            self._terms = 0
+        if self._terms:
+            out = self._value if self._terms > 1 else self._xp.empty(value.shape, value.dtype)
+            value = getattr(self._xp, self._function)(self._value, value, out=out)
+        self._value = value
+        self._terms += 1
+
+    def result(self) -> Array:
+        if self._earlier is None:
+            return self._value
+        self._earlier.add(self._value)
+        return self._earlier.result()
+
+
 class _Results:
-    """What a work has made so far, by export and region. It writes only to arrays that it made itself."""
+    """What a work has made so far, by export and region."""
 
     def __init__(self, xp: Namespace) -> None:
         self.xp = xp
         self.values: dict[tuple[int, Region], Array] = {}
-        self._own: set[tuple[int, Region]] = set()
+        self._totals: dict[tuple[int, Region], _Total] = {}
 
     def combine(self, key: tuple[int, Region], value: Array, function: str) -> None:
-        so_far = self.values.get(key)
-        if so_far is not None:
-            out = so_far if key in self._own else self.xp.empty(so_far.shape, so_far.dtype)
-            value = getattr(self.xp, function)(so_far, value, out=out)
-            self._own.add(key)
-        self.values[key] = value
+        if key not in self._totals:
+            self._totals[key] = _Total(self.xp, function)
+        self._totals[key].add(value)
+
+    def final(self, key: tuple[int, Region]) -> Array:
+        return self._totals[key].result() if key in self._totals else self.values[key]
 
     def add(self, number: int, export: Export, spot: Spot, tile: Spot, value: Array) -> None:
         region = region_at(export.view, spot)
@@ -85,8 +117,6 @@ def _run_work(
     xp: Namespace, work: Work, program: Program, pieces: Mapping[int, Array], arguments: Mapping[int, Any]
 ) -> dict[int, Array]:
     results = _Results(xp)
-    for number, region, piece in work.carried:
-        results.combine((number, region), pieces[piece], program.exports[number].combine or "")
     is_single = len(work.points) == 1 and not (program.tiling or work.carried or xp.on_device)
     patched = () if xp.on_device else program.patched
     assembled: dict[int, Array] = {}
@@ -110,7 +140,9 @@ def _run_work(
             for number, export in enumerate(program.exports):
                 value = local[export.register]
                 results.add(number, export, spot, tile, xp.asarray(value) if xp.on_device else value)
-    return {piece: _self_contained(xp, results.values[key]) for key, piece in work.gives.items()}
+    for number, region, piece in work.carried:  # last, so that a total is rounded once by each task that it passes
+        results.combine((number, region), pieces[piece], program.exports[number].combine or "")
+    return {piece: _self_contained(xp, results.final(key)) for key, piece in work.gives.items()}
 
 
 def _tiles(tiling: Tiling, registers: list[Array], spot: Spot) -> Iterator[tuple[Spot, list[Array]]]:

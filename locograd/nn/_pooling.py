@@ -9,12 +9,13 @@ from locograd._functions.creation import arange
 from locograd._functions.elementwise import maximum, minimum, where
 from locograd._graph import Node, apply
 from locograd._ops import reduce as reductions
-from locograd._ops.elementwise import add
+from locograd._ops.elementwise import add, cast
 from locograd._ops.gather import Take
 from locograd._ops.pooling import max_pool
 from locograd._ops.shape import along_axis, reshape
 from locograd._ops.slicing import embedded, sliced
 from locograd._ops.sliding import Sliding
+from locograd._ops.totals import total_dtype
 from locograd._tensor import Tensor, node_of
 from locograd.nn._arguments import Size, as_images, as_pair, as_sizes, of_signals, widened
 
@@ -160,7 +161,9 @@ def _among_zeros(x: Node, axis: int, before: int, least: int) -> Node:
 
 def _window_sums(x: Node, axis: int, width: int, step: int, count: int) -> Node:
     if width <= _MOST_SLICES or (width != step and count > 1):
-        return reduce(add, (sliced(x, axis, range(first, first + count * step, step)) for first in range(width)))
+        wide = cast(x, total_dtype(x.dtype, width))
+        slices = (sliced(wide, axis, range(first, first + count * step, step)) for first in range(width))
+        return cast(reduce(add, slices), x.dtype)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     windows = reshape(sliced(x, axis, range(count * width)), (*before, count, width, *after))
     return reshape(reductions.reduce("add", windows, (axis + 1,)), (*before, count, *after))

@@ -17,6 +17,7 @@ from locograd._kernels.links import Link, row_axes, shapes_of
 from locograd._ops.reduce import Reduce
 
 _WARP = 32
+_LONGEST_ROW = 256 * THREADS  # that is summed in float32
 
 
 class _Layout(NamedTuple):
@@ -78,6 +79,7 @@ def _launch_for(links: tuple[Link, ...], outputs: tuple[int, ...], inputs: tuple
         tuple(all(shapes[i][axis] == 1 for axis in row) for i in stored),
         len(outer),
         len(inner),
+        width > _LONGEST_ROW,
     )
     blocks = min(count, MOST_BLOCKS) if row else blocks_for(count)
     threads = min(THREADS, max(_WARP, 1 << (width // 4).bit_length())) if row else THREADS  # a power of two

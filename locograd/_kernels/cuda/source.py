@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from locograd._dtypes import DType
+from locograd._dtypes import FLOAT32, FLOAT64, DType
 from locograd._kernels.cuda.expressions import Term, applied, c_type, constant
 from locograd._kernels.cuda.launching import EVERY_ELEMENT, THREADS, kernel_source
 from locograd._kernels.links import Link, identity_of
@@ -29,6 +29,7 @@ class Design(NamedTuple):
     once_a_row: tuple[bool, ...]  # outputs that are the same along the row
     outer_loops: int
     row_loops: int
+    is_long: bool  # whether a thread has so many of a row's terms that it adds float32 in float64
 
 
 @lru_cache(maxsize=1024)
@@ -68,15 +69,20 @@ class _Writer:
         lines = [f"__shared__ {c_type(self.dtypes[i])} shared{i}[{THREADS}];" for group in rounds for i in group]
         lines += ["for (long long at = blockIdx.x; at < count; at += gridDim.x) {", *_indices("at", outer)]
         for group in rounds:
-            for i in group:
-                start = constant(identity_of(self.links[i].function, self.dtypes[i]), self.dtypes[i])
-                lines.append(f"{c_type(self.dtypes[i])} v{i} = {start.code};")
+            kinds = {i: self._total_dtype(i) for i in group}
+            for i, dtype in kinds.items():
+                lines.append(
+                    f"{c_type(dtype)} own{i} = {constant(identity_of(self.links[i].function, dtype), dtype).code};"
+                )
             lines += [*along, *self._values(self.links[i].operands[0] for i in group)]
-            lines += [*(self._fold(i, f"v{i}", f"v{self.links[i].operands[0]}") for i in group), "}"]
-            lines += [*(f"shared{i}[threadIdx.x] = v{i};" for i in group), "__syncthreads();"]
+            lines += [*(self._fold(i, f"own{i}", f"v{self.links[i].operands[0]}", kinds[i]) for i in group), "}"]
+            lines += [*(f"shared{i}[threadIdx.x] = own{i};" for i in group), "__syncthreads();"]
             lines += ["for (unsigned gap = blockDim.x / 2; gap > 0; gap /= 2) {", "if (threadIdx.x < gap) {"]
-            lines += [self._fold(i, f"shared{i}[threadIdx.x]", f"shared{i}[threadIdx.x + gap]") for i in group]
-            lines += ["}", "__syncthreads();", "}", *(f"v{i} = shared{i}[0];" for i in group), "__syncthreads();"]
+            lines += [
+                self._fold(i, f"shared{i}[threadIdx.x]", f"shared{i}[threadIdx.x + gap]", self.dtypes[i]) for i in group
+            ]
+            lines += ["}", "__syncthreads();", "}"]
+            lines += [*(f"const {c_type(self.dtypes[i])} v{i} = shared{i}[0];" for i in group), "__syncthreads();"]
         once = [i for i, is_once in zip(design.outputs, design.once_a_row, strict=True) if is_once]
         lines += [*along, *self._stores([i for i in design.outputs if i not in once]), "}"]
         lines += ["if (threadIdx.x == 0) {", *(f"const long long i{loop} = 0;" for loop in row), *self._stores(once)]
@@ -97,8 +103,11 @@ class _Writer:
                 needed.update(link.operands)
         return sorted(needed)
 
-    def _fold(self, i: int, total: str, term: str) -> str:
-        dtype = self.dtypes[i]
+    def _total_dtype(self, i: int) -> DType:
+        widens = self.design.is_long and self.links[i].function == "add" and self.dtypes[i] == FLOAT32
+        return FLOAT64 if widens else self.dtypes[i]
+
+    def _fold(self, i: int, total: str, term: str, dtype: DType) -> str:
         return f"{total} = {applied(self.links[i].function, dtype, [Term(total, dtype), Term(term, dtype)])};"
 
     def _values(self, wanted: Iterable[int]) -> list[str]:
