@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from locograd._chunks import as_chunks
+from locograd._control.reading import keep_gradient
 from locograd._dtypes import as_dtype
 from locograd._errors import ShapeError, UnsupportedTypeError
 from locograd._functions.registry import registered
@@ -58,7 +59,9 @@ def to_dask(tensor: Tensor) -> Any:
     import dask.array
     from dask.highlevelgraph import HighLevelGraph
 
-    node = detached(node_of(tensor))
+    node = node_of(tensor)
+    keep_gradient(node, "to_dask", "Use locograd's functions on the tensor, or detach() it first")
+    node = detached(node)
     name, tasks, used = as_dask_graph(node)
     graph = HighLevelGraph.from_collections(name, tasks, dependencies=used)
     return dask.array.Array(graph, name, node.spec.chunks, meta=np.empty((0,) * node.ndim, node.dtype))

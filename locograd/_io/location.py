@@ -63,6 +63,15 @@ class Location:
             store = store._store
         return store
 
+    @property
+    def is_icechunk(self) -> bool:
+        return any(base.__name__ == "IcechunkStore" for base in type(self.backend).__mro__)
+
+    @property
+    def takes_any_key(self) -> bool:
+        """Icechunk, and stores that are views of other formats, know only an array's own keys."""
+        return self.store.supports_writes and not self.is_icechunk
+
     def __str__(self) -> str:
         if isinstance(store := self.store, FsspecStore):
             filesystem = getattr(store.fs, "sync_fs", store.fs)
@@ -115,6 +124,9 @@ class Location:
 
     def names(self) -> list[str]:
         """Of all the keys below it, at any depth."""
+        if type(self.store) is LocalStore and (folder := self.folder):
+            walked = ((Path(above).relative_to(folder).as_posix(), files) for above, _, files in os.walk(folder))
+            return [f"{above}/{name}".removeprefix("./") for above, files in walked for name in files]
         prefix = f"{self.path}/".lstrip("/")
         return [key.removeprefix(prefix) for key in self._listed(self.store.list_prefix(prefix))]
 
@@ -157,7 +169,7 @@ class Location:
         """None for what is not there, and for everything in a kind of store that does not tell of changes."""
         store, found = self.backend, list[Stamp | None]([None] * len(names))
         if isinstance(store, LocalStore):
-            found = [file_stamp(store.root / self.key(name)) for name in names]
+            found = [file_stamp(f"{store.root}/{self.key(name)}") for name in names]
         elif isinstance(store, MemoryStore):
             found = [None if content is None else Stamp(str(zlib.crc32(content))) for content in self.read(names)]
         elif isinstance(store, FsspecStore):

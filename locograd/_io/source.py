@@ -74,7 +74,8 @@ class Source:
         is_shape = isinstance(lengths, list | tuple) and len(lengths) <= MOST_AXES and all(map(is_count, lengths))
         if not is_shape or prod(filter(None, lengths)) >= 1 << 56:
             raise self.fault(
-                f"{name!r} has the impossible shape {str(lengths)[:100]}; the limits are {MOST_AXES} axes and 2**56 values"
+                f"{name!r} has the impossible shape {str(lengths)[:100]}; "
+                f"the limits are {MOST_AXES} axes and 2**56 values"
             )
         return tuple(lengths)
 

@@ -1,5 +1,6 @@
 """Telling whether files or stored objects have changed, without reading them."""
 
+import os
 import socket
 import time
 from collections.abc import Mapping
@@ -18,9 +19,9 @@ class Stamp(NamedTuple):
     changed: int | None = None  # nanoseconds, of a local file
 
 
-def file_stamp(path: Path) -> Stamp | None:
+def file_stamp(path: str | Path) -> Stamp | None:
     try:
-        status = path.stat()
+        status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     return Stamp(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}", status.st_ctime_ns)

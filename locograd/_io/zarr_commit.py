@@ -52,7 +52,7 @@ class Commit:
     def run(self) -> None:
         array = array_at(self.target, self.metadata)
         record, folder = Record(token(), array.shape, unit_of(array)), self.target.folder
-        if isinstance(self.target.backend, ZipStore) or is_icechunk(self.target):
+        if isinstance(self.target.backend, ZipStore) or self.target.is_icechunk:
             self._by_way_of_a_folder(record)
         elif folder is not None and zarr_folders.can_be_swapped(folder.resolve()):
             self._by_renaming(folder.resolve(), record)
@@ -86,7 +86,7 @@ class Commit:
             location = Location(LocalStore(folder), "")
             draft = self._filled(location, self.metadata, record)
             self.groups.make()
-            if is_icechunk(self.target):  # it shows nothing until its session is committed, and misses no chunk
+            if self.target.is_icechunk:  # it shows nothing until its session is committed, and misses no chunk
                 if self.old:
                     self._remove_old()
                 _describe(self.target, self.metadata)
@@ -175,10 +175,6 @@ class Commit:
         keys = zip(_chunk_keys(draft), _chunk_keys(replace(draft, metadata=self.metadata)), strict=True)
         at_once = _COPY_BYTES // max(1, prod(unit_of(array)) * array.dtype.itemsize)
         target.each(copy, keys, min(max(at_once, 1), 32))
-
-
-def is_icechunk(location: Location) -> bool:
-    return any(base.__name__ == "IcechunkStore" for base in type(location.backend).__mro__)
 
 
 def _describe(location: Location, metadata: Any) -> None:

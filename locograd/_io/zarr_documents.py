@@ -56,10 +56,13 @@ class Documents:
         """None unless an array is there now. `zarr_format` is tried first."""
         formats: tuple[Literal[2, 3], ...] = (3, 2) if zarr_format == 3 else (2, 3)
         for tried in formats:
-            content, *metadata = location.read([RECORD, *METADATA[tried]])
+            names = METADATA[tried]
+            content, *metadata = (
+                location.read([RECORD, *names]) if location.takes_any_key else [None, *location.read(names)]
+            )
             record, draft = _record_in(content, str(location)), ""
             if record and record.in_draft:
-                draft, metadata = record.draft, (location / record.draft).read(METADATA[tried])
+                draft, metadata = record.draft, (location / record.draft).read(names)
             if metadata[-1] is not None:
                 is_array = tried == 2 or _is_array(metadata[-1], f"{location}/zarr.json")
                 return Documents(tried, tuple(metadata), content, draft) if is_array else None

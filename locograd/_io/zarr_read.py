@@ -67,6 +67,21 @@ class ZarrReader(Rewritable):
             self._opened(self.location.for_reading())  # which may name a plainer cause
             raise changed_while_read(self.location)
 
+    def spot_check(self, number: int) -> None:
+        if self.version is None or not self.version.of_chunks or not prod(self.shape):
+            return self.check()
+        documents, stamps, _ = self.version
+        array = documents.array(self.location)
+        grid = grid_of(array)
+        key = array.metadata.encode_chunk_key(tuple(map(int, np.unravel_index(number % prod(grid), grid))))
+        if stamps.differ(self.location.stamps([*METADATA[documents.zarr_format], key])):
+            self.check()  # which may name a plainer cause
+            raise changed_while_read(self.location)
+
+    @property
+    def is_local(self) -> bool:
+        return self.location.folder is not None
+
     def read(self, region: Region) -> Array:
         reader = self.pinned()
         assert reader.version is not None

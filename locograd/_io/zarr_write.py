@@ -16,11 +16,12 @@ from locograd._chunks import Region, as_chunks, index_of
 from locograd._dtypes import DType, as_dtype, bfloat16
 from locograd._errors import ArgumentError, DataExistsError, ShapeError
 from locograd._evaluation import evaluate, persisted
+from locograd._functions.labels import is_labelled
 from locograd._functions.registry import registered
 from locograd._graph import Node, apply
 from locograd._io.cf import Coding, without_coding
 from locograd._io.location import Location
-from locograd._io.zarr_commit import CLAIM, Commit, Draft, is_icechunk
+from locograd._io.zarr_commit import CLAIM, Commit, Draft
 from locograd._io.zarr_documents import METADATA, Documents, array_at, group_at, no_array_at, unit_of
 from locograd._io.zarr_folders import finish_swap
 from locograd._io.zarr_groups import Groups, name_of
@@ -76,6 +77,7 @@ def to_zarr(
         For fsspec, with a URL.
     """
     node, target = detached(node_of(tensor)), Location.of(store, path, storage_options)
+    dims = getattr(tensor, "dims", None) if dims is None and is_labelled(tensor) else dims
     if dims is not None and len(dims) != node.ndim:
         raise ShapeError(f"to_zarr: dims {tuple(dims)} do not name the axes of shape {node.shape}")
     if target.store.read_only:
@@ -101,9 +103,13 @@ def to_zarr(
 def _check_replaceable(target: Location, old: Documents | None, overwrite: bool) -> None:
     if old is not None and not overwrite:
         raise DataExistsError(f"{target} already holds an array; pass overwrite=True to replace it")
-    # A claim without an array is what a killed write leaves.
-    if old is None and (group_at(target) or (not target.is_vacant() and target.read([CLAIM]) == [None])):
+    if old is None and (group_at(target) or (not target.is_vacant() and not _is_claimed(target))):
         raise DataExistsError(f"{target} exists and is not a zarr array, so it is left alone; choose another path")
+
+
+def _is_claimed(target: Location) -> bool:
+    """A claim and chunks without an array are what a killed write leaves."""
+    return target.takes_any_key and target.read([CLAIM]) != [None]
 
 
 def _check_only_adds(target: Location, old: Documents | None, groups: Groups, is_filling: bool) -> None:
@@ -194,4 +200,4 @@ def _is_the_clients_own(target: Location) -> bool:
     """Whether a worker would write to a copy of the store, which the client never sees."""
     if isinstance(store := target.backend, FsspecStore):
         return "memory" in np.atleast_1d(getattr(store.fs, "sync_fs", store.fs).protocol)
-    return isinstance(store, MemoryStore | ZipStore) or is_icechunk(target)
+    return isinstance(store, MemoryStore | ZipStore) or target.is_icechunk

@@ -29,6 +29,15 @@ class Rewritable:
         """Raise if the array was written anew since this was pinned. It reads no values."""
         raise NotImplementedError
 
+    def spot_check(self, number: int) -> None:
+        """Like `check`, but it may look at the chunk with this `number` too. Any number will do."""
+        self.check()
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a look at it costs next to nothing."""
+        return True
+
 
 def pinned(payload: Any, *, thorough: bool = False) -> Any:
     return payload.pinned(thorough=thorough) if isinstance(payload, Rewritable) else payload

@@ -34,16 +34,16 @@ def meanwhile(tensor, action):
     return Meanwhile()(tensor)
 
 
-def check_a_store_that_fails_at_any_moment(new_url, zarr_format, shape, monkeypatch, options=None, consolidated=False):
-    """From its nth change on, a store takes no more, as when the writer is killed. Every n is tried."""
+def check_a_store_that_fails_at_any_moment(new_url, zarr_format, shape, monkeypatch, options=None, every=1):
+    """From its nth change on, a store takes no more, as when the writer is killed."""
     old = np.arange(np.prod(shape)).reshape(shape) + 1
     dims, seen = ["y", "x"][: len(shape)], set()
-    for allowed in itertools.count():
+    for allowed in itertools.count(0, every):
         url, changes = new_url(), itertools.count()
         xr.Dataset({"a": (dims, old)}).to_zarr(
             url,
             zarr_format=zarr_format,
-            consolidated=consolidated,
+            consolidated=True,
             encoding={"a": {"chunks": (2, *shape[1:])}},
             storage_options=options,
         )

@@ -47,10 +47,12 @@ def test_overwriting_the_source_or_failing_midway_at_a_url():
     ]
 
 
-@pytest.mark.parametrize(
-    ("zarr_format", "shape"),
-    [(3, (4,)), *(pytest.param(2, shape, marks=pytest.mark.faults) for shape in [(4,), (4, 1)])],
-)
+def test_a_store_that_fails_at_some_moments_holds_the_old_array_or_the_new(monkeypatch):
+    check_a_store_that_fails_at_any_moment(new_url, 3, (4,), monkeypatch, every=3)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(("zarr_format", "shape"), [(3, (4,)), (2, (4,)), (2, (4, 1))])
 def test_a_store_that_fails_at_any_moment_holds_the_old_array_or_the_new(zarr_format, shape, monkeypatch):
     check_a_store_that_fails_at_any_moment(new_url, zarr_format, shape, monkeypatch)
 

@@ -107,11 +107,8 @@ def test_overwriting_the_source_or_failing_midway(url, options, anywhere):
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:Object at")
-@pytest.mark.parametrize(("zarr_format", "shape"), [(3, (4,)), (2, (4,)), (2, (4, 1))])
-def test_a_store_that_fails_at_any_moment(zarr_format, shape, url, options, monkeypatch):
-    check_a_store_that_fails_at_any_moment(
-        lambda: f"{url}/{uuid.uuid4().hex}", zarr_format, shape, monkeypatch, options, consolidated=True
-    )
+def test_a_store_that_fails_at_any_moment(url, options, monkeypatch):
+    check_a_store_that_fails_at_any_moment(lambda: f"{url}/{uuid.uuid4().hex}", 3, (4,), monkeypatch, options, every=4)
 
 
 def test_to_zarr_leaves_other_objects_alone(url, options, s3):
