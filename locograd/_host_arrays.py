@@ -12,12 +12,12 @@ from locograd._errors import ArgumentError, UnsupportedTypeError
 
 def copied(value: Any, dtype: DType | None) -> Array:
     """A new array in C order, of a dtype that tensors can have."""
-    if dtype is not None and getattr(getattr(value, "dtype", None), "kind", "") == "c":
-        as_dtype(value.dtype)  # NumPy would drop the imaginary part
     name, value = type(value).__name__, on_host(value)
     try:
         if hasattr(value, "__array__"):
             value = np.asanyarray(value)  # a netCDF variable gives a masked array
+        if dtype is not None and not isinstance(value, int | float) and np.iscomplexobj(value):
+            as_dtype(np.asarray(value).dtype)  # NumPy would drop the imaginary part
         array = np.array(unmasked(value, dtype), dtype, order="C")
     except UnsupportedTypeError:
         raise

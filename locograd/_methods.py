@@ -65,6 +65,8 @@ def _operators(name: str) -> tuple[Callable[[Any, Any], Tensor], ...]:
 
 
 def _is_operand(value: Any) -> bool:
+    if isinstance(value, (ArrayMethods, float, int)):
+        return True
     if getattr(value, "__array_ufunc__", True) is None:  # NumPy's sign that it has operators of its own
         return False
     # xarray's objects wrap tensors, so they must get the first say.

@@ -57,15 +57,15 @@ class Tensor(ArrayMethods):
 
     @property
     def shape(self) -> Shape:
-        return self._node.shape
+        return self._node.form.spec.shape
 
     @property
     def dtype(self) -> DType:
-        return self._node.dtype
+        return self._node.form.spec.dtype
 
     @property
     def ndim(self) -> int:
-        return self._node.ndim
+        return self._node.form.spec.ndim
 
     @property
     def size(self) -> int:
@@ -398,6 +398,8 @@ class Tensor(ArrayMethods):
         self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
     ) -> Tensor:
         """The value converted to `dtype`. Of NumPy's other arguments only `casting` makes a difference."""
+        if dtype is self._node.form.spec.dtype:  # most layers end so
+            return Tensor(self._node)
         if casting != "unsafe" and not np.can_cast(self.dtype, as_dtype(dtype), casting):
             raise UnsupportedTypeError(f"astype: {self.dtype} does not become {as_dtype(dtype)} by {casting!r} casting")
         return Tensor(cast(self._node, as_dtype(dtype)))

@@ -9,6 +9,7 @@ from locograd._computing import compute
 from locograd._draws import STREAM
 from locograd._dtypes import FLOATS
 from locograd._functions import isfinite, tensor, where
+from locograd._functions.labels import labelled_like
 from locograd._tensor import Tensor, node_of
 from locograd._transforms import Op, grad
 
@@ -24,7 +25,7 @@ def check_grad(f: Callable[..., Tensor], *inputs: Any, rtol: float = 1e-5, atol:
     It takes a random weighting of the result and a random direction, so it costs two calls of `f` an input.
     Every call makes the same random draws.
     """
-    random, tensors = np.random.default_rng(seed), _widened(inputs)
+    random, tensors = np.random.default_rng(seed), list(map(labelled_like, inputs, _widened(inputs)))
     floats = [i for i, x in enumerate(tensors) if x.dtype in FLOATS]
     if not floats:
         raise AssertionError("no input is of a floating-point type, so there is no gradient to check")
@@ -37,7 +38,7 @@ def check_grad(f: Callable[..., Tensor], *inputs: Any, rtol: float = 1e-5, atol:
 
     for i, gradient in zip(floats, grad(total, floats)(*tensors), strict=True):
         direction = random.standard_normal(gradient.shape)
-        step = max(_STEP, _RELATIVE_STEP * _magnitude(tensors[i]))
+        step = max(_STEP, _RELATIVE_STEP * _magnitude(Tensor(node_of(tensors[i]))))
         ahead, behind = (total(*tensors[:i], tensors[i] + h * direction, *tensors[i + 1 :]) for h in (step, -step))
         found, expected = compute((gradient * direction).sum(), (ahead - behind) / (2 * step))
         if not abs(found - expected) <= atol + rtol * abs(expected):

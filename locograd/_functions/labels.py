@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from locograd._chunks import as_axes, as_axis
 from locograd._errors import ShapeError
+from locograd._graph.node import from_one_line
 from locograd._tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -84,7 +85,7 @@ def conformed(name: str, value: Any, model: Any, free: Any = None) -> Any:
 
 
 def _widest(values: Iterable[Any]) -> Any:
-    return max(filter(is_labelled, values), key=lambda value: len(value.dims), default=None)
+    return max(filter(is_labelled, values), key=lambda value: len(value.sizes), default=None)
 
 
 def alike(name: str, *values: Any) -> list[Any]:
@@ -171,7 +172,7 @@ def positional(function: Callable[..., Any], arguments: tuple[Any, ...], options
 def check_agreement(name: str, values: Iterable[Any]) -> None:
     seen: dict[tuple[Any, int], Any] = {}
     for value in labelled_among(values):
-        for dim in value.dims:
+        for dim in value.sizes:
             index = _index(value, dim)
             if index is not None and not seen.setdefault((dim, len(index)), index).equals(index):
                 raise ShapeError(
@@ -180,15 +181,18 @@ def check_agreement(name: str, values: Iterable[Any]) -> None:
                 )
 
 
-def by_label(rule: Rule) -> Callable[[Function], Function]:
-    """Makes a function of tensors follow `rule` when it is given labelled arrays."""
+def by_label(rule: Rule, *, calls_users: bool = False) -> Callable[[Function], Function]:
+    """Makes a function of tensors follow `rule` when it is given labelled arrays.
+
+    Unless it `calls_users` code, all that it records is of one line, which is then searched for only once.
+    """
 
     def decorated(function: Function) -> Function:
         @wraps(function)
         def entrance(*arguments: Any, **options: Any) -> Any:
             if "xarray" in sys.modules and labelled_among((*arguments, *options.values())):
                 return rule(function, arguments, options)
-            return function(*arguments, **options)
+            return function(*arguments, **options) if calls_users else from_one_line(function, *arguments, **options)
 
         return cast(Function, entrance)
 

@@ -28,7 +28,7 @@ _RULES: dict[str, labels.Rule] = {
 def registered(function: Function) -> Function:
     """For tensors' methods alone."""
     FUNCTIONS[function.__name__] = function
-    return _public(function) if "keepdims" in inspect.signature(function).parameters else function
+    return _public(function) if "axis" in inspect.signature(function).parameters else function
 
 
 def like_numpy(function: Function) -> Function:

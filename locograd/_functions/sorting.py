@@ -6,7 +6,7 @@ from typing import Any
 from locograd._chunks import as_axis
 from locograd._errors import ArgumentError, ShapeError
 from locograd._functions.manipulation import along
-from locograd._functions.registry import like_numpy
+from locograd._functions.registry import like_numpy, registered
 from locograd._graph import apply
 from locograd._ops import sorting as ops
 from locograd._ops.elementwise import cast, promoted
@@ -32,6 +32,7 @@ def argsort(
     return Tensor(apply(ops.Argsort(axis, bool(descending)), ops.comparable(x)))
 
 
+@registered
 def topk(t: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` largest, or smallest, values along `axis`, the best first, and their indices. No axis is gathered.
 

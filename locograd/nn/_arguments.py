@@ -25,7 +25,7 @@ def widened(input: Any, like: Any = None) -> tuple[Tensor, DType]:
 
 def as_number(value: Any, dtype: DType) -> Any:
     """A Python float; or, for a tensor, one of `dtype`, so that it stays lazy and gets its gradient."""
-    return float(value) if isinstance(value, Real) else Tensor(node_of(value, dtype)).reshape(())
+    return float(value) if isinstance(value, (float, int, Real)) else Tensor(node_of(value, dtype)).reshape(())
 
 
 def as_sizes(name: str, size: Size, count: int, least: int = 1) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ def test_a_masked_value_is_nan(anywhere):
         lambda: lg.tensor([1, np.ma.masked, 3]),
         lambda: lg.tensor(InAFile()),
         lambda: lg.zeros(3) + MASKED,
-        lambda: MASKED * lg.ones(3),
+        lambda: np.multiply(MASKED, lg.ones(3)),
         lambda: lg.stack([MASKED])[0],
         lambda: lg.full(3, MASKED),
         lambda: lg.pad(lg.ones(1), (0, 1), constant_values=np.ma.masked)[[0, 1, 0]] * [1, 1, 3],
@@ -66,6 +66,11 @@ def test_at_every_entrance(entrance):
 def test_where_nan_cannot_stand_for_it_a_mask_is_refused(call):
     with pytest.raises(TypeError, match=r"masked values.*filled\(\)"):
         call()
+
+
+def test_an_imaginary_part_in_a_list_is_not_dropped_either():
+    with pytest.raises(TypeError, match="complex128"):
+        lg.tensor([np.array([1 + 2j])], "float64")
 
 
 def test_a_mask_that_hides_nothing_changes_nothing():

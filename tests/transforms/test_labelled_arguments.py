@@ -74,3 +74,4 @@ def test_the_gradient_of_a_labelled_scan():
         return (lg.scan(lambda c, _: (SOUTHWARD * c, None), start, length=2)[0] * NORTHWARD).sum()
 
     assert_labelled(lg.grad(loss)(NORTHWARD), NORTHWARD * SOUTHWARD**2)
+    lg.testing.check_grad(lambda start: loss(start.sel(lat=[60, 0, 30]).sortby("lat")), NORTHWARD)
