@@ -96,6 +96,10 @@ class ClusterError(LocogradError, RuntimeError):
     """A cluster that cannot start or cannot run locograd."""
 
 
+class DaskVersionError(LocogradError, ImportError):
+    """A Dask that lacks something undocumented which locograd uses."""
+
+
 class MissingDataError(LocogradError, FileNotFoundError):
     """A store or an array that does not exist."""
 

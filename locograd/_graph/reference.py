@@ -1,4 +1,7 @@
-"""The reference evaluator: every op on whole arrays, with no planner. Tests hold the planner to it."""
+"""The reference evaluator: every op on whole arrays, with no planner.
+
+Tests hold the planner to it, and the client uses it for a few numbers.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -8,8 +11,10 @@ from locograd._backend import HOST, Array, Namespace
 from locograd._chunks import whole
 from locograd._graph.node import Node, topological
 from locograd._graph.op import Place
+from locograd._modes import isolated
 
 
+@isolated
 def evaluate_whole(outputs: Sequence[Node], value_of: Callable[[Node], Array], xp: Namespace = HOST) -> list[Array]:
     """The values of `outputs`; `value_of` gives those of the nodes with a payload."""
     values: dict[Node, Array] = {}

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from functools import lru_cache
+from math import prod
+from typing import NamedTuple
 
-from locograd._plan.data import Plan
+from locograd._plan.data import Assembly, Plan, Task, Work
 
 
 def bytes_moved(plan: Plan) -> int:
@@ -36,3 +38,49 @@ def peak_bytes(plan: Plan) -> int:
             if not readers[piece]:
                 held[plan.pieces[piece].locale] -= plan.pieces[piece].nbytes
     return peak
+
+
+class Load(NamedTuple):
+    """The bytes on a task's locale as it runs in a task graph, where Dask holds or spills a task's pieces as one."""
+
+    task: Task
+    held: int  # of all earlier results that are still wanted
+    taken: int  # of those that it takes anything from
+    own: int  # that it allocates
+
+
+@lru_cache(maxsize=8)
+def loads(plan: Plan) -> list[Load]:
+    bundle_of: dict[int, Task | int] = {piece: piece for piece in plan.given}
+    sizes: dict[Task | int, int] = {piece: plan.pieces[piece].nbytes for piece in plan.given}
+    readers = plan.readers + Counter(list(plan.given))
+    held = [0] * plan.locales
+    for piece in plan.given:
+        held[plan.pieces[piece].locale] += plan.pieces[piece].nbytes
+    found = []
+    for task in plan.tasks:
+        sizes[task] = sum(plan.pieces[piece].nbytes for piece in task.gives)
+        bundle_of.update(dict.fromkeys(task.gives, task))
+        sources = {bundle_of[piece] for piece in task.takes}
+        own = sizes[task] + max((_scratch_bytes(plan, work) for work in task.works), default=0)
+        found.append(Load(task, held[task.locale], sum(sizes[source] for source in sources), own))
+        held[task.locale if task.destination is None else task.destination] += sizes[task]
+        readers.subtract(list(task.takes))
+        for piece in [*task.takes, *task.gives]:
+            if not readers[piece]:
+                held[plan.pieces[piece].locale] -= plan.pieces[piece].nbytes
+    return found
+
+
+def _scratch_bytes(plan: Plan, work: Work) -> int:
+    """What one point needs beside its results: the chunks that it joins from pieces, and values in between."""
+    if not work.points:
+        return 0
+    program = plan.programs[work.program]
+    joined = max(sum(map(joined_bytes, assemblies)) for _, assemblies in work.points)
+    results = 0 if program.tiling else sum(plan.pieces[p].nbytes for p in work.gives.values()) // len(work.points)
+    return joined + max(program.working_bytes - results, 0)
+
+
+def joined_bytes(assembly: Assembly) -> int:
+    return prod(assembly.shape) * assembly.dtype.itemsize if len(assembly.parts) > 1 else 0

@@ -145,10 +145,20 @@ class _Scheduler:
             cut = [value for value in values if len(dims_of(value.view)) == len(stage.grid.dims)]
             return sum(value.node.spec.nbytes for value in cut) // stage.grid.points
 
-        given = share([use for use in stage.exports if not use.node.form.is_partial])
+        def shared(values: Sequence[Use | Fetched]) -> int:
+            """Of the large values whose chunks several points have in common. The next may yet need another."""
+            return sum(
+                value.node.spec.nbytes // prod(len(stage.grid.dims[dim]) - 1 for dim in dims)
+                for value in values
+                if 0 < len(dims := dims_of(value.view)) < len(stage.grid.dims)
+                and value.node.spec.nbytes > self.key.machine.budget // 2
+            )
+
+        given = share([use for use in stage.exports if not use.node.form.is_partial]) + shared(list(stage.exports))
         taken = share(list(stage.fetched))
         loaded = share([use for use in stage.operands if use.node.op.loads])
-        load = max(given / self._bundle_limit, taken / (self.key.machine.budget // 8), loaded / _LARGEST_LOAD)
+        load = max(given / self._bundle_limit, loaded / _LARGEST_LOAD)
+        load = max(load, (taken + shared(list(stage.fetched))) / (self.key.machine.budget // 8))
         return load, share(list(stage.operands)) + taken
 
     def _task(self, program: Program, locale: int, rank: Rank, load: float, may_share: bool) -> Task:

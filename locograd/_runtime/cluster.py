@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,8 @@ from distributed.system import MEMORY_LIMIT
 from distributed.worker_memory import parse_memory_limit
 
 from locograd._device import count_gpus, resolved
-from locograd._errors import ClusterError
+from locograd._errors import ClientClosed, ClusterError
+from locograd._modes import undoing
 from locograd._runtime.locales import Locale
 from locograd._runtime.session import Session, session_of
 
@@ -33,16 +35,23 @@ _GUARD = (
 class _OwningClient(Client):
     """Closes its cluster with it."""
 
-    before_close: Callable[[Session], None]
+    before_close: Callable[[Session], None] | None = None
 
     def close(self, *arguments: Any, **options: Any) -> Any:
         if self.status != "running" or self.asynchronous or self._is_finalizing():
             return Client.close(self, *arguments, **options)
         cluster = self.cluster
+        if self.before_close and threading.main_thread().is_alive():  # at exit, nobody is left to use a model
+            try:
+                self.before_close(session_of(self))
+            except ClientClosed:
+                pass
+            except Exception:  # it stays open, so that nothing is lost unasked
+                self.before_close = None
+                raise
         try:
-            self.before_close(session_of(self))
-        finally:
             Client.close(self, *arguments, **options)
+        finally:
             cluster.close()  # type: ignore[union-attr]
 
 
@@ -57,11 +66,13 @@ def start_cluster(
     limit = parse_memory_limit(memory_limit, threads, logger=logging.getLogger("distributed")) or MEMORY_LIMIT
     # Dask would hold results up to 0.6 of the limit, which on a small worker leaves nothing for the process itself.
     spilling = {"distributed.worker.memory.target": min(0.6, Locale("", "", "", _memory=limit)._budget / limit)}
-    try:
-        with dask.config.set(_QUIET | spilling | {"locograd.device": device}):
+    settings = _QUIET | spilling | {"locograd.device": device}
+
+    def start() -> LocalCluster:
+        with dask.config.set(settings):
             # A copy, for the workers that restart or are added after this block has put the settings back.
             config = dask.config.merge({section: dask.config.get(section) for section in ("distributed", "locograd")})
-            cluster = LocalCluster(
+            return LocalCluster(
                 n_workers=count or max(1, CPU_COUNT // threads),
                 threads_per_worker=threads,
                 memory_limit=memory_limit,
@@ -70,9 +81,17 @@ def start_cluster(
                 silence_logs=logging.ERROR,
                 config=config,
             )
+
+    before = {name: dask.config.get(name, None) for name in settings}
+    try:
+        cluster = undoing(lambda: dask.config.set(before), start)
     except RuntimeError as error:
         raise ClusterError(f"the workers could not start ({error}). {_GUARD}") from None
     client = _OwningClient(cluster)
+    try:
+        session_of(client).locales()
+    except BaseException:
+        client.close()
+        raise
     client.before_close = before_close
-    session_of(client).locales()
     return client

@@ -13,10 +13,12 @@ from typing import Any
 import cloudpickle
 from distributed import Client, Future, Scheduler, Worker, get_worker
 from distributed.core import rpc
+from distributed.spill import SpillBuffer
 from tornado.ioloop import PeriodicCallback
 
-from locograd._runtime import relay
+from locograd._runtime import dask_names, relay
 
+cloudpickle.register_pickle_by_value(dask_names)
 cloudpickle.register_pickle_by_value(relay)
 
 _NAME = "locograd"
@@ -28,9 +30,18 @@ _CONNECT_SECONDS = 3  # Dask would try a dead peer for 30
 
 def attached(client: Client, make: Callable[[Client], Any]) -> Any:
     """The one object that `make` made for this client."""
-    if _NAME not in client.extensions:
+    if _NAME not in getattr(client, "extensions", ()):
+        _check_names(client)
         client.extensions[_NAME] = make(client)
     return client.extensions[_NAME]
+
+
+def _check_names(client: Client) -> None:
+    dask_names.refuse_if_any(dask_names.missing_from(client, dask_names.CLIENT), "its client")
+    dask_names.refuse_if_any(dask_names.missing_from(Future(_NAME), dask_names.FUTURE), "a future")
+    if not client.asynchronous:  # which is refused anyway
+        missing = client.run_on_scheduler(dask_names.missing_from_scheduler, dask_names.SCHEDULER)
+        dask_names.refuse_if_any(missing, "its scheduler")
 
 
 def start_on_loop(owner: Client | Worker, coroutine: Coroutine[Any, Any, Any]) -> "Promise[Any]":
@@ -120,6 +131,10 @@ def _publish_again(moves: Sequence[tuple[Any, str, str]], dask_worker: Worker) -
 # On a worker
 
 
+def check_names(worker: Worker) -> None:
+    dask_names.refuse_if_any(dask_names.missing_from(worker, dask_names.WORKER), f"worker {worker.address}")
+
+
 def install(worker: Worker, make: Callable[[Worker], Any], watch: Callable[[int], None]) -> None:
     """Give the worker a service, once; Dask closes it. `watch` is called twice a second with the memory limit."""
     if _NAME not in worker.extensions:
@@ -170,8 +185,33 @@ def stop_heartbeat(worker: Worker) -> None:
     worker.periodic_callbacks["heartbeat"].stop()
 
 
+async def finish_heartbeat(worker: Worker) -> None:
+    """A closing worker cuts its connections, and logs a traceback if a heartbeat was waiting for its answer on one."""
+    stop_heartbeat(worker)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            await asyncio.sleep(0)  # one that is already due goes out
+            while worker.rpc.occupied.get(worker.scheduler.address) or worker.rpc._pending_count:
+                await asyncio.sleep(0.005)
+
+
 def memory_limit_of(worker: Worker) -> int:
     return int(worker.memory_manager.memory_limit or 0)
+
+
+def can_spill(worker: Worker) -> bool:
+    return isinstance(worker.data, SpillBuffer)
+
+
+async def spill(worker: Worker, nbytes: int, spared: int) -> int:
+    """Write the oldest `nbytes` of its results to disk, but not the newest `spared`. Gives how many bytes went."""
+    data, total = worker.data, 0
+    while isinstance(data, SpillBuffer) and total < nbytes and data.fast.total_weight > spared:
+        if (weight := data.evict()) < 0:  # the disk is full, or nothing is left
+            break
+        total += weight
+        await asyncio.sleep(0)
+    return total
 
 
 def is_from_dask_cuda(worker: Worker) -> bool:

@@ -7,8 +7,8 @@ from locograd._backend import Array
 from locograd._errors import ClusterError
 from locograd._graph import Node
 from locograd._modes import isolated
+from locograd._ops.storage import Rewritable
 from locograd._plan import plan_for
-from locograd._plan.cost import peak_bytes
 from locograd._plan.key import Machine, PlanKey, describe
 from locograd._runtime.holding import Holding
 from locograd._runtime.in_process import run_in_process
@@ -17,13 +17,11 @@ from locograd._runtime.locales import Locale, machine_of, this_process
 from locograd._runtime.loops import pending_loops, run_loops
 from locograd._runtime.resident import run_resident
 from locograd._runtime.retry import Attempts
-from locograd._runtime.room import check_client_has_room, check_locales_have_room
+from locograd._runtime.room import can_be_resident, check_client_has_room, fit_of
 from locograd._runtime.scratch import claimed_bytes
 from locograd._runtime.session import Session, current_session
 from locograd._runtime.stopwatch import OPEN
 from locograd._runtime.task_graph import run_as_task_graph
-
-_GENERATIONS = 2  # steps in flight, and state not yet released, take about as much again
 
 
 def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False, as_futures: bool = False) -> Run:
@@ -41,18 +39,19 @@ def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = 
 def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, repeated: bool = False, as_futures: bool = False) -> Run:
     finish_loops([*fetch, *keep])
     job, session, locales = prepare(fetch, keep, repeated=repeated)
-    check_locales_have_room(job, locales, can_spill=session is not None)
     if session is None:
-        return run_in_process(job, locales[0]._threads, locales[0].device)
+        threads = 1 if fit_of(job, locales, None).is_serial else locales[0]._threads
+        return run_in_process(job, threads, locales[0].device)
     is_resident = repeated or (not as_futures and any(holding.addresses for holding in job.inputs()))
-    if is_resident and _GENERATIONS * peak_bytes(job.plan) <= job.budget:
+    if is_resident and can_be_resident(job, session, locales):
         job.check_inputs()
         return run_resident(job, session, locales)
+    fit = fit_of(job, locales, session)
     for holding in job.inputs():
         if holding.pending:
             holding.pending.result()
     job.check_inputs()
-    return run_as_task_graph(job, session, locales)
+    return run_as_task_graph(job, session, locales, fit)
 
 
 def finished(run: Run) -> list[Array]:
@@ -84,10 +83,11 @@ def prepare(
     session = _session_for(payloads)
     locales = session.locales(recent_will_do=repeated) if session else [this_process()]
     machine = _machine(locales, payloads)
-    plan = plan_for(PlanKey(structure, machine, repeated))
+    plan = plan_for(key := PlanKey(structure, machine, repeated))
     if stopwatch := OPEN.stopwatch:
         plan = stopwatch.timed(plan, structure, origins, machine.names, session)
-    job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch), machine.budget)
+    payloads = [payload.pinned() if isinstance(payload, Rewritable) else payload for payload in payloads]
+    job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch), key)
     if session is None:
         job.check_inputs()
     return job, session, locales

@@ -39,9 +39,10 @@ class HoldingsLost(LocaleLostError):
 class Copies:
     """A value's cells on one cluster: in bundles that are Dask futures, or resident on given workers."""
 
-    __slots__ = ("__weakref__", "_released", "futures", "resident")
+    __slots__ = ("__weakref__", "_released", "futures", "resident", "spec")
 
-    def __init__(self, session: Session, resident: dict[tuple[Cell, str], ResidentId]) -> None:
+    def __init__(self, session: Session, resident: dict[tuple[Cell, str], ResidentId], spec: Spec) -> None:
+        self.spec = spec
         self.futures: dict[Cell, tuple[Future[Any], int]] = {}
         self.resident = resident
         self._released = session.released
@@ -63,6 +64,7 @@ class Holding:
         self.spec = spec
         self.arrangement = Arrangement(edges, None if homes is None else tuple(homes))
         self.arrays: dict[Cell, Array] | None = None
+        self.is_on_disk = False  # whether those are mapped from a file
         self.session: Session | None = None
         self.addresses: Mapping[Cell, str] = {}  # of the workers on which it is resident, if it was made there
         self.lineage = 0  # task graphs that Dask remembers behind it
@@ -83,7 +85,7 @@ class Holding:
     ) -> None:
         """Say where a step is making its cells, and under which names."""
         self.session, self.addresses = session, addresses
-        self._copies[ref(session)] = Copies(session, names)
+        self._copies[ref(session)] = Copies(session, names, self.spec)
 
     def bring_home(self, array: Array) -> None:
         edges = self.spec.edges
@@ -102,7 +104,7 @@ class Holding:
             for other in list(self._copies):
                 if other() is None:
                     del self._copies[other]
-            copies = self._copies.setdefault(key, Copies(session, {}))
+            copies = self._copies.setdefault(key, Copies(session, {}, self.spec))
         return copies
 
     def resident_copy(self, cell: Cell) -> tuple[str, ResidentId] | None:

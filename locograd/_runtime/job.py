@@ -12,6 +12,7 @@ from locograd._errors import CheckpointError, LocaleLostError
 from locograd._graph import Spec
 from locograd._graph.node import Origin, next_serial
 from locograd._plan.data import Plan
+from locograd._plan.key import PlanKey
 from locograd._runtime.execute import OpFailure
 from locograd._runtime.files import check_workers_see
 from locograd._runtime.holding import Holding, check_alive, joined
@@ -29,8 +30,13 @@ class Job:
     origins: list[Origin]
     specs: list[Spec]
     fetched: int
-    budget: int  # bytes that it was planned for, on each locale
+    key: PlanKey
     planned: int = field(default_factory=next_serial)
+
+    @property
+    def budget(self) -> int:
+        """The bytes that it was planned for, on each locale."""
+        return self.key.machine.budget
 
     def arguments(self) -> dict[int, Any]:
         return {slot: self.payloads[slot] for slot in self.plan.argument_slots}

@@ -28,6 +28,7 @@ from locograd._runtime.tally import tally_of
 
 
 def start_service(worker: Worker) -> "Service":
+    dask_adapter.check_names(worker)
     keep_freed_memory(Locale("", "", "", _memory=dask_adapter.memory_limit_of(worker) or MEMORY_LIMIT)._budget)
     dask_adapter.install(worker, Service, give_back_if_short)
     service: Service = dask_adapter.service_of(worker)
@@ -52,6 +53,9 @@ class Tenant:
 
     def report_device(self) -> Report | None:
         return report(self.service.worker)
+
+    def can_spill(self) -> bool:
+        return dask_adapter.can_spill(self.service.worker)
 
     def hold(self, arrays: dict[ResidentId, Array]) -> None:
         self.held.update(arrays)
@@ -189,6 +193,7 @@ class Service:
         self._is_leaving = True
         while self.tenants:
             self.tenants.popitem()[1].leave()
+        await dask_adapter.finish_heartbeat(self.worker)
 
 
 def _pickled(error: Exception) -> bytes:

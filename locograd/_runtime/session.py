@@ -6,7 +6,7 @@ import pickle
 import sys
 import threading
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from concurrent.futures import Future as Promise
@@ -40,6 +40,7 @@ class Session:
         self.expired: deque[scratch.LeaseName] = deque()
         self.state: Roster[Holding] = Roster()  # of models and optimizers
         self.copies: Roster[Copies] = Roster()
+        self.resident_at_most = 0  # bytes on any one worker
         self.departures = 0  # of workers, so far
         self.team: Any = None
         self._locales: list[Locale] = []
@@ -184,6 +185,16 @@ class Session:
 
     def call(self, verb: str, messages: Mapping[str, Any]) -> dict[str, Any]:
         return self.receive(self.send(verb, messages))
+
+    def resident_bytes(self) -> int:
+        """The most that a worker holds outside Dask's reach, if the cells of a value are of one size."""
+        held: Counter[str] = Counter()
+        for copies in self.copies.members():
+            if places := list(copies.resident):
+                share = copies.spec.nbytes // len({cell for cell, _ in places})
+                for _, address in places:
+                    held[address] += share
+        return max((held[address] for address in self.addresses), default=0)
 
     def take_released(self) -> dict[str, list[ResidentId]]:
         """The resident values that nothing refers to any more, by address."""

@@ -3,9 +3,9 @@
 import pickle
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 from dask.base import annotate
@@ -17,23 +17,27 @@ from locograd._backend import Array
 from locograd._chunks import Cell, cells
 from locograd._errors import LocaleLostError
 from locograd._kernels.cuda import namespace_for
+from locograd._plan.cost import loads
 from locograd._plan.data import Plan, Program, Task
 from locograd._runtime import dask_adapter
 from locograd._runtime.devices import namespace_of
 from locograd._runtime.execute import run_task
+from locograd._runtime.freed_memory import make_room
 from locograd._runtime.holding import Holding, ResidentId
 from locograd._runtime.job import Job, Run, unpacked_arguments
 from locograd._runtime.locales import Locale
 from locograd._runtime.meters import ClusterMeter
+from locograd._runtime.room import Fit
 from locograd._runtime.session import Session
 from locograd._runtime.tally import Cancelled, counting, tally_of
 
 Bundle = dict[int, Array]
+_Item = TypeVar("_Item")
 _LONGEST_LINEAGE = 8
 
 
-def run_as_task_graph(job: Job, session: Session, locales: list[Locale]) -> Run:
-    graph = _Graph(job, session, locales)
+def run_as_task_graph(job: Job, session: Session, locales: list[Locale], fit: Fit) -> Run:
+    graph = _Graph(job, session, locales, fit)
     fetched = graph.bundles_of(job.fetched_pieces())
     kept = [graph.bundles_of(result.pieces) for result in job.plan.results[job.fetched :]]
     keys = list(dict.fromkeys(key for bundles in (fetched, *kept) for key in bundles.values()))
@@ -42,8 +46,12 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale]) -> Run:
     try:
         with ClusterMeter(job.plan, session, graph.workers, graph.token):
             session.finish(list(futures.values()), graph.workers, graph.inputs)
-        wanted = [futures[key] for key in set(fetched.values())]
-        bundles = session.watched(graph.workers, session.client.gather, wanted) if wanted else []
+        sizes: Counter[str] = Counter()
+        for piece, key in fetched.items():
+            sizes[key] += job.plan.pieces[piece].nbytes
+        bundles = []
+        for batch in _batches(sizes, job.budget):
+            bundles += session.watched(graph.workers, session.client.gather, [futures[key] for key in batch])
     except BaseException as error:
         for future in futures.values():
             future.release()  # now, not when the traceback that holds them is dropped
@@ -74,12 +82,13 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale]) -> Run:
 
 
 class _Graph:
-    def __init__(self, job: Job, session: Session, locales: list[Locale]) -> None:
+    def __init__(self, job: Job, session: Session, locales: list[Locale], fit: Fit) -> None:
         self.tasks: dict[str, DaskTask] = {}
         self.addresses: dict[str, list[str]] = {}
         self.workers = {locale.address for locale in locales}  # and any others that it takes resident inputs from
         self.inputs: list[Future[Any]] = []
-        self._job, self._session, self._locales = job, session, locales
+        self._job, self._session, self._locales, self._is_serial = job, session, locales, fit.is_serial
+        self._loads = {load.task: (load.taken, load.own) for load in loads(job.plan)} if fit.is_tight else {}
         self.token = uuid.uuid4().hex  # keys are never reused: the same plan may read a rewritten file
         self._sources: dict[int, tuple[Any, int]] = {}  # each piece's bundle, and its name there
         self._maker: dict[int, tuple[str, Task]] = {}
@@ -96,12 +105,13 @@ class _Graph:
         bundles.update({key: TaskRef(key) for key in self._brakes(task)})
         position = {key: i for i, key in enumerate(bundles)}
         sources = [(position[self._sources[piece][0].key], self._sources[piece][1]) for piece in task.takes]
-        given = pickle.dumps(
-            (self.token, sources, self._job.packed_arguments(slots), self._locales[task.locale].device)
-        )
+        arguments, device = self._job.packed_arguments(slots), self._locales[task.locale].device
+        given = pickle.dumps((self.token, sources, arguments, device, self._loads.get(task)))
         key = self._add(task.name, self._locales[task.locale].address, _run, blob, programs, given, *bundles.values())
-        if task.destination is None:
+        if task.destination is None or self._is_serial:
             self._earlier[task.locale].append(key)
+            if sum(self._job.plan.pieces[piece].nbytes for piece in task.gives) > self._job.budget // 16:
+                self._earlier[task.locale][-1] = self._pace(task.locale, key)
         for piece in task.gives:
             self._sources[piece], self._maker[piece] = (TaskRef(key), piece), (key, task)
 
@@ -112,14 +122,18 @@ class _Graph:
             self._traffic[task.locale, task.destination] += sum(self._job.plan.pieces[p].nbytes for p in task.gives)
             if self._traffic[task.locale, task.destination] > locale._budget // 8:
                 self._sent[task.locale].append(task.destination)
-            return []
+            return self._earlier[task.locale][-1:] if self._is_serial else []
         window = 2 * locale._threads
         # Two neighbours: where reading and using take turns, one would only ever tie a read to a read.
-        keys = self._earlier[task.locale][-window - 1 : 1 - window]
+        keys = self._earlier[task.locale][slice(-1, None) if self._is_serial else slice(-window - 1, 1 - window)]
         for other in dict.fromkeys(self._sent.pop(task.locale, ())):  # nor may it run far ahead of those it feeds
             for key in self._earlier[other][-window:][: 1 - window]:
-                keys.append(self._add("pace", self._locales[other].address, _pick, TaskRef(key), ()))
+                keys.append(self._pace(other, key))
         return keys
+
+    def _pace(self, locale: int, key: str) -> str:
+        """A task to wait for in place of `key`, whose result would have to be kept, moved or read back from disk."""
+        return self._add("pace", self._locales[locale].address, _pick, TaskRef(key), ())
 
     def bundles_of(self, pieces: Sequence[int]) -> dict[int, str]:
         """For each of `pieces`, the key of a bundle that has it and nothing but others of them."""
@@ -159,7 +173,9 @@ class _Graph:
                 resident[source[0]][piece] = source[1]
         self.workers.update(resident)
         for address, wanted in uploads.items():
-            _upload(session, address, list(wanted))
+            sizes = {(held, cell): held.arrays[cell].nbytes for held, cell in wanted if held.arrays}
+            for batch in _batches(sizes, job.budget):
+                _upload(session, address, batch)
         for address, names in resident.items():
             key = self._add("resident", address, from_resident, session.client.id, pickle.dumps(names))
             self._sources.update({piece: (TaskRef(key), piece) for piece in names})
@@ -168,6 +184,20 @@ class _Graph:
                 holding = job.payloads[slot]
                 self._sources[piece] = holding.copies_on(session).futures.get(cell) or holding.future_of(cell)
                 self.inputs.append(self._sources[piece][0])
+
+
+def _batches(sizes: Mapping[_Item, int], budget: int) -> Iterator[list[_Item]]:
+    """A worker holds all of a message at once, whatever it could spill."""
+    batch: list[_Item] = []
+    total = 0
+    for item, nbytes in sizes.items():
+        if batch and total + nbytes > budget // 4:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += nbytes
+    if batch:
+        yield batch
 
 
 def _upload(session: Session, address: str, wanted: list[tuple[Holding, Cell]]) -> None:
@@ -201,14 +231,20 @@ def _program(blob: bytes) -> Program:
 
 def _run(blob: bytes, programs: tuple[bytes, ...], given: bytes, *bundles: Bundle) -> Bundle:
     task: Task = pickle.loads(blob)
-    token, sources, arguments, device = pickle.loads(given)
+    token, sources, arguments, device, load = pickle.loads(given)
+    if load:
+        make_room(*load)
     pieces = {piece: bundles[position][name] for piece, (position, name) in zip(task.takes, sources, strict=True)}
     by_number = {work.program: _program(program) for work, program in zip(task.works, programs, strict=True)}
     xp = namespace_for(device)  # bundles are on the host, where Dask can count, spill and move them
     try:
-        return xp.fetch(counting(tally_of(token), run_task, task, by_number, pieces, unpacked_arguments(arguments), xp))
+        made = counting(tally_of(token), run_task, task, by_number, pieces, unpacked_arguments(arguments), xp)
     except Cancelled:
         return {}  # Dask would log an error, though it has been told to drop the task
+    for source, _, part in task.cuttings:
+        if made[part].nbytes < pieces[source].nbytes:  # as a view, it would keep a chunk that Dask takes for spilled
+            made[part] = made[part].copy(order="K")
+    return xp.fetch(made)
 
 
 def _pick(bundle: Bundle, pieces: tuple[int, ...]) -> Bundle:
