@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from locograd._dtypes import FLOAT32, FLOATS, as_dtype, bfloat16
+from locograd._dtypes import FLOAT32, FLOATS, accumulator, as_dtype, bfloat16
 from locograd._errors import ArgumentError, UnsupportedTypeError
 from locograd._functions.creation import tensor
 from locograd._grad_mode import no_grad
@@ -38,6 +38,7 @@ class Module:
     training = True
     _buffer_names: tuple[str, ...] = ()
     _unsaved: frozenset[str] = frozenset()
+    _never_half: tuple[str, ...] = ()  # buffers that stay in float32
     _hooks_before: tuple[Hook, ...] = ()
     _hooks_after: tuple[Hook, ...] = ()
     _home: _sharding.Home = None
@@ -258,12 +259,13 @@ class Module:
         return self.load_state_dict(state_for(self._saved_tensors(), path, strict, storage_options), strict)
 
     def astype(self, dtype: Any) -> Self:
-        """Convert the floating-point parameters and buffers in place."""
+        """Convert the floating-point parameters and buffers in place. Running statistics stay in float32 at least."""
         if (dtype := as_dtype(dtype)) not in FLOATS:
             raise UnsupportedTypeError(f"parameters must be of a floating-point type, not {dtype}")
+        wide = {getattr(module, name) for module in self.modules() for name in module._never_half}
         for _, value in self._named_tensors():
             if value.dtype in FLOATS:
-                value.data = value.detach().astype(dtype)
+                value.data = value.detach().astype(accumulator(dtype) if value in wide else dtype)
         return self
 
     def shard(self, layouts: Mapping[str, Any]) -> Self:

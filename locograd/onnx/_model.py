@@ -15,10 +15,12 @@ from locograd._tensor import Tensor, node_of
 from locograd.nn._module import Module
 from locograd.nn._parameter import Parameter
 from locograd.onnx import _file
+from locograd.onnx._faults import Faults, Refusals
 from locograd.onnx._program import Mode, Program
+from locograd.onnx._pytorch import Original, recover
 from locograd.onnx._registry import Value
 from locograd.onnx._rewriting import join_log_softmax
-from locograd.onnx._roles import Role, roles, stated_roles, untie
+from locograd.onnx._roles import Role, part_statistics, roles, stated_roles
 from locograd.onnx._support import check_support, opset_of
 from locograd.onnx._types import DTYPES, Known, Proto
 
@@ -54,8 +56,14 @@ class OnnxModel(Module):
     """Runs a graph. Its parameters and buffers have the names of the file's initialisers."""
 
     def __init__(
-        self, program: Program, inputs: list[_Input], initializers: dict[str, Known], state: Mapping[str, Role]
+        self,
+        program: Program,
+        inputs: list[_Input],
+        initializers: dict[str, Known],
+        state: Mapping[str, Role],
+        refusals: Refusals,
     ) -> None:
+        self._refusals = refusals
         self._program, self._inputs = program, inputs
         self.input_names, self.output_names = tuple(value.name for value in inputs), tuple(program.outputs)
         self._stored: dict[str, tuple[str, DType]] = {}  # by initialiser: its attribute, and its dtype in the file
@@ -72,23 +80,26 @@ class OnnxModel(Module):
                 self.register_buffer(attribute, value)
             else:
                 setattr(self, attribute, Parameter(value, state[name] == "parameter", dtype=value.dtype))
+        self._updates = {name: new for name, new in _updated_statistics(program).items() if name in self._stored}
+        self._never_half = tuple(self._stored[name][0] for name in self._updates)
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         state = {name: getattr(self, attribute) for name, (attribute, _) in self._stored.items()}
-        floats = {own: state[name].dtype for name, (_, own) in self._stored.items() if state[name].dtype != own}
+        floats = {
+            own: state[name].dtype
+            for name, (_, own) in self._stored.items()
+            if state[name].dtype != own and name not in self._updates
+        }
         mode, program = Mode(self.training, floats), self._program
         given = dict(zip(self.input_names, inputs, strict=False)) | named
         if len(inputs) + len(named) != len(self._inputs) or set(given) != set(self.input_names):
             listed = ", ".join([f"{len(inputs)} in order", *named])
             raise ArgumentError(f"the model's inputs are {', '.join(self.input_names)}, but it was given {listed}")
         fitted = {declared.name: self._fitted(declared, given[declared.name], mode) for declared in self._inputs}
-        values = program.run(state | fitted, mode)
-        for step in program.steps if self.training else ():
-            if step.kind == "BatchNormalization" and step.attributes.get("training_mode"):
-                for old, new in zip(step.inputs[3:], step.outputs[1:], strict=False):
-                    if new and old in state:
-                        with no_grad():
-                            state[old].copy_(values[new])
+        values = program.run(state | self._refusals.guarding(state, self.training) | fitted, mode)
+        for name, new in self._updates.items() if self.training else ():
+            with no_grad():
+                state[name].copy_(values[new])
         outputs = tuple(program.as_tensor("", values[name], mode) for name in program.outputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -106,7 +117,7 @@ class OnnxModel(Module):
         return f"{inputs} -> {', '.join(self.output_names)}"
 
 
-def load(path: str | os.PathLike[str], *, trainable: str | Iterable[str] | None = None) -> Module:
+def load(path: str | os.PathLike[str], *, trainable: str | Iterable[str] | None = None, strict: bool = True) -> Module:
     """The model in an ONNX file, as a module that is called with the graph's inputs, in order or by name.
 
     Parameters
@@ -116,6 +127,9 @@ def load(path: str | os.PathLike[str], *, trainable: str | Iterable[str] | None 
     trainable : str or iterable of str, optional
         Names or globs of the initialisers to train; the other weights become buffers. By default all float
         initialisers are trained, except running statistics, masks and lone numbers.
+    strict : bool
+        If the file shows that its exporter has lost something that training needs, `backward` raises and says
+        how to export it. With False, the graph is trained as it stands. Prediction is the same either way.
 
     Returns
     -------
@@ -142,14 +156,38 @@ def load(path: str | os.PathLike[str], *, trainable: str | Iterable[str] | None 
         }
     except FormatError as error:
         raise type(error)(f"cannot load {path}: {error}") from None
-    untie(program, initializers, by_pytorch=model.producer_name == "pytorch")
-    state = roles(program, initializers, stated_roles(model.graph))
-    if trainable is not None:
-        floats = [name for name, value in initializers.items() if value.dtype in FLOATS]
-        state = dict.fromkeys(state, "buffer")
-        for glob in [trainable] if isinstance(trainable, str) else trainable:
-            matches = [name for name in floats if fnmatchcase(name, glob) and name not in program.for_shapes]
-            if not matches:
-                raise ArgumentError(f"trainable: {glob!r} matches none of the weights {', '.join(floats):.1000}")
-            state.update(dict.fromkeys(matches, "parameter"))
-    return OnnxModel(program, inputs, initializers, state)
+    original = Original.of(model.graph)
+    if model.producer_name == "pytorch" or original.has_notes:
+        state, faults = recover(model.graph, original, program, initializers)
+    else:
+        part_statistics(program, initializers)
+        state, faults = roles(program, initializers, stated_roles(model.graph)), Faults()
+    globs = None if trainable is None else [trainable] if isinstance(trainable, str) else list(trainable)
+    if globs is not None:
+        floats = [name for name, x in initializers.items() if x.dtype in FLOATS and name not in program.for_shapes]
+        state = _chosen(globs, {name: {name, *original.parameters_in.get(name, ())} for name in floats}, state)
+    return OnnxModel(
+        program, inputs, initializers, state, (faults if strict else Faults()).refusals(path, state, globs)
+    )
+
+
+def _chosen(globs: list[str], weights: Mapping[str, set[str]], state: Mapping[str, Role]) -> dict[str, Role]:
+    """The roles if `globs` are trained. `weights` has the names by which each goes."""
+    chosen: dict[str, Role] = dict.fromkeys(state, "buffer")
+    for glob in globs:
+        matches = [name for name, known in weights.items() if any(fnmatchcase(other, glob) for other in known)]
+        if not matches:
+            raise ArgumentError(f"trainable: {glob!r} matches none of the weights {', '.join(weights):.1000}")
+        # "layer4.*" does not mean that layer's running statistics.
+        chosen.update(dict.fromkeys([name for name in matches if state.get(name) != "buffer"] or matches, "parameter"))
+    return chosen
+
+
+def _updated_statistics(program: Program) -> dict[str, str]:
+    """The name of the value that each running statistic has after a call."""
+    firsts: dict[str, str] = {}
+    for step in program.steps:
+        if step.kind == "BatchNormalization" and step.attributes.get("training_mode"):
+            pairs = zip(step.inputs[3:], step.outputs[1:], strict=False)
+            firsts.update((new, firsts.get(old, old)) for old, new in pairs if new)
+    return {first: new for new, first in firsts.items()}

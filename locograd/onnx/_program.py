@@ -19,13 +19,14 @@ from locograd.onnx._types import Known, Proto, library
 READS_NO_VALUES = frozenset({"Shape", "Size", "SequenceLength"})
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     kind: str
     name: str
     inputs: tuple[str, ...]  # one that is left out has no name
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
+    notes: dict[str, str] = field(default_factory=dict)  # the exporter's metadata
 
     def programs(self) -> list["Program"]:
         return [value for value in self.attributes.values() if isinstance(value, Program)]
@@ -56,7 +57,8 @@ class Program:
             if node.op_type == "Constant":
                 constants[node.output[0]] = OPERATORS["Constant"].function(**attributes)
             else:
-                steps.append(Step(node.op_type, node.name, tuple(node.input), tuple(node.output), attributes))
+                notes = {entry.key: entry.value for entry in node.metadata_props}
+                steps.append(Step(node.op_type, node.name, tuple(node.input), tuple(node.output), attributes, notes))
         inputs = [value.name for value in graph.input if value.name not in constants]
         program = cls(opset, inputs, [value.name for value in graph.output], steps, constants)
         program.mark(())

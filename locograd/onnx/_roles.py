@@ -24,7 +24,7 @@ _NOTES: dict[str, Role] = {
 }
 
 _STATISTICS = {("BatchNormalization", 3), ("BatchNormalization", 4)}
-_NEVER_TRAINED = {
+NEVER_TRAINED = {
     *_STATISTICS,
     *((kind, position) for kind in ("Clip", "RotaryEmbedding") for position in (1, 2)),
     *(
@@ -55,7 +55,7 @@ def _steps(program: Program) -> Iterator[Step]:
             yield from _steps(inner)
 
 
-def _uses(program: Program) -> Mapping[str, set[Use]]:
+def uses_in(program: Program) -> Mapping[str, set[Use]]:
     uses = defaultdict[str, set[Use]](set)
     for step in _steps(program):
         for position, name in enumerate(step.inputs):
@@ -63,16 +63,9 @@ def _uses(program: Program) -> Mapping[str, set[Use]]:
     return uses
 
 
-def untie(program: Program, initializers: dict[str, Known], by_pytorch: bool) -> None:
-    """Exporters store equal initialisers once, such as a new layer's ones and zeros. Trained, they must part.
-
-    PyTorch's older exporter leaves an Identity with the name of each that it dropped.
-    """
-    for step in list(program.steps):
-        if by_pytorch and step.kind == "Identity" and step.inputs[0] in initializers:
-            initializers[step.outputs[0]] = initializers[step.inputs[0]]
-            program.steps = [other for other in program.steps if other is not step]
-    uses, taken = _uses(program), set()
+def part_statistics(program: Program, initializers: dict[str, Known]) -> None:
+    """Exporters store equal initialisers once, such as a new layer's ones and zeros. Trained, they must part."""
+    uses, taken = uses_in(program), set()
     for step in (step for step in program.steps if step.kind == "BatchNormalization"):
         inputs = list(step.inputs)
         for position, suffix in ((3, "running_mean"), (4, "running_var")):
@@ -85,7 +78,7 @@ def untie(program: Program, initializers: dict[str, Known], by_pytorch: bool) ->
 
 
 def roles(program: Program, initializers: Mapping[str, Known], stated: Mapping[str, Role]) -> dict[str, Role]:
-    uses = _uses(program)
+    uses = uses_in(program)
     found = {
         name: _role(name, value, uses[name], stated.get(name))
         for name, value in initializers.items()
@@ -98,9 +91,9 @@ def roles(program: Program, initializers: Mapping[str, Known], stated: Mapping[s
 def _role(name: str, value: Known, uses: set[Use], stated: Role | None) -> Role | None:
     if stated:
         return stated
-    if uses & _STATISTICS:
+    if uses & _STATISTICS or name.endswith((".running_mean", ".running_var")):
         return "buffer"
-    if uses and uses <= _NEVER_TRAINED:
+    if uses and uses <= NEVER_TRAINED:
         return None
     if re.fullmatch(r"val_\d+", name) and value.ndim == 1 and ((value == 0).all() or (value == 1).all()):
         return None  # PyTorch's stand-in for a scale or a bias that the layer does not have

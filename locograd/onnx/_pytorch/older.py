@@ -1,0 +1,93 @@
+"""Files of PyTorch's older exporter. They have no notes, so only the names of their values tell anything."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from locograd._dtypes import FLOATS
+from locograd.onnx._faults import Faults
+from locograd.onnx._program import Program, Step
+from locograd.onnx._pytorch.faults import EXPORT_AGAIN
+from locograd.onnx._pytorch.restoring import derive
+from locograd.onnx._roles import NEVER_TRAINED, Role, uses_in
+from locograd.onnx._types import Known
+
+_FOLDED = re.compile(r"(onnx::\w+_|val_)?\d+")  # the names of what the exporter has worked out
+_REARRANGED = {
+    ("MatMul", 1),
+    ("PRelu", 1),
+    *((kind, position) for kind in ("LSTM", "GRU", "RNN") for position in (1, 2, 3)),
+}
+
+
+def restore_dropout(program: Program) -> None:
+    """Attention's dropout is written without the input that turns it on."""
+    for step in program.steps:
+        if step.kind == "Dropout" and len(step.inputs) == 2:
+            step.attributes["training_mode"] = True
+
+
+def restore_ties(program: Program, initializers: dict[str, Known]) -> None:
+    """Equal initialisers are stored once, with an Identity for each other name; a tied one may be stored twice."""
+    layers = {name: re.sub(r"_\d+/", "/", step.name) for step in program.steps for name in step.inputs[1:2]}
+
+    def must_part(step: Step) -> bool:
+        if step.kind != "Identity" or step.inputs[0] not in initializers:
+            return False
+        first, other = layers.get(step.inputs[0]), layers.get(step.outputs[0])  # a second call of `/fc/` is `/fc_1/`
+        return not (_FOLDED.fullmatch(step.inputs[0]) and first and first == other)
+
+    kept = []
+    for step in program.steps:
+        if must_part(step):
+            initializers[step.outputs[0]] = initializers[step.inputs[0]]
+        else:
+            kept.append(step)
+    program.steps = kept
+
+    def outline(matrix: Known) -> object:
+        return matrix.shape, matrix[:1].tobytes()
+
+    matrices = {name: value for name, value in initializers.items() if value.ndim == 2 and value.size}
+    named = defaultdict[object, list[str]](list)
+    for name, value in matrices.items():
+        if not _FOLDED.fullmatch(name):
+            named[outline(value.T)].append(name)
+    for name, value in matrices.items():
+        for source in named[outline(value)] if _FOLDED.fullmatch(name) else ():
+            if np.array_equal(value, matrices[source].T) and (value != value.flat[0]).any():
+                derive(program, initializers, name, "Transpose", source)
+                break
+
+
+def faults_of(
+    program: Program, initializers: Mapping[str, Known], state: Mapping[str, Role], stated: Mapping[str, Role]
+) -> Faults:
+    faults, uses, in_group_norm = Faults(), uses_in(program), _group_norm_weights(program)
+    for name, value in initializers.items():
+        role = state.get(name)
+        is_lone_number = role is None and value.size == 1 and name not in program.for_shapes
+        if value.dtype not in FLOATS or name in stated or uses[name] <= NEVER_TRAINED:
+            continue
+        if role == "parameter" and _FOLDED.fullmatch(name):
+            if not uses[name] - {("Identity", 0)} <= _REARRANGED and name not in in_group_norm:
+                what = "a BatchNorm" if uses[name] & {("Conv", 1), ("Conv", 2)} else "parameters or buffers"
+                faults.weights[name] = f"the exporter has folded {what} into {name}. {EXPORT_AGAIN}"
+        elif is_lone_number or (role == "parameter" and not re.search("weight|bias", name.rpartition(".")[2])):
+            way = EXPORT_AGAIN.replace("only other weights", "the parameters")
+            faults.guesses[name] = f"it does not say whether {name} is a parameter or a buffer. {way}"
+    return faults
+
+
+def _group_norm_weights(program: Program) -> set[str]:
+    """GroupNorm is an InstanceNormalization, a Reshape, and then its scale and shift with two more axes."""
+    weights = set[str]()
+    stages = {"InstanceNormalization": "Reshape", "Reshape": "Mul", "Mul": "Add"}
+    awaited: dict[str, str] = {}
+    for step in program.steps:
+        if step.kind == "InstanceNormalization" or (step.inputs and awaited.get(step.inputs[0]) == step.kind):
+            awaited[step.outputs[0]] = stages.get(step.kind, "")
+            weights.update(step.inputs[1:])
+    return weights
