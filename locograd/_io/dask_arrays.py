@@ -10,10 +10,10 @@ from locograd._control.reading import keep_gradient
 from locograd._dtypes import as_dtype
 from locograd._errors import ShapeError, UnsupportedTypeError
 from locograd._functions.registry import registered
+from locograd._io.dask_zarr import dask_reader
 from locograd._io.lazy import stored_tensor
 from locograd._ops.layout import detached
 from locograd._runtime.dask_export import as_dask_graph
-from locograd._runtime.dask_source import DaskReader
 from locograd._tensor import Tensor, node_of
 
 
@@ -42,7 +42,7 @@ def from_dask(a: Any) -> Tensor:
     dtype = as_dtype(a.dtype)
     chunks = as_chunks(a.chunks, a.shape, dtype)
     # Dask arrays can be assigned to, so this takes a handle of its own on the graph.
-    return stored_tensor(DaskReader(dask.array.Array(a.dask, a.name, chunks, meta=a), dtype), chunks)
+    return stored_tensor(dask_reader(dask.array.Array(a.dask, a.name, chunks, meta=a), dtype), chunks)
 
 
 @registered

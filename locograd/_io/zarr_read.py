@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import islice, product
 from math import prod
 from typing import Any, Literal, NamedTuple, Self
 
@@ -44,11 +44,18 @@ class ZarrReader(Rewritable):
     coding: Coding | None = None  # by which the tensor decodes these values
     version: Version | None = None
 
+    @staticmethod
+    def opened(location: Location) -> tuple["ZarrReader", Any]:
+        """With the array as it is now."""
+        documents = _documents_at(location)
+        array = documents.array(location)
+        return ZarrReader(location, array.shape, dtype_of(array), array.chunks, documents.zarr_format), array
+
     def pinned(self, *, thorough: bool = False) -> Self:
         if self.version:
             return self
         location = self.location.for_reading()
-        documents, array = self._opened(location)
+        documents, array = self._reopened(location)
         stamps = self._metadata_stamps(location, documents)
         of_chunks = thorough or (location.folder is not None and prod(grid_of(array)) <= _MOST_STAMPED)
         if of_chunks:
@@ -64,7 +71,7 @@ class ZarrReader(Rewritable):
         if Documents.at(self.location, documents.zarr_format) != documents or stamps.differ(
             self._metadata_stamps(self.location, documents)
         ):
-            self._opened(self.location.for_reading())  # which may name a plainer cause
+            self._reopened(self.location.for_reading())  # which may name a plainer cause
             raise changed_while_read(self.location)
 
     def spot_check(self, number: int) -> None:
@@ -77,6 +84,17 @@ class ZarrReader(Rewritable):
         if stamps.differ(self.location.stamps([*METADATA[documents.zarr_format], key])):
             self.check()  # which may name a plainer cause
             raise changed_while_read(self.location)
+
+    def check_whole(self) -> None:
+        """For a pinned array whose chunks others will read: raise if one that `to_zarr` wrote is missing."""
+        assert self.version is not None
+        documents = self.version.documents
+        if record := documents.recorded(self.location):
+            array, present = documents.array(self.location), self.location.all_stamps()
+            written = (cell for cell in np.ndindex(grid_of(array)) if record.covers(array, cell))
+            unlisted = (key for key in map(array.metadata.encode_chunk_key, written) if key not in present)
+            if lost := self.location.absent(list(islice(unlisted, 1))):  # a web server may list nothing
+                raise _lost(self.location, lost[0])
 
     @property
     def is_local(self) -> bool:
@@ -98,17 +116,14 @@ class ZarrReader(Rewritable):
         lost = (location / documents.draft).absent(blank) if blank else []
         reader.check()
         if lost:
-            raise FormatError(
-                f"{location} is damaged: its chunk {lost[0]} was written and is missing. Restore it, or write the "
-                f"array again. If it was emptied on purpose, delete {location}/{RECORD} to read it as the fill value"
-            )
+            raise _lost(location, lost[0])
         if of_chunks and stamps.differ(location.stamps(list(keys.values()))):
             raise changed_while_read(location)
         if self.coding and self.coding.holds_times and not self.coding.missing and (values == NOT_A_TIME).any():
             raise FormatError(f"{location} had no missing times (NaT) when opened, and has now; open it again")
         return values.view(self.dtype)
 
-    def _opened(self, location: Location) -> tuple[Documents, Any]:
+    def _reopened(self, location: Location) -> tuple[Documents, Any]:
         """It may have been rewritten with other chunks or codecs."""
         documents = _documents_at(location, self.zarr_format)
         array = documents.array(location)
@@ -140,6 +155,13 @@ def _documents_at(location: Location, zarr_format: Literal[2, 3] = 3) -> Documen
     if documents is None:
         raise no_array_at(location)
     return documents
+
+
+def _lost(location: Location, key: str) -> FormatError:
+    return FormatError(
+        f"{location} is damaged: its chunk {key} was written and is missing. Restore it, or write the array again. "
+        f"If it was emptied on purpose, delete {location}/{RECORD} to read it as the fill value"
+    )
 
 
 def _cells_of(array: Any, region: Region) -> list[Cell]:
@@ -183,10 +205,8 @@ def from_zarr(
         For fsspec, with a URL.
     """
     location = Location.of(store, path, storage_options).for_reading()
-    documents = _documents_at(location)
-    array = documents.array(location)
-    shape, dtype = array.shape, dtype_of(array)
-    reader = ZarrReader(location, shape, dtype, array.chunks, documents.zarr_format)
+    reader, array = ZarrReader.opened(location)
+    shape, dtype = reader.shape, reader.dtype
     coding = Coding.of(array, dtype, location) if decode else None
     if coding and coding.holds_times and not coding.missing:
         # No attribute tells of NaT, and times without one stay integers, since float64 would round nanoseconds.

@@ -3,6 +3,7 @@
 import shutil
 import uuid
 
+import dask.array as da
 import fsspec
 import numpy as np
 import pytest
@@ -105,3 +106,30 @@ def test_chunks_that_others_leave_out_are_the_fill_value(tmp_path):
     array[2:] = 0
     array.resize((6,))
     assert_same(lg.from_zarr(array), array[:])
+
+
+def opened_by_xarray(store):
+    return lg.from_xarray(xr.open_zarr(store, consolidated=False).a).data
+
+
+@pytest.mark.parametrize("opened", [opened_by_xarray, lambda store: lg.from_dask(da.from_zarr(store, "a"))])
+def test_a_store_behind_a_dask_array_is_watched_too(opened, tmp_path, anywhere):
+    lg.tensor(VALUES, chunks=4).to_zarr(tmp_path, "a")
+    x = opened(tmp_path)
+    (-x).to_zarr(tmp_path, "a", overwrite=True)
+    assert_same(x, -VALUES)
+    (tmp_path / "a" / "c" / "1").unlink()
+    with pytest.raises(lg.FormatError, match="missing"):
+        x.compute()
+    zarr.open_array(tmp_path, path="a").attrs["scale_factor"] = 2.0
+    with pytest.raises(lg.FormatError, match="open it again"):
+        x.compute()
+
+
+def test_a_mean_that_dask_keeps_is_never_taken_from_new_values(tmp_path):
+    stored = zarr.create_array(tmp_path, data=VALUES, chunks=(1,))
+    x = lg.from_dask((array := da.from_zarr(stored)) - array.mean())
+    assert_same(x, VALUES - VALUES.mean())
+    stored[:] = VALUES + 100
+    with pytest.raises(lg.FormatError, match="open it again"):
+        x.compute()
