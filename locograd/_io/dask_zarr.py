@@ -31,16 +31,18 @@ def dask_reader(array: Any, dtype: DType) -> DaskReader:
 
 
 def _zarr_arrays(array: Any) -> Iterator[Any]:
-    """`dask.array.from_array` keeps what it reads in a layer of its own, and xarray's wrappers keep it as `array`."""
+    """`dask.array.from_array` keeps what it reads in a layer of its own, or as an argument of a blockwise one."""
+    from dask.blockwise import Blockwise  # slow to import
+
     for name, layer in array.dask.layers.items():
-        if str(name).startswith("original-"):
-            for value in layer.values():
-                value = value({}) if isinstance(value, DataNode) else value
-                while type(value).__module__.startswith("xarray."):
-                    value = getattr(value, "array", getattr(value, "_array", None))
-                is_stored = isinstance(value, zarr.Array) and isinstance(value.store, LocalStore | FsspecStore)
-                if is_stored and value.dtype.kind in "biuf":
-                    yield value
+        arguments = [value for value, index in (layer.indices if isinstance(layer, Blockwise) else ()) if index is None]
+        for value in layer.values() if str(name).startswith("original-") else arguments:
+            value = value({}) if isinstance(value, DataNode) else value
+            while type(value).__module__.startswith("xarray."):  # its lazy wrappers
+                value = getattr(value, "array", getattr(value, "_array", None))
+            is_stored = isinstance(value, zarr.Array) and isinstance(value.store, LocalStore | FsspecStore)
+            if is_stored and value.dtype.kind in "biuf":
+                yield value
 
 
 class _WatchingReader(DaskReader, Rewritable):
@@ -50,7 +52,6 @@ class _WatchingReader(DaskReader, Rewritable):
         super().__init__(array, dtype)
         self._handles = handles
         self._first: dict[bool, Any] = {}  # the versions that were first read, by how thoroughly they were taken
-        self._whole: set[Any] = set()  # those that were found to lack no chunk
 
     def pinned(self, *, thorough: bool = False) -> Any:
         result = _PinnedReader(self, tuple(_pinned(handle, thorough) for handle in self._handles))
@@ -60,9 +61,7 @@ class _WatchingReader(DaskReader, Rewritable):
                 "share, such as a mean, from the old values; open it again"
             )
         for store in result.stores:
-            if store.version not in self._whole:
-                store.check_whole()
-        self._whole = set(result.version)
+            store.check_whole()
         return result
 
     def check(self) -> None:

@@ -45,6 +45,8 @@ class Location:
                 store = ZipStore(Path(name).expanduser().resolve(), mode="r")
             else:
                 store = LocalStore(Path(name).expanduser())
+        if type(store) is FsspecStore and "file" in protocols_of(store):  # as Dask opens a folder
+            store = LocalStore(store.path, read_only=store.read_only)
         if isinstance(store, LocalStore) and store.root != store.root.resolve():  # workers start elsewhere
             store = type(store)(store.root.resolve(), read_only=store.read_only)
         if not isinstance(store, Store):
@@ -188,6 +190,11 @@ class Location:
         except (PermissionError, FileNotFoundError):  # as of a bucket or a web server that only hands out objects
             return {}
         return {key.removeprefix(f"{prefix}/"): _stamp_of(details) for key, details in listed.items()}
+
+
+def protocols_of(store: FsspecStore) -> tuple[str, ...]:
+    protocol = getattr(store.fs, "sync_fs", store.fs).protocol
+    return (protocol,) if isinstance(protocol, str) else tuple(protocol)
 
 
 def _content(path: Path) -> bytes | None:

@@ -20,7 +20,7 @@ from locograd._functions.labels import is_labelled
 from locograd._functions.registry import registered
 from locograd._graph import Node, apply
 from locograd._io.cf import Coding, without_coding
-from locograd._io.location import Location
+from locograd._io.location import Location, protocols_of
 from locograd._io.zarr_commit import CLAIM, Commit, Draft
 from locograd._io.zarr_documents import METADATA, Documents, array_at, group_at, no_array_at, unit_of
 from locograd._io.zarr_folders import finish_swap
@@ -199,5 +199,5 @@ def _fill(node: Node, coding: Coding | None, target: Location, draft: Draft) -> 
 def _is_the_clients_own(target: Location) -> bool:
     """Whether a worker would write to a copy of the store, which the client never sees."""
     if isinstance(store := target.backend, FsspecStore):
-        return "memory" in np.atleast_1d(getattr(store.fs, "sync_fs", store.fs).protocol)
+        return "memory" in protocols_of(store)
     return isinstance(store, MemoryStore | ZipStore) or target.is_icechunk

@@ -108,11 +108,15 @@ def test_chunks_that_others_leave_out_are_the_fill_value(tmp_path):
     assert_same(lg.from_zarr(array), array[:])
 
 
+def opened_by_dask(store):
+    return lg.from_dask(da.from_zarr(store, "a", inline_array=True))
+
+
 def opened_by_xarray(store):
     return lg.from_xarray(xr.open_zarr(store, consolidated=False).a).data
 
 
-@pytest.mark.parametrize("opened", [opened_by_xarray, lambda store: lg.from_dask(da.from_zarr(store, "a"))])
+@pytest.mark.parametrize("opened", [opened_by_xarray, opened_by_dask])
 def test_a_store_behind_a_dask_array_is_watched_too(opened, tmp_path, anywhere):
     lg.tensor(VALUES, chunks=4).to_zarr(tmp_path, "a")
     x = opened(tmp_path)
