@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from locograd._chunks import even_sizes
 from locograd._draws import STREAM
 from locograd._errors import ArgumentError, ShapeError
 from locograd._io.rows import stretch_edges
+from locograd._io.versions import Versions
 from locograd._runtime.locales import Locale, machine_of
 from locograd._runtime.scratch import Lease
 from locograd._runtime.session import current_locales
@@ -158,15 +160,18 @@ class DataLoader:
 
     def _sample(self, rows: Array) -> tuple[Tensor, ...]:
         """These ascending rows, without the transform. Only their chunks are read."""
-        locales = current_locales(recent_will_do=True)
-        deal = self._dealt(len(rows), None, locales, Lease())
+        locales, versions = current_locales(recent_will_do=True), Versions(self._inputs)
+        deal = self._dealt(len(rows), None, locales, Lease(), versions)
         nodes = self._plan.batch(rows, even_sizes(len(rows), len(locales)), deal.requests(rows, self._rows))
         return tuple(map(Tensor, nodes))
 
-    def _dealt(self, batch_size: int, order: ShuffledOrder | None, locales: list[Locale], lease: Lease) -> Deal:
+    def _dealt(
+        self, batch_size: int, order: ShuffledOrder | None, locales: list[Locale], lease: Lease, versions: Versions
+    ) -> Deal:
         plan, may_spill = self._plan, order is not None and self.lanes is None
-        deal = Deal(plan.sources, plan.leaders, self._rows, batch_size, order, locales, lease, may_spill=may_spill)
-        plan.prepare(room=machine_of(locales).budget // 8)
+        sources = [replace(source, reader=versions.pinned(source.reader)) for source in plan.sources]
+        deal = Deal(sources, plan.leaders, self._rows, batch_size, order, locales, lease, may_spill=may_spill)
+        plan.prepare(machine_of(locales).budget // 8, versions.key)
         return deal
 
     def _order(self, epoch: int) -> ShuffledOrder | None:
@@ -182,18 +187,19 @@ class Epoch:
     """One epoch's batches, by index. The workers keep its open chunks while it or a batch of it lives."""
 
     def __init__(self, loader: DataLoader, number: int) -> None:
-        self._loader, self._lease = loader, Lease()
+        self._loader, self._lease, self._versions = loader, Lease(), Versions(loader._inputs)
         self._order = loader._order(number)
         self._deal = self._dealt(current_locales(recent_will_do=True))
 
     def _dealt(self, locales: list[Locale]) -> Deal:
-        return self._loader._dealt(self._loader.batch_size, self._order, locales, self._lease)
+        return self._loader._dealt(self._loader.batch_size, self._order, locales, self._lease, self._versions)
 
     def rows_in(self, index: int) -> int:
         return min(self._loader.batch_size, self._loader._rows - index * self._loader.batch_size)
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         loader, locales = self._loader, current_locales(recent_will_do=True)
+        self._versions.check(index, is_last=index == len(loader) - 1)
         if tuple(locale.name for locale in locales) != self._deal.locales:
             self._deal = self._dealt(locales)
         start = index * loader.batch_size

@@ -1,7 +1,7 @@
 """Rewrites an expression over whole arrays into one over a batch's rows, so that only those are computed."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -124,6 +124,7 @@ class RowPlan:
         self._inputs = [_Rows(node, (0, node.shape[0])) for node in inputs]
         self._steps = {rows: _sources_of(rows) for rows in topological(self._inputs, _row_sources)}
         self._prepared: dict[Node, Node] = {}
+        self._version: Hashable = None  # of the stored arrays that it was prepared from
         leaves = [rows for rows, sources in self._steps.items() if sources is None and rows.node.spec.size]
         readers = {rows: reader for rows in leaves if (reader := _reader_of(rows.node))}
         self.leaders = self._leaders(readers)
@@ -146,9 +147,9 @@ class RowPlan:
         first = next((found[rows] for rows in self._inputs if found[rows]), [])
         return tuple(Source(readers[rows], rows.step, (rows.offset,), rows.bounds) for rows in first)
 
-    def prepare(self, room: int) -> None:
-        """Compute, once, what batches share and what they cannot compute row by row."""
-        if self._prepared and all(_is_alive(node) for node in self._prepared.values()):
+    def prepare(self, room: int, version: Hashable) -> None:
+        """Compute, once for a `version` of the data, what batches share and what they cannot compute row by row."""
+        if self._prepared and version == self._version and all(map(_is_alive, self._prepared.values())):
             return
         wanted = {}
         for rows, sources in self._steps.items():
@@ -161,6 +162,7 @@ class RowPlan:
                     wanted[shared] = shared
         lazy = [node for node, value in wanted.items() if value.payload is None and not value.tracked]
         self._prepared = wanted | dict(zip(lazy, persisted([wanted[node] for node in lazy]), strict=True))
+        self._version = version
 
     def batch(self, indices: Array, shares: tuple[int, ...], requests: Sequence[Request]) -> list[Node]:
         built: dict[_Rows, Node] = {}
