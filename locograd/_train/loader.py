@@ -1,8 +1,9 @@
 """Batches of rows, which the workers read for themselves."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from locograd._backend import Array
 from locograd._chunks import even_sizes
 from locograd._draws import STREAM
 from locograd._errors import ArgumentError, ShapeError
+from locograd._functions.labels import labelled_among
 from locograd._io.rows import stretch_edges
 from locograd._io.versions import Versions
 from locograd._runtime.locales import Locale, machine_of
@@ -61,6 +63,7 @@ class DataLoader:
     ) -> None:
         if any(isinstance(item, tuple) and any(getattr(part, "ndim", 0) for part in item) for item in tensors):
             raise ArgumentError("DataLoader takes each tensor as an argument of its own: (x, y) would be two rows")
+        _check_labels(tensors)
         nodes = [node_of(tensor) for tensor in tensors]
         if not nodes or not all(node.ndim for node in nodes):
             raise ArgumentError("DataLoader takes one or more tensors, each with its rows along the first axis")
@@ -208,6 +211,20 @@ class Epoch:
         nodes = loader._plan.batch(rows, even_sizes(len(rows), len(locales)), self._deal.requests(rows, stop))
         batch = tuple(map(Tensor, nodes))
         return batch if loader.transform is None else _as_batch(loader.transform(*batch))
+
+
+def _check_labels(inputs: Sequence[Any]) -> None:
+    """Batches have no labels, and pair by position. Other labels, as of a forecast's targets, are meant so."""
+    for a, b in combinations(labelled_among(inputs), 2):
+        own, other = (getattr(array, "indexes", {}) for array in (a, b))
+        differing = (dim for dim in own if dim in other and not own[dim].equals(other[dim]))
+        mixed = [dim for dim in differing if own[dim].sort_values().equals(other[dim].sort_values())]
+        if mixed or (a.dims != b.dims and set(a.dims) == set(b.dims)):
+            what = f"labels along {mixed[0]!r}" if mixed else f"dimensions, {a.dims} and {b.dims},"
+            raise ShapeError(
+                f"DataLoader pairs its inputs by position, but two have the same {what} in different orders; "
+                "use b.reindex_like(a).transpose(*a.dims), or pass their data if that is meant"
+            )
 
 
 def _as_batch(transformed: Any) -> tuple[Tensor, ...]:

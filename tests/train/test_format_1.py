@@ -1,7 +1,7 @@
 """A run that commit b975b73 saved in the middle of its second epoch goes on as it would have there.
 
-That commit wrote `mid-epoch.checkpoint` by ``fit(..., steps=9)``, and `mid-epoch.json` by ``fit(..., epochs=3)`` without
-a stop. Neither can be made again by later code, whose default order differs.
+That commit wrote `mid-epoch.checkpoint` by ``fit(..., steps=9)``, and `mid-epoch.json` by ``fit(..., epochs=3)``
+without a stop. Neither can be made again by later code, whose default order differs.
 """
 
 import json

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
 import locograd as lg
@@ -138,3 +139,12 @@ def test_an_input_may_be_the_output_of_attention(dropout):
 def test_a_tuple_of_inputs_is_not_taken_for_rows():
     with pytest.raises(lg.LocogradError, match="an argument of its own"):
         lg.DataLoader((np.ones(5), lg.zeros(5)), batch_size=2)
+
+
+def test_labelled_inputs_in_different_orders_are_refused_but_shifted_ones_are_paired():
+    a = xr.DataArray(np.arange(9.0).reshape(3, 3), {"time": [0, 1, 2], "lat": [0, 30, 60]})
+    for b in (a[::-1], a[:, ::-1], a.T):
+        with pytest.raises(lg.ShapeError, match="in different orders"):
+            lg.DataLoader(a, b, batch_size=3)
+        assert_same(next(iter(lg.DataLoader(a, b.reindex_like(a).transpose(*a.dims), batch_size=3)))[1], a.data)
+    assert_same(next(iter(lg.DataLoader(a[:-1], a[1:], batch_size=3)))[1], a.data[1:])

@@ -171,14 +171,14 @@ def test_a_sorted_store_of_several_times_the_workers_memory_trains_as_well(tmp_p
     limit, (x, labels) = 480 << 20, sorted_by_label(256)
     block = np.zeros((32, 1 << 14), "float32")
     try:
-        array = zarr.create_array(tmp_path, shape=(len(x), 1 << 14), chunks=block.shape, dtype="float32")
+        array = zarr.create_array(tmp_path, name="x", shape=(len(x), 1 << 14), chunks=block.shape, dtype="float32")
         for start in range(0, len(x), 32):
             block[:, :32] = x[start : start + 32]
             array[start : start + 32] = block
         assert array.nbytes > 4 * 2 * limit
         full = accuracy_after_an_epoch(lg.DataLoader(x, labels, batch_size=256, shuffle=True))
         with lg.local_cluster(2, memory_limit=limit) as client:
-            inputs = lg.from_zarr(CountingStore(tmp_path))[:, :32]
+            inputs = lg.from_zarr(CountingStore(tmp_path), "x")[:, :32]
             stored = accuracy_after_an_epoch(lg.DataLoader(inputs, labels, batch_size=256, shuffle=True))
             peaks = client.run(peak_resident_bytes)
         reads = Counter((tmp_path / "reads").read_text().split())
