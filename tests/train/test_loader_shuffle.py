@@ -115,7 +115,7 @@ def test_the_default_order_is_pinned_for_good():
         x = Logged(6400, 2, width).tensor()
         return next(iter(lg.DataLoader(x, np.arange(6400), batch_size=4, shuffle=True, seed=5)))[1].tolist()
 
-    assert [first_rows(1), first_rows(1 << 21)] == []
+    assert [first_rows(1), first_rows(1 << 21)] == [[60, 1606, 3336, 4968], [60, 1615, 3271, 4978]]
 
 
 def order(**options):
