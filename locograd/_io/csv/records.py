@@ -107,6 +107,10 @@ def floats(content: bytes, separator: str, decimal: str, width: int, columns: tu
         except duckdb().Error:
             return None
     values = np.stack([np.ma.filled(found[f"c{i}"], np.nan) for i in columns], axis=1)
+    # DuckDB drops blank lines, and cells beyond the last column that are missing values.
+    is_ragged = content.count(separator.encode()) != len(values) * (width - 1)
+    if is_ragged and any(word.encode() in content for word in missing if word):
+        return None
     return values if len(values) == content.count(b"\n") + (content[-1:] != b"\n") else None
 
 
