@@ -12,9 +12,10 @@ import numpy as np
 
 from locograd._chunks import as_axes
 from locograd._dtypes import FLOAT64, FLOATS, DType, accumulator
-from locograd._errors import ArgumentError, ShapeError
+from locograd._errors import ArgumentError, GradientError, ShapeError
 from locograd._functions import reductions
 from locograd._functions.elementwise import sqrt
+from locograd._functions.labels import by_label, positional
 from locograd._graph import Node, apply
 from locograd._methods import FUNCTIONS
 from locograd._ops.contract import matmul
@@ -42,7 +43,7 @@ class SlogdetResult(NamedTuple):
 
 def _dispatched(function: _Function) -> _Function:
     FUNCTIONS[f"linalg.{function.__name__}"] = function
-    return function
+    return by_label(positional)(function)
 
 
 def _floats(*values: Any) -> tuple[DType, list[Node]]:
@@ -204,6 +205,8 @@ def norm(x: Any, ord: float | str | None = None, axis: Any = None, keepdims: boo
     >>> lg.linalg.norm(lg.tensor([3.0, 4.0], chunks=1)).item()
     5.0
     """
+    if isinstance(ord, Tensor) and ord.requires_grad:
+        raise GradientError("norm has no gradient in ord; write (abs(x) ** p).sum() ** (1 / p), or detach it")
     dtype, (node,) = _floats(x)
     axes = as_axes(axis, node.ndim)
     if len(axes) not in (1, 2) and (axis is not None or ord is not None):

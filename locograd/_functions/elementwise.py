@@ -14,7 +14,8 @@ from locograd._functions.registry import like_numpy
 from locograd._graph import Node
 from locograd._ops import elementwise as ops
 from locograd._ops.shape import filled
-from locograd._tensor import Tensor, node_of, operand_of
+from locograd._sharing import Indexed
+from locograd._tensor import Tensor, node_of, operand_of, view_of
 
 
 def _unary(name: str) -> Callable[[Any], Tensor]:
@@ -152,7 +153,7 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 @like_numpy
 def real(val: Any) -> Tensor:
     """The value itself, since tensors are real."""
-    return Tensor(node_of(val))
+    return view_of(val, node_of(val), Indexed(...))
 
 
 @like_numpy

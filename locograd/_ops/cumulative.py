@@ -140,6 +140,8 @@ class BlockTotals(Op):
 
     def forward(self, xp: Namespace, place: Place, *operands: Array) -> Array:
         axis, result = self.run.axis, xp.zeros(place.shape, self._dtype(operands[0].dtype))
+        if result.dtype.kind == "f":
+            result = -result  # adding plus zero would change a total of minus zero
         held = place.inputs[0][axis]
         for j, bounds, _ in Blocks(axis, outer=self.edges, inner=self.edges).parts(*held):
             total = self.run.total(xp, *(stretch(x, axis, bounds, held) for x in operands))
@@ -198,7 +200,7 @@ def _grouped(x: Spec, axis: int) -> Chunks:
 def _scan_by_doubling(run: Run, x: Node, *factor: Node) -> Node:
     gap, one = 1, ONE if run.packs else 1
     while gap < x.shape[run.axis]:
-        x = _merged(run, _delayed(run, x, one if run.kind == "multiply" else 0, gap), x, *factor)
+        x = _merged(run, _delayed(run, x, one if run.kind == "multiply" else -0.0, gap), x, *factor)
         factor = tuple(_merged(run.of("multiply"), _delayed(run, node, one, gap), node) for node in factor)
         gap *= 2
     return x

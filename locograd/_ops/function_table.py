@@ -96,7 +96,7 @@ def _divide_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
 
 def _power_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
     # The guards give the limits at x = 0, where the formulas would give 0 * inf.
-    in_base = multiply(y, call("power", x, where(call("equal", y, 0), 1, subtract(y, 1))))
+    in_base = mul_no_nan(y, call("power", x, subtract(y, 1)))
     in_exponent = multiply(z, call("log", where(call("equal", x, 0), 1, x)))
     return mul_no_inf(g, in_base), mul_no_inf(g, in_exponent)
 

@@ -39,8 +39,14 @@ class Run:
 
     def total(self, xp: Namespace, x: Array, *factor: Array) -> Array:
         """Where the scan ends."""
+        if self.kind == "add":
+            total = summed(xp, x, (self.axis,))
+            if x.dtype.kind != "f" or not (xp.on_device or (total == 0).any()):
+                return total
+            # A sum starts from plus zero, but a running sum of minus zeros is minus zero.
+            return xp.where(xp.signbit(x).all(self.axis, keepdims=True), -abs(total), total)
         if not factor:
-            return summed(xp, x, (self.axis,)) if self.kind == "add" else xp.prod(x, self.axis, x.dtype, keepdims=True)
+            return xp.prod(x, self.axis, x.dtype, keepdims=True)
         last = 0 if self.backwards else x.shape[self.axis] - 1
         return stretch(self.over(xp, [x, *factor]), self.axis, (last, last + 1))
 

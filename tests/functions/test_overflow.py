@@ -65,3 +65,11 @@ def test_the_gradient_of_a_product_with_factors_that_are_not_finite(chunks):
     assert_same(gradient(lg.cumprod, [2, NAN, -1]), [NAN, 0, NAN])
     assert_same(gradient(lambda x: x.cumprod()[:2], [2, 5, NAN]), [6.0, 2, 0])
     assert_same(lg.grad(lambda x: lg.grad(lg.prod)(x)[0])(lg.tensor([2, INF, 3], chunks=chunks))[1:], [3, INF])
+
+
+@pytest.mark.parametrize("chunks", [2, 1])
+def test_a_zero_keeps_its_sign_from_chunk_to_chunk(chunks):
+    x = lg.tensor([-0.0, -0.0, -0.0, 0.0], chunks=chunks)
+    assert_same(1 / x.cumsum(), [-INF, -INF, -INF, INF])
+    assert_same(1 / x[1:].cumprod(), [-INF, INF, INF])
+    assert_same(1 / (x + np.array([-0.0, 2, 3, 4])).cumprod(), [-INF] * 4)

@@ -135,6 +135,8 @@ def test_a_kink_that_does_not_count_leaves_second_derivatives_alone(chunks):
         (lambda x: (abs(x) ** 2).sum(), [0, 0], [2.0, 0]),
         (lambda x: norm(x, 3), [0, 2], [0.0, 0]),
         (lambda x: lg.sqrt(x).sum(), [0, 1], [-INF, 0]),
+        (lambda x: x[0] ** x[1], [4, 0], [0, 0.25]),
+        (lambda x: (x ** np.arange(3)[:, None]).sum(), [0, 0], [2.0, 0]),
     ]:
         for curvature in curvatures(function, values, chunks):
             assert_same(curvature, expected)
