@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -91,9 +90,8 @@ def _harm(layer: Any, registered: set[int], state: bool) -> str | None:
     return "not follow train() and eval()" if _reads_mode(type(layer)) else None
 
 
-@lru_cache(maxsize=256)
 def _reads_mode(kind: type) -> bool:
     """Dropout does. An activation or a loss does not, and so is harmless in a list."""
-    own = (base for base in kind.__mro__ if "_named_tensors" not in vars(base))
+    own = (base for base in kind.__mro__[:-1] if "_named_tensors" not in vars(base))  # neither object nor Module
     methods = (inspect.unwrap(value) for base in own for value in vars(base).values() if inspect.isfunction(value))
     return any("training" in method.__code__.co_names for method in methods if inspect.isfunction(method))

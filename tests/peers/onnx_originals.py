@@ -42,6 +42,24 @@ def encoder(torch):
     return torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), torch.randn(4, 3, 4)
 
 
+def decoder(torch):
+    """Its positions are looked up at fixed indices, and its attention splits one weight and one bias."""
+
+    def forward(self, x):
+        return self.layer(x + self.places(torch.arange(3)), x.tanh()[:, :2])
+
+    layer = torch.nn.TransformerDecoderLayer(4, 2, 6, dropout=0, batch_first=True)
+    for parameter in layer.parameters():
+        parameter.data += torch.randn_like(parameter) / 5
+    return model(torch, forward, layer=layer, places=torch.nn.Embedding(5, 4)), torch.randn(4, 3, 4)
+
+
+def cross_attention(torch):
+    layer = torch.nn.MultiheadAttention(4, 2, batch_first=True)
+    torch.nn.init.normal_(layer.in_proj_bias)
+    return model(torch, lambda self, x: self.layer(x, x.tanh(), x.sin())[0], layer=layer), torch.randn(4, 3, 4)
+
+
 def recurrent(torch):
     return model(torch, lambda self, x: self.lstm(x)[0], lstm=torch.nn.LSTM(2, 3, batch_first=True)), torch.randn(
         4, 3, 2

@@ -89,6 +89,7 @@ def test_so_it_does_with_a_dynamic_batch(name, how, torch, exported):
         *((name, "plain") for name in ("called_twice", "detaching", "zero_bias", "scaled", "gain", "positions")),
         *((name, "default") for name in ("convolution_then_relu", "positions", "encoder", "recurrent", "tied")),
         *(("tied", "older"), ("recurrent", "older"), ("called_twice", "older for training"), ("encoder", "plain")),
+        *(("decoder", "default"), ("cross_attention", "older")),
     ],
 )
 def test_what_the_file_tells_enough_of_trains_as_in_pytorch(name, how, torch, exported):

@@ -62,7 +62,7 @@ def _folded(calls: list[Call], initializers: Mapping[str, Known], original: Orig
                 verdicts[name] = verdicts.get(name, True) and is_plain and call.op.startswith(_ONLY_REARRANGE_WEIGHTS)
     holders = defaultdict[str, list[str]](list)
     for name, own in original.parameters_in.items():
-        if not verdicts.get(name, original.is_rearranged(name)):
+        if not verdicts.get(name, original.is_rearranged(name) or _is_rows_of_a_table(name, initializers[name])):
             yield name, f"the exporter has folded a function of {', '.join(sorted(own))} into {name}"
         for parameter in own:
             holders[parameter].append(name)
@@ -70,6 +70,14 @@ def _folded(calls: list[Call], initializers: Mapping[str, Known], original: Orig
         are_pieces = all(name.startswith("getitem") or _is_piece(name, original) for name in names)
         if len(names) > 1 and not (are_pieces and _differ(names, initializers)):
             yield from ((name, f"the exporter has stored {parameter} apart as {', '.join(names)}") for name in names)
+
+
+def _is_rows_of_a_table(name: str, value: Known) -> bool:
+    """An embedding of fixed positions trains as the rows that it has looked up, unless one is there twice."""
+    if not re.fullmatch(r"embedding(_\d+)?", name) or not value.ndim or not value.size:
+        return False
+    rows = value.reshape(-1, value.shape[-1])
+    return len({row.tobytes() for row in rows}) == len(rows)
 
 
 def _is_piece(name: str, original: Original) -> bool:

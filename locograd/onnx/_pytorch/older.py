@@ -65,14 +65,14 @@ def restore_ties(program: Program, initializers: dict[str, Known]) -> None:
 def faults_of(
     program: Program, initializers: Mapping[str, Known], state: Mapping[str, Role], stated: Mapping[str, Role]
 ) -> Faults:
-    faults, uses, in_group_norm = Faults(), uses_in(program), _group_norm_weights(program)
+    faults, uses, of_layers = Faults(), uses_in(program), _scales_and_shifts(program, initializers)
     for name, value in initializers.items():
         role = state.get(name)
         is_lone_number = role is None and value.size == 1 and name not in program.for_shapes
         if value.dtype not in FLOATS or name in stated or uses[name] <= NEVER_TRAINED:
             continue
         if role == "parameter" and _FOLDED.fullmatch(name):
-            if not uses[name] - {("Identity", 0)} <= _REARRANGED and name not in in_group_norm:
+            if not uses[name] - {("Identity", 0)} <= _REARRANGED and name not in of_layers:
                 what = "a BatchNorm" if uses[name] & {("Conv", 1), ("Conv", 2)} else "parameters or buffers"
                 faults.weights[name] = f"the exporter has folded {what} into {name}. {EXPORT_AGAIN}"
         elif is_lone_number or (role == "parameter" and not re.search("weight|bias", name.rpartition(".")[2])):
@@ -81,13 +81,16 @@ def faults_of(
     return faults
 
 
-def _group_norm_weights(program: Program) -> set[str]:
-    """GroupNorm is an InstanceNormalization, a Reshape, and then its scale and shift with two more axes."""
+def _scales_and_shifts(program: Program, initializers: Mapping[str, Known]) -> set[str]:
+    """GroupNorm's, which have been given more axes, and the pieces of attention's bias."""
     weights = set[str]()
     stages = {"InstanceNormalization": "Reshape", "Reshape": "Mul", "Mul": "Add"}
     awaited: dict[str, str] = {}
+    products = {step.outputs[0] for step in program.steps if step.kind == "MatMul" and step.inputs[1] in initializers}
     for step in program.steps:
         if step.kind == "InstanceNormalization" or (step.inputs and awaited.get(step.inputs[0]) == step.kind):
             awaited[step.outputs[0]] = stages.get(step.kind, "")
             weights.update(step.inputs[1:])
+        elif step.kind == "Add" and step.inputs[1] in products and np.ndim(initializers.get(step.inputs[0], 0)) == 1:
+            weights.add(step.inputs[0])
     return weights
