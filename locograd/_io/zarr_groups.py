@@ -7,7 +7,7 @@ from typing import Literal
 import zarr
 from zarr.storage import FsspecStore, LocalStore
 
-from locograd._errors import DataExistsError
+from locograd._errors import DataExistsError, FormatError
 from locograd._io.location import Location
 from locograd._io.zarr_documents import Documents, Group, group_at
 from locograd._modes import Block
@@ -24,22 +24,25 @@ class Groups:
         """Those within its store, and those that the store's own folder or URL lies in."""
         levels: list[tuple[Location, Group | None]] = []
         within = len(target.path.split("/")) if target.path else 0
+        gaps: list[Location] = []  # outside the store: they join a group further out only if they hold nothing
         location = _parent_of(target)
         while location is not None:
             try:
                 group = group_at(location)
-                if group is None and Documents.at(location):
-                    raise DataExistsError(f"{location} is an array, so it cannot hold {target}")
-                if group is None and len(levels) >= within and not location.is_vacant():
+                is_array = group is None and Documents.at(location) is not None
+                if (group or is_array) and not all(gap.is_vacant() for gap in gaps):
                     break
-            except PermissionError:
+            except (PermissionError, FormatError):
                 if len(levels) < within:
                     raise
                 break
-            levels.append((location, group))
+            if is_array:
+                raise DataExistsError(f"{location} is an array, so it cannot hold {target}")
+            if group or len(levels) < within:
+                levels, gaps = [*levels, *((gap, None) for gap in gaps), (location, group)], []
+            else:
+                gaps.append(location)
             location = _parent_of(location)
-        while len(levels) > within and levels[-1][1] is None:
-            levels.pop()
         return Groups(tuple(levels))
 
     @property

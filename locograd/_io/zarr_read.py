@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from dataclasses import dataclass, replace
 from itertools import islice, product
-from math import prod
+from math import inf, prod
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -52,13 +52,13 @@ class ZarrReader(Rewritable):
         return ZarrReader(location, array.shape, dtype_of(array), array.chunks, documents.zarr_format), array
 
     def pinned(self, *, thorough: bool = False) -> Self:
-        if self.version:
-            return self
+        return self if self.version else self._as_it_is(inf if thorough else _MOST_STAMPED if self.is_local else -1)
+
+    def _as_it_is(self, most_stamped: float) -> Self:
         location = self.location.for_reading()
         documents, array = self._reopened(location)
         stamps = self._metadata_stamps(location, documents)
-        of_chunks = thorough or (location.folder is not None and prod(grid_of(array)) <= _MOST_STAMPED)
-        if of_chunks:
+        if of_chunks := prod(grid_of(array)) <= most_stamped:
             listed, name = location.all_stamps(), METADATA[documents.zarr_format][-1]
             if of_chunks := listed.get(name) is not None and listed[name] == location.stamps([name])[name]:
                 stamps = listed | stamps
@@ -101,7 +101,7 @@ class ZarrReader(Rewritable):
         return self.location.folder is not None
 
     def read(self, region: Region) -> Array:
-        reader = self.pinned()
+        reader = self if self.version else self._as_it_is(-1)
         assert reader.version is not None
         location, (documents, stamps, of_chunks) = reader.location, reader.version
         array = documents.array(location)

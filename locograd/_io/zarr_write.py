@@ -129,7 +129,7 @@ def _of_filled_array(
 ) -> tuple[Any, Coding]:
     if array.shape != node.shape:
         raise ShapeError(f"to_zarr: shapes {node.shape} and {array.shape}, of the array, differ")
-    if dims is not None and tuple(dims) != (names := _dims_of(array)) and names:
+    if dims is not None and tuple(dims) != (names := _dims_of(array)) and set(dims) == set(names):
         raise ArgumentError(f"to_zarr: dims {tuple(dims)} differ from {names}, of the array; transpose the tensor")
     coding = Coding.of(array, dtype_of(array), target)
     if coding.is_packed:

@@ -21,6 +21,10 @@ def failing_late(shape):
 
 def meanwhile(tensor, action):
     """The same values. `action` is called once, when the first chunk is computed."""
+    return once(action)(tensor)
+
+
+def once(action):
     waiting = [action]
 
     class Meanwhile(lg.Op):
@@ -31,7 +35,7 @@ def meanwhile(tensor, action):
                 waiting.pop()()
             return x
 
-    return Meanwhile()(tensor)
+    return Meanwhile()
 
 
 def check_a_store_that_fails_at_any_moment(new_url, zarr_format, shape, monkeypatch, options=None, every=1):

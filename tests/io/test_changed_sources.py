@@ -11,7 +11,7 @@ import xarray as xr
 import zarr
 
 import locograd as lg
-from tests.io.stores import meanwhile
+from tests.io.stores import meanwhile, once
 from tests.support import assert_same
 
 VALUES = np.arange(1.0, 9.0)
@@ -137,3 +137,25 @@ def test_a_mean_that_dask_keeps_is_never_taken_from_new_values(tmp_path):
     stored[:] = VALUES + 100
     with pytest.raises(lg.FormatError, match="open it again"):
         x.compute()
+
+
+def test_a_mask_never_selects_by_old_values_from_new_ones(tmp_path, anywhere):
+    np.save(path := tmp_path / "x.npy", [1, -2, 3])
+    x = lg.from_npy(path)
+    assert_same(positive := x[x > 0], [1, 3])
+    np.save(path, [-1, 2, -3])
+    with pytest.raises(lg.FormatError, match="index it again"):
+        positive.compute()
+    assert_same(x[x > 0], [2])
+
+
+def test_the_blocks_of_a_long_scan_read_one_version(tmp_path, pretend):
+    pretend(1, budget=1 << 20)
+    np.save(path := tmp_path / "x.npy", rows := LONG.reshape(256, -1))
+
+    def step(total, row):
+        return rewriting(total + row), None
+
+    rewriting = once(lambda: np.save(path, -rows))
+    with pytest.raises(lg.FormatError, match="changed while"):
+        lg.scan(step, lg.zeros(rows.shape[1]), lg.from_npy(path, chunks={0: 16}))[0].compute()

@@ -253,3 +253,8 @@ def test_xarray_sees_an_array_that_was_written_by_its_full_path(zarr_format, sto
     lg.arange(5).to_zarr(f"{store}/inner/e")
     assert_same(xr.open_zarr(store).c.values, np.arange(3))
     assert_same(xr.open_zarr(store, group="inner").e.values, np.arange(5))
+
+
+def test_a_data_array_gives_its_dimension_names(tmp_path):
+    lg.to_zarr(lg.from_xarray(xr.DataArray(np.ones((2, 3)), dims=("y", "x"))), tmp_path, "a")
+    assert xr.open_zarr(tmp_path, consolidated=False).a.dims == ("y", "x")
