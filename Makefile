@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # Only the modules that are used get compiled, so they must be allowed to keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-peers test-install test-large test-faults test-network test-notebooks test-stand-in test-gpu lint reference bench
+.PHONY: demo test test-oldest test-peers test-install test-large test-faults test-network test-notebooks test-stand-in test-gpu lint reference bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/train_classifier.py
@@ -15,6 +15,14 @@ test: .venv/has-test
 
 test-peers: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile
+
+# What depends most on the versions of others: the ops, the kernels, Dask's private names, and the file formats.
+OLDEST_TESTS := tests/ops tests/onnx tests/kernels/test_kernels.py tests/runtime/test_cluster.py \
+	tests/runtime/test_dask_names.py tests/test_errors.py tests/test_interrupts.py \
+	$(addprefix tests/io/test_,$(addsuffix .py,cf checkpoints csv dask_arrays weight_files xarray zarr))
+
+test-oldest: .venv-oldest/constraints.txt
+	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile $(OLDEST_TESTS)
 
 test-install: .venv/has-test
 	$(BIN)/python -m pytest -m install
@@ -56,3 +64,9 @@ $(BIN)/python:
 .venv/has-%: pyproject.toml | $(BIN)/python
 	$(PIP) --editable '.[$*]'
 	touch $@
+
+.venv-oldest/constraints.txt: pyproject.toml .ci/oldest.py
+	$(PYTHON) -m venv --clear .venv-oldest
+	$(PYTHON) .ci/oldest.py > $@.new
+	$(subst $(BIN),.venv-oldest/bin,$(PIP)) --only-binary :all: --constraint $@.new --editable '.[test]'
+	mv $@.new $@

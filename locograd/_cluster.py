@@ -4,7 +4,10 @@ from typing import Any
 
 from locograd._errors import ArgumentError
 from locograd._homecoming import bring_state_home
+from locograd._modes import Block
 from locograd._runtime.cluster import Client, start_cluster
+from locograd._runtime.session import Session
+from locograd._runtime.stopwatch import OPEN
 
 
 def local_cluster(
@@ -31,4 +34,11 @@ def local_cluster(
     """
     if threads < 1 or (n_locales is not None and n_locales < 1):
         raise ArgumentError(f"a cluster needs a locale and a thread, not {n_locales} and {threads}")
-    return start_cluster(n_locales, threads, memory_limit, device, bring_state_home)
+    return start_cluster(n_locales, threads, memory_limit, device, _before_close)
+
+
+def _before_close(session: Session) -> None:
+    if stopwatch := OPEN.stopwatch:
+        stopwatch.part_with(session)
+    with Block((OPEN, "stopwatch", None)):  # fetching is no part of what is profiled
+        bring_state_home(session)

@@ -1,11 +1,15 @@
 """Errors show names that users can catch, and keep their kind on the way from a worker."""
 
 import builtins
+import copy
 import pickle
+import pkgutil
 import traceback
+from importlib import import_module
 from operator import attrgetter
 
 import pytest
+from distributed import Client
 
 import locograd as lg
 from locograd._errors import WorkerLost
@@ -15,6 +19,9 @@ def descendants(kind):
     return [kind, *(found for child in kind.__subclasses__() for found in descendants(child))]
 
 
+for module in pkgutil.walk_packages(lg.__path__, "locograd."):  # some errors are in parts that load on demand
+    if "._kernels." not in module.name:
+        import_module(module.name)
 KINDS = list(dict.fromkeys(descendants(lg.LocogradError)))
 
 
@@ -52,3 +59,12 @@ def test_a_users_own_error_keeps_its_name():
         pass
 
     assert _Mine.__name__ == "_Mine"
+
+
+def test_the_error_for_a_lost_tensor_survives_pickling(shared_cluster):
+    with Client(shared_cluster):
+        persisted = lg.ones(1000, chunks=500).persist()
+    with pytest.raises(lg.LocaleLostError, match="was closed") as caught:
+        persisted.compute()
+    for again in (pickle.loads(pickle.dumps(caught.value)), copy.deepcopy(caught.value)):
+        assert (type(again), str(again), again.what) == (type(caught.value), str(caught.value), caught.value.what)

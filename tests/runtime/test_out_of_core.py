@@ -179,7 +179,6 @@ def test_what_cannot_fit_is_refused_with_chunks_that_do(within_memory):
         lg.sort(lg.arange(1 << 26, chunks=1 << 20))[0].item()
 
 
-@pytest.mark.filterwarnings("ignore:over 256 MiB")
 def test_state_larger_than_memory_spills_and_is_still_right():
     """A leaf, its gradient and its optimizer's state. This also shows that `spilled_bytes` sees a spill."""
     with lg.local_cluster(1, memory_limit="512MiB") as client:
