@@ -12,6 +12,7 @@ import pytest
 import locograd as lg
 from locograd._backend import HOST
 from locograd._control.body import Placeholder
+from locograd._control.reading import _Refusing
 from locograd._dtypes import bfloat16
 from locograd._graph import topological
 from locograd._graph.reference import evaluate_whole
@@ -99,6 +100,7 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
     backward |= kinds_of(differentiated)
 
     # `Same` is only a base, a placeholder's `forward` only raises, and nothing behind `AsGiven` is tracked.
+    kinds = kinds - {_Refusing}  # it has the `forward` of `Same`, and its `backward` only raises
     with_forward = {kind for kind in kinds if hasattr(kind, "forward")} - {Same, Placeholder}
     with_gradient = {kind for kind in kinds if hasattr(kind, "backward") or hasattr(kind, "decomposed")}
     assert {*with_forward, *FUNCTIONS} - kinds_of(ran_on_gpu) == set()

@@ -97,6 +97,7 @@ LEAKS = {
     "parameter": lambda a: nn.Parameter(a),
     "data": lambda a: setattr(nn.Parameter(1.0), "data", a),
     "load_state_dict": lambda a: nn.PReLU().load_state_dict({"weight": a[None]}),
+    "Dask": lambda a: a * a.to_dask(),
     "backward": lambda a: (a * nn.Parameter(1.0)).backward(),
 }
 
