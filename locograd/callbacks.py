@@ -1,6 +1,7 @@
 """Code that a `Trainer` or a `TrainingLoop` calls as the run goes."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,7 +46,10 @@ class Callback:
         """Called in place of `on_train_end` after an error, Ctrl-C or a ``break``."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run must know: tensors and JSON values, in dicts and lists."""
+        """What a resumed run must know: tensors and JSON values, in dicts and lists.
+
+        Unless a subclass writes this, the run saves those of its attributes that have changed since `on_train_begin`.
+        """
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -105,7 +109,8 @@ class EarlyStopping(Callback):
     min_delta : float
         The least change that counts as an improvement.
     mode : {"auto", "min", "max"}
-        With "auto", a figure whose name has "acc" in it should rise, and any other fall.
+        Whether the figure should fall or rise. With "auto", a loss falls, and a metric goes by its
+        `higher_is_better`; one whose name ends in "acc" or "accuracy" rises. Any other figure is refused.
     restore_best_weights : bool
         Keep the best epoch's parameters and buffers on the locales, and put them back when the run ends,
         early or not.
@@ -131,8 +136,7 @@ class EarlyStopping(Callback):
         if patience < 0 or min_delta < 0:
             raise ArgumentError(f"EarlyStopping: patience {patience} and min_delta {min_delta} must not be negative")
         self.monitor, self.patience, self.min_delta = monitor, patience, min_delta
-        self.mode = mode if mode != "auto" else "max" if "acc" in (monitor or "") else "min"
-        self.restore_best_weights = restore_best_weights
+        self.mode, self.restore_best_weights = mode, restore_best_weights
         self._forget()
 
     def _forget(self) -> None:
@@ -142,6 +146,8 @@ class EarlyStopping(Callback):
         self._weights: dict[str, Tensor] = {}
 
     def on_train_begin(self, run: Any) -> None:
+        if any(self.monitor in (metric.name, f"val_{metric.name}") for metric in run.metrics):
+            self._should_rise(run)  # to refuse before an epoch is spent
         if not run.step_count:  # a new run must not inherit the score and the weights of an earlier one
             self._forget()
         self._stop_if_stale(run)  # a run that was stopped stays so when it is resumed
@@ -151,7 +157,7 @@ class EarlyStopping(Callback):
         name = self.monitor or ("val_loss" if "val_loss" in figures else "loss")
         if name not in figures:
             raise ArgumentError(f"EarlyStopping watches {name!r}, but an epoch has only {', '.join(figures)}")
-        value, sign = figures[name], 1 if self.mode == "max" else -1
+        value, sign = figures[name], 1 if self._should_rise(run) else -1
         if math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta):
             if self.restore_best_weights:
                 self._weights = {key: tensor.detach() for key, tensor in run._weights().items()}
@@ -176,6 +182,19 @@ class EarlyStopping(Callback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.best, self.best_epoch = state["best"], state["best_epoch"]
         self._stale_epochs, self._weights = state["stale_epochs"], dict(state["weights"])
+
+    def _should_rise(self, run: Any) -> bool:
+        if self.mode != "auto" or self.monitor in (None, "loss", "val_loss"):
+            return self.mode == "max"
+        for metric in run.metrics:
+            if self.monitor in (metric.name, f"val_{metric.name}") and metric.higher_is_better is not None:
+                return bool(metric.higher_is_better)
+        if re.search(r"(^|[^a-z])acc(uracy)?$", str(self.monitor).lower()):
+            return True
+        raise ArgumentError(
+            f"EarlyStopping cannot tell whether {self.monitor!r} should rise or fall: pass mode='max' or mode='min', "
+            "or set higher_is_better on the metric"
+        )
 
     def _stop_if_stale(self, run: Any) -> None:
         if self._stale_epochs >= max(self.patience, 1):

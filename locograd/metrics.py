@@ -1,14 +1,17 @@
 """Measures of a model that add up over batches."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-
+from locograd._attributes import UNSAVED, restore, saved
 from locograd._chunks import as_axis
 from locograd._errors import ArgumentError, ShapeError
+from locograd._functions.elementwise import isnan
 from locograd._tensor import Tensor, node_of
+from locograd._totals.formula import Parts
+from locograd._totals.pooling import Totals, added, as_mean, node_for, plain_parts, value_at_hand
+from locograd._totals.reading import BatchTensors, LossReader
 
 __all__ = ["Accuracy", "Loss", "Metric"]
 
@@ -16,11 +19,13 @@ __all__ = ["Accuracy", "Loss", "Metric"]
 class Metric:
     """The base of metrics. Subclasses set `name` and write the three methods.
 
-    Keep running totals as lazy tensors in attributes. The trainer computes those along with each step,
-    so they cost no second pass and no waiting.
+    Keep running totals as lazy tensors in attributes, or in dicts and lists there. The trainer computes those along
+    with each step, so they cost no second pass and no waiting. Set `higher_is_better` for `EarlyStopping`.
     """
 
     name = "metric"
+    higher_is_better: bool | None = None
+    _is_record = True
 
     def update(self, output: Any, /, *targets: Any) -> None:
         """Take in one batch."""
@@ -34,25 +39,15 @@ class Metric:
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        """The attributes that are tensors, arrays or JSON values. Override it if the totals are anything else."""
-        state = {}
-        for name, value in vars(self).items():
-            if isinstance(value, Tensor | np.ndarray):
-                state[name] = Tensor(node_of(value)).detach()
-            elif isinstance(value, np.generic):
-                state[name] = value.item()
-            elif _is_json(value):
-                state[name] = copy.deepcopy(value)
-        return state
+        """The tensors, arrays, numbers and strings in its attributes. Override it if the totals are anything else."""
+        return {name: value for name, value in saved(vars(self), [id(self)]).items() if value is not UNSAVED}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, value in state.items():
-            was_array = isinstance(getattr(self, name, None), np.ndarray)
-            setattr(self, name, np.array(value) if was_array else copy.deepcopy(value))
+        restore(vars(self), dict(state))
 
-    def _take(self, loss: Tensor, rows: int, outputs: Sequence[Any]) -> None:
-        """Take in a batch from a run: its loss, and the model's output followed by the targets."""
-        self.update(*self._required(outputs))
+    def _take(self, loss: Parts, tensors: BatchTensors) -> None:
+        """Take in a batch from a run."""
+        self.update(*self._required(tensors.arguments))
 
     def _required(self, outputs: Sequence[Any]) -> Sequence[Any]:
         if not outputs:
@@ -60,55 +55,78 @@ class Metric:
         return outputs
 
 
-def _is_json(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
-    return all(map(_is_json, value)) if isinstance(value, list) else isinstance(value, int | float | str | None)
-
-
 class Loss(Metric):
-    """The mean of a loss over the batches, each weighted by its rows.
+    """A loss over all the batches, as if they were one.
 
     Parameters
     ----------
     function : callable, optional
-        ``function(output, *targets)`` gives a batch's mean, such as an error that is watched but not trained on.
-        Without one it follows the run's own loss, and `update` takes a loss and, optionally, its count of rows.
+        ``function(output, *targets)`` gives a batch's figure, such as an error that is watched but not trained on.
+        Without one it follows the run's own loss, and `update` takes a mean and, optionally, its count of rows.
     name : str, optional
         By default the function's, or ``"loss"``.
+    higher_is_better : bool, optional
+        For `EarlyStopping`. It is false for the run's own loss and for those of `lg.nn`.
     """
 
-    def __init__(self, function: Callable[..., Any] | None = None, name: str | None = None) -> None:
-        self.function = function
+    def __init__(
+        self,
+        function: Callable[..., Any] | None = None,
+        name: str | None = None,
+        *,
+        higher_is_better: bool | None = None,
+    ) -> None:
+        self.function, self._reader = function, LossReader()
         self.name = name or ("loss" if function is None else getattr(function, "__name__", type(function).__name__))
+        inner = function.func if isinstance(function, partial) else function
+        is_a_loss = inner is None or str(getattr(inner, "__module__", "")).startswith("locograd.nn.")
+        self.higher_is_better = False if higher_is_better is None and is_a_loss else higher_is_better
         self.reset()
 
     def update(self, output: Any, /, *targets: Any) -> None:
         if self.function is None:
-            self._add(output, targets[0] if targets else 1)
-        else:
-            self._add(self.function(output, *targets), (*getattr(output, "shape", ()), 1)[0])
+            self._add(plain_parts(self._one_number(output)._node, targets[0] if targets else 1))
+            return
+        self._measure(BatchTensors((*getattr(output, "shape", ()), 1)[0], (output, *targets), weights=()))
 
     def compute(self) -> float:
-        return float(self._total) / self._rows if self._rows else float("nan")
+        return float(Tensor(node_for(self._totals))) if self._totals else float("nan")
 
     def reset(self) -> None:
-        self._total: Any = 0.0
-        self._rows = 0
+        self._totals: Totals = {}
 
-    def _take(self, loss: Tensor, rows: int, outputs: Sequence[Any]) -> None:
-        self._add(loss if self.function is None else self.function(*self._required(outputs)), rows)
+    def state_dict(self) -> dict[str, Any]:
+        return {"totals": saved(self._totals)}
 
-    def _add(self, loss: Any, rows: int) -> None:
-        value = Tensor(node_of(loss)).detach()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.reset()
+        totals = state["totals"] if "totals" in state else as_mean(state["_total"], state["_rows"])  # as in format 1
+        restore(vars(self), {"_totals": totals})
+
+    def _take(self, loss: Parts, tensors: BatchTensors) -> None:
+        if self.function is None:
+            self._add(loss)
+        else:
+            self._measure(tensors)
+
+    def _measure(self, tensors: BatchTensors) -> None:
+        assert self.function is not None
+        value = self._one_number(self.function(*self._required(tensors.arguments)))
+        self._add(self._reader.parts(value, self.function, tensors))
+
+    def _one_number(self, loss: Any) -> Tensor:
+        value = Tensor(node_of(loss))
         if value.size != 1:
             raise ShapeError(f"Loss: a batch's {self.name} must be one number, not of shape {value.shape}")
-        self._total = self._total + value.astype("float64").reshape(()) * rows
-        self._rows += rows
+        return value
+
+    def _add(self, parts: Parts) -> None:
+        values = [Tensor(x).detach() if (value := value_at_hand(x)) is None else value for x in parts.leaves]
+        self._totals = added(self._totals, parts, values)
 
 
 class Accuracy(Metric):
-    """The share of labels whose logit is the largest. Labels of `ignore_index` are left out.
+    """The share of labels whose logit is the largest. Labels of `ignore_index`, or NaN, are left out.
 
     Parameters
     ----------
@@ -119,7 +137,7 @@ class Accuracy(Metric):
     ignore_index : int
     """
 
-    name = "accuracy"
+    name, higher_is_better = "accuracy", True
 
     def __init__(self, *, axis: int = 1, threshold: float | None = None, ignore_index: int = -100) -> None:
         self.axis, self.threshold, self.ignore_index = axis, threshold, ignore_index
@@ -136,7 +154,7 @@ class Accuracy(Metric):
             raise ShapeError(
                 f"Accuracy: with a threshold, scores {scores.shape} and labels {labels.shape} must pair up"
             )
-        counted = labels != self.ignore_index
+        counted = (labels != self.ignore_index) & ~isnan(labels)
         self._right += (is_right & counted).sum()
         self._counted += counted.sum()
 
@@ -159,3 +177,8 @@ class Accuracy(Metric):
     def reset(self) -> None:
         self._right: Any = 0
         self._counted: Any = 0
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Its options stay as they were given."""
+        options = ("axis", "threshold", "ignore_index")
+        super().load_state_dict({name: value for name, value in state.items() if name not in options})

@@ -32,12 +32,25 @@ def save(state: Any, path: Any, *, storage_options: dict[str, Any] | None = None
     Raises
     ------
     CheckpointError
-        If `path` is in use by a run, is a folder that holds something else, or cannot be written.
+        If `path` is in use by a run, holds a run's checkpoint that `state` would not replace in full, is a folder
+        that holds something else, or cannot be written.
     """
     if is_weight_file(path):
         return save_weights(state, path)
     with CheckpointWriter(path, storage_options) as writer:
+        _check_no_run_is_lost(writer.entries(), state, path)
         writer.save(state)
+
+
+def _check_no_run_is_lost(there: set[str], state: Any, path: Any) -> None:
+    """A trainer notes in its checkpoint what made it. One's own loop saves at least the model and the optimizer."""
+    needed = {"model", "optimizer"} | there & {"position", "made_by"}
+    names = set(state) if isinstance(state, Mapping) else set()
+    if needed <= there and not needed <= names:
+        raise CheckpointError(
+            f"{path} holds the checkpoint of a run, which could not be resumed from this state, so it is left alone. "
+            "Choose another path, or delete the checkpoint first"
+        )
 
 
 def load(path: Any, *, previous: bool = False, storage_options: dict[str, Any] | None = None) -> Any:

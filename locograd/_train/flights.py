@@ -9,21 +9,19 @@ from typing import NamedTuple, NoReturn
 
 from locograd._errors import GradientError
 from locograd._functions.elementwise import isfinite, logical_and
+from locograd._totals.pooling import loss_of
 from locograd._train.precision import SMALLEST_SCALE
 from locograd._train.run import Done, Run
 from locograd._train.snapshot import Snapshot
-from locograd._train.stepping import Batch, start_step
-from locograd.optim._update import Update, uninterrupted
+from locograd._train.stepping import Batch, Step, pooled, start_step
+from locograd.optim._update import uninterrupted
 
-_ADVICE = (
-    "Lower the learning rate, and clean NaNs out of what goes into a matrix product or a convolution, "
-    "even in rows that the loss leaves out"
-)
+_ADVICE = "Lower the learning rate, and look for NaNs and infinities in the data"
 _IN_FLIGHT = 2  # while the workers run one step, the next is recorded and waits there
 
 
 class _Flight(NamedTuple):
-    update: Update
+    step: Step
     batches: int
     rows: int
     before: Snapshot
@@ -51,15 +49,15 @@ class Flights:
 
     def launch(self, batches: Sequence[Batch], before: Snapshot) -> None:
         """Start a step. Undoing it restores `before`."""
-        update = None
+        step = None
         try:
-            update = start_step(self._run, batches)
+            step = start_step(self._run, batches)
             if self._schedules_steps and not self._schedule_waits:
                 self._run._step_scheduler()
-            self._flights.append(_Flight(update, len(batches), sum(batch.rows for batch in batches), before))
+            self._flights.append(_Flight(step, len(batches), sum(batch.rows for batch in batches), before))
         except BaseException:
-            if update:
-                update.roll_back()
+            if step:
+                step.update.roll_back()
             before.restore()
             raise
 
@@ -79,40 +77,36 @@ class Flights:
 
     def _land(self) -> None:
         run, flight, done = self._run, self._flights[0], self._run._done
-        fetched = flight.update.wait()
-        loss = float(fetched[0].item())
-        if not math.isfinite(loss):
+        step, measured = flight.step, flight.step.wait()
+        loss = loss_of(pooled(measured)) if step.loss is None else float(step.values[step.loss].item())
+        # A mean of no rows is NaN, but has no gradient.
+        is_empty = math.isnan(loss) and math.isfinite(loss_of(pooled(measured), empty=0)) and self._weights_are_finite()
+        if not math.isfinite(loss) and not is_empty:
             self._check_weights()
             self._fail(f"the loss is {loss}")
-        if run._loss_scale and fetched[1].item() < SMALLEST_SCALE:
+        if step.scale is not None and step.values[step.scale].item() < SMALLEST_SCALE:
             self._roll_back()
             self._fail("a gradient is still not finite, at the smallest loss scale,")
-        if self._schedule_waits:
+        if self._schedule_waits and not is_empty:
             run._step_scheduler(loss)
 
         def record() -> None:
             run.history.losses[done.steps :] = [loss]
-            weight = flight.rows or 1
-            in_epoch = (
-                done.epoch_steps + 1,
-                done.batch + flight.batches,
-                done.rows + weight,
-                done.loss + loss * weight,
-            )
-            run._done = Done(done.steps + 1, done.epoch, *in_epoch)
+            in_epoch = (done.epoch_steps + 1, done.batch + flight.batches, done.rows + (flight.rows or 1))
+            run._done = Done(done.steps + 1, done.epoch, *in_epoch, pooled(measured, done.totals), is_begun=True)
             self._last = (flight, done)
             if self._flights and self._flights[0] is flight:
                 self._flights.popleft()
 
         uninterrupted(record)
-        began, (run._step_began, device) = run._step_began, flight.update.times()
+        began, (run._step_began, device) = run._step_began, step.update.times()
         tokens = flight.rows * run._tokens_in_a_row
         run.timing._add_step(run._step_began - began, device, flight.rows, tokens)
         run._tell("on_step_end")
 
     def _roll_back(self) -> None:
         for flight in reversed(self._flights):
-            flight.update.roll_back()
+            flight.step.update.roll_back()
             flight.before.restore()
         self._flights.clear()
 

@@ -13,13 +13,13 @@ from locograd._modes import Block
 from locograd._ops.layout import cut_along
 from locograd._ops.slicing import sliced
 from locograd._tensor import Tensor, node_of
+from locograd._totals.pooling import Totals, loss_of
 from locograd._train.rows import same_rows, sliced_rows
 from locograd._train.run import results, tensors_of
-from locograd._train.stepping import Batch
+from locograd._train.stepping import Batch, measuring, pooled
 from locograd._transforms.nests import leaves
 from locograd.metrics import Metric
 from locograd.nn import Module
-from locograd.optim._update import Update
 
 _LARGEST_ACTIVATION = 32 << 20  # bytes of one chunk
 
@@ -30,18 +30,17 @@ def in_eval_mode(model: Module) -> Block:
 
 
 def evaluated(batches: Iterable[Batch], metrics: Sequence[Metric]) -> dict[str, float]:
-    """The mean loss, and the values of copies of `metrics`."""
+    """The loss of all the batches as one, and the values of copies of `metrics`."""
     metrics = copy.deepcopy(metrics)
     for metric in metrics:
         metric.reset()
-    total, rows = 0.0, 0
+    totals: Totals = {}
     for batch in batches:
-        loss = batch.loss(metrics)
-        update = Update({tensor: tensor._node for tensor in tensors_of(metrics)}, [loss._node])
-        total += update.wait()[0].item() * batch.rows
-        rows += batch.rows
-        update.commit()
-    return {"loss": total / rows, **results(metrics)}
+        (recorded := batch.record()).show_to(metrics)
+        step = measuring([recorded.parts], tensors_of(metrics))
+        totals = pooled(step.wait(), totals)
+        step.update.commit()
+    return {"loss": loss_of(totals), **results(metrics)}
 
 
 def predicted(forward: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) -> Any:

@@ -1,15 +1,17 @@
 """Callbacks, metrics and timing for a step that the user writes."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from locograd._draws import STREAM
 from locograd._errors import ArgumentError
 from locograd._tensor import Tensor
+from locograd._totals.reading import BatchTensors
 from locograd._train.flights import Flights
 from locograd._train.run import Run, check_count
 from locograd._train.snapshot import Snapshot
-from locograd._train.stepping import Batch
+from locograd._train.stepping import Batch, Recorded
 from locograd.callbacks import Callback
 from locograd.metrics import Metric
 from locograd.nn import Module
@@ -25,7 +27,7 @@ class TrainingLoop(Run):
     steps : int, optional
         The total; without it, the loop goes on until `stop`.
     steps_per_epoch : int, optional
-        Without it, the run is one epoch.
+        Without it, the run is one epoch, and a scheduler is stepped each step.
     batch_size, sequence_length : int, optional
         For the samples and the tokens per second.
     model : nn.Module, optional
@@ -55,9 +57,13 @@ class TrainingLoop(Run):
         metrics: Iterable[Metric] = (),
         callbacks: Iterable[Callback] = (),
         scheduler: Any = None,
-        scheduler_interval: str = "epoch",
+        scheduler_interval: str | None = None,
         clip_grad_norm: float | None = None,
     ) -> None:
+        if scheduler is not None and steps_per_epoch is None:
+            if scheduler_interval == "epoch":
+                raise ArgumentError("without steps_per_epoch no epoch ends, so scheduler_interval must be 'step'")
+            scheduler_interval = scheduler_interval or "step"
         super().__init__(model, optimizer, metrics, callbacks, scheduler, scheduler_interval, clip_grad_norm)
         if isinstance(optimizer, LBFGS):
             raise ArgumentError("LBFGS evaluates the loss many times a step; use a Trainer, or call step(closure)")
@@ -94,7 +100,9 @@ class TrainingLoop(Run):
             raise ArgumentError("loop.step(loss) is called once in each turn of `for step in loop`")
         (flights, before), self._turn = self._turn, None
         with flights.undone_on_error():
-            flights.launch([Batch(lambda: (loss, outputs), self.batch_size or 0)], before)
+            weights = {tensor._node for tensor in self._weights().values()}
+            tensors = BatchTensors(self.batch_size or 1, outputs, weights=weights)
+            flights.launch([Batch(partial(Recorded.of, self, loss, None, tensors), self.batch_size or 0)], before)
             STREAM.next_step()
             flights.land_all()
         return self.history.losses[-1]

@@ -59,7 +59,7 @@ class Recovery:
 
     def begin(self, is_saved: bool) -> None:
         """`is_saved` says that the checkpoint holds the present state."""
-        state = self._run.state_dict()
+        state = self._run._state()
         holdings = holdings_in(state)
         self._session = next((held.session for held in holdings if held.session), None) or current_session()
         if self._session is None or not self._session.is_open:
@@ -115,7 +115,7 @@ class Recovery:
             self._receive()
         if self._wants_spare() and not self._coming:
             with suppress(LocaleLostError):  # the next step finds out what is lost
-                self._copy(_Mark(self._run, self._run.state_dict(), in_epoch))
+                self._copy(_Mark(self._run, self._run._state(), in_epoch))
         if save:
             self._save(in_epoch)
         self._forget()
@@ -179,7 +179,7 @@ class Recovery:
                 self._receive()
             self._session.doubt_locales()
             self._session.locales(recent_will_do=True)
-            mark = _Mark(self._run, self._run.state_dict(), in_epoch)
+            mark = _Mark(self._run, self._run._state(), in_epoch)
             check_alive(mark.holdings)
             with suppress(LocaleLostError):
                 self._copy(mark)

@@ -2,16 +2,20 @@
 
 import copy
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from locograd._attributes import within
 from locograd._draws import STREAM, Position
 from locograd._errors import ArgumentError, UnsupportedTypeError
 from locograd._tensor import Tensor
+from locograd._totals.pooling import Totals, as_mean, loss_of
+from locograd._totals.reading import LossReader
+from locograd._train.callback_state import CallbackAttributes, writes_its_state
 from locograd._train.history import History, Timing
 from locograd._train.precision import LossScale
+from locograd._train.settings import Adjustments
 from locograd._train.snapshot import Snapshot
 from locograd.callbacks import Callback
 from locograd.metrics import Loss, Metric
@@ -22,6 +26,7 @@ from locograd.optim._update import uninterrupted
 
 # The hooks that can fall between the same two steps, in their order.
 HOOKS = ("on_step_end", "on_epoch_end", "on_epoch_begin")
+_OPTIONAL = ("callback_attributes", "adjustments")  # in a state: the first ones lack them
 
 
 class Done(NamedTuple):
@@ -32,7 +37,14 @@ class Done(NamedTuple):
     epoch_steps: int = 0  # in this epoch, like all that follows
     batch: int = 0
     rows: int = 0
-    loss: float = 0.0  # summed over the rows
+    totals: Totals = {}  # noqa: RUF012
+    is_begun: bool = False  # whether callbacks have heard of this epoch
+
+    @staticmethod
+    def of(position: Mapping[str, Any]) -> "Done":
+        """The first checkpoints have only the loss, summed over the rows."""
+        fields = {name: value for name, value in position.items() if name != "loss"}
+        return Done(**{"totals": as_mean(position.get("loss"), position["rows"]), **fields})
 
 
 class Run:
@@ -52,15 +64,19 @@ class Run:
         metrics: Iterable[Metric],
         callbacks: Iterable[Callback],
         scheduler: Any,
-        scheduler_interval: str,
+        scheduler_interval: str | None,
         clip_grad_norm: float | None,
     ) -> None:
         self.model, self.optimizer, self.metrics, self.callbacks = model, optimizer, list(metrics), list(callbacks)
-        self.scheduler, self.scheduler_interval, self.clip_grad_norm = scheduler, scheduler_interval, clip_grad_norm
+        self.scheduler, self.clip_grad_norm = scheduler, clip_grad_norm
+        by_default = "step" if getattr(scheduler, "_is_by_step", False) else "epoch"
+        self.scheduler_interval = by_default if scheduler_interval is None else scheduler_interval
         self._check_options()
         self.history = History()
         self.total_steps: int | None = None
         self._done = Done()
+        self._reader, self._attributes = LossReader(), CallbackAttributes()
+        self._adjustments: Adjustments | None = None
         self._loss_scale: LossScale | None = None
         self._tokens_in_a_row = 0
         self._is_stopping = False
@@ -105,6 +121,18 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """All that the run is, as dicts and lists of tensors and JSON values. Nothing is fetched."""
+        return self._state() | {
+            "callback_attributes": self._attributes.changed(self.callbacks, self._part_ids()),
+            "adjustments": self._adjustments.made_to(self) if self._adjustments else {},
+        }
+
+    def _adjusted(self) -> Adjustments:
+        """What changes from the first call of this on."""
+        self._adjustments = self._adjustments or Adjustments(self)
+        return self._adjustments
+
+    def _state(self) -> dict[str, Any]:
+        """All but the attributes of callbacks and modules, which a replay sees to in its own way."""
         return {
             **{name: None if part is None else part.state_dict() for name, part in self._parts().items()},
             "metrics": [metric.state_dict() for metric in self.metrics],
@@ -118,7 +146,7 @@ class Run:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Stand where the run that gave `state` stood, random numbers included. On an error, nothing changes."""
         before = self.state_dict()
-        if missing := [name for name in before if name not in state]:
+        if missing := [name for name in before if name not in state and name not in _OPTIONAL]:
             raise ArgumentError(f"this is not the state of a {type(self).__name__}: it lacks {', '.join(missing)}")
         for name in self._parts():
             if (state[name] is None) != (before[name] is None):
@@ -145,6 +173,8 @@ class Run:
         self._set(state)
         for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):
             callback.load_state_dict(saved)
+        self._attributes.load(self.callbacks, state.get("callback_attributes", {}))
+        self._adjusted().repeat(self, state.get("adjustments", {}))
         self._spent += state["elapsed"] - self.elapsed
         self._latest_hook = self._quiet_through = ()
 
@@ -153,8 +183,9 @@ class Run:
             if part is not None:
                 part.load_state_dict(state[name])
         for metric, saved in zip(self.metrics, state["metrics"], strict=True):
+            metric.reset()  # it may be what makes the containers that the state fills
             metric.load_state_dict(saved)
-        self._done = Done(**state["position"])
+        self._done = Done.of(state["position"])
         self.history.losses[:] = state["history"]["losses"]
         self.history.epochs[:] = map(dict, state["history"]["epochs"])
         STREAM.seed, STREAM.position = state["random"]["seed"], Position(*state["random"]["position"])
@@ -163,6 +194,13 @@ class Run:
         parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
         return parts | {"loss_scale": self._loss_scale}
 
+    def _part_ids(self) -> set[int]:
+        """Of all that the run's own state covers, and that a callback may refer to."""
+        modules = () if self.model is None else self.model.modules()
+        groups, history = self.optimizer.param_groups, self.history
+        parts = [self, *self._parts().values(), *modules, *self._weights().values(), *self.metrics, *self.callbacks]
+        return set(map(id, [*parts, groups, *groups, history, history.losses, history.epochs]))
+
     def _weights(self) -> dict[str, Tensor]:
         """The model's tensors, and any others that the optimizer trains."""
         named = {} if self.model is None else dict(self.model._named_tensors())
@@ -170,8 +208,8 @@ class Run:
         return named | {f"optimizer {i}": p for i, p in enumerate(self.optimizer._parameters()) if p not in known}
 
     def _stateful_callbacks(self) -> list[Callback]:
-        """Those that only report can be added or dropped between one process and the next."""
-        return [callback for callback in self.callbacks if type(callback).state_dict is not Callback.state_dict]
+        """The others can be added or dropped between one process and the next."""
+        return list(filter(writes_its_state, self.callbacks))
 
     # The course of a run
 
@@ -179,11 +217,13 @@ class Run:
     def _training(self, total_steps: int | None) -> Iterator[None]:
         self.total_steps, self._is_stopping, self._since = total_steps, False, time.perf_counter()
         self._latest_hook = self._quiet_through = ()
+        self._adjusted()
         unfinished: list[Callback] = []
         try:
             for callback in self.callbacks:
                 unfinished.append(callback)
                 callback.on_train_begin(self)
+            self._attributes.begin(self.callbacks, self._part_ids)
             yield
             while unfinished:
                 unfinished.pop(0).on_train_end(self)
@@ -202,14 +242,16 @@ class Run:
         if not self._done.epoch_steps:
             for metric in self.metrics:
                 metric.reset()
-        self._tell("on_epoch_begin")
+        if not self._done.is_begun:
+            self._tell("on_epoch_begin")
+            self._done = self._done._replace(is_begun=True)
         self._step_began = time.perf_counter()
 
     def _end_epoch(self, is_whole: bool, validated: Mapping[str, float]) -> None:
         """A short last epoch gets a record too, which is replaced if the run goes on."""
         done = self._done
         if done.rows:
-            record = {"loss": done.loss / done.rows, **results(self.metrics)}
+            record = {"loss": loss_of(done.totals), **results(self.metrics)}
             self.history.epochs[done.epoch :] = [record | {f"val_{name}": v for name, v in validated.items()}]
             self._tell("on_epoch_end")
         if not is_whole:
@@ -266,10 +308,6 @@ class Run:
                     "a run gives ReduceLROnPlateau its loss, so the mode must be 'min'; "
                     "to follow another figure, step it in a callback's on_epoch_end instead"
                 )
-            if getattr(self.scheduler, "_is_by_step", False) and self.scheduler_interval != "step":
-                warnings.warn(
-                    "OneCycleLR counts steps, but is stepped each epoch; pass scheduler_interval='step'", stacklevel=4
-                )
 
 
 def check_count(name: str, value: Any, least: int) -> None:
@@ -278,7 +316,9 @@ def check_count(name: str, value: Any, least: int) -> None:
 
 
 def tensors_of(metrics: Sequence[Metric]) -> list[Tensor]:
-    return [value for metric in metrics for value in vars(metric).values() if isinstance(value, Tensor)]
+    """Those that have yet to be computed. A parameter that a metric refers to is not its own."""
+    tensors = (value for value in within(metrics, set()) if isinstance(value, Tensor))
+    return [tensor for tensor in tensors if tensor._node.payload is None and not tensor._node.owner]
 
 
 def results(metrics: Sequence[Metric]) -> dict[str, float]:

@@ -1,12 +1,17 @@
 """The plain Python values that steer a run: for a replay to put back, and for a checkpoint to keep."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from locograd._train.run import Run
+from locograd._tensor import Tensor
 from locograd.nn import Module
+
+if TYPE_CHECKING:
+    from locograd._train.run import Run
 
 
 class Settings:
@@ -19,7 +24,7 @@ class Settings:
         self._values = {(id(table), name): (table, value) for table in tables for name, value in _plain(table)}
         self._values[id(run), "clip_grad_norm"] = (vars(run), run.clip_grad_norm)
 
-    def without(self, earlier: "Settings") -> "Settings":
+    def without(self, earlier: Settings) -> Settings:
         """Drop those that have not changed since."""
         old = earlier._values
         self._values = {key: item for key, item in self._values.items() if key not in old or old[key][1] != item[1]}
@@ -36,7 +41,7 @@ class Settings:
 class Adjustments:
     """What has changed on a model since its run began: frozen weights, and attributes such as a dropout's `p`.
 
-    Only what differs from the beginning is kept, so that an option edited in the script takes effect on resuming.
+    Only what differs from the beginning is kept; the rest is the script's.
     """
 
     def __init__(self, run: Run) -> None:
@@ -45,6 +50,11 @@ class Adjustments:
     def made_to(self, run: Run) -> dict[str, Any]:
         first = self._first
         return {key: value for key, value in _values(run).items() if key not in first or first[key] != value}
+
+    def of_the_model(self) -> dict[str, Any]:
+        """Its options at the beginning, by their names in a message."""
+        keys = [key for key in self._first if key.startswith("model.") and not key.endswith(":training")]
+        return {named(key): self._first[key] for key in keys}
 
     @staticmethod
     def repeat(run: Run, made: Mapping[str, Any]) -> None:
@@ -55,6 +65,12 @@ class Adjustments:
                 setattr(owners[owner], name, value)
 
 
+def named(key: str) -> str:
+    """An adjustment's name in a message."""
+    owner, _, name = key.rpartition(":")
+    return name if owner == "run" else f"{owner.rstrip('.')}.{name}"
+
+
 def _roots(run: Run) -> dict[str, Module]:
     return {role: root for role in ("model", "loss") if isinstance(root := getattr(run, role, None), Module)}
 
@@ -63,13 +79,22 @@ def _owners(run: Run) -> Iterator[tuple[str, Any]]:
     for role, root in _roots(run).items():
         for name, owner in (*root.named_modules(), *root.named_parameters()):
             yield f"{role}.{name}", owner
+    yield "run", run
+    if hasattr(loss := getattr(run, "loss", None), "__dict__") and not isinstance(loss, Module):
+        yield "loss.", loss
+
+
+def _attributes_of(owner: Any, run: Run) -> Mapping[str, Any]:
+    if owner is run:
+        return {"clip_grad_norm": owner.clip_grad_norm}
+    return {"requires_grad": owner.requires_grad} if isinstance(owner, Tensor) else vars(owner)
 
 
 def _values(run: Run) -> dict[str, Any]:
     return {
         f"{key}:{name}": value.item() if isinstance(value, np.generic) else value
         for key, owner in _owners(run)
-        for name, value in _plain(vars(owner) if isinstance(owner, Module) else {"requires_grad": owner.requires_grad})
+        for name, value in _plain(_attributes_of(owner, run))
         if not name.startswith("_")
     }
 

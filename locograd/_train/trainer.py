@@ -1,25 +1,28 @@
 """Takes a model through a loader's epochs."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 from locograd._draws import STREAM, Position
 from locograd._errors import ArgumentError, LocaleLostError, UnsupportedTypeError
 from locograd._grad_mode import no_grad
+from locograd._graph import Node
+from locograd._ops.layout import unaliased
 from locograd._progress import Meter, say
 from locograd._tensor import Tensor
+from locograd._totals.reading import BatchTensors
 from locograd._train.checkpointing import Checkpoint
 from locograd._train.flights import Flights
 from locograd._train.history import History
+from locograd._train.identity import Beginning
 from locograd._train.inference import evaluated, in_eval_mode, predicted
 from locograd._train.loader import DataLoader, Epoch
 from locograd._train.precision import LossScale, forward, half_type
 from locograd._train.recovery import Recovery, holdings_in
 from locograd._train.run import HOOKS, Done, Run, check_count
-from locograd._train.settings import Adjustments
-from locograd._train.stepping import Batch
+from locograd._train.stepping import Batch, Recorded
 from locograd.callbacks import Callback, ProgressBar
 from locograd.metrics import Metric
 from locograd.nn import Module
@@ -46,11 +49,12 @@ class Trainer(Run):
     scheduler : optim.lr_scheduler.LRScheduler, optional
         Stepped after each whole epoch, or each step. `ReduceLROnPlateau` is given the validation loss if
         there is one, and otherwise the training loss.
-    scheduler_interval : {"epoch", "step"}
+    scheduler_interval : {"epoch", "step"}, optional
+        By default "step" for `OneCycleLR`, and "epoch" for the others.
     clip_grad_norm : float, optional
         The largest norm of all the optimizer's gradients together.
     accumulate : int
-        Batches to a step. Their losses are averaged by their rows, in an epoch's short last group too.
+        Batches to a step. Its loss and gradient are those of one batch of all their rows.
     precision : {None, "bfloat16", "float16"}
         The type of the forward and backward passes. The weights and the optimizer's state keep theirs.
     n_targets : int
@@ -59,6 +63,9 @@ class Trainer(Run):
         Where `fit` saves the whole run, and resumes it from if it finds it there. Every worker must see it.
     checkpoint_every : int, optional
         Steps between saves. By default it saves after each epoch. It always saves at the end.
+    allow_changes : bool
+        Go on from a checkpoint that was saved with other data, another loss or loader, or other options, and use
+        those given here. By default such a checkpoint is refused.
     storage_options : dict, optional
         For fsspec, if `checkpoint` is a URL.
     progress : bool
@@ -76,13 +83,14 @@ class Trainer(Run):
         metrics: Iterable[Metric] = (),
         callbacks: Iterable[Callback] = (),
         scheduler: Any = None,
-        scheduler_interval: str = "epoch",
+        scheduler_interval: str | None = None,
         clip_grad_norm: float | None = None,
         accumulate: int = 1,
         precision: Any = None,
         n_targets: int = 1,
         checkpoint: Any = None,
         checkpoint_every: int | None = None,
+        allow_changes: bool = False,
         storage_options: dict[str, Any] | None = None,
         progress: bool = True,
     ) -> None:
@@ -98,7 +106,8 @@ class Trainer(Run):
                 raise ArgumentError("checkpoint_every needs a place to save to: pass checkpoint too")
         self.checkpoint, self.checkpoint_every, self._storage_options = checkpoint, checkpoint_every, storage_options
         self._recovery: Recovery | None = None  # during `fit`
-        self._adjustments: Adjustments | None = None
+        self.allow_changes = allow_changes
+        self._beginning: Beginning | None = None
         self._half = half_type(precision)
         self._loss_scale = LossScale.for_type(self._half)
         if isinstance(optimizer, LBFGS) and (clip_grad_norm is not None or precision is not None):
@@ -125,26 +134,36 @@ class Trainer(Run):
             raise ArgumentError("fit needs to know how long to train: pass epochs or steps")
         for name, value in (("epochs", epochs), ("steps", steps)):
             check_count(name, 0 if value is None else value, 0)
-        with ExitStack() as at_end:
-            if not self._shows_progress:  # nor do its steps and saves show any
-                at_end.enter_context(Meter("training", None, "step", hidden=True))
-            checkpoint = None
-            if self.checkpoint is not None:
-                self._adjustments = self._adjustments or Adjustments(self)
-                options = {"accumulate": self.accumulate, "precision": None if self._half is None else self._half.name}
-                checkpoint = Checkpoint(
-                    self,
-                    options,
-                    self._adjustments,
-                    loader,
-                    self.checkpoint,
-                    self.checkpoint_every,
-                    self._storage_options,
-                )
-                at_end.callback(checkpoint.close)
-            resumed = checkpoint is not None and checkpoint.resume(unless_ahead=self._has_state_of_its_own())
-            total = self._prepare(loader, epochs, steps)
-            at_end.enter_context(self._training(total))
+        self._beginning = self._beginning or Beginning(self)
+        # Without a bar of its own, nor do its steps and saves show any.
+        with nullcontext() if self._shows_progress else Meter("training", None, "step", hidden=True):
+            if self.checkpoint is None:
+                self._fit(loader, self._prepare(loader, epochs, steps), validation, None, False)
+                return self.history
+            options = {"accumulate": self.accumulate, "n_targets": self.n_targets}
+            precision = {"precision": None if self._half is None else self._half.name}
+            stage = self._beginning.stage(self, self.loss, options | precision, loader, validation)
+            place = (self.checkpoint, self.checkpoint_every, self._storage_options)
+            with closing(Checkpoint(self, self._beginning, stage, loader, *place)) as checkpoint:
+                is_ahead = self._has_state_of_its_own()
+                resumed = checkpoint.resume(epochs, steps, unless_ahead=is_ahead, allow_changes=self.allow_changes)
+                if checkpoint.is_further_on:
+                    self._say(f"nothing left to do: the run has already taken {self.step_count} steps")
+                else:
+                    total = self._prepare(loader, epochs, steps)
+                    checkpoint.begin()
+                    self._fit(loader, total, validation, checkpoint, resumed)
+        return self.history
+
+    def _fit(
+        self,
+        loader: DataLoader,
+        total: int,
+        validation: DataLoader | None,
+        checkpoint: Checkpoint | None,
+        resumed: bool,
+    ) -> None:
+        with self._training(total), ExitStack() as at_end:
             if not self._goes_on(loader, total):
                 verb = "was stopped after" if self.step_count < total else "has already taken"
                 self._say(f"nothing left to do: the run {verb} {self.step_count} steps")
@@ -157,10 +176,15 @@ class Trainer(Run):
                 at_end.callback(setattr, self, "_recovery", None)  # it holds an old state
                 recovery.begin(is_saved=resumed)
                 self._train_despite_losses(loader, total, validation, recovery)
-        return self.history
+            last_step, values = checkpoint and self.state_dict(), self._values()
+        if checkpoint and last_step and self._values() != values:
+            checkpoint.save_end(last_step)
+
+    def _values(self) -> list[Node]:
+        return [unaliased(tensor._node) for tensor in self._weights().values()]
 
     def evaluate(self, loader: DataLoader) -> dict[str, float]:
-        """The loss and the metrics over all of a loader's rows, in eval mode. Batches' losses weigh as their rows."""
+        """The loss and the metrics of all of a loader's rows as one batch, in eval mode."""
         _check_loader(loader)
         epoch = Epoch(loader, 0)
         meter = Meter("evaluating", len(loader), "step", hidden=not self._shows_progress)
@@ -172,10 +196,9 @@ class Trainer(Run):
         with in_eval_mode(self.model):
             return predicted(lambda inputs: forward(self.model, inputs, self._half), inputs)
 
-    def state_dict(self) -> dict[str, Any]:
-        """All that the run is, as dicts and lists of tensors and JSON values. Nothing is fetched."""
+    def _state(self) -> dict[str, Any]:
         draw = None if self._first_draw is None else list(self._first_draw)
-        return super().state_dict() | {
+        return super()._state() | {
             "start": {"draw": draw, "epoch": self._first_epoch},
             "loader": self._ordering,
             "other_parameters": [parameter.detach() for parameter in self._other_parameters()],
@@ -183,6 +206,7 @@ class Trainer(Run):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Stand where the run that gave `state` stood, random numbers included. On an error, nothing changes."""
+        self._beginning = self._beginning or Beginning(self)
         super().load_state_dict({"loader": _FIRST_ORDERING, **state})
 
     @property
@@ -211,7 +235,7 @@ class Trainer(Run):
         self._first_draw, self._ordering = None if draw is None else Position(*draw), state["loader"]
 
     def _has_state_of_its_own(self) -> bool:
-        return self._first_draw is not None and all(held.is_alive() for held in holdings_in(self.state_dict()))
+        return self._first_draw is not None and all(held.is_alive() for held in holdings_in(self._state()))
 
     def _prepare(self, loader: DataLoader, epochs: int | None, steps: int | None) -> int:
         """Take up the loader. Gives the step count at which to end."""
@@ -283,7 +307,7 @@ class Trainer(Run):
             loader._passed(number, self._done.batch - 1)
 
     def _batch(self, epoch: Epoch, index: int) -> Batch:
-        def record() -> tuple[Tensor, Sequence[Any]]:
+        def record() -> Recorded:
             batch = epoch[index]
             split = len(batch) - self.n_targets
             if split < 1:
@@ -293,7 +317,8 @@ class Trainer(Run):
             is_text = isinstance(batch[0], Tensor) and batch[0].ndim == 2 and batch[0].dtype.kind in "iu"
             self._tokens_in_a_row = batch[0].shape[1] if is_text else 0
             output = forward(self.model, batch[:split], self._half)
-            return self.loss(output, *batch[split:]), (output, *batch[split:])
+            tensors = BatchTensors(epoch.rows_in(index), (output, *batch[split:]), batch[:split])
+            return Recorded.of(self, self.loss(*tensors.arguments), self.loss, tensors)
 
         return Batch(record, epoch.rows_in(index))
 

@@ -187,6 +187,10 @@ class SequentialLR(LRScheduler):
         self._schedulers, self._starts = list(schedulers), [0, *map(int, milestones)]
         super().__init__(optimizer)
 
+    @property
+    def _is_by_step(self) -> bool:
+        return any(getattr(scheduler, "_is_by_step", False) for scheduler in self._schedulers)
+
     def get_lr(self) -> list[float]:
         number = sum(start <= self.last_epoch for start in self._starts) - 1
         scheduler = self._schedulers[number]
@@ -212,7 +216,7 @@ class SequentialLR(LRScheduler):
 class OneCycleLR(LRScheduler):
     """Raises the rates from ``max_lr / div_factor`` to `max_lr`, then lowers them; momentum goes the other way.
 
-    It is stepped every step: give `Trainer` ``scheduler_interval="step"``.
+    It counts the optimizer's steps, so a `Trainer` steps it after each.
     """
 
     _is_by_step = True

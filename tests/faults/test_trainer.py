@@ -180,8 +180,8 @@ def test_a_killed_client_leaves_nothing_and_resumes_on_another_number_of_locales
 
     with Client(shared_cluster):
         resumed = fitted(trainer_of(seed=99, checkpoint=tmp_path, checkpoint_every=3), **sizes)
-        assert resumed.callbacks[0].heard[:3] == [("train_begin", 6, 1), ("epoch_begin", 6, 1), ("step_end", 7, 1)]
-        assert_ends_as(resumed, outcome_of(fitted(trainer_of(), **sizes)), heard=False)
+        assert resumed.timing.count == 10  # from step 6
+        assert_ends_as(resumed, outcome_of(fitted(trainer_of(), **sizes)))
 
 
 def test_a_finished_and_a_failed_run_leave_nothing(shared_cluster):

@@ -101,7 +101,7 @@ def test_a_loop_of_ones_own_equals_the_trainer(anywhere, capsys):
     loop = own_loop(4, batch_size=12, sequence_length=10, callbacks=[Summary()], **options())
     trainer = fitted(4, **options())
     assert_same(np.array(loop.history.losses), trainer.history.losses)
-    assert loop.history.epochs[1]["mean"] == pytest.approx(np.mean(loop.history.losses[2:]))
+    assert loop.history.epochs[1]["mean"] == pytest.approx(trainer.history.epochs[1]["mean"])
     assert trainer.history.epochs[1]["mean"] == pytest.approx(np.average(loop.history.losses[2:], weights=[12, 11]))
     assert all(parameter.grad is None for parameter in loop.model.parameters())
     assert loop.timing.count == loop.timing.device.count == 4 and 0 < loop.timing.device.total < loop.timing.total

@@ -22,8 +22,8 @@ def test_a_run_started_again_ends_as_if_it_had_never_stopped(every, stop, resume
     with pytest.raises(KeyboardInterrupt):
         runs.fitted(runs.trainer_of(runs.At({stop: interrupt}), **options), **sizes)
     resumed = runs.fitted(runs.trainer_of(seed=99, **options), **sizes)
-    assert resumed.callbacks[0].heard[0][1] == resumes_at
-    runs.assert_ends_as(resumed, runs.outcome_of(runs.fitted(runs.trainer_of(), **sizes)), heard=False)
+    assert resumed.timing.count == 16 - resumes_at
+    runs.assert_ends_as(resumed, runs.outcome_of(runs.fitted(runs.trainer_of(), **sizes)))
 
 
 @pytest.mark.parametrize(("every", "expected"), [(None, [5, 10, 12]), (4, [4, 8, 12]), (5, [5, 10, 12]), (99, [12])])
@@ -111,19 +111,6 @@ def test_the_totals_of_one_metric_are_not_loaded_into_another(tmp_path):
     trainer_of(checkpoint=tmp_path, metrics=[lg.metrics.Loss(nn.functional.l1_loss)]).fit(loader(5), steps=3)
     with pytest.raises(lg.CheckpointError, match="metric 0 is l1_loss there and accuracy here"):
         trainer_of(checkpoint=tmp_path, metrics=[lg.metrics.Accuracy()]).fit(loader(5), steps=4)
-
-
-@pytest.mark.filterwarnings("error:the run resumes")
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [({"accumulate": 2}, "accumulate is 1 there and 2 here"), ({"precision": "bfloat16"}, "None there and bfloat16")],
-)
-def test_resuming_with_other_options_warns_once(options, named, tmp_path):
-    trainer_of(checkpoint=tmp_path).fit(loader(5), steps=1)
-    with pytest.warns(match=named) as caught:
-        trainer_of(checkpoint=tmp_path, **options).fit(loader(5), steps=2)
-    assert caught.pop(UserWarning).filename == __file__
-    assert len(trainer_of(checkpoint=tmp_path, **options).fit(loader(5), steps=3).losses) == 3
 
 
 def test_saved_weights_and_a_live_runs_checkpoint_are_refused(tmp_path):

@@ -29,3 +29,7 @@ def test_accuracy_takes_classes_along_any_axis():
         measured(Accuracy(), logits, labels)
     with pytest.raises(lg.ShapeError, match="must pair up"):
         measured(Accuracy(threshold=0), logits, labels)
+
+
+def test_a_missing_label_is_neither_right_nor_wrong():
+    assert measured(Accuracy(threshold=0), np.array([1.0, -1, -1]), np.array([1, np.nan, 1])) == 0.5

@@ -139,11 +139,15 @@ class Tracking(nn.Linear):
 )
 def test_a_bad_gradient_or_label_is_undone_with_the_buffers(row, label, message, anywhere):
     x, y, model = np.ones((24, 3)), np.zeros(24, int), Tracking()
-    trainer = lg.Trainer(model, optim.SGD([model.weight]), cross_entropy, progress=False)
-    broken_x, broken_y = x.copy(), y.copy()
-    broken_x[row], broken_y[row] = np.nan, label
+
+    def loss(output, labels):
+        """A label of -100 puts the root at zero, where it is finite and its slope is not."""
+        return cross_entropy(output, labels) + lg.sqrt((output - output.detach()).sum() + (labels >= 0).all())
+
+    trainer = lg.Trainer(model, optim.SGD([model.weight]), loss, progress=False)
+    broken_y = np.where(np.arange(24) == row, label, y)
     with pytest.raises(lg.LocogradError, match=message):
-        trainer.fit(lg.DataLoader(broken_x, broken_y, batch_size=4), epochs=1)
+        trainer.fit(lg.DataLoader(x, broken_y, batch_size=4), epochs=1)
     assert model.calls.item() == trainer.optimizer.step_count == len(trainer.history.losses) == row // 4
     assert all(np.isfinite(value).all() for value in values_of(model).values())
     trainer.fit(lg.DataLoader(x, y, batch_size=4), epochs=1)

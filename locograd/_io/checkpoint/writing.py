@@ -1,5 +1,6 @@
 """Saving: the locales fill a new generation, and the client, as the one committer, makes it current."""
 
+import json
 import re
 from contextlib import suppress
 from typing import Any, Self
@@ -58,6 +59,16 @@ class CheckpointWriter:
 
     def close(self) -> None:
         self._claim.release()
+
+    def entries(self) -> set[str]:
+        """The keys of the dict that is saved there now. No array is read, and a damaged manifest has none."""
+        with saving_to(self._files):
+            generations = read_generations(self._files)
+            manifest = self._files.read(f"{generations[0].name}/{DOCUMENT}") if generations else None
+        try:
+            return set(json.loads(manifest or "")["attributes"]["state"]["dict"])
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return set()
 
     def save(self, state: Any) -> None:
         """Make `state` the current generation. If this raises, either that or the earlier one is whole."""

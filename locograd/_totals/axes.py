@@ -1,0 +1,147 @@
+"""Follows a batch's rows through a recorded loss, to the sums over them."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from locograd._dtypes import FLOATS
+from locograd._graph import Node, topological
+from locograd._graph.bundle import Member
+from locograd._ops.contract import Contract
+from locograd._ops.elementwise import Elementwise
+from locograd._ops.layout import Rechunk, Same
+from locograd._ops.reduce import ArgReduce, LogSumExp, Reduce
+from locograd._ops.shape import Reshape
+from locograd._totals.formula import OPS
+
+_LARGEST_SUM = 1 << 16  # elements, which the client fetches with each step
+_DEEPEST_GUESS = 24  # ops on arrays below the loss; what lies deeper is taken for a model's output
+
+
+class RowAxes:
+    """`batch` has its rows along the first axis. With `unless`, so has any array that is given and not one of those.
+
+    Attributes
+    ----------
+    axes : dict
+        For each value that still has rows, the axes that may hold them.
+    sums : set
+        The sums over all rows.
+    pooled : set
+        Those, and the values without rows that are made from them.
+    """
+
+    def __init__(self, loss: Node, batch: Collection[Node], unless: Collection[Node] | None) -> None:
+        self.axes: dict[Node, set[int]] = {}
+        self.sums: set[Node] = set()
+        self.pooled: set[Node] = set()
+        self.batch, self._is_guessing, weights = set(batch), unless is not None, unless or ()
+        depths = {loss: 0}
+
+        def inputs_of(node: Node) -> Sequence[Node]:
+            if node in batch or node.owner or node in weights:
+                return ()
+            if self._is_guessing:
+                is_array = node.spec.size > 1
+                if (is_array and depths[node] > _DEEPEST_GUESS) or (node.ndim and (not node.inputs or node.op.loads)):
+                    self.batch.add(node)
+                    return ()
+                depths.update(dict.fromkeys(node.inputs, depths[node] + is_array))
+            return node.inputs
+
+        for node in topological([loss], inputs_of):
+            if node.owner or node in weights:
+                continue
+            if node in self.batch:
+                self.axes[node] = {0}
+            elif not self.axes.keys().isdisjoint(node.inputs):
+                if axes := self._followed(node):
+                    self.axes[node] = axes
+                elif is_sum(node) and node.spec.size <= _LARGEST_SUM and not self._lies_along_weights(node):
+                    self.sums.add(node)
+                    self.pooled.add(node)
+            elif not self.pooled.isdisjoint(node.inputs) and _fits_a_formula(node):
+                self.pooled.add(node)
+
+    def summed_lengths(self, total: Node) -> set[int]:
+        return {source.shape[axis] for source in total.inputs for axis in self.axes.get(source, ())}
+
+    def _followed(self, node: Node) -> set[int]:
+        op, signature = node.op, node.form.signature
+        found, guessed, of_weights = set[int](), set[int](), self._labels_of_weights(node)
+        for source, labels in zip(node.inputs, signature.inputs, strict=True):
+            for axis in self.axes.get(source, ()):
+                label, length = getattr(labels[axis], "label", labels[axis]), source.shape[axis]
+                if label in of_weights:
+                    continue
+                if label is not None and label in signature.output and not isinstance(op, Reshape):
+                    found.add(signature.output.index(label))
+                elif isinstance(op, Reduce | Contract | LogSumExp | ArgReduce):
+                    continue
+                elif isinstance(op, Member):
+                    guessed.update(range(node.ndim))
+                elif node.shape[: axis + 1] == source.shape[: axis + 1] or (
+                    node.ndim == source.ndim and not isinstance(op, Reshape)
+                ):
+                    guessed.add(axis)
+                else:
+                    guessed.update([i for i, n in enumerate(node.shape) if n == length] or range(node.ndim))
+        return found or guessed
+
+    def _labels_of_weights(self, node: Node) -> set[Any]:
+        """An array that lines up with a weight, such as its prior mean, is no batch."""
+        if not self._is_guessing:
+            return set()
+        inputs = zip(node.inputs, node.form.signature.inputs, strict=True)
+        return {
+            label
+            for source, labels in inputs
+            if source.tracked and source not in self.axes and source not in self.pooled
+            for label, length in zip(labels, source.shape, strict=True)
+            if label is not None and length > 1
+        }
+
+    def _lies_along_weights(self, node: Node) -> bool:
+        inputs, of_weights = zip(node.inputs, node.form.signature.inputs, strict=True), self._labels_of_weights(node)
+        return all(labels[axis] in of_weights for source, labels in inputs for axis in self.axes.get(source, ()))
+
+
+def _fits_a_formula(node: Node) -> bool:
+    return isinstance(node.op, OPS) and all(x.spec.size <= _LARGEST_SUM for x in (node, *node.inputs))
+
+
+def is_sum(node: Node) -> bool:
+    op = node.op
+    return isinstance(op, Contract) or (isinstance(op, Reduce) and op.combine == "add")
+
+
+def function_of(node: Node) -> str | None:
+    op = node.op
+    return op.function if isinstance(op, Elementwise) else None
+
+
+def is_widening(node: Node) -> bool:
+    return function_of(node) == "cast" and node.dtype in FLOATS
+
+
+def bare(node: Node) -> Node:
+    """What `node` is but for its shape, layout and type."""
+    while (isinstance(node.op, Reshape | Same | Rechunk) and not node.owner) or is_widening(node):
+        node = node.inputs[0]
+    return node
+
+
+def number_in(node: Node) -> float | None:
+    """Its value, if it is a number that the client gave."""
+    return float(node.payload.item()) if node.spec.size == 1 and hasattr(node.payload, "item") else None
+
+
+def is_mean(node: Node) -> bool:
+    """Whether `mean` recorded it: that divides before it drops the axes."""
+    if function_of(node) != "divide":
+        return False
+    total, count = node.inputs
+    while is_widening(total):
+        total = total.inputs[0]
+    if not isinstance(total.op, Reduce) or not is_sum(total) or (number := number_in(count)) is None:
+        return False
+    return bool(number == count.dtype.type(total.inputs[0].spec.size // max(total.spec.size, 1)))

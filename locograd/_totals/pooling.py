@@ -1,0 +1,99 @@
+"""Adds up the leaves of batches' losses, and gives the loss of all their rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from locograd._dtypes import FLOAT64
+from locograd._graph import Node
+from locograd._graph.reference import evaluate_whole
+from locograd._ops.elementwise import add, cast, divide, multiply, subtract
+from locograd._ops.layout import detached
+from locograd._ops.shape import reshape
+from locograd._ops.sources import small
+from locograd._tensor import Tensor
+from locograd._totals.formula import DIVISOR, MEAN, RECIPROCAL, SUM, Parts, leaves_of, needed_first, recorded, written
+
+# For each formula, its "rows" and the "sums" of its leaves, as JSON values or tensors. They are never changed.
+Totals: TypeAlias = Mapping[str, Mapping[str, Any]]
+
+_MEAN_OF_ROWS = written(((MEAN, ("float64", ()), ()),))
+
+
+def as_mean(total: Any, rows: int) -> Totals:
+    """Of a loss of which only the sum over the rows is known."""
+    return {_MEAN_OF_ROWS: {"rows": rows, "sums": [total]}} if rows else {}
+
+
+def plain_parts(mean: Node, rows: int) -> Parts:
+    return Parts(_MEAN_OF_ROWS, (reshape(mean, ()),), rows)
+
+
+def value_at_hand(leaf: Node) -> Any:
+    return leaf.payload if isinstance(leaf.payload, np.ndarray) else None
+
+
+def added(totals: Totals, parts: Parts, values: Sequence[Any]) -> Totals:
+    """With one more batch. The `values` of its leaves are arrays or tensors."""
+    earlier = totals.get(parts.formula) or {"rows": 0, "sums": [0.0] * len(values)}
+    sums = []
+    for (kind, _), total, value in zip(leaves_of(parts.formula), earlier["sums"], values, strict=True):
+        value = value.astype(FLOAT64)
+        if kind == DIVISOR:
+            value = np.asarray(value).item() ** np.arange(3.0)  # its moments
+        elif kind != SUM:
+            value = 1 / value if kind == RECIPROCAL else value * parts.rows
+        total = total + value if isinstance(total, Tensor) else value + total
+        sums.append(total if isinstance(total, Tensor) else total.tolist())
+    return {**totals, parts.formula: {"rows": earlier["rows"] + parts.rows, "sums": sums}}
+
+
+def node_for(totals: Totals, empty: float = float("nan")) -> Node:
+    """The loss of all the rows. Where the formula changed on the way, each stands for all and weighs as its own."""
+    rows, terms = sum(group["rows"] for group in totals.values()), []
+    for formula, group in totals.items():
+        leaves = [_estimate(kind, total, group["rows"], rows) for kind, total in _with_kinds(formula, group)]
+        terms.append(multiply(reshape(recorded(formula, leaves, empty), ()), group["rows"] / rows))
+    while len(terms) > 1:
+        terms.append(add(terms.pop(), terms.pop()))
+    return terms[0]
+
+
+def loss_of(totals: Totals, empty: float = float("nan")) -> float:
+    """Worked out on the client, from totals that hold no tensors."""
+    return float(evaluate_whole([node_for(totals, empty)], value_at_hand)[0]) if totals else float("nan")
+
+
+def share_of(parts: Parts, totals: Totals) -> Node:
+    """A value whose gradients, added up over the batches, are those of their loss as one batch.
+
+    Of `totals`, only the leaves that are `needed_first` are read.
+    """
+    group, rows = totals[parts.formula], sum(group["rows"] for group in totals.values())
+    needed, leaves = needed_first(parts), []
+    for number, ((kind, total), leaf) in enumerate(zip(_with_kinds(parts.formula, group), parts.leaves, strict=True)):
+        own = leaf if kind == MEAN else multiply(cast(leaf, FLOAT64), rows / parts.rows)
+        if number in needed:
+            pooled = _estimate(kind, total, group["rows"], rows)
+            own = add(pooled, subtract(own, detached(own))) if own.tracked else pooled
+        leaves.append(own)
+    return multiply(reshape(recorded(parts.formula, leaves), ()), parts.rows / rows)
+
+
+def _with_kinds(formula: str, group: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [(kind, total) for (kind, _), total in zip(leaves_of(formula), group["sums"], strict=True)]
+
+
+def _estimate(kind: str, total: Any, rows: int, all_rows: int) -> Node:
+    """A leaf for `all_rows`, from its total over `rows` of them."""
+    if kind == DIVISOR:
+        batches, first, second = total
+        is_constant = math.isclose(batches * second, first**2, rel_tol=1e-12)
+        return small(first / batches if is_constant else first * all_rows / rows, FLOAT64)
+    node = total._node if isinstance(total, Tensor) else small(total, FLOAT64)
+    if kind == MEAN:
+        return divide(node, rows)
+    node = node if rows == all_rows else multiply(node, all_rows / rows)
+    return node if kind == SUM else divide(1, node)
