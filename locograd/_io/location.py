@@ -127,8 +127,9 @@ class Location:
     def names(self) -> list[str]:
         """Of all the keys below it, at any depth."""
         if type(self.store) is LocalStore and (folder := self.folder):
-            walked = ((Path(above).relative_to(folder).as_posix(), files) for above, _, files in os.walk(folder))
-            return [f"{above}/{name}".removeprefix("./") for above, files in walked for name in files]
+            top = f"{folder}{os.sep}"
+            paths = (os.path.join(above, name) for above, _, files in os.walk(top) for name in files)
+            return [path.removeprefix(top).replace(os.sep, "/") for path in paths]
         prefix = f"{self.path}/".lstrip("/")
         return [key.removeprefix(prefix) for key in self._listed(self.store.list_prefix(prefix))]
 

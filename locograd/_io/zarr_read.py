@@ -24,14 +24,15 @@ from locograd._ops.storage import Rewritable
 from locograd._tensor import Tensor
 
 DTYPE_ATTRIBUTE = "locograd_dtype"  # marks bfloat16, which zarr lacks and so holds as uint16
-_MOST_STAMPED = 1024  # chunks of a local array that any computation looks at first, however few of them it reads
+_SPOTS = 16
+_MOST_STAMPED = 256  # chunks of a local array that any computation looks at first, however few of them it reads
 _MOST_TIMES_SEARCHED = 1 << 22
 
 
 class Version(NamedTuple):
     documents: Documents
     stamps: Stamps
-    of_chunks: bool  # whether the stamps cover those, or only the metadata
+    spots: tuple[str, ...]  # the keys of a few chunks from all over the array; none if the stamps omit the chunks
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,13 @@ class ZarrReader(Rewritable):
         location = self.location.for_reading()
         documents, array = self._reopened(location)
         stamps = self._metadata_stamps(location, documents)
-        if of_chunks := prod(grid_of(array)) <= most_stamped:
+        spots: tuple[str, ...] = ()
+        if 0 < (count := prod(grid := grid_of(array))) <= most_stamped:
             listed, name = location.all_stamps(), METADATA[documents.zarr_format][-1]
-            if of_chunks := listed.get(name) is not None and listed[name] == location.stamps([name])[name]:
-                stamps = listed | stamps
-        return replace(self, location=location, version=Version(documents, Stamps.of(stamps), of_chunks))
+            if listed.get(name) is not None and listed[name] == location.stamps([name])[name]:
+                cells = (np.unravel_index(n, grid) for n in np.linspace(0, count - 1, min(count, _SPOTS), dtype=int))
+                stamps, spots = listed | stamps, tuple(map(array.metadata.encode_chunk_key, cells))
+        return replace(self, location=location, version=Version(documents, Stamps.of(stamps), spots))
 
     def check(self) -> None:
         if self.version is None:
@@ -75,13 +78,10 @@ class ZarrReader(Rewritable):
             raise changed_while_read(self.location)
 
     def spot_check(self, number: int) -> None:
-        if self.version is None or not self.version.of_chunks or not prod(self.shape):
+        if self.version is None or not self.version.spots:
             return self.check()
-        documents, stamps, _ = self.version
-        array = documents.array(self.location)
-        grid = grid_of(array)
-        key = array.metadata.encode_chunk_key(tuple(map(int, np.unravel_index(number % prod(grid), grid))))
-        if stamps.differ(self.location.stamps([*METADATA[documents.zarr_format], key])):
+        documents, stamps, spots = self.version
+        if stamps.differ(self.location.stamps([*METADATA[documents.zarr_format], spots[number % len(spots)]])):
             self.check()  # which may name a plainer cause
             raise changed_while_read(self.location)
 
@@ -103,7 +103,7 @@ class ZarrReader(Rewritable):
     def read(self, region: Region) -> Array:
         reader = self if self.version else self._as_it_is(-1)
         assert reader.version is not None
-        location, (documents, stamps, of_chunks) = reader.location, reader.version
+        location, (documents, stamps, spots) = reader.location, reader.version
         array = documents.array(location)
         keys = {cell: array.metadata.encode_chunk_key(cell) for cell in _cells_of(array, region)}
         try:
@@ -117,7 +117,7 @@ class ZarrReader(Rewritable):
         reader.check()
         if lost:
             raise _lost(location, lost[0])
-        if of_chunks and stamps.differ(location.stamps(list(keys.values()))):
+        if spots and stamps.differ(location.stamps(list(keys.values()))):
             raise changed_while_read(location)
         if self.coding and self.coding.holds_times and not self.coding.missing and (values == NOT_A_TIME).any():
             raise FormatError(f"{location} had no missing times (NaT) when opened, and has now; open it again")
