@@ -26,21 +26,19 @@ def row_totals(xp: Namespace, shape: Shape, dtype: DType, rows: Array, terms: Ca
     Only rows with many terms are formed in float64, so a large table needs no more memory.
     """
     result, width = xp.zeros(shape, dtype), shape[1]
-
-    def add(totals: Array, targets: Array, chosen: Array = None) -> None:
-        for some in batches(len(targets), width):
-            flat = targets[some, None] * width + xp.arange(width)  # `add.at` is fast only in one dimension
-            values = terms(some if chosen is None else chosen[some]).astype(totals.dtype, copy=False)
-            xp.add_at(totals.reshape(-1), flat.reshape(-1), values.reshape(-1))
-
+    others = None
     if total_dtype(dtype, len(rows)) != dtype:
-        is_long = xp.bincount(rows) > _FEW_TERMS
-        if len(long := xp.flatnonzero(is_long)):
-            in_long, totals = is_long[rows], xp.zeros((len(long), width), FLOAT64)
-            many, few = xp.flatnonzero(in_long), xp.flatnonzero(~in_long)
-            add(totals, (xp.cumsum(is_long, 0) - 1)[rows[many]], many)
-            add(result, rows[few], few)
-            result[long] = totals
-            return result
-    add(result, rows)
+        counts = xp.bincount(rows)
+        if len(long := xp.flatnonzero(counts > _FEW_TERMS)):
+            in_long = counts[rows] > _FEW_TERMS
+            many, others = xp.flatnonzero(in_long), xp.flatnonzero(~in_long)
+            many, start = many[xp.argsort(rows[many], 0, kind="stable")], 0
+            for row, count in zip(long.tolist(), counts[long].tolist(), strict=True):
+                own, start = many[start : start + count], start + count
+                total = sum(terms(own[some]).sum(0, dtype=FLOAT64) for some in batches(count, width))
+                result[row] = xp.reshape(total, width)
+            rows = rows[others]
+    for some in batches(len(rows), width):
+        flat = rows[some, None] * width + xp.arange(width)  # `add.at` is fast only in one dimension
+        xp.add_at(result.reshape(-1), flat.reshape(-1), terms(some if others is None else others[some]).reshape(-1))
     return result

@@ -12,7 +12,7 @@ from locograd._grad_mode import no_grad
 from locograd._ops.shape import along_axis
 from locograd._tensor import Tensor, node_of
 from locograd.linalg import norm
-from locograd.nn._arguments import Size, widened
+from locograd.nn._arguments import Size, as_number, widened
 
 
 def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
@@ -23,7 +23,7 @@ def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _inverse_root(variance: Tensor, eps: float) -> Tensor:
-    return 1 / sqrt(variance + float(eps))
+    return 1 / sqrt(variance + as_number(eps, variance.dtype))
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -141,4 +141,5 @@ def normalize(input: Any, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> T
     """`input` divided by its `p`-norm along `dim`, or by `eps` where that is larger."""
     x, dtype = widened(input)
     length = norm(x, p, dim, keepdims=True)
-    return (x / where(length < float(eps), float(eps), length)).astype(dtype)
+    least = as_number(eps, length.dtype)
+    return (x / where(length < least, least, length)).astype(dtype)
