@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from math import prod
 
 from locograd._backend import Array, Namespace
-from locograd._dtypes import INT64, accumulator
+from locograd._chunks import Shape
+from locograd._dtypes import INT64, DType, accumulator
 from locograd._errors import OutOfRangeError, UnsupportedTypeError
 from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.elementwise import cast
@@ -69,6 +70,13 @@ def _local(xp: Namespace, indices: Array, bounds: tuple[int, int]) -> tuple[Arra
     return xp.where(inside, indices - bounds[0], 0), inside
 
 
+def absent(xp: Namespace, shape: Shape, dtype: DType) -> Array:
+    """Stands for what other chunks hold. Adding -0.0 changes nothing, whereas 0.0 would turn a -0.0 into 0.0."""
+    result = xp.empty(shape, dtype)
+    result.fill(-0.0)
+    return result
+
+
 def _take_labels(ndim: int, axis: int, index_ndim: int) -> tuple[tuple[Label, ...], ...]:
     """The labels of the table, the indices and the values taken."""
     table, indices = tuple(range(ndim)), tuple(range(ndim, ndim + index_ndim))
@@ -92,7 +100,7 @@ class Take(Op):
         before = (slice(None),) * self.axis
         if inside is None:
             return x[(*before, local)]
-        result = xp.zeros(place.shape, x.dtype)
+        result = absent(xp, place.shape, x.dtype)
         result[(*before, inside)] = x[(*before, local[inside])]
         return result
 
@@ -147,7 +155,7 @@ class TakeAlong(Op):
     def forward(self, xp: Namespace, place: Place, x: Array, indices: Array) -> Array:
         local, inside = _local(xp, indices, place.inputs[0][self.axis])
         result = xp.take_along_axis(x, local, self.axis)
-        return result if inside is None else xp.where(inside, result, xp.zeros((), x.dtype))
+        return result if inside is None else xp.where(inside, result, absent(xp, (), x.dtype))
 
     def backward(self, grad: Node, out: Node, x: Node, indices: Node) -> tuple[Node, None]:
         grad = cast(grad, accumulator(grad.dtype))

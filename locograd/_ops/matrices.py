@@ -51,8 +51,12 @@ def _summed(xp: Namespace, a: Array, b: Array) -> Array:
     if k > (4 if max(m, n) >= _MANY_COLUMNS else 2) * block and a.dtype == FLOAT32:
         return _in_blocks(xp, a, b, block)
     result = xp.empty((*(a if a.ndim >= b.ndim else b).shape[:-2], m, n), a.dtype)
-    multiply = xp.multiply if k == 1 else xp.matmul  # NumPy's matmul is slow at outer products
-    multiply(a, b, out=result)
+    if k != 1 or xp.on_device:
+        xp.matmul(a, b, out=result)
+        return result
+    xp.multiply(a, b, out=result)  # NumPy's matmul is slow at outer products
+    if a.dtype.kind == "f" and not (a.all() and b.all()):
+        result += 0  # a sum starts from 0.0, so it is never -0.0
     return result
 
 

@@ -9,6 +9,7 @@ from locograd._chunks import Chunks, Region
 from locograd._dtypes import accumulator
 from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.elementwise import cast
+from locograd._ops.gather import absent
 from locograd._ops.totals import row_totals
 
 
@@ -37,7 +38,7 @@ class TakePoints(Op):
 
     def forward(self, xp: Namespace, place: Place, x: Array, *indices: Array) -> Array:
         local, inside = _within(xp, indices, place.inputs[0])
-        result = xp.zeros(place.shape, x.dtype)
+        result = absent(xp, place.shape, x.dtype)
         result[inside] = x[local]
         return result
 

@@ -8,6 +8,7 @@ from locograd._kernels.cuda import namespace_for
 from locograd._ops.matrices import matrix_product
 from tests.ops import test_long_sums as long_sums
 from tests.ops import test_masked_products as masked
+from tests.ops import test_signed_zeros as signed_zeros
 from tests.ops.test_matrices import special_operands, term_by_term
 from tests.support import assert_same
 
@@ -35,3 +36,8 @@ def test_a_long_sum(name, on_gpu):
 def test_a_long_row_in_a_chain(on_gpu):
     x = long_sums.terms(1, 1 << 21, chunks=-1)
     long_sums.assert_accurate(lg.max(x / (x + x).mean(1, keepdims=True)), 0.5, 2e-6)
+
+
+@pytest.mark.parametrize("name", signed_zeros.FUNCTIONS)
+def test_the_sign_of_a_zero_is_numpys(name, on_gpu):
+    signed_zeros.test_the_sign_of_a_zero_is_numpys(name)

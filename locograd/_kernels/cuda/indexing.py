@@ -13,7 +13,7 @@ import numpy as np
 from locograd._backend import Array
 from locograd._chunks import Region, Shape
 from locograd._device import Device
-from locograd._dtypes import INT64, DType
+from locograd._dtypes import FLOATS, INT64, DType
 from locograd._graph import Place
 from locograd._kernels.cuda.expressions import Term, applied, c_type
 from locograd._kernels.cuda.launching import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
@@ -29,15 +29,17 @@ _TARGET = "const long long target = indices[outer * by_outer + pick * by_pick + 
 
 
 @cache
-def _take_source(itemsize: int) -> str:
-    word = c_type(np.dtype(f"u{itemsize}"))
+def _take_source(dtype: DType) -> str:
+    word = c_type(np.dtype(f"u{dtype.itemsize}"))
+    absent = f"({word})1 << {8 * dtype.itemsize - 1}" if dtype in FLOATS else "0"  # -0.0, as in the ops
     return kernel_source(
         [f"const {word}* table", f"{word}* picked", "const long long* indices", *_NUMBERS],
         [
             EVERY_ELEMENT,
             "const long long within = at % inner, pick = at / inner % picks, outer = at / inner / picks;",
             _TARGET,
-            "picked[at] = target >= 0 && target < length ? table[(outer * length + target) * inner + within] : 0;",
+            "const bool is_inside = target >= 0 && target < length;",
+            f"picked[at] = is_inside ? table[(outer * length + target) * inner + within] : {absent};",
             "}",
         ],
     )
@@ -72,7 +74,7 @@ def _move(xp: Device, combine: str | None, table: Array, picked: Array, indices:
     strides = (0, 1, 0) if indices.size == picks else (picks * inner, inner, 1)
     lanes = 1 << (min(length, picks, _BUSY // (outer * inner)) // 2).bit_length()
     count = outer * inner * (lanes if combine else picks)
-    source = _scatter_source(combine, table.dtype, picked.dtype) if combine else _take_source(table.dtype.itemsize)
+    source = _scatter_source(combine, table.dtype, picked.dtype) if combine else _take_source(table.dtype)
     arrays = map(xp.contiguous, (table, picked, indices.astype(INT64, copy=False)))
     numbers = map(np.int64, (count, first, length, picks, inner, lanes, *strides))
     compiled(xp, source)((blocks_for(count),), (THREADS,), (*arrays, *numbers))
