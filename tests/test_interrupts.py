@@ -31,7 +31,7 @@ def modes():
 
 
 def interrupted_at(moment, action):
-    """Python raises KeyboardInterrupt as it enters a function, or comes back from C. Gives it, unless `action` ended."""
+    """Python raises KeyboardInterrupt as it enters a function, or comes back from C. None if `action` ends first."""
     moments = itertools.count()
 
     def interrupt(frame, event, _):

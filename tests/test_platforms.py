@@ -16,7 +16,9 @@ def importing(name, *arguments, real=builtins.__import__, **options):
         raise ModuleNotFoundError(name)
     return real(name, *arguments, **options)
 
-def attribute(name, taken={name: vars(os).pop(name) for name in "register_at_fork pwrite pread geteuid getuid".split()}):
+taken = {name: vars(os).pop(name) for name in "register_at_fork pwrite pread geteuid getuid".split()}
+
+def attribute(name):
     if name in taken and not is_ours(sys._getframe(1)):
         return taken[name]
     raise AttributeError(name)

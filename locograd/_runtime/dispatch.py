@@ -7,7 +7,7 @@ from locograd._backend import Array
 from locograd._errors import ClusterError
 from locograd._graph import Node
 from locograd._modes import isolated
-from locograd._ops.storage import Rewritable
+from locograd._ops.versions import pinned_payloads, share_pins
 from locograd._plan import plan_for
 from locograd._plan.key import Machine, PlanKey, describe
 from locograd._runtime.holding import Holding
@@ -37,6 +37,7 @@ def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = 
 
 @isolated
 def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, repeated: bool = False, as_futures: bool = False) -> Run:
+    share_pins()
     finish_loops([*fetch, *keep])
     job, session, locales = prepare(fetch, keep, repeated=repeated)
     if session is None:
@@ -86,7 +87,7 @@ def prepare(
     plan = plan_for(key := PlanKey(structure, machine, repeated))
     if stopwatch := OPEN.stopwatch:
         plan = stopwatch.timed(plan, structure, origins, machine.names, session)
-    payloads = [payload.pinned() if isinstance(payload, Rewritable) else payload for payload in payloads]
+    payloads = pinned_payloads(payloads)
     job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch), key)
     if session is None:
         job.check_inputs()
