@@ -60,8 +60,10 @@ class Coding:
             return raw
         with_gaps = raw.dtype if raw.dtype in FLOATS else FLOAT32 if raw.dtype.itemsize <= 2 else FLOAT64
         values = raw.astype(FLOAT64 if self.is_packed else with_gaps)
-        for value in np.unique(np.array(self.missing, self.dtype)):
-            values = where(raw == value, float("nan"), values)
+        # xarray fills the gaps while the values are floats, so what it stores for a long marker has been rounded.
+        compared = values if raw.dtype.kind in "iu" and raw.dtype.itemsize == 8 else raw
+        for value in np.unique(np.array(self.missing, self.dtype).astype(compared.dtype)):
+            values = where(compared == value, float("nan"), values)
         if self.scale is not None:
             values = values * self.scale
         if self.offset is not None:

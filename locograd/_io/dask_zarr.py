@@ -40,8 +40,8 @@ def _zarr_arrays(array: Any) -> Iterator[Any]:
             value = value({}) if isinstance(value, DataNode) else value
             while type(value).__module__.startswith("xarray."):  # its lazy wrappers
                 value = getattr(value, "array", getattr(value, "_array", None))
-            is_stored = isinstance(value, zarr.Array) and isinstance(value.store, LocalStore | FsspecStore)
-            if is_stored and value.dtype.kind in "biuf":
+            is_numbers = isinstance(value, zarr.Array) and value.dtype.kind in "biuf"
+            if is_numbers and isinstance(getattr(value, "store", None), LocalStore | FsspecStore):
                 yield value
 
 

@@ -12,11 +12,19 @@ import locograd as lg
 from tests.support import assert_same
 
 
+class FailingLate(lg.Op):
+    signature = "...->..."
+    positional = True
+
+    def forward(self, xp, place, x):
+        if place.output[0][0] >= 2:
+            raise IndexError("this chunk cannot be computed")
+        return x
+
+
 def failing_late(shape):
-    """Its last chunk cannot be computed."""
-    rows = np.arange(shape[0])
-    rows[-1] = shape[0]
-    return lg.take(lg.ones(shape, "int64"), lg.tensor(rows, chunks=1), axis=0)
+    """Only its first two rows can be computed."""
+    return FailingLate()(lg.full(shape, 7, chunks={0: 2}))
 
 
 def meanwhile(tensor, action):

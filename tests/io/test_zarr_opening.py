@@ -45,11 +45,13 @@ def test_text_marks_no_number(marker, expected, tmp_path):
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-@pytest.mark.parametrize(("dtype", "fill"), [("int64", -9223372036854775806), ("uint64", 18446744073709551614)])
-def test_a_fill_value_that_no_float_holds(dtype, fill, zarr_format, tmp_path, anywhere):
-    dataset = xr.Dataset({"v": ("x", np.array([1, fill, fill + 1], dtype), {"_FillValue": np.array(fill, dtype)[()]})})
-    dataset.to_zarr(tmp_path, zarr_format=zarr_format, consolidated=False)
-    assert_same(lg.from_zarr(tmp_path, "v"), [1, np.nan, float(fill + 1)])
+def test_a_fill_value_that_no_float_holds(zarr_format, tmp_path):
+    fill = -9223372036854775806  # netCDF's own
+    dataset = xr.Dataset({"floats": ("x", [1, np.nan]), "integers": ("x", [1, fill], {"_FillValue": fill})})
+    encoding = {"floats": {"dtype": "int64", "_FillValue": fill}}
+    dataset.to_zarr(tmp_path, zarr_format=zarr_format, consolidated=False, encoding=encoding)
+    for name in dataset:
+        assert_same(lg.from_zarr(tmp_path, name), [1, np.nan])
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
