@@ -21,6 +21,7 @@ from locograd._ops.gather import CheckIndices, ScatterAdd, Take, TakeAlong
 from locograd._ops.layout import alias, cut_along, laid_out_like
 from locograd._ops.selection import Nonzero, TakeRising
 from locograd._ops.shape import broadcast
+from locograd._ops.versions import while_unchanged
 from locograd._tensor import Tensor, holds_tensors, node_of, operand_of
 
 Indices: TypeAlias = Node | np.ndarray[Any, Any]
@@ -85,10 +86,11 @@ def true_positions(mask: Indices, edges: Edges) -> Rising:
         return rising(np.zeros(0, INT64), edges)
     edges = edges if len(edges) > 2 else mask.spec.edges[0]
     mask = alias(cut_along(mask, 0, sizes_of(edges)), tracked=False)
+    watched = while_unchanged(mask)
     # The mask is kept: computed again, in other kernels, it might round to other counts.
     (counts,), (mask.cached,) = evaluate([apply(BlockTotals(Run("add", 0), edges, True), cast(mask, INT64))], [mask])
     found = tuple(accumulate(counts.tolist(), initial=0))
-    return Rising(apply(Nonzero(edges, found), mask), edges, found)
+    return Rising(apply(Nonzero(edges, found), watched), edges, found)
 
 
 def edges_along(x: Node, axis: int) -> Edges:
