@@ -107,15 +107,14 @@ class ArrayMethods:
 
     def flatten(self: Any, start_dim: int | str = "C", end_dim: int = -1, *, order: str = "C") -> Tensor:
         """A copy as a vector, as in NumPy; or, given axes as in PyTorch, a view in which they are merged."""
-        result: Tensor
         if isinstance(start_dim, str) and end_dim == -1:
-            result = self.ravel(order if start_dim == "C" else start_dim).copy()
-            return result
+            vector: Tensor = self.ravel(order if start_dim == "C" else start_dim).copy()
+            return vector
         shape, start = self.shape, 0 if isinstance(start_dim, str) else start_dim
         first, last = (as_axis(axis, self.ndim or 1) for axis in (start, end_dim))
         if first > last:
             raise ShapeError(f"flatten: axis {start} comes after axis {end_dim} in shape {shape}")
-        result = self.reshape(*shape[:first], prod(shape[first : last + 1]), *shape[last + 1 :])
+        result: Tensor = self.reshape(*shape[:first], prod(shape[first : last + 1]), *shape[last + 1 :])
         return result
 
     def sort(self: Any, axis: int = -1, **options: Any) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any, TypeAlias, TypeVar, cast
 
+import numpy as np
+
 from locograd._chunks import as_axes, as_axis
 from locograd._errors import ShapeError
 from locograd._graph.node import from_one_line
@@ -139,9 +141,13 @@ def paired(function: Callable[..., Any], arguments: tuple[Any, ...], options: di
 
 
 def reducing(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    given = inspect.signature(function).bind(*arguments, **options).arguments
-    result, model = _aligned_call(function, arguments, options)
-    if not result.ndim or not is_labelled(next(iter(given.values()))):
+    call = inspect.signature(function).bind(*arguments, **options)
+    given = call.arguments
+    array, axis = next(iter(given.values())), given.get("axis")
+    if is_labelled(array) and np.asarray(axis).dtype.kind == "U":
+        given["axis"] = array.get_axis_num(axis)
+    result, model = _aligned_call(function, call.args, call.kwargs)
+    if not result.ndim or not is_labelled(array):
         return result
     axes, keepdims = as_axes(given.get("axis"), model.ndim), given.get("keepdims", False)
     return without_dims(model, [model.dims[i] for i in axes], result.squeeze(axes) if keepdims else result, keepdims)

@@ -1,7 +1,11 @@
 """The losses as modules. Their weights are buffers."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from locograd._functions.labels import is_labelled, labelled_like
 from locograd._tensor import Tensor
 from locograd.nn import functional
 from locograd.nn._built_in import Layer
@@ -9,6 +13,16 @@ from locograd.nn._built_in import Layer
 
 class _Weighted(Layer):
     weight: Tensor | None
+    _labels: Mapping[str, Any] = {}  # the DataArrays that weights were given as
+
+    def _register_weight(self, name: str, value: Any) -> None:
+        self.register_buffer(name, value)
+        if is_labelled(value):
+            self._labels = {**self._labels, name: value.copy(data=np.broadcast_to(0, value.shape))}
+
+    def _labelled(self, name: str) -> Any:
+        weight = getattr(self, name)
+        return weight if weight is None else labelled_like(self._labels.get(name), weight)
 
 
 class MSELoss(Layer):
@@ -65,11 +79,11 @@ class BCELoss(_Weighted):
     """`functional.binary_cross_entropy` with these options."""
 
     def __init__(self, weight: Any = None, *, reduction: str = "mean") -> None:
-        self.register_buffer("weight", weight)
+        self._register_weight("weight", weight)
         self.reduction = reduction
 
     def forward(self, input: Any, target: Any) -> Tensor:
-        return functional.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
+        return functional.binary_cross_entropy(input, target, self._labelled("weight"), reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_Weighted):
@@ -78,13 +92,13 @@ class BCEWithLogitsLoss(_Weighted):
     pos_weight: Tensor | None
 
     def __init__(self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None) -> None:
-        self.register_buffer("weight", weight)
-        self.register_buffer("pos_weight", pos_weight)
+        self._register_weight("weight", weight)
+        self._register_weight("pos_weight", pos_weight)
         self.reduction = reduction
 
     def forward(self, input: Any, target: Any) -> Tensor:
         return functional.binary_cross_entropy_with_logits(
-            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+            input, target, self._labelled("weight"), reduction=self.reduction, pos_weight=self._labelled("pos_weight")
         )
 
 
@@ -92,11 +106,13 @@ class NLLLoss(_Weighted):
     """`functional.nll_loss` with these options."""
 
     def __init__(self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
-        self.register_buffer("weight", weight)
+        self._register_weight("weight", weight)
         self.ignore_index, self.reduction = ignore_index, reduction
 
     def forward(self, input: Any, target: Any) -> Tensor:
-        return functional.nll_loss(input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction)
+        return functional.nll_loss(
+            input, target, self._labelled("weight"), ignore_index=self.ignore_index, reduction=self.reduction
+        )
 
 
 class CrossEntropyLoss(_Weighted):
@@ -105,14 +121,14 @@ class CrossEntropyLoss(_Weighted):
     def __init__(
         self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
     ) -> None:
-        self.register_buffer("weight", weight)
+        self._register_weight("weight", weight)
         self.ignore_index, self.reduction, self.label_smoothing = ignore_index, reduction, label_smoothing
 
     def forward(self, input: Any, target: Any) -> Tensor:
         return functional.cross_entropy(
             input,
             target,
-            self.weight,
+            self._labelled("weight"),
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,

@@ -27,7 +27,7 @@ VIEWS = {
     "expand_dims": lambda t: np.expand_dims(t, 1)[0],
     "flip": lambda t: np.flip(t, (0, 2))[0, :, :2],
     "split": lambda t: np.split(t, 2, axis=2)[1],
-    "real": lambda t: t.real[0],
+    "real": lambda t: np.real(t.real)[0],
     "reshape of a strided part": lambda t: t[:, :, ::2].reshape(-1),
 }
 COPIES = {

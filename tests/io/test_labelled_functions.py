@@ -27,6 +27,7 @@ KEEPING = {
     "softmax": (lambda a, b: F.softmax(a) - b, np.exp(A) / np.exp(A).sum("lon") - B),
     "cumsum": (lambda a, b: lg.cumsum(a, 0) - b, A.cumsum("lat") - B),
     "mean": (lambda a, b: lg.mean(a, 1) - lg.mean(b, axis=0), (A - B).mean("lon")),
+    "named axis": (lambda a, b: lg.sum(a, "lat") - lg.sum(b, dim=["lat"]), (A - B).sum("lat")),
     "masked sum": (lambda a, b: lg.sum(a, 0, where=b > 0), A.where(B > 0).sum("lat")),
     "keepdims": (lambda a, b: lg.max(a, 1, keepdims=True), A.max("lon", keepdims=True)),
     "random": (lambda a, b: lg.random.normal(a, 0 * b), A),

@@ -45,6 +45,8 @@ def test_labelled_arrays_are_aligned_by_name_and_label(loss):
 def test_labelled_weights_and_classes_are_aligned():
     by_row, labels = Q[::-1, 0], xr.DataArray([2, 0, 1], {"y": [2, 1, 0]})
     assert_same(F.mse_loss(P, Q, weight=by_row), ((P - Q) ** 2).weighted(by_row).mean().data)
+    assert_same(nn.CrossEntropyLoss(Q[0, ::-1])(P, labels), F.cross_entropy(P.data, [1, 0, 2], Q.data[0]).compute())
+    assert_same(nn.BCELoss(by_row)(P, Q), F.binary_cross_entropy(P.data, Q.data, Q.data[:, :1]).compute())
     for loss in (F.cross_entropy, F.nll_loss):
         expected = loss(P.data, [1, 0, 2], Q.data[0], reduction="none").compute()
         found = loss(P, labels, Q[0, ::-1], reduction="none")
