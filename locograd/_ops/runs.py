@@ -68,7 +68,7 @@ class Run:
         return result if carried is None else getattr(xp, self.kind)(result, carried, out=result)
 
     def _result(self, xp: Namespace, x: Array) -> Array:
-        """Room for a scan of `x`, which is in C order once it is put back. CuPy scans only into contiguous arrays."""
+        """Room for a scan of `x`, which is in C order once it is put back. On a GPU it is in C order as it is."""
         if xp.on_device:
             return xp.empty(x.shape, x.dtype)
         return self._in_order(xp, xp.empty(self._put_back(xp, x).shape, x.dtype))
