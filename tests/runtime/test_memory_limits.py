@@ -70,13 +70,13 @@ def workers_that_survive(memory_limit, threads=1, kind="local_cluster"):
 
 def test_rows_into_columns_is_refused_before_it_starts_with_two_ways_on(limit, tmp_path):
     limit(300 << 20)
-    x = sums_of_indices(3000, 100)
-    with pytest.raises(lg.MemoryBudgetError, match="parts of 30 others") as caught:
-        lg.sort(x.rechunk((3000, 100)), axis=0).sum().item()
+    x = sums_of_indices(3000, 300)
+    with pytest.raises(lg.MemoryBudgetError, match="parts of 10 others") as caught:
+        lg.sort(x.rechunk((3000, 300)), axis=0).sum().item()
     stored = by_way_of_storage(x, str(caught.value), tmp_path / "x.zarr")
     assert lg.sort(stored, axis=0).sum().item() == 3000**2 * 2999
     limit(advised_limit(str(caught.value)))
-    assert lg.sort(x.rechunk((3000, 100)), axis=0).sum().item() == 3000**2 * 2999
+    assert lg.sort(x.rechunk((3000, 300)), axis=0).sum().item() == 3000**2 * 2999
 
 
 def test_the_full_size_is_refused_at_once(limit):
