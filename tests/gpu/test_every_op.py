@@ -20,6 +20,7 @@ from locograd._kernels.cuda import namespace_for
 from locograd._ops.elementwise import FUNCTIONS, Elementwise
 from locograd._ops.layout import AsGiven, Same
 from locograd._plan import plan_for
+from locograd.onnx._faults import Untrainable
 from tests.ops.table import BLOCKWISE, ROWS
 from tests.ops.test_table import generator, graph_of, held_value, op_kinds, record
 from tests.support import cut_at_random
@@ -75,12 +76,13 @@ class Weighted(lg.Op):
 
 
 def without_a_row(folder):
-    """Storage, batches, random bits, a cast's gradient, and an array that a `backward` makes a constant of the plan."""
+    """Storage, batches, random bits, a cast's gradient, merged products, and an array that a `backward` closes over."""
     lg.random.normal(size=(24, 2), chunks=(6, 2)).to_zarr(folder / "x.zarr")
     stored, x = lg.from_zarr(folder / "x.zarr"), lg.ones(3, "float32", requires_grad=True)
     batches = [next(iter(lg.DataLoader(stored, batch_size=8, shuffle=shuffle)))[0] for shuffle in (False, True)]
     lg.checkpoint(Weighted())(x.astype("float64")).sum().backward()
-    return [stored + 1, *(batch + 1 for batch in batches), x.grad]
+    products = lg.linspace(0.5, 2, 8, chunks=1).cumprod()  # more chunks than a chunk has rows
+    return [products, stored + 1, *(batch + 1 for batch in batches), x.grad]
 
 
 def test_every_op_runs_on_the_device_and_so_does_its_gradient(
@@ -100,7 +102,7 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
     backward |= kinds_of(differentiated)
 
     # `Same` is only a base, a placeholder's `forward` only raises, and nothing behind `AsGiven` is tracked.
-    kinds = kinds - {_Refusing}  # it has the `forward` of `Same`, and its `backward` only raises
+    kinds = kinds - {_Refusing, Untrainable}  # they have the `forward` of `Same`, and their `backward` only raises
     with_forward = {kind for kind in kinds if hasattr(kind, "forward")} - {Same, Placeholder}
     with_gradient = {kind for kind in kinds if hasattr(kind, "backward") or hasattr(kind, "decomposed")}
     assert {*with_forward, *FUNCTIONS} - kinds_of(ran_on_gpu) == set()
