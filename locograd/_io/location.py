@@ -96,7 +96,9 @@ class Location:
         return f"{self.path}/{name}".strip("/")
 
     def for_reading(self) -> "Location":
-        """Itself, but for a zip file: an open one would go on giving what it held before it was replaced."""
+        """zarr makes a writable store's folder if it is gone, and reads on in a zip file that has been replaced."""
+        if type(self.store) is LocalStore and not self.store.read_only:
+            return Location(self.store.with_read_only(True), self.path)
         if not isinstance(self.store, ZipStore) or is_being_written(self.store):
             return self
         store, top = zip_for_reading(self.store.path.resolve())

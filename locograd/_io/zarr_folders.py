@@ -35,7 +35,8 @@ def draft_beside(folder: Path) -> Iterator[Path]:
             _copy_access(folder, draft)
         yield draft
     finally:
-        _finish(draft, folder)
+        if draft.with_name("old").exists() and not folder.exists():
+            draft.with_name("old").rename(folder)
         shutil.rmtree(draft.parent, ignore_errors=True)
 
 
@@ -67,12 +68,8 @@ def finish_swap(folder: Path) -> None:
     if not folder.exists():
         folder = folder.resolve()
         for outer in folder.parent.glob(f"{glob.escape(_prefix(folder.name))}*.partial"):
-            _finish(outer / "new", folder)
-
-
-def _finish(draft: Path, folder: Path) -> None:
-    if draft.with_name("old").exists() and not folder.exists():
-        _move(draft, folder)
+            if (outer / "old").exists() and not folder.exists():
+                _move(outer / "new", folder)
 
 
 def _move(draft: Path, folder: Path) -> None:

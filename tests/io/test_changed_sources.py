@@ -159,3 +159,12 @@ def test_the_blocks_of_a_long_scan_read_one_version(tmp_path, pretend):
     rewriting = once(lambda: np.save(path, -rows))
     with pytest.raises(lg.FormatError, match="changed while"):
         lg.scan(step, lg.zeros(rows.shape[1]), lg.from_npy(path, chunks={0: 16}))[0].compute()
+
+
+def test_a_store_that_was_deleted_is_refused_and_not_made_again(tmp_path, anywhere):
+    zarr.create_array(folder := tmp_path / "x", data=VALUES)
+    x = lg.from_zarr(folder)
+    shutil.rmtree(folder)
+    with pytest.raises(FileNotFoundError, match="no zarr store"):
+        x.compute()
+    assert not folder.exists()

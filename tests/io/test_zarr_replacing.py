@@ -258,3 +258,14 @@ def test_xarray_sees_an_array_that_was_written_by_its_full_path(zarr_format, sto
 def test_a_data_array_gives_its_dimension_names(tmp_path):
     lg.to_zarr(lg.from_xarray(xr.DataArray(np.ones((2, 3)), dims=("y", "x"))), tmp_path, "a")
     assert xr.open_zarr(tmp_path, consolidated=False).a.dims == ("y", "x")
+
+
+def test_the_old_array_comes_back_if_the_new_cannot_be_renamed(tmp_path, monkeypatch):
+    lg.arange(4).to_zarr(tmp_path, "a")
+    rename = Path.rename
+    monkeypatch.setattr(
+        Path, "rename", lambda path, to: rename(tmp_path / "absent" / "x" if path.name == "new" else path, to)
+    )
+    with pytest.raises(FileNotFoundError):
+        lg.ones(4).to_zarr(tmp_path, "a", overwrite=True)
+    assert_same(zarr.open_array(tmp_path, path="a")[:], np.arange(4))
