@@ -17,8 +17,27 @@ _LARGEST_SUM = 1 << 16  # elements, which the client fetches with each step
 _DEEPEST_GUESS = 24  # ops on arrays below the loss; what lies deeper is taken for a model's output
 
 
+def down_to_the_batch(loss: Node, batch: set[Node], unless: Collection[Node] | None) -> list[Node]:
+    """The nodes behind `loss`, each after its inputs. With `unless`, given arrays that are not those join `batch`."""
+    if unless is None:
+        return topological([loss], lambda node: () if node in batch or node.owner else node.inputs)
+    depths = {loss: 0}
+
+    def inputs_of(node: Node) -> Sequence[Node]:
+        if node in batch or node.owner or node in unless:
+            return ()
+        is_array = node.spec.size > 1
+        if (is_array and depths[node] > _DEEPEST_GUESS) or (node.ndim and (not node.inputs or node.op.loads)):
+            batch.add(node)
+            return ()
+        depths.update(dict.fromkeys(node.inputs, depths[node] + is_array))
+        return node.inputs
+
+    return topological([loss], inputs_of)
+
+
 class RowAxes:
-    """`batch` has its rows along the first axis. With `unless`, so has any array that is given and not one of those.
+    """Of the nodes `down_to_the_batch`, which has its rows along the first axis.
 
     Attributes
     ----------
@@ -30,25 +49,12 @@ class RowAxes:
         Those, and the values without rows that are made from them.
     """
 
-    def __init__(self, loss: Node, batch: Collection[Node], unless: Collection[Node] | None) -> None:
+    def __init__(self, nodes: Sequence[Node], batch: Collection[Node], unless: Collection[Node] | None) -> None:
         self.axes: dict[Node, set[int]] = {}
         self.sums: set[Node] = set()
         self.pooled: set[Node] = set()
-        self.batch, self._is_guessing, weights = set(batch), unless is not None, unless or ()
-        depths = {loss: 0}
-
-        def inputs_of(node: Node) -> Sequence[Node]:
-            if node in batch or node.owner or node in weights:
-                return ()
-            if self._is_guessing:
-                is_array = node.spec.size > 1
-                if (is_array and depths[node] > _DEEPEST_GUESS) or (node.ndim and (not node.inputs or node.op.loads)):
-                    self.batch.add(node)
-                    return ()
-                depths.update(dict.fromkeys(node.inputs, depths[node] + is_array))
-            return node.inputs
-
-        for node in topological([loss], inputs_of):
+        self.batch, self._is_guessing, weights = batch, unless is not None, unless or ()
+        for node in nodes:
             if node.owner or node in weights:
                 continue
             if node in self.batch:

@@ -8,6 +8,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import astuple
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 from locograd._dtypes import FLOAT64, FLOATS, as_dtype
@@ -73,6 +74,24 @@ def _steps(formula: str) -> tuple[Step, ...]:
 def leaves_of(formula: str) -> list[tuple[str, str]]:
     """The kind and the dtype of each."""
     return [(name, parameters[0]) for name, parameters, _ in _steps(formula) if name in _LEAVES]
+
+
+@lru_cache(maxsize=256)
+def is_one_ratio(formula: str) -> bool:
+    """Whether it is its first leaf over its second, as nearly every loss is."""
+    values: list[Any] = []  # the number of a leaf, or the pair of them in a ratio
+    count = 0
+    for name, parameters, slots in _steps(formula):
+        if name == SUM and prod(parameters[1]) == 1:
+            values.append(count)
+            count += 1
+        elif name == "divide":
+            values.append(tuple(values[slot] for slot in slots))
+        elif name == "Reshape" or (name, parameters) == ("cast", ("float64",)):
+            values.append(values[slots[0]])
+        else:
+            return False
+    return bool(values[-1] == (0, 1))
 
 
 def recorded(formula: str, leaves: Sequence[Node], empty: float = float("nan")) -> Node:

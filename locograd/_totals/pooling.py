@@ -14,9 +14,21 @@ from locograd._ops.layout import detached
 from locograd._ops.shape import reshape
 from locograd._ops.sources import small
 from locograd._tensor import Tensor
-from locograd._totals.formula import DIVISOR, MEAN, RECIPROCAL, SUM, Parts, leaves_of, needed_first, recorded, written
+from locograd._totals.formula import (
+    DIVISOR,
+    MEAN,
+    RECIPROCAL,
+    SUM,
+    Parts,
+    is_one_ratio,
+    leaves_of,
+    needed_first,
+    recorded,
+    written,
+)
 
-# For each formula, its "rows" and the "sums" of its leaves, as JSON values or tensors. They are never changed.
+# For each formula, its "rows" and the "sums" of its leaves (of some, the means), as JSON values or tensors.
+# They are never changed in place.
 Totals: TypeAlias = Mapping[str, Mapping[str, Any]]
 
 _MEAN_OF_ROWS = written(((MEAN, ("float64", ()), ()),))
@@ -24,7 +36,7 @@ _MEAN_OF_ROWS = written(((MEAN, ("float64", ()), ()),))
 
 def as_mean(total: Any, rows: int) -> Totals:
     """Of a loss of which only the sum over the rows is known."""
-    return {_MEAN_OF_ROWS: {"rows": rows, "sums": [total]}} if rows else {}
+    return {_MEAN_OF_ROWS: {"rows": rows, "sums": [total / rows]}} if rows else {}
 
 
 def plain_parts(mean: Node, rows: int) -> Parts:
@@ -37,14 +49,16 @@ def value_at_hand(leaf: Node) -> Any:
 
 def added(totals: Totals, parts: Parts, values: Sequence[Any]) -> Totals:
     """With one more batch. The `values` of its leaves are arrays or tensors."""
+    if not parts.rows:
+        return totals
     earlier = totals.get(parts.formula) or {"rows": 0, "sums": [0.0] * len(values)}
-    sums = []
+    sums, share = [], parts.rows / (earlier["rows"] + parts.rows)
     for (kind, _), total, value in zip(leaves_of(parts.formula), earlier["sums"], values, strict=True):
         value = value.astype(FLOAT64)
-        if kind == DIVISOR:
-            value = np.asarray(value).item() ** np.arange(3.0)  # its moments
+        if kind == MEAN:
+            total, value = (total if isinstance(total, Tensor) else np.asarray(total)) * (1 - share), value * share
         elif kind != SUM:
-            value = 1 / value if kind == RECIPROCAL else value * parts.rows
+            value = 1 / value if kind == RECIPROCAL else np.asarray(value).item() ** np.arange(3.0)  # its moments
         total = total + value if isinstance(total, Tensor) else value + total
         sums.append(total if isinstance(total, Tensor) else total.tolist())
     return {**totals, parts.formula: {"rows": earlier["rows"] + parts.rows, "sums": sums}}
@@ -58,12 +72,14 @@ def node_for(totals: Totals, empty: float = float("nan")) -> Node:
         terms.append(multiply(reshape(recorded(formula, leaves, empty), ()), group["rows"] / rows))
     while len(terms) > 1:
         terms.append(add(terms.pop(), terms.pop()))
-    return terms[0]
+    return terms[0] if terms else small(0, FLOAT64)
 
 
 def loss_of(totals: Totals, empty: float = float("nan")) -> float:
     """Worked out on the client, from totals that hold no tensors."""
-    return float(evaluate_whole([node_for(totals, empty)], value_at_hand)[0]) if totals else float("nan")
+    if (ratio := _one_ratio(totals)) and ratio[1]:
+        return ratio[0] / ratio[1]
+    return float(evaluate_whole([node_for(totals, empty)], value_at_hand)[0])
 
 
 def share_of(parts: Parts, totals: Totals) -> Node:
@@ -71,6 +87,10 @@ def share_of(parts: Parts, totals: Totals) -> Node:
 
     Of `totals`, only the leaves that are `needed_first` are read.
     """
+    if not parts.rows:
+        return parts.leaves[0]
+    if (ratio := _one_ratio(totals)) and ratio[1] and not parts.leaves[1].tracked:
+        return divide(parts.leaves[0], ratio[1])
     group, rows = totals[parts.formula], sum(group["rows"] for group in totals.values())
     needed, leaves = needed_first(parts), []
     for number, ((kind, total), leaf) in enumerate(zip(_with_kinds(parts.formula, group), parts.leaves, strict=True)):
@@ -80,6 +100,13 @@ def share_of(parts: Parts, totals: Totals) -> Node:
             own = add(pooled, subtract(own, detached(own))) if own.tracked else pooled
         leaves.append(own)
     return multiply(reshape(recorded(parts.formula, leaves), ()), parts.rows / rows)
+
+
+def _one_ratio(totals: Totals) -> list[float] | None:
+    """Its two sides. It saves recording the formula."""
+    if len(totals) != 1 or not is_one_ratio(formula := next(iter(totals))):
+        return None
+    return [np.asarray(total).item() for total in totals[formula]["sums"]]
 
 
 def _with_kinds(formula: str, group: Mapping[str, Any]) -> list[tuple[str, Any]]:
@@ -94,6 +121,6 @@ def _estimate(kind: str, total: Any, rows: int, all_rows: int) -> Node:
         return small(first / batches if is_constant else first * all_rows / rows, FLOAT64)
     node = total._node if isinstance(total, Tensor) else small(total, FLOAT64)
     if kind == MEAN:
-        return divide(node, rows)
+        return node
     node = node if rows == all_rows else multiply(node, all_rows / rows)
     return node if kind == SUM else divide(1, node)

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 from locograd._dtypes import FLOATS
 from locograd._graph import Node, topological
-from locograd._ops.layout import Rechunk, Same
+from locograd._ops.layout import Same
 from locograd._ops.reduce import Reduce
-from locograd._ops.shape import Broadcast, Reshape, Transpose
+from locograd._ops.shape import Reshape
 from locograd._tensor import Tensor
-from locograd._totals.axes import RowAxes, bare, function_of, is_mean, is_sum, is_widening, number_in
+from locograd._totals.axes import RowAxes, bare, down_to_the_batch, function_of, is_mean, is_sum, number_in
+from locograd._totals.factoring import Factor, without_factors
 from locograd._totals.formula import DIVISOR, MEAN, RECIPROCAL, SUM, Parts, Step, step_for, written
+from locograd._totals.pooling import plain_parts
 from locograd._totals.probe import on_more_rows
 from locograd._transforms.nests import leaves
 
-_DEEPEST_FACTOR = 8  # ops within a sum
+_MOST_STRUCTURES = 16
 _LEAST_GROWTH = 2.2  # of a count, at three times the rows; n + 1 passes, and a counter of calls does not
 
 
@@ -40,24 +42,49 @@ class LossReader:
 
     def __init__(self) -> None:
         self._kinds: dict[Any, list[str]] = {}
+        self._read: dict[Any, tuple[str, list[int], bool]] = {}  # by the graph's structure: steps repeat it
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LossReader":
+        """What it has learnt holds for a copy of its metric too."""
+        return self
 
     def parts(self, loss: Tensor, function: Callable[..., Any] | None, tensors: BatchTensors) -> Parts:
         """`loss` is ``function(*tensors.arguments)``, if the function is known."""
         rows, arguments, inputs, weights = tensors
+        if _is_zero(loss._node):
+            return plain_parts(loss._node, 0)
         given = _arrays_in([*inputs, *arguments[1:]])
         length = given[0].shape[0] if given else rows
         batch = {*given, *(node for node in _arrays_in(arguments[:1]) if node.shape[0] == length)}
-        reading = _Reading(loss._node, batch, weights)
+        nodes = down_to_the_batch(loss._node, batch, weights)
+        places = {node: place for place, node in enumerate(nodes)}
+        structure = tuple([(n.form, n.origin, n.tracked, n in batch, *map(places.get, n.inputs)) for n in nodes])
+        if known := self._read.get(structure):
+            return Parts(known[0], tuple([nodes[place] for place in known[1]]), rows, known[2])
+        reading = _Reading(nodes, batch, weights)
         key = (reading.steps(), tuple(node.origin for node in reading.order))
         if (kinds := self._kinds.get(key)) is None:
             kinds = reading.guessed_kinds()
             if reading.is_in_doubt() and function is not None:
                 with suppress(Exception):  # it takes only batches of one size, so the guess stands
                     larger, more = on_more_rows(function, arguments, reading.rows.axes)
-                    kinds = reading.kinds_beside(_Reading(larger._node, batch | more, weights))
+                    more |= batch
+                    kinds = reading.kinds_beside(
+                        _Reading(down_to_the_batch(larger._node, more, weights), more, weights)
+                    )
             self._kinds[key] = kinds
-        steps = key[0] if set(kinds) <= {MEAN} else reading.steps(kinds)
-        return Parts(written(steps), tuple(reading.leaves), rows, reading.needs_guard)
+        formula = written(reading.steps(kinds))
+        if len(self._read) >= _MOST_STRUCTURES:
+            self._read.clear()
+        if all(leaf in places for leaf in reading.leaves):
+            self._read[structure] = formula, [places[leaf] for leaf in reading.leaves], reading.needs_guard
+        return Parts(formula, tuple(reading.leaves), rows, reading.needs_guard)
+
+
+def _is_zero(loss: Node) -> bool:
+    """``output.sum() * 0`` is how a function says that none of a batch's rows count."""
+    loss = bare(loss)
+    return any(number_in(node) == 0 for node in (loss.inputs if function_of(loss) == "multiply" else [loss]))
 
 
 def _arrays_in(nest: Sequence[Any]) -> list[Node]:
@@ -65,36 +92,36 @@ def _arrays_in(nest: Sequence[Any]) -> list[Node]:
 
 
 class _Reading:
-    def __init__(self, loss: Node, batch: Collection[Node], weights: Collection[Node] | None) -> None:
-        self.rows = RowAxes(loss, batch, weights)
+    def __init__(self, nodes: Sequence[Node], batch: Collection[Node], weights: Collection[Node] | None) -> None:
+        self.rows = RowAxes(nodes, batch, weights)
         self._counts: set[Node] = set()  # of means
         self._divisors: set[Node] = set()
         self._under_sums: set[Node] = set()  # divisors of a sum, or of its terms
         self._divided: set[Node] = set()  # sums that are one side of a ratio
         self._means: set[Node] = set()
-        self._factored: dict[Node, tuple[Node, list[tuple[str, Node]]]] = {}
+        self._factored: dict[Node, tuple[Node, list[Factor]]] = {}
         self._inputs: dict[Node, Sequence[Node]] = {}
         self.needs_guard = False
-        self.order = topological([loss], self._opened)
+        self.order = topological(nodes[-1:], self._opened)
         self.leaves = [
             self._factored[node][0] if node in self._factored else node
             for node in self.order
             if node in self._factored or not self._inputs[node]
         ]
         # The leaves that may be counts: numbers, and sums of arrays that were made in the batch's shape.
-        shapes = {source.shape for total in self._factored for source in total.inputs}
+        lengths = self._lengths(self._factored)
         others = (node for node in self.order if not (self._inputs[node] or node in self._factored))
         self._numbers = [
             node
             for node in others
-            if node not in self._counts and (number_in(node) is not None or _is_shaped_count(node, shapes))
+            if node not in self._counts and (number_in(node) is not None or _is_shaped_count(node, lengths))
         ]
 
     def _opened(self, node: Node) -> Sequence[Node]:
         inputs: Sequence[Node] = ()
         if node in self.rows.sums:
-            factors: list[tuple[str, Node]] = []
-            self._factored[node] = (self._without_factors(node, factors, node in self._means, 0), factors)
+            factors: list[Factor] = []
+            self._factored[node] = (without_factors(self.rows, node, factors, node in self._means, 0), factors)
             inputs = [factor for _, factor in factors]
             for divisors in (self._divisors, self._under_sums):
                 divisors.update(bare(factor) for name, factor in factors if name == "divide")
@@ -126,26 +153,6 @@ class _Reading:
         if (function := function_of(node)) in ("add", "subtract"):
             return any(source.payload is not None for source in node.inputs)
         return function is not None or isinstance(node.op, Reshape | Same)
-
-    def _without_factors(self, node: Node, factors: list[tuple[str, Node]], in_mean: bool, depth: int) -> Node:
-        """Takes what all rows share out of a sum, as in ``(errors * (weights / weights.sum())).sum()``."""
-        if depth and (node not in self.rows.axes or node in self.rows.batch or depth > _DEEPEST_FACTOR):
-            return node
-        function = function_of(node)
-        if function in ("multiply", "divide") and not is_mean(node):
-            for rest, factor in [node.inputs, node.inputs[::-1]][: 1 + (function == "multiply")]:
-                is_shared = factor in self.rows.pooled or (not in_mean and number_in(bare(factor)) is not None)
-                if is_shared and factor.spec.size == 1 and factor not in self.rows.axes and rest.shape == node.shape:
-                    factors.append((function, factor))
-                    return self._without_factors(rest, factors, in_mean, depth + 1)
-        if function == "multiply" or not depth:
-            linear = len(node.inputs)
-        else:
-            is_moved = isinstance(node.op, Reshape | Transpose | Broadcast | Rechunk | Reduce)
-            is_moved &= is_sum(node) or not isinstance(node.op, Reduce)
-            linear = int(is_moved or is_widening(node) or function in ("divide", "negative"))
-        inner = [self._without_factors(source, factors, in_mean, depth + 1) for source in node.inputs[:linear]]
-        return node if inner == list(node.inputs[:linear]) else node.with_inputs([*inner, *node.inputs[linear:]])
 
     def steps(self, kinds: Sequence[str] = ()) -> tuple[Step, ...]:
         """`kinds` are those of the numbers; by default none is a count."""
@@ -209,8 +216,9 @@ class _Reading:
         return elements.union(*map(self.rows.summed_lengths, sums))
 
 
-def _is_shaped_count(node: Node, shapes: Collection[tuple[int, ...]]) -> bool:
-    return isinstance(node.op, Reduce) and is_sum(node) and not node.tracked and node.inputs[0].shape in shapes
+def _is_shaped_count(node: Node, lengths: set[int]) -> bool:
+    is_a_total = isinstance(node.op, Reduce) and is_sum(node) and not node.tracked
+    return is_a_total and not lengths.isdisjoint(node.inputs[0].shape)
 
 
 def _magnitude(node: Node) -> float:

@@ -43,8 +43,10 @@ class Done(NamedTuple):
     @staticmethod
     def of(position: Mapping[str, Any]) -> "Done":
         """The first checkpoints have only the loss, summed over the rows."""
+        if "loss" not in position:
+            return Done(**position)
         fields = {name: value for name, value in position.items() if name != "loss"}
-        return Done(**{"totals": as_mean(position.get("loss"), position["rows"]), **fields})
+        return Done(**fields, totals=as_mean(position["loss"], position["rows"]))
 
 
 class Run:

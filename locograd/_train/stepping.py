@@ -108,7 +108,7 @@ def start_step(run: Run, batches: Sequence[Batch]) -> Step:
             recorded.show_to(run.metrics)
             _backward(run, recorded, totals)
             if number == len(group):
-                steps.append(_descend(run, recorded.parts, None if totals else recorded.loss._node))
+                steps.append(_descend(run, recorded.parts, None if len(group) > 1 else recorded.loss._node))
                 steps[-1].update.commit()
             else:
                 steps.append(_add_up(run, recorded.parts, buffers))

@@ -71,6 +71,11 @@ RARE = {
     "a learnt weight": (lambda m, o, t: lg.exp(m.bias[0]) * cross_entropy(o, t), LABELS),
     "smoothed labels": (lambda m, o, t: cross_entropy(o, t, CLASSES, label_smoothing=0.1), NONE_VALID),
     "labels made on the spot": (lambda m, o, t: cross_entropy(o, np.zeros(len(t), int)), Y),
+    "terms over len": (lambda m, o, t: (errors(o, t) / len(t) + 0.3 * abs(o).sum(1) / len(t)).sum(), Y),
+    "chosen rows over a count": (lambda m, o, t, w: lg.where(w > 0, errors(o, t) / (w > 0).sum(), 0).sum(), Y, WEIGHTS),
+    "a count of ones": (lambda m, o, t: errors(o, t).sum() / lg.ones_like(t).sum(), Y),
+    "a branch for no labels": (lambda m, o, t: cross_entropy(o, t) if (t >= 0).any() else o.sum() * 0, NONE_VALID),
+    "zero for no labels": (lambda m, o, t: lg.nan_to_num(cross_entropy(o, t)), NONE_VALID),
     "a root of a mean": (lambda m, o, t: lg.sqrt(mse_loss(o, t)), Y),
     "dice": (lambda m, o, t: 1 - ((o * t).sum(0) / (o**2 + t**2).sum(0)).mean(), Y),
 }
