@@ -116,13 +116,13 @@ class Counting(zarr.storage.WrapperStore):
 
 
 def test_neighbouring_folds_of_a_large_store_are_told_apart_without_a_pass_over_it(tmp_path):
-    store = zarr.storage.MemoryStore()
+    store = zarr.storage.LocalStore(tmp_path / "data")
     zarr.create_array(store, data=np.random.default_rng(0).normal(size=(400, 5)), chunks=(2, 5))
     data = lg.from_zarr(zarr.open_array(Counting(store)))
 
     def run(fold):
         rows = without(fold, data)
-        return script(tmp_path, steps=1, x=rows[:, :3], y=rows[:, 3:], loader={"batch_size": 2})
+        return script(tmp_path / "run", steps=1, x=rows[:, :3], y=rows[:, 3:], loader={"batch_size": 2})
 
     run(100)
     Counting.read = 0
