@@ -17,6 +17,7 @@ from locograd._ops.sources import iota
 
 NARROW_TERMS = 128  # float32 numbers that may be added one after another: the error stays below 4e-6 of their size
 _GPU_NARROW_TERMS = 1 << 13  # there many threads share a sum
+_STRETCH = 8192  # NumPy's buffer, beyond which it may add one sum after another
 
 _METHODS = {
     "add": "sum",
@@ -30,16 +31,18 @@ _METHODS = {
 
 def summed(xp: Namespace, x: Array, axes: tuple[int, ...]) -> Array:
     """The sum along `axes`. NumPy adds pairwise only along a contiguous stretch, so other long sums use float64."""
-    is_long = prod(x.shape[axis] for axis in axes) > (_GPU_NARROW_TERMS if xp.on_device else NARROW_TERMS)
-    if x.dtype == FLOAT32 and is_long and (xp.on_device or not _is_one_stretch(x, axes)):
+    terms = prod([x.shape[axis] for axis in axes])
+    if x.dtype != FLOAT32 or terms <= (_GPU_NARROW_TERMS if xp.on_device else NARROW_TERMS):
+        return x.sum(axes, keepdims=True).astype(x.dtype, copy=False)
+    ordered = x.transpose([*(axis for axis in range(x.ndim) if axis not in axes), *axes])
+    if xp.on_device or not (ordered.flags.c_contiguous and x.flags.aligned):
         return x.sum(axes, FLOAT64, keepdims=True).astype(FLOAT32)
-    return x.sum(axes, keepdims=True).astype(x.dtype, copy=False)
-
-
-def _is_one_stretch(x: Array, axes: tuple[int, ...]) -> bool:
-    """Whether `axes` are the fastest in memory, with no gaps."""
-    order = sorted(range(x.ndim), key=lambda axis: (axis in axes, -x.strides[axis]))
-    return bool(x.flags.aligned and x.transpose(order).flags.c_contiguous)
+    if terms <= _STRETCH * NARROW_TERMS:
+        return x.sum(axes, keepdims=True)
+    rows, whole = ordered.reshape(-1, terms), terms // _STRETCH
+    stretches = rows[:, : whole * _STRETCH].reshape(len(rows), whole, _STRETCH).sum(2)
+    total = stretches.sum(1, FLOAT64) + rows[:, whole * _STRETCH :].sum(1)
+    return total.astype(FLOAT32).reshape([1 if axis in axes else length for axis, length in enumerate(x.shape)])
 
 
 def _reduction(x: Spec, axes: tuple[int, ...], combine: str | None, dtype: DType) -> Signature:

@@ -45,6 +45,11 @@ def test_every_sum_in_every_layout(view, axes):
     )
 
 
+def test_rows_of_over_a_million():
+    array = temperatures(2, 1_100_000)
+    assert_accurate([lg.tensor(array).sum(1), lg.tensor(array).sum()], [array.sum(1, float), array.sum(dtype=float)])
+
+
 @pytest.mark.parametrize("chunks", [-1, 100_000])
 def test_running_sums(chunks):
     array = temperatures(300_000, 2)
