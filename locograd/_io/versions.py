@@ -12,7 +12,6 @@ from locograd._ops.storage import Rewritable
 
 _LARGEST_SENT = 20_000  # bytes of a reader that goes with every batch: the stamps of some 1,000 chunks
 _PAUSE = 50  # times as long as the checks at URLs took, until the next
-_STRIDE = 2_654_435_761  # a prime, so that successive checks fall all over an array
 
 
 class Versions:
@@ -24,6 +23,7 @@ class Versions:
         self._pinned = {key: reader.pinned(thorough=True) for key, reader in self._opened.items()}
         self._large = [key for key, reader in self._pinned.items() if len(pickle.dumps(reader.version)) > _LARGEST_SENT]
         self._sent = self._pinned | {key: self._opened[key].pinned() for key in self._large}
+        self._local, self._remote = ([r for r in self._pinned.values() if r.is_local == flag] for flag in (True, False))
         self._next_request = 0.0
 
     @property
@@ -39,14 +39,11 @@ class Versions:
 
     def check(self, batch: int, *, is_last: bool) -> None:
         """Raise if an array was written anew. The locales would not notice while they hold its chunks."""
-        started, remote = time.monotonic(), []
-        for reader in self._pinned.values():
-            if reader.is_local:
-                reader.spot_check(batch * _STRIDE)
-            elif is_last or started >= self._next_request:
-                remote.append(reader)
-        for reader in remote:
-            reader.spot_check(batch * _STRIDE)
+        for reader in self._local:
+            reader.spot_check(batch)
+        if self._remote and ((started := time.monotonic()) >= self._next_request or is_last):
+            for reader in self._remote:
+                reader.spot_check(batch)
             self._next_request = started + _PAUSE * (time.monotonic() - started)
         for key in self._large if is_last else ():  # the locales lack the stamps of their chunks
             if self._opened[key].pinned(thorough=True).version != self._pinned[key].version:

@@ -6,6 +6,7 @@ reader, and the rows are exchanged. Either way the plan is the same at every ste
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from locograd._io.rows import Source, block_edges, stretch_edges
 from locograd._io.shelf import READING_THREADS, Allowance, Shelf
 from locograd._runtime import scratch
 from locograd._runtime.locales import Locale, machine_of
-from locograd._train.order import Grouping, ShuffledOrder
+from locograd._train.order import Grouping, ShuffledOrder, drawn_by_lane
 
 _MOST_READ_TWICE = 0.07  # of the store; beyond that, rows are exchanged
 _SAMPLED_BATCHES = 32
@@ -146,7 +147,7 @@ class Deal:
         self._order, self._rows, self._batch_size = order, rows, min(batch_size, rows)
         self._shares = even_sizes(self._batch_size, len(locales))
         self._edges = [stretch_edges(leaders if order else [source], rows) for source in sources]
-        by_lanes = self._by_lanes(order) if order and sources else None
+        by_lanes = _by_lanes(order.bounds, order.offsets, self._shares, len(locales)) if order and sources else None
         dealings = [by_lanes or self._in_turn(*pair) for pair in zip(sources, self._edges, strict=True)]
         needs = [self._needs(*triple) for triple in zip(sources, self._edges, dealings, strict=True)]
         budget, grouping = machine_of(locales).budget, order.grouping if order else None
@@ -196,26 +197,6 @@ class Deal:
             requests.append(Request(supply, rows, shares, is_direct, upcoming))
         return requests
 
-    def _by_lanes(self, order: ShuffledOrder) -> _ByLanes:
-        parts, size, offsets = len(self.locales), self._batch_size, np.array(order.offsets)
-        owners = (offsets[:-1] + offsets[1:]) * parts // (2 * self._rows)
-        owned = np.searchsorted(owners, np.arange(parts + 1))
-        # Where each lane's rows start in a batch: on average, and in a sample of batches, since they are rounded.
-        starts = np.unique(np.linspace(0, self._rows // size - 1, _SAMPLED_BATCHES).astype(int)) * size
-        counts = [np.subtract(order.drawn(start + size), order.drawn(start)) for start in starts.tolist()]
-        places = np.array([offsets / self._rows * size, *(np.cumsum([0, *count]) for count in counts)])
-        met = [
-            (int(np.searchsorted(places.max(0)[1:], start, "right")), int(np.searchsorted(places.min(0)[:-1], stop)))
-            for start, stop in pairwise(accumulate(self._shares, initial=0))
-        ]
-        twice = sum(offsets[stop] - offsets[first] for first, stop in met) / self._rows - 1
-        is_direct = twice <= _MOST_READ_TWICE and len(met) == parts
-
-        def in_stretches(spans: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-            return tuple((order.bounds[first], order.bounds[stop]) for first, stop in spans)
-
-        return _ByLanes(in_stretches(list(pairwise(owned))), in_stretches(met) if is_direct else None)
-
     def _in_turn(self, source: Source, edges: Array) -> _InTurn:
         parts, size, overlaps = len(self.locales), self._batch_size, len(source.taps) > 1
         # Shares that meet within a stretch, or anywhere if windows overlap, both read a chunk.
@@ -257,6 +238,29 @@ class Deal:
             f"{problem}{format_bytes(budget)}, with {lanes} lanes. {advice}; or store fewer rows a chunk. "
             f"Without lanes, what does not fit is kept on disk. {first}"
         )
+
+
+@lru_cache(maxsize=8)  # it is the same each epoch
+def _by_lanes(bounds: tuple[int, ...], edges: tuple[int, ...], shares: tuple[int, ...], parts: int) -> _ByLanes:
+    """For lanes that start at the stretches `bounds` and the rows `edges`, and a full batch in `shares`."""
+    rows, size, offsets = edges[-1], sum(shares), np.array(edges)
+    owners = (offsets[:-1] + offsets[1:]) * parts // (2 * rows)
+    owned = np.searchsorted(owners, np.arange(parts + 1))
+    # Where each lane's rows start in a batch: on average, and in a sample of batches, since they are rounded.
+    starts = np.unique(np.linspace(0, rows // size - 1, _SAMPLED_BATCHES).astype(int)) * size
+    counts = [np.subtract(drawn_by_lane(edges, at + size), drawn_by_lane(edges, at)) for at in starts.tolist()]
+    places = np.array([offsets / rows * size, *(np.cumsum([0, *count]) for count in counts)])
+    met = [
+        (int(np.searchsorted(places.max(0)[1:], start, "right")), int(np.searchsorted(places.min(0)[:-1], stop)))
+        for start, stop in pairwise(accumulate(shares, initial=0))
+    ]
+    twice = sum(offsets[stop] - offsets[first] for first, stop in met) / rows - 1
+    is_direct = twice <= _MOST_READ_TWICE and len(met) == parts
+
+    def in_stretches(spans: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+        return tuple((bounds[first], bounds[stop]) for first, stop in spans)
+
+    return _ByLanes(in_stretches(list(pairwise(owned))), in_stretches(met) if is_direct else None)
 
 
 def _within(wishes: Sequence[int], total: int) -> list[int]:

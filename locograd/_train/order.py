@@ -139,7 +139,7 @@ class ShuffledOrder:
         blocks = len(edges) - 1
         count = min(lanes, blocks)
         self.bounds = tuple(lane * blocks // count for lane in range(count + 1))
-        self.offsets = [edges[bound] for bound in self.bounds]
+        self.offsets = tuple(edges[bound] for bound in self.bounds)
         self.grouping = Grouping(self.bounds, width, seed, epoch)
         self.groups = Groups(self.grouping.groups(), np.array(edges[:-1]), np.array(edges[1:]))
         self._lanes = [_Lane(self.groups, range(*span), seed, epoch) for span in pairwise(self.grouping.firsts())]
@@ -148,7 +148,7 @@ class ShuffledOrder:
     def drawn(self, position: int) -> list[int]:
         """How many rows each lane has given by then."""
         if self._latest[0] != position:
-            self._latest = (position, _shares(self.offsets, position))
+            self._latest = (position, drawn_by_lane(self.offsets, position))
         return self._latest[1]
 
     def batch(self, start: int, stop: int) -> Array:
@@ -165,11 +165,11 @@ class ShuffledOrder:
         return np.array([number for number in chain(*zip_longest(*queues)) if number is not None], np.int64)
 
 
-def _shares(offsets: Sequence[int], drawn: int) -> list[int]:
+def drawn_by_lane(offsets: Sequence[int], drawn: int) -> list[int]:
     """How many of the first `drawn` rows each lane gives. Halving in proportion never takes a row back."""
     if len(offsets) == 2:
         return [drawn]
     middle = len(offsets) // 2
     total = offsets[-1] - offsets[0]
     left = (2 * drawn * (offsets[middle] - offsets[0]) + total) // (2 * total)
-    return _shares(offsets[: middle + 1], left) + _shares(offsets[middle:], drawn - left)
+    return drawn_by_lane(offsets[: middle + 1], left) + drawn_by_lane(offsets[middle:], drawn - left)
