@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -14,8 +14,10 @@ from locograd._backend import Array
 from locograd._chunks import whole
 from locograd._io.rows import Groups, Source, block_edges
 from locograd._io.spill import SpilledRows, free_disk
+from locograd._runtime.tally import counted
 
 READING_THREADS = 4
+_POLL_SECONDS = 0.1
 _DISK_MARGIN = 8  # reading ahead may take one such part of the free disk, which other locales may share
 _SLIVER = 4  # a leftover this many times smaller than its chunk saves most, so only it may fill all their room
 
@@ -100,6 +102,9 @@ class Shelf:
         if future is None or future.cancel():  # it need not wait behind what is less urgent
             future = Future()
             future.set_result(_loaded(weakref.ref(self), number))
+        while not future.done():
+            _stop_if_cancelled()
+            wait([future], _POLL_SECONDS)
         values = future.result()
         self.held[number] = future
         return values
@@ -163,8 +168,14 @@ def _loaded(shelf: "weakref.ref[Shelf]", number: int) -> Array:
     groups, values = alive._groups, None
     for stretch in groups.members(number).tolist():
         del alive
+        _stop_if_cancelled()
         if (alive := shelf()) is None:
             return None
         if groups.starts[stretch] < groups.stops[stretch]:
             values = alive._added(values, stretch)
     return values
+
+
+def _stop_if_cancelled() -> None:
+    """A group may take minutes to read, all within one chunk of the plan."""
+    next(counted([None]))  # which counts nothing until it is asked for more

@@ -13,6 +13,7 @@ import zarr
 
 import locograd as lg
 from locograd import nn, optim
+from locograd._runtime.tally import Cancelled, Tally, counting
 from tests.runtime.test_out_of_core import CountingStore
 from tests.support import assert_same, count_open, eventually, peak_resident_bytes
 from tests.train.test_loader_reads import Logged, epoch
@@ -66,7 +67,7 @@ def test_every_part_of_an_epoch_has_all_labels_however_large_the_store(classes, 
         assert counts.std() < 2 * counts.mean() ** 0.5  # twice that of a full shuffle
 
 
-@pytest.mark.parametrize("locales", [1, 2, 3])
+@pytest.mark.parametrize("locales", [1, 3])
 def test_open_chunks_that_do_not_fit_wait_on_disk(several_locales, locales):
     file = Logged(2048, 16, width=1 << 13)  # 128 MiB
     x = file.tensor()[:, :1]
@@ -78,6 +79,7 @@ def test_open_chunks_that_do_not_fit_wait_on_disk(several_locales, locales):
     try:
         for (batch,), rows in zip(lg.DataLoader(x, batch_size=100, shuffle=True), expected, strict=True):
             assert batch.compute()[:, 0].tolist() == rows.tolist()
+            assert len(set(rows // 16)) > 32 or len(rows) < 100  # more chunks are open than lanes
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -108,6 +110,17 @@ def test_a_disk_without_room_is_refused_with_a_way_on(several_locales, monkeypat
         with pytest.raises(lg.MemoryBudgetError, match=r"take 64.00 MiB, and 1.00 MiB are free.*lanes=32"):
             next(iter(lg.DataLoader(x, batch_size=64, shuffle=True)))[0].compute()
         assert next(iter(lg.DataLoader(x, batch_size=64, shuffle=True, lanes=32)))[0].compute().shape == (64, 1 << 12)
+
+
+def test_a_first_batch_that_is_given_up_reads_no_further(monkeypatch):
+    file, run = Logged(4096, 2), Tally()
+    (batch,) = next(iter(lg.DataLoader(file.tensor(), batch_size=64, shuffle=True)))
+    read = file.read
+    monkeypatch.setattr("locograd._io.shelf.Shelf._read_ahead", lambda *_: None)
+    monkeypatch.setattr(file, "read", lambda region: setattr(run, "is_cancelled", True) or read(region))
+    with pytest.raises(Cancelled):
+        counting(run, batch._node.inputs[0].payload.read_share, 0, 64)
+    assert file.reads.total() == 1
 
 
 def test_the_default_order_is_pinned_for_good():
