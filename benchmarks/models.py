@@ -144,7 +144,7 @@ class Workload:
         inputs, labels = (lg.from_zarr(self.folder / "data.zarr", name) for name in ("inputs", "labels"))
         if not self.network.is_text:
             inputs = inputs.astype("float32") / 255
-        return lg.DataLoader(inputs, labels, batch_size=self.network.batch, shuffle=True)
+        return lg.DataLoader(inputs, labels, batch_size=self.network.batch, shuffle=True, seed=0)
 
     def prepare(self) -> None:
         """A store of one round's rows, initial weights, and the first epoch's batches ready-made for the peers."""
