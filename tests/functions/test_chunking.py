@@ -12,11 +12,11 @@ from tests.functions.generators import some_shape
 from tests.support import cut_at_random
 
 
-def seeds(first, quick, long):
-    """A few in the default tier, and many more under `large`."""
-    batches = [range(start, start + 20) for start in range(first + quick, first + quick + long, 20)]
-    cases = [range(first, first + quick), *(pytest.param(batch, marks=pytest.mark.large) for batch in batches)]
-    return pytest.mark.parametrize("seeds", cases, ids=lambda batch: f"from {batch.start}")
+def seeds(quick, first, count):
+    """The `quick` ones in the default tier, and `count` more under `large`."""
+    batches = [range(start, min(start + 20, first + count)) for start in range(first, first + count, 20)]
+    cases = [pytest.param(batch, id=f"from {batch.start}", marks=pytest.mark.large) for batch in batches]
+    return pytest.mark.parametrize("seeds", [pytest.param(quick, id="some"), *cases])
 
 
 def check(seeds, start=lambda: None):
@@ -38,26 +38,26 @@ def check(seeds, start=lambda: None):
             np.testing.assert_allclose(cut[name], expected, 1e-7, 1e-9 * size, err_msg=f"{case}: {name}", strict=True)
 
 
-@seeds(0, 10, 500)
+@seeds([22, 37, 42, 77, 99, 185, 271], 0, 500)  # each of these has shown a fault
 def test_in_one_process(seeds):
     check(seeds)
 
 
-@seeds(1000, 5, 100)
+@seeds([101, 222], 1000, 100)
 def test_over_three_locales(seeds, pretend):
     check(seeds, lambda: pretend(3))
 
 
-@seeds(2000, 3, 60)
+@seeds([133], 2000, 60)
 def test_in_tiles_with_no_room_to_keep_anything(seeds, pretend, tune):
     check(seeds, lambda: (pretend(2, budget=16), tune(tiled=True)))
 
 
-@pytest.mark.parametrize("seed", [3000, *(pytest.param(seed, marks=pytest.mark.large) for seed in range(3001, 3012))])
-def test_with_compiled_kernels(seed, tune):
-    check([seed], lambda: tune(compiled=True))
+@seeds([60], 3000, 10)
+def test_with_compiled_kernels(seeds, tune):
+    check(seeds, lambda: tune(compiled=True))
 
 
-@seeds(4000, 1, 20)
+@seeds([178], 4000, 20)
 def test_on_a_real_cluster(seeds, request):
     check(seeds, lambda: request.getfixturevalue("client"))

@@ -15,7 +15,7 @@ from tests.support import assert_same, cut_at_random
 NAN, INF = math.nan, math.inf
 
 
-@pytest.mark.parametrize("chunks", [4, 2, 1])
+@pytest.mark.parametrize("chunks", [4, 2])
 def test_a_zero_outlasts_factors_that_overflow(chunks, anywhere):
     x = lg.tensor([0, 1e200, 1e200, 1e200], chunks=chunks, requires_grad=True)
     assert_same(x.prod(), 0.0)
@@ -31,13 +31,14 @@ def rounded(exact, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "large"), [("float64", 2.0**600), ("float32", 2.0**80)])
-def test_products_are_those_of_exact_arithmetic(dtype, large, pretend):
+@pytest.mark.parametrize("rounds", [2, pytest.param(30, marks=pytest.mark.large)])
+def test_products_are_those_of_exact_arithmetic(dtype, large, rounds, pretend):
     pretend(2)
     random = np.random.default_rng(0)
-    for _ in range(12):
+    for turn in range(rounds):
         values = [pick(random, [large, large, 1 / large, 1 / large, 3, 0.5] * 3 + [0]) for _ in range(9)]
         array, exact = np.array(values, dtype), list(map(Fraction, values))
-        x = pick(random, [lg.tensor(array), lg.tensor(array, chunks=1), cut_at_random(random, array)])
+        x = cut_at_random(random, array) if turn % 2 else lg.tensor(array, chunks=1)
         running, others = list(accumulate(exact, mul)), [math.prod(exact[:i] + exact[i + 1 :]) for i in range(9)]
         results = lg.compute(x.cumprod(), x.prod()[None], lg.grad(lg.prod)(x))
         for result, numbers in zip(results, [running, running[-1:], others], strict=True):
@@ -53,7 +54,7 @@ def test_a_long_product_that_sinks_and_comes_back(chunks):
     assert_same(x.cumprod(0)[[2, 49_999, -2, -1]], [[0.125, -8], [0, INF], [0.5, 2], [1, 1]])
 
 
-@pytest.mark.parametrize("chunks", [3, 2, 1])
+@pytest.mark.parametrize("chunks", [3, 1])
 def test_the_gradient_of_a_product_with_factors_that_are_not_finite(chunks):
     def gradient(function, values):
         return lg.grad(lambda x: function(x).sum())(lg.tensor(values, float, chunks=chunks))

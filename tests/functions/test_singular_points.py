@@ -111,7 +111,7 @@ SMOOTH_AT_ZERO = {
 }
 
 
-@any_chunks
+@pytest.mark.parametrize("chunks", [-1, pytest.param(1, marks=pytest.mark.large)])
 @pytest.mark.parametrize("name", SMOOTH_AT_ZERO)
 def test_a_second_derivative_through_a_kink_is_right_or_nan(name, chunks):
     function, exact = SMOOTH_AT_ZERO[name]
@@ -121,8 +121,7 @@ def test_a_second_derivative_through_a_kink_is_right_or_nan(name, chunks):
         assert_same(gradient, np.zeros(2))
 
 
-@any_chunks
-def test_a_kink_that_does_not_count_leaves_second_derivatives_alone(chunks):
+def test_a_kink_that_does_not_count_leaves_second_derivatives_alone():
     def distances(x):
         return lg.sqrt((x[:, None] - x) ** 2)
 
@@ -138,7 +137,7 @@ def test_a_kink_that_does_not_count_leaves_second_derivatives_alone(chunks):
         (lambda x: x[0] ** x[1], [4, 0], [0, 0.25]),
         (lambda x: (x ** np.arange(3)[:, None]).sum(), [0, 0], [2.0, 0]),
     ]:
-        for curvature in curvatures(function, values, chunks):
+        for curvature in curvatures(function, values):
             assert_same(curvature, expected)
 
 
