@@ -44,7 +44,7 @@ def _jitted(function: Callable[..., Any], signature: Any, *, cache: bool) -> Cal
     import numba
 
     try:  # this loads nothing yet. NUMBA_CACHE_DIR may name any folder
-        cache = cache and is_trusted(Path(numba.njit(cache=True)(function).stats.cache_path))
+        cache = cache and is_trusted(Path(str(numba.njit(cache=True)(function).stats.cache_path)))
     except (OSError, RuntimeError):  # numba found no folder that it may write to
         cache = False
     return cast(Callable[..., Any], numba.njit(signature, cache=cache, **OPTIONS)(function))
