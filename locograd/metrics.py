@@ -96,12 +96,12 @@ class Loss(Metric):
         self._totals: Totals = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"totals": saved(self._totals)}
+        return {name: value for name, value in super().state_dict().items() if name != "higher_is_better"}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.reset()
-        totals = state["totals"] if "totals" in state else as_mean(state["_total"], state["_rows"])  # as in format 1
-        restore(vars(self), {"_totals": totals})
+        if "_rows" in state and "_totals" not in state:  # as the first checkpoints have it
+            state = {"_totals": as_mean(state["_total"], state["_rows"])}
+        super().load_state_dict(state)
 
     def _take(self, loss: Parts, tensors: BatchTensors) -> None:
         if self.function is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from locograd._attributes import UNSAVED, objects_listed, outline, restore, saved
 from locograd._errors import CheckpointError
-from locograd.callbacks import Callback
+from locograd.callbacks import Callback, EarlyStopping
 
 
 def writes_its_state(callback: Callback) -> bool:
@@ -28,7 +28,7 @@ class CallbackAttributes:
         """After `on_train_begin`, which may have emptied what was loaded."""
         for key, callback in _by_key(callbacks).items():
             if key not in self._first:
-                self._first[key] = outline(vars(callback), parts())
+                self._first[key] = outline(_attributes_of(callback), parts())
             self._restored.update((key, name) for name in self._loaded.get(key, ()))
         self.load(callbacks, self._loaded)
         self._loaded = {}
@@ -37,7 +37,7 @@ class CallbackAttributes:
         state = dict(self._loaded)
         for key, callback in _by_key(callbacks).items():
             if key in self._first and key not in state:
-                now, first = outline(vars(callback), parts), self._first[key]
+                now, first = outline(_attributes_of(callback), parts), self._first[key]
                 names = [
                     name
                     for name, value in now.items()
@@ -62,10 +62,16 @@ class CallbackAttributes:
             restore(vars(own[key]), attributes)
 
 
+def _attributes_of(callback: Callback) -> dict[str, Any]:
+    inherited = vars(EarlyStopping()) if isinstance(callback, EarlyStopping) else {}
+    return {name: value for name, value in vars(callback).items() if name not in inherited}
+
+
 def _by_key(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     found, counts = {}, Counter[str]()
     for callback in callbacks:
-        if not writes_its_state(callback):
+        # A subclass of EarlyStopping inherits a `state_dict` that knows nothing of what it adds.
+        if type(callback).state_dict in (Callback.state_dict, EarlyStopping.state_dict):
             name = type(callback).__name__
             counts[name] += 1
             found[f"{name} {counts[name]}"] = callback

@@ -106,18 +106,20 @@ def _spelled(code: CodeType) -> str:
 
 
 def _words_in(function: Any) -> frozenset[Any]:
-    steps = _instructions(function.__code__) if inspect.isfunction(function) else ()
-    return frozenset(step.argval for step in steps if isinstance(step.argval, str))
+    """The names and strings that it only reads."""
+    steps = list(_instructions(function.__code__)) if inspect.isfunction(function) else []
+    stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    return frozenset(step.argval for step in steps if isinstance(step.argval, str)) - stored
 
 
 def _unchanged(function: Any, named: Mapping[str, Any]) -> dict[str, Any]:
     """Less what the function itself changes, such as a count of its calls or a log."""
     steps = list(_instructions(function.__code__))
     stored = {step.argval for step in steps if step.opname in ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR")}
-    fills = any(step.opname == "STORE_SUBSCR" or step.argval in ("append", "extend") for step in steps)
-    return {
-        name: value for name, value in named.items() if name not in stored and not (fills and isinstance(value, list))
-    }
+    assigns = any(step.opname == "STORE_SUBSCR" for step in steps)
+    appends = any(step.argval in ("append", "extend") for step in steps)
+    filled = (list, dict) if assigns else (list,) if appends else ()
+    return {name: value for name, value in named.items() if name not in stored and not isinstance(value, filled)}
 
 
 def _named_by(function: Any) -> dict[str, Any]:

@@ -207,7 +207,7 @@ class Trainer(Run):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Stand where the run that gave `state` stood, random numbers included. On an error, nothing changes."""
         self._beginning = self._beginning or Beginning(self)
-        super().load_state_dict({"loader": _FIRST_ORDERING, **state})
+        super().load_state_dict({"loader": _FIRST_ORDERING, **state, **state.get("last_step", {})})
 
     @property
     def _shows_progress(self) -> bool:

@@ -123,7 +123,25 @@ def test_a_runs_checkpoint_gives_the_weights_that_fit_ended_with_and_resumes_fro
     assert first.callbacks[0].best_epoch == 0
     model.load(tmp_path)
     np.testing.assert_equal(values_of(model), values_of(first.model))
-    assert run(tmp_path, 3).history == run(None, 3).history
+    by_hand = trainer_of(callbacks=[EarlyStopping(patience=9)])
+    by_hand.load_state_dict(lg.load(tmp_path))
+    losses = by_hand.fit(loader(23), epochs=3).losses
+    whole = run(None, 3).history
+    assert run(tmp_path, 3).history == whole and losses == whole.losses
+
+
+def test_a_subclass_of_early_stopping_keeps_its_own_list_too(tmp_path):
+    class Noting(EarlyStopping):
+        def on_train_begin(self, run):
+            super().on_train_begin(run)
+            self.steps = []
+
+        def on_step_end(self, run):
+            self.steps.append(run.step_count)
+
+    for steps in (1, 2):
+        trainer_of(callbacks=[noting := Noting()], checkpoint=tmp_path).fit(loader(8), steps=steps)
+    assert noting.steps == [1, 2]
 
 
 @pytest.mark.filterwarnings("error")
