@@ -205,7 +205,8 @@ def test_a_network_computes_in_its_parameters_dtype(dtype):
     x = np.random.default_rng(0).integers(0, 256, (3, 2, 4, 4), "uint8")
     expected = model(x).compute()
     assert_same(model.astype(dtype)(x), expected.astype(dtype), 0.05)
-    assert model[0].running_var.dtype == dtype
+    assert model[0].weight.dtype == dtype
+    assert model[0].running_var.dtype == np.promote_types(dtype, "float32")
 
 
 IMAGES = np.zeros((2, 3, 4, 4))
