@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -12,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from locograd._backend import Array
 from locograd._chunks import Shape
 from locograd._errors import UnsupportedTypeError
-from locograd._graph import Node, Spec
+from locograd._graph import Node
 from locograd._methods import FUNCTIONS
 
 if TYPE_CHECKING:
@@ -96,10 +97,11 @@ Way: TypeAlias = Indexed | Reshaped | Transposed | Data | ReadOnly
 class View:
     """How a tensor was taken from its source, which it does not keep alive, and how that was taken in turn."""
 
-    __slots__ = ("earlier", "source", "spec", "way", "written")
+    __slots__ = ("earlier", "source", "spec", "version", "way", "written")
 
-    def __init__(self, source: Callable[[], Tensor | None], spec: Spec, way: Way, earlier: View | None) -> None:
-        self.source, self.spec, self.way, self.earlier = source, spec, way, earlier
+    def __init__(self, source: Tensor, way: Way, earlier: View | None) -> None:
+        self.source, self.spec, self.way, self.earlier = weakref.ref(source), source._node.form.spec, way, earlier
+        self.version = version_of(source)
         self.written: Node | None = None  # the source's value after the last change through this view
 
     def living_source(self) -> Tensor | None:
@@ -112,6 +114,22 @@ class View:
 class Step(NamedTuple):
     source: Tensor | None
     way: Indexed | Reshaped | Transposed | Data
+    view: View
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that changes when `tensor` gets a new value as a whole, but not when a part of it does."""
+    serial, after_part = tensor._node.serial, tensor._after_part
+    return after_part[1] if after_part is not None and after_part[0] == serial else serial
+
+
+def refuse_outdated(steps: Sequence[Step]) -> None:
+    """A view keeps its old values, so ``old -= new`` could mean those or the original's present ones."""
+    if any(step.source is not None and step.view.version != version_of(step.source) for step in steps):
+        raise UnsupportedTypeError(
+            "this view is out of date: the tensor that it was taken from has a new value. To change that tensor, "
+            "take the view again; to work on the old values, change a copy()"
+        )
 
 
 def steps_to(tensor: Tensor) -> list[Step]:
@@ -138,7 +156,7 @@ def steps_to(tensor: Tensor) -> list[Step]:
         if array is None:
             steps = []
         elif is_shared:
-            steps.append(Step(source, view.way))
+            steps.append(Step(source, view.way, view))
     return steps
 
 

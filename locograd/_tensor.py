@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +26,7 @@ from locograd._ops.layout import alias, detached, laid_out, laid_out_like
 from locograd._ops.rounding import unrounded
 from locograd._ops.shape import broadcast
 from locograd._placement import Locale, LocaleChoice, locale_names, locales_holding
-from locograd._sharing import Data, Indexed, ReadOnly, View, Way, steps_to
+from locograd._sharing import Data, Indexed, ReadOnly, View, Way, refuse_outdated, steps_to, version_of
 from locograd._state import PENDING, STATE, compute_if_overdue, shallow
 from locograd._views import tree
 from locograd._views.chunks import tensor_html
@@ -41,7 +42,7 @@ class Tensor(ArrayMethods):
     never changes an expression recorded earlier.
     """
 
-    __slots__ = ("__weakref__", "_changes", "_grad", "_is_state", "_node", "_view")
+    __slots__ = ("__weakref__", "_after_part", "_changes", "_grad", "_is_state", "_node", "_view")
     __array_priority__ = 100
     _changes: int  # of a buffer, since it was last computed
 
@@ -52,6 +53,7 @@ class Tensor(ArrayMethods):
         self._grad: Tensor | None = None
         self._is_state = False  # a parameter or a buffer, whether or not it requires a gradient
         self._view: View | None = None
+        self._after_part: tuple[int, int] | None = None  # its node's serial and its version, since a part changed
 
     # What it is
 
@@ -147,6 +149,12 @@ class Tensor(ArrayMethods):
 
     def __int__(self) -> int:
         return int(self.detach().item())  # like `bool`, it has a derivative of zero
+
+    def __floor__(self) -> int:
+        return int(math.floor(self.detach().item()))
+
+    def __ceil__(self) -> int:
+        return int(math.ceil(self.detach().item()))
 
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
@@ -253,7 +261,7 @@ class Tensor(ArrayMethods):
         result = Tensor(detached(self._node))
         result.grad = self._grad if keep_grad else None
         if not copy and (self._is_state or (self.requires_grad and self.is_leaf)):
-            result._view = View(weakref.ref(self), self._node.spec, _DETACHED, None)
+            result._view = View(self, _DETACHED, None)
         return result
 
     # Changing what the handle points at
@@ -285,11 +293,13 @@ class Tensor(ArrayMethods):
         """Take the values of `source`, broadcast and cast; keep the shape, dtype, chunks and locales."""
         if isinstance(source, Tensor) and self.requires_grad and self.is_leaf:
             keep_gradient(source._node, "copying into a leaf", _AS_ARGUMENT)
-        return self._change(lambda _: source)
+        return self._change(lambda _: source, reads=False)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if not (self._has_taken(value, Indexed) and value._view.way.key is index):
-            self._change(lambda old: FUNCTIONS["assigned"](old, index, value))
+            is_part = index is not Ellipsis and not (isinstance(index, slice) and index == slice(None))
+            # A tensor may be the old element plus something, as in ``view[0] += 1``.
+            self._change(lambda old: FUNCTIONS["assigned"](old, index, value), isinstance(value, Tensor), is_part)
 
     def _has_taken(self, value: Any, way: type[Way]) -> bool:
         """Whether `value` is a view that has just changed this tensor, as in the first half of ``t[0] += 1``."""
@@ -299,12 +309,17 @@ class Tensor(ArrayMethods):
     def _part(self, node: Node, way: Way) -> Tensor:
         """A view of this tensor, whose value is `node`."""
         part = Tensor(node)
-        part._view = View(weakref.ref(self), self._node.form.spec, way, self._view)
+        part._view = View(self, way, self._view)
         return part
 
-    def _change(self, function: Callable[[Tensor], Any]) -> Self:
-        """Replace the value by `function` of it, here and in the tensors that this is a view of."""
+    def _change(self, function: Callable[[Tensor], Any], reads: bool = True, is_part: bool = False) -> Self:
+        """Replace the value by `function` of it, here and in the tensors that this is a view of.
+
+        Unless it `reads`, the new elements do not come from the old. If it `is_part`, some elements stay.
+        """
         steps = [] if self._view is None or self._is_state else steps_to(self)
+        if reads and steps:
+            refuse_outdated(steps)
         # A view keeps its value while its source changes, so it is taken again, lest those changes be undone.
         values = [self if not steps or steps[0].source is None else steps[0].source]
         for step in steps:
@@ -319,8 +334,13 @@ class Tensor(ArrayMethods):
         if any(is_recorded and tensor.requires_grad and tensor.is_leaf for tensor, _, is_recorded in changes):
             raise GradientError("a leaf that requires a gradient is changed in place only under lg.no_grad()")
         for tensor, node, is_recorded in reversed(changes):
-            node = tensor._fitted(node)
+            node, version = tensor._fitted(node), version_of(tensor)
             tensor._point_at(node if is_recorded else tensor._in_place_of_value(node))
+            if is_part or (tensor is not self and tensor.size > self.size):
+                tensor._after_part = (tensor._node.serial, version)
+        for step in steps:
+            if step.source is not None:
+                step.view.version = version_of(step.source)
         if steps and self._view is not None and steps[-1].source is not None:
             self._view.written = steps[-1].source._node
         return self
@@ -369,7 +389,7 @@ class Tensor(ArrayMethods):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        twin._node, twin._grad, twin._view = self._node, None, None
+        twin._node, twin._grad, twin._view, twin._after_part = self._node, None, None, None
         twin._is_state = self._is_state
         if self.requires_grad and self.is_leaf:
             twin._node = twin._leaf_node(self._node.inputs[0])

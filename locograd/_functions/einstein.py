@@ -18,7 +18,8 @@ from locograd._ops.contract import Labels, contract
 from locograd._ops.elementwise import cast, promoted
 from locograd._ops.halos import diagonal
 from locograd._ops.shape import reshape, transpose, without_axes
-from locograd._tensor import Tensor, node_of
+from locograd._sharing import ReadOnly
+from locograd._tensor import Tensor, node_of, view_of
 
 _LETTERS = ascii_uppercase + ascii_lowercase
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -63,7 +64,10 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = None) -> Tensor:
         second, first = terms.pop(pair[1]), terms.pop(pair[0])
         terms.append(_Term(contract(*first, *second, labels), labels))
     node, labels = terms[0]
-    return Tensor(cast(transpose(node, [labels.index(label) for label in output]), result))
+    node = cast(transpose(node, [labels.index(label) for label in output]), result)
+    if len(arrays) == 1 and dtype is None and len(output) == len(lengths):  # NumPy gives a view if nothing is summed
+        return view_of(arrays[0], node, ReadOnly("einsum"))
+    return Tensor(node)
 
 
 def _from_sublists(operands: Sequence[Any]) -> list[Any]:

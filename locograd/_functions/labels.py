@@ -8,10 +8,10 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from locograd._chunks import as_axes, as_axis
+from locograd._chunks import Shape, as_axes, as_axis
 from locograd._errors import ShapeError
 from locograd._graph.node import from_one_line
-from locograd._tensor import Tensor
+from locograd._tensor import Tensor, shape_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Calls a function with arguments of which some are labelled.
@@ -104,6 +104,10 @@ def _laid_along(name: str, value: Any, model: Any) -> Any:
     return value.data[tuple(slice(None) if dim in value.dims else None for dim in model.dims)]
 
 
+def _widens(plain: Shape, labelled: Shape) -> bool:
+    return len(plain) > len(labelled) or any(m == 1 != n for n, m in zip(plain[::-1], labelled[::-1], strict=False))
+
+
 # The rules. A result without dimensions has no labels to keep, and so is a tensor.
 
 
@@ -118,6 +122,10 @@ def elementwise(function: Callable[..., Any], arguments: tuple[Any, ...], option
 
     if not any(is_dataset(given[place]) or given[place].dims for place in places):
         return function(*arguments, **options)
+    if not any(is_dataset(given[place]) for place in places):
+        shape = tuple({dim: n for place in places for dim, n in given[place].sizes.items()}.values())
+        if any(_widens(shape_of(value), shape) for value in given if isinstance(value, Tensor | np.ndarray | list)):
+            return _aligned_call(function, arguments, options)[0]  # what it adds has no labels
     join = xarray.get_options()["arithmetic_join"]
     return xarray.apply_ufunc(on_data, *(given[place] for place in places), join=join, dask="allowed")
 

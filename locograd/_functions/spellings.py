@@ -14,6 +14,7 @@ _OTHER_MEANINGS = {
     "min": _EXTREME,
     "var": _SPREAD,
     "std": _SPREAD,
+    "split": "PyTorch's takes the pieces' lengths, and this their number or bounds. Write lg.split(t, ..., axis=...)",
     "sort": "PyTorch's gives values and indices. Write lg.sort(t, axis=...), and lg.argsort for the indices",
 }
 

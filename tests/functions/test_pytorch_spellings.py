@@ -42,6 +42,7 @@ def test_a_spelling_with_the_same_meaning_gives_the_result(call, expected):
         (lambda t: t.std(dim=1), r"std\(axis=.*ddof=1"),
         (lambda t: t.var(unbiased=False), "ddof=1"),
         (lambda t: t.sort(dim=1), r"lg.sort\(t, axis="),
+        (lambda t: lg.split(t, 4, dim=2), "lengths"),
         (lambda t: t.transpose(1, 2), "swapaxes"),
         (lambda t: t.sum(dim=1, axis=1), "give one"),
         (lambda t: t.sum(axes=1), "its arguments are axis, "),

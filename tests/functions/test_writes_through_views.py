@@ -45,6 +45,7 @@ COPIES = {
     "stack": lambda t: np.stack([t]),
     "concatenate": lambda t: np.concatenate([t], axis=None),
     "take": lambda t: np.take(t, 0, axis=0),
+    "einsum that sums": lambda t: np.einsum("ijk->ij", t),
     "pad": lambda t: np.pad(t, 0),
     "meshgrid": lambda t: np.meshgrid(t[0, 0], t[1, 0], sparse=True)[0],
     "dense meshgrid": lambda t: np.meshgrid(t[0, 0], t[1, 0])[0],
@@ -112,6 +113,7 @@ def test_a_view_in_between_changes_too_even_if_the_first_tensor_is_gone():
         lambda t: t.expand(2, -1, -1),
         lambda t: t.diagonal(),
         lambda t: lg.diag(t),
+        lambda t: lg.einsum("ii->i", t),
         lambda t: lg.sliding_window_view(t, 1, 0),
     ],
 )
@@ -187,3 +189,37 @@ def test_xarrays_views_write_through():
     array.sel(y=20)[0] = 3
     array.T[1, 0] = 4
     assert array.data.tolist() == [[0, 4], [3, 0]]
+
+
+@pytest.mark.parametrize("take", [lambda w: w.reshape(-1), lambda w: w.data, lambda w: w.data.T[0]])
+def test_a_view_from_before_a_step_does_not_wipe_the_parameter(take):
+    w = lg.nn.Parameter(np.ones((2, 2)))
+    old = take(w)
+    w.sum().backward()
+    lg.optim.SGD([w], lr=0.25).step()
+    with lg.no_grad():
+        with pytest.raises(TypeError, match="out of date"):
+            old -= take(w)
+        with pytest.raises(TypeError, match="out of date"):
+            old[0] += 1
+        change = old.copy()
+        change -= take(w)
+    assert_same(w, np.full((2, 2), 0.75, "float32"))
+    assert change.min().item() == 0.25
+
+
+def test_a_view_stays_up_to_date_through_its_own_changes_and_those_of_other_parts():
+    def changed(t):
+        flat, rows = t.reshape(-1), list(t)
+        for row in rows:
+            row -= row.mean()
+            t[0, 0, 0] = 3
+        flat += 1
+        flat[:] *= 2
+        flat[1] += 1
+        t += 1
+        flat[2] = 0
+        flat[3] += 1
+        return t
+
+    assert_same(changed(lg.tensor(X, chunks=2)), changed(X.copy()))

@@ -96,3 +96,9 @@ def test_a_deep_copy_of_a_leaf_or_of_its_owner_is_still_a_new_leaf():
     (alone.sum() + labelled.data.sum()).backward()
     assert w.grad is None
     assert alone.grad.sum().item() == held.grad.sum().item() == 9
+
+
+def test_a_labelled_mask_applies_to_a_batch_of_plain_arrays():
+    batch = np.arange(18.0).reshape(2, 3, 3)
+    assert_same(lg.where(A > 0, lg.tensor(batch), TURNED), np.where(A > 0, batch, B))
+    assert_same(lg.multiply(A.expand_dims("time"), batch), A.values * batch)

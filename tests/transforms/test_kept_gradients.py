@@ -142,3 +142,7 @@ def test_a_new_leaf_is_made_of_a_tensor_but_not_of_a_list_of_them():
         assert (leaf.grad.item(), w.grad) == (12, None)
     with pytest.raises(lg.LocogradError, match="Leave out requires_grad"):
         lg.tensor([w, w], requires_grad=True)
+
+
+def test_a_value_may_be_rounded_to_a_count():
+    assert lg.grad(lambda a: a * (10 * math.ceil(a) + math.floor(a)))(1.5).item() == 21
