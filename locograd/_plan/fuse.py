@@ -124,14 +124,13 @@ class _Grouping:
             inside = set(group)
             edges = [(x, use) for use in group for x in self._operands[use] if x not in inside]
             limits = [height[x] - (not self._joins(x, use)) for x, use in edges if x in height]
+            # Each once: a long chain may read one value thousands of times.
+            read = {(x, self._loops[use], use in summing) for x, use in edges if self._fills_loops(x, use)}
             hosts = [
                 height[host]
-                for x, use in edges
-                if self._fills_loops(x, use)
+                for x, loops, is_summing in read
                 for host in (x, *self._readers[x])
-                if host not in inside
-                and self._loops.get(host) == self._loops[use]
-                and (use in summing or host in summing)
+                if host not in inside and self._loops.get(host) == loops and (is_summing or host in summing)
             ]
             reachable = [h for h in hosts if height[group[0]] <= h <= min(limits, default=h)]
             height.update(dict.fromkeys(group, max(reachable, default=height[group[0]])))
