@@ -38,7 +38,9 @@ class Coding:
         unsigned = str(attributes.get("_Unsigned", "")).lower()
         if (stored.kind, unsigned) in (("i", "true"), ("u", "false")):
             dtype = np.dtype(f"{'u' if unsigned == 'true' else 'i'}{stored.itemsize}")
-        listed = [value for value in _markers(array) if value == value and stored.kind != "b"]
+        if stored == np.int8 and attributes.get("dtype") == "bool":  # as xarray has stored booleans
+            dtype = np.dtype(bool)
+        listed = [value for value in _markers(array) if value == value and dtype.kind != "b"]
         missing = tuple(_held(value, dtype) for value in listed if _fits(value, stored, "_Unsigned" in attributes))
         scale, offset = (_number(attributes, name, where) for name in ("scale_factor", "add_offset"))
         holds_times = dtype == INT64 and bool(_TIME_UNITS.match(str(attributes.get("units"))))
