@@ -95,6 +95,12 @@ def test_every_form_gives_the_clean_values(read, form):
         ("# 7,8\n#note\n1,2\n3,4\n", {}, [[1, 2], [3, 4]]),
         ("# made by a script\n1 2\n3 4\n", {}, [[1, 2], [3, 4]]),
         ("a,b\n", {}, np.empty((0, 2))),
+        ("1,2\n# 3,4\n5,6\n# sum,8\n", {"columns": 1}, [[2], [6]]),
+        ('x\n""\n""\n1.5\n', {}, [[np.nan], [np.nan], [1.5]]),
+        ("a b\n1 2\n \n3 4\n", {}, [[1, 2], [np.nan, np.nan], [3, 4]]),
+        (",Left,,Right,\nid,x,y,x,y\n5,2,3,4,1\n", {}, [[5, 2, 3, 4, 1]]),
+        ("Sales in 2024\nfrom 3 shops\n\na b c\n1 2 3\n4 5 6\n", {}, [[1, 2, 3], [4, 5, 6]]),
+        pytest.param("# a note\n" * 300 + "1 2\n3 4\n", {}, [[1, 2], [3, 4]], id="many comments"),
     ],
 )
 def test_awkward_files(read, text, options, expected):
@@ -244,6 +250,41 @@ def test_units_and_totals_are_refused_with_advice_that_works(read, text, columns
     with pytest.raises(lg.FormatError, match=message):
         read(text, columns)
     assert_same(read(text, columns, **options), [[5.0], [6]], 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("id,x\n1,5\n2,6\nTotal,11\nStd,1\n", {"columns": "x"}, "line 4 .*skip_footer=2"),
+        ("name,x\nann,5\nbob,6\nTotal sales,11\nSource: us,\n", {"columns": "x"}, "line 4 .*skip_footer=2"),
+        ("length,x\nm,1\n1,5\n", {"columns": "x"}, "line 2 .*skip_rows=1"),
+        ("\n1\n2\n", {}, "line 1 is blank.*skip_rows=1"),
+        (",0.1,0.5\n0,3.5,1.5\n1,2.5,4.5\n", {}, "line 1 .*header=1"),
+        ("name,1,2,3\nann,5,6,1\nbob,7,8,1\n", {"columns": [1, 2]}, "line 1 .*header=1"),
+        (",".join(f"40{i}.5" for i in range(8)) + "\n" + "3.5,1.5," * 3 + "2,2\n", {}, "line 1 .*header=1"),
+        ("a\tb\n1.234\t0,5\n999\t1,5\n", {"columns": "a"}, "line 2 .*decimals or thousands"),
+        ("a;b\n1,234;0.5\n999;1.5\n", {"columns": "a"}, "line 2 .*decimals or thousands"),
+        ("name,x\nann,1\n\nname,y\ncy,3\n", {"columns": 1}, "line 4, column 'x'"),
+        ("ann,1\nbob,2\n\nSource,survey\n", {"columns": 1}, "line 4, column 1"),
+        ("a,b\n5,6\n1,2\n3,4\n", {"columns": "1"}, "no column '1'"),
+    ],
+)
+def test_no_row_is_silently_added_dropped_or_rescaled(read, text, options, message):
+    with pytest.raises(lg.LocogradError, match=message):
+        read(text, **options)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["a", "# 1", "## b", '# "c", d', "# 2"],
+        ["good", "average", "bad", "good", "average"],
+        ["A/5 21171", "1", "2", "3", "PC 17599", "4", "5", "6", "7", "W./C. 6607"],
+    ],
+)
+def test_text_in_an_unread_column_may_look_like_comments_units_or_totals(read, labels):
+    values = np.arange(len(labels)) + 0.5
+    assert_same(read(pd.DataFrame({"label": labels, "x": values}).to_csv(index=False), "x")[:, 0], values, 0)
 
 
 def test_what_looks_like_units_or_a_total_can_be_data(read):

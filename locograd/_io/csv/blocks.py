@@ -14,7 +14,7 @@ from locograd._dtypes import FLOAT64, INT64, DType, as_dtype
 from locograd._errors import ArgumentError, FormatError
 from locograd._evaluation import evaluate
 from locograd._graph import Spec, apply
-from locograd._io.csv.header import layout_of
+from locograd._io.csv.header import EDGE_ROWS, layout_of
 from locograd._io.csv.lines import data_end, next_line
 from locograd._io.csv.numbers import MARKS
 from locograd._io.csv.records import duckdb
@@ -105,10 +105,12 @@ def _survey(table: Table) -> tuple[Array, dict[tuple[str, bool], int]]:
 def _check_decimal_marks(table: Table, marks: dict[tuple[str, bool], int], decimal: str | None) -> None:
     """The whole file must agree on one mark, and leave no doubt that it does not stand between thousands."""
     sure = sorted((line, mark) for (mark, is_sure), line in marks.items() if is_sure)
-    taken = decimal or (sure[0][1] if sure else "," if table.layout.separator == ";" else ".")
-    other = "." if taken == "," else ","
-    if line := marks.get((other, False)):
-        if decimal or sure:
+    taken = decimal or (sure[0][1] if sure else None)
+    hints = {taken} if taken else {"," if table.layout.separator == ";" else ".", *table.layout.unread_marks}
+    for other in sorted("." if hint == "," else "," for hint in hints):
+        if not (line := marks.get((other, False))):
+            continue
+        if taken:
             reason = "decimal= says" if decimal else f"line {sure[0][0]} shows"
             cause = f"but {reason} that the decimal mark is {taken!r}, and thousands must not be marked"
         else:
@@ -163,12 +165,12 @@ def from_csv(
         raise ArgumentError("columns is empty; leave it out to read them all")
     source, wanted = Source.of(local_path(path)), FLOAT64 if dtype is None else as_dtype(dtype)
     layout = layout_of(source, chosen, header, separator, skip_rows)
-    table = Table(source, layout, data_end(source, layout.start, skip_footer or 0), wanted)
+    table = Table(source, layout, data_end(source, layout.start, skip_footer or 0, layout.is_comment), wanted)
     index, marks = _survey(table)
     _check_decimal_marks(table, marks, decimal)
     if skip_footer is None and index[-1, 2] > 1:
-        # From the block that holds the last row but one.
-        table.check_last_rows(*index[np.searchsorted(index[:, 2], index[-1, 2] - 2, "right") - 1, :2].tolist())
+        block = np.searchsorted(index[:, 2], max(0, index[-1, 2] - EDGE_ROWS - 1), "right") - 1
+        table.check_last_rows(*index[block, :2].tolist())
     reader = CsvReader(table, index)
     edges = sorted({*reader.index[::_BLOCKS_IN_CHUNK, 2].tolist(), reader.shape[0]})
     chunks = (tuple(b - a for a, b in pairwise(edges)) or (0,), (reader.shape[1],))

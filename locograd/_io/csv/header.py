@@ -4,19 +4,22 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from numbers import Integral
 from typing import Any
 
+from locograd._dtypes import FLOAT64
 from locograd._errors import ArgumentError
 from locograd._io.csv import lines
-from locograd._io.csv.numbers import MISSING, is_number, is_word
+from locograd._io.csv.numbers import MARKS, MISSING, first_marks, is_number, is_word, values_of
 from locograd._io.csv.records import is_comment, lines_of, sniff_separator, split
 from locograd._io.source import Source
 
 MOST_COLUMNS = 100_000
-_TOP_BYTES, _TOP_LINES = 1 << 17, 200
+_TOP_BYTES, _TOP_LINES, _TOP_COMMENTS = 1 << 17, 200, 2000
 _LISTED = 20
+_LONG_RUN = 8  # so many numbers are in order by chance once in 20,000 times
+EDGE_ROWS = 3  # at either end of a table, which may hold units or totals
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,15 @@ class Layout:
     columns: tuple[int, ...]
     names: tuple[str, ...]  # of all columns, if there is a header
     unread_numbers: frozenset[int]  # columns that are not read, though they hold numbers
+    unread_marks: frozenset[str]  # the decimal marks that those show
+
+    def is_comment(self, line: str) -> bool:
+        """In the table, a row may begin with a name such as ``# 1``."""
+        if not is_comment(line) or self.separator == " " or 0 in self.columns or 0 in self.unread_numbers:
+            return is_comment(line)
+        text = re.sub(r'"([^"]*)"', lambda quoted: quoted[1].replace(self.separator, "."), line)
+        cells = [cell.strip() for cell in text.split(self.separator)]
+        return len(cells) < self.width or not any(is_number(cells[column]) for column in self.columns)
 
 
 class _Row:
@@ -47,7 +59,8 @@ class _Top:
         self.source, self.raw = source, lines.raw_lines(lines.read(source, 0, lines.next_line(source, _TOP_BYTES)))
         while len(self.raw) < least_lines and (start := sum(map(len, self.raw))) < source.size:
             self.raw += lines.raw_lines(lines.read(source, start, lines.next_line(source, start + _TOP_BYTES)))
-        del self.raw[least_lines + _TOP_LINES :]
+        comments = sum(1 for _ in takewhile(lambda line: line.startswith(b"#"), self.raw[:_TOP_COMMENTS]))
+        del self.raw[max(least_lines, comments) + _TOP_LINES :]
         self.lines = lines_of(b"".join(self.raw))
         if any("\0" in line for line in self.lines):
             raise source.fault("it is not UTF-8 text; if it is UTF-16, a workbook or compressed, save it as UTF-8 CSV")
@@ -60,13 +73,15 @@ class _Top:
         self.rows = [_Row(line + 1, cells) for line, cells, fault in records if cells and not fault]
         if not any(row.filled for row in self.rows):
             faults = [f"line {line + 1} {fault}" for line, _, fault in records if fault]
-            raise source.fault(faults[0] if faults else "it is empty")
+            is_whole = sum(map(len, self.raw)) == source.size
+            empty = "it is empty" if is_whole else f"its first {len(self.raw)} lines hold no values; pass skip_rows="
+            raise source.fault(faults[0] if faults else empty)
         full = [row for row in self.rows if row.numbers] or self.rows
         self.length = Counter(len(row.cells) for row in reversed(full[: _TOP_LINES // 2])).most_common(1)[0][0]
         self.width = max(row.filled for row in full if len(row.cells) == self.length) or self.length
         counts = Counter(position for row in self.rows for position in row.numbers)
         most = max(counts.values(), default=0)
-        self.numeric = {position for position, count in counts.items() if 2 * count > most}
+        self.numeric = {position for position, count in counts.items() if 2 * count >= most}
 
     def most_cells(self, separator: str) -> int:
         """Counted generously, since a quoted cell may join lines."""
@@ -120,33 +135,43 @@ def layout_of(
     line = (title.next_line if title else _first_row(top)) + (skip_rows or 0)
     if header is None and title is None and not skip_rows:
         _check_is_data(top, top.below(line - 1))
-    unread = frozenset(top.numeric - set(chosen))
-    for row in top.below(line - 1)[:1] if skip_rows is None else ():
-        if text := [row.cells[i] for i in sorted(unread & row.words)]:
-            raise source.fault(
-                f"line {row.line} has {text[0][:50]!r} in a column of numbers, so it may hold units. "
-                "Pass skip_rows=1 to leave it out, or skip_rows=0 if it is data"
-            )
+    rows = top.below(line - 1)
+    unread = frozenset(top.numeric.difference(chosen, *(row.words for row in rows[EDGE_ROWS:-EDGE_ROWS])))
+    if skip_rows is None and rows:
+        _check_first_row(top, rows[0], line, unread)
+    firsts = first_marks([row.cells[i] for row in rows for i in unread & row.numbers])
+    marks = frozenset(mark for (mark, is_sure), first in zip(MARKS, firsts, strict=True) if is_sure and first >= 0)
     start, most_cells = sum(map(len, top.raw[: line - 1])), max(width + 1, top.most_cells(top.separator))
-    return Layout(top.separator, start, line, width, most_cells, chosen, tuple(names), unread)
+    return Layout(top.separator, start, line, width, most_cells, chosen, tuple(names), unread, marks)
+
+
+def _check_first_row(top: _Top, row: _Row, start: int, unread: frozenset[int]) -> None:
+    if text := [row.cells[i] for i in sorted(unread & row.words)]:
+        cause, count = f"line {row.line} has {text[0][:50]!r} in a column of numbers, so it may hold units", 1
+    elif top.length == 1 and start == 1 < row.line:
+        cause, count = "line 1 is blank, which in one column is a missing value", row.line - 1
+    else:
+        return
+    raise top.source.fault(f"{cause}. Pass skip_rows={count} to leave it out, or skip_rows=0 if it is data")
 
 
 def _header(top: _Top, wanted: list[str]) -> _Row | None:
+    data = next((row for row in top.rows if _is_data(top, row, is_below_names=False)), top.rows[-1])
     for row in top.rows if wanted else ():
-        if set(wanted) <= set(map(str.casefold, row.cells)):
+        if set(wanted) <= set(map(str.casefold, row.cells)) and (row.line <= data.line or not row.numbers):
             return top.names_on(row.line)
     found: _Row | None = None
     for previous, row in pairwise([top.rows[0], *top.rows]):
         is_first = found is None or top.is_set_apart(previous) or not previous.filled
         if _names_columns(top, row) and (is_first or (found and row.filled > found.filled)):
             found = row
-        elif row.filled and (0 not in row.words or (row.numbers and not _is_title(top, row))):
+        elif (row.filled and not row.words) or _is_data(top, row, is_below_names=found is not None):
             break
     if found is None:
         comment = top.names_on(line := _first_row(top) - 1) if top.rows else None
         is_header = comment and is_comment(top.lines[line - 1]) and not comment.numbers
         return comment if comment and is_header and comment.filled == top.width else None
-    if top.length == 1 and top.is_set_apart(found) and top.below(found.line):
+    if top.length == 1 and (rows := top.below(found.line)) and rows[0].line > found.next_line:
         raise top.either(found.line, "has text above a blank line, which in one column is a missing value")
     return top.names_on(found.line)
 
@@ -156,9 +181,9 @@ def _names_columns(top: _Top, row: _Row) -> bool:
         return row is top.rows[0]
     if row.numbers & top.numeric or not row.words or any(cell in MISSING for cell in row.cells[1:] if cell):
         return False
-    if row.filled >= top.width:
-        return bool(row.words & top.numeric) or not top.numeric
     below = top.below(row.line)[:1]
+    if row.filled >= top.width:
+        return bool(row.words & top.numeric and below) or not top.numeric
     is_title = row.cells[0].startswith("#") or top.is_set_apart(row)
     if is_title or len(row.cells) != top.length - 1 or not below or not below[0].numbers:
         return False
@@ -170,9 +195,11 @@ def _names_columns(top: _Top, row: _Row) -> bool:
     raise top.either(row.line, f"has one cell fewer than line {below[0].line}", otherwise)
 
 
-def _is_title(top: _Top, row: _Row) -> bool:
-    """Such as ``Rows:,20`` above a header."""
-    return row.filled < top.width or any(top.is_set_apart(other) for other in top.below(row.line - 1)[:10][:-1])
+def _is_data(top: _Top, row: _Row, *, is_below_names: bool) -> bool:
+    """Rather than a title with a number in it, such as ``Rows:,20``."""
+    if not row.numbers or 0 not in row.words:
+        return bool(row.numbers)
+    return row.filled >= top.width and not row.words & top.numeric and (is_below_names or not top.is_set_apart(row))
 
 
 def _first_row(top: _Top) -> int:
@@ -192,15 +219,23 @@ def _check_is_data(top: _Top, rows: list[_Row]) -> None:
     """Columns are often named by positions, years or wavelengths."""
     first, rest = rows[0], [row for row in rows[1:] if row.numbers]
     cells = [first.cells[i] for i in sorted(first.numbers)]
-    if not cells or not rest or not all(cell.isdecimal() and len(cell) < 9 for cell in cells):
+    if not cells or not rest:
         return
-    numbers, under = list(map(int, cells)), [row.cells[i] for row in rest for i in first.numbers & row.numbers]
-    is_ordered = len(numbers) > 1 and sorted(set(numbers)) in (numbers, numbers[::-1])
+    under = [row.cells[i] for row in rest for i in first.numbers & row.numbers]
+    is_whole, is_ordered = all(cell.isdecimal() and len(cell) < 9 for cell in cells), _is_ordered(first)
     is_years = all(map(_is_year, cells)) and (is_ordered or not any(map(_is_year, under)))
-    is_above_decimals = is_ordered and len(under) > 5 and not any(map(str.isdecimal, under))
+    is_above_decimals = is_whole and len(under) > 5 and not any(map(str.isdecimal, under))
+    is_unlikely = len(cells) >= _LONG_RUN or (len(cells) > 2 and cells == _counting(len(cells) + 1)[1:])
+    is_scale = is_ordered and (is_above_decimals or (is_unlikely and not _is_ordered(rest[0])))
     is_counting = cells == _counting(len(cells)) and (len(cells) > 1 or len(first.cells) == 1)
-    if is_counting or is_years or is_above_decimals:
+    is_above_index = first.cells[0] == "" and [row.cells[0] for row in rest] == _counting(len(rest))
+    if is_counting or is_years or is_scale or is_above_index:
         raise top.either(first.line, f"holds {', '.join(cells[:3])}, and may be a header or data")
+
+
+def _is_ordered(row: _Row) -> bool:
+    numbers = values_of([row.cells[i] for i in sorted(row.numbers)], FLOAT64).tolist()
+    return len(numbers) > 1 and sorted(set(numbers)) in (numbers, numbers[::-1])
 
 
 def _is_year(cell: str) -> bool:

@@ -1,8 +1,9 @@
 """Where the lines of a CSV file begin and end, in bytes."""
 
 import re
+from collections.abc import Callable
 
-from locograd._io.csv.records import is_comment, lines_of
+from locograd._io.csv.records import lines_of
 from locograd._io.source import Source
 
 LONGEST_ROW = 8 << 20
@@ -41,7 +42,7 @@ def quote_end(source: Source, position: int) -> int | None:
     return None
 
 
-def data_end(source: Source, start: int, footer: int) -> int:
+def data_end(source: Source, start: int, footer: int, is_comment: Callable[[str], bool]) -> int:
     """The byte after the last row: before `footer` lines, and before blank lines and comments at the end."""
     stop = source.size
     while stop > start:

@@ -8,6 +8,7 @@ import numpy as np
 
 from locograd._backend import Array
 from locograd._dtypes import FLOATS, DType
+from locograd._modes import isolated
 
 MISSING = frozenset({"", "NA", "<NA>", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"})
 _WORDS = dict.fromkeys(MISSING, "nan") | {
@@ -68,6 +69,7 @@ def values_of(cells: list[str], dtype: DType) -> Array:
     return np.array(whole, dtype)
 
 
+@isolated
 def converted(wide: Array, dtype: DType) -> Array | None:
     """float64 values in `dtype`, if they fit it. An integer beyond 2**53 may have lost digits already."""
     with np.errstate(over="ignore", invalid="ignore"):

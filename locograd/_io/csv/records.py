@@ -1,7 +1,7 @@
 """Splits CSV text into records. DuckDB chooses the separator and parses; this adds the line of each record."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -59,7 +59,9 @@ def sniff_separator(lines: list[str]) -> str | None:
     return None
 
 
-def split(lines: list[str], separator: str, most_cells: int) -> list[Record]:
+def split(
+    lines: list[str], separator: str, most_cells: int, is_comment: Callable[[str], bool] = is_comment
+) -> list[Record]:
     """The records but for comments, up to the first that has a fault. An open quote at the end has no cells."""
     if separator == " ":  # DuckDB would see an empty cell between two spaces
         lines = [_SPACES.sub(" ", line.strip()) for line in lines]

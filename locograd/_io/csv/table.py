@@ -11,12 +11,13 @@ from locograd._backend import Array
 from locograd._dtypes import DType
 from locograd._errors import FormatError
 from locograd._io.csv import lines
-from locograd._io.csv.header import Layout
+from locograd._io.csv.header import EDGE_ROWS, Layout
 from locograd._io.csv.numbers import MARKS, converted, fault_in, first_marks, first_sure_row, is_word, values_of
 from locograd._io.csv.records import Record, floats, lines_of, split
 from locograd._io.source import Source
 
-_SUMMARY = re.compile(r"((grand|sub)\W?)?(totals?|totale|totaal|sum|summe|gesamt|mean|average|all)\W*", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand|sub)\W?)?(totals?|totale|totaal|sum|summe|gesamt)\W*", re.IGNORECASE)
+_SUMMARY = re.compile(r"(mean|average|all)\W*|(grand )?total .*", re.IGNORECASE)  # which may name a category too
 
 
 class Survey(NamedTuple):
@@ -69,12 +70,17 @@ class Table:
                 f"line {line + rows[-empty].line} and the rows below it have only empty cells. "
                 f"Pass skip_footer={empty} to leave them out, or skip_footer=0 if they are rows of missing values"
             )
-        for row in [rows[i] for i in filled[-1:]]:
-            for column, cell in enumerate(map(str.strip, row.cells)):
-                if _SUMMARY.fullmatch(cell) or (column in self.layout.unread_numbers and is_word(cell)):
+        last = filled[1:][-EDGE_ROWS:] or filled
+        for i in last:
+            for column, cell in enumerate(map(str.strip, rows[i].cells[: self.layout.width])):
+                is_odd = column in self.layout.unread_numbers and is_word(cell)
+                if not (is_odd or _TOTAL.fullmatch(cell) or _SUMMARY.fullmatch(cell)):
+                    continue
+                above = {row.cells[column].strip() for row in rows[1 : last[0]]}
+                if _TOTAL.fullmatch(cell) or not (any(map(is_word, above)) if is_odd else cell in above):
                     raise self.source.fault(
-                        f"line {line + row.line} has {cell[:50]!r}, so it may sum up the rows above. "
-                        f"Pass skip_footer={empty + 1} to leave it out, or skip_footer=0 if it is data"
+                        f"line {line + rows[i].line} has {cell[:50]!r}, so it may sum up the rows above. "
+                        f"Pass skip_footer={len(rows) - i} to leave it out, or skip_footer=0 if it is data"
                     )
 
     def _floats(self, content: bytes) -> tuple[Array | None, str]:
@@ -96,11 +102,11 @@ class Table:
 
     def _rows(self, start: int, stop: int) -> tuple[int, list[Record]]:
         """The number of lines, and the records. In one column, a blank line is an empty cell."""
-        text = lines_of(lines.read(self.source, start, stop))
-        records = split(text, self.layout.separator, self.layout.most_cells)
-        if self.layout.width == 1:
-            return len(text), [row if row.cells or row.fault else Record(row.line, ("",)) for row in records]
-        return len(text), [row for row in records if row.cells or row.fault]
+        text, layout = lines_of(lines.read(self.source, start, stop)), self.layout
+        records = split(text, layout.separator, layout.most_cells, layout.is_comment)
+        empty = layout.separator * (layout.width - 1)  # which is blank too if spaces separate
+        rows = [row for row in records if row.cells or row.fault or layout.width == 1 or text[row.line] == empty]
+        return len(text), [row if row.cells or row.fault else Record(row.line, ("",) * layout.width) for row in rows]
 
     def _cells(self, rows: list[Record]) -> list[str]:
         columns = self.layout.columns
@@ -109,7 +115,7 @@ class Table:
     def _checked(self, rows: list[Record], line: int, *, is_last: bool) -> list[str]:
         def fault(row: Record, cause: str) -> FormatError:
             if line + row.line == self.layout.line:
-                cause += f". If this line is no data, pass header={line + row.line} or skip_rows=1"
+                cause += f". If this line is no data, pass header={layout.line} (the line of the names) or skip_rows=1"
             elif is_last and row in rows[-10:]:
                 cause += f". If the data end above it, pass skip_footer={len(rows) - rows.index(row)}"
             return self.source.fault(f"line {line + row.line}{cause}")
