@@ -151,10 +151,12 @@ class Tensor(ArrayMethods):
         return int(self.detach().item())  # like `bool`, it has a derivative of zero
 
     def __floor__(self) -> int:
-        return int(math.floor(self.detach().item()))
+        value: float = self.detach().item()
+        return math.floor(value)
 
     def __ceil__(self) -> int:
-        return int(math.ceil(self.detach().item()))
+        value: float = self.detach().item()
+        return math.ceil(value)
 
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":

@@ -10,6 +10,7 @@ import numpy as np
 
 from locograd._chunks import Shape, as_axes, as_axis
 from locograd._errors import ShapeError
+from locograd._functions.spellings import PYTORCHS, respelled
 from locograd._graph.node import from_one_line
 from locograd._tensor import Tensor, shape_of
 
@@ -196,14 +197,18 @@ def check_agreement(name: str, values: Iterable[Any]) -> None:
 
 
 def by_label(rule: Rule, *, calls_users: bool = False) -> Callable[[Function], Function]:
-    """Makes a function of tensors follow `rule` when it is given labelled arrays.
+    """Makes a function of tensors follow `rule` when it is given labelled arrays, and take `dim` for its `axis`.
 
     Unless it `calls_users` code, all that it records is of one line, which is then searched for only once.
     """
 
     def decorated(function: Function) -> Function:
+        takes = inspect.signature(function).parameters
+
         @wraps(function)
         def entrance(*arguments: Any, **options: Any) -> Any:
+            if options and "axis" in takes and not PYTORCHS.isdisjoint(options):
+                options = respelled(function.__name__, options, takes)
             if "xarray" in sys.modules and labelled_among((*arguments, *options.values())):
                 return rule(function, arguments, options)
             return function(*arguments, **options) if calls_users else from_one_line(function, *arguments, **options)

@@ -23,6 +23,7 @@ X = np.random.default_rng(0).normal(size=(2, 3, 4))
         (lambda t: lg.concatenate([t, t], dim=1), np.concatenate([X, X], 1)),
         (lambda t: lg.topk(t, 1, dim=0)[0], X.max(0, keepdims=True)),
         (lambda t: lg.flip(t, dims=(1,)), X[:, ::-1]),
+        (lambda t: lg.linalg.norm(t, dim=1, keepdim=True), np.linalg.norm(X, axis=1, keepdims=True)),
         (lambda t: t.flatten(1), X.reshape(2, 12)),
         (lambda t: t.flatten(0, 1), X.reshape(6, 4)),
         (lambda t: t.flatten(start_dim=-2), X.reshape(2, 12)),
