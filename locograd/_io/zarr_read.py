@@ -160,7 +160,8 @@ def _documents_at(location: Location, zarr_format: Literal[2, 3] = 3) -> Documen
 def _lost(location: Location, key: str) -> FormatError:
     return FormatError(
         f"{location} is damaged: its chunk {key} was written and is missing. Restore it, or write the array again. "
-        f"If it was emptied on purpose, delete {location}/{RECORD} to read it as the fill value"
+        f"If you set all of it to the fill value since, zarr deleted it; then delete {location}/{RECORD}, and it is "
+        "read as that value"
     )
 
 
