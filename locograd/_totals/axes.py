@@ -47,12 +47,17 @@ class RowAxes:
         The sums over all rows.
     pooled : set
         Those, and the values without rows that are made from them.
+    opaque : set
+        The values that lost their rows in some other way, as in a maximum or in `scan`, and those made from them.
+        Such a value may be a sum all the same, so it must stay with whatever divides it.
     """
 
     def __init__(self, nodes: Sequence[Node], batch: Collection[Node], unless: Collection[Node] | None) -> None:
         self.axes: dict[Node, set[int]] = {}
         self.sums: set[Node] = set()
         self.pooled: set[Node] = set()
+        self.opaque: set[Node] = set()
+        partly_opaque: set[Node] = set()
         self.batch, self._is_guessing, weights = batch, unless is not None, unless or ()
         for node in nodes:
             if node.owner or node in weights:
@@ -62,11 +67,21 @@ class RowAxes:
             elif not self.axes.keys().isdisjoint(node.inputs):
                 if axes := self._followed(node):
                     self.axes[node] = axes
-                elif is_sum(node) and node.spec.size <= _LARGEST_SUM and not self._lies_along_weights(node):
+                elif self._lies_along_weights(node):
+                    continue
+                elif is_sum(node) and node.spec.size <= _LARGEST_SUM:
                     self.sums.add(node)
                     self.pooled.add(node)
-            elif not self.pooled.isdisjoint(node.inputs) and _fits_a_formula(node):
+                else:
+                    self.opaque.add(node)
+            elif self.opaque.isdisjoint(node.inputs) and partly_opaque.isdisjoint(node.inputs):
+                if not self.pooled.isdisjoint(node.inputs):
+                    (self.pooled if _fits_a_formula(node) else self.opaque).add(node)
+            elif not self.pooled.isdisjoint(node.inputs) and _keeps_its_terms(node):
                 self.pooled.add(node)
+                partly_opaque.add(node)
+            else:
+                self.opaque.add(node)
 
     def summed_lengths(self, total: Node) -> set[int]:
         return {source.shape[axis] for source in total.inputs for axis in self.axes.get(source, ())}
@@ -113,6 +128,10 @@ class RowAxes:
 
 def _fits_a_formula(node: Node) -> bool:
     return isinstance(node.op, OPS) and all(x.spec.size <= _LARGEST_SUM for x in (node, *node.inputs))
+
+
+def _keeps_its_terms(node: Node) -> bool:
+    return _fits_a_formula(node) and (function_of(node) in ("add", "subtract") or bare(node) is not node)
 
 
 def is_sum(node: Node) -> bool:

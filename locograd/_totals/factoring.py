@@ -22,7 +22,7 @@ def without_factors(rows: RowAxes, node: Node, factors: list[Factor], in_mean: b
     function = function_of(node)
     if function in ("multiply", "divide") and not is_mean(node):
         for rest, factor in [node.inputs, node.inputs[::-1]][: 1 + (function == "multiply")]:
-            is_shared = factor in rows.pooled or (not in_mean and number_in(bare(factor)) is not None)
+            is_shared = factor in rows.pooled or (not in_mean and _is_a_number(factor))
             if is_shared and factor.spec.size == 1 and factor not in rows.axes and rest.shape == node.shape:
                 factors.append((function, factor))
                 return without_factors(rows, rest, factors, in_mean, depth + 1)
@@ -61,6 +61,11 @@ def _without_common_factors(rows: RowAxes, node: Node, factors: list[Factor], in
         new[term] = rest
     factors += taken
     return node.with_inputs([*node.inputs[:-2], *(new.get(term, term) for term in node.inputs[-2:])])
+
+
+def _is_a_number(node: Node) -> bool:
+    """An array of one element is none: it may be the weights of a batch of one row."""
+    return number_in(source := bare(node)) is not None and not source.ndim
 
 
 def _identity(factor: Factor) -> tuple[str, Node | float]:

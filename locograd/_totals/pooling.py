@@ -39,8 +39,9 @@ def as_mean(total: Any, rows: int) -> Totals:
     return {_MEAN_OF_ROWS: {"rows": rows, "sums": [total / rows]}} if rows else {}
 
 
-def plain_parts(mean: Node, rows: int) -> Parts:
-    return Parts(_MEAN_OF_ROWS, (reshape(mean, ()),), rows)
+def plain_parts(loss: Node, rows: int, kind: str = MEAN) -> Parts:
+    """Of a loss that is, as a whole, a mean or a sum over the rows."""
+    return Parts(written(((kind, ("float64", ()), ()),)), (reshape(loss, ()),), rows)
 
 
 def value_at_hand(leaf: Node) -> Any:

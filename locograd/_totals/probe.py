@@ -1,12 +1,14 @@
 """Records a loss on a batch of three times the rows, and leaves no trace of the call."""
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from locograd._attributes import Kept, is_users, within
 from locograd._draws import STREAM
+from locograd._evaluation import evaluate
 from locograd._graph import Node
 from locograd._modes import undoing
 from locograd._ops.slicing import concatenate
@@ -31,6 +33,12 @@ def on_more_rows(
     kept = Kept(_state_of([function], set()))  # a loss may count its calls, log its terms or keep a running value
     with STREAM.seeded(0):
         return undoing(kept.restore, lambda: function(*(mapped(larger, item) for item in arguments))), batch
+
+
+def is_tripled(loss: Node, larger: Node) -> bool:
+    """Whether the loss on three times the rows is three times as large, as far as a half type can tell."""
+    once, thrice = (value.item() for value in evaluate([loss, larger])[0])
+    return once != 0 and math.isclose(thrice, 3 * once, rel_tol=0.02)
 
 
 def _state_of(values: Sequence[Any], seen: set[int]) -> Iterator[Any]:

@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from locograd._dtypes import FLOATS
+from locograd._errors import LocaleLostError
 from locograd._graph import Node, topological
 from locograd._ops.layout import Same
 from locograd._ops.reduce import Reduce
 from locograd._ops.shape import Reshape
+from locograd._ops.slicing import Slice
 from locograd._tensor import Tensor
 from locograd._totals.axes import RowAxes, bare, down_to_the_batch, function_of, is_mean, is_sum, number_in
 from locograd._totals.factoring import Factor, without_factors
 from locograd._totals.formula import DIVISOR, MEAN, RECIPROCAL, SUM, Parts, Step, step_for, written
 from locograd._totals.pooling import plain_parts
-from locograd._totals.probe import on_more_rows
+from locograd._totals.probe import is_tripled, on_more_rows
 from locograd._transforms.nests import leaves
 
 _MOST_STRUCTURES = 16
@@ -38,10 +39,11 @@ class LossReader:
     """Python's numbers look alike in a graph: the 4 in ``total / 4`` may be ``len(x)`` or a constant.
 
     Where that matters, the reader calls the loss once more, on more rows, and remembers which of them grew.
+    A loss that it cannot take apart, such as a loop over the rows, is one sum if its value grew, and else a mean.
     """
 
     def __init__(self) -> None:
-        self._kinds: dict[Any, list[str]] = {}
+        self._kinds: dict[Any, list[str] | str] = {}  # of the numbers, or of the whole loss
         self._read: dict[Any, tuple[str, list[int], bool]] = {}  # by the graph's structure: steps repeat it
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LossReader":
@@ -64,21 +66,31 @@ class LossReader:
         reading = _Reading(nodes, batch, weights)
         key = (reading.steps(), tuple(node.origin for node in reading.order))
         if (kinds := self._kinds.get(key)) is None:
-            kinds = reading.guessed_kinds()
-            if reading.is_in_doubt() and function is not None:
-                with suppress(Exception):  # it takes only batches of one size, so the guess stands
-                    larger, more = on_more_rows(function, arguments, reading.rows.axes)
-                    more |= batch
-                    kinds = reading.kinds_beside(
-                        _Reading(down_to_the_batch(larger._node, more, weights), more, weights)
-                    )
-            self._kinds[key] = kinds
+            is_probed = function is not None and (length == 1 or reading.is_in_doubt())
+            kinds = self._kinds[key] = _probed(reading, function, tensors) if is_probed else reading.guessed_kinds()
+        if isinstance(kinds, str):
+            return plain_parts(loss._node, rows, kinds)
         formula = written(reading.steps(kinds))
         if len(self._read) >= _MOST_STRUCTURES:
             self._read.clear()
         if all(leaf in places for leaf in reading.leaves):
             self._read[structure] = formula, [places[leaf] for leaf in reading.leaves], reading.needs_guard
         return Parts(formula, tuple(reading.leaves), rows, reading.needs_guard)
+
+
+def _probed(reading: "_Reading", function: Any, tensors: BatchTensors) -> list[str] | str:
+    loss = reading.order[-1]
+    try:
+        tripled, batch = on_more_rows(function, tensors.arguments, reading.rows.axes)
+        batch.update(reading.rows.batch)
+        larger = _Reading(down_to_the_batch(tripled._node, batch, tensors.weights), batch, tensors.weights)
+        if loss in reading.rows.opaque or len(larger.leaves) != len(reading.leaves):
+            return SUM if is_tripled(loss, tripled._node) else MEAN
+    except LocaleLostError:
+        raise
+    except Exception:  # it takes only batches of one size
+        return reading.guessed_kinds()
+    return reading.kinds_beside(larger)
 
 
 def _is_zero(loss: Node) -> bool:
@@ -148,7 +160,7 @@ class _Reading:
         """A penalty's sum over many weights stays one leaf."""
         if node.owner or node.spec.size != 1 or node in self.rows.axes or is_mean(node):
             return False
-        if not self.rows.axes.keys().isdisjoint(node.inputs):
+        if node in self.rows.opaque or not self.rows.axes.keys().isdisjoint(node.inputs):
             return False
         if (function := function_of(node)) in ("add", "subtract"):
             return any(source.payload is not None for source in node.inputs)
@@ -181,6 +193,10 @@ class _Reading:
         return tuple(steps)
 
     def is_in_doubt(self) -> bool:
+        axes = self.rows.axes
+        picks_rows = any(isinstance(n.op, Slice) and n.op.axis in axes.get(n.inputs[0], ()) for n in axes)
+        if picks_rows or self.order[-1] in self.rows.opaque:
+            return True
         if self._undivided_sums():
             return bool(self._numbers)
         return any(_kind_among(_magnitude(node), self._lengths(self._factored)) != MEAN for node in self._numbers)
@@ -196,8 +212,6 @@ class _Reading:
     def kinds_beside(self, larger: "_Reading") -> list[str]:
         """What the same loss on more rows shows. Numbers that the model recorded are the same nodes in both."""
         kinds = self.guessed_kinds()
-        if len(larger.leaves) != len(self.leaves):
-            return kinds
         twins = dict(zip(self.leaves, larger.leaves, strict=True))
         for i, node in enumerate(self._numbers):
             before, after = abs(_magnitude(node)), abs(_magnitude(twins[node]))

@@ -28,6 +28,10 @@ def penalty(model):
     return sum((p**2).sum() for p in model.parameters())
 
 
+def scanned(output, target):
+    return lg.scan(lambda total, column: (total + (column**2).sum(), total), 0.0, (output - target).T)[0]
+
+
 def known_errors(output, target):
     return ((output - target)[~lg.isnan(target)]) ** 2
 
@@ -49,6 +53,8 @@ OTHERS = {
     "a sum over len": (lambda m, o, t: errors(o, t).sum() / (2 * len(t)), Y),
     "a selection": (lambda m, o, t: known_errors(o, t).mean(), ALL_GAPS),
     "a mean of each column": (lambda m, o, t: lg.nanmean((o - t) ** 2, axis=0).sum(), GAPS),
+    "a loop over the rows": (lambda m, o, t: sum(((a - b) ** 2).sum() for a, b in zip(o, t, strict=True)) / len(t), Y),
+    "a mean and a scan over len": (lambda m, o, t: mse_loss(o, t) + scanned(o, t) / len(t), Y),
     "weights that add up to one": (lambda m, o, t, w: (errors(o, t) * (w / w.sum())).sum(), Y, WEIGHTS + 0.1),
 }
 RARE = {
@@ -76,6 +82,11 @@ RARE = {
     "a count of ones": (lambda m, o, t: errors(o, t).sum() / lg.ones_like(t).sum(), Y),
     "a branch for no labels": (lambda m, o, t: cross_entropy(o, t) if (t >= 0).any() else o.sum() * 0, NONE_VALID),
     "zero for no labels": (lambda m, o, t: lg.nan_to_num(cross_entropy(o, t)), NONE_VALID),
+    "a sum of a loop's means": (lambda m, o, t: sum(map(mse_loss, o, t)), Y),
+    "a mean of a loop's means": (lambda m, o, t: lg.stack(list(map(mse_loss, o, t))).mean(), Y),
+    "a sum inside scan": (lambda m, o, t: scanned(o, t), Y),
+    "a sum and a scan over len": (lambda m, o, t: (errors(o, t).sum() + scanned(o, t)) / len(t), Y),
+    "weights from NumPy": (lambda m, o, t, w: (errors(o, t) * np.array(w)).sum() / np.array(w).sum(), Y, WEIGHTS + 1),
     "a root of a mean": (lambda m, o, t: lg.sqrt(mse_loss(o, t)), Y),
     "dice": (lambda m, o, t: 1 - ((o * t).sum(0) / (o**2 + t**2).sum(0)).mean(), Y),
 }
