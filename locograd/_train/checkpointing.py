@@ -5,7 +5,7 @@ from typing import Any
 
 from locograd._errors import ArgumentError, CheckpointError, ShapeError
 from locograd._io.checkpoint import CheckpointWriter, has_checkpoint, read_checkpoint
-from locograd._train.identity import Beginning, Stage, differences, stage_differences
+from locograd._train.identity import Beginning, Stage, differences, is_only_longer, stage_differences
 from locograd._train.loader import DataLoader
 from locograd._train.run import Done, Run
 from locograd._train.settings import named
@@ -38,6 +38,9 @@ class Checkpoint:
     def close(self) -> None:
         self._writer.close()
 
+    def note_moves(self, loss: Any) -> None:
+        self._beginning.note_moves(self._run, loss, self._stage)
+
     def resume(self, epochs: int | None, steps: int | None, *, unless_ahead: bool, allow_changes: bool) -> bool:
         """Put the run where the checkpoint stands, if there is one. Says whether it did."""
         if not has_checkpoint(self.path, self._storage_options):
@@ -46,13 +49,14 @@ class Checkpoint:
         self._check_is_of_this_model(found)
         done, beginning = Done.of(found["position"]), self._beginning
         stages = found.get("stages") or [{"loader": found.get("loader"), "options": found.get("options", {})}]
+        self._stage = beginning.unmoved(self._run, self._stage, stages[-1])
         changes = self._changes(found, stages[-1], in_epoch=done.batch > 0)
         is_past = (epochs is not None and epochs <= done.epoch) or (steps is not None and steps <= done.steps)
         if changes and is_past and any(not self._changes(found, stage, in_epoch=False) for stage in stages[:-1]):
             self.is_further_on, changes = True, {}
         elif changes and not is_past and beginning.stages[: len(stages)] == stages:
             changes = {}  # the trainer that saved it goes on, as its script tells it to
-        elif changes and not allow_changes:
+        elif changes and not allow_changes and not is_only_longer(stages[-1], self._stage, changes):
             way_on = "or pass allow_changes=True to the Trainer to go on from it with the new settings"
             texts = [text for name, text in changes.items() if name.partition("'s ")[0] not in changes.keys() - {name}]
             raise self._refusal(texts, f"Choose another path for a new run, {way_on}")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from locograd._attributes import is_users
 from locograd._tensor import Tensor
 from locograd.nn import Module
 
@@ -46,19 +47,24 @@ class Adjustments:
 
     def __init__(self, run: Run) -> None:
         self._first = _values(run)
+        self._repeated: set[str] = set()  # a model that an earlier trainer left may have begun with them
 
     def made_to(self, run: Run) -> dict[str, Any]:
-        first = self._first
+        first = {key: value for key, value in self._first.items() if key not in self._repeated}
         return {key: value for key, value in _values(run).items() if key not in first or first[key] != value}
 
-    def of_the_model(self) -> dict[str, Any]:
-        """Its options at the beginning, by their names in a message."""
-        keys = [key for key in self._first if key.startswith("model.") and not key.endswith(":training")]
-        return {named(key): self._first[key] for key in keys}
+    def of_the_model(self, run: Run, used: Collection[str]) -> dict[str, Any]:
+        """Its options at the beginning, by their names in a message. Of the program's own layers, those `used`."""
+        own = {key for key, owner in _owners(run) if is_users(type(owner).__module__)}
+        keys = (key.rpartition(":") for key in self._first if key.startswith("model."))
+        options = [
+            f"{owner}:{name}" for owner, _, name in keys if name != "training" and (name in used or owner not in own)
+        ]
+        return {named(key): self._first[key] for key in options}
 
-    @staticmethod
-    def repeat(run: Run, made: Mapping[str, Any]) -> None:
+    def repeat(self, run: Run, made: Mapping[str, Any]) -> None:
         owners = dict(_owners(run))
+        self._repeated = set(made)
         for key, value in made.items():
             owner, _, name = key.rpartition(":")
             if owner in owners:

@@ -143,6 +143,7 @@ class Trainer(Run):
             options = {"accumulate": self.accumulate, "n_targets": self.n_targets}
             precision = {"precision": None if self._half is None else self._half.name}
             stage = self._beginning.stage(self, self.loss, options | precision, loader, validation)
+            stage["length"] = [None if count is None else int(count) for count in (epochs, steps)]
             place = (self.checkpoint, self.checkpoint_every, self._storage_options)
             with closing(Checkpoint(self, self._beginning, stage, loader, *place)) as checkpoint:
                 is_ahead = self._has_state_of_its_own()
@@ -152,7 +153,10 @@ class Trainer(Run):
                 else:
                     total = self._prepare(loader, epochs, steps)
                     checkpoint.begin()
-                    self._fit(loader, total, validation, checkpoint, resumed)
+                    try:
+                        self._fit(loader, total, validation, checkpoint, resumed)
+                    finally:
+                        checkpoint.note_moves(self.loss)
         return self.history
 
     def _fit(

@@ -89,6 +89,58 @@ def test_a_new_schedule_stands_where_it_would_have_stood(tmp_path):
     assert script(tmp_path, 3, cycle=6, allow_changes=True).optimizer.lr == pytest.approx(0.05 / 2)
 
 
+def test_a_schedule_may_grow_with_the_run_but_not_otherwise(tmp_path):
+    script(tmp_path, 2, cycle=2)
+    for others in ({"cycle": 1}, {"cycle": 4, "lr": 0.1}, {"cycle": 4, "loss": scaled(2)}):
+        with pytest.raises(lg.CheckpointError, match="another run's"):
+            script(tmp_path, 4, **others)
+    longer = script(tmp_path, 3, cycle=6)
+    assert longer.timing.count == 2 and longer.optimizer.lr == pytest.approx(0.05 / 2)
+
+
+class Thinning(lg.callbacks.Callback):
+    def on_epoch_begin(self, run):
+        if run.epoch == 1:
+            run.model[2].p = 0.25
+
+
+def test_a_notebook_may_give_what_it_has_trained_to_a_new_trainer(tmp_path):
+    def first_cell():
+        optimizer = optim.SGD((model := network(0.5)).parameters(), 0.05)
+        return model, optimizer, CosineAnnealingLR(optimizer, 8)
+
+    def second_cell(path, epochs, model, optimizer, scheduler):
+        options = {"scheduler": scheduler, "callbacks": [Thinning()], "checkpoint": path, "progress": False}
+        return lg.Trainer(model, optimizer, mse_loss, **options).fit(lg.DataLoader(X, Y, batch_size=23), epochs=epochs)
+
+    made = first_cell()
+    for epochs in (2, 3, 4):
+        second_cell(tmp_path, epochs, *made)
+    made[1].lr = 0.3
+    with pytest.raises(lg.CheckpointError, match=r"lr is 0\.05 there and 0\.3 here"):
+        second_cell(tmp_path, 5, *made)
+    assert second_cell(tmp_path, 5, *first_cell()).losses == second_cell(None, 5, *first_cell()).losses
+
+
+def test_only_those_attributes_of_a_model_count_that_it_uses(tmp_path):
+    class Model(nn.Module):
+        def __init__(self, scale, workers):
+            super().__init__()
+            self.layers, self.scale, self.workers = network(), scale, workers
+
+        def forward(self, x):
+            return self.scale * self.layers(x)
+
+    def run(model, epochs):
+        trainer = lg.Trainer(model, optim.SGD(model.parameters(), 0.05), mse_loss, checkpoint=tmp_path, progress=False)
+        return trainer.fit(lg.DataLoader(X, Y, batch_size=23), epochs=epochs)
+
+    run(Model(1, workers=2), 1)
+    assert run(Model(1, workers=8), 2).timing.count == 1
+    with pytest.raises(lg.CheckpointError, match="scale is 1 there and 2 here"):
+        run(Model(2, workers=2), 3)
+
+
 def test_another_place_chunking_or_cluster_and_more_epochs_are_no_difference(tmp_path, request):
     def run(path, store, chunks, epochs):
         x = lg.from_zarr(tmp_path / store).rechunk(chunks)
