@@ -24,7 +24,8 @@ def is_grad_enabled() -> bool:
 
 
 class _Begun(Block):
-    __enter__ = staticmethod(NoneType)  # does nothing, and in C, so that no Ctrl-C falls between the call and the block
+    # Does nothing, and in C, so that no Ctrl-C falls between the call and the block.
+    __enter__: Any = staticmethod(NoneType)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         self.close()  # as a decorator, it is for the function's calls alone

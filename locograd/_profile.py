@@ -74,7 +74,7 @@ def _lines(rows: list[Row], limit: int | None) -> Iterator[tuple[tuple[str, ...]
 
 
 class _Profiling(Block):
-    def __enter__(self) -> Profile:
+    def __enter__(self) -> Profile:  # type: ignore[override]
         if OPEN.stopwatch:
             raise ArgumentError("a profile is already being taken, and they do not nest")
         result = Profile(stopwatch := Stopwatch())
