@@ -16,7 +16,7 @@ from locograd._backend import Array
 from locograd._chunks import Cell, Shape, edges_of, region_of, shape_of
 from locograd._graph import Node
 from locograd._graph.node import Origin
-from locograd._ops.storage import Read
+from locograd._ops.storage import Read, pinned
 from locograd._plan import plan_for
 from locograd._plan.data import Program, Task
 from locograd._plan.key import Arrangement, Machine, PlanKey, Structure, describe
@@ -46,11 +46,10 @@ class _Step:
         try:
             return run_task(self.task, self.programs, pieces, self.arguments)
         except OpFailure as failure:
-            origin = self.origins[failure.origin]
-            failure.error.add_note(
-                f"in {failure.op}" + (f", recorded at {origin[0]}:{origin[1]}" if isinstance(origin, tuple) else "")
-            )
-            raise failure.error from None
+            error, op, origin = failure.error, failure.op, self.origins[failure.origin]
+        # Raised out here, since Dask cannot pickle an error whose context holds that error.
+        error.add_note(f"in {op}" + (f", recorded at {origin[0]}:{origin[1]}" if isinstance(origin, tuple) else ""))
+        raise error
 
 
 def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
@@ -58,6 +57,8 @@ def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
     finish_loops([node])
     structure, payloads, origins = describe([node])
     structure, payloads = _with_dask_arrays_as_inputs(structure, payloads)
+    # Now, since Dask may empty the very array that is read before it runs the first task.
+    payloads = [payload if isinstance(payload, DaskReader) else pinned(payload) for payload in payloads]
     specs = [form.spec for form, *_ in structure.entries]
     largest = max(prod(map(max, spec.chunks)) * spec.dtype.itemsize for spec in [s for s in specs if s.is_cut] or specs)
     plan = plan_for(PlanKey(structure, Machine(("dask",), _LANES, _CHUNKS_IN_BUDGET * max(largest, 1)), False))

@@ -168,3 +168,12 @@ def test_a_store_that_was_deleted_is_refused_and_not_made_again(tmp_path, anywhe
     with pytest.raises(FileNotFoundError, match="no zarr store"):
         x.compute()
     assert not folder.exists()
+
+
+def test_a_dask_array_never_reads_what_dask_put_in_place_of_its_source(tmp_path, anywhere):
+    lg.tensor(VALUES, chunks=2).to_zarr(path := tmp_path / "x")
+    x = lg.from_zarr(path)
+    (x * 2).to_dask().to_zarr(zarr.open_array(path))  # each chunk is read before it is written
+    assert_same(x, 2 * VALUES)
+    with pytest.raises(lg.FormatError, match="changed while"):
+        (x * 2).to_dask().to_zarr(str(path), overwrite=True)
