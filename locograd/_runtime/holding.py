@@ -65,6 +65,7 @@ class Holding:
         self.arrangement = Arrangement(edges, None if homes is None else tuple(homes))
         self.arrays: dict[Cell, Array] | None = None
         self.is_on_disk = False  # whether those are mapped from a file
+        self.is_given = False  # whether it is the client's own array, rather than a run's result
         self.session: Session | None = None
         self.addresses: Mapping[Cell, str] = {}  # of the workers on which it is resident, if it was made there
         self.lineage = 0  # task graphs that Dask remembers behind it
@@ -78,6 +79,7 @@ class Holding:
         """Takes `array` as its own: nobody may write to it afterwards."""
         holding = Holding(spec, spec.edges)
         holding.bring_home(array)
+        holding.is_given = True
         return holding
 
     def reside(

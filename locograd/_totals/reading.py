@@ -193,9 +193,7 @@ class _Reading:
         return tuple(steps)
 
     def is_in_doubt(self) -> bool:
-        axes = self.rows.axes
-        picks_rows = any(isinstance(n.op, Slice) and n.op.axis in axes.get(n.inputs[0], ()) for n in axes)
-        if picks_rows or self.order[-1] in self.rows.opaque:
+        if self._lengths_picked_from() or self.order[-1] in self.rows.opaque:
             return True
         if self._undivided_sums():
             return bool(self._numbers)
@@ -204,6 +202,8 @@ class _Reading:
     def guessed_kinds(self) -> list[str]:
         """A number is taken for a count if it is that of the rows, or of the elements, of a sum that has no other."""
         lengths, kinds = self._lengths(self._undivided_sums()), []
+        if lengths:  # the terms of a loop over the rows do not show how many there are
+            lengths.update(self._lengths_picked_from())
         for node in self._numbers:
             kind = _kind_among(_magnitude(node), lengths)
             kinds.append(DIVISOR if kind != SUM and node in self._under_sums and node.payload is not None else kind)
@@ -221,6 +221,15 @@ class _Reading:
                 growth = after / before
                 kinds[i] = SUM if growth > _LEAST_GROWTH else RECIPROCAL if 0 < growth < 1 / _LEAST_GROWTH else MEAN
         return kinds
+
+    def _lengths_picked_from(self) -> set[int]:
+        """Of the arrays from which single rows are taken."""
+        axes = self.rows.axes
+        return {
+            node.inputs[0].shape[op.axis]
+            for node in axes
+            if isinstance(op := node.op, Slice) and op.length == 1 and op.axis in axes.get(node.inputs[0], ())
+        }
 
     def _undivided_sums(self) -> list[Node]:
         return [total for total in self._factored if total not in self._divided]

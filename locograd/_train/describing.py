@@ -59,8 +59,8 @@ def is_plain(value: Any) -> bool:
 
 def _described(label: str, value: Any, seen: set[int], words: frozenset[str], depth: int) -> Iterator[tuple[str, Any]]:
     """Texts and arrays. Of a table of options, only the `words` that the code uses count: others may differ."""
-    if hasattr(value, "_fields") and isinstance(value, tuple) and words.intersection(value._fields):
-        value = dict(zip(value._fields, value, strict=True))
+    if isinstance(value, tuple) and words.intersection(fields := getattr(value, "_fields", ())):
+        value = dict(zip(fields, value, strict=True))
     if is_plain(value) or isinstance(value, Enum):
         yield label, _short(text_of(value))
         return
@@ -143,7 +143,7 @@ def _attributes_used(
     owner: Any, methods: Iterable[Any], words: frozenset[str] = frozenset()
 ) -> tuple[dict[str, Any], frozenset[str]]:
     """Those among `words`, or named by the `methods` or by others that they name. No property is run."""
-    methods, found = list(methods), {}
+    methods, found = list(methods), dict[str, Any]()
     is_own = inspect.ismodule(owner) or is_users((owner if inspect.isclass(owner) else type(owner)).__module__)
     held = getattr(owner, "__dict__", {})
     while True:

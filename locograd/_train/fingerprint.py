@@ -16,6 +16,7 @@ from locograd._graph import Node, topological
 from locograd._ops.gather import Take
 from locograd._ops.selection import TakeRising
 from locograd._ops.slicing import Slice
+from locograd._runtime.holding import Holding
 from locograd._tensor import Tensor
 from locograd._train.loader import DataLoader
 
@@ -85,9 +86,11 @@ def _summary(values: Tensor) -> Tensor:
 
 
 def _tolerance(nodes: Sequence[Node]) -> float:
-    floats = [node for node in nodes if node.dtype in FLOATS and node.inputs] + list(nodes[-1:])
+    persisted = [node for node in nodes if isinstance(node.payload, Holding) and not node.payload.is_given]
+    floats = [node for node in nodes if node.dtype in FLOATS and node.inputs] + [*persisted, nodes[-1]]
     unit = max((_unit(node) for node in floats if node.dtype in FLOATS), default=0.0)
     has_sums = any(node.form.signature.combine and not isinstance(node.op, Take) for node in floats)
+    has_sums |= bool(persisted)  # nothing says how those were made
     return min(max(unit * (_ROUNDING_OF_SUMS if has_sums else _ROUNDING), _LEAST_TOLERANCE), _MOST_TOLERANCE)
 
 

@@ -141,6 +141,13 @@ def test_a_loop_of_ones_own_pools_its_epoch_too(name):
     assert loop.history.epochs[0]["loss"] == pytest.approx(function(model, model(X), lg.tensor(target)).item())
 
 
+def test_a_loop_counts_the_rows_that_its_loss_goes_through():
+    function, model = OTHERS["a loop over the rows"][0], new_model()
+    for step in (loop := lg.TrainingLoop(optim.SGD(model.parameters(), 0.0), 2)):
+        loop.step(function(model, model(X[4 * step : 4 * step + 4]), Y[4 * step : 4 * step + 4]))
+    assert loop.history.epochs[0]["loss"] == pytest.approx(function(model, model(X[:8]), Y[:8]).item())
+
+
 @pytest.mark.parametrize("divisor", [np.sum, lambda weights: 3.0])
 def test_a_loop_takes_a_divisor_that_varies_for_a_total_weight(divisor):
     model, weights = new_model(), WEIGHTS + 0.1

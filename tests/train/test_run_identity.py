@@ -141,6 +141,19 @@ def test_only_those_attributes_of_a_model_count_that_it_uses(tmp_path):
         run(Model(2, workers=2), 3)
 
 
+def test_persisted_data_may_be_rounded_as_other_chunks_round_it(tmp_path):
+    def standardised(rows):
+        x = lg.tensor((X + 2000).astype("float32")).rechunk((rows, 3))
+        return ((x - x.mean(0)) / x.std(0)).persist()
+
+    first, second = standardised(23), standardised(5)
+    assert not np.array_equal(first, second)
+    script(tmp_path, x=first)
+    assert script(tmp_path, 2, x=second).timing.count == 2
+    with pytest.raises(lg.CheckpointError, match="has other rows"):
+        script(tmp_path, 3, x=second[::-1].persist())
+
+
 def test_another_place_chunking_or_cluster_and_more_epochs_are_no_difference(tmp_path, request):
     def run(path, store, chunks, epochs):
         x = lg.from_zarr(tmp_path / store).rechunk(chunks)
