@@ -20,7 +20,7 @@ from locograd.onnx._program import Mode, Program
 from locograd.onnx._pytorch import Original, recover
 from locograd.onnx._registry import Value
 from locograd.onnx._rewriting import join_log_softmax
-from locograd.onnx._roles import Role, part_statistics, roles, stated_roles
+from locograd.onnx._roles import Role, part_copies, part_statistics, roles, stated_roles
 from locograd.onnx._support import check_support, opset_of
 from locograd.onnx._types import DTYPES, Known, Proto
 
@@ -117,7 +117,13 @@ class OnnxModel(Module):
         return f"{inputs} -> {', '.join(self.output_names)}"
 
 
-def load(path: str | os.PathLike[str], *, trainable: str | Iterable[str] | None = None, strict: bool = True) -> Module:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    trainable: str | Iterable[str] | None = None,
+    strict: bool = True,
+    restore: bool = True,
+) -> Module:
     """The model in an ONNX file, as a module that is called with the graph's inputs, in order or by name.
 
     Parameters
@@ -130,6 +136,9 @@ def load(path: str | os.PathLike[str], *, trainable: str | Iterable[str] | None 
     strict : bool
         If the file shows that its exporter has lost something that training needs, `backward` raises and says
         how to export it. With False, the graph is trained as it stands. Prediction is the same either way.
+    restore : bool
+        With False, nothing that PyTorch's exporter left out is put back or refused, and the weights are the
+        file's own, so a state that was saved from the plain graph fits.
 
     Returns
     -------
@@ -157,9 +166,11 @@ def load(path: str | os.PathLike[str], *, trainable: str | Iterable[str] | None 
     except FormatError as error:
         raise type(error)(f"cannot load {path}: {error}") from None
     original = Original.of(model.graph)
-    if model.producer_name == "pytorch" or original.has_notes:
+    if restore and (model.producer_name == "pytorch" or original.has_notes):
         state, faults = recover(model.graph, original, program, initializers)
     else:
+        if model.producer_name == "pytorch":
+            part_copies(program, initializers)
         part_statistics(program, initializers)
         state, faults = roles(program, initializers, stated_roles(model.graph)), Faults()
     globs = None if trainable is None else [trainable] if isinstance(trainable, str) else list(trainable)

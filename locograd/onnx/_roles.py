@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -61,6 +61,19 @@ def uses_in(program: Program) -> Mapping[str, set[Use]]:
         for position, name in enumerate(step.inputs):
             uses[name].add((step.kind, position))
     return uses
+
+
+def part_copies(
+    program: Program, initializers: dict[str, Known], is_tied: Callable[[Step], bool] = lambda _: False
+) -> None:
+    """PyTorch's older exporter stores equal initialisers once, with an Identity for each other name."""
+    kept = []
+    for step in program.steps:
+        if step.kind == "Identity" and step.inputs[0] in initializers and not is_tied(step):
+            initializers[step.outputs[0]] = initializers[step.inputs[0]]
+        else:
+            kept.append(step)
+    program.steps = kept
 
 
 def part_statistics(program: Program, initializers: dict[str, Known]) -> None:

@@ -103,6 +103,13 @@ def test_folded_tables_are_not_trained_and_a_transposed_copy_stays_tied(tmp_path
     lg.square(nn.functional.embedding(ids, words, padding_idx=1) * normal(6, 3) @ words.T).sum().backward()
     assert_same(module.words.grad, words.grad.compute(), 1e-5)
 
+    # A state of the file's own weights, in which the copies have drifted apart.
+    state = {"words": normal(5, 3), "cos": normal(6, 3) + 1, "val_0": normal(3, 5) + 2}
+    lg.save(state, tmp_path / "state")
+    plain = lg.onnx.load(tmp_path / "model.onnx", restore=False)
+    plain.load(tmp_path / "state")
+    assert_same(plain(ids), state["words"][np.arange(6) % 5] * state["cos"] @ state["val_0"], 1e-5)
+
 
 def test_a_glob_passes_over_running_statistics(tmp_path):
     module = lg.onnx.load(saved(tmp_path, classifier()), trainable="[smv]*")

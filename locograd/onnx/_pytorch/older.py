@@ -11,7 +11,7 @@ from locograd.onnx._faults import Faults
 from locograd.onnx._program import Program, Step
 from locograd.onnx._pytorch.faults import EXPORT_AGAIN
 from locograd.onnx._pytorch.restoring import derive
-from locograd.onnx._roles import NEVER_TRAINED, Role, uses_in
+from locograd.onnx._roles import NEVER_TRAINED, Role, part_copies, uses_in
 from locograd.onnx._types import Known
 
 _FOLDED = re.compile(r"(onnx::\w+_|val_)?\d+")  # the names of what the exporter has worked out
@@ -30,22 +30,14 @@ def restore_dropout(program: Program) -> None:
 
 
 def restore_ties(program: Program, initializers: dict[str, Known]) -> None:
-    """Equal initialisers are stored once, with an Identity for each other name; a tied one may be stored twice."""
+    """Equal initialisers are stored once, and a tied one may be stored twice."""
     layers = {name: re.sub(r"_\d+/", "/", step.name) for step in program.steps for name in step.inputs[1:2]}
 
-    def must_part(step: Step) -> bool:
-        if step.kind != "Identity" or step.inputs[0] not in initializers:
-            return False
+    def is_tied(step: Step) -> bool:
         first, other = layers.get(step.inputs[0]), layers.get(step.outputs[0])  # a second call of `/fc/` is `/fc_1/`
-        return not (_FOLDED.fullmatch(step.inputs[0]) and first and first == other)
+        return bool(_FOLDED.fullmatch(step.inputs[0]) and first and first == other)
 
-    kept = []
-    for step in program.steps:
-        if must_part(step):
-            initializers[step.outputs[0]] = initializers[step.inputs[0]]
-        else:
-            kept.append(step)
-    program.steps = kept
+    part_copies(program, initializers, is_tied)
 
     def outline(matrix: Known) -> object:
         return matrix.shape, matrix[:1].tobytes()
