@@ -2,10 +2,10 @@
 
 import operator
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise, product
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from locograd._dtypes import DType
 from locograd._errors import AxisError, ShapeError
@@ -15,6 +15,7 @@ Chunks: TypeAlias = tuple[tuple[int, ...], ...]
 Edges: TypeAlias = tuple[int, ...]  # where an axis is cut: 0, ..., its length; empty chunks leave no trace
 Region: TypeAlias = tuple[tuple[int, int], ...]  # half-open bounds, one pair an axis
 Cell: TypeAlias = tuple[int, ...]  # the position of a region in a grid of edges
+_Item = TypeVar("_Item")
 
 
 def as_shape(shape: int | Iterable[int]) -> Shape:
@@ -78,6 +79,20 @@ def even_sizes(length: int, parts: int) -> tuple[int, ...]:
     """`length` in at most `parts` non-empty parts that differ by one at most."""
     parts = max(1, min(parts, length))
     return tuple(length // parts + (part < length % parts) for part in range(parts))
+
+
+def in_batches(sizes: Mapping[_Item, int], limit: int) -> Iterator[list[_Item]]:
+    """The items in order, in batches whose sizes add up to at most `limit`. A larger item is a batch of its own."""
+    batch: list[_Item] = []
+    total = 0
+    for item, size in sizes.items():
+        if batch and total + size > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch
 
 
 def whole(shape: Shape) -> Region:

@@ -36,3 +36,8 @@ def as_dtype(dtype: Any) -> DType:
 def accumulator(dtype: DType) -> DType:
     """The dtype in which sums and products of `dtype` are formed."""
     return FLOAT32 if dtype in HALVES else dtype
+
+
+def integer_range(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of an integer or boolean dtype."""
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

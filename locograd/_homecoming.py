@@ -10,7 +10,7 @@ import psutil
 from dask.utils import format_bytes
 
 from locograd._backend import Array
-from locograd._chunks import Region, cells, region_of, shape_of, size_of
+from locograd._chunks import Region, cells, in_batches, index_of, region_of, shape_of, size_of, whole
 from locograd._errors import LocaleLostError, MemoryBudgetError
 from locograd._evaluation import as_state, evaluate
 from locograd._graph import Node, Spec, topological
@@ -42,7 +42,9 @@ def bring_state_home(session: Session) -> None:
     wanted.sort(key=lambda held: held.spec.nbytes)
     in_memory, on_disk = _places([held.spec for held in wanted])
     arrays = dict(zip(wanted, [*in_memory, *on_disk], strict=True))
-    for batch in _batches(wanted):
+    parts = ((held, region) for held in wanted for region in _regions(held.spec))
+    sizes = {(held, region): size_of(region) * held.spec.dtype.itemsize for held, region in parts}
+    for batch in in_batches(sizes, _LARGEST_FETCH):
         _fetch(batch, arrays)
     for number, held in enumerate(wanted):
         if held in arrays:
@@ -86,20 +88,11 @@ def _places(specs: Sequence[Spec]) -> tuple[list[Array], list[Array]]:
     return in_memory, [np.ndarray(s.shape, s.dtype, pages, at) for s, at in zip(specs[count:], offsets, strict=False)]
 
 
-def _batches(holdings: Sequence[Holding]) -> Iterator[list[tuple[Holding, Region]]]:
-    batch: list[tuple[Holding, Region]] = []
-    nbytes = 0
-    for held in holdings:
-        spec = held.spec
-        whole = [tuple((0, length) for length in spec.shape)]
-        for chunk in whole if spec.nbytes <= _LARGEST_FETCH else (region_of(spec.edges, c) for c in cells(spec.edges)):
-            for region in _halved(chunk, _LARGEST_FETCH // spec.dtype.itemsize):
-                if nbytes + size_of(region) * spec.dtype.itemsize > _LARGEST_FETCH:
-                    yield batch
-                    batch, nbytes = [], 0
-                batch.append((held, region))
-                nbytes += size_of(region) * spec.dtype.itemsize
-    yield batch
+def _regions(spec: Spec) -> Iterator[Region]:
+    """That cover a value, each small enough to fetch."""
+    is_small = spec.nbytes <= _LARGEST_FETCH
+    for chunk in [whole(spec.shape)] if is_small else (region_of(spec.edges, cell) for cell in cells(spec.edges)):
+        yield from _halved(chunk, _LARGEST_FETCH // spec.dtype.itemsize)
 
 
 def _halved(region: Region, size: int) -> Iterator[Region]:
@@ -124,7 +117,7 @@ def _fetch(parts: Sequence[tuple[Holding, Region]], arrays: dict[Holding, Array]
                 del arrays[held]
         else:
             for (held, region), value in zip(parts, values, strict=True):
-                arrays[held][tuple(slice(*span) for span in region)] = value
+                arrays[held][index_of(region)] = value
             return
 
 

@@ -196,10 +196,10 @@ def check_agreement(name: str, values: Iterable[Any]) -> None:
                 )
 
 
-def by_label(rule: Rule, *, calls_users: bool = False) -> Callable[[Function], Function]:
+def by_label(rule: Rule, *, one_line: bool = True) -> Callable[[Function], Function]:
     """Makes a function of tensors follow `rule` when it is given labelled arrays, and take `dim` for its `axis`.
 
-    Unless it `calls_users` code, all that it records is of one line, which is then searched for only once.
+    With `one_line`, the user's line is searched for once, and not for each op. That is wrong if it calls users' code.
     """
 
     def decorated(function: Function) -> Function:
@@ -211,7 +211,7 @@ def by_label(rule: Rule, *, calls_users: bool = False) -> Callable[[Function], F
                 options = respelled(function.__name__, options, takes)
             if "xarray" in sys.modules and labelled_among((*arguments, *options.values())):
                 return rule(function, arguments, options)
-            return function(*arguments, **options) if calls_users else from_one_line(function, *arguments, **options)
+            return from_one_line(function, *arguments, **options) if one_line else function(*arguments, **options)
 
         return cast(Function, entrance)
 

@@ -4,14 +4,11 @@ They call the function itself. Its public name also takes labelled arrays, and P
 """
 
 import inspect
-import sys
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, cast
+from typing import Any
 
 from locograd._functions import labels
 from locograd._functions.labels import Function
-from locograd._functions.spellings import PYTORCHS, respelled
 from locograd._methods import FUNCTIONS
 
 # What ``np.<name>`` may reach. A function of the same name but another meaning, such as `save`, stays out.
@@ -43,13 +40,4 @@ def _public(function: Function) -> Function:
         rule: labels.Rule = labels.elementwise
     else:
         rule = _RULES.get(name, labels.reducing if "keepdims" in takes else labels.positional)
-
-    @wraps(function)
-    def entrance(*arguments: Any, **options: Any) -> Any:
-        if options and not PYTORCHS.isdisjoint(options):
-            options = respelled(name, options, takes)
-        if "xarray" in sys.modules and labels.labelled_among((*arguments, *options.values())):
-            return rule(function, arguments, options)
-        return function(*arguments, **options)
-
-    return cast(Function, entrance)
+    return labels.by_label(rule, one_line=False)(function)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from locograd._backend import Array
-from locograd._dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
+from locograd._dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, integer_range
 from locograd._errors import ArgumentError, FormatError
 from locograd._functions.elementwise import where
 from locograd._modes import isolated
@@ -83,7 +83,7 @@ class Coding:
             fits = np.isfinite(result) | ~np.isfinite(values)
         elif values.dtype in FLOATS:
             exact = values.astype(FLOAT64)
-            low, high = (0, 1) if self.dtype.kind == "b" else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
+            low, high = integer_range(self.dtype)
             fits = (exact == result) & (exact >= low) & (exact < float(high + 1))
             if markers := self.with_missing_times().missing:
                 result, fits = np.where(np.isnan(exact), self.dtype.type(markers[0]), result), fits | np.isnan(exact)

@@ -8,6 +8,7 @@ from locograd._dtypes import FLOATS
 from locograd._errors import UnsupportedTypeError
 from locograd._extras import require
 from locograd._functions.creation import tensor
+from locograd._functions.labels import is_dataset
 from locograd._functions.registry import registered
 from locograd._io.dask_arrays import from_dask, to_dask
 from locograd._tensor import Tensor
@@ -28,11 +29,11 @@ def from_xarray(obj: Any, requires_grad: bool = False) -> Any:
     """
     result, variables, coordinates = _copied("from_xarray", obj)
     for variable in variables:
-        if not _is_numbers(variable) and _is_dataset(obj):
+        if not _is_numbers(variable) and is_dataset(obj):
             coordinates.append(variable)
             continue
         data = _as_tensor(variable)
-        if requires_grad and not data.requires_grad and (data.dtype in FLOATS or not _is_dataset(obj)):
+        if requires_grad and not data.requires_grad and (data.dtype in FLOATS or not is_dataset(obj)):
             data = data.detach().requires_grad_()
         _back(variable, data)
     # xarray cannot compute an object that has both Dask arrays and tensors.
@@ -72,12 +73,8 @@ def _copied(name: str, obj: Any) -> tuple[Any, list[Any], list[Any]]:
     if not isinstance(obj, xarray.DataArray | xarray.Dataset):
         raise UnsupportedTypeError(f"{name} takes an xarray DataArray or Dataset, not a {type(obj).__name__}")
     result: Any = obj.copy(deep=False)
-    variables = result.data_vars.variables.values() if _is_dataset(obj) else [result.variable]
+    variables = result.data_vars.variables.values() if is_dataset(obj) else [result.variable]
     return result, list(variables), list(result.coords.variables.values())
-
-
-def _is_dataset(obj: Any) -> bool:
-    return hasattr(type(obj), "data_vars")
 
 
 def _is_numbers(variable: Any) -> bool:

@@ -21,7 +21,7 @@ from locograd._modes import isolated
 from locograd._ops.storage import Rewritable
 from locograd._tensor import Tensor
 
-_LARGEST_HEADER = 10_000  # NumPy's own limit
+LARGEST_HEADER = 10_000  # NumPy's own limit
 _DEEPEST_HEADER = 200  # that of Python's parser
 
 
@@ -62,13 +62,13 @@ def _mapped(path: Path) -> Array:
     check_exists(path)
     try:
         with np.errstate(over="ignore"):
-            mapped = np.lib.format.open_memmap(path, mode="r", max_header_size=_LARGEST_HEADER)
+            mapped = np.lib.format.open_memmap(path, mode="r", max_header_size=LARGEST_HEADER)
     except (ValueError, OverflowError, SyntaxError, TypeError, TokenError, RecursionError, MemoryError) as error:
         if "Python objects" in str(error):
             raise FormatError(f"{path} holds pickled objects, which are never loaded; save numbers instead") from None
         raise FormatError(
             f"{path} is not a whole NPY file: it is cut short, damaged or of another kind, or its header is beyond "
-            f"the limit of {_LARGEST_HEADER:,} bytes, nested {_DEEPEST_HEADER} deep ({shorten(repr(error), 200)})"
+            f"the limit of {LARGEST_HEADER:,} bytes, nested {_DEEPEST_HEADER} deep ({shorten(repr(error), 200)})"
         ) from None
     if (held := path.stat().st_size - mapped.offset) != mapped.nbytes:
         raise FormatError(f"{path} has {held} bytes of data, but its header describes {mapped.nbytes}")

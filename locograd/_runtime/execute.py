@@ -11,11 +11,10 @@ from locograd._backend import HOST, Array, Namespace
 from locograd._chunks import Region, index_of, shape_of
 from locograd._graph import Place
 from locograd._kernels import Patchwork
+from locograd._ops.reduce import NARROW_TERMS
 from locograd._plan.data import Assembly, Export, Instruction, Program, Task, Tiling, Work
 from locograd._plan.grid import Spot, region_at
 from locograd._runtime.tally import counted
-
-_MOST_TERMS = 128  # partial results that are added one by one
 
 
 class OpFailure(Exception):
@@ -62,7 +61,7 @@ class _Total:
         self._earlier: _Total | None = None
 
     def add(self, value: Array) -> None:
-        if self._terms == _MOST_TERMS and self._function == "add" and value.dtype == np.float32:
+        if self._terms == NARROW_TERMS and self._function == "add" and value.dtype == np.float32:
             self._earlier = self._earlier or _Total(self._xp, "add")
             self._earlier.add(self._value)
             self._terms = 0

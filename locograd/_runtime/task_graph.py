@@ -3,9 +3,9 @@
 import pickle
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 from dask.base import annotate
@@ -14,7 +14,7 @@ from dask.task_spec import TaskRef
 from distributed import Future
 
 from locograd._backend import Array
-from locograd._chunks import Cell, cells
+from locograd._chunks import Cell, cells, in_batches
 from locograd._errors import LocaleLostError
 from locograd._kernels.cuda import namespace_for
 from locograd._plan.cost import loads
@@ -32,8 +32,8 @@ from locograd._runtime.session import Session
 from locograd._runtime.tally import Cancelled, counting, tally_of
 
 Bundle = dict[int, Array]
-_Item = TypeVar("_Item")
 _LONGEST_LINEAGE = 8
+_MESSAGES_IN_BUDGET = 4  # a worker holds all of a message at once, whatever it could spill
 
 
 def run_as_task_graph(job: Job, session: Session, locales: list[Locale], fit: Fit) -> Run:
@@ -50,7 +50,7 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale], fit: Fi
         for piece, key in fetched.items():
             sizes[key] += job.plan.pieces[piece].nbytes
         bundles = []
-        for batch in _batches(sizes, job.budget):
+        for batch in in_batches(sizes, job.budget // _MESSAGES_IN_BUDGET):
             bundles += session.watched(graph.workers, session.client.gather, [futures[key] for key in batch])
     except BaseException as error:
         for future in futures.values():
@@ -174,7 +174,7 @@ class _Graph:
         self.workers.update(resident)
         for address, wanted in uploads.items():
             sizes = {(held, cell): held.arrays[cell].nbytes for held, cell in wanted if held.arrays}
-            for batch in _batches(sizes, job.budget):
+            for batch in in_batches(sizes, job.budget // _MESSAGES_IN_BUDGET):
                 _upload(session, address, batch)
         for address, names in resident.items():
             key = self._add("resident", address, from_resident, session.client.id, pickle.dumps(names))
@@ -184,20 +184,6 @@ class _Graph:
                 holding = job.payloads[slot]
                 self._sources[piece] = holding.copies_on(session).futures.get(cell) or holding.future_of(cell)
                 self.inputs.append(self._sources[piece][0])
-
-
-def _batches(sizes: Mapping[_Item, int], budget: int) -> Iterator[list[_Item]]:
-    """A worker holds all of a message at once, whatever it could spill."""
-    batch: list[_Item] = []
-    total = 0
-    for item, nbytes in sizes.items():
-        if batch and total + nbytes > budget // 4:
-            yield batch
-            batch, total = [], 0
-        batch.append(item)
-        total += nbytes
-    if batch:
-        yield batch
 
 
 def _upload(session: Session, address: str, wanted: list[tuple[Holding, Cell]]) -> None:

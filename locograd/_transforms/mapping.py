@@ -19,7 +19,7 @@ from locograd._ops.shape import broadcast, transpose
 from locograd._tensor import Tensor, node_of
 
 
-@by_label(paired, calls_users=True)
+@by_label(paired, one_line=False)
 def map_blocks(
     f: Callable[..., Any],
     *tensors: Any,
@@ -111,7 +111,7 @@ def _on_one_grid(arrays: list[Node], ndim: int, kept: list[int]) -> tuple[list[N
     return inputs, dims
 
 
-@by_label(paired, calls_users=True)
+@by_label(paired, one_line=False)
 def map_overlap(
     f: Callable[..., Any], *tensors: Any, depth: Any, boundary: Any = None, trim: bool = True, **options: Any
 ) -> Tensor:

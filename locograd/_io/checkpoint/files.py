@@ -79,12 +79,9 @@ class Objects:
     def __str__(self) -> str:
         return str(self.location)
 
-    def _key(self, key: str) -> str:
-        return f"{self.location.path}/{key}".strip("/")
-
     def read(self, key: str, *, last: int | None = None) -> bytes | None:
         part = None if last is None else SuffixByteRequest(last)
-        found = sync(self.location.store.get(self._key(key), default_buffer_prototype(), part))
+        found = sync(self.location.store.get(self.location.key(key), default_buffer_prototype(), part))
         if found is None:
             return None
         check_size(len(found), f"{key} of the checkpoint {self}")
@@ -92,27 +89,21 @@ class Objects:
 
     def write(self, key: str, *parts: Any, replace: bool = True) -> None:
         if replace or self.read(key, last=1) is None:
-            content = default_buffer_prototype().buffer.from_bytes(b"".join(parts))
-            sync(self.location.store.set(self._key(key), content))
+            self.location.write(key, b"".join(parts))
 
     def make(self, key: str) -> None:
         """An object store has no folders."""
 
     def names(self) -> list[str]:
         async def listed() -> list[str]:
-            return [name async for name in self.location.store.list_dir(self._key(""))]
+            return [name async for name in self.location.store.list_dir(self.location.key(""))]
 
-        self._forget_listings()
+        self.location.forget_listings()
         return [name for name in sync(listed()) if name]
 
     def remove(self, key: str) -> None:
-        self._forget_listings()
-        sync(self.location.store.delete_dir(self._key(key)))
-
-    def _forget_listings(self) -> None:
-        """fsspec remembers them, and so would miss what other processes wrote."""
-        if (filesystem := getattr(self.location.store, "fs", None)) is not None:
-            filesystem.invalidate_cache()
+        self.location.forget_listings()
+        sync(self.location.store.delete_dir(self.location.key(key)))
 
 
 Files: TypeAlias = Folder | Objects

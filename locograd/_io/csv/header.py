@@ -80,7 +80,7 @@ def _header(sample: Sample, wanted: list[str]) -> Row | None:
         elif (row.filled and not row.words) or _is_data(sample, row, is_below_names=found is not None):
             break
     if found is None:
-        comment = sample.names_on(line := _first_row(sample) - 1) if sample.rows else None
+        comment = sample.names_on(line := _first_row(sample) - 1)
         is_header = comment and is_comment(sample.lines[line - 1]) and not comment.numbers
         return comment if comment and is_header and comment.filled == sample.width else None
     if sample.length == 1 and (rows := sample.below(found.line)) and rows[0].line > found.next_line:

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from locograd._backend import Array
-from locograd._dtypes import FLOATS, DType
+from locograd._dtypes import FLOATS, DType, integer_range
 from locograd._modes import isolated
 
 MISSING = frozenset({"", "NA", "<NA>", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"})
@@ -63,7 +63,7 @@ def values_of(cells: list[str], dtype: DType) -> Array:
         whole = list(map(int, plain))
     except ValueError:
         whole = [_whole(cell) for cell in plain]
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = integer_range(dtype)
     if min(whole) < low or max(whole) > high:
         raise ValueError
     return np.array(whole, dtype)

@@ -22,11 +22,11 @@ from locograd._dtypes import DType, bfloat16
 from locograd._errors import ArgumentError, LocogradError, UnsupportedTypeError
 from locograd._graph import Node
 from locograd._io.nesting import DEEPEST
+from locograd._io.npy import LARGEST_HEADER
 from locograd._io.source import BEST_COMPRESSION, Source, lazy
 from locograd._io.weights.slabs import little_endian, slabs
 from locograd._io.weights.text import TextAllowance
 
-_LARGEST_HEADER = 10_000  # NumPy's own limit
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
 _HEADER_ERRORS = (ValueError, OverflowError, SyntaxError, TypeError, TokenError)
 
@@ -86,7 +86,7 @@ def _member(source: Source, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, al
     """A lazy tensor; or else what `numpy.load` gives: an array of text or dates, or the bytes of another file."""
     name = entry.filename
     with archive.open(entry) as member:
-        start = io.BytesIO(member.read(_LARGEST_HEADER))
+        start = io.BytesIO(member.read(LARGEST_HEADER))
     if not name.endswith(".npy") and not start.getvalue().startswith(npy.MAGIC_PREFIX):
         allowance.take(name, entry.file_size)
         return archive.read(entry)
@@ -95,7 +95,7 @@ def _member(source: Source, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, al
         lengths, _, stored = header(start)
     except (*_HEADER_ERRORS, RecursionError, MemoryError) as error:  # the last is how Python's parser overflows
         raise source.fault(
-            f"the header of {name!r} is damaged, or beyond the limits of {_LARGEST_HEADER:,} bytes "
+            f"the header of {name!r} is damaged, or beyond the limits of {LARGEST_HEADER:,} bytes "
             f"and {DEEPEST} levels ({error!s:.200})"
         ) from None
     if stored.hasobject:
