@@ -17,8 +17,8 @@ test-peers: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile
 
 # What depends most on the versions of others: the ops, the kernels, Dask's private names, and the file formats.
-OLDEST_TESTS := tests/ops tests/onnx tests/kernels/test_kernels.py tests/runtime/test_cluster.py \
-	tests/runtime/test_dask_names.py tests/test_errors.py tests/test_interrupts.py \
+OLDEST_TESTS := tests/ops tests/onnx tests/kernels/test_kernels.py tests/runtime/client/test_cluster.py \
+	tests/runtime/dask/test_private_api.py tests/base/test_errors.py tests/runtime/test_interrupts.py \
 	$(addprefix tests/io/test_,$(addsuffix .py,cf checkpoints csv dask_arrays weight_files xarray zarr))
 
 test-oldest: .venv-oldest/constraints.txt
@@ -31,10 +31,10 @@ test-large: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m large -s
 
 test-faults: .venv/has-test
-	$(BIN)/python -m pytest -m 'faults or not faults' -s tests/faults
+	$(BIN)/python -m pytest -m 'faults or not faults' -s $(shell find tests -name "test_*_faults.py")
 
 test-network: .venv/has-test
-	$(BIN)/python -m pytest -m network -s -rs tests/network
+	$(BIN)/python -m pytest -m network -s -rs tests/runtime/network
 
 test-notebooks: .venv/has-test .venv/has-notebooks
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m notebooks tests/notebooks

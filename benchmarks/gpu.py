@@ -10,7 +10,7 @@ import locograd as lg
 from benchmarks.harness import Contender, Round, race, report_ratio
 from benchmarks.models import CHECKED, STEPS, Workload, loss_of
 from benchmarks.torch_peers import loaded
-from locograd._device import count_gpus
+from locograd._backends.cuda import count_gpus
 
 ROUNDS = 5
 

@@ -15,10 +15,8 @@ from locograd import (
     random,
     testing,
 )
-from locograd._cluster import local_cluster
-from locograd._computing import compute, explain, persist
-from locograd._dtypes import bfloat16
-from locograd._errors import (
+from locograd._base.dtypes import bfloat16
+from locograd._base.errors import (
     CheckpointError,
     DeviceError,
     FormatError,
@@ -27,20 +25,22 @@ from locograd._errors import (
     MemoryBudgetError,
     ShapeError,
 )
+from locograd._base.version import __version__
+from locograd._data.loader import DataLoader
+from locograd._display.profile import profile
+from locograd._display.visualize import visualize
 from locograd._functions import *  # noqa: F403
-from locograd._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from locograd._functions.sparse import sparse_coo
 from locograd._io import *  # noqa: F403
-from locograd._placement import Locale, locales, on
-from locograd._profile import profile
-from locograd._sparse import sparse_coo
-from locograd._tensor import Tensor
+from locograd._tensor.cluster import local_cluster
+from locograd._tensor.compute import compute, explain, persist
+from locograd._tensor.grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from locograd._tensor.placement import Locale, locales, on
+from locograd._tensor.tensor import Tensor
 from locograd._train.history import History
-from locograd._train.loader import DataLoader
 from locograd._train.loop import TrainingLoop
 from locograd._train.trainer import Trainer
 from locograd._transforms import *  # noqa: F403
-from locograd._version import __version__
-from locograd._visualize import visualize
 
 __all__ = [
     "CheckpointError",

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from locograd._errors import ArgumentError, ShapeError
-from locograd._grad_mode import no_grad
-from locograd._progress import Meter, say
-from locograd._tensor import Tensor
+from locograd._base.errors import ArgumentError, ShapeError
+from locograd._base.progress import ProgressIndicator, print_progress
+from locograd._tensor.grad_mode import no_grad
+from locograd._tensor.tensor import Tensor
 
 __all__ = ["Callback", "EarlyStopping", "ProgressBar", "Summary"]
 
@@ -60,10 +60,10 @@ class ProgressBar(Callback):
     """A line for each epoch and, once the run has lasted two seconds, a live bar; in a log, a line now and then."""
 
     waits = False
-    _meter: Meter | None = None
+    _meter: ProgressIndicator | None = None
 
     def on_train_begin(self, run: Any) -> None:
-        self._meter = Meter("training", run.total_steps, "step", run.step_count).__enter__()
+        self._meter = ProgressIndicator("training", run.total_steps, "step", run.step_count).__enter__()
         self._meter.stays = True
 
     def on_step_end(self, run: Any) -> None:
@@ -71,7 +71,7 @@ class ProgressBar(Callback):
             self._meter.done, self._meter.note = run.step_count, f"epoch {run.epoch + 1}, loss {run.last_loss:.4g}"
 
     def on_epoch_end(self, run: Any) -> None:
-        say(f"epoch {run.epoch + 1}: {_listed(run.history.epochs[-1])}")
+        print_progress(f"epoch {run.epoch + 1}: {_listed(run.history.epochs[-1])}")
 
     def on_train_end(self, run: Any) -> None:
         self._close()

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from locograd._chunks import as_axes
-from locograd._dtypes import FLOAT64, FLOATS, DType, accumulator
-from locograd._errors import ArgumentError, GradientError, ShapeError
+from locograd._base.chunks import as_axes
+from locograd._base.dtypes import FLOAT64, FLOATS, DType, accumulator
+from locograd._base.errors import ArgumentError, GradientError, ShapeError
 from locograd._functions import reductions
+from locograd._functions.dispatch.labels import by_label, positional
 from locograd._functions.elementwise import sqrt
-from locograd._functions.labels import by_label, positional
 from locograd._graph import Node, apply
-from locograd._methods import FUNCTIONS
-from locograd._ops.contract import matmul
-from locograd._ops.elementwise import broadcast_axes, cast, promoted
-from locograd._ops.layout import detached
+from locograd._ops.layout import detach
 from locograd._ops.linalg import dense as ops
+from locograd._ops.linalg.contract import matmul
 from locograd._ops.linalg.dense import LinAlgError
 from locograd._ops.linalg.least_squares import tall_least_squares
-from locograd._ops.shape import broadcast, reshape, transpose, turned, without_axes
-from locograd._tensor import Tensor, node_of
+from locograd._ops.math.elementwise import broadcast_axes, cast, promoted
+from locograd._ops.movement.shape import broadcast, reshape, swap_last, transpose, without_axes
+from locograd._tensor.methods import FUNCTIONS
+from locograd._tensor.tensor import Tensor, node_of
 
 __all__ = ["LinAlgError", "cholesky", "inv", "lstsq", "norm", "slogdet", "solve", "solve_triangular"]
 
@@ -110,7 +110,7 @@ def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, 
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ArgumentError(f"solve_triangular: trans is 0, 'N', 1 or 'T', not {trans!r}")
     if trans not in (0, "N"):
-        matrix, lower = turned(matrix), not lower
+        matrix, lower = swap_last(matrix), not lower
     op = ops.SolveTriangular(bool(lower), bool(unit_diagonal))
     return _like(right, apply(op, matrix, _as_columns("solve_triangular", matrix, right)), dtype)
 
@@ -124,7 +124,7 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
     """
     dtype, (matrix,) = _floats(a)
     _need_square("cholesky", matrix)
-    factor = turned(apply(ops.Cholesky(), turned(matrix))) if upper else apply(ops.Cholesky(), matrix)
+    factor = swap_last(apply(ops.Cholesky(), swap_last(matrix))) if upper else apply(ops.Cholesky(), matrix)
     return Tensor(cast(factor, dtype))
 
 
@@ -189,7 +189,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, T
     else:
         x, core = matmul(apply(ops.Pinv(rcond), matrix), columns), stacked
         residuals = Tensor(node_of(np.empty((*stack, 0))))
-    values = Tensor(apply(ops.SingularValues(), detached(core)))
+    values = Tensor(apply(ops.SingularValues(), detach(core)))
     rank = (values > rcond * values[..., :1]).sum(-1).astype("int32")
     return _like(right, x, dtype), residuals.astype(dtype), rank, values.astype(dtype)
 

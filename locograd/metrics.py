@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from locograd._attributes import UNSAVED, restore, saved
-from locograd._chunks import as_axis
-from locograd._errors import ArgumentError, ShapeError
+from locograd._base.chunks import as_axis
+from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.elementwise import isnan
-from locograd._tensor import Tensor, node_of
-from locograd._totals.formula import Parts
-from locograd._totals.pooling import Totals, added, as_mean, node_for, plain_parts, value_at_hand
-from locograd._totals.reading import BatchTensors, LossReader
+from locograd._tensor.tensor import Tensor, node_of
+from locograd._train.aggregation.decompose import BatchTensors, LossReader
+from locograd._train.aggregation.formula import Parts
+from locograd._train.aggregation.totals import Totals, added, as_mean, node_for, plain_parts, value_at_hand
+from locograd._train.state.attributes import UNSAVED, restore, saved
 
 __all__ = ["Accuracy", "Loss", "Metric"]
 

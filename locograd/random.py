@@ -7,22 +7,22 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from locograd._chunks import Shape, as_axis, as_shape
-from locograd._draws import STREAM
-from locograd._dtypes import FLOAT64, FLOATS, INT64, DType, as_dtype
-from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._base.chunks import Shape, as_axis, as_shape
+from locograd._base.dtypes import FLOAT64, FLOATS, INT64, DType, as_dtype
+from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import elementwise
 from locograd._functions.creation import new_tensor
-from locograd._functions.labels import by_label, same_shape
+from locograd._functions.dispatch.labels import by_label, same_shape
+from locograd._functions.gather import take_node
 from locograd._functions.sorting import argsort, searchsorted, topk
-from locograd._functions.taking import taken
 from locograd._graph import Node
-from locograd._host_arrays import unmasked
-from locograd._ops.check import required
-from locograd._ops.elementwise import broadcast_axes, cast
+from locograd._ops.check import assert_where
+from locograd._ops.math.elementwise import broadcast_axes, cast
 from locograd._ops.random import UINT64
-from locograd._placement import LocaleChoice
-from locograd._tensor import Tensor, holds_tensors, node_of, shape_of
+from locograd._tensor.host_arrays import fill_masked
+from locograd._tensor.placement import LocaleChoice
+from locograd._tensor.random_stream import STREAM
+from locograd._tensor.tensor import Tensor, holds_tensors, node_of, shape_of
 
 __all__ = ["choice", "integers", "normal", "permutation", "seed", "uniform"]
 
@@ -102,16 +102,16 @@ def integers(
     complaint = f"integers: the range from {low} to {high} is empty, or does not fit {dtype}"
     _require(fits, complaint)
     # In uint64 everything wraps around, so a count of zero stands for all 2**64 values.
-    first, count = _wrapped(low), _wrapped(high) - _wrapped(low) + int(endpoint)
+    first, count = _as_uint64(low), _as_uint64(high) - _as_uint64(low) + int(endpoint)
     bits = Tensor(STREAM.bits(shape))
     values = node_of(elementwise.where(count == 0, bits, bits % count) + first, dtype)
-    return new_tensor(_provided(values, fits, complaint), chunks, locale, False)
+    return new_tensor(_require_lazily(values, fits, complaint), chunks, locale, False)
 
 
 def permutation(x: Any, axis: int = 0, *, dtype: Any = None, chunks: Any = None, locale: LocaleChoice = None) -> Tensor:
     """``arange(x)``, or the array `x` along `axis`, in a random order. The order is drawn in one chunk."""
     source, length, axis = _population("permutation", x, axis)
-    return _drawn(source, argsort(Tensor(STREAM.bits((length,)))), axis, dtype, chunks, locale)
+    return _take_sample(source, argsort(Tensor(STREAM.bits((length,)))), axis, dtype, chunks, locale)
 
 
 def choice(
@@ -145,7 +145,7 @@ def choice(
     else:
         totals = weights.cumsum()
         indices = searchsorted(totals / totals[-1], _unit(shape, FLOAT64), "right")
-    return _drawn(source, indices, axis, dtype, chunks, locale)
+    return _take_sample(source, indices, axis, dtype, chunks, locale)
 
 
 def _plain(value: Any) -> Any:
@@ -162,12 +162,12 @@ def _is_known(value: Any) -> bool:
 def _bound(value: Any) -> Any:
     """A tensor, or else Python's integers, which are exact whatever their size."""
     if holds_tensors([value]):
-        value = Tensor(node_of(unmasked(value, INT64)))
+        value = Tensor(node_of(fill_masked(value, INT64)))
         return value.astype(INT64) if value.dtype in FLOATS else value
     return np.frompyfunc(int, 1, 1)(value)
 
 
-def _wrapped(bound: Any) -> Tensor:
+def _as_uint64(bound: Any) -> Tensor:
     return Tensor(node_of(bound if isinstance(bound, Tensor) else bound % (1 << 64), UINT64))
 
 
@@ -176,9 +176,9 @@ def _require(condition: Any, complaint: str) -> None:
         raise ArgumentError(complaint)
 
 
-def _provided(node: Node, condition: Any, complaint: str) -> Node:
+def _require_lazily(node: Node, condition: Any, complaint: str) -> Node:
     """What `_require` could not check at once is checked when `node` is computed."""
-    return required(node, node_of(condition), complaint) if isinstance(condition, Tensor) else node
+    return assert_where(node, node_of(condition), complaint) if isinstance(condition, Tensor) else node
 
 
 def _population(name: str, value: Any, axis: int) -> tuple[Node | None, int, int]:
@@ -192,9 +192,11 @@ def _population(name: str, value: Any, axis: int) -> tuple[Node | None, int, int
     return None, as_shape(operator.index(value))[0], 0
 
 
-def _drawn(source: Node | None, indices: Tensor, axis: int, dtype: Any, chunks: Any, locale: LocaleChoice) -> Tensor:
-    node = node_of(indices) if source is None else taken(source, node_of(indices), axis)
-    like = node.spec if node.spec.is_cut else None
+def _take_sample(
+    source: Node | None, indices: Tensor, axis: int, dtype: Any, chunks: Any, locale: LocaleChoice
+) -> Tensor:
+    node = node_of(indices) if source is None else take_node(source, node_of(indices), axis)
+    like = node.spec if node.spec.is_chunked else None
     return new_tensor(node if dtype is None else cast(node, as_dtype(dtype)), chunks, locale, False, like)
 
 
@@ -209,7 +211,7 @@ def _probabilities(p: Any, length: int, needed: int) -> Tensor:
     valid = (weights >= 0).all() & (abs(weights.sum() - 1) <= slack) & ((weights > 0).sum() >= needed)
     complaint = "choice: p must not be negative, and must sum to 1" + f", with {needed} positive" * (needed > 1)
     _require(valid, complaint)
-    return Tensor(_provided(node_of(abs(weights)), valid, complaint))
+    return Tensor(_require_lazily(node_of(abs(weights)), valid, complaint))
 
 
 def _float(dtype: Any) -> DType:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from locograd._computing import compute
-from locograd._draws import STREAM
-from locograd._dtypes import FLOATS
+from locograd._base.dtypes import FLOATS
 from locograd._functions import isfinite, tensor, where
-from locograd._functions.labels import labelled_like
-from locograd._tensor import Tensor, node_of
+from locograd._functions.dispatch.labels import labelled_like
+from locograd._tensor.compute import compute
+from locograd._tensor.random_stream import STREAM
+from locograd._tensor.tensor import Tensor, node_of
 from locograd._transforms import Op, grad
 
 __all__ = ["check_grad", "check_op"]
@@ -25,7 +25,7 @@ def check_grad(f: Callable[..., Tensor], *inputs: Any, rtol: float = 1e-5, atol:
     It takes a random weighting of the result and a random direction, so it costs two calls of `f` an input.
     Every call makes the same random draws.
     """
-    random, tensors = np.random.default_rng(seed), list(map(labelled_like, inputs, _widened(inputs)))
+    random, tensors = np.random.default_rng(seed), list(map(labelled_like, inputs, _as_float64(inputs)))
     floats = [i for i, x in enumerate(tensors) if x.dtype in FLOATS]
     if not floats:
         raise AssertionError("no input is of a floating-point type, so there is no gradient to check")
@@ -47,7 +47,7 @@ def check_grad(f: Callable[..., Tensor], *inputs: Any, rtol: float = 1e-5, atol:
 
 def check_op(op: Op, *inputs: Any, rtol: float = 1e-5, atol: float = 1e-7, seed: int = 0) -> None:
     """Check that `op` gives the same result however its inputs are cut, and that its `backward`, if any, is right."""
-    random, tensors = np.random.default_rng(seed), [x.rechunk(-1) for x in _widened(inputs)]
+    random, tensors = np.random.default_rng(seed), [x.rechunk(-1) for x in _as_float64(inputs)]
     expected = op(*tensors).compute()
     for attempt in range(5):
         cut = [x.rechunk(tuple(_random_sizes(random, length) for length in x.shape)) for x in tensors]
@@ -61,7 +61,7 @@ def _magnitude(x: Tensor) -> float:
     return float(where(isfinite(x), abs(x), 0).max()) if x.size else 0
 
 
-def _widened(inputs: Sequence[Any]) -> list[Tensor]:
+def _as_float64(inputs: Sequence[Any]) -> list[Tensor]:
     return [tensor(x, "float64" if node_of(x).dtype in FLOATS else None).detach() for x in inputs]
 
 

@@ -6,15 +6,19 @@ import signal
 import dask
 import pytest
 from distributed import Client, LocalCluster
+from distributed.utils import get_mp_context
 from hypothesis import settings
 
 import locograd as lg
-from locograd import _placement
-from locograd._plan import plan_for, program
+from locograd._data import loader
+from locograd._plan import plan_for
+from locograd._plan.codegen import program
 from locograd._plan.key import Machine
 from locograd._runtime import dispatch
-from locograd._runtime.locales import Locale
-from locograd._train import loader
+from locograd._runtime.client.cluster import _QUIET
+from locograd._runtime.common.locales import Locale
+from locograd._tensor import placement
+from tests.support import eventually
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,7 +34,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _no_bars(monkeypatch):
     """What a test prints must not depend on how busy the machine is."""
-    monkeypatch.setattr("locograd._progress._DELAY", float("inf"))
+    monkeypatch.setattr("locograd._base.progress._DELAY", float("inf"))
 
 
 @pytest.fixture(scope="session")
@@ -103,8 +107,43 @@ def several_locales(monkeypatch, pretend):
     def start(count, memory=2 << 30):
         locales = [Locale(str(i), "", "", _memory=memory) for i in range(count)]
         pretend(count, budget=locales[0]._budget)
-        for module in (_placement, loader):
+        for module in (placement, loader):
             monkeypatch.setattr(module, "current_locales", lambda **_: locales)
         return locales
 
     return start
+
+
+@pytest.fixture(scope="module")
+def mortal_cluster():
+    """Real processes for tests to kill. Its nannies start another worker for each that dies."""
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
+    settings = {
+        "distributed.worker.multiprocessing-method": "forkserver",
+        "distributed.deploy.lost-worker-timeout": "10m",  # on a busy machine, it would close a nanny in mid-restart
+    }
+    with dask.config.set(settings | _QUIET):
+        # Workers are forked with these already imported, which would otherwise be most of each test's time.
+        get_mp_context().set_forkserver_preload(
+            ["locograd", "numba", "dask.array", "scipy.linalg", "distributed.nanny"]
+        )
+        with LocalCluster(n_workers=3, threads_per_worker=1, **options) as cluster:
+            yield cluster
+
+
+@pytest.fixture
+def three(mortal_cluster):
+    """A client of that cluster, which has three workers again."""
+    mortal_cluster.scale(3)
+    eventually(lambda: len(mortal_cluster.scheduler.running) == 3, seconds=60)
+    with Client(mortal_cluster) as client:
+        yield client
+
+
+@pytest.fixture
+def torch():
+    """A fixture, so that the tests against PyTorch can be collected without it."""
+    import torch
+
+    torch.manual_seed(0)
+    return torch

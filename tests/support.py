@@ -10,16 +10,16 @@ import numpy as np
 
 import locograd as lg
 from locograd import nn
-from locograd._runtime import dask_adapter
+from locograd._runtime.dask import adapter
 
 
 def random_chunks(random, shape):
     """Uneven, sometimes with empty chunks, sometimes not cut."""
-    cuts = (np.sort(random.integers(0, length + 1, random.integers(0, 4))) for length in shape)
-    return tuple(tuple(np.diff([0, *cut, length]).tolist()) for cut, length in zip(cuts, shape, strict=True))
+    splits = (np.sort(random.integers(0, length + 1, random.integers(0, 4))) for length in shape)
+    return tuple(tuple(np.diff([0, *cut, length]).tolist()) for cut, length in zip(splits, shape, strict=True))
 
 
-def cut_at_random(random, array, **options):
+def chunked_at_random(random, array, **options):
     return lg.tensor(array, chunks=random_chunks(random, np.shape(array)), **options)
 
 
@@ -57,9 +57,9 @@ def count_open(kind):
 
 def leftovers(dask_worker):
     """Resident arrays, step threads and shared memory segments."""
-    tenants = dask_adapter.service_of(dask_worker).tenants.values()
+    contexts = adapter.service_of(dask_worker).contexts.values()
     return (
-        sum(len(tenant.held) + len(tenant.inherited) for tenant in tenants),
+        sum(len(context.held) + len(context.inherited) for context in contexts),
         sum(thread.name == "locograd-steps" for thread in threading.enumerate()),
         count_open("memfd:locograd"),
     )

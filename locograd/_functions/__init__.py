@@ -1,6 +1,5 @@
 """The NumPy-style functions on tensors. Importing them also gives tensors their methods."""
 
-from locograd._functions import numpy_hooks as numpy_hooks
 from locograd._functions.creation import (
     arange,
     eye,
@@ -114,6 +113,7 @@ from locograd._functions.elementwise import (
     trunc,
     where,
 )
+from locograd._functions.gather import scatter_add, take, take_along_axis
 from locograd._functions.indexing import layer_slice
 from locograd._functions.manipulation import (
     array_split,
@@ -138,6 +138,7 @@ from locograd._functions.manipulation import (
     vstack,
 )
 from locograd._functions.matrices import diag, diagonal, trace, tril, triu
+from locograd._functions.methods import numpy_hooks as numpy_hooks
 from locograd._functions.nan_reductions import (
     nanargmax,
     nanargmin,
@@ -173,7 +174,6 @@ from locograd._functions.reductions import (
 from locograd._functions.repeating import repeat, tile
 from locograd._functions.shifting import diff, flip, roll, sliding_window_view
 from locograd._functions.sorting import argsort, searchsorted, sort, topk
-from locograd._functions.taking import scatter_add, take, take_along_axis
 
 __all__ = [
     "abs",

@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from locograd._chunks import Chunks, as_axis, as_chunks, as_shape
-from locograd._control.reading import keep_gradient
-from locograd._dtypes import FLOAT64, FLOATS, as_dtype
-from locograd._errors import ArgumentError, GradientError
-from locograd._evaluation import from_array
-from locograd._functions.registry import like_numpy
+from locograd._autodiff.guards import refuse_lost_gradient
+from locograd._base.chunks import Chunks, as_axis, as_chunks, as_shape
+from locograd._base.dtypes import FLOAT64, FLOATS, as_dtype
+from locograd._base.errors import ArgumentError, GradientError
+from locograd._functions.dispatch.registry import like_numpy
 from locograd._graph import Node, Spec
-from locograd._ops.elementwise import add, call, cast, divide, multiply, promoted, subtract, where
-from locograd._ops.halos import band
-from locograd._ops.layout import as_given, detached, laid_out
-from locograd._ops.shape import along_axis, broadcast, moved
+from locograd._ops.layout import as_given, detach, with_layout
+from locograd._ops.math.elementwise import add, call, cast, divide, multiply, promoted, subtract, where
+from locograd._ops.movement.halos import band_mask
+from locograd._ops.movement.shape import along_axis, broadcast, move_axes
 from locograd._ops.sources import iota
-from locograd._placement import LocaleChoice, names_for_new_tensor
-from locograd._runtime.holding import Holding
-from locograd._tensor import Tensor, node_of, operand_of, unlabelled
+from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._tensor.evaluation import from_array
+from locograd._tensor.placement import LocaleChoice, names_for_new_tensor
+from locograd._tensor.tensor import Tensor, node_of, operand_of, unwrap_labelled
 
 LARGEST_UNASKED_CHUNK = 128 << 20
 _NO_NEW_LEAF = "Leave out requires_grad=True, which it does not need, or detach() what it is made from"
@@ -32,12 +32,12 @@ def new_tensor(node: Node, chunks: Any, locale: LocaleChoice, requires_grad: boo
     """
     if chunks is None and like is None and node.spec.nbytes > LARGEST_UNASKED_CHUNK:
         chunks = "auto"
-    cuts: Chunks = as_chunks(chunks, node.shape, node.dtype, like.chunks if like else None)
+    splits: Chunks = as_chunks(chunks, node.shape, node.dtype, like.chunks if like else None)
     names = names_for_new_tensor(locale) or (like.locales if like else None)
     if node.tracked and not requires_grad:
-        return Tensor(laid_out(node, cuts, names))
-    keep_gradient(node, "a new leaf", _NO_NEW_LEAF)
-    return Tensor(as_given(laid_out(detached(node), cuts, names))).requires_grad_(requires_grad)
+        return Tensor(with_layout(node, splits, names))
+    refuse_lost_gradient(node, "a new leaf", _NO_NEW_LEAF)
+    return Tensor(as_given(with_layout(detach(node), splits, names))).requires_grad_(requires_grad)
 
 
 def tensor(
@@ -70,13 +70,17 @@ def tensor(
     array([2., 4., 6.])
     """
     node = node_of(data, None if dtype is None else as_dtype(dtype))
-    if requires_grad and node.tracked and not isinstance(unlabelled(data), Tensor):
+    if requires_grad and node.tracked and not isinstance(unwrap_labelled(data), Tensor):
         raise GradientError(f"a new leaf would keep the gradient from the tensors in this list. {_NO_NEW_LEAF}")
-    if node.payload is not None and not isinstance(unlabelled(data), Tensor):
+    if node.payload is not None and not isinstance(unwrap_labelled(data), Tensor):
         # Cut the fresh copy itself, so that each locale is sent only its own chunks.
-        array = next(iter((node.payload.arrays or {}).values())) if isinstance(node.payload, Holding) else node.payload
-        cuts = as_chunks(chunks, node.shape, node.dtype)
-        node, chunks = from_array(array, Spec.of(node.shape, node.dtype, cuts, names_for_new_tensor(locale))), None
+        array = (
+            next(iter((node.payload.arrays or {}).values()))
+            if isinstance(node.payload, DistributedArray)
+            else node.payload
+        )
+        splits = as_chunks(chunks, node.shape, node.dtype)
+        node, chunks = from_array(array, Spec.of(node.shape, node.dtype, splits, names_for_new_tensor(locale))), None
     return new_tensor(node, chunks, locale, requires_grad, like=node.spec)
 
 
@@ -172,7 +176,7 @@ def eye(
 ) -> Tensor:
     """An `N` by `M` matrix with ones on its `k`-th diagonal."""
     rows, columns = as_shape((N, N if M is None else M))
-    values = cast(band("equal", rows, columns, int(k)), FLOAT64 if dtype is None else as_dtype(dtype))
+    values = cast(band_mask("equal", rows, columns, int(k)), FLOAT64 if dtype is None else as_dtype(dtype))
     return new_tensor(values, chunks, locale, requires_grad)
 
 
@@ -203,5 +207,5 @@ def linspace(
         values = where(call("equal", positions, steps), last, values)
     result = natural if dtype is None else as_dtype(dtype)
     values = cast(call("floor", values) if result.kind in "iu" else values, result)
-    made = new_tensor(moved(values, [0], [as_axis(axis, values.ndim)]), chunks, locale, requires_grad)
+    made = new_tensor(move_axes(values, [0], [as_axis(axis, values.ndim)]), chunks, locale, requires_grad)
     return (made, Tensor(cast(step, natural))) if retstep else made

@@ -9,17 +9,17 @@ from math import prod
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
 
-from locograd._dtypes import accumulator, as_dtype
-from locograd._errors import ArgumentError, ShapeError
-from locograd._functions.registry import like_numpy
+from locograd._base.dtypes import accumulator, as_dtype
+from locograd._base.errors import ArgumentError, ShapeError
+from locograd._functions.dispatch.registry import like_numpy
 from locograd._graph import Node
-from locograd._ops import reduce as reductions
-from locograd._ops.contract import Labels, contract
-from locograd._ops.elementwise import cast, promoted
-from locograd._ops.halos import diagonal
-from locograd._ops.shape import reshape, transpose, without_axes
-from locograd._sharing import ReadOnly
-from locograd._tensor import Tensor, node_of, view_of
+from locograd._ops.linalg.contract import Labels, contract
+from locograd._ops.math.elementwise import cast, promoted
+from locograd._ops.movement.halos import diagonal
+from locograd._ops.movement.shape import reshape, transpose, without_axes
+from locograd._ops.reductions import reduce as reductions
+from locograd._tensor.tensor import Tensor, node_of, view_of
+from locograd._tensor.views import ReadOnlyView
 
 _LETTERS = ascii_uppercase + ascii_lowercase
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -44,7 +44,7 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = None) -> Tensor:
     3.0
     """
     subscripts, *arrays = operands if operands and isinstance(operands[0], str) else _from_sublists(operands)
-    terms, output = _parsed(subscripts, [node_of(array) for array in arrays])
+    terms, output = _parse_subscripts(subscripts, [node_of(array) for array in arrays])
     lengths = _lengths(subscripts, terms)
     nodes = (term.node for term in terms)
     result = reduce(lambda a, b: cast(b, promoted(a, b)), nodes).dtype if dtype is None else as_dtype(dtype)
@@ -57,7 +57,7 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = None) -> Tensor:
         kept = wanted(*pair)
         return tuple(dict.fromkeys(label for i in pair for label in terms[i].labels if label in kept))
 
-    terms = [_summed_to(term, wanted(i)) for i, term in enumerate(terms)]
+    terms = [_sum_unused(term, wanted(i)) for i, term in enumerate(terms)]
     while len(terms) > 1:
         pair = min(combinations(range(len(terms)), 2), key=lambda two: prod(lengths[a] for a in product_labels(two)))
         labels = product_labels(pair) if len(terms) > 2 else output
@@ -66,7 +66,7 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = None) -> Tensor:
     node, labels = terms[0]
     node = cast(transpose(node, [labels.index(label) for label in output]), result)
     if len(arrays) == 1 and dtype is None and len(output) == len(lengths):  # NumPy gives a view if nothing is summed
-        return view_of(arrays[0], node, ReadOnly("einsum"))
+        return view_of(arrays[0], node, ReadOnlyView("einsum"))
     return Tensor(node)
 
 
@@ -82,7 +82,7 @@ def _from_sublists(operands: Sequence[Any]) -> list[Any]:
     return [",".join(map(spelled, operands[1::2])) + output, *operands[:-1:2]]
 
 
-def _parsed(subscripts: str, nodes: Sequence[Node]) -> tuple[list[_Term], Labels]:
+def _parse_subscripts(subscripts: str, nodes: Sequence[Node]) -> tuple[list[_Term], Labels]:
     def labels_of(text: str, ndim: int | None, hidden: int = 0) -> Labels:
         if not (match := _TERM.fullmatch(text)):
             raise ArgumentError(f"einsum: {text!r} in {subscripts!r} is not letters with at most one '...'")
@@ -131,7 +131,7 @@ def _distinct(term: _Term, lengths: dict[int, int]) -> _Term:
     return _Term(reshape(node, [lengths[label] for label in kept]), kept)
 
 
-def _summed_to(term: _Term, wanted: Collection[int]) -> _Term:
+def _sum_unused(term: _Term, wanted: Collection[int]) -> _Term:
     axes = tuple(axis for axis, label in enumerate(term.labels) if label not in wanted)
     node = without_axes(reductions.reduce("add", term.node, axes), axes)
     return _Term(node, tuple(label for label in term.labels if label in wanted))

@@ -8,14 +8,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from locograd._dtypes import BOOL, FLOAT64, FLOATS
-from locograd._errors import ArgumentError
-from locograd._functions.registry import like_numpy
+from locograd._base.dtypes import BOOL, FLOAT64, FLOATS
+from locograd._base.errors import ArgumentError
+from locograd._functions.dispatch.registry import like_numpy
 from locograd._graph import Node
-from locograd._ops import elementwise as ops
-from locograd._ops.shape import filled
-from locograd._sharing import Indexed
-from locograd._tensor import Tensor, node_of, operand_of, view_of
+from locograd._ops.math import elementwise as ops
+from locograd._ops.movement.shape import fill_with
+from locograd._tensor.tensor import Tensor, node_of, operand_of, view_of
+from locograd._tensor.views import IndexView
 
 
 def _unary(name: str) -> Callable[[Any], Tensor]:
@@ -153,13 +153,13 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 @like_numpy
 def real(val: Any) -> Tensor:
     """The value itself, since tensors are real."""
-    return view_of(val, node_of(val), Indexed(...))
+    return view_of(val, node_of(val), IndexView(...))
 
 
 @like_numpy
 def imag(val: Any) -> Tensor:
     """Zeros, since tensors are real."""
-    return Tensor(filled(0, node_of(val).spec))
+    return Tensor(fill_with(0, node_of(val).spec))
 
 
 @like_numpy

@@ -6,24 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from locograd._chunks import Shape
-from locograd._dtypes import BOOL
-from locograd._errors import ArgumentError, OutOfRangeError, ShapeError, UnsupportedTypeError
-from locograd._functions import taking
-from locograd._functions.registry import registered
-from locograd._functions.taking import Indices, InvalidIndexError, index_node
+from locograd._base.chunks import Shape
+from locograd._base.dtypes import BOOL
+from locograd._base.errors import ArgumentError, OutOfRangeError, ShapeError, UnsupportedTypeError
+from locograd._functions import gather
+from locograd._functions.dispatch.registry import registered
+from locograd._functions.gather import Indices, InvalidIndexError, index_node
 from locograd._graph import Node, apply
-from locograd._ops.elementwise import add, broadcast_axes, call, cast, promoted, subtract, where
-from locograd._ops.gather import Take
-from locograd._ops.layout import laid_out_like
-from locograd._ops.overwrite import overwritten
-from locograd._ops.points import ScatterPoints, TakePoints
-from locograd._ops.selection import ScatterRising
-from locograd._ops.shape import broadcast, moved, reshape
-from locograd._ops.slicing import sliced
+from locograd._ops.indexing.gather import Take
+from locograd._ops.indexing.points import ScatterPoints, TakePoints
+from locograd._ops.indexing.selection import ScatterRising
+from locograd._ops.layout import layout_like
+from locograd._ops.math.elementwise import add, broadcast_axes, call, cast, promoted, subtract, where
+from locograd._ops.movement.overwrite import set_slices
+from locograd._ops.movement.shape import broadcast, move_axes, reshape
+from locograd._ops.movement.slicing import slice_axis
 from locograd._ops.sources import iota
-from locograd._sharing import Indexed
-from locograd._tensor import Tensor, node_of
+from locograd._tensor.tensor import Tensor, node_of
+from locograd._tensor.views import IndexView
 
 
 class _Index(NamedTuple):
@@ -43,7 +43,7 @@ def _item(item: Any) -> Any:
         return item
     if not isinstance(item, Tensor | bool | np.bool_ | np.ndarray) and hasattr(item, "__index__") and not np.ndim(item):
         return operator.index(item)
-    return taking.as_indices(item)
+    return gather.as_indices(item)
 
 
 def _width(item: Any) -> int:
@@ -62,7 +62,7 @@ def _range(item: slice, length: int) -> range:
         raise ArgumentError("the step of a slice must not be zero") from None
 
 
-def _parsed(index: Any, shape: Shape) -> _Index:
+def _parse_index(index: Any, shape: Shape) -> _Index:
     items = [_item(item) for item in (index if isinstance(index, tuple) else [index])]
     named, gaps = sum(map(_width, items)), sum(item is Ellipsis for item in items)
     if named > len(shape):
@@ -91,16 +91,16 @@ def _parsed(index: Any, shape: Shape) -> _Index:
             ranges += map(range, lengths)
             if item is not Ellipsis:
                 advanced[number] = len(left)
-                arrays[len(left)] = _checked(item, axis, shape)
+                arrays[len(left)] = _check_item(item, axis, shape)
                 lengths = lengths or (1,)  # a scalar mask makes an axis of its own
             left += lengths
     together = advanced and max(advanced) - min(advanced) < len(advanced)
     return _Index(ranges, left, arrays, advanced[min(advanced)] if together else 0)
 
 
-def _checked(item: Indices, axis: int, shape: Shape) -> Indices:
+def _check_item(item: Indices, axis: int, shape: Shape) -> Indices:
     if item.dtype != BOOL:
-        return taking.checked(item, axis, shape)
+        return gather.check_indices(item, axis, shape)
     if item.shape != shape[axis : axis + item.ndim]:
         raise OutOfRangeError(f"a mask of shape {item.shape} does not fit shape {shape} from axis {axis}")
     return item if item.ndim else _flat(item)
@@ -110,13 +110,13 @@ def _flat(array: Indices) -> Indices:
     return reshape(array, [array.spec.size]) if isinstance(array, Node) else array.reshape(-1)
 
 
-def _sliced(x: Node, index: _Index) -> Node:
+def _apply_slices(x: Node, index: _Index) -> Node:
     for axis, positions in enumerate(index.ranges):
-        x = sliced(x, axis, positions)
+        x = slice_axis(x, axis, positions)
     return reshape(x, index.shape)
 
 
-def _merged(x: Node, axis: int, count: int) -> Node:
+def _merge_axes(x: Node, axis: int, count: int) -> Node:
     return reshape(x, (*x.shape[:axis], prod(x.shape[axis : axis + count]), *x.shape[axis + count :]))
 
 
@@ -127,7 +127,7 @@ def _points(index: _Index) -> dict[int, Node]:
         if array.dtype != BOOL:
             points[axis] = index_node(array)
             continue
-        flat = taking.true_positions(_flat(array), (0, prod(array.shape))).indices
+        flat = gather.true_positions(_flat(array), (0, prod(array.shape))).indices
         for i, length in enumerate(array.shape):
             points[axis + i] = call("remainder", call("floor_divide", flat, prod(array.shape[i + 1 :])), length)
     try:
@@ -137,57 +137,57 @@ def _points(index: _Index) -> dict[int, Node]:
     return {axis: broadcast(node, shape) for axis, node in points.items()}
 
 
-def _block_moved(x: Node, source: int, destination: int, count: int) -> Node:
-    return moved(x, range(source, source + count), range(destination, destination + count))
+def _move_axes(x: Node, source: int, destination: int, count: int) -> Node:
+    return move_axes(x, range(source, source + count), range(destination, destination + count))
 
 
 @registered
 def getitem(a: Tensor, key: Any) -> Tensor:
-    index = _parsed(key, a.shape)
-    x = _sliced(node_of(a), index)
+    index = _parse_index(key, a.shape)
+    x = _apply_slices(node_of(a), index)
     items = key if isinstance(key, tuple) else (key,)
     if index.arrays:
-        x = _picked(x, index)
+        x = _apply_arrays(x, index)
         if any(array.ndim or not isinstance(array, Node) for array in index.arrays.values()):
             return Tensor(x)
         # An integer tensor of no dimensions, such as an argmax, stands for NumPy's scalar, and so gives a view.
         key = tuple(item.copy() if isinstance(item, Tensor) else item for item in items)
-    return a._part(x, Indexed(key, not x.ndim and not any(item is Ellipsis for item in items)))
+    return a._part(x, IndexView(key, not x.ndim and not any(item is Ellipsis for item in items)))
 
 
-def _picked(x: Node, index: _Index) -> Node:
+def _apply_arrays(x: Node, index: _Index) -> Node:
     if len(index.arrays) > 1:
         points = _points(index)
-        result = apply(TakePoints(), moved(x, list(points), range(len(points))), *points.values())
-        return _block_moved(result, 0, index.position, result.ndim - x.ndim + len(points))
+        result = apply(TakePoints(), move_axes(x, list(points), range(len(points))), *points.values())
+        return _move_axes(result, 0, index.position, result.ndim - x.ndim + len(points))
     ((axis, array),) = index.arrays.items()
     if array.dtype != BOOL:
-        return _block_moved(taking.taken(x, array, axis), axis, index.position, array.ndim)
-    x = _merged(x, axis, array.ndim)
-    result = taking.taken(x, taking.true_positions(_flat(array), taking.edges_along(x, axis)), axis)
-    return _block_moved(result, axis, index.position, 1)
+        return _move_axes(gather.take_node(x, array, axis), axis, index.position, array.ndim)
+    x = _merge_axes(x, axis, array.ndim)
+    result = gather.take_node(x, gather.true_positions(_flat(array), gather.edges_along(x, axis)), axis)
+    return _move_axes(result, axis, index.position, 1)
 
 
 @registered
-def assigned(a: Tensor, key: Any, value: Any) -> Tensor:
+def set_item(a: Tensor, key: Any, value: Any) -> Tensor:
     """What `a` is after ``a[key] = value``."""
-    x, index = node_of(a), _parsed(key, a.shape)
+    x, index = node_of(a), _parse_index(key, a.shape)
     values = node_of(value, x.dtype)
     if not index.arrays:
-        _spread(values, tuple(index.shape))  # it must fit, but is broadcast only chunk by chunk
+        _broadcast_values(values, tuple(index.shape))  # it must fit, but is broadcast only chunk by chunk
         own = [m for m, n in zip(reversed(values.shape), reversed(index.shape), strict=False) if n != 1]
         lengths = [own.pop(0) if own and len(positions) != 1 else 1 for positions in reversed(index.ranges)]
-        return Tensor(overwritten(x, index.ranges, reshape(values, lengths[::-1])))
+        return Tensor(set_slices(x, index.ranges, reshape(values, lengths[::-1])))
     if mask := index.only_mask:
-        part = _assigned_by_mask(_sliced(x, index), *mask, index.position, values)
+        part = _assign_by_mask(_apply_slices(x, index), *mask, index.position, values)
     else:
-        part = _assigned_by_points(_sliced(x, index), _points(index), index.position, values)
+        part = _assign_by_points(_apply_slices(x, index), _points(index), index.position, values)
     part = reshape(part, list(map(len, index.ranges)))
     is_whole = index.ranges == list(map(range, x.shape))
-    return Tensor(part if is_whole else overwritten(x, index.ranges, part))
+    return Tensor(part if is_whole else set_slices(x, index.ranges, part))
 
 
-def _spread(values: Node, shape: Shape) -> Node:
+def _broadcast_values(values: Node, shape: Shape) -> Node:
     extra = max(values.ndim - len(shape), 0)
     try:
         return broadcast(reshape(values, values.shape[extra:]), shape)
@@ -195,33 +195,37 @@ def _spread(values: Node, shape: Shape) -> Node:
         raise ShapeError(f"a value of shape {values.shape} cannot be assigned to a part of shape {shape}") from None
 
 
-def _assigned_by_mask(x: Node, axis: int, mask: Indices, position: int, values: Node) -> Node:
+def _assign_by_mask(x: Node, axis: int, mask: Indices, position: int, values: Node) -> Node:
     others = x.shape[:axis] + x.shape[axis + mask.ndim :]
     chosen = reshape(index_node(mask), mask.shape + (1,) * (len(others) - axis))
 
     def laid(count: int) -> Node:
-        return _block_moved(_spread(values, (*others[:position], count, *others[position:])), position, axis, 1)
+        return _move_axes(_broadcast_values(values, (*others[:position], count, *others[position:])), position, axis, 1)
 
     from_end = len(others) + 1 - position
     if values.ndim < from_end or values.shape[-from_end] == 1:  # one value for all, so nothing need be counted
         return where(chosen, reshape(laid(1), (*others[:axis], *[1] * mask.ndim, *others[axis:])), x)
-    indices, edges, found = taking.true_positions(_flat(mask), taking.edges_along(_merged(x, axis, mask.ndim), axis))
+    indices, edges, found = gather.true_positions(
+        _flat(mask), gather.edges_along(_merge_axes(x, axis, mask.ndim), axis)
+    )
     scattered = apply(ScatterRising(axis, edges, found), laid(found[-1]), indices)
-    return where(chosen, laid_out_like(reshape(scattered, x.shape), x.spec), x)
+    return where(chosen, layout_like(reshape(scattered, x.shape), x.spec), x)
 
 
-def _assigned_by_points(x: Node, points: dict[int, Node], position: int, values: Node) -> Node:
+def _assign_by_points(x: Node, points: dict[int, Node], position: int, values: Node) -> Node:
     """Each element takes the last value aimed at it, as in NumPy, and only that value gets a gradient."""
     axes, front = list(points), range(len(points))
-    x, shape = moved(x, axes, front), points[axes[0]].shape
+    x, shape = move_axes(x, axes, front), points[axes[0]].shape
     others, count = x.shape[len(axes) :], prod(shape)
-    values = _block_moved(_spread(values, (*others[:position], *shape, *others[position:])), position, 0, len(shape))
+    values = _move_axes(
+        _broadcast_values(values, (*others[:position], *shape, *others[position:])), position, 0, len(shape)
+    )
     if count:
         flat = (reshape(node, [count]) for node in points.values())
         last = apply(ScatterPoints("maximum", x.spec.chunks[: len(axes)]), add(iota(count), 1), *flat)
         written = apply(Take(0), reshape(values, (count, *others)), subtract(last, 1))
-        x = where(reshape(last, last.shape + (1,) * len(others)), laid_out_like(written, x.spec), x)
-    return moved(x, front, axes)
+        x = where(reshape(last, last.shape + (1,) * len(others)), layout_like(written, x.spec), x)
+    return move_axes(x, front, axes)
 
 
 def layer_slice(base: Any, overlay: Any, region: slice | tuple[slice, ...]) -> Tensor:
@@ -235,12 +239,12 @@ def layer_slice(base: Any, overlay: Any, region: slice | tuple[slice, ...]) -> T
     x, y = node_of(base), node_of(overlay)
     if not all(isinstance(item, slice) for item in (region if isinstance(region, tuple) else [region])):
         raise UnsupportedTypeError(f"layer_slice: a region is a tuple of slices, not {region!r}")
-    ranges = _parsed(region, x.shape).ranges
+    ranges = _parse_index(region, x.shape).ranges
     if y.ndim != x.ndim or any(r and max(r[0], r[-1]) >= n for r, n in zip(ranges, y.shape, strict=True)):
         raise ShapeError(f"layer_slice: an overlay of shape {y.shape} does not cover {region} of shape {x.shape}")
     dtype = promoted(x, y)
-    part = _sliced(cast(y, dtype), _Index(ranges, list(map(len, ranges)), {}, 0))
-    return Tensor(overwritten(cast(x, dtype), ranges, part))
+    part = _apply_slices(cast(y, dtype), _Index(ranges, list(map(len, ranges)), {}, 0))
+    return Tensor(set_slices(cast(x, dtype), ranges, part))
 
 
 @registered

@@ -6,17 +6,17 @@ from itertools import accumulate, pairwise, starmap
 from math import prod
 from typing import Any
 
-from locograd._chunks import as_axes, as_axis, as_shape
-from locograd._dtypes import as_dtype
-from locograd._errors import ArgumentError, ShapeError
-from locograd._functions.labels import alike
-from locograd._functions.registry import like_numpy, registered
+from locograd._base.chunks import as_axes, as_axis, as_shape
+from locograd._base.dtypes import as_dtype
+from locograd._base.errors import ArgumentError, ShapeError
+from locograd._functions.dispatch.labels import align_all
+from locograd._functions.dispatch.registry import like_numpy, registered
 from locograd._graph import Node
-from locograd._ops import shape as ops
-from locograd._ops import slicing
-from locograd._ops.elementwise import broadcast_axes
-from locograd._sharing import Indexed, ReadOnly, Reshaped, Transposed
-from locograd._tensor import Tensor, node_of, shape_of, view_of
+from locograd._ops.math.elementwise import broadcast_axes
+from locograd._ops.movement import shape as ops
+from locograd._ops.movement import slicing
+from locograd._tensor.tensor import Tensor, node_of, shape_of, view_of
+from locograd._tensor.views import IndexView, ReadOnlyView, ReshapeView, TransposeView
 
 
 @like_numpy
@@ -29,26 +29,26 @@ def reshape(a: Any, /, shape: int | Iterable[int]) -> Tensor:
         if lengths.count(-1) > 1 or known <= 0 or x.spec.size % known:
             raise ShapeError(f"reshape: shape {x.shape} cannot become {tuple(lengths)}")
         lengths[lengths.index(-1)] = x.spec.size // known
-    return _reshaped(a, ops.reshape(x, as_shape(lengths)))
+    return _reshape_view(a, ops.reshape(x, as_shape(lengths)))
 
 
-def _reshaped(a: Any, node: Node) -> Tensor:
-    return view_of(a, node, Reshaped(node.shape))
+def _reshape_view(a: Any, node: Node) -> Tensor:
+    return view_of(a, node, ReshapeView(node.shape))
 
 
-def _transposed(a: Any, x: Node, order: Iterable[int]) -> Tensor:
+def _transpose_view(a: Any, x: Node, order: Iterable[int]) -> Tensor:
     order = tuple(order)
-    return view_of(a, ops.transpose(x, order), Transposed(order))
+    return view_of(a, ops.transpose(x, order), TransposeView(order))
 
 
 @like_numpy
 def ravel(a: Any) -> Tensor:
     """The elements as a vector, in C order."""
     x = node_of(a)
-    return view_of(a, ops.reshape(x, [x.spec.size]), Reshaped((x.spec.size,), needs_contiguous=True))
+    return view_of(a, ops.reshape(x, [x.spec.size]), ReshapeView((x.spec.size,), needs_contiguous=True))
 
 
-def along(a: Any, axis: int | None) -> tuple[Node, int]:
+def node_and_axis(a: Any, axis: int | None) -> tuple[Node, int]:
     """The node of `a` and one of its axes; without an axis, the flattened node and its only one."""
     x = node_of(a)
     if axis is None or not x.ndim:
@@ -76,7 +76,7 @@ def moveaxis(a: Any, source: int | Iterable[int], destination: int | Iterable[in
     if len(sources) != len(destinations):
         raise ShapeError(f"moveaxis: axes {sources} of shape {x.shape} cannot go to {destinations}")
     placed, others = dict(zip(destinations, sources, strict=True)), (i for i in range(x.ndim) if i not in sources)
-    return _transposed(a, x, [placed[i] if i in placed else next(others) for i in range(x.ndim)])
+    return _transpose_view(a, x, [placed[i] if i in placed else next(others) for i in range(x.ndim)])
 
 
 @like_numpy
@@ -86,7 +86,7 @@ def transpose(a: Any, axes: Iterable[int] | None = None) -> Tensor:
     order = range(x.ndim)[::-1] if axes is None else as_axes(axes, x.ndim)
     if len(order) == 2 < x.ndim:
         raise ShapeError(f"transpose: {axes} is no order of all axes of shape {x.shape}; swapaxes exchanges two")
-    return _transposed(a, x, order)
+    return _transpose_view(a, x, order)
 
 
 @like_numpy
@@ -96,7 +96,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
     order = list(range(x.ndim))
     first, second = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
     order[first], order[second] = second, first
-    return _transposed(a, x, order)
+    return _transpose_view(a, x, order)
 
 
 @like_numpy
@@ -106,7 +106,7 @@ def squeeze(a: Any, axis: int | Iterable[int] | None = None) -> Tensor:
     axes = [i for i, length in enumerate(x.shape) if length == 1] if axis is None else as_axes(axis, x.ndim)
     if any(x.shape[i] != 1 for i in axes):
         raise ShapeError(f"squeeze: axes {tuple(axes)} of shape {x.shape} are not all of length one")
-    return _reshaped(a, ops.without_axes(x, axes))
+    return _reshape_view(a, ops.without_axes(x, axes))
 
 
 @like_numpy
@@ -115,13 +115,13 @@ def expand_dims(a: Any, axis: int | Sequence[int]) -> Tensor:
     x = node_of(a)
     ndim = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
     new, old = as_axes(axis, ndim), iter(x.shape)
-    return _reshaped(a, ops.reshape(x, [1 if i in new else next(old) for i in range(ndim)]))
+    return _reshape_view(a, ops.reshape(x, [1 if i in new else next(old) for i in range(ndim)]))
 
 
 @like_numpy
 def broadcast_to(array: Any, shape: int | Iterable[int]) -> Tensor:
     """`array` repeated to `shape`, without copying."""
-    return view_of(array, ops.broadcast(node_of(array), as_shape(shape)), ReadOnly("broadcast_to or expand"))
+    return view_of(array, ops.broadcast(node_of(array), as_shape(shape)), ReadOnlyView("broadcast_to or expand"))
 
 
 @like_numpy
@@ -129,7 +129,7 @@ def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
     """Each of `args`, broadcast to their common shape."""
     nodes = [node_of(array) for array in args]
     shape, _ = broadcast_axes("broadcast_arrays", [node.shape for node in nodes] or [()])
-    way = ReadOnly("broadcast_arrays")
+    way = ReadOnlyView("broadcast_arrays")
     return tuple(view_of(array, ops.broadcast(node, shape), way) for array, node in zip(args, nodes, strict=True))
 
 
@@ -154,7 +154,7 @@ def array_split(ary: Any, indices_or_sections: int | Iterable[int], axis: int = 
     else:
         raise ArgumentError(f"split: the number of sections must be positive, but is {count}")
     return [
-        view_of(ary, slicing.sliced(x, axis, range(length)[part]), Indexed((*[slice(None)] * axis, part)))
+        view_of(ary, slicing.slice_axis(x, axis, range(length)[part]), IndexView((*[slice(None)] * axis, part)))
         for part in starmap(slice, pairwise(bounds))
     ]
 
@@ -191,7 +191,7 @@ def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
 @registered
 def stack_items(items: Sequence[Any], dtype: Any) -> Tensor:
     """The array that a list of tensors, numbers and arrays stands for."""
-    return stack([Tensor(node_of(item, dtype)) for item in alike("a list of arrays", *items)])
+    return stack([Tensor(node_of(item, dtype)) for item in align_all("a list of arrays", *items)])
 
 
 def _at_least(ndim: int, a: Any) -> Tensor:

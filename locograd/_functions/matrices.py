@@ -3,16 +3,16 @@
 import operator
 from typing import Any
 
-from locograd._chunks import as_axes
-from locograd._errors import ShapeError
+from locograd._base.chunks import as_axes
+from locograd._base.errors import ShapeError
 from locograd._functions import reductions
+from locograd._functions.dispatch.registry import like_numpy
 from locograd._functions.padding import pad
-from locograd._functions.registry import like_numpy
-from locograd._ops import halos
-from locograd._ops.elementwise import where
-from locograd._ops.layout import laid_out
-from locograd._sharing import ReadOnly
-from locograd._tensor import Tensor, node_of, view_of
+from locograd._ops.layout import with_layout
+from locograd._ops.math.elementwise import where
+from locograd._ops.movement import halos
+from locograd._tensor.tensor import Tensor, node_of, view_of
+from locograd._tensor.views import ReadOnlyView
 
 
 def _triangle(comparison: str, m: Any, k: int) -> Tensor:
@@ -20,7 +20,7 @@ def _triangle(comparison: str, m: Any, k: int) -> Tensor:
     if not x.ndim:
         raise ShapeError("a tensor of no dimensions has no triangle")
     rows, columns = (x.shape * 2)[-2:]  # a vector stands for each row of a square
-    return Tensor(where(halos.band(comparison, rows, columns, operator.index(k)), x, False))
+    return Tensor(where(halos.band_mask(comparison, rows, columns, operator.index(k)), x, False))
 
 
 @like_numpy
@@ -42,7 +42,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     if x.ndim < 2:
         raise ShapeError(f"diagonal: shape {x.shape} has fewer than two axes")
     node = halos.diagonal(x, operator.index(offset), *as_axes((axis1, axis2), x.ndim))
-    return view_of(a, node, ReadOnly("diagonal", "assign to t[range(n), range(n)], or to a copy()"))
+    return view_of(a, node, ReadOnlyView("diagonal", "assign to t[range(n), range(n)], or to a copy()"))
 
 
 @like_numpy
@@ -55,7 +55,7 @@ def diag(v: Any, k: int = 0) -> Tensor:
         raise ShapeError(f"diag: shape {x.shape} is that of neither a vector nor a matrix")
     columns = pad(Tensor(x), (max(k, 0), max(-k, 0)))._node
     (size,), (sizes,) = columns.shape, columns.spec.chunks
-    return Tensor(where(laid_out(halos.band("equal", size, size, k), (sizes, sizes), None), columns, False))
+    return Tensor(where(with_layout(halos.band_mask("equal", size, size, k), (sizes, sizes), None), columns, False))
 
 
 @like_numpy

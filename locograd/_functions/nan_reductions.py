@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from locograd._dtypes import FLOATS
+from locograd._base.dtypes import FLOATS
 from locograd._functions import cumulative, elementwise, reductions
+from locograd._functions.dispatch.registry import like_numpy
 from locograd._functions.elementwise import isnan
 from locograd._functions.reductions import Axes
-from locograd._functions.registry import like_numpy
-from locograd._ops.check import required
-from locograd._tensor import Tensor, node_of
+from locograd._ops.check import assert_where
+from locograd._tensor.tensor import Tensor, node_of
 
 
-def _filled(a: Any, fill: float) -> Tensor:
+def _fill_nan(a: Any, fill: float) -> Tensor:
     x = Tensor(node_of(a))
     return elementwise.where(isnan(x), fill, x) if x.dtype in FLOATS else x
 
@@ -29,7 +29,7 @@ def nansum(
     a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Tensor:
     """`sum`, with NaN as zero."""
-    return reductions.sum(_filled(a, 0), axis, dtype, keepdims=keepdims, initial=initial, where=where)
+    return reductions.sum(_fill_nan(a, 0), axis, dtype, keepdims=keepdims, initial=initial, where=where)
 
 
 @like_numpy
@@ -37,19 +37,19 @@ def nanprod(
     a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Tensor:
     """`prod`, with NaN as one."""
-    return reductions.prod(_filled(a, 1), axis, dtype, keepdims=keepdims, initial=initial, where=where)
+    return reductions.prod(_fill_nan(a, 1), axis, dtype, keepdims=keepdims, initial=initial, where=where)
 
 
 @like_numpy
 def nancumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
     """`cumsum`, with NaN as zero."""
-    return cumulative.cumsum(_filled(a, 0), axis, dtype)
+    return cumulative.cumsum(_fill_nan(a, 0), axis, dtype)
 
 
 @like_numpy
 def nancumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
     """`cumprod`, with NaN as one."""
-    return cumulative.cumprod(_filled(a, 1), axis, dtype)
+    return cumulative.cumprod(_fill_nan(a, 1), axis, dtype)
 
 
 @like_numpy
@@ -108,7 +108,7 @@ def _extreme(
     function: Callable[..., Tensor], fill: float, a: Any, axis: Axes, keepdims: bool, initial: Any, where: Any
 ) -> Tensor:
     x = Tensor(node_of(a))
-    result = function(_filled(x, fill), axis, keepdims=keepdims, initial=initial, where=where)
+    result = function(_fill_nan(x, fill), axis, keepdims=keepdims, initial=initial, where=where)
     if x.dtype not in FLOATS or initial is not None:
         return result
     return elementwise.where(reductions.all(isnan(x), axis, keepdims=keepdims), math.nan, result)
@@ -128,11 +128,11 @@ def nanmin(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = 
 
 def _position(function: Callable[..., Tensor], fill: float, a: Any, axis: int | None, keepdims: bool) -> Tensor:
     x = Tensor(node_of(a))
-    found = function(_filled(x, fill), axis, keepdims=keepdims)
+    found = function(_fill_nan(x, fill), axis, keepdims=keepdims)
     if x.dtype not in FLOATS:
         return found
     some = reductions.any(~isnan(x), axis, keepdims=keepdims)
-    return Tensor(required(found._node, some._node, f"nan{function.__name__}: All-NaN slice encountered"))
+    return Tensor(assert_where(found._node, some._node, f"nan{function.__name__}: All-NaN slice encountered"))
 
 
 @like_numpy

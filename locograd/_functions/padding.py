@@ -6,26 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from locograd._chunks import as_axis
-from locograd._dtypes import FLOAT64, FLOATS
-from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._base.chunks import as_axis
+from locograd._base.dtypes import FLOAT64, FLOATS
+from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import elementwise, reductions
-from locograd._functions.registry import like_numpy
-from locograd._functions.taking import take
+from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions.gather import take
 from locograd._graph import Node
-from locograd._ops.blocks import replaced
-from locograd._ops.elementwise import cast
-from locograd._ops.layout import laid_out
-from locograd._ops.shape import along_axis, broadcast
-from locograd._ops.slicing import concatenate, sliced
+from locograd._ops.blocks import replace_at
+from locograd._ops.layout import with_layout
+from locograd._ops.math.elementwise import cast
+from locograd._ops.movement.shape import along_axis, broadcast
+from locograd._ops.movement.slicing import concatenate, slice_axis
 from locograd._ops.sources import iota
-from locograd._tensor import Tensor, holds_tensors, node_of
+from locograd._tensor.tensor import Tensor, holds_tensors, node_of
 
 # Each mode gives the values at `positions`, which lie before the start of the axis or beyond its end.
 
 
 def _part(x: Node, axis: int, positions: range) -> Tensor:
-    return Tensor(sliced(x, axis, positions))
+    return Tensor(slice_axis(x, axis, positions))
 
 
 def _constant(x: Node, axis: int, positions: range, value: Any) -> Tensor:
@@ -128,10 +128,10 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Te
         if not length and (before or after) and values_at is not _constant:
             raise ShapeError(f"pad: mode {mode!r} cannot extend the empty axis {axis} of shape {np.shape(array)}")
         sides = [
-            _fitted(values_at(x, axis, positions, option), x, axis, len(positions)) if positions else None
+            _pad_block(values_at(x, axis, positions, option), x, axis, len(positions)) if positions else None
             for positions, option in zip((range(-before, 0), range(length, length + after)), options[axis], strict=True)
         ]
-        x = extended(x, axis, *sides)
+        x = extend_axis(x, axis, *sides)
     return Tensor(x)
 
 
@@ -157,23 +157,23 @@ def _widths(pad_width: Any, x: Node) -> Any:
     return widths.tolist()
 
 
-def _fitted(values: Tensor, x: Node, axis: int, width: int) -> Node:
-    node = broadcast(cast(values._node, x.dtype), replaced(x.shape, axis, width))
-    return laid_out(node, replaced(x.spec.chunks, axis, node.spec.chunks[axis]), node.spec.locales)
+def _pad_block(values: Tensor, x: Node, axis: int, width: int) -> Node:
+    node = broadcast(cast(values._node, x.dtype), replace_at(x.shape, axis, width))
+    return with_layout(node, replace_at(x.spec.chunks, axis, node.spec.chunks[axis]), node.spec.locales)
 
 
-def extended(x: Node, axis: int, before: Node | None, after: Node | None) -> Node:
+def extend_axis(x: Node, axis: int, before: Node | None, after: Node | None) -> Node:
     """`x` between two others. One that is longer than any chunk of a cut axis keeps chunks of its own."""
     if before is None and after is None:
         return x
     sizes = [size for size in x.spec.chunks[axis] if size] or [0]
-    largest, is_cut = max(sizes), len(sizes) > 1
+    largest, is_chunked = max(sizes), len(sizes) > 1
     for side, end in ((before, 0), (after, -1)):
         if side is None:
             continue
         if side.ndim != x.ndim:
             raise ShapeError(f"shapes {side.shape} and {x.shape} cannot be joined along axis {axis}")
-        if side.shape[axis] <= largest or not is_cut:
+        if side.shape[axis] <= largest or not is_chunked:
             sizes[end] += side.shape[axis]
         else:
             count, rest = divmod(side.shape[axis], largest)

@@ -4,14 +4,14 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from locograd._chunks import as_axes
-from locograd._errors import ShapeError
+from locograd._base.chunks import as_axes
+from locograd._base.errors import ShapeError
+from locograd._functions.dispatch.registry import like_numpy
 from locograd._functions.elementwise import multiply
 from locograd._functions.manipulation import ravel
-from locograd._functions.registry import like_numpy
 from locograd._graph import Node
-from locograd._ops import contract as ops
-from locograd._tensor import Tensor, node_of
+from locograd._ops.linalg import contract as ops
+from locograd._tensor.tensor import Tensor, node_of
 
 
 @like_numpy
@@ -20,7 +20,7 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
     return Tensor(ops.matmul(node_of(x1), node_of(x2)))
 
 
-def _summed_over(name: str, x: Node, x_axes: tuple[int, ...], y: Node, y_axes: tuple[int, ...]) -> Tensor:
+def _contract_axes(name: str, x: Node, x_axes: tuple[int, ...], y: Node, y_axes: tuple[int, ...]) -> Tensor:
     x_lengths, y_lengths = tuple(x.shape[axis] for axis in x_axes), tuple(y.shape[axis] for axis in y_axes)
     if x_lengths != y_lengths:
         raise ShapeError(
@@ -38,7 +38,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     if not isinstance(axes, Iterable):
         axes = range(-operator.index(axes), 0), range(axes)
     first, second = axes
-    return _summed_over("tensordot", x, as_axes(first, x.ndim), y, as_axes(second, y.ndim))
+    return _contract_axes("tensordot", x, as_axes(first, x.ndim), y, as_axes(second, y.ndim))
 
 
 @like_numpy
@@ -47,7 +47,7 @@ def dot(a: Any, b: Any) -> Tensor:
     x, y = node_of(a), node_of(b)
     if not x.ndim or not y.ndim:
         return multiply(Tensor(x), Tensor(y))
-    return _summed_over("dot", x, (x.ndim - 1,), y, (max(y.ndim - 2, 0),))
+    return _contract_axes("dot", x, (x.ndim - 1,), y, (max(y.ndim - 2, 0),))
 
 
 @like_numpy

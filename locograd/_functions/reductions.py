@@ -7,24 +7,24 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from locograd._chunks import as_axes, as_axis
-from locograd._dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, accumulator, as_dtype
-from locograd._errors import ArgumentError
+from locograd._base.chunks import as_axes, as_axis
+from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, accumulator, as_dtype
+from locograd._base.errors import ArgumentError
+from locograd._functions.dispatch.registry import like_numpy, registered
 from locograd._functions.elementwise import equal, isclose, isnan
-from locograd._functions.registry import like_numpy, registered
 from locograd._graph import Node
-from locograd._ops import elementwise
-from locograd._ops import reduce as ops
-from locograd._ops.elementwise import Operand, call, cast, divide, subtract
-from locograd._ops.shape import broadcast, without_axes
-from locograd._tensor import Tensor, node_of
+from locograd._ops.math import elementwise
+from locograd._ops.math.elementwise import Operand, call, cast, divide, subtract
+from locograd._ops.movement.shape import broadcast, without_axes
+from locograd._ops.reductions import reduce as ops
+from locograd._tensor.tensor import Tensor, node_of
 
 Axes: TypeAlias = int | Iterable[int] | None
 
 _IDENTITIES = {"add": False, "multiply": True, "logical_or": False, "logical_and": True}
 
 
-def finished(reduced: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+def _result(reduced: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     return Tensor(reduced if keepdims else without_axes(reduced, axes))
 
 
@@ -42,27 +42,27 @@ def _mask(where: Any, x: Node) -> Node | None:
     return None if where is True else broadcast(node_of(where, BOOL), x.shape)
 
 
-def _masked(x: Node, mask: Node | None, fill: Operand = False) -> Node:
+def _apply_mask(x: Node, mask: Node | None, fill: Operand = False) -> Node:
     return x if mask is None else elementwise.where(mask, x, fill)
 
 
-def _folded(combine: str, x: Node, axis: Axes, keepdims: bool, initial: Any = None, where: Any = True) -> Tensor:
+def _reduce(combine: str, x: Node, axis: Axes, keepdims: bool, initial: Any = None, where: Any = True) -> Tensor:
     axes, mask = as_axes(axis, x.ndim), _mask(where, x)
     first = None if initial is None else broadcast(node_of(initial, x.dtype), ())
     fill = _IDENTITIES.get(combine, first)
     if fill is not None:
-        x = _masked(x, mask, fill)
+        x = _apply_mask(x, mask, fill)
     elif mask is not None:
         raise ArgumentError(f"the {combine} of no elements does not exist, so `where` needs `initial`")
     if first is not None and not x.spec.size:
-        return finished(broadcast(first, tuple(1 if i in axes else n for i, n in enumerate(x.shape))), axes, keepdims)
+        return _result(broadcast(first, tuple(1 if i in axes else n for i, n in enumerate(x.shape))), axes, keepdims)
     result = ops.reduce(combine, x, axes)
-    return finished(result if first is None else call(combine, result, first), axes, keepdims)
+    return _result(result if first is None else call(combine, result, first), axes, keepdims)
 
 
 def _average(x: Node, axes: tuple[int, ...], mask: Node | None, ddof: float = 0) -> Node:
     """The division comes last, so that a gradient need not wait for the count."""
-    total = ops.reduce("add", _masked(x, mask), axes)
+    total = ops.reduce("add", _apply_mask(x, mask), axes)
     if mask is None:
         return divide(total, builtins.max(math.prod(x.shape[axis] for axis in axes) - float(ddof), 0))
     count = ops.reduce("add", cast(mask, INT64), axes)
@@ -82,7 +82,7 @@ def sum(
 ) -> Tensor:
     """The sum along `axis`, or of everything."""
     x = node_of(a)
-    return _folded("add", cast(x, total_dtype(x, dtype)), axis, keepdims, initial, where)
+    return _reduce("add", cast(x, total_dtype(x, dtype)), axis, keepdims, initial, where)
 
 
 @like_numpy
@@ -91,7 +91,7 @@ def prod(
 ) -> Tensor:
     """The product along `axis`, or of everything. Its gradient is right at zeros too."""
     x = node_of(a)
-    return _folded("multiply", cast(x, total_dtype(x, dtype)), axis, keepdims, initial, where)
+    return _reduce("multiply", cast(x, total_dtype(x, dtype)), axis, keepdims, initial, where)
 
 
 @like_numpy
@@ -105,7 +105,7 @@ def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False
     """
     x = node_of(a)
     axes, result = as_axes(axis, x.ndim), _mean_dtype(x, dtype)
-    return finished(cast(_average(cast(x, accumulator(result)), axes, _mask(where, x)), result), axes, keepdims)
+    return _result(cast(_average(cast(x, accumulator(result)), axes, _mask(where, x)), result), axes, keepdims)
 
 
 @like_numpy
@@ -126,7 +126,7 @@ def var(
     axes, result, mask = as_axes(axis, x.ndim), _mean_dtype(x, dtype), _mask(where, x)
     x = cast(x, accumulator(result))
     squares = call("square", subtract(x, _average(x, axes, mask)))
-    return finished(cast(_average(squares, axes, mask, correction or ddof), result), axes, keepdims)
+    return _result(cast(_average(squares, axes, mask, correction or ddof), result), axes, keepdims)
 
 
 @like_numpy
@@ -150,25 +150,25 @@ def std(
 @like_numpy
 def max(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The largest value. Tied elements share the gradient equally."""
-    return _folded("maximum", node_of(a), axis, keepdims, initial, where)
+    return _reduce("maximum", node_of(a), axis, keepdims, initial, where)
 
 
 @like_numpy
 def min(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The smallest value. Tied elements share the gradient equally."""
-    return _folded("minimum", node_of(a), axis, keepdims, initial, where)
+    return _reduce("minimum", node_of(a), axis, keepdims, initial, where)
 
 
 @like_numpy
 def any(a: Any, axis: Axes = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """Whether some element is true."""
-    return _folded("logical_or", node_of(a, BOOL), axis, keepdims, None, where)
+    return _reduce("logical_or", node_of(a, BOOL), axis, keepdims, None, where)
 
 
 @like_numpy
 def all(a: Any, axis: Axes = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """Whether every element is true."""
-    return _folded("logical_and", node_of(a, BOOL), axis, keepdims, None, where)
+    return _reduce("logical_and", node_of(a, BOOL), axis, keepdims, None, where)
 
 
 @like_numpy
@@ -197,12 +197,12 @@ def logsumexp(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """``log(sum(exp(a)))``, without overflow."""
     x = node_of(a)
     axes = as_axes(axis, x.ndim)
-    return finished(ops.logsumexp(cast(x, _mean_dtype(x, None)), axes), axes, keepdims)
+    return _result(ops.logsumexp(cast(x, _mean_dtype(x, None)), axes), axes, keepdims)
 
 
 def _position(function: str, x: Node, axis: int | None, keepdims: bool) -> Tensor:
     axes = tuple(range(x.ndim)) if axis is None else (as_axis(axis, x.ndim),)
-    return finished(ops.arg_reduce(function, x, *axes), axes, keepdims)
+    return _result(ops.arg_reduce(function, x, *axes), axes, keepdims)
 
 
 @like_numpy

@@ -5,25 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from locograd._chunks import as_shape
-from locograd._dtypes import INT64
-from locograd._errors import ShapeError, UnsupportedTypeError
-from locograd._functions.manipulation import along
-from locograd._functions.registry import like_numpy
-from locograd._functions.taking import taken
+from locograd._base.chunks import as_shape
+from locograd._base.dtypes import INT64
+from locograd._base.errors import ShapeError, UnsupportedTypeError
+from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions.gather import take_node
+from locograd._functions.manipulation import node_and_axis
 from locograd._graph import Node
-from locograd._host_arrays import unmasked
-from locograd._ops.blocks import replaced
-from locograd._ops.shape import broadcast, reshape
-from locograd._ops.slicing import concatenate
-from locograd._tensor import Tensor, node_of
+from locograd._ops.blocks import replace_at
+from locograd._ops.movement.shape import broadcast, reshape
+from locograd._ops.movement.slicing import concatenate
+from locograd._tensor.host_arrays import fill_masked
+from locograd._tensor.tensor import Tensor, node_of
 
 
 def _copies(x: Node, axis: int, count: int, position: int) -> Node:
     """`count` copies on a new axis at `position`, merged into its neighbour `axis`."""
     before, after = x.shape[:position], x.shape[position:]
     copies = broadcast(reshape(x, (*before, 1, *after)), (*before, count, *after))
-    return reshape(copies, replaced(x.shape, axis, x.shape[axis] * count))
+    return reshape(copies, replace_at(x.shape, axis, x.shape[axis] * count))
 
 
 @like_numpy
@@ -33,21 +33,21 @@ def tile(A: Any, reps: int | Iterable[int]) -> Tensor:
     x = reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
     for axis, count in enumerate(counts, x.ndim - len(counts)):
         if count != 1:
-            x = concatenate([x] * count, axis) if count and x.spec.cuts(axis) else _copies(x, axis, count, axis)
+            x = concatenate([x] * count, axis) if count and x.spec.splits(axis) else _copies(x, axis, count, axis)
     return Tensor(x)
 
 
 @like_numpy
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
     """Each element along `axis`, or of the flattened tensor, `repeats` times: one count for all, or one each."""
-    x, axis = along(a, axis)
+    x, axis = node_and_axis(a, axis)
     if isinstance(repeats, Tensor):
         raise UnsupportedTypeError("repeat: the counts decide the shape, so they must be known; pass their compute()")
-    counts = np.asarray(unmasked(repeats, INT64))
+    counts = np.asarray(fill_masked(repeats, INT64))
     if counts.size and counts.dtype.kind not in "biu":
         raise UnsupportedTypeError(f"repeat: the counts must be integers, not {counts.dtype}")
     if counts.shape not in ((), (1,), (x.shape[axis],)) or (counts < 0).any():
         raise ShapeError(f"repeat: counts of shape {counts.shape} are negative or do not fit axis {axis} of {x.shape}")
     if counts.size == 1:
         return Tensor(_copies(x, axis, int(counts.item()), axis + 1))
-    return Tensor(taken(x, np.repeat(np.arange(x.shape[axis], dtype=np.int64), counts.astype(np.intp)), axis))
+    return Tensor(take_node(x, np.repeat(np.arange(x.shape[axis], dtype=np.int64), counts.astype(np.intp)), axis))

@@ -4,20 +4,20 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from locograd._chunks import as_axes, as_axis, as_shape
-from locograd._dtypes import BOOL
-from locograd._errors import ArgumentError, ShapeError
+from locograd._base.chunks import as_axes, as_axis, as_shape
+from locograd._base.dtypes import BOOL
+from locograd._base.errors import ArgumentError, ShapeError
+from locograd._functions.dispatch.registry import like_numpy
 from locograd._functions.manipulation import ravel
-from locograd._functions.padding import extended
-from locograd._functions.registry import like_numpy
+from locograd._functions.padding import extend_axis
 from locograd._graph import apply
-from locograd._ops.blocks import replaced
-from locograd._ops.elementwise import call
-from locograd._ops.halos import SlidingWindows, rolled
-from locograd._ops.shape import broadcast
-from locograd._ops.slicing import flipped, sliced
-from locograd._sharing import Indexed, ReadOnly
-from locograd._tensor import Tensor, node_of, shape_of, view_of
+from locograd._ops.blocks import replace_at
+from locograd._ops.math.elementwise import call
+from locograd._ops.movement.halos import SlidingWindows, roll_axis
+from locograd._ops.movement.shape import broadcast
+from locograd._ops.movement.slicing import flip_axis, slice_axis
+from locograd._tensor.tensor import Tensor, node_of, shape_of, view_of
+from locograd._tensor.views import IndexView, ReadOnlyView
 
 
 @like_numpy
@@ -26,8 +26,8 @@ def flip(m: Any, axis: int | Iterable[int] | None = None) -> Tensor:
     x = node_of(m)
     axes = as_axes(axis, x.ndim)
     for one in axes:
-        x = flipped(x, one)
-    return view_of(m, x, Indexed(tuple(slice(None, None, -1 if one in axes else 1) for one in range(x.ndim))))
+        x = flip_axis(x, one)
+    return view_of(m, x, IndexView(tuple(slice(None, None, -1 if one in axes else 1) for one in range(x.ndim))))
 
 
 @like_numpy
@@ -43,7 +43,7 @@ def roll(a: Any, shift: int | Iterable[int], axis: int | Iterable[int] | None = 
     for i in range(max(len(shifts), len(axes)) if shifts and axes else 0):
         totals[as_axis(axes[i % len(axes)], x.ndim)] += operator.index(shifts[i % len(shifts)])
     for one, total in enumerate(totals):
-        x = rolled(x, one, total)
+        x = roll_axis(x, one, total)
     return Tensor(x)
 
 
@@ -57,11 +57,11 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
         return Tensor(x)
     axis = as_axis(axis, x.ndim)
     ends = [None if end is None else node_of(end) for end in (prepend, append)]
-    before, after = (end if end is None or end.ndim else broadcast(end, replaced(x.shape, axis, 1)) for end in ends)
-    x = extended(x, axis, before, after)
+    before, after = (end if end is None or end.ndim else broadcast(end, replace_at(x.shape, axis, 1)) for end in ends)
+    x = extend_axis(x, axis, before, after)
     for _ in range(n):
         positions = range(x.shape[axis])
-        later, earlier = sliced(x, axis, positions[1:]), sliced(x, axis, positions[:-1])
+        later, earlier = slice_axis(x, axis, positions[1:]), slice_axis(x, axis, positions[:-1])
         x = call("not_equal" if x.dtype == BOOL else "subtract", later, earlier)
     return Tensor(x)
 
@@ -86,5 +86,5 @@ def sliding_window_view(x: Any, window_shape: int | Iterable[int], axis: int | I
         if size:
             node = apply(SlidingWindows(one, size), node)
         else:
-            node = broadcast(node_of(0, node.dtype), (*replaced(node.shape, one, node.shape[one] + 1), 0))
-    return view_of(x, node, ReadOnly("sliding_window_view"))
+            node = broadcast(node_of(0, node.dtype), (*replace_at(node.shape, one, node.shape[one] + 1), 0))
+    return view_of(x, node, ReadOnlyView("sliding_window_view"))

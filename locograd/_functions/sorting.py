@@ -3,15 +3,15 @@
 import operator
 from typing import Any
 
-from locograd._chunks import as_axis
-from locograd._errors import ArgumentError, ShapeError
-from locograd._functions.manipulation import along
-from locograd._functions.registry import like_numpy, registered
+from locograd._base.chunks import as_axis
+from locograd._base.errors import ArgumentError, ShapeError
+from locograd._functions.dispatch.registry import like_numpy, registered
+from locograd._functions.manipulation import node_and_axis
 from locograd._graph import apply
-from locograd._ops import sorting as ops
-from locograd._ops.elementwise import cast, promoted
-from locograd._ops.gather import TakeAlong
-from locograd._tensor import Tensor, node_of
+from locograd._ops.indexing import sorting as ops
+from locograd._ops.indexing.gather import TakeAlong
+from locograd._ops.math.elementwise import cast, promoted
+from locograd._tensor.tensor import Tensor, node_of
 
 
 @like_numpy
@@ -19,7 +19,7 @@ def sort(
     a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
 ) -> Tensor:
     """`a` in order along `axis`, which is gathered if it is cut. It is stable whatever `kind` and `stable` say."""
-    x, axis = along(a, axis)
+    x, axis = node_and_axis(a, axis)
     return Tensor(cast(apply(ops.Sort(axis, bool(descending)), ops.comparable(x)), x.dtype))
 
 
@@ -28,7 +28,7 @@ def argsort(
     a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
 ) -> Tensor:
     """The indices that `sort` the tensor."""
-    x, axis = along(a, axis)
+    x, axis = node_and_axis(a, axis)
     return Tensor(apply(ops.Argsort(axis, bool(descending)), ops.comparable(x)))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from locograd._dtypes import FLOAT64
+from locograd._base.dtypes import FLOAT64
 from locograd._graph.node import Node
 from locograd._graph.op import Op
 from locograd._graph.signature import Signature, Spec

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
 
-from locograd._chunks import Edges, sizes_of
+from locograd._base.chunks import Edges, sizes_of
 from locograd._graph.op import Op
 from locograd._graph.signature import Label, Signature, Spec, Window
 
@@ -17,12 +17,12 @@ class Form:
     signature: Signature
     spec: Spec
     lengths: dict[Label, int]  # of each label that may be cut
-    cuts: dict[Label, Edges]  # of each label that is cut, those of the largest input first
+    splits: dict[Label, Edges]  # of each label that is cut, those of the largest input first
 
     @property
     def is_partial(self) -> bool:
         """Whether chunks give partial results that must still be combined."""
-        return any(label not in self.signature.output for label in self.cuts)
+        return any(label not in self.signature.output for label in self.splits)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -32,19 +32,19 @@ def form_of(op: Op, specs: tuple[Spec, ...]) -> Form:
     # The largest input decides, so that it is the smaller ones that move.
     order = sorted(range(len(specs)), key=lambda i: (-specs[i].size, -sum(map(len, specs[i].edges))))
 
-    cuts: dict[Label, Edges] = {}
+    splits: dict[Label, Edges] = {}
     inherited: dict[Label, tuple[int, ...]] = {}
     for i in order:
         for axis, chunks, edges in zip(signature.inputs[i], specs[i].chunks, specs[i].edges, strict=True):
             label = axis.label if isinstance(axis, Window) else axis
-            if label is None or label not in lengths or label in cuts:
+            if label is None or label not in lengths or label in splits:
                 continue
             length = lengths[label]
             inner = {
                 axis.edge(edge) if isinstance(axis, Window) else edge * length // edges[-1] for edge in edges[1:-1]
             }
             if kept := sorted(edge for edge in inner if 0 < edge < length):
-                cuts[label] = (0, *kept, length)
+                splits[label] = (0, *kept, length)
                 inherited.pop(label, None)
             if not isinstance(axis, Window) and edges[-1] == length and len(chunks) > 1:
                 inherited[label] = chunks
@@ -55,8 +55,8 @@ def form_of(op: Op, specs: tuple[Spec, ...]) -> Form:
             result.append(signature.chunks[position])
         elif label in inherited and length == lengths[label]:
             result.append(inherited[label])  # empty chunks included
-        elif label in cuts:
-            result.append(sizes_of([edge * length // lengths[label] for edge in cuts[label]]))
+        elif label in splits:
+            result.append(sizes_of([edge * length // lengths[label] for edge in splits[label]]))
         else:
             result.append((length,))
 
@@ -66,11 +66,11 @@ def form_of(op: Op, specs: tuple[Spec, ...]) -> Form:
     spec = Spec.of(signature.shape, signature.dtype, tuple(result), locales or None)
     for position in signature.chunks:
         label = signature.output[position]
-        if label is not None and spec.cuts(position):
-            cuts[label] = spec.edges[position]
+        if label is not None and spec.splits(position):
+            splits[label] = spec.edges[position]
         elif label is not None:
-            cuts.pop(label, None)
-    return Form(op, signature, spec, lengths, cuts if spec.size else {})
+            splits.pop(label, None)
+    return Form(op, signature, spec, lengths, splits if spec.size else {})
 
 
 def _label_lengths(signature: Signature, specs: tuple[Spec, ...]) -> dict[Label, int]:

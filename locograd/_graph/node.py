@@ -11,12 +11,12 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any, TypeAlias, TypeVar
 
-from locograd._chunks import Shape
-from locograd._dtypes import FLOATS, DType
+from locograd._base.chunks import Shape
+from locograd._base.dtypes import FLOATS, DType
+from locograd._base.modes import ModeScope
 from locograd._graph.form import Form, form_of
 from locograd._graph.op import Op
 from locograd._graph.signature import Spec
-from locograd._modes import Block
 
 # The user's file and line; inside the planner, the position of the user's node in the plan's key.
 Origin: TypeAlias = tuple[str, int] | int
@@ -156,24 +156,24 @@ def _users_line() -> tuple[str, int]:
     return ("<unknown>", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
 
-def recording(*, track: bool, origin: Origin | None = None) -> Block:
+def recording(*, track: bool, origin: Origin | None = None) -> ModeScope:
     """Record with gradients on or off, and on behalf of the node that came from `origin`."""
-    return Block((grad_mode, track), (_fixed_origin, origin))
+    return ModeScope((grad_mode, track), (_fixed_origin, origin))
 
 
 def from_one_line(function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
     """Calls a function of this package. All that it records has one origin, so the stack is searched once."""
     if _fixed_origin.get() is not None:
         return function(*arguments, **options)
-    try:  # every layer's call comes this way, and a `Block` costs more
+    try:  # every layer's call comes this way, and a `ModeScope` costs more
         _fixed_origin.set(_users_line())
         return function(*arguments, **options)
     finally:
         _fixed_origin.set(None)
 
 
-def keeping_origin(*, track: bool) -> Block:
-    return Block((grad_mode, track))
+def keeping_origin(*, track: bool) -> ModeScope:
+    return ModeScope((grad_mode, track))
 
 
 def in_recorded_order(

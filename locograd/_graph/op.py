@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from locograd._backend import Array
-from locograd._chunks import Region, Shape, shape_of
+from locograd._backends.namespace import Array
+from locograd._base.chunks import Region, Shape, region_shape
 from locograd._graph.signature import Signature
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return shape_of(self.output)
+        return region_shape(self.output)
 
 
 @dataclass(frozen=True)

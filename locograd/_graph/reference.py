@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from locograd._backend import HOST, Array, Namespace
-from locograd._chunks import whole
+from locograd._backends.namespace import HOST, Array, Namespace
+from locograd._base.chunks import whole
+from locograd._base.modes import in_context_copy
 from locograd._graph.node import Node, topological
 from locograd._graph.op import Place
-from locograd._modes import isolated
 
 
-@isolated
+@in_context_copy
 def evaluate_whole(outputs: Sequence[Node], value_of: Callable[[Node], Array], xp: Namespace = HOST) -> list[Array]:
     """The values of `outputs`; `value_of` gives those of the nodes with a payload."""
     values: dict[Node, Array] = {}

@@ -6,8 +6,8 @@ from math import prod
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
-from locograd._chunks import Chunks, Shape, edges_of, uncut
-from locograd._dtypes import DType
+from locograd._base.chunks import Chunks, Shape, edges_of, single_chunk
+from locograd._base.dtypes import DType
 
 Label: TypeAlias = int | str
 
@@ -18,26 +18,26 @@ class Spec:
     Equal specs are one object, so comparing them costs nothing however many chunks they have.
     """
 
-    __slots__ = ("__weakref__", "chunks", "dtype", "edges", "is_cut", "locales", "ndim", "shape", "size")
+    __slots__ = ("__weakref__", "chunks", "dtype", "edges", "is_chunked", "locales", "ndim", "shape", "size")
 
     def __init__(self, dtype: DType, chunks: Chunks, locales: tuple[str, ...] | None) -> None:
         self.dtype, self.chunks, self.locales = dtype, chunks, locales
         self.shape: Shape = tuple(map(sum, chunks))
         self.ndim = len(chunks)
         self.size = prod(self.shape)
-        self.edges = tuple(map(edges_of, chunks if self.size else uncut(self.shape)))
-        self.is_cut = any(len(axis) > 2 for axis in self.edges)
+        self.edges = tuple(map(edges_of, chunks if self.size else single_chunk(self.shape)))
+        self.is_chunked = any(len(axis) > 2 for axis in self.edges)
 
     @staticmethod
     def of(shape: Shape, dtype: DType, chunks: Chunks | None = None, locales: tuple[str, ...] | None = None) -> "Spec":
-        key = (dtype, uncut(shape) if chunks is None else chunks, locales)
+        key = (dtype, single_chunk(shape) if chunks is None else chunks, locales)
         return _SPECS.get(key) or _SPECS.setdefault(key, Spec(*key))
 
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def cuts(self, axis: int) -> bool:
+    def splits(self, axis: int) -> bool:
         return len(self.edges[axis]) > 2
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -1,12 +1,12 @@
 """Reading and writing stored arrays, and exchanging them with Dask and xarray."""
 
 from locograd._io.csv import from_csv
-from locograd._io.dask_arrays import from_dask, to_dask
-from locograd._io.labelled import from_xarray, to_xarray
+from locograd._io.interop.dask_arrays import from_dask, to_dask
+from locograd._io.interop.xarray_objects import from_xarray, to_xarray
 from locograd._io.npy import from_npy
 from locograd._io.saving import load, save
-from locograd._io.zarr_read import from_zarr
-from locograd._io.zarr_write import to_zarr
+from locograd._io.zarr.reading import from_zarr
+from locograd._io.zarr.writing import to_zarr
 
 __all__ = [
     "from_csv",

@@ -10,16 +10,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from locograd._backend import Array
-from locograd._chunks import Region, Shape, as_chunks, index_of
-from locograd._dtypes import DType, as_dtype
-from locograd._errors import FormatError
-from locograd._io.lazy import stored_tensor
-from locograd._io.source import check_exists, local_path, row_blocks, slab_shape
-from locograd._io.stamps import Stamps, changed_while_read, file_stamp
-from locograd._modes import isolated
+from locograd._backends.namespace import Array
+from locograd._base.chunks import Region, Shape, as_chunks, region_slices
+from locograd._base.dtypes import DType, as_dtype
+from locograd._base.errors import FormatError
+from locograd._base.modes import in_context_copy
+from locograd._io.common.source import check_exists, local_path, row_blocks, slab_shape
+from locograd._io.common.stamps import Stamps, changed_while_read, file_stamp
+from locograd._io.common.tensors import stored_tensor
 from locograd._ops.storage import Rewritable
-from locograd._tensor import Tensor
+from locograd._tensor.tensor import Tensor
 
 LARGEST_HEADER = 10_000  # NumPy's own limit
 _DEEPEST_HEADER = 200  # that of Python's parser
@@ -46,19 +46,19 @@ class NpyReader(Rewritable):
 
     def read(self, region: Region) -> Array:
         self.check()
-        mapped = _mapped(self.path)  # afresh: touching a map of a file that has since shrunk kills the process
+        mapped = _memory_map(self.path)  # afresh: touching a map of a file that has since shrunk kills the process
         if (mapped.shape, as_dtype(mapped.dtype)) != (self.shape, self.dtype):
             raise FormatError(
                 f"{self.path} was {self.dtype} of shape {self.shape} when opened, and is now "
                 f"{mapped.dtype} of shape {mapped.shape}; open it again"
             )
-        values = np.array(mapped[index_of(region)], self.dtype, order="C")
+        values = np.array(mapped[region_slices(region)], self.dtype, order="C")
         self.check()
         return values
 
 
-@isolated
-def _mapped(path: Path) -> Array:
+@in_context_copy
+def _memory_map(path: Path) -> Array:
     check_exists(path)
     try:
         with np.errstate(over="ignore"):
@@ -86,7 +86,7 @@ def from_npy(path: str | os.PathLike[str], chunks: Any = None) -> Tensor:
         By default whole rows, about 32 MiB of them to a chunk.
     """
     file = local_path(path)
-    mapped = _mapped(file)
+    mapped = _memory_map(file)
     shape, dtype = mapped.shape, as_dtype(mapped.dtype)
     natural = as_chunks(slab_shape(shape, dtype), shape, dtype) if mapped.size else None
     return stored_tensor(NpyReader(file, shape, dtype), as_chunks(chunks, shape, dtype, natural))

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from locograd._errors import ArgumentError, CheckpointError
+from locograd._base.errors import ArgumentError, CheckpointError
 from locograd._io.checkpoint import CheckpointWriter, read_checkpoint
-from locograd._io.eager import held
+from locograd._io.common.eager import load_into_state
 from locograd._io.weights import holds_weights, is_weight_file, load_weights, save_weights
-from locograd._ops.elementwise import cast
-from locograd._ops.layout import laid_out_like
-from locograd._tensor import Tensor, node_of
+from locograd._ops.layout import layout_like
+from locograd._ops.math.elementwise import cast
+from locograd._tensor.tensor import Tensor, node_of
 
 _LISTED = 10
 
@@ -93,8 +93,8 @@ def state_for(own: Mapping[str, Tensor], path: Any, strict: bool, options: dict[
     if problems:
         more = f"; and {len(problems) - _LISTED} more" * (len(problems) > _LISTED)
         raise CheckpointError(f"{path} holds the state of another model: {'; '.join(problems[:_LISTED])}{more}")
-    fitted = [laid_out_like(cast(node_of(state[name]), own[name].dtype), own[name]._node.spec) for name in shared]
-    return state | dict(zip(shared, map(Tensor, held(fitted)), strict=True))
+    fitted = [layout_like(cast(node_of(state[name]), own[name].dtype), own[name]._node.spec) for name in shared]
+    return state | dict(zip(shared, map(Tensor, load_into_state(fitted)), strict=True))
 
 
 def _misfit(name: str, saved: Any, own: Tensor) -> str | None:

@@ -1,8 +1,17 @@
 """Compiled CPU kernels. numba is imported only when one first runs."""
 
-from locograd._kernels.chain import Chain, ShiftedChain
-from locograd._kernels.links import Link, can_compile, link_of
-from locograd._kernels.patches import Patchwork, is_shift
-from locograd._kernels.special import special_kernel
+from locograd._kernels.fused_kernel import FusedKernel, ShiftedKernel
+from locograd._kernels.fusion.fused_op import FusedOp, can_compile, to_fused_op
+from locograd._kernels.fusion.patches import PatchedArray, is_shift
+from locograd._kernels.handwritten import handwritten_kernel
 
-__all__ = ["Chain", "Link", "Patchwork", "ShiftedChain", "can_compile", "is_shift", "link_of", "special_kernel"]
+__all__ = [
+    "FusedKernel",
+    "FusedOp",
+    "PatchedArray",
+    "ShiftedKernel",
+    "can_compile",
+    "handwritten_kernel",
+    "is_shift",
+    "to_fused_op",
+]

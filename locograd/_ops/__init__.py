@@ -1,3 +1,3 @@
 """The op records, one file a family, each with the functions that record them on nodes."""
 
-from locograd._ops import function_table as function_table  # importing it fills the table
+from locograd._ops.math import function_table as function_table  # importing it fills the table

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from locograd._backend import Array
+from locograd._backends.namespace import Array
 from locograd._graph import Window
 
 Bounds = tuple[int, int]
@@ -37,10 +37,10 @@ class Blocks(Window):
                 yield j, (self.inner[j], self.inner[j + 1]), (max(start, low) - low, min(stop, high) - low)
 
 
-def replaced(items: Sequence[Item], position: int, item: Any) -> tuple[Any, ...]:
+def replace_at(items: Sequence[Item], position: int, item: Any) -> tuple[Any, ...]:
     return (*items[:position], item, *items[position + 1 :])
 
 
-def stretch(array: Array, axis: int, wanted: Bounds, held: Bounds = (0, 0)) -> Array:
+def span_of(array: Array, axis: int, wanted: Bounds, held: Bounds = (0, 0)) -> Array:
     """The positions `wanted` along `axis` of an array that holds the positions `held`."""
     return array[(*[slice(None)] * axis, slice(wanted[0] - held[0], wanted[1] - held[0]))]

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from locograd._backend import Array, Namespace
-from locograd._errors import ArgumentError
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.errors import ArgumentError
 from locograd._graph import Node, Op, Signature, Spec, apply
-from locograd._ops.shape import broadcast
+from locograd._ops.movement.shape import broadcast
 
 
 @dataclass(frozen=True)
@@ -26,5 +26,5 @@ class Require(Op):
         return grad, None
 
 
-def required(x: Node, condition: Node, complaint: str) -> Node:
+def assert_where(x: Node, condition: Node, complaint: str) -> Node:
     return apply(Require(complaint), x, broadcast(condition, x.shape))

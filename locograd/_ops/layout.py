@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from locograd._backend import Array, Namespace
-from locograd._chunks import Chunks
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.chunks import Chunks
 from locograd._graph import Node, Op, Signature, Spec, apply
 from locograd._graph.form import Form, form_of
 
@@ -49,7 +49,7 @@ class Rechunk(Op):
         return x
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
-        return (laid_out_like(grad, x.spec),)
+        return (layout_like(grad, x.spec),)
 
 
 def alias(x: Node, *, tracked: bool) -> Node:
@@ -66,31 +66,31 @@ def as_given(x: Node) -> Node:
     return x if x.payload is not None else apply(AsGiven(), x)
 
 
-def unaliased(x: Node) -> Node:
+def skip_aliases(x: Node) -> Node:
     """The node that has, or will give, the value of `x`."""
     while isinstance(x.op, Alias) and x.cached is None:
         x = x.inputs[0]
     return x
 
 
-def detached(x: Node) -> Node:
+def detach(x: Node) -> Node:
     return alias(x, tracked=False) if x.tracked else x
 
 
-def laid_out(x: Node, chunks: Chunks, locales: tuple[str, ...] | None) -> Node:
+def with_layout(x: Node, chunks: Chunks, locales: tuple[str, ...] | None) -> Node:
     if x.spec.chunks == chunks and x.spec.locales == locales:
         return x
     return apply(Rechunk(chunks, locales), x)
 
 
-def laid_out_like(x: Node, spec: Spec) -> Node:
-    return x if x.spec is spec else laid_out(x, spec.chunks, spec.locales)
+def layout_like(x: Node, spec: Spec) -> Node:
+    return x if x.spec is spec else with_layout(x, spec.chunks, spec.locales)
 
 
-def cut_along(x: Node, axis: int, sizes: tuple[int, ...]) -> Node:
+def rechunk_axis(x: Node, axis: int, sizes: tuple[int, ...]) -> Node:
     chunks = x.spec.chunks
-    return laid_out(x, (*chunks[:axis], sizes, *chunks[axis + 1 :]), x.spec.locales)
+    return with_layout(x, (*chunks[:axis], sizes, *chunks[axis + 1 :]), x.spec.locales)
 
 
-def joined_along(x: Node, axis: int) -> Node:
-    return cut_along(x, axis, (x.shape[axis],))
+def unchunk_axis(x: Node, axis: int) -> Node:
+    return rechunk_axis(x, axis, (x.shape[axis],))

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from locograd._backend import Array, Namespace
-from locograd._chunks import Region, Shape
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.chunks import Region, Shape
 from locograd._graph import Op, Place, Signature, Spec
 
 UINT64 = np.dtype("uint64")

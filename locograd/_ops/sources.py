@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from locograd._backend import Array, Namespace
-from locograd._dtypes import INT64, DType
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.dtypes import INT64, DType
 from locograd._graph import Node, Op, Place, Signature, Spec, apply
 from locograd._graph.form import Form, form_of
 
@@ -54,7 +54,7 @@ class Iota(Op):
         return xp.arange(*place.output[0], dtype=INT64)
 
 
-def given(payload: Any, spec: Spec) -> Node:
+def input_node(payload: Any, spec: Spec) -> Node:
     """A step records dozens of these, and none can fail, so they skip the search for the user's line."""
     return Node(_input_form(spec), (), False, -1, payload)
 
@@ -64,15 +64,15 @@ def _input_form(spec: Spec) -> Form:
     return form_of(Input(spec), ())
 
 
-def small(value: Any, dtype: DType) -> Node:
+def literal(value: Any, dtype: DType) -> Node:
     """A scalar or a short vector that travels with each run."""
     array = np.array(value, dtype)
-    return given(array, Spec.of(array.shape, dtype))
+    return input_node(array, Spec.of(array.shape, dtype))
 
 
-def opaque(payload: object) -> Node:
+def object_input(payload: object) -> Node:
     """A picklable object that an op needs at run time, such as the location of a file."""
-    return given(payload, _OBJECT)
+    return input_node(payload, _OBJECT)
 
 
 def iota(length: int) -> Node:

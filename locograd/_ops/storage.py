@@ -4,9 +4,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-from locograd._backend import Array, Namespace
-from locograd._chunks import Region
-from locograd._dtypes import INT64
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.chunks import Region
+from locograd._base.dtypes import INT64
 from locograd._graph import Op, Place, Signature, Spec
 
 

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from locograd._backend import Array
-from locograd._chunks import Region
-from locograd._dtypes import BOOL
-from locograd._errors import FormatError
+from locograd._backends.namespace import Array
+from locograd._base.chunks import Region
+from locograd._base.dtypes import BOOL
+from locograd._base.errors import FormatError
 from locograd._graph import Node, Spec, apply, topological
-from locograd._ops.elementwise import call
-from locograd._ops.sources import opaque
+from locograd._ops.math.elementwise import call
+from locograd._ops.sources import object_input
 from locograd._ops.storage import Read, Rewritable
 
 _PINS: ContextVar[dict[int, tuple[Rewritable, Rewritable]] | None] = ContextVar("pins", default=None)
@@ -25,7 +25,7 @@ def share_pins() -> None:
         _PINS.set({})
 
 
-def pinned_payloads(payloads: Sequence[Any]) -> list[Any]:
+def pin_payloads(payloads: Sequence[Any]) -> list[Any]:
     return [_pinned(payload) if isinstance(payload, Rewritable) else payload for payload in payloads]
 
 
@@ -44,7 +44,7 @@ def while_unchanged(mask: Node) -> Node:
     if not readers:
         return mask
     watch = _Watch(tuple((reader, reader.pinned().version) for reader in readers))
-    return call("logical_and", mask, apply(Read(Spec.of((), BOOL)), opaque(watch)))
+    return call("logical_and", mask, apply(Read(Spec.of((), BOOL)), object_input(watch)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from locograd._base.modes import in_context_copy
 from locograd._graph import Node
-from locograd._modes import isolated
 from locograd._plan.cost import lasting_bytes, peak_bytes
 from locograd._plan.data import Plan
 from locograd._plan.key import PlanKey
-from locograd._plan.partition import partition
-from locograd._plan.place import place
-from locograd._plan.schedule import schedule
-from locograd._plan.simplify import simplified
+from locograd._plan.partition.build_stages import partition
+from locograd._plan.rewrite.simplify import simplify_graph
+from locograd._plan.schedule.place import place
+from locograd._plan.schedule.tasks import schedule
 
 
 @lru_cache(maxsize=64)
-@isolated
+@in_context_copy
 def plan_for(key: PlanKey) -> Plan:
-    outputs = simplified(key)
+    outputs = simplify_graph(key)
     plan = _planned(outputs, key, frugal=False)
     if peak_bytes(plan) - lasting_bytes(plan) > key.machine.budget:
         # Readers that are far apart, as in x + flip(x), would make all the chunks between them wait.

@@ -9,7 +9,7 @@ from locograd._plan.data import Assembly, Plan, Task, Work
 
 
 def bytes_moved(plan: Plan) -> int:
-    return sum(plan.pieces[new].nbytes for task in plan.tasks for _, _, new in task.cuttings)
+    return sum(plan.pieces[new].nbytes for task in plan.tasks for _, _, new in task.sends)
 
 
 def lasting_bytes(plan: Plan) -> int:
@@ -40,7 +40,7 @@ def peak_bytes(plan: Plan) -> int:
     return peak
 
 
-class Load(NamedTuple):
+class TaskMemory(NamedTuple):
     """The bytes on a task's locale as it runs in a task graph, where Dask holds or spills a task's pieces as one."""
 
     task: Task
@@ -50,7 +50,7 @@ class Load(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def loads(plan: Plan) -> list[Load]:
+def task_memory(plan: Plan) -> list[TaskMemory]:
     bundle_of: dict[int, Task | int] = {piece: piece for piece in plan.given}
     sizes: dict[Task | int, int] = {piece: plan.pieces[piece].nbytes for piece in plan.given}
     readers = plan.readers + Counter(list(plan.given))
@@ -63,7 +63,7 @@ def loads(plan: Plan) -> list[Load]:
         bundle_of.update(dict.fromkeys(task.gives, task))
         sources = {bundle_of[piece] for piece in task.takes}
         own = sizes[task] + max((_scratch_bytes(plan, work) for work in task.works), default=0)
-        found.append(Load(task, held[task.locale], sum(sizes[source] for source in sources), own))
+        found.append(TaskMemory(task, held[task.locale], sum(sizes[source] for source in sources), own))
         held[task.locale if task.destination is None else task.destination] += sizes[task]
         readers.subtract(list(task.takes))
         for piece in [*task.takes, *task.gives]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from locograd._chunks import Cell, Edges, Region, Shape
-from locograd._dtypes import DType
+from locograd._base.chunks import ChunkIndex, Edges, Region, Shape
+from locograd._base.dtypes import DType
 from locograd._plan.grid import Spot, View
 
 
@@ -46,7 +46,7 @@ class Demand(NamedTuple):
     op: str
     origin: int
     chunk: Shape
-    cuttable: tuple[bool, ...]
+    splittable: tuple[bool, ...]
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Task:
     name: str
     works: list[Work] = field(default_factory=list)
     destination: int | None = None
-    cuttings: list[tuple[int, tuple[Any, ...], int]] = field(default_factory=list)  # piece, index, new piece
+    sends: list[tuple[int, tuple[Any, ...], int]] = field(default_factory=list)  # piece, index, new piece
     takes: dict[int, None] = field(default_factory=dict)
     gives: list[int] = field(default_factory=list)
 
@@ -123,9 +123,9 @@ class Plan:
     programs: list[Program]
     tasks: list[Task]
     pieces: list[Piece]
-    given: dict[int, tuple[int, Cell]]  # pieces that the runner supplies: a cell of the value in a slot
+    given: dict[int, tuple[int, ChunkIndex]]  # pieces that the runner supplies: a cell of the value in a slot
     results: list[Result]
-    has_lanes: bool  # whether some stage is shared among a locale's threads
+    is_threaded: bool  # whether some stage is shared among a locale's threads
     gathers: list[str]  # the ops that need a cut axis whole
 
     @cached_property

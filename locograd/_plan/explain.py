@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dask.utils import format_bytes
 
-from locograd._markup import card, facts, note, table
+from locograd._base.markup import card, facts, note, table
 from locograd._plan.cost import bytes_moved, peak_bytes
 from locograd._plan.data import Plan
 

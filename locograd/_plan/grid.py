@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from math import gcd, prod
 from typing import NamedTuple, TypeAlias
 
-from locograd._chunks import Cell, Edges, Region
+from locograd._base.chunks import ChunkIndex, Edges, Region
 from locograd._graph import Window
 
 Spot: TypeAlias = tuple[tuple[int, int, int], ...]  # on each dimension, from a/n to b/n as (a, b, n)
 
 
-def reduced(edges: Edges) -> Edges:
+def as_proportions(edges: Edges) -> Edges:
     """Cuts as proportions, so that axes of different lengths can share a dimension."""
     divisor = gcd(*edges)
     return tuple(edge // divisor for edge in edges) if divisor > 1 else edges
@@ -32,7 +32,7 @@ class Grid:
         """Whether its one point is computed by every locale that needs it."""
         return not self.dims and self.locales is None
 
-    def spot(self, cell: Cell) -> Spot:
+    def spot(self, cell: ChunkIndex) -> Spot:
         return tuple((dim[i], dim[i + 1], dim[-1]) for dim, i in zip(self.dims, cell, strict=True))
 
 

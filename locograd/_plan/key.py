@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-from locograd._chunks import Edges
+from locograd._base.chunks import Edges
 from locograd._graph import Node, topological
 from locograd._graph.form import Form
 from locograd._graph.node import Origin

@@ -1,5 +1,5 @@
 """Runs plans: in this process, as a Dask task graph, or resident on the workers."""
 
-from locograd._runtime.dask_names import check_modules
+from locograd._runtime.dask.private_api import check_modules
 
 check_modules()

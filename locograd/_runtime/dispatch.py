@@ -3,59 +3,63 @@
 from collections.abc import Sequence
 from typing import Any
 
-from locograd._backend import Array
-from locograd._errors import ClusterError
+from locograd._backends.namespace import Array
+from locograd._base.errors import ClusterError
+from locograd._base.modes import in_context_copy
 from locograd._graph import Node
-from locograd._modes import isolated
-from locograd._ops.versions import pinned_payloads, share_pins
+from locograd._ops.versions import pin_payloads, share_pins
 from locograd._plan import plan_for
 from locograd._plan.key import Machine, PlanKey, describe
-from locograd._runtime.holding import Holding
-from locograd._runtime.in_process import run_in_process
-from locograd._runtime.job import Job, Run
-from locograd._runtime.locales import Locale, machine_of, this_process
-from locograd._runtime.loops import pending_loops, run_loops
-from locograd._runtime.resident import run_resident
-from locograd._runtime.retry import Attempts
-from locograd._runtime.room import can_be_resident, check_client_has_room, fit_of
-from locograd._runtime.scratch import claimed_bytes
-from locograd._runtime.session import Session, current_session
-from locograd._runtime.stopwatch import OPEN
-from locograd._runtime.task_graph import run_as_task_graph
+from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._runtime.client.job import Execution, Job
+from locograd._runtime.client.loops import pending_loops, run_loops
+from locograd._runtime.client.memory_check import can_be_resident, check_client_has_room, fit_of
+from locograd._runtime.client.runners.in_process import run_in_process
+from locograd._runtime.client.runners.resident import run_resident
+from locograd._runtime.client.runners.task_graph import run_as_task_graph
+from locograd._runtime.client.session import Session, current_session
+from locograd._runtime.client.stopwatch import PROFILING
+from locograd._runtime.common.locales import Locale, machine_of, this_process
+from locograd._runtime.common.scratch import reserved_bytes
+from locograd._runtime.recovery.retry import Attempts
 
 
-def start(fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False, as_futures: bool = False) -> Run:
+def start(
+    fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False, as_futures: bool = False
+) -> Execution:
     """Compute `fetch` for the client, and `keep` for the locales. `repeated` marks a training step.
 
     Work on resident state stays resident, unless what it keeps is wanted `as_futures`, which Dask can spill and move.
     """
     if not fetch and not keep:
-        return Run([], [])
+        return Execution([], [])
     check_client_has_room(fetch)
     return Attempts(_attempt, fetch, keep, repeated=repeated, as_futures=as_futures).first()
 
 
-@isolated
-def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, repeated: bool = False, as_futures: bool = False) -> Run:
+@in_context_copy
+def _attempt(
+    fetch: Sequence[Node], keep: Sequence[Node], *, repeated: bool = False, as_futures: bool = False
+) -> Execution:
     share_pins()
     finish_loops([*fetch, *keep])
     job, session, locales = prepare(fetch, keep, repeated=repeated)
     if session is None:
         threads = 1 if fit_of(job, locales, None).is_serial else locales[0]._threads
         return run_in_process(job, threads, locales[0].device)
-    is_resident = repeated or (not as_futures and any(holding.addresses for holding in job.inputs()))
+    is_resident = repeated or (not as_futures and any(dist_array.addresses for dist_array in job.inputs()))
     if is_resident and can_be_resident(job, session, locales):
         job.check_inputs()
         return run_resident(job, session, locales)
     fit = fit_of(job, locales, session)
-    for holding in job.inputs():
-        if holding.pending:
-            holding.pending.result()
+    for dist_array in job.inputs():
+        if dist_array.pending:
+            dist_array.pending.result()
     job.check_inputs()
     return run_as_task_graph(job, session, locales, fit)
 
 
-def finished(run: Run) -> list[Array]:
+def wait_for(run: Execution) -> list[Array]:
     try:
         return run.result()
     except BaseException:
@@ -70,9 +74,9 @@ def finish_loops(outputs: Sequence[Node]) -> None:
         run_loops(loops, machine_of(session.locales() if session else [this_process()]), _kept)
 
 
-def _kept(nodes: Sequence[Node]) -> list[Holding]:
+def _kept(nodes: Sequence[Node]) -> list[DistributedArray]:
     run = start((), nodes, repeated=True)
-    finished(run)
+    wait_for(run)
     return run.kept
 
 
@@ -82,12 +86,12 @@ def prepare(
     outputs = [*fetch, *keep]
     structure, payloads, origins = describe(outputs)
     session = _session_for(payloads)
-    locales = session.locales(recent_will_do=repeated) if session else [this_process()]
+    locales = session.locales(allow_cached=repeated) if session else [this_process()]
     machine = _machine(locales, payloads)
     plan = plan_for(key := PlanKey(structure, machine, repeated))
-    if stopwatch := OPEN.stopwatch:
+    if stopwatch := PROFILING.stopwatch:
         plan = stopwatch.timed(plan, structure, origins, machine.names, session)
-    payloads = pinned_payloads(payloads)
+    payloads = pin_payloads(payloads)
     job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch), key)
     if session is None:
         job.check_inputs()
@@ -97,13 +101,13 @@ def prepare(
 def _machine(locales: list[Locale], payloads: Sequence[Any]) -> Machine:
     """The locales, less the memory that a loader's open chunks take."""
     machine = machine_of(locales)
-    claimed = claimed_bytes(payloads)
+    claimed = reserved_bytes(payloads)
     return machine._replace(budget=max(machine.budget - claimed, machine.budget // 8)) if claimed else machine
 
 
 def _session_for(payloads: Sequence[Any]) -> Session | None:
     """The open cluster that holds the inputs, or else the current one."""
-    sessions = {payload.session for payload in payloads if isinstance(payload, Holding)}
+    sessions = {payload.session for payload in payloads if isinstance(payload, DistributedArray)}
     bound = [session for session in sessions if session and session.is_open]
     if len(bound) > 1:
         raise ClusterError(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from locograd._extras import require
+from locograd._base.extras import require
 
 _RECENT_STEPS = 1000
 

@@ -7,26 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from locograd._chunks import even_sizes
+from locograd._base.chunks import even_sizes
+from locograd._base.modes import ModeScope
+from locograd._data.row_plan import same_rows, sliced_rows
 from locograd._graph import Node, apply, grad_mode, topological
-from locograd._modes import Block
-from locograd._ops.layout import cut_along
-from locograd._ops.slicing import sliced
-from locograd._tensor import Tensor, node_of
-from locograd._totals.pooling import Totals, loss_of
-from locograd._train.rows import same_rows, sliced_rows
+from locograd._ops.layout import rechunk_axis
+from locograd._ops.movement.slicing import slice_axis
+from locograd._tensor.tensor import Tensor, node_of
+from locograd._train.aggregation.totals import Totals, loss_of
 from locograd._train.run import results, tensors_of
-from locograd._train.stepping import Batch, measuring, pooled
-from locograd._transforms.nests import leaves
+from locograd._train.step import Batch, measuring, pooled
+from locograd._transforms.pytrees import tree_leaves
 from locograd.metrics import Metric
 from locograd.nn import Module
 
 _LARGEST_ACTIVATION = 32 << 20  # bytes of one chunk
 
 
-def in_eval_mode(model: Module) -> Block:
+def in_eval_mode(model: Module) -> ModeScope:
     modes = ((module, "training", module.training) for module in model.modules())
-    return Block((grad_mode, False), *modes, then=model.eval)
+    return ModeScope((grad_mode, False), *modes, then=model.eval)
 
 
 def evaluated(batches: Iterable[Batch], metrics: Sequence[Metric]) -> dict[str, float]:
@@ -53,7 +53,7 @@ def predicted(forward: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) ->
     batched = [x for x in arrays if len(x) == len(arrays[0]) > 0]
     if not batched:
         return output
-    cut = _in_few_rows([x._node for x in batched], [y._node for y in leaves(output) if isinstance(y, Tensor)])
+    cut = _in_few_rows([x._node for x in batched], [y._node for y in tree_leaves(output) if isinstance(y, Tensor)])
     if not cut:
         return output
     return forward([Tensor(cut[x._node]) if isinstance(x, Tensor) and x._node in cut else x for x in inputs])
@@ -81,7 +81,7 @@ def _in_few_rows(inputs: Sequence[Node], outputs: Sequence[Node] = ()) -> dict[N
             sources = same_rows(node)
             value = apply(node.op, *(cut[source] if source in sources else source for source in node.inputs))
             value.origin = node.origin
-        cut[node] = cut_along(value, 0, sizes)
+        cut[node] = rechunk_axis(value, 0, sizes)
     return cut
 
 
@@ -90,4 +90,4 @@ def _sliced_from_few_rows(node: Node) -> Node:
         return node
     source = node.inputs[0]
     cut = _in_few_rows([source])
-    return sliced(cut[source], 0, rows) if cut else node
+    return slice_axis(cut[source], 0, rows) if cut else node

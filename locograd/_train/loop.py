@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from locograd._draws import STREAM
-from locograd._errors import ArgumentError
-from locograd._tensor import Tensor
-from locograd._totals.reading import BatchTensors
-from locograd._train.flights import Flights
+from locograd._base.errors import ArgumentError
+from locograd._tensor.random_stream import STREAM
+from locograd._tensor.tensor import Tensor
+from locograd._train.aggregation.decompose import BatchTensors
+from locograd._train.pipeline import StepPipeline
 from locograd._train.run import Run, check_count
-from locograd._train.snapshot import Snapshot
-from locograd._train.stepping import Batch, Recorded
+from locograd._train.state.snapshot import Snapshot
+from locograd._train.step import Batch, Recorded
 from locograd.callbacks import Callback
 from locograd.metrics import Metric
 from locograd.nn import Module
@@ -73,13 +73,13 @@ class TrainingLoop(Run):
                 check_count(name, value, 1 if name in sizes else 0)
         self.total_steps, self.steps_per_epoch, self.batch_size = steps, steps_per_epoch, batch_size
         self._tokens_in_a_row = sequence_length or 0
-        self._turn: tuple[Flights, Snapshot] | None = None  # while the body owes a step
+        self._turn: tuple[StepPipeline, Snapshot] | None = None  # while the body owes a step
 
     def __iter__(self) -> Iterator[int]:
         with self._training(self.total_steps):
             while self._goes_on() or self._epoch_is_whole():
                 self._begin_epoch()
-                flights = Flights(self)
+                flights = StepPipeline(self)
                 while self._goes_on() and not self._epoch_is_whole():
                     self._turn = (flights, self._snapshot())
                     try:

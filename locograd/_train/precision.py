@@ -4,16 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-from locograd._deferred import deferred
-from locograd._dtypes import BOOL, FLOAT32, HALVES, INT64, DType, bfloat16
-from locograd._errors import ArgumentError
+from locograd._autodiff.deferred import defer
+from locograd._base.dtypes import BOOL, FLOAT32, HALVES, INT64, DType, bfloat16
+from locograd._base.errors import ArgumentError
+from locograd._base.modes import ModeScope
 from locograd._functions.elementwise import isfinite, logical_and, minimum, where
 from locograd._graph import Node, Spec
-from locograd._modes import Block
-from locograd._ops.elementwise import cast
-from locograd._ops.sources import small
-from locograd._tensor import Tensor, node_of
-from locograd._transforms.nests import mapped
+from locograd._ops.math.elementwise import cast
+from locograd._ops.sources import literal
+from locograd._tensor.tensor import Tensor, node_of
+from locograd._transforms.pytrees import tree_map
 from locograd.nn import Embedding, Module, Parameter
 
 _FIRST_SCALE, _LARGEST_SCALE = 2.0**16, 2.0**60
@@ -42,8 +42,8 @@ def forward(model: Module, inputs: Sequence[Any], half: DType | None) -> Any:
         own = [value for value in vars(module).values() if isinstance(value, Parameter)]
         if any(parameter.ndim > 1 for parameter in own) and not isinstance(module, Embedding):
             masters |= {parameter: parameter._node for parameter in own}
-    with Block(*((parameter, "_node", cast(node, half)) for parameter, node in masters.items())):
-        return mapped(_widened, model(*inputs))
+    with ModeScope(*((parameter, "_node", cast(node, half)) for parameter, node in masters.items())):
+        return tree_map(_widened, model(*inputs))
 
 
 def _widened(output: Any) -> Any:
@@ -57,7 +57,7 @@ class LossScale:
     """
 
     def __init__(self) -> None:
-        self.scale, self._calm_steps = Tensor(small(_FIRST_SCALE, FLOAT32)), Tensor(small(0, INT64))
+        self.scale, self._calm_steps = Tensor(literal(_FIRST_SCALE, FLOAT32)), Tensor(literal(0, INT64))
 
     @staticmethod
     def for_type(half: DType | None) -> "LossScale | None":
@@ -71,7 +71,7 @@ class LossScale:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         changed = [*self.tensors(), *gradients]
         nodes = [tensor._node for tensor in changed]
-        finite, *results = deferred(_unscaled, nodes, [Spec.of((), BOOL), *(node.spec for node in nodes)])
+        finite, *results = defer(_unscaled, nodes, [Spec.of((), BOOL), *(node.spec for node in nodes)])
         for tensor, node in zip(changed, results, strict=True):
             tensor._node = node
         return finite
@@ -87,7 +87,7 @@ class LossScale:
 def _unscaled(*inputs: Node) -> list[Node]:
     scale, calm_steps, *scaled = map(Tensor, inputs)
     gradients = [(gradient * (1 / scale)).astype(gradient.dtype) for gradient in scaled]
-    finite = reduce(logical_and, (isfinite(gradient).all() for gradient in gradients), Tensor(small(True, BOOL)))
+    finite = reduce(logical_and, (isfinite(gradient).all() for gradient in gradients), Tensor(literal(True, BOOL)))
     calm_steps = where(finite, calm_steps + 1, 0)
     grows = calm_steps >= _CALM_STEPS
     scale = where(finite, where(grows, minimum(scale * 2, _LARGEST_SCALE), scale), scale / 2)

@@ -6,23 +6,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from locograd._attributes import within
-from locograd._draws import STREAM, Position
-from locograd._errors import ArgumentError, UnsupportedTypeError
-from locograd._tensor import Tensor
-from locograd._totals.pooling import Totals, as_mean, loss_of
-from locograd._totals.reading import LossReader
-from locograd._train.callback_state import CallbackAttributes, writes_its_state
+from locograd._base.errors import ArgumentError, UnsupportedTypeError
+from locograd._tensor.random_stream import STREAM, Position
+from locograd._tensor.tensor import Tensor
+from locograd._train.aggregation.decompose import LossReader
+from locograd._train.aggregation.totals import Totals, as_mean, loss_of
 from locograd._train.history import History, Timing
 from locograd._train.precision import LossScale
-from locograd._train.settings import Adjustments
-from locograd._train.snapshot import Snapshot
+from locograd._train.state.attributes import within
+from locograd._train.state.callback_attributes import CallbackAttributes, writes_its_state
+from locograd._train.state.hyperparameters import Adjustments
+from locograd._train.state.snapshot import Snapshot
 from locograd.callbacks import Callback
 from locograd.metrics import Loss, Metric
 from locograd.nn import Module
 from locograd.optim import LBFGS, Optimizer
 from locograd.optim._optimizer import check_step_is_built_in
-from locograd.optim._update import uninterrupted
+from locograd.optim._update import run_uninterrupted
 
 # The hooks that can fall between the same two steps, in their order.
 HOOKS = ("on_step_end", "on_epoch_end", "on_epoch_begin")
@@ -267,7 +267,7 @@ class Run:
                 self._step_scheduler(figures.get("val_loss", figures["loss"]))
             self._done = Done(done.steps, done.epoch + 1)
 
-        uninterrupted(go_on)
+        run_uninterrupted(go_on)
 
     def _step_scheduler(self, loss: float | None = None) -> None:
         if self.scheduler is not None:

@@ -5,24 +5,24 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
-from locograd._draws import STREAM, Position
-from locograd._errors import ArgumentError, LocaleLostError, UnsupportedTypeError
-from locograd._grad_mode import no_grad
+from locograd._base.errors import ArgumentError, LocaleLostError, UnsupportedTypeError
+from locograd._base.progress import ProgressIndicator, print_progress
+from locograd._data.loader import DataLoader, Epoch
 from locograd._graph import Node
-from locograd._ops.layout import unaliased
-from locograd._progress import Meter, say
-from locograd._tensor import Tensor
-from locograd._totals.reading import BatchTensors
-from locograd._train.checkpointing import Checkpoint
-from locograd._train.flights import Flights
+from locograd._ops.layout import skip_aliases
+from locograd._tensor.grad_mode import no_grad
+from locograd._tensor.random_stream import STREAM, Position
+from locograd._tensor.tensor import Tensor
+from locograd._train.aggregation.decompose import BatchTensors
+from locograd._train.checkpoint.identity import Beginning
+from locograd._train.checkpoint.manager import Checkpoint
 from locograd._train.history import History
-from locograd._train.identity import Beginning
 from locograd._train.inference import evaluated, in_eval_mode, predicted
-from locograd._train.loader import DataLoader, Epoch
+from locograd._train.pipeline import StepPipeline
 from locograd._train.precision import LossScale, forward, half_type
-from locograd._train.recovery import Recovery, holdings_in
+from locograd._train.recovery.manager import Recovery, holdings_in
 from locograd._train.run import HOOKS, Done, Run, check_count
-from locograd._train.stepping import Batch, Recorded
+from locograd._train.step import Batch, Recorded
 from locograd.callbacks import Callback, ProgressBar
 from locograd.metrics import Metric
 from locograd.nn import Module
@@ -136,7 +136,7 @@ class Trainer(Run):
             check_count(name, 0 if value is None else value, 0)
         self._beginning = self._beginning or Beginning(self)
         # Without a bar of its own, nor do its steps and saves show any.
-        with nullcontext() if self._shows_progress else Meter("training", None, "step", hidden=True):
+        with nullcontext() if self._shows_progress else ProgressIndicator("training", None, "step", hidden=True):
             if self.checkpoint is None:
                 self._fit(loader, self._prepare(loader, epochs, steps), validation, None, False)
                 return self.history
@@ -185,13 +185,13 @@ class Trainer(Run):
             checkpoint.save_end(last_step)
 
     def _values(self) -> list[Node]:
-        return [unaliased(tensor._node) for tensor in self._weights().values()]
+        return [skip_aliases(tensor._node) for tensor in self._weights().values()]
 
     def evaluate(self, loader: DataLoader) -> dict[str, float]:
         """The loss and the metrics of all of a loader's rows as one batch, in eval mode."""
         _check_loader(loader)
         epoch = Epoch(loader, 0)
-        meter = Meter("evaluating", len(loader), "step", hidden=not self._shows_progress)
+        meter = ProgressIndicator("evaluating", len(loader), "step", hidden=not self._shows_progress)
         with in_eval_mode(self.model), meter:
             return evaluated((self._batch(epoch, index) for index in meter.over(range(len(loader)))), self.metrics)
 
@@ -219,7 +219,7 @@ class Trainer(Run):
 
     def _say(self, line: str) -> None:
         if self._shows_progress:
-            say(line)
+            print_progress(line)
 
     def _other_parameters(self) -> list[Tensor]:
         """Those that the optimizer trains outside the model, such as a loss's."""
@@ -286,7 +286,7 @@ class Trainer(Run):
         """Take steps until the epoch ends, the run has `until` of them, or it is stopped. None stays in flight."""
         assert self._first_draw is not None
         number = self._first_epoch + self._done.epoch
-        epoch, flights = Epoch(loader, number), Flights(self)
+        epoch, flights = Epoch(loader, number), StepPipeline(self)
         firsts = range(self._done.batch, len(loader), self.accumulate)
         try:
             with flights.undone_on_error():

@@ -1,8 +1,8 @@
 """Functions that take functions, and users' own ops."""
 
-from locograd._transforms.control import checkpoint, scan
+from locograd._transforms.block_maps import map_blocks, map_overlap
+from locograd._transforms.control_flow import checkpoint, scan
 from locograd._transforms.derivatives import GradientTape, grad, jvp, value_and_grad
-from locograd._transforms.mapping import map_blocks, map_overlap
 from locograd._transforms.user_op import Op
 
 __all__ = ["GradientTape", "Op", "checkpoint", "grad", "jvp", "map_blocks", "map_overlap", "scan", "value_and_grad"]

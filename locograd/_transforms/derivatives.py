@@ -4,24 +4,24 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, Self
 
-from locograd._autodiff import gradients, pull_back, tracked_inputs
-from locograd._control.reading import VARIABLES, calling
-from locograd._dtypes import FLOATS
-from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._autodiff.guards import VARIABLES, call_user_function
+from locograd._autodiff.reverse import gradients, pull_back, tracked_inputs
+from locograd._base.dtypes import FLOATS
+from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._base.modes import ModeScope
 from locograd._graph import Node, grad_mode, keeping_origin, topological
-from locograd._modes import Block
-from locograd._ops.layout import alias, detached
-from locograd._ops.shape import filled
-from locograd._tensor import Tensor, node_of
-from locograd._transforms.nests import leaves, ordered_like, refilled
+from locograd._ops.layout import alias, detach
+from locograd._ops.movement.shape import fill_with
+from locograd._tensor.tensor import Tensor, node_of
+from locograd._transforms.pytrees import ordered_like, tree_leaves, tree_with_leaves
 
 
-def _called(function: Callable[[Any], Any], nest: Any) -> tuple[list[Node], Any, list[Node], bool]:
+def _call_on_variables(function: Callable[[Any], Any], nest: Any) -> tuple[list[Node], Any, list[Node], bool]:
     """Calls `function` on variables for the nest's values.
 
     Gives the variables, the result, its nodes, and whether it depends on something else that needs a gradient.
     """
-    values = [node_of(value) for value in leaves(nest)]
+    values = [node_of(value) for value in tree_leaves(nest)]
     for value in values:
         if value.dtype not in FLOATS:
             raise UnsupportedTypeError(f"there is no derivative in a {value.dtype} argument; convert it to floats")
@@ -30,17 +30,17 @@ def _called(function: Callable[[Any], Any], nest: Any) -> tuple[list[Node], Any,
         variables = [alias(value, tracked=True) for value in values]
         try:
             VARIABLES.update(variables)
-            result = calling(function, refilled(nest, map(Tensor, variables)))
+            result = call_user_function(function, tree_with_leaves(nest, map(Tensor, variables)))
         finally:
             VARIABLES.difference_update(variables)
-        outputs = [node_of(value) for value in leaves(result)]
+        outputs = [node_of(value) for value in tree_leaves(result)]
     begun = variables[0].serial if variables else 0
     reached = topological((node for node in outputs if node.tracked), tracked_inputs)
     return variables, result, outputs, enabled and any(node.owner or node.serial < begun for node in reached)
 
 
 def _tensors(nodes: Sequence[Node], tracked: bool) -> list[Tensor]:
-    return [Tensor(node if tracked else detached(node)) for node in nodes]
+    return [Tensor(node if tracked else detach(node)) for node in nodes]
 
 
 def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., tuple[Tensor, Any]]:
@@ -56,7 +56,7 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
         def call(variables: dict[int, Any]) -> Any:
             return f(*(variables.get(i, argument) for i, argument in enumerate(arguments)), **options)
 
-        variables, result, outputs, tracked = _called(call, chosen)
+        variables, result, outputs, tracked = _call_on_variables(call, chosen)
         if (
             isinstance(result, tuple | list | dict | None)
             or len(outputs) != 1
@@ -65,8 +65,8 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
         ):
             raise ShapeError(f"grad: the function must give one floating-point number, not {result!r}")
         with keeping_origin(track=tracked):
-            found = gradients(outputs[0], filled(1, outputs[0].spec), variables)
-        grads = refilled(chosen, _tensors(found, tracked))
+            found = gradients(outputs[0], fill_with(1, outputs[0].spec), variables)
+        grads = tree_with_leaves(chosen, _tensors(found, tracked))
         asked = tuple(grads[position % len(arguments)] for position in positions)
         return _tensors(outputs, tracked)[0], asked[0] if isinstance(argnums, int) else asked
 
@@ -103,23 +103,23 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
     """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise UnsupportedTypeError("jvp: primals and tangents are tuples, with one item for each argument")
-    variables, result, outputs, tracked = _called(lambda arguments: f(*arguments), tuple(primals))
-    given = [node_of(value) for value in leaves(ordered_like("jvp", tuple(tangents), tuple(primals)))]
+    variables, result, outputs, tracked = _call_on_variables(lambda arguments: f(*arguments), tuple(primals))
+    given = [node_of(value) for value in tree_leaves(ordered_like("jvp", tuple(tangents), tuple(primals)))]
     if len(tangents) != len(primals) or [node.shape for node in given] != [node.shape for node in variables]:
         shapes = [[node.shape for node in side] for side in (variables, given)]
         raise ShapeError(f"jvp: primals of shapes {shapes[0]} and tangents of shapes {shapes[1]} differ")
     tracked |= any(node.tracked for node in given)
     # A pullback is linear in its seeds, and the pullback of that is the derivative itself.
     with keeping_origin(track=True):
-        seeds = [alias(filled(0, node.spec), tracked=node.dtype in FLOATS) for node in outputs]
+        seeds = [alias(fill_with(0, node.spec), tracked=node.dtype in FLOATS) for node in outputs]
         pulled = pull_back(list(zip(outputs, seeds, strict=True)), variables)
     with keeping_origin(track=tracked):
         directions = [node_of(Tensor(node), variable.dtype) for node, variable in zip(given, variables, strict=True)]
         slopes = pull_back(list(zip(pulled, directions, strict=True)), seeds)
-    return refilled(result, _tensors(outputs, tracked)), refilled(result, _tensors(slopes, tracked))
+    return tree_with_leaves(result, _tensors(outputs, tracked)), tree_with_leaves(result, _tensors(slopes, tracked))
 
 
-class GradientTape(Block):
+class GradientTape(ModeScope):
     """A block that records gradients, even inside `no_grad`.
 
     Examples

@@ -4,17 +4,17 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from locograd._errors import ShapeError
-from locograd._functions.labels import is_labelled, reordered, without_dims
-from locograd._tensor import Tensor, shape_of
-from locograd._transforms.nests import leaves, mapped
+from locograd._base.errors import ShapeError
+from locograd._functions.dispatch.labels import is_labelled, reorder_labels, without_dims
+from locograd._tensor.tensor import Tensor, shape_of
+from locograd._transforms.pytrees import tree_leaves, tree_map
 
 
-def leader_of(xs: Any) -> Any:
-    return next((x for x in leaves(xs) if is_labelled(x) and x.dims), None)
+def first_labelled(xs: Any) -> Any:
+    return next((x for x in tree_leaves(xs) if is_labelled(x) and x.dims), None)
 
 
-def in_step(xs: Any, leader: Any) -> Any:
+def align_scanned(xs: Any, leader: Any) -> Any:
     """`xs`, whose labelled arrays begin with the leader's dimension, and have its labels in its order."""
 
     def aligned(x: Any) -> Any:
@@ -26,14 +26,14 @@ def in_step(xs: Any, leader: Any) -> Any:
                 f"scan runs along {dim!r}, which an array of xs with the dimensions {x.dims} lacks; let the function "
                 "close over it, or rename its first dimension"
             )
-        return reordered("scan", x.transpose(dim, ...), leader, [dim])
+        return reorder_labels("scan", x.transpose(dim, ...), leader, [dim])
 
-    return xs if leader is None else mapped(aligned, xs)
+    return xs if leader is None else tree_map(aligned, xs)
 
 
 def rows_like(xs: Any, rows: Iterable[Tensor]) -> Any:
     remaining = iter(rows)
-    return mapped(lambda x: without_dims(x, x.dims[:1], next(remaining)) if is_labelled(x) else next(remaining), xs)
+    return tree_map(lambda x: without_dims(x, x.dims[:1], next(remaining)) if is_labelled(x) else next(remaining), xs)
 
 
 def stacks_like(ys: Any, stacks: Iterable[Tensor], leader: Any) -> Any:
@@ -50,15 +50,15 @@ def stacks_like(ys: Any, stacks: Iterable[Tensor], leader: Any) -> Any:
         along = {name: coord for name, coord in getattr(leader, "coords", {}).items() if coord.dims == (dim,)}
         return type(y)(stack, {**y.coords, **along}, (dim, *y.dims), y.name, y.attrs)
 
-    return mapped(labelled, ys)
+    return tree_map(labelled, ys)
 
 
 def with_labels_of(init: Any, carry: Iterable[Any]) -> Any:
     """`init`, whose plain arrays take the labels with which they come out; None if there are none to take."""
-    olds = leaves(init)
+    olds = tree_leaves(init)
     news = [new if _gains_labels(old, new) else old for old, new in zip(olds, carry, strict=True)]
     remaining = iter(news)
-    return None if all(map(operator.is_, olds, news)) else mapped(lambda _: next(remaining), init)
+    return None if all(map(operator.is_, olds, news)) else tree_map(lambda _: next(remaining), init)
 
 
 def _gains_labels(old: Any, new: Any) -> bool:

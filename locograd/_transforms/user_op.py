@@ -9,15 +9,15 @@ import cloudpickle
 import numpy as np
 
 from locograd import _graph
-from locograd._backend import Array, Namespace
-from locograd._control.reading import watching, without_derivative
-from locograd._dtypes import FLOATS, DType
-from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
-from locograd._functions.labels import check_agreement
+from locograd._autodiff.guards import call_tracking_reads, without_derivative
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.dtypes import FLOATS, DType
+from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
+from locograd._functions.dispatch.labels import check_agreement
 from locograd._graph import Node, Place, Signature, Spec, apply
-from locograd._host_arrays import unmasked
-from locograd._tensor import Tensor, node_of
-from locograd._transforms.signatures import parsed
+from locograd._tensor.host_arrays import fill_masked
+from locograd._tensor.tensor import Tensor, node_of
+from locograd._transforms.user_signature import parse_signature
 
 
 class Op:
@@ -65,23 +65,23 @@ class Op:
         nodes = [node_of(value) for value in inputs]
         specs = [node.spec for node in nodes]
         text = self.signature(*specs) if callable(self.signature) else self.signature
-        dtype = parsed(type(self).__name__, text, specs).dtype
-        record = _UserOp(type(self), _edition_of(type(self)), cloudpickle.dumps(vars(self)), text, dtype)
+        dtype = parse_signature(type(self).__name__, text, specs).dtype
+        record = _UserOp(type(self), _class_version(type(self)), cloudpickle.dumps(vars(self)), text, dtype)
         return Tensor(apply(record, *nodes))
 
 
-_editions: WeakKeyDictionary[type[Op], tuple[int, int]] = WeakKeyDictionary()
+_class_versions: WeakKeyDictionary[type[Op], tuple[int, int]] = WeakKeyDictionary()
 
 
-def _edition_of(kind: type[Op]) -> int:
+def _class_version(kind: type[Op]) -> int:
     """Rises when what workers would be sent of a class changes, as when a cell redefines a function that it calls."""
     try:
         digest = hash(cloudpickle.dumps(kind))
     except Exception:  # it cannot go to workers, and in this process it is always up to date
         return 0
-    known, edition = _editions.get(kind, (digest, 0))
-    _editions[kind] = digest, edition + (known != digest)
-    return _editions[kind][1]
+    known, edition = _class_versions.get(kind, (digest, 0))
+    _class_versions[kind] = digest, edition + (known != digest)
+    return _class_versions[kind][1]
 
 
 @dataclass(frozen=True)
@@ -107,13 +107,13 @@ class _UserOp(_graph.Op):
         return self.kind.__name__
 
     def signature(self, *specs: Spec) -> Signature:
-        return parsed(self.name, self.labels, specs)
+        return parse_signature(self.name, self.labels, specs)
 
     def forward(self, xp: Namespace, place: Place, *chunks: Array) -> Array:
         guarded = [chunk.view() for chunk in map(xp.asarray, chunks)]
         for chunk in () if xp.on_device else guarded:  # CuPy has no such flag
             chunk.flags.writeable = False  # other ops, and other tensors, use the same memory
-        result = xp.asarray(unmasked(self._op.forward(xp, *[place] * self.kind.positional, *guarded), self.dtype))
+        result = xp.asarray(fill_masked(self._op.forward(xp, *[place] * self.kind.positional, *guarded), self.dtype))
         if result.shape != place.shape:
             raise ShapeError(f"forward gave shape {result.shape}, where the signature asks for {place.shape}")
         return result if result.dtype == self.dtype else self._converted(xp, result)
@@ -138,7 +138,7 @@ class _UserOp(_graph.Op):
         if not hasattr(self._op, "backward"):
             raise GradientError(f"{self.name} has no backward; write one, or detach its inputs")
         arguments = (grad, out, *inputs)
-        given, read = watching(lambda: self._op.backward(*map(Tensor, arguments)), arguments)
+        given, read = call_tracking_reads(lambda: self._op.backward(*map(Tensor, arguments)), arguments)
         parts = list(given) if isinstance(given, tuple | list) else [given]
         if len(parts) != len(inputs):
             raise GradientError(f"{self.name}.backward gave {len(parts)} gradients for {len(inputs)} inputs")

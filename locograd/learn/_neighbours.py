@@ -5,12 +5,12 @@ import operator
 from typing import Any, Self
 
 from locograd import _functions as lg
-from locograd._computing import compute
-from locograd._dtypes import FLOAT32, FLOAT64
-from locograd._errors import ArgumentError, ShapeError
+from locograd._base.dtypes import FLOAT32, FLOAT64
+from locograd._base.errors import ArgumentError, ShapeError
 from locograd._graph import apply
-from locograd._ops.distances import CLOSE_COSINE, NearDistances
-from locograd._tensor import Tensor, node_of
+from locograd._ops.linalg.distances import CLOSE_COSINE, NearDistances
+from locograd._tensor.compute import compute
+from locograd._tensor.tensor import Tensor, node_of
 
 _METRICS = ("euclidean", "cosine", "jaccard")
 _BLOCK = 1 << 21  # elements of a block of distances, of data, or of the neighbours of a block of queries

@@ -7,11 +7,11 @@ import numpy as np
 
 from locograd import _functions as lg
 from locograd import random
-from locograd._computing import compute, persist
-from locograd._draws import STREAM
-from locograd._errors import ArgumentError
-from locograd._grad_mode import enable_grad
-from locograd._tensor import Tensor
+from locograd._base.errors import ArgumentError
+from locograd._tensor.compute import compute, persist
+from locograd._tensor.grad_mode import enable_grad
+from locograd._tensor.random_stream import STREAM
+from locograd._tensor.tensor import Tensor
 from locograd.learn._neighbours import as_points, knn
 from locograd.optim import Adam
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from locograd._errors import ArgumentError
-from locograd._io.durable import drafting, make_folders
+from locograd._base.errors import ArgumentError
+from locograd._io.common.atomic import atomic_write, make_folders
 from locograd.netconfig._operators import OPERATORS
 
 
@@ -81,7 +81,7 @@ class NetConfig:
     def save(self, path: str | os.PathLike[str]) -> None:
         target = Path(path).expanduser()
         make_folders(target.parent)
-        with drafting(target) as draft:
+        with atomic_write(target) as draft:
             draft.write_text(self.to_json(), encoding="utf-8")
 
     def _latest(self) -> list[str]:

@@ -6,8 +6,8 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
-from locograd._dtypes import DType, as_dtype, bfloat16
-from locograd._errors import FormatError
+from locograd._base.dtypes import DType, as_dtype, bfloat16
+from locograd._base.errors import FormatError
 
 _REQUIRED: Any = object()
 _LARGEST = 1 << 31

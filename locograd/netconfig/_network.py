@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from locograd._errors import ArgumentError, FormatError, LocogradError, MissingDataError
+from locograd._base.errors import ArgumentError, FormatError, LocogradError, MissingDataError
 from locograd._functions.creation import zeros
-from locograd._io.nesting import TOO_DEEP, parsed_json
-from locograd._tensor import Tensor, node_of
+from locograd._io.common.nesting import TOO_DEEP, parse_json
+from locograd._tensor.tensor import Tensor, node_of
 from locograd.netconfig._config import NetConfig, as_json
 from locograd.netconfig._fields import Fields
 from locograd.netconfig._operators import OPERATORS
@@ -155,7 +155,7 @@ def load(
 
 def _parsed(content: str | bytes, name: str) -> Any:
     try:
-        return parsed_json(content, object_pairs_hook=_once_each)
+        return parse_json(content, object_pairs_hook=_once_each)
     except ValueError as error:
         raise FormatError(f"{name} is not JSON that can be read: {error}") from None
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from locograd import _functions as lg
-from locograd._chunks import as_axis
-from locograd._errors import ShapeError
-from locograd._tensor import Tensor
+from locograd._base.chunks import as_axis
+from locograd._base.errors import ShapeError
+from locograd._tensor.tensor import Tensor
 from locograd.netconfig._fields import Fields
 from locograd.netconfig._parameters import Parameters
 from locograd.nn import functional as F

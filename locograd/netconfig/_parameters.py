@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from locograd._chunks import Shape
-from locograd._dtypes import FLOAT32, DType
-from locograd._errors import ArgumentError, ShapeError
+from locograd._base.chunks import Shape
+from locograd._base.dtypes import FLOAT32, DType
+from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.creation import full
-from locograd._tensor import Tensor
+from locograd._tensor.tensor import Tensor
 from locograd.nn import Module, Parameter
-from locograd.nn._built_in import initial
+from locograd.nn._layer import uniform_parameter
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Parameters:
         """The operator's parameter `index`. It starts at random if it has a `fan_in`, and otherwise as `fill`."""
         network, name = self.network, self.names[index] if index < len(self.names) else f"{self.operator}.{index}"
         if not hasattr(network, name):
-            value = initial(shape, fan_in) if fan_in else full(shape, fill, dtype, chunks=-1)
+            value = uniform_parameter(shape, fan_in) if fan_in else full(shape, fill, dtype, chunks=-1)
             if trained:
                 network.register_parameter(name, Parameter(value, dtype=dtype))
             else:

@@ -1,7 +1,8 @@
 """Layers and models, spelled as in PyTorch."""
 
 from locograd.nn import functional, init, utils
-from locograd.nn._activation_layers import (
+from locograd.nn._module import Module
+from locograd.nn._modules._activation import (
     ELU,
     GELU,
     GLU,
@@ -21,26 +22,9 @@ from locograd.nn._activation_layers import (
     Softplus,
     Tanh,
 )
-from locograd.nn._containers import ModuleDict, ModuleList, ParameterList, Sequential
-from locograd.nn._embedding import Embedding
-from locograd.nn._layers import Dropout, Dropout2d, Flatten, Identity, Linear, Unflatten
-from locograd.nn._loss_layers import (
-    BCELoss,
-    BCEWithLogitsLoss,
-    CrossEntropyLoss,
-    HuberLoss,
-    KLDivLoss,
-    L1Loss,
-    MSELoss,
-    NLLLoss,
-    SmoothL1Loss,
-)
-from locograd.nn._mamba import EmpyrealmCore, Mamba3
-from locograd.nn._module import Module
-from locograd.nn._normalisation_layers import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
-from locograd.nn._parameter import Parameter
-from locograd.nn._recurrent import GRU, LSTM, RNN
-from locograd.nn._spatial_layers import (
+from locograd.nn._modules._attention import ByteEmbedding, MultiheadAttention, TransformerBlock
+from locograd.nn._modules._containers import ModuleDict, ModuleList, ParameterList, Sequential
+from locograd.nn._modules._convolution import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
     AvgPool1d,
@@ -53,7 +37,23 @@ from locograd.nn._spatial_layers import (
     MaxPool2d,
     Upsample,
 )
-from locograd.nn._transformer import ByteEmbedding, MultiheadAttention, TransformerBlock
+from locograd.nn._modules._embedding import Embedding
+from locograd.nn._modules._linear import Dropout, Dropout2d, Flatten, Identity, Linear, Unflatten
+from locograd.nn._modules._loss import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+)
+from locograd.nn._modules._mamba import EmpyrealmCore, Mamba3
+from locograd.nn._modules._normalisation import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from locograd.nn._modules._recurrent import GRU, LSTM, RNN
+from locograd.nn._parameter import Parameter
 
 __all__ = [
     "ELU",

@@ -5,17 +5,17 @@ from collections.abc import Callable, Collection, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
-from locograd._dtypes import FLOAT32, FLOATS, DType, accumulator
-from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._base.dtypes import FLOAT32, FLOATS, DType, accumulator
+from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._graph import Node
-from locograd._ops.shape import reshape
-from locograd._ops.sliding import Pair
-from locograd._tensor import Tensor, node_of
+from locograd._ops.movement.shape import reshape
+from locograd._ops.nn.sliding import Pair
+from locograd._tensor.tensor import Tensor, node_of
 
 Size: TypeAlias = int | Sequence[int]
 
 
-def widened(input: Any, like: Any = None) -> tuple[Tensor, DType]:
+def to_working_dtype(input: Any, like: Any = None) -> tuple[Tensor, DType]:
     """`input` in the dtype to work in, and the dtype of the result: that of `like`, or its own, or float32."""
     x = node_of(input)
     dtype = x.dtype if like is None else node_of(like).dtype
@@ -44,7 +44,7 @@ def as_pair(name: str, size: Size, least: int = 1) -> Pair:
     return first, second
 
 
-def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in list(choices):
         raise ArgumentError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}")
 
@@ -60,7 +60,7 @@ def as_images(name: str, x: Node) -> Node:
     return reshape(x, (1,) * (4 - x.ndim) + x.shape)
 
 
-def of_signals(name: str, input: Any, of_images: Callable[[Tensor], Tensor]) -> Tensor:
+def apply_as_2d(name: str, input: Any, of_images: Callable[[Tensor], Tensor]) -> Tensor:
     """A function of images, applied to signals."""
     x = node_of(input)
     if x.ndim not in (2, 3):

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from locograd._dtypes import FLOAT32, FLOATS, accumulator, as_dtype, bfloat16
-from locograd._errors import ArgumentError, UnsupportedTypeError
+from locograd._base.dtypes import FLOAT32, FLOATS, accumulator, as_dtype, bfloat16
+from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd._functions.creation import tensor
-from locograd._grad_mode import no_grad
 from locograd._graph.node import from_one_line
 from locograd._io.saving import save, state_for
-from locograd._ops.layout import detached, unaliased
-from locograd._placement import LocaleChoice, locale_names
-from locograd._tensor import Tensor, node_of
+from locograd._ops.layout import detach, skip_aliases
+from locograd._tensor.grad_mode import no_grad
+from locograd._tensor.placement import LocaleChoice, locale_names
+from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn import _sharding
 from locograd.nn._hooks import Hook
 from locograd.nn._parameter import Parameter, clear_gradients
@@ -352,8 +352,8 @@ def _disagreeing_ties(own: Mapping[str, Tensor], state: Mapping[str, Any]) -> li
     problems = []
     for name, value in own.items():
         if name in state and (first := firsts.setdefault(id(value), name)) != name:
-            a, b = (Tensor(detached(node_of(state[key]))) for key in (first, name))
-            if unaliased(a._node) is not unaliased(b._node):
+            a, b = (Tensor(detach(node_of(state[key]))) for key in (first, name))
+            if skip_aliases(a._node) is not skip_aliases(b._node):
                 a, b = a.astype(value.dtype), b.astype(value.dtype)
                 if ((a != b) & ((a == a) | (b == b))).any():  # NaN agrees with NaN
                     problems.append(f"{first} and {name} are tied here, but differ; drop one of them from the state")

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from locograd._dtypes import FLOAT32
+from locograd._base.dtypes import FLOAT32
 from locograd._functions.creation import tensor, zeros_like
-from locograd._placement import LocaleChoice
-from locograd._state import STATE
-from locograd._tensor import Tensor
+from locograd._tensor.placement import LocaleChoice
+from locograd._tensor.state import STATE
+from locograd._tensor.tensor import Tensor
 
 
 class Parameter(Tensor):

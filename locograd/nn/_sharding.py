@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from locograd._chunks import Chunks, as_chunks
-from locograd._errors import ArgumentError, ShapeError
-from locograd._evaluation import from_array
+from locograd._base.chunks import Chunks, as_chunks
+from locograd._base.errors import ArgumentError, ShapeError
 from locograd._graph import Node, Spec
-from locograd._ops.layout import detached, laid_out, unaliased
-from locograd._runtime.holding import Holding
-from locograd._tensor import Tensor
+from locograd._ops.layout import detach, skip_aliases, with_layout
+from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._tensor.evaluation import from_array
+from locograd._tensor.tensor import Tensor
 
 Home = tuple[str, ...] | None
 
@@ -33,8 +33,8 @@ def shard(parameters: Mapping[str, Tensor], layouts: Mapping[str, Any]) -> None:
                 chosen[parameter] = as_chunks(chunks, parameter.shape, parameter.dtype)
             except (ShapeError, IndexError) as error:
                 raise ShapeError(f"shard: {name}, of shape {parameter.shape}, cannot be cut so: {error}") from None
-    for parameter, cuts in chosen.items():
-        _lay_out(parameter, cuts, parameter._node.spec.locales)
+    for parameter, splits in chosen.items():
+        _lay_out(parameter, splits, parameter._node.spec.locales)
 
 
 def move(tensors: Iterable[Tensor], home: Home) -> None:
@@ -45,15 +45,15 @@ def move(tensors: Iterable[Tensor], home: Home) -> None:
 def _lay_out(tensor: Tensor, chunks: Chunks, home: Home) -> None:
     spec = Spec.of(tensor.shape, tensor.dtype, chunks, home)
     if spec is not tensor._node.spec:
-        tensor._point_at(_recut(detached(tensor._node), spec))
+        tensor._point_at(_recut(detach(tensor._node), spec))
         tensor.grad = tensor.grad
 
 
 def _recut(node: Node, spec: Spec) -> Node:
-    value = unaliased(node).payload
-    if isinstance(value, Holding) and len(arrays := value.arrays or {}) == 1:
+    value = skip_aliases(node).payload
+    if isinstance(value, DistributedArray) and len(arrays := value.arrays or {}) == 1:
         return from_array(next(iter(arrays.values())), spec)  # or each locale would be sent all of it
-    return laid_out(node, spec.chunks, spec.locales)
+    return with_layout(node, spec.chunks, spec.locales)
 
 
 def home_of(attributes: Mapping[str, Any], fallback: Home) -> Home:
@@ -66,7 +66,7 @@ def home_of(attributes: Mapping[str, Any], fallback: Home) -> Home:
 def brought(value: Any, home: Home) -> Any:
     """The tensors in a module's arguments, at its home. Otherwise larger inputs would draw the weights to them."""
     if isinstance(value, Tensor):
-        return value if value._node.spec.locales == home else Tensor(laid_out(value._node, value.chunks, home))
+        return value if value._node.spec.locales == home else Tensor(with_layout(value._node, value.chunks, home))
     if type(value) in (tuple, list):
         return type(value)(brought(item, home) for item in value)
     if type(value) is dict:

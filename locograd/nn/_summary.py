@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from dask.utils import format_bytes
 
-from locograd._grad_mode import no_grad
-from locograd._markup import card, counted, element, faint, joined, note, table
-from locograd._modes import Block
-from locograd._tensor import Tensor
+from locograd._base.markup import card, count_text, element, faint, join_html, note, table
+from locograd._base.modes import ModeScope
+from locograd._tensor.grad_mode import no_grad
+from locograd._tensor.tensor import Tensor
 
 if TYPE_CHECKING:
     from locograd.nn._module import Module
@@ -54,10 +54,12 @@ def module_html(model: "Module") -> str:
         listed = [element("div", _parameter(*item)) for item in list(own.items())[:_MOST_PARAMETERS]]
         listed += [faint(f"and {len(own) - len(listed):,} more")] * (len(own) > len(listed))
         label = element("span", name or "(model)", style=f"padding-left:{name.count('.')}em")
-        kind = joined(type(module).__name__, " ", faint(module.extra_repr()))
-        rows.append((label, kind, joined(*listed), f"{sum(p.size for p in own.values()):,}" if own else ""))
+        kind = join_html(type(module).__name__, " ", faint(module.extra_repr()))
+        rows.append((label, kind, join_html(*listed), f"{sum(p.size for p in own.values()):,}" if own else ""))
     size = format_bytes(sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())))
-    total = f"{counted(model.num_parameters(), 'parameter')}, {model.num_parameters(only_trainable=True):,} trainable"
+    total = (
+        f"{count_text(model.num_parameters(), 'parameter')}, {model.num_parameters(only_trainable=True):,} trainable"
+    )
     rest = [note(f"and {len(modules) - _MOST_ROWS:,} more layers; see summary()")] * (len(modules) > _MOST_ROWS)
     layers = table(rows, ("layer", "type", "parameters", "count"), numbers=(3,))
     mode = "training" if model.training else "eval"
@@ -85,7 +87,7 @@ def _output_shapes(model: "Module", inputs: Sequence[Any]) -> dict[int, str]:
     kept = [
         (module, name, getattr(module, name)) for module in model.modules() for name in ("training", "_hooks_after")
     ]
-    with no_grad(), Block(*kept, then=start):
+    with no_grad(), ModeScope(*kept, then=start):
         model(*inputs)
     return shapes
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-from locograd._errors import UnsupportedTypeError
+from locograd._base.errors import UnsupportedTypeError
 from locograd.nn._parameter import Parameter
 
 if TYPE_CHECKING:

@@ -4,13 +4,13 @@ import math
 from typing import Any, TypeVar
 
 from locograd import linalg, random
-from locograd._dtypes import FLOATS
-from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._base.dtypes import FLOATS
+from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions.creation import eye
 from locograd._functions.elementwise import clip, erf, exp, log1p, sign, sqrt, square
-from locograd._grad_mode import no_grad
-from locograd._tensor import Tensor
-from locograd.nn._arguments import one_of
+from locograd._tensor.grad_mode import no_grad
+from locograd._tensor.tensor import Tensor
+from locograd.nn._arguments import check_choice
 
 __all__ = [
     "calculate_gain",
@@ -39,7 +39,7 @@ _GAINS = {
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """The factor that makes up for what `nonlinearity` does to a variance; `param` is a leaky ReLU's slope."""
-    one_of("nonlinearity", nonlinearity, [*_GAINS, "leaky_relu"])
+    check_choice("nonlinearity", nonlinearity, [*_GAINS, "leaky_relu"])
     return _GAINS.get(nonlinearity) or math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
 
 
@@ -142,7 +142,7 @@ def _fans(tensor: Tensor) -> tuple[int, int]:
 
 
 def _kaiming_deviation(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
-    one_of("mode", mode, ("fan_in", "fan_out"))
+    check_choice("mode", mode, ("fan_in", "fan_out"))
     return calculate_gain(nonlinearity, slope) / math.sqrt(_fans(tensor)[mode == "fan_out"])
 
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar
 
-from locograd._deferred import deferred
-from locograd._dtypes import FLOAT32, DType, accumulator
-from locograd._errors import ArgumentError, GradientError
-from locograd._evaluation import passes_behind
+from locograd._autodiff.deferred import defer
+from locograd._base.dtypes import FLOAT32, DType, accumulator
+from locograd._base.errors import ArgumentError, GradientError
 from locograd._functions.creation import zeros
 from locograd._functions.elementwise import clip, maximum, minimum, sqrt
 from locograd._graph import Node, Spec
-from locograd._ops.elementwise import cast, multiply
-from locograd._ops.sources import small
-from locograd._tensor import Tensor
+from locograd._ops.math.elementwise import cast, multiply
+from locograd._ops.sources import literal
+from locograd._tensor.evaluation import passes_behind
+from locograd._tensor.tensor import Tensor
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
@@ -40,12 +40,12 @@ def clip_grad_norm_(
         return zeros((), FLOAT32)
     nodes = [gradient._node for gradient in gradients]
     dtype = max((accumulator(node.dtype) for node in nodes), key=lambda dtype: dtype.itemsize)
-    (norm,) = deferred(_GradientNorm(order, dtype), nodes, [Spec.of((), dtype)])
+    (norm,) = defer(_GradientNorm(order, dtype), nodes, [Spec.of((), dtype)])
     for backward_pass in passes_behind(nodes)[-1:]:
         backward_pass.attach(norm)
     if error_if_nonfinite and not math.isfinite(value := Tensor(norm).item()):
         raise GradientError(f"clip_grad_norm_: the gradients' norm is {value}, so they cannot be clipped")
-    scaled = deferred(_clipped, [norm, small(max_norm, dtype), *nodes], [node.spec for node in nodes])
+    scaled = defer(_clipped, [norm, literal(max_norm, dtype), *nodes], [node.spec for node in nodes])
     for gradient, node in zip(gradients, scaled, strict=True):
         gradient._node = node
     return Tensor(norm)

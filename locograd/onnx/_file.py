@@ -9,41 +9,41 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from locograd._dtypes import HALVES
-from locograd._errors import FormatError, MissingDataError
-from locograd._io.nesting import DEEPEST
-from locograd.onnx._types import DTYPES, Known, Proto, library
+from locograd._base.dtypes import HALVES
+from locograd._base.errors import FormatError, MissingDataError
+from locograd._io.common.nesting import MAX_DEPTH
+from locograd.onnx._types import DTYPES, Known, Proto, import_onnx
 
 _LARGEST_FILE = 2 << 30  # the limit of protocol buffers
 _LARGEST_CHECKED = 1024  # elements of an initialiser that the checks see: it may be a shape
 _LARGEST_INLINED = 16 << 20  # bytes that calls of functions may add to a graph, beyond 100 times their own size
 
 
-class _Stretch(NamedTuple):
+class _ExternalData(NamedTuple):
     path: Path
     offset: int
     length: int
 
 
-def parsed(path: Path) -> Proto:
+def parse_model(path: Path) -> Proto:
     """The model, whose tensors hold what they say they hold. External data has not been read."""
-    onnx = library()
+    onnx = import_onnx()
     if not path.is_file():
         raise MissingDataError(f"{path} is not a file")
     if path.stat().st_size > _LARGEST_FILE:
         raise FormatError("an ONNX file has at most 2 GiB, with larger weights in files of their own")
     try:
         model = onnx.ModelProto.FromString(path.read_bytes())
-    except (library("google.protobuf.message").DecodeError, UnicodeError) as error:
+    except (import_onnx("google.protobuf.message").DecodeError, UnicodeError) as error:
         raise FormatError(
-            f"it is cut short, no ONNX file, or nested deeper than the limit of {DEEPEST} levels ({error})"
+            f"it is cut short, no ONNX file, or nested deeper than the limit of {MAX_DEPTH} levels ({error})"
         ) from None
     if not model.graph.output or not model.opset_import:
         raise FormatError("it has no outputs or names no operator set, so it is cut short, or no ONNX model")
     _check_text(model)
     claimed = Counter[Path]()
     for tensor in _tensors(model):
-        if stretch := _checked(tensor, path.parent):
+        if stretch := _check_tensor(tensor, path.parent):
             claimed[stretch.path] += stretch.length
     for source, total in claimed.items():
         if total > source.stat().st_size:
@@ -83,7 +83,7 @@ def _check_text(model: Proto) -> None:
                     raise FormatError(f"the {field.name} of a {message.DESCRIPTOR.name} is not text: {value!r:.80}")
 
 
-def _checked(tensor: Proto, folder: Path) -> _Stretch | None:
+def _check_tensor(tensor: Proto, folder: Path) -> _ExternalData | None:
     """Where the tensor's data lies, if that is in another file."""
     shape = tuple(tensor.dims)
     if len(shape) > 32 or min(shape, default=0) < 0 or prod(filter(None, shape)) >= 1 << 56:
@@ -101,7 +101,7 @@ def _checked(tensor: Proto, folder: Path) -> _Stretch | None:
         held = len(tensor.raw_data)
     else:
         wanted, unit = prod(shape), "values"
-        held = len(getattr(tensor, library().helper.tensor_dtype_to_field(tensor.data_type)))
+        held = len(getattr(tensor, import_onnx().helper.tensor_dtype_to_field(tensor.data_type)))
     if held != wanted or tensor.HasField("segment"):
         holder = stretch.path.name if stretch else "the file"
         raise FormatError(
@@ -110,7 +110,7 @@ def _checked(tensor: Proto, folder: Path) -> _Stretch | None:
     return stretch
 
 
-def _external(tensor: Proto, folder: Path, size: int) -> _Stretch:
+def _external(tensor: Proto, folder: Path, size: int) -> _ExternalData:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, about = entries.get("location", ""), f"the data of tensor {tensor.name!r}"
     try:
@@ -129,11 +129,11 @@ def _external(tensor: Proto, folder: Path, size: int) -> _Stretch:
         raise FormatError(f"{about} has the unusable address {entries}: {error}") from None
     if offset < 0 or length != size:
         raise FormatError(f"{about} needs {size:,} bytes, but is said to be {length:,} from offset {offset:,}")
-    return _Stretch(path, offset, length)
+    return _ExternalData(path, offset, length)
 
 
 def array_of(tensor: Proto, folder: Path | None = None) -> Known:
-    """The value of a tensor of a `parsed` model. External data needs the model's `folder`."""
+    """The value of a tensor of a `parse_model` model. External data needs the model's `folder`."""
     dtype, shape = DTYPES[tensor.data_type], tuple(tensor.dims)
     if tensor.data_location != tensor.EXTERNAL:
         if tensor.HasField("raw_data"):
@@ -142,7 +142,7 @@ def array_of(tensor: Proto, folder: Path | None = None) -> Known:
         if dtype in HALVES:
             return np.array(tensor.int32_data).astype(np.uint16).view(dtype).reshape(shape)
         try:
-            return np.asarray(library().numpy_helper.to_array(tensor), dtype).reshape(shape)
+            return np.asarray(import_onnx().numpy_helper.to_array(tensor), dtype).reshape(shape)
         except (ValueError, OverflowError) as error:
             raise FormatError(f"tensor {tensor.name!r} holds no {dtype} values: {error}") from None
     assert folder is not None
@@ -155,7 +155,7 @@ def without_weights(model: Proto, folder: Path) -> tuple[Proto, dict[str, Proto]
 
     ONNX's own checks, which it must pass, then neither copy the weights nor look for other files.
     """
-    onnx, graph = library(), model.graph
+    onnx, graph = import_onnx(), model.graph
     names = Counter(tensor.name for tensor in graph.initializer)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise FormatError(f"several initialisers are named {repeated[0]!r}")
@@ -184,19 +184,19 @@ def without_weights(model: Proto, folder: Path) -> tuple[Proto, dict[str, Proto]
     unstated = [end for end in ends if not end.HasField("shape")]
     for end in unstated:
         end.shape.SetInParent()
-    _by_onnx(onnx.checker.check_model, light)
+    _run_onnx_check(onnx.checker.check_model, light)
     for end in unstated:
         end.ClearField("shape")
     if light.functions:
         _check_inlined_size(light)
-        light = _by_onnx(library("onnx.inliner").inline_local_functions, light)
+        light = _run_onnx_check(import_onnx("onnx.inliner").inline_local_functions, light)
     # Exporters often declare the shapes that their example had, so only inputs and weights are taken at their word.
     for inner in graphs(light.graph):
         del inner.value_info[:]
         for output in inner.output:
             if output.type.HasField("tensor_type"):
                 output.type.tensor_type.ClearField("shape")
-    _by_onnx(onnx.shape_inference.infer_shapes, light, check_type=True, strict_mode=True)
+    _run_onnx_check(onnx.shape_inference.infer_shapes, light, check_type=True, strict_mode=True)
     return light, weights
 
 
@@ -206,8 +206,10 @@ def _check_inlined_size(model: Proto) -> None:
     sizes: dict[tuple[str, str, str], int] = {}
 
     def added_to(outer: Proto, depth: int) -> int:
-        if depth > DEEPEST:
-            raise FormatError(f"its functions call themselves, or each other deeper than the limit of {DEEPEST} levels")
+        if depth > MAX_DEPTH:
+            raise FormatError(
+                f"its functions call themselves, or each other deeper than the limit of {MAX_DEPTH} levels"
+            )
         calls = [(node.domain, node.op_type, node.overload) for graph in graphs(outer) for node in graph.node]
         for call in calls:
             if call in functions and call not in sizes:
@@ -222,8 +224,8 @@ def _check_inlined_size(model: Proto) -> None:
         )
 
 
-def _by_onnx(check: Any, model: Proto, **options: bool) -> Proto:
-    onnx = library()
+def _run_onnx_check(check: Any, model: Proto, **options: bool) -> Proto:
+    onnx = import_onnx()
     try:
         return check(model, **options)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError) as error:

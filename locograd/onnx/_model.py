@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from locograd._dtypes import BOOL, FLOATS, DType
-from locograd._errors import ArgumentError, FormatError, ShapeError, UnsupportedTypeError
-from locograd._grad_mode import no_grad
-from locograd._tensor import Tensor, node_of
+from locograd._base.dtypes import BOOL, FLOATS, DType
+from locograd._base.errors import ArgumentError, FormatError, ShapeError, UnsupportedTypeError
+from locograd._tensor.grad_mode import no_grad
+from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._module import Module
 from locograd.nn._parameter import Parameter
 from locograd.onnx import _file
-from locograd.onnx._faults import Faults, Refusals
 from locograd.onnx._program import Mode, Program
 from locograd.onnx._pytorch import Original, recover
 from locograd.onnx._registry import Value
 from locograd.onnx._rewriting import join_log_softmax
-from locograd.onnx._roles import Role, part_copies, part_statistics, roles, stated_roles
+from locograd.onnx._roles import Role, infer_roles, split_copies, split_statistics, stated_roles
 from locograd.onnx._support import check_support, opset_of
 from locograd.onnx._types import DTYPES, Known, Proto
+from locograd.onnx._untrainable import Faults, Refusals
 
 
 class _Input(NamedTuple):
@@ -152,7 +152,7 @@ def load(
     """
     path = Path(path).expanduser()
     try:
-        model = _file.parsed(path)
+        model = _file.parse_model(path)
         check_support(model)
         light, weights = _file.without_weights(model, path.parent)
         program = Program.of(light.graph, opset_of(model))
@@ -170,19 +170,21 @@ def load(
         state, faults = recover(model.graph, original, program, initializers)
     else:
         if model.producer_name == "pytorch":
-            part_copies(program, initializers)
-        part_statistics(program, initializers)
-        state, faults = roles(program, initializers, stated_roles(model.graph)), Faults()
+            split_copies(program, initializers)
+        split_statistics(program, initializers)
+        state, faults = infer_roles(program, initializers, stated_roles(model.graph)), Faults()
     globs = None if trainable is None else [trainable] if isinstance(trainable, str) else list(trainable)
     if globs is not None:
         floats = [name for name, x in initializers.items() if x.dtype in FLOATS and name not in program.for_shapes]
-        state = _chosen(globs, {name: {name, *original.parameters_in.get(name, ())} for name in floats}, state)
+        state = _choose_trainable(
+            globs, {name: {name, *original.parameters_in.get(name, ())} for name in floats}, state
+        )
     return OnnxModel(
         program, inputs, initializers, state, (faults if strict else Faults()).refusals(path, state, globs)
     )
 
 
-def _chosen(globs: list[str], weights: Mapping[str, set[str]], state: Mapping[str, Role]) -> dict[str, Role]:
+def _choose_trainable(globs: list[str], weights: Mapping[str, set[str]], state: Mapping[str, Role]) -> dict[str, Role]:
     """The roles if `globs` are trained. `weights` has the names by which each goes."""
     chosen: dict[str, Role] = dict.fromkeys(state, "buffer")
     for glob in globs:

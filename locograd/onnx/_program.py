@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from locograd._dtypes import DType
-from locograd._errors import FormatError, LocogradError
+from locograd._base.dtypes import DType
+from locograd._base.errors import FormatError, LocogradError
+from locograd._base.modes import in_context_copy
 from locograd._functions.creation import tensor
-from locograd._modes import isolated
-from locograd._tensor import Tensor
+from locograd._tensor.tensor import Tensor
 from locograd.onnx._file import array_of
 from locograd.onnx._registry import LARGEST_FOLDED, OPERATORS, Context, Value
-from locograd.onnx._types import Known, Proto, library
+from locograd.onnx._types import Known, Proto, import_onnx
 
 READS_NO_VALUES = frozenset({"Shape", "Size", "SequenceLength"})
 
 
 @dataclass(eq=False)
-class Step:
+class OnnxNode:
     kind: str
     name: str
     inputs: tuple[str, ...]  # one that is left out has no name
@@ -43,7 +43,7 @@ class Program:
     opset: int
     inputs: list[str]
     outputs: list[str]
-    steps: list[Step]
+    steps: list[OnnxNode]
     constants: dict[str, Known]
     for_shapes: set[str] = field(default_factory=set)  # the values that must be known on the client
     _tensors: dict[tuple[str, DType], Tensor] = field(default_factory=dict)
@@ -58,7 +58,9 @@ class Program:
                 constants[node.output[0]] = OPERATORS["Constant"].function(**attributes)
             else:
                 notes = {entry.key: entry.value for entry in node.metadata_props}
-                steps.append(Step(node.op_type, node.name, tuple(node.input), tuple(node.output), attributes, notes))
+                steps.append(
+                    OnnxNode(node.op_type, node.name, tuple(node.input), tuple(node.output), attributes, notes)
+                )
         inputs = [value.name for value in graph.input if value.name not in constants]
         program = cls(opset, inputs, [value.name for value in graph.output], steps, constants)
         program.mark(())
@@ -78,7 +80,7 @@ class Program:
             marked.discard("")
         return marked
 
-    @isolated
+    @in_context_copy
     def run(self, given: Mapping[str, Value], mode: Mode) -> MutableMapping[str, Value]:
         """All of its values. `given` has the inputs, and whatever else it takes from around it."""
         values = ChainMap({}, self.constants, given)  # type: ignore[arg-type]
@@ -97,7 +99,7 @@ class Program:
             values.update(zip(step.outputs, results, strict=False))
         return values
 
-    def _results(self, step: Step, values: Mapping[str, Value], mode: Mode) -> Sequence[Value]:
+    def _results(self, step: OnnxNode, values: Mapping[str, Value], mode: Mode) -> Sequence[Value]:
         operator = OPERATORS[step.kind]
         names = step.inputs if operator.variadic else step.inputs[: len(operator.inputs)]
         inputs = tuple(values[name] if name else None for name in names)
@@ -107,7 +109,7 @@ class Program:
         arguments = []
         for position, (name, value) in enumerate(zip(names, inputs, strict=True)):
             if value is not None and operator.is_static(position):
-                value = known(value, f"its {operator.inputs[position]} input, {name!r},").tolist()
+                value = require_known(value, f"its {operator.inputs[position]} input, {name!r},").tolist()
             elif value is not None and not as_they_are:
                 value = self.as_tensor(name, value, mode)
             arguments.append(value)
@@ -149,7 +151,7 @@ class Body:
         return [values[name] for name in self.program.outputs]
 
 
-def known(value: Value, about: str) -> Known:
+def require_known(value: Value, about: str) -> Known:
     if not isinstance(value, np.ndarray):
         raise FormatError(
             f"{about} must be known when the graph is recorded, but depends on the values of a tensor. "
@@ -178,4 +180,4 @@ def _attribute(attribute: Proto, opset: int) -> Any:
         return [text.decode(errors="replace") for text in attribute.strings]
     if attribute.ref_attr_name:
         raise FormatError(f"attribute {attribute.name} refers to a function's, outside any function")
-    return library().helper.get_attribute_value(attribute)
+    return import_onnx().helper.get_attribute_value(attribute)

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from locograd import _functions
-from locograd._dtypes import DType
-from locograd._errors import FormatError
+from locograd._base.dtypes import DType
+from locograd._base.errors import FormatError
 from locograd.onnx._types import DTYPES
 
 # A tensor, an array that the client knows, or a list of those. NumPy's functions take the first two alike.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from locograd.onnx._program import Program, Step
+from locograd.onnx._program import OnnxNode, Program
 
 
 def join_log_softmax(program: Program) -> None:
@@ -15,7 +15,7 @@ def join_log_softmax(program: Program) -> None:
             step.kind, step.inputs, step.attributes = "LogSoftmax", step.inputs[:1], {"axis": axis}
 
 
-def _log_softmax_axis(last: Step, makers: Mapping[str, Step], program: Program) -> int | None:
+def _log_softmax_axis(last: OnnxNode, makers: Mapping[str, OnnxNode], program: Program) -> int | None:
     chain = [last]
     for kind in ("Log", "ReduceSum", "Exp", "Sub", "ReduceMax"):
         step = makers.get(chain[-1].inputs[chain[-1].kind == "Sub"]) if last.kind == "Sub" else None

@@ -7,9 +7,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from locograd._dtypes import FLOATS
-from locograd._modes import isolated
-from locograd.onnx._program import Program, Step
+from locograd._base.dtypes import FLOATS
+from locograd._base.modes import in_context_copy
+from locograd.onnx._program import OnnxNode, Program
 from locograd.onnx._types import Known, Proto
 
 Role: TypeAlias = Literal["parameter", "frozen", "buffer"]  # all other initialisers are constants
@@ -48,23 +48,23 @@ def stated_roles(graph: Proto) -> dict[str, Role]:
     return {name: _NOTES[note] for name, note in notes if note in _NOTES}
 
 
-def _steps(program: Program) -> Iterator[Step]:
+def _all_nodes(program: Program) -> Iterator[OnnxNode]:
     for step in program.steps:
         yield step
         for inner in step.programs():
-            yield from _steps(inner)
+            yield from _all_nodes(inner)
 
 
 def uses_in(program: Program) -> Mapping[str, set[Use]]:
     uses = defaultdict[str, set[Use]](set)
-    for step in _steps(program):
+    for step in _all_nodes(program):
         for position, name in enumerate(step.inputs):
             uses[name].add((step.kind, position))
     return uses
 
 
-def part_copies(
-    program: Program, initializers: dict[str, Known], is_tied: Callable[[Step], bool] = lambda _: False
+def split_copies(
+    program: Program, initializers: dict[str, Known], is_tied: Callable[[OnnxNode], bool] = lambda _: False
 ) -> None:
     """PyTorch's older exporter stores equal initialisers once, with an Identity for each other name."""
     kept = []
@@ -76,7 +76,7 @@ def part_copies(
     program.steps = kept
 
 
-def part_statistics(program: Program, initializers: dict[str, Known]) -> None:
+def split_statistics(program: Program, initializers: dict[str, Known]) -> None:
     """Exporters store equal initialisers once, such as a new layer's ones and zeros. Trained, they must part."""
     uses, taken = uses_in(program), set()
     for step in (step for step in program.steps if step.kind == "BatchNormalization"):
@@ -90,7 +90,7 @@ def part_statistics(program: Program, initializers: dict[str, Known]) -> None:
         step.inputs = tuple(inputs)
 
 
-def roles(program: Program, initializers: Mapping[str, Known], stated: Mapping[str, Role]) -> dict[str, Role]:
+def infer_roles(program: Program, initializers: Mapping[str, Known], stated: Mapping[str, Role]) -> dict[str, Role]:
     uses = uses_in(program)
     found = {
         name: _role(name, value, uses[name], stated.get(name))
@@ -100,7 +100,7 @@ def roles(program: Program, initializers: Mapping[str, Known], stated: Mapping[s
     return {name: role for name, role in found.items() if role}
 
 
-@isolated
+@in_context_copy
 def _role(name: str, value: Known, uses: set[Use], stated: Role | None) -> Role | None:
     if stated:
         return stated

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from locograd._errors import FormatError
+from locograd._base.errors import FormatError
 from locograd.onnx._file import graphs
 from locograd.onnx._operators import DEFINED, OPERATORS
-from locograd.onnx._types import DTYPES, Proto, library, type_name
+from locograd.onnx._types import DTYPES, Proto, import_onnx, type_name
 
 STANDARD = ("", "ai.onnx")
 _TYPE_ATTRIBUTES = ("to", "dtype")
@@ -20,7 +20,7 @@ def opset_of(model: Proto) -> int:
 
 
 def check_support(model: Proto) -> None:
-    opset, newest = opset_of(model), library().defs.onnx_opset_version()
+    opset, newest = opset_of(model), import_onnx().defs.onnx_opset_version()
     if opset > newest:
         raise UnsupportedModelError(f"it has opset {opset}, and the onnx package knows them up to {newest}; upgrade it")
     own = {(function.domain, function.name) for function in model.functions}

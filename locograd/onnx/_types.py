@@ -4,8 +4,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from locograd._dtypes import DType, bfloat16
-from locograd._extras import require
+from locograd._base.dtypes import DType, bfloat16
+from locograd._base.extras import require
 
 Proto: TypeAlias = Any  # a message of ONNX's protocol buffers
 Known: TypeAlias = np.ndarray[Any, Any]  # a value that the client has
@@ -16,10 +16,10 @@ DTYPES[16] = bfloat16
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-def library(module: str = "onnx") -> Any:
+def import_onnx(module: str = "onnx") -> Any:
     return require(module, "onnx", "lg.onnx")
 
 
 def type_name(code: int) -> str:
-    types = library().TensorProto.DataType
+    types = import_onnx().TensorProto.DataType
     return str(types.Name(code)).lower() if code in types.values() else f"number {code}"

@@ -3,7 +3,7 @@
 from locograd.optim import lr_scheduler
 from locograd.optim._adam import Adam, AdamW, RAdam
 from locograd.optim._composite import Composite, NoOp
-from locograd.optim._lbfgs import LBFGS
+from locograd.optim._lbfgs.optimizer import LBFGS
 from locograd.optim._muon import Muon, muon_adamw
 from locograd.optim._optimizer import Optimizer
 from locograd.optim._sgd import SGD

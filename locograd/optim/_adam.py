@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from locograd._functions.elementwise import maximum, sqrt
-from locograd._tensor import Tensor
+from locograd._tensor.tensor import Tensor
 from locograd.optim._optimizer import Optimizer, Rule, check_hints
 
 

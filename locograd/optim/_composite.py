@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from locograd._errors import ArgumentError, UnsupportedTypeError
+from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd._graph import Node
-from locograd._tensor import Tensor
+from locograd._tensor.tensor import Tensor
 from locograd.optim._optimizer import Optimizer, Proposal, check_step_is_built_in
 
 

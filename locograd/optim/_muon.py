@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from locograd import nn
-from locograd._errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions.elementwise import maximum, sqrt
-from locograd._tensor import Tensor
+from locograd._tensor.tensor import Tensor
 from locograd.optim._adam import AdamW
 from locograd.optim._composite import Composite
 from locograd.optim._optimizer import Optimizer, Rule

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from locograd._deferred import deferred
-from locograd._draws import STREAM
-from locograd._dtypes import HALVES, DType, accumulator
-from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
+from locograd._autodiff.deferred import defer
+from locograd._base.dtypes import HALVES, DType, accumulator
+from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
 from locograd._functions.creation import tensor
-from locograd._grad_mode import enable_grad
 from locograd._graph import Node, Spec
-from locograd._ops.elementwise import cast, where
-from locograd._ops.layout import detached, laid_out_like
-from locograd._ops.rounding import refined
-from locograd._ops.shape import filled
-from locograd._ops.sources import small
-from locograd._state import PENDING, pending_with
-from locograd._tensor import Tensor
+from locograd._ops.layout import detach, layout_like
+from locograd._ops.math.elementwise import cast, where
+from locograd._ops.math.half_precision import master_value
+from locograd._ops.movement.shape import fill_with
+from locograd._ops.sources import literal
+from locograd._tensor.grad_mode import enable_grad
+from locograd._tensor.random_stream import STREAM
+from locograd._tensor.state import PENDING, pending_with
+from locograd._tensor.tensor import Tensor
 from locograd.nn._parameter import clear_gradients
 from locograd.optim._update import Action, Update
 
@@ -67,7 +67,9 @@ class _Each:
         for start in range(self.numbers + self.is_conditional, len(inputs), each):
             parameter, grad, *state = inputs[start : start + each]
             if self.has_master:
-                value, *moments = self.rule(refined(parameter, state[-1]), grad, *state[:-1], *inputs[: self.numbers])
+                value, *moments = self.rule(
+                    master_value(parameter, state[-1]), grad, *state[:-1], *inputs[: self.numbers]
+                )
                 after = [cast(value, parameter.dtype), *moments, value]
             else:
                 after = self.rule(parameter, grad, *state, *inputs[: self.numbers])
@@ -227,7 +229,7 @@ class Optimizer:
 
         If `only_if` turns out false, the parameters and their state tensors keep their values.
         """
-        kept = {item: detached(item._node) for item in (*keep, *self._pending_buffers())}
+        kept = {item: detach(item._node) for item in (*keep, *self._pending_buffers())}
         values, apply, undo = self._propose(only_if)
         return Update(kept | values, fetch, apply, undo)
 
@@ -242,7 +244,7 @@ class Optimizer:
                     alike[index, rule, tuple(numbers), parameter.dtype].append(parameter)
         for (_, rule, numbers, own), parameters in alike.items():
             has_master, dtype = own in HALVES, accumulator(own)
-            inputs = [*(small(number, dtype) for number in numbers), *([] if only_if is None else [only_if])]
+            inputs = [*(literal(number, dtype) for number in numbers), *([] if only_if is None else [only_if])]
             changed: dict[Tensor, Spec] = {}
             names = (*rule.state_names, *[MASTER] * has_master)
             for parameter in parameters:
@@ -252,12 +254,12 @@ class Optimizer:
                 inputs += parameter._node, parameter.grad._node
                 changed[parameter] = parameter._node.spec
                 for name in names:
-                    moment = new[name] = old[name] if name in old else Tensor(filled(0, wide))
+                    moment = new[name] = old[name] if name in old else Tensor(fill_with(0, wide))
                     inputs.append(_like(moment._node, wide))
                     changed[moment] = wide
                 new["step"] = old.get("step", 0) + 1
             each = _Each(rule, len(numbers), only_if is not None, has_master)
-            results = deferred(each, inputs, list(changed.values()))
+            results = defer(each, inputs, list(changed.values()))
             values.update(zip(changed, results, strict=True))
         return self._proposal(values, state)
 
@@ -302,4 +304,4 @@ def _state_spec(parameter: Tensor) -> Spec:
 
 
 def _like(node: Node, spec: Spec) -> Node:
-    return laid_out_like(cast(node, spec.dtype), spec)
+    return layout_like(cast(node, spec.dtype), spec)

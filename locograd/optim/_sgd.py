@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from locograd._errors import ArgumentError
-from locograd._tensor import Tensor
+from locograd._base.errors import ArgumentError
+from locograd._tensor.tensor import Tensor
 from locograd.optim._optimizer import Optimizer, Rule, check_hints
 
 

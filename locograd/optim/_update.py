@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from weakref import WeakSet
 
-from locograd._backend import Array
-from locograd._evaluation import as_state, passes_behind, settle
+from locograd._backends.namespace import Array
 from locograd._graph import Node
 from locograd._graph.node import warn_once
-from locograd._runtime.dispatch import finished, start
-from locograd._runtime.interpreter import prepare_for_steps
-from locograd._state import STATE
-from locograd._tensor import Tensor
+from locograd._runtime.client.step_scope import prepare_for_steps
+from locograd._runtime.dispatch import start, wait_for
+from locograd._tensor.evaluation import as_state, passes_behind, replace_by_value
+from locograd._tensor.state import STATE
+from locograd._tensor.tensor import Tensor
 
 Action = Callable[[], None]
 
@@ -42,10 +42,10 @@ class Update:
         self._span = (started, time.perf_counter())
         self._before = {tensor: tensor._node for tensor in values}
         self._after = {
-            tensor: tensor._leaf_node(as_state(holding))
+            tensor: tensor._leaf_node(as_state(dist_array))
             if tensor.requires_grad and tensor.is_leaf
-            else as_state(holding)
-            for tensor, holding in zip(values, self._run.kept, strict=True)
+            else as_state(dist_array)
+            for tensor, dist_array in zip(values, self._run.kept, strict=True)
         }
         self._also, self._undo = also, undo
         self.earlier_seconds = self.later_seconds = 0.0  # of other runs in the same step
@@ -66,17 +66,17 @@ class Update:
 
     def wait(self) -> list[Array]:
         """The values of `fetch`, and then of any other losses."""
-        values = finished(self._run)
+        values = wait_for(self._run)
         for node, value in zip(self._fetched, values, strict=True):
             if node in self._losses:
-                settle(node, value.copy())
+                replace_by_value(node, value.copy())
         return values
 
     def commit(self) -> None:
-        uninterrupted(partial(_point, self._after, self._also))
+        run_uninterrupted(partial(_point, self._after, self._also))
 
     def roll_back(self) -> None:
-        uninterrupted(partial(_point, self._before, self._undo))
+        run_uninterrupted(partial(_point, self._before, self._undo))
         self._run.abandon()
 
 
@@ -86,7 +86,7 @@ def _point(nodes: Mapping[Tensor, Node], then: Action) -> None:
     then()
 
 
-def uninterrupted(action: Action) -> None:
+def run_uninterrupted(action: Action) -> None:
     """If Ctrl-C cuts `action` short, it is done again before the interrupt goes on."""
     try:
         action()

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from locograd._errors import ArgumentError, UnsupportedTypeError
+from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd.optim._optimizer import Optimizer
 
 __all__ = [

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import locograd as lg
-from tests.support import cut_at_random
+from tests.support import chunked_at_random
 
 LOCALES = [lg.Locale(name, name, "host") for name in "012"]
 
@@ -33,7 +33,7 @@ def pick(random, options):
 def anywhere(random, array, locales=LOCALES, **options):
     """Cut at random, and half the time pinned to some of `locales`."""
     chosen = [locales[i] for i in random.permutation(len(locales))[: random.integers(1, len(locales) + 1)]]
-    return cut_at_random(random, array, locale=pick(random, [None, chosen]), **options)
+    return chunked_at_random(random, array, locale=pick(random, [None, chosen]), **options)
 
 
 def some_shape(random, least=1):

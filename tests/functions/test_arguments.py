@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from tests.support import assert_same, cut_at_random
+from tests.support import assert_same, chunked_at_random
 
 CALLS = {
     "round to places": lambda m, x: m.round(x * 10, 1) + m.round(x * 100, -1),
@@ -67,7 +67,7 @@ CALLS = {
 def test_a_call_gives_what_numpy_does(name):
     random = np.random.default_rng(0)
     array = random.standard_normal((4, 6))
-    for x in (lg.tensor(array), cut_at_random(random, array), lg.tensor(array, chunks=(3, 2))):
+    for x in (lg.tensor(array), chunked_at_random(random, array), lg.tensor(array, chunks=(3, 2))):
         assert_same(CALLS[name](lg, x), CALLS[name](np, array))
 
 

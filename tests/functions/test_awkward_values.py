@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._autodiff import gradients
+from locograd._autodiff.reverse import gradients
 from locograd.nn import functional
 from tests.functions.generators import some_call
-from tests.support import assert_same, cut_at_random
+from tests.support import assert_same, chunked_at_random
 
 NAN, INF = math.nan, math.inf
 
@@ -132,7 +132,7 @@ class TestHalfTypes:
         for _ in range(60):
             array = random.uniform(-1, 1, (3, 4)).astype(dtype)
             _, call = some_call(random, array.shape)
-            x = cut_at_random(random, array, requires_grad=True)
+            x = chunked_at_random(random, array, requires_grad=True)
             result = call(lg, x)
             result.sum().backward()
             value, grad = lg.compute(result, x.grad)

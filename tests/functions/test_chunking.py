@@ -9,7 +9,7 @@ import pytest
 import locograd as lg
 from tests.functions.expressions import some_expression, some_values, with_derivatives
 from tests.functions.generators import some_shape
-from tests.support import cut_at_random
+from tests.support import chunked_at_random
 
 
 def seeds(quick, first, count):
@@ -32,7 +32,7 @@ def check(seeds, start=lambda: None):
         cases.append((f"seed {seed}, {names}", random, expression, arrays, directions, uncut))
     start()
     for case, random, expression, arrays, directions, uncut in cases:
-        cut = with_derivatives(expression, tuple(cut_at_random(random, array) for array in arrays), directions)
+        cut = with_derivatives(expression, tuple(chunked_at_random(random, array) for array in arrays), directions)
         for name, expected in uncut.items():
             size = np.abs(expected[np.isfinite(expected)]).max(initial=1)
             np.testing.assert_allclose(cut[name], expected, 1e-7, 1e-9 * size, err_msg=f"{case}: {name}", strict=True)

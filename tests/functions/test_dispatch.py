@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd import _evaluation, _functions
-from locograd._methods import FUNCTIONS
+from locograd import _functions
+from locograd._tensor import evaluation
+from locograd._tensor.methods import FUNCTIONS
 from tests.support import assert_same
 
 ARRAY = np.arange(1.0, 7).reshape(2, 3)
@@ -85,7 +86,7 @@ def test_a_function_that_only_shares_numpys_name_is_not_reached(x, monkeypatch, 
 
 
 def test_questions_about_shape_and_dtype_compute_nothing(monkeypatch):
-    monkeypatch.setattr(_evaluation, "start", None)
+    monkeypatch.setattr(evaluation, "start", None)
     x = lg.ones((10**6, 10**6), "float32", chunks=-1)
     assert (np.shape(x), np.ndim(x), np.size(x), np.size(x, 1)) == (x.shape, 2, 10**12, 10**6)
     assert (np.result_type(x, 1.0), np.result_type(x, "int64"), np.iscomplexobj(x)) == ("float32", "float64", False)

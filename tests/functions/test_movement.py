@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd import _evaluation
-from locograd._ops import shape
+from locograd._ops.movement import shape
+from locograd._tensor import evaluation
 from locograd.nn import functional
 from tests.support import assert_same
 
@@ -143,8 +143,8 @@ def test_computed_windows_are_an_array_of_their_own():
 
 def test_a_mask_sends_the_client_only_counts_and_leaves_rows_where_they_are(pretend, monkeypatch):
     pretend(3)
-    fetched, start = [], _evaluation.start
-    monkeypatch.setattr(_evaluation, "start", lambda fetch, *a, **k: fetched.extend(fetch) or start(fetch, *a, **k))
+    fetched, start = [], evaluation.start
+    monkeypatch.setattr(evaluation, "start", lambda fetch, *a, **k: fetched.extend(fetch) or start(fetch, *a, **k))
     _, x = spread()
     kept = x[x[:, 0] > 0]
     assert [node.shape for node in fetched] == [(6,)]

@@ -10,7 +10,7 @@ import pytest
 
 import locograd as lg
 from tests.functions.generators import pick
-from tests.support import assert_same, cut_at_random
+from tests.support import assert_same, chunked_at_random
 
 NAN, INF = math.nan, math.inf
 
@@ -38,7 +38,7 @@ def test_products_are_those_of_exact_arithmetic(dtype, large, rounds, pretend):
     for turn in range(rounds):
         values = [pick(random, [large, large, 1 / large, 1 / large, 3, 0.5] * 3 + [0]) for _ in range(9)]
         array, exact = np.array(values, dtype), list(map(Fraction, values))
-        x = cut_at_random(random, array) if turn % 2 else lg.tensor(array, chunks=1)
+        x = chunked_at_random(random, array) if turn % 2 else lg.tensor(array, chunks=1)
         running, others = list(accumulate(exact, mul)), [math.prod(exact[:i] + exact[i + 1 :]) for i in range(9)]
         results = lg.compute(x.cumprod(), x.prod()[None], lg.grad(lg.prod)(x))
         for result, numbers in zip(results, [running, running[-1:], others], strict=True):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._functions.registry import LIKE_NUMPY
+from locograd._functions.dispatch.registry import LIKE_NUMPY
 from tests.functions.generators import (
     LOCALES,
     anywhere,

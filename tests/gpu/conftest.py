@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd import _device
+from locograd._backends import cuda as _device
 from locograd._graph import Op
-from locograd._kernels.cuda import Gpu, namespace_for
-from locograd._runtime.locales import local_locale
+from locograd._kernels.cuda import GpuNamespace, namespace_for
+from locograd._runtime.common.locales import local_locale
 from tests.gpu.simulator import FOLDER
 from tests.support import assert_same
 
@@ -72,7 +72,7 @@ def on_gpu(cuda):
 @pytest.fixture
 def ran_on_gpu(cuda, monkeypatch):
     """The ops and the fused kernels that have given a result on a GPU of this process."""
-    calls, run = [], Gpu.run
+    calls, run = [], GpuNamespace.run
 
     def watched(xp, call, operands):
         result = run(xp, call, operands)
@@ -81,7 +81,7 @@ def ran_on_gpu(cuda, monkeypatch):
             calls.append(owner if isinstance(owner, Op) else call)
         return result
 
-    monkeypatch.setattr(Gpu, "run", watched)
+    monkeypatch.setattr(GpuNamespace, "run", watched)
     return calls
 
 

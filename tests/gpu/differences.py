@@ -6,7 +6,7 @@ as NumPy would not.
 
 import numpy as np
 
-from locograd._dtypes import bfloat16
+from locograd._base.dtypes import bfloat16
 
 # These have no loop for it, and would fail or give float32.
 _WITHOUT_BFLOAT16 = "argmax argmin argsort cumprod cumsum einsum matmul searchsorted sort triu where"

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from cupy.cuda import nvrtc
 
-from locograd._kernels.cuda.launching import NAME, OPTIONS
+from locograd._kernels.cuda.compiler import NAME, OPTIONS
 
 ARCHITECTURES = ("sm_80", "sm_90")
 

@@ -12,7 +12,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from locograd import _device
+from locograd._backends import cuda
 from tests.gpu import mock_nccl
 from tests.gpu.arrays import COUNTS, LINALG, DeviceArray, Functions, check_call
 from tests.gpu.differences import uploaded
@@ -98,4 +98,4 @@ MODULES = {"cupy": StandIn(cupy, np), "cupyx": _like(cupyx, errstate=_errstate),
 
 
 def dask_setup(worker):
-    _device.import_module = MODULES.__getitem__
+    cuda.import_module = MODULES.__getitem__

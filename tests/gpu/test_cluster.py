@@ -13,7 +13,7 @@ import locograd as lg
 from locograd import nn, optim
 from tests.ops.table import ROWS
 from tests.ops.test_table import check, generator
-from tests.support import assert_same, cut_at_random, eventually, plain_step, values_of
+from tests.support import assert_same, chunked_at_random, eventually, plain_step, values_of
 
 pytestmark = pytest.mark.timeout(400)  # workers start, and build every kernel
 
@@ -61,7 +61,7 @@ def test_two_gpu_locales(expected, cuda, tmp_path):
     with lg.local_cluster(2, device="cuda"):
         assert all(locale.device.startswith("cuda:") for locale in lg.locales())
         for row in ROWS[::30]:
-            check(row, generator(row), cut_at_random)
+            check(row, generator(row), chunked_at_random)
         with lg.profile() as profile:
             model = assert_trains_as_the_cpu_does(expected)
         assert any(row.forward > 0 for row in profile.rows)

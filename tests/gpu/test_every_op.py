@@ -10,20 +10,20 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._backend import HOST
-from locograd._control.body import Placeholder
-from locograd._control.reading import _Refusing
-from locograd._dtypes import bfloat16
+from locograd._autodiff.guards import _NoDerivative
+from locograd._autodiff.tracing import Placeholder
+from locograd._backends.namespace import HOST
+from locograd._base.dtypes import bfloat16
 from locograd._graph import topological
 from locograd._graph.reference import evaluate_whole
 from locograd._kernels.cuda import namespace_for
-from locograd._ops.elementwise import FUNCTIONS, Elementwise
 from locograd._ops.layout import AsGiven, Same
+from locograd._ops.math.elementwise import FUNCTIONS, Elementwise
 from locograd._plan import plan_for
-from locograd.onnx._faults import Untrainable
+from locograd.onnx._untrainable import Untrainable
 from tests.ops.table import BLOCKWISE, ROWS
 from tests.ops.test_table import generator, graph_of, held_value, op_kinds, record
-from tests.support import cut_at_random
+from tests.support import chunked_at_random
 
 pytestmark = pytest.mark.timeout(600)  # the last test waits for NVRTC
 
@@ -102,7 +102,7 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
     backward |= kinds_of(differentiated)
 
     # `Same` is only a base, a placeholder's `forward` only raises, and nothing behind `AsGiven` is tracked.
-    kinds = kinds - {_Refusing, Untrainable}  # they have the `forward` of `Same`, and their `backward` only raises
+    kinds = kinds - {_NoDerivative, Untrainable}  # they have the `forward` of `Same`, and their `backward` only raises
     with_forward = {kind for kind in kinds if hasattr(kind, "forward")} - {Same, Placeholder}
     with_gradient = {kind for kind in kinds if hasattr(kind, "backward") or hasattr(kind, "decomposed")}
     assert {*with_forward, *FUNCTIONS} - kinds_of(ran_on_gpu) == set()
@@ -116,7 +116,7 @@ def test_every_kind_of_op_on_bfloat16(like_the_cpu):
     def results(row):
         random = generator(row)
         arrays = [array.astype(bfloat16) if array.dtype.kind == "f" else array for array in row.arrays(random)]
-        result, _, leaves = record(row, random, arrays, cut_at_random)
+        result, _, leaves = record(row, random, arrays, chunked_at_random)
         return [result, *(leaf.grad for leaf in leaves.values())]
 
     seen = set()

@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._backend import HOST
-from locograd._dtypes import bfloat16
-from locograd._kernels import Chain, Link
+from locograd._backends.namespace import HOST
+from locograd._base.dtypes import bfloat16
+from locograd._kernels import FusedKernel, FusedOp
 from locograd._kernels.cuda import namespace_for
-from locograd._ops.elementwise import FUNCTIONS, call
+from locograd._ops.math.elementwise import FUNCTIONS, call
 from locograd._ops.random import philox
 from locograd.nn import functional
 from tests.ops.table import ROWS
 from tests.ops.test_table import check, generator
-from tests.support import assert_same, cut_at_random
+from tests.support import assert_same, chunked_at_random
 
 pytestmark = pytest.mark.timeout(600)  # the last test waits for NVRTC to compile the kernels of all
 
@@ -36,14 +36,14 @@ def run_on_both(chain, *inputs):
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_the_table_cut_at_random_over_two_locales(row, on_gpu, pretend):
     pretend(2)
-    check(row, generator(row), cut_at_random)
+    check(row, generator(row), chunked_at_random)
 
 
 @pytest.mark.parametrize("row", ROWS[::7], ids=lambda row: row.name)
 def test_the_table_fused_and_in_tiles(row, on_gpu, pretend, tune):
     pretend(1)
     tune(compiled=True, tiled=True)
-    check(row, generator(row), cut_at_random)
+    check(row, generator(row), chunked_at_random)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8", "bool"])
@@ -58,9 +58,9 @@ def test_every_function_of_a_kernel_at_special_values(dtype, cuda):
             except TypeError:
                 continue  # NumPy lacks it for this dtype too
             if all(source.dtype == dtype for source in node.inputs):
-                links.append(Link(name, node.dtype, (0, 1)[:arity]))
+                links.append(FusedOp(name, node.dtype, (0, 1)[:arity]))
     assert len(links) > 10
-    chain = Chain(tuple(links), tuple(range(2, 2 + len(links))))
+    chain = FusedKernel(tuple(links), tuple(range(2, 2 + len(links))))
     for link, (actual, expected) in zip(links, run_on_both(chain, *inputs), strict=True):
         if FUNCTIONS[link.function].source:
             np.testing.assert_array_equal(actual, expected, link.function, strict=True)
@@ -75,7 +75,7 @@ def test_rows_and_totals_in_one_chain(width, cuda):
     x[1, 2, -1] = np.nan
     steps = [("maximum", (0,), (2,)), ("subtract", (0, 2), ()), ("exp", (3,), ()), ("add", (4,), (2,))]
     steps += [("divide", (4, 5), ()), ("multiply", (6, 1), ()), ("add", (7,), (1,))]
-    chain = Chain(tuple(Link(name, SINGLE, *rest) for name, *rest in steps), (2, 7, 8))
+    chain = FusedKernel(tuple(FusedOp(name, SINGLE, *rest) for name, *rest in steps), (2, 7, 8))
     for actual, expected in run_on_both(chain, x, x[0, 0]):
         assert_same(actual, expected, 1e-6)
 

@@ -5,7 +5,7 @@ import pytest
 
 import locograd as lg
 from locograd._kernels.cuda import namespace_for
-from locograd._ops.matrices import matrix_product
+from locograd._ops.linalg.matrices import matrix_product
 from tests.ops import test_long_sums as long_sums
 from tests.ops import test_masked_products as masked
 from tests.ops import test_signed_zeros as signed_zeros

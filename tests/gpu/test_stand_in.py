@@ -3,17 +3,17 @@
 import numpy as np
 import pytest
 
-from locograd import _device
-from locograd._dtypes import bfloat16
+from locograd._backends import cuda
+from locograd._base.dtypes import bfloat16
 from locograd._kernels.cuda import namespace_for
-from locograd._kernels.cuda.launching import compiled, kernel_source
+from locograd._kernels.cuda.compiler import compiled, kernel_source
 from tests.gpu.simulator import FOLDER
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.timeout(600)]  # the last test waits for NVRTC
 
 
 def test_it_refuses_what_cupy_would(stand_in):
-    xp = _device.cupy_module()
+    xp = cuda.cupy_module()
     x, stack = xp.arange(3.0), xp.ones((2, 1, 1))
     for error, misuse in [
         (TypeError, lambda: np.asarray(x)),
@@ -40,7 +40,7 @@ def test_it_refuses_what_cupy_would(stand_in):
 
 
 def test_it_answers_as_cupy_would(stand_in):
-    xp = _device.cupy_module()
+    xp = cuda.cupy_module()
     assert float(xp.ones(()) // 0.1) == 10 and float(xp.ones(()) % 0.1) == 0
     assert int(xp.fmod(xp.full((), (1 << 60) + 1), 2)) == 0
     assert int(xp.full((), 2) ** -1) == 0
@@ -52,7 +52,7 @@ def test_it_counts_transfers(stand_in):
     from tests.gpu.arrays import COUNTS
 
     before = COUNTS.copy()
-    _device.cupy_module().asarray(np.ones(5))[:2].get()
+    cuda.cupy_module().asarray(np.ones(5))[:2].get()
     assert COUNTS - before == {"up": 1, "bytes up": 40, "down": 1, "bytes down": 16, "waits": 1}
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import locograd as lg
-from locograd._io.csv import blocks
+from locograd._io.csv import reading
 from tests.support import assert_same
 
 CLEAN = "id,width,price\n1,2.5,-3\n2,0.125,1e3\n3,10.25,5\n"
@@ -164,8 +164,8 @@ def test_what_cannot_be_read_is_named(read, text, options, message):
 def test_blocks_may_begin_anywhere_even_within_quotes(read, monkeypatch, pretend, seed):
     random = np.random.default_rng(seed)
     pretend(3)
-    monkeypatch.setattr(blocks, "_BLOCK_BYTES", int(random.integers(5, 60)))
-    monkeypatch.setattr(blocks, "_BLOCKS_IN_CHUNK", 1 + seed % 3)
+    monkeypatch.setattr(reading, "_BLOCK_BYTES", int(random.integers(5, 60)))
+    monkeypatch.setattr(reading, "_BLOCKS_IN_CHUNK", 1 + seed % 3)
     values, text = random.integers(-99, 99, (20, 2)) / 4, io.StringIO()
     separator, end = ",;\t"[seed % 3], ["\n", "\r\n"][seed % 2]
     writer = csv.writer(text, delimiter=separator, lineterminator=end)
@@ -224,7 +224,7 @@ def test_a_row_of_empty_cells_keeps_its_place(read, row, separator):
 
 
 def test_a_blank_line_in_one_column_keeps_its_place(read, anywhere, monkeypatch):
-    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 3)
+    monkeypatch.setattr(reading, "_BLOCK_BYTES", 3)
     assert_same(read("x\n1\n\n2\n\n\n3\n\n\n"), np.array([[1, np.nan, 2, np.nan, np.nan, 3]]).T, 0)
     assert_same(read("1\n\n2\n"), [[1], [np.nan], [2]], 0)
     with pytest.raises(lg.FormatError, match="header=1"):
@@ -293,7 +293,7 @@ def test_what_looks_like_units_or_a_total_can_be_data(read):
 
 
 def test_the_whole_file_decides_the_decimal_mark(read, anywhere, monkeypatch):
-    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(reading, "_BLOCK_BYTES", 500)
     top = "a;b\n" + "1;2\n" * 300
     assert_same(read(top + "2,5;1,234\n")[-1], [2.5, 1.234], 0)
     assert_same(read(top + "1.234;2.5\n")[-1], [1.234, 2.5], 0)
@@ -346,7 +346,7 @@ def test_the_missing_value_of_pandas(read):
 
 
 def test_workers_count_and_read_the_rows_also_for_a_loader(read, client, monkeypatch):
-    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 40)
+    monkeypatch.setattr(reading, "_BLOCK_BYTES", 40)
     monkeypatch.setattr("locograd._io.csv.table.Table.survey", pytest.fail)  # on the client only
     values = np.arange(200.0).reshape(100, 2)
     table = read(pd.DataFrame(values, columns=["a", "b"]).to_csv(index=False))

@@ -32,7 +32,7 @@ def test_scalars_and_empty_arrays(path, shape):
 
 @pytest.mark.parametrize(("limit", "chunks"), [(200, ((4, 4, 2), (3,), (2,))), (32, ((1,) * 10, (2, 1), (2,)))])
 def test_a_large_file_is_cut(path, monkeypatch, limit, chunks):
-    monkeypatch.setattr("locograd._io.source._CHUNK_BYTES", limit)
+    monkeypatch.setattr("locograd._io.common.source._CHUNK_BYTES", limit)
     assert lg.from_npy(path).chunks == chunks
 
 
@@ -47,7 +47,7 @@ def test_it_is_read_when_computed(path):
 
 
 def test_it_feeds_a_loader(path, anywhere, monkeypatch):
-    monkeypatch.setattr("locograd._io.source._BLOCK_BYTES", 100)
+    monkeypatch.setattr("locograd._io.common.source._BLOCK_BYTES", 100)
     monkeypatch.chdir(path.parent)
     loader = lg.DataLoader(lg.from_npy("x.npy") * 2, np.arange(10), batch_size=4, shuffle=True)
     values, rows = map(np.concatenate, zip(*(lg.compute(*batch) for batch in loader), strict=True))

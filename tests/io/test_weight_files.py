@@ -14,10 +14,10 @@ import safetensors.numpy
 
 import locograd as lg
 from locograd import nn
-from locograd._io import source
+from locograd._io.common import source
 from locograd._io.weights import slabs
 from tests.io.states import DTYPES, assert_equal_states, files_limited_to
-from tests.support import assert_same, cut_at_random, values_of
+from tests.support import assert_same, chunked_at_random, values_of
 
 SUFFIXES = [".safetensors", ".npz", ".h5", ".dlp"]
 WEIGHT = np.arange(6, dtype="float32").reshape(2, 3)
@@ -106,7 +106,9 @@ def test_large_tensors_pass_in_slabs_whatever_their_chunks(tmp_path, suffix, pre
         monkeypatch.setattr(module, name, 70)
     random = np.random.default_rng(0)
     arrays = {"a": random.normal(size=(3, 4, 3)), "b": np.arange(40, dtype="int16")}
-    lg.save({name: cut_at_random(random, values) for name, values in arrays.items()}, path := tmp_path / f"w{suffix}")
+    lg.save(
+        {name: chunked_at_random(random, values) for name, values in arrays.items()}, path := tmp_path / f"w{suffix}"
+    )
     assert_equal_states(computed(path), arrays)
     assert lg.load(path)["a"].chunks == (((3,), (4,), (3,)) if suffix == ".npz" else ((1, 1, 1), (2, 2), (3,)))
 

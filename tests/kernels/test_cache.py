@@ -9,11 +9,11 @@ import dask
 import numpy as np
 import pytest
 
-from locograd._kernels.compiler import compiled_source, jit
+from locograd._kernels.cpu.compiler import compiled_source, jit
 
 SCRIPT = """
 import numpy as np
-from locograd._kernels.compiler import compiled_source
+from locograd._kernels.cpu.compiler import compiled_source
 from locograd._kernels.philox import scramble
 
 scramble(np.zeros(1, "uint64"), np.uint64(1), np.uint64(2))

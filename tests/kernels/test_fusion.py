@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._backend import HOST
-from locograd._kernels import Chain, Link
+from locograd._backends.namespace import HOST
+from locograd._kernels import FusedKernel, FusedOp
 from locograd.nn import functional
-from tests.support import assert_same, cut_at_random
+from tests.support import assert_same, chunked_at_random
 
 SINGLE = np.dtype("float32")
 
@@ -52,7 +52,7 @@ def test_kernels_give_what_single_ops_give(name, pretend, tune):
     expected = results(lambda array: lg.tensor(array, requires_grad=True))
     pretend(2)
     tune(compiled=True)
-    make = partial(cut_at_random, random, requires_grad=True) if name in ("corners", "softmax") else by_rows
+    make = partial(chunked_at_random, random, requires_grad=True) if name in ("corners", "softmax") else by_rows
     for result, wanted in zip(results(make), expected, strict=True):
         assert_same(result, wanted)
 
@@ -80,7 +80,7 @@ def test_a_stencil_step_is_one_kernel(pretend):
 @pytest.mark.parametrize("shape", [(1_000_003, 2), (2, 1_000_003)])
 def test_long_sums_stay_accurate(shape, axes):
     x = np.full(shape, 0.1, SINGLE)
-    total = Chain((Link("add", SINGLE, (0,), axes),), (1,))(HOST, x)
+    total = FusedKernel((FusedOp("add", SINGLE, (0,), axes),), (1,))(HOST, x)
     np.testing.assert_allclose(total, x.sum(axes, float, keepdims=True), rtol=5e-7)
     assert total.dtype == SINGLE
 
@@ -92,7 +92,7 @@ def test_reductions_of_any_layout_keep_nan_and_wrap_around(dtype):
         x[0, 3, 1] = x[4, 20, 2] = np.nan
         x[2] = -np.inf
     cases = [(name, axes) for name in ("add", "maximum", "minimum") for axes in [(1,), (0, 2)]]
-    chain = Chain(tuple(Link(name, dtype, (0,), axes) for name, axes in cases), tuple(range(1, 7)))
+    chain = FusedKernel(tuple(FusedOp(name, dtype, (0,), axes) for name, axes in cases), tuple(range(1, 7)))
     for view in (x[::-1], np.ascontiguousarray(x.swapaxes(1, 2)).swapaxes(1, 2)):
         for (name, axes), result in zip(cases, chain(HOST, view), strict=True):
             np.testing.assert_array_equal(
@@ -104,6 +104,6 @@ def test_casts_between_all_dtypes_are_numpys():
     dtypes = [np.dtype(name) for name in ("bool", "int8", "uint8", "int32", "uint32", "int64", "uint64", "f4", "f8")]
     inputs = [np.resize([0, 1, 2.75, 100, 127 if d.kind == "f" else -3], 13).astype(d) for d in dtypes]
     pairs = [(i, dtype) for i in range(len(dtypes)) for dtype in dtypes]
-    chain = Chain(tuple(Link("cast", dtype, (i,)) for i, dtype in pairs), tuple(range(9, 9 + len(pairs))))
+    chain = FusedKernel(tuple(FusedOp("cast", dtype, (i,)) for i, dtype in pairs), tuple(range(9, 9 + len(pairs))))
     for (i, dtype), result in zip(pairs, chain(HOST, *inputs), strict=True):
         np.testing.assert_array_equal(result, inputs[i].astype(dtype), strict=True)

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._kernels import Chain, Patchwork
-from locograd._kernels.links import row_axes
-from locograd._ops.elementwise import Elementwise
+from locograd._kernels import FusedKernel, PatchedArray
+from locograd._kernels.fusion.fused_op import row_axes
+from locograd._ops.math.elementwise import Elementwise
 from tests.support import assert_same
 
 SHAPE = (4, 3, 9)
 
 
 def interpreted(chain, xp, *inputs):
-    values = [value.joined(xp) if isinstance(value, Patchwork) else value for value in inputs]
+    values = [value.joined(xp) if isinstance(value, PatchedArray) else value for value in inputs]
     shape, row = np.broadcast_shapes(*(value.shape for value in values)), set(row_axes(chain.links, len(inputs)))
     read = {operand for link in chain.links for operand in link.operands}
     for function, dtype, operands, axes in chain.links:
@@ -70,7 +70,7 @@ def test_random_programs(tiled, pretend, tune, monkeypatch):
     seeds = range(24 * tiled, 24 * tiled + 24)
     expected = [random_results(seed) for seed in seeds]
     tune(compiled=True, tiled=tiled)
-    monkeypatch.setattr(Chain, "__call__", interpreted)
+    monkeypatch.setattr(FusedKernel, "__call__", interpreted)
     for seed, wanted in zip(seeds, expected, strict=True):
         for result, value in zip(random_results(seed), wanted, strict=True):
             assert_same(result, value, 1e-9)

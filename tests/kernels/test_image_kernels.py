@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._kernels.strided_product import strided_product
-from locograd._plan import plan_for, program
+from locograd._kernels.cpu.gemm.strided import strided_product
+from locograd._plan import plan_for
+from locograd._plan.codegen import program
 from locograd.nn import functional as F
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._backend import HOST, BufferPool
-from locograd._kernels import Chain, Link
-from locograd._kernels.compiler import compiled_source
-from locograd._ops.elementwise import FUNCTIONS, call
+from locograd._backends.namespace import HOST, BufferPool
+from locograd._kernels import FusedKernel, FusedOp
+from locograd._kernels.cpu.compiler import compiled_source
+from locograd._ops.math.elementwise import FUNCTIONS, call
 from tests.support import assert_same
 
 SPECIAL = [0.0, -0.0, 1.0, -2.5, 1e30, np.inf, -np.inf, np.nan]
@@ -33,8 +33,8 @@ def test_every_function_compiles_to_what_its_forward_gives(dtype):
             if all(source.dtype == dtype for source in node.inputs):
                 ops.append((node.op, arity))
     assert len(ops) > 10
-    links = tuple(Link(op.function, op.dtype, (0, 1)[:arity]) for op, arity in ops)
-    results = Chain(links, tuple(range(2, 2 + len(links))))(HOST, *inputs)
+    links = tuple(FusedOp(op.function, op.dtype, (0, 1)[:arity]) for op, arity in ops)
+    results = FusedKernel(links, tuple(range(2, 2 + len(links))))(HOST, *inputs)
     for (op, arity), result in zip(ops, results, strict=True):
         with np.errstate(all="ignore"):
             np.testing.assert_array_equal(result, op.forward(HOST, *inputs[:arity]), op.function, strict=True)
@@ -42,7 +42,7 @@ def test_every_function_compiles_to_what_its_forward_gives(dtype):
 
 def test_any_strides_and_broadcasting():
     random, real = np.random.default_rng(0), np.dtype(float)
-    chain = Chain((Link("multiply", real, (0, 1)), Link("subtract", real, (3, 2))), (4,))
+    chain = FusedKernel((FusedOp("multiply", real, (0, 1)), FusedOp("subtract", real, (3, 2))), (4,))
     last = random.random((2, 4, 5, 3)).transpose(0, 3, 1, 2)
     for b, c in [
         (random.random((3, 1, 1)), np.array(2.0)),

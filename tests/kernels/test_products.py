@@ -9,9 +9,10 @@ import pytest
 
 import locograd as lg
 from locograd import nn, optim
-from locograd._backend import HOST
-from locograd._kernels import contract, strided_product, winograd
-from locograd._ops.contract import Contract
+from locograd._backends.namespace import HOST
+from locograd._kernels.cpu import contract, winograd
+from locograd._kernels.cpu.gemm import strided
+from locograd._ops.linalg.contract import Contract
 from locograd.nn import functional as F
 from tests.support import plain_step
 
@@ -35,7 +36,7 @@ def followed(monkeypatch):
     """Sends even small products to the kernel, on any processor, and lists them."""
     routes = []
     monkeypatch.setattr(contract, "_is_thin", lambda *sides: True)
-    monkeypatch.setattr(contract, "follow", lambda *given: (routes.append(given[0]), strided_product.follow(*given)))
+    monkeypatch.setattr(contract, "follow", lambda *given: (routes.append(given[0]), strided.follow(*given)))
     contract._launch_for.cache_clear()
     yield routes
     contract._launch_for.cache_clear()
@@ -79,14 +80,14 @@ def test_any_count_of_columns_fills_its_result_and_nothing_beside(adds, dtype):
         frame = np.ones((1, 1, 35, columns + 96), dtype)
         expected, inside = frame.copy(), np.s_[..., 8:-8, 48:-48]
         expected[inside] = np.tensordot(left, right, 3) + adds
-        strided_product.strided_product(left, right, frame[inside], adds=adds)
+        strided.strided_product(left, right, frame[inside], adds=adds)
         np.testing.assert_array_equal(frame, expected)
 
 
 def test_a_product_with_too_many_offsets_is_split(monkeypatch):
-    monkeypatch.setattr(strided_product, "MOST_OFFSETS", 10)
+    monkeypatch.setattr(strided, "MOST_OFFSETS", 10)
     left, right, out = whole_numbers((2, 3, 13, 1, 4, 11)), whole_numbers((1, 4, 11, 19)), np.ones((2, 3, 13, 19))
-    strided_product.strided_product(left, right, out)
+    strided.strided_product(left, right, out)
     np.testing.assert_array_equal(out, np.tensordot(left, right, 3))
 
 
@@ -178,6 +179,8 @@ def test_a_masked_tap_hides_its_pixel_altogether(tune):
 
 
 def test_kernels_in_a_portable_cache_do_not_follow_the_processor():
-    script = "from locograd._kernels import blocks; print(blocks.BLOCK_ROWS, blocks.BLOCK_BYTES)"
+    script = (
+        "from locograd._kernels.cpu.gemm import microkernel as blocks; print(blocks.BLOCK_ROWS, blocks.BLOCK_BYTES)"
+    )
     printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"NUMBA_CPU_NAME": "generic"})
     assert printed.split() == [b"6", b"64"]

@@ -5,9 +5,9 @@ import pytest
 from sklearn import neighbors
 
 import locograd as lg
-from locograd._backend import HOST
+from locograd._backends.namespace import HOST
 from locograd.learn import _neighbours, _umap
-from tests.support import assert_same, cut_at_random
+from tests.support import assert_same, chunked_at_random
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def test_neighbours_of_cut_points(metric, k, pretend, small_blocks):
     pretend(3)
     random = np.random.default_rng(k)
     query, data = random.normal(size=(23, 11)), random.normal(size=(101, 11))
-    found = lg.learn.knn(cut_at_random(random, query), cut_at_random(random, data), k, metric)
+    found = lg.learn.knn(chunked_at_random(random, query), chunked_at_random(random, data), k, metric)
     for actual, expected in zip(lg.compute(*found), brute_force(query, data, k, metric), strict=True):
         assert_same(actual, expected)
 
@@ -46,7 +46,7 @@ def test_close_points_in_groups_that_are_far_apart(small_blocks):
     random = np.random.default_rng(0)
     points = random.normal(size=(60, 2)) + 1e9 * random.integers(0, 2, (60, 1))
     expected = np.square(points[:, None] - points).sum(2).argsort(1)[:, :3]
-    assert_same(lg.learn.knn(points, cut_at_random(random, points), 3)[1], expected)
+    assert_same(lg.learn.knn(points, chunked_at_random(random, points), 3)[1], expected)
 
 
 def by_subtraction(points, k):

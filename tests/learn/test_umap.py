@@ -5,7 +5,7 @@ import pytest
 
 import locograd as lg
 from locograd.learn import _umap
-from tests.test_array_examples import printed
+from tests.examples.test_array_examples import printed
 
 
 def test_the_digits_are_laid_out_faithfully_and_plotted(tmp_path):

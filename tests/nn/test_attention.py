@@ -7,14 +7,14 @@ import pytest
 
 import locograd as lg
 from locograd import nn
-from locograd._backend import HOST
+from locograd._backends.namespace import HOST
 from locograd._graph import Place, apply, topological
-from locograd._kernels import attention as kernels
-from locograd._ops import attention
-from locograd._ops.attention import Attention, AttentionBack
-from locograd.nn._attend import attend
+from locograd._kernels.cpu import attention as kernels
+from locograd._ops.nn import attention
+from locograd._ops.nn.attention import Attention, AttentionBack
 from locograd.nn.functional import scaled_dot_product_attention
-from tests.support import assert_same, cut_at_random
+from locograd.nn.functional._attention import attend
+from tests.support import assert_same, chunked_at_random
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -34,10 +34,10 @@ def test_both_ops_give_what_their_decompositions_give(
     tune(compiled=compiled)
     monkeypatch.setattr(attention, "_SCORES_AT_ONCE", 1)
     random = np.random.default_rng(len(shapes[0]))
-    vectors = [cut_at_random(random, random.standard_normal(shape))._node for shape in shapes]
+    vectors = [chunked_at_random(random, random.standard_normal(shape))._node for shape in shapes]
     mask = bias and lg.tensor(np.where(random.random(bias) < 0.4, -np.inf, random.standard_normal(bias)))._node
     out = attend(vectors, mask, dropout, causal).values
-    back = apply(AttentionBack(out.op.weighing), lg.tensor(random.standard_normal(out.shape))._node, *out.inputs)
+    back = apply(AttentionBack(out.op.params), lg.tensor(random.standard_normal(out.shape))._node, *out.inputs)
     for node in (out, back):
         fused, plain = lg.compute(lg.Tensor(node), lg.Tensor(node.op.decomposed(*node.inputs)))
         assert np.isfinite(plain).all() and plain.any()
@@ -47,8 +47,8 @@ def test_both_ops_give_what_their_decompositions_give(
 def test_the_float32_kernel_keeps_its_precision_with_large_scores_and_passes_nan_on():
     stack, grad = (np.random.default_rng(0).normal(0, 4, shape) for shape in [(2, 3, 40, 16), (2, 40, 16)])
     stack[1, 0, 7, 0] = np.nan
-    weighing = attention.Weighing((2, 40, 40), 0.25, stacked=True)
-    for op, operands in [(Attention(weighing), [stack]), (AttentionBack(weighing), [grad, stack])]:
+    params = attention.AttentionParams((2, 40, 40), 0.25, stacked=True)
+    for op, operands in [(Attention(params), [stack]), (AttentionBack(params), [grad, stack])]:
         place = Place(tuple((0, n) for n in (grad if len(operands) == 1 else stack).shape), ())
         actual = getattr(kernels, op.name)(op, HOST, place, *(array.astype("float32") for array in operands))
         np.testing.assert_allclose(actual, op.forward(HOST, place, *operands), atol=5e-4)

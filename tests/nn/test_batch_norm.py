@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd import _evaluation, nn, optim
+from locograd import nn, optim
 from locograd._graph import topological
+from locograd._tensor import evaluation
 from locograd.nn import functional
 from tests.support import assert_same, plain_step, values_of
 
@@ -21,8 +22,8 @@ def deep(blocks):
 @pytest.fixture
 def extra_runs(monkeypatch):
     """The runs other than an optimizer's steps."""
-    runs, start = [], _evaluation.start
-    monkeypatch.setattr(_evaluation, "start", lambda *given, **options: runs.append(1) or start(*given, **options))
+    runs, start = [], evaluation.start
+    monkeypatch.setattr(evaluation, "start", lambda *given, **options: runs.append(1) or start(*given, **options))
     return runs
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd import _evaluation, nn
+from locograd import nn
+from locograd._tensor import evaluation
 from locograd.nn import init
 from tests.support import assert_same
 
@@ -28,7 +29,7 @@ LAWS = [  # the mean, the deviation, and the largest distance from the mean
 def test_a_law_is_followed_lazily_whatever_the_chunks(fill, mean, deviation, reach, monkeypatch):
     weights = [nn.Parameter(lg.zeros(SHAPE), chunks=chunks) for chunks in (None, ((25, 0, 15), (7, 23), (4,)))]
     with monkeypatch.context() as patch:
-        patch.setattr(_evaluation, "start", None)
+        patch.setattr(evaluation, "start", None)
         for weight in weights:
             lg.random.seed(1)
             assert fill(weight) is weight and weight.is_leaf and weight.requires_grad

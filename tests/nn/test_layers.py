@@ -8,7 +8,7 @@ import pytest
 import locograd as lg
 from locograd import nn
 from locograd.nn import functional as F
-from tests.support import assert_same, cut_at_random
+from tests.support import assert_same, chunked_at_random
 
 
 def logistic(x):
@@ -164,7 +164,7 @@ def test_an_embedding_is_the_same_however_its_table_is_cut(chunks, pretend):
     pretend(3)
     table, ids = np.arange(18, dtype="float32").reshape(6, 3), np.uint8([[5, 0], [1, 5], [3, 1]])
     layer = nn.Embedding.from_pretrained(lg.tensor(table, chunks=chunks), freeze=False, padding_idx=1)
-    rows = layer(cut_at_random(np.random.default_rng(0), ids))
+    rows = layer(chunked_at_random(np.random.default_rng(0), ids))
     rows.sum().backward()
     assert_same(rows, table[ids])
     assert_same(layer.weight.grad, np.float32([[1, 0, 0, 1, 0, 2]] * 3).T)

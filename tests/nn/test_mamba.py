@@ -7,8 +7,8 @@ from scipy.special import expit
 import locograd as lg
 from locograd import nn
 from locograd._graph import topological
-from locograd.nn import _mamba
-from tests.support import assert_same, cut_at_random, values_of
+from locograd.nn._modules import _mamba
+from tests.support import assert_same, chunked_at_random, values_of
 
 SMALL = {"d_state": 7, "head_dim": 3, "dt_min": 0.2, "dt_max": 0.9}
 
@@ -58,7 +58,7 @@ def test_blocks_give_the_loops_values_and_gradients(length, fraction, pairs, out
     random = np.random.default_rng(length)
     layer, weights = scrambled(random, rope_fraction=fraction, output_norm=output_norm)
     inputs, cotangent = random.standard_normal((2, 3, length, 3))
-    x = cut_at_random(random, inputs, requires_grad=True)
+    x = chunked_at_random(random, inputs, requires_grad=True)
     y = layer(x)
     y.backward(cotangent)
     leaves, point = {"x": x, **dict(layer.named_parameters())}, {"x": inputs, **weights}

@@ -10,7 +10,7 @@ import pytest
 import locograd as lg
 from locograd import nn, optim
 from locograd._runtime import dispatch
-from locograd._runtime.dask_adapter import service_of
+from locograd._runtime.dask.adapter import service_of
 from locograd.nn.functional import cross_entropy
 from tests.support import assert_same, eventually, peak_resident_bytes, plain_step
 
@@ -99,7 +99,7 @@ def test_other_kinds_of_layer_can_be_cut_and_placed(build, several_locales):
 
 
 def bytes_held(dask_worker):
-    resident = [array for tenant in service_of(dask_worker).tenants.values() for array in tenant.held.values()]
+    resident = [array for context in service_of(dask_worker).contexts.values() for array in context.held.values()]
     computed = [array for bundle in list(dask_worker.data.values()) for array in bundle.values()]
     return sum({id(array): array.nbytes for array in resident + computed}.values())
 

@@ -5,11 +5,11 @@ import pytest
 
 import locograd as lg
 from locograd import nn, optim
-from locograd._backend import HOST
+from locograd._backends.namespace import HOST
 from locograd._graph import apply
-from locograd._kernels import recurrent as kernels
-from locograd._ops.cells import CELLS
-from locograd._ops.recurrent import Recur, RecurBack
+from locograd._kernels.cpu import recurrent as kernels
+from locograd._ops.nn.recurrent import Recur, RecurBack
+from locograd._ops.nn.rnn_cells import CELLS
 from locograd._plan import plan_for
 from locograd._runtime import dispatch
 from tests.support import assert_same, plain_step

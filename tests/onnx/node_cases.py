@@ -9,7 +9,7 @@ import onnx
 from onnx import numpy_helper
 
 import locograd as lg
-from tests.support import cut_at_random
+from tests.support import chunked_at_random
 
 PAGE = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
 
@@ -58,7 +58,7 @@ def check(case, path, how="whole"):
     if how == "cut" and any(x.ndim for x in inputs if not isinstance(x, list)):
         random, static = np.random.default_rng(0), module._program.for_shapes
         inputs = [
-            x if name in static or isinstance(x, list) else cut_at_random(random, x)
+            x if name in static or isinstance(x, list) else chunked_at_random(random, x)
             for name, x in zip(module.input_names, inputs, strict=True)
         ]
     elif how == "constant" and _may_be_constants(model, inputs):

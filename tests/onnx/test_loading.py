@@ -14,7 +14,7 @@ from locograd._runtime import dispatch
 from locograd.onnx._operators import OPERATORS
 from tests.onnx.graphs import classifier, model_from, normal, saved
 from tests.onnx.node_cases import PAGE
-from tests.support import assert_same, cut_at_random, plain_step, values_of
+from tests.support import assert_same, chunked_at_random, plain_step, values_of
 
 
 def reference(model, *inputs):
@@ -153,7 +153,7 @@ def test_forms_that_the_node_tests_lack(node, opset, shapes, tmp_path):
     declared = ", ".join(f"float{list(shape)} {name}" for name, shape in zip(names, shapes, strict=True))
     model = model_from(f"({declared}) => (float[] y) {{ y = {node} ({', '.join(names)}) }}", opset)
     inputs, random = [normal(*shape) for shape in shapes], np.random.default_rng(0)
-    result = lg.onnx.load(saved(tmp_path, model))(*(cut_at_random(random, x) for x in inputs))
+    result = lg.onnx.load(saved(tmp_path, model))(*(chunked_at_random(random, x) for x in inputs))
     assert_same(result, reference(model, *inputs)[0], 1e-5)
 
 
@@ -164,7 +164,7 @@ def test_a_reversed_gru_is_a_forward_one_on_the_reversed_sequence(tmp_path):
     (x, *weights), random = (normal(4, 2, 3), normal(1, 6, 3), normal(1, 6, 2)), np.random.default_rng(0)
     module = lg.onnx.load(saved(tmp_path, model_from(text.format("reverse"), 14)))
     expected = reference(model_from(text.format("forward"), 14), x[::-1], *weights)[0][::-1]
-    assert_same(module(*(cut_at_random(random, value) for value in (x, *weights))), expected, 1e-5)
+    assert_same(module(*(chunked_at_random(random, value) for value in (x, *weights))), expected, 1e-5)
 
 
 @pytest.mark.parametrize(("minuend", "axes"), [("s", [1]), ("s", [0, 1]), ("x", [1])])

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.special
 
 import locograd as lg
-from locograd._ops.elementwise import call
+from locograd._ops.math.elementwise import call
 from locograd.nn import functional
 
 

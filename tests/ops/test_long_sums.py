@@ -5,12 +5,12 @@ import pytest
 
 import locograd as lg
 from locograd import nn
-from locograd._backend import HOST
-from locograd._chunks import whole
+from locograd._backends.namespace import HOST
+from locograd._base.chunks import whole
 from locograd._graph import Place
-from locograd._kernels.convolution import correlate
-from locograd._ops.convolution import Correlate
-from locograd._ops.sliding import Sliding
+from locograd._kernels.cpu.convolution import conv_weight_grad
+from locograd._ops.nn.convolution import ConvWeightGrad
+from locograd._ops.nn.sliding import Sliding
 from locograd.nn import functional as F
 
 # Equal terms are the worst case: each addition rounds the same way.
@@ -126,7 +126,9 @@ def test_the_gradient_of_a_filter_in_a_kernel(batch, channels, side, taps):
     images = np.broadcast_to(np.float32(1), (batch, channels, side + taps - 1, side + taps - 1))
     grad = np.broadcast_to(TERM, (batch, channels, side, side))
     place = Place(whole((channels, channels, taps, taps)), (whole(images.shape), whole(grad.shape)))
-    total = correlate(Correlate(Sliding((taps, taps), (1, 1), (0, 0), (1, 1)), 1), HOST, place, images, grad)
+    total = conv_weight_grad(
+        ConvWeightGrad(Sliding((taps, taps), (1, 1), (0, 0), (1, 1)), 1), HOST, place, images, grad
+    )
     np.testing.assert_allclose(total, batch * side**2 * float(TERM), rtol=1e-5)
 
 

@@ -6,7 +6,7 @@ import pytest
 import locograd as lg
 from locograd import nn
 from locograd.nn import functional as F
-from tests.support import assert_same, cut_at_random
+from tests.support import assert_same, chunked_at_random
 
 ENTRIES = np.array([[0, 0, 1, 2, 3, 3], [0, 2, 1, 3, 0, 3]])
 
@@ -63,7 +63,7 @@ def check(name, spoiler=np.nan, order=1, cut=False):
         return sum((grad**2).sum() for grad in lg.grad(loss, (0, 1))(x, w))
 
     grads = lg.grad(loss if order == 1 else penalty, (0, 1))
-    inputs = [cut_at_random(random, array) if cut else lg.tensor(array) for array in (spoilt, weights)]
+    inputs = [chunked_at_random(random, array) if cut else lg.tensor(array) for array in (spoilt, weights)]
     for actual, expected in zip(lg.compute(*grads(*inputs)), lg.compute(*grads(clean, weights)), strict=True):
         assert np.isfinite(expected).all()
         assert_same(actual, expected, 1e-9)
@@ -85,7 +85,9 @@ def test_nor_a_second_derivative(name):
 )
 def test_nor_in_a_kernel(name, tune, monkeypatch):
     tune(compiled=True)
-    monkeypatch.setattr("locograd._plan.program._Compiler._pays", lambda *_: False)  # chains take long to compile
+    monkeypatch.setattr(
+        "locograd._plan.codegen.program._Compiler._pays", lambda *_: False
+    )  # chains take long to compile
     check(name)
     check(name, -np.inf)
 
@@ -121,7 +123,7 @@ def test_the_length_of_a_zero_vector_has_a_zero_gradient(compiled, tune):
 def test_a_gap_in_large_images_passes_through_two_convolutions(tune, monkeypatch):
     """These go by Winograd's method, whose zeros must be exact."""
     tune(compiled=True)
-    monkeypatch.setattr("locograd._plan.program._Compiler._pays", lambda *_: False)
+    monkeypatch.setattr("locograd._plan.codegen.program._Compiler._pays", lambda *_: False)
     random = np.random.default_rng(0)
     clean, w = random.standard_normal((2, 8, 16, 16)), random.standard_normal((8, 8, 3, 3)) / 8
     spoilt, kept = clean.copy(), np.ones((2, 1, 16, 16), bool)

@@ -5,10 +5,10 @@ from itertools import product
 import numpy as np
 import pytest
 
-from locograd._backend import HOST
-from locograd._kernels import contract
-from locograd._ops.contract import Contract
-from locograd._ops.matrices import matrix_product
+from locograd._backends.namespace import HOST
+from locograd._kernels.cpu import contract
+from locograd._ops.linalg.contract import Contract
+from locograd._ops.linalg.matrices import matrix_product
 from tests.support import assert_same
 
 
@@ -27,7 +27,7 @@ def term_by_term(a, b, gradients):
 @np.errstate(invalid="ignore")
 def test_only_terms_with_a_zero_gradient_are_left_out(gradients, monkeypatch):
     random = np.random.default_rng(0)
-    monkeypatch.setattr("locograd._ops.matrices._CHECKED_WHOLE", 0)
+    monkeypatch.setattr("locograd._ops.linalg.matrices._CHECKED_WHOLE", 0)
     for m, k, n in random.integers(1, 6, (100, 3)):
         a, b = special_operands(random, (m, k), (2, k, n))
         assert_same(matrix_product(HOST, a, b, gradients), term_by_term(a, b, gradients))

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._autodiff import gradients
-from locograd._deferred import rebuilt
-from locograd._dtypes import FLOATS
+from locograd._autodiff.deferred import expand_bundles
+from locograd._autodiff.reverse import gradients
+from locograd._base.dtypes import FLOATS
 from locograd._graph import Node, Op, topological
 from locograd._graph.reference import evaluate_whole
-from locograd._ops.elementwise import FUNCTIONS
-from locograd._runtime.holding import Holding, joined
+from locograd._ops.math.elementwise import FUNCTIONS
+from locograd._runtime.client.distributed_array import DistributedArray, join_chunks
 from tests.ops.table import BLOCKWISE, NETWORKS, ROWS
-from tests.support import assert_same, cut_at_random
+from tests.support import assert_same, chunked_at_random
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 
@@ -65,7 +65,7 @@ def test_cut_at_random_over_three_locales(row, pretend):
     pretend(3)
     random = generator(row)
     for _ in range(4):
-        check(row, random, cut_at_random)
+        check(row, random, chunked_at_random)
 
 
 @every_row
@@ -74,7 +74,7 @@ def test_in_tiles_with_no_room_to_keep_anything(row, pretend, tune):
     tune(tiled=True)
     random = generator(row)
     for _ in range(2):
-        check(row, random, cut_at_random)
+        check(row, random, chunked_at_random)
 
 
 @pytest.mark.parametrize("row", [*NETWORKS, *ROWS[::9]], ids=lambda row: row.name)
@@ -82,29 +82,33 @@ def test_with_compiled_kernels(row, tune):
     tune(compiled=True)
     random = generator(row)
     check(row, random, uncut)
-    check(row, random, cut_at_random)
+    check(row, random, chunked_at_random)
 
 
 @pytest.mark.parametrize("rows", [ROWS[::8], pytest.param(ROWS[4::8], marks=pytest.mark.large)], ids=["some", "more"])
 def test_on_a_real_cluster(rows, client):
     for row in rows:
-        check(row, generator(row), cut_at_random)
+        check(row, generator(row), chunked_at_random)
 
 
 def held_value(node):
     value = node.payload
-    return joined(node.dtype, value.arrangement.edges, value.arrays.values()) if isinstance(value, Holding) else value
+    return (
+        join_chunks(node.dtype, value.arrangement.edges, value.arrays.values())
+        if isinstance(value, DistributedArray)
+        else value
+    )
 
 
 def graph_of(row):
     """The result and its first and second derivatives, as plain nodes."""
     random = generator(row)
-    result, _, leaves = record(row, random, row.arrays(random), cut_at_random)
+    result, _, leaves = record(row, random, row.arrays(random), chunked_at_random)
     nodes, wrt = [result._node], [leaf._node for leaf in leaves.values()]
     for _ in range(2 * bool(wrt)):
         total = sum((lg.Tensor(node) ** 2).sum() for node in nodes[-len(wrt) :])
         nodes += gradients(total._node, lg.tensor(1.0)._node, wrt) if total.requires_grad else []
-    return rebuilt(nodes, Node.with_inputs)
+    return expand_bundles(nodes, Node.with_inputs)
 
 
 @pytest.mark.parametrize("row", [row for row in ROWS if row not in BLOCKWISE], ids=lambda row: row.name)

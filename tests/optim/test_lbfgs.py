@@ -142,7 +142,7 @@ def started(start=(-1.0, 0.5, 2.0, 1.0), **options):
 
 @pytest.mark.parametrize("steps", [0, 2])
 def test_a_loaded_state_goes_on_exactly(steps, monkeypatch):
-    monkeypatch.setattr("locograd.optim._lbfgs_history._TALLEST_PAGE", 2)
+    monkeypatch.setattr("locograd.optim._lbfgs.history._TALLEST_PAGE", 2)
     x, optimizer, closure = started(history_size=5)
     for _ in range(steps):
         optimizer.step(closure)

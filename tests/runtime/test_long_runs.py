@@ -12,7 +12,7 @@ import pytest
 
 import locograd as lg
 from locograd import nn, optim
-from tests.runtime.test_cluster import leftovers
+from tests.runtime.client.test_cluster import leftovers
 from tests.support import image_loader, plain_step, write_images
 
 

@@ -7,8 +7,8 @@ import pytest
 import locograd as lg
 from locograd import nn, optim
 from locograd._io.checkpoint import CheckpointWriter
-from tests.faults import runs
 from tests.support import assert_same, values_of
+from tests.train import runs
 from tests.train.regression import loader, network, trainer_of
 
 

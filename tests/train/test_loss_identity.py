@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from locograd import nn
-from locograd._train.describing import described
+from locograd._train.checkpoint.describe import described
 
 
 def description(*cells, value):

@@ -10,7 +10,7 @@ import pytest
 import locograd as lg
 from locograd import nn, optim
 from locograd._graph import topological
-from locograd._ops.halos import SlidingWindows
+from locograd._ops.movement.halos import SlidingWindows
 from locograd._plan import plan_for
 from locograd._train import inference
 from locograd.nn.functional import mse_loss

@@ -12,9 +12,9 @@ from locograd.callbacks import Callback, EarlyStopping
 from locograd.metrics import Loss, Metric
 from locograd.nn.functional import l1_loss
 from locograd.optim import lr_scheduler
-from tests.faults.runs import At
 from tests.support import values_of
 from tests.train.regression import X, Y, loader, network, trainer_of
+from tests.train.runs import At
 
 
 class R2(Metric):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._ops import cumulative
+from locograd._ops.reductions import cumulative
 from locograd.testing import check_grad
 from tests.support import assert_same
 

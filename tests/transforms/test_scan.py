@@ -5,10 +5,10 @@ import pytest
 import xarray as xr
 
 import locograd as lg
-from locograd._io.zarr_read import ZarrReader
-from locograd._runtime import loops
+from locograd._io.zarr.reading import ZarrReader
+from locograd._runtime.client import loops
 from locograd.nn import functional
-from tests.support import assert_same, cut_at_random
+from tests.support import assert_same, chunked_at_random
 
 
 def unrolled(f, carry, xs):
@@ -40,7 +40,7 @@ def uncut(random, array, **options):
 
 
 @pytest.mark.parametrize("length", [1, 5, 37])
-@pytest.mark.parametrize("make", [uncut, cut_at_random])
+@pytest.mark.parametrize("make", [uncut, chunked_at_random])
 def test_scan_equals_the_loop(length, make, pretend):
     pretend(2)
     for actual, expected in zip(recurrence(lg.scan, length, make), recurrence(unrolled, length, make), strict=True):
@@ -48,9 +48,9 @@ def test_scan_equals_the_loop(length, make, pretend):
 
 
 def test_scan_on_a_real_cluster(request):
-    expected = recurrence(unrolled, 20, cut_at_random)
+    expected = recurrence(unrolled, 20, chunked_at_random)
     request.getfixturevalue("client")
-    for actual, value in zip(recurrence(lg.scan, 20, cut_at_random), expected, strict=True):
+    for actual, value in zip(recurrence(lg.scan, 20, chunked_at_random), expected, strict=True):
         assert_same(actual, value)
 
 

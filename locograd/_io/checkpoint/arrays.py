@@ -7,26 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from locograd._backend import Array
-from locograd._chunks import (
-    Cell,
+from locograd._backends.namespace import Array
+from locograd._base.chunks import (
+    ChunkIndex,
     Chunks,
     Edges,
     Region,
     Shape,
-    cells,
-    cells_touching,
-    index_of,
+    chunk_indices,
+    chunks_touching,
     overlap,
     region_of,
-    shape_of,
+    region_shape,
+    region_slices,
 )
-from locograd._dtypes import DType, bfloat16
-from locograd._errors import CheckpointError
+from locograd._base.dtypes import DType, bfloat16
+from locograd._base.errors import CheckpointError
 from locograd._io.checkpoint.documents import DOCUMENT, as_json, checksum
 from locograd._io.checkpoint.files import Files
-from locograd._io.durable import saving_to
-from locograd._io.zarr_read import DTYPE_ATTRIBUTE
+from locograd._io.common.atomic import explain_save_errors
+from locograd._io.zarr.reading import DTYPE_ATTRIBUTE
 
 _LARGEST_CHUNK = 32 << 20
 _MOST_CHUNKS = 1 << 22
@@ -60,14 +60,14 @@ class StoredArray:
         return tuple((*range(0, n, size), n) for n, size in zip(self.shape, self.stored_chunks, strict=True))
 
     @property
-    def cells(self) -> list[Cell]:
-        return list(cells(self.edges)) if prod(self.shape) else []
+    def cells(self) -> list[ChunkIndex]:
+        return list(chunk_indices(self.edges)) if prod(self.shape) else []
 
     @property
     def _on_disk(self) -> DType:
         return (np.dtype(np.uint16) if self.dtype == bfloat16 else self.dtype).newbyteorder("<")
 
-    def _key(self, cell: Cell) -> str:
+    def _key(self, cell: ChunkIndex) -> str:
         return f"{self.generation}/{self.name}/{'.'.join(map(str, ('c', *cell)))}"
 
     def check_claims(self, tensor_chunks: Chunks = ()) -> None:
@@ -105,21 +105,21 @@ class StoredArray:
     def write(self, region: Region, values: Array) -> None:
         """Write the chunks that make up `region`. The first to write a chunk wins, so a late twin changes nothing."""
         values = np.asarray(values).view(self._on_disk.newbyteorder("="))
-        for cell in cells_touching(self.edges, region):
+        for cell in chunks_touching(self.edges, region):
             part = region_of(self.edges, cell)
             assert overlap(part, region) == part, "a task must hold whole stored chunks"
-            chunk = values[index_of(part, region)]
+            chunk = values[region_slices(part, region)]
             if chunk.shape != self.stored_chunks:
                 chunk = np.pad(chunk, [(0, a - b) for a, b in zip(self.stored_chunks, chunk.shape, strict=True)])
             content = np.ascontiguousarray(chunk, self._on_disk).reshape(-1).view(np.uint8).data
             trailer = checksum(content).to_bytes(_TRAILER, "little")
-            with saving_to(self.files):
+            with explain_save_errors(self.files):
                 try:
                     self.files.write(self._key(cell), content, trailer, replace=False)
                 except FileNotFoundError:
                     raise self._unseen() from None
 
-    def written_checksum(self, cell: Cell) -> int:
+    def written_checksum(self, cell: ChunkIndex) -> int:
         """Reading it back also shows that the worker wrote to the storage that the committer sees."""
         if (trailer := self.files.read(self._key(cell), last=_TRAILER)) is None:
             raise self._unseen()
@@ -132,14 +132,14 @@ class StoredArray:
         )
 
     def read(self, region: Region) -> Array:
-        parts = {cell: region_of(self.edges, cell) for cell in cells_touching(self.edges, region)}
-        result = np.empty(shape_of(region), self._on_disk.newbyteorder("="))
+        parts = {cell: region_of(self.edges, cell) for cell in chunks_touching(self.edges, region)}
+        result = np.empty(region_shape(region), self._on_disk.newbyteorder("="))
         for cell, part in parts.items():
             shared = overlap(part, region)
-            result[index_of(shared, region)] = self._verified(cell)[index_of(shared, part)]
+            result[region_slices(shared, region)] = self._verified(cell)[region_slices(shared, part)]
         return result.view(self.dtype)
 
-    def _verified(self, cell: Cell) -> Array:
+    def _verified(self, cell: ChunkIndex) -> Array:
         key, size = self._key(cell), prod(self.stored_chunks) * self.dtype.itemsize
         content = self.files.read(key)
         expected = self.checksums[np.ravel_multi_index(cell, [len(axis) - 1 for axis in self.edges]) if cell else 0]

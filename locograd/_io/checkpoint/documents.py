@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numcodecs import CRC32C
 
-from locograd._errors import CheckpointError
+from locograd._base.errors import CheckpointError
 from locograd._io.checkpoint.files import Files, check_size
-from locograd._io.nesting import TOO_DEEP
+from locograd._io.common.nesting import TOO_DEEP
 
 VERSION = 1
 DOCUMENT = "zarr.json"

@@ -15,9 +15,9 @@ from zarr.abc.store import SuffixByteRequest
 from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
-from locograd._errors import CheckpointError
-from locograd._io.durable import drafting, make_folders
-from locograd._io.location import Location
+from locograd._base.errors import CheckpointError
+from locograd._io.common.atomic import atomic_write, make_folders
+from locograd._io.zarr.location import Location
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -52,7 +52,7 @@ class Folder:
 
     def write(self, key: str, *parts: Any, replace: bool = True) -> None:
         """It makes no folder, so that a late worker cannot bring back a generation that was given up."""
-        with drafting(self.root / key, replace=replace) as draft, draft.open("wb") as file:
+        with atomic_write(self.root / key, replace=replace) as draft, draft.open("wb") as file:
             file.writelines(parts)
 
     def make(self, key: str) -> None:
@@ -71,7 +71,7 @@ class Folder:
 
 
 @dataclass(frozen=True)
-class Objects:
+class ObjectStore:
     """An object store, where a write is whole and durable once it is answered."""
 
     location: Location
@@ -106,12 +106,12 @@ class Objects:
         sync(self.location.store.delete_dir(self.location.key(key)))
 
 
-Files: TypeAlias = Folder | Objects
+Files: TypeAlias = Folder | ObjectStore
 
 
 def files_at(path: Any, storage_options: dict[str, Any] | None) -> Files:
     location = Location.of(path, None, storage_options)
-    return Objects(location) if location.folder is None else Folder(location.folder)
+    return ObjectStore(location) if location.folder is None else Folder(location.folder)
 
 
 def side_by_side(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

@@ -3,17 +3,17 @@
 import json
 from typing import Any
 
-from locograd._chunks import as_shape, whole
-from locograd._dtypes import as_dtype
-from locograd._errors import CheckpointError, MissingCheckpointError
+from locograd._base.chunks import as_shape, whole
+from locograd._base.dtypes import as_dtype
+from locograd._base.errors import CheckpointError, MissingCheckpointError
 from locograd._io.checkpoint.arrays import StoredArray
 from locograd._io.checkpoint.documents import DOCUMENT, Generation, checksum, read_generations
 from locograd._io.checkpoint.files import Files, files_at
-from locograd._io.checkpoint.tree import Keys, decoded, label_of
-from locograd._io.eager import held
-from locograd._io.lazy import stored_tensor
-from locograd._io.nesting import TOO_DEEP
-from locograd._tensor import Tensor
+from locograd._io.checkpoint.tree import Keys, decode_state, label_of
+from locograd._io.common.eager import load_into_state
+from locograd._io.common.nesting import TOO_DEEP
+from locograd._io.common.tensors import stored_tensor
+from locograd._tensor.tensor import Tensor
 
 
 def has_checkpoint(path: Any, storage_options: dict[str, Any] | None = None) -> bool:
@@ -26,7 +26,7 @@ def read_checkpoint(
 ) -> Any:
     """The saved state. If `eager`, its tensors are read, verified and held by the locales, in one run."""
     files = files_at(path, storage_options)
-    generation = _chosen(files, previous)
+    generation = _choose_generation(files, previous)
     content = files.read(f"{generation.name}/{DOCUMENT}")
     if content is None or checksum(content) != generation.crc32c:
         fault = "is missing" if content is None else "does not match its checksum"
@@ -35,7 +35,7 @@ def read_checkpoint(
 
     def fetch(kind: str, name: str, keys: Keys) -> Any:
         entry = manifest["arrays"][name]
-        stored = _described(files, generation.name, name, label_of(keys), entry)
+        stored = _array_from_entry(files, generation.name, name, label_of(keys), entry)
         if kind == "array":
             return stored.read(whole(stored.shape))
         if twins := tensors.setdefault(name, []):
@@ -49,19 +49,19 @@ def read_checkpoint(
 
     try:
         manifest = json.loads(content)["attributes"]
-        state = decoded(manifest["state"], fetch)
+        state = decode_state(manifest["state"], fetch)
     except RecursionError:
         raise CheckpointError(f"the manifest of the checkpoint {files} cannot be read: {TOO_DEEP}") from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise CheckpointError(f"the checkpoint {files} has a manifest that makes no sense: {error!r}") from None
     if eager:
         handles = [tensor for twins in tensors.values() for tensor in twins]
-        for tensor, node in zip(handles, held([tensor._node for tensor in handles]), strict=True):
+        for tensor, node in zip(handles, load_into_state([tensor._node for tensor in handles]), strict=True):
             tensor._node = node
     return state
 
 
-def _chosen(files: Files, previous: bool) -> Generation:
+def _choose_generation(files: Files, previous: bool) -> Generation:
     generations = read_generations(files)
     if generations is None and files.names():
         raise CheckpointError(
@@ -77,7 +77,7 @@ def _chosen(files: Files, previous: bool) -> Generation:
     return generations[previous]
 
 
-def _described(files: Files, generation: str, name: str, label: str, entry: dict[str, Any]) -> StoredArray:
+def _array_from_entry(files: Files, generation: str, name: str, label: str, entry: dict[str, Any]) -> StoredArray:
     shape, grid, checksums = as_shape(entry["shape"]), as_shape(entry["chunk_shape"]), tuple(entry["crc32c"])
     if "/" in name or not name.strip(".") or 0 in grid:
         raise ValueError(f"{name!r} is no array of this generation")

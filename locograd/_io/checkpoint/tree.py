@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from locograd._dtypes import as_dtype
-from locograd._errors import ArgumentError, UnsupportedTypeError
-from locograd._io.nesting import DEEPEST, TOO_DEEP
-from locograd._tensor import Tensor, node_of
+from locograd._base.dtypes import as_dtype
+from locograd._base.errors import ArgumentError, UnsupportedTypeError
+from locograd._io.common.nesting import MAX_DEPTH, TOO_DEEP
+from locograd._tensor.tensor import Tensor, node_of
 
 Keys: TypeAlias = tuple[Any, ...]  # the way from the top of a state to one of its values
 
@@ -20,12 +20,12 @@ def label_of(keys: Keys) -> str:
     return "state" + "".join(f"[{key!r}]" for key in keys)
 
 
-def encoded(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ()) -> Any:
+def encode_state(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ()) -> Any:
     """`store` takes each tensor or NumPy array, and gives its name."""
-    if len(keys) > DEEPEST:
+    if len(keys) > MAX_DEPTH:
         raise ArgumentError(f"the state cannot be saved: it contains itself, or {TOO_DEEP}")
     if isinstance(value, np.generic) and not isinstance(value, str):
-        return {"scalar": [_checked(value, keys).dtype.name, encoded(value.item(), store, keys)]}
+        return {"scalar": [_storable_array(value, keys).dtype.name, encode_state(value.item(), store, keys)]}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
     if value is None or isinstance(value, int | float | str):
@@ -33,15 +33,15 @@ def encoded(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ()) -> A
     if isinstance(value, Tensor):
         return {"tensor": store(value, keys)}
     if isinstance(value, np.ndarray):
-        return {"array": store(_checked(value, keys), keys)}
+        return {"array": store(_storable_array(value, keys), keys)}
     if isinstance(value, Mapping):
         if all(isinstance(key, str) for key in value):
-            return {"dict": {key: encoded(item, store, (*keys, key)) for key, item in value.items()}}
-        return {"items": [[_key(key, keys), encoded(item, store, (*keys, key))] for key, item in value.items()]}
+            return {"dict": {key: encode_state(item, store, (*keys, key)) for key, item in value.items()}}
+        return {"items": [[_key(key, keys), encode_state(item, store, (*keys, key))] for key, item in value.items()]}
     if isinstance(value, list) and (numbers := _as_numbers(value)) is not None:
         return {"list": store(numbers, keys)}
     if isinstance(value, list | tuple):
-        items = [encoded(item, store, (*keys, index)) for index, item in enumerate(value)]
+        items = [encode_state(item, store, (*keys, index)) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     if hasattr(value, "__array__") and hasattr(value, "shape") and not hasattr(value, "columns"):
         return {"tensor": store(Tensor(node_of(value)), keys)}
@@ -52,25 +52,25 @@ def encoded(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ()) -> A
     )
 
 
-def decoded(value: Any, fetch: Callable[[str, str, Keys], Any], keys: Keys = ()) -> Any:
+def decode_state(value: Any, fetch: Callable[[str, str, Keys], Any], keys: Keys = ()) -> Any:
     """`fetch` takes "tensor" or "array", a stored array's name and its place, and gives it in that form."""
     if isinstance(value, list):
-        return [decoded(item, fetch, (*keys, index)) for index, item in enumerate(value)]
+        return [decode_state(item, fetch, (*keys, index)) for index, item in enumerate(value)]
     if not isinstance(value, dict):
         return value
     [(tag, content)] = value.items()
     match tag:
         case "dict":
-            return {key: decoded(item, fetch, (*keys, key)) for key, item in content.items()}
+            return {key: decode_state(item, fetch, (*keys, key)) for key, item in content.items()}
         case "items":
-            pairs = ((decoded(key, fetch), item) for key, item in content)
-            return {key: decoded(item, fetch, (*keys, key)) for key, item in pairs}
+            pairs = ((decode_state(key, fetch), item) for key, item in content)
+            return {key: decode_state(item, fetch, (*keys, key)) for key, item in pairs}
         case "tuple":
-            return tuple(decoded(content, fetch, keys))
+            return tuple(decode_state(content, fetch, keys))
         case "float":
             return float(content)
         case "scalar":
-            return as_dtype(content[0]).type(decoded(content[1], fetch))
+            return as_dtype(content[0]).type(decode_state(content[1], fetch))
         case "tensor" | "array":
             return fetch(tag, content, keys)
         case "list":
@@ -84,10 +84,10 @@ def _key(key: Any, keys: Keys) -> Any:
     def refuse(*_: Any) -> str:
         raise UnsupportedTypeError(f"{label_of(keys)} has a tensor for a key; use a name or a number")
 
-    return encoded(key, refuse, (*keys, key))
+    return encode_state(key, refuse, (*keys, key))
 
 
-def _checked(array: Any, keys: Keys) -> Any:
+def _storable_array(array: Any, keys: Keys) -> Any:
     if isinstance(array, np.ma.MaskedArray):
         raise UnsupportedTypeError(f"{label_of(keys)} is a masked array; save its data and its mask apart")
     try:

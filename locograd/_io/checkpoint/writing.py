@@ -5,12 +5,10 @@ import re
 from contextlib import suppress
 from typing import Any, Self
 
-from locograd._chunks import Shape, sizes_of, whole
-from locograd._errors import ArgumentError, CheckpointError
-from locograd._evaluation import evaluate
+from locograd._base.chunks import Shape, sizes_of, whole
+from locograd._base.errors import ArgumentError, CheckpointError
 from locograd._graph import Node, apply
 from locograd._io.checkpoint.arrays import StoredArray, grid_for
-from locograd._io.checkpoint.claim import CLAIM, Claim
 from locograd._io.checkpoint.documents import (
     DOCUMENT,
     GENERATION,
@@ -20,14 +18,16 @@ from locograd._io.checkpoint.documents import (
     read_generations,
     write_generations,
 )
-from locograd._io.checkpoint.files import Files, Objects, files_at, side_by_side
-from locograd._io.checkpoint.tree import Keys, encoded, label_of
-from locograd._io.durable import DRAFT, saving_to, token
-from locograd._ops.layout import detached, laid_out, unaliased
-from locograd._ops.sources import opaque
+from locograd._io.checkpoint.files import Files, ObjectStore, files_at, side_by_side
+from locograd._io.checkpoint.lock import LOCK_FOLDER, WriterLock
+from locograd._io.checkpoint.tree import Keys, encode_state, label_of
+from locograd._io.common.atomic import DRAFT, explain_save_errors, new_token
+from locograd._ops.layout import detach, skip_aliases, with_layout
+from locograd._ops.sources import object_input
 from locograd._ops.storage import Write
-from locograd._runtime.holding import Holding
-from locograd._tensor import Tensor
+from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._tensor.evaluation import evaluate
+from locograd._tensor.tensor import Tensor
 
 _KEPT = 2  # the one before the current stays for those who are still reading it
 _LONGEST_NAME = 100
@@ -38,12 +38,12 @@ class CheckpointWriter:
 
     def __init__(self, path: Any, storage_options: dict[str, Any] | None = None) -> None:
         self._files = files = files_at(path, storage_options)
-        with saving_to(files):
+        with explain_save_errors(files):
             if read_generations(files) is None and not all(map(_is_leftover, files.names())):
                 raise CheckpointError(
                     f"{files} exists and is not a checkpoint, so it is left alone; choose another path"
                 )
-            self._claim = Claim(files)
+            self._claim = WriterLock(files)
             try:
                 if read_generations(files) is None:
                     write_generations(files, [])
@@ -62,7 +62,7 @@ class CheckpointWriter:
 
     def entries(self) -> set[str]:
         """The keys of the dict that is saved there now. No array is read, and a damaged manifest has none."""
-        with saving_to(self._files):
+        with explain_save_errors(self._files):
             generations = read_generations(self._files)
             manifest = self._files.read(f"{generations[0].name}/{DOCUMENT}") if generations else None
         try:
@@ -72,17 +72,17 @@ class CheckpointWriter:
 
     def save(self, state: Any) -> None:
         """Make `state` the current generation. If this raises, either that or the earlier one is whole."""
-        with saving_to(self._files):
+        with explain_save_errors(self._files):
             self._claim.check()
             earlier = read_generations(self._files) or []
             draft = _Draft(self._files, earlier[0].number + 1 if earlier else 1, state)
             self._prune()  # what a killed save left may be the room that this one needs
         may_yet_commit = False  # a request that was given up may still reach an object store
         try:
-            with saving_to(self._files):
+            with explain_save_errors(self._files):
                 generation = draft.write()
                 self._claim.check()
-                may_yet_commit = isinstance(self._files, Objects)
+                may_yet_commit = isinstance(self._files, ObjectStore)
                 write_generations(self._files, [generation, *earlier][:_KEPT])
                 may_yet_commit = False
         finally:
@@ -102,23 +102,23 @@ class CheckpointWriter:
 
 def _is_leftover(name: str) -> bool:
     """Whether a writer that died before it marked the group may have left this."""
-    return name == CLAIM or (name.startswith(f".{DOCUMENT}.") and DRAFT.fullmatch(name) is not None)
+    return name == LOCK_FOLDER or (name.startswith(f".{DOCUMENT}.") and DRAFT.fullmatch(name) is not None)
 
 
 class _Draft:
     """A generation that is not yet committed. Its name is never used again, so no straggler reaches another."""
 
     def __init__(self, files: Files, number: int, state: Any) -> None:
-        self._files, self._name = files, f"generation-{number:06}-{token()}"
+        self._files, self._name = files, f"generation-{number:06}-{new_token()}"
         self._arrays: dict[int, tuple[StoredArray, Any]] = {}  # by the id of the node or NumPy array beside it
         self._taken = {DOCUMENT}
         try:
-            self._state = encoded(state, self._add)
+            self._state = encode_state(state, self._add)
         except RecursionError:
             raise ArgumentError("the state contains itself, or is nested too deeply to be saved") from None
 
     def _add(self, value: Any, keys: Keys) -> str:
-        source = unaliased(value._node) if isinstance(value, Tensor) else value
+        source = skip_aliases(value._node) if isinstance(value, Tensor) else value
         if id(source) not in self._arrays:  # tied weights are stored once
             grid = grid_for(_largest_chunk(source) if isinstance(source, Node) else source.shape, source.dtype)
             name, label = self._name_for(keys), label_of(keys)
@@ -145,7 +145,9 @@ class _Draft:
                 stored.write(whole(stored.shape), source)
             elif source.spec.size:
                 chunks = tuple(map(sizes_of, stored.edges))
-                writes.append(apply(Write(), laid_out(detached(source), chunks, source.spec.locales), opaque(stored)))
+                writes.append(
+                    apply(Write(), with_layout(detach(source), chunks, source.spec.locales), object_input(stored))
+                )
         evaluate(writes)
 
         chunks_written = [(stored, cell) for stored, _ in arrays for cell in stored.cells]
@@ -168,5 +170,5 @@ class _Draft:
 def _largest_chunk(node: Node) -> Shape:
     """Training leaves a slice of an uncut value on each locale, which then writes that slice."""
     held = node.cached or node.payload
-    edges = held.arrangement.edges if isinstance(held, Holding) else node.spec.edges
+    edges = held.arrangement.edges if isinstance(held, DistributedArray) else node.spec.edges
     return tuple(max(sizes_of(axis)) for axis in edges)

@@ -1,5 +1,5 @@
 """Lazy tensors from CSV files."""
 
-from locograd._io.csv.blocks import from_csv
+from locograd._io.csv.reading import from_csv
 
 __all__ = ["from_csv"]

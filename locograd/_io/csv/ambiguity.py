@@ -1,6 +1,6 @@
 """Refuses a first row of a CSV file that may be data, or a header or units."""
 
-from locograd._dtypes import FLOAT64
+from locograd._base.dtypes import FLOAT64
 from locograd._io.csv.numbers import values_of
 from locograd._io.csv.sample import Row, Sample
 
@@ -27,10 +27,10 @@ def check_is_data(sample: Sample, rows: list[Row]) -> None:
     is_whole, is_ordered = all(cell.isdecimal() and len(cell) < 9 for cell in cells), _is_ordered(first)
     is_years = all(map(_is_year, cells)) and (is_ordered or not any(map(_is_year, under)))
     is_above_decimals = is_whole and len(under) > 5 and not any(map(str.isdecimal, under))
-    is_unlikely = len(cells) >= _LONG_RUN or (len(cells) > 2 and cells == counting(len(cells) + 1)[1:])
+    is_unlikely = len(cells) >= _LONG_RUN or (len(cells) > 2 and cells == range_labels(len(cells) + 1)[1:])
     is_scale = is_ordered and (is_above_decimals or (is_unlikely and not _is_ordered(rest[0])))
-    is_counting = cells == counting(len(cells)) and (len(cells) > 1 or len(first.cells) == 1)
-    is_above_index = first.cells[0] == "" and [row.cells[0] for row in rest] == counting(len(rest))
+    is_counting = cells == range_labels(len(cells)) and (len(cells) > 1 or len(first.cells) == 1)
+    is_above_index = first.cells[0] == "" and [row.cells[0] for row in rest] == range_labels(len(rest))
     if is_counting or is_years or is_scale or is_above_index:
         raise sample.either(first.line, f"holds {', '.join(cells[:3])}, and may be a header or data")
 
@@ -44,5 +44,5 @@ def _is_year(cell: str) -> bool:
     return len(cell) == 4 and cell.isdecimal() and 1500 <= int(cell) <= 2300
 
 
-def counting(count: int) -> list[str]:
+def range_labels(count: int) -> list[str]:
     return list(map(str, range(max(count, 1))))

@@ -7,12 +7,12 @@ from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
-from locograd._errors import ArgumentError
-from locograd._io.csv.ambiguity import check_first_row, check_is_data, counting
+from locograd._base.errors import ArgumentError
+from locograd._io.common.source import SourceFile
+from locograd._io.csv.ambiguity import check_first_row, check_is_data, range_labels
 from locograd._io.csv.numbers import MARKS, MISSING, first_marks, is_number
 from locograd._io.csv.records import is_comment
 from locograd._io.csv.sample import Row, Sample
-from locograd._io.source import Source
 
 _LISTED = 20
 EDGE_ROWS = 3  # at either end of a table, which may hold units or totals
@@ -40,7 +40,7 @@ class Layout:
 
 
 def layout_of(
-    source: Source, columns: Sequence[Any] | None, header: int | None, separator: str | None, skip_rows: int | None
+    source: SourceFile, columns: Sequence[Any] | None, header: int | None, separator: str | None, skip_rows: int | None
 ) -> Layout:
     sample = Sample(source, separator, (header or 0) + (skip_rows or 0) + 3)
     if header is None:
@@ -89,7 +89,7 @@ def _header(sample: Sample, wanted: list[str]) -> Row | None:
 
 
 def _names_columns(sample: Sample, row: Row) -> bool:
-    if row.cells[0] == "" and row.cells[1:] == counting(len(row.cells) - 1):  # as pandas writes, with an index
+    if row.cells[0] == "" and row.cells[1:] == range_labels(len(row.cells) - 1):  # as pandas writes, with an index
         return row is sample.rows[0]
     if row.numbers & sample.numeric or not row.words or any(cell in MISSING for cell in row.cells[1:] if cell):
         return False
@@ -131,7 +131,7 @@ def _first_row(sample: Sample) -> int:
     return row.line if line > 1 or comments or sample.length > 1 else 1
 
 
-def _position(source: Source, column: Any, names: list[str], own: range) -> int:
+def _position(source: SourceFile, column: Any, names: list[str], own: range) -> int:
     if isinstance(column, Integral) and not isinstance(column, bool):
         if not -len(own) <= int(column) < len(own):
             raise ArgumentError(f"{source.path} has {len(own)} columns, so it has no column {column}")

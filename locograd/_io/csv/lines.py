@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
+from locograd._io.common.source import SourceFile
 from locograd._io.csv.records import lines_of
-from locograd._io.source import Source
 
 LONGEST_ROW = 8 << 20
 _LINE_END = re.compile(rb"\r+\n|\r+(?=[^\r\n])|\n")
@@ -12,13 +12,13 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r+\n|\r|\n)|[^\r\n]+")
 _STEP = 1 << 16
 
 
-def read(source: Source, start: int, stop: int) -> bytes:
+def read(source: SourceFile, start: int, stop: int) -> bytes:
     with source.opened() as file:
         file.seek(start)
         return file.read(max(0, stop - start))
 
 
-def next_line(source: Source, position: int) -> int:
+def next_line(source: SourceFile, position: int) -> int:
     """The start of the first line that begins after the byte `position`, or the file's end."""
     for length in (_STEP, LONGEST_ROW):
         if found := _LINE_END.search(read(source, position, position + length)):
@@ -33,7 +33,7 @@ def raw_lines(content: bytes) -> list[bytes]:
     return _LINE.findall(content)
 
 
-def quote_end(source: Source, position: int) -> int | None:
+def quote_end(source: SourceFile, position: int) -> int | None:
     """The end of the line that closes a quote which is open at the line start `position`."""
     quotes = 0
     for line in _LINE.finditer(read(source, position, position + LONGEST_ROW)):
@@ -42,7 +42,7 @@ def quote_end(source: Source, position: int) -> int | None:
     return None
 
 
-def data_end(source: Source, start: int, footer: int, is_comment: Callable[[str], bool]) -> int:
+def data_end(source: SourceFile, start: int, footer: int, is_comment: Callable[[str], bool]) -> int:
     """The byte after the last row: before `footer` lines, and before blank lines and comments at the end."""
     stop = source.size
     while stop > start:

@@ -6,9 +6,9 @@ from itertools import product
 
 import numpy as np
 
-from locograd._backend import Array
-from locograd._dtypes import FLOATS, DType, integer_range
-from locograd._modes import isolated
+from locograd._backends.namespace import Array
+from locograd._base.dtypes import FLOATS, DType, integer_range
+from locograd._base.modes import in_context_copy
 
 MISSING = frozenset({"", "NA", "<NA>", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"})
 _WORDS = dict.fromkeys(MISSING, "nan") | {
@@ -56,7 +56,7 @@ def values_of(cells: list[str], dtype: DType) -> Array:
     if "_" in text or len(plain) != len(cells):  # Python would read the label 2020_01 as a number
         raise ValueError
     if dtype in FLOATS:
-        if (values := converted(np.fromiter(map(float, plain), np.float64, len(plain)), dtype)) is None:
+        if (values := cast_if_fits(np.fromiter(map(float, plain), np.float64, len(plain)), dtype)) is None:
             raise ValueError
         return values
     try:
@@ -69,8 +69,8 @@ def values_of(cells: list[str], dtype: DType) -> Array:
     return np.array(whole, dtype)
 
 
-@isolated
-def converted(wide: Array, dtype: DType) -> Array | None:
+@in_context_copy
+def cast_if_fits(wide: Array, dtype: DType) -> Array | None:
     """float64 values in `dtype`, if they fit it. An integer beyond 2**53 may have lost digits already."""
     with np.errstate(over="ignore", invalid="ignore"):
         values = wide.astype(dtype, copy=False)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from locograd._backend import Array
-from locograd._extras import require
+from locograd._backends.namespace import Array
+from locograd._base.extras import require
 from locograd._io.csv.numbers import MISSING
 
 # DuckDB drops blank lines and a quoted cell that never closes. Markers in their place keep lines countable.
@@ -48,7 +48,7 @@ def sniff_separator(lines: list[str]) -> str | None:
     lines = [line.replace(",", ".") if _DECIMAL_COMMA.search(line) else line for line in lines]
     lines = [line for line in lines if line.strip() and not is_comment(line)]
     rows = [line for line in lines if re.search(r"\d", line)] or lines
-    with _opened(_joined(lines)) as (connection, path):
+    with _duckdb_input(_join_lines(lines)) as (connection, path):
         # Strict sniffing fails at one bad row, whose line we want to name, and lenient sniffing follows a title.
         for leniency in ("", ", ignore_errors=true", ", null_padding=true"):
             with suppress(duckdb().InvalidInputException):
@@ -66,7 +66,7 @@ def split(
     if separator == " ":  # DuckDB would see an empty cell between two spaces
         lines = [_SPACES.sub(" ", line.strip()) for line in lines]
     marked = [_COMMENT if is_comment(line) else line if line.strip(" ") else _BLANK for line in lines]
-    with _opened(_joined([*marked, _END])) as (connection, path):
+    with _duckdb_input(_join_lines([*marked, _END])) as (connection, path):
         size = Path(path).stat().st_size + 1024
         rows = connection.execute(
             "SELECT * FROM read_csv(?, delim=?, columns=?, nullstr=?, max_line_size=?, buffer_size=?, header=false,"
@@ -89,7 +89,7 @@ def split(
     return records
 
 
-def floats(content: bytes, separator: str, decimal: str, width: int, columns: tuple[int, ...]) -> Array | None:
+def parse_floats(content: bytes, separator: str, decimal: str, width: int, columns: tuple[int, ...]) -> Array | None:
     """The values, if each line is a row whose cells DuckDB can convert. That is ten times as fast as `split`."""
     has_comment = b"#" in content and re.search(rb"#(?<![^\n]#)", content)
     # DuckDB reads 2020_01 and +-1 as numbers.
@@ -97,7 +97,7 @@ def floats(content: bytes, separator: str, decimal: str, width: int, columns: tu
         return None
     types = {f"c{i}": "VARCHAR" for i in range(width)} | {f"c{i}": "DOUBLE" for i in columns}
     missing = sorted(MISSING - {""} if separator == " " else MISSING)
-    with _opened(content) as (connection, path):
+    with _duckdb_input(content) as (connection, path):
         size = len(content) + 1024
         try:
             found = connection.execute(
@@ -116,7 +116,7 @@ def floats(content: bytes, separator: str, decimal: str, width: int, columns: tu
     return values if len(values) == content.count(b"\n") + (content[-1:] != b"\n") else None
 
 
-def _joined(lines: list[str]) -> bytes:
+def _join_lines(lines: list[str]) -> bytes:
     return ("\n".join(lines) + "\n").encode()
 
 
@@ -127,7 +127,7 @@ def _database() -> Any:
 
 
 @contextmanager
-def _opened(content: bytes) -> Iterator[tuple[Any, str]]:
+def _duckdb_input(content: bytes) -> Iterator[tuple[Any, str]]:
     """A connection, and a file for it to read."""
     with TemporaryDirectory(prefix="locograd-") as folder, _database().cursor() as connection:
         path = Path(folder, "block.csv")

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
 
+from locograd._io.common.source import SourceFile
 from locograd._io.csv import lines
 from locograd._io.csv.numbers import is_number, is_word
 from locograd._io.csv.records import is_comment, lines_of, sniff_separator, split
-from locograd._io.source import Source
 
 MOST_COLUMNS = 100_000
 _TOP_BYTES, _TOP_LINES, _TOP_COMMENTS = 1 << 17, 200, 2000
@@ -26,7 +26,7 @@ class Row:
 class Sample:
     """The first lines of a file, and the rows in them that are not blank."""
 
-    def __init__(self, source: Source, separator: str | None, least_lines: int) -> None:
+    def __init__(self, source: SourceFile, separator: str | None, least_lines: int) -> None:
         self.source, self.raw = source, lines.raw_lines(lines.read(source, 0, lines.next_line(source, _TOP_BYTES)))
         while len(self.raw) < least_lines and (start := sum(map(len, self.raw))) < source.size:
             self.raw += lines.raw_lines(lines.read(source, start, lines.next_line(source, start + _TOP_BYTES)))

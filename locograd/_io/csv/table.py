@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from locograd._backend import Array
-from locograd._dtypes import DType
-from locograd._errors import FormatError
+from locograd._backends.namespace import Array
+from locograd._base.dtypes import DType
+from locograd._base.errors import FormatError
+from locograd._io.common.source import SourceFile
 from locograd._io.csv import lines
 from locograd._io.csv.header import EDGE_ROWS, Layout
-from locograd._io.csv.numbers import MARKS, converted, fault_in, first_marks, first_sure_row, is_word, values_of
-from locograd._io.csv.records import Record, floats, lines_of, split
-from locograd._io.source import Source
+from locograd._io.csv.numbers import MARKS, cast_if_fits, fault_in, first_marks, first_sure_row, is_word, values_of
+from locograd._io.csv.records import Record, lines_of, parse_floats, split
 
 _TOTAL = re.compile(r"((grand|sub)\W?)?(totals?|totale|totaal|sum|summe|gesamt)\W*", re.IGNORECASE)
 _SUMMARY = re.compile(r"(mean|average|all)\W*|(grand )?total .*", re.IGNORECASE)  # which may name a category too
@@ -29,7 +29,7 @@ class Survey(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    source: Source
+    source: SourceFile
     layout: Layout
     end: int  # the byte after the last row
     dtype: DType
@@ -54,7 +54,7 @@ class Table:
         """The rows of the surveyed blocks between these bytes."""
         start, stop = edges[0], edges[-1]
         wide = self._floats(lines.read(self.source, start, stop))[0]
-        if wide is not None and (values := converted(wide, self.dtype)) is not None:
+        if wide is not None and (values := cast_if_fits(wide, self.dtype)) is not None:
             return values
         if len(edges) > 2:  # a block at a time, since cells as text take ten times the room of their values
             return np.concatenate([self.read([a, b]) for a, b in pairwise(edges)])
@@ -87,14 +87,14 @@ class Table:
         """The values of plain rows, and their decimal mark."""
         layout = self.layout
         for mark in ".," if layout.separator != "," and b"," in content else ".":
-            if (wide := floats(content, layout.separator, mark, layout.width, layout.columns)) is not None:
+            if (wide := parse_floats(content, layout.separator, mark, layout.width, layout.columns)) is not None:
                 return wide, mark
         return None, ""
 
     def _quick_survey(self, start: int, stop: int) -> Survey | None:
         """None if the cells must be looked at as text, as for a fault or a doubtful mark."""
         wide, mark = self._floats(content := lines.read(self.source, start, stop))
-        if wide is None or converted(wide, self.dtype) is None or content.count(b'"') % 2:
+        if wide is None or cast_if_fits(wide, self.dtype) is None or content.count(b'"') % 2:
             return None
         if (row := first_sure_row(wide)) < 0 and mark.encode() in content:
             return None

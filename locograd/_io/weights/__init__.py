@@ -5,18 +5,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from locograd._errors import CheckpointError, UnsupportedTypeError
+from locograd._base.errors import CheckpointError, UnsupportedTypeError
+from locograd._base.progress import ProgressIndicator
 from locograd._graph import Node
-from locograd._io.durable import drafting, make_folders, saving_to
-from locograd._io.source import Source, local_path
+from locograd._io.common.atomic import atomic_write, explain_save_errors, make_folders
+from locograd._io.common.source import SourceFile, local_path
 from locograd._io.weights import chai, dlp, hdf5, npz, safetensors
-from locograd._ops.layout import detached
-from locograd._progress import Meter
-from locograd._tensor import node_of
+from locograd._ops.layout import detach
+from locograd._tensor.tensor import node_of
 
 
 class _Format(NamedTuple):
-    read: Callable[[Source], dict[str, Any]]
+    read: Callable[[SourceFile], dict[str, Any]]
     write: Callable[[dict[str, Node], Path], None]
 
 
@@ -40,16 +40,19 @@ def holds_weights(path: Any) -> bool:
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not is_weight_file(path):
         return chai.read(local_path(path))
-    return _FORMATS[Path(path).suffix.lower()].read(Source.of(local_path(path)))
+    return _FORMATS[Path(path).suffix.lower()].read(SourceFile.of(local_path(path)))
 
 
 def save_weights(state: Any, path: str | os.PathLike[str]) -> None:
     file, nodes = local_path(path), _flat(state, Path(path).suffix)
     if file.is_dir():
         raise CheckpointError(f"{file} is a folder, so it is left alone; choose another path")
-    with saving_to(file):
+    with explain_save_errors(file):
         make_folders(file.parent)
-        with Meter("saving", sum(node.spec.size for node in nodes.values()), "value"), drafting(file) as draft:
+        with (
+            ProgressIndicator("saving", sum(node.spec.size for node in nodes.values()), "value"),
+            atomic_write(file) as draft,
+        ):
             _FORMATS[Path(path).suffix.lower()].write(nodes, draft)
 
 
@@ -62,4 +65,4 @@ def _flat(state: Any, suffix: str) -> dict[str, Node]:
             raise UnsupportedTypeError(
                 f"{rule}, but has {name!r}: {type(value).__name__}; save nested state to a zarr checkpoint"
             )
-    return {name: detached(node_of(value)) for name, value in state.items()}
+    return {name: detach(node_of(value)) for name, value in state.items()}

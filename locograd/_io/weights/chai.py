@@ -4,9 +4,9 @@ import struct
 from math import prod
 from pathlib import Path
 
-from locograd._dtypes import FLOAT32, FLOAT64
-from locograd._io.source import MOST_AXES, RawReader, Source, lazy
-from locograd._tensor import Tensor
+from locograd._base.dtypes import FLOAT32, FLOAT64
+from locograd._io.common.source import MOST_AXES, RawReader, SourceFile, file_tensor
+from locograd._tensor.tensor import Tensor
 
 _SUFFIX = ".chdata"
 
@@ -22,10 +22,10 @@ def is_model(path: Path) -> bool:
 
 
 def read(path: Path) -> dict[str, Tensor]:
-    return {file.stem: lazy(_reader(Source.of(file))) for file in _files(path)}
+    return {file.stem: file_tensor(_reader(SourceFile.of(file))) for file in _files(path)}
 
 
-def _reader(source: Source) -> RawReader:
+def _reader(source: SourceFile) -> RawReader:
     with source.opened() as file:
         rank = int.from_bytes(file.read(8), "little")
         if rank > MOST_AXES or (start := 8 + 8 * rank) > source.size:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from locograd._dtypes import FLOAT32, FLOATS
+from locograd._base.dtypes import FLOAT32, FLOATS
 from locograd._graph import Node
-from locograd._io.source import RawReader, Source, is_count, lazy
+from locograd._io.common.source import RawReader, SourceFile, file_tensor, is_count
 from locograd._io.weights.slabs import little_endian, slabs
-from locograd._tensor import Tensor
+from locograd._tensor.tensor import Tensor
 
 _MAGIC = b"DLPW"
 _DTYPES = {
@@ -21,7 +21,7 @@ _DTYPES = {
 }
 
 
-def read(source: Source) -> dict[str, Tensor]:
+def read(source: SourceFile) -> dict[str, Tensor]:
     with source.opened() as file:
         magic, length = file.read(4), int.from_bytes(file.read(4), "big")
     if magic != _MAGIC:
@@ -40,7 +40,7 @@ def read(source: Source) -> dict[str, Tensor]:
                 raise source.fault(f"{name!r} lacks a valid dtype, shape, size or start")
     if any(first[1] > second[0] for first, second in pairwise(sorted(spans))):
         raise source.fault("its tensors overlap")
-    return {name: lazy(reader) for name, reader in readers.items()}
+    return {name: file_tensor(reader) for name, reader in readers.items()}
 
 
 def write(nodes: dict[str, Node], path: Path) -> None:

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from locograd._backend import Array
-from locograd._chunks import Region, Shape, index_of
-from locograd._dtypes import DType, as_dtype, bfloat16
-from locograd._errors import ArgumentError, LocogradError
-from locograd._extras import require
+from locograd._backends.namespace import Array
+from locograd._base.chunks import Region, Shape, region_slices
+from locograd._base.dtypes import DType, as_dtype, bfloat16
+from locograd._base.errors import ArgumentError, LocogradError
+from locograd._base.extras import require
 from locograd._graph import Node
-from locograd._io.nesting import DEEPEST, TOO_DEEP
-from locograd._io.source import BEST_COMPRESSION, Source, lazy, row_blocks
+from locograd._io.common.nesting import MAX_DEPTH, TOO_DEEP
+from locograd._io.common.source import BEST_COMPRESSION, SourceFile, file_tensor, row_blocks
 from locograd._io.weights.slabs import slabs
 from locograd._io.weights.text import TextAllowance
-from locograd._io.zarr_read import DTYPE_ATTRIBUTE
+from locograd._io.zarr.reading import DTYPE_ATTRIBUTE
 
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # any other makes HDF5 look for a plug-in to run
 
@@ -30,7 +30,7 @@ def _h5py() -> Any:
 
 @dataclass(frozen=True)
 class _Dataset:
-    source: Source
+    source: SourceFile
     name: str
     shape: Shape
     dtype: DType
@@ -40,13 +40,13 @@ class _Dataset:
         return row_blocks(self.shape, self.dtype)
 
     def read(self, region: Region) -> Array:
-        with _opened(self.source) as file:
-            values = file[self.name][index_of(region)]
+        with _open_file(self.source) as file:
+            values = file[self.name][region_slices(region)]
         return np.asarray(values, as_dtype(values.dtype)).view(self.dtype)
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[Any]:
+def _open_file(source: SourceFile) -> Iterator[Any]:
     with source.opened() as raw:
         try:
             with _h5py().File(raw, "r") as file:
@@ -57,15 +57,15 @@ def _opened(source: Source) -> Iterator[Any]:
             raise source.fault(f"it is cut short, damaged or no HDF5 file ({error})") from None
 
 
-def read(source: Source) -> dict[str, Any]:
+def read(source: SourceFile) -> dict[str, Any]:
     h5py, state, allowance = _h5py(), {}, TextAllowance(source)
     names: list[str] = []
 
     def ends_the_walk(name: str) -> bool | None:
         names.append(name)
-        return name.count("/") > DEEPEST or None
+        return name.count("/") > MAX_DEPTH or None
 
-    with _opened(source) as file:
+    with _open_file(source) as file:
         if file.visit_links(ends_the_walk):
             raise source.fault(TOO_DEEP)
         for name in names:
@@ -76,7 +76,7 @@ def read(source: Source) -> dict[str, Any]:
     return state
 
 
-def _value(source: Source, name: str, dataset: Any, allowance: TextAllowance) -> Any:
+def _value(source: SourceFile, name: str, dataset: Any, allowance: TextAllowance) -> Any:
     """A lazy tensor, or a NumPy array of text."""
     settings = dataset.id.get_create_plist()
     if dataset.is_virtual or settings.get_external_count():
@@ -99,11 +99,11 @@ def _value(source: Source, name: str, dataset: Any, allowance: TextAllowance) ->
         allowance.take(name, 4 * texts.size * max(map(len, texts.flat), default=0))
         return texts.astype(str)
     is_bfloat16 = dtype == np.uint16 and DTYPE_ATTRIBUTE in dataset.attrs
-    return lazy(_Dataset(source, name, shape, bfloat16 if is_bfloat16 else dtype))
+    return file_tensor(_Dataset(source, name, shape, bfloat16 if is_bfloat16 else dtype))
 
 
 @contextmanager
-def _created(path: Path) -> Iterator[Any]:
+def _create_file(path: Path) -> Iterator[Any]:
     try:
         with path.open("w+b") as raw, _h5py().File(raw, "w") as file:
             yield file
@@ -116,15 +116,15 @@ def _created(path: Path) -> Iterator[Any]:
 def write(nodes: dict[str, Node], path: Path) -> None:
     for name in nodes:
         parts = name.split("/")
-        if name.count("/") > DEEPEST:
+        if name.count("/") > MAX_DEPTH:
             raise ArgumentError(f"{name!r:.60} cannot be a name in an HDF5 file: {TOO_DEEP}")
         if {"", "."} & set(parts) or "\0" in name or any("/".join(parts[:n]) in nodes for n in range(1, len(parts))):
             raise ArgumentError(f"{name!r} cannot be a name in this HDF5 file, where a slash stands for a group")
-    with _created(path) as file:
+    with _create_file(path) as file:
         for name, region, values in slabs(nodes):
             stored = values.view(np.uint16) if values.dtype == bfloat16 else values
             if name not in file:
                 file.create_dataset(name, nodes[name].shape, stored.dtype)
                 if values.dtype == bfloat16:
                     file[name].attrs[DTYPE_ATTRIBUTE] = "bfloat16"
-            file[name][index_of(region)] = stored
+            file[name][region_slices(region)] = stored

@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from locograd._backend import Array
-from locograd._chunks import Region, Shape, index_of
-from locograd._dtypes import DType, bfloat16
-from locograd._errors import ArgumentError, LocogradError, UnsupportedTypeError
+from locograd._backends.namespace import Array
+from locograd._base.chunks import Region, Shape, region_slices
+from locograd._base.dtypes import DType, bfloat16
+from locograd._base.errors import ArgumentError, LocogradError, UnsupportedTypeError
 from locograd._graph import Node
-from locograd._io.nesting import DEEPEST
+from locograd._io.common.nesting import MAX_DEPTH
+from locograd._io.common.source import BEST_COMPRESSION, SourceFile, file_tensor
 from locograd._io.npy import LARGEST_HEADER
-from locograd._io.source import BEST_COMPRESSION, Source, lazy
 from locograd._io.weights.slabs import little_endian, slabs
 from locograd._io.weights.text import TextAllowance
 
@@ -33,7 +33,7 @@ _HEADER_ERRORS = (ValueError, OverflowError, SyntaxError, TypeError, TokenError)
 
 @dataclass(frozen=True)
 class _Member:
-    source: Source
+    source: SourceFile
     name: str
     shape: Shape
     dtype: DType
@@ -44,11 +44,11 @@ class _Member:
 
     def read(self, region: Region) -> Array:
         with _archive(self.source) as archive, archive.open(self.name) as member:  # to its end, which checks its CRC
-            return np.asarray(npy.read_array(member, allow_pickle=False)[index_of(region)], self.dtype, order="C")
+            return np.asarray(npy.read_array(member, allow_pickle=False)[region_slices(region)], self.dtype, order="C")
 
 
 @contextmanager
-def _archive(source: Source) -> Iterator[zipfile.ZipFile]:
+def _archive(source: SourceFile) -> Iterator[zipfile.ZipFile]:
     with source.opened() as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -59,7 +59,7 @@ def _archive(source: Source) -> Iterator[zipfile.ZipFile]:
             raise source.fault(f"it is cut short, damaged or no NPZ file ({error})") from None
 
 
-def read(source: Source) -> dict[str, Any]:
+def read(source: SourceFile) -> dict[str, Any]:
     state, allowance = {}, TextAllowance(source)
     with _archive(source) as archive:
         for entry in archive.infolist():
@@ -72,7 +72,7 @@ def read(source: Source) -> dict[str, Any]:
     return state
 
 
-def _check(source: Source, entry: zipfile.ZipInfo) -> None:
+def _check(source: SourceFile, entry: zipfile.ZipInfo) -> None:
     name = entry.filename
     if (ratio := {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: BEST_COMPRESSION}.get(entry.compress_type)) is None:
         raise source.fault(f"{name!r} is compressed in a way that NumPy does not write")
@@ -82,7 +82,7 @@ def _check(source: Source, entry: zipfile.ZipInfo) -> None:
         raise source.fault(f"{name!r} claims {entry.file_size} bytes, more than the file can hold")
 
 
-def _member(source: Source, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, allowance: TextAllowance) -> Any:
+def _member(source: SourceFile, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, allowance: TextAllowance) -> Any:
     """A lazy tensor; or else what `numpy.load` gives: an array of text or dates, or the bytes of another file."""
     name = entry.filename
     with archive.open(entry) as member:
@@ -96,7 +96,7 @@ def _member(source: Source, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, al
     except (*_HEADER_ERRORS, RecursionError, MemoryError) as error:  # the last is how Python's parser overflows
         raise source.fault(
             f"the header of {name!r} is damaged, or beyond the limits of {LARGEST_HEADER:,} bytes "
-            f"and {DEEPEST} levels ({error!s:.200})"
+            f"and {MAX_DEPTH} levels ({error!s:.200})"
         ) from None
     if stored.hasobject:
         raise source.fault(f"{name!r} holds pickled objects, which are never loaded; save numbers instead")
@@ -107,7 +107,7 @@ def _member(source: Source, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, al
         allowance.take(name, max(needed, prod(shape)))
         with archive.open(entry) as member:
             return npy.read_array(member, allow_pickle=False)
-    return lazy(_Member(source, name, shape, source.dtype(name, stored)), divisible=False)
+    return file_tensor(_Member(source, name, shape, source.dtype(name, stored)), divisible=False)
 
 
 def write(nodes: dict[str, Node], path: Path) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from locograd._dtypes import bfloat16
-from locograd._errors import ArgumentError
+from locograd._base.dtypes import bfloat16
+from locograd._base.errors import ArgumentError
 from locograd._graph import Node
-from locograd._io.source import RawReader, Source, is_count, lazy
+from locograd._io.common.source import RawReader, SourceFile, file_tensor, is_count
 from locograd._io.weights.slabs import little_endian, slabs
-from locograd._tensor import Tensor
+from locograd._tensor.tensor import Tensor
 
 _DTYPES = {
     "BOOL": np.dtype(bool),
@@ -23,7 +23,7 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
 
 
-def read(source: Source) -> dict[str, Tensor]:
+def read(source: SourceFile) -> dict[str, Tensor]:
     with source.opened() as file:
         length = int.from_bytes(file.read(8), "little")
     header, data = source.header(8, length), 8 + length
@@ -41,7 +41,7 @@ def read(source: Source) -> dict[str, Tensor]:
     spans.sort()
     if [0, *(stop for _, stop in spans)] != [*(start for start, _ in spans), source.size - data]:
         raise source.fault("its tensors overlap, or leave bytes over")
-    return {name: lazy(reader) for name, reader in readers.items()}
+    return {name: file_tensor(reader) for name, reader in readers.items()}
 
 
 def write(nodes: dict[str, Node], path: Path) -> None:

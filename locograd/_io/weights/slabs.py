@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from locograd._backend import Array
-from locograd._chunks import Region, as_chunks, cells, edges_of, index_of, region_of, whole
-from locograd._evaluation import evaluate
+from locograd._backends.namespace import Array
+from locograd._base.chunks import Region, as_chunks, chunk_indices, edges_of, region_of, region_slices, whole
+from locograd._base.progress import advance_progress
 from locograd._graph import Node
-from locograd._io.source import slab_shape
-from locograd._progress import advance
-from locograd._tensor import Tensor
+from locograd._io.common.source import slab_shape
+from locograd._tensor.evaluation import evaluate
+from locograd._tensor.tensor import Tensor
 
 _BYTES_AT_ONCE = 64 << 20
 
@@ -24,10 +24,10 @@ def slabs(nodes: Mapping[str, Node]) -> Iterator[tuple[str, Region, Array]]:
     for piece in _pieces(nodes):
         waiting.append(piece)
         if (size := size + piece[2].spec.nbytes) >= _BYTES_AT_ONCE:
-            yield from _computed(waiting)
-            advance("value", sum(node.spec.size for _, _, node in waiting))
+            yield from _compute_slabs(waiting)
+            advance_progress("value", sum(node.spec.size for _, _, node in waiting))
             waiting, size = [], 0
-    yield from _computed(waiting)
+    yield from _compute_slabs(waiting)
 
 
 def _pieces(nodes: Mapping[str, Node]) -> Iterator[tuple[str, Region, Node]]:
@@ -36,11 +36,11 @@ def _pieces(nodes: Mapping[str, Node]) -> Iterator[tuple[str, Region, Node]]:
             yield name, whole(node.shape), node
             continue
         edges = tuple(map(edges_of, as_chunks(slab, node.shape, node.dtype)))
-        for region in (region_of(edges, cell) for cell in cells(edges)):
-            yield name, region, Tensor(node)[index_of(region)]._node
+        for region in (region_of(edges, cell) for cell in chunk_indices(edges)):
+            yield name, region, Tensor(node)[region_slices(region)]._node
 
 
-def _computed(pieces: list[tuple[str, Region, Node]]) -> Iterator[tuple[str, Region, Array]]:
+def _compute_slabs(pieces: list[tuple[str, Region, Node]]) -> Iterator[tuple[str, Region, Array]]:
     values = evaluate([node for _, _, node in pieces])[0]
     return ((name, region, value) for (name, region, _), value in zip(pieces, values, strict=True))
 

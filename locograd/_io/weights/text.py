@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from locograd._io.source import Source
+from locograd._io.common.source import SourceFile
 
 _MOST_BYTES = 256 << 20
 
 
 @dataclass
 class TextAllowance:
-    source: Source
+    source: SourceFile
     taken: int = 0
 
     def take(self, name: str, size: int) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from math import isinf
 from typing import NamedTuple
 
-from locograd._dtypes import BOOL, FLOAT32, DType
-from locograd._kernels.syntax import SYMBOLS, tree_of
+from locograd._base.dtypes import BOOL, FLOAT32, DType
+from locograd._kernels.fusion.syntax import SYMBOLS, tree_of
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _INFINITY = "__longlong_as_double(0x7ff0000000000000LL)"  # NVRTC has no INFINITY

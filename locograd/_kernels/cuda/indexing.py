@@ -10,16 +10,16 @@ from math import prod
 
 import numpy as np
 
-from locograd._backend import Array
-from locograd._chunks import Region, Shape
-from locograd._device import Device
-from locograd._dtypes import FLOATS, INT64, DType
+from locograd._backends.cuda import CupyNamespace
+from locograd._backends.namespace import Array
+from locograd._base.chunks import Region, Shape
+from locograd._base.dtypes import FLOATS, INT64, DType
 from locograd._graph import Place
+from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
 from locograd._kernels.cuda.expressions import Term, applied, c_type
-from locograd._kernels.cuda.launching import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
-from locograd._ops.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
-from locograd._ops.points import ScatterPoints, TakePoints
-from locograd._ops.totals import total_dtype
+from locograd._ops.indexing.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
+from locograd._ops.indexing.points import ScatterPoints, TakePoints
+from locograd._ops.summation import total_dtype
 
 _BUSY = 1 << 15  # threads that fill a GPU
 # The table is [outer, length, inner], and the picked values [outer, picks, inner]. So are the indices, by strides.
@@ -65,7 +65,9 @@ def _scatter_source(combine: str, dtype: DType, picked: DType) -> str:
     )
 
 
-def _move(xp: Device, combine: str | None, table: Array, picked: Array, indices: Array, axis: int, first: int) -> None:
+def _move(
+    xp: CupyNamespace, combine: str | None, table: Array, picked: Array, indices: Array, axis: int, first: int
+) -> None:
     """From `table` to `picked`, or back with `combine`. `indices` are a vector, or have the shape of `picked`."""
     if not picked.size or (combine and not table.size):
         return
@@ -80,30 +82,32 @@ def _move(xp: Device, combine: str | None, table: Array, picked: Array, indices:
     compiled(xp, source)((blocks_for(count),), (THREADS,), (*arrays, *numbers))
 
 
-def add_at(xp: Device, totals: Array, indices: Array, values: Array) -> None:
+def add_at(xp: CupyNamespace, totals: Array, indices: Array, values: Array) -> None:
     _move(xp, "add", totals, values, indices, 0, 0)
 
 
-def take(op: Take | TakeAlong, xp: Device, place: Place, x: Array, indices: Array) -> Array:
+def take(op: Take | TakeAlong, xp: CupyNamespace, place: Place, x: Array, indices: Array) -> Array:
     result = xp.empty(place.shape, x.dtype)
     _move(xp, None, x, result, indices, op.axis, place.inputs[0][op.axis][0])
     return result
 
 
-def scatter_add(op: ScatterAdd | ScatterAddAlong, xp: Device, place: Place, values: Array, indices: Array) -> Array:
+def scatter_add(
+    op: ScatterAdd | ScatterAddAlong, xp: CupyNamespace, place: Place, values: Array, indices: Array
+) -> Array:
     terms = values.shape[op.axis] if isinstance(op, ScatterAddAlong) else indices.size
     result = xp.zeros(place.shape, total_dtype(values.dtype, terms))
     _move(xp, "add", result, values, indices, op.axis, place.output[op.axis][0])
     return result.astype(values.dtype, copy=False)
 
 
-def take_points(op: TakePoints, xp: Device, place: Place, x: Array, *indices: Array) -> Array:
+def take_points(op: TakePoints, xp: CupyNamespace, place: Place, x: Array, *indices: Array) -> Array:
     result = xp.empty(place.shape, x.dtype)
     _move(xp, None, x.reshape(_joined(x.shape, len(indices))), result, _flat(xp, indices, place.inputs[0]), 0, 0)
     return result
 
 
-def scatter_points(op: ScatterPoints, xp: Device, place: Place, values: Array, *indices: Array) -> Array:
+def scatter_points(op: ScatterPoints, xp: CupyNamespace, place: Place, values: Array, *indices: Array) -> Array:
     result = xp.zeros(_joined(place.shape, len(indices)), total_dtype(values.dtype, indices[0].size))
     _move(xp, op.combine, result, values, _flat(xp, indices, place.output), 0, 0)
     return result.astype(values.dtype, copy=False).reshape(place.shape)
@@ -113,7 +117,7 @@ def _joined(shape: Shape, leading: int) -> Shape:
     return (prod(shape[:leading]), *shape[leading:])
 
 
-def _flat(xp: Device, indices: Sequence[Array], region: Region) -> Array:
+def _flat(xp: CupyNamespace, indices: Sequence[Array], region: Region) -> Array:
     """Each point's position in the chunk's leading axes, or -1 if it lies outside."""
     flat, inside = 0, True
     for index, (start, stop) in zip(indices, region, strict=False):

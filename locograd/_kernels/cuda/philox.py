@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from locograd._backend import Array
-from locograd._device import Device
-from locograd._kernels.cuda.launching import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
+from locograd._backends.cuda import CupyNamespace
+from locograd._backends.namespace import Array
+from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
 from locograd._ops.random import KEY_STEPS, MULTIPLIERS, ROUNDS, UINT64
 
 _WORD = "unsigned long long"
@@ -24,7 +24,7 @@ _SOURCE = kernel_source(
 )
 
 
-def philox(xp: Device, indices: Array, seed: int, draw: int) -> Array:
+def philox(xp: CupyNamespace, indices: Array, seed: int, draw: int) -> Array:
     bits = xp.empty(indices.shape, UINT64)
     if bits.size:
         arguments = (xp.contiguous(indices), bits, np.uint64(seed), np.uint64(draw), np.int64(bits.size))

@@ -4,12 +4,12 @@ from functools import cache
 
 import numpy as np
 
-from locograd._backend import Array
-from locograd._device import Device
-from locograd._dtypes import DType
+from locograd._backends.cuda import CupyNamespace
+from locograd._backends.namespace import Array
+from locograd._base.dtypes import DType
+from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
 from locograd._kernels.cuda.expressions import c_type
-from locograd._kernels.cuda.launching import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
-from locograd._ops.matrices import Gradients
+from locograd._ops.linalg.matrices import Gradients
 
 
 @cache
@@ -36,7 +36,7 @@ def _source(dtype: DType, ndim: int, gradients: Gradients) -> str:
     )
 
 
-def mend_product(xp: Device, result: Array, a: Array, b: Array, gradients: Gradients) -> None:
+def recompute_nans(xp: CupyNamespace, result: Array, a: Array, b: Array, gradients: Gradients) -> None:
     """Sums each NaN of `result`, which is contiguous, again without the terms that count as zero."""
     *left, a_step = _steps(a, result.ndim)
     *right, b_step, column = _steps(b, result.ndim)

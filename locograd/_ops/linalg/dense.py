@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from locograd._backend import Array, Namespace
-from locograd._chunks import Shape
-from locograd._errors import LocogradError
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.chunks import Shape
+from locograd._base.errors import LocogradError
 from locograd._graph import Label, Node, Op, Signature, Spec, apply
-from locograd._ops.contract import matmul
-from locograd._ops.elementwise import add, broadcast_axes, call, divide, mul_no_nan, multiply, subtract, where
-from locograd._ops.halos import band
-from locograd._ops.matrices import FIRST
-from locograd._ops.reduce import reduce
-from locograd._ops.shape import reshape, turned
-from locograd._ops.slicing import sliced
+from locograd._ops.linalg.contract import matmul
+from locograd._ops.linalg.matrices import FIRST
+from locograd._ops.math.elementwise import add, broadcast_axes, call, divide, mul_no_nan, multiply, subtract, where
+from locograd._ops.movement.halos import band_mask
+from locograd._ops.movement.shape import reshape, swap_last
+from locograd._ops.movement.slicing import slice_axis
+from locograd._ops.reductions.reduce import reduce
 
 _SMALLEST_SPLIT = 64  # rows of a triangle below which halving it costs more than it saves
 _SECOND = (False, True)  # the operand of a product that is a gradient
@@ -61,8 +61,8 @@ class Solve(Op):
             raise LinAlgError(_SINGULAR) from None
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
-        in_b = _zero_kept(apply(Solve(), turned(a), grad), grad)
-        return negative(matmul(in_b, turned(out), FIRST)), in_b
+        in_b = _zero_kept(apply(Solve(), swap_last(a), grad), grad)
+        return negative(matmul(in_b, swap_last(out), FIRST)), in_b
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,11 @@ class SolveTriangular(Op):
         return xp.concatenate([known, rest] if self.lower else [rest, known], -2)
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
-        in_b = _zero_kept(apply(SolveTriangular(not self.lower, self.unit), turned(a), grad), grad)
+        in_b = _zero_kept(apply(SolveTriangular(not self.lower, self.unit), swap_last(a), grad), grad)
         side = ("less" if self.lower else "greater") + "_equal" * (not self.unit)
-        return where(band(side, a.shape[-2], a.shape[-1], 0), negative(matmul(in_b, turned(out), FIRST)), 0), in_b
+        return where(
+            band_mask(side, a.shape[-2], a.shape[-1], 0), negative(matmul(in_b, swap_last(out), FIRST)), 0
+        ), in_b
 
 
 @dataclass(frozen=True)
@@ -116,11 +118,11 @@ class Cholesky(Op):
             ) from None
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
-        lower = band("less_equal", a.shape[-2], a.shape[-1], 0)
-        inner = matmul(turned(out), where(lower, grad, 0), _SECOND)
-        result = multiply(where(lower, inner, turned(inner)), 0.5)
+        lower = band_mask("less_equal", a.shape[-2], a.shape[-1], 0)
+        inner = matmul(swap_last(out), where(lower, grad, 0), _SECOND)
+        result = multiply(where(lower, inner, swap_last(inner)), 0.5)
         for _ in range(2):
-            result = turned(_zero_kept(apply(SolveTriangular(lower=False), turned(out), result), result))
+            result = swap_last(_zero_kept(apply(SolveTriangular(lower=False), swap_last(out), result), result))
         return (result,)
 
 
@@ -136,7 +138,7 @@ class Inv(Op):
             raise LinAlgError(_SINGULAR) from None
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
-        return (negative(matmul(matmul(turned(out), grad, _SECOND), turned(out), FIRST)),)
+        return (negative(matmul(matmul(swap_last(out), grad, _SECOND), swap_last(out), FIRST)),)
 
 
 @dataclass(frozen=True)
@@ -150,10 +152,10 @@ class Slogdet(Op):
         return xp.stack(xp.linalg.slogdet(a), -1)
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
-        in_log, log = (reshape(sliced(x, x.ndim - 1, range(1, 2)), (*a.shape[:-2], 1, 1)) for x in (grad, out))
+        in_log, log = (reshape(slice_axis(x, x.ndim - 1, range(1, 2)), (*a.shape[:-2], 1, 1)) for x in (grad, out))
         # A singular matrix is an error only if the loss uses it.
         left_out = call("logical_and", call("equal", log, -np.inf), call("equal", in_log, 0))
-        return (mul_no_nan(in_log, turned(apply(Inv(), where(left_out, identity(a.shape[-1]), a)))),)
+        return (mul_no_nan(in_log, swap_last(apply(Inv(), where(left_out, identity(a.shape[-1]), a)))),)
 
 
 def _decomposed(xp: Namespace, a: Array, **options: bool) -> Array:
@@ -175,7 +177,7 @@ class SingularValues(Op):
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
         u, _, v = _factors(apply(Svd(), a), a.shape[-2])
-        return (matmul(multiply(u, reshape(grad, (*grad.shape[:-1], 1, grad.shape[-1]))), turned(v)),)
+        return (matmul(multiply(u, reshape(grad, (*grad.shape[:-1], 1, grad.shape[-1]))), swap_last(v)),)
 
 
 @dataclass(frozen=True)
@@ -191,20 +193,20 @@ class Svd(Op):
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
         (u, s, v), (in_u, in_s, in_v) = _factors(out, a.shape[-2]), _factors(grad, a.shape[-2])
-        along_u, along_v = matmul(turned(u), in_u), matmul(turned(v), in_v)
-        turn_u, turn_v = (subtract(along, turned(along)) for along in (along_u, along_v))
+        along_u, along_v = matmul(swap_last(u), in_u), matmul(swap_last(v), in_v)
+        turn_u, turn_v = (subtract(along, swap_last(along)) for along in (along_u, along_v))
         # Equal singular values leave their vectors free to turn together, which changes nothing.
-        noise = multiply(sliced(s, s.ndim - 1, range(1)), 16 * float(np.finfo(a.dtype).eps))
+        noise = multiply(slice_axis(s, s.ndim - 1, range(1)), 16 * float(np.finfo(a.dtype).eps))
 
         def over(x: Node, y: Node) -> Node:
             negligible = call("less_equal", call("absolute", y), noise)
             return where(negligible, 0, divide(x, where(negligible, 1, y)))
 
-        together = over(add(turn_u, turn_v), subtract(s, turned(s)))
-        apart = over(subtract(turn_u, turn_v), add(s, turned(s)))
+        together = over(add(turn_u, turn_v), subtract(s, swap_last(s)))
+        apart = over(subtract(turn_u, turn_v), add(s, swap_last(s)))
         core = where(identity(s.shape[-1]), in_s, multiply(add(together, apart), 0.5))
         left = add(matmul(u, core), over(subtract(in_u, matmul(u, along_u)), s))
-        return (add(matmul(left, turned(v)), matmul(u, turned(over(subtract(in_v, matmul(v, along_v)), s)))),)
+        return (add(matmul(left, swap_last(v)), matmul(u, swap_last(over(subtract(in_v, matmul(v, along_v)), s)))),)
 
 
 @dataclass(frozen=True)
@@ -223,20 +225,20 @@ class Pinv(Op):
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
         # Grouped so that a wide matrix makes nothing larger than itself.
-        inner = matmul(turned(out), grad)
-        columns = product(turned(grad), out, turned(out))
-        rows = product(turned(out), out, turned(grad))
+        inner = matmul(swap_last(out), grad)
+        columns = product(swap_last(grad), out, swap_last(out))
+        rows = product(swap_last(out), out, swap_last(grad))
         off_range = add(subtract(columns, product(a, out, columns)), subtract(rows, product(rows, out, a)))
-        return (subtract(off_range, matmul(inner, turned(out))),)
+        return (subtract(off_range, matmul(inner, swap_last(out))),)
 
 
 def _factors(packed: Node, rows: int) -> list[Node]:
     spans = (range(rows), range(rows, rows + 1), range(rows + 1, packed.shape[-2]))
-    return [sliced(packed, packed.ndim - 2, span) for span in spans]
+    return [slice_axis(packed, packed.ndim - 2, span) for span in spans]
 
 
 def identity(size: int) -> Node:
-    return band("equal", size, size, 0)
+    return band_mask("equal", size, size, 0)
 
 
 def negative(x: Node) -> Node:

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from locograd._backend import Array, Namespace
+from locograd._backends.namespace import Array, Namespace
 from locograd._graph import Node, Op, Place, Signature, Spec, Window, apply
-from locograd._ops.contract import matmul
-from locograd._ops.elementwise import add, subtract
-from locograd._ops.layout import Alias, detached
+from locograd._ops.layout import Alias, detach
+from locograd._ops.linalg.contract import matmul
 from locograd._ops.linalg.dense import Pinv, identity, negative, product
-from locograd._ops.shape import broadcast, reshape, turned
-from locograd._ops.slicing import sliced
+from locograd._ops.math.elementwise import add, subtract
+from locograd._ops.movement.shape import broadcast, reshape, swap_last
+from locograd._ops.movement.slicing import slice_axis
 
 _LEAST_SHRINKING = 4  # each level of the tree leaves at most one row in this many
 _MERGED_BYTES = 8 << 20  # of the triangles that one factorisation merges
@@ -81,10 +81,10 @@ class Fitted(Alias):
         if self.part == "solution":
             z = matmul(inverse, grad)
             in_b = matmul(a, z)
-            in_a = subtract(matmul(subtract(b, matmul(a, x)), turned(z)), matmul(in_b, turned(x)))
-            in_a = add(in_a, product(a, matmul(inverse, x), turned(matmul(null, grad))))
+            in_a = subtract(matmul(subtract(b, matmul(a, x)), swap_last(z)), matmul(in_b, swap_last(x)))
+            in_a = add(in_a, product(a, matmul(inverse, x), swap_last(matmul(null, grad))))
         else:
-            both = add(grad, turned(grad))
+            both = add(grad, swap_last(grad))
             across = product(inverse, both, null)
             if self.part == "null_projector":
                 in_a = matmul(a, negative(across))
@@ -101,18 +101,18 @@ def _fitted(known: list[Node], a: Node, b: Node) -> list[Node]:
 def tall_least_squares(a: Node, b: Node, rcond: float) -> tuple[Node, Node]:
     """The shortest solution, and a square matrix with the singular values of `a`. Both have the same stack."""
     size = a.shape[-1]
-    top = _triangle(apply(SideBySide(), detached(a), detached(b)), size)
-    r, c = (sliced(top, top.ndim - 1, span) for span in (range(size), range(size, top.shape[-1])))
+    top = _triangle(apply(SideBySide(), detach(a), detach(b)), size)
+    r, c = (slice_axis(top, top.ndim - 1, span) for span in (range(size), range(size, top.shape[-1])))
     inverse = apply(Pinv(rcond), r)
     x = matmul(inverse, c)
     x = add(x, matmul(inverse, subtract(c, matmul(r, x))))  # an explicit inverse alone leaves a larger residual
-    return _fitted([x, matmul(inverse, turned(inverse)), subtract(identity(size), matmul(inverse, r))], a, b)[0], r
+    return _fitted([x, matmul(inverse, swap_last(inverse)), subtract(identity(size), matmul(inverse, r))], a, b)[0], r
 
 
 def _triangle(x: Node, kept: int) -> Node:
     stack, width = x.shape[:-2], x.shape[-1]
     if not x.spec.size or not kept:
-        return broadcast(sliced(x, x.ndim - 2, range(kept)), (*stack, kept, width))
+        return broadcast(slice_axis(x, x.ndim - 2, range(kept)), (*stack, kept, width))
     chunk = max(x.spec.chunks[-2])
     height = chunk * -(-_LEAST_SHRINKING * kept // chunk)
     while True:

@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from locograd._backend import HOST
-from locograd._dtypes import BOOL, INT64
+from locograd._backends.namespace import HOST
+from locograd._base.dtypes import BOOL, INT64
 from locograd._graph import Node, Op, apply
-from locograd._ops import check, cumulative, gather, halos, layout, points, reduce, selection, shape, slicing, sorting
-from locograd._ops.contract import Contract
-from locograd._ops.elementwise import add, call, cast, multiply, subtract, where
-from locograd._ops.overwrite import Overwrite
-from locograd._ops.shape import along_axis, broadcast, moved, reshape, transpose
-from locograd._ops.sources import Constant, Iota, iota, small
-from locograd.onnx._export.draft import Draft, Inexpressible, rule
+from locograd._ops import check, layout
+from locograd._ops.indexing import gather, points, selection, sorting
+from locograd._ops.linalg.contract import Contract
+from locograd._ops.math.elementwise import add, call, cast, multiply, subtract, where
+from locograd._ops.movement import halos, shape, slicing
+from locograd._ops.movement.overwrite import Overwrite
+from locograd._ops.movement.shape import along_axis, broadcast, move_axes, reshape, transpose
+from locograd._ops.reductions import cumulative, reduce
+from locograd._ops.sources import Constant, Iota, iota, literal
+from locograd.onnx._export.builder import GraphBuilder, Inexpressible, rule
 
 _FAR = np.iinfo(INT64).max
 _REDUCTIONS = {
@@ -29,17 +32,17 @@ _REDUCTIONS = {
 
 
 @rule(layout.Same, layout.Rechunk, check.Require)
-def _same(draft: Draft, op: Op, out: Node, x: Node, *others: Node) -> Node:
+def _same(draft: GraphBuilder, op: Op, out: Node, x: Node, *others: Node) -> Node:
     return x
 
 
 @rule(Constant)
-def _constant(draft: Draft, op: Constant, out: Node) -> str:
+def _constant(draft: GraphBuilder, op: Constant, out: Node) -> str:
     return draft.constant(op.forward(HOST), None)
 
 
 @rule(Iota)
-def _iota(draft: Draft, op: Iota, out: Node) -> str:
+def _iota(draft: GraphBuilder, op: Iota, out: Node) -> str:
     return draft.add("Range", *map(draft.constant, (0, op.length, 1)))
 
 
@@ -47,22 +50,22 @@ def _iota(draft: Draft, op: Iota, out: Node) -> str:
 
 
 @rule(shape.Reshape)
-def _reshape(draft: Draft, op: Op, out: Node, x: Node) -> str:
+def _reshape(draft: GraphBuilder, op: Op, out: Node, x: Node) -> str:
     return draft.add("Reshape", x, draft.constant(out.shape), allowzero=int(not out.spec.size))
 
 
 @rule(shape.Transpose)
-def _transpose(draft: Draft, op: shape.Transpose, out: Node, x: Node) -> str:
+def _transpose(draft: GraphBuilder, op: shape.Transpose, out: Node, x: Node) -> str:
     return draft.add("Transpose", x, perm=op.axes)
 
 
 @rule(shape.Broadcast)
-def _broadcast(draft: Draft, op: Op, out: Node, x: Node) -> str:
+def _broadcast(draft: GraphBuilder, op: Op, out: Node, x: Node) -> str:
     return draft.add("Expand", x, draft.constant(out.shape))
 
 
 @rule(slicing.Concatenate)
-def _concatenate(draft: Draft, op: slicing.Concatenate, out: Node, *parts: Node) -> str:
+def _concatenate(draft: GraphBuilder, op: slicing.Concatenate, out: Node, *parts: Node) -> str:
     return draft.add("Concat", *parts, axis=op.axis)
 
 
@@ -71,14 +74,14 @@ def _start(own: int | None, given: Sequence[Node]) -> int:
 
 
 @rule(slicing.Slice)
-def _slice(draft: Draft, op: slicing.Slice, out: Node, x: Node, *given: Node) -> str:
+def _slice(draft: GraphBuilder, op: slicing.Slice, out: Node, x: Node, *given: Node) -> str:
     start = _start(op.start, given)
     stop = start + op.length * op.step
     stop = -_FAR if stop < 0 else _FAR if stop >= x.shape[op.axis] else stop
     return draft.add("Slice", x, *(draft.constant([number]) for number in (start, stop, op.axis, op.step)))
 
 
-def _placed(part: Node, axis: int, start: int, step: int, count: int, length: int) -> tuple[Node, Node]:
+def _spread_along(part: Node, axis: int, start: int, step: int, count: int, length: int) -> tuple[Node, Node]:
     """`part` spread along an axis of `length`, and where on that axis it belongs."""
     offsets = subtract(iota(length), start)
     sources = call("floor_divide", offsets, step)
@@ -87,38 +90,38 @@ def _placed(part: Node, axis: int, start: int, step: int, count: int, length: in
     return part if part.shape[axis] == 1 else gather.take(part, clipped, axis), inside
 
 
-@rule(slicing.Embed)
-def _embed(draft: Draft, op: slicing.Embed, out: Node, x: Node, *given: Node) -> Node:
+@rule(slicing.Pad)
+def _embed(draft: GraphBuilder, op: slicing.Pad, out: Node, x: Node, *given: Node) -> Node:
     if not x.spec.size:
         return _zeros(out)
-    spread, inside = _placed(x, op.axis, _start(op.start, given), op.step, x.shape[op.axis], op.length)
-    return where(inside, spread, small(0, x.dtype))
+    spread, inside = _spread_along(x, op.axis, _start(op.start, given), op.step, x.shape[op.axis], op.length)
+    return where(inside, spread, literal(0, x.dtype))
 
 
 @rule(Overwrite)
-def _overwrite(draft: Draft, op: Overwrite, out: Node, x: Node, part: Node, *given: Node) -> Node:
-    chosen = small(True, BOOL)
+def _overwrite(draft: GraphBuilder, op: Overwrite, out: Node, x: Node, part: Node, *given: Node) -> Node:
+    chosen = literal(True, BOOL)
     for axis, start, step, count in op.stretches:
         if not count:
             return x
-        part, inside = _placed(part, axis, _start(start, given), step, count, x.shape[axis])
+        part, inside = _spread_along(part, axis, _start(start, given), step, count, x.shape[axis])
         chosen, given = call("logical_and", chosen, inside), given[start is None :]
     return where(chosen, part, x)
 
 
 @rule(halos.Roll)
-def _roll(draft: Draft, op: halos.Roll, out: Node, x: Node, *again: Node) -> str:
+def _roll(draft: GraphBuilder, op: halos.Roll, out: Node, x: Node, *again: Node) -> str:
     return draft.add("Gather", x, call("remainder", subtract(iota(op.length), op.shift), op.length), axis=op.axis)
 
 
 @rule(halos.SlidingWindows)
-def _windows(draft: Draft, op: halos.SlidingWindows, out: Node, x: Node) -> Node:
+def _windows(draft: GraphBuilder, op: halos.SlidingWindows, out: Node, x: Node) -> Node:
     positions = add(along_axis(iota(out.shape[op.axis]), 0, 2), iota(op.size))
-    return moved(gather.take(x, positions, op.axis), [op.axis + 1], [x.ndim])
+    return move_axes(gather.take(x, positions, op.axis), [op.axis + 1], [x.ndim])
 
 
 @rule(halos.Diagonal)
-def _diagonal(draft: Draft, op: halos.Diagonal, out: Node, x: Node) -> Node:
+def _diagonal(draft: GraphBuilder, op: halos.Diagonal, out: Node, x: Node) -> Node:
     width = x.shape[-1]
     positions = add(multiply(iota(out.shape[-1]), width + 1), max(op.offset, -op.offset * width))
     return gather.take(reshape(x, (*x.shape[:-2], prod(x.shape[-2:]))), positions, x.ndim - 2)
@@ -128,22 +131,22 @@ def _diagonal(draft: Draft, op: halos.Diagonal, out: Node, x: Node) -> Node:
 
 
 def _zeros(like: Node) -> Node:
-    return broadcast(small(0, like.dtype), like.shape)
+    return broadcast(literal(0, like.dtype), like.shape)
 
 
 @rule(gather.CheckIndices)
-def _indices(draft: Draft, op: gather.CheckIndices, out: Node, indices: Node) -> Node:
+def _indices(draft: GraphBuilder, op: gather.CheckIndices, out: Node, indices: Node) -> Node:
     wide = cast(indices, INT64)
     return where(call("less", wide, 0), add(wide, op.length), wide) if op.from_the_end else wide
 
 
 @rule(gather.CheckLabels)
-def _labels(draft: Draft, op: Op, out: Node, labels: Node) -> Node:
+def _labels(draft: GraphBuilder, op: Op, out: Node, labels: Node) -> Node:
     return cast(labels, INT64)
 
 
 @rule(gather.Take, gather.TakeAlong, selection.TakeRising)
-def _take(draft: Draft, op: Any, out: Node, x: Node, indices: Node) -> str:
+def _take(draft: GraphBuilder, op: Any, out: Node, x: Node, indices: Node) -> str:
     is_along, length, known = isinstance(op, gather.TakeAlong), x.shape[op.axis], draft.value(indices)
     kind = "GatherElements" if is_along else "Gather"
     if isinstance(indices.op, gather.CheckIndices) or (known is not None and ((known >= 0) & (known < length)).all()):
@@ -151,37 +154,37 @@ def _take(draft: Draft, op: Any, out: Node, x: Node, indices: Node) -> str:
     clipped = call("maximum", call("minimum", indices, length - 1), 0)  # an index outside the axis gives zero
     inside = call("equal", clipped, indices)
     inside = inside if is_along else reshape(inside, inside.shape + (1,) * (x.ndim - op.axis - 1))
-    return draft.add("Where", inside, draft.add(kind, x, clipped, axis=op.axis), small(0, x.dtype))
+    return draft.add("Where", inside, draft.add(kind, x, clipped, axis=op.axis), literal(0, x.dtype))
 
 
-def _stacked(indices: Sequence[Node]) -> Node:
+def _stack_indices(indices: Sequence[Node]) -> Node:
     return slicing.concatenate([reshape(node, (*node.shape, 1)) for node in indices], indices[0].ndim)
 
 
 @rule(points.TakePoints)
-def _take_points(draft: Draft, op: Op, out: Node, x: Node, *indices: Node) -> str:
-    return draft.add("GatherND", x, _stacked(indices))
+def _take_points(draft: GraphBuilder, op: Op, out: Node, x: Node, *indices: Node) -> str:
+    return draft.add("GatherND", x, _stack_indices(indices))
 
 
 @rule(points.ScatterPoints)
-def _scatter_points(draft: Draft, op: points.ScatterPoints, out: Node, values: Node, *indices: Node) -> str:
-    return draft.add("ScatterND", _zeros(out), _stacked(indices), values, reduction=op.combine[:3])
+def _scatter_points(draft: GraphBuilder, op: points.ScatterPoints, out: Node, values: Node, *indices: Node) -> str:
+    return draft.add("ScatterND", _zeros(out), _stack_indices(indices), values, reduction=op.combine[:3])
 
 
 @rule(gather.ScatterAdd)
-def _scatter_add(draft: Draft, op: gather.ScatterAdd, out: Node, values: Node, indices: Node) -> Node:
-    in_front = moved(values, range(op.axis, op.axis + indices.ndim), range(indices.ndim))
-    return moved(apply(points.ScatterPoints("add", (op.chunks,)), in_front, indices), [0], [op.axis])
+def _scatter_add(draft: GraphBuilder, op: gather.ScatterAdd, out: Node, values: Node, indices: Node) -> Node:
+    in_front = move_axes(values, range(op.axis, op.axis + indices.ndim), range(indices.ndim))
+    return move_axes(apply(points.ScatterPoints("add", (op.chunks,)), in_front, indices), [0], [op.axis])
 
 
 @rule(sorting.Sort, sorting.Argsort)
-def _sort(draft: Draft, op: Any, out: Node, x: Node) -> str:
+def _sort(draft: GraphBuilder, op: Any, out: Node, x: Node) -> str:
     both = draft.add_several(2, "TopK", x, draft.constant([x.shape[op.axis]]), axis=op.axis, largest=int(op.descending))
     return both[isinstance(op, sorting.Argsort)]
 
 
 @rule(sorting.Shortlist)
-def _shortlist(draft: Draft, op: sorting.Shortlist, out: Node, x: Node) -> str:
+def _shortlist(draft: GraphBuilder, op: sorting.Shortlist, out: Node, x: Node) -> str:
     """The best of the whole axis serve as well as those of each chunk."""
     count = draft.constant([out.shape[op.axis]])
     return draft.add_several(2, "TopK", x, count, axis=op.axis, largest=int(op.largest))[1]
@@ -191,24 +194,24 @@ def _shortlist(draft: Draft, op: sorting.Shortlist, out: Node, x: Node) -> str:
 
 
 @rule(reduce.Reduce)
-def _reduce(draft: Draft, op: reduce.Reduce, out: Node, x: Node) -> str:
+def _reduce(draft: GraphBuilder, op: reduce.Reduce, out: Node, x: Node) -> str:
     reduced = draft.add(_REDUCTIONS[op.combine], cast(x, INT64) if x.dtype == BOOL else x, draft.constant(op.axes))
     return draft.cast(reduced, BOOL) if x.dtype == BOOL else reduced
 
 
 @rule(reduce.LogSumExp)
-def _logsumexp(draft: Draft, op: reduce.LogSumExp, out: Node, x: Node) -> str | Node:
+def _logsumexp(draft: GraphBuilder, op: reduce.LogSumExp, out: Node, x: Node) -> str | Node:
     return draft.add("ReduceLogSumExp", x, draft.constant(op.axes)) if op.axes else x
 
 
 @rule(reduce.ArgReduce)
-def _arg_reduce(draft: Draft, op: reduce.ArgReduce, out: Node, x: Node) -> str:
+def _arg_reduce(draft: GraphBuilder, op: reduce.ArgReduce, out: Node, x: Node) -> str:
     kind = "ArgMax" if op.function == "argmax" else "ArgMin"
     return draft.add(kind, cast(x, np.dtype("int32")) if x.dtype == BOOL else x, axis=op.axis)
 
 
 @rule(Contract)
-def _contract(draft: Draft, op: Contract, out: Node, a: Node, b: Node) -> str:
+def _contract(draft: GraphBuilder, op: Contract, out: Node, a: Node, b: Node) -> str:
     if a.dtype == BOOL:
         raise Inexpressible
     batch = [label for label in op.output if label in op.left and label in op.right]
@@ -231,16 +234,16 @@ def _contract(draft: Draft, op: Contract, out: Node, a: Node, b: Node) -> str:
 
 
 @rule(cumulative.Scan, cumulative.BlockScan)
-def _running(draft: Draft, op: Any, out: Node, *operands: Node) -> str:
+def _cumulative(draft: GraphBuilder, op: Any, out: Node, *operands: Node) -> str:
     axis, backwards = op.run.axis, int(op.run.backwards)
     if op.run.kind == "add":
         return draft.add("CumSum", operands[0], draft.constant(axis), reverse=backwards)
     is_product = op.run.kind == "multiply"
-    rows = [moved(x, [axis], [0]) for x in operands[: 1 if is_product else 2]]
+    rows = [move_axes(x, [axis], [0]) for x in operands[: 1 if is_product else 2]]
 
     def step(state: Node, x: Node, *factor: Node) -> list[Node]:
         return [multiply(state, x) if is_product else add(x, multiply(state, *factor))] * 2
 
-    first = broadcast(small(is_product, out.dtype), rows[0].shape[1:])
+    first = broadcast(literal(is_product, out.dtype), rows[0].shape[1:])
     order = {"scan_input_directions": [backwards] * len(rows), "scan_output_directions": [backwards]}
     return draft.scan(step, [first], rows, scan_output_axes=[axis], **order)[1]

@@ -5,15 +5,15 @@ from itertools import zip_longest
 
 import numpy as np
 
-from locograd._dtypes import FLOAT32, FLOATS, INT64
-from locograd._modes import isolated
-from locograd.onnx._export.draft import Draft, ExportError, Step
+from locograd._base.dtypes import FLOAT32, FLOATS, INT64
+from locograd._base.modes import in_context_copy
+from locograd.onnx._export.builder import ExportError, GraphBuilder, NodeSpec
 from locograd.onnx._types import Known
 
 _ADVICE = "With batch_axis=None the model is exported for the example's sizes only"
 
 
-def generalise(drafts: Sequence[Draft], sizes: Sequence[int], source: str, axis: int) -> None:
+def generalise(drafts: Sequence[GraphBuilder], sizes: Sequence[int], source: str, axis: int) -> None:
     """Make the first draft serve for all. The batch size is the length of an `axis` of the input `source`."""
     first = drafts[0]
     for other in drafts[1:]:
@@ -32,7 +32,7 @@ def generalise(drafts: Sequence[Draft], sizes: Sequence[int], source: str, axis:
                 f"export: a constant of {first.made_by[name]} follows the batch size by no simple formula. {_ADVICE}"
             )
         del first.constants[name]
-        first.steps.append(Step("Identity", (formula,), (name,), {}))
+        first.steps.append(NodeSpec("Identity", (formula,), (name,), {}))
     first.steps += later
 
 
@@ -41,7 +41,7 @@ def _are_equal(first: Known, second: Known) -> bool:
 
 
 class _Formulas:
-    def __init__(self, draft: Draft, sizes: Known, source: str, axis: int) -> None:
+    def __init__(self, draft: GraphBuilder, sizes: Known, source: str, axis: int) -> None:
         self._draft, self._sizes = draft, sizes
         self._batch = draft.add("Gather", draft.add("Shape", source), draft.constant(axis))
         self._found: dict[tuple[object, ...], str | None] = {}
@@ -56,7 +56,7 @@ class _Formulas:
                 self._found[key] = self._polynomial(np.stack(values)) or self._power(np.stack(values))
         return self._found[key]
 
-    @isolated
+    @in_context_copy
     def _polynomial(self, values: Known) -> str | None:
         """Lengths and counts: at most quadratic, with whole coefficients. Three sizes fix it; the others test it."""
         table, powers = values.reshape(len(values), -1), np.vander(self._sizes, 3)

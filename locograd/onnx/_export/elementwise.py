@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from locograd._dtypes import BOOL, FLOATS, accumulator
+from locograd._base.dtypes import BOOL, FLOATS, accumulator
 from locograd._graph import Node
-from locograd._ops.elementwise import Elementwise, add, call, cast, divide, multiply, subtract, where
-from locograd.onnx._export.draft import Draft, Inexpressible, rule
+from locograd._ops.math.elementwise import Elementwise, add, call, cast, divide, multiply, subtract, where
+from locograd.onnx._export.builder import GraphBuilder, Inexpressible, rule
 from locograd.onnx._operators.arithmetic import BINARY, UNARY
 
 _INT32 = np.dtype("int32")
@@ -42,7 +42,7 @@ def _ignoring_nan(function: str) -> Callable[[Node, Node], Node]:
     return lambda x, y: where(call("isnan", x), y, where(call("isnan", y), x, call(function, x, y)))
 
 
-def _widened(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
+def _in_accumulator_dtype(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
     """Runtimes round a half type's intermediate values as they please."""
     return lambda x: cast(function(cast(x, accumulator(x.dtype))), x.dtype)
 
@@ -98,7 +98,7 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
     "copysign": _signed_like,
     "deg2rad": lambda x: multiply(x, math.pi / 180),
     "exp2": lambda x: call("power", 2, x),
-    "expm1": _widened(_expm1),
+    "expm1": _in_accumulator_dtype(_expm1),
     "floor_divide": lambda x, y: call("rint", divide(subtract(x, _remainder(x, y)), y)),
     "fmax": _ignoring_nan("maximum"),
     "fmin": _ignoring_nan("minimum"),
@@ -107,7 +107,7 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
     "isfinite": lambda x: call("less", call("absolute", x), math.inf),
     "isinf": lambda x: call("equal", call("absolute", x), math.inf),
     "log10": lambda x: divide(call("log", x), math.log(10)),
-    "log1p": _widened(_log1p),
+    "log1p": _in_accumulator_dtype(_log1p),
     "log2": lambda x: divide(call("log", x), math.log(2)),
     "logaddexp": _logaddexp,
     "not_equal": lambda x, y: call("logical_not", call("equal", x, y)),
@@ -121,7 +121,7 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
 
 
 @rule(Elementwise)
-def _elementwise(draft: Draft, op: Elementwise, out: Node, *operands: Node) -> str | Node:
+def _elementwise(draft: GraphBuilder, op: Elementwise, out: Node, *operands: Node) -> str | Node:
     function, dtype = op.function, operands[-1].dtype
     if function == "cast":
         return draft.cast(operands[0], op.dtype)

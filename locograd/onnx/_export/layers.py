@@ -2,20 +2,20 @@
 
 import math
 
-from locograd._control.loop import Loop
+from locograd._autodiff.loop import Loop
 from locograd._graph import Node
 from locograd._graph.bundle import Bundle, Member
-from locograd._ops.cells import CELLS
-from locograd._ops.contract import matmul
-from locograd._ops.convolution import Convolve, ConvolveBack
-from locograd._ops.elementwise import add
-from locograd._ops.pooling import PoolTake, PoolWinners
-from locograd._ops.recurrent import Recur, Term
-from locograd._ops.shape import reshape, transpose
-from locograd._ops.slicing import concatenate, sliced
-from locograd._ops.sliding import Sliding
+from locograd._ops.linalg.contract import matmul
+from locograd._ops.math.elementwise import add
+from locograd._ops.movement.shape import reshape, transpose
+from locograd._ops.movement.slicing import concatenate, slice_axis
+from locograd._ops.nn.convolution import ConvInputGrad, Convolve
+from locograd._ops.nn.pooling import PoolTake, PoolWinners
+from locograd._ops.nn.recurrent import NodeExpr, Recur
+from locograd._ops.nn.rnn_cells import CELLS
+from locograd._ops.nn.sliding import Sliding
 from locograd._ops.sources import iota
-from locograd.onnx._export.draft import Draft, Inexpressible, rule
+from locograd.onnx._export.builder import GraphBuilder, Inexpressible, rule
 
 
 def _geometry(sliding: Sliding) -> dict[str, tuple[int, ...]]:
@@ -31,12 +31,12 @@ def _overhang(sliding: Sliding, image: Node, windows: Node) -> list[int]:
 
 
 @rule(Convolve)
-def _convolve(draft: Draft, op: Convolve, out: Node, x: Node, weight: Node) -> str:
+def _convolve(draft: GraphBuilder, op: Convolve, out: Node, x: Node, weight: Node) -> str:
     return draft.add("Conv", x, weight, group=op.groups, pads=op.sliding.padding * 2, **_geometry(op.sliding))
 
 
-@rule(ConvolveBack)
-def _convolve_back(draft: Draft, op: ConvolveBack, out: Node, x: Node, weight: Node) -> str:
+@rule(ConvInputGrad)
+def _convolve_back(draft: GraphBuilder, op: ConvInputGrad, out: Node, x: Node, weight: Node) -> str:
     overhang = _overhang(op.sliding, out, x)
     pads, extra = (*op.sliding.padding, *(max(n, 0) for n in overhang)), [max(-n, 0) for n in overhang]
     return draft.add(
@@ -45,7 +45,7 @@ def _convolve_back(draft: Draft, op: ConvolveBack, out: Node, x: Node, weight: N
 
 
 @rule(PoolTake)
-def _max_pool(draft: Draft, op: PoolTake, out: Node, x: Node, winners: Node) -> str:
+def _max_pool(draft: GraphBuilder, op: PoolTake, out: Node, x: Node, winners: Node) -> str:
     if not isinstance(winners.op, PoolWinners) or winners.inputs[0] is not x:
         raise Inexpressible
     # Padding stands for ceil_mode, on which opsets and runtimes disagree.
@@ -57,22 +57,22 @@ def _max_pool(draft: Draft, op: PoolTake, out: Node, x: Node, winners: Node) -> 
 
 
 @rule(Recur)
-def _recur(draft: Draft, op: Recur, out: Node, gates: Node, first: Node, weight: Node, bias: Node) -> str:
+def _recur(draft: GraphBuilder, op: Recur, out: Node, gates: Node, first: Node, weight: Node, bias: Node) -> str:
     width, matrix = weight.shape[1], transpose(weight, (1, 0))
 
-    def parts(x: Node) -> tuple[Term, ...]:
-        return tuple(Term(sliced(x, 1, range(start, start + width))) for start in range(0, x.shape[1], width))
+    def parts(x: Node) -> tuple[NodeExpr, ...]:
+        return tuple(NodeExpr(slice_axis(x, 1, range(start, start + width))) for start in range(0, x.shape[1], width))
 
     def step(state: Node, driven: Node) -> list[Node]:
-        recalled = add(matmul(sliced(state, 1, range(width)), matrix), bias)
-        new = [term.node for term in CELLS[op.cell].step(Term, parts(driven), parts(recalled), parts(state))]
+        recalled = add(matmul(slice_axis(state, 1, range(width)), matrix), bias)
+        new = [term.node for term in CELLS[op.cell].step(NodeExpr, parts(driven), parts(recalled), parts(state))]
         return [new[0] if len(new) == 1 else concatenate(new, 1)] * 2
 
     return draft.add("Concat", reshape(first, (1, *first.shape)), draft.scan(step, [first], [gates])[1], axis=0)
 
 
 @rule(Bundle)
-def _bundle(draft: Draft, op: Bundle, out: Node, *inputs: Node) -> str:
+def _bundle(draft: GraphBuilder, op: Bundle, out: Node, *inputs: Node) -> str:
     loop = op.build
     if not isinstance(loop, Loop):
         draft.members[out] = [draft.name(node) for node in loop(*inputs)]
@@ -84,5 +84,5 @@ def _bundle(draft: Draft, op: Bundle, out: Node, *inputs: Node) -> str:
 
 
 @rule(Member)
-def _member(draft: Draft, op: Member, out: Node, bundle: Node) -> str:
+def _member(draft: GraphBuilder, op: Member, out: Node, bundle: Node) -> str:
     return draft.members[bundle][op.position]

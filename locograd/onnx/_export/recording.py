@@ -6,22 +6,22 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from locograd._chunks import as_axis
-from locograd._computing import compute
-from locograd._errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
-from locograd._grad_mode import no_grad
+from locograd._base.chunks import as_axis
+from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
+from locograd._base.modes import call_then_undo
 from locograd._graph import Node, topological
 from locograd._graph.node import next_serial
-from locograd._modes import undoing
-from locograd._tensor import Tensor, node_of
-from locograd._transforms.nests import leaves
+from locograd._tensor.compute import compute
+from locograd._tensor.grad_mode import no_grad
+from locograd._tensor.tensor import Tensor, node_of
+from locograd._transforms.pytrees import tree_leaves
 from locograd.nn._module import Module
 from locograd.nn._parameter import Parameter
 from locograd.onnx._export.batching import generalise
-from locograd.onnx._export.draft import Draft, ExportError, Step, stand_in
+from locograd.onnx._export.builder import ExportError, GraphBuilder, NodeSpec, new_placeholder
 from locograd.onnx._export.writing import Port, write
 from locograd.onnx._roles import Role
-from locograd.onnx._types import Known, library
+from locograd.onnx._types import Known, import_onnx
 
 _LARGEST_UNCUT = 32 << 20  # bytes; larger values may be cut, and would then be recorded with other ops
 _LARGEST_BATCH = 4099
@@ -33,7 +33,7 @@ class _Recording(NamedTuple):
     begun: int
 
 
-def _evaluated(module: Module, inputs: Sequence[Node]) -> list[Node]:
+def _trace_forward(module: Module, inputs: Sequence[Node]) -> list[Node]:
     """The outputs in eval mode. Whatever `forward` assigns is undone, since it would keep the stand-ins."""
     before = [(inner, dict(vars(inner))) for inner in module.modules()]
     state = [(name, tensor, tensor._node) for name, tensor in module._named_tensors()]
@@ -41,7 +41,7 @@ def _evaluated(module: Module, inputs: Sequence[Node]) -> list[Node]:
     def record() -> list[Node]:
         module.eval()
         with no_grad():
-            outputs = [node_of(value) for value in leaves(module(*map(Tensor, inputs)))]
+            outputs = [node_of(value) for value in tree_leaves(module(*map(Tensor, inputs)))]
         now = dict(module._named_tensors())
         if changed := [name for name, _, node in state if name not in now or now[name]._node is not node]:
             raise ExportError(f"export: forward changes {', '.join(changed)} in eval mode, and ONNX keeps no state")
@@ -54,17 +54,17 @@ def _evaluated(module: Module, inputs: Sequence[Node]) -> list[Node]:
             vars(inner).clear()
             vars(inner).update(attributes)
 
-    return undoing(restore, record)
+    return call_then_undo(restore, record)
 
 
-def _recorded(module: Module, examples: Sequence[Node], axes: Sequence[int | None], batch: int | None) -> _Recording:
+def _record_at(module: Module, examples: Sequence[Node], axes: Sequence[int | None], batch: int | None) -> _Recording:
     begun = next_serial()
     inputs = [
-        stand_in([batch if batch and axis == own else length for axis, length in enumerate(x.shape)], x.dtype)
+        new_placeholder([batch if batch and axis == own else length for axis, length in enumerate(x.shape)], x.dtype)
         for x, own in zip(examples, axes, strict=True)
     ]
     try:
-        outputs = _evaluated(module, inputs)
+        outputs = _trace_forward(module, inputs)
     except GradientError as error:
         if "placeholders" not in str(error):
             raise
@@ -96,7 +96,7 @@ def _batch_axes(examples: Sequence[Node], given: int | Sequence[int | None] | No
     return axes
 
 
-def _telling_sizes(example: _Recording, batch: int) -> list[int]:
+def _probe_batch_sizes(example: _Recording, batch: int) -> list[int]:
     """Batch sizes that no other length equals. A large one shows up a limit such as ``x[:100]``."""
     nodes = topological(example.outputs, lambda node: node.inputs if node.serial > example.begun else ())
     lengths = {length for node in nodes for length in node.shape}
@@ -152,7 +152,7 @@ def export(
     NotImplementedError
         If the module uses ops that ONNX lacks. All are named, with the lines that recorded them.
     """
-    library()
+    import_onnx()
     if not isinstance(module, Module):
         raise UnsupportedTypeError(f"export takes an nn.Module, not a {type(module).__name__}")
     several = isinstance(example_inputs, tuple) or (
@@ -161,10 +161,10 @@ def export(
     examples = [node_of(x) for x in (example_inputs if several else [example_inputs])]
     axes = _batch_axes(examples, batch_axis)
     batched = [(position, axis) for position, axis in enumerate(axes) if axis is not None]
-    recordings, sizes = [_recorded(module, examples, axes, None)], []
+    recordings, sizes = [_record_at(module, examples, axes, None)], []
     if batched:
-        sizes = _telling_sizes(recordings[0], examples[batched[0][0]].shape[batched[0][1]])
-        recordings = [_recorded(module, examples, axes, size) for size in sizes]
+        sizes = _probe_batch_sizes(recordings[0], examples[batched[0][0]].shape[batched[0][1]])
+        recordings = [_record_at(module, examples, axes, size) for size in sizes]
     if len({tuple((node.dtype, node.ndim) for node in recording.outputs) for recording in recordings}) > 1:
         raise ExportError("export: the number of outputs, or of their axes, changes with the batch size")
 
@@ -174,10 +174,10 @@ def export(
     drafts, fetched = [], dict[Node, Known]()
     for inputs, outputs, begun in recordings:
         named = {tensor._node: name for name, tensor in reversed(state.items())}
-        drafts.append(draft := Draft(named | dict(zip(inputs, sources, strict=True)), begun, fetched))
+        drafts.append(draft := GraphBuilder(named | dict(zip(inputs, sources, strict=True)), begun, fetched))
         with no_grad():
             for name, node in zip(results, outputs, strict=True):
-                draft.steps.append(Step("Identity", (draft.name(node),), (name,), {}))
+                draft.steps.append(NodeSpec("Identity", (draft.name(node),), (name,), {}))
                 draft.made_by[name] = name
         needed = draft.finish(results)
     if batched:

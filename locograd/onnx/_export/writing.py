@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from locograd._dtypes import DType
-from locograd._io.durable import drafting, make_folders
-from locograd._version import __version__
-from locograd.onnx._export.draft import OPSET, Draft, Step, Subgraph
+from locograd._base.dtypes import DType
+from locograd._base.version import __version__
+from locograd._io.common.atomic import atomic_write, make_folders
+from locograd.onnx._export.builder import OPSET, GraphBuilder, NodeSpec, Subgraph
 from locograd.onnx._roles import ROLE_NOTE, Role
-from locograd.onnx._types import CODES, Known, Proto, library
+from locograd.onnx._types import CODES, Known, Proto, import_onnx
 
 _IR_VERSION = 8
 _LARGEST_INLINE = 1 << 30  # bytes of weights; a file of protocol buffers ends at twice that
@@ -22,18 +22,18 @@ class Port(NamedTuple):
     shape: Sequence[int | str | None]
 
 
-def _declared(name: str, dtype: DType, shape: Sequence[int | str | None]) -> Proto:
-    return library().helper.make_tensor_value_info(name, CODES[dtype], shape)
+def _value_info(name: str, dtype: DType, shape: Sequence[int | str | None]) -> Proto:
+    return import_onnx().helper.make_tensor_value_info(name, CODES[dtype], shape)
 
 
 def _tensor(value: Known) -> Proto:
     """Before onnx 1.19, `from_array` does not know bfloat16."""
-    return library().TensorProto(data_type=CODES[value.dtype], dims=value.shape, raw_data=value.tobytes())
+    return import_onnx().TensorProto(data_type=CODES[value.dtype], dims=value.shape, raw_data=value.tobytes())
 
 
-def _nodes(steps: Sequence[Step], renamed: dict[str, str], keep: set[str]) -> list[Proto]:
+def _nodes(steps: Sequence[NodeSpec], renamed: dict[str, str], keep: set[str]) -> list[Proto]:
     """Identities are left out, unless they give an output."""
-    helper, nodes = library().helper, []
+    helper, nodes = import_onnx().helper, []
     for kind, inputs, outputs, attributes in steps:
         sources = [renamed.get(name, name) for name in inputs]
         if kind == "Identity" and outputs[0] not in keep:
@@ -47,21 +47,29 @@ def _nodes(steps: Sequence[Step], renamed: dict[str, str], keep: set[str]) -> li
 def _attribute(value: Any, renamed: dict[str, str]) -> Any:
     if not isinstance(value, Subgraph):
         return value
-    ends = ([_declared(end.name, end.dtype, [None] * end.ndim) for end in side] for side in value[:2])
-    return library().helper.make_graph(_nodes(value.steps, renamed, {end.name for end in value.outputs}), "body", *ends)
+    ends = ([_value_info(end.name, end.dtype, [None] * end.ndim) for end in side] for side in value[:2])
+    return import_onnx().helper.make_graph(
+        _nodes(value.steps, renamed, {end.name for end in value.outputs}), "body", *ends
+    )
 
 
 def write(
-    path: Path, draft: Draft, inputs: Sequence[Port], outputs: Sequence[Port], weights: Mapping[str, tuple[Known, Role]]
+    path: Path,
+    draft: GraphBuilder,
+    inputs: Sequence[Port],
+    outputs: Sequence[Port],
+    weights: Mapping[str, tuple[Known, Role]],
 ) -> None:
-    onnx = library()
+    onnx = import_onnx()
     nodes, renamed, firsts = [], {}, dict[tuple[object, ...], str]()
     for name, value in draft.constants.items():
         renamed[name] = firsts.setdefault((value.dtype, value.shape, value.tobytes()), name)
         if renamed[name] == name:
             nodes.append(onnx.helper.make_node("Constant", [], [name], value=_tensor(value)))
     nodes += _nodes(draft.steps, renamed, {port.name for port in outputs})
-    graph = onnx.helper.make_graph(nodes, "model", *([_declared(*port) for port in side] for side in (inputs, outputs)))
+    graph = onnx.helper.make_graph(
+        nodes, "model", *([_value_info(*port) for port in side] for side in (inputs, outputs))
+    )
     model = onnx.helper.make_model(
         graph,
         ir_version=_IR_VERSION,
@@ -77,8 +85,8 @@ def _store(path: Path, model: Proto, weights: Mapping[str, tuple[Known, Role]]) 
     data_path = path.with_name(f"{path.name}.data")
     make_folders(path.parent)
     with ExitStack() as stack:  # the data takes its place before the model that refers to it
-        model_draft = stack.enter_context(drafting(path))
-        data = stack.enter_context(stack.enter_context(drafting(data_path)).open("wb")) if is_large else None
+        model_draft = stack.enter_context(atomic_write(path))
+        data = stack.enter_context(stack.enter_context(atomic_write(data_path)).open("wb")) if is_large else None
         for name, (value, role) in weights.items():
             tensor = model.graph.initializer.add(
                 name=name, data_type=CODES[value.dtype], dims=value.shape, doc_string=ROLE_NOTE + role

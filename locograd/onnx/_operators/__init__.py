@@ -5,16 +5,16 @@ from locograd.onnx._operators import (  # noqa: F401
     arithmetic,
     control,
     convolution,
+    creation,
     indexing,
     layers,
-    making,
     pooling,
     recurrent,
     reductions,
     resizing,
     shapes,
 )
-from locograd.onnx._operators.defined import DEFINED
+from locograd.onnx._operators.functions import DEFINED
 from locograd.onnx._registry import OPERATORS
 
 __all__ = ["DEFINED", "OPERATORS"]

@@ -6,8 +6,8 @@ from math import prod
 
 import numpy as np
 
-from locograd._chunks import as_axis
-from locograd._dtypes import HALVES, accumulator
+from locograd._base.chunks import as_axis
+from locograd._base.dtypes import HALVES, accumulator
 from locograd.nn import functional
 from locograd.onnx._registry import Context, Value, operator
 

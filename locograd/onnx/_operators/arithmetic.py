@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from locograd import _functions, linalg
-from locograd._dtypes import FLOATS, accumulator
-from locograd._tensor import Tensor
+from locograd._base.dtypes import FLOATS, accumulator
+from locograd._tensor.tensor import Tensor
 from locograd.nn import functional
 from locograd.onnx._registry import Context, Value, operator
 
@@ -23,11 +23,11 @@ _BINARY = (
 )
 
 
-def _spelled(table: str) -> dict[str, str]:
+def _parse_names(table: str) -> dict[str, str]:
     return {entry.split(":")[0]: entry.split(":")[-1].lower() for entry in table.split()}
 
 
-UNARY, BINARY = _spelled(_UNARY), _spelled(_BINARY)  # NumPy's name, by ONNX's
+UNARY, BINARY = _parse_names(_UNARY), _parse_names(_BINARY)  # NumPy's name, by ONNX's
 
 
 def _of_one(ufunc: Any) -> Callable[[Value], Value]:

@@ -5,13 +5,13 @@ from itertools import count
 
 import numpy as np
 
-from locograd._dtypes import INT64
-from locograd._errors import FormatError, ShapeError
+from locograd._base.dtypes import INT64
+from locograd._base.errors import FormatError, ShapeError
 from locograd._functions.creation import tensor
-from locograd._tensor import Tensor
-from locograd._transforms.control import scan
+from locograd._tensor.tensor import Tensor
+from locograd._transforms.control_flow import scan
 from locograd.onnx._operators.shapes import equal_sizes, pieces
-from locograd.onnx._program import Body, known
+from locograd.onnx._program import Body, require_known
 from locograd.onnx._registry import Value, operator, scalar
 
 _MOST_TRIPS = 100_000
@@ -23,7 +23,7 @@ def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> Value:
         return tuple((then_branch if condition.item() else else_branch)())
     pairs = list(zip(then_branch(), else_branch(), strict=True))
     if any(isinstance(first, list) or first.shape != second.shape for first, second in pairs):
-        known(condition, "with branches that give different shapes, its condition")
+        require_known(condition, "with branches that give different shapes, its condition")
     return tuple(np.where(condition.reshape(()), *pair) for pair in pairs)
 
 
@@ -32,7 +32,7 @@ def loop(trips: Value, condition: Value, *carried: Value, body: Body) -> Value:
     """It is unrolled, since its body may index and shape by the iteration's number."""
     goes_on, rows, state = np.array(condition is None or scalar(condition)), [], list(carried)
     for number in count() if trips is None else range(scalar(trips)):
-        if not known(goes_on, "its condition").item():
+        if not require_known(goes_on, "its condition").item():
             break
         if (trips is not None and condition is None and scalar(trips) > _MOST_TRIPS) or number == _MOST_TRIPS:
             raise FormatError(f"a loop is unrolled, and the limit is {_MOST_TRIPS:,} iterations")
@@ -46,7 +46,7 @@ def loop(trips: Value, condition: Value, *carried: Value, body: Body) -> Value:
 
 
 @operator("Scan", folds=False, since=9)
-def scanned(
+def scan_(
     *operands: Value,
     body: Body,
     num_scan_inputs: int,
@@ -82,13 +82,13 @@ operator("SequenceAt", "position")(lambda items, position: items[scalar(position
 
 
 @operator("SequenceInsert", "position")
-def inserted(items: list[Value], item: Value, position: Value = None) -> list[Value]:
+def sequence_insert(items: list[Value], item: Value, position: Value = None) -> list[Value]:
     place = len(items) if position is None else scalar(position)
     return [*items[:place], item, *items[place:]]
 
 
 @operator("SequenceErase", "position")
-def erased(items: list[Value], position: Value = None) -> list[Value]:
+def sequence_erase(items: list[Value], position: Value = None) -> list[Value]:
     rest = list(items)
     del rest[-1 if position is None else scalar(position)]
     return rest
@@ -101,5 +101,5 @@ def split(x: Value, split: Value = None, *, axis: int = 0, keepdims: int = 1) ->
 
 
 @operator("ConcatFromSequence")
-def joined(items: list[Value], *, axis: int, new_axis: int = 0) -> Value:
+def concat_sequence(items: list[Value], *, axis: int, new_axis: int = 0) -> Value:
     return (np.stack if new_axis else np.concatenate)(items, axis)

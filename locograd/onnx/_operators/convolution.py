@@ -9,26 +9,26 @@ import numpy as np
 from locograd import _functions
 from locograd.nn import functional
 from locograd.onnx._operators.layers import by_channel
-from locograd.onnx._operators.windows import Axis, Numbers, geometry, halves, padded
+from locograd.onnx._operators.windows import Axis, Numbers, geometry, halves, pad_or_crop
 from locograd.onnx._registry import Value, operator
 
 
-def _convolved(x: Value, weight: Value, bias: Value, axes: Sequence[Axis], groups: int) -> Value:
+def _convolve(x: Value, weight: Value, bias: Value, axes: Sequence[Axis], groups: int) -> Value:
     if len(axes) == 1:
         flat = Axis(1, 1, 1, 1, 0, 0)
-        return _convolved(x[:, :, None], weight[:, :, None], bias, [flat, *axes], groups).squeeze(2)
+        return _convolve(x[:, :, None], weight[:, :, None], bias, [flat, *axes], groups).squeeze(2)
     if len(axes) == 2:
         both = [max(min(axis.before, axis.after), 0) for axis in axes]
-        x = padded(x, [(axis.before - own, axis.after - own) for axis, own in zip(axes, both, strict=True)])
+        x = pad_or_crop(x, [(axis.before - own, axis.after - own) for axis, own in zip(axes, both, strict=True)])
         strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
         return functional.conv2d(x, weight, bias, strides, both, dilations, groups)
     # The first axis joins the batch, once for each position in the window.
     (first, *others), batch, count = axes, len(x), axes[0].count()
-    planes = np.moveaxis(padded(x, [(first.before, first.after)] + [(0, 0)] * len(others)), 2, 1)
+    planes = np.moveaxis(pad_or_crop(x, [(first.before, first.after)] + [(0, 0)] * len(others)), 2, 1)
     terms = []
     for tap in range(first.kernel):
         seen = planes[:, tap * first.dilation :: first.stride][:, :count].reshape((batch * count, *planes.shape[2:]))
-        terms.append(_convolved(seen, weight[:, :, tap], None if tap else bias, others, groups))
+        terms.append(_convolve(seen, weight[:, :, tap], None if tap else bias, others, groups))
     total = reduce(np.add, terms)
     return np.moveaxis(total.reshape((batch, count, *total.shape[1:])), 1, 2)
 
@@ -47,7 +47,7 @@ def convolve(
     strides: Numbers = None,
 ) -> Value:
     axes = geometry(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
-    return _convolved(x, weight, bias, axes, group)
+    return _convolve(x, weight, bias, axes, group)
 
 
 @operator("ConvTranspose", folds=False)
@@ -74,7 +74,7 @@ def convolve_transposed(
             surplus = (axis.length - 1) * axis.stride + axis.extent + extra - wanted
             before, after = halves(surplus, auto_pad) if surplus > 0 else (0, surplus)
         crops.append((-before, extra - after))
-    result = padded(_spread(x, weight, axes, group), crops)
+    result = pad_or_crop(_spread(x, weight, axes, group), crops)
     return result if bias is None else result + by_channel(bias, result)
 
 
@@ -93,4 +93,4 @@ def _spread(x: Value, weight: Value, axes: Sequence[Axis], groups: int) -> Value
         replace(axis, length=size, stride=1, before=axis.extent - 1, after=axis.extent - 1)
         for axis, size in zip(axes, sizes, strict=True)
     ]
-    return _convolved(spaced, kernels, None, whole, groups)
+    return _convolve(spaced, kernels, None, whole, groups)

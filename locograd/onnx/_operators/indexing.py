@@ -5,12 +5,12 @@ from math import prod
 import numpy as np
 
 from locograd import _functions
-from locograd._chunks import as_axis
-from locograd._dtypes import BOOL, FLOATS, INT64
-from locograd._functions.taking import checked, index_node
-from locograd._tensor import Tensor
+from locograd._base.chunks import as_axis
+from locograd._base.dtypes import BOOL, FLOATS, INT64
+from locograd._functions.gather import check_indices, index_node
+from locograd._tensor.tensor import Tensor
 from locograd.nn import functional
-from locograd.onnx._operators.shapes import cut
+from locograd.onnx._operators.shapes import slice_axis
 from locograd.onnx._registry import Context, Value, operator, scalar
 
 
@@ -27,7 +27,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0, padding_idx: int | None =
 @operator("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     for other in set(range(x.ndim)) - {as_axis(axis, x.ndim)}:
-        x = cut(x, other, slice(indices.shape[other]))
+        x = slice_axis(x, other, slice(indices.shape[other]))
     return np.take_along_axis(x, indices, axis)
 
 
@@ -46,15 +46,15 @@ def gather_points(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
     axis = as_axis(axis, x.ndim)
     points = [indices if other == axis else _positions(indices.shape, other) for other in range(x.ndim)]
-    return _scattered(x, points, updates, reduction)
+    return _scatter(x, points, updates, reduction)
 
 
 @operator("ScatterND")
 def scatter_points(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    return _scattered(x, [indices[..., axis] for axis in range(indices.shape[-1])], updates, reduction)
+    return _scatter(x, [indices[..., axis] for axis in range(indices.shape[-1])], updates, reduction)
 
 
-def _scattered(x: Value, points: list[Value], updates: Value, reduction: str) -> Value:
+def _scatter(x: Value, points: list[Value], updates: Value, reduction: str) -> Value:
     if reduction == "none":
         result = x.copy()
         result[tuple(points)] = updates
@@ -62,7 +62,7 @@ def _scattered(x: Value, points: list[Value], updates: Value, reduction: str) ->
     flat: Value = 0
     for axis, indices in enumerate(points):
         own = indices._node if isinstance(indices, Tensor) else indices
-        flat = flat * x.shape[axis] + Tensor(index_node(checked(own, axis, x.shape)))
+        flat = flat * x.shape[axis] + Tensor(index_node(check_indices(own, axis, x.shape)))
     rest = x.shape[len(points) :]
     table = _functions.reshape(x, (prod(x.shape[: len(points)]), *rest))
     flat, updates = flat.reshape(-1), _functions.reshape(updates, (flat.size, *rest))
@@ -91,7 +91,7 @@ def top(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 
 
 @operator("ReverseSequence", folds=False)
-def reversed_within(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     times, lengths = _positions(x.shape, time_axis), lengths.reshape((-1, *[1] * (x.ndim - batch_axis - 1)))
     sources = np.where(times < lengths, lengths - 1 - times, times)
     return np.take_along_axis(x, np.broadcast_to(sources, x.shape), time_axis)
@@ -110,4 +110,4 @@ def nonzero(x: Value) -> Value:
 @operator("Compress")
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     x, axis = (x.reshape(-1), 0) if axis is None else (x, as_axis(axis, x.ndim))
-    return cut(x, axis, slice(condition.size))[(*[slice(None)] * axis, condition[: x.shape[axis]])]
+    return slice_axis(x, axis, slice(condition.size))[(*[slice(None)] * axis, condition[: x.shape[axis]])]

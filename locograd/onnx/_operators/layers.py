@@ -5,10 +5,10 @@ from math import ceil
 import numpy as np
 
 from locograd import _functions
-from locograd._chunks import as_axis
-from locograd._dtypes import BOOL, accumulator
+from locograd._base.chunks import as_axis
+from locograd._base.dtypes import BOOL, accumulator
 from locograd.nn import functional
-from locograd.nn._normalisation import moments
+from locograd.nn.functional._normalisation import moments
 from locograd.onnx._operators.reductions import norm
 from locograd.onnx._registry import Context, Value, operator, scalar
 
@@ -74,7 +74,7 @@ def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, s
 
 
 @operator("LpNormalization", folds=False)
-def normalised(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+def lp_normalise(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     length = norm(_wide(x), p, axis=axis, keepdims=True)
     return (x / np.where(length == 0, 1, length)).astype(x.dtype)
 

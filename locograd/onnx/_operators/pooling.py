@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from locograd._dtypes import FLOATS, accumulator
+from locograd._base.dtypes import FLOATS, accumulator
 from locograd.nn import functional
 from locograd.onnx._operators.reductions import extreme, norm, powers, root
 from locograd.onnx._operators.windows import Axis, Numbers, geometry, windows

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from locograd import _functions
-from locograd._errors import FormatError
-from locograd._transforms.control import scan
+from locograd._base.errors import FormatError
+from locograd._transforms.control_flow import scan
 from locograd.nn.functional import linear
-from locograd.onnx._operators.indexing import reversed_within
+from locograd.onnx._operators.indexing import reverse_sequence
 from locograd.onnx._registry import OPERATORS, Value, operator
 
 Activation = Callable[[Value], Value]
@@ -34,7 +34,7 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
         )
 
 
-def _clipped(function: Activation, bound: float | None) -> Activation:
+def _with_clip(function: Activation, bound: float | None) -> Activation:
     return function if bound is None else lambda x: function(np.clip(x, -bound, bound))
 
 
@@ -64,7 +64,7 @@ def _recurrent(
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[options["direction"]]
     names = options["activations"] or defaults * len(backwards)
     given = _activations(names, options["activation_alpha"], options["activation_beta"])
-    functions, count = [_clipped(function, options["clip"]) for function in given], len(defaults)
+    functions, count = [_with_clip(function, options["clip"]) for function in given], len(defaults)
     if options["layout"]:
         x, *states = (value if value is None else np.swapaxes(value, 0, 1) for value in (x, *initial))
         initial = tuple(states)
@@ -73,7 +73,9 @@ def _recurrent(
     for number, is_backwards in enumerate(backwards):
 
         def ordered(values: Value, is_backwards: bool = is_backwards) -> Value:
-            return values if not is_backwards else values[::-1] if lengths is None else reversed_within(values, lengths)
+            return (
+                values if not is_backwards else values[::-1] if lengths is None else reverse_sequence(values, lengths)
+            )
 
         inward, hidden = (None, None) if biases is None else np.split(biases[number], 2)
         own = functions[number * count : (number + 1) * count]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from locograd import _functions
-from locograd._chunks import as_axis
-from locograd._dtypes import BOOL, FLOATS, accumulator
-from locograd.onnx._operators.shapes import cut
+from locograd._base.chunks import as_axis
+from locograd._base.dtypes import BOOL, FLOATS, accumulator
+from locograd.onnx._operators.shapes import slice_axis
 from locograd.onnx._registry import Value, operator, scalar
 
 
@@ -67,16 +67,16 @@ _position("ArgMax", np.argmax)
 _position("ArgMin", np.argmin)
 
 
-def _running(name: str, function: Callable[..., Value], neutral: int) -> None:
+def _cumulative(name: str, function: Callable[..., Value], neutral: int) -> None:
     @operator(name, "axis")
     def running(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
         axis, order = as_axis(scalar(axis), x.ndim), slice(None, None, -1 if reverse else 1)
-        terms = cut(x, axis, order)
+        terms = slice_axis(x, axis, order)
         if exclusive:
             widths = [(int(other == axis), 0) for other in range(x.ndim)]
-            terms = cut(np.pad(terms, widths, constant_values=neutral), axis, slice(-1))
-        return cut(function(terms, axis), axis, order).astype(x.dtype)
+            terms = slice_axis(np.pad(terms, widths, constant_values=neutral), axis, slice(-1))
+        return slice_axis(function(terms, axis), axis, order).astype(x.dtype)
 
 
-_running("CumSum", np.cumsum, 0)
-_running("CumProd", np.cumprod, 1)
+_cumulative("CumSum", np.cumsum, 0)
+_cumulative("CumProd", np.cumprod, 1)

@@ -6,8 +6,8 @@ from math import ceil
 
 import numpy as np
 
-from locograd._chunks import as_axis
-from locograd._dtypes import FLOAT32, FLOATS, accumulator
+from locograd._base.chunks import as_axis
+from locograd._base.dtypes import FLOAT32, FLOATS, accumulator
 from locograd.onnx._registry import Value, operator
 from locograd.onnx._types import Known
 

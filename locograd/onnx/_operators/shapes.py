@@ -5,23 +5,23 @@ from math import prod
 
 import numpy as np
 
-from locograd._chunks import as_axis
-from locograd._errors import ShapeError
+from locograd._base.chunks import as_axis
+from locograd._base.errors import ShapeError
 from locograd.onnx._registry import Context, Value, operator, scalar
 
 _PAD_MODES: dict[str, Value] = {mode: mode for mode in ("edge", "reflect", "wrap")}
 
 operator("Transpose")(lambda x, *, perm=None: np.transpose(x, perm))
 operator("Concat")(lambda *parts, axis: np.concatenate(parts, axis))
-operator("Squeeze", "axes")(lambda x, axes=None: np.squeeze(x, None if axes in (None, []) else _listed(axes)))
-operator("Unsqueeze", "axes")(lambda x, axes: np.expand_dims(x, _listed(axes)))
+operator("Squeeze", "axes")(lambda x, axes=None: np.squeeze(x, None if axes in (None, []) else _as_tuple(axes)))
+operator("Unsqueeze", "axes")(lambda x, axes: np.expand_dims(x, _as_tuple(axes)))
 
 
-def _listed(numbers: int | list[int]) -> tuple[int, ...]:
+def _as_tuple(numbers: int | list[int]) -> tuple[int, ...]:
     return tuple(np.ravel(numbers).tolist())
 
 
-def cut(x: Value, axis: int, part: slice) -> Value:
+def slice_axis(x: Value, axis: int, part: slice) -> Value:
     return x[(*[slice(None)] * as_axis(axis, x.ndim), part)]
 
 
@@ -37,7 +37,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @operator("Expand", "shape")
 def expand(x: Value, shape: list[int], *, context: Context) -> Value:
-    whole = np.broadcast_shapes(x.shape, _listed(shape))
+    whole = np.broadcast_shapes(x.shape, _as_tuple(shape))
     return context.makers(prod(whole)).broadcast_to(x, whole)
 
 
@@ -47,13 +47,13 @@ def tile(x: Value, repeats: list[int], *, context: Context) -> Value:
 
 
 @operator("Slice", "starts ends axes steps")
-def sliced(
+def slice_(
     x: Value, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Value:
     axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         # Going backwards from before the first element, ONNX takes that element, and Python nothing.
-        x = cut(x, axis, slice(max(start, -x.shape[axis]), end, step))
+        x = slice_axis(x, axis, slice(max(start, -x.shape[axis]), end, step))
     return x
 
 
@@ -72,7 +72,7 @@ def equal_sizes(length: int, size: int) -> list[int]:
 def pieces(x: Value, axis: int, sizes: list[int]) -> list[Value]:
     if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
         raise ShapeError(f"parts of {sizes} do not make up axis {axis} of shape {x.shape}")
-    return [cut(x, axis, slice(*bounds)) for bounds in pairwise(accumulate(sizes, initial=0))]
+    return [slice_axis(x, axis, slice(*bounds)) for bounds in pairwise(accumulate(sizes, initial=0))]
 
 
 @operator("Pad", "pads axes")
@@ -84,15 +84,15 @@ def pad(
         widths: Value = [(0, 0)] * x.ndim
         widths[axis] = (max(before, 0), max(after, 0))
         if mode == "constant":
-            x = cropped(np.pad(x, widths, constant_values=fill), axis, before, after)
+            x = crop_axis(np.pad(x, widths, constant_values=fill), axis, before, after)
         else:
-            x = np.pad(cropped(x, axis, before, after), widths, _PAD_MODES[mode])
+            x = np.pad(crop_axis(x, axis, before, after), widths, _PAD_MODES[mode])
     return x
 
 
-def cropped(x: Value, axis: int, before: int, after: int) -> Value:
+def crop_axis(x: Value, axis: int, before: int, after: int) -> Value:
     """What negative widths of padding leave."""
-    return cut(x, axis, slice(max(-before, 0), max(x.shape[axis] + min(after, 0), 0)))
+    return slice_axis(x, axis, slice(max(-before, 0), max(x.shape[axis] + min(after, 0), 0)))
 
 
 @operator("Trilu", "k")

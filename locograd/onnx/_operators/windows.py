@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from locograd import _functions
-from locograd._errors import FormatError, ShapeError
-from locograd.onnx._operators.shapes import cropped
+from locograd._base.errors import FormatError, ShapeError
+from locograd.onnx._operators.shapes import crop_axis
 from locograd.onnx._registry import Value
 
 Numbers = Sequence[int] | None
@@ -64,18 +64,18 @@ def geometry(
     return axes
 
 
-def padded(x: Value, widths: Sequence[tuple[int, int]], fill: Any = 0) -> Value:
+def pad_or_crop(x: Value, widths: Sequence[tuple[int, int]], fill: Any = 0) -> Value:
     """`x` with its last axes padded, or cropped by negative widths."""
     for axis, (before, after) in enumerate(widths, -len(widths)):
         x = _functions.pad(x, {axis: (max(before, 0), max(after, 0))}, constant_values=fill)
-        x = cropped(x, axis, before, after)
+        x = crop_axis(x, axis, before, after)
     return x
 
 
 def windows(x: Value, axes: Sequence[Axis], ceil_mode: int, fill: Any) -> Value:
     """Of shape ``(batch, channels, *windows, *kernel)``, and never held whole."""
     reach = [(axis.count(ceil_mode) - 1) * axis.stride + axis.extent for axis in axes]
-    x = padded(x, [(a.before, end - a.before - a.length) for a, end in zip(axes, reach, strict=True)], fill)
+    x = pad_or_crop(x, [(a.before, end - a.before - a.length) for a, end in zip(axes, reach, strict=True)], fill)
     view = _functions.sliding_window_view(x, [axis.extent for axis in axes], range(2, x.ndim))
     steps = [axis.stride for axis in axes] + [axis.dilation for axis in axes]
     return view[(..., *(slice(None, None, step) for step in steps))]

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from locograd.onnx._faults import Faults
 from locograd.onnx._program import READS_NO_VALUES, Program
 from locograd.onnx._pytorch.notes import Call, Original, calls_of
 from locograd.onnx._types import Known
+from locograd.onnx._untrainable import Faults
 
 EXPORT_AGAIN = (
     "Export it with torch.onnx.export(model, ..., dynamo=True, optimize=False), in the mode in which it is to be "
@@ -24,9 +24,9 @@ _ARITHMETIC = re.compile(r"(add|sub|mul|div)(_\d+)?")
 def faults_of(program: Program, initializers: Mapping[str, Known], original: Original) -> Faults:
     calls, faults = calls_of(program), Faults()
     causes = [
-        *_folded(calls, initializers, original),
-        *_merged(calls, original),
-        *_dropped(program, calls, original),
+        *_folded_weights(calls, initializers, original),
+        *_merged_weights(calls, original),
+        *_weights_of_dropped_ops(program, calls, original),
     ]
     faults.weights = {name: f"{cause}. {EXPORT_AGAIN}" for name, cause in reversed(causes)}
     lacking = original.lacking()
@@ -48,7 +48,9 @@ def _weights_of(call: Call, original: Original) -> list[str]:
     return [name for step, position in call.reads() if (name := step.inputs[position]) in original.parameters_in]
 
 
-def _folded(calls: list[Call], initializers: Mapping[str, Known], original: Original) -> Iterator[tuple[str, str]]:
+def _folded_weights(
+    calls: list[Call], initializers: Mapping[str, Known], original: Original
+) -> Iterator[tuple[str, str]]:
     """The initialisers that stand for a function of parameters, or for one of several uses of a parameter."""
     verdicts: dict[str, bool] = {}  # on what was worked out inside an op: whether that only rearranged it
     for call in calls:
@@ -88,7 +90,7 @@ def _differ(names: list[str], initializers: Mapping[str, Known]) -> bool:
     return len({initializers[name].tobytes() for name in names}) == len(names)
 
 
-def _merged(calls: list[Call], original: Original) -> Iterator[tuple[str, str]]:
+def _merged_weights(calls: list[Call], original: Original) -> Iterator[tuple[str, str]]:
     """The parameters that also stand for something else that had the same values."""
     for call in calls:
         for step, position in original.strangers(call):
@@ -98,7 +100,7 @@ def _merged(calls: list[Call], original: Original) -> Iterator[tuple[str, str]]:
                 yield name, f"the exporter has merged {name} with a value that {call.name} takes"
 
 
-def _dropped(program: Program, calls: list[Call], original: Original) -> Iterator[tuple[str, str]]:
+def _weights_of_dropped_ops(program: Program, calls: list[Call], original: Original) -> Iterator[tuple[str, str]]:
     """The optimizer drops what changes no value: a bias of zeros, a factor of one, `detach`."""
     makers = {output: call.name for call in calls for step in call.steps for output in step.outputs}
     present = {*makers, *makers.values(), *original.folded_from, *original.signature}

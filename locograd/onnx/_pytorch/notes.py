@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from locograd._dtypes import FLOATS
-from locograd.onnx._program import READS_NO_VALUES, Program, Step
+from locograd._base.dtypes import FLOATS
+from locograd.onnx._program import READS_NO_VALUES, OnnxNode, Program
 from locograd.onnx._types import DTYPES, Proto
 
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -28,7 +28,7 @@ class Call(NamedTuple):
     name: str
     op: str
     text: str  # of the arguments
-    steps: list[Step]
+    steps: list[OnnxNode]
 
     @property
     def tensors(self) -> list[str]:
@@ -54,7 +54,7 @@ class Call(NamedTuple):
     def drops_attention(self) -> bool:
         return self.op == "scaled_dot_product_attention" and bool(self.number(4, "dropout_p"))
 
-    def reads(self) -> Iterator[tuple[Step, int]]:
+    def reads(self) -> Iterator[tuple[OnnxNode, int]]:
         """The positions of the inputs whose values its steps use."""
         for step in self.steps:
             count = 0 if step.kind in READS_NO_VALUES else 1 if step.kind == "CastLike" else len(step.inputs)
@@ -62,7 +62,7 @@ class Call(NamedTuple):
 
 
 def calls_of(program: Program) -> list[Call]:
-    steps = defaultdict[str, list[Step]](list)
+    steps = defaultdict[str, list[OnnxNode]](list)
     for step in program.steps:
         steps[step.notes.get(_CALL_KEY, "")].append(step)
     return [Call(found[1], found[2], found[3], own) for note, own in steps.items() if (found := _CALL.match(note))]
@@ -109,7 +109,7 @@ class Original:
         names = {name, *self.folded_from.get(name, ())}
         return all(other.removesuffix(".T") in own or _REARRANGING.fullmatch(other) for other in names)
 
-    def strangers(self, call: Call) -> list[tuple[Step, int]]:
+    def strangers(self, call: Call) -> list[tuple[OnnxNode, int]]:
         """Where a call reads parameters that it did not take in the original."""
         taken = set(self.taken_by(call))
         return [

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from locograd.onnx._program import Program, Step
+from locograd.onnx._program import OnnxNode, Program
 from locograd.onnx._pytorch.notes import Call, Original, calls_of
 from locograd.onnx._types import Known
 
@@ -29,7 +29,7 @@ def restore_calls(program: Program, initializers: dict[str, Known], original: Or
                 _restore_dropout(program, step, draw, call)
 
 
-def _restore_batch_norm(initializers: dict[str, Known], step: Step, call: Call, statistics: dict[str, str]) -> None:
+def _restore_batch_norm(initializers: dict[str, Known], step: OnnxNode, call: Call, statistics: dict[str, str]) -> None:
     """The exporter writes it in eval mode, with an Identity for each new value of its statistics."""
     names, momentum = [statistics.get(call.argument(position), "") for position in (3, 4)], call.number(6)
     values = [initializers.get(name, initializers.get(read)) for name, read in zip(names, step.inputs[3:], strict=True)]
@@ -46,11 +46,11 @@ def _restore_batch_norm(initializers: dict[str, Known], step: Step, call: Call, 
     step.attributes.update(training_mode=1, momentum=1 - momentum)
 
 
-def _restore_dropout(program: Program, step: Step, draw: Call, call: Call) -> None:
+def _restore_dropout(program: Program, step: OnnxNode, draw: Call, call: Call) -> None:
     """Dropout of whole channels or rows is spelled ``bernoulli(kept) / kept``, which would go on in eval mode."""
     if (kept := draw.number(1, "p")) and kept == call.number(1):
-        zeros = Step("Sub", step.name, (step.inputs[0],) * 2, (f"{step.outputs[0]} zeros",), {})
-        ones = Step("Exp", step.name, zeros.outputs, (f"{step.outputs[0]} ones",), {})
+        zeros = OnnxNode("Sub", step.name, (step.inputs[0],) * 2, (f"{step.outputs[0]} zeros",), {})
+        ones = OnnxNode("Exp", step.name, zeros.outputs, (f"{step.outputs[0]} ones",), {})
         position = program.steps.index(step)
         program.steps[position:position] = [zeros, ones]
         step.kind, step.inputs, step.attributes = "Dropout", ones.outputs, {"ratio": 1 - kept, "training_mode": True}
@@ -69,7 +69,7 @@ def restore_statistics(program: Program) -> None:
 def derive(program: Program, initializers: dict[str, Known], name: str, kind: str, source: str) -> None:
     """Have a step work out what was an initialiser."""
     del initializers[name]
-    program.steps.insert(0, Step(kind, name, (source,), (name,), {}))
+    program.steps.insert(0, OnnxNode(kind, name, (source,), (name,), {}))
 
 
 def restore_ties(program: Program, initializers: dict[str, Known], original: Original) -> None:
@@ -86,7 +86,7 @@ def restore_ties(program: Program, initializers: dict[str, Known], original: Ori
             del original.parameters_in[name]
 
 
-def part_equals(program: Program, initializers: dict[str, Known], original: Original) -> None:
+def split_equals(program: Program, initializers: dict[str, Known], original: Original) -> None:
     """The optimizer stores equal parameters once, such as new layers' ones and zeros."""
     lacking = original.lacking()
     for call in calls_of(program):

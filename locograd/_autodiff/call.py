@@ -1,0 +1,57 @@
+"""A differentiable call of a builder. Its gradient is another call, so it has gradients of every order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from locograd._autodiff.deferred import apply_bundle
+from locograd._autodiff.reverse import pull_back
+from locograd._graph import Node, apply, keeping_origin
+from locograd._graph.bundle import Bundle, Member
+from locograd._ops.layout import Same, alias
+
+
+@dataclass(frozen=True)
+class Recompute(Same):
+    """The same value, which the planner does not recognise: what is built on it is computed again."""
+
+
+@dataclass(frozen=True)
+class Pullback:
+    """From the inputs of `build`, and gradients of its results `seeded`, the gradients of its inputs `wanted`."""
+
+    build: Callable[..., Sequence[Node]]
+    seeded: tuple[int, ...]
+    wanted: tuple[int, ...]
+    recomputes: bool = False
+
+    @property
+    def is_driven(self) -> bool:
+        return not isinstance(self.build, Pullback) and getattr(self.build, "is_driven", False)
+
+    def __call__(self, *nodes: Node) -> list[Node]:
+        count = len(nodes) - len(self.seeded)
+        with keeping_origin(track=True):
+            inputs = [apply(Recompute(), node) if self.recomputes and node.ndim else node for node in nodes[:count]]
+            for position in self.wanted:
+                inputs[position] = alias(inputs[position], tracked=True)
+            results = self.build(*inputs)
+            seeds = [(results[position], seed) for position, seed in zip(self.seeded, nodes[count:], strict=True)]
+        with keeping_origin(track=any(node.tracked for node in nodes)):
+            return pull_back(seeds, [inputs[position] for position in self.wanted])
+
+
+@dataclass(frozen=True)
+class Call(Bundle):
+    """With `recomputes`, the backward pass computes the call's inner values again instead of keeping them."""
+
+    recomputes: bool = False
+
+    def backward(self, grads: Mapping[Member, Node], out: Node, *inputs: Node) -> list[Node | None]:
+        seeded = sorted(grads, key=lambda member: member.position)
+        wanted = tuple(position for position, node in enumerate(inputs) if node.tracked)
+        pullback = Pullback(self.build, tuple(member.position for member in seeded), wanted, self.recomputes)
+        results = apply_bundle(
+            Call(pullback), [*inputs, *map(grads.__getitem__, seeded)], [inputs[i].spec for i in wanted]
+        )
+        by_position = dict(zip(wanted, results, strict=True))
+        return [by_position.get(position) for position in range(len(inputs))]

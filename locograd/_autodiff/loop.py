@@ -1,0 +1,45 @@
+"""The builder of a scan. A short one is unrolled into the plan; the runtime runs a long one in blocks."""
+
+from dataclasses import dataclass
+
+from locograd._autodiff.tracing import Body
+from locograd._base.dtypes import accumulator
+from locograd._graph import Node, Spec
+from locograd._ops.layout import layout_like
+from locograd._ops.math.elementwise import add, cast
+from locograd._ops.movement.shape import reshape
+from locograd._ops.movement.slicing import concatenate, slice_axis
+
+LONGEST_UNROLLED = 16
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Takes the first iteration's number, the carried values, `scanned` arrays, and what the body closed over.
+
+    Gives the carried values, and then the body's other results, stacked.
+    """
+
+    body: Body
+    length: int
+    carried: tuple[Spec, ...]
+    scanned: int
+    step_bytes: int
+
+    @property
+    def is_driven(self) -> bool:
+        return self.length > LONGEST_UNROLLED
+
+    def __call__(self, first: Node, *inputs: Node) -> list[Node]:
+        count = len(self.carried)
+        carry, xs, captured = list(inputs[:count]), inputs[count : count + self.scanned], inputs[count + self.scanned :]
+        # Each step narrows its own copy, so that the steps' gradients add up in the wider dtype.
+        wide = [cast(node, accumulator(node.dtype)) if node.tracked else node for node in captured]
+        rows = []
+        for i in range(self.length):
+            slices = [reshape(slice_axis(x, 0, range(i, i + 1)), x.shape[1:]) for x in xs]
+            closed_over = [cast(copy, node.dtype) for copy, node in zip(wide, captured, strict=True)]
+            results = self.body(add(first, i), *carry, *slices, *closed_over)
+            carry = [layout_like(node, spec) for node, spec in zip(results, self.carried, strict=False)]
+            rows.append([reshape(node, (1, *node.shape)) for node in results[count:]])
+        return [*carry, *(concatenate(column, 0) for column in zip(*rows, strict=True))]

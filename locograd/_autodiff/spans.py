@@ -1,0 +1,108 @@
+"""Stretches of an axis laid side by side, and the adjoint: they give chunks their halos, and take them off."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import TypeAlias
+
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.chunks import Edges, sizes_of
+from locograd._graph import Node, Op, Place, Signature, Spec, Window, apply
+
+Spans: TypeAlias = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class SpanWindow(Window):
+    """A window for ops whose chunks are fixed: the chunk that starts at ``starts[i]`` needs ``spans[i]``."""
+
+    starts: tuple[int, ...] = ()
+    spans: Spans = ()
+
+    def reach(self, start: int, stop: int, length: int) -> tuple[int, int]:
+        return self.spans[bisect_right(self.starts, start) - 1][0], self.spans[bisect_left(self.starts, stop) - 1][1]
+
+    def __hash__(self) -> int:
+        return hash((self.label, len(self.starts)))  # hashing the table itself would be quadratic in chunks
+
+
+def span_window(label: int, sizes: Sequence[int], spans: Sequence[tuple[int, int]]) -> SpanWindow:
+    return SpanWindow(label, starts=tuple(accumulate(sizes[:-1], initial=0)), spans=tuple(spans))
+
+
+def _along(x: Spec, axis: int, sizes: tuple[int, ...], spans: Sequence[tuple[int, int]]) -> Signature:
+    axes = tuple(span_window(axis, sizes, spans) if i == axis else i for i in range(x.ndim))
+    shape = (*x.shape[:axis], sum(sizes), *x.shape[axis + 1 :])
+    return Signature((axes,), tuple(range(x.ndim)), shape, x.dtype, chunks=dict(enumerate(x.chunks)) | {axis: sizes})
+
+
+@dataclass(frozen=True)
+class _SpanOp(Op):
+    axis: int
+    spans: Spans  # in order, and they may overlap
+    positional = True
+    fixed_chunks = True
+
+    @cached_property
+    def _edges(self) -> Edges:
+        """Of the spans, laid side by side."""
+        return tuple(accumulate((stop - start for start, stop in self.spans), initial=0))
+
+    def _spans_in(self, bounds: tuple[int, int]) -> range:
+        return range(bisect_left(self._edges, bounds[0]), bisect_left(self._edges, bounds[1]))
+
+    def _at(self, start: int, stop: int) -> tuple[slice, ...]:
+        return (*[slice(None)] * self.axis, slice(start, stop))
+
+
+@dataclass(frozen=True)
+class TakeSpans(_SpanOp):
+    """The spans of an axis side by side, a chunk each."""
+
+    def signature(self, x: Spec) -> Signature:
+        return _along(x, self.axis, sizes_of(self._edges), self.spans)
+
+    def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
+        origin = place.inputs[0][self.axis][0]
+        spans = [self.spans[i] for i in self._spans_in(place.output[self.axis])]
+        parts = [x[self._at(start - origin, stop - origin)] for start, stop in spans]
+        return parts[0] if len(parts) == 1 else xp.concatenate(parts, self.axis)
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        return (apply(AddSpans(self.axis, self.spans, sizes_of(x.spec.edges[self.axis])), grad),)
+
+
+@dataclass(frozen=True)
+class AddSpans(_SpanOp):
+    """The adjoint of `TakeSpans`: an axis cut into `sizes`, with each stretch of the input added at its span."""
+
+    sizes: tuple[int, ...]
+
+    def _touching(self, start: int, stop: int) -> range:
+        first = bisect_right(self.spans, start, key=lambda span: span[1])
+        return range(first, max(first, bisect_left(self.spans, stop, key=lambda span: span[0])))
+
+    def signature(self, x: Spec) -> Signature:
+        needs = []
+        for start, stop in pairwise(accumulate(self.sizes, initial=0)):
+            if touching := self._touching(start, stop):
+                first, last = touching[0], touching[-1]
+                skipped, left_over = max(0, start - self.spans[first][0]), max(0, self.spans[last][1] - stop)
+                needs.append((self._edges[first] + skipped, self._edges[last + 1] - left_over))
+            else:
+                needs.append((self._edges[touching.start],) * 2)
+        return _along(x, self.axis, self.sizes, needs)
+
+    def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
+        (start, stop), origin = place.output[self.axis], place.inputs[0][self.axis][0]
+        result = xp.zeros(place.shape, x.dtype)
+        for i in self._touching(start, stop):
+            low, high = max(start, self.spans[i][0]), min(stop, self.spans[i][1])
+            shift = self._edges[i] - self.spans[i][0] - origin
+            result[self._at(low - start, high - start)] += x[self._at(low + shift, high + shift)]
+        return result
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        return (apply(TakeSpans(self.axis, self.spans), grad),)

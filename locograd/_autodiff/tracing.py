@@ -1,0 +1,107 @@
+"""A function recorded once, on placeholders, so that it can be replayed on other nodes."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.dtypes import FLOATS
+from locograd._base.errors import GradientError
+from locograd._base.modes import ModeScope
+from locograd._graph import Node, Op, Signature, Spec, apply, grad_mode, in_recorded_order, topological
+from locograd._graph.bundle import Bundle
+from locograd._graph.node import next_serial
+
+is_tracing: ContextVar[bool] = ContextVar("in_placeholders", default=False)
+
+
+@dataclass(frozen=True)
+class Placeholder(Op):
+    spec: Spec
+
+    def signature(self) -> Signature:
+        return Signature.giving(self.spec)
+
+    def forward(self, xp: Namespace) -> Array:
+        raise GradientError(
+            "a function given to scan, checkpoint or map_blocks is recorded once, on placeholders, so its "
+            "arguments have no values to compute or branch on; use lg.where, and return what you want to see"
+        )
+
+
+@dataclass(frozen=True)
+class Body:
+    """Values are numbered: the arguments, what the function closed over, then the steps."""
+
+    steps: tuple[tuple[Op, tuple[int, ...], bool], ...]  # the op, its inputs, and whether gradients pass
+    outputs: tuple[int, ...]
+
+    def __call__(self, *inputs: Node) -> list[Node]:
+        values = list(inputs)
+        for op, sources, tracked in self.steps:
+            values.append(apply(op, *(values[source] for source in sources)))
+            values[-1].tracked &= tracked
+        return [values[position] for position in self.outputs]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Body, (self.steps, self.outputs)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.steps, self.outputs))
+
+
+@dataclass(frozen=True)
+class Trace:
+    body: Body
+    captured: list[Node]
+    specs: list[Spec]  # of the results
+    nbytes: int  # of all that it computes
+
+
+def depends_on_placeholder(node: Node) -> bool:
+    return any(isinstance(source.op, Placeholder) for source in topological([node]))
+
+
+def trace(function: Callable[..., Sequence[Node]], specs: Sequence[Spec], hoist_up_to: int = 0) -> Trace:
+    """Values of up to `hoist_up_to` bytes that depend on no placeholder are captured rather than made steps."""
+    placeholders = [apply(Placeholder(spec)) for spec in specs]
+    for node in placeholders:
+        node.tracked = grad_mode.get() and node.dtype in FLOATS
+    begun = next_serial()
+    with ModeScope((is_tracing, is_tracing.get() or bool(specs))):
+        outputs = function(*placeholders)
+    hoisted: set[Node] = set()
+
+    def is_outside(node: Node) -> bool:
+        if node in hoisted:
+            return True
+        # Run-time values stay outside, so that they are not part of any plan's key.
+        return node.serial < begun or node.payload is not None or node.owner is not None or node.cached is not None
+
+    def reached() -> list[Node]:
+        return in_recorded_order(outputs, lambda node: () if is_outside(node) else node.inputs)
+
+    order = reached()
+    if hoist_up_to:
+        varying = set(placeholders)
+        for node in order:
+            if not varying.isdisjoint(node.inputs):
+                varying.add(node)
+            elif (
+                node not in varying
+                and node.spec.nbytes <= hoist_up_to
+                and not (node.op.cheap or isinstance(node.op, Bundle))
+            ):
+                hoisted.add(node)
+        order = reached()
+    captured = [node for node in order if is_outside(node) and node not in placeholders]
+    inside = [node for node in order if not is_outside(node)]
+    number = {node: i for i, node in enumerate([*placeholders, *captured, *inside])}
+    steps = tuple((node.op, tuple(number[source] for source in node.inputs), node.tracked) for node in inside)
+    nbytes = sum(node.spec.nbytes for node in inside if not node.op.cheap)
+    return Trace(Body(steps, tuple(number[node] for node in outputs)), captured, [n.spec for n in outputs], nbytes)

@@ -1,0 +1,233 @@
+"""Batches of rows, which the workers read for themselves."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from locograd._backends.namespace import Array
+from locograd._base.chunks import even_sizes
+from locograd._base.errors import ArgumentError, ShapeError
+from locograd._data.assignment import Deal
+from locograd._data.order import LANES, ShuffledOrder, default_width
+from locograd._data.row_plan import RowPlan
+from locograd._data.sources import stretch_edges
+from locograd._data.versions import Versions
+from locograd._functions.dispatch.labels import labelled_among
+from locograd._runtime.client.session import current_locales
+from locograd._runtime.common.locales import Locale, machine_of
+from locograd._runtime.common.scratch import Lease
+from locograd._tensor.random_stream import STREAM
+from locograd._tensor.tensor import Tensor, node_of
+
+_GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio; its multiples lie far apart
+
+
+class DataLoader:
+    """Iterates over batches of rows: tuples of lazy tensors, cut across the locales.
+
+    Each pass is the next epoch. The order never depends on the cluster.
+
+    Parameters
+    ----------
+    *tensors : Tensor or array_like
+        Of one length. They may be expressions, such as ``x / 255``, ``x[1:]`` or sliding windows: only a batch's
+        rows are computed.
+    batch_size : int
+        Rows in a whole batch, over all locales.
+    shuffle : bool
+        Give the rows in a new random order each epoch. Up to thousands of stored chunks, from all over the store,
+        are open at once, on the locales' disks if they do not fit in memory. A chunk is read about once an epoch.
+    seed : int, optional
+        By default the order follows `lg.random.seed`, or the run that is resumed.
+    drop_last : bool
+        Leave out a short last batch.
+    transform : callable, optional
+        ``transform(*batch)`` gives the batch to use instead, for augmentation.
+    lanes : int, optional
+        Open only this many chunks at once, in memory. That mixes a sorted store less well.
+    """
+
+    def __init__(
+        self,
+        *tensors: Any,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+        transform: Callable[..., Any] | None = None,
+        lanes: int | None = None,
+    ) -> None:
+        if any(isinstance(item, tuple) and any(getattr(part, "ndim", 0) for part in item) for item in tensors):
+            raise ArgumentError("DataLoader takes each tensor as an argument of its own: (x, y) would be two rows")
+        _check_labels(tensors)
+        nodes = [node_of(tensor) for tensor in tensors]
+        if not nodes or not all(node.ndim for node in nodes):
+            raise ArgumentError("DataLoader takes one or more tensors, each with its rows along the first axis")
+        if len({node.shape[0] for node in nodes}) > 1:
+            shapes = " and ".join(str(node.shape) for node in nodes)
+            raise ShapeError(f"DataLoader: inputs of shapes {shapes} differ in length; slice them to the same rows")
+        self._given = {name: value for name, value in (("lanes", lanes), ("seed", seed)) if value is not None}
+        for name, value in {"batch_size": batch_size, **self._given}.items():
+            least = int(name != "seed")
+            if not hasattr(value, "__index__") or not least <= value < 1 << 64:
+                raise ArgumentError(f"DataLoader: {name} must be an integer of at least {least}, not {value!r}")
+        if transform is not None and not callable(transform):
+            raise ArgumentError(f"DataLoader: transform must be a function of a batch's tensors, not {transform!r}")
+        self.batch_size, self.shuffle = int(batch_size), bool(shuffle)
+        self._seed, self.lanes = (None if value is None else int(value) for value in (seed, lanes))
+        self._steps_before = STREAM.position.step
+        self.drop_last, self.transform = bool(drop_last), transform
+        self._rows = nodes[0].shape[0]
+        if not len(self):
+            cause = f"drop_last leaves nothing of {self._rows} rows" if self._rows else "the dataset is empty"
+            raise ArgumentError(f"DataLoader has no batches: {cause}")
+        self._inputs, self._plan = nodes, RowPlan(nodes)
+        self._edges = tuple(stretch_edges(self._plan.leaders, self._rows).tolist())
+        regions = (source.regions(np.array(self._edges)) for source in self._plan.sources)
+        sizes = (int((b - a).max()) * s.row_bytes for s, (a, b) in zip(self._plan.sources, regions, strict=True))
+        self._default_width = default_width(self._edges, sum(sizes))
+        self._position = (0, 0)  # the epoch and batch that come next
+        self._resumes = False
+
+    @property
+    def seed(self) -> int:
+        """The default is fixed at first use. It takes no draw, so a loader shifts no other random numbers."""
+        if self._seed is None:
+            # Counting steps gives a loader that is made anew for each epoch a new order. Seeding restarts the count.
+            steps = min(self._steps_before, STREAM.position.step)
+            self._seed = (STREAM.seed + steps * _GOLDEN) % (1 << 64) if self.shuffle else 0
+        return self._seed
+
+    @seed.setter
+    def seed(self, value: int) -> None:
+        self._seed = self._given["seed"] = int(value)
+
+    def __len__(self) -> int:
+        return self._rows // self.batch_size if self.drop_last else -(-self._rows // self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        epoch, first = self._next_pass()
+        batches = Epoch(self, epoch)
+        for index in range(first, len(self)):
+            self._passed(epoch, index)
+            yield batches[index]
+
+    def _next_pass(self) -> tuple[int, int]:
+        """Its epoch and first batch. A pass that was broken off is not taken up again, unless it was loaded."""
+        epoch, first = self._position
+        resumes, self._resumes = self._resumes, False
+        return (epoch + 1, 0) if first and not resumes else (epoch, first)
+
+    def _passed(self, epoch: int, index: int) -> None:
+        self._position = (epoch, index + 1) if index + 1 < len(self) else (epoch + 1, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where it stands. After `load_state_dict`, the next pass goes on from there."""
+        return {"epoch": self._position[0], "batch": self._position[1], **self._ordering()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the position of a loader that gives its rows in the same order. On an error, nothing changes.
+
+        If this one was given no `seed` or no `lanes`, it takes those too.
+        """
+        follower = copy(self)
+        follower._adopt(state)
+        if missing := [name for name in follower.state_dict() if name not in state]:
+            raise ArgumentError(f"this is not the state of a DataLoader: it lacks {', '.join(missing)}")
+        for name, value in follower._ordering().items():
+            if state[name] != value:
+                raise ArgumentError(f"the state is of a loader with {name} {state[name]}, and this one has {value}")
+        epoch, batch = state["epoch"], state["batch"]
+        if not all(hasattr(n, "__index__") for n in (epoch, batch)) or epoch < 0 or not 0 <= batch < len(self):
+            raise ArgumentError(f"a loader of {len(self)} batches has no batch {batch!r} in an epoch {epoch!r}")
+        self._adopt(state)
+        self._position, self._resumes = (int(epoch), int(batch)), True
+
+    def _adopt(self, ordering: Mapping[str, Any]) -> None:
+        """Take from a saved ordering what the program left open."""
+        if "seed" not in self._given and ordering.get("shuffle", self.shuffle) == self.shuffle:
+            self._seed = ordering.get("seed", self._seed)
+        if "lanes" not in self._given and ordering.get("shuffle", self.shuffle) == self.shuffle:
+            self.lanes = ordering.get("lanes", self.lanes)
+
+    def _ordering(self) -> dict[str, Any]:
+        options = ("batch_size", "shuffle", "seed", "lanes", "drop_last")
+        chunks = {"stored_chunks": len(self._edges) - 1 if self.shuffle else 0}
+        if self.shuffle and self.lanes is None:
+            chunks["open_chunks"] = min(LANES * self._default_width, len(self._edges) - 1)
+        return {"rows": self._rows, **{name: getattr(self, name) for name in options}, **chunks}
+
+    def _sample(self, rows: Array) -> tuple[Tensor, ...]:
+        """These ascending rows, without the transform. Only their chunks are read."""
+        locales, versions = current_locales(allow_cached=True), Versions(self._inputs)
+        deal = self._dealt(len(rows), None, locales, Lease(), versions)
+        nodes = self._plan.batch(rows, even_sizes(len(rows), len(locales)), deal.requests(rows, self._rows))
+        return tuple(map(Tensor, nodes))
+
+    def _dealt(
+        self, batch_size: int, order: ShuffledOrder | None, locales: list[Locale], lease: Lease, versions: Versions
+    ) -> Deal:
+        plan, may_spill = self._plan, order is not None and self.lanes is None
+        sources = [replace(source, reader=versions.pinned(source.reader)) for source in plan.sources]
+        deal = Deal(sources, plan.leaders, self._rows, batch_size, order, locales, lease, may_spill=may_spill)
+        plan.prepare(machine_of(locales).budget // 8, versions.key)
+        return deal
+
+    def _order(self, epoch: int) -> ShuffledOrder | None:
+        if not self.shuffle:
+            return None
+        if self.lanes is not None:
+            return ShuffledOrder(self._edges, self.lanes, self.seed, epoch)
+        # With the bits that lg.random draws from the same seed, it would sort the rows by a random tensor.
+        return ShuffledOrder(self._edges, LANES, self.seed ^ _GOLDEN, epoch, self._default_width)
+
+
+class Epoch:
+    """One epoch's batches, by index. The workers keep its open chunks while it or a batch of it lives."""
+
+    def __init__(self, loader: DataLoader, number: int) -> None:
+        self._loader, self._lease, self._versions = loader, Lease(), Versions(loader._inputs)
+        self._order = loader._order(number)
+        self._deal = self._dealt(current_locales(allow_cached=True))
+
+    def _dealt(self, locales: list[Locale]) -> Deal:
+        return self._loader._dealt(self._loader.batch_size, self._order, locales, self._lease, self._versions)
+
+    def rows_in(self, index: int) -> int:
+        return min(self._loader.batch_size, self._loader._rows - index * self._loader.batch_size)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
+        loader, locales = self._loader, current_locales(allow_cached=True)
+        self._versions.check(index, is_last=index == len(loader) - 1)
+        if tuple(locale.name for locale in locales) != self._deal.locales:
+            self._deal = self._dealt(locales)
+        start = index * loader.batch_size
+        stop = start + self.rows_in(index)
+        rows = self._order.batch(start, stop) if self._order else np.arange(start, stop)
+        nodes = loader._plan.batch(rows, even_sizes(len(rows), len(locales)), self._deal.requests(rows, stop))
+        batch = tuple(map(Tensor, nodes))
+        return batch if loader.transform is None else _as_batch(loader.transform(*batch))
+
+
+def _check_labels(inputs: Sequence[Any]) -> None:
+    """Batches have no labels, and pair by position. Other labels, as of a forecast's targets, are meant so."""
+    for a, b in combinations(labelled_among(inputs), 2):
+        own, other = (getattr(array, "indexes", {}) for array in (a, b))
+        differing = (dim for dim in own if dim in other and not own[dim].equals(other[dim]))
+        mixed = [dim for dim in differing if own[dim].sort_values().equals(other[dim].sort_values())]
+        if mixed or (a.dims != b.dims and set(a.dims) == set(b.dims)):
+            what = f"labels along {mixed[0]!r}" if mixed else f"dimensions, {a.dims} and {b.dims},"
+            raise ShapeError(
+                f"DataLoader pairs its inputs by position, but two have the same {what} in different orders; "
+                "use b.reindex_like(a).transpose(*a.dims), or pass their data if that is meant"
+            )
+
+
+def _as_batch(transformed: Any) -> tuple[Tensor, ...]:
+    if transformed is None:
+        raise ArgumentError("DataLoader: transform returned None; it must return the batch's tensors")
+    return tuple(transformed) if isinstance(transformed, tuple | list) else (transformed,)

@@ -1,0 +1,85 @@
+"""How the rows of a loader lie in a stored array."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from locograd._backends.namespace import Array
+from locograd._base.chunks import Region, Shape
+from locograd._base.dtypes import DType
+from locograd._graph import Window
+
+
+class JoinedReader:
+    """Stored arrays end to end, as one."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts = parts
+        self.starts = list(accumulate((part.shape[0] for part in parts), initial=0))
+        self.shape: Shape = (self.starts[-1], *parts[0].shape[1:])
+        self.dtype: DType = parts[0].dtype
+
+    def read(self, region: Region) -> Array:
+        (low, high), *others = region
+        pieces = [
+            part.read(((max(low, start) - start, min(high, stop) - start), *others))
+            for part, (start, stop) in zip(self.parts, pairwise(self.starts), strict=True)
+            if max(low, start) < min(high, stop)
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def block_edges(reader: Any) -> Array:
+    """Where its rows pass from one stored chunk to the next. A block is the chunks that share their rows."""
+    if isinstance(reader, JoinedReader):
+        shifted = [start + block_edges(part) for start, part in zip(reader.starts, reader.parts, strict=False)]
+        return np.unique(np.concatenate(shifted))
+    return np.append(np.arange(0, reader.shape[0], reader.stored_chunks[0]), reader.shape[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Row ``i`` of a loader needs the rows ``step * i + tap`` of `reader` that lie within `bounds`."""
+
+    reader: Any
+    step: int
+    taps: Sequence[int]  # ascending
+    bounds: tuple[int, int]
+
+    @property
+    def row_bytes(self) -> int:
+        return int(prod(self.reader.shape[1:]) * self.reader.dtype.itemsize)
+
+    def regions(self, edges: Array) -> tuple[Array, Array]:
+        """The first stored row that each stretch of the loader's rows needs, and the one after its last."""
+        ends = self.step * edges[:-1], self.step * (edges[1:] - 1)
+        low, high = np.minimum(*ends) + self.taps[0], np.maximum(*ends) + self.taps[-1] + 1
+        return low.clip(*self.bounds), high.clip(*self.bounds)
+
+
+class Groups:
+    """Stretches that are held end to end. Each has its group in `numbers`, and its rows from `starts` to `stops`."""
+
+    def __init__(self, numbers: Array, starts: Array, stops: Array) -> None:
+        self.numbers, self.starts, self.stops = numbers, starts, stops
+        self._sorted = np.argsort(numbers, kind="stable")
+        self._bounds = np.append(0, np.cumsum(np.bincount(numbers)))
+        ends = np.append(0, np.cumsum((stops - starts)[self._sorted]))
+        self.lengths = np.diff(ends[self._bounds])  # of the groups
+        self.offsets = np.empty(len(numbers), np.int64)  # of the stretches within them
+        self.offsets[self._sorted] = ends[:-1] - ends[self._bounds[numbers[self._sorted]]]
+
+    def members(self, number: int) -> Array:
+        return self._sorted[self._bounds[number] : self._bounds[number + 1]]
+
+
+def stretch_edges(leaders: Sequence[Source], rows: int) -> Array:
+    """Cuts a loader's `rows` into stretches, wherever one of `leaders` passes to another stored chunk."""
+    found: list[Array] = [np.array([0, rows])]
+    for source in leaders:
+        found.append(Window(0, source.step, source.taps[0]).edge(block_edges(source.reader).clip(*source.bounds)))
+    return np.unique(np.concatenate(found).clip(0, rows))

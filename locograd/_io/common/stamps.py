@@ -1,0 +1,68 @@
+"""Telling whether files or stored objects have changed, without reading them."""
+
+import os
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from locograd._base.errors import FormatError
+
+
+class Stamp(NamedTuple):
+    mark: str  # differs after any write
+    changed: int | None = None  # nanoseconds, of a local file
+
+
+def file_stamp(path: str | Path) -> Stamp | None:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return Stamp(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}", status.st_ctime_ns)
+
+
+@dataclass(frozen=True)
+class Stamps:
+    """The stamps that some names had at one time. They travel to the workers, so they are kept as digests."""
+
+    digests: bytes = field(repr=False)  # sorted: of each name that existed, alone and with its mark
+    host: str = field(compare=False)
+    taken: int = field(compare=False)  # nanoseconds
+
+    @staticmethod
+    def of(stamps: Mapping[str, Stamp | None]) -> "Stamps":
+        digests = [_digest(name, mark) for name, stamp in stamps.items() if stamp for mark in ("", stamp.mark)]
+        return Stamps(np.sort(np.array(digests, "<u8")).tobytes(), socket.gethostname(), time.time_ns())
+
+    def differ(self, now: Mapping[str, Stamp | None]) -> bool:
+        return not all(self._agrees(name, stamp) for name, stamp in now.items())
+
+    def _agrees(self, name: str, stamp: Stamp | None) -> bool:
+        if stamp is None:
+            return not self._has(name, "")
+        if self._has(name, stamp.mark):
+            return True
+        # Each host may have its own copy of a file, with other times.
+        return stamp.changed is not None and stamp.changed < self.taken and socket.gethostname() != self.host
+
+    def _has(self, name: str, mark: str) -> bool:
+        digests, wanted = np.frombuffer(self.digests, "<u8"), np.uint64(_digest(name, mark))
+        place = digests.searchsorted(wanted)
+        return bool(place < len(digests) and digests[place] == wanted)
+
+
+def _digest(name: str, mark: str) -> int:
+    return int.from_bytes(blake2b(repr((name, mark)).encode(), digest_size=8).digest())
+
+
+def changed_while_read(source: object) -> FormatError:
+    return FormatError(
+        f"{source} has changed while it was being read, and old and new values would be mixed. "
+        "Start again once it is written, or write the new values to another path"
+    )

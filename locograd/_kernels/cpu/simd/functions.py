@@ -1,0 +1,112 @@
+"""Transcendental functions without branches, good to about two units in the last place.
+
+The C library's take one number at a time, which would cost a loop its vectors.
+"""
+
+from collections.abc import Sequence
+from math import factorial, inf, log, nan, sqrt
+
+import numpy as np
+
+from locograd._kernels.cpu.simd.values import Value
+
+# The first part is short, so that its product with an exponent is exact.
+_LOG_2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
+
+# Minimax fits: erf(x) / x - 1 in x * x below one, and the fourth root of erfc(x) in x - 1 from one to four.
+_ERF_NEAR = (0.12837917, -0.37612626, 0.112835854, -0.02685381, 0.005188323, -0.0008010147, 7.853688e-05)
+_ERF_FAR = (0.62976956, -0.41548797, 0.004361108, 0.05060895, -0.00320955, -0.0061911615, 0.0018282342, -0.00015708485)
+
+
+def _multiply_add(x: Value, y: Value | float, z: Value | float) -> Value:
+    return x.intrinsic("fmuladd", y, z)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Even and odd powers go side by side, which halves the wait for each step's result."""
+    square, sums = x * x, []
+    for part in (coefficients[::2], coefficients[1::2]):
+        total = x.like(part[-1])
+        for coefficient in reversed(part[:-1]):
+            total = _multiply_add(total, square, coefficient)
+        sums.append(total)
+    return _multiply_add(sums[1], x, sums[0])
+
+
+def _at_most(x: Value, limit: float) -> Value:
+    return (x > limit).select(limit, x)  # a NaN stays
+
+
+def _power_of_two(exponent: Value, like: Value) -> Value:
+    info = np.finfo(like.dtype)
+    return ((exponent + (info.maxexp - 1)) << info.nmant).view(like.dtype)
+
+
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """The integer ``n`` and the small ``q`` with ``exp(x) = 2**n * (1 + q)``."""
+    rounder = x.like(1.5 * 2 ** np.finfo(x.dtype).nmant)  # added to it, a number keeps its whole part in the low bits
+    shifted = _multiply_add(x, 1 / log(2), rounder)
+    whole, (high, low) = shifted - rounder, _LOG_2[x.dtype.itemsize]
+    rest = _multiply_add(whole, -low, _multiply_add(whole, -high, x))
+    series = [1 / factorial(power) for power in range(2, 8 if x.dtype.itemsize == 4 else 14)]
+    return shifted.bits() - rounder.bits(), _multiply_add(rest * rest, _polynomial(rest, series), rest)
+
+
+def _overflow(x: Value) -> float:
+    return log(2) * (np.finfo(x.dtype).maxexp + 1)
+
+
+def exp(x: Value) -> Value:
+    # Underflow is slow on some processors, and masked scores would all take that path.
+    vanishes = x < log(np.finfo(x.dtype).smallest_subnormal) - log(2)
+    n, q = _reduced(_at_most(vanishes.select(0, x), _overflow(x)))
+    half = n >> 1  # in two steps, since 2**n itself may be out of range
+    return vanishes.select(0, (q + 1) * _power_of_two(half, x) * _power_of_two(n - half, x))
+
+
+def expm1(x: Value) -> Value:
+    n, q = _reduced(_at_most((x < -40).select(-40, x), _overflow(x)))
+    half = n >> 1
+    first = _power_of_two(n - half, x)
+    result = _multiply_add(first, q, first - _power_of_two(-half, x)) * _power_of_two(half, x)
+    return x.binary("==", 0).select(x, result)
+
+
+def tanh(x: Value) -> Value:
+    n, q = _reduced(_at_most(abs(x), 20) * 2)
+    scale = _power_of_two(n, x)
+    grown = _multiply_add(scale, q, scale - 1)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def logarithm(x: Value) -> Value:
+    info = np.finfo(x.dtype)
+    subnormal = x < float(info.smallest_normal)
+    bits = subnormal.select(x * 2.0**info.nmant, x).bits()
+    exponent = (bits - x.like(sqrt(0.5)).bits()) >> info.nmant
+    f = (bits - (exponent << info.nmant)).view(x.dtype) - 1  # x is 2**exponent * (1 + f), with f about zero
+    whole = exponent.astype(np.dtype("int32")).astype(x.dtype) - subnormal.select(x.like(info.nmant), 0)
+    # log(1 + f) = 2 artanh(s), written as f and a small correction.
+    s, half_square = f / (f + 2), f * f * 0.5
+    series = [2 / (2 * k + 1) for k in range(1, 5 if x.dtype.itemsize == 4 else 11)]
+    high, low = _LOG_2[x.dtype.itemsize]
+    correction = _multiply_add(s, _multiply_add(s * s, _polynomial(s * s, series), half_square), whole * low)
+    result = _multiply_add(whole, high, f - (half_square - correction))
+    special = x.binary("==", 0).select(-inf, (x < 0).select(nan, x))
+    return ((x > 0) & (x < inf)).select(result, special)
+
+
+def log1p(x: Value) -> Value:
+    total = x + 1
+    lost = ((total > 0) & (total < inf)).select((x - (total - 1)) / total, 0)  # what the sum rounded away
+    return x.binary("==", 0).select(x, logarithm(total) + lost)
+
+
+def erf(x: Value) -> Value:
+    if x.dtype.itemsize == 8:
+        return x.each_lane(lambda lane: lane.call("erf"))
+    size = abs(x)
+    near = _multiply_add(size, _polynomial(size * size, _ERF_NEAR), size)
+    root = (size > 3.92).select(0, _polynomial(size - 1, _ERF_FAR))  # from there on it rounds to one
+    square = root * root
+    return (size < 1).select(near, _multiply_add(-square, square, 1)).intrinsic("copysign", x)

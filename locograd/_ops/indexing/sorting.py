@@ -1,0 +1,121 @@
+"""Ordering along an axis. Equal values keep their order, and NaN counts as the largest."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.chunks import Edges, sizes_of
+from locograd._base.dtypes import INT64, accumulator
+from locograd._graph import Node, Op, Place, Signature, Spec, apply
+from locograd._ops.blocks import Blocks, replace_at, span_of
+from locograd._ops.indexing.gather import ScatterAddAlong, TakeAlong
+from locograd._ops.layout import detach, unchunk_axis
+from locograd._ops.math.elementwise import cast
+
+
+def _order(xp: Namespace, x: Array, axis: int, descending: bool) -> Array:
+    if not descending:
+        return xp.argsort(x, axis, kind="stable").astype(INT64, copy=False)
+    return x.shape[axis] - 1 - xp.flip(_order(xp, xp.flip(x, axis), axis, False), axis)
+
+
+@dataclass(frozen=True)
+class Sort(Op):
+    axis: int
+    descending: bool
+
+    def signature(self, x: Spec) -> Signature:
+        labels = replace_at(range(x.ndim), self.axis, None)
+        return Signature((labels,), labels, x.shape, x.dtype)
+
+    def forward(self, xp: Namespace, x: Array) -> Array:
+        result = xp.sort(x, self.axis)
+        return xp.flip(result, self.axis) if self.descending else result
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        axis, order = self.axis, apply(Argsort(self.axis, self.descending), x)
+        return (apply(ScatterAddAlong(axis, (x.shape[axis],)), unchunk_axis(grad, axis), order),)
+
+
+@dataclass(frozen=True)
+class Argsort(Op):
+    axis: int
+    descending: bool
+
+    def signature(self, x: Spec) -> Signature:
+        labels = replace_at(range(x.ndim), self.axis, None)
+        return Signature((labels,), labels, x.shape, INT64)
+
+    def forward(self, xp: Namespace, x: Array) -> Array:
+        return _order(xp, x, self.axis, self.descending)
+
+
+@dataclass(frozen=True)
+class Shortlist(Op):
+    """The positions of the `count` largest, or smallest, values between each two `edges`, in their own order."""
+
+    axis: int
+    count: int
+    largest: bool
+    edges: Edges
+    positional = True
+    fixed_chunks = True
+
+    def _blocks(self) -> Blocks:
+        kept = (min(size, self.count) for size in sizes_of(self.edges))
+        return Blocks(self.axis, outer=self.edges, inner=tuple(accumulate(kept, initial=0)))
+
+    def signature(self, x: Spec) -> Signature:
+        labels, shape = tuple(range(x.ndim)), replace_at(x.shape, self.axis, self._blocks().inner[-1])
+        return Signature((labels,), replace_at(labels, self.axis, None), shape, INT64, "add")
+
+    def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
+        axis, result = self.axis, xp.zeros(place.shape, INT64)
+        for j, share, _ in self._blocks().parts(*place.inputs[0][axis]) if self.count else ():
+            start, stop = self.edges[j : j + 2]
+            block = xp.moveaxis(span_of(x, axis, (start, stop), place.inputs[0][axis]), axis, -1)
+            span_of(result, axis, share)[...] = xp.moveaxis(self._best(xp, block), -1, axis) + start
+        return result
+
+    def _best(self, xp: Namespace, x: Array) -> Array:
+        """Selecting takes linear time, but does not say which of several ties it took; so ties are counted off."""
+        count = min(self.count, x.shape[-1])
+        rank = x.shape[-1] - count if self.largest else count - 1
+        worst = xp.partition(x, rank, -1)[..., rank : rank + 1]
+        missing, worst_missing = x != x, worst != worst
+        better = (x > worst) | (missing & ~worst_missing) if self.largest else (x < worst) | (worst_missing & ~missing)
+        tied = (x == worst) | (missing & worst_missing)
+        room = count - better.sum(-1, keepdims=True)
+        if (tied.sum(-1, keepdims=True) > room).any():
+            tied &= xp.cumsum(tied, -1) <= room
+        return (xp.flatnonzero(better | tied) % x.shape[-1]).reshape(*x.shape[:-1], count).astype(INT64, copy=False)
+
+
+@dataclass(frozen=True)
+class Searchsorted(Op):
+    """How many of a sorted vector's values lie before each query. The counts of its chunks add up."""
+
+    side: str
+
+    def signature(self, ordered: Spec, queries: Spec) -> Signature:
+        labels = tuple(range(queries.ndim))
+        return Signature((("ordered",), labels), labels, queries.shape, INT64, "add")
+
+    def forward(self, xp: Namespace, ordered: Array, queries: Array) -> Array:
+        return xp.searchsorted(ordered, queries, self.side).astype(INT64, copy=False)
+
+
+def comparable(x: Node) -> Node:
+    """bfloat16 does not sort its NaNs last."""
+    return cast(x, accumulator(x.dtype))
+
+
+def top_positions(x: Node, count: int, axis: int, largest: bool) -> Node:
+    """Where the `count` best values are, the best first. Of a cut axis only each chunk's best come together."""
+    x = comparable(detach(x))
+    edges = x.spec.edges[axis] if x.spec.splits(axis) else (0, x.shape[axis])
+    candidates = apply(Shortlist(axis, count, largest, edges), x)
+    values = apply(TakeAlong(axis), x, candidates)
+    if len(edges) > 2:
+        return apply(TakeAlong(axis), candidates, top_positions(values, count, axis, largest))
+    return apply(TakeAlong(axis), candidates, apply(Argsort(axis, largest), values))

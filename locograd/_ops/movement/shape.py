@@ -1,0 +1,143 @@
+"""Ops that rearrange axes: reshape, transpose and broadcast."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.chunks import Shape, even_sizes
+from locograd._base.errors import ShapeError
+from locograd._graph import Axis, Label, Node, Op, Place, Signature, Spec, apply
+from locograd._ops.layout import layout_like, with_layout
+from locograd._ops.math.elementwise import broadcast_axes
+from locograd._ops.sources import literal
+
+_LARGEST_GATHERED = 128 << 20  # bytes
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """Of each run of axes that is merged or split, only the first can stay cut."""
+
+    shape: Shape
+    positional = True
+    cheap = True
+
+    def signature(self, x: Spec) -> Signature:
+        if prod(self.shape) != x.size:
+            raise ShapeError(f"reshape: shapes {x.shape} and {self.shape} differ in size")
+        before: list[Label | None] = [None] * x.ndim
+        after: list[Label | None] = [None] * len(self.shape)
+        for old, new in _leading_axes(x.shape, self.shape) if x.size else ():
+            before[old] = after[new] = old
+        return Signature((tuple(before),), tuple(after), self.shape, x.dtype)
+
+    def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
+        return x.reshape(place.shape)
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        return (reshape(grad, x.shape),)
+
+    def resized(self, shape: Shape) -> Op:
+        return Reshape(shape)
+
+
+def _leading_axes(old: Shape, new: Shape) -> Iterator[tuple[int, int]]:
+    """Pairs of axes, longer than one, that have equally many elements before them."""
+    starts = {prod(old[:axis]): axis for axis, length in enumerate(old) if length > 1}
+    for axis, length in enumerate(new):
+        if length > 1 and prod(new[:axis]) in starts:
+            yield starts[prod(new[:axis])], axis
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    axes: tuple[int, ...]
+    cheap = True
+
+    def signature(self, x: Spec) -> Signature:
+        if sorted(self.axes) != list(range(x.ndim)):
+            raise ShapeError(f"transpose: axes {self.axes} do not match shape {x.shape}")
+        return Signature((tuple(range(x.ndim)),), self.axes, tuple(x.shape[a] for a in self.axes), x.dtype)
+
+    def forward(self, xp: Namespace, x: Array) -> Array:
+        return x.transpose(self.axes)
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        return (transpose(grad, [self.axes.index(axis) for axis in range(x.ndim)]),)
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    shape: Shape
+    positional = True
+    cheap = True
+
+    def signature(self, x: Spec) -> Signature:
+        shape, (labels, _) = broadcast_axes("broadcast_to", [x.shape, self.shape])
+        if shape != self.shape:
+            raise ShapeError(f"broadcast_to: shape {x.shape} does not broadcast to {self.shape}")
+        return Signature((labels,), tuple(range(len(shape))), shape, x.dtype)
+
+    def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
+        return xp.broadcast_to(x, place.shape)
+
+    def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
+        return (grad,)
+
+    def resized(self, shape: Shape) -> Op:
+        return Broadcast(shape)
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    if x.shape == tuple(shape):
+        return x
+    result = apply(Reshape(tuple(shape)), x)
+    if x.spec.is_chunked and x.spec.nbytes > _LARGEST_GATHERED:
+        return apply(result.op, _ready_to_gather(x, result.form.signature.inputs[0]))
+    return result
+
+
+def _ready_to_gather(x: Node, labels: Sequence[Axis]) -> Node:
+    """`x` cut finer along the axes that stay cut, so that gathering the others gives no huge chunk."""
+    chunks = [(n,) if label is None else sizes for n, sizes, label in zip(x.shape, x.spec.chunks, labels, strict=True)]
+    limit = max(_LARGEST_GATHERED // x.dtype.itemsize, prod(map(max, x.spec.chunks)))
+    if prod(map(max, chunks)) <= limit:
+        return x
+    for axis in (axis for axis, label in enumerate(labels) if label is not None):
+        longest = max(1, max(chunks[axis]) * limit // prod(map(max, chunks)))
+        chunks[axis] = tuple(part for size in chunks[axis] for part in even_sizes(size, -(-size // longest)))
+    finer = (old if label is None else new for old, new, label in zip(x.spec.chunks, chunks, labels, strict=True))
+    return with_layout(x, tuple(finer), x.spec.locales)
+
+
+def transpose(x: Node, axes: Sequence[int]) -> Node:
+    return x if list(axes) == list(range(x.ndim)) else apply(Transpose(tuple(axes)), x)
+
+
+def swap_last(x: Node) -> Node:
+    """Each matrix of a stack, transposed."""
+    return transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def move_axes(x: Node, sources: Sequence[int], destinations: Sequence[int]) -> Node:
+    """`x` with the axes `sources` at `destinations`, and the others in their order."""
+    others, placed = (a for a in range(x.ndim) if a not in sources), dict(zip(destinations, sources, strict=True))
+    return transpose(x, [placed[axis] if axis in placed else next(others) for axis in range(x.ndim)])
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else apply(Broadcast(shape), x)
+
+
+def fill_with(value: object, spec: Spec) -> Node:
+    return layout_like(broadcast(literal(value, spec.dtype), spec.shape), spec)
+
+
+def without_axes(x: Node, axes: Sequence[int]) -> Node:
+    return reshape(x, [length for axis, length in enumerate(x.shape) if axis not in axes])
+
+
+def along_axis(vector: Node, axis: int, ndim: int) -> Node:
+    """`vector`, shaped to broadcast along `axis` of a value of `ndim` dimensions."""
+    return reshape(vector, vector.shape + (1,) * (ndim - axis - 1))

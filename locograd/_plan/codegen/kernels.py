@@ -1,0 +1,114 @@
+"""Decides what each kernel of a stage reads, computes and writes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from locograd._graph import topological
+from locograd._kernels import can_compile, is_shift
+from locograd._ops.math.elementwise import FUNCTIONS, Elementwise
+from locograd._ops.reductions.reduce import Reduce
+from locograd._plan.codegen.grouping import Operands, group_for_fusion
+from locograd._plan.partition.stage import Fetched, Use
+
+_LONGEST_CHAIN = 64  # compile time grows faster than a chain's length
+_DEAREST_REPEAT = 20  # plain ops that take about as long as writing a value to memory and reading it back
+
+
+class Kernel(NamedTuple):
+    """From `inputs`, by way of `shifts`, which it reads in place, it computes `links` and writes `outputs`."""
+
+    inputs: list[Use | Fetched]
+    shifts: list[Use]
+    links: list[Use]
+    outputs: list[Use]
+    first: Use  # of its own ops, as against those that it repeats; errors and profiles name this one
+
+
+def calls_for(
+    uses: Sequence[Use], operands: Operands, wanted: Collection[Use], worth_compiling: Callable[[Sequence[Use]], bool]
+) -> list[Use | Kernel]:
+    """Single ops and kernels, in running order, which leave the values `wanted` behind."""
+    fusable = {use for use in uses if can_compile(use.node.op, [source.dtype for source in use.node.inputs])}
+    steps: list[Use | list[Use]] = []
+    for group in group_for_fusion(uses, operands, fusable):
+        for part in (group[i : i + _LONGEST_CHAIN] for i in range(0, len(group), _LONGEST_CHAIN)):
+            steps += [part] if part[0] in fusable and worth_compiling(part) else part
+    chained = {use for step in steps if isinstance(step, list) for use in step}
+    skipped = _never_stored(uses, operands, wanted, chained)
+
+    needed: set[Use | Fetched] = set(wanted)
+    result: list[Use | Kernel] = []
+    for step in reversed(steps):
+        if isinstance(step, list) and (outputs := [use for use in step if use in needed]):
+            result.append(kernel := _kernel(step, outputs, operands, skipped))
+            needed.update(kernel.inputs)
+        elif isinstance(step, Use) and step not in skipped:
+            result.append(step)
+            needed.update(operands[step])
+    return result[::-1]
+
+
+def _never_stored(uses: Sequence[Use], operands: Operands, wanted: Collection[Use], chained: set[Use]) -> set[Use]:
+    """What only kernels read, and each can have for less than the trip through memory would cost."""
+    readers: dict[Use | Fetched, list[Use]] = defaultdict(list)
+    for use in uses:
+        for operand in operands[use]:
+            readers[operand].append(use)
+    shifts: set[Use] = set()
+    for use in reversed(uses):
+        if is_shift(use.node.op) and use not in wanted and all(r in chained or r in shifts for r in readers[use]):
+            shifts.add(use)
+    candidates = [
+        use
+        for use in uses
+        if use in chained and use not in wanted and isinstance(use.node.op, Elementwise)
+        if all(reader in chained and reader.node.spec.size <= use.node.spec.size for reader in readers[use])
+    ]
+    return shifts | _repeatable(candidates, operands)
+
+
+def _repeatable(candidates: Sequence[Use], operands: Operands) -> set[Use]:
+    """Those that a few ops make of one stored array of their size, as the inner values of an activation are.
+
+    That array is stored in their place, so no more arrays are stored than before, and mostly fewer.
+    """
+    base: dict[Use | Fetched, Use | Fetched] = {}
+    recipe: dict[Use | Fetched, set[Use]] = {}
+    for use in candidates:
+        large = [operand for operand in operands[use] if operand.node.spec.size == use.node.spec.size]
+        bases = {base.get(operand, operand) for operand in large}
+        steps = {use}.union(*(recipe.get(operand, ()) for operand in large))
+        if len(bases) == 1 and sum(map(_cost, steps)) <= _DEAREST_REPEAT and _stands_in(stored := bases.pop(), use):
+            base[use], recipe[use] = stored, steps
+    return {use for use in candidates if use in base}
+
+
+def _cost(use: Use) -> int:
+    return 1 if FUNCTIONS[use.node.op.name].source else 8 if use.node.dtype.itemsize == 4 else 32
+
+
+def _stands_in(stored: Use | Fetched, use: Use) -> bool:
+    """Random bits, say, are larger than the mask that is made of them, and wanted for nothing else."""
+    node = stored.node
+    is_mask = use.node.dtype.kind == "b" and node.dtype.kind == "f"
+    return (is_mask or node.spec.nbytes <= use.node.spec.nbytes) and not (
+        is_shift(node.op) or isinstance(node.op, Reduce)
+    )
+
+
+def _kernel(group: Sequence[Use], outputs: list[Use], operands: Operands, skipped: set[Use]) -> Kernel:
+    own = set(group)
+
+    def inside(value: Use | Fetched) -> Sequence[Use | Fetched]:
+        return operands[value] if isinstance(value, Use) and (value in own or value in skipped) else ()
+
+    # The order follows the data alone, so that the like parts of a model's layers share one compiled kernel.
+    kernel = Kernel([], [], [], outputs, group[0])
+    results: list[Use | Fetched] = [*outputs]
+    for value in topological(results, inside):
+        if isinstance(value, Use) and inside(value):
+            (kernel.shifts if is_shift(value.node.op) else kernel.links).append(value)
+        else:
+            kernel.inputs.append(value)
+    return kernel

@@ -1,0 +1,214 @@
+"""Turns a stage into a program: its tiles, its kernels, and the life of each register."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import gcd
+
+from locograd._base.chunks import region_shape, region_size, sizes_of
+from locograd._kernels import FusedKernel, ShiftedKernel, handwritten_kernel, to_fused_op
+from locograd._ops.linalg.contract import Contract
+from locograd._ops.reductions.reduce import Reduce
+from locograd._plan.codegen.kernels import Kernel, calls_for
+from locograd._plan.data import Demand, Export, Instruction, Program, Tiling
+from locograd._plan.grid import Spot, dims_of, region_at
+from locograd._plan.key import PlanKey
+from locograd._plan.partition.stage import Fetched, Stage, Use
+
+_TILE_BYTES = 2 << 20  # of a tile's largest value: stays in cache, yet dwarfs the cost of a Python call
+_GPU_TILE_BYTES = 256 << 20  # there tiles only bound memory
+_SMALLEST_KERNEL = 1 << 12  # elements a call
+_SMALLEST_ONE_OFF = 1 << 21  # elements in all; below this, compiling takes longer than NumPy would
+_SHORTEST_SMALL_CHAIN = 12  # ops; one call of a kernel costs about as much as eight of NumPy's on small arrays
+_LARGE_STEP = 1 << 15  # elements of some result
+
+
+def is_argument(fetched: Fetched) -> bool:
+    return fetched.export is None and fetched.node.payload.arrangement is None
+
+
+def program_for(stage: Stage, key: PlanKey) -> Program:
+    return _Compiler(stage, key).program()
+
+
+class _Compiler:
+    def __init__(self, stage: Stage, key: PlanKey) -> None:
+        self.stage, self.repeated, self.on_gpus = stage, key.repeated, key.machine.only_gpus
+        self.only_blas = not key.repeated or key.machine.threads > 1  # it needs no compiler, and has threads
+        self.values: list[Use | Fetched] = [*sorted(stage.fetched, key=is_argument), *stage.operands]
+        self.register = {value: i for i, value in enumerate(self.values)}
+        self.chunk: Spot = tuple((0, max(sizes_of(dim)), dim[-1]) for dim in stage.grid.dims)  # the largest
+        self.tile = self.chunk
+
+    def program(self) -> Program:
+        stage = self.stage
+        tiling = self._tiling()
+        early = {use for use in stage.operands if tiling and self._precedes_tiles(use, tiling.dim)}
+        prologue = self._instructions([use for use in stage.operands if use in early])
+        body = self._instructions([use for use in stage.operands if use not in early])
+        exports = tuple(
+            Export(
+                self.register[use],
+                use.view,
+                use.node.dtype,
+                use.node.form.signature.combine if use.node.form.is_partial else None,
+            )
+            for use in stage.exports
+        )
+        lasting = {export.register for export in exports}
+        body = _with_frees(body, lasting)
+        prologue = _with_frees(prologue, lasting | {register for step in body for register in step.inputs})
+        arguments = tuple((item.node.payload.position, item.view) for item in stage.fetched if is_argument(item))
+        working = self._peak(prologue, self.chunk) + self._peak(body, self.tile)
+        results = sum(self._nbytes(use, self.chunk) for use in stage.exports)
+        needs = sum(self._nbytes(item, self.chunk) for item in stage.fetched)
+        needs += working + results if tiling else max(working, results)
+        patched = frozenset() if tiling else self._patched(body)
+        return Program(
+            len(self.values), arguments, prologue, body, exports, tiling, working, self._demand(needs), patched
+        )
+
+    def _patched(self, body: Sequence[Instruction]) -> frozenset[int]:
+        halos = {self.register[item] for item in self.stage.fetched if any(extent.window for extent in item.view)}
+        return frozenset(halos.difference(*(step.inputs for step in body if not isinstance(step.call, ShiftedKernel))))
+
+    def _demand(self, nbytes: int) -> Demand:
+        """Blames the largest chunk, and by preference an op that gathers it."""
+        _, _, _, use, value, axes = max(
+            (
+                (self._nbytes(value, self.chunk), use.gathers, not use.node.op.cheap, use, value, axes)
+                for use, operands in self.stage.operands.items()
+                for signature in [use.node.form.signature]
+                for value, axes in zip([*operands, use], [*signature.inputs, signature.output], strict=True)
+            ),
+            key=lambda candidate: candidate[:3],
+        )
+        chunk = region_shape(region_at(value.view, self.chunk))
+        return Demand(nbytes, use.node.op.name, _position(use), chunk, tuple(map(use.can_split, axes)))
+
+    def _nbytes(self, value: Use | Fetched, spot: Spot) -> int:
+        return region_size(region_at(value.view, spot)) * value.node.dtype.itemsize
+
+    @staticmethod
+    def _precedes_tiles(value: Use | Fetched, dim: int) -> bool:
+        return isinstance(value, Fetched) or value.node.op.loads or value.labels[dim] is None
+
+    def _tiling(self) -> Tiling | None:
+        uses = self.stage.operands
+        if not self.chunk or any(use.node.op.stores or use.node.op.fixed_chunks for use in uses):
+            return None
+        largest = max(self.values, key=lambda value: self._nbytes(value, self.chunk))
+        dim = largest.view[0].dim if largest.view else None
+        if dim is None or sum(not self._precedes_tiles(use, dim) and not use.node.op.cheap for use in uses) < 2:
+            return None
+        # Weights are read, and their gradients added to, once a tile: tiles must be large beside them.
+        untiled = sum(self._nbytes(value, self.chunk) for value in self.values if dim not in dims_of(value.view))
+        tiles = self._nbytes(largest, self.chunk) // max(_GPU_TILE_BYTES if self.on_gpus else _TILE_BYTES, untiled)
+        units = gcd(*(use.node.form.lengths[label] for use in uses if (label := use.labels[dim]) is not None))
+        _, width, parts = self.chunk[dim]
+        width *= units // parts
+        if min(tiles, width) < 2:
+            return None
+        # One kernel passes over its arrays once anyway, and its tiles would have to be joined.
+        steps = self._steps([use for use in uses if not self._precedes_tiles(use, dim)])
+        if sum(isinstance(step, Kernel) or not step.node.op.cheap for step in steps) < 2:
+            return None
+        step = -(-width // tiles)
+        self.tile = (*self.chunk[:dim], (0, step, units), *self.chunk[dim + 1 :])
+        sliced = tuple(
+            (self.register[value], value.view)
+            for value in self.values
+            if self._precedes_tiles(value, dim) and dim in dims_of(value.view)
+        )
+        return Tiling(dim, units, step, sliced)
+
+    def _worth_compiling(self, use: Use) -> bool:
+        largest = max([use, *self.stage.operands[use]], key=lambda value: value.node.spec.size)
+        return region_size(region_at(largest.view, self.tile)) >= _SMALLEST_KERNEL and (
+            self.repeated or largest.node.spec.size >= _SMALLEST_ONE_OFF
+        )
+
+    def _pays(self, group: Sequence[Use]) -> bool:
+        if self.on_gpus and self.repeated and any(use.node.spec.size > 2 for use in group):
+            return True  # each op would be a launch, however small; scalars and keys stay on the host
+        is_lone_reduction = len(group) == 1 and isinstance(group[0].node.op, Reduce)
+        if len(group) >= _SHORTEST_SMALL_CHAIN and group[-1].node.spec.size > 1 and self._follows_large_step:
+            return True
+        return (self.repeated or not is_lone_reduction) and any(map(self._worth_compiling, group))
+
+    @cached_property
+    def _follows_large_step(self) -> bool:
+        """Then the compiler is loaded anyway, and a bias is updated by the kernel that updates the weights."""
+        stages = {self.stage, *(item.stage for item in self.stage.fetched if item.stage)}
+        return self.repeated and any(use.node.spec.size >= _LARGE_STEP for stage in stages for use in stage.exports)
+
+    def _steps(self, uses: Sequence[Use]) -> list[Use | Kernel]:
+        operands, own = self.stage.operands, set(uses)
+        later = [value for use in operands if use not in own for value in operands[use] if isinstance(value, Use)]
+        return calls_for(uses, operands, {*self.stage.exports, *later}, self._pays)
+
+    def _instructions(self, uses: Sequence[Use]) -> tuple[Instruction, ...]:
+        return tuple(
+            self._chain(step) if isinstance(step, Kernel) else self._single(step) for step in self._steps(uses)
+        )
+
+    def _single(self, use: Use) -> Instruction:
+        node, operands = use.node, self.stage.operands[use]
+        kernel = handwritten_kernel(node.op, [source.dtype for source in node.inputs])
+        pays = self._worth_compiling(use) and not (self.only_blas and isinstance(node.op, Contract))
+        return Instruction(
+            node.op.name,
+            kernel if kernel and pays else node.op.forward,
+            tuple(self.register[operand] for operand in operands),
+            (self.register[use],),
+            (use.view, *(operand.view for operand in operands)) if node.op.positional else None,
+            _position(use),
+        )
+
+    def _chain(self, kernel: Kernel) -> Instruction:
+        operands, given = self.stage.operands, [*kernel.inputs, *kernel.shifts]
+        links = set(kernel.links)
+        read = list(dict.fromkeys(value for use in kernel.links for value in operands[use] if value not in links))
+        number = {value: i for i, value in enumerate([*read, *kernel.links])}
+        chain = FusedKernel(
+            tuple(
+                to_fused_op(use.node.op, use.node.dtype, tuple(number[x] for x in operands[use]))
+                for use in kernel.links
+            ),
+            tuple(number[use] for use in kernel.outputs),
+        )
+        shifts = tuple((use.node.op, tuple(map(given.index, operands[use]))) for use in kernel.shifts)
+        return Instruction(
+            "+".join(use.node.op.name for use in (*kernel.shifts, *kernel.links)),
+            ShiftedKernel(shifts, chain, tuple(map(given.index, read))) if shifts else chain,
+            tuple(self.register[value] for value in (kernel.inputs if shifts else read)),
+            tuple(self.register[use] for use in kernel.outputs),
+            ((), *(value.view for value in given)) if shifts else None,
+            _position(kernel.first),
+        )
+
+    def _peak(self, instructions: Sequence[Instruction], spot: Spot) -> int:
+        live: dict[int, int] = {}
+        total = peak = 0
+        for instruction in instructions:
+            for register in instruction.outputs:
+                value = self.values[register]
+                live[register] = 0 if value.node.op.cheap else self._nbytes(value, spot)
+                total += live[register]
+            peak = max(peak, total)
+            total -= sum(live.pop(register, 0) for register in instruction.frees)
+        return peak
+
+
+def _position(use: Use) -> int:
+    assert isinstance(use.node.origin, int)
+    return use.node.origin
+
+
+def _with_frees(instructions: Sequence[Instruction], lasting: set[int]) -> tuple[Instruction, ...]:
+    """Each register is dropped after its last use, so that its buffer is reused while still in cache."""
+    seen = set(lasting)
+    result = []
+    for instruction in reversed(instructions):
+        result.append(instruction._replace(frees=tuple(set(instruction.inputs) - seen)))
+        seen.update(instruction.inputs)
+    return tuple(reversed(result))

@@ -1,0 +1,143 @@
+"""Cuts a graph into stages: the ops that can run chunk by chunk with no exchange between them.
+
+Roots that share work, and do not wait for each other, become one stage with all that they pull in.
+"""
+
+from collections.abc import Sequence
+
+from locograd._base.chunks import Edges, edges_of, even_sizes
+from locograd._graph import Node, in_recorded_order, topological
+from locograd._ops.math.elementwise import Elementwise
+from locograd._plan.key import Machine, PlanKey
+from locograd._plan.partition.merge import merge_groups
+from locograd._plan.partition.producer_fusion import ProducerFusion
+from locograd._plan.partition.stage import Fetched, Stage, Use
+
+_SMALLEST_SPREAD = 1 << 15  # elements; below this a message costs more than the work it shares
+
+
+def partition(outputs: Sequence[Node], key: PlanKey, frugal: bool) -> list[Stage]:
+    """The stages, each after those it fetches from. If `frugal`, each reader of a large source makes its own."""
+    order = in_recorded_order(outputs)
+    cones = ProducerFusion(order, outputs, _spread_cuts(order, outputs, key))
+    groups = merge_groups(cones.waits_for, cones.shared_work())
+    builder = _Builder(cones, key.machine, [node for node in order if node.payload is not None], frugal)
+    stages = [builder.stage(group) for group in groups]
+    return topological(stages, lambda stage: [item.stage for item in stage.fetched if item.stage])
+
+
+def _spread_cuts(order: Sequence[Node], outputs: Sequence[Node], key: PlanKey) -> dict[Node, Edges]:
+    """Cuts for the large, replicated results of a training step.
+
+    Each locale then sums only its slice of a gradient and updates only its slice of the state.
+    """
+    count = len(key.machine.names)
+    if not key.repeated or count == 1:
+        return {}
+    from_cut: set[Node] = set()
+    for node in order:
+        if node.spec.is_chunked or any(source in from_cut for source in node.inputs):
+            from_cut.add(node)
+    return {
+        node: edges_of(even_sizes(node.shape[0], count))
+        for node in outputs
+        if node in from_cut
+        and isinstance(node.inputs[0].op, Elementwise)
+        and not (node.spec.is_chunked or node.spec.locales)
+        and node.spec.size >= _SMALLEST_SPREAD
+        and node.shape[0] > 1
+    }
+
+
+class _Builder:
+    """Makes stages in order. What a later phase needs is kept while there is room, and else made again."""
+
+    def __init__(self, cones: ProducerFusion, machine: Machine, inputs: Sequence[Node], frugal: bool) -> None:
+        self._cones, self._locales = cones, len(machine.names)
+        held = sum(node.spec.nbytes for node in inputs if node.spec.is_chunked) // self._locales
+        self._room = max(machine.budget - held, machine.budget // 4) // 2  # on each locale
+        self._frugal = frugal
+        self._small = machine.budget // 4
+        self._made_in: dict[Use, Stage] = {}
+        self._made_again: dict[tuple[Use, int, object], Stage] = {}
+        self._kept: set[Use] = set()
+        self._unfilled: list[Stage] = []
+
+    def stage(self, group: list[int]) -> Stage:
+        roots = [self._cones.roots[number] for number in group]
+        awaited = [self._cones.roots[other] for number in group for other in self._cones.waits_for[number]]
+        collected = {root for number in group for root in self._cones.collects[number]}
+        for root in collected:
+            self._made_in[root].reduces |= not self._is_large(root.node)
+        phase = max(
+            (self._made_in[root].phase + (root in collected or self._is_barrier(root)) for root in awaited), default=0
+        )
+        stage = Stage(roots[0].grid, phase, any(map(self._is_barrier, roots)), exports=roots)
+        self._unfilled.append(stage)
+        while self._unfilled:
+            self._fill(self._unfilled.pop())
+        self._made_in.update({use: stage for use in stage.operands if not use.node.op.cheap or use in roots})
+        return stage
+
+    def _is_barrier(self, root: Use) -> bool:
+        """A large result is instead completed, and used up, a chunk at a time."""
+        return root.node.form.is_partial and not self._is_large(root.node)
+
+    def _fill(self, stage: Stage) -> None:
+        operands: dict[Use, list[Use | Fetched]] = {}
+        pending = list(stage.exports)
+        while pending:
+            use = pending.pop()
+            if use not in operands:
+                operands[use] = [self._source(operand, stage) for operand in self._cones.operands[use]]
+                pending += [operand for operand in operands[use] if isinstance(operand, Use)]
+        for use in sorted(operands, key=lambda use: use.node.serial):
+            stage.operands[use] = operands[use]
+            stage.fetched.update({operand: None for operand in operands[use] if isinstance(operand, Fetched)})
+
+    def _source(self, operand: Use | Fetched, stage: Stage) -> Use | Fetched:
+        phase = stage.phase
+        if isinstance(operand, Use):
+            repeats = operand.node.op.cheap or (self._frugal and self._is_large(operand.node))
+            maker = None if repeats else self._made_in.get(operand)
+            if maker is None or not self._lasts(operand, maker, phase):
+                return operand
+            return self._from(maker, Fetched(operand.node, operand.view, operand))
+        if (root := operand.export) is None:
+            return operand
+        maker = self._made_in[root]
+        if (
+            self._frugal
+            and self._is_large(root.node)
+            and not any(self._is_large(f.node) for f in maker.fetched if f.stage)
+        ):
+            maker = self._again(root, phase, (stage, operand.view))
+        elif not self._is_barrier(root) and not self._lasts(root, maker, phase):
+            maker = self._again(root, phase)
+        return self._from(maker, operand)
+
+    def _again(self, root: Use, phase: int, reader: object = None) -> Stage:
+        if (root, phase, reader) not in self._made_again:
+            self._made_again[root, phase, reader] = Stage(root.grid, phase, exports=[root])
+            self._unfilled.append(self._made_again[root, phase, reader])
+        return self._made_again[root, phase, reader]
+
+    def _is_large(self, node: Node) -> bool:
+        return node.spec.nbytes > self._small
+
+    @staticmethod
+    def _from(maker: Stage, fetched: Fetched) -> Fetched:
+        if fetched.export and fetched.export not in maker.exports:
+            maker.exports.append(fetched.export)
+        return fetched._replace(stage=maker)
+
+    def _lasts(self, use: Use, maker: Stage, phase: int) -> bool:
+        """Whether what `maker` computed is still there in `phase`."""
+        if maker.phase >= phase or use in self._kept:
+            return maker.phase <= phase
+        nbytes = use.node.spec.nbytes // min(use.grid.points, len(use.grid.locales or ()) or self._locales)
+        if nbytes > self._room:
+            return False
+        self._room -= nbytes
+        self._kept.add(use)
+        return True

@@ -1,0 +1,63 @@
+"""Rewrites that let more ops share a kernel, or keep partial results accurate.
+
+They run after differentiation, and keep each value's chunks.
+"""
+
+from math import prod
+
+from locograd._base.dtypes import FLOAT32, FLOAT64
+from locograd._graph import Node, apply
+from locograd._ops.layout import Rechunk, layout_like
+from locograd._ops.math.elementwise import Elementwise, add, call, cast, subtract, where
+from locograd._ops.movement.shape import Broadcast, Reshape, broadcast, reshape
+from locograd._ops.reductions.reduce import NARROW_TERMS, LogSumExp, Reduce, reduce
+from locograd._ops.reductions.scaled import ldexp, split_product
+
+
+def lower_node(node: Node) -> Node:
+    """`node`, or an equal. It counts only if it has the same spec."""
+    op = node.op
+    if isinstance(op, LogSumExp) and not node.form.is_partial:
+        return _log_sum_exp(node.inputs[0], op.axes)
+    if isinstance(op, Reduce | LogSumExp) and node.form.is_partial and node.dtype.kind == "f":
+        return _across_chunks(node, op)
+    if isinstance(op, Elementwise):
+        return _before_broadcasting(node)
+    if isinstance(op, Reshape) and isinstance(node.inputs[0].op, Reshape):
+        return reshape(node.inputs[0].inputs[0], node.shape)
+    return node
+
+
+def _across_chunks(node: Node, op: Reduce | LogSumExp) -> Node:
+    """The chunks' results are merged one after another, which must neither overflow nor pile up rounding."""
+    (x,), combine = node.inputs, node.form.signature.combine
+    if combine == "multiply":
+        return layout_like(cast(ldexp(*split_product(x, op.axes)), node.dtype), node.spec)
+    is_long = prod(len(x.spec.edges[axis]) - 1 for axis in op.axes) > NARROW_TERMS
+    if combine in ("add", "logaddexp") and node.dtype == FLOAT32 and is_long:
+        return cast(apply(op, cast(x, FLOAT64)), FLOAT32)
+    return node
+
+
+def _log_sum_exp(x: Node, axes: tuple[int, ...]) -> Node:
+    peak = reduce("maximum", x, axes)
+    peak = where(call("isfinite", peak), peak, 0)
+    return add(call("log", reduce("add", call("exp", subtract(x, peak)), axes)), peak)
+
+
+def _before_broadcasting(node: Node) -> Node:
+    """An elementwise op broadcasts by itself, so the gradient of a sum need not leave the kernel to be spread."""
+    sources = [_unspread(x) for x in node.inputs]
+    if all(new is old for new, old in zip(sources, node.inputs, strict=True)):
+        return node
+    result = apply(node.op, *sources)
+    if result.shape == node.shape:
+        return result
+    if all(x.spec.size < result.spec.size for x in sources):
+        return node  # an outer product, which nothing would cut
+    return layout_like(broadcast(result, node.shape), node.spec)
+
+
+def _unspread(x: Node) -> Node:
+    inner = x.inputs[0] if isinstance(x.op, Rechunk) else x
+    return inner.inputs[0] if isinstance(inner.op, Broadcast) else x

@@ -1,0 +1,97 @@
+"""From a key to the graph to run: deferred nodes built, known values used, repeated work removed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from locograd._autodiff.deferred import expand_bundles
+from locograd._base.errors import GradientError
+from locograd._graph import Node, Spec, apply, recording, topological
+from locograd._graph.bundle import Bundle, Member
+from locograd._graph.form import form_of
+from locograd._ops.layout import Alias, layout_like
+from locograd._ops.movement.shape import broadcast
+from locograd._ops.sources import Constant, Input, input_node, literal
+from locograd._plan.key import Arrangement, PlanKey
+from locograd._plan.rewrite.lower import lower_node
+from locograd._plan.rewrite.pooling import hoist_pooling
+
+
+class Slot(NamedTuple):
+    """The payload of a planned input: which run-time value it is. Without an arrangement it is an argument."""
+
+    position: int
+    arrangement: Arrangement | None
+
+
+def simplify_graph(key: PlanKey) -> list[Node]:
+    """One fresh alias node for each output. A node's origin is now a position in the key."""
+    outputs, known = _expanded(key)
+    outputs = expand_bundles(outputs, _Canonical(known).equal_of, ends=known)
+    return [Node(form_of(Alias(), (node.spec,)), (node,), False, node.origin) for node in outputs]
+
+
+def _expanded(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:
+    nodes: list[Node] = []
+    known: dict[Node, Slot] = {}
+    bundles: dict[Node, list[Node]] = {}
+    for position, (form, sources, tracked, arrangement) in enumerate(key.structure.entries):
+        node = Node(form, tuple(nodes[source] for source in sources), tracked, position)
+        op = form.op
+        if arrangement is not None or isinstance(op, Input):
+            known[node] = Slot(position, arrangement)
+        elif isinstance(op, Bundle) and not hasattr(op, "backward"):  # calls wait until they are differentiated
+            with recording(track=False, origin=position):
+                bundles[node] = list(op.build(*node.inputs))
+        elif isinstance(op, Member) and node.inputs[0] in bundles:
+            with recording(track=False, origin=position):
+                node = layout_like(bundles[node.inputs[0]][op.position], op.spec)
+        else:
+            node = hoist_pooling(node, known)
+        nodes.append(node)
+    return [nodes[position] for position in key.structure.outputs], known
+
+
+class _Canonical:
+    """Maps nodes to nodes of which no two compute the same thing."""
+
+    def __init__(self, known: dict[Node, Slot]) -> None:
+        self._known = known
+        self._by_recipe: dict[object, Node] = {}
+
+    def equal_of(self, node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node.spec.size == 0:
+            return broadcast(self._constant(literal(0, node.dtype)), node.shape)
+        if node in self._known:
+            return input_node(self._known[node], node.spec)
+        if node.payload is not None:
+            return self._constant(node)
+        if isinstance(node.op, Alias):
+            return inputs[0]
+        fresh = Node(node.form, inputs, False, node.origin)
+        if (node.op, inputs) not in self._by_recipe:
+            with recording(track=False, origin=node.origin):
+                lower = lower_node(fresh)
+            if lower is not fresh and lower.spec is fresh.spec:
+                self._by_recipe[node.op, inputs] = self._adopted(lower, fresh.serial)
+        return self._shared(fresh)
+
+    def _adopted(self, result: Node, begun: int) -> Node:
+        """`result`, with all that was recorded for it since `begun` made canonical."""
+        new: dict[Node, Node] = {}
+        for node in topological([result], lambda node: node.inputs if node.serial > begun else ()):
+            new[node] = self.equal_of(node, tuple(new[x] for x in node.inputs)) if node.serial > begun else node
+        return new[result]
+
+    def _constant(self, node: Node) -> Node:
+        """A number, or an array, that a backward or an update rule wrote is the same on every run."""
+        value, spec = node.payload, node.spec
+        arrays = [value] if isinstance(value, np.ndarray) else list((getattr(value, "arrays", None) or {}).values())
+        if len(arrays) != 1:
+            raise GradientError(
+                "a backward may use its arguments and NumPy arrays; make other tensors inputs of the op"
+            )
+        return layout_like(self._shared(apply(Constant(arrays[0].tobytes(), Spec.of(spec.shape, spec.dtype)))), spec)
+
+    def _shared(self, node: Node) -> Node:
+        return self._by_recipe.setdefault((node.op, node.inputs), node)

@@ -1,0 +1,277 @@
+"""Runs long scans, and their backward passes, in blocks of a few steps that share one plan.
+
+The backward pass needs the states in reverse. It keeps those at the start of each block if they fit.
+Otherwise it keeps only some, and recomputes the ones between: about the square root of their number,
+or a higher root if memory asks for it.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import pairwise
+from math import ceil, log2
+from typing import TypeAlias
+
+from dask.utils import format_bytes
+
+from locograd._autodiff.call import Pullback
+from locograd._autodiff.deferred import LONG_SCANS, defer
+from locograd._autodiff.loop import LONGEST_UNROLLED, Loop
+from locograd._base.dtypes import FLOATS, INT64, accumulator
+from locograd._base.errors import MemoryBudgetError
+from locograd._base.progress import ProgressIndicator
+from locograd._graph import Node, Spec, apply, recording, topological
+from locograd._graph.bundle import Bundle, Member
+from locograd._ops.layout import layout_like, with_layout
+from locograd._ops.math.elementwise import add, cast
+from locograd._ops.movement.shape import fill_with
+from locograd._ops.movement.slicing import concatenate, slice_axis
+from locograd._ops.sources import input_node, literal
+from locograd._plan.key import Machine
+from locograd._runtime.client.distributed_array import DistributedArray
+
+Keep: TypeAlias = Callable[[Sequence[Node]], list[DistributedArray]]
+
+
+def pending_loops(outputs: Sequence[Node]) -> dict[Node, list[Node]]:
+    """The long loops that `outputs` wait for, in order, each with its results that are needed."""
+    loops = defaultdict(list)
+    if LONG_SCANS:
+        order = topological(outputs, lambda node: () if node.is_known else node.inputs)
+        for node in order:
+            if isinstance(node.op, Member) and not node.is_known and node.inputs[0] in LONG_SCANS:
+                loops[node.inputs[0]].append(node)
+        return {node: loops[node] for node in order if node in loops}
+    return {}
+
+
+def loop_of(bundle: Node) -> tuple[Loop, tuple[Node, ...], Pullback | None]:
+    """The loop of a driven bundle, the loop's inputs, and the pullback if the bundle is its gradient."""
+    assert isinstance(bundle.op, Bundle)
+    build = bundle.op.build
+    if isinstance(build, Loop):
+        return build, bundle.inputs, None
+    assert isinstance(build, Pullback) and isinstance(build.build, Loop)
+    return build.build, bundle.inputs[: -len(build.seeded)], build
+
+
+def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep) -> None:
+    """Computes the needed results of `loops`, which then count as known."""
+    reversed_too = {loop_of(bundle)[:2] for bundle in loops if loop_of(bundle)[2]}
+    drivers: dict[tuple[Loop, tuple[Node, ...]], _Driver] = {}
+    with ExitStack() as at_end:
+        for bundle, needed in loops.items():
+            loop, inputs, pullback = loop_of(bundle)
+            ops = [node.op for node in needed if isinstance(node.op, Member)]
+            with recording(track=False, origin=bundle.origin):
+                driver = drivers.pop((loop, inputs), None) or _Driver(loop, inputs, machine, keep, at_end)
+                driver.check_room(ops, pullback)
+                driver.meter = ProgressIndicator("scan's gradient" if pullback else "scan", loop.length, "step")
+                with driver.meter:
+                    if pullback:
+                        results = driver.backward(pullback, bundle.inputs[len(inputs) :], [op.position for op in ops])
+                    else:
+                        results = driver.forward(ops, mark=(loop, inputs) in reversed_too)
+                        drivers[loop, inputs] = driver
+                dist_arrays = keep([layout_like(node, op.spec) for node, op in zip(results, ops, strict=True)])
+            for node, dist_array in zip(needed, dist_arrays, strict=True):
+                node.cached = dist_array
+
+
+class _Driver:
+    meter: ProgressIndicator  # of the pass that it is making
+
+    def __init__(self, loop: Loop, inputs: Sequence[Node], machine: Machine, keep: Keep, at_end: ExitStack) -> None:
+        self._loop, self._machine, self._keep, self._at_end = loop, machine, keep, at_end
+        self._open_chunks: dict[Node, dict[range, Node]] = {}
+        self._room = machine.budget // 2
+        sharing = len(machine.names) if any(spec.is_chunked for spec in loop.carried) else 1
+        # The backward pass of a block holds all that its steps computed.
+        steps = min(max(1, machine.budget // 8 // max(1, loop.step_bytes // sharing)), LONGEST_UNROLLED)
+        self._blocks = [range(i, min(i + steps, loop.length)) for i in range(0, loop.length, steps)]
+        self._first = inputs[0]
+        carried, scanned = len(loop.carried), loop.scanned
+        ready = self._held_if_small(inputs[1:])
+        self._init, self._xs, self._captured = ready[:carried], ready[carried:][:scanned], ready[carried + scanned :]
+        self._marks: list[list[Node]] = []
+
+    def check_room(self, results: Sequence[Member], pullback: Pullback | None) -> None:
+        for result in results:
+            if self._share(result.spec) <= self._machine.budget:
+                continue
+            row = (pullback.wanted[result.position] - 1 if pullback else result.position) - len(self._init)
+            if row < 0:
+                what, advice = "the carry", "Cut it over more locales, or give them more memory"
+            elif not pullback:
+                what, advice = (
+                    "a result",
+                    "Add it up in the carry instead of stacking it, or scan over fewer steps at a time",
+                )
+            else:
+                what = "the gradient of " + ("xs" if row < len(self._xs) else "a closed-over tensor")
+                advice = (
+                    "Scan over the plain data and apply the parameter inside the body: "
+                    "scan(lambda c, x: f(c, x * w), init, data), not scan(f, init, data * w)"
+                )
+            raise MemoryBudgetError(
+                f"scan: {what}, {result.spec} of {format_bytes(result.spec.nbytes)}, is held whole and does not fit "
+                f"in the locales' memory. {advice}"
+            )
+
+    def forward(self, results: Sequence[Member], mark: bool) -> list[Node]:
+        carried = len(self._init)
+        stacked = {result.position: result.spec for result in results if result.position >= carried}
+        columns: dict[int, list[Node]] = {position: [] for position in stacked}
+        stride, state = self._strides()[0] if mark else 0, self._init
+        for number in range(len(self._blocks)):
+            if mark and number % stride == 0:
+                self._marks.append(state)
+            values = self._advance(state, number, stacked)
+            state, self.meter.done = values[:carried], self._blocks[number].stop
+            for column, value in zip(columns.values(), values[carried:], strict=True):
+                column.append(value)
+        return [concatenate(columns[r.position], 0) if r.position in stacked else state[r.position] for r in results]
+
+    def backward(self, pullback: Pullback, seeds: Sequence[Node], positions: Sequence[int]) -> list[Node]:
+        carried, scanned = len(self._init), len(self._xs)
+        # Inputs are numbered from 1, after the first iteration's number; results from 0.
+        floats = [i for i, spec in enumerate(self._loop.carried) if spec.dtype in FLOATS]
+        others = sorted({pullback.wanted[i] for i in positions} - set(range(1 + carried)))
+        wanted = (*(i + 1 for i in floats), *others)
+        seed_of = dict(zip(pullback.seeded, self._held_if_small(seeds), strict=True))
+        stacked = [position for position in seed_of if position >= carried]
+
+        totals = {i + 1: seed_of.get(i) or fill_with(0, self._loop.carried[i]) for i in floats}
+        columns: dict[int, list[Node]] = defaultdict(list)
+        for number, state in self._reversed(range(len(self._blocks)), self._init, self._strides(), self._marks):
+            self.meter.done = self._loop.length - self._blocks[number].stop
+            block, inputs = self._block(state, number)
+            flowing = [*(totals[i + 1] for i in floats), *self._rows([seed_of[i] for i in stacked], number)]
+            build = Pullback(block, (*floats, *stacked), wanted)
+            parts = defer(build, [*inputs, *flowing], [inputs[i].spec for i in wanted])
+            for at, i in enumerate(wanted):
+                if i > carried + scanned:  # a half-precision total would soon stop growing
+                    part = cast(parts[at], accumulator(parts[at].dtype))
+                    parts[at] = add(totals[i], part) if i in totals else part
+            for i, value in zip(wanted, self._held(parts), strict=True):
+                if carried < i <= carried + scanned:
+                    columns[i].append(value)
+                else:
+                    totals[i] = value
+        totals.update({i: concatenate(column[::-1], 0) for i, column in columns.items()})
+        given_inputs = [self._first, *self._init, *self._xs, *self._captured]
+        return [cast(totals[i], given_inputs[i].dtype) for i in (pullback.wanted[at] for at in positions)]
+
+    def _reversed(
+        self, blocks: range, state: list[Node], strides: Sequence[int], marks: list[list[Node]]
+    ) -> Iterator[tuple[int, list[Node]]]:
+        """Each block's number and starting state, last first. `marks` may hold those at the first stride."""
+        stride, starts = strides[0], blocks[:: strides[0]]
+        if not marks:
+            marks.append(state)
+            for number in range(blocks.start, starts[-1]):
+                state = self._advance(state, number, {})
+                if (number + 1 - blocks.start) % stride == 0:
+                    marks.append(state)
+        del state
+        for start in reversed(starts):
+            if stride == 1:
+                yield start, marks.pop()
+            else:
+                yield from self._reversed(range(start, min(start + stride, blocks.stop)), marks.pop(), strides[1:], [])
+
+    def _strides(self) -> list[int]:
+        """How many blocks lie between the states kept at each level, for as few levels as memory allows."""
+        count, state = len(self._blocks), sum(map(self._share, self._loop.carried))
+        for levels in range(1, ceil(log2(count)) + 2):
+            fan = ceil(count ** (1 / levels))
+            if (levels * (fan - 1) + 1) * state <= self._room:
+                return [fan**level for level in reversed(range(levels))]
+        raise MemoryBudgetError(
+            f"scan: its gradient needs {ceil(log2(count)) + 1} states of {format_bytes(state)} on a locale, which has "
+            f"room for {format_bytes(self._room)}. Cut the state over more locales, or give them more memory"
+        )
+
+    def _advance(self, state: list[Node], number: int, stacked: dict[int, Spec]) -> list[Node]:
+        """The state after a block, and then its rows of the results `stacked`."""
+        block, inputs = self._block(state, number)
+        rows = {
+            position: Spec.of(
+                (block.length, *spec.shape[1:]), spec.dtype, ((block.length,), *spec.chunks[1:]), spec.locales
+            )
+            for position, spec in stacked.items()
+        }
+        bundle = apply(Bundle(block), *inputs)
+        return self._held([apply(Member(*item), bundle) for item in (dict(enumerate(block.carried)) | rows).items()])
+
+    def _block(self, state: list[Node], number: int) -> tuple[Loop, list[Node]]:
+        steps = self._blocks[number]
+        first = literal(int(self._first.payload) + steps.start, INT64)
+        return replace(self._loop, length=len(steps)), [first, *state, *self._rows(self._xs, number), *self._captured]
+
+    def _rows(self, arrays: Sequence[Node], number: int) -> list[Node]:
+        """Slices of a cut axis each need a plan, so they are taken in a small run of their own."""
+        parts = [self._stretch(array, self._blocks[number]) for array in arrays]
+        if not any(array.spec.splits(0) for array in arrays):
+            return parts
+        return self._held([with_layout(x, (x.shape[:1], *x.spec.chunks[1:]), x.spec.locales) for x in parts])
+
+    def _stretch(self, array: Node, steps: range) -> Node:
+        """The rows `steps`. A lazy chunk that reaches beyond them stays held for the next block, if it fits."""
+        if array.payload is not None or array.is_known or not array.spec.size:
+            return slice_axis(array, 0, steps)
+        edges = array.spec.edges[0]
+        touched = edges[bisect_right(edges, steps.start) - 1 : bisect_left(edges, steps.stop) + 1]
+        spans = [range(start, stop) for start, stop in pairwise(touched) if start < stop]
+        held = {span: node for span, node in self._open_chunks.pop(array, {}).items() if span in spans}
+        room = self._room // 2 // max(len(self._xs), len(self._open_chunks) + 1)
+        for span in spans:
+            if span not in held and (span.start < steps.start or span.stop > steps.stop):
+                chunk = slice_axis(array, 0, span)
+                if sum(self._share(node.spec) for node in (chunk, *held.values())) <= room:
+                    [held[span]] = self._held([chunk])
+        self._open_chunks[array] = held
+        if not held:
+            return slice_axis(array, 0, steps)
+        parts = []
+        for span in spans:
+            source, origin = (held[span], span.start) if span in held else (array, 0)
+            rows = range(max(span.start, steps.start) - origin, min(span.stop, steps.stop) - origin)
+            parts.append(slice_axis(source, 0, rows))
+        return parts[0] if len(parts) == 1 else concatenate(parts, 0)
+
+    def _share(self, spec: Spec) -> int:
+        return spec.nbytes // (len(spec.locales or self._machine.names) if spec.is_chunked else 1)
+
+    def _held(self, nodes: Sequence[Node]) -> list[Node]:
+        return [input_node(dist_array, dist_array.spec) for dist_array in self._keep(nodes)] if nodes else []
+
+    def _held_if_small(self, nodes: Sequence[Node]) -> list[Node]:
+        """What every block needs is computed once, unless it is too large to hold."""
+        lazy = [n for n in dict.fromkeys(nodes) if n.payload is None and self._share(n.spec) <= self._room // 4]
+        self._hold_small_ancestors([node for node in nodes if node not in lazy])
+        held = dict(zip(lazy, self._held(lazy), strict=True))
+        return [held.get(node, node) for node in nodes]
+
+    def _hold_small_ancestors(self, large: Sequence[Node]) -> None:
+        """Otherwise each block's rows of ``x - x.mean(0)`` would cost a pass over all of `x`."""
+        room, chosen = self._room // 4, []
+
+        def behind(node: Node) -> Sequence[Node]:
+            nonlocal room
+            if node.is_known or not node.inputs:
+                return ()
+            # None takes over half of what is left, so that the parts of a concatenation leave room for the rest.
+            if isinstance(node.op, Bundle) or node.op.cheap or 2 * self._share(node.spec) > room:
+                return node.inputs
+            room -= self._share(node.spec)
+            chosen.append(node)
+            return ()
+
+        topological(large, behind)
+        for node, dist_array in zip(chosen, self._keep(chosen) if chosen else (), strict=True):
+            # The node keeps its recipe, which a gradient may need, and forgets the value: files may change.
+            node.cached = dist_array
+            self._at_end.callback(setattr, node, "cached", None)

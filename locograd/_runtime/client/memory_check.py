@@ -1,0 +1,161 @@
+"""Refuses, before it runs, a computation that cannot fit in memory."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+from dask.utils import format_bytes
+
+from locograd._base.chunks import Shape
+from locograd._base.errors import MemoryBudgetError
+from locograd._graph import Node
+from locograd._plan import plan_for
+from locograd._plan.cost import TaskMemory, joined_bytes, peak_bytes, task_memory
+from locograd._plan.data import Demand, Plan
+from locograd._runtime.client.job import Job
+from locograd._runtime.client.session import Session
+from locograd._runtime.common.locales import Locale, local_locale
+
+_GENERATIONS = 2  # steps in flight, and state not yet released, take about as much again
+_MOST_TRIALS = 12
+_LIMIT_STEP = 50 << 20
+
+
+def check_client_has_room(fetch: Sequence[Node]) -> None:
+    nbytes, capacity = sum(node.spec.nbytes for node in fetch), local_locale("cpu")._capacity
+    needed = nbytes + sum(node.spec.nbytes for node in fetch if node.spec.is_chunked)  # the chunks, and them joined
+    if needed > capacity:
+        largest = max(fetch, key=lambda node: node.spec.nbytes)
+        raise MemoryBudgetError(
+            f"the result {largest.spec} of {largest.op.name} would take {format_bytes(needed)} to put together, and "
+            f"the client has {format_bytes(capacity)}. Reduce or slice it, write it with to_zarr, or persist it"
+        )
+
+
+def can_be_resident(job: Job, session: Session, locales: Sequence[Locale]) -> bool:
+    """Nothing that is resident spills: other models count too, and the old parameters that lazy tensors still hold."""
+    peak = peak_bytes(job.plan)
+    if _GENERATIONS * peak > job.budget or job.plan.demand.nbytes > job.budget:
+        return False
+    if session.resident_at_most + peak > job.budget:  # only now, for counting takes longer than a small step
+        locale = _smallest(locales)
+        session.resident_at_most = held = session.resident_bytes()
+        if held > job.budget or held + peak > job.budget + (locale._capacity - locale._budget) // 2:
+            return False
+    session.resident_at_most += peak
+    return True
+
+
+class Fit(NamedTuple):
+    is_tight: bool  # beyond the budget, so that each task must first make room for itself
+    is_serial: bool  # without room for two tasks at once
+
+
+def fit_of(job: Job, locales: Sequence[Locale], session: Session | None) -> Fit:
+    """How it fits when it is not resident. It raises if it does not."""
+    plan, locale = job.plan, _smallest(locales)
+    window = 2 * max(each._threads for each in locales)
+    fixed = locale._budget - job.budget  # a loader's open chunks
+    if session:
+        fixed += session.resident_bytes()
+    if fixed + peak_bytes(plan) + window * plan.demand.nbytes <= locale._budget:
+        return Fit(False, False)
+    if not session:
+        mapped = (piece for piece, (slot, _) in plan.given.items() if job.payloads[slot].is_on_disk)
+        fixed -= sum(plan.pieces[piece].nbytes for piece in mapped)
+    addresses = [each.address for each in locales]
+    can_spill = session is not None and all(session.call("can_spill", dict.fromkeys(addresses, ())).values())
+    room = _Room(locale, fixed, can_spill)
+    if (needed := room.needed_for(plan)) > locale._capacity:
+        more = _more_memory(job, room) if session and not locale._gpu else ""
+        raise MemoryBudgetError(_refusal(job, room, is_alone=session is None) + more)
+    each = max(load.own + load.taken for load in task_memory(plan))
+    return Fit(True, needed + (window - 1) * each > locale._capacity)
+
+
+def _smallest(locales: Sequence[Locale]) -> Locale:
+    return min(locales, key=lambda locale: locale._capacity)
+
+
+class _Room(NamedTuple):
+    locale: Locale
+    fixed: int  # bytes that are in use already, and cannot be spilled
+    can_spill: bool
+
+    def need(self, load: TaskMemory) -> int:
+        if not self.can_spill:
+            return self.fixed + load.held + load.own
+        # Dask spills all but what the task takes. But as it reads that back, it is slow to let go of the rest.
+        rest = min(max(load.held - load.taken, 0), load.taken // 2 + self.locale._budget // 4)
+        return self.fixed + load.taken + rest + load.own
+
+    def needed_for(self, plan: Plan) -> int:
+        return max(plan.demand.nbytes, *map(self.need, task_memory(plan)))
+
+
+def _refusal(job: Job, room: _Room, *, is_alone: bool) -> str:
+    plan, locale = job.plan, room.locale
+    worst = max(task_memory(plan), key=room.need)
+    needs = f"needs {format_bytes(room.needed_for(plan))} at once; locale {locale.name} has "
+    needs += f"{format_bytes(locale._capacity)} to use"
+    works = [work for work in worst.task.works if work.points]
+    joins = [(item, work) for work in works for _, items in work.points for item in items if joined_bytes(item)]
+    if joins and worst.taken > 2 * max(joined_bytes(item) for item, _ in joins):  # it takes far more than it uses
+        item, work = max(joins, key=lambda join: len(join[0].parts))
+        demand = plan.programs[work.program].demand
+        is_large = demand.chunk == item.shape and 2 * demand.nbytes > locale._capacity
+        chunk = _fitting(demand, locale._budget) if is_large else item.shape
+        if chunk and not any(part.combine for part in item.parts):
+            spans = zip(*(part.target[: len(item.shape)] for part in item.parts), strict=True)
+            blocks = tuple(max(span.stop - span.start for span in axis) for axis in spans)
+            return (
+                f"{job.describe_op(demand.op, demand.origin)}, makes a chunk of shape {item.shape} from parts of "
+                f"{len(item.parts)} others, and so {needs}. Cut its input anew by way of storage: "
+                f"x.rechunk({tuple(map(min, blocks, chunk))}).to_zarr(path), and then "
+                f"x = lg.from_zarr(path, chunks={chunk})"
+            )
+    demand = plan.demand
+    if demand.nbytes <= locale._capacity:
+        if room.fixed > locale._capacity // 2:
+            return (
+                f"with the {format_bytes(room.fixed)} that models, their earlier values and open chunks already take, "
+                f"this {needs}. Drop the tensors that you no longer need"
+            )
+        if is_alone:
+            return (
+                f"this would hold {format_bytes(room.needed_for(plan))} at once, and the process has "
+                f"{format_bytes(locale._capacity)}. Persist less, or use a cluster, whose workers can spill to disk"
+            )
+        if not room.can_spill:
+            return f"this {needs}, and its worker is set not to spill to disk. Persist less"
+        demand = max((plan.programs[work.program].demand for work in works), default=demand)
+    refusal = f"{job.describe_op(demand.op, demand.origin)}, has chunks of shape {demand.chunk}, and {needs}"
+    if demand.nbytes <= locale._budget // 4:  # the chunks are not to blame
+        return refusal
+    if chunk := _fitting(demand, locale._budget):
+        return f"{refusal}. chunks={chunk} would fit: pass that where its input is made"
+    whole = [axis for axis, splittable in enumerate(demand.splittable) if not splittable]
+    return f"{refusal}. It needs axes {whole} in one chunk, so no chunking would fit: give the locales more memory"
+
+
+def _fitting(demand: Demand, budget: int) -> Shape | None:
+    """Halves the leading axes that may be cut until several chunks fit in the budget."""
+    chunk = list(demand.chunk)
+    for axis, splittable in enumerate(demand.splittable):
+        while splittable and chunk[axis] > 1 and demand.nbytes * prod(chunk) > budget // 4 * prod(demand.chunk):
+            chunk[axis] = -(-chunk[axis] // 2)
+    return tuple(chunk) if demand.nbytes * prod(chunk) <= budget * prod(demand.chunk) else None
+
+
+def _more_memory(job: Job, room: _Room) -> str:
+    """A plan depends on the budget, so a limit is named only once the plan for it has been seen to fit."""
+    locale, plan = room.locale, job.plan
+    for _ in range(_MOST_TRIALS):
+        if (short := room._replace(locale=locale).needed_for(plan) - locale._capacity) <= 0:
+            return f". As it is, it would run on workers with a memory limit of {locale._memory >> 20}MiB"
+        limit = locale._memory + max(short, locale._memory // 4)
+        locale = replace(locale, _memory=-(-limit // _LIMIT_STEP) * _LIMIT_STEP)
+        machine = job.key.machine._replace(budget=job.budget + locale._budget - room.locale._budget)
+        plan = plan_for(job.key._replace(machine=machine))
+    return ""

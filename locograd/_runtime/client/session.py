@@ -1,0 +1,343 @@
+"""What locograd keeps for one Dask client: its locales, and its line to their services."""
+
+import contextlib
+import math
+import pickle
+import sys
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError
+from concurrent.futures import Future as Promise
+from typing import Any
+
+from distributed import Client, Future, KilledWorker, default_client
+
+from locograd._base.errors import ClientClosed, ClusterError, LocaleLostError, MemoryBudgetError, WorkerLost
+from locograd._base.settings import seconds
+from locograd._base.version import __version__
+from locograd._runtime.client.distributed_array import Copies, DistributedArray, ResidentId
+from locograd._runtime.client.weak_set import FastWeakSet
+from locograd._runtime.common import scratch
+from locograd._runtime.common.locales import Locale, locales_of, this_process
+from locograd._runtime.dask import adapter
+from locograd._runtime.dask.scheduler_plugin import LocogradPlugin
+from locograd._runtime.worker.devices import Devices
+from locograd._runtime.worker.installer import installer
+
+_RECENT = 2.0  # seconds for which a training loop trusts the list of workers
+_POLL_SECONDS = 0.25
+
+
+class Session:
+    def __init__(self, client: Client) -> None:
+        if client.asynchronous:
+            raise ClusterError("locograd needs a blocking client: make it without asynchronous=True")
+        self.client = client
+        self.lock = threading.RLock()
+        self.addresses: set[str] = set()
+        self.released: deque[tuple[str, ResidentId]] = deque()
+        self.expired: deque[scratch.LeaseName] = deque()
+        self.state: FastWeakSet[DistributedArray] = FastWeakSet()  # of models and optimizers
+        self.copies: FastWeakSet[Copies] = FastWeakSet()
+        self.resident_at_most = 0  # bytes on any one worker
+        self.departures = 0  # of workers, so far
+        self.team: Any = None
+        self._locales: list[Locale] = []
+        self._checked = -_RECENT
+        self._lost: set[str] = set()
+        self._ready: set[str] = set()
+        self._devices = Devices()
+        self._folders: dict[str, str] = {}
+        self._joining: dict[str, Promise[Any]] = {}  # workers that are importing locograd
+        self._heirs: deque[str] = deque()
+        self._parked: deque[bytes] = deque()
+        self._paused_since: dict[str, float] = {}
+        self._patience = seconds("locale-timeout")
+        if (found := adapter.install_relay(client, __version__)) != __version__:
+            raise ClusterError(
+                f"this scheduler has served locograd {found}, and cannot also serve {__version__}. Restart it; or, "
+                f"once no client uses {found}, call client.unregister_scheduler_plugin({LocogradPlugin.name!r})"
+            )
+        scratch.listeners.add(self)
+        adapter.every(client, 0.5, self._tidy)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.client.status == "running")
+
+    def locales(self, *, allow_cached: bool = False) -> list[Locale]:
+        """The live locales, each ready for work. Waits for a first one; training does not wait for any other."""
+        if allow_cached and time.monotonic() - self._checked < _RECENT:
+            return self._locales
+        with self.lock:
+            self._patience = seconds("locale-timeout")
+            found = None
+            while not found:
+                found = self._prepared(self._ask() or self._wait_for_workers(), allow_cached and bool(self.team))
+            found = self._devices.described(found)
+            self._locales, self._checked = found, time.monotonic()
+            return found
+
+    def responsive_locales(self) -> list[Locale]:
+        """Those that answer now. Of workers that die together, the scheduler may still list some."""
+        while True:
+            self.invalidate_locales()
+            found = self.locales(allow_cached=True)
+            with contextlib.suppress(WorkerLost):
+                self.call("release", {locale.address: ([],) for locale in found})  # of nothing, just for the answer
+                return found
+
+    def invalidate_locales(self) -> None:
+        """Something failed, so the next plan must ask which workers there are."""
+        self._checked = -_RECENT
+
+    def check_workers(self, addresses: Iterable[str]) -> None:
+        """Raise if one of these workers is gone, or has long been paused for lack of memory."""
+        with self.lock:
+            before = dict(self._folders)
+            self._ask()
+        for address in addresses:
+            if address not in self.addresses or before.get(address) != self._folders[address]:
+                raise self._loss_of(address)
+            if time.monotonic() - self._paused_since.get(address, math.inf) > self._patience:
+                raise MemoryBudgetError(
+                    f"Dask has paused locale {self._name_of(address)} for over {self._patience:g} s, because its "
+                    "memory is nearly full. Drop tensors that you no longer need, or give the workers more memory"
+                )
+
+    def lost(self, address: str) -> LocaleLostError:
+        """Stop using a worker, which the scheduler may not have missed yet."""
+        self._lost.add(address)
+        self.departures += 1
+        self.addresses = self.addresses - {address}
+        return self._loss_of(address)
+
+    def _loss_of(self, address: str) -> LocaleLostError:
+        self.invalidate_locales()
+        error = WorkerLost(f"locale {self._name_of(address)} (worker {address}) died, left or stopped answering")
+        error.address = address
+        return error
+
+    def _name_of(self, address: str) -> str:
+        return next((locale.name for locale in self._locales if locale.address == address), "?")
+
+    def finish(
+        self, futures: Sequence["Future[Any]"], addresses: Collection[str], inputs: Sequence["Future[Any]"]
+    ) -> None:
+        """Wait for `futures`. Dask would wait for ever for tasks that are pinned to a dead worker."""
+        while True:
+            self._check_open()
+            self._answer(adapter.start_on_loop(self.client, adapter.pause_for(futures, _POLL_SECONDS)))
+            if all(future.status == "finished" for future in futures):
+                return
+            self.check_workers(addresses)
+            try:
+                for future in futures:
+                    if future.status in ("error", "cancelled"):
+                        future.result()
+            except (CancelledError, KilledWorker) as error:
+                raise LocaleLostError(f"Dask gave up a task ({error})") from None
+            if any(future.status != "finished" for future in inputs):
+                raise LocaleLostError("the worker that held an input was lost")
+
+    def watched(self, addresses: Collection[str], method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Call a method of the client that deals with these workers. It would not notice by itself that one is lost."""
+        return self._watch(addresses, adapter.in_background(self.client, method, *arguments, **options))
+
+    def _watch(self, addresses: Collection[str], promise: "Promise[Any]") -> Any:
+        try:
+            while not _settles(promise):
+                self.check_workers(addresses)
+            return promise.result()
+        except (OSError, CancelledError, KeyError) as error:
+            time.sleep(_POLL_SECONDS)  # for the scheduler to hear of it too
+            self.check_workers(addresses)
+            raise LocaleLostError(f"a worker could not be reached ({error!r})") from error
+        finally:
+            promise.cancel()
+
+    def run(self, addresses: Collection[str], function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        return dict(self.watched(addresses, self.client.run, function, *arguments, workers=list(addresses)))
+
+    def send(self, verb: str, messages: Mapping[str, Any]) -> "Promise[Any]":
+        """Start a call of the workers' services, by address. Pass what this gives to `receive`."""
+        bodies = {address: pickle.dumps(message, protocol=5) for address, message in messages.items()}
+        return adapter.start_on_loop(self.client, adapter.relay_call(self.client, verb, bodies, self._patience))
+
+    def receive(self, promise: "Promise[Any]") -> dict[str, Any]:
+        answer = self._answer(promise)
+        if "lost" in answer:
+            raise self.lost(answer["lost"])
+        if "failure" in answer:
+            raise pickle.loads(answer["failure"])
+        return {address: pickle.loads(reply) for address, reply in answer["replies"].items()}
+
+    def _answer(self, promise: "Promise[Any]") -> Any:
+        while not _settles(promise):
+            self._check_open()
+        try:
+            return promise.result()
+        except (OSError, CancelledError) as error:
+            raise ClientClosed(f"the cluster's scheduler stopped answering: {error!r}") from error
+
+    def call(self, verb: str, messages: Mapping[str, Any]) -> dict[str, Any]:
+        return self.receive(self.send(verb, messages))
+
+    def resident_bytes(self) -> int:
+        """The most that a worker holds outside Dask's reach, if the cells of a value are of one size."""
+        held: Counter[str] = Counter()
+        for copies in self.copies.members():
+            if places := list(copies.resident):
+                share = copies.spec.nbytes // len({cell for cell, _ in places})
+                for _, address in places:
+                    held[address] += share
+        return max((held[address] for address in self.addresses), default=0)
+
+    def take_released(self) -> dict[str, list[ResidentId]]:
+        """The resident values that nothing refers to any more, by address."""
+        names = defaultdict(list)
+        for address, name in _drained(self.released):
+            names[address].append(name)
+        return names
+
+    async def _tidy(self) -> None:
+        """Frees on the workers what no training step has come along to free."""
+        released, expired = self.take_released(), _drained(self.expired)
+        bodies = {
+            address: pickle.dumps((released.get(address, []), expired))
+            for address in self.addresses
+            if (expired and address in self._ready) or address in released
+        }
+        if bodies and self.is_open:
+            with contextlib.suppress(OSError, RuntimeError):  # closing frees it all anyway
+                await adapter.relay_call(self.client, "release", bodies, self._patience)
+
+    def _check_open(self) -> None:
+        if not self.is_open:
+            raise ClientClosed("the client was closed, or lost its scheduler")
+
+    def _ask(self) -> list[Locale]:
+        """The workers that can take work. The state of any that have left in good order is found again."""
+        while True:
+            self._check_open()
+            workers = self._answer(adapter.start_on_loop(self.client, self._roll_call([*self._ready, *self._joining])))
+            for address, info in workers.items():
+                # A worker that restarts on a fixed port has its old address, but a new folder and none of the state.
+                if self._folders.setdefault(address, info["local_directory"]) != info["local_directory"]:
+                    self._restarted(address)
+                    self._folders[address] = info["local_directory"]
+            self._lost &= set(workers)
+            paused = [address for address, info in workers.items() if info["status"] == "paused"]
+            self._paused_since = {address: self._paused_since.get(address, time.monotonic()) for address in paused}
+            self.departures += len(self.addresses - set(workers))
+            self.addresses = set(workers) - self._lost
+            with contextlib.suppress(WorkerLost):  # an heir may be leaving too
+                self._claim(self._heirs, [])
+                return [locale for locale in locales_of(workers) if locale.address in self.addresses]
+
+    async def _roll_call(self, used: list[str]) -> Any:
+        """On the client's loop, where Ctrl-C cannot lose what the scheduler tells only once."""
+        answer = await adapter.roll_call(self.client, self._patience, used)
+        self._heirs.extend(answer["heirs"])
+        self._parked.extend(answer["parked"])
+        return answer["workers"]
+
+    def _restarted(self, address: str) -> None:
+        for copies in self.copies.members():
+            for cell, at in [key for key in copies.resident if key[1] == address]:
+                copies.resident[cell, f"{at} in {self._folders[at]}"] = copies.resident.pop((cell, at))
+        self.departures += 1
+        self._joining.pop(address, None)
+        self._ready.discard(address)
+        self._lost.discard(address)
+        if self.team:
+            self.team.disband()
+
+    def _claim(self, heirs: deque[str], parked: list[bytes]) -> None:
+        """Names outlast a move, so an heir is asked which of all those in use it has."""
+        while heirs:
+            if (heir := heirs[0]) in self.addresses:
+                cells = [
+                    (held, cell, name) for held in self.copies.members() for (cell, _), name in held.resident.items()
+                ]
+                found = self.call("claim", {heir: ([name for _, _, name in cells], parked)})[heir]
+                for copies, cell, name in cells:
+                    if name in found:
+                        copies.add(cell, heir, name)
+            heirs.popleft()
+
+    def _wait_for_workers(self) -> list[Locale]:
+        limit = seconds("worker-wait")
+        print(f"locograd: the cluster has no workers yet; waiting up to {limit:g} s", file=sys.stderr)
+        deadline = time.monotonic() + limit
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            if found := self._ask():
+                return found
+        raise ClusterError(
+            f"no worker joined within {limit:g} s. Start some, or wait longer with "
+            "dask.config.set({'locograd.worker-wait': '10 minutes'})"
+        )
+
+    def _prepared(self, locales: list[Locale], some_will_do: bool) -> list[Locale] | None:
+        """Start the service on those that are new, and give them what waited for a worker. None if one is lost."""
+        new = [locale.address for locale in locales if locale.address not in self._ready]
+        joining, install = self._joining, (installer(), __version__, self.client.id)
+        for address in set(new) - set(joining):
+            joining[address] = adapter.in_background(self.client, self.client.run, *install, workers=[address])
+        if some_will_do and len(new) < len(locales):
+            new = [address for address in new if joining[address].done()]
+        try:
+            problems: dict[str, str | None] = {}
+            for address in new:
+                try:
+                    problems |= self._watch([address], joining[address])
+                finally:
+                    joining.pop(address, None)
+            if listed := [f"worker {address} {problem}" for address, problem in problems.items() if problem]:
+                raise ClusterError(f"every worker needs locograd {__version__} installed, but {'; '.join(listed)}")
+            if new:
+                self._devices.reports |= self.call("report_device", dict.fromkeys(new, ()))
+            self._ready.update(new)
+            ready = [locale for locale in locales if locale.address in self._ready & self.addresses]
+            while self._parked and ready:
+                self._claim(deque([ready[len(self._parked) % len(ready)].address]), [self._parked[0]])
+                self._parked.popleft()
+        except WorkerLost:
+            return None
+        return ready
+
+
+def _settles(promise: "Promise[Any]") -> bool:
+    """Waits a moment for it."""
+    with contextlib.suppress(TimeoutError, CancelledError):
+        promise.exception(timeout=_POLL_SECONDS)
+    return promise.done()
+
+
+def _drained(queue: deque[Any]) -> list[Any]:
+    items = []
+    with contextlib.suppress(IndexError):  # another thread may be draining it too
+        while True:
+            items.append(queue.popleft())
+    return items
+
+
+def session_of(client: Client) -> Session:
+    session: Session = adapter.attached(client, Session)
+    return session
+
+
+def current_session() -> Session | None:
+    try:
+        client = default_client()
+    except ValueError:
+        return None
+    return session_of(client)
+
+
+def current_locales(*, allow_cached: bool = False) -> list[Locale]:
+    session = current_session()
+    return session.locales(allow_cached=allow_cached) if session else [this_process()]

@@ -1,0 +1,126 @@
+"""Times a plan's ops. The stopwatches are put into a copy of the plan, so no runner pays for them, or knows of them."""
+
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from locograd._autodiff.names import display_name, is_backward_pass
+from locograd._backends.namespace import Namespace
+from locograd._graph.bundle import Member
+from locograd._graph.node import Origin, is_backward
+from locograd._plan.data import Instruction, Plan, Program
+from locograd._plan.key import Structure
+from locograd._runtime.client.session import Session
+
+_TIMED_PLANS = 32
+
+
+class TimingKey(NamedTuple):
+    op: str
+    locale: str
+    is_backward: bool
+
+
+Totals = dict[TimingKey, tuple[int, float]]  # calls and seconds
+
+
+@dataclass
+class _Open:
+    stopwatch: "Stopwatch | None" = None
+
+
+PROFILING = _Open()  # on the client
+_TOTALS: dict[str, Totals] = {}  # wherever ops run, by stopwatch
+_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class _Timed:
+    call: Callable[..., Any]
+    token: str
+    account: TimingKey
+
+    def __call__(self, xp: Namespace, *arguments: Any) -> Any:
+        stopwatch = xp.stopwatch()
+        result = xp.run(self.call, arguments)
+        seconds = stopwatch()
+        with _LOCK:
+            _add(_TOTALS.setdefault(self.token, {}), {self.account: (1, seconds)})
+        return result
+
+
+def _add(totals: Totals, more: Totals) -> None:
+    for account, (calls, seconds) in more.items():
+        so_far = totals.get(account, (0, 0.0))
+        totals[account] = (so_far[0] + calls, so_far[1] + seconds)
+
+
+def _taken(token: str) -> Totals:
+    with _LOCK:
+        return _TOTALS.pop(token, {})
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.totals: Totals = {}
+        self._token = uuid.uuid4().hex
+        self._plans: dict[Plan, Plan] = {}
+        self._sessions: set[Session] = set()
+        self.is_whole = True  # no cluster has closed on its share of the times
+
+    def timed(
+        self, plan: Plan, structure: Structure, origins: Sequence[Origin], names: Sequence[str], session: Session | None
+    ) -> Plan:
+        """`plan`, with a copy of each program for each locale, whose calls are charged to the op that was recorded."""
+        self._sessions.update([session] if session else [])
+        if plan in self._plans:
+            return self._plans[plan]
+
+        def charged(instruction: Instruction, locale: str) -> Instruction:
+            position = instruction.origin
+            form, sources, *_ = structure.entries[position]
+            op = structure.entries[sources[0]][0].op if isinstance(form.op, Member) and sources else form.op
+            name = "input" if isinstance(op, Member) else display_name(op)  # a result that is already known
+            backward = is_backward(position) or is_backward(origins[position]) or is_backward_pass(op)
+            account = TimingKey(name + " (fused)" * ("+" in instruction.name), locale, backward)
+            return instruction._replace(call=_Timed(instruction.call, self._token, account))
+
+        def copied(program: Program, locale: str) -> Program:
+            prologue, body = (tuple(charged(i, locale) for i in part) for part in (program.prologue, program.body))
+            return replace(program, prologue=prologue, body=body)
+
+        count = len(plan.programs)
+        tasks = [
+            replace(task, works=[work._replace(program=task.locale * count + work.program) for work in task.works])
+            for task in plan.tasks
+        ]
+        if len(self._plans) == _TIMED_PLANS:
+            del self._plans[next(iter(self._plans))]
+        programs = [copied(program, name) for name in names for program in plan.programs]
+        return self._plans.setdefault(plan, replace(plan, programs=programs, tasks=tasks))
+
+    def collect(self) -> None:
+        """Add what has been timed since the last call to `totals`."""
+        _add(self.totals, _taken(self._token))
+        for session in self._sessions:
+            self._collect_from(session)
+
+    def collect_before_close(self, session: Session) -> None:
+        """Collect from a cluster that is about to close."""
+        if session in self._sessions:
+            self._collect_from(session)
+            self._sessions.remove(session)
+
+    def _collect_from(self, session: Session) -> None:
+        self.is_whole &= session.is_open
+        if session.is_open:
+            for totals in session.client.run(_taken, self._token, workers=list(session.addresses)).values():
+                _add(self.totals, totals)
+
+    def close(self) -> None:
+        try:
+            self.collect()
+        finally:
+            self._plans, self._sessions = {}, set()

@@ -1,0 +1,213 @@
+"""Executes one task of a plan. All three runners call this, so they compute alike."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from locograd._backends.namespace import HOST, Array, Namespace
+from locograd._base.chunks import Region, region_shape, region_slices
+from locograd._graph import Place
+from locograd._kernels import PatchedArray
+from locograd._ops.reductions.reduce import NARROW_TERMS
+from locograd._plan.data import Assembly, Export, Instruction, Program, Task, Tiling, Work
+from locograd._plan.grid import Spot, region_at
+from locograd._runtime.common.progress_counter import count_chunks
+
+
+class OpFailure(Exception):
+    """Carries an op's error to the client, which knows the user's line for `origin`."""
+
+    def __init__(self, op: str, origin: int, error: BaseException) -> None:
+        super().__init__(op, origin, error)
+        self.op, self.origin, self.error = op, origin, error
+
+
+def run_task(
+    task: Task,
+    programs: Sequence[Program] | Mapping[int, Program],
+    pieces: Mapping[int, Array],
+    arguments: Mapping[int, Any],
+    xp: Namespace = HOST,
+) -> dict[int, Array]:
+    """The pieces that `task` gives. On a GPU they stay there, and its checks are open until `xp.fetch`."""
+    if xp.on_device and task.works:
+        xp.activate()
+        pieces = {piece: xp.asarray(pieces[piece]) for piece in task.takes}
+    given = {new: pieces[piece][index] for piece, index, new in task.sends}
+    try:
+        with np.errstate(all="ignore"):  # masked-out NaNs and infinities are routine
+            for work in task.works:
+                given.update(_run_work(xp, work, programs[work.program], pieces, arguments))
+    except BaseException:
+        if xp.on_device:
+            xp.thread.doubts.clear()  # or this thread's next run would answer for them
+        raise
+    return given
+
+
+class _Total:
+    """Partial results, combined as they come. It writes only to arrays that it made itself.
+
+    A long sum in float32 is a sum of shorter sums, so that its error does not grow with its length.
+    """
+
+    def __init__(self, xp: Namespace, function: str) -> None:
+        self._xp, self._function = xp, function
+        self._value: Array = None
+        self._terms = 0
+        self._earlier: _Total | None = None
+
+    def add(self, value: Array) -> None:
+        if self._terms == NARROW_TERMS and self._function == "add" and value.dtype == np.float32:
+            self._earlier = self._earlier or _Total(self._xp, "add")
+            self._earlier.add(self._value)
+            self._terms = 0
+        if self._terms:
+            out = self._value if self._terms > 1 else self._xp.empty(value.shape, value.dtype)
+            value = getattr(self._xp, self._function)(self._value, value, out=out)
+        self._value = value
+        self._terms += 1
+
+    def result(self) -> Array:
+        if self._earlier is None:
+            return self._value
+        self._earlier.add(self._value)
+        return self._earlier.result()
+
+
+class _Results:
+    """What a work has made so far, by export and region."""
+
+    def __init__(self, xp: Namespace) -> None:
+        self.xp = xp
+        self.values: dict[tuple[int, Region], Array] = {}
+        self._totals: dict[tuple[int, Region], _Total] = {}
+
+    def combine(self, key: tuple[int, Region], value: Array, function: str) -> None:
+        if key not in self._totals:
+            self._totals[key] = _Total(self.xp, function)
+        self._totals[key].add(value)
+
+    def final(self, key: tuple[int, Region]) -> Array:
+        return self._totals[key].result() if key in self._totals else self.values[key]
+
+    def add(self, number: int, export: Export, spot: Spot, tile: Spot, value: Array) -> None:
+        region = region_at(export.view, spot)
+        part = region if tile is spot else region_at(export.view, tile)
+        if part != region:
+            # Tiles are joined under a key of their own, then count as one result.
+            whole = self.values.get((~number, region))
+            if whole is None:
+                whole = self.values[~number, region] = self.xp.empty(region_shape(region), export.dtype)
+            whole[region_slices(part, region)] = value
+            if [stop for _, stop in part] != [stop for _, stop in region]:
+                return
+            value = self.values.pop((~number, region))
+        if export.combine:
+            self.combine((number, region), value, export.combine)
+        else:
+            self.values[number, region] = value
+
+
+def _run_work(
+    xp: Namespace, work: Work, program: Program, pieces: Mapping[int, Array], arguments: Mapping[int, Any]
+) -> dict[int, Array]:
+    results = _Results(xp)
+    is_single = len(work.points) == 1 and not (program.tiling or work.carried or xp.on_device)
+    patched = () if xp.on_device else program.patched
+    assembled: dict[int, Array] = {}
+    for spot, assemblies in count_chunks(work.points):
+        assembled = {
+            id(item): assembled[id(item)] if id(item) in assembled else _assemble(xp, item, pieces, i in patched)
+            for i, item in enumerate(assemblies)
+        }
+        registers = [assembled[id(item)] for item in assemblies]
+        for slot, view in program.arguments:
+            registers.append(arguments[slot][region_slices(region_at(view, spot))] if view else arguments[slot])
+        registers += [None] * (program.registers - len(registers))
+        _run_instructions(xp, program.prologue, registers, spot)
+        if is_single:  # as most of a training step is: there is nothing to join or to add up
+            _run_instructions(xp, program.body, registers, spot)
+            results.values = {key: registers[program.exports[key[0]].register] for key in work.gives}
+            continue
+        tiles = _tiles(program.tiling, registers, spot) if program.tiling else [(spot, registers)]
+        for tile, local in tiles:
+            _run_instructions(xp, program.body, local, tile)
+            for number, export in enumerate(program.exports):
+                value = local[export.register]
+                results.add(number, export, spot, tile, xp.asarray(value) if xp.on_device else value)
+    for number, region, piece in work.carried:  # last, so that a total is rounded once by each task that it passes
+        results.combine((number, region), pieces[piece], program.exports[number].combine or "")
+    return {piece: _self_contained(xp, results.final(key)) for key, piece in work.gives.items()}
+
+
+def _tiles(tiling: Tiling, registers: list[Array], spot: Spot) -> Iterator[tuple[Spot, list[Array]]]:
+    low, high, parts = spot[tiling.dim]
+    low, high = low * tiling.units // parts, high * tiling.units // parts
+    regions = [region_at(view, spot) for _, view in tiling.sliced]
+    for start in range(low, high, tiling.step):
+        span = (start, min(start + tiling.step, high), tiling.units)
+        tile = (*spot[: tiling.dim], span, *spot[tiling.dim + 1 :])
+        local = registers.copy()
+        for (register, view), region in zip(tiling.sliced, regions, strict=True):
+            if local[register] is not None:
+                local[register] = local[register][region_slices(region_at(view, tile), region)]
+        yield tile, local
+
+
+def _run_instructions(xp: Namespace, instructions: Sequence[Instruction], registers: list[Array], spot: Spot) -> None:
+    for name, call, inputs, outputs, views, origin, frees in instructions:
+        operands = [registers[register] for register in inputs]
+        if views is not None:
+            regions = [region_at(view, spot) for view in views]
+            operands.insert(0, Place(regions[0], tuple(regions[1:])))
+        try:
+            if xp.on_device:
+                xp.thread.blame = partial(OpFailure, name, origin)
+                result = xp.run(call, operands)
+            else:
+                result = call(xp, *operands)
+        except OpFailure:
+            raise  # of an earlier check, which this op has read
+        except BaseException as error:  # an op's SystemExit would end a worker, or silently the thread of its steps
+            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                raise
+            xp.fetch({})  # what an earlier check refuses may be the cause
+            raise OpFailure(name, origin, error) from error
+        if len(outputs) == 1:
+            registers[outputs[0]] = result if xp.on_device else xp.asarray(result)
+        else:
+            for register, value in zip(outputs, result, strict=True):
+                registers[register] = value
+        for register in frees:
+            registers[register] = None
+
+
+def _assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array], patched: bool) -> Array:
+    shape, dtype, parts = assembly
+    if len(parts) == 1:
+        return pieces[parts[0].piece][parts[0].source]
+    if patched and parts and not any(part.combine for part in parts):
+        corners = [tuple(span.start for span in part.target[: len(shape)]) for part in parts]
+        return PatchedArray(shape, dtype, list(zip(corners, (pieces[p.piece][p.source] for p in parts), strict=True)))
+    result = xp.empty(shape, dtype)
+    so_far = None
+    for part, following in zip(parts, (*parts[1:], None), strict=False):
+        value, target = pieces[part.piece][part.source], result[part.target]
+        if part.combine:
+            so_far = getattr(xp, part.combine)(so_far, value, out=target)
+        elif following and following.combine:
+            so_far = value  # the first two terms are combined straight into the result
+        else:
+            target[...] = value
+    return result
+
+
+def _self_contained(xp: Namespace, array: Array) -> Array:
+    """A piece must not pin a larger array, nor be a view of shared memory or a file, which are read-only."""
+    if (xp.on_device or array.flags.writeable) and getattr(array.base, "nbytes", 0) <= array.nbytes:
+        return array
+    return xp.copied(array)

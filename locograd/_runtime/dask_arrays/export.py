@@ -1,0 +1,148 @@
+"""Turns a plan into the graph of a Dask array, which any of Dask's schedulers runs wherever it likes."""
+
+import pickle
+import uuid
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from dask.system import CPU_COUNT
+from dask.task_spec import DataNode, TaskRef
+from dask.task_spec import Task as DaskTask
+
+from locograd._backends.namespace import Array
+from locograd._base.chunks import ChunkIndex, Shape, edges_of, region_of, region_shape
+from locograd._graph import Node
+from locograd._graph.node import Origin
+from locograd._ops.storage import Read, pinned
+from locograd._plan import plan_for
+from locograd._plan.data import Program, Task
+from locograd._plan.key import Arrangement, Machine, PlanKey, Structure, describe
+from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._runtime.client.runners.task_graph import from_resident
+from locograd._runtime.client.session import current_session
+from locograd._runtime.common.execute import OpFailure, run_task
+from locograd._runtime.dask_arrays.reader import Blocks, DaskReader
+from locograd._runtime.dispatch import finish_loops
+
+_CHUNKS_IN_BUDGET = 16  # a task gives a sixteenth of the budget, so that each chunk is a task of its own
+_LANES = max(CPU_COUNT, 8)  # chains of tasks that a reduction is shared among
+
+
+@dataclass(frozen=True, eq=False)
+class _Step:
+    """One task of the plan, as a function of bundles. Dask does not look inside it for keys."""
+
+    task: Task
+    programs: dict[int, Program]
+    arguments: dict[int, Any]
+    sources: list[tuple[int, int]]  # of each piece taken: which bundle has it, and its name there
+    origins: list[Origin]
+
+    def __call__(self, *bundles: dict[int, Array]) -> dict[int, Array]:
+        pieces = {piece: bundles[i][name] for piece, (i, name) in zip(self.task.takes, self.sources, strict=True)}
+        try:
+            return run_task(self.task, self.programs, pieces, self.arguments)
+        except OpFailure as failure:
+            error, op, origin = failure.error, failure.op, self.origins[failure.origin]
+        # Raised out here, since Dask cannot pickle an error whose context holds that error.
+        error.add_note(f"in {op}" + (f", recorded at {origin[0]}:{origin[1]}" if isinstance(origin, tuple) else ""))
+        raise error
+
+
+def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
+    """The name of a Dask array with the value and chunks of `node`, its tasks, and the Dask arrays they use."""
+    finish_loops([node])
+    structure, payloads, origins = describe([node])
+    structure, payloads = _with_dask_arrays_as_inputs(structure, payloads)
+    # Now, since Dask may empty the very array that is read before it runs the first task.
+    payloads = [payload if isinstance(payload, DaskReader) else pinned(payload) for payload in payloads]
+    specs = [form.spec for form, *_ in structure.entries]
+    largest = max(
+        prod(map(max, spec.chunks)) * spec.dtype.itemsize for spec in [s for s in specs if s.is_chunked] or specs
+    )
+    plan = plan_for(PlanKey(structure, Machine(("dask",), _LANES, _CHUNKS_IN_BUDGET * max(largest, 1)), False))
+
+    if current_session():
+        # A loader's Dask arrays are staged when first pickled. On Dask's own thread, that would deadlock its client.
+        cloudpickle.dumps([payloads[slot] for slot in plan.argument_slots])
+
+    token = uuid.uuid4().hex  # keys are never reused: the same plan may read a rewritten file
+    graph: dict[Any, Any] = {}
+    sources: dict[int, tuple[Any, int]] = {}  # each piece's bundle, and its name there
+    for piece, (slot, cell) in plan.given.items():
+        key = (f"given-{token}", piece)
+        sources[piece] = _given(payloads[slot], cell, key, graph)
+    for number, task in enumerate(plan.tasks):
+        programs = {work.program: plan.programs[work.program] for work in task.works}
+        arguments = {slot: payloads[slot] for program in programs.values() for slot, _ in program.arguments}
+        position = {key: i for i, key in enumerate(dict.fromkeys(sources[piece][0] for piece in task.takes))}
+        taken = [(position[sources[piece][0]], sources[piece][1]) for piece in task.takes]
+        key = (f"{task.name}-{token}", number)
+        graph[key] = DaskTask(key, _Step(task, programs, arguments, taken, origins), *map(TaskRef, position))
+        sources.update({piece: (key, piece) for piece in task.gives})
+
+    name, (result,), chunks = f"locograd-{token}", plan.results, node.spec.chunks
+    pieces = iter(result.pieces)
+    for index in np.ndindex(*map(len, chunks)):
+        shape, block = tuple(sizes[i] for sizes, i in zip(chunks, index, strict=True)), (name, *index)
+        if 0 in shape:
+            graph[block] = DataNode(block, np.empty(shape, node.dtype))
+        else:
+            bundle, piece = sources[next(pieces)]
+            graph[block] = DaskTask(block, _unbundled, TaskRef(bundle), piece)
+    used = {
+        id(payload): payload.array
+        for slot, _ in plan.given.values()
+        if isinstance(payload := payloads[slot], DaskReader)
+    }
+    return name, graph, list(used.values())
+
+
+def _with_dask_arrays_as_inputs(structure: Structure, payloads: list[Any]) -> tuple[Structure, list[Any]]:
+    """A Dask array that the tensor reads joins the graph, so that Dask schedules the two as one."""
+    entries, payloads = list(structure.entries), list(payloads)
+    for position, (form, inputs, tracked, known) in enumerate(entries):
+        if isinstance(form.op, Read) and known is None and isinstance(reader := payloads[inputs[0]], DaskReader):
+            arrangement = Arrangement(tuple(map(edges_of, reader.blocks.chunks)), None)
+            entries[position], payloads[position] = (form, (), tracked, arrangement), reader
+    return structure._replace(entries=tuple(entries)), payloads
+
+
+def _given(value: DistributedArray | DaskReader, cell: ChunkIndex, key: Any, graph: dict[Any, Any]) -> tuple[Any, int]:
+    """Puts a bundle with one cell of an input into `graph`. Gives its key, and the cell's name in it."""
+    if isinstance(value, DaskReader):
+        shape = region_shape(region_of([edges_of(sizes) for sizes in value.blocks.chunks], cell))
+        graph[key] = DaskTask(key, _Bundler(value.blocks, shape), TaskRef(value.blocks.key(cell)))
+        return key, 0
+    if value.pending:
+        value.pending.result()
+    value.check_alive()
+    if value.arrays is not None:
+        graph[key] = DataNode(key, {0: value.arrays[cell]})
+        return key, 0
+    assert value.session is not None
+    session = value.session
+    if source := value.resident_copy(cell):  # the next training steps may drop it, so Dask takes hold of it now
+        address, names = source[0], pickle.dumps({0: source[1]})
+        future, piece = session.client.submit(from_resident, session.client.id, names, workers=[address], pure=False), 0
+        session.finish([future], [address], [])
+    else:
+        future, piece = value.future_of(cell)
+    graph[future.key] = future
+    return future.key, piece
+
+
+@dataclass(frozen=True)
+class _Bundler:
+    blocks: Blocks
+    shape: Shape
+
+    def __call__(self, block: Any) -> dict[int, Array]:
+        return {0: np.asarray(self.blocks.checked(block, self.shape), self.blocks.dtype)}
+
+
+def _unbundled(bundle: dict[int, Array], piece: int) -> Array:
+    return bundle[piece].copy()  # it may be a tensor's own chunk, which nobody may change

@@ -1,0 +1,215 @@
+"""Reads regions of a Dask array, by running the tasks behind them wherever they are wanted.
+
+What those tasks share (persisted chunks, large literals, a reduction that many chunks use) is staged:
+Dask computes it once, before the run, and workers fetch it from each other. So no task ever waits for
+another, and a reader travels as a few keys whatever the size of the graph.
+"""
+
+import threading
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import cloudpickle
+import dask.local
+import dask.threaded
+import numpy as np
+from dask.task_spec import DataNode, GraphNode
+from distributed import Client, futures_of, wait
+
+from locograd._backends.namespace import Array
+from locograd._base.chunks import (
+    ChunkIndex,
+    Chunks,
+    Region,
+    Shape,
+    chunks_touching,
+    edges_of,
+    overlap,
+    region_of,
+    region_shape,
+    region_slices,
+)
+from locograd._base.dtypes import DType
+from locograd._base.errors import FormatError, LocaleLostError
+from locograd._graph import topological
+from locograd._runtime.client.session import current_session
+from locograd._runtime.common import scratch
+from locograd._runtime.dask import graphs
+
+Graph = Mapping[Any, GraphNode]
+
+_MOST_REPEATS = 9  # a chunk and its neighbours in two dimensions: halos are recomputed rather than held
+_LARGEST_LITERAL = 4 << 10  # bytes of an array that stay in the graph
+
+
+class Blocks(NamedTuple):
+    """Where a Dask array's chunks lie and what they are called."""
+
+    name: str
+    chunks: Chunks
+    dtype: DType
+
+    def key(self, cell: ChunkIndex) -> tuple[Any, ...]:
+        """Cells leave out empty chunks, and keys count them."""
+        return (self.name, *(int(np.flatnonzero(sizes)[i]) for sizes, i in zip(self.chunks, cell, strict=True)))
+
+    def checked(self, block: Any, shape: Shape) -> Array:
+        if np.shape(block) != shape:
+            raise FormatError(
+                f"a chunk of the Dask array {self.name} has shape {np.shape(block)}, but its chunks say {shape}"
+            )
+        return np.ma.filled(block, np.nan) if np.ma.is_masked(block) and self.dtype.kind == "f" else _unmasked(block)
+
+    def read(self, region: Region, graph: Graph, staged: Callable[[list[Any]], Mapping[Any, Any]]) -> Array:
+        edges = [edges_of(sizes) for sizes in self.chunks]
+        result = np.empty(region_shape(region), self.dtype)
+        for cell in chunks_touching(edges, region):
+            key, held = self.key(cell), region_of(edges, cell)
+            tasks, outside = _behind([key], graph)
+            values = staged(outside)
+            block = values[key] if key in values else dask.local.get_sync(tasks | _as_tasks(values), key)
+            shared = overlap(held, region)
+            result[region_slices(shared, region)] = self.checked(block, region_shape(held))[region_slices(shared, held)]
+        return result
+
+
+class DaskReader:
+    """On the client. Pickling it, as a run on a cluster does, stages it and gives a `_StagedReader`."""
+
+    def __init__(self, array: Any, dtype: DType, stages: bool = True) -> None:
+        self.array, self.shape, self.dtype, self._stages = array, array.shape, dtype, stages
+        self.blocks = Blocks(array.name, array.chunks, dtype)
+        self.stored_chunks = tuple(max(1, *sizes) for sizes in array.chunks)
+        self._lease, self._lock = scratch.Lease(), threading.RLock()
+        self._values: dict[Any, Any] | None = None
+        self._client: Client | None = None
+        self._futures: dict[Any, Any] = {}
+
+    @cached_property
+    def _graphs(self) -> tuple[Graph, Graph, list[Any]]:
+        """The whole graph, the part that readers run, and the keys that this part needs staged."""
+        outputs = [(self.array.name, *index) for index in np.ndindex(self.array.numblocks)]
+        graph, _ = _behind(outputs, graphs.tasks_of(self.array))
+        shared = _shared(graph, outputs)
+        return graph, *_behind(outputs, {key: task for key, task in graph.items() if key not in shared})
+
+    def read(self, region: Region) -> Array:
+        with self._lock:
+            graph, own, staged = self._graphs
+            if self._values is None:
+                if futures_of(self.array):
+                    raise LocaleLostError(
+                        "this Dask array is persisted on a cluster whose client is closed or not current"
+                    )
+                self._values = dict(zip(staged, dask.threaded.get(graph, staged), strict=True))
+            values = self._values
+        return self.blocks.read(region, own, lambda keys: {key: values[key] for key in keys})
+
+    def for_workers(self) -> "DaskReader | _StagedReader":
+        """An equal reader whose pickling asks nothing of a cluster."""
+        session = current_session()
+        if session is None:
+            return DaskReader(self.array, self.dtype, stages=False)
+        with self._lock:
+            client = session.client
+            if client is not self._client or any(future.status != "finished" for future in self._futures.values()):
+                self._client, self._futures = client, self._staged(client)
+            recipe = self._futures[None].key
+        return _StagedReader(self.blocks, recipe, self._lease, self.shape, self.dtype, self.stored_chunks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        reader = self.for_workers() if self._stages else self
+        if isinstance(reader, DaskReader):
+            return DaskReader, (self.array, self.dtype, False)
+        return _StagedReader, tuple(vars(reader).values())
+
+    def _staged(self, client: Client) -> dict[Any, Any]:
+        """A future for each staged key, and under None one for the tasks that readers run."""
+        graph, own, staged = self._graphs
+        persisted = {future.key: future for future in futures_of(self.array)}
+        if any(future.status == "cancelled" or future.client.status != "running" for future in persisted.values()):
+            raise LocaleLostError("this Dask array was persisted on a cluster that has closed or lost it; rebuild it")
+        futures = {key: persisted[key] for key in staged if key in persisted}
+        if literals := [key for key in staged if isinstance(graph.get(key), DataNode)]:
+            futures.update(zip(literals, client.scatter([graph[key]({}) for key in literals], hash=False), strict=True))
+        if wanted := [key for key in staged if key not in futures]:
+            futures.update(zip(wanted, client.get(_behind(wanted, graph)[0], wanted, sync=False), strict=True))
+        wait(list(futures.values()))
+        for future in futures.values():
+            if future.status != "finished":
+                future.result()
+        recipe = cloudpickle.dumps((own, {key: future.key for key, future in futures.items()}))
+        name = f"recipe-{uuid.uuid4().hex}"
+        return futures | {None: client.scatter({name: recipe})[name]}
+
+
+@dataclass(frozen=True)
+class _StagedReader:
+    blocks: Blocks
+    recipe: str
+    lease: scratch.Lease
+    shape: Shape
+    dtype: DType
+    stored_chunks: Shape
+
+    def read(self, region: Region) -> Array:
+        cache = scratch.cache_for(self.lease.name)
+        if self.recipe not in cache:
+            cache[self.recipe] = cloudpickle.loads(graphs.fetched([self.recipe])[0])
+        graph, names = cache[self.recipe]
+        return self.blocks.read(
+            region, graph, lambda keys: dict(zip(keys, graphs.fetched([names[key] for key in keys]), strict=True))
+        )
+
+
+def _unmasked(block: Any) -> Array:
+    if np.ma.is_masked(block):
+        raise FormatError(
+            "a Dask array of integers has masked values; convert it to floats, or use dask.array.ma.filled"
+        )
+    return np.asarray(block)
+
+
+def _as_tasks(values: Mapping[Any, Any]) -> dict[Any, GraphNode]:
+    return {key: DataNode(key, value) for key, value in values.items()}
+
+
+def _in_order(keys: Iterable[Any], graph: Graph) -> list[Any]:
+    return topological(keys, lambda key: graph[key].dependencies if key in graph else ())
+
+
+def _behind(keys: Iterable[Any], graph: Graph) -> tuple[dict[Any, GraphNode], list[Any]]:
+    """The tasks that `keys` need, and the keys that they need and `graph` lacks."""
+    order = _in_order(keys, graph)
+    return {key: graph[key] for key in order if key in graph}, [key for key in order if key not in graph]
+
+
+def _shared(graph: Graph, outputs: Collection[Any]) -> set[Any]:
+    """The keys that are better held than made again for each chunk that needs them."""
+    order = [key for key in _in_order(outputs, graph) if key in graph]
+    breadth: dict[Any, int] = {}  # how many chunks of one array go into it
+    for key in order:
+        by_array: Counter[Any] = Counter()
+        for source in graph[key].dependencies:
+            by_array[source[0] if isinstance(source, tuple) else source] += breadth.get(source, 1)
+        breadth[key] = min(max(by_array.values(), default=1), _MOST_REPEATS)
+
+    shared = set()
+    users: dict[Any, set[Any]] = defaultdict(set, {key: {key} for key in outputs})
+    for key in reversed(order):
+        task, needing = graph[key], users.pop(key, set())
+        if not needing:  # only shared keys need it
+            continue
+        if isinstance(task, DataNode):
+            if isinstance(value := task({}), np.ndarray) and value.nbytes > _LARGEST_LITERAL:
+                shared.add(key)
+        elif (len(needing) > 1 and len(needing) * breadth[key] > _MOST_REPEATS) or graphs.needs_the_scheduler(task):
+            shared.add(key)
+        else:
+            for source in task.dependencies:
+                users[source] |= needing
+    return shared

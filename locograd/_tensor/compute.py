@@ -1,0 +1,41 @@
+"""Computing, persisting and explaining several tensors at once."""
+
+from typing import Any
+
+from locograd._base.modes import ModeScope
+from locograd._plan.explain import Explanation, explanation_of
+from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._runtime.client.loops import loop_of, pending_loops
+from locograd._runtime.dispatch import prepare
+from locograd._tensor.evaluation import evaluate, persist_nodes
+from locograd._tensor.tensor import Tensor, node_of
+
+
+def compute(*tensors: Tensor) -> tuple[Any, ...]:
+    """The values of `tensors` as NumPy arrays, from one run, so that shared work is done once."""
+    return tuple(evaluate([node_of(tensor) for tensor in tensors])[0])
+
+
+def persist(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Equal tensors, computed in one run and held on their locales."""
+    return tuple(map(Tensor, persist_nodes([node_of(tensor) for tensor in tensors])))
+
+
+def explain(*tensors: Tensor) -> Explanation:
+    """How `tensors` would be computed on the current cluster. Nothing is computed.
+
+    Returns
+    -------
+    Explanation
+        Prints as a summary. Its fields are `stages`, `locales`, `tasks`, `bytes_moved` (between locales),
+        `peak_memory` (an estimate for the fullest locale, in bytes), `gathers` (the ops that need a cut
+        axis in one chunk) and `scans` (the lengths of long scans, whose work the other fields leave out).
+    """
+    nodes = [node_of(tensor) for tensor in tensors]
+    loops = pending_loops(nodes)
+    results = [member for members in loops.values() for member in members]
+    # It is planned as if the long scans had run.
+    with ModeScope(*((member, "cached", DistributedArray(member.spec, member.spec.edges)) for member in results)):
+        plan = prepare([*nodes, *(x for loop in loops for x in loop.inputs if x.payload is None)])[0].plan
+    scans = dict.fromkeys(loop_of(bundle)[:2] for bundle in loops)  # a scan and its gradient are one
+    return explanation_of(plan, [loop.length for loop, _ in scans])

@@ -1,0 +1,39 @@
+"""Turning the recording of gradients on and off."""
+
+from collections.abc import Callable
+from types import NoneType
+from typing import Any
+
+from locograd._base.modes import ModeScope
+from locograd._graph import grad_mode
+
+
+def no_grad() -> ModeScope:
+    """A context, or a decorator, in which results require no gradient."""
+    return ModeScope((grad_mode, False))
+
+
+def enable_grad() -> ModeScope:
+    """A context, or a decorator, that records gradients even inside `no_grad`."""
+    return ModeScope((grad_mode, True))
+
+
+def is_grad_enabled() -> bool:
+    """Whether operations are being recorded for gradients."""
+    return grad_mode.get()
+
+
+class _EnteredScope(ModeScope):
+    # Does nothing, and in C, so that no Ctrl-C falls between the call and the block.
+    __enter__: Any = staticmethod(NoneType)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.close()  # as a decorator, it is for the function's calls alone
+        return super().__call__(function)
+
+
+def set_grad_enabled(mode: bool) -> ModeScope:
+    """Turn recording on or off: for good, or, used in ``with``, for the block."""
+    block = _EnteredScope((grad_mode, bool(mode)))
+    ModeScope.__enter__(block)
+    return block

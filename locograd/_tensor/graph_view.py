@@ -1,0 +1,36 @@
+"""The graph as a tensor's `op`, `children` and `tree_height` show it."""
+
+from locograd._autodiff.names import display_name
+from locograd._graph import Node, topological
+from locograd._graph.bundle import Member
+from locograd._ops.layout import Alias, AsGiven
+
+
+def skip_aliases(node: Node) -> Node:
+    """Aliases are bookkeeping, except those that stand for leaves and new tensors."""
+    while isinstance(node.op, Alias) and not (node.owner or isinstance(node.op, AsGiven)):
+        node = node.inputs[0]
+    return node
+
+
+def _producer(node: Node) -> Node:
+    """One of several results stands for the op that gives them all, which has no value of its own."""
+    return node.inputs[0] if isinstance(node.op, Member) and node.inputs else node
+
+
+def visible_inputs(node: Node) -> list[Node]:
+    if isinstance(node.op, Alias):
+        return []
+    return [skip_aliases(x) for x in _producer(node).inputs if x.dtype.kind != "O"]  # a file's location is no tensor
+
+
+def op_name(node: Node) -> str:
+    op = _producer(skip_aliases(node)).op
+    return "input" if isinstance(op, Alias) else display_name(op)
+
+
+def height(top: Node) -> int:
+    heights: dict[Node, int] = {}
+    for node in topological([skip_aliases(top)], visible_inputs):
+        heights[node] = 1 + max((heights[source] for source in visible_inputs(node)), default=0)
+    return heights[node]

@@ -1,0 +1,41 @@
+"""NumPy arrays from what users give. What a mask hides never becomes a number."""
+
+from typing import Any
+
+import numpy as np
+
+from locograd._backends.cuda import to_host
+from locograd._backends.namespace import Array
+from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, DType, as_dtype
+from locograd._base.errors import ArgumentError, UnsupportedTypeError
+
+
+def copy_to_host(value: Any, dtype: DType | None) -> Array:
+    """A new array in C order, of a dtype that tensors can have."""
+    name, value = type(value).__name__, to_host(value)
+    try:
+        if hasattr(value, "__array__"):
+            value = np.asanyarray(value)  # a netCDF variable gives a masked array
+        if dtype is not None and not isinstance(value, int | float) and np.iscomplexobj(value):
+            as_dtype(np.asarray(value).dtype)  # NumPy would drop the imaginary part
+        array = np.array(fill_masked(value, dtype), dtype, order="C")
+    except UnsupportedTypeError:
+        raise
+    except TypeError as error:
+        raise UnsupportedTypeError(f"this {name} makes no real array: {error}") from None
+    except (ValueError, OverflowError) as error:
+        raise ArgumentError(f"this {name} makes no array: {error}") from None
+    return array.astype(as_dtype(array.dtype), copy=False)
+
+
+def fill_masked(value: Any, dtype: DType | None = None) -> Any:
+    """`value` with NaN for what is masked, for which integers become float64, as in xarray. It is to be `dtype`."""
+    if not isinstance(value, np.ma.MaskedArray) or not np.ma.is_masked(value):
+        return value
+    if dtype is None:
+        dtype = BOOL if value.dtype == BOOL else FLOAT64
+    if dtype not in FLOATS:
+        raise UnsupportedTypeError(
+            f"this array has masked values, but {dtype} has no NaN to stand for them; give them a value with filled()"
+        )
+    return np.where(value.mask, np.nan, value.data)

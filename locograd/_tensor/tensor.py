@@ -1,0 +1,529 @@
+"""The user's handle on a lazy value."""
+
+from __future__ import annotations
+
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from locograd._autodiff.deferred import deferred_gradients
+from locograd._autodiff.guards import refuse_lost_gradient
+from locograd._autodiff.reverse import tracked_inputs
+from locograd._autodiff.tracing import depends_on_placeholder, is_tracing
+from locograd._base.chunks import Chunks, Shape, as_chunks
+from locograd._base.dtypes import FLOATS, DType, as_dtype
+from locograd._base.errors import GradientError, ShapeError, UnsupportedTypeError
+from locograd._graph import Node, Spec, grad_mode, keeping_origin, topological
+from locograd._ops.layout import alias, detach, layout_like, with_layout
+from locograd._ops.math.elementwise import Operand, add, call, cast, subtract, where
+from locograd._ops.math.half_precision import before_rounding
+from locograd._ops.movement.shape import broadcast
+from locograd._tensor import graph_view
+from locograd._tensor.evaluation import BackwardPass, copy_losses, evaluate, from_array, persist_nodes
+from locograd._tensor.host_arrays import copy_to_host
+from locograd._tensor.methods import FUNCTIONS, ArrayMethods
+from locograd._tensor.placement import Locale, LocaleChoice, locale_names, node_locales
+from locograd._tensor.state import PENDING, STATE, compute_if_overdue, limit_depth
+from locograd._tensor.tensor_html import tensor_html
+from locograd._tensor.views import (
+    DataView,
+    IndexView,
+    ReadOnlyView,
+    View,
+    ViewKind,
+    refuse_outdated,
+    steps_to,
+    version_of,
+)
+
+_DETACHED = ReadOnlyView("detach()", "change the tensor's data instead, or take detach(copy=True)")
+_AS_ARGUMENT = "Compute with the value itself, as in nn.functional.linear(x, weight), or detach() it"
+
+
+class Tensor(ArrayMethods):
+    """A lazy array whose chunks live on locales. Make one with `locograd.tensor` or `locograd.from_zarr`.
+
+    Operations only record what to do. A tensor is a mutable handle on an immutable value: changing it
+    never changes an expression recorded earlier.
+    """
+
+    __slots__ = ("__weakref__", "_after_part", "_changes", "_grad", "_is_state", "_node", "_view")
+    __array_priority__ = 100
+    _changes: int  # of a buffer, since it was last computed
+
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise UnsupportedTypeError("make a tensor with lg.tensor(data), not lg.Tensor(data)")
+        self._node = detach(node) if node.tracked and not grad_mode.get() else node
+        self._grad: Tensor | None = None
+        self._is_state = False  # a parameter or a buffer, whether or not it requires a gradient
+        self._view: View | None = None
+        self._after_part: tuple[int, int] | None = None  # its node's serial and its version, since a part changed
+
+    # What it is
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.form.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._node.form.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._node.form.spec.ndim
+
+    @property
+    def size(self) -> int:
+        return self._node.spec.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._node.spec.nbytes
+
+    @property
+    def chunks(self) -> Chunks:
+        """The lengths of its chunks along each axis, as in Dask."""
+        if sys.modules.get("xarray"):  # it asks this just before it looks for the manager of such arrays
+            FUNCTIONS["register_with_xarray"]()
+        return self._node.spec.chunks
+
+    @property
+    def locales(self) -> list[Locale]:
+        """The locales that hold, or will hold, its chunks. One chunk that is not pinned goes to all."""
+        return node_locales(self._node)
+
+    @property
+    def op(self) -> str:
+        """The name of the op that gives it; "input" for one that was made rather than derived."""
+        return graph_view.op_name(self._node)
+
+    @property
+    def children(self) -> tuple[Tensor, ...]:
+        """The inputs of its op."""
+        nodes = graph_view.visible_inputs(graph_view.skip_aliases(self._node))
+        owners = [node.owner() if node.owner else None for node in nodes]
+        return tuple(
+            owner if owner is not None and owner._node is node else Tensor(node)
+            for node, owner in zip(nodes, owners, strict=True)
+        )
+
+    @property
+    def tree_height(self) -> int:
+        """The number of tensors on the longest path through `children`: 1 if it has none."""
+        return graph_view.height(self._node)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise UnsupportedTypeError("a tensor of no dimensions has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        grid = "x".join(str(len(axis)) for axis in self.chunks) or "1"
+        pinned = f", locales={list(self._node.spec.locales)}" if self._node.spec.locales else ""
+        grad = ", requires_grad=True" * self.requires_grad
+        return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}, chunks={grid}{pinned}{grad})"
+
+    def _repr_html_(self) -> str:
+        return tensor_html(type(self).__name__, self.op, self._node)
+
+    # Computing
+
+    def compute(self) -> np.ndarray[Any, Any]:
+        """Its value, as a new NumPy array on the client."""
+        value: np.ndarray[Any, Any] = evaluate([self._node])[0][0]
+        return value
+
+    def item(self) -> Any:
+        """Its one element, as a Python number."""
+        if self.size != 1:
+            raise ShapeError(f"a tensor of shape {self.shape} is not one number; reduce it, or use compute()")
+        return self.compute().item()
+
+    def tolist(self) -> Any:
+        """Its value, as nested lists of Python numbers."""
+        return self.compute().tolist()
+
+    def persist(self) -> Tensor:
+        """An equal tensor, computed and held on its locales. Gradients still flow through it."""
+        return Tensor(persist_nodes([node_of(self)])[0])
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.detach().item())  # like `bool`, it has a derivative of zero
+
+    def __floor__(self) -> int:
+        value: float = self.detach().item()
+        return math.floor(value)
+
+    def __ceil__(self) -> int:
+        value: float = self.detach().item()
+        return math.ceil(value)
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise UnsupportedTypeError(f"only an integer scalar is an index, not {self.dtype} of shape {self.shape}")
+        return int(self)
+
+    def __bool__(self) -> bool:
+        return bool(self.detach().item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach().item(), spec) if spec else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if self.requires_grad:
+            raise GradientError(
+                "NumPy would lose this tensor's gradient. lg.tensor([...]) builds an array that keeps it; "
+                "to leave autograd, call detach().compute()"
+            )
+        return np.asarray(self.compute(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return FUNCTIONS["numpy_ufunc"](ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        return FUNCTIONS["numpy_function"](function, arguments, options)
+
+    # Gradients
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._node.tracked
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted == self.requires_grad:
+            return
+        if not self.is_leaf:
+            raise GradientError("only a leaf can stop requiring a gradient; use detach() on a result")
+        if wanted and self.dtype not in FLOATS:
+            raise UnsupportedTypeError(f"a {self.dtype} tensor cannot have a gradient; convert it with astype")
+        self._node = self._leaf_node(self._node) if wanted else self._node.inputs[0]
+        self._view = None
+        if self._is_state and not wanted:  # or each step would work out its lazy initial value again
+            PENDING[id(self)] = self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def is_leaf(self) -> bool:
+        node = self._node
+        return not node.tracked or (node.owner is not None and node.owner() is self)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """What `backward` has added up for this leaf: a lazy tensor with its shape, dtype and chunks."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is not None and shape_of(value) != self.shape:
+            raise ShapeError(f"a gradient of shape {shape_of(value)} does not fit a tensor of shape {self.shape}")
+        self._grad = None if value is None else Tensor(self._fitted(detach(node_of(value))))
+
+    def backward(self, grad: Any = None, retain_graph: bool | None = None) -> None:
+        """Add this tensor's gradient to `grad` of the leaves it depends on. Nothing is computed yet.
+
+        Parameters
+        ----------
+        grad : array_like, optional
+            The gradient of the final loss in this tensor. A tensor of one element needs none.
+        retain_graph : bool, optional
+            Keep the graph after an optimizer's step, which otherwise replaces a loss by its value.
+        """
+        node = self._node
+        if not node.tracked:
+            raise GradientError("this tensor depends on nothing that requires a gradient")
+        if grad is None and self.size != 1:
+            raise ShapeError(f"backward: a tensor of shape {self.shape} is no scalar; reduce it, or pass grad")
+        if grad is not None and shape_of(grad) != self.shape:
+            raise ShapeError(f"backward: grad has shape {shape_of(grad)}, but the tensor has {self.shape}")
+        refuse_lost_gradient(node, "backward()", "Take the inner gradient with lg.grad, which nests")
+        twin, losses = copy_losses(node)
+        behind = topological([twin], tracked_inputs)
+        leaves = _leaves_among(behind)
+        seed = None if grad is None else self._fitted(detach(node_of(grad)))
+        gradients = deferred_gradients(behind, seed, list(leaves))
+        BackwardPass(losses, gradients)
+        for loss in losses:
+            loss.shared |= bool(retain_graph)
+        for leaf, gradient in zip(leaves.values(), gradients, strict=True):
+            total = leaf._fitted(gradient)
+            if leaf._grad is not None:
+                total = leaf._fitted(
+                    limit_depth(add(before_rounding(leaf._grad._node), before_rounding(total)), beyond=total.depth)
+                )
+            leaf._grad = Tensor(total)
+
+    def detach(self, copy: bool = False, keep_grad: bool = False) -> Tensor:
+        """The same value, through which no gradient flows.
+
+        With `keep_grad` it starts with this one's `grad`. That of a leaf that requires a gradient, or of a buffer,
+        can be changed in place only with `copy`, and never changes the original; `data` does that.
+        """
+        result = Tensor(detach(self._node))
+        result.grad = self._grad if keep_grad else None
+        if not copy and (self._is_state or (self.requires_grad and self.is_leaf)):
+            result._view = View(self, _DETACHED, None)
+        return result
+
+    # Changing what the handle points at
+
+    @property
+    def data(self) -> Tensor:
+        """The detached value. Setting it, or changing it in place, changes this tensor behind autograd's back."""
+        return self._part(detach(self._node), DataView())
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        if self._has_taken(value, DataView):
+            return
+        node = node_of(value)
+        refuse_lost_gradient(node, "setting data", _AS_ARGUMENT)
+        node = detach(node)
+        if node.shape == self.shape:
+            node = layout_like(node, self._node.spec)
+        if self.requires_grad and node.dtype not in FLOATS:
+            raise UnsupportedTypeError(f"a tensor that requires a gradient cannot hold {node.dtype} data")
+        if not self.is_leaf and node.shape != self.shape:
+            raise ShapeError(f"data of shape {node.shape} would cut a result of shape {self.shape} off its gradient")
+        if self._grad is not None and node.shape != self.shape:
+            self._grad = None
+        self._point_at(self._in_place_of_value(node))
+        self.grad, self._view = self._grad, None
+
+    def copy_(self, source: Any) -> Self:
+        """Take the values of `source`, broadcast and cast; keep the shape, dtype, chunks and locales."""
+        if isinstance(source, Tensor) and self.requires_grad and self.is_leaf:
+            refuse_lost_gradient(source._node, "copying into a leaf", _AS_ARGUMENT)
+        return self._change(lambda _: source, reads=False)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if not (self._has_taken(value, IndexView) and value._view.way.key is index):
+            is_part = index is not Ellipsis and not (isinstance(index, slice) and index == slice(None))
+            # A tensor may be the old element plus something, as in ``view[0] += 1``.
+            self._change(lambda old: FUNCTIONS["set_item"](old, index, value), isinstance(value, Tensor), is_part)
+
+    def _has_taken(self, value: Any, way: type[ViewKind]) -> bool:
+        """Whether `value` is a view that has just changed this tensor, as in the first half of ``t[0] += 1``."""
+        view = value._view if isinstance(value, Tensor) else None
+        return view is not None and view.written is self._node and view.source() is self and isinstance(view.way, way)
+
+    def _part(self, node: Node, way: ViewKind) -> Tensor:
+        """A view of this tensor, whose value is `node`."""
+        part = Tensor(node)
+        part._view = View(self, way, self._view)
+        return part
+
+    def _change(self, function: Callable[[Tensor], Any], reads: bool = True, is_part: bool = False) -> Self:
+        """Replace the value by `function` of it, here and in the tensors that this is a view of.
+
+        Unless it `reads`, the new elements do not come from the old. If it `is_part`, some elements stay.
+        """
+        steps = [] if self._view is None or self._is_state else steps_to(self)
+        if reads and steps:
+            refuse_outdated(steps)
+        # A view keeps its value while its source changes, so it is taken again, lest those changes be undone.
+        values = [self if not steps or steps[0].source is None else steps[0].source]
+        for step in steps:
+            values.append(step.way.taken(values[-1]))
+        node = values[-1]._fitted(broadcast(node_of(function(values[-1])), self.shape))
+        changes, is_recorded = [(self, node, grad_mode.get())], grad_mode.get()
+        for step, whole in zip(reversed(steps), reversed(values[:-1]), strict=True):
+            node = step.way.replaced(whole, Tensor(node))._node
+            is_recorded &= not isinstance(step.way, DataView)
+            if step.source is not None:
+                changes.append((step.source, node, is_recorded))
+        if any(is_recorded and tensor.requires_grad and tensor.is_leaf for tensor, _, is_recorded in changes):
+            raise GradientError("a leaf that requires a gradient is changed in place only under lg.no_grad()")
+        for tensor, node, is_recorded in reversed(changes):
+            node, version = tensor._fitted(node), version_of(tensor)
+            tensor._point_at(node if is_recorded else tensor._in_place_of_value(node))
+            if is_part or (tensor is not self and tensor.size > self.size):
+                tensor._after_part = (tensor._node.serial, version)
+        for step in steps:
+            if step.source is not None:
+                step.view.version = version_of(step.source)
+        if steps and self._view is not None and steps[-1].source is not None:
+            self._view.written = steps[-1].source._node
+        return self
+
+    def _in_place_of_value(self, node: Node) -> Node:
+        """A result that is changed behind autograd's back still passes its gradient on, as in PyTorch."""
+        node = detach(node)
+        if self.is_leaf:
+            return node
+        with keeping_origin(track=True):
+            old = self._node
+            zero = where(call("isfinite", old), subtract(old, detach(old)), 0)
+            return add(node, cast(zero, node.dtype))
+
+    def move_to(self, locale: LocaleChoice) -> Self:
+        """Move this leaf, and its gradient, to a locale or over several. It stays the same leaf."""
+        if not self.is_leaf:
+            raise GradientError("only a leaf can be moved in place; use to() on a result")
+        self._point_at(with_layout(detach(self._node), self.chunks, locale_names(locale)))
+        self.grad, self._view = self._grad, None
+        return self
+
+    def _point_at(self, node: Node) -> None:
+        if self.requires_grad and self.is_leaf:
+            node = self._leaf_node(limit_depth(detach(node)))
+            STATE[id(self)] = self
+        elif self._is_state:
+            node = detach(node)
+            if is_tracing.get() and depends_on_placeholder(node):
+                raise GradientError(
+                    "a function given to scan or map_blocks must be pure, but this one changes a buffer, as "
+                    "BatchNorm does while training; use eval() or track_running_stats=False, or carry the value"
+                )
+            self._changes = 1 if self._node.payload is not None else getattr(self, "_changes", 0) + 1
+            STATE[id(self)] = PENDING[id(self)] = self
+        self._node = node
+        compute_if_overdue(self)
+
+    def _leaf_node(self, value: Node) -> Node:
+        node = alias(value, tracked=True)
+        node.owner = weakref.ref(self)
+        return node
+
+    def _fitted(self, node: Node) -> Node:
+        return layout_like(cast(node, self.dtype), self._node.spec)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin._node, twin._grad, twin._view, twin._after_part = self._node, None, None, None
+        twin._is_state = self._is_state
+        if self.requires_grad and self.is_leaf:
+            twin._node = twin._leaf_node(self._node.inputs[0])
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        # xarray deep-copies its data in `copy`, `align`, `sortby` and more, where a new leaf would take the gradient.
+        # Only the caller of `copy.deepcopy` tells those from a user's; within a larger copy, `memo` has entries.
+        if not memo and sys._getframe(1).f_back.f_globals.get("__name__", "").startswith("xarray."):  # type: ignore[union-attr]
+            return Tensor(self._node)
+        return self.__copy__()  # values never change, so they can be shared
+
+    def __reduce__(self) -> Any:
+        raise UnsupportedTypeError("a tensor is a handle and cannot be pickled; store its compute() or use to_zarr")
+
+    def __dask_tokenize__(self) -> NoReturn:
+        """Dask asks for this before it wraps a tensor, which would give an array of chunks that it cannot compute."""
+        raise UnsupportedTypeError(
+            "Dask cannot hold a tensor; give it the tensor's to_dask() or compute(). To cut an xarray object that "
+            "tensors back, call chunk(..., chunked_array_type='locograd')"
+        )
+
+    # Layout and type
+
+    def astype(
+        self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    ) -> Tensor:
+        """The value converted to `dtype`. Of NumPy's other arguments only `casting` makes a difference."""
+        if dtype is self._node.form.spec.dtype:  # most layers end so
+            return Tensor(self._node)
+        if casting != "unsafe" and not np.can_cast(self.dtype, as_dtype(dtype), casting):
+            raise UnsupportedTypeError(f"astype: {self.dtype} does not become {as_dtype(dtype)} by {casting!r} casting")
+        return Tensor(cast(self._node, as_dtype(dtype)))
+
+    def rechunk(self, chunks: Any) -> Tensor:
+        """The same value in other chunks, given in any form that Dask takes."""
+        spec = self._node.spec
+        return Tensor(with_layout(self._node, as_chunks(chunks, spec.shape, spec.dtype, spec.chunks), spec.locales))
+
+    def to(self, locale: LocaleChoice) -> Tensor:
+        """The same value on a locale, or with its chunks dealt over several. Its gradient comes back."""
+        return Tensor(with_layout(self._node, self.chunks, locale_names(locale)))
+
+    def to_zarr(self, store: Any, path: str | None = None, **options: Any) -> None:
+        """Write it to zarr, each chunk from its locale. See `locograd.to_zarr`."""
+        FUNCTIONS["to_zarr"](self, store, path, **options)
+
+    def to_dask(self) -> Any:
+        """A Dask array of its value, computed only when Dask computes it. See `locograd.to_dask`."""
+        return FUNCTIONS["to_dask"](self)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+def _leaves_among(nodes: Sequence[Node]) -> dict[Node, Tensor]:
+    leaves = {}
+    for node in nodes:
+        if node.owner is not None:
+            leaf = node.owner()
+            if leaf is not None and leaf.requires_grad and leaf.shape == node.shape:
+                leaves[node] = leaf
+        elif not node.inputs:
+            raise GradientError("an optimizer step has dropped this loss's graph; record the loss again")
+        else:
+            node.shared = True
+    return leaves
+
+
+def node_of(value: Any, dtype: DType | None = None) -> Node:
+    """The node of a tensor, or a new one for a copy of anything that NumPy makes an array of."""
+    if isinstance(value, Tensor):
+        node = value._node if grad_mode.get() else detach(value._node)
+        return node if dtype is None else cast(node, dtype)
+    if isinstance(inner := unwrap_labelled(value), Tensor):
+        return node_of(inner, dtype)
+    if isinstance(value, np.ndarray) and value.dtype == object and holds_tensors([items := value.tolist()]):
+        return node_of(items, dtype)
+    if isinstance(value, list | tuple) and holds_tensors(value):
+        node = node_of(FUNCTIONS["stack_items"](value, dtype))
+        return node if dtype is None else cast(node, dtype)
+    if hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
+        if hasattr(value, "numblocks"):
+            return node_of(FUNCTIONS["from_dask"](value), dtype)
+        raise UnsupportedTypeError(
+            f"this {type(value).__name__} would be computed on the client; use lg.from_xarray or lg.from_dask"
+        )
+    array = copy_to_host(value, dtype)
+    return from_array(array, Spec.of(array.shape, array.dtype))
+
+
+def unwrap_labelled(value: Any) -> Any:
+    """The tensor that backs one of xarray's arrays. Anything else is given back as it is."""
+    return value.data if hasattr(value, "dims") and isinstance(getattr(value, "data", None), Tensor) else value
+
+
+def holds_tensors(items: Sequence[Any]) -> bool:
+    """Whether nested lists hold something whose gradient, mask or labels NumPy would drop."""
+    kinds = set(map(type, items))
+    if any(issubclass(kind, Tensor | np.ma.MaskedArray) or hasattr(kind, "dims") for kind in kinds):
+        return True
+    is_nested = any(issubclass(kind, list | tuple) for kind in kinds)
+    return is_nested and any(holds_tensors(item) for item in items if isinstance(item, list | tuple))
+
+
+def shape_of(value: Any) -> Shape:
+    """`np.shape`, which for a list would compute the tensors in it."""
+    return node_of(value).shape if isinstance(value, list | tuple) and holds_tensors(value) else np.shape(value)
+
+
+def view_of(value: Any, node: Node, way: ViewKind) -> Tensor:
+    """A tensor for `node`, which was taken from `value`."""
+    source = value if isinstance(value, Tensor) else unwrap_labelled(value)
+    return source._part(node, way) if isinstance(source, Tensor) else Tensor(node)
+
+
+def operand_of(value: Any) -> Operand:
+    """Like `node_of`, but Python numbers stay weakly typed."""
+    if isinstance(value, Tensor):
+        return value._node
+    return value if type(value) in (bool, int, float) else node_of(value)

@@ -1,0 +1,172 @@
+"""Follows a batch's rows through a recorded loss, to the sums over them."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from locograd._base.dtypes import FLOATS
+from locograd._graph import Node, topological
+from locograd._graph.bundle import Member
+from locograd._ops.layout import Rechunk, Same
+from locograd._ops.linalg.contract import Contract
+from locograd._ops.math.elementwise import Elementwise
+from locograd._ops.movement.shape import Reshape
+from locograd._ops.reductions.reduce import ArgReduce, LogSumExp, Reduce
+from locograd._train.aggregation.formula import OPS
+
+_LARGEST_SUM = 1 << 16  # elements, which the client fetches with each step
+_DEEPEST_GUESS = 24  # ops on arrays below the loss; what lies deeper is taken for a model's output
+
+
+def down_to_the_batch(loss: Node, batch: set[Node], unless: Collection[Node] | None) -> list[Node]:
+    """The nodes behind `loss`, each after its inputs. With `unless`, given arrays that are not those join `batch`."""
+    if unless is None:
+        return topological([loss], lambda node: () if node in batch or node.owner else node.inputs)
+    depths = {loss: 0}
+
+    def inputs_of(node: Node) -> Sequence[Node]:
+        if node in batch or node.owner or node in unless:
+            return ()
+        is_array = node.spec.size > 1
+        if (is_array and depths[node] > _DEEPEST_GUESS) or (node.ndim and (not node.inputs or node.op.loads)):
+            batch.add(node)
+            return ()
+        depths.update(dict.fromkeys(node.inputs, depths[node] + is_array))
+        return node.inputs
+
+    return topological([loss], inputs_of)
+
+
+class RowAxes:
+    """Of the nodes `down_to_the_batch`, which has its rows along the first axis.
+
+    Attributes
+    ----------
+    axes : dict
+        For each value that still has rows, the axes that may hold them.
+    sums : set
+        The sums over all rows.
+    pooled : set
+        Those, and the values without rows that are made from them.
+    opaque : set
+        The values that lost their rows in some other way, as in a maximum or in `scan`, and those made from them.
+        Such a value may be a sum all the same, so it must stay with whatever divides it.
+    """
+
+    def __init__(self, nodes: Sequence[Node], batch: Collection[Node], unless: Collection[Node] | None) -> None:
+        self.axes: dict[Node, set[int]] = {}
+        self.sums: set[Node] = set()
+        self.pooled: set[Node] = set()
+        self.opaque: set[Node] = set()
+        partly_opaque: set[Node] = set()
+        self.batch, self._is_guessing, weights = batch, unless is not None, unless or ()
+        for node in nodes:
+            if node.owner or node in weights:
+                continue
+            if node in self.batch:
+                self.axes[node] = {0}
+            elif not self.axes.keys().isdisjoint(node.inputs):
+                if axes := self._followed(node):
+                    self.axes[node] = axes
+                elif self._lies_along_weights(node):
+                    continue
+                elif is_sum(node) and node.spec.size <= _LARGEST_SUM:
+                    self.sums.add(node)
+                    self.pooled.add(node)
+                else:
+                    self.opaque.add(node)
+            elif self.opaque.isdisjoint(node.inputs) and partly_opaque.isdisjoint(node.inputs):
+                if not self.pooled.isdisjoint(node.inputs):
+                    (self.pooled if _fits_a_formula(node) else self.opaque).add(node)
+            elif not self.pooled.isdisjoint(node.inputs) and _keeps_its_terms(node):
+                self.pooled.add(node)
+                partly_opaque.add(node)
+            else:
+                self.opaque.add(node)
+
+    def summed_lengths(self, total: Node) -> set[int]:
+        return {source.shape[axis] for source in total.inputs for axis in self.axes.get(source, ())}
+
+    def _followed(self, node: Node) -> set[int]:
+        op, signature = node.op, node.form.signature
+        found, guessed, of_weights = set[int](), set[int](), self._labels_of_weights(node)
+        for source, labels in zip(node.inputs, signature.inputs, strict=True):
+            for axis in self.axes.get(source, ()):
+                label, length = getattr(labels[axis], "label", labels[axis]), source.shape[axis]
+                if label in of_weights:
+                    continue
+                if label is not None and label in signature.output and not isinstance(op, Reshape):
+                    found.add(signature.output.index(label))
+                elif isinstance(op, Reduce | Contract | LogSumExp | ArgReduce):
+                    continue
+                elif isinstance(op, Member):
+                    guessed.update(range(node.ndim))
+                elif node.shape[: axis + 1] == source.shape[: axis + 1] or (
+                    node.ndim == source.ndim and not isinstance(op, Reshape)
+                ):
+                    guessed.add(axis)
+                else:
+                    guessed.update([i for i, n in enumerate(node.shape) if n == length] or range(node.ndim))
+        return found or guessed
+
+    def _labels_of_weights(self, node: Node) -> set[Any]:
+        """An array that lines up with a weight, such as its prior mean, is no batch."""
+        if not self._is_guessing:
+            return set()
+        inputs = zip(node.inputs, node.form.signature.inputs, strict=True)
+        return {
+            label
+            for source, labels in inputs
+            if source.tracked and source not in self.axes and source not in self.pooled
+            for label, length in zip(labels, source.shape, strict=True)
+            if label is not None and length > 1
+        }
+
+    def _lies_along_weights(self, node: Node) -> bool:
+        inputs, of_weights = zip(node.inputs, node.form.signature.inputs, strict=True), self._labels_of_weights(node)
+        return all(labels[axis] in of_weights for source, labels in inputs for axis in self.axes.get(source, ()))
+
+
+def _fits_a_formula(node: Node) -> bool:
+    return isinstance(node.op, OPS) and all(x.spec.size <= _LARGEST_SUM for x in (node, *node.inputs))
+
+
+def _keeps_its_terms(node: Node) -> bool:
+    return _fits_a_formula(node) and (function_of(node) in ("add", "subtract") or bare(node) is not node)
+
+
+def is_sum(node: Node) -> bool:
+    op = node.op
+    return isinstance(op, Contract) or (isinstance(op, Reduce) and op.combine == "add")
+
+
+def function_of(node: Node) -> str | None:
+    op = node.op
+    return op.function if isinstance(op, Elementwise) else None
+
+
+def is_widening(node: Node) -> bool:
+    return function_of(node) == "cast" and node.dtype in FLOATS
+
+
+def bare(node: Node) -> Node:
+    """What `node` is but for its shape, layout and type."""
+    while (isinstance(node.op, Reshape | Same | Rechunk) and not node.owner) or is_widening(node):
+        node = node.inputs[0]
+    return node
+
+
+def number_in(node: Node) -> float | None:
+    """Its value, if it is a number that the client gave."""
+    return float(node.payload.item()) if node.spec.size == 1 and hasattr(node.payload, "item") else None
+
+
+def is_mean(node: Node) -> bool:
+    """Whether `mean` recorded it: that divides before it drops the axes."""
+    if function_of(node) != "divide":
+        return False
+    total, count = node.inputs
+    while is_widening(total):
+        total = total.inputs[0]
+    if not isinstance(total.op, Reduce) or not is_sum(total) or (number := number_in(count)) is None:
+        return False
+    return bool(number == count.dtype.type(total.inputs[0].spec.size // max(total.spec.size, 1)))

@@ -1,0 +1,265 @@
+"""Takes a recorded loss apart, into its sums over the batch's rows and a formula of them."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from locograd._base.dtypes import FLOATS
+from locograd._base.errors import LocaleLostError
+from locograd._graph import Node, topological
+from locograd._ops.layout import Same
+from locograd._ops.movement.shape import Reshape
+from locograd._ops.movement.slicing import Slice
+from locograd._ops.reductions.reduce import Reduce
+from locograd._tensor.tensor import Tensor
+from locograd._train.aggregation.batch_axes import (
+    RowAxes,
+    bare,
+    down_to_the_batch,
+    function_of,
+    is_mean,
+    is_sum,
+    number_in,
+)
+from locograd._train.aggregation.factoring import Factor, without_factors
+from locograd._train.aggregation.formula import DIVISOR, MEAN, RECIPROCAL, SUM, Parts, Step, step_for, written
+from locograd._train.aggregation.probe import is_tripled, on_more_rows
+from locograd._train.aggregation.totals import plain_parts
+from locograd._transforms.pytrees import tree_leaves
+
+_MOST_STRUCTURES = 16
+_LEAST_GROWTH = 2.2  # of a count, at three times the rows; n + 1 passes, and a counter of calls does not
+
+
+class BatchTensors(NamedTuple):
+    """`arguments` are the model's output for `inputs`, and then the targets.
+
+    Where the inputs are not known, `weights` are: any other array is taken for one.
+    """
+
+    rows: int
+    arguments: Sequence[Any]
+    inputs: Sequence[Any] = ()
+    weights: Collection[Node] | None = None
+
+
+class LossReader:
+    """Python's numbers look alike in a graph: the 4 in ``total / 4`` may be ``len(x)`` or a constant.
+
+    Where that matters, the reader calls the loss once more, on more rows, and remembers which of them grew.
+    A loss that it cannot take apart, such as a loop over the rows, is one sum if its value grew, and else a mean.
+    """
+
+    def __init__(self) -> None:
+        self._kinds: dict[Any, list[str] | str] = {}  # of the numbers, or of the whole loss
+        self._read: dict[Any, tuple[str, list[int], bool]] = {}  # by the graph's structure: steps repeat it
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LossReader":
+        """What it has learnt holds for a copy of its metric too."""
+        return self
+
+    def parts(self, loss: Tensor, function: Callable[..., Any] | None, tensors: BatchTensors) -> Parts:
+        """`loss` is ``function(*tensors.arguments)``, if the function is known."""
+        rows, arguments, inputs, weights = tensors
+        if _is_zero(loss._node):
+            return plain_parts(loss._node, 0)
+        given = _arrays_in([*inputs, *arguments[1:]])
+        length = given[0].shape[0] if given else rows
+        batch = {*given, *(node for node in _arrays_in(arguments[:1]) if node.shape[0] == length)}
+        nodes = down_to_the_batch(loss._node, batch, weights)
+        places = {node: place for place, node in enumerate(nodes)}
+        structure = tuple([(n.form, n.origin, n.tracked, n in batch, *map(places.get, n.inputs)) for n in nodes])
+        if known := self._read.get(structure):
+            return Parts(known[0], tuple([nodes[place] for place in known[1]]), rows, known[2])
+        reading = _Reading(nodes, batch, weights)
+        key = (reading.steps(), tuple(node.origin for node in reading.order))
+        if (kinds := self._kinds.get(key)) is None:
+            is_probed = function is not None and (length == 1 or reading.is_in_doubt())
+            kinds = self._kinds[key] = _probed(reading, function, tensors) if is_probed else reading.guessed_kinds()
+        if isinstance(kinds, str):
+            return plain_parts(loss._node, rows, kinds)
+        formula = written(reading.steps(kinds))
+        if len(self._read) >= _MOST_STRUCTURES:
+            self._read.clear()
+        if all(leaf in places for leaf in reading.leaves):
+            self._read[structure] = formula, [places[leaf] for leaf in reading.leaves], reading.needs_guard
+        return Parts(formula, tuple(reading.leaves), rows, reading.needs_guard)
+
+
+def _probed(reading: "_Reading", function: Any, tensors: BatchTensors) -> list[str] | str:
+    loss = reading.order[-1]
+    try:
+        tripled, batch = on_more_rows(function, tensors.arguments, reading.rows.axes)
+        batch.update(reading.rows.batch)
+        larger = _Reading(down_to_the_batch(tripled._node, batch, tensors.weights), batch, tensors.weights)
+        if loss in reading.rows.opaque or len(larger.leaves) != len(reading.leaves):
+            return SUM if is_tripled(loss, tripled._node) else MEAN
+    except LocaleLostError:
+        raise
+    except Exception:  # it takes only batches of one size
+        return reading.guessed_kinds()
+    return reading.kinds_beside(larger)
+
+
+def _is_zero(loss: Node) -> bool:
+    """``output.sum() * 0`` is how a function says that none of a batch's rows count."""
+    loss = bare(loss)
+    return any(number_in(node) == 0 for node in (loss.inputs if function_of(loss) == "multiply" else [loss]))
+
+
+def _arrays_in(nest: Sequence[Any]) -> list[Node]:
+    return [item._node for item in tree_leaves(tuple(nest)) if isinstance(item, Tensor) and item.ndim]
+
+
+class _Reading:
+    def __init__(self, nodes: Sequence[Node], batch: Collection[Node], weights: Collection[Node] | None) -> None:
+        self.rows = RowAxes(nodes, batch, weights)
+        self._counts: set[Node] = set()  # of means
+        self._divisors: set[Node] = set()
+        self._under_sums: set[Node] = set()  # divisors of a sum, or of its terms
+        self._divided: set[Node] = set()  # sums that are one side of a ratio
+        self._means: set[Node] = set()
+        self._factored: dict[Node, tuple[Node, list[Factor]]] = {}
+        self._inputs: dict[Node, Sequence[Node]] = {}
+        self.needs_guard = False
+        self.order = topological(nodes[-1:], self._opened)
+        self.leaves = [
+            self._factored[node][0] if node in self._factored else node
+            for node in self.order
+            if node in self._factored or not self._inputs[node]
+        ]
+        # The leaves that may be counts: numbers, and sums of arrays that were made in the batch's shape.
+        lengths = self._lengths(self._factored)
+        others = (node for node in self.order if not (self._inputs[node] or node in self._factored))
+        self._numbers = [
+            node
+            for node in others
+            if node not in self._counts and (number_in(node) is not None or _is_shaped_count(node, lengths))
+        ]
+
+    def _opened(self, node: Node) -> Sequence[Node]:
+        inputs: Sequence[Node] = ()
+        if node in self.rows.sums:
+            factors: list[Factor] = []
+            self._factored[node] = (without_factors(self.rows, node, factors, node in self._means, 0), factors)
+            inputs = [factor for _, factor in factors]
+            for divisors in (self._divisors, self._under_sums):
+                divisors.update(bare(factor) for name, factor in factors if name == "divide")
+        elif node in self.rows.pooled or self._may_hold_a_count(node):
+            inputs = node.inputs
+            if function_of(node) == "divide":
+                self._note_ratio(node, *map(bare, inputs))
+        self._inputs[node] = inputs
+        return inputs
+
+    def _note_ratio(self, ratio: Node, above: Node, below: Node) -> None:
+        self._divisors.add(below)
+        if above in self.rows.sums and is_mean(ratio):
+            self._counts.add(below)
+            self._means.add(above)
+            self._divided.add(above)
+        elif above in self.rows.sums and below in self.rows.sums:
+            self._divided.update((above, below))
+            self.needs_guard |= below.dtype in FLOATS or function_of(bare(above.inputs[0])) != "where"
+        elif above in self.rows.sums:
+            self._under_sums.add(below)
+
+    def _may_hold_a_count(self, node: Node) -> bool:
+        """A penalty's sum over many weights stays one leaf."""
+        if node.owner or node.spec.size != 1 or node in self.rows.axes or is_mean(node):
+            return False
+        if node in self.rows.opaque or not self.rows.axes.keys().isdisjoint(node.inputs):
+            return False
+        if (function := function_of(node)) in ("add", "subtract"):
+            return any(source.payload is not None for source in node.inputs)
+        return function is not None or isinstance(node.op, Reshape | Same)
+
+    def steps(self, kinds: Sequence[str] = ()) -> tuple[Step, ...]:
+        """`kinds` are those of the numbers; by default none is a count."""
+        steps: list[Step] = []
+        slots: dict[Node, int] = {}
+        kind_of = dict(zip(self._numbers, kinds, strict=False))
+
+        def add(step: Step) -> int:
+            steps.append(step)
+            return len(steps) - 1
+
+        for node in self.order:
+            inputs = tuple(slots[source] for source in self._inputs[node])
+            if node in self._factored:
+                slot = add((SUM, ("float64", node.shape), ()))
+                for (function, _), factor in zip(self._factored[node][1], inputs, strict=True):
+                    slot = add((function, (), (slot, add(("Reshape", ((),), (factor,))))))
+            elif not inputs:
+                kind = SUM if node in self._counts else kind_of.get(node, MEAN)
+                slot = add((kind, (node.dtype.name, node.shape), ()))
+            else:
+                slot = inputs[0] if (step := step_for(node, inputs)) is None else add(step)
+                if not node.tracked and node.dtype in FLOATS and any(source.tracked for source in node.inputs):
+                    slot = add(("detach", (), (slot,)))
+            slots[node] = slot
+        return tuple(steps)
+
+    def is_in_doubt(self) -> bool:
+        if self._lengths_picked_from() or self.order[-1] in self.rows.opaque:
+            return True
+        if self._undivided_sums():
+            return bool(self._numbers)
+        return any(_kind_among(_magnitude(node), self._lengths(self._factored)) != MEAN for node in self._numbers)
+
+    def guessed_kinds(self) -> list[str]:
+        """A number is taken for a count if it is that of the rows, or of the elements, of a sum that has no other."""
+        lengths, kinds = self._lengths(self._undivided_sums()), []
+        if lengths:  # the terms of a loop over the rows do not show how many there are
+            lengths.update(self._lengths_picked_from())
+        for node in self._numbers:
+            kind = _kind_among(_magnitude(node), lengths)
+            kinds.append(DIVISOR if kind != SUM and node in self._under_sums and node.payload is not None else kind)
+        return kinds
+
+    def kinds_beside(self, larger: "_Reading") -> list[str]:
+        """What the same loss on more rows shows. Numbers that the model recorded are the same nodes in both."""
+        kinds = self.guessed_kinds()
+        twins = dict(zip(self.leaves, larger.leaves, strict=True))
+        for i, node in enumerate(self._numbers):
+            before, after = abs(_magnitude(node)), abs(_magnitude(twins[node]))
+            if not before:
+                kinds[i] = SUM if node in self._divisors else MEAN
+            elif twins[node] is not node:
+                growth = after / before
+                kinds[i] = SUM if growth > _LEAST_GROWTH else RECIPROCAL if 0 < growth < 1 / _LEAST_GROWTH else MEAN
+        return kinds
+
+    def _lengths_picked_from(self) -> set[int]:
+        """Of the arrays from which single rows are taken."""
+        axes = self.rows.axes
+        return {
+            node.inputs[0].shape[op.axis]
+            for node in axes
+            if isinstance(op := node.op, Slice) and op.length == 1 and op.axis in axes.get(node.inputs[0], ())
+        }
+
+    def _undivided_sums(self) -> list[Node]:
+        return [total for total in self._factored if total not in self._divided]
+
+    def _lengths(self, sums: Collection[Node]) -> set[int]:
+        elements = {max(x.spec.size for x in total.inputs) // max(total.spec.size, 1) for total in sums}
+        return elements.union(*map(self.rows.summed_lengths, sums))
+
+
+def _is_shaped_count(node: Node, lengths: set[int]) -> bool:
+    is_a_total = isinstance(node.op, Reduce) and is_sum(node) and not node.tracked
+    return is_a_total and not lengths.isdisjoint(node.inputs[0].shape)
+
+
+def _magnitude(node: Node) -> float:
+    """A number's value; for a sum, how many elements it has."""
+    return node.inputs[0].spec.size if (number := number_in(node)) is None else number
+
+
+def _kind_among(number: float, lengths: Collection[int]) -> str:
+    """Half a mean is often written as a division by twice the count."""
+    counts = [*lengths, *(2 * length for length in lengths if length > 1)]
+    if any(math.isclose(number, count, rel_tol=1e-6) for count in counts):
+        return SUM
+    return RECIPROCAL if any(math.isclose(number * count, 1, rel_tol=1e-6) for count in counts) else MEAN

@@ -1,0 +1,152 @@
+"""What a loss makes of its sums over rows, as JSON, so that it can be recorded again on those of many batches.
+
+A formula is a list of steps, each a name, its parameters and the numbers of the steps that are its inputs.
+Its leaves are named after how they go together over batches.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import astuple
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+from locograd._base.dtypes import FLOAT64, FLOATS, as_dtype
+from locograd._graph import Node, apply
+from locograd._ops.indexing.gather import Take
+from locograd._ops.layout import Rechunk, Same, detach
+from locograd._ops.linalg.contract import Contract
+from locograd._ops.math.elementwise import Elementwise, call, cast, divide, where
+from locograd._ops.movement.shape import Broadcast, Reshape, Transpose
+from locograd._ops.movement.slicing import Concatenate, Slice
+from locograd._ops.reductions.reduce import LogSumExp, Reduce
+
+Step: TypeAlias = tuple[str, tuple[Any, ...], tuple[int, ...]]
+
+SUM, RECIPROCAL, MEAN = "sum", "reciprocal of a sum", "mean"
+DIVISOR = "sum if it varies"  # a number that may be a count or a constant
+_LEAVES = (SUM, RECIPROCAL, MEAN, DIVISOR)
+_RECORDS = (Reshape, Transpose, Broadcast, Reduce, LogSumExp, Concatenate, Slice, Contract, Take)
+_BY_NAME: dict[str, Any] = {record.__name__: record for record in _RECORDS}
+_LINEAR = {"add", "subtract", "negative", "positive", "detach", "Reshape", "Transpose", "Broadcast", "Concatenate"}
+_PRODUCTS = {"multiply", "Contract"}
+OPS = (Elementwise, Same, Rechunk, *_RECORDS)  # those that a formula can hold
+
+
+class Parts(NamedTuple):
+    """One batch's loss. With `needs_guard`, its own gradient would be NaN if no row counted."""
+
+    formula: str
+    leaves: tuple[Node, ...]
+    rows: int
+    needs_guard: bool = False
+
+
+def step_for(node: Node, inputs: tuple[int, ...]) -> Step | None:
+    """None if it changes nothing. A formula works in float64, in one chunk."""
+    op = node.op
+    if isinstance(op, Same | Rechunk):
+        return None
+    if not isinstance(op, Elementwise):
+        return type(op).__name__, (op.axis,) if isinstance(op, Concatenate) else astuple(op), inputs
+    if op.function != "cast":
+        return op.function, (), inputs
+    if op.dtype not in FLOATS:
+        return "cast", (op.dtype.name,), inputs
+    return None if node.inputs[0].dtype in FLOATS else ("cast", ("float64",), inputs)
+
+
+@lru_cache(maxsize=256)
+def written(steps: tuple[Step, ...]) -> str:
+    return json.dumps(steps, separators=(",", ":"))
+
+
+@lru_cache(maxsize=256)
+def _steps(formula: str) -> tuple[Step, ...]:
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    steps: tuple[Step, ...] = frozen(json.loads(formula))
+    return steps
+
+
+@lru_cache(maxsize=256)
+def leaves_of(formula: str) -> list[tuple[str, str]]:
+    """The kind and the dtype of each."""
+    return [(name, parameters[0]) for name, parameters, _ in _steps(formula) if name in _LEAVES]
+
+
+@lru_cache(maxsize=256)
+def is_one_ratio(formula: str) -> bool:
+    """Whether it is its first leaf over its second, as nearly every loss is."""
+    values: list[Any] = []  # the number of a leaf, or the pair of them in a ratio
+    count = 0
+    for name, parameters, slots in _steps(formula):
+        if name == SUM and prod(parameters[1]) == 1:
+            values.append(count)
+            count += 1
+        elif name == "divide":
+            values.append(tuple(values[slot] for slot in slots))
+        elif name == "Reshape" or (name, parameters) == ("cast", ("float64",)):
+            values.append(values[slots[0]])
+        else:
+            return False
+    return bool(values[-1] == (0, 1))
+
+
+def recorded(formula: str, leaves: Sequence[Node], empty: float = float("nan")) -> Node:
+    """The loss. Zero over zero, which is a mean of nothing, gives `empty` and no gradient."""
+    nodes: list[Node] = []
+    remaining = iter(leaves)
+    for name, parameters, slots in _steps(formula):
+        inputs = [nodes[slot] for slot in slots]
+        if name in _LEAVES:
+            node = next(remaining)
+            if name == MEAN and (dtype := as_dtype(parameters[0])) not in FLOATS:
+                node = cast(call("rint", cast(node, FLOAT64)), dtype)
+            else:
+                node = cast(node, FLOAT64)
+        elif name in _BY_NAME:
+            node = apply(_BY_NAME[name](*parameters), *inputs)
+        elif name == "divide":
+            is_empty = call("logical_and", *(call("equal", operand, 0) for operand in inputs))
+            node = where(is_empty, empty, divide(inputs[0], where(is_empty, 1, inputs[1])))
+        elif name == "cast":
+            node = cast(inputs[0], as_dtype(parameters[0]))
+        elif name == "detach":
+            node = detach(inputs[0])
+        else:
+            node = where(*inputs) if name == "where" else call(name, *inputs)
+        nodes.append(node)
+    return nodes[-1]
+
+
+def needed_first(parts: Parts) -> list[int]:
+    """The leaves that must be added up over all batches before any batch's gradient."""
+    needed = _not_linear_in(parts.formula)
+    if any(parts.leaves[number].tracked for number in needed):  # its gradient depends on all the others
+        return [number for number, (kind, _) in enumerate(leaves_of(parts.formula)) if kind != MEAN]
+    return needed
+
+
+@lru_cache(maxsize=256)
+def _not_linear_in(formula: str) -> list[int]:
+    steps = _steps(formula)
+    numbers = {slot: n for n, slot in enumerate(slot for slot, step in enumerate(steps) if step[0] in _LEAVES)}
+    behind: list[set[int]] = []
+    needed: set[int] = set()
+    for slot, (name, parameters, slots) in enumerate(steps):
+        own = {numbers[slot]} if name in _LEAVES and name != MEAN else set()
+        behind.append(own.union(*(behind[source] for source in slots)))
+        if name in (RECIPROCAL, DIVISOR):
+            needed |= own
+        elif name in ("divide", "Slice", "Take"):
+            needed.update(*(behind[source] for source in slots[1:]))
+        elif name == "where":
+            needed |= behind[slots[0]]
+        elif name not in _LINEAR | _PRODUCTS and parameters[:1] not in (("add",), ("float64",)):
+            needed.update(*(behind[source] for source in slots))
+    for name, _, slots in steps:
+        if name in _PRODUCTS and all(behind[source] - needed for source in slots):
+            needed.update(*(behind[source] for source in slots))
+    return sorted(needed)

@@ -1,0 +1,157 @@
+"""What makes a run this run: its data, its loss, its loader, and the options that it began with."""
+
+import copy
+import re
+import weakref
+from collections.abc import Collection, Mapping
+from typing import Any, TypeAlias
+
+from locograd._data.loader import DataLoader
+from locograd._train.checkpoint.describe import CODE, described, is_plain, text_of, words_of
+from locograd._train.checkpoint.fingerprint import data_differences, fingerprint
+from locograd._train.run import Run
+from locograd._train.state.hyperparameters import Adjustments
+from locograd.callbacks import EarlyStopping
+
+# What one call of `fit` trains with, as JSON: its "settings", "loader", "data", "validation" and "length".
+Stage: TypeAlias = Mapping[str, Any]
+
+_OF_STORES = ("stored_chunks", "open_chunks")
+_NUMBER = re.compile(r"(\d+\.?\d*(?:e[-+]?\d+)?)")
+_OF_LENGTH = re.compile(r"scheduler's (?!.*code for)|(epochs|(total|max)_steps)$", re.IGNORECASE)
+_RATE = re.compile(r"the optimizer's lr\b")
+
+# By the id of a model, the settings that training has moved: their names, first texts and last texts.
+_MOVED: dict[int, set[tuple[str, str | None, str]]] = {}
+
+
+class Beginning:
+    """The options that the script gave, before a schedule, a callback or a loaded state changed them."""
+
+    def __init__(self, run: Run) -> None:
+        groups = run.optimizer.param_groups
+        self._groups = [{name: value for name, value in group.items() if name != "params"} for group in groups]
+        self._schedule = None if run.scheduler is None else run.scheduler.state_dict()
+        self._options, self._adjustments = _options_of(run), run._adjusted()
+        self._functions: dict[str, tuple[Any, dict[str, str]]] = {}
+        self._before: dict[str, str | None] = {}  # settings that an earlier trainer had moved, as they were at first
+        self.stages: list[Stage] = []  # of the calls of `fit` so far, in this process and before it
+
+    def stage(
+        self, run: Run, loss: Any, options: Mapping[str, Any], loader: DataLoader, validation: DataLoader | None
+    ) -> dict[str, Any]:
+        settings = self._options | _layers_of(run, loss, self._adjustments)
+        settings |= {name: str(value) for name, value in options.items()}
+        functions = {"the loss": loss, "the loader's transform": loader.transform}
+        if validation is not None:
+            functions["the validation loader's transform"] = validation.transform
+        if lambdas := getattr(run.scheduler, "lr_lambdas", None):
+            functions["the scheduler's lr_lambda"] = lambdas
+        for label, function in functions.items():
+            if label not in self._functions or self._functions[label][0] is not function:
+                self._functions[label] = function, described(label, function, run._part_ids())
+                self._before = {name: text for name, text in self._before.items() if not name.startswith(label)}
+            settings |= self._functions[label][1]
+        for number, callback in enumerate(run._stateful_callbacks()):
+            watched = f" on {callback.monitor or 'the loss'}" if isinstance(callback, EarlyStopping) else ""
+            settings[f"callback {number} of those that write state_dict"] = type(callback).__name__ + watched
+        held_out = None if validation is None else fingerprint(validation)
+        return {"settings": _with(settings, self._before), "data": fingerprint(loader), "validation": held_out}
+
+    def note_moves(self, run: Run, loss: Any, stage: Stage) -> None:
+        """As `fit` ends. A notebook's cell may give the same model, optimizer and schedule to a new trainer."""
+        first, last = stage["settings"], _options_of(run) | _layers_of(run, loss, Adjustments(run))
+        for label, (function, _) in self._functions.items():
+            last |= described(label, function, run._part_ids(), with_arrays=False)
+        if (key := id(run.model)) not in _MOVED:
+            weakref.finalize(run.model, _MOVED.pop, key)
+        _MOVED[key] = {(name, first.get(name), text) for name, text in last.items() if first.get(name) != text}
+
+    def unmoved(self, run: Run, own: Stage, saved: Stage) -> Stage:
+        """`own`, with the first values of the settings that stand where training has left them."""
+        here, there = own["settings"], saved.get("settings", {})
+        moves = _MOVED.get(id(run.model), ())
+        self._before |= {name: a for name, a, b in moves if (a, b) == (there.get(name), here.get(name))}
+        return {**own, "settings": _with(here, self._before)}
+
+    def take_effect(self, run: Run, changed: Collection[str]) -> None:
+        """Give a run that was resumed the `changed` options. A new rate or schedule is followed from its start."""
+        rates = {_option(name, number) for name in ("lr", "initial_lr") for number in range(len(self._groups))}
+        starts_over = any(name in rates or "scheduler" in name for name in changed)
+        for number, (group, first) in enumerate(zip(run.optimizer.param_groups, self._groups, strict=False)):
+            group.update(
+                {name: value for name, value in first.items() if starts_over or _option(name, number) in changed}
+            )
+        if starts_over and run.scheduler is not None:
+            run.scheduler.load_state_dict(self._schedule)
+            calls = run.step_count if run.scheduler_interval == "step" else run.epoch
+            for _ in range(0 if run._scheduler_follows_loss() else calls):
+                run.scheduler.step()
+
+
+def _options_of(run: Run) -> dict[str, str]:
+    groups = enumerate(run.optimizer.param_groups)
+    options = {_option(k, number): v for number, group in groups for k, v in group.items() if is_plain(v)}
+    if run.scheduler is not None:
+        options |= {f"the scheduler's {name}": value for name, value in run.scheduler.state_dict().items()}
+    texts = {name: text_of(value) for name, value in (options | {"clip_grad_norm": run.clip_grad_norm}).items()}
+    return texts if run.scheduler is None else texts | {"scheduler_interval": run.scheduler_interval}
+
+
+def _layers_of(run: Run, loss: Any, adjustments: Adjustments) -> dict[str, str]:
+    assert run.model is not None
+    options = adjustments.of_the_model(run, words_of([loss, *run.model.modules()]))
+    return {name: text_of(value) for name, value in options.items() if is_plain(value)}
+
+
+def _with(settings: Mapping[str, str], others: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: text for name, text in {**settings, **others}.items() if text is not None}
+
+
+def _option(name: str, group: int) -> str:
+    return f"the optimizer's {name}" + f" in group {group}" * (group > 0)
+
+
+def differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: f"{name} is {saved.get(name, 'missing')} there and {own.get(name, 'missing')} here"
+        for name in {**saved, **own}
+        if saved.get(name) != own.get(name) and (CODE not in name or (name in saved and name in own))
+    }
+
+
+def stage_differences(saved: Stage, own: Stage, loader: DataLoader, in_epoch: bool) -> dict[str, str]:
+    """By what they are of. What `saved` does not say is no difference."""
+    found = {}
+    for key, label in (("data", "the data"), ("validation", "the validation data")):
+        if key in saved and (texts := data_differences(label, saved[key], own[key])):
+            found[label] = "; ".join(texts)
+    if "settings" in saved:
+        found |= differences(saved["settings"], own["settings"])
+    if saved.get("loader"):
+        follower = copy.copy(loader)
+        follower._adopt(saved["loader"])
+        # Within an epoch, other stored chunks would give another order, which repeats some rows and misses others.
+        ignored = [*_OF_STORES * (not in_epoch), *("seed", "lanes") * (not loader.shuffle)]
+        orders = (saved["loader"], follower._ordering())
+        found |= differences(*({f"the loader's {k}": v for k, v in o.items() if k not in ignored} for o in orders))
+    return found
+
+
+def is_only_longer(saved: Stage, own: Stage, changed: Collection[str]) -> bool:
+    """Whether the run is to be longer, and what `changed` are counts that grew with it, as in ``T_max=epochs``."""
+    if not any(a and b and a < b for a, b in zip(saved.get("length", ()), own["length"], strict=False)):
+        return False
+    there, here = saved["settings"], own["settings"]
+    # A longer warm-up begins lower. The rate that the script gave is then the "initial_lr".
+    names = [name for name in changed if not (_RATE.match(name) and _option("initial_lr", 0) in here)]
+    return bool(names) and all(
+        _OF_LENGTH.search(name) and _has_grown(there.get(name, ""), here.get(name, "")) for name in names
+    )
+
+
+def _has_grown(before: str, after: str) -> bool:
+    old, new = _NUMBER.split(before), _NUMBER.split(after)
+    if old[::2] != new[::2] or old == new:
+        return False
+    return all(a == b or float(b) > max(float(a), 1) for a, b in zip(old[1::2], new[1::2], strict=True))

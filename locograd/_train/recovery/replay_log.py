@@ -1,0 +1,102 @@
+"""What callbacks did to a run. A replay does not call them again, so it repeats their doings from here."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+from locograd._graph import Node
+from locograd._ops.layout import Alias
+from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._tensor.random_stream import STREAM, Position
+from locograd._tensor.tensor import Tensor
+from locograd._train.run import Run
+from locograd._train.state.hyperparameters import Settings
+
+Event: TypeAlias = tuple[int, int]  # the steps taken, and which hook
+Keys: TypeAlias = tuple[Any, ...]
+Values: TypeAlias = dict[Keys, "weakref.ref[DistributedArray]"]
+
+
+def tensors_in(state: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Tensor]]:
+    if isinstance(state, Tensor):
+        yield keys, state
+    elif isinstance(state, Mapping | list | tuple):
+        for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
+            if not isinstance(item, float):
+                yield from tensors_in(item, (*keys, key))
+
+
+def values_in(state: Any) -> Values:
+    """The computed values in `state`, without keeping them alive."""
+    return {keys: weakref.ref(held) for keys, tensor in tensors_in(state) if (held := _holding_of(tensor._node))}
+
+
+def revive(values: Values, state: Any) -> None:
+    """Those of `values` that were lost, and that someone still refers to, become their equals in `state`."""
+    for keys, reference in values_in(state).items():
+        lost, equal = values[keys]() if keys in values else None, reference()
+        if lost and equal and not lost.is_alive() and lost.spec.shape == equal.spec.shape:
+            lost.become(equal)
+
+
+def _holding_of(node: Node) -> DistributedArray | None:
+    while isinstance(node.op, Alias):
+        node = node.inputs[0]
+    return node.payload if isinstance(node.payload, DistributedArray) else None
+
+
+class _Change(NamedTuple):
+    event: Event
+    settings: Settings
+    nodes: dict[Tensor, Node]
+    figures: dict[str, float]  # the epoch's, if they added to them
+    draws: tuple[int, Position] | None  # the seed and the next draw, if they seeded or drew
+
+
+class Journal:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._changes: dict[Event, list[_Change]] = {}
+        self._seen: list[tuple[Event, Values]] = []  # the state that callbacks saw, and may have kept
+        self.weight_changes: list[Event] = []  # each pins the weights of its step
+
+    @contextmanager
+    def watching(self, event: Event) -> Iterator[None]:
+        """Around a hook. If the run has been here before, first repeat what happened then."""
+        run = self._run
+        state: dict[str, Any] = {"tensors": run._weights(), "optimizer": run.optimizer.state_dict()}
+        self._repeat(event, state)
+        self._seen = [item for item in self._seen if any(reference() for reference in item[1].values())]
+        self._seen.append((event, values_in(state)))
+        settings, nodes = Settings(run), {tensor: tensor._node for tensor in state["tensors"].values()}
+        figures = [dict(last) for last in run.history.epochs[-1:]]
+        stream = STREAM.seed, STREAM.position
+        try:
+            yield
+        finally:
+            moved = {tensor: tensor._node for tensor, node in nodes.items() if tensor._node is not node}
+            added = {} if figures == run.history.epochs[-1:] else dict(run.history.epochs[-1])
+            draws = None if stream == (STREAM.seed, STREAM.position) else (STREAM.seed, STREAM.position)
+            if (settings := Settings(run).without(settings)) or moved or added or draws:
+                self._changes.setdefault(event, []).append(_Change(event, settings, moved, added, draws))
+            if moved:
+                self.weight_changes.append(event)
+
+    def _repeat(self, event: Event, state: Any) -> None:
+        for earlier, values in self._seen:
+            if earlier == event:
+                revive(values, state)
+        for change in self._changes.get(event, ()):
+            change.settings.apply()
+            for tensor, node in change.nodes.items():
+                tensor._node = node
+            if change.figures:
+                self._run.history.epochs[-1].update(change.figures)
+            if change.draws:
+                STREAM.seed, STREAM.position = change.draws
+
+    def forget_before(self, event: Event) -> None:
+        self._changes = {when: changes for when, changes in self._changes.items() if when >= event}
+        self._seen = [item for item in self._seen if item[0] >= event]
+        self.weight_changes = [when for when in self.weight_changes if when >= event]

@@ -1,0 +1,211 @@
+"""The state that users' metrics, callbacks and losses keep in attributes, however it is nested."""
+
+import dataclasses
+import sys
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache
+from types import CellType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from locograd._base.errors import ArgumentError
+from locograd._ops.layout import skip_aliases
+from locograd._tensor.tensor import Tensor, node_of
+
+_KIND = "locograd_kind"  # marks, in a state, what JSON has no word for
+_SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
+_PLAIN = (int, float, str, type(None))
+_LARGEST_ARRAY = 64 << 20  # bytes; a larger one is taken for data
+UNSAVED = {_KIND: "unsaved"}
+
+
+@cache
+def is_users(module: str | None) -> bool:
+    """Whether the module of this name is the program's own, rather than Python's or an installed package's."""
+    if module == "__main__":  # an installed package's too, under python -m
+        return True
+    package, file = (module or "").partition(".")[0], getattr(sys.modules.get(module or ""), "__file__", None)
+    return package not in {"locograd", *sys.stdlib_module_names} and "-packages" not in (file or "")
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it is an object that only holds state, unlike a model, a file or a client."""
+    if callable(value) or not hasattr(value, "__dict__"):
+        return False
+    is_plain = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
+    return is_plain or hasattr(type(value), "_is_record") or is_users(type(value).__module__)
+
+
+def within(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
+    """`values` and all that they hold, but for numbers and strings."""
+    for value in values:
+        if isinstance(value, _PLAIN) or id(value) in seen:
+            continue
+        seen.add(id(value))
+        yield value
+        if isinstance(value, dict | list | tuple | deque):
+            yield from within(value.values() if isinstance(value, dict) else value, seen)
+        elif not isinstance(value, Tensor) and _is_record(value):
+            yield from within([vars(value)], seen)
+
+
+class Kept:
+    """What some tensors, arrays and containers hold now, to be put back into them."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self._contents: list[tuple[Any, Any]] = []
+        for value in values:
+            if isinstance(value, Tensor):
+                self._contents.append((value, value._node))
+            elif isinstance(value, CellType):
+                self._contents.append((value, value.cell_contents))
+            elif isinstance(value, dict | list | set | deque) or (_is_small_array(value) and value.flags.writeable):
+                self._contents.append((value, value.copy()))
+
+    def restore(self) -> None:
+        for value, contents in self._contents:
+            if isinstance(value, Tensor):
+                value._node = contents
+            elif isinstance(value, CellType):
+                value.cell_contents = contents
+            else:
+                _refill(value, contents)
+
+
+def _is_small_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY
+
+
+def _refill(container: Any, contents: Any) -> Any:
+    if isinstance(container, np.ndarray):
+        if container.tobytes() != contents.tobytes():  # it may be a mapped file
+            container[...] = contents
+    elif isinstance(container, dict):
+        for key in [key for key in container if key not in contents]:
+            del container[key]
+        for key, value in contents.items():
+            container[key] = value
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(contents)
+    return container
+
+
+def saved(value: Any, others: Collection[int] = ()) -> Any:
+    """A copy as tensors and JSON values. What cannot be saved, or has its id among `others`, is `UNSAVED`."""
+    return _saved(value, set(others), lambda array: Tensor(node_of(array)).detach())
+
+
+def outline(value: Any, others: Collection[int] = ()) -> Any:
+    """Like `saved`, but it only serves to notice a change, and holds no values."""
+
+    def mark(array: Any) -> Any:
+        return skip_aliases(array._node).serial if isinstance(array, Tensor) else zlib.crc32(array.tobytes())
+
+    return _saved(value, set(others), mark)
+
+
+def _saved(value: Any, others: set[int], stored: Callable[[Any], Any]) -> Any:
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        return {_KIND: "scalar", "dtype": value.dtype.name, "value": value.item()}
+    if isinstance(value, _PLAIN):
+        return value
+    if id(value) in others:
+        return UNSAVED
+    if isinstance(value, Tensor):
+        return stored(value)
+    if isinstance(value, np.ndarray):
+        is_savable = _is_small_array(value) and value.dtype.kind in "biuf"
+        return {_KIND: "array", "value": stored(value)} if is_savable else UNSAVED
+
+    def inner(item: Any) -> Any:
+        return _saved(item, others, stored)
+
+    others.add(id(value))  # it may hold itself
+    try:
+        if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            return {key: inner(item) for key, item in value.items()}
+        if isinstance(value, dict):
+            return {_KIND: "dict", "value": [[inner(key), inner(item)] for key, item in value.items()]}
+        if isinstance(value, list):
+            return list(map(inner, value))
+        for name, kind in _SEQUENCES.items():
+            if isinstance(value, kind):
+                return {_KIND: name, "value": list(map(inner, value)), "longest": getattr(value, "maxlen", None)}
+        if hasattr(type(value), "load_state_dict") and (state := value.state_dict()):
+            return {_KIND: "state", "value": inner(state)}
+        return {_KIND: "object", "value": inner(vars(value))} if _is_record(value) else UNSAVED
+    finally:
+        others.remove(id(value))
+
+
+def objects_listed(state: Any, is_listed: bool = False) -> int:
+    """How many items of the sequences in a saved state can only be restored into an object that is there."""
+    if isinstance(state, list):
+        return sum(objects_listed(item, True) for item in state)
+    if not isinstance(state, dict):
+        return 0
+    if is_listed and _needs_an_object(state):
+        return 1
+    return sum(objects_listed(item, is_listed) for item in state.values())
+
+
+def _needs_an_object(state: Any) -> bool:
+    return isinstance(state, dict) and state.get(_KIND) in ("unsaved", "state", "object")
+
+
+def restore(table: dict[Any, Any], state: dict[Any, Any]) -> None:
+    """Set the entries that `state` has. Containers and objects that are there are filled: others may refer to them."""
+    for key, item in state.items():
+        present = table[key] if key in table or getattr(table, "default_factory", None) else None
+        if present is not None or not _needs_an_object(item):
+            table[key] = _restored(item, present)
+
+
+def _restored(state: Any, present: Any) -> Any:
+    if isinstance(state, Tensor):
+        return np.array(state) if isinstance(present, np.ndarray) else state.detach()
+    if isinstance(state, list):
+        items = _restored_items(state, present)
+        return _refill(present, items) if isinstance(present, list) else items
+    if not isinstance(state, dict):
+        return state
+    kind, value = state.get(_KIND), state.get("value")
+    if kind in (None, "dict"):
+        entries = state if kind is None else {_restored(key, None): item for key, item in value or ()}
+        table = present if isinstance(present, dict) else {}
+        for key in [key for key in table if key not in entries]:
+            del table[key]
+        restore(table, entries)
+        return table
+    if kind in ("scalar", "array"):
+        return np.dtype(state["dtype"]).type(value) if kind == "scalar" else np.array(value)
+    if kind in _SEQUENCES:
+        items = _restored_items(state["value"], present)
+        if isinstance(present, set | deque):
+            return _refill(present, items)
+        if hasattr(present, "_fields"):
+            return type(present)(*items)
+        return deque(items, state["longest"]) if kind == "deque" else _SEQUENCES[kind](items)
+    if present is None:
+        raise ArgumentError(
+            "the state lists objects that cannot be made again; have the metric or callback that keeps them "
+            "write state_dict and load_state_dict"
+        )
+    if kind == "state":
+        present.load_state_dict(_restored(value, None))
+    elif kind == "object":
+        restore(vars(present), state["value"])
+    return present
+
+
+def _restored_items(items: list[Any], present: Any) -> list[Any]:
+    """Only objects are reused: one list may stand at several places of another."""
+    there = list(present) if isinstance(present, list | tuple | deque) else []
+    return [
+        _restored(item, there[i] if i < len(there) and objects_listed(item, True) else None)
+        for i, item in enumerate(items)
+    ]

@@ -1,0 +1,241 @@
+"""Convolution, pooling and resizing as modules. Each takes ``(batch, channels, ...)``."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, ClassVar
+
+from locograd._base.errors import ArgumentError, ShapeError
+from locograd._tensor.tensor import Tensor
+from locograd.nn import functional
+from locograd.nn._arguments import Size, as_sizes, check_choice
+from locograd.nn._layer import Layer, uniform_parameter
+
+
+class _Convolution(Layer):
+    _AXES: ClassVar[int]
+    _function: ClassVar[Callable[..., Tensor]]
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: Size, stride: Size, dilation: Size, groups: int
+    ) -> None:
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            name = type(self).__name__
+            raise ArgumentError(f"{name}: {groups} groups do not divide {in_channels} and {out_channels} channels")
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size = as_sizes("kernel_size", kernel_size, self._AXES)
+        self.stride, self.dilation = as_sizes("stride", stride, self._AXES), as_sizes("dilation", dilation, self._AXES)
+        self.groups = groups
+
+    def _make_parameters(self, rows: int, columns: int, bias: bool, dtype: Any) -> None:
+        shape = (rows, columns // self.groups, *self.kernel_size)
+        self.weight = uniform_parameter(shape, prod(shape[1:]), dtype)
+        self.bias = uniform_parameter((self.out_channels,), prod(shape[1:]), dtype) if bias else None
+
+    def _reaches(self) -> list[int]:
+        """How far the window's last tap is from its first, along each axis."""
+        return [(size - 1) * gap for size, gap in zip(self.kernel_size, self.dilation, strict=True)]
+
+
+class _Conv(_Convolution):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        *,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
+        check_choice("padding_mode", padding_mode, ("zeros", "reflect", "replicate", "circular"))
+        if isinstance(padding, str) and padding != "valid" and (padding != "same" or max(self.stride) > 1):
+            raise ArgumentError(f"padding {padding!r} is neither 'valid' nor, with a stride of 1, 'same'")
+        self.padding = padding if isinstance(padding, str) else as_sizes("padding", padding, self._AXES, least=0)
+        self.padding_mode = padding_mode
+        self._make_parameters(out_channels, in_channels, bias, dtype)
+
+    def forward(self, x: Any) -> Tensor:
+        padding: Size | str = self.padding
+        if self.padding_mode != "zeros" and padding != "valid":
+            totals = self._reaches() if isinstance(self.padding, str) else [2 * width for width in self.padding]
+            widths = [width for total in reversed(totals) for width in (total // 2, total - total // 2)]
+            x, padding = functional.pad(x, widths, self.padding_mode), 0
+        return type(self)._function(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+
+class Conv1d(_Conv):
+    """`Conv2d` for ``(batch, channels, length)``."""
+
+    _AXES, _function = 1, functional.conv1d
+
+
+class Conv2d(_Conv):
+    """Convolution of ``(batch, channels, height, width)`` images.
+
+    `padding` may be "same" or "valid"; `padding_mode` is "zeros", "reflect", "replicate" or "circular".
+    """
+
+    _AXES, _function = 2, functional.conv2d
+
+
+class _ConvTranspose(_Convolution):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        output_padding: Size = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Size = 1,
+        padding_mode: str = "zeros",
+        *,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
+        check_choice("the padding_mode of a transposed convolution", padding_mode, ("zeros",))
+        self.padding = as_sizes("padding", padding, self._AXES, least=0)
+        self.output_padding = as_sizes("output_padding", output_padding, self._AXES, least=0)
+        self._make_parameters(in_channels, out_channels, bias, dtype)
+
+    def forward(self, x: Any, output_size: Sequence[int] | None = None) -> Tensor:
+        extra = self.output_padding if output_size is None else self._padding_for(x.shape, output_size)
+        return type(self)._function(
+            x, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
+        )
+
+    def _padding_for(self, shape: tuple[int, ...], output_size: Sequence[int]) -> tuple[int, ...]:
+        wanted = as_sizes("output_size", tuple(output_size)[-self._AXES :], self._AXES)
+        geometry = zip(shape[-self._AXES :], self.stride, self.padding, self._reaches(), strict=True)
+        least = tuple((length - 1) * step - 2 * width + reach + 1 for length, step, width, reach in geometry)
+        extra = tuple(size - smallest for size, smallest in zip(wanted, least, strict=True))
+        if not all(0 <= width < step for width, step in zip(extra, self.stride, strict=True)):
+            raise ShapeError(f"output_size {wanted} is not {least}, or less than the stride {self.stride} above it")
+        return extra
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """The adjoint of `Conv1d`."""
+
+    _AXES, _function = 1, functional.conv_transpose1d
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """The adjoint of `Conv2d`, which enlarges images by its stride. A call may give the `output_size`."""
+
+    _AXES, _function = 2, functional.conv_transpose2d
+
+
+class _MaxPool(Layer):
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> None:
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding, self.dilation, self.ceil_mode = padding, dilation, ceil_mode
+
+
+class MaxPool1d(_MaxPool):
+    """`MaxPool2d` for ``(batch, channels, length)``."""
+
+    def forward(self, x: Any) -> Tensor:
+        return functional.max_pool1d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
+class MaxPool2d(_MaxPool):
+    """The maximum of each window. The stride defaults to the window's size."""
+
+    def forward(self, x: Any) -> Tensor:
+        return functional.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
+class AvgPool1d(Layer):
+    """`AvgPool2d` for ``(batch, channels, length)``."""
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding, self.ceil_mode, self.count_include_pad = padding, ceil_mode, count_include_pad
+
+    def forward(self, x: Any) -> Tensor:
+        window = (self.kernel_size, self.stride, self.padding)
+        return functional.avg_pool1d(x, *window, self.ceil_mode, self.count_include_pad)
+
+
+class AvgPool2d(Layer):
+    """The mean of each window. The stride defaults to the window's size."""
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding, self.ceil_mode, self.count_include_pad = padding, ceil_mode, count_include_pad
+        self.divisor_override = divisor_override
+
+    def forward(self, x: Any) -> Tensor:
+        window = (self.kernel_size, self.stride, self.padding)
+        return functional.avg_pool2d(x, *window, self.ceil_mode, self.count_include_pad, self.divisor_override)
+
+
+class AdaptiveAvgPool1d(Layer):
+    """`AdaptiveAvgPool2d` for ``(batch, channels, length)``."""
+
+    def __init__(self, output_size: Size) -> None:
+        self.output_size = output_size
+
+    def forward(self, x: Any) -> Tensor:
+        return functional.adaptive_avg_pool1d(x, self.output_size)
+
+
+class AdaptiveAvgPool2d(Layer):
+    """Means of windows that are chosen to give `output_size`, in which None keeps an axis as it is."""
+
+    def __init__(self, output_size: int | Sequence[int | None]) -> None:
+        self.output_size = output_size
+
+    def forward(self, x: Any) -> Tensor:
+        return functional.adaptive_avg_pool2d(x, self.output_size)
+
+
+class Upsample(Layer):
+    """`functional.interpolate` with these options."""
+
+    def __init__(
+        self,
+        size: Size | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+
+    def forward(self, x: Any) -> Tensor:
+        return functional.interpolate(
+            x, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
+        )

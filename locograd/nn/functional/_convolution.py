@@ -1,0 +1,142 @@
+"""Convolution of images and of signals, which are images one pixel high."""
+
+from dataclasses import replace
+from typing import Any
+
+from locograd._base.dtypes import accumulator
+from locograd._base.errors import ArgumentError, ShapeError
+from locograd._graph import Node, apply
+from locograd._ops.math.elementwise import add, cast
+from locograd._ops.movement.shape import along_axis, reshape
+from locograd._ops.movement.slicing import slice_axis, zero_pad
+from locograd._ops.nn.convolution import ConvInputGrad, Convolve
+from locograd._ops.nn.sliding import Sliding
+from locograd._tensor.tensor import Tensor, node_of
+from locograd.nn._arguments import Size, apply_as_2d, as_images, as_pair, as_sizes
+
+
+def conv2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Cross-correlation with a weight of shape ``(out, in / groups, height, width)``, in its dtype."""
+    kernels = node_of(weight)
+    x = node_of(input, kernels.dtype)
+    if kernels.ndim != 4 or groups < 1 or kernels.shape[0] % groups:
+        raise ShapeError(f"conv2d: weight {kernels.shape} is not (out, in / groups, height, width) for {groups} groups")
+    sliding = Sliding(
+        (kernels.shape[2], kernels.shape[3]),
+        as_pair("stride", stride),
+        (0, 0) if isinstance(padding, str) else as_pair("padding", padding, least=0),
+        as_pair("dilation", dilation),
+    )
+    if padding == "same" and sliding.stride == (1, 1):
+        sliding = replace(sliding, padding=(sliding.extent(0) // 2, sliding.extent(1) // 2))
+    elif isinstance(padding, str) and padding != "valid":
+        raise ArgumentError(f"conv2d: padding {padding!r} is neither 'valid' nor, with a stride of 1, 'same'")
+
+    wide = accumulator(x.dtype)
+    result = apply(Convolve(sliding, groups), cast(as_images("conv2d", x), wide), cast(kernels, wide))
+    if padding == "same":  # a window of even size has one more zero after the image than before it
+        for axis in (2, 3):
+            result = slice_axis(result, axis, range(result.shape[axis])[-x.shape[axis - 4] :])
+    return _finished("conv2d", result, bias, x)
+
+
+def conv_transpose2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> Tensor:
+    """The adjoint of `conv2d`, with a weight of shape ``(in, out / groups, height, width)``, in its dtype."""
+    name, kernels = "conv_transpose2d", node_of(weight)
+    x = node_of(input, kernels.dtype)
+    images = as_images(name, x)
+    if kernels.ndim != 4 or groups < 1 or kernels.shape[0] % groups:
+        raise ShapeError(f"{name}: weight {kernels.shape} is not (in, out / groups, height, width) for {groups} groups")
+    if images.shape[1] != kernels.shape[0]:
+        raise ShapeError(
+            f"{name}: input {x.shape} and weight {kernels.shape} disagree on the input's channels: "
+            f"{images.shape[1]} != {kernels.shape[0]}"
+        )
+    sliding = Sliding(
+        (kernels.shape[2], kernels.shape[3]),
+        as_pair("stride", stride),
+        as_pair("padding", padding, least=0),
+        as_pair("dilation", dilation),
+    )
+    size = []
+    for axis, extra in enumerate(as_pair("output_padding", output_padding, least=0)):
+        length, step = images.shape[2 + axis], sliding.stride[axis]
+        if extra >= max(step, sliding.dilation[axis]):
+            raise ArgumentError(f"{name}: output_padding {output_padding} is not below the stride or the dilation")
+        size.append((length - 1) * step - 2 * sliding.padding[axis] + sliding.extent(axis) + extra)
+        # The convolution that this is the adjoint of would give more positions, which count as zeros.
+        *chunks, last = images.spec.chunks[2 + axis]
+        images = zero_pad(images, 2 + axis, range(length), (*chunks, last + extra // step))
+    if min(size) < 1:
+        raise ShapeError(f"{name}: padding {padding} leaves nothing of the result for input {x.shape}")
+    wide = accumulator(x.dtype)
+    result = apply(ConvInputGrad(sliding, groups, (size[0], size[1])), cast(images, wide), cast(kernels, wide))
+    return _finished(name, result, bias, x)
+
+
+def conv1d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Cross-correlation of ``(batch, channels, length)`` with a weight of shape ``(out, in / groups, length)``."""
+    around = padding if isinstance(padding, str) else (0, *as_sizes("padding", padding, 1, least=0))
+    steps, gaps = (1, *as_sizes("stride", stride, 1)), (1, *as_sizes("dilation", dilation, 1))
+    kernels = _one_pixel_high("conv1d", weight)
+    return apply_as_2d("conv1d", input, lambda x: conv2d(x, kernels, bias, steps, around, gaps, groups))
+
+
+def conv_transpose1d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> Tensor:
+    """The adjoint of `conv1d`, with a weight of shape ``(in, out / groups, length)``."""
+    around, extra = (0, *as_sizes("padding", padding, 1, 0)), (0, *as_sizes("output_padding", output_padding, 1, 0))
+    steps, gaps = (1, *as_sizes("stride", stride, 1)), (1, *as_sizes("dilation", dilation, 1))
+    kernels = _one_pixel_high("conv_transpose1d", weight)
+    return apply_as_2d(
+        "conv_transpose1d", input, lambda x: conv_transpose2d(x, kernels, bias, steps, around, extra, groups, gaps)
+    )
+
+
+def _one_pixel_high(name: str, weight: Any) -> Tensor:
+    kernels = node_of(weight)
+    if kernels.ndim != 3:
+        raise ShapeError(f"{name}: weight {kernels.shape} does not have two axes of channels and one of length")
+    return Tensor(reshape(kernels, (*kernels.shape[:2], 1, kernels.shape[2])))
+
+
+def _finished(name: str, result: Node, bias: Any, x: Node) -> Tensor:
+    """`result` with the bias, and with the dtype and the number of axes of the input `x`."""
+    if bias is not None:
+        if (shifts := node_of(bias, result.dtype)).shape != result.shape[1:2]:
+            raise ShapeError(f"{name}: bias {shifts.shape} does not fit the result's {result.shape[1]} channels")
+        result = add(result, along_axis(shifts, 1, 4))
+    return Tensor(reshape(cast(result, x.dtype), result.shape[-x.ndim :]))

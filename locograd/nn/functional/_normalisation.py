@@ -1,0 +1,145 @@
+"""Normalising by statistics, which are those of the whole tensor however it is cut."""
+
+from math import prod
+from typing import Any
+
+import ml_dtypes
+
+from locograd._base.chunks import as_shape
+from locograd._base.errors import ArgumentError, ShapeError
+from locograd._functions.elementwise import sqrt, square, where
+from locograd._ops.movement.shape import along_axis
+from locograd._tensor.grad_mode import no_grad
+from locograd._tensor.tensor import Tensor, node_of
+from locograd.linalg import norm
+from locograd.nn._arguments import Size, as_number, to_working_dtype
+
+
+def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, `x` without it, and the variance."""
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    return mean, centred, square(centred).mean(axes, keepdims=True)
+
+
+def _inverse_root(variance: Tensor, eps: float) -> Tensor:
+    return 1 / sqrt(variance + as_number(eps, variance.dtype))
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _last_axes(name: str, x: Tensor, normalized_shape: Size) -> tuple[int, ...]:
+    shape = as_shape(normalized_shape)
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"{name}: input {x.shape} does not end in normalized_shape {shape}")
+    return tuple(range(x.ndim - len(shape), x.ndim))
+
+
+def _per_feature(name: str, value: Any, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
+    if value is None:
+        return None
+    if (node := node_of(value, x.dtype)).shape != x.shape[axes[0] :]:
+        raise ShapeError(f"{name}: a weight or bias of shape {node.shape} is not of shape {x.shape[axes[0] :]}")
+    return Tensor(node)
+
+
+def _per_channel(name: str, value: Any, x: Tensor) -> Tensor | None:
+    if value is None:
+        return None
+    if (node := node_of(value, x.dtype)).shape != x.shape[1:2]:
+        raise ShapeError(f"{name}: input {x.shape} has {x.shape[1]} channels, but the layer has {node.shape}")
+    return Tensor(along_axis(node, 1, x.ndim))
+
+
+def _need_channels(name: str, x: Tensor) -> None:
+    if x.ndim < 2:
+        raise ShapeError(f"{name}: input {x.shape} is not (batch, channels, ...)")
+
+
+def layer_norm(input: Any, normalized_shape: Size, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    """Give the last axes, of `normalized_shape`, zero mean and unit variance; then scale and shift them."""
+    x, dtype = to_working_dtype(input, weight)
+    axes = _last_axes("layer_norm", x, normalized_shape)
+    _, centred, variance = moments(x, axes)
+    scale, shift = (_per_feature("layer_norm", value, x, axes) for value in (weight, bias))
+    return _affine(centred * _inverse_root(variance, eps), scale, shift).astype(dtype)
+
+
+def rms_norm(input: Any, normalized_shape: Size, weight: Any = None, eps: float | None = None) -> Tensor:
+    """Give the last axes a mean square of one, then scale them. `eps` defaults to that of float32 or float64."""
+    x, dtype = to_working_dtype(input, weight)
+    axes = _last_axes("rms_norm", x, normalized_shape)
+    eps = float(ml_dtypes.finfo(x.dtype).eps) if eps is None else eps
+    normalised = x * _inverse_root(square(x).mean(axes, keepdims=True), eps)
+    return _affine(normalised, _per_feature("rms_norm", weight, x, axes), None).astype(dtype)
+
+
+def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    """Normalise each group of channels of each row; then scale and shift each channel."""
+    x, dtype = to_working_dtype(input, weight)
+    _need_channels("group_norm", x)
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise ShapeError(f"group_norm: {num_groups} groups do not divide the channels of input {x.shape}")
+    grouped = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    _, centred, variance = moments(grouped, tuple(range(2, grouped.ndim)))
+    normalised = (centred * _inverse_root(variance, eps)).reshape(x.shape)
+    return _affine(normalised, *(_per_channel("group_norm", value, x) for value in (weight, bias))).astype(dtype)
+
+
+def batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel, along axis 1; then scale and shift it.
+
+    While `training`, the statistics are those of the whole batch, and the running ones, if given, move towards
+    them in place by `momentum`. Otherwise the running ones are used.
+    """
+    x, dtype = to_working_dtype(input, running_mean if weight is None else weight)
+    _need_channels("batch_norm", x)
+    scale, shift, mean, variance = (
+        _per_channel("batch_norm", value, x) for value in (weight, bias, running_mean, running_var)
+    )
+    if training:
+        count = x.shape[0] * prod(x.shape[2:])
+        if count == 1:
+            raise ShapeError(
+                f"batch_norm: input {x.shape} has one value for each channel, and training needs a variance; "
+                "use eval(), or a loader with drop_last=True"
+            )
+        mean, centred, variance = moments(x, (0, *range(2, x.ndim)))
+        if count:
+            _move_towards(running_mean, mean, momentum)
+            _move_towards(running_var, variance * (count / (count - 1)), momentum)
+    elif mean is None or variance is None:
+        raise ArgumentError("batch_norm: outside training, running_mean and running_var are needed")
+    else:
+        centred = x - mean
+    factor = _inverse_root(variance, eps)
+    return _affine(centred, factor if scale is None else factor * scale, shift).astype(dtype)
+
+
+def _move_towards(running: Any, value: Tensor, momentum: float | Tensor) -> None:
+    if running is None:
+        return
+    if not isinstance(running, Tensor):
+        raise ArgumentError(f"batch_norm: running statistics are updated in place, which {type(running)} cannot be")
+    with no_grad():
+        running.copy_(running.astype(value.dtype) * (1 - momentum) + value.reshape(running.shape) * momentum)
+
+
+def normalize(input: Any, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+    """`input` divided by its `p`-norm along `dim`, or by `eps` where that is larger."""
+    x, dtype = to_working_dtype(input)
+    length = norm(x, p, dim, keepdims=True)
+    least = as_number(eps, length.dtype)
+    return (x / where(length < least, least, length)).astype(dtype)

@@ -1,0 +1,152 @@
+"""The recent steps and changes of the gradient, from which L-BFGS estimates the inverse Hessian.
+
+The vectors stay on the locales, and the client keeps only their dot products. The two-loop recursion then
+runs on coefficients, so a direction costs two runs however long the history is.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from locograd._backends.namespace import Array
+from locograd._base.dtypes import FLOAT64, INT64, accumulator
+from locograd._functions.elementwise import add, where
+from locograd._functions.manipulation import stack
+from locograd._graph import Spec
+from locograd._ops.layout import layout_like
+from locograd._ops.linalg.contract import contract
+from locograd._ops.movement.shape import along_axis, fill_with
+from locograd._ops.sources import iota, literal
+from locograd._tensor.tensor import Tensor
+from locograd.optim._lbfgs.vectors import Vector, computed, dot
+
+_LEAST_CURVATURE = 1e-10  # a flatter pair would spoil the estimate
+_PAGE_BYTES = 32 << 20  # of the steps in a page, which is copied whenever a pair is written to it
+_TALLEST_PAGE = 16
+
+
+@dataclass(frozen=True)
+class History:
+    """A ring of `size` pairs, each a step ``s`` and the change ``y`` of the gradient over it. It never changes.
+
+    `height` pairs share a page, which for each parameter is one tensor: the steps, then the changes, along a
+    new first axis. Graphs differ only in their number of pages, so plans are found again.
+    """
+
+    size: int
+    height: int
+    sy: Array  # the dot products, oldest pair first; only the upper triangle is known or needed
+    yy: Array
+    seen: int = 0
+    pages: tuple[Vector, ...] = ()
+
+    @staticmethod
+    def empty(size: int, parameters: Vector) -> "History":
+        fitting = _PAGE_BYTES // max(1, sum(parameter.nbytes for parameter in parameters))
+        return History(size, max(1, min(size, fitting, _TALLEST_PAGE)), np.empty((0, 0)), np.empty((0, 0)))
+
+    @property
+    def scale(self) -> float:
+        """The inverse curvature along the last step."""
+        return float(self.sy[-1, -1] / self.yy[-1, -1]) if len(self.sy) else 1.0
+
+    def with_pair(self, s: Vector, y: Vector, gradient: Vector) -> tuple["History", Array]:
+        """This with another pair, unless that is too flat, and the result's `dots` with `gradient`."""
+        number, row = divmod(self.seen % self.size, self.height)
+        old = self.pages[number] if number < len(self.pages) else [self._blank(part) for part in gradient]
+        page = [self._written(*parts, row) for parts in zip(old, s, y, strict=True)]
+        pages = [page, *self.pages[:number], *self.pages[number + 1 :]]  # the new one first, wherever it belongs
+        wanted = [dot(s, y), *(_dots(item, vector) for vector in (y, gradient) for item in pages)]
+        (curvature, *dots), (page,) = computed(wanted, page)
+        if not curvature > _LEAST_CURVATURE:
+            return self, self.dots(gradient)
+
+        kept = slice(1, None) if len(self.sy) == self.size else slice(None)
+        sy, yy = (np.pad(products[kept, kept], (0, 1)) for products in (self.sy, self.yy))
+        grown = replace(
+            self, sy=sy, yy=yy, seen=self.seen + 1, pages=(*self.pages[:number], page, *pages[number + 1 :])
+        )
+        with_y, with_gradient = (
+            grown._by_age([*rest[:number], first, *rest[number:]])
+            for first, *rest in (dots[: len(pages)], dots[len(pages) :])
+        )
+        sy[:, -1], yy[:, -1], yy[-1] = with_y[0], with_y[1], with_y[1]
+        return grown, with_gradient
+
+    def dots(self, gradient: Vector) -> Array:
+        """The products of the steps, and of the changes, with `gradient`."""
+        return self._by_age(computed([_dots(page, gradient) for page in self.pages])[0] if self.pages else [])
+
+    def direction(self, gradient: Vector, dots: Array) -> Vector:
+        """Minus the estimated inverse Hessian times `gradient`, not yet computed."""
+        count, scale, (with_s, with_y) = len(self.sy), self.scale, dots
+        alpha, of_s = np.zeros(count), np.zeros(count)
+        for i in reversed(range(count)):
+            alpha[i] = -(with_s[i] + self.sy[i, i + 1 :] @ alpha[i + 1 :]) / self.sy[i, i]
+        with_start = -scale * (with_y + self.yy @ alpha)
+        for i in range(count):
+            of_s[i] = alpha[i] - (with_start[i] + self.sy[:i, i] @ of_s[:i]) / self.sy[i, i]
+
+        weights = np.zeros((len(self.pages), 2, self.height))
+        numbers, rows = self._places()
+        weights[numbers, 0, rows], weights[numbers, 1, rows] = of_s, -scale * alpha
+        result = [-scale * part for part in gradient]
+        for page, of_rows in zip(self.pages, weights, strict=True):
+            for i, part in enumerate(page):
+                axes = tuple(range(part.ndim))
+                result[i] += Tensor(contract(literal(of_rows.ravel(), part.dtype), (0,), part._node, axes, axes[1:]))
+        return result
+
+    def pairs(self, position: int) -> dict[str, list[Tensor]]:
+        """One parameter's steps and changes, oldest first."""
+        places = list(zip(*(indices.tolist() for indices in self._places()), strict=True))
+        return {
+            name: [self.pages[number][position][offset + row] for number, row in places]
+            for name, offset in (("steps", 0), ("changes", self.height))
+        }
+
+    def restored(self, pairs: Sequence[Mapping[str, Any]], parameters: Vector) -> "History":
+        """This, whose products are already set, with each parameter's `pairs` in their pages."""
+        age = {place: i for i, place in enumerate(zip(*self._places(), strict=True))}
+        pages = []
+        for number in range(-(-len(self.sy) // self.height)):
+            page = []
+            for saved, parameter in zip(pairs, parameters, strict=True):
+                blank = self._blank(parameter)
+                rows = [
+                    saved[name][age[number, row]] if (number, row) in age else blank[0]
+                    for name in ("steps", "changes")
+                    for row in range(self.height)
+                ]
+                page.append(Tensor(blank._fitted(stack(rows)._node)))
+            pages.append(computed((), page)[1][0])
+        return replace(self, pages=tuple(pages))
+
+    def _places(self) -> tuple[Array, Array]:
+        """The page and the row of each pair, oldest first."""
+        return np.divmod(np.arange(self.seen - len(self.sy), self.seen) % self.size, self.height)
+
+    def _by_age(self, by_page: Sequence[Array]) -> Array:
+        numbers, rows = self._places()
+        return np.reshape(by_page, (-1, 2, self.height))[numbers, :, rows].T
+
+    def _blank(self, like: Tensor) -> Tensor:
+        rows, spec = 2 * self.height, like._node.spec
+        return Tensor(
+            fill_with(0, Spec.of((rows, *spec.shape), accumulator(spec.dtype), ((rows,), *spec.chunks), spec.locales))
+        )
+
+    def _written(self, page: Tensor, s: Tensor, y: Tensor, row: int) -> Tensor:
+        rows = Tensor(along_axis(iota(len(page)), 0, page.ndim)) - Tensor(literal(row, INT64))
+        return Tensor(layout_like(where(rows == 0, s, where(rows == self.height, y, page))._node, page._node.spec))
+
+
+def _dots(page: Vector, vector: Vector) -> Tensor:
+    terms = []
+    for rows, part in zip(page, vector, strict=True):
+        axes = tuple(range(rows.ndim))
+        terms.append(Tensor(contract(rows._node, axes, part._node, axes[1:], (0,))).astype(FLOAT64))
+    return reduce(add, terms)

@@ -1,0 +1,33 @@
+"""The examples that fit arrays run, small, and find what their data hides."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def printed(script, arguments):
+    command = [sys.executable, str(ROOT / "examples" / script), *arguments.split()]
+    finished = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert finished.returncode == 0, finished.stderr
+    return {name: float(value) for name, value in (line.split(": ") for line in finished.stdout.splitlines())}
+
+
+def test_logistic_regression_finds_the_coefficients():
+    result = printed("logistic_regression.py", "--rows 12000 --features 5 --chunk 4000 --locales 0")
+    assert result["largest error in a coefficient"] < 0.08
+    assert result["accuracy"] > 0.72
+    assert result["passes over the data"] < 20
+
+
+def test_matrix_factorisation_fills_the_gaps_to_below_the_noise():
+    result = printed("matrix_factorisation.py", "--rows 120 --columns 80 --rank 2 --chunk 60 --locales 0")
+    assert result["error in the gaps"] < 0.1 < 1 < result["spread of the values"]
+
+
+def test_a_diffusivity_field_is_recovered_and_plotted(tmp_path):
+    result = printed("diffusivity.py", f"--size 24 --steps 18 --iterations 8 --plot {tmp_path / 'plot.png'}")
+    assert result["error, over that of the first guess"] < 0.5
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,116 @@
+"""Workers that die, stop or leave under computations and plain training loops."""
+
+import contextlib
+import signal
+import threading
+import time
+
+import dask
+import numpy as np
+import psutil
+import pytest
+
+import locograd as lg
+from tests.runtime.faults import fatal, forget, kill, network, pid_of, retire, table
+from tests.support import assert_same, eventually, plain_step
+
+
+def loop(model, optimizer, steps):
+    inputs, labels = table()
+    inputs = lg.tensor(inputs, chunks={0: 16})
+    return [plain_step(model, optimizer, inputs, labels).item() for _ in range(steps)]
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    return loop(*network(), 30)
+
+
+def test_a_death_costs_only_what_cannot_be_made_again(three, tmp_path):
+    values = np.arange(600.0)
+    for name in ("kept", "rewritten"):
+        lg.tensor(values, chunks=100).to_zarr(tmp_path, name)
+    victim, (model, optimizer) = lg.locales()[1], network()
+    from_memory, from_file, from_old_file = lg.persist(
+        lg.tensor(values, chunks=100) + 1, lg.from_zarr(tmp_path, "kept") * 2, lg.from_zarr(tmp_path, "rewritten")
+    )
+    derived, pinned = (from_file + 1).persist(), lg.tensor(values, locale=victim) * 3
+    loop(model, optimizer, 2)
+    lg.zeros(600).to_zarr(tmp_path, "rewritten", overwrite=True)
+    kill(three, victim)
+
+    assert_same(from_memory + from_file, 3 * values + 1)
+    assert_same(pinned, 3 * values)
+    for lost in (from_old_file, derived):  # never the zeros that are in the file now
+        with pytest.raises(lg.LocaleLostError, match=r"float64.*600.* is lost.*to_zarr"):
+            lost.compute()
+    for use in (model[0].weight.compute, lambda: loop(model, optimizer, 1)):
+        with pytest.raises(
+            lg.LocaleLostError, match=rf"of a model or an optimizer is lost.*{victim.address}.*lg.Trainer"
+        ):
+            use()
+    assert optimizer.step_count == 2
+
+
+@pytest.mark.timeout(30, func_only=True)  # half the time after which a silent worker would be given up
+def test_a_death_within_a_plain_step_raises_without_waiting_for_a_deadline(three):
+    victim, (model, optimizer) = lg.locales()[1], network()
+    loop(model, optimizer, 2)
+    inputs, labels = table()
+    weights = fatal(pid_of(three, victim), signal.SIGKILL)(lg.tensor(np.ones(len(inputs)), chunks=16))
+    with pytest.raises(lg.LocaleLostError, match=victim.address):
+        plain_step(model, optimizer, weights[:, None] * inputs, labels)
+    assert optimizer.step_count == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_task_graph_goes_on_without_a_worker_that_dies_or_stops(number, three):
+    victim = lg.locales()[0]
+    process = psutil.Process(pid_of(three, victim))
+    with dask.config.set({"locograd.locale-timeout": "3s"}):
+        assert fatal(process.pid, number)(lg.tensor(np.ones(6000), chunks=500)).sum().item() == 6000
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.resume()
+    eventually(lambda: not process.is_running())
+    assert victim.address not in [locale.address for locale in lg.locales()]
+
+
+def test_workers_that_retire_or_are_scaled_away_hand_over_all_they_hold(three, undisturbed):
+    first, second, last = lg.locales()
+    model, optimizer = network()
+    derived = (lg.arange(600.0, chunks=100).persist() + 1).persist()
+    losses = loop(model, optimizer, 3)
+    retire(three, first)  # while nothing runs
+    losses += loop(model, optimizer, 3)
+
+    leaving = threading.Thread(target=forget, args=(three.cluster, second))
+    leaving.start()  # in the middle of the steps
+    while leaving.is_alive() and len(losses) < 27:
+        losses += loop(model, optimizer, 1)
+        time.sleep(0.002)
+    leaving.join()
+    losses += loop(model, optimizer, 30 - len(losses))
+    assert lg.locales() == [last]
+    np.testing.assert_allclose(losses, undisturbed, rtol=1e-9)
+    assert_same(derived, np.arange(600.0) + 1)
+
+
+def end_of_lifetime(dask_worker):
+    """A heartbeat falls between the scheduler's dropping the worker and its closing, as one sometimes does."""
+    close = dask_worker.close
+
+    async def beat_and_close(**options):
+        dask_worker.close = close
+        await dask_worker.heartbeat()
+        await close(**options)
+
+    dask_worker.close = beat_and_close
+    dask_worker.loop.add_callback(dask_worker.close_gracefully, restart=True)
+
+
+def test_state_outlasts_all_workers_reaching_their_lifetime_at_once(three, undisturbed):
+    model, optimizer = network()
+    losses, old = loop(model, optimizer, 3), {locale.address for locale in lg.locales()}
+    three.run(end_of_lifetime)
+    eventually(lambda: len(set(three.scheduler_info()["workers"]) - old) == 3, seconds=60)
+    np.testing.assert_allclose(losses + loop(model, optimizer, 3), undisturbed[:6], rtol=1e-9)

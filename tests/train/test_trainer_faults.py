@@ -1,0 +1,207 @@
+"""A trainer whose workers come and go, and clients that are killed or share a cluster."""
+
+import gc
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import dask
+import numpy as np
+import psutil
+import pytest
+from distributed import Client
+
+import locograd as lg
+from locograd._runtime.recovery import replicas
+from tests.runtime.faults import forget, kill, pid_of, retire
+from tests.support import eventually, is_clean, leftovers
+from tests.train.runs import At, assert_ends_as, fitted, in_step_with, outcome_of, trainer_of
+
+pytestmark = pytest.mark.filterwarnings("error:a worker was lost")
+slow = pytest.mark.faults
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    return outcome_of(fitted(trainer_of()))
+
+
+class Meddler(lg.callbacks.Callback):
+    """Changes the run in each of the ways that a replay has to repeat."""
+
+    def __init__(self, clips):
+        self.clips = clips
+
+    def on_step_end(self, run):
+        if run.step_count == 4:
+            run.optimizer.lr, run.model[4].p = 0.01, 0.5
+        if run.step_count == 6:
+            run.model[3].bias.requires_grad = False
+        if run.step_count in self.clips:
+            with lg.no_grad():
+                run.model[1].weight.copy_(lg.clip(run.model[1].weight, -0.1, 0.1))
+        if run.step_count == 25:
+            run.stop()
+
+    def on_epoch_end(self, run):
+        run.history.epochs[-1]["lr"] = run.optimizer.lr
+
+
+@pytest.mark.parametrize("clips", [[11], pytest.param(range(100), marks=slow)])
+def test_a_replay_repeats_what_callbacks_did_and_revives_what_they_kept(clips, three):
+    victim = lg.locales()[0]
+    trainer = trainer_of(Meddler(clips), At({25: lambda: kill(three, victim)}))
+    with dask.config.set({"locograd.spare-every": "1h"}), pytest.warns(match="after step 25.*spare copy"):
+        fitted(trainer)
+    assert_ends_as(trainer, outcome_of(fitted(trainer_of(Meddler(clips)))))
+
+
+def without_going_back(trainer):
+    """Early stopping leaves the weights as they are when the next `fit` ends, and that one only."""
+    stopping = trainer.callbacks[1]
+    stopping.on_train_end = lambda run: delattr(stopping, "on_train_end")
+    return trainer
+
+
+@slow
+def test_workers_leave_and_join_without_a_replay(undisturbed, three):
+    first, second, _ = lg.locales()
+    sizes = []
+
+    def grow():
+        three.cluster.scale(3)
+        eventually(lambda: len(lg.locales()) == 3, seconds=60)
+
+    def count_locales(output, labels):
+        sizes.append(len(output.chunks[0]))
+        return lg.nn.functional.cross_entropy(output, labels)
+
+    trainer = trainer_of(At({5: lambda: retire(three, first), 22: grow}), cut=True, loss=count_locales)
+    with dask.config.set({"locograd.spare-every": None}):
+        fitted(without_going_back(trainer), epochs=2)
+        forget(three.cluster, second)
+        fitted(trainer)
+    assert_ends_as(trainer, undisturbed, heard=False)
+    assert [count for count, before in zip(sizes, [0, *sizes], strict=False) if count != before] == [3, 2, 1, 3]
+
+
+@slow
+def test_a_stopped_worker_is_given_up_and_does_no_harm_when_it_wakes(undisturbed, three):
+    victim = lg.locales()[1]
+    process = psutil.Process(pid_of(three, victim))
+    three.cluster.scheduler.workers[victim.address].nanny = None  # so that nothing kills it while it sleeps
+    trainer, started = trainer_of(At({12: process.suspend, 20: process.resume})), time.monotonic()
+    with dask.config.set({"locograd.locale-timeout": "3s"}), pytest.warns(match="a worker was lost"):
+        fitted(trainer)
+    assert time.monotonic() - started < 60  # which the default deadline alone would take
+    eventually(lambda: not process.is_running(), seconds=30)
+    assert_ends_as(trainer, undisturbed)
+    forget(three.cluster, victim)
+
+
+@slow
+def test_the_loss_of_all_workers_takes_a_checkpoint(undisturbed, three, tmp_path):
+    def kill_all():
+        for pid in three.run(os.getpid).values():
+            os.kill(pid, signal.SIGKILL)
+
+    with dask.config.set({"locograd.spare-every": "0s"}):
+        trainer = trainer_of(At({22: kill_all}), checkpoint=tmp_path)
+        with pytest.warns(match="from its checkpoint of step 18"):
+            assert_ends_as(fitted(trainer), undisturbed)
+        eventually(lambda: len(lg.locales()) == 3, seconds=60)
+        with pytest.raises(lg.LocaleLostError, match=r"of a model or an optimizer is lost.*lost too.*checkpoint="):
+            fitted(trainer_of(At({22: kill_all})))
+
+
+@slow
+def test_a_run_does_not_count_on_workers_whose_death_shows_late(three):
+    first, *others = (psutil.Process(pid) for pid in three.run(os.getpid).values())
+
+    def kill_all():
+        for process in others:
+            process.suspend()
+            threading.Timer(2, process.kill).start()
+        first.kill()
+
+    with dask.config.set({"locograd.spare-every": "0s"}), pytest.raises(lg.LocaleLostError, match="lost too"):
+        fitted(trainer_of(At({22: kill_all})))
+
+
+@slow
+def test_a_model_outlasts_a_death_between_fits(undisturbed, three):
+    trainer = fitted(without_going_back(trainer_of(cut=True)), epochs=2)
+    kill(three, lg.locales()[2])
+    assert_ends_as(fitted(trainer), undisturbed, heard=False)
+
+
+@slow
+def test_a_second_fit_without_a_spare_goes_back_to_where_it_began(three, tmp_path):
+    def in_two_fits(trainer):
+        fitted(trainer, epochs=2)
+        with lg.no_grad():
+            trainer.model[1].bias += 0.1
+        return fitted(trainer, epochs=3)
+
+    victim = lg.locales()[0]
+    with dask.config.set({"locograd.spare-every": None}):
+        with pytest.warns(match="from its checkpoint of step 18"):
+            trainer = in_two_fits(trainer_of(At({22: lambda: kill(three, victim)}), checkpoint=tmp_path))
+        assert_ends_as(trainer, outcome_of(in_two_fits(trainer_of())))
+
+
+def test_spare_copies_are_bounded_and_a_state_too_large_for_one_warns(client, monkeypatch):
+    counts = []
+
+    def count():
+        counts.append(sum(held for held, _, _ in client.run(leftovers).values()))
+
+    with dask.config.set({"locograd.spare-every": "0s"}):
+        fitted(trainer_of(At(dict.fromkeys(range(2, 37, 2), count))))
+        assert max(counts[9:]) < 2 * max(counts[:3])
+        monkeypatch.setattr(replicas, "_SHARE_OF_BUDGET", 1 << 30)
+        with pytest.warns(match="too much of the locales' memory.*checkpoint="):
+            fitted(trainer_of(), epochs=1)
+
+
+def another_client(role, client, path):
+    return subprocess.Popen([sys.executable, "-m", "tests.train.runs", role, client.scheduler.address, path])
+
+
+def test_a_killed_client_leaves_nothing_and_resumes_on_another_number_of_locales(shared_cluster, three, tmp_path):
+    sizes = {"rows": 10, "batch_size": 3}
+    lg.locales()
+    assert another_client("killed", three, tmp_path).wait(100) == -signal.SIGKILL
+    eventually(lambda: is_clean(three))
+
+    with Client(shared_cluster):
+        resumed = fitted(trainer_of(seed=99, checkpoint=tmp_path, checkpoint_every=3), **sizes)
+        assert resumed.timing.count == 10  # from step 6
+        assert_ends_as(resumed, outcome_of(fitted(trainer_of(), **sizes)))
+
+
+def test_a_finished_and_a_failed_run_leave_nothing(shared_cluster):
+    with Client(shared_cluster) as client, dask.config.set({"locograd.spare-every": "0s"}):
+        fitted(trainer_of(), epochs=1)
+        with pytest.raises(ZeroDivisionError):
+            fitted(trainer_of(At({5: lambda: 1 / 0})))
+        gc.collect()
+        eventually(lambda: not any(held for held, _, _ in client.run(leftovers).values()))
+    with Client(shared_cluster) as client:
+        eventually(lambda: is_clean(client))
+
+
+def test_two_clients_train_on_one_cluster_at_once(undisturbed, shared_cluster, tmp_path):
+    expected = fitted(trainer_of(seed=2)).history.losses
+    with Client(shared_cluster) as client:
+        other = another_client("second", client, tmp_path / "losses")
+        try:
+            assert_ends_as(fitted(trainer_of(in_step_with("first", "second"))), undisturbed)
+            assert other.wait(60) == 0
+        finally:
+            other.kill()
+    np.testing.assert_allclose(json.loads((tmp_path / "losses").read_text()), expected, rtol=0, atol=1e-8)
