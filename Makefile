@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # Only the modules that are used get compiled, so they must be allowed to keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-peers test-install test-large test-faults test-network test-notebooks test-stand-in test-gpu lint reference bench
+.PHONY: demo test test-oldest test-peers test-install test-large test-faults test-network test-notebooks test-stand-in test-gpu lint docs pictures bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/train_classifier.py
@@ -19,7 +19,8 @@ test-peers: .venv/has-test .venv/has-peers
 # What depends most on the versions of others: the ops, the kernels, Dask's private names, and the file formats.
 OLDEST_TESTS := tests/ops tests/onnx tests/kernels/test_kernels.py tests/runtime/client/test_cluster.py \
 	tests/runtime/dask/test_private_api.py tests/base/test_errors.py tests/runtime/test_interrupts.py \
-	$(addprefix tests/io/test_,$(addsuffix .py,cf checkpoints csv dask_arrays weight_files xarray zarr))
+	tests/io/checkpoint/test_checkpoints.py tests/io/interop/test_dask_arrays.py tests/io/interop/test_xarray.py \
+	tests/io/zarr/test_cf.py tests/io/zarr/test_zarr.py tests/io/test_csv.py tests/io/test_weight_files.py
 
 test-oldest: .venv-oldest/constraints.txt
 	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile $(OLDEST_TESTS)
@@ -51,8 +52,12 @@ lint: .venv/has-lint .venv/has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-reference: .venv/has-test
-	$(BIN)/python docs/write_reference.py
+docs: .venv/has-docs
+	$(BIN)/python -m sphinx --quiet --fresh-env --fail-on-warning docs build/docs
+	@echo "The manual is in build/docs/index.html"
+
+pictures: .venv/has-examples
+	$(BIN)/python docs/pictures/draw.py
 
 bench: .venv/has-peers
 	$(BIN)/python -m benchmarks $(WORKLOADS)
