@@ -1,21 +1,25 @@
-"""The op record: static parameters, a signature, a forward and a backward."""
-
-from __future__ import annotations
+"""The base class of op records, and the traits by which passes treat an op without knowing its class."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, Shape, region_shape
+from locograd._base.dtypes import DType
 from locograd._graph.signature import Signature
 
-if TYPE_CHECKING:
-    from locograd._graph.node import Node
+
+class Fusion(NamedTuple):
+    """An op's role in a fused kernel. A shift, such as a roll, is not computed: the kernel reads through it."""
+
+    role: Literal["map", "reduce", "shift"] | None = None
+    function: str = ""  # the elementwise function that a map applies, or that a reduce folds `axes` with
+    axes: tuple[int, ...] = ()
+    cost: int = 1  # of a map, in additions; a cheap one is recomputed by each kernel that reads it
 
 
 class Place(NamedTuple):
-    """Where the chunks of one call of `forward` lie in their whole arrays."""
+    """Where the output and input chunks of one call of `forward` lie in their whole arrays."""
 
     output: Region
     inputs: tuple[Region, ...]
@@ -25,37 +29,69 @@ class Place(NamedTuple):
         return region_shape(self.output)
 
 
-@dataclass(frozen=True)
 class Op:
-    """One operation. Subclasses are frozen dataclasses of static parameters, with three methods.
+    """A primitive operation. Each subclass is a frozen dataclass of static parameters, with three methods.
 
-    ``signature(*specs)`` checks the inputs and labels their axes. ``forward(xp, *chunks)`` computes one
-    chunk with the array namespace `xp`, and never writes to its inputs. ``backward(grad, out, *inputs)``
-    gives one gradient node, or None, for each input; the driver undoes broadcasting and casting.
+    ``signature(*specs)`` checks the inputs and labels their axes. ``forward(xp, *chunks)`` computes one chunk with
+    the array namespace `xp`, and never writes to its inputs. ``backward(grad, out, *inputs)`` records one gradient
+    node, or None, for each input; autodiff undoes broadcasting and casting. A composite op may instead have
+    ``decomposed(*inputs)``, the same value from plainer ops, which is then what is differentiated.
 
-    A fused op also has ``decomposed(*inputs)``, the same value as plainer ops. Without a `backward`, that is
-    what is differentiated.
+    The attributes below are its traits. A subclass sets those that hold, without an annotation, so that they are
+    not fields; or as a `cached_property` if they depend on its parameters. An op that sets none is not fused or
+    rearranged. It must still say if it is random, touches storage or depends on its chunks.
     """
 
-    positional: ClassVar[bool] = False  # `forward` takes a `Place` after `xp`
-    cheap: ClassVar[bool] = False  # a view or a constant: better repeated than kept
-    loads: ClassVar[bool] = False  # reads storage, so it runs on its own chunks, before they are tiled
-    stores: ClassVar[bool] = False  # writes storage, so its stage has no tiles
-    is_users: ClassVar[bool] = False  # its `backward` may close over values, so it is called for every graph
-    fixed_chunks: ClassVar[bool] = False  # its result depends on its chunks: it runs on those, with no tiles
+    # What it computes
+    elementwise = False  # each element of the result depends on just that element of the broadcast inputs
+    linear = False  # it is a linear function of its only input, so a scalar factor can move through it
+    reduces = False  # it folds away the labelled axes that its result lacks
+    identity = False  # its result has the values of its first input, though maybe other chunks
+    alias = False  # an identity that only affects gradients, so plans drop it
+    rearranges = False  # it gives the elements of its input in another shape or order
+    poles: tuple[int, ...] = ()  # the inputs in which its slope is unbounded, as that of a logarithm is
+    random = False  # it draws random numbers by each element's position in the whole array
+    reads_storage = False  # so it runs on its own chunks, before they are tiled
+    writes_storage = False  # so its stage has no tiles
+    is_users = False  # a user wrote it: its `backward` may close over values, so it is called for every graph
 
-    if TYPE_CHECKING:
-        # Each op has its own arity, which declared methods could not express.
-        signature: ClassVar[Callable[..., Signature]]
-        forward: ClassVar[Callable[..., Array]]
-        backward: ClassVar[Callable[..., Sequence[Node | None]]]
-        decomposed: ClassVar[Callable[..., Node]]
+    # How it is planned
+    positional = False  # `forward` takes a `Place` after `xp`
+    cheap = False  # a view or a constant: better recomputed than kept
+    fixed_chunks = False  # its result depends on its chunks, so it runs on those, with no tiles
+    uses_all_locales = False  # it never runs in a stage that is pinned to some of them
+
+    # How it is compiled
+    fusion = Fusion()
+    kernel_dtypes: frozenset[DType] = frozenset()  # all that its fused or hand-written kernel is known to handle
+    calls_blas = False  # so `forward` is already compiled and threaded
+
+    # How it runs on a GPU
+    array_inputs: int | None = None  # ``inputs[array_inputs:]`` are read as Python values, so they stay on the host
+    copies = False  # `forward` does no arithmetic on its values, so half types need no widening
+    checks_indices = False  # it compares its input with Python integers, which a narrow dtype may not hold
+    factorises = False  # it calls a LAPACK-style solver, whose failure must be checked for
+
+    # Each op has its own arity, which declared methods could not express.
+    signature: ClassVar[Callable[..., Signature]]
+    forward: ClassVar[Callable[..., Array]]
+    backward: ClassVar[Callable[..., Sequence[Any]]]
+    decomposed: ClassVar[Callable[..., Any]]
 
     @property
     def name(self) -> str:
+        """What profiles, plans and errors call it: by default its class's name in snake case."""
         letters = (f"_{letter.lower()}" if letter.isupper() else letter for letter in type(self).__name__)
         return "".join(letters).lstrip("_")
 
-    def resized(self, shape: Shape) -> Op:
+    @property
+    def loads(self) -> bool:
+        return self.reads_storage
+
+    def kernel_takes(self, operands: Sequence[DType]) -> bool:
+        """Whether its kernel handles inputs of these dtypes."""
+        return operands[0] in self.kernel_dtypes
+
+    def resized(self, shape: Shape) -> "Op":
         """This op for inputs whose labelled axes changed length, so that its result has `shape`."""
         return self

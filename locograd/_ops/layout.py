@@ -13,7 +13,7 @@ from locograd._graph.form import Form, form_of
 class Same(Op):
     """Gives its input as it is."""
 
-    cheap = True
+    cheap = identity = True
 
     def signature(self, x: Spec) -> Signature:
         return Signature.giving(x, tuple(range(x.ndim)))
@@ -29,6 +29,8 @@ class Same(Op):
 class Alias(Same):
     """The same value as another node, so that it can be tracked differently. Plans drop it."""
 
+    alias = True
+
 
 @dataclass(frozen=True)
 class AsGiven(Alias):
@@ -41,6 +43,7 @@ class Rechunk(Op):
 
     chunks: Chunks
     locales: tuple[str, ...] | None
+    identity = linear = True
 
     def signature(self, x: Spec) -> Signature:
         return Signature.giving(Spec.of(x.shape, x.dtype, self.chunks, self.locales), tuple(range(x.ndim)))
@@ -68,7 +71,7 @@ def as_given(x: Node) -> Node:
 
 def skip_aliases(x: Node) -> Node:
     """The node that has, or will give, the value of `x`."""
-    while isinstance(x.op, Alias) and x.cached is None:
+    while x.op.alias and x.cached is None:
         x = x.inputs[0]
     return x
 

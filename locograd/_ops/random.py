@@ -42,7 +42,9 @@ class RandomBits(Op):
     """Its input holds the seed and the draw number."""
 
     shape: Shape
-    positional = True
+    positional = random = True
+    array_inputs = 0
+    kernel_dtypes = frozenset({UINT64})
 
     def signature(self, key: Spec) -> Signature:
         return Signature(((None,),), tuple(range(len(self.shape))), self.shape, UINT64)

@@ -44,8 +44,7 @@ class Iota(Op):
     """0, 1, 2, ..."""
 
     length: int
-    positional = True
-    cheap = True
+    positional = cheap = True
 
     def signature(self) -> Signature:
         return Signature((), (0,), (self.length,), INT64)

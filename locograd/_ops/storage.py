@@ -58,8 +58,8 @@ class Writer(Protocol):
 @dataclass(frozen=True)
 class Read(Op):
     spec: Spec
-    positional = True
-    loads = True
+    positional = reads_storage = True
+    array_inputs = 0
 
     def signature(self, reader: Spec) -> Signature:
         return Signature.giving(self.spec, ())
@@ -73,8 +73,9 @@ class ReadRows(Op):
     """A batch's rows of a stored array. Each chunk of it is read where it is needed."""
 
     spec: Spec
-    positional = True
-    loads = True
+    positional = reads_storage = True
+    array_inputs = 0
+    uses_all_locales = True  # a loader's open chunks stay spread over them
 
     def signature(self, reader: Spec) -> Signature:
         return Signature.giving(self.spec, ())
@@ -88,7 +89,8 @@ class ReadOwnedRows(Op):
     """A batch's rows as a sum: each of the readers gives the rows whose chunks it owns, and zeros for the others."""
 
     spec: Spec
-    loads = True
+    reads_storage = True
+    array_inputs = 0
 
     def signature(self, reader: Spec, parts: Spec) -> Signature:
         return Signature(((), ("part",)), (None,) * self.spec.ndim, self.spec.shape, self.spec.dtype, "add")
@@ -101,8 +103,7 @@ class ReadOwnedRows(Op):
 class Write(Op):
     """Writes each chunk of its input, and gives the number of elements written."""
 
-    positional = True
-    stores = True
+    positional = writes_storage = copies = True
 
     def signature(self, x: Spec, writer: Spec) -> Signature:
         return Signature((tuple(range(x.ndim)), ()), (), (), INT64, "add")

@@ -22,6 +22,7 @@ class CheckIndices(Op):
 
     length: int
     from_the_end: bool = True
+    checks_indices = True
 
     def signature(self, indices: Spec) -> Signature:
         if indices.dtype.kind not in "iu":
@@ -45,6 +46,7 @@ class CheckLabels(Op):
 
     classes: int
     ignored: int
+    checks_indices = True
 
     def signature(self, labels: Spec) -> Signature:
         axes = tuple(range(labels.ndim))
@@ -88,7 +90,7 @@ class Take(Op):
     """``np.take``. An index outside the axis gives zero."""
 
     axis: int
-    positional = True
+    positional = copies = True
 
     def signature(self, x: Spec, indices: Spec) -> Signature:
         table, index_labels, taken = _take_labels(x.ndim, self.axis, indices.ndim)
@@ -146,7 +148,7 @@ class TakeAlong(Op):
     """``np.take_along_axis`` without broadcasting. An index outside the axis gives zero."""
 
     axis: int
-    positional = True
+    positional = copies = True
 
     def signature(self, x: Spec, indices: Spec) -> Signature:
         table, taken = _along_labels(x.ndim, self.axis)

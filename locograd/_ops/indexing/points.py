@@ -29,7 +29,7 @@ def _within(xp: Namespace, indices: Sequence[Array], region: Region) -> tuple[tu
 
 @dataclass(frozen=True)
 class TakePoints(Op):
-    positional = True
+    positional = copies = True
 
     def signature(self, x: Spec, *indices: Spec) -> Signature:
         table, points, taken = _labels(x.ndim, indices)

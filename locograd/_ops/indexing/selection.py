@@ -17,8 +17,7 @@ class Nonzero(Op):
 
     edges: Edges
     found: tuple[int, ...]
-    positional = True
-    fixed_chunks = True
+    positional = fixed_chunks = True
 
     def signature(self, mask: Spec) -> Signature:
         blocks = Blocks(0, outer=self.found, inner=self.edges)

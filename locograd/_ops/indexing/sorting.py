@@ -58,8 +58,7 @@ class Shortlist(Op):
     count: int
     largest: bool
     edges: Edges
-    positional = True
-    fixed_chunks = True
+    positional = fixed_chunks = True
 
     def _blocks(self) -> Blocks:
         kept = (min(size, self.count) for size in sizes_of(self.edges))

@@ -11,7 +11,7 @@ from locograd._base.errors import ShapeError
 from locograd._graph import Node, Op, Signature, Spec, apply
 from locograd._ops.layout import rechunk_axis
 from locograd._ops.linalg.matrices import NEITHER, Gradients, matrix_product
-from locograd._ops.math.elementwise import broadcast_axes, cast, promoted
+from locograd._ops.math.elementwise import KERNEL_FLOATS, broadcast_axes, cast, promoted
 from locograd._ops.movement.shape import without_axes
 
 Labels = tuple[int, ...]
@@ -37,6 +37,8 @@ class Contract(Op):
     right: Labels
     output: Labels
     gradients: Gradients = NEITHER
+    reduces = calls_blas = True
+    kernel_dtypes = KERNEL_FLOATS
 
     def signature(self, a: Spec, b: Spec) -> Signature:
         lengths = dict(zip(self.left, a.shape, strict=True))

@@ -24,8 +24,6 @@ _SINGULAR = "the matrix is singular; add a multiple of the identity to it, or us
 class LinAlgError(LocogradError, np.linalg.LinAlgError):
     """A matrix that is singular, not positive definite or not finite, where that cannot be."""
 
-    __module__ = "locograd.linalg"
-
 
 def _per_matrix(a: Spec, trailing: Shape) -> Signature:
     stack = tuple(range(a.ndim - 2))
@@ -44,8 +42,12 @@ def _zero_kept(solution: Node, grad: Node) -> Node:
     return where(call("logical_and", unused, call("isnan", solution)), 0, solution)
 
 
+class _Factorisation(Op):
+    factorises = True
+
+
 @dataclass(frozen=True)
-class Solve(Op):
+class Solve(_Factorisation):
     def signature(self, a: Spec, b: Spec) -> Signature:
         return _system("solve", a, b, None)  # each chunk of columns would factorise `a` again
 
@@ -66,7 +68,7 @@ class Solve(Op):
 
 
 @dataclass(frozen=True)
-class SolveTriangular(Op):
+class SolveTriangular(_Factorisation):
     """Reads only one triangle of the matrix; if `unit`, it takes the diagonal for ones."""
 
     lower: bool
@@ -103,7 +105,7 @@ class SolveTriangular(Op):
 
 
 @dataclass(frozen=True)
-class Cholesky(Op):
+class Cholesky(_Factorisation):
     """The lower factor. Its input stands for a symmetric matrix, so its gradient is symmetric."""
 
     def signature(self, a: Spec) -> Signature:
@@ -127,7 +129,7 @@ class Cholesky(Op):
 
 
 @dataclass(frozen=True)
-class Inv(Op):
+class Inv(_Factorisation):
     def signature(self, a: Spec) -> Signature:
         return _per_matrix(a, a.shape[-2:])
 
@@ -142,7 +144,7 @@ class Inv(Op):
 
 
 @dataclass(frozen=True)
-class Slogdet(Op):
+class Slogdet(_Factorisation):
     """The determinant's sign and the log of its size, side by side on a last axis."""
 
     def signature(self, a: Spec) -> Signature:
@@ -168,7 +170,7 @@ def _decomposed(xp: Namespace, a: Array, **options: bool) -> Array:
 
 
 @dataclass(frozen=True)
-class SingularValues(Op):
+class SingularValues(_Factorisation):
     def signature(self, a: Spec) -> Signature:
         return _per_matrix(a, (min(a.shape[-2:]),))
 
@@ -181,7 +183,7 @@ class SingularValues(Op):
 
 
 @dataclass(frozen=True)
-class Svd(Op):
+class Svd(_Factorisation):
     """The thin U, a row of singular values and V, one below the other. It serves `SingularValues`' gradient."""
 
     def signature(self, a: Spec) -> Signature:
@@ -210,7 +212,7 @@ class Svd(Op):
 
 
 @dataclass(frozen=True)
-class Pinv(Op):
+class Pinv(_Factorisation):
     """The pseudo-inverse, without singular values up to `rcond` times the largest. Its gradient keeps the rank."""
 
     rcond: float

@@ -36,7 +36,7 @@ class BlockQr(Op):
 
     height: int
     kept: int
-    positional = True
+    positional = factorises = True
 
     def signature(self, x: Spec) -> Signature:
         stack = tuple(range(x.ndim - 2))

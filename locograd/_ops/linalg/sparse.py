@@ -22,6 +22,7 @@ class Coordinates(Op):
 
     axis: int
     length: int
+    checks_indices = True
 
     def signature(self, indices: Spec) -> Signature:
         return Signature(((None, 0),), (0,), indices.shape[1:], INT64)

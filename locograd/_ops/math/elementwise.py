@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import BOOL, FLOAT64, INT64, DType, as_dtype, bfloat16
+from locograd._base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, as_dtype, bfloat16
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
-from locograd._graph import Axis, Node, Op, Signature, Spec, apply
+from locograd._graph import Axis, Fusion, Node, Op, Signature, Spec, apply
 from locograd._ops.sources import literal
 
 Operand: TypeAlias = Node | bool | int | float  # Python numbers are weakly typed, as in NumPy 2
+
+KERNEL_FLOATS = frozenset({FLOAT32, FLOAT64})
+KERNEL_NUMBERS = KERNEL_FLOATS | {np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Function:
     typed_as: str | None = None
     approximation: str | None = None
     singular: Callable[..., Node | None] | None = None
+    poles: tuple[int, ...] = ()  # the trait of `Op`
 
     @property
     def expression(self) -> str | None:
@@ -68,6 +72,22 @@ class Elementwise(Op):
 
     function: str
     dtype: DType
+    elementwise = True
+    kernel_dtypes = KERNEL_NUMBERS | {BOOL}
+
+    @cached_property
+    def fusion(self) -> Fusion:
+        row = FUNCTIONS[self.function]
+        cost = 1 if row.source else 8 if self.dtype.itemsize == 4 else 32
+        return Fusion("map", self.function, cost=cost) if row.expression else Fusion()
+
+    @cached_property
+    def poles(self) -> tuple[int, ...]:
+        return FUNCTIONS[self.function].poles
+
+    def kernel_takes(self, operands: Sequence[DType]) -> bool:
+        # Signed and unsigned 64-bit integers are compared as they are, with no type that holds both.
+        return {self.dtype, *operands} <= self.kernel_dtypes and (self.function == "where" or len(set(operands)) == 1)
 
     @property
     def name(self) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -34,9 +35,9 @@ def _negative(x: Node) -> Node:
     return call("negative", x)
 
 
-def _slope(derivative: Callable[[Node, Node], Operand], approximation: str | None = None) -> Function:
+def _slope(derivative: Callable[[Node, Node], Operand], **fields: Any) -> Function:
     """The row of a function of one operand, from its derivative in terms of the result and the operand."""
-    return Function(None, lambda g, z, x: (mul_no_nan(g, derivative(z, x)),), approximation=approximation)
+    return Function(None, lambda g, z, x: (mul_no_nan(g, derivative(z, x)),), **fields)
 
 
 def _steep_at(point: float, row: Function) -> Function:
@@ -178,10 +179,10 @@ FUNCTIONS.update(
     add=Function("{0} + {1}", lambda g, z, x, y: (g, g)),
     subtract=Function("{0} - {1}", lambda g, z, x, y: (g, _negative(g))),
     multiply=Function("{0} * {1}", _multiply_backward),
-    divide=Function("{0} / {1}", _divide_backward),
+    divide=Function("{0} / {1}", _divide_backward, poles=(1,)),
     floor_divide=Function(),
     remainder=Function(None, lambda g, z, x, y: (g, mul_no_nan(g, _negative(call("floor_divide", x, y))))),
-    power=Function(None, _power_backward, singular=_power_singular),
+    power=Function(None, _power_backward, singular=_power_singular, poles=(0, 1)),
     negative=Function("-{0}", lambda g, z, x: (_negative(g),)),
     positive=Function("{0}", lambda g, z, x: (g,)),
     absolute=Function("abs({0})", lambda g, z, x: (mul_no_inf(g, call("sign", x)),), singular=_kink),
@@ -191,7 +192,7 @@ FUNCTIONS.update(
     trunc=Function("np.trunc({0})"),
     rint=Function("np.rint({0})"),
     fmod=Function(None, _fmod_backward),
-    reciprocal=_slope(lambda z, x: _negative(call("square", z))),
+    reciprocal=_slope(lambda z, x: _negative(call("square", z)), poles=(0,)),
     cbrt=_steep_at(0, _slope(lambda z, x: divide(1 / 3, call("square", z)))),
     hypot=Function(None, _hypot_backward, singular=_kink),
     copysign=Function(
@@ -214,9 +215,9 @@ FUNCTIONS.update(
     ),
     # Transcendental
     exp=Function(None, lambda g, z, x: (mul_no_nan(g, z),), approximation="np.exp({0})"),
-    log=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1, x)),), approximation="np.log({0})"),
-    log1p=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1, add(x, 1))),), approximation="np.log1p({0})"),
-    log2=Function(None, lambda g, z, x: (mul_no_nan(g, divide(1 / math.log(2), x)),)),
+    log=_slope(lambda z, x: divide(1, x), approximation="np.log({0})", poles=(0,)),
+    log1p=_slope(lambda z, x: divide(1, add(x, 1)), approximation="np.log1p({0})", poles=(0,)),
+    log2=_slope(lambda z, x: divide(1 / math.log(2), x), poles=(0,)),
     logaddexp=Function(
         None,
         _logaddexp_backward,
@@ -229,7 +230,7 @@ FUNCTIONS.update(
     tanh=Function(None, lambda g, z, x: (mul_no_nan(g, subtract(1, call("square", z))),), approximation="np.tanh({0})"),
     exp2=_slope(lambda z, x: multiply(z, math.log(2))),
     expm1=_slope(lambda z, x: call("exp", x), approximation="np.expm1({0})"),
-    log10=_slope(lambda z, x: divide(1 / math.log(10), x)),
+    log10=_slope(lambda z, x: divide(1 / math.log(10), x), poles=(0,)),
     tan=_slope(lambda z, x: add(1, call("square", z))),
     sinh=_slope(lambda z, x: call("cosh", x)),
     cosh=Function(None, lambda g, z, x: (mul_no_inf(g, call("sinh", x)),)),

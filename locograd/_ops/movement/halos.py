@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import accumulator
-from locograd._graph import Node, Op, Place, Signature, Spec, Window, apply
+from locograd._graph import Fusion, Node, Op, Place, Signature, Spec, Window, apply
 from locograd._ops.blocks import replace_at, span_of
 from locograd._ops.layout import Rechunk, with_layout
 from locograd._ops.math.elementwise import add, call, cast, where
@@ -21,6 +21,7 @@ class Roll(Op):
     shift: int
     length: int
     positional = True
+    fusion = Fusion("shift")
 
     def windows(self) -> tuple[Window, Window]:
         around = self.length if self.shift > 0 else -self.length
@@ -60,8 +61,7 @@ class SlidingWindows(Op):
 
     axis: int
     size: int
-    positional = True
-    cheap = True
+    positional = cheap = True
 
     def signature(self, x: Spec) -> Signature:
         labels = replace_at(range(x.ndim), self.axis, Window(self.axis, extent=self.size))

@@ -26,7 +26,8 @@ class Overwrite(Op):
     """The first input with the second, whose axes of length one broadcast, in the place of `stretches`."""
 
     stretches: tuple[AxisSlice, ...]
-    positional = True
+    positional = copies = True
+    array_inputs = 2
 
     def signature(self, x: Spec, part: Spec, *starts: Spec) -> Signature:
         output = list[int | None](range(x.ndim))

@@ -20,8 +20,7 @@ class Reshape(Op):
     """Of each run of axes that is merged or split, only the first can stay cut."""
 
     shape: Shape
-    positional = True
-    cheap = True
+    positional = cheap = linear = rearranges = True
 
     def signature(self, x: Spec) -> Signature:
         if prod(self.shape) != x.size:
@@ -53,7 +52,7 @@ def _leading_axes(old: Shape, new: Shape) -> Iterator[tuple[int, int]]:
 @dataclass(frozen=True)
 class Transpose(Op):
     axes: tuple[int, ...]
-    cheap = True
+    cheap = linear = rearranges = True
 
     def signature(self, x: Spec) -> Signature:
         if sorted(self.axes) != list(range(x.ndim)):
@@ -70,8 +69,7 @@ class Transpose(Op):
 @dataclass(frozen=True)
 class Broadcast(Op):
     shape: Shape
-    positional = True
-    cheap = True
+    positional = cheap = linear = True
 
     def signature(self, x: Spec) -> Signature:
         shape, (labels, _) = broadcast_axes("broadcast_to", [x.shape, self.shape])

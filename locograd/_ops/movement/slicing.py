@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import accumulate
 from math import prod
 
@@ -10,7 +10,7 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import INT64
 from locograd._base.errors import ShapeError
-from locograd._graph import Node, Op, Place, Signature, Spec, Window, apply
+from locograd._graph import Fusion, Node, Op, Place, Signature, Spec, Window, apply
 from locograd._ops.blocks import replace_at
 from locograd._ops.math.elementwise import cast, promoted
 from locograd._ops.sources import literal
@@ -30,7 +30,8 @@ class _Strided(Op):
     start: int | None
     step: int
     length: int  # of the result
-    positional = True
+    positional = copies = True
+    array_inputs = 1
 
     def _signature(self, x: Spec, inverse: bool) -> Signature:
         window = None if self.start is None else Window(self.axis, self.step, self.start, inverse=inverse)
@@ -72,6 +73,10 @@ class Pad(_Strided):
 
     chunks: tuple[int, ...]
 
+    @cached_property
+    def fusion(self) -> Fusion:
+        return Fusion("shift" if self.step == 1 else None)
+
     def signature(self, x: Spec, *start: Spec) -> Signature:
         plain = self._signature(x, inverse=True)
         return Signature(plain.inputs, plain.output, plain.shape, x.dtype, chunks={self.axis: self.chunks})
@@ -90,6 +95,7 @@ class Pad(_Strided):
 class Concatenate(Op):
     axis: int
     chunks: tuple[int, ...] | None = None  # along the axis; by default those of the parts
+    fusion = Fusion("shift")
 
     def signature(self, *parts: Spec) -> Signature:
         first, axis = parts[0], self.axis

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from math import inf, prod
 from typing import Generic, NamedTuple, TypeVar
@@ -12,7 +13,17 @@ from locograd._graph import Axis, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.layout import detach
 from locograd._ops.linalg.contract import matmul
 from locograd._ops.linalg.matrices import FIRST, NEITHER, Gradients, matrix_product
-from locograd._ops.math.elementwise import add, broadcast_axes, call, divide, mul_no_nan, multiply, subtract, where
+from locograd._ops.math.elementwise import (
+    KERNEL_FLOATS,
+    add,
+    broadcast_axes,
+    call,
+    divide,
+    mul_no_nan,
+    multiply,
+    subtract,
+    where,
+)
 from locograd._ops.movement.shape import reshape, swap_last
 from locograd._ops.movement.slicing import concatenate, slice_axis
 from locograd._ops.random import UINT64, RandomBits, flat_indices, philox
@@ -164,10 +175,22 @@ class AttentionParams:
 
 
 @dataclass(frozen=True)
-class Attention(Op):
+class _AttentionOp(Op):
     params: AttentionParams
     positional = True
+    kernel_dtypes = KERNEL_FLOATS
 
+    @cached_property
+    def random(self) -> bool:
+        return bool(self.params.dropout)
+
+    @cached_property
+    def array_inputs(self) -> int | None:
+        return -1 if self.random else None
+
+
+@dataclass(frozen=True)
+class Attention(_AttentionOp):
     def signature(self, *operands: Spec) -> Signature:
         params = self.params
         value = params.named(operands).vectors[-1]
@@ -206,11 +229,8 @@ class Attention(Op):
 
 
 @dataclass(frozen=True)
-class AttentionBack(Op):
+class AttentionBack(_AttentionOp):
     """The gradients of the queries, keys and values: stacked if they are, or else flat and end to end."""
-
-    params: AttentionParams
-    positional = True
 
     def signature(self, grad: Spec, *operands: Spec) -> Signature:
         params = self.params

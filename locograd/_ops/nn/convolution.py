@@ -8,6 +8,7 @@ from locograd._base.chunks import Shape
 from locograd._base.errors import ShapeError
 from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.linalg.matrices import NEITHER, Gradients, matrix_product
+from locograd._ops.math.elementwise import KERNEL_FLOATS
 from locograd._ops.nn.sliding import SPATIAL, Pair, Sliding
 from locograd._ops.summation import total_dtype
 
@@ -20,6 +21,7 @@ class _Bilinear(Op):
     groups: int
     gradients: Gradients = field(default=NEITHER, kw_only=True)
     positional = True
+    kernel_dtypes = KERNEL_FLOATS
 
     @property
     def _channels(self) -> tuple[Label | None, Label | None]:

@@ -8,6 +8,7 @@ import numpy as np
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import accumulator
 from locograd._graph import Axis, Node, Op, Place, Signature, Spec, apply
+from locograd._ops.math.elementwise import KERNEL_FLOATS
 from locograd._ops.nn.sliding import SPATIAL, Pair, Sliding
 from locograd._ops.summation import total_dtype
 
@@ -18,6 +19,7 @@ _LABELS = ("batch", "channel", *SPATIAL)
 class _Pooling(Op):
     sliding: Sliding
     positional = True
+    kernel_dtypes = KERNEL_FLOATS
 
     def _number(self, tap: Pair) -> int:
         return tap[0] * self.sliding.kernel[1] + tap[1]

@@ -10,7 +10,7 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._graph import Node, Op, Signature, Spec, apply
 from locograd._ops.linalg.contract import contract, matmul
 from locograd._ops.linalg.matrices import FIRST, matrix_product
-from locograd._ops.math.elementwise import Elementwise, add, call, mul_no_nan, where
+from locograd._ops.math.elementwise import KERNEL_FLOATS, Elementwise, add, call, mul_no_nan, where
 from locograd._ops.movement.shape import reshape
 from locograd._ops.movement.slicing import concatenate, slice_axis, zero_pad
 from locograd._ops.nn.rnn_cells import CELLS, Values
@@ -27,6 +27,7 @@ class Recur(Op):
     """
 
     cell: str
+    kernel_dtypes = KERNEL_FLOATS
 
     def signature(self, gates: Spec, first: Spec, weight: Spec, bias: Spec) -> Signature:
         inputs = (_SEQUENCE, _SEQUENCE[1:], (None, None), (None,))
@@ -61,6 +62,7 @@ class RecurBack(Op):
     """The gradients of each step's gates, and in one more step that of the first state, padded with zeros."""
 
     cell: str
+    kernel_dtypes = KERNEL_FLOATS
 
     def signature(self, grad: Spec, gates: Spec, recurrent: Spec, states: Spec, weight: Spec) -> Signature:
         shape = (*states.shape[:2], CELLS[self.cell].gate_gradients * weight.shape[1])

@@ -84,8 +84,7 @@ class BlockScan(_Running):
     """Along an axis cut at `edges`. The last input has the result at the end of each block."""
 
     edges: Edges
-    positional = True
-    fixed_chunks = True
+    positional = fixed_chunks = True
 
     def _before(self) -> Blocks:
         count = len(self.edges) - 1
@@ -116,8 +115,7 @@ class BlockTotals(Op):
     run: ScanRule
     edges: Edges
     together: bool
-    positional = True
-    fixed_chunks = True
+    positional = fixed_chunks = True
 
     def signature(self, *operands: Spec) -> Signature:
         x, axis, count = operands[0], self.run.axis, len(self.edges) - 1

@@ -1,15 +1,27 @@
 """Reductions. All keep the reduced axes, with length one."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf, nan, prod
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import FLOAT32, FLOAT64, INT64, DType, accumulator
 from locograd._base.errors import ShapeError
-from locograd._graph import Node, Op, Signature, Spec, apply
+from locograd._graph import Fusion, Node, Op, Signature, Spec, apply
 from locograd._ops.layout import detach, layout_like
-from locograd._ops.math.elementwise import add, call, cast, divide, mul_no_inf, mul_no_nan, multiply, subtract, where
+from locograd._ops.math.elementwise import (
+    KERNEL_NUMBERS,
+    add,
+    call,
+    cast,
+    divide,
+    mul_no_inf,
+    mul_no_nan,
+    multiply,
+    subtract,
+    where,
+)
 from locograd._ops.math.singular import straight_through
 from locograd._ops.movement.shape import along_axis, broadcast, reshape
 from locograd._ops.reductions.scaled import ldexp, scaled_product, split_product
@@ -62,6 +74,16 @@ class Reduce(Op):
 
     combine: str
     axes: tuple[int, ...]
+    reduces = True
+    kernel_dtypes = KERNEL_NUMBERS
+
+    @cached_property
+    def linear(self) -> bool:
+        return self.combine == "add"
+
+    @cached_property
+    def fusion(self) -> Fusion:
+        return Fusion("reduce", self.combine, self.axes) if self.combine in ("add", "maximum", "minimum") else Fusion()
 
     @property
     def name(self) -> str:
@@ -120,6 +142,7 @@ class LogSumExp(Op):
     """log(sum(exp(x))), without overflow."""
 
     axes: tuple[int, ...]
+    reduces = True
 
     @property
     def name(self) -> str:
@@ -144,6 +167,7 @@ class ArgReduce(Op):
 
     function: str
     axis: int
+    reduces = True
 
     @property
     def name(self) -> str:

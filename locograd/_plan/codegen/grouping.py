@@ -7,7 +7,6 @@ from heapq import heappop, heappush
 from math import prod
 from typing import TypeAlias
 
-from locograd._ops.reductions.reduce import Reduce
 from locograd._plan.grid import View
 from locograd._plan.partition.stage import Fetched, Use
 
@@ -63,17 +62,17 @@ class _Grouping:
         rows: dict[View, tuple[int, ...]] = {}
         for use in uses:
             op, source = use.node.op, self._operands[use][0]
-            if isinstance(op, Reduce) and self.consumers[use] and _is_row(op.axes, source.node.shape):
-                rows.setdefault(source.view, op.axes)
+            if op.fusion.role == "reduce" and self.consumers[use] and _is_row(op.fusion.axes, source.node.shape):
+                rows.setdefault(source.view, op.fusion.axes)
         numbers: dict[View, int] = {}
         for use in uses:
             op, operands = use.node.op, self._operands[use]
-            if isinstance(op, Reduce):
+            if op.fusion.role == "reduce":
                 view = operands[0].view
                 row = set(rows.get(view, ()))
-                if row.isdisjoint(op.axes) or row.issubset(op.axes):
+                if row.isdisjoint(op.fusion.axes) or row.issubset(op.fusion.axes):
                     self._loops[use] = numbers.setdefault(view, len(numbers))
-                    (self._per_row if row == set(op.axes) else self._ends).add(use)
+                    (self._per_row if row == set(op.fusion.axes) else self._ends).add(use)
             elif like := [x for x in operands if x in self._per_row and x.node.shape == use.node.shape]:
                 self._loops[use] = self._loops[like[0]]
                 self._per_row.add(use)
@@ -109,7 +108,9 @@ class _Grouping:
 
     def _fills_loops(self, operand: Use | Fetched, use: Use) -> bool:
         """Whether `use` reads an element of `operand` at each turn of its loops."""
-        return isinstance(use.node.op, Reduce) or (use not in self._per_row and operand.node.shape == use.node.shape)
+        return use.node.op.fusion.role == "reduce" or (
+            use not in self._per_row and operand.node.shape == use.node.shape
+        )
 
     def hasten_reductions(self) -> None:
         """A group that leaves only sums becomes a by-product of one that has its operands at hand.

@@ -5,9 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from locograd._graph import topological
-from locograd._kernels import can_compile, is_shift
-from locograd._ops.math.elementwise import FUNCTIONS, Elementwise
-from locograd._ops.reductions.reduce import Reduce
+from locograd._kernels import can_compile
 from locograd._plan.codegen.grouping import Operands, group_for_fusion
 from locograd._plan.partition.stage import Fetched, Use
 
@@ -57,12 +55,16 @@ def _never_stored(uses: Sequence[Use], operands: Operands, wanted: Collection[Us
             readers[operand].append(use)
     shifts: set[Use] = set()
     for use in reversed(uses):
-        if is_shift(use.node.op) and use not in wanted and all(r in chained or r in shifts for r in readers[use]):
+        if (
+            use.node.op.fusion.role == "shift"
+            and use not in wanted
+            and all(r in chained or r in shifts for r in readers[use])
+        ):
             shifts.add(use)
     candidates = [
         use
         for use in uses
-        if use in chained and use not in wanted and isinstance(use.node.op, Elementwise)
+        if use in chained and use not in wanted and use.node.op.fusion.role == "map"
         if all(reader in chained and reader.node.spec.size <= use.node.spec.size for reader in readers[use])
     ]
     return shifts | _repeatable(candidates, operands)
@@ -79,22 +81,17 @@ def _repeatable(candidates: Sequence[Use], operands: Operands) -> set[Use]:
         large = [operand for operand in operands[use] if operand.node.spec.size == use.node.spec.size]
         bases = {base.get(operand, operand) for operand in large}
         steps = {use}.union(*(recipe.get(operand, ()) for operand in large))
-        if len(bases) == 1 and sum(map(_cost, steps)) <= _DEAREST_REPEAT and _stands_in(stored := bases.pop(), use):
+        cost = sum(step.node.op.fusion.cost for step in steps)
+        if len(bases) == 1 and cost <= _DEAREST_REPEAT and _stands_in(stored := bases.pop(), use):
             base[use], recipe[use] = stored, steps
     return {use for use in candidates if use in base}
-
-
-def _cost(use: Use) -> int:
-    return 1 if FUNCTIONS[use.node.op.name].source else 8 if use.node.dtype.itemsize == 4 else 32
 
 
 def _stands_in(stored: Use | Fetched, use: Use) -> bool:
     """Random bits, say, are larger than the mask that is made of them, and wanted for nothing else."""
     node = stored.node
     is_mask = use.node.dtype.kind == "b" and node.dtype.kind == "f"
-    return (is_mask or node.spec.nbytes <= use.node.spec.nbytes) and not (
-        is_shift(node.op) or isinstance(node.op, Reduce)
-    )
+    return (is_mask or node.spec.nbytes <= use.node.spec.nbytes) and node.op.fusion.role not in ("shift", "reduce")
 
 
 def _kernel(group: Sequence[Use], outputs: list[Use], operands: Operands, skipped: set[Use]) -> Kernel:
@@ -108,7 +105,7 @@ def _kernel(group: Sequence[Use], outputs: list[Use], operands: Operands, skippe
     results: list[Use | Fetched] = [*outputs]
     for value in topological(results, inside):
         if isinstance(value, Use) and inside(value):
-            (kernel.shifts if is_shift(value.node.op) else kernel.links).append(value)
+            (kernel.shifts if value.node.op.fusion.role == "shift" else kernel.links).append(value)
         else:
             kernel.inputs.append(value)
     return kernel

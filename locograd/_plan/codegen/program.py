@@ -6,8 +6,6 @@ from math import gcd
 
 from locograd._base.chunks import region_shape, region_size, sizes_of
 from locograd._kernels import FusedKernel, ShiftedKernel, handwritten_kernel, to_fused_op
-from locograd._ops.linalg.contract import Contract
-from locograd._ops.reductions.reduce import Reduce
 from locograd._plan.codegen.kernels import Kernel, calls_for
 from locograd._plan.data import Demand, Export, Instruction, Program, Tiling
 from locograd._plan.grid import Spot, dims_of, region_at
@@ -90,11 +88,11 @@ class _Compiler:
 
     @staticmethod
     def _precedes_tiles(value: Use | Fetched, dim: int) -> bool:
-        return isinstance(value, Fetched) or value.node.op.loads or value.labels[dim] is None
+        return isinstance(value, Fetched) or value.node.op.reads_storage or value.labels[dim] is None
 
     def _tiling(self) -> Tiling | None:
         uses = self.stage.operands
-        if not self.chunk or any(use.node.op.stores or use.node.op.fixed_chunks for use in uses):
+        if not self.chunk or any(use.node.op.writes_storage or use.node.op.fixed_chunks for use in uses):
             return None
         largest = max(self.values, key=lambda value: self._nbytes(value, self.chunk))
         dim = largest.view[0].dim if largest.view else None
@@ -130,7 +128,7 @@ class _Compiler:
     def _pays(self, group: Sequence[Use]) -> bool:
         if self.on_gpus and self.repeated and any(use.node.spec.size > 2 for use in group):
             return True  # each op would be a launch, however small; scalars and keys stay on the host
-        is_lone_reduction = len(group) == 1 and isinstance(group[0].node.op, Reduce)
+        is_lone_reduction = len(group) == 1 and group[0].node.op.reduces
         if len(group) >= _SHORTEST_SMALL_CHAIN and group[-1].node.spec.size > 1 and self._follows_large_step:
             return True
         return (self.repeated or not is_lone_reduction) and any(map(self._worth_compiling, group))
@@ -154,7 +152,7 @@ class _Compiler:
     def _single(self, use: Use) -> Instruction:
         node, operands = use.node, self.stage.operands[use]
         kernel = handwritten_kernel(node.op, [source.dtype for source in node.inputs])
-        pays = self._worth_compiling(use) and not (self.only_blas and isinstance(node.op, Contract))
+        pays = self._worth_compiling(use) and not (self.only_blas and node.op.calls_blas)
         return Instruction(
             node.op.name,
             kernel if kernel and pays else node.op.forward,

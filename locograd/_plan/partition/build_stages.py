@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from locograd._base.chunks import Edges, edges_of, even_sizes
 from locograd._graph import Node, in_recorded_order, topological
-from locograd._ops.math.elementwise import Elementwise
 from locograd._plan.key import Machine, PlanKey
 from locograd._plan.partition.merge import merge_groups
 from locograd._plan.partition.producer_fusion import ProducerFusion
@@ -42,7 +41,7 @@ def _spread_cuts(order: Sequence[Node], outputs: Sequence[Node], key: PlanKey) -
         node: edges_of(even_sizes(node.shape[0], count))
         for node in outputs
         if node in from_cut
-        and isinstance(node.inputs[0].op, Elementwise)
+        and node.inputs[0].op.elementwise
         and not (node.spec.is_chunked or node.spec.locales)
         and node.spec.size >= _SMALLEST_SPREAD
         and node.shape[0] > 1

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 
 from locograd._base.chunks import Edges, region_size
 from locograd._graph import Label, Node, Spec, Window
-from locograd._ops.storage import ReadRows
 from locograd._plan.grid import Grid, View, as_proportions, region_at
 from locograd._plan.partition.merge import set_bits
 from locograd._plan.partition.stage import Fetched, Use
@@ -97,7 +96,7 @@ class ProducerFusion:
         form = node.form
         if node.payload is not None or form.is_partial or node.spec.locales not in (None, grid.locales):
             return None
-        if grid.locales and isinstance(node.op, ReadRows):  # a loader's open chunks stay spread over all locales
+        if grid.locales and node.op.uses_all_locales:
             return None
         labels: list[Label | None] = [None] * len(grid.dims)
         for axis, (extent, label) in enumerate(zip(view, form.signature.output, strict=True)):
@@ -131,7 +130,7 @@ def _collects(grid: Grid, view: View, root: Use) -> bool:
 
 def _can_recut(node: Node, axis: int) -> bool:
     """Whether `node` can be computed in other chunks along `axis` than its own, at no extra cost."""
-    if node.op.loads or node.op.fixed_chunks:
+    if node.op.reads_storage or node.op.fixed_chunks:
         return False
     label = node.form.signature.output[axis]
     axes = [item for axes in node.form.signature.inputs for item in axes]

@@ -8,7 +8,7 @@ from math import prod
 from locograd._base.dtypes import FLOAT32, FLOAT64
 from locograd._graph import Node, apply
 from locograd._ops.layout import Rechunk, layout_like
-from locograd._ops.math.elementwise import Elementwise, add, call, cast, subtract, where
+from locograd._ops.math.elementwise import add, call, cast, subtract, where
 from locograd._ops.movement.shape import Broadcast, Reshape, broadcast, reshape
 from locograd._ops.reductions.reduce import NARROW_TERMS, LogSumExp, Reduce, reduce
 from locograd._ops.reductions.scaled import ldexp, split_product
@@ -19,22 +19,22 @@ def lower_node(node: Node) -> Node:
     op = node.op
     if isinstance(op, LogSumExp) and not node.form.is_partial:
         return _log_sum_exp(node.inputs[0], op.axes)
-    if isinstance(op, Reduce | LogSumExp) and node.form.is_partial and node.dtype.kind == "f":
-        return _across_chunks(node, op)
-    if isinstance(op, Elementwise):
+    if op.reduces and len(node.inputs) == 1 and node.form.is_partial and node.dtype.kind == "f":
+        return _across_chunks(node)
+    if op.elementwise:
         return _before_broadcasting(node)
     if isinstance(op, Reshape) and isinstance(node.inputs[0].op, Reshape):
         return reshape(node.inputs[0].inputs[0], node.shape)
     return node
 
 
-def _across_chunks(node: Node, op: Reduce | LogSumExp) -> Node:
+def _across_chunks(node: Node) -> Node:
     """The chunks' results are merged one after another, which must neither overflow nor pile up rounding."""
-    (x,), combine = node.inputs, node.form.signature.combine
-    if combine == "multiply":
+    op, (x,), signature = node.op, node.inputs, node.form.signature
+    if isinstance(op, Reduce) and op.combine == "multiply":
         return layout_like(cast(ldexp(*split_product(x, op.axes)), node.dtype), node.spec)
-    is_long = prod(len(x.spec.edges[axis]) - 1 for axis in op.axes) > NARROW_TERMS
-    if combine in ("add", "logaddexp") and node.dtype == FLOAT32 and is_long:
+    terms = prod(len(edges) - 1 for label, edges in node.form.splits.items() if label not in signature.output)
+    if signature.combine not in ("maximum", "minimum") and node.dtype == x.dtype == FLOAT32 and terms > NARROW_TERMS:
         return cast(apply(op, cast(x, FLOAT64)), FLOAT32)
     return node
 

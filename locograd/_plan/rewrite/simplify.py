@@ -66,7 +66,7 @@ class _Canonical:
             return input_node(self._known[node], node.spec)
         if node.payload is not None:
             return self._constant(node)
-        if isinstance(node.op, Alias):
+        if node.op.alias:
             return inputs[0]
         fresh = Node(node.form, inputs, False, node.origin)
         if (node.op, inputs) not in self._by_recipe:

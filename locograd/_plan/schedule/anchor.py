@@ -25,7 +25,7 @@ def anchor_of(stage: Stage, readers: Mapping[Use, Reader], locales: int) -> Fetc
     inputs = [fetched for fetched in stage.fetched if fetched.node.spec.is_chunked and dims_of(fetched.view)]
     if len(stage.grid.dims) < 2 or not inputs:
         return None
-    loads = [use for use in stage.operands if use.node.op.loads]
+    loads = [use for use in stage.operands if use.node.op.reads_storage]
     exports = [use for use in stage.exports if use in readers and dims_of(readers[use].view)]
     candidates: list[Fetched | Use] = [*(item for item in inputs if not item.node.form.is_partial), *exports]
     if not candidates:

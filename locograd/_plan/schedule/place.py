@@ -146,7 +146,7 @@ def _leading_input(stage: Stage) -> Fetched | None:
 
     candidates = [fetched for fetched in stage.fetched if len(dims_of(fetched.view)) == len(stage.grid.dims)]
     largest = max(candidates, key=lambda fetched: (fetched.node.spec.nbytes, pieces(fetched)), default=None)
-    loaded = max((use.node.spec.nbytes for use in stage.operands if use.node.op.loads), default=0)
+    loaded = max((use.node.spec.nbytes for use in stage.operands if use.node.op.reads_storage), default=0)
     if largest is None or pieces(largest) < stage.grid.points or largest.node.spec.nbytes < loaded:
         return None
     return largest

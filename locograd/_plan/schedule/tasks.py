@@ -158,7 +158,7 @@ class _Scheduler:
 
         given = share([use for use in stage.exports if not use.node.form.is_partial]) + shared(list(stage.exports))
         taken = share(list(stage.fetched))
-        loaded = share([use for use in stage.operands if use.node.op.loads])
+        loaded = share([use for use in stage.operands if use.node.op.reads_storage])
         load = max(given / self._bundle_limit, loaded / _LARGEST_LOAD)
         load = max(load, (taken + shared(list(stage.fetched))) / (self.key.machine.budget // 8))
         return load, share(list(stage.operands)) + taken
