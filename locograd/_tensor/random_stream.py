@@ -1,7 +1,7 @@
-"""The state of the random numbers: a seed, and the number of the next draw.
+"""The global random state, `STREAM`: a seed, and a counter that gives each draw its own Philox key.
 
-A draw's number is made of the optimizer steps taken and the draws since the last of them. So whatever
-happens between a trainer's steps cannot shift the draws inside them.
+Draws are numbered in the order they are recorded, and an optimizer's step does not change that. A training run
+also numbers them by its step, so whatever happens between its steps cannot shift the draws inside them.
 """
 
 import secrets
@@ -19,26 +19,39 @@ _BETWEEN_STEPS = 1 << 31  # orders from here on are never those of a trainer's s
 
 
 class Position(NamedTuple):
+    """The number of the next draw: a training run's step, and the draws since. Checkpoints store it."""
+
     step: int
     order: int
 
 
-class _Stream:
+class _RandomStream:
+    """Hands out the keys of random draws, as `jax.random.split` would on one hidden key."""
+
     def __init__(self) -> None:
         self.restart(secrets.randbits(64))
         self._folded: tuple[Node, ...] = ()
 
     def restart(self, seed: int) -> None:
         self.seed, self.position = seed, Position(0, 0)
+        self.optimizer_steps = 0  # those of plain loops, since seeding; no draw depends on it
+
+    @property
+    def steps_taken(self) -> int:
+        """The training steps since seeding, in runs and in plain loops. A loader's default seed depends on it."""
+        return self.position.step + self.optimizer_steps
 
     def seeded(self, seed: int) -> ModeScope:
         """Draw from another seed, and then go on as if nothing had been drawn."""
-        return ModeScope((self, "seed", seed % (1 << 64)), (self, "position", Position(0, 0)))
+        return ModeScope(
+            (self, "seed", seed % (1 << 64)), (self, "position", Position(0, 0)), (self, "optimizer_steps", 0)
+        )
 
     def bits(self, shape: Shape) -> Node:
+        """Record one draw: random uint64 values, each a function of the key and of its own index."""
         step, order = self.position
         self.position = Position(step, order + 1)
-        key = literal([self.seed, step << 32 | order], UINT64)
+        key = literal([self.seed, (step << 32) + order], UINT64)
         for number in self._folded:
             # Each iteration, or block, has a seed of its own. The arithmetic wraps around.
             key = add(
@@ -51,12 +64,14 @@ class _Stream:
         return ModeScope((self, "_folded", (*self._folded, number)))
 
     def next_step(self) -> None:
+        """Go on to the draws of a training run's next step."""
         self.position = Position(self.position.step + 1, 0)
 
     def in_step(self, first: Position, steps_since: int) -> ModeScope:
-        """Draw as a plain loop would, `steps_since` optimizer steps after it stood at `first`."""
+        """Within the block, draw the numbers of step `steps_since` of a run that began at `first`."""
         self.position = max(self.position, Position(first.step + steps_since + 1, _BETWEEN_STEPS))  # for afterwards
-        return ModeScope((self, "position", Position(first.step + steps_since, 0) if steps_since else first))
+        position = Position(first.step + steps_since, 0) if steps_since else first
+        return ModeScope((self, "position", position), (self, "optimizer_steps", self.optimizer_steps))
 
 
-STREAM = _Stream()
+STREAM = _RandomStream()

@@ -157,7 +157,7 @@ class Optimizer:
         update = self._start()
         update.wait()
         update.commit()
-        STREAM.next_step()
+        STREAM.optimizer_steps += 1
         return loss
 
     def state_dict(self) -> dict[str, Any]:

@@ -46,6 +46,26 @@ def test_a_state_dict_resumes_exactly():
     assert (resumed.step_count, resumed.lr) == (6, 0.1)
 
 
+@pytest.mark.parametrize("dtype", ["float64", lg.bfloat16], ids=["float64", "bfloat16"])
+@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW, optim.Muon, optim.LBFGS, optim.NoOp])
+def test_a_step_does_not_move_the_random_numbers(kind, dtype):
+    w = lg.ones((2, 2), dtype, requires_grad=True)
+    optimizer = kind([w], lr=0.1)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := (w * w).sum()).backward()
+        return loss
+
+    def draws(between):
+        lg.random.seed(1)
+        return [(lg.random.uniform().item(), between())[0] for _ in range(3)]
+
+    expected = draws(lambda: None)
+    assert draws(lambda: optimizer.step(closure)) == expected
+    assert len(set(expected)) == optimizer.step_count == 3
+
+
 def test_groups_have_their_own_options_and_a_parameter_without_a_gradient_stays():
     a, b, idle = (lg.tensor(1.0, requires_grad=True) for _ in range(3))
     optimizer = optim.SGD([{"params": [a, idle]}, {"params": b, "lr": 0.5}], lr=0.25, weight_decay=1)

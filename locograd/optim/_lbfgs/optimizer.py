@@ -129,7 +129,7 @@ class LBFGS(Optimizer):
         except BaseException:
             run_uninterrupted(roll_back)
             raise
-        STREAM.next_step()
+        STREAM.optimizer_steps += 1
         return descent.first_loss
 
     def state_dict(self) -> dict[str, Any]:
