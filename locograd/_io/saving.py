@@ -77,6 +77,12 @@ def load(path: Any, *, previous: bool = False, storage_options: dict[str, Any] |
     return load_weights(path)
 
 
+def unmatched_keys(own: Mapping[str, Tensor], state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The names that `state` lacks, and those that `own` lacks. Tied weights need only one of their names."""
+    found = {id(value) for name, value in own.items() if name in state}
+    return [name for name, value in own.items() if id(value) not in found], [name for name in state if name not in own]
+
+
 def state_for(own: Mapping[str, Tensor], path: Any, strict: bool, options: dict[str, Any] | None) -> dict[str, Any]:
     """The state at `path` for a module whose own is `own`. What it will take is read, checked and laid out."""
     state = load(path, storage_options=options)
@@ -87,9 +93,8 @@ def state_for(own: Mapping[str, Tensor], path: Any, strict: bool, options: dict[
     shared = [name for name in own if name in state]
     problems = [problem for name in shared if (problem := _misfit(name, state[name], own[name]))]
     if strict or not shared:
-        found = {id(own[name]) for name in shared}  # tied weights need only one of their names
-        problems += [f"{name} is missing" for name in own if id(own[name]) not in found]
-        problems += [f"{name} is unexpected" for name in state if name not in own]
+        missing, unexpected = unmatched_keys(own, state)
+        problems += [f"{name} is missing" for name in missing] + [f"{name} is unexpected" for name in unexpected]
     if problems:
         more = f"; and {len(problems) - _LISTED} more" * (len(problems) > _LISTED)
         raise CheckpointError(f"{path} holds the state of another model: {'; '.join(problems[:_LISTED])}{more}")
