@@ -5,13 +5,16 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # Only the modules that are used get compiled, so they must be allowed to keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-peers test-install test-large test-faults test-network test-notebooks test-stand-in test-gpu lint docs pictures bench
+.PHONY: demo test test-docs test-oldest test-peers test-install test-large test-faults test-network test-notebooks test-stand-in test-gpu lint docs pictures bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/train_classifier.py
 
 test: .venv/has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-docs: .venv/has-test
+	$(BIN)/python -m pytest -m docs -n 2 --dist worksteal tests/docs tests/examples
 
 test-peers: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile

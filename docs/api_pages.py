@@ -34,7 +34,7 @@ def topics() -> dict[tuple[str, ModuleType], list[str]]:
     pages = defaultdict(list, {(title, locograd): [] for title in TOPICS.values()})
     for name in locograd.__all__:
         if not inspect.ismodule(value := getattr(locograd, name)):
-            folder = "_tensor" if name in CONSTANTS else value.__module__.split(".")[1]
+            folder = "_tensor" if name in CONSTANTS else value.__module__.removeprefix("locograd.").split(".")[0]
             pages[TOPICS.get(folder, TOPICS["_tensor"]), locograd].append(name)
     for module in public_modules():
         names = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]

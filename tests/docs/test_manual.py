@@ -1,31 +1,38 @@
-"""The documentation's code runs, and it names everything public."""
+"""The manual's code runs, its links lead somewhere, and what it quotes is real."""
 
 import doctest
 import importlib
 import pkgutil
 import re
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
 import numpy as np
 import pytest
 
 import locograd as lg
+from tests.docs.pages import PAGES, ROOT, code_of, run_python
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "cluster" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+GUIDES = [page for page in PAGES if page.parent.name == "guide" and page.name != "index.md"]
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.docs
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page.read_text())], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_a_pages_code_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text(code_of(page))
-    result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    run_python("-c", code_of(page.read_text()), folder=tmp_path)
+
+
+@pytest.mark.docs
+def test_the_pictures_can_be_drawn_again(tmp_path):
+    script = shutil.copy(ROOT / "docs" / "pictures" / "draw.py", tmp_path)
+    run_python(script, folder=tmp_path)
+    drawn, kept = ({path.name for path in folder.glob("*.svg")} for folder in (tmp_path, ROOT / "docs" / "pictures"))
+    assert drawn == kept
+
+
+def test_each_guide_opens_with_an_example():
+    assert GUIDES and [page.name for page in GUIDES if "```python" not in page.read_text().split("\n## ")[0]] == []
 
 
 def test_docstring_examples_hold():
@@ -34,16 +41,18 @@ def test_docstring_examples_hold():
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
 
 
-def test_the_reference_has_every_public_name_and_no_other():
+def test_every_public_name_has_a_docstring():
     paths = [module.name for module in pkgutil.walk_packages(lg.__path__, "locograd.") if "._" not in module.name]
-    public = {f"{path}.{name}" for path in ["locograd", *paths] for name in importlib.import_module(path).__all__}
-    listed = re.findall(r"^\| `lg(\.[\w.]+)` \| \S", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE)
-    assert {f"locograd{name}" for name in listed} == public, "run: make reference"
+    modules = map(importlib.import_module, ["locograd", *paths])
+    public = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    assert [name for name, value in public.items() if callable(value) and not value.__doc__] == []
 
 
 def test_troubleshooting_quotes_real_messages():
     source = " ".join(path.read_text() for path in (ROOT / "locograd").rglob("*.py")).replace("\\'", "'")
-    quoted = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs" / "troubleshooting.md").read_text(), re.MULTILINE)
+    quoted = re.findall(
+        r"^\| `(.+?)` \|", (ROOT / "docs" / "reference" / "troubleshooting.md").read_text(), re.MULTILINE
+    )
     assert quoted and [message for message in quoted if message not in source] == []
 
 

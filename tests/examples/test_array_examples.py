@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -27,6 +29,7 @@ def test_matrix_factorisation_fills_the_gaps_to_below_the_noise():
     assert result["error in the gaps"] < 0.1 < 1 < result["spread of the values"]
 
 
+@pytest.mark.docs
 def test_a_diffusivity_field_is_recovered_and_plotted(tmp_path):
     result = printed("diffusivity.py", f"--size 24 --steps 18 --iterations 8 --plot {tmp_path / 'plot.png'}")
     assert result["error, over that of the first guess"] < 0.5

@@ -27,6 +27,7 @@ def accuracy(output):
     return float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1])
 
 
+@pytest.mark.docs
 def test_the_demo_reaches_97_percent():
     assert accuracy(run(sys.executable, EXAMPLE)) >= 97
 
