@@ -1,8 +1,11 @@
-"""The graph of op records: what a computation is, before anyone decides how to run it."""
+"""The computation graph: nodes that apply ops to inputs, with no decision yet on how or where they run.
+
+Start with `op` (what an op declares), `signature` (how its axes may be chunked) and `node` (recording).
+"""
 
 from locograd._graph.node import Node, apply, grad_mode, in_recorded_order, keeping_origin, recording, topological
 from locograd._graph.op import Fusion, Op, Place
-from locograd._graph.signature import Axis, Label, Signature, Spec, Window
+from locograd._graph.signature import Axis, Label, Signature, Spec, Window, reduction
 
 __all__ = [
     "Axis",
@@ -19,5 +22,6 @@ __all__ = [
     "in_recorded_order",
     "keeping_origin",
     "recording",
+    "reduction",
     "topological",
 ]

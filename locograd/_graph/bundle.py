@@ -1,4 +1,4 @@
-"""An op with several results is a bundle, and a member for each result. Plans contain neither."""
+"""Ops with several results, like XLA's tuples: one `Bundle` node, and a `Member` node for each result."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ BUNDLE_SPEC = Spec.of((2,), FLOAT64)
 
 @dataclass(frozen=True)
 class Bundle(Op):
-    """The results of ``build(*inputs)``. `build` is pure, and equal builders give equal graphs.
+    """The results of ``build(*inputs)``, a pure function that the planner expands. Equal builders give equal graphs.
 
     A subclass's `backward` takes a mapping from its members to their gradients.
     """
@@ -29,6 +29,8 @@ class Bundle(Op):
 
 @dataclass(frozen=True)
 class Member(Op):
+    """One result of a `Bundle`. Plans contain neither."""
+
     position: int
     spec: Spec
 

@@ -1,4 +1,4 @@
-"""An op applied to given specs: its signature, how its labels are cut, and the spec of its result."""
+"""Shape inference: from an op and its input specs to the shape, dtype and chunks of its result."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,17 +11,17 @@ from locograd._graph.signature import Label, Signature, Spec, Window
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    """Shared by all nodes with one op and input specs, so plan keys compare forms by identity."""
+    """An op bound to input specs. Nodes with the same op and specs share one, so plan keys compare it by identity."""
 
     op: Op
     signature: Signature
     spec: Spec
-    lengths: dict[Label, int]  # of each label that may be cut
-    splits: dict[Label, Edges]  # of each label that is cut, those of the largest input first
+    lengths: dict[Label, int]  # of each label that may be chunked
+    splits: dict[Label, Edges]  # of each label that is chunked, those of the largest input first
 
     @property
     def is_partial(self) -> bool:
-        """Whether chunks give partial results that must still be combined."""
+        """Whether a reduced axis is chunked, so that chunks give partial results that must still be combined."""
         return any(label not in self.signature.output for label in self.splits)
 
 

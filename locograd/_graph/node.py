@@ -1,4 +1,4 @@
-"""Graph nodes, how they are recorded, and how a graph is walked."""
+"""Graph nodes: recording them with `apply`, tracing them to the user's source line, and walking a graph."""
 
 import itertools
 import os
@@ -26,17 +26,16 @@ Result = TypeVar("Result")
 grad_mode: ContextVar[bool] = ContextVar("grad_mode", default=True)
 _fixed_origin: ContextVar[Origin | None] = ContextVar("fixed_origin", default=None)
 next_serial = itertools.count().__next__
-_LONG_CHAIN = 25_000
+_DEEPEST_GRAPH = 25_000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Node:
-    """An immutable value: an op and its inputs.
+    """An immutable value in the graph: an op applied to input nodes.
 
-    `payload` is an input node's run-time value. Gradients flow only through `tracked` nodes, and end at
-    those with an `owner`, a weak reference to a leaf tensor. `cached` holds the value if it is already
-    known. `backward_pass` ties a loss to its gradients; a `shared` node lies inside some loss's graph,
-    whose gradients may yet need its recipe.
+    `payload` is an input node's run-time value. Gradients flow only through `tracked` nodes, and end at those with an
+    `owner`, a weak reference to a leaf tensor. `cached` holds the value if it is already known. `backward_pass` ties a
+    loss to its gradients; a `shared` node lies inside some loss's graph, whose gradients may yet need its inputs.
     """
 
     __slots__ = (
@@ -102,7 +101,7 @@ class Node:
         return Node(form, tuple(inputs), self.tracked, self.origin, self.payload)
 
     def become(self, value: "Node") -> None:
-        """Swap the recipe for an equal input node, so that nothing that refers to this pins a graph."""
+        """Turn into the equal input node `value`, so that references to this node no longer keep its graph alive."""
         self.form, self.inputs, self.payload = value.form, (), value.payload
         self.depth, self.cached, self.backward_pass = 1, None, None
 
@@ -110,7 +109,7 @@ class Node:
         return f"<{self.op.name} {self.spec}>"
 
 
-class _BackwardLine(tuple[str, int]):
+class _BackwardSource(tuple[str, int]):
     __slots__ = ()
 
 
@@ -120,11 +119,11 @@ class _BackwardPosition(int):
 
 def of_gradient(origin: Origin) -> Origin:
     """An equal origin, by which a profile can tell the ops of a node's gradient from the node."""
-    return _BackwardPosition(origin) if isinstance(origin, int) else _BackwardLine(origin)
+    return _BackwardPosition(origin) if isinstance(origin, int) else _BackwardSource(origin)
 
 
 def is_backward(origin: Origin) -> bool:
-    return isinstance(origin, _BackwardLine | _BackwardPosition)
+    return isinstance(origin, _BackwardSource | _BackwardPosition)
 
 
 def apply(op: Op, *inputs: Node) -> Node:
@@ -136,10 +135,10 @@ def apply(op: Op, *inputs: Node) -> Node:
     form, origin = form_of(op, tuple(specs)), _fixed_origin.get()
     tracked = tracked and grad_mode.get() and form.spec.dtype in FLOATS
     node = Node(form, inputs, tracked, _users_line() if origin is None else origin)
-    if node.depth > _LONG_CHAIN and not isinstance(origin, int):
+    if node.depth > _DEEPEST_GRAPH and not isinstance(origin, int):
         warn_once(
-            f"a chain of over {_LONG_CHAIN:,} ops is waiting to be computed. If it grows in a loop, as a running "
-            "total does, add up loss.item() instead, or cut it with t = t.detach().persist()"
+            f"a chain of over {_DEEPEST_GRAPH:,} ops is waiting to be computed. If it grows in a loop, as a running "
+            "total does, add up loss.item() instead, or end it with t = t.detach().persist()"
         )
     return node
 
@@ -162,7 +161,7 @@ def recording(*, track: bool, origin: Origin | None = None) -> ModeScope:
 
 
 def from_one_line(function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
-    """Calls a function of this package. All that it records has one origin, so the stack is searched once."""
+    """Call a function of this package, searching the stack for the user's line once for all that it records."""
     if _fixed_origin.get() is not None:
         return function(*arguments, **options)
     try:  # every layer's call comes this way, and a `ModeScope` costs more

@@ -1,6 +1,6 @@
-"""The reference evaluator: every op on whole arrays, with no planner.
+"""The reference evaluator, which runs every op on whole arrays with no planner.
 
-Tests hold the planner to it, and the client uses it for a few numbers.
+It is the oracle that tests compare the planner with. The client also uses it for a few small values.
 """
 
 from collections.abc import Callable, Sequence

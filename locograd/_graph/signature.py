@@ -1,4 +1,4 @@
-"""What is known of a value before it is computed, and how an op's axes relate."""
+"""The type of a value (`Spec`), and the labels on an op's axes that say how it runs on chunks (`Signature`)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ Label: TypeAlias = int | str
 
 
 class Spec:
-    """A value's shape, dtype, chunks and, if it is pinned, the names of its locales.
+    """A value's shape, dtype and chunks, and the names of its locales if it is pinned; like JAX's `ShapedArray`.
 
-    Equal specs are one object, so comparing them costs nothing however many chunks they have.
+    Specs are interned, so comparing them costs nothing however many chunks they have.
     """
 
     __slots__ = ("__weakref__", "chunks", "dtype", "edges", "is_chunked", "locales", "ndim", "shape", "size")
@@ -52,10 +52,10 @@ _SPECS: WeakValueDictionary[tuple[object, ...], Spec] = WeakValueDictionary()
 
 @dataclass(frozen=True)
 class Window:
-    """An input axis of which each position along `label` needs a stretch, as in a slice or a convolution.
+    """An input axis of which each position along `label` needs a range, as in a slice or a convolution.
 
-    Position ``i`` needs the `extent` positions from ``i * step + offset``. With `inverse` the roles are
-    swapped: that is the window of the adjoint op.
+    Position ``i`` needs the `extent` positions from ``i * step + offset``. With `inverse` the roles are swapped: that
+    is the window of the adjoint op.
     """
 
     label: Label
@@ -76,7 +76,7 @@ class Window:
         return low, min(max(high, low), length)
 
     def edge(self, input_edge: int) -> int:
-        """Where to cut the label so that its chunks line up with a cut of the input."""
+        """Where to split the label so that its chunks line up with a chunk edge of the input."""
         middle = self.offset + (self.extent - 1) // 2
         if self.inverse:
             return input_edge * self.step + middle
@@ -90,13 +90,13 @@ Axis: TypeAlias = Label | Window | None
 
 @dataclass(frozen=True)
 class Signature:
-    """Labels on an op's axes, as in einsum. They are its rule for running on chunks.
+    """Labels on the axes of an op's inputs and output, as in einsum. They are its rule for running on chunks.
 
-    Axes with one label are cut alike (in proportion, if their lengths differ, as in a reshape). An axis
-    labelled None is never cut: it is gathered if need be. An input without a label goes to every chunk
-    along it. A label that the output lacks is cut only if `combine` names the elementwise function that
-    merges partial results. `chunks` fixes the cuts of some output axes. `locales` pins the result, or
-    unpins it if empty; by default it is pinned like its largest pinned input.
+    Axes with one label are chunked alike (in proportion, if their lengths differ, as in a reshape). An axis labelled
+    None is never chunked: it is gathered if need be. An input without a label goes to every chunk along it. A label
+    that the output lacks is chunked only if `combine` names the elementwise function that merges partial results.
+    `chunks` fixes the chunks of some output axes. `locales` pins the result, or unpins it if empty; by default it is
+    pinned like its largest pinned input.
     """
 
     inputs: tuple[tuple[Axis, ...], ...]
@@ -118,3 +118,10 @@ class Signature:
             chunks=dict(enumerate(spec.chunks)),
             locales=spec.locales or (),
         )
+
+
+def reduction(x: Spec, axes: tuple[int, ...], combine: str | None, dtype: DType | None = None) -> Signature:
+    """The signature of an op that reduces `axes` to length one. Without `combine` they are gathered first."""
+    output = tuple(None if axis in axes else axis for axis in range(x.ndim))
+    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
+    return Signature((tuple(range(x.ndim)),), output, shape, x.dtype if dtype is None else dtype, combine)

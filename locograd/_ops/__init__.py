@@ -1,3 +1,5 @@
-"""The op records, one file a family, each with the functions that record them on nodes."""
+"""The primitive ops: one file for each family, with the records and the functions that record them on nodes.
 
-from locograd._ops.math import function_table as function_table  # importing it fills the table
+An op and its adjoint share a file. The folders build on each other in the order math, movement, indexing, reductions,
+linalg, nn. Start with `math.elementwise` and `reductions.reduce`.
+"""

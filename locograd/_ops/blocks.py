@@ -1,4 +1,4 @@
-"""Windows for ops that relate uneven blocks of their result to uneven blocks of an input."""
+"""`Blocks`, the window of an op whose result and input correspond in uneven blocks, and helpers for one axis."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Blocks(Window):
-    """Positions from ``outer[j]`` to ``outer[j + 1]`` need the input from ``inner[j]`` to ``inner[j + 1]``.
+    """A window in which the positions ``outer[j]:outer[j + 1]`` need the input's ``inner[j]:inner[j + 1]``.
 
     Blocks may be empty. An op with such a window fixes the chunks of its result.
     """
@@ -30,7 +30,7 @@ class Blocks(Window):
         return (self.inner[blocks.start], self.inner[blocks.stop]) if blocks else (0, 0)
 
     def parts(self, start: int, stop: int) -> Iterator[tuple[int, Bounds, Bounds]]:
-        """For each block touched: its number, its stretch of the input, and which of its results are wanted."""
+        """For each block touched: its number, its range of the input, and which of its results are wanted."""
         for j in self.touched(start, stop):
             low, high = self.outer[j : j + 2]
             if low < high:

@@ -1,4 +1,4 @@
-"""Refusing values that are known only when they are computed."""
+"""An assertion on values, which is checked when they are computed."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from locograd._ops.movement.shape import broadcast
 
 @dataclass(frozen=True)
 class Require(Op):
-    """Its first input, provided that the second is true everywhere."""
+    """Gives its first input, or raises `ArgumentError` unless the second is true everywhere."""
 
     complaint: str
 

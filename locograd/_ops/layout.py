@@ -1,4 +1,4 @@
-"""Ops that leave values as they are: aliases, and changes of chunks or locales."""
+"""Ops that leave values unchanged: aliases, which control gradients, and changes of chunks or locales."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,14 +11,14 @@ from locograd._graph.form import Form, form_of
 
 @dataclass(frozen=True)
 class Same(Op):
-    """Gives its input as it is."""
+    """The identity. It is the base of ops that differ from it only in their gradient or in how plans treat them."""
 
     cheap = identity = True
 
     def signature(self, x: Spec) -> Signature:
         return Signature.giving(x, tuple(range(x.ndim)))
 
-    def forward(self, xp: Namespace, x: Array) -> Array:
+    def forward(self, xp: Namespace, x: Array, *others: Array) -> Array:
         return x
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
@@ -27,19 +27,19 @@ class Same(Op):
 
 @dataclass(frozen=True)
 class Alias(Same):
-    """The same value as another node, so that it can be tracked differently. Plans drop it."""
+    """A second node for a value, so that it can be tracked differently, as by `detach`. Plans drop it."""
 
     alias = True
 
 
 @dataclass(frozen=True)
 class AsGiven(Alias):
-    """What lies behind it only spells out a new tensor, which users see as given data."""
+    """Marks a new tensor, such as zeros, so that displays show it as an input and not as the ops that make it."""
 
 
 @dataclass(frozen=True)
 class Rechunk(Op):
-    """The same value in other chunks or on other locales. The planner does the moving."""
+    """The same value in other chunks or on other locales. The planner adds the transfers."""
 
     chunks: Chunks
     locales: tuple[str, ...] | None

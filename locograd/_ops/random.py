@@ -1,4 +1,4 @@
-"""Random bits as a function of a seed, a draw number and the global index: Philox 4x32-10."""
+"""Counter-based random bits (Philox 4x32-10). They depend on the seed, the draw and the index, never on chunks."""
 
 from dataclasses import dataclass
 
@@ -39,7 +39,7 @@ def flat_indices(xp: Namespace, region: Region, shape: Shape) -> Array:
 
 @dataclass(frozen=True)
 class RandomBits(Op):
-    """Its input holds the seed and the draw number."""
+    """64 random bits for each element. Its input holds the seed and the number of the draw."""
 
     shape: Shape
     positional = random = True

@@ -1,4 +1,4 @@
-"""Ops without array inputs: run-time inputs, constants and index ranges."""
+"""The leaves of a graph: run-time inputs, constants and index ranges."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,7 +16,7 @@ _OBJECT = Spec.of((), np.dtype(object))
 
 @dataclass(frozen=True)
 class Input(Op):
-    """A value given at run time, as the node's payload. It is never part of a plan's key."""
+    """A value supplied at run time, as the node's payload. The value is never part of a plan's key."""
 
     spec: Spec
 
@@ -26,7 +26,7 @@ class Input(Op):
 
 @dataclass(frozen=True)
 class Constant(Op):
-    """A value that belongs to a plan. It is kept as bytes so that NaN equals NaN, and 0 differs from -0."""
+    """A value built into a plan. It is kept as bytes so that NaN equals NaN, and 0 differs from -0."""
 
     raw: bytes
     spec: Spec
@@ -41,7 +41,7 @@ class Constant(Op):
 
 @dataclass(frozen=True)
 class Iota(Op):
-    """0, 1, 2, ..."""
+    """``arange(length)``."""
 
     length: int
     positional = cheap = True
@@ -64,7 +64,7 @@ def _input_form(spec: Spec) -> Form:
 
 
 def literal(value: Any, dtype: DType) -> Node:
-    """A scalar or a short vector that travels with each run."""
+    """A scalar or a short vector that is sent with each computation, so changing it needs no new plan."""
     array = np.array(value, dtype)
     return input_node(array, Spec.of(array.shape, dtype))
 

@@ -1,4 +1,4 @@
-"""Ops that read and write stored arrays on the locale that needs or has the chunk."""
+"""Ops that read and write stored arrays on the locale that needs or has the chunk, and the protocols they use."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from locograd._graph import Op, Place, Signature, Spec
 
 
 class Reader(Protocol):
-    """A picklable description of a stored array."""
+    """A picklable handle from which any region of a stored array can be read."""
 
     def read(self, region: Region) -> Array: ...
 
 
 class Rewritable:
-    """A reader that follows its array when that is written anew. Each computation pins it, so as not to mix two."""
+    """A reader of an array that may be overwritten. Each computation pins it to one version, so as not to mix two."""
 
     version: Hashable  # None until it is pinned
 
@@ -44,7 +44,7 @@ def pinned(payload: Any, *, thorough: bool = False) -> Any:
 
 
 class RowReader(Protocol):
-    """Knows a batch's rows, and which locale reads which."""
+    """Reads a `DataLoader` batch. It knows the batch's rows, and which locale reads which."""
 
     def read_share(self, start: int, stop: int) -> Array: ...
 
@@ -70,7 +70,7 @@ class Read(Op):
 
 @dataclass(frozen=True)
 class ReadRows(Op):
-    """A batch's rows of a stored array. Each chunk of it is read where it is needed."""
+    """A batch's rows of a stored array. Each chunk of the batch is read on the locale that needs it."""
 
     spec: Spec
     positional = reads_storage = True
@@ -86,7 +86,7 @@ class ReadRows(Op):
 
 @dataclass(frozen=True)
 class ReadOwnedRows(Op):
-    """A batch's rows as a sum: each of the readers gives the rows whose chunks it owns, and zeros for the others."""
+    """A batch's rows as a sum over locales: each gives the rows whose stored chunks it owns, and zeros elsewhere."""
 
     spec: Spec
     reads_storage = True
@@ -101,7 +101,7 @@ class ReadOwnedRows(Op):
 
 @dataclass(frozen=True)
 class Write(Op):
-    """Writes each chunk of its input, and gives the number of elements written."""
+    """Writes each chunk of its input to storage, and gives the number of elements written."""
 
     positional = writes_storage = copies = True
 

@@ -1,4 +1,4 @@
-"""Sums whose terms are added one at a time. In float32, their error would grow with the number of terms."""
+"""Accurate float32 sums for scatters and windows, which add terms one by one, so that rounding errors pile up."""
 
 from collections.abc import Callable, Iterator
 
@@ -15,7 +15,7 @@ def total_dtype(dtype: DType, terms: int) -> DType:
 
 
 def batches(count: int, width: int) -> Iterator[slice]:
-    """Of `count` rows that are `width` long."""
+    """Slices that cover `count` rows of `width` elements, a bounded number of elements at a time."""
     step = max(1, _BATCH // max(width, 1))
     return (slice(start, start + step) for start in range(0, count, step))
 

@@ -1,4 +1,4 @@
-"""Keeps work that takes several runs to one version of the arrays that it reads."""
+"""Pins stored arrays to one version, for work that reads them in several computations."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -20,16 +20,16 @@ _PINS: ContextVar[dict[int, tuple[Rewritable, Rewritable]] | None] = ContextVar(
 
 
 def share_pins() -> None:
-    """From here on, in this context, a reader is pinned only once. A long scan takes a run for each block."""
+    """From here on, in this context, pin each reader only once. A long scan is a computation for each block."""
     if _PINS.get() is None:
         _PINS.set({})
 
 
 def pin_payloads(payloads: Sequence[Any]) -> list[Any]:
-    return [_pinned(payload) if isinstance(payload, Rewritable) else payload for payload in payloads]
+    return [_pin(payload) if isinstance(payload, Rewritable) else payload for payload in payloads]
 
 
-def _pinned(reader: Rewritable) -> Rewritable:
+def _pin(reader: Rewritable) -> Rewritable:
     if (pins := _PINS.get()) is None:
         return reader.pinned()
     if id(reader) not in pins:
@@ -49,7 +49,7 @@ def while_unchanged(mask: Node) -> Node:
 
 @dataclass(frozen=True, eq=False)
 class _Watch(Rewritable):
-    """Reads as True."""
+    """A reader that gives True, and raises once any of the arrays that it watches has been overwritten."""
 
     versions: tuple[tuple[Rewritable, Any], ...]
     version = ()

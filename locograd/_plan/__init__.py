@@ -1,4 +1,9 @@
-"""The planner: a pure, cached function from a graph's structure and a cluster's shape to tasks."""
+"""The planner: a pure, cached function from a graph's structure and a cluster's shape to tasks.
+
+`plan_for` runs the passes in order: `rewrite` simplifies the graph, `partition` splits it into stages, `codegen` makes
+a program of each stage, and `schedule` makes tasks and the transfers between locales. `key` is its input, `data` its
+output.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache

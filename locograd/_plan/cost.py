@@ -1,6 +1,7 @@
-"""What a plan will move and hold."""
+"""Predicts how many bytes a plan transfers, and how much memory it needs."""
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -20,28 +21,33 @@ def lasting_bytes(plan: Plan) -> int:
     return max(held.values())
 
 
-@lru_cache(maxsize=64)
-def peak_bytes(plan: Plan) -> int:
-    """The most that any locale holds at once, its inputs and the results included."""
-    readers = plan.readers + Counter(list(plan.given))
-    held = [0] * plan.locales
+def _replay(plan: Plan) -> Iterator[tuple[Task, list[int]]]:
+    """Each task, with the bytes on each locale once it has made its results and before it frees anything."""
+    readers, held = plan.readers + Counter(list(plan.given)), [0] * plan.locales
     for piece in plan.given:
         held[plan.pieces[piece].locale] += plan.pieces[piece].nbytes
-    peak = max(held)
     for task in plan.tasks:
         for piece in task.gives:
             held[plan.pieces[piece].locale] += plan.pieces[piece].nbytes
-        working = max((plan.programs[work.program].working_bytes for work in task.works), default=0)
-        peak = max(peak, held[task.locale] + working, held[task.destination or 0])
+        yield task, held
         readers.subtract(list(task.takes))
         for piece in [*task.takes, *task.gives]:
             if not readers[piece]:
                 held[plan.pieces[piece].locale] -= plan.pieces[piece].nbytes
+
+
+@lru_cache(maxsize=64)
+def peak_bytes(plan: Plan) -> int:
+    """The most that any locale holds at once, its inputs and the results included."""
+    peak = lasting_bytes(plan)
+    for task, held in _replay(plan):
+        working = max((plan.programs[work.program].working_bytes for work in task.works), default=0)
+        peak = max(peak, held[task.locale] + working, held[task.destination or 0])
     return peak
 
 
 class TaskMemory(NamedTuple):
-    """The bytes on a task's locale as it runs in a task graph, where Dask holds or spills a task's pieces as one."""
+    """The bytes on a task's locale as it runs in a task graph, where Dask holds or spills a task's results as one."""
 
     task: Task
     held: int  # of all earlier results that are still wanted
@@ -53,22 +59,14 @@ class TaskMemory(NamedTuple):
 def task_memory(plan: Plan) -> list[TaskMemory]:
     bundle_of: dict[int, Task | int] = {piece: piece for piece in plan.given}
     sizes: dict[Task | int, int] = {piece: plan.pieces[piece].nbytes for piece in plan.given}
-    readers = plan.readers + Counter(list(plan.given))
-    held = [0] * plan.locales
-    for piece in plan.given:
-        held[plan.pieces[piece].locale] += plan.pieces[piece].nbytes
     found = []
-    for task in plan.tasks:
+    for task, held in _replay(plan):
         sizes[task] = sum(plan.pieces[piece].nbytes for piece in task.gives)
         bundle_of.update(dict.fromkeys(task.gives, task))
-        sources = {bundle_of[piece] for piece in task.takes}
+        earlier = held[task.locale] - (sizes[task] if task.destination is None else 0)
+        taken = sum(sizes[source] for source in {bundle_of[piece] for piece in task.takes})
         own = sizes[task] + max((_scratch_bytes(plan, work) for work in task.works), default=0)
-        found.append(TaskMemory(task, held[task.locale], sum(sizes[source] for source in sources), own))
-        held[task.locale if task.destination is None else task.destination] += sizes[task]
-        readers.subtract(list(task.takes))
-        for piece in [*task.takes, *task.gives]:
-            if not readers[piece]:
-                held[plan.pieces[piece].locale] -= plan.pieces[piece].nbytes
+        found.append(TaskMemory(task, earlier, taken, own))
     return found
 
 

@@ -1,4 +1,4 @@
-"""A plan, as the plain data that runners execute. Arrays that pass between tasks are numbered pieces."""
+"""A plan as plain data, which the runtime executes. The arrays that pass between tasks are numbered *pieces*."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from locograd._plan.grid import Spot, View
 
 
 class Instruction(NamedTuple):
-    """``outputs = call(xp, [place,] *inputs)`` on registers. A call with several outputs gives a tuple."""
+    """One call in a program: ``outputs = call(xp, [place,] *inputs)`` on registers. Several outputs come as a tuple."""
 
     name: str
     call: Callable[..., Any]
@@ -24,6 +24,8 @@ class Instruction(NamedTuple):
 
 
 class Export(NamedTuple):
+    """A result of a program. If `combine` is named, it is a partial result, to be merged with that function."""
+
     register: int
     view: View
     dtype: DType
@@ -31,7 +33,7 @@ class Export(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """Runs a program's body on `step` of the `units` parts of dimension `dim` at a time."""
+    """Splits a large chunk into tiles that fit the cache: `step` of the `units` parts of dimension `dim` at a time."""
 
     dim: int
     units: int
@@ -40,7 +42,7 @@ class Tiling(NamedTuple):
 
 
 class Demand(NamedTuple):
-    """The memory that one point needs at least, and the op and chunk that are most to blame."""
+    """The least memory that a program needs for one chunk, and the op and chunk shape to name if that is too much."""
 
     nbytes: int
     op: str
@@ -51,7 +53,7 @@ class Demand(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """What a stage does at one point. Its first registers hold what it fetches, then its arguments."""
+    """What a stage computes at one point of its grid. Its first registers hold what it fetches, then its arguments."""
 
     registers: int
     arguments: tuple[tuple[int, View], ...]  # slots
@@ -65,7 +67,7 @@ class Program:
 
 
 class Part(NamedTuple):
-    """``result[target] = piece[source]``, or, if `combine` is named, that function of the two."""
+    """One copy in an `Assembly`: ``result[target] = piece[source]``, or the function `combine` of the two."""
 
     piece: int
     source: tuple[Any, ...]
@@ -74,13 +76,15 @@ class Part(NamedTuple):
 
 
 class Assembly(NamedTuple):
+    """How to build one input of a program from pieces: by slicing, joining, or adding up partial results."""
+
     shape: Shape
     dtype: DType
     parts: tuple[Part, ...]
 
 
 class Work(NamedTuple):
-    """One program run at some points. Results are keyed by export and region; `carried` ones are added to."""
+    """One program run at some points. Results are keyed by export and region; `carried` partial ones are added to."""
 
     program: int
     points: list[tuple[Spot, tuple[Assembly, ...]]]
@@ -90,7 +94,7 @@ class Work(NamedTuple):
 
 @dataclass(eq=False)
 class Task:
-    """Work on one locale; or, if it has a `destination`, a parcel: parts of pieces that go there."""
+    """Programs to run on one locale; or, if it has a `destination`, a transfer of parts of pieces to that locale."""
 
     locale: int
     name: str
@@ -109,7 +113,7 @@ class Piece(NamedTuple):
 
 
 class Result(NamedTuple):
-    """The pieces of an output, in the C order of their cells."""
+    """The pieces of one output, in the C order of their chunk indices."""
 
     edges: tuple[Edges, ...]
     pieces: tuple[int, ...]
@@ -117,16 +121,16 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Each locale may run its tasks in the order given: no task waits for a later one."""
+    """The tasks of one computation. Each locale may run its own in the order given: none waits for a later one."""
 
     locales: int
     programs: list[Program]
     tasks: list[Task]
     pieces: list[Piece]
-    given: dict[int, tuple[int, ChunkIndex]]  # pieces that the runner supplies: a cell of the value in a slot
+    given: dict[int, tuple[int, ChunkIndex]]  # pieces that the runner supplies: a chunk of the value in a slot
     results: list[Result]
     is_threaded: bool  # whether some stage is shared among a locale's threads
-    gathers: list[str]  # the ops that need a cut axis whole
+    gathers: list[str]  # the ops that need a chunked axis whole
 
     @cached_property
     def argument_slots(self) -> set[int]:

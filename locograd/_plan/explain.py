@@ -1,4 +1,4 @@
-"""A plan, summed up for people."""
+"""The summary of a plan that `lg.explain` returns."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from locograd._plan.data import Plan
 
 @dataclass(frozen=True)
 class StageSummary:
-    """`ops` has one name for each call; a fused kernel's joins its ops' with ``+``."""
+    """One stage: its `ops` (a fused kernel's are joined with ``+``), how many `chunks`, and if they are `tiled`."""
 
     ops: tuple[str, ...]
     chunks: int
@@ -26,7 +26,19 @@ class StageSummary:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """How a computation would run. Print it, or read its fields."""
+    """How a computation would run. Print it, or read its attributes.
+
+    Attributes
+    ----------
+    stages : tuple
+        Groups of ops that run chunk by chunk. Each has `ops`, `chunks` and `tiled`.
+    locales, tasks : int
+        How many there are.
+    bytes_moved, peak_memory : int
+        The bytes sent between locales, and the most that one locale holds.
+    gathers, scans : tuple
+        The names of the ops that need a chunked axis whole; the lengths of the long scans, which are not counted.
+    """
 
     stages: tuple[StageSummary, ...]
     locales: int
@@ -61,7 +73,7 @@ class Explanation:
 
     def _remarks(self) -> list[str]:
         return [
-            *(f"{name} gathers a cut axis into one chunk" for name in self.gathers),
+            *(f"{name} gathers a chunked axis into one chunk" for name in self.gathers),
             *(f"not counted: a scan of {length} steps, which runs in blocks" for length in self.scans),
         ]
 

@@ -1,4 +1,4 @@
-"""Grids of chunks that stages run over, and the part of each array that a point of a grid sees."""
+"""The grid of chunks that a stage runs over, and the region of each array that one *point* of it sees."""
 
 from dataclasses import dataclass
 from math import gcd, prod
@@ -11,14 +11,14 @@ Spot: TypeAlias = tuple[tuple[int, int, int], ...]  # on each dimension, from a/
 
 
 def as_proportions(edges: Edges) -> Edges:
-    """Cuts as proportions, so that axes of different lengths can share a dimension."""
+    """Chunk edges in lowest terms, so that axes of different lengths can share a dimension of a grid."""
     divisor = gcd(*edges)
     return tuple(edge // divisor for edge in edges) if divisor > 1 else edges
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """Equal grids of one plan are one object. A grid of no dimensions has one point."""
+    """The chunk edges along each dimension. Equal grids of a plan are one object; without dimensions, one point."""
 
     dims: tuple[Edges, ...]
     locales: tuple[str, ...] | None
@@ -28,16 +28,16 @@ class Grid:
         return prod(len(dim) - 1 for dim in self.dims)
 
     @property
-    def floats(self) -> bool:
+    def is_replicated(self) -> bool:
         """Whether its one point is computed by every locale that needs it."""
         return not self.dims and self.locales is None
 
-    def spot(self, cell: ChunkIndex) -> Spot:
-        return tuple((dim[i], dim[i + 1], dim[-1]) for dim, i in zip(self.dims, cell, strict=True))
+    def spot(self, index: ChunkIndex) -> Spot:
+        return tuple((dim[i], dim[i + 1], dim[-1]) for dim, i in zip(self.dims, index, strict=True))
 
 
 class Extent(NamedTuple):
-    """One axis of a view: it follows the dimension `dim`, through a `window` on a label of length `span`."""
+    """How one axis of an array follows a grid: along `dim`, if any, through a `window` on a label of length `span`."""
 
     length: int
     dim: int | None = None

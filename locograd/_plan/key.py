@@ -1,4 +1,4 @@
-"""A graph, split into the structure that a plan depends on and the values that it is run with."""
+"""The key of the plan cache: a graph's structure, separated from the values that it is run with."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -11,9 +11,9 @@ from locograd._graph.node import Origin
 
 
 class Arrangement(NamedTuple):
-    """How a known value is really held, which need not be as its spec says.
+    """The chunks in which a computed value is actually held, and where, which need not be as its spec says.
 
-    `homes` has the name of each cell's locale, in C order; None if every locale can be given the cell.
+    `homes` has the name of each chunk's locale, in C order; None if any locale can be given any chunk.
     """
 
     edges: tuple[Edges, ...]
@@ -21,7 +21,7 @@ class Arrangement(NamedTuple):
 
 
 class Machine(NamedTuple):
-    """What the planner knows of the locales."""
+    """What the planner knows of the cluster."""
 
     names: tuple[str, ...]
     threads: int  # of the smallest locale, like `budget`
@@ -38,6 +38,8 @@ Entry = tuple[Form, tuple[int, ...], bool, Arrangement | None]
 
 
 class Structure(NamedTuple):
+    """A graph without its values, in topological order. It is hashable."""
+
     entries: tuple[Entry, ...]
     outputs: tuple[int, ...]
 
@@ -49,7 +51,7 @@ class PlanKey(NamedTuple):
 
 
 class Description(NamedTuple):
-    """`payloads` and `origins` have one item for each entry of the structure."""
+    """A graph's structure, with the run-time value and the user's source line of each of its entries."""
 
     structure: Structure
     payloads: list[Any]
@@ -63,7 +65,7 @@ def describe(outputs: Sequence[Node]) -> Description:
         if node.cached is None or not node.is_known:
             return node.inputs
         known[node] = node.cached
-        return node.inputs if node.tracked else ()  # a gradient may yet need the recipe
+        return node.inputs if node.tracked else ()  # a gradient may yet need its inputs
 
     nodes = topological(outputs, inputs_of)
     position = dict(zip(nodes, count())).__getitem__

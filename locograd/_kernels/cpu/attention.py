@@ -47,7 +47,7 @@ def attention(op: Attention, xp: Namespace, place: Place, *operands: Array) -> A
 def attention_back(op: AttentionBack, xp: Namespace, place: Place, grad: Array, *operands: Array) -> Array:
     if op.params.scores[-2] > _MOST_QUERIES or op.params.scores[-1] > _MOST_KEYS:
         return op.forward(xp, place, grad, *operands)
-    result, parts = op.room(xp, place, op.params.named(operands).vectors)
+    result, parts = op.allocate(xp, place, op.params.named(operands).vectors)
     _run(op.params, xp, place, operands, grad, parts)
     # The last query sees the most keys, and all queries see the first key, so whatever is not finite shows in these.
     if not (is_finite(xp, parts[0][..., -1:, :]) and is_finite(xp, parts[1][..., :1, :])):

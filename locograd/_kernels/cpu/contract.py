@@ -28,7 +28,7 @@ class _Launch(NamedTuple):
 
 
 def contract(op: Contract, xp: Namespace, a: Array, b: Array) -> Array:
-    left, right = (b, a) if op.recipe.swap else (a, b)
+    left, right = (b, a) if op.layout.swap else (a, b)
     launch = _launch_for(op, left.dtype, left.shape, left.strides, right.shape, right.strides)
     if launch is None:
         return op.forward(xp, a, b)
@@ -44,7 +44,7 @@ def _launch_for(
     op: Contract, dtype: DType, left: Shape, left_strides: Shape, right: Shape, right_strides: Shape
 ) -> _Launch | None:
     """None if BLAS is to do it."""
-    recipe, size = op.recipe, dtype.itemsize
+    recipe, size = op.layout, dtype.itemsize
     left_axes = [(left[axis], left_strides[axis]) for axis in recipe.left_axes]
     right_axes = [(right[axis], right_strides[axis]) for axis in recipe.right_axes]
     free = len(left) - recipe.summed

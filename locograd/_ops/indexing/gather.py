@@ -1,7 +1,7 @@
-"""Taking values by integer indices, the adjoint that adds them back, and the check of those indices.
+"""Gathers by integer indices along one axis, the scatter-adds that are their adjoints, and bounds checks.
 
-Along a cut axis each chunk serves the indices that fall in it and gives zeros for the others, so the
-partial results add up.
+Along a chunked axis each chunk serves the indices that fall in it and gives zeros for the others, so the partial
+results add up.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from locograd._ops.summation import row_totals, total_dtype
 
 @dataclass(frozen=True)
 class CheckIndices(Op):
-    """Indices into an axis of `length` as int64, with negative ones counted `from_the_end`, or refused."""
+    """Checks indices against `length` and gives them as int64. Negative ones count `from_the_end`, or are refused."""
 
     length: int
     from_the_end: bool = True
@@ -42,7 +42,7 @@ class CheckIndices(Op):
 
 @dataclass(frozen=True)
 class CheckLabels(Op):
-    """Class labels as int64, each below `classes` or equal to `ignored`."""
+    """Checks that each class label is below `classes` or equals `ignored`, and gives them as int64."""
 
     classes: int
     ignored: int
@@ -113,7 +113,7 @@ class Take(Op):
 
 @dataclass(frozen=True)
 class ScatterAdd(Op):
-    """Zeros, cut into `chunks` along `axis`, with the values added at their indices."""
+    """The adjoint of `Take`: zeros, in `chunks` along `axis`, with the values added at their indices."""
 
     axis: int
     chunks: tuple[int, ...]

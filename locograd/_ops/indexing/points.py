@@ -1,4 +1,4 @@
-"""Taking by one array of indices for each leading axis, and its adjoint. Any of those axes may be cut."""
+"""NumPy's ``x[i, j]``, with an index array for each leading axis, and its adjoint. Any axis may be chunked."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ class TakePoints(Op):
 
 @dataclass(frozen=True)
 class ScatterPoints(Op):
-    """Zeros, with leading axes cut into `chunks`, and the values combined in at their points."""
+    """The adjoint of `TakePoints`: zeros, with leading axes in `chunks`, and the values combined in at their points."""
 
     combine: str
     chunks: Chunks

@@ -1,4 +1,4 @@
-"""Selecting by a mask, or by indices in rising order: each chunk then serves one chunk of the result."""
+"""Selection by a mask or by ascending indices, where each chunk of the input gives one chunk of the result."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from locograd._ops.math.elementwise import cast
 
 @dataclass(frozen=True)
 class Nonzero(Op):
-    """Where a vector is true, given that it is so ``found[j]`` times before ``edges[j]``."""
+    """The positions at which a vector is true, given that ``found[j]`` of them lie before ``edges[j]``."""
 
     edges: Edges
     found: tuple[int, ...]
@@ -31,7 +31,7 @@ class Nonzero(Op):
 
 @dataclass(frozen=True)
 class TakeRising(Op):
-    """`Take` of a vector of indices, of which the first ``found[j]`` lie before ``edges[j]``."""
+    """`Take` of a vector of ascending indices, of which the first ``found[j]`` lie before ``edges[j]``."""
 
     axis: int
     edges: Edges

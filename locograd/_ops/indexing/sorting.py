@@ -1,4 +1,4 @@
-"""Ordering along an axis. Equal values keep their order, and NaN counts as the largest."""
+"""Sorting, top-k and binary search along an axis. Sorts are stable, and NaN counts as the largest value."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -52,7 +52,7 @@ class Argsort(Op):
 
 @dataclass(frozen=True)
 class Shortlist(Op):
-    """The positions of the `count` largest, or smallest, values between each two `edges`, in their own order."""
+    """The candidates for top-k: the positions of the `count` best values between each two `edges`, unsorted."""
 
     axis: int
     count: int
@@ -84,15 +84,15 @@ class Shortlist(Op):
         missing, worst_missing = x != x, worst != worst
         better = (x > worst) | (missing & ~worst_missing) if self.largest else (x < worst) | (worst_missing & ~missing)
         tied = (x == worst) | (missing & worst_missing)
-        room = count - better.sum(-1, keepdims=True)
-        if (tied.sum(-1, keepdims=True) > room).any():
-            tied &= xp.cumsum(tied, -1) <= room
+        vacant = count - better.sum(-1, keepdims=True)
+        if (tied.sum(-1, keepdims=True) > vacant).any():
+            tied &= xp.cumsum(tied, -1) <= vacant
         return (xp.flatnonzero(better | tied) % x.shape[-1]).reshape(*x.shape[:-1], count).astype(INT64, copy=False)
 
 
 @dataclass(frozen=True)
 class Searchsorted(Op):
-    """How many of a sorted vector's values lie before each query. The counts of its chunks add up."""
+    """``np.searchsorted``: how many sorted values lie before each query. The counts from their chunks add up."""
 
     side: str
 
@@ -105,12 +105,12 @@ class Searchsorted(Op):
 
 
 def comparable(x: Node) -> Node:
-    """bfloat16 does not sort its NaNs last."""
+    """`x` in a dtype that sorts NaN last, as bfloat16 does not."""
     return cast(x, accumulator(x.dtype))
 
 
 def top_positions(x: Node, count: int, axis: int, largest: bool) -> Node:
-    """Where the `count` best values are, the best first. Of a cut axis only each chunk's best come together."""
+    """Where the `count` best values are, the best first. Of a chunked axis only each chunk's best are gathered."""
     x = comparable(detach(x))
     edges = x.spec.edges[axis] if x.spec.splits(axis) else (0, x.shape[axis])
     candidates = apply(Shortlist(axis, count, largest, edges), x)

@@ -1,1 +1,1 @@
-"""The ops of linear algebra."""
+"""Matrix products, dense and sparse, and factorisations. Start with `contract`."""

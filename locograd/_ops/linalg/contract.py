@@ -1,4 +1,4 @@
-"""Products of two arrays over shared labels: matmul, dot and their gradients are all one op."""
+"""The einsum of two arrays. matmul, dot, tensordot and their gradients are all this one op."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,7 @@ Labels = tuple[int, ...]
 
 
 class MatmulLayout(NamedTuple):
-    """How to see the operands as stacks of matrices, and their product as the output."""
+    """The transposes that turn a contraction into a batched matrix product, and that product into the output."""
 
     swap: bool
     left_axes: tuple[int, ...]
@@ -31,7 +31,7 @@ class MatmulLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class Contract(Op):
-    """einsum of two operands, in which each label stands in at least two of the three lists."""
+    """einsum of two operands. Each label is in at least two of the three lists; `gradients` is as in `matrices`."""
 
     left: Labels
     right: Labels
@@ -49,7 +49,7 @@ class Contract(Op):
         return Signature((self.left, self.right), self.output, shape, a.dtype, "add")
 
     @cached_property
-    def recipe(self) -> MatmulLayout:
+    def layout(self) -> MatmulLayout:
         free = [label for label in self.output if (label in self.left) != (label in self.right)]
         # The operand that gives the first free axis goes left, so the product needs no transposing.
         swap = bool(free) and free[0] in self.right
@@ -69,32 +69,32 @@ class Contract(Op):
         )
 
     def forward(self, xp: Namespace, a: Array, b: Array) -> Array:
-        recipe = self.recipe
-        if recipe.swap:
+        layout = self.layout
+        if layout.swap:
             a, b = b, a
-        a, b = a.transpose(recipe.left_axes), b.transpose(recipe.right_axes)
-        batch, rows = a.shape[: recipe.batch], a.shape[recipe.batch : a.ndim - recipe.summed]
-        columns = b.shape[recipe.batch + recipe.summed :]
-        m, k, n = prod(rows), prod(a.shape[a.ndim - recipe.summed :]), prod(columns)
-        product = matrix_product(xp, a.reshape(*batch, m, k), b.reshape(*batch, k, n), recipe.gradients)
-        return product.reshape(batch + rows + columns).transpose(recipe.output_axes)
+        a, b = a.transpose(layout.left_axes), b.transpose(layout.right_axes)
+        batch, rows = a.shape[: layout.batch], a.shape[layout.batch : a.ndim - layout.summed]
+        columns = b.shape[layout.batch + layout.summed :]
+        m, k, n = prod(rows), prod(a.shape[a.ndim - layout.summed :]), prod(columns)
+        product = matrix_product(xp, a.reshape(*batch, m, k), b.reshape(*batch, k, n), layout.gradients)
+        return product.reshape(batch + rows + columns).transpose(layout.output_axes)
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
         return (
-            _product_cut_like(a, Contract(self.output, self.right, self.left, (True, self.gradients[1])), grad, b),
-            _product_cut_like(b, Contract(self.output, self.left, self.right, (True, self.gradients[0])), grad, a),
+            _product_chunked_like(a, Contract(self.output, self.right, self.left, (True, self.gradients[1])), grad, b),
+            _product_chunked_like(b, Contract(self.output, self.left, self.right, (True, self.gradients[0])), grad, a),
         )
 
 
-def _product_cut_like(model: Node, op: Contract, *operands: Node) -> Node:
-    """Small operands take the cuts of `model`, so that the gradient of a sharded weight is never built whole."""
-    cut = []
+def _product_chunked_like(model: Node, op: Contract, *operands: Node) -> Node:
+    """Small operands take the chunks of `model`, so that the gradient of a sharded weight is never built whole."""
+    chunked = []
     for operand, labels in zip(operands, (op.left, op.right), strict=True):
         for axis, label in enumerate(op.output if operand.spec.size < model.spec.size else ()):
             if label in labels and model.spec.splits(axis):
                 operand = rechunk_axis(operand, labels.index(label), model.spec.chunks[axis])
-        cut.append(operand)
-    return apply(op, *cut)
+        chunked.append(operand)
+    return apply(op, *chunked)
 
 
 def contract(a: Node, left: Labels, b: Node, right: Labels, output: Labels, gradients: Gradients = NEITHER) -> Node:

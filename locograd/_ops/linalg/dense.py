@@ -1,4 +1,4 @@
-"""Dense factorisations of stacks of matrices. The stack may be cut; each matrix is gathered."""
+"""Solves and factorisations of stacks of dense matrices. The stack may be chunked; each matrix is gathered."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,17 @@ from locograd._base.errors import LocogradError
 from locograd._graph import Label, Node, Op, Signature, Spec, apply
 from locograd._ops.linalg.contract import matmul
 from locograd._ops.linalg.matrices import FIRST
-from locograd._ops.math.elementwise import add, broadcast_axes, call, divide, mul_no_nan, multiply, subtract, where
+from locograd._ops.math.elementwise import (
+    add,
+    broadcast_axes,
+    call,
+    divide,
+    mul_no_nan,
+    multiply,
+    negative,
+    subtract,
+    where,
+)
 from locograd._ops.movement.halos import band_mask
 from locograd._ops.movement.shape import reshape, swap_last
 from locograd._ops.movement.slicing import slice_axis
@@ -22,7 +32,7 @@ _SINGULAR = "the matrix is singular; add a multiple of the identity to it, or us
 
 
 class LinAlgError(LocogradError, np.linalg.LinAlgError):
-    """A matrix that is singular, not positive definite or not finite, where that cannot be."""
+    """Raised for a matrix that is singular, not positive definite or not finite, where the function needs it to be."""
 
 
 def _per_matrix(a: Spec, trailing: Shape) -> Signature:
@@ -36,7 +46,7 @@ def _system(name: str, a: Spec, b: Spec, columns: Label | None) -> Signature:
     return Signature(inputs, (*range(len(stack)), None, columns), stack + b.shape[-2:], a.dtype)
 
 
-def _zero_kept(solution: Node, grad: Node) -> Node:
+def _keep_zeros(solution: Node, grad: Node) -> Node:
     """The solution for a column of `grad` that is all zeros is zero, even if the matrix is not finite."""
     unused = reduce("logical_and", call("equal", grad, 0), (grad.ndim - 2,))
     return where(call("logical_and", unused, call("isnan", solution)), 0, solution)
@@ -63,13 +73,13 @@ class Solve(_Factorisation):
             raise LinAlgError(_SINGULAR) from None
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
-        in_b = _zero_kept(apply(Solve(), swap_last(a), grad), grad)
+        in_b = _keep_zeros(apply(Solve(), swap_last(a), grad), grad)
         return negative(matmul(in_b, swap_last(out), FIRST)), in_b
 
 
 @dataclass(frozen=True)
 class SolveTriangular(_Factorisation):
-    """Reads only one triangle of the matrix; if `unit`, it takes the diagonal for ones."""
+    """Solves ``a @ x = b`` reading only one triangle of `a`. If `unit`, its diagonal is taken to be ones."""
 
     lower: bool
     unit: bool = False
@@ -80,9 +90,9 @@ class SolveTriangular(_Factorisation):
     def forward(self, xp: Namespace, a: Array, b: Array) -> Array:
         if not self.unit and (xp.diagonal(a, axis1=-2, axis2=-1) == 0).any():
             raise LinAlgError("the triangular matrix is singular: it has a zero on its diagonal")
-        return self._substituted(xp, a, b)
+        return self._substitute(xp, a, b)
 
-    def _substituted(self, xp: Namespace, a: Array, b: Array) -> Array:
+    def _substitute(self, xp: Namespace, a: Array, b: Array) -> Array:
         size = a.shape[-1]
         if size <= _SMALLEST_SPLIT:
             # LU finds nothing to pivot or eliminate in an upper triangle, so it is plain back substitution.
@@ -92,12 +102,12 @@ class SolveTriangular(_Factorisation):
             return Solve().forward(xp, upper, b[..., order, :])[..., order, :]
         halves = (slice(size // 2), slice(size // 2, size))
         first, second = halves if self.lower else halves[::-1]
-        known = self._substituted(xp, a[..., first, first], b[..., first, :])
-        rest = self._substituted(xp, a[..., second, second], b[..., second, :] - a[..., second, first] @ known)
+        known = self._substitute(xp, a[..., first, first], b[..., first, :])
+        rest = self._substitute(xp, a[..., second, second], b[..., second, :] - a[..., second, first] @ known)
         return xp.concatenate([known, rest] if self.lower else [rest, known], -2)
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
-        in_b = _zero_kept(apply(SolveTriangular(not self.lower, self.unit), swap_last(a), grad), grad)
+        in_b = _keep_zeros(apply(SolveTriangular(not self.lower, self.unit), swap_last(a), grad), grad)
         side = ("less" if self.lower else "greater") + "_equal" * (not self.unit)
         return where(
             band_mask(side, a.shape[-2], a.shape[-1], 0), negative(matmul(in_b, swap_last(out), FIRST)), 0
@@ -106,7 +116,7 @@ class SolveTriangular(_Factorisation):
 
 @dataclass(frozen=True)
 class Cholesky(_Factorisation):
-    """The lower factor. Its input stands for a symmetric matrix, so its gradient is symmetric."""
+    """The lower Cholesky factor. Its input stands for a symmetric matrix, so its gradient is symmetric."""
 
     def signature(self, a: Spec) -> Signature:
         return _per_matrix(a, a.shape[-2:])
@@ -124,7 +134,7 @@ class Cholesky(_Factorisation):
         inner = matmul(swap_last(out), where(lower, grad, 0), _SECOND)
         result = multiply(where(lower, inner, swap_last(inner)), 0.5)
         for _ in range(2):
-            result = swap_last(_zero_kept(apply(SolveTriangular(lower=False), swap_last(out), result), result))
+            result = swap_last(_keep_zeros(apply(SolveTriangular(lower=False), swap_last(out), result), result))
         return (result,)
 
 
@@ -145,7 +155,7 @@ class Inv(_Factorisation):
 
 @dataclass(frozen=True)
 class Slogdet(_Factorisation):
-    """The determinant's sign and the log of its size, side by side on a last axis."""
+    """The determinant's sign and the log of its absolute value, side by side on a last axis."""
 
     def signature(self, a: Spec) -> Signature:
         return _per_matrix(a, (2,))
@@ -160,7 +170,7 @@ class Slogdet(_Factorisation):
         return (mul_no_nan(in_log, swap_last(apply(Inv(), where(left_out, identity(a.shape[-1]), a)))),)
 
 
-def _decomposed(xp: Namespace, a: Array, **options: bool) -> Array:
+def _svd(xp: Namespace, a: Array, **options: bool) -> Array:
     if not xp.isfinite(a).all():
         raise LinAlgError("the matrix holds NaN or infinity; drop or fill those values first")
     try:
@@ -175,7 +185,7 @@ class SingularValues(_Factorisation):
         return _per_matrix(a, (min(a.shape[-2:]),))
 
     def forward(self, xp: Namespace, a: Array) -> Array:
-        return _decomposed(xp, a, compute_uv=False)
+        return _svd(xp, a, compute_uv=False)
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
         u, _, v = _factors(apply(Svd(), a), a.shape[-2])
@@ -190,7 +200,7 @@ class Svd(_Factorisation):
         return _per_matrix(a, (sum(a.shape[-2:]) + 1, min(a.shape[-2:])))
 
     def forward(self, xp: Namespace, a: Array) -> Array:
-        u, values, vt = _decomposed(xp, a)
+        u, values, vt = _svd(xp, a)
         return xp.concatenate([u, values[..., None, :], vt.swapaxes(-1, -2)], -2)
 
     def backward(self, grad: Node, out: Node, a: Node) -> tuple[Node]:
@@ -221,7 +231,7 @@ class Pinv(_Factorisation):
         return _per_matrix(a, (a.shape[-1], a.shape[-2]))
 
     def forward(self, xp: Namespace, a: Array) -> Array:
-        u, values, vt = _decomposed(xp, a)
+        u, values, vt = _svd(xp, a)
         inverted = xp.where(values > self.rcond * values[..., :1], 1 / values, 0)
         return ((u * inverted[..., None, :]) @ vt).swapaxes(-1, -2)
 
@@ -241,10 +251,6 @@ def _factors(packed: Node, rows: int) -> list[Node]:
 
 def identity(size: int) -> Node:
     return band_mask("equal", size, size, 0)
-
-
-def negative(x: Node) -> Node:
-    return call("negative", x)
 
 
 def product(a: Node, b: Node, c: Node) -> Node:

@@ -1,4 +1,4 @@
-"""Distances for a search of neighbours: matrix products rule most pairs out, and the rest are subtracted."""
+"""Distances for nearest-neighbour search: a matrix product rules most pairs out, and the rest are computed exactly."""
 
 from dataclasses import dataclass
 from math import inf, nan
@@ -16,10 +16,10 @@ CLOSE_COSINE = 0.5  # above this, one less the cosine is formed from the differe
 
 @dataclass(frozen=True)
 class NearDistances(Op):
-    """From queries ``[q, columns]`` and blocks of data ``[b, l, columns]`` in float64, distances ``[q, b, l]``.
+    """Distances ``[q, b, l]`` from queries ``[q, columns]`` to blocks of data ``[b, l, columns]``, in float64.
 
-    They are squared Euclidean ones or, for rows of length one or zero, `cosine` ones. Those that cannot be among
-    the `count` smallest of their query and block are given as infinite.
+    They are squared Euclidean ones or, for rows of length one or zero, `cosine` ones. Those that cannot be among the
+    `count` smallest of their query and block are given as infinite.
     """
 
     count: int

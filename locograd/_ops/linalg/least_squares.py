@@ -7,10 +7,10 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._graph import Node, Op, Place, Signature, Spec, Window, apply
 from locograd._ops.layout import Alias, detach
 from locograd._ops.linalg.contract import matmul
-from locograd._ops.linalg.dense import Pinv, identity, negative, product
-from locograd._ops.math.elementwise import add, subtract
+from locograd._ops.linalg.dense import Pinv, identity, product
+from locograd._ops.math.elementwise import add, negative, subtract
 from locograd._ops.movement.shape import broadcast, reshape, swap_last
-from locograd._ops.movement.slicing import slice_axis
+from locograd._ops.movement.slicing import concatenate, slice_axis
 
 _LEAST_SHRINKING = 4  # each level of the tree leaves at most one row in this many
 _MERGED_BYTES = 8 << 20  # of the triangles that one factorisation merges
@@ -19,20 +19,8 @@ Part = Literal["solution", "inverse_gram", "null_projector"]
 
 
 @dataclass(frozen=True)
-class SideBySide(Op):
-    """Two matrices with the same rows as one, whose columns are never cut."""
-
-    def signature(self, a: Spec, b: Spec) -> Signature:
-        labels = (*range(a.ndim - 1), None)
-        return Signature((labels, labels), labels, (*a.shape[:-1], a.shape[-1] + b.shape[-1]), a.dtype)
-
-    def forward(self, xp: Namespace, a: Array, b: Array) -> Array:
-        return xp.concatenate([a, b], -1)
-
-
-@dataclass(frozen=True)
 class BlockQr(Op):
-    """For each block of `height` rows, the first `kept` rows of its R. Blocks get an axis of their own."""
+    """The first `kept` rows of R from the QR factorisation of each block of `height` rows. Blocks get a new axis."""
 
     height: int
     kept: int
@@ -60,10 +48,10 @@ class BlockQr(Op):
 
 @dataclass(frozen=True)
 class Fitted(Alias):
-    """A `part` of the fit of ``a @ x = b``, already known as its first input, with its gradient in `a` and `b`.
+    """Gives one `part` of the least-squares fit of ``a @ x = b``, already computed, its gradient in `a` and `b`.
 
-    The factorisation has no gradient of its own: the three parts' gradients need only each other, to any
-    order. Its inputs are the value, all three parts, `a` and `b`; plans drop all but the first.
+    The factorisation has no gradient of its own: the three parts' gradients need only each other, to any order. Its
+    inputs are the value, all three parts, `a` and `b`; plans drop all but the first.
     """
 
     part: Part
@@ -71,12 +59,9 @@ class Fitted(Alias):
     def signature(self, x: Spec, *others: Spec) -> Signature:
         return Signature.giving(x, tuple(range(x.ndim)), *((None,) * other.ndim for other in others))
 
-    def forward(self, xp: Namespace, x: Array, *others: Array) -> Array:
-        return x
-
     def backward(self, grad: Node, out: Node, *inputs: Node) -> tuple[Node | None, ...]:  # type: ignore[override]
         _, *known, a, b = inputs
-        x, inverse, null = _fitted(known, a, b)
+        x, inverse, null = _attach_gradients(known, a, b)
         in_b = None
         if self.part == "solution":
             z = matmul(inverse, grad)
@@ -93,7 +78,7 @@ class Fitted(Alias):
         return None, None, None, None, in_a, in_b
 
 
-def _fitted(known: list[Node], a: Node, b: Node) -> list[Node]:
+def _attach_gradients(known: list[Node], a: Node, b: Node) -> list[Node]:
     parts: tuple[Part, ...] = ("solution", "inverse_gram", "null_projector")
     return [apply(Fitted(part), value, *known, a, b) for part, value in zip(parts, known, strict=True)]
 
@@ -101,12 +86,14 @@ def _fitted(known: list[Node], a: Node, b: Node) -> list[Node]:
 def tall_least_squares(a: Node, b: Node, rcond: float) -> tuple[Node, Node]:
     """The shortest solution, and a square matrix with the singular values of `a`. Both have the same stack."""
     size = a.shape[-1]
-    top = _triangle(apply(SideBySide(), detach(a), detach(b)), size)
+    top = _triangle(concatenate([detach(a), detach(b)], a.ndim - 1, (size + b.shape[-1],)), size)
     r, c = (slice_axis(top, top.ndim - 1, span) for span in (range(size), range(size, top.shape[-1])))
     inverse = apply(Pinv(rcond), r)
     x = matmul(inverse, c)
     x = add(x, matmul(inverse, subtract(c, matmul(r, x))))  # an explicit inverse alone leaves a larger residual
-    return _fitted([x, matmul(inverse, swap_last(inverse)), subtract(identity(size), matmul(inverse, r))], a, b)[0], r
+    return _attach_gradients(
+        [x, matmul(inverse, swap_last(inverse)), subtract(identity(size), matmul(inverse, r))], a, b
+    )[0], r
 
 
 def _triangle(x: Node, kept: int) -> Node:

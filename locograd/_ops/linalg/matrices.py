@@ -1,7 +1,7 @@
-"""The product of two stacks of matrices, as every op forms it.
+"""The batched matrix product on chunks, which every op that multiplies matrices calls.
 
-A long sum in float32 is taken in blocks, which are added in float64. And an operand may be a gradient, whose zeros
-give zero even against NaN or an infinity, as in `mul_no_nan`. An infinite gradient gives zero against a zero too.
+A long sum in float32 is taken in blocks, which are added in float64. And an operand may be a gradient, whose zeros give
+zero even against NaN or an infinity, as in `mul_no_nan`. An infinite gradient gives zero against a zero too.
 """
 
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _CHECKED_WHOLE = 1 << 13  # numbers, which cost less than a second call
 
 def matrix_product(xp: Namespace, a: Array, b: Array, gradients: Gradients = NEITHER) -> Array:
     """``a @ b``. The leading axes of one operand are those of the result, and the other's broadcast to them."""
-    result = _summed(xp, a, b)
+    result = _matmul(xp, a, b)
     if gradients == NEITHER or not result.size:
         return result
     if xp.on_device:
@@ -44,7 +44,7 @@ def is_finite(xp: Namespace, array: Array) -> bool:
     return bool(xp.count_nonzero(xp.isfinite(array)) == array.size)  # on few numbers, twice as fast as `all`
 
 
-def _summed(xp: Namespace, a: Array, b: Array) -> Array:
+def _matmul(xp: Namespace, a: Array, b: Array) -> Array:
     (m, k), n = a.shape[-2:], b.shape[-1]
     a, b = _for_blas(xp, a), _for_blas(xp, b)
     block = _VECTOR_BLOCK if 1 in (m, n) else _MATRIX_BLOCK
@@ -85,7 +85,7 @@ def _for_blas(xp: Namespace, matrices: Array) -> Array:
 def _without_zero_terms(xp: Namespace, a: Array, b: Array, gradients: Gradients) -> Array:
     """The product of the finite numbers, plus NaN or an infinity wherever some term is one."""
     finite_a, finite_b = xp.isfinite(a), xp.isfinite(b)
-    result = _summed(xp, xp.where(finite_a, a, 0), xp.where(finite_b, b, 0))
+    result = _matmul(xp, xp.where(finite_a, a, 0), xp.where(finite_b, b, 0))
     depth = a.shape[-1]
     clean = finite_a.all(-2).reshape(-1, depth).all(0) & finite_b.all(-1).reshape(-1, depth).all(0)
     for left, right, value in _terms_not_finite(xp, a[..., ~clean], b[..., ~clean, :], gradients):

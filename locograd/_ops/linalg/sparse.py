@@ -1,7 +1,7 @@
-"""Products with a matrix given by its entries: row numbers, column numbers and values.
+"""Products with a sparse matrix in COO format: row indices, column indices and values.
 
-The entries may be cut, and so may the dense operands. Each chunk serves the entries that fall in it, so
-the partial results add up.
+The entries may be chunked, and so may the dense operands. Each chunk serves the entries that fall in it, so the partial
+results add up.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _WIDEST = 2048  # terms that einsum adds accurately in float32
 
 @dataclass(frozen=True)
 class Coordinates(Op):
-    """One row of the indices, as int64, checked against the `length` of its `axis`."""
+    """The entries' indices along `axis`, as int64, checked against its `length`."""
 
     axis: int
     length: int
@@ -57,7 +57,7 @@ def _terms(xp: Namespace, a: Array, b: Array, gradients: Gradients) -> Array:
 
 @dataclass(frozen=True)
 class SparseProduct(Op):
-    """The sparse matrix times a dense one. The result's rows are cut into `chunks`."""
+    """The sparse matrix times a dense one (SpMM). The result's rows are in `chunks`."""
 
     chunks: tuple[int, ...]
     gradients: Gradients = NEITHER
@@ -90,7 +90,7 @@ class SparseProduct(Op):
 
 @dataclass(frozen=True)
 class SampledProduct(Op):
-    """``left @ right.T``, at the entries only."""
+    """``left @ right.T`` at the sparse matrix's entries only (SDDMM): the gradient of its values."""
 
     gradients: Gradients
     positional = True

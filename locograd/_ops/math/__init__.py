@@ -1,0 +1,1 @@
+"""Elementwise arithmetic. Start with `elementwise`, whose table has a row for each function."""

@@ -1,7 +1,11 @@
-"""Elementwise functions: one table gives their dtypes, values, kernel source and derivatives."""
+"""Elementwise functions. One row of `FUNCTIONS`, at the end, gives a function's value, kernel source and gradient.
 
+In the gradient rules, `g` is the gradient of the result and `z` the result.
+"""
+
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, TypeAlias
 
@@ -9,9 +13,10 @@ import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, as_dtype, bfloat16
+from locograd._base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, accumulator, as_dtype, bfloat16
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._graph import Axis, Fusion, Node, Op, Signature, Spec, apply
+from locograd._ops.math.erf import erf
 from locograd._ops.sources import literal
 
 Operand: TypeAlias = Node | bool | int | float  # Python numbers are weakly typed, as in NumPy 2
@@ -19,17 +24,21 @@ Operand: TypeAlias = Node | bool | int | float  # Python numbers are weakly type
 KERNEL_FLOATS = frozenset({FLOAT32, FLOAT64})
 KERNEL_NUMBERS = KERNEL_FLOATS | {np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
 
+# The tanh form of GELU is x * sigmoid(_LINEAR * x + _CUBIC * x**3), in which nothing cancels.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
 
 @dataclass(frozen=True)
 class Function:
-    """One row of the table.
+    """The record of one elementwise function.
 
-    `source` is its expression in generated kernels, over operands ``{0}``, ``{1}`` and the result's type
-    ``{T}``; a number takes the type of what it meets. It gives just what `forward` gives, whereas an
-    `approximation` may differ in the last few bits. Without either, the function stays outside kernels.
-    `backward` takes the gradient, the result and the operands. A function that NumPy lacks has a `forward`,
-    and is `typed_as` a ufunc. `singular` takes what `backward` takes, and gives the places where
-    differentiating that rule could give a wrong zero, or None if there can be none.
+    `source` is its expression in fused kernels, over operands ``{0}``, ``{1}`` and the result's type ``{T}``; a number
+    takes the type of what it meets. It gives exactly what `forward` gives, whereas an `approximation` may differ in the
+    last few bits. Without either, the function is not fused. `backward` takes the gradient, the result and the
+    operands. A function that NumPy lacks has a `forward`, and promotes dtypes like the ufunc `typed_as`. `singular`
+    takes what `backward` takes, and gives the places where differentiating that rule could give a wrong zero, or None
+    if there can be none.
     """
 
     source: str | None = None
@@ -43,9 +52,6 @@ class Function:
     @property
     def expression(self) -> str | None:
         return self.source or self.approximation
-
-
-FUNCTIONS: dict[str, Function] = {}  # filled by `function_table`, whose rules are written with this module
 
 
 def broadcast_axes(name: str, shapes: Sequence[Shape]) -> tuple[Shape, tuple[tuple[Axis, ...], ...]]:
@@ -68,7 +74,7 @@ def broadcast_axes(name: str, shapes: Sequence[Shape]) -> tuple[Shape, tuple[tup
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """A function of the table on operands that already have its dtypes, giving `dtype`."""
+    """Applies a function of the table to operands that were already cast to the dtypes it takes."""
 
     function: str
     dtype: DType
@@ -199,3 +205,265 @@ def mul_no_inf(grad: Node, derivative: Operand) -> Node:
 def mul_or_zero(x: Node, y: Operand) -> Node:
     """``x * y``, but zero wherever either is."""
     return call("mul_or_zero", x, y)
+
+
+def negative(x: Node) -> Node:
+    return call("negative", x)
+
+
+def _slope(derivative: Callable[[Node, Node], Operand], **fields: Any) -> Function:
+    """The row of a function of one operand, from its derivative in terms of the result and the operand."""
+    return Function(None, lambda g, z, x: (mul_no_nan(g, derivative(z, x)),), **fields)
+
+
+def _steep_at(point: float, row: Function) -> Function:
+    """`row`, for a function whose slope is infinite where its operand has the size `point`."""
+    return replace(row, singular=lambda g, z, x: call("equal", call("absolute", x), point))
+
+
+def _kink(g: Node, z: Node, *operands: Node) -> Node | None:
+    """What follows may smooth a kink away, as in ``abs(x) ** 2``, but only if its own slope is zero there."""
+    return call("logical_and", call("equal", z, 0), call("equal", g, 0)) if g.tracked else None
+
+
+def _power_singular(g: Node, z: Node, x: Node, y: Node) -> Node | None:
+    known = y.payload if not y.ndim and isinstance(y.payload, np.ndarray) else None
+    if known is not None and (known >= 2 or known in (0, 1)):
+        return None
+    steep = call("logical_and", call("less", y, 1), call("not_equal", y, 0))
+    kinked = call("logical_and", call("logical_and", call("greater", y, 1), call("less", y, 2)), call("equal", g, 0))
+    return call("logical_and", call("equal", x, 0), call("logical_or", steep, kinked))
+
+
+def _one_less_square(x: Node) -> Node:
+    return multiply(subtract(1, x), add(1, x))  # 1 - x * x cancels near one
+
+
+def _arctan2_backward(g: Node, z: Node, y: Node, x: Node) -> tuple[Node, Node]:
+    radius = _nonzero(call("hypot", x, y))
+    return mul_no_nan(g, divide(divide(x, radius), radius)), mul_no_nan(g, divide(divide(negative(y), radius), radius))
+
+
+def _hypot_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    return mul_no_inf(g, divide(x, _nonzero(z))), mul_no_inf(g, divide(y, _nonzero(z)))
+
+
+def _nonzero(divisor: Node) -> Node:
+    """At the origin the dividend is zero too, and the gradient is taken to be zero, as that of `absolute` is."""
+    return where(call("equal", divisor, 0), 1, divisor)
+
+
+def _fmod_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    return g, mul_no_nan(g, call("rint", divide(subtract(z, x), y)))
+
+
+def _erf_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
+    return (mul_no_nan(g, multiply(2 / math.sqrt(math.pi), call("exp", negative(call("square", x))))),)
+
+
+def _multiply_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    # Where a constant factor is zero, the product does not depend on the other at all.
+    in_x, in_y = ((mul_no_inf if other.tracked else mul_or_zero)(g, other) for other in (y, x))
+    return in_x, in_y
+
+
+def _divide_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    return mul_no_nan(g, divide(1, y)), mul_no_nan(g, negative(divide(z, y)))
+
+
+def _power_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    # The guards give the limits at x = 0, where the formulas would give 0 * inf.
+    in_base = mul_no_nan(y, call("power", x, subtract(y, 1)))
+    in_exponent = multiply(z, call("log", where(call("equal", x, 0), 1, x)))
+    return mul_no_inf(g, in_base), mul_no_inf(g, in_exponent)
+
+
+def _extremum_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    share = where(call("equal", x, y), multiply(g, 0.5), g)
+    return where(call("equal", x, z), share, 0), where(call("equal", y, z), share, 0)
+
+
+def _logaddexp_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    return mul_no_nan(g, call("exp", subtract(x, z))), mul_no_nan(g, call("exp", subtract(y, z)))
+
+
+def _logaddexp(xp: Namespace, x: Array, y: Array) -> Array:
+    # NumPy's own is not vectorised. `fmax` turns the NaN of inf - inf into a gap that adds nothing.
+    return xp.maximum(x, y) + xp.log1p(xp.exp(xp.fmax(-xp.abs(x - y), -math.inf)))
+
+
+def _sigmoid(xp: Namespace, x: Array) -> Array:
+    # Nothing cancels, and where the exponential overflows, the result is below the smallest normal number.
+    return 1 / (1 + xp.exp(-x.astype(accumulator(x.dtype), copy=False)))
+
+
+def _gelu(xp: Namespace, x: Array) -> Array:
+    x = x.astype(accumulator(x.dtype), copy=False)
+    return x * (0.5 + 0.5 * erf(xp, x * math.sqrt(0.5)))
+
+
+def _gelu_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
+    below = add(0.5, multiply(0.5, call("erf", multiply(x, math.sqrt(0.5)))))
+    density = multiply(call("exp", multiply(call("square", x), -0.5)), 1 / math.sqrt(2 * math.pi))
+    return (mul_no_nan(g, add(below, multiply(x, density))),)
+
+
+def _tanh_gelu(xp: Namespace, x: Array) -> Array:
+    x = x.astype(accumulator(x.dtype), copy=False)
+    return x / (1 + xp.exp(x * (-_LINEAR - _CUBIC * (x * x))))
+
+
+def _tanh_gelu_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
+    square = call("square", x)
+    gate = call("sigmoid", multiply(x, add(_LINEAR, multiply(_CUBIC, square))))
+    near = where(call("greater", square, 900), 0, x)  # the gate is flat beyond, where the cube could overflow
+    growth = multiply(near, add(_LINEAR, multiply(3 * _CUBIC, call("square", near))))
+    return (mul_no_nan(g, add(gate, multiply(multiply(gate, subtract(1, gate)), growth))),)
+
+
+def _gradient_product(name: str, source: str, vanishes: Callable[[Namespace, Array, Array], Array]) -> Function:
+    """The row of ``g * d`` with zero for some of its NaNs. Where `g` is zero, it does not depend on `d`."""
+
+    def forward(xp: Namespace, g: Array, d: Array) -> Array:
+        product = g * d
+        if xp.on_device or xp.isnan(product).any():
+            product = xp.where(vanishes(xp, g, d), 0, product)
+        return product + 0  # which is never minus zero
+
+    return Function(
+        f"{{T}}(0) if {source} else {{0}} * {{1}} + 0",
+        lambda g, z, x, y: (call(name, g, y), mul_or_zero(g, x)),
+        forward=forward,
+        typed_as="multiply",
+    )
+
+
+FUNCTIONS: dict[str, Function] = {
+    "cast": Function("{0}", lambda g, z, x: (g,), forward=lambda xp, x: x),
+    "where": Function("{1} if {0} else {2}", lambda g, z, c, x, y: (None, where(c, g, 0), where(c, 0, g))),
+    "mul_no_nan": Function(
+        "{0} if {0} == 0 else {0} * {1}",
+        lambda g, z, x, y: (mul_no_nan(g, y), mul_or_zero(g, x)),
+        forward=lambda xp, g, d: xp.where(g == 0, g, g * d),
+        typed_as="multiply",
+    ),
+    "mul_no_inf": _gradient_product(
+        "mul_no_inf", "({0} == 0) | (({1} == 0) & ({0} == {0}))", lambda xp, g, d: (g == 0) | ((d == 0) & (g == g))
+    ),
+    "mul_or_zero": _gradient_product("mul_or_zero", "({0} == 0) | ({1} == 0)", lambda xp, g, d: (g == 0) | (d == 0)),
+    # Arithmetic
+    "add": Function("{0} + {1}", lambda g, z, x, y: (g, g)),
+    "subtract": Function("{0} - {1}", lambda g, z, x, y: (g, negative(g))),
+    "multiply": Function("{0} * {1}", _multiply_backward),
+    "divide": Function("{0} / {1}", _divide_backward, poles=(1,)),
+    "floor_divide": Function(),
+    "remainder": Function(None, lambda g, z, x, y: (g, mul_no_nan(g, negative(call("floor_divide", x, y))))),
+    "power": Function(None, _power_backward, singular=_power_singular, poles=(0, 1)),
+    "negative": Function("-{0}", lambda g, z, x: (negative(g),)),
+    "positive": Function("{0}", lambda g, z, x: (g,)),
+    "absolute": Function("abs({0})", lambda g, z, x: (mul_no_inf(g, call("sign", x)),), singular=_kink),
+    "sign": Function("{T}(1) if {0} > 0 else {T}(0) - {T}(1) if {0} < 0 else abs({0})"),
+    "floor": Function("np.floor({0})"),  # these four are recorded for floats only
+    "ceil": Function("np.ceil({0})"),
+    "trunc": Function("np.trunc({0})"),
+    "rint": Function("np.rint({0})"),
+    "fmod": Function(None, _fmod_backward),
+    "reciprocal": _slope(lambda z, x: negative(call("square", z)), poles=(0,)),
+    "cbrt": _steep_at(0, _slope(lambda z, x: divide(1 / 3, call("square", z)))),
+    "hypot": Function(None, _hypot_backward, singular=_kink),
+    "copysign": Function(
+        "np.copysign({0}, {1})",
+        lambda g, z, x, y: (mul_no_inf(g, multiply(call("sign", x), call("sign", z))), None),
+        singular=_kink,
+    ),
+    "nextafter": Function(None, lambda g, z, x, y: (g, None)),
+    "fmax": Function("{0} if ({0} > {1}) | ({1} != {1}) else {1}", _extremum_backward),
+    "fmin": Function("{0} if ({0} < {1}) | ({1} != {1}) else {1}", _extremum_backward),
+    "square": Function("{0} * {0}", lambda g, z, x: (mul_no_inf(g, add(x, x)),)),
+    "sqrt": _steep_at(0, Function("np.sqrt({0})", lambda g, z, x: (mul_no_nan(g, divide(0.5, z)),))),
+    "maximum": Function("{0} if ({0} > {1}) | ({0} != {0}) else {1}", _extremum_backward),
+    "minimum": Function("{0} if ({0} < {1}) | ({0} != {0}) else {1}", _extremum_backward),
+    "relu": Function(
+        "{T}(0) if {0} < 0 else {0}",
+        lambda g, z, x: (where(call("less_equal", z, 0), 0, g),),
+        forward=lambda xp, x: xp.maximum(x, 0),
+        typed_as="positive",
+    ),
+    # Transcendental
+    "exp": Function(None, lambda g, z, x: (mul_no_nan(g, z),), approximation="np.exp({0})"),
+    "log": _slope(lambda z, x: divide(1, x), approximation="np.log({0})", poles=(0,)),
+    "log1p": _slope(lambda z, x: divide(1, add(x, 1)), approximation="np.log1p({0})", poles=(0,)),
+    "log2": _slope(lambda z, x: divide(1 / math.log(2), x), poles=(0,)),
+    "logaddexp": Function(
+        None,
+        _logaddexp_backward,
+        forward=_logaddexp,
+        approximation="({0} if ({0} > {1}) | ({0} != {0}) else {1})"
+        " + (np.log1p(np.exp(-abs({0} - {1}))) if {0} - {1} == {0} - {1} else {T}(0))",
+    ),
+    "sin": Function(None, lambda g, z, x: (mul_no_nan(g, call("cos", x)),)),
+    "cos": Function(None, lambda g, z, x: (mul_no_inf(g, negative(call("sin", x))),)),
+    "tanh": Function(
+        None, lambda g, z, x: (mul_no_nan(g, subtract(1, call("square", z))),), approximation="np.tanh({0})"
+    ),
+    "exp2": _slope(lambda z, x: multiply(z, math.log(2))),
+    "expm1": _slope(lambda z, x: call("exp", x), approximation="np.expm1({0})"),
+    "log10": _slope(lambda z, x: divide(1 / math.log(10), x), poles=(0,)),
+    "tan": _slope(lambda z, x: add(1, call("square", z))),
+    "sinh": _slope(lambda z, x: call("cosh", x)),
+    "cosh": Function(None, lambda g, z, x: (mul_no_inf(g, call("sinh", x)),)),
+    "arcsin": _steep_at(1, _slope(lambda z, x: divide(1, call("sqrt", _one_less_square(x))))),
+    "arccos": _steep_at(1, _slope(lambda z, x: divide(-1, call("sqrt", _one_less_square(x))))),
+    "arctan": _slope(lambda z, x: divide(1, add(1, call("square", x)))),
+    "arcsinh": _slope(lambda z, x: divide(1, call("hypot", x, 1))),
+    "arccosh": _steep_at(
+        1, _slope(lambda z, x: divide(1, multiply(call("sqrt", subtract(x, 1)), call("sqrt", add(x, 1)))))
+    ),
+    "arctanh": _slope(lambda z, x: divide(1, _one_less_square(x))),
+    "arctan2": Function(None, _arctan2_backward),
+    "deg2rad": _slope(lambda z, x: math.pi / 180),
+    "rad2deg": _slope(lambda z, x: 180 / math.pi),
+    "erf": Function(None, _erf_backward, forward=erf, typed_as="exp", approximation="erf({0})"),
+    "sigmoid": Function(
+        None,
+        lambda g, z, x: (mul_no_nan(g, multiply(z, subtract(1, z))),),
+        forward=_sigmoid,
+        typed_as="exp",
+        approximation="1 / (1 + np.exp(-{0}))",
+    ),
+    "gelu": Function(
+        None,
+        _gelu_backward,
+        forward=_gelu,
+        typed_as="exp",
+        approximation="{0} * (0.5 + 0.5 * erf({0} * 0.7071067811865476))",
+    ),
+    "tanh_gelu": Function(
+        None,
+        _tanh_gelu_backward,
+        forward=_tanh_gelu,
+        typed_as="exp",
+        approximation=f"{{0}} / (1 + np.exp({{0}} * ({-_LINEAR} - {_CUBIC} * ({{0}} * {{0}}))))",
+    ),
+    # Tests, logic and bits
+    "equal": Function("{0} == {1}"),
+    "not_equal": Function("{0} != {1}"),
+    "less": Function("{0} < {1}"),
+    "less_equal": Function("{0} <= {1}"),
+    "greater": Function("{0} > {1}"),
+    "greater_equal": Function("{0} >= {1}"),
+    "isnan": Function("{0} != {0}"),
+    "isinf": Function("np.isinf({0})"),
+    "signbit": Function("np.signbit({0})"),
+    "isfinite": Function("np.isfinite({0})"),
+    "logical_and": Function("({0} != 0) & ({1} != 0)"),
+    "logical_or": Function("({0} != 0) | ({1} != 0)"),
+    "logical_xor": Function("({0} != 0) != ({1} != 0)"),
+    "logical_not": Function("{0} == 0"),
+    "bitwise_and": Function("{0} & {1}"),
+    "bitwise_or": Function("{0} | {1}"),
+    "bitwise_xor": Function("{0} ^ {1}"),
+    "invert": Function("~{0}"),
+    "left_shift": Function(),
+    "right_shift": Function(),
+}

@@ -1,4 +1,4 @@
-"""The error function on arrays, which NumPy lacks: a short Taylor series about the nearest point of a grid."""
+"""The error function, which NumPy lacks, as a short Taylor series about the nearest point of a grid."""
 
 import math
 from functools import cache

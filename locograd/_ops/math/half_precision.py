@@ -1,4 +1,4 @@
-"""The float32 values behind those of a half type, in which a small term would be lost: 1 + 0.001 is 1 in bfloat16."""
+"""Keeps the float32 values behind half-precision ones, which lose small terms: 1 + 0.001 is 1 in bfloat16."""
 
 from locograd._base.dtypes import HALVES, accumulator
 from locograd._graph import Node
@@ -14,7 +14,7 @@ def before_rounding(x: Node) -> Node:
 
 
 def add_wide(total: Node, term: Node) -> Node:
-    """Their sum. A chain of these is rounded to a half type only once."""
+    """``total + term``. A series of these additions is rounded to a half type only once."""
     if total.dtype not in HALVES:
         return add(total, term)
     return cast(add(before_rounding(total), cast(term, accumulator(total.dtype))), total.dtype)

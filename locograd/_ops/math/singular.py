@@ -1,15 +1,14 @@
-"""What keeps a second derivative from being a wrong zero where a first derivative is only a convention.
+"""Second derivatives at singular points, where a first derivative is only a convention: right or NaN, never wrong.
 
 The gradient of ``sqrt(sum(x * x)) ** 2`` at 0 is 0 * inf * 0, which is taken to be zero. That is right, but the
-derivative of that formula is zero as well, and should be 2. So a gradient that may be differentiated is recorded
-twice: once for its value, and once, for its derivative, with NaN at the singular points that the result depends on.
+derivative of that formula is zero as well, and should be 2. So a gradient that may be differentiated is recorded twice:
+once for its value, and once, for its derivative, with NaN at the singular points that the result depends on.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from locograd._backends.namespace import Array, Namespace
 from locograd._graph import Node, Signature, Spec, apply
 from locograd._ops.layout import Alias, detach, layout_like
 from locograd._ops.math.elementwise import FUNCTIONS, Elementwise, add, call, multiply, where
@@ -21,9 +20,6 @@ class StraightThrough(Alias):
 
     def signature(self, x: Spec, *others: Spec) -> Signature:
         return Signature.giving(x, *[tuple(range(x.ndim))] * 2)
-
-    def forward(self, xp: Namespace, x: Array, *others: Array) -> Array:
-        return x
 
     def backward(self, grad: Node, out: Node, *inputs: Node) -> tuple[None, Node]:  # type: ignore[override]
         return None, grad

@@ -1,0 +1,1 @@
+"""Ops that move elements to fixed positions: reshapes, slices, rolls and windows. Start with `shape`."""

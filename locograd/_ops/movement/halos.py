@@ -1,4 +1,4 @@
-"""Ops in which a chunk needs only a little of its neighbours: rolls, sliding windows and diagonals."""
+"""Ops in which a chunk needs only a halo of its neighbours: rolls, sliding windows and diagonals."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from locograd._ops.sources import iota
 
 @dataclass(frozen=True)
 class Roll(Op):
-    """Along a cut axis it takes its input twice: once for what shifts, and once for what wraps around."""
+    """``np.roll``. Along a chunked axis it takes its input twice: for what shifts, and for what wraps around."""
 
     axis: int
     shift: int
@@ -57,7 +57,7 @@ def roll_axis(x: Node, axis: int, shift: int) -> Node:
 
 @dataclass(frozen=True)
 class SlidingWindows(Op):
-    """Every stretch of `size` along `axis`, on a new last axis. A chunk of it is a view of the input's."""
+    """Every window of `size` along `axis`, on a new last axis. A chunk of it is a view of the input's."""
 
     axis: int
     size: int
@@ -79,7 +79,7 @@ class SlidingWindows(Op):
 
 
 def _alike_once(grad: Node) -> Node:
-    """After a sum or a mean all of a window has one gradient, which is better not spelled out."""
+    """After a sum or a mean, all of a window has the same gradient; then give just one element for each window."""
     source = grad
     while isinstance(source.op, Rechunk | Broadcast):
         source = source.inputs[0]
@@ -91,7 +91,7 @@ def _alike_once(grad: Node) -> Node:
 
 @dataclass(frozen=True)
 class OverlapAdd(Op):
-    """The adjoint of `SlidingWindows`, cut into `chunks` along `axis`. If `alike`, one value stands for a window."""
+    """The adjoint of `SlidingWindows`, in `chunks` along `axis`. If `alike`, one value stands for a whole window."""
 
     axis: int
     size: int
@@ -151,7 +151,7 @@ class Diagonal(Op):
 
 
 def band_mask(comparison: str, rows: int, columns: int, offset: int) -> Node:
-    """Whether each element's column compares so with that of the diagonal at `offset`."""
+    """Whether each element's column compares by `comparison`, such as "less", with that of the diagonal `offset`."""
     return call(comparison, iota(columns), add(along_axis(iota(rows), 0, 2), offset))
 
 

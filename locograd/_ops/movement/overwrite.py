@@ -1,4 +1,4 @@
-"""Assignment to a slice. Chunks that it does not touch are passed on as they are."""
+"""Assignment to a slice, like ``x.at[index].set(part)`` in JAX. Chunks that it does not touch are not copied."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from locograd._ops.sources import literal
 
 
 class AxisSlice(NamedTuple):
-    """As in `Slice`, the start on an axis that is not cut is None, and an input gives it."""
+    """The positions assigned along one axis. As in `Slice`, an input gives the start if the axis is unchunked."""
 
     axis: int
     start: int | None
@@ -23,16 +23,20 @@ class AxisSlice(NamedTuple):
 
 @dataclass(frozen=True)
 class Overwrite(Op):
-    """The first input with the second, whose axes of length one broadcast, in the place of `stretches`."""
+    """The first input with the second, whose axes of length one broadcast, written at `slices`."""
 
-    stretches: tuple[AxisSlice, ...]
+    slices: tuple[AxisSlice, ...]
     positional = copies = True
     array_inputs = 2
+
+    @property
+    def stretches(self) -> tuple[AxisSlice, ...]:
+        return self.slices
 
     def signature(self, x: Spec, part: Spec, *starts: Spec) -> Signature:
         output = list[int | None](range(x.ndim))
         inner = list[Axis](range(x.ndim))
-        for axis, start, step, _ in self.stretches:
+        for axis, start, step, _ in self.slices:
             output[axis] = None if start is None else axis
             inner[axis] = None if start is None else Window(axis, step, start, inverse=True)
         inner = [None if length == 1 else axis for axis, length in zip(inner, part.shape, strict=True)]
@@ -41,7 +45,7 @@ class Overwrite(Op):
 
     def forward(self, xp: Namespace, place: Place, x: Array, part: Array, *starts: Array) -> Array:
         target, source, given = [slice(None)] * x.ndim, [slice(None)] * x.ndim, iter(starts)
-        for axis, start, step, length in self.stretches:
+        for axis, start, step, length in self.slices:
             start = int(next(given)) if start is None else start
             low, high = Window(axis, step, start, inverse=True).reach(*place.output[axis], length)
             if low == high:
@@ -56,21 +60,21 @@ class Overwrite(Op):
 
     def backward(self, grad: Node, out: Node, x: Node, part: Node, *starts: Node) -> list[Node | None]:
         inside, given = grad, iter(starts)
-        for stretch in self.stretches:
-            inside = apply(Slice(*stretch), inside, *([next(given)] if stretch.start is None else []))
+        for item in self.slices:
+            inside = apply(Slice(*item), inside, *([next(given)] if item.start is None else []))
         outside = apply(self, grad, reshape(literal(0, grad.dtype), [1] * x.ndim), *starts)
         return [outside, inside, *[None] * len(starts)]
 
 
 def set_slices(x: Node, ranges: Sequence[range], part: Node) -> Node:
     """`x` with `part`, of its dtype and number of axes, at one range of positions for each axis."""
-    stretches, starts = [], []
+    slices, starts = [], []
     for axis, positions in enumerate(ranges):
         if positions.step < 0:
             part, positions = flip_axis(part, axis), positions[::-1]
         if positions == range(x.shape[axis]):
             continue
         start = positions.start if positions else 0
-        stretches.append(AxisSlice(axis, start if x.spec.splits(axis) else None, positions.step, len(positions)))
+        slices.append(AxisSlice(axis, start if x.spec.splits(axis) else None, positions.step, len(positions)))
         starts += [] if x.spec.splits(axis) else [literal(start, INT64)]
-    return apply(Overwrite(tuple(stretches)), x, part, *starts)
+    return apply(Overwrite(tuple(slices)), x, part, *starts)

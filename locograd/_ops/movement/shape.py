@@ -17,7 +17,7 @@ _LARGEST_GATHERED = 128 << 20  # bytes
 
 @dataclass(frozen=True)
 class Reshape(Op):
-    """Of each run of axes that is merged or split, only the first can stay cut."""
+    """Of each group of axes that is merged or split, only the first can stay chunked; the others are gathered."""
 
     shape: Shape
     positional = cheap = linear = rearranges = True
@@ -97,7 +97,7 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
 
 
 def _ready_to_gather(x: Node, labels: Sequence[Axis]) -> Node:
-    """`x` cut finer along the axes that stay cut, so that gathering the others gives no huge chunk."""
+    """`x` in finer chunks along the axes that stay chunked, so that gathering the others gives no huge chunk."""
     chunks = [(n,) if label is None else sizes for n, sizes, label in zip(x.shape, x.spec.chunks, labels, strict=True)]
     limit = max(_LARGEST_GATHERED // x.dtype.itemsize, prod(map(max, x.spec.chunks)))
     if prod(map(max, chunks)) <= limit:

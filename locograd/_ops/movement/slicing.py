@@ -1,4 +1,4 @@
-"""Slicing, its adjoint, and concatenation."""
+"""Slicing along one axis, its adjoint (zero padding), and concatenation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,10 +20,10 @@ _LARGEST_JOINED_CHUNK = 64 << 20
 
 @dataclass(frozen=True)
 class _Strided(Op):
-    """Relates position ``i`` of a short axis to position ``start + i * step`` of a long one.
+    """Base of `Slice` and `Pad`: position ``i`` of the short axis is position ``start + i * step`` of the long one.
 
-    Along a cut axis, the start decides which chunks are needed, so it is a parameter. Otherwise `start`
-    is None and a second input gives it, so that one plan serves every ``x[i : i + n]``.
+    Along a chunked axis, the start decides which chunks are needed, so it is a parameter. Otherwise `start` is None and
+    a second input gives it, so that one plan serves every ``x[i : i + n]``.
     """
 
     axis: int
@@ -69,7 +69,7 @@ class Slice(_Strided):
 
 @dataclass(frozen=True)
 class Pad(_Strided):
-    """Zeros, cut into `chunks` along the axis, with the input in the place of a slice."""
+    """The adjoint of `Slice`: zeros, in `chunks` along the axis, with the input where the slice would be."""
 
     chunks: tuple[int, ...]
 
@@ -107,8 +107,8 @@ class Concatenate(Op):
         inputs = tuple(replace_at(labels, axis, Window(axis, offset=-offset)) for offset in offsets)
         # Small parts become one chunk: joining features in a network should not cost an exchange.
         joined = sum(prod(max(sizes) for sizes in part.chunks) for part in parts) * first.dtype.itemsize
-        stays_cut = joined > _LARGEST_JOINED_CHUNK or any(part.splits(axis) for part in parts)
-        chunks = tuple(size for part in parts for size in part.chunks[axis]) if stays_cut else (length,)
+        stays_chunked = joined > _LARGEST_JOINED_CHUNK or any(part.splits(axis) for part in parts)
+        chunks = tuple(size for part in parts for size in part.chunks[axis]) if stays_chunked else (length,)
         shape = replace_at(first.shape, axis, length)
         return Signature(inputs, labels, shape, first.dtype, chunks={axis: self.chunks or chunks})
 
@@ -142,7 +142,7 @@ def flip_axis(x: Node, axis: int) -> Node:
 
 
 def zero_pad(x: Node, axis: int, positions: range, chunks: tuple[int, ...]) -> Node:
-    """Zeros, cut into `chunks` along `axis`, with `x` at `positions`."""
+    """Zeros, in `chunks` along `axis`, with `x` at `positions`."""
     length = sum(chunks)
     if positions == range(length):
         return x

@@ -1,0 +1,1 @@
+"""Convolution, pooling, attention and recurrent layers. Their `forward` is the fallback for a hand-written kernel."""

@@ -1,4 +1,4 @@
-"""Attention and its gradient, a few queries at a time, so that the scores never exist whole."""
+"""Scaled dot-product attention and its gradient, a block of queries at a time, so the scores never exist whole."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ Value = TypeVar("Value")
 
 
 class Operands(NamedTuple, Generic[Value]):
-    """Queries, keys and values, or one stack of them; what is added to the scores; the key of the dropout's draw."""
+    """Attention's inputs by name: queries, keys and values (or one stack of them), the bias, and dropout's key."""
 
     vectors: Sequence[Value]
     bias: Value | None
@@ -47,11 +47,11 @@ class Operands(NamedTuple, Generic[Value]):
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """How queries ``[..., L, E]`` weigh values ``[..., S, V]`` by their keys ``[..., S, E]``.
+    """The static parameters of attention from queries ``[..., L, E]`` to keys ``[..., S, E]`` and their values.
 
-    The operands are those three or, if `stacked`, one of shape ``[..., 3, L, E]``, as a single projection gives
-    them; then, if `biased`, a term that broadcasts to the `scores`; then, if there is `dropout`, a random key.
-    A query that may see no key gives zeros. If `causal`, not even a NaN passes between a query and a later key.
+    The operands are those three or, if `stacked`, one of shape ``[..., 3, L, E]``, as a single projection gives them;
+    then, if `biased`, a term that broadcasts to the shape `scores`; then, if there is `dropout`, a random key. A query
+    that may see no key gives zeros. If `causal`, not even a NaN passes between a query and a later key.
     """
 
     scores: Shape
@@ -68,7 +68,7 @@ class AttentionParams:
         )
 
     def axes(self, operands: Sequence[Spec]) -> tuple[tuple[Axis, ...], ...]:
-        """Only the leading axes are cut."""
+        """The operands' labels. Only the leading axes may be chunked."""
         vectors, bias, draw = self.named(operands)
         axes: list[tuple[Axis, ...]] = [(*self.leading, *[None] * (spec.ndim - len(self.leading))) for spec in vectors]
         if bias:
@@ -230,7 +230,7 @@ class Attention(_AttentionOp):
 
 @dataclass(frozen=True)
 class AttentionBack(_AttentionOp):
-    """The gradients of the queries, keys and values: stacked if they are, or else flat and end to end."""
+    """The gradients of the queries, keys and values in one array: stacked if they are, or else flat and end to end."""
 
     def signature(self, grad: Spec, *operands: Spec) -> Signature:
         params = self.params
@@ -239,7 +239,7 @@ class AttentionBack(_AttentionOp):
         inputs = ((*params.leading, None, None), *params.axes(operands))
         return Signature(inputs, (*params.leading, *[None] * len(rest)), (*grad.shape[:-2], *rest), grad.dtype)
 
-    def room(self, xp: Namespace, place: Place, vectors: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
+    def allocate(self, xp: Namespace, place: Place, vectors: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
         """An empty result, and its three parts."""
         if self.params.stacked:
             result = empty_in_order_of(xp, vectors[0], place.shape)
@@ -250,7 +250,7 @@ class AttentionBack(_AttentionOp):
     def forward(self, xp: Namespace, place: Place, grad: Array, *operands: Array) -> Array:
         vectors, scale = self.params.named(operands).vectors, self.params.scale
         query, key, value = self.params.split(vectors)
-        result, (in_query, in_key, in_value) = self.room(xp, place, vectors)
+        result, (in_query, in_key, in_value) = self.allocate(xp, place, vectors)
         result.fill(0)
         for rows, columns, softmax, factors in self.params.blocks(xp, place, operands):
             given, start = grad[rows], rows[1].start

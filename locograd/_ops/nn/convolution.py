@@ -1,4 +1,4 @@
-"""Two-dimensional convolution and its two adjoints. Each is linear in both inputs, so they are closed."""
+"""Two-dimensional convolution and its two adjoints. The gradients of each are the other two, to any order."""
 
 from dataclasses import dataclass, field
 from math import prod
@@ -15,7 +15,7 @@ from locograd._ops.summation import total_dtype
 
 @dataclass(frozen=True)
 class _Bilinear(Op):
-    """Images are [batch, channels, height, width]; weights are [out, in / groups, height, width]."""
+    """Base of the three. Images are [batch, channels, height, width]; weights are [out, in / groups, height, width]."""
 
     sliding: Sliding
     groups: int
@@ -27,14 +27,14 @@ class _Bilinear(Op):
     def _channels(self) -> tuple[Label | None, Label | None]:
         return ("in", "out") if self.groups == 1 else (None, None)
 
-    def _grouped(self, images: Array) -> Array:
+    def _by_group(self, images: Array) -> Array:
         """[batch, groups, channels of a group, height, width]"""
         return images.reshape(len(images), self.groups, images.shape[1] // self.groups, *images.shape[2:])
 
-    def _grouped_weight(self, weight: Array) -> Array:
+    def _weight_by_group(self, weight: Array) -> Array:
         return weight.reshape(self.groups, len(weight) // self.groups, *weight.shape[1:])
 
-    def _mixed(self, xp: Namespace, matrices: Array, images: Array) -> Array:
+    def _mix(self, xp: Namespace, matrices: Array, images: Array) -> Array:
         """Each group's channels times that group's matrix."""
         mixed = matrix_product(xp, xp.ascontiguousarray(matrices), _flat(images), self.gradients[::-1])
         return mixed.reshape(*mixed.shape[:3], *images.shape[3:])
@@ -65,9 +65,9 @@ class Convolve(_Bilinear):
 
     def forward(self, xp: Namespace, place: Place, x: Array, weight: Array) -> Array:
         result = xp.zeros(place.shape, total_dtype(x.dtype, prod(self.sliding.kernel)))
-        images, results, weights = self._grouped(x), self._grouped(result), self._grouped_weight(weight)
+        images, results, weights = self._by_group(x), self._by_group(result), self._weight_by_group(weight)
         for tap, seen, seeing in self.sliding.between(place.inputs[0], place.output).taps(x.shape, result.shape):
-            results[seeing] += self._mixed(xp, weights[(..., *tap)], images[seen])
+            results[seeing] += self._mix(xp, weights[(..., *tap)], images[seen])
         return result.astype(x.dtype, copy=False)
 
     def backward(self, grad: Node, out: Node, x: Node, weight: Node) -> tuple[Node, Node]:
@@ -77,7 +77,7 @@ class Convolve(_Bilinear):
 
 @dataclass(frozen=True)
 class ConvInputGrad(_Bilinear):
-    """The transposed convolution: from a gradient of the result, images of `size`."""
+    """The transposed convolution: from the result's gradient and the weight, the gradient of images of `size`."""
 
     size: Pair
 
@@ -89,9 +89,9 @@ class ConvInputGrad(_Bilinear):
 
     def forward(self, xp: Namespace, place: Place, grad: Array, weight: Array) -> Array:
         x = xp.zeros(place.shape, total_dtype(grad.dtype, prod(self.sliding.kernel)))
-        images, grads, weights = self._grouped(x), self._grouped(grad), self._grouped_weight(weight)
+        images, grads, weights = self._by_group(x), self._by_group(grad), self._weight_by_group(weight)
         for tap, seen, seeing in self.sliding.between(place.output, place.inputs[0]).taps(x.shape, grad.shape):
-            images[seen] += self._mixed(xp, weights[(..., *tap)].swapaxes(1, 2), grads[seeing])
+            images[seen] += self._mix(xp, weights[(..., *tap)].swapaxes(1, 2), grads[seeing])
         return x.astype(grad.dtype, copy=False)
 
     def backward(self, grad: Node, out: Node, y: Node, weight: Node) -> tuple[Node, Node]:
@@ -101,7 +101,7 @@ class ConvInputGrad(_Bilinear):
 
 @dataclass(frozen=True)
 class ConvWeightGrad(_Bilinear):
-    """From images and a gradient of the result, the gradient of the weight."""
+    """From the images and the result's gradient, the gradient of the weight."""
 
     def signature(self, x: Spec, grad: Spec) -> Signature:
         inward, outward = self._channels
@@ -111,7 +111,7 @@ class ConvWeightGrad(_Bilinear):
 
     def forward(self, xp: Namespace, place: Place, x: Array, grad: Array) -> Array:
         weight = xp.zeros(place.shape, x.dtype)
-        images, grads, weights = self._grouped(x), self._grouped(grad), self._grouped_weight(weight)
+        images, grads, weights = self._by_group(x), self._by_group(grad), self._weight_by_group(weight)
         for tap, seen, seeing in self.sliding.between(*place.inputs).taps(x.shape, grad.shape):
             each = matrix_product(xp, _flat(grads[seeing]), _flat(images[seen]).swapaxes(2, 3), self.gradients[::-1])
             weights[(..., *tap)] = each.sum(0, dtype=total_dtype(x.dtype, len(x)))

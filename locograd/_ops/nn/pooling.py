@@ -1,4 +1,4 @@
-"""Max pooling, as finding each window's winner and then a linear op that takes it, with its adjoint."""
+"""Max pooling in two ops: an argmax over each window, then a linear op that takes those values, with its adjoint."""
 
 from dataclasses import dataclass
 from math import prod
@@ -65,7 +65,7 @@ class PoolTake(_Pooling):
 
 @dataclass(frozen=True)
 class PoolSpread(_Pooling):
-    """Images of `size`, with each value added at its window's winner."""
+    """The adjoint of `PoolTake`: images of `size`, with each value added at its window's maximum."""
 
     size: Pair
 

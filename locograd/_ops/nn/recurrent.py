@@ -1,6 +1,6 @@
 """A recurrent layer's loop over time, and its gradient: one op each, whatever the length.
 
-Arrays are ``[time, batch, features]``, with a cell's gates or states side by side. Only the batch is cut.
+Arrays are ``[time, batch, features]``, with an RNN cell's gates or states side by side. Only the batch is chunked.
 """
 
 from dataclasses import dataclass
@@ -20,10 +20,10 @@ _SEQUENCE = (None, "batch", None)
 
 @dataclass(frozen=True)
 class Recur(Op):
-    """The first state, and the state after each step.
+    """Runs an RNN cell over a sequence. Gives the first state, and the state after each step.
 
-    Its inputs are the gates from the layer's input, the first state ``[batch, states]``, and the weight and bias
-    that give the gates from the hidden state.
+    Its inputs are the gates from the layer's input, the first state ``[batch, states]``, and the weight and bias that
+    give the gates from the hidden state.
     """
 
     cell: str
@@ -59,7 +59,7 @@ class Recur(Op):
 
 @dataclass(frozen=True)
 class RecurBack(Op):
-    """The gradients of each step's gates, and in one more step that of the first state, padded with zeros."""
+    """Backpropagation through time: each step's gate gradients, then the first state's gradient, padded with zeros."""
 
     cell: str
     kernel_dtypes = KERNEL_FLOATS
@@ -124,7 +124,7 @@ class _OnArrays:
 
 @dataclass(frozen=True)
 class NodeExpr:
-    """A node with the operators and functions that cells use."""
+    """Wraps a node in the operators and functions that the formulas of `rnn_cells` use."""
 
     node: Node
 

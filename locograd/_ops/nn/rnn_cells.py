@@ -1,8 +1,8 @@
-"""One step of each recurrent cell, and its gradient.
+"""The formulas for one time step of the RNN, GRU and LSTM cells, and their gradients.
 
 They are written once for arrays, nodes and a kernel's vectors: `m` has the functions, and the arguments are tuples of
-gates from the input (`x`), of gates from the hidden state (`r`), and of states (`s`), the hidden one first.
-A gradient meets other values only in `mul_no_nan`, so that steps which the loss leaves out may hold NaN.
+gates from the input (`x`), of gates from the hidden state (`r`), and of states (`s`), the hidden one first. A gradient
+meets other values only in `mul_no_nan`, so that steps which the loss leaves out may hold NaN.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,11 @@ Values: TypeAlias = tuple[Any, ...]
 
 
 class Cell(NamedTuple):
-    """`back` also takes the new states' gradients. It gives those of `x`, and then of `r` if they differ; and those
-    of `s`, apart from what passes through `r`."""
+    """One kind of RNN cell: its numbers of gates and states, its `step`, and that step's gradient, `back`.
+
+    `back` also takes the new states' gradients. It gives those of `x`, and then of `r` if they differ; and those of
+    `s`, apart from what passes through `r`.
+    """
 
     gates: int
     states: int

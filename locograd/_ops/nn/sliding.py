@@ -15,7 +15,7 @@ SPATIAL = ("height", "width")
 
 @dataclass(frozen=True)
 class Sliding:
-    """Output position ``i`` sees input positions ``i * stride - padding + k * dilation``, k < kernel."""
+    """A 2-D window: output position ``i`` sees the inputs ``i * stride - padding + k * dilation`` for k < kernel."""
 
     kernel: Pair
     stride: Pair
@@ -29,8 +29,8 @@ class Sliding:
         lengths = []
         for axis, length in enumerate(shape[-2:]):
             stride, padding = self.stride[axis], self.padding[axis]
-            room = length + 2 * padding - self.extent(axis)
-            count = (room + (stride - 1) * ceil_mode) // stride + 1
+            slack = length + 2 * padding - self.extent(axis)
+            count = (slack + (stride - 1) * ceil_mode) // stride + 1
             # Rounding up must not give a window that starts in the padding.
             lengths.append(count - (ceil_mode and (count - 1) * stride >= length + padding))
         if min(lengths) < 1:

@@ -1,0 +1,1 @@
+"""Reductions and running sums and products. Start with `reduce`."""

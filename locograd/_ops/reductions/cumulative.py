@@ -1,6 +1,6 @@
-"""Running sums and products, and the recurrence ``h[i] = x[i] + factor[i] * h[i - 1]`` that differentiates them.
+"""Prefix scans: cumsum, cumprod, and the recurrence ``h[i] = x[i] + factor[i] * h[i - 1]`` for their gradients.
 
-A cut axis is never gathered: each chunk is scanned alone, and continues from the scanned totals of those before it.
+A chunked axis is never gathered: each chunk is scanned alone, starting from the scanned totals of those before it.
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,6 @@ from locograd._ops.movement.slicing import concatenate, slice_axis
 from locograd._ops.reductions.scaled import ONE, Scaled
 from locograd._ops.reductions.scan_rules import PackedScanRule, ScanRule, merge_spans
 
-__all__ = ["BlockScan", "BlockTotals", "Scan", "ScanRule", "scan"]
-
 _NAMES = {"add": "cumsum", "multiply": "cumprod", "linear": "linear_scan"}
 _LARGEST_DOUBLED = 32 << 20  # bytes of totals: scanning them by doubling holds several copies
 _GROUPED_CHUNK = 16 << 20
@@ -28,121 +26,125 @@ _GROUPED_CHUNK = 16 << 20
 
 @dataclass(frozen=True)
 class _Running(Op):
-    run: ScanRule
+    rule: ScanRule
 
     @property
     def name(self) -> str:
-        return _NAMES[self.run.kind]
+        return _NAMES[self.rule.kind]
+
+    @property
+    def run(self) -> ScanRule:
+        return self.rule
 
     def backward(self, grad: Node, out: Node, x: Node, *others: Node) -> Sequence[Node | None]:
-        run = self.run
+        rule = self.rule
         parts: list[Node | None]
-        if run.kind == "add":
-            parts = [scan(run.turned("add"), grad)]
-        elif run.kind == "multiply":
-            parts = [_product_gradient(run, grad, out, x)]
+        if rule.kind == "add":
+            parts = [scan(rule.opposite("add"), grad)]
+        elif rule.kind == "multiply":
+            parts = [_product_gradient(rule, grad, out, x)]
         else:
-            back = run.turned("linear")
+            back = rule.opposite("linear")
             state = scan(back, grad, _delayed(back, others[0], 0))
-            parts = [state, mul_or_zero(state, _delayed(run, out, 0))]
+            parts = [state, mul_or_zero(state, _delayed(rule, out, 0))]
         # That is the whole gradient, so what is carried between chunks gets none.
         return parts + [None] * (1 + len(others) - len(parts))
 
 
-def _product_gradient(run: ScanRule, grad: Node, out: Node, x: Node) -> Node:
-    """Factors that are not finite are set apart: they do not distribute over sums, so the cuts would matter."""
-    back, is_finite = run.turned("linear"), call("isfinite", x)
+def _product_gradient(rule: ScanRule, grad: Node, out: Node, x: Node) -> Node:
+    """Factors that are not finite are set apart: they do not distribute over sums, so the chunks would matter."""
+    back, is_finite = rule.opposite("linear"), call("isfinite", x)
     signs = where(call("less", x, 0), fill_with(-1, x.spec), 1)
     state = scan(back, grad, _delayed(back, where(is_finite, x, signs), 0))
-    usual = mul_no_inf(state, _delayed(run, out, 1))
+    usual = mul_no_inf(state, _delayed(rule, out, 1))
 
     def terms_with(least: int) -> Node:
         return scan(
-            ScanRule("add", run.axis, back.backwards), mul_no_nan(where(call("less", count, least), 0, grad), out)
+            ScanRule("add", rule.axis, back.backwards), mul_no_nan(where(call("less", count, least), 0, grad), out)
         )
 
-    count = scan(ScanRule("add", run.axis, run.backwards), cast(call("logical_not", is_finite), INT64))
+    count = scan(ScanRule("add", rule.axis, rule.backwards), cast(call("logical_not", is_finite), INT64))
     others = where(is_finite, terms_with(1), terms_with(2))
     return add(usual, mul_no_nan(others, divide(1, where(is_finite, x, signs))))
 
 
 @dataclass(frozen=True)
 class Scan(_Running):
-    """Along an axis that is not cut."""
+    """A scan along an unchunked axis."""
 
     def signature(self, *operands: Spec) -> Signature:
         x = operands[0]
-        labels = replace_at(range(x.ndim), self.run.axis, None)
+        labels = replace_at(range(x.ndim), self.rule.axis, None)
         return Signature((labels,) * len(operands), labels, x.shape, x.dtype)
 
     def forward(self, xp: Namespace, *operands: Array) -> Array:
-        return self.run.over(xp, operands)
+        return self.rule.over(xp, operands)
 
 
 @dataclass(frozen=True)
 class BlockScan(_Running):
-    """Along an axis cut at `edges`. The last input has the result at the end of each block."""
+    """A scan along an axis that is chunked at `edges`. The last input has the scan's value at the end of each block."""
 
     edges: Edges
     positional = fixed_chunks = True
 
     def _before(self) -> Blocks:
         count = len(self.edges) - 1
-        inner = (*range(1, count + 1), count) if self.run.backwards else (0, *range(count))
-        return Blocks(self.run.axis, outer=self.edges, inner=inner)
+        inner = (*range(1, count + 1), count) if self.rule.backwards else (0, *range(count))
+        return Blocks(self.rule.axis, outer=self.edges, inner=inner)
 
     def signature(self, *inputs: Spec) -> Signature:
-        x, axis, labels = inputs[0], self.run.axis, tuple(range(inputs[0].ndim))
-        axes = (*[labels] * (len(inputs) - 1), replace_at(labels, axis, self._before()) + (None,) * self.run.packs)
+        x, axis, labels = inputs[0], self.rule.axis, tuple(range(inputs[0].ndim))
+        axes = (*[labels] * (len(inputs) - 1), replace_at(labels, axis, self._before()) + (None,) * self.rule.packs)
         return Signature(axes, labels, x.shape, x.dtype, None, {axis: x.chunks[axis]})
 
     def forward(self, xp: Namespace, place: Place, *inputs: Array) -> Array:
-        run, axis, results = self.run, self.run.axis, []
+        rule, axis, results = self.rule, self.rule.axis, []
         for j, before, _ in self._before().parts(*place.output[axis]):
             operands = [span_of(x, axis, (self.edges[j], self.edges[j + 1]), place.output[axis]) for x in inputs[:-1]]
             carried = span_of(inputs[-1], axis, before, place.inputs[-1][axis]) if before[0] < before[1] else None
-            results.append(run.over(xp, operands, carried))
+            results.append(rule.over(xp, operands, carried))
         return results[0] if len(results) == 1 else xp.concatenate(results, axis)
 
 
 @dataclass(frozen=True)
 class BlockTotals(Op):
-    """Where a scan of each block alone would end.
+    """The last value of a scan of each block on its own.
 
     They come `together` in one chunk, as a reduction that can be fused with the ops before it; or else in one each.
     """
 
-    run: ScanRule
+    rule: ScanRule
     edges: Edges
     together: bool
     positional = fixed_chunks = True
 
     def signature(self, *operands: Spec) -> Signature:
-        x, axis, count = operands[0], self.run.axis, len(self.edges) - 1
-        labels, shape = tuple(range(x.ndim)), replace_at(x.shape, axis, count) + (2,) * self.run.packs
-        output, dtype = labels + (None,) * self.run.packs, self._dtype(x.dtype)
+        x, axis, count = operands[0], self.rule.axis, len(self.edges) - 1
+        labels, shape = tuple(range(x.ndim)), replace_at(x.shape, axis, count) + (2,) * self.rule.packs
+        output, dtype = labels + (None,) * self.rule.packs, self._dtype(x.dtype)
         if self.together:
             return Signature((labels,) * len(operands), replace_at(output, axis, None), shape, dtype, "add")
         inputs = (replace_at(labels, axis, Blocks(axis, outer=tuple(range(count + 1)), inner=self.edges)),)
         return Signature(inputs * len(operands), output, shape, dtype, None, {axis: (1,) * count})
 
     def _dtype(self, operands: DType) -> DType:
-        return FLOAT64 if self.run.packs else operands
+        return FLOAT64 if self.rule.packs else operands
 
     def forward(self, xp: Namespace, place: Place, *operands: Array) -> Array:
-        axis, result = self.run.axis, xp.zeros(place.shape, self._dtype(operands[0].dtype))
+        axis, result = self.rule.axis, xp.zeros(place.shape, self._dtype(operands[0].dtype))
         if result.dtype.kind == "f":
             result = -result  # adding plus zero would change a total of minus zero
         held = place.inputs[0][axis]
         for j, bounds, _ in Blocks(axis, outer=self.edges, inner=self.edges).parts(*held):
-            total = self.run.total(xp, *(span_of(x, axis, bounds, held) for x in operands))
+            total = self.rule.total(xp, *(span_of(x, axis, bounds, held) for x in operands))
             span_of(result, axis, (j, j + 1), place.output[axis])[...] = total
         return result
 
 
 @dataclass(frozen=True)
 class MergedTotals(Op):
-    """The packed totals of two stretches as one: from two products, or from two states and the later's factor."""
+    """Merges the packed totals of two adjacent spans: two products, or two states and the later one's factor."""
 
     def signature(self, *operands: Spec) -> Signature:
         labels = (*range(operands[0].ndim - 1), None)
@@ -153,26 +155,26 @@ class MergedTotals(Op):
         return merge_spans(xp, [earlier], later)[0].packed(xp)
 
 
-def scan(run: ScanRule, x: Node, *factor: Node) -> Node:
+def scan(rule: ScanRule, x: Node, *factor: Node) -> Node:
     operands = [x, *(layout_like(node, x.spec) for node in factor)]
-    if not x.spec.splits(run.axis):
-        return apply(Scan(run), *operands)
-    edges, plain = x.spec.edges[run.axis], [detach(node) for node in operands]
+    if not x.spec.splits(rule.axis):
+        return apply(Scan(rule), *operands)
+    edges, plain = x.spec.edges[rule.axis], [detach(node) for node in operands]
     together = len(edges) - 1 <= max(sizes_of(edges))  # they are then no larger than a chunk
-    # Where other axes are cut too, doubling goes column by column, and grouping would move more than it saves.
+    # Where other axes are chunked too, doubling goes column by column, and grouping would move more than it saves.
     is_column = sum(map(x.spec.splits, range(x.ndim))) == 1
     if not together and is_column and x.spec.nbytes // edges[-1] * (len(edges) - 1) > _LARGEST_DOUBLED:
-        grouped = with_layout(x, _grouped(x.spec, run.axis), x.spec.locales)
-        return layout_like(scan(run, grouped, *factor), x.spec)
-    totals = [apply(BlockTotals(run, edges, together), *plain)]
-    totals += [apply(BlockTotals(run.of("multiply"), edges, together), node) for node in plain[1:]]
-    over_totals = PackedScanRule(run.kind, run.axis, run.backwards) if run.packs else run
-    ends = apply(Scan(over_totals), *totals) if together else _scan_by_doubling(run, *totals)
-    return apply(BlockScan(run, edges), *operands, ends)
+        grouped = with_layout(x, _grouped(x.spec, rule.axis), x.spec.locales)
+        return layout_like(scan(rule, grouped, *factor), x.spec)
+    totals = [apply(BlockTotals(rule, edges, together), *plain)]
+    totals += [apply(BlockTotals(rule.of("multiply"), edges, together), node) for node in plain[1:]]
+    over_totals = PackedScanRule(rule.kind, rule.axis, rule.backwards) if rule.packs else rule
+    ends = apply(Scan(over_totals), *totals) if together else _scan_by_doubling(rule, *totals)
+    return apply(BlockScan(rule, edges), *operands, ends)
 
 
 def _grouped(x: Spec, axis: int) -> Chunks:
-    """Thin chunks joined along `axis` until their totals fit in one, and cut along another axis to stay small."""
+    """Thin chunks joined along `axis` until their totals fit in one, and split along another axis to stay small."""
     rows, sizes = isqrt(x.shape[axis]) + 1, [0]
     for size in x.chunks[axis]:
         if sizes[-1] >= rows:
@@ -182,33 +184,33 @@ def _grouped(x: Spec, axis: int) -> Chunks:
     if x.ndim > 1:
         other = max((i for i in range(x.ndim) if i != axis), key=x.shape.__getitem__)
         wanted = -(-prod(map(max, chunks)) * x.dtype.itemsize // _GROUPED_CHUNK)
-        # With more cuts there than along the axis, the chunks would be dealt to the locales anew.
+        # With more chunks there than along the axis, the chunks would be assigned to the locales anew.
         parts = min(wanted, len(sizes) - 1)
         chunks[other] = even_sizes(x.shape[other], parts)
     return tuple(chunks)
 
 
-def _scan_by_doubling(run: ScanRule, x: Node, *factor: Node) -> Node:
-    gap, one = 1, ONE if run.packs else 1
-    while gap < x.shape[run.axis]:
-        x = _merged(run, _delayed(run, x, one if run.kind == "multiply" else -0.0, gap), x, *factor)
-        factor = tuple(_merged(run.of("multiply"), _delayed(run, node, one, gap), node) for node in factor)
+def _scan_by_doubling(rule: ScanRule, x: Node, *factor: Node) -> Node:
+    gap, one = 1, ONE if rule.packs else 1
+    while gap < x.shape[rule.axis]:
+        x = _merged(rule, _delayed(rule, x, one if rule.kind == "multiply" else -0.0, gap), x, *factor)
+        factor = tuple(_merged(rule.of("multiply"), _delayed(rule, node, one, gap), node) for node in factor)
         gap *= 2
     return x
 
 
-def _merged(run: ScanRule, earlier: Node, later: Node, *factor: Node) -> Node:
-    if run.packs:
+def _merged(rule: ScanRule, earlier: Node, later: Node, *factor: Node) -> Node:
+    if rule.packs:
         return apply(MergedTotals(), earlier, later, *factor)
-    return add(later, mul_no_nan(earlier, *factor)) if factor else call(run.kind, later, earlier)
+    return add(later, mul_no_nan(earlier, *factor)) if factor else call(rule.kind, later, earlier)
 
 
-def _delayed(run: ScanRule, x: Node, first: object, gap: int = 1) -> Node:
-    """`x` moved `gap` positions along the run within its chunks, with `first` before it."""
-    spec, axis = x.spec, run.axis
+def _delayed(rule: ScanRule, x: Node, first: object, gap: int = 1) -> Node:
+    """`x` shifted by `gap` positions in the direction of the scan, in the same chunks, with `first` before it."""
+    spec, axis = x.spec, rule.axis
     if not spec.size:
         return x
     front = fill_with(first, Spec.of(replace_at(x.shape, axis, gap), x.dtype, replace_at(spec.chunks, axis, (gap,))))
     kept = range(x.shape[axis])
-    parts = [slice_axis(x, axis, kept[gap:]), front] if run.backwards else [front, slice_axis(x, axis, kept[:-gap])]
+    parts = [slice_axis(x, axis, kept[gap:]), front] if rule.backwards else [front, slice_axis(x, axis, kept[:-gap])]
     return concatenate(parts, axis, spec.chunks[axis])

@@ -1,4 +1,4 @@
-"""Reductions. All keep the reduced axes, with length one."""
+"""Reductions along axes. All keep the reduced axes, with length one."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,9 +6,9 @@ from math import inf, nan, prod
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import FLOAT32, FLOAT64, INT64, DType, accumulator
+from locograd._base.dtypes import FLOAT32, FLOAT64, INT64, accumulator
 from locograd._base.errors import ShapeError
-from locograd._graph import Fusion, Node, Op, Signature, Spec, apply
+from locograd._graph import Fusion, Node, Op, Signature, Spec, apply, reduction
 from locograd._ops.layout import detach, layout_like
 from locograd._ops.math.elementwise import (
     KERNEL_NUMBERS,
@@ -29,7 +29,7 @@ from locograd._ops.sources import iota
 
 NARROW_TERMS = 128  # float32 numbers that may be added one after another: the error stays below 4e-6 of their size
 _GPU_NARROW_TERMS = 1 << 13  # there many threads share a sum
-_STRETCH = 8192  # NumPy's buffer, beyond which it may add one sum after another
+_NUMPY_BUFFER = 8192  # elements, beyond which it may add one sum after another
 
 _METHODS = {
     "add": "sum",
@@ -42,25 +42,19 @@ _METHODS = {
 
 
 def sum_axes(xp: Namespace, x: Array, axes: tuple[int, ...]) -> Array:
-    """The sum along `axes`. NumPy adds pairwise only along a contiguous stretch, so other long sums use float64."""
+    """The sum along `axes`. NumPy adds pairwise only along contiguous memory, so other long sums use float64."""
     terms = prod([x.shape[axis] for axis in axes])
     if x.dtype != FLOAT32 or terms <= (_GPU_NARROW_TERMS if xp.on_device else NARROW_TERMS):
         return x.sum(axes, keepdims=True).astype(x.dtype, copy=False)
     ordered = x.transpose([*(axis for axis in range(x.ndim) if axis not in axes), *axes])
     if xp.on_device or not (ordered.flags.c_contiguous and x.flags.aligned):
         return x.sum(axes, FLOAT64, keepdims=True).astype(FLOAT32)
-    if terms <= _STRETCH * NARROW_TERMS:
+    if terms <= _NUMPY_BUFFER * NARROW_TERMS:
         return x.sum(axes, keepdims=True)
-    rows, whole = ordered.reshape(-1, terms), terms // _STRETCH
-    stretches = rows[:, : whole * _STRETCH].reshape(len(rows), whole, _STRETCH).sum(2)
-    total = stretches.sum(1, FLOAT64) + rows[:, whole * _STRETCH :].sum(1)
+    rows, whole = ordered.reshape(-1, terms), terms // _NUMPY_BUFFER
+    sums = rows[:, : whole * _NUMPY_BUFFER].reshape(len(rows), whole, _NUMPY_BUFFER).sum(2)
+    total = sums.sum(1, FLOAT64) + rows[:, whole * _NUMPY_BUFFER :].sum(1)
     return total.astype(FLOAT32).reshape([1 if axis in axes else length for axis, length in enumerate(x.shape)])
-
-
-def _reduction(x: Spec, axes: tuple[int, ...], combine: str | None, dtype: DType) -> Signature:
-    output = tuple(None if axis in axes else axis for axis in range(x.ndim))
-    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
-    return Signature((tuple(range(x.ndim)),), output, shape, dtype, combine)
 
 
 def _need_elements(name: str, x: Spec, axes: tuple[int, ...]) -> None:
@@ -92,7 +86,7 @@ class Reduce(Op):
     def signature(self, x: Spec) -> Signature:
         if self.combine in ("maximum", "minimum"):
             _need_elements(self.name, x, self.axes)
-        return _reduction(x, self.axes, self.combine, x.dtype)
+        return reduction(x, self.axes, self.combine)
 
     def forward(self, xp: Namespace, x: Array) -> Array:
         if self.combine == "add":
@@ -143,14 +137,11 @@ class LogSumExp(Op):
 
     axes: tuple[int, ...]
     reduces = True
-
-    @property
-    def name(self) -> str:
-        return "logsumexp"
+    name = "logsumexp"
 
     def signature(self, x: Spec) -> Signature:
         _need_elements(self.name, x, self.axes)
-        return _reduction(x, self.axes, "logaddexp", x.dtype)
+        return reduction(x, self.axes, "logaddexp")
 
     def forward(self, xp: Namespace, x: Array) -> Array:
         peak = x.max(self.axes, keepdims=True)
@@ -163,7 +154,7 @@ class LogSumExp(Op):
 
 @dataclass(frozen=True)
 class ArgReduce(Op):
-    """argmax or argmin along an axis that is not cut."""
+    """argmax or argmin along an unchunked axis."""
 
     function: str
     axis: int
@@ -175,7 +166,7 @@ class ArgReduce(Op):
 
     def signature(self, x: Spec) -> Signature:
         _need_elements(self.function, x, (self.axis,))
-        return _reduction(x, (self.axis,), None, INT64)
+        return reduction(x, (self.axis,), None, INT64)
 
     def forward(self, xp: Namespace, x: Array) -> Array:
         return getattr(x, self.function)(self.axis, keepdims=True).astype(INT64, copy=False)

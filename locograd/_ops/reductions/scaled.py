@@ -1,6 +1,6 @@
-"""Numbers held as a mantissa and an exponent, whose products cannot overflow or underflow on the way.
+"""Products held as a mantissa and an exponent, so that no partial result overflows or underflows.
 
-With plain floats, whether ``0 * 1e200 * 1e200`` is 0 or NaN would depend on where it is cut.
+With plain floats, whether ``0 * 1e200 * 1e200`` is 0 or NaN would depend on the chunks.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ def times_power_of_two(xp: Namespace, x: Array, exponent: Array) -> Array:
 
 
 class Scaled(NamedTuple):
-    """``mantissa * 2 ** exponent``, both in float64. Between ops they are packed side by side on a last axis."""
+    """``mantissa * 2 ** exponent``, as two float64 arrays. Between ops they are packed side by side on a last axis."""
 
     mantissa: Array
     exponent: Array
@@ -79,10 +79,7 @@ class ScaledProduct(Op):
     """The packed product along `axes`. Only the mantissa has a gradient, and only if no factor is zero or infinite."""
 
     axes: tuple[int, ...]
-
-    @property
-    def name(self) -> str:
-        return "prod"
+    name = "prod"
 
     def signature(self, x: Spec) -> Signature:
         output = (*(None if axis in self.axes else axis for axis in range(x.ndim)), None)

@@ -1,4 +1,4 @@
-"""How one chunk is scanned: running sums and products, and the recurrence ``h[i] = x[i] + factor[i] * h[i - 1]``."""
+"""The array code that scans one chunk, for the ops in `cumulative`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,7 +19,7 @@ _GPU_SLAB = 1 << 23
 
 @dataclass(frozen=True)
 class ScanRule:
-    """What is scanned, and which way. The kind is "add", "multiply" or "linear"."""
+    """What a scan computes, along which axis and in which direction. The kind is "add", "multiply" or "linear"."""
 
     kind: str
     axis: int
@@ -29,7 +29,7 @@ class ScanRule:
     def of(self, kind: str) -> Self:
         return replace(self, kind=kind)
 
-    def turned(self, kind: str) -> Self:
+    def opposite(self, kind: str) -> Self:
         return replace(self, kind=kind, backwards=not self.backwards)
 
     def over(self, xp: Namespace, operands: Sequence[Array], carried: Array = None) -> Array:
@@ -51,7 +51,7 @@ class ScanRule:
         return span_of(self.over(xp, [x, *factor]), self.axis, (last, last + 1))
 
     def _in_order(self, xp: Namespace, x: Array) -> Array:
-        """`x` with the run going forwards along its first axis."""
+        """A view of `x` in which the scan goes forwards along the first axis."""
         return xp.moveaxis(x, self.axis, 0)[:: -1 if self.backwards else 1]
 
     def _put_back(self, xp: Namespace, x: Array) -> Array:
@@ -68,7 +68,7 @@ class ScanRule:
         return result if carried is None else getattr(xp, self.kind)(result, carried, out=result)
 
     def _result(self, xp: Namespace, x: Array) -> Array:
-        """Room for a scan of `x`, which is in C order once it is put back. On a GPU it is in C order as it is."""
+        """An empty result for `x`, which is in C order once it is put back. On a GPU it is in C order as it is."""
         if xp.on_device:
             return xp.empty(x.shape, x.dtype)
         return self._in_order(xp, xp.empty(self._put_back(xp, x).shape, x.dtype))
@@ -85,7 +85,7 @@ class ScanRule:
 
 @dataclass(frozen=True)
 class ScaledScanRule(ScanRule):
-    """A running product of floats, or a recurrence with finite factors, that never leaves the range on the way."""
+    """A cumprod of floats, or a recurrence with finite factors, in `Scaled` numbers so that it cannot overflow."""
 
     packs = True
 
@@ -112,7 +112,7 @@ class ScaledScanRule(ScanRule):
 
 @dataclass(frozen=True)
 class PackedScanRule(ScanRule):
-    """Over the totals of a `ScaledScanRule`."""
+    """Scans the packed block totals of a `ScaledScanRule`."""
 
     def _scanned(self, xp: Namespace, carried: Array, x: Array, *factor: Array) -> Array:
         return _running(xp, [Scaled.unpacked(packed) for packed in (x, *factor)])[0].packed(xp)
@@ -147,7 +147,7 @@ def _slab_scanned(xp: Namespace, x: Array, *factor: Array) -> list[Scaled]:
 
 
 def merge_spans(xp: Namespace, earlier: Sequence[Scaled], later: Sequence[Scaled]) -> list[Scaled]:
-    """Two stretches as one. Each is a product, or a state and the product of its factors."""
+    """Two adjacent spans as one. Each is a product, or a state and the product of its factors."""
     if len(later) == 1:
         return [earlier[0].times(xp, later[0])]
     return [later[0].plus_product(xp, earlier[0], later[1]), *(factor.times(xp, later[1]) for factor in earlier[1:])]

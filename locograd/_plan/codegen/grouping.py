@@ -1,4 +1,4 @@
-"""Groups a stage's elementwise ops, and the reductions among them, into kernels."""
+"""Loop fusion: groups a stage's elementwise ops, and the reductions among them, into kernels."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -19,16 +19,16 @@ def group_for_fusion(uses: Sequence[Use], operands: Operands, fusable: Collectio
     """`uses` in groups that can run one after another. Only fusable uses that loop over one view share a group."""
     grouping = _Grouping(uses, operands, fusable)
     grouping.hasten_reductions()
-    # Python runs several times faster while no large array has pushed it out of the cache, so trifles go together.
-    position = {use: i - len(uses) * grouping.is_trifle(use) for i, use in enumerate(uses)}
+    # Python runs several times faster while no large array has pushed it out of the cache, so scalar ops go together.
+    position = {use: i - len(uses) * grouping.is_early_scalar(use) for i, use in enumerate(uses)}
     return _in_running_order(grouping.groups(), grouping.consumers, position)
 
 
 class _Grouping:
-    """Each use has a height: how many kernel boundaries lie between it and the end.
+    """Groups ops by height: the number of kernel boundaries between an op and the end of the stage.
 
-    At first that is as few as can be, which puts each op next to its consumer. A path between two ops of equal
-    height crosses no boundary, so their groups form no cycle.
+    At first that is as few as can be, which puts each op next to its consumer. A path between two ops of equal height
+    crosses no boundary, so their groups form no cycle.
     """
 
     def __init__(self, uses: Sequence[Use], operands: Operands, fusable: Collection[Use]) -> None:
@@ -51,11 +51,11 @@ class _Grouping:
             after = [self._height[other] + (not self._joins(use, other)) for other in self.consumers[use]]
             self._height[use] = max(after, default=0)
         for use in uses:  # scalars and views that wait for nothing go to the top, where they hold no group down
-            trifle = use.node.op.cheap or all(x.node.spec.size == 1 for x in operands[use])
-            if trifle and all(self._height.get(x, len(uses)) >= len(uses) for x in operands[use]):
+            is_light = use.node.op.cheap or all(x.node.spec.size == 1 for x in operands[use])
+            if is_light and all(self._height.get(x, len(uses)) >= len(uses) for x in operands[use]):
                 self._height[use] += len(uses)
 
-    def is_trifle(self, use: Use) -> bool:
+    def is_early_scalar(self, use: Use) -> bool:
         return self._height[use] >= len(self._uses) and use.node.spec.size == 1
 
     def _classify(self, uses: Sequence[Use]) -> None:
@@ -125,7 +125,7 @@ class _Grouping:
             inside = set(group)
             edges = [(x, use) for use in group for x in self._operands[use] if x not in inside]
             limits = [height[x] - (not self._joins(x, use)) for x, use in edges if x in height]
-            # Each once: a long chain may read one value thousands of times.
+            # Each once: a large group may read one value thousands of times.
             read = {(x, self._loops[use], use in summing) for x, use in edges if self._fills_loops(x, use)}
             hosts = [
                 height[host]

@@ -1,4 +1,4 @@
-"""Decides what each kernel of a stage reads, computes and writes."""
+"""Decides what each fused kernel of a stage reads, recomputes and writes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -9,16 +9,16 @@ from locograd._kernels import can_compile
 from locograd._plan.codegen.grouping import Operands, group_for_fusion
 from locograd._plan.partition.stage import Fetched, Use
 
-_LONGEST_CHAIN = 64  # compile time grows faster than a chain's length
+_LONGEST_KERNEL = 64  # compile time grows faster than the number of ops
 _DEAREST_REPEAT = 20  # plain ops that take about as long as writing a value to memory and reading it back
 
 
 class Kernel(NamedTuple):
-    """From `inputs`, by way of `shifts`, which it reads in place, it computes `links` and writes `outputs`."""
+    """A planned kernel: it reads `inputs`, in place through `shifts`, computes `ops` and writes `outputs`."""
 
     inputs: list[Use | Fetched]
     shifts: list[Use]
-    links: list[Use]
+    ops: list[Use]
     outputs: list[Use]
     first: Use  # of its own ops, as against those that it repeats; errors and profiles name this one
 
@@ -28,26 +28,26 @@ def calls_for(
 ) -> list[Use | Kernel]:
     """Single ops and kernels, in running order, which leave the values `wanted` behind."""
     fusable = {use for use in uses if can_compile(use.node.op, [source.dtype for source in use.node.inputs])}
-    steps: list[Use | list[Use]] = []
+    calls: list[Use | list[Use]] = []
     for group in group_for_fusion(uses, operands, fusable):
-        for part in (group[i : i + _LONGEST_CHAIN] for i in range(0, len(group), _LONGEST_CHAIN)):
-            steps += [part] if part[0] in fusable and worth_compiling(part) else part
-    chained = {use for step in steps if isinstance(step, list) for use in step}
-    skipped = _never_stored(uses, operands, wanted, chained)
+        for part in (group[i : i + _LONGEST_KERNEL] for i in range(0, len(group), _LONGEST_KERNEL)):
+            calls += [part] if part[0] in fusable and worth_compiling(part) else part
+    fused = {use for call in calls if isinstance(call, list) for use in call}
+    skipped = _never_stored(uses, operands, wanted, fused)
 
     needed: set[Use | Fetched] = set(wanted)
     result: list[Use | Kernel] = []
-    for step in reversed(steps):
-        if isinstance(step, list) and (outputs := [use for use in step if use in needed]):
-            result.append(kernel := _kernel(step, outputs, operands, skipped))
+    for call in reversed(calls):
+        if isinstance(call, list) and (outputs := [use for use in call if use in needed]):
+            result.append(kernel := _kernel(call, outputs, operands, skipped))
             needed.update(kernel.inputs)
-        elif isinstance(step, Use) and step not in skipped:
-            result.append(step)
-            needed.update(operands[step])
+        elif isinstance(call, Use) and call not in skipped:
+            result.append(call)
+            needed.update(operands[call])
     return result[::-1]
 
 
-def _never_stored(uses: Sequence[Use], operands: Operands, wanted: Collection[Use], chained: set[Use]) -> set[Use]:
+def _never_stored(uses: Sequence[Use], operands: Operands, wanted: Collection[Use], fused: set[Use]) -> set[Use]:
     """What only kernels read, and each can have for less than the trip through memory would cost."""
     readers: dict[Use | Fetched, list[Use]] = defaultdict(list)
     for use in uses:
@@ -58,37 +58,37 @@ def _never_stored(uses: Sequence[Use], operands: Operands, wanted: Collection[Us
         if (
             use.node.op.fusion.role == "shift"
             and use not in wanted
-            and all(r in chained or r in shifts for r in readers[use])
+            and all(r in fused or r in shifts for r in readers[use])
         ):
             shifts.add(use)
     candidates = [
         use
         for use in uses
-        if use in chained and use not in wanted and use.node.op.fusion.role == "map"
-        if all(reader in chained and reader.node.spec.size <= use.node.spec.size for reader in readers[use])
+        if use in fused and use not in wanted and use.node.op.fusion.role == "map"
+        if all(reader in fused and reader.node.spec.size <= use.node.spec.size for reader in readers[use])
     ]
     return shifts | _repeatable(candidates, operands)
 
 
 def _repeatable(candidates: Sequence[Use], operands: Operands) -> set[Use]:
-    """Those that a few ops make of one stored array of their size, as the inner values of an activation are.
+    """The values to recompute: those that a few ops make of one stored array of their size, as in an activation.
 
     That array is stored in their place, so no more arrays are stored than before, and mostly fewer.
     """
     base: dict[Use | Fetched, Use | Fetched] = {}
-    recipe: dict[Use | Fetched, set[Use]] = {}
+    ops_behind: dict[Use | Fetched, set[Use]] = {}
     for use in candidates:
         large = [operand for operand in operands[use] if operand.node.spec.size == use.node.spec.size]
         bases = {base.get(operand, operand) for operand in large}
-        steps = {use}.union(*(recipe.get(operand, ()) for operand in large))
-        cost = sum(step.node.op.fusion.cost for step in steps)
+        ops = {use}.union(*(ops_behind.get(operand, ()) for operand in large))
+        cost = sum(op.node.op.fusion.cost for op in ops)
         if len(bases) == 1 and cost <= _DEAREST_REPEAT and _stands_in(stored := bases.pop(), use):
-            base[use], recipe[use] = stored, steps
+            base[use], ops_behind[use] = stored, ops
     return {use for use in candidates if use in base}
 
 
 def _stands_in(stored: Use | Fetched, use: Use) -> bool:
-    """Random bits, say, are larger than the mask that is made of them, and wanted for nothing else."""
+    """Whether to store `stored` in place of `use`. Random bits, say, are larger than the mask that is made of them."""
     node = stored.node
     is_mask = use.node.dtype.kind == "b" and node.dtype.kind == "f"
     return (is_mask or node.spec.nbytes <= use.node.spec.nbytes) and node.op.fusion.role not in ("shift", "reduce")
@@ -105,7 +105,7 @@ def _kernel(group: Sequence[Use], outputs: list[Use], operands: Operands, skippe
     results: list[Use | Fetched] = [*outputs]
     for value in topological(results, inside):
         if isinstance(value, Use) and inside(value):
-            (kernel.shifts if value.node.op.fusion.role == "shift" else kernel.links).append(value)
+            (kernel.shifts if value.node.op.fusion.role == "shift" else kernel.ops).append(value)
         else:
             kernel.inputs.append(value)
     return kernel

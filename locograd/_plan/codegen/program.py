@@ -1,4 +1,4 @@
-"""Turns a stage into a program: its tiles, its kernels, and the life of each register."""
+"""Compiles a stage into a `Program`: chooses its tiles and kernels, and frees each register after its last use."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -16,7 +16,7 @@ _TILE_BYTES = 2 << 20  # of a tile's largest value: stays in cache, yet dwarfs t
 _GPU_TILE_BYTES = 256 << 20  # there tiles only bound memory
 _SMALLEST_KERNEL = 1 << 12  # elements a call
 _SMALLEST_ONE_OFF = 1 << 21  # elements in all; below this, compiling takes longer than NumPy would
-_SHORTEST_SMALL_CHAIN = 12  # ops; one call of a kernel costs about as much as eight of NumPy's on small arrays
+_SHORTEST_SMALL_KERNEL = 12  # ops; one call of a kernel costs about as much as eight of NumPy's on small arrays
 _LARGE_STEP = 1 << 15  # elements of some result
 
 
@@ -60,12 +60,12 @@ class _Compiler:
         results = sum(self._nbytes(use, self.chunk) for use in stage.exports)
         needs = sum(self._nbytes(item, self.chunk) for item in stage.fetched)
         needs += working + results if tiling else max(working, results)
-        patched = frozenset() if tiling else self._patched(body)
+        patched = frozenset() if tiling else self._patched_registers(body)
         return Program(
             len(self.values), arguments, prologue, body, exports, tiling, working, self._demand(needs), patched
         )
 
-    def _patched(self, body: Sequence[Instruction]) -> frozenset[int]:
+    def _patched_registers(self, body: Sequence[Instruction]) -> frozenset[int]:
         halos = {self.register[item] for item in self.stage.fetched if any(extent.window for extent in item.view)}
         return frozenset(halos.difference(*(step.inputs for step in body if not isinstance(step.call, ShiftedKernel))))
 
@@ -107,8 +107,8 @@ class _Compiler:
         if min(tiles, width) < 2:
             return None
         # One kernel passes over its arrays once anyway, and its tiles would have to be joined.
-        steps = self._steps([use for use in uses if not self._precedes_tiles(use, dim)])
-        if sum(isinstance(step, Kernel) or not step.node.op.cheap for step in steps) < 2:
+        calls = self._calls([use for use in uses if not self._precedes_tiles(use, dim)])
+        if sum(isinstance(step, Kernel) or not step.node.op.cheap for step in calls) < 2:
             return None
         step = -(-width // tiles)
         self.tile = (*self.chunk[:dim], (0, step, units), *self.chunk[dim + 1 :])
@@ -129,7 +129,7 @@ class _Compiler:
         if self.on_gpus and self.repeated and any(use.node.spec.size > 2 for use in group):
             return True  # each op would be a launch, however small; scalars and keys stay on the host
         is_lone_reduction = len(group) == 1 and group[0].node.op.reduces
-        if len(group) >= _SHORTEST_SMALL_CHAIN and group[-1].node.spec.size > 1 and self._follows_large_step:
+        if len(group) >= _SHORTEST_SMALL_KERNEL and group[-1].node.spec.size > 1 and self._follows_large_step:
             return True
         return (self.repeated or not is_lone_reduction) and any(map(self._worth_compiling, group))
 
@@ -139,14 +139,14 @@ class _Compiler:
         stages = {self.stage, *(item.stage for item in self.stage.fetched if item.stage)}
         return self.repeated and any(use.node.spec.size >= _LARGE_STEP for stage in stages for use in stage.exports)
 
-    def _steps(self, uses: Sequence[Use]) -> list[Use | Kernel]:
+    def _calls(self, uses: Sequence[Use]) -> list[Use | Kernel]:
         operands, own = self.stage.operands, set(uses)
         later = [value for use in operands if use not in own for value in operands[use] if isinstance(value, Use)]
         return calls_for(uses, operands, {*self.stage.exports, *later}, self._pays)
 
     def _instructions(self, uses: Sequence[Use]) -> tuple[Instruction, ...]:
         return tuple(
-            self._chain(step) if isinstance(step, Kernel) else self._single(step) for step in self._steps(uses)
+            self._fused(step) if isinstance(step, Kernel) else self._single(step) for step in self._calls(uses)
         )
 
     def _single(self, use: Use) -> Instruction:
@@ -162,22 +162,21 @@ class _Compiler:
             _position(use),
         )
 
-    def _chain(self, kernel: Kernel) -> Instruction:
+    def _fused(self, kernel: Kernel) -> Instruction:
         operands, given = self.stage.operands, [*kernel.inputs, *kernel.shifts]
-        links = set(kernel.links)
-        read = list(dict.fromkeys(value for use in kernel.links for value in operands[use] if value not in links))
-        number = {value: i for i, value in enumerate([*read, *kernel.links])}
-        chain = FusedKernel(
+        ops = set(kernel.ops)
+        read = list(dict.fromkeys(value for use in kernel.ops for value in operands[use] if value not in ops))
+        number = {value: i for i, value in enumerate([*read, *kernel.ops])}
+        fused = FusedKernel(
             tuple(
-                to_fused_op(use.node.op, use.node.dtype, tuple(number[x] for x in operands[use]))
-                for use in kernel.links
+                to_fused_op(use.node.op, use.node.dtype, tuple(number[x] for x in operands[use])) for use in kernel.ops
             ),
             tuple(number[use] for use in kernel.outputs),
         )
         shifts = tuple((use.node.op, tuple(map(given.index, operands[use]))) for use in kernel.shifts)
         return Instruction(
-            "+".join(use.node.op.name for use in (*kernel.shifts, *kernel.links)),
-            ShiftedKernel(shifts, chain, tuple(map(given.index, read))) if shifts else chain,
+            "+".join(use.node.op.name for use in (*kernel.shifts, *kernel.ops)),
+            ShiftedKernel(shifts, fused, tuple(map(given.index, read))) if shifts else fused,
             tuple(self.register[value] for value in (kernel.inputs if shifts else read)),
             tuple(self.register[use] for use in kernel.outputs),
             ((), *(value.view for value in given)) if shifts else None,

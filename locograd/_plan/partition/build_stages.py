@@ -1,7 +1,4 @@
-"""Cuts a graph into stages: the ops that can run chunk by chunk with no exchange between them.
-
-Roots that share work, and do not wait for each other, become one stage with all that they pull in.
-"""
+"""Builds the stages: roots that share work, and do not wait for each other, form one with all their producers."""
 
 from collections.abc import Sequence
 
@@ -18,29 +15,29 @@ _SMALLEST_SPREAD = 1 << 15  # elements; below this a message costs more than the
 def partition(outputs: Sequence[Node], key: PlanKey, frugal: bool) -> list[Stage]:
     """The stages, each after those it fetches from. If `frugal`, each reader of a large source makes its own."""
     order = in_recorded_order(outputs)
-    cones = ProducerFusion(order, outputs, _spread_cuts(order, outputs, key))
-    groups = merge_groups(cones.waits_for, cones.shared_work())
-    builder = _Builder(cones, key.machine, [node for node in order if node.payload is not None], frugal)
+    fusion = ProducerFusion(order, outputs, _spread_splits(order, outputs, key))
+    groups = merge_groups(fusion.waits_for, fusion.shared_work())
+    builder = _Builder(fusion, key.machine, [node for node in order if node.payload is not None], frugal)
     stages = [builder.stage(group) for group in groups]
     return topological(stages, lambda stage: [item.stage for item in stage.fetched if item.stage])
 
 
-def _spread_cuts(order: Sequence[Node], outputs: Sequence[Node], key: PlanKey) -> dict[Node, Edges]:
-    """Cuts for the large, replicated results of a training step.
+def _spread_splits(order: Sequence[Node], outputs: Sequence[Node], key: PlanKey) -> dict[Node, Edges]:
+    """Shards the large, replicated results of a training step by rows, as ZeRO does.
 
     Each locale then sums only its slice of a gradient and updates only its slice of the state.
     """
     count = len(key.machine.names)
     if not key.repeated or count == 1:
         return {}
-    from_cut: set[Node] = set()
+    from_chunked: set[Node] = set()
     for node in order:
-        if node.spec.is_chunked or any(source in from_cut for source in node.inputs):
-            from_cut.add(node)
+        if node.spec.is_chunked or any(source in from_chunked for source in node.inputs):
+            from_chunked.add(node)
     return {
         node: edges_of(even_sizes(node.shape[0], count))
         for node in outputs
-        if node in from_cut
+        if node in from_chunked
         and node.inputs[0].op.elementwise
         and not (node.spec.is_chunked or node.spec.locales)
         and node.spec.size >= _SMALLEST_SPREAD
@@ -49,23 +46,23 @@ def _spread_cuts(order: Sequence[Node], outputs: Sequence[Node], key: PlanKey) -
 
 
 class _Builder:
-    """Makes stages in order. What a later phase needs is kept while there is room, and else made again."""
+    """Makes stages in order. What a later phase needs is kept while the budget lasts, and else recomputed."""
 
-    def __init__(self, cones: ProducerFusion, machine: Machine, inputs: Sequence[Node], frugal: bool) -> None:
-        self._cones, self._locales = cones, len(machine.names)
+    def __init__(self, fusion: ProducerFusion, machine: Machine, inputs: Sequence[Node], frugal: bool) -> None:
+        self._fusion, self._locales = fusion, len(machine.names)
         held = sum(node.spec.nbytes for node in inputs if node.spec.is_chunked) // self._locales
-        self._room = max(machine.budget - held, machine.budget // 4) // 2  # on each locale
+        self._free_bytes = max(machine.budget - held, machine.budget // 4) // 2  # on each locale
         self._frugal = frugal
         self._small = machine.budget // 4
         self._made_in: dict[Use, Stage] = {}
-        self._made_again: dict[tuple[Use, int, object], Stage] = {}
+        self._recomputed: dict[tuple[Use, int, object], Stage] = {}
         self._kept: set[Use] = set()
         self._unfilled: list[Stage] = []
 
     def stage(self, group: list[int]) -> Stage:
-        roots = [self._cones.roots[number] for number in group]
-        awaited = [self._cones.roots[other] for number in group for other in self._cones.waits_for[number]]
-        collected = {root for number in group for root in self._cones.collects[number]}
+        roots = [self._fusion.roots[number] for number in group]
+        awaited = [self._fusion.roots[other] for number in group for other in self._fusion.waits_for[number]]
+        collected = {root for number in group for root in self._fusion.collects[number]}
         for root in collected:
             self._made_in[root].reduces |= not self._is_large(root.node)
         phase = max(
@@ -79,7 +76,7 @@ class _Builder:
         return stage
 
     def _is_barrier(self, root: Use) -> bool:
-        """A large result is instead completed, and used up, a chunk at a time."""
+        """Whether others wait for all of `root`. A large result is instead finished and used a chunk at a time."""
         return root.node.form.is_partial and not self._is_large(root.node)
 
     def _fill(self, stage: Stage) -> None:
@@ -88,7 +85,7 @@ class _Builder:
         while pending:
             use = pending.pop()
             if use not in operands:
-                operands[use] = [self._source(operand, stage) for operand in self._cones.operands[use]]
+                operands[use] = [self._source(operand, stage) for operand in self._fusion.operands[use]]
                 pending += [operand for operand in operands[use] if isinstance(operand, Use)]
         for use in sorted(operands, key=lambda use: use.node.serial):
             stage.operands[use] = operands[use]
@@ -110,16 +107,16 @@ class _Builder:
             and self._is_large(root.node)
             and not any(self._is_large(f.node) for f in maker.fetched if f.stage)
         ):
-            maker = self._again(root, phase, (stage, operand.view))
+            maker = self._recompute(root, phase, (stage, operand.view))
         elif not self._is_barrier(root) and not self._lasts(root, maker, phase):
-            maker = self._again(root, phase)
+            maker = self._recompute(root, phase)
         return self._from(maker, operand)
 
-    def _again(self, root: Use, phase: int, reader: object = None) -> Stage:
-        if (root, phase, reader) not in self._made_again:
-            self._made_again[root, phase, reader] = Stage(root.grid, phase, exports=[root])
-            self._unfilled.append(self._made_again[root, phase, reader])
-        return self._made_again[root, phase, reader]
+    def _recompute(self, root: Use, phase: int, reader: object = None) -> Stage:
+        if (root, phase, reader) not in self._recomputed:
+            self._recomputed[root, phase, reader] = Stage(root.grid, phase, exports=[root])
+            self._unfilled.append(self._recomputed[root, phase, reader])
+        return self._recomputed[root, phase, reader]
 
     def _is_large(self, node: Node) -> bool:
         return node.spec.nbytes > self._small
@@ -135,8 +132,8 @@ class _Builder:
         if maker.phase >= phase or use in self._kept:
             return maker.phase <= phase
         nbytes = use.node.spec.nbytes // min(use.grid.points, len(use.grid.locales or ()) or self._locales)
-        if nbytes > self._room:
+        if nbytes > self._free_bytes:
             return False
-        self._room -= nbytes
+        self._free_bytes -= nbytes
         self._kept.add(use)
         return True

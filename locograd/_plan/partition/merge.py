@@ -9,11 +9,11 @@ def set_bits(mask: int) -> Iterator[int]:
         mask &= mask - 1
 
 
-def merge_groups(waits_for: Sequence[set[int]], wishes: Sequence[int]) -> list[list[int]]:
+def merge_groups(waits_for: Sequence[set[int]], preferred: Sequence[int]) -> list[list[int]]:
     """Groups of vertices, each after those it waits for.
 
-    A vertex waits only for higher ones. Each wish is a bit mask of vertices that should share a group;
-    earlier wishes win.
+    A vertex waits only for higher ones. Each of `preferred` is a bit mask of vertices that should share a group;
+    earlier masks win.
     """
     count = len(waits_for)
     before, after = [0] * count, [0] * count  # transitive, and kept for the leader of each group
@@ -38,12 +38,12 @@ def merge_groups(waits_for: Sequence[set[int]], wishes: Sequence[int]) -> list[l
         for other in {leader[vertex] for vertex in set_bits(before[first])}:
             after[other] |= after[first] | group[first]
 
-    for wish in wishes:
-        while wish:
-            first = leader[next(set_bits(wish))]
-            while free := wish & ~(group[first] | before[first] | after[first]):
+    for mask in preferred:
+        while mask:
+            first = leader[next(set_bits(mask))]
+            while free := mask & ~(group[first] | before[first] | after[first]):
                 join(first, leader[next(set_bits(free))])
-            wish &= ~group[first]
+            mask &= ~group[first]
 
     leaders = sorted(set(leader), key=lambda vertex: (before[vertex].bit_count(), -vertex))
     return [list(set_bits(group[vertex]))[::-1] for vertex in leaders]

@@ -1,7 +1,7 @@
-"""Finds the roots of a graph, and the producers that each can compute for its own chunks.
+"""Producer fusion: finds the *roots* of a graph, and the producers that each can compute within its own chunks.
 
-A root is a node whose chunks must exist as such: an output, a reduction over a cut axis, or a value
-that some op needs in other chunks.
+A root is a node whose chunks must be materialised: an output, a reduction over a chunked axis, or a value that some op
+needs in other chunks.
 """
 
 from collections import defaultdict
@@ -17,7 +17,7 @@ _WIDEST_FAN_IN = 16
 
 
 class ProducerFusion:
-    """The roots and what each pulls in. Sets of roots are bit masks; a root waits only for later ones."""
+    """The roots, and the producers fused into each. Sets of roots are bit masks; a root waits only for later ones."""
 
     def __init__(self, order: Sequence[Node], outputs: Sequence[Node], spread: dict[Node, Edges]) -> None:
         self.roots: list[Use] = []
@@ -107,7 +107,7 @@ class ProducerFusion:
             dim = grid.dims[extent.dim]
             if label is None or form.lengths[label] % dim[-1]:
                 return None
-            if as_proportions(node.spec.edges[axis]) != dim and not _can_recut(node, axis):
+            if as_proportions(node.spec.edges[axis]) != dim and not _can_rechunk(node, axis):
                 return None
             labels[extent.dim] = label
         # Without some dimension, it would be computed again for every point along it.
@@ -128,12 +128,12 @@ def _collects(grid: Grid, view: View, root: Use) -> bool:
     return chunks > 1 and taken * chunks >= root.node.spec.size * min(chunks, _WIDEST_FAN_IN)
 
 
-def _can_recut(node: Node, axis: int) -> bool:
+def _can_rechunk(node: Node, axis: int) -> bool:
     """Whether `node` can be computed in other chunks along `axis` than its own, at no extra cost."""
     if node.op.reads_storage or node.op.fixed_chunks:
         return False
     label = node.form.signature.output[axis]
     axes = [item for axes in node.form.signature.inputs for item in axes]
-    # Windows fetch whatever stretch is needed.
+    # Windows fetch whatever range is needed.
     only_windows = label not in axes and any(isinstance(item, Window) and item.label == label for item in axes)
     return only_windows or not node.spec.splits(axis)

@@ -1,4 +1,4 @@
-"""A stage, and the values in it."""
+"""A stage: ops that run chunk by chunk on one grid, with no communication between them."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from locograd._plan.grid import Extent, Grid, View
 
 
 class Use(NamedTuple):
-    """A node computed on a grid, with the label, if any, that follows each dimension."""
+    """A node as computed in a stage: `labels` has the label, if any, that follows each dimension of the grid."""
 
     node: Node
     grid: Grid
@@ -27,6 +27,7 @@ class Use(NamedTuple):
 
     @property
     def gathers(self) -> bool:
+        """Whether it needs some chunked axis of an input whole."""
         return any(
             source.spec.splits(i) and not self.can_split(axis)
             for source, axes in zip(self.node.inputs, self.node.form.signature.inputs, strict=True)
@@ -47,7 +48,7 @@ class Use(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    """A value that a stage is given: an input of the plan, or an export of an earlier stage."""
+    """A value that a stage reads but does not compute: an input of the plan, or an export of an earlier stage."""
 
     node: Node
     view: View
@@ -57,7 +58,10 @@ class Fetched(NamedTuple):
 
 @dataclass(eq=False)
 class Stage:
-    """Stages of one `phase` lie between the same reductions, so chunks can stream through them."""
+    """Ops that run together on each point of `grid`, from `fetched` values to `exports`.
+
+    Stages of one `phase` lie between the same reductions, so chunks can stream through them.
+    """
 
     grid: Grid
     phase: int

@@ -1,4 +1,4 @@
-"""Rewrites that let more ops share a kernel, or keep partial results accurate.
+"""Lowering: rewrites that let more ops share a kernel, or keep partial results accurate.
 
 They run after differentiation, and keep each value's chunks.
 """
@@ -15,7 +15,7 @@ from locograd._ops.reductions.scaled import ldexp, split_product
 
 
 def lower_node(node: Node) -> Node:
-    """`node`, or an equal. It counts only if it has the same spec."""
+    """`node`, or an equivalent. The caller uses that only if it has the same spec."""
     op = node.op
     if isinstance(op, LogSumExp) and not node.form.is_partial:
         return _log_sum_exp(node.inputs[0], op.axes)
@@ -54,7 +54,7 @@ def _before_broadcasting(node: Node) -> Node:
     if result.shape == node.shape:
         return result
     if all(x.spec.size < result.spec.size for x in sources):
-        return node  # an outer product, which nothing would cut
+        return node  # an outer product, which nothing would chunk
     return layout_like(broadcast(result, node.shape), node.spec)
 
 

@@ -1,20 +1,13 @@
-"""Rewrites that make a graph cheaper. They run before differentiation, so gradients gain as well."""
+"""Moves max pooling before a ReLU and a bias. This runs before differentiation, so gradients gain as well."""
 
 from collections.abc import Collection
 
 from locograd._graph import Node, apply, recording
 from locograd._ops.math.elementwise import Elementwise
-from locograd._ops.nn.pooling import PoolTake, PoolWinners
+from locograd._ops.nn.pooling import PoolWinners
 
 
-def hoist_pooling(node: Node, known: Collection[Node]) -> Node:
-    """`node`, or a cheaper equal. Nodes with `known` values are left as they are."""
-    if isinstance(node.op, PoolTake):
-        return _pooled_first(node, known)
-    return node
-
-
-def _pooled_first(pooled: Node, known: Collection[Node]) -> Node:
+def hoist_pooling(pooled: Node, known: Collection[Node]) -> Node:
     """Max pooling commutes with a ReLU and with adding a bias, which then see far fewer elements."""
     x, winners = pooled.inputs
     if not isinstance(winners.op, PoolWinners) or winners.inputs[0] is not x:

@@ -1,4 +1,4 @@
-"""From a key to the graph to run: deferred nodes built, known values used, repeated work removed."""
+"""Rebuilds the graph from a plan's key: expands deferred nodes, uses known values, merges common subexpressions."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from locograd._graph.bundle import Bundle, Member
 from locograd._graph.form import form_of
 from locograd._ops.layout import Alias, layout_like
 from locograd._ops.movement.shape import broadcast
+from locograd._ops.nn.pooling import PoolTake
 from locograd._ops.sources import Constant, Input, input_node, literal
 from locograd._plan.key import Arrangement, PlanKey
 from locograd._plan.rewrite.lower import lower_node
@@ -18,7 +19,7 @@ from locograd._plan.rewrite.pooling import hoist_pooling
 
 
 class Slot(NamedTuple):
-    """The payload of a planned input: which run-time value it is. Without an arrangement it is an argument."""
+    """The payload of an input while planning: which run-time value it is. Without an arrangement it is an argument."""
 
     position: int
     arrangement: Arrangement | None
@@ -26,12 +27,12 @@ class Slot(NamedTuple):
 
 def simplify_graph(key: PlanKey) -> list[Node]:
     """One fresh alias node for each output. A node's origin is now a position in the key."""
-    outputs, known = _expanded(key)
+    outputs, known = _expand(key)
     outputs = expand_bundles(outputs, _Canonical(known).equal_of, ends=known)
     return [Node(form_of(Alias(), (node.spec,)), (node,), False, node.origin) for node in outputs]
 
 
-def _expanded(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:
+def _expand(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:
     nodes: list[Node] = []
     known: dict[Node, Slot] = {}
     bundles: dict[Node, list[Node]] = {}
@@ -46,18 +47,18 @@ def _expanded(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:
         elif isinstance(op, Member) and node.inputs[0] in bundles:
             with recording(track=False, origin=position):
                 node = layout_like(bundles[node.inputs[0]][op.position], op.spec)
-        else:
+        elif isinstance(op, PoolTake):
             node = hoist_pooling(node, known)
         nodes.append(node)
     return [nodes[position] for position in key.structure.outputs], known
 
 
 class _Canonical:
-    """Maps nodes to nodes of which no two compute the same thing."""
+    """Common-subexpression elimination: maps each node to a lowered one, and no two of those compute the same."""
 
     def __init__(self, known: dict[Node, Slot]) -> None:
         self._known = known
-        self._by_recipe: dict[object, Node] = {}
+        self._interned: dict[object, Node] = {}
 
     def equal_of(self, node: Node, inputs: tuple[Node, ...]) -> Node:
         if node.spec.size == 0:
@@ -69,14 +70,14 @@ class _Canonical:
         if node.op.alias:
             return inputs[0]
         fresh = Node(node.form, inputs, False, node.origin)
-        if (node.op, inputs) not in self._by_recipe:
+        if (node.op, inputs) not in self._interned:
             with recording(track=False, origin=node.origin):
                 lower = lower_node(fresh)
             if lower is not fresh and lower.spec is fresh.spec:
-                self._by_recipe[node.op, inputs] = self._adopted(lower, fresh.serial)
-        return self._shared(fresh)
+                self._interned[node.op, inputs] = self._adopt(lower, fresh.serial)
+        return self._intern(fresh)
 
-    def _adopted(self, result: Node, begun: int) -> Node:
+    def _adopt(self, result: Node, begun: int) -> Node:
         """`result`, with all that was recorded for it since `begun` made canonical."""
         new: dict[Node, Node] = {}
         for node in topological([result], lambda node: node.inputs if node.serial > begun else ()):
@@ -91,7 +92,7 @@ class _Canonical:
             raise GradientError(
                 "a backward may use its arguments and NumPy arrays; make other tensors inputs of the op"
             )
-        return layout_like(self._shared(apply(Constant(arrays[0].tobytes(), Spec.of(spec.shape, spec.dtype)))), spec)
+        return layout_like(self._intern(apply(Constant(arrays[0].tobytes(), Spec.of(spec.shape, spec.dtype)))), spec)
 
-    def _shared(self, node: Node) -> Node:
-        return self._by_recipe.setdefault((node.op, node.inputs), node)
+    def _intern(self, node: Node) -> Node:
+        return self._interned.setdefault((node.op, node.inputs), node)

@@ -1,4 +1,4 @@
-"""Keeps a stage's dominant cut value, such as a sharded weight or its gradient, from moving between locales."""
+"""Finds a stage's *anchor*: a dominant chunked value, such as a sharded weight or its gradient, that must not move."""
 
 from collections.abc import Mapping
 from math import prod
@@ -18,7 +18,7 @@ class Reader(NamedTuple):
 
 
 def anchor_of(stage: Stage, readers: Mapping[Use, Reader], locales: int) -> Fetched | Use | None:
-    """The input or export that decides where each point runs, if one is larger than all that are cut otherwise.
+    """The input or export that decides where each point runs, if one is larger than all that are chunked otherwise.
 
     With one dimension there is nothing to choose between.
     """

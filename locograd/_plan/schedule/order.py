@@ -1,4 +1,4 @@
-"""Orders tasks so that chunks are used up soon after they are made, and all locales keep step."""
+"""Orders tasks so that chunks are freed soon after they are made, and all locales advance together."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -7,6 +7,8 @@ from locograd._plan.data import Piece, Task
 
 
 class Rank(NamedTuple):
+    """A task's sort key."""
+
     phase: int
     progress: float  # through its stage, on its locale
     level: int  # exchanges before it
@@ -15,19 +17,19 @@ class Rank(NamedTuple):
 
 def in_running_order(
     ranks: Mapping[Task, Rank],
-    parcels: Mapping[Task | None, Sequence[Task]],
+    transfers: Mapping[Task | None, Sequence[Task]],
     pieces: Sequence[Piece],
-    room: int,
+    early_bytes: int,
 ) -> list[Task]:
-    """Tasks that end something, by rank, each after what it needs. A parcel leaves as soon as it can."""
-    everything = [*ranks, *(parcel for group in parcels.values() for parcel in group)]
+    """The tasks that end something, by rank, each after what it needs. A transfer starts as soon as it can."""
+    everything = [*ranks, *(transfer for group in transfers.values() for transfer in group)]
     producer = {piece: task for task in everything for piece in task.gives}
     order: dict[Task, None] = {}
-    for parcel in parcels.get(None, ()):
+    for transfer in transfers.get(None, ()):
         # Sent late, these would keep their receiver waiting for all of the sender's earlier work.
-        room -= sum(pieces[piece].nbytes for piece in parcel.gives)
-        if room >= 0:
-            order[parcel] = None
+        early_bytes -= sum(pieces[piece].nbytes for piece in transfer.gives)
+        if early_bytes >= 0:
+            order[transfer] = None
 
     def needs(task: Task) -> Iterator[Task]:
         return (producer[piece] for piece in task.takes if piece in producer)
@@ -41,5 +43,5 @@ def in_running_order(
                 path.append((earlier, needs(earlier)))
                 continue
             path.pop()
-            order.update(dict.fromkeys([task, *parcels.get(task, ())]))
+            order.update(dict.fromkeys([task, *transfers.get(task, ())]))
     return list(order)

@@ -1,4 +1,4 @@
-"""Decides which points of each stage are needed, and which locales compute them."""
+"""Placement: decides which points of each stage are needed, and which locales compute them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -15,8 +15,8 @@ from locograd._plan.key import Machine
 from locograd._plan.partition.stage import Fetched, Stage, Use
 from locograd._plan.schedule.anchor import Reader, anchor_of
 
-Placement: TypeAlias = dict[ChunkIndex, list[int]]  # only a floating stage has a point on several locales
-Homes: TypeAlias = tuple[tuple[Edges, ...], Callable[[ChunkIndex], int]]  # a value's cuts, and each cell's locale
+Placement: TypeAlias = dict[ChunkIndex, list[int]]  # only a replicated stage has a point on several locales
+Homes: TypeAlias = tuple[tuple[Edges, ...], Callable[[ChunkIndex], int]]  # a value's edges, and each chunk's locale
 
 
 def place(stages: Sequence[Stage], outputs: Sequence[Node], machine: Machine) -> dict[Stage, Placement]:
@@ -30,16 +30,16 @@ def place(stages: Sequence[Stage], outputs: Sequence[Node], machine: Machine) ->
     }
     placed: dict[Stage, Placement] = {}
     for stage in stages:
-        if not stage.grid.floats:
+        if not stage.grid.is_replicated:
             placed[stage] = _place_points(stage, needed[stage], placed, readers, machine)
 
     users: dict[Stage, set[int]] = defaultdict(set)
     for stage in reversed(stages):
-        if stage.grid.floats:
+        if stage.grid.is_replicated:
             locales = sorted(users[stage]) or [_home_of_output(stage, number, machine)]
             placed[stage] = dict.fromkeys(needed[stage], locales)
         for fetched in stage.fetched:
-            if fetched.stage and fetched.stage.grid.floats:
+            if fetched.stage and fetched.stage.grid.is_replicated:
                 users[fetched.stage].update(*placed[stage].values())
     return placed
 
@@ -77,13 +77,13 @@ def _needed_points(stages: Sequence[Stage], outputs: dict[Node, int]) -> dict[St
                 continue
             edges = edges_of_export(fetched.export)
             regions = {region_at(fetched.view, stage.grid.spot(point)) for point in points}
-            for cell in {cell for region in regions for cell in chunks_touching(edges, region)}:
-                some[fetched.stage].update(_points_making(fetched.export, cell))
+            for index in {index for region in regions for index in chunks_touching(edges, region)}:
+                some[fetched.stage].update(_points_making(fetched.export, index))
     return needed
 
 
-def _points_making(export: Use, cell: ChunkIndex) -> Iterable[ChunkIndex]:
-    fixed = {extent.dim: (i,) for extent, i in zip(export.view, cell, strict=True)}
+def _points_making(export: Use, index: ChunkIndex) -> Iterable[ChunkIndex]:
+    fixed = {extent.dim: (i,) for extent, i in zip(export.view, index, strict=True)}
     return product(*(fixed.get(dim, range(len(edges) - 1)) for dim, edges in enumerate(export.grid.dims)))
 
 
@@ -107,9 +107,9 @@ def _place_points(
         for i, point in enumerate(points):
             region = region_at(leading.view, stage.grid.spot(point))
             middle = tuple(((a + b) // 2, min((a + b) // 2 + 1, b)) for a, b in region)
-            for cell in chunks_touching(edges, middle):
-                homes[i] = home if (home := home_of(cell)) in locales else homes[i]
-        # Slices of an uncut value that fell to one locale when others left would otherwise stay together for good.
+            for index in chunks_touching(edges, middle):
+                homes[i] = home if (home := home_of(index)) in locales else homes[i]
+        # Slices of an unchunked value that fell to one locale when others left would otherwise stay together for good.
         is_sliced = isinstance(leading, Fetched) and not leading.export and not leading.node.spec.is_chunked
         if is_sliced and len(set(homes)) < min(len(points), len(locales)):
             homes = in_blocks(len(points), locales)
@@ -119,24 +119,24 @@ def _place_points(
 def _where_held(fetched: Fetched, placed: dict[Stage, Placement], locales: Sequence[int], machine: Machine) -> Homes:
     export, maker = fetched.export, fetched.stage
     if export and maker and maker in placed:
-        return edges_of_export(export), lambda cell: placed[maker][next(iter(_points_making(export, cell)))][0]
+        return edges_of_export(export), lambda index: placed[maker][next(iter(_points_making(export, index)))][0]
     edges, names = (not export and fetched.node.payload.arrangement) or (fetched.node.spec.edges, None)
     counts = [len(axis) - 1 for axis in edges]
     homes = [machine.locale(name) for name in names] if names else in_blocks(prod(counts), locales)
-    return edges, lambda cell: homes[np.ravel_multi_index(cell, counts)]
+    return edges, lambda index: homes[np.ravel_multi_index(index, counts)]
 
 
 def _where_needed(reader: Reader, locales: Sequence[int]) -> Homes:
-    """The reader is not placed yet, but it will most likely be dealt in blocks."""
+    """The reader is not placed yet, but its points will most likely be assigned in blocks."""
     edges = edges_of_export(reader)
     axes = [axis for _, axis in sorted((e.dim, axis) for axis, e in enumerate(reader.view) if e.dim is not None)]
     counts = [len(edges[axis]) - 1 for axis in axes]
     homes = in_blocks(prod(counts), locales)
-    return edges, lambda cell: homes[np.ravel_multi_index([cell[axis] for axis in axes], counts)]
+    return edges, lambda index: homes[np.ravel_multi_index([index[axis] for axis in axes], counts)]
 
 
 def _leading_input(stage: Stage) -> Fetched | None:
-    """The largest value fetched along all dimensions, if it is cut finely enough to keep locales busy."""
+    """The largest value fetched along all dimensions, if it has enough chunks to keep the locales busy."""
 
     def pieces(fetched: Fetched) -> int:
         if fetched.export:

@@ -1,4 +1,8 @@
-"""Turns placed stages into tasks: groups of points, the pieces they pass, and parcels between locales."""
+"""Turns placed stages into tasks, and adds a transfer wherever a task needs a piece that is on another locale.
+
+This is where gradients come to cross between workers: each locale adds up its partial sums (`_add_on_locale`), and
+`_assembly` has `_transfer` bring the other locales' sums to the task that needs the total.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -34,8 +38,8 @@ Partials = dict[tuple[int, Region], list[int]]  # the pieces that are terms of e
 _LARGEST_BUNDLE = 128 << 20  # bytes that one task gives: Dask spills and moves them as one
 _LARGEST_LOAD = 512 << 20  # bytes that one task reads from storage, and a retry reads again
 _TERMS_AT_ONCE = 4  # partial results that wait to be added up, where tasks do not hand them on
-_SMALLEST_LANE = 1 << 20  # bytes that are worth a thread of their own
-_UNTELLING = ("alias", "broadcast", "cast", "constant", "rechunk", "reshape", "transpose")
+_SMALLEST_PER_THREAD = 1 << 20  # bytes that are worth a thread of their own
+_LEFT_OUT_OF_NAMES = ("alias", "broadcast", "cast", "constant", "rechunk", "reshape", "transpose")
 
 
 def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: Sequence[Node], key: PlanKey) -> Plan:
@@ -44,7 +48,7 @@ def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: S
         scheduler.add(stage, placed[stage])
     made = {export.node: value for (_, export), value in scheduler.made.items()}
     results = [made[node].result() for node in outputs]
-    tasks = in_running_order(scheduler.ranks, scheduler.parcels, scheduler.pieces, key.machine.budget // 8)
+    tasks = in_running_order(scheduler.ranks, scheduler.transfers, scheduler.pieces, key.machine.budget // 8)
     gathers = sorted({use.node.op.name for stage in stages for use in stage.operands if use.gathers})
     return Plan(
         len(key.machine.names),
@@ -59,8 +63,8 @@ def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: S
 
 
 @dataclass
-class _Made:
-    """An exported value. A region has several pieces if they are partial results, or copies."""
+class _Exported:
+    """The pieces of an exported value. A region has several if they are partial results, or copies."""
 
     edges: tuple[Edges, ...]
     combine: str | None
@@ -68,7 +72,7 @@ class _Made:
 
     def result(self) -> Result:
         return Result(
-            self.edges, tuple(self.pieces[region_of(self.edges, cell)][0] for cell in chunk_indices(self.edges))
+            self.edges, tuple(self.pieces[region_of(self.edges, index)][0] for index in chunk_indices(self.edges))
         )
 
 
@@ -78,16 +82,16 @@ class _Scheduler:
         self.programs: list[Program] = []
         self.pieces: list[Piece] = []
         self.given: dict[int, tuple[int, ChunkIndex]] = {}
-        self.made: dict[tuple[Stage | None, Use], _Made] = {}
+        self.made: dict[tuple[Stage | None, Use], _Exported] = {}
         self.is_threaded = False
         self.ranks: dict[Task, Rank] = {}
-        self.parcels: dict[Task | None, list[Task]] = defaultdict(list)  # by the task that they follow
+        self.transfers: dict[Task | None, list[Task]] = defaultdict(list)  # by the task that they follow
         self._bundle_limit = min(key.machine.budget // 16, _LARGEST_BUNDLE)
         self._levels: dict[Stage | None, int] = {}
         self._producer: dict[int, Task] = {}
         self._given_pieces: dict[tuple[int, ChunkIndex, int], int] = {}
         self._homes: dict[int, dict[ChunkIndex, int]] = {}
-        self._moved: dict[tuple[int, Region, int], int] = {}
+        self._transferred: dict[tuple[int, Region, int], int] = {}
         self._open: dict[object, tuple[Task, float]] = {}  # tasks that can take more, with their load so far
 
     def add(self, stage: Stage, placement: Placement) -> None:
@@ -98,7 +102,7 @@ class _Scheduler:
         level = 1 + max((self._levels.get(item.stage, 0) for item in stage.fetched), default=0)
         self._levels[stage] = level
         for use, export in zip(stage.exports, program.exports, strict=True):
-            self.made[stage, use] = _Made(edges_of_export(use), export.combine)
+            self.made[stage, use] = _Exported(edges_of_export(use), export.combine)
         points: dict[int, list[ChunkIndex]] = defaultdict(list)
         for point, locales in placement.items():
             for locale in locales:
@@ -107,17 +111,17 @@ class _Scheduler:
             self._add_on_locale(stage, program, points[locale], locale, level)
 
     def _add_on_locale(self, stage: Stage, program: Program, points: list[ChunkIndex], locale: int, level: int) -> None:
-        """Each lane is a chain of tasks that hand their partial results on; the last joins the lanes'."""
+        """Each thread gets a series of tasks that pass their partial results on; a last task adds up the threads'."""
         load, work = self._loads_per_point(stage, program)
-        threads = min(self.key.machine.threads, max(1, work * len(points) // _SMALLEST_LANE))
+        threads = min(self.key.machine.threads, max(1, work * len(points) // _SMALLEST_PER_THREAD))
         bounds = accumulate(even_sizes(len(points), threads), initial=0)
-        lanes = [list(_batches(points[a:b], max(1, int(1 / max(load, 1e-9))))) for a, b in pairwise(bounds)]
-        self.is_threaded |= len(lanes) > 1
-        alone = len(lanes) == len(lanes[0]) == 1
+        by_thread = [list(_batches(points[a:b], max(1, int(1 / max(load, 1e-9))))) for a, b in pairwise(bounds)]
+        self.is_threaded |= len(by_thread) > 1
+        alone = len(by_thread) == len(by_thread[0]) == 1
         ends = stage.reduces or any(use.node in self.outputs for use in stage.exports)
 
-        # A chunk that a later stage asks for out of turn, as a periodic halo does, must not wait for a whole chain.
-        chained = all(use.node.form.is_partial or use.node in self.outputs for use in stage.exports)
+        # A chunk that a later stage asks for out of turn, as a periodic halo does, must not wait for a whole series.
+        in_series = all(use.node.form.is_partial or use.node in self.outputs for use in stage.exports)
 
         def add_up(terms: Partials, progress: float) -> None:
             if several := {result: pieces for result, pieces in terms.items() if len(pieces) > 1}:
@@ -126,16 +130,16 @@ class _Scheduler:
                 terms.update(several)
 
         partials: Partials = {}
-        for groups in lanes:
-            lane: Partials = {}
+        for groups in by_thread:
+            of_thread: Partials = {}
             for i, group in enumerate(groups):
-                rank, fresh = Rank(stage.phase, i / len(groups), level, ends), lane if chained else {}
+                rank, fresh = Rank(stage.phase, i / len(groups), level, ends), of_thread if in_series else {}
                 self._work(self._task(program, locale, rank, load * len(group), alone), stage, group, fresh)
-                if not chained:
-                    _extend(lane, fresh)
+                if not in_series:
+                    _extend(of_thread, fresh)
                     if (i + 1) % _TERMS_AT_ONCE == 0:
-                        add_up(lane, rank.progress)
-            _extend(partials, lane)
+                        add_up(of_thread, rank.progress)
+            _extend(partials, of_thread)
         add_up(partials, 1)
         for (export, region), pieces in partials.items():
             self.made[stage, stage.exports[export]].pieces[region] += pieces
@@ -144,8 +148,8 @@ class _Scheduler:
         """The share of one task's limits that a point takes, and the bytes that it touches."""
 
         def share(values: Sequence[Use | Fetched]) -> int:
-            cut = [value for value in values if len(dims_of(value.view)) == len(stage.grid.dims)]
-            return sum(value.node.spec.nbytes for value in cut) // stage.grid.points
+            chunked = [value for value in values if len(dims_of(value.view)) == len(stage.grid.dims)]
+            return sum(value.node.spec.nbytes for value in chunked) // stage.grid.points
 
         def shared(values: Sequence[Use | Fetched]) -> int:
             """Of the large values whose chunks several points have in common. The next may yet need another."""
@@ -164,7 +168,7 @@ class _Scheduler:
         return load, share(list(stage.operands)) + taken
 
     def _task(self, program: Program, locale: int, rank: Rank, load: float, may_share: bool) -> Task:
-        """A new task; or, for a stage that needs only one here, one that has room and waits as long."""
+        """A new task; or, for a stage that needs only one here, an existing one that is not full and waits as long."""
         place = (rank.phase, rank.level, locale)
         if may_share and place in self._open and self._open[place][1] + load <= 1:
             task, so_far = self._open[place]
@@ -203,53 +207,56 @@ class _Scheduler:
         task.takes.update({piece: None for _, _, piece in work.carried})
 
     def _assembly(self, fetched: Fetched, region: Region, locale: int) -> Assembly:
+        """How `locale` builds `region` of a value from pieces, which are transferred if they are elsewhere."""
         if not region_size(region):
             return Assembly(region_shape(region), fetched.node.dtype, ())
         made = self.made[fetched.stage, fetched.export] if fetched.export else None
         edges = made.edges if made else fetched.node.payload.arrangement.edges
         parts = []
-        for cell in chunks_touching(edges, region):
-            held = region_of(edges, cell)
+        for index in chunks_touching(edges, region):
+            held = region_of(edges, index)
             shared = overlap(held, region)
-            pieces = made.pieces[held] if made else [self._given(fetched.node, cell, held, locale)]
+            pieces = made.pieces[held] if made else [self._given(fetched.node, index, held, locale)]
             combine = made.combine if made else None
             if not combine:
                 pieces = [min(pieces, key=lambda piece: self.pieces[piece].locale != locale)]
             for i, piece in enumerate(pieces):
                 within = held
                 if self.pieces[piece].locale != locale:
-                    piece, within = self._move(piece, held, shared, locale), shared
+                    piece, within = self._transfer(piece, held, shared, locale), shared
                 parts.append(
                     Part(piece, region_slices(shared, within), region_slices(shared, region), combine if i else None)
                 )
         return Assembly(region_shape(region), fetched.node.dtype, tuple(parts))
 
-    def _given(self, node: Node, cell: ChunkIndex, region: Region, locale: int) -> int:
+    def _given(self, node: Node, index: ChunkIndex, region: Region, locale: int) -> int:
         slot, (edges, names) = node.payload
         if names is not None:
             if slot not in self._homes:
                 self._homes[slot] = dict(zip(chunk_indices(edges), map(self.key.machine.locale, names), strict=True))
-            locale = self._homes[slot][cell]
-        if (slot, cell, locale) not in self._given_pieces:
-            piece = self._given_pieces[slot, cell, locale] = self._piece(locale, region, node.dtype, None)
-            self.given[piece] = (slot, cell)
-        return self._given_pieces[slot, cell, locale]
+            locale = self._homes[slot][index]
+        if (slot, index, locale) not in self._given_pieces:
+            piece = self._given_pieces[slot, index, locale] = self._piece(locale, region, node.dtype, None)
+            self.given[piece] = (slot, index)
+        return self._given_pieces[slot, index, locale]
 
-    def _move(self, piece: int, held: Region, wanted: Region, destination: int) -> int:
-        """Only what is wanted moves, and all that one task gives to one locale is one message."""
-        if (piece, wanted, destination) not in self._moved:
+    def _transfer(self, piece: int, held: Region, wanted: Region, destination: int) -> int:
+        """Send the `wanted` part of a piece. All that one task gives to one locale is one message."""
+        if (piece, wanted, destination) not in self._transferred:
             source, producer = self.pieces[piece], self._producer.get(piece)
-            route = ("parcel", producer, source.locale, destination)
+            route = ("transfer", producer, source.locale, destination)
             nbytes = region_size(wanted) * source.dtype.itemsize
-            parcel, so_far = self._open.get(route, (None, 0))
-            if parcel is None or so_far + nbytes > self._bundle_limit:
-                parcel, so_far = Task(source.locale, "send", destination=destination), 0
-                self.parcels[producer].append(parcel)
-            self._open[route] = (parcel, so_far + nbytes)
-            moved = self._moved[piece, wanted, destination] = self._piece(destination, wanted, source.dtype, parcel)
-            parcel.sends.append((piece, region_slices(wanted, held), moved))
-            parcel.takes[piece] = None
-        return self._moved[piece, wanted, destination]
+            transfer, so_far = self._open.get(route, (None, 0))
+            if transfer is None or so_far + nbytes > self._bundle_limit:
+                transfer, so_far = Task(source.locale, "send", destination=destination), 0
+                self.transfers[producer].append(transfer)
+            self._open[route] = (transfer, so_far + nbytes)
+            moved = self._transferred[piece, wanted, destination] = self._piece(
+                destination, wanted, source.dtype, transfer
+            )
+            transfer.sends.append((piece, region_slices(wanted, held), moved))
+            transfer.takes[piece] = None
+        return self._transferred[piece, wanted, destination]
 
     def _piece(self, locale: int, region: Region, dtype: DType, producer: Task | None) -> int:
         shape = region_shape(region)
@@ -273,5 +280,5 @@ def _batches(points: list[ChunkIndex], size: int) -> Iterator[list[ChunkIndex]]:
 def _name(program: Program) -> str:
     """For Dask's dashboard: the op that it starts with, and the two that it ends with."""
     steps = (*program.prologue, *program.body)
-    names = [name for step in steps for name in step.name.split("+") if name not in _UNTELLING]
+    names = [name for step in steps for name in step.name.split("+") if name not in _LEFT_OUT_OF_NAMES]
     return "_".join(dict.fromkeys(names[:1] + names[-2:])) or "collect"
