@@ -1,4 +1,4 @@
-"""Code that a `Trainer` or a `TrainingLoop` calls as the run goes."""
+"""Hooks that a `Trainer` or a `TrainingLoop` calls as the run goes: progress, a summary and early stopping."""
 
 import math
 import re
@@ -16,48 +16,52 @@ __all__ = ["Callback", "EarlyStopping", "ProgressBar", "Summary"]
 
 
 class Callback:
-    """The base of callbacks. Each hook is given the `Trainer` or the `TrainingLoop`, and may call its `stop`."""
+    """The base of callbacks. A subclass overrides the hooks that it needs.
+
+    Each hook is given the `run`, a `Trainer` or a `TrainingLoop`. It may read the run's `step_count`, `epoch`,
+    `last_loss` and `history`, change its `model` and `optimizer`, or call its `stop`.
+    """
 
     @property
     def waits(self) -> bool:
         """Whether each step must end, and `on_step_end` return, before the next step starts.
 
         It is true of a callback that has an `on_step_end`. One that only reads the loss and the position can
-        set ``waits = False`` in its class, which keeps steps in flight; the weights are then a step ahead of it.
+        set ``waits = False`` in its class, which lets steps overlap; the weights are then a step ahead of it.
         """
         return getattr(self.on_step_end, "__func__", None) is not Callback.on_step_end
 
     def on_train_begin(self, run: Any) -> None:
-        pass
+        """Called as each `fit` or loop begins, after a checkpoint is resumed."""
 
     def on_epoch_begin(self, run: Any) -> None:
-        pass
+        """Called before an epoch's first step, but not again when a run resumes within the epoch."""
 
     def on_step_end(self, run: Any) -> None:
-        pass
+        """Called when a step has finished on all locales."""
 
     def on_epoch_end(self, run: Any) -> None:
-        """``run.history.epochs[-1]`` holds the epoch's figures, and takes more for the callbacks after this."""
+        """Called after validation. ``run.history.epochs[-1]`` holds the epoch's figures, and may be added to."""
 
     def on_train_end(self, run: Any) -> None:
-        pass
+        """Called when the run has reached its length, or was stopped."""
 
     def on_train_abort(self, run: Any) -> None:
         """Called in place of `on_train_end` after an error, Ctrl-C or a ``break``."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run must know: tensors and JSON values, in dicts and lists.
+        """Return what a resumed run must know: tensors and JSON values, in dicts and lists.
 
         Unless a subclass writes this, the run saves those of its attributes that have changed since `on_train_begin`.
         """
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass
+        """Restore what `state_dict` returned."""
 
 
 class ProgressBar(Callback):
-    """A line for each epoch and, once the run has lasted two seconds, a live bar; in a log, a line now and then."""
+    """Prints a line for each epoch and, after two seconds, shows a live bar; in a log, a line now and then."""
 
     waits = False
     _meter: ProgressIndicator | None = None
@@ -71,18 +75,15 @@ class ProgressBar(Callback):
             self._meter.done, self._meter.note = run.step_count, f"epoch {run.epoch + 1}, loss {run.last_loss:.4g}"
 
     def on_epoch_end(self, run: Any) -> None:
-        print_progress(f"epoch {run.epoch + 1}: {_listed(run.history.epochs[-1])}")
+        print_progress(f"epoch {run.epoch + 1}: {_format_figures(run.history.epochs[-1])}")
 
     def on_train_end(self, run: Any) -> None:
-        self._close()
+        if self._meter:
+            self._meter.close()
+        self._meter = None
 
     def on_train_abort(self, run: Any) -> None:
-        self._close()
-
-    def _close(self) -> None:
-        meter, self._meter = self._meter, None
-        if meter:
-            meter.close()
+        ProgressBar.on_train_end(self, run)  # not a subclass's, which is for a run that succeeded
 
 
 class Summary(Callback):
@@ -94,7 +95,7 @@ class Summary(Callback):
         print(f"training {trained:,}{whole} parameters with {type(run.optimizer).__name__}")
 
     def on_train_end(self, run: Any) -> None:
-        figures = f": {_listed(run.history.epochs[-1])}" if run.history.epochs else ""
+        figures = f": {_format_figures(run.history.epochs[-1])}" if run.history.epochs else ""
         print(f"{run.step_count} steps in {len(run.history.epochs)} epochs, {run.elapsed:.1f} s{figures}\n{run.timing}")
 
 
@@ -105,21 +106,23 @@ class EarlyStopping(Callback):
     ----------
     monitor : str, optional
         A key of an epoch's figures. By default ``"val_loss"``, or without validation ``"loss"``.
-    patience : int
-    min_delta : float
+    patience : int, default 3
+        The epochs without an improvement after which the run stops.
+    min_delta : float, default 0
         The least change that counts as an improvement.
     mode : {"auto", "min", "max"}
         Whether the figure should fall or rise. With "auto", a loss falls, and a metric goes by its
         `higher_is_better`; one whose name ends in "acc" or "accuracy" rises. Any other figure is refused.
-    restore_best_weights : bool
+    restore_best_weights : bool, default True
         Keep the best epoch's parameters and buffers on the locales, and put them back when the run ends,
         early or not.
 
     Attributes
     ----------
     best : float or None
+        The best value so far.
     best_epoch : int or None
-        An index into ``history.epochs``.
+        Its index in ``history.epochs``.
     """
 
     def __init__(
@@ -137,9 +140,9 @@ class EarlyStopping(Callback):
             raise ArgumentError(f"EarlyStopping: patience {patience} and min_delta {min_delta} must not be negative")
         self.monitor, self.patience, self.min_delta = monitor, patience, min_delta
         self.mode, self.restore_best_weights = mode, restore_best_weights
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self.best: float | None = None
         self.best_epoch: int | None = None
         self._stale_epochs = 0
@@ -149,7 +152,7 @@ class EarlyStopping(Callback):
         if any(self.monitor in (metric.name, f"val_{metric.name}") for metric in run.metrics):
             self._should_rise(run)  # to refuse before an epoch is spent
         if not run.step_count:  # a new run must not inherit the score and the weights of an earlier one
-            self._forget()
+            self._reset()
         self._stop_if_stale(run)  # a run that was stopped stays so when it is resumed
 
     def on_epoch_end(self, run: Any) -> None:
@@ -201,5 +204,5 @@ class EarlyStopping(Callback):
             run.stop()
 
 
-def _listed(figures: Mapping[str, float]) -> str:
+def _format_figures(figures: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in figures.items())

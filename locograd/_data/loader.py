@@ -1,8 +1,9 @@
-"""Batches of rows, which the workers read for themselves."""
+"""`DataLoader`, and the batches of one of its epochs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -11,11 +12,11 @@ import numpy as np
 from locograd._backends.namespace import Array
 from locograd._base.chunks import even_sizes
 from locograd._base.errors import ArgumentError, ShapeError
-from locograd._data.assignment import Deal
-from locograd._data.order import LANES, ShuffledOrder, default_width
+from locograd._data.assignment import Assignment
+from locograd._data.order import DEFAULT_STREAMS, ShuffledOrder, default_width
 from locograd._data.row_plan import RowPlan
-from locograd._data.sources import stretch_edges
-from locograd._data.versions import Versions
+from locograd._data.sources import segment_edges
+from locograd._data.versions import PinnedVersions
 from locograd._functions.dispatch.labels import labelled_among
 from locograd._runtime.client.session import current_locales
 from locograd._runtime.common.locales import Locale, machine_of
@@ -27,9 +28,10 @@ _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio; its multiples lie f
 
 
 class DataLoader:
-    """Iterates over batches of rows: tuples of lazy tensors, cut across the locales.
+    """Iterates over batches of rows, as tuples of lazy tensors that are split across the locales.
 
-    Each pass is the next epoch. The order never depends on the cluster.
+    The workers read the rows from storage themselves, so the data may be larger than memory. Each pass is the next
+    epoch, and ``len(loader)`` counts its batches. The order never depends on the cluster.
 
     Parameters
     ----------
@@ -38,17 +40,22 @@ class DataLoader:
         rows are computed.
     batch_size : int
         Rows in a whole batch, over all locales.
-    shuffle : bool
+    shuffle : bool, default False
         Give the rows in a new random order each epoch. Up to thousands of stored chunks, from all over the store,
         are open at once, on the locales' disks if they do not fit in memory. A chunk is read about once an epoch.
     seed : int, optional
         By default the order follows `lg.random.seed`, or the run that is resumed.
-    drop_last : bool
+    drop_last : bool, default False
         Leave out a short last batch.
     transform : callable, optional
         ``transform(*batch)`` gives the batch to use instead, for augmentation.
     lanes : int, optional
         Open only this many chunks at once, in memory. That mixes a sorted store less well.
+
+    Examples
+    --------
+    >>> [x.tolist() for (x,) in lg.DataLoader(lg.arange(5) * 10, batch_size=2)]
+    [[0, 10], [20, 30], [40]]
     """
 
     def __init__(
@@ -86,7 +93,7 @@ class DataLoader:
             cause = f"drop_last leaves nothing of {self._rows} rows" if self._rows else "the dataset is empty"
             raise ArgumentError(f"DataLoader has no batches: {cause}")
         self._inputs, self._plan = nodes, RowPlan(nodes)
-        self._edges = tuple(stretch_edges(self._plan.leaders, self._rows).tolist())
+        self._edges = tuple(segment_edges(self._plan.order_sources, self._rows).tolist())
         regions = (source.regions(np.array(self._edges)) for source in self._plan.sources)
         sizes = (int((b - a).max()) * s.row_bytes for s, (a, b) in zip(self._plan.sources, regions, strict=True))
         self._default_width = default_width(self._edges, sum(sizes))
@@ -95,7 +102,7 @@ class DataLoader:
 
     @property
     def seed(self) -> int:
-        """The default is fixed at first use. It takes no draw, so a loader shifts no other random numbers."""
+        """The seed of the shuffle. The default is fixed at first use, and shifts no other random numbers."""
         if self._seed is None:
             # Counting steps gives a loader that is made anew for each epoch a new order. Seeding restarts the count.
             steps = min(self._steps_before, STREAM.position.step)
@@ -113,32 +120,32 @@ class DataLoader:
         epoch, first = self._next_pass()
         batches = Epoch(self, epoch)
         for index in range(first, len(self)):
-            self._passed(epoch, index)
+            self._mark_given(epoch, index)
             yield batches[index]
 
     def _next_pass(self) -> tuple[int, int]:
-        """Its epoch and first batch. A pass that was broken off is not taken up again, unless it was loaded."""
+        """The next pass's epoch and first batch. An abandoned pass is not taken up again, unless it was loaded."""
         epoch, first = self._position
         resumes, self._resumes = self._resumes, False
         return (epoch + 1, 0) if first and not resumes else (epoch, first)
 
-    def _passed(self, epoch: int, index: int) -> None:
+    def _mark_given(self, epoch: int, index: int) -> None:
         self._position = (epoch, index + 1) if index + 1 < len(self) else (epoch + 1, 0)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where it stands. After `load_state_dict`, the next pass goes on from there."""
+        """Return the next epoch and batch, and all that decides the order of the rows, as JSON values."""
         return {"epoch": self._position[0], "batch": self._position[1], **self._ordering()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the position of a loader that gives its rows in the same order. On an error, nothing changes.
+        """Make the next pass go on from a `state_dict` of a loader with the same order. On an error, nothing changes.
 
-        If this one was given no `seed` or no `lanes`, it takes those too.
+        If this loader was given no `seed` or no `lanes`, it takes those from `state` too.
         """
-        follower = copy(self)
-        follower._adopt(state)
-        if missing := [name for name in follower.state_dict() if name not in state]:
+        adopted = copy(self)
+        adopted._adopt(state)
+        if missing := [name for name in adopted.state_dict() if name not in state]:
             raise ArgumentError(f"this is not the state of a DataLoader: it lacks {', '.join(missing)}")
-        for name, value in follower._ordering().items():
+        for name, value in adopted._ordering().items():
             if state[name] != value:
                 raise ArgumentError(f"the state is of a loader with {name} {state[name]}, and this one has {value}")
         epoch, batch = state["epoch"], state["batch"]
@@ -158,24 +165,31 @@ class DataLoader:
         options = ("batch_size", "shuffle", "seed", "lanes", "drop_last")
         chunks = {"stored_chunks": len(self._edges) - 1 if self.shuffle else 0}
         if self.shuffle and self.lanes is None:
-            chunks["open_chunks"] = min(LANES * self._default_width, len(self._edges) - 1)
+            chunks["open_chunks"] = min(DEFAULT_STREAMS * self._default_width, len(self._edges) - 1)
         return {"rows": self._rows, **{name: getattr(self, name) for name in options}, **chunks}
 
     def _sample(self, rows: Array) -> tuple[Tensor, ...]:
         """These ascending rows, without the transform. Only their chunks are read."""
-        locales, versions = current_locales(allow_cached=True), Versions(self._inputs)
-        deal = self._dealt(len(rows), None, locales, Lease(), versions)
-        nodes = self._plan.batch(rows, even_sizes(len(rows), len(locales)), deal.requests(rows, self._rows))
+        locales, versions = current_locales(allow_cached=True), PinnedVersions(self._inputs)
+        assignment = self._assign(len(rows), None, Lease(), versions, locales)
+        nodes = self._plan.batch(rows, even_sizes(len(rows), len(locales)), assignment.requests(rows, self._rows))
         return tuple(map(Tensor, nodes))
 
-    def _dealt(
-        self, batch_size: int, order: ShuffledOrder | None, locales: list[Locale], lease: Lease, versions: Versions
-    ) -> Deal:
+    def _assign(
+        self,
+        batch_size: int,
+        order: ShuffledOrder | None,
+        lease: Lease,
+        versions: PinnedVersions,
+        locales: list[Locale],
+    ) -> Assignment:
         plan, may_spill = self._plan, order is not None and self.lanes is None
         sources = [replace(source, reader=versions.pinned(source.reader)) for source in plan.sources]
-        deal = Deal(sources, plan.leaders, self._rows, batch_size, order, locales, lease, may_spill=may_spill)
+        assignment = Assignment(
+            sources, plan.order_sources, self._rows, batch_size, order, locales, lease, may_spill=may_spill
+        )
         plan.prepare(machine_of(locales).budget // 8, versions.key)
-        return deal
+        return assignment
 
     def _order(self, epoch: int) -> ShuffledOrder | None:
         if not self.shuffle:
@@ -183,19 +197,16 @@ class DataLoader:
         if self.lanes is not None:
             return ShuffledOrder(self._edges, self.lanes, self.seed, epoch)
         # With the bits that lg.random draws from the same seed, it would sort the rows by a random tensor.
-        return ShuffledOrder(self._edges, LANES, self.seed ^ _GOLDEN, epoch, self._default_width)
+        return ShuffledOrder(self._edges, DEFAULT_STREAMS, self.seed ^ _GOLDEN, epoch, self._default_width)
 
 
 class Epoch:
-    """One epoch's batches, by index. The workers keep its open chunks while it or a batch of it lives."""
+    """Gives one epoch's batches by index. The workers keep its open chunks while it, or a batch of it, lives."""
 
     def __init__(self, loader: DataLoader, number: int) -> None:
-        self._loader, self._lease, self._versions = loader, Lease(), Versions(loader._inputs)
-        self._order = loader._order(number)
-        self._deal = self._dealt(current_locales(allow_cached=True))
-
-    def _dealt(self, locales: list[Locale]) -> Deal:
-        return self._loader._dealt(self._loader.batch_size, self._order, locales, self._lease, self._versions)
+        self._loader, self._versions, self._order = loader, PinnedVersions(loader._inputs), loader._order(number)
+        self._assign = partial(loader._assign, loader.batch_size, self._order, Lease(), self._versions)
+        self._assignment = self._assign(current_locales(allow_cached=True))
 
     def rows_in(self, index: int) -> int:
         return min(self._loader.batch_size, self._loader._rows - index * self._loader.batch_size)
@@ -203,12 +214,12 @@ class Epoch:
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         loader, locales = self._loader, current_locales(allow_cached=True)
         self._versions.check(index, is_last=index == len(loader) - 1)
-        if tuple(locale.name for locale in locales) != self._deal.locales:
-            self._deal = self._dealt(locales)
+        if tuple(locale.name for locale in locales) != self._assignment.locales:
+            self._assignment = self._assign(locales)
         start = index * loader.batch_size
         stop = start + self.rows_in(index)
         rows = self._order.batch(start, stop) if self._order else np.arange(start, stop)
-        nodes = loader._plan.batch(rows, even_sizes(len(rows), len(locales)), self._deal.requests(rows, stop))
+        nodes = loader._plan.batch(rows, even_sizes(len(rows), len(locales)), self._assignment.requests(rows, stop))
         batch = tuple(map(Tensor, nodes))
         return batch if loader.transform is None else _as_batch(loader.transform(*batch))
 

@@ -1,4 +1,4 @@
-"""Rewrites an expression over whole arrays into one over a batch's rows, so that only those are computed."""
+"""Pushes the choice of a batch's rows down through the expressions of a loader's inputs, to the reads."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,8 +11,8 @@ import numpy as np
 from locograd._backends.namespace import Array
 from locograd._base.chunks import single_chunk
 from locograd._base.dtypes import INT64
-from locograd._data.assignment import Request
-from locograd._data.sources import JoinedReader, Source, block_edges
+from locograd._data.assignment import BatchRequest
+from locograd._data.sources import JoinedReader, RowSource, block_edges
 from locograd._graph import Node, Spec, Window, apply, topological
 from locograd._ops.indexing.gather import Take
 from locograd._ops.layout import Alias, Rechunk, detach, rechunk_axis, with_layout
@@ -28,7 +28,7 @@ from locograd._tensor.evaluation import persist_nodes
 
 
 class _Rows(NamedTuple):
-    """Row ``i`` of a loader's input needs row ``offset + step * i`` of `node`, if that is within `bounds`.
+    """A use of `node`: row ``i`` of a loader's input needs its row ``offset + step * i``, if that is within `bounds`.
 
     Each of `windows`, a size and a stride, turns every row so far into that many.
     """
@@ -118,45 +118,48 @@ def sliced_rows(node: Node) -> range | None:
 
 
 class RowPlan:
-    """`sources` are what it reads from storage. The chunks of the `leaders` decide the shuffled order."""
+    """Records a loader's inputs for any choice of rows, so that only those rows are computed.
+
+    `sources` are what it reads from storage. The chunks of the `order_sources` decide the shuffled order.
+    """
 
     def __init__(self, inputs: Sequence[Node]) -> None:
         self._inputs = [_Rows(node, (0, node.shape[0])) for node in inputs]
-        self._steps = {rows: _sources_of(rows) for rows in topological(self._inputs, _row_sources)}
+        self._sources = {rows: _sources_of(rows) for rows in topological(self._inputs, _row_sources)}
         self._prepared: dict[Node, Node] = {}
         self._version: Hashable = None  # of the stored arrays that it was prepared from
-        leaves = [rows for rows, sources in self._steps.items() if sources is None and rows.node.spec.size]
+        leaves = [rows for rows, sources in self._sources.items() if sources is None and rows.node.spec.size]
         readers = {rows: reader for rows in leaves if (reader := _reader_of(rows.node))}
-        self.leaders = self._leaders(readers)
-        self.sources: list[Source] = []
+        self.order_sources = self._order_sources(readers)
+        self.sources: list[RowSource] = []
         self._stored: dict[_Rows, tuple[int, range | Array]] = {}  # its source, and which of that one's taps
-        for group in _neighbours(readers):
+        for group in _read_together(readers):
             taps = np.unique(np.concatenate([rows.taps() for rows in group]))
             for rows in group:
                 self._stored[rows] = (len(self.sources), _compact(np.searchsorted(taps, rows.taps())))
             bounds = (min(rows.bounds[0] for rows in group), max(rows.bounds[1] for rows in group))
-            self.sources.append(Source(readers[group[0]], group[0].step, _compact(taps), bounds))
+            self.sources.append(RowSource(readers[group[0]], group[0].step, _compact(taps), bounds))
 
-    def _leaders(self, readers: dict[_Rows, Any]) -> tuple[Source, ...]:
+    def _order_sources(self, readers: dict[_Rows, Any]) -> tuple[RowSource, ...]:
         """The first stored array; of a concatenation, that of each part."""
         found: dict[_Rows, list[_Rows]] = {}
-        for rows, sources in self._steps.items():
+        for rows, sources in self._sources.items():
             below = [found[source] for source in sources or () if isinstance(source, _Rows) and found[source]]
             below = below if _joins_rows(rows.node) else below[:1]
-            found[rows] = [rows] if rows in readers else [leader for leaders in below for leader in leaders]
+            found[rows] = [rows] if rows in readers else [leader for order_sources in below for leader in order_sources]
         first = next((found[rows] for rows in self._inputs if found[rows]), [])
-        return tuple(Source(readers[rows], rows.step, (rows.offset,), rows.bounds) for rows in first)
+        return tuple(RowSource(readers[rows], rows.step, (rows.offset,), rows.bounds) for rows in first)
 
-    def prepare(self, room: int, version: Hashable) -> None:
+    def prepare(self, budget: int, version: Hashable) -> None:
         """Compute, once for a `version` of the data, what batches share and what they cannot compute row by row."""
         if self._prepared and version == self._version and all(map(_is_alive, self._prepared.values())):
             return
         wanted = {}
-        for rows, sources in self._steps.items():
+        for rows, sources in self._sources.items():
             node = rows.node
             if sources is None and rows not in self._stored and not isinstance(node.op, Iota):
                 # A table in one chunk is given to every locale, which then takes its rows without an exchange.
-                wanted[node] = with_layout(node, single_chunk(node.shape), None) if node.spec.nbytes <= room else node
+                wanted[node] = with_layout(node, single_chunk(node.shape), None) if node.spec.nbytes <= budget else node
             for shared in sources or ():
                 if isinstance(shared, Node):
                     wanted[shared] = shared
@@ -164,14 +167,15 @@ class RowPlan:
         self._prepared = wanted | dict(zip(lazy, persist_nodes([wanted[node] for node in lazy]), strict=True))
         self._version = version
 
-    def batch(self, indices: Array, shares: tuple[int, ...], requests: Sequence[Request]) -> list[Node]:
+    def batch(self, indices: Array, shares: tuple[int, ...], requests: Sequence[BatchRequest]) -> list[Node]:
+        """The inputs at the rows `indices`, in chunks of `shares`. There is one request for each of `sources`."""
         built: dict[_Rows, Node] = {}
         read = [_read(request) for request in requests]
-        for rows, sources in self._steps.items():
+        for rows, sources in self._sources.items():
             node, op = rows.node, rows.node.op
             if rows in self._stored:
                 number, taps = self._stored[rows]
-                built[rows] = _some_taps(read[number], len(indices), taps)
+                built[rows] = _select_taps(read[number], len(indices), taps)
                 continue
             if sources is None:
                 chosen = _positions(rows, indices, shares)
@@ -195,7 +199,7 @@ class RowPlan:
         return [built[rows] for rows in self._inputs]
 
 
-def _neighbours(readers: dict[_Rows, Any]) -> Iterator[list[_Rows]]:
+def _read_together(readers: dict[_Rows, Any]) -> Iterator[list[_Rows]]:
     """Groups of uses of one array that lie within a chunk of each other, and so are read together."""
     alike = defaultdict(list)
     for rows in readers:
@@ -214,9 +218,9 @@ def _compact(numbers: Array) -> Any:
     return range(int(numbers[0]), int(numbers[-1]) + 1) if (np.diff(numbers) == 1).all() else numbers
 
 
-def _read(request: Request) -> Node:
+def _read(request: BatchRequest) -> Node:
     """All taps of each row, along the first axis."""
-    source, parts = request.supply.source, len(request.supply.locales)
+    source, parts = request.assigned.source, len(request.assigned.locales)
     shares = tuple(share * len(source.taps) for share in request.shares)
     shape, dtype = (sum(shares), *source.reader.shape[1:]), source.reader.dtype
     if request.is_direct:
@@ -225,7 +229,7 @@ def _read(request: Request) -> Node:
     return rechunk_axis(apply(ReadOwnedRows(Spec.of(shape, dtype)), object_input(request), readers), 0, shares)
 
 
-def _some_taps(read: Node, count: int, taps: range | Array) -> Node:
+def _select_taps(read: Node, count: int, taps: range | Array) -> Node:
     if isinstance(taps, range) and count * len(taps) == read.shape[0]:
         return read
     by_row = reshape(read, (count, read.shape[0] // count, *read.shape[1:]))

@@ -1,4 +1,8 @@
-"""How the rows of a loader lie in a stored array."""
+"""Maps a loader's rows to the rows of the stored arrays behind it.
+
+A *block* is the stored chunks that share their rows. A *segment* is a range of the loader's rows that lie in one
+block of its first stored input: the unit of reading and shuffling. A *group* is segments that are open together.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +19,7 @@ from locograd._graph import Window
 
 
 class JoinedReader:
-    """Stored arrays end to end, as one."""
+    """Reads several stored arrays as their concatenation along the first axis."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
         self.parts = parts
@@ -34,7 +38,7 @@ class JoinedReader:
 
 
 def block_edges(reader: Any) -> Array:
-    """Where its rows pass from one stored chunk to the next. A block is the chunks that share their rows."""
+    """The rows at which `reader` passes from one block to the next."""
     if isinstance(reader, JoinedReader):
         shifted = [start + block_edges(part) for start, part in zip(reader.starts, reader.parts, strict=False)]
         return np.unique(np.concatenate(shifted))
@@ -42,12 +46,12 @@ def block_edges(reader: Any) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
-    """Row ``i`` of a loader needs the rows ``step * i + tap`` of `reader` that lie within `bounds`."""
+class RowSource:
+    """A stored input. Row ``i`` of a loader needs the rows ``step * i + tap`` of `reader` within `bounds`."""
 
     reader: Any
     step: int
-    taps: Sequence[int]  # ascending
+    taps: Sequence[int]  # ascending; a sliding window has one for each of its positions
     bounds: tuple[int, int]
 
     @property
@@ -55,14 +59,14 @@ class Source:
         return int(prod(self.reader.shape[1:]) * self.reader.dtype.itemsize)
 
     def regions(self, edges: Array) -> tuple[Array, Array]:
-        """The first stored row that each stretch of the loader's rows needs, and the one after its last."""
+        """The first stored row that each segment of the loader's rows needs, and the one after its last."""
         ends = self.step * edges[:-1], self.step * (edges[1:] - 1)
         low, high = np.minimum(*ends) + self.taps[0], np.maximum(*ends) + self.taps[-1] + 1
         return low.clip(*self.bounds), high.clip(*self.bounds)
 
 
-class Groups:
-    """Stretches that are held end to end. Each has its group in `numbers`, and its rows from `starts` to `stops`."""
+class SegmentGroups:
+    """Lays out each group's segments end to end. Each has its group in `numbers`, and rows `starts` to `stops`."""
 
     def __init__(self, numbers: Array, starts: Array, stops: Array) -> None:
         self.numbers, self.starts, self.stops = numbers, starts, stops
@@ -70,16 +74,16 @@ class Groups:
         self._bounds = np.append(0, np.cumsum(np.bincount(numbers)))
         ends = np.append(0, np.cumsum((stops - starts)[self._sorted]))
         self.lengths = np.diff(ends[self._bounds])  # of the groups
-        self.offsets = np.empty(len(numbers), np.int64)  # of the stretches within them
+        self.offsets = np.empty(len(numbers), np.int64)  # of the segments within them
         self.offsets[self._sorted] = ends[:-1] - ends[self._bounds[numbers[self._sorted]]]
 
     def members(self, number: int) -> Array:
         return self._sorted[self._bounds[number] : self._bounds[number + 1]]
 
 
-def stretch_edges(leaders: Sequence[Source], rows: int) -> Array:
-    """Cuts a loader's `rows` into stretches, wherever one of `leaders` passes to another stored chunk."""
+def segment_edges(order_sources: Sequence[RowSource], rows: int) -> Array:
+    """Splits a loader's `rows` wherever one of `order_sources` passes to another block."""
     found: list[Array] = [np.array([0, rows])]
-    for source in leaders:
+    for source in order_sources:
         found.append(Window(0, source.step, source.taps[0]).edge(block_edges(source.reader).clip(*source.bounds)))
     return np.unique(np.concatenate(found).clip(0, rows))

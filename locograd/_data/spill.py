@@ -1,4 +1,4 @@
-"""Rows that wait on local disk, because they do not fit in memory."""
+"""Spills a loader's open chunks to a worker's local disk when they do not fit in memory."""
 
 import shutil
 import tempfile
@@ -26,12 +26,12 @@ class SpilledRows:
 
     def __init__(self, row_shape: Shape, dtype: DType) -> None:
         self._row_shape, self._dtype, self._row_bytes = row_shape, dtype, prod(row_shape) * dtype.itemsize
-        with _explained():
+        with _reporting_disk_errors():
             self._file = tempfile.TemporaryFile(dir=scratch.folder())  # noqa: SIM115
         weakref.finalize(self, self._file.raw.close)  # closing the buffer would write again what a full disk refused
 
     def append(self, values: Array) -> None:
-        with _explained():
+        with _reporting_disk_errors():
             self._file.write(np.ascontiguousarray(values, self._dtype).reshape(-1).view(np.uint8).data)
             self._file.flush()
 
@@ -47,22 +47,22 @@ class SpilledRows:
 
 def free_disk(needed: int) -> int:
     """The bytes that are free for spilling, if they are enough."""
-    with _explained():
+    with _reporting_disk_errors():
         free = shutil.disk_usage(scratch.folder()).free
     if free < needed:
-        raise _refusal(f"they take {format_bytes(needed)}, and {format_bytes(free)} are free")
+        raise _disk_error(f"they take {format_bytes(needed)}, and {format_bytes(free)} are free")
     return free
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _reporting_disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise _refusal(str(error)) from error
+        raise _disk_error(str(error)) from error
 
 
-def _refusal(cause: str) -> MemoryBudgetError:
+def _disk_error(cause: str) -> MemoryBudgetError:
     return MemoryBudgetError(
         f"DataLoader cannot keep its open chunks in {scratch.folder()}: {cause}. Name a larger disk with the workers' "
         "local_directory, or Dask's temporary-directory setting. Or pass lanes=32, which opens only that many chunks, "

@@ -1,4 +1,4 @@
-"""The versions of the stored arrays that an epoch reads, so that it never mixes two nor goes on with an old one."""
+"""Detects a stored array that is rewritten under a loader, so that an epoch never mixes old and new values."""
 
 import pickle
 import time
@@ -14,8 +14,8 @@ _LARGEST_SENT = 20_000  # bytes of a reader that goes with every batch: the stam
 _PAUSE = 50  # times as long as the checks at URLs took, until the next
 
 
-class Versions:
-    """Of all that `nodes` read, as it is now."""
+class PinnedVersions:
+    """The present version of every stored array that `nodes` read."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         behind = topological(nodes, lambda node: node.inputs if node.cached is None else ())
@@ -32,13 +32,13 @@ class Versions:
         return tuple(reader.version for reader in self._pinned.values())
 
     def pinned(self, reader: Any) -> Any:
-        """For the locales: `reader`, refusing any other version."""
+        """A copy of `reader` to send to the locales, which refuses any other version."""
         if isinstance(reader, JoinedReader):
             return JoinedReader([self.pinned(part) for part in reader.parts])
         return self._sent.get(id(reader), reader)
 
     def check(self, batch: int, *, is_last: bool) -> None:
-        """Raise if an array was written anew. The locales would not notice while they hold its chunks."""
+        """Raise if an array was rewritten. The locales would not notice while they have its chunks cached."""
         for reader in self._local:
             reader.spot_check(batch)
         if self._remote and ((started := time.monotonic()) >= self._next_request or is_last):

@@ -1,4 +1,4 @@
-"""What a run has done, and how fast."""
+"""The losses, metrics and step times that a run has recorded."""
 
 import math
 from collections import deque
@@ -13,7 +13,10 @@ _RECENT_STEPS = 1000
 
 
 class Durations:
-    """Step times in seconds. `median` and `p95` are of the latest 1,000 steps; with no steps, all are NaN."""
+    """Statistics of step times, in seconds: `count`, `total`, `mean`, `min`, `last`, `median` and `p95`.
+
+    The last two are of the latest 1,000 steps. With no steps, all but the first two are NaN.
+    """
 
     def __init__(self) -> None:
         self.count, self.total, self.min, self.last = 0, 0.0, math.nan, math.nan
@@ -49,8 +52,11 @@ class Timing(Durations):
 
     Attributes
     ----------
-    count, mean, min, median, p95, last, total
-    device
+    count : int
+        The steps that were timed.
+    total, mean, min, median, p95, last : float
+        In seconds. `median` and `p95` are of the latest 1,000 steps.
+    device : Durations
         The same figures for the time that the locales took, without the client's Python.
     samples_per_second, tokens_per_second : float or None
         None if the run does not know how many there are.
@@ -82,15 +88,16 @@ class Timing(Durations):
 
 @dataclass
 class History:
-    """What a run has done so far.
+    """The record of a run: what `Trainer.fit` returns, and the `history` of a `Trainer` or a `TrainingLoop`.
 
     Attributes
     ----------
     losses : list of float
         One for each step.
     epochs : list of dict
-        The mean loss and the metrics of each epoch; those on the validation data start with ``val_``.
+        The loss and the metrics of each epoch, by name; those on the validation data start with ``val_``.
     timing : Timing
+        Step times in seconds (``mean``, ``median``, ``p95``, ...), and ``samples_per_second``. Print it for a summary.
     """
 
     losses: list[float] = field(default_factory=list)
@@ -98,7 +105,7 @@ class History:
     timing: Timing = field(default_factory=Timing, compare=False, repr=False)
 
     def plot(self) -> Any:
-        """A matplotlib figure: the loss by step, and each figure by epoch beside its value on the validation data."""
+        """Return a matplotlib figure of the loss by step, and of each metric by epoch beside its validation value."""
         pyplot = require("matplotlib.pyplot", "plot", "History.plot")
         names = list(dict.fromkeys(key.removeprefix("val_") for figures in self.epochs for key in figures))
         count = 1 + len(names)

@@ -1,4 +1,4 @@
-"""Running a model without training it."""
+"""`Trainer.evaluate` and `Trainer.predict`: running a model in eval mode, in bounded memory."""
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
@@ -14,11 +14,11 @@ from locograd._graph import Node, apply, grad_mode, topological
 from locograd._ops.layout import rechunk_axis
 from locograd._ops.movement.slicing import slice_axis
 from locograd._tensor.tensor import Tensor, node_of
-from locograd._train.aggregation.totals import Totals, loss_of
-from locograd._train.run import results, tensors_of
-from locograd._train.step import Batch, measuring, pooled
+from locograd._train.aggregation.totals import Totals, total_loss
+from locograd._train.metrics import Metric
+from locograd._train.run import compute_metrics, pending_tensors
+from locograd._train.step import Batch, aggregate, start_measuring
 from locograd._transforms.pytrees import tree_leaves
-from locograd.metrics import Metric
 from locograd.nn import Module
 
 _LARGEST_ACTIVATION = 32 << 20  # bytes of one chunk
@@ -29,21 +29,21 @@ def in_eval_mode(model: Module) -> ModeScope:
     return ModeScope((grad_mode, False), *modes, then=model.eval)
 
 
-def evaluated(batches: Iterable[Batch], metrics: Sequence[Metric]) -> dict[str, float]:
+def evaluate_batches(batches: Iterable[Batch], metrics: Sequence[Metric]) -> dict[str, float]:
     """The loss of all the batches as one, and the values of copies of `metrics`."""
     metrics = copy.deepcopy(metrics)
     for metric in metrics:
         metric.reset()
     totals: Totals = {}
     for batch in batches:
-        (recorded := batch.record()).show_to(metrics)
-        step = measuring([recorded.parts], tensors_of(metrics))
-        totals = pooled(step.wait(), totals)
+        (recorded := batch.record()).update_metrics(metrics)
+        step = start_measuring([recorded.parts], pending_tensors(metrics))
+        totals = aggregate(step.wait(), totals)
         step.update.commit()
-    return {"loss": loss_of(totals), **results(metrics)}
+    return {"loss": total_loss(totals), **compute_metrics(metrics)}
 
 
-def predicted(forward: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) -> Any:
+def predict_in_chunks(forward: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) -> Any:
     """The output, recorded again on chunks of fewer rows if a chunk of some activation would be large."""
     inputs = [
         Tensor(node_of(x)) if isinstance(x, Tensor | np.ndarray) or hasattr(x, "numblocks") else x for x in inputs
@@ -53,16 +53,20 @@ def predicted(forward: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) ->
     batched = [x for x in arrays if len(x) == len(arrays[0]) > 0]
     if not batched:
         return output
-    cut = _in_few_rows([x._node for x in batched], [y._node for y in tree_leaves(output) if isinstance(y, Tensor)])
-    if not cut:
+    rechunked = _rechunk_rows(
+        [x._node for x in batched], [y._node for y in tree_leaves(output) if isinstance(y, Tensor)]
+    )
+    if not rechunked:
         return output
-    return forward([Tensor(cut[x._node]) if isinstance(x, Tensor) and x._node in cut else x for x in inputs])
+    return forward(
+        [Tensor(rechunked[x._node]) if isinstance(x, Tensor) and x._node in rechunked else x for x in inputs]
+    )
 
 
-def _in_few_rows(inputs: Sequence[Node], outputs: Sequence[Node] = ()) -> dict[Node, Node]:
+def _rechunk_rows(inputs: Sequence[Node], outputs: Sequence[Node] = ()) -> dict[Node, Node]:
     """`inputs` in chunks that keep all up to `outputs` small; nothing if they are so already.
 
-    The cut goes as early as it can: cutting the result of ``windows / 255`` would first spell out whole chunks.
+    It rechunks as early as it can: rechunking the result of ``windows / 255`` would first materialize whole chunks.
     """
     aligned = topological(inputs, same_rows)
     derived = set(aligned)
@@ -70,24 +74,24 @@ def _in_few_rows(inputs: Sequence[Node], outputs: Sequence[Node] = ()) -> dict[N
         if any(source in derived for source in node.inputs):
             derived.add(node)
     rows = max(1, _LARGEST_ACTIVATION * inputs[0].shape[0] // max(1, *(node.spec.nbytes for node in derived)))
-    firsts = {node: _sliced_from_few_rows(node) for node in aligned if not same_rows(node)}
+    firsts = {node: _rechunk_before_slice(node) for node in aligned if not same_rows(node)}
     if all(new is old for old, new in firsts.items()) and all(max(node.spec.chunks[0]) <= rows for node in aligned):
         return {}
     edges = sorted({edge for node in firsts.values() for edge in accumulate(node.spec.chunks[0], initial=0)})
     sizes = tuple(part for a, b in pairwise(edges) for part in even_sizes(b - a, -((a - b) // rows)))
-    cut: dict[Node, Node] = {}
+    rechunked: dict[Node, Node] = {}
     for node in aligned:
         if (value := firsts.get(node)) is None:
             sources = same_rows(node)
-            value = apply(node.op, *(cut[source] if source in sources else source for source in node.inputs))
+            value = apply(node.op, *(rechunked[source] if source in sources else source for source in node.inputs))
             value.origin = node.origin
-        cut[node] = rechunk_axis(value, 0, sizes)
-    return cut
+        rechunked[node] = rechunk_axis(value, 0, sizes)
+    return rechunked
 
 
-def _sliced_from_few_rows(node: Node) -> Node:
+def _rechunk_before_slice(node: Node) -> Node:
     if (rows := sliced_rows(node)) is None:
         return node
     source = node.inputs[0]
-    cut = _in_few_rows([source])
-    return slice_axis(cut[source], 0, rows) if cut else node
+    rechunked = _rechunk_rows([source])
+    return slice_axis(rechunked[source], 0, rows) if rechunked else node

@@ -1,4 +1,4 @@
-"""Callbacks, metrics and timing for a step that the user writes."""
+"""`TrainingLoop`: callbacks, metrics and timing around a step that the user writes."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -8,22 +8,25 @@ from locograd._base.errors import ArgumentError
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
 from locograd._train.aggregation.decompose import BatchTensors
+from locograd._train.metrics import Metric
 from locograd._train.pipeline import StepPipeline
 from locograd._train.run import Run, check_count
 from locograd._train.state.snapshot import Snapshot
-from locograd._train.step import Batch, Recorded
+from locograd._train.step import Batch, RecordedLoss
 from locograd.callbacks import Callback
-from locograd.metrics import Metric
 from locograd.nn import Module
 from locograd.optim import LBFGS, Optimizer
 
 
 class TrainingLoop(Run):
-    """Iterates over step numbers, from 0. The body records a loss, and hands it to `step`.
+    """A loop of your own, with a `Trainer`'s callbacks, metrics and history.
+
+    Iterating gives step numbers, from 0. The body records a loss, and hands it to `step`.
 
     Parameters
     ----------
     optimizer : optim.Optimizer
+        Any but `LBFGS`.
     steps : int, optional
         The total; without it, the loop goes on until `stop`.
     steps_per_epoch : int, optional
@@ -32,7 +35,7 @@ class TrainingLoop(Run):
         For the samples and the tokens per second.
     model : nn.Module, optional
         With it, a failed step and `EarlyStopping` restore buffers too, and `state_dict` holds the weights.
-    metrics, callbacks, scheduler, scheduler_interval, clip_grad_norm
+    metrics, callbacks, scheduler, scheduler_interval, clip_grad_norm : optional
         As for `Trainer`.
 
     Examples
@@ -77,37 +80,42 @@ class TrainingLoop(Run):
 
     def __iter__(self) -> Iterator[int]:
         with self._training(self.total_steps):
-            while self._goes_on() or self._epoch_is_whole():
+            while self._has_steps_left() or self._epoch_is_whole():
                 self._begin_epoch()
-                flights = StepPipeline(self)
-                while self._goes_on() and not self._epoch_is_whole():
-                    self._turn = (flights, self._snapshot())
+                pipeline = StepPipeline(self)
+                while self._has_steps_left() and not self._epoch_is_whole():
+                    self._turn = (pipeline, self._snapshot())
                     try:
                         yield self.step_count
                     finally:
                         owed, self._turn = self._turn, None
                     if owed and not self._is_stopping:
                         raise ArgumentError("the body of a TrainingLoop must call loop.step(loss) or loop.stop()")
-                flights.finish()
+                pipeline.finish()
                 self._end_epoch(self._epoch_is_whole(), {})
 
     def step(self, loss: Tensor, *outputs: Any) -> float:
-        """Run the backward pass and the optimizer's step, clear the gradients, and tell metrics and callbacks.
+        """Take this turn's step: the backward pass, the update, metrics and callbacks. Return the loss's value.
 
-        `outputs` are what the metrics' `update` takes: the model's output, then the targets. Gives the loss's value.
+        Parameters
+        ----------
+        loss : Tensor
+            Of one element. The gradients are cleared afterwards.
+        *outputs
+            What the metrics' `update` takes: the model's output, then the targets.
         """
         if self._turn is None:
             raise ArgumentError("loop.step(loss) is called once in each turn of `for step in loop`")
-        (flights, before), self._turn = self._turn, None
-        with flights.undone_on_error():
+        (pipeline, before), self._turn = self._turn, None
+        with pipeline.rolling_back_on_error():
             weights = {tensor._node for tensor in self._weights().values()}
             tensors = BatchTensors(self.batch_size or 1, outputs, weights=weights)
-            flights.launch([Batch(partial(Recorded.of, self, loss, None, tensors), self.batch_size or 0)], before)
+            pipeline.launch([Batch(partial(RecordedLoss.of, self, loss, None, tensors), self.batch_size or 0)], before)
             STREAM.next_step()
-            flights.land_all()
+            pipeline.wait_all()
         return self.history.losses[-1]
 
-    def _goes_on(self) -> bool:
+    def _has_steps_left(self) -> bool:
         return not self._is_stopping and (self.total_steps is None or self.step_count < self.total_steps)
 
     def _epoch_is_whole(self) -> bool:

@@ -1,4 +1,4 @@
-"""Steps that have started but not ended: each is entered in the run's books when it ends, or is undone."""
+"""Overlaps training steps: while the workers run one, the client records the next."""
 
 import math
 from collections import deque
@@ -9,18 +9,20 @@ from typing import NamedTuple, NoReturn
 
 from locograd._base.errors import GradientError
 from locograd._functions.elementwise import isfinite, logical_and
-from locograd._train.aggregation.totals import loss_of
+from locograd._train.aggregation.totals import total_loss
 from locograd._train.precision import SMALLEST_SCALE
-from locograd._train.run import Done, Run
+from locograd._train.run import Progress, Run
 from locograd._train.state.snapshot import Snapshot
-from locograd._train.step import Batch, Step, pooled, start_step
+from locograd._train.step import Batch, Step, aggregate, start_step
 from locograd.optim._update import run_uninterrupted
 
 _ADVICE = "Lower the learning rate, and look for NaNs and infinities in the data"
-_IN_FLIGHT = 2  # while the workers run one step, the next is recorded and waits there
+_MOST_PENDING = 2
 
 
-class _Flight(NamedTuple):
+class _PendingStep(NamedTuple):
+    """A step that has started, and the snapshot that rolls it back."""
+
     step: Step
     batches: int
     rows: int
@@ -28,16 +30,20 @@ class _Flight(NamedTuple):
 
 
 class StepPipeline:
+    """Tracks a run's pending steps. Records each in the history when it ends, and rolls it back if it fails."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._flights: deque[_Flight] = deque()
-        self._last: tuple[_Flight, Done] | None = None  # the latest finished step, and where the run was before
+        self._pending: deque[_PendingStep] = deque()
+        self._last: tuple[_PendingStep, Progress] | None = (
+            None  # the latest finished step, and where the run was before
+        )
         self._schedules_steps = run.scheduler_interval == "step"
         self._schedule_waits = self._schedules_steps and run._scheduler_follows_loss()
-        self._most = 1 if self._schedule_waits or any(callback.waits for callback in run.callbacks) else _IN_FLIGHT
+        self._most = 1 if self._schedule_waits or any(callback.waits for callback in run.callbacks) else _MOST_PENDING
 
     @contextmanager
-    def undone_on_error(self) -> Iterator[None]:
+    def rolling_back_on_error(self) -> Iterator[None]:
         """However the block is left, the run stands at a whole step, without gradients."""
         try:
             yield
@@ -48,39 +54,41 @@ class StepPipeline:
             self._run._zero_grad()
 
     def launch(self, batches: Sequence[Batch], before: Snapshot) -> None:
-        """Start a step. Undoing it restores `before`."""
+        """Start a step. Rolling it back restores `before`."""
         step = None
         try:
             step = start_step(self._run, batches)
             if self._schedules_steps and not self._schedule_waits:
                 self._run._step_scheduler()
-            self._flights.append(_Flight(step, len(batches), sum(batch.rows for batch in batches), before))
+            self._pending.append(_PendingStep(step, len(batches), sum(batch.rows for batch in batches), before))
         except BaseException:
             if step:
                 step.update.roll_back()
             before.restore()
             raise
 
-    def make_room(self) -> None:
-        while len(self._flights) >= self._most:
-            self._land()
+    def wait_for_slot(self) -> None:
+        while len(self._pending) >= self._most:
+            self._commit_oldest()
 
-    def land_all(self) -> None:
-        while self._flights:
-            self._land()
+    def wait_all(self) -> None:
+        while self._pending:
+            self._commit_oldest()
 
     def finish(self) -> None:
-        """Land all steps, and make sure that the last left the weights finite."""
-        self.land_all()
+        """Wait for all steps, and make sure that the last left the weights finite."""
+        self.wait_all()
         self._check_weights()
         self._last = None
 
-    def _land(self) -> None:
-        run, flight, done = self._run, self._flights[0], self._run._done
-        step, measured = flight.step, flight.step.wait()
-        loss = loss_of(pooled(measured)) if step.loss is None else float(step.values[step.loss].item())
+    def _commit_oldest(self) -> None:
+        run, pending, progress = self._run, self._pending[0], self._run._progress
+        step, measured = pending.step, pending.step.wait()
+        loss = total_loss(aggregate(measured)) if step.loss is None else float(step.values[step.loss].item())
         # A mean of no rows is NaN, but has no gradient.
-        is_empty = math.isnan(loss) and math.isfinite(loss_of(pooled(measured), empty=0)) and self._weights_are_finite()
+        is_empty = (
+            math.isnan(loss) and math.isfinite(total_loss(aggregate(measured), empty=0)) and self._weights_are_finite()
+        )
         if not math.isfinite(loss) and not is_empty:
             self._check_weights()
             self._fail(f"the loss is {loss}")
@@ -91,42 +99,42 @@ class StepPipeline:
             run._step_scheduler(loss)
 
         def record() -> None:
-            run.history.losses[done.steps :] = [loss]
-            in_epoch = (done.epoch_steps + 1, done.batch + flight.batches, done.rows + (flight.rows or 1))
-            run._done = Done(done.steps + 1, done.epoch, *in_epoch, pooled(measured, done.totals), is_begun=True)
-            self._last = (flight, done)
-            if self._flights and self._flights[0] is flight:
-                self._flights.popleft()
+            run.history.losses[progress.steps :] = [loss]
+            in_epoch = (progress.epoch_steps + 1, progress.batch + pending.batches, progress.rows + (pending.rows or 1))
+            run._progress = Progress(
+                progress.steps + 1, progress.epoch, *in_epoch, aggregate(measured, progress.totals), is_begun=True
+            )
+            self._last = (pending, progress)
+            if self._pending and self._pending[0] is pending:
+                self._pending.popleft()
 
         run_uninterrupted(record)
         began, (run._step_began, device) = run._step_began, step.update.times()
-        tokens = flight.rows * run._tokens_in_a_row
-        run.timing._add_step(run._step_began - began, device, flight.rows, tokens)
-        run._tell("on_step_end")
+        tokens = pending.rows * run._tokens_in_a_row
+        run.timing._add_step(run._step_began - began, device, pending.rows, tokens)
+        run._call_hooks("on_step_end")
 
     def _roll_back(self) -> None:
-        for flight in reversed(self._flights):
-            flight.step.update.roll_back()
-            flight.before.restore()
-        self._flights.clear()
+        for pending in reversed(self._pending):
+            pending.step.update.roll_back()
+            pending.before.restore()
+        self._pending.clear()
 
     def _check_weights(self) -> None:
         """A gradient that is not finite shows only in the next loss, or here. Its step is then undone too."""
         self._roll_back()
         if self._last is None or self._weights_are_finite():
             return
-        run, (flight, done), self._last = self._run, self._last, None
-        self._flights.append(flight)
-        run._done = done
-        del run.history.losses[done.steps :]
+        run, (pending, progress), self._last = self._run, self._last, None
+        self._pending.append(pending)
+        run._progress = progress
+        del run.history.losses[progress.steps :]
         self._roll_back()
-        self._fail("a gradient is not finite", weights_are_lost=not self._weights_are_finite())
+        outcome = "keeps its weights from" if self._weights_are_finite() else "had lost its weights"
+        self._fail("a gradient is not finite", outcome)
 
-    def _fail(self, cause: str, weights_are_lost: bool = False) -> NoReturn:
-        step, outcome = (
-            self._run.step_count + 1,
-            "had lost its weights" if weights_are_lost else "keeps its weights from",
-        )
+    def _fail(self, cause: str, outcome: str = "keeps its weights from") -> NoReturn:
+        step = self._run.step_count + 1
         raise GradientError(f"{cause} at step {step}, and the model {outcome} before that step. {_ADVICE}")
 
     def _weights_are_finite(self) -> bool:

@@ -1,11 +1,11 @@
-"""Mixed precision: half-type copies of the weights for the forward pass, and float16's loss scale."""
+"""Mixed precision: half-precision copies of the weights for the forward pass, and dynamic loss scaling."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 from locograd._autodiff.deferred import defer
-from locograd._base.dtypes import BOOL, FLOAT32, HALVES, INT64, DType, bfloat16
+from locograd._base.dtypes import BOOL, FLOAT32, HALVES, INT64, DType
 from locograd._base.errors import ArgumentError
 from locograd._base.modes import ModeScope
 from locograd._functions.elementwise import isfinite, logical_and, minimum, where
@@ -43,25 +43,21 @@ def forward(model: Module, inputs: Sequence[Any], half: DType | None) -> Any:
         if any(parameter.ndim > 1 for parameter in own) and not isinstance(module, Embedding):
             masters |= {parameter: parameter._node for parameter in own}
     with ModeScope(*((parameter, "_node", cast(node, half)) for parameter, node in masters.items())):
-        return tree_map(_widened, model(*inputs))
+        return tree_map(_widen, model(*inputs))
 
 
-def _widened(output: Any) -> Any:
+def _widen(output: Any) -> Any:
     return output.astype(FLOAT32) if isinstance(output, Tensor) and output.dtype in HALVES else output
 
 
 class LossScale:
-    """The factor that keeps small gradients from vanishing in float16. It lives on the locales.
+    """The factor that keeps small float16 gradients from vanishing, as in PyTorch's ``GradScaler``.
 
-    They halve it, and skip the step, when a gradient overflows; so the client never waits to decide.
+    It lives on the locales. They halve it, and skip the step, when a gradient overflows, so the client never waits.
     """
 
     def __init__(self) -> None:
         self.scale, self._calm_steps = Tensor(literal(_FIRST_SCALE, FLOAT32)), Tensor(literal(0, INT64))
-
-    @staticmethod
-    def for_type(half: DType | None) -> "LossScale | None":
-        return None if half is None or half == bfloat16 else LossScale()  # bfloat16 has float32's range
 
     def tensors(self) -> list[Tensor]:
         return [self.scale, self._calm_steps]
@@ -71,7 +67,7 @@ class LossScale:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         changed = [*self.tensors(), *gradients]
         nodes = [tensor._node for tensor in changed]
-        finite, *results = defer(_unscaled, nodes, [Spec.of((), BOOL), *(node.spec for node in nodes)])
+        finite, *results = defer(_unscale, nodes, [Spec.of((), BOOL), *(node.spec for node in nodes)])
         for tensor, node in zip(changed, results, strict=True):
             tensor._node = node
         return finite
@@ -84,7 +80,7 @@ class LossScale:
         self._calm_steps._node = node_of(state["calm_steps"], INT64)
 
 
-def _unscaled(*inputs: Node) -> list[Node]:
+def _unscale(*inputs: Node) -> list[Node]:
     scale, calm_steps, *scaled = map(Tensor, inputs)
     gradients = [(gradient * (1 / scale)).astype(gradient.dtype) for gradient in scaled]
     finite = reduce(logical_and, (isfinite(gradient).all() for gradient in gradients), Tensor(literal(True, BOOL)))

@@ -1,4 +1,4 @@
-"""The bookkeeping that `Trainer` and `TrainingLoop` share: position, history, hooks, schedule and state."""
+"""The base of `Trainer` and `TrainingLoop`: a run's progress, history, callbacks, scheduler and state."""
 
 import copy
 import time
@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd._tensor.random_stream import STREAM, Position
 from locograd._tensor.tensor import Tensor
-from locograd._train.aggregation.decompose import LossReader
-from locograd._train.aggregation.totals import Totals, as_mean, loss_of
+from locograd._train.aggregation.decompose import LossDecomposer
+from locograd._train.aggregation.totals import Totals, as_mean, total_loss
 from locograd._train.history import History, Timing
+from locograd._train.metrics import Loss, Metric
 from locograd._train.precision import LossScale
-from locograd._train.state.attributes import within
-from locograd._train.state.callback_attributes import CallbackAttributes, writes_its_state
-from locograd._train.state.hyperparameters import Adjustments
+from locograd._train.state.attributes import walk
+from locograd._train.state.callback_attributes import CallbackAttributes
+from locograd._train.state.hyperparameters import HyperparameterChanges, HyperparameterSnapshot, Roots
 from locograd._train.state.snapshot import Snapshot
 from locograd.callbacks import Callback
-from locograd.metrics import Loss, Metric
 from locograd.nn import Module
 from locograd.optim import LBFGS, Optimizer
 from locograd.optim._optimizer import check_step_is_built_in
@@ -26,11 +26,10 @@ from locograd.optim._update import run_uninterrupted
 
 # The hooks that can fall between the same two steps, in their order.
 HOOKS = ("on_step_end", "on_epoch_end", "on_epoch_begin")
-_OPTIONAL = ("callback_attributes", "adjustments")  # in a state: the first ones lack them
 
 
-class Done(NamedTuple):
-    """How far a run has come, counting only steps that have finished everywhere."""
+class Progress(NamedTuple):
+    """How far a run has come, counting only steps that have finished everywhere. Checkpoints store its fields."""
 
     steps: int = 0
     epoch: int = 0
@@ -38,23 +37,18 @@ class Done(NamedTuple):
     batch: int = 0
     rows: int = 0
     totals: Totals = {}  # noqa: RUF012
-    is_begun: bool = False  # whether callbacks have heard of this epoch
-
-    @staticmethod
-    def of(position: Mapping[str, Any]) -> "Done":
-        """The first checkpoints have only the loss, summed over the rows."""
-        if "loss" not in position:
-            return Done(**position)
-        fields = {name: value for name, value in position.items() if name != "loss"}
-        return Done(**fields, totals=as_mean(position["loss"], position["rows"]))
+    is_begun: bool = False  # whether callbacks were told that this epoch began
 
 
 class Run:
-    """What callbacks are given.
+    """A training run, as callbacks see it: the base of `Trainer` and `TrainingLoop`.
 
     Attributes
     ----------
-    model, optimizer, scheduler, metrics, callbacks, history
+    model, optimizer, scheduler, metrics, callbacks
+        As they were given.
+    history : History
+        The losses and metrics so far.
     total_steps : int or None
         The step count at which it will end, unless it is stopped.
     """
@@ -76,34 +70,35 @@ class Run:
         self._check_options()
         self.history = History()
         self.total_steps: int | None = None
-        self._done = Done()
-        self._reader, self._attributes = LossReader(), CallbackAttributes()
-        self._adjustments: Adjustments | None = None
+        self._progress = Progress()
+        self._decomposer, self._attributes = LossDecomposer(), CallbackAttributes()
+        self._changes: HyperparameterChanges | None = None
         self._loss_scale: LossScale | None = None
         self._tokens_in_a_row = 0
         self._is_stopping = False
-        self._spent, self._since = 0.0, 0.0  # seconds in earlier stretches of training, and when this one began
+        self._spent, self._since = 0.0, 0.0  # seconds in earlier calls, and when this one began
         self._step_began = 0.0
         self._latest_hook: tuple[int, ...] = ()  # steps, hook and callback: ordered as they fire
-        self._quiet_through: tuple[int, ...] = ()
+        self._muted_through: tuple[int, ...] = ()
 
     @property
     def step_count(self) -> int:
         """The steps that have finished."""
-        return self._done.steps
+        return self._progress.steps
 
     @property
     def epoch(self) -> int:
         """The current epoch, from 0."""
-        return self._done.epoch
+        return self._progress.epoch
 
     @property
     def step_in_epoch(self) -> int:
         """The steps of the current epoch that have finished."""
-        return self._done.epoch_steps
+        return self._progress.epoch_steps
 
     @property
     def last_loss(self) -> float | None:
+        """The loss of the latest finished step, or None before the first."""
         return self.history.losses[-1] if self.history.losses else None
 
     @property
@@ -113,44 +108,46 @@ class Run:
 
     @property
     def timing(self) -> Timing:
+        """Statistics of the step times: ``history.timing``."""
         return self.history.timing
 
     def stop(self) -> None:
         """End the run after the steps that have started. The epoch so far counts as a short one."""
         self._is_stopping = True
 
-    # State
-
     def state_dict(self) -> dict[str, Any]:
-        """All that the run is, as dicts and lists of tensors and JSON values. Nothing is fetched."""
+        """Return the whole run, as nested tensors and JSON values that `lg.save` takes. Nothing is fetched."""
         return self._state() | {
-            "callback_attributes": self._attributes.changed(self.callbacks, self._part_ids()),
-            "adjustments": self._adjustments.made_to(self) if self._adjustments else {},
+            "callback_attributes": self._attributes.changed(self.callbacks, self._saved_ids()),
+            "adjustments": self._changes.so_far(self._roots()) if self._changes else {},
         }
 
-    def _adjusted(self) -> Adjustments:
-        """What changes from the first call of this on."""
-        self._adjustments = self._adjustments or Adjustments(self)
-        return self._adjustments
+    def _track_changes(self) -> HyperparameterChanges:
+        """The changes of hyperparameters since the first call of this."""
+        self._changes = self._changes or HyperparameterChanges(self._roots())
+        return self._changes
 
     def _state(self) -> dict[str, Any]:
-        """All but the attributes of callbacks and modules, which a replay sees to in its own way."""
+        """All but the attributes of callbacks and modules, which a replay restores from its log."""
         return {
-            **{name: None if part is None else part.state_dict() for name, part in self._parts().items()},
+            **{
+                name: None if component is None else component.state_dict()
+                for name, component in self._components().items()
+            },
             "metrics": [metric.state_dict() for metric in self.metrics],
             "callbacks": [callback.state_dict() for callback in self._stateful_callbacks()],
-            "position": self._done._asdict(),
+            "position": self._progress._asdict(),
             "history": {"losses": list(self.history.losses), "epochs": copy.deepcopy(self.history.epochs)},
             "random": {"seed": STREAM.seed, "position": list(STREAM.position)},
             "elapsed": self.elapsed,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Stand where the run that gave `state` stood, random numbers included. On an error, nothing changes."""
-        before = self.state_dict()
-        if missing := [name for name in before if name not in state and name not in _OPTIONAL]:
+        """Restore a run from its `state_dict`, random numbers included. On an error, nothing changes."""
+        before, state = self.state_dict(), upgrade(state)
+        if missing := [name for name in before if name not in state]:
             raise ArgumentError(f"this is not the state of a {type(self).__name__}: it lacks {', '.join(missing)}")
-        for name in self._parts():
+        for name in self._components():
             if (state[name] is None) != (before[name] is None):
                 sides = ("this run", "the state") if state[name] is None else ("the state", "this run")
                 raise ArgumentError(f"{sides[0]} has a {name.replace('_', ' ')}, and {sides[1]} has none")
@@ -158,49 +155,62 @@ class Run:
             if len(state[name]) != len(before[name]):
                 raise ArgumentError(f"the state has {len(state[name])} {kind}, and this run {len(before[name])}")
         try:
-            self._set_all(state)
+            self._load_all(state)
         except BaseException:
-            self._set_all(before)
+            self._load_all(before)
             raise
 
     def _rewind(self, state: Mapping[str, Any]) -> None:
         """Go back to an earlier state of this run, to take its steps again.
 
-        Callbacks keep their present state, and hear nothing until the run passes the last hook that they heard.
+        Callbacks keep their present state, and are not called until the run passes the last hook that they got.
         """
-        self._set(state)
-        self._quiet_through = self._latest_hook
+        self._load(state)
+        self._muted_through = self._latest_hook
 
-    def _set_all(self, state: Mapping[str, Any]) -> None:
-        self._set(state)
+    def _load_all(self, state: Mapping[str, Any]) -> None:
+        self._load(state)
         for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):
             callback.load_state_dict(saved)
-        self._attributes.load(self.callbacks, state.get("callback_attributes", {}))
-        self._adjusted().repeat(self, state.get("adjustments", {}))
+        self._attributes.load(self.callbacks, state["callback_attributes"])
+        self._track_changes().load(self._roots(), state["adjustments"])
         self._spent += state["elapsed"] - self.elapsed
-        self._latest_hook = self._quiet_through = ()
+        self._latest_hook = self._muted_through = ()
 
-    def _set(self, state: Mapping[str, Any]) -> None:
-        for name, part in self._parts().items():
-            if part is not None:
-                part.load_state_dict(state[name])
+    def _load(self, state: Mapping[str, Any]) -> None:
+        for name, component in self._components().items():
+            if component is not None:
+                component.load_state_dict(state[name])
         for metric, saved in zip(self.metrics, state["metrics"], strict=True):
             metric.reset()  # it may be what makes the containers that the state fills
             metric.load_state_dict(saved)
-        self._done = Done.of(state["position"])
+        self._progress = Progress(**state["position"])
         self.history.losses[:] = state["history"]["losses"]
         self.history.epochs[:] = map(dict, state["history"]["epochs"])
         STREAM.seed, STREAM.position = state["random"]["seed"], Position(*state["random"]["position"])
 
-    def _parts(self) -> dict[str, Any]:
+    def _roots(self) -> Roots:
+        return {"model": self.model, "run": self}
+
+    def _hyperparameters(self) -> HyperparameterSnapshot:
+        return HyperparameterSnapshot(self._roots(), self.optimizer.param_groups, self.scheduler)
+
+    def _components(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
         return parts | {"loss_scale": self._loss_scale}
 
-    def _part_ids(self) -> set[int]:
-        """Of all that the run's own state covers, and that a callback may refer to."""
+    def _saved_ids(self) -> set[int]:
+        """The ids of the objects that the run's own state covers, and that a callback may refer to."""
         modules = () if self.model is None else self.model.modules()
         groups, history = self.optimizer.param_groups, self.history
-        parts = [self, *self._parts().values(), *modules, *self._weights().values(), *self.metrics, *self.callbacks]
+        parts = [
+            self,
+            *self._components().values(),
+            *modules,
+            *self._weights().values(),
+            *self.metrics,
+            *self.callbacks,
+        ]
         return set(map(id, [*parts, groups, *groups, history, history.losses, history.epochs]))
 
     def _weights(self) -> dict[str, Tensor]:
@@ -210,22 +220,20 @@ class Run:
         return named | {f"optimizer {i}": p for i, p in enumerate(self.optimizer._parameters()) if p not in known}
 
     def _stateful_callbacks(self) -> list[Callback]:
-        """The others can be added or dropped between one process and the next."""
-        return list(filter(writes_its_state, self.callbacks))
-
-    # The course of a run
+        """Those that define `state_dict`. The others can be added or dropped between one process and the next."""
+        return [callback for callback in self.callbacks if type(callback).state_dict is not Callback.state_dict]
 
     @contextmanager
     def _training(self, total_steps: int | None) -> Iterator[None]:
         self.total_steps, self._is_stopping, self._since = total_steps, False, time.perf_counter()
-        self._latest_hook = self._quiet_through = ()
-        self._adjusted()
+        self._latest_hook = self._muted_through = ()
+        self._track_changes()
         unfinished: list[Callback] = []
         try:
             for callback in self.callbacks:
                 unfinished.append(callback)
                 callback.on_train_begin(self)
-            self._attributes.begin(self.callbacks, self._part_ids)
+            self._attributes.begin(self.callbacks, self._saved_ids)
             yield
             while unfinished:
                 unfinished.pop(0).on_train_end(self)
@@ -234,40 +242,40 @@ class Run:
             for callback in unfinished:
                 callback.on_train_abort(self)
 
-    def _tell(self, hook: str) -> None:
+    def _call_hooks(self, hook: str) -> None:
         for number, callback in enumerate(self.callbacks):
-            if (event := (self._done.steps, HOOKS.index(hook), number)) > self._quiet_through:
+            if (event := (self._progress.steps, HOOKS.index(hook), number)) > self._muted_through:
                 getattr(callback, hook)(self)
                 self._latest_hook = event
 
     def _begin_epoch(self) -> None:
-        if not self._done.epoch_steps:
+        if not self._progress.epoch_steps:
             for metric in self.metrics:
                 metric.reset()
-        if not self._done.is_begun:
-            self._tell("on_epoch_begin")
-            self._done = self._done._replace(is_begun=True)
+        if not self._progress.is_begun:
+            self._call_hooks("on_epoch_begin")
+            self._progress = self._progress._replace(is_begun=True)
         self._step_began = time.perf_counter()
 
     def _end_epoch(self, is_whole: bool, validated: Mapping[str, float]) -> None:
         """A short last epoch gets a record too, which is replaced if the run goes on."""
-        done = self._done
-        if done.rows:
-            record = {"loss": loss_of(done.totals), **results(self.metrics)}
-            self.history.epochs[done.epoch :] = [record | {f"val_{name}": v for name, v in validated.items()}]
-            self._tell("on_epoch_end")
+        progress = self._progress
+        if progress.rows:
+            record = {"loss": total_loss(progress.totals), **compute_metrics(self.metrics)}
+            self.history.epochs[progress.epoch :] = [record | {f"val_{name}": v for name, v in validated.items()}]
+            self._call_hooks("on_epoch_end")
         if not is_whole:
             return
         before = Snapshot(scheduler=self.scheduler)
 
-        def go_on() -> None:
+        def advance() -> None:
             before.restore()
-            if self.scheduler_interval == "epoch" and done.rows:
+            if self.scheduler_interval == "epoch" and progress.rows:
                 figures = self.history.epochs[-1]
                 self._step_scheduler(figures.get("val_loss", figures["loss"]))
-            self._done = Done(done.steps, done.epoch + 1)
+            self._progress = Progress(progress.steps, progress.epoch + 1)
 
-        run_uninterrupted(go_on)
+        run_uninterrupted(advance)
 
     def _step_scheduler(self, loss: float | None = None) -> None:
         if self.scheduler is not None:
@@ -312,16 +320,26 @@ class Run:
                 )
 
 
+def upgrade(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved state as a run goes on from it: with its last step's weights, and what the first release did not save."""
+    lacking = {"callback_attributes": {}, "adjustments": {}, "loader": {"seed": 0, "lanes": 32}}
+    upgraded = {**lacking, **state, **state.get("last_step", {})}
+    if "loss" in (position := dict(state.get("position", {}))):  # it was summed over the rows
+        position["totals"] = as_mean(position.pop("loss"), position["rows"])
+        upgraded["position"] = position
+    return upgraded
+
+
 def check_count(name: str, value: Any, least: int) -> None:
     if not hasattr(value, "__index__") or value < least:
         raise ArgumentError(f"{name} must be an integer of at least {least}, not {value!r}")
 
 
-def tensors_of(metrics: Sequence[Metric]) -> list[Tensor]:
-    """Those that have yet to be computed. A parameter that a metric refers to is not its own."""
-    tensors = (value for value in within(metrics, set()) if isinstance(value, Tensor))
+def pending_tensors(metrics: Sequence[Metric]) -> list[Tensor]:
+    """The metrics' tensors that have yet to be computed. A parameter that a metric refers to is not its own."""
+    tensors = (value for value in walk(metrics, set()) if isinstance(value, Tensor))
     return [tensor for tensor in tensors if tensor._node.payload is None and not tensor._node.owner]
 
 
-def results(metrics: Sequence[Metric]) -> dict[str, float]:
+def compute_metrics(metrics: Sequence[Metric]) -> dict[str, float]:
     return {metric.name: float(metric.compute()) for metric in metrics}

@@ -1,4 +1,4 @@
-"""Records one optimizer step, from one batch or several, and starts it."""
+"""Records one optimizer step, from one batch or several accumulated ones, and starts it on the locales."""
 
 import math
 import time
@@ -17,101 +17,109 @@ from locograd._tensor.grad_mode import enable_grad, no_grad
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
 from locograd._train.aggregation.decompose import BatchTensors
-from locograd._train.aggregation.formula import Parts, needed_first
-from locograd._train.aggregation.formula import recorded as formula_of
-from locograd._train.aggregation.totals import Totals, added, loss_of, node_for, share_of, value_at_hand
-from locograd._train.run import Run, tensors_of
+from locograd._train.aggregation.formula import LossParts, leaves_needed_first, record_formula
+from locograd._train.aggregation.totals import (
+    Totals,
+    add_batch,
+    client_value,
+    record_share,
+    record_total_loss,
+    total_loss,
+)
+from locograd._train.metrics import Metric
+from locograd._train.run import Run, pending_tensors
 from locograd._train.state.snapshot import Snapshot
-from locograd.metrics import Metric
 from locograd.nn.utils import clip_grad_norm_
 from locograd.optim import LBFGS
 from locograd.optim._update import Update
 
 
-class Recorded(NamedTuple):
-    """A batch's loss, whole and in parts."""
+class RecordedLoss(NamedTuple):
+    """A batch's loss, whole and in parts, with what it was called on."""
 
     loss: Tensor
-    parts: Parts
+    parts: LossParts
     tensors: BatchTensors
 
     @staticmethod
-    def of(run: Run, loss: Any, function: Callable[..., Any] | None, tensors: BatchTensors) -> "Recorded":
+    def of(run: Run, loss: Any, function: Callable[..., Any] | None, tensors: BatchTensors) -> "RecordedLoss":
         if not isinstance(loss, Tensor) or loss.size != 1:
             raise ShapeError(f"the loss must be a tensor of one element, not {loss!r}")
-        return Recorded(loss, run._reader.parts(loss, function, tensors), tensors)
+        return RecordedLoss(loss, run._decomposer.parts(loss, function, tensors), tensors)
 
-    def show_to(self, metrics: Sequence[Metric]) -> None:
+    def update_metrics(self, metrics: Sequence[Metric]) -> None:
         with no_grad():
             for metric in metrics:
-                metric._take(self.parts, self.tensors)
+                metric._update_from_run(self.parts, self.tensors)
 
 
 class Batch(NamedTuple):
-    record: Callable[[], Recorded]
+    """A batch whose forward pass and loss are recorded only when `record` is called."""
+
+    record: Callable[[], RecordedLoss]
     rows: int
 
 
-class Measured(NamedTuple):
-    """The values of a batch's leaves."""
+class LossValues(NamedTuple):
+    """The fetched values of the leaves of a batch's loss."""
 
-    parts: Parts
+    parts: LossParts
     values: list[Array]
 
 
 class Step:
-    """A committed update that fetches what the batches' losses are made of."""
+    """A training step that has started: an update of tensors, which also fetches the leaves of the batches' losses."""
 
-    def __init__(self, update: Update, fetched: list[Node], parts: Sequence[Parts]) -> None:
+    def __init__(self, update: Update, fetched: list[Node], parts: Sequence[LossParts]) -> None:
         self.update, self._fetched, self._parts = update, fetched, parts
-        self.earlier: list[Measured] = []
+        self.earlier: list[LossValues] = []
         self.values: dict[Node, Array] = {}
         self.loss: Node | None = None  # fetched too, if the step has one batch
         self.scale: Node | None = None
 
-    def wait(self) -> list[Measured]:
+    def wait(self) -> list[LossValues]:
         self.values = dict(zip(self._fetched, self.update.wait(), strict=False))
-        return [*self.earlier, *(_measured(parts, self.values) for parts in self._parts)]
+        return [*self.earlier, *(_loss_values(parts, self.values) for parts in self._parts)]
 
 
-def pooled(batches: Iterable[Measured], totals: Totals | None = None) -> Totals:
+def aggregate(batches: Iterable[LossValues], totals: Totals | None = None) -> Totals:
     totals = totals or {}
     for parts, values in batches:
-        totals = added(totals, parts, values)
+        totals = add_batch(totals, parts, values)
     return totals
 
 
 def _unknown(leaves: Iterable[Node]) -> list[Node]:
-    return list(dict.fromkeys(leaf for leaf in leaves if value_at_hand(leaf) is None))
+    return list(dict.fromkeys(leaf for leaf in leaves if client_value(leaf) is None))
 
 
-def _measured(parts: Parts, values: dict[Node, Array]) -> Measured:
-    return Measured(parts, [values[leaf] if leaf in values else value_at_hand(leaf) for leaf in parts.leaves])
+def _loss_values(parts: LossParts, values: dict[Node, Array]) -> LossValues:
+    return LossValues(parts, [values[leaf] if leaf in values else client_value(leaf) for leaf in parts.leaves])
 
 
-def measuring(parts: Sequence[Parts], keep: Iterable[Tensor], **options: Any) -> Step:
-    """Starts a run that computes the tensors `keep` too. It is not committed."""
+def start_measuring(parts: Sequence[LossParts], keep: Iterable[Tensor], **options: Any) -> Step:
+    """Start to compute the losses' leaves, and the tensors `keep`. The update is not committed."""
     fetch = _unknown(leaf for each in parts for leaf in each.leaves)
     return Step(Update({tensor: detach(tensor._node) for tensor in keep}, fetch, **options), fetch, parts)
 
 
 def start_step(run: Run, batches: Sequence[Batch]) -> Step:
-    """Each batch is a run of its own, so only its activations and the sum of the gradients are in memory."""
+    """Each batch is computed alone, so only its activations and the sum of the gradients are in memory."""
     if isinstance(run.optimizer, LBFGS):
-        return _searched(run, run.optimizer, batches)
+        return _lbfgs_step(run, run.optimizer, batches)
     steps: list[Step] = []
     try:
         with enable_grad():
             group = [(batch.record(), _buffers_so_far(run) if batch is not batches[-1] else []) for batch in batches]
-        totals = _counted([recorded.parts for recorded, _ in group]) if len(group) > 1 else None
+        totals = _totals_needed_first([recorded.parts for recorded, _ in group]) if len(group) > 1 else None
         for number, (recorded, buffers) in enumerate(group, 1):
-            recorded.show_to(run.metrics)
+            recorded.update_metrics(run.metrics)
             _backward(run, recorded, totals)
             if number == len(group):
-                steps.append(_descend(run, recorded.parts, None if len(group) > 1 else recorded.loss._node))
+                steps.append(_start_update(run, recorded.parts, None if len(group) > 1 else recorded.loss._node))
                 steps[-1].update.commit()
             else:
-                steps.append(_add_up(run, recorded.parts, buffers))
+                steps.append(_accumulate(run, recorded.parts, buffers))
             if len(steps) > 1:  # more of them in flight would each hold a sum of gradients
                 steps[1].earlier = steps[0].wait()
                 steps[1].update.earlier_seconds = steps[0].update.times()[1]
@@ -123,11 +131,11 @@ def start_step(run: Run, batches: Sequence[Batch]) -> Step:
     return steps[0]
 
 
-def _add_up(run: Run, parts: Parts, buffers: Sequence[Node]) -> Step:
+def _accumulate(run: Run, parts: LossParts, buffers: Sequence[Node]) -> Step:
     """Computes the sum of the gradients so far. Rounded to a half type, it would lose the small ones."""
     gradients = {p: Tensor(before_rounding(p.grad._node)) for p in run.optimizer._parameters() if p.grad is not None}
     handles = list(map(Tensor, buffers))
-    step = measuring([parts], [*gradients.values(), *handles, *tensors_of(run.metrics)])
+    step = start_measuring([parts], [*gradients.values(), *handles, *pending_tensors(run.metrics)])
     step.update.commit()
     for parameter, gradient in gradients.items():
         parameter.grad = gradient
@@ -144,26 +152,26 @@ def _buffers_so_far(run: Run) -> list[Node]:
     return [buffer._node for buffer in pending]
 
 
-def _counted(group: Sequence[Parts]) -> Totals:
+def _totals_needed_first(group: Sequence[LossParts]) -> Totals:
     """The totals that each batch's gradient depends on, such as the count of labels that are not ignored."""
-    wanted = [_unknown(parts.leaves[i] for i in needed_first(parts)) for parts in group]
+    wanted = [_unknown(parts.leaves[i] for i in leaves_needed_first(parts)) for parts in group]
     everything = [leaf for leaves in wanted for leaf in leaves]
-    if not any(node.owner for node in topological(everything)):  # no forward pass is needed, so one run will do
+    if not any(node.owner for node in topological(everything)):  # no forward pass is needed, so one computation will do
         wanted = [everything]
     values: dict[Node, Array] = {}
     for leaves in filter(None, (list(dict.fromkeys(leaves)) for leaves in wanted)):
         values.update(zip(leaves, Update({}, leaves).wait(), strict=False))
     known = {leaf: np.ones(()) for parts in group for leaf in _unknown(parts.leaves)} | values  # the others go unread
-    return pooled(_measured(parts, known) for parts in group)
+    return aggregate(_loss_values(parts, known) for parts in group)
 
 
-def _backward(run: Run, recorded: Recorded, totals: Totals | None) -> None:
+def _backward(run: Run, recorded: RecordedLoss, totals: Totals | None) -> None:
     loss, parts, _ = recorded
     with enable_grad():
         if totals is None and parts.needs_guard and loss.requires_grad:
-            loss = Tensor(formula_of(parts.formula, parts.leaves))
+            loss = Tensor(record_formula(parts.formula, parts.leaves))
         elif totals is not None:
-            loss = Tensor(share_of(parts, totals))
+            loss = Tensor(record_share(parts, totals))
         loss.backward(run._loss_scale and run._loss_scale.scale.reshape(loss.shape))
     if loss is not recorded.loss and loss._node.backward_pass:  # so that it, too, gives way to its value
         loss._node.backward_pass.attach(recorded.loss._node)
@@ -173,11 +181,11 @@ def _pending_buffers(run: Run) -> list[Tensor]:
     return [] if run.model is None else [buffer for buffer in run.model.buffers() if buffer._node.payload is None]
 
 
-def _changed(run: Run) -> list[Tensor]:
-    return [*_pending_buffers(run), *tensors_of(run.metrics)]
+def _pending_state(run: Run) -> list[Tensor]:
+    return [*_pending_buffers(run), *pending_tensors(run.metrics)]
 
 
-def _descend(run: Run, parts: Parts, loss: Node | None) -> Step:
+def _start_update(run: Run, parts: LossParts, loss: Node | None) -> Step:
     parameters, scale = run.optimizer._parameters(), run._loss_scale
     if parameters and all(parameter.grad is None for parameter in parameters):
         raise GradientError(
@@ -188,19 +196,19 @@ def _descend(run: Run, parts: Parts, loss: Node | None) -> Step:
         clip_grad_norm_(parameters, run.clip_grad_norm)
     factor = scale.scale._node if scale else None
     fetch = list(dict.fromkeys([*filter(None, (loss, factor)), *_unknown(parts.leaves)]))
-    kept = [*_changed(run), *(scale.tensors() if scale else ())]
+    kept = [*_pending_state(run), *(scale.tensors() if scale else ())]
     step = Step(run.optimizer._start(fetch, kept, is_finite), fetch, [parts])
     step.loss, step.scale = loss, factor
     return step
 
 
-def _searched(run: Run, optimizer: LBFGS, batches: Sequence[Batch]) -> Step:
+def _lbfgs_step(run: Run, optimizer: LBFGS, batches: Sequence[Batch]) -> Step:
     """A whole step of LBFGS. Each evaluation draws the same numbers; buffers and metrics see only the first."""
     draws, before = STREAM.position, Snapshot(run.model, tensors=optimizer._parameters())
-    go_back = partial(optimizer._advance, optimizer._progress, optimizer.step_count)
+    restore_optimizer = partial(optimizer._advance, optimizer._progress, optimizer.step_count)
     buffers = Snapshot(run.model)
 
-    def record() -> list[Recorded]:
+    def record() -> list[RecordedLoss]:
         buffers.restore()
         STREAM.position = draws
         return [batch.record() for batch in batches]
@@ -209,24 +217,24 @@ def _searched(run: Run, optimizer: LBFGS, batches: Sequence[Batch]) -> Step:
         run._zero_grad()
         totals: Totals = {}
         for _, parts, _ in (group := record()):
-            totals = added(totals, parts, list(map(Tensor, parts.leaves)))
-        (loss := group[0].loss if len(group) == 1 else Tensor(node_for(totals))).backward()
+            totals = add_batch(totals, parts, list(map(Tensor, parts.leaves)))
+        (loss := group[0].loss if len(group) == 1 else Tensor(record_total_loss(totals))).backward()
         return loss
 
     def undo() -> None:
         before.restore()
-        go_back()
+        restore_optimizer()
 
     with enable_grad():
         first = record()
     for recorded in first:
-        recorded.show_to(run.metrics)
-    step = measuring([recorded.parts for recorded in first], _changed(run), undo=undo)
-    totals = pooled(step.wait())
-    if math.isfinite(loss_of(totals, empty=0)):  # otherwise the caller reports it, with the step's number
+        recorded.update_metrics(run.metrics)
+    step = start_measuring([recorded.parts for recorded in first], _pending_state(run), undo=undo)
+    totals = aggregate(step.wait())
+    if math.isfinite(total_loss(totals, empty=0)):  # otherwise the caller reports it, with the step's number
         step.update.commit()
         after, began = Snapshot(run.model), time.perf_counter()
-        if math.isfinite(loss_of(totals)):  # there is nothing to search along if no row counts
+        if math.isfinite(total_loss(totals)):  # there is nothing to search along if no row counts
             optimizer.step(closure)
         after.restore()
         step.update.later_seconds = time.perf_counter() - began

@@ -1,9 +1,11 @@
-"""Takes a model through a loader's epochs."""
+"""`Trainer`: the loop over a loader's epochs, with checkpoints and recovery."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
+
+import numpy as np
 
 from locograd._base.errors import ArgumentError, LocaleLostError, UnsupportedTypeError
 from locograd._base.progress import ProgressIndicator, print_progress
@@ -14,38 +16,41 @@ from locograd._tensor.grad_mode import no_grad
 from locograd._tensor.random_stream import STREAM, Position
 from locograd._tensor.tensor import Tensor
 from locograd._train.aggregation.decompose import BatchTensors
-from locograd._train.checkpoint.identity import Beginning
-from locograd._train.checkpoint.manager import Checkpoint
+from locograd._train.checkpoint.identity import RunIdentity
+from locograd._train.checkpoint.manager import CheckpointManager
 from locograd._train.history import History
-from locograd._train.inference import evaluated, in_eval_mode, predicted
+from locograd._train.inference import evaluate_batches, in_eval_mode, predict_in_chunks
+from locograd._train.metrics import Metric
 from locograd._train.pipeline import StepPipeline
 from locograd._train.precision import LossScale, forward, half_type
-from locograd._train.recovery.manager import Recovery, holdings_in
-from locograd._train.run import HOOKS, Done, Run, check_count
-from locograd._train.step import Batch, Recorded
+from locograd._train.recovery.manager import RecoveryManager, holdings_in
+from locograd._train.run import HOOKS, Progress, Run, check_count
+from locograd._train.state.hyperparameters import Roots
+from locograd._train.step import Batch, RecordedLoss
 from locograd.callbacks import Callback, ProgressBar
-from locograd.metrics import Metric
 from locograd.nn import Module
 from locograd.optim import LBFGS, Optimizer
 
-_FIRST_ORDERING = {"seed": 0, "lanes": 32}  # the loader's defaults when states did not name their order
-
 
 class Trainer(Run):
-    """Trains a model on a loader's batches, with the results of the plain loop.
+    """Trains a model on a `DataLoader`'s batches, with metrics, callbacks, checkpoints and recovery.
 
     The model's Python runs every step. If `fit` raises or is interrupted, the model, the optimizer and
     the history stand at the last whole step, and calling it again goes on from there. If a worker dies,
-    the run goes back to a spare copy of its state, or to its checkpoint, and goes on with the others.
+    the run goes back to a replica of its state, or to its checkpoint, and goes on with the others.
 
     Parameters
     ----------
     model : nn.Module
+        It is called on each batch, less the targets.
     optimizer : optim.Optimizer
+        It may also train parameters outside the model, such as a loss's.
     loss : callable
         ``loss(output, *targets)`` gives a scalar tensor.
-    metrics : sequence of Metric
-    callbacks : sequence of Callback
+    metrics : sequence of metrics.Metric, optional
+        Measured over each epoch, and on the validation data.
+    callbacks : sequence of callbacks.Callback, optional
+        Called in this order.
     scheduler : optim.lr_scheduler.LRScheduler, optional
         Stepped after each whole epoch, or each step. `ReduceLROnPlateau` is given the validation loss if
         there is one, and otherwise the training loss.
@@ -53,23 +58,30 @@ class Trainer(Run):
         By default "step" for `OneCycleLR`, and "epoch" for the others.
     clip_grad_norm : float, optional
         The largest norm of all the optimizer's gradients together.
-    accumulate : int
+    accumulate : int, default 1
         Batches to a step. Its loss and gradient are those of one batch of all their rows.
     precision : {None, "bfloat16", "float16"}
         The type of the forward and backward passes. The weights and the optimizer's state keep theirs.
-    n_targets : int
+    n_targets : int, default 1
         How many tensors at the end of a batch go to the loss; the others go to the model.
     checkpoint : path or URL, optional
         Where `fit` saves the whole run, and resumes it from if it finds it there. Every worker must see it.
     checkpoint_every : int, optional
         Steps between saves. By default it saves after each epoch. It always saves at the end.
-    allow_changes : bool
+    allow_changes : bool, default False
         Go on from a checkpoint that was saved with other data, another loss or loader, or other options, and use
         those given here. By default such a checkpoint is refused.
     storage_options : dict, optional
         For fsspec, if `checkpoint` is a URL.
-    progress : bool
+    progress : bool, default True
         Add a `ProgressBar` to the callbacks, unless they have one.
+
+    Examples
+    --------
+    >>> x, model = lg.random.normal(size=(8, 3)), lg.nn.Linear(3, 1)
+    >>> trainer = lg.Trainer(model, lg.optim.SGD(model.parameters(), 0.1), lg.nn.MSELoss(), progress=False)
+    >>> len(trainer.fit(lg.DataLoader(x, x.sum(1), batch_size=4), epochs=3).losses)
+    6
     """
 
     model: Module
@@ -105,11 +117,11 @@ class Trainer(Run):
             if checkpoint is None:
                 raise ArgumentError("checkpoint_every needs a place to save to: pass checkpoint too")
         self.checkpoint, self.checkpoint_every, self._storage_options = checkpoint, checkpoint_every, storage_options
-        self._recovery: Recovery | None = None  # during `fit`
+        self._recovery: RecoveryManager | None = None  # during `fit`
         self.allow_changes = allow_changes
-        self._beginning: Beginning | None = None
+        self._identity: RunIdentity | None = None
         self._half = half_type(precision)
-        self._loss_scale = LossScale.for_type(self._half)
+        self._loss_scale = LossScale() if self._half == np.float16 else None  # bfloat16 has float32's range
         if isinstance(optimizer, LBFGS) and (clip_grad_norm is not None or precision is not None):
             raise ArgumentError("LBFGS needs exact gradients, so it takes neither clip_grad_norm nor precision")
         if progress and not self._shows_progress:
@@ -126,7 +138,17 @@ class Trainer(Run):
         steps: int | None = None,
         validation: DataLoader | None = None,
     ) -> History:
-        """Train until the run has reached, in total, `epochs` or `steps`, whichever comes first."""
+        """Train, or resume, until the run has reached `epochs` or `steps`, and return its `History`.
+
+        Parameters
+        ----------
+        loader : DataLoader
+            The training data.
+        epochs, steps : int, optional
+            Totals, which count earlier calls and a resumed checkpoint too. Give one or both; the first reached ends it.
+        validation : DataLoader, optional
+            Evaluated after each epoch.
+        """
         _check_loader(loader)
         if validation is not None:
             _check_loader(validation)
@@ -134,71 +156,72 @@ class Trainer(Run):
             raise ArgumentError("fit needs to know how long to train: pass epochs or steps")
         for name, value in (("epochs", epochs), ("steps", steps)):
             check_count(name, 0 if value is None else value, 0)
-        self._beginning = self._beginning or Beginning(self)
-        # Without a bar of its own, nor do its steps and saves show any.
+        self._identity = self._identity or RunIdentity(self)
+        # A hidden bar also hides those of the steps and saves within it.
         with nullcontext() if self._shows_progress else ProgressIndicator("training", None, "step", hidden=True):
             if self.checkpoint is None:
-                self._fit(loader, self._prepare(loader, epochs, steps), validation, None, False)
+                self._fit(loader, self._prepare(loader, epochs, steps), validation, None)
                 return self.history
             options = {"accumulate": self.accumulate, "n_targets": self.n_targets}
             precision = {"precision": None if self._half is None else self._half.name}
-            stage = self._beginning.stage(self, self.loss, options | precision, loader, validation)
-            stage["length"] = [None if count is None else int(count) for count in (epochs, steps)]
+            call = self._identity.describe_call(self, self.loss, options | precision, loader, validation)
+            call["length"] = [None if count is None else int(count) for count in (epochs, steps)]
             place = (self.checkpoint, self.checkpoint_every, self._storage_options)
-            with closing(Checkpoint(self, self._beginning, stage, loader, *place)) as checkpoint:
+            with closing(CheckpointManager(self, self._identity, call, loader, *place)) as checkpoint:
                 is_ahead = self._has_state_of_its_own()
-                resumed = checkpoint.resume(epochs, steps, unless_ahead=is_ahead, allow_changes=self.allow_changes)
-                if checkpoint.is_further_on:
+                checkpoint.resume(epochs, steps, unless_ahead=is_ahead, allow_changes=self.allow_changes)
+                if checkpoint.is_of_later_call:
                     self._say(f"nothing left to do: the run has already taken {self.step_count} steps")
                 else:
                     total = self._prepare(loader, epochs, steps)
                     checkpoint.begin()
                     try:
-                        self._fit(loader, total, validation, checkpoint, resumed)
+                        self._fit(loader, total, validation, checkpoint)
                     finally:
-                        checkpoint.note_moves(self.loss)
+                        self._identity.note_drift(self, self.loss, checkpoint.call)
         return self.history
 
     def _fit(
-        self,
-        loader: DataLoader,
-        total: int,
-        validation: DataLoader | None,
-        checkpoint: Checkpoint | None,
-        resumed: bool,
+        self, loader: DataLoader, total: int, validation: DataLoader | None, checkpoint: CheckpointManager | None
     ) -> None:
+        resumed = checkpoint is not None and checkpoint.is_resumed
         with self._training(total), ExitStack() as at_end:
-            if not self._goes_on(loader, total):
+            if not self._has_steps_left(loader, total):
                 verb = "was stopped after" if self.step_count < total else "has already taken"
                 self._say(f"nothing left to do: the run {verb} {self.step_count} steps")
             elif resumed:
                 self._say(f"resuming from step {self.step_count} of {self.checkpoint}")
             if not self.model.training:  # otherwise, parts that were put in eval mode stay so
                 self.model.train()
-            if self._goes_on(loader, total):
-                recovery = self._recovery = at_end.enter_context(closing(Recovery(self, checkpoint)))
+            if self._has_steps_left(loader, total):
+                recovery = self._recovery = at_end.enter_context(closing(RecoveryManager(self, checkpoint)))
                 at_end.callback(setattr, self, "_recovery", None)  # it holds an old state
                 recovery.begin(is_saved=resumed)
-                self._train_despite_losses(loader, total, validation, recovery)
-            last_step, values = checkpoint and self.state_dict(), self._values()
-        if checkpoint and last_step and self._values() != values:
+                self._train_with_recovery(loader, total, validation, recovery)
+            last_step, values = checkpoint and self.state_dict(), self._weight_nodes()
+        if checkpoint and last_step and self._weight_nodes() != values:
             checkpoint.save_end(last_step)
 
-    def _values(self) -> list[Node]:
+    def _weight_nodes(self) -> list[Node]:
         return [skip_aliases(tensor._node) for tensor in self._weights().values()]
 
     def evaluate(self, loader: DataLoader) -> dict[str, float]:
-        """The loss and the metrics of all of a loader's rows as one batch, in eval mode."""
+        """Return a dict of the loss and the metrics of all of a `DataLoader`'s rows as one batch, in eval mode."""
         _check_loader(loader)
         epoch = Epoch(loader, 0)
         meter = ProgressIndicator("evaluating", len(loader), "step", hidden=not self._shows_progress)
         with in_eval_mode(self.model), meter:
-            return evaluated((self._batch(epoch, index) for index in meter.over(range(len(loader)))), self.metrics)
+            return evaluate_batches(
+                (self._batch(epoch, index) for index in meter.over(range(len(loader)))), self.metrics
+            )
 
     def predict(self, *inputs: Any) -> Any:
-        """The model's output in eval mode: a lazy tensor, in chunks of rows small enough to bound the memory."""
+        """Return ``model(*inputs)`` in eval mode: a lazy tensor, in chunks of rows small enough to bound the memory."""
         with in_eval_mode(self.model):
-            return predicted(lambda inputs: forward(self.model, inputs, self._half), inputs)
+            return predict_in_chunks(lambda inputs: forward(self.model, inputs, self._half), inputs)
+
+    def _roots(self) -> Roots:
+        return {**super()._roots(), "loss": self.loss}
 
     def _state(self) -> dict[str, Any]:
         draw = None if self._first_draw is None else list(self._first_draw)
@@ -209,29 +232,29 @@ class Trainer(Run):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Stand where the run that gave `state` stood, random numbers included. On an error, nothing changes."""
-        self._beginning = self._beginning or Beginning(self)
-        super().load_state_dict({"loader": _FIRST_ORDERING, **state, **state.get("last_step", {})})
+        """Restore a run from its `state_dict` or checkpoint, random numbers included. On an error, nothing changes."""
+        self._identity = self._identity or RunIdentity(self)
+        super().load_state_dict(state)
 
     @property
     def _shows_progress(self) -> bool:
         return any(isinstance(callback, ProgressBar) for callback in self.callbacks)
 
-    def _say(self, line: str) -> None:
+    def _say(self, message: str) -> None:
         if self._shows_progress:
-            print_progress(line)
+            print_progress(message)
 
     def _other_parameters(self) -> list[Tensor]:
         """Those that the optimizer trains outside the model, such as a loss's."""
         own = {tensor for _, tensor in self.model._named_tensors()}
         return [parameter for parameter in self.optimizer._parameters() if parameter not in own]
 
-    def _set(self, state: Mapping[str, Any]) -> None:
+    def _load(self, state: Mapping[str, Any]) -> None:
         others = self._other_parameters()
         shapes = [[tuple(tensor.shape) for tensor in side] for side in (state["other_parameters"], others)]
         if shapes[0] != shapes[1]:
             raise ArgumentError(f"the state trains shapes {shapes[0]} outside its model, and this run {shapes[1]}")
-        super()._set(state)
+        super()._load(state)
         with no_grad():
             for parameter, saved in zip(others, state["other_parameters"], strict=True):
                 parameter.copy_(saved)
@@ -242,54 +265,54 @@ class Trainer(Run):
         return self._first_draw is not None and all(held.is_alive() for held in holdings_in(self._state()))
 
     def _prepare(self, loader: DataLoader, epochs: int | None, steps: int | None) -> int:
-        """Take up the loader. Gives the step count at which to end."""
+        """Align the loader with the run's progress. Gives the step count at which to end."""
         loader._adopt(self._ordering or {})
         self._ordering = loader._ordering()
-        if self._done.batch > len(loader):  # another, shorter loader
-            self._done = Done(self._done.steps, self._done.epoch + 1)
+        if self._progress.batch > len(loader):  # another, shorter loader
+            self._progress = Progress(self._progress.steps, self._progress.epoch + 1)
         if self._first_draw is None:
             self._first_epoch, batch = loader._next_pass()
-            self._first_draw, self._done = STREAM.position, Done(batch=batch)
-        done, by_epochs = self._done, math.inf
+            self._first_draw, self._progress = STREAM.position, Progress(batch=batch)
+        progress, by_epochs = self._progress, math.inf
         if epochs is not None:
-            rest, whole = (-(-batches // self.accumulate) for batches in (len(loader) - done.batch, len(loader)))
-            by_epochs = done.steps + rest + (epochs - done.epoch - 1) * whole
-        return max(done.steps, int(min(by_epochs, math.inf if steps is None else steps)))
+            rest, whole = (-(-batches // self.accumulate) for batches in (len(loader) - progress.batch, len(loader)))
+            by_epochs = progress.steps + rest + (epochs - progress.epoch - 1) * whole
+        return max(progress.steps, int(min(by_epochs, math.inf if steps is None else steps)))
 
-    def _goes_on(self, loader: DataLoader, total: int) -> bool:
-        return (self.step_count < total and not self._is_stopping) or self._done.batch == len(loader)
+    def _has_steps_left(self, loader: DataLoader, total: int) -> bool:
+        return (self.step_count < total and not self._is_stopping) or self._progress.batch == len(loader)
 
-    def _train_despite_losses(
-        self, loader: DataLoader, total: int, validation: DataLoader | None, recovery: Recovery
+    def _train_with_recovery(
+        self, loader: DataLoader, total: int, validation: DataLoader | None, recovery: RecoveryManager
     ) -> None:
         in_epoch = False
-        while in_epoch or self._goes_on(loader, total):
+        while in_epoch or self._has_steps_left(loader, total):
             try:
                 if not in_epoch:
                     self._begin_epoch()
-                self._train(loader, total, recovery)
-                validated = {} if validation is None or not self._done.rows else self.evaluate(validation)
-                self._end_epoch(self._done.batch == len(loader), validated)
-                recovery.after_epoch(is_last=not self._goes_on(loader, total))
+                self._train_epoch(loader, total, recovery)
+                validated = {} if validation is None or not self._progress.rows else self.evaluate(validation)
+                self._end_epoch(self._progress.batch == len(loader), validated)
+                recovery.after_epoch(is_last=not self._has_steps_left(loader, total))
                 in_epoch = False
             except LocaleLostError as error:
-                if self._is_stopping:  # the callback that stopped it will not be heard again
+                if self._is_stopping:  # the callback that stopped it will not be called again
                     total, self._is_stopping = self.step_count, False
                 in_epoch = recovery.rewind(error)
 
-    def _tell(self, hook: str) -> None:
+    def _call_hooks(self, hook: str) -> None:
         assert self._recovery is not None
         with self._recovery.around(hook, (self.step_count, HOOKS.index(hook))):
-            super()._tell(hook)
+            super()._call_hooks(hook)
 
-    def _train(self, loader: DataLoader, until: int, recovery: Recovery) -> None:
-        """Take steps until the epoch ends, the run has `until` of them, or it is stopped. None stays in flight."""
+    def _train_epoch(self, loader: DataLoader, until: int, recovery: RecoveryManager) -> None:
+        """Take steps until the epoch ends, the run has `until` of them, or it is stopped. None stays pending."""
         assert self._first_draw is not None
-        number = self._first_epoch + self._done.epoch
-        epoch, flights = Epoch(loader, number), StepPipeline(self)
-        firsts = range(self._done.batch, len(loader), self.accumulate)
+        number = self._first_epoch + self._progress.epoch
+        epoch, pipeline = Epoch(loader, number), StepPipeline(self)
+        firsts = range(self._progress.batch, len(loader), self.accumulate)
         try:
-            with flights.undone_on_error():
+            with pipeline.rolling_back_on_error():
                 for step, first in zip(range(self.step_count, until), firsts, strict=False):
                     if self._is_stopping:
                         break
@@ -297,21 +320,21 @@ class Trainer(Run):
                     try:
                         self._zero_grad()
                         with STREAM.in_step(self._first_draw, step):
-                            flights.launch([self._batch(epoch, index) for index in group], self._snapshot())
+                            pipeline.launch([self._batch(epoch, index) for index in group], self._snapshot())
                     except Exception:
-                        flights.land_all()  # the steps before it are sound, unless they say otherwise
+                        pipeline.wait_all()  # the steps before it are sound, unless they say otherwise
                         raise
-                    flights.make_room()
+                    pipeline.wait_for_slot()
                     if step + 1 < until and group.stop < len(loader) and recovery.is_due(step + 1):
-                        flights.finish()
+                        pipeline.finish()
                         if not self._is_stopping:
-                            recovery.secure()
-                flights.finish()
+                            recovery.save_if_due()
+                pipeline.finish()
         finally:
-            loader._passed(number, self._done.batch - 1)
+            loader._mark_given(number, self._progress.batch - 1)
 
     def _batch(self, epoch: Epoch, index: int) -> Batch:
-        def record() -> Recorded:
+        def record() -> RecordedLoss:
             batch = epoch[index]
             split = len(batch) - self.n_targets
             if split < 1:
@@ -322,7 +345,7 @@ class Trainer(Run):
             self._tokens_in_a_row = batch[0].shape[1] if is_text else 0
             output = forward(self.model, batch[:split], self._half)
             tensors = BatchTensors(epoch.rows_in(index), (output, *batch[split:]), batch[:split])
-            return Recorded.of(self, self.loss(*tensors.arguments), self.loss, tensors)
+            return RecordedLoss.of(self, self.loss(*tensors.arguments), self.loss, tensors)
 
         return Batch(record, epoch.rows_in(index))
 

@@ -49,9 +49,9 @@ def test_a_batch_draws_from_the_whole_store_and_few_chunks_stay_open(numbers):
     gc.collect()
     for (rows,) in lg.DataLoader(numbers[:600], batch_size=60, shuffle=True, lanes=6):
         assert np.bincount(rows.compute() // 100).tolist() == [10] * 6
-        shelves = [shelf for cache in scratch._caches.values() for shelf, _ in cache["shelves"].values()]
-        assert sum(len(shelf.held) for shelf in shelves) <= 3 * 6  # what the next batch needs, and one more
-    del rows, shelves
+        caches = [cache for leased in scratch._caches.values() for cache, _ in leased["caches"].values()]
+        assert sum(len(cache.open_groups) for cache in caches) <= 3 * 6  # what the next batch needs, and one more
+    del rows, caches
     assert not scratch._caches
 
 

@@ -81,8 +81,8 @@ def test_memory_is_bounded_and_counted_even_where_leftovers_do_not_fit(several_l
     x = file.tensor()
     for inputs, targets in lg.DataLoader(x[:-1], x[1:], batch_size=250, shuffle=True, lanes=8):
         assert (targets - inputs).mean().item() == 1
-        ((shelf, _),) = scratch._caches[max(scratch._caches)]["shelves"].values()
-        most = max(most, shelf._leftover_bytes + sum(shelf._sizes[number] for number in shelf.held))
+        ((cache, _),) = scratch._caches[max(scratch._caches)]["caches"].values()
+        most = max(most, cache._leftover_bytes + sum(cache._sizes[number] for number in cache.open_groups))
     assert 8 << 20 < most <= locale._budget - max(budgets) < locale._budget
     assert file.reads_a_chunk() <= 1.6  # half the chunks are needed for their first row before their turn
 

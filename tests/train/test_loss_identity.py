@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from locograd import nn
-from locograd._train.checkpoint.describe import described
+from locograd._train.checkpoint.describe import describe
 
 
 def description(*cells, value):
@@ -18,7 +18,7 @@ def description(*cells, value):
     program = {"__name__": "__main__", "nn": nn, "np": np, "F": nn.functional, "V": value, **modules}
     for cell in cells:
         exec(cell, program)
-    return described("the loss", program["loss"])
+    return describe("the loss", program["loss"])
 
 
 SCALED = "\nloss = lambda o, t: c.a * F.mse_loss(o, t)"

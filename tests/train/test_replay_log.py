@@ -1,27 +1,26 @@
-"""A replay does not call callbacks again, so the journal repeats what they did."""
+"""A replay does not call callbacks again, so the log repeats the changes that they made."""
 
 import numpy as np
 import pytest
 
 import locograd as lg
 from locograd import nn
-from locograd._train.recovery.replay_log import Journal
-from locograd._train.state.hyperparameters import Settings
+from locograd._train.recovery.replay_log import ReplayLog
 from tests.support import assert_same
 from tests.train.regression import trainer_of
 
 
 def replay(trainer, hook, look):
     """What `look` gives after `hook`, and after going back and passing that point without calling it."""
-    journal, state, settings = Journal(trainer), trainer.state_dict(), Settings(trainer)
-    with journal.watching((0, 2)):
+    log, state, hyperparameters = ReplayLog(trainer), trainer.state_dict(), trainer._hyperparameters()
+    with log.watching((0, 2)):
         hook()
     first = look()
     trainer._rewind(state)
-    settings.apply()
+    hyperparameters.restore()
     gone_back = look()
     trainer._rewind(state)
-    with journal.watching((0, 2)):
+    with log.watching((0, 2)):
         pass
     return first, gone_back, look()
 

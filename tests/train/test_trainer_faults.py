@@ -55,7 +55,7 @@ class Meddler(lg.callbacks.Callback):
 def test_a_replay_repeats_what_callbacks_did_and_revives_what_they_kept(clips, three):
     victim = lg.locales()[0]
     trainer = trainer_of(Meddler(clips), At({25: lambda: kill(three, victim)}))
-    with dask.config.set({"locograd.spare-every": "1h"}), pytest.warns(match="after step 25.*spare copy"):
+    with dask.config.set({"locograd.spare-every": "1h"}), pytest.warns(match="after step 25.*replica"):
         fitted(trainer)
     assert_ends_as(trainer, outcome_of(fitted(trainer_of(Meddler(clips)))))
 
@@ -140,7 +140,7 @@ def test_a_model_outlasts_a_death_between_fits(undisturbed, three):
 
 
 @slow
-def test_a_second_fit_without_a_spare_goes_back_to_where_it_began(three, tmp_path):
+def test_a_second_fit_without_a_replica_goes_back_to_where_it_began(three, tmp_path):
     def in_two_fits(trainer):
         fitted(trainer, epochs=2)
         with lg.no_grad():
@@ -154,7 +154,7 @@ def test_a_second_fit_without_a_spare_goes_back_to_where_it_began(three, tmp_pat
         assert_ends_as(trainer, outcome_of(in_two_fits(trainer_of())))
 
 
-def test_spare_copies_are_bounded_and_a_state_too_large_for_one_warns(client, monkeypatch):
+def test_replicas_are_bounded_and_a_state_too_large_for_one_warns(client, monkeypatch):
     counts = []
 
     def count():

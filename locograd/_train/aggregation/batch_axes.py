@@ -1,4 +1,4 @@
-"""Follows a batch's rows through a recorded loss, to the sums over them."""
+"""Traces the batch axis through a recorded loss, by the labels of the ops' signatures, to the sums over it."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,20 +11,20 @@ from locograd._ops.linalg.contract import Contract
 from locograd._ops.math.elementwise import Elementwise
 from locograd._ops.movement.shape import Reshape
 from locograd._ops.reductions.reduce import ArgReduce, LogSumExp, Reduce
-from locograd._train.aggregation.formula import OPS
+from locograd._train.aggregation.formula import FORMULA_OPS
 
 _LARGEST_SUM = 1 << 16  # elements, which the client fetches with each step
 _DEEPEST_GUESS = 24  # ops on arrays below the loss; what lies deeper is taken for a model's output
 
 
-def down_to_the_batch(loss: Node, batch: set[Node], unless: Collection[Node] | None) -> list[Node]:
-    """The nodes behind `loss`, each after its inputs. With `unless`, given arrays that are not those join `batch`."""
-    if unless is None:
+def loss_subgraph(loss: Node, batch: set[Node], weights: Collection[Node] | None) -> list[Node]:
+    """The nodes between `batch` and `loss`, in order. Given `weights`, all other input arrays join `batch`."""
+    if weights is None:
         return topological([loss], lambda node: () if node in batch or node.owner else node.inputs)
     depths = {loss: 0}
 
     def inputs_of(node: Node) -> Sequence[Node]:
-        if node in batch or node.owner or node in unless:
+        if node in batch or node.owner or node in weights:
             return ()
         is_array = node.spec.size > 1
         if (is_array and depths[node] > _DEEPEST_GUESS) or (node.ndim and (not node.inputs or node.op.loads)):
@@ -36,8 +36,8 @@ def down_to_the_batch(loss: Node, batch: set[Node], unless: Collection[Node] | N
     return topological([loss], inputs_of)
 
 
-class RowAxes:
-    """Of the nodes `down_to_the_batch`, which has its rows along the first axis.
+class BatchAxes:
+    """Classifies the nodes of a `loss_subgraph` by what became of the batch's rows, which start on the first axis.
 
     Attributes
     ----------
@@ -45,40 +45,40 @@ class RowAxes:
         For each value that still has rows, the axes that may hold them.
     sums : set
         The sums over all rows.
-    pooled : set
+    aggregated : set
         Those, and the values without rows that are made from them.
     opaque : set
         The values that lost their rows in some other way, as in a maximum or in `scan`, and those made from them.
         Such a value may be a sum all the same, so it must stay with whatever divides it.
     """
 
-    def __init__(self, nodes: Sequence[Node], batch: Collection[Node], unless: Collection[Node] | None) -> None:
+    def __init__(self, nodes: Sequence[Node], batch: Collection[Node], weights: Collection[Node] | None) -> None:
         self.axes: dict[Node, set[int]] = {}
         self.sums: set[Node] = set()
-        self.pooled: set[Node] = set()
+        self.aggregated: set[Node] = set()
         self.opaque: set[Node] = set()
         partly_opaque: set[Node] = set()
-        self.batch, self._is_guessing, weights = batch, unless is not None, unless or ()
+        self.batch, self._is_guessing = batch, weights is not None
         for node in nodes:
-            if node.owner or node in weights:
+            if node.owner or node in (weights or ()):
                 continue
             if node in self.batch:
                 self.axes[node] = {0}
             elif not self.axes.keys().isdisjoint(node.inputs):
-                if axes := self._followed(node):
+                if axes := self._output_axes(node):
                     self.axes[node] = axes
                 elif self._lies_along_weights(node):
                     continue
                 elif is_sum(node) and node.spec.size <= _LARGEST_SUM:
                     self.sums.add(node)
-                    self.pooled.add(node)
+                    self.aggregated.add(node)
                 else:
                     self.opaque.add(node)
             elif self.opaque.isdisjoint(node.inputs) and partly_opaque.isdisjoint(node.inputs):
-                if not self.pooled.isdisjoint(node.inputs):
-                    (self.pooled if _fits_a_formula(node) else self.opaque).add(node)
-            elif not self.pooled.isdisjoint(node.inputs) and _keeps_its_terms(node):
-                self.pooled.add(node)
+                if not self.aggregated.isdisjoint(node.inputs):
+                    (self.aggregated if _fits_a_formula(node) else self.opaque).add(node)
+            elif not self.aggregated.isdisjoint(node.inputs) and _keeps_its_terms(node):
+                self.aggregated.add(node)
                 partly_opaque.add(node)
             else:
                 self.opaque.add(node)
@@ -86,7 +86,7 @@ class RowAxes:
     def summed_lengths(self, total: Node) -> set[int]:
         return {source.shape[axis] for source in total.inputs for axis in self.axes.get(source, ())}
 
-    def _followed(self, node: Node) -> set[int]:
+    def _output_axes(self, node: Node) -> set[int]:
         op, signature = node.op, node.form.signature
         found, guessed, of_weights = set[int](), set[int](), self._labels_of_weights(node)
         for source, labels in zip(node.inputs, signature.inputs, strict=True):
@@ -116,7 +116,7 @@ class RowAxes:
         return {
             label
             for source, labels in inputs
-            if source.tracked and source not in self.axes and source not in self.pooled
+            if source.tracked and source not in self.axes and source not in self.aggregated
             for label, length in zip(labels, source.shape, strict=True)
             if label is not None and length > 1
         }
@@ -127,11 +127,11 @@ class RowAxes:
 
 
 def _fits_a_formula(node: Node) -> bool:
-    return isinstance(node.op, OPS) and all(x.spec.size <= _LARGEST_SUM for x in (node, *node.inputs))
+    return isinstance(node.op, FORMULA_OPS) and all(x.spec.size <= _LARGEST_SUM for x in (node, *node.inputs))
 
 
 def _keeps_its_terms(node: Node) -> bool:
-    return _fits_a_formula(node) and (function_of(node) in ("add", "subtract") or bare(node) is not node)
+    return _fits_a_formula(node) and (function_of(node) in ("add", "subtract") or strip_views(node) is not node)
 
 
 def is_sum(node: Node) -> bool:
@@ -148,8 +148,8 @@ def is_widening(node: Node) -> bool:
     return function_of(node) == "cast" and node.dtype in FLOATS
 
 
-def bare(node: Node) -> Node:
-    """What `node` is but for its shape, layout and type."""
+def strip_views(node: Node) -> Node:
+    """The node that differs from `node` only in shape, layout and floating type."""
     while (isinstance(node.op, Reshape | Same | Rechunk) and not node.owner) or is_widening(node):
         node = node.inputs[0]
     return node

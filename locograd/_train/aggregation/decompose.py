@@ -1,4 +1,4 @@
-"""Takes a recorded loss apart, into its sums over the batch's rows and a formula of them."""
+"""Splits a recorded loss into its sums over the batch's rows and a formula of them."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -13,18 +13,27 @@ from locograd._ops.movement.slicing import Slice
 from locograd._ops.reductions.reduce import Reduce
 from locograd._tensor.tensor import Tensor
 from locograd._train.aggregation.batch_axes import (
-    RowAxes,
-    bare,
-    down_to_the_batch,
+    BatchAxes,
     function_of,
     is_mean,
     is_sum,
+    loss_subgraph,
     number_in,
+    strip_views,
 )
 from locograd._train.aggregation.factoring import Factor, without_factors
-from locograd._train.aggregation.formula import DIVISOR, MEAN, RECIPROCAL, SUM, Parts, Step, step_for, written
-from locograd._train.aggregation.probe import is_tripled, on_more_rows
-from locograd._train.aggregation.totals import plain_parts
+from locograd._train.aggregation.formula import (
+    DIVISOR,
+    MEAN,
+    RECIPROCAL,
+    SUM,
+    Instruction,
+    LossParts,
+    encode,
+    instruction_for,
+)
+from locograd._train.aggregation.probe import is_tripled, record_on_tripled_batch
+from locograd._train.aggregation.totals import whole_loss_parts
 from locograd._transforms.pytrees import tree_leaves
 
 _MOST_STRUCTURES = 16
@@ -32,9 +41,9 @@ _LEAST_GROWTH = 2.2  # of a count, at three times the rows; n + 1 passes, and a 
 
 
 class BatchTensors(NamedTuple):
-    """`arguments` are the model's output for `inputs`, and then the targets.
+    """What a loss was called on: `arguments` are the model's output for `inputs`, and then the targets.
 
-    Where the inputs are not known, `weights` are: any other array is taken for one.
+    Where the inputs are not known, `weights` are: any other array is taken for an input.
     """
 
     rows: int
@@ -43,67 +52,67 @@ class BatchTensors(NamedTuple):
     weights: Collection[Node] | None = None
 
 
-class LossReader:
-    """Python's numbers look alike in a graph: the 4 in ``total / 4`` may be ``len(x)`` or a constant.
+class LossDecomposer:
+    """Splits the losses of a run into `LossParts`, and caches the result by the graph's structure.
 
-    Where that matters, the reader calls the loss once more, on more rows, and remembers which of them grew.
-    A loss that it cannot take apart, such as a loop over the rows, is one sum if its value grew, and else a mean.
+    The 4 in ``total / 4`` may be ``len(x)`` or a constant. Where that matters, it calls the loss again on more rows.
+    A loss that cannot be split, such as a loop over the rows, is one sum if its value grew, and else a mean.
     """
 
     def __init__(self) -> None:
         self._kinds: dict[Any, list[str] | str] = {}  # of the numbers, or of the whole loss
-        self._read: dict[Any, tuple[str, list[int], bool]] = {}  # by the graph's structure: steps repeat it
+        self._cache: dict[Any, tuple[str, list[int], bool]] = {}  # by the graph's structure: steps repeat it
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "LossReader":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LossDecomposer":
         """What it has learnt holds for a copy of its metric too."""
         return self
 
-    def parts(self, loss: Tensor, function: Callable[..., Any] | None, tensors: BatchTensors) -> Parts:
+    def parts(self, loss: Tensor, function: Callable[..., Any] | None, tensors: BatchTensors) -> LossParts:
         """`loss` is ``function(*tensors.arguments)``, if the function is known."""
         rows, arguments, inputs, weights = tensors
         if _is_zero(loss._node):
-            return plain_parts(loss._node, 0)
+            return whole_loss_parts(loss._node, 0)
         given = _arrays_in([*inputs, *arguments[1:]])
         length = given[0].shape[0] if given else rows
         batch = {*given, *(node for node in _arrays_in(arguments[:1]) if node.shape[0] == length)}
-        nodes = down_to_the_batch(loss._node, batch, weights)
+        nodes = loss_subgraph(loss._node, batch, weights)
         places = {node: place for place, node in enumerate(nodes)}
         structure = tuple([(n.form, n.origin, n.tracked, n in batch, *map(places.get, n.inputs)) for n in nodes])
-        if known := self._read.get(structure):
-            return Parts(known[0], tuple([nodes[place] for place in known[1]]), rows, known[2])
-        reading = _Reading(nodes, batch, weights)
-        key = (reading.steps(), tuple(node.origin for node in reading.order))
+        if known := self._cache.get(structure):
+            return LossParts(known[0], tuple([nodes[place] for place in known[1]]), rows, known[2])
+        split = _Decomposition(nodes, batch, weights)
+        key = (split.instructions(), tuple(node.origin for node in split.order))
         if (kinds := self._kinds.get(key)) is None:
-            is_probed = function is not None and (length == 1 or reading.is_in_doubt())
-            kinds = self._kinds[key] = _probed(reading, function, tensors) if is_probed else reading.guessed_kinds()
+            is_probed = function is not None and (length == 1 or split.is_in_doubt())
+            kinds = self._kinds[key] = _probe_kinds(split, function, tensors) if is_probed else split.guessed_kinds()
         if isinstance(kinds, str):
-            return plain_parts(loss._node, rows, kinds)
-        formula = written(reading.steps(kinds))
-        if len(self._read) >= _MOST_STRUCTURES:
-            self._read.clear()
-        if all(leaf in places for leaf in reading.leaves):
-            self._read[structure] = formula, [places[leaf] for leaf in reading.leaves], reading.needs_guard
-        return Parts(formula, tuple(reading.leaves), rows, reading.needs_guard)
+            return whole_loss_parts(loss._node, rows, kinds)
+        formula = encode(split.instructions(kinds))
+        if len(self._cache) >= _MOST_STRUCTURES:
+            self._cache.clear()
+        if all(leaf in places for leaf in split.leaves):
+            self._cache[structure] = formula, [places[leaf] for leaf in split.leaves], split.needs_guard
+        return LossParts(formula, tuple(split.leaves), rows, split.needs_guard)
 
 
-def _probed(reading: "_Reading", function: Any, tensors: BatchTensors) -> list[str] | str:
-    loss = reading.order[-1]
+def _probe_kinds(split: "_Decomposition", function: Any, tensors: BatchTensors) -> list[str] | str:
+    loss = split.order[-1]
     try:
-        tripled, batch = on_more_rows(function, tensors.arguments, reading.rows.axes)
-        batch.update(reading.rows.batch)
-        larger = _Reading(down_to_the_batch(tripled._node, batch, tensors.weights), batch, tensors.weights)
-        if loss in reading.rows.opaque or len(larger.leaves) != len(reading.leaves):
+        tripled, batch = record_on_tripled_batch(function, tensors.arguments, split.rows.axes)
+        batch.update(split.rows.batch)
+        larger = _Decomposition(loss_subgraph(tripled._node, batch, tensors.weights), batch, tensors.weights)
+        if loss in split.rows.opaque or len(larger.leaves) != len(split.leaves):
             return SUM if is_tripled(loss, tripled._node) else MEAN
     except LocaleLostError:
         raise
     except Exception:  # it takes only batches of one size
-        return reading.guessed_kinds()
-    return reading.kinds_beside(larger)
+        return split.guessed_kinds()
+    return split.kinds_compared_with(larger)
 
 
 def _is_zero(loss: Node) -> bool:
     """``output.sum() * 0`` is how a function says that none of a batch's rows count."""
-    loss = bare(loss)
+    loss = strip_views(loss)
     return any(number_in(node) == 0 for node in (loss.inputs if function_of(loss) == "multiply" else [loss]))
 
 
@@ -111,9 +120,11 @@ def _arrays_in(nest: Sequence[Any]) -> list[Node]:
     return [item._node for item in tree_leaves(tuple(nest)) if isinstance(item, Tensor) and item.ndim]
 
 
-class _Reading:
+class _Decomposition:
+    """The formula and the leaves of one recorded loss, with guesses at which of its numbers count rows."""
+
     def __init__(self, nodes: Sequence[Node], batch: Collection[Node], weights: Collection[Node] | None) -> None:
-        self.rows = RowAxes(nodes, batch, weights)
+        self.rows = BatchAxes(nodes, batch, weights)
         self._counts: set[Node] = set()  # of means
         self._divisors: set[Node] = set()
         self._under_sums: set[Node] = set()  # divisors of a sum, or of its terms
@@ -122,7 +133,7 @@ class _Reading:
         self._factored: dict[Node, tuple[Node, list[Factor]]] = {}
         self._inputs: dict[Node, Sequence[Node]] = {}
         self.needs_guard = False
-        self.order = topological(nodes[-1:], self._opened)
+        self.order = topological(nodes[-1:], self._expand)
         self.leaves = [
             self._factored[node][0] if node in self._factored else node
             for node in self.order
@@ -137,18 +148,18 @@ class _Reading:
             if node not in self._counts and (number_in(node) is not None or _is_shaped_count(node, lengths))
         ]
 
-    def _opened(self, node: Node) -> Sequence[Node]:
+    def _expand(self, node: Node) -> Sequence[Node]:
         inputs: Sequence[Node] = ()
         if node in self.rows.sums:
             factors: list[Factor] = []
             self._factored[node] = (without_factors(self.rows, node, factors, node in self._means, 0), factors)
             inputs = [factor for _, factor in factors]
             for divisors in (self._divisors, self._under_sums):
-                divisors.update(bare(factor) for name, factor in factors if name == "divide")
-        elif node in self.rows.pooled or self._may_hold_a_count(node):
+                divisors.update(strip_views(factor) for name, factor in factors if name == "divide")
+        elif node in self.rows.aggregated or self._may_hold_a_count(node):
             inputs = node.inputs
             if function_of(node) == "divide":
-                self._note_ratio(node, *map(bare, inputs))
+                self._note_ratio(node, *map(strip_views, inputs))
         self._inputs[node] = inputs
         return inputs
 
@@ -160,7 +171,7 @@ class _Reading:
             self._divided.add(above)
         elif above in self.rows.sums and below in self.rows.sums:
             self._divided.update((above, below))
-            self.needs_guard |= below.dtype in FLOATS or function_of(bare(above.inputs[0])) != "where"
+            self.needs_guard |= below.dtype in FLOATS or function_of(strip_views(above.inputs[0])) != "where"
         elif above in self.rows.sums:
             self._under_sums.add(below)
 
@@ -174,15 +185,15 @@ class _Reading:
             return any(source.payload is not None for source in node.inputs)
         return function is not None or isinstance(node.op, Reshape | Same)
 
-    def steps(self, kinds: Sequence[str] = ()) -> tuple[Step, ...]:
-        """`kinds` are those of the numbers; by default none is a count."""
-        steps: list[Step] = []
+    def instructions(self, kinds: Sequence[str] = ()) -> tuple[Instruction, ...]:
+        """The formula, given the `kinds` of the numbers; by default none is a count."""
+        instructions: list[Instruction] = []
         slots: dict[Node, int] = {}
         kind_of = dict(zip(self._numbers, kinds, strict=False))
 
-        def add(step: Step) -> int:
-            steps.append(step)
-            return len(steps) - 1
+        def add(item: Instruction) -> int:
+            instructions.append(item)
+            return len(instructions) - 1
 
         for node in self.order:
             inputs = tuple(slots[source] for source in self._inputs[node])
@@ -194,11 +205,11 @@ class _Reading:
                 kind = SUM if node in self._counts else kind_of.get(node, MEAN)
                 slot = add((kind, (node.dtype.name, node.shape), ()))
             else:
-                slot = inputs[0] if (step := step_for(node, inputs)) is None else add(step)
+                slot = inputs[0] if (item := instruction_for(node, inputs)) is None else add(item)
                 if not node.tracked and node.dtype in FLOATS and any(source.tracked for source in node.inputs):
                     slot = add(("detach", (), (slot,)))
             slots[node] = slot
-        return tuple(steps)
+        return tuple(instructions)
 
     def is_in_doubt(self) -> bool:
         if self._lengths_picked_from() or self.order[-1] in self.rows.opaque:
@@ -217,7 +228,7 @@ class _Reading:
             kinds.append(DIVISOR if kind != SUM and node in self._under_sums and node.payload is not None else kind)
         return kinds
 
-    def kinds_beside(self, larger: "_Reading") -> list[str]:
+    def kinds_compared_with(self, larger: "_Decomposition") -> list[str]:
         """What the same loss on more rows shows. Numbers that the model recorded are the same nodes in both."""
         kinds = self.guessed_kinds()
         twins = dict(zip(self.leaves, larger.leaves, strict=True))

@@ -1,4 +1,4 @@
-"""Moves a count or a constant that scales all rows alike out of the sum over them."""
+"""Rewrites ``(errors * c).sum()`` as ``errors.sum() * c`` where `c`, a count or a constant, is alike for all rows."""
 
 from collections import Counter
 from typing import TypeAlias
@@ -8,21 +8,29 @@ from locograd._ops.layout import Rechunk
 from locograd._ops.math.elementwise import call, cast
 from locograd._ops.movement.shape import Broadcast, Reshape, Transpose, reshape
 from locograd._ops.reductions.reduce import Reduce
-from locograd._train.aggregation.batch_axes import RowAxes, bare, function_of, is_mean, is_sum, is_widening, number_in
+from locograd._train.aggregation.batch_axes import (
+    BatchAxes,
+    function_of,
+    is_mean,
+    is_sum,
+    is_widening,
+    number_in,
+    strip_views,
+)
 
 Factor: TypeAlias = tuple[str, Node]  # "multiply" or "divide", and by what
 
 _DEEPEST_FACTOR = 8  # ops within a sum
 
 
-def without_factors(rows: RowAxes, node: Node, factors: list[Factor], in_mean: bool, depth: int) -> Node:
-    """Adds to `factors` what it takes out, as of ``(errors * (w / w.sum())).sum()``. A mean keeps its constants."""
+def without_factors(rows: BatchAxes, node: Node, factors: list[Factor], in_mean: bool, depth: int) -> Node:
+    """`node` without its shared factors, which are appended to `factors`. A mean keeps its constants."""
     if depth and (node not in rows.axes or node in rows.batch or depth > _DEEPEST_FACTOR):
         return node
     function = function_of(node)
     if function in ("multiply", "divide") and not is_mean(node):
         for rest, factor in [node.inputs, node.inputs[::-1]][: 1 + (function == "multiply")]:
-            is_shared = factor in rows.pooled or (not in_mean and _is_a_number(factor))
+            is_shared = factor in rows.aggregated or (not in_mean and _is_a_number(factor))
             if is_shared and factor.spec.size == 1 and factor not in rows.axes and rest.shape == node.shape:
                 factors.append((function, factor))
                 return without_factors(rows, rest, factors, in_mean, depth + 1)
@@ -38,8 +46,8 @@ def without_factors(rows: RowAxes, node: Node, factors: list[Factor], in_mean: b
     return node if inner == list(node.inputs[:linear]) else node.with_inputs([*inner, *node.inputs[linear:]])
 
 
-def _without_common_factors(rows: RowAxes, node: Node, factors: list[Factor], in_mean: bool, depth: int) -> Node:
-    """Of both terms of a sum, or both choices of `where`. A zero has every factor."""
+def _without_common_factors(rows: BatchAxes, node: Node, factors: list[Factor], in_mean: bool, depth: int) -> Node:
+    """Takes out what both terms of a sum, or both choices of `where`, share. A zero has every factor."""
     terms: dict[Node, tuple[Node, list[Factor]]] = {}
     for term in node.inputs[-2:]:
         if number_in(term) != 0:
@@ -65,9 +73,9 @@ def _without_common_factors(rows: RowAxes, node: Node, factors: list[Factor], in
 
 def _is_a_number(node: Node) -> bool:
     """An array of one element is none: it may be the weights of a batch of one row."""
-    return number_in(source := bare(node)) is not None and not source.ndim
+    return number_in(source := strip_views(node)) is not None and not source.ndim
 
 
 def _identity(factor: Factor) -> tuple[str, Node | float]:
-    function, node = factor[0], bare(factor[1])
+    function, node = factor[0], strip_views(factor[1])
     return function, node if (number := number_in(node)) is None else number

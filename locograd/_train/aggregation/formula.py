@@ -1,7 +1,7 @@
-"""What a loss makes of its sums over rows, as JSON, so that it can be recorded again on those of many batches.
+"""The part of a loss that comes after its sums over rows, as a small program in JSON that a checkpoint can hold.
 
-A formula is a list of steps, each a name, its parameters and the numbers of the steps that are its inputs.
-Its leaves are named after how they go together over batches.
+Each instruction is a name, its parameters, and the positions of the instructions that are its inputs.
+A leaf is named after how its values combine over batches.
 """
 
 import json
@@ -21,7 +21,7 @@ from locograd._ops.movement.shape import Broadcast, Reshape, Transpose
 from locograd._ops.movement.slicing import Concatenate, Slice
 from locograd._ops.reductions.reduce import LogSumExp, Reduce
 
-Step: TypeAlias = tuple[str, tuple[Any, ...], tuple[int, ...]]
+Instruction: TypeAlias = tuple[str, tuple[Any, ...], tuple[int, ...]]
 
 SUM, RECIPROCAL, MEAN = "sum", "reciprocal of a sum", "mean"
 DIVISOR = "sum if it varies"  # a number that may be a count or a constant
@@ -30,11 +30,11 @@ _RECORDS = (Reshape, Transpose, Broadcast, Reduce, LogSumExp, Concatenate, Slice
 _BY_NAME: dict[str, Any] = {record.__name__: record for record in _RECORDS}
 _LINEAR = {"add", "subtract", "negative", "positive", "detach", "Reshape", "Transpose", "Broadcast", "Concatenate"}
 _PRODUCTS = {"multiply", "Contract"}
-OPS = (Elementwise, Same, Rechunk, *_RECORDS)  # those that a formula can hold
+FORMULA_OPS = (Elementwise, Same, Rechunk, *_RECORDS)  # those that a formula can hold
 
 
-class Parts(NamedTuple):
-    """One batch's loss. With `needs_guard`, its own gradient would be NaN if no row counted."""
+class LossParts(NamedTuple):
+    """One batch's loss, as a formula and its leaves. With `needs_guard`, its gradient is NaN if no row counts."""
 
     formula: str
     leaves: tuple[Node, ...]
@@ -42,8 +42,8 @@ class Parts(NamedTuple):
     needs_guard: bool = False
 
 
-def step_for(node: Node, inputs: tuple[int, ...]) -> Step | None:
-    """None if it changes nothing. A formula works in float64, in one chunk."""
+def instruction_for(node: Node, inputs: tuple[int, ...]) -> Instruction | None:
+    """The instruction for `node`, or None if it changes nothing: a formula works in float64, in one chunk."""
     op = node.op
     if isinstance(op, Same | Rechunk):
         return None
@@ -57,23 +57,23 @@ def step_for(node: Node, inputs: tuple[int, ...]) -> Step | None:
 
 
 @lru_cache(maxsize=256)
-def written(steps: tuple[Step, ...]) -> str:
-    return json.dumps(steps, separators=(",", ":"))
+def encode(instructions: tuple[Instruction, ...]) -> str:
+    return json.dumps(instructions, separators=(",", ":"))
 
 
 @lru_cache(maxsize=256)
-def _steps(formula: str) -> tuple[Step, ...]:
+def _decode(formula: str) -> tuple[Instruction, ...]:
     def frozen(value: Any) -> Any:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
-    steps: tuple[Step, ...] = frozen(json.loads(formula))
-    return steps
+    instructions: tuple[Instruction, ...] = frozen(json.loads(formula))
+    return instructions
 
 
 @lru_cache(maxsize=256)
 def leaves_of(formula: str) -> list[tuple[str, str]]:
-    """The kind and the dtype of each."""
-    return [(name, parameters[0]) for name, parameters, _ in _steps(formula) if name in _LEAVES]
+    """The kind and the dtype of each leaf."""
+    return [(name, parameters[0]) for name, parameters, _ in _decode(formula) if name in _LEAVES]
 
 
 @lru_cache(maxsize=256)
@@ -81,7 +81,7 @@ def is_one_ratio(formula: str) -> bool:
     """Whether it is its first leaf over its second, as nearly every loss is."""
     values: list[Any] = []  # the number of a leaf, or the pair of them in a ratio
     count = 0
-    for name, parameters, slots in _steps(formula):
+    for name, parameters, slots in _decode(formula):
         if name == SUM and prod(parameters[1]) == 1:
             values.append(count)
             count += 1
@@ -94,11 +94,11 @@ def is_one_ratio(formula: str) -> bool:
     return bool(values[-1] == (0, 1))
 
 
-def recorded(formula: str, leaves: Sequence[Node], empty: float = float("nan")) -> Node:
-    """The loss. Zero over zero, which is a mean of nothing, gives `empty` and no gradient."""
+def record_formula(formula: str, leaves: Sequence[Node], empty: float = float("nan")) -> Node:
+    """Record `formula` on `leaves`. Zero over zero, which is a mean of nothing, gives `empty` and no gradient."""
     nodes: list[Node] = []
     remaining = iter(leaves)
-    for name, parameters, slots in _steps(formula):
+    for name, parameters, slots in _decode(formula):
         inputs = [nodes[slot] for slot in slots]
         if name in _LEAVES:
             node = next(remaining)
@@ -121,7 +121,7 @@ def recorded(formula: str, leaves: Sequence[Node], empty: float = float("nan")) 
     return nodes[-1]
 
 
-def needed_first(parts: Parts) -> list[int]:
+def leaves_needed_first(parts: LossParts) -> list[int]:
     """The leaves that must be added up over all batches before any batch's gradient."""
     needed = _not_linear_in(parts.formula)
     if any(parts.leaves[number].tracked for number in needed):  # its gradient depends on all the others
@@ -131,11 +131,11 @@ def needed_first(parts: Parts) -> list[int]:
 
 @lru_cache(maxsize=256)
 def _not_linear_in(formula: str) -> list[int]:
-    steps = _steps(formula)
-    numbers = {slot: n for n, slot in enumerate(slot for slot, step in enumerate(steps) if step[0] in _LEAVES)}
+    instructions = _decode(formula)
+    numbers = {slot: n for n, slot in enumerate(slot for slot, item in enumerate(instructions) if item[0] in _LEAVES)}
     behind: list[set[int]] = []
     needed: set[int] = set()
-    for slot, (name, parameters, slots) in enumerate(steps):
+    for slot, (name, parameters, slots) in enumerate(instructions):
         own = {numbers[slot]} if name in _LEAVES and name != MEAN else set()
         behind.append(own.union(*(behind[source] for source in slots)))
         if name in (RECIPROCAL, DIVISOR):
@@ -146,7 +146,7 @@ def _not_linear_in(formula: str) -> list[int]:
             needed |= behind[slots[0]]
         elif name not in _LINEAR | _PRODUCTS and parameters[:1] not in (("add",), ("float64",)):
             needed.update(*(behind[source] for source in slots))
-    for name, _, slots in steps:
+    for name, _, slots in instructions:
         if name in _PRODUCTS and all(behind[source] - needed for source in slots):
             needed.update(*(behind[source] for source in slots))
     return sorted(needed)

@@ -1,4 +1,4 @@
-"""Records a loss on a batch of three times the rows, and leaves no trace of the call."""
+"""Calls a loss on its batch repeated three times, to see which of its numbers grow, and undoes the side effects."""
 
 import inspect
 import math
@@ -12,14 +12,14 @@ from locograd._ops.movement.slicing import concatenate
 from locograd._tensor.evaluation import evaluate
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
-from locograd._train.state.attributes import Kept, is_users, within
+from locograd._train.state.attributes import ContentsSnapshot, is_built_in, is_user_module, walk
 from locograd._transforms.pytrees import tree_map
 
 
-def on_more_rows(
+def record_on_tripled_batch(
     function: Callable[..., Tensor], arguments: Sequence[Any], axes: Mapping[Node, Collection[int]]
 ) -> tuple[Tensor, set[Node]]:
-    """The loss, and its arguments' nodes that have their rows first."""
+    """The loss on the larger batch, and those of its arguments' nodes that have their rows first."""
     batch = set()
 
     def larger(value: Any) -> Any:
@@ -30,9 +30,13 @@ def on_more_rows(
         batch.update([node] * (axis == 0))
         return Tensor(node)
 
-    kept = Kept(_state_of([function], set()))  # a loss may count its calls, log its terms or keep a running value
+    snapshot = ContentsSnapshot(
+        _state_of([function], set())
+    )  # a loss may count its calls, log its terms or keep a running value
     with STREAM.seeded(0):
-        return call_then_undo(kept.restore, lambda: function(*(tree_map(larger, item) for item in arguments))), batch
+        return call_then_undo(
+            snapshot.restore, lambda: function(*(tree_map(larger, item) for item in arguments))
+        ), batch
 
 
 def is_tripled(loss: Node, larger: Node) -> bool:
@@ -43,14 +47,14 @@ def is_tripled(loss: Node, larger: Node) -> bool:
 
 def _state_of(values: Sequence[Any], seen: set[int]) -> Iterator[Any]:
     """What the user's functions name and callable objects hold, and what that holds in turn."""
-    for value in within(values, seen):
+    for value in walk(values, seen):
         yield value
         inner: list[Any] = []
-        if inspect.isfunction(value) and not str(value.__module__).startswith("locograd."):
+        if inspect.isfunction(value) and not is_built_in(value):
             named = inspect.getclosurevars(value)
             yield from value.__closure__ or ()
             inner = [*named.nonlocals.values(), *(value.__defaults__ or ())]
-            if named.globals and is_users(value.__module__):
+            if named.globals and is_user_module(value.__module__):
                 yield value.__globals__
                 inner += named.globals.values()
         elif inspect.ismethod(value):

@@ -1,4 +1,4 @@
-"""Adds up the leaves of batches' losses, and gives the loss of all their rows."""
+"""Running totals of the leaves of batches' losses, and the loss and the gradient that follow from them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,37 +19,37 @@ from locograd._train.aggregation.formula import (
     MEAN,
     RECIPROCAL,
     SUM,
-    Parts,
+    LossParts,
+    encode,
     is_one_ratio,
+    leaves_needed_first,
     leaves_of,
-    needed_first,
-    recorded,
-    written,
+    record_formula,
 )
 
 # For each formula, its "rows" and the "sums" of its leaves (of some, the means), as JSON values or tensors.
 # They are never changed in place.
 Totals: TypeAlias = Mapping[str, Mapping[str, Any]]
 
-_MEAN_OF_ROWS = written(((MEAN, ("float64", ()), ()),))
+_MEAN_OF_ROWS = encode(((MEAN, ("float64", ()), ()),))
 
 
 def as_mean(total: Any, rows: int) -> Totals:
-    """Of a loss of which only the sum over the rows is known."""
+    """The totals of a mean over `rows`, of which only the sum is known."""
     return {_MEAN_OF_ROWS: {"rows": rows, "sums": [total / rows]}} if rows else {}
 
 
-def plain_parts(loss: Node, rows: int, kind: str = MEAN) -> Parts:
-    """Of a loss that is, as a whole, a mean or a sum over the rows."""
-    return Parts(written(((kind, ("float64", ()), ()),)), (reshape(loss, ()),), rows)
+def whole_loss_parts(loss: Node, rows: int, kind: str = MEAN) -> LossParts:
+    """The parts of a loss that is not split, but taken as one mean or one sum over the rows."""
+    return LossParts(encode(((kind, ("float64", ()), ()),)), (reshape(loss, ()),), rows)
 
 
-def value_at_hand(leaf: Node) -> Any:
+def client_value(leaf: Node) -> Any:
     return leaf.payload if isinstance(leaf.payload, np.ndarray) else None
 
 
-def added(totals: Totals, parts: Parts, values: Sequence[Any]) -> Totals:
-    """With one more batch. The `values` of its leaves are arrays or tensors."""
+def add_batch(totals: Totals, parts: LossParts, values: Sequence[Any]) -> Totals:
+    """`totals` with one more batch. The `values` of its leaves are arrays or tensors."""
     if not parts.rows:
         return totals
     earlier = totals.get(parts.formula) or {"rows": 0, "sums": [0.0] * len(values)}
@@ -65,46 +65,46 @@ def added(totals: Totals, parts: Parts, values: Sequence[Any]) -> Totals:
     return {**totals, parts.formula: {"rows": earlier["rows"] + parts.rows, "sums": sums}}
 
 
-def node_for(totals: Totals, empty: float = float("nan")) -> Node:
-    """The loss of all the rows. Where the formula changed on the way, each stands for all and weighs as its own."""
+def record_total_loss(totals: Totals, empty: float = float("nan")) -> Node:
+    """The loss of all rows. If the formula changed between batches, each is scaled to all rows and weighted."""
     rows, terms = sum(group["rows"] for group in totals.values()), []
     for formula, group in totals.items():
         leaves = [_estimate(kind, total, group["rows"], rows) for kind, total in _with_kinds(formula, group)]
-        terms.append(multiply(reshape(recorded(formula, leaves, empty), ()), group["rows"] / rows))
+        terms.append(multiply(reshape(record_formula(formula, leaves, empty), ()), group["rows"] / rows))
     while len(terms) > 1:
         terms.append(add(terms.pop(), terms.pop()))
     return terms[0] if terms else literal(0, FLOAT64)
 
 
-def loss_of(totals: Totals, empty: float = float("nan")) -> float:
-    """Worked out on the client, from totals that hold no tensors."""
+def total_loss(totals: Totals, empty: float = float("nan")) -> float:
+    """The loss of all rows, computed on the client from totals that hold no tensors."""
     if (ratio := _one_ratio(totals)) and ratio[1]:
         return ratio[0] / ratio[1]
-    return float(evaluate_whole([node_for(totals, empty)], value_at_hand)[0])
+    return float(evaluate_whole([record_total_loss(totals, empty)], client_value)[0])
 
 
-def share_of(parts: Parts, totals: Totals) -> Node:
+def record_share(parts: LossParts, totals: Totals) -> Node:
     """A value whose gradients, added up over the batches, are those of their loss as one batch.
 
-    Of `totals`, only the leaves that are `needed_first` are read.
+    Of `totals`, only the leaves that are `leaves_needed_first` are read.
     """
     if not parts.rows:
         return parts.leaves[0]
     if (ratio := _one_ratio(totals)) and ratio[1] and not parts.leaves[1].tracked:
         return divide(parts.leaves[0], ratio[1])
     group, rows = totals[parts.formula], sum(group["rows"] for group in totals.values())
-    needed, leaves = needed_first(parts), []
+    needed, leaves = leaves_needed_first(parts), []
     for number, ((kind, total), leaf) in enumerate(zip(_with_kinds(parts.formula, group), parts.leaves, strict=True)):
         own = leaf if kind == MEAN else multiply(cast(leaf, FLOAT64), rows / parts.rows)
         if number in needed:
-            pooled = _estimate(kind, total, group["rows"], rows)
-            own = add(pooled, subtract(own, detach(own))) if own.tracked else pooled
+            estimate = _estimate(kind, total, group["rows"], rows)
+            own = add(estimate, subtract(own, detach(own))) if own.tracked else estimate
         leaves.append(own)
-    return multiply(reshape(recorded(parts.formula, leaves), ()), parts.rows / rows)
+    return multiply(reshape(record_formula(parts.formula, leaves), ()), parts.rows / rows)
 
 
 def _one_ratio(totals: Totals) -> list[float] | None:
-    """Its two sides. It saves recording the formula."""
+    """The numerator and denominator, if that is all the formula is. It saves recording the formula."""
     if len(totals) != 1 or not is_one_ratio(formula := next(iter(totals))):
         return None
     return [np.asarray(total).item() for total in totals[formula]["sums"]]

@@ -1,4 +1,4 @@
-"""A few numbers that tell a loader's data from other data, wherever it is stored and however it is cut."""
+"""A few numbers that tell a loader's data from other data, wherever it is stored and however it is chunked."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

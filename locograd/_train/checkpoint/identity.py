@@ -1,4 +1,4 @@
-"""What makes a run this run: its data, its loss, its loader, and the options that it began with."""
+"""A run's identity (its data, loss, loader and first options), and how it differs from a checkpoint's."""
 
 import copy
 import re
@@ -7,40 +7,40 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 from locograd._data.loader import DataLoader
-from locograd._train.checkpoint.describe import CODE, described, is_plain, text_of, words_of
+from locograd._train.checkpoint.describe import CODE, describe, is_plain, names_used_by, text_of
 from locograd._train.checkpoint.fingerprint import data_differences, fingerprint
 from locograd._train.run import Run
-from locograd._train.state.hyperparameters import Adjustments
+from locograd._train.state.hyperparameters import HyperparameterChanges
 from locograd.callbacks import EarlyStopping
 
 # What one call of `fit` trains with, as JSON: its "settings", "loader", "data", "validation" and "length".
-Stage: TypeAlias = Mapping[str, Any]
+FitCall: TypeAlias = Mapping[str, Any]
 
 _OF_STORES = ("stored_chunks", "open_chunks")
 _NUMBER = re.compile(r"(\d+\.?\d*(?:e[-+]?\d+)?)")
 _OF_LENGTH = re.compile(r"scheduler's (?!.*code for)|(epochs|(total|max)_steps)$", re.IGNORECASE)
 _RATE = re.compile(r"the optimizer's lr\b")
 
-# By the id of a model, the settings that training has moved: their names, first texts and last texts.
-_MOVED: dict[int, set[tuple[str, str | None, str]]] = {}
+# By the id of a model, the settings that training has changed: their names, first texts and last texts.
+_DRIFT: dict[int, set[tuple[str, str | None, str]]] = {}
 
 
-class Beginning:
-    """The options that the script gave, before a schedule, a callback or a loaded state changed them."""
+class RunIdentity:
+    """Remembers the options that the script gave, before a scheduler, a callback or a loaded state changed them."""
 
     def __init__(self, run: Run) -> None:
         groups = run.optimizer.param_groups
         self._groups = [{name: value for name, value in group.items() if name != "params"} for group in groups]
         self._schedule = None if run.scheduler is None else run.scheduler.state_dict()
-        self._options, self._adjustments = _options_of(run), run._adjusted()
+        self._options, self._changes = _options_of(run), run._track_changes()
         self._functions: dict[str, tuple[Any, dict[str, str]]] = {}
-        self._before: dict[str, str | None] = {}  # settings that an earlier trainer had moved, as they were at first
-        self.stages: list[Stage] = []  # of the calls of `fit` so far, in this process and before it
+        self._before: dict[str, str | None] = {}  # settings that an earlier trainer had changed, as they were at first
+        self.calls: list[FitCall] = []  # of the calls of `fit` so far, in this process and before it
 
-    def stage(
+    def describe_call(
         self, run: Run, loss: Any, options: Mapping[str, Any], loader: DataLoader, validation: DataLoader | None
     ) -> dict[str, Any]:
-        settings = self._options | _layers_of(run, loss, self._adjustments)
+        settings = self._options | _layers_of(run, loss, self._changes)
         settings |= {name: str(value) for name, value in options.items()}
         functions = {"the loss": loss, "the loader's transform": loader.transform}
         if validation is not None:
@@ -49,32 +49,32 @@ class Beginning:
             functions["the scheduler's lr_lambda"] = lambdas
         for label, function in functions.items():
             if label not in self._functions or self._functions[label][0] is not function:
-                self._functions[label] = function, described(label, function, run._part_ids())
+                self._functions[label] = function, describe(label, function, run._saved_ids())
                 self._before = {name: text for name, text in self._before.items() if not name.startswith(label)}
             settings |= self._functions[label][1]
         for number, callback in enumerate(run._stateful_callbacks()):
             watched = f" on {callback.monitor or 'the loss'}" if isinstance(callback, EarlyStopping) else ""
             settings[f"callback {number} of those that write state_dict"] = type(callback).__name__ + watched
         held_out = None if validation is None else fingerprint(validation)
-        return {"settings": _with(settings, self._before), "data": fingerprint(loader), "validation": held_out}
+        return {"settings": _override(settings, self._before), "data": fingerprint(loader), "validation": held_out}
 
-    def note_moves(self, run: Run, loss: Any, stage: Stage) -> None:
-        """As `fit` ends. A notebook's cell may give the same model, optimizer and schedule to a new trainer."""
-        first, last = stage["settings"], _options_of(run) | _layers_of(run, loss, Adjustments(run))
+    def note_drift(self, run: Run, loss: Any, call: FitCall) -> None:
+        """Note what `fit` changed: a notebook may give the same model, optimizer and scheduler to a new trainer."""
+        first, last = call["settings"], _options_of(run) | _layers_of(run, loss, HyperparameterChanges(run._roots()))
         for label, (function, _) in self._functions.items():
-            last |= described(label, function, run._part_ids(), with_arrays=False)
-        if (key := id(run.model)) not in _MOVED:
-            weakref.finalize(run.model, _MOVED.pop, key)
-        _MOVED[key] = {(name, first.get(name), text) for name, text in last.items() if first.get(name) != text}
+            last |= describe(label, function, run._saved_ids(), with_arrays=False)
+        if (key := id(run.model)) not in _DRIFT:
+            weakref.finalize(run.model, _DRIFT.pop, key)
+        _DRIFT[key] = {(name, first.get(name), text) for name, text in last.items() if first.get(name) != text}
 
-    def unmoved(self, run: Run, own: Stage, saved: Stage) -> Stage:
+    def without_drift(self, run: Run, own: FitCall, saved: FitCall) -> FitCall:
         """`own`, with the first values of the settings that stand where training has left them."""
         here, there = own["settings"], saved.get("settings", {})
-        moves = _MOVED.get(id(run.model), ())
-        self._before |= {name: a for name, a, b in moves if (a, b) == (there.get(name), here.get(name))}
-        return {**own, "settings": _with(here, self._before)}
+        drift = _DRIFT.get(id(run.model), ())
+        self._before |= {name: a for name, a, b in drift if (a, b) == (there.get(name), here.get(name))}
+        return {**own, "settings": _override(here, self._before)}
 
-    def take_effect(self, run: Run, changed: Collection[str]) -> None:
+    def apply_changes(self, run: Run, changed: Collection[str]) -> None:
         """Give a run that was resumed the `changed` options. A new rate or schedule is followed from its start."""
         rates = {_option(name, number) for name in ("lr", "initial_lr") for number in range(len(self._groups))}
         starts_over = any(name in rates or "scheduler" in name for name in changed)
@@ -98,13 +98,13 @@ def _options_of(run: Run) -> dict[str, str]:
     return texts if run.scheduler is None else texts | {"scheduler_interval": run.scheduler_interval}
 
 
-def _layers_of(run: Run, loss: Any, adjustments: Adjustments) -> dict[str, str]:
+def _layers_of(run: Run, loss: Any, changes: HyperparameterChanges) -> dict[str, str]:
     assert run.model is not None
-    options = adjustments.of_the_model(run, words_of([loss, *run.model.modules()]))
+    options = changes.first_model_options(run._roots(), names_used_by([loss, *run.model.modules()]))
     return {name: text_of(value) for name, value in options.items() if is_plain(value)}
 
 
-def _with(settings: Mapping[str, str], others: Mapping[str, str | None]) -> dict[str, str]:
+def _override(settings: Mapping[str, str], others: Mapping[str, str | None]) -> dict[str, str]:
     return {name: text for name, text in {**settings, **others}.items() if text is not None}
 
 
@@ -120,8 +120,8 @@ def differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, s
     }
 
 
-def stage_differences(saved: Stage, own: Stage, loader: DataLoader, in_epoch: bool) -> dict[str, str]:
-    """By what they are of. What `saved` does not say is no difference."""
+def call_differences(saved: FitCall, own: FitCall, loader: DataLoader, in_epoch: bool) -> dict[str, str]:
+    """Messages by what they are about. What `saved` does not say, as in the first release, is no difference."""
     found = {}
     for key, label in (("data", "the data"), ("validation", "the validation data")):
         if key in saved and (texts := data_differences(label, saved[key], own[key])):
@@ -129,16 +129,16 @@ def stage_differences(saved: Stage, own: Stage, loader: DataLoader, in_epoch: bo
     if "settings" in saved:
         found |= differences(saved["settings"], own["settings"])
     if saved.get("loader"):
-        follower = copy.copy(loader)
-        follower._adopt(saved["loader"])
+        adopted = copy.copy(loader)
+        adopted._adopt(saved["loader"])
         # Within an epoch, other stored chunks would give another order, which repeats some rows and misses others.
         ignored = [*_OF_STORES * (not in_epoch), *("seed", "lanes") * (not loader.shuffle)]
-        orders = (saved["loader"], follower._ordering())
+        orders = (saved["loader"], adopted._ordering())
         found |= differences(*({f"the loader's {k}": v for k, v in o.items() if k not in ignored} for o in orders))
     return found
 
 
-def is_only_longer(saved: Stage, own: Stage, changed: Collection[str]) -> bool:
+def is_only_longer(saved: FitCall, own: FitCall, changed: Collection[str]) -> bool:
     """Whether the run is to be longer, and what `changed` are counts that grew with it, as in ``T_max=epochs``."""
     if not any(a and b and a < b for a, b in zip(saved.get("length", ()), own["length"], strict=False)):
         return False

@@ -1,4 +1,4 @@
-"""What callbacks did to a run. A replay does not call them again, so it repeats their doings from here."""
+"""Logs what callbacks change in a run. A replay does not call them again, but applies their changes from the log."""
 
 import weakref
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._tensor.random_stream import STREAM, Position
 from locograd._tensor.tensor import Tensor
 from locograd._train.run import Run
-from locograd._train.state.hyperparameters import Settings
+from locograd._train.state.hyperparameters import HyperparameterSnapshot
 
 Event: TypeAlias = tuple[int, int]  # the steps taken, and which hook
 Keys: TypeAlias = tuple[Any, ...]
@@ -27,14 +27,14 @@ def tensors_in(state: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Tensor]]:
                 yield from tensors_in(item, (*keys, key))
 
 
-def values_in(state: Any) -> Values:
+def weak_values(state: Any) -> Values:
     """The computed values in `state`, without keeping them alive."""
     return {keys: weakref.ref(held) for keys, tensor in tensors_in(state) if (held := _holding_of(tensor._node))}
 
 
 def revive(values: Values, state: Any) -> None:
-    """Those of `values` that were lost, and that someone still refers to, become their equals in `state`."""
-    for keys, reference in values_in(state).items():
+    """Point those of `values` that were lost, and that someone still refers to, at their equals in `state`."""
+    for keys, reference in weak_values(state).items():
         lost, equal = values[keys]() if keys in values else None, reference()
         if lost and equal and not lost.is_alive() and lost.spec.shape == equal.spec.shape:
             lost.become(equal)
@@ -47,14 +47,17 @@ def _holding_of(node: Node) -> DistributedArray | None:
 
 
 class _Change(NamedTuple):
-    event: Event
-    settings: Settings
+    """What the callbacks changed during one hook."""
+
+    hyperparameters: HyperparameterSnapshot
     nodes: dict[Tensor, Node]
     figures: dict[str, float]  # the epoch's, if they added to them
     draws: tuple[int, Position] | None  # the seed and the next draw, if they seeded or drew
 
 
-class Journal:
+class ReplayLog:
+    """The changes that callbacks have made since the run's oldest restore point, by hook."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._changes: dict[Event, list[_Change]] = {}
@@ -63,13 +66,13 @@ class Journal:
 
     @contextmanager
     def watching(self, event: Event) -> Iterator[None]:
-        """Around a hook. If the run has been here before, first repeat what happened then."""
+        """Log the changes made in a hook. If the run has been here before, first repeat those made then."""
         run = self._run
         state: dict[str, Any] = {"tensors": run._weights(), "optimizer": run.optimizer.state_dict()}
         self._repeat(event, state)
         self._seen = [item for item in self._seen if any(reference() for reference in item[1].values())]
-        self._seen.append((event, values_in(state)))
-        settings, nodes = Settings(run), {tensor: tensor._node for tensor in state["tensors"].values()}
+        self._seen.append((event, weak_values(state)))
+        before, nodes = run._hyperparameters(), {tensor: tensor._node for tensor in state["tensors"].values()}
         figures = [dict(last) for last in run.history.epochs[-1:]]
         stream = STREAM.seed, STREAM.position
         try:
@@ -78,8 +81,8 @@ class Journal:
             moved = {tensor: tensor._node for tensor, node in nodes.items() if tensor._node is not node}
             added = {} if figures == run.history.epochs[-1:] else dict(run.history.epochs[-1])
             draws = None if stream == (STREAM.seed, STREAM.position) else (STREAM.seed, STREAM.position)
-            if (settings := Settings(run).without(settings)) or moved or added or draws:
-                self._changes.setdefault(event, []).append(_Change(event, settings, moved, added, draws))
+            if (after := run._hyperparameters()).keep_changed_since(before) or moved or added or draws:
+                self._changes.setdefault(event, []).append(_Change(after, moved, added, draws))
             if moved:
                 self.weight_changes.append(event)
 
@@ -88,7 +91,7 @@ class Journal:
             if earlier == event:
                 revive(values, state)
         for change in self._changes.get(event, ()):
-            change.settings.apply()
+            change.hyperparameters.restore()
             for tensor, node in change.nodes.items():
                 tensor._node = node
             if change.figures:

@@ -1,4 +1,4 @@
-"""The state that users' metrics, callbacks and losses keep in attributes, however it is nested."""
+"""Walks, snapshots and serializes the attributes of users' metrics, callbacks and losses, however they are nested."""
 
 import dataclasses
 import sys
@@ -15,7 +15,7 @@ from locograd._base.errors import ArgumentError
 from locograd._ops.layout import skip_aliases
 from locograd._tensor.tensor import Tensor, node_of
 
-_KIND = "locograd_kind"  # marks, in a state, what JSON has no word for
+_KIND = "locograd_kind"  # marks, in a state, a type that JSON lacks
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 _PLAIN = (int, float, str, type(None))
 _LARGEST_ARRAY = 64 << 20  # bytes; a larger one is taken for data
@@ -23,7 +23,7 @@ UNSAVED = {_KIND: "unsaved"}
 
 
 @cache
-def is_users(module: str | None) -> bool:
+def is_user_module(module: str | None) -> bool:
     """Whether the module of this name is the program's own, rather than Python's or an installed package's."""
     if module == "__main__":  # an installed package's too, under python -m
         return True
@@ -31,15 +31,20 @@ def is_users(module: str | None) -> bool:
     return package not in {"locograd", *sys.stdlib_module_names} and "-packages" not in (file or "")
 
 
+def is_built_in(function: Any) -> bool:
+    """Whether locograd defines it, in whichever of its modules."""
+    return str(function.__module__).partition(".")[0] == "locograd"
+
+
 def _is_record(value: Any) -> bool:
     """Whether it is an object that only holds state, unlike a model, a file or a client."""
     if callable(value) or not hasattr(value, "__dict__"):
         return False
     is_plain = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
-    return is_plain or hasattr(type(value), "_is_record") or is_users(type(value).__module__)
+    return is_plain or hasattr(type(value), "_is_record") or is_user_module(type(value).__module__)
 
 
-def within(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
+def walk(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
     """`values` and all that they hold, but for numbers and strings."""
     for value in values:
         if isinstance(value, _PLAIN) or id(value) in seen:
@@ -47,13 +52,13 @@ def within(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
         seen.add(id(value))
         yield value
         if isinstance(value, dict | list | tuple | deque):
-            yield from within(value.values() if isinstance(value, dict) else value, seen)
+            yield from walk(value.values() if isinstance(value, dict) else value, seen)
         elif not isinstance(value, Tensor) and _is_record(value):
-            yield from within([vars(value)], seen)
+            yield from walk([vars(value)], seen)
 
 
-class Kept:
-    """What some tensors, arrays and containers hold now, to be put back into them."""
+class ContentsSnapshot:
+    """The present contents of some tensors, arrays and containers, which `restore` puts back in place."""
 
     def __init__(self, values: Iterable[Any]) -> None:
         self._contents: list[tuple[Any, Any]] = []
@@ -94,21 +99,21 @@ def _refill(container: Any, contents: Any) -> Any:
     return container
 
 
-def saved(value: Any, others: Collection[int] = ()) -> Any:
+def to_state(value: Any, others: Collection[int] = ()) -> Any:
     """A copy as tensors and JSON values. What cannot be saved, or has its id among `others`, is `UNSAVED`."""
-    return _saved(value, set(others), lambda array: Tensor(node_of(array)).detach())
+    return _to_state(value, set(others), lambda array: Tensor(node_of(array)).detach())
 
 
-def outline(value: Any, others: Collection[int] = ()) -> Any:
-    """Like `saved`, but it only serves to notice a change, and holds no values."""
+def digest(value: Any, others: Collection[int] = ()) -> Any:
+    """Like `to_state`, but with a checksum for each array: enough to notice a change, and it keeps no value alive."""
 
     def mark(array: Any) -> Any:
         return skip_aliases(array._node).serial if isinstance(array, Tensor) else zlib.crc32(array.tobytes())
 
-    return _saved(value, set(others), mark)
+    return _to_state(value, set(others), mark)
 
 
-def _saved(value: Any, others: set[int], stored: Callable[[Any], Any]) -> Any:
+def _to_state(value: Any, others: set[int], store_array: Callable[[Any], Any]) -> Any:
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return {_KIND: "scalar", "dtype": value.dtype.name, "value": value.item()}
     if isinstance(value, _PLAIN):
@@ -116,13 +121,13 @@ def _saved(value: Any, others: set[int], stored: Callable[[Any], Any]) -> Any:
     if id(value) in others:
         return UNSAVED
     if isinstance(value, Tensor):
-        return stored(value)
+        return store_array(value)
     if isinstance(value, np.ndarray):
         is_savable = _is_small_array(value) and value.dtype.kind in "biuf"
-        return {_KIND: "array", "value": stored(value)} if is_savable else UNSAVED
+        return {_KIND: "array", "value": store_array(value)} if is_savable else UNSAVED
 
     def inner(item: Any) -> Any:
-        return _saved(item, others, stored)
+        return _to_state(item, others, store_array)
 
     others.add(id(value))  # it may hold itself
     try:
@@ -142,15 +147,15 @@ def _saved(value: Any, others: set[int], stored: Callable[[Any], Any]) -> Any:
         others.remove(id(value))
 
 
-def objects_listed(state: Any, is_listed: bool = False) -> int:
-    """How many items of the sequences in a saved state can only be restored into an object that is there."""
+def count_opaque_items(state: Any, is_listed: bool = False) -> int:
+    """How many items of the sequences in a state cannot be made again, only filled into an existing object."""
     if isinstance(state, list):
-        return sum(objects_listed(item, True) for item in state)
+        return sum(count_opaque_items(item, True) for item in state)
     if not isinstance(state, dict):
         return 0
     if is_listed and _needs_an_object(state):
         return 1
-    return sum(objects_listed(item, is_listed) for item in state.values())
+    return sum(count_opaque_items(item, is_listed) for item in state.values())
 
 
 def _needs_an_object(state: Any) -> bool:
@@ -162,20 +167,20 @@ def restore(table: dict[Any, Any], state: dict[Any, Any]) -> None:
     for key, item in state.items():
         present = table[key] if key in table or getattr(table, "default_factory", None) else None
         if present is not None or not _needs_an_object(item):
-            table[key] = _restored(item, present)
+            table[key] = _from_state(item, present)
 
 
-def _restored(state: Any, present: Any) -> Any:
+def _from_state(state: Any, present: Any) -> Any:
     if isinstance(state, Tensor):
         return np.array(state) if isinstance(present, np.ndarray) else state.detach()
     if isinstance(state, list):
-        items = _restored_items(state, present)
+        items = _items_from_state(state, present)
         return _refill(present, items) if isinstance(present, list) else items
     if not isinstance(state, dict):
         return state
     kind, value = state.get(_KIND), state.get("value")
     if kind in (None, "dict"):
-        entries = state if kind is None else {_restored(key, None): item for key, item in value or ()}
+        entries = state if kind is None else {_from_state(key, None): item for key, item in value or ()}
         table = present if isinstance(present, dict) else {}
         for key in [key for key in table if key not in entries]:
             del table[key]
@@ -184,7 +189,7 @@ def _restored(state: Any, present: Any) -> Any:
     if kind in ("scalar", "array"):
         return np.dtype(state["dtype"]).type(value) if kind == "scalar" else np.array(value)
     if kind in _SEQUENCES:
-        items = _restored_items(state["value"], present)
+        items = _items_from_state(state["value"], present)
         if isinstance(present, set | deque):
             return _refill(present, items)
         if hasattr(present, "_fields"):
@@ -196,16 +201,16 @@ def _restored(state: Any, present: Any) -> Any:
             "write state_dict and load_state_dict"
         )
     if kind == "state":
-        present.load_state_dict(_restored(value, None))
+        present.load_state_dict(_from_state(value, None))
     elif kind == "object":
         restore(vars(present), state["value"])
     return present
 
 
-def _restored_items(items: list[Any], present: Any) -> list[Any]:
+def _items_from_state(items: list[Any], present: Any) -> list[Any]:
     """Only objects are reused: one list may stand at several places of another."""
     there = list(present) if isinstance(present, list | tuple | deque) else []
     return [
-        _restored(item, there[i] if i < len(there) and objects_listed(item, True) else None)
+        _from_state(item, there[i] if i < len(there) and count_opaque_items(item, True) else None)
         for i, item in enumerate(items)
     ]

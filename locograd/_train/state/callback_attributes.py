@@ -1,22 +1,18 @@
-"""The state of callbacks that write no `state_dict`: those of their attributes that the run has changed."""
+"""Checkpoints the callbacks that define no `state_dict`, by saving those of their attributes that the run changed."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from locograd._base.errors import CheckpointError
-from locograd._train.state.attributes import UNSAVED, objects_listed, outline, restore, saved
+from locograd._train.state.attributes import UNSAVED, count_opaque_items, digest, restore, to_state
 from locograd.callbacks import Callback, EarlyStopping
 
 
-def writes_its_state(callback: Callback) -> bool:
-    return type(callback).state_dict is not Callback.state_dict
-
-
 class CallbackAttributes:
-    """Their other attributes are the script's options, and so is what `on_train_begin` sets: it will set it again.
+    """Tracks which attributes of callbacks have changed since `on_train_begin`. The script sets the others again.
 
-    Callbacks go by their class, so they can be added or dropped. `parts` are the ids of what the run itself saves.
+    Callbacks are keyed by class, so they can be added or dropped. `saved_ids` are of objects that the run itself saves.
     """
 
     def __init__(self) -> None:
@@ -24,32 +20,32 @@ class CallbackAttributes:
         self._restored: set[tuple[str, str]] = set()  # changed by an earlier process
         self._loaded: Mapping[str, dict[str, Any]] = {}  # until the run goes on
 
-    def begin(self, callbacks: Sequence[Callback], parts: Callable[[], Collection[int]]) -> None:
-        """After `on_train_begin`, which may have emptied what was loaded."""
+    def begin(self, callbacks: Sequence[Callback], saved_ids: Callable[[], Collection[int]]) -> None:
+        """Call it after `on_train_begin`, which may have emptied what was loaded."""
         for key, callback in _by_key(callbacks).items():
             if key not in self._first:
-                self._first[key] = outline(_attributes_of(callback), parts())
+                self._first[key] = digest(_attributes_of(callback), saved_ids())
             self._restored.update((key, name) for name in self._loaded.get(key, ()))
         self.load(callbacks, self._loaded)
         self._loaded = {}
 
-    def changed(self, callbacks: Sequence[Callback], parts: Collection[int]) -> dict[str, dict[str, Any]]:
+    def changed(self, callbacks: Sequence[Callback], saved_ids: Collection[int]) -> dict[str, dict[str, Any]]:
         state = dict(self._loaded)
         for key, callback in _by_key(callbacks).items():
             if key in self._first and key not in state:
-                now, first = outline(_attributes_of(callback), parts), self._first[key]
+                now, first = digest(_attributes_of(callback), saved_ids), self._first[key]
                 names = [
                     name
                     for name, value in now.items()
                     if (key, name) in self._restored or value not in (UNSAVED, first.get(name, UNSAVED))
                 ]
-                state[key] = {name: saved(getattr(callback, name), {*parts, id(callback)}) for name in names}
+                state[key] = {name: to_state(getattr(callback, name), {*saved_ids, id(callback)}) for name in names}
         return {key: attributes for key, attributes in state.items() if attributes}
 
     def check_savable(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         for key, attributes in state.items():
             for name, value in attributes.items():
-                if objects_listed(value) > objects_listed(self._first.get(key, {}).get(name)):
+                if count_opaque_items(value) > count_opaque_items(self._first.get(key, {}).get(name)):
                     raise CheckpointError(
                         f"the callback {key.partition(' ')[0]} collects objects in {name}, which a checkpoint cannot "
                         "hold. Keep numbers, strings, arrays or tensors there, or write state_dict and load_state_dict"
