@@ -86,7 +86,7 @@ class DataLoader:
             raise ArgumentError(f"DataLoader: transform must be a function of a batch's tensors, not {transform!r}")
         self.batch_size, self.shuffle = int(batch_size), bool(shuffle)
         self._seed, self.lanes = (None if value is None else int(value) for value in (seed, lanes))
-        self._steps_before = STREAM.position.step
+        self._steps_before = STREAM.steps_taken
         self.drop_last, self.transform = bool(drop_last), transform
         self._rows = nodes[0].shape[0]
         if not len(self):
@@ -105,7 +105,7 @@ class DataLoader:
         """The seed of the shuffle. The default is fixed at first use, and shifts no other random numbers."""
         if self._seed is None:
             # Counting steps gives a loader that is made anew for each epoch a new order. Seeding restarts the count.
-            steps = min(self._steps_before, STREAM.position.step)
+            steps = min(self._steps_before, STREAM.steps_taken)
             self._seed = (STREAM.seed + steps * _GOLDEN) % (1 << 64) if self.shuffle else 0
         return self._seed
 

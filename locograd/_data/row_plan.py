@@ -70,7 +70,7 @@ def _joins_rows(node: Node) -> bool:
 def _sources_of(rows: _Rows) -> list[_Rows | Node] | None:
     """For each input, its rows, or itself if all rows share it. None if rows cannot be computed alone."""
     node, op, signature = rows.node, rows.node.op, rows.node.form.signature
-    if node.payload is not None or node.cached is not None or op.loads or not node.spec.size or _reader_of(node):
+    if node.payload is not None or node.cached is not None or op.reads_storage or not node.spec.size or _reader_of(node):
         return None
     if node.owner:  # its gradient must reach it
         return None

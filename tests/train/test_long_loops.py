@@ -48,7 +48,7 @@ def test_accumulated_gradients_stay_shallow():
 
 
 def test_a_chain_that_keeps_growing_warns_once(monkeypatch):
-    monkeypatch.setattr(node, "_LONG_CHAIN", 50)
+    monkeypatch.setattr(node, "_DEEPEST_GRAPH", 50)
     total = lg.zeros(())
     with pytest.warns(UserWarning, match="a chain of over 50 ops") as caught:
         for _ in range(100):

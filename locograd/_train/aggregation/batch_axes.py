@@ -27,7 +27,7 @@ def loss_subgraph(loss: Node, batch: set[Node], weights: Collection[Node] | None
         if node in batch or node.owner or node in weights:
             return ()
         is_array = node.spec.size > 1
-        if (is_array and depths[node] > _DEEPEST_GUESS) or (node.ndim and (not node.inputs or node.op.loads)):
+        if (is_array and depths[node] > _DEEPEST_GUESS) or (node.ndim and (not node.inputs or node.op.reads_storage)):
             batch.add(node)
             return ()
         depths.update(dict.fromkeys(node.inputs, depths[node] + is_array))

@@ -102,7 +102,7 @@ def _is_cheap(nodes: Sequence[Node]) -> bool:
     """Whether computing the last of them reads no more chunks than a sample may."""
     chunks = 0
     for node in nodes:
-        if node.op.loads:
+        if node.op.reads_storage:
             stored = getattr(node.inputs[0].payload, "stored_chunks", None) if node.inputs else None
             chunks += -(-node.shape[0] // max(stored[0], 1)) if stored else math.prod(map(len, node.spec.chunks))
     return chunks <= _SAMPLED_ROWS and all(node.spec.size <= _LARGEST_READ_WHOLE for node in nodes)

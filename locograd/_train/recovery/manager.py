@@ -203,7 +203,7 @@ class RecoveryManager:
             if self._saved and self._saved.event <= changes[-_MOST_WEIGHT_CHANGES]:
                 self._saved = None
             if self._replica and self._replica.event <= changes[-_MOST_WEIGHT_CHANGES] and not self._copying:
-                self._replica, self._why_no_replica = None, f"{self._lack}, and a callback changes its weights"
+                self._replica, self._why_no_replica = None, f"{self._why_no_replica}, and a callback changes its weights"
         points = [self._replica, self._saved, self._copying and self._copying[0]]
         self._log.forget_before(min((point.event for point in points if point), default=(self._run.step_count + 1, 0)))
 
@@ -255,4 +255,4 @@ class RecoveryManager:
             else "With checkpoint=, a Trainer outlasts the loss of any number of workers"
         )
         what = error.what if isinstance(error, ArraysLost) else error
-        return LocaleLostError(f"{what}. The run cannot go back to an earlier step, because {self._lack}. {advice}")
+        return LocaleLostError(f"{what}. The run cannot go back to an earlier step, because {self._why_no_replica}. {advice}")
