@@ -15,7 +15,7 @@ Slot: TypeAlias = tuple[int, int]  # a box's number and a row: its own, or one t
 
 
 class Box(NamedTuple):
-    """`sources` are the numbers of earlier boxes."""
+    """One labelled node of the drawing. `sources` are the numbers of the earlier boxes that point to it."""
 
     title: str
     detail: str
@@ -24,21 +24,22 @@ class Box(NamedTuple):
     is_output: bool
 
 
-def drawn(boxes: Sequence[Box]) -> Html:
-    boxes = [box._replace(title=_cut(box.title), detail=_cut(box.detail)) for box in boxes]
+def draw(boxes: Sequence[Box]) -> Html:
+    """The boxes and their arrows as SVG. An arrow that spans rows gets an empty slot in each, to avoid the boxes."""
+    boxes = [box._replace(title=_truncate(box.title), detail=_truncate(box.detail)) for box in boxes]
     row_of = _rows(boxes)
-    links: dict[tuple[Slot, Slot], None] = {}
+    arrows: dict[tuple[Slot, Slot], None] = {}
     for number, box in enumerate(boxes):
         for source in box.sources:
             passed = [(source, row) for row in range(row_of[source], row_of[number])]
-            links.update(dict.fromkeys(pairwise([*passed, (number, row_of[number])])))
-    widths: dict[Slot, float] = {slot: 0 for link in links for slot in link}
+            arrows.update(dict.fromkeys(pairwise([*passed, (number, row_of[number])])))
+    widths: dict[Slot, float] = {slot: 0 for arrow in arrows for slot in arrow}
     for number, box in enumerate(boxes):
         widths[number, row_of[number]] = 16 + _LETTER * max(1.15 * len(box.title), len(box.detail))
-    middles = _middles(widths, list(links))
+    middles = _middles(widths, list(arrows))
 
     parts = []
-    for upper, lower in links:
+    for upper, lower in arrows:
         x, y, to_x, to_y = middles[upper], upper[1] * _ROW + _HEIGHT, middles[lower], lower[1] * _ROW
         if widths[lower]:
             to_x += max(-widths[lower] / 3, min(widths[lower] / 3, (x - to_x) / 4))
@@ -54,12 +55,12 @@ def drawn(boxes: Sequence[Box]) -> Html:
     return element("svg", *parts, xmlns="http://www.w3.org/2000/svg", font_family="sans-serif", **frame)
 
 
-def _cut(label: str) -> str:
+def _truncate(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 3] + "..."
 
 
 def _rows(boxes: Sequence[Box]) -> list[int]:
-    """Each box stands just above its first reader."""
+    """The row of each box: just above that of its first reader."""
     rows: list[int] = []
     for box in boxes:
         rows.append(1 + max((rows[source] for source in box.sources), default=-1))
@@ -69,15 +70,15 @@ def _rows(boxes: Sequence[Box]) -> list[int]:
     return rows
 
 
-def _middles(widths: dict[Slot, float], links: Sequence[tuple[Slot, Slot]]) -> dict[Slot, float]:
-    """Sweeps up and down, moving each slot towards its neighbours in the row before."""
+def _middles(widths: dict[Slot, float], arrows: Sequence[tuple[Slot, Slot]]) -> dict[Slot, float]:
+    """The x of each slot. It sweeps up and down, moving each slot towards its neighbours in the row before."""
     rows: dict[int, list[Slot]] = defaultdict(list)
     for slot in sorted(widths):
         rows[slot[1]].append(slot)
     middles = dict.fromkeys(widths, 0.0)
     for upwards in (False, True, False, True):
         neighbours = defaultdict(list)
-        for upper, lower in links:
+        for upper, lower in arrows:
             neighbours[upper if upwards else lower].append(lower if upwards else upper)
         for _, slots in sorted(rows.items(), reverse=upwards):
             wished = {slot: fmean(middles[other] for other in neighbours[slot] or [slot]) for slot in slots}

@@ -1,4 +1,4 @@
-"""Where the time goes."""
+"""`lg.profile`: the time that each op takes on each locale, as rows and as a table."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -24,14 +24,14 @@ class Row(NamedTuple):
 
 
 class Profile:
-    """What `profile` gives. Print it, or read its `rows`."""
+    """The timings of a `profile` block. Print it, or read its `rows`."""
 
     def __init__(self, stopwatch: Stopwatch) -> None:
         self._stopwatch = stopwatch
 
     @property
     def rows(self) -> list[Row]:
-        """One for each op and locale, the costliest first."""
+        """A `Row` for each op and locale, the costliest first."""
         self._stopwatch.collect()
         if not self._stopwatch.is_whole:
             raise ClusterError("a client closed with the times of its workers; open lg.profile() inside its block")
@@ -45,10 +45,10 @@ class Profile:
         """The first `limit` rows as text, with the totals of all of them."""
         if not (rows := self.rows):
             return _NOTHING
-        lines = [_COLUMNS, *(cells for cells, _ in _lines(rows, limit))]
+        lines = [_COLUMNS, *(texts for texts, _ in _lines(rows, limit))]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join(
-            "  ".join(cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(line))
+            "  ".join(text.ljust(widths[i]) if i < 2 else text.rjust(widths[i]) for i, text in enumerate(line))
             for line in lines
         )
 
@@ -59,13 +59,13 @@ class Profile:
         if not (rows := self.rows):
             return card("Profile", note(_NOTHING))
         *lines, (total, _) = _lines(rows, _MOST_SHOWN)
-        shown = [*((*cells, share_bar(share)) for cells, share in lines), (*total, "")]
+        shown = [*((*texts, share_bar(share)) for texts, share in lines), (*total, "")]
         rest = [note(f"The total includes {len(rows) - len(lines)} more rows.")] * (len(rows) > len(lines))
         return card("Profile", table(shown, (*_COLUMNS, ""), numbers=range(2, 6)), *rest)
 
 
 def _lines(rows: list[Row], limit: int | None) -> Iterator[tuple[tuple[str, ...], float]]:
-    """The cells and the share of the first `limit` rows, and then of the total."""
+    """The texts and the share of the time of the first `limit` rows, and then of the total."""
     forward, backward = sum(row.forward for row in rows), sum(row.backward for row in rows)
     for row in (*rows[:limit], Row("total", "", forward, backward, sum(row.calls for row in rows))):
         share = (row.forward + row.backward) / ((forward + backward) or 1)
@@ -74,6 +74,8 @@ def _lines(rows: list[Row], limit: int | None) -> Iterator[tuple[tuple[str, ...]
 
 
 class _Profiling(ModeScope):
+    """The context manager that `profile` returns. While it is open, plans time their kernels."""
+
     def __enter__(self) -> Profile:  # type: ignore[override]
         if PROFILING.stopwatch:
             raise ArgumentError("a profile is already being taken, and they do not nest")

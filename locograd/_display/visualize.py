@@ -1,4 +1,4 @@
-"""The graph behind some tensors, as boxes few enough to read."""
+"""`lg.visualize`: draws the graph behind some tensors, in few enough boxes to read."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from locograd._autodiff.loop import Loop
 from locograd._autodiff.names import display_name, is_backward_pass
 from locograd._base.errors import ArgumentError
 from locograd._base.markup import card, count_text, element
-from locograd._display.graph_layout import Box, drawn
+from locograd._display.graph_layout import Box, draw
 from locograd._graph import Node, topological
 from locograd._graph.bundle import Bundle, Member
 from locograd._ops.layout import Alias
@@ -22,7 +22,7 @@ _GROUPS = 12
 
 @dataclass(frozen=True, repr=False)
 class Picture:
-    """What `visualize` gives. A notebook shows it, and `svg` is the text of an SVG file."""
+    """What `visualize` returns. A notebook shows it, and `svg` is the text of an SVG file."""
 
     svg: str
     _caption: str
@@ -47,7 +47,7 @@ def visualize(*tensors: Tensor) -> Picture:
     """
     if not tensors:
         raise ArgumentError("visualize needs a tensor to draw")
-    outputs = [_behind_aliases(t._node if isinstance(t, Tensor) else node_of(t)) for t in tensors]
+    outputs = [_skip_to_leaf(t._node if isinstance(t, Tensor) else node_of(t)) for t in tensors]
     nodes, live = topological(outputs, _sources), locales_now()
     count = len(nodes) if len(nodes) <= _MOST_BOXES else _GROUPS
     groups = [nodes[i * len(nodes) // count : (i + 1) * len(nodes) // count] for i in range(count)]
@@ -55,28 +55,23 @@ def visualize(*tensors: Tensor) -> Picture:
     boxes, used = [], set()
     for i, group in enumerate(groups):
         layouts = {node.spec: node for node in group if not isinstance(node.op, Bundle)}
-        homes = sorted({at for node in layouts.values() if (found := chunk_placement(node, live)) for at in found[0]})
-        used.update(homes or [-1] * bool(layouts))
-        colours = tuple(map(colour_of, homes)) or (EVERYWHERE,) * bool(layouts)
+        places = sorted({at for node in layouts.values() if (found := chunk_placement(node, live)) for at in found[0]})
+        used.update(places or [-1] * bool(layouts))
+        colours = tuple(map(colour_of, places)) or (EVERYWHERE,) * bool(layouts)
         sources = sorted({number[source] for node in group for source in _sources(node)} - {i})
-        boxes.append(Box(*_described(group), colours, tuple(sources), any(node in outputs for node in group)))
+        boxes.append(Box(*_labels(group), colours, tuple(sources), any(node in outputs for node in group)))
 
     caption = count_text(len(nodes), "op") + f" in {count} groups" * (count < len(nodes))
     legend = [
         swatch(EVERYWHERE, "each locale that needs it") if at < 0 else swatch(colour_of(at), f"locale {live[at].name}")
         for at in sorted(used)
     ]
-    svg = drawn(boxes)
-    return Picture(
-        svg,
-        caption,
-        card(
-            caption, element("div", *legend, style="padding:2px 10px 8px"), element("div", svg, style="overflow-x:auto")
-        ),
-    )
+    svg = draw(boxes)
+    parts = element("div", *legend, style="padding:2px 10px 8px"), element("div", svg, style="overflow-x:auto")
+    return Picture(svg, caption, card(caption, *parts))
 
 
-def _behind_aliases(node: Node) -> Node:
+def _skip_to_leaf(node: Node) -> Node:
     """Of the aliases, only a leaf's is drawn."""
     while isinstance(node.op, Alias) and not node.owner:
         node = node.inputs[0]
@@ -84,10 +79,10 @@ def _behind_aliases(node: Node) -> Node:
 
 
 def _sources(node: Node) -> list[Node]:
-    """Python's numbers and the locations of files are left out."""
+    """The inputs to draw. Python's numbers and the locations of files are left out."""
     if isinstance(node.op, Alias) or (node.is_known and not node.tracked):
         return []
-    sources = map(_behind_aliases, node.inputs)
+    sources = map(_skip_to_leaf, node.inputs)
     return [x for x in sources if x.dtype.kind != "O" and (x.ndim or x.inputs)]
 
 
@@ -102,7 +97,7 @@ def _name(node: Node) -> str:
     return op.name
 
 
-def _described(group: Sequence[Node]) -> tuple[str, str]:
+def _labels(group: Sequence[Node]) -> tuple[str, str]:
     if len(group) > 1:
         common = Counter(map(_name, group)).most_common()
         listed = ", ".join(f"{name} x{count}" if count > 1 else name for name, count in common[:3])

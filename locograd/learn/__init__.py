@@ -1,4 +1,4 @@
-"""Nearest neighbours and UMAP, on tensors that may be cut across locales."""
+"""Nearest neighbours and UMAP, for data that may be chunked across locales."""
 
 from locograd.learn._neighbours import KNeighborsClassifier, KNeighborsRegressor, knn
 from locograd.learn._umap import umap

@@ -1,4 +1,4 @@
-"""Exact nearest neighbours, a block of distances at a time, and the predictions made from them."""
+"""Exact nearest neighbours, found one block of distances at a time, and the estimators that use them."""
 
 import math
 import operator
@@ -47,12 +47,12 @@ def knn(query: Any, data: Any, k: int, metric: str = "euclidean") -> tuple[Tenso
     blocks = -(-len(data) // max(k, min(2048, _BLOCK // columns)))
     length = max(k, -(-len(data) // blocks))
     rows = max(1, _BLOCK // max(length, k * columns, k * blocks))
-    query = _prepared(query.rechunk((rows, -1)), metric)
-    data = _prepared(data.rechunk((length, -1)), metric)
+    query = _prepare(query.rechunk((rows, -1)), metric)
+    data = _prepare(data.rechunk((length, -1)), metric)
 
     indices = _nearest(query.detach(), data.detach(), k, length, metric)
     # The distances of the chosen few are worked out again, so that only they have gradients.
-    distances = _between(query[:, None], lg.take(data, indices, 0), metric)
+    distances = _distances(query[:, None], lg.take(data, indices, 0), metric)
     order = lg.argsort(distances, 1)
     return lg.take_along_axis(distances, order, 1).astype(dtype), lg.take_along_axis(indices, order, 1)
 
@@ -64,7 +64,8 @@ def as_points(name: str, value: Any) -> Tensor:
     return points
 
 
-def _prepared(points: Tensor, metric: str) -> Tensor:
+def _prepare(points: Tensor, metric: str) -> Tensor:
+    """The points in float64: as indicators for Jaccard, and of unit length for cosines."""
     points = (points != 0 if metric == "jaccard" else points).astype(FLOAT64)
     if metric != "cosine":
         return points
@@ -96,7 +97,7 @@ def _jaccard(shared: Tensor, sizes: Tensor) -> Tensor:
     return (sizes - 2 * shared) / lg.maximum(sizes - shared, 1)
 
 
-def _between(x: Tensor, y: Tensor, metric: str) -> Tensor:
+def _distances(x: Tensor, y: Tensor, metric: str) -> Tensor:
     if metric == "euclidean":
         squares = lg.square(x - y).sum(-1)
         return lg.where(squares == 0, 0, lg.sqrt(squares))
@@ -106,7 +107,9 @@ def _between(x: Tensor, y: Tensor, metric: str) -> Tensor:
     return _jaccard(shared, x.sum(-1) + y.sum(-1))
 
 
-class _FromNeighbours:
+class _NeighboursEstimator:
+    """What the regressor and the classifier share. `fit` only remembers the data."""
+
     def __init__(self, n_neighbors: int = 5, *, metric: str = "euclidean") -> None:
         self.n_neighbors, self.metric = n_neighbors, metric
         self._known: tuple[Tensor, Tensor] | None = None
@@ -130,15 +133,19 @@ class _FromNeighbours:
         return lg.take(targets, knn(query, data, self.n_neighbors, self.metric)[1], 0)
 
 
-class KNeighborsRegressor(_FromNeighbours):
-    """Predicts the mean target of the nearest rows."""
+class KNeighborsRegressor(_NeighboursEstimator):
+    """Predicts the mean target of the `n_neighbors` nearest rows, as scikit-learn's does with uniform weights."""
 
     def predict(self, query: Any) -> Tensor:
+        """The mean target of the neighbours of each row of `query`."""
         return self._targets_near(query).mean(1)
 
 
-class KNeighborsClassifier(_FromNeighbours):
-    """Lets the nearest rows vote. Labels are integers from zero; `fit` reads them to find the largest."""
+class KNeighborsClassifier(_NeighboursEstimator):
+    """Predicts by a vote of the `n_neighbors` nearest rows, as scikit-learn's does with uniform weights.
+
+    Labels are integers from zero; `fit` reads them to find the largest.
+    """
 
     def _check(self, targets: Tensor) -> None:
         if targets.ndim != 1 or targets.dtype.kind not in "iub" or not targets.size:

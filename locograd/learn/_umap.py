@@ -8,7 +8,7 @@ import numpy as np
 from locograd import _functions as lg
 from locograd import random
 from locograd._base.errors import ArgumentError
-from locograd._tensor.compute import compute, persist
+from locograd._tensor.compute import persist
 from locograd._tensor.grad_mode import enable_grad
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
@@ -32,7 +32,7 @@ def umap(
     *,
     metric: str = "euclidean",
 ) -> Tensor:
-    """A float32 layout of the rows of `data` in which neighbours stay close. It is computed now.
+    """Embed the rows of `data` by UMAP, in a float32 layout in which neighbours stay close. It is computed at once.
 
     Parameters
     ----------
@@ -60,7 +60,7 @@ def umap(
     with STREAM.seeded(seed), enable_grad():
         neighbours, weights, degrees = _graph(points, n_neighbors, metric)
         layout = _principal_components(points, n_components).rechunk((_ROWS, -1)).persist().requires_grad_()
-        optimizer, curve = Adam([layout]), _curve(min_dist)
+        optimizer, curve = Adam([layout]), _fit_curve(min_dist)
         for step in range(steps):
             optimizer.lr = _FIRST_RATE * (1 - step / steps)
             optimizer.zero_grad()
@@ -97,13 +97,12 @@ def _principal_components(points: Tensor, count: int) -> Tensor:
     for _ in range(6):
         basis = np.linalg.qr((centred.T @ (centred @ basis)).compute())[0]
     scores = centred @ np.pad(basis, ((0, 0), (0, count)))[:, :count]
-    (extent,) = compute(abs(scores).max())
-    return (scores * (10 / (float(extent) or 1)) + random.normal(0, 1e-3, scores.shape, chunks=scores.chunks)).astype(
-        "float32"
-    )
+    extent = abs(scores).max().item()
+    jitter = random.normal(0, 1e-3, scores.shape, chunks=scores.chunks)
+    return (scores * (10 / (extent or 1)) + jitter).astype("float32")
 
 
-def _curve(min_dist: float) -> tuple[float, float]:
+def _fit_curve(min_dist: float) -> tuple[float, float]:
     """`a` and `b` for which ``1 / (1 + a * d ** (2 * b))`` is nearest to a flat top with an exponential tail."""
     d = np.linspace(0, 3, 300)[1:]
     wanted, guess = np.exp(-np.maximum(d - min_dist, 0)), np.array([0.0, 1.0])

@@ -1,4 +1,4 @@
-"""Networks in the JSON format of dlprimitives."""
+"""Networks in the JSON format of dlprimitives. `NetConfig` writes a description, and `load` makes a module of one."""
 
 from locograd.netconfig._config import NetConfig
 from locograd.netconfig._network import Network, load

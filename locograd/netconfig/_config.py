@@ -12,7 +12,7 @@ from locograd.netconfig._operators import OPERATORS
 
 
 class NetConfig:
-    """A network's description, for `load`.
+    """Builds the JSON description of a network, one operator at a time, for `load`.
 
     Examples
     --------
@@ -59,26 +59,23 @@ class NetConfig:
         name = name or next(free for i in range(len(taken) + 1) if (free := f"{op}_{i}") not in taken)
         if inputs is None:
             inputs = [] if op == "Parameter" else self._latest()
-        operator: dict[str, Any] = {
-            "name": name,
-            "type": op,
-            "inputs": _names(inputs),
-            "outputs": _names(outputs or name),
-        }
+        written = _names(outputs or name)
+        operator = {"name": name, "type": op, "inputs": _names(inputs), "outputs": written}
         extras = {"options": dict(options or {}), "params": _names(params or ()), "frozen": frozen}
         self._operators.append(operator | {key: value for key, value in extras.items() if value})
-        return str(operator["outputs"][0])
+        return str(written[0])
 
     def set_outputs(self, outputs: str | Sequence[str | Mapping[str, Any]]) -> None:
-        """Names, or ``{"name": ..., "loss_weight": ...}``. The default is the last operator's output."""
+        """Choose the outputs: names, or ``{"name": ..., "loss_weight": ...}``. The default is the last operator's."""
         self._outputs = _names(outputs)
 
     def to_json(self) -> str:
+        """The description as JSON text."""
         outputs = self._latest() if self._outputs is None else self._outputs
-        document = {"inputs": self._inputs, "outputs": outputs, "operators": self._operators}
-        return as_json(document)
+        return as_json({"inputs": self._inputs, "outputs": outputs, "operators": self._operators})
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the description to a JSON file, whole or not at all."""
         target = Path(path).expanduser()
         make_folders(target.parent)
         with atomic_write(target) as draft:

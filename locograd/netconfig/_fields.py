@@ -27,7 +27,7 @@ def _is_integer(value: Any, least: int) -> bool:
 
 
 class Fields:
-    """`place` says in errors whose fields they are."""
+    """A JSON object with typed getters. It notes the keys asked for, to report the rest. `place` names it in errors."""
 
     def __init__(self, values: Any, place: str) -> None:
         if not isinstance(values, dict):

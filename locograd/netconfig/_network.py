@@ -20,6 +20,8 @@ _LARGEST_FILE = 16 << 20
 
 
 class _Operator:
+    """One checked entry of a description's "operators": its function, the names of its operands, and its options."""
+
     def __init__(self, description: Any, number: int) -> None:
         self.fields = fields = Fields(description, f"operator {number}")
         self.name = fields.text("name")
@@ -36,7 +38,7 @@ class _Operator:
 
 
 class Network(Module):
-    """A network made by `load`. Called with its inputs in order, it gives its one output or a tuple of them.
+    """The module that `load` returns. Called with its inputs in order, it gives its one output or a tuple of them.
 
     Attributes
     ----------
@@ -64,7 +66,7 @@ class Network(Module):
         self._check_names()
         self._is_built = False
         examples = [zeros(item.integers("shape", 0), item.dtype(), chunks=-1) for item in inputs]
-        self._run(examples, training=False)
+        self._record(examples, training=False)
         self._is_built = True
         self._check_keys([*inputs, *outputs], [ignore] if isinstance(ignore, str) else list(ignore))
 
@@ -77,7 +79,7 @@ class Network(Module):
         """Every input, intermediate tensor and output by its name. A name that is used again has its last value."""
         if len(inputs) != len(self.input_names):
             raise ArgumentError(f"the network takes {', '.join(self.input_names)}, but got {len(inputs)} inputs")
-        return self._run([x if isinstance(x, Tensor) else Tensor(node_of(x)) for x in inputs], self.training)
+        return self._record([x if isinstance(x, Tensor) else Tensor(node_of(x)) for x in inputs], self.training)
 
     def loss(self, *inputs: Any) -> Tensor:
         """The weighted sum of the outputs that are losses."""
@@ -90,19 +92,18 @@ class Network(Module):
     def extra_repr(self) -> str:
         return f"{', '.join(self.input_names)} -> {', '.join(self.output_names)}; {len(self._operators)} operators"
 
-    def _run(self, inputs: list[Tensor], training: bool) -> dict[str, Tensor]:
+    def _record(self, inputs: list[Tensor], training: bool) -> dict[str, Tensor]:
         tensors = dict(zip(self.input_names, inputs, strict=True))
         for operator in self._operators:
             operands = [tensors[name] for name in operator.inputs]
             freezes = operator.frozen and not self._is_built
             parameters = Parameters(self, operator.name, operator.parameter_names, freezes, training)
             try:
-                result = operator.function(operator.options, parameters, *operands)
+                tensors[operator.output] = operator.function(operator.options, parameters, *operands)
             except FormatError:
                 raise
             except (LocogradError, OverflowError) as error:
                 raise (type(error) if self._is_built else FormatError)(f"operator {operator.name!r}: {error}") from None
-            tensors[operator.output] = result
         return tensors
 
     def _check_names(self) -> None:
@@ -131,7 +132,7 @@ class Network(Module):
 def load(
     path_or_dict: str | os.PathLike[str] | Mapping[str, Any] | NetConfig, *, ignore: str | Iterable[str] = ()
 ) -> Network:
-    """A module with fresh weights, from a JSON file, its parsed content, or a `NetConfig`.
+    """Make a module with fresh weights from a description: a JSON file, its parsed content, or a `NetConfig`.
 
     Unknown keys are refused, except those that `ignore` gives as names or globs.
     """
@@ -140,27 +141,27 @@ def load(
             text = path_or_dict.to_json() if isinstance(path_or_dict, NetConfig) else as_json(dict(path_or_dict))
         except RecursionError:
             raise FormatError(f"the network cannot be read: {TOO_DEEP}") from None
-        return Network(_parsed(text, "the network"), ignore)
+        return Network(_parse(text, "the network"), ignore)
     path = Path(path_or_dict).expanduser()
     if not path.is_file():
         raise MissingDataError(f"there is no file {path}")
     if (size := path.stat().st_size) > _LARGEST_FILE:
         raise FormatError(f"{path} has {size:,} bytes, and the limit for a network is {_LARGEST_FILE >> 20} MiB")
-    document = _parsed(path.read_bytes(), str(path))
+    document = _parse(path.read_bytes(), str(path))
     try:
         return Network(document, ignore)
     except FormatError as error:
         raise FormatError(f"cannot load {path}: {error}") from None
 
 
-def _parsed(content: str | bytes, name: str) -> Any:
+def _parse(content: str | bytes, name: str) -> Any:
     try:
-        return parse_json(content, object_pairs_hook=_once_each)
+        return parse_json(content, object_pairs_hook=_refuse_repeated_keys)
     except ValueError as error:
         raise FormatError(f"{name} is not JSON that can be read: {error}") from None
 
 
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
         if values.setdefault(key, value) is not value and values[key] != value:

@@ -21,11 +21,11 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _activated(options: Fields, x: Tensor) -> Tensor:
+def _activate(options: Fields, x: Tensor) -> Tensor:
     return _ACTIVATIONS[options.choice("activation", _ACTIVATIONS, "identity")](x)
 
 
-def _flat(x: Tensor) -> Tensor:
+def _flatten(x: Tensor) -> Tensor:
     return x.reshape(len(x), math.prod(x.shape[1:]))
 
 
@@ -37,10 +37,10 @@ def _channels(x: Tensor, groups: int = 1) -> int:
 
 
 def _inner_product(options: Fields, parameters: Parameters, x: Tensor) -> Tensor:
-    x, outputs = _flat(x), options.integer("outputs")
+    x, outputs = _flatten(x), options.integer("outputs")
     weight = parameters.get(0, (outputs, x.shape[1]), fan_in=x.shape[1])
     bias = parameters.get(1, (outputs,), fan_in=x.shape[1]) if options.flag("bias", True) else None
-    return _activated(options, F.linear(x, weight, bias))
+    return _activate(options, F.linear(x, weight, bias))
 
 
 def _convolution(options: Fields, parameters: Parameters, x: Tensor, *, transposed: bool = False) -> Tensor:
@@ -55,8 +55,8 @@ def _convolution(options: Fields, parameters: Parameters, x: Tensor, *, transpos
     bias = parameters.get(1, (outward,), fan_in=fan_in) if options.flag("bias", True) else None
     if transposed:
         extra = options.pair("output_pad", 0, 0)
-        return _activated(options, F.conv_transpose2d(x, weight, bias, stride, padding, extra, groups, dilation))
-    return _activated(options, F.conv2d(x, weight, bias, stride, padding, dilation, groups))
+        return _activate(options, F.conv_transpose2d(x, weight, bias, stride, padding, extra, groups, dilation))
+    return _activate(options, F.conv2d(x, weight, bias, stride, padding, dilation, groups))
 
 
 def _batch_norm(options: Fields, parameters: Parameters, x: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def _elementwise(options: Fields, _: Parameters, x: Tensor, y: Tensor) -> Tensor
     functions = {"sum": lg.add, "prod": lg.multiply, "max": lg.maximum}
     factors = options.number("coef1", 1), options.number("coef2", 1)
     terms = (term if factor == 1 else term * factor for term, factor in zip((x, y), factors, strict=True))
-    return _activated(options, reduce(functions[options.choice("operation", functions, "sum")], terms))
+    return _activate(options, reduce(functions[options.choice("operation", functions, "sum")], terms))
 
 
 def _labels(labels: Tensor) -> Tensor:
@@ -150,7 +150,7 @@ OPERATORS: dict[str, tuple[Callable[..., Tensor], int | None]] = {
     "BatchNorm": (_batch_norm, 1),
     "Pooling2D": (_pooling, 1),
     "GlobalPooling": (_global_pooling, 1),
-    "Activation": (lambda o, _, x: _activated(o, x), 1),
+    "Activation": (lambda o, _, x: _activate(o, x), 1),
     "Elementwise": (_elementwise, 2),
     "Softmax": (lambda o, _, x: (F.log_softmax if o.flag("log", False) else F.softmax)(x, 1), 1),
     "SoftmaxWithLoss": (lambda o, _, x, labels: F.cross_entropy(x, _labels(labels)), 2),
@@ -159,7 +159,7 @@ OPERATORS: dict[str, tuple[Callable[..., Tensor], int | None]] = {
     "Reduction": (_reduction, 1),
     "Concat": (lambda o, _, *parts: lg.concatenate(parts, o.axis("dim", 1)), None),
     "Slice": (_slice, 1),
-    "Flatten": (lambda o, _, x: _flat(x), 1),
+    "Flatten": (lambda o, _, x: _flatten(x), 1),
     "Squeeze": (lambda o, _, x: x.squeeze((o.integers("dims") if "dims" in o else ()) or None), 1),
     "Reshape": (_reshape, 1),
     "Threshold": (lambda o, _, x: (x > o.number("threshold", 0)).astype(x.dtype), 1),

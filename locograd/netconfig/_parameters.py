@@ -13,7 +13,7 @@ from locograd.nn._layer import uniform_parameter
 
 @dataclass
 class Parameters:
-    """Those that the operator first asks for are made."""
+    """Gives one operator its parameters by index, and adds each to the network the first time it is asked for."""
 
     network: Module
     operator: str

@@ -1,4 +1,10 @@
-"""Layers and models, spelled as in PyTorch."""
+"""Neural network layers, with the names, arguments, defaults and parameter layouts of `torch.nn`.
+
+Every layer differs from PyTorch's in these ways; its own docstring gives any others. Any axis of an input may be
+chunked, and the result does not depend on that. A layer takes no `device`: see `Module.to` and `Module.shard`.
+Parameters are float32 unless `dtype` is given, and a layer computes in their dtype, whatever the input's.
+`inplace` makes no difference. In the source, start at `Module`; the layers in `_modules` call `functional`.
+"""
 
 from locograd.nn import functional, init, utils
 from locograd.nn._module import Module
@@ -22,23 +28,12 @@ from locograd.nn._modules._activation import (
     Softplus,
     Tanh,
 )
-from locograd.nn._modules._attention import ByteEmbedding, MultiheadAttention, TransformerBlock
+from locograd.nn._modules._attention import MultiheadAttention, TransformerBlock
 from locograd.nn._modules._containers import ModuleDict, ModuleList, ParameterList, Sequential
-from locograd.nn._modules._convolution import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AvgPool1d,
-    AvgPool2d,
-    Conv1d,
-    Conv2d,
-    ConvTranspose1d,
-    ConvTranspose2d,
-    MaxPool1d,
-    MaxPool2d,
-    Upsample,
-)
-from locograd.nn._modules._embedding import Embedding
-from locograd.nn._modules._linear import Dropout, Dropout2d, Flatten, Identity, Linear, Unflatten
+from locograd.nn._modules._convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from locograd.nn._modules._dropout import Dropout, Dropout2d
+from locograd.nn._modules._embedding import ByteEmbedding, Embedding
+from locograd.nn._modules._linear import Identity, Linear
 from locograd.nn._modules._loss import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -52,7 +47,16 @@ from locograd.nn._modules._loss import (
 )
 from locograd.nn._modules._mamba import EmpyrealmCore, Mamba3
 from locograd.nn._modules._normalisation import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from locograd.nn._modules._pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    MaxPool1d,
+    MaxPool2d,
+)
 from locograd.nn._modules._recurrent import GRU, LSTM, RNN
+from locograd.nn._modules._resizing import Flatten, Unflatten, Upsample
 from locograd.nn._parameter import Parameter
 
 __all__ = [

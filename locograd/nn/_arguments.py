@@ -1,4 +1,4 @@
-"""What the layers' functions do with their arguments."""
+"""Checks and conversions of arguments, shared by the layers and their functions."""
 
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -9,14 +9,14 @@ from locograd._base.dtypes import FLOAT32, FLOATS, DType, accumulator
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._graph import Node
 from locograd._ops.movement.shape import reshape
-from locograd._ops.nn.sliding import Pair
+from locograd._ops.nn.sliding import Pair, Sliding
 from locograd._tensor.tensor import Tensor, node_of
 
 Size: TypeAlias = int | Sequence[int]
 
 
 def to_working_dtype(input: Any, like: Any = None) -> tuple[Tensor, DType]:
-    """`input` in the dtype to work in, and the dtype of the result: that of `like`, or its own, or float32."""
+    """`input` in the dtype to compute in, and the dtype of the result: that of `like`, or its own, or float32."""
     x = node_of(input)
     dtype = x.dtype if like is None else node_of(like).dtype
     dtype = dtype if dtype in FLOATS else FLOAT32
@@ -44,6 +44,10 @@ def as_pair(name: str, size: Size, least: int = 1) -> Pair:
     return first, second
 
 
+def sliding_window(kernel: Pair, stride: Size, padding: Size, dilation: Size) -> Sliding:
+    return Sliding(kernel, as_pair("stride", stride), as_pair("padding", padding, 0), as_pair("dilation", dilation))
+
+
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in list(choices):
         raise ArgumentError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}")
@@ -55,13 +59,14 @@ def check_probability(name: str, value: float) -> None:
 
 
 def as_images(name: str, x: Node) -> Node:
+    """`x` with a batch axis, which is added if it has none."""
     if x.ndim not in (3, 4):
         raise ShapeError(f"{name}: input {x.shape} is not (batch, channels, height, width), with or without the batch")
     return reshape(x, (1,) * (4 - x.ndim) + x.shape)
 
 
 def apply_as_2d(name: str, input: Any, of_images: Callable[[Tensor], Tensor]) -> Tensor:
-    """A function of images, applied to signals."""
+    """Apply a 2-d function to ``(batch, channels, length)``, as if to images that are one pixel high."""
     x = node_of(input)
     if x.ndim not in (2, 3):
         raise ShapeError(f"{name}: input {x.shape} is not (batch, channels, length), with or without the batch")

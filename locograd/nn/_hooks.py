@@ -1,11 +1,11 @@
-"""Functions that watch or change a module's calls."""
+"""Forward hooks: functions that watch or change a module's calls."""
 
 from collections.abc import Callable
 from typing import Any, Self
 
 
 class Hook:
-    """A function that a module calls around `forward`, until `remove` or the end of a ``with`` block."""
+    """The handle of a registered hook, like PyTorch's `RemovableHandle`. A ``with`` block removes it at its end."""
 
     def __init__(self, module: object, kind: str, function: Callable[..., Any]) -> None:
         self._function, self._module, self._kind = function, module, kind

@@ -1,4 +1,4 @@
-"""What the built-in layers share: how they are printed, and how their weights start."""
+"""What the built-in layers share: their repr, and PyTorch's default initialisation."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from locograd.nn._parameter import Parameter
 
 
 class Layer(Module):
-    """A built-in module, which shows its options when printed."""
+    """A built-in module, whose repr lists its options."""
 
     def extra_repr(self) -> str:
         shown = (

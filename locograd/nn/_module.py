@@ -1,4 +1,4 @@
-"""The base of layers and models."""
+"""`Module`, the base class of layers and models."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
@@ -28,12 +28,29 @@ class UnknownNameError(ArgumentError, AttributeError):
 
 
 class UnmatchedKeys(NamedTuple):
+    """What `Module.load_state_dict` returns: the names that only the module, or only the state, has."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 
 
 class Module:
-    """A layer or a model. Assign parameters and modules to its attributes, and write `forward`."""
+    """The base class of layers and models: assign parameters and modules to attributes, and write `forward`.
+
+    Unlike PyTorch's, it raises if a plain list or dict hides layers from training, its `state_dict` is a snapshot,
+    and it has no backward hooks. It is placed with `shard` and `to`, and saved with `save`; it cannot be pickled.
+
+    Examples
+    --------
+    >>> class Affine(lg.nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.scale = lg.nn.Parameter([2.0, 3.0])
+    ...     def forward(self, x):
+    ...         return self.scale * x + 1
+    >>> Affine()(lg.ones(2)).tolist()
+    [3.0, 4.0]
+    """
 
     training = True
     _buffer_names: tuple[str, ...] = ()
@@ -41,14 +58,15 @@ class Module:
     _never_half: tuple[str, ...] = ()  # buffers that stay in float32
     _hooks_before: tuple[Hook, ...] = ()
     _hooks_after: tuple[Hook, ...] = ()
-    _home: _sharding.Home = None
+    _placement: _sharding.Placement = None
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
+        """Record the output for these inputs. Call the module itself, rather than this, so that its hooks run."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        if home := _sharding.home_of(vars(self), self._home):
-            inputs, options = _sharding.brought((inputs, options), home)
+        if placement := _sharding.placement_of(vars(self), self._placement):
+            inputs, options = _sharding.move_inputs((inputs, options), placement)
         for hook in self._hooks_before:
             if (changed := hook(self, inputs)) is not None:
                 inputs = changed if isinstance(changed, tuple) else (changed,)
@@ -62,7 +80,7 @@ class Module:
         return output
 
     def _is_built_in(self) -> bool:
-        """Whether a call runs none of the user's lines."""
+        """Whether a call runs none of the user's code, so that all its ops can be traced to the one calling line."""
         return getattr(self.forward, "__module__", "").startswith("locograd.") and not any(
             map(callable, vars(self).values())
         )
@@ -84,9 +102,11 @@ class Module:
         setattr(self, name, value)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Add a parameter, as assigning it to the attribute `name` does."""
         setattr(self, name, param)
 
     def add_module(self, name: str, module: "Module | None") -> None:
+        """Add a child module, as assigning it to the attribute `name` does."""
         if module is not None and not isinstance(module, Module):
             raise UnsupportedTypeError(f"{type(self).__name__} takes modules, and {module!r} is not one")
         if not name or "." in name or hasattr(type(self), name):
@@ -113,15 +133,15 @@ class Module:
         self._buffer_names = tuple(other for other in self._buffer_names if other != name)
         self._unsaved -= {name}
 
-    # Walking. What is shared appears once, under its first name, unless `remove_duplicate` is false.
-
     def _children(self) -> dict[str, "Module"]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
-        return _listed(self._children().items())
+        """The modules that are attributes of this one, with their names."""
+        return _iterate(self._children().items())
 
     def children(self) -> Iterator["Module"]:
+        """The modules that are attributes of this one."""
         return (child for _, child in self.named_children())
 
     def _tree(self, path: str = "", above: tuple[int, ...] = ()) -> list[tuple[str, "Module"]]:
@@ -130,14 +150,15 @@ class Module:
         tree = [(path, self)]
         for name, value in vars(self).items():
             if isinstance(value, Module):
-                tree += value._tree(_joined(path, name), (*above, id(self)))
+                tree += value._tree(_dotted(path, name), (*above, id(self)))
         return tree
 
     def named_modules(self, *, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, "Module"]]:
-        """This module and all within it, by dotted name."""
-        return _listed(self._tree(prefix), remove_duplicate)
+        """This module and all within it, by dotted name. A shared one comes once, unless not `remove_duplicate`."""
+        return _iterate(self._tree(prefix), remove_duplicate)
 
     def modules(self) -> Iterator["Module"]:
+        """This module and all within it."""
         return (module for _, module in self.named_modules())
 
     def _named_tensors(self, saved_only: bool = False) -> Iterator[tuple[str, Tensor]]:
@@ -145,48 +166,55 @@ class Module:
             own = [name for name, value in vars(module).items() if isinstance(value, Parameter)]
             for name in (*own, *module._buffer_names):
                 if (value := getattr(module, name)) is not None and not (saved_only and name in module._unsaved):
-                    yield _joined(path, name), value
+                    yield _dotted(path, name), value
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
+        """The parameters, by dotted name. A shared one comes once, unless not `remove_duplicate`."""
         modules = self._tree(prefix) if recurse else [(prefix, self)]
         found = [
-            (_joined(path, name), value)
+            (_dotted(path, name), value)
             for path, module in modules
             for name, value in vars(module).items()
             if isinstance(value, Parameter)
         ]
         if recurse:
-            refuse_unregistered(modules, each_step=True)
-        return _listed(found, remove_duplicate)
+            refuse_unregistered(modules, Module, each_step=True)
+        return _iterate(found, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """The parameters, each once; without `recurse`, only this module's own."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
+        """The buffers, by dotted name. A shared one comes once, unless not `remove_duplicate`."""
         modules = self._tree(prefix) if recurse else [(prefix, self)]
         found = [
-            (_joined(path, name), value)
+            (_dotted(path, name), value)
             for path, module in modules
             for name in module._buffer_names
             if (value := getattr(module, name)) is not None
         ]
-        return _listed(found, remove_duplicate)
+        return _iterate(found, remove_duplicate)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The buffers, each once; without `recurse`, only this module's own."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def get_submodule(self, target: str) -> "Module":
-        return _found(self, "module", target, self._tree())
+        """The module with the dotted name `target`."""
+        return _look_up(self, "module", target, self._tree())
 
     def get_parameter(self, target: str) -> Parameter:
-        return _found(self, "parameter", target, self.named_parameters(remove_duplicate=False))
+        """The parameter with the dotted name `target`."""
+        return _look_up(self, "parameter", target, self.named_parameters(remove_duplicate=False))
 
     def get_buffer(self, target: str) -> Tensor:
-        return _found(self, "buffer", target, self.named_buffers(remove_duplicate=False))
+        """The buffer with the dotted name `target`."""
+        return _look_up(self, "buffer", target, self.named_buffers(remove_duplicate=False))
 
     def apply(self, fn: Callable[["Module"], object]) -> Self:
         """Call `fn` on every module within this one, and then on this one."""
@@ -206,14 +234,12 @@ class Module:
         """
         return summarise(self, inputs)
 
-    # State
-
     def state_dict(self) -> dict[str, Tensor]:
         """A snapshot of the parameters and buffers: later steps do not change it. Nothing is fetched."""
         return {name: value.detach(copy=True) for name, value in self._saved_tensors().items()}
 
     def _saved_tensors(self) -> dict[str, Tensor]:
-        refuse_unregistered(self._tree())
+        refuse_unregistered(self._tree(), Module)
         return dict(self._named_tensors(saved_only=True))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
@@ -238,7 +264,7 @@ class Module:
         if strict:
             problems += [f"{name} is missing" for name in keys.missing_keys]
             problems += [f"{name} is unexpected" for name in keys.unexpected_keys]
-        if problems := problems or _disagreeing_ties(own, state):
+        if problems := problems or _conflicting_ties(own, state):
             raise ArgumentError(f"the state does not fit this {type(self).__name__}: {'; '.join(problems)}")
         loaded = [
             (value, tensor(state[name], value.dtype, chunks=value.chunks))
@@ -269,7 +295,7 @@ class Module:
         return self
 
     def shard(self, layouts: Mapping[str, Any]) -> Self:
-        """Cut parameters, and so their gradients and optimizer state, across the locales.
+        """Shard parameters, and so their gradients and optimizer state, across the locales.
 
         `layouts` maps names, or globs such as ``"*.weight"``, to chunks in any form that Dask takes. Later keys win.
         """
@@ -277,32 +303,37 @@ class Module:
         return self
 
     def to(self, locale: LocaleChoice) -> Self:
-        """Pin it, in place, to a locale or over several; None unpins it. Inputs then come to it when it is called."""
-        home = locale_names(locale)
-        _sharding.move((value for _, value in self._named_tensors()), home)
+        """Pin it, in place, to a locale or across several; None unpins it. Its inputs then move there at each call."""
+        placement = locale_names(locale)
+        _sharding.pin((value for _, value in self._named_tensors()), placement)
         for module in self.modules():
-            module._home = home
+            module._placement = placement
         return self
 
     def train(self, mode: bool = True) -> Self:
+        """Put it and all modules within it in training mode, which dropout and BatchNorm follow."""
         self.training = mode
         for child in self.children():
             child.train(mode)
         return self
 
     def eval(self) -> Self:
-        refuse_unregistered(self._tree(), each_step=True, state=False)
+        """Put it and all modules within it in evaluation mode."""
+        refuse_unregistered(self._tree(), Module, each_step=True, state=False)
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze all parameters."""
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the parameters' gradients, or without `set_to_none` make them zeros."""
         clear_gradients(self.parameters(), set_to_none)
 
     def extra_repr(self) -> str:
+        """The options to show in its repr."""
         return ""
 
     def __repr__(self) -> str:
@@ -315,23 +346,27 @@ class Module:
     # PyTorch's spellings of `astype`. They come last, since `float` hides the built-in from here on.
 
     def double(self) -> Self:
+        """``astype("float64")``."""
         return self.astype("float64")
 
     def half(self) -> Self:
+        """``astype("float16")``."""
         return self.astype("float16")
 
     def bfloat16(self) -> Self:
+        """``astype(lg.bfloat16)``."""
         return self.astype(bfloat16)
 
     def float(self) -> Self:
+        """``astype("float32")``."""
         return self.astype(FLOAT32)
 
 
-def _joined(path: str, name: str) -> str:
+def _dotted(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _listed(named: Iterable[tuple[str, _T]], once: bool = True) -> Iterator[tuple[str, _T]]:
+def _iterate(named: Iterable[tuple[str, _T]], once: bool = True) -> Iterator[tuple[str, _T]]:
     seen = set()
     for name, value in named:
         if not once or id(value) not in seen:
@@ -339,15 +374,15 @@ def _listed(named: Iterable[tuple[str, _T]], once: bool = True) -> Iterator[tupl
             yield name, value
 
 
-def _found(module: Module, kind: str, target: str, named: Iterable[tuple[str, _T]]) -> _T:
+def _look_up(module: Module, kind: str, target: str, named: Iterable[tuple[str, _T]]) -> _T:
     for name, value in named:
         if name == target:
             return value
     raise UnknownNameError(f"this {type(module).__name__} has no {kind} {target!r}")
 
 
-def _disagreeing_ties(own: Mapping[str, Tensor], state: Mapping[str, Any]) -> list[str]:
-    """Of two values for one tensor, the later would silently win."""
+def _conflicting_ties(own: Mapping[str, Tensor], state: Mapping[str, Any]) -> list[str]:
+    """A complaint for each tied tensor that `state` has two values for, of which the later would silently win."""
     firsts: dict[int, str] = {}
     problems = []
     for name, value in own.items():

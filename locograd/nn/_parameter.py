@@ -1,4 +1,4 @@
-"""The tensors that modules train."""
+"""`Parameter`, the tensor that a module trains."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +11,17 @@ from locograd._tensor.tensor import Tensor
 
 
 class Parameter(Tensor):
-    """A tensor that a module trains: float32 by default, and on every locale unless it has `chunks` or a `locale`."""
+    """A tensor that is trained and saved with the `Module` that it is assigned to.
+
+    Unlike PyTorch's, it takes any array as `data`, and converts it to float32 unless `dtype` is given.
+
+    Parameters
+    ----------
+    chunks : optional
+        How to shard it across the locales, in any form that Dask takes. One chunk is replicated on all of them.
+    locale : Locale or list of Locale, optional
+        Where to pin it.
+    """
 
     __slots__ = ()
 
@@ -29,7 +39,7 @@ class Parameter(Tensor):
         self.requires_grad, self._is_state = requires_grad, True
         if not requires_grad:
             self._point_at(self._node)  # the first step that uses it computes it for good
-        STATE[id(self)] = self  # one that is made of a persisted tensor comes home with the others, trained or not
+        STATE[id(self)] = self  # so that even an untrained one is fetched before its cluster closes
 
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:

@@ -1,4 +1,4 @@
-"""Model parallelism: cutting a module's parameters across locales, and putting modules on locales."""
+"""Model parallelism: sharding a module's parameters across locales, and pinning modules to locales."""
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -12,13 +12,13 @@ from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._tensor.evaluation import from_array
 from locograd._tensor.tensor import Tensor
 
-Home = tuple[str, ...] | None
+Placement = tuple[str, ...] | None
 
 _LISTED = 20
 
 
 def shard(parameters: Mapping[str, Tensor], layouts: Mapping[str, Any]) -> None:
-    """Cuts the parameters whose names match a key of `layouts`. On an error, nothing changes."""
+    """Rechunk the parameters whose names match a key of `layouts`. On an error, nothing changes."""
     if not isinstance(layouts, Mapping) or not all(isinstance(pattern, str) for pattern in layouts):
         raise ArgumentError(f"shard takes a dict from parameters' names, or globs, to chunks; not {layouts!r}")
     chosen: dict[Tensor, Chunks] = {}
@@ -32,43 +32,49 @@ def shard(parameters: Mapping[str, Tensor], layouts: Mapping[str, Any]) -> None:
             try:
                 chosen[parameter] = as_chunks(chunks, parameter.shape, parameter.dtype)
             except (ShapeError, IndexError) as error:
-                raise ShapeError(f"shard: {name}, of shape {parameter.shape}, cannot be cut so: {error}") from None
+                raise ShapeError(f"shard: {name}, of shape {parameter.shape}, cannot be chunked so: {error}") from None
     for parameter, splits in chosen.items():
         _lay_out(parameter, splits, parameter._node.spec.locales)
 
 
-def move(tensors: Iterable[Tensor], home: Home) -> None:
+def pin(tensors: Iterable[Tensor], placement: Placement) -> None:
     for tensor in tensors:
-        _lay_out(tensor, tensor.chunks, home)
+        _lay_out(tensor, tensor.chunks, placement)
 
 
-def _lay_out(tensor: Tensor, chunks: Chunks, home: Home) -> None:
-    spec = Spec.of(tensor.shape, tensor.dtype, chunks, home)
+def _lay_out(tensor: Tensor, chunks: Chunks, placement: Placement) -> None:
+    spec = Spec.of(tensor.shape, tensor.dtype, chunks, placement)
     if spec is not tensor._node.spec:
-        tensor._point_at(_recut(detach(tensor._node), spec))
+        tensor._point_at(_rechunk(detach(tensor._node), spec))
         tensor.grad = tensor.grad
 
 
-def _recut(node: Node, spec: Spec) -> Node:
+def _rechunk(node: Node, spec: Spec) -> Node:
     value = skip_aliases(node).payload
     if isinstance(value, DistributedArray) and len(arrays := value.arrays or {}) == 1:
         return from_array(next(iter(arrays.values())), spec)  # or each locale would be sent all of it
     return with_layout(node, spec.chunks, spec.locales)
 
 
-def home_of(attributes: Mapping[str, Any], fallback: Home) -> Home:
-    """Where a module runs: where its own state is pinned, if that is one place."""
-    homes = {value._node.spec.locales for value in attributes.values() if isinstance(value, Tensor) and value._is_state}
-    pinned = homes - {None}
-    return fallback if not homes else pinned.pop() if len(pinned) == 1 else None
+def placement_of(attributes: Mapping[str, Any], fallback: Placement) -> Placement:
+    """The locales that a module runs on: those that its own state is pinned to, if they all agree."""
+    placements = {
+        value._node.spec.locales for value in attributes.values() if isinstance(value, Tensor) and value._is_state
+    }
+    pinned = placements - {None}
+    return fallback if not placements else pinned.pop() if len(pinned) == 1 else None
 
 
-def brought(value: Any, home: Home) -> Any:
-    """The tensors in a module's arguments, at its home. Otherwise larger inputs would draw the weights to them."""
+def move_inputs(value: Any, placement: Placement) -> Any:
+    """Move the tensors in a module's arguments to its locales. Otherwise larger inputs would draw the weights away."""
     if isinstance(value, Tensor):
-        return value if value._node.spec.locales == home else Tensor(with_layout(value._node, value.chunks, home))
+        return (
+            value
+            if value._node.spec.locales == placement
+            else Tensor(with_layout(value._node, value.chunks, placement))
+        )
     if type(value) in (tuple, list):
-        return type(value)(brought(item, home) for item in value)
+        return type(value)(move_inputs(item, placement) for item in value)
     if type(value) is dict:
-        return {name: brought(item, home) for name, item in value.items()}
+        return {name: move_inputs(item, placement) for name, item in value.items()}
     return value

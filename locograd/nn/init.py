@@ -1,4 +1,8 @@
-"""Initialisers. Each points its tensor at new, lazy values that do not depend on its chunks, and returns it."""
+"""Initialisers, like `torch.nn.init`. Each fills a tensor in place and returns it.
+
+The distributions are PyTorch's, but the numbers come from `locograd.random.seed`, and there is no `generator`.
+The values are lazy, and do not depend on the tensor's chunks.
+"""
 
 import math
 from typing import Any, TypeVar
@@ -45,36 +49,36 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 def constant_(tensor: _T, val: float) -> _T:
     """Fill with `val`."""
-    return _filled(tensor, val)
+    return _fill(tensor, val)
 
 
 def zeros_(tensor: _T) -> _T:
     """Fill with zeros."""
-    return _filled(tensor, 0)
+    return _fill(tensor, 0)
 
 
 def ones_(tensor: _T) -> _T:
     """Fill with ones."""
-    return _filled(tensor, 1)
+    return _fill(tensor, 1)
 
 
 def eye_(tensor: _T) -> _T:
     """Fill a matrix with the identity."""
     if tensor.ndim != 2:
         raise ShapeError(f"eye_: shape {tensor.shape} is not that of a matrix")
-    return _filled(tensor, eye(tensor.shape[0], tensor.shape[1], dtype=tensor.dtype, chunks=tensor.chunks))
+    return _fill(tensor, eye(tensor.shape[0], tensor.shape[1], dtype=tensor.dtype, chunks=tensor.chunks))
 
 
 def uniform_(tensor: _T, a: float = 0.0, b: float = 1.0) -> _T:
-    """Fill with values spread evenly over ``[a, b)``."""
+    """Fill with values that are uniform over ``[a, b)``."""
     if a > b:
         raise ArgumentError(f"uniform_: a = {a} is above b = {b}")
-    return _filled(tensor, random.uniform(a, b, **_like(tensor)))
+    return _fill(tensor, random.uniform(a, b, **_draw_options(tensor)))
 
 
 def normal_(tensor: _T, mean: float = 0.0, std: float = 1.0) -> _T:
     """Fill with Gaussian values."""
-    return _filled(tensor, random.normal(mean, std, **_like(tensor)))
+    return _fill(tensor, random.normal(mean, std, **_draw_options(tensor)))
 
 
 def trunc_normal_(tensor: _T, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> _T:
@@ -83,12 +87,12 @@ def trunc_normal_(tensor: _T, mean: float = 0.0, std: float = 1.0, a: float = -2
         raise ArgumentError(f"trunc_normal_: needs a <= b and a positive std, not a={a}, b={b}, std={std}")
     scale, inside = std * math.sqrt(2), 1 - 2.0**-50
     low, high = (min(max(math.erf((bound - mean) / scale), -inside), inside) for bound in (a, b))
-    drawn = random.uniform(low, high, tensor.shape, chunks=_like(tensor)["chunks"])
-    return _filled(tensor, clip(_inverse_erf(drawn) * scale + mean, float(a), float(b)))
+    drawn = random.uniform(low, high, tensor.shape, chunks=_draw_options(tensor)["chunks"])
+    return _fill(tensor, clip(_inverse_erf(drawn) * scale + mean, float(a), float(b)))
 
 
 def xavier_uniform_(tensor: _T, gain: float = 1.0) -> _T:
-    """Fill evenly, with a variance of ``2 * gain**2 / (fan_in + fan_out)``."""
+    """Fill with uniform values of variance ``2 * gain**2 / (fan_in + fan_out)``."""
     bound = gain * math.sqrt(6 / sum(_fans(tensor)))
     return uniform_(tensor, -bound, bound)
 
@@ -99,7 +103,7 @@ def xavier_normal_(tensor: _T, gain: float = 1.0) -> _T:
 
 
 def kaiming_uniform_(tensor: _T, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> _T:
-    """Fill evenly, with a variance of ``calculate_gain(nonlinearity, a)**2`` over "fan_in" or "fan_out"."""
+    """Fill with uniform values of variance ``calculate_gain(nonlinearity, a)**2`` over "fan_in" or "fan_out"."""
     bound = math.sqrt(3) * _kaiming_deviation(tensor, a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound)
 
@@ -118,17 +122,17 @@ def orthogonal_(tensor: _T, gain: float = 1.0) -> _T:
     vectors = random.normal(size=sorted((rows, columns)))
     for _ in range(2):  # Gram-Schmidt by Cholesky loses digits, which a second round gives back
         vectors = linalg.solve_triangular(linalg.cholesky(vectors @ vectors.T), vectors, lower=True)
-    return _filled(tensor, (vectors.T if rows > columns else vectors).reshape(tensor.shape) * gain)
+    return _fill(tensor, (vectors.T if rows > columns else vectors).reshape(tensor.shape) * gain)
 
 
-def _filled(tensor: _T, values: Any) -> _T:
+def _fill(tensor: _T, values: Any) -> _T:
     if not isinstance(tensor, Tensor):
         raise UnsupportedTypeError(f"an initialiser fills a tensor, not a {type(tensor).__name__}")
     with no_grad():
         return tensor.copy_(values)
 
 
-def _like(tensor: Tensor) -> dict[str, Any]:
+def _draw_options(tensor: Tensor) -> dict[str, Any]:
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
         raise UnsupportedTypeError(f"random values fill a floating-point tensor, not {tensor!r}")
     return {"size": tensor.shape, "dtype": tensor.dtype, "chunks": tensor.chunks}

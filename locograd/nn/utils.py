@@ -1,4 +1,4 @@
-"""Clipping of gradients."""
+"""Gradient clipping, like that of `torch.nn.utils`."""
 
 import math
 from collections.abc import Iterable
@@ -52,7 +52,7 @@ def clip_grad_norm_(
 
 
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
-    """Bring each element of the gradients into ``[-clip_value, clip_value]``."""
+    """Clamp each element of the gradients to ``[-clip_value, clip_value]``."""
     if not clip_value >= 0:
         raise ArgumentError(f"clip_grad_value_: clip_value must not be negative, but is {clip_value}")
     for gradient in _gradients(parameters):
@@ -67,6 +67,8 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class _GradientNorm:
+    """Records the norm of several gradients together. It is a dataclass so that equal ones share a cached plan."""
+
     order: float
     dtype: DType
     shown_as: ClassVar[str] = "gradient norm"

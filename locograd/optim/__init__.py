@@ -1,4 +1,8 @@
-"""Optimizers, spelled as in PyTorch. Their state lives on the locales."""
+"""Optimizers, with the names, arguments, defaults and saved state of `torch.optim`.
+
+Their state lives on the locales, chunked like its parameter. In the source, start at `Optimizer._propose`, which
+records each parameter's `Rule`; an `Update` then computes the result and commits it.
+"""
 
 from locograd.optim import lr_scheduler
 from locograd.optim._adam import Adam, AdamW, RAdam

@@ -10,7 +10,9 @@ from locograd.optim._optimizer import Optimizer, Rule, check_hints
 
 
 @dataclass(frozen=True)
-class _Moments(Rule):
+class _AdamRule(Rule):
+    """The update of Adam, AdamW and RAdam, which differ only in the numbers that they give it."""
+
     adds_decay: bool  # to the gradient, rather than shrinking the parameter
     amsgrad: bool
     maximize: bool
@@ -30,16 +32,19 @@ class _Moments(Rule):
         return shrink * parameter - rate * mean / scale, mean, square, *peak
 
 
-def _averaging(options: Mapping[str, Any], amsgrad: bool) -> tuple[Rule, tuple[float, ...]]:
+def _adam_rule(options: Mapping[str, Any], amsgrad: bool) -> tuple[Rule, tuple[float, ...]]:
     """The rule, and those of its numbers that do not depend on the step."""
     decay, decoupled, (beta1, beta2) = options["weight_decay"], options["decoupled_weight_decay"], options["betas"]
     shrink = 1 - options["lr"] * decay if decoupled else 1
-    rule = _Moments(bool(decay) and not decoupled, amsgrad, options["maximize"])
+    rule = _AdamRule(bool(decay) and not decoupled, amsgrad, options["maximize"])
     return rule, (decay, shrink, 1 - beta1, beta2, 1 - beta2)
 
 
 class Adam(Optimizer):
-    """Adam. Its weight decay is added to the gradient, unless `decoupled_weight_decay` makes it AdamW's."""
+    """Adam. Its weight decay is added to the gradient, unless `decoupled_weight_decay` makes it AdamW's.
+
+    PyTorch's `foreach`, `fused` and `capturable` are accepted and ignored, and ``differentiable=True`` is refused.
+    """
 
     def __init__(
         self,
@@ -60,13 +65,13 @@ class Adam(Optimizer):
 
     def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
         lr, (beta1, beta2), step = options["lr"], options["betas"], state.get("step", 0) + 1
-        rule, common = _averaging(options, options["amsgrad"])
+        rule, common = _adam_rule(options, options["amsgrad"])
         correction, rate = (1 - beta2**step) ** -0.5, lr / (1 - beta1**step)
         return rule, (*common, correction, options["eps"], rate)
 
 
 class AdamW(Adam):
-    """Adam whose weight decay shrinks the parameters directly."""
+    """`Adam` with decoupled weight decay, which shrinks the parameters directly. It ignores the same options."""
 
     def __init__(
         self,
@@ -85,7 +90,7 @@ class AdamW(Adam):
 
 
 class RAdam(Optimizer):
-    """Adam whose early steps are damped while its estimate of the variance is poor, so it needs no warm-up."""
+    """Rectified `Adam`, which damps its early steps, so needs no warm-up. It ignores the same options of PyTorch's."""
 
     def __init__(
         self,
@@ -105,7 +110,7 @@ class RAdam(Optimizer):
 
     def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
         lr, (beta1, beta2), step = options["lr"], options["betas"], state.get("step", 0) + 1
-        rule, common = _averaging(options, amsgrad=False)
+        rule, common = _adam_rule(options, amsgrad=False)
         rate, limit = lr / (1 - beta1**step), 2 / (1 - beta2) - 1
         length = limit - 2 * step * beta2**step / (1 - beta2**step)  # of the equivalent simple moving average
         if length <= 5:

@@ -10,7 +10,7 @@ from locograd.optim._optimizer import Optimizer, Proposal, check_step_is_built_i
 
 
 class Composite(Optimizer):
-    """Optimizers of different parameters, whose steps are one run that happens whole or not at all.
+    """Several optimizers, of different parameters, that step together: whole or not at all. Not in PyTorch.
 
     Its `param_groups` are theirs, so one scheduler scales all of their rates.
     """
@@ -79,7 +79,7 @@ class Composite(Optimizer):
 
 
 class NoOp(Optimizer):
-    """Counts steps and clears gradients, but changes no parameter. It needs none."""
+    """An optimizer that counts steps and clears gradients, but changes no parameter, and needs none. Not in PyTorch."""
 
     _needs_parameters = False
 

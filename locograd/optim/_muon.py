@@ -19,7 +19,9 @@ _HEADS = ("head", "lm_head", "classifier")
 
 
 @dataclass(frozen=True)
-class _Orthogonalised(Rule):
+class _MuonRule(Rule):
+    """The update of Muon."""
+
     ns_steps: int
 
     @property
@@ -44,7 +46,8 @@ class Muon(Optimizer):
     """Nesterov momentum whose update is made nearly orthogonal, by `ns_steps` Newton-Schulz iterations.
 
     It trains matrices only; `muon_adamw` gives the rest of a model to `AdamW`. The update is scaled by
-    ``0.2 * sqrt(max(rows, columns))``, to about the size of AdamW's.
+    ``0.2 * sqrt(max(rows, columns))``, to about the size of AdamW's. That is PyTorch's `Muon` with
+    ``adjust_lr_fn="match_rms_adamw"``, except that it iterates in the state's dtype and not in bfloat16.
     """
 
     def __init__(
@@ -73,11 +76,11 @@ class Muon(Optimizer):
     def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
         lr, momentum = options["lr"], options["momentum"]
         numbers = (momentum, 1 - momentum, options["eps"], 1 - lr * options["weight_decay"], lr)
-        return _Orthogonalised(int(options["ns_steps"])), numbers
+        return _MuonRule(int(options["ns_steps"])), numbers
 
 
 class MuonAdamW(Composite):
-    """A `Composite` that knows, in `split`, the names of each optimizer's parameters."""
+    """What `muon_adamw` returns: a `Composite` whose `split` lists the names of each optimizer's parameters."""
 
     split: dict[str, list[str]]
 
@@ -127,7 +130,7 @@ def muon_adamw(
     named = dict(model.named_parameters())
     if not named:
         raise ArgumentError(f"muon_adamw got no parameters: this {type(model).__name__} has none")
-    to_muon, to_adamw = _matching(model, muon), _matching(model, adamw)
+    to_muon, to_adamw = _parameters_matching(model, muon), _parameters_matching(model, adamw)
     if both := [name for name, parameter in named.items() if parameter in to_muon & to_adamw]:
         raise ArgumentError(f"muon_adamw: both muon= and adamw= name {', '.join(both)}")
     hidden = (_hidden_matrices(model) | to_muon) - to_adamw
@@ -143,7 +146,7 @@ def muon_adamw(
     return result
 
 
-def _matching(model: nn.Module, globs: str | Iterable[str]) -> set[Tensor]:
+def _parameters_matching(model: nn.Module, globs: str | Iterable[str]) -> set[Tensor]:
     named = dict(model.named_parameters(remove_duplicate=False))
     found: set[Tensor] = set()
     for glob in [globs] if isinstance(globs, str) else globs:
@@ -154,7 +157,7 @@ def _matching(model: nn.Module, globs: str | Iterable[str]) -> set[Tensor]:
 
 
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
-    """A shared weight is hidden only if it is so in every place."""
+    """The weight matrices of the hidden layers. A shared weight counts only if it is hidden in every place."""
     heads = [module for name, module in model._tree() if name.rpartition(".")[2] in _HEADS]
     ends = [part for head in heads for part in list(_outer_linears(head))[-1:] or [head]]
     ends = ends or list(_outer_linears(model))[-1:]

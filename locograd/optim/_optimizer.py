@@ -1,4 +1,4 @@
-"""What all optimizers share: parameter groups, state, and taking a step."""
+"""The base class of optimizers: parameter groups, state, and taking a step."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -30,10 +30,10 @@ MASTER = "master_weight"  # in the state of a parameter of a half type: its valu
 
 @dataclass(frozen=True)
 class Rule:
-    """An update formula. Its fields choose among variants; its numbers come anew each step.
+    """An optimizer's update formula for one parameter. Its fields choose among variants, and are part of a plan's key.
 
-    ``update(parameter, gradient, *state, *numbers)`` gives the new parameter and state. It runs only when
-    a plan is made.
+    ``update(parameter, gradient, *state, *numbers)`` returns the new parameter and state. It runs only when a plan is
+    made. The numbers, such as the learning rate, are inputs of that plan, so they can change at each step.
     """
 
     if TYPE_CHECKING:
@@ -49,11 +49,11 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class _Each:
-    """A rule for several parameters at once, so that a step records it once.
+class _GroupRule:
+    """A `Rule` applied to several parameters at once, so that a step records one node for all of them.
 
     Its inputs are the numbers; if `is_conditional`, a flag without which nothing changes; and then each parameter
-    with its gradient and its state, of which the last is its master copy if it `has_master`.
+    with its gradient and its state, of which the last is its float32 master copy if it `has_master`.
     """
 
     rule: Rule
@@ -64,22 +64,21 @@ class _Each:
 
     def __call__(self, *inputs: Node) -> list[Node]:
         results, each = [], 2 + len(self.rule.state_names) + self.has_master
+        numbers = inputs[: self.numbers]
         for start in range(self.numbers + self.is_conditional, len(inputs), each):
             parameter, grad, *state = inputs[start : start + each]
             if self.has_master:
-                value, *moments = self.rule(
-                    master_value(parameter, state[-1]), grad, *state[:-1], *inputs[: self.numbers]
-                )
+                value, *moments = self.rule(master_value(parameter, state[-1]), grad, *state[:-1], *numbers)
                 after = [cast(value, parameter.dtype), *moments, value]
             else:
-                after = self.rule(parameter, grad, *state, *inputs[: self.numbers])
+                after = self.rule(parameter, grad, *state, *numbers)
             for new, old in zip(after, (parameter, *state), strict=True):
                 results.append(where(inputs[self.numbers], new, old) if self.is_conditional else new)
         return results
 
 
 class Proposal(NamedTuple):
-    """A step that is only recorded: the tensors' next values, and how to change and restore the rest."""
+    """A step that is recorded but not computed: the tensors' next values, and how to apply and undo the bookkeeping."""
 
     values: dict[Tensor, Node]
     apply: Action
@@ -87,7 +86,10 @@ class Proposal(NamedTuple):
 
 
 class Optimizer:
-    """The base of the optimizers.
+    """The base class of optimizers.
+
+    Unlike in PyTorch, `step` is what computes the loss and the gradients, `state_dict` is a snapshot, and giving a
+    parameter twice is an error. A subclass with a `step` of its own works only in a plain loop.
 
     Attributes
     ----------
@@ -115,6 +117,7 @@ class Optimizer:
             raise ArgumentError("the optimizer got no parameters; was model.parameters() already used up, or empty?")
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
+        """Add a dict of ``"params"`` and the options in which they differ from the defaults."""
         given = group["params"]
         if isinstance(given, set | frozenset):
             raise UnsupportedTypeError("a set of parameters has no order, which a saved state needs; pass a list")
@@ -145,12 +148,13 @@ class Optimizer:
             group["lr"] = float(value)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the parameters' gradients, or without `set_to_none` make them zeros."""
         clear_gradients(self._parameters(), set_to_none)
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
         """Update the parameters that have gradients. This is when the loss and the gradients are computed.
 
-        If it raises, or is interrupted, the step has happened whole or not at all.
+        If it raises, or is interrupted, the step has happened whole or not at all. It moves no random numbers.
         """
         with enable_grad():
             loss = closure() if closure else None
@@ -182,7 +186,7 @@ class Optimizer:
             raise ArgumentError(f"the state has groups of {counts[0]} parameters, and this optimizer {counts[1]}")
         state = {
             parameters[int(i)]: {
-                name: loaded_state(name, v, parameters[int(i)]) for name, v in saved.items() if v is not None
+                name: load_state_entry(name, v, parameters[int(i)]) for name, v in saved.items() if v is not None
             }
             for i, saved in state_dict["state"].items()
         }
@@ -234,6 +238,7 @@ class Optimizer:
         return Update(kept | values, fetch, apply, undo)
 
     def _propose(self, only_if: Node | None) -> Proposal:
+        """Record a step. Parameters that share a rule, its numbers and a dtype are updated by one node."""
         values: dict[Tensor, Node] = {}
         state = dict(self.state)
         alike: dict[tuple[int, Rule, tuple[float, ...], DType], list[Tensor]] = defaultdict(list)
@@ -255,10 +260,10 @@ class Optimizer:
                 changed[parameter] = parameter._node.spec
                 for name in names:
                     moment = new[name] = old[name] if name in old else Tensor(fill_with(0, wide))
-                    inputs.append(_like(moment._node, wide))
+                    inputs.append(_convert_to(moment._node, wide))
                     changed[moment] = wide
                 new["step"] = old.get("step", 0) + 1
-            each = _Each(rule, len(numbers), only_if is not None, has_master)
+            each = _GroupRule(rule, len(numbers), only_if is not None, has_master)
             results = defer(each, inputs, list(changed.values()))
             values.update(zip(changed, results, strict=True))
         return self._proposal(values, state)
@@ -273,7 +278,7 @@ class Optimizer:
 
 
 def check_hints(hints: Mapping[str, Any]) -> None:
-    """PyTorch's choices among its implementations are taken, and make no difference."""
+    """Accept and ignore the options with which PyTorch chooses among its implementations."""
     if unknown := [name for name in hints if name not in ("foreach", "fused", "capturable", "differentiable")]:
         raise UnsupportedTypeError(f"this optimizer has no option {', '.join(unknown)}")
     if hints.get("differentiable"):
@@ -281,21 +286,21 @@ def check_hints(hints: Mapping[str, Any]) -> None:
 
 
 def check_step_is_built_in(optimizer: Optimizer, user: str) -> None:
-    """A run or a `Composite` records the update itself, so it would pass over a subclass's own `step`."""
+    """Refuse a subclass with its own `step`: a trainer or a `Composite` calls `_propose`, so would pass over it."""
     if type(optimizer).step is not Optimizer.step:
         raise UnsupportedTypeError(
             f"{user} would never call the step that {type(optimizer).__name__} defines; call it in a plain loop"
         )
 
 
-def loaded_state(name: str, value: Any, parameter: Tensor) -> Any:
-    """A saved entry of a parameter's state, laid out like the parameter."""
+def load_state_entry(name: str, value: Any, parameter: Tensor) -> Any:
+    """Convert a saved entry of a parameter's state, and lay it out like the parameter."""
     if name == "step":
         return int(value)
     if tuple(np.shape(value)) != parameter.shape:
         raise ShapeError(f"the state's {name} has shape {tuple(np.shape(value))}, and its parameter {parameter.shape}")
     spec = _state_spec(parameter)
-    return Tensor(_like(tensor(value, spec.dtype, chunks=spec.chunks)._node, spec))
+    return Tensor(_convert_to(tensor(value, spec.dtype, chunks=spec.chunks)._node, spec))
 
 
 def _state_spec(parameter: Tensor) -> Spec:
@@ -303,5 +308,5 @@ def _state_spec(parameter: Tensor) -> Spec:
     return spec if spec.dtype not in HALVES else Spec.of(spec.shape, accumulator(spec.dtype), spec.chunks, spec.locales)
 
 
-def _like(node: Node, spec: Spec) -> Node:
+def _convert_to(node: Node, spec: Spec) -> Node:
     return layout_like(cast(node, spec.dtype), spec)

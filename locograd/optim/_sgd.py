@@ -10,7 +10,9 @@ from locograd.optim._optimizer import Optimizer, Rule, check_hints
 
 
 @dataclass(frozen=True)
-class _Descent(Rule):
+class _SGDRule(Rule):
+    """The update of SGD."""
+
     decays: bool
     has_momentum: bool
     nesterov: bool
@@ -31,7 +33,10 @@ class _Descent(Rule):
 
 
 class SGD(Optimizer):
-    """Gradient descent, with PyTorch's momentum, dampening, weight decay and Nesterov options."""
+    """Stochastic gradient descent, with momentum, dampening, weight decay and Nesterov's variant.
+
+    PyTorch's `foreach` and `fused` are accepted and ignored, and ``differentiable=True`` is refused.
+    """
 
     def __init__(
         self,
@@ -57,5 +62,5 @@ class SGD(Optimizer):
     def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
         decay, momentum = options["weight_decay"], options["momentum"]
         share = 1 - options["dampening"] if "momentum_buffer" in state else 1  # the first gradient is not dampened
-        rule = _Descent(bool(decay), bool(momentum), options["nesterov"], options["maximize"])
+        rule = _SGDRule(bool(decay), bool(momentum), options["nesterov"], options["maximize"])
         return rule, (options["lr"], decay, momentum, share)

@@ -1,4 +1,4 @@
-"""One step's change to a set of tensors, which takes effect whole or not at all."""
+"""Computes new values for a set of tensors, and commits them atomically."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,10 +21,11 @@ _MOST_OLD_VALUES = 500
 
 
 class Update:
-    """Starts computing new values for tensors, and in the same run the losses whose gradients they use.
+    """A transaction that gives tensors new values. Making one starts to compute them, with `fetch` and the losses.
 
-    It may be committed while still running, so that the next step can be recorded, and then rolled back.
-    `also` and `undo` change and restore whatever else goes with the tensors; they may be called twice.
+    The losses are those whose gradients the values use. It may be committed while still running, so that the next step
+    can be recorded, and then rolled back. `also` and `undo` change and restore whatever else goes with the tensors;
+    they may be called twice.
     """
 
     def __init__(
@@ -42,13 +43,11 @@ class Update:
         self._span = (started, time.perf_counter())
         self._before = {tensor: tensor._node for tensor in values}
         self._after = {
-            tensor: tensor._leaf_node(as_state(dist_array))
-            if tensor.requires_grad and tensor.is_leaf
-            else as_state(dist_array)
-            for tensor, dist_array in zip(values, self._run.kept, strict=True)
+            tensor: tensor._leaf_node(node) if tensor.requires_grad and tensor.is_leaf else node
+            for tensor, node in zip(values, map(as_state, self._run.kept), strict=True)
         }
         self._also, self._undo = also, undo
-        self.earlier_seconds = self.later_seconds = 0.0  # of other runs in the same step
+        self.earlier_seconds = self.later_seconds = 0.0  # of the step's other computations
         STATE.update({id(tensor): tensor for tensor in values if id(tensor) not in STATE})
         _OLD_VALUES.update(self._run.kept[:1])
         if len(_OLD_VALUES) > _MOST_OLD_VALUES:
@@ -87,7 +86,7 @@ def _point(nodes: Mapping[Tensor, Node], then: Action) -> None:
 
 
 def run_uninterrupted(action: Action) -> None:
-    """If Ctrl-C cuts `action` short, it is done again before the interrupt goes on."""
+    """Call an idempotent `action`. If Ctrl-C interrupts it, call it again before the interrupt goes on."""
     try:
         action()
     except KeyboardInterrupt:

@@ -1,4 +1,8 @@
-"""Learning-rate schedules, as in PyTorch. A rate is an input of a step's plan, so changing it costs nothing."""
+"""Learning-rate schedules, like those of `torch.optim.lr_scheduler`.
+
+A rate is an input of a step's plan, so changing it compiles nothing. Each schedule gives the rates of PyTorch's,
+but its `state_dict` has a layout of its own, and `step` takes no epoch.
+"""
 
 import copy
 import math
@@ -24,7 +28,7 @@ __all__ = [
 
 
 class LRScheduler:
-    """The base of schedules. A subclass writes `get_lr`, from `last_epoch`, `base_lrs` or the current rates.
+    """The base class of schedules. A subclass writes `get_lr`, from `last_epoch`, `base_lrs` or the current rates.
 
     Call `step` after the optimizer's, each step or each epoch; `last_epoch` counts those calls.
     """
@@ -32,7 +36,7 @@ class LRScheduler:
     _unsaved: tuple[str, ...] = ("optimizer",)
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
-        self.optimizer, self.last_epoch = _checked(optimizer), last_epoch
+        self.optimizer, self.last_epoch = _check_optimizer(optimizer), last_epoch
         for group in optimizer.param_groups:
             _require(last_epoch == -1 or "initial_lr" in group, "with last_epoch, load the optimizer's state first")
             group.setdefault("initial_lr", group["lr"])
@@ -48,6 +52,7 @@ class LRScheduler:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def step(self) -> None:
+        """Advance the schedule by one call, and set the optimizer's rates."""
         groups = self.optimizer.param_groups
         _require(len(groups) == len(self.base_lrs), "a parameter group was added after the scheduler was made")
         self.last_epoch += 1
@@ -55,17 +60,18 @@ class LRScheduler:
             group["lr"] = rate
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values. The current rates are part of the optimizer's state."""
+        """The schedule's state, as JSON values. The current rates are part of the optimizer's state."""
         return copy.deepcopy({name: value for name, value in vars(self).items() if name not in self._unsaved})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take the state of a schedule of the same kind. Load the optimizer's state too."""
         names = self.state_dict()
         missing = [name for name in names if name not in state_dict]
         _require(not missing, f"this is not the state of a {type(self).__name__}: it lacks {', '.join(missing)}")
         vars(self).update({name: copy.deepcopy(state_dict[name]) for name in names})
 
     def _times(self, factor: float) -> list[float]:
-        """Scaling the current rates, not the first, lets several schedules act on one optimizer."""
+        """The current rates times `factor`. Scaling those, not the first, lets several schedules act together."""
         return [rate * factor for rate in self.get_last_lr()]
 
 
@@ -174,7 +180,7 @@ class LambdaLR(LRScheduler):
 
 
 class SequentialLR(LRScheduler):
-    """One schedule after another, such as a warm-up and then a decay. The next takes over at each milestone."""
+    """Follows one schedule after another, such as a warm-up and then a decay. The next starts at each milestone."""
 
     _unsaved = ("optimizer", "_schedulers")
 
@@ -242,7 +248,7 @@ class OneCycleLR(LRScheduler):
         _require(total >= 1, "OneCycleLR needs a positive total_steps, or else epochs and steps_per_epoch")
         _require(0 <= pct_start <= 1, f"pct_start lies in [0, 1], which {pct_start} does not")
         _require(anneal_strategy in ("cos", "linear"), f"anneal_strategy is 'cos' or 'linear', not {anneal_strategy!r}")
-        groups = _checked(optimizer).param_groups
+        groups = _check_optimizer(optimizer).param_groups
         has_momentum = all("betas" in group or "momentum" in group for group in groups)
         _require(has_momentum or not cycle_momentum, "this optimizer has no momentum; pass cycle_momentum=False")
         given = {"max_lr": max_lr, "base_momentum": base_momentum, "max_momentum": max_momentum}
@@ -298,7 +304,7 @@ class ReduceLROnPlateau(LRScheduler):
         _require(0 <= factor < 1, f"factor lies in [0, 1), which {factor} does not")
         _require(mode in ("min", "max"), f"mode is 'min' or 'max', not {mode!r}")
         _require(threshold_mode in ("rel", "abs"), f"threshold_mode is 'rel' or 'abs', not {threshold_mode!r}")
-        self.optimizer, self.mode, self.threshold_mode = _checked(optimizer), mode, threshold_mode
+        self.optimizer, self.mode, self.threshold_mode = _check_optimizer(optimizer), mode, threshold_mode
         self.factor, self.threshold, self.eps = float(factor), float(threshold), float(eps)
         self.patience, self.cooldown = int(patience), int(cooldown)
         self.min_lrs = list(map(float, _for_each_group("min_lr", min_lr, optimizer)))
@@ -306,6 +312,7 @@ class ReduceLROnPlateau(LRScheduler):
         self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
 
     def step(self, metrics: Any) -> None:  # type: ignore[override]
+        """Take the latest value of the watched figure, and lower the rates if it has stopped improving."""
         value, groups = float(metrics), self.optimizer.param_groups
         _require(len(groups) == len(self.min_lrs), "a parameter group was added after the scheduler was made")
         self.last_epoch += 1
@@ -331,13 +338,13 @@ def _cosine(share: float) -> float:
 
 
 def _for_each_group(name: str, value: Any, optimizer: Optimizer) -> list[Any]:
-    count = len(_checked(optimizer).param_groups)
+    count = len(_check_optimizer(optimizer).param_groups)
     values = list(value) if isinstance(value, list | tuple) else [value] * count
     _require(len(values) == count, f"{name} has {len(values)} values, and the optimizer {count} parameter groups")
     return values
 
 
-def _checked(optimizer: Any) -> Optimizer:
+def _check_optimizer(optimizer: Any) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise UnsupportedTypeError(f"a scheduler takes a locograd optimizer, not a {type(optimizer).__name__}")
     return optimizer

@@ -35,7 +35,7 @@ def test_the_graph_is_that_of_the_definition(monkeypatch, pretend):
 
 
 def test_the_curve_has_the_published_coefficients():
-    assert _umap._curve(0.1) == pytest.approx((1.577, 0.895), abs=1e-3)
+    assert _umap._fit_curve(0.1) == pytest.approx((1.577, 0.895), abs=1e-3)
 
 
 def test_only_its_own_seed_counts_and_other_draws_go_on_undisturbed(client):

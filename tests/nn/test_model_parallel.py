@@ -186,8 +186,8 @@ def test_a_table_larger_than_a_locale_is_never_built_whole(several_locales):
     ("layouts", "message"),
     [
         ({"up.*": 2, "uq.*": 2}, r"'uq.\*' matches no parameter. There are: table.weight, up.weight"),
-        ({"*": {1: 2}}, r"up.bias, of shape \(10,\), cannot be cut so"),
-        ({"up.weight": ((3, 3), (6,))}, r"up.weight, of shape \(10, 6\), cannot be cut so"),
+        ({"*": {1: 2}}, r"up.bias, of shape \(10,\), cannot be chunked so"),
+        ({"up.weight": ((3, 3), (6,))}, r"up.weight, of shape \(10, 6\), cannot be chunked so"),
         ("up.weight", "takes a dict"),
     ],
 )

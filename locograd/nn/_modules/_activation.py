@@ -1,4 +1,4 @@
-"""The activations as modules. Values never change, so `inplace` makes no difference to any of them."""
+"""Activation functions as layers."""
 
 from typing import Any
 
@@ -15,21 +15,21 @@ class _TakesInplace(Layer):
 
 
 class ReLU(_TakesInplace):
-    """``max(x, 0)``."""
+    """The rectifier, ``max(x, 0)``."""
 
     def forward(self, x: Any) -> Tensor:
         return functional.relu(x)
 
 
 class ReLU6(_TakesInplace):
-    """``min(max(x, 0), 6)``."""
+    """The rectifier with a ceiling, ``min(max(x, 0), 6)``."""
 
     def forward(self, x: Any) -> Tensor:
         return functional.relu6(x)
 
 
 class LeakyReLU(Layer):
-    """`x`, with its negative values multiplied by `negative_slope`."""
+    """A rectifier that multiplies negative values by `negative_slope`."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope, self.inplace = negative_slope, inplace
@@ -39,7 +39,7 @@ class LeakyReLU(Layer):
 
 
 class ELU(Layer):
-    """`x` where it is positive, else ``alpha * (exp(x) - 1)``."""
+    """The exponential linear unit: `x` where it is positive, else ``alpha * (exp(x) - 1)``."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha, self.inplace = alpha, inplace
@@ -49,7 +49,7 @@ class ELU(Layer):
 
 
 class GELU(Layer):
-    """`x` times the Gaussian distribution function at it; `approximate` is "none" or "tanh"."""
+    """The Gaussian error linear unit: `x` times the Gaussian CDF at it. `approximate` is "none" or "tanh"."""
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
@@ -59,28 +59,28 @@ class GELU(Layer):
 
 
 class SiLU(_TakesInplace):
-    """``x * sigmoid(x)``."""
+    """The sigmoid linear unit, or swish: ``x * sigmoid(x)``."""
 
     def forward(self, x: Any) -> Tensor:
         return functional.silu(x)
 
 
 class Mish(_TakesInplace):
-    """``x * tanh(softplus(x))``."""
+    """The activation ``x * tanh(softplus(x))``."""
 
     def forward(self, x: Any) -> Tensor:
         return functional.mish(x)
 
 
 class Sigmoid(Layer):
-    """``1 / (1 + exp(-x))``."""
+    """The logistic function, ``1 / (1 + exp(-x))``."""
 
     def forward(self, x: Any) -> Tensor:
         return functional.sigmoid(x)
 
 
 class LogSigmoid(Layer):
-    """``log(sigmoid(x))``."""
+    """The logarithm of the logistic function, without overflow."""
 
     def forward(self, x: Any) -> Tensor:
         return functional.logsigmoid(x)
@@ -94,7 +94,7 @@ class Tanh(Layer):
 
 
 class Softplus(Layer):
-    """``log(1 + exp(beta * x)) / beta``."""
+    """A smooth rectifier, ``log(1 + exp(beta * x)) / beta``; `x` itself where ``beta * x`` exceeds `threshold`."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta, self.threshold = beta, threshold
@@ -104,7 +104,7 @@ class Softplus(Layer):
 
 
 class Hardtanh(Layer):
-    """`x` kept within bounds."""
+    """Clamps its input to ``[min_val, max_val]``."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
@@ -114,21 +114,21 @@ class Hardtanh(Layer):
 
 
 class Hardsigmoid(_TakesInplace):
-    """``relu6(x + 3) / 6``."""
+    """A piecewise linear sigmoid, ``relu6(x + 3) / 6``."""
 
     def forward(self, x: Any) -> Tensor:
         return functional.hardsigmoid(x)
 
 
 class Hardswish(_TakesInplace):
-    """``x * hardsigmoid(x)``."""
+    """A piecewise `SiLU`, ``x * hardsigmoid(x)``."""
 
     def forward(self, x: Any) -> Tensor:
         return functional.hardswish(x)
 
 
 class GLU(Layer):
-    """The first half of `x` along `dim`, times the sigmoid of the second."""
+    """The gated linear unit: the first half of `x` along `dim`, times the sigmoid of the second."""
 
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
@@ -138,7 +138,7 @@ class GLU(Layer):
 
 
 class Softmax(Layer):
-    """Exponentials that add up to one along `dim`."""
+    """``exp(x) / sum(exp(x))`` along `dim`: by default axis 0 of one or three axes, else axis 1, as in PyTorch."""
 
     def __init__(self, dim: int | None = None) -> None:
         self.dim = dim
@@ -148,7 +148,7 @@ class Softmax(Layer):
 
 
 class LogSoftmax(Layer):
-    """The logarithm of `Softmax`."""
+    """The logarithm of `Softmax`, without overflow."""
 
     def __init__(self, dim: int | None = None) -> None:
         self.dim = dim

@@ -1,4 +1,4 @@
-"""Multi-head attention, and the other parts of a transformer."""
+"""Multi-head attention, and a transformer block."""
 
 from functools import reduce
 from typing import Any
@@ -18,16 +18,19 @@ from locograd.nn._arguments import check_probability
 from locograd.nn._module import Module
 from locograd.nn._modules._activation import GELU
 from locograd.nn._modules._containers import Sequential
-from locograd.nn._modules._embedding import Embedding
 from locograd.nn._modules._linear import Linear
 from locograd.nn._modules._normalisation import LayerNorm
 from locograd.nn._parameter import Parameter
 from locograd.nn.functional._attention import as_bias, attend
-from locograd.nn.functional._linear import dropout, linear
+from locograd.nn.functional._dropout import dropout
+from locograd.nn.functional._linear import linear
 
 
 class MultiheadAttention(Module):
     """Attention with `num_heads` heads, between learned projections.
+
+    Unlike in PyTorch, `is_causal` needs no `attn_mask` and can be combined with one, and a query that sees no key
+    gives zeros, never NaN.
 
     Parameters
     ----------
@@ -116,7 +119,7 @@ class MultiheadAttention(Module):
             projected = linear(query_first, self.in_proj_weight, self.in_proj_bias)
             vectors = [projected.reshape(batch, queries, 3, self.num_heads, self.head_dim).transpose(0, 3, 2, 1, 4)]
         else:
-            vectors = [self._projected(number, x) for number, x in enumerate(inputs)]
+            vectors = [self._project(number, x) for number, x in enumerate(inputs)]
         nodes = [x._node for x in vectors]
         attended = attend(nodes, bias, self.dropout * self.training, is_causal, with_weights=need_weights)
         result = self.out_proj(Tensor(attended.values).swapaxes(1, 2).reshape(batch, queries, self.embed_dim))
@@ -160,7 +163,7 @@ class MultiheadAttention(Module):
                 terms.append(reshape(term, shapes[term.shape]))
         return reduce(add, terms) if terms else None
 
-    def _projected(self, number: int, x: Tensor) -> Tensor:
+    def _project(self, number: int, x: Tensor) -> Tensor:
         """The queries, keys or values, as ``(batch, heads, length, head_dim)``."""
         rows = slice(number * self.embed_dim, (number + 1) * self.embed_dim)
         own = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)[number]
@@ -177,7 +180,10 @@ class MultiheadAttention(Module):
 
 
 class TransformerBlock(Module):
-    """``x + attention(norm(x))``, then ``x + feed_forward(norm(x))``, on ``(batch, length, d_model)`` of any length.
+    """A pre-norm transformer layer: ``x + attention(norm(x))``, then ``x + feed_forward(norm(x))``.
+
+    It takes ``(batch, length, d_model)`` of any length. PyTorch's nearest is `TransformerEncoderLayer` with
+    ``norm_first=True, batch_first=True``, whose arguments and parameter names differ.
 
     Parameters
     ----------
@@ -210,7 +216,7 @@ class TransformerBlock(Module):
         )
 
     def forward(self, x: Any, key_padding_mask: Any = None) -> Tensor:
-        """Where `key_padding_mask`, of ``(batch, length)``, is True, no position sees that one."""
+        """Record the output. No position attends to one at which `key_padding_mask`, ``(batch, length)``, is True."""
         # The sum has the norms' dtype, which mixed precision leaves wide.
         x = Tensor(node_of(x, node_of(self.attention_norm.weight).dtype))
         normed = self.attention_norm(x)
@@ -221,13 +227,3 @@ class TransformerBlock(Module):
 
     def extra_repr(self) -> str:
         return f"causal={self.causal}" + f", dropout={self.dropout}" * bool(self.dropout)
-
-
-class ByteEmbedding(Embedding):
-    """A vector of `d_model` for each of the 256 values of a byte."""
-
-    def __init__(self, d_model: int, *, dtype: Any = None) -> None:
-        super().__init__(256, d_model, dtype=dtype)
-
-    def extra_repr(self) -> str:
-        return str(self.embedding_dim)

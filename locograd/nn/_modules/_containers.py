@@ -10,7 +10,7 @@ from locograd.nn._parameter import Parameter
 
 
 class _List(Module):
-    """Its members are attributes named 0, 1, ..., so that they have those names in a `state_dict`."""
+    """The list methods of the containers. Members are attributes named 0, 1, ..., as in PyTorch's `state_dict`."""
 
     def _members(self) -> dict[str, Any]:
         return self._children()
@@ -30,6 +30,7 @@ class _List(Module):
         self.extend(members)
 
     def append(self, member: Any) -> Self:
+        """Add a member at the end."""
         number = len(self)
         while hasattr(self, str(number)):  # a slice of a Sequential keeps its names
             number += 1
@@ -37,17 +38,20 @@ class _List(Module):
         return self
 
     def extend(self, members: Iterable[Any]) -> Self:
+        """Add members at the end."""
         for member in list(members):
             self.append(member)
         return self
 
     def insert(self, index: int, member: Any) -> Self:
+        """Add a member before `index`, and renumber the members."""
         *members, added = self.append(member)
         members.insert(index, added)
         self._renumber(members)
         return self
 
     def pop(self, index: int = -1) -> Any:
+        """Remove and return the member at `index`, and renumber the others."""
         member = self[index]
         del self[index]
         return member
@@ -77,7 +81,7 @@ class _List(Module):
 
 
 class Sequential(_List):
-    """Calls its modules in turn. They are named 0, 1, ..., or by the keys of one mapping."""
+    """Calls its modules in turn, each on the output of the last. They are named 0, 1, ..., or by one dict's keys."""
 
     def __init__(self, *modules: Any) -> None:
         named = modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else dict(enumerate(modules))
@@ -126,19 +130,24 @@ class ModuleDict(Module):
         self.update(() if modules is None else modules)
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        """Add or replace modules by name."""
         for name, module in dict(modules).items():
             self.add_module(name, module)
 
     def keys(self) -> Iterable[str]:
+        """The modules' names."""
         return self._children().keys()
 
     def values(self) -> Iterable[Module]:
+        """The modules."""
         return self._children().values()
 
     def items(self) -> Iterable[tuple[str, Module]]:
+        """The modules, with their names."""
         return self._children().items()
 
     def pop(self, name: str) -> Module:
+        """Remove and return the module called `name`."""
         module = self[name]
         delattr(self, name)
         return module

@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing as modules. Each takes ``(batch, channels, ...)``."""
+"""Convolution layers."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -12,6 +12,8 @@ from locograd.nn._layer import Layer, uniform_parameter
 
 
 class _Convolution(Layer):
+    """The options and parameters of a convolution of `_AXES` spatial axes, transposed or not."""
+
     _AXES: ClassVar[int]
     _function: ClassVar[Callable[..., Tensor]]
 
@@ -31,7 +33,7 @@ class _Convolution(Layer):
         self.weight = uniform_parameter(shape, prod(shape[1:]), dtype)
         self.bias = uniform_parameter((self.out_channels,), prod(shape[1:]), dtype) if bias else None
 
-    def _reaches(self) -> list[int]:
+    def _spans(self) -> list[int]:
         """How far the window's last tap is from its first, along each axis."""
         return [(size - 1) * gap for size, gap in zip(self.kernel_size, self.dilation, strict=True)]
 
@@ -62,20 +64,20 @@ class _Conv(_Convolution):
     def forward(self, x: Any) -> Tensor:
         padding: Size | str = self.padding
         if self.padding_mode != "zeros" and padding != "valid":
-            totals = self._reaches() if isinstance(self.padding, str) else [2 * width for width in self.padding]
+            totals = self._spans() if isinstance(self.padding, str) else [2 * width for width in self.padding]
             widths = [width for total in reversed(totals) for width in (total // 2, total - total // 2)]
             x, padding = functional.pad(x, widths, self.padding_mode), 0
         return type(self)._function(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class Conv1d(_Conv):
-    """`Conv2d` for ``(batch, channels, length)``."""
+    """A convolution of ``(batch, channels, length)`` signals. See `Conv2d`."""
 
     _AXES, _function = 1, functional.conv1d
 
 
 class Conv2d(_Conv):
-    """Convolution of ``(batch, channels, height, width)`` images.
+    """A convolution of ``(batch, channels, height, width)`` images.
 
     `padding` may be "same" or "valid"; `padding_mode` is "zeros", "reflect", "replicate" or "circular".
     """
@@ -113,7 +115,7 @@ class _ConvTranspose(_Convolution):
 
     def _padding_for(self, shape: tuple[int, ...], output_size: Sequence[int]) -> tuple[int, ...]:
         wanted = as_sizes("output_size", tuple(output_size)[-self._AXES :], self._AXES)
-        geometry = zip(shape[-self._AXES :], self.stride, self.padding, self._reaches(), strict=True)
+        geometry = zip(shape[-self._AXES :], self.stride, self.padding, self._spans(), strict=True)
         least = tuple((length - 1) * step - 2 * width + reach + 1 for length, step, width, reach in geometry)
         extra = tuple(size - smallest for size, smallest in zip(wanted, least, strict=True))
         if not all(0 <= width < step for width, step in zip(extra, self.stride, strict=True)):
@@ -122,120 +124,12 @@ class _ConvTranspose(_Convolution):
 
 
 class ConvTranspose1d(_ConvTranspose):
-    """The adjoint of `Conv1d`."""
+    """A transposed convolution of ``(batch, channels, length)`` signals. See `ConvTranspose2d`."""
 
     _AXES, _function = 1, functional.conv_transpose1d
 
 
 class ConvTranspose2d(_ConvTranspose):
-    """The adjoint of `Conv2d`, which enlarges images by its stride. A call may give the `output_size`."""
+    """A transposed convolution, which enlarges images by its stride. A call may give the `output_size`."""
 
     _AXES, _function = 2, functional.conv_transpose2d
-
-
-class _MaxPool(Layer):
-    def __init__(
-        self,
-        kernel_size: Size,
-        stride: Size | None = None,
-        padding: Size = 0,
-        dilation: Size = 1,
-        *,
-        ceil_mode: bool = False,
-    ) -> None:
-        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
-        self.padding, self.dilation, self.ceil_mode = padding, dilation, ceil_mode
-
-
-class MaxPool1d(_MaxPool):
-    """`MaxPool2d` for ``(batch, channels, length)``."""
-
-    def forward(self, x: Any) -> Tensor:
-        return functional.max_pool1d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
-
-
-class MaxPool2d(_MaxPool):
-    """The maximum of each window. The stride defaults to the window's size."""
-
-    def forward(self, x: Any) -> Tensor:
-        return functional.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
-
-
-class AvgPool1d(Layer):
-    """`AvgPool2d` for ``(batch, channels, length)``."""
-
-    def __init__(
-        self,
-        kernel_size: Size,
-        stride: Size | None = None,
-        padding: Size = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-    ) -> None:
-        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
-        self.padding, self.ceil_mode, self.count_include_pad = padding, ceil_mode, count_include_pad
-
-    def forward(self, x: Any) -> Tensor:
-        window = (self.kernel_size, self.stride, self.padding)
-        return functional.avg_pool1d(x, *window, self.ceil_mode, self.count_include_pad)
-
-
-class AvgPool2d(Layer):
-    """The mean of each window. The stride defaults to the window's size."""
-
-    def __init__(
-        self,
-        kernel_size: Size,
-        stride: Size | None = None,
-        padding: Size = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-    ) -> None:
-        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
-        self.padding, self.ceil_mode, self.count_include_pad = padding, ceil_mode, count_include_pad
-        self.divisor_override = divisor_override
-
-    def forward(self, x: Any) -> Tensor:
-        window = (self.kernel_size, self.stride, self.padding)
-        return functional.avg_pool2d(x, *window, self.ceil_mode, self.count_include_pad, self.divisor_override)
-
-
-class AdaptiveAvgPool1d(Layer):
-    """`AdaptiveAvgPool2d` for ``(batch, channels, length)``."""
-
-    def __init__(self, output_size: Size) -> None:
-        self.output_size = output_size
-
-    def forward(self, x: Any) -> Tensor:
-        return functional.adaptive_avg_pool1d(x, self.output_size)
-
-
-class AdaptiveAvgPool2d(Layer):
-    """Means of windows that are chosen to give `output_size`, in which None keeps an axis as it is."""
-
-    def __init__(self, output_size: int | Sequence[int | None]) -> None:
-        self.output_size = output_size
-
-    def forward(self, x: Any) -> Tensor:
-        return functional.adaptive_avg_pool2d(x, self.output_size)
-
-
-class Upsample(Layer):
-    """`functional.interpolate` with these options."""
-
-    def __init__(
-        self,
-        size: Size | None = None,
-        scale_factor: float | Sequence[float] | None = None,
-        mode: str = "nearest",
-        align_corners: bool | None = None,
-        recompute_scale_factor: bool | None = None,
-    ) -> None:
-        self.size, self.scale_factor, self.mode = size, scale_factor, mode
-        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
-
-    def forward(self, x: Any) -> Tensor:
-        return functional.interpolate(
-            x, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
-        )

@@ -1,4 +1,4 @@
-"""The losses as modules. Their weights are buffers."""
+"""Loss functions as layers. An option is keyword-only if, in PyTorch, one that is missing here comes before it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,8 @@ from locograd.nn._layer import Layer
 
 
 class _Weighted(Layer):
+    """A loss whose weights are buffers. One that was given as an xarray DataArray keeps its labels."""
+
     weight: Tensor | None
     _labels: Mapping[str, Any] = {}  # the DataArrays that weights were given as
 
@@ -20,13 +22,13 @@ class _Weighted(Layer):
         if is_labelled(value):
             self._labels = {**self._labels, name: value.copy(data=np.broadcast_to(0, value.shape))}
 
-    def _labelled(self, name: str) -> Any:
+    def _labelled_weight(self, name: str) -> Any:
         weight = getattr(self, name)
         return weight if weight is None else labelled_like(self._labels.get(name), weight)
 
 
 class MSELoss(Layer):
-    """`functional.mse_loss` with these options."""
+    """The squared error. Unlike PyTorch's, it does not broadcast; see `functional.mse_loss`."""
 
     def __init__(self, *, reduction: str = "mean") -> None:
         self.reduction = reduction
@@ -36,7 +38,7 @@ class MSELoss(Layer):
 
 
 class L1Loss(Layer):
-    """`functional.l1_loss` with these options."""
+    """The absolute error. Unlike PyTorch's, it does not broadcast; see `functional.l1_loss`."""
 
     def __init__(self, *, reduction: str = "mean") -> None:
         self.reduction = reduction
@@ -46,7 +48,7 @@ class L1Loss(Layer):
 
 
 class SmoothL1Loss(Layer):
-    """`functional.smooth_l1_loss` with these options."""
+    """The absolute error, smoothed within `beta` of zero. Unlike PyTorch's, it does not broadcast."""
 
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
         self.reduction, self.beta = reduction, beta
@@ -56,7 +58,7 @@ class SmoothL1Loss(Layer):
 
 
 class HuberLoss(Layer):
-    """`functional.huber_loss` with these options."""
+    """Half the squared error within `delta` of zero, and linear beyond. Unlike PyTorch's, it does not broadcast."""
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         self.reduction, self.delta = reduction, delta
@@ -66,7 +68,7 @@ class HuberLoss(Layer):
 
 
 class KLDivLoss(Layer):
-    """`functional.kl_div` with these options."""
+    """The Kullback-Leibler divergence. Unlike PyTorch's, it does not broadcast; see `functional.kl_div`."""
 
     def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
         self.reduction, self.log_target = reduction, log_target
@@ -76,18 +78,18 @@ class KLDivLoss(Layer):
 
 
 class BCELoss(_Weighted):
-    """`functional.binary_cross_entropy` with these options."""
+    """The binary cross-entropy of probabilities. Unlike in PyTorch, the options after `weight` are keyword-only."""
 
     def __init__(self, weight: Any = None, *, reduction: str = "mean") -> None:
         self._register_weight("weight", weight)
         self.reduction = reduction
 
     def forward(self, input: Any, target: Any) -> Tensor:
-        return functional.binary_cross_entropy(input, target, self._labelled("weight"), reduction=self.reduction)
+        return functional.binary_cross_entropy(input, target, self._labelled_weight("weight"), reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_Weighted):
-    """`functional.binary_cross_entropy_with_logits` with these options."""
+    """The binary cross-entropy of logits. Unlike in PyTorch, the options after `weight` are keyword-only."""
 
     pos_weight: Tensor | None
 
@@ -98,12 +100,16 @@ class BCEWithLogitsLoss(_Weighted):
 
     def forward(self, input: Any, target: Any) -> Tensor:
         return functional.binary_cross_entropy_with_logits(
-            input, target, self._labelled("weight"), reduction=self.reduction, pos_weight=self._labelled("pos_weight")
+            input,
+            target,
+            self._labelled_weight("weight"),
+            reduction=self.reduction,
+            pos_weight=self._labelled_weight("pos_weight"),
         )
 
 
 class NLLLoss(_Weighted):
-    """`functional.nll_loss` with these options."""
+    """The negative log-likelihood of labels. Unlike in PyTorch, the options after `weight` are keyword-only."""
 
     def __init__(self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
         self._register_weight("weight", weight)
@@ -111,12 +117,12 @@ class NLLLoss(_Weighted):
 
     def forward(self, input: Any, target: Any) -> Tensor:
         return functional.nll_loss(
-            input, target, self._labelled("weight"), ignore_index=self.ignore_index, reduction=self.reduction
+            input, target, self._labelled_weight("weight"), ignore_index=self.ignore_index, reduction=self.reduction
         )
 
 
 class CrossEntropyLoss(_Weighted):
-    """`functional.cross_entropy` with these options."""
+    """The cross-entropy of logits; see `functional.cross_entropy`. The options after `weight` are keyword-only."""
 
     def __init__(
         self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
@@ -128,7 +134,7 @@ class CrossEntropyLoss(_Weighted):
         return functional.cross_entropy(
             input,
             target,
-            self._labelled("weight"),
+            self._labelled_weight("weight"),
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,

@@ -1,4 +1,4 @@
-"""Mamba-3 in its single-input form: by blocks of matrix products to train, and a token at a time to decode."""
+"""Mamba-3 in its single-input form. Training uses matrix products over blocks of tokens; decoding, one at a time."""
 
 from math import inf, log
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ _LEAST_RATE = 1e-4
 
 
 class _Tokens(NamedTuple):
-    """What the recurrence needs of each token, as ``(batch, heads, length, ...)``."""
+    """The inputs of the recurrence for each token, as ``(batch, heads, length, ...)``."""
 
     gate: Tensor
     x: Tensor
@@ -39,7 +39,7 @@ class _Tokens(NamedTuple):
 
 
 class Mamba3(Module):
-    """A selective state-space layer on ``(batch, length, d_model)``, whose cost is linear in the length.
+    """A selective state-space layer on ``(batch, length, d_model)``, at a cost linear in the length. Not in PyTorch.
 
     Parameters
     ----------
@@ -97,10 +97,10 @@ class Mamba3(Module):
         if x.ndim != 3 or x.shape[2] != self.d_model:
             raise ShapeError(f"Mamba3: input {x.shape} is not (batch, length, {self.d_model})")
         tokens = self._tokens(x, None)
-        return self._output(tokens, _by_blocks(tokens) if x.size else tokens.x)
+        return self._output(tokens, _read_by_blocks(tokens) if x.size else tokens.x)
 
     def step(self, x: Any, state: Any = None) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The output for one token of ``(batch, d_model)``, and the state to give with the next.
+        """Decode one token of ``(batch, d_model)``: returns its output, and the state to give with the next.
 
         The state is a tuple of tensors. In a long loop, keep it computed with ``lg.persist(*state)``.
         """
@@ -133,7 +133,7 @@ class Mamba3(Module):
         angle = angle if first_angle is None else first_angle + angle
         cosine, sine = cos(angle), sin(angle)
         b, c = (
-            _rotated(rms_norm(part, self.d_state, eps=_EPS)[:, None] + bias[:, None], cosine, sine)
+            _rotate(rms_norm(part, self.d_state, eps=_EPS)[:, None] + bias[:, None], cosine, sine)
             for part, bias in ((b, self.B_bias), (c, self.C_bias))
         )
         log_decay = -maximum(rate, _LEAST_RATE) * step
@@ -151,8 +151,8 @@ class Mamba3(Module):
         return f"{self.d_model}, d_state={self.d_state}, head_dim={self.head_dim}"
 
 
-def _rotated(x: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
-    """The first pairs of `x`, rotated. They come out as two runs, which no product of two such vectors can tell."""
+def _rotate(x: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
+    """Rotate the first pairs of `x`. They come out de-interleaved, which changes no dot product of such vectors."""
     turning = 2 * cosine.shape[-1]
     if not turning:
         return x
@@ -160,7 +160,7 @@ def _rotated(x: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
     return concatenate([even * cosine - odd * sine, even * sine + odd * cosine, x[..., turning:]], -1)
 
 
-def _by_blocks(tokens: _Tokens) -> Tensor:
+def _read_by_blocks(tokens: _Tokens) -> Tensor:
     """``h @ c`` for every token, with `h` only at the ends of blocks.
 
     A token's outer product enters at its own step and at the next. So it weighs `now` for that token, and `later`
@@ -190,7 +190,7 @@ def _by_blocks(tokens: _Tokens) -> Tensor:
 
 
 class EmpyrealmCore(Module):
-    """``e + mixer(e)`` for ``e = embed(ids)``: from ``(batch, length)`` integers to ``(batch, length, d_model)``.
+    """An embedding with a residual `Mamba3`: ``(batch, length)`` ids to ``(batch, length, d_model)``. Not in PyTorch.
 
     The mixer is a `Mamba3`, which gets the `options`; here ``d_state=32, head_dim=16, output_norm=True`` by default.
     """

@@ -1,4 +1,4 @@
-"""The normalisations as modules."""
+"""Normalisation layers."""
 
 from typing import Any, ClassVar
 
@@ -63,6 +63,8 @@ class GroupNorm(Layer):
 
 
 class _BatchNorm(Layer):
+    """Batch normalisation of inputs that have one of `_RANKS` axes, which `_LAYOUT` names in errors."""
+
     _RANKS: ClassVar[tuple[int, ...]]
     _LAYOUT: ClassVar[str]
     _never_half = ("running_mean", "running_var")  # they would stop short of the batches' statistics
@@ -90,6 +92,7 @@ class _BatchNorm(Layer):
         self.register_buffer("num_batches_tracked", zeros((), INT64) if track_running_stats else None)
 
     def reset_running_stats(self) -> None:
+        """Forget the running mean and variance."""
         for buffer, value in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
             if buffer is not None:
                 buffer.copy_(value)
@@ -98,10 +101,10 @@ class _BatchNorm(Layer):
         x = Tensor(node_of(x))
         if x.ndim not in self._RANKS:
             raise ShapeError(f"{type(self).__name__}: input {x.shape} is not {self._LAYOUT}")
-        result = self._normalised(x)
+        result = self._normalise(x)
         return result.astype(x.dtype) if self.weight is None and x.dtype in HALVES else result
 
-    def _normalised(self, x: Tensor) -> Tensor:
+    def _normalise(self, x: Tensor) -> Tensor:
         mean, variance, count = self.running_mean, self.running_var, self.num_batches_tracked
         if not self.training and mean is not None:
             return functional.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
@@ -114,15 +117,16 @@ class _BatchNorm(Layer):
 
 
 class BatchNorm1d(_BatchNorm):
-    """Normalises each channel of ``(batch, channels)`` or ``(batch, channels, length)`` over all locales' rows.
+    """Normalises each channel of ``(batch, channels)`` or ``(batch, channels, length)`` over the batch.
 
-    In eval mode it uses running statistics; with ``momentum=None`` those are plain averages.
+    The statistics cover all locales, as with PyTorch's `SyncBatchNorm`. Eval mode uses running statistics, which with
+    ``momentum=None`` are plain averages. Unlike PyTorch's, they stay in float32 when the layer is of a half type.
     """
 
     _RANKS, _LAYOUT = (2, 3), "(batch, channels) or (batch, channels, length)"
 
 
 class BatchNorm2d(_BatchNorm):
-    """`BatchNorm1d` for ``(batch, channels, height, width)`` images."""
+    """`BatchNorm1d` for ``(batch, channels, height, width)`` images: its statistics cover all locales."""
 
     _RANKS, _LAYOUT = (4,), "(batch, channels, height, width)"

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. Each layer and direction is one large product for its inputs, and one op for its loop."""
+"""RNN, GRU and LSTM. Each layer and direction is one large product for its inputs, and one op for its time loop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +15,13 @@ from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import as_sizes, check_choice, check_probability
 from locograd.nn._layer import uniform_parameter
 from locograd.nn._module import Module
-from locograd.nn.functional._linear import dropout, linear
+from locograd.nn.functional._dropout import dropout
+from locograd.nn.functional._linear import linear
 
 
 class _Recurrent(Module):
+    """A stack of recurrent layers, with PyTorch's parameter names. `_cell` names the cell in `CELLS`."""
+
     _cell: str
     proj_size = 0
 
@@ -57,7 +60,7 @@ class _Recurrent(Module):
         return ("", "_reverse")[: 1 + bool(self.bidirectional)]
 
     def _layers(self, input: Any, first: Sequence[Any] | None) -> tuple[Tensor, list[Tensor]]:
-        """The last layer's output, and the last of each kind of state, of all layers and directions."""
+        """Run the stack. Returns the last layer's output, and the final states of all layers and directions."""
         dtype: DType = vars(self)["weight_ih_l0"].dtype
         x = Tensor(node_of(input, accumulator(dtype)))
         if x.ndim not in (2, 3) or x.shape[-1] != self.input_size:
@@ -65,7 +68,7 @@ class _Recurrent(Module):
             raise ShapeError(f"{type(self).__name__}: input {x.shape} is not ({axes}, {self.input_size})")
         batched = x.ndim == 3
         x = x[:, None] if not batched else x.swapaxes(0, 1) if self.batch_first else x
-        states = None if first is None else self._checked(first, x, batched)
+        states = None if first is None else self._check_states(first, x, batched)
         lasts: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             x, outputs = dropout(x, self.dropout, self.training and layer > 0), []
@@ -80,7 +83,7 @@ class _Recurrent(Module):
             return x[:, 0].astype(dtype), [end[:, 0] for end in ends]
         return (x.swapaxes(0, 1) if self.batch_first else x).astype(dtype), ends
 
-    def _checked(self, first: Sequence[Any], x: Tensor, batched: bool) -> list[Tensor]:
+    def _check_states(self, first: Sequence[Any], x: Tensor, batched: bool) -> list[Tensor]:
         states = [Tensor(node_of(state, x.dtype)) for state in first]
         for state, width in zip(states, (self.proj_size or self.hidden_size, self.hidden_size), strict=False):
             shape = (self.num_layers * len(self._directions), *[x.shape[1]] * batched, width)
@@ -89,6 +92,8 @@ class _Recurrent(Module):
         return states if batched else [state[:, None] for state in states]
 
     def _loop(self, suffix: str, x: Tensor, first: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
+        """Run one layer in one direction, from the states `first`. Returns its output and its final states."""
+
         def parameter(kind: str) -> Any:
             value = getattr(self, f"{kind}_{suffix}", None)
             return None if value is None else value.astype(x.dtype)
@@ -113,14 +118,12 @@ class _Recurrent(Module):
         return output, [output[-1], *[states[-1, :, width:]] * (count - 1)]
 
     def flatten_parameters(self) -> None:
-        """Does nothing: there is no layout to restore."""
+        """Do nothing: unlike cuDNN's, these parameters have no layout to restore."""
 
     def extra_repr(self) -> str:
         defaults = {"num_layers": 1, "bias": True, "batch_first": False, "dropout": 0, "bidirectional": False}
         defaults["proj_size"] = 0
-        changed = (
-            f", {name}={getattr(self, name)}" for name, usual in defaults.items() if getattr(self, name) != usual
-        )
+        changed = (f", {name}={value}" for name, usual in defaults.items() if (value := getattr(self, name)) != usual)
         return f"{self.input_size}, {self.hidden_size}{''.join(changed)}"
 
 
@@ -132,7 +135,7 @@ class _OneState(_Recurrent):
 
 
 class RNN(_OneState):
-    """Layers of ``h = tanh(W_ih x + b_ih + W_hh h + b_hh)``, or of "relu". The other arguments are those of `GRU`."""
+    """Elman layers, ``h = tanh(W_ih x + b_ih + W_hh h + b_hh)`` or with "relu". See `GRU`; no packed sequences."""
 
     def __init__(
         self,
@@ -153,7 +156,7 @@ class RNN(_OneState):
 
 
 class GRU(_OneState):
-    """Layers of gated recurrent units.
+    """Layers of gated recurrent units. Unlike PyTorch's, it takes no packed sequences.
 
     Parameters
     ----------
@@ -174,7 +177,7 @@ class GRU(_OneState):
 class LSTM(_Recurrent):
     """Layers of long short-term memory, whose state is a pair ``(h, c)``. The arguments are those of `GRU`.
 
-    With a `proj_size`, each ``h`` is projected down to that width.
+    With a `proj_size`, each ``h`` is projected down to that width. Unlike PyTorch's, it takes no packed sequences.
     """
 
     _cell = "lstm"

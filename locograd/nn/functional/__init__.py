@@ -1,6 +1,9 @@
-"""The layers' functions, and the losses."""
+"""Layers and losses as functions, like `torch.nn.functional`.
 
-from locograd.nn._modules._embedding import embedding, one_hot
+Inputs may be tensors or anything that NumPy makes an array of, and `inplace` makes no difference. A function with
+weights computes in their dtype. Each file here has its layers in the file of the same name in `nn._modules`.
+"""
+
 from locograd.nn.functional._activation import (
     elu,
     gelu,
@@ -22,16 +25,19 @@ from locograd.nn.functional._activation import (
     tanh,
 )
 from locograd.nn.functional._attention import scaled_dot_product_attention
-from locograd.nn.functional._class_loss import cross_entropy, nll_loss
 from locograd.nn.functional._convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
-from locograd.nn.functional._linear import dropout, dropout2d, linear
+from locograd.nn.functional._dropout import dropout, dropout2d
+from locograd.nn.functional._embedding import embedding, one_hot
+from locograd.nn.functional._linear import linear
 from locograd.nn.functional._loss import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
+    cross_entropy,
     huber_loss,
     kl_div,
     l1_loss,
     mse_loss,
+    nll_loss,
     smooth_l1_loss,
 )
 from locograd.nn.functional._normalisation import batch_norm, group_norm, layer_norm, normalize, rms_norm

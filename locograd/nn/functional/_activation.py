@@ -1,4 +1,4 @@
-"""Activation functions. Values never change, so `inplace` makes no difference to any of them."""
+"""Activation functions. Half types are computed in float32."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def relu(input: Any, inplace: bool = False) -> Tensor:
 
 @by_label(same_shape)
 def hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
-    """`input` kept within bounds, with a gradient of zero at them."""
+    """`input` clamped to ``[min_val, max_val]``, with a gradient of zero at the bounds."""
     if min_val > max_val:
         raise ArgumentError(f"hardtanh: min_val {min_val} is above max_val {max_val}")
     x, dtype = to_working_dtype(input)
@@ -91,7 +91,7 @@ def silu(input: Any, inplace: bool = False) -> Tensor:
 
 @by_label(same_shape)
 def gelu(input: Any, approximate: str = "none") -> Tensor:
-    """`input` times the Gaussian distribution function at it, which `approximate` may replace by a "tanh" curve."""
+    """``input * Phi(input)``, where Phi is the Gaussian CDF or, with ``approximate="tanh"``, an estimate of it."""
     check_choice("gelu: approximate", approximate, ("none", "tanh"))
     x, dtype = to_working_dtype(input)
     return Tensor(call("gelu" if approximate == "none" else "tanh_gelu", node_of(x))).astype(dtype)
@@ -141,23 +141,26 @@ def glu(input: Any, dim: int = -1) -> Tensor:
 
 @by_label(same_shape)
 def softmax(input: Any, dim: int | None = -1, *, dtype: Any = None) -> Tensor:
-    """Exponentials that add up to one along `dim`. With `dtype`, the input is converted first."""
+    """``exp(input) / sum(exp(input))`` along `dim`. With `dtype`, the input is converted first.
+
+    Unlike PyTorch's, it defaults to the last axis. ``dim=None`` makes PyTorch's guess, as `nn.Softmax` does.
+    """
     x, result = to_working_dtype(input if dtype is None else Tensor(node_of(input)).astype(dtype))
-    shifted, axis = _below_peak(x, dim)
+    shifted, axis = _subtract_max(x, dim)
     terms = exp(shifted)
     return (terms / terms.sum(axis, keepdims=True)).astype(result)
 
 
 @by_label(same_shape)
 def log_softmax(input: Any, dim: int | None = -1, *, dtype: Any = None) -> Tensor:
-    """The logarithm of `softmax`, without overflow."""
+    """The logarithm of `softmax`, without overflow. Unlike PyTorch's, it defaults to the last axis."""
     x, result = to_working_dtype(input if dtype is None else Tensor(node_of(input)).astype(dtype))
-    shifted, axis = _below_peak(x, dim)
+    shifted, axis = _subtract_max(x, dim)
     return (shifted - log(exp(shifted).sum(axis, keepdims=True))).astype(result)
 
 
-def _below_peak(x: Tensor, dim: int | None) -> tuple[Tensor, int]:
-    """Subtracting a logsumexp instead would round the logarithm away beside a large peak."""
+def _subtract_max(x: Tensor, dim: int | None) -> tuple[Tensor, int]:
+    """`x` less its maximum, and the axis. Subtracting a logsumexp would round the logarithm away beside a large one."""
     if dim is None:
         dim = 0 if x.ndim in (0, 1, 3) else 1  # PyTorch's guess
     axis = as_axis(dim, x.ndim)

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention: checks its arguments, and records the fused op."""
+"""Scaled dot-product attention: checks the arguments, and records one fused op."""
 
 from collections.abc import Sequence
 from math import inf
@@ -20,13 +20,15 @@ from locograd.nn._arguments import as_number, check_probability
 _NAME = "scaled_dot_product_attention"
 
 
-class Attended(NamedTuple):
+class AttentionResult(NamedTuple):
+    """The weighted sums of the values, and the attention weights if they were asked for."""
+
     values: Node
     weights: Node | None
 
 
 def as_bias(name: str, mask: Any, dtype: DType, *, true_hides: bool) -> Node:
-    """What `mask` adds to the scores of vectors of `dtype`."""
+    """The term that `mask` adds to the scores. PyTorch's layer and function disagree on what True means."""
     node, wide = node_of(mask), accumulator(dtype)
     if node.dtype == BOOL:
         hidden, shown = literal(-inf, wide), literal(0, wide)
@@ -43,8 +45,8 @@ def attend(
     causal: bool,
     scale: float | None = None,
     with_weights: bool = False,
-) -> Attended:
-    """`vectors` are queries, keys and values with the same leading axes, or one stack of the three."""
+) -> AttentionResult:
+    """Record attention. `vectors` are queries, keys and values with the same leading axes, or one stack of them."""
     stacked, dtype, (*leading, queries, depth) = len(vectors) == 1, vectors[0].dtype, vectors[0].shape
     scores = (*leading[: len(leading) - stacked], queries, vectors[-1].shape[-2])
     operands = [cast(node, accumulator(dtype)) for node in vectors]
@@ -62,7 +64,7 @@ def attend(
         values = matmul(weights, params.unstacked(operands[: len(vectors)])[-1])
     if dropout == 1:
         values, weights = multiply(values, 0), weights and multiply(weights, 0)
-    return Attended(cast(values, dtype), weights and cast(weights, dtype))
+    return AttentionResult(cast(values, dtype), weights and cast(weights, dtype))
 
 
 def scaled_dot_product_attention(
@@ -81,7 +83,7 @@ def scaled_dot_product_attention(
     Parameters
     ----------
     query, key, value : Tensor
-        Of shapes ``(..., L, E)``, ``(..., S, E)`` and ``(..., S, V)``. The leading axes broadcast, and may be cut.
+        Of shapes ``(..., L, E)``, ``(..., S, E)`` and ``(..., S, V)``. The leading axes broadcast, and may be chunked.
     attn_mask : Tensor, optional
         Broadcasts to ``(..., L, S)``. True lets a query see a key; floats are added to the scores. A query that
         sees no key gives zeros.
@@ -92,7 +94,7 @@ def scaled_dot_product_attention(
     scale : float or Tensor, optional
         By default ``E ** -0.5``.
     enable_gqa : bool
-        Keys and values have fewer heads, along axis -3, each shared by a run of the queries' heads.
+        Keys and values have fewer heads, along axis -3, each shared by a group of the queries' heads.
     """
     vectors = [node_of(query), node_of(key), node_of(value)]
     check_probability(f"{_NAME}: dropout_p", dropout_p)
@@ -109,7 +111,7 @@ def scaled_dot_product_attention(
     if isinstance(scale, Tensor):  # a learnt temperature
         vectors[0], scale = node_of(Tensor(vectors[0]) * as_number(scale, vectors[0].dtype)), 1.0
     if enable_gqa:
-        vectors[1:] = [_with_heads(node, q[-3]) for node in vectors[1:]]
+        vectors[1:] = [_repeat_heads(node, q[-3]) for node in vectors[1:]]
     leading, _ = broadcast_axes(_NAME, [node.shape[:-2] for node in vectors])
     bias = None
     if attn_mask is not None:
@@ -124,7 +126,7 @@ def _broadcasts(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False))
 
 
-def _with_heads(x: Node, heads: int) -> Node:
+def _repeat_heads(x: Node, heads: int) -> Node:
     *leading, own, length, depth = x.shape
     if not own or heads % own:
         raise ShapeError(f"{_NAME}: the {own} heads of {x.shape} do not divide the query's {heads}")

@@ -1,4 +1,4 @@
-"""Convolution of images and of signals, which are images one pixel high."""
+"""Convolutions and their transposes. The 1-d ones are 2-d ones of images that are one pixel high."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,9 +10,8 @@ from locograd._ops.math.elementwise import add, cast
 from locograd._ops.movement.shape import along_axis, reshape
 from locograd._ops.movement.slicing import slice_axis, zero_pad
 from locograd._ops.nn.convolution import ConvInputGrad, Convolve
-from locograd._ops.nn.sliding import Sliding
 from locograd._tensor.tensor import Tensor, node_of
-from locograd.nn._arguments import Size, apply_as_2d, as_images, as_pair, as_sizes
+from locograd.nn._arguments import Size, apply_as_2d, as_images, as_pair, as_sizes, sliding_window
 
 
 def conv2d(
@@ -24,17 +23,13 @@ def conv2d(
     dilation: Size = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Cross-correlation with a weight of shape ``(out, in / groups, height, width)``, in its dtype."""
+    """Convolve ``(batch, in, height, width)`` images with a weight of shape ``(out, in / groups, height, width)``."""
     kernels = node_of(weight)
     x = node_of(input, kernels.dtype)
     if kernels.ndim != 4 or groups < 1 or kernels.shape[0] % groups:
         raise ShapeError(f"conv2d: weight {kernels.shape} is not (out, in / groups, height, width) for {groups} groups")
-    sliding = Sliding(
-        (kernels.shape[2], kernels.shape[3]),
-        as_pair("stride", stride),
-        (0, 0) if isinstance(padding, str) else as_pair("padding", padding, least=0),
-        as_pair("dilation", dilation),
-    )
+    zeros = 0 if isinstance(padding, str) else padding
+    sliding = sliding_window((kernels.shape[2], kernels.shape[3]), stride, zeros, dilation)
     if padding == "same" and sliding.stride == (1, 1):
         sliding = replace(sliding, padding=(sliding.extent(0) // 2, sliding.extent(1) // 2))
     elif isinstance(padding, str) and padding != "valid":
@@ -45,7 +40,7 @@ def conv2d(
     if padding == "same":  # a window of even size has one more zero after the image than before it
         for axis in (2, 3):
             result = slice_axis(result, axis, range(result.shape[axis])[-x.shape[axis - 4] :])
-    return _finished("conv2d", result, bias, x)
+    return _add_bias("conv2d", result, bias, x)
 
 
 def conv_transpose2d(
@@ -58,7 +53,7 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Size = 1,
 ) -> Tensor:
-    """The adjoint of `conv2d`, with a weight of shape ``(in, out / groups, height, width)``, in its dtype."""
+    """The transpose (adjoint) of `conv2d`, with a weight of shape ``(in, out / groups, height, width)``."""
     name, kernels = "conv_transpose2d", node_of(weight)
     x = node_of(input, kernels.dtype)
     images = as_images(name, x)
@@ -69,12 +64,7 @@ def conv_transpose2d(
             f"{name}: input {x.shape} and weight {kernels.shape} disagree on the input's channels: "
             f"{images.shape[1]} != {kernels.shape[0]}"
         )
-    sliding = Sliding(
-        (kernels.shape[2], kernels.shape[3]),
-        as_pair("stride", stride),
-        as_pair("padding", padding, least=0),
-        as_pair("dilation", dilation),
-    )
+    sliding = sliding_window((kernels.shape[2], kernels.shape[3]), stride, padding, dilation)
     size = []
     for axis, extra in enumerate(as_pair("output_padding", output_padding, least=0)):
         length, step = images.shape[2 + axis], sliding.stride[axis]
@@ -88,7 +78,7 @@ def conv_transpose2d(
         raise ShapeError(f"{name}: padding {padding} leaves nothing of the result for input {x.shape}")
     wide = accumulator(x.dtype)
     result = apply(ConvInputGrad(sliding, groups, (size[0], size[1])), cast(images, wide), cast(kernels, wide))
-    return _finished(name, result, bias, x)
+    return _add_bias(name, result, bias, x)
 
 
 def conv1d(
@@ -100,10 +90,10 @@ def conv1d(
     dilation: Size = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Cross-correlation of ``(batch, channels, length)`` with a weight of shape ``(out, in / groups, length)``."""
+    """Convolve ``(batch, in, length)`` signals with a weight of shape ``(out, in / groups, length)``."""
     around = padding if isinstance(padding, str) else (0, *as_sizes("padding", padding, 1, least=0))
     steps, gaps = (1, *as_sizes("stride", stride, 1)), (1, *as_sizes("dilation", dilation, 1))
-    kernels = _one_pixel_high("conv1d", weight)
+    kernels = _as_2d_weight("conv1d", weight)
     return apply_as_2d("conv1d", input, lambda x: conv2d(x, kernels, bias, steps, around, gaps, groups))
 
 
@@ -117,24 +107,24 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Size = 1,
 ) -> Tensor:
-    """The adjoint of `conv1d`, with a weight of shape ``(in, out / groups, length)``."""
+    """The transpose (adjoint) of `conv1d`, with a weight of shape ``(in, out / groups, length)``."""
     around, extra = (0, *as_sizes("padding", padding, 1, 0)), (0, *as_sizes("output_padding", output_padding, 1, 0))
     steps, gaps = (1, *as_sizes("stride", stride, 1)), (1, *as_sizes("dilation", dilation, 1))
-    kernels = _one_pixel_high("conv_transpose1d", weight)
+    kernels = _as_2d_weight("conv_transpose1d", weight)
     return apply_as_2d(
         "conv_transpose1d", input, lambda x: conv_transpose2d(x, kernels, bias, steps, around, extra, groups, gaps)
     )
 
 
-def _one_pixel_high(name: str, weight: Any) -> Tensor:
+def _as_2d_weight(name: str, weight: Any) -> Tensor:
     kernels = node_of(weight)
     if kernels.ndim != 3:
         raise ShapeError(f"{name}: weight {kernels.shape} does not have two axes of channels and one of length")
     return Tensor(reshape(kernels, (*kernels.shape[:2], 1, kernels.shape[2])))
 
 
-def _finished(name: str, result: Node, bias: Any, x: Node) -> Tensor:
-    """`result` with the bias, and with the dtype and the number of axes of the input `x`."""
+def _add_bias(name: str, result: Node, bias: Any, x: Node) -> Tensor:
+    """Add the bias, and give `result` the dtype and the number of axes of the input `x`."""
     if bias is not None:
         if (shifts := node_of(bias, result.dtype)).shape != result.shape[1:2]:
             raise ShapeError(f"{name}: bias {shifts.shape} does not fit the result's {result.shape[1]} channels")

@@ -1,4 +1,4 @@
-"""Normalising by statistics, which are those of the whole tensor however it is cut."""
+"""Normalisation functions. Statistics are those of the whole tensor, however it is chunked."""
 
 from math import prod
 from typing import Any
@@ -16,7 +16,7 @@ from locograd.nn._arguments import Size, as_number, to_working_dtype
 
 
 def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, `x` without it, and the variance."""
+    """The mean along `axes`, `x` less that mean, and the variance."""
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     return mean, centred, square(centred).mean(axes, keepdims=True)
@@ -101,8 +101,8 @@ def batch_norm(
 ) -> Tensor:
     """Normalise each channel, along axis 1; then scale and shift it.
 
-    While `training`, the statistics are those of the whole batch, and the running ones, if given, move towards
-    them in place by `momentum`. Otherwise the running ones are used.
+    While `training`, the statistics are those of the whole batch on all locales, as with PyTorch's `SyncBatchNorm`,
+    and the running ones, if given, move towards them in place by `momentum`. Otherwise the running ones are used.
     """
     x, dtype = to_working_dtype(input, running_mean if weight is None else weight)
     _need_channels("batch_norm", x)

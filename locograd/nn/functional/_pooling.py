@@ -1,4 +1,4 @@
-"""Pooling. An average over a window is taken one axis at a time."""
+"""Pooling functions. An average over a window is taken one axis at a time."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -17,25 +17,20 @@ from locograd._ops.nn.sliding import Sliding
 from locograd._ops.reductions import reduce as reductions
 from locograd._ops.summation import total_dtype
 from locograd._tensor.tensor import Tensor, node_of
-from locograd.nn._arguments import Size, apply_as_2d, as_images, as_pair, as_sizes, to_working_dtype
+from locograd.nn._arguments import Size, apply_as_2d, as_images, as_pair, as_sizes, sliding_window, to_working_dtype
 
 _MOST_SLICES = 8  # a wider window is summed by a reduction, where it can be
 
 
 def _sliding(name: str, kernel_size: Size, stride: Size | None, padding: Size, dilation: Size = 1) -> Sliding:
     kernel = as_pair("kernel_size", kernel_size)
-    sliding = Sliding(
-        kernel,
-        kernel if stride is None else as_pair("stride", stride),
-        as_pair("padding", padding, least=0),
-        as_pair("dilation", dilation),
-    )
+    sliding = sliding_window(kernel, kernel if stride is None else stride, padding, dilation)
     if any(2 * pad > size for pad, size in zip(sliding.padding, kernel, strict=True)):
         raise ArgumentError(f"{name}: padding {padding} is more than half of the window {kernel_size}")
     return sliding
 
 
-def _one_pixel_high(kernel_size: Size, stride: Size | None, padding: Size) -> tuple[Size, Size | None, Size]:
+def _as_2d_window(kernel_size: Size, stride: Size | None, padding: Size) -> tuple[Size, Size | None, Size]:
     return (
         (1, *as_sizes("kernel_size", kernel_size, 1)),
         None if stride is None else (1, *as_sizes("stride", stride, 1)),
@@ -51,7 +46,7 @@ def max_pool2d(
     dilation: Size = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The maximum of each window. As in PyTorch, the first of tied elements gets the whole gradient."""
+    """The maximum of each window; the first of tied elements gets the gradient. There is no `return_indices`."""
     x, sliding = node_of(input), _sliding("max_pool2d", kernel_size, stride, padding, dilation)
     result = max_pool(as_images("max_pool2d", x), sliding, bool(ceil_mode))
     return Tensor(reshape(result, result.shape[-x.ndim :]))
@@ -65,8 +60,8 @@ def max_pool1d(
     dilation: Size = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """`max_pool2d` for ``(batch, channels, length)``."""
-    window, gaps = _one_pixel_high(kernel_size, stride, padding), (1, *as_sizes("dilation", dilation, 1))
+    """`max_pool2d` for ``(batch, channels, length)``. Unlike PyTorch's, it has no `return_indices`."""
+    window, gaps = _as_2d_window(kernel_size, stride, padding), (1, *as_sizes("dilation", dilation, 1))
     return apply_as_2d("max_pool1d", input, lambda x: max_pool2d(x, *window, gaps, ceil_mode))
 
 
@@ -90,7 +85,7 @@ def avg_pool2d(
         (x.ndim - 2, x.ndim - 1), counts, sliding.kernel, sliding.stride, sliding.padding, strict=True
     ):
         length, end = x.shape[axis], (count - 1) * step + kernel
-        x = Tensor(_window_sums(_among_zeros(node_of(x), axis, before, end), axis, kernel, step, count))
+        x = Tensor(_window_sums(_pad_axis(node_of(x), axis, before, end), axis, kernel, step, count))
         low, high = (0, length + 2 * before) if count_include_pad else (before, before + length)
         if low == 0 and end <= high:
             divisor = divisor * kernel
@@ -110,7 +105,7 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Tensor:
     """`avg_pool2d` for ``(batch, channels, length)``."""
-    window = _one_pixel_high(kernel_size, stride, padding)
+    window = _as_2d_window(kernel_size, stride, padding)
     return apply_as_2d("avg_pool1d", input, lambda x: avg_pool2d(x, *window, ceil_mode, count_include_pad))
 
 
@@ -151,7 +146,7 @@ def adaptive_means(x: Tensor, sizes: tuple[int, ...]) -> Tensor:
     return x
 
 
-def _among_zeros(x: Node, axis: int, before: int, least: int) -> Node:
+def _pad_axis(x: Node, axis: int, before: int, least: int) -> Node:
     """`x` with zeros `before` it, and after it up to a length of `least`."""
     chunks = list(x.spec.chunks[axis])
     chunks[0] += before

@@ -1,4 +1,4 @@
-"""Changing the size of the last axes: padding, and interpolation, which works one axis at a time."""
+"""Padding and interpolation of the last axes. Interpolation works one axis at a time."""
 
 import math
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ def interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
 ) -> Tensor:
-    """Resize the axes after ``(batch, channels)`` to `size`, or by `scale_factor`.
+    """Resize the axes after ``(batch, channels)`` to `size`, or by `scale_factor`. There is no `antialias`.
 
     Parameters
     ----------
@@ -110,7 +110,7 @@ def _whole_factor(length: int, count: int, step: float) -> int | None:
     return count // length if count % length == 0 and step == length / count else None
 
 
-def _at(x: Tensor, axis: int, positions: np.ndarray[Any, Any]) -> Tensor:
+def _take_clamped(x: Tensor, axis: int, positions: np.ndarray[Any, Any]) -> Tensor:
     return Tensor(take_node(node_of(x), positions.astype(INT64).clip(0, x.shape[axis] - 1), axis))
 
 
@@ -118,7 +118,7 @@ def _nearest(x: Tensor, axis: int, count: int, step: float, offset: float) -> Te
     if factor := _whole_factor(x.shape[axis], count, step):
         return repeat(x, factor, axis)
     # In float32, a position that should be whole but is a rounding error short becomes whole.
-    return _at(x, axis, np.floor(((np.arange(count) + offset) * step).astype("float32")))
+    return _take_clamped(x, axis, np.floor(((np.arange(count) + offset) * step).astype("float32")))
 
 
 def _smooth(x: Tensor, axis: int, count: int, step: float, align_corners: bool, cubic: bool) -> Tensor:
@@ -130,15 +130,13 @@ def _smooth(x: Tensor, axis: int, count: int, step: float, align_corners: bool, 
         return _linear_by_phases(x, axis, factor)
     positions = np.linspace(0, length - 1, count) if align_corners else (np.arange(count) + 0.5) * step - 0.5
     positions = positions if cubic else positions.clip(0, length - 1)
-    total = None
+    terms = []
     for shift in (-1, 0, 1, 2) if cubic else (0, 1):
         neighbours = np.floor(positions) + shift
         distances = abs(positions - neighbours)
         weights = node_of(_cubic_weights(distances) if cubic else 1 - distances, x.dtype)
-        term = _at(x, axis, neighbours) * Tensor(along_axis(weights, axis, x.ndim))
-        total = term if total is None else total + term
-    assert total is not None
-    return total
+        terms.append(_take_clamped(x, axis, neighbours) * Tensor(along_axis(weights, axis, x.ndim)))
+    return sum(terms[1:], terms[0])
 
 
 def _cubic_weights(d: Any) -> Any:
@@ -147,7 +145,7 @@ def _cubic_weights(d: Any) -> Any:
 
 
 def _linear_by_phases(x: Tensor, axis: int, factor: int) -> Tensor:
-    """Every `factor`-th result has the same weights, so slices will do, whose gradients need no scattering."""
+    """Upsample by a whole `factor`. The weights then repeat, so slices will do, whose gradients need no scattering."""
     length = x.shape[axis]
     padded = node_of(padding.pad(x, {axis: 1}, "edge"))
     before, after = (Tensor(slice_axis(padded, axis, range(first, first + length))) for first in (0, 2))

@@ -1,7 +1,7 @@
 """The recent steps and changes of the gradient, from which L-BFGS estimates the inverse Hessian.
 
 The vectors stay on the locales, and the client keeps only their dot products. The two-loop recursion then
-runs on coefficients, so a direction costs two runs however long the history is.
+works on coefficients, so a direction costs two round trips however long the history is.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ from locograd._ops.linalg.contract import contract
 from locograd._ops.movement.shape import along_axis, fill_with
 from locograd._ops.sources import iota, literal
 from locograd._tensor.tensor import Tensor
-from locograd.optim._lbfgs.vectors import Vector, computed, dot
+from locograd.optim._lbfgs.vectors import Vector, compute_vectors, dot
 
 _LEAST_CURVATURE = 1e-10  # a flatter pair would spoil the estimate
 _PAGE_BYTES = 32 << 20  # of the steps in a page, which is copied whenever a pair is written to it
@@ -29,8 +29,8 @@ _TALLEST_PAGE = 16
 
 
 @dataclass(frozen=True)
-class History:
-    """A ring of `size` pairs, each a step ``s`` and the change ``y`` of the gradient over it. It never changes.
+class CurvatureHistory:
+    """An immutable ring buffer of `size` pairs, each a step ``s`` and the change ``y`` of the gradient over it.
 
     `height` pairs share a page, which for each parameter is one tensor: the steps, then the changes, along a
     new first axis. Graphs differ only in their number of pages, so plans are found again.
@@ -44,23 +44,23 @@ class History:
     pages: tuple[Vector, ...] = ()
 
     @staticmethod
-    def empty(size: int, parameters: Vector) -> "History":
+    def empty(size: int, parameters: Vector) -> "CurvatureHistory":
         fitting = _PAGE_BYTES // max(1, sum(parameter.nbytes for parameter in parameters))
-        return History(size, max(1, min(size, fitting, _TALLEST_PAGE)), np.empty((0, 0)), np.empty((0, 0)))
+        return CurvatureHistory(size, max(1, min(size, fitting, _TALLEST_PAGE)), np.empty((0, 0)), np.empty((0, 0)))
 
     @property
     def scale(self) -> float:
         """The inverse curvature along the last step."""
         return float(self.sy[-1, -1] / self.yy[-1, -1]) if len(self.sy) else 1.0
 
-    def with_pair(self, s: Vector, y: Vector, gradient: Vector) -> tuple["History", Array]:
+    def with_pair(self, s: Vector, y: Vector, gradient: Vector) -> tuple["CurvatureHistory", Array]:
         """This with another pair, unless that is too flat, and the result's `dots` with `gradient`."""
         number, row = divmod(self.seen % self.size, self.height)
         old = self.pages[number] if number < len(self.pages) else [self._blank(part) for part in gradient]
-        page = [self._written(*parts, row) for parts in zip(old, s, y, strict=True)]
+        page = [self._write_pair(*parts, row) for parts in zip(old, s, y, strict=True)]
         pages = [page, *self.pages[:number], *self.pages[number + 1 :]]  # the new one first, wherever it belongs
         wanted = [dot(s, y), *(_dots(item, vector) for vector in (y, gradient) for item in pages)]
-        (curvature, *dots), (page,) = computed(wanted, page)
+        (curvature, *dots), (page,) = compute_vectors(wanted, page)
         if not curvature > _LEAST_CURVATURE:
             return self, self.dots(gradient)
 
@@ -78,7 +78,7 @@ class History:
 
     def dots(self, gradient: Vector) -> Array:
         """The products of the steps, and of the changes, with `gradient`."""
-        return self._by_age(computed([_dots(page, gradient) for page in self.pages])[0] if self.pages else [])
+        return self._by_age(compute_vectors([_dots(page, gradient) for page in self.pages])[0] if self.pages else [])
 
     def direction(self, gradient: Vector, dots: Array) -> Vector:
         """Minus the estimated inverse Hessian times `gradient`, not yet computed."""
@@ -108,8 +108,8 @@ class History:
             for name, offset in (("steps", 0), ("changes", self.height))
         }
 
-    def restored(self, pairs: Sequence[Mapping[str, Any]], parameters: Vector) -> "History":
-        """This, whose products are already set, with each parameter's `pairs` in their pages."""
+    def with_saved_pairs(self, pairs: Sequence[Mapping[str, Any]], parameters: Vector) -> "CurvatureHistory":
+        """A copy of this, whose products are already set, with each parameter's saved `pairs` in their pages."""
         age = {place: i for i, place in enumerate(zip(*self._places(), strict=True))}
         pages = []
         for number in range(-(-len(self.sy) // self.height)):
@@ -122,7 +122,7 @@ class History:
                     for row in range(self.height)
                 ]
                 page.append(Tensor(blank._fitted(stack(rows)._node)))
-            pages.append(computed((), page)[1][0])
+            pages.append(compute_vectors((), page)[1][0])
         return replace(self, pages=tuple(pages))
 
     def _places(self) -> tuple[Array, Array]:
@@ -139,7 +139,7 @@ class History:
             fill_with(0, Spec.of((rows, *spec.shape), accumulator(spec.dtype), ((rows,), *spec.chunks), spec.locales))
         )
 
-    def _written(self, page: Tensor, s: Tensor, y: Tensor, row: int) -> Tensor:
+    def _write_pair(self, page: Tensor, s: Tensor, y: Tensor, row: int) -> Tensor:
         rows = Tensor(along_axis(iota(len(page)), 0, page.ndim)) - Tensor(literal(row, INT64))
         return Tensor(layout_like(where(rows == 0, s, where(rows == self.height, y, page))._node, page._node.spec))
 

@@ -13,7 +13,7 @@ _MOST_RETREATS = 100
 
 @dataclass(frozen=True)
 class Point:
-    """The loss at step length `t` along a direction. The vectors stay on the locales."""
+    """A trial of the line search: the loss at step length `t` along a direction. The vectors stay on the locales."""
 
     values: list[Tensor]
     gradient: list[Tensor]
@@ -57,7 +57,7 @@ def strong_wolfe(probe: Callable[[float], Point], start: Point, t: float, reach:
             used += 1
         elif (retreats := retreats + 1) > _MOST_RETREATS:  # these are free, or the step could never start
             break
-        t, crept = _within(low, high, crept)
+        t, crept = _next_trial(low, high, crept)
         point = probe(t)
         if not falls(point) or point.loss >= low.loss:
             low, high = (low, point) if low.loss <= point.loss else (point, low)
@@ -68,8 +68,8 @@ def strong_wolfe(probe: Callable[[float], Point], start: Point, t: float, reach:
     return low
 
 
-def _within(low: Point, high: Point, crept: bool) -> tuple[float, bool]:
-    """The next trial between two points, and whether it is close to one. It never is twice running."""
+def _next_trial(low: Point, high: Point, crept: bool) -> tuple[float, bool]:
+    """The next step length between two points, and whether it is close to one of them: never twice in a row."""
     if not math.isfinite(high.loss):
         return low.t + 0.25 * (high.t - low.t), False
     left, right = sorted((low.t, high.t))

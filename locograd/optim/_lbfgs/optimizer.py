@@ -18,20 +18,29 @@ from locograd._ops.math.half_precision import master_value
 from locograd._tensor.grad_mode import enable_grad
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor, node_of
-from locograd.optim._lbfgs.history import History
+from locograd.optim._lbfgs.history import CurvatureHistory
 from locograd.optim._lbfgs.line_search import Point, strong_wolfe
-from locograd.optim._lbfgs.vectors import Box, Vector, computed, dot, largest, total, widened, without
-from locograd.optim._optimizer import MASTER, Optimizer, loaded_state
+from locograd.optim._lbfgs.vectors import (
+    Bounds,
+    Vector,
+    compute_vectors,
+    dot,
+    largest,
+    to_accumulator_dtype,
+    total,
+    zero_where,
+)
+from locograd.optim._optimizer import MASTER, Optimizer, load_state_entry
 from locograd.optim._update import run_uninterrupted
 
-_LEAST_BOUNDED_SEARCH = 10  # trials, whatever `max_eval` says: cut short, every step could fail at the same place
+_LEAST_BOUNDED_SEARCH = 10  # trials, whatever `max_eval` says: with fewer, every step could fail at the same place
 
 
 @dataclass(frozen=True)
 class _Progress:
-    """All that one iteration hands to the next."""
+    """The state that one iteration hands to the next. It is immutable, so a failed step can go back to it."""
 
-    history: History
+    history: CurvatureHistory
     last: tuple[Vector, Vector] | None = None  # the latest step, and the gradient before it
     n_iter: int = 0
     func_evals: int = 0
@@ -39,7 +48,9 @@ class _Progress:
 
 
 class LBFGS(Optimizer):
-    """Limited-memory BFGS, with PyTorch's arguments. All vectors stay on the locales, cut like the parameters.
+    """Limited-memory BFGS. All its vectors stay on the locales, chunked like the parameters.
+
+    Unlike PyTorch's, it takes `bounds`, and its `state_dict` has a layout of its own.
 
     Parameters
     ----------
@@ -94,8 +105,8 @@ class LBFGS(Optimizer):
             "line_search_fn": line_search_fn,
         }
         super().__init__(params, options)
-        self._box = None if bounds is None else Box(bounds, self._parameters())
-        self._progress = _Progress(History.empty(self.param_groups[0]["history_size"], self._parameters()))
+        self._bounds = None if bounds is None else Bounds(bounds, self._parameters())
+        self._progress = _Progress(CurvatureHistory.empty(self.param_groups[0]["history_size"], self._parameters()))
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         if self.param_groups:
@@ -123,8 +134,9 @@ class LBFGS(Optimizer):
             self._advance(progress, count)
 
         try:
-            descent = _Descent(parameters, closure, options, self._box, progress)
-            descent.run()
+            descent = _Descent(parameters, closure, options, self._bounds, progress)
+            with ProgressIndicator("L-BFGS", options["max_iter"], "iteration") as indicator:
+                descent.iterate(indicator.over(range(1, options["max_iter"] + 1)))
             self._advance(descent.progress, count + 1)
         except BaseException:
             run_uninterrupted(roll_back)
@@ -155,19 +167,21 @@ class LBFGS(Optimizer):
             raise ArgumentError(f"the state has {len(by_number)} parameters, and this optimizer {len(parameters)}")
         state = [
             {
-                name: [loaded_state(name, item, widened(parameter)) for item in items]
+                name: [load_state_entry(name, item, to_accumulator_dtype(parameter)) for item in items]
                 for name, items in by_number[i].items()
             }
             for i, parameter in enumerate(parameters)
         ]
         sy, yy = (np.reshape(saved[name], [len(saved[name])] * 2) for name in ("sy", "yy"))
-        history = replace(History.empty(saved["size"], parameters), sy=sy, yy=yy, seen=saved["pairs"])
+        history = replace(CurvatureHistory.empty(saved["size"], parameters), sy=sy, yy=yy, seen=saved["pairs"])
         last = None
         if state[0]["last"]:
-            step, gradient = computed((), *([vectors["last"][i] for vectors in state] for i in range(2)))[1]
+            step, gradient = compute_vectors((), *([vectors["last"][i] for vectors in state] for i in range(2)))[1]
             last = (step, gradient)
         masters = {i: vectors[MASTER][0] for i, vectors in enumerate(state) if MASTER in vectors}
-        progress = _Progress(history.restored(state, parameters), last, saved["n_iter"], saved["func_evals"], masters)
+        progress = _Progress(
+            history.with_saved_pairs(state, parameters), last, saved["n_iter"], saved["func_evals"], masters
+        )
         super().load_state_dict({**state_dict, "state": {}})
         self._advance(progress, self.step_count)
 
@@ -188,33 +202,29 @@ class LBFGS(Optimizer):
 
 
 class _Descent:
-    """The iterations of one step."""
+    """Runs the iterations of one `LBFGS.step`: for each, a direction from the history, and a search along it."""
 
     def __init__(
         self,
         parameters: Vector,
         closure: Callable[[], Any],
         options: Mapping[str, Any],
-        box: Box | None,
+        bounds: Bounds | None,
         progress: _Progress,
     ) -> None:
-        self._parameters, self._closure, self._options, self._box = parameters, closure, options, box
+        self._parameters, self._closure, self._options, self._bounds = parameters, closure, options, bounds
         if progress.history.size != options["history_size"]:
-            progress = replace(progress, history=History.empty(options["history_size"], parameters))
+            progress = replace(progress, history=CurvatureHistory.empty(options["history_size"], parameters))
         self.progress = progress
         self.first_loss: Any = None
         self._evaluations = 0
 
-    def run(self) -> None:
-        with ProgressIndicator("L-BFGS", self._options["max_iter"], "iteration") as meter:
-            self._descend(meter.over(range(1, self._options["max_iter"] + 1)))
-
-    def _descend(self, iterations: Iterable[int]) -> None:
-        options, values = self._options, [widened(parameter.detach()) for parameter in self._parameters]
+    def iterate(self, iterations: Iterable[int]) -> None:
+        options, values = self._options, [to_accumulator_dtype(parameter.detach()) for parameter in self._parameters]
         for i, master in self.progress.masters.items():
             if (parameter := self._parameters[i]).dtype in HALVES:
                 values[i] = Tensor(master_value(parameter.detach()._node, master._node))
-        point = self._evaluate(self._box.clipped(values) if self._box else values)
+        point = self._evaluate(self._bounds.clip(values) if self._bounds else values)
         if not math.isfinite(point.loss):
             raise GradientError("LBFGS: the loss or its gradient is not finite at the start; is there NaN in the data?")
         for iteration in iterations:
@@ -224,16 +234,16 @@ class _Descent:
             if slope > -options["tolerance_change"]:
                 break
             start = replace(point, t=0.0, slope=slope)
-            if self._box or options["line_search_fn"]:
-                budget = max(options["max_eval"] - self._evaluations, _LEAST_BOUNDED_SEARCH if self._box else 0)
+            if self._bounds or options["line_search_fn"]:
+                budget = max(options["max_eval"] - self._evaluations, _LEAST_BOUNDED_SEARCH if self._bounds else 0)
                 point = strong_wolfe(partial(self._probe, start, direction), start, t, reach, budget)
             elif iteration == options["max_iter"]:  # the next step begins by evaluating it
-                point = replace(start, values=computed((), self._along(start, direction, t))[1][0], t=t)
+                point = replace(start, values=compute_vectors((), self._along(start, direction, t))[1][0], t=t)
             elif not math.isfinite((point := self._probe(start, direction, t)).loss):
                 raise GradientError(
                     "LBFGS: a step led to a loss or gradient that is not finite; pass line_search_fn='strong_wolfe'"
                 )
-            step = _difference(point.values, start.values) if self._box else [point.t * part for part in direction]
+            step = _difference(point.values, start.values) if self._bounds else [point.t * part for part in direction]
             self.progress = replace(self.progress, last=(step, start.gradient))
             least = options["tolerance_change"]
             if (
@@ -250,27 +260,27 @@ class _Descent:
 
     def _direction(self, point: Point) -> tuple[Vector, float, float, float]:
         """The direction, the slope along it, its largest element, and the first step length to try."""
-        box, history, last = self._box, self.progress.history, self.progress.last
+        bounds, history, last = self._bounds, self.progress.history, self.progress.last
         gradient = free = point.gradient
-        if box:
+        if bounds:
             # Parameters that a gradient step would carry to a bound take just that step. The history steers
             # the others (Bertsekas's two-metric projection).
             downhill = [-history.scale * part for part in gradient]
-            held = box.blocks([x + d for x, d in zip(point.values, downhill, strict=True)], downhill)
-            free = without(held, gradient)
+            held = bounds.blocked_mask([x + d for x, d in zip(point.values, downhill, strict=True)], downhill)
+            free = zero_where(held, gradient)
         if last:
             change = _difference(gradient, last[1])
-            if box:  # what stays at a bound says nothing of the curvature among the rest
-                change = without([mask & (part == 0) for mask, part in zip(held, last[0], strict=True)], change)
+            if bounds:  # what stays at a bound says nothing of the curvature among the rest
+                change = zero_where([mask & (part == 0) for mask, part in zip(held, last[0], strict=True)], change)
             history, dots = history.with_pair(last[0], change, free)
         else:
             dots = history.dots(free)
         direction = history.direction(free, dots)
-        if box:
-            direction = box.unblocked(point.values, list(map(where, held, downhill, direction)))
+        if bounds:
+            direction = bounds.project(point.values, list(map(where, held, downhill, direction)))
 
         wanted = [dot(gradient, direction), largest(direction), total(map(abs, direction))]
-        numbers, (direction,) = computed(wanted, direction)
+        numbers, (direction,) = compute_vectors(wanted, direction)
         slope, reach, length = map(float, numbers)
         if not math.isfinite(slope):
             raise GradientError("LBFGS: the square of the gradient overflows; scale the loss down, or use float64")
@@ -280,24 +290,24 @@ class _Descent:
 
     def _along(self, start: Point, direction: Vector, t: float) -> Vector:
         values = [(x + t * d).astype(x.dtype) for x, d in zip(start.values, direction, strict=True)]
-        return self._box.clipped(values) if self._box else values
+        return self._bounds.clip(values) if self._bounds else values
 
     def _probe(self, start: Point, direction: Vector, t: float) -> Point:
-        values, box = self._along(start, direction, t), self._box
-        if box is None:
+        values, bounds = self._along(start, direction, t), self._bounds
+        if bounds is None:
             point = self._evaluate(values, slope=lambda gradient: dot(gradient, direction))
             return replace(point, t=t, promised=t * start.slope)
-        stopped = box.blocks(values, direction)
+        stopped = bounds.blocked_mask(values, direction)
         point = self._evaluate(
             values,
-            slope=lambda gradient: dot(gradient, without(stopped, direction)),
+            slope=lambda gradient: dot(gradient, zero_where(stopped, direction)),
             promised=lambda _: dot(start.gradient, _difference(values, start.values)),
             bent=lambda _: total(stopped),
         )
         return replace(point, t=t, bent=bool(point.bent))
 
     def _evaluate(self, values: Vector, **measures: Callable[[Vector], Tensor]) -> Point:
-        """One run gives the point, its gradient and the fields of `Point` that `measures` make of that."""
+        """Call the closure at `values`. One computation gives the gradient, and the `Point` fields in `measures`."""
         self._move_to(values)
         with enable_grad():
             result = self._closure()
@@ -308,11 +318,11 @@ class _Descent:
         self.first_loss = self.first_loss if self._evaluations else result
         self._evaluations += 1
 
-        gradient = [widened(zeros_like(p) if p.grad is None else p.grad) for p in self._parameters]
-        free = self._box.unblocked(values, [-part for part in gradient]) if self._box else gradient
+        gradient = [to_accumulator_dtype(zeros_like(p) if p.grad is None else p.grad) for p in self._parameters]
+        free = self._bounds.project(values, [-part for part in gradient]) if self._bounds else gradient
         loss = result if isinstance(result, Tensor) else Tensor(node_of(result))
         wanted = [loss, largest(gradient), largest(free), *(measure(gradient) for measure in measures.values())]
-        numbers, (values, gradient) = computed(wanted, values, gradient)
+        numbers, (values, gradient) = compute_vectors(wanted, values, gradient)
         value, _, steepest, *rest = scalars = [number.item() for number in numbers]
         value = value if all(map(math.isfinite, scalars)) else math.inf
         return Point(values, gradient, value, steepest, **dict(zip(measures, rest, strict=True)))

@@ -1,4 +1,4 @@
-"""Vectors that are lists of tensors, one for each parameter, and the box that they are kept in."""
+"""Arithmetic on vectors that are lists of tensors, one for each parameter, and the bounds that they are kept in."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
@@ -18,8 +18,8 @@ from locograd.optim._update import Update
 Vector: TypeAlias = list[Tensor]
 
 
-def computed(fetch: Sequence[Tensor], *vectors: Vector) -> tuple[list[Array], list[Vector]]:
-    """From one run: the values of `fetch`, and equals of `vectors` that the locales hold."""
+def compute_vectors(fetch: Sequence[Tensor], *vectors: Vector) -> tuple[list[Array], list[Vector]]:
+    """In one computation, fetch the values of `fetch`, and persist `vectors` on the locales."""
     held = [[part.detach() for part in vector] for vector in vectors]
     nodes = [item._node for item in fetch]
     update = Update({part: part._node for vector in held for part in vector}, nodes)
@@ -28,49 +28,49 @@ def computed(fetch: Sequence[Tensor], *vectors: Vector) -> tuple[list[Array], li
     return [values[node] for node in nodes], held
 
 
-def widened(part: Tensor) -> Tensor:
+def to_accumulator_dtype(part: Tensor) -> Tensor:
     return part.astype(accumulator(part.dtype))
 
 
 def total(terms: Iterable[Tensor]) -> Tensor:
-    return reduce(add, (widened(term).sum().astype(FLOAT64) for term in terms))
+    return reduce(add, (to_accumulator_dtype(term).sum().astype(FLOAT64) for term in terms))
 
 
 def dot(a: Vector, b: Vector) -> Tensor:
-    return total(widened(x) * y for x, y in zip(a, b, strict=True))
+    return total(to_accumulator_dtype(x) * y for x, y in zip(a, b, strict=True))
 
 
 def largest(vector: Iterable[Tensor]) -> Tensor:
     return reduce(maximum, ((abs(part).max() if part.size else part.sum()).astype(FLOAT64) for part in vector))
 
 
-class Box:
+class Bounds:
     """A lower and an upper bound for each parameter."""
 
     def __init__(self, bounds: Any, parameters: Sequence[Tensor]) -> None:
         if not isinstance(bounds, tuple | list) or len(bounds) != 2:
             raise ArgumentError("LBFGS: bounds is one pair (low, high), each a number, an array or None")
-        self._sides = list(
-            zip(_side(bounds[0], -np.inf, parameters), _side(bounds[1], np.inf, parameters), strict=True)
-        )
+        lows, highs = _side(bounds[0], -np.inf, parameters), _side(bounds[1], np.inf, parameters)
+        self._sides = list(zip(lows, highs, strict=True))
         if total((~(low <= high)).astype(FLOAT64) for low, high in self._sides).item():
             raise ArgumentError("LBFGS: a lower bound is above its upper bound, or is NaN; use None for no bound")
 
-    def clipped(self, values: Vector) -> Vector:
+    def clip(self, values: Vector) -> Vector:
         return [minimum(maximum(x, low), high) for x, (low, high) in zip(values, self._sides, strict=True)]
 
-    def blocks(self, values: Vector, direction: Vector) -> Vector:
+    def blocked_mask(self, values: Vector, direction: Vector) -> Vector:
         """Where `values` are at or beyond a bound that `direction` points out of."""
         return [
             ((x <= low) & (d < 0)) | ((x >= high) & (d > 0))
             for x, d, (low, high) in zip(values, direction, self._sides, strict=True)
         ]
 
-    def unblocked(self, values: Vector, direction: Vector) -> Vector:
-        return without(self.blocks(values, direction), direction)
+    def project(self, values: Vector, direction: Vector) -> Vector:
+        """`direction`, with zeros where it would leave the bounds."""
+        return zero_where(self.blocked_mask(values, direction), direction)
 
 
-def without(masks: Vector, vector: Vector) -> Vector:
+def zero_where(masks: Vector, vector: Vector) -> Vector:
     return [where(mask, 0, part) for mask, part in zip(masks, vector, strict=True)]
 
 
