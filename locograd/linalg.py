@@ -4,9 +4,8 @@ Leading axes are a stack of matrices and may be cut. Each matrix is gathered int
 `lstsq` and by the norms that are plain sums.
 """
 
-from collections.abc import Callable
 from functools import reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,8 @@ from locograd._base.chunks import as_axes
 from locograd._base.dtypes import FLOAT64, FLOATS, DType, accumulator
 from locograd._base.errors import ArgumentError, GradientError, ShapeError
 from locograd._functions import reductions
-from locograd._functions.dispatch.labels import by_label, positional
+from locograd._functions.dispatch.labels import Function, by_label, positional
+from locograd._functions.dispatch.registry import NUMPY_FUNCTIONS
 from locograd._functions.elementwise import sqrt
 from locograd._graph import Node, apply
 from locograd._ops.layout import detach
@@ -24,12 +24,9 @@ from locograd._ops.linalg.dense import LinAlgError
 from locograd._ops.linalg.least_squares import tall_least_squares
 from locograd._ops.math.elementwise import broadcast_axes, cast, promoted
 from locograd._ops.movement.shape import broadcast, reshape, swap_last, transpose, without_axes
-from locograd._tensor.methods import FUNCTIONS
 from locograd._tensor.tensor import Tensor, node_of
 
 __all__ = ["LinAlgError", "cholesky", "inv", "lstsq", "norm", "slogdet", "solve", "solve_triangular"]
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _MatrixShapeError(ShapeError, LinAlgError):
@@ -41,8 +38,8 @@ class SlogdetResult(NamedTuple):
     logabsdet: Tensor
 
 
-def _dispatched(function: _Function) -> _Function:
-    FUNCTIONS[f"linalg.{function.__name__}"] = function
+def _like_numpy(function: Function) -> Function:
+    NUMPY_FUNCTIONS[getattr(np.linalg, function.__name__)] = function
     return by_label(positional)(function)
 
 
@@ -71,7 +68,7 @@ def _like(b: Node, solution: Node, dtype: DType) -> Tensor:
     return Tensor(cast(reshape(solution, solution.shape[:-1]) if b.ndim == 1 else solution, dtype))
 
 
-@_dispatched
+@_like_numpy
 def solve(a: Any, b: Any) -> Tensor:
     """The `x` with ``a @ x == b``. Computing it raises `LinAlgError` if `a` is singular.
 
@@ -115,7 +112,7 @@ def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, 
     return _like(right, apply(op, matrix, _as_columns("solve_triangular", matrix, right)), dtype)
 
 
-@_dispatched
+@_like_numpy
 def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
     """The lower triangle `L` with ``L @ L.mT == a``, or with `upper` its transpose.
 
@@ -128,7 +125,7 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
     return Tensor(cast(factor, dtype))
 
 
-@_dispatched
+@_like_numpy
 def inv(a: Any) -> Tensor:
     """The inverse. Computing it raises `LinAlgError` if `a` is singular."""
     dtype, (matrix,) = _floats(a)
@@ -136,7 +133,7 @@ def inv(a: Any) -> Tensor:
     return Tensor(cast(apply(ops.Inv(), matrix), dtype))
 
 
-@_dispatched
+@_like_numpy
 def slogdet(a: Any) -> SlogdetResult:
     """``(sign, logabsdet)`` of the determinant. A singular matrix gives 0 and -inf, and has no gradient."""
     dtype, (matrix,) = _floats(a)
@@ -145,7 +142,7 @@ def slogdet(a: Any) -> SlogdetResult:
     return SlogdetResult(both[..., 0].detach(), both[..., 1])
 
 
-@_dispatched
+@_like_numpy
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The shortest `x` that minimises ``norm(b - a @ x)``.
 
@@ -194,7 +191,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, T
     return _like(right, x, dtype), residuals.astype(dtype), rank, values.astype(dtype)
 
 
-@_dispatched
+@_like_numpy
 def norm(x: Any, ord: float | str | None = None, axis: Any = None, keepdims: bool = False) -> Tensor:
     """A vector norm along one axis, or a matrix norm along two, with all of NumPy's values of `ord`.
 

@@ -16,6 +16,10 @@ from locograd._graph.node import next_serial
 is_tracing: ContextVar[bool] = ContextVar("in_placeholders", default=False)
 
 
+class PlaceholderError(GradientError):
+    """A traced function asked for the value of one of its arguments."""
+
+
 @dataclass(frozen=True)
 class Placeholder(Op):
     spec: Spec
@@ -24,7 +28,7 @@ class Placeholder(Op):
         return Signature.giving(self.spec)
 
     def forward(self, xp: Namespace) -> Array:
-        raise GradientError(
+        raise PlaceholderError(
             "a function given to scan, checkpoint or map_blocks is recorded once, on placeholders, so its "
             "arguments have no values to compute or branch on; use lg.where, and return what you want to see"
         )

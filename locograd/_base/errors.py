@@ -4,72 +4,36 @@ A public error sets `__module__` to where users find it. Any other takes the nam
 so that a traceback shows only what can be caught.
 """
 
-from importlib import import_module
-from typing import Any
-
-_REAL_NAMES: dict[type, tuple[str, str]] = {}  # of the private errors: module and class
-
 
 class LocogradError(Exception):
     """The base of all of locograd's errors."""
-
-    __module__ = "locograd"
-
-    def __init_subclass__(cls) -> None:
-        if cls.__module__.startswith("locograd.") and "._" in f"{cls.__module__}.{cls.__name__}":
-            _REAL_NAMES[cls] = (cls.__module__, cls.__name__)
-            known = (base for base in cls.__bases__ if base is not LocogradError and base not in _REAL_NAMES)
-            shown = next(known, cls.__bases__[0])
-            cls.__module__, cls.__name__, cls.__qualname__ = shown.__module__, shown.__name__, shown.__qualname__
-
-    def __reduce__(self) -> Any:
-        reduced = super().__reduce__()
-        if real_name := _REAL_NAMES.get(type(self)):  # pickle would look it up by the name that it shows
-            return _private_error, (*real_name, reduced[1]), *reduced[2:]
-        return reduced
-
-
-def _private_error(module: str, name: str, arguments: tuple[Any, ...]) -> Any:
-    return getattr(import_module(module), name)(*arguments)
 
 
 class ShapeError(LocogradError, ValueError):
     """Shapes, axes or chunks that do not fit together."""
 
-    __module__ = "locograd"
-
 
 class LocaleLostError(LocogradError, RuntimeError):
     """A worker died, or a cluster closed, with state that cannot be rebuilt."""
-
-    __module__ = "locograd"
 
 
 class MemoryBudgetError(LocogradError, MemoryError):
     """A computation that cannot fit in memory, found before it runs."""
 
-    __module__ = "locograd"
-
 
 class FormatError(LocogradError, ValueError):
     """A file or store does not hold what it should."""
-
-    __module__ = "locograd"
 
 
 class CheckpointError(LocogradError, RuntimeError):
     """A checkpoint that is damaged, in use, or not the one that it should be."""
 
-    __module__ = "locograd"
-
 
 class DeviceError(LocogradError, RuntimeError):
     """A device was asked for that cannot be used."""
 
-    __module__ = "locograd"
 
-
-# The private errors
+# The rest are not exported: users catch them as `LocogradError`, or as their public or built-in bases.
 
 
 class AxisError(ShapeError, IndexError):

@@ -9,7 +9,8 @@ from locograd._autodiff.guards import refuse_lost_gradient
 from locograd._base.chunks import Chunks, as_axis, as_chunks, as_shape
 from locograd._base.dtypes import FLOAT64, FLOATS, as_dtype
 from locograd._base.errors import ArgumentError, GradientError
-from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions.dispatch.labels import paired, positional
+from locograd._functions.dispatch.registry import array_function, export
 from locograd._graph import Node, Spec
 from locograd._ops.layout import as_given, detach, with_layout
 from locograd._ops.math.elementwise import add, call, cast, divide, multiply, promoted, subtract, where
@@ -40,6 +41,7 @@ def new_tensor(node: Node, chunks: Any, locale: LocaleChoice, requires_grad: boo
     return Tensor(as_given(with_layout(detach(node), splits, names))).requires_grad_(requires_grad)
 
 
+@export
 def tensor(
     data: Any,
     dtype: Any = None,
@@ -84,6 +86,7 @@ def tensor(
     return new_tensor(node, chunks, locale, requires_grad, like=node.spec)
 
 
+@export
 def full(
     shape: Any,
     fill_value: Any,
@@ -98,17 +101,19 @@ def full(
     return new_tensor(broadcast(value, as_shape(shape)), chunks, locale, requires_grad)
 
 
+@export
 def zeros(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
     """Zeros; takes the keywords of `full`."""
     return full(shape, 0, FLOAT64 if dtype is None else dtype, **layout)
 
 
+@export
 def ones(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
     """Ones; takes the keywords of `full`."""
     return full(shape, 1, FLOAT64 if dtype is None else dtype, **layout)
 
 
-@like_numpy
+@array_function(positional)
 def full_like(
     a: Any,
     fill_value: Any,
@@ -127,18 +132,19 @@ def full_like(
     return new_tensor(broadcast(value, like.shape), chunks, locale, requires_grad, like)
 
 
-@like_numpy
+@array_function(positional)
 def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None, **layout: Any) -> Tensor:
     """Zeros; takes the keywords of `full_like`."""
     return full_like(a, 0, dtype, shape=shape, **layout)
 
 
-@like_numpy
+@array_function(positional)
 def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, **layout: Any) -> Tensor:
     """Ones; takes the keywords of `full_like`."""
     return full_like(a, 1, dtype, shape=shape, **layout)
 
 
+@export
 def arange(
     start: Any,
     stop: Any = None,
@@ -164,6 +170,7 @@ def arange(
     return new_tensor(cast(values, natural if dtype is None else as_dtype(dtype)), chunks, locale, requires_grad)
 
 
+@export
 def eye(
     N: int,
     M: int | None = None,
@@ -180,7 +187,7 @@ def eye(
     return new_tensor(values, chunks, locale, requires_grad)
 
 
-@like_numpy
+@array_function(paired)
 def linspace(
     start: Any,
     stop: Any,

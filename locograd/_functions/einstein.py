@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from locograd._base.dtypes import accumulator, as_dtype
 from locograd._base.errors import ArgumentError, ShapeError
-from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions.dispatch.labels import positional
+from locograd._functions.dispatch.registry import array_function
 from locograd._graph import Node
 from locograd._ops.linalg.contract import Labels, contract
 from locograd._ops.math.elementwise import cast, promoted
@@ -32,7 +33,7 @@ class _Term(NamedTuple):
     labels: Labels
 
 
-@like_numpy
+@array_function(positional)
 def einsum(*operands: Any, dtype: Any = None, optimize: Any = None) -> Tensor:
     """Einstein summation, in either of NumPy's notations.
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from locograd._base.dtypes import BOOL, FLOAT64, FLOATS
 from locograd._base.errors import ArgumentError
-from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions.dispatch.labels import broadcasting
+from locograd._functions.dispatch.registry import array_function, export_as
 from locograd._graph import Node
 from locograd._ops.math import elementwise as ops
 from locograd._ops.movement.shape import fill_with
@@ -22,7 +23,7 @@ def _unary(name: str) -> Callable[[Any], Tensor]:
     def function(x: Any, /) -> Tensor:
         return Tensor(ops.call(name, operand_of(x)))
 
-    return _named(function, name)
+    return _export_ufunc(function, name)
 
 
 def _rounding(name: str) -> Callable[[Any], Tensor]:
@@ -30,20 +31,20 @@ def _rounding(name: str) -> Callable[[Any], Tensor]:
         node = node_of(x)
         return Tensor(ops.call(name, node) if node.dtype in FLOATS else node)
 
-    return _named(function, name)
+    return _export_ufunc(function, name)
 
 
 def _binary(name: str) -> Callable[[Any, Any], Tensor]:
     def function(x1: Any, x2: Any, /) -> Tensor:
         return Tensor(ops.call(name, operand_of(x1), operand_of(x2)))
 
-    return _named(function, name)
+    return _export_ufunc(function, name)
 
 
-def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
+def _export_ufunc(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`{name}` of each element, with NumPy's broadcasting and dtypes."
-    return like_numpy(function)
+    function.__doc__ = f"Apply `{name}` to each element, with NumPy's broadcasting and dtypes."
+    return array_function(broadcasting)(function)
 
 
 negative, positive, absolute, sign = map(_unary, ("negative", "positive", "absolute", "sign"))
@@ -68,7 +69,7 @@ bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or"
 left_shift, right_shift = map(_binary, ("left_shift", "right_shift"))
 
 
-@like_numpy
+@array_function(broadcasting)
 def power(x1: Any, x2: Any, /) -> Tensor:
     """`x1` to the power `x2`, with NumPy's broadcasting and dtypes."""
     base, exponent = operand_of(x1), operand_of(x2)
@@ -90,13 +91,13 @@ def _is_absolute(x: Node) -> bool:
     return isinstance(x.op, ops.Elementwise) and x.op.function == "absolute"
 
 
-@like_numpy
+@array_function(broadcasting)
 def where(condition: Any, x: Any, y: Any, /) -> Tensor:
     """`x` where `condition` holds, else `y`. No gradient, not even a NaN, comes from the side left out."""
     return Tensor(ops.where(node_of(condition), operand_of(x), operand_of(y)))
 
 
-@like_numpy
+@array_function(broadcasting)
 def round(a: Any, decimals: int = 0) -> Tensor:
     """`a` rounded to `decimals` places, halves to even."""
     x, decimals = Tensor(node_of(a)), operator.index(decimals)
@@ -106,7 +107,7 @@ def round(a: Any, decimals: int = 0) -> Tensor:
     return rint(x) if decimals == 0 else rint(x * scale) / scale if decimals > 0 else rint(x / scale) * scale
 
 
-@like_numpy
+@array_function(broadcasting)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
     """`a` kept within bounds; None is no bound. An element that equals a bound keeps its whole gradient."""
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
@@ -129,7 +130,7 @@ def _never_binds(x: Node, beyond: str, bound: int) -> bool:
     return bool(bound <= np.iinfo(x.dtype).min if beyond == "less" else bound >= np.iinfo(x.dtype).max)
 
 
-@like_numpy
+@array_function(broadcasting)
 def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
     """`x` with NaN and infinities replaced: by default with zero and with the dtype's extremes."""
     value = Tensor(node_of(x))
@@ -141,7 +142,7 @@ def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
     return where(value == -np.inf, -largest if neginf is None else neginf, result).astype(value.dtype)
 
 
-@like_numpy
+@array_function(broadcasting)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether ``abs(a - b) <= atol + rtol * abs(b)``. Infinities are close only to themselves."""
     x, y = (value if type(value) in (int, float) else Tensor(node_of(value)) for value in (a, b))
@@ -150,26 +151,30 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
     return close | (isnan(x) & isnan(y)) if equal_nan else close
 
 
-@like_numpy
+@array_function(broadcasting)
 def real(val: Any) -> Tensor:
     """The value itself, since tensors are real."""
     return view_of(val, node_of(val), IndexView(...))
 
 
-@like_numpy
+@array_function(broadcasting)
 def imag(val: Any) -> Tensor:
     """Zeros, since tensors are real."""
     return Tensor(fill_with(0, node_of(val).spec))
 
 
-@like_numpy
+@array_function(broadcasting)
 def conjugate(x: Any, /) -> Tensor:
     """The value itself, since tensors are real."""
     node = node_of(x)
     return Tensor(ops.cast(node, np.dtype("int8")) if node.dtype == BOOL else node)  # as in NumPy
 
 
-abs, pow, mod, true_divide, conj, around = absolute, power, remainder, divide, conjugate, round
-asin, acos, atan, asinh, acosh, atanh, atan2 = arcsin, arccos, arctan, arcsinh, arccosh, arctanh, arctan2
-bitwise_invert, bitwise_left_shift, bitwise_right_shift = invert, left_shift, right_shift
-radians, degrees = deg2rad, rad2deg
+abs, pow, mod = export_as("abs", absolute), export_as("pow", power), export_as("mod", remainder)
+true_divide, conj, around = export_as("true_divide", divide), export_as("conj", conjugate), export_as("around", round)
+asin, acos, atan = export_as("asin", arcsin), export_as("acos", arccos), export_as("atan", arctan)
+asinh, acosh, atanh = export_as("asinh", arcsinh), export_as("acosh", arccosh), export_as("atanh", arctanh)
+atan2, bitwise_invert = export_as("atan2", arctan2), export_as("bitwise_invert", invert)
+bitwise_left_shift = export_as("bitwise_left_shift", left_shift)
+bitwise_right_shift, radians = export_as("bitwise_right_shift", right_shift), export_as("radians", deg2rad)
+degrees = export_as("degrees", rad2deg)

@@ -9,7 +9,8 @@ from locograd._base.chunks import Edges, as_axis, even_sizes, sizes_of
 from locograd._base.dtypes import BOOL, INT64, accumulator
 from locograd._base.errors import ArgumentError, OutOfRangeError, ShapeError, UnsupportedTypeError
 from locograd._functions import elementwise
-from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions.dispatch.labels import positional
+from locograd._functions.dispatch.registry import array_function, export
 from locograd._functions.manipulation import node_and_axis
 from locograd._graph import Node, Spec, apply
 from locograd._ops.blocks import replace_at
@@ -124,7 +125,7 @@ def _integers(name: str, value: Any) -> Indices:
     return cast(indices, INT64) if isinstance(indices, Node) else indices.astype(INT64)
 
 
-@like_numpy
+@array_function(positional)
 def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     """The elements at `indices` along `axis`, or of the flattened tensor. `mode` may also be "wrap" or "clip"."""
     x, axis = node_and_axis(a, axis)
@@ -137,7 +138,7 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     return Tensor(take_node(x, check_indices(chosen, axis, x.shape), axis))
 
 
-@like_numpy
+@array_function(positional)
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
     """For each position along the other axes, its own `indices` along `axis`."""
     x, axis = node_and_axis(arr, axis)
@@ -149,6 +150,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
     return Tensor(apply(TakeAlong(axis), x, chosen))
 
 
+@export
 def scatter_add(t: Any, indices: Any, values: Any, axis: int = 0) -> Tensor:
     """`t` with `values` added where ``take(t, indices, axis)`` would read. Repeated indices add up.
 

@@ -10,7 +10,7 @@ from locograd._base.chunks import Shape
 from locograd._base.dtypes import BOOL
 from locograd._base.errors import ArgumentError, OutOfRangeError, ShapeError, UnsupportedTypeError
 from locograd._functions import gather
-from locograd._functions.dispatch.registry import registered
+from locograd._functions.dispatch.registry import export
 from locograd._functions.gather import Indices, InvalidIndexError, index_node
 from locograd._graph import Node, apply
 from locograd._ops.indexing.gather import Take
@@ -141,7 +141,6 @@ def _move_axes(x: Node, source: int, destination: int, count: int) -> Node:
     return move_axes(x, range(source, source + count), range(destination, destination + count))
 
 
-@registered
 def getitem(a: Tensor, key: Any) -> Tensor:
     index = _parse_index(key, a.shape)
     x = _apply_slices(node_of(a), index)
@@ -152,7 +151,7 @@ def getitem(a: Tensor, key: Any) -> Tensor:
             return Tensor(x)
         # An integer tensor of no dimensions, such as an argmax, stands for NumPy's scalar, and so gives a view.
         key = tuple(item.copy() if isinstance(item, Tensor) else item for item in items)
-    return a._part(x, IndexView(key, not x.ndim and not any(item is Ellipsis for item in items)))
+    return a._make_view(x, IndexView(key, not x.ndim and not any(item is Ellipsis for item in items)))
 
 
 def _apply_arrays(x: Node, index: _Index) -> Node:
@@ -168,7 +167,6 @@ def _apply_arrays(x: Node, index: _Index) -> Node:
     return _move_axes(result, axis, index.position, 1)
 
 
-@registered
 def set_item(a: Tensor, key: Any, value: Any) -> Tensor:
     """What `a` is after ``a[key] = value``."""
     x, index = node_of(a), _parse_index(key, a.shape)
@@ -228,6 +226,7 @@ def _assign_by_points(x: Node, points: dict[int, Node], position: int, values: N
     return move_axes(x, front, axes)
 
 
+@export
 def layer_slice(base: Any, overlay: Any, region: slice | tuple[slice, ...]) -> Tensor:
     """`base`, with `region`, a tuple of slices, taken from the same coordinates of `overlay`.
 
@@ -245,11 +244,3 @@ def layer_slice(base: Any, overlay: Any, region: slice | tuple[slice, ...]) -> T
     dtype = promoted(x, y)
     part = _apply_slices(cast(y, dtype), _Index(ranges, list(map(len, ranges)), {}, 0))
     return Tensor(set_slices(cast(x, dtype), ranges, part))
-
-
-@registered
-def shrink(a: Tensor, *bounds: tuple[int, int]) -> Tensor:
-    """The part of `a` within one half-open ``(start, stop)`` for each axis."""
-    if len(bounds) != a.ndim or not all(0 <= low <= high <= n for (low, high), n in zip(bounds, a.shape, strict=True)):
-        raise ShapeError(f"shrink: bounds {bounds} do not give one (start, stop) within each axis of shape {a.shape}")
-    return a[tuple(slice(*pair) for pair in bounds)]

@@ -9,17 +9,17 @@ from typing import Any
 from locograd._base.chunks import as_axes, as_axis, as_shape
 from locograd._base.dtypes import as_dtype
 from locograd._base.errors import ArgumentError, ShapeError
-from locograd._functions.dispatch.labels import align_all
-from locograd._functions.dispatch.registry import like_numpy, registered
+from locograd._functions.dispatch.labels import concatenation, paired, positional, same_shape
+from locograd._functions.dispatch.registry import array_function, export_as
 from locograd._graph import Node
-from locograd._ops.math.elementwise import broadcast_axes
+from locograd._ops.math.elementwise import broadcast_axes, cast
 from locograd._ops.movement import shape as ops
 from locograd._ops.movement import slicing
-from locograd._tensor.tensor import Tensor, node_of, shape_of, view_of
+from locograd._tensor.tensor import Tensor, node_of, shape_of, stack_nodes, view_of
 from locograd._tensor.views import IndexView, ReadOnlyView, ReshapeView, TransposeView
 
 
-@like_numpy
+@array_function(positional)
 def reshape(a: Any, /, shape: int | Iterable[int]) -> Tensor:
     """The same elements, in C order, in another shape. One length may be -1."""
     x = node_of(a)
@@ -41,7 +41,7 @@ def _transpose_view(a: Any, x: Node, order: Iterable[int]) -> Tensor:
     return view_of(a, ops.transpose(x, order), TransposeView(order))
 
 
-@like_numpy
+@array_function(positional)
 def ravel(a: Any) -> Tensor:
     """The elements as a vector, in C order."""
     x = node_of(a)
@@ -56,19 +56,19 @@ def node_and_axis(a: Any, axis: int | None) -> tuple[Node, int]:
     return x, as_axis(axis or 0, x.ndim)
 
 
-@like_numpy
+@array_function(same_shape)
 def copy(a: Any) -> Tensor:
     """A new handle on the same value, so that assigning to one leaves the other. Gradients flow through it."""
     return Tensor(node_of(a))
 
 
-@like_numpy
+@array_function(same_shape)
 def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Tensor:
     """`x` converted to `dtype`. Values never change, so `copy` makes no difference."""
     return Tensor(node_of(x, as_dtype(dtype)))
 
 
-@like_numpy
+@array_function(positional)
 def moveaxis(a: Any, source: int | Iterable[int], destination: int | Iterable[int]) -> Tensor:
     """`a` with the axes `source` at the positions `destination`, and the others in their order."""
     x = node_of(a)
@@ -79,7 +79,7 @@ def moveaxis(a: Any, source: int | Iterable[int], destination: int | Iterable[in
     return _transpose_view(a, x, [placed[i] if i in placed else next(others) for i in range(x.ndim)])
 
 
-@like_numpy
+@array_function(positional)
 def transpose(a: Any, axes: Iterable[int] | None = None) -> Tensor:
     """The axes in the order `axes`, or reversed."""
     x = node_of(a)
@@ -89,7 +89,7 @@ def transpose(a: Any, axes: Iterable[int] | None = None) -> Tensor:
     return _transpose_view(a, x, order)
 
 
-@like_numpy
+@array_function(positional)
 def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
     """`a` with two axes exchanged."""
     x = node_of(a)
@@ -99,7 +99,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
     return _transpose_view(a, x, order)
 
 
-@like_numpy
+@array_function(positional)
 def squeeze(a: Any, axis: int | Iterable[int] | None = None) -> Tensor:
     """`a` without the given, or all, axes of length one."""
     x = node_of(a)
@@ -109,7 +109,7 @@ def squeeze(a: Any, axis: int | Iterable[int] | None = None) -> Tensor:
     return _reshape_view(a, ops.without_axes(x, axes))
 
 
-@like_numpy
+@array_function(positional)
 def expand_dims(a: Any, axis: int | Sequence[int]) -> Tensor:
     """`a` with new axes of length one, at the positions `axis` of the result."""
     x = node_of(a)
@@ -118,13 +118,13 @@ def expand_dims(a: Any, axis: int | Sequence[int]) -> Tensor:
     return _reshape_view(a, ops.reshape(x, [1 if i in new else next(old) for i in range(ndim)]))
 
 
-@like_numpy
+@array_function(positional)
 def broadcast_to(array: Any, shape: int | Iterable[int]) -> Tensor:
     """`array` repeated to `shape`, without copying."""
     return view_of(array, ops.broadcast(node_of(array), as_shape(shape)), ReadOnlyView("broadcast_to or expand"))
 
 
-@like_numpy
+@array_function(paired)
 def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
     """Each of `args`, broadcast to their common shape."""
     nodes = [node_of(array) for array in args]
@@ -133,15 +133,7 @@ def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
     return tuple(view_of(array, ops.broadcast(node, shape), way) for array, node in zip(args, nodes, strict=True))
 
 
-@registered
-def expand(a: Tensor, shape: int | Iterable[int]) -> Tensor:
-    """`broadcast_to`, in which -1 keeps the length of an axis."""
-    lengths = list(shape) if isinstance(shape, Iterable) else [shape]
-    kept = enumerate(lengths, a.ndim - len(lengths))
-    return broadcast_to(a, [a.shape[axis] if length == -1 and axis >= 0 else length for axis, length in kept])
-
-
-@like_numpy
+@array_function(positional)
 def array_split(ary: Any, indices_or_sections: int | Iterable[int], axis: int = 0) -> list[Tensor]:
     """Like `split`, but a number of sections need not divide the axis: the first ones are one longer."""
     x = node_of(ary)
@@ -159,7 +151,7 @@ def array_split(ary: Any, indices_or_sections: int | Iterable[int], axis: int = 
     ]
 
 
-@like_numpy
+@array_function(positional)
 def split(ary: Any, indices_or_sections: int | Iterable[int], axis: int = 0) -> list[Tensor]:
     """`ary` in a number of equal sections along `axis`, or cut at the given indices."""
     parts = array_split(ary, indices_or_sections, axis)
@@ -168,7 +160,7 @@ def split(ary: Any, indices_or_sections: int | Iterable[int], axis: int = 0) -> 
     return parts
 
 
-@like_numpy
+@array_function(concatenation)
 def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
     """`arrays` joined along an axis that they have."""
     wanted = None if dtype is None else as_dtype(dtype)
@@ -178,20 +170,11 @@ def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = 
     return Tensor(slicing.concatenate(parts, as_axis(axis or 0, parts[0].ndim)))
 
 
-@like_numpy
+@array_function(concatenation)
 def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
     """`arrays`, all of one shape, joined along a new axis."""
-    parts = [Tensor(node_of(array)) for array in arrays]
-    for part in parts:
-        if part.shape != parts[0].shape:
-            raise ShapeError(f"stack: shapes {parts[0].shape} and {part.shape} differ")
-    return concatenate([expand_dims(part, axis) for part in parts], axis, dtype=dtype)
-
-
-@registered
-def stack_items(items: Sequence[Any], dtype: Any) -> Tensor:
-    """The array that a list of tensors, numbers and arrays stands for."""
-    return stack([Tensor(node_of(item, dtype)) for item in align_all("a list of arrays", *items)])
+    parts = [node_of(array) for array in arrays]
+    return Tensor(stack_nodes(parts if dtype is None else [cast(part, as_dtype(dtype)) for part in parts], axis))
 
 
 def _at_least(ndim: int, a: Any) -> Tensor:
@@ -199,20 +182,20 @@ def _at_least(ndim: int, a: Any) -> Tensor:
     return Tensor(ops.reshape(x, (1,) * (ndim - x.ndim) + x.shape))
 
 
-@like_numpy
+@array_function(concatenation)
 def hstack(tup: Iterable[Any], *, dtype: Any = None) -> Tensor:
     """Vectors end to end, or larger tensors side by side."""
     parts = [_at_least(1, array) for array in tup]
     return concatenate(parts, int(any(part.ndim > 1 for part in parts)), dtype=dtype)
 
 
-@like_numpy
+@array_function(concatenation)
 def vstack(tup: Iterable[Any], *, dtype: Any = None) -> Tensor:
     """Tensors one below another. A vector counts as a row."""
     return concatenate([_at_least(2, array) for array in tup], dtype=dtype)
 
 
-@like_numpy
+@array_function(positional)
 def meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> tuple[Tensor, ...]:
     """Each vector along an axis of its own, broadcast along the others unless `sparse`."""
     if indexing not in ("xy", "ij"):
@@ -223,4 +206,4 @@ def meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> tuple[Tens
     return tuple(lines) if sparse else tuple(map(copy, broadcast_arrays(*lines)))
 
 
-concat, permute_dims = concatenate, transpose
+concat, permute_dims = export_as("concat", concatenate), export_as("permute_dims", transpose)

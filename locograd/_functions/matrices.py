@@ -6,7 +6,8 @@ from typing import Any
 from locograd._base.chunks import as_axes
 from locograd._base.errors import ShapeError
 from locograd._functions import reductions
-from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions.dispatch.labels import positional, same_shape
+from locograd._functions.dispatch.registry import array_function
 from locograd._functions.padding import pad
 from locograd._ops.layout import with_layout
 from locograd._ops.math.elementwise import where
@@ -23,19 +24,19 @@ def _triangle(comparison: str, m: Any, k: int) -> Tensor:
     return Tensor(where(halos.band_mask(comparison, rows, columns, operator.index(k)), x, False))
 
 
-@like_numpy
+@array_function(same_shape)
 def tril(m: Any, k: int = 0) -> Tensor:
     """`m` with zeros above the `k`-th diagonal of its last two axes."""
     return _triangle("less_equal", m, k)
 
 
-@like_numpy
+@array_function(same_shape)
 def triu(m: Any, k: int = 0) -> Tensor:
     """`m` with zeros below the `k`-th diagonal of its last two axes."""
     return _triangle("greater_equal", m, k)
 
 
-@like_numpy
+@array_function(positional)
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The elements ``a[i, i + offset]`` of two axes, on a new last axis."""
     x = node_of(a)
@@ -45,7 +46,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     return view_of(a, node, ReadOnlyView("diagonal", "assign to t[range(n), range(n)], or to a copy()"))
 
 
-@like_numpy
+@array_function(positional)
 def diag(v: Any, k: int = 0) -> Tensor:
     """The `k`-th diagonal of a matrix, or the matrix with a vector on that diagonal."""
     x, k = node_of(v), operator.index(k)
@@ -58,7 +59,7 @@ def diag(v: Any, k: int = 0) -> Tensor:
     return Tensor(where(with_layout(halos.band_mask("equal", size, size, k), (sizes, sizes), None), columns, False))
 
 
-@like_numpy
+@array_function(positional)
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Tensor:
     """The sum of a `diagonal`."""
     return reductions.sum(diagonal(a, offset, axis1, axis2), -1, dtype)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from locograd._base.dtypes import FLOATS
-from locograd._functions import cumulative, elementwise, reductions
-from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions import elementwise, reductions
+from locograd._functions.dispatch.labels import reduction, same_shape
+from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import isnan
 from locograd._functions.reductions import Axes
 from locograd._ops.check import assert_where
@@ -24,7 +25,7 @@ def _valid(x: Tensor, where: Any) -> Any:
     return ~isnan(x) if where is True else elementwise.logical_and(~isnan(x), where)
 
 
-@like_numpy
+@array_function(reduction)
 def nansum(
     a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Tensor:
@@ -32,7 +33,7 @@ def nansum(
     return reductions.sum(_fill_nan(a, 0), axis, dtype, keepdims=keepdims, initial=initial, where=where)
 
 
-@like_numpy
+@array_function(reduction)
 def nanprod(
     a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Tensor:
@@ -40,19 +41,19 @@ def nanprod(
     return reductions.prod(_fill_nan(a, 1), axis, dtype, keepdims=keepdims, initial=initial, where=where)
 
 
-@like_numpy
+@array_function(same_shape)
 def nancumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
     """`cumsum`, with NaN as zero."""
-    return cumulative.cumsum(_fill_nan(a, 0), axis, dtype)
+    return reductions.cumsum(_fill_nan(a, 0), axis, dtype)
 
 
-@like_numpy
+@array_function(same_shape)
 def nancumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
     """`cumprod`, with NaN as one."""
-    return cumulative.cumprod(_fill_nan(a, 1), axis, dtype)
+    return reductions.cumprod(_fill_nan(a, 1), axis, dtype)
 
 
-@like_numpy
+@array_function(reduction)
 def nanmean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """The mean of what is not NaN. Where nothing is, it is NaN, with a zero gradient.
 
@@ -74,7 +75,7 @@ def _spread(function: Callable[..., Tensor], a: Any, axis: Axes, keepdims: bool,
     return elementwise.where(reductions.sum(valid, axis, keepdims=keepdims) > ddof, result, math.nan)
 
 
-@like_numpy
+@array_function(reduction)
 def nanvar(
     a: Any,
     axis: Axes = None,
@@ -89,7 +90,7 @@ def nanvar(
     return _spread(reductions.var, a, axis, keepdims, where, dtype=dtype, ddof=ddof, correction=correction)
 
 
-@like_numpy
+@array_function(reduction)
 def nanstd(
     a: Any,
     axis: Axes = None,
@@ -114,13 +115,13 @@ def _extreme(
     return elementwise.where(reductions.all(isnan(x), axis, keepdims=keepdims), math.nan, result)
 
 
-@like_numpy
+@array_function(reduction)
 def nanmax(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The largest value that is not NaN; NaN if there is none."""
     return _extreme(reductions.max, -math.inf, a, axis, keepdims, initial, where)
 
 
-@like_numpy
+@array_function(reduction)
 def nanmin(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The smallest value that is not NaN; NaN if there is none."""
     return _extreme(reductions.min, math.inf, a, axis, keepdims, initial, where)
@@ -135,13 +136,13 @@ def _position(function: Callable[..., Tensor], fill: float, a: Any, axis: int | 
     return Tensor(assert_where(found._node, some._node, f"nan{function.__name__}: All-NaN slice encountered"))
 
 
-@like_numpy
+@array_function(reduction)
 def nanargmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first largest value that is not NaN. Computing it raises if there is none."""
     return _position(reductions.argmax, -math.inf, a, axis, keepdims)
 
 
-@like_numpy
+@array_function(reduction)
 def nanargmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first smallest value that is not NaN. Computing it raises if there is none."""
     return _position(reductions.argmin, math.inf, a, axis, keepdims)

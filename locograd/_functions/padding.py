@@ -10,7 +10,8 @@ from locograd._base.chunks import as_axis
 from locograd._base.dtypes import FLOAT64, FLOATS
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import elementwise, reductions
-from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions.dispatch.labels import positional
+from locograd._functions.dispatch.registry import array_function
 from locograd._functions.gather import take
 from locograd._graph import Node
 from locograd._ops.blocks import replace_at
@@ -99,7 +100,7 @@ _MODES: dict[str, tuple[Callable[..., Tensor], str | None, Any]] = {
 }
 
 
-@like_numpy
+@array_function(positional)
 def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Tensor:
     """`array` with values added before and after each axis, as by `numpy.pad`.
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from locograd._base.chunks import as_axes
 from locograd._base.errors import ShapeError
-from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions.dispatch.labels import positional
+from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import multiply
 from locograd._functions.manipulation import ravel
 from locograd._graph import Node
@@ -14,7 +15,7 @@ from locograd._ops.linalg import contract as ops
 from locograd._tensor.tensor import Tensor, node_of
 
 
-@like_numpy
+@array_function(positional)
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """``x1 @ x2``. Any axis of either may be cut."""
     return Tensor(ops.matmul(node_of(x1), node_of(x2)))
@@ -31,7 +32,7 @@ def _contract_axes(name: str, x: Node, x_axes: tuple[int, ...], y: Node, y_axes:
     return Tensor(ops.contract(x, left, y, right, tuple(label for label in left + right if label not in x_axes)))
 
 
-@like_numpy
+@array_function(positional)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     """The sum of products over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
     x, y = node_of(a), node_of(b)
@@ -41,7 +42,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     return _contract_axes("tensordot", x, as_axes(first, x.ndim), y, as_axes(second, y.ndim))
 
 
-@like_numpy
+@array_function(positional)
 def dot(a: Any, b: Any) -> Tensor:
     """The sum of products over the last axis of `a` and the last but one, or only, axis of `b`."""
     x, y = node_of(a), node_of(b)
@@ -50,7 +51,7 @@ def dot(a: Any, b: Any) -> Tensor:
     return _contract_axes("dot", x, (x.ndim - 1,), y, (max(y.ndim - 2, 0),))
 
 
-@like_numpy
+@array_function(positional)
 def outer(a: Any, b: Any) -> Tensor:
     """Each element of `a` times each element of `b`, as a matrix."""
     return multiply(ravel(a)[:, None], ravel(b))

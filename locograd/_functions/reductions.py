@@ -10,13 +10,17 @@ import numpy as np
 from locograd._base.chunks import as_axes, as_axis
 from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, accumulator, as_dtype
 from locograd._base.errors import ArgumentError
-from locograd._functions.dispatch.registry import like_numpy, registered
+from locograd._functions.dispatch.labels import reduction, same_shape
+from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import equal, isclose, isnan
+from locograd._functions.manipulation import node_and_axis
 from locograd._graph import Node
 from locograd._ops.math import elementwise
 from locograd._ops.math.elementwise import Operand, call, cast, divide, subtract
 from locograd._ops.movement.shape import broadcast, without_axes
 from locograd._ops.reductions import reduce as ops
+from locograd._ops.reductions.cumulative import scan
+from locograd._ops.reductions.scan_rules import ScaledScanRule, ScanRule
 from locograd._tensor.tensor import Tensor, node_of
 
 Axes: TypeAlias = int | Iterable[int] | None
@@ -28,7 +32,7 @@ def _result(reduced: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     return Tensor(reduced if keepdims else without_axes(reduced, axes))
 
 
-def total_dtype(x: Node, dtype: Any) -> DType:
+def _total_dtype(x: Node, dtype: Any) -> DType:
     if dtype is not None:
         return as_dtype(dtype)
     return x.dtype if x.dtype in FLOATS else np.dtype("uint64") if x.dtype.kind == "u" else INT64
@@ -76,25 +80,25 @@ def flat_at_zero(total: Node) -> Node:
     return elementwise.where(call("equal", total, 0), call("square", total), total) if total.tracked else total
 
 
-@like_numpy
+@array_function(reduction)
 def sum(
     a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Tensor:
     """The sum along `axis`, or of everything."""
     x = node_of(a)
-    return _reduce("add", cast(x, total_dtype(x, dtype)), axis, keepdims, initial, where)
+    return _reduce("add", cast(x, _total_dtype(x, dtype)), axis, keepdims, initial, where)
 
 
-@like_numpy
+@array_function(reduction)
 def prod(
     a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Tensor:
     """The product along `axis`, or of everything. Its gradient is right at zeros too."""
     x = node_of(a)
-    return _reduce("multiply", cast(x, total_dtype(x, dtype)), axis, keepdims, initial, where)
+    return _reduce("multiply", cast(x, _total_dtype(x, dtype)), axis, keepdims, initial, where)
 
 
-@like_numpy
+@array_function(reduction)
 def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """The mean along `axis`, or of everything.
 
@@ -108,7 +112,7 @@ def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False
     return _result(cast(_average(cast(x, accumulator(result)), axes, _mask(where, x)), result), axes, keepdims)
 
 
-@like_numpy
+@array_function(reduction)
 def var(
     a: Any,
     axis: Axes = None,
@@ -129,7 +133,7 @@ def var(
     return _result(cast(_average(squares, axes, mask, correction or ddof), result), axes, keepdims)
 
 
-@like_numpy
+@array_function(reduction)
 def std(
     a: Any,
     axis: Axes = None,
@@ -147,43 +151,43 @@ def std(
     return Tensor(cast(call("sqrt", flat_at_zero(spread._node)), result))
 
 
-@like_numpy
+@array_function(reduction)
 def max(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The largest value. Tied elements share the gradient equally."""
     return _reduce("maximum", node_of(a), axis, keepdims, initial, where)
 
 
-@like_numpy
+@array_function(reduction)
 def min(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The smallest value. Tied elements share the gradient equally."""
     return _reduce("minimum", node_of(a), axis, keepdims, initial, where)
 
 
-@like_numpy
+@array_function(reduction)
 def any(a: Any, axis: Axes = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """Whether some element is true."""
     return _reduce("logical_or", node_of(a, BOOL), axis, keepdims, None, where)
 
 
-@like_numpy
+@array_function(reduction)
 def all(a: Any, axis: Axes = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """Whether every element is true."""
     return _reduce("logical_and", node_of(a, BOOL), axis, keepdims, None, where)
 
 
-@like_numpy
+@array_function(reduction)
 def count_nonzero(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """How many elements are not zero."""
     return sum(Tensor(node_of(a, BOOL)), axis, keepdims=keepdims)
 
 
-@like_numpy
+@array_function(same_shape)
 def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether `isclose` holds everywhere. It is lazy, until ``if`` or `bool` computes it."""
     return all(isclose(a, b, rtol, atol, equal_nan))
 
 
-@like_numpy
+@array_function(same_shape)
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
     """Whether two tensors have one shape and equal elements. It is lazy, like `allclose`."""
     x, y = Tensor(node_of(a1)), Tensor(node_of(a2))
@@ -192,7 +196,7 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
     return all(equal(x, y) | (isnan(x) & isnan(y)) if equal_nan else equal(x, y))
 
 
-@registered
+@array_function(reduction)
 def logsumexp(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """``log(sum(exp(a)))``, without overflow."""
     x = node_of(a)
@@ -205,13 +209,32 @@ def _position(function: str, x: Node, axis: int | None, keepdims: bool) -> Tenso
     return _result(ops.arg_reduce(function, x, *axes), axes, keepdims)
 
 
-@like_numpy
+@array_function(reduction)
 def argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first largest value."""
     return _position("argmax", node_of(a), axis, keepdims)
 
 
-@like_numpy
+@array_function(reduction)
 def argmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first smallest value."""
     return _position("argmin", node_of(a), axis, keepdims)
+
+
+def _cumulative(kind: str, a: Any, axis: int | None, dtype: Any) -> Tensor:
+    x, axis = node_and_axis(a, axis)
+    result = _total_dtype(x, dtype)
+    run = (ScaledScanRule if kind == "multiply" and result in FLOATS else ScanRule)(kind, axis)
+    return Tensor(cast(scan(run, cast(cast(x, result), accumulator(result))), result))
+
+
+@array_function(same_shape)
+def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """The running sum along `axis`, or of the flattened tensor."""
+    return _cumulative("add", a, axis, dtype)
+
+
+@array_function(same_shape)
+def cumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """The running product along `axis`, or of the flattened tensor. Its gradient is right at zeros too."""
+    return _cumulative("multiply", a, axis, dtype)

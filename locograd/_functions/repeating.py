@@ -8,7 +8,8 @@ import numpy as np
 from locograd._base.chunks import as_shape
 from locograd._base.dtypes import INT64
 from locograd._base.errors import ShapeError, UnsupportedTypeError
-from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions.dispatch.labels import positional
+from locograd._functions.dispatch.registry import array_function
 from locograd._functions.gather import take_node
 from locograd._functions.manipulation import node_and_axis
 from locograd._graph import Node
@@ -26,7 +27,7 @@ def _copies(x: Node, axis: int, count: int, position: int) -> Node:
     return reshape(copies, replace_at(x.shape, axis, x.shape[axis] * count))
 
 
-@like_numpy
+@array_function(positional)
 def tile(A: Any, reps: int | Iterable[int]) -> Tensor:
     """`A` laid end to end, `reps` times along each axis."""
     x, counts = node_of(A), as_shape(reps)
@@ -37,7 +38,7 @@ def tile(A: Any, reps: int | Iterable[int]) -> Tensor:
     return Tensor(x)
 
 
-@like_numpy
+@array_function(positional)
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
     """Each element along `axis`, or of the flattened tensor, `repeats` times: one count for all, or one each."""
     x, axis = node_and_axis(a, axis)

@@ -7,7 +7,8 @@ from typing import Any
 from locograd._base.chunks import as_axes, as_axis, as_shape
 from locograd._base.dtypes import BOOL
 from locograd._base.errors import ArgumentError, ShapeError
-from locograd._functions.dispatch.registry import like_numpy
+from locograd._functions.dispatch.labels import positional, same_shape
+from locograd._functions.dispatch.registry import array_function
 from locograd._functions.manipulation import ravel
 from locograd._functions.padding import extend_axis
 from locograd._graph import apply
@@ -20,7 +21,7 @@ from locograd._tensor.tensor import Tensor, node_of, shape_of, view_of
 from locograd._tensor.views import IndexView, ReadOnlyView
 
 
-@like_numpy
+@array_function(positional)
 def flip(m: Any, axis: int | Iterable[int] | None = None) -> Tensor:
     """`m` reversed along the given, or all, axes."""
     x = node_of(m)
@@ -30,7 +31,7 @@ def flip(m: Any, axis: int | Iterable[int] | None = None) -> Tensor:
     return view_of(m, x, IndexView(tuple(slice(None, None, -1 if one in axes else 1) for one in range(x.ndim))))
 
 
-@like_numpy
+@array_function(same_shape)
 def roll(a: Any, shift: int | Iterable[int], axis: int | Iterable[int] | None = None) -> Tensor:
     """`a` shifted along `axis`, or as if flat; what leaves one end enters the other. It keeps its chunks."""
     x = node_of(a)
@@ -47,7 +48,7 @@ def roll(a: Any, shift: int | Iterable[int], axis: int | Iterable[int] | None = 
     return Tensor(x)
 
 
-@like_numpy
+@array_function(positional)
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
     """The differences of neighbours along `axis`, taken `n` times, after joining `prepend` and `append` on."""
     x = node_of(a)
@@ -66,7 +67,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     return Tensor(x)
 
 
-@like_numpy
+@array_function(positional)
 def sliding_window_view(x: Any, window_shape: int | Iterable[int], axis: int | Iterable[int] | None = None) -> Tensor:
     """Every window of `window_shape` along `axis`, or along all axes, on new last axes. None is copied out.
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from locograd._base.chunks import as_axis
 from locograd._base.errors import ArgumentError, ShapeError
-from locograd._functions.dispatch.registry import like_numpy, registered
+from locograd._functions.dispatch.labels import positional
+from locograd._functions.dispatch.registry import array_function
 from locograd._functions.manipulation import node_and_axis
 from locograd._graph import apply
 from locograd._ops.indexing import sorting as ops
@@ -14,7 +15,7 @@ from locograd._ops.math.elementwise import cast, promoted
 from locograd._tensor.tensor import Tensor, node_of
 
 
-@like_numpy
+@array_function(positional)
 def sort(
     a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
 ) -> Tensor:
@@ -23,7 +24,7 @@ def sort(
     return Tensor(cast(apply(ops.Sort(axis, bool(descending)), ops.comparable(x)), x.dtype))
 
 
-@like_numpy
+@array_function(positional)
 def argsort(
     a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
 ) -> Tensor:
@@ -32,7 +33,7 @@ def argsort(
     return Tensor(apply(ops.Argsort(axis, bool(descending)), ops.comparable(x)))
 
 
-@registered
+@array_function(positional)
 def topk(t: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` largest, or smallest, values along `axis`, the best first, and their indices. No axis is gathered.
 
@@ -49,7 +50,7 @@ def topk(t: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tenso
     return Tensor(apply(TakeAlong(axis), x, indices)), Tensor(indices)
 
 
-@like_numpy
+@array_function(positional)
 def searchsorted(a: Any, v: Any, side: str = "left") -> Tensor:
     """Where each of `v` would go in the sorted vector `a`: before its equals, or with ``"right"`` after them."""
     ordered, queries = node_of(a), node_of(v)

@@ -1,21 +1,18 @@
 """The tensors that are changed in place, and when the ops that pile up behind them are computed."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, TypeAlias
 
 from locograd._graph import Node, topological
 from locograd._tensor.evaluation import as_state, evaluate
 
-if TYPE_CHECKING:
-    from locograd._tensor.tensor import Tensor
+_Tensor: TypeAlias = Any  # its class is built on this module
 
 # By id, since tensors compare elementwise: the changed parameters, buffers and optimizer state that are alive,
 # and those of them that no optimizer trains and that wait to be computed.
-STATE: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-PENDING: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+STATE: weakref.WeakValueDictionary[int, _Tensor] = weakref.WeakValueDictionary()
+PENDING: weakref.WeakValueDictionary[int, _Tensor] = weakref.WeakValueDictionary()
 
 _DEEPEST_PENDING = 64  # ops that a leaf or its gradient may wait on before it is computed
 _MOST_PENDING_CHANGES = 16
@@ -27,7 +24,7 @@ def limit_depth(node: Node, beyond: int = 0) -> Node:
     return node if node.depth <= beyond + _DEEPEST_PENDING else as_state(evaluate((), [node])[1][0])
 
 
-def pending_with(nodes: Sequence[Node]) -> list[Tensor]:
+def pending_with(nodes: Sequence[Node]) -> list[_Tensor]:
     """The waiting buffers and frozen parameters that are best computed with `nodes`, whose work they share."""
     for key, tensor in list(PENDING.items()):
         if tensor._node.payload is not None or tensor.requires_grad:
@@ -43,7 +40,7 @@ def pending_with(nodes: Sequence[Node]) -> list[Tensor]:
     return [t for t in waiting if t._node in (sharing if t.nbytes <= _LARGEST_HELD_UNASKED else trained)]
 
 
-def compute_if_overdue(tensor: Tensor) -> None:
+def compute_if_overdue(tensor: _Tensor) -> None:
     """Depth alone says nothing here: one change to a buffer has a network's whole forward pass behind it."""
     node = tensor._node
     if node.tracked or node.depth <= _DEEPEST_PENDING or getattr(tensor, "_changes", 0) <= _MOST_PENDING_CHANGES:

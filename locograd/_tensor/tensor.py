@@ -6,7 +6,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -14,37 +14,30 @@ from locograd._autodiff.deferred import deferred_gradients
 from locograd._autodiff.guards import refuse_lost_gradient
 from locograd._autodiff.reverse import tracked_inputs
 from locograd._autodiff.tracing import depends_on_placeholder, is_tracing
-from locograd._base.chunks import Chunks, Shape, as_chunks
+from locograd._base.chunks import Chunks, Shape, as_axis, as_chunks
 from locograd._base.dtypes import FLOATS, DType, as_dtype
-from locograd._base.errors import GradientError, ShapeError, UnsupportedTypeError
+from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
 from locograd._graph import Node, Spec, grad_mode, keeping_origin, topological
 from locograd._ops.layout import alias, detach, layout_like, with_layout
 from locograd._ops.math.elementwise import Operand, add, call, cast, subtract, where
 from locograd._ops.math.half_precision import before_rounding
-from locograd._ops.movement.shape import broadcast
+from locograd._ops.movement.shape import reshape
+from locograd._ops.movement.slicing import concatenate
 from locograd._tensor import graph_view
 from locograd._tensor.evaluation import BackwardPass, copy_losses, evaluate, from_array, persist_nodes
 from locograd._tensor.host_arrays import copy_to_host
-from locograd._tensor.methods import FUNCTIONS, ArrayMethods
+from locograd._tensor.labels import align_all
 from locograd._tensor.placement import Locale, LocaleChoice, locale_names, node_locales
 from locograd._tensor.state import PENDING, STATE, compute_if_overdue, limit_depth
 from locograd._tensor.tensor_html import tensor_html
-from locograd._tensor.views import (
-    DataView,
-    IndexView,
-    ReadOnlyView,
-    View,
-    ViewKind,
-    refuse_outdated,
-    steps_to,
-    version_of,
-)
+from locograd._tensor.views import DataView, ReadOnlyView, View, ViewKind
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _DETACHED = ReadOnlyView("detach()", "change the tensor's data instead, or take detach(copy=True)")
-_AS_ARGUMENT = "Compute with the value itself, as in nn.functional.linear(x, weight), or detach() it"
+PASS_AS_ARGUMENT = "Compute with the value itself, as in nn.functional.linear(x, weight), or detach() it"
 
 
-class Tensor(ArrayMethods):
+class Tensor:
     """A lazy array whose chunks live on locales. Make one with `locograd.tensor` or `locograd.from_zarr`.
 
     Operations only record what to do. A tensor is a mutable handle on an immutable value: changing it
@@ -89,8 +82,10 @@ class Tensor(ArrayMethods):
     @property
     def chunks(self) -> Chunks:
         """The lengths of its chunks along each axis, as in Dask."""
-        if sys.modules.get("xarray"):  # it asks this just before it looks for the manager of such arrays
-            FUNCTIONS["register_with_xarray"]()
+        # xarray asks for this just before it looks for the manager of such arrays. Its only other way to learn of one
+        # is an entry point, which would make every program that uses xarray import locograd.
+        if sys.modules.get("xarray"):
+            Tensor._register_with_xarray()
         return self._node.spec.chunks
 
     @property
@@ -186,12 +181,6 @@ class Tensor(ArrayMethods):
             )
         return np.asarray(self.compute(), dtype)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return FUNCTIONS["numpy_ufunc"](ufunc, method, inputs, options)
-
-    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        return FUNCTIONS["numpy_function"](function, arguments, options)
-
     # Gradients
 
     @property
@@ -229,7 +218,7 @@ class Tensor(ArrayMethods):
     def grad(self, value: Any) -> None:
         if value is not None and shape_of(value) != self.shape:
             raise ShapeError(f"a gradient of shape {shape_of(value)} does not fit a tensor of shape {self.shape}")
-        self._grad = None if value is None else Tensor(self._fitted(detach(node_of(value))))
+        self._grad = None if value is None else Tensor(self._fit(detach(node_of(value))))
 
     def backward(self, grad: Any = None, retain_graph: bool | None = None) -> None:
         """Add this tensor's gradient to `grad` of the leaves it depends on. Nothing is computed yet.
@@ -252,17 +241,16 @@ class Tensor(ArrayMethods):
         twin, losses = copy_losses(node)
         behind = topological([twin], tracked_inputs)
         leaves = _leaves_among(behind)
-        seed = None if grad is None else self._fitted(detach(node_of(grad)))
+        seed = None if grad is None else self._fit(detach(node_of(grad)))
         gradients = deferred_gradients(behind, seed, list(leaves))
         BackwardPass(losses, gradients)
         for loss in losses:
             loss.shared |= bool(retain_graph)
         for leaf, gradient in zip(leaves.values(), gradients, strict=True):
-            total = leaf._fitted(gradient)
+            total = leaf._fit(gradient)
             if leaf._grad is not None:
-                total = leaf._fitted(
-                    limit_depth(add(before_rounding(leaf._grad._node), before_rounding(total)), beyond=total.depth)
-                )
+                both = add(before_rounding(leaf._grad._node), before_rounding(total))
+                total = leaf._fit(limit_depth(both, beyond=total.depth))
             leaf._grad = Tensor(total)
 
     def detach(self, copy: bool = False, keep_grad: bool = False) -> Tensor:
@@ -282,14 +270,14 @@ class Tensor(ArrayMethods):
     @property
     def data(self) -> Tensor:
         """The detached value. Setting it, or changing it in place, changes this tensor behind autograd's back."""
-        return self._part(detach(self._node), DataView())
+        return self._make_view(detach(self._node), DataView())
 
     @data.setter
     def data(self, value: Any) -> None:
-        if self._has_taken(value, DataView):
+        if self._was_written_by(value, DataView):
             return
         node = node_of(value)
-        refuse_lost_gradient(node, "setting data", _AS_ARGUMENT)
+        refuse_lost_gradient(node, "setting data", PASS_AS_ARGUMENT)
         node = detach(node)
         if node.shape == self.shape:
             node = layout_like(node, self._node.spec)
@@ -302,61 +290,21 @@ class Tensor(ArrayMethods):
         self._point_at(self._in_place_of_value(node))
         self.grad, self._view = self._grad, None
 
-    def copy_(self, source: Any) -> Self:
-        """Take the values of `source`, broadcast and cast; keep the shape, dtype, chunks and locales."""
-        if isinstance(source, Tensor) and self.requires_grad and self.is_leaf:
-            refuse_lost_gradient(source._node, "copying into a leaf", _AS_ARGUMENT)
-        return self._change(lambda _: source, reads=False)
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        if not (self._has_taken(value, IndexView) and value._view.way.key is index):
-            is_part = index is not Ellipsis and not (isinstance(index, slice) and index == slice(None))
-            # A tensor may be the old element plus something, as in ``view[0] += 1``.
-            self._change(lambda old: FUNCTIONS["set_item"](old, index, value), isinstance(value, Tensor), is_part)
-
-    def _has_taken(self, value: Any, way: type[ViewKind]) -> bool:
+    def _was_written_by(self, value: Any, kind: type[ViewKind]) -> bool:
         """Whether `value` is a view that has just changed this tensor, as in the first half of ``t[0] += 1``."""
         view = value._view if isinstance(value, Tensor) else None
-        return view is not None and view.written is self._node and view.source() is self and isinstance(view.way, way)
+        return view is not None and view.written is self._node and view.source() is self and isinstance(view.kind, kind)
 
-    def _part(self, node: Node, way: ViewKind) -> Tensor:
+    def _make_view(self, node: Node, kind: ViewKind) -> Tensor:
         """A view of this tensor, whose value is `node`."""
         part = Tensor(node)
-        part._view = View(self, way, self._view)
+        part._view = View(self, kind, self._view)
         return part
 
-    def _change(self, function: Callable[[Tensor], Any], reads: bool = True, is_part: bool = False) -> Self:
-        """Replace the value by `function` of it, here and in the tensors that this is a view of.
-
-        Unless it `reads`, the new elements do not come from the old. If it `is_part`, some elements stay.
-        """
-        steps = [] if self._view is None or self._is_state else steps_to(self)
-        if reads and steps:
-            refuse_outdated(steps)
-        # A view keeps its value while its source changes, so it is taken again, lest those changes be undone.
-        values = [self if not steps or steps[0].source is None else steps[0].source]
-        for step in steps:
-            values.append(step.way.taken(values[-1]))
-        node = values[-1]._fitted(broadcast(node_of(function(values[-1])), self.shape))
-        changes, is_recorded = [(self, node, grad_mode.get())], grad_mode.get()
-        for step, whole in zip(reversed(steps), reversed(values[:-1]), strict=True):
-            node = step.way.replaced(whole, Tensor(node))._node
-            is_recorded &= not isinstance(step.way, DataView)
-            if step.source is not None:
-                changes.append((step.source, node, is_recorded))
-        if any(is_recorded and tensor.requires_grad and tensor.is_leaf for tensor, _, is_recorded in changes):
-            raise GradientError("a leaf that requires a gradient is changed in place only under lg.no_grad()")
-        for tensor, node, is_recorded in reversed(changes):
-            node, version = tensor._fitted(node), version_of(tensor)
-            tensor._point_at(node if is_recorded else tensor._in_place_of_value(node))
-            if is_part or (tensor is not self and tensor.size > self.size):
-                tensor._after_part = (tensor._node.serial, version)
-        for step in steps:
-            if step.source is not None:
-                step.view.version = version_of(step.source)
-        if steps and self._view is not None and steps[-1].source is not None:
-            self._view.written = steps[-1].source._node
-        return self
+    def _value_version(self) -> int:
+        """A number that changes when it gets a new value as a whole, but not when a part of it does."""
+        serial, after_part = self._node.serial, self._after_part
+        return after_part[1] if after_part is not None and after_part[0] == serial else serial
 
     def _in_place_of_value(self, node: Node) -> Node:
         """A result that is changed behind autograd's back still passes its gradient on, as in PyTorch."""
@@ -397,8 +345,10 @@ class Tensor(ArrayMethods):
         node.owner = weakref.ref(self)
         return node
 
-    def _fitted(self, node: Node) -> Node:
+    def _fit(self, node: Node) -> Node:
         return layout_like(cast(node, self.dtype), self._node.spec)
+
+    _fitted = _fit
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -446,19 +396,51 @@ class Tensor(ArrayMethods):
         """The same value on a locale, or with its chunks dealt over several. Its gradient comes back."""
         return Tensor(with_layout(self._node, self.chunks, locale_names(locale)))
 
-    def to_zarr(self, store: Any, path: str | None = None, **options: Any) -> None:
-        """Write it to zarr, each chunk from its locale. See `locograd.to_zarr`."""
-        FUNCTIONS["to_zarr"](self, store, path, **options)
-
-    def to_dask(self) -> Any:
-        """A Dask array of its value, computed only when Dask computes it. See `locograd.to_dask`."""
-        return FUNCTIONS["to_dask"](self)
-
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
     def __hash__(self) -> int:
         return id(self)
+
+    if TYPE_CHECKING:
+        # `_functions/methods` and `_io` attach these. They are written with tensors, so this module cannot import them.
+        def _method(self, /, *arguments: Any, **options: Any) -> Tensor: ...
+        def _operator(self, other: Any, /) -> Tensor: ...
+        def _unary(self, /) -> Tensor: ...
+        def __setitem__(self, index: Any, value: Any) -> None: ...
+        def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]: ...
+        def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]: ...
+        def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any: ...
+        def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any: ...
+        def sort(self, axis: int = -1, **options: Any) -> None: ...
+        def fill(self, value: Any) -> None: ...
+        def copy_(self, source: Any) -> Self: ...
+        def to_zarr(self, store: Any, path: str | None = None, **options: Any) -> None: ...
+        def to_dask(self) -> Any: ...
+
+        _from_dask: ClassVar[Callable[[Any], Tensor]]
+        _register_with_xarray: ClassVar[Callable[[], None]]
+        T: Tensor
+        mT: Tensor
+        real: Tensor
+        imag: Tensor
+        __add__ = __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __mul__ = __rmul__ = __imul__ = _operator
+        __truediv__ = __rtruediv__ = __itruediv__ = __floordiv__ = __rfloordiv__ = __ifloordiv__ = _operator
+        __mod__ = __rmod__ = __imod__ = __pow__ = __rpow__ = __ipow__ = __and__ = __rand__ = __iand__ = _operator
+        __or__ = __ror__ = __ior__ = __xor__ = __rxor__ = __ixor__ = __matmul__ = __rmatmul__ = __imatmul__ = _operator
+        __lshift__ = __rlshift__ = __ilshift__ = __rshift__ = __rrshift__ = __irshift__ = __getitem__ = _operator
+        __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _operator  # type: ignore[assignment]
+        __neg__ = __pos__ = __abs__ = __invert__ = _unary
+        sum = prod = mean = var = std = max = min = argmax = argmin = any = all = cumsum = cumprod = _method
+        reshape = transpose = permute = expand = shrink = flatten = swapaxes = squeeze = ravel = copy = _method
+        dot = trace = diagonal = take = repeat = argsort = searchsorted = _method
+        clip = round = __round__ = conj = conjugate = _method
+
+
+def tensor_method(function: _Function) -> _Function:
+    """Makes a function whose first argument is a tensor a method of `Tensor` too."""
+    setattr(Tensor, function.__name__, function)
+    return function
 
 
 def _leaves_among(nodes: Sequence[Node]) -> dict[Node, Tensor]:
@@ -485,16 +467,24 @@ def node_of(value: Any, dtype: DType | None = None) -> Node:
     if isinstance(value, np.ndarray) and value.dtype == object and holds_tensors([items := value.tolist()]):
         return node_of(items, dtype)
     if isinstance(value, list | tuple) and holds_tensors(value):
-        node = node_of(FUNCTIONS["stack_items"](value, dtype))
-        return node if dtype is None else cast(node, dtype)
+        return stack_nodes([node_of(item, dtype) for item in align_all("a list of arrays", *value)], 0)
     if hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
         if hasattr(value, "numblocks"):
-            return node_of(FUNCTIONS["from_dask"](value), dtype)
+            return node_of(Tensor._from_dask(value), dtype)
         raise UnsupportedTypeError(
             f"this {type(value).__name__} would be computed on the client; use lg.from_xarray or lg.from_dask"
         )
     array = copy_to_host(value, dtype)
     return from_array(array, Spec.of(array.shape, array.dtype))
+
+
+def stack_nodes(parts: Sequence[Node], axis: int) -> Node:
+    if not parts:
+        raise ArgumentError("there are no tensors to join")
+    shape, axis = parts[0].shape, as_axis(axis, parts[0].ndim + 1)
+    if other := next((part for part in parts if part.shape != shape), None):
+        raise ShapeError(f"stack: shapes {shape} and {other.shape} differ")
+    return concatenate([reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
 
 
 def unwrap_labelled(value: Any) -> Any:
@@ -516,10 +506,10 @@ def shape_of(value: Any) -> Shape:
     return node_of(value).shape if isinstance(value, list | tuple) and holds_tensors(value) else np.shape(value)
 
 
-def view_of(value: Any, node: Node, way: ViewKind) -> Tensor:
+def view_of(value: Any, node: Node, kind: ViewKind) -> Tensor:
     """A tensor for `node`, which was taken from `value`."""
     source = value if isinstance(value, Tensor) else unwrap_labelled(value)
-    return source._part(node, way) if isinstance(source, Tensor) else Tensor(node)
+    return source._make_view(node, kind) if isinstance(source, Tensor) else Tensor(node)
 
 
 def operand_of(value: Any) -> Operand:

@@ -5,7 +5,8 @@ from typing import Any
 
 from locograd._base.dtypes import FLOATS
 from locograd._base.errors import ShapeError
-from locograd._functions.dispatch.labels import align_to, is_dataset, labelled_like
+from locograd._functions.dispatch.labels import labelled_like
+from locograd._tensor.labels import align_to, is_dataset
 from locograd._tensor.tensor import Tensor, node_of
 
 

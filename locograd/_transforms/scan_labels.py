@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from locograd._base.errors import ShapeError
-from locograd._functions.dispatch.labels import is_labelled, reorder_labels, without_dims
+from locograd._functions.dispatch.labels import without_dims
+from locograd._tensor.labels import is_labelled, reorder_labels
 from locograd._tensor.tensor import Tensor, shape_of
 from locograd._transforms.pytrees import tree_leaves, tree_map
 

@@ -1,12 +1,10 @@
-"""Errors show names that users can catch, and keep their kind on the way from a worker."""
+"""Errors can be caught as built-in ones, and keep their kind on the way from a worker."""
 
-import builtins
 import copy
 import pickle
 import pkgutil
 import traceback
 from importlib import import_module
-from operator import attrgetter
 
 import pytest
 from distributed import Client
@@ -25,12 +23,11 @@ for module in pkgutil.walk_packages(lg.__path__, "locograd."):  # some errors ar
 KINDS = list(dict.fromkeys(descendants(lg.LocogradError)))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_name_in_a_traceback_is_public_and_catches_the_error(kind):
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_an_error_is_a_built_in_one_too_and_shows_its_own_name(kind):
+    assert any(base.__module__ == "builtins" for base in kind.__mro__[: kind.__mro__.index(Exception)])
     shown = traceback.format_exception_only(kind("why"))[0].removesuffix(": why\n")
-    assert "._" not in shown
-    found = attrgetter(shown.removeprefix("locograd."))(lg) if "." in shown else getattr(builtins, shown)
-    assert issubclass(kind, found) and found is not Exception
+    assert pkgutil.resolve_name(shown) is kind
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -52,13 +49,6 @@ def test_a_private_error_comes_back_from_a_worker_as_itself(client):
     with pytest.raises(WorkerLost, match="why") as caught:
         client.submit(fail).result()
     assert caught.value.address == "there"
-
-
-def test_a_users_own_error_keeps_its_name():
-    class _Mine(lg.ShapeError):
-        pass
-
-    assert _Mine.__name__ == "_Mine"
 
 
 def test_the_error_for_a_lost_tensor_survives_pickling(shared_cluster):

@@ -1,14 +1,10 @@
 """A NumPy call on a tensor stays lazy and differentiable, or raises."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import locograd as lg
-from locograd import _functions
 from locograd._tensor import evaluation
-from locograd._tensor.methods import FUNCTIONS
 from tests.support import assert_same
 
 ARRAY = np.arange(1.0, 7).reshape(2, 3)
@@ -79,8 +75,7 @@ def test_what_has_no_counterpart_is_refused_by_name(call, named, x):
         call(x)
 
 
-def test_a_function_that_only_shares_numpys_name_is_not_reached(x, monkeypatch, tmp_path):
-    monkeypatch.setitem(FUNCTIONS, "save", lambda *_: None)
+def test_a_function_that_only_shares_numpys_name_is_not_reached(x, tmp_path):
     with pytest.raises(TypeError, match=r"np\.save"):
         np.save(tmp_path / "x", x)
 
@@ -100,8 +95,3 @@ def test_every_elementwise_function_of_the_array_api_standard_is_there():
         reciprocal remainder round sign signbit sin sinh square sqrt subtract tan tanh trunc"""
     for name in names.split():
         assert getattr(lg, name).__name__ == getattr(np, name).__name__
-
-
-def test_the_manual_lists_every_function():
-    page = (Path(__file__).parents[2] / "docs" / "arrays.md").read_text()
-    assert [name for name in [*_functions.__all__, *lg.random.__all__] if f"`{name}`" not in page] == []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._functions.dispatch.registry import LIKE_NUMPY
+from locograd._functions.dispatch.registry import NUMPY_FUNCTIONS
 from tests.functions.generators import (
     LOCALES,
     anywhere,
@@ -20,7 +20,7 @@ from tests.support import assert_same
 
 DTYPES = ["bool", "int8", "int32", "int64", "uint8", "uint64", "float16", "float32", "float64"]
 TOLERANCES = {"float16": 2e-2, "float32": 1e-5}
-UFUNCS = sorted(name for name in LIKE_NUMPY if isinstance(getattr(np, name, None), np.ufunc) and name != "matmul")
+UFUNCS = sorted(ufunc.__name__ for ufunc in NUMPY_FUNCTIONS if isinstance(ufunc, np.ufunc) and ufunc is not np.matmul)
 
 
 @pytest.fixture(autouse=True)

@@ -10,24 +10,15 @@ import numpy as np
 
 from locograd._base.chunks import Shape, as_axes, as_axis
 from locograd._base.errors import ShapeError
-from locograd._functions.dispatch.torch_keywords import TORCH_KEYWORDS, translate_keywords
+from locograd._functions.dispatch.torch_keywords import TORCH_KEYWORDS, parameters_of, translate_keywords
 from locograd._graph.node import from_one_line
+from locograd._tensor.labels import BY_POSITION, align_to, is_dataset, is_labelled, labels_along, with_most_dims
+from locograd._tensor.labels import align_all as align_all
 from locograd._tensor.tensor import Tensor, shape_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Calls a function with arguments of which some are labelled.
 Rule: TypeAlias = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-
-_BY_POSITION = "or pass their data to pair them by position"
-
-
-def is_labelled(value: Any) -> bool:
-    xarray = sys.modules.get("xarray")
-    return xarray is not None and isinstance(value, (xarray.DataArray, xarray.Variable, xarray.Dataset))
-
-
-def is_dataset(value: Any) -> bool:
-    return hasattr(type(value), "data_vars")
 
 
 def labelled_among(values: Iterable[Any]) -> list[Any]:
@@ -50,51 +41,6 @@ def labelled_like(model: Any, value: Any) -> Any:
 def without_dims(model: Any, dims: Sequence[Any], value: Tensor, keepdims: bool = False) -> Any:
     """`value`, with the labels that `model` has along its other dimensions."""
     return model.reduce(lambda *_, **__: value, dim=dims, keepdims=keepdims)
-
-
-def _index(value: Any, dim: Any) -> Any:
-    return getattr(value, "indexes", {}).get(dim)  # a Variable has only names
-
-
-def reorder_labels(name: str, value: Any, model: Any, dims: Iterable[Any]) -> Any:
-    """`value` with its labels along `dims` in the order of those of `model`. They must be the same labels."""
-    for dim in dims:
-        have, want = _index(value, dim), _index(model, dim)
-        if have is None or want is None or have.equals(want):
-            continue
-        order = have.get_indexer(want) if have.is_unique and want.is_unique and len(have) == len(want) else [-1]
-        if min(order) < 0:
-            raise ShapeError(
-                f"{name}: the arrays have different labels along {dim!r}; choose the labels to use with xr.align, "
-                f"{_BY_POSITION}"
-            )
-        value = value.isel({dim: order})
-    return value
-
-
-def align_to(name: str, value: Any, model: Any, free: Any = None) -> Any:
-    """`value` with its dimensions, and its labels along all but `free`, in the order of those of `model`."""
-    if not is_labelled(value) or not is_labelled(model) or value is model:
-        return value
-    if is_dataset(value) or is_dataset(model):
-        raise ShapeError(f"{name}: a Dataset is not one array; take one of its variables, or call to_dataarray()")
-    if not set(value.dims) <= set(model.dims):
-        raise ShapeError(
-            f"{name}: the dimensions {value.dims} and {model.dims} do not pair up; rename or broadcast them, "
-            f"{_BY_POSITION}"
-        )
-    value = value.transpose(*(dim for dim in model.dims if dim in value.dims))
-    return reorder_labels(name, value, model, (dim for dim in value.dims if dim != free))
-
-
-def _widest(values: Iterable[Any]) -> Any:
-    return max(filter(is_labelled, values), key=lambda value: len(value.sizes), default=None)
-
-
-def align_all(name: str, *values: Any) -> list[Any]:
-    """`values`, with the labelled ones `align_to` to the first that has the most dimensions."""
-    model = _widest(values)
-    return [align_to(name, value, model) for value in values]
 
 
 def _align_for_broadcast(name: str, value: Any, model: Any) -> Any:
@@ -132,7 +78,7 @@ def broadcasting(function: Callable[..., Any], arguments: tuple[Any, ...], optio
 
 
 def _aligned_call(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
-    name, model = function.__name__, _widest([*arguments, *options.values()])
+    name, model = function.__name__, with_most_dims([*arguments, *options.values()])
     laid = {key: _align_for_broadcast(name, value, model) for key, value in options.items()}
     return function(*(_align_for_broadcast(name, value, model) for value in arguments), **laid), model
 
@@ -145,7 +91,7 @@ def same_shape(function: Callable[..., Any], arguments: tuple[Any, ...], options
 
 def paired(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """The arrays among the positional arguments must have the same labels. The result has none."""
-    model = _widest(arguments)
+    model = with_most_dims(arguments)
     return function(*(_align_for_broadcast(function.__name__, value, model) for value in arguments), **options)
 
 
@@ -167,7 +113,7 @@ def concatenation(function: Callable[..., Any], arguments: tuple[Any, ...], opti
     call = inspect.signature(function).bind(*arguments, **options)
     name, key = function.__name__, next(iter(call.arguments))
     arrays = call.arguments[key]
-    if isinstance(arrays, list | tuple) and (model := _widest(arrays)) is not None and not is_dataset(model):
+    if isinstance(arrays, list | tuple) and (model := with_most_dims(arrays)) is not None and not is_dataset(model):
         axis = {
             "concatenate": call.arguments.get("axis", 0),
             "hstack": int(model.ndim > 1) if model.ndim else None,
@@ -188,11 +134,11 @@ def check_agreement(name: str, values: Iterable[Any]) -> None:
     seen: dict[tuple[Any, int], Any] = {}
     for value in labelled_among(values):
         for dim in value.sizes:
-            index = _index(value, dim)
+            index = labels_along(value, dim)
             if index is not None and not seen.setdefault((dim, len(index)), index).equals(index):
                 raise ShapeError(
                     f"{name} pairs elements by position, but the arrays' labels along {dim!r} differ; put them in "
-                    f"one order with xr.align, {_BY_POSITION}"
+                    f"one order with xr.align, {BY_POSITION}"
                 )
 
 
@@ -202,17 +148,17 @@ def by_label(rule: Rule, *, one_line: bool = True) -> Callable[[Function], Funct
     With `one_line`, the user's line is searched for once, and not for each op. That is wrong if it calls users' code.
     """
 
-    def decorated(function: Function) -> Function:
-        takes = inspect.signature(function).parameters
+    def decorate(function: Function) -> Function:
+        takes = parameters_of(function)
 
         @wraps(function)
-        def entrance(*arguments: Any, **options: Any) -> Any:
+        def wrapper(*arguments: Any, **options: Any) -> Any:
             if options and "axis" in takes and not TORCH_KEYWORDS.isdisjoint(options):
                 options = translate_keywords(function.__name__, options, takes)
             if "xarray" in sys.modules and labelled_among((*arguments, *options.values())):
                 return rule(function, arguments, options)
             return from_one_line(function, *arguments, **options) if one_line else function(*arguments, **options)
 
-        return cast(Function, entrance)
+        return cast(Function, wrapper)
 
-    return decorated
+    return decorate

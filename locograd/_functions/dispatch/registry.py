@@ -1,43 +1,36 @@
-"""Registers a function under its name, for tensors' methods and NumPy's dispatch to find.
+"""The decorators that make a function public, so that writing `lg.<name>` takes no other step."""
 
-They call the function itself. Its public name also takes labelled arrays, and PyTorch's names for its arguments.
-"""
-
-import inspect
 from collections.abc import Callable
+from inspect import unwrap
 from typing import Any
 
-from locograd._functions.dispatch import labels
-from locograd._functions.dispatch.labels import Function
-from locograd._tensor.methods import FUNCTIONS
+import numpy as np
 
-# What ``np.<name>`` may reach. A function of the same name but another meaning, such as `save`, stays out.
-LIKE_NUMPY: dict[str, Callable[..., Any]] = {}
+from locograd._functions.dispatch.labels import Function, Rule, by_label
 
-_RULES: dict[str, labels.Rule] = {
-    **dict.fromkeys(("astype", "copy", "roll", "tril", "triu", "allclose", "array_equal"), labels.same_shape),
-    **dict.fromkeys(("cumsum", "cumprod", "nancumsum", "nancumprod"), labels.same_shape),
-    **dict.fromkeys(("broadcast_arrays", "linspace"), labels.paired),
-    **dict.fromkeys(("concatenate", "stack", "hstack", "vstack"), labels.concatenation),
-}
+PUBLIC_NAMES: list[str] = []
+# For each of NumPy's functions and ufuncs, ours, which `methods/numpy_hooks.py` calls in its place.
+NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
-def registered(function: Function) -> Function:
-    """For tensors' methods alone."""
-    FUNCTIONS[function.__name__] = function
-    return _public(function) if "axis" in inspect.signature(function).parameters else function
+def export(function: Function, name: str | None = None) -> Function:
+    """Adds `function`, as it is, to its module's `__all__` and to the package's."""
+    PUBLIC_NAMES.append(name := name or function.__name__)
+    unwrap(function).__globals__.setdefault("__all__", []).append(name)
+    return function
 
 
-def like_numpy(function: Function) -> Function:
-    """For tensors' methods, and in place of NumPy's function of the same name."""
-    FUNCTIONS[function.__name__] = LIKE_NUMPY[function.__name__] = function
-    return _public(function)
+def array_function(rule: Rule) -> Callable[[Function], Function]:
+    """Exports a function of arrays. If NumPy has one of the same name, it must mean the same, and is sent here.
+
+    The public function also takes PyTorch's `dim` and `keepdim`, and xarray's objects, which it aligns by `rule`
+    (see `labels.py`). Tensors' methods and NumPy's hooks need neither, and call the function inside.
+    """
+    return lambda function: export_as(function.__name__, by_label(rule, one_line=False)(function))
 
 
-def _public(function: Function) -> Function:
-    name, takes = function.__name__, inspect.signature(function).parameters
-    if function.__module__.endswith(".elementwise"):
-        rule: labels.Rule = labels.broadcasting
-    else:
-        rule = _RULES.get(name, labels.reduction if "keepdims" in takes else labels.positional)
-    return labels.by_label(rule, one_line=False)(function)
+def export_as(name: str, function: Function) -> Function:
+    """Gives an `array_function` a further public name, as `abs` is for `absolute`."""
+    if name in vars(np):
+        NUMPY_FUNCTIONS[vars(np)[name]] = unwrap(function)
+    return export(function, name)

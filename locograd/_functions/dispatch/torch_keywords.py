@@ -1,5 +1,8 @@
 """PyTorch's names for NumPy's arguments: taken where they mean the same, and refused where they do not."""
 
+import inspect
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from locograd._base.errors import ArgumentError, UnsupportedTypeError
@@ -17,6 +20,14 @@ _OTHER_MEANINGS = {
     "split": "PyTorch's takes the pieces' lengths, and this their number or bounds. Write lg.split(t, ..., axis=...)",
     "sort": "PyTorch's gives values and indices. Write lg.sort(t, axis=...), and lg.argsort for the indices",
 }
+
+
+@cache
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # written in C
+        return {}
 
 
 def translate_keywords(name: str, options: dict[str, Any], takes: Any) -> dict[str, Any]:

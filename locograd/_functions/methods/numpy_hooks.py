@@ -1,110 +1,100 @@
-"""``np.exp(t)`` and the like either stay lazy and differentiable, or raise."""
+"""NumPy's `__array_ufunc__` and `__array_function__`: ``np.exp(t)`` stays lazy and differentiable, or raises."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import cache
+from inspect import unwrap
 from typing import Any
 
 import numpy as np
 
 from locograd._base.errors import UnsupportedTypeError
-from locograd._functions.dispatch.registry import LIKE_NUMPY, registered
-from locograd._functions.dispatch.torch_keywords import TORCH_KEYWORDS, translate_keywords
-from locograd._tensor.methods import FUNCTIONS
+from locograd._functions import creation, elementwise, nan_reductions, reductions, shifting
+from locograd._functions.dispatch.registry import NUMPY_FUNCTIONS
+from locograd._functions.dispatch.torch_keywords import TORCH_KEYWORDS, parameters_of, translate_keywords
 from locograd._tensor.tensor import Tensor, node_of
 
-# These read only shapes and dtypes, so NumPy's own can answer from stand-ins that hold no data.
-_QUERIES = frozenset({"shape", "ndim", "size", "result_type", "can_cast", "iscomplexobj", "isrealobj"})
-_OTHER_NAMES = {
-    "amax": "max",
-    "amin": "min",
-    "around": "round",
-    "degrees": "rad2deg",
-    "radians": "deg2rad",
-    "empty_like": "zeros_like",
-    "lib.stride_tricks.sliding_window_view": "sliding_window_view",
-}
-_FOLDS = {
-    "reduce": {
-        "add": "sum",
-        "multiply": "prod",
-        "maximum": "max",
-        "minimum": "min",
-        "fmax": "nanmax",
-        "fmin": "nanmin",
-        "logical_and": "all",
-        "logical_or": "any",
-        "logaddexp": "logsumexp",
-    },
-    "accumulate": {"add": "cumsum", "multiply": "cumprod"},
+NUMPY_FUNCTIONS[np.amax], NUMPY_FUNCTIONS[np.amin] = unwrap(reductions.max), unwrap(reductions.min)
+NUMPY_FUNCTIONS[np.empty_like] = unwrap(creation.zeros_like)
+NUMPY_FUNCTIONS[np.lib.stride_tricks.sliding_window_view] = unwrap(shifting.sliding_window_view)
+# These read only shapes and dtypes, so NumPy's own can answer from arrays that hold no data.
+_QUERIES = frozenset({np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj})
+_UFUNC_METHODS: dict[tuple[np.ufunc, str], Callable[..., Tensor]] = {
+    (np.add, "reduce"): reductions.sum,
+    (np.multiply, "reduce"): reductions.prod,
+    (np.maximum, "reduce"): reductions.max,
+    (np.minimum, "reduce"): reductions.min,
+    (np.fmax, "reduce"): nan_reductions.nanmax,
+    (np.fmin, "reduce"): nan_reductions.nanmin,
+    (np.logical_and, "reduce"): reductions.all,
+    (np.logical_or, "reduce"): reductions.any,
+    (np.logaddexp, "reduce"): reductions.logsumexp,
+    (np.add, "accumulate"): reductions.cumsum,
+    (np.multiply, "accumulate"): reductions.cumprod,
 }
 # Keywords that change nothing, for the functions whose defaults NumPy does not publish.
 _IDLE: dict[str, Any] = {"out": None, "dtype": None, "where": True, "casting": "same_kind", "order": "K", "subok": True}
 
 
-@registered
-def numpy_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def array_ufunc_hook(_: Any, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
     if any(hasattr(operand, "dims") for operand in inputs):
         return NotImplemented  # xarray unwraps its objects and calls again
     name = ufunc.__name__
     call = name + f".{method}" * (method != "__call__")
-    if name in _FOLDS.get(method, ()):
-        return _called(call, FUNCTIONS[_FOLDS[method][name]], inputs, {"axis": 0, **options}, {})
-    function = LIKE_NUMPY.get(_OTHER_NAMES.get(name, name))
+    if reduction := _UFUNC_METHODS.get((ufunc, method)):
+        return _call(call, unwrap(reduction), inputs, {"axis": 0, **options}, {})
+    # By name, so that SciPy's ufuncs count too, and the one behind ``ndarray.clip``.
+    function = elementwise.erf if name == "erf" else NUMPY_FUNCTIONS.get(vars(np).get(name))
     if function is None or method not in ("__call__", "outer"):
         raise _unsupported(call)
     if method == "outer":
         first, second = (Tensor(node_of(operand)) for operand in inputs)
         inputs = (first.reshape(first.shape + (1,) * second.ndim), second)
-    return _called(call, function, inputs, options, {})
+    return _call(call, function, inputs, options, {})
 
 
-@registered
-def numpy_function(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def array_function_hook(_: Any, function: Any, types: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if function in _QUERIES:
+        return function(*map(_without_data, arguments), **{key: _without_data(x) for key, x in options.items()})
     name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-    if name in _QUERIES:
-        return function(*map(_stand_in, arguments), **{key: _stand_in(value) for key, value in options.items()})
-    ours = FUNCTIONS.get(name) if name.startswith("linalg.") else LIKE_NUMPY.get(_OTHER_NAMES.get(name, name))
-    if ours is None or (name == "where" and len(arguments) == 1):
+    if function not in NUMPY_FUNCTIONS or (function is np.where and len(arguments) == 1):
         raise _unsupported(name)
-    return _called(name, ours, arguments, options, _parameters(function))
+    return _call(name, NUMPY_FUNCTIONS[function], arguments, options, parameters_of(function))
 
 
-@registered
-def numpy_method(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Code written for arrays passes their methods such arguments as ``out=None``."""
-    if options and not TORCH_KEYWORDS.isdisjoint(options):
-        options = translate_keywords(name, options, _parameters(FUNCTIONS[name]))
-    if len(arguments) <= 2 and options.keys() <= {"axis", "keepdims"} <= _parameters(FUNCTIONS[name]).keys():
-        return FUNCTIONS[name](*arguments, **options)
-    return _called(name, FUNCTIONS[name], arguments, options, _parameters(getattr(np, name)))
+def as_ndarray_method(public: Any) -> Callable[..., Tensor]:
+    """A method that calls a function, and also takes ndarray's arguments that change nothing, such as ``out=None``."""
+    function, name, takes = unwrap(public), public.__name__, parameters_of(unwrap(public))
+    keywords = takes.keys() & {"axis", "keepdims"}
+    most = sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in takes.values())
+
+    def method(*arguments: Any, **options: Any) -> Any:
+        if options and not TORCH_KEYWORDS.isdisjoint(options):
+            options = translate_keywords(name, options, takes)
+        if len(arguments) <= most and options.keys() <= keywords:
+            return function(*arguments, **options)
+        return _call(name, function, arguments, options, parameters_of(getattr(np, name)))
+
+    method.__name__, method.__doc__ = name, f"Call `locograd.{name}` on this tensor."
+    return method
 
 
-def _stand_in(value: Any) -> Any:
+def _without_data(value: Any) -> Any:
     return np.broadcast_to(np.zeros((), value.dtype), value.shape) if isinstance(value, Tensor) else value
 
 
-@cache
-def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(function).parameters
-    except ValueError:  # written in C
-        return {}
-
-
-def _called(
+def _call(
     call: str,
     function: Callable[..., Any],
     arguments: tuple[Any, ...],
     options: dict[str, Any],
     numpys: Mapping[str, inspect.Parameter],
 ) -> Any:
-    """Calls `function` with NumPy's arguments. Those that it lacks must have their default values."""
-    ours = _parameters(function)
+    """Calls `function` with arguments meant for NumPy's parameters `numpys`. Those that it lacks must be defaults."""
+    ours = parameters_of(function)
     kinds = [parameter.kind for parameter in ours.values()]
-    room = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-    if inspect.Parameter.VAR_POSITIONAL not in kinds and room < len(arguments) <= len(numpys):
-        arguments, options = arguments[:room], dict(list(zip(numpys, arguments, strict=False))[room:], **options)
+    most = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+    if inspect.Parameter.VAR_POSITIONAL not in kinds and most < len(arguments) <= len(numpys):
+        arguments, options = arguments[:most], dict(list(zip(numpys, arguments, strict=False))[most:], **options)
     kept = {}
     for key, value in options.items():
         defaults = [*([numpys[key].default] if key in numpys else []), *([_IDLE[key]] if key in _IDLE else [])]

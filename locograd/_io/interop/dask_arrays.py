@@ -9,15 +9,13 @@ from locograd._autodiff.guards import refuse_lost_gradient
 from locograd._base.chunks import as_chunks
 from locograd._base.dtypes import as_dtype
 from locograd._base.errors import ShapeError, UnsupportedTypeError
-from locograd._functions.dispatch.registry import registered
 from locograd._io.common.tensors import stored_tensor
 from locograd._io.interop.dask_zarr import dask_reader
 from locograd._ops.layout import detach
 from locograd._runtime.dask_arrays.export import as_dask_graph
-from locograd._tensor.tensor import Tensor, node_of
+from locograd._tensor.tensor import Tensor, node_of, tensor_method
 
 
-@registered
 def from_dask(a: Any) -> Tensor:
     """A lazy tensor with the chunks of a Dask array, each computed by the locale that needs it, each time it does.
 
@@ -45,7 +43,10 @@ def from_dask(a: Any) -> Tensor:
     return stored_tensor(dask_reader(dask.array.Array(a.dask, a.name, chunks, meta=a), dtype), chunks)
 
 
-@registered
+Tensor._from_dask = from_dask  # for Dask arrays that are given where a tensor is expected
+
+
+@tensor_method
 def to_dask(tensor: Tensor) -> Any:
     """A Dask array with the value and chunks of `tensor`, computed only when Dask computes it.
 

@@ -1,5 +1,6 @@
 """xarray objects backed by tensors, and the way back."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from locograd._base.errors import UnsupportedTypeError
 from locograd._base.extras import require
 from locograd._functions.creation import tensor
 from locograd._functions.dispatch.labels import is_dataset
-from locograd._functions.dispatch.registry import registered
 from locograd._io.interop.dask_arrays import from_dask, to_dask
 from locograd._tensor.tensor import Tensor
 
@@ -59,11 +59,14 @@ def to_xarray(obj: Any) -> Any:
     return result
 
 
-@registered
+@cache
 def register_with_xarray() -> None:
     from locograd._io.interop.xarray_manager import register  # it imports xarray
 
     register()
+
+
+Tensor._register_with_xarray = register_with_xarray
 
 
 def _shallow_copy(name: str, obj: Any) -> tuple[Any, list[Any], list[Any]]:

@@ -16,7 +16,6 @@ from locograd._base.chunks import Region, as_chunks, region_slices
 from locograd._base.dtypes import DType, as_dtype, bfloat16
 from locograd._base.errors import ArgumentError, DataExistsError, ShapeError
 from locograd._functions.dispatch.labels import is_labelled
-from locograd._functions.dispatch.registry import registered
 from locograd._graph import Node, apply
 from locograd._io.zarr.cf import CfEncoding, without_cf_encoding
 from locograd._io.zarr.commit import CLAIM, Commit, Draft
@@ -31,7 +30,7 @@ from locograd._ops.sources import object_input
 from locograd._ops.storage import Write
 from locograd._runtime.client.session import current_session
 from locograd._tensor.evaluation import evaluate, persist_nodes
-from locograd._tensor.tensor import Tensor, node_of
+from locograd._tensor.tensor import Tensor, node_of, tensor_method
 
 _FETCHED_BYTES = 64 << 20
 
@@ -49,7 +48,7 @@ class _ZarrWriter:
         array[region_slices(region)] = values.view(as_dtype(array.dtype))
 
 
-@registered
+@tensor_method
 def to_zarr(
     tensor: Tensor,
     store: Any,
