@@ -11,15 +11,13 @@ from locograd._base.errors import GradientError
 from locograd._graph import Node, grad_mode, in_recorded_order, keeping_origin, recording, topological
 from locograd._graph.bundle import Member
 from locograd._graph.node import of_gradient
-from locograd._ops.layout import Rechunk, alias, layout_like
-from locograd._ops.math.elementwise import Elementwise, add, call, cast, mul_or_zero, where
+from locograd._ops.layout import alias, layout_like
+from locograd._ops.math.elementwise import add, call, cast, mul_or_zero, where
 from locograd._ops.math.half_precision import add_wide
 from locograd._ops.math.singular import singular_points, undefined_at, with_derivatives_of
 from locograd._ops.movement.shape import fill_with
 from locograd._ops.reductions.reduce import NARROW_TERMS, sum_to
 
-# Their slopes are infinite at a sum that has underflowed, where a late factor would meet a gradient of zero.
-_POLES = frozenset({"log", "log2", "log10", "log1p", "power", "reciprocal"})
 _MOST_PASSES = 8  # through one elementwise op
 
 
@@ -168,11 +166,14 @@ def _with_late_factors(loss: Node, seed: Node, wrt: Sequence[Node]) -> dict[Node
 
 
 def _has_pole(head: Sequence[Node], sums: Sequence[Node]) -> bool:
-    """Whether the scalar ops of `head` take a logarithm or a power of one of `sums`, or divide by it."""
+    """Whether the scalar ops of `head` take a logarithm or a power of one of `sums`, or divide by it.
+
+    Their slopes are infinite at a sum that has underflowed, where a late factor would meet a gradient of zero.
+    """
     from_sums = set(sums)
     for node in head:
         if any(source in from_sums for source in node.inputs):
-            if node.op.name in _POLES or (node.op.name == "divide" and node.inputs[1] in from_sums):
+            if any(node.inputs[position] in from_sums for position in node.op.poles):
                 return True
             from_sums.add(node)
     return False
@@ -183,8 +184,8 @@ def _share_work(groups: Sequence[Sequence[Node]]) -> bool:
     passes: Counter[Node] = Counter()
     for group in groups:
         for node in topological(group, tracked_inputs):
-            if not (node.op.cheap or isinstance(node.op, Rechunk)) and tracked_inputs(node):
+            if not (node.op.cheap or node.op.identity) and tracked_inputs(node):
                 passes[node] += 1
-                if passes[node] > (_MOST_PASSES if isinstance(node.op, Elementwise) else 1):
+                if passes[node] > (_MOST_PASSES if node.op.elementwise else 1):
                     return True
     return False

@@ -74,7 +74,13 @@ def power(x1: Any, x2: Any, /) -> Tensor:
     """`x1` to the power `x2`, with NumPy's broadcasting and dtypes."""
     base, exponent = operand_of(x1), operand_of(x2)
     if isinstance(base, Node) and not isinstance(exponent, Node):
-        if base.dtype in FLOATS and exponent >= 2 and base.tracked and _is_absolute(base):
+        if (
+            base.dtype in FLOATS
+            and exponent >= 2
+            and base.tracked
+            and base.op.elementwise
+            and base.op.name == "absolute"
+        ):
             # The power smooths the kink away, so its second derivative at zero is that of either side.
             (inner,) = base.inputs
             if exponent == 2:
@@ -85,10 +91,6 @@ def power(x1: Any, x2: Any, /) -> Tensor:
         if base.dtype not in FLOATS and isinstance(exponent, int) and exponent < 0:
             raise ArgumentError(f"power: {base.dtype} to the negative power {exponent}; convert it with astype first")
     return Tensor(ops.call("power", base, exponent))
-
-
-def _is_absolute(x: Node) -> bool:
-    return isinstance(x.op, ops.Elementwise) and x.op.function == "absolute"
 
 
 @array_function(broadcasting)
