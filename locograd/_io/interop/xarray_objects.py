@@ -1,6 +1,5 @@
 """xarray objects backed by tensors, and the way back."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -59,7 +58,6 @@ def to_xarray(obj: Any) -> Any:
     return result
 
 
-@cache
 def register_with_xarray() -> None:
     from locograd._io.interop.xarray_manager import register  # it imports xarray
 
