@@ -1,4 +1,4 @@
-"""From nodes to a run: finds the cluster, the plan and the runner."""
+"""The runtime's entry point, on the client: finds the cluster for a graph, plans it, and picks the runner."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from locograd._plan.key import Machine, PlanKey, describe
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._runtime.client.job import Execution, Job
 from locograd._runtime.client.loops import pending_loops, run_loops
-from locograd._runtime.client.memory_check import can_be_resident, check_client_has_room, fit_of
+from locograd._runtime.client.memory_check import can_be_resident, check_client_memory, check_fit
 from locograd._runtime.client.runners.in_process import run_in_process
 from locograd._runtime.client.runners.resident import run_resident
 from locograd._runtime.client.runners.task_graph import run_as_task_graph
@@ -33,8 +33,8 @@ def start(
     """
     if not fetch and not keep:
         return Execution([], [])
-    check_client_has_room(fetch)
-    return Attempts(_attempt, fetch, keep, repeated=repeated, as_futures=as_futures).first()
+    check_client_memory(fetch)
+    return Attempts(_attempt, fetch, keep, repeated=repeated, as_futures=as_futures).start()
 
 
 @in_context_copy
@@ -45,39 +45,32 @@ def _attempt(
     finish_loops([*fetch, *keep])
     job, session, locales = prepare(fetch, keep, repeated=repeated)
     if session is None:
-        threads = 1 if fit_of(job, locales, None).is_serial else locales[0]._threads
+        threads = 1 if check_fit(job, locales, None).is_serial else locales[0]._threads
         return run_in_process(job, threads, locales[0].device)
     is_resident = repeated or (not as_futures and any(dist_array.addresses for dist_array in job.inputs()))
     if is_resident and can_be_resident(job, session, locales):
         job.check_inputs()
         return run_resident(job, session, locales)
-    fit = fit_of(job, locales, session)
-    for dist_array in job.inputs():
-        if dist_array.pending:
-            dist_array.pending.result()
-    job.check_inputs()
+    fit = check_fit(job, locales, session)
+    job.check_inputs(wait=True)
     return run_as_task_graph(job, session, locales, fit)
 
 
-def wait_for(run: Execution) -> list[Array]:
-    try:
-        return run.result()
-    except BaseException:
-        run.abandon()
-        raise
+def wait_for(execution: Execution) -> list[Array]:
+    return execution.wait()
 
 
 def finish_loops(outputs: Sequence[Node]) -> None:
     """Runs the long scans that `outputs` wait for: a plan cannot hold them."""
     if loops := pending_loops(outputs):
         session = _session_for(describe(outputs).payloads)
-        run_loops(loops, machine_of(session.locales() if session else [this_process()]), _kept)
+        run_loops(loops, machine_of(session.locales() if session else [this_process()]), _compute_and_keep)
 
 
-def _kept(nodes: Sequence[Node]) -> list[DistributedArray]:
-    run = start((), nodes, repeated=True)
-    wait_for(run)
-    return run.kept
+def _compute_and_keep(nodes: Sequence[Node]) -> list[DistributedArray]:
+    execution = start((), nodes, repeated=True)
+    execution.wait()
+    return execution.kept
 
 
 def prepare(
@@ -90,7 +83,7 @@ def prepare(
     machine = _machine(locales, payloads)
     plan = plan_for(key := PlanKey(structure, machine, repeated))
     if stopwatch := PROFILING.stopwatch:
-        plan = stopwatch.timed(plan, structure, origins, machine.names, session)
+        plan = stopwatch.instrument(plan, structure, origins, machine.names, session)
     payloads = pin_payloads(payloads)
     job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch), key)
     if session is None:

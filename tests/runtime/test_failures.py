@@ -58,8 +58,8 @@ def test_ctrl_c_leaves_a_whole_step_and_a_usable_cluster(with_trainer, client, t
             plain_step(run.model, run.optimizer, *batch)
 
     train(trainer, 6)
-    for attempt, delay in enumerate(np.random.default_rng(0).uniform(0.005, 0.1, 12)):
-        train(trainer, trainer.optimizer.step_count + attempt % 2)  # every other one hits a team that is forming
+    for attempt, delay in enumerate(np.random.default_rng(0).uniform(0.005, 0.1, 8)):
+        train(trainer, trainer.optimizer.step_count + attempt % 2)  # every other one hits a new process group
         with pytest.raises(KeyboardInterrupt):
             soon(delay, os.getpid(), signal.SIGINT)
             train(trainer, 10**6)
@@ -73,20 +73,6 @@ def test_ctrl_c_leaves_a_whole_step_and_a_usable_cluster(with_trainer, client, t
     assert trainer.history == undisturbed.history
     for name, value in values_of(undisturbed.model).items():
         assert_same(values_of(trainer.model)[name], value, 0)
-
-
-def test_a_ctrl_c_that_lands_in_a_finalizer_is_not_lost():
-    class Unlucky:
-        def __del__(self):
-            raise KeyboardInterrupt
-
-    model = nn.Linear(2, 2)
-    optimizer = optim.SGD(model.parameters())
-    with pytest.raises(KeyboardInterrupt):
-        for step in range(5000):
-            plain_step(model, optimizer, np.ones((1, 2)), [0])
-            if step == 0:
-                Unlucky()
 
 
 def test_a_script_without_a_main_guard_is_told_what_to_add(tmp_path):

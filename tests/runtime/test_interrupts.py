@@ -14,7 +14,7 @@ import locograd as lg
 from locograd import nn
 from locograd._base import progress
 from locograd._plan import plan_for
-from locograd._runtime.client.runners import in_process
+from locograd._runtime.common import execute
 from locograd._tensor.random_stream import STREAM
 from tests.support import eventually
 
@@ -25,9 +25,15 @@ def _dropped_interrupts_stay_dropped(monkeypatch):
 
 
 def modes():
-    names = ("grad_mode", "fixed_origin", "default_locales", "in_placeholders", "tally")
+    names = ("grad_mode", "fixed_origin", "default_locales", "in_placeholders", "progress_counter")
     found = {variable.name: value for variable, value in contextvars.copy_context().items() if variable.name in names}
-    usual = {"grad_mode": True, "fixed_origin": None, "default_locales": None, "in_placeholders": False, "tally": None}
+    usual = {
+        "grad_mode": True,
+        "fixed_origin": None,
+        "default_locales": None,
+        "in_placeholders": False,
+        "progress_counter": None,
+    }
     return usual | found, np.geterr(), STREAM.seed, len(STREAM._folded)
 
 
@@ -129,7 +135,7 @@ def test_a_model_stays_in_training_mode(verb):
 def test_blas_gets_its_threads_back():
     pools = ThreadpoolController().select(user_api="blas")
     with pools.limit(limits=2):
-        assert_survives(lambda: in_process.with_blas_threads(1, list), pools.info)
+        assert_survives(lambda: execute.with_blas_threads(1, list), pools.info)
 
 
 @pytest.mark.large

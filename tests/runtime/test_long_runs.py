@@ -12,21 +12,21 @@ import pytest
 
 import locograd as lg
 from locograd import nn, optim
-from tests.runtime.client.test_cluster import leftovers
-from tests.support import image_loader, plain_step, write_images
+from tests.support import image_loader, leftovers, plain_step, write_images
 
 
 @pytest.mark.timeout(300)
-def test_memory_stays_flat_over_2000_steps_that_keep_every_loss(tmp_path):
+@pytest.mark.parametrize("epochs", [8, pytest.param(40, marks=pytest.mark.large)])
+def test_memory_stays_flat_over_many_steps_that_keep_every_loss(epochs, tmp_path):
     """In a process of its own: the heap that other tests leave behind swells and shrinks by megabytes."""
     write_images(tmp_path, rows=1000, chunk=250)
-    command = [sys.executable, "-m", "tests.runtime.test_long_runs", str(tmp_path)]
+    command = [sys.executable, "-m", "tests.runtime.test_long_runs", str(tmp_path), str(epochs)]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.split() == ["2000"]
+    assert result.stdout.split() == [str(50 * epochs)]
 
 
-def train_and_check(client, store):
+def train_and_check(client, store, epochs):
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 10))
     optimizer, loader, losses = optim.Adam(model.parameters()), image_loader(store, 20, shuffle=True), []
     processes = [psutil.Process(), *map(psutil.Process, client.run(os.getpid).values())]
@@ -36,11 +36,11 @@ def train_and_check(client, store):
         gc.collect()
         return np.array([process.memory_info().rss for process in processes]), len(gc.get_objects())
 
-    (early, objects_early), (late, objects_late) = after(10), after(30)
+    (early, objects_early), (late, objects_late) = after(epochs // 4), after(epochs * 3 // 4)
     assert losses[-1].item() < losses[0].item()
-    # One leaked generation of the state a step would be 700 MB. This process is the client and the scheduler.
+    # One leaked generation of the state a step would be 23 MB an epoch. This process is the client and the scheduler.
     assert (late - early).max() < 10 << 20, late - early
-    assert objects_late - objects_early < 4 * 1500  # a kept loss is a tensor and its node
+    assert objects_late - objects_early < 4 * (len(losses) * 3 // 4)  # a kept loss is a tensor and its node
     assert not client.cluster.scheduler.tasks
     assert sum(held for held, _, _ in client.run(leftovers).values()) <= 4 * 15
     return len(losses)
@@ -48,4 +48,4 @@ def train_and_check(client, store):
 
 if __name__ == "__main__":
     with lg.local_cluster(2) as own:
-        print(train_and_check(own, sys.argv[1]))
+        print(train_and_check(own, sys.argv[1], int(sys.argv[2])))

@@ -61,8 +61,9 @@ class Data:
         return dict(Counter((key.split("/")[0], count) for key, count in counts.items()))
 
 
-@pytest.fixture(scope="module", params=[144, pytest.param(512, marks=pytest.mark.large)], ids=["1.1 GiB", "4 GiB"])
+@pytest.fixture(scope="module", params=[56, pytest.param(512, marks=pytest.mark.large)], ids=["448 MiB", "4 GiB"])
 def data(request, tmp_path_factory):
+    """Even the smaller would take workers that kept it beyond what `within_memory` allows."""
     folder = tmp_path_factory.mktemp("large")
     yield Data(folder, request.param)
     shutil.rmtree(folder)
@@ -179,10 +180,11 @@ def test_what_cannot_fit_is_refused_with_chunks_that_do(within_memory):
         lg.sort(lg.arange(1 << 26, chunks=1 << 20))[0].item()
 
 
-def test_state_larger_than_memory_spills_and_is_still_right():
+@pytest.mark.parametrize("chunks", [10, pytest.param(24, marks=pytest.mark.large)])
+def test_state_beyond_the_budget_spills_and_is_still_right(chunks):
     """A leaf, its gradient and its optimizer's state. This also shows that `spilled_bytes` sees a spill."""
     with lg.local_cluster(1, memory_limit="512MiB") as client:
-        u = lg.zeros((24 * CHUNK_ROWS, FEATURES), "float32", chunks={0: CHUNK_ROWS}, requires_grad=True)
+        u = lg.zeros((chunks * CHUNK_ROWS, FEATURES), "float32", chunks={0: CHUNK_ROWS}, requires_grad=True)
         optimizer = lg.optim.SGD([u], lr=0.25, momentum=0.5)
         for _ in range(2):
             optimizer.zero_grad()

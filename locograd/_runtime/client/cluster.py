@@ -1,7 +1,8 @@
-"""Starts Dask workers on this machine."""
+"""Starts a Dask cluster on this machine, for `lg.local_cluster`."""
 
 import logging
 import multiprocessing
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from locograd._backends.cuda import count_gpus, resolve_device
 from locograd._base.errors import ClientClosed, ClusterError
 from locograd._base.modes import call_then_undo
 from locograd._runtime.client.session import Session, session_of
-from locograd._runtime.common.locales import Locale
+from locograd._runtime.common.locales import budget_for
 
 # These watch Dask itself, and would take a tenth of the cores that the locales share with the client.
 _QUIET = {
@@ -33,7 +34,7 @@ _GUARD = (
 
 
 class _OwningClient(Client):
-    """Closes its cluster with it."""
+    """A client that closes its cluster with itself, after calling `before_close`."""
 
     before_close: Callable[[Session], None] | None = None
 
@@ -65,13 +66,14 @@ def start_cluster(
         memory_limit = MEMORY_LIMIT // count if memory_limit == "auto" else memory_limit  # Dask's goes by cores
     limit = parse_memory_limit(memory_limit, threads, logger=logging.getLogger("distributed")) or MEMORY_LIMIT
     # Dask would hold results up to 0.6 of the limit, which on a small worker leaves nothing for the process itself.
-    spilling = {"distributed.worker.memory.target": min(0.6, Locale("", "", "", _memory=limit)._budget / limit)}
-    settings = _QUIET | spilling | {"locograd.device": device}
+    spilling = {"distributed.worker.memory.target": min(0.6, budget_for(limit) / limit)}
+    settings = _QUIET | spilling
 
     def start() -> LocalCluster:
         with dask.config.set(settings):
             # A copy, for the workers that restart or are added after this block has put the settings back.
-            config = dask.config.merge({section: dask.config.get(section) for section in ("distributed", "locograd")})
+            sections = {name: dask.config.get(name, {}) for name in ("distributed", "locograd")}
+            config = dask.config.merge(sections, {"locograd": {"device": device}})
             return LocalCluster(
                 n_workers=count or max(1, CPU_COUNT // threads),
                 threads_per_worker=threads,
@@ -82,9 +84,17 @@ def start_cluster(
                 config=config,
             )
 
-    before = {name: dask.config.get(name, None) for name in settings}
+    before = {name: dask.config.get(name) for name in settings}
+    # Nannies set these in this process, for their workers to inherit.
+    unset = {*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"} - set(os.environ)
+
+    def restore() -> None:
+        dask.config.set(before)
+        for name in unset:
+            os.environ.pop(name, None)
+
     try:
-        cluster = call_then_undo(lambda: dask.config.set(before), start)
+        cluster = call_then_undo(restore, start)
     except RuntimeError as error:
         raise ClusterError(f"the workers could not start ({error}). {_GUARD}") from None
     client = _OwningClient(cluster)

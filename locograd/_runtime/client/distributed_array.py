@@ -1,12 +1,13 @@
-"""Computed values, and where their cells are."""
+"""The client's handle on a computed array: where each of its chunks is, and whether any has been lost."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 from weakref import ref
 
 import numpy as np
+from distributed import Future
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import ChunkIndex, Edges, chunk_indices, region_of, region_slices
@@ -15,62 +16,41 @@ from locograd._base.errors import LocaleLostError
 from locograd._graph import Spec
 from locograd._graph.node import next_serial
 from locograd._plan.key import Arrangement
-
-if TYPE_CHECKING:
-    from distributed import Future
-
-    from locograd._runtime.client.session import Session
-
-ResidentId: TypeAlias = tuple[int, int]
+from locograd._runtime.client.session import Copies, ResidentNames, Session
+from locograd._runtime.common.messages import ResidentId
 
 _NAMED = 3  # of the tensors that an error reports lost
 
 
 class ArraysLost(LocaleLostError):
+    """Names the distributed arrays of which a chunk is on no live worker."""
+
     dist_arrays: Sequence[DistributedArray] = ()
     what = ""  # the message without its advice
 
     def __reduce__(self) -> Any:
-        """The holdings belong to this process and its client."""
+        """The arrays belong to this process and its client."""
         make, arguments, *state = super().__reduce__()
-        return make, arguments, {name: value for name, value in dict(*state).items() if name != "dist_arrays"}
-
-
-class Copies:
-    """A value's cells on one cluster: in bundles that are Dask futures, or resident on given workers."""
-
-    __slots__ = ("__weakref__", "_released", "futures", "resident", "spec")
-
-    def __init__(self, session: Session, resident: dict[tuple[ChunkIndex, str], ResidentId], spec: Spec) -> None:
-        self.spec = spec
-        self.futures: dict[ChunkIndex, tuple[Future[Any], int]] = {}
-        self.resident = resident
-        self._released = session.released
-        session.copies.add(self)
-
-    def add(self, cell: ChunkIndex, address: str, name: ResidentId) -> None:
-        if self.resident.setdefault((cell, address), name) != name:
-            self._released.append((address, name))
-
-    def __del__(self) -> None:
-        for (_, address), name in self.resident.items():
-            self._released.append((address, name))
+        return make, arguments, {name: value for name, value in dict(*state).items() if name != "holdings"}
 
 
 class DistributedArray:
-    """A computed value. The client holds it if `arrays` is set; otherwise the cluster of `session` does."""
+    """A computed array, in chunks. The client holds them if `arrays` is set; otherwise `session`'s cluster does.
+
+    There a chunk is either part of a Dask future, or resident: held by a worker's service, out of Dask's sight.
+    """
 
     def __init__(self, spec: Spec, edges: tuple[Edges, ...], homes: Sequence[str] | None = None) -> None:
         self.spec = spec
         self.arrangement = Arrangement(edges, None if homes is None else tuple(homes))
         self.arrays: dict[ChunkIndex, Array] | None = None
         self.is_on_disk = False  # whether those are mapped from a file
-        self.is_given = False  # whether it is the client's own array, rather than a run's result
+        self.is_given = False  # whether it is the client's own array, rather than a result
         self.session: Session | None = None
         self.addresses: Mapping[ChunkIndex, str] = {}  # of the workers on which it is resident, if it was made there
-        self.lineage = 0  # task graphs that Dask remembers behind it
-        self.pending: Any = None  # the resident run that is still making it
-        self.recipe: Any = None  # how to make it again
+        self.graph_depth = 0  # task graphs that Dask remembers behind it
+        self.pending: Any = None  # the `ResidentExecution` that is still computing it
+        self.lineage: Any = None  # how to compute it again: a `Lineage`
         self.moved = -1  # the serial number from which plans know its arrangement
         self._copies: dict[ref[Session], Copies] = {}  # a step makes hundreds, and a WeakKeyDictionary is slow
 
@@ -82,22 +62,20 @@ class DistributedArray:
         dist_array.is_given = True
         return dist_array
 
-    def reside(
-        self, session: Session, addresses: Mapping[ChunkIndex, str], names: dict[tuple[ChunkIndex, str], ResidentId]
-    ) -> None:
-        """Say where a step is making its cells, and under which names."""
+    def mark_resident(self, session: Session, addresses: Mapping[ChunkIndex, str], names: ResidentNames) -> None:
+        """Records where a step is making its chunks, and under which names."""
         self.session, self.addresses = session, addresses
-        self._copies[ref(session)] = Copies(session, names, self.spec)
+        self._copies[ref(session)] = session.new_copies(self.spec, names)
 
     def move_to_client(self, array: Array) -> None:
         edges = self.spec.edges
-        self.arrays = {cell: array[region_slices(region_of(edges, cell))] for cell in chunk_indices(edges)}
+        self.arrays = {index: array[region_slices(region_of(edges, index))] for index in chunk_indices(edges)}
         self.arrangement, self.session, self.addresses = Arrangement(edges, None), None, {}
 
     def become(self, equal: DistributedArray) -> None:
-        """Take over the cells of the same value, computed again."""
+        """Takes over the chunks of the same value, computed again."""
         self.arrangement, self.arrays, self.session = equal.arrangement, equal.arrays, equal.session
-        self.addresses, self.lineage, self._copies = equal.addresses, equal.lineage, equal._copies
+        self.addresses, self.graph_depth, self._copies = equal.addresses, equal.graph_depth, equal._copies
         self.moved = next_serial()
 
     def copies_on(self, session: Session) -> Copies:
@@ -106,25 +84,30 @@ class DistributedArray:
             for other in list(self._copies):
                 if other() is None:
                     del self._copies[other]
-            copies = self._copies.setdefault(key, Copies(session, {}, self.spec))
+            copies = self._copies.setdefault(key, session.new_copies(self.spec, {}))
         return copies
 
-    def resident_copy(self, cell: ChunkIndex) -> tuple[str, ResidentId] | None:
-        """A live worker on which the cell is resident, its home if that lives, and its name there."""
+    def resident_copy(self, index: ChunkIndex) -> tuple[str, ResidentId] | None:
+        """A live worker on which the chunk is resident, its home if that lives, and its name there."""
         assert self.session is not None
         names, live = self.copies_on(self.session).resident, self.session.addresses
-        for address in (self.addresses.get(cell, ""), *(live if names else ())):
-            if address in live and (name := names.get((cell, address))):
+        for address in (self.addresses.get(index, ""), *(live if names else ())):
+            if address in live and (name := names.get((index, address))):
                 return address, name
         return None
 
-    def future_of(self, cell: ChunkIndex) -> tuple[Future[Any], int]:
-        """The bundle that has a cell which is not resident, and its name there."""
+    def future_of(self, index: ChunkIndex) -> tuple[Future[Any], int]:
+        """The future that has a chunk which is not resident, and the chunk's key in its result."""
         assert self.session is not None
-        if not (found := self.copies_on(self.session).futures.get(cell)):
+        if not (found := self.copies_on(self.session).futures.get(index)):
             self.check_alive()
             raise LocaleLostError("a worker was lost while the computation was being started")
         return found
+
+    def _set_lineage(self, lineage: Any) -> None:
+        self.lineage = lineage
+
+    recipe = property(None, _set_lineage)
 
     def is_alive(self) -> bool:
         return self._loss() is None
@@ -133,31 +116,32 @@ class DistributedArray:
         check_alive([self])
 
     def can_be_rebuilt(self) -> bool:
-        return bool(self.recipe and self.session and self.session.is_open and self.recipe.is_faithful())
+        return bool(self.lineage and self.session and self.session.is_open and self.lineage.is_reproducible())
 
-    def _loss(self) -> str | None:
+    def _loss(self) -> tuple[str, ...] | None:
+        """None if it is alive; otherwise the cause, and then any advice."""
         session = self.session
         if session is None:
             return None
         if not session.is_open:
-            return "the cluster that held it was closed. Compute or save what you need before closing a cluster"
+            return "the cluster that held it was closed", "Compute or save what you need before closing a cluster"
         if self.pending and self.pending.failure:
-            return "the step that was to compute it failed, or was interrupted"
+            return ("the step that was to compute it failed, or was interrupted",)
         if self.addresses and not session.departures:
             return None
         copies = self.copies_on(session)
         if self.addresses:
             live, names = session.addresses, copies.resident
-            missed = [cell for cell, at in self.addresses.items() if at not in live or (cell, at) not in names]
+            missed = [index for index, at in self.addresses.items() if at not in live or (index, at) not in names]
         else:
-            missed = [cell for cell, (future, _) in copies.futures.items() if future.status != "finished"]
-        if not (gone := [cell for cell in missed if not self.resident_copy(cell)]):
+            missed = [index for index, (future, _) in copies.futures.items() if future.status != "finished"]
+        if not (gone := [index for index in missed if not self.resident_copy(index)]):
             return None
-        homes = sorted({self.addresses[cell] for cell in gone if self.addresses})
+        homes = sorted({self.addresses[index] for index in gone if self.addresses})
         where = f"worker {', '.join(homes)}" if homes else "a worker"
-        return f"{where}, which held the only copy of part of it, has died or stopped answering. " + (
+        return f"{where}, which held the only copy of part of it, has died or stopped answering", (
             "Load the model and the optimizer from a saved state. To go on by itself after a death, train with "
-            "lg.Trainer, which keeps a spare copy and checkpoints; in a loop of your own, call lg.save now and then"
+            "lg.Trainer, which keeps a replica and checkpoints; in a loop of your own, call lg.save now and then"
             if self in session.state
             else "Compute it again. A tensor that is written with to_zarr and opened with from_zarr outlives any worker"
         )
@@ -171,8 +155,8 @@ def check_alive(dist_arrays: Iterable[DistributedArray]) -> None:
         more = f" and {len(others) - _NAMED} more" * (len(others) > _NAMED)
         what = f"a {first.spec} tensor{' of a model or an optimizer' * is_state} is lost"
         what += f" (with {', '.join(others[:_NAMED])}{more})" * bool(others)
-        error = ArraysLost(f"{what}: {reason}")
-        error.what = f"{what}: {reason.partition('. ')[0]}"
+        error = ArraysLost(f"{what}: {'. '.join(reason)}")
+        error.what = f"{what}: {reason[0]}"
         error.dist_arrays = [dist_array for dist_array, _ in losses]
         try:
             raise error
@@ -181,8 +165,8 @@ def check_alive(dist_arrays: Iterable[DistributedArray]) -> None:
 
 
 def join_chunks(dtype: DType, edges: Sequence[Edges], pieces: Sequence[Array]) -> Array:
-    """A new array, made of `pieces` in the C order of their cells."""
+    """A new array, made of the chunks `pieces`, in C order."""
     result = np.empty([axis[-1] for axis in edges], dtype)
-    for cell, piece in zip(chunk_indices(edges), pieces, strict=True):
-        result[region_slices(region_of(edges, cell))] = piece
+    for index, piece in zip(chunk_indices(edges), pieces, strict=True):
+        result[region_slices(region_of(edges, index))] = piece
     return result

@@ -1,15 +1,13 @@
-"""The local files that a computation reads or writes: whether the workers see them, and whether they changed."""
+"""Finds the local files that a computation reads or writes, and checks that the workers see them."""
 
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from locograd._base.errors import MissingDataError
-
-if TYPE_CHECKING:
-    from locograd._runtime.client.session import Session
+from locograd._runtime.client.session import Session
 
 
 def local_paths(payload: Any) -> Iterator[Path]:
@@ -21,7 +19,7 @@ def local_paths(payload: Any) -> Iterator[Path]:
             yield from local_paths(getattr(payload, field.name))
 
 
-def check_workers_see(payloads: Iterable[Any], session: "Session") -> None:
+def check_workers_see(payloads: Iterable[Any], session: Session) -> None:
     """After a failure to find a file: raise if the cause is that workers do not see what the client does."""
     paths = list({path for payload in payloads for path in local_paths(payload) if path.exists()})
     unseen: dict[str, list[Path]] = session.run([locale.address for locale in session.locales()], _absent, paths)
@@ -34,10 +32,3 @@ def check_workers_see(payloads: Iterable[Any], session: "Session") -> None:
 
 def _absent(paths: Iterable[Path]) -> list[Path]:
     return [path for path in paths if not os.path.exists(path)]
-
-
-def unchanged_since(path: Path, nanoseconds: int) -> bool:
-    try:
-        return all(item.stat().st_ctime_ns <= nanoseconds for item in (path, *path.rglob("*")))
-    except OSError:
-        return False

@@ -1,11 +1,8 @@
-"""A plan with the values to run it on, and the handle on a run of it."""
+"""What a runner is given, a `Job`, and what it returns, an `Execution`."""
 
-import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
-
-import numpy as np
+from typing import Any, NoReturn
 
 from locograd._backends.namespace import Array
 from locograd._base.errors import CheckpointError, LocaleLostError
@@ -15,15 +12,13 @@ from locograd._plan.data import Plan
 from locograd._plan.key import PlanKey
 from locograd._runtime.client.distributed_array import DistributedArray, check_alive, join_chunks
 from locograd._runtime.client.files import check_workers_see
+from locograd._runtime.client.session import Session
 from locograd._runtime.common.execute import OpFailure
-
-if TYPE_CHECKING:
-    from locograd._runtime.client.session import Session
 
 
 @dataclass
 class Job:
-    """The first `fetched` results go to the client; the others are kept where they are made."""
+    """A plan with its inputs. The first `fetched` results go to the client; the others stay where they are made."""
 
     plan: Plan
     payloads: list[Any]
@@ -38,25 +33,15 @@ class Job:
         """The bytes that it was planned for, on each locale."""
         return self.key.machine.budget
 
-    def arguments(self) -> dict[int, Any]:
-        return {slot: self.payloads[slot] for slot in self.plan.argument_slots}
-
-    def packed_arguments(self, slots: Iterable[int]) -> bytes:
-        """Arrays go as their bytes: pickling a step's many small ones would cost more than recording it."""
-        arrays, objects = {}, {}
-        for slot in slots:
-            value = self.payloads[slot]
-            if isinstance(value, np.ndarray):
-                arrays[slot] = (value.shape, value.dtype, value.tobytes())
-            else:
-                objects[slot] = value
-        return pickle.dumps((arrays, objects))
-
     def inputs(self) -> list[DistributedArray]:
         return [self.payloads[slot] for slot in self.plan.given_slots]
 
-    def check_inputs(self) -> None:
+    def check_inputs(self, *, wait: bool = False) -> None:
+        """Raises if one is lost or has moved. With `wait`, the steps that are still computing them end first."""
         inputs = self.inputs()
+        for dist_array in inputs if wait else ():
+            if dist_array.pending:
+                dist_array.pending.result()
         check_alive(inputs)
         if any(dist_array.moved > self.planned for dist_array in inputs):
             raise LocaleLostError("an input was computed again, on other workers, after this was planned")
@@ -74,7 +59,7 @@ class Job:
         origin = self.origins[position]
         return f"{name}, recorded at {origin[0]}:{origin[1]}" if isinstance(origin, tuple) else name
 
-    def fail(self, failure: BaseException, session: "Session | None" = None) -> NoReturn:
+    def fail(self, failure: BaseException, session: Session | None = None) -> NoReturn:
         """Raise an op's own error, with the line that recorded the op."""
         if not isinstance(failure, OpFailure):
             raise failure
@@ -88,14 +73,9 @@ class Job:
         raise error from None
 
 
-def unpacked_arguments(packed: bytes) -> dict[int, Any]:
-    arrays, objects = pickle.loads(packed)
-    return {slot: np.ndarray(*description) for slot, description in arrays.items()} | dict(objects)
-
-
 @dataclass
 class Execution:
-    """A finished run; the resident runner's are handed out while still under way."""
+    """The outcome of a job. This base has finished; the resident runner's subclass may still be running."""
 
     kept: list[DistributedArray]
     _values: list[Array]
@@ -103,6 +83,14 @@ class Execution:
     def result(self) -> list[Array]:
         """The fetched values. When this returns, the kept ones exist too."""
         return self._values
+
+    def wait(self) -> list[Array]:
+        """Like `result`, but an error or Ctrl-C abandons the execution."""
+        try:
+            return self.result()
+        except BaseException:
+            self.abandon()
+            raise
 
     def seconds_on_workers(self) -> float | None:
         """Once it has its result. None if the client waited for it all along, and so can time it itself."""

@@ -1,8 +1,7 @@
-"""Runs long scans, and their backward passes, in blocks of a few steps that share one plan.
+"""Runs long scans, and their backward passes, in blocks of a few iterations that share one plan.
 
-The backward pass needs the states in reverse. It keeps those at the start of each block if they fit.
-Otherwise it keeps only some, and recomputes the ones between: about the square root of their number,
-or a higher root if memory asks for it.
+The backward pass needs the states in reverse. It keeps those at the start of each block if they fit. Otherwise it keeps
+some as checkpoints, and recomputes the rest: about the square root of their number, or a higher root to save memory.
 """
 
 from bisect import bisect_left, bisect_right
@@ -37,14 +36,13 @@ Keep: TypeAlias = Callable[[Sequence[Node]], list[DistributedArray]]
 
 def pending_loops(outputs: Sequence[Node]) -> dict[Node, list[Node]]:
     """The long loops that `outputs` wait for, in order, each with its results that are needed."""
-    loops = defaultdict(list)
-    if LONG_SCANS:
-        order = topological(outputs, lambda node: () if node.is_known else node.inputs)
-        for node in order:
-            if isinstance(node.op, Member) and not node.is_known and node.inputs[0] in LONG_SCANS:
-                loops[node.inputs[0]].append(node)
-        return {node: loops[node] for node in order if node in loops}
-    return {}
+    if not LONG_SCANS:
+        return {}
+    order, loops = topological(outputs, lambda node: () if node.is_known else node.inputs), defaultdict(list)
+    for node in order:
+        if isinstance(node.op, Member) and not node.is_known and node.inputs[0] in LONG_SCANS:
+            loops[node.inputs[0]].append(node)
+    return {node: loops[node] for node in order if node in loops}
 
 
 def loop_of(bundle: Node) -> tuple[Loop, tuple[Node, ...], Pullback | None]:
@@ -67,13 +65,13 @@ def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep) -> No
             ops = [node.op for node in needed if isinstance(node.op, Member)]
             with recording(track=False, origin=bundle.origin):
                 driver = drivers.pop((loop, inputs), None) or _Driver(loop, inputs, machine, keep, at_end)
-                driver.check_room(ops, pullback)
-                driver.meter = ProgressIndicator("scan's gradient" if pullback else "scan", loop.length, "step")
-                with driver.meter:
+                driver.check_memory(ops, pullback)
+                driver.progress = ProgressIndicator("scan's gradient" if pullback else "scan", loop.length, "step")
+                with driver.progress:
                     if pullback:
                         results = driver.backward(pullback, bundle.inputs[len(inputs) :], [op.position for op in ops])
                     else:
-                        results = driver.forward(ops, mark=(loop, inputs) in reversed_too)
+                        results = driver.forward(ops, checkpoint=(loop, inputs) in reversed_too)
                         drivers[loop, inputs] = driver
                 dist_arrays = keep([layout_like(node, op.spec) for node, op in zip(results, ops, strict=True)])
             for node, dist_array in zip(needed, dist_arrays, strict=True):
@@ -81,34 +79,34 @@ def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep) -> No
 
 
 class _Driver:
-    meter: ProgressIndicator  # of the pass that it is making
+    """Runs one scan from the client, block by block. `keep` computes nodes and leaves them on the locales."""
+
+    progress: ProgressIndicator  # of the pass that it is making
 
     def __init__(self, loop: Loop, inputs: Sequence[Node], machine: Machine, keep: Keep, at_end: ExitStack) -> None:
         self._loop, self._machine, self._keep, self._at_end = loop, machine, keep, at_end
         self._open_chunks: dict[Node, dict[range, Node]] = {}
-        self._room = machine.budget // 2
+        self._allowance = machine.budget // 2
         sharing = len(machine.names) if any(spec.is_chunked for spec in loop.carried) else 1
         # The backward pass of a block holds all that its steps computed.
         steps = min(max(1, machine.budget // 8 // max(1, loop.step_bytes // sharing)), LONGEST_UNROLLED)
         self._blocks = [range(i, min(i + steps, loop.length)) for i in range(0, loop.length, steps)]
         self._first = inputs[0]
         carried, scanned = len(loop.carried), loop.scanned
-        ready = self._held_if_small(inputs[1:])
+        ready = self._compute_if_small(inputs[1:])
         self._init, self._xs, self._captured = ready[:carried], ready[carried:][:scanned], ready[carried + scanned :]
-        self._marks: list[list[Node]] = []
+        self._checkpoints: list[list[Node]] = []
 
-    def check_room(self, results: Sequence[Member], pullback: Pullback | None) -> None:
+    def check_memory(self, results: Sequence[Member], pullback: Pullback | None) -> None:
         for result in results:
-            if self._share(result.spec) <= self._machine.budget:
+            if self._bytes_per_locale(result.spec) <= self._machine.budget:
                 continue
             row = (pullback.wanted[result.position] - 1 if pullback else result.position) - len(self._init)
             if row < 0:
-                what, advice = "the carry", "Cut it over more locales, or give them more memory"
+                what, advice = "the carry", "Split it over more locales, or give them more memory"
             elif not pullback:
-                what, advice = (
-                    "a result",
-                    "Add it up in the carry instead of stacking it, or scan over fewer steps at a time",
-                )
+                what = "a result"
+                advice = "Add it up in the carry instead of stacking it, or scan over fewer steps at a time"
             else:
                 what = "the gradient of " + ("xs" if row < len(self._xs) else "a closed-over tensor")
                 advice = (
@@ -120,16 +118,16 @@ class _Driver:
                 f"in the locales' memory. {advice}"
             )
 
-    def forward(self, results: Sequence[Member], mark: bool) -> list[Node]:
+    def forward(self, results: Sequence[Member], checkpoint: bool) -> list[Node]:
         carried = len(self._init)
         stacked = {result.position: result.spec for result in results if result.position >= carried}
         columns: dict[int, list[Node]] = {position: [] for position in stacked}
-        stride, state = self._strides()[0] if mark else 0, self._init
+        stride, state = self._strides()[0] if checkpoint else 0, self._init
         for number in range(len(self._blocks)):
-            if mark and number % stride == 0:
-                self._marks.append(state)
+            if checkpoint and number % stride == 0:
+                self._checkpoints.append(state)
             values = self._advance(state, number, stacked)
-            state, self.meter.done = values[:carried], self._blocks[number].stop
+            state, self.progress.done = values[:carried], self._blocks[number].stop
             for column, value in zip(columns.values(), values[carried:], strict=True):
                 column.append(value)
         return [concatenate(columns[r.position], 0) if r.position in stacked else state[r.position] for r in results]
@@ -140,13 +138,15 @@ class _Driver:
         floats = [i for i, spec in enumerate(self._loop.carried) if spec.dtype in FLOATS]
         others = sorted({pullback.wanted[i] for i in positions} - set(range(1 + carried)))
         wanted = (*(i + 1 for i in floats), *others)
-        seed_of = dict(zip(pullback.seeded, self._held_if_small(seeds), strict=True))
+        seed_of = dict(zip(pullback.seeded, self._compute_if_small(seeds), strict=True))
         stacked = [position for position in seed_of if position >= carried]
 
         totals = {i + 1: seed_of.get(i) or fill_with(0, self._loop.carried[i]) for i in floats}
         columns: dict[int, list[Node]] = defaultdict(list)
-        for number, state in self._reversed(range(len(self._blocks)), self._init, self._strides(), self._marks):
-            self.meter.done = self._loop.length - self._blocks[number].stop
+        for number, state in self._states_in_reverse(
+            range(len(self._blocks)), self._init, self._strides(), self._checkpoints
+        ):
+            self.progress.done = self._loop.length - self._blocks[number].stop
             block, inputs = self._block(state, number)
             flowing = [*(totals[i + 1] for i in floats), *self._rows([seed_of[i] for i in stacked], number)]
             build = Pullback(block, (*floats, *stacked), wanted)
@@ -155,7 +155,7 @@ class _Driver:
                 if i > carried + scanned:  # a half-precision total would soon stop growing
                     part = cast(parts[at], accumulator(parts[at].dtype))
                     parts[at] = add(totals[i], part) if i in totals else part
-            for i, value in zip(wanted, self._held(parts), strict=True):
+            for i, value in zip(wanted, self._compute(parts), strict=True):
                 if carried < i <= carried + scanned:
                     columns[i].append(value)
                 else:
@@ -164,34 +164,36 @@ class _Driver:
         given_inputs = [self._first, *self._init, *self._xs, *self._captured]
         return [cast(totals[i], given_inputs[i].dtype) for i in (pullback.wanted[at] for at in positions)]
 
-    def _reversed(
-        self, blocks: range, state: list[Node], strides: Sequence[int], marks: list[list[Node]]
+    def _states_in_reverse(
+        self, blocks: range, state: list[Node], strides: Sequence[int], checkpoints: list[list[Node]]
     ) -> Iterator[tuple[int, list[Node]]]:
-        """Each block's number and starting state, last first. `marks` may hold those at the first stride."""
+        """Each block's number and starting state, last first. `checkpoints` may hold those at the first stride."""
         stride, starts = strides[0], blocks[:: strides[0]]
-        if not marks:
-            marks.append(state)
+        if not checkpoints:
+            checkpoints.append(state)
             for number in range(blocks.start, starts[-1]):
                 state = self._advance(state, number, {})
                 if (number + 1 - blocks.start) % stride == 0:
-                    marks.append(state)
+                    checkpoints.append(state)
         del state
         for start in reversed(starts):
             if stride == 1:
-                yield start, marks.pop()
+                yield start, checkpoints.pop()
             else:
-                yield from self._reversed(range(start, min(start + stride, blocks.stop)), marks.pop(), strides[1:], [])
+                yield from self._states_in_reverse(
+                    range(start, min(start + stride, blocks.stop)), checkpoints.pop(), strides[1:], []
+                )
 
     def _strides(self) -> list[int]:
         """How many blocks lie between the states kept at each level, for as few levels as memory allows."""
-        count, state = len(self._blocks), sum(map(self._share, self._loop.carried))
+        count, state = len(self._blocks), sum(map(self._bytes_per_locale, self._loop.carried))
         for levels in range(1, ceil(log2(count)) + 2):
             fan = ceil(count ** (1 / levels))
-            if (levels * (fan - 1) + 1) * state <= self._room:
+            if (levels * (fan - 1) + 1) * state <= self._allowance:
                 return [fan**level for level in reversed(range(levels))]
         raise MemoryBudgetError(
             f"scan: its gradient needs {ceil(log2(count)) + 1} states of {format_bytes(state)} on a locale, which has "
-            f"room for {format_bytes(self._room)}. Cut the state over more locales, or give them more memory"
+            f"room for {format_bytes(self._allowance)}. Split the state over more locales, or give them more memory"
         )
 
     def _advance(self, state: list[Node], number: int, stacked: dict[int, Spec]) -> list[Node]:
@@ -204,7 +206,7 @@ class _Driver:
             for position, spec in stacked.items()
         }
         bundle = apply(Bundle(block), *inputs)
-        return self._held([apply(Member(*item), bundle) for item in (dict(enumerate(block.carried)) | rows).items()])
+        return self._compute([apply(Member(*item), bundle) for item in (dict(enumerate(block.carried)) | rows).items()])
 
     def _block(self, state: list[Node], number: int) -> tuple[Loop, list[Node]]:
         steps = self._blocks[number]
@@ -212,13 +214,13 @@ class _Driver:
         return replace(self._loop, length=len(steps)), [first, *state, *self._rows(self._xs, number), *self._captured]
 
     def _rows(self, arrays: Sequence[Node], number: int) -> list[Node]:
-        """Slices of a cut axis each need a plan, so they are taken in a small run of their own."""
-        parts = [self._stretch(array, self._blocks[number]) for array in arrays]
+        """Slices of a chunked axis each need a plan, so they are taken in a small run of their own."""
+        parts = [self._slice_rows(array, self._blocks[number]) for array in arrays]
         if not any(array.spec.splits(0) for array in arrays):
             return parts
-        return self._held([with_layout(x, (x.shape[:1], *x.spec.chunks[1:]), x.spec.locales) for x in parts])
+        return self._compute([with_layout(x, (x.shape[:1], *x.spec.chunks[1:]), x.spec.locales) for x in parts])
 
-    def _stretch(self, array: Node, steps: range) -> Node:
+    def _slice_rows(self, array: Node, steps: range) -> Node:
         """The rows `steps`. A lazy chunk that reaches beyond them stays held for the next block, if it fits."""
         if array.payload is not None or array.is_known or not array.spec.size:
             return slice_axis(array, 0, steps)
@@ -226,12 +228,12 @@ class _Driver:
         touched = edges[bisect_right(edges, steps.start) - 1 : bisect_left(edges, steps.stop) + 1]
         spans = [range(start, stop) for start, stop in pairwise(touched) if start < stop]
         held = {span: node for span, node in self._open_chunks.pop(array, {}).items() if span in spans}
-        room = self._room // 2 // max(len(self._xs), len(self._open_chunks) + 1)
+        free = self._allowance // 2 // max(len(self._xs), len(self._open_chunks) + 1)
         for span in spans:
             if span not in held and (span.start < steps.start or span.stop > steps.stop):
                 chunk = slice_axis(array, 0, span)
-                if sum(self._share(node.spec) for node in (chunk, *held.values())) <= room:
-                    [held[span]] = self._held([chunk])
+                if sum(self._bytes_per_locale(node.spec) for node in (chunk, *held.values())) <= free:
+                    [held[span]] = self._compute([chunk])
         self._open_chunks[array] = held
         if not held:
             return slice_axis(array, 0, steps)
@@ -242,36 +244,40 @@ class _Driver:
             parts.append(slice_axis(source, 0, rows))
         return parts[0] if len(parts) == 1 else concatenate(parts, 0)
 
-    def _share(self, spec: Spec) -> int:
+    def _bytes_per_locale(self, spec: Spec) -> int:
         return spec.nbytes // (len(spec.locales or self._machine.names) if spec.is_chunked else 1)
 
-    def _held(self, nodes: Sequence[Node]) -> list[Node]:
+    def _compute(self, nodes: Sequence[Node]) -> list[Node]:
         return [input_node(dist_array, dist_array.spec) for dist_array in self._keep(nodes)] if nodes else []
 
-    def _held_if_small(self, nodes: Sequence[Node]) -> list[Node]:
+    def _compute_if_small(self, nodes: Sequence[Node]) -> list[Node]:
         """What every block needs is computed once, unless it is too large to hold."""
-        lazy = [n for n in dict.fromkeys(nodes) if n.payload is None and self._share(n.spec) <= self._room // 4]
-        self._hold_small_ancestors([node for node in nodes if node not in lazy])
-        held = dict(zip(lazy, self._held(lazy), strict=True))
+        lazy = [
+            n
+            for n in dict.fromkeys(nodes)
+            if n.payload is None and self._bytes_per_locale(n.spec) <= self._allowance // 4
+        ]
+        self._compute_small_ancestors([node for node in nodes if node not in lazy])
+        held = dict(zip(lazy, self._compute(lazy), strict=True))
         return [held.get(node, node) for node in nodes]
 
-    def _hold_small_ancestors(self, large: Sequence[Node]) -> None:
+    def _compute_small_ancestors(self, large: Sequence[Node]) -> None:
         """Otherwise each block's rows of ``x - x.mean(0)`` would cost a pass over all of `x`."""
-        room, chosen = self._room // 4, []
+        free, chosen = self._allowance // 4, []
 
         def behind(node: Node) -> Sequence[Node]:
-            nonlocal room
+            nonlocal free
             if node.is_known or not node.inputs:
                 return ()
-            # None takes over half of what is left, so that the parts of a concatenation leave room for the rest.
-            if isinstance(node.op, Bundle) or node.op.cheap or 2 * self._share(node.spec) > room:
+            # None takes over half of what is left, so that the parts of a concatenation leave some for the rest.
+            if isinstance(node.op, Bundle) or node.op.cheap or 2 * self._bytes_per_locale(node.spec) > free:
                 return node.inputs
-            room -= self._share(node.spec)
+            free -= self._bytes_per_locale(node.spec)
             chosen.append(node)
             return ()
 
         topological(large, behind)
         for node, dist_array in zip(chosen, self._keep(chosen) if chosen else (), strict=True):
-            # The node keeps its recipe, which a gradient may need, and forgets the value: files may change.
+            # The node keeps its graph, which a gradient may need, and forgets the value: files may change.
             node.cached = dist_array
             self._at_end.callback(setattr, node, "cached", None)

@@ -1,4 +1,4 @@
-"""Refuses, before it runs, a computation that cannot fit in memory."""
+"""Predicts a computation's memory before it runs, and refuses one that cannot fit, with advice on what would."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ _MOST_TRIALS = 12
 _LIMIT_STEP = 50 << 20
 
 
-def check_client_has_room(fetch: Sequence[Node]) -> None:
+def check_client_memory(fetch: Sequence[Node]) -> None:
     nbytes, capacity = sum(node.spec.nbytes for node in fetch), local_locale("cpu")._capacity
     needed = nbytes + sum(node.spec.nbytes for node in fetch if node.spec.is_chunked)  # the chunks, and them joined
     if needed > capacity:
@@ -48,12 +48,14 @@ def can_be_resident(job: Job, session: Session, locales: Sequence[Locale]) -> bo
 
 
 class Fit(NamedTuple):
-    is_tight: bool  # beyond the budget, so that each task must first make room for itself
-    is_serial: bool  # without room for two tasks at once
+    """How closely a job fits in memory, which decides how carefully its tasks are run."""
+
+    is_tight: bool  # beyond the budget, so that each task must first have its worker spill
+    is_serial: bool  # two tasks would not fit at once
 
 
-def fit_of(job: Job, locales: Sequence[Locale], session: Session | None) -> Fit:
-    """How it fits when it is not resident. It raises if it does not."""
+def check_fit(job: Job, locales: Sequence[Locale], session: Session | None) -> Fit:
+    """How a job fits when it is not resident. Raises `MemoryBudgetError` if it does not."""
     plan, locale = job.plan, _smallest(locales)
     window = 2 * max(each._threads for each in locales)
     fixed = locale._budget - job.budget  # a loader's open chunks
@@ -66,10 +68,10 @@ def fit_of(job: Job, locales: Sequence[Locale], session: Session | None) -> Fit:
         fixed -= sum(plan.pieces[piece].nbytes for piece in mapped)
     addresses = [each.address for each in locales]
     can_spill = session is not None and all(session.call("can_spill", dict.fromkeys(addresses, ())).values())
-    room = _Room(locale, fixed, can_spill)
-    if (needed := room.needed_for(plan)) > locale._capacity:
-        more = _more_memory(job, room) if session and not locale._gpu else ""
-        raise MemoryBudgetError(_refusal(job, room, is_alone=session is None) + more)
+    model = _MemoryModel(locale, fixed, can_spill)
+    if (needed := model.needed_for(plan)) > locale._capacity:
+        more = _advise_memory_limit(job, model) if session and not locale._gpu else ""
+        raise MemoryBudgetError(_refusal_message(job, model, is_alone=session is None) + more)
     each = max(load.own + load.taken for load in task_memory(plan))
     return Fit(True, needed + (window - 1) * each > locale._capacity)
 
@@ -78,7 +80,9 @@ def _smallest(locales: Sequence[Locale]) -> Locale:
     return min(locales, key=lambda locale: locale._capacity)
 
 
-class _Room(NamedTuple):
+class _MemoryModel(NamedTuple):
+    """Estimates the bytes that a task needs on one locale."""
+
     locale: Locale
     fixed: int  # bytes that are in use already, and cannot be spilled
     can_spill: bool
@@ -94,10 +98,10 @@ class _Room(NamedTuple):
         return max(plan.demand.nbytes, *map(self.need, task_memory(plan)))
 
 
-def _refusal(job: Job, room: _Room, *, is_alone: bool) -> str:
-    plan, locale = job.plan, room.locale
-    worst = max(task_memory(plan), key=room.need)
-    needs = f"needs {format_bytes(room.needed_for(plan))} at once; locale {locale.name} has "
+def _refusal_message(job: Job, model: _MemoryModel, *, is_alone: bool) -> str:
+    plan, locale = job.plan, model.locale
+    worst = max(task_memory(plan), key=model.need)
+    needs = f"needs {format_bytes(model.needed_for(plan))} at once; locale {locale.name} has "
     needs += f"{format_bytes(locale._capacity)} to use"
     works = [work for work in worst.task.works if work.points]
     joins = [(item, work) for work in works for _, items in work.points for item in items if joined_bytes(item)]
@@ -105,42 +109,42 @@ def _refusal(job: Job, room: _Room, *, is_alone: bool) -> str:
         item, work = max(joins, key=lambda join: len(join[0].parts))
         demand = plan.programs[work.program].demand
         is_large = demand.chunk == item.shape and 2 * demand.nbytes > locale._capacity
-        chunk = _fitting(demand, locale._budget) if is_large else item.shape
+        chunk = _chunk_that_fits(demand, locale._budget) if is_large else item.shape
         if chunk and not any(part.combine for part in item.parts):
             spans = zip(*(part.target[: len(item.shape)] for part in item.parts), strict=True)
             blocks = tuple(max(span.stop - span.start for span in axis) for axis in spans)
             return (
                 f"{job.describe_op(demand.op, demand.origin)}, makes a chunk of shape {item.shape} from parts of "
-                f"{len(item.parts)} others, and so {needs}. Cut its input anew by way of storage: "
+                f"{len(item.parts)} others, and so {needs}. Rechunk its input by way of storage: "
                 f"x.rechunk({tuple(map(min, blocks, chunk))}).to_zarr(path), and then "
                 f"x = lg.from_zarr(path, chunks={chunk})"
             )
     demand = plan.demand
     if demand.nbytes <= locale._capacity:
-        if room.fixed > locale._capacity // 2:
+        if model.fixed > locale._capacity // 2:
             return (
-                f"with the {format_bytes(room.fixed)} that models, their earlier values and open chunks already take, "
+                f"with the {format_bytes(model.fixed)} that models, their earlier values and open chunks already take, "
                 f"this {needs}. Drop the tensors that you no longer need"
             )
         if is_alone:
             return (
-                f"this would hold {format_bytes(room.needed_for(plan))} at once, and the process has "
+                f"this would hold {format_bytes(model.needed_for(plan))} at once, and the process has "
                 f"{format_bytes(locale._capacity)}. Persist less, or use a cluster, whose workers can spill to disk"
             )
-        if not room.can_spill:
+        if not model.can_spill:
             return f"this {needs}, and its worker is set not to spill to disk. Persist less"
         demand = max((plan.programs[work.program].demand for work in works), default=demand)
     refusal = f"{job.describe_op(demand.op, demand.origin)}, has chunks of shape {demand.chunk}, and {needs}"
     if demand.nbytes <= locale._budget // 4:  # the chunks are not to blame
         return refusal
-    if chunk := _fitting(demand, locale._budget):
+    if chunk := _chunk_that_fits(demand, locale._budget):
         return f"{refusal}. chunks={chunk} would fit: pass that where its input is made"
     whole = [axis for axis, splittable in enumerate(demand.splittable) if not splittable]
     return f"{refusal}. It needs axes {whole} in one chunk, so no chunking would fit: give the locales more memory"
 
 
-def _fitting(demand: Demand, budget: int) -> Shape | None:
-    """Halves the leading axes that may be cut until several chunks fit in the budget."""
+def _chunk_that_fits(demand: Demand, budget: int) -> Shape | None:
+    """Halves the leading axes that may be split until several chunks fit in the budget."""
     chunk = list(demand.chunk)
     for axis, splittable in enumerate(demand.splittable):
         while splittable and chunk[axis] > 1 and demand.nbytes * prod(chunk) > budget // 4 * prod(demand.chunk):
@@ -148,14 +152,14 @@ def _fitting(demand: Demand, budget: int) -> Shape | None:
     return tuple(chunk) if demand.nbytes * prod(chunk) <= budget * prod(demand.chunk) else None
 
 
-def _more_memory(job: Job, room: _Room) -> str:
+def _advise_memory_limit(job: Job, model: _MemoryModel) -> str:
     """A plan depends on the budget, so a limit is named only once the plan for it has been seen to fit."""
-    locale, plan = room.locale, job.plan
+    locale, plan = model.locale, job.plan
     for _ in range(_MOST_TRIALS):
-        if (short := room._replace(locale=locale).needed_for(plan) - locale._capacity) <= 0:
+        if (short := model._replace(locale=locale).needed_for(plan) - locale._capacity) <= 0:
             return f". As it is, it would run on workers with a memory limit of {locale._memory >> 20}MiB"
         limit = locale._memory + max(short, locale._memory // 4)
         locale = replace(locale, _memory=-(-limit // _LIMIT_STEP) * _LIMIT_STEP)
-        machine = job.key.machine._replace(budget=job.budget + locale._budget - room.locale._budget)
+        machine = job.key.machine._replace(budget=job.budget + locale._budget - model.locale._budget)
         plan = plan_for(job.key._replace(machine=machine))
     return ""

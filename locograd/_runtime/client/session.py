@@ -1,4 +1,4 @@
-"""What locograd keeps for one Dask client: its locales, and its line to their services."""
+"""The client's connection to one cluster: which workers are alive, what they hold, and calls to their services."""
 
 import contextlib
 import math
@@ -10,27 +10,43 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from concurrent.futures import Future as Promise
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import ref
 
 from distributed import Client, Future, KilledWorker, default_client
 
+from locograd._base.chunks import ChunkIndex
 from locograd._base.errors import ClientClosed, ClusterError, LocaleLostError, MemoryBudgetError, WorkerLost
 from locograd._base.settings import seconds
 from locograd._base.version import __version__
-from locograd._runtime.client.distributed_array import Copies, DistributedArray, ResidentId
+from locograd._graph import Spec
 from locograd._runtime.client.weak_set import FastWeakSet
 from locograd._runtime.common import scratch
-from locograd._runtime.common.locales import Locale, locales_of, this_process
+from locograd._runtime.common.locales import GpuReport, Locale, locales_of, this_process, with_gpus
+from locograd._runtime.common.messages import ResidentId
 from locograd._runtime.dask import adapter
 from locograd._runtime.dask.scheduler_plugin import LocogradPlugin
-from locograd._runtime.worker.devices import Devices
-from locograd._runtime.worker.installer import installer
+from locograd._runtime.worker.installer import make_installer
 
 _RECENT = 2.0  # seconds for which a training loop trusts the list of workers
 _POLL_SECONDS = 0.25
 
+ResidentNames = dict[tuple[ChunkIndex, str], ResidentId]  # by chunk index and worker's address
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Copies:
+    """Where one cluster has the chunks of an array: in Dask futures, or resident. They are freed when this is."""
+
+    spec: Spec
+    resident: ResidentNames
+    futures: dict[ChunkIndex, tuple["Future[Any]", int]] = field(default_factory=dict)
+
 
 class Session:
+    """What locograd keeps for one Dask client. No wait of its outlasts a dead worker or a closed client."""
+
     def __init__(self, client: Client) -> None:
         if client.asynchronous:
             raise ClusterError("locograd needs a blocking client: make it without asynchronous=True")
@@ -39,29 +55,30 @@ class Session:
         self.addresses: set[str] = set()
         self.released: deque[tuple[str, ResidentId]] = deque()
         self.expired: deque[scratch.LeaseName] = deque()
-        self.state: FastWeakSet[DistributedArray] = FastWeakSet()  # of models and optimizers
-        self.copies: FastWeakSet[Copies] = FastWeakSet()
+        self.state: FastWeakSet[Any] = FastWeakSet()  # the distributed arrays of models and optimizers
         self.resident_at_most = 0  # bytes on any one worker
         self.departures = 0  # of workers, so far
-        self.team: Any = None
+        self.group: Any = None  # the `ProcessGroup` of the resident runner
+        self._copies: dict[ref[Copies], ResidentNames] = {}
+        self._dropped: deque[ref[Copies]] = deque()
         self._locales: list[Locale] = []
         self._checked = -_RECENT
         self._lost: set[str] = set()
         self._ready: set[str] = set()
-        self._devices = Devices()
+        self._gpus: dict[str, GpuReport | None] = {}
         self._folders: dict[str, str] = {}
         self._joining: dict[str, Promise[Any]] = {}  # workers that are importing locograd
-        self._heirs: deque[str] = deque()
-        self._parked: deque[bytes] = deque()
+        self._recipients: deque[str] = deque()  # workers to which others were drained
+        self._unplaced: deque[bytes] = deque()  # drained arrays that no worker was left to take
         self._paused_since: dict[str, float] = {}
-        self._patience = seconds("locale-timeout")
-        if (found := adapter.install_relay(client, __version__)) != __version__:
+        self._timeout = seconds("locale-timeout")
+        if (found := adapter.install_plugin(client, __version__)) != __version__:
             raise ClusterError(
                 f"this scheduler has served locograd {found}, and cannot also serve {__version__}. Restart it; or, "
                 f"once no client uses {found}, call client.unregister_scheduler_plugin({LocogradPlugin.name!r})"
             )
         scratch.listeners.add(self)
-        adapter.every(client, 0.5, self._tidy)
+        adapter.call_every(client, 0.5, self._release_unused)
 
     @property
     def is_open(self) -> bool:
@@ -72,11 +89,13 @@ class Session:
         if allow_cached and time.monotonic() - self._checked < _RECENT:
             return self._locales
         with self.lock:
-            self._patience = seconds("locale-timeout")
+            self._timeout = seconds("locale-timeout")
             found = None
             while not found:
-                found = self._prepared(self._ask() or self._wait_for_workers(), allow_cached and bool(self.team))
-            found = self._devices.described(found)
+                found = self._start_services(
+                    self._refresh_workers() or self._wait_for_workers(), allow_cached and bool(self.group)
+                )
+            found = with_gpus(found, self._gpus)
             self._locales, self._checked = found, time.monotonic()
             return found
 
@@ -97,24 +116,24 @@ class Session:
         """Raise if one of these workers is gone, or has long been paused for lack of memory."""
         with self.lock:
             before = dict(self._folders)
-            self._ask()
+            self._refresh_workers()
         for address in addresses:
             if address not in self.addresses or before.get(address) != self._folders[address]:
-                raise self._loss_of(address)
-            if time.monotonic() - self._paused_since.get(address, math.inf) > self._patience:
+                raise self._loss_error(address)
+            if time.monotonic() - self._paused_since.get(address, math.inf) > self._timeout:
                 raise MemoryBudgetError(
-                    f"Dask has paused locale {self._name_of(address)} for over {self._patience:g} s, because its "
+                    f"Dask has paused locale {self._name_of(address)} for over {self._timeout:g} s, because its "
                     "memory is nearly full. Drop tensors that you no longer need, or give the workers more memory"
                 )
 
-    def lost(self, address: str) -> LocaleLostError:
+    def _mark_lost(self, address: str) -> LocaleLostError:
         """Stop using a worker, which the scheduler may not have missed yet."""
         self._lost.add(address)
         self.departures += 1
         self.addresses = self.addresses - {address}
-        return self._loss_of(address)
+        return self._loss_error(address)
 
-    def _loss_of(self, address: str) -> LocaleLostError:
+    def _loss_error(self, address: str) -> LocaleLostError:
         self.invalidate_locales()
         error = WorkerLost(f"locale {self._name_of(address)} (worker {address}) died, left or stopped answering")
         error.address = address
@@ -123,7 +142,7 @@ class Session:
     def _name_of(self, address: str) -> str:
         return next((locale.name for locale in self._locales if locale.address == address), "?")
 
-    def finish(
+    def wait_for_futures(
         self, futures: Sequence["Future[Any]"], addresses: Collection[str], inputs: Sequence["Future[Any]"]
     ) -> None:
         """Wait for `futures`. Dask would wait for ever for tasks that are pinned to a dead worker."""
@@ -144,11 +163,11 @@ class Session:
 
     def watched(self, addresses: Collection[str], method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Call a method of the client that deals with these workers. It would not notice by itself that one is lost."""
-        return self._watch(addresses, adapter.in_background(self.client, method, *arguments, **options))
+        return self._watch(addresses, adapter.start_in_background(self.client, method, *arguments, **options))
 
     def _watch(self, addresses: Collection[str], promise: "Promise[Any]") -> Any:
         try:
-            while not _settles(promise):
+            while not _is_done_soon(promise):
                 self.check_workers(addresses)
             return promise.result()
         except (OSError, CancelledError, KeyError) as error:
@@ -162,20 +181,24 @@ class Session:
         return dict(self.watched(addresses, self.client.run, function, *arguments, workers=list(addresses)))
 
     def send(self, verb: str, messages: Mapping[str, Any]) -> "Promise[Any]":
-        """Start a call of the workers' services, by address. Pass what this gives to `receive`."""
+        """Starts a call of the `ClientContext` method `verb` on workers, by address. Pass the result to `receive`."""
         bodies = {address: pickle.dumps(message, protocol=5) for address, message in messages.items()}
-        return adapter.start_on_loop(self.client, adapter.relay_call(self.client, verb, bodies, self._patience))
+        return adapter.start_on_loop(self.client, self._forward(verb, bodies))
+
+    async def _forward(self, verb: str, bodies: dict[str, bytes]) -> Any:
+        forward = adapter.scheduler_rpc(self.client).locograd_forward
+        return await forward(client=self.client.id, verb=verb, messages=bodies, timeout=self._timeout)
 
     def receive(self, promise: "Promise[Any]") -> dict[str, Any]:
         answer = self._answer(promise)
         if "lost" in answer:
-            raise self.lost(answer["lost"])
+            raise self._mark_lost(answer["lost"])
         if "failure" in answer:
             raise pickle.loads(answer["failure"])
         return {address: pickle.loads(reply) for address, reply in answer["replies"].items()}
 
     def _answer(self, promise: "Promise[Any]") -> Any:
-        while not _settles(promise):
+        while not _is_done_soon(promise):
             self._check_open()
         try:
             return promise.result()
@@ -185,26 +208,42 @@ class Session:
     def call(self, verb: str, messages: Mapping[str, Any]) -> dict[str, Any]:
         return self.receive(self.send(verb, messages))
 
+    def new_copies(self, spec: Spec, names: ResidentNames) -> Copies:
+        copies = Copies(spec, names)
+        # The callback is a built-in: Python would drop a Ctrl-C that landed in a `__del__`, and a step drops hundreds.
+        self._copies[ref(copies, self._dropped.append)] = names
+        return copies
+
+    def add_copy(self, copies: Copies, place: tuple[ChunkIndex, str], name: ResidentId) -> None:
+        if copies.resident.setdefault(place, name) != name:
+            self.released.append((place[1], name))
+
+    def _live_copies(self) -> list[Copies]:
+        return [copies for reference in list(self._copies) if (copies := reference())]
+
     def resident_bytes(self) -> int:
-        """The most that a worker holds outside Dask's reach, if the cells of a value are of one size."""
+        """The most that a worker holds outside Dask's reach, if the chunks of an array are of one size."""
         held: Counter[str] = Counter()
-        for copies in self.copies.members():
+        for copies in self._live_copies():
             if places := list(copies.resident):
-                share = copies.spec.nbytes // len({cell for cell, _ in places})
+                share = copies.spec.nbytes // len({index for index, _ in places})
                 for _, address in places:
                     held[address] += share
         return max((held[address] for address in self.addresses), default=0)
 
-    def take_released(self) -> dict[str, list[ResidentId]]:
+    def take_released(self) -> defaultdict[str, list[ResidentId]]:
         """The resident values that nothing refers to any more, by address."""
         names = defaultdict(list)
-        for address, name in _drained(self.released):
+        for address, name in _take_all(self.released):
             names[address].append(name)
+        for reference in _take_all(self._dropped):
+            for (_, address), name in self._copies.pop(reference).items():
+                names[address].append(name)
         return names
 
-    async def _tidy(self) -> None:
+    async def _release_unused(self) -> None:
         """Frees on the workers what no training step has come along to free."""
-        released, expired = self.take_released(), _drained(self.expired)
+        released, expired = self.take_released(), _take_all(self.expired)
         bodies = {
             address: pickle.dumps((released.get(address, []), expired))
             for address in self.addresses
@@ -212,61 +251,63 @@ class Session:
         }
         if bodies and self.is_open:
             with contextlib.suppress(OSError, RuntimeError):  # closing frees it all anyway
-                await adapter.relay_call(self.client, "release", bodies, self._patience)
+                await self._forward("release", bodies)
 
     def _check_open(self) -> None:
         if not self.is_open:
             raise ClientClosed("the client was closed, or lost its scheduler")
 
-    def _ask(self) -> list[Locale]:
+    def _refresh_workers(self) -> list[Locale]:
         """The workers that can take work. The state of any that have left in good order is found again."""
         while True:
             self._check_open()
-            workers = self._answer(adapter.start_on_loop(self.client, self._roll_call([*self._ready, *self._joining])))
+            used = [*self._ready, *self._joining]
+            workers = self._answer(adapter.start_on_loop(self.client, self._list_workers(used)))
             for address, info in workers.items():
                 # A worker that restarts on a fixed port has its old address, but a new folder and none of the state.
                 if self._folders.setdefault(address, info["local_directory"]) != info["local_directory"]:
-                    self._restarted(address)
+                    self._note_restart(address)
                     self._folders[address] = info["local_directory"]
             self._lost &= set(workers)
             paused = [address for address, info in workers.items() if info["status"] == "paused"]
             self._paused_since = {address: self._paused_since.get(address, time.monotonic()) for address in paused}
             self.departures += len(self.addresses - set(workers))
             self.addresses = set(workers) - self._lost
-            with contextlib.suppress(WorkerLost):  # an heir may be leaving too
-                self._claim(self._heirs, [])
+            with contextlib.suppress(WorkerLost):  # a recipient may be leaving too
+                self._claim(self._recipients, [])
                 return [locale for locale in locales_of(workers) if locale.address in self.addresses]
 
-    async def _roll_call(self, used: list[str]) -> Any:
+    async def _list_workers(self, used: list[str]) -> Any:
         """On the client's loop, where Ctrl-C cannot lose what the scheduler tells only once."""
-        answer = await adapter.roll_call(self.client, self._patience, used)
-        self._heirs.extend(answer["heirs"])
-        self._parked.extend(answer["parked"])
+        list_workers = adapter.scheduler_rpc(self.client).locograd_list_workers
+        answer = await list_workers(client=self.client.id, timeout=self._timeout, used=used)
+        self._recipients.extend(answer["recipients"])
+        self._unplaced.extend(answer["unplaced"])
         return answer["workers"]
 
-    def _restarted(self, address: str) -> None:
-        for copies in self.copies.members():
-            for cell, at in [key for key in copies.resident if key[1] == address]:
-                copies.resident[cell, f"{at} in {self._folders[at]}"] = copies.resident.pop((cell, at))
+    def _note_restart(self, address: str) -> None:
+        for copies in self._live_copies():
+            for index, at in [key for key in copies.resident if key[1] == address]:
+                copies.resident[index, f"{at} in {self._folders[at]}"] = copies.resident.pop((index, at))
         self.departures += 1
         self._joining.pop(address, None)
         self._ready.discard(address)
         self._lost.discard(address)
-        if self.team:
-            self.team.disband()
+        if self.group:
+            self.group.destroy()
 
-    def _claim(self, heirs: deque[str], parked: list[bytes]) -> None:
-        """Names outlast a move, so an heir is asked which of all those in use it has."""
-        while heirs:
-            if (heir := heirs[0]) in self.addresses:
-                cells = [
-                    (held, cell, name) for held in self.copies.members() for (cell, _), name in held.resident.items()
+    def _claim(self, recipients: deque[str], unplaced: list[bytes]) -> None:
+        """Names outlast a move, so a recipient is asked which of all those in use it has."""
+        while recipients:
+            if (recipient := recipients[0]) in self.addresses:
+                used = [
+                    (held, index, name) for held in self._live_copies() for (index, _), name in held.resident.items()
                 ]
-                found = self.call("claim", {heir: ([name for _, _, name in cells], parked)})[heir]
-                for copies, cell, name in cells:
+                found = self.call("claim", {recipient: ([name for _, _, name in used], unplaced)})[recipient]
+                for copies, index, name in used:
                     if name in found:
-                        copies.add(cell, heir, name)
-            heirs.popleft()
+                        self.add_copy(copies, (index, recipient), name)
+            recipients.popleft()
 
     def _wait_for_workers(self) -> list[Locale]:
         limit = seconds("worker-wait")
@@ -274,20 +315,20 @@ class Session:
         deadline = time.monotonic() + limit
         while time.monotonic() < deadline:
             time.sleep(0.1)
-            if found := self._ask():
+            if found := self._refresh_workers():
                 return found
         raise ClusterError(
             f"no worker joined within {limit:g} s. Start some, or wait longer with "
             "dask.config.set({'locograd.worker-wait': '10 minutes'})"
         )
 
-    def _prepared(self, locales: list[Locale], some_will_do: bool) -> list[Locale] | None:
+    def _start_services(self, locales: list[Locale], may_skip_new: bool) -> list[Locale] | None:
         """Start the service on those that are new, and give them what waited for a worker. None if one is lost."""
         new = [locale.address for locale in locales if locale.address not in self._ready]
-        joining, install = self._joining, (installer(), __version__, self.client.id)
+        joining, install = self._joining, (make_installer(), __version__, self.client.id)
         for address in set(new) - set(joining):
-            joining[address] = adapter.in_background(self.client, self.client.run, *install, workers=[address])
-        if some_will_do and len(new) < len(locales):
+            joining[address] = adapter.start_in_background(self.client, self.client.run, *install, workers=[address])
+        if may_skip_new and len(new) < len(locales):
             new = [address for address in new if joining[address].done()]
         try:
             problems: dict[str, str | None] = {}
@@ -297,27 +338,27 @@ class Session:
                 finally:
                     joining.pop(address, None)
             if listed := [f"worker {address} {problem}" for address, problem in problems.items() if problem]:
-                raise ClusterError(f"every worker needs locograd {__version__} installed, but {'; '.join(listed)}")
+                raise ClusterError(f"call_every worker needs locograd {__version__} installed, but {'; '.join(listed)}")
             if new:
-                self._devices.reports |= self.call("report_device", dict.fromkeys(new, ()))
+                self._gpus |= self.call("report_device", dict.fromkeys(new, ()))
             self._ready.update(new)
             ready = [locale for locale in locales if locale.address in self._ready & self.addresses]
-            while self._parked and ready:
-                self._claim(deque([ready[len(self._parked) % len(ready)].address]), [self._parked[0]])
-                self._parked.popleft()
+            while self._unplaced and ready:
+                self._claim(deque([ready[len(self._unplaced) % len(ready)].address]), [self._unplaced[0]])
+                self._unplaced.popleft()
         except WorkerLost:
             return None
         return ready
 
 
-def _settles(promise: "Promise[Any]") -> bool:
+def _is_done_soon(promise: "Promise[Any]") -> bool:
     """Waits a moment for it."""
     with contextlib.suppress(TimeoutError, CancelledError):
         promise.exception(timeout=_POLL_SECONDS)
     return promise.done()
 
 
-def _drained(queue: deque[Any]) -> list[Any]:
+def _take_all(queue: deque[Any]) -> list[Any]:
     items = []
     with contextlib.suppress(IndexError):  # another thread may be draining it too
         while True:
@@ -326,7 +367,7 @@ def _drained(queue: deque[Any]) -> list[Any]:
 
 
 def session_of(client: Client) -> Session:
-    session: Session = adapter.attached(client, Session)
+    session: Session = adapter.get_or_attach(client, Session)
     return session
 
 

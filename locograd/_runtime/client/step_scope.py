@@ -1,38 +1,73 @@
-"""Two changes to the client's Python, for steps that make and drop thousands of objects."""
+"""Two changes to the client's Python that last only while training steps run, in any thread.
+
+A step makes and drops thousands of objects. Its graphs have no cycles, yet the garbage collector's walks over them took
+a third of the client's time. And Python drops a Ctrl-C that lands in one of their finalizers.
+"""
 
 import _thread
 import gc
 import sys
 import threading
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
 
-_PYTHONS_OWN = (700, 2000)  # before and since 3.13
-_THRESHOLD = 30_000
+from locograd._base.modes import call_then_undo
+
+_P = ParamSpec("_P")
+_Result = TypeVar("_Result")
+_DEFAULT_THRESHOLD = 700 if sys.version_info < (3, 13) else 2000  # a program's own choice is left alone
+_THRESHOLD = 30_001  # odd, so that it is told from a program's own
 _SECONDS_TO_LEAVE_A_FINALIZER = 0.01
 
-
-@cache
-def prepare_for_steps() -> None:
-    _collect_less_often()
-    _repeat_lost_interrupts()
+_lock = threading.RLock()
+_scopes: set[object] = set()
 
 
-def _collect_less_often() -> None:
-    """Graphs have no cycles, yet walking them took a third of the client's time. A program's own threshold stays."""
-    young, *older = gc.get_threshold()
-    if young in _PYTHONS_OWN:
-        gc.set_threshold(_THRESHOLD, *older)
+@dataclass
+class _InterruptHook:
+    """An unraisable hook that raises a dropped Ctrl-C again."""
 
+    previous: Callable[[Any], object]
 
-def _repeat_lost_interrupts() -> None:
-    """Python drops a Ctrl-C that lands in a finalizer, and a step runs hundreds of those."""
-    report = sys.unraisablehook
-
-    def hook(unraisable: Any) -> None:
+    def __call__(self, unraisable: Any) -> None:
         if unraisable.exc_type is KeyboardInterrupt:
             threading.Timer(_SECONDS_TO_LEAVE_A_FINALIZER, _thread.interrupt_main).start()
         else:
-            report(unraisable)
+            self.previous(unraisable)
 
-    sys.unraisablehook = hook
+
+def step_scope(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
+    """Decorates a function that takes training steps. The last such call to end, in any way, undoes the changes."""
+
+    @wraps(function)
+    def in_scope(*arguments: _P.args, **options: _P.kwargs) -> _Result:
+        call = partial(function, *arguments, **options)
+        return call_then_undo(partial(_leave, call), partial(_enter_and_call, call))
+
+    return in_scope
+
+
+def _enter_and_call(call: Callable[[], _Result]) -> _Result:
+    with _lock:
+        _scopes.add(call)
+        if gc.get_threshold()[0] == _DEFAULT_THRESHOLD:
+            gc.set_threshold(_THRESHOLD)
+        if not isinstance(sys.unraisablehook, _InterruptHook):
+            sys.unraisablehook = _InterruptHook(sys.unraisablehook)
+    return call()
+
+
+def _leave(call: object) -> None:
+    """It may be called twice."""
+    with _lock:
+        _scopes.discard(call)
+        if not _scopes and gc.get_threshold()[0] == _THRESHOLD:
+            gc.set_threshold(_DEFAULT_THRESHOLD)
+        if not _scopes and isinstance(sys.unraisablehook, _InterruptHook):
+            sys.unraisablehook = sys.unraisablehook.previous
+
+
+def prepare_for_steps() -> None:
+    """Superseded by `step_scope`."""

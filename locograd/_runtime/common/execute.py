@@ -1,20 +1,24 @@
-"""Executes one task of a plan. All three runners call this, so they compute alike."""
+"""The interpreter for one task of a plan. All three runners call `run_task`, so they compute alike."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from locograd._backends.namespace import HOST, Array, Namespace
 from locograd._base.chunks import Region, region_shape, region_slices
+from locograd._base.modes import call_then_undo
 from locograd._graph import Place
 from locograd._kernels import PatchedArray
 from locograd._ops.reductions.reduce import NARROW_TERMS
 from locograd._plan.data import Assembly, Export, Instruction, Program, Task, Tiling, Work
 from locograd._plan.grid import Spot, region_at
 from locograd._runtime.common.progress_counter import count_chunks
+
+_Result = TypeVar("_Result")
 
 
 class OpFailure(Exception):
@@ -32,7 +36,7 @@ def run_task(
     arguments: Mapping[int, Any],
     xp: Namespace = HOST,
 ) -> dict[int, Array]:
-    """The pieces that `task` gives. On a GPU they stay there, and its checks are open until `xp.fetch`."""
+    """Returns the pieces that `task` makes. On a GPU they stay there, and value checks wait for `xp.fetch`."""
     if xp.on_device and task.works:
         xp.activate()
         pieces = {piece: xp.asarray(pieces[piece]) for piece in task.takes}
@@ -48,8 +52,23 @@ def run_task(
     return given
 
 
+@cache
+def _blas_pools() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def with_blas_threads(count: int, function: Callable[[], _Result]) -> _Result:
+    before = _blas_pools().limit()  # only notes the numbers
+
+    def run() -> _Result:
+        _blas_pools().limit(limits=count)
+        return function()
+
+    return call_then_undo(before.restore_original_limits, run)
+
+
 class _Total:
-    """Partial results, combined as they come. It writes only to arrays that it made itself.
+    """A running reduction of partial results. It writes only to arrays that it made itself.
 
     A long sum in float32 is a sum of shorter sums, so that its error does not grow with its length.
     """
@@ -79,7 +98,7 @@ class _Total:
 
 
 class _Results:
-    """What a work has made so far, by export and region."""
+    """Collects a program's outputs by region: it joins their tiles, and reduces their partial results."""
 
     def __init__(self, xp: Namespace) -> None:
         self.xp = xp
@@ -141,7 +160,7 @@ def _run_work(
                 results.add(number, export, spot, tile, xp.asarray(value) if xp.on_device else value)
     for number, region, piece in work.carried:  # last, so that a total is rounded once by each task that it passes
         results.combine((number, region), pieces[piece], program.exports[number].combine or "")
-    return {piece: _self_contained(xp, results.final(key)) for key, piece in work.gives.items()}
+    return {piece: _copy_if_view(xp, results.final(key)) for key, piece in work.gives.items()}
 
 
 def _tiles(tiling: Tiling, registers: list[Array], spot: Spot) -> Iterator[tuple[Spot, list[Array]]]:
@@ -187,6 +206,7 @@ def _run_instructions(xp: Namespace, instructions: Sequence[Instruction], regist
 
 
 def _assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array], patched: bool) -> Array:
+    """Builds one input of a program, by concatenating or reducing slices of pieces."""
     shape, dtype, parts = assembly
     if len(parts) == 1:
         return pieces[parts[0].piece][parts[0].source]
@@ -206,7 +226,7 @@ def _assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array], pa
     return result
 
 
-def _self_contained(xp: Namespace, array: Array) -> Array:
+def _copy_if_view(xp: Namespace, array: Array) -> Array:
     """A piece must not pin a larger array, nor be a view of shared memory or a file, which are read-only."""
     if (xp.on_device or array.flags.writeable) and getattr(array.base, "nbytes", 0) <= array.nbytes:
         return array

@@ -2,9 +2,10 @@
 
 import re
 import socket
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
@@ -47,23 +48,27 @@ class Locale:
     @property
     def _budget(self) -> int:
         """The bytes that plans aim to stay within."""
-        return self._room(_SPILL_FRACTION)
+        return self._usable_bytes(_SPILL_FRACTION)
 
     @property
     def _capacity(self) -> int:
-        """The bytes that it cannot exceed and live."""
-        return self._room(_FATAL_FRACTION)
+        """The most bytes that it can use without being killed."""
+        return self._usable_bytes(_FATAL_FRACTION)
 
-    def _room(self, fraction: float) -> int:
+    def _usable_bytes(self, fraction: float) -> int:
         """A GPU's chunks pass through the host, so they must fit in both."""
-        room = int(self._memory * fraction) - _IDLE_BYTES
+        usable = int(self._memory * fraction) - _IDLE_BYTES
         if self._gpu_memory:
-            room = min(room, int(self._gpu_memory * fraction) - _IDLE_GPU_BYTES)
-        return max(room, _SMALLEST_BUDGET)
+            usable = min(usable, int(self._gpu_memory * fraction) - _IDLE_GPU_BYTES)
+        return max(usable, _SMALLEST_BUDGET)
+
+
+def budget_for(memory_limit: int) -> int:
+    return Locale("", "", "", _memory=memory_limit)._budget
 
 
 def this_process() -> Locale:
-    """As the locale that computes when there is no cluster."""
+    """The locale that computes when there is no cluster."""
     return local_locale(setting("device") or "cpu")
 
 
@@ -91,3 +96,23 @@ def machine_of(locales: list[Locale]) -> Machine:
         min(locale._budget for locale in locales),
         all(locale.device != "cpu" for locale in locales),
     )
+
+
+class GpuReport(NamedTuple):
+    """What a worker tells the client of its GPU."""
+
+    device: str
+    bus_id: str
+    nbytes: int
+
+
+def with_gpus(locales: list[Locale], reports: dict[str, GpuReport | None]) -> list[Locale]:
+    """Locales that share a GPU share its memory. Each runs one task at a time, as its stream would anyway."""
+    gpus = {locale.address: gpu for locale in locales if (gpu := reports.get(locale.address))}
+    sharing = Counter((locale.host, gpus[locale.address].bus_id) for locale in locales if locale.address in gpus)
+
+    def with_gpu(locale: Locale, gpu: GpuReport) -> Locale:
+        share = gpu.nbytes // sharing[locale.host, gpu.bus_id]
+        return replace(locale, device=gpu.device, _threads=1, _gpu=gpu.bus_id, _gpu_memory=share)
+
+    return [with_gpu(locale, gpus[locale.address]) if locale.address in gpus else locale for locale in locales]

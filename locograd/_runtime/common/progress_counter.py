@@ -1,4 +1,4 @@
-"""Counts the chunks that this process has finished for each run, and stops those of a run that was given up.
+"""Counts the chunks that this process has finished of each computation, and cancels abandoned ones.
 
 One task may work through thousands of chunks, so neither can be left to Dask, which sees whole tasks.
 """
@@ -7,14 +7,16 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
-_MOST_RUNS = 64
 
 
 @dataclass
 class ProgressCounter:
+    """One process's progress in one computation."""
+
     chunks: int = 0
     is_cancelled: bool = False
 
@@ -23,21 +25,18 @@ class Cancelled(Exception):
     """Ends a task whose result nobody waits for."""
 
 
-_current: ContextVar[ProgressCounter | None] = ContextVar("tally", default=None)
+_current: ContextVar[ProgressCounter | None] = ContextVar("progress_counter", default=None)
 _lock = threading.Lock()
-_tallies: dict[Hashable, ProgressCounter] = {}
+_recent_counter = lru_cache(maxsize=64)(lambda _: ProgressCounter())
 
 
-def counter_for(run: Hashable) -> ProgressCounter:
-    with _lock:
-        tally = _tallies[run] = _tallies.pop(run, ProgressCounter())
-        if len(_tallies) > _MOST_RUNS:
-            del _tallies[next(iter(_tallies))]
-        return tally
+def counter_for(key: Hashable) -> ProgressCounter:
+    with _lock:  # or two threads could each make one
+        return _recent_counter(key)
 
 
-def call_with_counter(tally: ProgressCounter, function: Callable[..., _Item], *arguments: Any) -> _Item:
-    token = _current.set(tally)
+def call_with_counter(counter: ProgressCounter, function: Callable[..., _Item], *arguments: Any) -> _Item:
+    token = _current.set(counter)
     try:
         return function(*arguments)
     finally:
@@ -45,9 +44,10 @@ def call_with_counter(tally: ProgressCounter, function: Callable[..., _Item], *a
 
 
 def count_chunks(points: Iterable[_Item]) -> Iterator[_Item]:
-    tally = _current.get() or ProgressCounter()
+    """Yields `points` and counts each on the current counter. Raises once that is cancelled."""
+    counter = _current.get() or ProgressCounter()
     for point in points:
-        if tally.is_cancelled:
+        if counter.is_cancelled:
             raise Cancelled
         yield point
-        tally.chunks += 1
+        counter.chunks += 1

@@ -1,4 +1,4 @@
-"""Per-process caches that a client-side object owns, such as a loader's open chunks."""
+"""Per-process caches whose lifetime an object on the client controls, such as a loader's decoded chunks."""
 
 import itertools
 import tempfile
@@ -14,17 +14,17 @@ LeaseName: TypeAlias = tuple[str, int]
 THIS_CLIENT = uuid.uuid4().hex
 _caches: dict[LeaseName, dict[Any, Any]] = {}
 _numbers = itertools.count()
-listeners: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the sessions, which tell their workers
+listeners: "weakref.WeakSet[Any]" = weakref.WeakSet()  # sessions, which pass expired leases on to their workers
 worker_folder: str | None = None  # set by the worker that runs in this process
 
 
 def folder() -> str:
-    """For temporary files: where Dask keeps its own."""
+    """The folder for temporary files, which is where Dask keeps its own."""
     return worker_folder or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
 
 
 class Lease:
-    """While the client holds this, every process may keep a cache under its `name`. Copies own nothing."""
+    """While the client holds this, any process may keep a cache under its `name`. Pickled copies own nothing."""
 
     def __init__(self) -> None:
         self.name: LeaseName = (THIS_CLIENT, next(_numbers))
@@ -32,11 +32,11 @@ class Lease:
 
 
 class MemoryReservation:
-    """A payload whose op keeps a cache on each locale. Plans that use it have that much less memory."""
+    """The base of payloads whose op keeps a cache on each locale. Plans that use one get that much less memory."""
 
     @property
     def claimed(self) -> tuple[object, int]:
-        """The name of the cache, and its most bytes."""
+        """The name of the cache, and its largest size in bytes."""
         raise NotImplementedError
 
 

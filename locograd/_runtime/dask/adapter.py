@@ -1,19 +1,22 @@
-"""All use of what Dask does not document, on clients and workers. The scheduler's is in `scheduler_plugin`."""
+"""Wraps Dask's private API on clients and workers. That of the scheduler is used in `scheduler_plugin`."""
 
 import asyncio
 import contextlib
 import pickle
 import signal
 import threading
+import time
 import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future as Promise
 from typing import Any
 
 import cloudpickle
+import psutil
 from distributed import Client, Future, Scheduler, Worker, get_worker
 from distributed.core import rpc
 from distributed.spill import SpillBuffer
+from distributed.system import MEMORY_LIMIT
 from tornado.ioloop import PeriodicCallback
 
 from locograd._runtime.dask import private_api, scheduler_plugin
@@ -23,61 +26,52 @@ cloudpickle.register_pickle_by_value(scheduler_plugin)
 
 _NAME = "locograd"
 _CONNECT_SECONDS = 3  # Dask would try a dead peer for 30
+_EARLY_SECONDS = 2  # a process's time of creation is known only to a second
 
 
 # On the client
 
 
-def attached(client: Client, make: Callable[[Client], Any]) -> Any:
-    """The one object that `make` made for this client."""
+def get_or_attach(client: Client, make: Callable[[Client], Any]) -> Any:
+    """The object that `make` made for this client, at the first call."""
     if _NAME not in getattr(client, "extensions", ()):
-        _check_names(client)
+        private_api.refuse_if_any(private_api.missing_from(client, private_api.CLIENT), "its client")
+        private_api.refuse_if_any(private_api.missing_from(Future(_NAME), private_api.FUTURE), "a future")
+        if not client.asynchronous:  # which is refused anyway
+            missing = client.run_on_scheduler(private_api.missing_from_scheduler, private_api.SCHEDULER)
+            private_api.refuse_if_any(missing, "its scheduler")
         client.extensions[_NAME] = make(client)
     return client.extensions[_NAME]
-
-
-def _check_names(client: Client) -> None:
-    private_api.refuse_if_any(private_api.missing_from(client, private_api.CLIENT), "its client")
-    private_api.refuse_if_any(private_api.missing_from(Future(_NAME), private_api.FUTURE), "a future")
-    if not client.asynchronous:  # which is refused anyway
-        missing = client.run_on_scheduler(private_api.missing_from_scheduler, private_api.SCHEDULER)
-        private_api.refuse_if_any(missing, "its scheduler")
 
 
 def start_on_loop(owner: Client | Worker, coroutine: Coroutine[Any, Any, Any]) -> "Promise[Any]":
     return asyncio.run_coroutine_threadsafe(coroutine, owner.loop.asyncio_loop)  # type: ignore[union-attr]
 
 
-def install_relay(client: Client, version: str) -> str:
-    """Give the scheduler a relay, unless it has one. Gives the version of the one that it then has."""
+def install_plugin(client: Client, version: str) -> str:
+    """Gives the scheduler locograd's plugin, unless it has one. Returns the version of the one that it then has."""
     client.register_plugin(scheduler_plugin.LocogradPlugin(version))
-    assert client.scheduler is not None
-    return str(client.sync(client.scheduler.locograd_version))
+    return str(client.sync(scheduler_rpc(client).locograd_version))
 
 
-def own_scheduler(client: Client) -> Scheduler | None:
+def in_process_scheduler(client: Client) -> Scheduler | None:
     """The scheduler, if it runs in this process."""
     scheduler = getattr(client.cluster, "scheduler", None)
     return scheduler if isinstance(scheduler, Scheduler) else None
 
 
 def mark_busy(client: Client) -> None:
-    """For steps that pass the scheduler by: it would take the cluster for idle."""
-    if scheduler := own_scheduler(client):
+    """Tells the scheduler of steps that bypass it, lest it take the cluster for idle."""
+    if scheduler := in_process_scheduler(client):
         scheduler.idle_since = None
 
 
-async def relay_call(client: Client, verb: str, messages: dict[str, bytes], patience: float) -> Any:
-    assert client.scheduler is not None
-    return await client.scheduler.locograd_relay(client=client.id, verb=verb, messages=messages, patience=patience)
+def scheduler_rpc(client: Client) -> Any:
+    """Its attributes are the scheduler's handlers, as coroutine functions."""
+    return client.scheduler
 
 
-async def roll_call(client: Client, patience: float, used: list[str]) -> Any:
-    assert client.scheduler is not None
-    return await client.scheduler.locograd_roll_call(client=client.id, patience=patience, used=used)
-
-
-def in_background(client: Client, method: Callable[..., Any], *arguments: Any, **options: Any) -> "Promise[Any]":
+def start_in_background(client: Client, method: Callable[..., Any], *arguments: Any, **options: Any) -> "Promise[Any]":
     """Start one of the client's blocking methods, so that the caller can watch the workers meanwhile."""
 
     async def call() -> Any:
@@ -87,29 +81,28 @@ def in_background(client: Client, method: Callable[..., Any], *arguments: Any, *
 
 
 async def pause_for(futures: Sequence["Future[Any]"], seconds: float) -> None:
-    """Until they have ended, at most. The error of `distributed.wait` would keep them alive in a reference cycle."""
+    """Waits up to `seconds`. The timeout error of `distributed.wait` would keep the futures in a reference cycle."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             for future in futures:
                 await future._state.wait()  # type: ignore[union-attr]
 
 
-def every(client: Client, seconds: float, callback: Callable[[], Any]) -> None:
+def call_every(client: Client, seconds: float, callback: Callable[[], Any]) -> None:
     """Call `callback` on the client's event loop until the client closes."""
     periodic = client._periodic_callbacks[_NAME] = PeriodicCallback(callback, seconds * 1000)
     client.loop.add_callback(periodic.start)  # type: ignore[union-attr]
 
 
-def without_history(client: Client, futures: Sequence["Future[Any]"], run: Callable[..., Any]) -> list["Future[Any]"]:
+def republish(client: Client, futures: Sequence["Future[Any]"], run: Callable[..., Any]) -> list["Future[Any]"]:
     """The same data under new keys that depend on nothing, as if scattered, so Dask forgets its tasks."""
     holders = client.who_has(futures)
     if not all(holders.get(future.key) for future in futures):
         raise OSError("a result has no worker")
     moves = [(future.key, f"kept-{uuid.uuid4().hex}", holders[future.key][0]) for future in futures]
-    sizes = run({address for _, _, address in moves}, _publish_again, moves)
-    assert client.scheduler is not None
+    sizes = run({address for _, _, address in moves}, _store_under_new_keys, moves)
     client.sync(
-        client.scheduler.update_data,
+        scheduler_rpc(client).update_data,
         who_has={new: [address] for _, new, address in moves},
         nbytes={new: sizes[address][new] for _, new, address in moves},
         client=client.id,
@@ -120,7 +113,7 @@ def without_history(client: Client, futures: Sequence["Future[Any]"], run: Calla
     return fresh
 
 
-def _publish_again(moves: Sequence[tuple[Any, str, str]], dask_worker: Worker) -> dict[str, int]:
+def _store_under_new_keys(moves: Sequence[tuple[Any, str, str]], dask_worker: Worker) -> dict[str, int]:
     sizes = {}
     for old, new, address in moves:
         if address == dask_worker.address:
@@ -131,32 +124,34 @@ def _publish_again(moves: Sequence[tuple[Any, str, str]], dask_worker: Worker) -
 # On a worker
 
 
-def check_names(worker: Worker) -> None:
+def install(worker: Worker, make_service: Callable[[Worker], Any], watch_memory: Callable[[int], None]) -> None:
+    """Gives the worker a service, once; Dask closes it. `watch_memory` is called twice a second with the limit."""
     private_api.refuse_if_any(private_api.missing_from(worker, private_api.WORKER), f"worker {worker.address}")
+    if _NAME in worker.extensions:
+        return
+    service = worker.extensions[_NAME] = make_service(worker)
+    for verb in ("handle", "deliver", "give", "drain", "inherit"):
+        worker.handlers[f"{_NAME}_{verb}"] = getattr(service, verb)
+    born = psutil.Process().create_time()
 
+    def watch() -> None:
+        if worker.memory_manager.memory_limit:
+            watch_memory(memory_limit_of(worker))
+        # At the end of its lifetime the scheduler drops a worker, and then the worker closes. A heartbeat between the
+        # two would close the nanny as well, which was to restart it. So it forgets its nanny just before.
+        if worker.lifetime_restart and worker.lifetime and time.time() > born + worker.lifetime - _EARLY_SECONDS:
+            worker.nanny = None
 
-def install(worker: Worker, make: Callable[[Worker], Any], watch: Callable[[int], None]) -> None:
-    """Give the worker a service, once; Dask closes it. `watch` is called twice a second with the memory limit."""
-    if _NAME not in worker.extensions:
-        service = worker.extensions[_NAME] = make(worker)
-        worker.handlers[_NAME] = service.handle
-        for verb in ("deliver", "give", "bequeath", "inherit"):
-            worker.handlers[f"{_NAME}_{verb}"] = getattr(service, verb)
-        if limit := worker.memory_manager.memory_limit:
-            worker.periodic_callbacks[_NAME] = PeriodicCallback(lambda: watch(limit), 500)
-            worker.periodic_callbacks[_NAME].start()
-        if worker.nanny and threading.current_thread() is threading.main_thread():
-            # A terminal and Jupyter interrupt a whole process group, which has a local cluster's workers in it.
-            # The nanny hears of a Ctrl-C that is meant for them, and closes its worker in good order.
-            signal.signal(signal.SIGINT, lambda *_: None)
+    worker.periodic_callbacks[_NAME] = PeriodicCallback(watch, 500)
+    worker.periodic_callbacks[_NAME].start()
+    if worker.nanny and threading.current_thread() is threading.main_thread():
+        # A terminal and Jupyter interrupt all their child processes, among them a local cluster's workers.
+        # The nanny hears of a Ctrl-C that is meant for them, and closes its worker in good order.
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 def service_of(worker: Worker | None = None) -> Any:
     return (worker or get_worker()).extensions[_NAME]
-
-
-async def deliver(worker: Worker, address: str, **message: Any) -> None:
-    await worker.rpc(address).locograd_deliver(**message)
 
 
 def peer(worker: Worker, address: str) -> Any:
@@ -164,20 +159,20 @@ def peer(worker: Worker, address: str) -> Any:
     return worker.rpc(address)
 
 
-def brief_line(worker: Worker, address: str) -> Any:
-    """Like `peer`, as a context, for a worker that is closing: nobody tells it of others' deaths."""
+def connect_briefly(worker: Worker, address: str) -> Any:
+    """Like `peer`, as a context with a short timeout, for a closing worker: nobody tells it of others' deaths."""
     return rpc(address, connection_args=worker.connection_args, timeout=_CONNECT_SECONDS)
 
 
-async def run_on(line: Any, function: Callable[..., Any], *arguments: Any) -> Any:
-    """As `Client.run`. An error is given back, not raised."""
-    reply = await line.run(function=cloudpickle.dumps(function), args=pickle.dumps(arguments))
+async def run_on(connection: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Like `Client.run`, but an error is returned, not raised."""
+    reply = await connection.run(function=cloudpickle.dumps(function), args=pickle.dumps(arguments))
     return reply.get("result", reply.get("exception"))
 
 
 async def announce_leaving(worker: Worker) -> None:
-    async with brief_line(worker, worker.scheduler.address) as line:
-        await line.locograd_leaving(address=worker.address)
+    async with connect_briefly(worker, worker.scheduler.address) as connection:
+        await connection.locograd_leaving(address=worker.address)
 
 
 def stop_heartbeat(worker: Worker) -> None:
@@ -186,7 +181,7 @@ def stop_heartbeat(worker: Worker) -> None:
 
 
 async def finish_heartbeat(worker: Worker) -> None:
-    """A closing worker cuts its connections, and logs a traceback if a heartbeat was waiting for its answer on one."""
+    """A closing worker drops its connections, and logs a traceback if a heartbeat was waiting for its answer on one."""
     stop_heartbeat(worker)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_CONNECT_SECONDS):
@@ -196,17 +191,17 @@ async def finish_heartbeat(worker: Worker) -> None:
 
 
 def memory_limit_of(worker: Worker) -> int:
-    return int(worker.memory_manager.memory_limit or 0)
+    return int(worker.memory_manager.memory_limit or MEMORY_LIMIT)
 
 
 def can_spill(worker: Worker) -> bool:
     return isinstance(worker.data, SpillBuffer)
 
 
-async def spill(worker: Worker, nbytes: int, spared: int) -> int:
-    """Write the oldest `nbytes` of its results to disk, but not the newest `spared`. Gives how many bytes went."""
+async def spill(worker: Worker, nbytes: int, kept: int) -> int:
+    """Write the oldest `nbytes` of its results to disk, but not the newest `kept`. Returns the bytes written."""
     data, total = worker.data, 0
-    while isinstance(data, SpillBuffer) and total < nbytes and data.fast.total_weight > spared:
+    while isinstance(data, SpillBuffer) and total < nbytes and data.fast.total_weight > kept:
         if (weight := data.evict()) < 0:  # the disk is full, or nothing is left
             break
         total += weight

@@ -1,4 +1,4 @@
-"""What Dask does not document about its graphs and their results, which exchanging arrays with it needs."""
+"""Wraps Dask's private API for other people's graphs and their results, which reading a Dask array needs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def needs_the_scheduler(task: GraphNode) -> bool:
     return any(isinstance(key, str) and key.startswith("shuffle-barrier-") for key in task.dependencies)
 
 
-def fetched(keys: Sequence[Any]) -> list[Any]:
+def fetch(keys: Sequence[Any]) -> list[Any]:
     """On a worker: results that the cluster already holds. It never waits for a task, and keeps no copy."""
     if not keys:
         return []
@@ -34,13 +34,13 @@ def fetched(keys: Sequence[Any]) -> list[Any]:
         worker = get_worker()
     except ValueError:  # a thread of the resident runner
         worker = next(worker for worker in Worker._instances if worker.status.name in ("running", "paused"))
-    values = adapter.start_on_loop(worker, _gathered(worker, keys)).result()
+    values = adapter.start_on_loop(worker, _gather(worker, keys)).result()
     if missing := [key for key in keys if key not in values]:
         raise LocaleLostError(f"the chunk {missing[0]} of a Dask array is no longer on this cluster; rebuild the array")
     return [values[key] for key in keys]
 
 
-async def _gathered(worker: Worker, keys: Sequence[Any]) -> dict[Any, Any]:
+async def _gather(worker: Worker, keys: Sequence[Any]) -> dict[Any, Any]:
     values = {key: worker.data[key] for key in keys if key in worker.data}
     for _ in range(3):  # Dask may move a result between the question and the fetch
         if missing := [key for key in keys if key not in values]:

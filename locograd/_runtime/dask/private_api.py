@@ -1,4 +1,4 @@
-"""The names that locograd uses and Dask does not document. Each is checked at start-up, where its owner is."""
+"""Lists the undocumented names of Dask that locograd uses. Each is checked at start-up, in its own process."""
 
 import inspect
 from collections.abc import Mapping
@@ -32,13 +32,13 @@ _MODULES = {
 CLIENT = "_periodic_callbacks extensions loop.asyncio_loop scheduler"
 FUTURE = "_state"
 SCHEDULER = """
-    clients connection_args gather_on_worker handlers.heartbeat_worker handlers.update_data handlers.who_has
-    heartbeat_worker(address) idle_since remove_worker(stimulus_id) rpc running update_data(who_has,nbytes,client)
-    workers
+    clients connection_args gather_on_worker handlers.update_data handlers.who_has idle_since remove_worker(stimulus_id)
+    rpc running update_data(who_has,nbytes,client) workers
 """
 WORKER = """
-    connection_args data extensions handlers.run loop.asyncio_loop memory_manager.memory_limit nanny
-    periodic_callbacks.heartbeat plugins rpc._pending_count rpc.occupied scheduler.address state.nthreads update_data
+    connection_args data extensions handlers.run lifetime lifetime_restart loop.asyncio_loop memory_manager.memory_limit
+    nanny periodic_callbacks.heartbeat plugins rpc._pending_count rpc.occupied scheduler.address state.nthreads
+    update_data
 """
 
 

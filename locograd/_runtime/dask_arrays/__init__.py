@@ -1,0 +1,1 @@
+"""Dask arrays as the inputs (`reader`) and the outputs (`export`) of locograd's graphs."""

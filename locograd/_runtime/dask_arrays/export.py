@@ -3,6 +3,7 @@
 import pickle
 import uuid
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -21,28 +22,28 @@ from locograd._plan import plan_for
 from locograd._plan.data import Program, Task
 from locograd._plan.key import Arrangement, Machine, PlanKey, Structure, describe
 from locograd._runtime.client.distributed_array import DistributedArray
-from locograd._runtime.client.runners.task_graph import from_resident
 from locograd._runtime.client.session import current_session
 from locograd._runtime.common.execute import OpFailure, run_task
 from locograd._runtime.dask_arrays.reader import Blocks, DaskReader
 from locograd._runtime.dispatch import finish_loops
+from locograd._runtime.worker.tasks import from_resident
 
 _CHUNKS_IN_BUDGET = 16  # a task gives a sixteenth of the budget, so that each chunk is a task of its own
-_LANES = max(CPU_COUNT, 8)  # chains of tasks that a reduction is shared among
+_THREADS = max(CPU_COUNT, 8)  # sequences of tasks that a reduction is shared among
 
 
 @dataclass(frozen=True, eq=False)
-class _Step:
-    """One task of the plan, as a function of bundles. Dask does not look inside it for keys."""
+class _TaskFunction:
+    """One task of the plan, as a function of other tasks' dicts of pieces. Dask does not look inside it for keys."""
 
     task: Task
     programs: dict[int, Program]
     arguments: dict[int, Any]
-    sources: list[tuple[int, int]]  # of each piece taken: which bundle has it, and its name there
+    sources: list[tuple[int, int]]  # of each piece taken: which input has it, and its key there
     origins: list[Origin]
 
-    def __call__(self, *bundles: dict[int, Array]) -> dict[int, Array]:
-        pieces = {piece: bundles[i][name] for piece, (i, name) in zip(self.task.takes, self.sources, strict=True)}
+    def __call__(self, *inputs: dict[int, Array]) -> dict[int, Array]:
+        pieces = {piece: inputs[i][name] for piece, (i, name) in zip(self.task.takes, self.sources, strict=True)}
         try:
             return run_task(self.task, self.programs, pieces, self.arguments)
         except OpFailure as failure:
@@ -63,7 +64,7 @@ def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
     largest = max(
         prod(map(max, spec.chunks)) * spec.dtype.itemsize for spec in [s for s in specs if s.is_chunked] or specs
     )
-    plan = plan_for(PlanKey(structure, Machine(("dask",), _LANES, _CHUNKS_IN_BUDGET * max(largest, 1)), False))
+    plan = plan_for(PlanKey(structure, Machine(("dask",), _THREADS, _CHUNKS_IN_BUDGET * max(largest, 1)), False))
 
     if current_session():
         # A loader's Dask arrays are staged when first pickled. On Dask's own thread, that would deadlock its client.
@@ -71,17 +72,17 @@ def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
 
     token = uuid.uuid4().hex  # keys are never reused: the same plan may read a rewritten file
     graph: dict[Any, Any] = {}
-    sources: dict[int, tuple[Any, int]] = {}  # each piece's bundle, and its name there
-    for piece, (slot, cell) in plan.given.items():
+    sources: dict[int, tuple[Any, int]] = {}  # the task result that has each piece, and its key there
+    for piece, (slot, index) in plan.given.items():
         key = (f"given-{token}", piece)
-        sources[piece] = _given(payloads[slot], cell, key, graph)
+        sources[piece] = _add_input(payloads[slot], index, key, graph)
     for number, task in enumerate(plan.tasks):
         programs = {work.program: plan.programs[work.program] for work in task.works}
         arguments = {slot: payloads[slot] for program in programs.values() for slot, _ in program.arguments}
         position = {key: i for i, key in enumerate(dict.fromkeys(sources[piece][0] for piece in task.takes))}
         taken = [(position[sources[piece][0]], sources[piece][1]) for piece in task.takes]
         key = (f"{task.name}-{token}", number)
-        graph[key] = DaskTask(key, _Step(task, programs, arguments, taken, origins), *map(TaskRef, position))
+        graph[key] = DaskTask(key, _TaskFunction(task, programs, arguments, taken, origins), *map(TaskRef, position))
         sources.update({piece: (key, piece) for piece in task.gives})
 
     name, (result,), chunks = f"locograd-{token}", plan.results, node.spec.chunks
@@ -91,8 +92,8 @@ def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
         if 0 in shape:
             graph[block] = DataNode(block, np.empty(shape, node.dtype))
         else:
-            bundle, piece = sources[next(pieces)]
-            graph[block] = DaskTask(block, _unbundled, TaskRef(bundle), piece)
+            source, piece = sources[next(pieces)]
+            graph[block] = DaskTask(block, _copy_piece, TaskRef(source), piece)
     used = {
         id(payload): payload.array
         for slot, _ in plan.given.values()
@@ -111,38 +112,35 @@ def _with_dask_arrays_as_inputs(structure: Structure, payloads: list[Any]) -> tu
     return structure._replace(entries=tuple(entries)), payloads
 
 
-def _given(value: DistributedArray | DaskReader, cell: ChunkIndex, key: Any, graph: dict[Any, Any]) -> tuple[Any, int]:
-    """Puts a bundle with one cell of an input into `graph`. Gives its key, and the cell's name in it."""
+def _add_input(
+    value: DistributedArray | DaskReader, index: ChunkIndex, key: Any, graph: dict[Any, Any]
+) -> tuple[Any, int]:
+    """Adds a task to `graph` that has one chunk of an input. Returns its key, and the chunk's key in its result."""
     if isinstance(value, DaskReader):
-        shape = region_shape(region_of([edges_of(sizes) for sizes in value.blocks.chunks], cell))
-        graph[key] = DaskTask(key, _Bundler(value.blocks, shape), TaskRef(value.blocks.key(cell)))
+        shape = region_shape(region_of([edges_of(sizes) for sizes in value.blocks.chunks], index))
+        graph[key] = DaskTask(key, partial(_as_pieces, value.blocks, shape), TaskRef(value.blocks.key(index)))
         return key, 0
     if value.pending:
         value.pending.result()
     value.check_alive()
     if value.arrays is not None:
-        graph[key] = DataNode(key, {0: value.arrays[cell]})
+        graph[key] = DataNode(key, {0: value.arrays[index]})
         return key, 0
     assert value.session is not None
     session = value.session
-    if source := value.resident_copy(cell):  # the next training steps may drop it, so Dask takes hold of it now
+    if source := value.resident_copy(index):  # the next training steps may drop it, so Dask takes hold of it now
         address, names = source[0], pickle.dumps({0: source[1]})
         future, piece = session.client.submit(from_resident, session.client.id, names, workers=[address], pure=False), 0
-        session.finish([future], [address], [])
+        session.wait_for_futures([future], [address], [])
     else:
-        future, piece = value.future_of(cell)
+        future, piece = value.future_of(index)
     graph[future.key] = future
     return future.key, piece
 
 
-@dataclass(frozen=True)
-class _Bundler:
-    blocks: Blocks
-    shape: Shape
-
-    def __call__(self, block: Any) -> dict[int, Array]:
-        return {0: np.asarray(self.blocks.checked(block, self.shape), self.blocks.dtype)}
+def _as_pieces(blocks: Blocks, shape: Shape, block: Any) -> dict[int, Array]:
+    return {0: np.asarray(blocks.check(block, shape), blocks.dtype)}
 
 
-def _unbundled(bundle: dict[int, Array], piece: int) -> Array:
-    return bundle[piece].copy()  # it may be a tensor's own chunk, which nobody may change
+def _copy_piece(pieces: dict[int, Array], piece: int) -> Array:
+    return pieces[piece].copy()  # it may be a tensor's own chunk, which nobody may change

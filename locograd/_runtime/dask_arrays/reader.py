@@ -47,38 +47,43 @@ _LARGEST_LITERAL = 4 << 10  # bytes of an array that stay in the graph
 
 
 class Blocks(NamedTuple):
-    """Where a Dask array's chunks lie and what they are called."""
+    """The name, chunks and dtype of a Dask array: enough to find the keys of a region."""
 
     name: str
     chunks: Chunks
     dtype: DType
 
-    def key(self, cell: ChunkIndex) -> tuple[Any, ...]:
-        """Cells leave out empty chunks, and keys count them."""
-        return (self.name, *(int(np.flatnonzero(sizes)[i]) for sizes, i in zip(self.chunks, cell, strict=True)))
+    def key(self, index: ChunkIndex) -> tuple[Any, ...]:
+        """A chunk index leaves out empty chunks, and Dask's keys count them."""
+        return (self.name, *(int(np.flatnonzero(sizes)[i]) for sizes, i in zip(self.chunks, index, strict=True)))
 
-    def checked(self, block: Any, shape: Shape) -> Array:
+    def check(self, block: Any, shape: Shape) -> Array:
         if np.shape(block) != shape:
             raise FormatError(
                 f"a chunk of the Dask array {self.name} has shape {np.shape(block)}, but its chunks say {shape}"
             )
-        return np.ma.filled(block, np.nan) if np.ma.is_masked(block) and self.dtype.kind == "f" else _unmasked(block)
+        if np.ma.is_masked(block) and self.dtype.kind != "f":
+            raise FormatError(
+                "a Dask array of integers has masked values; convert it to floats, or use dask.array.ma.filled"
+            )
+        return np.ma.filled(block, np.nan) if np.ma.is_masked(block) else np.asarray(block)
 
     def read(self, region: Region, graph: Graph, staged: Callable[[list[Any]], Mapping[Any, Any]]) -> Array:
         edges = [edges_of(sizes) for sizes in self.chunks]
         result = np.empty(region_shape(region), self.dtype)
-        for cell in chunks_touching(edges, region):
-            key, held = self.key(cell), region_of(edges, cell)
-            tasks, outside = _behind([key], graph)
+        for index in chunks_touching(edges, region):
+            key, held = self.key(index), region_of(edges, index)
+            tasks, outside = _subgraph([key], graph)
             values = staged(outside)
-            block = values[key] if key in values else dask.local.get_sync(tasks | _as_tasks(values), key)
+            tasks |= {name: DataNode(name, value) for name, value in values.items()}
+            block = values[key] if key in values else dask.local.get_sync(tasks, key)
             shared = overlap(held, region)
-            result[region_slices(shared, region)] = self.checked(block, region_shape(held))[region_slices(shared, held)]
+            result[region_slices(shared, region)] = self.check(block, region_shape(held))[region_slices(shared, held)]
         return result
 
 
 class DaskReader:
-    """On the client. Pickling it, as a run on a cluster does, stages it and gives a `_StagedReader`."""
+    """Reads a Dask array on the client. Pickling it, as a cluster does, stages it and gives a `_StagedReader`."""
 
     def __init__(self, array: Any, dtype: DType, stages: bool = True) -> None:
         self.array, self.shape, self.dtype, self._stages = array, array.shape, dtype, stages
@@ -93,9 +98,9 @@ class DaskReader:
     def _graphs(self) -> tuple[Graph, Graph, list[Any]]:
         """The whole graph, the part that readers run, and the keys that this part needs staged."""
         outputs = [(self.array.name, *index) for index in np.ndindex(self.array.numblocks)]
-        graph, _ = _behind(outputs, graphs.tasks_of(self.array))
-        shared = _shared(graph, outputs)
-        return graph, *_behind(outputs, {key: task for key, task in graph.items() if key not in shared})
+        graph, _ = _subgraph(outputs, graphs.tasks_of(self.array))
+        shared = _keys_to_stage(graph, outputs)
+        return graph, *_subgraph(outputs, {key: task for key, task in graph.items() if key not in shared})
 
     def read(self, region: Region) -> Array:
         with self._lock:
@@ -117,9 +122,9 @@ class DaskReader:
         with self._lock:
             client = session.client
             if client is not self._client or any(future.status != "finished" for future in self._futures.values()):
-                self._client, self._futures = client, self._staged(client)
-            recipe = self._futures[None].key
-        return _StagedReader(self.blocks, recipe, self._lease, self.shape, self.dtype, self.stored_chunks)
+                self._client, self._futures = client, self._stage(client)
+            graph_key = self._futures[None].key
+        return _StagedReader(self.blocks, graph_key, self._lease, self.shape, self.dtype, self.stored_chunks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         reader = self.for_workers() if self._stages else self
@@ -127,7 +132,7 @@ class DaskReader:
             return DaskReader, (self.array, self.dtype, False)
         return _StagedReader, tuple(vars(reader).values())
 
-    def _staged(self, client: Client) -> dict[Any, Any]:
+    def _stage(self, client: Client) -> dict[Any, Any]:
         """A future for each staged key, and under None one for the tasks that readers run."""
         graph, own, staged = self._graphs
         persisted = {future.key: future for future in futures_of(self.array)}
@@ -137,20 +142,22 @@ class DaskReader:
         if literals := [key for key in staged if isinstance(graph.get(key), DataNode)]:
             futures.update(zip(literals, client.scatter([graph[key]({}) for key in literals], hash=False), strict=True))
         if wanted := [key for key in staged if key not in futures]:
-            futures.update(zip(wanted, client.get(_behind(wanted, graph)[0], wanted, sync=False), strict=True))
+            futures.update(zip(wanted, client.get(_subgraph(wanted, graph)[0], wanted, sync=False), strict=True))
         wait(list(futures.values()))
         for future in futures.values():
             if future.status != "finished":
                 future.result()
-        recipe = cloudpickle.dumps((own, {key: future.key for key, future in futures.items()}))
-        name = f"recipe-{uuid.uuid4().hex}"
-        return futures | {None: client.scatter({name: recipe})[name]}
+        blob = cloudpickle.dumps((own, {key: future.key for key, future in futures.items()}))
+        name = f"graph-{uuid.uuid4().hex}"
+        return futures | {None: client.scatter({name: blob})[name]}
 
 
 @dataclass(frozen=True)
 class _StagedReader:
+    """Reads a Dask array on a worker. `graph_key` names the pickled tasks, which it fetches once."""
+
     blocks: Blocks
-    recipe: str
+    graph_key: str
     lease: scratch.Lease
     shape: Shape
     dtype: DType
@@ -158,39 +165,27 @@ class _StagedReader:
 
     def read(self, region: Region) -> Array:
         cache = scratch.cache_for(self.lease.name)
-        if self.recipe not in cache:
-            cache[self.recipe] = cloudpickle.loads(graphs.fetched([self.recipe])[0])
-        graph, names = cache[self.recipe]
+        if self.graph_key not in cache:
+            cache[self.graph_key] = cloudpickle.loads(graphs.fetch([self.graph_key])[0])
+        graph, names = cache[self.graph_key]
         return self.blocks.read(
-            region, graph, lambda keys: dict(zip(keys, graphs.fetched([names[key] for key in keys]), strict=True))
+            region, graph, lambda keys: dict(zip(keys, graphs.fetch([names[key] for key in keys]), strict=True))
         )
 
 
-def _unmasked(block: Any) -> Array:
-    if np.ma.is_masked(block):
-        raise FormatError(
-            "a Dask array of integers has masked values; convert it to floats, or use dask.array.ma.filled"
-        )
-    return np.asarray(block)
-
-
-def _as_tasks(values: Mapping[Any, Any]) -> dict[Any, GraphNode]:
-    return {key: DataNode(key, value) for key, value in values.items()}
-
-
-def _in_order(keys: Iterable[Any], graph: Graph) -> list[Any]:
+def _topological_keys(keys: Iterable[Any], graph: Graph) -> list[Any]:
     return topological(keys, lambda key: graph[key].dependencies if key in graph else ())
 
 
-def _behind(keys: Iterable[Any], graph: Graph) -> tuple[dict[Any, GraphNode], list[Any]]:
+def _subgraph(keys: Iterable[Any], graph: Graph) -> tuple[dict[Any, GraphNode], list[Any]]:
     """The tasks that `keys` need, and the keys that they need and `graph` lacks."""
-    order = _in_order(keys, graph)
+    order = _topological_keys(keys, graph)
     return {key: graph[key] for key in order if key in graph}, [key for key in order if key not in graph]
 
 
-def _shared(graph: Graph, outputs: Collection[Any]) -> set[Any]:
+def _keys_to_stage(graph: Graph, outputs: Collection[Any]) -> set[Any]:
     """The keys that are better held than made again for each chunk that needs them."""
-    order = [key for key in _in_order(outputs, graph) if key in graph]
+    order = [key for key in _topological_keys(outputs, graph) if key in graph]
     breadth: dict[Any, int] = {}  # how many chunks of one array go into it
     for key in order:
         by_array: Counter[Any] = Counter()
@@ -204,10 +199,11 @@ def _shared(graph: Graph, outputs: Collection[Any]) -> set[Any]:
         task, needing = graph[key], users.pop(key, set())
         if not needing:  # only shared keys need it
             continue
+        is_repeated = len(needing) > 1 and len(needing) * breadth[key] > _MOST_REPEATS
         if isinstance(task, DataNode):
             if isinstance(value := task({}), np.ndarray) and value.nbytes > _LARGEST_LITERAL:
                 shared.add(key)
-        elif (len(needing) > 1 and len(needing) * breadth[key] > _MOST_REPEATS) or graphs.needs_the_scheduler(task):
+        elif is_repeated or graphs.needs_the_scheduler(task):
             shared.add(key)
         else:
             for source in task.dependencies:

@@ -1,4 +1,4 @@
-"""How to make a persisted tensor again, kept if that pins nothing on the workers and little on the client."""
+"""Remembers how to compute a persisted tensor again, if that pins nothing on the workers and little on the client."""
 
 import time
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from locograd._graph import Node, topological
 from locograd._runtime.client.distributed_array import DistributedArray
-from locograd._runtime.client.files import local_paths, unchanged_since
+from locograd._runtime.client.files import local_paths
 
 _MOST_NODES = 1000
 _MOST_CLIENT_BYTES = 64 << 20
@@ -17,13 +17,19 @@ _MOST_CLIENT_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Lineage:
+    """The graph behind a persisted tensor, and the files that it read."""
+
     node: Node
     paths: Sequence[Path]
     first_made: int  # nanoseconds
 
-    def is_faithful(self) -> bool:
+    def is_reproducible(self) -> bool:
         """Whether it would still give the same value."""
-        return all(unchanged_since(path, self.first_made) for path in self.paths)
+        files = (file for path in self.paths for file in (path, *path.rglob("*")))
+        try:
+            return all(file.stat().st_ctime_ns <= self.first_made for file in files)
+        except OSError:
+            return False
 
 
 def lineage_of(node: Node) -> Lineage | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from locograd._base.errors import ClientClosed, LocaleLostError, WorkerLost
 from locograd._graph import Node
@@ -11,36 +11,36 @@ from locograd._runtime.client.distributed_array import ArraysLost, DistributedAr
 from locograd._runtime.client.job import Execution
 from locograd._runtime.client.runners.resident import ResidentExecution
 
-Start: TypeAlias = Callable[..., Execution]
-
 _MOST_WORKERS = 4  # a computation that loses so many is probably what kills them
 _MOST_ATTEMPTS = 16
 
 
 class Attempts:
-    """The tries at one computation. `start` plans it for the workers of the moment, and starts it."""
+    """The attempts at one computation. `start` plans it for the workers of the moment, and starts it."""
 
-    def __init__(self, start: Start, fetch: Sequence[Node], keep: Sequence[Node], **options: Any) -> None:
+    def __init__(
+        self, start: Callable[..., Execution], fetch: Sequence[Node], keep: Sequence[Node], **options: Any
+    ) -> None:
         self._start, self._outputs = start, [*fetch, *keep]
         self._attempt = partial(start, fetch, keep, **options)
         self._count = 0
         self._workers: set[str] = set()
         self._missed: set[DistributedArray] = set()
 
-    def first(self) -> Execution:
+    def start(self) -> Execution:
         while True:
             try:
-                run = self._attempt()
+                execution = self._attempt()
                 break
             except LocaleLostError as error:
                 self._recover_from(error)
-        if isinstance(run, ResidentExecution):  # still under way, so it may yet fail
-            run.again = self._again
-        return run
+        if isinstance(execution, ResidentExecution):  # still under way, so it may yet fail
+            execution.retry = self._retry
+        return execution
 
-    def _again(self, error: LocaleLostError) -> Execution:
+    def _retry(self, error: LocaleLostError) -> Execution:
         self._recover_from(error)
-        return self.first()
+        return self.start()
 
     def _recover_from(self, error: LocaleLostError) -> None:
         """Raises if another attempt would be of no use."""
@@ -58,14 +58,16 @@ class Attempts:
             if isinstance(payload, DistributedArray) and payload.pending and not payload.pending.failure:
                 payload.pending.result()  # the step before this one goes first
         if isinstance(error, ArraysLost):
-            self._replace(error)
+            self._rebuild(error)
 
-    def _replace(self, error: ArraysLost) -> None:
+    def _rebuild(self, error: ArraysLost) -> None:
         """What was only remembered is recomputed by the next plan. Missing it twice means that it is an input."""
         lost = [dist_array for dist_array in error.dist_arrays if not dist_array.is_alive()]
         if again := [dist_array for dist_array in lost if dist_array.can_be_rebuilt()]:
-            run = Attempts(self._start, (), [dist_array.recipe.node for dist_array in again], as_futures=True).first()
-            for dist_array, rebuilt in zip(again, run.kept, strict=True):
+            execution = Attempts(
+                self._start, (), [dist_array.lineage.node for dist_array in again], as_futures=True
+            ).start()
+            for dist_array, rebuilt in zip(again, execution.kept, strict=True):
                 dist_array.become(rebuilt)
         if self._missed.intersection(lost):
             raise error

@@ -1,4 +1,4 @@
-"""Moves a step's parcels between workers: through shared memory on one host, otherwise through Dask's comms."""
+"""Sends a step's transfers, such as gradients, between workers: by shared memory on a host, else by Dask's comms."""
 
 import threading
 from collections import defaultdict
@@ -19,19 +19,21 @@ from locograd._runtime.transport.shared_memory import POLL_SECONDS, Endpoint, Sh
 _LARGEST_OUTBOX = 256 << 20
 
 
-class Disbanded(LocaleLostError):
+class StepAborted(LocaleLostError):
+    """The step's process group was destroyed."""
+
     def __init__(self, message: str = "the step was given up after a failure on another locale") -> None:
         super().__init__(message)
 
 
-class Routes:
-    """Where each piece lies in its sender's outbox. Every worker derives the same from the plan."""
+class OutboxLayout:
+    """The offset of each piece in its sender's shared memory. Every worker derives the same from the plan."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.offsets: dict[int, int] = {}
         self.sizes: dict[int, int] = defaultdict(int)
-        first: dict[tuple[int, str], int] = {}  # a cutting that goes to several locales is written once
+        first: dict[tuple[int, str], int] = {}  # a slice that goes to several locales is written once
         for task in plan.tasks:
             for piece, index, new in task.sends:
                 if (piece, repr(index)) not in first:
@@ -41,13 +43,18 @@ class Routes:
 
 
 class Exchange:
-    def __init__(self, worker: Worker, team: str, addresses: list[str], share_memory: bool) -> None:
+    """One worker's sends and receives within a process group.
+
+    A transfer is a task of the plan that has a destination, and is known by its position among the tasks.
+    """
+
+    def __init__(self, worker: Worker, group: str, addresses: list[str], share_memory: bool) -> None:
         self.rank = addresses.index(worker.address)
         self.stopped = False
-        self._worker, self._team, self._addresses = worker, team, addresses
+        self._worker, self._group, self._addresses = worker, group, addresses
         may_share = share_memory and len(addresses) > 1
         self._shared = where_possible(SharedMemory, self.rank, self.check) if may_share else None
-        self._mail: dict[tuple[int, int], list[Array]] = {}
+        self._inbox: dict[tuple[int, int], list[Array]] = {}
         self._arrived = threading.Condition()
         self._sending: dict[Promise[None], str] = {}
         self._written: set[int] = set()
@@ -55,17 +62,17 @@ class Exchange:
     def endpoint(self) -> Endpoint | None:
         return self._shared.endpoint if self._shared else None
 
-    def meet(self, ends: list[Endpoint | None]) -> set[int]:
-        """The ranks whose memory this worker can reach."""
+    def connect(self, ends: list[Endpoint | None]) -> set[int]:
+        """Maps the shared memory of the workers on this host, and returns their ranks."""
         return self._shared.attach(ends) if self._shared else set()
 
-    def agree(self, reach: list[set[int]]) -> None:
+    def keep_mutual_peers(self, reach: list[set[int]]) -> None:
         if self._shared:
             self._shared.keep_only({peer for peer in reach[self.rank] if self.rank in reach[peer]})
 
     def check(self) -> None:
         if self.stopped:
-            raise Disbanded
+            raise StepAborted
 
     def stop(self) -> None:
         with self._arrived:
@@ -75,10 +82,10 @@ class Exchange:
     def close(self) -> None:
         if self._shared:
             self._shared.close()
-        self._mail.clear()
+        self._inbox.clear()
 
-    def begin(self, step: int, routes: Routes) -> None:
-        self._step, self._routes = step, routes
+    def begin(self, step: int, layout: OutboxLayout) -> None:
+        self._step, self._layout = step, layout
         self._written.clear()
         if self._shared:
             self._shared.begin(step)
@@ -89,53 +96,56 @@ class Exchange:
         while self._sending:  # a send uses its arrays until it is answered
             self.check()
             wait(self._sending, timeout=POLL_SECONDS)
-            self._reap()
+            self._check_sends()
 
-    def send(self, parcel: int, pieces: Mapping[int, Array]) -> None:
-        routes, destination = self._routes, self._routes.plan.tasks[parcel].destination
+    def send(self, transfer: int, pieces: Mapping[int, Array]) -> None:
+        """Starts sending `pieces` to the transfer's destination, without waiting for it."""
+        layout, destination = self._layout, self._layout.plan.tasks[transfer].destination
         assert destination is not None
-        if shared := self._shares(self.rank, destination):
-            outbox = shared.outbox(routes.sizes[self.rank])
+        if shared := self._shared_with(self.rank, destination):
+            outbox = shared.outbox(layout.sizes[self.rank])
             for piece, array in pieces.items():
-                if routes.offsets[piece] not in self._written:
-                    self._written.add(routes.offsets[piece])
-                    self._piece_in(outbox[routes.offsets[piece] :], piece)[...] = array
-            shared.announce(destination, parcel)
+                if layout.offsets[piece] not in self._written:
+                    self._written.add(layout.offsets[piece])
+                    self._view_as_piece(outbox[layout.offsets[piece] :], piece)[...] = array
+            shared.announce(destination, transfer)
             return
         raw = [HOST.contiguous(array).reshape(-1).view(np.uint8) for array in pieces.values()]
         address = self._addresses[destination]
-        call = adapter.deliver(
-            self._worker, address, team=self._team, step=self._step, parcel=parcel, arrays=to_serialize(raw)
+        call = adapter.peer(self._worker, address).locograd_deliver(
+            group=self._group, step=self._step, transfer=transfer, arrays=to_serialize(raw)
         )
         self._sending[adapter.start_on_loop(self._worker, call)] = address
 
-    def receive(self, parcel: int) -> dict[int, Array]:
-        routes, task = self._routes, self._routes.plan.tasks[parcel]
-        if shared := self._shares(task.locale, task.locale):
-            inbox = shared.await_parcel(task.locale, parcel, routes.sizes[task.locale])
-            return {piece: self._piece_in(inbox[routes.offsets[piece] :], piece) for piece in task.gives}
+    def receive(self, transfer: int) -> dict[int, Array]:
+        """Waits for a transfer, and returns its pieces."""
+        layout, task = self._layout, self._layout.plan.tasks[transfer]
+        if shared := self._shared_with(task.locale, task.locale):
+            inbox = shared.await_transfer(task.locale, transfer, layout.sizes[task.locale])
+            return {piece: self._view_as_piece(inbox[layout.offsets[piece] :], piece) for piece in task.gives}
         with self._arrived:
-            while (self._step, parcel) not in self._mail:
+            while (self._step, transfer) not in self._inbox:
                 self.check()
-                self._reap()
+                self._check_sends()
                 self._arrived.wait(POLL_SECONDS)
-            raw = self._mail.pop((self._step, parcel))
-        return {piece: self._piece_in(data, piece) for piece, data in zip(task.gives, raw, strict=True)}
+            raw = self._inbox.pop((self._step, transfer))
+        return {piece: self._view_as_piece(data, piece) for piece, data in zip(task.gives, raw, strict=True)}
 
-    def deliver(self, step: int, parcel: int, arrays: list[Array]) -> None:
+    def deliver(self, step: int, transfer: int, arrays: list[Array]) -> None:
+        """Called on the event loop, when a transfer arrives by Dask's comms."""
         with self._arrived:
-            self._mail[step, parcel] = arrays
+            self._inbox[step, transfer] = arrays
             self._arrived.notify()
 
-    def _shares(self, sender: int, peer: int) -> SharedMemory | None:
-        usable = self._shared and peer in self._shared.peers and self._routes.sizes[sender] <= _LARGEST_OUTBOX
+    def _shared_with(self, sender: int, peer: int) -> SharedMemory | None:
+        usable = self._shared and peer in self._shared.peers and self._layout.sizes[sender] <= _LARGEST_OUTBOX
         return self._shared if usable else None
 
-    def _piece_in(self, raw: Array, piece: int) -> Array:
-        _, shape, dtype, nbytes = self._routes.plan.pieces[piece]
+    def _view_as_piece(self, raw: Array, piece: int) -> Array:
+        _, shape, dtype, nbytes = self._layout.plan.pieces[piece]
         return raw[:nbytes].view(dtype).reshape(shape)
 
-    def _reap(self) -> None:
+    def _check_sends(self) -> None:
         for promise in [promise for promise in self._sending if promise.done()]:
             address = self._sending.pop(promise)
             if error := promise.exception():

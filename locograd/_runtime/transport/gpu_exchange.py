@@ -1,14 +1,13 @@
-"""A GPU locale's parcels: by NCCL if the team has joined it, otherwise through the host.
+"""A GPU locale's transfers: by NCCL if the process group has joined it, otherwise through the host.
 
-A broadcast, a reduce-scatter or an all-gather is in the plan as parcels between pairs of locales, whose sums are formed
-in the plan's order. So NCCL only sends and receives. Each of those blocks its stream until the other side has come, and
-they cannot wait for each other in a circle because every locale queues its own in the order of the plan.
+Collectives are in the plan as transfers between pairs of locales, whose sums are formed in the plan's order. So NCCL
+only sends and receives. Each of those blocks its stream until the other side has come, and they cannot deadlock because
+every locale queues its own in the order of the plan.
 """
 
 import threading
-import warnings
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distributed import Worker
@@ -16,39 +15,24 @@ from distributed import Worker
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
 from locograd._base.errors import LocaleLostError
-from locograd._base.settings import setting
-from locograd._runtime.common.locales import Locale
-from locograd._runtime.transport.exchange import Exchange, Routes
+from locograd._runtime.transport.exchange import Exchange, OutboxLayout
 
 
-def join_nccl_if_asked(locales: Sequence[Locale], call: Callable[..., list[Any]]) -> None:
-    """On the client. `call` sends a verb to every worker of a team, and gives their answers."""
-    if not setting("nccl") or len(locales) < 2:
-        return
-    gpus = {(locale.host, locale._gpu) for locale in locales if locale._gpu}
-    if len(gpus) < len(locales):
-        reason = "NCCL needs a GPU of its own for every locale"
-    elif None in (tickets := call("offer_nccl")):
-        reason = "a worker cannot load NCCL, which comes with the extras cuda12 and cuda13"
-    else:
-        call("join_nccl", tickets[0])
-        return
-    warnings.warn(f"locograd.nccl is set, but {reason}; parcels go through the host instead", stacklevel=2)
+class GpuExchange(Exchange):
+    """An `Exchange` of arrays that are on a GPU."""
 
-
-class DeviceExchange(Exchange):
-    def __init__(self, xp: CupyNamespace, worker: Worker, team: str, addresses: list[str], share_memory: bool) -> None:
-        super().__init__(worker, team, addresses, share_memory)
+    def __init__(self, xp: CupyNamespace, worker: Worker, group: str, addresses: list[str], share_memory: bool) -> None:
+        super().__init__(worker, group, addresses, share_memory)
         self._xp = xp
-        self.ticket: bytes | None = None  # names the team to NCCL
+        self.nccl_id: bytes | None = None  # None unless the group uses NCCL
         self._nccl: Any = None
         self._communicator: Any = None
         self._aborting = threading.Lock()
         self._expected: deque[int] = deque()
         self._received: dict[int, dict[int, Array]] = {}
 
-    def offer(self) -> bytes | None:
-        """None without NCCL. The first locale's offer is the team's ticket."""
+    def load_nccl(self) -> bytes | None:
+        """Loads NCCL, and returns None if it cannot. Rank 0 returns the group's NCCL id."""
         self._xp.activate()
         self._nccl = self._xp.nccl()
         if self._nccl is None:
@@ -57,7 +41,7 @@ class DeviceExchange(Exchange):
 
     def stop(self) -> None:
         super().stop()
-        if self.ticket is not None:  # aborting waits for the device, and this may be the worker's event loop
+        if self.nccl_id is not None:  # aborting waits for the device, and this may be the worker's event loop
             threading.Thread(target=self._abort, name="locograd-abort", daemon=True).start()
 
     def close(self) -> None:
@@ -65,40 +49,40 @@ class DeviceExchange(Exchange):
         self._received.clear()
         super().close()
 
-    def begin(self, step: int, routes: Routes) -> None:
-        super().begin(step, routes)
-        if self.ticket is None:
+    def begin(self, step: int, layout: OutboxLayout) -> None:
+        super().begin(step, layout)
+        if self.nccl_id is None:
             return
         if self._communicator is None:  # here, because joining waits for all the others
             self.check()
-            self._communicator = self._nccl.NcclCommunicator(len(self._addresses), self.ticket, self.rank)
-        self._expected = deque(number for number, task in enumerate(routes.plan.tasks) if task.destination == self.rank)
+            self._communicator = self._nccl.NcclCommunicator(len(self._addresses), self.nccl_id, self.rank)
+        self._expected = deque(number for number, task in enumerate(layout.plan.tasks) if task.destination == self.rank)
 
     def end(self) -> None:
-        self._receive_up_to(len(self._routes.plan.tasks))
+        self._receive_up_to(len(self._layout.plan.tasks))
         self._received.clear()
         super().end()
 
-    def send(self, parcel: int, pieces: Mapping[int, Array]) -> None:
-        if self.ticket is None:
-            return super().send(parcel, self._xp.fetch(pieces))
-        self._receive_up_to(parcel)
-        task = self._routes.plan.tasks[parcel]
+    def send(self, transfer: int, pieces: Mapping[int, Array]) -> None:
+        if self.nccl_id is None:
+            return super().send(transfer, self._xp.fetch(pieces))
+        self._receive_up_to(transfer)
+        task = self._layout.plan.tasks[transfer]
         self._queue("send", [self._xp.contiguous(pieces[piece]) for piece in task.gives], task.destination)
 
-    def receive(self, parcel: int) -> dict[int, Array]:
-        if self.ticket is None:
-            return {piece: self._xp.asarray(array) for piece, array in super().receive(parcel).items()}
-        self._receive_up_to(parcel)
-        return self._received.pop(parcel)
+    def receive(self, transfer: int) -> dict[int, Array]:
+        if self.nccl_id is None:
+            return {piece: self._xp.asarray(array) for piece, array in super().receive(transfer).items()}
+        self._receive_up_to(transfer)
+        return self._received.pop(transfer)
 
     def _receive_up_to(self, last: int) -> None:
-        plan = self._routes.plan
+        plan = self._layout.plan
         while self._expected and self._expected[0] <= last:
-            task = plan.tasks[parcel := self._expected.popleft()]
-            room = {piece: self._xp.empty(plan.pieces[piece].shape, plan.pieces[piece].dtype) for piece in task.gives}
-            self._queue("recv", list(room.values()), task.locale)
-            self._received[parcel] = room
+            task = plan.tasks[transfer := self._expected.popleft()]
+            arrays = {piece: self._xp.empty(plan.pieces[piece].shape, plan.pieces[piece].dtype) for piece in task.gives}
+            self._queue("recv", list(arrays.values()), task.locale)
+            self._received[transfer] = arrays
 
     def _queue(self, verb: str, arrays: Sequence[Array], peer: int | None) -> None:
         """On the stream that computes, so an array may be dropped at once: its memory is reused in that order."""

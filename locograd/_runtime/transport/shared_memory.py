@@ -1,8 +1,8 @@
 """Shared memory between the workers of one Linux host.
 
-Each worker writes to two outboxes of its own, in turn, and has a pipe as its doorbell. All are
-anonymous and reached through ``/proc``, so nothing has a name that a killed worker could leave behind,
-and a small ``/dev/shm`` does not matter. The pipes' system calls also order the memory accesses.
+Each worker writes to two outboxes of its own, in alternate steps, and is notified through a pipe, its doorbell. All are
+anonymous and reached through ``/proc``, so nothing has a name that a killed worker could leave behind, and a small
+``/dev/shm`` does not matter. The pipes' system calls also order the memory accesses.
 """
 
 import contextlib
@@ -21,16 +21,16 @@ import numpy as np
 from locograd._backends.namespace import Array
 
 POLL_SECONDS = 0.05  # how soon a wait notices that its step was given up
-_SECONDS_AWAKE = 0.01  # before a wait sleeps: a virtual machine may be slow to get back a core that it let go idle
-_RING = struct.Struct("qqq")  # sender, step, parcel
-_FINISHED = -1  # in place of a parcel: the sender has finished the step, and reads none of its parcels again
+_SPIN_SECONDS = 0.01  # before a wait sleeps: a virtual machine may be slow to get back a core that it let go idle
+_NOTICE = struct.Struct("qqq")  # sender, step, transfer
+_FINISHED = -1  # in place of a transfer: the sender has finished the step, and reads none of its transfers again
 _CLOSE_ON_EXEC = 1
 
 _Made = TypeVar("_Made")
 
 
 class Endpoint(NamedTuple):
-    """Some of a process's open files: their paths, and what those must link to."""
+    """How another process opens some of this one's files: their paths in ``/proc``, and what those must link to."""
 
     paths: tuple[str, ...]
     targets: tuple[str, ...]
@@ -49,10 +49,16 @@ class Endpoint(NamedTuple):
 
 
 def where_possible(make: Callable[..., _Made], *arguments: Any) -> _Made | None:
+    """``make(*arguments)``, or None on a system that lacks what that needs."""
     try:
         return make(*arguments)
     except (AttributeError, ImportError, OSError, TypeError):  # not Linux, or no /proc
         return None
+
+
+def close_all(descriptors: Iterable[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def anonymous_file() -> int:
@@ -64,12 +70,14 @@ def anonymous_file() -> int:
     return descriptor
 
 
-class _Box:
+class _Segment:
+    """An anonymous file, view into memory and grown on demand."""
+
     def __init__(self, descriptor: int, access: int) -> None:
         self.descriptor, self._access = descriptor, access
         self._bytes: Array = np.empty(0, np.uint8)
 
-    def mapped(self, size: int) -> Array:
+    def view(self, size: int) -> Array:
         if len(self._bytes) < size:
             if self._access == mmap.ACCESS_WRITE:
                 os.posix_fallocate(self.descriptor, 0, size)  # lack of memory is an error here, not a SIGBUS later
@@ -78,12 +86,14 @@ class _Box:
 
 
 class SharedMemory:
+    """One worker's outboxes and doorbell, and those of its peers. `check` raises if the step is aborted."""
+
     def __init__(self, rank: int, check: Callable[[], None]) -> None:
         self._rank, self._check = rank, check
-        self._outboxes = [_Box(anonymous_file(), mmap.ACCESS_WRITE) for _ in range(2)]
-        self._doorbell, self._own_button = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.endpoint = Endpoint.of((self._own_button, *(box.descriptor for box in self._outboxes)))
-        self.peers: dict[int, tuple[int, list[_Box]]] = {}  # by rank: its doorbell and its outboxes
+        self._outboxes = [_Segment(anonymous_file(), mmap.ACCESS_WRITE) for _ in range(2)]
+        self._doorbell, self._doorbell_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.endpoint = Endpoint.of((self._doorbell_writer, *(segment.descriptor for segment in self._outboxes)))
+        self.peers: dict[int, tuple[int, list[_Segment]]] = {}  # by rank: its doorbell and its outboxes
         self._poll = select.poll()
         self._poll.register(self._doorbell, select.POLLIN)
         self._announced: set[tuple[int, int]] = set()
@@ -94,22 +104,20 @@ class SharedMemory:
         for rank, end in enumerate(ends):
             with contextlib.suppress(OSError):
                 if end and rank != self._rank and end.is_here():
-                    button = os.open(end.paths[0], os.O_WRONLY | os.O_NONBLOCK)
-                    boxes = [_Box(os.open(path, os.O_RDONLY), mmap.ACCESS_READ) for path in end.paths[1:]]
-                    self.peers[rank] = (button, boxes)
+                    doorbell = os.open(end.paths[0], os.O_WRONLY | os.O_NONBLOCK)
+                    segments = [_Segment(os.open(path, os.O_RDONLY), mmap.ACCESS_READ) for path in end.paths[1:]]
+                    self.peers[rank] = (doorbell, segments)
         return set(self.peers)
 
     def keep_only(self, ranks: set[int]) -> None:
         for rank in set(self.peers) - ranks:
-            button, boxes = self.peers.pop(rank)
-            for descriptor in (button, *(box.descriptor for box in boxes)):
-                os.close(descriptor)
+            doorbell, segments = self.peers.pop(rank)
+            close_all([doorbell, *(segment.descriptor for segment in segments)])
 
     def close(self) -> None:
         self.keep_only(set())
         if self._outboxes:
-            for descriptor in (self._doorbell, self._own_button, *(box.descriptor for box in self._outboxes)):
-                os.close(descriptor)
+            close_all([self._doorbell, self._doorbell_writer, *(segment.descriptor for segment in self._outboxes)])
         self._outboxes = []
 
     def begin(self, step: int) -> None:
@@ -122,37 +130,37 @@ class SharedMemory:
             self.announce(peer, _FINISHED)
 
     def outbox(self, size: int) -> Array:
-        return self._outboxes[self._step % 2].mapped(size)
+        return self._outboxes[self._step % 2].view(size)
 
-    def announce(self, peer: int, parcel: int) -> None:
+    def announce(self, peer: int, transfer: int) -> None:
         while True:
             try:
-                os.write(self.peers[peer][0], _RING.pack(self._rank, self._step, parcel))
+                os.write(self.peers[peer][0], _NOTICE.pack(self._rank, self._step, transfer))
                 return
             except BlockingIOError:
                 self._listen(POLL_SECONDS)  # the peer may itself be stuck on our doorbell
             except BrokenPipeError:
                 return  # it has died or failed, which the client hears of at first hand
 
-    def await_parcel(self, sender: int, parcel: int, size: int) -> Array:
-        """The sender's outbox, read-only, once `parcel` is in it."""
-        self._listen_until(lambda: (self._step, parcel) in self._announced)
-        self._announced.remove((self._step, parcel))
-        return self.peers[sender][1][self._step % 2].mapped(size)
+    def await_transfer(self, sender: int, transfer: int, size: int) -> Array:
+        """The sender's outbox, read-only, once `transfer` is in it."""
+        self._listen_until(lambda: (self._step, transfer) in self._announced)
+        self._announced.remove((self._step, transfer))
+        return self.peers[sender][1][self._step % 2].view(size)
 
     def _listen_until(self, has_happened: Callable[[], bool]) -> None:
-        bedtime = time.perf_counter() + _SECONDS_AWAKE
+        spin_until = time.perf_counter() + _SPIN_SECONDS
         while not has_happened():
-            if not self._listen(POLL_SECONDS if time.perf_counter() > bedtime else 0):
+            if not self._listen(POLL_SECONDS if time.perf_counter() > spin_until else 0):
                 os.sched_yield()
 
     def _listen(self, seconds: float) -> bool:
         self._check()
         if not self._poll.poll(seconds * 1000):
             return False
-        for sender, step, parcel in _RING.iter_unpack(os.read(self._doorbell, _RING.size * 1024)):
-            if parcel == _FINISHED:
+        for sender, step, transfer in _NOTICE.iter_unpack(os.read(self._doorbell, _NOTICE.size * 1024)):
+            if transfer == _FINISHED:
                 self._finished[sender] = step
             else:
-                self._announced.add((step, parcel))
+                self._announced.add((step, transfer))
         return True

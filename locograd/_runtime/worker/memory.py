@@ -1,11 +1,11 @@
-"""How much freed memory a worker keeps for reuse, which Dask counts against its limit, and how it makes room."""
+"""Tunes how much freed memory a worker keeps for reuse, and releases it when Dask's memory limit is near."""
 
 import ctypes
 import platform
+import threading
 
 import psutil
 from distributed import get_worker
-from distributed.system import MEMORY_LIMIT
 
 from locograd._backends.namespace import HOST
 from locograd._runtime.dask import adapter
@@ -18,25 +18,25 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 def keep_freed_memory(budget: int) -> None:
     HOST.pool.limit = min(budget // 6, 1 << 30)
-    if _GLIBC:
+    if _GLIBC and threading.current_thread() is threading.main_thread():  # else it is a guest in the user's process
         # Dask has malloc return memory at once, so that every temporary array is paged in afresh.
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, min(budget // 16, 1 << 30))
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, min(budget // 32, 32 << 20))
 
 
-def give_back_if_short(memory_limit: int, wanted: int = 0) -> None:
+def release_if_short(memory_limit: int, wanted: int = 0) -> None:
     if psutil.Process().memory_info().rss + wanted > _SHORT * memory_limit:
         HOST.pool.clear()
         if _GLIBC:
             _GLIBC.malloc_trim(0)
 
 
-def make_room(taken: int, wanted: int) -> None:
-    """Before a task that was given `taken` bytes allocates `wanted`. Dask would spill only once they are in use."""
+def spill_before_task(taken: int, wanted: int) -> None:
+    """Spills before a task that was given `taken` bytes allocates `wanted`. Dask would spill only afterwards."""
     worker = get_worker()
-    limit = adapter.memory_limit_of(worker) or MEMORY_LIMIT
+    limit = adapter.memory_limit_of(worker)
     while True:
-        give_back_if_short(limit, wanted)
+        release_if_short(limit, wanted)
         excess = psutil.Process().memory_info().rss + wanted - int(_FULL * limit)
         if excess <= 0 or not adapter.start_on_loop(worker, adapter.spill(worker, excess, taken)).result():
             return

@@ -1,4 +1,4 @@
-"""Moves resident arrays from worker to worker outside a step: spare copies, and the state of a worker that leaves."""
+"""Copies resident arrays between workers outside a step: replicas, and the state of a worker that is draining."""
 
 import asyncio
 import contextlib
@@ -13,70 +13,70 @@ from distributed.protocol.serialize import to_serialize
 from locograd._backends.cuda import to_host
 from locograd._backends.namespace import Array
 from locograd._base.version import __version__
-from locograd._runtime.client.distributed_array import ResidentId
+from locograd._runtime.common.messages import ResidentId
 from locograd._runtime.dask import adapter
-from locograd._runtime.worker.installer import installer
+from locograd._runtime.worker.installer import make_installer
 
 _BATCH_BYTES = 32 << 20
-_MOST_PARKED = 256 << 20
+_MOST_UNPLACED = 256 << 20
 
 
 @dataclass
-class Crate:
-    """Dask pickles this whole, and sends the arrays' memory without a copy."""
+class ArrayBatch:
+    """The arrays of one message. Dask pickles this whole, and sends the arrays' memory without a copy."""
 
     arrays: dict[ResidentId, Array]
 
-    async def unpacked(self) -> dict[ResidentId, Array]:
-        """Arrays of their own: those received may be misaligned, and each pins the whole message."""
+    async def unpack(self) -> dict[ResidentId, Array]:
+        """Copies the arrays: those received may be misaligned, and each pins the whole message."""
         return await asyncio.to_thread(lambda: {name: np.array(array) for name, array in self.arrays.items()})
 
 
-def crates(arrays: Mapping[ResidentId, Array]) -> Iterator[Crate]:
-    """Of bounded size, unless a single array is larger."""
-    crate, nbytes = Crate({}), 0
+def batches(arrays: Mapping[ResidentId, Array]) -> Iterator[ArrayBatch]:
+    """Groups `arrays` into messages of bounded size, unless a single array is larger."""
+    batch, nbytes = ArrayBatch({}), 0
     for name, array in arrays.items():
-        if crate.arrays and nbytes + array.nbytes > _BATCH_BYTES:
-            yield crate
-            crate, nbytes = Crate({}), 0
-        crate.arrays[name], nbytes = to_host(array), nbytes + array.nbytes
-    if crate.arrays:
-        yield crate
+        if batch.arrays and nbytes + array.nbytes > _BATCH_BYTES:
+            yield batch
+            batch, nbytes = ArrayBatch({}), 0
+        batch.arrays[name], nbytes = to_host(array), nbytes + array.nbytes
+    if batch.arrays:
+        yield batch
 
 
 async def pull(worker: Worker, source: str, client: str, names: Sequence[ResidentId]) -> dict[ResidentId, Array]:
     """The arrays of these names on `source`. Raises OSError if it cannot give them all."""
     arrays: dict[ResidentId, Array] = {}
     while wanted := [name for name in names if name not in arrays]:
-        crate = await adapter.peer(worker, source).locograd_give(client=client, names=wanted)
-        if crate is None:
+        batch = await adapter.peer(worker, source).locograd_give(client=client, names=wanted)
+        if batch is None:
             raise OSError("it no longer has them")
-        arrays |= await crate.unpacked()
+        arrays |= await batch.unpack()
     return arrays
 
 
-async def bequeath(
-    worker: Worker, estates: Mapping[str, Mapping[ResidentId, Array]], heirs: Sequence[str]
+async def drain(
+    worker: Worker, by_client: Mapping[str, Mapping[ResidentId, Array]], recipients: Sequence[str]
 ) -> dict[str, str | bytes]:
-    """For each client, the worker that took its arrays; or, if none would and they are few, the arrays."""
+    """Returns, for each client, the worker that took its arrays; or, if none would and they are small, the arrays."""
     outcome: dict[str, str | bytes] = {}
-    for client, arrays in estates.items():
-        for heir in heirs:
+    for client, arrays in by_client.items():
+        for recipient in recipients:
             with contextlib.suppress(OSError):
-                if await _leave_to(worker, heir, client, arrays):
-                    outcome[client] = heir
+                if await _drain_to(worker, recipient, client, arrays):
+                    outcome[client] = recipient
                     break
         else:
-            if sum(array.nbytes for array in arrays.values()) <= _MOST_PARKED:
+            if sum(array.nbytes for array in arrays.values()) <= _MOST_UNPLACED:
                 outcome[client] = pickle.dumps({name: to_host(array) for name, array in arrays.items()})
     return outcome
 
 
-async def _leave_to(worker: Worker, heir: str, client: str, arrays: Mapping[ResidentId, Array]) -> bool:
-    async with adapter.brief_line(worker, heir) as line:
-        if await adapter.run_on(line, installer(), __version__, client):  # it may have only just joined
+async def _drain_to(worker: Worker, recipient: str, client: str, arrays: Mapping[ResidentId, Array]) -> bool:
+    async with adapter.connect_briefly(worker, recipient) as connection:
+        if await adapter.run_on(connection, make_installer(), __version__, client):  # it may have only just joined
             return False
-        for crate in crates(arrays):
-            if not await line.locograd_inherit(client=client, crate=to_serialize(crate)):
+        for batch in batches(arrays):
+            if not await connection.locograd_inherit(client=client, batch=to_serialize(batch)):
                 return False
     return True

@@ -1,4 +1,4 @@
-"""What locograd runs on a worker's event loop: it holds each client's resident values and takes its calls."""
+"""Runs on a worker's event loop: holds each client's resident arrays, and answers its calls."""
 
 import contextlib
 import inspect
@@ -11,35 +11,31 @@ from typing import Any, cast
 import cloudpickle
 from distributed import Worker
 from distributed.protocol.serialize import to_serialize
-from distributed.system import MEMORY_LIMIT
 
 from locograd._backends.namespace import HOST, Array
 from locograd._base.errors import LocaleLostError
-from locograd._runtime.client.distributed_array import ResidentId
 from locograd._runtime.common import scratch
-from locograd._runtime.common.locales import Locale
+from locograd._runtime.common.locales import GpuReport, budget_for
+from locograd._runtime.common.messages import ResidentId, StepRequest
 from locograd._runtime.common.progress_counter import counter_for
 from locograd._runtime.dask import adapter
-from locograd._runtime.transport.exchange import Disbanded
-from locograd._runtime.transport.gpu_exchange import DeviceExchange
+from locograd._runtime.transport.exchange import StepAborted
+from locograd._runtime.transport.gpu_exchange import GpuExchange
 from locograd._runtime.transport.shared_memory import Endpoint
-from locograd._runtime.worker import migration
-from locograd._runtime.worker.devices import Report, release_idle_memory, report
-from locograd._runtime.worker.memory import give_back_if_short, keep_freed_memory
-from locograd._runtime.worker.step_executor import Step, StepExecutor
+from locograd._runtime.worker.devices import release_idle_memory, report_gpu
+from locograd._runtime.worker.memory import keep_freed_memory, release_if_short
+from locograd._runtime.worker.migration import ArrayBatch, batches, drain, pull
+from locograd._runtime.worker.step_executor import StepExecutor
 
 
-def start_service(worker: Worker) -> "Service":
-    adapter.check_names(worker)
-    keep_freed_memory(Locale("", "", "", _memory=adapter.memory_limit_of(worker) or MEMORY_LIMIT)._budget)
-    adapter.install(worker, Service, give_back_if_short)
-    service: Service = adapter.service_of(worker)
-    return service
+def start_service(worker: Worker, client: str) -> None:
+    adapter.install(worker, Service, release_if_short)
+    adapter.service_of(worker).context(client)
 
 
 @dataclass
 class ClientContext:
-    """One client's part of a worker. Its methods are the verbs that the client may send."""
+    """What a worker holds for one client. Its methods are the verbs of `Session.call`."""
 
     service: "Service"
     client: str
@@ -49,12 +45,12 @@ class ClientContext:
     executors: dict[str, StepExecutor] = field(default_factory=dict)
     process: str = ""
 
-    def tally(self, run: Hashable, cancel: bool = False) -> int:
-        counter_for(run).is_cancelled |= cancel
-        return counter_for(run).chunks
+    def progress(self, key: Hashable, cancel: bool = False) -> int:
+        counter_for(key).is_cancelled |= cancel
+        return counter_for(key).chunks
 
-    def report_device(self) -> Report | None:
-        return report(self.service.worker)
+    def report_device(self) -> GpuReport | None:
+        return report_gpu(self.service.worker)
 
     def can_spill(self) -> bool:
         return adapter.can_spill(self.service.worker)
@@ -67,16 +63,16 @@ class ClientContext:
         self.incoming.update(*sources.values())
         for source, names in sources.items():
             try:
-                arrays = await migration.pull(self.service.worker, source, self.client, list(names.values()))
+                arrays = await pull(self.service.worker, source, self.client, list(names.values()))
             except OSError as error:
                 raise LocaleLostError(f"worker {source} did not give a copy of what it holds: {error}") from None
             self.held.update({new: arrays[old] for new, old in names.items() if new in self.incoming})
             self.incoming.difference_update(names)
 
-    def claim(self, names: list[ResidentId], parked: list[bytes]) -> set[ResidentId]:
-        """Those of `names` that are here. Whatever else was inherited is no longer wanted."""
+    def claim(self, names: list[ResidentId], unplaced: list[bytes]) -> set[ResidentId]:
+        """Returns those of `names` that are here. Whatever else was drained to this worker is dropped."""
         inherited, self.inherited = self.inherited, {}
-        for blob in parked:
+        for blob in unplaced:
             inherited |= pickle.loads(blob)
         self.held.update({name: inherited[name] for name in names if name in inherited})
         return {name for name in names if name in self.held}
@@ -88,44 +84,44 @@ class ClientContext:
         for lease in leases:
             scratch.drop(lease)
 
-    def form_team(self, team: str, addresses: list[str], share_memory: bool, process: str) -> list[Endpoint | None]:
-        """How the other workers of its host reach this one, and how a client there does."""
+    def create_group(self, group: str, addresses: list[str], share_memory: bool, process: str) -> list[Endpoint | None]:
+        """Returns the endpoints by which the other workers of this host, and a client on it, reach this worker."""
         self.process = process
-        executor = StepExecutor(self.service.worker, team, addresses, self.held, self.release, share_memory)
-        self.executors[team] = self.service.executors[team] = executor
-        return [executor.exchange.endpoint(), executor.line.endpoint if executor.line else None]
+        executor = StepExecutor(self.service.worker, group, addresses, self.held, self.release, share_memory)
+        self.executors[group] = self.service.executors[group] = executor
+        return [executor.exchange.endpoint(), executor.pipe.endpoint if executor.pipe else None]
 
-    def meet_team(self, team: str, ends: list[Endpoint | None]) -> set[int]:
-        return self.executors[team].exchange.meet(ends)
+    def connect_group(self, group: str, ends: list[Endpoint | None]) -> set[int]:
+        return self.executors[group].exchange.connect(ends)
 
-    def offer_nccl(self, team: str) -> bytes | None:
-        return cast(DeviceExchange, self.executors[team].exchange).offer()
+    def load_nccl(self, group: str) -> bytes | None:
+        return cast(GpuExchange, self.executors[group].exchange).load_nccl()
 
-    def join_nccl(self, team: str, ticket: bytes) -> None:
-        cast(DeviceExchange, self.executors[team].exchange).ticket = ticket
+    def join_nccl(self, group: str, nccl_id: bytes) -> None:
+        cast(GpuExchange, self.executors[group].exchange).nccl_id = nccl_id
 
-    def start_team(self, team: str, reach: list[set[int]]) -> None:
-        self.executors[team].start(reach)
+    def start_group(self, group: str, reach: list[set[int]]) -> None:
+        self.executors[group].start(reach)
 
-    def disband_team(self, team: str) -> None:
-        if executor := self.executors.pop(team, None):
-            del self.service.executors[team]
+    def destroy_group(self, group: str) -> None:
+        if executor := self.executors.pop(group, None):
+            del self.service.executors[group]
             executor.stop()
 
-    async def step(self, team: str, step: Step, released: list[ResidentId]) -> dict[int, Array]:
+    async def step(self, group: str, step: StepRequest, released: list[ResidentId]) -> dict[int, Array]:
         self.release(released)
-        if team in self.executors:
-            self.executors[team].submit(step)
-        return await self.outcome(team, step.number)
+        if group in self.executors:
+            self.executors[group].submit(step)
+        return await self.outcome(group, step.number)
 
-    async def outcome(self, team: str, number: int) -> dict[int, Array]:
-        if team not in self.executors:
-            raise Disbanded
-        return await self.executors[team].outcome(number)
+    async def outcome(self, group: str, number: int) -> dict[int, Array]:
+        if group not in self.executors:
+            raise StepAborted
+        return await self.executors[group].outcome(number)
 
     def stop(self) -> None:
-        for team in list(self.executors):
-            self.disband_team(team)
+        for group in list(self.executors):
+            self.destroy_group(group)
 
     def leave(self) -> None:
         self.stop()
@@ -138,11 +134,14 @@ class ClientContext:
 
 
 class Service:
+    """locograd's extension of a Dask worker. `handle` takes clients' calls; other workers and Dask make the rest."""
+
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.contexts: dict[str, ClientContext] = {}
         self.executors: dict[str, StepExecutor] = {}
         self._is_leaving = False
+        keep_freed_memory(budget_for(adapter.memory_limit_of(worker)))
         scratch.worker_folder = os.path.dirname(worker.local_directory)  # it outlasts a worker in the client's process
 
     def context(self, client: str) -> ClientContext:
@@ -159,32 +158,33 @@ class Service:
             value = getattr(context, verb)(*(pickle.loads(body) if body else ()))
             reply = {"value": pickle.dumps(await value if inspect.isawaitable(value) else value)}
         except Exception as error:
-            reply = {"failure": _pickled(error)}
+            reply = {"failure": _pickle_error(error)}
         return None if self._is_leaving else reply
 
-    def deliver(self, team: str, step: int, parcel: int, arrays: list[Array]) -> None:
-        if executor := self.executors.get(team):
-            executor.exchange.deliver(step, parcel, arrays)
+    def deliver(self, group: str, step: int, transfer: int, arrays: list[Array]) -> None:
+        if executor := self.executors.get(group):
+            executor.exchange.deliver(step, transfer, arrays)
 
     def give(self, client: str, names: list[ResidentId]) -> Any:
-        """A crate with the first of `names`, as many as fit; None if one is missing."""
+        """Returns a batch with the first of `names`, as many as fit; None if one is missing."""
         held = self.contexts[client].held if client in self.contexts else {}
         if not all(tuple(name) in held for name in names):
             return None
-        return to_serialize(next(migration.crates({(serial, piece): held[serial, piece] for serial, piece in names})))
+        return to_serialize(next(batches({(serial, piece): held[serial, piece] for serial, piece in names})))
 
-    async def bequeath(self, heirs: list[str]) -> dict[str, str | bytes]:
+    async def drain(self, recipients: list[str]) -> dict[str, str | bytes]:
+        """Moves all resident arrays to other workers, before this one leaves."""
         self._is_leaving = True
         adapter.stop_heartbeat(self.worker)
-        estates = {}
+        by_client = {}
         for client, context in self.contexts.items():
             context.stop()  # from here on, no step adds to what it holds
             if arrays := context.inherited | context.held:
-                estates[client] = arrays
-        return await migration.bequeath(self.worker, estates, heirs)
+                by_client[client] = arrays
+        return await drain(self.worker, by_client, recipients)
 
-    async def inherit(self, client: str, crate: migration.Crate) -> bool:
-        arrays = await crate.unpacked()
+    async def inherit(self, client: str, batch: ArrayBatch) -> bool:
+        arrays = await batch.unpack()
         if not self._is_leaving:
             self.context(client).inherited.update(arrays)
         return not self._is_leaving
@@ -200,7 +200,7 @@ class Service:
         await adapter.finish_heartbeat(self.worker)
 
 
-def _pickled(error: Exception) -> bytes:
+def _pickle_error(error: Exception) -> bytes:
     try:
         blob: bytes = cloudpickle.dumps(error)
         pickle.loads(blob)

@@ -1,4 +1,4 @@
-"""One worker's part in a team: a thread that runs its tasks of each step, in order."""
+"""Runs one worker's tasks for each resident step, in order, on a dedicated thread."""
 
 import asyncio
 import pickle
@@ -9,44 +9,28 @@ from collections.abc import Callable
 from concurrent.futures import Future as Promise
 from functools import partial
 from itertools import count
-from typing import NamedTuple
 
 from distributed import Worker
 
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
 from locograd._plan.data import Plan
-from locograd._runtime.client.distributed_array import ResidentId
-from locograd._runtime.client.job import unpacked_arguments
-from locograd._runtime.client.runners.in_process import with_blas_threads
-from locograd._runtime.common.execute import run_task
+from locograd._runtime.common.execute import run_task, with_blas_threads
+from locograd._runtime.common.messages import SECONDS, ResidentId, StepRequest, unpack_arguments
 from locograd._runtime.common.progress_counter import call_with_counter, counter_for
 from locograd._runtime.dask import adapter
-from locograd._runtime.transport.control_pipe import WorkerEnd
-from locograd._runtime.transport.exchange import Disbanded, Exchange, Routes
-from locograd._runtime.transport.gpu_exchange import DeviceExchange
+from locograd._runtime.transport.control_pipe import WorkerPipes
+from locograd._runtime.transport.exchange import Exchange, OutboxLayout, StepAborted
+from locograd._runtime.transport.gpu_exchange import GpuExchange
 from locograd._runtime.transport.shared_memory import where_possible
 from locograd._runtime.worker.devices import namespace_of
 
-SECONDS = -1  # in a reply, beside the pieces: how long the step took here
 
-
-class Step(NamedTuple):
-    number: int  # messages may overtake each other
-    plan: int
-    new_plan: bytes | None
-    stale_plan: int | None
-    serial: int  # names what it keeps
-    fetched: int
-    arguments: bytes
-    given: dict[int, ResidentId]
-
-
-class _Part:
-    """What this worker does of a plan."""
+class _LocalPlan:
+    """One worker's share of a plan: its tasks, the transfers that bring it pieces, and its pieces of each result."""
 
     def __init__(self, plan: Plan, rank: int) -> None:
-        self.plan, self.routes = plan, Routes(plan)
+        self.plan, self.layout = plan, OutboxLayout(plan)
         self.tasks = [(number, task) for number, task in enumerate(plan.tasks) if task.locale == rank]
         self.arrivals = {
             piece: number for number, task in enumerate(plan.tasks) if task.destination == rank for piece in task.gives
@@ -57,43 +41,45 @@ class _Part:
 
 
 class StepExecutor:
+    """One worker's member of a process group. It caches plans, and stops for good at the first failure."""
+
     def __init__(
         self,
         worker: Worker,
-        team: str,
+        group: str,
         addresses: list[str],
         held: dict[ResidentId, Array],
         release: Callable[[list[ResidentId]], None],
         share_memory: bool,
     ) -> None:
         self._xp = xp = namespace_of(worker)
-        kind = partial(DeviceExchange, xp) if isinstance(xp, CupyNamespace) else Exchange
-        self.exchange: Exchange = kind(worker, team, addresses, share_memory)
+        kind = partial(GpuExchange, xp) if isinstance(xp, CupyNamespace) else Exchange
+        self.exchange: Exchange = kind(worker, group, addresses, share_memory)
         self._held, self._threads = held, adapter.threads_of(worker)
-        self._team, self._release = team, release
-        self._parts: dict[int, _Part] = {}
-        self._waiting: dict[int, tuple[Step, Promise[dict[int, Array]], bool]] = {}
+        self._group, self._release = group, release
+        self._plans: dict[int, _LocalPlan] = {}
+        self._waiting: dict[int, tuple[StepRequest, Promise[dict[int, Array]], bool]] = {}
         self._outcomes: dict[int, Promise[dict[int, Array]]] = {}  # until the client has them
         self._started = 0
-        self.line = where_possible(WorkerEnd, self._take_order) if share_memory else None
+        self.pipe = where_possible(WorkerPipes, self._take_request) if share_memory else None
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._serve, name="locograd-steps", daemon=True)
 
     def start(self, reach: list[set[int]]) -> None:
-        self.exchange.agree(reach)
+        self.exchange.keep_mutual_peers(reach)
         self._thread.start()
 
-    def submit(self, step: Step, by_line: bool = False) -> None:
+    def submit(self, step: StepRequest, by_pipe: bool = False) -> None:
         with self._changed:
             if not self.exchange.stopped:
-                self._waiting[step.number] = (step, self._outcomes.setdefault(step.number, Promise()), by_line)
+                self._waiting[step.number] = (step, self._outcomes.setdefault(step.number, Promise()), by_pipe)
                 self._changed.notify()
 
     async def outcome(self, number: int) -> dict[int, Array]:
-        """Of a step, which may not have come yet."""
+        """Waits for the fetched pieces of a step, whose request may not have arrived yet."""
         with self._changed:
             if number not in self._outcomes and (self.exchange.stopped or number < self._started):
-                raise Disbanded
+                raise StepAborted
             promise = self._outcomes.setdefault(number, Promise())
         try:
             return await asyncio.wrap_future(promise)
@@ -105,23 +91,23 @@ class StepExecutor:
             self.exchange.stop()
             for promise in list(self._outcomes.values()):
                 if not promise.done() and not promise.running():
-                    promise.set_exception(Disbanded())
+                    promise.set_exception(StepAborted())
             self._waiting.clear()
             self._changed.notify()
         if self._thread.ident is None:
             self._close()
 
-    def _take_order(self, answered: list[int], step: Step, released: list[ResidentId]) -> None:
+    def _take_request(self, answered: list[int], step: StepRequest, released: list[ResidentId]) -> None:
         for number in answered:
             self._outcomes.pop(number, None)
         self._release(released)
-        self.submit(step, by_line=True)
+        self.submit(step, by_pipe=True)
 
     def _close(self) -> None:
         self.exchange.close()
-        line, self.line = self.line, None
-        if line:
-            line.close()
+        pipe, self.pipe = self.pipe, None
+        if pipe:
+            pipe.close()
 
     def _serve(self) -> None:
         for number in count():
@@ -130,40 +116,38 @@ class StepExecutor:
                     self._changed.wait()
                 if self.exchange.stopped:
                     return self._close()
-                step, promise, by_line = self._waiting.pop(number)
+                step, promise, by_pipe = self._waiting.pop(number)
                 promise.set_running_or_notify_cancel()
                 self._started += 1
+            run = partial(call_with_counter, counter_for((self._group, number)), self._run, step)
             try:
-                promise.set_result(call_with_counter(counter_for((self._team, number)), self._run_on_threads, step))
+                promise.set_result(with_blas_threads(self._threads, run) if self._threads > 1 else run())
             except Exception as error:
                 _drop_locals(error)
                 promise.set_exception(error)
                 self.stop()
             else:
-                if by_line and self.line:
-                    self.line.reply(number, promise.result())
+                if by_pipe and self.pipe:
+                    self.pipe.reply(number, promise.result())
 
-    def _run_on_threads(self, step: Step) -> dict[int, Array]:
-        return with_blas_threads(self._threads, partial(self._run, step)) if self._threads > 1 else self._run(step)
-
-    def _run(self, step: Step) -> dict[int, Array]:
+    def _run(self, step: StepRequest) -> dict[int, Array]:
         exchange, xp, seconds = self.exchange, self._xp, self._xp.stopwatch()
         if step.new_plan is not None:
-            self._parts[step.plan] = _Part(pickle.loads(step.new_plan), exchange.rank)
+            self._plans[step.plan] = _LocalPlan(pickle.loads(step.new_plan), exchange.rank)
         if step.stale_plan is not None:
-            del self._parts[step.stale_plan]
-        part, arguments = self._parts[step.plan], unpacked_arguments(step.arguments)
+            del self._plans[step.stale_plan]
+        local, arguments = self._plans[step.plan], unpack_arguments(step.arguments)
         if xp.on_device:  # what came from the host goes up once
             self._held.update({name: xp.asarray(self._held[name]) for name in step.given.values()})
         pieces = {piece: self._held[name] for piece, name in step.given.items()}
-        readers = Counter(part.plan.readers)
+        readers = Counter(local.plan.readers)
 
-        exchange.begin(step.number, part.routes)
-        for number, task in part.tasks:
+        exchange.begin(step.number, local.layout)
+        for number, task in local.tasks:
             for piece in task.takes:
                 if piece not in pieces:
-                    pieces.update(exchange.receive(part.arrivals[piece]))
-            given = run_task(task, part.plan.programs, pieces, arguments, xp)
+                    pieces.update(exchange.receive(local.arrivals[piece]))
+            given = run_task(task, local.plan.programs, pieces, arguments, xp)
             if task.destination is None:
                 pieces.update(given)
             else:
@@ -174,13 +158,13 @@ class StepExecutor:
                     del pieces[piece]
             exchange.check()
         exchange.end()
-        fetched = xp.fetch({piece: pieces[piece] for result in part.results[: step.fetched] for piece in result})
+        fetched = xp.fetch({piece: pieces[piece] for result in local.results[: step.fetched] for piece in result})
         fetched[SECONDS] = seconds()  # a GPU has now finished too
 
         # The old state is untouched, so a step that fails anywhere has changed nothing.
         with self._changed:
             exchange.check()
-            for result in part.results[step.fetched :]:
+            for result in local.results[step.fetched :]:
                 self._held.update({(step.serial, piece): pieces[piece] for piece in result})
         return fetched
 

@@ -15,6 +15,7 @@ from locograd._runtime.client.session import session_of
 from tests.support import assert_same, plain_step, values_of
 
 
+@pytest.mark.large
 def test_a_large_model_and_a_profile_outlive_their_cluster():
     with lg.profile() as profile, lg.local_cluster(2):
         weight = nn.Parameter(lg.broadcast_to(lg.arange(1024.0), (100 << 10, 1024)), chunks={0: 10 << 10})
@@ -53,7 +54,7 @@ def test_closing_while_a_heartbeat_is_under_way_prints_nothing(capfd):
 
 @pytest.fixture
 def homecoming(monkeypatch):
-    """As if the client had room for little, and could fetch little at a time."""
+    """As if the client had little memory, and could fetch little at a time."""
     module = importlib.import_module("locograd._tensor.fetch_state")
     monkeypatch.setattr(module, "_free_bytes", lambda: 5000)
     monkeypatch.setattr(module, "_LARGEST_FETCH", 6000)
@@ -67,7 +68,7 @@ def trained(data):
     return model, optimizer
 
 
-def test_state_that_does_not_fit_in_memory_comes_home_to_a_file(shared_cluster, homecoming):
+def test_state_that_does_not_fit_in_memory_is_fetched_to_a_file(shared_cluster, homecoming):
     data = np.random.default_rng(0).random((8, 50), "float32")
     with Client(shared_cluster) as client:
         model, optimizer = trained(data)

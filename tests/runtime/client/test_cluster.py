@@ -4,6 +4,7 @@ import gc
 import os
 import socket
 import sys
+from unittest.mock import Mock
 
 import dask
 import numpy as np
@@ -16,6 +17,7 @@ import locograd as lg
 from locograd import nn, optim
 from locograd._runtime.client import session
 from locograd._runtime.transport import control_pipe
+from locograd._runtime.worker import memory
 from tests.support import (
     assert_same,
     eventually,
@@ -39,7 +41,7 @@ def test_without_a_client_there_is_one_locale():
     assert [(locale.name, locale.device) for locale in lg.locales()] == [("local", "cpu")]
 
 
-def test_chunks_are_dealt_over_the_locales_or_pinned(client):
+def test_chunks_are_spread_over_the_locales_or_pinned(client):
     first, second = lg.locales()
     assert [first.name, second.name, first.host] == ["0", "1", "127.0.0.1"]
     x = lg.ones(1000, chunks=250)
@@ -74,7 +76,7 @@ def test_chunks_are_freed_with_the_last_reference(client, new_tasks):
     eventually(lambda: not any(held for held, _, _ in client.run(leftovers).values()))
 
 
-def test_the_scheduler_forgets_a_long_line_of_persisted_tensors(client, new_tasks):
+def test_the_scheduler_forgets_a_long_series_of_persisted_tensors(client, new_tasks):
     x = lg.zeros(100, chunks=50)
     for _ in range(30):
         x = (x + 1).persist()
@@ -88,7 +90,7 @@ def test_no_batch_gradient_or_weight_passes_through_the_client(shared_memory, cl
     model = small_cnn()
     trainer = lg.Trainer(model, optim.AdamW(model.parameters()), nn.functional.cross_entropy, progress=False)
     loader, sizes = image_loader(tmp_path, batch_size=600, shuffle=True), []
-    decode, framed, unframed = tcp.from_frames, control_pipe._framed, control_pipe._unframed
+    decode, encode, split = tcp.from_frames, control_pipe._encode, control_pipe._decode
 
     async def received(frames, *arguments, **options):
         sizes.append(sum(memoryview(frame).nbytes for frame in frames))
@@ -102,8 +104,8 @@ def test_no_batch_gradient_or_weight_passes_through_the_client(shared_memory, cl
         trainer.fit(loader, epochs=1)  # the plans travel once
         # The scheduler runs in this process, so this sees what the client sends and all that either receives.
         monkeypatch.setattr(tcp, "from_frames", received)
-        monkeypatch.setattr(control_pipe, "_framed", lambda order: noted(framed(order)))
-        monkeypatch.setattr(control_pipe, "_unframed", lambda replies: unframed(noted(replies)))
+        monkeypatch.setattr(control_pipe, "_encode", lambda request: noted(encode(request)))
+        monkeypatch.setattr(control_pipe, "_decode", lambda replies: split(noted(replies)))
         trainer.fit(loader, epochs=2)
         for batch in loader:
             plain_step(model, trainer.optimizer, *batch)
@@ -136,9 +138,9 @@ def test_a_closed_client_leaves_nothing_on_the_workers(shared_cluster):
             model.weight.compute()
 
 
-def test_a_model_outlives_its_local_cluster_but_two_clusters_do_not_mix(client):
+def test_a_model_and_a_profile_outlive_their_local_cluster_but_two_clusters_do_not_mix(client):
     outer = lg.ones(1000, chunks=500).persist()
-    with lg.local_cluster(1) as inner:
+    with lg.profile() as profile, lg.local_cluster(1) as inner:
         model, data = nn.Linear(100, 100), lg.ones((8, 100), chunks={0: 4}).persist()
         optimizer = optim.Adam(model.parameters())
         plain_step(model, optimizer, data, np.zeros(8, int))
@@ -149,6 +151,7 @@ def test_a_model_outlives_its_local_cluster_but_two_clusters_do_not_mix(client):
         with pytest.raises(lg.LocogradError, match="different clusters"):
             (outer.sum() + data.sum()).item()
     assert not psutil.pid_exists(pid)
+    assert "0" in {row.locale for row in profile.rows}
     assert_same(model.weight, trained["weight"], 0)
     assert_same(by_hand, np.full(100, 8.0))
     plain_step(model, optimizer, np.ones((8, 100)), np.zeros(8, int))
@@ -157,21 +160,27 @@ def test_a_model_outlives_its_local_cluster_but_two_clusters_do_not_mix(client):
         data.compute()
 
 
-def test_workers_that_restart_or_are_added_keep_a_local_clusters_settings():
+def test_a_local_clusters_settings_reach_workers_that_restart_or_are_added_but_not_this_process(monkeypatch):
+    for name in ("OMP_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_", "PYTHONHASHSEED"):
+        monkeypatch.delenv(name, raising=False)
+
     def settings():
         return [dask.config.get(name, None) for name in ("distributed.worker.memory.target", "locograd.device")]
 
-    before = settings()
+    before, environment = settings(), dict(os.environ)
     with lg.local_cluster(1, memory_limit="600MB") as own:
         [first] = own.run(settings).values()
         assert first[0] < 0.4 and first[1] == "cpu" and settings() == before
+        assert os.environ == environment and "device" not in dask.config.get("locograd", {})
+        assert set(own.run(os.getenv, "OMP_NUM_THREADS").values()) == {"1"}
         own.cluster.scale(2)
         own.restart_workers(list(own.nthreads())[:1])
         own.wait_for_workers(2)
         assert list(own.run(settings).values()) == [first, first]
 
 
-def test_workers_may_be_threads_of_this_process_and_may_come_late(capsys):
+def test_workers_may_be_threads_of_this_process_and_may_come_late(capsys, monkeypatch):
+    monkeypatch.setattr(memory, "_GLIBC", malloc := Mock())
     options = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=0, **options) as cluster, Client(cluster):
         with dask.config.set({"locograd.worker-wait": "0.2s"}), pytest.raises(lg.LocogradError, match="no worker"):
@@ -183,6 +192,7 @@ def test_workers_may_be_threads_of_this_process_and_may_come_late(capsys):
         (lg.ones((4, 2), chunks={0: 2}) @ w).sum().backward()
         optim.SGD([w], lr=1).step()
         assert_same(w, np.full((2, 20_000), -4.0))
+    malloc.mallopt.assert_not_called()
 
 
 def test_a_worker_with_another_version_is_named(client, monkeypatch):
@@ -204,12 +214,13 @@ def test_a_scheduler_that_served_another_version_is_refused_until_it_forgets_it(
 
 def test_a_worker_that_lacks_the_package_is_named(client):
     lacking = next(iter(client.scheduler_info()["workers"]))
-    client.run(lambda: sys.modules.update({"locograd._base.version": None}), workers=[lacking])
+    client.run(exec, "import locograd", {})
+    client.run(lambda: sys.modules.update(hidden=sys.modules["locograd"], locograd=None), workers=[lacking])
     try:
         with pytest.raises(lg.LocogradError, match=rf"installed, but worker {lacking} cannot import it (?!.*worker)"):
             lg.ones(10, chunks=5).sum().item()
     finally:
-        client.run(lambda: sys.modules.pop("locograd._base.version"), workers=[lacking])
+        client.run(lambda: sys.modules.update(locograd=sys.modules.pop("hidden")), workers=[lacking])
     assert lg.ones(10, chunks=5).sum().item() == 10
 
 

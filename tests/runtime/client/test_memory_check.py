@@ -27,7 +27,7 @@ def by_columns(x):
 
 
 def refusal(x):
-    with pytest.raises(lg.MemoryBudgetError, match=r"recorded at .*test_memory_limits.py:\d+") as caught:
+    with pytest.raises(lg.MemoryBudgetError, match=r"recorded at .*test_memory_check.py:\d+") as caught:
         by_columns(x)
     return str(caught.value)
 

@@ -26,7 +26,7 @@ def new_run(folder, **options):
     return lg.Trainer(model, optim.Adam(model.parameters()), nn.functional.mse_loss, progress=False, **options), loader
 
 
-class Meter(lg.callbacks.Callback):
+class ByteCounter(lg.callbacks.Callback):
     """Counts the bytes that leave each worker's interface, with all headers, once a number of hosts has settled."""
 
     def __init__(self, client):
@@ -47,8 +47,8 @@ def shared_peers(dask_worker):
 
 
 def training(client, folder):
-    meter = Meter(client)
-    trainer, loader = new_run(folder, callbacks=[meter], checkpoint=folder / "run.zarr")
+    counter = ByteCounter(client)
+    trainer, loader = new_run(folder, callbacks=[counter], checkpoint=folder / "run.zarr")
     trainer.fit(loader, steps=STEPS)
     sharing = sum(client.run(shared_peers).values())
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -67,7 +67,7 @@ def training(client, folder):
     return {
         "losses": trainer.history.losses,
         "gradient bytes": sum(parameter.nbytes for parameter in trainer.model.parameters()),
-        "sent": meter.sent,
+        "sent": counter.sent,
         "sharing": sharing,
         "replays": [str(warning.message) for warning in caught if "worker was lost" in str(warning.message)],
     }

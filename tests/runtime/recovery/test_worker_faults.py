@@ -75,7 +75,7 @@ def test_a_task_graph_goes_on_without_a_worker_that_dies_or_stops(number, three)
     assert victim.address not in [locale.address for locale in lg.locales()]
 
 
-def test_workers_that_retire_or_are_scaled_away_hand_over_all_they_hold(three, undisturbed):
+def test_workers_that_retire_or_are_scaled_away_are_drained(three, undisturbed):
     first, second, last = lg.locales()
     model, optimizer = network()
     derived = (lg.arange(600.0, chunks=100).persist() + 1).persist()
@@ -105,7 +105,9 @@ def end_of_lifetime(dask_worker):
         await close(**options)
 
     dask_worker.close = beat_and_close
-    dask_worker.loop.add_callback(dask_worker.close_gracefully, restart=True)
+    # As if it had been started with a lifetime that ends in a second.
+    dask_worker.lifetime, dask_worker.lifetime_restart = time.time() - psutil.Process().create_time() + 1, True
+    dask_worker.loop.call_later(1, dask_worker.close_gracefully)
 
 
 def test_state_outlasts_all_workers_reaching_their_lifetime_at_once(three, undisturbed):

@@ -30,7 +30,7 @@ def verbs(monkeypatch):
     return sent
 
 
-def descended(steps=12, size=3):
+def descend(steps=12, size=3):
     """Each step halves the weights."""
     weights = lg.ones(size, requires_grad=True)
     optimizer = optim.SGD([weights], lr=0.25)
@@ -47,39 +47,39 @@ def outcomes_kept(dask_worker):
 
 
 def test_only_the_first_step_passes_the_scheduler(client, verbs):
-    descended()
+    descend()
     assert verbs.count("step") == 1
     assert max(client.run(outcomes_kept).values()) <= 1
 
 
 def test_every_step_passes_the_scheduler_without_shared_memory(client, verbs):
     with dask.config.set({"locograd.shared-memory": False}):
-        descended()
+        descend()
     assert verbs.count("step") == 12
 
 
 def test_every_step_passes_a_scheduler_in_another_process(shared_cluster, verbs):
     with Client(shared_cluster.scheduler_address):
-        descended()
+        descend()
     assert verbs.count("step") == 12
 
 
 def test_a_late_reply_is_asked_for(client, verbs, monkeypatch):
-    monkeypatch.setattr(control_pipe, "_SECONDS_TO_ASK", 0)
-    descended(steps=30)
+    monkeypatch.setattr(control_pipe, "_REPLY_TIMEOUT", 0)
+    descend(steps=30)
     assert "outcome" in verbs
     assert max(client.run(outcomes_kept).values()) <= 1
 
 
 def test_a_large_reply_is_asked_for(client, verbs):
-    weights = descended(size=5000)
+    weights = descend(size=5000)
     verbs.clear()
     assert_same(weights, np.full(5000, 0.5**12))
     assert "outcome" in verbs and "step" not in verbs
 
 
-def test_an_order_larger_than_a_pipe_passes_the_scheduler(client, verbs):
-    weights = descended()
+def test_a_request_larger_than_a_pipe_passes_the_scheduler(client, verbs):
+    weights = descend()
     verbs.clear()
     terms = [lg.tensor(np.full((10, 3), float(i))) for i in range(400)]
     assert_same((weights * lg.stack(terms)).sum(), np.float64(30 * sum(range(400)) * 0.5**12))
@@ -107,10 +107,10 @@ def test_a_step_that_fails_names_its_cause_and_leaves_no_pipe(client):
 
 @pytest.mark.parametrize("size", [3, 5000])
 def test_several_threads_may_wait_for_one_step(size, client, verbs):
-    weights = descended(size=size)
+    weights = descend(size=size)
     with ThreadPoolExecutor(3) as threads:
         for _ in range(10):
             run = dispatch.start([(weights * 2)._node])
             for waiting in [threads.submit(run.result) for _ in range(3)]:
                 assert_same(waiting.result()[0], np.full(size, 0.5**11))
-    assert verbs.count("form_team") == 1
+    assert verbs.count("create_group") == 1

@@ -12,8 +12,7 @@ from distributed import Client
 import locograd as lg
 from locograd import optim
 from locograd._runtime.dask import adapter
-from locograd._runtime.recovery import replicas
-from locograd._runtime.worker import migration
+from locograd._runtime.worker import service, tasks
 from tests.runtime.faults import network, retire, table
 from tests.support import eventually, is_clean, leftovers, plain_step
 
@@ -32,7 +31,7 @@ def contexts(dask_worker):
     return set(adapter.service_of(dask_worker).contexts)
 
 
-def test_a_step_that_is_cut_short_leaves_no_shared_memory_to_the_collector(client, shared_cluster):
+def test_a_step_that_fails_leaves_no_shared_memory_to_the_collector(client, shared_cluster):
     class Failing(lg.Op):
         signature = "i->i"
 
@@ -53,44 +52,44 @@ def test_a_step_that_is_cut_short_leaves_no_shared_memory_to_the_collector(clien
         client.run(gc.enable)
 
 
-@pytest.mark.parametrize("verb", ["hold", "form_team"])
+@pytest.mark.parametrize("verb", ["hold", "create_group"])
 def test_a_message_that_arrives_after_its_client_has_left_is_dropped(verb, client, gone):
     addresses = list(client.nthreads())
-    message = {"hold": ({(1, 0): np.ones(3)},), "form_team": ("late", addresses, True, "")}[verb]
+    message = {"hold": ({(1, 0): np.ones(3)},), "create_group": ("late", addresses, True, "")}[verb]
     messages = dict.fromkeys(addresses, pickle.dumps(message))
-    client.sync(client.scheduler.locograd_relay, client=gone, verb=verb, messages=messages, patience=1)
+    client.sync(client.scheduler.locograd_forward, client=gone, verb=verb, messages=messages, timeout=1)
     eventually(lambda: is_clean(client))
 
 
 def test_a_task_that_outlasts_its_client_makes_nothing_resident(client, gone):
-    client.submit(replicas._adopt, gone, [((2, 0), {0: np.ones(3)}, 0)]).result()
+    client.submit(tasks.make_resident, gone, [((2, 0), {0: np.ones(3)}, 0)]).result()
     assert is_clean(client)
 
 
-def hold_up_handover(note):
-    """On a worker: it writes `note` when it begins to hand over, and goes on when that is deleted."""
-    bequeath = migration.bequeath
+def delay_drain(note):
+    """On a worker: it writes `note` when it begins to drain, and goes on when that is deleted."""
+    drain = service.drain
 
     async def held_up(*arguments):
         note.touch()
         while note.exists():
             await asyncio.sleep(0.01)
-        return await bequeath(*arguments)
+        return await drain(*arguments)
 
-    migration.bequeath = held_up
+    service.drain = held_up
 
 
-def test_state_that_is_handed_over_after_its_client_has_left_is_dropped(three, mortal_cluster, tmp_path):
-    leaver, *heirs = lg.locales()
-    note = tmp_path / "handing over"
-    three.run(hold_up_handover, note, workers=[leaver.address])
+def test_state_that_is_drained_after_its_client_has_left_is_dropped(three, mortal_cluster, tmp_path):
+    leaver, *others = lg.locales()
+    note = tmp_path / "draining"
+    three.run(delay_drain, note, workers=[leaver.address])
     leaving = threading.Thread(target=retire, args=(three, leaver))
     with Client(mortal_cluster):
         model, optimizer = network()
         plain_step(model, optimizer, *table())
         leaving.start()
         eventually(note.exists)
-    eventually(lambda: set(three.run(leftovers, workers=[heir.address for heir in heirs]).values()) == {(0, 0, 0)})
+    eventually(lambda: set(three.run(leftovers, workers=[other.address for other in others]).values()) == {(0, 0, 0)})
     note.unlink()
     leaving.join()
     eventually(lambda: is_clean(three))

@@ -1,0 +1,1 @@
+"""The three ways to run a `Job`: `in_process`, as a Dask `task_graph`, or `resident` on the workers."""

@@ -1,47 +1,23 @@
-"""Runs a plan in this process, on threads."""
+"""The runner for when there is no cluster: runs a plan in this process, on threads."""
 
 from collections import Counter, deque
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
-from typing import TypeVar
-
-from threadpoolctl import ThreadpoolController
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import chunk_indices
-from locograd._base.modes import call_then_undo
 from locograd._kernels.cuda import namespace_for
 from locograd._plan.data import Task
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._runtime.client.job import Execution, Job
-from locograd._runtime.client.progress import LocalMeter
-from locograd._runtime.common.execute import OpFailure, run_task
+from locograd._runtime.client.progress import LocalProgress
+from locograd._runtime.common.execute import OpFailure, run_task, with_blas_threads
 from locograd._runtime.common.progress_counter import ProgressCounter, call_with_counter
-
-_Result = TypeVar("_Result")
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-def with_blas_threads(count: int, function: Callable[[], _Result]) -> _Result:
-    pools = _thread_pools().select(user_api="blas")
-    before = pools.limit()  # only notes the numbers
-
-    def limited() -> _Result:
-        pools.limit(limits=count)
-        return function()
-
-    return call_then_undo(before.restore_original_limits, limited)
 
 
 def run_in_process(job: Job, threads: int, device: str) -> Execution:
     xp = namespace_for(device)
-    plan, arguments = job.plan, job.arguments()
-    pieces = {piece: job.payloads[slot].arrays[cell] for piece, (slot, cell) in plan.given.items()}
+    plan, arguments = job.plan, {slot: job.payloads[slot] for slot in job.plan.argument_slots}
+    pieces = {piece: job.payloads[slot].arrays[index] for piece, (slot, index) in plan.given.items()}
     readers = Counter(plan.readers)
 
     def finish(task: Task, given: dict[int, Array]) -> None:
@@ -52,7 +28,7 @@ def run_in_process(job: Job, threads: int, device: str) -> Execution:
                 del pieces[piece]
 
     def run(task: Task) -> dict[int, Array]:
-        return call_with_counter(tally, run_task, task, plan.programs, pieces, arguments, xp)
+        return call_with_counter(counter, run_task, task, plan.programs, pieces, arguments, xp)
 
     def run_on_threads() -> None:
         with ThreadPoolExecutor(threads, "locograd") as pool:
@@ -65,11 +41,11 @@ def run_in_process(job: Job, threads: int, device: str) -> Execution:
                 while running:
                     finish(running[0][0], running.popleft()[1].result())
             finally:
-                tally.is_cancelled = True  # or Ctrl-C would wait for whole tasks
+                counter.is_cancelled = True  # or Ctrl-C would wait for whole tasks
 
-    tally = ProgressCounter()
+    counter = ProgressCounter()
     try:
-        with LocalMeter(plan, tally):
+        with LocalProgress(plan, counter):
             if not plan.is_threaded or xp.on_device:
                 for task in plan.tasks:
                     finish(task, run(task))
@@ -83,6 +59,6 @@ def run_in_process(job: Job, threads: int, device: str) -> Execution:
     for spec, result in zip(job.specs[job.fetched :], plan.results[job.fetched :], strict=True):
         kept.append(DistributedArray(spec, result.edges))
         kept[-1].arrays = {
-            cell: pieces[piece] for cell, piece in zip(chunk_indices(result.edges), result.pieces, strict=True)
+            index: pieces[piece] for index, piece in zip(chunk_indices(result.edges), result.pieces, strict=True)
         }
     return Execution(kept, job.values(pieces))

@@ -1,12 +1,13 @@
-"""The client's side of the resident runner: plans and state stay on the workers, steps are short messages."""
+"""The runner for training steps: plans and state stay on the workers, and each step is one short message."""
 
 import threading
 import uuid
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future as Promise
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 
@@ -17,41 +18,32 @@ from locograd._base.settings import setting
 from locograd._graph.node import next_serial
 from locograd._plan.data import Plan
 from locograd._plan.key import Arrangement
-from locograd._runtime.client.distributed_array import DistributedArray, ResidentId
+from locograd._runtime.client.chunk_copy import ChunkCopy
+from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._runtime.client.job import Execution, Job
-from locograd._runtime.client.progress import ClusterMeter
+from locograd._runtime.client.progress import ClusterProgress
 from locograd._runtime.client.session import Session
 from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import Locale
+from locograd._runtime.common.messages import SECONDS, ResidentId, StepRequest, pack_arguments
 from locograd._runtime.dask import adapter
-from locograd._runtime.recovery.replicas import ChunkCopy
-from locograd._runtime.transport.control_pipe import Line
-from locograd._runtime.transport.gpu_exchange import join_nccl_if_asked
-from locograd._runtime.worker.step_executor import SECONDS, Step
+from locograd._runtime.transport.control_pipe import ClientPipes
 
 _PLANS_ON_WORKERS = 32
 
 
-class _Output(NamedTuple):
-    """Where a plan makes one of its results."""
-
-    arrangement: Arrangement
-    addresses: dict[ChunkIndex, str]
-    pieces: list[tuple[tuple[ChunkIndex, str], int]]
-
-
-class _Script:
-    """What is the same in every step that a team takes of one plan."""
+class _PlacedPlan:
+    """A plan's inputs and results, with their workers' addresses: what is the same in every step of it."""
 
     def __init__(self, plan: Plan, locales: list[Locale]) -> None:
         self.number, self.is_sent = next_serial(), False
         homes = [locales[piece.locale] for piece in plan.pieces]
-        self.inputs = [(piece, slot, (cell, homes[piece].address)) for piece, (slot, cell) in plan.given.items()]
+        self.inputs = [(piece, slot, (index, homes[piece].address)) for piece, (slot, index) in plan.given.items()]
         self.outputs = []
         for edges, pieces in plan.results:
-            addresses = {cell: homes[piece].address for cell, piece in zip(chunk_indices(edges), pieces, strict=True)}
+            addresses = {index: homes[piece].address for index, piece in zip(chunk_indices(edges), pieces, strict=True)}
             arrangement = Arrangement(edges, tuple(homes[piece].name for piece in pieces))
-            self.outputs.append(_Output(arrangement, addresses, list(zip(addresses.items(), pieces, strict=True))))
+            self.outputs.append((arrangement, addresses, list(zip(addresses.items(), pieces, strict=True))))
 
 
 class _Replies:
@@ -67,69 +59,82 @@ class _Replies:
 
 
 class ProcessGroup:
-    """Workers that run one client's steps in order. Any failure disbands it, and the next step forms another."""
+    """Workers that run one client's steps in order. Any failure destroys it, and the next step creates another."""
 
     def __init__(self, session: Session, locales: list[Locale]) -> None:
         self.session, self.name = session, uuid.uuid4().hex
         self.locales, self.addresses = locales, [locale.address for locale in locales]
         self.is_active = True
         self.steps = 0
-        self._scripts: dict[Plan, _Script] = {}
+        self._placed: dict[Plan, _PlacedPlan] = {}
         try:
-            ends = self._call("form_team", self.addresses, bool(setting("shared-memory")), scratch.THIS_CLIENT)
-            reach = self._call("meet_team", [for_workers for for_workers, _ in ends])
-            lines = {address: end for address, (_, end) in zip(self.addresses, ends, strict=True)}
-            self._line = Line.to(lines) if adapter.own_scheduler(session.client) else None
-            join_nccl_if_asked(locales, self._call)
-            self._call("start_team", reach)
+            ends = self._call("create_group", self.addresses, bool(setting("shared-memory")), scratch.THIS_CLIENT)
+            reach = self._call("connect_group", [for_workers for for_workers, _ in ends])
+            pipe_ends = {address: end for address, (_, end) in zip(self.addresses, ends, strict=True)}
+            self._pipes = ClientPipes.connect(pipe_ends) if adapter.in_process_scheduler(session.client) else None
+            if setting("nccl") and len(locales) > 1:
+                self._join_nccl()
+            self._call("start_group", reach)
         except BaseException:
-            self.disband()
+            self.destroy()
             raise
 
     def _call(self, verb: str, *arguments: Any) -> list[Any]:
         replies = self.session.call(verb, dict.fromkeys(self.addresses, (self.name, *arguments)))
         return [replies[address] for address in self.addresses]
 
-    def disband(self) -> None:
+    def _join_nccl(self) -> None:
+        if len({(locale.host, locale._gpu) for locale in self.locales if locale._gpu}) < len(self.locales):
+            reason = "NCCL needs a GPU of its own for every locale"
+        elif None in (ids := self._call("load_nccl")):
+            reason = "a worker cannot load NCCL, which comes with the extras cuda12 and cuda13"
+        else:
+            self._call("join_nccl", ids[0])
+            return
+        warnings.warn(f"locograd.nccl is set, but {reason}; transfers go through the host instead", stacklevel=2)
+
+    def destroy(self) -> None:
         if self.is_active and self.session.is_open:
             for address in self.addresses:  # one by one, so that a dead worker holds up nobody
-                self.session.send("disband_team", {address: (self.name,)})
+                self.session.send("destroy_group", {address: (self.name,)})
         self.is_active = False
         self.session.invalidate_locales()
 
-    def send(self, messages: dict[str, tuple[Step, list[ResidentId]]]) -> _Replies:
+    def send(self, messages: dict[str, tuple[StepRequest, list[ResidentId]]]) -> _Replies:
         """Start the next step."""
-        session, line, number = self.session, self._line, self.steps
+        session, pipes, number = self.session, self._pipes, self.steps
         self.steps += 1
         # From the first step, the scheduler learns which workers are training.
-        if line and number and line.send(number, messages):
+        if pipes and number and pipes.send(number, messages):
             adapter.mark_busy(session.client)
             ask = partial(session.send, "outcome", dict.fromkeys(self.addresses, (self.name, number)))
-            return _Replies(session, lambda: line.receive(number) or ask())
+            return _Replies(session, lambda: pipes.receive(number) or ask())
         promise = session.send("step", {address: (self.name, *sent) for address, sent in messages.items()})
         return _Replies(session, lambda: promise)
 
-    def script(self, plan: Plan) -> _Script:
-        known = self._scripts.pop(plan, None)  # so that they stay in order of last use
-        self._scripts[plan] = known or _Script(plan, self.locales)
-        return self._scripts[plan]
+    def place(self, plan: Plan) -> _PlacedPlan:
+        known = self._placed.pop(plan, None)  # so that they stay in order of last use
+        self._placed[plan] = known or _PlacedPlan(plan, self.locales)
+        return self._placed[plan]
 
     def plan_message(self, plan: Plan) -> tuple[int, bytes | None, int | None]:
         """The plan's number, the plan itself unless the workers have it, and one for them to forget."""
-        script = self.script(plan)
-        blob = None if script.is_sent else cloudpickle.dumps(plan)
-        script.is_sent = True
-        stale = self._scripts.pop(next(iter(self._scripts))) if len(self._scripts) > _PLANS_ON_WORKERS else None
-        return script.number, blob, stale.number if stale and stale.is_sent else None
+        placed = self.place(plan)
+        blob = None if placed.is_sent else cloudpickle.dumps(plan)
+        placed.is_sent = True
+        stale = self._placed.pop(next(iter(self._placed))) if len(self._placed) > _PLANS_ON_WORKERS else None
+        return placed.number, blob, stale.number if stale and stale.is_sent else None
 
 
 class ResidentExecution(Execution):
-    again: Callable[[LocaleLostError], Execution] | None = None  # starts it afresh after a worker is lost
+    """A step that may still be running. If a worker is lost, it is run again on the others."""
 
-    def __init__(self, job: Job, team: ProcessGroup, replies: _Replies, kept: list[DistributedArray]) -> None:
+    retry: Callable[[LocaleLostError], Execution] | None = None  # starts it afresh after a worker is lost
+
+    def __init__(self, job: Job, group: ProcessGroup, replies: _Replies, kept: list[DistributedArray]) -> None:
         super().__init__(kept, [])
         self._job: Job | None = job  # its inputs must not be freed while it runs
-        self._team, self._replies, self._number = team, replies, team.steps - 1
+        self._group, self._replies, self._number = group, replies, group.steps - 1
         self.failure: Exception | None = None
         self._seconds = 0.0
         for dist_array in kept:
@@ -145,17 +150,19 @@ class ResidentExecution(Execution):
                 self.failure = error
                 self.abandon()
                 raise
-            self._settle()
+            self._job = self.retry = None
+            for dist_array in self.kept:
+                dist_array.pending = None
         return self._values
 
     def _outcome(self, job: Job) -> list[Array]:
-        session = self._team.session
+        session = self._group.session
         try:
-            with ClusterMeter(job.plan, session, self._team.addresses, (self._team.name, self._number)):
+            with ClusterProgress(job.plan, session, self._group.addresses, (self._group.name, self._number)):
                 replies = self._replies.wait()
         except LocaleLostError as error:
-            self._team.disband()
-            if not self.again:
+            self._group.destroy()
+            if not self.retry:
                 raise
             loss = error
         except Exception as remote:
@@ -164,27 +171,18 @@ class ResidentExecution(Execution):
             self._seconds = float(max(reply[SECONDS] for reply in replies.values()))
             return job.values({piece: array for reply in replies.values() for piece, array in reply.items()})
         # A step never touches its inputs, so it can be run again. Later steps already refer to what it keeps.
-        run = self.again(loss)
-        try:
-            values = run.result()
-        except BaseException:
-            run.abandon()
-            raise
-        for dist_array, equal in zip(self.kept, run.kept, strict=True):
+        execution = self.retry(loss)
+        values = execution.wait()
+        for dist_array, equal in zip(self.kept, execution.kept, strict=True):
             dist_array.become(equal)
-        self._seconds = run.seconds_on_workers() or 0.0
+        self._seconds = execution.seconds_on_workers() or 0.0
         return values
 
     def abandon(self) -> None:
         if self._job:
-            self._team.disband()
+            self._group.destroy()
             self.failure = self.failure or LocaleLostError("the step that was to compute this was interrupted")
-            self._job, self.again, self.kept = None, None, []
-
-    def _settle(self) -> None:
-        self._job = self.again = None
-        for dist_array in self.kept:
-            dist_array.pending = None
+            self._job, self.retry, self.kept = None, None, []
 
     def seconds_on_workers(self) -> float:
         return self._seconds
@@ -193,36 +191,33 @@ class ResidentExecution(Execution):
 def run_resident(job: Job, session: Session, locales: list[Locale]) -> Execution:
     plan, addresses = job.plan, [locale.address for locale in locales]
     with session.lock:
-        team: ProcessGroup | None = session.team
-        if team is None or not team.is_active or team.addresses != addresses:
-            for dist_array in job.inputs():
-                if dist_array.pending:
-                    dist_array.pending.result()
-            job.check_inputs()
-            if team := session.team:
-                team.disband()
-            team = session.team = ProcessGroup(session, locales)
-        script, serial = team.script(plan), next_serial()
-        given = _given(job, session, script)
+        group: ProcessGroup | None = session.group
+        if group is None or not group.is_active or group.addresses != addresses:
+            job.check_inputs(wait=True)
+            if group := session.group:
+                group.destroy()
+            group = session.group = ProcessGroup(session, locales)
+        placed, serial = group.place(plan), next_serial()
+        given = _resident_inputs(job, session, placed)
         kept = []
-        for spec, output in zip(job.specs[job.fetched :], script.outputs[job.fetched :], strict=True):
-            kept.append(DistributedArray(spec, *output.arrangement))
-            kept[-1].reside(session, output.addresses, {place: (serial, piece) for place, piece in output.pieces})
+        for spec, (layout, homes, pieces) in zip(job.specs[job.fetched :], placed.outputs[job.fetched :], strict=True):
+            kept.append(DistributedArray(spec, *layout))
+            kept[-1].mark_resident(session, homes, {place: (serial, piece) for place, piece in pieces})
         try:
-            common = (*team.plan_message(plan), serial, job.fetched, job.packed_arguments(plan.argument_slots))
+            common = (*group.plan_message(plan), serial, job.fetched, pack_arguments(job.payloads, plan.argument_slots))
             released = session.take_released()
-            replies = team.send({at: (Step(team.steps, *common, given[at]), released.get(at, [])) for at in addresses})
+            replies = group.send({at: (StepRequest(group.steps, *common, given[at]), released[at]) for at in addresses})
         except BaseException:
-            team.disband()  # it may have been told part of this
+            group.destroy()  # it may have been told part of this
             raise
-        return ResidentExecution(job, team, replies, kept)
+        return ResidentExecution(job, group, replies, kept)
 
 
-def _given(job: Job, session: Session, script: _Script) -> dict[str, dict[int, ResidentId]]:
+def _resident_inputs(job: Job, session: Session, placed: _PlacedPlan) -> dict[str, dict[int, ResidentId]]:
     """The names of the plan's inputs on each worker. Those that are not resident there yet become so."""
     given: dict[str, dict[int, ResidentId]] = defaultdict(dict)
     missing: dict[tuple[DistributedArray, ChunkIndex, str], ResidentId] = {}
-    for piece, slot, place in script.inputs:
+    for piece, slot, place in placed.inputs:
         name = job.payloads[slot].copies_on(session).resident.get(place)
         given[place[1]][piece] = name or missing.setdefault((job.payloads[slot], *place), (next_serial(), 0))
     if missing:

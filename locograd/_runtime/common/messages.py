@@ -1,0 +1,40 @@
+"""What a client sends to the workers for a resident step, and how a plan's arguments are serialized."""
+
+import pickle
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+ResidentId: TypeAlias = tuple[int, int]  # names an array on a worker, uniquely on the cluster: (serial, piece)
+
+SECONDS = -1  # a key of a step's reply, beside the fetched pieces: how long the worker took
+
+
+class StepRequest(NamedTuple):
+    """Tells one worker to run its tasks of a plan."""
+
+    number: int  # messages may overtake each other
+    plan: int
+    new_plan: bytes | None  # the plan itself, the first time
+    stale_plan: int | None  # one to forget
+    serial: int  # names the results that stay resident
+    fetched: int  # how many of the results go to the client
+    arguments: bytes
+    given: dict[int, ResidentId]  # the resident array for each input piece
+
+
+def pack_arguments(payloads: Sequence[Any], slots: Iterable[int]) -> bytes:
+    """Arrays go as their bytes: pickling a step's many small ones would cost more than recording it."""
+    arrays, objects = {}, {}
+    for slot in slots:
+        if isinstance(value := payloads[slot], np.ndarray):
+            arrays[slot] = (value.shape, value.dtype, value.tobytes())
+        else:
+            objects[slot] = value
+    return pickle.dumps((arrays, objects))
+
+
+def unpack_arguments(packed: bytes) -> dict[int, Any]:
+    arrays, objects = pickle.loads(packed)
+    return {slot: np.ndarray(*description) for slot, description in arrays.items()} | dict(objects)

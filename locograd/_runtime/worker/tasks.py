@@ -1,0 +1,56 @@
+"""The functions that run as Dask tasks. Each takes and returns dicts of pieces, by their numbers in the plan."""
+
+import pickle
+from functools import lru_cache
+
+from locograd._backends.namespace import Array
+from locograd._kernels.cuda import namespace_for
+from locograd._plan.data import Program, Task
+from locograd._runtime.common.execute import run_task
+from locograd._runtime.common.messages import ResidentId, unpack_arguments
+from locograd._runtime.common.progress_counter import Cancelled, call_with_counter, counter_for
+from locograd._runtime.dask import adapter
+from locograd._runtime.worker.devices import namespace_of
+from locograd._runtime.worker.memory import spill_before_task
+
+Pieces = dict[int, Array]
+
+
+@lru_cache(maxsize=128)
+def _load_program(blob: bytes) -> Program:
+    """Unpickled once, so that its kernels remember their loops."""
+    program: Program = pickle.loads(blob)
+    return program
+
+
+def run_pickled_task(blob: bytes, programs: tuple[bytes, ...], given: bytes, *inputs: Pieces) -> Pieces:
+    task: Task = pickle.loads(blob)
+    token, sources, arguments, device, load = pickle.loads(given)
+    if load:
+        spill_before_task(*load)
+    pieces = {piece: inputs[position][name] for piece, (position, name) in zip(task.takes, sources, strict=True)}
+    by_number = {work.program: _load_program(program) for work, program in zip(task.works, programs, strict=True)}
+    xp = namespace_for(device)  # results are on the host, where Dask can count, spill and move them
+    try:
+        made = call_with_counter(counter_for(token), run_task, task, by_number, pieces, unpack_arguments(arguments), xp)
+    except Cancelled:
+        return {}  # Dask would log an error, though it has been told to drop the task
+    for source, _, part in task.sends:
+        if made[part].nbytes < pieces[source].nbytes:  # as a view, it would keep a chunk that Dask takes for spilled
+            made[part] = made[part].copy(order="K")
+    return xp.fetch(made)
+
+
+def pick(pieces: Pieces, wanted: tuple[int, ...]) -> Pieces:
+    return {piece: pieces[piece] for piece in wanted}
+
+
+def from_resident(client: str, names: bytes) -> Pieces:
+    service = adapter.service_of()
+    held = service.contexts[client].held
+    return namespace_of(service.worker).fetch({piece: held[name] for piece, name in pickle.loads(names).items()})
+
+
+def make_resident(client: str, wanted: list[tuple[ResidentId, Pieces, int]]) -> None:
+    if context := adapter.service_of().contexts.get(client):  # a task that has begun outlasts its client
+        context.held.update({tuple(name): pieces[piece] for name, pieces, piece in wanted})
