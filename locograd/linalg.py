@@ -1,6 +1,6 @@
 """Differentiable linear algebra, spelled and batched as in NumPy.
 
-Leading axes are a stack of matrices and may be cut. Each matrix is gathered into one chunk, except by
+Leading axes are a stack of matrices and may be chunked. Each matrix is gathered into one chunk, except by
 `lstsq` and by the norms that are plain sums.
 """
 
@@ -34,6 +34,8 @@ class _MatrixShapeError(ShapeError, LinAlgError):
 
 
 class SlogdetResult(NamedTuple):
+    """The result of `slogdet`: the determinant's sign, and the logarithm of its absolute value."""
+
     sign: Tensor
     logabsdet: Tensor
 
@@ -70,7 +72,7 @@ def _like(b: Node, solution: Node, dtype: DType) -> Tensor:
 
 @_like_numpy
 def solve(a: Any, b: Any) -> Tensor:
-    """The `x` with ``a @ x == b``. Computing it raises `LinAlgError` if `a` is singular.
+    """Solve ``a @ x == b`` for `x`. Computing it raises `LinAlgError` if `a` is singular.
 
     Parameters
     ----------
@@ -88,13 +90,13 @@ def solve(a: Any, b: Any) -> Tensor:
 
 
 def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
-    """`solve` for a triangular matrix, with SciPy's arguments. The other triangle is never read.
+    """Solve ``a @ x == b`` for a triangular `a`, with SciPy's arguments. The other triangle is never read.
 
     Parameters
     ----------
     a : (..., n, n) array_like
     b : (n,) or (..., n, k) array_like
-        Its columns may stay cut.
+        Its columns may stay chunked.
     trans : {0, "N", 1, "T"}
         With 1 or "T", solve ``a.mT @ x == b``.
     lower : bool
@@ -135,7 +137,7 @@ def inv(a: Any) -> Tensor:
 
 @_like_numpy
 def slogdet(a: Any) -> SlogdetResult:
-    """``(sign, logabsdet)`` of the determinant. A singular matrix gives 0 and -inf, and has no gradient."""
+    """The sign and the log-magnitude of the determinant. A singular matrix gives 0 and -inf, and has no gradient."""
     dtype, (matrix,) = _floats(a)
     _need_square("slogdet", matrix)
     both = Tensor(cast(apply(ops.Slogdet(), matrix), dtype))

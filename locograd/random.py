@@ -1,4 +1,7 @@
-"""Random tensors. A value depends only on the seed, the order of the draw and its index: never on chunks."""
+"""Random tensors, with the arguments of NumPy's `Generator`, and `chunks`, `locale` and `requires_grad` of `tensor`.
+
+A value depends only on the seed, the order of the draw and its index: never on chunks.
+"""
 
 import math
 import operator
@@ -47,7 +50,7 @@ def uniform(
     locale: LocaleChoice = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Values spread evenly over ``[low, high)``."""
+    """Draw values from the uniform distribution over ``[low, high)``."""
     dtype, shape = _float(dtype), _shape(size, low, high)
     if _is_known(low) and _is_known(high) and np.any(np.less(high, low)):
         raise ArgumentError(f"uniform: high must not be below low, but they are {high} and {low}")
@@ -67,7 +70,7 @@ def normal(
     locale: LocaleChoice = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Gaussian values of mean `loc` and standard deviation `scale`."""
+    """Draw values from the normal distribution of mean `loc` and standard deviation `scale`."""
     dtype, shape = _float(dtype), _shape(size, loc, scale)
     if _is_known(scale) and np.any(np.less(scale, 0)):
         raise ArgumentError(f"normal: scale must not be negative, but is {scale}")
@@ -201,7 +204,7 @@ def _take_sample(
 
 
 def _probabilities(p: Any, length: int, needed: int) -> Tensor:
-    """`p` in one chunk, so that its sums, and so the sample, do not depend on how it was cut."""
+    """`p` in one chunk, so that its sums, and so the sample, do not depend on its chunks."""
     p = Tensor(node_of(p)) if holds_tensors([p]) else p
     if np.shape(p) != (length,):
         raise ShapeError(f"choice: p has shape {np.shape(p)}, but there are {length} to choose from")

@@ -22,8 +22,8 @@ _RELATIVE_STEP = 1e-8  # for large inputs, in whose rounding a fixed step would 
 def check_grad(f: Callable[..., Tensor], *inputs: Any, rtol: float = 1e-5, atol: float = 1e-7, seed: int = 0) -> None:
     """Compare the gradient of `f` in each floating-point input with finite differences, in float64.
 
-    It takes a random weighting of the result and a random direction, so it costs two calls of `f` an input.
-    Every call makes the same random draws.
+    It takes a random weighting of the result and a random direction, chosen by `seed`, so it costs two calls of `f`
+    an input. The slopes must agree within `rtol` and `atol`. Every call makes the same random draws.
     """
     random, tensors = np.random.default_rng(seed), list(map(labelled_like, inputs, _as_float64(inputs)))
     floats = [i for i, x in enumerate(tensors) if x.dtype in FLOATS]
@@ -46,15 +46,17 @@ def check_grad(f: Callable[..., Tensor], *inputs: Any, rtol: float = 1e-5, atol:
 
 
 def check_op(op: Op, *inputs: Any, rtol: float = 1e-5, atol: float = 1e-7, seed: int = 0) -> None:
-    """Check that `op` gives the same result however its inputs are cut, and that its `backward`, if any, is right."""
+    """Check that `op` gives one result however its inputs are chunked, and `check_grad` its `backward`, if any."""
     random, tensors = np.random.default_rng(seed), [x.rechunk(-1) for x in _as_float64(inputs)]
     expected = op(*tensors).compute()
     for attempt in range(5):
-        cut = [x.rechunk(tuple(_random_sizes(random, length) for length in x.shape)) for x in tensors]
-        message = f"{type(op).__name__} gives another result for chunks {[x.chunks for x in cut]}; check its signature"
-        np.testing.assert_allclose(op(*cut).compute(), expected, rtol, atol, err_msg=message)
+        split = [x.rechunk(tuple(_random_sizes(random, length) for length in x.shape)) for x in tensors]
+        message = (
+            f"{type(op).__name__} gives another result for chunks {[x.chunks for x in split]}; check its signature"
+        )
+        np.testing.assert_allclose(op(*split).compute(), expected, rtol, atol, err_msg=message)
         if hasattr(op, "backward") and attempt < 2:
-            check_grad(op, *(cut if attempt else tensors), rtol=rtol, atol=atol, seed=seed)
+            check_grad(op, *(split if attempt else tensors), rtol=rtol, atol=atol, seed=seed)
 
 
 def _magnitude(x: Tensor) -> float:

@@ -1,1 +1,4 @@
-"""Ops that hold a recorded function: calls, loops and maps over chunks."""
+"""Reverse-mode differentiation from graph to graph, and the ops that hold a traced function (call, scan, map).
+
+Start at `reverse.py`. `deferred.py` puts that work off until a plan is made; `tracing.py` serves the other ops.
+"""

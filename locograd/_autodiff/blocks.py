@@ -1,4 +1,4 @@
-"""A recorded function applied to each chunk."""
+"""The op behind `lg.map_blocks`: a traced function applied to each chunk, and its gradient."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ Dims: TypeAlias = tuple[int | None, ...]  # for each axis, the dimension of the 
 
 @dataclass(frozen=True)
 class _Variant:
-    """The body for one combination of chunk shapes. It takes the block's number and then the inputs `uses`."""
+    """The body traced for one combination of chunk shapes. It takes the block's number, then the inputs `uses`."""
 
     shapes: tuple[Shape, ...]
     body: Body
@@ -35,7 +35,10 @@ class _Variant:
 
 @dataclass(frozen=True)
 class MapBlocks(Op):
-    """The result's first axes are the grid's dimensions. Inputs after those with `dims` are not cut."""
+    """Runs a traced body on each block of a grid, whose dimensions are the result's first axes.
+
+    `dims` says how the first inputs follow the grid. The others were captured, and each block gets them whole.
+    """
 
     variants: tuple[_Variant, ...]
     dims: tuple[Dims, ...]

@@ -1,4 +1,4 @@
-"""A differentiable call of a builder. Its gradient is another call, so it has gradients of every order."""
+"""The op that calls a traced function. Its gradient is another call, so it has derivatives of every order."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from locograd._ops.layout import Same, alias
 
 @dataclass(frozen=True)
 class Recompute(Same):
-    """The same value, which the planner does not recognise: what is built on it is computed again."""
+    """An identity that the planner cannot see through, so what is built on it is computed again (rematerialised)."""
 
 
 @dataclass(frozen=True)
 class Pullback:
-    """From the inputs of `build`, and gradients of its results `seeded`, the gradients of its inputs `wanted`."""
+    """The VJP of `build`: from its inputs, and gradients of its results `seeded`, those of its inputs `wanted`."""
 
     build: Callable[..., Sequence[Node]]
     seeded: tuple[int, ...]
@@ -42,7 +42,7 @@ class Pullback:
 
 @dataclass(frozen=True)
 class Call(Bundle):
-    """With `recomputes`, the backward pass computes the call's inner values again instead of keeping them."""
+    """A differentiable bundle. With `recomputes`, the backward pass computes its inner values again (`checkpoint`)."""
 
     recomputes: bool = False
 

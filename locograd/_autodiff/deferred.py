@@ -1,4 +1,4 @@
-"""Nodes that stand for whole subgraphs, which are built only when a plan is made.
+"""Bundles: nodes that stand for whole subgraphs, which are built only when a plan is made.
 
 A training step records its gradients and its update as a few such nodes. Once the plan is cached,
 nothing but the forward pass is ever recorded again.
@@ -41,7 +41,7 @@ def _member_form(position: int, spec: Spec) -> Form:
 
 
 def defer(build: Callable[..., Sequence[Node]], inputs: Sequence[Node], specs: Sequence[Spec]) -> list[Node]:
-    """Like `apply_bundle`, with no gradient through them."""
+    """Like `apply_bundle`, for results that no gradient flows through."""
     return apply_bundle(Bundle(build), inputs, specs)
 
 

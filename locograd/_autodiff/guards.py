@@ -1,4 +1,4 @@
-"""Reading a value into Python cuts it off from its gradient. This says when that would falsify a derivative."""
+"""Errors in place of silently wrong derivatives: no gradient passes a value that is read into Python or NumPy."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
@@ -37,7 +37,7 @@ def refuse_lost_gradient(node: Node, action: str, remedy: str) -> None:
 
 
 def check_read(node: Node) -> None:
-    """To be called before the value of `node` goes to the client."""
+    """Called before the value of `node` goes to the client. Raises if a running transform needs its gradient."""
     if (reads := _reads.get()) is not None:
         reads.append(node)
     elif grad_mode.get():
@@ -75,6 +75,8 @@ def call_tracking_reads(function: Callable[[], Result], arguments: Sequence[Node
 
 @dataclass(frozen=True)
 class _NoDerivative(Same):
+    """An identity whose gradient raises `complaint`."""
+
     complaint: str
 
     def backward(self, grad: Node, out: Node, x: Node) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The builder of a scan. A short one is unrolled into the plan; the runtime runs a long one in blocks."""
+"""The graph of `lg.scan`. A short scan is unrolled into the plan; the runtime runs a long one in blocks."""
 
 from dataclasses import dataclass
 
@@ -15,9 +15,10 @@ LONGEST_UNROLLED = 16
 
 @dataclass(frozen=True)
 class Loop:
-    """Takes the first iteration's number, the carried values, `scanned` arrays, and what the body closed over.
+    """Builds the unrolled graph of a scan, as the function inside a `Call`.
 
-    Gives the carried values, and then the body's other results, stacked.
+    It takes the first iteration's number, the carried values, `scanned` arrays, and what the body captured.
+    It gives the carried values, and then the body's other results, stacked.
     """
 
     body: Body

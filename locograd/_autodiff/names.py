@@ -1,4 +1,4 @@
-"""What users see as the name of an op, in a profile or as a tensor's `op`."""
+"""The names under which users see ops, in a profile, in a picture of the graph or as a tensor's `op`."""
 
 from locograd._autodiff.call import Pullback
 from locograd._autodiff.deferred import is_gradient

@@ -1,4 +1,8 @@
-"""Reverse-mode differentiation, from a graph to more graph."""
+"""The backward pass: it walks a graph in reverse and calls each op's `backward`, which records more graph.
+
+Nothing here knows of workers. A weight's gradient is a sum over the batch, and if the batch is chunked, `_plan`
+turns that sum into transfers between workers, as it would any other.
+"""
 
 import math
 from collections import Counter
@@ -22,6 +26,7 @@ _MOST_PASSES = 8  # through one elementwise op
 
 
 def tracked_inputs(node: Node) -> list[Node]:
+    """The inputs of `node` that a gradient flows to."""
     return [source for source in node.inputs if source.tracked]
 
 
@@ -33,7 +38,7 @@ def gradients(output: Node, seed: Node, wrt: Sequence[Node]) -> list[Node]:
 
 
 def pull_back(seeds: Sequence[tuple[Node, Node]], wrt: Sequence[Node]) -> list[Node]:
-    """Like `gradients`, for several outputs, each with its seed."""
+    """The vector-Jacobian product: like `gradients`, for several outputs, each with its seed (its cotangent)."""
     summed: dict[Node, Node] = {}
     for output, seed in seeds:
         summed[output] = add_wide(summed[output], seed) if output in summed else seed

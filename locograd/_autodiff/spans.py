@@ -1,4 +1,4 @@
-"""Stretches of an axis laid side by side, and the adjoint: they give chunks their halos, and take them off."""
+"""The pair of adjoint ops by which `lg.map_overlap` gives chunks their halos, and trims them off again."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ Spans: TypeAlias = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True)
 class SpanWindow(Window):
-    """A window for ops whose chunks are fixed: the chunk that starts at ``starts[i]`` needs ``spans[i]``."""
+    """A `Window` given as a table, for ops with fixed chunks: the chunk from ``starts[i]`` needs ``spans[i]``."""
 
     starts: tuple[int, ...] = ()
     spans: Spans = ()
@@ -40,6 +40,8 @@ def _along(x: Spec, axis: int, sizes: tuple[int, ...], spans: Sequence[tuple[int
 
 @dataclass(frozen=True)
 class _SpanOp(Op):
+    """The base of the ops on spans, which are half-open ranges along one axis."""
+
     axis: int
     spans: Spans  # in order, and they may overlap
     positional = True
@@ -59,7 +61,7 @@ class _SpanOp(Op):
 
 @dataclass(frozen=True)
 class TakeSpans(_SpanOp):
-    """The spans of an axis side by side, a chunk each."""
+    """Concatenates spans of an axis, each as one chunk."""
 
     def signature(self, x: Spec) -> Signature:
         return _along(x, self.axis, sizes_of(self._edges), self.spans)
@@ -76,7 +78,7 @@ class TakeSpans(_SpanOp):
 
 @dataclass(frozen=True)
 class AddSpans(_SpanOp):
-    """The adjoint of `TakeSpans`: an axis cut into `sizes`, with each stretch of the input added at its span."""
+    """The adjoint of `TakeSpans`: adds each part of its input at its span of an axis that has the chunks `sizes`."""
 
     sizes: tuple[int, ...]
 

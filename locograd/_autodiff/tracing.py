@@ -1,4 +1,4 @@
-"""A function recorded once, on placeholders, so that it can be replayed on other nodes."""
+"""Traces a function once, on placeholders, into a `Body` that can be replayed on other nodes, like a jaxpr."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -22,6 +22,8 @@ class PlaceholderError(GradientError):
 
 @dataclass(frozen=True)
 class Placeholder(Op):
+    """An argument of a function that is being traced. It has a spec but no value."""
+
     spec: Spec
 
     def signature(self) -> Signature:
@@ -36,7 +38,7 @@ class Placeholder(Op):
 
 @dataclass(frozen=True)
 class Body:
-    """Values are numbered: the arguments, what the function closed over, then the steps."""
+    """A traced function, as a list of ops. Values are numbered: arguments, captured nodes, then the ops' results."""
 
     steps: tuple[tuple[Op, tuple[int, ...], bool], ...]  # the op, its inputs, and whether gradients pass
     outputs: tuple[int, ...]
@@ -61,6 +63,8 @@ class Body:
 
 @dataclass(frozen=True)
 class Trace:
+    """The result of tracing: the function's body, and the nodes from outside that it captured as further inputs."""
+
     body: Body
     captured: list[Node]
     specs: list[Spec]  # of the results
@@ -72,7 +76,7 @@ def depends_on_placeholder(node: Node) -> bool:
 
 
 def trace(function: Callable[..., Sequence[Node]], specs: Sequence[Spec], hoist_up_to: int = 0) -> Trace:
-    """Values of up to `hoist_up_to` bytes that depend on no placeholder are captured rather than made steps."""
+    """Records `function` on placeholders. Loop-invariant values of up to `hoist_up_to` bytes are captured."""
     placeholders = [apply(Placeholder(spec)) for spec in specs]
     for node in placeholders:
         node.tracked = grad_mode.get() and node.dtype in FLOATS

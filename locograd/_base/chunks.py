@@ -1,4 +1,4 @@
-"""Arithmetic on shapes, chunks and regions."""
+"""Arithmetic on shapes, chunks (as in Dask, the lengths of the blocks along each axis) and regions of an array."""
 
 import operator
 from bisect import bisect_left, bisect_right
@@ -12,7 +12,7 @@ from locograd._base.errors import AxisError, ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
 Chunks: TypeAlias = tuple[tuple[int, ...], ...]
-Edges: TypeAlias = tuple[int, ...]  # where an axis is cut: 0, ..., its length; empty chunks leave no trace
+Edges: TypeAlias = tuple[int, ...]  # the chunk boundaries of an axis: 0, ..., its length; empty chunks leave no trace
 Region: TypeAlias = tuple[tuple[int, int], ...]  # half-open bounds, one pair an axis
 ChunkIndex: TypeAlias = tuple[int, ...]  # the position of a region in a grid of edges
 _Item = TypeVar("_Item")
@@ -46,10 +46,10 @@ def single_chunk(shape: Shape) -> Chunks:
 
 
 def as_chunks(chunks: Any, shape: Shape, dtype: DType, previous: Chunks | None = None) -> Chunks:
-    """Any form of `chunks` that Dask takes, spelled out. Axes left open keep their `previous` chunks."""
+    """Any form of `chunks` that Dask takes, as a tuple of lengths an axis. Axes left open keep `previous` chunks."""
     if chunks is None or not shape:
         return previous or single_chunk(shape)
-    from dask.array.core import normalize_chunks  # slow to import, and most tensors are not cut by hand
+    from dask.array.core import normalize_chunks  # slow to import, and most tensors are given no chunks
 
     if isinstance(chunks, dict):
         given = {as_axis(axis, len(shape)): value for axis, value in chunks.items()}
@@ -57,8 +57,8 @@ def as_chunks(chunks: Any, shape: Shape, dtype: DType, previous: Chunks | None =
     if previous and isinstance(chunks, tuple | list) and len(chunks) == len(shape):
         chunks = tuple(old if new is None else new for new, old in zip(chunks, previous, strict=True))
     try:
-        spelled = normalize_chunks(chunks, shape, dtype=dtype, previous_chunks=previous)
-        result = tuple(tuple(map(int, axis)) for axis in spelled)
+        normalized = normalize_chunks(chunks, shape, dtype=dtype, previous_chunks=previous)
+        result = tuple(tuple(map(int, axis)) for axis in normalized)
     except (ValueError, TypeError, ZeroDivisionError) as error:
         raise ShapeError(f"chunks {chunks!r} do not fit shape {shape}: {error}") from None
     if tuple(map(sum, result)) != shape or any(size < 0 for axis in result for size in axis):
@@ -121,11 +121,12 @@ def chunk_indices(edges: Sequence[Edges]) -> Iterator[ChunkIndex]:
     return product(*(range(len(axis) - 1) for axis in edges))
 
 
-def region_of(edges: Sequence[Edges], cell: ChunkIndex) -> Region:
-    return tuple((axis[i], axis[i + 1]) for axis, i in zip(edges, cell, strict=True))
+def region_of(edges: Sequence[Edges], index: ChunkIndex) -> Region:
+    return tuple((axis[i], axis[i + 1]) for axis, i in zip(edges, index, strict=True))
 
 
 def chunks_touching(edges: Sequence[Edges], region: Region) -> Iterator[ChunkIndex]:
+    """The index of each chunk that shares an element with `region`."""
     spans = (
         range(bisect_right(axis, start) - 1, bisect_left(axis, stop)) if start < stop else range(0)
         for axis, (start, stop) in zip(edges, region, strict=True)

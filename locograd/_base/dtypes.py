@@ -1,4 +1,4 @@
-"""The dtypes a tensor may have."""
+"""The dtypes that a tensor may have: bool, the integers, and four floating-point types."""
 
 from typing import Any, TypeAlias
 

@@ -1,8 +1,4 @@
-"""Every error locograd raises. Each is also the built-in that NumPy or Python would raise.
-
-A public error sets `__module__` to where users find it. Any other takes the name of its public or built-in base,
-so that a traceback shows only what can be caught.
-"""
+"""Every error that locograd raises. Each is also the built-in error that NumPy or Python would raise."""
 
 
 class LocogradError(Exception):

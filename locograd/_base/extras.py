@@ -1,4 +1,4 @@
-"""Imports of optional dependencies."""
+"""Imports an optional dependency, or says how to install it."""
 
 from importlib import import_module
 from typing import Any

@@ -1,7 +1,7 @@
-"""Modes and settings that last for a block, and that no Ctrl-C can leave behind.
+"""Context managers for modes such as `no_grad`, written so that Ctrl-C cannot leave a mode switched on.
 
 Python raises KeyboardInterrupt on entering a Python function, on looping, and after a call into C. So an ``__exit__``
-in Python, as that of `contextlib.contextmanager`, can be cut short before its first line.
+in Python, as that of `contextlib.contextmanager`, can be interrupted before its first line.
 """
 
 import io
@@ -22,7 +22,7 @@ _exhaust = deque[Any](maxlen=0).extend
 
 
 class ModeScope(io.IOBase):
-    """A context, or a decorator, that sets context variables and attributes, and afterwards puts back what they were.
+    """A context manager, or a decorator, that sets context variables and attributes, and then restores them.
 
     A change is ``(variable, value)`` or ``(owner, attribute, value)``. `then` is called once they are made.
     The base class is there for its ``__exit__``, which is written in C and calls `close`.
@@ -40,7 +40,7 @@ class ModeScope(io.IOBase):
         self._enter(self._changes, self._then)
 
     def _enter(self, changes: Iterable[Change], then: Action | None = None, after: Action | None = None) -> None:
-        """`after` is called once the changes are undone. Ctrl-C may cut that short."""
+        """`after` is called once the changes are undone. Ctrl-C may interrupt that."""
         do: list[tuple[Any, ...]] = []
         undo: list[tuple[Any, ...]] = []
         for change in changes:
@@ -73,14 +73,14 @@ def in_context_copy(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
     """Has `function` run in a copy of the context. That contains other libraries' modes too, as `np.errstate`."""
 
     @wraps(function)
-    def in_a_copy(*arguments: _P.args, **options: _P.kwargs) -> _Result:
+    def wrapper(*arguments: _P.args, **options: _P.kwargs) -> _Result:
         return copy_context().run(function, *arguments, **options)
 
-    return in_a_copy
+    return wrapper
 
 
 def call_then_undo(undo: Action, function: Callable[[], _Result]) -> _Result:
-    """Calls `function` and then `undo`, again if Ctrl-C cuts that short. It is for what takes Python to undo."""
+    """Calls `function` and then `undo`, again if Ctrl-C interrupts that. It is for clean-up written in Python."""
     try:
         return function()
     finally:

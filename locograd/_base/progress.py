@@ -1,4 +1,4 @@
-"""Progress bars. Work only notes how far it is; one thread draws, and only what has lasted a while."""
+"""Progress bars. Work only updates a count; one background thread draws, once the work has lasted two seconds."""
 
 import contextvars
 import shutil
@@ -21,11 +21,11 @@ _BETWEEN_LINES = 30.0  # of a log
 
 _lock = threading.RLock()
 _open: list["ProgressIndicator"] = []
-_painter: threading.Thread | None = None
+_drawing_thread: threading.Thread | None = None
 
 
 class ProgressIndicator(ModeScope):
-    """How far some work is, while it is open. Work inside other work shows nothing of its own.
+    """A context manager that shows how many of `total` units are `done`. Only the outermost open one is shown.
 
     It is a live bar in a terminal or a notebook, and a line now and then anywhere else.
     """
@@ -55,11 +55,11 @@ class ProgressIndicator(ModeScope):
         return self
 
     def _begin(self) -> None:
-        global _painter
+        global _drawing_thread
         with _lock:
-            if _painter is None or not _painter.is_alive():
-                _painter = threading.Thread(target=_paint, name="locograd-progress", daemon=True)
-                _painter.start()
+            if _drawing_thread is None or not _drawing_thread.is_alive():
+                _drawing_thread = threading.Thread(target=_draw_until_idle, name="locograd-progress", daemon=True)
+                _drawing_thread.start()
             _open.append(self)
 
     def _end(self) -> None:
@@ -120,37 +120,39 @@ class ProgressIndicator(ModeScope):
 
 
 class _TerminalBar:
+    """A bar on the last line of standard error, redrawn in place."""
+
     _width = 0
 
-    def show(self, meter: ProgressIndicator) -> None:
+    def show(self, indicator: ProgressIndicator) -> None:
         self._width = shutil.get_terminal_size().columns - 1
-        print("\r" + meter._text("|{bar}|", self._width).ljust(self._width), end="", file=sys.stderr, flush=True)
+        print("\r" + indicator._text("|{bar}|", self._width).ljust(self._width), end="", file=sys.stderr, flush=True)
 
-    def make_way(self) -> None:
+    def clear(self) -> None:
         print(f"\r{' ' * self._width}\r", end="", file=sys.stderr, flush=True)
 
     def close(self, stays: bool) -> None:
         if stays:
             print(file=sys.stderr)
         else:
-            self.make_way()
+            self.clear()
 
 
 class _NotebookBar:
-    """An output that is replaced in place. It needs no widgets, and a saved notebook has only its last state."""
+    """A bar in a Jupyter output, replaced in place. It needs no widgets; a saved notebook has only its last state."""
 
     def __init__(self) -> None:
         self._display = import_module("IPython.display").DisplayHandle()
         self._send = self._display.display
 
-    def show(self, meter: ProgressIndicator) -> None:
-        text, style = meter._text(""), "width:200px;margin-right:10px;vertical-align:middle"
-        extent = {"value": meter.done, "max": meter.total} if meter.total else {}
+    def show(self, indicator: ProgressIndicator) -> None:
+        text, style = indicator._text(""), "width:200px;margin-right:10px;vertical-align:middle"
+        extent = {"value": indicator.done, "max": indicator.total} if indicator.total else {}
         html = element("div", element("progress", style=style, **extent), text, style="font-size:13px")
         self._send({"text/plain": text, "text/html": str(html)}, raw=True)
         self._send = self._display.update
 
-    def make_way(self) -> None:
+    def clear(self) -> None:
         pass
 
     def close(self, stays: bool) -> None:
@@ -159,9 +161,9 @@ class _NotebookBar:
 
 
 def advance_progress(unit: str, count: int) -> None:
-    """Add to the innermost open meter that counts `unit`s."""
-    for meter in [meter for meter in _open if meter.unit == unit][-1:]:
-        meter.done += count
+    """Add to the innermost open indicator that counts in `unit`."""
+    for indicator in [indicator for indicator in _open if indicator.unit == unit][-1:]:
+        indicator.done += count
 
 
 def print_progress(line: str) -> None:
@@ -169,7 +171,7 @@ def print_progress(line: str) -> None:
     if setting("progress"):
         with _lock:
             if _open and _open[0]._bar is not None:
-                _open[0]._bar.make_way()
+                _open[0]._bar.clear()
             # Jupyter shows standard error as if it were a failure.
             print(line, file=sys.stdout if _in_notebook() else sys.stderr, flush=True)
 
@@ -178,17 +180,17 @@ def _in_notebook() -> bool:
     return type(sys.stdout).__module__.startswith("ipykernel.")
 
 
-def _paint() -> None:
-    global _painter
+def _draw_until_idle() -> None:
+    global _drawing_thread
     closing: list[ProgressIndicator] = []
     while True:
         time.sleep(_TICK)
         with _lock:
-            for meter in closing:  # if it is still listed after a tick, Ctrl-C came as it was closing
-                meter._end()
-            closing = [meter for meter in _open if not meter._is_open]
+            for indicator in closing:  # if it is still listed after a tick, Ctrl-C came as it was closing
+                indicator._end()
+            closing = [indicator for indicator in _open if not indicator._is_open]
             if not _open:
-                _painter = None
+                _drawing_thread = None
                 return
             with suppress(OSError, ValueError):
                 _open[0]._context.run(_open[0]._draw)

@@ -1,4 +1,4 @@
-"""Settings, kept in Dask's configuration under ``locograd``."""
+"""Reads locograd's settings, which are kept in Dask's configuration under ``locograd``."""
 
 import math
 from typing import Any

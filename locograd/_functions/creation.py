@@ -1,4 +1,4 @@
-"""Making tensors."""
+"""Functions that make tensors: `tensor`, `zeros`, `arange` and their like."""
 
 from math import ceil, nan
 from typing import Any
@@ -27,7 +27,7 @@ _NO_NEW_LEAF = "Leave out requires_grad=True, which it does not need, or detach(
 
 
 def new_tensor(node: Node, chunks: Any, locale: LocaleChoice, requires_grad: bool, like: Spec | None = None) -> Tensor:
-    """A tensor with the value of `node`. Unless told otherwise it is laid out `like` another, or cut only if huge.
+    """A tensor with the value of `node`. By default it is laid out `like` another, or chunked only if huge.
 
     The gradient goes on to what `node` was made from, unless `requires_grad` asks for a new leaf.
     """
@@ -50,7 +50,7 @@ def tensor(
     locale: LocaleChoice = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A tensor with a copy of `data`.
+    """Make a tensor from a copy of `data`.
 
     Parameters
     ----------
@@ -60,7 +60,7 @@ def tensor(
     chunks : optional
         Any form that Dask takes. By default the tensor is one chunk, given to every locale that needs it.
     locale : Locale or list of Locale, optional
-        Pins the chunks. By default they are dealt over all locales.
+        Pins the chunks. By default they are spread over all locales.
     requires_grad : bool
         Make a new leaf, at which the gradient ends.
 
@@ -75,7 +75,7 @@ def tensor(
     if requires_grad and node.tracked and not isinstance(unwrap_labelled(data), Tensor):
         raise GradientError(f"a new leaf would keep the gradient from the tensors in this list. {_NO_NEW_LEAF}")
     if node.payload is not None and not isinstance(unwrap_labelled(data), Tensor):
-        # Cut the fresh copy itself, so that each locale is sent only its own chunks.
+        # Chunk the fresh copy itself, so that each locale is sent only its own chunks.
         array = (
             next(iter((node.payload.arrays or {}).values()))
             if isinstance(node.payload, DistributedArray)
@@ -96,20 +96,23 @@ def full(
     locale: LocaleChoice = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A tensor of `shape`, filled with `fill_value`. It takes no memory until it is needed."""
+    """A tensor of `shape`, filled with `fill_value`. It takes no memory until it is needed.
+
+    Here and in the other functions that make tensors, `chunks`, `locale` and `requires_grad` are as in `tensor`.
+    """
     value = node_of(fill_value, None if dtype is None else as_dtype(dtype))
     return new_tensor(broadcast(value, as_shape(shape)), chunks, locale, requires_grad)
 
 
 @export
 def zeros(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
-    """Zeros; takes the keywords of `full`."""
+    """A tensor of zeros, float64 by default. It takes the keywords of `full`."""
     return full(shape, 0, FLOAT64 if dtype is None else dtype, **layout)
 
 
 @export
 def ones(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
-    """Ones; takes the keywords of `full`."""
+    """A tensor of ones, float64 by default. It takes the keywords of `full`."""
     return full(shape, 1, FLOAT64 if dtype is None else dtype, **layout)
 
 
@@ -124,7 +127,7 @@ def full_like(
     locale: LocaleChoice = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`full`, with the shape, dtype, chunks and locales of `a` unless told otherwise."""
+    """A tensor filled with `fill_value`, by default with the shape, dtype, chunks and locales of `a`."""
     like = node_of(a).spec
     value = node_of(fill_value, like.dtype if dtype is None else as_dtype(dtype))
     if shape is not None and as_shape(shape) != like.shape:
@@ -134,13 +137,13 @@ def full_like(
 
 @array_function(positional)
 def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None, **layout: Any) -> Tensor:
-    """Zeros; takes the keywords of `full_like`."""
+    """A tensor of zeros like `a`. It takes the keywords of `full_like`."""
     return full_like(a, 0, dtype, shape=shape, **layout)
 
 
 @array_function(positional)
 def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, **layout: Any) -> Tensor:
-    """Ones; takes the keywords of `full_like`."""
+    """A tensor of ones like `a`. It takes the keywords of `full_like`."""
     return full_like(a, 1, dtype, shape=shape, **layout)
 
 

@@ -1,4 +1,4 @@
-"""Einstein summation, as diagonals, sums and products of two operands at a time."""
+"""`einsum`, carried out as diagonals, sums, and products of two operands at a time."""
 
 import re
 from collections import Counter
@@ -27,7 +27,7 @@ _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 class _Term(NamedTuple):
-    """A letter's label is its code; the axes under an ellipsis count back from -1."""
+    """An operand, and a label for each axis: a letter's code, or under an ellipsis a number counted back from -1."""
 
     node: Node
     labels: Labels

@@ -1,4 +1,4 @@
-"""Functions of each element, under NumPy's names and the array API standard's."""
+"""Elementwise functions, under NumPy's names and the array API standard's. `_ops` has their rules."""
 
 import builtins
 import operator

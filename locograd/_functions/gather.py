@@ -1,4 +1,4 @@
-"""Taking and adding by integer indices. Those that the client has are checked at once, tensors when computed."""
+"""Gathers and scatters by integer indices. NumPy indices are checked at once, and tensors when they are computed."""
 
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
@@ -35,7 +35,7 @@ class InvalidIndexError(UnsupportedTypeError, IndexError):
 
 
 class SortedIndices(NamedTuple):
-    """Indices in rising order, of which ``found[j]`` lie before ``edges[j]``."""
+    """Indices in ascending order, of which ``found[j]`` lie before ``edges[j]``, so each chunk knows its own."""
 
     indices: Node
     edges: Edges

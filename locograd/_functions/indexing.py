@@ -1,4 +1,4 @@
-"""NumPy's indexing and assignment. An index is slices and new axes first, then arrays on what they leave."""
+"""NumPy's indexing and assignment. Slices and new axes are applied first, then index arrays and masks."""
 
 import operator
 from math import prod
@@ -27,6 +27,8 @@ from locograd._tensor.views import IndexView
 
 
 class _Index(NamedTuple):
+    """A parsed index: its basic part (slices, integers, new axes), and the arrays that apply to what that leaves."""
+
     ranges: list[range]  # for each axis of the tensor
     shape: list[int]  # of what they leave, without the axes of integers and with the new ones
     arrays: dict[int, Indices]  # by the first of those axes that each applies to
@@ -39,6 +41,7 @@ class _Index(NamedTuple):
 
 
 def _item(item: Any) -> Any:
+    """One item of an index, as None, an ellipsis, a slice, a Python integer or an array."""
     if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
         return item
     if not isinstance(item, Tensor | bool | np.bool_ | np.ndarray) and hasattr(item, "__index__") and not np.ndim(item):
@@ -168,7 +171,7 @@ def _apply_arrays(x: Node, index: _Index) -> Node:
 
 
 def set_item(a: Tensor, key: Any, value: Any) -> Tensor:
-    """What `a` is after ``a[key] = value``."""
+    """A new tensor with the value that `a` would have after ``a[key] = value``."""
     x, index = node_of(a), _parse_index(key, a.shape)
     values = node_of(value, x.dtype)
     if not index.arrays:

@@ -1,4 +1,4 @@
-"""Rearranging and joining tensors."""
+"""Functions that reshape, transpose, split and join tensors."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -129,8 +129,8 @@ def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
     """Each of `args`, broadcast to their common shape."""
     nodes = [node_of(array) for array in args]
     shape, _ = broadcast_axes("broadcast_arrays", [node.shape for node in nodes] or [()])
-    way = ReadOnlyView("broadcast_arrays")
-    return tuple(view_of(array, ops.broadcast(node, shape), way) for array, node in zip(args, nodes, strict=True))
+    kind = ReadOnlyView("broadcast_arrays")
+    return tuple(view_of(array, ops.broadcast(node, shape), kind) for array, node in zip(args, nodes, strict=True))
 
 
 @array_function(positional)
@@ -153,7 +153,7 @@ def array_split(ary: Any, indices_or_sections: int | Iterable[int], axis: int = 
 
 @array_function(positional)
 def split(ary: Any, indices_or_sections: int | Iterable[int], axis: int = 0) -> list[Tensor]:
-    """`ary` in a number of equal sections along `axis`, or cut at the given indices."""
+    """`ary` in a number of equal sections along `axis`, or split at the given indices."""
     parts = array_split(ary, indices_or_sections, axis)
     if not isinstance(indices_or_sections, Iterable) and parts[0].shape != parts[-1].shape:
         raise ShapeError(f"split: axis {axis} of shape {shape_of(ary)} does not divide into {len(parts)} equal parts")
@@ -202,8 +202,8 @@ def meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> tuple[Tens
         raise ArgumentError(f"meshgrid: indexing is 'xy' or 'ij', not {indexing!r}")
     axes = [1 - i if i < 2 <= len(xi) and indexing == "xy" else i for i in range(len(xi))]
     xi = tuple(map(copy, xi))
-    lines = [reshape(x, [-1 if axis == own else 1 for axis in range(len(xi))]) for x, own in zip(xi, axes, strict=True)]
-    return tuple(lines) if sparse else tuple(map(copy, broadcast_arrays(*lines)))
+    grids = [reshape(x, [-1 if axis == own else 1 for axis in range(len(xi))]) for x, own in zip(xi, axes, strict=True)]
+    return tuple(grids) if sparse else tuple(map(copy, broadcast_arrays(*grids)))
 
 
 concat, permute_dims = export_as("concat", concatenate), export_as("permute_dims", transpose)

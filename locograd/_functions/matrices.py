@@ -1,4 +1,4 @@
-"""Triangles and diagonals."""
+"""The triangles, diagonals and traces of matrices."""
 
 import operator
 from typing import Any

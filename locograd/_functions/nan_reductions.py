@@ -1,4 +1,4 @@
-"""Reductions that leave NaN out. What is left out gets a zero gradient."""
+"""Reductions that skip NaN, such as `nanmean`. What is skipped gets a zero gradient."""
 
 import math
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def _valid(x: Tensor, where: Any) -> Any:
 def nansum(
     a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Tensor:
-    """`sum`, with NaN as zero."""
+    """The sum along `axis`, with NaN taken as zero."""
     return reductions.sum(_fill_nan(a, 0), axis, dtype, keepdims=keepdims, initial=initial, where=where)
 
 
@@ -37,19 +37,19 @@ def nansum(
 def nanprod(
     a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Tensor:
-    """`prod`, with NaN as one."""
+    """The product along `axis`, with NaN taken as one."""
     return reductions.prod(_fill_nan(a, 1), axis, dtype, keepdims=keepdims, initial=initial, where=where)
 
 
 @array_function(same_shape)
 def nancumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-    """`cumsum`, with NaN as zero."""
+    """The running sum along `axis`, with NaN taken as zero."""
     return reductions.cumsum(_fill_nan(a, 0), axis, dtype)
 
 
 @array_function(same_shape)
 def nancumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-    """`cumprod`, with NaN as one."""
+    """The running product along `axis`, with NaN taken as one."""
     return reductions.cumprod(_fill_nan(a, 1), axis, dtype)
 
 

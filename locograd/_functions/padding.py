@@ -1,4 +1,4 @@
-"""Padding. The pads join the chunks at the ends, so the others stay where they are."""
+"""`pad`, with NumPy's modes. The padding joins the first and last chunks, so the others stay where they are."""
 
 from collections.abc import Callable
 from functools import partial
@@ -164,7 +164,7 @@ def _pad_block(values: Tensor, x: Node, axis: int, width: int) -> Node:
 
 
 def extend_axis(x: Node, axis: int, before: Node | None, after: Node | None) -> Node:
-    """`x` between two others. One that is longer than any chunk of a cut axis keeps chunks of its own."""
+    """`x` between two others. One that is longer than any chunk of a chunked axis keeps chunks of its own."""
     if before is None and after is None:
         return x
     sizes = [size for size in x.spec.chunks[axis] if size] or [0]

@@ -1,4 +1,4 @@
-"""Products that sum over shared axes. Any axis of any operand may be cut."""
+"""`matmul` and the other products that sum over shared axes. Any axis of any operand may be chunked."""
 
 import operator
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from locograd._tensor.tensor import Tensor, node_of
 
 @array_function(positional)
 def matmul(x1: Any, x2: Any, /) -> Tensor:
-    """``x1 @ x2``. Any axis of either may be cut."""
+    """The matrix product ``x1 @ x2``. Any axis of either may be chunked."""
     return Tensor(ops.matmul(node_of(x1), node_of(x2)))
 
 

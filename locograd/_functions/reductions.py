@@ -1,4 +1,4 @@
-"""Reductions."""
+"""Reductions such as `sum` and `argmax`, and running sums and products. None gathers a chunked axis."""
 
 import builtins
 import math
@@ -198,7 +198,7 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
 
 @array_function(reduction)
 def logsumexp(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """``log(sum(exp(a)))``, without overflow."""
+    """The logarithm of the sum of exponentials along `axis`, computed without overflow."""
     x = node_of(a)
     axes = as_axes(axis, x.ndim)
     return _result(ops.logsumexp(cast(x, _mean_dtype(x, None)), axes), axes, keepdims)

@@ -1,4 +1,4 @@
-"""Repeating elements and whole tensors."""
+"""`repeat` and `tile`, which repeat elements and whole tensors."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Functions that look along an axis. Where it is cut, only the halo moves between locales."""
+"""Flips, rolls, differences and sliding windows. Along a chunked axis, only the halo moves between locales."""
 
 import operator
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Sparse tensors, as lists of coordinates and values."""
+"""Sparse tensors in coordinate (COO) form, for differentiable products with dense ones."""
 
 from collections.abc import Sequence
 from math import prod
@@ -37,10 +37,12 @@ class SparseTensor:
 
     @property
     def dtype(self) -> DType:
+        """The dtype of its values."""
         return self.values.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -50,6 +52,7 @@ class SparseTensor:
 
     @property
     def T(self) -> "SparseTensor":
+        """The sparse tensor with its axes reversed."""
         return SparseTensor(self._coordinates[::-1], self.values, self.shape[::-1])
 
     def __repr__(self) -> str:
@@ -59,7 +62,7 @@ class SparseTensor:
         raise UnsupportedTypeError("a sparse tensor takes part only in @; call to_dense() for anything else")
 
     def to_dense(self, chunks: Any = None) -> Tensor:
-        """The same value as a tensor. Unless `chunks` says otherwise, it is cut only if huge."""
+        """The same value as a tensor. Unless `chunks` says otherwise, it is chunked only if huge."""
         values, *coordinates = self._entries(accumulator(self.dtype))
         splits = as_chunks(chunks, self.shape, self.dtype) if chunks is not None else None
         flat = coordinates[0]
@@ -119,7 +122,7 @@ def sparse_coo(indices: Any, values: Any, shape: Any, *, chunks: Any = None) -> 
     values : (nnz,) array_like
     shape : tuple of int
     chunks : optional
-        Cuts the entries. By default they are cut like `indices`, or else like `values`.
+        The chunks of the entries: by default those of `indices`, or else of `values`.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""A cluster on this machine."""
+"""`lg.local_cluster`: Dask workers on this machine, which hand a model's state back before they close."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Computing, persisting and explaining several tensors at once."""
+"""`lg.compute`, `lg.persist` and `lg.explain`, which take several tensors at once, as Dask's do."""
 
 from typing import Any
 
@@ -12,24 +12,24 @@ from locograd._tensor.tensor import Tensor, node_of
 
 
 def compute(*tensors: Tensor) -> tuple[Any, ...]:
-    """The values of `tensors` as NumPy arrays, from one run, so that shared work is done once."""
+    """Compute `tensors` in one run, so that shared work is done once, and return a tuple of NumPy arrays."""
     return tuple(evaluate([node_of(tensor) for tensor in tensors])[0])
 
 
 def persist(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Equal tensors, computed in one run and held on their locales."""
+    """Compute `tensors` in one run, and return equal tensors whose chunks stay in memory on their locales."""
     return tuple(map(Tensor, persist_nodes([node_of(tensor) for tensor in tensors])))
 
 
 def explain(*tensors: Tensor) -> Explanation:
-    """How `tensors` would be computed on the current cluster. Nothing is computed.
+    """Describe how `tensors` would be computed on the current cluster, without computing anything.
 
     Returns
     -------
     Explanation
         Prints as a summary. Its fields are `stages`, `locales`, `tasks`, `bytes_moved` (between locales),
-        `peak_memory` (an estimate for the fullest locale, in bytes), `gathers` (the ops that need a cut
-        axis in one chunk) and `scans` (the lengths of long scans, whose work the other fields leave out).
+        `peak_memory` (an estimate for the fullest locale, in bytes), `gathers` (the ops that need a chunked
+        axis whole) and `scans` (the lengths of long scans, whose work the other fields leave out).
     """
     nodes = [node_of(tensor) for tensor in tensors]
     loops = pending_loops(nodes)

@@ -1,4 +1,4 @@
-"""When values are computed and what is then remembered: the rules of laziness, on nodes."""
+"""Computes nodes by way of the runtime, and decides which results are cached on them."""
 
 import weakref
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ _LARGEST_ARGUMENT = 256  # bytes of a client's array that travel with every run,
 
 
 class BackwardPass:
-    """Scalar losses and their gradients, which one run computes together. It keeps none of them alive."""
+    """Ties scalar losses to their gradients, so that one run computes them all. It keeps none of them alive."""
 
     def __init__(self, losses: Sequence[Node], gradients: Sequence[Node]) -> None:
         self._losses, self._gradients = ([weakref.ref(node) for node in nodes] for nodes in (losses, gradients))
@@ -41,9 +41,9 @@ class BackwardPass:
 
 
 def copy_losses(output: Node) -> tuple[Node, list[Node]]:
-    """An equal of `output` for its gradients to keep, and the losses that it does not refer to.
+    """A copy of `output` for its gradients to refer to, and the loss nodes that are thus free to drop their graphs.
 
-    Those are `output` and the scalars just behind it, as in ``(loss / 4).backward()``. They can drop their graphs.
+    Those are `output` and the scalars just behind it, as in ``(loss / 4).backward()``.
     """
 
     def scalars(node: Node) -> list[Node]:
@@ -52,10 +52,10 @@ def copy_losses(output: Node) -> tuple[Node, list[Node]]:
     if output.owner or output.spec.size != 1:
         return output, []
     losses = topological([output], scalars)
-    twins: dict[Node, Node] = {}
+    copies: dict[Node, Node] = {}
     for node in losses if len(losses) <= _MOST_LOSSES else [output]:
-        twins[node] = Node(node.form, tuple(twins.get(x, x) for x in node.inputs), True, node.origin)
-    return twins[output], list(twins)
+        copies[node] = Node(node.form, tuple(copies.get(x, x) for x in node.inputs), True, node.origin)
+    return copies[output], list(copies)
 
 
 def passes_behind(nodes: Iterable[Node]) -> list[BackwardPass]:
@@ -87,16 +87,16 @@ def replace_by_value(loss: Node, value: Array) -> None:
 def evaluate(
     fetch: Sequence[Node], keep: Sequence[Node] = (), *, as_futures: bool = False
 ) -> tuple[list[Array], list[DistributedArray]]:
-    """Fresh arrays for `fetch`, and holdings for `keep`.
+    """Computes nodes in one run: NumPy arrays for those in `fetch`, and distributed arrays for those in `keep`.
 
     A backward pass that they need runs once: its loss, and its gradients if they fit, are remembered.
     """
     for node in fetch:
         check_read(node)
-    at_hand = [_client_value(node) for node in fetch]
-    asked = [node for node, value in zip(fetch, at_hand, strict=True) if value is None]
+    known = [_client_value(node) for node in fetch]
+    asked = [node for node, value in zip(fetch, known, strict=True) if value is None]
     if not asked and not keep:
-        return at_hand, []
+        return known, []
     losses, gradients = _results_to_cache([*asked, *keep])
     fetched = list(dict.fromkeys([*asked, *losses]))
     kept = list(dict.fromkeys([*keep, *(node for node in gradients if node not in set(fetched))]))
@@ -108,18 +108,18 @@ def evaluate(
     return (
         [
             value if value is not None else values[node].copy() if fetch.count(node) > 1 else values[node]
-            for node, value in zip(fetch, at_hand, strict=True)
+            for node, value in zip(fetch, known, strict=True)
         ],
         [dist_arrays[node] for node in keep],
     )
 
 
 def persist_nodes(nodes: Sequence[Node]) -> list[Node]:
-    """Computed equals of `nodes`. Only those that a gradient flows through keep their graph."""
+    """Computes `nodes`, and gives equal nodes that hold the results. Only those that a gradient flows through keep their graph."""
     results = []
-    recipes = [None if node.tracked or not current_session() else lineage_of(node) for node in nodes]
-    for node, recipe, dist_array in zip(nodes, recipes, evaluate((), nodes, as_futures=True)[1], strict=True):
-        dist_array.recipe = recipe
+    lineages = [None if node.tracked or not current_session() else lineage_of(node) for node in nodes]
+    for node, lineage, dist_array in zip(nodes, lineages, evaluate((), nodes, as_futures=True)[1], strict=True):
+        dist_array.recipe = lineage
         results.append(alias(node, tracked=True) if node.tracked else input_node(dist_array, node.spec))
         results[-1].cached = dist_array if node.tracked else None
     return results
@@ -143,8 +143,8 @@ def _results_to_cache(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     if not gradients:
         return losses, []
     machine = machine_of(current_locales(allow_cached=True))
-    room, fitting = machine.budget / 4, []
+    free_bytes, fitting = machine.budget / 4, []
     for node in sorted(gradients, key=lambda node: node.spec.nbytes):
-        room -= node.spec.nbytes / (len(machine.names) if node.spec.is_chunked else 1)
-        fitting += [node] * (room >= 0)
+        free_bytes -= node.spec.nbytes / (len(machine.names) if node.spec.is_chunked else 1)
+        fitting += [node] * (free_bytes >= 0)
     return losses, fitting

@@ -1,4 +1,4 @@
-"""Fetches models and their optimizers' state from a local cluster that is about to close."""
+"""Fetches parameters and optimizer state to the client from a local cluster that is about to close."""
 
 import shutil
 import tempfile
@@ -38,7 +38,7 @@ _ALIGNMENT = 64
 
 
 def fetch_state(session: Session) -> None:
-    """Live tensors, and the older values that snapshots still hold. What a dead worker took with it stays lost."""
+    """Fetches live tensors, and the older values that snapshots hold. What died with a worker stays lost."""
 
     def is_there(node: Node) -> bool:
         held = [x.payload for x in topological([node]) if isinstance(x.payload, DistributedArray) and x.payload.session]
@@ -64,7 +64,7 @@ def fetch_state(session: Session) -> None:
 
 
 def _compute(pending: Sequence[Tensor]) -> None:
-    """Changes that wait may need persisted data, which stays behind."""
+    """Computes pending changes now: they may need persisted data, which ends with the cluster."""
     try:
         dist_arrays = evaluate((), [detach(tensor._node) for tensor in pending])[1]
     except Exception:  # one that cannot be computed has no value to lose, and must not cost the others theirs
@@ -83,8 +83,8 @@ def _free_bytes() -> int:
 
 def _allocate(specs: Sequence[Spec]) -> tuple[list[Array], list[Array]]:
     """Arrays in memory for the first of `specs`; and for the rest, arrays in a file that goes when they do."""
-    room = _free_bytes()
-    count = sum(total <= room for total in accumulate(spec.nbytes for spec in specs))
+    free = _free_bytes()
+    count = sum(total <= free for total in accumulate(spec.nbytes for spec in specs))
     in_memory = [np.empty(spec.shape, spec.dtype) for spec in specs[:count]]
     if count == len(specs):
         return in_memory, []
@@ -100,10 +100,10 @@ def _allocate(specs: Sequence[Spec]) -> tuple[list[Array], list[Array]]:
 
 
 def _regions(spec: Spec) -> Iterator[Region]:
-    """That cover a value, each small enough to fetch."""
+    """Regions that cover a value, each small enough to fetch."""
     is_small = spec.nbytes <= _LARGEST_FETCH
     for chunk in (
-        [whole(spec.shape)] if is_small else (region_of(spec.edges, cell) for cell in chunk_indices(spec.edges))
+        [whole(spec.shape)] if is_small else (region_of(spec.edges, index) for index in chunk_indices(spec.edges))
     ):
         yield from _bisect(chunk, _LARGEST_FETCH // spec.dtype.itemsize)
 
@@ -119,7 +119,7 @@ def _bisect(region: Region, size: int) -> Iterator[Region]:
 
 
 def _fetch(parts: Sequence[tuple[DistributedArray, Region]], arrays: dict[DistributedArray, Array]) -> None:
-    """A value that is lost meanwhile leaves `arrays`."""
+    """Fills `parts` of `arrays`. A value that is lost meanwhile is removed from `arrays`."""
     while parts := [(held, region) for held, region in parts if held in arrays]:
         try:
             values = evaluate([_part(held, region) for held, region in parts])[0]

@@ -1,4 +1,4 @@
-"""Turning the recording of gradients on and off."""
+"""`no_grad` and its relatives, which turn the recording of gradients on and off as in PyTorch."""
 
 from collections.abc import Callable
 from types import NoneType
@@ -9,12 +9,12 @@ from locograd._graph import grad_mode
 
 
 def no_grad() -> ModeScope:
-    """A context, or a decorator, in which results require no gradient."""
+    """A context manager, or a decorator, within which results require no gradient."""
     return ModeScope((grad_mode, False))
 
 
 def enable_grad() -> ModeScope:
-    """A context, or a decorator, that records gradients even inside `no_grad`."""
+    """A context manager, or a decorator, that records gradients even inside `no_grad`."""
     return ModeScope((grad_mode, True))
 
 
@@ -24,6 +24,8 @@ def is_grad_enabled() -> bool:
 
 
 class _EnteredScope(ModeScope):
+    """A scope whose mode is already in force when ``with`` begins."""
+
     # Does nothing, and in C, so that no Ctrl-C falls between the call and the block.
     __enter__: Any = staticmethod(NoneType)
 
@@ -33,7 +35,7 @@ class _EnteredScope(ModeScope):
 
 
 def set_grad_enabled(mode: bool) -> ModeScope:
-    """Turn recording on or off: for good, or, used in ``with``, for the block."""
+    """Turn the recording of gradients on or off: for good, or, used in ``with``, for the block."""
     block = _EnteredScope((grad_mode, bool(mode)))
     ModeScope.__enter__(block)
     return block

@@ -1,4 +1,4 @@
-"""NumPy arrays from what users give. What a mask hides never becomes a number."""
+"""Copies users' data into NumPy arrays. Masked values become NaN, never the numbers that the mask hides."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def copy_to_host(value: Any, dtype: DType | None) -> Array:
 
 
 def fill_masked(value: Any, dtype: DType | None = None) -> Any:
-    """`value` with NaN for what is masked, for which integers become float64, as in xarray. It is to be `dtype`."""
+    """`value` with NaN for what is masked (integers become float64, as in xarray). Raises if `dtype` has no NaN."""
     if not isinstance(value, np.ma.MaskedArray) or not np.ma.is_masked(value):
         return value
     if dtype is None:

@@ -1,4 +1,4 @@
-"""Naming locales, and saying where tensors go."""
+"""Lists the locales (the workers, as users see them), and chooses those on which tensors are placed."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -18,7 +18,7 @@ _default: ContextVar[tuple[str, ...] | None] = ContextVar("default_locales", def
 
 
 class Locales(list[Locale]):
-    """A list that a notebook shows as a table."""
+    """A list of locales that a notebook shows as a table."""
 
     def __init__(self, found: Sequence[Locale] = ()) -> None:
         super().__init__(found)
@@ -37,7 +37,7 @@ def locales() -> list[Locale]:
 
 
 def on(locale: LocaleChoice) -> ModeScope:
-    """Within the block, new tensors are placed on `locale`, or dealt over a list of locales."""
+    """A context manager that places new tensors on `locale`, or spreads their chunks over a list of locales."""
     return ModeScope((_default, locale_names(locale)))
 
 

@@ -1,4 +1,4 @@
-"""The tensors that are changed in place, and when the ops that pile up behind them are computed."""
+"""Keeps track of parameters and buffers, and computes their in-place changes before too many ops pile up."""
 
 import weakref
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def pending_with(nodes: Sequence[Node]) -> list[_Tensor]:
 
 
 def compute_if_overdue(tensor: _Tensor) -> None:
-    """Depth alone says nothing here: one change to a buffer has a network's whole forward pass behind it."""
+    """Computes a buffer after many changes. Depth alone says nothing: one change has a forward pass behind it."""
     node = tensor._node
     if node.tracked or node.depth <= _DEEPEST_PENDING or getattr(tensor, "_changes", 0) <= _MOST_PENDING_CHANGES:
         return

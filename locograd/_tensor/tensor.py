@@ -1,4 +1,4 @@
-"""The user's handle on a lazy value."""
+"""The `Tensor` class, and `node_of`, which turns any array-like argument into a graph node."""
 
 from __future__ import annotations
 
@@ -38,10 +38,11 @@ PASS_AS_ARGUMENT = "Compute with the value itself, as in nn.functional.linear(x,
 
 
 class Tensor:
-    """A lazy array whose chunks live on locales. Make one with `locograd.tensor` or `locograd.from_zarr`.
+    """A lazy, differentiable array whose chunks live on locales (Dask workers).
 
-    Operations only record what to do. A tensor is a mutable handle on an immutable value: changing it
-    never changes an expression recorded earlier.
+    Make one with `locograd.tensor` or a reader such as `locograd.from_zarr`. It has NumPy's operators and
+    methods, which only record what to do, and PyTorch's `backward` and `grad`. A tensor is a mutable handle on an
+    immutable value: changing it never changes an expression recorded earlier.
     """
 
     __slots__ = ("__weakref__", "_after_part", "_changes", "_grad", "_is_state", "_node", "_view")
@@ -61,22 +62,27 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._node.form.spec.shape
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of its elements."""
         return self._node.form.spec.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._node.form.spec.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._node.spec.size
 
     @property
     def nbytes(self) -> int:
+        """The size of all its elements, in bytes."""
         return self._node.spec.nbytes
 
     @property
@@ -185,6 +191,7 @@ class Tensor:
 
     @property
     def requires_grad(self) -> bool:
+        """Whether gradients flow to it, or through it. It can be set on a leaf."""
         return self._node.tracked
 
     @requires_grad.setter
@@ -201,11 +208,13 @@ class Tensor:
             PENDING[id(self)] = self
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`, and return this tensor."""
         self.requires_grad = requires_grad
         return self
 
     @property
     def is_leaf(self) -> bool:
+        """Whether gradients end here, or it requires none, as in PyTorch."""
         node = self._node
         return not node.tracked or (node.owner is not None and node.owner() is self)
 
@@ -238,8 +247,8 @@ class Tensor:
         if grad is not None and shape_of(grad) != self.shape:
             raise ShapeError(f"backward: grad has shape {shape_of(grad)}, but the tensor has {self.shape}")
         refuse_lost_gradient(node, "backward()", "Take the inner gradient with lg.grad, which nests")
-        twin, losses = copy_losses(node)
-        behind = topological([twin], tracked_inputs)
+        root, losses = copy_losses(node)
+        behind = topological([root], tracked_inputs)
         leaves = _leaves_among(behind)
         seed = None if grad is None else self._fit(detach(node_of(grad)))
         gradients = deferred_gradients(behind, seed, list(leaves))
@@ -256,8 +265,13 @@ class Tensor:
     def detach(self, copy: bool = False, keep_grad: bool = False) -> Tensor:
         """The same value, through which no gradient flows.
 
-        With `keep_grad` it starts with this one's `grad`. That of a leaf that requires a gradient, or of a buffer,
-        can be changed in place only with `copy`, and never changes the original; `data` does that.
+        Parameters
+        ----------
+        copy : bool
+            Needed to write to the result if this is a buffer or a leaf that requires a gradient. Such a write
+            never changes the original; one to `data` does.
+        keep_grad : bool
+            Start with this tensor's `grad`.
         """
         result = Tensor(detach(self._node))
         result.grad = self._grad if keep_grad else None
@@ -284,7 +298,7 @@ class Tensor:
         if self.requires_grad and node.dtype not in FLOATS:
             raise UnsupportedTypeError(f"a tensor that requires a gradient cannot hold {node.dtype} data")
         if not self.is_leaf and node.shape != self.shape:
-            raise ShapeError(f"data of shape {node.shape} would cut a result of shape {self.shape} off its gradient")
+            raise ShapeError(f"data of shape {node.shape} would part a result of shape {self.shape} from its gradient")
         if self._grad is not None and node.shape != self.shape:
             self._grad = None
         self._point_at(self._in_place_of_value(node))
@@ -325,6 +339,7 @@ class Tensor:
         return self
 
     def _point_at(self, node: Node) -> None:
+        """Makes `node` the value. A leaf stays a leaf, and a buffer's change waits in `PENDING` to be computed."""
         if self.requires_grad and self.is_leaf:
             node = self._leaf_node(limit_depth(detach(node)))
             STATE[id(self)] = self
@@ -346,17 +361,18 @@ class Tensor:
         return node
 
     def _fit(self, node: Node) -> Node:
+        """`node` with this tensor's dtype, chunks and locales."""
         return layout_like(cast(node, self.dtype), self._node.spec)
 
     _fitted = _fit
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        twin._node, twin._grad, twin._view, twin._after_part = self._node, None, None, None
-        twin._is_state = self._is_state
+        result = object.__new__(type(self))
+        result._node, result._grad, result._view, result._after_part = self._node, None, None, None
+        result._is_state = self._is_state
         if self.requires_grad and self.is_leaf:
-            twin._node = twin._leaf_node(self._node.inputs[0])
-        return twin
+            result._node = result._leaf_node(self._node.inputs[0])
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # xarray deep-copies its data in `copy`, `align`, `sortby` and more, where a new leaf would take the gradient.
@@ -371,8 +387,8 @@ class Tensor:
     def __dask_tokenize__(self) -> NoReturn:
         """Dask asks for this before it wraps a tensor, which would give an array of chunks that it cannot compute."""
         raise UnsupportedTypeError(
-            "Dask cannot hold a tensor; give it the tensor's to_dask() or compute(). To cut an xarray object that "
-            "tensors back, call chunk(..., chunked_array_type='locograd')"
+            "Dask cannot hold a tensor; give it the tensor's to_dask() or compute(). To rechunk an xarray object "
+            "that tensors back, call chunk(..., chunked_array_type='locograd')"
         )
 
     # Layout and type
@@ -393,7 +409,7 @@ class Tensor:
         return Tensor(with_layout(self._node, as_chunks(chunks, spec.shape, spec.dtype, spec.chunks), spec.locales))
 
     def to(self, locale: LocaleChoice) -> Tensor:
-        """The same value on a locale, or with its chunks dealt over several. Its gradient comes back."""
+        """The same value on a locale, or with its chunks spread over a list of them. Its gradient comes back."""
         return Tensor(with_layout(self._node, self.chunks, locale_names(locale)))
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -507,7 +523,7 @@ def shape_of(value: Any) -> Shape:
 
 
 def view_of(value: Any, node: Node, kind: ViewKind) -> Tensor:
-    """A tensor for `node`, which was taken from `value`."""
+    """A tensor for `node`, whose changes go back to `value` if that is a tensor."""
     source = value if isinstance(value, Tensor) else unwrap_labelled(value)
     return source._make_view(node, kind) if isinstance(source, Tensor) else Tensor(node)
 

@@ -1,4 +1,7 @@
-"""Functions that take functions, and users' own ops."""
+"""Functions that take functions, as in JAX (`grad`, `jvp`, `scan`, `checkpoint`) and Dask (`map_blocks`), and `Op`.
+
+Start at `derivatives.py`. These handle users' arguments; the graphs that they record are in `_autodiff`.
+"""
 
 from locograd._transforms.block_maps import map_blocks, map_overlap
 from locograd._transforms.control_flow import checkpoint, scan

@@ -1,4 +1,4 @@
-"""Applying a function to each chunk, with or without a halo."""
+"""`map_blocks` and `map_overlap`, as in Dask but differentiable: a function applied to each chunk."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
@@ -129,7 +129,7 @@ def map_overlap(
         What lies beyond the array: a mode of `pad` such as ``"wrap"``, ``"edge"`` or ``"reflect"``, or a constant.
         With None or ``"none"``, blocks are not extended there.
     trim : bool
-        Whether to cut the extension off the result. `drop_axis` and `new_axis` need it to be False.
+        Whether to trim the halo off the result. `drop_axis` and `new_axis` need it to be False.
 
     Examples
     --------

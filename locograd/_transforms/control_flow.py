@@ -1,4 +1,4 @@
-"""Loops, and recomputing in place of remembering."""
+"""`scan`, a loop as one node, and `checkpoint`, which recomputes values in the backward pass to save memory."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -33,14 +33,14 @@ _ALWAYS_HOISTED = 1 << 20  # bytes of a loop-invariant value; one as large as a 
 
 
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f`, with the values inside it computed again in the backward pass instead of being kept.
+    """Wrap `f` so that the backward pass computes the values inside it again, instead of keeping them.
 
     `f` must be pure, and give a tensor, a DataArray or Dataset of tensors, or a tuple, list or dict of them.
     Its random draws repeat.
     """
 
     @wraps(f)
-    def recomputed(*arguments: Any, **options: Any) -> Any:
+    def wrapper(*arguments: Any, **options: Any) -> Any:
         results = []
 
         def call() -> list[Node]:
@@ -58,16 +58,16 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
         outputs = iter(apply_bundle(Call(traced.body, recomputes=True), traced.captured, traced.specs))
         return _on_tensors(lambda _: Tensor(next(outputs)), results[0])
 
-    return recomputed
+    return wrapper
 
 
-def _on_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
-    """`nest` with `function` applied to its tensors, including those that xarray's objects label."""
+def _on_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """`tree` with `function` applied to its tensors, including those that xarray's objects label."""
 
     def on_leaf(value: Any) -> Any:
         return labelled_like(value, function(inner)) if isinstance(inner := unwrap_labelled(value), Tensor) else value
 
-    return tree_map(on_leaf, nest)
+    return tree_map(on_leaf, tree)
 
 
 def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, length: int | None = None) -> Any:
@@ -124,44 +124,44 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
                 outputs[i] = cast(outputs[i], nodes[i].dtype)
         return outputs
 
-    def recorded() -> Trace:
+    def trace_step() -> Trace:
         rows = [Spec.of(x.shape[1:], x.dtype, x.spec.chunks[1:], x.spec.locales) for x in scanned]
         specs = [Spec.of((), INT64), *(node.spec for node in carry), *rows]
         STREAM.position = first_draw
         return trace(step, specs, hoist_up_to=max(_ALWAYS_HOISTED, sum(spec.nbytes for spec in specs)))
 
     begun = next_serial()
-    traced = recorded()
+    traced = trace_step()
     if (labelled := with_labels_of(init, new)) is not None:
         init = labelled
-        traced = recorded()
+        traced = trace_step()
 
-    def retyped(dtypes: dict[int, DType]) -> bool:
+    def retype(dtypes: dict[int, DType]) -> bool:
         """Gives the Python numbers `dtypes`, and records again if that changes any."""
         nonlocal traced
         changed = [i for i in dtypes if dtypes[i] != carry[i].dtype and _holds(dtypes[i], numbers[i])]
         for i in changed:
             carry[i] = literal(numbers[i], dtypes[i])
-        traced = recorded() if changed else traced
+        traced = trace_step() if changed else traced
         return bool(changed)
 
     def settle() -> None:
         for _ in range(2 * len(numbers)):  # a dtype may pass from one number to the next
-            if not retyped({i: outputs[i].dtype for i in numbers}):
+            if not retype({i: outputs[i].dtype for i in numbers}):
                 break
 
     # A Python number has no dtype of its own: it tries that of the data it meets, and then takes what comes out.
-    retyped({i: _dtype_met(outputs[i], begun) for i in numbers})
+    retype({i: _dtype_met(outputs[i], begun) for i in numbers})
     settle()
     if any(node.dtype == FLOAT32 != output.dtype for node, output in zip(carry, outputs, strict=False)):
         # A clock meets no data on its own way, but must not widen the state. Below float32 it would stall.
-        retyped({i: FLOAT32 for i in numbers if carry[i].dtype == FLOAT64})
+        retype({i: FLOAT32 for i in numbers if carry[i].dtype == FLOAT64})
         settle()
     for node, spec in zip(carry, traced.specs, strict=False):
         if (node.shape, node.dtype) != (spec.shape, spec.dtype):
             raise ShapeError(f"scan: a carry goes in as {node.spec} and comes out as {spec}; make init like the latter")
 
-    # A state that starts as one chunk is cut like the data that it meets.
+    # A state that starts as one chunk is chunked like the data that it meets.
     carried = tuple(
         node.spec if node.spec.is_chunked else spec for node, spec in zip(carry, traced.specs, strict=False)
     )
@@ -188,13 +188,13 @@ def _holds(dtype: DType, number: float) -> bool:
 def _dtype_met(result: Node, begun: int) -> DType:
     """The widest dtype narrower than a Python number's among the values of its kind that `result` is made from."""
 
-    def alike(node: Node) -> list[Node]:
+    def same_kind(node: Node) -> list[Node]:
         sources = node.inputs if node.serial > begun else ()
         if isinstance(node.op, Member) and sources:
             sources = sources[0].inputs
         return [source for source in sources if _rank(source.dtype) == _rank(result.dtype)]
 
-    narrow = [node.dtype for node in topological([result], alike) if node.dtype.itemsize < 8]
+    narrow = [node.dtype for node in topological([result], same_kind) if node.dtype.itemsize < 8]
     return max(narrow, key=lambda dtype: dtype.itemsize, default=result.dtype)
 
 

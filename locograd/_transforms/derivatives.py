@@ -1,4 +1,4 @@
-"""Derivatives of functions."""
+"""`grad`, `value_and_grad` and `jvp`, as in JAX, and `GradientTape`."""
 
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -16,12 +16,12 @@ from locograd._tensor.tensor import Tensor, node_of
 from locograd._transforms.pytrees import ordered_like, tree_leaves, tree_with_leaves
 
 
-def _call_on_variables(function: Callable[[Any], Any], nest: Any) -> tuple[list[Node], Any, list[Node], bool]:
-    """Calls `function` on variables for the nest's values.
+def _call_on_variables(function: Callable[[Any], Any], tree: Any) -> tuple[list[Node], Any, list[Node], bool]:
+    """Calls `function` on variables for the tree's values.
 
     Gives the variables, the result, its nodes, and whether it depends on something else that needs a gradient.
     """
-    values = [node_of(value) for value in tree_leaves(nest)]
+    values = [node_of(value) for value in tree_leaves(tree)]
     for value in values:
         if value.dtype not in FLOATS:
             raise UnsupportedTypeError(f"there is no derivative in a {value.dtype} argument; convert it to floats")
@@ -30,7 +30,7 @@ def _call_on_variables(function: Callable[[Any], Any], nest: Any) -> tuple[list[
         variables = [alias(value, tracked=True) for value in values]
         try:
             VARIABLES.update(variables)
-            result = call_user_function(function, tree_with_leaves(nest, map(Tensor, variables)))
+            result = call_user_function(function, tree_with_leaves(tree, map(Tensor, variables)))
         finally:
             VARIABLES.difference_update(variables)
         outputs = [node_of(value) for value in tree_leaves(result)]
@@ -44,7 +44,7 @@ def _tensors(nodes: Sequence[Node], tracked: bool) -> list[Tensor]:
 
 
 def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., tuple[Tensor, Any]]:
-    """Like `grad`, but the function that it returns gives the value of `f` and then the gradient."""
+    """Make a function that gives the value of `f` and its gradient. The arguments are those of `grad`."""
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @wraps(f)
@@ -74,7 +74,7 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
-    """The gradient of `f`, which gives one number, as a function of the same arguments.
+    """Make a function that gives the gradient of the scalar function `f`, for the same arguments.
 
     Parameters
     ----------
@@ -93,7 +93,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..
 
 
 def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    """``f(*primals)``, and its derivative in the direction `tangents`.
+    """Compute ``f(*primals)`` and its derivative in the direction `tangents`: the Jacobian-vector product.
 
     Examples
     --------
@@ -120,7 +120,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
 
 
 class GradientTape(ModeScope):
-    """A block that records gradients, even inside `no_grad`.
+    """A context manager that records gradients, even inside `no_grad`.
 
     Examples
     --------

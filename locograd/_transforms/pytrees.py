@@ -1,4 +1,4 @@
-"""Nests: tuples, lists, dicts and Datasets of values, to any depth. None is an empty nest."""
+"""Pytrees, as in JAX: tuples, lists, dicts and xarray Datasets of values, to any depth. None is an empty tree."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,62 +10,62 @@ from locograd._tensor.labels import align_to, is_dataset
 from locograd._tensor.tensor import Tensor, node_of
 
 
-def _is_array(nest: Any) -> bool:
+def _is_array(tree: Any) -> bool:
     """A list of numbers is one array."""
-    return isinstance(nest, list) and bool(nest) and all(isinstance(item, int | float) for item in nest)
+    return isinstance(tree, list) and bool(tree) and all(isinstance(item, int | float) for item in tree)
 
 
 def _numbers_in(dataset: Any) -> dict[Any, Any]:
     return {name: v for name, v in dataset.data_vars.items() if v.dtype.kind in "biu" or v.dtype in FLOATS}
 
 
-def tree_map(function: Callable[[Any], Any], nest: Any) -> Any:
-    if isinstance(nest, dict):
-        return {key: tree_map(function, value) for key, value in nest.items()}
-    if _is_array(nest):
-        return function(nest)
-    if isinstance(nest, tuple | list):
-        items = [tree_map(function, item) for item in nest]
-        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
-    if is_dataset(nest):
-        variables = {**nest.data_vars, **tree_map(function, _numbers_in(nest))}
-        attached = {name for variable in nest.data_vars.values() for name in variable.coords}
-        return type(nest)(variables, {name: nest[name] for name in nest.coords if name not in attached}, nest.attrs)
-    return None if nest is None else function(nest)
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: tree_map(function, value) for key, value in tree.items()}
+    if _is_array(tree):
+        return function(tree)
+    if isinstance(tree, tuple | list):
+        items = [tree_map(function, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if is_dataset(tree):
+        variables = {**tree.data_vars, **tree_map(function, _numbers_in(tree))}
+        attached = {name for variable in tree.data_vars.values() for name in variable.coords}
+        return type(tree)(variables, {name: tree[name] for name in tree.coords if name not in attached}, tree.attrs)
+    return None if tree is None else function(tree)
 
 
-def tree_leaves(nest: Any) -> list[Any]:
+def tree_leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
 
     def note(leaf: Any) -> Any:
         found.append(leaf)
         return leaf
 
-    tree_map(note, nest)
+    tree_map(note, tree)
     return found
 
 
-def tree_with_leaves(nest: Any, values: Iterable[Any]) -> Any:
-    """A nest like `nest`, and with its labels, that has `values` as its leaves."""
+def tree_with_leaves(tree: Any, values: Iterable[Any]) -> Any:
+    """A tree like `tree`, and with its labels, that has `values` as its leaves."""
     remaining = iter(values)
-    return tree_map(lambda leaf: labelled_like(leaf, next(remaining)), nest)
+    return tree_map(lambda leaf: labelled_like(leaf, next(remaining)), tree)
 
 
-def ordered_like(name: str, nest: Any, model: Any) -> Any:
-    """`nest` with its keys, dimensions and labels in the order of those of `model`.
+def ordered_like(name: str, tree: Any, model: Any) -> Any:
+    """`tree` with its keys, dimensions and labels in the order of those of `model`.
 
-    Where `model` has a list of numbers, a sequence in `nest` becomes one array too.
+    Where `model` has a list of numbers, a sequence in `tree` becomes one array too.
     """
-    if _is_array(model) and isinstance(nest, tuple | list):
-        return Tensor(node_of(nest))
-    nest, model = (_numbers_in(side) if is_dataset(side) else side for side in (nest, model))
-    if isinstance(nest, dict) and isinstance(model, dict):
-        if nest.keys() != model.keys():
-            raise ShapeError(f"dicts with the keys {list(model)} and {list(nest)} do not correspond")
-        return {key: ordered_like(name, nest[key], value) for key, value in model.items()}
-    if isinstance(nest, tuple | list) and isinstance(model, tuple | list) and len(nest) == len(model):
-        items = [ordered_like(name, *pair) for pair in zip(nest, model, strict=True)]
+    if _is_array(model) and isinstance(tree, tuple | list):
+        return Tensor(node_of(tree))
+    tree, model = (_numbers_in(side) if is_dataset(side) else side for side in (tree, model))
+    if isinstance(tree, dict) and isinstance(model, dict):
+        if tree.keys() != model.keys():
+            raise ShapeError(f"dicts with the keys {list(model)} and {list(tree)} do not correspond")
+        return {key: ordered_like(name, tree[key], value) for key, value in model.items()}
+    if isinstance(tree, tuple | list) and isinstance(model, tuple | list) and len(tree) == len(model):
+        items = [ordered_like(name, *pair) for pair in zip(tree, model, strict=True)]
         return items if isinstance(model, list) else tuple(items)
-    if isinstance(nest, tuple | list) and hasattr(model, "shape"):
-        return Tensor(node_of(nest))
-    return align_to(name, nest, model)
+    if isinstance(tree, tuple | list) and hasattr(model, "shape"):
+        return Tensor(node_of(tree))
+    return align_to(name, tree, model)

@@ -1,4 +1,4 @@
-"""The labels of what a scan takes and gives. It runs along the first dimension of the first labelled array."""
+"""Carries xarray's labels through `scan`, which runs along the first dimension of the first labelled array."""
 
 import operator
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Ops that users write."""
+"""`lg.Op`, the base class of users' own ops, and the op record that wraps one in the graph."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,12 +21,12 @@ from locograd._transforms.user_signature import parse_signature
 
 
 class Op:
-    """The base of your own ops. An instance's attributes are its static parameters; call it on tensors.
+    """The base class of your own ops. An instance's attributes are its static parameters; call it on tensors.
 
     ``signature`` labels the axes as in einsum, which tells the planner how the op runs on chunks. It is a
     string, or a method that takes each input's spec (with `shape`, `dtype` and `ndim`) and gives one. After the
-    labels may come: ``combine=add`` if a label that the output lacks may be cut, and its partial results merged
-    so; ``whole=k`` for labels that must not be cut; ``dtype=float32``, if the result's is not the inputs' common
+    labels may come: ``combine=add`` if a label that the output lacks may be chunked, and its partial results
+    merged so; ``whole=k`` for labels that must not be; ``dtype=float32``, if the result's is not the inputs' common
     one (values that it does not hold are refused); ``n=3`` for the length of a label that only the output has.
 
     ``forward(xp, *chunks)`` computes one chunk, with the NumPy-like namespace `xp`, and must not write to its
@@ -74,22 +74,22 @@ _class_versions: WeakKeyDictionary[type[Op], tuple[int, int]] = WeakKeyDictionar
 
 
 def _class_version(kind: type[Op]) -> int:
-    """Rises when what workers would be sent of a class changes, as when a cell redefines a function that it calls."""
+    """A number that rises when the pickled class changes, as when a notebook redefines a function that it calls."""
     try:
         digest = hash(cloudpickle.dumps(kind))
     except Exception:  # it cannot go to workers, and in this process it is always up to date
         return 0
-    known, edition = _class_versions.get(kind, (digest, 0))
-    _class_versions[kind] = digest, edition + (known != digest)
+    known, version = _class_versions.get(kind, (digest, 0))
+    _class_versions[kind] = digest, version + (known != digest)
     return _class_versions[kind][1]
 
 
 @dataclass(frozen=True)
 class _UserOp(_graph.Op):
-    """A snapshot of an op. Its class counts by identity, so one that a notebook redefines gets new plans."""
+    """A snapshot of an `Op` in the graph. Its class counts by identity, so one that is redefined gets new plans."""
 
     kind: type[Op]
-    edition: int
+    version: int
     parameters: bytes = field(repr=False)
     labels: str
     dtype: DType
@@ -116,9 +116,9 @@ class _UserOp(_graph.Op):
         result = xp.asarray(fill_masked(self._op.forward(xp, *[place] * self.kind.positional, *guarded), self.dtype))
         if result.shape != place.shape:
             raise ShapeError(f"forward gave shape {result.shape}, where the signature asks for {place.shape}")
-        return result if result.dtype == self.dtype else self._converted(xp, result)
+        return result if result.dtype == self.dtype else self._convert(xp, result)
 
-    def _converted(self, xp: Namespace, result: Array) -> Array:
+    def _convert(self, xp: Namespace, result: Array) -> Array:
         """Floats may be rounded to the signature's dtype. No other change of a value is allowed."""
         if result.dtype.kind not in "biuf" and result.dtype not in FLOATS:
             raise UnsupportedTypeError(f"forward gave {result.dtype} values, but tensors hold only real numbers")

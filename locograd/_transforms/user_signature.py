@@ -1,4 +1,4 @@
-"""Reads the signature of a user's op."""
+"""Parses the signature of an `lg.Op`, such as ``"ik,kj->ij combine=add"``, into the planner's `Signature`."""
 
 import re
 from collections.abc import Sequence
@@ -31,8 +31,8 @@ def parse_signature(name: str, text: str, specs: Sequence[Spec]) -> Signature:
     lengths: dict[Label, int] = {label: int(length) for label, length in options.items()}
     for labels, spec in zip(inputs, specs, strict=True):
         for label, length in zip(labels, spec.shape, strict=True):
-            stretches = isinstance(label, int) and 1 in (length, lengths.get(label))
-            if lengths.setdefault(label, length) != length and not stretches:
+            broadcasts = isinstance(label, int) and 1 in (length, lengths.get(label))
+            if lengths.setdefault(label, length) != length and not broadcasts:
                 listed = " and ".join(str(spec.shape) for spec in specs)
                 raise ShapeError(f"{name}: shapes {listed} disagree with {text!r}: {lengths[label]} != {length}")
             lengths[label] = length if lengths[label] == 1 else lengths[label]
@@ -60,7 +60,7 @@ def parse_signature(name: str, text: str, specs: Sequence[Spec]) -> Signature:
 def _labels(name: str, text: str, ndim: int) -> list[Label]:
     """The axes of an ellipsis are numbered from their end, so that they broadcast."""
     before, ellipsis, after = text.partition("...")
-    spare = ndim - len(before + after)
-    if "." in before + after or spare < 0 or (spare and not ellipsis):
+    hidden = ndim - len(before + after)
+    if "." in before + after or hidden < 0 or (hidden and not ellipsis):
         raise ShapeError(f"{name}: the labels {text!r} do not fit {ndim} dimensions")
-    return [*before, *range(-spare, 0), *after]
+    return [*before, *range(-hidden, 0), *after]

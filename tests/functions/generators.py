@@ -31,7 +31,7 @@ def pick(random, options):
 
 
 def anywhere(random, array, locales=LOCALES, **options):
-    """Cut at random, and half the time pinned to some of `locales`."""
+    """Chunked at random, and half the time pinned to some of `locales`."""
     chosen = [locales[i] for i in random.permutation(len(locales))[: random.integers(1, len(locales) + 1)]]
     return chunked_at_random(random, array, locale=pick(random, [None, chosen]), **options)
 

@@ -1,4 +1,4 @@
-"""Random expressions, and their first and second derivatives, are the same however their inputs are cut.
+"""Random expressions, and their first and second derivatives, do not depend on their inputs' chunks.
 
 Zeros, ties, NaN and infinities are among the inputs. Each case is a seed, which replays it.
 """
@@ -20,7 +20,7 @@ def seeds(quick, first, count):
 
 
 def check(seeds, start=lambda: None):
-    """The uncut results come first, from the plainest plan: `start` then sets up the planner."""
+    """The whole results come first, from the plainest plan: `start` then sets up the planner."""
     cases = []
     for seed in seeds:
         random = np.random.default_rng(seed)
@@ -28,14 +28,16 @@ def check(seeds, start=lambda: None):
         names, expression = some_expression(random, shape)
         arrays = [some_values(random, shape) for _ in range(2)]
         directions = tuple(random.uniform(0.5, 1.5, shape) for _ in arrays)
-        uncut = with_derivatives(expression, tuple(map(lg.tensor, arrays)), directions)
-        cases.append((f"seed {seed}, {names}", random, expression, arrays, directions, uncut))
+        whole = with_derivatives(expression, tuple(map(lg.tensor, arrays)), directions)
+        cases.append((f"seed {seed}, {names}", random, expression, arrays, directions, whole))
     start()
-    for case, random, expression, arrays, directions, uncut in cases:
-        cut = with_derivatives(expression, tuple(chunked_at_random(random, array) for array in arrays), directions)
-        for name, expected in uncut.items():
+    for case, random, expression, arrays, directions, whole in cases:
+        chunked = with_derivatives(expression, tuple(chunked_at_random(random, array) for array in arrays), directions)
+        for name, expected in whole.items():
             size = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-            np.testing.assert_allclose(cut[name], expected, 1e-7, 1e-9 * size, err_msg=f"{case}: {name}", strict=True)
+            np.testing.assert_allclose(
+                chunked[name], expected, 1e-7, 1e-9 * size, err_msg=f"{case}: {name}", strict=True
+            )
 
 
 @seeds([22, 37, 42, 77, 99, 185, 271], 0, 500)  # each of these has shown a fault
@@ -49,7 +51,7 @@ def test_over_three_locales(seeds, pretend):
 
 
 @seeds([133], 2000, 60)
-def test_in_tiles_with_no_room_to_keep_anything(seeds, pretend, tune):
+def test_in_tiles_with_no_memory_to_keep_anything(seeds, pretend, tune):
     check(seeds, lambda: (pretend(2, budget=16), tune(tiled=True)))
 
 

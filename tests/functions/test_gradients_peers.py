@@ -1,4 +1,4 @@
-"""Values and gradients of the array functions, cut at random, against PyTorch's."""
+"""Values and gradients of the array functions, chunked at random, against PyTorch's."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Linear algebra gives NumPy's values, and gradients that finite differences confirm, however it is cut."""
+"""Linear algebra gives NumPy's values, and gradients that finite differences confirm, however it is chunked."""
 
 import zlib
 

@@ -98,14 +98,14 @@ def test_a_roll_keeps_its_chunks_and_is_one_op():
     assert lg.roll(x, 5).chunks == x.chunks
 
 
-def test_sorting_along_a_cut_axis_says_that_it_gathers():
+def test_sorting_along_a_chunked_axis_says_that_it_gathers():
     _, x = spread()
     assert lg.explain(lg.sort(x, 0)).gathers == ("sort",)
     assert lg.explain(lg.argsort(x, 0)).gathers == ("argsort",)
     assert lg.explain(lg.sort(x, 1)).gathers == ()
 
 
-def test_these_gather_nothing_however_the_input_is_cut(pretend):
+def test_these_gather_nothing_however_the_input_is_chunked(pretend):
     pretend(3)
     _, x = spread((100, 20))
     results = [x.argmax(), *lg.topk(x, 3, 0), x.cumprod(0), x.trace(), x[[1, 500], [0, 49]], lg.tile(x, (2, 2))]
@@ -154,7 +154,7 @@ def test_a_mask_sends_the_client_only_counts_and_leaves_rows_where_they_are(pret
     assert len(fetched) == 1
 
 
-def test_flattening_cuts_rows_finer_rather_than_make_a_huge_chunk(monkeypatch):
+def test_flattening_splits_rows_finer_rather_than_make_a_huge_chunk(monkeypatch):
     monkeypatch.setattr(shape, "_LARGEST_GATHERED", 1000)
     flat = lg.tensor(VALUES, chunks=(-1, 5)).ravel()
     assert max(flat.chunks[0]) <= ROWS * 5

@@ -1,4 +1,4 @@
-"""A product is out of range only if its exact value is, wherever it is cut."""
+"""A product is out of range only if its exact value is, wherever it is chunked."""
 
 import math
 from fractions import Fraction
@@ -43,8 +43,8 @@ def test_products_are_those_of_exact_arithmetic(dtype, large, rounds, pretend):
         results = lg.compute(x.cumprod(), x.prod()[None], lg.grad(lg.prod)(x))
         for result, numbers in zip(results, [running, running[-1:], others], strict=True):
             np.testing.assert_allclose(result, [rounded(number, dtype) for number in numbers], rtol=1e-6)
-        cut, uncut = lg.compute(*map(lg.grad(lambda x: x.cumprod().sum()), [x, array]))
-        np.testing.assert_allclose(cut, uncut, rtol=1e-6)
+        chunked, whole = lg.compute(*map(lg.grad(lambda x: x.cumprod().sum()), [x, array]))
+        np.testing.assert_allclose(chunked, whole, rtol=1e-6)
 
 
 @pytest.mark.parametrize("chunks", [-1, 70_001])

@@ -11,12 +11,12 @@ from tests.support import assert_same
 
 P = np.array([0.1, 0.0, 0.2, 0.3, 0.4])
 DRAWS = {
-    "permutation": lambda cut, **options: lg.random.permutation(9, **options),
-    "shuffled": lambda cut, **options: lg.random.permutation(cut(np.arange(12.0).reshape(3, 4)), 1, **options),
-    "choice": lambda cut, **options: lg.random.choice(cut(np.arange(5) * 2), (3, 4), **options),
-    "weighted": lambda cut, **options: lg.random.choice(5, 20, p=cut(P), **options),
-    "distinct": lambda cut, **options: lg.random.choice(cut(np.eye(5)), 3, False, cut(P), **options),
-    "integers": lambda cut, **options: lg.random.integers(cut(np.arange(5)), 9, (2, 5), **options),
+    "permutation": lambda chunked, **options: lg.random.permutation(9, **options),
+    "shuffled": lambda chunked, **options: lg.random.permutation(chunked(np.arange(12.0).reshape(3, 4)), 1, **options),
+    "choice": lambda chunked, **options: lg.random.choice(chunked(np.arange(5) * 2), (3, 4), **options),
+    "weighted": lambda chunked, **options: lg.random.choice(5, 20, p=chunked(P), **options),
+    "distinct": lambda chunked, **options: lg.random.choice(chunked(np.eye(5)), 3, False, chunked(P), **options),
+    "integers": lambda chunked, **options: lg.random.integers(chunked(np.arange(5)), 9, (2, 5), **options),
 }
 
 

@@ -65,7 +65,7 @@ def test_other_shapes_and_dtypes():
     assert_same(halves @ np.float16([1]), np.float16([3000]))
 
 
-def test_a_huge_result_is_cut_and_nothing_is_made_dense(pretend):
+def test_a_huge_result_is_chunked_and_nothing_is_made_dense(pretend):
     pretend(2)
     sparse = lg.sparse_coo([[0, 99_999_999], [5, 7]], [1.0, 2.0], (10**8, 10**6))
     product = sparse @ lg.arange(10**6)

@@ -35,12 +35,12 @@ def recurrence(scan, length, make):
     return lg.compute(loss, count, ys, h.grad, w.grad, xs.grad)
 
 
-def uncut(random, array, **options):
+def in_one_chunk(random, array, **options):
     return lg.tensor(array, **options)
 
 
 @pytest.mark.parametrize("length", [1, 5, 37])
-@pytest.mark.parametrize("make", [uncut, chunked_at_random])
+@pytest.mark.parametrize("make", [in_one_chunk, chunked_at_random])
 def test_scan_equals_the_loop(length, make, pretend):
     pretend(2)
     for actual, expected in zip(recurrence(lg.scan, length, make), recurrence(unrolled, length, make), strict=True):

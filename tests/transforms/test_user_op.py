@@ -120,7 +120,7 @@ def test_a_backward_may_close_over_a_tensor_except_in_a_recorded_function():
         x.grad.compute()
 
 
-def test_a_result_is_never_cut_down_to_the_signatures_dtype(anywhere):
+def test_a_result_is_never_narrowed_to_the_signatures_dtype(anywhere):
     with pytest.raises(TypeError, match="dtype=float64"):
         op_with("i->i", np.sqrt)([2, 3]).compute()
     assert_same(op_with("i->i dtype=float64", np.sqrt)([2, 3]), np.sqrt([2, 3]))

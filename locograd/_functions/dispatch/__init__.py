@@ -1,0 +1,1 @@
+"""What stands between a user's call and a function: its export, xarray's labels and PyTorch's keywords."""

@@ -1,4 +1,4 @@
-"""xarray's objects as arguments: they meet by the names of their dimensions and by their labels, not by position."""
+"""Rules for calling a function on xarray's objects: how the arguments are aligned, and which labels the result has."""
 
 import inspect
 import sys
@@ -84,7 +84,7 @@ def _aligned_call(function: Callable[..., Any], arguments: tuple[Any, ...], opti
 
 
 def same_shape(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """The arguments must have the same labels, which a result of their shape keeps."""
+    """Arguments are aligned by name and must have the same labels, which a result of their shape keeps."""
     result, model = _aligned_call(function, arguments, options)
     return labelled_like(model, result) if result.ndim and result.shape == getattr(model, "shape", None) else result
 
@@ -96,6 +96,7 @@ def paired(function: Callable[..., Any], arguments: tuple[Any, ...], options: di
 
 
 def reduction(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Like `same_shape`, for a function with `axis` and `keepdims`. The result keeps the labels of the other axes."""
     call = inspect.signature(function).bind(*arguments, **options)
     given = call.arguments
     array, axis = next(iter(given.values())), given.get("axis")
@@ -109,7 +110,7 @@ def reduction(function: Callable[..., Any], arguments: tuple[Any, ...], options:
 
 
 def concatenation(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """The labels may differ along the axis that grows."""
+    """Aligns a list of arrays, whose labels may differ along the axis that grows. The result has none."""
     call = inspect.signature(function).bind(*arguments, **options)
     name, key = function.__name__, next(iter(call.arguments))
     arrays = call.arguments[key]

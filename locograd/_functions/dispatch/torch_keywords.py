@@ -1,4 +1,4 @@
-"""PyTorch's names for NumPy's arguments: taken where they mean the same, and refused where they do not."""
+"""PyTorch's keywords, such as `dim`: translated to NumPy's where they mean the same, and refused elsewhere."""
 
 import inspect
 from collections.abc import Mapping
