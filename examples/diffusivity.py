@@ -1,6 +1,6 @@
 """Recover a diffusivity field from a few noisy snapshots of heat spreading through it, and plot it.
 
-The model is a time-stepped stencil on a periodic grid that is cut across the locales. Its adjoint is
+The model is a time-stepped stencil on a periodic grid that is chunked across the locales. Its adjoint is
 not written anywhere: it is the gradient of `lg.scan`.
 """
 

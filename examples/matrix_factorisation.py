@@ -1,6 +1,6 @@
 """Fill the gaps of a matrix by fitting a product of two thin factors to the values that are there.
 
-The script writes a noisy matrix of low rank to zarr, with NaN for its gaps. The left factor is cut like the
+The script writes a noisy matrix of low rank to zarr, with NaN for its gaps. The left factor is chunked like the
 matrix's rows, so it and its share of the optimizer's history stay on the locales.
 """
 

@@ -1,4 +1,4 @@
-"""Train a network that no one worker could hold, by cutting its weights or by dealing out its layers.
+"""Train a network that no one worker could hold, by sharding its weights or by spreading out its layers.
 
 python examples/model_parallel.py --locales 4 --memory 2GiB --width 4096 --depth 11
 """
@@ -22,7 +22,7 @@ def build(width: int, depth: int) -> nn.Sequential:
 
 
 def cut_weights(model: nn.Sequential, width: int) -> None:
-    """A layer cut along its outputs feeds one cut along its inputs, so only every second layer needs an exchange."""
+    """A layer split by outputs feeds one split by inputs, so only every second layer needs an exchange."""
     part = -(-width // len(lg.locales()))
     model.shard({f"{i}.weight": {i % 2: part} for i in range(len(model) - 1)})
 
