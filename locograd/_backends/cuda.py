@@ -1,4 +1,4 @@
-"""The array namespace of a GPU. No other module imports CuPy."""
+"""The CuPy namespace of a GPU, and finding the GPUs. No other module imports CuPy."""
 
 import re
 import threading
@@ -65,8 +65,8 @@ def to_host(value: Any) -> Any:
     return cupy_module().asnumpy(value) if hasattr(value, "__cuda_array_interface__") else value
 
 
-class _Doubt(NamedTuple):
-    """A check whose answer is still on the device."""
+class _PendingCheck(NamedTuple):
+    """A check for bad values (see `Namespace.refuse`) whose answer is still on the device."""
 
     failed: Array
     bad: Array
@@ -77,7 +77,7 @@ class _Doubt(NamedTuple):
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.doubts: list[_Doubt] = []
+        self.doubts: list[_PendingCheck] = []
         self.blame: Callable[[Exception], Exception] | None = None
 
 
@@ -134,29 +134,29 @@ class CupyNamespace(Namespace):
 
     def refuse(self, bad: Array, values: Array, error_for: Callable[[Any], Exception]) -> None:
         """The answer is read with the next values that leave the device, so none made from bad ones does."""
-        self.thread.doubts.append(_Doubt(bad.any(), bad, values, error_for, self.thread.blame))
+        self.thread.doubts.append(_PendingCheck(bad.any(), bad, values, error_for, self.thread.blame))
 
     def fetch(self, arrays: Mapping[Key, Array]) -> dict[Key, Array]:
         """The small arrays and the answers of the checks come down in one copy."""
         self.activate()
-        doubts, self.thread.doubts = self.thread.doubts, []
+        checks, self.thread.doubts = self.thread.doubts, []
         there = {key: array for key, array in arrays.items() if isinstance(array, self.cupy.ndarray)}
         small = {key: array for key, array in there.items() if array.nbytes <= _LARGEST_PACKED}
-        values = self._together([*(doubt.failed for doubt in doubts), *small.values()])
-        for doubt, failed in zip(doubts, values, strict=False):
+        values = self._download_all([*(check.failed for check in checks), *small.values()])
+        for check, failed in zip(checks, values, strict=False):
             if failed:
-                error = doubt.error_for(self._down(doubt.values)[self._down(doubt.bad)][0])
-                raise doubt.blame(error) if doubt.blame else error
-        large = {key: self._down(array) for key, array in there.items() if key not in small}
-        return {**arrays, **dict(zip(small, values[len(doubts) :], strict=True)), **large}
+                error = check.error_for(self._download(check.values)[self._download(check.bad)][0])
+                raise check.blame(error) if check.blame else error
+        large = {key: self._download(array) for key, array in there.items() if key not in small}
+        return {**arrays, **dict(zip(small, values[len(checks) :], strict=True)), **large}
 
     def as_bytes(self, array: Array) -> Array:
         return self.contiguous(array).reshape(-1).view(np.uint8)
 
-    def _down(self, array: Array) -> Array:
-        return self._together([array])[0]
+    def _download(self, array: Array) -> Array:
+        return self._download_all([array])[0]
 
-    def _together(self, arrays: list[Array]) -> list[Array]:
+    def _download_all(self, arrays: list[Array]) -> list[Array]:
         parts = [self.as_bytes(array) for array in arrays if array.size]
         raw = (parts[0] if len(parts) == 1 else self.cupy.concatenate(parts)).get() if parts else np.empty(0, np.uint8)
         results, start = [], 0
@@ -181,7 +181,7 @@ class CupyNamespace(Namespace):
 
         return seconds
 
-    def checking_factorisations(self) -> Any:
+    def raise_linalg_errors(self) -> Any:
         """By default CuPy gives NaN for a singular matrix, to save the wait for cuSOLVER's verdict."""
         return cupy_module("cupyx").errstate(linalg="raise")
 

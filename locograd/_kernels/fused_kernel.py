@@ -1,28 +1,32 @@
-"""A fused group of elementwise ops and reductions, run as one kernel."""
+"""The fused kernels that a plan holds. Calling one runs it on the CPU; a GPU compiles it from its fields."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._graph import Op, Place
-from locograd._kernels.cpu.fused.launch import Launch, launch_for, must_be_joined
 from locograd._kernels.fusion.fused_op import FusedOp
-from locograd._kernels.fusion.patches import PatchedArray, shifted
+from locograd._kernels.fusion.patches import PatchedArray, apply_shift
+
+if TYPE_CHECKING:
+    from locograd._kernels.cpu.fused.launch import Launch
 
 _MOST_LAUNCHES = 64  # a slice's offset is a run-time value, so there may be no end of them
 
 
 @dataclass(frozen=True)
 class FusedKernel:
-    links: tuple[FusedOp, ...]
+    """Elementwise ops and reductions that run as one loop nest. `outputs` numbers values as `FusedOp` does."""
+
+    ops: tuple[FusedOp, ...]
     outputs: tuple[int, ...]
-    _launches: dict[object, Launch | None] = field(default_factory=dict, compare=False, repr=False)
+    _launches: dict[object, "Launch | None"] = field(default_factory=dict, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return FusedKernel, (self.links, self.outputs)
+        return FusedKernel, (self.ops, self.outputs)
 
     def __call__(self, xp: Namespace, *inputs: Array | PatchedArray) -> Array | tuple[Array, ...]:
         arrays: list[Array] = []
@@ -41,9 +45,9 @@ class FusedKernel:
             return self(xp, *(value.joined(xp) if isinstance(value, PatchedArray) else value for value in inputs))
 
         for number, index, storage in launch.copies:
-            source, arrays[number] = arrays[number][index], storage.made(xp)
+            source, arrays[number] = arrays[number][index], storage.allocate(xp)
             arrays[number][...] = source
-        results = [storage.made(xp) for storage in launch.results]
+        results = [storage.allocate(xp) for storage in launch.results]
         for number, start, _ in launch.totals:
             results[number].fill(start)
         launch.kernel(launch.boxes, np.array([*map(id, arrays), *map(id, results)], np.int64))
@@ -51,11 +55,13 @@ class FusedKernel:
             results[number] = results[number].astype(dtype, copy=False)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _launch(self, layout: object, inputs: Sequence[Array | PatchedArray]) -> Launch | None:
+    def _launch(self, layout: object, inputs: Sequence[Array | PatchedArray]) -> "Launch | None":
         try:
             return self._launches[layout]
         except KeyError:
-            launch = None if must_be_joined(self.links, inputs) else launch_for(self.links, self.outputs, inputs)
+            from locograd._kernels.cpu.fused.launch import launch_for, must_be_joined  # it imports numba
+
+            launch = None if must_be_joined(self.ops, inputs) else launch_for(self.ops, self.outputs, inputs)
         if len(self._launches) >= _MOST_LAUNCHES:
             self._launches.clear()
         self._launches[layout] = launch
@@ -64,19 +70,19 @@ class FusedKernel:
 
 @dataclass(frozen=True)
 class ShiftedKernel:
-    """A chain that reads rolled, padded or joined arrays where their parts lie.
+    """A fused kernel that reads rolled, padded or concatenated arrays in place, as `PatchedArray`s.
 
     Values are numbered: the arguments, then the `shifts`, each an op and its operands. The place has a region
-    for each of them as its inputs. `operands` are those of the chain.
+    for each of them as its inputs. `operands` are those of the kernel.
     """
 
     shifts: tuple[tuple[Op, tuple[int, ...]], ...]
-    chain: FusedKernel
+    kernel: FusedKernel
     operands: tuple[int, ...]
 
     def __call__(self, xp: Namespace, place: Place, *arguments: Array) -> Array | tuple[Array, ...]:
         values, regions = list(arguments), place.inputs
         for op, operands in self.shifts:
             own = Place(regions[len(values)], tuple(regions[i] for i in operands))
-            values.append(shifted(op, xp, own, *(values[i] for i in operands)))
-        return self.chain(xp, *(values[i] for i in self.operands))
+            values.append(apply_shift(op, xp, own, *(values[i] for i in operands)))
+        return self.kernel(xp, *(values[i] for i in self.operands))

@@ -1,40 +1,21 @@
-"""Which ops have a hand-written kernel. Each gives what the op's own `forward` gives."""
+"""The hand-written kernels as a plan holds them. The ops that have one are listed in `cpu/dispatch.py`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.dtypes import FLOAT32, FLOAT64, DType
+from locograd._base.dtypes import DType
 from locograd._graph import Op
-from locograd._ops.linalg.contract import Contract
-from locograd._ops.nn.attention import Attention, AttentionBack
-from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
-from locograd._ops.nn.pooling import PoolSpread, PoolTake, PoolWinners
-from locograd._ops.nn.recurrent import Recur, RecurBack
-from locograd._ops.random import RandomBits
-
-# The module whose function, named as the op is, replaces its `forward`.
-_MODULES: dict[type[Op], str] = {
-    Attention: "attention",
-    AttentionBack: "attention",
-    Contract: "contract",
-    Convolve: "convolution",
-    ConvInputGrad: "convolution",
-    ConvWeightGrad: "convolution",
-    PoolWinners: "pooling",
-    PoolTake: "pooling",
-    PoolSpread: "pooling",
-    Recur: "recurrent",
-    RecurBack: "recurrent",
-    RandomBits: "philox",
-}
+from locograd._ops.math.elementwise import Elementwise
+from locograd._ops.reductions.reduce import Reduce
 
 
 @dataclass(frozen=True)
 class HandwrittenKernel:
+    """Takes and gives what the `forward` of `op` does."""
+
     op: Op
 
     def __call__(self, xp: Namespace, *arguments: Array) -> Array:
@@ -42,10 +23,11 @@ class HandwrittenKernel:
 
     @cached_property
     def _function(self) -> Any:
-        return getattr(import_module(f"locograd._kernels.cpu.{_MODULES[type(self.op)]}"), self.op.name)
+        from locograd._kernels.cpu.dispatch import KERNELS  # it imports numba
+
+        return KERNELS[type(self.op)]
 
 
 def handwritten_kernel(op: Op, dtypes: Sequence[DType]) -> HandwrittenKernel | None:
-    if type(op) not in _MODULES:
-        return None
-    return HandwrittenKernel(op) if isinstance(op, RandomBits) or dtypes[0] in (FLOAT32, FLOAT64) else None
+    has_kernel = op.kernel_dtypes and not isinstance(op, Elementwise | Reduce)
+    return HandwrittenKernel(op) if has_kernel and op.kernel_takes(dtypes) else None

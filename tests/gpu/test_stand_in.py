@@ -6,7 +6,7 @@ import pytest
 from locograd._backends import cuda
 from locograd._base.dtypes import bfloat16
 from locograd._kernels.cuda import namespace_for
-from locograd._kernels.cuda.compiler import compiled, kernel_source
+from locograd._kernels.cuda.compiler import compile_kernel, kernel_source
 from tests.gpu.simulator import FOLDER
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.timeout(600)]  # the last test waits for NVRTC
@@ -77,7 +77,7 @@ def test_nvrtc_sees_a_kernel_that_ran_on_the_simulator(source, complaint, stand_
     monkeypatch.setenv(FOLDER, str(tmp_path))
     xp = namespace_for("cuda:0")
     x = xp.zeros((1,), "float32")
-    compiled(xp, source)((1,), (1,), (x,))
+    compile_kernel(xp, source)((1,), (1,), (x,))
     assert x.get() == 1
     with pytest.raises(AssertionError, match=complaint):
         compile_new_kernels(tmp_path)

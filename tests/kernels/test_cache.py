@@ -1,80 +1,155 @@
-"""Compiled code is loaded only by the user, and on the kind of processor, that it was compiled by and for."""
+"""The kernel cache gives back only whole code, made from the same sources, by the same user, for this processor."""
 
+import ast
 import os
+import shutil
 import subprocess
 import sys
-from pathlib import Path
+import time
 
 import dask
+import llvmlite
+import numba
 import numpy as np
 import pytest
 
-from locograd._kernels.cpu.compiler import compiled_source, jit
-
-SCRIPT = """
-import numpy as np
-from locograd._kernels.cpu.compiler import compiled_source
-from locograd._kernels.philox import scramble
-
-scramble(np.zeros(1, "uint64"), np.uint64(1), np.uint64(2))
-generated = compiled_source("def kernel(x):\\n    x[0] = 1\\n", (("int64", 1, True),))
-print(scramble.stats.cache_path, generated.stats.cache_path, sep="\\n")
-"""
+import locograd as lg
+from locograd._kernels import cache
+from locograd._kernels.cpu import compiler
+from locograd._kernels.cpu.fused.loops import compile_loops
+from locograd._plan import plan_for
 
 
-def by_hand(x):
+@pytest.fixture(autouse=True)
+def folder(tmp_path):
+    with dask.config.set({"locograd.kernel-cache": str(tmp_path / "kernels")}):
+        yield tmp_path / "kernels"
+
+
+def fill(x):
     x[0] = 1
 
 
-def compiled(kind, cache):
-    """The kernel, once it has been seen to work."""
-    with dask.config.set({"locograd.kernel-cache": str(cache)}):
-        if kind == "generated":
-            kernel = compiled_source.__wrapped__("def kernel(x):\n    x[0] = 1\n", (("int64", 1, True),))
-        else:
-            kernel = jit(by_hand, "void(int64[::1])")
-    kernel(x := np.zeros(1, "int64"))
+def is_loaded(dtype="int64"):
+    """Whether the kernel came from the cache. It works either way."""
+    kernel = compiler.jit(fill, [numba.from_dtype(np.dtype(dtype))[::1]])
+    kernel(x := np.zeros(1, dtype))
     assert x[0] == 1
-    return kernel
+    return bool(kernel.stats.cache_hits)
 
 
-def test_two_kinds_of_processor_share_no_file(tmp_path):
-    """numba's index tells them apart, but two that miss it at once both call their code number 1."""
-    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
-    runs = [
-        subprocess.Popen([sys.executable, "-c", SCRIPT], env=environment | more, stdout=subprocess.PIPE, text=True)
-        for more in ({}, {"NUMBA_CPU_NAME": "generic"})
-    ]
-    own, generic = ({Path(line) for line in run.communicate()[0].splitlines()} for run in runs)
-    assert own and generic and not own & generic
-    assert all(folder.is_relative_to(tmp_path) and any(folder.glob("*.nbc")) for folder in own | generic)
+@pytest.mark.parametrize("part", ["numba", "llvmlite", "processor", "dtype"])
+def test_a_kernel_made_otherwise_has_an_entry_of_its_own(part, monkeypatch):
+    assert not is_loaded()
+    if part == "processor":
+        monkeypatch.setattr(compiler, "_TARGET", (compiler._TARGET[0], "another", ""))
+    elif part != "dtype":
+        monkeypatch.setattr({"numba": numba, "llvmlite": llvmlite}[part], "__version__", "99.0.0")
+    assert not is_loaded("float32" if part == "dtype" else "int64")
+    monkeypatch.undo()
+    assert is_loaded()
 
 
-@pytest.mark.parametrize("kind", ["generated", "by hand"])
-def test_code_of_another_user_is_not_loaded(kind, tmp_path, monkeypatch):
-    compiled(kind, tmp_path)
-    assert compiled(kind, tmp_path).stats.cache_hits
+def test_a_damaged_entry_heals(folder):
+    assert not is_loaded()
+    [path] = folder.rglob("*.kernel")
+    whole = path.read_bytes()
+    middle = len(whole) // 2
+    for damaged in (b"", whole[:middle], whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :]):
+        path.write_bytes(damaged)
+        assert not is_loaded() and is_loaded()
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """A copy of the sources, which the cache takes for the real ones."""
+    copy = shutil.copytree(cache._PACKAGE, tmp_path / "locograd", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(cache, "_PACKAGE", copy)
+    monkeypatch.setattr(cache, "_source_digest", cache._source_digest.__wrapped__)
+    return copy
+
+
+def test_entries_follow_the_sources_that_kernels_can_reach(package, monkeypatch):
+    def survives(name, addition="# changed\n"):
+        cache.save("key", b"code")
+        with (package / name).open("a") as file:
+            file.write(addition)
+        monkeypatch.setattr(cache, "_IMPORTED_AT", time.time() + 60)  # as in a new process
+        return cache.load("key") == b"code"
+
+    assert survives("random.py") and survives("optim/__init__.py")
+    assert not survives("_kernels/cpu/simd/functions.py")
+    assert not survives("_ops/random.py")
+    assert not survives("_ops/new.py", "from locograd.optim import SGD\nfrom locograd import random\n")
+    assert not survives("random.py") and not survives("optim/__init__.py")
+
+
+def test_sources_that_changed_since_the_import_are_not_trusted(package, folder):
+    os.utime(package / "_ops/random.py", (time.time(), time.time()))
+    cache.save("key", b"code")
+    assert cache.load("key") is None and not list(folder.rglob("*.kernel"))
+
+
+def test_no_import_leads_out_of_the_sources_in_the_key():
+    files = cache.source_files()
+    parts = {path.relative_to(cache._PACKAGE).parts[0] for path in files}
+    nodes = (node for text in files.values() for node in ast.parse(text).body if isinstance(node, ast.ImportFrom))
+    imported = {node.module.split(".")[1] for node in nodes if node.module.startswith("locograd.")}
+    assert {"_ops", "_kernels"} <= imported <= parts
+
+
+def test_code_of_another_user_is_not_loaded(folder, monkeypatch):
+    cache.save("key", b"code")
+    assert cache.load("key") == b"code"
     if os.geteuid() == 0:
-        for path in [tmp_path, *tmp_path.rglob("*")]:
+        for path in [folder, *folder.rglob("*")]:
             os.chown(path, 12345, 12345)
     else:
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    files = set(tmp_path.rglob("*"))
-    assert not compiled(kind, tmp_path).stats.cache_hits
-    assert set(tmp_path.rglob("*")) == files
+    files = set(folder.rglob("*"))
+    assert cache.load("key") is None and not is_loaded()
+    assert set(folder.rglob("*")) == files
 
 
-@pytest.mark.parametrize("kind", ["generated", "by hand"])
-def test_code_that_others_could_have_changed_is_not_loaded(kind, tmp_path):
-    compiled(kind, tmp_path)
-    for path in [tmp_path, *tmp_path.rglob("*")]:
+def test_code_that_others_could_have_changed_is_not_loaded(folder):
+    cache.save("key", b"code")
+    assert cache.load("key") == b"code"
+    for path in [folder, *folder.rglob("*")]:
         path.chmod(0o777)
-    assert not compiled(kind, tmp_path).stats.cache_hits
+    assert cache.load("key") is None
 
 
-def test_each_signature_has_files_of_its_own(tmp_path):
-    """Two workers may compile two of them at once."""
-    with dask.config.set({"locograd.kernel-cache": str(tmp_path)}):
-        for signature in ("void(int64[::1])", "void(float32[::1])"):
-            jit(by_hand, signature)
-    assert len(list(tmp_path.rglob("*.nbi"))) == 2
+@pytest.mark.parametrize(("name", "made"), [("~/kernels", ["home"]), ("~no-such-user/kernels", [])])
+def test_a_folder_that_starts_with_a_tilde_is_in_a_home_or_nowhere(name, made, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    with dask.config.set({"locograd.kernel-cache": name}):
+        cache.save("key", b"code")
+        assert (cache.load("key") == b"code") == bool(made)
+    assert os.listdir(tmp_path) == made
+
+
+SCRIPT = """
+import sys, locograd as lg
+(lg.ones(9999) * 2 + 1).sum().item()
+assert "numba" not in sys.modules, "small work must not wait for the compiler"
+assert (lg.arange(1 << 21) * 0.25 - 7).max().item() == 524280.75
+from locograd._kernels.cpu import compiler
+from locograd._kernels.cpu.gemm import microkernel
+print(any(name.startswith("+avx") for name in compiler.FEATURES), microkernel.BLOCK_ROWS, microkernel.BLOCK_BYTES)
+"""
+
+
+def test_a_kernel_is_compiled_once_for_all_processes_on_one_kind_of_processor(folder):
+    def entries_after(**more):
+        environment = os.environ | {"DASK_LOCOGRAD__KERNEL_CACHE": str(folder)} | more
+        printed = subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True)
+        return {(path, path.stat().st_ino) for path in folder.rglob("*.kernel")}, printed.split()
+
+    plan_for.cache_clear()
+    compile_loops.cache_clear()
+    assert (lg.arange(1 << 21) * 0.25 - 7).max().item() == 524280.75
+    own = {(path, path.stat().st_ino) for path in folder.rglob("*.kernel")}
+    assert own and entries_after()[0] == own
+    both, blocks = entries_after(NUMBA_CPU_NAME="generic")
+    assert both > own and blocks == ["False", "6", "64"]  # a portable kernel does not follow this processor

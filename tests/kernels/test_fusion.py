@@ -92,9 +92,9 @@ def test_reductions_of_any_layout_keep_nan_and_wrap_around(dtype):
         x[0, 3, 1] = x[4, 20, 2] = np.nan
         x[2] = -np.inf
     cases = [(name, axes) for name in ("add", "maximum", "minimum") for axes in [(1,), (0, 2)]]
-    chain = FusedKernel(tuple(FusedOp(name, dtype, (0,), axes) for name, axes in cases), tuple(range(1, 7)))
+    kernel = FusedKernel(tuple(FusedOp(name, dtype, (0,), axes) for name, axes in cases), tuple(range(1, 7)))
     for view in (x[::-1], np.ascontiguousarray(x.swapaxes(1, 2)).swapaxes(1, 2)):
-        for (name, axes), result in zip(cases, chain(HOST, view), strict=True):
+        for (name, axes), result in zip(cases, kernel(HOST, view), strict=True):
             np.testing.assert_array_equal(
                 result, getattr(np, name).reduce(view, axes, dtype, keepdims=True), strict=True
             )
@@ -104,6 +104,6 @@ def test_casts_between_all_dtypes_are_numpys():
     dtypes = [np.dtype(name) for name in ("bool", "int8", "uint8", "int32", "uint32", "int64", "uint64", "f4", "f8")]
     inputs = [np.resize([0, 1, 2.75, 100, 127 if d.kind == "f" else -3], 13).astype(d) for d in dtypes]
     pairs = [(i, dtype) for i in range(len(dtypes)) for dtype in dtypes]
-    chain = FusedKernel(tuple(FusedOp("cast", dtype, (i,)) for i, dtype in pairs), tuple(range(9, 9 + len(pairs))))
-    for (i, dtype), result in zip(pairs, chain(HOST, *inputs), strict=True):
+    kernel = FusedKernel(tuple(FusedOp("cast", dtype, (i,)) for i, dtype in pairs), tuple(range(9, 9 + len(pairs))))
+    for (i, dtype), result in zip(pairs, kernel(HOST, *inputs), strict=True):
         np.testing.assert_array_equal(result, inputs[i].astype(dtype), strict=True)

@@ -1,4 +1,4 @@
-"""However the planner groups random programs, each chain keeps the rules of its links and gives the same values.
+"""However the planner groups random programs, each kernel keeps the rules of `FusedOp` and gives the same values.
 
 NumPy stands in for the compiler here, which is what makes so many programs affordable.
 """
@@ -15,11 +15,11 @@ from tests.support import assert_same
 SHAPE = (4, 3, 9)
 
 
-def interpreted(chain, xp, *inputs):
+def interpret(kernel, xp, *inputs):
     values = [value.joined(xp) if isinstance(value, PatchedArray) else value for value in inputs]
-    shape, row = np.broadcast_shapes(*(value.shape for value in values)), set(row_axes(chain.links, len(inputs)))
-    read = {operand for link in chain.links for operand in link.operands}
-    for function, dtype, operands, axes in chain.links:
+    shape, row = np.broadcast_shapes(*(value.shape for value in values)), set(row_axes(kernel.ops, len(inputs)))
+    read = {operand for op in kernel.ops for operand in op.operands}
+    for function, dtype, operands, axes in kernel.ops:
         arrays = [values[i] for i in operands]
         if axes:
             assert arrays[0].shape == shape
@@ -27,7 +27,7 @@ def interpreted(chain, xp, *inputs):
             values.append(getattr(np, function).reduce(arrays[0], axes, dtype, keepdims=True))
         else:
             values.append(np.asarray(Elementwise(function, dtype).forward(xp, *arrays)))
-    results = tuple(values[i] for i in chain.outputs)
+    results = tuple(values[i] for i in kernel.outputs)
     return results if len(results) > 1 else results[0]
 
 
@@ -70,7 +70,7 @@ def test_random_programs(tiled, pretend, tune, monkeypatch):
     seeds = range(24 * tiled, 24 * tiled + 24)
     expected = [random_results(seed) for seed in seeds]
     tune(compiled=True, tiled=tiled)
-    monkeypatch.setattr(FusedKernel, "__call__", interpreted)
+    monkeypatch.setattr(FusedKernel, "__call__", interpret)
     for seed, wanted in zip(seeds, expected, strict=True):
         for result, value in zip(random_results(seed), wanted, strict=True):
             assert_same(result, value, 1e-9)

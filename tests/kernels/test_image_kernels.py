@@ -11,7 +11,7 @@ from locograd.nn import functional as F
 
 
 def outputs_and_gradients(function, arrays, chunks):
-    leaves = [lg.tensor(array, chunks=cut, requires_grad=True) for array, cut in zip(arrays, chunks, strict=True)]
+    leaves = [lg.tensor(array, chunks=split, requires_grad=True) for array, split in zip(arrays, chunks, strict=True)]
     result = function(*leaves)
     result.backward(np.random.default_rng(1).normal(size=result.shape))
     return lg.compute(result, *(leaf.grad for leaf in leaves))
@@ -40,8 +40,8 @@ def test_convolution(seed, compare):
     groups, inward, outward = int(random.choice([1, 1, 3])), random.integers(1, 20), random.integers(1, 20)
     x = random.normal(size=(3, groups * inward, *random.integers(7, 12, 2)))
     weight = random.normal(size=(groups * outward, inward, *kernel))
-    cut = ((2, 0, 1), -1, 3, 5) if seed % 2 else -1
-    compare(lambda x, w: F.conv2d(x, w, None, stride, padding, dilation, groups), [x, weight], [cut, -1])
+    split = ((2, 0, 1), -1, 3, 5) if seed % 2 else -1
+    compare(lambda x, w: F.conv2d(x, w, None, stride, padding, dilation, groups), [x, weight], [split, -1])
 
 
 @pytest.mark.parametrize("seed", range(16))

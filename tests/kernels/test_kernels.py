@@ -1,18 +1,18 @@
-"""Generated kernels give NumPy's results, are kept on disk, and reuse their buffers."""
+"""Generated kernels give NumPy's results, and only for the dtypes that their ops allow."""
 
-import os
-import subprocess
-import sys
-
-import dask
 import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._backends.namespace import HOST, BufferPool
-from locograd._kernels import FusedKernel, FusedOp
-from locograd._kernels.cpu.compiler import compiled_source
-from locograd._ops.math.elementwise import FUNCTIONS, call
+from locograd._backends.namespace import HOST
+from locograd._base.dtypes import bfloat16
+from locograd._graph import Op
+from locograd._kernels import FusedKernel, FusedOp, can_compile, handwritten_kernel
+from locograd._kernels.cpu.dispatch import KERNELS
+from locograd._kernels.cuda.dispatch import _as_fused
+from locograd._ops.linalg.contract import Contract
+from locograd._ops.math.elementwise import FUNCTIONS, Elementwise, call
+from locograd._ops.reductions.reduce import Reduce
 from tests.support import assert_same
 
 SPECIAL = [0.0, -0.0, 1.0, -2.5, 1e30, np.inf, -np.inf, np.nan]
@@ -33,8 +33,8 @@ def test_every_function_compiles_to_what_its_forward_gives(dtype):
             if all(source.dtype == dtype for source in node.inputs):
                 ops.append((node.op, arity))
     assert len(ops) > 10
-    links = tuple(FusedOp(op.function, op.dtype, (0, 1)[:arity]) for op, arity in ops)
-    results = FusedKernel(links, tuple(range(2, 2 + len(links))))(HOST, *inputs)
+    fused = tuple(FusedOp(op.function, op.dtype, (0, 1)[:arity]) for op, arity in ops)
+    results = FusedKernel(fused, tuple(range(2, 2 + len(fused))))(HOST, *inputs)
     for (op, arity), result in zip(ops, results, strict=True):
         with np.errstate(all="ignore"):
             np.testing.assert_array_equal(result, op.forward(HOST, *inputs[:arity]), op.function, strict=True)
@@ -42,56 +42,39 @@ def test_every_function_compiles_to_what_its_forward_gives(dtype):
 
 def test_any_strides_and_broadcasting():
     random, real = np.random.default_rng(0), np.dtype(float)
-    chain = FusedKernel((FusedOp("multiply", real, (0, 1)), FusedOp("subtract", real, (3, 2))), (4,))
+    kernel = FusedKernel((FusedOp("multiply", real, (0, 1)), FusedOp("subtract", real, (3, 2))), (4,))
     last = random.random((2, 4, 5, 3)).transpose(0, 3, 1, 2)
     for b, c in [
         (random.random((3, 1, 1)), np.array(2.0)),
         (random.random((2, 3, 4, 10))[..., ::-2], np.broadcast_to(random.random((2, 1, 4, 1)), last.shape)),
     ]:
-        result = chain(HOST, last, b, c)
+        result = kernel(HOST, last, b, c)
         assert_same(result, last * b - c)
         assert result.strides == last.strides
 
 
-def test_a_kernel_is_compiled_once_for_all_processes(tmp_path):
-    script = "import locograd as lg; print((lg.arange(1 << 21) * 0.5 + 1).max().item())"
-    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    first, second = (
-        subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stdout
-        for _ in range(2)
-    )
-    assert "data saved" in first and "data saved" not in second and "data loaded" in second
-    assert first.split()[-1] == second.split()[-1] == "1048576.5"
+@pytest.mark.parametrize("dtype", ["complex64", "complex128", "M8[s]", "m8[s]", "O", ">f4", "f2", bfloat16])
+def test_a_dtype_that_is_not_listed_is_never_compiled(dtype):
+    def compiles(dtype):
+        add, single = Elementwise("add", dtype), np.dtype("float32")
+        return [
+            can_compile(add, [dtype, dtype]),
+            can_compile(Elementwise("cast", single), [dtype]),
+            can_compile(Elementwise("cast", dtype), [single]),
+            can_compile(Reduce("add", (0,)), [dtype]),
+            handwritten_kernel(Contract((0, 1), (1, 2), (0, 2)), [dtype, dtype]),
+            _as_fused(add, (dtype, dtype)),  # a GPU compiles even a single op
+        ]
+
+    assert all(compiles(np.dtype("float32")))
+    assert not any(compiles(np.dtype(dtype)))
 
 
-@pytest.mark.parametrize(("folder", "made"), [("~/kernels", ["home"]), ("~no-such-user/kernels", [])])
-def test_a_kernel_cache_that_starts_with_a_tilde_is_in_a_home_or_nowhere(folder, made, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.chdir(tmp_path)
-    with dask.config.set({"locograd.kernel-cache": folder}):
-        kernel = compiled_source(f"def kernel(x):\n    x[0] = 1  # for {tmp_path}\n", (("int64", 1, True),))
-    kernel(x := np.zeros(1, "int64"))
-    assert (x[0], os.listdir(tmp_path)) == (1, made)
+def test_the_ops_that_claim_a_hand_written_kernel_are_those_that_have_one():
+    def below(base):
+        return {base}.union(*map(below, base.__subclasses__()))
 
-
-def test_small_work_never_loads_the_compiler():
-    script = "import sys, locograd as lg; (lg.ones(9999) * 2 + 1).sum().item(); sys.exit('numba' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-def test_a_buffer_is_reused_only_once_no_view_of_it_is_left():
-    pool = BufferPool(limit=1 << 20)
-    first = pool.empty((200, 100), "float64")
-    address, view = first.ctypes.data, first.T[3:]
-    del first
-    second = pool.empty((200, 100), "float64")
-    assert second.ctypes.data != address
-    del view
-    assert pool.empty((400, 100), "float32").ctypes.data == address
-
-
-def test_the_pool_keeps_no_more_than_its_limit():
-    pool = BufferPool(limit=1 << 20)
-    arrays = [pool.empty((20_000 + i,), "float64") for i in range(50)]
-    del arrays
-    assert 0 < pool._idle_bytes <= 1 << 20
+    claiming = {kind for kind in below(Op) if kind.kernel_dtypes and hasattr(kind, "forward")}
+    assert claiming - {Elementwise, Reduce} == set(KERNELS)
+    single = np.dtype("float32")
+    assert not any(handwritten_kernel(op, [single]) for op in (Reduce("multiply", (0,)), Elementwise("sin", single)))

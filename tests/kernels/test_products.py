@@ -1,9 +1,5 @@
 """The kernels for matrix products give what NumPy gives, however their operands lie."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -32,25 +28,27 @@ def whole_numbers(shape, dtype="float64", seed=0):
 
 
 @pytest.fixture
-def followed(monkeypatch):
+def planned(monkeypatch):
     """Sends even small products to the kernel, on any processor, and lists them."""
-    routes = []
+    blockings = []
     monkeypatch.setattr(contract, "_is_thin", lambda *sides: True)
-    monkeypatch.setattr(contract, "follow", lambda *given: (routes.append(given[0]), strided.follow(*given)))
+    monkeypatch.setattr(
+        contract, "run_product", lambda *given: (blockings.append(given[0]), strided.run_product(*given))
+    )
     contract._launch_for.cache_clear()
-    yield routes
+    yield blockings
     contract._launch_for.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("right", LAYOUTS)
-def test_a_product_of_any_layout_and_ragged_sides(right, dtype, followed):
+def test_a_product_of_any_layout_and_ragged_sides(right, dtype, planned):
     op, random = Contract((0, 1), (1, 2), (0, 2)), np.random.default_rng(0)
     for left in LAYOUTS.values():
         for rows, depth, columns in [(2, 2, 2), (96, 64, 64), (131, 333, 301), random.integers(2, 90, 3)]:
             a, b = left(whole_numbers((rows, depth), dtype)), LAYOUTS[right](whole_numbers((depth, columns), dtype, 1))
             np.testing.assert_array_equal(contract.contract(op, HOST, a, b), a @ b, strict=True)
-    assert bool(followed) == (right != "spaced")
+    assert bool(planned) == (right != "spaced")
 
 
 @pytest.mark.parametrize(
@@ -64,12 +62,12 @@ def test_a_product_of_any_layout_and_ragged_sides(right, dtype, followed):
         ("k,kn->n", False),
     ],
 )
-def test_axes_are_merged_only_where_their_strides_allow(labels, is_one_product, followed):
+def test_axes_are_merged_only_where_their_strides_allow(labels, is_one_product, planned):
     left, right, output = (tuple(map(ord, part)) for part in labels.replace("->", ",").split(","))
     a, b = (whole_numbers([label - 92 for label in side]) for side in (left, right))
     result = contract.contract(Contract(left, right, output), HOST, a, b)
     np.testing.assert_array_equal(result, np.einsum(labels, a, b), strict=True)
-    assert bool(followed) == is_one_product
+    assert bool(planned) == is_one_product
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -92,14 +90,14 @@ def test_a_product_with_too_many_offsets_is_split(monkeypatch):
 
 
 @pytest.mark.parametrize(("threads", "uses_kernel"), [(1, True), (2, False)])
-def test_a_training_step_on_one_thread_uses_the_kernel(threads, uses_kernel, followed, pretend):
+def test_a_training_step_on_one_thread_uses_the_kernel(threads, uses_kernel, planned, pretend):
     pretend(locales=1, threads=threads)
     model, x, y = nn.Linear(90, 70, bias=False).double(), whole_numbers((100, 90)), whole_numbers((100, 70), seed=1)
     before = model(x).compute(), model.weight.compute()
-    assert not followed
+    assert not planned
     plain_step(model, optim.SGD(model.parameters(), lr=1), x, y, F.mse_loss)
     np.testing.assert_allclose(model.weight.compute(), before[1] - 2 * (before[0] - y).T @ x / y.size, atol=1e-12)
-    assert bool(followed) == uses_kernel
+    assert bool(planned) == uses_kernel
 
 
 def convolved(x, weight, padding, grad):
@@ -118,7 +116,7 @@ def convolved(x, weight, padding, grad):
 def check_winograd(monkeypatch, tune):
     """Compares with `convolved`, and gives what Winograd's kernels answered."""
     answers = []
-    for name in ("convolve", "correlate"):
+    for name in ("convolve", "weight_grad"):
         kernel = getattr(winograd, name)
         monkeypatch.setattr(winograd, name, lambda *given, f=kernel: answers.append(f(*given)) or answers[-1])
     monkeypatch.setattr(winograd, "_FEWEST_TILES", 1)
@@ -176,11 +174,3 @@ def test_a_masked_tap_hides_its_pixel_altogether(tune):
     np.testing.assert_array_equal(F.conv2d(x, weight, padding=1).compute()[:, :, :8], before[:, :, :8])
     x[:, :, 7:] = -1e9
     np.testing.assert_array_equal(F.conv2d(x, weight, padding=1).compute()[:, :, :7], before[:, :, :7])
-
-
-def test_kernels_in_a_portable_cache_do_not_follow_the_processor():
-    script = (
-        "from locograd._kernels.cpu.gemm import microkernel as blocks; print(blocks.BLOCK_ROWS, blocks.BLOCK_BYTES)"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"NUMBA_CPU_NAME": "generic"})
-    assert printed.split() == [b"6", b"64"]

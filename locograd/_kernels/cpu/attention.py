@@ -1,6 +1,7 @@
-"""Attention for one vector of queries at a time.
+"""Fused attention and its gradient, for one SIMD vector of queries at a time.
 
-A panel has a row for each key and a lane for each query, so the softmax needs no sums across lanes.
+Scores are held in a *panel*, with a row for each key and a lane for each query, so the softmax needs no sums across
+lanes. The backward kernel computes them again, so nothing is kept between the two.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,20 +12,12 @@ import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._graph import Place
-from locograd._kernels.cpu.gemm.small import BLOCK, call, helper, in_whole_vectors, multiply, padded_length, scratch
+from locograd._kernels.cpu.arrays import in_whole_vectors, padded_length, scratch
+from locograd._kernels.cpu.compiler import call, helper
+from locograd._kernels.cpu.gemm.small import BLOCK, multiply
 from locograd._kernels.cpu.philox import scramble
-from locograd._kernels.cpu.simd.intrinsics import (
-    Matrix,
-    exp,
-    if_less,
-    lanes_of,
-    load,
-    pointer,
-    prefetch,
-    shifted,
-    spread,
-    store,
-)
+from locograd._kernels.cpu.simd.functions import exp_flushed, if_less
+from locograd._kernels.cpu.simd.intrinsics import Matrix, advance, lanes_of, load, pointer, prefetch, splat, store
 from locograd._ops.linalg.matrices import is_finite
 from locograd._ops.nn.attention import Attention, AttentionBack, AttentionParams, empty_in_order_of
 from locograd._ops.random import flat_indices
@@ -75,11 +68,11 @@ def _run(
         query if bias is None else xp.broadcast_to(xp.require(bias, requirements="A"), (*leading, queries, keys)),
         np.empty((*leading, 1, 1), np.uint64) if draw is None else flat_indices(xp, corners, params.scores),
     ]
-    room = scratch(xp, (3, max(keys, width), lanes), dtype), scratch(xp, (4, keys, width), dtype)
+    buffers = scratch(xp, (3, max(keys, width), lanes), dtype), scratch(xp, (4, keys, width), dtype)
     dropout = np.array([0, 0, 0] if draw is None else [*draw, params.threshold], np.uint64)
     options = (params.scale, 1 / (1 - params.dropout), params.causal, params.biased, grad is not None)
     for part in _with_four_axes(arrays):
-        call(_attend, *part, *room, dropout, *options)
+        call(_attend, *part, *buffers, dropout, *options)
     for result, wide in zip(results, padded, strict=True):
         if wide is not result:
             result[...] = wide[..., : result.shape[-1]]
@@ -113,7 +106,7 @@ def _attend(
     batch, heads, queries, depth = query.shape
     keys, width = value.shape[2:]
     lanes = panels.shape[2]
-    turned, scores, others = _layer(panels, 0), _layer(panels, 1), _layer(panels, 2)
+    transposed, scores, others = _layer(panels, 0), _layer(panels, 1), _layer(panels, 2)
     own_keys, own_values = _layer(copies, 0), _layer(copies, 1)  # rows that lie far apart would fight for cache sets
     key_sums, value_sums = _layer(copies, 2), _layer(copies, 3)
     bits = np.empty(keys * lanes if dropout[2] else 0, np.uint64)
@@ -125,33 +118,35 @@ def _attend(
         for first in range((queries - 1) // lanes * lanes, -1, -lanes):
             rows, adds = min(lanes, queries - first), first + lanes < queries
             seen = min(first + rows, keys) if causal else keys
-            asking, out = _head(query, b, h, first), _head(result, b, h, first)
-            _turn(turned, asking, rows, depth, False)
-            multiply(scores, own_keys, turned, seen, depth, lanes, False)
+            own_queries, out = _head(query, b, h, first), _head(result, b, h, first)
+            _transpose(transposed, own_queries, rows, depth, False)
+            multiply(scores, own_keys, transposed, seen, depth, lanes, False)
             if biased:
-                _turn(scores, _head(bias, b, h, first), rows, seen, True)
+                _transpose(scores, _head(bias, b, h, first), rows, seen, True)
             if n + 1 < batch * heads:  # the next head's rows lie too far apart for the processor to foresee
                 b_next, h_next = divmod(n + 1, heads)
-                _request(_head(query, b_next, h_next, first), rows, depth)
-                _request(_head(key, b_next, h_next, first), min(rows, keys - first), depth)
-                _request(_head(value, b_next, h_next, first), min(rows, keys - first), width)
+                _prefetch_rows(_head(query, b_next, h_next, first), rows, depth)
+                _prefetch_rows(_head(key, b_next, h_next, first), min(rows, keys - first), depth)
+                _prefetch_rows(_head(value, b_next, h_next, first), min(rows, keys - first), width)
                 if back:
-                    _request(_head(grad, b_next, h_next, first), rows, width)
+                    _prefetch_rows(_head(grad, b_next, h_next, first), rows, width)
             _softmax(scores[0], seen, first if causal else seen)
             if len(bits):
-                _draw(bits[: seen * lanes], lanes, np.int64(first_indices[b, h, 0, 0]) + first * keys, keys, dropout)
+                _draw_bits(
+                    bits[: seen * lanes], lanes, np.int64(first_indices[b, h, 0, 0]) + first * keys, keys, dropout
+                )
             if not back:
                 _drop(scores[0], bits[: seen * lanes], dropout[2], kept_scale)
                 multiply(out, (scores[0], 1, lanes), own_values, rows, seen, width, False)
                 continue
             given = _head(grad, b, h, first)
-            _turn(turned, given, rows, width, False)
-            multiply(others, own_values, turned, seen, width, lanes, False)
+            _transpose(transposed, given, rows, width, False)
+            multiply(others, own_values, transposed, seen, width, lanes, False)
             _drop(others[0], bits[: seen * lanes], dropout[2], kept_scale)
-            _through_softmax(others[0], scores[0], seen)
+            _softmax_backward(others[0], scores[0], seen)
             _drop(scores[0], bits[: seen * lanes], dropout[2], kept_scale)
             multiply(value_sums, scores, given, seen, rows, width, adds)
-            multiply(key_sums, others, asking, seen, rows, depth, adds)
+            multiply(key_sums, others, own_queries, seen, rows, depth, adds)
             multiply(out, (others[0], 1, lanes), own_keys, rows, seen, depth, False)
         if back:
             _copy(_head(in_key, b, h, 0), key_sums, keys, depth, scale)
@@ -160,14 +155,14 @@ def _attend(
 
 @helper
 def _layer(array: Array, number: int) -> Matrix:
-    return shifted(pointer(array), number * array.shape[1] * array.shape[2]), array.shape[2], 1
+    return advance(pointer(array), number * array.shape[1] * array.shape[2]), array.shape[2], 1
 
 
 @helper
 def _head(array: Array, b: int, h: int, first_row: int) -> Matrix:
     steps, size = array.strides, array.itemsize
     start = (b * steps[0] + h * steps[1] + first_row * steps[2]) // size
-    return shifted(pointer(array), start), steps[2] // size, steps[3] // size
+    return advance(pointer(array), start), steps[2] // size, steps[3] // size
 
 
 @helper
@@ -178,14 +173,14 @@ def _copy(target: Matrix, source: Matrix, rows: int, columns: int, factor: float
 
 
 @helper
-def _request(source: Matrix, rows: int, columns: int) -> None:
+def _prefetch_rows(source: Matrix, rows: int, columns: int) -> None:
     for i in range(rows):
         for j in range(0, columns, lanes_of(source[0])):
             prefetch(source[0], i * source[1] + j)
 
 
 @helper
-def _turn(panel: Matrix, source: Matrix, rows: int, columns: int, adds: bool) -> None:
+def _transpose(panel: Matrix, source: Matrix, rows: int, columns: int, adds: bool) -> None:
     """Each row of `source` goes to a lane. What the other lanes hold is never read back."""
     target, lanes = panel[0], lanes_of(panel[0])
     for i in range(rows):
@@ -201,15 +196,15 @@ def _softmax(panel: Array, keys: int, first_query: int) -> None:
     for j in range(first_query + 1, keys):
         for i in range(j - first_query):
             panel[j * lanes + i] = -inf
-    peak, total = spread(panel, -inf), spread(panel, 0)
+    peak, total = splat(panel, -inf), splat(panel, 0)
     for j in range(keys):
         score = load(panel, j * lanes)
         peak = if_less(peak, score, score, peak)
     peak = if_less(-inf, peak, peak, 0)
     for first in range(0, keys, BLOCK):
-        block = spread(panel, 0)
+        block = splat(panel, 0)
         for j in range(first, min(first + BLOCK, keys)):
-            power = exp(load(panel, j * lanes) - peak)
+            power = exp_flushed(load(panel, j * lanes) - peak)
             store(panel, j * lanes, power)
             block = block + power
         total = total + block
@@ -219,10 +214,10 @@ def _softmax(panel: Array, keys: int, first_query: int) -> None:
 
 
 @helper
-def _through_softmax(grads: Array, softmax: Array, keys: int) -> None:
-    lanes, mean = lanes_of(grads), spread(grads, 0)
+def _softmax_backward(grads: Array, softmax: Array, keys: int) -> None:
+    lanes, mean = lanes_of(grads), splat(grads, 0)
     for first in range(0, keys, BLOCK):
-        block = spread(grads, 0)
+        block = splat(grads, 0)
         for j in range(first, min(first + BLOCK, keys)):
             block = block + load(grads, j * lanes) * load(softmax, j * lanes)
         mean = mean + block
@@ -231,7 +226,7 @@ def _through_softmax(grads: Array, softmax: Array, keys: int) -> None:
 
 
 @helper
-def _draw(bits: Array, lanes: int, first_index: int, keys: int, dropout: Array) -> None:
+def _draw_bits(bits: Array, lanes: int, first_index: int, keys: int, dropout: Array) -> None:
     for j in range(len(bits) // lanes):
         for i in range(lanes):
             bits[j * lanes + i] = first_index + i * keys + j

@@ -1,4 +1,4 @@
-"""Products of matrices that are too thin for BLAS, which waits for memory while it clears the result and packs."""
+"""Runs matrix products that are too thin for BLAS, which waits for memory while it clears the result and packs."""
 
 from functools import lru_cache
 from itertools import pairwise
@@ -8,10 +8,11 @@ from typing import NamedTuple
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
+from locograd._kernels.cpu.compiler import FEATURES
 from locograd._kernels.cpu.fused.launch import Storage
-from locograd._kernels.cpu.gemm.blocking import MOST_OFFSETS, Route, route_for
-from locograd._kernels.cpu.gemm.microkernel import FEATURES, HAS_AVX512
-from locograd._kernels.cpu.gemm.strided import follow
+from locograd._kernels.cpu.gemm.blocking import MOST_OFFSETS, Blocking, blocking_for
+from locograd._kernels.cpu.gemm.microkernel import HAS_AVX512
+from locograd._kernels.cpu.gemm.strided import run_product
 from locograd._ops.linalg.contract import Contract
 from locograd._ops.linalg.matrices import of_finite_operands
 
@@ -22,7 +23,7 @@ _MOST_REUSE = 256 if HAS_AVX512 else 128 if "+avx2" in FEATURES else 0
 
 
 class _Launch(NamedTuple):
-    route: Route
+    blocking: Blocking
     result: Storage
     rows: int
 
@@ -33,7 +34,7 @@ def contract(op: Contract, xp: Namespace, a: Array, b: Array) -> Array:
     if launch is None:
         return op.forward(xp, a, b)
     result = xp.empty(launch.result.stored, left.dtype)
-    follow(launch.route, left, right, result)
+    run_product(launch.blocking, left, right, result)
     if any(op.gradients) and not of_finite_operands(xp, result.reshape(launch.rows, -1)):
         return op.forward(xp, a, b)
     return result.transpose(launch.result.back)
@@ -44,19 +45,19 @@ def _launch_for(
     op: Contract, dtype: DType, left: Shape, left_strides: Shape, right: Shape, right_strides: Shape
 ) -> _Launch | None:
     """None if BLAS is to do it."""
-    recipe, size = op.layout, dtype.itemsize
-    left_axes = [(left[axis], left_strides[axis]) for axis in recipe.left_axes]
-    right_axes = [(right[axis], right_strides[axis]) for axis in recipe.right_axes]
-    free = len(left) - recipe.summed
-    sides = (left_axes[:free], left_axes[free:], right_axes[: recipe.summed], right_axes[recipe.summed :])
+    layout, size = op.layout, dtype.itemsize
+    left_axes = [(left[axis], left_strides[axis]) for axis in layout.left_axes]
+    right_axes = [(right[axis], right_strides[axis]) for axis in layout.right_axes]
+    free = len(left) - layout.summed
+    sides = (left_axes[:free], left_axes[free:], right_axes[: layout.summed], right_axes[layout.summed :])
     rows, depth, _, columns = (prod(length for length, _ in side) for side in sides)
     strides = [stride for side in sides if (stride := _stride_of(side)) is not None and stride % size == 0]
-    if recipe.batch or not _is_thin(rows, depth, columns) or len(strides) < len(sides) or size not in strides[2:]:
+    if layout.batch or not _is_thin(rows, depth, columns) or len(strides) < len(sides) or size not in strides[2:]:
         return None
-    row, step, line, column = strides
-    layout = ((0, 0, row, 0, 0, step), (0, 0, line, column), (0, 0, columns * size, size))
-    result = Storage(tuple(length for length, _ in sides[0] + sides[3]), recipe.output_axes, dtype)
-    return _Launch(route_for((1, 1, rows, 1, 1, depth), columns, *layout, dtype), result, rows)
+    row, step, right_step, column = strides
+    steps = ((0, 0, row, 0, 0, step), (0, 0, right_step, column), (0, 0, columns * size, size))
+    result = Storage(tuple(length for length, _ in sides[0] + sides[3]), layout.output_axes, dtype)
+    return _Launch(blocking_for((1, 1, rows, 1, 1, depth), columns, *steps, dtype), result, rows)
 
 
 def _stride_of(axes: list[tuple[int, int]]) -> int | None:

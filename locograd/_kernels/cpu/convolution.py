@@ -1,4 +1,4 @@
-"""Convolution as products of windows that are read in place, from channels-last images padded a few at a time.
+"""Convolution and its gradients as implicit GEMM: windows are read in place, from a few padded images at a time.
 
 Every term is summed here, those with a zero of the padding or of a gradient too. So where such a zero may have met
 something that is not finite, the op's own `forward` takes over.
@@ -26,12 +26,12 @@ _MOST_PIXELS = 1 << 15  # whose terms are added in their own precision, before t
 
 
 def convolve(op: Convolve, xp: Namespace, place: Place, x: Array, weight: Array) -> Array:
-    if not _suits(op, xp, x, weight):
+    if not _is_suitable(op, xp, x, weight):
         return op.forward(xp, place, x, weight)
     batch, channels, height, width = place.shape
     result = xp.empty((batch, height, width, channels), x.dtype)
     sliding, matrix = op.sliding.between(place.inputs[0], place.output), xp.contiguous(weight.transpose(2, 3, 1, 0))
-    if not _by_winograd(xp, op.groups, x, sliding, matrix, result):
+    if not _try_winograd(xp, op.groups, x, sliding, matrix, result):
         for part, windows in _windows(xp, x, sliding, (height, width)):
             for inward, outward in _groups(op.groups, x.shape[1], channels):
                 strided_product(windows[..., inward], matrix[..., outward], result[part, ..., outward])
@@ -40,7 +40,7 @@ def convolve(op: Convolve, xp: Namespace, place: Place, x: Array, weight: Array)
 
 def conv_input_grad(op: ConvInputGrad, xp: Namespace, place: Place, grad: Array, weight: Array) -> Array:
     """Positions that are a stride apart meet the same taps, so each such set is a convolution of the gradient."""
-    if not _suits(op, xp, grad, weight):
+    if not _is_suitable(op, xp, grad, weight):
         return op.forward(xp, place, grad, weight)
     batch, channels, height, width = place.shape
     images = xp.empty((batch, height, width, channels), grad.dtype)
@@ -53,7 +53,7 @@ def conv_input_grad(op: ConvInputGrad, xp: Namespace, place: Place, grad: Array,
             continue
         taps = matrix[rows.start : rows.stop : rows.step, columns.start : columns.stop : columns.step][::-1, ::-1]
         back = Sliding(taps.shape[:2], (1, 1), (down[0], across[0]), (down[1], across[1]))
-        if _by_winograd(xp, op.groups, grad, back, taps, target):
+        if _try_winograd(xp, op.groups, grad, back, taps, target):
             continue
         for part, windows in _windows(xp, grad, back, target.shape[1:3]):
             for inward, outward in _groups(op.groups, channels, grad.shape[1]):
@@ -68,22 +68,22 @@ def conv_weight_grad(op: ConvWeightGrad, xp: Namespace, place: Place, x: Array, 
     channels, grouped, height, width = place.shape
     total = xp.zeros((height, width, grouped, channels), x.dtype)
     sliding = op.sliding.between(*place.inputs)
-    suits = winograd.suits(op.groups, sliding, grads.shape[:3], total)
-    if not (suits and winograd.correlate(xp, channels_last(xp, x), grads, sliding.padding, total)):
-        _correlate_windows(xp, op.groups, x, sliding, grads, total)
+    suits = winograd.is_suitable(op.groups, sliding, grads.shape[:3], total)
+    if not (suits and winograd.weight_grad(xp, channels_last(xp, x), grads, sliding.padding, total)):
+        _direct_weight_grad(xp, op.groups, x, sliding, grads, total)
         if not is_finite(xp, total):
             return op.forward(xp, place, x, grad)
     return xp.contiguous(total.transpose(3, 2, 0, 1))
 
 
-def _suits(op: Convolve | ConvInputGrad, xp: Namespace, images: Array, weight: Array) -> bool:
+def _is_suitable(op: Convolve | ConvInputGrad, xp: Namespace, images: Array, weight: Array) -> bool:
     if not (images.size and weight.size and is_finite(xp, weight)):
         return False
     first, second = op.gradients
     return not (second or (first and (weight == 0).any())) or is_finite(xp, images)
 
 
-def _correlate_windows(xp: Namespace, groups: int, x: Array, sliding: Sliding, grads: Array, total: Array) -> None:
+def _direct_weight_grad(xp: Namespace, groups: int, x: Array, sliding: Sliding, grads: Array, total: Array) -> None:
     """`total` starts as zeros."""
     earlier, pixels = None, 0
     for part, windows in _windows(xp, x, sliding, grads.shape[1:3]):
@@ -98,8 +98,8 @@ def _correlate_windows(xp: Namespace, groups: int, x: Array, sliding: Sliding, g
         total += earlier
 
 
-def _by_winograd(xp: Namespace, groups: int, x: Array, sliding: Sliding, taps: Array, result: Array) -> bool:
-    suits = winograd.suits(groups, sliding, result.shape[:3], taps)
+def _try_winograd(xp: Namespace, groups: int, x: Array, sliding: Sliding, taps: Array, result: Array) -> bool:
+    suits = winograd.is_suitable(groups, sliding, result.shape[:3], taps)
     return suits and winograd.convolve(xp, channels_last(xp, x), taps, sliding.padding, result)
 
 

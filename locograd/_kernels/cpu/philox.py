@@ -1,4 +1,4 @@
-"""Philox in one pass over the indices."""
+"""The Philox random generator, in one pass over the elements' indices."""
 
 import numpy as np
 

@@ -1,17 +1,19 @@
-"""Max pooling on channels-last images. Taps are written out inside the loop over channels, so that it vectorises."""
+"""Max pooling on channels-last images. The window is unrolled inside the loop over channels, so that it vectorises."""
 
 from functools import lru_cache
 from itertools import product
+
+import numba
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import DType
 from locograd._graph import Place
 from locograd._kernels.cpu.arrays import channels_first, channels_last
-from locograd._kernels.cpu.compiler import compiled_source
+from locograd._kernels.cpu.compiler import Kernel, define, jit
 from locograd._ops.nn.pooling import PoolSpread, PoolTake, PoolWinners
 from locograd._ops.nn.sliding import Pair, Sliding
 
-_MOST_TAPS = 25  # they are written out one by one
+_MOST_TAPS = 25  # positions in a window, which are unrolled
 
 
 def pool_winners(op: PoolWinners, xp: Namespace, place: Place, x: Array) -> Array:
@@ -52,11 +54,16 @@ def _images(xp: Namespace, place: Place, dtype: DType) -> Array:
 def _run(job: str, sliding: Sliding, images: Array, winners: Array, *values: Array) -> None:
     arrays = [array.reshape(-1) for array in (images, winners, *values)]
     numbers = (*images.shape, *winners.shape[1:3], *sliding.stride, *sliding.padding, *sliding.dilation)
-    parameters = (*[("int64", 0, False)] * len(numbers), *((a.dtype.name, 1, a.flags.writeable) for a in arrays))
-    compiled_source(_source(job, sliding.kernel), parameters)(*numbers, *arrays)
+    kinds = tuple((array.dtype, array.flags.writeable) for array in arrays)
+    _compile(job, sliding.kernel, kinds)(*numbers, *arrays)
 
 
 @lru_cache(maxsize=256)
+def _compile(job: str, window: Pair, kinds: tuple[tuple[DType, bool], ...]) -> Kernel:
+    arrays = [numba.types.Array(numba.from_dtype(dtype), 1, "C", readonly=not written) for dtype, written in kinds]
+    return jit(define(_source(job, window)), [numba.int64] * 12 + arrays)
+
+
 def _source(job: str, kernel: Pair) -> str:
     """Tap ``t`` of a window starts at ``at{t}``; a tap that is not ``inside{t}`` the image points at its start."""
     taps = list(product(range(kernel[0]), range(kernel[1])))

@@ -1,4 +1,4 @@
-"""Runs a plan's instructions on a GPU, with kernels generated as CUDA source."""
+"""Runs a plan's instructions on a GPU, with CuPy and kernels generated as CUDA source. Start at `dispatch`."""
 
 from locograd._kernels.cuda.dispatch import GpuNamespace, namespace_for
 

@@ -1,4 +1,4 @@
-"""What all CUDA kernels share: their head, their compilation, and the size of their grid."""
+"""What all CUDA kernels share: their declaration, their compilation, and the size of their grid."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,13 +16,13 @@ EVERY_ELEMENT = (
 )
 
 
-def kernel_source(parameters: Sequence[str], lines: Sequence[str]) -> str:
+def kernel_source(parameters: Sequence[str], body: Sequence[str]) -> str:
     head = f'extern "C" __global__ void __launch_bounds__({THREADS}) {NAME}({", ".join(parameters)}) {{'
-    return "\n".join([head, *lines, "}", ""])
+    return "\n".join([head, *body, "}", ""])
 
 
 @lru_cache(maxsize=1024)
-def compiled(xp: CupyNamespace, source: str) -> Any:
+def compile_kernel(xp: CupyNamespace, source: str) -> Any:
     """CuPy runs NVRTC at the first launch, and keeps the result on disk."""
     return xp.cupy.RawKernel(source, NAME, OPTIONS)
 

@@ -1,7 +1,7 @@
 """Chooses how each instruction of a plan runs on a GPU. Plans are the same for every device.
 
-A run's scalars, slice offsets and random keys stay on the host, with the arithmetic among them: kernels take them by
-value, and reading them does not wait for the device.
+Scalars, slice offsets and random keys stay on the host, with the arithmetic among them: kernels take them by value,
+and reading them does not wait for the device.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,26 +16,19 @@ from locograd._backends.namespace import HOST, Array, Namespace
 from locograd._base.dtypes import FLOAT32, HALVES, INT64, DType
 from locograd._graph import Op, Place
 from locograd._kernels.cuda import indexing, numpy_rules, products
-from locograd._kernels.cuda.fused_launch import run_chain
+from locograd._kernels.cuda.fused_launch import run_fused
 from locograd._kernels.cuda.philox import philox
 from locograd._kernels.fused_kernel import FusedKernel, ShiftedKernel
 from locograd._kernels.fusion.fused_op import FusedOp, can_compile, to_fused_op
 from locograd._kernels.handwritten import HandwrittenKernel
-from locograd._ops.indexing.gather import CheckIndices, CheckLabels, ScatterAdd, ScatterAddAlong, Take, TakeAlong
+from locograd._ops.indexing.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
 from locograd._ops.indexing.points import ScatterPoints, TakePoints
 from locograd._ops.indexing.selection import ScatterRising, TakeRising
-from locograd._ops.layout import Rechunk, Same
 from locograd._ops.linalg.matrices import Gradients
-from locograd._ops.linalg.sparse import Coordinates
 from locograd._ops.math.elementwise import Elementwise
-from locograd._ops.movement.overwrite import Overwrite
-from locograd._ops.movement.shape import Reshape, Transpose
-from locograd._ops.movement.slicing import Pad, Slice
-from locograd._ops.nn.attention import Attention, AttentionBack
-from locograd._ops.random import UINT64, RandomBits
+from locograd._ops.random import UINT64
 from locograd._ops.reductions.reduce import ArgReduce
 from locograd._ops.sources import Constant, Iota
-from locograd._ops.storage import Write
 
 _MOST_ON_HOST = 2  # elements: a random key
 _KERNELS: dict[type[Op], Callable[..., Array]] = {
@@ -53,21 +46,23 @@ _KERNELS: dict[type[Op], Callable[..., Array]] = {
 
 
 class GpuNamespace(CupyNamespace):
+    """The `xp` of a GPU locale: runs an op by a generated CUDA kernel if it has one, else its `forward` on CuPy."""
+
     def run(self, call: Callable[..., Any], operands: Sequence[Any]) -> Any:
         if isinstance(call, FusedKernel):
-            results = run_chain(self, call.links, call.outputs, operands)
+            results = run_fused(self, call.ops, call.outputs, operands)
             return results[0] if len(results) == 1 else tuple(results)
         if isinstance(call, ShiftedKernel):
-            return self._shifted(call, *operands)
+            return self._run_shifted(call, *operands)
         op = call.op if isinstance(call, HandwrittenKernel) else getattr(call, "__self__", None)
         if not isinstance(op, Op):
             return call(self, *operands)
         place, arrays = list(operands[: op.positional]), operands[op.positional :]
         if _stays_on_host(op, place, arrays):
             return np.asarray(op.forward(HOST, *operands))
-        if isinstance(op, Elementwise) and (links := _as_chain(op, tuple([x.dtype for x in arrays]))):
-            return run_chain(self, links, (len(arrays),), arrays)[0]
-        count = _count_on_device(op, len(arrays))
+        if isinstance(op, Elementwise) and (ops := _as_fused(op, tuple([x.dtype for x in arrays]))):
+            return run_fused(self, ops, (len(arrays),), arrays)[0]
+        count = len(arrays) if op.array_inputs is None else op.array_inputs
         arrays = [*(self.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays[:count]), *arrays[count:]]
         return self._forward(op, place, arrays)
 
@@ -81,27 +76,26 @@ class GpuNamespace(CupyNamespace):
         products.recompute_nans(self, result, a, b, gradients)
 
     def _forward(self, op: Op, place: list[Place], arrays: list[Any]) -> Array:
-        if isinstance(op, CheckIndices | CheckLabels | Coordinates):
-            # They compare with Python integers that a narrow dtype may not hold.
+        if op.checks_indices:
             (x,) = arrays
             arrays = [(self.minimum(x, np.iinfo(INT64).max) if x.dtype == UINT64 else x).astype(INT64, copy=False)]
         half = next((x.dtype for x in arrays if getattr(x, "dtype", INT64) in HALVES), None)
         if half is not None and _computes_in_float32(op):
             result = self._forward(op, place, [x.astype(FLOAT32) if x.dtype in HALVES else x for x in arrays])
-            return result.astype(half) if result.dtype == FLOAT32 and not isinstance(op, Elementwise) else result
+            return result.astype(half) if result.dtype == FLOAT32 and not op.elementwise else result
         if kernel := _KERNELS.get(type(op)):
             return kernel(op, self, *place, *arrays)
-        if ".linalg." in type(op).__module__:
-            with self.checking_factorisations():
+        if op.factorises:
+            with self.raise_linalg_errors():
                 return op.forward(self, *place, *arrays)
         return op.forward(self, *place, *arrays)
 
-    def _shifted(self, call: ShiftedKernel, place: Place, *arguments: Array) -> Any:
+    def _run_shifted(self, call: ShiftedKernel, place: Place, *arguments: Array) -> Any:
         values, regions = list(arguments), place.inputs
         for op, operands in call.shifts:
             own = [Place(regions[len(values)], tuple(regions[i] for i in operands))] * op.positional
             values.append(self.run(op.forward, [*own, *(values[i] for i in operands)]))
-        return self.run(call.chain, [values[i] for i in call.operands])
+        return self.run(call.kernel, [values[i] for i in call.operands])
 
 
 @cache
@@ -113,26 +107,16 @@ def namespace_for(device: str) -> Namespace:
 def _stays_on_host(op: Op, place: Sequence[Place], arrays: Sequence[Any]) -> bool:
     if isinstance(op, Constant | Iota):
         return prod(op.spec.shape if isinstance(op, Constant) else place[0].shape) <= _MOST_ON_HOST
-    return isinstance(op, Elementwise | Reshape | Transpose | Same | Rechunk) and all(
+    return (op.elementwise or op.identity or op.rearranges) and all(
         isinstance(x, np.ndarray) and x.size <= _MOST_ON_HOST for x in arrays
     )
 
 
-def _count_on_device(op: Op, operands: int) -> int:
-    """The operands after these are read as Python numbers."""
-    if isinstance(op, Attention | AttentionBack):
-        return operands - bool(op.params.dropout)
-    if isinstance(op, RandomBits) or op.loads:
-        return 0
-    return 1 if isinstance(op, Slice | Pad) else 2 if isinstance(op, Overwrite) else operands
-
-
 def _computes_in_float32(op: Op) -> bool:
     """CuPy has few loops for bfloat16. NumPy too computes each op on halves in float32, and rounds."""
-    only_moves = op.cheap or isinstance(op, Write | Take | TakeAlong | TakePoints | Pad | Overwrite)
-    return not (only_moves or op.is_users or op.fixed_chunks or op.name in ("cast", "nextafter"))
+    return not (op.cheap or op.copies or op.is_users or op.fixed_chunks or op.name in ("cast", "nextafter"))
 
 
 @lru_cache(maxsize=1024)
-def _as_chain(op: Elementwise, dtypes: tuple[DType, ...]) -> tuple[FusedOp, ...] | None:
+def _as_fused(op: Elementwise, dtypes: tuple[DType, ...]) -> tuple[FusedOp, ...] | None:
     return (to_fused_op(op, op.dtype, tuple(range(len(dtypes)))),) if can_compile(op, dtypes) else None

@@ -6,13 +6,15 @@ from math import isinf
 from typing import NamedTuple
 
 from locograd._base.dtypes import BOOL, FLOAT32, DType
-from locograd._kernels.fusion.syntax import SYMBOLS, tree_of
+from locograd._kernels.fusion.syntax import SYMBOLS, parse_expression
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _INFINITY = "__longlong_as_double(0x7ff0000000000000LL)"  # NVRTC has no INFINITY
 
 
 class Term(NamedTuple):
+    """A C++ expression and its type."""
+
     code: str
     dtype: DType
 
@@ -33,7 +35,7 @@ def _as(code: str, dtype: DType) -> Term:
     return Term(f"(({c_type(dtype)})({code}))", dtype)
 
 
-def _wrapping(x: Term) -> str:
+def _as_unsigned(x: Term) -> str:
     """Signed overflow is undefined in C++, and wraps around in NumPy."""
     return f"(unsigned long long){x.code}" if x.dtype.kind in "iu" else x.code
 
@@ -43,11 +45,11 @@ def _binary(symbol: type[ast.AST], x: Term, y: Term) -> Term:
         return Term(f"({x.code} {SYMBOLS[symbol]} {y.code})", BOOL)
     if symbol in (ast.BitAnd, ast.BitOr, ast.BitXor):
         return _as(f"{x.code} {SYMBOLS[symbol]} {y.code}", x.dtype)
-    return _as(f"{_wrapping(x)} {SYMBOLS[symbol]} {_wrapping(y)}", x.dtype)
+    return _as(f"{_as_unsigned(x)} {SYMBOLS[symbol]} {_as_unsigned(y)}", x.dtype)
 
 
 def _negative(x: Term) -> Term:
-    return _as(f"-{x.code}" if x.dtype.kind == "f" else f"0 - {_wrapping(x)}", x.dtype)
+    return _as(f"-{x.code}" if x.dtype.kind == "f" else f"0 - {_as_unsigned(x)}", x.dtype)
 
 
 def _call(name: str, x: Term, *others: Term) -> Term:
@@ -69,7 +71,7 @@ def _call(name: str, x: Term, *others: Term) -> Term:
     return Term(f"{function}({', '.join(term.code for term in (x, *others))})", x.dtype)
 
 
-def applied(function: str, dtype: DType, operands: Sequence[Term]) -> str:
+def function_source(function: str, dtype: DType, operands: Sequence[Term]) -> str:
     """The table's `function` of `operands`, which are names."""
 
     def typed(item: Term | float, like: Term | float = 0) -> Term:
@@ -98,5 +100,5 @@ def applied(function: str, dtype: DType, operands: Sequence[Term]) -> str:
                 return _as(terms[0].code, dtype) if name == "T" else _call(name, *terms)
         raise NotImplementedError(f"{function}: a CUDA kernel cannot hold {ast.unparse(node)}")
 
-    result = typed(walk(tree_of(function)))
+    result = typed(walk(parse_expression(function)))
     return result.code if result.dtype == dtype else _as(result.code, dtype).code

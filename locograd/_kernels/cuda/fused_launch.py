@@ -1,4 +1,4 @@
-"""Runs a chain on a GPU: one generated kernel, then CuPy's reductions for the totals that cross rows."""
+"""Runs a fused kernel on a GPU: one generated kernel, then CuPy's reductions for the totals that cross rows."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,8 +11,8 @@ from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
-from locograd._kernels.cuda.compiler import MOST_BLOCKS, THREADS, blocks_for, compiled
-from locograd._kernels.cuda.fused_source import Design, source_of
+from locograd._kernels.cuda.compiler import MOST_BLOCKS, THREADS, blocks_for, compile_kernel
+from locograd._kernels.cuda.fused_source import KernelSpec, source_of
 from locograd._kernels.fusion.fused_op import FusedOp, row_axes, shapes_of
 from locograd._ops.reductions.reduce import Reduce
 
@@ -36,27 +36,29 @@ class _Launch(NamedTuple):
     shapes: list[Shape]
 
 
-def run_chain(
-    xp: CupyNamespace, links: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: Sequence[Array]
+def run_fused(
+    xp: CupyNamespace, ops: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: Sequence[Array]
 ) -> list[Array]:
     values = [x if isinstance(x, np.ndarray) and x.size == 1 else xp.asarray(x) for x in inputs]
     layouts = tuple([_Layout(x.shape, None if isinstance(x, np.ndarray) else x.strides, x.dtype) for x in values])
-    launch = _launch_for(links, outputs, layouts)
+    launch = _launch_for(ops, outputs, layouts)
     results = {i: xp.empty(shape, dtype) for i, (shape, dtype) in launch.stored.items()}
     if results and launch.blocks:
         given = [x.reshape(())[()] if isinstance(x, np.ndarray) else x for x in values]
-        compiled(xp, launch.source)((launch.blocks,), (launch.threads,), (*given, *results.values(), *launch.numbers))
-    for i, link in launch.totals.items():
-        (source,) = link.operands
+        compile_kernel(xp, launch.source)(
+            (launch.blocks,), (launch.threads,), (*given, *results.values(), *launch.numbers)
+        )
+    for i, op in launch.totals.items():
+        (source,) = op.operands
         terms = results[source] if source in results else xp.asarray(values[source]).reshape(launch.shapes[source])
-        results[i] = Reduce(link.function, link.axes).forward(xp, terms)
+        results[i] = Reduce(op.function, op.axes).forward(xp, terms)
     return [results[i] for i in outputs]
 
 
 @lru_cache(maxsize=4096)
-def _launch_for(links: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: tuple[_Layout, ...]) -> _Launch:
-    shapes, row = shapes_of(links, [x.shape for x in inputs]), row_axes(links, len(inputs))
-    shape, numbered = np.broadcast_shapes(*shapes), dict(enumerate(links, len(inputs)))
+def _launch_for(ops: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: tuple[_Layout, ...]) -> _Launch:
+    shapes, row = shapes_of(ops, [x.shape for x in inputs]), row_axes(ops, len(inputs))
+    shape, numbered = np.broadcast_shapes(*shapes), dict(enumerate(ops, len(inputs)))
     totals = {i: numbered[i] for i in outputs if numbered[i].axes not in ((), row)}
     wanted = dict.fromkeys(totals[i].operands[0] if i in totals else i for i in outputs)
     stored = {i: (shapes[i], numbered[i].dtype) for i in wanted if i in numbered}
@@ -73,8 +75,8 @@ def _launch_for(links: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: tu
     numbers = [count, width, *(length for length, _ in outer + inner)]
     numbers += [along[array] for array in range(len(steps)) for _, along in outer + inner]
 
-    design = Design(
-        links,
+    spec = KernelSpec(
+        ops,
         tuple(x.dtype for x in inputs),
         tuple(x.strides is None for x in inputs),
         tuple(stored),
@@ -85,7 +87,7 @@ def _launch_for(links: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: tu
     )
     blocks = min(count, MOST_BLOCKS) if row else blocks_for(count)
     threads = min(THREADS, max(_WARP, 1 << (width // 4).bit_length())) if row else THREADS  # a power of two
-    return _Launch(source_of(design), blocks, threads, tuple(map(np.int64, numbers)), stored, totals, shapes)
+    return _Launch(source_of(spec), blocks, threads, tuple(map(np.int64, numbers)), stored, totals, shapes)
 
 
 def _steps(shape: Shape, strides: Sequence[int]) -> list[int]:

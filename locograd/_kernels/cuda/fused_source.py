@@ -1,8 +1,8 @@
-"""The CUDA source of a chain.
+"""Generates the CUDA source of a fused kernel.
 
-Without a row, a thread computes an element. With one, a block takes a row and passes over it once for each round of
-reductions, and once more to write. Each pass computes anew what it needs, so rows of any length fit. Partial results
-meet in a fixed tree: nothing depends on timing.
+A thread computes an element, unless ops read a reduction along a row. Then a block takes a row and passes over it once
+for each round of reductions, and once more to write. Each pass computes anew what it needs, so rows of any length fit.
+Partial results meet in a fixed tree: nothing depends on timing.
 """
 
 from collections.abc import Iterable
@@ -11,18 +11,18 @@ from typing import NamedTuple
 
 from locograd._base.dtypes import FLOAT32, FLOAT64, DType
 from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, kernel_source
-from locograd._kernels.cuda.expressions import Term, applied, c_type, constant
+from locograd._kernels.cuda.expressions import Term, c_type, constant, function_source
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of
 
 
-class Design(NamedTuple):
-    """All that the source depends on.
+class KernelSpec(NamedTuple):
+    """All that a kernel's source depends on.
 
-    Its parameters are the inputs, the outputs, the counts of elements or rows and of a row's elements, the length of
+    The parameters are the inputs, the outputs, the counts of elements or rows and of a row's elements, the length of
     each loop, and for each array its stride in each loop, in elements.
     """
 
-    links: tuple[FusedOp, ...]
+    ops: tuple[FusedOp, ...]
     dtypes: tuple[DType, ...]  # of the inputs
     by_value: tuple[bool, ...]  # inputs that are numbers, not arrays
     outputs: tuple[int, ...]
@@ -33,37 +33,37 @@ class Design(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def source_of(design: Design) -> str:
-    return _Writer(design).source()
+def source_of(spec: KernelSpec) -> str:
+    return _Writer(spec).source()
 
 
 class _Writer:
-    def __init__(self, design: Design) -> None:
-        self.design, self.inputs = design, len(design.dtypes)
-        self.dtypes = [*design.dtypes, *(link.dtype for link in design.links)]
-        self.links = dict(enumerate(design.links, self.inputs))
-        self.loops = range(design.outer_loops + design.row_loops)
+    """Writes one kernel. The value numbered ``i`` is the C++ variable ``v{i}``."""
+
+    def __init__(self, spec: KernelSpec) -> None:
+        self.spec, self.inputs = spec, len(spec.dtypes)
+        self.dtypes = [*spec.dtypes, *(op.dtype for op in spec.ops)]
+        self.ops = dict(enumerate(spec.ops, self.inputs))
+        self.loops = range(spec.outer_loops + spec.row_loops)
 
     def source(self) -> str:
-        design = self.design
-        given = list(enumerate(zip(design.dtypes, design.by_value, strict=True)))
-        arrays = [*(f"in{i}" for i, (_, by_value) in given if not by_value), *(f"out{i}" for i in design.outputs)]
+        spec = self.spec
+        given = list(enumerate(zip(spec.dtypes, spec.by_value, strict=True)))
+        arrays = [*(f"in{i}" for i, (_, by_value) in given if not by_value), *(f"out{i}" for i in spec.outputs)]
         parameters = [
             *(f"const {c_type(dtype)}{'' if by_value else '*'} in{i}" for i, (dtype, by_value) in given),
-            *(f"{c_type(self.dtypes[i])}* __restrict__ out{i}" for i in design.outputs),
+            *(f"{c_type(self.dtypes[i])}* __restrict__ out{i}" for i in spec.outputs),
             *("long long count", "long long width"),
             *(f"long long n{loop}" for loop in self.loops),
             *(f"long long {array}_s{loop}" for array in arrays for loop in self.loops),
         ]
-        if design.row_loops:
+        if spec.row_loops:
             return kernel_source(parameters, self._by_rows())
-        return kernel_source(
-            parameters, [EVERY_ELEMENT, *_indices("at", self.loops), *self._stores(design.outputs), "}"]
-        )
+        return kernel_source(parameters, [EVERY_ELEMENT, *_indices("at", self.loops), *self._stores(spec.outputs), "}"])
 
     def _by_rows(self) -> list[str]:
-        design = self.design
-        outer, row = self.loops[: design.outer_loops], self.loops[design.outer_loops :]
+        spec = self.spec
+        outer, row = self.loops[: spec.outer_loops], self.loops[spec.outer_loops :]
         along = ["for (long long j = threadIdx.x; j < width; j += blockDim.x) {", *_indices("j", row)]
         rounds = self._rounds()
         lines = [f"__shared__ {c_type(self.dtypes[i])} shared{i}[{THREADS}];" for group in rounds for i in group]
@@ -72,10 +72,10 @@ class _Writer:
             kinds = {i: self._total_dtype(i) for i in group}
             for i, dtype in kinds.items():
                 lines.append(
-                    f"{c_type(dtype)} own{i} = {constant(identity_of(self.links[i].function, dtype), dtype).code};"
+                    f"{c_type(dtype)} own{i} = {constant(identity_of(self.ops[i].function, dtype), dtype).code};"
                 )
-            lines += [*along, *self._values(self.links[i].operands[0] for i in group)]
-            lines += [*(self._fold(i, f"own{i}", f"v{self.links[i].operands[0]}", kinds[i]) for i in group), "}"]
+            lines += [*along, *self._values(self.ops[i].operands[0] for i in group)]
+            lines += [*(self._fold(i, f"own{i}", f"v{self.ops[i].operands[0]}", kinds[i]) for i in group), "}"]
             lines += [*(f"shared{i}[threadIdx.x] = own{i};" for i in group), "__syncthreads();"]
             lines += ["for (unsigned gap = blockDim.x / 2; gap > 0; gap /= 2) {", "if (threadIdx.x < gap) {"]
             lines += [
@@ -83,42 +83,42 @@ class _Writer:
             ]
             lines += ["}", "__syncthreads();", "}"]
             lines += [*(f"const {c_type(self.dtypes[i])} v{i} = shared{i}[0];" for i in group), "__syncthreads();"]
-        once = [i for i, is_once in zip(design.outputs, design.once_a_row, strict=True) if is_once]
-        lines += [*along, *self._stores([i for i in design.outputs if i not in once]), "}"]
+        once = [i for i, is_once in zip(spec.outputs, spec.once_a_row, strict=True) if is_once]
+        lines += [*along, *self._stores([i for i in spec.outputs if i not in once]), "}"]
         lines += ["if (threadIdx.x == 0) {", *(f"const long long i{loop} = 0;" for loop in row), *self._stores(once)]
         return [*lines, "}", "}"]
 
     def _rounds(self) -> list[list[int]]:
         """The reductions that the outputs need, grouped by how many others lie behind them."""
         depth = [0] * self.inputs
-        for link in self.design.links:
-            depth.append(max(depth[i] for i in link.operands) + bool(link.axes))
-        needed = [i for i in self._behind(self.design.outputs, True) if i in self.links and self.links[i].axes]
+        for op in self.spec.ops:
+            depth.append(max(depth[i] for i in op.operands) + bool(op.axes))
+        needed = [i for i in self._ancestors(self.spec.outputs, True) if i in self.ops and self.ops[i].axes]
         return [[i for i in needed if depth[i] == level] for level in sorted({depth[i] for i in needed})]
 
-    def _behind(self, wanted: Iterable[int], through_reductions: bool) -> list[int]:
+    def _ancestors(self, wanted: Iterable[int], through_reductions: bool) -> list[int]:
         needed = set(wanted)
-        for i, link in reversed(self.links.items()):
-            if i in needed and (through_reductions or not link.axes):
-                needed.update(link.operands)
+        for i, op in reversed(self.ops.items()):
+            if i in needed and (through_reductions or not op.axes):
+                needed.update(op.operands)
         return sorted(needed)
 
     def _total_dtype(self, i: int) -> DType:
-        widens = self.design.is_long and self.links[i].function == "add" and self.dtypes[i] == FLOAT32
+        widens = self.spec.is_long and self.ops[i].function == "add" and self.dtypes[i] == FLOAT32
         return FLOAT64 if widens else self.dtypes[i]
 
     def _fold(self, i: int, total: str, term: str, dtype: DType) -> str:
-        return f"{total} = {applied(self.links[i].function, dtype, [Term(total, dtype), Term(term, dtype)])};"
+        return f"{total} = {function_source(self.ops[i].function, dtype, [Term(total, dtype), Term(term, dtype)])};"
 
     def _values(self, wanted: Iterable[int]) -> list[str]:
         lines = []
-        for i in self._behind(wanted, False):
+        for i in self._ancestors(wanted, False):
             if i < self.inputs:
-                code = f"in{i}" if self.design.by_value[i] else self._element(f"in{i}")
-            elif (link := self.links[i]).axes:
+                code = f"in{i}" if self.spec.by_value[i] else self._element(f"in{i}")
+            elif (op := self.ops[i]).axes:
                 continue
             else:
-                code = applied(link.function, link.dtype, [Term(f"v{j}", self.dtypes[j]) for j in link.operands])
+                code = function_source(op.function, op.dtype, [Term(f"v{j}", self.dtypes[j]) for j in op.operands])
             lines.append(f"const {c_type(self.dtypes[i])} v{i} = {code};")
         return lines
 

@@ -1,4 +1,4 @@
-"""Taking and scattering by indices on a GPU.
+"""Gather and scatter kernels for a GPU.
 
 The ops' own `forward` asks which indices fall in the chunk, which would wait for the device, and CuPy's `add.at` adds
 in whatever order its threads arrive. These kernels skip the indices outside, and add in the order of the indices.
@@ -15,15 +15,15 @@ from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, Shape
 from locograd._base.dtypes import FLOATS, INT64, DType
 from locograd._graph import Place
-from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
-from locograd._kernels.cuda.expressions import Term, applied, c_type
+from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, blocks_for, compile_kernel, kernel_source
+from locograd._kernels.cuda.expressions import Term, c_type, function_source
 from locograd._ops.indexing.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
 from locograd._ops.indexing.points import ScatterPoints, TakePoints
 from locograd._ops.summation import total_dtype
 
-_BUSY = 1 << 15  # threads that fill a GPU
+_BUSY = 1 << 15  # threads that occupy a GPU
 # The table is [outer, length, inner], and the picked values [outer, picks, inner]. So are the indices, by strides.
-_NAMES = ("count", "first", "length", "picks", "inner", "lanes", "by_outer", "by_pick", "by_inner")
+_NAMES = ("count", "first", "length", "picks", "inner", "owners", "by_outer", "by_pick", "by_inner")
 _NUMBERS = [f"long long {name}" for name in _NAMES]
 _TARGET = "const long long target = indices[outer * by_outer + pick * by_pick + within * by_inner] - first;"
 
@@ -47,19 +47,19 @@ def _take_source(dtype: DType) -> str:
 
 @cache
 def _scatter_source(combine: str, dtype: DType, picked: DType) -> str:
-    """Each element of the table belongs to one thread. `lanes`, a power of two, share the targets."""
+    """Each element of the table belongs to one thread. `owners`, a power of two, share the targets."""
     kind = c_type(dtype)
     return kernel_source(
         [f"{kind}* table", f"const {c_type(picked)}* picked", "const long long* indices", *_NUMBERS],
         [
             EVERY_ELEMENT,
-            "const long long within = at % inner, lane = at / inner % lanes, outer = at / inner / lanes;",
+            "const long long within = at % inner, owner = at / inner % owners, outer = at / inner / owners;",
             "for (long long pick = 0; pick < picks; pick++) {",
             _TARGET,
-            "if (target < 0 || target >= length || (target & (lanes - 1)) != lane) continue;",
+            "if (target < 0 || target >= length || (target & (owners - 1)) != owner) continue;",
             f"{kind}& total = table[(outer * length + target) * inner + within];",
             f"const {kind} term = picked[(outer * picks + pick) * inner + within];",
-            f"total = {applied(combine, dtype, [Term('total', dtype), Term('term', dtype)])};",
+            f"total = {function_source(combine, dtype, [Term('total', dtype), Term('term', dtype)])};",
             *("}", "}"),
         ],
     )
@@ -74,12 +74,12 @@ def _move(
     outer, length, inner = prod(table.shape[:axis]), table.shape[axis], prod(table.shape[axis + 1 :])
     picks = picked.size // (outer * inner)
     strides = (0, 1, 0) if indices.size == picks else (picks * inner, inner, 1)
-    lanes = 1 << (min(length, picks, _BUSY // (outer * inner)) // 2).bit_length()
-    count = outer * inner * (lanes if combine else picks)
+    owners = 1 << (min(length, picks, _BUSY // (outer * inner)) // 2).bit_length()
+    count = outer * inner * (owners if combine else picks)
     source = _scatter_source(combine, table.dtype, picked.dtype) if combine else _take_source(table.dtype)
     arrays = map(xp.contiguous, (table, picked, indices.astype(INT64, copy=False)))
-    numbers = map(np.int64, (count, first, length, picks, inner, lanes, *strides))
-    compiled(xp, source)((blocks_for(count),), (THREADS,), (*arrays, *numbers))
+    numbers = map(np.int64, (count, first, length, picks, inner, owners, *strides))
+    compile_kernel(xp, source)((blocks_for(count),), (THREADS,), (*arrays, *numbers))
 
 
 def add_at(xp: CupyNamespace, totals: Array, indices: Array, values: Array) -> None:
@@ -103,21 +103,29 @@ def scatter_add(
 
 def take_points(op: TakePoints, xp: CupyNamespace, place: Place, x: Array, *indices: Array) -> Array:
     result = xp.empty(place.shape, x.dtype)
-    _move(xp, None, x.reshape(_joined(x.shape, len(indices))), result, _flat(xp, indices, place.inputs[0]), 0, 0)
+    _move(
+        xp,
+        None,
+        x.reshape(_flatten_leading(x.shape, len(indices))),
+        result,
+        _flat_positions(xp, indices, place.inputs[0]),
+        0,
+        0,
+    )
     return result
 
 
 def scatter_points(op: ScatterPoints, xp: CupyNamespace, place: Place, values: Array, *indices: Array) -> Array:
-    result = xp.zeros(_joined(place.shape, len(indices)), total_dtype(values.dtype, indices[0].size))
-    _move(xp, op.combine, result, values, _flat(xp, indices, place.output), 0, 0)
+    result = xp.zeros(_flatten_leading(place.shape, len(indices)), total_dtype(values.dtype, indices[0].size))
+    _move(xp, op.combine, result, values, _flat_positions(xp, indices, place.output), 0, 0)
     return result.astype(values.dtype, copy=False).reshape(place.shape)
 
 
-def _joined(shape: Shape, leading: int) -> Shape:
+def _flatten_leading(shape: Shape, leading: int) -> Shape:
     return (prod(shape[:leading]), *shape[leading:])
 
 
-def _flat(xp: CupyNamespace, indices: Sequence[Array], region: Region) -> Array:
+def _flat_positions(xp: CupyNamespace, indices: Sequence[Array], region: Region) -> Array:
     """Each point's position in the chunk's leading axes, or -1 if it lies outside."""
     flat, inside = 0, True
     for index, (start, stop) in zip(indices, region, strict=False):

@@ -1,10 +1,10 @@
-"""Philox as one CUDA kernel."""
+"""The Philox random generator as one CUDA kernel."""
 
 import numpy as np
 
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
-from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
+from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, blocks_for, compile_kernel, kernel_source
 from locograd._ops.random import KEY_STEPS, MULTIPLIERS, ROUNDS, UINT64
 
 _WORD = "unsigned long long"
@@ -28,5 +28,5 @@ def philox(xp: CupyNamespace, indices: Array, seed: int, draw: int) -> Array:
     bits = xp.empty(indices.shape, UINT64)
     if bits.size:
         arguments = (xp.contiguous(indices), bits, np.uint64(seed), np.uint64(draw), np.int64(bits.size))
-        compiled(xp, _SOURCE)((blocks_for(bits.size),), (THREADS,), arguments)
+        compile_kernel(xp, _SOURCE)((blocks_for(bits.size),), (THREADS,), arguments)
     return bits

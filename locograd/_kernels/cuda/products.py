@@ -7,7 +7,7 @@ import numpy as np
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
 from locograd._base.dtypes import DType
-from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, blocks_for, compiled, kernel_source
+from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, blocks_for, compile_kernel, kernel_source
 from locograd._kernels.cuda.expressions import c_type
 from locograd._ops.linalg.matrices import Gradients
 
@@ -37,11 +37,11 @@ def _source(dtype: DType, ndim: int, gradients: Gradients) -> str:
 
 
 def recompute_nans(xp: CupyNamespace, result: Array, a: Array, b: Array, gradients: Gradients) -> None:
-    """Sums each NaN of `result`, which is contiguous, again without the terms that count as zero."""
+    """Sum each NaN of `result`, which is contiguous, again without the terms that count as zero."""
     *left, a_step = _steps(a, result.ndim)
     *right, b_step, column = _steps(b, result.ndim)
     numbers = (result.size, a.shape[-1], a_step, b_step, *result.shape, *left, 0, *right, 0, column)
-    kernel = compiled(xp, _source(result.dtype, result.ndim, gradients))
+    kernel = compile_kernel(xp, _source(result.dtype, result.ndim, gradients))
     kernel((blocks_for(result.size),), (THREADS,), (result, a, b, *map(np.int64, numbers)))
 
 

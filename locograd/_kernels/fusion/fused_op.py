@@ -1,4 +1,4 @@
-"""A fused group of ops as plain data. Each back end makes its own source of it."""
+"""The ops of a fused kernel as plain data, and the test of which ops may be in one."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,18 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import HALVES, DType
+from locograd._base.dtypes import DType
 from locograd._graph import Op
-from locograd._ops.math.elementwise import FUNCTIONS, Elementwise
-from locograd._ops.reductions.reduce import Reduce
 
 
 class FusedOp(NamedTuple):
-    """A function of the table. Values are numbered: first the chain's inputs, then its links.
+    """One op in a fused kernel: a function of the elementwise table, applied to earlier values.
 
-    With `axes` it is a reduction, which folds those axes of its one operand with the function and keeps them
-    with length one. Its operand has the whole shape that the chain's values broadcast to. The reductions that
-    other links read all have the same axes, the *row*; any other reduces all of the row's axes or none.
+    Values are numbered: first the kernel's inputs, then its ops. With `axes` the op is a reduction, which folds those
+    axes of its one operand with the function and keeps them with length one. That operand has the whole shape that
+    the kernel's values broadcast to. The reductions that other ops read all have the same axes, the *row*; any other
+    reduces all of the row's axes or none.
     """
 
     function: str
@@ -27,32 +26,27 @@ class FusedOp(NamedTuple):
 
 
 def can_compile(op: Op, operands: Sequence[DType]) -> bool:
-    if isinstance(op, Reduce):
-        return op.combine in ("add", "maximum", "minimum") and operands[0].kind != "b" and operands[0] not in HALVES
-    if not isinstance(op, Elementwise) or HALVES & {op.dtype, *operands}:
-        return False
-    # Signed and unsigned 64-bit integers are compared as they are, with no type that holds both.
-    return FUNCTIONS[op.function].expression is not None and (op.function == "where" or len(set(operands)) == 1)
+    """Whether `op` may join a fused kernel, on a CPU or a GPU. Only the dtypes that its record lists are allowed."""
+    return op.fusion.role in ("map", "reduce") and op.kernel_takes(operands)
 
 
 def to_fused_op(op: Op, dtype: DType, operands: tuple[int, ...]) -> FusedOp:
-    return (
-        FusedOp(op.combine, dtype, operands, op.axes) if isinstance(op, Reduce) else FusedOp(op.name, dtype, operands)
-    )
+    return FusedOp(op.fusion.function, dtype, operands, op.fusion.axes)
 
 
-def row_axes(links: Sequence[FusedOp], inputs: int) -> tuple[int, ...]:
-    read = {operand for link in links for operand in link.operands}
-    return next((link.axes for i, link in enumerate(links, inputs) if link.axes and i in read), ())
+def row_axes(ops: Sequence[FusedOp], inputs: int) -> tuple[int, ...]:
+    """The axes of the reductions whose results other ops read."""
+    read = {operand for op in ops for operand in op.operands}
+    return next((op.axes for i, op in enumerate(ops, inputs) if op.axes and i in read), ())
 
 
-def shapes_of(links: Sequence[FusedOp], inputs: Sequence[Shape]) -> list[Shape]:
+def shapes_of(ops: Sequence[FusedOp], inputs: Sequence[Shape]) -> list[Shape]:
     """The shape of every value, padded to the largest number of axes."""
     ndim = max(map(len, inputs))
     shapes = [(1,) * (ndim - len(shape)) + shape for shape in inputs]
-    for link in links:
-        shape = np.broadcast_shapes(*(shapes[i] for i in link.operands))
-        shapes.append(tuple(1 if axis in link.axes else length for axis, length in enumerate(shape)))
+    for op in ops:
+        shape = np.broadcast_shapes(*(shapes[i] for i in op.operands))
+        shapes.append(tuple(1 if axis in op.axes else length for axis, length in enumerate(shape)))
     return shapes
 
 

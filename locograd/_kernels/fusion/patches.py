@@ -1,4 +1,4 @@
-"""Rolled, padded and joined arrays as patches of their sources, so that a kernel reads them with no copy."""
+"""Describes rolled, padded and concatenated arrays as views of their sources, which a kernel reads in place."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from locograd._ops.movement.slicing import Concatenate, Pad
 
 
 class PatchedArray(NamedTuple):
-    """An array of which each patch, given with its first corner, is a part."""
+    """An array that is never assembled: it is tiled by views, its *patches*, each given with its first index."""
 
     shape: Shape
     dtype: DType
@@ -31,15 +31,11 @@ def patches_of(value: Array | PatchedArray) -> list[tuple[Shape, Array]]:
     return value.patches if isinstance(value, PatchedArray) else [((0,) * value.ndim, value)]
 
 
-def is_shift(op: Op) -> bool:
-    return isinstance(op, Roll | Concatenate) or (isinstance(op, Pad) and op.step == 1)
-
-
-def shifted(op: Op, xp: Namespace, place: Place, *inputs: Array | PatchedArray) -> PatchedArray:
-    """What the `forward` of a shift gives. Its inputs may be patchworks themselves."""
+def apply_shift(op: Op, xp: Namespace, place: Place, *inputs: Array | PatchedArray) -> PatchedArray:
+    """What the `forward` of a shift gives. Its inputs may be patched themselves."""
     assert isinstance(op, Roll | Concatenate | Pad)
     axis, patches = op.axis, []
-    for source, offset in _moves(op, xp, place, inputs):
+    for source, offset in _sources_and_offsets(op, xp, place, inputs):
         for corner, patch in patches_of(source):
             start = corner[axis] + offset
             low, high = max(start, 0), min(start + patch.shape[axis], place.shape[axis])
@@ -49,7 +45,7 @@ def shifted(op: Op, xp: Namespace, place: Place, *inputs: Array | PatchedArray) 
     return PatchedArray(place.shape, inputs[0].dtype, patches)
 
 
-def _moves(
+def _sources_and_offsets(
     op: Roll | Concatenate | Pad, xp: Namespace, place: Place, inputs: Sequence[Array | PatchedArray]
 ) -> Iterator[tuple[Array | PatchedArray, int]]:
     """Sources, each with the position in the result at which it begins. They may stick out at either end."""

@@ -23,6 +23,6 @@ SYMBOLS: dict[type[ast.AST], str] = {
 
 
 @cache
-def tree_of(function: str) -> ast.expr:
+def parse_expression(function: str) -> ast.expr:
     """Its operands are called ``x0``, ``x1`` and ``x2``, and a call of ``T`` casts to the result's type."""
     return ast.parse((FUNCTIONS[function].expression or "").format("x0", "x1", "x2", T="T"), mode="eval").body

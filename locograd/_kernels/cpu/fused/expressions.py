@@ -1,4 +1,4 @@
-"""Translates the expressions of the elementwise table into vector code."""
+"""Emits the vector code for a function of the elementwise table, from the syntax tree of its expression."""
 
 import ast
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from math import inf
 from locograd._base.dtypes import BOOL, DType
 from locograd._kernels.cpu.simd import functions
 from locograd._kernels.cpu.simd.values import Operand, Value
-from locograd._kernels.fusion.syntax import SYMBOLS, tree_of
+from locograd._kernels.fusion.syntax import SYMBOLS, parse_expression
 
 _INTRINSICS = ("floor", "ceil", "trunc", "rint", "sqrt", "copysign")
 
@@ -30,7 +30,7 @@ _CALLS: dict[str, Callable[[Value], Value]] = {
 }
 
 
-def applied(function: str, dtype: DType, operands: Sequence[Value]) -> Value:
+def emit_function(function: str, dtype: DType, operands: Sequence[Value]) -> Value:
     """The table's `function` of operands with equally many lanes."""
 
     def typed(item: Operand) -> Value:
@@ -59,7 +59,8 @@ def applied(function: str, dtype: DType, operands: Sequence[Value]) -> Value:
                     return first.astype(dtype)
                 if name in _INTRINSICS:
                     return first.intrinsic(name, *others) if dtype.kind == "f" else first  # integers are only rounded
-                return _CALLS[name](first)
+                if name in _CALLS:
+                    return _CALLS[name](first)
         raise NotImplementedError(f"{function}: a kernel cannot hold {ast.unparse(node)}")
 
-    return typed(walk(tree_of(function))).astype(dtype)
+    return typed(walk(parse_expression(function))).astype(dtype)

@@ -1,4 +1,4 @@
-"""Works out how a chain runs on arrays of given shapes and strides: its loops, its boxes and its results' layout."""
+"""Plans a fused kernel's call on arrays of given shapes and strides: its loops, boxes and results' layout."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise, product
@@ -10,8 +10,7 @@ import numpy as np
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import FLOAT32, FLOAT64, DType
-from locograd._kernels.cpu.compiler import compiled_assembly
-from locograd._kernels.cpu.fused.loops import Nest, Port, assembly_of
+from locograd._kernels.cpu.fused.loops import Buffer, LoopNest, compile_loops
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of, row_axes, shapes_of
 from locograd._kernels.fusion.patches import PatchedArray, patches_of
 
@@ -20,28 +19,28 @@ _MOST_NARROW_TERMS = 32  # a longer sum across rows is formed in float64
 
 
 class Storage(NamedTuple):
-    """An array whose axes lie in memory in the order of the loops."""
+    """How to allocate an array whose axes lie in memory in another order: a shape, and the transpose back."""
 
     stored: Shape
     back: tuple[int, ...]
     dtype: DType
 
-    def made(self, xp: Namespace) -> Array:
+    def allocate(self, xp: Namespace) -> Array:
         return xp.empty(self.stored, self.dtype).transpose(self.back)
 
 
 class Launch(NamedTuple):
-    """Arrays are numbered: the inputs' patches, then the results."""
+    """A compiled kernel, with all that one call needs. Arrays are numbered: the inputs' patches, then the results."""
 
     kernel: Callable[..., None]
     boxes: Array
-    copies: list[tuple[int, tuple[slice, ...], Storage]]  # arrays whose rows must first be made contiguous
+    copies: list[tuple[int, tuple[slice, ...], Storage]]  # arrays whose rows must first be allocate contiguous
     results: list[Storage]
     totals: list[tuple[int, float, DType]]  # results that are added to: what each starts from, and its dtype in the end
 
 
 class _Part(NamedTuple):
-    """A patch or a result, with a stride of zero wherever it does not vary."""
+    """The layout of an input's patch or of a result, with a stride of zero wherever it does not vary."""
 
     array: int
     corner: Shape
@@ -49,54 +48,54 @@ class _Part(NamedTuple):
     strides: tuple[int, ...]
 
 
-def must_be_joined(links: Sequence[FusedOp], inputs: Sequence[Array | PatchedArray]) -> bool:
-    """Whether patches would cut a row that is reduced, or cut the work too fine."""
+def must_be_joined(ops: Sequence[FusedOp], inputs: Sequence[Array | PatchedArray]) -> bool:
+    """Whether patches would split a row that is reduced, or split the work too fine."""
     shape = np.broadcast_shapes(*(value.shape for value in inputs))
     edges = _edges(shape, _parts(inputs, len(shape)))
-    cuts_row = any(len(edges[axis]) > 2 for axis in row_axes(links, len(inputs)))
-    return cuts_row or prod(len(along) - 1 for along in edges) > _MOST_BOXES
+    splits_row = any(len(edges[axis]) > 2 for axis in row_axes(ops, len(inputs)))
+    return splits_row or prod(len(along) - 1 for along in edges) > _MOST_BOXES
 
 
-def launch_for(links: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: Sequence[Array | PatchedArray]) -> Launch:
-    shapes = shapes_of(links, [value.shape for value in inputs])
+def launch_for(ops: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: Sequence[Array | PatchedArray]) -> Launch:
+    shapes = shapes_of(ops, [value.shape for value in inputs])
     shape, parts = np.broadcast_shapes(*shapes), _parts(inputs, len(shapes[0]))
-    edges, pinned = _edges(shape, parts), row_axes(links, len(inputs))
-    order = _order(shape, parts, pinned)
-    row = [axis for axis in order if axis in pinned] or [axis for axis in order if shape[axis] != 1][-1:]
+    edges, reduced = _edges(shape, parts), row_axes(ops, len(inputs))
+    order = _loop_order(shape, parts, reduced)
+    row = [axis for axis in order if axis in reduced] or [axis for axis in order if shape[axis] != 1][-1:]
 
-    ports, copies = [], []
+    buffers, copies = [], []
     for value, own in zip(inputs, parts, strict=True):
-        ports.append(Port(value.dtype, any(part.strides[axis] for part in own for axis in row)))
+        buffers.append(Buffer(value.dtype, any(part.strides[axis] for part in own for axis in row)))
         for i, part in enumerate(own):
-            if ports[-1].moves and not _is_contiguous(part, row, shape, value.dtype):
+            if buffers[-1].varies and not _is_contiguous(part, row, shape, value.dtype):
                 own[i], index, storage = _copy(part, row, shape, order, value.dtype)
                 copies.append((part.array, index[len(shape) - len(value.shape) :], storage))
 
     results: list[Storage] = []
     totals, count = [], sum(map(len, parts))
     for number, i in enumerate(outputs, count):
-        link, moves = links[i - len(inputs)], any(shapes[i][axis] != 1 for axis in row)
-        gathers = bool(link.axes) and link.axes != pinned
-        terms = prod(shape[axis] if axis not in row else len(edges[axis]) for axis in link.axes)
-        widens = gathers and link.function == "add" and link.dtype == FLOAT32 and terms > _MOST_NARROW_TERMS
-        storage = _storage(shapes[i], order, FLOAT64 if widens else link.dtype)
-        ports.append(Port(storage.dtype, moves, gathers))
+        op, varies = ops[i - len(inputs)], any(shapes[i][axis] != 1 for axis in row)
+        accumulates = bool(op.axes) and op.axes != reduced
+        terms = prod(shape[axis] if axis not in row else len(edges[axis]) for axis in op.axes)
+        widens = accumulates and op.function == "add" and op.dtype == FLOAT32 and terms > _MOST_NARROW_TERMS
+        storage = _storage(shapes[i], order, FLOAT64 if widens else op.dtype)
+        buffers.append(Buffer(storage.dtype, varies, accumulates))
         parts.append([_Part(number, (0,) * len(shape), shapes[i], _strides(storage))])
-        if gathers:
-            totals.append((len(results), identity_of(link.function, storage.dtype), link.dtype))
+        if accumulates:
+            totals.append((len(results), identity_of(op.function, storage.dtype), op.dtype))
         results.append(storage)
 
-    loops = _loops(shape, order, row, bool(pinned), edges, parts)
+    loops = _merge_axes(shape, order, row, bool(reduced), edges, parts)
     boxes = [_box(box, loops, parts) for box in product(*map(pairwise, edges))]
     lengths = [box[len(loops) - 1] for box in boxes]
-    lanes = _lanes(links, max(lengths, default=0))
-    nest = Nest(links, outputs, tuple(ports), len(loops), lanes, any(length % lanes for length in lengths))
-    return Launch(compiled_assembly(assembly_of(nest)), np.array(boxes, np.int64), copies, results, totals)
+    lanes = _choose_lanes(ops, max(lengths, default=0))
+    nest = LoopNest(ops, outputs, tuple(buffers), len(loops), lanes, any(length % lanes for length in lengths))
+    return Launch(compile_loops(nest), np.array(boxes, np.int64), copies, results, totals)
 
 
-def _lanes(links: Sequence[FusedOp], length: int) -> int:
+def _choose_lanes(ops: Sequence[FusedOp], length: int) -> int:
     """64 bytes: where that is two registers, each fills the other's waits. Short rows would leave too long a rest."""
-    is_narrow = all(link.dtype.itemsize <= 4 for link in links)
+    is_narrow = all(op.dtype.itemsize <= 4 for op in ops)
     return 16 if is_narrow and (length % 16 == 0 or length > 256) else 8
 
 
@@ -118,18 +117,18 @@ def _edges(shape: Shape, parts: Sequence[Sequence[_Part]]) -> list[list[int]]:
     return [sorted({0, n, *(part.corner[axis] for own in parts for part in own)}) for axis, n in enumerate(shape)]
 
 
-def _order(shape: Shape, parts: Sequence[Sequence[_Part]], pinned: tuple[int, ...]) -> list[int]:
+def _loop_order(shape: Shape, parts: Sequence[Sequence[_Part]], reduced: tuple[int, ...]) -> list[int]:
     """The axes, slowest first. Results lie like the first full input, so channels-last images stay that way."""
     strides = max((part.strides for own in parts for part in own), key=lambda strides: sum(map(bool, strides)))
     order = list(range(len(shape)))
     moving = [axis for axis in order if strides[axis]]
     for slot, axis in zip(moving, sorted(moving, key=lambda axis: -abs(strides[axis])), strict=True):
         order[slot] = axis
-    return sorted(order, key=lambda axis: axis in pinned)
+    return sorted(order, key=lambda axis: axis in reduced)
 
 
 def _row_lengths(part: _Part, row: Sequence[int], shape: Shape) -> dict[int, int]:
-    """A row of several axes is never cut, but a part may be broadcast along some of them."""
+    """A row of several axes is never split, but a part may be broadcast along some of them."""
     return {axis: (shape if len(row) > 1 else part.shape)[axis] for axis in row}
 
 
@@ -162,11 +161,11 @@ def _strides(storage: Storage) -> tuple[int, ...]:
     return tuple(storage.dtype.itemsize * prod(stored[at + 1 :]) * (stored[at] != 1) for at in storage.back)
 
 
-def _loops(
+def _merge_axes(
     shape: Shape,
     order: Sequence[int],
     row: list[int],
-    pinned: bool,
+    reduced: bool,
     edges: Sequence[Sequence[int]],
     parts: Sequence[Sequence[_Part]],
 ) -> list[list[int]]:
@@ -177,7 +176,7 @@ def _loops(
         if (
             inner is not None
             and len(edges[axis]) == len(edges[inner]) == 2
-            and not (len(loops) == 1 and pinned)
+            and not (len(loops) == 1 and reduced)
             and all(part.strides[axis] == part.strides[inner] * shape[inner] for own in parts for part in own)
         ):
             loops[0] = [axis, *loops[0]]

@@ -1,4 +1,4 @@
-"""Works out how a product runs on arrays of given shapes and strides: its blocks, and where all their numbers lie."""
+"""Plans a matrix product on arrays of given shapes and strides: its cache blocks, and tables of offsets."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,59 +8,59 @@ import numpy as np
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
+from locograd._kernels.cpu.arrays import padded_length
 from locograd._kernels.cpu.gemm.microkernel import BLOCK_BYTES, BLOCK_ROWS, HAS_AVX512
-from locograd._kernels.cpu.gemm.small import padded_length
-from locograd._kernels.cpu.simd.intrinsics import VECTOR_BYTES
+from locograd._kernels.cpu.simd.values import VECTOR_BYTES
 
 MOST_OFFSETS = 1 << 14  # in a list
 GROUP = 8 * BLOCK_ROWS  # rows that are fetched, or packed, together; they fill whole panels
-# Of a block, which stays in the second cache. Processors with AVX-512 have a larger one.
+# Of a block, which stays in L2. Processors with AVX-512 have a larger one.
 _WIDEST_BYTES, _PACKED_BYTES, _DEEPEST = (2304, 288 << 10, 512) if HAS_AVX512 else (1024, 128 << 10, 320)
-_DEEPEST_TURNED = 128  # so that a group's packed rows stay in the first
-_LINE_BYTES = 64  # of the cache
+_DEEPEST_TRANSPOSED = 128  # so that a group's packed rows stay in L1
+_CACHE_LINE_BYTES = 64
 
 
-class Route(NamedTuple):
-    """Arrays hold offsets in bytes."""
+class Blocking(NamedTuple):
+    """The block sizes and offset tables of one product. Offsets are in bytes; *hints* are those to prefetch."""
 
     like: Array  # empty, of the numbers' type
-    rows: Array  # of the left operand, and some to spare
+    rows: Array  # of the left operand, padded to a whole block
     places: Array  # of the result's rows
     steps: Array  # along the left operand's depth
-    lines: Array  # along the right operand's depth
-    left_hints: Array  # the lines of the cache that a group of rows takes, in one block's depth
+    right_steps: Array  # along the right operand's depth
+    left_hints: Array  # the cache lines that a group of rows takes, in one block's depth
     right_hints: Array  # those of a block
     packed_rows: Array  # in panels
     packed_steps: Array
-    spare_rows: Array
+    edge_rows: Array  # in scratch, for a block that overhangs the result
     all_columns: int
     column_step: int
     widest: int  # a block's columns
     deepest: int
     apart: int  # bytes from one panel to the next
-    is_turned: bool  # whether the left operand is a transposed matrix, whose rows are packed too
-    room_bytes: int  # of the panels and the spare rows
+    is_transposed: bool  # whether the left operand is a transposed matrix, whose rows are packed too
+    scratch_bytes: int  # of the panels and the edge rows
 
 
 @lru_cache(maxsize=256)
-def route_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Shape, dtype: DType) -> Route:
+def blocking_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Shape, dtype: DType) -> Blocking:
     """`shape` is the left operand's. `left`, `right` and `out` are strides."""
     size = dtype.itemsize
     rows, places = _offsets(shape[:3], left[:3]), _offsets(shape[:3], out[:3])
-    steps, lines = _offsets(shape[3:], left[3:]), _offsets(shape[3:], right[:3])
-    width, is_turned = VECTOR_BYTES // size, shape[2] == len(rows) > 1 and left[2] == size
+    steps, right_steps = _offsets(shape[3:], left[3:]), _offsets(shape[3:], right[:3])
+    width, is_transposed = VECTOR_BYTES // size, shape[2] == len(rows) > 1 and left[2] == size
     widest = min(_even_share(columns, _WIDEST_BYTES // size, BLOCK_BYTES // size), padded_length(columns, dtype))
-    deepest = min(_DEEPEST_TURNED if is_turned else _DEEPEST, _PACKED_BYTES // size // widest)
+    deepest = min(_DEEPEST_TRANSPOSED if is_transposed else _DEEPEST, _PACKED_BYTES // size // widest)
     deepest = _even_share(len(steps), deepest, 1)
-    apart = (deepest + 1) * VECTOR_BYTES  # the extra line keeps the panels from competing for cache sets
-    return Route(
+    apart = (deepest + 1) * VECTOR_BYTES  # the extra cache line keeps the panels from competing for cache sets
+    return Blocking(
         np.empty(0, dtype),
         np.pad(rows, (0, BLOCK_ROWS)),
         places,
         steps,
-        lines,
+        right_steps,
         _hints(rows[:GROUP], steps[:deepest]),
-        _hints(np.arange(widest) * right[3], lines[:deepest]),
+        _hints(np.arange(widest) * right[3], right_steps[:deepest]),
         np.arange(GROUP) // width * apart + np.arange(GROUP) % width * size,
         np.arange(deepest) * VECTOR_BYTES,
         np.arange(BLOCK_ROWS) * widest * size,
@@ -69,7 +69,7 @@ def route_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Shape,
         widest,
         deepest,
         apart,
-        is_turned,
+        is_transposed,
         (widest + GROUP) // width * apart + BLOCK_ROWS * widest * size + VECTOR_BYTES,
     )
 
@@ -85,6 +85,6 @@ def _even_share(total: int, most: int, unit: int) -> int:
 
 
 def _hints(across: Array, along: Array) -> Array:
-    """An array may start anywhere within a line."""
-    lines = np.unique((across[:, None] + along) // _LINE_BYTES)
-    return np.union1d(lines, lines + 1) * _LINE_BYTES
+    """An array may start anywhere within a cache line."""
+    cache_lines = np.unique((across[:, None] + along) // _CACHE_LINE_BYTES)
+    return np.union1d(cache_lines, cache_lines + 1) * _CACHE_LINE_BYTES

@@ -1,10 +1,10 @@
-"""A matrix product whose rows and depth each run over three strided axes, so that windows need no unfolding.
+"""A blocked matrix product (GEMM) whose rows and depth each run over three strided axes, to need no im2col.
 
 A block of the right operand is packed into panels. A few rows of the left one at a time meet all of them, while the
-rows and the block that come next are fetched from memory.
+rows and the block that come next are prefetched.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from math import prod
 
@@ -14,21 +14,11 @@ import numpy as np
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import FLOAT64, DType
-from locograd._kernels.cpu.compiler import jit
-from locograd._kernels.cpu.fused.loops import DATA_FIELD
-from locograd._kernels.cpu.gemm.blocking import GROUP, MOST_OFFSETS, Route, route_for
-from locograd._kernels.cpu.gemm.microkernel import BLOCK_ROWS, SQUARE_BYTES, multiply_strip, turn_squares
-from locograd._kernels.cpu.gemm.small import helper
-from locograd._kernels.cpu.simd.intrinsics import (
-    VECTOR_BYTES,
-    address_of,
-    lanes_of,
-    load,
-    pointer,
-    pointer_to,
-    shifted,
-    store,
-)
+from locograd._kernels.cpu.compiler import Kernel, helper, jit
+from locograd._kernels.cpu.gemm.blocking import GROUP, MOST_OFFSETS, Blocking, blocking_for
+from locograd._kernels.cpu.gemm.microkernel import BLOCK_ROWS, SQUARE_BYTES, multiply_strip, transpose_squares
+from locograd._kernels.cpu.simd.intrinsics import address_of, advance, lanes_of, load, pointer, pointer_to, store
+from locograd._kernels.cpu.simd.values import DATA_FIELD, VECTOR_BYTES
 
 
 def strided_product(left: Array, right: Array, out: Array, *, adds: bool = False) -> None:
@@ -48,27 +38,27 @@ def strided_product(left: Array, right: Array, out: Array, *, adds: bool = False
             total += out
         out[...] = total
     else:
-        route = route_for(shape, out.shape[3], left.strides, right.strides, out.strides, out.dtype)
-        follow(route, left, right, out, adds)
+        blocking = blocking_for(shape, out.shape[3], left.strides, right.strides, out.strides, out.dtype)
+        run_product(blocking, left, right, out, adds)
 
 
 def _parts(lengths: Shape) -> Iterator[tuple[slice, ...]]:
-    """Indices that cut the first axis that can be cut, so that the parts' offsets fit in a list if they can."""
+    """Indices that split the first axis longer than one, so that the parts' offsets fit in a list if they can."""
     axis = next(axis for axis in range(3) if lengths[axis] > 1)
     step = max(1, lengths[axis] * MOST_OFFSETS // prod(lengths))
     return ((*[slice(None)] * axis, slice(start, start + step)) for start in range(0, lengths[axis], step))
 
 
-def follow(route: Route, left: Array, right: Array, out: Array, adds: bool = False) -> None:
-    """Of the arrays, only where they start counts."""
-    _compiled(out.dtype)(id(left), id(right), id(out), adds, *route)
+def run_product(blocking: Blocking, left: Array, right: Array, out: Array, adds: bool = False) -> None:
+    """Run a planned product. Of the arrays, only where they start counts."""
+    _compile(out.dtype)(id(left), id(right), id(out), adds, *blocking)
 
 
 @cache
-def _compiled(dtype: DType) -> Callable[..., None]:
+def _compile(dtype: DType) -> Kernel:
     number, whole = numba.from_dtype(dtype), numba.int64
-    route = (number[::1], *[whole[::1]] * 9, *[whole] * 5, numba.boolean, whole)
-    return jit(_product, numba.void(whole, whole, whole, numba.boolean, *route))
+    blocking = (number[::1], *[whole[::1]] * 9, *[whole] * 5, numba.boolean, whole)
+    return jit(_product, [whole, whole, whole, numba.boolean, *blocking])
 
 
 def _product(
@@ -80,27 +70,27 @@ def _product(
     rows: Array,
     places: Array,
     steps: Array,
-    lines: Array,
+    right_steps: Array,
     left_hints: Array,
     right_hints: Array,
     packed_rows: Array,
     packed_steps: Array,
-    spare_rows: Array,
+    edge_rows: Array,
     all_columns: int,
     column_step: int,
     widest: int,
     deepest: int,
     apart: int,
-    is_turned: bool,
-    room_bytes: int,
+    is_transposed: bool,
+    scratch_bytes: int,
 ) -> None:
     left, right, out = _start_of(left_id, rows), _start_of(right_id, rows), _start_of(out_id, rows)
-    room, width = np.empty(room_bytes, np.uint8), lanes_of(pointer(like))
+    scratch, width = np.empty(scratch_bytes, np.uint8), lanes_of(pointer(like))
     size, all_rows, all_depth = VECTOR_BYTES // width, len(places), len(steps)
-    panels = (address_of(room) + VECTOR_BYTES - 1) & -VECTOR_BYTES
-    turned = panels + widest // width * apart
-    spare = turned + GROUP // width * apart
-    row_at, step_at, line_at = pointer(rows), pointer(steps), pointer(lines)
+    panels = (address_of(scratch) + VECTOR_BYTES - 1) & -VECTOR_BYTES
+    transposed = panels + widest // width * apart
+    edge = transposed + GROUP // width * apart
+    row_at, step_at, right_at = pointer(rows), pointer(steps), pointer(right_steps)
     # Fetching is spread evenly over the blocks, for a burst would hold them up.
     left_pace = len(left_hints) * BLOCK_ROWS * width // (min(GROUP, all_rows) * widest) + 1
     right_pace = len(right_hints) * BLOCK_ROWS * width // (all_rows * widest) + 1
@@ -110,42 +100,42 @@ def _product(
         columns, depth, adding = min(widest, all_columns - column), min(deepest, all_depth - level), adds or level > 0
         count, corner = (columns + width - 1) // width, out + column * size
         block = right + column * column_step
-        _pack(pointer_to(panels, like), apart, block, shifted(line_at, level), depth, columns, column_step)
+        _pack(pointer_to(panels, like), apart, block, advance(right_at, level), depth, columns, column_step)
         next_column, next_level = (column, level + depth) if level + depth < all_depth else (column + widest, 0)
-        next_block = right + next_column * column_step + line_at[next_level]
+        next_block = right + next_column * column_step + right_at[next_level]
         right_hinted = 0 if next_column < all_columns else len(right_hints)
         for row in range(0, all_rows, GROUP):
             height = min(GROUP, all_rows - row)
             next_rows = row_at[row + GROUP] + step_at[level] if row + GROUP < all_rows else step_at[next_level]
-            base, offsets, along, left_hinted = left, shifted(row_at, row), shifted(step_at, level), 0
-            if is_turned:
-                _pack(pointer_to(turned, like), apart, base + offsets[0], along, depth, height, size)
-                base, offsets, along = turned, pointer(packed_rows), pointer(packed_steps)
+            base, offsets, along, left_hinted = left, advance(row_at, row), advance(step_at, level), 0
+            if is_transposed:
+                _pack(pointer_to(transposed, like), apart, base + offsets[0], along, depth, height, size)
+                base, offsets, along = transposed, pointer(packed_rows), pointer(packed_steps)
             for first in range(0, height, BLOCK_ROWS):
-                sources, own_places = (base, shifted(offsets, first)), shifted(pointer(places), row + first)
+                sources, own_places = (base, advance(offsets, first)), advance(pointer(places), row + first)
                 left_share = min(left_pace, (len(left_hints) - left_hinted) // count)
                 right_share = min(right_pace, (len(right_hints) - right_hinted) // count)
                 hints = (
-                    (left + next_rows, shifted(pointer(left_hints), left_hinted), left_share),
-                    (next_block, shifted(pointer(right_hints), right_hinted), right_share),
+                    (left + next_rows, advance(pointer(left_hints), left_hinted), left_share),
+                    (next_block, advance(pointer(right_hints), right_hinted), right_share),
                 )
                 left_hinted, right_hinted = left_hinted + left_share * count, right_hinted + right_share * count
-                # What overhangs `out` is made in the spare rows, and copied.
+                # What overhangs `out` is made in the edge rows, and copied.
                 whole = columns // width if first + BLOCK_ROWS <= height else 0
                 for start, stop, targets, is_inside in (
                     (0, whole, (corner, own_places), True),
-                    (whole, count, (spare, pointer(spare_rows)), False),
+                    (whole, count, (edge, pointer(edge_rows)), False),
                 ):
                     if start < stop:
                         some = pointer_to(panels + start * apart, like), apart, stop - start
                         multiply_strip(sources, (along, depth), some, targets, adding and is_inside, hints)
                 for r in range(min(BLOCK_ROWS, height - first) if whole < count else 0):
-                    made = pointer_to(spare + pointer(spare_rows)[r], like)
-                    place = shifted(pointer_to(corner + own_places[r], like), whole * width)
+                    made = pointer_to(edge + pointer(edge_rows)[r], like)
+                    place = advance(pointer_to(corner + own_places[r], like), whole * width)
                     for i in range(columns - whole * width):
                         place[i] = place[i] + made[i] if adding else made[i]
         column, level = next_column, next_level
-    room[0] = 0  # numba would free it after its last mention
+    scratch[0] = 0  # numba would free it after its last mention
 
 
 @helper
@@ -155,25 +145,25 @@ def _start_of(identity: int, wholes: Array) -> int:
 
 
 @helper
-def _pack(panels: Array, apart: int, base: int, lines: Array, depth: int, columns: int, step: int) -> None:
-    """Deals out the columns, `step` bytes apart, of the lines at offsets from `base`. Zeros fill the last panel."""
+def _pack(panels: Array, apart: int, base: int, rows: Array, depth: int, columns: int, step: int) -> None:
+    """Copy into panels the columns, `step` bytes apart, of the rows at offsets from `base`. Zeros pad the last."""
     width = lanes_of(panels)
     size = VECTOR_BYTES // width
     side, apart, step = SQUARE_BYTES // size, apart // size, step // size
     full, packed = columns // width, depth
     if step == 1:
         for k in range(depth):
-            line = pointer_to(base + lines[k], panels)
+            source_row = pointer_to(base + rows[k], panels)
             for number in range(full):
-                store(panels, number * apart + k * width, load(line, number * width))
+                store(panels, number * apart + k * width, load(source_row, number * width))
     else:
-        packed, source = depth // side * side, pointer_to(base + lines[0], panels)
+        packed, source = depth // side * side, pointer_to(base + rows[0], panels)
         for n in range(0, full * width, 2 * side):
-            panel = shifted(panels, n // width * apart + n % width)
+            panel = advance(panels, n // width * apart + n % width)
             for k in range(0, packed, side):
-                turn_squares(shifted(panel, k * width), shifted(source, n * step + k), step)
+                transpose_squares(advance(panel, k * width), advance(source, n * step + k), step)
     for first in range(0, columns, width):
         for k in range(packed if first < full * width else 0, depth):
-            line, place = pointer_to(base + lines[k], panels), shifted(panels, first // width * apart + k * width)
+            source_row, place = pointer_to(base + rows[k], panels), advance(panels, first // width * apart + k * width)
             for n in range(width):
-                place[n] = line[(first + n) * step] if first + n < columns else 0
+                place[n] = source_row[(first + n) * step] if first + n < columns else 0

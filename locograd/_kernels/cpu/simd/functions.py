@@ -1,6 +1,7 @@
-"""Transcendental functions without branches, good to about two units in the last place.
+"""Elementwise math on vectors, for generated and hand-written kernels alike.
 
-The C library's take one number at a time, which would cost a loop its vectors.
+The transcendental functions are branch-free polynomials, good to about two units in the last place. The C library's
+take one number at a time, which would cost a loop its vectors.
 """
 
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from math import factorial, inf, log, nan, sqrt
 
 import numpy as np
 
-from locograd._kernels.cpu.simd.values import Value
+from locograd._kernels.cpu.simd.values import INT32, Operand, Value
 
 # The first part is short, so that its product with an exponent is exact.
 _LOG_2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
@@ -18,8 +19,20 @@ _ERF_NEAR = (0.12837917, -0.37612626, 0.112835854, -0.02685381, 0.005188323, -0.
 _ERF_FAR = (0.62976956, -0.41548797, 0.004361108, 0.05060895, -0.00320955, -0.0061911615, 0.0018282342, -0.00015708485)
 
 
-def _multiply_add(x: Value, y: Value | float, z: Value | float) -> Value:
+def multiply_add(x: Value, y: Operand, z: Operand) -> Value:
     return x.intrinsic("fmuladd", y, z)
+
+
+def if_less(x: Operand, y: Operand, then: Operand, otherwise: Operand) -> Value:
+    """In each lane, ``then if x < y else otherwise``."""
+    is_less = x < y
+    assert isinstance(is_less, Value)
+    return is_less.select(then, otherwise)
+
+
+def mul_no_nan(grad: Value, derivative: Value) -> Value:
+    """The product, but zero wherever `grad` is."""
+    return grad.binary("==", 0).select(grad, grad * derivative)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -28,9 +41,9 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     for part in (coefficients[::2], coefficients[1::2]):
         total = x.like(part[-1])
         for coefficient in reversed(part[:-1]):
-            total = _multiply_add(total, square, coefficient)
+            total = multiply_add(total, square, coefficient)
         sums.append(total)
-    return _multiply_add(sums[1], x, sums[0])
+    return multiply_add(sums[1], x, sums[0])
 
 
 def _at_most(x: Value, limit: float) -> Value:
@@ -42,14 +55,14 @@ def _power_of_two(exponent: Value, like: Value) -> Value:
     return ((exponent + (info.maxexp - 1)) << info.nmant).view(like.dtype)
 
 
-def _reduced(x: Value) -> tuple[Value, Value]:
+def _reduce_range(x: Value) -> tuple[Value, Value]:
     """The integer ``n`` and the small ``q`` with ``exp(x) = 2**n * (1 + q)``."""
     rounder = x.like(1.5 * 2 ** np.finfo(x.dtype).nmant)  # added to it, a number keeps its whole part in the low bits
-    shifted = _multiply_add(x, 1 / log(2), rounder)
+    shifted = multiply_add(x, 1 / log(2), rounder)
     whole, (high, low) = shifted - rounder, _LOG_2[x.dtype.itemsize]
-    rest = _multiply_add(whole, -low, _multiply_add(whole, -high, x))
+    rest = multiply_add(whole, -low, multiply_add(whole, -high, x))
     series = [1 / factorial(power) for power in range(2, 8 if x.dtype.itemsize == 4 else 14)]
-    return shifted.bits() - rounder.bits(), _multiply_add(rest * rest, _polynomial(rest, series), rest)
+    return shifted.bits() - rounder.bits(), multiply_add(rest * rest, _polynomial(rest, series), rest)
 
 
 def _overflow(x: Value) -> float:
@@ -59,23 +72,37 @@ def _overflow(x: Value) -> float:
 def exp(x: Value) -> Value:
     # Underflow is slow on some processors, and masked scores would all take that path.
     vanishes = x < log(np.finfo(x.dtype).smallest_subnormal) - log(2)
-    n, q = _reduced(_at_most(vanishes.select(0, x), _overflow(x)))
+    n, q = _reduce_range(_at_most(vanishes.select(0, x), _overflow(x)))
     half = n >> 1  # in two steps, since 2**n itself may be out of range
     return vanishes.select(0, (q + 1) * _power_of_two(half, x) * _power_of_two(n - half, x))
 
 
+def exp_flushed(x: Value) -> Value:
+    """A cheaper `exp`: zero where the result would be subnormal, and infinite where its reciprocal would.
+
+    Subnormal weights would slow down the products that follow a softmax or a gate.
+    """
+    n, q = _reduce_range(x)
+    power, limit = _power_of_two(n, x), -log(np.finfo(x.dtype).smallest_normal)
+    return (x > limit).select(inf, (x < -limit).select(0, multiply_add(power, q, power)))
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp_flushed(-x))
+
+
 def expm1(x: Value) -> Value:
-    n, q = _reduced(_at_most((x < -40).select(-40, x), _overflow(x)))
+    n, q = _reduce_range(_at_most((x < -40).select(-40, x), _overflow(x)))
     half = n >> 1
     first = _power_of_two(n - half, x)
-    result = _multiply_add(first, q, first - _power_of_two(-half, x)) * _power_of_two(half, x)
+    result = multiply_add(first, q, first - _power_of_two(-half, x)) * _power_of_two(half, x)
     return x.binary("==", 0).select(x, result)
 
 
 def tanh(x: Value) -> Value:
-    n, q = _reduced(_at_most(abs(x), 20) * 2)
+    n, q = _reduce_range(_at_most(abs(x), 20) * 2)
     scale = _power_of_two(n, x)
-    grown = _multiply_add(scale, q, scale - 1)
+    grown = multiply_add(scale, q, scale - 1)
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
@@ -85,13 +112,13 @@ def logarithm(x: Value) -> Value:
     bits = subnormal.select(x * 2.0**info.nmant, x).bits()
     exponent = (bits - x.like(sqrt(0.5)).bits()) >> info.nmant
     f = (bits - (exponent << info.nmant)).view(x.dtype) - 1  # x is 2**exponent * (1 + f), with f about zero
-    whole = exponent.astype(np.dtype("int32")).astype(x.dtype) - subnormal.select(x.like(info.nmant), 0)
+    whole = exponent.astype(INT32).astype(x.dtype) - subnormal.select(x.like(info.nmant), 0)
     # log(1 + f) = 2 artanh(s), written as f and a small correction.
     s, half_square = f / (f + 2), f * f * 0.5
     series = [2 / (2 * k + 1) for k in range(1, 5 if x.dtype.itemsize == 4 else 11)]
     high, low = _LOG_2[x.dtype.itemsize]
-    correction = _multiply_add(s, _multiply_add(s * s, _polynomial(s * s, series), half_square), whole * low)
-    result = _multiply_add(whole, high, f - (half_square - correction))
+    correction = multiply_add(s, multiply_add(s * s, _polynomial(s * s, series), half_square), whole * low)
+    result = multiply_add(whole, high, f - (half_square - correction))
     special = x.binary("==", 0).select(-inf, (x < 0).select(nan, x))
     return ((x > 0) & (x < inf)).select(result, special)
 
@@ -104,9 +131,9 @@ def log1p(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     if x.dtype.itemsize == 8:
-        return x.each_lane(lambda lane: lane.call("erf"))
+        return x.map_lanes(lambda lane: lane.call("erf"))
     size = abs(x)
-    near = _multiply_add(size, _polynomial(size * size, _ERF_NEAR), size)
+    near = multiply_add(size, _polynomial(size * size, _ERF_NEAR), size)
     root = (size > 3.92).select(0, _polynomial(size - 1, _ERF_FAR))  # from there on it rounds to one
     square = root * root
-    return (size < 1).select(near, _multiply_add(-square, square, 1)).intrinsic("copysign", x)
+    return (size < 1).select(near, multiply_add(-square, square, 1)).intrinsic("copysign", x)

@@ -1,20 +1,25 @@
-"""Writes LLVM's assembly language, in which arithmetic on `Value`s is spelled with Python's operators.
+"""Emits LLVM IR for explicit SIMD vectors: arithmetic on a `Value`, with Python's operators, appends instructions.
 
-Vectors are explicit. So a kernel is vectorised whatever the optimiser thinks of it, its order of additions is
-the same on every processor, and it compiles in a fraction of the time that the same loop in Python would take.
+Since vectors are explicit, a kernel is vectorised whatever the optimiser thinks of it, its order of additions is the
+same on every processor, and it compiles in a fraction of the time that numba takes for the same loop in Python.
 """
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import cache
+from typing import Any, TypeAlias
 
 import numpy as np
+from llvmlite import ir
 
 from locograd._base.dtypes import BOOL, INT64, DType
+
+VECTOR_BYTES = 64
+BYTE, INT32 = np.dtype("uint8"), np.dtype("int32")
+DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes the pointer to the data as an array's first field
 
 Operand: TypeAlias = "Value | float"
 
@@ -23,21 +28,20 @@ _ARITHMETIC = {
     "+": ("fadd", "add", "or"),
     "-": ("fsub", "sub", "xor"),
     "*": ("fmul", "mul", "and"),
-    "/": ("fdiv", "", ""),
+    "/": ("fdiv", "sdiv", ""),
     "&": ("", "and", "and"),
     "|": ("", "or", "or"),
     "^": ("", "xor", "xor"),
     "<<": ("", "shl", ""),
     ">>": ("", "ashr", ""),
 }
-_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
-_BYTE = np.dtype("uint8")
 
 
-def _type(dtype: DType, lanes: int = 1) -> str:
+@cache
+def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     bits = 1 if dtype == BOOL else 8 * dtype.itemsize
-    scalar = {32: "float", 64: "double"}[bits] if dtype.kind == "f" else f"i{bits}"
-    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+    scalar = {32: ir.FloatType, 64: ir.DoubleType}[bits]() if dtype.kind == "f" else ir.IntType(bits)
+    return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
 
 
 def _operator(symbol: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -47,12 +51,12 @@ def _operator(symbol: str, reflected: bool = False) -> Callable[[Value, Operand]
     return method
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Value:
-    """A number, or `lanes` of them, in the function that `code` is writing."""
+    """A scalar, or a vector of `lanes` numbers, in the function that `code` is emitting."""
 
     code: Code
-    name: str
+    llvm: Any
     dtype: DType
     lanes: int = 1
 
@@ -63,183 +67,216 @@ class Value:
     __and__, __or__, __lshift__, __rshift__ = _operator("&"), _operator("|"), _operator("<<"), _operator(">>")
     __lt__, __gt__ = _operator("<"), _operator(">")
 
-    def __str__(self) -> str:
-        return f"{_type(self.dtype, self.lanes)} {self.name}"
-
     def __neg__(self) -> Value:
-        return self._then(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
+        return self._instruction("fneg") if self.dtype.kind == "f" else 0 - self
 
     def __abs__(self) -> Value:
         if self.dtype.kind == "f":
             return self.intrinsic("fabs")
         return (self < 0).select(-self, self) if self.dtype.kind == "i" else self
 
-    def _then(self, instruction: str, dtype: DType | None = None, lanes: int | None = None) -> Value:
-        return self.code.value(instruction, self.dtype if dtype is None else dtype, lanes or self.lanes)
+    def _instruction(self, name: str, *others: Operand) -> Value:
+        """Append an instruction whose operands and result have one type. `IRBuilder` has no method for ``freeze``."""
+        block = self.code.builder.block
+        instruction = ir.Instruction(block, self.llvm.type, name, [self.llvm, *(self.like(x).llvm for x in others)])
+        block.instructions.append(instruction)
+        self.code.builder.position_at_end(block)
+        return Value(self.code, instruction, self.dtype, self.lanes)
+
+    def _convert(self, cast: Callable[..., Any], dtype: DType) -> Value:
+        return Value(self.code, cast(self.llvm, llvm_type(dtype, self.lanes)), dtype, self.lanes)
 
     def like(self, other: Operand) -> Value:
+        """`other` as a `Value`: a Python number takes this one's dtype and lanes."""
         return other if isinstance(other, Value) else self.code.constant(other, self.dtype, self.lanes)
 
     def binary(self, symbol: str, other: Operand) -> Value:
-        kind, operands = self.dtype.kind, f"{self}, {self.like(other).name}"
+        kind, builder = self.dtype.kind, self.code.builder
         if symbol in _ARITHMETIC:
-            return self._then(f"{_ARITHMETIC[symbol][{'f': 0, 'b': 2}.get(kind, 1)]} {operands}")
+            return self._instruction(_ARITHMETIC[symbol][{"f": 0, "b": 2}.get(kind, 1)], other)
         if kind == "f":
-            return self._then(f"fcmp {'u' if symbol == '!=' else 'o'}{_COMPARISONS[symbol]} {operands}", BOOL)
-        sign = "" if symbol in ("==", "!=") else "s" if kind == "i" else "u"
-        return self._then(f"icmp {sign}{_COMPARISONS[symbol]} {operands}", BOOL)
+            compare = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+        else:
+            compare = builder.icmp_signed if kind == "i" else builder.icmp_unsigned
+        return Value(self.code, compare(symbol, self.llvm, self.like(other).llvm), BOOL, self.lanes)
 
     def select(self, yes: Operand, no: Operand) -> Value:
+        """``np.where(self, yes, no)``"""
         model = yes if isinstance(yes, Value) else no
         assert isinstance(model, Value)
-        return model._then(f"select {self}, {model.like(yes)}, {model.like(no)}")
+        chosen = self.code.builder.select(self.llvm, model.like(yes).llvm, model.like(no).llvm)
+        return Value(self.code, chosen, model.dtype, model.lanes)
 
     def intrinsic(self, name: str, *others: Operand) -> Value:
         suffix = f"{f'v{self.lanes}' * (self.lanes > 1)}f{8 * self.dtype.itemsize}"
         return self.call(f"llvm.{name}.{suffix}", *others)
 
     def call(self, function: str, *others: Operand) -> Value:
-        kind, operands = _type(self.dtype, self.lanes), [self, *map(self.like, others)]
-        self.code.declarations[f"declare {kind} @{function}({', '.join([kind] * len(operands))})"] = None
-        return self._then(f"call {kind} @{function}({', '.join(map(str, operands))})")
+        result = self.code.call(function, self.llvm.type, [self.llvm, *(self.like(x).llvm for x in others)])
+        return Value(self.code, result, self.dtype, self.lanes)
 
     def astype(self, dtype: DType) -> Value:
-        source = self.dtype
+        source, builder = self.dtype, self.code.builder
         if source == dtype:
             return self
         if dtype == BOOL:
             return self.binary("!=", 0)
         widens = source == BOOL or dtype.itemsize > source.itemsize
         if source.kind == dtype.kind == "f":
-            instruction = "fpext" if widens else "fptrunc"
+            cast = builder.fpext if widens else builder.fptrunc
         elif dtype.kind == "f":
-            instruction = "sitofp" if source.kind == "i" else "uitofp"
+            cast = builder.sitofp if source.kind == "i" else builder.uitofp
         elif source.kind == "f":
-            return self._truncated(dtype)
+            # Narrow integers wrap around, as NumPy's do. What no integer can hold gives an arbitrary one.
+            wide = dtype if dtype.itemsize == 8 else INT64 if dtype == np.uint32 else INT32
+            whole = self._convert(builder.fptoui if wide.kind == "u" else builder.fptosi, wide)
+            return whole._instruction("freeze").astype(dtype)
         elif widens:
-            instruction = "sext" if source.kind == "i" else "zext"
+            cast = builder.sext if source.kind == "i" else builder.zext
         else:
-            instruction = "bitcast" if dtype.itemsize == source.itemsize else "trunc"
-        return self._then(f"{instruction} {self} to {_type(dtype, self.lanes)}", dtype)
-
-    def _truncated(self, dtype: DType) -> Value:
-        """Narrow integers wrap around, as NumPy's do. What no integer can hold gives an arbitrary one."""
-        wide = dtype if dtype.itemsize == 8 else INT64 if dtype == np.uint32 else np.dtype("int32")
-        whole = self._then(f"fpto{'u' if wide.kind == 'u' else 's'}i {self} to {_type(wide, self.lanes)}", wide)
-        return whole._then(f"freeze {whole}").astype(dtype)
+            cast = builder.bitcast if dtype.itemsize == source.itemsize else builder.trunc
+        return self._convert(cast, dtype)
 
     def view(self, dtype: DType) -> Value:
-        return self._then(f"bitcast {self} to {_type(dtype, self.lanes)}", dtype)
+        return self._convert(self.code.builder.bitcast, dtype)
 
     def bits(self) -> Value:
         return self.view(np.dtype(f"i{self.dtype.itemsize}"))
 
-    def spread(self, lanes: int) -> Value:
-        """This number in every lane."""
+    def splat(self, lanes: int) -> Value:
+        """This scalar in every lane."""
         if lanes == self.lanes:
             return self
-        first = self._then(f"insertelement {_type(self.dtype, lanes)} undef, {self}, i32 0", lanes=lanes)
-        return first._shuffled([0] * lanes)
+        first = Value(self.code, llvm_type(self.dtype, lanes)(ir.Undefined), self.dtype, lanes)._with_lane(0, self)
+        return first.shuffle(first, [0] * lanes)
+
+    def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
+        """The `lanes` of this vector and `other`, laid end to end."""
+        mask = llvm_type(INT32, len(lanes))(list(lanes))
+        return Value(self.code, self.code.builder.shuffle_vector(self.llvm, other.llvm, mask), self.dtype, len(lanes))
 
     def halves(self) -> tuple[Value, Value]:
         if self.lanes == 2:
             return self._lane(0), self._lane(1)
-        lanes = list(range(self.lanes))
-        return self._shuffled(lanes[: self.lanes // 2]), self._shuffled(lanes[self.lanes // 2 :])
+        return self.shuffle(self, range(self.lanes // 2)), self.shuffle(self, range(self.lanes // 2, self.lanes))
 
-    def each_lane(self, function: Callable[[Value], Value]) -> Value:
+    def map_lanes(self, function: Callable[[Value], Value]) -> Value:
         if self.lanes == 1:
             return function(self)
         result = self
         for i in range(self.lanes):
-            result = self._then(f"insertelement {result}, {function(self._lane(i))}, i32 {i}")
+            result = result._with_lane(i, function(self._lane(i)))
         return result
 
     def _lane(self, i: int) -> Value:
-        return self._then(f"extractelement {self}, i32 {i}", lanes=1)
+        return Value(self.code, self.code.builder.extract_element(self.llvm, llvm_type(INT32)(i)), self.dtype)
 
-    def _shuffled(self, lanes: list[int]) -> Value:
-        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
-        return self._then(f"shufflevector {self}, {self}, {mask}", lanes=len(lanes))
+    def _with_lane(self, i: int, scalar: Value) -> Value:
+        vector = self.code.builder.insert_element(self.llvm, scalar.llvm, llvm_type(INT32)(i))
+        return Value(self.code, vector, self.dtype, self.lanes)
 
 
-@dataclass(frozen=True)
-class Row:
-    """Consecutive elements in memory, which need not be aligned."""
+@dataclass(eq=False)
+class Pointer:
+    """The start of consecutive elements, which need not be aligned. Offsets count elements, and are not checked."""
 
     code: Code
-    pointer: str
+    llvm: Any
     dtype: DType
 
-    def _at(self, index: Operand, lanes: int) -> tuple[DType, str]:
-        stored = _BYTE if self.dtype == BOOL else self.dtype
-        one, many, offset = _type(stored), _type(stored, lanes), self.code.constant(0, INT64).like(index)
-        element = self.code.emit(f"getelementptr {one}, {one}* {self.pointer}, {offset}")
-        return stored, f"{many}* {self.code.emit(f'bitcast {one}* {element} to {many}*')}, align 1"
+    @property
+    def lanes(self) -> int:
+        """How many elements fill a vector."""
+        return VECTOR_BYTES // self.dtype.itemsize
 
-    def load(self, index: Operand = 0, lanes: int = 1) -> Value:
-        stored, place = self._at(index, lanes)
-        return self.code.value(f"load {_type(stored, lanes)}, {place}", stored, lanes).astype(self.dtype)
+    def __add__(self, offset: Operand) -> Pointer:
+        steps = offset if isinstance(offset, Value) else self.code.constant(offset, INT64)
+        return Pointer(self.code, self.code.builder.gep(self.llvm, [steps.llvm]), self.dtype)
 
-    def store(self, value: Value, index: Operand = 0) -> None:
-        stored, place = self._at(index, value.lanes)
-        self.code.lines.append(f"store {value.astype(stored)}, {place}")
+    def view(self, dtype: DType) -> Pointer:
+        return Pointer(self.code, self._typed(dtype, 1), dtype)
+
+    def _typed(self, dtype: DType, lanes: int) -> Any:
+        return self.code.builder.bitcast(self.llvm, llvm_type(_stored(dtype), lanes).as_pointer())
+
+    def load(self, offset: Operand = 0, lanes: int = 1) -> Value:
+        loaded = self.code.builder.load((self + offset)._typed(self.dtype, lanes), align=1)
+        return Value(self.code, loaded, _stored(self.dtype), lanes).astype(self.dtype)
+
+    def store(self, value: Value, offset: Operand = 0) -> None:
+        place = (self + offset)._typed(self.dtype, value.lanes)
+        self.code.builder.store(value.astype(_stored(self.dtype)).llvm, place, align=1)
+
+    def prefetch(self) -> None:
+        """Ask for the cache line, without waiting for it. The address need not be valid."""
+        options = map(llvm_type(INT32), (0, 2, 1))  # to read, into L2, as data
+        self.code.call("llvm.prefetch.p0", ir.VoidType(), [self.view(BYTE).llvm, *options])
+
+
+def _stored(dtype: DType) -> DType:
+    return BYTE if dtype == BOOL else dtype
 
 
 class Variable:
-    """A value that a loop changes."""
+    """A value that a loop changes. It gets a stack slot, which LLVM turns into a register."""
 
     def __init__(self, start: Value) -> None:
-        self._start, self._type = start, _type(start.dtype, start.lanes)
-        self._slot = f"%slot{len(start.code.slots)}"
-        start.code.slots.append(f"{self._slot} = alloca {self._type}")
+        self._start, self._builder = start, start.code.builder
+        with self._builder.goto_entry_block():
+            self._slot = self._builder.alloca(start.llvm.type)
         self.set(start)
 
     def get(self) -> Value:
-        start = self._start
-        return start.code.value(f"load {self._type}, {self._type}* {self._slot}", start.dtype, start.lanes)
+        return Value(self._start.code, self._builder.load(self._slot), self._start.dtype, self._start.lanes)
 
     def set(self, value: Value) -> None:
-        value.code.lines.append(f"store {value}, {self._type}* {self._slot}")
+        self._builder.store(value.llvm, self._slot)
+
+
+@cache
+def _constant(text: str, dtype: DType, lanes: int) -> Any:
+    """Shared, since llvmlite formats each object once. The key is text, because ``0.0 == -0.0``."""
+    return llvm_type(dtype, lanes)(float(text) if dtype.kind == "f" else int(text))
 
 
 class Code:
-    """A function of 64-bit integers that gives nothing."""
+    """The function being emitted: constants, calls and loops on top of llvmlite's `IRBuilder`."""
 
-    def __init__(self, parameters: int) -> None:
-        self.lines: list[str] = []
-        self.slots: list[str] = []
-        self.declarations: dict[str, None] = {}
-        self.parameters = [Value(self, f"%parameter{i}", INT64) for i in range(parameters)]
-
-    def emit(self, instruction: str) -> str:
-        name = f"%v{len(self.lines)}"
-        self.lines.append(f"{name} = {instruction}")
-        return name
-
-    def value(self, instruction: str, dtype: DType, lanes: int) -> Value:
-        return Value(self, self.emit(instruction), dtype, lanes)
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
 
     def constant(self, number: float, dtype: DType, lanes: int = 1) -> Value:
-        text = f"0x{struct.pack('>d', dtype.type(number)).hex()}" if dtype.kind == "f" else str(int(number))
-        return Value(self, text if lanes == 1 else f"<{', '.join([f'{_type(dtype)} {text}'] * lanes)}>", dtype, lanes)
+        text = str(float(dtype.type(number)) if dtype.kind == "f" else int(number))
+        return Value(self, _constant(text, dtype, lanes), dtype, lanes)
 
-    def row(self, address: Value, dtype: DType) -> Row:
-        return Row(self, self.emit(f"inttoptr {address} to {_type(_BYTE if dtype == BOOL else dtype)}*"), dtype)
+    def pointer(self, address: Value, dtype: DType) -> Pointer:
+        return Pointer(self, self.builder.inttoptr(address.llvm, llvm_type(_stored(dtype)).as_pointer()), dtype)
+
+    def call(self, name: str, result: Any, arguments: Sequence[Any]) -> Any:
+        module = self.builder.module
+        if name not in module.globals:
+            ir.Function(module, ir.FunctionType(result, [argument.type for argument in arguments]), name)
+        return self.builder.call(module.globals[name], arguments)
 
     @contextmanager
     def loop(self, start: Operand, stop: Value, step: int = 1) -> Iterator[Value]:
-        counter, name = Variable(stop.like(start)), f"loop{len(self.lines)}"
-        self.lines += [f"br label %{name}", f"{name}:"]
+        """``for index in range(start, stop, step)``. LLVM neither unrolls nor vectorises it, which only costs time."""
+        builder, counter = self.builder, Variable(stop.like(start))
+        head, body, end = (builder.append_basic_block(name) for name in ("loop", "body", "end"))
+        builder.branch(head)
+        builder.position_at_end(head)
         index = counter.get()
-        goes_on = index < stop
-        self.lines += [f"br {goes_on}, label %{name}.body, label %{name}.end", f"{name}.body:"]
+        builder.cbranch((index < stop).llvm, body, end)
+        builder.position_at_end(body)
         yield index
         counter.set(index + step)
-        self.lines += [f"br label %{name}, !llvm.loop !0", f"{name}.end:"]
+        builder.branch(head).set_metadata("llvm.loop", self._loop_options())
+        builder.position_at_end(end)
 
-    def text(self) -> str:
-        """The module, whose one function is called ``KERNEL``. Its loops are not unrolled, which only costs time."""
-        head = f"define void @KERNEL({', '.join(map(str, self.parameters))}) noinline nounwind {{"
-        tail = ["ret void", "}", "!0 = distinct !{!0, !1}", '!1 = !{!"llvm.loop.disable_nonforced"}']
-        return "\n".join([*self.declarations, head, *self.slots, *self.lines, *tail])
+    def _loop_options(self) -> Any:
+        """LLVM wants a node whose first operand is the node itself."""
+        module = self.builder.module
+        option = module.add_metadata(["llvm.loop.disable_nonforced"])
+        node = ir.MDValue(module, [], str(len(module.metadata)))
+        node.operands = (node, option)
+        return node

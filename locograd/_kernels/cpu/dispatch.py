@@ -1,0 +1,28 @@
+"""The hand-written kernel of each op that has one. It takes the op, and then what the op's `forward` takes."""
+
+from collections.abc import Callable
+
+from locograd._backends.namespace import Array
+from locograd._graph import Op
+from locograd._kernels.cpu import attention, contract, convolution, philox, pooling, recurrent
+from locograd._ops.linalg.contract import Contract
+from locograd._ops.nn.attention import Attention, AttentionBack
+from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
+from locograd._ops.nn.pooling import PoolSpread, PoolTake, PoolWinners
+from locograd._ops.nn.recurrent import Recur, RecurBack
+from locograd._ops.random import RandomBits
+
+KERNELS: dict[type[Op], Callable[..., Array]] = {
+    Attention: attention.attention,
+    AttentionBack: attention.attention_back,
+    Contract: contract.contract,
+    Convolve: convolution.convolve,
+    ConvInputGrad: convolution.conv_input_grad,
+    ConvWeightGrad: convolution.conv_weight_grad,
+    PoolWinners: pooling.pool_winners,
+    PoolTake: pooling.pool_take,
+    PoolSpread: pooling.pool_spread,
+    Recur: recurrent.recur,
+    RecurBack: recurrent.recur_back,
+    RandomBits: philox.random_bits,
+}
