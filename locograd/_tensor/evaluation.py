@@ -13,7 +13,7 @@ from locograd._ops.sources import input_node
 from locograd._runtime.client.distributed_array import DistributedArray, join_chunks
 from locograd._runtime.client.session import current_locales, current_session
 from locograd._runtime.common.locales import machine_of
-from locograd._runtime.dispatch import start, wait_for
+from locograd._runtime.dispatch import start
 from locograd._runtime.recovery.lineage import lineage_of
 
 _MOST_LOSSES = 16
@@ -101,7 +101,7 @@ def evaluate(
     fetched = list(dict.fromkeys([*asked, *losses]))
     kept = list(dict.fromkeys([*keep, *(node for node in gradients if node not in set(fetched))]))
     run = start(fetched, kept, as_futures=as_futures)
-    values = dict(zip(fetched, wait_for(run), strict=True))
+    values = dict(zip(fetched, run.wait(), strict=True))
     dist_arrays = dict(zip(kept, run.kept, strict=True))
     for node in [*losses, *gradients]:
         node.cached = dist_arrays.get(node) or DistributedArray.of_array(values[node].copy(), node.spec)
@@ -115,11 +115,11 @@ def evaluate(
 
 
 def persist_nodes(nodes: Sequence[Node]) -> list[Node]:
-    """Computes `nodes`, and gives equal nodes that hold the results. Only those that a gradient flows through keep their graph."""
+    """Computes `nodes`, and gives equal ones. Only those that a gradient flows through keep their graph."""
     results = []
     lineages = [None if node.tracked or not current_session() else lineage_of(node) for node in nodes]
     for node, lineage, dist_array in zip(nodes, lineages, evaluate((), nodes, as_futures=True)[1], strict=True):
-        dist_array.recipe = lineage
+        dist_array.lineage = lineage
         results.append(alias(node, tracked=True) if node.tracked else input_node(dist_array, node.spec))
         results[-1].cached = dist_array if node.tracked else None
     return results

@@ -4,19 +4,12 @@ import warnings
 from contextlib import contextmanager
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import locograd as lg
 from tests.support import chunked_at_random
 
+CALLS = 28
 LOCALES = [lg.Locale(name, name, "host") for name in "012"]
-
-
-def for_seeds(count):
-    """Runs a test for `count` generators. A failure names the seed, which replays it."""
-    quick = settings(max_examples=count, suppress_health_check=[HealthCheck.function_scoped_fixture])
-    return lambda test: quick(given(seed=st.integers(0, 2**32))(test))
 
 
 @contextmanager
@@ -84,8 +77,8 @@ def with_item(x, index, value):
     return x
 
 
-def some_call(random, shape):
-    """A name, and a function of a namespace and one array of `shape`."""
+def some_call(random, shape, number=None):
+    """A name, and a function of a namespace and one array of `shape`. Numbers below `CALLS` give each in turn."""
     ndim = len(shape)
     axis, other = (int(random.integers(-ndim, ndim)) for _ in range(2))
     length, keep, k = shape[axis], bool(random.integers(2)), int(random.integers(-6, 7))
@@ -119,5 +112,6 @@ def some_call(random, shape):
             for name in ("sum", "prod", "mean", "var", "max", "nanmean", "nanmin", "nansum")
         },
     }
-    name = pick(random, list(calls))
+    assert len(calls) == CALLS
+    name = pick(random, list(calls)) if number is None else list(calls)[number % CALLS]
     return name, calls[name]

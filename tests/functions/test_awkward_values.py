@@ -8,7 +8,7 @@ import pytest
 import locograd as lg
 from locograd._autodiff.reverse import gradients
 from locograd.nn import functional
-from tests.functions.generators import some_call
+from tests.functions.generators import CALLS, some_call
 from tests.support import assert_same, chunked_at_random
 
 NAN, INF = math.nan, math.inf
@@ -129,9 +129,9 @@ class TestHalfTypes:
 
     def test_functions_and_gradients_keep_the_type(self, dtype):
         random = np.random.default_rng(0)
-        for _ in range(60):
+        for number in range(CALLS):
             array = random.uniform(-1, 1, (3, 4)).astype(dtype)
-            _, call = some_call(random, array.shape)
+            _, call = some_call(random, array.shape, number)
             x = chunked_at_random(random, array, requires_grad=True)
             result = call(lg, x)
             result.sum().backward()

@@ -1,9 +1,15 @@
 """A NumPy call on a tensor stays lazy and differentiable, or raises."""
 
+import ast
+import inspect
+
 import numpy as np
 import pytest
+import scipy.special
 
 import locograd as lg
+from locograd._functions.dispatch import registry
+from locograd._functions.dispatch.labels import reduction
 from locograd._tensor import evaluation
 from tests.support import assert_same
 
@@ -23,6 +29,8 @@ def x():
         lambda x: np.ones((1, 2)) @ x,
         lambda x: np.exp(x, out=None, where=True, casting="same_kind"),
         lambda x: np.degrees(x),
+        lambda x: scipy.special.erf(x) + scipy.special.expm1(x),
+        lambda x: ARRAY.clip(x / 2, 4),
         lambda x: np.sum(x, 0, None, None, True),
         lambda x: np.sum(a=x, axis=1, out=None),
         lambda x: np.var(x, 1, None, None, 1),
@@ -95,3 +103,28 @@ def test_every_elementwise_function_of_the_array_api_standard_is_there():
         reciprocal remainder round sign signbit sin sinh square sqrt subtract tan tanh trunc"""
     for name in names.split():
         assert getattr(lg, name).__name__ == getattr(np, name).__name__
+
+
+def test_the_decorator_alone_exports_a_function_and_puts_it_in_place_of_numpys(x, monkeypatch):
+    monkeypatch.setattr(registry, "PUBLIC_NAMES", [])
+    monkeypatch.setitem(globals(), "__all__", [])
+    monkeypatch.setitem(registry.NUMPY_FUNCTIONS, np.ptp, None)
+
+    @registry.array_function(reduction)
+    def ptp(a, axis=None, *, keepdims=False):
+        return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
+
+    assert registry.PUBLIC_NAMES == globals()["__all__"] == ["ptp"]
+    assert_same(np.ptp(x, 1, out=None), np.ptp(ARRAY, 1))
+    assert_same(ptp(x, dim=0, keepdim=True), np.ptp(ARRAY, 0, keepdims=True))
+
+
+def test_type_checkers_are_told_of_just_the_methods_that_a_tensor_has():
+    declared = set()
+    for statement in ast.parse(inspect.getsource(lg.Tensor)).body[0].body:
+        for item in statement.body if isinstance(statement, ast.If) else [statement]:
+            names = [x.id for x in ast.walk(item) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
+            declared.update([item.name] if isinstance(item, ast.FunctionDef) else names)
+    methods = {name for name, value in vars(lg.Tensor).items() if callable(value) or isinstance(value, property)}
+    assert methods <= declared
+    assert declared - set(vars(lg.Tensor)) == {"_method", "_operator", "_unary"}

@@ -18,8 +18,9 @@ def assert_accurate(results, expected):
         np.testing.assert_allclose(result, exact, rtol=1e-5)
 
 
-def test_the_mean_and_spread_of_four_million_rows_in_one_chunk(anywhere):
-    array = temperatures(4_000_000, 2)
+@pytest.mark.parametrize("rows", [400_000, pytest.param(4_000_000, marks=pytest.mark.large)])
+def test_the_mean_and_spread_of_many_rows_in_one_chunk(rows, anywhere):
+    array = temperatures(rows, 2)
     x = lg.tensor(array, chunks=-1)
     assert_accurate([x.mean(0), x.std(0)], [array.mean(0, float), array.std(0, float)])
 

@@ -75,7 +75,8 @@ def derivatives(function, inputs, cotangent, directions):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_values_and_two_orders_of_derivatives(name, pretend):
+@pytest.mark.parametrize("layouts", [1, pytest.param(3, marks=pytest.mark.large)])
+def test_values_and_two_orders_of_derivatives(name, layouts, pretend):
     pretend(3)
     function, *shapes = CASES[name]
     random = np.random.default_rng(zlib.crc32(name.encode()))
@@ -89,7 +90,7 @@ def test_values_and_two_orders_of_derivatives(name, pretend):
         lg.compute(*derivatives(function, [lg.tensor(a, requires_grad=True) for a in side], cotangent, directions)[1])
         for side in moved
     )
-    for _ in range(2):
+    for _ in range(layouts):
         inputs = [chunked_at_random(random, array, requires_grad=True) for array in arrays]
         result, first, second = derivatives(function, inputs, cotangent, directions)
         value, *rest = lg.compute(result, *first, *second)

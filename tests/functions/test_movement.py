@@ -36,7 +36,7 @@ LOCAL = {
 }
 
 
-@pytest.mark.parametrize("chunks", [(100, -1), ((150, 0, 250, 200), -1)])
+@pytest.mark.parametrize("chunks", [pytest.param((100, -1), marks=pytest.mark.large), ((150, 0, 250, 200), -1)])
 @pytest.mark.parametrize("name", LOCAL)
 def test_only_the_halo_moves(name, chunks, pretend):
     pretend(3)

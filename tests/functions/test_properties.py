@@ -6,9 +6,9 @@ import pytest
 import locograd as lg
 from locograd._functions.dispatch.registry import NUMPY_FUNCTIONS
 from tests.functions.generators import (
+    CALLS,
     LOCALES,
     anywhere,
-    for_seeds,
     pick,
     quietly,
     some_call,
@@ -21,6 +21,17 @@ from tests.support import assert_same
 DTYPES = ["bool", "int8", "int32", "int64", "uint8", "uint64", "float16", "float32", "float64"]
 TOLERANCES = {"float16": 2e-2, "float32": 1e-5}
 UFUNCS = sorted(ufunc.__name__ for ufunc in NUMPY_FUNCTIONS if isinstance(ufunc, np.ufunc) and ufunc is not np.matmul)
+REDUCTIONS = [
+    nan + name
+    for nan in ("", "nan")
+    for name in ("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "cumsum", "cumprod")
+]
+
+
+def for_seeds(quick, thorough):
+    """Runs a test for the first `quick` seeds, and under `large` for the rest of `thorough`."""
+    rest = [pytest.param(seed, marks=pytest.mark.large) for seed in range(quick, thorough)]
+    return pytest.mark.parametrize("seed", [*range(quick), *rest])
 
 
 @pytest.fixture(autouse=True)
@@ -50,10 +61,10 @@ def assert_gradient(random, function, array, leaf, result):
     assert (leaf.grad.compute() * direction).sum() == pytest.approx(numerical, rel=1e-5, abs=1e-6)
 
 
-@for_seeds(400)
+@for_seeds(2 * len(UFUNCS), 400)
 def test_a_ufunc_has_numpys_values_and_dtype_or_is_refused_as_by_numpy(seed):
     random = np.random.default_rng(seed)
-    name, shape = pick(random, UFUNCS), some_shape(random, 0)
+    name, shape = UFUNCS[seed % len(UFUNCS)], some_shape(random, 0)
     arrays = [some_array(random, shape[i:], pick(random, DTYPES), True) for i in range(getattr(np, name).nin)]
     tensors = [anywhere(random, array) for array in arrays]
     if len(arrays) == 2 and random.random() < 0.3:
@@ -68,22 +79,20 @@ def test_a_ufunc_has_numpys_values_and_dtype_or_is_refused_as_by_numpy(seed):
         assert_close(getattr(np, name)(*tensors), expected)
 
 
-@for_seeds(300)
+@for_seeds(3 * CALLS, 300)
 def test_a_function_has_numpys_values_and_dtype(seed):
     random = np.random.default_rng(seed)
     array = some_array(random, some_shape(random), pick(random, DTYPES))
-    _, call = some_call(random, array.shape)
+    _, call = some_call(random, array.shape, seed)
     with quietly():
         assert_close(call(lg, anywhere(random, array)), call(np, array))
 
 
-@for_seeds(150)
+@for_seeds(2 * len(REDUCTIONS), 150)
 def test_a_reduction_treats_nan_and_infinity_as_numpy_does(seed):
     random = np.random.default_rng(seed)
     array = some_array(random, some_shape(random), "float64", True)
-    name = pick(random, ["", "nan"]) + pick(
-        random, ["sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "cumsum", "cumprod"]
-    )
+    name = REDUCTIONS[seed % len(REDUCTIONS)]
     axis, options = pick(random, [None, 0, -1]), {"ddof": int(random.integers(3))} if name[-3:] in "var std" else {}
     result = getattr(lg, name)(anywhere(random, array), axis, **options)
     if name.startswith("nanarg") and np.isnan(array).all(axis).any():
@@ -94,7 +103,7 @@ def test_a_reduction_treats_nan_and_infinity_as_numpy_does(seed):
             assert_same(result, getattr(np, name)(array, axis, **options))
 
 
-@for_seeds(250)
+@for_seeds(60, 250)
 def test_indexing_and_assignment_are_numpys(seed):
     random = np.random.default_rng(seed)
     array = random.standard_normal(some_shape(random, int(random.random() < 0.9)))
@@ -107,7 +116,7 @@ def test_indexing_and_assignment_are_numpys(seed):
     assert_same(changed, with_item(array, index, value))
 
 
-@for_seeds(100)
+@for_seeds(15, 100)
 def test_topk_is_the_start_of_a_stable_sort(seed):
     random = np.random.default_rng(seed)
     array = some_array(random, (2, int(random.integers(12))), pick(random, DTYPES), True)
@@ -154,17 +163,17 @@ def check_program(seed, locales=LOCALES):
     assert_gradient(random, program, array, leaf, result)
 
 
-@for_seeds(100)
+@for_seeds(15, 100)
 def test_a_program_has_numpys_value_and_the_right_gradient(seed):
     check_program(seed)
 
 
-@for_seeds(40)
+@for_seeds(5, 40)
 def test_a_program_in_tiles(seed, tune):
     tune(tiled=True)
     check_program(seed)
 
 
-@for_seeds(10)
+@for_seeds(2, 10)
 def test_a_program_on_a_real_cluster(seed, client):
     check_program(seed, lg.locales())

@@ -26,14 +26,15 @@ def with_derivatives(result, leaves):
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_products_and_two_orders_of_derivatives(name, pretend, monkeypatch):
+@pytest.mark.parametrize("layouts", [1, pytest.param(3, marks=pytest.mark.large)])
+def test_products_and_two_orders_of_derivatives(name, layouts, pretend, monkeypatch):
     pretend(3)
     monkeypatch.setattr("locograd._ops.summation._BATCH", 7)
     function, shape = PRODUCTS[name]
     random = np.random.default_rng(0)
     indices = random.integers(0, [[6], [5]], (2, 40))  # more entries than places
     places = (indices[0] * 5 + indices[1])[:, None] == np.arange(30)
-    for _ in range(3):
+    for _ in range(layouts):
         values, x = (chunked_at_random(random, random.standard_normal(s), requires_grad=True) for s in (40, shape))
         sparse = lg.sparse_coo(chunked_at_random(random, indices), values, (6, 5))
         expected = with_derivatives(function((values @ places).reshape(6, 5), x), [values, x])

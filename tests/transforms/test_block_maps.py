@@ -56,7 +56,8 @@ def test_the_function_is_recorded_once_for_each_chunk_shape_and_draws_differ_bet
 
 
 @pytest.mark.parametrize("boundary", ["wrap", "edge", "reflect", "symmetric", 2.5])
-def test_map_overlap_equals_the_function_on_the_padded_whole(boundary, pretend):
+@pytest.mark.parametrize("layouts", [1, pytest.param(3, marks=pytest.mark.large)])
+def test_map_overlap_equals_the_function_on_the_padded_whole(boundary, layouts, pretend):
     pretend(3)
 
     def stencil(u):
@@ -66,7 +67,7 @@ def test_map_overlap_equals_the_function_on_the_padded_whole(boundary, pretend):
         return lg.map_overlap(stencil, x, depth={0: (2, 0), 1: 1}, boundary=boundary)
 
     how = {"mode": boundary} if isinstance(boundary, str) else {"constant_values": boundary}
-    for _ in range(3):
+    for _ in range(layouts):
         x = lg.tensor(X, chunks=random_chunks(RANDOM, X.shape))
         assert_same(mapped(x), stencil(np.pad(X, ((2, 0), (1, 1)), **how))[2:, 1:-1])
         check_grad(mapped, x)

@@ -1,5 +1,7 @@
 """grad, jvp and the tape."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -77,10 +79,11 @@ def test_bad_input_is_refused_by_name(call, message):
         call()
 
 
-def test_a_chain_of_20000_ops_hits_no_recursion_limit(anywhere):
+@pytest.mark.parametrize("steps", [600, pytest.param(10_000, marks=pytest.mark.large)])
+def test_a_deep_graph_hits_no_recursion_limit(steps, anywhere):
     x = y = lg.tensor([1.0, 2.0], requires_grad=True)
-    for _ in range(10_000):
+    for _ in range(steps):
         y = y * 1.0001 + 1
     y.sum().backward()
-    assert x.tree_height == 1 and y.tree_height > 20_000
-    assert_same(x.grad, np.full(2, 1.0001**10_000), 1e-9)
+    assert x.tree_height == 1 and y.tree_height > 2 * steps > sys.getrecursionlimit()
+    assert_same(x.grad, np.full(2, 1.0001**steps), 1e-9)

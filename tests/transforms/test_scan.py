@@ -39,7 +39,7 @@ def in_one_chunk(random, array, **options):
     return lg.tensor(array, **options)
 
 
-@pytest.mark.parametrize("length", [1, 5, 37])
+@pytest.mark.parametrize("length", [1, 3, 18, pytest.param(37, marks=pytest.mark.large)])
 @pytest.mark.parametrize("make", [in_one_chunk, chunked_at_random])
 def test_scan_equals_the_loop(length, make, pretend):
     pretend(2)

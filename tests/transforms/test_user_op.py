@@ -93,7 +93,7 @@ def test_check_op_finds_a_wrong_signature_and_a_wrong_gradient():
         (lambda: op_with("i->i", np.sin)(X), lg.ShapeError, "do not fit 2 dimensions"),
         (lambda: op_with("ij", np.sin)(X), ValueError, "is no signature"),
         (lambda: op_with("ij->k", np.sin)(X), ValueError, "how long k is"),
-        (lambda: op_with("ij->ij", np.ravel)(X).compute(), lg.ShapeError, r"\(30,\).*in Mine, recorded at .*own_ops"),
+        (lambda: op_with("ij->ij", np.ravel)(X).compute(), lg.ShapeError, r"\(30,\).*in Mine, recorded at .*user_op"),
         (lambda: op_with("ij->ij", lambda x: np.negative(x, out=x))(X).compute(), ValueError, "read-only"),
         (lambda: lg.grad(lambda x: op_with("->", np.sin)(x))(1.0), RuntimeError, "Mine has no backward"),
     ],
