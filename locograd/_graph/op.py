@@ -63,6 +63,7 @@ class Op:
 
     # How it is compiled
     fusion = Fusion()
+    handwritten = False  # `_kernels/cpu` has a kernel that replaces its `forward`
     kernel_dtypes: frozenset[DType] = frozenset()  # all that its fused or hand-written kernel is known to handle
     calls_blas = False  # so `forward` is already compiled and threaded
 

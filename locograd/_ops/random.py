@@ -42,7 +42,7 @@ class RandomBits(Op):
     """64 random bits for each element. Its input holds the seed and the number of the draw."""
 
     shape: Shape
-    positional = random = True
+    positional = random = handwritten = True
     array_inputs = 0
     kernel_dtypes = frozenset({UINT64})
 

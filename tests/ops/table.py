@@ -11,7 +11,7 @@ from locograd._ops.math.elementwise import call
 from locograd.nn import functional
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
     """`function(m, *inputs)` is run with `m` as locograd and, unless there is an `oracle`, as NumPy."""
 

@@ -45,7 +45,7 @@ CASES = {
 }
 
 
-def check(name, spoiler=np.nan, order=1, cut=False):
+def check(name, spoiler=np.nan, order=1, chunked=False):
     """The derivatives are those with a number in the spoiler's place, which the loss does not depend on."""
     function, data_shape, weight_shape, place = CASES[name]
     random = np.random.default_rng(0)
@@ -63,7 +63,7 @@ def check(name, spoiler=np.nan, order=1, cut=False):
         return sum((grad**2).sum() for grad in lg.grad(loss, (0, 1))(x, w))
 
     grads = lg.grad(loss if order == 1 else penalty, (0, 1))
-    inputs = [chunked_at_random(random, array) if cut else lg.tensor(array) for array in (spoilt, weights)]
+    inputs = [chunked_at_random(random, array) if chunked else lg.tensor(array) for array in (spoilt, weights)]
     for actual, expected in zip(lg.compute(*grads(*inputs)), lg.compute(*grads(clean, weights)), strict=True):
         assert np.isfinite(expected).all()
         assert_same(actual, expected, 1e-9)
@@ -72,7 +72,7 @@ def check(name, spoiler=np.nan, order=1, cut=False):
 @pytest.mark.parametrize("name", CASES)
 def test_what_the_loss_leaves_out_reaches_no_gradient(name):
     check(name)
-    check(name, np.inf, cut=True)
+    check(name, np.inf, chunked=True)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -85,9 +85,8 @@ def test_nor_a_second_derivative(name):
 )
 def test_nor_in_a_kernel(name, tune, monkeypatch):
     tune(compiled=True)
-    monkeypatch.setattr(
-        "locograd._plan.codegen.program._Compiler._pays", lambda *_: False
-    )  # chains take long to compile
+    # Fused kernels take long to compile.
+    monkeypatch.setattr("locograd._plan.codegen.program._Compiler._pays", lambda *_: False)
     check(name)
     check(name, -np.inf)
 

@@ -1,6 +1,7 @@
-"""Every row of the table: NumPy's values and dtypes and finite differences, however it is cut or run."""
+"""Every row of the table: NumPy's values and dtypes and finite differences, however it is chunked or run."""
 
 import zlib
+from functools import cache
 
 import numpy as np
 import pytest
@@ -15,6 +16,11 @@ from locograd._ops.math.elementwise import FUNCTIONS
 from locograd._runtime.client.distributed_array import DistributedArray, join_chunks
 from tests.ops.table import BLOCKWISE, NETWORKS, ROWS
 from tests.support import assert_same, chunked_at_random
+
+
+def large(value):
+    return pytest.param(value, marks=pytest.mark.large)
+
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 
@@ -33,8 +39,18 @@ def record(row, random, arrays, make):
     return result, cotangent, {i: leaf for i, leaf in enumerate(inputs) if leaf.grad is not None}
 
 
-def uncut(random, array, **options):
+def in_one_chunk(random, array, **options):
     return lg.tensor(array, **options)
+
+
+def in_two_chunks(random, array, **options):
+    """Every axis that is long enough is split once, at random."""
+    edges = [random.integers(1, length) if length > 1 else 0 for length in np.shape(array)]
+    chunks = [(edge, n - edge) if edge else (n,) for edge, n in zip(edges, np.shape(array), strict=True)]
+    return lg.tensor(array, chunks=tuple(chunks), **options)
+
+
+two_chunks_then_any = pytest.mark.parametrize("make", [in_two_chunks, large(chunked_at_random)])
 
 
 def check(row, random, make):
@@ -57,38 +73,71 @@ def check(row, random, make):
 
 @every_row
 def test_in_one_chunk(row):
-    check(row, generator(row), uncut)
+    check(row, generator(row), in_one_chunk)
 
 
 @every_row
-def test_cut_at_random_over_three_locales(row, pretend):
+@pytest.mark.parametrize("draws", [1, large(4)])
+def test_chunked_at_random_over_three_locales(row, draws, pretend):
     pretend(3)
     random = generator(row)
-    for _ in range(4):
+    for _ in range(draws):
         check(row, random, chunked_at_random)
 
 
 @every_row
-def test_in_tiles_with_no_room_to_keep_anything(row, pretend, tune):
+@two_chunks_then_any
+def test_in_tiles_with_no_memory_to_keep_anything(row, make, pretend, tune):
     pretend(2, budget=16)
     tune(tiled=True)
+    check(row, generator(row), make)
+
+
+@cache
+def ops_of(row, make):
+    """Those of the row's value and gradient."""
     random = generator(row)
-    for _ in range(2):
-        check(row, random, chunked_at_random)
+    result, _, leaves = record(row, random, row.arrays(random), make)
+    nodes = expand_bundles([result._node, *(leaf.grad._node for leaf in leaves.values())], Node.with_inputs)
+    return {node.op for node in topological(nodes)}
 
 
-@pytest.mark.parametrize("row", [*NETWORKS, *ROWS[::9]], ids=lambda row: row.name)
+def check_every_op(makes, is_tested=lambda op: True):
+    """Checks as few rows as leave out no op. The `large` tests check them all."""
+    kinds = {
+        (row, make): {(type(op), op.name) for op in ops_of(row, make) if is_tested(op)}
+        for row in ROWS
+        for make in makes
+    }
+    left = set().union(*kinds.values())
+    while left:
+        row, make = max(kinds, key=lambda case: len(kinds[case] & left))
+        left -= kinds[row, make]
+        print(row.name, make.__name__)  # shown if it fails
+        check(row, generator(row), make)
+
+
+def test_every_op_that_has_a_kernel_compiled(tune):
+    tune(compiled=True)
+    check_every_op([in_two_chunks, in_one_chunk], lambda op: op.fusion.role)
+
+
+def test_every_op_on_a_real_cluster(client):
+    check_every_op([in_two_chunks, in_one_chunk])
+
+
+@pytest.mark.parametrize("row", [row if row in NETWORKS else large(row) for row in ROWS], ids=lambda row: row.name)
 def test_with_compiled_kernels(row, tune):
     tune(compiled=True)
     random = generator(row)
-    check(row, random, uncut)
+    check(row, random, in_one_chunk)
     check(row, random, chunked_at_random)
 
 
-@pytest.mark.parametrize("rows", [ROWS[::8], pytest.param(ROWS[4::8], marks=pytest.mark.large)], ids=["some", "more"])
-def test_on_a_real_cluster(rows, client):
-    for row in rows:
-        check(row, generator(row), chunked_at_random)
+@pytest.mark.large
+@every_row
+def test_on_a_real_cluster(row, client):
+    check(row, generator(row), chunked_at_random)
 
 
 def held_value(node):
@@ -100,10 +149,10 @@ def held_value(node):
     )
 
 
-def graph_of(row):
+def graph_of(row, make=chunked_at_random):
     """The result and its first and second derivatives, as plain nodes."""
     random = generator(row)
-    result, _, leaves = record(row, random, row.arrays(random), chunked_at_random)
+    result, _, leaves = record(row, random, row.arrays(random), make)
     nodes, wrt = [result._node], [leaf._node for leaf in leaves.values()]
     for _ in range(2 * bool(wrt)):
         total = sum((lg.Tensor(node) ** 2).sum() for node in nodes[-len(wrt) :])
@@ -112,9 +161,10 @@ def graph_of(row):
 
 
 @pytest.mark.parametrize("row", [row for row in ROWS if row not in BLOCKWISE], ids=lambda row: row.name)
-def test_the_planner_agrees_with_the_reference_evaluator(row, pretend):
+@two_chunks_then_any
+def test_the_planner_agrees_with_the_reference_evaluator(row, make, pretend):
     pretend(2)
-    nodes = graph_of(row)
+    nodes = graph_of(row, make)
     for planned, expected in zip(lg.compute(*map(lg.Tensor, nodes)), evaluate_whole(nodes, held_value), strict=True):
         assert_same(planned, expected, 1e-9)
 

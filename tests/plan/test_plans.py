@@ -44,7 +44,7 @@ def test_scalars_offsets_draws_and_data_are_not_part_of_a_plan(pretend):
     assert plan_for.cache_info().misses == misses
 
 
-def test_repeated_work_is_done_once_and_chains_become_one_kernel():
+def test_repeated_work_is_done_once_and_elementwise_ops_become_one_kernel():
     x = lg.random.uniform(size=1 << 22).persist()
     [stage] = lg.explain((x * x + x) - lg.sqrt(x * x + x)).stages
     assert stage.ops == ("multiply+add+sqrt+subtract",)
@@ -74,7 +74,7 @@ def test_merging_never_makes_a_cycle():
 
 def test_threads_share_a_stage_and_the_result_repeats_bit_for_bit(pretend):
     pretend(2, threads=3)
-    x = lg.random.normal(size=(4000, 500), dtype="float32", chunks={0: 150})
+    x = lg.random.normal(size=(1000, 500), dtype="float32", chunks={0: 75})
     total = (x * x).sum(0)
     assert lg.explain(total).tasks > 6
     np.testing.assert_allclose(total.compute(), (x.compute().astype(float) ** 2).sum(0), rtol=1e-5)
@@ -93,11 +93,11 @@ LOSSES = {
 
 @pytest.mark.parametrize("chunks", [(64, 256, 128), (512, 64, 64)])
 @pytest.mark.parametrize("name", LOSSES)
-def test_typical_losses_over_4_gib_stream_in_few_passes(name, chunks, pretend):
+def test_typical_losses_over_2_gib_stream_in_few_passes(name, chunks, pretend):
     pretend(2, budget=128 << 20)
     (loss_of, passes), scale = LOSSES[name], lg.ones((), "float32", requires_grad=True)
-    loss = loss_of(lg.random.uniform(size=(32_768, 256, 128), dtype="float32", chunks=chunks) * scale)
+    loss = loss_of(lg.random.uniform(size=(16_384, 256, 128), dtype="float32", chunks=chunks) * scale)
     loss.backward()
     explanation = lg.explain(loss, scale.grad)
-    assert explanation.peak_memory < (4 << 30) / 8
-    assert sum(stage.chunks for stage in explanation.stages if "random_bits" in stage.ops) <= passes * 512
+    assert explanation.peak_memory < (2 << 30) / 8
+    assert sum(stage.chunks for stage in explanation.stages if "random_bits" in stage.ops) <= passes * 256

@@ -37,7 +37,7 @@ class Contract(Op):
     right: Labels
     output: Labels
     gradients: Gradients = NEITHER
-    reduces = calls_blas = True
+    reduces = calls_blas = handwritten = True
     kernel_dtypes = KERNEL_FLOATS
 
     def signature(self, a: Spec, b: Spec) -> Signature:

@@ -177,7 +177,7 @@ class AttentionParams:
 @dataclass(frozen=True)
 class _AttentionOp(Op):
     params: AttentionParams
-    positional = True
+    positional = handwritten = True
     kernel_dtypes = KERNEL_FLOATS
 
     @cached_property

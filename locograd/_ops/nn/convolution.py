@@ -20,7 +20,7 @@ class _Bilinear(Op):
     sliding: Sliding
     groups: int
     gradients: Gradients = field(default=NEITHER, kw_only=True)
-    positional = True
+    positional = handwritten = True
     kernel_dtypes = KERNEL_FLOATS
 
     @property

@@ -18,7 +18,7 @@ _LABELS = ("batch", "channel", *SPATIAL)
 @dataclass(frozen=True)
 class _Pooling(Op):
     sliding: Sliding
-    positional = True
+    positional = handwritten = True
     kernel_dtypes = KERNEL_FLOATS
 
     def _number(self, tap: Pair) -> int:

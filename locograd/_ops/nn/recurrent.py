@@ -27,6 +27,7 @@ class Recur(Op):
     """
 
     cell: str
+    handwritten = True
     kernel_dtypes = KERNEL_FLOATS
 
     def signature(self, gates: Spec, first: Spec, weight: Spec, bias: Spec) -> Signature:
@@ -62,6 +63,7 @@ class RecurBack(Op):
     """Backpropagation through time: each step's gate gradients, then the first state's gradient, padded with zeros."""
 
     cell: str
+    handwritten = True
     kernel_dtypes = KERNEL_FLOATS
 
     def signature(self, grad: Spec, gates: Spec, recurrent: Spec, states: Spec, weight: Spec) -> Signature:

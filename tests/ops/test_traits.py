@@ -1,0 +1,87 @@
+"""Ops are what their traits say, and the planner goes by traits alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from locograd._graph import Op, apply, reduction, topological
+from locograd._graph.reference import evaluate_whole
+from locograd._ops.math.elementwise import Elementwise
+from locograd._ops.reductions.reduce import Reduce
+from locograd._ops.sources import literal
+from tests.ops.table import ROWS
+from tests.ops.test_table import graph_of
+from tests.support import assert_same
+
+
+@dataclass(frozen=True)
+class Total(Op):
+    """A sum that declares nothing."""
+
+    def signature(self, x):
+        return reduction(x, (0,), "add")
+
+    def forward(self, xp, x):
+        return x.sum(0, keepdims=True)
+
+
+@dataclass(frozen=True)
+class DeclaredTotal(Total):
+    reduces = True
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    """One for each op with an input, and its specs, in the table's values and derivatives."""
+    return {node.form: node for row in ROWS for node in topological(graph_of(row)) if node.inputs}.values()
+
+
+def run(node, x):
+    return evaluate_whole([apply(node.op, literal(x, x.dtype))], lambda leaf: leaf.payload)[0]
+
+
+def test_linear_ops_are_linear(nodes):
+    random, linear = np.random.default_rng(0), [node for node in nodes if node.op.linear]
+    assert {"sum", "reshape", "broadcast"} <= {node.op.name for node in linear}
+    for node in linear:
+        x, y = random.standard_normal((2, *node.inputs[0].shape))
+        assert_same(run(node, np.asarray(x - 3 * y)), run(node, np.asarray(x)) - 3 * run(node, np.asarray(y)))
+
+
+def test_identities_and_rearrangements_keep_the_elements(nodes):
+    keeping = [node for node in nodes if len(node.inputs) == 1 and (node.op.identity or node.op.rearranges)]
+    assert {"alias", "rechunk", "transpose"} <= {node.op.name for node in keeping}
+    for node in keeping:
+        x = np.arange(node.spec.size).reshape(node.inputs[0].shape)
+        result = run(node, x)
+        assert_same(result if node.op.identity else np.sort(result, None).reshape(x.shape), x)
+
+
+def test_an_op_that_declares_nothing_is_not_fused(tune):
+    tune(compiled=True)
+    x = lg.tensor(np.arange(12.0).reshape(4, 3))
+    inner = x * x + x
+    [ours], [theirs] = (lg.explain(y).stages for y in (inner.sum(0, keepdims=True), total(Total(), inner)))
+    assert (ours.ops, theirs.ops) == (("multiply+add+sum",), ("multiply+add", "total"))
+
+
+def total(op, x):
+    return lg.Tensor(apply(op, x._node))
+
+
+@pytest.mark.parametrize(("op", "casts"), [(Total(), 0), (DeclaredTotal(), 2)])
+def test_any_declared_reduction_over_many_chunks_is_widened(op, casts):
+    result = total(op, lg.tensor(np.ones(200, "float32"), chunks=1))
+    assert sum(stage.ops.count("cast") for stage in lg.explain(result).stages) == casts
+    assert_same(result, np.float32([200]))
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "float16", lg.bfloat16, "timedelta64[s]"], ids=str)
+def test_no_kernel_takes_a_dtype_that_it_does_not_list(dtype):
+    known, other = np.dtype("float32"), np.dtype(dtype)
+    assert Elementwise("add", known).kernel_takes([known, known]) and Reduce("add", (0,)).kernel_takes([known])
+    assert not Elementwise("add", other).kernel_takes([other, other])
+    assert not Elementwise("cast", other).kernel_takes([known])
+    assert not Reduce("add", (0,)).kernel_takes([other])
