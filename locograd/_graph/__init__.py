@@ -5,7 +5,7 @@ Start with `op` (what an op declares), `signature` (how its axes may be chunked)
 
 from locograd._graph.node import Node, apply, grad_mode, in_recorded_order, keeping_origin, recording, topological
 from locograd._graph.op import Fusion, Op, Place
-from locograd._graph.signature import Axis, Label, Signature, Spec, Window, reduction
+from locograd._graph.signature import Axis, Label, Signature, Spec, Window
 
 __all__ = [
     "Axis",
@@ -22,6 +22,5 @@ __all__ = [
     "in_recorded_order",
     "keeping_origin",
     "recording",
-    "reduction",
     "topological",
 ]

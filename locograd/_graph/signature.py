@@ -119,9 +119,9 @@ class Signature:
             locales=spec.locales or (),
         )
 
-
-def reduction(x: Spec, axes: tuple[int, ...], combine: str | None, dtype: DType | None = None) -> Signature:
-    """The signature of an op that reduces `axes` to length one. Without `combine` they are gathered first."""
-    output = tuple(None if axis in axes else axis for axis in range(x.ndim))
-    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
-    return Signature((tuple(range(x.ndim)),), output, shape, x.dtype if dtype is None else dtype, combine)
+    @staticmethod
+    def reduction(x: Spec, axes: tuple[int, ...], combine: str | None, dtype: DType | None = None) -> "Signature":
+        """The signature of an op that reduces `axes` to length one. Without `combine` they are gathered first."""
+        output = tuple(None if axis in axes else axis for axis in range(x.ndim))
+        shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
+        return Signature((tuple(range(x.ndim)),), output, shape, x.dtype if dtype is None else dtype, combine)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._graph import Op, apply, reduction, topological
+from locograd._graph import Op, Signature, apply, topological
 from locograd._graph.reference import evaluate_whole
 from locograd._ops.math.elementwise import Elementwise
 from locograd._ops.reductions.reduce import Reduce
@@ -21,7 +21,7 @@ class Total(Op):
     """A sum that declares nothing."""
 
     def signature(self, x):
-        return reduction(x, (0,), "add")
+        return Signature.reduction(x, (0,), "add")
 
     def forward(self, xp, x):
         return x.sum(0, keepdims=True)

@@ -93,11 +93,11 @@ LOSSES = {
 
 @pytest.mark.parametrize("chunks", [(64, 256, 128), (512, 64, 64)])
 @pytest.mark.parametrize("name", LOSSES)
-def test_typical_losses_over_2_gib_stream_in_few_passes(name, chunks, pretend):
+def test_typical_losses_over_4_gib_stream_in_few_passes(name, chunks, pretend):
     pretend(2, budget=128 << 20)
     (loss_of, passes), scale = LOSSES[name], lg.ones((), "float32", requires_grad=True)
-    loss = loss_of(lg.random.uniform(size=(16_384, 256, 128), dtype="float32", chunks=chunks) * scale)
+    loss = loss_of(lg.random.uniform(size=(32_768, 256, 128), dtype="float32", chunks=chunks) * scale)
     loss.backward()
     explanation = lg.explain(loss, scale.grad)
-    assert explanation.peak_memory < (2 << 30) / 8
-    assert sum(stage.chunks for stage in explanation.stages if "random_bits" in stage.ops) <= passes * 256
+    assert explanation.peak_memory < (4 << 30) / 8
+    assert sum(stage.chunks for stage in explanation.stages if "random_bits" in stage.ops) <= passes * 512

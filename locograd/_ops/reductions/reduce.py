@@ -8,7 +8,7 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import FLOAT32, FLOAT64, INT64, accumulator
 from locograd._base.errors import ShapeError
-from locograd._graph import Fusion, Node, Op, Signature, Spec, apply, reduction
+from locograd._graph import Fusion, Node, Op, Signature, Spec, apply
 from locograd._ops.layout import detach, layout_like
 from locograd._ops.math.elementwise import (
     KERNEL_NUMBERS,
@@ -86,7 +86,7 @@ class Reduce(Op):
     def signature(self, x: Spec) -> Signature:
         if self.combine in ("maximum", "minimum"):
             _need_elements(self.name, x, self.axes)
-        return reduction(x, self.axes, self.combine)
+        return Signature.reduction(x, self.axes, self.combine)
 
     def forward(self, xp: Namespace, x: Array) -> Array:
         if self.combine == "add":
@@ -141,7 +141,7 @@ class LogSumExp(Op):
 
     def signature(self, x: Spec) -> Signature:
         _need_elements(self.name, x, self.axes)
-        return reduction(x, self.axes, "logaddexp")
+        return Signature.reduction(x, self.axes, "logaddexp")
 
     def forward(self, xp: Namespace, x: Array) -> Array:
         peak = x.max(self.axes, keepdims=True)
@@ -166,7 +166,7 @@ class ArgReduce(Op):
 
     def signature(self, x: Spec) -> Signature:
         _need_elements(self.function, x, (self.axis,))
-        return reduction(x, (self.axis,), None, INT64)
+        return Signature.reduction(x, (self.axis,), None, INT64)
 
     def forward(self, xp: Namespace, x: Array) -> Array:
         return getattr(x, self.function)(self.axis, keepdims=True).astype(INT64, copy=False)
