@@ -1,4 +1,7 @@
-"""Reading and writing stored arrays, and exchanging them with Dask and xarray."""
+"""Files and stores: zarr, NPY and CSV arrays, checkpoints and weight files (`saving`), and Dask and xarray.
+
+Each format has a picklable *reader*, whose ``read(region)`` the `Read` op calls on the locale that needs the chunk.
+"""
 
 from locograd._io.csv import from_csv
 from locograd._io.interop.dask_arrays import from_dask, to_dask

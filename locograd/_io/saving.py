@@ -1,4 +1,4 @@
-"""Saving and loading state, as a checkpoint or as the weight file that a path's suffix names."""
+"""`save` and `load`, which choose between a checkpoint and a weight file by the path, and loading into a module."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from locograd._base.errors import ArgumentError, CheckpointError
 from locograd._io.checkpoint import CheckpointWriter, read_checkpoint
-from locograd._io.common.eager import load_into_state
+from locograd._io.common.tensors import load_into_state
 from locograd._io.weights import holds_weights, is_weight_file, load_weights, save_weights
 from locograd._ops.layout import layout_like
 from locograd._ops.math.elementwise import cast
@@ -17,7 +17,9 @@ _LISTED = 10
 
 
 def save(state: Any, path: Any, *, storage_options: dict[str, Any] | None = None) -> None:
-    """Save `state` whole or not at all: until it is all on disk, `path` holds what it held before.
+    """Save nested state as a checkpoint or a weight file.
+
+    The save is atomic: until all of it is on disk, `path` holds what it held before.
 
     Parameters
     ----------
@@ -34,6 +36,12 @@ def save(state: Any, path: Any, *, storage_options: dict[str, Any] | None = None
     CheckpointError
         If `path` is in use by a run, holds a run's checkpoint that `state` would not replace in full, is a folder
         that holds something else, or cannot be written.
+
+    Examples
+    --------
+    >>> lg.save({"step": 3, "weight": lg.ones(2)}, "state.zarr")
+    >>> lg.load("state.zarr")["step"]
+    3
     """
     if is_weight_file(path):
         return save_weights(state, path)
@@ -43,7 +51,7 @@ def save(state: Any, path: Any, *, storage_options: dict[str, Any] | None = None
 
 
 def _check_no_run_is_lost(there: set[str], state: Any, path: Any) -> None:
-    """A trainer notes in its checkpoint what made it. One's own loop saves at least the model and the optimizer."""
+    """A `Trainer` saves ``position`` and ``made_by``. A hand-written loop saves at least the model and optimizer."""
     needed = {"model", "optimizer"} | there & {"position", "made_by"}
     names = set(state) if isinstance(state, Mapping) else set()
     if needed <= there and not needed <= names:
@@ -54,7 +62,9 @@ def _check_no_run_is_lost(there: set[str], state: Any, path: Any) -> None:
 
 
 def load(path: Any, *, previous: bool = False, storage_options: dict[str, Any] | None = None) -> Any:
-    """What `save` saved. Its tensors are lazy: the locales read, and check, each chunk when they need it.
+    """Load the state that `save` wrote, or another tool's weight file.
+
+    Its tensors are lazy: the locales read and verify each chunk when they need it.
 
     Parameters
     ----------
@@ -84,7 +94,7 @@ def unmatched_keys(own: Mapping[str, Tensor], state: Mapping[str, Any]) -> tuple
 
 
 def state_for(own: Mapping[str, Tensor], path: Any, strict: bool, options: dict[str, Any] | None) -> dict[str, Any]:
-    """The state at `path` for a module whose own is `own`. What it will take is read, checked and laid out."""
+    """Loads the state at `path` for a module with the tensors `own`, whose values are read and laid out now."""
     state = load(path, storage_options=options)
     if isinstance(state, dict) and isinstance(state.get("model"), dict):  # a run's checkpoint
         state = state["model"]

@@ -96,7 +96,7 @@ def test_hdf5_groups_may_be_100_deep(tmp_path):
 def test_an_npz_header_beyond_the_limits(header, tmp_path):
     with zipfile.ZipFile(path := tmp_path / "w.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("w.npy", b"\x93NUMPY\x02\x00" + struct.pack("<I", len(header)) + header.encode())
-    assert_refused(path, "limits of 10,000 bytes and 100 levels")
+    assert_refused(path, "limit of 10,000 bytes")
 
 
 @pytest.mark.parametrize(("suffix", "magic", "form"), [(".safetensors", b"", "<Q"), (".dlp", b"DLPW", ">I")])

@@ -284,6 +284,6 @@ def test_text_in_hdf5_comes_back_up_to_a_limit(tmp_path, monkeypatch):
     state = {name: value.tolist() for name, value in lg.load(tmp_path / "w.h5").items()}
     assert state == {"w": WEIGHT.tolist(), "classes": ["cat", "é"], "note": "by hand", "code": "ab"}
     np.savez(tmp_path / "w.npz", a="x" * 10, b="x" * 10)
-    monkeypatch.setattr("locograd._io.weights.text._MOST_BYTES", 60)
+    monkeypatch.setattr("locograd._io.common.source._MOST_TEXT_BYTES", 60)
     for name in ("w.h5", "w.npz"):
         assert_refused(tmp_path / name, "its text is over the limit")

@@ -1,4 +1,7 @@
-"""Checkpoints: generations of nested state in a zarr group. docs/checkpoints.md gives the format."""
+"""Checkpoints: nested state in a zarr group. docs/reference/checkpoints.md gives the format.
+
+Each save fills a new subgroup, a *generation*, and one write of the root document commits it. Start with `writing`.
+"""
 
 from locograd._io.checkpoint.reading import has_checkpoint, read_checkpoint
 from locograd._io.checkpoint.writing import CheckpointWriter

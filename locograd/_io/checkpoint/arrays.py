@@ -1,4 +1,4 @@
-"""One array of a generation: uncompressed little-endian chunks on a regular grid, each ending in its checksum."""
+"""One array of a checkpoint: uncompressed little-endian chunks on a regular grid, each ending in its checksum."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,6 +46,8 @@ def grid_for(largest: Shape, dtype: DType) -> Shape:
 
 @dataclass(frozen=True)
 class StoredArray:
+    """Writes and reads the chunks of one array. It is sent to the workers, as the payload of `Write` or `Read`."""
+
     files: Files
     generation: str
     name: str
@@ -60,18 +62,18 @@ class StoredArray:
         return tuple((*range(0, n, size), n) for n, size in zip(self.shape, self.stored_chunks, strict=True))
 
     @property
-    def cells(self) -> list[ChunkIndex]:
+    def indices(self) -> list[ChunkIndex]:
         return list(chunk_indices(self.edges)) if prod(self.shape) else []
 
     @property
-    def _on_disk(self) -> DType:
+    def _disk_dtype(self) -> DType:
         return (np.dtype(np.uint16) if self.dtype == bfloat16 else self.dtype).newbyteorder("<")
 
-    def _key(self, cell: ChunkIndex) -> str:
-        return f"{self.generation}/{self.name}/{'.'.join(map(str, ('c', *cell)))}"
+    def _key(self, index: ChunkIndex) -> str:
+        return f"{self.generation}/{self.name}/{'.'.join(map(str, ('c', *index)))}"
 
-    def check_claims(self, tensor_chunks: Chunks = ()) -> None:
-        """Refuse what a manifest says of it, if that would take memory for values that were never stored."""
+    def check_manifest(self, tensor_chunks: Chunks = ()) -> None:
+        """Refuses a manifest's description of the array, if it would take memory for values that were never stored."""
         about = f"{self.label} in the checkpoint {self.files} claims {self.dtype} of shape {self.shape!s:.200}"
         if len(self.shape) > _MOST_AXES:
             raise CheckpointError(f"{about}, and the limit is {_MOST_AXES} axes")
@@ -92,10 +94,10 @@ class StoredArray:
             "zarr_format": 3,
             "node_type": "array",
             "shape": self.shape,
-            "data_type": self._on_disk.name,
+            "data_type": self._disk_dtype.name,
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.stored_chunks}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": self._on_disk.type(0).item(),
+            "fill_value": self._disk_dtype.type(0).item(),
             "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
             "attributes": {DTYPE_ATTRIBUTE: "bfloat16"} if self.dtype == bfloat16 else {},
         }
@@ -103,46 +105,46 @@ class StoredArray:
         self.files.write(f"{self.generation}/{self.name}/{DOCUMENT}", as_json(document))
 
     def write(self, region: Region, values: Array) -> None:
-        """Write the chunks that make up `region`. The first to write a chunk wins, so a late twin changes nothing."""
-        values = np.asarray(values).view(self._on_disk.newbyteorder("="))
-        for cell in chunks_touching(self.edges, region):
-            part = region_of(self.edges, cell)
+        """Writes the chunks of `region`. The first write of a chunk wins, so a task that runs twice is harmless."""
+        values = np.asarray(values).view(self._disk_dtype.newbyteorder("="))
+        for index in chunks_touching(self.edges, region):
+            part = region_of(self.edges, index)
             assert overlap(part, region) == part, "a task must hold whole stored chunks"
             chunk = values[region_slices(part, region)]
             if chunk.shape != self.stored_chunks:
                 chunk = np.pad(chunk, [(0, a - b) for a, b in zip(self.stored_chunks, chunk.shape, strict=True)])
-            content = np.ascontiguousarray(chunk, self._on_disk).reshape(-1).view(np.uint8).data
+            content = np.ascontiguousarray(chunk, self._disk_dtype).reshape(-1).view(np.uint8).data
             trailer = checksum(content).to_bytes(_TRAILER, "little")
             with explain_save_errors(self.files):
                 try:
-                    self.files.write(self._key(cell), content, trailer, replace=False)
+                    self.files.write(self._key(index), content, trailer, replace=False)
                 except FileNotFoundError:
-                    raise self._unseen() from None
+                    raise self._not_shared_error() from None
 
-    def written_checksum(self, cell: ChunkIndex) -> int:
+    def written_checksum(self, index: ChunkIndex) -> int:
         """Reading it back also shows that the worker wrote to the storage that the committer sees."""
-        if (trailer := self.files.read(self._key(cell), last=_TRAILER)) is None:
-            raise self._unseen()
+        if (trailer := self.files.read(self._key(index), last=_TRAILER)) is None:
+            raise self._not_shared_error()
         return int.from_bytes(trailer, "little")
 
-    def _unseen(self) -> CheckpointError:
+    def _not_shared_error(self) -> CheckpointError:
         return CheckpointError(
             f"{self.label} was not saved: a worker does not see {self.files} as the client does. "
             "Save to a shared file system or an object store"
         )
 
     def read(self, region: Region) -> Array:
-        parts = {cell: region_of(self.edges, cell) for cell in chunks_touching(self.edges, region)}
-        result = np.empty(region_shape(region), self._on_disk.newbyteorder("="))
-        for cell, part in parts.items():
+        parts = {index: region_of(self.edges, index) for index in chunks_touching(self.edges, region)}
+        result = np.empty(region_shape(region), self._disk_dtype.newbyteorder("="))
+        for index, part in parts.items():
             shared = overlap(part, region)
-            result[region_slices(shared, region)] = self._verified(cell)[region_slices(shared, part)]
+            result[region_slices(shared, region)] = self._read_chunk(index)[region_slices(shared, part)]
         return result.view(self.dtype)
 
-    def _verified(self, cell: ChunkIndex) -> Array:
-        key, size = self._key(cell), prod(self.stored_chunks) * self.dtype.itemsize
+    def _read_chunk(self, index: ChunkIndex) -> Array:
+        key, size = self._key(index), prod(self.stored_chunks) * self.dtype.itemsize
         content = self.files.read(key)
-        expected = self.checksums[np.ravel_multi_index(cell, [len(axis) - 1 for axis in self.edges]) if cell else 0]
+        expected = self.checksums[np.ravel_multi_index(index, [len(axis) - 1 for axis in self.edges]) if index else 0]
         if content is None:
             if self.files.read(f"{self.generation}/{DOCUMENT}", last=1) is None:
                 raise CheckpointError(
@@ -155,5 +157,5 @@ class StoredArray:
         elif not checksum(memoryview(content)[:size]) == int.from_bytes(content[size:], "little") == expected:
             fault = "does not match its checksum"
         else:
-            return np.frombuffer(content, self._on_disk, prod(self.stored_chunks)).reshape(self.stored_chunks)
+            return np.frombuffer(content, self._disk_dtype, prod(self.stored_chunks)).reshape(self.stored_chunks)
         raise CheckpointError(f"{self.label} is damaged in the checkpoint {self.files}: chunk {key} {fault}")

@@ -1,4 +1,4 @@
-"""The JSON documents of a checkpoint, and the root one that says which generation is current."""
+"""Encodes a checkpoint's JSON documents, and reads and writes the root one, which lists the generations."""
 
 import json
 import re
@@ -20,6 +20,8 @@ _MARK = "locograd_checkpoint"
 
 @dataclass(frozen=True)
 class Generation:
+    """One committed save, as the root document lists it."""
+
     name: str
     crc32c: int  # of its document, the manifest
 

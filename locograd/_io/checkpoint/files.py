@@ -1,15 +1,13 @@
-"""A checkpoint's files, in a folder or in any other zarr store.
+"""Access to a checkpoint's files, with one interface for a local folder and for any other zarr store.
 
 zarr's own arrays read a missing chunk as zeros and never flush, so checkpoints work one level below them.
 """
 
 import os
 import shutil
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from zarr.abc.store import SuffixByteRequest
 from zarr.buffer import default_buffer_prototype
@@ -19,9 +17,6 @@ from locograd._base.errors import CheckpointError
 from locograd._io.common.atomic import atomic_write, make_folders
 from locograd._io.zarr.location import Location
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-_REQUESTS_AT_ONCE = 8
 _LARGEST_FILE = 256 << 20
 
 
@@ -32,6 +27,8 @@ def check_size(size: int, about: str) -> None:
 
 @dataclass(frozen=True)
 class Folder:
+    """A local or shared folder, where a write is flushed and then renamed into place."""
+
     root: Path
 
     def __str__(self) -> str:
@@ -95,11 +92,7 @@ class ObjectStore:
         """An object store has no folders."""
 
     def names(self) -> list[str]:
-        async def listed() -> list[str]:
-            return [name async for name in self.location.store.list_dir(self.location.key(""))]
-
-        self.location.forget_listings()
-        return [name for name in sync(listed()) if name]
+        return self.location.children()
 
     def remove(self, key: str) -> None:
         self.location.forget_listings()
@@ -112,12 +105,3 @@ Files: TypeAlias = Folder | ObjectStore
 def files_at(path: Any, storage_options: dict[str, Any] | None) -> Files:
     location = Location.of(path, None, storage_options)
     return ObjectStore(location) if location.folder is None else Folder(location.folder)
-
-
-def side_by_side(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """Small requests mostly wait for a disk or a server."""
-    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
-    try:
-        return list(pool.map(request, items))
-    finally:
-        pool.shutdown(cancel_futures=True)

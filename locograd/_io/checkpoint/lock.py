@@ -1,4 +1,4 @@
-"""The right to write a checkpoint, which one writer holds at a time and a dead one loses."""
+"""The lock that lets one process at a time write a checkpoint, and that a dead process loses."""
 
 import json
 import os
@@ -33,11 +33,16 @@ class WriterLock:
 
     def __init__(self, files: Files) -> None:
         self._files, self._token, self._released = files, new_token(), threading.Event()
-        self._me = {"token": self._token, "host": socket.gethostname(), "pid": os.getpid(), "started": _start_time()}
+        self._owner = {
+            "token": self._token,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "started": _start_time(),
+        }
         self._renewer: threading.Thread | None = None
         self._access = threading.Lock()  # Windows cannot replace a file that another thread is reading
         files.make(LOCK_FOLDER)
-        self._lock = self._locked(files) if isinstance(files, Folder) else None
+        self._lock = self._lock_file(files) if isinstance(files, Folder) else None
         try:
             if self._lock is None:
                 self._wait_out_lease()
@@ -59,9 +64,7 @@ class WriterLock:
             raise CheckpointError(f"this writer of {self._files} is closed")
         if not self.is_held():
             holder = self._holder()
-            cause = (
-                f"another writer{_describe_holder(holder)} has taken it over" if holder else "it was moved or deleted"
-            )
+            cause = f"another writer{_describe(holder)} has taken it over" if holder else "it was moved or deleted"
             raise CheckpointError(f"{self._files} can no longer be written by this run: {cause}")
 
     def release(self) -> None:
@@ -71,14 +74,14 @@ class WriterLock:
         try:
             if self._renewer is not None:
                 self._renewer.join()
-            with suppress(OSError):  # a claim that stays behind is taken for a dead writer's
+            with suppress(OSError):  # a lock that stays behind is taken for a dead writer's
                 if self._holder().get("token") == self._token:
                     self._write({})
         finally:
             _HELD.pop(self._token, None)
             self._unlock()
 
-    def _locked(self, folder: Folder) -> Any:
+    def _lock_file(self, folder: Folder) -> Any:
         """The open and locked document, or None on a system or a file system without locks."""
         try:
             import fcntl
@@ -91,7 +94,7 @@ class WriterLock:
         except OSError as error:
             file.close()
             if isinstance(error, BlockingIOError):
-                raise self._refusal(self._holder()) from None
+                raise self._in_use_error(self._holder()) from None
             return None
         return file
 
@@ -103,10 +106,10 @@ class WriterLock:
         """Only a change in the document shows that a distant holder lives, since clocks differ."""
         if not (holder := self._holder()):
             return
-        if holder.get("host") == self._me["host"]:
+        if holder.get("host") == self._owner["host"]:
             is_this_process = holder.get("pid") == os.getpid()
             if holder.get("token") in _HELD if is_this_process else _is_running(holder):
-                raise self._refusal(holder)
+                raise self._in_use_error(holder)
             return
         deadline = time.monotonic() + _LEASE_SECONDS
         while time.monotonic() < deadline:
@@ -114,7 +117,7 @@ class WriterLock:
             if not (latest := self._holder()):
                 return
             if latest != holder:
-                raise self._refusal(latest)
+                raise self._in_use_error(latest)
 
     def _holder(self) -> dict[str, Any]:
         try:
@@ -124,7 +127,7 @@ class WriterLock:
             return {}
 
     def _sign(self, renewal: int) -> None:
-        self._write({**self._me, "renewal": renewal})
+        self._write({**self._owner, "renewal": renewal})
 
     def _write(self, attributes: dict[str, Any]) -> None:
         content = group_document(attributes)
@@ -136,13 +139,13 @@ class WriterLock:
             self._lock.truncate(len(content))
             os.fsync(self._lock.fileno())
 
-    def _refusal(self, holder: dict[str, Any]) -> CheckpointError:
+    def _in_use_error(self, holder: dict[str, Any]) -> CheckpointError:
         return CheckpointError(
-            f"{self._files} is in use by another writer{_describe_holder(holder)}; stop that run, or choose another path"  # noqa: E501
+            f"{self._files} is in use by another writer{_describe(holder)}; stop that run, or choose another path"
         )
 
 
-def _describe_holder(holder: dict[str, Any]) -> str:
+def _describe(holder: dict[str, Any]) -> str:
     return f" (process {holder.get('pid')} on {holder.get('host')})" if holder else ""
 
 
@@ -161,21 +164,21 @@ def _is_running(holder: dict[str, Any]) -> bool:
 
 def _renew(reference: "weakref.ref[WriterLock]", released: threading.Event) -> None:
     renewal = 0
-    while not released.wait(_RENEWAL_SECONDS) and (claim := reference()) is not None:
+    while not released.wait(_RENEWAL_SECONDS) and (lock := reference()) is not None:
         renewal += 1
         with suppress(Exception):  # the store may answer next time; if not, the next save says why
-            if not claim.is_held():
+            if not lock.is_held():
                 return
-            claim._sign(renewal)
-        del claim
+            lock._sign(renewal)
+        del lock
 
 
 def _forget_locks() -> None:
     """A forked child would keep the locks after its parent's death."""
-    for claim in list(_HELD.values()):
-        claim._released = threading.Event()
-        claim._released.set()
-        claim._unlock()
+    for lock in list(_HELD.values()):
+        lock._released = threading.Event()
+        lock._released.set()
+        lock._unlock()
 
 
 if hasattr(os, "register_at_fork"):  # Windows does not fork

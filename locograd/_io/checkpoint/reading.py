@@ -1,4 +1,4 @@
-"""Loading a generation of a checkpoint."""
+"""Loads a checkpoint: verifies a generation's manifest, and rebuilds the state with lazy tensors."""
 
 import json
 from typing import Any
@@ -9,10 +9,9 @@ from locograd._base.errors import CheckpointError, MissingCheckpointError
 from locograd._io.checkpoint.arrays import StoredArray
 from locograd._io.checkpoint.documents import DOCUMENT, Generation, checksum, read_generations
 from locograd._io.checkpoint.files import Files, files_at
-from locograd._io.checkpoint.tree import Keys, decode_state, label_of
-from locograd._io.common.eager import load_into_state
+from locograd._io.checkpoint.tree import Keys, decode_tree, label_of
 from locograd._io.common.nesting import TOO_DEEP
-from locograd._io.common.tensors import stored_tensor
+from locograd._io.common.tensors import load_into_state, stored_tensor
 from locograd._tensor.tensor import Tensor
 
 
@@ -24,7 +23,7 @@ def has_checkpoint(path: Any, storage_options: dict[str, Any] | None = None) -> 
 def read_checkpoint(
     path: Any, storage_options: dict[str, Any] | None = None, *, eager: bool = False, previous: bool = False
 ) -> Any:
-    """The saved state. If `eager`, its tensors are read, verified and held by the locales, in one run."""
+    """The saved state. If `eager`, its tensors are read, verified and kept on the locales at once."""
     files = files_at(path, storage_options)
     generation = _choose_generation(files, previous)
     content = files.read(f"{generation.name}/{DOCUMENT}")
@@ -38,24 +37,24 @@ def read_checkpoint(
         stored = _array_from_entry(files, generation.name, name, label_of(keys), entry)
         if kind == "array":
             return stored.read(whole(stored.shape))
-        if twins := tensors.setdefault(name, []):
-            twins.append(Tensor(twins[0]._node))
+        if tied := tensors.setdefault(name, []):
+            tied.append(Tensor(tied[0]._node))
         else:
             chunks = tuple(map(as_shape, entry["tensor_chunks"]))
             if tuple(map(sum, chunks)) != stored.shape:
                 raise ValueError(f"the chunks of {name} do not fit its shape")
-            twins.append(stored_tensor(stored, chunks))
-        return twins[-1]
+            tied.append(stored_tensor(stored, chunks))
+        return tied[-1]
 
     try:
         manifest = json.loads(content)["attributes"]
-        state = decode_state(manifest["state"], fetch)
+        state = decode_tree(manifest["state"], fetch)
     except RecursionError:
         raise CheckpointError(f"the manifest of the checkpoint {files} cannot be read: {TOO_DEEP}") from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise CheckpointError(f"the checkpoint {files} has a manifest that makes no sense: {error!r}") from None
     if eager:
-        handles = [tensor for twins in tensors.values() for tensor in twins]
+        handles = [tensor for tied in tensors.values() for tensor in tied]
         for tensor, node in zip(handles, load_into_state([tensor._node for tensor in handles]), strict=True):
             tensor._node = node
     return state
@@ -82,5 +81,5 @@ def _array_from_entry(files: Files, generation: str, name: str, label: str, entr
     if "/" in name or not name.strip(".") or 0 in grid:
         raise ValueError(f"{name!r} is no array of this generation")
     stored = StoredArray(files, generation, name, label, shape, as_dtype(entry["dtype"]), grid, checksums)
-    stored.check_claims(entry.get("tensor_chunks", ()))
+    stored.check_manifest(entry.get("tensor_chunks", ()))
     return stored

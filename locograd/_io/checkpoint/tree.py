@@ -1,4 +1,7 @@
-"""Nested state as strict JSON. A JSON object is a tag with one key, so no value of the user's can pass for one."""
+"""Converts nested state to strict JSON and back.
+
+Every JSON object is a tag with one key, such as ``{"tensor": name}``, so no value of the user's can pass for one.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,7 +14,7 @@ from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd._io.common.nesting import MAX_DEPTH, TOO_DEEP
 from locograd._tensor.tensor import Tensor, node_of
 
-Keys: TypeAlias = tuple[Any, ...]  # the way from the top of a state to one of its values
+Keys: TypeAlias = tuple[Any, ...]  # the path from the top of a state to one of its values
 
 _LONG_LIST = 1024  # numbers, from which on a list is stored as an array
 
@@ -20,12 +23,12 @@ def label_of(keys: Keys) -> str:
     return "state" + "".join(f"[{key!r}]" for key in keys)
 
 
-def encode_state(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ()) -> Any:
+def encode_tree(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ()) -> Any:
     """`store` takes each tensor or NumPy array, and gives its name."""
     if len(keys) > MAX_DEPTH:
         raise ArgumentError(f"the state cannot be saved: it contains itself, or {TOO_DEEP}")
     if isinstance(value, np.generic) and not isinstance(value, str):
-        return {"scalar": [_storable_array(value, keys).dtype.name, encode_state(value.item(), store, keys)]}
+        return {"scalar": [_storable_array(value, keys).dtype.name, encode_tree(value.item(), store, keys)]}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
     if value is None or isinstance(value, int | float | str):
@@ -36,12 +39,14 @@ def encode_state(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ())
         return {"array": store(_storable_array(value, keys), keys)}
     if isinstance(value, Mapping):
         if all(isinstance(key, str) for key in value):
-            return {"dict": {key: encode_state(item, store, (*keys, key)) for key, item in value.items()}}
-        return {"items": [[_key(key, keys), encode_state(item, store, (*keys, key))] for key, item in value.items()]}
+            return {"dict": {key: encode_tree(item, store, (*keys, key)) for key, item in value.items()}}
+        return {
+            "items": [[_encode_key(key, keys), encode_tree(item, store, (*keys, key))] for key, item in value.items()]
+        }
     if isinstance(value, list) and (numbers := _as_numbers(value)) is not None:
         return {"list": store(numbers, keys)}
     if isinstance(value, list | tuple):
-        items = [encode_state(item, store, (*keys, index)) for index, item in enumerate(value)]
+        items = [encode_tree(item, store, (*keys, index)) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     if hasattr(value, "__array__") and hasattr(value, "shape") and not hasattr(value, "columns"):
         return {"tensor": store(Tensor(node_of(value)), keys)}
@@ -52,25 +57,25 @@ def encode_state(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ())
     )
 
 
-def decode_state(value: Any, fetch: Callable[[str, str, Keys], Any], keys: Keys = ()) -> Any:
+def decode_tree(value: Any, fetch: Callable[[str, str, Keys], Any], keys: Keys = ()) -> Any:
     """`fetch` takes "tensor" or "array", a stored array's name and its place, and gives it in that form."""
     if isinstance(value, list):
-        return [decode_state(item, fetch, (*keys, index)) for index, item in enumerate(value)]
+        return [decode_tree(item, fetch, (*keys, index)) for index, item in enumerate(value)]
     if not isinstance(value, dict):
         return value
     [(tag, content)] = value.items()
     match tag:
         case "dict":
-            return {key: decode_state(item, fetch, (*keys, key)) for key, item in content.items()}
+            return {key: decode_tree(item, fetch, (*keys, key)) for key, item in content.items()}
         case "items":
-            pairs = ((decode_state(key, fetch), item) for key, item in content)
-            return {key: decode_state(item, fetch, (*keys, key)) for key, item in pairs}
+            pairs = ((decode_tree(key, fetch), item) for key, item in content)
+            return {key: decode_tree(item, fetch, (*keys, key)) for key, item in pairs}
         case "tuple":
-            return tuple(decode_state(content, fetch, keys))
+            return tuple(decode_tree(content, fetch, keys))
         case "float":
             return float(content)
         case "scalar":
-            return as_dtype(content[0]).type(decode_state(content[1], fetch))
+            return as_dtype(content[0]).type(decode_tree(content[1], fetch))
         case "tensor" | "array":
             return fetch(tag, content, keys)
         case "list":
@@ -80,11 +85,11 @@ def decode_state(value: Any, fetch: Callable[[str, str, Keys], Any], keys: Keys 
     raise ValueError(f"unknown tag {tag!r}")
 
 
-def _key(key: Any, keys: Keys) -> Any:
+def _encode_key(key: Any, keys: Keys) -> Any:
     def refuse(*_: Any) -> str:
         raise UnsupportedTypeError(f"{label_of(keys)} has a tensor for a key; use a name or a number")
 
-    return encode_state(key, refuse, (*keys, key))
+    return encode_tree(key, refuse, (*keys, key))
 
 
 def _storable_array(array: Any, keys: Keys) -> Any:

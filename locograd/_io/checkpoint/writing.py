@@ -1,4 +1,4 @@
-"""Saving: the locales fill a new generation, and the client, as the one committer, makes it current."""
+"""Saves a checkpoint: the locales write their chunks to a new generation, and the client commits it."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from locograd._base.chunks import Shape, sizes_of, whole
-from locograd._base.errors import ArgumentError, CheckpointError
+from locograd._base.errors import CheckpointError
 from locograd._graph import Node, apply
 from locograd._io.checkpoint.arrays import StoredArray, grid_for
 from locograd._io.checkpoint.documents import (
@@ -18,10 +18,11 @@ from locograd._io.checkpoint.documents import (
     read_generations,
     write_generations,
 )
-from locograd._io.checkpoint.files import Files, ObjectStore, files_at, side_by_side
+from locograd._io.checkpoint.files import Files, ObjectStore, files_at
 from locograd._io.checkpoint.lock import LOCK_FOLDER, WriterLock
-from locograd._io.checkpoint.tree import Keys, encode_state, label_of
+from locograd._io.checkpoint.tree import Keys, encode_tree, label_of
 from locograd._io.common.atomic import DRAFT, explain_save_errors, new_token
+from locograd._io.zarr.location import map_in_threads
 from locograd._ops.layout import detach, skip_aliases, with_layout
 from locograd._ops.sources import object_input
 from locograd._ops.storage import Write
@@ -43,7 +44,7 @@ class CheckpointWriter:
                 raise CheckpointError(
                     f"{files} exists and is not a checkpoint, so it is left alone; choose another path"
                 )
-            self._claim = WriterLock(files)
+            self._lock = WriterLock(files)
             try:
                 if read_generations(files) is None:
                     write_generations(files, [])
@@ -58,7 +59,7 @@ class CheckpointWriter:
         self.close()
 
     def close(self) -> None:
-        self._claim.release()
+        self._lock.release()
 
     def entries(self) -> set[str]:
         """The keys of the dict that is saved there now. No array is read, and a damaged manifest has none."""
@@ -73,15 +74,15 @@ class CheckpointWriter:
     def save(self, state: Any) -> None:
         """Make `state` the current generation. If this raises, either that or the earlier one is whole."""
         with explain_save_errors(self._files):
-            self._claim.check()
+            self._lock.check()
             earlier = read_generations(self._files) or []
-            draft = _Draft(self._files, earlier[0].number + 1 if earlier else 1, state)
-            self._prune()  # what a killed save left may be the room that this one needs
+            draft = _DraftGeneration(self._files, earlier[0].number + 1 if earlier else 1, state)
+            self._prune()  # what a killed save left may fill the disk space that this one needs
         may_yet_commit = False  # a request that was given up may still reach an object store
         try:
             with explain_save_errors(self._files):
                 generation = draft.write()
-                self._claim.check()
+                self._lock.check()
                 may_yet_commit = isinstance(self._files, ObjectStore)
                 write_generations(self._files, [generation, *earlier][:_KEPT])
                 may_yet_commit = False
@@ -93,7 +94,7 @@ class CheckpointWriter:
     def _prune(self) -> None:
         """It goes by what the store says is committed, so an interruption cannot mislead it."""
         names, committed = self._files.names(), read_generations(self._files)
-        self._claim.check()
+        self._lock.check()
         if committed is not None:
             for name in set(names) - {generation.name for generation in committed}:
                 if GENERATION.fullmatch(name) or DRAFT.fullmatch(name):
@@ -105,17 +106,14 @@ def _is_leftover(name: str) -> bool:
     return name == LOCK_FOLDER or (name.startswith(f".{DOCUMENT}.") and DRAFT.fullmatch(name) is not None)
 
 
-class _Draft:
+class _DraftGeneration:
     """A generation that is not yet committed. Its name is never used again, so no straggler reaches another."""
 
     def __init__(self, files: Files, number: int, state: Any) -> None:
         self._files, self._name = files, f"generation-{number:06}-{new_token()}"
         self._arrays: dict[int, tuple[StoredArray, Any]] = {}  # by the id of the node or NumPy array beside it
         self._taken = {DOCUMENT}
-        try:
-            self._state = encode_state(state, self._add)
-        except RecursionError:
-            raise ArgumentError("the state contains itself, or is nested too deeply to be saved") from None
+        self._state = encode_tree(state, self._add)
 
     def _add(self, value: Any, keys: Keys) -> str:
         source = skip_aliases(value._node) if isinstance(value, Tensor) else value
@@ -138,7 +136,7 @@ class _Draft:
     def write(self) -> Generation:
         arrays = list(self._arrays.values())
         self._files.make(self._name)
-        side_by_side(StoredArray.create, [stored for stored, _ in arrays])
+        map_in_threads(StoredArray.create, [stored for stored, _ in arrays])
         writes = []
         for stored, source in arrays:
             if not isinstance(source, Node):
@@ -150,14 +148,14 @@ class _Draft:
                 )
         evaluate(writes)
 
-        chunks_written = [(stored, cell) for stored, _ in arrays for cell in stored.cells]
-        checksums = iter(side_by_side(lambda chunk: chunk[0].written_checksum(chunk[1]), chunks_written))
+        chunks_written = [(stored, index) for stored, _ in arrays for index in stored.indices]
+        checksums = iter(map_in_threads(lambda chunk: chunk[0].written_checksum(chunk[1]), chunks_written))
         entries = {
             stored.name: {
                 "dtype": stored.dtype.name,
                 "shape": stored.shape,
                 "chunk_shape": stored.stored_chunks,
-                "crc32c": [next(checksums) for _ in stored.cells],
+                "crc32c": [next(checksums) for _ in stored.indices],
                 **({"tensor_chunks": source.spec.chunks} if isinstance(source, Node) else {}),
             }
             for stored, source in arrays
@@ -168,7 +166,7 @@ class _Draft:
 
 
 def _largest_chunk(node: Node) -> Shape:
-    """Training leaves a slice of an uncut value on each locale, which then writes that slice."""
+    """Training leaves a slice of an unchunked value on each locale, which then writes that slice."""
     held = node.cached or node.payload
     edges = held.arrangement.edges if isinstance(held, DistributedArray) else node.spec.edges
     return tuple(max(sizes_of(axis)) for axis in edges)

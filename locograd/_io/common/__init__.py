@@ -1,0 +1,1 @@
+"""Helpers for every format: atomic writes, noticing that a file has changed, size limits and lazy tensors."""

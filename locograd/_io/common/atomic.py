@@ -1,4 +1,4 @@
-"""Writing a local file so that it appears whole or not at all, even if the power fails."""
+"""Atomic, durable writes of local files: a file appears whole or not at all, even if the power fails."""
 
 import errno
 import os
@@ -49,7 +49,7 @@ def make_folders(folder: Path) -> None:
 
 @contextmanager
 def atomic_write(path: Path, *, replace: bool = True) -> Iterator[Path]:
-    """A file to write, which is flushed and takes the place of `path` if the block ends well."""
+    """Yields a temporary path (a draft). If the block succeeds, it is flushed and renamed to `path`."""
     draft = path.with_name(f".{path.name[:50]}.{new_token()}.partial")
     try:
         yield draft
@@ -63,7 +63,7 @@ def atomic_write(path: Path, *, replace: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def explain_save_errors(target: object) -> Iterator[None]:
-    """Explains a failure of the storage."""
+    """Turns an `OSError` of the storage into a `CheckpointError` that names `target`."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The limit on how deep anything in a file may be nested."""
+"""The limit on how deeply a file's contents may be nested, and a JSON parser that enforces it."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""What the readers of NPY, weight and CSV files share: the file, checks of what it claims, and lazy tensors."""
+"""What the readers of NPY, weight and CSV files share: a handle on a local file, and checks of its claims."""
 
 import os
 from collections.abc import Iterator
@@ -8,31 +8,27 @@ from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
-
-from locograd._backends.namespace import Array
-from locograd._base.chunks import Region, Shape, as_chunks, region_shape, region_size, region_slices
+from locograd._base.chunks import Shape, as_chunks
 from locograd._base.dtypes import DType, as_dtype
-from locograd._base.errors import ArgumentError, FormatError, MissingDataError, UnsupportedTypeError
-from locograd._io.common.nesting import parse_json
+from locograd._base.errors import ArgumentError, FormatError, LocogradError, MissingDataError, UnsupportedTypeError
 from locograd._io.common.tensors import stored_tensor
 from locograd._tensor.tensor import Tensor
 
 _LARGEST_WHOLE = 128 << 20
 _CHUNK_BYTES = 32 << 20
 _BLOCK_BYTES = 1 << 20  # a loader's shuffled order depends on this
-_LARGEST_HEADER = 100_000_000  # safetensors' own limit
+_MOST_TEXT_BYTES = 256 << 20
 MOST_AXES = 32
 BEST_COMPRESSION = 1032  # of deflate; a file that claims more is lying
 
 
 @dataclass(frozen=True)
 class SourceFile:
-    """A file as it was when it was first opened."""
+    """A picklable handle on a local file, which refuses to read it once its size or modification time changes."""
 
     path: Path
     size: int
-    changed: int
+    changed: int  # nanoseconds
 
     @staticmethod
     def of(path: Path) -> "SourceFile":
@@ -49,28 +45,27 @@ class SourceFile:
                 raise self.fault("it has changed since it was opened. Open it again, or persist() what you read")
             yield file
 
+    @contextmanager
+    def parsing(self, kind: str, *errors: type[Exception]) -> Iterator[BinaryIO]:
+        """Opens the file for a library's parser. Its `errors`, and those of any parser, become a `FormatError`."""
+        with self.opened() as file:
+            try:
+                yield file
+            except LocogradError:
+                raise
+            except (ValueError, TypeError, OverflowError, *errors) as error:
+                raise self.fault(f"it is cut short, damaged or no {kind} file ({error})") from None
+
+    def read(self, start: int, stop: int) -> bytes:
+        with self.opened() as file:
+            file.seek(start)
+            return file.read(max(0, stop - start))
+
     def fault(self, cause: str) -> FormatError:
         return FormatError(f"{self.path} cannot be read: {cause}")
 
-    def header(self, start: int, length: int) -> dict[str, Any]:
-        """The JSON object in `length` bytes from `start`."""
-        if length > _LARGEST_HEADER:
-            raise self.fault(f"its header claims {length:,} bytes, and the limit is {_LARGEST_HEADER:,}")
-        if start + length > self.size:
-            raise self.fault(f"its header claims {length} bytes of the file's {self.size}; it is cut short or damaged")
-        with self.opened() as file:
-            file.seek(start)
-            content = file.read(length)
-        try:
-            header = parse_json(content.decode(), object_pairs_hook=_without_duplicates)
-        except ValueError as error:
-            raise self.fault(f"its header is damaged ({error})") from None
-        if not isinstance(header, dict):
-            raise self.fault("its header is no JSON object")
-        return header
-
     def shape(self, name: str, lengths: Any) -> Shape:
-        """`lengths`, if an array can have that shape."""
+        """`lengths` as a shape, if an array can have it."""
         is_shape = isinstance(lengths, list | tuple) and len(lengths) <= MOST_AXES and all(map(is_count, lengths))
         if not is_shape or prod(filter(None, lengths)) >= 1 << 56:
             raise self.fault(
@@ -84,6 +79,43 @@ class SourceFile:
             return as_dtype(stored)
         except UnsupportedTypeError:
             raise self.fault(f"{name!r} has dtype {stored}, which tensors cannot have") from None
+
+
+@dataclass(frozen=True)
+class FileReader:
+    """Base of the readers of one named array in a weight file. A subclass adds ``read(region)``."""
+
+    source: SourceFile
+    name: str
+    shape: Shape
+    dtype: DType
+
+    @property
+    def stored_chunks(self) -> Shape:
+        return row_blocks(self.shape, self.dtype)
+
+    def as_tensor(self, *, divisible: bool = True) -> Tensor:
+        """As with a new tensor, only a huge one is chunked."""
+        is_chunked = divisible and prod(self.shape) * self.dtype.itemsize > _LARGEST_WHOLE
+        chunks = slab_shape(self.shape, self.dtype) if is_chunked else None
+        return stored_tensor(self, as_chunks(chunks, self.shape, self.dtype))
+
+
+@dataclass
+class TextBudget:
+    """Limits the bytes of text and dates beside a file's tensors, which cannot be read lazily."""
+
+    source: SourceFile
+    taken: int = 0
+
+    def take(self, name: str, size: int) -> None:
+        self.taken += size
+        if self.taken > _MOST_TEXT_BYTES:
+            raise self.source.fault(f"with {name!r}, its text is over the limit of {_MOST_TEXT_BYTES >> 20} MiB")
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -100,60 +132,12 @@ def check_exists(path: Path) -> None:
         )
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(result := dict(pairs)) < len(pairs):
-        raise ValueError("a name appears twice")
-    return result
-
-
-def is_count(value: Any) -> bool:
-    return type(value) is int and value >= 0
-
-
-@dataclass(frozen=True)
-class RawReader:
-    """Row-major little-endian values, from `start` on."""
-
-    source: SourceFile
-    start: int
-    shape: Shape
-    dtype: DType
-
-    @staticmethod
-    def checked(source: SourceFile, name: str, lengths: Any, dtype: DType, start: int, size: int) -> "RawReader":
-        shape = source.shape(name, lengths)
-        if size != (needed := prod(shape) * dtype.itemsize):
-            raise source.fault(f"{name!r} is {dtype} of shape {shape}, which takes {needed} bytes, but has {size}")
-        if start + size > source.size:
-            raise source.fault(f"{name!r} ends at byte {start + size}, but it is cut short at {source.size}")
-        return RawReader(source, start, shape, dtype)
-
-    @property
-    def stored_chunks(self) -> Shape:
-        return row_blocks(self.shape, self.dtype)
-
-    def read(self, region: Region) -> Array:
-        if not region_size(region):
-            return np.empty(region_shape(region), self.dtype)
-        with self.source.opened() as file:
-            mapped = np.memmap(file, f"<u{self.dtype.itemsize}", "r", self.start, (prod(self.shape),))
-            bits = np.array(mapped.reshape(self.shape)[region_slices(region)], f"=u{self.dtype.itemsize}", order="C")
-        return bits.astype(bool) if self.dtype.kind == "b" else bits.view(self.dtype)
-
-
 def row_blocks(shape: Shape, dtype: DType) -> Shape:
-    """Of the rows that a loader reads at once from a file that has no chunks."""
+    """The shape of the blocks of rows that a loader reads from a file that has no chunks."""
     return (max(1, _BLOCK_BYTES // max(1, prod(shape[1:]) * dtype.itemsize)), *shape[1:])
 
 
 def slab_shape(shape: Shape, dtype: DType) -> Shape:
-    """Of chunks that are each one stretch of a row-major file."""
+    """The shape of chunks of about 32 MiB that are each contiguous in a row-major file."""
     rows = (_CHUNK_BYTES // max(1, prod(shape[axis + 1 :]) * dtype.itemsize) for axis in range(len(shape)))
     return tuple(max(1, min(count, length)) for count, length in zip(rows, shape, strict=True))
-
-
-def file_tensor(reader: Any, *, divisible: bool = True) -> Tensor:
-    """A tensor for what has `shape`, `dtype` and `read`. As with a new tensor, only a huge one is cut."""
-    shape, dtype = reader.shape, reader.dtype
-    is_chunked = divisible and prod(shape) * dtype.itemsize > _LARGEST_WHOLE
-    return stored_tensor(reader, as_chunks(slab_shape(shape, dtype) if is_chunked else None, shape, dtype))

@@ -1,4 +1,4 @@
-"""Telling whether files or stored objects have changed, without reading them."""
+"""Detects that files or stored objects have changed, from their modification times or ETags."""
 
 import os
 import socket
@@ -15,6 +15,8 @@ from locograd._base.errors import FormatError
 
 
 class Stamp(NamedTuple):
+    """Identifies one version of a file or an object, like an ETag."""
+
     mark: str  # differs after any write
     changed: int | None = None  # nanoseconds, of a local file
 
@@ -29,7 +31,7 @@ def file_stamp(path: str | Path) -> Stamp | None:
 
 @dataclass(frozen=True)
 class Stamps:
-    """The stamps that some names had at one time. They travel to the workers, so they are kept as digests."""
+    """A snapshot of the stamps of many names. It is sent to the workers, so it holds only digests."""
 
     digests: bytes = field(repr=False)  # sorted: of each name that existed, alone and with its mark
     host: str = field(compare=False)

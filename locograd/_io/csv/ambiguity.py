@@ -1,10 +1,10 @@
-"""Refuses a first row of a CSV file that may be data, or a header or units."""
+"""Refuses a CSV file whose first row could be data, but could also be a header or units."""
 
 from locograd._base.dtypes import FLOAT64
 from locograd._io.csv.numbers import values_of
 from locograd._io.csv.sample import Row, Sample
 
-_LONG_RUN = 8  # so many numbers are in order by chance once in 20,000 times
+_LONG_SEQUENCE = 8  # so many numbers are in order by chance once in 20,000 times
 
 
 def check_first_row(sample: Sample, row: Row, start: int, unread: frozenset[int]) -> None:
@@ -27,12 +27,12 @@ def check_is_data(sample: Sample, rows: list[Row]) -> None:
     is_whole, is_ordered = all(cell.isdecimal() and len(cell) < 9 for cell in cells), _is_ordered(first)
     is_years = all(map(_is_year, cells)) and (is_ordered or not any(map(_is_year, under)))
     is_above_decimals = is_whole and len(under) > 5 and not any(map(str.isdecimal, under))
-    is_unlikely = len(cells) >= _LONG_RUN or (len(cells) > 2 and cells == range_labels(len(cells) + 1)[1:])
+    is_unlikely = len(cells) >= _LONG_SEQUENCE or (len(cells) > 2 and cells == range_labels(len(cells) + 1)[1:])
     is_scale = is_ordered and (is_above_decimals or (is_unlikely and not _is_ordered(rest[0])))
     is_counting = cells == range_labels(len(cells)) and (len(cells) > 1 or len(first.cells) == 1)
     is_above_index = first.cells[0] == "" and [row.cells[0] for row in rest] == range_labels(len(rest))
     if is_counting or is_years or is_scale or is_above_index:
-        raise sample.either(first.line, f"holds {', '.join(cells[:3])}, and may be a header or data")
+        raise sample.header_error(first.line, f"holds {', '.join(cells[:3])}, and may be a header or data")
 
 
 def _is_ordered(row: Row) -> bool:

@@ -20,6 +20,8 @@ EDGE_ROWS = 3  # at either end of a table, which may hold units or totals
 
 @dataclass(frozen=True)
 class Layout:
+    """Where the table is in a file, and which of its columns are read."""
+
     separator: str
     start: int  # the byte at which the data begin
     line: int  # and their line
@@ -84,7 +86,7 @@ def _header(sample: Sample, wanted: list[str]) -> Row | None:
         is_header = comment and is_comment(sample.lines[line - 1]) and not comment.numbers
         return comment if comment and is_header and comment.filled == sample.width else None
     if sample.length == 1 and (rows := sample.below(found.line)) and rows[0].line > found.next_line:
-        raise sample.either(found.line, "has text above a blank line, which in one column is a missing value")
+        raise sample.header_error(found.line, "has text above a blank line, which in one column is a missing value")
     return sample.names_on(found.line)
 
 
@@ -104,7 +106,7 @@ def _names_columns(sample: Sample, row: Row) -> bool:
     if (text[0] == '"' and text.count('"') < 2 * sample.length) or (0 in below[0].words and len(row.cells) > 1):
         return True
     otherwise = "header=False if it is a title, or separator=';' for one column with decimal commas"
-    raise sample.either(row.line, f"has one cell fewer than line {below[0].line}", otherwise)
+    raise sample.header_error(row.line, f"has one cell fewer than line {below[0].line}", otherwise)
 
 
 def _is_data(sample: Sample, row: Row, *, is_below_names: bool) -> bool:

@@ -1,4 +1,4 @@
-"""The numbers in a CSV file's cells, and which decimal marks they use."""
+"""Converts CSV cells to numbers, and finds which decimal marks they use."""
 
 import re
 from decimal import Decimal
@@ -27,12 +27,12 @@ _USES = [
 ]
 
 
-def _plain(text: str) -> str:
+def _normalise(text: str) -> str:
     return text.replace(",", ".").replace("\N{MINUS SIGN}", "-")
 
 
 def is_number(cell: str) -> bool:
-    return cell not in MISSING and _NUMBER.fullmatch(_plain(_WORDS.get(cell, cell))) is not None
+    return cell not in MISSING and _NUMBER.fullmatch(_normalise(_WORDS.get(cell, cell))) is not None
 
 
 def is_word(cell: str) -> bool:
@@ -51,7 +51,7 @@ def values_of(cells: list[str], dtype: DType) -> Array:
     """Either mark is read as a decimal mark. Raises `ValueError` for any cell with a `fault_in` it."""
     if not cells:
         return np.empty(0, dtype)
-    text = _plain("\n".join(map(_WORDS.get, cells, cells)))
+    text = _normalise("\n".join(map(_WORDS.get, cells, cells)))
     plain = re.sub(r"nan\(\w*\)", "nan", text).split("\n")  # C prints NaN as -nan(ind) on Windows
     if "_" in text or len(plain) != len(cells):  # Python would read the label 2020_01 as a number
         raise ValueError
@@ -62,7 +62,7 @@ def values_of(cells: list[str], dtype: DType) -> Array:
     try:
         whole = list(map(int, plain))
     except ValueError:
-        whole = [_whole(cell) for cell in plain]
+        whole = [_parse_integer(cell) for cell in plain]
     low, high = integer_range(dtype)
     if min(whole) < low or max(whole) > high:
         raise ValueError
@@ -87,7 +87,7 @@ def first_sure_row(wide: Array) -> int:
     return int(rows[0]) if len(rows) else -1
 
 
-def _whole(cell: str) -> int:
+def _parse_integer(cell: str) -> int:
     """Exactly, so that a long integer keeps its digits."""
     if not _NUMBER.fullmatch(cell) or not (number := Decimal(cell)).is_finite() or number != int(number):
         raise ValueError

@@ -1,4 +1,4 @@
-"""Cuts a CSV file into blocks of whole rows, which the locales first count and later read."""
+"""`from_csv`: splits a file into blocks of whole rows, which the locales first validate and count, and later read."""
 
 import os
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ _FAILED = [-1] * (3 + len(MARKS))
 
 @dataclass(frozen=True)
 class _Surveys:
-    """Read as an array with a row for each block: its first byte, and then its `Survey`."""
+    """Lets the locales validate the blocks, by posing as an array. Row i is block i's first byte and `Survey`."""
 
     table: Table
     block_bytes: int
@@ -59,6 +59,8 @@ class _Surveys:
 
 @dataclass(frozen=True, eq=False)
 class CsvReader:
+    """Reads regions of the table, by parsing the blocks that hold their rows."""
+
     table: Table
     index: Array  # the first byte, line and row of each block, and then those of the end
 
@@ -129,11 +131,13 @@ def from_csv(
     skip_rows: int | None = None,
     skip_footer: int | None = None,
 ) -> Tensor:
-    """A lazy 2-D tensor of a CSV file's rows. The locales check and count them now, and read them again when needed.
+    """Open a CSV file as a lazy 2-D tensor.
+
+    The locales check and count the rows now, and parse them again whenever they are needed.
 
     Parameters
     ----------
-    path : path
+    path : str or path
         UTF-8 text that every worker can open. Titles above the table are skipped.
     columns : sequence of str or int, optional
         Names or positions, in the order wanted. By default all.

@@ -23,6 +23,8 @@ OPEN_QUOTE = "has a quote that does not close at the end of a cell"
 
 
 class Record(NamedTuple):
+    """One CSV record, which spans several lines if a quoted cell does."""
+
     line: int  # its first, counted from 0 in the text
     cells: tuple[str, ...]  # none for a blank line
     fault: str = ""
@@ -33,6 +35,7 @@ def duckdb() -> Any:
 
 
 def lines_of(content: bytes) -> list[str]:
+    """Bytes that are not UTF-8 become U+FFFD. Digits are ASCII, so only names and text can be affected."""
     text = content.decode("utf-8-sig", errors="replace")
     lines = (re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text).split("\n")
     return lines if lines[-1] else lines[:-1]

@@ -1,4 +1,4 @@
-"""The first lines of a CSV file, as rows of numbers and words."""
+"""Samples the first lines of a CSV file, from which its separator and header are inferred."""
 
 import re
 from collections import Counter
@@ -15,6 +15,8 @@ _TOP_BYTES, _TOP_LINES, _TOP_COMMENTS = 1 << 17, 200, 2000
 
 
 class Row:
+    """A row of the sample, with the positions of its cells that hold numbers and of those that hold words."""
+
     def __init__(self, line: int, cells: Sequence[str]) -> None:
         self.line, self.next_line = line, line + 1 + "".join(cells).count("\n")
         self.cells = [cell.strip() for cell in cells]
@@ -27,9 +29,9 @@ class Sample:
     """The first lines of a file, and the rows in them that are not blank."""
 
     def __init__(self, source: SourceFile, separator: str | None, least_lines: int) -> None:
-        self.source, self.raw = source, lines.raw_lines(lines.read(source, 0, lines.next_line(source, _TOP_BYTES)))
+        self.source, self.raw = source, lines.raw_lines(source.read(0, lines.next_line(source, _TOP_BYTES)))
         while len(self.raw) < least_lines and (start := sum(map(len, self.raw))) < source.size:
-            self.raw += lines.raw_lines(lines.read(source, start, lines.next_line(source, start + _TOP_BYTES)))
+            self.raw += lines.raw_lines(source.read(start, lines.next_line(source, start + _TOP_BYTES)))
         comments = sum(1 for _ in takewhile(lambda line: line.startswith(b"#"), self.raw[:_TOP_COMMENTS]))
         del self.raw[max(least_lines, comments) + _TOP_LINES :]
         self.lines = lines_of(b"".join(self.raw))
@@ -84,5 +86,5 @@ class Sample:
         """Whether a line without cells follows it."""
         return not any(other.line == row.next_line and other.filled for other in self.rows)
 
-    def either(self, line: int, cause: str, otherwise: str = "header=False") -> Exception:
+    def header_error(self, line: int, cause: str, otherwise: str = "header=False") -> Exception:
         return self.source.fault(f"line {line} {cause}. Pass header={line} if it names the columns, or {otherwise}")

@@ -1,4 +1,4 @@
-"""The rows in a stretch of a CSV file: checked once, and then read as often as they are needed."""
+"""Validates and parses the rows in a range of bytes of a CSV file."""
 
 import re
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _SUMMARY = re.compile(r"(mean|average|all)\W*|(grand )?total .*", re.IGNORECASE)
 
 
 class Survey(NamedTuple):
+    """What validating one block of the file found."""
+
     stop: int  # the byte after its last record
     lines: int
     rows: int
@@ -29,6 +31,8 @@ class Survey(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """The data rows of a file. Each block is validated once, by `survey`, and then read as often as needed."""
+
     source: SourceFile
     layout: Layout
     end: int  # the byte after the last row
@@ -46,14 +50,14 @@ class Table:
             if (further := lines.quote_end(self.source, stop)) is None or further - start > 2 * lines.LONGEST_ROW:
                 break
             count, rows = self._rows(start, stop := min(further, self.end))
-        cells = self._checked(rows, line, is_last=stop == self.end)
+        cells = self._checked_cells(rows, line, is_last=stop == self.end)
         marks = [rows[i // len(self.layout.columns)].line if i >= 0 else -1 for i in first_marks(cells)]
         return Survey(stop, count, len(rows), marks)
 
     def read(self, edges: list[int]) -> Array:
         """The rows of the surveyed blocks between these bytes."""
         start, stop = edges[0], edges[-1]
-        wide = self._floats(lines.read(self.source, start, stop))[0]
+        wide = self._floats(self.source.read(start, stop))[0]
         if wide is not None and (values := cast_if_fits(wide, self.dtype)) is not None:
             return values
         if len(edges) > 2:  # a block at a time, since cells as text take ten times the room of their values
@@ -93,7 +97,7 @@ class Table:
 
     def _quick_survey(self, start: int, stop: int) -> Survey | None:
         """None if the cells must be looked at as text, as for a fault or a doubtful mark."""
-        wide, mark = self._floats(content := lines.read(self.source, start, stop))
+        wide, mark = self._floats(content := self.source.read(start, stop))
         if wide is None or cast_if_fits(wide, self.dtype) is None or content.count(b'"') % 2:
             return None
         if (row := first_sure_row(wide)) < 0 and mark.encode() in content:
@@ -102,7 +106,7 @@ class Table:
 
     def _rows(self, start: int, stop: int) -> tuple[int, list[Record]]:
         """The number of lines, and the records. In one column, a blank line is an empty cell."""
-        text, layout = lines_of(lines.read(self.source, start, stop)), self.layout
+        text, layout = lines_of(self.source.read(start, stop)), self.layout
         records = split(text, layout.separator, layout.most_cells, layout.is_comment)
         empty = layout.separator * (layout.width - 1)  # which is blank too if spaces separate
         rows = [row for row in records if row.cells or row.fault or layout.width == 1 or text[row.line] == empty]
@@ -112,7 +116,7 @@ class Table:
         columns = self.layout.columns
         return [row.cells[column].strip() for row in rows for column in columns]
 
-    def _checked(self, rows: list[Record], line: int, *, is_last: bool) -> list[str]:
+    def _checked_cells(self, rows: list[Record], line: int, *, is_last: bool) -> list[str]:
         def fault(row: Record, cause: str) -> FormatError:
             if line + row.line == self.layout.line:
                 cause += f". If this line is no data, pass header={layout.line} (the line of the names) or skip_rows=1"

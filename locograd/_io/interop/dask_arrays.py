@@ -1,4 +1,4 @@
-"""Tensors from Dask arrays, and Dask arrays from tensors. Neither direction computes anything."""
+"""`from_dask` and `to_dask`. Neither computes anything."""
 
 from math import isnan
 from typing import Any
@@ -17,10 +17,10 @@ from locograd._tensor.tensor import Tensor, node_of, tensor_method
 
 
 def from_dask(a: Any) -> Tensor:
-    """A lazy tensor with the chunks of a Dask array, each computed by the locale that needs it, each time it does.
+    """Wrap a Dask array as a lazy tensor with the same chunks.
 
-    What many chunks share, such as the mean in ``a - a.mean(0)``, Dask computes once and keeps for as long
-    as the tensor lives. Persisted chunks go from worker to worker.
+    A locale computes each chunk whenever it needs it. What many chunks share, like the mean in ``a - a.mean(0)``,
+    Dask computes once and keeps for as long as the tensor lives. Persisted chunks go from worker to worker.
 
     Examples
     --------
@@ -48,7 +48,7 @@ Tensor._from_dask = from_dask  # for Dask arrays that are given where a tensor i
 
 @tensor_method
 def to_dask(tensor: Tensor) -> Any:
-    """A Dask array with the value and chunks of `tensor`, computed only when Dask computes it.
+    """Convert a tensor to a lazy Dask array with the same chunks.
 
     No gradient flows through it. If the tensor depends on values that a cluster holds, compute it there.
 

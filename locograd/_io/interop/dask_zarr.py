@@ -1,9 +1,9 @@
-"""Watches the zarr arrays that a Dask array reads, as `from_zarr` watches its own.
+"""Detects changes and lost chunks in the zarr arrays behind a Dask array, as `from_zarr` does for its own.
 
 Dask's handle on such an array keeps the metadata that it was opened with, and reads a lost chunk as the fill value.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from zarr.storage import FsspecStore, LocalStore
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, Shape
-from locograd._base.dtypes import DType, as_dtype
+from locograd._base.dtypes import DType
 from locograd._base.errors import FormatError
 from locograd._io.zarr.location import Location
 from locograd._io.zarr.reading import ZarrReader, dtype_of
@@ -46,6 +46,8 @@ def _zarr_arrays(array: Any) -> Iterator[Any]:
 
 
 class _WatchingReader(DaskReader, Rewritable):
+    """A `DaskReader` that knows the zarr arrays in its graph, so that a computation can pin their versions."""
+
     version = None
 
     def __init__(self, array: Any, dtype: DType, handles: list[Any]) -> None:
@@ -54,15 +56,16 @@ class _WatchingReader(DaskReader, Rewritable):
         self._first: dict[bool, Any] = {}  # the versions that were first read, by how thoroughly they were taken
 
     def pinned(self, *, thorough: bool = False) -> Any:
-        result = _PinnedReader(self, tuple(_pinned_reader(handle, thorough) for handle in self._handles))
-        if self._first.setdefault(thorough, result.version) != result.version and self._graphs[2]:
+        stores = tuple(_pinned_reader(handle, thorough) for handle in self._handles)
+        version = tuple(store.version for store in stores)
+        if self._first.setdefault(thorough, version) != version and self._graphs[2]:
             raise FormatError(
                 f"the zarr store behind the Dask array {self.array.name} has changed, and Dask keeps what its chunks "
                 "share, such as a mean, from the old values; open it again"
             )
-        for store in result.stores:
+        for store in stores:
             store.check_whole()
-        return result
+        return _PinnedReader(self, stores, version, self.shape, self.dtype, self.stored_chunks)
 
     def check(self) -> None:
         """It is not pinned."""
@@ -74,24 +77,14 @@ class _WatchingReader(DaskReader, Rewritable):
 
 @dataclass(frozen=True, eq=False)
 class _PinnedReader(Rewritable):
+    """A `_WatchingReader` whose reads refuse any other version of its `stores`."""
+
     reader: Any
     stores: tuple[ZarrReader, ...]
-
-    @property
-    def version(self) -> tuple[Any, ...]:  # type: ignore[override]
-        return tuple(store.version for store in self.stores)
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(self.reader.shape)
-
-    @property
-    def dtype(self) -> DType:
-        return as_dtype(self.reader.dtype)
-
-    @property
-    def stored_chunks(self) -> Shape:
-        return tuple(self.reader.stored_chunks)
+    version: Hashable
+    shape: Shape
+    dtype: DType
+    stored_chunks: Shape
 
     @property
     def is_local(self) -> bool:
@@ -116,7 +109,7 @@ class _PinnedReader(Rewritable):
 
 
 def _pinned_reader(handle: Any, thorough: bool) -> ZarrReader:
-    reader, now = ZarrReader.opened(Location.of(handle, None, None))
+    reader, now = ZarrReader.open(Location.of(handle, None, None))
     if _layout(now) != _layout(handle) or np.less(now.shape, handle.shape).any():  # it may have been appended to
         raise FormatError(
             f"{reader.location} has other metadata than Dask opened it with; open it again. "

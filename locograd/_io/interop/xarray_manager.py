@@ -1,15 +1,13 @@
-"""Tells xarray how to make and compute tensors. It asks this of every array that has `chunks`."""
+"""The chunk manager through which xarray makes and computes tensors. It needs one for any array with `chunks`."""
 
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint, list_chunkmanagers
 
+from locograd import _functions
 from locograd._base.chunks import as_chunks
 from locograd._base.errors import UnsupportedTypeError
-from locograd._functions.creation import full, tensor
 from locograd._tensor.compute import compute, persist
-from locograd._tensor.methods import FUNCTIONS
 from locograd._tensor.tensor import Tensor
 
 
@@ -19,12 +17,14 @@ def _apply_to_tensors(items: tuple[Any, ...], function: Any) -> tuple[Any, ...]:
 
 
 class TensorManager(ChunkManagerEntrypoint[Any]):
+    """Implements xarray's interface for chunked arrays, and refuses the parts that would lose gradients."""
+
     def __init__(self) -> None:
         self.array_cls = Tensor
 
     @property
     def array_api(self) -> Any:
-        return SimpleNamespace(**{**FUNCTIONS, "full": full})
+        return _functions
 
     def chunks(self, data: Any) -> Any:
         return data.chunks
@@ -36,15 +36,10 @@ class TensorManager(ChunkManagerEntrypoint[Any]):
 
     def from_array(self, data: Any, chunks: Any, **options: Any) -> Any:
         # For the masks of a reindexing, xarray passes the chunks of the array before it.
-        fitting = (
-            [
-                cut if not isinstance(cut, tuple) or sum(cut) == n else -1
-                for cut, n in zip(chunks, data.shape, strict=True)
-            ]
-            if isinstance(chunks, list)
-            else chunks
-        )
-        return tensor(data, chunks=fitting)
+        if isinstance(chunks, list):
+            pairs = zip(chunks, data.shape, strict=True)
+            chunks = [-1 if isinstance(sizes, tuple) and sum(sizes) != length else sizes for sizes, length in pairs]
+        return _functions.tensor(data, chunks=chunks)
 
     def compute(self, *data: Any, **options: Any) -> tuple[Any, ...]:
         return _apply_to_tensors(data, compute)

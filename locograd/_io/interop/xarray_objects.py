@@ -1,5 +1,6 @@
-"""xarray objects backed by tensors, and the way back."""
+"""`from_xarray` and `to_xarray`, which swap the data inside xarray's objects and keep their labels."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,15 @@ from locograd._base.dtypes import FLOATS
 from locograd._base.errors import UnsupportedTypeError
 from locograd._base.extras import require
 from locograd._functions.creation import tensor
-from locograd._functions.dispatch.labels import is_dataset
 from locograd._io.interop.dask_arrays import from_dask, to_dask
+from locograd._tensor.labels import is_dataset
 from locograd._tensor.tensor import Tensor
 
 _LARGEST_LOADED = 1 << 20  # bytes of a coordinate, or of a variable that is not numbers
 
 
 def from_xarray(obj: Any, requires_grad: bool = False) -> Any:
-    """The same labelled object, backed by tensors: xarray's operations on it are lazy and differentiable.
+    """Copy an xarray object with tensors as its data, so that xarray's operations are lazy and differentiable.
 
     Parameters
     ----------
@@ -46,7 +47,7 @@ def from_xarray(obj: Any, requires_grad: bool = False) -> Any:
 
 
 def to_xarray(obj: Any) -> Any:
-    """The same labelled object with Dask arrays in place of its tensors. Nothing is computed.
+    """Copy an xarray object with Dask arrays in place of its tensors. Nothing is computed.
 
     Parameters
     ----------
@@ -58,6 +59,7 @@ def to_xarray(obj: Any) -> Any:
     return result
 
 
+@cache
 def register_with_xarray() -> None:
     from locograd._io.interop.xarray_manager import register  # it imports xarray
 

@@ -1,31 +1,26 @@
-"""Flat files of named tensors, in the formats of other tools."""
+"""Weight files of other tools, each a flat dict of named tensors. The suffix picks the module that handles it."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from locograd._base.errors import CheckpointError, UnsupportedTypeError
 from locograd._base.progress import ProgressIndicator
 from locograd._graph import Node
 from locograd._io.common.atomic import atomic_write, explain_save_errors, make_folders
 from locograd._io.common.source import SourceFile, local_path
-from locograd._io.weights import chai, dlp, hdf5, npz, safetensors
+from locograd._io.weights import hdf5, npz, raw
 from locograd._ops.layout import detach
 from locograd._tensor.tensor import node_of
 
-
-class _Format(NamedTuple):
-    read: Callable[[SourceFile], dict[str, Any]]
-    write: Callable[[dict[str, Node], Path], None]
-
-
+# The reader and the writer for each suffix.
 _FORMATS = {
-    ".safetensors": _Format(safetensors.read, safetensors.write),
-    ".npz": _Format(npz.read, npz.write),
-    ".h5": _Format(hdf5.read, hdf5.write),
-    ".hdf5": _Format(hdf5.read, hdf5.write),
-    ".dlp": _Format(dlp.read, dlp.write),
+    ".safetensors": (raw.read_safetensors, raw.write_safetensors),
+    ".npz": (npz.read, npz.write),
+    ".h5": (hdf5.read, hdf5.write),
+    ".hdf5": (hdf5.read, hdf5.write),
+    ".dlp": (raw.read_dlp, raw.write_dlp),
 }
 
 
@@ -34,29 +29,30 @@ def is_weight_file(path: Any) -> bool:
 
 
 def holds_weights(path: Any) -> bool:
-    return is_weight_file(path) or (isinstance(path, str | os.PathLike) and chai.is_model(Path(path).expanduser()))
+    is_path = isinstance(path, str | os.PathLike)
+    return is_weight_file(path) or (is_path and bool(raw.chdata_files(Path(path).expanduser())))
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not is_weight_file(path):
-        return chai.read(local_path(path))
-    return _FORMATS[Path(path).suffix.lower()].read(SourceFile.of(local_path(path)))
+        return {file.stem: raw.read_chdata(SourceFile.of(file)) for file in raw.chdata_files(local_path(path))}
+    read, _ = _FORMATS[Path(path).suffix.lower()]
+    return read(SourceFile.of(local_path(path)))
 
 
 def save_weights(state: Any, path: str | os.PathLike[str]) -> None:
-    file, nodes = local_path(path), _flat(state, Path(path).suffix)
+    file, nodes = local_path(path), _flat_nodes(state, Path(path).suffix)
     if file.is_dir():
         raise CheckpointError(f"{file} is a folder, so it is left alone; choose another path")
+    _, write = _FORMATS[Path(path).suffix.lower()]
+    total = sum(node.spec.size for node in nodes.values())
     with explain_save_errors(file):
         make_folders(file.parent)
-        with (
-            ProgressIndicator("saving", sum(node.spec.size for node in nodes.values()), "value"),
-            atomic_write(file) as draft,
-        ):
-            _FORMATS[Path(path).suffix.lower()].write(nodes, draft)
+        with ProgressIndicator("saving", total, "value"), atomic_write(file) as draft:
+            write(nodes, draft)
 
 
-def _flat(state: Any, suffix: str) -> dict[str, Node]:
+def _flat_nodes(state: Any, suffix: str) -> dict[str, Node]:
     rule = f"a {suffix} file holds one flat dict of tensors by name"
     if not isinstance(state, Mapping):
         raise UnsupportedTypeError(f"{rule}, not a {type(state).__name__}; pass a state_dict()")

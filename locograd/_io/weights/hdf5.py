@@ -1,8 +1,7 @@
-"""HDF5 files with one dataset for each tensor. Nothing outside the file is ever read."""
+"""Reads and writes HDF5 files with one dataset for each tensor. Nothing outside the file is ever read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from locograd._backends.namespace import Array
-from locograd._base.chunks import Region, Shape, region_slices
-from locograd._base.dtypes import DType, as_dtype, bfloat16
-from locograd._base.errors import ArgumentError, LocogradError
+from locograd._base.chunks import Region, region_slices
+from locograd._base.dtypes import as_dtype, bfloat16
+from locograd._base.errors import ArgumentError
 from locograd._base.extras import require
 from locograd._graph import Node
 from locograd._io.common.nesting import MAX_DEPTH, TOO_DEEP
-from locograd._io.common.source import BEST_COMPRESSION, SourceFile, file_tensor, row_blocks
+from locograd._io.common.source import BEST_COMPRESSION, FileReader, SourceFile, TextBudget
 from locograd._io.weights.slabs import slabs
-from locograd._io.weights.text import TextAllowance
 from locograd._io.zarr.reading import DTYPE_ATTRIBUTE
 
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # any other makes HDF5 look for a plug-in to run
@@ -28,16 +26,8 @@ def _h5py() -> Any:
     return require("h5py", "hdf5", "an .h5 file")
 
 
-@dataclass(frozen=True)
-class _Dataset:
-    source: SourceFile
-    name: str
-    shape: Shape
-    dtype: DType
-
-    @property
-    def stored_chunks(self) -> Shape:
-        return row_blocks(self.shape, self.dtype)
+class _Dataset(FileReader):
+    """Reads regions of one HDF5 dataset."""
 
     def read(self, region: Region) -> Array:
         with _open_file(self.source) as file:
@@ -47,18 +37,12 @@ class _Dataset:
 
 @contextmanager
 def _open_file(source: SourceFile) -> Iterator[Any]:
-    with source.opened() as raw:
-        try:
-            with _h5py().File(raw, "r") as file:
-                yield file
-        except LocogradError:
-            raise
-        except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
-            raise source.fault(f"it is cut short, damaged or no HDF5 file ({error})") from None
+    with source.parsing("HDF5", OSError, KeyError, RuntimeError) as raw, _h5py().File(raw, "r") as file:
+        yield file
 
 
 def read(source: SourceFile) -> dict[str, Any]:
-    h5py, state, allowance = _h5py(), {}, TextAllowance(source)
+    h5py, state, budget = _h5py(), {}, TextBudget(source)
     names: list[str] = []
 
     def ends_the_walk(name: str) -> bool | None:
@@ -72,11 +56,11 @@ def read(source: SourceFile) -> dict[str, Any]:
             if not isinstance(file.get(name, getlink=True), h5py.HardLink):
                 raise source.fault(f"{name!r} is a link to somewhere else, which is never followed")
             if isinstance(member := file[name], h5py.Dataset):
-                state[name] = _value(source, name, member, allowance)
+                state[name] = _load_dataset(source, name, member, budget)
     return state
 
 
-def _value(source: SourceFile, name: str, dataset: Any, allowance: TextAllowance) -> Any:
+def _load_dataset(source: SourceFile, name: str, dataset: Any, budget: TextBudget) -> Any:
     """A lazy tensor, or a NumPy array of text."""
     settings = dataset.id.get_create_plist()
     if dataset.is_virtual or settings.get_external_count():
@@ -86,20 +70,20 @@ def _value(source: SourceFile, name: str, dataset: Any, allowance: TextAllowance
         raise source.fault(f"{name!r} needs the HDF5 plug-in {min(filters - _BUILT_IN_FILTERS)}, which is never loaded")
     is_text = _h5py().check_string_dtype(dataset.dtype) is not None
     shape, dtype = source.shape(name, dataset.shape), dataset.dtype if is_text else source.dtype(name, dataset.dtype)
-    room = min(dataset.id.get_storage_size(), source.size) * (BEST_COMPRESSION if filters else 1)
+    capacity = min(dataset.id.get_storage_size(), source.size) * (BEST_COMPRESSION if filters else 1)
     needed = prod(shape) * dtype.itemsize
     if needed and dataset.chunks:  # HDF5 would give zeros for a chunk that was never written
         count = prod(-(-length // size) for length, size in zip(shape, dataset.chunks, strict=True))
-        room *= dataset.id.get_num_chunks() >= count
-    if needed > room:
+        capacity *= dataset.id.get_num_chunks() >= count
+    if needed > capacity:
         raise source.fault(f"{name!r} claims {needed} bytes, which the file does not hold")
     if is_text:
-        allowance.take(name, needed)
+        budget.take(name, needed)
         texts = np.asarray(dataset.asstr("utf-8", "surrogateescape")[()], object)
-        allowance.take(name, 4 * texts.size * max(map(len, texts.flat), default=0))
+        budget.take(name, 4 * texts.size * max(map(len, texts.flat), default=0))
         return texts.astype(str)
     is_bfloat16 = dtype == np.uint16 and DTYPE_ATTRIBUTE in dataset.attrs
-    return file_tensor(_Dataset(source, name, shape, bfloat16 if is_bfloat16 else dtype))
+    return _Dataset(source, name, shape, bfloat16 if is_bfloat16 else dtype).as_tensor()
 
 
 @contextmanager

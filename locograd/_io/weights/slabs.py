@@ -1,4 +1,4 @@
-"""Brings tensors to the client a few slabs at a time, in the order of a row-major file."""
+"""Streams tensors to the client in slabs: blocks that are contiguous in a row-major file, in that file's order."""
 
 from collections.abc import Iterator, Mapping
 from math import prod
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from locograd._backends.namespace import Array
-from locograd._base.chunks import Region, as_chunks, chunk_indices, edges_of, region_of, region_slices, whole
+from locograd._base import chunks
+from locograd._base.chunks import Region
 from locograd._base.progress import advance_progress
 from locograd._graph import Node
 from locograd._io.common.source import slab_shape
@@ -18,31 +19,21 @@ _BYTES_AT_ONCE = 64 << 20
 
 
 def slabs(nodes: Mapping[str, Node]) -> Iterator[tuple[str, Region, Array]]:
-    """Each tensor gives at least one. Small tensors share a run."""
-    waiting: list[tuple[str, Region, Node]] = []
-    size = 0
-    for piece in _pieces(nodes):
-        waiting.append(piece)
-        if (size := size + piece[2].spec.nbytes) >= _BYTES_AT_ONCE:
-            yield from _compute_slabs(waiting)
-            advance_progress("value", sum(node.spec.size for _, _, node in waiting))
-            waiting, size = [], 0
-    yield from _compute_slabs(waiting)
+    """The name, region and values of each slab. A tensor has at least one, and small ones are computed together."""
+    sizes = {(name, region, part): part.spec.nbytes for name, node in nodes.items() for region, part in _split(node)}
+    for batch in chunks.in_batches(sizes, _BYTES_AT_ONCE):
+        values = evaluate([part for _, _, part in batch])[0]
+        yield from ((name, region, value) for (name, region, _), value in zip(batch, values, strict=True))
+        advance_progress("value", sum(value.size for value in values))
+        del values  # before the next batch is fetched
 
 
-def _pieces(nodes: Mapping[str, Node]) -> Iterator[tuple[str, Region, Node]]:
-    for name, node in nodes.items():
-        if prod(slab := slab_shape(node.shape, node.dtype)) >= node.spec.size:
-            yield name, whole(node.shape), node
-            continue
-        edges = tuple(map(edges_of, as_chunks(slab, node.shape, node.dtype)))
-        for region in (region_of(edges, cell) for cell in chunk_indices(edges)):
-            yield name, region, Tensor(node)[region_slices(region)]._node
-
-
-def _compute_slabs(pieces: list[tuple[str, Region, Node]]) -> Iterator[tuple[str, Region, Array]]:
-    values = evaluate([node for _, _, node in pieces])[0]
-    return ((name, region, value) for (name, region, _), value in zip(pieces, values, strict=True))
+def _split(node: Node) -> list[tuple[Region, Node]]:
+    if prod(slab := slab_shape(node.shape, node.dtype)) >= node.spec.size:
+        return [(chunks.whole(node.shape), node)]
+    edges = tuple(map(chunks.edges_of, chunks.as_chunks(slab, node.shape, node.dtype)))
+    regions = (chunks.region_of(edges, index) for index in chunks.chunk_indices(edges))
+    return [(region, Tensor(node)[chunks.region_slices(region)]._node) for region in regions]
 
 
 def little_endian(values: Array) -> Any:

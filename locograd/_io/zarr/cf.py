@@ -1,4 +1,4 @@
-"""The CF conventions for packed and missing values, with xarray's choice of dtypes."""
+"""Decodes the CF (Climate and Forecast) attributes for packed and missing values, with xarray's choice of dtypes."""
 
 import base64
 import re
@@ -23,7 +23,7 @@ _TIME_UNITS = re.compile(r"\s*(day|hour|minute|(milli|micro|nano)?second)s?\b", 
 
 @dataclass(frozen=True)
 class CfEncoding:
-    """How stored numbers stand for values."""
+    """An array's ``scale_factor``, ``add_offset``, ``_Unsigned`` and markers of missing values."""
 
     dtype: DType  # that the stored bits mean, which may differ in sign from the array's
     missing: tuple[int | float, ...]  # in that dtype; the first is the one to write
@@ -58,7 +58,7 @@ class CfEncoding:
             return self
         return replace(self, missing=(*self.missing, NOT_A_TIME), has_gaps=True)
 
-    def decoded(self, raw: Tensor) -> Tensor:
+    def decode(self, raw: Tensor) -> Tensor:
         raw = raw if raw.dtype == self.dtype else raw.astype(self.dtype)
         if not self.is_packed and not self.has_gaps:
             return raw
@@ -75,7 +75,7 @@ class CfEncoding:
         return values
 
     @in_context_copy
-    def encoded(self, values: Array, where: object) -> Array:
+    def encode(self, values: Array, where: object) -> Array:
         """`values` in the dtype, without packing. A float may be rounded to a float; nothing else may change."""
         if values.dtype == self.dtype:
             return values

@@ -1,4 +1,4 @@
-"""The order of writes by which an array replaces another in each kind of store, whole or not at all."""
+"""Replaces a zarr array atomically. Each kind of store needs its own order of writes."""
 
 import re
 import tempfile
@@ -27,7 +27,7 @@ _BOOKKEEPING = {RECORD, CLAIM, *METADATA[2], *METADATA[3]}
 
 @dataclass(frozen=True)
 class Draft:
-    """Chunks that no reader sees yet, since no metadata in the store leads to them."""
+    """Where the new chunks are staged. No reader sees them yet, since no metadata in the store leads to them."""
 
     location: Location
     metadata: Any
@@ -43,6 +43,8 @@ class Draft:
 
 @dataclass(frozen=True)
 class Commit:
+    """One write of an array: it has the locales fill a `Draft`, checks that every chunk arrived, then switches."""
+
     target: Location
     metadata: Any
     old: ArrayDocuments | None
@@ -63,9 +65,9 @@ class Commit:
     def _by_renaming(self, folder: Path, record: WriteRecord) -> None:
         with folders.draft_beside(folder) as beside:
             location = Location(LocalStore(beside), "")
-            self._filled(location, self.metadata, record)
+            self._write_draft(location, self.metadata, record)
             location.delete([CLAIM])
-            location.write(RECORD, record.encoded())
+            location.write(RECORD, record.to_bytes())
             _write_metadata(location, self.metadata)
             if old := self.old:
                 metadata = old.array(self.target).metadata
@@ -84,7 +86,7 @@ class Commit:
         """For stores that take only an array's own keys, or never give one back, so that they cannot hold a draft."""
         with tempfile.TemporaryDirectory(prefix="locograd-") as folder:
             location = Location(LocalStore(folder), "")
-            draft = self._filled(location, self.metadata, record)
+            draft = self._write_draft(location, self.metadata, record)
             self.groups.make()
             if self.target.is_icechunk:  # it shows nothing until its session is committed, and misses no chunk
                 if self.old:
@@ -93,7 +95,7 @@ class Commit:
                 self._copy(draft)
                 return
             self._copy(draft)
-            self.target.write(RECORD, record.encoded())
+            self.target.write(RECORD, record.to_bytes())
             if not self.old:
                 _write_metadata(self.target, self.metadata)
 
@@ -104,13 +106,13 @@ class Commit:
         """
         target, old = self.target, self.old
         if old is None:
-            self._drafted(target, self.metadata, record)
-            target.write(RECORD, record.encoded())
+            self._draft_in_store(target, self.metadata, record)
+            target.write(RECORD, record.to_bytes())
             _write_metadata(target, self.metadata)
         elif not old.draft and (detour := _with_other_keys(self.metadata, old.array(target).metadata)):
-            draft = self._drafted(target, detour, record)
+            draft = self._draft_in_store(target, detour, record)
             _write_metadata(target, detour)
-            target.write(RECORD, record.encoded())
+            target.write(RECORD, record.to_bytes())
             self._remove_old()
             if detour is not self.metadata:
                 self._copy(draft)
@@ -118,20 +120,20 @@ class Commit:
                 self.groups.refresh()
                 target.delete(_chunk_keys(draft))
         else:  # format 2 may have no other keys. Then the record leads to the draft, and other readers see no array
-            draft = self._drafted(target / record.draft, self.metadata, record)
+            draft = self._draft_in_store(target / record.draft, self.metadata, record)
             _write_metadata(draft.location, self.metadata)
-            target.write(RECORD, record._replace(in_draft=True).encoded())
+            target.write(RECORD, record._replace(in_draft=True).to_bytes())
             target.delete(METADATA[2][-1:])
             self._remove_old()
             self._copy(draft)
             _write_metadata(target, self.metadata)
-            target.write(RECORD, record.encoded())
+            target.write(RECORD, record.to_bytes())
             target.delete(name for name in target.names() if name.startswith(f"{RECORD}-"))
         target.delete([CLAIM])
 
-    def _drafted(self, location: Location, metadata: Any, record: WriteRecord) -> Draft:
+    def _draft_in_store(self, location: Location, metadata: Any, record: WriteRecord) -> Draft:
         try:
-            draft = self._filled(location, metadata, record)
+            draft = self._write_draft(location, metadata, record)
             self.groups.make()
         except BaseException:
             with suppress(Exception):  # the store may be what failed
@@ -151,7 +153,7 @@ class Commit:
                 with suppress(OSError):
                     (folder / emptied).rmdir()
 
-    def _filled(self, location: Location, metadata: Any, record: WriteRecord) -> Draft:
+    def _write_draft(self, location: Location, metadata: Any, record: WriteRecord) -> Draft:
         draft = Draft(location, metadata, record.write)
         location.write(CLAIM, draft.token.encode())
         self.fill(draft)
@@ -185,12 +187,12 @@ def _write_metadata(location: Location, metadata: Any) -> None:
 
 def _chunk_keys(draft: Draft) -> list[str]:
     grid = grid_of(array_at(draft.location, draft.metadata))
-    return [draft.metadata.encode_chunk_key(cell) for cell in np.ndindex(grid)]
+    return [draft.metadata.encode_chunk_key(index) for index in np.ndindex(grid)]
 
 
 def _is_chunk(metadata: Any, name: str) -> bool:
-    cell = tuple(map(int, re.findall("[0-9]+", name))) if metadata.shape else ()
-    return len(cell) == len(metadata.shape) and metadata.encode_chunk_key(cell) == name
+    index = tuple(map(int, re.findall("[0-9]+", name))) if metadata.shape else ()
+    return len(index) == len(metadata.shape) and metadata.encode_chunk_key(index) == name
 
 
 def _with_other_keys(new: Any, old: Any) -> Any:

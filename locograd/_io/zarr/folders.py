@@ -1,4 +1,4 @@
-"""Putting a whole array in the place of a local folder, by renaming.
+"""Replaces a local array atomically, by writing a draft beside its folder and renaming that.
 
 The draft is ``.NAME.OWNER.TOKEN.partial/new`` beside the folder. That outer folder is no group, so no reader takes
 what it holds for an array of the store.

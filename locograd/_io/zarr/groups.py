@@ -1,4 +1,4 @@
-"""The groups around an array that is being written."""
+"""Creates the groups that enclose an array being written, and keeps their consolidated metadata current."""
 
 import warnings
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from locograd._io.zarr.metadata import ArrayDocuments, GroupInfo, group_at
 
 @dataclass(frozen=True)
 class ParentGroups:
-    """From the array outwards. A level without a `GroupInfo` is to become one."""
+    """The groups around an array, innermost first. A level without a `GroupInfo` has yet to be created."""
 
     levels: tuple[tuple[Location, GroupInfo | None], ...]
 

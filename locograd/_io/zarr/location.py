@@ -1,9 +1,9 @@
-"""A place in a zarr store, in a form that means the same on every worker, and the keys below it."""
+"""Key-level access to any zarr store, through blocking calls."""
 
-import asyncio
 import os
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import zarr
 from zarr.abc.store import Store
 from zarr.buffer import default_buffer_prototype
+from zarr.buffer.cpu import Buffer
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
@@ -21,12 +22,14 @@ from locograd._io.zarr.zips import is_being_written, zip_for_reading
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_REQUESTS_AT_ONCE = 16
+_AT_ONCE = 16
 _MARKS = ("ETag", "etag", "mtime", "created")  # what fsspec's file systems call the thing that changes with a write
 
 
 @dataclass(frozen=True, eq=False)
 class Location:
+    """A path within a zarr store, like `pathlib.Path`. It is pickled so as to mean the same on every worker."""
+
     store: Store
     path: str
 
@@ -107,16 +110,14 @@ class Location:
 
     def read(self, names: Sequence[str]) -> list[bytes | None]:
         if type(self.store) is LocalStore and (folder := self.folder):  # zarr's threads take longer than the reads
-            return [_content(folder / name) for name in names]
+            return [_read_file(folder / name) for name in names]
         if self.folder and not self.folder.is_dir():  # zarr would make it
             return [None] * len(names)
         found = self.each(lambda name: self.store.get(self.key(name), default_buffer_prototype()), names)
         return [None if buffer is None else buffer.to_bytes() for buffer in found]
 
     def write(self, name: str, content: bytes) -> None:
-        self.each(
-            lambda key: self.store.set(key, default_buffer_prototype().buffer.from_bytes(content)), [self.key(name)]
-        )
+        self.each(lambda key: self.store.set(self.key(key), Buffer.from_bytes(content)), [name])
 
     def delete(self, names: Iterable[str]) -> None:
         self.each(lambda name: self.store.delete(self.key(name)), names)
@@ -127,20 +128,24 @@ class Location:
         return [name for name, exists in zip(names, exist, strict=True) if not exists]
 
     def names(self) -> list[str]:
-        """Of all the keys below it, at any depth."""
+        """The names of all keys below it, at any depth."""
         if type(self.store) is LocalStore and (folder := self.folder):
             top = f"{folder}{os.sep}"
             paths = (os.path.join(above, name) for above, _, files in os.walk(top) for name in files)
             return [path.removeprefix(top).replace(os.sep, "/") for path in paths]
         prefix = f"{self.path}/".lstrip("/")
-        return [key.removeprefix(prefix) for key in self._listed(self.store.list_prefix(prefix))]
+        return [key.removeprefix(prefix) for key in self._collect(self.store.list_prefix(prefix))]
 
     def is_vacant(self) -> bool:
         if (folder := self.folder) is not None:
             return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-        return not any(self._listed(self.store.list_dir(self.path)))
+        return not self.children()
 
-    def _listed(self, keys: AsyncIterator[str]) -> list[str]:
+    def children(self) -> list[str]:
+        """The names directly below it."""
+        return [name for name in self._collect(self.store.list_dir(self.path)) if name]
+
+    def _collect(self, keys: AsyncIterator[str]) -> list[str]:
         async def collected() -> list[str]:
             await self.store._ensure_open()
             return [key async for key in keys]
@@ -149,21 +154,11 @@ class Location:
         return sync(collected())
 
     def each(
-        self, request: Callable[[Item], Awaitable[Result]], items: Iterable[Item], at_once: int = _REQUESTS_AT_ONCE
+        self, request: Callable[[Item], Coroutine[Any, Any, Result]], items: Iterable[Item], at_once: int = _AT_ONCE
     ) -> list[Result]:
-        """Makes the requests side by side. None is under way any more when it raises."""
-
-        async def made(batch: list[Item]) -> list[Any]:
-            await self.store._ensure_open()
-            return await asyncio.gather(*map(request, batch), return_exceptions=True)
-
-        waiting, results = list(items), []
-        for start in range(0, len(waiting), at_once):
-            for result in sync(made(waiting[start : start + at_once])):
-                if isinstance(result, BaseException):
-                    raise result
-                results.append(result)
-        return results
+        """`map_in_threads` for the store's asynchronous methods."""
+        sync(self.store._ensure_open())
+        return map_in_threads(lambda item: sync(request(item)), items, at_once)
 
     def forget_listings(self) -> None:
         """fsspec remembers them, and so would miss what other processes wrote."""
@@ -179,11 +174,11 @@ class Location:
             found = [None if content is None else Stamp(str(zlib.crc32(content))) for content in self.read(names)]
         elif isinstance(store, FsspecStore):
             self.forget_listings()
-            found = self.each(lambda name: _asked_stamp(store, self.key(name)), names)
+            found = self.each(lambda name: _fetch_stamp(store, self.key(name)), names)
         return dict(zip(names, found, strict=True))
 
     def all_stamps(self) -> dict[str, Stamp | None]:
-        """Of every key below it; of none if the store cannot be listed."""
+        """The stamp of every key below it. Empty if the store cannot be listed."""
         if not isinstance(store := self.backend, FsspecStore):
             return self.stamps(self.names()) if isinstance(store, LocalStore | MemoryStore) else {}
         self.forget_listings()
@@ -195,19 +190,30 @@ class Location:
         return {key.removeprefix(f"{prefix}/"): _stamp_of(details) for key, details in listed.items()}
 
 
+def map_in_threads(request: Callable[[Item], Result], items: Iterable[Item], at_once: int = _AT_ONCE) -> list[Result]:
+    """Makes small requests, which mostly wait for a disk or a server. None is still under way when it raises."""
+    if len(items := list(items)) < 2:
+        return list(map(request, items))
+    pool = ThreadPoolExecutor(at_once)
+    try:  # in batches, since a future takes far more memory than a key
+        return [result for i in range(0, len(items), 1024) for result in pool.map(request, items[i : i + 1024])]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def protocols_of(store: FsspecStore) -> tuple[str, ...]:
     protocol = getattr(store.fs, "sync_fs", store.fs).protocol
     return (protocol,) if isinstance(protocol, str) else tuple(protocol)
 
 
-def _content(path: Path) -> bytes | None:
+def _read_file(path: Path) -> bytes | None:
     try:
         return path.read_bytes()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
 
 
-async def _asked_stamp(store: FsspecStore, key: str) -> Stamp | None:
+async def _fetch_stamp(store: FsspecStore, key: str) -> Stamp | None:
     try:
         return _stamp_of(await store.fs._info(f"{store.path}/{key}"))
     except FileNotFoundError:

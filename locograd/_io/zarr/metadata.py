@@ -1,4 +1,4 @@
-"""What a zarr store says of an array or a group, and the record that `to_zarr` leaves beside an array's metadata."""
+"""Reads the metadata of zarr arrays and groups, and the record that `to_zarr` leaves beside an array's."""
 
 import json
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _LISTED = 30
 
 
 class WriteRecord(NamedTuple):
-    """Says that every chunk of this shape was written, so that one which is absent was lost."""
+    """The ``.locograd`` file. It says that every chunk of this shape was written, so an absent one was lost."""
 
     write: str  # differs for each write
     shape: Shape
@@ -33,13 +33,13 @@ class WriteRecord(NamedTuple):
     def draft(self) -> str:
         return f"{RECORD}-{self.write}"
 
-    def encoded(self) -> bytes:
+    def to_bytes(self) -> bytes:
         return json.dumps(self._asdict()).encode()
 
-    def covers(self, array: Any, cell: ChunkIndex) -> bool:
+    def covers(self, array: Any, index: ChunkIndex) -> bool:
         """The array may have grown since."""
         unit = key_shape(array)
-        return self.unit == unit and all(i * size < n for i, size, n in zip(cell, unit, self.shape, strict=True))
+        return self.unit == unit and all(i * size < n for i, size, n in zip(index, unit, self.shape, strict=True))
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class ArrayDocuments:
             content, *metadata = (
                 location.read([RECORD, *names]) if location.takes_any_key else [None, *location.read(names)]
             )
-            record, draft = _record_in(content, str(location)), ""
+            record, draft = _parse_record(content, str(location)), ""
             if record and record.in_draft:
                 draft, metadata = record.draft, (location / record.draft).read(names)
             if metadata[-1] is not None:
@@ -69,20 +69,20 @@ class ArrayDocuments:
         return None
 
     def array(self, location: Location) -> "zarr.Array[Any]":
-        return array_at(location / self.draft, _metadata(self, str(location)))
+        return array_at(location / self.draft, _parse_metadata(self, str(location)))
 
-    def recorded(self, location: Location) -> WriteRecord | None:
-        return _record_in(self.record, str(location))
+    def write_record(self, location: Location) -> WriteRecord | None:
+        return _parse_record(self.record, str(location))
 
 
 def array_at(location: Location, metadata: Any) -> "zarr.Array[Any]":
-    """With this metadata, whatever the store holds. It writes every chunk, even one that is all the fill value."""
+    """A handle with this metadata, whatever the store holds. It writes even chunks that are all the fill value."""
     config: Any = {"write_empty_chunks": True}
     return zarr.Array(zarr.AsyncArray(metadata, StorePath(location.store, location.path), config))
 
 
 def key_shape(array: Any) -> Shape:
-    """The shape of what one key holds."""
+    """The shape of what one key holds: a shard, or else a chunk."""
     return tuple(array.shards or array.chunks)
 
 
@@ -108,7 +108,7 @@ def _is_array(content: bytes, name: str) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _record_in(content: bytes | None, where: str) -> WriteRecord | None:
+def _parse_record(content: bytes | None, where: str) -> WriteRecord | None:
     if content is None:
         return None
     fields = parse_document(content, f"{where}/{RECORD}")
@@ -120,7 +120,7 @@ def _record_in(content: bytes | None, where: str) -> WriteRecord | None:
 
 
 @lru_cache(maxsize=64)
-def _metadata(documents: ArrayDocuments, where: str) -> Any:
+def _parse_metadata(documents: ArrayDocuments, where: str) -> Any:
     """Parsing it takes as long as reading a small chunk."""
     names = METADATA[documents.zarr_format]
     *attributes, fields = (
@@ -141,6 +141,8 @@ def _metadata(documents: ArrayDocuments, where: str) -> Any:
 
 
 class GroupInfo(NamedTuple):
+    """What a writer must know of an existing group."""
+
     zarr_format: Literal[2, 3]
     is_consolidated: bool
 

@@ -1,4 +1,4 @@
-"""Lazy tensors from zarr arrays."""
+"""`from_zarr`: lazy tensors from zarr arrays."""
 
 import zipfile
 import zlib
@@ -24,19 +24,23 @@ from locograd._ops.storage import Rewritable
 from locograd._tensor.tensor import Tensor
 
 DTYPE_ATTRIBUTE = "locograd_dtype"  # marks bfloat16, which zarr lacks and so holds as uint16
-_SPOTS = 16
+_SAMPLED = 16
 _MOST_STAMPED = 256  # chunks of a local array that any computation looks at first, however few of them it reads
 _MOST_TIMES_SEARCHED = 1 << 22
 
 
 class Version(NamedTuple):
+    """Identifies the contents that an array had when a computation began."""
+
     documents: ArrayDocuments
     stamps: Stamps
-    spots: tuple[str, ...]  # the keys of a few chunks from all over the array; none if the stamps omit the chunks
+    samples: tuple[str, ...]  # the keys of a few chunks from all over the array; none if the stamps omit the chunks
 
 
 @dataclass(frozen=True)
 class ZarrReader(Rewritable):
+    """Reads regions of a zarr array. Once pinned to a `Version`, every read checks that the array still has it."""
+
     location: Location
     shape: Shape
     dtype: DType
@@ -46,26 +50,28 @@ class ZarrReader(Rewritable):
     version: Version | None = None
 
     @staticmethod
-    def opened(location: Location) -> tuple["ZarrReader", Any]:
-        """With the array as it is now."""
+    def open(location: Location) -> tuple["ZarrReader", Any]:
+        """The reader, and zarr's handle on the array as it is now."""
         documents = _documents_at(location)
         array = documents.array(location)
         return ZarrReader(location, array.shape, dtype_of(array), array.chunks, documents.zarr_format), array
 
     def pinned(self, *, thorough: bool = False) -> Self:
-        return self if self.version else self._as_it_is(inf if thorough else _MOST_STAMPED if self.is_local else -1)
+        return self if self.version else self._pin_now(inf if thorough else _MOST_STAMPED if self.is_local else -1)
 
-    def _as_it_is(self, most_stamped: float) -> Self:
+    def _pin_now(self, most_stamped: float) -> Self:
         location = self.location.for_reading()
-        documents, array = self._reopened(location)
+        documents, array = self._reopen(location)
         stamps = self._metadata_stamps(location, documents)
-        spots: tuple[str, ...] = ()
+        samples: tuple[str, ...] = ()
         if 0 < (count := prod(grid := grid_of(array))) <= most_stamped:
             listed, name = location.all_stamps(), METADATA[documents.zarr_format][-1]
             if listed.get(name) is not None and listed[name] == location.stamps([name])[name]:
-                cells = (np.unravel_index(n, grid) for n in np.linspace(0, count - 1, min(count, _SPOTS), dtype=int))
-                stamps, spots = listed | stamps, tuple(map(array.metadata.encode_chunk_key, cells))
-        return replace(self, location=location, version=Version(documents, Stamps.of(stamps), spots))
+                indices = (
+                    np.unravel_index(n, grid) for n in np.linspace(0, count - 1, min(count, _SAMPLED), dtype=int)
+                )
+                stamps, samples = listed | stamps, tuple(map(array.metadata.encode_chunk_key, indices))
+        return replace(self, location=location, version=Version(documents, Stamps.of(stamps), samples))
 
     def check(self) -> None:
         if self.version is None:
@@ -74,14 +80,14 @@ class ZarrReader(Rewritable):
         if ArrayDocuments.at(self.location, documents.zarr_format) != documents or stamps.differ(
             self._metadata_stamps(self.location, documents)
         ):
-            self._reopened(self.location.for_reading())  # which may name a plainer cause
+            self._reopen(self.location.for_reading())  # which may name a plainer cause
             raise changed_while_read(self.location)
 
     def spot_check(self, number: int) -> None:
-        if self.version is None or not self.version.spots:
+        if self.version is None or not self.version.samples:
             return self.check()
-        documents, stamps, spots = self.version
-        if stamps.differ(self.location.stamps([*METADATA[documents.zarr_format], spots[number % len(spots)]])):
+        documents, stamps, samples = self.version
+        if stamps.differ(self.location.stamps([*METADATA[documents.zarr_format], samples[number % len(samples)]])):
             self.check()  # which may name a plainer cause
             raise changed_while_read(self.location)
 
@@ -89,9 +95,9 @@ class ZarrReader(Rewritable):
         """For a pinned array whose chunks others will read: raise if one that `to_zarr` wrote is missing."""
         assert self.version is not None
         documents = self.version.documents
-        if record := documents.recorded(self.location):
+        if record := documents.write_record(self.location):
             array, present = documents.array(self.location), self.location.all_stamps()
-            written = (cell for cell in np.ndindex(grid_of(array)) if record.covers(array, cell))
+            written = (index for index in np.ndindex(grid_of(array)) if record.covers(array, index))
             unlisted = (key for key in map(array.metadata.encode_chunk_key, written) if key not in present)
             if lost := self.location.absent(list(islice(unlisted, 1))):  # a web server may list nothing
                 raise _lost_chunk_error(self.location, lost[0])
@@ -101,29 +107,29 @@ class ZarrReader(Rewritable):
         return self.location.folder is not None
 
     def read(self, region: Region) -> Array:
-        reader = self if self.version else self._as_it_is(-1)
+        reader = self if self.version else self._pin_now(-1)
         assert reader.version is not None
-        location, (documents, stamps, spots) = reader.location, reader.version
+        location, (documents, stamps, samples) = reader.location, reader.version
         array = documents.array(location)
-        keys = {cell: array.metadata.encode_chunk_key(cell) for cell in _chunks_touching(array, region)}
+        keys = {index: array.metadata.encode_chunk_key(index) for index in _chunks_touching(array, region)}
         try:
             values = np.asarray(array[region_slices(region)], as_dtype(array.dtype))
         except (RuntimeError, ValueError, EOFError, zlib.error, zipfile.BadZipFile) as error:
             reader.check()
             raise FormatError(f"{location} has a damaged chunk in {list(region)}: {error}") from error
-        record = documents.recorded(location)
+        record = documents.write_record(location)
         blank = [keys[c] for c in keys if record and record.covers(array, c) and _is_blank(array, c, values, region)]
         lost = (location / documents.draft).absent(blank) if blank else []
         reader.check()
         if lost:
             raise _lost_chunk_error(location, lost[0])
-        if spots and stamps.differ(location.stamps(list(keys.values()))):
+        if samples and stamps.differ(location.stamps(list(keys.values()))):
             raise changed_while_read(location)
         if self.coding and self.coding.holds_times and not self.coding.missing and (values == NOT_A_TIME).any():
             raise FormatError(f"{location} had no missing times (NaT) when opened, and has now; open it again")
         return values.view(self.dtype)
 
-    def _reopened(self, location: Location) -> tuple[ArrayDocuments, Any]:
+    def _reopen(self, location: Location) -> tuple[ArrayDocuments, Any]:
         """It may have been rewritten with other chunks or codecs."""
         documents = _documents_at(location, self.zarr_format)
         array = documents.array(location)
@@ -175,9 +181,9 @@ def _chunks_touching(array: Any, region: Region) -> list[ChunkIndex]:
     return list(product(*spans)) if region_size(region) else []
 
 
-def _is_blank(array: Any, cell: ChunkIndex, values: Array, region: Region) -> bool:
+def _is_blank(array: Any, index: ChunkIndex, values: Array, region: Region) -> bool:
     """Whether `values` are all the fill value in this chunk, which is how zarr reads one that is not there."""
-    chunk = tuple((i * size, (i + 1) * size) for i, size in zip(cell, key_shape(array), strict=True))
+    chunk = tuple((i * size, (i + 1) * size) for i, size in zip(index, key_shape(array), strict=True))
     part, fill = values[region_slices(overlap(chunk, region), region)], array.fill_value or 0
     return all(((some != some) if fill != fill else (some == fill)).all() for some in (part.flat[:1], part))
 
@@ -195,7 +201,9 @@ def from_zarr(
     decode: bool = True,
     storage_options: dict[str, Any] | None = None,
 ) -> Tensor:
-    """A lazy tensor whose chunks are read by the locales that need them, each time they do.
+    """Open a zarr array as a lazy tensor.
+
+    Each locale reads the chunks that it needs, each time it needs them, so the array may be larger than memory.
 
     Parameters
     ----------
@@ -209,9 +217,15 @@ def from_zarr(
         Apply CF attributes as xarray does: missing values become NaN, then scale and offset.
     storage_options : dict, optional
         For fsspec, with a URL.
+
+    Examples
+    --------
+    >>> lg.arange(5, chunks=2).to_zarr("data.zarr", "x")
+    >>> lg.from_zarr("data.zarr", "x").chunks
+    ((2, 2, 1),)
     """
     location = Location.of(store, path, storage_options).for_reading()
-    reader, array = ZarrReader.opened(location)
+    reader, array = ZarrReader.open(location)
     shape, dtype = reader.shape, reader.dtype
     coding = CfEncoding.of(array, dtype, location) if decode else None
     if coding and coding.holds_times and not coding.missing:
@@ -220,4 +234,4 @@ def from_zarr(
         coding = coding if is_whole else coding.with_missing_times()
     stored = as_chunks(array.chunks, shape, dtype)
     raw = stored_tensor(replace(reader, coding=coding), as_chunks(chunks, shape, dtype, stored))
-    return coding.decoded(raw) if coding else raw
+    return coding.decode(raw) if coding else raw

@@ -1,4 +1,4 @@
-"""Writing tensors to zarr arrays."""
+"""`to_zarr`: decides the new array's metadata, and has each locale write its own chunks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,6 @@ from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, as_chunks, region_slices
 from locograd._base.dtypes import DType, as_dtype, bfloat16
 from locograd._base.errors import ArgumentError, DataExistsError, ShapeError
-from locograd._functions.dispatch.labels import is_labelled
 from locograd._graph import Node, apply
 from locograd._io.zarr.cf import CfEncoding, without_cf_encoding
 from locograd._io.zarr.commit import CLAIM, Commit, Draft
@@ -30,6 +29,7 @@ from locograd._ops.sources import object_input
 from locograd._ops.storage import Write
 from locograd._runtime.client.session import current_session
 from locograd._tensor.evaluation import evaluate, persist_nodes
+from locograd._tensor.labels import is_labelled
 from locograd._tensor.tensor import Tensor, node_of, tensor_method
 
 _FETCHED_BYTES = 64 << 20
@@ -37,14 +37,16 @@ _FETCHED_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class _ZarrWriter:
+    """The payload of the `Write` op, which stores regions in the draft."""
+
     draft: Draft
-    coding: CfEncoding | None  # of an array that is filled
+    coding: CfEncoding | None  # of the existing array, if one is being filled
     name: str
 
     def write(self, region: Region, values: Array) -> None:
         self.draft.check_claim("a worker does not see it as the client does")
         array = array_at(self.draft.location, self.draft.metadata)
-        values = self.coding.encoded(values, self.name) if self.coding else values
+        values = self.coding.encode(values, self.name) if self.coding else values
         array[region_slices(region)] = values.view(as_dtype(array.dtype))
 
 
@@ -64,6 +66,7 @@ def to_zarr(
 
     Parameters
     ----------
+    tensor : Tensor
     store : path, URL, or zarr store, group or array
         An existing array is filled, keeping its dtype, chunks, shards and codecs. It must be able to hold the values.
     path : str, optional

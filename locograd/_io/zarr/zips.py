@@ -1,4 +1,4 @@
-"""Zarr stores in zip files."""
+"""Opens zarr stores in zip files, and tells what state a `ZipStore` is in."""
 
 import zipfile
 from functools import lru_cache

@@ -294,7 +294,7 @@ def test_a_second_writer_is_refused_by_name_until_the_first_is_killed(saved):
 
 @pytest.fixture
 def without_locks(monkeypatch):
-    monkeypatch.setattr(lock.WriterLock, "_locked", lambda *_: None)
+    monkeypatch.setattr(lock.WriterLock, "_lock_file", lambda *_: None)
     monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.05)
 
 
@@ -318,7 +318,7 @@ def test_a_lease_from_another_host_holds_while_it_is_renewed_and_no_longer(saved
         CheckpointWriter(saved)
     monkeypatch.setattr(lock, "_LEASE_SECONDS", 0.2)
     stopped = threading.Event()
-    monkeypatch.setattr(distant._claim, "_sign", lambda _: stopped.set())
+    monkeypatch.setattr(distant._lock, "_sign", lambda _: stopped.set())
     stopped.wait()
     with CheckpointWriter(saved) as successor:
         with pytest.raises(lg.CheckpointError, match="has taken it over"):

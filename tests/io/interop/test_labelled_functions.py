@@ -9,6 +9,7 @@ from xarray.namedarray.parallelcompat import list_chunkmanagers
 
 import locograd as lg
 from locograd import nn
+from locograd._io.interop.xarray_objects import register_with_xarray
 from locograd.nn import functional as F
 from tests.support import assert_same
 
@@ -85,6 +86,7 @@ COPIES = {
 @pytest.mark.parametrize("name", COPIES)
 def test_the_gradient_reaches_ones_own_tensor(name, leaf):
     list_chunkmanagers().pop("locograd", None)  # as in a program that never calls from_xarray
+    register_with_xarray.cache_clear()
     w = leaf()
     (COPIES[name](xr.DataArray(w, A.coords)) * B).sum().data.backward()
     assert_same(w.grad, B.data.astype(w.dtype))
