@@ -64,23 +64,23 @@ class ProgressBar(Callback):
     """Prints a line for each epoch and, after two seconds, shows a live bar; in a log, a line now and then."""
 
     waits = False
-    _meter: ProgressIndicator | None = None
+    _bar: ProgressIndicator | None = None
 
     def on_train_begin(self, run: Any) -> None:
-        self._meter = ProgressIndicator("training", run.total_steps, "step", run.step_count).__enter__()
-        self._meter.stays = True
+        self._bar = ProgressIndicator("training", run.total_steps, "step", run.step_count).__enter__()
+        self._bar.stays = True
 
     def on_step_end(self, run: Any) -> None:
-        if self._meter:
-            self._meter.done, self._meter.note = run.step_count, f"epoch {run.epoch + 1}, loss {run.last_loss:.4g}"
+        if self._bar:
+            self._bar.done, self._bar.note = run.step_count, f"epoch {run.epoch + 1}, loss {run.last_loss:.4g}"
 
     def on_epoch_end(self, run: Any) -> None:
         print_progress(f"epoch {run.epoch + 1}: {_format_figures(run.history.epochs[-1])}")
 
     def on_train_end(self, run: Any) -> None:
-        if self._meter:
-            self._meter.close()
-        self._meter = None
+        if self._bar:
+            self._bar.close()
+        self._bar = None
 
     def on_train_abort(self, run: Any) -> None:
         ProgressBar.on_train_end(self, run)  # not a subclass's, which is for a run that succeeded

@@ -64,7 +64,6 @@ class SourceAssignment:
     rows: int
     scheme: _ByStream | _RoundRobin
     budget: CacheBudget
-    memory: int  # the most bytes that one cache takes
     lease: scratch.Lease
     number: int  # among the loader's sources
     locales: tuple[str, ...]
@@ -95,7 +94,7 @@ class BatchRequest(scratch.MemoryReservation):
 
     @property
     def claimed(self) -> tuple[object, int]:
-        return (self.assigned.lease.name, self.assigned.number), self.assigned.memory
+        return (self.assigned.lease.name, self.assigned.number), self.assigned.budget.memory
 
     def read_share(self, start: int, stop: int) -> Array:
         start, stop = (bound // len(self.assigned.source.taps) for bound in (start, stop))
@@ -144,22 +143,18 @@ class Assignment:
         self._order, self._rows, self._batch_size = order, rows, min(batch_size, rows)
         self._shares = even_sizes(self._batch_size, len(locales))
         self._edges = [segment_edges(order_sources if order else [source], rows) for source in sources]
-        by_stream = (
-            _assign_streams(order.bounds, order.offsets, self._shares, len(locales)) if order and sources else None
-        )
+        by_stream = order and sources and _assign_streams(order.bounds, order.offsets, self._shares, len(locales))
         schemes = [by_stream or self._assign_round_robin(*pair) for pair in zip(sources, self._edges, strict=True)]
         needs = [self._needs(*triple) for triple in zip(sources, self._edges, schemes, strict=True)]
-        budgets, memories = self._allot(needs, machine_of(locales).budget, may_spill)
-        self._assigned = []
-        for i, (source, scheme) in enumerate(zip(sources, schemes, strict=True)):
-            layout = (order_sources, order.grouping) if order else ((source,), None)
-            assigned = SourceAssignment(source, *layout, rows, scheme, budgets[i], memories[i], lease, i, self.locales)
-            self._assigned.append(assigned)
+        budgets = self._allot(needs, machine_of(locales).budget, may_spill)
+        layouts = [(order_sources, order.grouping) if order else ((source,), None) for source in sources]
+        self._assigned = [
+            SourceAssignment(source, *layouts[i], rows, schemes[i], budgets[i], lease, i, self.locales)
+            for i, source in enumerate(sources)
+        ]
 
-    def _allot(
-        self, needs: Sequence[_MemoryNeeds], budget: int, may_spill: bool
-    ) -> tuple[list[CacheBudget], list[int]]:
-        """For each source, what its caches may use, and the bytes of memory that this comes to."""
+    def _allot(self, needs: Sequence[_MemoryNeeds], budget: int, may_spill: bool) -> list[CacheBudget]:
+        """Divide a locale's `budget` among the sources' caches."""
         is_wide = self._order is not None and self._order.grouping.width > 1
         # A segment that is copied into a group, or to disk, takes memory of its own while it is read.
         fitting = [min(max(budget // (8 * len(needs) * max(n.segment, 1)), 1), READING_THREADS) for n in needs]
@@ -177,15 +172,13 @@ class Assignment:
         rest = budget - sum(least)
         ahead = _fair_split([0 if i in spilled else need.ahead for i, need in enumerate(needs)], rest // 4)
         leftover = _fair_split([need.leftover for need in needs], rest // 8)
-        budgets = [
-            CacheBudget(need.open, need.ahead, leftover[i], fitting[i], on_disk=True)
-            if i in spilled
-            else CacheBudget(
-                need.open, ahead[i], leftover[i], fitting[i] if is_wide else READING_THREADS + 1, on_disk=False
-            )
-            for i, need in enumerate(needs)
-        ]
-        return budgets, [sum(parts) for parts in zip(least, ahead, leftover, strict=True)]
+        budgets = []
+        for i, need in enumerate(needs):
+            on_disk, memory = i in spilled, least[i] + ahead[i] + leftover[i]
+            readers = fitting[i] if is_wide or on_disk else READING_THREADS + 1
+            read_ahead = need.ahead if on_disk else ahead[i]
+            budgets.append(CacheBudget(need.open, read_ahead, leftover[i], readers, memory, on_disk))
+        return budgets
 
     def requests(self, rows: Array, stop: int) -> list[BatchRequest]:
         """For the batch of `rows`, which ends at position `stop` of the epoch."""

@@ -176,20 +176,14 @@ class DataLoader:
         return tuple(map(Tensor, nodes))
 
     def _assign(
-        self,
-        batch_size: int,
-        order: ShuffledOrder | None,
-        lease: Lease,
-        versions: PinnedVersions,
-        locales: list[Locale],
+        self, size: int, order: ShuffledOrder | None, lease: Lease, versions: PinnedVersions, locales: list[Locale]
     ) -> Assignment:
+        """Who reads what for batches of `size`. It also computes the values that they share."""
         plan, may_spill = self._plan, order is not None and self.lanes is None
         sources = [replace(source, reader=versions.pinned(source.reader)) for source in plan.sources]
-        assignment = Assignment(
-            sources, plan.order_sources, self._rows, batch_size, order, locales, lease, may_spill=may_spill
-        )
+        assigned = Assignment(sources, plan.order_sources, self._rows, size, order, locales, lease, may_spill=may_spill)
         plan.prepare(machine_of(locales).budget // 8, versions.key)
-        return assignment
+        return assigned
 
     def _order(self, epoch: int) -> ShuffledOrder | None:
         if not self.shuffle:

@@ -34,6 +34,7 @@ class CacheBudget(NamedTuple):
     ahead: int  # for those that come next
     leftover: int  # for rows that were read along with one segment, and belong to a later one
     readers: int  # segments that may be read at once
+    memory: int  # all that it takes, with what is in transit
     on_disk: bool  # whether the groups are spilled
 
 
@@ -54,7 +55,7 @@ class PrefetchCache:
         self._sizes = (self._groups.lengths * source.row_bytes).tolist()
         self._mine = np.bincount(groups, mine) > 0
         self._taps = np.asarray(source.taps)
-        self._unread = mine.copy()  # and not loaded yet
+        self._unread = mine.copy()
         self.open_groups: dict[int, Future[Array]] = {}
         self._leftovers: dict[tuple[int, int], Array] = {}  # by segment and block
         self._leftover_bytes = 0

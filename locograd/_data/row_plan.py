@@ -13,14 +13,13 @@ from locograd._base.chunks import single_chunk
 from locograd._base.dtypes import INT64
 from locograd._data.assignment import BatchRequest
 from locograd._data.sources import JoinedReader, RowSource, block_edges
-from locograd._graph import Node, Spec, Window, apply, topological
+from locograd._graph import Node, Op, Spec, Window, apply, topological
 from locograd._ops.indexing.gather import Take
-from locograd._ops.layout import Alias, Rechunk, detach, rechunk_axis, with_layout
+from locograd._ops.layout import Rechunk, detach, rechunk_axis, with_layout
 from locograd._ops.math.elementwise import add, call, multiply, where
 from locograd._ops.movement.halos import SlidingWindows
 from locograd._ops.movement.shape import Reshape, along_axis, move_axes, reshape
 from locograd._ops.movement.slicing import Concatenate, Slice, slice_axis
-from locograd._ops.nn.attention import Attention
 from locograd._ops.sources import Iota, input_node, iota, literal, object_input
 from locograd._ops.storage import Read, ReadOwnedRows, ReadRows
 from locograd._runtime.client.distributed_array import DistributedArray
@@ -58,7 +57,7 @@ def _reader_of(node: Node) -> Any:
     """What reads `node`, if it is stored as it is."""
     if isinstance(node.op, Read):
         return node.inputs[0].payload
-    if isinstance(node.op, Concatenate) and node.op.axis == 0 and all(isinstance(x.op, Read) for x in node.inputs):
+    if _joins_rows(node) and all(isinstance(x.op, Read) for x in node.inputs):
         return JoinedReader([_reader_of(part) for part in node.inputs])
     return None
 
@@ -67,14 +66,17 @@ def _joins_rows(node: Node) -> bool:
     return isinstance(node.op, Concatenate) and node.op.axis == 0
 
 
+def _is_layout_only(op: Op) -> bool:
+    return op.alias or isinstance(op, Rechunk)
+
+
 def _sources_of(rows: _Rows) -> list[_Rows | Node] | None:
     """For each input, its rows, or itself if all rows share it. None if rows cannot be computed alone."""
     node, op, signature = rows.node, rows.node.op, rows.node.form.signature
-    if node.payload is not None or node.cached is not None or op.reads_storage or not node.spec.size or _reader_of(node):
+    is_at_hand = node.payload is not None or node.cached is not None
+    if is_at_hand or op.reads_storage or not node.spec.size or _reader_of(node):
         return None
-    if node.owner:  # its gradient must reach it
-        return None
-    if isinstance(op, Attention) and op.params.dropout:  # it draws by a row's place in the whole
+    if node.owner or op.random:  # a leaf needs its gradient; draws go by a row's place in the whole
         return None
     if isinstance(op, Slice) and op.axis == 0:
         return [rows.through(node.inputs[0], int(node.inputs[1].payload) if op.start is None else op.start, op.step)]
@@ -88,7 +90,7 @@ def _sources_of(rows: _Rows) -> list[_Rows | Node] | None:
         parts = (rows.through(part, -start, 1) for part, start in zip(node.inputs, starts, strict=False))
         return [part for part in parts if part.bounds[0] < part.bounds[1]]
     label = signature.output[0]
-    if label is None or (0 in signature.chunks and not isinstance(op, Alias | Rechunk)):
+    if label is None or (0 in signature.chunks and not _is_layout_only(op)):
         return None
     sources: list[_Rows | Node] = []
     for source, axes in zip(node.inputs, signature.inputs, strict=True):
@@ -152,7 +154,8 @@ class RowPlan:
 
     def prepare(self, budget: int, version: Hashable) -> None:
         """Compute, once for a `version` of the data, what batches share and what they cannot compute row by row."""
-        if self._prepared and version == self._version and all(map(_is_alive, self._prepared.values())):
+        kept = (node.payload for node in self._prepared.values() if isinstance(node.payload, DistributedArray))
+        if self._prepared and version == self._version and all(array.is_alive() for array in kept):
             return
         wanted = {}
         for rows, sources in self._sources.items():
@@ -183,7 +186,7 @@ class RowPlan:
                 continue
             inputs = [built[item] if isinstance(item, _Rows) else self._prepared[item] for item in sources]
             shape = (len(indices) * prod(size for size, _ in rows.windows), *node.shape[1:])
-            if isinstance(op, Alias | Rechunk) or (isinstance(op, Slice) and op.axis == 0):
+            if _is_layout_only(op) or (isinstance(op, Slice) and op.axis == 0):
                 value = inputs[0]
             elif isinstance(op, SlidingWindows) and op.axis == 0:
                 value = move_axes(reshape(inputs[0], (shape[0], op.size, *shape[1:-1])), [1], [node.ndim - 1])
@@ -248,7 +251,3 @@ def _positions(rows: _Rows, indices: Array, shares: tuple[int, ...]) -> Node:
 
 def _row_sources(rows: _Rows) -> Iterator[_Rows]:
     return (source for source in _sources_of(rows) or () if isinstance(source, _Rows))
-
-
-def _is_alive(node: Node) -> bool:
-    return not isinstance(node.payload, DistributedArray) or node.payload.is_alive()

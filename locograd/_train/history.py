@@ -28,14 +28,11 @@ class Durations:
 
     @property
     def median(self) -> float:
-        return self._percentile(50)
+        return float(np.median(self._recent or math.nan))
 
     @property
     def p95(self) -> float:
-        return self._percentile(95)
-
-    def _percentile(self, share: int) -> float:
-        return float(np.percentile(self._recent, share)) if self.count else math.nan
+        return float(np.percentile(self._recent or math.nan, 95))
 
     def _add(self, seconds: float) -> None:
         self.min = min(self.min, seconds) if self.count else seconds

@@ -53,14 +53,10 @@ def predict_in_chunks(forward: Callable[[Sequence[Any]], Any], inputs: Sequence[
     batched = [x for x in arrays if len(x) == len(arrays[0]) > 0]
     if not batched:
         return output
-    rechunked = _rechunk_rows(
-        [x._node for x in batched], [y._node for y in tree_leaves(output) if isinstance(y, Tensor)]
-    )
-    if not rechunked:
+    outputs = [y._node for y in tree_leaves(output) if isinstance(y, Tensor)]
+    if not (smaller := _rechunk_rows([x._node for x in batched], outputs)):
         return output
-    return forward(
-        [Tensor(rechunked[x._node]) if isinstance(x, Tensor) and x._node in rechunked else x for x in inputs]
-    )
+    return forward([Tensor(smaller[x._node]) if isinstance(x, Tensor) and x._node in smaller else x for x in inputs])
 
 
 def _rechunk_rows(inputs: Sequence[Node], outputs: Sequence[Node] = ()) -> dict[Node, Node]:

@@ -16,7 +16,7 @@ from locograd._train.aggregation.totals import (
     add_batch,
     as_mean,
     client_value,
-    record_total_loss,
+    record_total,
     whole_loss_parts,
 )
 from locograd._train.state.attributes import UNSAVED, restore, to_state
@@ -105,7 +105,7 @@ class Loss(Metric):
         self._measure(BatchTensors((*getattr(output, "shape", ()), 1)[0], (output, *targets), weights=()))
 
     def compute(self) -> float:
-        return float(Tensor(record_total_loss(self._totals))) if self._totals else float("nan")
+        return float(Tensor(record_total(self._totals))) if self._totals else float("nan")
 
     def reset(self) -> None:
         self._totals: Totals = {}

@@ -35,9 +35,7 @@ class StepPipeline:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._pending: deque[_PendingStep] = deque()
-        self._last: tuple[_PendingStep, Progress] | None = (
-            None  # the latest finished step, and where the run was before
-        )
+        self._last: tuple[_PendingStep, Progress] | None = None  # finished, and the progress before it
         self._schedules_steps = run.scheduler_interval == "step"
         self._schedule_waits = self._schedules_steps and run._scheduler_follows_loss()
         self._most = 1 if self._schedule_waits or any(callback.waits for callback in run.callbacks) else _MOST_PENDING
@@ -86,9 +84,8 @@ class StepPipeline:
         step, measured = pending.step, pending.step.wait()
         loss = total_loss(aggregate(measured)) if step.loss is None else float(step.values[step.loss].item())
         # A mean of no rows is NaN, but has no gradient.
-        is_empty = (
-            math.isnan(loss) and math.isfinite(total_loss(aggregate(measured), empty=0)) and self._weights_are_finite()
-        )
+        is_empty = math.isnan(loss) and math.isfinite(total_loss(aggregate(measured), empty=0))
+        is_empty = is_empty and self._weights_are_finite()
         if not math.isfinite(loss) and not is_empty:
             self._check_weights()
             self._fail(f"the loss is {loss}")
@@ -101,9 +98,8 @@ class StepPipeline:
         def record() -> None:
             run.history.losses[progress.steps :] = [loss]
             in_epoch = (progress.epoch_steps + 1, progress.batch + pending.batches, progress.rows + (pending.rows or 1))
-            run._progress = Progress(
-                progress.steps + 1, progress.epoch, *in_epoch, aggregate(measured, progress.totals), is_begun=True
-            )
+            totals = aggregate(measured, progress.totals)
+            run._progress = Progress(progress.steps + 1, progress.epoch, *in_epoch, totals, is_begun=True)
             self._last = (pending, progress)
             if self._pending and self._pending[0] is pending:
                 self._pending.popleft()

@@ -203,15 +203,8 @@ class Run:
         """The ids of the objects that the run's own state covers, and that a callback may refer to."""
         modules = () if self.model is None else self.model.modules()
         groups, history = self.optimizer.param_groups, self.history
-        parts = [
-            self,
-            *self._components().values(),
-            *modules,
-            *self._weights().values(),
-            *self.metrics,
-            *self.callbacks,
-        ]
-        return set(map(id, [*parts, groups, *groups, history, history.losses, history.epochs]))
+        parts = [self, *self._components().values(), *modules, *self._weights().values(), *self.metrics]
+        return set(map(id, [*parts, *self.callbacks, groups, *groups, history, history.losses, history.epochs]))
 
     def _weights(self) -> dict[str, Tensor]:
         """The model's tensors, and any others that the optimizer trains."""

@@ -18,14 +18,7 @@ from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
 from locograd._train.aggregation.decompose import BatchTensors
 from locograd._train.aggregation.formula import LossParts, leaves_needed_first, record_formula
-from locograd._train.aggregation.totals import (
-    Totals,
-    add_batch,
-    client_value,
-    record_share,
-    record_total_loss,
-    total_loss,
-)
+from locograd._train.aggregation.totals import Totals, add_batch, client_value, record_share, record_total, total_loss
 from locograd._train.metrics import Metric
 from locograd._train.run import Run, pending_tensors
 from locograd._train.state.snapshot import Snapshot
@@ -120,7 +113,7 @@ def start_step(run: Run, batches: Sequence[Batch]) -> Step:
                 steps[-1].update.commit()
             else:
                 steps.append(_accumulate(run, recorded.parts, buffers))
-            if len(steps) > 1:  # more of them in flight would each hold a sum of gradients
+            if len(steps) > 1:  # more of them pending would each hold a sum of gradients
                 steps[1].earlier = steps[0].wait()
                 steps[1].update.earlier_seconds = steps[0].update.times()[1]
                 del steps[0]
@@ -181,10 +174,6 @@ def _pending_buffers(run: Run) -> list[Tensor]:
     return [] if run.model is None else [buffer for buffer in run.model.buffers() if buffer._node.payload is None]
 
 
-def _pending_state(run: Run) -> list[Tensor]:
-    return [*_pending_buffers(run), *pending_tensors(run.metrics)]
-
-
 def _start_update(run: Run, parts: LossParts, loss: Node | None) -> Step:
     parameters, scale = run.optimizer._parameters(), run._loss_scale
     if parameters and all(parameter.grad is None for parameter in parameters):
@@ -196,7 +185,7 @@ def _start_update(run: Run, parts: LossParts, loss: Node | None) -> Step:
         clip_grad_norm_(parameters, run.clip_grad_norm)
     factor = scale.scale._node if scale else None
     fetch = list(dict.fromkeys([*filter(None, (loss, factor)), *_unknown(parts.leaves)]))
-    kept = [*_pending_state(run), *(scale.tensors() if scale else ())]
+    kept = [*_pending_buffers(run), *pending_tensors(run.metrics), *(scale.tensors() if scale else ())]
     step = Step(run.optimizer._start(fetch, kept, is_finite), fetch, [parts])
     step.loss, step.scale = loss, factor
     return step
@@ -218,7 +207,7 @@ def _lbfgs_step(run: Run, optimizer: LBFGS, batches: Sequence[Batch]) -> Step:
         totals: Totals = {}
         for _, parts, _ in (group := record()):
             totals = add_batch(totals, parts, list(map(Tensor, parts.leaves)))
-        (loss := group[0].loss if len(group) == 1 else Tensor(record_total_loss(totals))).backward()
+        (loss := group[0].loss if len(group) == 1 else Tensor(record_total(totals))).backward()
         return loss
 
     def undo() -> None:
@@ -229,7 +218,8 @@ def _lbfgs_step(run: Run, optimizer: LBFGS, batches: Sequence[Batch]) -> Step:
         first = record()
     for recorded in first:
         recorded.update_metrics(run.metrics)
-    step = start_measuring([recorded.parts for recorded in first], _pending_state(run), undo=undo)
+    pending = [*_pending_buffers(run), *pending_tensors(run.metrics)]
+    step = start_measuring([recorded.parts for recorded in first], pending, undo=undo)
     totals = aggregate(step.wait())
     if math.isfinite(total_loss(totals, empty=0)):  # otherwise the caller reports it, with the step's number
         step.update.commit()

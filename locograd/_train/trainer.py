@@ -23,7 +23,7 @@ from locograd._train.inference import evaluate_batches, in_eval_mode, predict_in
 from locograd._train.metrics import Metric
 from locograd._train.pipeline import StepPipeline
 from locograd._train.precision import LossScale, forward, half_type
-from locograd._train.recovery.manager import RecoveryManager, holdings_in
+from locograd._train.recovery.manager import RecoveryManager, arrays_in
 from locograd._train.run import HOOKS, Progress, Run, check_count
 from locograd._train.state.hyperparameters import Roots
 from locograd._train.step import Batch, RecordedLoss
@@ -209,11 +209,10 @@ class Trainer(Run):
         """Return a dict of the loss and the metrics of all of a `DataLoader`'s rows as one batch, in eval mode."""
         _check_loader(loader)
         epoch = Epoch(loader, 0)
-        meter = ProgressIndicator("evaluating", len(loader), "step", hidden=not self._shows_progress)
-        with in_eval_mode(self.model), meter:
-            return evaluate_batches(
-                (self._batch(epoch, index) for index in meter.over(range(len(loader)))), self.metrics
-            )
+        bar = ProgressIndicator("evaluating", len(loader), "step", hidden=not self._shows_progress)
+        with in_eval_mode(self.model), bar:
+            batches = (self._batch(epoch, index) for index in bar.over(range(len(loader))))
+            return evaluate_batches(batches, self.metrics)
 
     def predict(self, *inputs: Any) -> Any:
         """Return ``model(*inputs)`` in eval mode: a lazy tensor, in chunks of rows small enough to bound the memory."""
@@ -262,7 +261,7 @@ class Trainer(Run):
         self._first_draw, self._ordering = None if draw is None else Position(*draw), state["loader"]
 
     def _has_state_of_its_own(self) -> bool:
-        return self._first_draw is not None and all(held.is_alive() for held in holdings_in(self._state()))
+        return self._first_draw is not None and all(array.is_alive() for array in arrays_in(self._state()))
 
     def _prepare(self, loader: DataLoader, epochs: int | None, steps: int | None) -> int:
         """Align the loader with the run's progress. Gives the step count at which to end."""
@@ -293,7 +292,7 @@ class Trainer(Run):
                 self._train_epoch(loader, total, recovery)
                 validated = {} if validation is None or not self._progress.rows else self.evaluate(validation)
                 self._end_epoch(self._progress.batch == len(loader), validated)
-                recovery.after_epoch(is_last=not self._has_steps_left(loader, total))
+                recovery.save_if_due(in_epoch=False, is_last=not self._has_steps_left(loader, total))
                 in_epoch = False
             except LocaleLostError as error:
                 if self._is_stopping:  # the callback that stopped it will not be called again
@@ -328,7 +327,7 @@ class Trainer(Run):
                     if step + 1 < until and group.stop < len(loader) and recovery.is_due(step + 1):
                         pipeline.finish()
                         if not self._is_stopping:
-                            recovery.save_if_due()
+                            recovery.save_if_due(in_epoch=True)
                 pipeline.finish()
         finally:
             loader._mark_given(number, self._progress.batch - 1)

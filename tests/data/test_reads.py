@@ -49,8 +49,17 @@ def epoch(loader):
     return [np.concatenate(parts)[:, 0] for parts in zip(*(lg.compute(*batch) for batch in loader), strict=True)]
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize(("locales", "batch_size", "lanes"), [(2, 128, None), (3, 50, 5), (7, 100, None), (2, 900, 32)])
+@pytest.mark.parametrize(
+    ("shuffle", "locales", "batch_size", "lanes"),
+    [
+        (True, 2, 128, None),
+        (True, 3, 50, 5),
+        (False, 7, 100, None),
+        (False, 2, 900, 32),
+        *(pytest.param(*row, marks=pytest.mark.large) for row in [(True, 7, 100, None), (True, 2, 900, 32)]),
+        *(pytest.param(*row, marks=pytest.mark.large) for row in [(False, 2, 128, None), (False, 3, 50, 5)]),
+    ],
+)
 def test_inputs_whose_chunks_differ_are_each_read_about_once(several_locales, shuffle, locales, batch_size, lanes):
     several_locales(locales)
     files = [Logged(1283, height) for height in (10, 7, 33)]
@@ -161,7 +170,7 @@ def test_the_state_is_json_and_is_checked():
 
 
 def write_store(folder, chunks, height, width):
-    """Each row starts with its number, which is also its label. The labels' chunks line up with nothing."""
+    """Each row starts with its number, which is also its label. The labels' chunks are aligned with nothing."""
     rows, block = chunks * height, np.ones((height, width), "float32")
     layout = {"shape": (rows, width), "chunks": block.shape, "dtype": block.dtype, "compressors": None}
     x = zarr.create_array(folder, name="x", **layout)

@@ -67,7 +67,7 @@ def test_every_part_of_an_epoch_has_all_labels_however_large_the_store(classes, 
         assert counts.std() < 2 * counts.mean() ** 0.5  # twice that of a full shuffle
 
 
-@pytest.mark.parametrize("locales", [1, 3])
+@pytest.mark.parametrize("locales", [pytest.param(1, marks=pytest.mark.large), 3])
 def test_open_chunks_that_do_not_fit_wait_on_disk(several_locales, locales):
     file = Logged(2048, 16, width=1 << 13)  # 128 MiB
     x = file.tensor()[:, :1]
@@ -79,7 +79,7 @@ def test_open_chunks_that_do_not_fit_wait_on_disk(several_locales, locales):
     try:
         for (batch,), rows in zip(lg.DataLoader(x, batch_size=100, shuffle=True), expected, strict=True):
             assert batch.compute()[:, 0].tolist() == rows.tolist()
-            assert len(set(rows // 16)) > 32 or len(rows) < 100  # more chunks are open than lanes
+            assert len(set(rows // 16)) > 32 or len(rows) < 100  # more chunks are open than there are streams
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -102,7 +102,7 @@ def test_windows_and_joints_are_right_in_every_group_of_chunks(several_locales, 
     assert_same(windows, np.lib.stride_tricks.sliding_window_view(whole, 3)[rows])
 
 
-def test_a_disk_without_room_is_refused_with_a_way_on(several_locales, monkeypatch, tmp_path):
+def test_a_full_disk_is_refused_with_advice(several_locales, monkeypatch, tmp_path):
     several_locales(1, memory=0)
     x = Logged(2048, 16, width=1 << 12).tensor()
     with dask.config.set(temporary_directory=str(tmp_path)):

@@ -1,9 +1,10 @@
-"""A small run with every kind of state. As a script, it is a client for tests to kill or to train beside."""
+"""A small run with every kind of state. As a script, it is a client that trains beside a test, and is then killed."""
 
 import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 from distributed import Client, Event
@@ -13,9 +14,11 @@ from locograd import nn, optim
 from tests.support import assert_same, values_of
 from tests.train.regression import Recorder
 
+SMALL = {"rows": 10, "batch_size": 3}  # 16 steps in four epochs
+
 
 class At(lg.callbacks.Callback):
-    """Calls functions after given steps, and leaves steps in flight."""
+    """Calls functions after given steps, and lets steps overlap."""
 
     waits = False
 
@@ -37,12 +40,12 @@ def loaders(rows=70, batch_size=8):
     return training, lg.DataLoader(inputs[rows:], labels[rows:], batch_size=9)
 
 
-def trainer_of(*callbacks, seed=1, cut=False, loss=nn.functional.cross_entropy, **options):
-    """Each locale holds a slice of the first weight and its moments; with `cut`, and a chunk of the last."""
+def trainer_of(*callbacks, seed=1, sharded=False, loss=nn.functional.cross_entropy, **options):
+    """Each locale holds a slice of the first weight and its moments; with `sharded`, and a chunk of the last."""
     lg.random.seed(seed)
     layers = nn.Linear(64, 512), nn.Tanh(), nn.LayerNorm(512), nn.Dropout(0.2), nn.Linear(512, 10)
     model = nn.Sequential(nn.Sequential(nn.BatchNorm1d(8), nn.Flatten()), *layers).astype("float64")
-    if cut:
+    if sharded:
         model.shard({"5.weight": {1: 128}})
     optimizer = optim.AdamW(model.parameters(), 0.003)
     return lg.Trainer(
@@ -87,16 +90,13 @@ def in_step_with(own, other):
         Event(f"{own} {step}").set()
         assert Event(f"{other} {step}").wait(100)
 
-    return At({step: lambda step=step: meet(step) for step in range(1, 36, 5)})
+    return At({step: lambda step=step: meet(step) for step in range(1, 16, 3)})
 
 
 if __name__ == "__main__":
-    role, scheduler, path = sys.argv[1:]
+    scheduler, folder = sys.argv[1], Path(sys.argv[2])
     with Client(scheduler):
-        if role == "killed":
-            die = At({7: lambda: os.kill(os.getpid(), signal.SIGKILL)})
-            fitted(trainer_of(die, checkpoint=path, checkpoint_every=3), rows=10, batch_size=3)
-        else:
-            losses = fitted(trainer_of(in_step_with("second", "first"), seed=2)).history.losses
-            with open(path, "w") as file:
-                json.dump(losses, file)
+        losses = fitted(trainer_of(in_step_with("second", "first"), seed=2), **SMALL).history.losses
+        (folder / "losses").write_text(json.dumps(losses))
+        die = At({7: lambda: os.kill(os.getpid(), signal.SIGKILL)})
+        fitted(trainer_of(die, checkpoint=folder / "run", checkpoint_every=3), **SMALL)

@@ -16,14 +16,16 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize(("every", "stop", "resumes_at"), [(1, 7, 6), (4, 9, 8), (None, 11, 8)])
+@pytest.mark.parametrize(
+    ("every", "stop", "resumes_at"), [(3, 8, 6), pytest.param(1, 7, 6, marks=pytest.mark.large), (None, 11, 8)]
+)
 def test_a_run_started_again_ends_as_if_it_had_never_stopped(every, stop, resumes_at, tmp_path):
-    options, sizes = {"checkpoint": tmp_path, "checkpoint_every": every}, {"rows": 10, "batch_size": 3}
+    options = {"checkpoint": tmp_path, "checkpoint_every": every}
     with pytest.raises(KeyboardInterrupt):
-        runs.fitted(runs.trainer_of(runs.At({stop: interrupt}), **options), **sizes)
-    resumed = runs.fitted(runs.trainer_of(seed=99, **options), **sizes)
+        runs.fitted(runs.trainer_of(runs.At({stop: interrupt}), **options), **runs.SMALL)
+    resumed = runs.fitted(runs.trainer_of(seed=99, **options), **runs.SMALL)
     assert resumed.timing.count == 16 - resumes_at
-    runs.assert_ends_as(resumed, runs.outcome_of(runs.fitted(runs.trainer_of(), **sizes)))
+    runs.assert_ends_as(resumed, runs.outcome_of(runs.fitted(runs.trainer_of(), **runs.SMALL)))
 
 
 @pytest.mark.parametrize(("every", "expected"), [(None, [5, 10, 12]), (4, [4, 8, 12]), (5, [5, 10, 12]), (99, [12])])
@@ -48,6 +50,14 @@ def test_a_finished_run_says_so_and_its_checkpoint_gives_the_model(tmp_path, cap
     model.load(tmp_path)
     for loaded in (again.model, model):
         assert_same(loaded[0].weight, values_of(first.model)["0.weight"], 0)
+
+
+def test_a_state_that_was_saved_by_hand_resumes_as_a_checkpoint(tmp_path):
+    first = trainer_of()
+    first.fit(loader(5), steps=3)
+    lg.save(first.state_dict(), tmp_path)
+    resumed = trainer_of(checkpoint=tmp_path)
+    assert resumed.fit(loader(5), steps=6) == first.fit(loader(5), steps=6) and resumed.timing.count == 3
 
 
 def test_parameters_outside_the_model_are_resumed_too(tmp_path):

@@ -47,10 +47,10 @@ def test_accumulated_gradients_stay_shallow():
     assert w.grad._node.depth < 80 and w.grad.item() == sum(range(300))
 
 
-def test_a_chain_that_keeps_growing_warns_once(monkeypatch):
+def test_a_graph_that_keeps_growing_warns_once(monkeypatch):
     monkeypatch.setattr(node, "_DEEPEST_GRAPH", 50)
     total = lg.zeros(())
-    with pytest.warns(UserWarning, match="a chain of over 50 ops") as caught:
+    with pytest.warns(UserWarning, match="over 50 ops") as caught:
         for _ in range(100):
             total += 1
     assert [warning.filename for warning in caught] == [__file__]

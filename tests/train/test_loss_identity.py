@@ -61,3 +61,11 @@ def test_a_script_a_notebook_and_a_main_function_give_the_same_loss():
     script = description(f"{imports}\nloss = {loss}", value=2)
     assert description(imports, f"loss = {loss}", value=2) == script
     assert description(f"def main(V): return {loss}\nloss = main(2)", value=None) == script
+
+
+@pytest.mark.parametrize("module", ["locograd", "locograd._moved.elsewhere"])
+def test_a_built_in_loss_is_known_by_its_name_wherever_locograd_defines_it(module, monkeypatch):
+    for item in (nn.functional.mse_loss, nn.MSELoss, nn.MSELoss.forward):
+        monkeypatch.setattr(item, "__module__", module)
+    assert describe("the loss", nn.functional.mse_loss) == {"the loss": "mse_loss"}
+    assert describe("the loss", nn.MSELoss()) == {"the loss": "MSELoss", "the loss's reduction": "'mean'"}

@@ -1,10 +1,12 @@
 """What the metrics count."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import locograd as lg
-from locograd.metrics import Accuracy
+from locograd.metrics import Accuracy, Loss
 
 
 def measured(metric, output, target):
@@ -33,3 +35,9 @@ def test_accuracy_takes_classes_along_any_axis():
 
 def test_a_missing_label_is_neither_right_nor_wrong():
     assert measured(Accuracy(threshold=0), np.array([1.0, -1, -1]), np.array([1, np.nan, 1])) == 0.5
+
+
+def test_only_the_built_in_losses_are_known_to_fall():
+    built_in = [None, lg.nn.functional.l1_loss, partial(lg.nn.functional.huber_loss, delta=2), lg.nn.MSELoss()]
+    assert [Loss(function).higher_is_better for function in built_in] == [False] * 4
+    assert Loss(lambda output, target: (output * target).mean()).higher_is_better is None

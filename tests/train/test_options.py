@@ -12,6 +12,7 @@ from locograd import nn, optim
 from locograd._graph import topological
 from locograd._ops.movement.halos import SlidingWindows
 from locograd._plan import plan_for
+from locograd._tensor.random_stream import STREAM
 from locograd._train import inference
 from locograd.nn.functional import mse_loss
 from locograd.optim import lr_scheduler
@@ -50,6 +51,7 @@ def test_accumulation_clipping_and_a_schedule_equal_the_plain_loop_with_dropout(
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             optimizer.step()
             scheduler.step()
+            STREAM.next_step()  # a run numbers its draws by step
 
     class Drawing(lg.callbacks.Callback):
         def on_step_end(self, run):
@@ -198,13 +200,13 @@ def test_the_trainer_drives_lbfgs_as_a_closure_does():
     assert_same_weights(twin, model, 1e-9)
 
 
-def test_predict_cuts_rows_until_the_widest_activation_is_small(monkeypatch):
+def test_predict_rechunks_rows_until_the_widest_activation_is_small(monkeypatch):
     trainer = trainer_of()
     whole = trainer.predict(X)
     monkeypatch.setattr(inference, "_LARGEST_ACTIVATION", 4 * 6 * 8)  # four rows of the hidden layer
-    cut = trainer.predict(lg.tensor(X, chunks={0: (3, 20)}))
-    assert whole.chunks[0] == (23,) and cut.chunks[0] == (3, 4, 4, 4, 4, 4)
-    assert_same(cut, whole.compute())
+    rechunked = trainer.predict(lg.tensor(X, chunks={0: (3, 20)}))
+    assert whole.chunks[0] == (23,) and rechunked.chunks[0] == (3, 4, 4, 4, 4, 4)
+    assert_same(rechunked, whole.compute())
 
 
 @pytest.mark.parametrize(
@@ -262,7 +264,7 @@ def test_a_frozen_parameter_may_be_infinite():
     "expression",
     [lambda w: w / 2, lambda w: w[::2] - w[::2].mean(1, keepdims=True), lambda w: (w / 2)[1:], lambda w: w[::-3] / 2],
 )
-def test_predict_cuts_windows_before_the_arithmetic_on_them(expression, monkeypatch):
+def test_predict_rechunks_windows_before_the_arithmetic_on_them(expression, monkeypatch):
     model, series = nn.Linear(8, 1).double(), np.random.default_rng(0).normal(size=100)
     inputs = expression(lg.sliding_window_view(series, 8))
     monkeypatch.setattr(inference, "_LARGEST_ACTIVATION", 20 * 8 * 8)
@@ -272,7 +274,7 @@ def test_predict_cuts_windows_before_the_arithmetic_on_them(expression, monkeypa
     assert_same(output, model(inputs).compute())
 
 
-def test_predict_cuts_a_dask_array_too(monkeypatch):
+def test_predict_rechunks_a_dask_array_too(monkeypatch):
     monkeypatch.setattr(inference, "_LARGEST_ACTIVATION", 12 * 6 * 8)
     assert trainer_of().predict(dask.array.from_array(X)).chunks[0] == (12, 11)
 

@@ -26,7 +26,9 @@ def undisturbed():
     return outcome_of(fitted(trainer_of()))
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.faults] * (seed > 2)) for seed in range(20)])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.faults] * (seed not in (1, 2))) for seed in range(20)]
+)
 def test_a_run_in_which_a_worker_is_killed_ends_with_the_same_losses(seed, undisturbed, three, tmp_path):
     random, moment, note = np.random.default_rng(seed), MOMENTS[seed % 5], tmp_path / "time of death"
     victim, step = lg.locales()[random.integers(3)], int(random.integers(2, 26))
@@ -45,9 +47,9 @@ def test_a_run_in_which_a_worker_is_killed_ends_with_the_same_losses(seed, undis
         harm = At({step: lambda: three.run(die_at_call, *arguments, workers=[victim.address])})
     saves = moment == "save" or random.random() < 0.4
     options = {"checkpoint": tmp_path / "run", "checkpoint_every": int(random.integers(3, 8))} if saves else {}
-    spares = ["0s", "0.1s", "1h", None][0 if moment == "copy" else random.integers(3 + saves)]
-    settings = {"locograd.spare-every": spares, "locograd.shared-memory": bool(random.integers(2))}
-    trainer, replays = trainer_of(harm, cut=bool(random.integers(2)), **options), []
+    interval = ["0s", "0.1s", "1h", None][0 if moment == "copy" else random.integers(3 + saves)]
+    settings = {"locograd.spare-every": interval, "locograd.shared-memory": bool(random.integers(2))}
+    trainer, replays = trainer_of(harm, sharded=bool(random.integers(2)), **options), []
 
     with dask.config.set(settings), warnings.catch_warnings(action="always"):
         warnings.showwarning = lambda message, *_: replays.append((time.time(), str(message)))
@@ -56,7 +58,7 @@ def test_a_run_in_which_a_worker_is_killed_ends_with_the_same_losses(seed, undis
     assert note.exists() and victim.address not in [locale.address for locale in lg.locales()]
     assert_ends_as(trainer, undisturbed)
     delays = [when - float(note.read_text()) for when, message in replays if "a worker was lost" in message]
-    assert len(delays) <= 1 and all(delay < 10 for delay in delays)  # none, if the spare was of that very step
+    assert len(delays) <= 1 and all(delay < 10 for delay in delays)  # none, if the replica was of that very step
     error = np.abs(np.subtract(trainer.history.losses, undisturbed[0].losses)).max()
     print(f"\nkilled in a {moment}: losses within {error:.0e}; replay after {np.round(delays, 2)} s", end="")
     if saves:

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from distributed import Client
 
 import locograd as lg
 from locograd import nn, optim
+from locograd._tensor.random_stream import STREAM
 from locograd.nn.functional import cross_entropy, mse_loss
 from tests.support import assert_same, image_loader, plain_step, small_cnn, values_of, write_images
 
@@ -22,18 +24,38 @@ def new_trainer(**options):
     return lg.Trainer(model, optim.AdamW(model.parameters()), cross_entropy, **{"progress": False, **options})
 
 
-def test_shuffled_losses_with_dropout_do_not_depend_on_the_locales(store):
-    expected = new_trainer().fit(image_loader(store, shuffle=True), steps=20).losses
-    assert len(set(expected)) == 20
-    for count in (1, 2, 3):
-        with lg.local_cluster(count, threads=2 if count == 1 else 1):
-            assert len(lg.locales()) == count
-            assert_same(np.array(new_trainer().fit(image_loader(store, shuffle=True), steps=20).losses), expected)
+def step_by_hand(trainer, batch):
+    """A plain step, whose draws are numbered by step as those of a run are."""
+    loss = plain_step(trainer.model, trainer.optimizer, *batch).item()
+    STREAM.next_step()
+    return loss
+
+
+def shuffled_losses(store, steps):
+    return np.array(new_trainer().fit(image_loader(store, shuffle=True), steps=steps).losses)
+
+
+def test_shuffled_losses_with_dropout_do_not_depend_on_the_locales(store, shared_cluster, several_locales):
+    expected = shuffled_losses(store, 7)
+    assert len(set(expected)) == 7
+    with Client(shared_cluster):
+        assert_same(shuffled_losses(store, 7), expected)
+    several_locales(3)
+    assert_same(shuffled_losses(store, 7), expected)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("count", "threads"), [(1, 2), (3, 1)])
+def test_nor_on_the_size_of_a_real_cluster(count, threads, store):
+    expected = shuffled_losses(store, 20)
+    with lg.local_cluster(count, threads=threads):
+        assert len(lg.locales()) == count
+        assert_same(shuffled_losses(store, 20), expected)
 
 
 def test_the_trainer_equals_the_plain_loop_whatever_happens_between_its_steps(store, anywhere):
     plain, loader = new_trainer(), image_loader(store, shuffle=True)
-    expected = [plain_step(plain.model, plain.optimizer, *batch).item() for _ in range(2) for batch in loader]
+    expected = [step_by_hand(plain, batch) for _ in range(2) for batch in loader]
 
     trainer, loader = new_trainer(metrics=[lg.metrics.Accuracy()]), image_loader(store, shuffle=True)
     noisy = image_loader(store, transform=lambda x, y: (x + lg.random.normal(size=x.shape), y))
@@ -48,7 +70,7 @@ def test_the_trainer_equals_the_plain_loop_whatever_happens_between_its_steps(st
 
 def test_evaluate_and_predict_see_all_rows_in_eval_mode(store, anywhere):
     trainer = new_trainer(metrics=[lg.metrics.Accuracy()])
-    trainer.fit(image_loader(store), epochs=3)
+    trainer.fit(image_loader(store), steps=2)
     logits, labels = lg.compute(trainer.predict(lg.from_zarr(store, "images") / 255), lg.from_zarr(store, "labels"))
     expected = {"loss": cross_entropy(logits, labels).item(), "accuracy": (logits.argmax(1) == labels).mean()}
     assert trainer.evaluate(image_loader(store)) == pytest.approx(expected, rel=1e-12)
@@ -172,6 +194,6 @@ def test_the_trainer_starts_where_the_loader_stands_and_leaves_parts_in_eval_mod
     for loader, run in zip(loaders, (plain, trainer), strict=True):
         loader.load_state_dict({**loader.state_dict(), "epoch": 3, "batch": 2})
         run.model[6].eval()
-    expected = [plain_step(plain.model, plain.optimizer, *batch).item() for batch in loaders[0]]
+    expected = [step_by_hand(plain, batch) for batch in loaders[0]]
     assert_same(np.array(trainer.fit(loaders[1], epochs=1).losses), expected)
     assert loaders[0].state_dict() == loaders[1].state_dict()

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import dask
 import numpy as np
@@ -19,7 +20,7 @@ import locograd as lg
 from locograd._runtime.recovery import replicas
 from tests.runtime.faults import forget, kill, pid_of, retire
 from tests.support import eventually, is_clean, leftovers
-from tests.train.runs import At, assert_ends_as, fitted, in_step_with, outcome_of, trainer_of
+from tests.train.runs import SMALL, At, assert_ends_as, fitted, in_step_with, outcome_of, trainer_of
 
 pytestmark = pytest.mark.filterwarnings("error:a worker was lost")
 slow = pytest.mark.faults
@@ -55,8 +56,9 @@ class Meddler(lg.callbacks.Callback):
 def test_a_replay_repeats_what_callbacks_did_and_revives_what_they_kept(clips, three):
     victim = lg.locales()[0]
     trainer = trainer_of(Meddler(clips), At({25: lambda: kill(three, victim)}))
-    with dask.config.set({"locograd.spare-every": "1h"}), pytest.warns(match="after step 25.*replica"):
+    with dask.config.set({"locograd.spare-every": "1h"}), pytest.warns(match="step 25.*replica") as caught:
         fitted(trainer)
+    assert Path(caught[-1].filename).name == "runs.py"  # which called `fit`
     assert_ends_as(trainer, outcome_of(fitted(trainer_of(Meddler(clips)))))
 
 
@@ -80,7 +82,7 @@ def test_workers_leave_and_join_without_a_replay(undisturbed, three):
         sizes.append(len(output.chunks[0]))
         return lg.nn.functional.cross_entropy(output, labels)
 
-    trainer = trainer_of(At({5: lambda: retire(three, first), 22: grow}), cut=True, loss=count_locales)
+    trainer = trainer_of(At({5: lambda: retire(three, first), 22: grow}), sharded=True, loss=count_locales)
     with dask.config.set({"locograd.spare-every": None}):
         fitted(without_going_back(trainer), epochs=2)
         forget(three.cluster, second)
@@ -134,7 +136,7 @@ def test_a_run_does_not_count_on_workers_whose_death_shows_late(three):
 
 @slow
 def test_a_model_outlasts_a_death_between_fits(undisturbed, three):
-    trainer = fitted(without_going_back(trainer_of(cut=True)), epochs=2)
+    trainer = fitted(without_going_back(trainer_of(sharded=True)), epochs=2)
     kill(three, lg.locales()[2])
     assert_ends_as(fitted(trainer), undisturbed, heard=False)
 
@@ -161,47 +163,37 @@ def test_replicas_are_bounded_and_a_state_too_large_for_one_warns(client, monkey
         counts.append(sum(held for held, _, _ in client.run(leftovers).values()))
 
     with dask.config.set({"locograd.spare-every": "0s"}):
-        fitted(trainer_of(At(dict.fromkeys(range(2, 37, 2), count))))
-        assert max(counts[9:]) < 2 * max(counts[:3])
+        fitted(trainer_of(At(dict.fromkeys(range(2, 19, 2), count))), epochs=2)
+        assert max(counts[5:]) < 2 * max(counts[:3])
         monkeypatch.setattr(replicas, "_SHARE_OF_BUDGET", 1 << 30)
         with pytest.warns(match="too much of the locales' memory.*checkpoint="):
-            fitted(trainer_of(), epochs=1)
+            fitted(trainer_of(), epochs=1, **SMALL)
 
 
-def another_client(role, client, path):
-    return subprocess.Popen([sys.executable, "-m", "tests.train.runs", role, client.scheduler.address, path])
+def test_a_second_client_trains_alongside_leaves_nothing_when_killed_and_resumes_elsewhere(shared_cluster, tmp_path):
+    expected, its_losses = outcome_of(fitted(trainer_of(), **SMALL)), fitted(trainer_of(seed=2), **SMALL).history.losses
+    with Client(shared_cluster) as client:
+        other = subprocess.Popen([sys.executable, "-m", "tests.train.runs", client.scheduler.address, tmp_path])
+        try:
+            assert_ends_as(fitted(trainer_of(in_step_with("first", "second")), **SMALL), expected)
+            assert other.wait(100) == -signal.SIGKILL
+        finally:
+            other.kill()
+    np.testing.assert_allclose(json.loads((tmp_path / "losses").read_text()), its_losses, rtol=0, atol=1e-8)
+    with Client(shared_cluster) as client:
+        eventually(lambda: is_clean(client))
 
-
-def test_a_killed_client_leaves_nothing_and_resumes_on_another_number_of_locales(shared_cluster, three, tmp_path):
-    sizes = {"rows": 10, "batch_size": 3}
-    lg.locales()
-    assert another_client("killed", three, tmp_path).wait(100) == -signal.SIGKILL
-    eventually(lambda: is_clean(three))
-
-    with Client(shared_cluster):
-        resumed = fitted(trainer_of(seed=99, checkpoint=tmp_path, checkpoint_every=3), **sizes)
-        assert resumed.timing.count == 10  # from step 6
-        assert_ends_as(resumed, outcome_of(fitted(trainer_of(), **sizes)))
+    resumed = fitted(trainer_of(seed=99, checkpoint=tmp_path / "run", checkpoint_every=3), **SMALL)  # on one locale
+    assert resumed.timing.count == 10  # from step 6
+    assert_ends_as(resumed, expected)
 
 
 def test_a_finished_and_a_failed_run_leave_nothing(shared_cluster):
     with Client(shared_cluster) as client, dask.config.set({"locograd.spare-every": "0s"}):
-        fitted(trainer_of(), epochs=1)
+        fitted(trainer_of(), epochs=1, **SMALL)
         with pytest.raises(ZeroDivisionError):
             fitted(trainer_of(At({5: lambda: 1 / 0})))
         gc.collect()
         eventually(lambda: not any(held for held, _, _ in client.run(leftovers).values()))
     with Client(shared_cluster) as client:
         eventually(lambda: is_clean(client))
-
-
-def test_two_clients_train_on_one_cluster_at_once(undisturbed, shared_cluster, tmp_path):
-    expected = fitted(trainer_of(seed=2)).history.losses
-    with Client(shared_cluster) as client:
-        other = another_client("second", client, tmp_path / "losses")
-        try:
-            assert_ends_as(fitted(trainer_of(in_step_with("first", "second"))), undisturbed)
-            assert other.wait(60) == 0
-        finally:
-            other.kill()
-    np.testing.assert_allclose(json.loads((tmp_path / "losses").read_text()), expected, rtol=0, atol=1e-8)

@@ -6,11 +6,8 @@ from typing import Any
 from locograd._base.dtypes import FLOATS
 from locograd._graph import Node, topological
 from locograd._graph.bundle import Member
-from locograd._ops.layout import Rechunk, Same
-from locograd._ops.linalg.contract import Contract
 from locograd._ops.math.elementwise import Elementwise
 from locograd._ops.movement.shape import Reshape
-from locograd._ops.reductions.reduce import ArgReduce, LogSumExp, Reduce
 from locograd._train.aggregation.formula import FORMULA_OPS
 
 _LARGEST_SUM = 1 << 16  # elements, which the client fetches with each step
@@ -96,7 +93,7 @@ class BatchAxes:
                     continue
                 if label is not None and label in signature.output and not isinstance(op, Reshape):
                     found.add(signature.output.index(label))
-                elif isinstance(op, Reduce | Contract | LogSumExp | ArgReduce):
+                elif op.reduces:
                     continue
                 elif isinstance(op, Member):
                     guessed.update(range(node.ndim))
@@ -109,7 +106,7 @@ class BatchAxes:
         return found or guessed
 
     def _labels_of_weights(self, node: Node) -> set[Any]:
-        """An array that lines up with a weight, such as its prior mean, is no batch."""
+        """An array that is aligned with a weight, such as its prior mean, is no batch."""
         if not self._is_guessing:
             return set()
         inputs = zip(node.inputs, node.form.signature.inputs, strict=True)
@@ -127,7 +124,8 @@ class BatchAxes:
 
 
 def _fits_a_formula(node: Node) -> bool:
-    return isinstance(node.op, FORMULA_OPS) and all(x.spec.size <= _LARGEST_SUM for x in (node, *node.inputs))
+    is_known = node.op.identity or isinstance(node.op, FORMULA_OPS)
+    return is_known and all(x.spec.size <= _LARGEST_SUM for x in (node, *node.inputs))
 
 
 def _keeps_its_terms(node: Node) -> bool:
@@ -135,13 +133,11 @@ def _keeps_its_terms(node: Node) -> bool:
 
 
 def is_sum(node: Node) -> bool:
-    op = node.op
-    return isinstance(op, Contract) or (isinstance(op, Reduce) and op.combine == "add")
+    return node.op.reduces and node.form.signature.combine == "add"
 
 
 def function_of(node: Node) -> str | None:
-    op = node.op
-    return op.function if isinstance(op, Elementwise) else None
+    return node.op.function if isinstance(node.op, Elementwise) else None
 
 
 def is_widening(node: Node) -> bool:
@@ -150,7 +146,7 @@ def is_widening(node: Node) -> bool:
 
 def strip_views(node: Node) -> Node:
     """The node that differs from `node` only in shape, layout and floating type."""
-    while (isinstance(node.op, Reshape | Same | Rechunk) and not node.owner) or is_widening(node):
+    while ((node.op.identity or isinstance(node.op, Reshape)) and not node.owner) or is_widening(node):
         node = node.inputs[0]
     return node
 
@@ -167,6 +163,6 @@ def is_mean(node: Node) -> bool:
     total, count = node.inputs
     while is_widening(total):
         total = total.inputs[0]
-    if not isinstance(total.op, Reduce) or not is_sum(total) or (number := number_in(count)) is None:
+    if not (total.op.linear and is_sum(total)) or (number := number_in(count)) is None:
         return False
     return bool(number == count.dtype.type(total.inputs[0].spec.size // max(total.spec.size, 1)))

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 from locograd._base.dtypes import FLOATS
 from locograd._base.errors import LocaleLostError
 from locograd._graph import Node, topological
-from locograd._ops.layout import Same
 from locograd._ops.movement.shape import Reshape
 from locograd._ops.movement.slicing import Slice
-from locograd._ops.reductions.reduce import Reduce
 from locograd._tensor.tensor import Tensor
 from locograd._train.aggregation.batch_axes import (
     BatchAxes,
@@ -183,7 +181,7 @@ class _Decomposition:
             return False
         if (function := function_of(node)) in ("add", "subtract"):
             return any(source.payload is not None for source in node.inputs)
-        return function is not None or isinstance(node.op, Reshape | Same)
+        return function is not None or node.op.identity or isinstance(node.op, Reshape)
 
     def instructions(self, kinds: Sequence[str] = ()) -> tuple[Instruction, ...]:
         """The formula, given the `kinds` of the numbers; by default none is a count."""
@@ -259,7 +257,7 @@ class _Decomposition:
 
 
 def _is_shaped_count(node: Node, lengths: set[int]) -> bool:
-    is_a_total = isinstance(node.op, Reduce) and is_sum(node) and not node.tracked
+    is_a_total = node.op.linear and is_sum(node) and not node.tracked
     return is_a_total and not lengths.isdisjoint(node.inputs[0].shape)
 
 

@@ -4,15 +4,13 @@ from collections import Counter
 from typing import TypeAlias
 
 from locograd._graph import Node
-from locograd._ops.layout import Rechunk
+from locograd._ops.linalg.contract import Contract
 from locograd._ops.math.elementwise import call, cast
-from locograd._ops.movement.shape import Broadcast, Reshape, Transpose, reshape
-from locograd._ops.reductions.reduce import Reduce
+from locograd._ops.movement.shape import reshape
 from locograd._train.aggregation.batch_axes import (
     BatchAxes,
     function_of,
     is_mean,
-    is_sum,
     is_widening,
     number_in,
     strip_views,
@@ -36,12 +34,10 @@ def without_factors(rows: BatchAxes, node: Node, factors: list[Factor], in_mean:
                 return without_factors(rows, rest, factors, in_mean, depth + 1)
     if function in ("add", "subtract", "where"):
         return _without_common_factors(rows, node, factors, in_mean, depth)
-    if function == "multiply" or not depth:
+    if function == "multiply" or (not depth and isinstance(node.op, Contract)):
         linear = len(node.inputs)
     else:
-        is_moved = isinstance(node.op, Reshape | Transpose | Broadcast | Rechunk | Reduce)
-        is_moved &= is_sum(node) or not isinstance(node.op, Reduce)
-        linear = int(is_moved or is_widening(node) or function in ("divide", "negative"))
+        linear = int(node.op.linear or is_widening(node) or function in ("divide", "negative"))
     inner = [without_factors(rows, source, factors, in_mean, depth + 1) for source in node.inputs[:linear]]
     return node if inner == list(node.inputs[:linear]) else node.with_inputs([*inner, *node.inputs[linear:]])
 

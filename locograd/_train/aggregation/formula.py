@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from locograd._base.dtypes import FLOAT64, FLOATS, as_dtype
 from locograd._graph import Node, apply
 from locograd._ops.indexing.gather import Take
-from locograd._ops.layout import Rechunk, Same, detach
+from locograd._ops.layout import detach
 from locograd._ops.linalg.contract import Contract
 from locograd._ops.math.elementwise import Elementwise, call, cast, divide, where
 from locograd._ops.movement.shape import Broadcast, Reshape, Transpose
@@ -27,10 +27,10 @@ SUM, RECIPROCAL, MEAN = "sum", "reciprocal of a sum", "mean"
 DIVISOR = "sum if it varies"  # a number that may be a count or a constant
 _LEAVES = (SUM, RECIPROCAL, MEAN, DIVISOR)
 _RECORDS = (Reshape, Transpose, Broadcast, Reduce, LogSumExp, Concatenate, Slice, Contract, Take)
-_BY_NAME: dict[str, Any] = {record.__name__: record for record in _RECORDS}
+_BY_NAME: dict[str, Any] = {record.__name__: record for record in _RECORDS}  # checkpoints store these names
 _LINEAR = {"add", "subtract", "negative", "positive", "detach", "Reshape", "Transpose", "Broadcast", "Concatenate"}
 _PRODUCTS = {"multiply", "Contract"}
-FORMULA_OPS = (Elementwise, Same, Rechunk, *_RECORDS)  # those that a formula can hold
+FORMULA_OPS = (Elementwise, *_RECORDS)  # those that a formula can spell, besides identities
 
 
 class LossParts(NamedTuple):
@@ -45,7 +45,7 @@ class LossParts(NamedTuple):
 def instruction_for(node: Node, inputs: tuple[int, ...]) -> Instruction | None:
     """The instruction for `node`, or None if it changes nothing: a formula works in float64, in one chunk."""
     op = node.op
-    if isinstance(op, Same | Rechunk):
+    if op.identity:
         return None
     if not isinstance(op, Elementwise):
         return type(op).__name__, (op.axis,) if isinstance(op, Concatenate) else astuple(op), inputs

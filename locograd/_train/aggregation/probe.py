@@ -30,13 +30,10 @@ def record_on_tripled_batch(
         batch.update([node] * (axis == 0))
         return Tensor(node)
 
-    snapshot = ContentsSnapshot(
-        _state_of([function], set())
-    )  # a loss may count its calls, log its terms or keep a running value
+    state = ContentsSnapshot(_state_of([function], set()))  # a loss may count its calls, or log its terms
     with STREAM.seeded(0):
-        return call_then_undo(
-            snapshot.restore, lambda: function(*(tree_map(larger, item) for item in arguments))
-        ), batch
+        loss = call_then_undo(state.restore, lambda: function(*(tree_map(larger, item) for item in arguments)))
+    return loss, batch
 
 
 def is_tripled(loss: Node, larger: Node) -> bool:

@@ -65,7 +65,7 @@ def add_batch(totals: Totals, parts: LossParts, values: Sequence[Any]) -> Totals
     return {**totals, parts.formula: {"rows": earlier["rows"] + parts.rows, "sums": sums}}
 
 
-def record_total_loss(totals: Totals, empty: float = float("nan")) -> Node:
+def record_total(totals: Totals, empty: float = float("nan")) -> Node:
     """The loss of all rows. If the formula changed between batches, each is scaled to all rows and weighted."""
     rows, terms = sum(group["rows"] for group in totals.values()), []
     for formula, group in totals.items():
@@ -80,7 +80,7 @@ def total_loss(totals: Totals, empty: float = float("nan")) -> float:
     """The loss of all rows, computed on the client from totals that hold no tensors."""
     if (ratio := _one_ratio(totals)) and ratio[1]:
         return ratio[0] / ratio[1]
-    return float(evaluate_whole([record_total_loss(totals, empty)], client_value)[0])
+    return float(evaluate_whole([record_total(totals, empty)], client_value)[0])
 
 
 def record_share(parts: LossParts, totals: Totals) -> Node:

@@ -118,10 +118,8 @@ def _names_behind(functions: Iterable[Any]) -> set[str]:
     """The names in `functions`, and in the program's functions that they call and may hand their options to."""
     found = list(functions)
     for function in found:
-        named = (
-            item for _, item in variables_of(function) if inspect.isfunction(item) and is_user_module(item.__module__)
-        )
-        found += [item for item in named if item not in found]
+        called = (item for _, item in variables_of(function) if inspect.isfunction(item))
+        found += [item for item in called if is_user_module(item.__module__) and item not in found]
     return set().union(*map(names_in, found)) - set().union(*map(assigned_by, found))
 
 

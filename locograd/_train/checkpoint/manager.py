@@ -1,6 +1,6 @@
 """Decides when a trainer's checkpoint is due, and whether one that is found can be resumed."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from locograd._base.errors import ArgumentError, CheckpointError, ShapeError
@@ -12,6 +12,7 @@ from locograd._train.state.hyperparameters import display_name
 from locograd.callbacks import EarlyStopping
 
 _NAMED = 5  # of the differences that an error lists
+_ADVICE = "Choose another path; to start from the weights in it, call model.load first"
 _WEIGHTS = ("model", "other_parameters")
 
 
@@ -68,9 +69,8 @@ class CheckpointManager:
     def begin(self) -> None:
         """Add this call to the run's identity, once the loader's order is settled."""
         calls = self._identity.calls
-        if calls and not call_differences(calls[-1], self.call, self._loader, in_epoch=True):
-            return
-        calls.append({**self.call, "loader": self._loader._ordering()})
+        if not calls or call_differences(calls[-1], self.call, self._loader, in_epoch=True):
+            calls.append({**self.call, "loader": self._loader._ordering()})
 
     def read(self) -> Any:
         """The state to go on from."""
@@ -150,10 +150,7 @@ class CheckpointManager:
 
     def _check_is_of_this_model(self, found: Any) -> None:
         if not isinstance(found, Mapping) or not all(isinstance(found.get(k), Mapping) for k in ("model", "position")):
-            raise CheckpointError(
-                f"{self.path} is a checkpoint, but not a trainer's, so it is left alone. Choose another path; "
-                "to start from the weights in it, call model.load first"
-            )
+            raise CheckpointError(f"{self.path} is a checkpoint, but not a trainer's, so it is left alone. {_ADVICE}")
         assert self._run.model is not None
         shapes = [
             {name: f"of shape {tuple(value.shape)}" for name, value in tensors.items()}
@@ -169,12 +166,7 @@ class CheckpointManager:
         changes |= differences(options, {name: self.call["settings"][name] for name in options})
         return call_differences(call, self.call, self._loader, in_epoch) | changes
 
-    def _refusal(
-        self,
-        found: Iterable[str],
-        advice: str = "Choose another path; to start from the weights in it, call model.load first",
-    ) -> CheckpointError:
-        texts = list(found)
+    def _refusal(self, texts: list[str], advice: str = _ADVICE) -> CheckpointError:
         more = f"; and {len(texts) - _NAMED} more" * (len(texts) > _NAMED)
         named = "; ".join(texts[:_NAMED]) + more
         return CheckpointError(f"the checkpoint {self.path} is another run's, so it is left alone: {named}. {advice}")

@@ -23,7 +23,7 @@ _MOST_FAILURES = 5  # in a row, none of them later in the run than the one befor
 _MOST_WEIGHT_CHANGES = 2
 
 
-def holdings_in(state: Any) -> list[DistributedArray]:
+def arrays_in(state: Any) -> list[DistributedArray]:
     nodes = topological([tensor._node for _, tensor in tensors_in(state)])
     return list(dict.fromkeys(node.payload for node in nodes if isinstance(node.payload, DistributedArray)))
 
@@ -33,7 +33,7 @@ class _RestorePoint:
 
     def __init__(self, run: Run, state: Mapping[str, Any], in_epoch: bool, is_saved: bool = False) -> None:
         self.state, self.in_epoch = None if is_saved else state, in_epoch
-        self.dist_arrays = [] if is_saved else holdings_in(state)
+        self.arrays = [] if is_saved else arrays_in(state)
         self.event: Event = (run.step_count, 1 if in_epoch else 2)  # the first hook that comes after it
         self.values, self.hyperparameters = weak_values(state), run._hyperparameters()
         self.flags = {tensor: tensor.requires_grad for tensor in run._weights().values()}
@@ -54,22 +54,22 @@ class RecoveryManager:
         self._workers: set[str] = set()  # as the latest replica was made
         self._departures = -1  # of workers, as of the latest failure
         self._failures, self._furthest = 0, -1
-        self._why_no_replica = "it had not made a replica yet"
+        self._cause = "it had not made a replica yet"  # why it has none
 
     def begin(self, is_saved: bool) -> None:
         """`is_saved` says that the checkpoint holds the present state."""
         state = self._run._state()
-        dist_arrays = holdings_in(state)
-        self._session = next((held.session for held in dist_arrays if held.session), None) or current_session()
+        arrays = arrays_in(state)
+        self._session = next((array.session for array in arrays if array.session), None) or current_session()
         if self._session is None or not self._session.is_open:
             self._session = None
             return
         locales = self._session.locales()
         if is_saved:
             self._saved = _RestorePoint(self._run, state, in_epoch=False, is_saved=True)
-        if any(held.session for held in dist_arrays):
+        if any(array.session for array in arrays):
             self._copy_now(in_epoch=False)
-        elif self._every < math.inf and replicas_fit(sum(held.spec.nbytes for held in dist_arrays), locales[0]):
+        elif self._every < math.inf and replicas_fit(sum(array.spec.nbytes for array in arrays), locales[0]):
             self._replica = _RestorePoint(self._run, state, in_epoch=False)  # the client can make it again
             self._workers, self._due = self._addresses(), time.monotonic() + self._every
         if self._run.step_count and not (self._replica or self._saved):
@@ -85,21 +85,24 @@ class RecoveryManager:
             self._finish_copy()
         return self._wants_replica() or bool(self._checkpoint and self._checkpoint.is_due_after(steps))
 
-    def save_if_due(self) -> None:
-        """Replicate the state or save a checkpoint within an epoch. No step may be pending."""
-        self._add_restore_points(
-            bool(self._checkpoint and self._checkpoint.is_due_after(self._run.step_count)), in_epoch=True
-        )
-
-    def after_epoch(self, is_last: bool) -> None:
-        self._add_restore_points(
-            bool(self._checkpoint and self._checkpoint.is_due_between_epochs(is_last)), in_epoch=False
-        )
+    def save_if_due(self, *, in_epoch: bool, is_last: bool = False) -> None:
+        """Replicate the state and save a checkpoint, each if it is due. No step may be pending."""
+        if self._copying and (self._copying[1].done() or len(self._log.weight_changes) > _MOST_WEIGHT_CHANGES):
+            self._finish_copy()
+        if self._wants_replica() and not self._copying:
+            with suppress(LocaleLostError):  # the next step finds out what is lost
+                self._start_copy(_RestorePoint(self._run, self._run._state(), in_epoch))
+        if (checkpoint := self._checkpoint) and (
+            checkpoint.is_due_after(self._run.step_count) if in_epoch else checkpoint.is_due_between_epochs(is_last)
+        ):
+            self._save(in_epoch)
+        self._trim_log()
         if is_last and self._session:  # so that the model outlasts a death after `fit`, too
             self._copy_now(in_epoch=False)
 
     @contextmanager
     def around(self, hook: str, event: Event) -> Iterator[None]:
+        """Log what callbacks change during `hook`, if any has it and there is a state to go back to."""
         if hook == "on_step_end":
             is_used = any(callback.waits for callback in self._run.callbacks)
         else:
@@ -110,16 +113,6 @@ class RecoveryManager:
                 yield
         else:
             yield
-
-    def _add_restore_points(self, save: bool, in_epoch: bool) -> None:
-        if self._copying and (self._copying[1].done() or len(self._log.weight_changes) > _MOST_WEIGHT_CHANGES):
-            self._finish_copy()
-        if self._wants_replica() and not self._copying:
-            with suppress(LocaleLostError):  # the next step finds out what is lost
-                self._start_copy(_RestorePoint(self._run, self._run._state(), in_epoch))
-        if save:
-            self._save(in_epoch)
-        self._trim_log()
 
     def _save(self, in_epoch: bool) -> None:
         if self._checkpoint:
@@ -149,18 +142,14 @@ class RecoveryManager:
         locales = self._session.locales(allow_cached=True)
         self._workers, self._due = {locale.address for locale in locales}, time.monotonic() + self._every
         if self._every == math.inf or len(locales) == 1:
-            self._why_no_replica = (
-                "replicas are turned off" if len(locales) > 1 else "it had no second locale for a copy"
-            )
+            self._cause = "replicas are turned off" if len(locales) > 1 else "it had no second locale for a copy"
             return
-        check_alive(point.dist_arrays)
-        wanted = plan_replicas(
-            [held for held in point.dist_arrays if held.session is self._session], self._session, locales
-        )
-        if wanted is not None:
+        check_alive(point.arrays)
+        own = [array for array in point.arrays if array.session is self._session]
+        if (wanted := plan_replicas(own, self._session, locales)) is not None:
             self._copying = (point, ChunkCopy(self._session, wanted))
             return
-        self._why_no_replica = "its state is too large for a replica"
+        self._cause = "its state is too large for a replica"
         if not self._checkpoint:
             warn_once(
                 "the model and the optimizer take too much of the locales' memory for a replica, so the death "
@@ -185,7 +174,7 @@ class RecoveryManager:
             self._session.invalidate_locales()
             self._session.locales(allow_cached=True)
             point = _RestorePoint(self._run, self._run._state(), in_epoch)
-            check_alive(point.dist_arrays)
+            check_alive(point.arrays)
             with suppress(LocaleLostError):
                 self._start_copy(point)
                 if not self._copying:
@@ -203,7 +192,7 @@ class RecoveryManager:
             if self._saved and self._saved.event <= changes[-_MOST_WEIGHT_CHANGES]:
                 self._saved = None
             if self._replica and self._replica.event <= changes[-_MOST_WEIGHT_CHANGES] and not self._copying:
-                self._replica, self._why_no_replica = None, f"{self._why_no_replica}, and a callback changes its weights"
+                self._replica, self._cause = None, f"{self._cause}, and a callback changes its weights"
         points = [self._replica, self._saved, self._copying and self._copying[0]]
         self._log.forget_before(min((point.event for point in points if point), default=(self._run.step_count + 1, 0)))
 
@@ -219,8 +208,8 @@ class RecoveryManager:
         self._departures, self._furthest = session.departures, max(self._furthest, run.step_count)
         if self._copying:
             self._finish_copy()
-        if self._replica and not all(held.is_alive() or held.can_be_rebuilt() for held in self._replica.dist_arrays):
-            self._replica, self._why_no_replica = None, "its replica was lost too"
+        if self._replica and not all(array.is_alive() or array.can_be_rebuilt() for array in self._replica.arrays):
+            self._replica, self._cause = None, "its replica was lost too"
         if not (points := [point for point in (self._replica, self._saved) if point]):
             raise self._unrecoverable(error) from None
         point, reached = max(points, key=lambda point: point.event), run.step_count
@@ -233,7 +222,7 @@ class RecoveryManager:
         warnings.warn(
             f"a worker was lost after step {reached}; the run goes on with {len(workers)} locales "
             f"from {source} of step {run.step_count}",
-            stacklevel=4,
+            stacklevel=5,  # the caller of `fit`
         )
         return point.in_epoch
 
@@ -255,4 +244,4 @@ class RecoveryManager:
             else "With checkpoint=, a Trainer outlasts the loss of any number of workers"
         )
         what = error.what if isinstance(error, ArraysLost) else error
-        return LocaleLostError(f"{what}. The run cannot go back to an earlier step, because {self._why_no_replica}. {advice}")
+        return LocaleLostError(f"{what}. The run cannot go back to an earlier step, because {self._cause}. {advice}")

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from locograd._graph import Node
-from locograd._ops.layout import Alias
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._tensor.random_stream import STREAM, Position
 from locograd._tensor.tensor import Tensor
@@ -29,7 +28,7 @@ def tensors_in(state: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Tensor]]:
 
 def weak_values(state: Any) -> Values:
     """The computed values in `state`, without keeping them alive."""
-    return {keys: weakref.ref(held) for keys, tensor in tensors_in(state) if (held := _holding_of(tensor._node))}
+    return {keys: weakref.ref(array) for keys, tensor in tensors_in(state) if (array := _array_of(tensor._node))}
 
 
 def revive(values: Values, state: Any) -> None:
@@ -40,8 +39,8 @@ def revive(values: Values, state: Any) -> None:
             lost.become(equal)
 
 
-def _holding_of(node: Node) -> DistributedArray | None:
-    while isinstance(node.op, Alias):
+def _array_of(node: Node) -> DistributedArray | None:
+    while node.op.alias:
         node = node.inputs[0]
     return node.payload if isinstance(node.payload, DistributedArray) else None
 
