@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from locograd._base.chunks import Shape, as_axis, as_shape
-from locograd._base.dtypes import FLOAT64, FLOATS, INT64, DType, as_dtype
+from locograd._base.dtypes import FLOAT64, FLOATS, INT64, DType, as_dtype, integer_range
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import elementwise
 from locograd._functions.creation import new_tensor
@@ -100,7 +100,7 @@ def integers(
     if dtype in FLOATS:
         raise UnsupportedTypeError(f"integers: {dtype} is not an integer type")
     shape, (low, high) = _shape(size, low, high), map(_bound, (low, high))
-    least, most = (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    least, most = integer_range(dtype)
     fits = (high >= low if endpoint else high > low) & (low >= least) & (high <= most + (not endpoint))
     complaint = f"integers: the range from {low} to {high} is empty, or does not fit {dtype}"
     _require(fits, complaint)

@@ -25,8 +25,8 @@ class Pullback:
     recomputes: bool = False
 
     @property
-    def is_driven(self) -> bool:
-        return not isinstance(self.build, Pullback) and getattr(self.build, "is_driven", False)
+    def is_long_scan(self) -> bool:
+        return not isinstance(self.build, Pullback) and getattr(self.build, "is_long_scan", False)
 
     def __call__(self, *nodes: Node) -> list[Node]:
         count = len(nodes) - len(self.seeded)
@@ -50,8 +50,7 @@ class Call(Bundle):
         seeded = sorted(grads, key=lambda member: member.position)
         wanted = tuple(position for position, node in enumerate(inputs) if node.tracked)
         pullback = Pullback(self.build, tuple(member.position for member in seeded), wanted, self.recomputes)
-        results = apply_bundle(
-            Call(pullback), [*inputs, *map(grads.__getitem__, seeded)], [inputs[i].spec for i in wanted]
-        )
+        seeds = [grads[member] for member in seeded]
+        results = apply_bundle(Call(pullback), [*inputs, *seeds], [inputs[i].spec for i in wanted])
         by_position = dict(zip(wanted, results, strict=True))
         return [by_position.get(position) for position in range(len(inputs))]

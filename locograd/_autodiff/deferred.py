@@ -19,7 +19,7 @@ from locograd._ops.movement.shape import fill_with
 
 Rebuild: TypeAlias = Callable[[Node, tuple[Node, ...]], Node]
 
-# The bundles that the client runs piece by piece before a plan is made. While there are none, no graph is searched.
+# Scans, and their gradients, that the client runs in blocks before a plan is made. If none, no graph is searched.
 LONG_SCANS: WeakSet[Node] = WeakSet()
 
 
@@ -27,7 +27,7 @@ def apply_bundle(op: Bundle, inputs: Sequence[Node], specs: Sequence[Spec]) -> l
     """Nodes for the results of ``op.build(*inputs)``, which have `specs`."""
     bundle = apply(op, *inputs)
     bundle.tracked &= hasattr(op, "backward")
-    if getattr(op.build, "is_driven", False):
+    if getattr(op.build, "is_long_scan", False):
         LONG_SCANS.add(bundle)
     return [
         Node(_member_form(position, spec), (bundle,), bundle.tracked and spec.dtype in FLOATS, bundle.origin)

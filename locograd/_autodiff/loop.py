@@ -28,7 +28,7 @@ class Loop:
     step_bytes: int
 
     @property
-    def is_driven(self) -> bool:
+    def is_long_scan(self) -> bool:
         return self.length > LONGEST_UNROLLED
 
     def __call__(self, first: Node, *inputs: Node) -> list[Node]:

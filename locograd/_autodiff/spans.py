@@ -82,14 +82,14 @@ class AddSpans(_SpanOp):
 
     sizes: tuple[int, ...]
 
-    def _touching(self, start: int, stop: int) -> range:
+    def _spans_overlapping(self, start: int, stop: int) -> range:
         first = bisect_right(self.spans, start, key=lambda span: span[1])
         return range(first, max(first, bisect_left(self.spans, stop, key=lambda span: span[0])))
 
     def signature(self, x: Spec) -> Signature:
         needs = []
         for start, stop in pairwise(accumulate(self.sizes, initial=0)):
-            if touching := self._touching(start, stop):
+            if touching := self._spans_overlapping(start, stop):
                 first, last = touching[0], touching[-1]
                 skipped, left_over = max(0, start - self.spans[first][0]), max(0, self.spans[last][1] - stop)
                 needs.append((self._edges[first] + skipped, self._edges[last + 1] - left_over))
@@ -100,7 +100,7 @@ class AddSpans(_SpanOp):
     def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
         (start, stop), origin = place.output[self.axis], place.inputs[0][self.axis][0]
         result = xp.zeros(place.shape, x.dtype)
-        for i in self._touching(start, stop):
+        for i in self._spans_overlapping(start, stop):
             low, high = max(start, self.spans[i][0]), min(stop, self.spans[i][1])
             shift = self._edges[i] - self.spans[i][0] - origin
             result[self._at(low - start, high - start)] += x[self._at(low + shift, high + shift)]

@@ -91,10 +91,10 @@ def trace(function: Callable[..., Sequence[Node]], specs: Sequence[Spec], hoist_
         # Run-time values stay outside, so that they are not part of any plan's key.
         return node.serial < begun or node.payload is not None or node.owner is not None or node.cached is not None
 
-    def reached() -> list[Node]:
+    def inner_nodes() -> list[Node]:
         return in_recorded_order(outputs, lambda node: () if is_outside(node) else node.inputs)
 
-    order = reached()
+    order = inner_nodes()
     if hoist_up_to:
         varying = set(placeholders)
         for node in order:
@@ -106,7 +106,7 @@ def trace(function: Callable[..., Sequence[Node]], specs: Sequence[Spec], hoist_
                 and not (node.op.cheap or isinstance(node.op, Bundle))
             ):
                 hoisted.add(node)
-        order = reached()
+        order = inner_nodes()
     captured = [node for node in order if is_outside(node) and node not in placeholders]
     inside = [node for node in order if not is_outside(node)]
     number = {node: i for i, node in enumerate([*placeholders, *captured, *inside])}

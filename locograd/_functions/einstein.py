@@ -49,16 +49,16 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = None) -> Tensor:
     lengths = _lengths(subscripts, terms)
     nodes = (term.node for term in terms)
     result = reduce(lambda a, b: cast(b, promoted(a, b)), nodes).dtype if dtype is None else as_dtype(dtype)
-    terms = [_distinct(_Term(cast(cast(node, result), accumulator(result)), labels), lengths) for node, labels in terms]
+    terms = [_simplify(_Term(cast(cast(node, result), accumulator(result)), labels), lengths) for node, labels in terms]
 
-    def wanted(*used: int) -> set[int]:
+    def labels_to_keep(*used: int) -> set[int]:
         return {*output, *(label for i, term in enumerate(terms) if i not in used for label in term.labels)}
 
     def product_labels(pair: tuple[int, int]) -> Labels:
-        kept = wanted(*pair)
+        kept = labels_to_keep(*pair)
         return tuple(dict.fromkeys(label for i in pair for label in terms[i].labels if label in kept))
 
-    terms = [_sum_unused(term, wanted(i)) for i, term in enumerate(terms)]
+    terms = [_sum_unused(term, labels_to_keep(i)) for i, term in enumerate(terms)]
     while len(terms) > 1:
         pair = min(combinations(range(len(terms)), 2), key=lambda two: prod(lengths[a] for a in product_labels(two)))
         labels = product_labels(pair) if len(terms) > 2 else output
@@ -72,15 +72,15 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = None) -> Tensor:
 
 
 def _from_sublists(operands: Sequence[Any]) -> list[Any]:
-    def spelled(sublist: Any) -> str:
+    def as_letters(sublist: Any) -> str:
         if not all(item is Ellipsis or 0 <= item < len(_LETTERS) for item in sublist):
             raise ArgumentError(f"einsum: the labels {sublist} must lie in [0, {len(_LETTERS)})")
         return "".join("..." if item is Ellipsis else _LETTERS[item] for item in sublist)
 
     if len(operands) < 2:
         raise ArgumentError("einsum takes subscripts and at least one operand")
-    output = "->" + spelled(operands[-1]) if len(operands) % 2 else ""
-    return [",".join(map(spelled, operands[1::2])) + output, *operands[:-1:2]]
+    output = "->" + as_letters(operands[-1]) if len(operands) % 2 else ""
+    return [",".join(map(as_letters, operands[1::2])) + output, *operands[:-1:2]]
 
 
 def _parse_subscripts(subscripts: str, nodes: Sequence[Node]) -> tuple[list[_Term], Labels]:
@@ -120,7 +120,7 @@ def _lengths(subscripts: str, terms: Sequence[_Term]) -> dict[int, int]:
     return lengths
 
 
-def _distinct(term: _Term, lengths: dict[int, int]) -> _Term:
+def _simplify(term: _Term, lengths: dict[int, int]) -> _Term:
     """Without repeated labels, and without the axes that are broadcast."""
     node, labels = term
     while repeated := [label for label in labels if labels.count(label) > 1]:

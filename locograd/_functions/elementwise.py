@@ -26,7 +26,7 @@ def _unary(name: str) -> Callable[[Any], Tensor]:
     return _export_ufunc(function, name)
 
 
-def _rounding(name: str) -> Callable[[Any], Tensor]:
+def _unary_on_floats(name: str) -> Callable[[Any], Tensor]:
     def function(x: Any, /) -> Tensor:
         node = node_of(x)
         return Tensor(ops.call(name, node) if node.dtype in FLOATS else node)
@@ -48,7 +48,7 @@ def _export_ufunc(function: Callable[..., Tensor], name: str) -> Callable[..., T
 
 
 negative, positive, absolute, sign = map(_unary, ("negative", "positive", "absolute", "sign"))
-floor, ceil, trunc = map(_rounding, ("floor", "ceil", "trunc"))
+floor, ceil, trunc = map(_unary_on_floats, ("floor", "ceil", "trunc"))
 rint, square, sqrt, cbrt, reciprocal = map(_unary, ("rint", "square", "sqrt", "cbrt", "reciprocal"))
 exp, exp2, expm1, erf = map(_unary, ("exp", "exp2", "expm1", "erf"))
 log, log1p, log2, log10 = map(_unary, ("log", "log1p", "log2", "log10"))

@@ -19,7 +19,8 @@ from locograd._ops.indexing.selection import Nonzero, TakeRising
 from locograd._ops.layout import alias, layout_like, rechunk_axis
 from locograd._ops.math.elementwise import add, broadcast_axes, cast, promoted
 from locograd._ops.movement.shape import broadcast
-from locograd._ops.reductions.cumulative import BlockTotals, ScanRule
+from locograd._ops.reductions.cumulative import BlockTotals
+from locograd._ops.reductions.scan_rules import ScanRule
 from locograd._ops.versions import while_unchanged
 from locograd._tensor.evaluation import evaluate, from_array
 from locograd._tensor.host_arrays import fill_masked

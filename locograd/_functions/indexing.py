@@ -231,7 +231,7 @@ def _assign_by_points(x: Node, points: dict[int, Node], position: int, values: N
 
 @export
 def layer_slice(base: Any, overlay: Any, region: slice | tuple[slice, ...]) -> Tensor:
-    """`base`, with `region`, a tuple of slices, taken from the same coordinates of `overlay`.
+    """A copy of `base` in which `region`, a tuple of slices, is taken from the same coordinates of `overlay`.
 
     Examples
     --------

@@ -12,7 +12,14 @@ from locograd._tensor.tensor import Tensor, node_of
 
 
 def compute(*tensors: Tensor) -> tuple[Any, ...]:
-    """Compute `tensors` in one run, so that shared work is done once, and return a tuple of NumPy arrays."""
+    """Compute `tensors` in one run, so that shared work is done once, and return a tuple of NumPy arrays.
+
+    Examples
+    --------
+    >>> x = lg.arange(4, chunks=2)
+    >>> lg.compute(x.sum(), x * 2)
+    (array(6), array([0, 2, 4, 6]))
+    """
     return tuple(evaluate([node_of(tensor) for tensor in tensors])[0])
 
 

@@ -37,6 +37,11 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
 
     `f` must be pure, and give a tensor, a DataArray or Dataset of tensors, or a tuple, list or dict of them.
     Its random draws repeat.
+
+    Examples
+    --------
+    >>> lg.grad(lg.checkpoint(lambda x: (x * x) ** 2))(2.0).item()
+    32.0
     """
 
     @wraps(f)

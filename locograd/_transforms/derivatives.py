@@ -95,6 +95,12 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..
 def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     """Compute ``f(*primals)`` and its derivative in the direction `tangents`: the Jacobian-vector product.
 
+    Parameters
+    ----------
+    f : callable
+    primals, tangents : tuple
+        For each argument of `f`, a value and a direction of the same shape. Each is of a kind that `grad` takes.
+
     Examples
     --------
     >>> value, slope = lg.jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 10.0))

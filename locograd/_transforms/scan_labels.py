@@ -18,7 +18,7 @@ def first_labelled(xs: Any) -> Any:
 def align_scanned(xs: Any, leader: Any) -> Any:
     """`xs`, whose labelled arrays begin with the leader's dimension, and have its labels in its order."""
 
-    def aligned(x: Any) -> Any:
+    def align(x: Any) -> Any:
         if not is_labelled(x):
             return x
         dim = leader.dims[0]
@@ -29,7 +29,7 @@ def align_scanned(xs: Any, leader: Any) -> Any:
             )
         return reorder_labels("scan", x.transpose(dim, ...), leader, [dim])
 
-    return xs if leader is None else tree_map(aligned, xs)
+    return xs if leader is None else tree_map(align, xs)
 
 
 def rows_like(xs: Any, rows: Iterable[Tensor]) -> Any:
@@ -41,7 +41,7 @@ def stacks_like(ys: Any, stacks: Iterable[Tensor], leader: Any) -> Any:
     """The new dimension is the leader's, or else "step"."""
     remaining = iter(stacks)
 
-    def labelled(y: Any) -> Any:
+    def add_labels(y: Any) -> Any:
         stack = next(remaining)
         if not is_labelled(y):
             return stack
@@ -51,7 +51,7 @@ def stacks_like(ys: Any, stacks: Iterable[Tensor], leader: Any) -> Any:
         along = {name: coord for name, coord in getattr(leader, "coords", {}).items() if coord.dims == (dim,)}
         return type(y)(stack, {**y.coords, **along}, (dim, *y.dims), y.name, y.attrs)
 
-    return tree_map(labelled, ys)
+    return tree_map(add_labels, ys)
 
 
 def with_labels_of(init: Any, carry: Iterable[Any]) -> Any:

@@ -3,7 +3,7 @@
 `Tensor` declares them again for type checkers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import isfunction, unwrap
 from math import prod
 from typing import Any
@@ -92,7 +92,7 @@ class _ArrayMethods:
 
     def expand(self: Any, *shape: Any) -> Tensor:
         """This tensor broadcast to `shape`, in which -1 keeps the length of an axis, as in PyTorch."""
-        lengths = list(given) if np.iterable(given := _unpack(shape)) else [given]
+        lengths = list(given) if isinstance(given := _unpack(shape), Iterable) else [given]
         axes = enumerate(lengths, self.ndim - len(lengths))
         return manipulation.broadcast_to(self, [self.shape[i] if n == -1 and i >= 0 else n for i, n in axes])
 
