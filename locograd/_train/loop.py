@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from locograd._base.errors import ArgumentError
+from locograd._runtime.client.step_scope import step_scope
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
 from locograd._train.aggregation.decompose import BatchTensors
@@ -94,6 +95,7 @@ class TrainingLoop(Run):
                 pipeline.finish()
                 self._end_epoch(self._epoch_is_whole(), {})
 
+    @step_scope
     def step(self, loss: Tensor, *outputs: Any) -> float:
         """Take this turn's step: the backward pass, the update, metrics and callbacks. Return the loss's value.
 

@@ -12,6 +12,7 @@ from locograd._base.progress import ProgressIndicator, print_progress
 from locograd._data.loader import DataLoader, Epoch
 from locograd._graph import Node
 from locograd._ops.layout import skip_aliases
+from locograd._runtime.client.step_scope import step_scope
 from locograd._tensor.grad_mode import no_grad
 from locograd._tensor.random_stream import STREAM, Position
 from locograd._tensor.tensor import Tensor
@@ -304,6 +305,7 @@ class Trainer(Run):
         with self._recovery.around(hook, (self.step_count, HOOKS.index(hook))):
             super()._call_hooks(hook)
 
+    @step_scope
     def _train_epoch(self, loader: DataLoader, until: int, recovery: RecoveryManager) -> None:
         """Take steps until the epoch ends, the run has `until` of them, or it is stopped. None stays pending."""
         assert self._first_draw is not None

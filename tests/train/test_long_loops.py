@@ -13,7 +13,16 @@ from locograd.optim import _update
 from tests.support import assert_same, plain_step
 
 
-@pytest.mark.parametrize(("reads_the_loss", "chunks"), [(False, 40), (True, None)])
+@pytest.mark.parametrize(
+    ("reads_the_loss", "chunks", "anywhere"),
+    [
+        (False, 40, "in process"),
+        (True, None, "in process"),
+        (False, 40, "on a cluster"),
+        pytest.param(True, None, "on a cluster", marks=pytest.mark.large),
+    ],
+    indirect=["anywhere"],
+)
 def test_hand_written_descent_stays_flat(reads_the_loss, chunks, anywhere, request):
     target = np.linspace(0, 1, 100)
     w, b = lg.zeros(100, chunks=chunks, requires_grad=True), lg.tensor(1.0, requires_grad=True)

@@ -11,9 +11,10 @@ from locograd._base.errors import ClientClosed, LocaleLostError
 from locograd._base.settings import interval
 from locograd._graph import topological
 from locograd._graph.node import warn_once
+from locograd._runtime.client.chunk_copy import ChunkCopy
 from locograd._runtime.client.distributed_array import ArraysLost, DistributedArray, check_alive
 from locograd._runtime.client.session import Session, current_session
-from locograd._runtime.recovery.replicas import ChunkCopy, plan_replicas, replicas_fit
+from locograd._runtime.recovery.replicas import plan_replicas, replicas_fit
 from locograd._train.checkpoint.manager import CheckpointManager
 from locograd._train.recovery.replay_log import Event, ReplayLog, revive, tensors_in, weak_values
 from locograd._train.run import Run
