@@ -1,4 +1,4 @@
-"""The graph as a tensor's `op`, `children` and `tree_height` show it."""
+"""The graph as users see it in `Tensor.op`, `children` and `tree_height`: without its bookkeeping nodes."""
 
 from locograd._autodiff.names import display_name
 from locograd._graph import Node, topological
@@ -14,7 +14,7 @@ def skip_aliases(node: Node) -> Node:
 
 
 def _producer(node: Node) -> Node:
-    """One of several results stands for the op that gives them all, which has no value of its own."""
+    """The node whose op to show: for one result of an op with several, the node of that op."""
     return node.inputs[0] if isinstance(node.op, Member) and node.inputs else node
 
 

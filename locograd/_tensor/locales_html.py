@@ -1,4 +1,4 @@
-"""The locales' table, and the colour that each has in every view."""
+"""The notebook table of `lg.locales()`, and the colour that each locale has in all pictures."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -47,7 +47,7 @@ def _dashboard(session: Session | None) -> object:
         return "This cluster has been closed."
     if session.client.cluster is not None and find_spec("bokeh") is None:
         return "Dask's dashboard needs bokeh; in locograd's folder, run: pip install \".[notebooks]\""
-    link = str(session.client.dashboard_link or "")
-    if not link.startswith(("http://", "https://", "/")):
+    url = str(session.client.dashboard_link or "")
+    if not url.startswith(("http://", "https://", "/")):
         return "This cluster has no dashboard."
-    return join_html("Dashboard: ", element("a", link, href=link, target="_blank", rel="noopener"))
+    return join_html("Dashboard: ", element("a", url, href=url, target="_blank", rel="noopener"))

@@ -1,4 +1,4 @@
-"""A tensor's facts, and a picture of its chunks."""
+"""A tensor's HTML in a notebook: its shape and state, and a picture of its chunks. Nothing is computed."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -21,43 +21,46 @@ _MOST_BOXES = 24  # along one side
 _MOST_LISTED = 12
 
 
-def _value_of(node: Node) -> object:
+def _known_value(node: Node) -> object:
     node = skip_aliases(node)
     return node.cached if node.is_known else node.payload
 
 
 def chunk_placement(node: Node, live: Sequence[Locale]) -> tuple[list[int], Callable[[ChunkIndex], int]] | None:
-    """The locales of a value, and that of each of its chunks. None if it goes to whichever needs it."""
-    spec, dist_array = node.spec, _value_of(node)
+    """Where a value's chunks are, or will be: its locales, and a function from a chunk index to that chunk's.
+
+    Locales are given as positions in `live`. The result is None for a value that is replicated wherever it is needed.
+    """
+    spec, value = node.spec, _known_value(node)
     if not live or (len(live) > 1 and not spec.is_chunked and not spec.locales):
         return None
     machine = machine_of(list(live))
-    if isinstance(dist_array, DistributedArray) and dist_array.arrangement.homes:
-        edges, names = dist_array.arrangement.edges, dist_array.arrangement.homes
+    if isinstance(value, DistributedArray) and value.arrangement.homes:
+        edges, names = value.arrangement.edges, value.arrangement.homes
     else:
         edges, names = spec.edges, spec.locales or machine.names
     counts = [len(axis) - 1 for axis in edges]
-    homes = [machine.locale(name) for name in names[: prod(counts)]]
+    places = [machine.locale(name) for name in names[: prod(counts)]]
 
-    def home_of(cell: ChunkIndex) -> int:
+    def locale_of(index: ChunkIndex) -> int:
         if edges != spec.edges:
-            starts = (axis[i] for axis, i in zip(spec.edges, cell, strict=True))
-            cell = tuple(min(bisect_right(a, start), len(a) - 1) - 1 for a, start in zip(edges, starts, strict=True))
-        return homes[int(np.ravel_multi_index(cell, counts)) * len(homes) // prod(counts)] if cell else homes[0]
+            starts = (axis[i] for axis, i in zip(spec.edges, index, strict=True))
+            index = tuple(min(bisect_right(a, start), len(a) - 1) - 1 for a, start in zip(edges, starts, strict=True))
+        return places[int(np.ravel_multi_index(index, counts)) * len(places) // prod(counts)] if index else places[0]
 
-    return sorted(set(homes)), home_of
+    return sorted(set(places)), locale_of
 
 
 def tensor_html(kind: str, op: str, node: Node) -> Html:
     spec, live = node.spec, locales_now()
     counts = [len(axis) for axis in spec.chunks]
     largest = tuple(max(axis, default=0) for axis in spec.chunks)
-    homes = chunk_placement(node, live)
-    if homes is None:
+    places = chunk_placement(node, live)
+    if places is None:
         where = swatch(EVERYWHERE, "each that needs it" if live else "none yet")
     else:
-        listed = [swatch(colour_of(i), live[i].name) for i in homes[0][:_MOST_LISTED]]
-        where = join_html(*listed, f"and {len(homes[0]) - _MOST_LISTED} more" * (len(homes[0]) > _MOST_LISTED))
+        listed = [swatch(colour_of(i), live[i].name) for i in places[0][:_MOST_LISTED]]
+        where = join_html(*listed, f"and {len(places[0]) - _MOST_LISTED} more" * (len(places[0]) > _MOST_LISTED))
     grid = f" ({' x '.join(map(str, counts))})" * (sum(count > 1 for count in counts) > 1)
     size = format_bytes(prod(largest) * spec.dtype.itemsize)
     rows = {
@@ -68,23 +71,24 @@ def tensor_html(kind: str, op: str, node: Node) -> Html:
         "locales": where,
         "value": _state(node, op) + "; requires a gradient" * node.tracked,
     }
-    picture = _picture(node, (lambda cell: colour_of(homes[1](cell))) if homes else (lambda _: EVERYWHERE))
+    picture = _picture(node, (lambda index: colour_of(places[1](index))) if places else (lambda _: EVERYWHERE))
     style = "display:flex;flex-wrap:wrap;align-items:center;gap:0 20px"
     return card(kind, element("div", facts(rows.items()), picture, style=style))
 
 
 def _state(node: Node, op: str) -> str:
-    dist_array = _value_of(node)
-    if dist_array is None:
+    value = _known_value(node)
+    if value is None:
         return "lazy" + f" ({op})" * (op != "input")
-    if not isinstance(dist_array, DistributedArray) or dist_array.session is None:
+    if not isinstance(value, DistributedArray) or value.session is None:
         return "on the client"
-    if not dist_array.session.is_open:
+    if not value.session.is_open:
         return "its cluster was closed"
-    return "held by the locales" if dist_array.is_alive() else "lost with a worker"
+    return "held by the locales" if value.is_alive() else "lost with a worker"
 
 
 def _picture(node: Node, colour: Callable[[ChunkIndex], str]) -> Html:
+    """Draw the chunks along two axes, preferring chunked and long ones, in the colours of their locales."""
     spec = node.spec
     if not spec.ndim or not spec.size:
         return Html()
@@ -98,9 +102,9 @@ def _picture(node: Node, colour: Callable[[ChunkIndex], str]) -> Html:
     boxes = []
     for (row, top, bottom), (column, left, right) in product(*spans):
         chosen = dict(zip(axes[::-1], (column, row), strict=False))
-        cell = tuple(chosen.get(axis, 0) for axis in range(spec.ndim))
+        index = tuple(chosen.get(axis, 0) for axis in range(spec.ndim))
         place = {"x": left, "y": top, "width": max(right - left - 1, 0.5), "height": max(bottom - top - 1, 0.5)}
-        boxes.append(element("rect", fill=colour(cell), **{name: f"{value:.1f}" for name, value in place.items()}))
+        boxes.append(element("rect", fill=colour(index), **{name: f"{value:.1f}" for name, value in place.items()}))
 
     height, width = sides
     names = [f"axis {axis}: " * (spec.ndim > 2) + f"{spec.shape[axis]:,}" for axis in axes]
@@ -115,7 +119,7 @@ def _picture(node: Node, colour: Callable[[ChunkIndex], str]) -> Html:
 
 
 def _spans(edges: Edges, pixels: float) -> list[tuple[int, float, float]]:
-    """Each box's first chunk, and its ends. An empty chunk has no box."""
+    """For each box along a side: its first chunk, and its two ends in pixels. An empty chunk has no box."""
     count = len(edges) - 1
     boxes = min(count, _MOST_BOXES)
     firsts = [i * count // boxes for i in range(boxes + 1)]

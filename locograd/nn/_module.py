@@ -9,7 +9,7 @@ from locograd._base.dtypes import FLOAT32, FLOATS, accumulator, as_dtype, bfloat
 from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd._functions.creation import tensor
 from locograd._graph.node import from_one_line
-from locograd._io.saving import save, state_for
+from locograd._io.saving import save, state_for, unmatched_keys
 from locograd._ops.layout import detach, skip_aliases
 from locograd._tensor.grad_mode import no_grad
 from locograd._tensor.placement import LocaleChoice, locale_names
@@ -253,9 +253,7 @@ class Module:
                 f"the state is a dict, not a {type(state).__name__}; for a file, call load(path)"
             )
         own = self._saved_tensors()
-        given = {id(value) for name, value in own.items() if name in state}
-        missing = [name for name, value in own.items() if id(value) not in given]
-        keys = UnmatchedKeys(missing, [name for name in state if name not in own])
+        keys = UnmatchedKeys(*unmatched_keys(own, state))
         problems = [
             f"{name} has shape {tuple(np.shape(state[name]))} instead of {value.shape}"
             for name, value in own.items()

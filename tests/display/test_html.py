@@ -83,7 +83,7 @@ def test_a_module_a_plan_and_a_graph_show_without_computing(never_computes):
     loss = lg.sort(model(lg.ones((8, 3), chunks=(2, 3))), axis=0).sum()
     loss.backward()
     assert all(part in words(model) for part in ("weight (4, 3)", "bias (4,), frozen", "21 parameters, 17 trainable"))
-    assert "gathers a cut axis" in words(lg.explain(loss))
+    assert "gathers a chunked axis" in words(lg.explain(loss))
     assert all(part in words(lg.visualize(model[0].weight.grad)) for part in ("contract", "backward", "float32 (4, 3)"))
     assert "and 901 more layers" in words(nn.Sequential(*(nn.ReLU() for _ in range(1000))))
 

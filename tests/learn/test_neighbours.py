@@ -1,4 +1,4 @@
-"""Nearest neighbours are scikit-learn's by brute force, however the points are cut."""
+"""Nearest neighbours are scikit-learn's by brute force, however the points are chunked."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ def brute_force(query, data, k, metric):
 
 
 @pytest.mark.parametrize(("metric", "k"), [("euclidean", 1), ("euclidean", 4), ("cosine", 4), ("euclidean", 101)])
-def test_neighbours_of_cut_points(metric, k, pretend, small_blocks):
+def test_neighbours_of_chunked_points(metric, k, pretend, small_blocks):
     pretend(3)
     random = np.random.default_rng(k)
     query, data = random.normal(size=(23, 11)), random.normal(size=(101, 11))
@@ -125,13 +125,13 @@ def test_distances_are_differentiable():
 def test_the_classifier_and_the_regressor(small_blocks):
     random = np.random.default_rng(0)
     query, data, labels = random.random((15, 9)), random.random((80, 9)), random.integers(0, 4, 80)
-    cut = lg.tensor(data, chunks=(30, 4))
-    ours = lg.learn.KNeighborsClassifier(4).fit(cut, lg.tensor(labels, chunks=17))
+    chunked = lg.tensor(data, chunks=(30, 4))
+    ours = lg.learn.KNeighborsClassifier(4).fit(chunked, lg.tensor(labels, chunks=17))
     theirs = neighbors.KNeighborsClassifier(4).fit(data, labels)
     assert_same(ours.predict_proba(query), theirs.predict_proba(query))
     assert_same(ours.predict(query), theirs.predict(query))
     expected = neighbors.KNeighborsRegressor(3).fit(data, data[:, :2]).predict(query)
-    assert_same(lg.learn.KNeighborsRegressor(3).fit(cut, cut[:, :2]).predict(query), expected)
+    assert_same(lg.learn.KNeighborsRegressor(3).fit(chunked, chunked[:, :2]).predict(query), expected)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,22 @@
 
 import numpy as np
 import pytest
+from sklearn.manifold import trustworthiness
 
 import locograd as lg
 from locograd.learn import _umap
 from tests.examples.test_array_examples import printed
 
 
+def test_groups_stay_together_and_apart():
+    random, labels = np.random.default_rng(0), np.arange(90) % 3
+    points = random.normal(size=(90, 10)) + 6 * np.eye(10)[labels]
+    start, layout = (lg.learn.umap(points, 5, steps=steps).compute() for steps in (0, 40))
+    assert trustworthiness(points, layout) > trustworthiness(points, start) + 0.02
+    assert (labels[lg.learn.knn(layout, layout, 5)[1].compute()] == labels[:, None]).all()
+
+
+@pytest.mark.large
 def test_the_digits_are_laid_out_faithfully_and_plotted(tmp_path):
     result = printed("embed_digits.py", f"--steps 100 --locales 0 --plot {tmp_path / 'plot.png'}")
     assert result["trustworthiness"] > 0.97 and result["held-out accuracy"] > 0.97

@@ -8,19 +8,19 @@ from tests.support import assert_same, random_chunks, values_of
 
 
 def chunked_batch(array, axis=0, **options):
-    """Cut unevenly along `axis`, with an empty chunk."""
+    """Chunked unevenly along `axis`, with an empty chunk."""
     length = array.shape[axis]
     return lg.tensor(array, chunks={axis: (length - length // 3, 0, length // 3)}, **options)
 
 
-def cut_everywhere(array, **options):
+def chunked_everywhere(array, **options):
     return lg.tensor(array, chunks=random_chunks(np.random.default_rng(array.size), array.shape), **options)
 
 
-def assert_trains_like(ours, theirs, *inputs, call=None, cut=chunked_batch, steps=10, tolerance=1e-9):
+def assert_trains_like(ours, theirs, *inputs, call=None, chunk=chunked_batch, steps=10, tolerance=1e-9):
     """From the `state_dict` of `theirs`, in float64: outputs and gradients, state after `steps`, and eval mode.
 
-    `inputs` are NumPy arrays, which `cut(array, requires_grad=...)` makes tensors of; floats get gradients.
+    `inputs` are NumPy arrays, which `chunk(array, requires_grad=...)` makes tensors of; floats get gradients.
     `call(module, *tensors)`, by default the module's own call, gives a tensor or nested tuples of them and None.
     """
     import torch
@@ -37,7 +37,7 @@ def assert_trains_like(ours, theirs, *inputs, call=None, cut=chunked_batch, step
 
     def run(differentiable):
         wanted = [differentiable and array.dtype.kind == "f" for array in inputs]
-        mine = [cut(array, requires_grad=flag) for array, flag in zip(inputs, wanted, strict=True)]
+        mine = [chunk(array, requires_grad=flag) for array, flag in zip(inputs, wanted, strict=True)]
         other = [torch.tensor(array, requires_grad=flag) for array, flag in zip(inputs, wanted, strict=True)]
         return mine, other, _flat(call(ours, *mine)), _flat(call(theirs, *other))
 

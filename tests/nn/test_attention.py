@@ -69,8 +69,9 @@ def test_second_derivatives_match_finite_differences():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lg.checkpoint], ids=["plain", "checkpointed"])
-def test_a_long_input_never_has_all_its_scores(wrap):
-    length, layer = 4096, nn.MultiheadAttention(4, 1)
+def test_a_long_input_never_has_all_its_scores(wrap, monkeypatch):
+    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", attention._SCORES_AT_ONCE // 4)
+    length, layer = 2048, nn.MultiheadAttention(4, 1)
     x = lg.tensor(np.random.default_rng(0).standard_normal((length, 4), "float32"), requires_grad=True)
     hidden = np.arange(length) % 7 == 6
     wrap(lambda x: layer(x, x, x, hidden, is_causal=True)[0])(x).sum().backward()

@@ -87,7 +87,7 @@ def first_taps(signals):
 
 
 @pytest.mark.parametrize("name", OF_IMAGES)
-def test_a_function_of_cut_images_gives_numpys_values_and_slopes(name, pretend):
+def test_a_function_of_chunked_images_gives_numpys_values_and_slopes(name, pretend):
     pretend(2)
     ours, expected = OF_IMAGES[name]
     random = np.random.default_rng(1)
@@ -160,7 +160,7 @@ def test_errors_of_bytes_and_halves_do_not_overflow():
 
 
 @pytest.mark.parametrize("chunks", [None, ((2, 0, 4), (3,)), ((6,), (1, 2)), (4, 2)])
-def test_an_embedding_is_the_same_however_its_table_is_cut(chunks, pretend):
+def test_an_embedding_is_the_same_however_its_table_is_chunked(chunks, pretend):
     pretend(3)
     table, ids = np.arange(18, dtype="float32").reshape(6, 3), np.uint8([[5, 0], [1, 5], [3, 1]])
     layer = nn.Embedding.from_pretrained(lg.tensor(table, chunks=chunks), freeze=False, padding_idx=1)

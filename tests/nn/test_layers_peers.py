@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from locograd import nn
-from tests.nn.comparison import assert_trains_like, cut_everywhere
+from tests.nn.comparison import assert_trains_like, chunked_everywhere
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Implicit dim")]
 
@@ -104,7 +104,7 @@ def test_a_layer_trains_like_pytorchs_on_an_uneven_batch(name, data, arguments, 
 
 
 @pytest.mark.parametrize(("name", "data", "arguments", "options"), LAYERS)
-def test_a_layer_gives_pytorchs_gradients_with_every_axis_cut(name, data, arguments, options, torch, pretend):
+def test_a_layer_gives_pytorchs_gradients_with_every_axis_chunked(name, data, arguments, options, torch, pretend):
     pretend(2)
     ours, theirs = (getattr(library, name)(*arguments, **options) for library in (nn, torch.nn))
-    assert_trains_like(ours, theirs, sample(data), cut=cut_everywhere, steps=0)
+    assert_trains_like(ours, theirs, sample(data), chunk=chunked_everywhere, steps=0)

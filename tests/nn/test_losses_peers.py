@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from locograd import nn
-from tests.nn.comparison import assert_trains_like, chunked_batch, cut_everywhere
+from tests.nn.comparison import assert_trains_like, chunked_batch, chunked_everywhere
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")]
 
@@ -34,10 +34,11 @@ LOSSES = [
 
 
 @pytest.mark.parametrize(
-    ("reduction", "cut", "steps"), [("mean", chunked_batch, 10), ("sum", chunked_batch, 0), ("none", cut_everywhere, 0)]
+    ("reduction", "chunk", "steps"),
+    [("mean", chunked_batch, 10), ("sum", chunked_batch, 0), ("none", chunked_everywhere, 0)],
 )
 @pytest.mark.parametrize(("name", "options", "last", "target"), LOSSES, ids=[row[0] for row in LOSSES])
-def test_a_loss_trains_like_pytorchs(name, options, last, target, reduction, cut, steps, torch, pretend):
+def test_a_loss_trains_like_pytorchs(name, options, last, target, reduction, chunk, steps, torch, pretend):
     def model(library, convert):
         given = {key: convert(value) if isinstance(value, np.ndarray) else value for key, value in options.items()}
         activation = library.LogSoftmax(1) if last == "LogSoftmax" else getattr(library, last)()
@@ -47,7 +48,7 @@ def test_a_loss_trains_like_pytorchs(name, options, last, target, reduction, cut
 
     pretend(3)
     ours, theirs = model(nn, np.asarray), model(torch.nn, torch.tensor)
-    assert_trains_like(ours, theirs, X, target, call=lambda m, x, y: m[2](m[:2](x), y), cut=cut, steps=steps)
+    assert_trains_like(ours, theirs, X, target, call=lambda m, x, y: m[2](m[:2](x), y), chunk=chunk, steps=steps)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Models cut across locales: the same results, and weights that stay where they are."""
+"""Models sharded across locales: the same results, and weights that stay where they are."""
 
 import gc
 import runpy
@@ -28,7 +28,7 @@ class Tied(nn.Module):
         return (x + self.down(lg.tanh(self.up(x)))) @ self.table.weight.T
 
 
-def deal(model):
+def place_layers(model):
     first, *_, last = lg.locales()
     model.up.to(last)
     model.down.to(first)
@@ -39,7 +39,7 @@ def deal(model):
 LAYOUTS = {
     "rows": lambda model: model.shard({"*": {0: 4}}),
     "columns and blocks": lambda model: model.shard({"*.weight": {1: 4}, "up.weight": ((3, 0, 7), (1, 5))}),
-    "layers": deal,
+    "layers": place_layers,
 }
 
 
@@ -55,7 +55,7 @@ def trained(lay_out, by_trainer=False):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_model_gives_the_same_losses_cut_or_whole(layout, request):
+def test_a_model_gives_the_same_losses_sharded_or_whole(layout, request):
     expected, whole, _ = trained(lambda model: model)
     request.getfixturevalue("client")
     losses, model, optimizer = trained(LAYOUTS[layout], by_trainer=layout != "rows")
@@ -83,13 +83,13 @@ class Recurrent(nn.Module):
     ],
     ids=["convolutions", "transformer", "recurrent"],
 )
-def test_other_kinds_of_layer_can_be_cut_and_placed(build, several_locales):
+def test_other_kinds_of_layer_can_be_sharded_and_placed(build, several_locales):
     locales, losses = several_locales(4), []
     x = lg.tensor(np.random.default_rng(0).normal(size=(4, 4, 4)), chunks={0: 2})
-    for layout in ("whole", "cut", "placed"):
+    for layout in ("whole", "sharded", "placed"):
         lg.random.seed(0)
         model = build().astype("float64")
-        if layout == "cut":
+        if layout == "sharded":
             model.shard({name: {0: -(-len(p) // 2)} for name, p in model.named_parameters()})
         for child, locale in zip(model.children(), locales if layout == "placed" else (), strict=False):
             child.to(locale)
@@ -104,7 +104,7 @@ def bytes_held(dask_worker):
     return sum({id(array): array.nbytes for array in resident + computed}.values())
 
 
-@pytest.mark.parametrize("layout", ["weights", "layers"])
+@pytest.mark.parametrize("layout", ["weights", pytest.param("layers", marks=pytest.mark.large)])
 def test_each_worker_holds_its_share_of_a_model_that_exceeds_its_budget(layout, client, monkeypatch):
     example, machine_of = runpy.run_path(str(EXAMPLE)), dispatch.machine_of
     model = example["build"](width=60, depth=6)
@@ -122,7 +122,7 @@ def test_each_worker_holds_its_share_of_a_model_that_exceeds_its_budget(layout, 
 def test_a_trained_model_and_its_optimizer_can_be_laid_out_anew(several_locales):
     several_locales(3)
     runs = []
-    for lay_out in (lambda model: model, lambda model: deal(LAYOUTS["rows"](model))):
+    for lay_out in (lambda model: model, lambda model: place_layers(LAYOUTS["rows"](model))):
         _, model, optimizer = trained(lambda model: model)
         cross_entropy(model(TOKENS[0]), TOKENS[1]).backward()
         lay_out(model)
@@ -134,7 +134,7 @@ def test_a_trained_model_and_its_optimizer_can_be_laid_out_anew(several_locales)
 
 def test_the_layout_survives_loading_and_casting(several_locales):
     locales = several_locales(3)
-    model, other = deal(LAYOUTS["rows"](Tied())), Tied()
+    model, other = place_layers(LAYOUTS["rows"](Tied())), Tied()
     before = [(p.chunks, p.locales) for p in model.parameters()]
     for state in (other.state_dict(), {name: value.compute() for name, value in other.state_dict().items()}):
         model.load_state_dict(state)
@@ -156,7 +156,7 @@ def test_the_layout_survives_loading_and_casting(several_locales):
     ids=str,
 )
 @pytest.mark.parametrize("rows", [2, 8])
-def test_cut_weights_and_their_gradients_neither_move_nor_exist_whole(layouts, rows, several_locales):
+def test_sharded_weights_and_their_gradients_neither_move_nor_exist_whole(layouts, rows, several_locales):
     several_locales(4)
     model, tokens = Tied(4096, 4096, 4096).shard(layouts), lg.arange(8, chunks=rows)
     cross_entropy(model(tokens), tokens).backward()

@@ -1,4 +1,4 @@
-"""Attention and the recurrent layers against PyTorch, in float64 on unevenly cut batches."""
+"""Attention and the recurrent layers against PyTorch, in float64 on unevenly chunked batches."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import pytest
 
 import locograd as lg
 from locograd import nn
-from tests.nn.comparison import assert_trains_like, chunked_batch, cut_everywhere
+from tests.nn.comparison import assert_trains_like, chunked_batch, chunked_everywhere
 
 pytestmark = pytest.mark.peers
 
@@ -50,13 +50,13 @@ def test_recurrent_layers(torch, name, options, states):
         return layer(x, state if len(state) == 2 else state[0] if state else None)
 
     inputs = [real(6, 5, 3), *(real(*shape) + i for i, shape in enumerate(states))]
-    cut = partial(chunked_batch, axis=0 if options.get("batch_first") else 1)
-    assert_trains_like(*twins(torch, name, 3, 4, **options), *inputs, call=call, cut=cut)
+    chunk = partial(chunked_batch, axis=0 if options.get("batch_first") else 1)
+    assert_trains_like(*twins(torch, name, 3, 4, **options), *inputs, call=call, chunk=chunk)
 
 
 def test_one_sequence_without_a_batch(torch):
     inputs = real(6, 3), real(1, 4), -real(1, 4)
-    assert_trains_like(*twins(torch, "LSTM", 3, 4), *inputs, call=lambda m, x, *s: m(x, s), cut=cut_everywhere)
+    assert_trains_like(*twins(torch, "LSTM", 3, 4), *inputs, call=lambda m, x, *s: m(x, s), chunk=chunked_everywhere)
     inputs = real(5, 4), hidden(5)
     assert_trains_like(*twins(torch, "MultiheadAttention", 4, 2), *inputs, call=lambda m, x, k: m(x, x, x, k))
 
@@ -76,7 +76,7 @@ def test_cross_attention_with_a_learned_mask(torch, options):
     inputs = real(4, 5, 6), real(7, 5, options.get("kdim", 6)), real(7, 5, options.get("vdim", 6)) ** 2, real(4, 7)
     layers = twins(torch, "MultiheadAttention", 6, 3, **options)
     assert_trains_like(
-        *layers, *inputs, call=lambda m, *x: m(*x[:3], attn_mask=x[3]), cut=partial(chunked_batch, axis=1)
+        *layers, *inputs, call=lambda m, *x: m(*x[:3], attn_mask=x[3]), chunk=partial(chunked_batch, axis=1)
     )
 
 
@@ -95,7 +95,7 @@ def test_the_function(torch, heads, masks, options):
         return library.functional.scaled_dot_product_attention(*tensors, **options)
 
     inputs = real(3, 4, 5, 6), real(3, heads, 7, 6), real(3, heads, 7, 2), *masks
-    assert_trains_like(*twins(torch, "Identity"), *inputs, call=call, cut=cut_everywhere)
+    assert_trains_like(*twins(torch, "Identity"), *inputs, call=call, chunk=chunked_everywhere)
 
 
 def test_a_transformer_block_with_kernels_on_a_cluster(client):

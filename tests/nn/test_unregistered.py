@@ -11,7 +11,7 @@ from locograd import nn
 from tests.support import assert_same
 
 
-def dist_array(value, name="layers"):
+def module_with(value, name="layers"):
     model = nn.Sequential(nn.Linear(2, 2))
     setattr(model[0], name, value)
     return model
@@ -45,17 +45,17 @@ HIDDEN = {
 @pytest.mark.parametrize("name", ["layers", "_layers"])
 @pytest.mark.parametrize("case", HIDDEN)
 def test_layers_in_a_plain_container_are_neither_trained_nor_saved_silently(case, name, tmp_path):
-    model = dist_array(HIDDEN[case](), name)
+    model = module_with(HIDDEN[case](), name)
     for use in (model.parameters, model.parameters, model.state_dict, lambda: model.save(tmp_path / "w.npz")):
         with pytest.raises(TypeError, match=rf"0\.{name} is a plain \w+, .* neither trained nor saved; use nn\.Mod"):
             use()
     with pytest.raises(TypeError, match="is a plain"):
-        model.load_state_dict(dist_array(None).state_dict())
+        model.load_state_dict(module_with(None).state_dict())
     assert not list(tmp_path.iterdir())
 
 
 def test_a_layer_that_is_added_later_is_found():
-    model = dist_array([nn.ReLU(), 1])
+    model = module_with([nn.ReLU(), 1])
     assert len(list(model.parameters())) == 2
     model[0].layers.append(linear())
     with pytest.raises(TypeError, match="is a plain list"):
@@ -63,14 +63,14 @@ def test_a_layer_that_is_added_later_is_found():
 
 
 def test_dropout_in_a_list_would_stay_on_in_eval_mode():
-    model = dist_array([nn.Sequential(nn.Dropout())])
+    model = module_with([nn.Sequential(nn.Dropout())])
     with pytest.raises(TypeError, match=r"the Dropout in it would not follow train\(\) and eval"):
         model.eval()
     assert model.training
 
 
 def test_what_is_harmless_in_a_list_stays_allowed():
-    model = dist_array([nn.ReLU(), nn.CrossEntropyLoss(), np.tanh, lg.ones(2)])
+    model = module_with([nn.ReLU(), nn.CrossEntropyLoss(), np.tanh, lg.ones(2)])
     model.append(nn.Dropout())
     model[0].again = {"root": model, "weight": model[0].weight, "shared": nn.Sequential(model[1])}
     model[0].again["itself"] = model[0].again
@@ -88,7 +88,7 @@ def test_a_steps_walk_does_not_read_a_modules_data_again():
                 self.read += 1
                 yield item
 
-    model = dist_array(history := Counting((step, 0.5) for step in range(1000)))
+    model = module_with(history := Counting((step, 0.5) for step in range(1000)))
     model.zero_grad()
     history.read = 0
     for step in range(10):

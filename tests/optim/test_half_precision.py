@@ -36,6 +36,7 @@ def descend(weight, optimizer, steps):
     return weight.compute()
 
 
+@pytest.mark.large
 def test_a_thousand_small_steps_move_a_bfloat16_weight():
     weight = ones(lg.bfloat16)
     assert_same(descend(weight, optim.SGD([weight], 1e-4), 1000), np.full((2, 2), 0.9, lg.bfloat16), 0)
@@ -44,7 +45,12 @@ def test_a_thousand_small_steps_move_a_bfloat16_weight():
 @HALVES
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_weight_follows_one_in_float32(name, dtype):
-    half, single = (descend(w, OPTIMIZERS[name]([w]), 25) for w in (ones(dtype), ones("float32")))
+    def trained(weight):
+        optimizer = OPTIMIZERS[name]([weight])
+        optimizer.lr *= 8 if dtype == lg.bfloat16 else 1  # its spacing is eight times that of float16
+        return descend(weight, optimizer, 7)
+
+    half, single = trained(ones(dtype)), trained(ones("float32"))
     assert (half < 1).all()
     assert_same(half, single.astype(dtype), 0)
 

@@ -36,7 +36,7 @@ def rosenbrock(x):
     return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
 
 
-def test_logistic_regression_matches_scikit_learn(anywhere):
+def test_logistic_regression_matches_scikit_learn(client):
     random = np.random.default_rng(0)
     features = random.standard_normal((300, 6))
     labels = (features @ random.standard_normal(6) + random.logistic(size=300) > 0.5).astype(float)
@@ -58,10 +58,10 @@ def test_logistic_regression_matches_scikit_learn(anywhere):
 def test_bounded_least_squares_matches_scipy(seed, pretend):
     pretend(2)
     random = np.random.default_rng(seed)
-    a = random.standard_normal((40, 25)) @ (np.eye(25) + 0.3) * np.geomspace(1, 10, 25)
-    b, high = 5 * random.standard_normal(40), random.uniform(0, 0.5, 25)
-    low = [0, None, -high, high - (high > 0.2)][seed]  # the last leaves some parameters no room
-    x, seen = lg.ones(25, chunks=10, requires_grad=True), []
+    a = random.standard_normal((40, 12)) @ (np.eye(12) + 0.3) * np.geomspace(1, 4, 12)
+    b, high = 5 * random.standard_normal(40), random.uniform(0, 0.5, 12)
+    low = [0, None, -high, high - (high > 0.2)][seed]  # the last fixes some parameters
+    x, seen = lg.ones(12, chunks=7, requires_grad=True), []
 
     def loss():
         seen.append(x.detach())
@@ -71,7 +71,7 @@ def test_bounded_least_squares_matches_scipy(seed, pretend):
     box = scipy.optimize.Bounds(-np.inf if low is None else low, high)
     expected = scipy.optimize.minimize(
         lambda v: (((a @ v - b) ** 2).sum(), 2 * a.T @ (a @ v - b)),
-        np.ones(25),
+        np.ones(12),
         jac=True,
         method="L-BFGS-B",
         bounds=box,

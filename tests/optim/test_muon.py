@@ -28,7 +28,7 @@ def muon_in_numpy(w, gradient_at, steps, lr, b=0.95, decay=0.1):
 
 
 @pytest.mark.parametrize(("shape", "chunks"), [((3, 5), None), ((5, 3), ((2, 3), (3,))), ((4, 4), ((1, 3), (3, 1)))])
-def test_muon_follows_its_formulas_whole_or_cut(shape, chunks, pretend):
+def test_muon_follows_its_formulas_whole_or_chunked(shape, chunks, pretend):
     pretend(2)
     start = np.random.default_rng(0).normal(size=shape)
     w = lg.tensor(start, chunks=chunks, requires_grad=True)

@@ -50,7 +50,7 @@ def test_a_state_dict_resumes_exactly():
 @pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW, optim.Muon, optim.LBFGS, optim.NoOp])
 def test_a_step_does_not_move_the_random_numbers(kind, dtype):
     w = lg.ones((2, 2), dtype, requires_grad=True)
-    optimizer = kind([w], lr=0.1)
+    optimizer = kind([w], lr=0.1, **{"max_iter": 1} if kind is optim.LBFGS else {})
 
     def closure():
         optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""Optimizers, schedules, clipping and accumulation against PyTorch, in float64 on unevenly cut batches."""
+"""Optimizers, schedules, clipping and accumulation against PyTorch, in float64 on unevenly chunked batches."""
 
 import json
 

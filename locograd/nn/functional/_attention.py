@@ -78,7 +78,9 @@ def scaled_dot_product_attention(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """``softmax(query @ key.mT * scale + mask) @ value``, without ever holding all the scores.
+    """``softmax(query @ key.mT * scale + mask) @ value``, fused so that the scores never exist whole.
+
+    Unlike in PyTorch, `is_causal` can be combined with a mask, and `scale` may be a tensor.
 
     Parameters
     ----------
