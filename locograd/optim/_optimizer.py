@@ -17,6 +17,7 @@ from locograd._ops.math.elementwise import cast, where
 from locograd._ops.math.half_precision import master_value
 from locograd._ops.movement.shape import fill_with
 from locograd._ops.sources import literal
+from locograd._runtime.client.step_scope import step_scope
 from locograd._tensor.grad_mode import enable_grad
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.state import PENDING, pending_with
@@ -151,6 +152,7 @@ class Optimizer:
         """Drop the parameters' gradients, or without `set_to_none` make them zeros."""
         clear_gradients(self._parameters(), set_to_none)
 
+    @step_scope
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
         """Update the parameters that have gradients. This is when the loss and the gradients are computed.
 

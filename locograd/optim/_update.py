@@ -8,8 +8,7 @@ from weakref import WeakSet
 from locograd._backends.namespace import Array
 from locograd._graph import Node
 from locograd._graph.node import warn_once
-from locograd._runtime.client.step_scope import prepare_for_steps
-from locograd._runtime.dispatch import start, wait_for
+from locograd._runtime.dispatch import start
 from locograd._tensor.evaluation import as_state, passes_behind, replace_by_value
 from locograd._tensor.state import STATE
 from locograd._tensor.tensor import Tensor
@@ -38,18 +37,17 @@ class Update:
         self._losses = [loss for item in passes_behind(values.values()) for loss in item.losses()]
         self._fetched = list(dict.fromkeys([*fetch, *self._losses]))
         started = time.perf_counter()
-        prepare_for_steps()
-        self._run = start(self._fetched, list(values.values()), repeated=True)
+        self._execution = start(self._fetched, list(values.values()), repeated=True)
         self._span = (started, time.perf_counter())
         self._before = {tensor: tensor._node for tensor in values}
         self._after = {
             tensor: tensor._leaf_node(node) if tensor.requires_grad and tensor.is_leaf else node
-            for tensor, node in zip(values, map(as_state, self._run.kept), strict=True)
+            for tensor, node in zip(values, map(as_state, self._execution.kept), strict=True)
         }
         self._also, self._undo = also, undo
         self.earlier_seconds = self.later_seconds = 0.0  # of the step's other computations
         STATE.update({id(tensor): tensor for tensor in values if id(tensor) not in STATE})
-        _OLD_VALUES.update(self._run.kept[:1])
+        _OLD_VALUES.update(self._execution.kept[:1])
         if len(_OLD_VALUES) > _MOST_OLD_VALUES:
             warn_once(
                 f"the parameters of over {_MOST_OLD_VALUES} earlier steps are being kept alive. Lazy tensors from "
@@ -58,14 +56,14 @@ class Update:
 
     def times(self) -> tuple[float, float]:
         """Just after `wait`: when it ended, by `time.perf_counter`, and the seconds that the locales took."""
-        (started, returned), seconds = self._span, self._run.seconds_on_workers()
+        (started, returned), seconds = self._span, self._execution.seconds_on_workers()
         if seconds is None:
             return returned + self.later_seconds, self.earlier_seconds + returned - started + self.later_seconds
         return time.perf_counter(), self.earlier_seconds + seconds + self.later_seconds
 
     def wait(self) -> list[Array]:
         """The values of `fetch`, and then of any other losses."""
-        values = wait_for(self._run)
+        values = self._execution.wait()
         for node, value in zip(self._fetched, values, strict=True):
             if node in self._losses:
                 replace_by_value(node, value.copy())
@@ -76,7 +74,7 @@ class Update:
 
     def roll_back(self) -> None:
         run_uninterrupted(partial(_point, self._before, self._undo))
-        self._run.abandon()
+        self._execution.abandon()
 
 
 def _point(nodes: Mapping[Tensor, Node], then: Action) -> None:

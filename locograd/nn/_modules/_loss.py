@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from locograd._functions.dispatch.labels import is_labelled, labelled_like
+from locograd._functions.dispatch.labels import labelled_like
+from locograd._tensor.labels import is_labelled
 from locograd._tensor.tensor import Tensor
 from locograd.nn import functional
 from locograd.nn._layer import Layer

@@ -6,7 +6,7 @@ from typing import Any
 
 from locograd._base.dtypes import FLOAT32, FLOATS, DType, accumulator
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
-from locograd._functions.dispatch.labels import align_all, by_label, is_labelled, same_shape, without_dims
+from locograd._functions.dispatch.labels import by_label, same_shape, without_dims
 from locograd._functions.elementwise import exp, isfinite, log, log1p, square, where
 from locograd._functions.manipulation import expand_dims
 from locograd._functions.reductions import logsumexp
@@ -15,6 +15,7 @@ from locograd._ops.check import assert_where
 from locograd._ops.indexing.gather import CheckLabels, Take, TakeAlong
 from locograd._ops.math.elementwise import broadcast_axes, promoted
 from locograd._ops.movement.shape import along_axis, broadcast, reshape
+from locograd._tensor.labels import align_all, is_labelled
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import as_number, check_choice, to_working_dtype
 from locograd.nn.functional._activation import log_softmax, logsigmoid

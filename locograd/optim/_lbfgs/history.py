@@ -121,7 +121,7 @@ class CurvatureHistory:
                     for name in ("steps", "changes")
                     for row in range(self.height)
                 ]
-                page.append(Tensor(blank._fitted(stack(rows)._node)))
+                page.append(Tensor(blank._fit(stack(rows)._node)))
             pages.append(compute_vectors((), page)[1][0])
         return replace(self, pages=tuple(pages))
 

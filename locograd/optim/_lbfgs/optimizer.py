@@ -15,6 +15,7 @@ from locograd._functions.creation import zeros_like
 from locograd._functions.elementwise import where
 from locograd._graph import Node
 from locograd._ops.math.half_precision import master_value
+from locograd._runtime.client.step_scope import step_scope
 from locograd._tensor.grad_mode import enable_grad
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor, node_of
@@ -113,6 +114,7 @@ class LBFGS(Optimizer):
             raise ArgumentError("LBFGS moves all parameters as one vector, so it takes only one group")
         super().add_param_group(group)
 
+    @step_scope
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Run up to `max_iter` iterations, and give the loss from before them.
 
@@ -329,7 +331,7 @@ class _Descent:
 
     def _move_to(self, values: Vector) -> None:
         for parameter, value in zip(self._parameters, values, strict=True):
-            parameter._point_at(parameter._fitted(value._node))
+            parameter._point_at(parameter._fit(value._node))
 
 
 def _difference(a: Vector, b: Vector) -> Vector:
