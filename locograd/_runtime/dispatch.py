@@ -38,9 +38,7 @@ def start(
 
 
 @in_context_copy
-def _attempt(
-    fetch: Sequence[Node], keep: Sequence[Node], *, repeated: bool = False, as_futures: bool = False
-) -> Execution:
+def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, repeated: bool = False) -> Execution:
     share_pins()
     finish_loops([*fetch, *keep])
     job, session, locales = prepare(fetch, keep, repeated=repeated)
@@ -76,6 +74,7 @@ def _compute_and_keep(nodes: Sequence[Node]) -> list[DistributedArray]:
 def prepare(
     fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False
 ) -> tuple[Job, Session | None, list[Locale]]:
+    """Plans without running. Returns the job, its cluster if it has one, and its locales."""
     outputs = [*fetch, *keep]
     structure, payloads, origins = describe(outputs)
     session = _session_for(payloads)

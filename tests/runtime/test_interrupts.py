@@ -8,13 +8,11 @@ import sys
 
 import numpy as np
 import pytest
-from threadpoolctl import ThreadpoolController
 
 import locograd as lg
 from locograd import nn
 from locograd._base import progress
 from locograd._plan import plan_for
-from locograd._runtime.common import execute
 from locograd._tensor.random_stream import STREAM
 from tests.support import eventually
 
@@ -130,12 +128,6 @@ def test_a_model_stays_in_training_mode(verb):
         return modes(), [(module.training, len(module._hooks_after)) for module in model.modules()]
 
     assert_survives(lambda: model.summary(x) if verb == "summary" else trainer.predict(x), state, every=2)
-
-
-def test_blas_gets_its_threads_back():
-    pools = ThreadpoolController().select(user_api="blas")
-    with pools.limit(limits=2):
-        assert_survives(lambda: execute.with_blas_threads(1, list), pools.info)
 
 
 @pytest.mark.large

@@ -6,7 +6,7 @@ import sys
 # The dependencies come first: what they do as they are imported is their own affair.
 SCRIPT = """
 import gc, logging, os, signal, sys, threading, warnings
-import dask, distributed, numba, numpy as np, scipy.linalg, threadpoolctl, zarr
+import dask.array, distributed, numba, numpy as np, scipy.linalg, threadpoolctl, zarr
 
 def state():
     workers = cluster.workers.values()

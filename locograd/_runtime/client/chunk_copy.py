@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import ChunkIndex
@@ -11,9 +11,7 @@ from locograd._runtime.client.session import Session
 from locograd._runtime.common.messages import ResidentId
 from locograd._runtime.worker.tasks import make_resident
 
-Wanted: TypeAlias = Mapping[
-    tuple[DistributedArray, ChunkIndex, str], ResidentId
-]  # new names for chunks on given workers
+Wanted = Mapping[tuple[DistributedArray, ChunkIndex, str], ResidentId]  # new names for chunks on given workers
 
 
 class ChunkCopy:
@@ -46,9 +44,8 @@ class ChunkCopy:
                 session.client.submit(make_resident, session.client.id, items, workers=[address], pure=False)
                 for address, items in in_futures.items()
             ]
-            session.wait_for_futures(
-                futures, in_futures, [future for items in in_futures.values() for _, future, _ in items]
-            )
+            inputs = [future for items in in_futures.values() for _, future, _ in items]
+            session.wait_for_futures(futures, in_futures, inputs)
         # The sources get an empty message, so that the death of one ends the call.
         involved = {*pulls, *(source for sources in pulls.values() for source in sources)}
         return session.send("pull", {at: (dict(pulls.get(at, {})),) for at in involved}) if pulls else None

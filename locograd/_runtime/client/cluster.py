@@ -66,23 +66,21 @@ def start_cluster(
         memory_limit = MEMORY_LIMIT // count if memory_limit == "auto" else memory_limit  # Dask's goes by cores
     limit = parse_memory_limit(memory_limit, threads, logger=logging.getLogger("distributed")) or MEMORY_LIMIT
     # Dask would hold results up to 0.6 of the limit, which on a small worker leaves nothing for the process itself.
-    spilling = {"distributed.worker.memory.target": min(0.6, budget_for(limit) / limit)}
-    settings = _QUIET | spilling
+    settings = _QUIET | {"distributed.worker.memory.target": min(0.6, budget_for(limit) / limit)}
 
     def start() -> LocalCluster:
-        with dask.config.set(settings):
-            # A copy, for the workers that restart or are added after this block has put the settings back.
-            sections = {name: dask.config.get(name, {}) for name in ("distributed", "locograd")}
-            config = dask.config.merge(sections, {"locograd": {"device": device}})
-            return LocalCluster(
-                n_workers=count or max(1, CPU_COUNT // threads),
-                threads_per_worker=threads,
-                memory_limit=memory_limit,
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                silence_logs=logging.ERROR,
-                config=config,
-            )
+        dask.config.set(settings)
+        # A copy, for the workers that restart or are added after the settings have been restored.
+        sections = {name: dask.config.get(name, {}) for name in ("distributed", "locograd")}
+        return LocalCluster(
+            n_workers=count or max(1, CPU_COUNT // threads),
+            threads_per_worker=threads,
+            memory_limit=memory_limit,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            silence_logs=logging.ERROR,
+            config=dask.config.merge(sections, {"locograd": {"device": device}}),
+        )
 
     before = {name: dask.config.get(name) for name in settings}
     # Nannies set these in this process, for their workers to inherit.

@@ -31,7 +31,7 @@ class ArraysLost(LocaleLostError):
     def __reduce__(self) -> Any:
         """The arrays belong to this process and its client."""
         make, arguments, *state = super().__reduce__()
-        return make, arguments, {name: value for name, value in dict(*state).items() if name != "holdings"}
+        return make, arguments, {name: value for name, value in dict(*state).items() if name != "dist_arrays"}
 
 
 class DistributedArray:
@@ -100,20 +100,12 @@ class DistributedArray:
         """The future that has a chunk which is not resident, and the chunk's key in its result."""
         assert self.session is not None
         if not (found := self.copies_on(self.session).futures.get(index)):
-            self.check_alive()
+            check_alive([self])
             raise LocaleLostError("a worker was lost while the computation was being started")
         return found
 
-    def _set_lineage(self, lineage: Any) -> None:
-        self.lineage = lineage
-
-    recipe = property(None, _set_lineage)
-
     def is_alive(self) -> bool:
         return self._loss() is None
-
-    def check_alive(self) -> None:
-        check_alive([self])
 
     def can_be_rebuilt(self) -> bool:
         return bool(self.lineage and self.session and self.session.is_open and self.lineage.is_reproducible())

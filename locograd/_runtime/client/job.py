@@ -46,9 +46,6 @@ class Job:
         if any(dist_array.moved > self.planned for dist_array in inputs):
             raise LocaleLostError("an input was computed again, on other workers, after this was planned")
 
-    def fetched_pieces(self) -> list[int]:
-        return [piece for result in self.plan.results[: self.fetched] for piece in result.pieces]
-
     def values(self, pieces: Mapping[int, Array]) -> list[Array]:
         return [
             join_chunks(spec.dtype, result.edges, [pieces[piece] for piece in result.pieces])

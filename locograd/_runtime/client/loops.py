@@ -46,7 +46,7 @@ def pending_loops(outputs: Sequence[Node]) -> dict[Node, list[Node]]:
 
 
 def loop_of(bundle: Node) -> tuple[Loop, tuple[Node, ...], Pullback | None]:
-    """The loop of a driven bundle, the loop's inputs, and the pullback if the bundle is its gradient."""
+    """The loop of a long scan's bundle, the loop's inputs, and the pullback if the bundle is its gradient."""
     assert isinstance(bundle.op, Bundle)
     build = bundle.op.build
     if isinstance(build, Loop):
@@ -143,9 +143,8 @@ class _Driver:
 
         totals = {i + 1: seed_of.get(i) or fill_with(0, self._loop.carried[i]) for i in floats}
         columns: dict[int, list[Node]] = defaultdict(list)
-        for number, state in self._states_in_reverse(
-            range(len(self._blocks)), self._init, self._strides(), self._checkpoints
-        ):
+        blocks = range(len(self._blocks))
+        for number, state in self._states_in_reverse(blocks, self._init, self._strides(), self._checkpoints):
             self.progress.done = self._loop.length - self._blocks[number].stop
             block, inputs = self._block(state, number)
             flowing = [*(totals[i + 1] for i in floats), *self._rows([seed_of[i] for i in stacked], number)]
@@ -180,9 +179,8 @@ class _Driver:
             if stride == 1:
                 yield start, checkpoints.pop()
             else:
-                yield from self._states_in_reverse(
-                    range(start, min(start + stride, blocks.stop)), checkpoints.pop(), strides[1:], []
-                )
+                between = range(start, min(start + stride, blocks.stop))
+                yield from self._states_in_reverse(between, checkpoints.pop(), strides[1:], [])
 
     def _strides(self) -> list[int]:
         """How many blocks lie between the states kept at each level, for as few levels as memory allows."""
@@ -199,14 +197,11 @@ class _Driver:
     def _advance(self, state: list[Node], number: int, stacked: dict[int, Spec]) -> list[Node]:
         """The state after a block, and then its rows of the results `stacked`."""
         block, inputs = self._block(state, number)
-        rows = {
-            position: Spec.of(
-                (block.length, *spec.shape[1:]), spec.dtype, ((block.length,), *spec.chunks[1:]), spec.locales
-            )
-            for position, spec in stacked.items()
-        }
+        specs, rows = dict(enumerate(block.carried)), block.length
+        for position, spec in stacked.items():
+            specs[position] = Spec.of((rows, *spec.shape[1:]), spec.dtype, ((rows,), *spec.chunks[1:]), spec.locales)
         bundle = apply(Bundle(block), *inputs)
-        return self._compute([apply(Member(*item), bundle) for item in (dict(enumerate(block.carried)) | rows).items()])
+        return self._compute([apply(Member(*item), bundle) for item in specs.items()])
 
     def _block(self, state: list[Node], number: int) -> tuple[Loop, list[Node]]:
         steps = self._blocks[number]
@@ -214,7 +209,7 @@ class _Driver:
         return replace(self._loop, length=len(steps)), [first, *state, *self._rows(self._xs, number), *self._captured]
 
     def _rows(self, arrays: Sequence[Node], number: int) -> list[Node]:
-        """Slices of a chunked axis each need a plan, so they are taken in a small run of their own."""
+        """Slices of a chunked axis each need a plan, so they are taken in a small computation of their own."""
         parts = [self._slice_rows(array, self._blocks[number]) for array in arrays]
         if not any(array.spec.splits(0) for array in arrays):
             return parts
@@ -252,11 +247,8 @@ class _Driver:
 
     def _compute_if_small(self, nodes: Sequence[Node]) -> list[Node]:
         """What every block needs is computed once, unless it is too large to hold."""
-        lazy = [
-            n
-            for n in dict.fromkeys(nodes)
-            if n.payload is None and self._bytes_per_locale(n.spec) <= self._allowance // 4
-        ]
+        limit = self._allowance // 4
+        lazy = [n for n in dict.fromkeys(nodes) if n.payload is None and self._bytes_per_locale(n.spec) <= limit]
         self._compute_small_ancestors([node for node in nodes if node not in lazy])
         held = dict(zip(lazy, self._compute(lazy), strict=True))
         return [held.get(node, node) for node in nodes]

@@ -45,7 +45,7 @@ class Copies:
 
 
 class Session:
-    """What locograd keeps for one Dask client. No wait of its outlasts a dead worker or a closed client."""
+    """What locograd keeps for one Dask client. Its waits all end when a worker dies or the client closes."""
 
     def __init__(self, client: Client) -> None:
         if client.asynchronous:
@@ -92,12 +92,10 @@ class Session:
             self._timeout = seconds("locale-timeout")
             found = None
             while not found:
-                found = self._start_services(
-                    self._refresh_workers() or self._wait_for_workers(), allow_cached and bool(self.group)
-                )
-            found = with_gpus(found, self._gpus)
-            self._locales, self._checked = found, time.monotonic()
-            return found
+                listed = self._refresh_workers() or self._wait_for_workers()
+                found = self._start_services(listed, may_skip_new=allow_cached and bool(self.group))
+            self._locales, self._checked = with_gpus(found, self._gpus), time.monotonic()
+            return self._locales
 
     def responsive_locales(self) -> list[Locale]:
         """Those that answer now. Of workers that die together, the scheduler may still list some."""
@@ -125,13 +123,6 @@ class Session:
                     f"Dask has paused locale {self._name_of(address)} for over {self._timeout:g} s, because its "
                     "memory is nearly full. Drop tensors that you no longer need, or give the workers more memory"
                 )
-
-    def _mark_lost(self, address: str) -> LocaleLostError:
-        """Stop using a worker, which the scheduler may not have missed yet."""
-        self._lost.add(address)
-        self.departures += 1
-        self.addresses = self.addresses - {address}
-        return self._loss_error(address)
 
     def _loss_error(self, address: str) -> LocaleLostError:
         self.invalidate_locales()
@@ -162,7 +153,7 @@ class Session:
                 raise LocaleLostError("the worker that held an input was lost")
 
     def watched(self, addresses: Collection[str], method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """Call a method of the client that deals with these workers. It would not notice by itself that one is lost."""
+        """Call a method of the client that involves these workers. It would not notice by itself that one is lost."""
         return self._watch(addresses, adapter.start_in_background(self.client, method, *arguments, **options))
 
     def _watch(self, addresses: Collection[str], promise: "Promise[Any]") -> Any:
@@ -191,8 +182,11 @@ class Session:
 
     def receive(self, promise: "Promise[Any]") -> dict[str, Any]:
         answer = self._answer(promise)
-        if "lost" in answer:
-            raise self._mark_lost(answer["lost"])
+        if lost := answer.get("lost"):  # the scheduler may not have missed it yet
+            self._lost.add(lost)
+            self.departures += 1
+            self.addresses = self.addresses - {lost}
+            raise self._loss_error(lost)
         if "failure" in answer:
             raise pickle.loads(answer["failure"])
         return {address: pickle.loads(reply) for address, reply in answer["replies"].items()}
@@ -300,11 +294,9 @@ class Session:
         """Names outlast a move, so a recipient is asked which of all those in use it has."""
         while recipients:
             if (recipient := recipients[0]) in self.addresses:
-                used = [
-                    (held, index, name) for held in self._live_copies() for (index, _), name in held.resident.items()
-                ]
+                used = [(each, *item) for each in self._live_copies() for item in each.resident.items()]
                 found = self.call("claim", {recipient: ([name for _, _, name in used], unplaced)})[recipient]
-                for copies, index, name in used:
+                for copies, (index, _), name in used:
                     if name in found:
                         self.add_copy(copies, (index, recipient), name)
             recipients.popleft()
@@ -338,7 +330,7 @@ class Session:
                 finally:
                     joining.pop(address, None)
             if listed := [f"worker {address} {problem}" for address, problem in problems.items() if problem]:
-                raise ClusterError(f"call_every worker needs locograd {__version__} installed, but {'; '.join(listed)}")
+                raise ClusterError(f"every worker needs locograd {__version__} installed, but {'; '.join(listed)}")
             if new:
                 self._gpus |= self.call("report_device", dict.fromkeys(new, ()))
             self._ready.update(new)
@@ -367,8 +359,7 @@ def _take_all(queue: deque[Any]) -> list[Any]:
 
 
 def session_of(client: Client) -> Session:
-    session: Session = adapter.get_or_attach(client, Session)
-    return session
+    return adapter.get_or_attach(client, Session)
 
 
 def current_session() -> Session | None:

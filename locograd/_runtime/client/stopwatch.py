@@ -18,7 +18,7 @@ _TIMED_PLANS = 32
 
 
 class TimingKey(NamedTuple):
-    """What a measured time is with_timer to."""
+    """What a measured time is charged to."""
 
     op: str
     locale: str

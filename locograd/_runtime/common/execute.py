@@ -19,6 +19,8 @@ from locograd._plan.grid import Spot, region_at
 from locograd._runtime.common.progress_counter import count_chunks
 
 _Result = TypeVar("_Result")
+_BLAS_LOCK = threading.RLock()
+_BLAS_BEFORE: dict[object, Any] = {}
 
 
 class OpFailure(Exception):
@@ -47,7 +49,7 @@ def run_task(
                 given.update(_run_work(xp, work, programs[work.program], pieces, arguments))
     except BaseException:
         if xp.on_device:
-            xp.thread.doubts.clear()  # or this thread's next run would answer for them
+            xp.thread.doubts.clear()  # or this thread's next task would answer for them
         raise
     return given
 
@@ -58,13 +60,23 @@ def _blas_pools() -> ThreadpoolController:
 
 
 def with_blas_threads(count: int, function: Callable[[], _Result]) -> _Result:
-    before = _blas_pools().limit()  # only notes the numbers
+    """Limits BLAS for a call. The limit may be process-wide, so calls that overlap all restore what the first found."""
+    token = object()
 
     def run() -> _Result:
-        _blas_pools().limit(limits=count)
+        with _BLAS_LOCK:
+            _BLAS_BEFORE[token] = next(iter(_BLAS_BEFORE.values()), None) or _blas_pools().limit()  # only notes them
+            _blas_pools().limit(limits=count)
         return function()
 
-    return call_then_undo(before.restore_original_limits, run)
+    def restore() -> None:
+        with _BLAS_LOCK:
+            if token in _BLAS_BEFORE:
+                with _BLAS_BEFORE[token]:  # only its exit also lets other threads set limits again
+                    pass
+                del _BLAS_BEFORE[token]
+
+    return call_then_undo(restore, run)
 
 
 class _Total:

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future as Promise
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import cloudpickle
 import psutil
@@ -24,6 +24,7 @@ from locograd._runtime.dask import private_api, scheduler_plugin
 cloudpickle.register_pickle_by_value(private_api)
 cloudpickle.register_pickle_by_value(scheduler_plugin)
 
+_Made = TypeVar("_Made")
 _NAME = "locograd"
 _CONNECT_SECONDS = 3  # Dask would try a dead peer for 30
 _EARLY_SECONDS = 2  # a process's time of creation is known only to a second
@@ -32,7 +33,7 @@ _EARLY_SECONDS = 2  # a process's time of creation is known only to a second
 # On the client
 
 
-def get_or_attach(client: Client, make: Callable[[Client], Any]) -> Any:
+def get_or_attach(client: Client, make: Callable[[Client], _Made]) -> _Made:
     """The object that `make` made for this client, at the first call."""
     if _NAME not in getattr(client, "extensions", ()):
         private_api.refuse_if_any(private_api.missing_from(client, private_api.CLIENT), "its client")
@@ -41,7 +42,7 @@ def get_or_attach(client: Client, make: Callable[[Client], Any]) -> Any:
             missing = client.run_on_scheduler(private_api.missing_from_scheduler, private_api.SCHEDULER)
             private_api.refuse_if_any(missing, "its scheduler")
         client.extensions[_NAME] = make(client)
-    return client.extensions[_NAME]
+    return cast(_Made, client.extensions[_NAME])
 
 
 def start_on_loop(owner: Client | Worker, coroutine: Coroutine[Any, Any, Any]) -> "Promise[Any]":

@@ -21,13 +21,14 @@ from locograd._ops.storage import Read, pinned
 from locograd._plan import plan_for
 from locograd._plan.data import Program, Task
 from locograd._plan.key import Arrangement, Machine, PlanKey, Structure, describe
-from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._runtime.client.distributed_array import DistributedArray, check_alive
 from locograd._runtime.client.session import current_session
 from locograd._runtime.common.execute import OpFailure, run_task
 from locograd._runtime.dask_arrays.reader import Blocks, DaskReader
 from locograd._runtime.dispatch import finish_loops
 from locograd._runtime.worker.tasks import from_resident
 
+_Graph = dict[Any, Any]
 _CHUNKS_IN_BUDGET = 16  # a task gives a sixteenth of the budget, so that each chunk is a task of its own
 _THREADS = max(CPU_COUNT, 8)  # sequences of tasks that a reduction is shared among
 
@@ -53,7 +54,7 @@ class _TaskFunction:
         raise error
 
 
-def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
+def as_dask_graph(node: Node) -> tuple[str, _Graph, list[Any]]:
     """The name of a Dask array with the value and chunks of `node`, its tasks, and the Dask arrays they use."""
     finish_loops([node])
     structure, payloads, origins = describe([node])
@@ -61,9 +62,8 @@ def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
     # Now, since Dask may empty the very array that is read before it runs the first task.
     payloads = [payload if isinstance(payload, DaskReader) else pinned(payload) for payload in payloads]
     specs = [form.spec for form, *_ in structure.entries]
-    largest = max(
-        prod(map(max, spec.chunks)) * spec.dtype.itemsize for spec in [s for s in specs if s.is_chunked] or specs
-    )
+    specs = [spec for spec in specs if spec.is_chunked] or specs
+    largest = max(prod(map(max, spec.chunks)) * spec.dtype.itemsize for spec in specs)
     plan = plan_for(PlanKey(structure, Machine(("dask",), _THREADS, _CHUNKS_IN_BUDGET * max(largest, 1)), False))
 
     if current_session():
@@ -71,7 +71,7 @@ def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
         cloudpickle.dumps([payloads[slot] for slot in plan.argument_slots])
 
     token = uuid.uuid4().hex  # keys are never reused: the same plan may read a rewritten file
-    graph: dict[Any, Any] = {}
+    graph: _Graph = {}
     sources: dict[int, tuple[Any, int]] = {}  # the task result that has each piece, and its key there
     for piece, (slot, index) in plan.given.items():
         key = (f"given-{token}", piece)
@@ -94,12 +94,8 @@ def as_dask_graph(node: Node) -> tuple[str, dict[Any, Any], list[Any]]:
         else:
             source, piece = sources[next(pieces)]
             graph[block] = DaskTask(block, _copy_piece, TaskRef(source), piece)
-    used = {
-        id(payload): payload.array
-        for slot, _ in plan.given.values()
-        if isinstance(payload := payloads[slot], DaskReader)
-    }
-    return name, graph, list(used.values())
+    inputs = dict.fromkeys(payloads[slot] for slot in plan.given_slots)
+    return name, graph, [value.array for value in inputs if isinstance(value, DaskReader)]
 
 
 def _with_dask_arrays_as_inputs(structure: Structure, payloads: list[Any]) -> tuple[Structure, list[Any]]:
@@ -112,9 +108,7 @@ def _with_dask_arrays_as_inputs(structure: Structure, payloads: list[Any]) -> tu
     return structure._replace(entries=tuple(entries)), payloads
 
 
-def _add_input(
-    value: DistributedArray | DaskReader, index: ChunkIndex, key: Any, graph: dict[Any, Any]
-) -> tuple[Any, int]:
+def _add_input(value: DistributedArray | DaskReader, index: ChunkIndex, key: Any, graph: _Graph) -> tuple[Any, int]:
     """Adds a task to `graph` that has one chunk of an input. Returns its key, and the chunk's key in its result."""
     if isinstance(value, DaskReader):
         shape = region_shape(region_of([edges_of(sizes) for sizes in value.blocks.chunks], index))
@@ -122,7 +116,7 @@ def _add_input(
         return key, 0
     if value.pending:
         value.pending.result()
-    value.check_alive()
+    check_alive([value])
     if value.arrays is not None:
         graph[key] = DataNode(key, {0: value.arrays[index]})
         return key, 0

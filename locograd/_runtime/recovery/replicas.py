@@ -14,14 +14,12 @@ from locograd._runtime.common.locales import Locale
 _SHARE_OF_BUDGET = 6  # steps in flight take three times the state, and two generations of replicas four times
 
 
-def plan_replicas(
-    dist_arrays: Iterable[DistributedArray], session: Session, locales: Sequence[Locale]
-) -> Wanted | None:
+def plan_replicas(arrays: Iterable[DistributedArray], session: Session, locales: Sequence[Locale]) -> Wanted | None:
     """The copies after which every chunk is on two workers, and on two hosts if there are two. None if too large."""
     by_address = {locale.address: locale for locale in locales}
     partners = {locale.address: _partner(locale, locales) for locale in locales}
     wanted, load = {}, Counter[str]()
-    for dist_array in dist_arrays:
+    for dist_array in arrays:
         resident, edges = dist_array.copies_on(session).resident, dist_array.arrangement.edges
         for number, index in enumerate(chunk_indices(edges)):
             # Dask keeps one copy of a future, on any worker, so a chunk that is a future needs two new ones.

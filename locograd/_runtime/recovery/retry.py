@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from locograd._base.errors import ClientClosed, LocaleLostError, WorkerLost
 from locograd._graph import Node
@@ -11,6 +10,7 @@ from locograd._runtime.client.distributed_array import ArraysLost, DistributedAr
 from locograd._runtime.client.job import Execution
 from locograd._runtime.client.runners.resident import ResidentExecution
 
+_Start = Callable[..., Execution]
 _MOST_WORKERS = 4  # a computation that loses so many is probably what kills them
 _MOST_ATTEMPTS = 16
 
@@ -18,9 +18,7 @@ _MOST_ATTEMPTS = 16
 class Attempts:
     """The attempts at one computation. `start` plans it for the workers of the moment, and starts it."""
 
-    def __init__(
-        self, start: Callable[..., Execution], fetch: Sequence[Node], keep: Sequence[Node], **options: Any
-    ) -> None:
+    def __init__(self, start: _Start, fetch: Sequence[Node], keep: Sequence[Node], **options: bool) -> None:
         self._start, self._outputs = start, [*fetch, *keep]
         self._attempt = partial(start, fetch, keep, **options)
         self._count = 0
@@ -64,9 +62,8 @@ class Attempts:
         """What was only remembered is recomputed by the next plan. Missing it twice means that it is an input."""
         lost = [dist_array for dist_array in error.dist_arrays if not dist_array.is_alive()]
         if again := [dist_array for dist_array in lost if dist_array.can_be_rebuilt()]:
-            execution = Attempts(
-                self._start, (), [dist_array.lineage.node for dist_array in again], as_futures=True
-            ).start()
+            nodes = [dist_array.lineage.node for dist_array in again]
+            execution = Attempts(self._start, (), nodes, as_futures=True).start()
             for dist_array, rebuilt in zip(again, execution.kept, strict=True):
                 dist_array.become(rebuilt)
         if self._missed.intersection(lost):

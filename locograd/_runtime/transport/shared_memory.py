@@ -71,7 +71,7 @@ def anonymous_file() -> int:
 
 
 class _Segment:
-    """An anonymous file, view into memory and grown on demand."""
+    """An anonymous file, mapped into memory and grown on demand."""
 
     def __init__(self, descriptor: int, access: int) -> None:
         self.descriptor, self._access = descriptor, access

@@ -12,6 +12,7 @@ from distributed.protocol.serialize import to_serialize
 
 from locograd._backends.cuda import to_host
 from locograd._backends.namespace import Array
+from locograd._base.chunks import in_batches
 from locograd._base.version import __version__
 from locograd._runtime.common.messages import ResidentId
 from locograd._runtime.dask import adapter
@@ -33,15 +34,8 @@ class ArrayBatch:
 
 
 def batches(arrays: Mapping[ResidentId, Array]) -> Iterator[ArrayBatch]:
-    """Groups `arrays` into messages of bounded size, unless a single array is larger."""
-    batch, nbytes = ArrayBatch({}), 0
-    for name, array in arrays.items():
-        if batch.arrays and nbytes + array.nbytes > _BATCH_BYTES:
-            yield batch
-            batch, nbytes = ArrayBatch({}), 0
-        batch.arrays[name], nbytes = to_host(array), nbytes + array.nbytes
-    if batch.arrays:
-        yield batch
+    for names in in_batches({name: array.nbytes for name, array in arrays.items()}, _BATCH_BYTES):
+        yield ArrayBatch({name: to_host(arrays[name]) for name in names})
 
 
 async def pull(worker: Worker, source: str, client: str, names: Sequence[ResidentId]) -> dict[ResidentId, Array]:

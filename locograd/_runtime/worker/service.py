@@ -152,9 +152,9 @@ class Service:
         if self._is_leaving:
             return None
         try:
-            context = (
-                self.contexts.pop(client, ClientContext(self, client)) if verb == "leave" else self.context(client)
-            )
+            context = self.context(client)
+            if verb == "leave":
+                del self.contexts[client]
             value = getattr(context, verb)(*(pickle.loads(body) if body else ()))
             reply = {"value": pickle.dumps(await value if inspect.isawaitable(value) else value)}
         except Exception as error:

@@ -32,12 +32,9 @@ class _LocalPlan:
     def __init__(self, plan: Plan, rank: int) -> None:
         self.plan, self.layout = plan, OutboxLayout(plan)
         self.tasks = [(number, task) for number, task in enumerate(plan.tasks) if task.locale == rank]
-        self.arrivals = {
-            piece: number for number, task in enumerate(plan.tasks) if task.destination == rank for piece in task.gives
-        }
-        self.results = [
-            [piece for piece in result.pieces if plan.pieces[piece].locale == rank] for result in plan.results
-        ]
+        inbound = [(number, task) for number, task in enumerate(plan.tasks) if task.destination == rank]
+        self.arrivals = {piece: number for number, task in inbound for piece in task.gives}
+        self.results = [[p for p in result.pieces if plan.pieces[p].locale == rank] for result in plan.results]
 
 
 class StepExecutor:
@@ -151,7 +148,7 @@ class StepExecutor:
             if task.destination is None:
                 pieces.update(given)
             else:
-                exchange.send(number, given)
+                exchange.send(number, given)  # gradients and updated weights leave here
             for piece in task.takes:
                 readers[piece] -= 1
                 if not readers[piece]:

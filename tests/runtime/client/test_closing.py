@@ -53,7 +53,7 @@ def test_closing_while_a_heartbeat_is_under_way_prints_nothing(capfd):
 
 
 @pytest.fixture
-def homecoming(monkeypatch):
+def fetching(monkeypatch):
     """As if the client had little memory, and could fetch little at a time."""
     module = importlib.import_module("locograd._tensor.fetch_state")
     monkeypatch.setattr(module, "_free_bytes", lambda: 5000)
@@ -68,7 +68,7 @@ def trained(data):
     return model, optimizer
 
 
-def test_state_that_does_not_fit_in_memory_is_fetched_to_a_file(shared_cluster, homecoming):
+def test_state_that_does_not_fit_in_memory_is_fetched_to_a_file(shared_cluster, fetching):
     data = np.random.default_rng(0).random((8, 50), "float32")
     with Client(shared_cluster) as client:
         model, optimizer = trained(data)
@@ -76,7 +76,7 @@ def test_state_that_does_not_fit_in_memory_is_fetched_to_a_file(shared_cluster, 
         plain_step(model, optimizer, data, np.arange(8) % 3)
         now = values_of(model)
         made_there = nn.Parameter(lg.ones(1000, chunks=500).persist())
-        homecoming.bring_state_home(session_of(client))
+        fetching.fetch_state(session_of(client))
     for name, value in values_of(model).items():
         assert_same(value, now[name], 0)
         assert_same(snapshot[name], before[name], 0)
@@ -86,7 +86,7 @@ def test_state_that_does_not_fit_in_memory_is_fetched_to_a_file(shared_cluster, 
 
 
 @pytest.mark.large
-def test_a_cluster_whose_state_fits_nowhere_stays_open_once(homecoming, monkeypatch):
+def test_a_cluster_whose_state_fits_nowhere_stays_open_once(fetching, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _, real=shutil.disk_usage: real(".")._replace(free=0))
     client = lg.local_cluster(1)
     try:

@@ -58,7 +58,5 @@ def run_in_process(job: Job, threads: int, device: str) -> Execution:
     kept = []
     for spec, result in zip(job.specs[job.fetched :], plan.results[job.fetched :], strict=True):
         kept.append(DistributedArray(spec, result.edges))
-        kept[-1].arrays = {
-            index: pieces[piece] for index, piece in zip(chunk_indices(result.edges), result.pieces, strict=True)
-        }
+        kept[-1].arrays = dict(zip(chunk_indices(result.edges), (pieces[p] for p in result.pieces), strict=True))
     return Execution(kept, job.values(pieces))

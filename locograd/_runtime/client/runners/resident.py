@@ -29,6 +29,7 @@ from locograd._runtime.common.messages import SECONDS, ResidentId, StepRequest, 
 from locograd._runtime.dask import adapter
 from locograd._runtime.transport.control_pipe import ClientPipes
 
+_Collect = Callable[[], dict[str, Any] | Promise[Any]]  # gives a step's replies, or a call that will
 _PLANS_ON_WORKERS = 32
 
 
@@ -44,18 +45,6 @@ class _PlacedPlan:
             addresses = {index: homes[piece].address for index, piece in zip(chunk_indices(edges), pieces, strict=True)}
             arrangement = Arrangement(edges, tuple(homes[piece].name for piece in pieces))
             self.outputs.append((arrangement, addresses, list(zip(addresses.items(), pieces, strict=True))))
-
-
-class _Replies:
-    """The workers' replies to a step. They give them only once, but several threads may wait for them."""
-
-    def __init__(self, session: Session, collect: "Callable[[], dict[str, Any] | Promise[Any]]") -> None:
-        self._session, self._collect, self._lock = session, cache(collect), threading.Lock()
-
-    def wait(self) -> dict[str, Any]:
-        with self._lock:
-            answer = self._collect()
-        return answer if isinstance(answer, dict) else self._session.receive(answer)
 
 
 class ProcessGroup:
@@ -100,17 +89,17 @@ class ProcessGroup:
         self.is_active = False
         self.session.invalidate_locales()
 
-    def send(self, messages: dict[str, tuple[StepRequest, list[ResidentId]]]) -> _Replies:
-        """Start the next step."""
+    def send(self, messages: dict[str, tuple[StepRequest, list[ResidentId]]]) -> _Collect:
+        """Starts the next step."""
         session, pipes, number = self.session, self._pipes, self.steps
         self.steps += 1
         # From the first step, the scheduler learns which workers are training.
         if pipes and number and pipes.send(number, messages):
             adapter.mark_busy(session.client)
             ask = partial(session.send, "outcome", dict.fromkeys(self.addresses, (self.name, number)))
-            return _Replies(session, lambda: pipes.receive(number) or ask())
+            return cache(lambda: pipes.receive(number) or ask())
         promise = session.send("step", {address: (self.name, *sent) for address, sent in messages.items()})
-        return _Replies(session, lambda: promise)
+        return lambda: promise
 
     def place(self, plan: Plan) -> _PlacedPlan:
         known = self._placed.pop(plan, None)  # so that they stay in order of last use
@@ -129,12 +118,13 @@ class ProcessGroup:
 class ResidentExecution(Execution):
     """A step that may still be running. If a worker is lost, it is run again on the others."""
 
-    retry: Callable[[LocaleLostError], Execution] | None = None  # starts it afresh after a worker is lost
+    retry: Callable[[LocaleLostError], Execution] | None = None  # starts it afresh, once a worker is lost
 
-    def __init__(self, job: Job, group: ProcessGroup, replies: _Replies, kept: list[DistributedArray]) -> None:
+    def __init__(self, job: Job, group: ProcessGroup, collect: _Collect, kept: list[DistributedArray]) -> None:
         super().__init__(kept, [])
         self._job: Job | None = job  # its inputs must not be freed while it runs
-        self._group, self._replies, self._number = group, replies, group.steps - 1
+        self._group, self._collect, self._number = group, collect, group.steps - 1
+        self._lock = threading.Lock()  # workers reply only once, but several threads may wait
         self.failure: Exception | None = None
         self._seconds = 0.0
         for dist_array in kept:
@@ -159,7 +149,9 @@ class ResidentExecution(Execution):
         session = self._group.session
         try:
             with ClusterProgress(job.plan, session, self._group.addresses, (self._group.name, self._number)):
-                replies = self._replies.wait()
+                with self._lock:
+                    answer = self._collect()
+                replies = answer if isinstance(answer, dict) else session.receive(answer)
         except LocaleLostError as error:
             self._group.destroy()
             if not self.retry:
@@ -206,11 +198,11 @@ def run_resident(job: Job, session: Session, locales: list[Locale]) -> Execution
         try:
             common = (*group.plan_message(plan), serial, job.fetched, pack_arguments(job.payloads, plan.argument_slots))
             released = session.take_released()
-            replies = group.send({at: (StepRequest(group.steps, *common, given[at]), released[at]) for at in addresses})
+            collect = group.send({at: (StepRequest(group.steps, *common, given[at]), released[at]) for at in addresses})
         except BaseException:
             group.destroy()  # it may have been told part of this
             raise
-        return ResidentExecution(job, group, replies, kept)
+        return ResidentExecution(job, group, collect, kept)
 
 
 def _resident_inputs(job: Job, session: Session, placed: _PlacedPlan) -> dict[str, dict[int, ResidentId]]:

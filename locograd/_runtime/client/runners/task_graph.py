@@ -33,7 +33,7 @@ _MESSAGES_IN_BUDGET = 4  # a worker holds all of a message at once, whatever it 
 
 def run_as_task_graph(job: Job, session: Session, locales: list[Locale], fit: Fit) -> Execution:
     graph = _Graph(job, session, locales, fit)
-    fetched = graph.keys_for(job.fetched_pieces())
+    fetched = graph.keys_for([piece for result in job.plan.results[: job.fetched] for piece in result.pieces])
     kept = [graph.keys_for(result.pieces) for result in job.plan.results[job.fetched :]]
     keys = list(dict.fromkeys(key for group in (fetched, *kept) for key in group.values()))
     with annotate(workers=graph.addresses.get):
@@ -69,10 +69,8 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale], fit: Fi
         homes = [locales[job.plan.pieces[piece].locale].name for piece in result.pieces]
         dist_array = DistributedArray(spec, result.edges, homes if len(homes) > 1 or spec.locales else None)
         dist_array.session, dist_array.graph_depth = session, depth
-        dist_array.copies_on(session).futures = {
-            index: (futures[group[piece]], piece)
-            for index, piece in zip(chunk_indices(result.edges), result.pieces, strict=True)
-        }
+        for index, piece in zip(chunk_indices(result.edges), result.pieces, strict=True):
+            dist_array.copies_on(session).futures[index] = (futures[group[piece]], piece)
         dist_arrays.append(dist_array)
     return Execution(dist_arrays, job.values({piece: array for pieces in results for piece, array in pieces.items()}))
 
@@ -98,11 +96,12 @@ class _Graph:
         for task, packed in zip(job.plan.tasks, _pickle_tasks(job.plan), strict=True):
             self._add_task(task, *packed)
 
-    def _add_task(self, task: Task, blob: bytes, programs: tuple[bytes, ...], slots: set[int]) -> None:
+    def _add_task(self, task: Task, blob: bytes, programs: tuple[bytes, ...]) -> None:
         inputs = {self._sources[piece][0].key: self._sources[piece][0] for piece in task.takes}
         inputs.update({key: TaskRef(key) for key in self._throttle_keys(task)})
         position = {key: i for i, key in enumerate(inputs)}
         sources = [(position[self._sources[piece][0].key], self._sources[piece][1]) for piece in task.takes]
+        slots = {slot for work in task.works for slot, _ in self._job.plan.programs[work.program].arguments}
         arguments, locale = pack_arguments(self._job.payloads, slots), self._locales[task.locale]
         given = pickle.dumps((self.token, sources, arguments, locale.device, self._loads.get(task)))
         key = self._add(task.name, locale.address, run_pickled_task, blob, programs, given, *inputs.values())
@@ -152,7 +151,7 @@ class _Graph:
 
     def _add_inputs(self) -> None:
         job, session = self._job, self._session
-        uploads: dict[str, dict[tuple[DistributedArray, ChunkIndex], None]] = defaultdict(dict)
+        uploads: dict[str, dict[tuple[DistributedArray, ChunkIndex], int]] = defaultdict(dict)  # their sizes
         resident: dict[str, dict[int, ResidentId]] = defaultdict(dict)
         seen = set()
         for piece, (slot, index) in job.plan.given.items():
@@ -164,14 +163,13 @@ class _Graph:
             if dist_array.arrays is not None:
                 if (dist_array, index) not in seen:
                     seen.add((dist_array, index))
-                    uploads[address][dist_array, index] = None
+                    uploads[address][dist_array, index] = dist_array.arrays[index].nbytes
             elif name := copies.resident.get((index, address)):
                 resident[address][piece] = name
             elif source := dist_array.resident_copy(index):
                 resident[source[0]][piece] = source[1]
         self.workers.update(resident)
-        for address, wanted in uploads.items():
-            sizes = {(held, index): held.arrays[index].nbytes for held, index in wanted if held.arrays}
+        for address, sizes in uploads.items():
             for batch in in_batches(sizes, job.budget // _MESSAGES_IN_BUDGET):
                 _upload(session, address, batch)
         for address, names in resident.items():
@@ -186,21 +184,14 @@ class _Graph:
 
 def _upload(session: Session, address: str, wanted: list[tuple[DistributedArray, ChunkIndex]]) -> None:
     """Client data is scattered, once: in a task it would stay on the scheduler."""
-    results = [{0: dist_array.arrays[index]} for dist_array, index in wanted if dist_array.arrays]
-    futures = session.watched([address], session.client.scatter, results, workers=[address], hash=False)
+    chunks = [{0: dist_array.arrays[index]} for dist_array, index in wanted if dist_array.arrays]
+    futures = session.watched([address], session.client.scatter, chunks, workers=[address], hash=False)
     for (dist_array, index), future in zip(wanted, futures, strict=True):
         dist_array.copies_on(session).futures[index] = (future, 0)
 
 
 @lru_cache(maxsize=8)
-def _pickle_tasks(plan: Plan) -> list[tuple[bytes, tuple[bytes, ...], set[int]]]:
-    """For each task: itself and its works' programs, pickled, and the slots of its arguments."""
+def _pickle_tasks(plan: Plan) -> list[tuple[bytes, tuple[bytes, ...]]]:
+    """For each task: itself and its works' programs, pickled."""
     programs = [cloudpickle.dumps(program) for program in plan.programs]
-    return [
-        (
-            pickle.dumps(task),
-            tuple(programs[work.program] for work in task.works),
-            {slot for work in task.works for slot, _ in plan.programs[work.program].arguments},
-        )
-        for task in plan.tasks
-    ]
+    return [(pickle.dumps(task), tuple(programs[work.program] for work in task.works)) for task in plan.tasks]
