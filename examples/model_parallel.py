@@ -21,13 +21,13 @@ def build(width: int, depth: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Linear(width, CLASSES))
 
 
-def cut_weights(model: nn.Sequential, width: int) -> None:
+def shard_weights(model: nn.Sequential, width: int) -> None:
     """A layer split by outputs feeds one split by inputs, so only every second layer needs an exchange."""
     part = -(-width // len(lg.locales()))
     model.shard({f"{i}.weight": {i % 2: part} for i in range(len(model) - 1)})
 
 
-def deal_layers(model: nn.Sequential) -> None:
+def place_layers(model: nn.Sequential) -> None:
     locales = lg.locales()
     for i, layer in enumerate(model):
         layer.to(locales[i * len(locales) // len(model)])
@@ -41,9 +41,9 @@ def train(options: argparse.Namespace) -> list[float]:
 
     model = build(options.width, options.depth)
     if options.layout == "weights":
-        cut_weights(model, options.width)
+        shard_weights(model, options.width)
     elif options.layout == "layers":
-        deal_layers(model)
+        place_layers(model)
     print(f"parameters and Adam's state: {format_bytes(3 * 4 * model.num_parameters())}")
 
     optimizer = optim.Adam(model.parameters(), lr=0.1 / options.width)

@@ -108,7 +108,7 @@ def bytes_held(dask_worker):
 def test_each_worker_holds_its_share_of_a_model_that_exceeds_its_budget(layout, client, monkeypatch):
     example, machine_of = runpy.run_path(str(EXAMPLE)), dispatch.machine_of
     model = example["build"](width=60, depth=6)
-    example["cut_weights"](model, 60) if layout == "weights" else example["deal_layers"](model)
+    example["shard_weights"](model, 60) if layout == "weights" else example["place_layers"](model)
     total = 3 * 4 * model.num_parameters()
     monkeypatch.setattr(dispatch, "machine_of", lambda locales: machine_of(locales)._replace(budget=total - 1))
     optimizer, x = optim.Adam(model.parameters()), lg.ones((4, 32), "float32", chunks={0: 2})
