@@ -1,4 +1,7 @@
-"""Models from and for other tools, as ONNX files. The `onnx` package is imported only when one is used."""
+"""Load ONNX models as trainable modules, and export modules to ONNX.
+
+The `onnx` package is imported only when one of them is called.
+"""
 
 from locograd.onnx._export import export
 from locograd.onnx._model import load

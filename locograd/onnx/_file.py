@@ -1,4 +1,4 @@
-"""Reading a model's file. Every claim that it makes is checked before a tensor's memory is taken."""
+"""Parses and validates an ONNX file. Every size that it claims is checked before memory is allocated."""
 
 import os
 from collections import Counter
@@ -20,6 +20,8 @@ _LARGEST_INLINED = 16 << 20  # bytes that calls of functions may add to a graph,
 
 
 class _ExternalData(NamedTuple):
+    """The bytes of a tensor that is stored in another file."""
+
     path: Path
     offset: int
     length: int
@@ -43,8 +45,8 @@ def parse_model(path: Path) -> Proto:
     _check_text(model)
     claimed = Counter[Path]()
     for tensor in _tensors(model):
-        if stretch := _check_tensor(tensor, path.parent):
-            claimed[stretch.path] += stretch.length
+        if external := _check_tensor(tensor, path.parent):
+            claimed[external.path] += external.length
     for source, total in claimed.items():
         if total > source.stat().st_size:
             raise FormatError(f"its tensors claim {total:,} bytes of {source.name}, of {source.stat().st_size:,}")
@@ -93,40 +95,40 @@ def _check_tensor(tensor: Proto, folder: Path) -> _ExternalData | None:
     if tensor.data_type not in DTYPES:
         return None  # it is reported with all else that is unsupported, and never read
     dtype = DTYPES[tensor.data_type]
-    wanted, unit, stretch = prod(shape) * dtype.itemsize, "bytes", None
+    wanted, unit, external = prod(shape) * dtype.itemsize, "bytes", None
     if tensor.data_location == tensor.EXTERNAL:
-        stretch = _external(tensor, folder, wanted)
-        held = max(0, min(stretch.length, stretch.path.stat().st_size - stretch.offset))
+        external = _locate_data(tensor, folder, wanted)
+        held = max(0, min(external.length, external.path.stat().st_size - external.offset))
     elif tensor.HasField("raw_data"):
         held = len(tensor.raw_data)
     else:
         wanted, unit = prod(shape), "values"
         held = len(getattr(tensor, import_onnx().helper.tensor_dtype_to_field(tensor.data_type)))
     if held != wanted or tensor.HasField("segment"):
-        holder = stretch.path.name if stretch else "the file"
+        holder = external.path.name if external else "the file"
         raise FormatError(
             f"tensor {tensor.name!r}, {dtype} of shape {shape}, needs {wanted:,} {unit}, but {holder} has {held:,}"
         )
-    return stretch
+    return external
 
 
-def _external(tensor: Proto, folder: Path, size: int) -> _ExternalData:
+def _locate_data(tensor: Proto, folder: Path, size: int) -> _ExternalData:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, about = entries.get("location", ""), f"the data of tensor {tensor.name!r}"
     try:
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
         path = Path(os.path.realpath(folder / location))
-        if os.path.isabs(location) or not path.is_relative_to(os.path.realpath(folder)):
-            raise FormatError(
-                f"{about} is in {location!r}, which is or links to a place outside the model's folder; "
-                "copy the model and its data into one folder"
-            )
-        if not path.is_file():
-            raise FormatError(f"{about} is in {location!r}, which is no file in the model's folder")
-    except FormatError:
-        raise
+        is_inside = not os.path.isabs(location) and path.is_relative_to(os.path.realpath(folder))
+        is_file = is_inside and path.is_file()
     except (ValueError, OSError) as error:
         raise FormatError(f"{about} has the unusable address {entries}: {error}") from None
+    if not is_inside:
+        raise FormatError(
+            f"{about} is in {location!r}, which is or links to a place outside the model's folder; "
+            "copy the model and its data into one folder"
+        )
+    if not is_file:
+        raise FormatError(f"{about} is in {location!r}, which is no file in the model's folder")
     if offset < 0 or length != size:
         raise FormatError(f"{about} needs {size:,} bytes, but is said to be {length:,} from offset {offset:,}")
     return _ExternalData(path, offset, length)
@@ -146,8 +148,8 @@ def array_of(tensor: Proto, folder: Path | None = None) -> Known:
         except (ValueError, OverflowError) as error:
             raise FormatError(f"tensor {tensor.name!r} holds no {dtype} values: {error}") from None
     assert folder is not None
-    stretch = _external(tensor, folder, prod(shape) * dtype.itemsize)
-    return np.fromfile(stretch.path, np.uint8, stretch.length, offset=stretch.offset).view(dtype).reshape(shape)
+    external = _locate_data(tensor, folder, prod(shape) * dtype.itemsize)
+    return np.fromfile(external.path, np.uint8, external.length, offset=external.offset).view(dtype).reshape(shape)
 
 
 def without_weights(model: Proto, folder: Path) -> tuple[Proto, dict[str, Proto]]:
@@ -176,11 +178,8 @@ def without_weights(model: Proto, folder: Path) -> tuple[Proto, dict[str, Proto]
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
     # The checker wants every input and output to state its axes, which runtimes do not.
-    ends = [
-        value.type.tensor_type
-        for value in (*light.graph.input, *light.graph.output)
-        if value.type.HasField("tensor_type")
-    ]
+    types = [value.type for value in (*light.graph.input, *light.graph.output)]
+    ends = [declared.tensor_type for declared in types if declared.HasField("tensor_type")]
     unstated = [end for end in ends if not end.HasField("shape")]
     for end in unstated:
         end.shape.SetInParent()

@@ -1,4 +1,4 @@
-"""An ONNX file as a trainable module."""
+"""`load`, the entry point of importing: `_file` parses, `_roles` and `_pytorch` pick weights, `_program` runs."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -19,13 +19,15 @@ from locograd.onnx._program import Mode, Program
 from locograd.onnx._pytorch import Original, recover
 from locograd.onnx._registry import Value
 from locograd.onnx._rewriting import join_log_softmax
-from locograd.onnx._roles import Role, infer_roles, split_copies, split_statistics, stated_roles
+from locograd.onnx._roles import Role, Roles, infer_roles, split_copies, split_statistics, stated_roles
 from locograd.onnx._support import check_support, opset_of
 from locograd.onnx._types import DTYPES, Known, Proto
-from locograd.onnx._untrainable import Faults, Refusals
+from locograd.onnx._untrainable import Faults
 
 
 class _Input(NamedTuple):
+    """An input of the graph, as the file declares it."""
+
     name: str
     dtype: DType
     shape: tuple[int | str, ...] | None  # an axis of any length has a name
@@ -53,22 +55,17 @@ class _Input(NamedTuple):
 
 
 class OnnxModel(Module):
-    """Runs a graph. Its parameters and buffers have the names of the file's initialisers."""
+    """A module that runs an ONNX graph. Its parameters and buffers have the names of the file's initialisers."""
 
     def __init__(
-        self,
-        program: Program,
-        inputs: list[_Input],
-        initializers: dict[str, Known],
-        state: Mapping[str, Role],
-        refusals: Refusals,
+        self, path: Path, program: Program, inputs: list[_Input], arrays: dict[str, Known], state: Roles, faults: Faults
     ) -> None:
-        self._refusals = refusals
+        self._path, self._faults = path, faults
         self._program, self._inputs = program, inputs
         self.input_names, self.output_names = tuple(value.name for value in inputs), tuple(program.outputs)
         self._stored: dict[str, tuple[str, DType]] = {}  # by initialiser: its attribute, and its dtype in the file
-        for name in list(initializers):
-            value = initializers.pop(name)  # one at a time, so that the weights are never held twice
+        for name in list(arrays):
+            value = arrays.pop(name)  # one at a time, so that the weights are never held twice
             if name not in state:
                 program.constants[name] = value
                 continue
@@ -95,17 +92,17 @@ class OnnxModel(Module):
         if len(inputs) + len(named) != len(self._inputs) or set(given) != set(self.input_names):
             listed = ", ".join([f"{len(inputs)} in order", *named])
             raise ArgumentError(f"the model's inputs are {', '.join(self.input_names)}, but it was given {listed}")
-        fitted = {declared.name: self._fitted(declared, given[declared.name], mode) for declared in self._inputs}
-        values = program.run(state | self._refusals.guarding(state, self.training) | fitted, mode)
+        fitted = {declared.name: self._convert_input(declared, given[declared.name], mode) for declared in self._inputs}
+        values = program.run(state | self._faults.guard(self._path, state, self.training) | fitted, mode)
         for name, new in self._updates.items() if self.training else ():
             with no_grad():
                 state[name].copy_(values[new])
         outputs = tuple(program.as_tensor("", values[name], mode) for name in program.outputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _fitted(self, declared: _Input, value: Any, mode: Mode) -> Value:
+    def _convert_input(self, declared: _Input, value: Any, mode: Mode) -> Value:
         if declared.is_sequence:
-            return [self._fitted(declared._replace(is_sequence=False, shape=None), item, mode) for item in value]
+            return [self._convert_input(declared._replace(is_sequence=False, shape=None), item, mode) for item in value]
         is_switch = declared.dtype == BOOL and declared.shape == ()
         stays_here = (is_switch or declared.name in self._program.for_shapes) and not isinstance(value, Tensor)
         value = np.asarray(value) if stays_here else Tensor(node_of(value))
@@ -124,7 +121,7 @@ def load(
     strict: bool = True,
     restore: bool = True,
 ) -> Module:
-    """The model in an ONNX file, as a module that is called with the graph's inputs, in order or by name.
+    """Load an ONNX file as a trainable module, which takes the graph's inputs in order or by name.
 
     Parameters
     ----------
@@ -179,12 +176,11 @@ def load(
         state = _choose_trainable(
             globs, {name: {name, *original.parameters_in.get(name, ())} for name in floats}, state
         )
-    return OnnxModel(
-        program, inputs, initializers, state, (faults if strict else Faults()).refusals(path, state, globs)
-    )
+    faults.select(state, globs)
+    return OnnxModel(path, program, inputs, initializers, state, faults if strict else Faults())
 
 
-def _choose_trainable(globs: list[str], weights: Mapping[str, set[str]], state: Mapping[str, Role]) -> dict[str, Role]:
+def _choose_trainable(globs: list[str], weights: Mapping[str, set[str]], state: Roles) -> dict[str, Role]:
     """The roles if `globs` are trained. `weights` has the names by which each goes."""
     chosen: dict[str, Role] = dict.fromkeys(state, "buffer")
     for glob in globs:
@@ -199,8 +195,8 @@ def _choose_trainable(globs: list[str], weights: Mapping[str, set[str]], state: 
 def _updated_statistics(program: Program) -> dict[str, str]:
     """The name of the value that each running statistic has after a call."""
     firsts: dict[str, str] = {}
-    for step in program.steps:
-        if step.kind == "BatchNormalization" and step.attributes.get("training_mode"):
-            pairs = zip(step.inputs[3:], step.outputs[1:], strict=False)
+    for node in program.nodes:
+        if node.kind == "BatchNormalization" and node.attributes.get("training_mode"):
+            pairs = zip(node.inputs[3:], node.outputs[1:], strict=False)
             firsts.update((new, firsts.get(old, old)) for old, new in pairs if new)
     return {first: new for new, first in firsts.items()}

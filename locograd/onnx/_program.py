@@ -1,4 +1,4 @@
-"""A graph as a list of steps. Running it records tensors, and works out shapes on the client."""
+"""The interpreter of ONNX graphs. It records lazy tensors, and folds shape arithmetic with NumPy on the client."""
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
@@ -21,6 +21,8 @@ READS_NO_VALUES = frozenset({"Shape", "Size", "SequenceLength"})
 
 @dataclass(eq=False)
 class OnnxNode:
+    """A node of the graph, with its attributes as Python values. The passes of `load` change it in place."""
+
     kind: str
     name: str
     inputs: tuple[str, ...]  # one that is left out has no name
@@ -34,16 +36,20 @@ class OnnxNode:
 
 @dataclass(frozen=True)
 class Mode:
+    """The state of the module that operators depend on: train or eval, and what `astype` made of each dtype."""
+
     training: bool
     floats: Mapping[DType, DType]
 
 
 @dataclass
 class Program:
+    """A graph, or a subgraph, as its nodes in topological order."""
+
     opset: int
     inputs: list[str]
     outputs: list[str]
-    steps: list[OnnxNode]
+    nodes: list[OnnxNode]
     constants: dict[str, Known]
     for_shapes: set[str] = field(default_factory=set)  # the values that must be known on the client
     _tensors: dict[tuple[str, DType], Tensor] = field(default_factory=dict)
@@ -51,18 +57,18 @@ class Program:
     @classmethod
     def of(cls, graph: Proto, opset: int) -> "Program":
         constants = {initializer.name: array_of(initializer) for initializer in graph.initializer}
-        steps = []
+        nodes = []
         for node in graph.node:
             attributes = {attribute.name: _attribute(attribute, opset) for attribute in node.attribute}
             if node.op_type == "Constant":
                 constants[node.output[0]] = OPERATORS["Constant"].function(**attributes)
             else:
                 notes = {entry.key: entry.value for entry in node.metadata_props}
-                steps.append(
+                nodes.append(
                     OnnxNode(node.op_type, node.name, tuple(node.input), tuple(node.output), attributes, notes)
                 )
         inputs = [value.name for value in graph.input if value.name not in constants]
-        program = cls(opset, inputs, [value.name for value in graph.output], steps, constants)
+        program = cls(opset, inputs, [value.name for value in graph.output], nodes, constants)
         program.mark(())
         return program
 
@@ -70,42 +76,42 @@ class Program:
         """Add to `for_shapes` what static inputs, and the values `wanted`, are computed from."""
         marked = self.for_shapes
         marked.update(wanted)
-        for step in reversed(self.steps):
-            is_wanted = not marked.isdisjoint(step.outputs)
-            marked.update(name for i, name in enumerate(step.inputs) if OPERATORS[step.kind].is_static(i))
-            if is_wanted and step.kind not in READS_NO_VALUES:
-                marked.update(step.inputs[:1] if step.kind == "CastLike" else step.inputs)
-            for inner in step.programs():
+        for node in reversed(self.nodes):
+            is_wanted = not marked.isdisjoint(node.outputs)
+            marked.update(name for i, name in enumerate(node.inputs) if OPERATORS[node.kind].is_static(i))
+            if is_wanted and node.kind not in READS_NO_VALUES:
+                marked.update(node.inputs[:1] if node.kind == "CastLike" else node.inputs)
+            for inner in node.programs():
                 marked.update(inner.mark(inner.outputs if is_wanted else ()))
             marked.discard("")
         return marked
 
     @in_context_copy
     def run(self, given: Mapping[str, Value], mode: Mode) -> MutableMapping[str, Value]:
-        """All of its values. `given` has the inputs, and whatever else it takes from around it."""
+        """Every value in the graph, by name. `given` has the inputs, and the values of any enclosing graph."""
         values = ChainMap({}, self.constants, given)  # type: ignore[arg-type]
-        for step in self.steps:
+        for node in self.nodes:
             try:
-                results = self._results(step, values, mode)
-                if any(step.outputs[len(results) :]):
-                    raise FormatError(f"{step.kind} gives {len(results)} outputs, not {len(step.outputs)}")
+                results = self._results(node, values, mode)
+                if any(node.outputs[len(results) :]):
+                    raise FormatError(f"{node.kind} gives {len(results)} outputs, not {len(node.outputs)}")
             except LocogradError as error:
-                error.add_note(f"in the ONNX graph's {step.kind} node {step.name or step.outputs[0]!r}")
+                error.add_note(f"in the ONNX graph's {node.kind} node {node.name or node.outputs[0]!r}")
                 raise
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-                shapes = [getattr(values.get(name), "shape", None) for name in step.inputs]
-                about = f"the {step.kind} node {step.name or step.outputs[0]!r}"
+                shapes = [getattr(values.get(name), "shape", None) for name in node.inputs]
+                about = f"the {node.kind} node {node.name or node.outputs[0]!r}"
                 raise FormatError(f"{about} does not fit its inputs, of shapes {shapes}: {error}") from error
-            values.update(zip(step.outputs, results, strict=False))
+            values.update(zip(node.outputs, results, strict=False))
         return values
 
-    def _results(self, step: OnnxNode, values: Mapping[str, Value], mode: Mode) -> Sequence[Value]:
-        operator = OPERATORS[step.kind]
-        names = step.inputs if operator.variadic else step.inputs[: len(operator.inputs)]
+    def _results(self, node: OnnxNode, values: Mapping[str, Value], mode: Mode) -> Sequence[Value]:
+        operator = OPERATORS[node.kind]
+        names = node.inputs if operator.variadic else node.inputs[: len(operator.inputs)]
         inputs = tuple(values[name] if name else None for name in names)
-        for_a_shape = not self.for_shapes.isdisjoint(step.outputs)
+        for_a_shape = not self.for_shapes.isdisjoint(node.outputs)
         data = [value for i, value in enumerate(inputs) if value is not None and not operator.is_static(i)]
-        as_they_are = step.kind in READS_NO_VALUES or (operator.folds and _are_known(data, for_a_shape))
+        as_they_are = node.kind in READS_NO_VALUES or (operator.folds and _are_known(data, for_a_shape))
         arguments = []
         for position, (name, value) in enumerate(zip(names, inputs, strict=True)):
             if value is not None and operator.is_static(position):
@@ -115,10 +121,10 @@ class Program:
             arguments.append(value)
         options = {
             name: Body(value, values, mode) if isinstance(value, Program) else value
-            for name, value in step.attributes.items()
+            for name, value in node.attributes.items()
         }
         if "context" in operator.attributes:
-            options["context"] = Context(self.opset, step.outputs, inputs, mode.training, mode.floats, for_a_shape)
+            options["context"] = Context(self.opset, node.outputs, inputs, mode.training, mode.floats, for_a_shape)
         with np.errstate(all="ignore"):
             results = operator.function(*arguments, **options)
         results = results if isinstance(results, tuple) else (results,)
@@ -139,7 +145,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Body:
-    """A branch or a loop's body, with the values around it."""
+    """A branch or a loop's body as a function: a subgraph, closed over the values of the enclosing graph."""
 
     program: Program
     around: Mapping[str, Value]

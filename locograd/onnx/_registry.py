@@ -1,4 +1,4 @@
-"""The table of operators. Each is a function whose parameters are the operator's inputs and attributes.
+"""The registry of ONNX operators. Each is a function whose parameters are the operator's inputs and attributes.
 
 Positional parameters take the inputs, and parameters take the attributes of their name, so one function serves the
 opsets before and after an attribute became an input. An attribute without a parameter is unsupported, never ignored.
@@ -27,7 +27,7 @@ _LARGEST_FOR_SHAPES = 1 << 27
 
 @dataclass(frozen=True)
 class Context:
-    """What an operator with a parameter `context` learns about this call of it."""
+    """Describes one call of an operator. A function receives it if it has a parameter `context`."""
 
     opset: int
     outputs: tuple[str, ...]  # an output that is not wanted has no name
@@ -42,8 +42,8 @@ class Context:
     def dtype(self, code: int) -> DType:
         return self.floats.get(DTYPES[code], DTYPES[code])
 
-    def makers(self, size: int) -> Any:
-        """The namespace in which to make `size` elements out of nothing."""
+    def namespace_for(self, size: int) -> Any:
+        """NumPy if a new array of `size` elements is small or a shape needs it; otherwise locograd, which is lazy."""
         if self.for_a_shape and size > _LARGEST_FOR_SHAPES:
             raise FormatError(f"a shape is worked out from {size:,} values, and the limit is {_LARGEST_FOR_SHAPES:,}")
         return np if self.for_a_shape or size <= LARGEST_FOLDED else _functions
@@ -51,6 +51,8 @@ class Context:
 
 @dataclass(frozen=True)
 class Operator:
+    """An entry of the registry; see `operator`."""
+
     function: Callable[..., Any]
     inputs: tuple[str, ...]
     variadic: bool
@@ -66,27 +68,26 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(name: str, static: str = "", *, folds: bool = True, since: int = 1) -> Callable[[Function], Function]:
-    """Enter a function in the table.
+def operator(
+    name: str, static: str = "", *, folds: bool = True, since: int = 1, passes_to: Callable[..., Any] = lambda: None
+) -> Callable[[Function], Function]:
+    """Registers a function as the operator `name`, for opsets from `since` on.
 
     The inputs named in `static` must be known on the client, and arrive as Python numbers or lists. If the
     function `folds`, it is given NumPy arrays when all of its inputs are known; otherwise always tensors.
+    With `passes_to`, its ``**options`` take that other function's keyword-only parameters as attributes too.
     """
 
-    def enter(function: Function) -> Function:
+    def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
-        OPERATORS[name] = Operator(
-            function,
-            tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)),
-            any(p.kind == p.VAR_POSITIONAL for p in parameters),
-            frozenset(p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)),
-            frozenset(static.split()),
-            folds,
-            since,
-        )
+        inputs = tuple(p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
+        keywords = [*parameters, *inspect.signature(passes_to).parameters.values()]
+        attributes = frozenset([*inputs, *(p.name for p in keywords if p.kind == p.KEYWORD_ONLY)])
+        variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+        OPERATORS[name] = Operator(function, inputs, variadic, attributes, frozenset(static.split()), folds, since)
         return function
 
-    return enter
+    return register
 
 
 def scalar(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Operators that a file has spelled out at the cost of precision are put together again."""
+"""Rewrites a log-softmax that a file has decomposed back into one operator, which is more precise."""
 
 from collections.abc import Mapping
 
@@ -9,20 +9,20 @@ def join_log_softmax(program: Program) -> None:
     """``shifted - log(sum(exp(shifted)))`` rounds the logarithm of a probability near one to zero."""
     if program.opset < 13:  # LogSoftmax then joined axes, and had no such definition
         return
-    makers = {step.outputs[0]: step for step in program.steps if len(step.outputs) == 1}
-    for step in program.steps:
-        if (axis := _log_softmax_axis(step, makers, program)) is not None:
-            step.kind, step.inputs, step.attributes = "LogSoftmax", step.inputs[:1], {"axis": axis}
+    producers = {node.outputs[0]: node for node in program.nodes if len(node.outputs) == 1}
+    for node in program.nodes:
+        if (axis := _log_softmax_axis(node, producers, program)) is not None:
+            node.kind, node.inputs, node.attributes = "LogSoftmax", node.inputs[:1], {"axis": axis}
 
 
-def _log_softmax_axis(last: OnnxNode, makers: Mapping[str, OnnxNode], program: Program) -> int | None:
-    chain = [last]
+def _log_softmax_axis(last: OnnxNode, producers: Mapping[str, OnnxNode], program: Program) -> int | None:
+    pattern = [last]
     for kind in ("Log", "ReduceSum", "Exp", "Sub", "ReduceMax"):
-        step = makers.get(chain[-1].inputs[chain[-1].kind == "Sub"]) if last.kind == "Sub" else None
-        if step is None or step.kind != kind:
+        node = producers.get(pattern[-1].inputs[pattern[-1].kind == "Sub"]) if last.kind == "Sub" else None
+        if node is None or node.kind != kind:
             return None
-        chain.append(step)
-    _, _, total, _, shifted, peak = chain
+        pattern.append(node)
+    _, _, total, _, shifted, peak = pattern
     axes = program.constants.get(total.inputs[-1])
     is_one_formula = last.inputs[0] == shifted.outputs[0] and shifted.inputs[0] == peak.inputs[0]
     if not is_one_formula or axes is None or axes.size != 1 or not total.attributes.get("keepdims", 1):

@@ -1,8 +1,9 @@
-"""Which initialisers are trained. ONNX does not say, so it is read off how the graph uses them."""
+"""Infers which initialisers are parameters, buffers or constants from their uses, since ONNX does not say."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ from locograd.onnx._program import OnnxNode, Program
 from locograd.onnx._types import Known, Proto
 
 Role: TypeAlias = Literal["parameter", "frozen", "buffer"]  # all other initialisers are constants
+Roles: TypeAlias = Mapping[str, Role]  # by initialiser
 Use: TypeAlias = tuple[str, int]  # an operator and the position of its input
 
 ROLE_NOTE = "locograd "  # with the role, the doc string of an exported initialiser
@@ -26,12 +28,8 @@ _NOTES: dict[str, Role] = {
 _STATISTICS = {("BatchNormalization", 3), ("BatchNormalization", 4)}
 NEVER_TRAINED = {
     *_STATISTICS,
-    *((kind, position) for kind in ("Clip", "RotaryEmbedding") for position in (1, 2)),
-    *(
-        (kind, position)
-        for kind in ("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
-        for position in (0, 1)
-    ),
+    *product(("Clip", "RotaryEmbedding"), (1, 2)),
+    *product(("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"), (0, 1)),
     *(("Shape", 0), ("Size", 0), ("CastLike", 1), ("Pad", 2), ("OneHot", 2), ("Attention", 3)),
     *(("NegativeLogLikelihoodLoss", 2), ("SoftmaxCrossEntropyLoss", 2)),
 }
@@ -49,17 +47,17 @@ def stated_roles(graph: Proto) -> dict[str, Role]:
 
 
 def _all_nodes(program: Program) -> Iterator[OnnxNode]:
-    for step in program.steps:
-        yield step
-        for inner in step.programs():
+    for node in program.nodes:
+        yield node
+        for inner in node.programs():
             yield from _all_nodes(inner)
 
 
 def uses_in(program: Program) -> Mapping[str, set[Use]]:
     uses = defaultdict[str, set[Use]](set)
-    for step in _all_nodes(program):
-        for position, name in enumerate(step.inputs):
-            uses[name].add((step.kind, position))
+    for node in _all_nodes(program):
+        for position, name in enumerate(node.inputs):
+            uses[name].add((node.kind, position))
     return uses
 
 
@@ -68,29 +66,29 @@ def split_copies(
 ) -> None:
     """PyTorch's older exporter stores equal initialisers once, with an Identity for each other name."""
     kept = []
-    for step in program.steps:
-        if step.kind == "Identity" and step.inputs[0] in initializers and not is_tied(step):
-            initializers[step.outputs[0]] = initializers[step.inputs[0]]
+    for node in program.nodes:
+        if node.kind == "Identity" and node.inputs[0] in initializers and not is_tied(node):
+            initializers[node.outputs[0]] = initializers[node.inputs[0]]
         else:
-            kept.append(step)
-    program.steps = kept
+            kept.append(node)
+    program.nodes = kept
 
 
 def split_statistics(program: Program, initializers: dict[str, Known]) -> None:
-    """Exporters store equal initialisers once, such as a new layer's ones and zeros. Trained, they must part."""
+    """Exporters store equal initialisers once, such as a new layer's ones and zeros. Training needs copies."""
     uses, taken = uses_in(program), set()
-    for step in (step for step in program.steps if step.kind == "BatchNormalization"):
-        inputs = list(step.inputs)
+    for node in (node for node in program.nodes if node.kind == "BatchNormalization"):
+        inputs = list(node.inputs)
         for position, suffix in ((3, "running_mean"), (4, "running_var")):
             name = inputs[position]
-            if name in initializers and (name in taken or uses[name] != {(step.kind, position)}):
-                inputs[position] = f"{step.outputs[0]}.{suffix}"
+            if name in initializers and (name in taken or uses[name] != {(node.kind, position)}):
+                inputs[position] = f"{node.outputs[0]}.{suffix}"
                 initializers[inputs[position]] = initializers[name]
             taken.add(name)
-        step.inputs = tuple(inputs)
+        node.inputs = tuple(inputs)
 
 
-def infer_roles(program: Program, initializers: Mapping[str, Known], stated: Mapping[str, Role]) -> dict[str, Role]:
+def infer_roles(program: Program, initializers: Mapping[str, Known], stated: Roles) -> dict[str, Role]:
     uses = uses_in(program)
     found = {
         name: _role(name, value, uses[name], stated.get(name))

@@ -1,18 +1,18 @@
-"""Finding all that a model needs and the loader lacks, before anything of it is built."""
+"""Lists, in one error, every operator, attribute and dtype that a model needs and the loader lacks."""
 
 from collections.abc import Iterator
 
 from locograd._base.errors import FormatError
 from locograd.onnx._file import graphs
 from locograd.onnx._operators import DEFINED, OPERATORS
-from locograd.onnx._types import DTYPES, Proto, import_onnx, type_name
+from locograd.onnx._types import DTYPES, Proto, import_onnx
 
 STANDARD = ("", "ai.onnx")
 _TYPE_ATTRIBUTES = ("to", "dtype")
 
 
 class UnsupportedModelError(FormatError, NotImplementedError):
-    """A sound file that needs more of ONNX than there is here."""
+    """A valid file that needs a part of ONNX that is not implemented."""
 
 
 def opset_of(model: Proto) -> int:
@@ -27,16 +27,16 @@ def check_support(model: Proto) -> None:
     lacking = set[str]()
     for graph in (inner for outer in (model.graph, *model.functions) for inner in graphs(outer)):
         if hasattr(graph, "initializer"):
-            lacking.update(_in_declarations(graph))
+            lacking.update(_check_declarations(graph))
         for node in graph.node:
-            lacking.update(_in_attributes(node))
+            lacking.update(_check_attributes(node))
             if (node.domain, node.op_type) not in own:
-                lacking.update(_in_node(node, opset))
+                lacking.update(_check_node(node, opset))
     if lacking:
         raise UnsupportedModelError(f"it needs what is not supported: {', '.join(sorted(lacking))}")
 
 
-def _in_node(node: Proto, opset: int) -> Iterator[str]:
+def _check_node(node: Proto, opset: int) -> Iterator[str]:
     name = node.op_type
     if node.domain not in STANDARD:
         yield f"{node.domain}.{name}"
@@ -50,27 +50,29 @@ def _in_node(node: Proto, opset: int) -> Iterator[str]:
             yield f"{name} with {len(node.input)} inputs"
 
 
-def _in_attributes(node: Proto) -> Iterator[str]:
+def _check_attributes(node: Proto) -> Iterator[str]:
     for attribute in node.attribute:
         for tensor in (*[attribute.t] * attribute.HasField("t"), *attribute.tensors):
-            yield from _in_code(tensor.data_type)
+            yield from _check_dtype(tensor.data_type)
         if attribute.name in _TYPE_ATTRIBUTES and node.domain in STANDARD and not attribute.ref_attr_name:
-            yield from _in_code(attribute.i)
+            yield from _check_dtype(attribute.i)
 
 
-def _in_declarations(graph: Proto) -> Iterator[str]:
+def _check_declarations(graph: Proto) -> Iterator[str]:
     if graph.sparse_initializer:
         yield "sparse initialisers"
     for tensor in graph.initializer:
-        yield from _in_code(tensor.data_type)
+        yield from _check_dtype(tensor.data_type)
     for value in (*graph.input, *graph.output):
         declared = value.type.sequence_type.elem_type if value.type.HasField("sequence_type") else value.type
         kind = declared.WhichOneof("value")
         if kind not in (None, "tensor_type"):
             yield f"{kind.removesuffix('_type')} values"
         elif declared.tensor_type.elem_type:
-            yield from _in_code(declared.tensor_type.elem_type)
+            yield from _check_dtype(declared.tensor_type.elem_type)
 
 
-def _in_code(code: int) -> list[str]:
-    return [] if code in DTYPES else [f"dtype {type_name(code)}"]
+def _check_dtype(code: int) -> Iterator[str]:
+    if code not in DTYPES:
+        types = import_onnx().TensorProto.DataType
+        yield f"dtype {types.Name(code).lower()}" if code in types.values() else f"dtype number {code}"

@@ -1,4 +1,4 @@
-"""The `onnx` package, and the element types that it shares with tensors."""
+"""Imports the optional `onnx` package, and maps its element types to dtypes."""
 
 from typing import Any, TypeAlias
 
@@ -8,7 +8,7 @@ from locograd._base.dtypes import DType, bfloat16
 from locograd._base.extras import require
 
 Proto: TypeAlias = Any  # a message of ONNX's protocol buffers
-Known: TypeAlias = np.ndarray[Any, Any]  # a value that the client has
+Known: TypeAlias = np.ndarray[Any, Any]  # a value known on the client, as opposed to a lazy tensor
 
 _NAMES = "float32 uint8 int8 uint16 int16 int32 int64 - bool float16 float64 uint32 uint64"
 DTYPES: dict[int, DType] = {code: np.dtype(name) for code, name in enumerate(_NAMES.split(), 1) if name != "-"}
@@ -18,8 +18,3 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 def import_onnx(module: str = "onnx") -> Any:
     return require(module, "onnx", "lg.onnx")
-
-
-def type_name(code: int) -> str:
-    types = import_onnx().TensorProto.DataType
-    return str(types.Name(code)).lower() if code in types.values() else f"number {code}"

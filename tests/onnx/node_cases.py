@@ -11,7 +11,7 @@ from onnx import numpy_helper
 import locograd as lg
 from tests.support import chunked_at_random
 
-PAGE = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "reference" / "onnx.md").read_text()
 
 
 def _value(declared, data):

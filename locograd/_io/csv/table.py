@@ -60,7 +60,7 @@ class Table:
         wide = self._floats(self.source.read(start, stop))[0]
         if wide is not None and (values := cast_if_fits(wide, self.dtype)) is not None:
             return values
-        if len(edges) > 2:  # a block at a time, since cells as text take ten times the room of their values
+        if len(edges) > 2:  # a block at a time, since cells as text take ten times the memory of their values
             return np.concatenate([self.read([a, b]) for a, b in pairwise(edges)])
         cells = self._cells(self._rows(start, stop)[1])
         return values_of(cells, self.dtype).reshape(-1, len(self.layout.columns))

@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint, list_chunkmanagers
+from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint
 
 from locograd import _functions
 from locograd._base.chunks import as_chunks
@@ -53,8 +53,3 @@ class TensorManager(ChunkManagerEntrypoint[Any]):
         )
 
     apply_gufunc = blockwise = map_blocks = reduction = scan = shuffle = store = unify_chunks = _refuse
-
-
-def register() -> None:
-    """An entry point would make every program that uses xarray import locograd."""
-    list_chunkmanagers().setdefault("locograd", TensorManager())

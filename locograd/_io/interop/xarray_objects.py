@@ -61,9 +61,12 @@ def to_xarray(obj: Any) -> Any:
 
 @cache
 def register_with_xarray() -> None:
-    from locograd._io.interop.xarray_manager import register  # it imports xarray
+    """An entry point would instead make every program that uses xarray import locograd."""
+    from xarray.namedarray.parallelcompat import list_chunkmanagers
 
-    register()
+    from locograd._io.interop.xarray_manager import TensorManager  # it imports xarray
+
+    list_chunkmanagers().setdefault("locograd", TensorManager())
 
 
 Tensor._register_with_xarray = register_with_xarray

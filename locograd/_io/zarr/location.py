@@ -1,11 +1,13 @@
 """Key-level access to any zarr store, through blocking calls."""
 
 import os
+import zipfile
 import zlib
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,9 +18,8 @@ from zarr.buffer.cpu import Buffer
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
-from locograd._base.errors import ArgumentError, UnsupportedTypeError
+from locograd._base.errors import ArgumentError, FormatError, MissingDataError, UnsupportedTypeError
 from locograd._io.common.stamps import Stamp, file_stamp
-from locograd._io.zarr.zips import is_being_written, zip_for_reading
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -102,9 +103,12 @@ class Location:
         """zarr makes a writable store's folder if it is gone, and reads on in a zip file that has been replaced."""
         if type(self.store) is LocalStore and not self.store.read_only:
             return Location(self.store.with_read_only(True), self.path)
-        if not isinstance(self.store, ZipStore) or is_being_written(self.store):
+        # zarr opens a closed or unpickled zip store again in its first mode, and mode "w" empties the file.
+        if not isinstance(self.store, ZipStore) or (self.store._is_open and not self.store.read_only):
             return self
-        store, top = zip_for_reading(self.store.path.resolve())
+        if (stamp := file_stamp(path := self.store.path.resolve())) is None:
+            raise MissingDataError(f"there is no zarr store at {path}; on a cluster, every worker must see it too")
+        store, top = _open_zip(path, stamp)
         is_below_top = not top or f"{self.path}/".startswith(f"{top}/")
         return Location(store, self.path) if is_below_top else Location(store, top) / self.path
 
@@ -223,3 +227,19 @@ async def _fetch_stamp(store: FsspecStore, key: str) -> Stamp | None:
 def _stamp_of(details: dict[str, Any]) -> Stamp | None:
     mark = next((details[name] for name in _MARKS if details.get(name)), None)
     return None if mark is None else Stamp(str(mark.timestamp() if isinstance(mark, datetime) else mark))
+
+
+@lru_cache(maxsize=8)
+def _open_zip(path: Path, stamp: Stamp) -> tuple[ZipStore, str]:
+    """The store for this version of the file, and the folder in it that holds everything, if there is one."""
+    try:
+        store = sync(ZipStore.open(path, mode="r"))
+        with zipfile.ZipFile(path) as archive:
+            names = [name.rpartition("/") for name in archive.namelist()]
+    except zipfile.BadZipFile as error:
+        raise FormatError(
+            f"{path} is neither a folder nor a whole zip file ({error}). If a ZipStore is writing it, close that first"
+        ) from None
+    folders = {folder for folder, _, name in names if name in ("zarr.json", ".zarray", ".zgroup")}
+    top = min(folders, key=len, default="")
+    return store, top if all(f"{folder}/".startswith(f"{top}/") for folder in folders) else ""

@@ -23,7 +23,6 @@ from locograd._io.zarr.groups import ParentGroups, name_of
 from locograd._io.zarr.location import Location, protocols_of
 from locograd._io.zarr.metadata import METADATA, ArrayDocuments, array_at, group_at, key_shape, no_array_at
 from locograd._io.zarr.reading import DTYPE_ATTRIBUTE, dtype_of
-from locograd._io.zarr.zips import was_closed
 from locograd._ops.layout import detach, with_layout
 from locograd._ops.sources import object_input
 from locograd._ops.storage import Write
@@ -84,7 +83,7 @@ def to_zarr(
         raise ShapeError(f"to_zarr: dims {tuple(dims)} do not name the axes of shape {node.shape}")
     if target.store.read_only:
         raise ArgumentError(f"{target} was opened read-only")
-    if isinstance(target.backend, ZipStore) and was_closed(target.backend):
+    if isinstance(target.backend, ZipStore) and not target.backend._is_open and hasattr(target.backend, "_zf"):
         raise ArgumentError(f'{target} is closed; to add to it, open a new ZipStore with mode="a"')
     if target.folder:
         finish_swap(target.folder)

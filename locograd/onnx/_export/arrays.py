@@ -1,4 +1,4 @@
-"""The op records of the array functions in ONNX's terms. A rule is chosen by the op's class, or by a base of it."""
+"""Export rules for array ops: movement, indexing, reductions and products."""
 
 from collections.abc import Sequence
 from math import prod
@@ -22,6 +22,8 @@ from locograd.onnx._export.builder import GraphBuilder, Inexpressible, rule
 
 _FAR = np.iinfo(INT64).max
 _REDUCTIONS = {
+    "argmax": "ArgMax",
+    "argmin": "ArgMin",
     "add": "ReduceSum",
     "multiply": "ReduceProd",
     "maximum": "ReduceMax",
@@ -32,41 +34,41 @@ _REDUCTIONS = {
 
 
 @rule(layout.Same, layout.Rechunk, check.Require)
-def _same(draft: GraphBuilder, op: Op, out: Node, x: Node, *others: Node) -> Node:
+def _same(graph: GraphBuilder, op: Op, out: Node, x: Node, *others: Node) -> Node:
     return x
 
 
 @rule(Constant)
-def _constant(draft: GraphBuilder, op: Constant, out: Node) -> str:
-    return draft.constant(op.forward(HOST), None)
+def _constant(graph: GraphBuilder, op: Constant, out: Node) -> str:
+    return graph.constant(op.forward(HOST), None)
 
 
 @rule(Iota)
-def _iota(draft: GraphBuilder, op: Iota, out: Node) -> str:
-    return draft.add("Range", *map(draft.constant, (0, op.length, 1)))
+def _iota(graph: GraphBuilder, op: Iota, out: Node) -> str:
+    return graph.add("Range", *map(graph.constant, (0, op.length, 1)))
 
 
 # Rearranging
 
 
 @rule(shape.Reshape)
-def _reshape(draft: GraphBuilder, op: Op, out: Node, x: Node) -> str:
-    return draft.add("Reshape", x, draft.constant(out.shape), allowzero=int(not out.spec.size))
+def _reshape(graph: GraphBuilder, op: Op, out: Node, x: Node) -> str:
+    return graph.add("Reshape", x, graph.constant(out.shape), allowzero=int(not out.spec.size))
 
 
 @rule(shape.Transpose)
-def _transpose(draft: GraphBuilder, op: shape.Transpose, out: Node, x: Node) -> str:
-    return draft.add("Transpose", x, perm=op.axes)
+def _transpose(graph: GraphBuilder, op: shape.Transpose, out: Node, x: Node) -> str:
+    return graph.add("Transpose", x, perm=op.axes)
 
 
 @rule(shape.Broadcast)
-def _broadcast(draft: GraphBuilder, op: Op, out: Node, x: Node) -> str:
-    return draft.add("Expand", x, draft.constant(out.shape))
+def _broadcast(graph: GraphBuilder, op: Op, out: Node, x: Node) -> str:
+    return graph.add("Expand", x, graph.constant(out.shape))
 
 
 @rule(slicing.Concatenate)
-def _concatenate(draft: GraphBuilder, op: slicing.Concatenate, out: Node, *parts: Node) -> str:
-    return draft.add("Concat", *parts, axis=op.axis)
+def _concatenate(graph: GraphBuilder, op: slicing.Concatenate, out: Node, *parts: Node) -> str:
+    return graph.add("Concat", *parts, axis=op.axis)
 
 
 def _start(own: int | None, given: Sequence[Node]) -> int:
@@ -74,11 +76,11 @@ def _start(own: int | None, given: Sequence[Node]) -> int:
 
 
 @rule(slicing.Slice)
-def _slice(draft: GraphBuilder, op: slicing.Slice, out: Node, x: Node, *given: Node) -> str:
+def _slice(graph: GraphBuilder, op: slicing.Slice, out: Node, x: Node, *given: Node) -> str:
     start = _start(op.start, given)
     stop = start + op.length * op.step
     stop = -_FAR if stop < 0 else _FAR if stop >= x.shape[op.axis] else stop
-    return draft.add("Slice", x, *(draft.constant([number]) for number in (start, stop, op.axis, op.step)))
+    return graph.add("Slice", x, *(graph.constant([number]) for number in (start, stop, op.axis, op.step)))
 
 
 def _spread_along(part: Node, axis: int, start: int, step: int, count: int, length: int) -> tuple[Node, Node]:
@@ -91,7 +93,7 @@ def _spread_along(part: Node, axis: int, start: int, step: int, count: int, leng
 
 
 @rule(slicing.Pad)
-def _embed(draft: GraphBuilder, op: slicing.Pad, out: Node, x: Node, *given: Node) -> Node:
+def _pad(graph: GraphBuilder, op: slicing.Pad, out: Node, x: Node, *given: Node) -> Node:
     if not x.spec.size:
         return _zeros(out)
     spread, inside = _spread_along(x, op.axis, _start(op.start, given), op.step, x.shape[op.axis], op.length)
@@ -99,9 +101,9 @@ def _embed(draft: GraphBuilder, op: slicing.Pad, out: Node, x: Node, *given: Nod
 
 
 @rule(Overwrite)
-def _overwrite(draft: GraphBuilder, op: Overwrite, out: Node, x: Node, part: Node, *given: Node) -> Node:
+def _overwrite(graph: GraphBuilder, op: Overwrite, out: Node, x: Node, part: Node, *given: Node) -> Node:
     chosen = literal(True, BOOL)
-    for axis, start, step, count in op.stretches:
+    for axis, start, step, count in op.slices:
         if not count:
             return x
         part, inside = _spread_along(part, axis, _start(start, given), step, count, x.shape[axis])
@@ -110,18 +112,18 @@ def _overwrite(draft: GraphBuilder, op: Overwrite, out: Node, x: Node, part: Nod
 
 
 @rule(halos.Roll)
-def _roll(draft: GraphBuilder, op: halos.Roll, out: Node, x: Node, *again: Node) -> str:
-    return draft.add("Gather", x, call("remainder", subtract(iota(op.length), op.shift), op.length), axis=op.axis)
+def _roll(graph: GraphBuilder, op: halos.Roll, out: Node, x: Node, *again: Node) -> str:
+    return graph.add("Gather", x, call("remainder", subtract(iota(op.length), op.shift), op.length), axis=op.axis)
 
 
 @rule(halos.SlidingWindows)
-def _windows(draft: GraphBuilder, op: halos.SlidingWindows, out: Node, x: Node) -> Node:
+def _windows(graph: GraphBuilder, op: halos.SlidingWindows, out: Node, x: Node) -> Node:
     positions = add(along_axis(iota(out.shape[op.axis]), 0, 2), iota(op.size))
     return move_axes(gather.take(x, positions, op.axis), [op.axis + 1], [x.ndim])
 
 
 @rule(halos.Diagonal)
-def _diagonal(draft: GraphBuilder, op: halos.Diagonal, out: Node, x: Node) -> Node:
+def _diagonal(graph: GraphBuilder, op: halos.Diagonal, out: Node, x: Node) -> Node:
     width = x.shape[-1]
     positions = add(multiply(iota(out.shape[-1]), width + 1), max(op.offset, -op.offset * width))
     return gather.take(reshape(x, (*x.shape[:-2], prod(x.shape[-2:]))), positions, x.ndim - 2)
@@ -135,26 +137,26 @@ def _zeros(like: Node) -> Node:
 
 
 @rule(gather.CheckIndices)
-def _indices(draft: GraphBuilder, op: gather.CheckIndices, out: Node, indices: Node) -> Node:
+def _indices(graph: GraphBuilder, op: gather.CheckIndices, out: Node, indices: Node) -> Node:
     wide = cast(indices, INT64)
     return where(call("less", wide, 0), add(wide, op.length), wide) if op.from_the_end else wide
 
 
 @rule(gather.CheckLabels)
-def _labels(draft: GraphBuilder, op: Op, out: Node, labels: Node) -> Node:
+def _labels(graph: GraphBuilder, op: Op, out: Node, labels: Node) -> Node:
     return cast(labels, INT64)
 
 
 @rule(gather.Take, gather.TakeAlong, selection.TakeRising)
-def _take(draft: GraphBuilder, op: Any, out: Node, x: Node, indices: Node) -> str:
-    is_along, length, known = isinstance(op, gather.TakeAlong), x.shape[op.axis], draft.value(indices)
+def _take(graph: GraphBuilder, op: Any, out: Node, x: Node, indices: Node) -> str:
+    is_along, length, known = isinstance(op, gather.TakeAlong), x.shape[op.axis], graph.value(indices)
     kind = "GatherElements" if is_along else "Gather"
     if isinstance(indices.op, gather.CheckIndices) or (known is not None and ((known >= 0) & (known < length)).all()):
-        return draft.add(kind, x, indices, axis=op.axis)
+        return graph.add(kind, x, indices, axis=op.axis)
     clipped = call("maximum", call("minimum", indices, length - 1), 0)  # an index outside the axis gives zero
     inside = call("equal", clipped, indices)
     inside = inside if is_along else reshape(inside, inside.shape + (1,) * (x.ndim - op.axis - 1))
-    return draft.add("Where", inside, draft.add(kind, x, clipped, axis=op.axis), literal(0, x.dtype))
+    return graph.add("Where", inside, graph.add(kind, x, clipped, axis=op.axis), literal(0, x.dtype))
 
 
 def _stack_indices(indices: Sequence[Node]) -> Node:
@@ -162,56 +164,61 @@ def _stack_indices(indices: Sequence[Node]) -> Node:
 
 
 @rule(points.TakePoints)
-def _take_points(draft: GraphBuilder, op: Op, out: Node, x: Node, *indices: Node) -> str:
-    return draft.add("GatherND", x, _stack_indices(indices))
+def _take_points(graph: GraphBuilder, op: Op, out: Node, x: Node, *indices: Node) -> str:
+    return graph.add("GatherND", x, _stack_indices(indices))
 
 
 @rule(points.ScatterPoints)
-def _scatter_points(draft: GraphBuilder, op: points.ScatterPoints, out: Node, values: Node, *indices: Node) -> str:
-    return draft.add("ScatterND", _zeros(out), _stack_indices(indices), values, reduction=op.combine[:3])
+def _scatter_points(graph: GraphBuilder, op: points.ScatterPoints, out: Node, values: Node, *indices: Node) -> str:
+    return graph.add("ScatterND", _zeros(out), _stack_indices(indices), values, reduction=op.combine[:3])
 
 
 @rule(gather.ScatterAdd)
-def _scatter_add(draft: GraphBuilder, op: gather.ScatterAdd, out: Node, values: Node, indices: Node) -> Node:
+def _scatter_add(graph: GraphBuilder, op: gather.ScatterAdd, out: Node, values: Node, indices: Node) -> Node:
     in_front = move_axes(values, range(op.axis, op.axis + indices.ndim), range(indices.ndim))
     return move_axes(apply(points.ScatterPoints("add", (op.chunks,)), in_front, indices), [0], [op.axis])
 
 
 @rule(sorting.Sort, sorting.Argsort)
-def _sort(draft: GraphBuilder, op: Any, out: Node, x: Node) -> str:
-    both = draft.add_several(2, "TopK", x, draft.constant([x.shape[op.axis]]), axis=op.axis, largest=int(op.descending))
+def _sort(graph: GraphBuilder, op: Any, out: Node, x: Node) -> str:
+    both = graph.add_several(2, "TopK", x, graph.constant([x.shape[op.axis]]), axis=op.axis, largest=int(op.descending))
     return both[isinstance(op, sorting.Argsort)]
 
 
 @rule(sorting.Shortlist)
-def _shortlist(draft: GraphBuilder, op: sorting.Shortlist, out: Node, x: Node) -> str:
+def _shortlist(graph: GraphBuilder, op: sorting.Shortlist, out: Node, x: Node) -> str:
     """The best of the whole axis serve as well as those of each chunk."""
-    count = draft.constant([out.shape[op.axis]])
-    return draft.add_several(2, "TopK", x, count, axis=op.axis, largest=int(op.largest))[1]
+    count = graph.constant([out.shape[op.axis]])
+    return graph.add_several(2, "TopK", x, count, axis=op.axis, largest=int(op.largest))[1]
 
 
 # Sums
 
 
+def _reduction_for(function: str) -> str:
+    if function not in _REDUCTIONS:
+        raise Inexpressible
+    return _REDUCTIONS[function]
+
+
 @rule(reduce.Reduce)
-def _reduce(draft: GraphBuilder, op: reduce.Reduce, out: Node, x: Node) -> str:
-    reduced = draft.add(_REDUCTIONS[op.combine], cast(x, INT64) if x.dtype == BOOL else x, draft.constant(op.axes))
-    return draft.cast(reduced, BOOL) if x.dtype == BOOL else reduced
+def _reduce(graph: GraphBuilder, op: reduce.Reduce, out: Node, x: Node) -> str:
+    reduced = graph.add(_reduction_for(op.combine), cast(x, INT64) if x.dtype == BOOL else x, graph.constant(op.axes))
+    return graph.cast(reduced, BOOL) if x.dtype == BOOL else reduced
 
 
 @rule(reduce.LogSumExp)
-def _logsumexp(draft: GraphBuilder, op: reduce.LogSumExp, out: Node, x: Node) -> str | Node:
-    return draft.add("ReduceLogSumExp", x, draft.constant(op.axes)) if op.axes else x
+def _logsumexp(graph: GraphBuilder, op: reduce.LogSumExp, out: Node, x: Node) -> str | Node:
+    return graph.add("ReduceLogSumExp", x, graph.constant(op.axes)) if op.axes else x
 
 
 @rule(reduce.ArgReduce)
-def _arg_reduce(draft: GraphBuilder, op: reduce.ArgReduce, out: Node, x: Node) -> str:
-    kind = "ArgMax" if op.function == "argmax" else "ArgMin"
-    return draft.add(kind, cast(x, np.dtype("int32")) if x.dtype == BOOL else x, axis=op.axis)
+def _arg_reduce(graph: GraphBuilder, op: reduce.ArgReduce, out: Node, x: Node) -> str:
+    return graph.add(_reduction_for(op.function), cast(x, np.dtype("int32")) if x.dtype == BOOL else x, axis=op.axis)
 
 
 @rule(Contract)
-def _contract(draft: GraphBuilder, op: Contract, out: Node, a: Node, b: Node) -> str:
+def _contract(graph: GraphBuilder, op: Contract, out: Node, a: Node, b: Node) -> str:
     if a.dtype == BOOL:
         raise Inexpressible
     batch = [label for label in op.output if label in op.left and label in op.right]
@@ -226,19 +233,21 @@ def _contract(draft: GraphBuilder, op: Contract, out: Node, a: Node, b: Node) ->
     # MatMul takes any number of axes for rows if the other operand is a plain matrix.
     leading, inner = ([[label] for label in batch], [rows]) if batch else ([], [[label] for label in rows] or [[]])
     left, right = grouped(a, op.left, *leading, *inner, summed), grouped(b, op.right, *leading, summed, columns)
-    result, order = draft.add("MatMul", left, right), batch + rows + columns
+    result, order = graph.add("MatMul", left, right), batch + rows + columns
     if (*left.shape[:-1], right.shape[-1]) != (wanted := tuple(length[label] for label in order)):
-        result = draft.add("Reshape", result, draft.constant(wanted), allowzero=int(0 in wanted))
+        result = graph.add("Reshape", result, graph.constant(wanted), allowzero=int(0 in wanted))
     axes = [order.index(label) for label in op.output]
-    return result if axes == sorted(axes) else draft.add("Transpose", result, perm=tuple(axes))
+    return result if axes == sorted(axes) else graph.add("Transpose", result, perm=tuple(axes))
 
 
 @rule(cumulative.Scan, cumulative.BlockScan)
-def _cumulative(draft: GraphBuilder, op: Any, out: Node, *operands: Node) -> str:
-    axis, backwards = op.run.axis, int(op.run.backwards)
-    if op.run.kind == "add":
-        return draft.add("CumSum", operands[0], draft.constant(axis), reverse=backwards)
-    is_product = op.run.kind == "multiply"
+def _cumulative(graph: GraphBuilder, op: Any, out: Node, *operands: Node) -> str:
+    axis, backwards = op.rule.axis, int(op.rule.backwards)
+    if op.rule.kind == "add":
+        return graph.add("CumSum", operands[0], graph.constant(axis), reverse=backwards)
+    if op.rule.kind not in ("multiply", "linear"):
+        raise Inexpressible
+    is_product = op.rule.kind == "multiply"
     rows = [move_axes(x, [axis], [0]) for x in operands[: 1 if is_product else 2]]
 
     def step(state: Node, x: Node, *factor: Node) -> list[Node]:
@@ -246,4 +255,4 @@ def _cumulative(draft: GraphBuilder, op: Any, out: Node, *operands: Node) -> str
 
     first = broadcast(literal(is_product, out.dtype), rows[0].shape[1:])
     order = {"scan_input_directions": [backwards] * len(rows), "scan_output_directions": [backwards]}
-    return draft.scan(step, [first], rows, scan_output_axes=[axis], **order)[1]
+    return graph.scan(step, [first], rows, scan_output_axes=[axis], **order)[1]

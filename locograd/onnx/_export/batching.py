@@ -1,4 +1,4 @@
-"""One graph for every batch size, out of drafts for a few: a constant that differs between them becomes a formula."""
+"""Makes the batch size dynamic. Of graphs built for several sizes, each constant that differs becomes a formula."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -13,18 +13,18 @@ from locograd.onnx._types import Known
 _ADVICE = "With batch_axis=None the model is exported for the example's sizes only"
 
 
-def generalise(drafts: Sequence[GraphBuilder], sizes: Sequence[int], source: str, axis: int) -> None:
-    """Make the first draft serve for all. The batch size is the length of an `axis` of the input `source`."""
-    first = drafts[0]
-    for other in drafts[1:]:
-        for own, theirs in zip_longest(first.steps, other.steps):
+def generalise(graphs: Sequence[GraphBuilder], sizes: Sequence[int], source: str, axis: int) -> None:
+    """Make the first graph serve for all. The batch size is the length of an `axis` of the input `source`."""
+    first = graphs[0]
+    for other in graphs[1:]:
+        for own, theirs in zip_longest(first.onnx_nodes, other.onnx_nodes):
             if own != theirs:
                 about = (first if own else other).made_by[(own or theirs).outputs[0]]
                 raise ExportError(f"export: from {about} on, the ops themselves change with the batch size. {_ADVICE}")
-    later, first.steps, constants = first.steps, [], list(first.constants)
+    later, first.onnx_nodes, constants = first.onnx_nodes, [], list(first.constants)
     formulas = _Formulas(first, np.array(sizes), source, axis)
     for name in constants:
-        values = [draft.constants[name] for draft in drafts]
+        values = [graph.constants[name] for graph in graphs]
         if all(_are_equal(value, values[0]) for value in values[1:]):
             continue
         if (formula := formulas.of(values)) is None:
@@ -32,8 +32,8 @@ def generalise(drafts: Sequence[GraphBuilder], sizes: Sequence[int], source: str
                 f"export: a constant of {first.made_by[name]} follows the batch size by no simple formula. {_ADVICE}"
             )
         del first.constants[name]
-        first.steps.append(NodeSpec("Identity", (formula,), (name,), {}))
-    first.steps += later
+        first.onnx_nodes.append(NodeSpec("Identity", (formula,), (name,), {}))
+    first.onnx_nodes += later
 
 
 def _are_equal(first: Known, second: Known) -> bool:
@@ -41,9 +41,11 @@ def _are_equal(first: Known, second: Known) -> bool:
 
 
 class _Formulas:
-    def __init__(self, draft: GraphBuilder, sizes: Known, source: str, axis: int) -> None:
-        self._draft, self._sizes = draft, sizes
-        self._batch = draft.add("Gather", draft.add("Shape", source), draft.constant(axis))
+    """Fits a formula in the batch size to a constant's values, and adds the nodes that compute it."""
+
+    def __init__(self, graph: GraphBuilder, sizes: Known, source: str, axis: int) -> None:
+        self._graph, self._sizes = graph, sizes
+        self._batch = graph.add("Gather", graph.add("Shape", source), graph.constant(axis))
         self._found: dict[tuple[object, ...], str | None] = {}
 
     def of(self, values: Sequence[Known]) -> str | None:
@@ -51,7 +53,7 @@ class _Formulas:
         key = tuple((value.dtype, value.shape, value.tobytes()) for value in values)
         if key not in self._found:
             if any(value.shape != values[0].shape for value in values):
-                self._found[key] = self._growing(values)
+                self._found[key] = self._batch_shaped(values)
             else:
                 self._found[key] = self._polynomial(np.stack(values)) or self._power(np.stack(values))
         return self._found[key]
@@ -61,44 +63,41 @@ class _Formulas:
         """Lengths and counts: at most quadratic, with whole coefficients. Three sizes fix it; the others test it."""
         table, powers = values.reshape(len(values), -1), np.vander(self._sizes, 3)
         with np.errstate(all="ignore"):
-            steps = np.linalg.solve(powers[:3], table[:3].astype(float) - table[0].astype(float)).round().astype(INT64)
-            steps[2] += table[0].astype(INT64)
-        if not np.array_equal((powers @ steps).astype(table.dtype), table):
+            terms = np.linalg.solve(powers[:3], table[:3].astype(float) - table[0].astype(float)).round().astype(INT64)
+            terms[2] += table[0].astype(INT64)
+        if not np.array_equal((powers @ terms).astype(table.dtype), table):
             return None
-        draft, (square, slope, offset) = self._draft, steps.reshape(3, *values.shape[1:])
-        factor = draft.constant(slope)
+        graph, (square, slope, offset) = self._graph, terms.reshape(3, *values.shape[1:])
+        factor = graph.constant(slope)
         if square.any():
-            factor = draft.add("Add", factor, draft.add("Mul", self._batch, draft.constant(square)))
-        total = draft.add("Add", draft.add("Mul", self._batch, factor), draft.constant(offset))
-        return total if values.dtype == INT64 else draft.cast(total, values.dtype)
+            factor = graph.add("Add", factor, graph.add("Mul", self._batch, graph.constant(square)))
+        total = graph.add("Add", graph.add("Mul", self._batch, factor), graph.constant(offset))
+        return total if values.dtype == INT64 else graph.cast(total, values.dtype)
 
     def _power(self, values: Known) -> str | None:
         """Factors such as one over the batch size, or over its root."""
         if values.dtype not in FLOATS:
             return None
-        draft, wide = self._draft, FLOAT32 if values.dtype.itemsize < 4 else values.dtype
+        graph, wide = self._graph, FLOAT32 if values.dtype.itemsize < 4 else values.dtype
         for exponent in (1, -1, 0.5, -0.5, 2, -2):
             factors = values.astype(float) / self._sizes.reshape(-1, *[1] * (values.ndim - 1)) ** float(exponent)
             if np.allclose(factors, factors[0], rtol=4 * np.finfo(wide).eps, atol=0):
-                power = draft.add("Pow", draft.cast(self._batch, wide), draft.constant(exponent, wide))
-                return draft.cast(draft.add("Mul", power, draft.constant(factors[0], wide)), values.dtype)
+                power = graph.add("Pow", graph.cast(self._batch, wide), graph.constant(exponent, wide))
+                return graph.cast(graph.add("Mul", power, graph.constant(factors[0], wide)), values.dtype)
         return None
 
-    def _growing(self, values: Sequence[Known]) -> str | None:
+    def _batch_shaped(self, values: Sequence[Known]) -> str | None:
         """What NumPy made for the batch: the same for each row, or counting from zero."""
-        draft, first = self._draft, values[0]
+        graph, first = self._graph, values[0]
         if any(value.ndim != first.ndim for value in values):
             return None
         shape = self.of([np.array(value.shape, INT64) for value in values])
-        row = first[
-            tuple(
-                slice(None if len(set(lengths)) == 1 else 1) for lengths in zip(*(v.shape for v in values), strict=True)
-            )
-        ]
+        lengths = zip(*(value.shape for value in values), strict=True)
+        row = first[tuple(slice(None if len(set(seen)) == 1 else 1) for seen in lengths)]
         if shape and all(_are_equal(value, np.broadcast_to(row, value.shape)) for value in values):
-            return draft.add("Expand", draft.constant(row, None), shape)
+            return graph.add("Expand", graph.constant(row, None), shape)
         if shape and all(np.array_equal(value.ravel(), np.arange(value.size)) for value in values):
-            count = draft.add("ReduceProd", shape, keepdims=0)
-            numbers = draft.add("Range", draft.constant(0), count, draft.constant(1))
-            return draft.cast(draft.add("Reshape", numbers, shape), first.dtype)
+            count = graph.add("ReduceProd", shape, keepdims=0)
+            numbers = graph.add("Range", graph.constant(0), count, graph.constant(1))
+            return graph.cast(graph.add("Reshape", numbers, shape), first.dtype)
         return None

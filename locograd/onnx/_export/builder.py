@@ -1,4 +1,4 @@
-"""One recording of a module as ONNX nodes. Every length in it is a constant, so that recordings can be compared."""
+"""Translates a graph of op records into ONNX nodes, by a rule for each class of op."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from locograd.onnx._types import CODES, Known
 
 OPSET = 18
 
-# From a draft, an op, its node and its inputs to the result's name, or to an equal node of simpler ops.
+# From a builder, an op, its node and its inputs to the result's name, or to an equal node of simpler ops.
 Rule: TypeAlias = Callable[..., "str | Node"]
 AnyRule = TypeVar("AnyRule", bound=Rule)
 RULES: dict[type[Op], Rule] = {}
@@ -32,28 +32,32 @@ class Inexpressible(Exception):
 
 
 def rule(*ops: type[Op]) -> Callable[[AnyRule], AnyRule]:
-    def enter(function: AnyRule) -> AnyRule:
+    def register(function: AnyRule) -> AnyRule:
         RULES.update(dict.fromkeys(ops, function))
         return function
 
-    return enter
+    return register
 
 
-class BodyPort(NamedTuple):
-    """An input or an output of a loop's body."""
+class Port(NamedTuple):
+    """An input or an output of a graph. An axis of any length is a name, or None."""
 
     name: str
     dtype: DType
-    ndim: int
+    shape: Sequence[int | str | None]
 
 
 class Subgraph(NamedTuple):
-    inputs: list[BodyPort]
-    outputs: list[BodyPort]
-    steps: list["NodeSpec"]
+    """The body of a Scan."""
+
+    inputs: list[Port]
+    outputs: list[Port]
+    onnx_nodes: list["NodeSpec"]
 
 
 class NodeSpec(NamedTuple):
+    """An ONNX node as plain data, so that two recordings can be compared."""
+
     kind: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -71,10 +75,12 @@ def describe_node(node: Node) -> str:
 
 @dataclass
 class GraphBuilder:
+    """Builds the ONNX graph for one recording. Each length becomes a constant, which `batching` may generalise."""
+
     names: dict[Node, str]  # at first those of the inputs and the weights
     begun: int  # nodes with a lower serial number were there before `forward` was called
-    fetched: dict[Node, Known]  # the values of such nodes, which all drafts share
-    steps: list[NodeSpec] = field(default_factory=list)
+    fetched: dict[Node, Known]  # the values of such nodes, shared by all builders
+    onnx_nodes: list[NodeSpec] = field(default_factory=list)
     constants: dict[str, Known] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)  # it matters only if an output needs the value
     members: dict[Node, list[str]] = field(default_factory=dict)
@@ -82,19 +88,19 @@ class GraphBuilder:
     _current: Node | None = None
     _numbers: "count[int]" = field(default_factory=count)
 
-    def fresh(self, stem: str) -> str:
+    def new_name(self, stem: str) -> str:
         name = f"/{stem}_{next(self._numbers)}"
         self.made_by[name] = describe_node(self._current) if self._current else stem
         return name
 
     def constant(self, value: Any, dtype: DType | None = INT64) -> str:
-        name = self.fresh("Constant")
+        name = self.new_name("Constant")
         self.constants[name] = np.asarray(value, dtype)
         return name
 
     def add_several(self, results: int, kind: str, *inputs: str | Node, **attributes: Any) -> list[str]:
-        sources, names = tuple(map(self.name, inputs)), [self.fresh(kind) for _ in range(results)]
-        self.steps.append(NodeSpec(kind, sources, tuple(names), attributes))
+        sources, names = tuple(map(self.name, inputs)), [self.new_name(kind) for _ in range(results)]
+        self.onnx_nodes.append(NodeSpec(kind, sources, tuple(names), attributes))
         return names
 
     def add(self, kind: str, *inputs: str | Node, **attributes: Any) -> str:
@@ -110,7 +116,7 @@ class GraphBuilder:
         return () if node in self.names or self._is_given(node) else node.inputs
 
     def value(self, node: Node) -> Known | None:
-        """That of a node that is plain data."""
+        """The value of a node that does not depend on the module's inputs or ops; otherwise None."""
         if isinstance(node.payload, np.ndarray):
             return node.payload
         if not self._is_given(node) or node.dtype.kind == "O":
@@ -127,11 +133,11 @@ class GraphBuilder:
         for node in topological([wanted], self._sources):
             if node not in self.names:
                 self._current = caller or node  # what a rule records stands for the user's node
-                self.names[node] = self._translated(node)
+                self.names[node] = self._translate(node)
         self._current = caller
         return self.names[wanted]
 
-    def _translated(self, node: Node) -> str:
+    def _translate(self, node: Node) -> str:
         if (value := self.value(node)) is not None:
             return self.constant(value, None)
         op: Any = node.op
@@ -143,7 +149,7 @@ class GraphBuilder:
                 raise Inexpressible
             return self.name(op.decomposed(*node.inputs))
         except Inexpressible:
-            name = self.fresh("Refused")
+            name = self.new_name("Refused")
             self.refused[name] = describe_node(node)
             return name
 
@@ -154,17 +160,19 @@ class GraphBuilder:
         arguments = [new_placeholder(x.shape, x.dtype) for x in carried] + [
             new_placeholder(x.shape[1:], x.dtype) for x in scanned
         ]
-        self.names.update({node: self.fresh("Argument") for node in arguments})
+        self.names.update({node: self.new_name("Argument") for node in arguments})
         results, varying = body(*arguments), set(arguments)
         for node in topological(results, self._sources):
             if not varying.isdisjoint(node.inputs):
                 varying.add(node)
             elif node not in varying:
                 self.name(node)  # outside the loop
-        outer, self.steps = self.steps, []
-        outputs = [BodyPort(self.add("Identity", node), node.dtype, node.ndim) for node in results]
-        inner = Subgraph([BodyPort(self.names[node], node.dtype, node.ndim) for node in arguments], outputs, self.steps)
-        self.steps = outer
+        outer, self.onnx_nodes = self.onnx_nodes, []
+        outputs = [Port(self.add("Identity", node), node.dtype, [None] * node.ndim) for node in results]
+        inner = Subgraph(
+            [Port(self.names[node], node.dtype, [None] * node.ndim) for node in arguments], outputs, self.onnx_nodes
+        )
+        self.onnx_nodes = outer
         return self.add_several(
             len(results), "Scan", *carried, *scanned, body=inner, num_scan_inputs=len(scanned), **attributes
         )
@@ -172,20 +180,20 @@ class GraphBuilder:
     def finish(self, outputs: Sequence[str]) -> set[str]:
         """Drop what `outputs` do not need, and give the names that they do."""
         needed = set(outputs)
-        _prune(self.steps, needed)
+        _prune(self.onnx_nodes, needed)
         if refused := dict.fromkeys(about for name, about in self.refused.items() if name in needed):
             raise ExportError(f"export: ONNX has no counterpart of {', '.join(refused)}")
         self.constants = {name: value for name, value in self.constants.items() if name in needed}
         return needed
 
 
-def _prune(steps: list[NodeSpec], needed: set[str]) -> None:
+def _prune(onnx_nodes: list[NodeSpec], needed: set[str]) -> None:
     kept = []
-    for step in reversed(steps):
-        if not needed.isdisjoint(step.outputs):
-            kept.append(step)
-            needed.update(step.inputs)
-            if body := step.attributes.get("body"):
-                needed.update(end.name for end in body.outputs)
-                _prune(body.steps, needed)
-    steps[:] = reversed(kept)
+    for onnx_node in reversed(onnx_nodes):
+        if not needed.isdisjoint(onnx_node.outputs):
+            kept.append(onnx_node)
+            needed.update(onnx_node.inputs)
+            if body := onnx_node.attributes.get("body"):
+                needed.update(port.name for port in body.outputs)
+                _prune(body.onnx_nodes, needed)
+    onnx_nodes[:] = reversed(kept)

@@ -1,4 +1,4 @@
-"""The table of elementwise functions in ONNX's terms."""
+"""The export rule for elementwise ops. A function that ONNX lacks is composed of others, precisely."""
 
 import math
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from locograd.onnx._export.builder import GraphBuilder, Inexpressible, rule
 from locograd.onnx._operators.arithmetic import BINARY, UNARY
 
 _INT32 = np.dtype("int32")
+_SHIFTS = {"left_shift": "multiply", "right_shift": "floor_divide"}
 _NEWER = ("Expm1", "Log1p")  # than the opset that is written
 _DIRECT = {ours: theirs for theirs, ours in (UNARY | BINARY).items() if theirs not in _NEWER} | {
     "divide": "Div",
@@ -121,32 +122,30 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
 
 
 @rule(Elementwise)
-def _elementwise(draft: GraphBuilder, op: Elementwise, out: Node, *operands: Node) -> str | Node:
+def _elementwise(graph: GraphBuilder, op: Elementwise, out: Node, *operands: Node) -> str | Node:
     function, dtype = op.function, operands[-1].dtype
     if function == "cast":
-        return draft.cast(operands[0], op.dtype)
-    if function.startswith("logical"):
-        return draft.add(_DIRECT[function], *(cast(x, BOOL) for x in operands))
+        return graph.cast(operands[0], op.dtype)
+    if function.startswith("logical") and function in _DIRECT:
+        return graph.add(_DIRECT[function], *(cast(x, BOOL) for x in operands))
     if dtype == BOOL and function == "invert":
         return call("logical_not", *operands)
     if dtype == BOOL:  # ONNX does no arithmetic on it
         wide = [x if function == "where" and not i else cast(x, _INT32) for i, x in enumerate(operands)]
         return cast(where(*wide) if function == "where" else call(function, *wide), BOOL)
     if function == "fmod":
-        return draft.add("Mod", *operands, fmod=1)
+        return graph.add("Mod", *operands, fmod=1)
     if dtype not in FLOATS:
         if function == "isnan":
             return call("not_equal", *operands, *operands)
         if function == "remainder":
-            return draft.add("Mod", *operands)
+            return graph.add("Mod", *operands)
         if function == "floor_divide":
-            return draft.add("Div", subtract(operands[0], call("remainder", *operands)), operands[1])
-        if function in ("left_shift", "right_shift"):
-            return call(
-                "multiply" if function == "left_shift" else "floor_divide", operands[0], call("power", 2, operands[1])
-            )
+            return graph.add("Div", subtract(operands[0], call("remainder", *operands)), operands[1])
+        if function in _SHIFTS:
+            return call(_SHIFTS[function], operands[0], call("power", 2, operands[1]))
     if function in _DIRECT:
-        return draft.add(_DIRECT[function], *operands)
+        return graph.add(_DIRECT[function], *operands)
     if function in _COMPOSED:
         return _COMPOSED[function](*operands)
     raise Inexpressible

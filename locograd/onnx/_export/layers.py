@@ -1,4 +1,4 @@
-"""The op records of convolution, pooling, recurrence and loops in ONNX's terms."""
+"""Export rules for convolution, pooling, recurrent layers and loops."""
 
 import math
 
@@ -31,33 +31,33 @@ def _overhang(sliding: Sliding, image: Node, windows: Node) -> list[int]:
 
 
 @rule(Convolve)
-def _convolve(draft: GraphBuilder, op: Convolve, out: Node, x: Node, weight: Node) -> str:
-    return draft.add("Conv", x, weight, group=op.groups, pads=op.sliding.padding * 2, **_geometry(op.sliding))
+def _convolve(graph: GraphBuilder, op: Convolve, out: Node, x: Node, weight: Node) -> str:
+    return graph.add("Conv", x, weight, group=op.groups, pads=op.sliding.padding * 2, **_geometry(op.sliding))
 
 
 @rule(ConvInputGrad)
-def _convolve_back(draft: GraphBuilder, op: ConvInputGrad, out: Node, x: Node, weight: Node) -> str:
+def _conv_input_grad(graph: GraphBuilder, op: ConvInputGrad, out: Node, x: Node, weight: Node) -> str:
     overhang = _overhang(op.sliding, out, x)
     pads, extra = (*op.sliding.padding, *(max(n, 0) for n in overhang)), [max(-n, 0) for n in overhang]
-    return draft.add(
+    return graph.add(
         "ConvTranspose", x, weight, group=op.groups, pads=pads, output_padding=extra, **_geometry(op.sliding)
     )
 
 
 @rule(PoolTake)
-def _max_pool(draft: GraphBuilder, op: PoolTake, out: Node, x: Node, winners: Node) -> str:
+def _max_pool(graph: GraphBuilder, op: PoolTake, out: Node, x: Node, winners: Node) -> str:
     if not isinstance(winners.op, PoolWinners) or winners.inputs[0] is not x:
         raise Inexpressible
     # Padding stands for ceil_mode, on which opsets and runtimes disagree.
     before, after = op.sliding.padding, [max(n, 0) for n in _overhang(op.sliding, x, out)]
     if all(width < size for width, size in zip(after, op.sliding.kernel, strict=True)):
-        return draft.add("MaxPool", x, pads=(*before, *after), **_geometry(op.sliding))
-    padded = draft.add("Pad", x, draft.constant([0, 0, *before, 0, 0, *after]), draft.constant(-math.inf, x.dtype))
-    return draft.add("MaxPool", padded, **_geometry(op.sliding))
+        return graph.add("MaxPool", x, pads=(*before, *after), **_geometry(op.sliding))
+    padded = graph.add("Pad", x, graph.constant([0, 0, *before, 0, 0, *after]), graph.constant(-math.inf, x.dtype))
+    return graph.add("MaxPool", padded, **_geometry(op.sliding))
 
 
 @rule(Recur)
-def _recur(draft: GraphBuilder, op: Recur, out: Node, gates: Node, first: Node, weight: Node, bias: Node) -> str:
+def _recur(graph: GraphBuilder, op: Recur, out: Node, gates: Node, first: Node, weight: Node, bias: Node) -> str:
     width, matrix = weight.shape[1], transpose(weight, (1, 0))
 
     def parts(x: Node) -> tuple[NodeExpr, ...]:
@@ -68,21 +68,21 @@ def _recur(draft: GraphBuilder, op: Recur, out: Node, gates: Node, first: Node, 
         new = [term.node for term in CELLS[op.cell].step(NodeExpr, parts(driven), parts(recalled), parts(state))]
         return [new[0] if len(new) == 1 else concatenate(new, 1)] * 2
 
-    return draft.add("Concat", reshape(first, (1, *first.shape)), draft.scan(step, [first], [gates])[1], axis=0)
+    return graph.add("Concat", reshape(first, (1, *first.shape)), graph.scan(step, [first], [gates])[1], axis=0)
 
 
 @rule(Bundle)
-def _bundle(draft: GraphBuilder, op: Bundle, out: Node, *inputs: Node) -> str:
+def _bundle(graph: GraphBuilder, op: Bundle, out: Node, *inputs: Node) -> str:
     loop = op.build
     if not isinstance(loop, Loop):
-        draft.members[out] = [draft.name(node) for node in loop(*inputs)]
+        graph.members[out] = [graph.name(node) for node in loop(*inputs)]
         return ""
     first, carried, rest = inputs[0], inputs[1 : 1 + len(loop.carried)], inputs[1 + len(loop.carried) :]
     scanned, captured = [*rest[: loop.scanned], add(first, iota(loop.length))], rest[loop.scanned :]
-    draft.members[out] = draft.scan(lambda *now: loop.body(now[-1], *now[:-1], *captured), carried, scanned)
+    graph.members[out] = graph.scan(lambda *now: loop.body(now[-1], *now[:-1], *captured), carried, scanned)
     return ""
 
 
 @rule(Member)
-def _member(draft: GraphBuilder, op: Member, out: Node, bundle: Node) -> str:
-    return draft.members[bundle][op.position]
+def _member(graph: GraphBuilder, op: Member, out: Node, bundle: Node) -> str:
+    return graph.members[bundle][op.position]

@@ -1,4 +1,4 @@
-"""Recording a module at several batch sizes, on inputs that have no values."""
+"""`export`, which records a module on placeholders at several batch sizes."""
 
 import os
 from collections.abc import Sequence
@@ -6,8 +6,9 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from locograd._autodiff.tracing import PlaceholderError
 from locograd._base.chunks import as_axis
-from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
+from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._base.modes import call_then_undo
 from locograd._graph import Node, topological
 from locograd._graph.node import next_serial
@@ -18,23 +19,25 @@ from locograd._transforms.pytrees import tree_leaves
 from locograd.nn._module import Module
 from locograd.nn._parameter import Parameter
 from locograd.onnx._export.batching import generalise
-from locograd.onnx._export.builder import ExportError, GraphBuilder, NodeSpec, new_placeholder
-from locograd.onnx._export.writing import Port, write
+from locograd.onnx._export.builder import ExportError, GraphBuilder, NodeSpec, Port, new_placeholder
+from locograd.onnx._export.writing import write
 from locograd.onnx._roles import Role
 from locograd.onnx._types import Known, import_onnx
 
-_LARGEST_UNCUT = 32 << 20  # bytes; larger values may be cut, and would then be recorded with other ops
+_LARGEST_UNCHUNKED = 32 << 20  # bytes; larger values may be chunked, and then recorded with other ops
 _LARGEST_BATCH = 4099
 
 
 class _Recording(NamedTuple):
+    """One call of the module. Nodes with a serial number below `begun` existed before it."""
+
     inputs: list[Node]
     outputs: list[Node]
     begun: int
 
 
 def _trace_forward(module: Module, inputs: Sequence[Node]) -> list[Node]:
-    """The outputs in eval mode. Whatever `forward` assigns is undone, since it would keep the stand-ins."""
+    """The outputs in eval mode. Whatever `forward` assigns is undone, since it would keep the placeholders."""
     before = [(inner, dict(vars(inner))) for inner in module.modules()]
     state = [(name, tensor, tensor._node) for name, tensor in module._named_tensors()]
 
@@ -65,9 +68,7 @@ def _record_at(module: Module, examples: Sequence[Node], axes: Sequence[int | No
     ]
     try:
         outputs = _trace_forward(module, inputs)
-    except GradientError as error:
-        if "placeholders" not in str(error):
-            raise
+    except PlaceholderError as error:
         raise ExportError(
             "export: forward computes a value that depends on its inputs (by item(), bool(), a mask as an index or "
             "the like), which would be frozen into the file; use lg.where"
@@ -102,7 +103,7 @@ def _probe_batch_sizes(example: _Recording, batch: int) -> list[int]:
     lengths = {length for node in nodes for length in node.shape}
     row = max(node.spec.nbytes for node in (*nodes, *example.inputs) if node.serial > example.begun) // max(batch, 1)
     small = list(islice((size for size in count(11) if size not in lengths), 4))
-    large = min(_LARGEST_UNCUT // max(row, 1), _LARGEST_BATCH)
+    large = min(_LARGEST_UNCHUNKED // max(row, 1), _LARGEST_BATCH)
     return small + [size for size in range(large, large + 8) if size > small[-1] and size not in lengths][:1]
 
 
@@ -132,7 +133,7 @@ def export(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
 ) -> None:
-    """Write what `module` computes in eval mode as an ONNX file, for any batch size.
+    """Export a module, in eval mode, to an ONNX file that takes any batch size.
 
     Parameters
     ----------
@@ -151,6 +152,12 @@ def export(
     ------
     NotImplementedError
         If the module uses ops that ONNX lacks. All are named, with the lines that recorded them.
+
+    Examples
+    --------
+    >>> lg.onnx.export(lg.nn.Linear(4, 2), np.ones((1, 4), "float32"), "linear.onnx")
+    >>> lg.onnx.load("linear.onnx")(np.ones((8, 4))).shape
+    (8, 2)
     """
     import_onnx()
     if not isinstance(module, Module):
@@ -171,18 +178,18 @@ def export(
     state = dict(module._named_tensors())
     sources = _names(input_names, "input", len(examples), list(state))
     results = _names(output_names, "output", len(recordings[0].outputs), [*state, *sources])
-    drafts, fetched = [], dict[Node, Known]()
+    graphs, fetched = [], dict[Node, Known]()
     for inputs, outputs, begun in recordings:
         named = {tensor._node: name for name, tensor in reversed(state.items())}
-        drafts.append(draft := GraphBuilder(named | dict(zip(inputs, sources, strict=True)), begun, fetched))
+        graphs.append(graph := GraphBuilder(named | dict(zip(inputs, sources, strict=True)), begun, fetched))
         with no_grad():
             for name, node in zip(results, outputs, strict=True):
-                draft.steps.append(NodeSpec("Identity", (draft.name(node),), (name,), {}))
-                draft.made_by[name] = name
-        needed = draft.finish(results)
+                graph.onnx_nodes.append(NodeSpec("Identity", (graph.name(node),), (name,), {}))
+                graph.made_by[name] = name
+        needed = graph.finish(results)
     if batched:
-        generalise(drafts, sizes, sources[batched[0][0]], batched[0][1])
-        drafts[0].finish(results)
+        generalise(graphs, sizes, sources[batched[0][0]], batched[0][1])
+        graphs[0].finish(results)
 
     used = {name: tensor for name, tensor in state.items() if name in needed}
     weights: dict[str, tuple[Known, Role]] = {
@@ -191,4 +198,4 @@ def export(
     }
     entries = [_port(name, [one.inputs[i] for one in recordings], sizes) for i, name in enumerate(sources)]
     exits = [_port(name, [one.outputs[i] for one in recordings], sizes) for i, name in enumerate(results)]
-    write(Path(path).expanduser(), drafts[0], entries, exits, weights)
+    write(Path(path).expanduser(), graphs[0], entries, exits, weights)

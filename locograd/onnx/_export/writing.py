@@ -1,14 +1,13 @@
-"""From a finished draft to a file, which appears whole or not at all."""
+"""Serialises a built graph and its weights to an ONNX file, atomically."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from locograd._base.dtypes import DType
 from locograd._base.version import __version__
 from locograd._io.common.atomic import atomic_write, make_folders
-from locograd.onnx._export.builder import OPSET, GraphBuilder, NodeSpec, Subgraph
+from locograd.onnx._export.builder import OPSET, GraphBuilder, NodeSpec, Port, Subgraph
 from locograd.onnx._roles import ROLE_NOTE, Role
 from locograd.onnx._types import CODES, Known, Proto, import_onnx
 
@@ -16,14 +15,8 @@ _IR_VERSION = 8
 _LARGEST_INLINE = 1 << 30  # bytes of weights; a file of protocol buffers ends at twice that
 
 
-class Port(NamedTuple):
-    name: str
-    dtype: DType
-    shape: Sequence[int | str | None]
-
-
-def _value_info(name: str, dtype: DType, shape: Sequence[int | str | None]) -> Proto:
-    return import_onnx().helper.make_tensor_value_info(name, CODES[dtype], shape)
+def _value_infos(ports: Sequence[Port]) -> list[Proto]:
+    return [import_onnx().helper.make_tensor_value_info(name, CODES[dtype], shape) for name, dtype, shape in ports]
 
 
 def _tensor(value: Known) -> Proto:
@@ -31,10 +24,10 @@ def _tensor(value: Known) -> Proto:
     return import_onnx().TensorProto(data_type=CODES[value.dtype], dims=value.shape, raw_data=value.tobytes())
 
 
-def _nodes(steps: Sequence[NodeSpec], renamed: dict[str, str], keep: set[str]) -> list[Proto]:
+def _nodes(specs: Sequence[NodeSpec], renamed: dict[str, str], keep: set[str]) -> list[Proto]:
     """Identities are left out, unless they give an output."""
     helper, nodes = import_onnx().helper, []
-    for kind, inputs, outputs, attributes in steps:
+    for kind, inputs, outputs, attributes in specs:
         sources = [renamed.get(name, name) for name in inputs]
         if kind == "Identity" and outputs[0] not in keep:
             renamed[outputs[0]] = sources[0]
@@ -47,29 +40,25 @@ def _nodes(steps: Sequence[NodeSpec], renamed: dict[str, str], keep: set[str]) -
 def _attribute(value: Any, renamed: dict[str, str]) -> Any:
     if not isinstance(value, Subgraph):
         return value
-    ends = ([_value_info(end.name, end.dtype, [None] * end.ndim) for end in side] for side in value[:2])
-    return import_onnx().helper.make_graph(
-        _nodes(value.steps, renamed, {end.name for end in value.outputs}), "body", *ends
-    )
+    nodes = _nodes(value.onnx_nodes, renamed, {port.name for port in value.outputs})
+    return import_onnx().helper.make_graph(nodes, "body", _value_infos(value.inputs), _value_infos(value.outputs))
 
 
 def write(
     path: Path,
-    draft: GraphBuilder,
+    built: GraphBuilder,
     inputs: Sequence[Port],
     outputs: Sequence[Port],
     weights: Mapping[str, tuple[Known, Role]],
 ) -> None:
     onnx = import_onnx()
     nodes, renamed, firsts = [], {}, dict[tuple[object, ...], str]()
-    for name, value in draft.constants.items():
+    for name, value in built.constants.items():
         renamed[name] = firsts.setdefault((value.dtype, value.shape, value.tobytes()), name)
         if renamed[name] == name:
             nodes.append(onnx.helper.make_node("Constant", [], [name], value=_tensor(value)))
-    nodes += _nodes(draft.steps, renamed, {port.name for port in outputs})
-    graph = onnx.helper.make_graph(
-        nodes, "model", *([_value_info(*port) for port in side] for side in (inputs, outputs))
-    )
+    nodes += _nodes(built.onnx_nodes, renamed, {port.name for port in outputs})
+    graph = onnx.helper.make_graph(nodes, "model", _value_infos(inputs), _value_infos(outputs))
     model = onnx.helper.make_model(
         graph,
         ir_version=_IR_VERSION,

@@ -1,4 +1,4 @@
-"""ONNX's operators, a family a file. Importing them fills the table."""
+"""ONNX's operators, written with locograd's functions, one family in each file. Importing them registers them."""
 
 from locograd.onnx._operators import (  # noqa: F401
     activations,

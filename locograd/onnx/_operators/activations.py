@@ -1,4 +1,4 @@
-"""Activations, and softmax and its kin."""
+"""Activation operators, with Softmax, LogSoftmax and Hardmax."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -15,14 +15,14 @@ from locograd.onnx._registry import Context, Value, operator
 def activation(name: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
     """Like `operator`, for a function that takes half types in float32."""
 
-    def enter(function: Callable[..., Value]) -> Callable[..., Value]:
+    def register(function: Callable[..., Value]) -> Callable[..., Value]:
         @wraps(function)
         def widened(x: Value, *others: Value, **attributes: Value) -> Value:
             return function(x.astype(accumulator(x.dtype)), *others, **attributes).astype(x.dtype)
 
         return operator(name, folds=False)(widened)
 
-    return enter
+    return register
 
 
 operator("Relu")(lambda x: np.maximum(x, 0) if isinstance(x, np.ndarray) else functional.relu(x))

@@ -1,6 +1,5 @@
-"""Functions of each element, casts, and matrix products."""
+"""Elementwise operators, casts and matrix products."""
 
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -30,18 +29,13 @@ def _parse_names(table: str) -> dict[str, str]:
 UNARY, BINARY = _parse_names(_UNARY), _parse_names(_BINARY)  # NumPy's name, by ONNX's
 
 
-def _of_one(ufunc: Any) -> Callable[[Value], Value]:
-    return lambda x: ufunc(x)
+def _register_ufunc(name: str, ufunc: Any) -> None:
+    """The registry needs a Python signature, which a ufunc lacks."""
+    operator(name)((lambda x: ufunc(x)) if ufunc.nin == 1 else lambda x, y: ufunc(x, y))
 
 
-def _of_two(ufunc: Any) -> Callable[[Value, Value], Value]:
-    return lambda x, y: ufunc(x, y)
-
-
-for _name, _spelling in UNARY.items():
-    operator(_name)(_of_one(getattr(np, _spelling)))
-for _name, _spelling in BINARY.items():
-    operator(_name)(_of_two(getattr(np, _spelling)))
+for _name, _numpy_name in (UNARY | BINARY).items():
+    _register_ufunc(_name, getattr(np, _numpy_name))
 
 operator("Erf", folds=False)(lambda x: _functions.erf(x).astype(x.dtype))
 operator("Max")(lambda *terms: reduce(np.maximum, terms))

@@ -1,4 +1,4 @@
-"""Branches, loops, and lists of tensors."""
+"""Control flow (If, Loop, Scan), and the operators on sequences of tensors."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -10,7 +10,7 @@ from locograd._base.errors import FormatError, ShapeError
 from locograd._functions.creation import tensor
 from locograd._tensor.tensor import Tensor
 from locograd._transforms.control_flow import scan
-from locograd.onnx._operators.shapes import equal_sizes, pieces
+from locograd.onnx._operators.shapes import equal_sizes, split_by_sizes
 from locograd.onnx._program import Body, require_known
 from locograd.onnx._registry import Value, operator, scalar
 
@@ -96,7 +96,7 @@ def sequence_erase(items: list[Value], position: Value = None) -> list[Value]:
 
 @operator("SplitToSequence", "split")
 def split(x: Value, split: Value = None, *, axis: int = 0, keepdims: int = 1) -> list[Value]:
-    parts = pieces(x, axis, split if isinstance(split, list) else equal_sizes(x.shape[axis], split or 1))
+    parts = split_by_sizes(x, axis, split if isinstance(split, list) else equal_sizes(x.shape[axis], split or 1))
     return [np.squeeze(part, axis) for part in parts] if split is None and not keepdims else parts
 
 

@@ -1,8 +1,9 @@
-"""Convolutions along any number of axes, by way of the two-dimensional one."""
+"""Conv and ConvTranspose over any number of axes, reduced to locograd's two-dimensional convolution."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -33,40 +34,28 @@ def _convolve(x: Value, weight: Value, bias: Value, axes: Sequence[Axis], groups
     return np.moveaxis(total.reshape((batch, count, *total.shape[1:])), 1, 2)
 
 
-@operator("Conv", folds=False)
+@operator("Conv", folds=False, passes_to=geometry)
 def convolve(
-    x: Value,
-    weight: Value,
-    bias: Value = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Numbers = None,
-    group: int = 1,
-    kernel_shape: Numbers = None,
-    pads: Numbers = None,
-    strides: Numbers = None,
+    x: Value, weight: Value, bias: Value = None, *, group: int = 1, kernel_shape: Numbers = None, **window: Any
 ) -> Value:
-    axes = geometry(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    axes = geometry(x.shape[2:], weight.shape[2:], **window)
     return _convolve(x, weight, bias, axes, group)
 
 
-@operator("ConvTranspose", folds=False)
+@operator("ConvTranspose", folds=False, passes_to=geometry)
 def convolve_transposed(
     x: Value,
     weight: Value,
     bias: Value = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Numbers = None,
     group: int = 1,
     kernel_shape: Numbers = None,
     output_padding: Numbers = None,
     output_shape: Numbers = None,
-    pads: Numbers = None,
-    strides: Numbers = None,
+    **window: Any,
 ) -> Value:
-    axes = geometry(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
-    crops = []
+    axes = geometry(x.shape[2:], weight.shape[2:], **window)
+    auto_pad, crops = window.get("auto_pad", "NOTSET"), []
     for number, (axis, extra) in enumerate(zip(axes, output_padding or [0] * len(axes), strict=True)):
         before, after = axis.before, axis.after
         if output_shape or auto_pad.startswith("SAME"):

@@ -1,4 +1,4 @@
-"""Operators that make values out of shapes. Large ones are lazy; small ones stay on the client."""
+"""Operators that create values: constants, shapes, ranges and random numbers. Small results stay on the client."""
 
 from math import ceil, prod
 
@@ -40,20 +40,20 @@ def size(x: Value) -> Known:
 @operator("ConstantOfShape", "shape")
 def constant_of_shape(shape: list[int], *, value: Known | None = None, context: Context) -> Value:
     fill = np.zeros((), FLOAT32) if value is None else value.reshape(())
-    return context.makers(prod(shape)).full(shape, fill, context.floats.get(fill.dtype, fill.dtype))
+    return context.namespace_for(prod(shape)).full(shape, fill, context.floats.get(fill.dtype, fill.dtype))
 
 
 @operator("Range", "start limit delta")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1, context: Context) -> Value:
     start, limit, delta, dtype = scalar(start), scalar(limit), scalar(delta), context.inputs[0].dtype
     count = max(0, ceil((limit - start) / delta) if dtype in FLOATS else -((start - limit) // delta))
-    steps = context.makers(count).arange(count)
+    steps = context.namespace_for(count).arange(count)
     return (steps if (start, delta) == (0, 1) else start + steps * delta).astype(context.floats.get(dtype, dtype))
 
 
 @operator("EyeLike")
 def eye(x: Value, *, dtype: int | None = None, k: int = 0, context: Context) -> Value:
-    return context.makers(x.size).eye(*x.shape, k=k, dtype=context.dtype(dtype) if dtype else x.dtype)
+    return context.namespace_for(x.size).eye(*x.shape, k=k, dtype=context.dtype(dtype) if dtype else x.dtype)
 
 
 @operator("OneHot", "depth", folds=False)
@@ -70,17 +70,13 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> V
 def normal_like(
     x: Value, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float = 0, context: Context
 ) -> Value:
-    wanted = context.dtype(dtype) if dtype else x.dtype
-    return random.normal(mean, scale, x.shape, dtype=accumulator(wanted), chunks=_chunks(x)).astype(wanted)
+    wanted, chunks = context.dtype(dtype) if dtype else x.dtype, getattr(x, "chunks", None)
+    return random.normal(mean, scale, x.shape, dtype=accumulator(wanted), chunks=chunks).astype(wanted)
 
 
 @operator("RandomUniformLike")
 def uniform_like(
     x: Value, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float = 0, context: Context
 ) -> Value:
-    wanted = context.dtype(dtype) if dtype else x.dtype
-    return random.uniform(low, high, x.shape, dtype=accumulator(wanted), chunks=_chunks(x)).astype(wanted)
-
-
-def _chunks(x: Value) -> Value:
-    return getattr(x, "chunks", None)
+    wanted, chunks = context.dtype(dtype) if dtype else x.dtype, getattr(x, "chunks", None)
+    return random.uniform(low, high, x.shape, dtype=accumulator(wanted), chunks=chunks).astype(wanted)

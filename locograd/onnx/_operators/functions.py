@@ -1,4 +1,4 @@
-"""Operators that the standard defines as small graphs of others, which the `onnx` package supplies."""
+"""Operators that the standard defines as functions of others. The `onnx` package supplies their graphs."""
 
 from functools import lru_cache
 from typing import Any

@@ -1,15 +1,16 @@
-"""Pooling. ONNX's is wider than the layers': any number of axes, uneven padding, dilated averages."""
+"""Pooling operators. They allow more than `nn`'s layers: any number of axes, uneven padding, dilated averages."""
 
 from collections.abc import Sequence
 from functools import reduce
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from locograd._base.dtypes import FLOATS, accumulator
 from locograd.nn import functional
 from locograd.onnx._operators.reductions import extreme, norm, powers, root
-from locograd.onnx._operators.windows import Axis, Numbers, geometry, windows
+from locograd.onnx._operators.windows import Axis, geometry, windows
 from locograd.onnx._registry import Context, Value, operator
 
 
@@ -22,29 +23,20 @@ operator("GlobalMaxPool")(lambda x: x.max(_spatial(x), keepdims=True))
 operator("GlobalLpPool")(lambda x, *, p=2: norm(x, p, axis=_spatial(x), keepdims=True).astype(x.dtype))
 
 
-def _suits_the_layers(x: Value, axes: Sequence[Axis]) -> bool:
+def _fits_pool2d(x: Value, axes: Sequence[Axis]) -> bool:
     return (
         x.ndim == 4 and x.dtype in FLOATS and all(0 <= axis.before == axis.after <= axis.kernel // 2 for axis in axes)
     )
 
 
-@operator("MaxPool", folds=False)
+@operator("MaxPool", folds=False, passes_to=geometry)
 def max_pool(
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Numbers = None,
-    pads: Numbers = None,
-    storage_order: int = 0,
-    strides: Numbers = None,
-    context: Context,
+    x: Value, *, kernel_shape: list[int], ceil_mode: int = 0, storage_order: int = 0, context: Context, **window: Any
 ) -> Value:
-    axes = geometry(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    if _suits_the_layers(x, axes) and not context.wants(1):
-        padding = [axis.before for axis in axes]
-        return functional.max_pool2d(x, kernel_shape, strides or 1, padding, dilations or 1, bool(ceil_mode))
+    axes = geometry(x.shape[2:], kernel_shape, **window)
+    if _fits_pool2d(x, axes) and not context.wants(1):
+        strides, padding = [axis.stride for axis in axes], [axis.before for axis in axes]
+        return functional.max_pool2d(x, kernel_shape, strides, padding, [a.dilation for a in axes], bool(ceil_mode))
     seen = windows(x, axes, ceil_mode, extreme(x.dtype, highest=False))
     seen = seen.reshape((*seen.shape[: x.ndim], prod(kernel_shape)))
     winners = np.argmax(seen, -1)
@@ -63,22 +55,14 @@ def _sums(x: Value, axes: Sequence[Axis], ceil_mode: int) -> Value:
     return windows(x.astype(accumulator(x.dtype)), axes, ceil_mode, 0).sum(tuple(range(-len(axes), 0)))
 
 
-@operator("AveragePool", folds=False)
+@operator("AveragePool", folds=False, passes_to=geometry)
 def average_pool(
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Numbers = None,
-    pads: Numbers = None,
-    strides: Numbers = None,
+    x: Value, *, kernel_shape: list[int], ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Value:
-    axes = geometry(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    if _suits_the_layers(x, axes) and all(axis.dilation == 1 for axis in axes):
-        padding = [axis.before for axis in axes]
-        return functional.avg_pool2d(x, kernel_shape, strides or 1, padding, bool(ceil_mode), bool(count_include_pad))
+    axes = geometry(x.shape[2:], kernel_shape, **window)
+    if _fits_pool2d(x, axes) and all(axis.dilation == 1 for axis in axes):
+        strides, padding = [axis.stride for axis in axes], [axis.before for axis in axes]
+        return functional.avg_pool2d(x, kernel_shape, strides, padding, bool(ceil_mode), bool(count_include_pad))
     counts = []
     for axis in axes:
         low, high = (-axis.before, axis.length + axis.after) if count_include_pad else (0, axis.length)
@@ -87,17 +71,7 @@ def average_pool(
     return (sums / reduce(np.multiply.outer, counts).astype(sums.dtype)).astype(x.dtype)
 
 
-@operator("LpPool", folds=False)
-def norm_pool(
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Numbers = None,
-    p: int = 2,
-    pads: Numbers = None,
-    strides: Numbers = None,
-) -> Value:
-    axes = geometry(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+@operator("LpPool", folds=False, passes_to=geometry)
+def norm_pool(x: Value, *, kernel_shape: list[int], ceil_mode: int = 0, p: int = 2, **window: Any) -> Value:
+    axes = geometry(x.shape[2:], kernel_shape, **window)
     return root(_sums(powers(x, p), axes, ceil_mode), p).astype(x.dtype)

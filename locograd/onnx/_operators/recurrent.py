@@ -54,91 +54,8 @@ def _one_direction(cell: Cell, drives: Value, states: tuple[Value, ...], lengths
 
 def _recurrent(
     cell: Cell,
+    states: int,
     defaults: list[str],
-    operands: tuple[Value, ...],
-    initial: tuple[Value, ...],
-    extra: Value,
-    options: dict[str, Any],
-) -> tuple[Value, ...]:
-    x, weights, recurrent, biases, lengths = operands
-    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[options["direction"]]
-    names = options["activations"] or defaults * len(backwards)
-    given = _activations(names, options["activation_alpha"], options["activation_beta"])
-    functions, count = [_with_clip(function, options["clip"]) for function in given], len(defaults)
-    if options["layout"]:
-        x, *states = (value if value is None else np.swapaxes(value, 0, 1) for value in (x, *initial))
-        initial = tuple(states)
-    zeros = _functions.zeros((x.shape[1], recurrent.shape[-1]), x.dtype, chunks=(x.chunks[1], -1))
-    results = []
-    for number, is_backwards in enumerate(backwards):
-
-        def ordered(values: Value, is_backwards: bool = is_backwards) -> Value:
-            return (
-                values if not is_backwards else values[::-1] if lengths is None else reverse_sequence(values, lengths)
-            )
-
-        inward, hidden = (None, None) if biases is None else np.split(biases[number], 2)
-        own = functions[number * count : (number + 1) * count]
-        step = partial(cell, own, recurrent[number], hidden, None if extra is None else extra[number])
-        starts = tuple(zeros if state is None else zeros + state[number] for state in initial)
-        outputs, *last = _one_direction(step, linear(ordered(x), weights[number], inward), starts, lengths)
-        results.append((ordered(outputs), *last))
-    outputs, *last = (np.stack(values, int(bool(options["layout"]))) for values in zip(*results, strict=True))
-    return np.moveaxis(outputs, (0, 1, 2), (1, 2, 0) if options["layout"] else (1, 0, 2)), *last
-
-
-@operator("RNN", folds=False, since=7)
-def rnn(
-    x: Value,
-    weights: Value,
-    recurrent: Value,
-    biases: Value = None,
-    lengths: Value = None,
-    hidden: Value = None,
-    *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    layout: int = 0,
-) -> Value:
-    def cell(f: list[Activation], weight: Value, bias: Value, _: None, drive: Value, h: Value) -> tuple[Value]:
-        return (f[0](drive + linear(h, weight, bias)),)
-
-    return _recurrent(cell, ["Tanh"], (x, weights, recurrent, biases, lengths), (hidden,), None, locals())
-
-
-@operator("GRU", folds=False, since=7)
-def gru(
-    x: Value,
-    weights: Value,
-    recurrent: Value,
-    biases: Value = None,
-    lengths: Value = None,
-    hidden: Value = None,
-    *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    layout: int = 0,
-    linear_before_reset: int = 0,
-) -> Value:
-    def cell(f: list[Activation], weight: Value, bias: Value, _: None, drive: Value, h: Value) -> tuple[Value]:
-        driven, recalled = np.split(drive, 3, 1), np.split(linear(h, weight, bias), 3, 1)
-        update, reset = (f[0](driven[gate] + recalled[gate]) for gate in (0, 1))
-        past = reset * recalled[2] if linear_before_reset else np.split(linear(reset * h, weight, bias), 3, 1)[2]
-        return ((1 - update) * f[1](driven[2] + past) + update * h,)
-
-    return _recurrent(cell, ["Sigmoid", "Tanh"], (x, weights, recurrent, biases, lengths), (hidden,), None, locals())
-
-
-@operator("LSTM", folds=False, since=7)
-def lstm(
     x: Value,
     weights: Value,
     recurrent: Value,
@@ -154,9 +71,56 @@ def lstm(
     clip: float | None = None,
     direction: str = "forward",
     hidden_size: int = 0,
-    input_forget: int = 0,
     layout: int = 0,
-) -> Value:
+) -> tuple[Value, ...]:
+    """Runs `cell` in each direction. The parameters after `defaults` are the operators' inputs and attributes."""
+    initial: Sequence[Value] = (hidden, memory)[:states]
+    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    names = activations or defaults * len(backwards)
+    given = _activations(names, activation_alpha, activation_beta)
+    functions, count = [_with_clip(function, clip) for function in given], len(defaults)
+    if layout:
+        x, *initial = (value if value is None else np.swapaxes(value, 0, 1) for value in (x, *initial))
+    zeros = _functions.zeros((x.shape[1], recurrent.shape[-1]), x.dtype, chunks=(x.chunks[1], -1))
+    results = []
+    for number, is_backwards in enumerate(backwards):
+
+        def ordered(values: Value, is_backwards: bool = is_backwards) -> Value:
+            return (
+                values if not is_backwards else values[::-1] if lengths is None else reverse_sequence(values, lengths)
+            )
+
+        inward, own_bias = (None, None) if biases is None else np.split(biases[number], 2)
+        own = functions[number * count : (number + 1) * count]
+        step = partial(cell, own, recurrent[number], own_bias, None if peepholes is None else peepholes[number])
+        starts = tuple(zeros if state is None else zeros + state[number] for state in initial)
+        outputs, *last = _one_direction(step, linear(ordered(x), weights[number], inward), starts, lengths)
+        results.append((ordered(outputs), *last))
+    outputs, *last = (np.stack(values, int(bool(layout))) for values in zip(*results, strict=True))
+    return np.moveaxis(outputs, (0, 1, 2), (1, 2, 0) if layout else (1, 0, 2)), *last
+
+
+@operator("RNN", folds=False, since=7, passes_to=_recurrent)
+def rnn(*inputs: Value, **options: Any) -> Value:
+    def cell(f: list[Activation], weight: Value, bias: Value, _: None, drive: Value, h: Value) -> tuple[Value]:
+        return (f[0](drive + linear(h, weight, bias)),)
+
+    return _recurrent(cell, 1, ["Tanh"], *inputs, **options)
+
+
+@operator("GRU", folds=False, since=7, passes_to=_recurrent)
+def gru(*inputs: Value, linear_before_reset: int = 0, **options: Any) -> Value:
+    def cell(f: list[Activation], weight: Value, bias: Value, _: None, drive: Value, h: Value) -> tuple[Value]:
+        driven, recalled = np.split(drive, 3, 1), np.split(linear(h, weight, bias), 3, 1)
+        update, reset = (f[0](driven[gate] + recalled[gate]) for gate in (0, 1))
+        past = reset * recalled[2] if linear_before_reset else np.split(linear(reset * h, weight, bias), 3, 1)[2]
+        return ((1 - update) * f[1](driven[2] + past) + update * h,)
+
+    return _recurrent(cell, 1, ["Sigmoid", "Tanh"], *inputs, **options)
+
+
+@operator("LSTM", folds=False, since=7, passes_to=_recurrent)
+def lstm(*inputs: Value, input_forget: int = 0, **options: Any) -> Value:
     def cell(f: list[Activation], weight: Value, bias: Value, peeps: Value, drive: Value, h: Value, c: Value) -> Value:
         *gates, candidate = np.split(drive + linear(h, weight, bias), 4, 1)
 
@@ -167,5 +131,4 @@ def lstm(
         c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * f[1](candidate)
         return gate(1, c) * f[2](c), c
 
-    operands = (x, weights, recurrent, biases, lengths)
-    return _recurrent(cell, ["Sigmoid", "Tanh", "Tanh"], operands, (hidden, memory), peepholes, locals())
+    return _recurrent(cell, 2, ["Sigmoid", "Tanh", "Tanh"], *inputs, **options)

@@ -36,11 +36,11 @@ def _coordinates(mode: str, old: int, new: int, scale: float, region: tuple[floa
     }[mode]
 
 
-def _filter(at: Known, mode: str, stretch: float, a: float) -> tuple[Known, Known]:
+def _filter(at: Known, mode: str, support: float, a: float) -> tuple[Known, Known]:
     """For each coordinate, the positions around it and their weights."""
-    reach = ceil({"linear": 1, "cubic": 2}[mode] * stretch)
+    reach = ceil({"linear": 1, "cubic": 2}[mode] * support)
     taps = np.floor(at)[:, None] + np.arange(1 - reach, reach + 1)
-    d = abs(taps - at[:, None]) / stretch
+    d = abs(taps - at[:, None]) / support
     if mode == "linear":
         return taps, np.maximum(1 - d, 0)
     return taps, np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, np.where(d < 2, a * (d - 1) * (d - 2) ** 2, 0))
@@ -81,10 +81,8 @@ def resize(
     for axis, old, new, scale, region in zip(axes, olds, sizes, scales, regions, strict=True):
         if new == old and scale == 1 and region == (0, 1):
             continue
-        at, along = (
-            _coordinates(coordinate_transformation_mode, old, new, scale, region),
-            (-1, *[1] * (x.ndim - axis - 1)),
-        )
+        at = _coordinates(coordinate_transformation_mode, old, new, scale, region)
+        along = (-1, *[1] * (x.ndim - axis - 1))
         if crops:
             outside = outside | ((at < 0) | (at > old - 1)).reshape(along)
         if mode == "nearest":

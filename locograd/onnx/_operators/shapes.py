@@ -1,4 +1,4 @@
-"""Operators that rearrange elements without looking at them."""
+"""Operators that reshape, slice, pad or join."""
 
 from itertools import accumulate, pairwise
 from math import prod
@@ -38,12 +38,12 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 @operator("Expand", "shape")
 def expand(x: Value, shape: list[int], *, context: Context) -> Value:
     whole = np.broadcast_shapes(x.shape, _as_tuple(shape))
-    return context.makers(prod(whole)).broadcast_to(x, whole)
+    return context.namespace_for(prod(whole)).broadcast_to(x, whole)
 
 
 @operator("Tile", "repeats", since=6)
 def tile(x: Value, repeats: list[int], *, context: Context) -> Value:
-    return context.makers(x.size * prod(repeats)).tile(x, repeats)
+    return context.namespace_for(x.size * prod(repeats)).tile(x, repeats)
 
 
 @operator("Slice", "starts ends axes steps")
@@ -60,16 +60,15 @@ def slice_(
 @operator("Split", "split")
 def split(x: Value, split: list[int] | None = None, *, axis: int = 0, num_outputs: int = 0, context: Context) -> Value:
     count = len(context.outputs)
-    return tuple(
-        pieces(x, axis, split or [*equal_sizes(x.shape[axis], -(-x.shape[axis] // count)), *[0] * count][:count])
-    )
+    sizes = split or [*equal_sizes(x.shape[axis], -(-x.shape[axis] // count)), *[0] * count][:count]
+    return tuple(split_by_sizes(x, axis, sizes))
 
 
 def equal_sizes(length: int, size: int) -> list[int]:
     return [min(size, length - start) for start in range(0, length, size or 1)]
 
 
-def pieces(x: Value, axis: int, sizes: list[int]) -> list[Value]:
+def split_by_sizes(x: Value, axis: int, sizes: list[int]) -> list[Value]:
     if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
         raise ShapeError(f"parts of {sizes} do not make up axis {axis} of shape {x.shape}")
     return [slice_axis(x, axis, slice(*bounds)) for bounds in pairwise(accumulate(sizes, initial=0))]
@@ -104,9 +103,8 @@ def triangle(x: Value, k: Value = None, *, upper: int = 1) -> Value:
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (batch, depth, height, width), block = x.shape, (blocksize, blocksize)
     channels = depth // blocksize**2
-    parts, order = {"DCR": ((*block, channels), (0, 3, 4, 1, 5, 2)), "CRD": ((channels, *block), (0, 1, 4, 2, 5, 3))}[
-        mode
-    ]
+    forms = {"DCR": ((*block, channels), (0, 3, 4, 1, 5, 2)), "CRD": ((channels, *block), (0, 1, 4, 2, 5, 3))}
+    parts, order = forms[mode]
     blocks = np.transpose(x.reshape((batch, *parts, height, width)), order)
     return blocks.reshape((batch, channels, height * blocksize, width * blocksize))
 

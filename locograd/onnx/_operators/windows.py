@@ -16,6 +16,8 @@ Numbers = Sequence[int] | None
 
 @dataclass(frozen=True)
 class Axis:
+    """One spatial axis: its length, the window along it, and the padding before and after it."""
+
     length: int
     kernel: int
     stride: int
@@ -29,8 +31,8 @@ class Axis:
 
     def count(self, ceil_mode: int = 0) -> int:
         """Rounding up adds no window that starts beyond the input."""
-        room = self.before + self.length + self.after - self.extent
-        count = (room + (self.stride - 1) * bool(ceil_mode)) // self.stride + 1
+        slack = self.before + self.length + self.after - self.extent
+        count = (slack + (self.stride - 1) * bool(ceil_mode)) // self.stride + 1
         count -= bool(ceil_mode) and (count - 1) * self.stride >= self.before + self.length
         if count < 1:
             raise ShapeError(f"a window of {self.extent} does not fit an axis of {self.length}")
@@ -48,8 +50,15 @@ def halves(total: int, auto_pad: str) -> tuple[int, int]:
 
 
 def geometry(
-    lengths: Sequence[int], kernel: Sequence[int], strides: Numbers, dilations: Numbers, pads: Numbers, auto_pad: str
+    lengths: Sequence[int],
+    kernel: Sequence[int],
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Numbers = None,
+    pads: Numbers = None,
+    strides: Numbers = None,
 ) -> list[Axis]:
+    """Its keywords are the attributes that every convolution and pooling operator has."""
     rank = len(lengths)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER") or min(*kernel, *strides, *dilations) < 1:

@@ -1,4 +1,7 @@
-"""PyTorch exports for prediction. What training needs is restored if the file tells enough, or else refused."""
+"""Makes PyTorch's exports trainable. They are made for prediction, and leave out what only training needs.
+
+`recover` restores that where the file tells enough (`notes`, `restoring`), and reports the rest (`faults`).
+"""
 
 from locograd.onnx._program import Program
 from locograd.onnx._pytorch import restoring, torchscript

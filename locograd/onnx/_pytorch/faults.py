@@ -1,4 +1,4 @@
-"""What the newer exporter and its optimizer have lost of a model, beyond repair."""
+"""Finds the weights that cannot train as the original's did, in a file from PyTorch's dynamo exporter."""
 
 import re
 from collections import defaultdict
@@ -33,7 +33,7 @@ def faults_of(program: Program, initializers: Mapping[str, Known], original: Ori
     for call in calls:
         for name in sorted(lacking.intersection(original.taken_by(call))):
             faults.lost[name] = fault = f"the exporter has folded or dropped the parameter {name}. {EXPORT_AGAIN}"
-            reads = {step.inputs[position] for step, position in call.reads()}
+            reads = {node.inputs[position] for node, position in call.reads()}
             beside = [other for other in reads if other in original.parameters_in or other in faults.weights]
             for other in beside or original.parameters_in:
                 faults.weights.setdefault(other, fault)
@@ -45,7 +45,7 @@ def faults_of(program: Program, initializers: Mapping[str, Known], original: Ori
 
 
 def _weights_of(call: Call, original: Original) -> list[str]:
-    return [name for step, position in call.reads() if (name := step.inputs[position]) in original.parameters_in]
+    return [name for node, position in call.reads() if (name := node.inputs[position]) in original.parameters_in]
 
 
 def _folded_weights(
@@ -54,9 +54,9 @@ def _folded_weights(
     """The initialisers that stand for a function of parameters, or for one of several uses of a parameter."""
     verdicts: dict[str, bool] = {}  # on what was worked out inside an op: whether that only rearranged it
     for call in calls:
-        for step in call.steps:
-            if "batch_norm" in call.op and step.kind in _WITH_BIAS:
-                weights = (name for name in step.inputs[1:] if name in initializers)
+        for node in call.nodes:
+            if "batch_norm" in call.op and node.kind in _WITH_BIAS:
+                weights = (name for name in node.inputs[1:] if name in initializers)
                 yield from ((name, f"the exporter has folded a BatchNorm into {name}") for name in weights)
         for name in _weights_of(call, original):
             if name.startswith("val_") and name in original.folded_from:
@@ -69,8 +69,7 @@ def _folded_weights(
         for parameter in own:
             holders[parameter].append(name)
     for parameter, names in holders.items():
-        are_pieces = all(name.startswith("getitem") or _is_piece(name, original) for name in names)
-        if len(names) > 1 and not (are_pieces and _differ(names, initializers)):
+        if len(names) > 1 and not _are_distinct_parts(names, initializers, original):
             yield from ((name, f"the exporter has stored {parameter} apart as {', '.join(names)}") for name in names)
 
 
@@ -82,41 +81,42 @@ def _is_rows_of_a_table(name: str, value: Known) -> bool:
     return len({row.tobytes() for row in rows}) == len(rows)
 
 
-def _is_piece(name: str, original: Original) -> bool:
-    return any(source.startswith("split") for source in original.folded_from.get(name, ()))
-
-
-def _differ(names: list[str], initializers: Mapping[str, Known]) -> bool:
-    return len({initializers[name].tobytes() for name in names}) == len(names)
+def _are_distinct_parts(names: list[str], initializers: Mapping[str, Known], original: Original) -> bool:
+    """Whether they come from splitting a parameter, so that each trains as its part would."""
+    split = {name for name in names if any(s.startswith("split") for s in original.folded_from.get(name, ()))}
+    are_parts = all(name.startswith("getitem") or name in split for name in names)
+    return are_parts and len({initializers[name].tobytes() for name in names}) == len(names)
 
 
 def _merged_weights(calls: list[Call], original: Original) -> Iterator[tuple[str, str]]:
     """The parameters that also stand for something else that had the same values."""
     for call in calls:
-        for step, position in original.strangers(call):
-            name = step.inputs[position]
+        for node, position in original.foreign_reads(call):
+            name = node.inputs[position]
             is_passed_on = name not in original.folded_from and any(map(_CHANGING_NOTHING.fullmatch, call.tensors))
-            if not is_passed_on and not step.notes.get("pkg.onnxscript.rewriter.rule_name"):
+            if not is_passed_on and not node.notes.get("pkg.onnxscript.rewriter.rule_name"):
                 yield name, f"the exporter has merged {name} with a value that {call.name} takes"
 
 
 def _weights_of_dropped_ops(program: Program, calls: list[Call], original: Original) -> Iterator[tuple[str, str]]:
     """The optimizer drops what changes no value: a bias of zeros, a factor of one, `detach`."""
-    makers = {output: call.name for call in calls for step in call.steps for output in step.outputs}
-    present = {*makers, *makers.values(), *original.folded_from, *original.signature}
+    producers = {output: call.name for call in calls for node in call.nodes for output in node.outputs}
+    present = {*producers, *producers.values(), *original.folded_from, *original.signature}
     unexplained = sorted(original.lacking().difference(*map(original.taken_by, calls)))  # or tied, or never used
     varying = _downstream(program, [*program.inputs, *original.parameters_in])
     detached: list[str] = []
     for call in calls:
-        tensors, step = set(call.tensors), call.steps[0]
-        reads = (step.inputs[position] for step, position in call.reads())
-        unnamed = [name for name in reads if name in varying and not {name, makers.get(name)} & {*tensors, call.name}]
+        tensors, node = set(call.tensors), call.nodes[0]
+        reads = (node.inputs[position] for node, position in call.reads())
+        unnamed = [
+            name for name in reads if name in varying and not {name, producers.get(name)} & {*tensors, call.name}
+        ]
         if any(name.startswith("detach") for name in tensors - present):
             detached += unnamed
         if unexplained and unnamed and any(map(_ARITHMETIC.fullmatch, tensors - present)):
             cause = f"the exporter has dropped a factor of one or a term of zero, perhaps {', '.join(unexplained):.200}"
             yield from ((name, cause) for name in original.parameters_in)
-        if call.op.startswith(("linear", "conv")) and step.kind in _WITH_BIAS and len(step.inputs) < len(tensors):
+        if call.op.startswith(("linear", "conv")) and node.kind in _WITH_BIAS and len(node.inputs) < len(tensors):
             yield from ((name, f"the exporter has dropped the bias of {name}") for name in _weights_of(call, original))
     for name in _upstream(program, detached).intersection(original.parameters_in):
         yield name, f"the exporter has dropped a detach() that follows {name}"
@@ -124,29 +124,29 @@ def _weights_of_dropped_ops(program: Program, calls: list[Call], original: Origi
 
 def _downstream(program: Program, names: Iterable[str]) -> set[str]:
     found = set(names)
-    for step in program.steps:
-        if step.kind not in READS_NO_VALUES and not found.isdisjoint(step.inputs):
-            found.update(step.outputs)
+    for node in program.nodes:
+        if node.kind not in READS_NO_VALUES and not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
     return found
 
 
 def _upstream(program: Program, names: Iterable[str]) -> set[str]:
     found = set(names)
-    for step in reversed(program.steps):
-        if step.kind not in READS_NO_VALUES and not found.isdisjoint(step.outputs):
-            found.update(step.inputs)
+    for node in reversed(program.nodes):
+        if node.kind not in READS_NO_VALUES and not found.isdisjoint(node.outputs):
+            found.update(node.inputs)
     return found
 
 
 def _lost_of_train_mode(program: Program, calls: list[Call], original: Original) -> Iterator[str]:
     again = EXPORT_AGAIN.partition(", or name")[0]
     for call in calls:
-        follows_mode = any(step.attributes.get("training_mode") for step in call.steps)
+        follows_mode = any(node.attributes.get("training_mode") for node in call.nodes)
         if call.updates_statistics and not follows_mode:
             yield f"the exporter has frozen the statistics of a BatchNorm that was in train mode. {again}"
         if call.drops_attention and not follows_mode:
             yield f"the exporter has dropped the dropout of an attention layer. {again}"
-    updated = {name for step in program.steps if step.attributes.get("unbiased") for name in step.inputs[3:]}
+    updated = {name for node in program.nodes if node.attributes.get("unbiased") for name in node.inputs[3:]}
     changed = [*original.targets("BUFFER_MUTATION"), *original.targets("PARAMETER_MUTATION")]
     for call in calls:
         if call.op == "instance_norm" and call.argument(5) == "True":

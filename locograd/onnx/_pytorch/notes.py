@@ -1,4 +1,4 @@
-"""What PyTorch's newer exporter notes about the original model: its signature, and the call behind each node."""
+"""Parses the metadata of PyTorch's dynamo exporter: the model's signature, and the ATen call behind each node."""
 
 import re
 from collections import defaultdict
@@ -15,7 +15,7 @@ _FOLDED_KEY = "pkg.onnxscript.optimizer.folded_from"
 _CALL_KEY = "pkg.torch.onnx.fx_node"
 _CALL = re.compile(r"%(\w+) : [^=]*=\d+\] = call_function\[target=torch\.ops\.aten\.(\w+)[\w.]*\]\(args = \((.*)")
 
-# PyTorch names a value for the op that gave it. These ops only rearrange or select; `val` is a step inside an op.
+# PyTorch names a value for the op that gave it. These ops only rearrange or select; `val` is a node inside an op.
 _REARRANGING = re.compile(
     r"(val|t|transpose|permute|view|_unsafe_view|reshape|squeeze|unsqueeze|clone|alias|contiguous|slice|select"
     r"|split|split_with_sizes|getitem)(_\d+)?"
@@ -23,12 +23,12 @@ _REARRANGING = re.compile(
 
 
 class Call(NamedTuple):
-    """A call of an ATen op, which has become one or more steps."""
+    """A call of an ATen op, which has become one or more nodes."""
 
     name: str
     op: str
     text: str  # of the arguments
-    steps: list[OnnxNode]
+    nodes: list[OnnxNode]
 
     @property
     def tensors(self) -> list[str]:
@@ -55,21 +55,23 @@ class Call(NamedTuple):
         return self.op == "scaled_dot_product_attention" and bool(self.number(4, "dropout_p"))
 
     def reads(self) -> Iterator[tuple[OnnxNode, int]]:
-        """The positions of the inputs whose values its steps use."""
-        for step in self.steps:
-            count = 0 if step.kind in READS_NO_VALUES else 1 if step.kind == "CastLike" else len(step.inputs)
-            yield from ((step, position) for position in range(count))
+        """The positions of the inputs whose values its nodes use."""
+        for node in self.nodes:
+            count = 0 if node.kind in READS_NO_VALUES else 1 if node.kind == "CastLike" else len(node.inputs)
+            yield from ((node, position) for position in range(count))
 
 
 def calls_of(program: Program) -> list[Call]:
-    steps = defaultdict[str, list[OnnxNode]](list)
-    for step in program.steps:
-        steps[step.notes.get(_CALL_KEY, "")].append(step)
-    return [Call(found[1], found[2], found[3], own) for note, own in steps.items() if (found := _CALL.match(note))]
+    nodes = defaultdict[str, list[OnnxNode]](list)
+    for node in program.nodes:
+        nodes[node.notes.get(_CALL_KEY, "")].append(node)
+    return [Call(found[1], found[2], found[3], own) for note, own in nodes.items() if (found := _CALL.match(note))]
 
 
 @dataclass
 class Original:
+    """What the metadata tells of the PyTorch model's parameters and buffers."""
+
     has_notes: bool
     signature: dict[str, tuple[str, str]]  # by a value's name in calls: its kind, and its name in the state_dict
     folded_from: dict[str, set[str]]  # by initialiser: the values that the optimizer worked it out from
@@ -109,13 +111,13 @@ class Original:
         names = {name, *self.folded_from.get(name, ())}
         return all(other.removesuffix(".T") in own or _REARRANGING.fullmatch(other) for other in names)
 
-    def strangers(self, call: Call) -> list[tuple[OnnxNode, int]]:
+    def foreign_reads(self, call: Call) -> list[tuple[OnnxNode, int]]:
         """Where a call reads parameters that it did not take in the original."""
         taken = set(self.taken_by(call))
         return [
-            (step, position)
-            for step, position in call.reads()
-            if (own := self.parameters_in.get(name := step.inputs[position]))
+            (node, position)
+            for node, position in call.reads()
+            if (own := self.parameters_in.get(name := node.inputs[position]))
             and own.isdisjoint(taken)
             and name not in call.tensors
             and self.folded_from.get(name, set()).isdisjoint(call.tensors)

@@ -1,8 +1,9 @@
-"""Files of PyTorch's older exporter. They have no notes, so only the names of their values tell anything."""
+"""Handles files from PyTorch's older, TorchScript exporter. They have no metadata, so it goes by values' names."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import product
 
 import numpy as np
 
@@ -10,32 +11,28 @@ from locograd._base.dtypes import FLOATS
 from locograd.onnx._program import OnnxNode, Program
 from locograd.onnx._pytorch.faults import EXPORT_AGAIN
 from locograd.onnx._pytorch.restoring import derive
-from locograd.onnx._roles import NEVER_TRAINED, Role, split_copies, uses_in
+from locograd.onnx._roles import NEVER_TRAINED, Roles, split_copies, uses_in
 from locograd.onnx._types import Known
 from locograd.onnx._untrainable import Faults
 
 _FOLDED = re.compile(r"(onnx::\w+_|val_)?\d+")  # the names of what the exporter has worked out
-_REARRANGED = {
-    ("MatMul", 1),
-    ("PRelu", 1),
-    *((kind, position) for kind in ("LSTM", "GRU", "RNN") for position in (1, 2, 3)),
-}
+_REARRANGED = {("MatMul", 1), ("PRelu", 1), *product(("LSTM", "GRU", "RNN"), (1, 2, 3))}
 
 
 def restore_dropout(program: Program) -> None:
     """Attention's dropout is written without the input that turns it on."""
-    for step in program.steps:
-        if step.kind == "Dropout" and len(step.inputs) == 2:
-            step.attributes["training_mode"] = True
+    for node in program.nodes:
+        if node.kind == "Dropout" and len(node.inputs) == 2:
+            node.attributes["training_mode"] = True
 
 
 def restore_ties(program: Program, initializers: dict[str, Known]) -> None:
     """Equal initialisers are stored once, and a tied one may be stored twice."""
-    layers = {name: re.sub(r"_\d+/", "/", step.name) for step in program.steps for name in step.inputs[1:2]}
+    layers = {name: re.sub(r"_\d+/", "/", node.name) for node in program.nodes for name in node.inputs[1:2]}
 
-    def is_tied(step: OnnxNode) -> bool:
-        first, other = layers.get(step.inputs[0]), layers.get(step.outputs[0])  # a second call of `/fc/` is `/fc_1/`
-        return bool(_FOLDED.fullmatch(step.inputs[0]) and first and first == other)
+    def is_tied(node: OnnxNode) -> bool:
+        first, other = layers.get(node.inputs[0]), layers.get(node.outputs[0])  # a second call of `/fc/` is `/fc_1/`
+        return bool(_FOLDED.fullmatch(node.inputs[0]) and first and first == other)
 
     split_copies(program, initializers, is_tied)
 
@@ -54,9 +51,7 @@ def restore_ties(program: Program, initializers: dict[str, Known]) -> None:
                 break
 
 
-def faults_of(
-    program: Program, initializers: Mapping[str, Known], state: Mapping[str, Role], stated: Mapping[str, Role]
-) -> Faults:
+def faults_of(program: Program, initializers: Mapping[str, Known], state: Roles, stated: Roles) -> Faults:
     faults, uses, of_layers = Faults(), uses_in(program), _scales_and_shifts(program, initializers)
     for name, value in initializers.items():
         role = state.get(name)
@@ -78,11 +73,11 @@ def _scales_and_shifts(program: Program, initializers: Mapping[str, Known]) -> s
     weights = set[str]()
     stages = {"InstanceNormalization": "Reshape", "Reshape": "Mul", "Mul": "Add"}
     awaited: dict[str, str] = {}
-    products = {step.outputs[0] for step in program.steps if step.kind == "MatMul" and step.inputs[1] in initializers}
-    for step in program.steps:
-        if step.kind == "InstanceNormalization" or (step.inputs and awaited.get(step.inputs[0]) == step.kind):
-            awaited[step.outputs[0]] = stages.get(step.kind, "")
-            weights.update(step.inputs[1:])
-        elif step.kind == "Add" and step.inputs[1] in products and np.ndim(initializers.get(step.inputs[0], 0)) == 1:
-            weights.add(step.inputs[0])
+    products = {node.outputs[0] for node in program.nodes if node.kind == "MatMul" and node.inputs[1] in initializers}
+    for node in program.nodes:
+        if node.kind == "InstanceNormalization" or (node.inputs and awaited.get(node.inputs[0]) == node.kind):
+            awaited[node.outputs[0]] = stages.get(node.kind, "")
+            weights.update(node.inputs[1:])
+        elif node.kind == "Add" and node.inputs[1] in products and np.ndim(initializers.get(node.inputs[0], 0)) == 1:
+            weights.add(node.inputs[0])
     return weights
