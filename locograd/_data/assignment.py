@@ -147,10 +147,10 @@ class Assignment:
         schemes = [by_stream or self._assign_round_robin(*pair) for pair in zip(sources, self._edges, strict=True)]
         needs = [self._needs(*triple) for triple in zip(sources, self._edges, schemes, strict=True)]
         budgets = self._allot(needs, machine_of(locales).budget, may_spill)
-        layouts = [(order_sources, order.grouping) if order else ((source,), None) for source in sources]
+        grouping, names = order.grouping if order else None, self.locales
         self._assigned = [
-            SourceAssignment(source, *layouts[i], rows, schemes[i], budgets[i], lease, i, self.locales)
-            for i, source in enumerate(sources)
+            SourceAssignment(s, order_sources if order else (s,), grouping, rows, scheme, budget, lease, i, names)
+            for i, (s, scheme, budget) in enumerate(zip(sources, schemes, budgets, strict=True))
         ]
 
     def _allot(self, needs: Sequence[_MemoryNeeds], budget: int, may_spill: bool) -> list[CacheBudget]:

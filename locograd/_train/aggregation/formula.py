@@ -47,8 +47,9 @@ def instruction_for(node: Node, inputs: tuple[int, ...]) -> Instruction | None:
     op = node.op
     if op.identity:
         return None
-    if not isinstance(op, Elementwise):
+    if isinstance(op, _RECORDS):
         return type(op).__name__, (op.axis,) if isinstance(op, Concatenate) else astuple(op), inputs
+    assert isinstance(op, Elementwise)
     if op.function != "cast":
         return op.function, (), inputs
     if op.dtype not in FLOATS:
