@@ -22,7 +22,10 @@ CHUNKS = ((3, 2, 2), (4, 2))
         (lambda x, y: np.stack([x, x * y], 1), {"new_axis": 1}),
     ],
 )
-def test_map_blocks_equals_dasks(f, options, anywhere):
+def test_map_blocks_equals_dasks(f, options, request):
+    if "new_axis" in options:
+        request.getfixturevalue("client")
+
     def mapped(x, y):
         return lg.map_blocks(f, x, y, **options)
 

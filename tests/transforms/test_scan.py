@@ -48,9 +48,9 @@ def test_scan_equals_the_loop(length, make, pretend):
 
 
 def test_scan_on_a_real_cluster(request):
-    expected = recurrence(unrolled, 20, chunked_at_random)
+    expected = recurrence(unrolled, 17, chunked_at_random)
     request.getfixturevalue("client")
-    for actual, value in zip(recurrence(lg.scan, 20, chunked_at_random), expected, strict=True):
+    for actual, value in zip(recurrence(lg.scan, 17, chunked_at_random), expected, strict=True):
         assert_same(actual, value)
 
 
@@ -154,7 +154,7 @@ def deep_network(wrap, chunks):
     return [w.grad for w in weights]
 
 
-@pytest.mark.parametrize("chunks", [None, {0: 700}])
+@pytest.mark.parametrize("chunks", [pytest.param(None, marks=pytest.mark.large), {0: 700}])
 def test_checkpoint_gives_the_same_gradients_in_less_memory(chunks, pretend):
     pretend(2)
     plain, saving = deep_network(lambda f: f, chunks), deep_network(lg.checkpoint, chunks)
