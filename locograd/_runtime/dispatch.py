@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from locograd._backends.namespace import Array
 from locograd._base.errors import ClusterError
 from locograd._base.modes import in_context_copy
 from locograd._graph import Node
@@ -52,10 +51,6 @@ def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, r
     fit = check_fit(job, locales, session)
     job.check_inputs(wait=True)
     return run_as_task_graph(job, session, locales, fit)
-
-
-def wait_for(execution: Execution) -> list[Array]:
-    return execution.wait()
 
 
 def finish_loops(outputs: Sequence[Node]) -> None:

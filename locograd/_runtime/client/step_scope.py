@@ -67,7 +67,3 @@ def _leave(call: object) -> None:
             gc.set_threshold(_DEFAULT_THRESHOLD)
         if not _scopes and isinstance(sys.unraisablehook, _InterruptHook):
             sys.unraisablehook = sys.unraisablehook.previous
-
-
-def prepare_for_steps() -> None:
-    """Superseded by `step_scope`."""

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from locograd._base.chunks import chunk_indices, region_of, region_size
 from locograd._graph.node import next_serial
-from locograd._runtime.client.chunk_copy import ChunkCopy as ChunkCopy
 from locograd._runtime.client.chunk_copy import Wanted
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._runtime.client.session import Session
