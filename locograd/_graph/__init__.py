@@ -4,10 +4,12 @@ Start with `op` (what an op declares), `signature` (how its axes may be chunked)
 """
 
 from locograd._graph.node import Node, apply, grad_mode, in_recorded_order, keeping_origin, recording, topological
-from locograd._graph.op import Fusion, Op, Place
+from locograd._graph.op import KERNEL_FLOATS, KERNEL_NUMBERS, Fusion, Op, Place
 from locograd._graph.signature import Axis, Label, Signature, Spec, Window
 
 __all__ = [
+    "KERNEL_FLOATS",
+    "KERNEL_NUMBERS",
     "Axis",
     "Fusion",
     "Label",

@@ -3,10 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
+
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, Shape, region_shape
-from locograd._base.dtypes import DType
+from locograd._base.dtypes import FLOAT32, FLOAT64, DType
 from locograd._graph.signature import Signature
+
+# Values for `Op.kernel_dtypes`. A dtype that is added to the package is not compiled until it is added here.
+KERNEL_FLOATS = frozenset({FLOAT32, FLOAT64})
+KERNEL_NUMBERS = KERNEL_FLOATS | {np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
 
 
 class Fusion(NamedTuple):
@@ -84,10 +90,6 @@ class Op:
         """What profiles, plans and errors call it: by default its class's name in snake case."""
         letters = (f"_{letter.lower()}" if letter.isupper() else letter for letter in type(self).__name__)
         return "".join(letters).lstrip("_")
-
-    @property
-    def loads(self) -> bool:
-        return self.reads_storage
 
     def kernel_takes(self, operands: Sequence[DType]) -> bool:
         """Whether its kernel handles inputs of these dtypes."""

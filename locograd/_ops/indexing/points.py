@@ -66,9 +66,8 @@ class ScatterPoints(Op):
         if self.combine == "add":
             leading, rest = place.shape[: len(indices)], place.shape[len(indices) :]
             rows, terms = xp.ravel_multi_index(local, leading), values[inside]
-            return row_totals(xp, (prod(leading), prod(rest)), values.dtype, rows, terms.__getitem__).reshape(
-                place.shape
-            )
+            totals = row_totals(xp, (prod(leading), prod(rest)), values.dtype, rows, terms.__getitem__)
+            return totals.reshape(place.shape)
         result = xp.zeros(place.shape, values.dtype)
         getattr(xp, self.combine).at(result, local, values[inside])
         return result

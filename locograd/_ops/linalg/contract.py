@@ -8,10 +8,10 @@ from typing import NamedTuple
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import accumulator
 from locograd._base.errors import ShapeError
-from locograd._graph import Node, Op, Signature, Spec, apply
+from locograd._graph import KERNEL_FLOATS, Node, Op, Signature, Spec, apply
 from locograd._ops.layout import rechunk_axis
 from locograd._ops.linalg.matrices import NEITHER, Gradients, matrix_product
-from locograd._ops.math.elementwise import KERNEL_FLOATS, broadcast_axes, cast, promoted
+from locograd._ops.math.elementwise import broadcast_axes, cast, promoted
 from locograd._ops.movement.shape import without_axes
 
 Labels = tuple[int, ...]

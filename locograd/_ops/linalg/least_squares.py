@@ -91,9 +91,8 @@ def tall_least_squares(a: Node, b: Node, rcond: float) -> tuple[Node, Node]:
     inverse = apply(Pinv(rcond), r)
     x = matmul(inverse, c)
     x = add(x, matmul(inverse, subtract(c, matmul(r, x))))  # an explicit inverse alone leaves a larger residual
-    return _attach_gradients(
-        [x, matmul(inverse, swap_last(inverse)), subtract(identity(size), matmul(inverse, r))], a, b
-    )[0], r
+    known = [x, matmul(inverse, swap_last(inverse)), subtract(identity(size), matmul(inverse, r))]
+    return _attach_gradients(known, a, b)[0], r
 
 
 def _triangle(x: Node, kept: int) -> Node:

@@ -29,14 +29,9 @@ class Coordinates(Op):
 
     def forward(self, xp: Namespace, indices: Array) -> Array:
         row = indices[self.axis]
-        bad = (row < 0) | (row >= self.length)
-        xp.refuse(bad, row, self._error)
+        bad, where = (row < 0) | (row >= self.length), f"axis {self.axis} of length {self.length}"
+        xp.refuse(bad, row, lambda index: OutOfRangeError(f"sparse_coo: index {index} is out of bounds for {where}"))
         return row.astype(INT64)
-
-    def _error(self, index: int) -> Exception:
-        return OutOfRangeError(
-            f"sparse_coo: index {index} is out of bounds for axis {self.axis} of length {self.length}"
-        )
 
 
 def _inside(

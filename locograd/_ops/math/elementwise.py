@@ -13,20 +13,18 @@ import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, accumulator, as_dtype, bfloat16
+from locograd._base.dtypes import BOOL, FLOAT64, INT64, DType, accumulator, as_dtype, bfloat16
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
-from locograd._graph import Axis, Fusion, Node, Op, Signature, Spec, apply
+from locograd._graph import KERNEL_NUMBERS, Axis, Fusion, Node, Op, Signature, Spec, apply
 from locograd._ops.math.erf import erf
 from locograd._ops.sources import literal
 
 Operand: TypeAlias = Node | bool | int | float  # Python numbers are weakly typed, as in NumPy 2
 
-KERNEL_FLOATS = frozenset({FLOAT32, FLOAT64})
-KERNEL_NUMBERS = KERNEL_FLOATS | {np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
-
 # The tanh form of GELU is x * sigmoid(_LINEAR * x + _CUBIC * x**3), in which nothing cancels.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
 @dataclass(frozen=True)
@@ -216,6 +214,11 @@ def _slope(derivative: Callable[[Node, Node], Operand], **fields: Any) -> Functi
     return Function(None, lambda g, z, x: (mul_no_nan(g, derivative(z, x)),), **fields)
 
 
+def _custom(forward: Callable[..., Array], derivative: Callable[[Node, Node], Operand], approximation: str) -> Function:
+    """Like `_slope`, for a function of floats that NumPy lacks."""
+    return _slope(derivative, forward=forward, typed_as="exp", approximation=approximation)
+
+
 def _steep_at(point: float, row: Function) -> Function:
     """`row`, for a function whose slope is infinite where its operand has the size `point`."""
     return replace(row, singular=lambda g, z, x: call("equal", call("absolute", x), point))
@@ -244,27 +247,14 @@ def _arctan2_backward(g: Node, z: Node, y: Node, x: Node) -> tuple[Node, Node]:
     return mul_no_nan(g, divide(divide(x, radius), radius)), mul_no_nan(g, divide(divide(negative(y), radius), radius))
 
 
-def _hypot_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
-    return mul_no_inf(g, divide(x, _nonzero(z))), mul_no_inf(g, divide(y, _nonzero(z)))
-
-
 def _nonzero(divisor: Node) -> Node:
     """At the origin the dividend is zero too, and the gradient is taken to be zero, as that of `absolute` is."""
     return where(call("equal", divisor, 0), 1, divisor)
 
 
-def _fmod_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
-    return g, mul_no_nan(g, call("rint", divide(subtract(z, x), y)))
-
-
-def _erf_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
-    return (mul_no_nan(g, multiply(2 / math.sqrt(math.pi), call("exp", negative(call("square", x))))),)
-
-
-def _multiply_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
+def _multiply_backward(g: Node, z: Node, x: Node, y: Node) -> list[Node]:
     # Where a constant factor is zero, the product does not depend on the other at all.
-    in_x, in_y = ((mul_no_inf if other.tracked else mul_or_zero)(g, other) for other in (y, x))
-    return in_x, in_y
+    return [(mul_no_inf if other.tracked else mul_or_zero)(g, other) for other in (y, x)]
 
 
 def _divide_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
@@ -283,10 +273,6 @@ def _extremum_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
     return where(call("equal", x, z), share, 0), where(call("equal", y, z), share, 0)
 
 
-def _logaddexp_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
-    return mul_no_nan(g, call("exp", subtract(x, z))), mul_no_nan(g, call("exp", subtract(y, z)))
-
-
 def _logaddexp(xp: Namespace, x: Array, y: Array) -> Array:
     # NumPy's own is not vectorised. `fmax` turns the NaN of inf - inf into a gap that adds nothing.
     return xp.maximum(x, y) + xp.log1p(xp.exp(xp.fmax(-xp.abs(x - y), -math.inf)))
@@ -302,10 +288,10 @@ def _gelu(xp: Namespace, x: Array) -> Array:
     return x * (0.5 + 0.5 * erf(xp, x * math.sqrt(0.5)))
 
 
-def _gelu_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
+def _gelu_slope(z: Node, x: Node) -> Node:
     below = add(0.5, multiply(0.5, call("erf", multiply(x, math.sqrt(0.5)))))
     density = multiply(call("exp", multiply(call("square", x), -0.5)), 1 / math.sqrt(2 * math.pi))
-    return (mul_no_nan(g, add(below, multiply(x, density))),)
+    return add(below, multiply(x, density))
 
 
 def _tanh_gelu(xp: Namespace, x: Array) -> Array:
@@ -313,12 +299,12 @@ def _tanh_gelu(xp: Namespace, x: Array) -> Array:
     return x / (1 + xp.exp(x * (-_LINEAR - _CUBIC * (x * x))))
 
 
-def _tanh_gelu_backward(g: Node, z: Node, x: Node) -> tuple[Node]:
+def _tanh_gelu_slope(z: Node, x: Node) -> Node:
     square = call("square", x)
     gate = call("sigmoid", multiply(x, add(_LINEAR, multiply(_CUBIC, square))))
     near = where(call("greater", square, 900), 0, x)  # the gate is flat beyond, where the cube could overflow
     growth = multiply(near, add(_LINEAR, multiply(3 * _CUBIC, call("square", near))))
-    return (mul_no_nan(g, add(gate, multiply(multiply(gate, subtract(1, gate)), growth))),)
+    return add(gate, multiply(multiply(gate, subtract(1, gate)), growth))
 
 
 def _gradient_product(name: str, source: str, vanishes: Callable[[Namespace, Array, Array], Array]) -> Function:
@@ -367,10 +353,10 @@ FUNCTIONS: dict[str, Function] = {
     "ceil": Function("np.ceil({0})"),
     "trunc": Function("np.trunc({0})"),
     "rint": Function("np.rint({0})"),
-    "fmod": Function(None, _fmod_backward),
+    "fmod": Function(None, lambda g, z, x, y: (g, mul_no_nan(g, call("rint", divide(subtract(z, x), y))))),
     "reciprocal": _slope(lambda z, x: negative(call("square", z)), poles=(0,)),
     "cbrt": _steep_at(0, _slope(lambda z, x: divide(1 / 3, call("square", z)))),
-    "hypot": Function(None, _hypot_backward, singular=_kink),
+    "hypot": Function(None, lambda g, z, *xy: [mul_no_inf(g, divide(x, _nonzero(z))) for x in xy], singular=_kink),
     "copysign": Function(
         "np.copysign({0}, {1})",
         lambda g, z, x, y: (mul_no_inf(g, multiply(call("sign", x), call("sign", z))), None),
@@ -390,22 +376,20 @@ FUNCTIONS: dict[str, Function] = {
         typed_as="positive",
     ),
     # Transcendental
-    "exp": Function(None, lambda g, z, x: (mul_no_nan(g, z),), approximation="np.exp({0})"),
+    "exp": _slope(lambda z, x: z, approximation="np.exp({0})"),
     "log": _slope(lambda z, x: divide(1, x), approximation="np.log({0})", poles=(0,)),
     "log1p": _slope(lambda z, x: divide(1, add(x, 1)), approximation="np.log1p({0})", poles=(0,)),
     "log2": _slope(lambda z, x: divide(1 / math.log(2), x), poles=(0,)),
     "logaddexp": Function(
         None,
-        _logaddexp_backward,
+        lambda g, z, *xy: [mul_no_nan(g, call("exp", subtract(x, z))) for x in xy],
         forward=_logaddexp,
         approximation="({0} if ({0} > {1}) | ({0} != {0}) else {1})"
         " + (np.log1p(np.exp(-abs({0} - {1}))) if {0} - {1} == {0} - {1} else {T}(0))",
     ),
-    "sin": Function(None, lambda g, z, x: (mul_no_nan(g, call("cos", x)),)),
+    "sin": _slope(lambda z, x: call("cos", x)),
     "cos": Function(None, lambda g, z, x: (mul_no_inf(g, negative(call("sin", x))),)),
-    "tanh": Function(
-        None, lambda g, z, x: (mul_no_nan(g, subtract(1, call("square", z))),), approximation="np.tanh({0})"
-    ),
+    "tanh": _slope(lambda z, x: subtract(1, call("square", z)), approximation="np.tanh({0})"),
     "exp2": _slope(lambda z, x: multiply(z, math.log(2))),
     "expm1": _slope(lambda z, x: call("exp", x), approximation="np.expm1({0})"),
     "log10": _slope(lambda z, x: divide(1 / math.log(10), x), poles=(0,)),
@@ -423,27 +407,11 @@ FUNCTIONS: dict[str, Function] = {
     "arctan2": Function(None, _arctan2_backward),
     "deg2rad": _slope(lambda z, x: math.pi / 180),
     "rad2deg": _slope(lambda z, x: 180 / math.pi),
-    "erf": Function(None, _erf_backward, forward=erf, typed_as="exp", approximation="erf({0})"),
-    "sigmoid": Function(
-        None,
-        lambda g, z, x: (mul_no_nan(g, multiply(z, subtract(1, z))),),
-        forward=_sigmoid,
-        typed_as="exp",
-        approximation="1 / (1 + np.exp(-{0}))",
-    ),
-    "gelu": Function(
-        None,
-        _gelu_backward,
-        forward=_gelu,
-        typed_as="exp",
-        approximation="{0} * (0.5 + 0.5 * erf({0} * 0.7071067811865476))",
-    ),
-    "tanh_gelu": Function(
-        None,
-        _tanh_gelu_backward,
-        forward=_tanh_gelu,
-        typed_as="exp",
-        approximation=f"{{0}} / (1 + np.exp({{0}} * ({-_LINEAR} - {_CUBIC} * ({{0}} * {{0}}))))",
+    "erf": _custom(erf, lambda z, x: multiply(_ERF_SLOPE, call("exp", negative(call("square", x)))), "erf({0})"),
+    "sigmoid": _custom(_sigmoid, lambda z, x: multiply(z, subtract(1, z)), "1 / (1 + np.exp(-{0}))"),
+    "gelu": _custom(_gelu, _gelu_slope, "{0} * (0.5 + 0.5 * erf({0} * 0.7071067811865476))"),
+    "tanh_gelu": _custom(
+        _tanh_gelu, _tanh_gelu_slope, f"{{0}} / (1 + np.exp({{0}} * ({-_LINEAR} - {_CUBIC} * ({{0}} * {{0}}))))"
     ),
     # Tests, logic and bits
     "equal": Function("{0} == {1}"),

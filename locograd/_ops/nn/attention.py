@@ -9,21 +9,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._graph import Axis, Node, Op, Place, Signature, Spec, apply
+from locograd._graph import KERNEL_FLOATS, Axis, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.layout import detach
 from locograd._ops.linalg.contract import matmul
 from locograd._ops.linalg.matrices import FIRST, NEITHER, Gradients, matrix_product
-from locograd._ops.math.elementwise import (
-    KERNEL_FLOATS,
-    add,
-    broadcast_axes,
-    call,
-    divide,
-    mul_no_nan,
-    multiply,
-    subtract,
-    where,
-)
+from locograd._ops.math.elementwise import add, broadcast_axes, call, divide, mul_no_nan, multiply, subtract, where
 from locograd._ops.movement.shape import reshape, swap_last
 from locograd._ops.movement.slicing import concatenate, slice_axis
 from locograd._ops.random import UINT64, RandomBits, flat_indices, philox

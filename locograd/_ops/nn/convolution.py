@@ -6,9 +6,8 @@ from math import prod
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.errors import ShapeError
-from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
+from locograd._graph import KERNEL_FLOATS, Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.linalg.matrices import NEITHER, Gradients, matrix_product
-from locograd._ops.math.elementwise import KERNEL_FLOATS
 from locograd._ops.nn.sliding import SPATIAL, Pair, Sliding
 from locograd._ops.summation import total_dtype
 

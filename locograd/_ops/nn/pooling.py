@@ -7,8 +7,7 @@ import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import accumulator
-from locograd._graph import Axis, Node, Op, Place, Signature, Spec, apply
-from locograd._ops.math.elementwise import KERNEL_FLOATS
+from locograd._graph import KERNEL_FLOATS, Axis, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.nn.sliding import SPATIAL, Pair, Sliding
 from locograd._ops.summation import total_dtype
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._graph import Node, Op, Signature, Spec, apply
+from locograd._graph import KERNEL_FLOATS, Node, Op, Signature, Spec, apply
 from locograd._ops.linalg.contract import contract, matmul
 from locograd._ops.linalg.matrices import FIRST, matrix_product
-from locograd._ops.math.elementwise import KERNEL_FLOATS, Elementwise, add, call, mul_no_nan, where
+from locograd._ops.math.elementwise import Elementwise, add, call, mul_no_nan, where
 from locograd._ops.movement.shape import reshape
 from locograd._ops.movement.slicing import concatenate, slice_axis, zero_pad
 from locograd._ops.nn.rnn_cells import CELLS, Values

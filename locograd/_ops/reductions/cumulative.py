@@ -59,9 +59,8 @@ def _product_gradient(rule: ScanRule, grad: Node, out: Node, x: Node) -> Node:
     usual = mul_no_inf(state, _delayed(rule, out, 1))
 
     def terms_with(least: int) -> Node:
-        return scan(
-            ScanRule("add", rule.axis, back.backwards), mul_no_nan(where(call("less", count, least), 0, grad), out)
-        )
+        terms = mul_no_nan(where(call("less", count, least), 0, grad), out)
+        return scan(ScanRule("add", rule.axis, back.backwards), terms)
 
     count = scan(ScanRule("add", rule.axis, rule.backwards), cast(call("logical_not", is_finite), INT64))
     others = where(is_finite, terms_with(1), terms_with(2))

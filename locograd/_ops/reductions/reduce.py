@@ -8,20 +8,9 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import FLOAT32, FLOAT64, INT64, accumulator
 from locograd._base.errors import ShapeError
-from locograd._graph import Fusion, Node, Op, Signature, Spec, apply
+from locograd._graph import KERNEL_NUMBERS, Fusion, Node, Op, Signature, Spec, apply
 from locograd._ops.layout import detach, layout_like
-from locograd._ops.math.elementwise import (
-    KERNEL_NUMBERS,
-    add,
-    call,
-    cast,
-    divide,
-    mul_no_inf,
-    mul_no_nan,
-    multiply,
-    subtract,
-    where,
-)
+from locograd._ops.math.elementwise import add, call, cast, divide, mul_no_inf, mul_no_nan, multiply, subtract, where
 from locograd._ops.math.singular import straight_through
 from locograd._ops.movement.shape import along_axis, broadcast, reshape
 from locograd._ops.reductions.scaled import ldexp, scaled_product, split_product

@@ -108,9 +108,8 @@ class _Grouping:
 
     def _fills_loops(self, operand: Use | Fetched, use: Use) -> bool:
         """Whether `use` reads an element of `operand` at each turn of its loops."""
-        return use.node.op.fusion.role == "reduce" or (
-            use not in self._per_row and operand.node.shape == use.node.shape
-        )
+        is_reduction = use.node.op.fusion.role == "reduce"
+        return is_reduction or (use not in self._per_row and operand.node.shape == use.node.shape)
 
     def hasten_reductions(self) -> None:
         """A group that leaves only sums becomes a by-product of one that has its operands at hand.

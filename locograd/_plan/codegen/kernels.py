@@ -54,12 +54,8 @@ def _never_stored(uses: Sequence[Use], operands: Operands, wanted: Collection[Us
         for operand in operands[use]:
             readers[operand].append(use)
     shifts: set[Use] = set()
-    for use in reversed(uses):
-        if (
-            use.node.op.fusion.role == "shift"
-            and use not in wanted
-            and all(r in fused or r in shifts for r in readers[use])
-        ):
+    for use in reversed([use for use in uses if use.node.op.fusion.role == "shift" and use not in wanted]):
+        if all(reader in fused or reader in shifts for reader in readers[use]):
             shifts.add(use)
     candidates = [
         use

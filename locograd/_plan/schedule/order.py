@@ -1,8 +1,9 @@
 """Orders tasks so that chunks are freed soon after they are made, and all locales advance together."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from locograd._graph import topological
 from locograd._plan.data import Piece, Task
 
 
@@ -30,18 +31,7 @@ def in_running_order(
         early_bytes -= sum(pieces[piece].nbytes for piece in transfer.gives)
         if early_bytes >= 0:
             order[transfer] = None
-
-    def needs(task: Task) -> Iterator[Task]:
-        return (producer[piece] for piece in task.takes if piece in producer)
-
-    for last in sorted((task for task in ranks if ranks[task].ends), key=lambda task: ranks[task]):
-        path = [(last, needs(last))]
-        while path:
-            task, waiting = path[-1]
-            earlier = next((other for other in waiting if other not in order), None)
-            if earlier is not None:
-                path.append((earlier, needs(earlier)))
-                continue
-            path.pop()
-            order.update(dict.fromkeys([task, *transfers.get(task, ())]))
+    ends = sorted((task for task in ranks if ranks[task].ends), key=lambda task: ranks[task])
+    for task in topological(ends, lambda task: [producer[piece] for piece in task.takes if piece in producer]):
+        order.update(dict.fromkeys([task, *transfers.get(task, ())]))
     return list(order)

@@ -88,11 +88,7 @@ def _points_making(export: Use, index: ChunkIndex) -> Iterable[ChunkIndex]:
 
 
 def _place_points(
-    stage: Stage,
-    points: list[ChunkIndex],
-    placed: dict[Stage, Placement],
-    readers: dict[Use, Reader],
-    machine: Machine,
+    stage: Stage, points: list[ChunkIndex], placed: dict[Stage, Placement], readers: dict[Use, Reader], machine: Machine
 ) -> Placement:
     """Work goes to where its largest input already is, or to where a still larger result will be needed."""
     pinned = stage.grid.locales

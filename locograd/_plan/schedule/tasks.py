@@ -5,7 +5,7 @@ This is where gradients come to cross between workers: each locale adds up its p
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from math import prod
@@ -71,9 +71,8 @@ class _Exported:
     pieces: dict[Region, list[int]] = field(default_factory=lambda: defaultdict(list))
 
     def result(self) -> Result:
-        return Result(
-            self.edges, tuple(self.pieces[region_of(self.edges, index)][0] for index in chunk_indices(self.edges))
-        )
+        regions = (region_of(self.edges, index) for index in chunk_indices(self.edges))
+        return Result(self.edges, tuple(self.pieces[region][0] for region in regions))
 
 
 class _Scheduler:
@@ -114,8 +113,8 @@ class _Scheduler:
         """Each thread gets a series of tasks that pass their partial results on; a last task adds up the threads'."""
         load, work = self._loads_per_point(stage, program)
         threads = min(self.key.machine.threads, max(1, work * len(points) // _SMALLEST_PER_THREAD))
-        bounds = accumulate(even_sizes(len(points), threads), initial=0)
-        by_thread = [list(_batches(points[a:b], max(1, int(1 / max(load, 1e-9))))) for a, b in pairwise(bounds)]
+        per_task = max(1, int(1 / max(load, 1e-9)))
+        by_thread = [_split_evenly(own, -(-len(own) // per_task)) for own in _split_evenly(points, threads)]
         self.is_threaded |= len(by_thread) > 1
         alone = len(by_thread) == len(by_thread[0]) == 1
         ends = stage.reduces or any(use.node in self.outputs for use in stage.exports)
@@ -224,9 +223,8 @@ class _Scheduler:
                 within = held
                 if self.pieces[piece].locale != locale:
                     piece, within = self._transfer(piece, held, shared, locale), shared
-                parts.append(
-                    Part(piece, region_slices(shared, within), region_slices(shared, region), combine if i else None)
-                )
+                source, target = region_slices(shared, within), region_slices(shared, region)
+                parts.append(Part(piece, source, target, combine if i else None))
         return Assembly(region_shape(region), fetched.node.dtype, tuple(parts))
 
     def _given(self, node: Node, index: ChunkIndex, region: Region, locale: int) -> int:
@@ -251,9 +249,8 @@ class _Scheduler:
                 transfer, so_far = Task(source.locale, "send", destination=destination), 0
                 self.transfers[producer].append(transfer)
             self._open[route] = (transfer, so_far + nbytes)
-            moved = self._transferred[piece, wanted, destination] = self._piece(
-                destination, wanted, source.dtype, transfer
-            )
+            moved = self._piece(destination, wanted, source.dtype, transfer)
+            self._transferred[piece, wanted, destination] = moved
             transfer.sends.append((piece, region_slices(wanted, held), moved))
             transfer.takes[piece] = None
         return self._transferred[piece, wanted, destination]
@@ -272,9 +269,8 @@ def _extend(partials: Partials, more: Partials) -> None:
         partials.setdefault(result, []).extend(pieces)
 
 
-def _batches(points: list[ChunkIndex], size: int) -> Iterator[list[ChunkIndex]]:
-    bounds = accumulate(even_sizes(len(points), -(-len(points) // size)), initial=0)
-    return (points[a:b] for a, b in pairwise(bounds))
+def _split_evenly(points: list[ChunkIndex], parts: int) -> list[list[ChunkIndex]]:
+    return [points[a:b] for a, b in pairwise(accumulate(even_sizes(len(points), parts), initial=0))]
 
 
 def _name(program: Program) -> str:
