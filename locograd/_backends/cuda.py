@@ -87,14 +87,10 @@ class CupyNamespace(Namespace):
     on_device = True
 
     def __init__(self, number: int) -> None:
-        self.cupy, self.ordinal = cupy_module(), number
+        self.module = self.cupy = cupy_module()
+        self.ordinal = number
         self.thread = _ThreadState()
         self.empty = self.cupy.empty
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self.cupy, name)
-        setattr(self, name, value)
-        return value
 
     def activate(self) -> None:
         """Each thread has its own current GPU."""

@@ -17,6 +17,7 @@ class Namespace:
     """NumPy's functions, with `empty` and `zeros` served from a pool, and a few that a GPU does in its own way."""
 
     on_device = False
+    module: Any = np
 
     def __init__(self, pool: BufferPool) -> None:
         self.pool = pool
@@ -66,7 +67,7 @@ class Namespace:
         return lambda: time.perf_counter() - began
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(np, name)
+        value = getattr(self.module, name)
         setattr(self, name, value)
         return value
 

@@ -6,16 +6,8 @@
 
 from locograd._kernels import cache as cache  # importing it notes when the sources were read
 from locograd._kernels.fused_kernel import FusedKernel, ShiftedKernel
-from locograd._kernels.fusion.fused_op import FusedOp, can_compile, to_fused_op
+from locograd._kernels.fusion.fused_op import can_compile, to_fused_op
 from locograd._kernels.fusion.patches import PatchedArray
 from locograd._kernels.handwritten import handwritten_kernel
 
-__all__ = [
-    "FusedKernel",
-    "FusedOp",
-    "PatchedArray",
-    "ShiftedKernel",
-    "can_compile",
-    "handwritten_kernel",
-    "to_fused_op",
-]
+__all__ = ["FusedKernel", "PatchedArray", "ShiftedKernel", "can_compile", "handwritten_kernel", "to_fused_op"]

@@ -59,9 +59,9 @@ class FusedKernel:
         try:
             return self._launches[layout]
         except KeyError:
-            from locograd._kernels.cpu.fused.launch import launch_for, must_be_joined  # it imports numba
+            from locograd._kernels.cpu.fused.launch import launch_for  # it imports numba
 
-            launch = None if must_be_joined(self.ops, inputs) else launch_for(self.ops, self.outputs, inputs)
+            launch = launch_for(self.ops, self.outputs, inputs)
         if len(self._launches) >= _MOST_LAUNCHES:
             self._launches.clear()
         self._launches[layout] = launch

@@ -8,8 +8,6 @@ from typing import Any
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import DType
 from locograd._graph import Op
-from locograd._ops.math.elementwise import Elementwise
-from locograd._ops.reductions.reduce import Reduce
 
 
 @dataclass(frozen=True)
@@ -29,5 +27,4 @@ class HandwrittenKernel:
 
 
 def handwritten_kernel(op: Op, dtypes: Sequence[DType]) -> HandwrittenKernel | None:
-    has_kernel = op.kernel_dtypes and not isinstance(op, Elementwise | Reduce)
-    return HandwrittenKernel(op) if has_kernel and op.kernel_takes(dtypes) else None
+    return HandwrittenKernel(op) if op.handwritten and op.kernel_takes(dtypes) else None

@@ -7,8 +7,9 @@ import pytest
 import locograd as lg
 from locograd._backends.namespace import HOST
 from locograd._base.dtypes import bfloat16
-from locograd._kernels import FusedKernel, FusedOp
+from locograd._kernels import FusedKernel
 from locograd._kernels.cuda import namespace_for
+from locograd._kernels.fusion.fused_op import FusedOp
 from locograd._ops.math.elementwise import FUNCTIONS, call
 from locograd._ops.random import philox
 from locograd.nn import functional

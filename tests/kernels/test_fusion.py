@@ -7,7 +7,8 @@ import pytest
 
 import locograd as lg
 from locograd._backends.namespace import HOST
-from locograd._kernels import FusedKernel, FusedOp
+from locograd._kernels import FusedKernel
+from locograd._kernels.fusion.fused_op import FusedOp
 from locograd.nn import functional
 from tests.support import assert_same, chunked_at_random
 

@@ -7,9 +7,10 @@ import locograd as lg
 from locograd._backends.namespace import HOST
 from locograd._base.dtypes import bfloat16
 from locograd._graph import Op
-from locograd._kernels import FusedKernel, FusedOp, can_compile, handwritten_kernel
+from locograd._kernels import FusedKernel, can_compile, handwritten_kernel
 from locograd._kernels.cpu.dispatch import KERNELS
 from locograd._kernels.cuda.dispatch import _as_fused
+from locograd._kernels.fusion.fused_op import FusedOp
 from locograd._ops.linalg.contract import Contract
 from locograd._ops.math.elementwise import FUNCTIONS, Elementwise, call
 from locograd._ops.reductions.reduce import Reduce

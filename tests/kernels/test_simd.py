@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from locograd._backends.namespace import HOST
-from locograd._kernels import FusedKernel, FusedOp
+from locograd._kernels import FusedKernel
 from locograd._kernels.cpu.compiler import call
 from locograd._kernels.cpu.simd.functions import exp_flushed
 from locograd._kernels.cpu.simd.intrinsics import lanes_of, load, store
+from locograd._kernels.fusion.fused_op import FusedOp
 from locograd._ops.math.elementwise import FUNCTIONS, Elementwise
 
 # The oracle, which is given wider floats where the platform has them, and the error allowed in units in the last place.

@@ -14,7 +14,7 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._graph import Place
 from locograd._kernels.cpu.arrays import in_whole_vectors, padded_length, scratch
 from locograd._kernels.cpu.compiler import call, helper
-from locograd._kernels.cpu.gemm.small import BLOCK, multiply
+from locograd._kernels.cpu.gemm.small import BLOCK, matrix_at, multiply
 from locograd._kernels.cpu.philox import scramble
 from locograd._kernels.cpu.simd.functions import exp_flushed, if_less
 from locograd._kernels.cpu.simd.intrinsics import Matrix, advance, lanes_of, load, pointer, prefetch, splat, store
@@ -106,9 +106,12 @@ def _attend(
     batch, heads, queries, depth = query.shape
     keys, width = value.shape[2:]
     lanes = panels.shape[2]
-    transposed, scores, others = _layer(panels, 0), _layer(panels, 1), _layer(panels, 2)
-    own_keys, own_values = _layer(copies, 0), _layer(copies, 1)  # rows that lie far apart would fight for cache sets
-    key_sums, value_sums = _layer(copies, 2), _layer(copies, 3)
+    transposed, scores, others = matrix_at(panels, 0), matrix_at(panels, 1), matrix_at(panels, 2)
+    own_keys, own_values = (
+        matrix_at(copies, 0),
+        matrix_at(copies, 1),
+    )  # rows that lie far apart would fight for cache sets
+    key_sums, value_sums = matrix_at(copies, 2), matrix_at(copies, 3)
     bits = np.empty(keys * lanes if dropout[2] else 0, np.uint64)
     for n in range(batch * heads):
         b, h = divmod(n, heads)
@@ -151,11 +154,6 @@ def _attend(
         if back:
             _copy(_head(in_key, b, h, 0), key_sums, keys, depth, scale)
             _copy(_head(in_value, b, h, 0), value_sums, keys, width, 1.0)
-
-
-@helper
-def _layer(array: Array, number: int) -> Matrix:
-    return advance(pointer(array), number * array.shape[1] * array.shape[2]), array.shape[2], 1
 
 
 @helper

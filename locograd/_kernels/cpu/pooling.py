@@ -1,19 +1,23 @@
-"""Max pooling on channels-last images. The window is unrolled inside the loop over channels, so that it vectorises."""
+"""Max pooling on channels-last images: vectors run along the channels, and the window is unrolled."""
 
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from itertools import product
-
-import numba
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import DType
 from locograd._graph import Place
 from locograd._kernels.cpu.arrays import channels_first, channels_last
 from locograd._kernels.cpu.compiler import Kernel, define, jit
+from locograd._kernels.cpu.simd.intrinsics import subroutine
+from locograd._kernels.cpu.simd.values import INT32, Pointer, Value
 from locograd._ops.nn.pooling import PoolSpread, PoolTake, PoolWinners
 from locograd._ops.nn.sliding import Pair, Sliding
 
 _MOST_TAPS = 25  # positions in a window, which are unrolled
+_LANES = 8  # with more, few channels would fill no vector
+_Vectors = Callable[[], Iterator[tuple[Value, int]]]
+_Taps = list[tuple[Value, Pointer]]  # for each position: whether it is inside the image, and its pixel or the first
 
 
 def pool_winners(op: PoolWinners, xp: Namespace, place: Place, x: Array) -> Array:
@@ -52,57 +56,69 @@ def _images(xp: Namespace, place: Place, dtype: DType) -> Array:
 
 
 def _run(job: str, sliding: Sliding, images: Array, winners: Array, *values: Array) -> None:
-    arrays = [array.reshape(-1) for array in (images, winners, *values)]
     numbers = (*images.shape, *winners.shape[1:3], *sliding.stride, *sliding.padding, *sliding.dilation)
-    kinds = tuple((array.dtype, array.flags.writeable) for array in arrays)
-    _compile(job, sliding.kernel, kinds)(*numbers, *arrays)
+    _compile(job, sliding.kernel, images.shape[3] % _LANES)(numbers, (images, winners, *values))
 
 
 @lru_cache(maxsize=256)
-def _compile(job: str, window: Pair, kinds: tuple[tuple[DType, bool], ...]) -> Kernel:
-    arrays = [numba.types.Array(numba.from_dtype(dtype), 1, "C", readonly=not written) for dtype, written in kinds]
-    return jit(define(_source(job, window)), [numba.int64] * 12 + arrays)
+def _compile(job: str, window: Pair, rest: int) -> Kernel:
+    """`rest` is the count of channels beyond whole vectors."""
+
+    @subroutine
+    def loops(numbers: tuple[Value, ...], arrays: tuple[Pointer, ...]) -> None:
+        batch, height, width, channels, rows, columns, down, across, top, left, apart, aside = numbers
+        code, whole = batch.code, channels - rest
+
+        def vectors() -> Iterator[tuple[Value, int]]:
+            """Emit a loop over the channels, and narrower vectors for the rest. Yields each index with its lanes."""
+            with code.loop(0, whole, _LANES) as c:
+                yield c, _LANES
+            yield from ((whole + (rest & -2 * lanes), lanes) for lanes in (4, 2, 1) if rest & lanes)
+
+        with code.loop(0, batch) as n:
+            image = arrays[0] + n * height * width * channels
+            if job == "add":
+                with code.loop(0, height * width) as pixel:
+                    for c, lanes in vectors():
+                        image.store(code.constant(0, image.dtype, lanes), pixel * channels + c)
+            with code.loop(0, rows) as y, code.loop(0, columns) as x:
+                taps = []
+                for i, j in product(*map(range, window)):
+                    row, column = y * down - top + apart * i, x * across - left + aside * j
+                    inside = (row > -1) & (row < height) & (column > -1) & (column < width)
+                    taps.append((inside, image + inside.select((row * width + column) * channels, 0)))
+                here = ((n * rows + y) * columns + x) * channels
+                _JOBS[job](taps, vectors, *(array + here for array in arrays[1:]))
+
+    return jit(
+        define("def kernel(numbers, arrays): loops(numbers, arrays)", f"pool {job} {window} {rest}", loops=loops)
+    )
 
 
-def _source(job: str, kernel: Pair) -> str:
-    """Tap ``t`` of a window starts at ``at{t}``; a tap that is not ``inside{t}`` the image points at its start."""
-    taps = list(product(range(kernel[0]), range(kernel[1])))
-    numbers, loop = range(len(taps)), "for c in range(np.uint64(channels)):"
-    window = ["here = np.uint64(((n * rows + y) * columns + x) * channels)"]
-    for t, (i, j) in enumerate(taps):
-        window += [
-            f"row, column = y * sh - ph + {i} * dh, x * sw - pw + {j} * dw",
-            f"inside{t} = (row >= 0) & (row < height) & (column >= 0) & (column < width)",
-            f"at{t} = np.uint64(((n * height + row) * width + column) * channels if inside{t} else 0)",
-        ]
-    if job == "find":
-        window += [f"first{t} = not ({' | '.join(['False', *(f'inside{u}' for u in range(t))])})" for t in numbers]
-        window += [loop, "    best, winner = images[at0 + c], np.int32(-1)"]
-        for t in numbers:
-            window += [
-                f"    value = images[at{t} + c]",
-                f"    wins = inside{t} & (first{t} | (value > best) | (value != value))",
-                f"    best, winner = (value if wins else best), (np.int32({t}) if wins else winner)",
-            ]
-        window += ["    winners[here + c] = winner"]
-    elif job == "take":
-        window += [loop, "    winner, taken = winners[here + c], zero"]
-        for t in numbers:
-            window += [f"    value = images[at{t} + c]", f"    taken = value if winner == {t} else taken"]
-        window += ["    values[here + c] = taken"]
-    else:
-        for t in numbers:
-            store = f"images[at{t} + c] {'=' if job == 'put' else '+='} value if winners[here + c] == {t} else zero"
-            window += [f"if inside{t}:", f"    {loop}", "        value = values[here + c]", f"        {store}"]
-    clear = ["        for c in range(area):", "            images[np.uint64(n * area + c)] = zero"]
-    lines = [
-        "def kernel(batch, height, width, channels, rows, columns, sh, sw, ph, pw, dh, dw, images, winners"
-        + ("):" if job == "find" else ", values):"),
-        "    zero, area = images.dtype.type(0), height * width * channels",
-        "    for n in range(batch):",
-        *(clear if job == "add" else ()),
-        "        for y in range(rows):",
-        "            for x in range(columns):",
-        *(" " * 16 + line for line in window),
-    ]
-    return "\n".join(lines) + "\n"
+def _find(taps: _Taps, vectors: _Vectors, winners: Pointer) -> None:
+    for c, lanes in vectors():
+        best, winner = taps[0][1].load(c, lanes), c.code.constant(-1, INT32, lanes)
+        for t, (inside, pixel) in enumerate(taps):
+            value = pixel.load(c, lanes)
+            wins = inside.splat(lanes) & ((winner < 0) | (value > best) | value.binary("!=", value))
+            best, winner = wins.select(value, best), wins.select(t, winner)
+        winners.store(winner, c)
+
+
+def _take(taps: _Taps, vectors: _Vectors, winners: Pointer, values: Pointer) -> None:
+    for c, lanes in vectors():
+        winner, taken = winners.load(c, lanes).astype(INT32), c.code.constant(0, values.dtype, lanes)
+        for t, (_, pixel) in enumerate(taps):
+            taken = winner.binary("==", t).select(pixel.load(c, lanes), taken)
+        values.store(taken, c)
+
+
+def _spread(adds: bool, taps: _Taps, vectors: _Vectors, winners: Pointer, values: Pointer) -> None:
+    for t, (inside, pixel) in enumerate(taps):
+        with inside.code.builder.if_then(inside.llvm):
+            for c, lanes in vectors():
+                share = winners.load(c, lanes).astype(INT32).binary("==", t).select(values.load(c, lanes), 0)
+                pixel.store(pixel.load(c, lanes) + share if adds else share, c)
+
+
+_JOBS: dict[str, Kernel] = {"find": _find, "take": _take, "put": partial(_spread, False), "add": partial(_spread, True)}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from locograd._backends.namespace import Array, Namespace
 from locograd._kernels.cpu.arrays import in_whole_vectors, padded_length, scratch
 from locograd._kernels.cpu.compiler import Kernel, call, helper, wrap_closure
-from locograd._kernels.cpu.gemm.small import multiply
+from locograd._kernels.cpu.gemm.small import matrix_at, multiply
 from locograd._kernels.cpu.simd import functions
 from locograd._kernels.cpu.simd.intrinsics import Matrix, advance, intrinsic, pointer
 from locograd._kernels.cpu.simd.values import Pointer, Value
@@ -105,21 +105,21 @@ def _loops(name: str) -> tuple[Kernel, Kernel]:
             carried.store(in_states)
 
     def forwards(states: Array, gates: Array, weight: Array, bias: Array, buffer: Array) -> None:
-        batch, width, hidden = gates.shape[1], len(bias) // gate_count, _matrix_at(buffer, 0)
+        batch, width, hidden = gates.shape[1], len(bias) // gate_count, matrix_at(buffer, 0)
         for t in range(len(gates)):
-            before = _matrix_at(states, t)
+            before = matrix_at(states, t)
             _multiply_packed(hidden, before, weight, batch, False)
             apply_step(
-                batch, width, (_matrix_at(states, t + 1), before, _matrix_at(gates, t), hidden, (pointer(bias), 0, 1))
+                batch, width, (matrix_at(states, t + 1), before, matrix_at(gates, t), hidden, (pointer(bias), 0, 1))
             )
 
     def backwards(
         result: Array, grad: Array, gates: Array, recurrent: Array, states: Array, weight: Array, buffer: Array
     ) -> None:
-        batch, width, carried = gates.shape[1], gates.shape[2] // gate_count, _matrix_at(buffer, 0)
+        batch, width, carried = gates.shape[1], gates.shape[2] // gate_count, matrix_at(buffer, 0)
         for t in range(len(gates) - 1, -1, -1):
-            out, own, before = _matrix_at(result, t), _matrix_at(grad, t + 1), _matrix_at(states, t)
-            apply_back(batch, width, (out, carried, own, before, _matrix_at(gates, t), _matrix_at(recurrent, t)))
+            out, own, before = matrix_at(result, t), matrix_at(grad, t + 1), matrix_at(states, t)
+            apply_back(batch, width, (out, carried, own, before, matrix_at(gates, t), matrix_at(recurrent, t)))
             _multiply_packed(
                 carried, (advance(out[0], (gradient_count - gate_count) * width), out[1], 1), weight, batch, True
             )
@@ -128,13 +128,8 @@ def _loops(name: str) -> tuple[Kernel, Kernel]:
 
 
 @helper
-def _matrix_at(array: Array, t: int) -> Matrix:
-    return advance(pointer(array), t * array.strides[0] // array.itemsize), array.strides[1] // array.itemsize, 1
-
-
-@helper
 def _multiply_packed(result: Matrix, rows: Matrix, packed: Array, batch: int, adds: bool) -> None:
     panels, inner, lanes = packed.shape
     for p in range(panels):
         columns = (advance(result[0], p * lanes), result[1], 1)
-        multiply(columns, rows, _matrix_at(packed, p), batch, inner, lanes, adds)
+        multiply(columns, rows, matrix_at(packed, p), batch, inner, lanes, adds)

@@ -24,7 +24,6 @@ from locograd._kernels.handwritten import HandwrittenKernel
 from locograd._ops.indexing.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
 from locograd._ops.indexing.points import ScatterPoints, TakePoints
 from locograd._ops.indexing.selection import ScatterRising, TakeRising
-from locograd._ops.linalg.matrices import Gradients
 from locograd._ops.math.elementwise import Elementwise
 from locograd._ops.random import UINT64
 from locograd._ops.reductions.reduce import ArgReduce
@@ -48,6 +47,10 @@ _KERNELS: dict[type[Op], Callable[..., Array]] = {
 class GpuNamespace(CupyNamespace):
     """The `xp` of a GPU locale: runs an op by a generated CUDA kernel if it has one, else its `forward` on CuPy."""
 
+    philox = philox
+    add_at = indexing.add_at
+    recompute_nans = products.recompute_nans
+
     def run(self, call: Callable[..., Any], operands: Sequence[Any]) -> Any:
         if isinstance(call, FusedKernel):
             results = run_fused(self, call.ops, call.outputs, operands)
@@ -65,15 +68,6 @@ class GpuNamespace(CupyNamespace):
         count = len(arrays) if op.array_inputs is None else op.array_inputs
         arrays = [*(self.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays[:count]), *arrays[count:]]
         return self._forward(op, place, arrays)
-
-    def philox(self, indices: Array, seed: int, draw: int) -> Array:
-        return philox(self, indices, seed, draw)
-
-    def add_at(self, totals: Array, indices: Array, values: Array) -> None:
-        indexing.add_at(self, totals, indices, values)
-
-    def recompute_nans(self, result: Array, a: Array, b: Array, gradients: Gradients) -> None:
-        products.recompute_nans(self, result, a, b, gradients)
 
     def _forward(self, op: Op, place: list[Place], arrays: list[Any]) -> Array:
         if op.checks_indices:

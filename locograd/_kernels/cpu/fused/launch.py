@@ -48,18 +48,15 @@ class _Part(NamedTuple):
     strides: tuple[int, ...]
 
 
-def must_be_joined(ops: Sequence[FusedOp], inputs: Sequence[Array | PatchedArray]) -> bool:
-    """Whether patches would split a row that is reduced, or split the work too fine."""
-    shape = np.broadcast_shapes(*(value.shape for value in inputs))
-    edges = _edges(shape, _parts(inputs, len(shape)))
-    splits_row = any(len(edges[axis]) > 2 for axis in row_axes(ops, len(inputs)))
-    return splits_row or prod(len(along) - 1 for along in edges) > _MOST_BOXES
-
-
-def launch_for(ops: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: Sequence[Array | PatchedArray]) -> Launch:
+def launch_for(
+    ops: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: Sequence[Array | PatchedArray]
+) -> Launch | None:
+    """None if patches must first be joined: they would split a row that is reduced, or split the work too fine."""
     shapes = shapes_of(ops, [value.shape for value in inputs])
     shape, parts = np.broadcast_shapes(*shapes), _parts(inputs, len(shapes[0]))
     edges, reduced = _edges(shape, parts), row_axes(ops, len(inputs))
+    if any(len(edges[axis]) > 2 for axis in reduced) or prod(len(along) - 1 for along in edges) > _MOST_BOXES:
+        return None
     order = _loop_order(shape, parts, reduced)
     row = [axis for axis in order if axis in reduced] or [axis for axis in order if shape[axis] != 1][-1:]
 

@@ -11,16 +11,17 @@ address of the data would cost more than a small kernel does.
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple, cast
 
 import numba
 
 from locograd._base.dtypes import FLOAT64, INT64, DType
 from locograd._kernels.cpu.compiler import Kernel, define, jit
-from locograd._kernels.cpu.fused.expressions import emit_function
+from locograd._kernels.cpu.simd.functions import call_by_name
 from locograd._kernels.cpu.simd.intrinsics import subroutine
 from locograd._kernels.cpu.simd.values import DATA_FIELD, Code, Pointer, Value, Variable
+from locograd._kernels.fusion.expressions import evaluate
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of
 from locograd._ops.math.elementwise import FUNCTIONS
 
@@ -78,8 +79,13 @@ def _emit_loops(nest: LoopNest, count: Value, boxes: Pointer, ids: Pointer) -> N
         _RowWriter(nest, rows, lengths[-1]).write()
 
 
+def _apply(op: FusedOp, dtype: DType, operands: Sequence[Value]) -> Value:
+    constant = partial(operands[0].code.constant, lanes=operands[0].lanes)
+    return cast(Value, evaluate(op.function, dtype, operands, constant, call_by_name))
+
+
 def _combine(op: FusedOp, so_far: Value, more: Value) -> Value:
-    return emit_function(op.function, so_far.dtype, [so_far, more.astype(so_far.dtype)])
+    return _apply(op, so_far.dtype, [so_far, more.astype(so_far.dtype)])
 
 
 class _RowReduction:
@@ -88,17 +94,14 @@ class _RowReduction:
     def __init__(self, op: FusedOp, code: Code, lanes: int) -> None:
         self._op, self._code, self._lanes = op, code, lanes
         self._wide = FLOAT64 if op.function == "add" and op.dtype.kind == "f" else op.dtype
-        self._whole = self._fresh(self._wide, 1)
-        self._block = self._fresh(op.dtype, lanes)
+        self.whole = Variable(self._start(self._wide, 1))
+        self._block = Variable(self._start(op.dtype, lanes))
 
     def _start(self, dtype: DType, lanes: int) -> Value:
         return self._code.constant(identity_of(self._op.function, dtype), dtype, lanes)
 
-    def _fresh(self, dtype: DType, lanes: int) -> Variable:
-        return Variable(self._start(dtype, lanes))
-
     def add(self, value: Value) -> None:
-        total = self._block if value.lanes > 1 else self._whole
+        total = self._block if value.lanes > 1 else self.whole
         total.set(_combine(self._op, total.get(), value))
 
     def end_block(self) -> None:
@@ -107,9 +110,6 @@ class _RowReduction:
             value = _combine(self._op, *value.halves())
         self.add(value)
         self._block.set(self._start(self._op.dtype, self._lanes))
-
-    def result(self) -> Value:
-        return self._whole.get()
 
 
 class _RowWriter:
@@ -134,7 +134,7 @@ class _RowWriter:
             for i in now:
                 op = ops[i]
                 if not op.axes and all(operand in self._constants for operand in op.operands):
-                    self._constants[i] = emit_function(op.function, op.dtype, [self._constants[j] for j in op.operands])
+                    self._constants[i] = _apply(op, op.dtype, [self._constants[j] for j in op.operands])
                 if i in buffers and not buffers[i].varies and not buffers[i].accumulates:
                     self._rows[i].store(self._constants[i])
             written = [i for i in now if i in buffers and buffers[i].varies]
@@ -164,9 +164,9 @@ class _RowWriter:
                 self._step(index, 1, written, totals)
         for i, total in totals.items():
             if i in self._buffers and self._buffers[i].accumulates:
-                self._rows[i].store(_combine(self._ops[i], self._rows[i].load(), total.result()))
+                self._rows[i].store(_combine(self._ops[i], self._rows[i].load(), total.whole.get()))
             else:
-                self._constants[i] = total.result().astype(self._ops[i].dtype)
+                self._constants[i] = total.whole.get().astype(self._ops[i].dtype)
         self._stored.update(written)
 
     def _step(self, index: Value, lanes: int, written: Sequence[int], totals: dict[int, _RowReduction]) -> None:
@@ -181,7 +181,7 @@ class _RowWriter:
                 values[i] = self._rows[i].load(index, lanes)
             else:
                 op = self._ops[i]
-                values[i] = emit_function(op.function, op.dtype, [value_of(j) for j in op.operands])
+                values[i] = _apply(op, op.dtype, [value_of(j) for j in op.operands])
             return values[i]
 
         for i, total in totals.items():

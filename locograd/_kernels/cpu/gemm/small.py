@@ -1,8 +1,9 @@
 """Products of small matrices inside a kernel, where BLAS would spend its time on calls and on packing."""
 
+from locograd._backends.namespace import Array
 from locograd._kernels.cpu.compiler import helper
 from locograd._kernels.cpu.simd.functions import multiply_add
-from locograd._kernels.cpu.simd.intrinsics import Matrix, advance, lanes_of, load, splat, store
+from locograd._kernels.cpu.simd.intrinsics import Matrix, advance, lanes_of, load, pointer, splat, store
 
 BLOCK = 256  # terms that are summed by themselves, so that the error of a long sum stays small
 
@@ -40,3 +41,8 @@ def _multiply_block(c: Matrix, a: Matrix, b: Matrix, rows: int, inner: int, colu
             for k in range(inner):
                 total = multiply_add(a_start[i * a_row + k * a_step], load(b_start, k * b_row + j), total)
             store(c_start, i * c_row + j, total + load(c_start, i * c_row + j) if adds else total)
+
+
+@helper
+def matrix_at(array: Array, t: int) -> Matrix:
+    return advance(pointer(array), t * array.strides[0] // array.itemsize), array.strides[1] // array.itemsize, 1

@@ -7,6 +7,7 @@ rows and the block that come next are prefetched.
 from collections.abc import Iterator
 from functools import cache
 from math import prod
+from typing import Any
 
 import numba
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import FLOAT64, DType
-from locograd._kernels.cpu.compiler import Kernel, helper, jit
+from locograd._kernels.cpu.compiler import helper, jit
 from locograd._kernels.cpu.gemm.blocking import GROUP, MOST_OFFSETS, Blocking, blocking_for
 from locograd._kernels.cpu.gemm.microkernel import BLOCK_ROWS, SQUARE_BYTES, multiply_strip, transpose_squares
 from locograd._kernels.cpu.simd.intrinsics import address_of, advance, lanes_of, load, pointer, pointer_to, store
@@ -51,54 +52,35 @@ def _parts(lengths: Shape) -> Iterator[tuple[slice, ...]]:
 
 def run_product(blocking: Blocking, left: Array, right: Array, out: Array, adds: bool = False) -> None:
     """Run a planned product. Of the arrays, only where they start counts."""
-    _compile(out.dtype)(id(left), id(right), id(out), adds, *blocking)
+    _entry_point(out.dtype)(id(left), id(right), id(out), adds, blocking)
 
 
 @cache
-def _compile(dtype: DType) -> Kernel:
-    number, whole = numba.from_dtype(dtype), numba.int64
-    blocking = (number[::1], *[whole[::1]] * 9, *[whole] * 5, numba.boolean, whole)
-    return jit(_product, [whole, whole, whole, numba.boolean, *blocking])
+def _entry_point(dtype: DType) -> Any:
+    """Past numba's dispatcher, which takes as long as a small product to find the type of a `Blocking`."""
+    kind = numba.typeof(blocking_for((1,) * 6, 1, (0,) * 6, (0,) * 4, (0,) * 4, dtype))
+    return jit(_product).compile((*[numba.int64] * 3, numba.boolean, kind))  # type: ignore[attr-defined]
 
 
-def _product(
-    left_id: int,
-    right_id: int,
-    out_id: int,
-    adds: bool,
-    like: Array,
-    rows: Array,
-    places: Array,
-    steps: Array,
-    right_steps: Array,
-    left_hints: Array,
-    right_hints: Array,
-    packed_rows: Array,
-    packed_steps: Array,
-    edge_rows: Array,
-    all_columns: int,
-    column_step: int,
-    widest: int,
-    deepest: int,
-    apart: int,
-    is_transposed: bool,
-    scratch_bytes: int,
-) -> None:
+def _product(left_id: int, right_id: int, out_id: int, adds: bool, blocking: Blocking) -> None:
+    like, rows, places, steps = pointer(blocking.like), blocking.rows, blocking.places, blocking.steps
+    left_hints, right_hints, apart = blocking.left_hints, blocking.right_hints, blocking.apart
+    all_columns, column_step, widest = blocking.all_columns, blocking.column_step, blocking.widest
     left, right, out = _start_of(left_id, rows), _start_of(right_id, rows), _start_of(out_id, rows)
-    scratch, width = np.empty(scratch_bytes, np.uint8), lanes_of(pointer(like))
+    scratch, width = np.empty(blocking.scratch_bytes, np.uint8), lanes_of(like)
     size, all_rows, all_depth = VECTOR_BYTES // width, len(places), len(steps)
     panels = (address_of(scratch) + VECTOR_BYTES - 1) & -VECTOR_BYTES
     transposed = panels + widest // width * apart
     edge = transposed + GROUP // width * apart
-    row_at, step_at, right_at = pointer(rows), pointer(steps), pointer(right_steps)
+    row_at, step_at, right_at = pointer(rows), pointer(steps), pointer(blocking.right_steps)
     # Fetching is spread evenly over the blocks, for a burst would hold them up.
     left_pace = len(left_hints) * BLOCK_ROWS * width // (min(GROUP, all_rows) * widest) + 1
     right_pace = len(right_hints) * BLOCK_ROWS * width // (all_rows * widest) + 1
 
     column = level = 0
     while column < all_columns:
-        columns, depth, adding = min(widest, all_columns - column), min(deepest, all_depth - level), adds or level > 0
-        count, corner = (columns + width - 1) // width, out + column * size
+        columns, depth = min(widest, all_columns - column), min(blocking.deepest, all_depth - level)
+        count, corner, adding = (columns + width - 1) // width, out + column * size, adds or level > 0
         block = right + column * column_step
         _pack(pointer_to(panels, like), apart, block, advance(right_at, level), depth, columns, column_step)
         next_column, next_level = (column, level + depth) if level + depth < all_depth else (column + widest, 0)
@@ -108,9 +90,9 @@ def _product(
             height = min(GROUP, all_rows - row)
             next_rows = row_at[row + GROUP] + step_at[level] if row + GROUP < all_rows else step_at[next_level]
             base, offsets, along, left_hinted = left, advance(row_at, row), advance(step_at, level), 0
-            if is_transposed:
+            if blocking.is_transposed:
                 _pack(pointer_to(transposed, like), apart, base + offsets[0], along, depth, height, size)
-                base, offsets, along = transposed, pointer(packed_rows), pointer(packed_steps)
+                base, offsets, along = transposed, pointer(blocking.packed_rows), pointer(blocking.packed_steps)
             for first in range(0, height, BLOCK_ROWS):
                 sources, own_places = (base, advance(offsets, first)), advance(pointer(places), row + first)
                 left_share = min(left_pace, (len(left_hints) - left_hinted) // count)
@@ -124,13 +106,13 @@ def _product(
                 whole = columns // width if first + BLOCK_ROWS <= height else 0
                 for start, stop, targets, is_inside in (
                     (0, whole, (corner, own_places), True),
-                    (whole, count, (edge, pointer(edge_rows)), False),
+                    (whole, count, (edge, pointer(blocking.edge_rows)), False),
                 ):
                     if start < stop:
                         some = pointer_to(panels + start * apart, like), apart, stop - start
                         multiply_strip(sources, (along, depth), some, targets, adding and is_inside, hints)
                 for r in range(min(BLOCK_ROWS, height - first) if whole < count else 0):
-                    made = pointer_to(edge + pointer(edge_rows)[r], like)
+                    made = pointer_to(edge + pointer(blocking.edge_rows)[r], like)
                     place = advance(pointer_to(corner + own_places[r], like), whole * width)
                     for i in range(columns - whole * width):
                         place[i] = place[i] + made[i] if adding else made[i]

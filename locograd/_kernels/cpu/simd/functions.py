@@ -4,7 +4,7 @@ The transcendental functions are branch-free polynomials, good to about two unit
 take one number at a time, which would cost a loop its vectors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import factorial, inf, log, nan, sqrt
 
 import numpy as np
@@ -137,3 +137,17 @@ def erf(x: Value) -> Value:
     root = (size > 3.92).select(0, _polynomial(size - 1, _ERF_FAR))  # from there on it rounds to one
     square = root * root
     return (size < 1).select(near, multiply_add(-square, square, 1)).intrinsic("copysign", x)
+
+
+_BY_NAME: dict[str, Callable[[Value], Value]] = {
+    "abs": abs,
+    "signbit": lambda x: x.bits() < 0,
+    "log": logarithm,
+    **{function.__name__: function for function in (exp, expm1, log1p, tanh, erf)},
+}
+
+
+def call_by_name(name: str, x: Value, *others: Value) -> Value:
+    """The function of floats that an expression of the elementwise table calls `name`."""
+    is_llvms = name in ("floor", "ceil", "trunc", "rint", "sqrt", "copysign")
+    return x.intrinsic(name, *others) if is_llvms else _BY_NAME[name](x)

@@ -6,7 +6,7 @@ A function here runs at compile time, on `Value`s and `Pointer`s, and emits the 
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -47,28 +47,23 @@ def _wrap(context: Any, code: Code, kind: Any, llvm: Any) -> Any:
     return Value(code, llvm, np.dtype(types.unliteral(kind).name))
 
 
-def _register(function: Intrinsic, emit: Intrinsic, result_type: Intrinsic, overloads: Sequence[Sequence[Any]]) -> None:
-    """In numba code, a call of `function` has the type ``result_type(*types)`` and the code of ``emit(*values)``."""
-
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        code = Code(builder)
-        result = emit(*(_wrap(context, code, *pair) for pair in zip(signature.args, arguments, strict=True)))
-        return context.get_dummy_value() if result is None else result.llvm
-
-    # numba matches arguments with the parameters of the typing function.
+def _register(function: Intrinsic, result_type: Intrinsic, lower: Intrinsic, *overloads: Sequence[Any]) -> Intrinsic:
+    # numba matches a call's arguments with the parameters of the typing function.
     type_callable(function)(lambda _: wraps(function)(lambda *kinds: result_type(*kinds)))
-    for kinds in overloads:
+    for kinds in overloads or [[types.VarArg(types.Any)]]:
         lower_builtin(function, *kinds)(lower)
+    return function
+
+
+def _emit(function: Intrinsic, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    code = Code(builder)
+    result = function(*(_wrap(context, code, *pair) for pair in zip(signature.args, arguments, strict=True)))
+    return context.get_dummy_value() if result is None else result.llvm
 
 
 def intrinsic(result_type: Intrinsic = lambda *_: types.none) -> Callable[[Intrinsic], Intrinsic]:
     """Let numba kernels call a function of `Value`s and `Pointer`s. `result_type` takes the arguments' numba types."""
-
-    def register(function: Intrinsic) -> Intrinsic:
-        _register(function, function, result_type, [[types.VarArg(types.Any)]])
-        return function
-
-    return register
+    return lambda function: _register(function, result_type, partial(_emit, function))
 
 
 def subroutine(function: Callable[..., None]) -> Intrinsic:
@@ -79,33 +74,32 @@ def subroutine(function: Callable[..., None]) -> Intrinsic:
         callee = ir.Function(builder.module, kind, builder.module.get_unique_name(function.__name__))
         callee.linkage = "internal"
         callee.attributes.add("noinline")
-        code = Code(ir.IRBuilder(callee.append_basic_block()))
-        function(*(_wrap(context, code, *pair) for pair in zip(signature.args, callee.args, strict=True)))
-        code.builder.ret_void()
+        inner = ir.IRBuilder(callee.append_basic_block())
+        _emit(function, context, inner, signature, callee.args)
+        inner.ret_void()
         builder.call(callee, arguments)
         return context.get_dummy_value()
 
-    type_callable(function)(lambda _: wraps(function)(lambda *kinds: types.none))
-    lower_builtin(function, types.VarArg(types.Any))(lower)
-    return function
+    return _register(function, lambda *_: types.none, lower)
 
 
-def _lanewise(function: Intrinsic, overloads: Sequence[Sequence[Any]]) -> None:
+def _lanewise(function: Intrinsic, *overloads: Sequence[Any]) -> None:
     """Register a function of vectors. Scalars among its arguments are broadcast, and take the vectors' dtype."""
 
     def emit(*values: Value) -> Any:
         vector = next(value for value in values if value.lanes > 1)
         return function(*(value.astype(vector.dtype).splat(vector.lanes) for value in values))
 
-    _register(
-        function, emit, lambda *kinds: next((kind for kind in kinds if isinstance(kind, Vector)), None), overloads
-    )
+    def vector_type(*kinds: Any) -> Any:
+        return next((kind for kind in kinds if isinstance(kind, Vector)), None)
+
+    _register(function, vector_type, partial(_emit, emit), *overloads)
 
 
 for _operator in (operator.add, operator.sub, operator.mul, operator.truediv):
-    _lanewise(_operator, [(Vector, Vector), (Vector, types.Number), (types.Number, Vector)])
+    _lanewise(_operator, (Vector, Vector), (Vector, types.Number), (types.Number, Vector))
 for _function in (functions.multiply_add, functions.if_less, functions.exp_flushed):
-    _lanewise(_function, [[types.VarArg(types.Any)]])
+    _lanewise(_function)
 
 
 @intrinsic(lambda array: types.CPointer(array.dtype))

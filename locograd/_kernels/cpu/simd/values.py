@@ -71,9 +71,7 @@ class Value:
         return self._instruction("fneg") if self.dtype.kind == "f" else 0 - self
 
     def __abs__(self) -> Value:
-        if self.dtype.kind == "f":
-            return self.intrinsic("fabs")
-        return (self < 0).select(-self, self) if self.dtype.kind == "i" else self
+        return self.intrinsic("fabs")
 
     def _instruction(self, name: str, *others: Operand) -> Value:
         """Append an instruction whose operands and result have one type. `IRBuilder` has no method for ``freeze``."""
