@@ -7,13 +7,14 @@ from cupy.cuda import nvrtc
 from locograd._kernels.cuda.compiler import NAME, OPTIONS
 
 ARCHITECTURES = ("sm_80", "sm_90")
+_UNOPTIMISED = "--Ofast-compile=max"  # the code is never run, and optimising it would take most of the time
 
 
 def _machine_code(source, architecture):
     """Raises with the compiler's log."""
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
     try:
-        nvrtc.compileProgram(program, [*OPTIONS, "-ftz=true", f"-arch={architecture}"])
+        nvrtc.compileProgram(program, [*OPTIONS, "-ftz=true", _UNOPTIMISED, f"-arch={architecture}"])
         return nvrtc.getCUBIN(program)
     except nvrtc.NVRTCError as error:
         raise AssertionError(nvrtc.getProgramLog(program)) from error

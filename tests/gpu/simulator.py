@@ -121,14 +121,14 @@ class Kernel:
     def launch(self, blocks, threads, arguments):
         """Arrays are passed as pointers, and NumPy's scalars by value. CUDA checks no types, so this does."""
         assert 0 < blocks < 1 << 31 and 0 < threads <= 1024
-        cells = []
+        slots = []
         for kind, value in zip(self.types, arguments, strict=True):
             dtype = np.dtype(_DTYPES[kind.rstrip("*")])
             assert isinstance(value, np.ndarray if kind.endswith("*") else np.generic), (kind, type(value))
             is_raw = kind.endswith("*") and dtype.kind == "u" and dtype.itemsize == value.itemsize
             assert value.dtype == dtype or is_raw, (kind, value.dtype)
-            cells.append(np.array(value.ctypes.data, np.uint64) if kind.endswith("*") else np.array(value))
-        given = (ctypes.c_void_p * len(cells))(*(cell.ctypes.data for cell in cells))
+            slots.append(np.array(value.ctypes.data, np.uint64) if kind.endswith("*") else np.array(value))
+        given = (ctypes.c_void_p * len(slots))(*(slot.ctypes.data for slot in slots))
         where, hook = (ctypes.byref(ctypes.c_char.in_dll(self.library, name)) for name in ("where", "__syncthreads"))
         with _ONE_AT_A_TIME:
             diverged = self.scheduler.launch(self.library.entry, given, where, hook, blocks, threads, self.has_barriers)

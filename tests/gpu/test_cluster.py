@@ -11,9 +11,8 @@ from distributed import Client, LocalCluster
 
 import locograd as lg
 from locograd import nn, optim
-from tests.ops.table import ROWS
-from tests.ops.test_table import check, generator
-from tests.support import assert_same, chunked_at_random, eventually, plain_step, values_of
+from tests.ops.test_table import check_every_op, in_two_chunks
+from tests.support import assert_same, eventually, plain_step, values_of
 
 pytestmark = pytest.mark.timeout(400)  # workers start, and build every kernel
 
@@ -60,8 +59,7 @@ def taken_counts():
 def test_two_gpu_locales(expected, cuda, tmp_path):
     with lg.local_cluster(2, device="cuda"):
         assert all(locale.device.startswith("cuda:") for locale in lg.locales())
-        for row in ROWS[::30]:
-            check(row, generator(row), chunked_at_random)
+        check_every_op([in_two_chunks])
         with lg.profile() as profile:
             model = assert_trains_as_the_cpu_does(expected)
         assert any(row.forward > 0 for row in profile.rows)
@@ -122,7 +120,7 @@ def die_instead_of_sending():
 
 
 @pytest.mark.stand_in
-def test_parcels_go_by_nccl_which_is_aborted_when_a_peer_dies(expected, stand_in):
+def test_transfers_go_by_nccl_which_is_aborted_when_a_peer_dies(expected, stand_in):
     with dask.config.set({"locograd.nccl": True}), lg.local_cluster(device="cuda") as client:
         first, second = lg.locales()
         assert (first.device, second.device) == ("cuda:0", "cuda:1")

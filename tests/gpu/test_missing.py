@@ -61,9 +61,9 @@ def test_a_worker_without_the_gpu_that_it_was_given_is_named(monkeypatch):
                 (lg.ones(3) * 2).compute()
 
 
-def test_computing_on_the_cpu_needs_no_cupy():
-    code = "import sys; sys.modules['cupy'] = None; import locograd as lg; assert lg.ones(3).sum().item() == 3"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_computing_on_the_cpu_needs_no_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert lg.ones(3).sum().item() == 3
 
 
 @pytest.mark.stand_in

@@ -14,7 +14,7 @@ from locograd._ops.math.elementwise import FUNCTIONS, call
 from locograd._ops.random import philox
 from locograd.nn import functional
 from tests.ops.table import ROWS
-from tests.ops.test_table import check, generator
+from tests.ops.test_table import check, check_every_op, generator, in_two_chunks
 from tests.support import assert_same, chunked_at_random
 
 pytestmark = pytest.mark.timeout(600)  # the last test waits for NVRTC to compile the kernels of all
@@ -27,30 +27,29 @@ def normal(*shape, dtype=float, **options):
     return lg.tensor(np.random.default_rng(shape).standard_normal(shape).astype(dtype), **options)
 
 
-def run_on_both(chain, *inputs):
+def run_on_both(kernel, *inputs):
     xp = namespace_for("cuda:0")
     xp.activate()
-    there = xp.run(chain, [xp.asarray(x) for x in inputs])
-    return zip(xp.fetch(dict(enumerate(there))).values(), chain(HOST, *inputs), strict=True)
+    there = xp.run(kernel, [xp.asarray(x) for x in inputs])
+    return zip(xp.fetch(dict(enumerate(there))).values(), kernel(HOST, *inputs), strict=True)
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
-def test_the_table_cut_at_random_over_two_locales(row, on_gpu, pretend):
+def test_the_table_chunked_at_random_over_two_locales(row, on_gpu, pretend):
     pretend(2)
     check(row, generator(row), chunked_at_random)
 
 
-@pytest.mark.parametrize("row", ROWS[::7], ids=lambda row: row.name)
-def test_the_table_fused_and_in_tiles(row, on_gpu, pretend, tune):
+def test_every_op_fused_and_in_tiles(on_gpu, pretend, tune):
     pretend(1)
     tune(compiled=True, tiled=True)
-    check(row, generator(row), chunked_at_random)
+    check_every_op([in_two_chunks])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8", "bool"])
 def test_every_function_of_a_kernel_at_special_values(dtype, cuda):
     values = np.array(SPECIAL if dtype.startswith("float") else [0, 1, 2, 100, -3, -(1 << 31)]).astype(dtype)
-    inputs, links = [np.repeat(values, len(values)), np.tile(values, len(values))], []
+    inputs, ops = [np.repeat(values, len(values)), np.tile(values, len(values))], []
     for name, function in FUNCTIONS.items():
         if function.expression and name not in ("cast", "where"):
             arity = 1 + ("{1}" in function.expression)
@@ -59,25 +58,25 @@ def test_every_function_of_a_kernel_at_special_values(dtype, cuda):
             except TypeError:
                 continue  # NumPy lacks it for this dtype too
             if all(source.dtype == dtype for source in node.inputs):
-                links.append(FusedOp(name, node.dtype, (0, 1)[:arity]))
-    assert len(links) > 10
-    chain = FusedKernel(tuple(links), tuple(range(2, 2 + len(links))))
-    for link, (actual, expected) in zip(links, run_on_both(chain, *inputs), strict=True):
-        if FUNCTIONS[link.function].source:
-            np.testing.assert_array_equal(actual, expected, link.function, strict=True)
+                ops.append(FusedOp(name, node.dtype, (0, 1)[:arity]))
+    assert len(ops) > 10
+    kernel = FusedKernel(tuple(ops), tuple(range(2, 2 + len(ops))))
+    for op, (actual, expected) in zip(ops, run_on_both(kernel, *inputs), strict=True):
+        if FUNCTIONS[op.function].source:
+            np.testing.assert_array_equal(actual, expected, op.function, strict=True)
         else:
             assert_same(actual, expected, 8 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("width", [1, 33, 1500])
-def test_rows_and_totals_in_one_chain(width, cuda):
+def test_rows_and_totals_in_one_kernel(width, cuda):
     """A softmax times a weight, with its peaks, and its sums across the rows."""
     x = np.random.default_rng(0).standard_normal((2, 3, width)).astype(SINGLE)
     x[1, 2, -1] = np.nan
     steps = [("maximum", (0,), (2,)), ("subtract", (0, 2), ()), ("exp", (3,), ()), ("add", (4,), (2,))]
     steps += [("divide", (4, 5), ()), ("multiply", (6, 1), ()), ("add", (7,), (1,))]
-    chain = FusedKernel(tuple(FusedOp(name, SINGLE, *rest) for name, *rest in steps), (2, 7, 8))
-    for actual, expected in run_on_both(chain, x, x[0, 0]):
+    kernel = FusedKernel(tuple(FusedOp(name, SINGLE, *rest) for name, *rest in steps), (2, 7, 8))
+    for actual, expected in run_on_both(kernel, x, x[0, 0]):
         assert_same(actual, expected, 1e-6)
 
 

@@ -33,7 +33,7 @@ def test_a_long_sum(name, on_gpu):
     long_sums.test_a_long_sum(name)
 
 
-def test_a_long_row_in_a_chain(on_gpu):
+def test_a_long_row_in_a_fused_kernel(on_gpu):
     x = long_sums.terms(1, 1 << 21, chunks=-1)
     long_sums.assert_accurate(lg.max(x / (x + x).mean(1, keepdims=True)), 0.5, 2e-6)
 

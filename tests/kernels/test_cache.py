@@ -130,7 +130,9 @@ def test_a_folder_that_starts_with_a_tilde_is_in_a_home_or_nowhere(name, made, t
 
 
 SCRIPT = """
-import sys, locograd as lg
+import sys
+sys.modules["cupy"] = None  # as if it were not installed
+import locograd as lg
 (lg.ones(9999) * 2 + 1).sum().item()
 assert "numba" not in sys.modules, "small work must not wait for the compiler"
 assert (lg.arange(1 << 21) * 0.25 - 7).max().item() == 524280.75

@@ -65,9 +65,10 @@ def random_results(seed):
 
 
 @pytest.mark.parametrize("tiled", [False, True])
-def test_random_programs(tiled, pretend, tune, monkeypatch):
+@pytest.mark.parametrize("count", [9, pytest.param(48, marks=pytest.mark.large)])
+def test_random_programs(count, tiled, pretend, tune, monkeypatch):
     pretend(2)
-    seeds = range(24 * tiled, 24 * tiled + 24)
+    seeds = range(count * tiled, count * tiled + count)
     expected = [random_results(seed) for seed in seeds]
     tune(compiled=True, tiled=tiled)
     monkeypatch.setattr(FusedKernel, "__call__", interpret)

@@ -50,7 +50,8 @@ def test_max_pooling_with_ties_and_nans(seed, compare):
     kernel = [(2, 2), (3, 2)][seed % 2]
     stride, dilation, padding = (tuple(random.integers(low, low + 2, 2).tolist()) for low in (1, 1, 0))
     options = (stride, padding, dilation, seed % 3 == 0) if seed > 3 else ()
-    x = random.choice([0, 1, 2, 3, -np.inf, np.nan], (2, 37, 6, 8 + seed % 3), p=[0.24] * 4 + [0.02] * 2)
+    x = random.choice([0, 1, 2, 3, -np.inf, np.nan], (2, 39, 6, 8 + seed % 3), p=[0.24] * 4 + [0.02] * 2)
+    # 39 channels take whole vectors, and each narrower one.
     compare(lambda x: F.max_pool2d(x, kernel, *options), [x], [(1, -1, 4, 3) if seed % 4 > 1 else -1])
 
 

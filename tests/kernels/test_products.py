@@ -135,9 +135,10 @@ def check_winograd(monkeypatch, tune):
     return check
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_winograd_is_exact_on_whole_numbers(seed, check_winograd):
-    random, dtype = np.random.default_rng(seed), ["float32", "float64"][seed % 2]
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.large)])
+@pytest.mark.parametrize("seed", range(6))
+def test_winograd_is_exact_on_whole_numbers(seed, dtype, check_winograd):
+    random = np.random.default_rng(seed)
     inward, outward = 16 * random.integers(1, 4, 2)
     x = whole_numbers((3, inward, *random.integers(12, 20, 2)), dtype)
     padding, chunks = tuple(random.integers(0, 4, 2).tolist()), ((2, 0, 1), -1, 7, 9) if seed % 3 == 0 else -1
@@ -147,9 +148,9 @@ def test_winograd_is_exact_on_whole_numbers(seed, check_winograd):
 
 @pytest.mark.parametrize("flaw", [np.inf, np.nan])
 def test_what_is_not_finite_is_convolved_the_plain_way(flaw, check_winograd):
-    x = whole_numbers((2, 16, 8, 8))
+    x = whole_numbers((2, 16, 8, 8), "float32")
     x[1, 3, 4, 5] = flaw
-    assert sorted(check_winograd(x, abs(whole_numbers((16, 16, 3, 3))) + 1, (1, 1))) == [False, False, True]
+    assert sorted(check_winograd(x, abs(whole_numbers((16, 16, 3, 3), x.dtype)) + 1, (1, 1))) == [False, False, True]
 
 
 def test_winograd_rounds_little_more_than_the_plain_way(tune, monkeypatch):
@@ -167,7 +168,7 @@ def test_winograd_rounds_little_more_than_the_plain_way(tune, monkeypatch):
 def test_a_masked_tap_hides_its_pixel_altogether(tune):
     tune(compiled=True)
     random = np.random.default_rng(0)
-    x, weight = random.normal(size=(4, 16, 16, 16)), random.normal(size=(16, 16, 3, 3))
+    x, weight = (random.standard_normal(shape, "float32") for shape in [(4, 16, 16, 16), (16, 16, 3, 3)])
     weight[:, :, 2] = 0
     before = F.conv2d(x, weight, padding=1).compute()
     x[:, :, 8:] = -1e9
