@@ -27,10 +27,12 @@ class Composite(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        """The groups of all its optimizers."""
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property
     def state(self) -> dict[Tensor, dict[str, Any]]:  # type: ignore[override]
+        """The state of all its optimizers, by parameter."""
         return {parameter: state for optimizer in self.optimizers for parameter, state in optimizer.state.items()}
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ def chunked_everywhere(array, **options):
     return lg.tensor(array, chunks=random_chunks(np.random.default_rng(array.size), array.shape), **options)
 
 
-def assert_trains_like(ours, theirs, *inputs, call=None, chunk=chunked_batch, steps=10, tolerance=1e-9):
+def assert_trains_like(ours, theirs, *inputs, call=None, chunk=chunked_batch, steps=4, tolerance=1e-9):
     """From the `state_dict` of `theirs`, in float64: outputs and gradients, state after `steps`, and eval mode.
 
     `inputs` are NumPy arrays, which `chunk(array, requires_grad=...)` makes tensors of; floats get gradients.

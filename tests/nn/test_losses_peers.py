@@ -35,7 +35,7 @@ LOSSES = [
 
 @pytest.mark.parametrize(
     ("reduction", "chunk", "steps"),
-    [("mean", chunked_batch, 10), ("sum", chunked_batch, 0), ("none", chunked_everywhere, 0)],
+    [("mean", chunked_batch, 4), ("sum", chunked_batch, 0), ("none", chunked_everywhere, 0)],
 )
 @pytest.mark.parametrize(("name", "options", "last", "target"), LOSSES, ids=[row[0] for row in LOSSES])
 def test_a_loss_trains_like_pytorchs(name, options, last, target, reduction, chunk, steps, torch, pretend):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd import optim
+from locograd import nn, optim
+from locograd.optim import _update
 from tests.support import assert_same
 
 START = np.linspace(-1, 2, 7)
@@ -64,6 +65,34 @@ def test_a_step_does_not_move_the_random_numbers(kind, dtype):
     expected = draws(lambda: None)
     assert draws(lambda: optimizer.step(closure)) == expected
     assert len(set(expected)) == optimizer.step_count == 3
+
+
+def test_a_loop_with_dropout_is_the_same_when_chunked_retried_or_resumed(monkeypatch, tmp_path):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    def train(chunks=None, is_retried=False, is_resumed=False):
+        lg.random.seed(1)
+        w = lg.tensor(START, chunks=chunks, requires_grad=True)
+        optimizer = optim.Adam([w], lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            (nn.functional.dropout(w) ** 2).sum().backward()
+            if is_retried:
+                with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                    patch.setattr(_update.Update, "wait", interrupted)
+                    optimizer.step()
+            optimizer.step()
+            if is_resumed:
+                lg.save(optimizer.state_dict(), tmp_path / "state")
+                optimizer = optim.Adam([w])
+                optimizer.load_state_dict(lg.load(tmp_path / "state"))
+        return w.compute()
+
+    expected = train()
+    assert len(set(abs(expected - START).round(3))) > 3  # each step had a mask of its own
+    for options in ({"chunks": ((2, 0, 5),)}, {"is_retried": True}, {"is_resumed": True}):
+        assert_same(train(**options), expected)
 
 
 def test_groups_have_their_own_options_and_a_parameter_without_a_gradient_stays():

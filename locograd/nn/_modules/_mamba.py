@@ -10,7 +10,8 @@ from locograd._functions import clip, concatenate, cos, cumsum, exp, expm1, maxi
 from locograd._functions.creation import arange, ones, zeros
 from locograd._functions.elementwise import log as logarithm
 from locograd._ops.movement.shape import broadcast
-from locograd._ops.reductions.cumulative import ScanRule, scan
+from locograd._ops.reductions.cumulative import scan
+from locograd._ops.reductions.scan_rules import ScanRule
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import as_sizes
 from locograd.nn._module import Module
