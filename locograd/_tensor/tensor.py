@@ -364,8 +364,6 @@ class Tensor:
         """`node` with this tensor's dtype, chunks and locales."""
         return layout_like(cast(node, self.dtype), self._node.spec)
 
-    _fitted = _fit
-
     def __copy__(self) -> Self:
         result = object.__new__(type(self))
         result._node, result._grad, result._view, result._after_part = self._node, None, None, None

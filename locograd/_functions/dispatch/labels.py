@@ -13,7 +13,6 @@ from locograd._base.errors import ShapeError
 from locograd._functions.dispatch.torch_keywords import TORCH_KEYWORDS, parameters_of, translate_keywords
 from locograd._graph.node import from_one_line
 from locograd._tensor.labels import BY_POSITION, align_to, is_dataset, is_labelled, labels_along, with_most_dims
-from locograd._tensor.labels import align_all as align_all
 from locograd._tensor.tensor import Tensor, shape_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])

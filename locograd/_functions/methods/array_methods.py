@@ -92,7 +92,8 @@ class _ArrayMethods:
 
     def expand(self: Any, *shape: Any) -> Tensor:
         """This tensor broadcast to `shape`, in which -1 keeps the length of an axis, as in PyTorch."""
-        lengths = list(given) if isinstance(given := _unpack(shape), Iterable) else [given]
+        given = _unpack(shape)
+        lengths = list(given) if isinstance(given, Iterable) else [given]
         axes = enumerate(lengths, self.ndim - len(lengths))
         return manipulation.broadcast_to(self, [self.shape[i] if n == -1 and i >= 0 else n for i, n in axes])
 
