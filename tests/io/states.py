@@ -29,19 +29,28 @@ def every_kind_of_value():
 
 
 def assert_equal_states(actual, expected):
-    """The same types, order and bits throughout."""
+    """The same types, order and bits throughout. The tensors are computed together, in one round trip."""
+    pairs = list(_leaves(actual, expected))
+    tensors = [value for pair in pairs for value in pair if isinstance(value, lg.Tensor)]
+    computed = iter(lg.compute(*tensors))
+    for ours, theirs in pairs:
+        if isinstance(theirs, lg.Tensor):
+            ours, theirs = next(computed), next(computed)
+        if isinstance(theirs, np.ndarray):
+            assert (ours.shape, ours.dtype, ours.tobytes()) == (theirs.shape, theirs.dtype, theirs.tobytes())
+        else:
+            assert repr(ours) == repr(theirs)
+
+
+def _leaves(actual, expected):
     assert type(actual) is type(expected)
     if isinstance(expected, dict):
-        assert_equal_states(list(actual.items()), list(expected.items()))
+        yield from _leaves(list(actual.items()), list(expected.items()))
     elif isinstance(expected, list | tuple):
         for pair in zip(actual, expected, strict=True):
-            assert_equal_states(*pair)
-    elif isinstance(expected, lg.Tensor):
-        assert_equal_states(actual.compute(), expected.compute())
-    elif isinstance(expected, np.ndarray):
-        assert (actual.shape, actual.dtype, actual.tobytes()) == (expected.shape, expected.dtype, expected.tobytes())
+            yield from _leaves(*pair)
     else:
-        assert repr(actual) == repr(expected)
+        yield actual, expected
 
 
 def current(checkpoint):

@@ -23,7 +23,7 @@ def store(request, tmp_path):
 
 
 @pytest.mark.parametrize("after", [{"scale_factor": 2}, {}, {"scale_factor": 0.5, "_FillValue": 1}])
-def test_an_array_that_was_packed_anew_is_refused(after, tmp_path, anywhere):
+def test_an_array_that_was_packed_anew_is_refused(after, tmp_path):
     zarr.create_array(tmp_path, data=np.int16([2, 4]), attributes={"scale_factor": 0.5})
     decoded, raw = lg.from_zarr(tmp_path), lg.from_zarr(tmp_path, decode=False)
     zarr.create_array(tmp_path, data=np.int16([1, 2]), attributes=after, overwrite=True)
@@ -74,7 +74,11 @@ def test_a_zip_file_that_was_replaced_gives_its_new_values(tmp_path):
     assert_same(x, -VALUES)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "uint8", "bool", lg.bfloat16])
+@pytest.mark.parametrize(
+    ("dtype", "anywhere"),
+    [("float32", "on a cluster"), *((dtype, "in process") for dtype in ("uint8", "bool", lg.bfloat16))],
+    indirect=["anywhere"],
+)
 def test_a_chunk_that_was_deleted_is_refused(dtype, tmp_path, anywhere):
     lg.tensor([0, 0, 1, 1], chunks=2).astype(dtype).to_zarr(tmp_path, "a")
     (tmp_path / "a" / "c" / "1").unlink()

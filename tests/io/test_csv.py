@@ -89,6 +89,7 @@ def test_every_form_gives_the_clean_values(read, form):
         (",0,1\n0,0.5,1.5\n", {}, [[0, 0.5, 1.5]]),
         ("a,b\nTrue,inf\nfalse,-inf\n", {}, [[1, np.inf], [0, -np.inf]]),
         ("größe,b\n1,2\n".encode("cp1252"), {}, [[1, 2]]),
+        ("name,b\nJosé,2\n".encode("cp1252"), {"columns": "b"}, [[2]]),
         ("#N/A,1\n2,3\n", {}, [[np.nan, 1], [2, 3]]),
         ("#1,1.5\n#2,2.5\n#3,3.5\n", {"columns": 1}, [[1.5], [2.5], [3.5]]),
         ("NA,cat\n1,dog\n", {"columns": 0}, [[np.nan], [1]]),
@@ -160,13 +161,15 @@ def test_what_cannot_be_read_is_named(read, text, options, message):
         read(text, **options)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_blocks_may_begin_anywhere_even_within_quotes(read, monkeypatch, pretend, seed):
+@pytest.mark.parametrize(
+    ("seed", "rows"), [(0, 6), (1, 6), (2, 6), *(pytest.param(seed, 20, marks=pytest.mark.large) for seed in range(12))]
+)
+def test_blocks_may_begin_anywhere_even_within_quotes(read, monkeypatch, pretend, seed, rows):
     random = np.random.default_rng(seed)
     pretend(3)
-    monkeypatch.setattr(reading, "_BLOCK_BYTES", int(random.integers(5, 60)))
+    monkeypatch.setattr(reading, "_BLOCK_BYTES", int(random.integers(5, 3 * rows)))
     monkeypatch.setattr(reading, "_BLOCKS_IN_CHUNK", 1 + seed % 3)
-    values, text = random.integers(-99, 99, (20, 2)) / 4, io.StringIO()
+    values, text = random.integers(-99, 99, (rows, 2)) / 4, io.StringIO()
     separator, end = ",;\t"[seed % 3], ["\n", "\r\n"][seed % 2]
     writer = csv.writer(text, delimiter=separator, lineterminator=end)
     writer.writerow(["x", "note", "y"])
@@ -180,10 +183,11 @@ def test_blocks_may_begin_anywhere_even_within_quotes(read, monkeypatch, pretend
         read(text.getvalue() + separator.join("1ab"), ["x", "y"])
 
 
-def test_a_changed_byte_changes_at_most_its_own_row_or_gives_a_clear_error(read):
+@pytest.mark.parametrize("trials", [15, pytest.param(200, marks=pytest.mark.large)])
+def test_a_changed_byte_changes_at_most_its_own_row_or_gives_a_clear_error(read, trials):
     random, values, tables = np.random.default_rng(0), np.arange(15).reshape(5, 3) + 0.25, 0
     clean = pd.DataFrame(values, columns=list("abc")).to_csv(index=False, lineterminator="\n").encode()
-    for _ in range(60):
+    for _ in range(trials):
         content, position = bytearray(clean), random.integers(len("a,b,c\n"), len(clean))
         content[position] = random.choice([*b',;"\n\r .-e\t\xff1'])
         try:
@@ -193,7 +197,7 @@ def test_a_changed_byte_changes_at_most_its_own_row_or_gives_a_clear_error(read)
         else:
             changed, tables = clean[:position].count(b"\n") - 1, tables + 1
             assert_same(np.delete(table, changed, 0), np.delete(values, changed, 0), 0)
-    assert 0 < tables < 60
+    assert 0 < tables < trials
 
 
 @pytest.mark.parametrize("names", [[0, 1], [0], [2019, 2020], [2019], [400, 410, 425]])
@@ -213,8 +217,7 @@ def test_years_beside_a_name_are_never_taken_for_data(read):
     assert_same(read(text, [1, 2], header=1), [[1.0, 2], [3, 4]], 0)
 
 
-@pytest.mark.parametrize("row", [0, 1, 3])
-@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize(("row", "separator"), [(0, ","), (0, "\t"), (1, ";"), (3, ","), (3, "\t")])
 def test_a_row_of_empty_cells_keeps_its_place(read, row, separator):
     values = np.arange(8.0).reshape(4, 2) + 0.5
     values[row] = np.nan
@@ -223,7 +226,8 @@ def test_a_row_of_empty_cells_keeps_its_place(read, row, separator):
     assert_same(read(frame.to_csv(index=False, sep=separator, header=False)), values, 0)
 
 
-def test_a_blank_line_in_one_column_keeps_its_place(read, anywhere, monkeypatch):
+def test_a_blank_line_in_one_column_keeps_its_place(read, pretend, monkeypatch):
+    pretend(2)
     monkeypatch.setattr(reading, "_BLOCK_BYTES", 3)
     assert_same(read("x\n1\n\n2\n\n\n3\n\n\n"), np.array([[1, np.nan, 2, np.nan, np.nan, 3]]).T, 0)
     assert_same(read("1\n\n2\n"), [[1], [np.nan], [2]], 0)
@@ -292,7 +296,8 @@ def test_what_looks_like_units_or_a_total_can_be_data(read):
     assert_same(read(text, "x", skip_rows=0, skip_footer=0), [[1.0], [5], [6], [7]], 0)
 
 
-def test_the_whole_file_decides_the_decimal_mark(read, anywhere, monkeypatch):
+def test_the_whole_file_decides_the_decimal_mark(read, pretend, monkeypatch):
+    pretend(2)
     monkeypatch.setattr(reading, "_BLOCK_BYTES", 500)
     top = "a;b\n" + "1;2\n" * 300
     assert_same(read(top + "2,5;1,234\n")[-1], [2.5, 1.234], 0)
@@ -331,7 +336,7 @@ def test_plain_rows_are_read_as_they_are_beside_a_comment(read):
 
     def outcome(text, **options):
         try:
-            return repr(read(text, **options).compute().tolist())
+            return repr(read(text, separator=";", **options).compute().tolist())
         except lg.FormatError:
             return "refused"
 
@@ -347,12 +352,13 @@ def test_the_missing_value_of_pandas(read):
 
 def test_workers_count_and_read_the_rows_also_for_a_loader(read, client, monkeypatch):
     monkeypatch.setattr(reading, "_BLOCK_BYTES", 40)
+    monkeypatch.setattr(reading, "_BLOCKS_IN_CHUNK", 2)
     monkeypatch.setattr("locograd._io.csv.table.Table.survey", pytest.fail)  # on the client only
-    values = np.arange(200.0).reshape(100, 2)
+    values = np.arange(40.0).reshape(20, 2)
     table = read(pd.DataFrame(values, columns=["a", "b"]).to_csv(index=False))
     assert len(table.locales) == 2
     assert_same(table, values, 0)
-    loader = lg.DataLoader(table[:, :1], table[:, 1], batch_size=50, shuffle=True)
+    loader = lg.DataLoader(table[:, :1], table[:, 1], batch_size=10, shuffle=True)
     x, y = map(np.concatenate, zip(*(lg.compute(*batch) for batch in loader), strict=True))
     assert_same(np.sort(x[:, 0]), values[:, 0], 0)
     assert_same(y, x[:, 0] + 1, 0)

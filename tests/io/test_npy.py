@@ -31,7 +31,7 @@ def test_scalars_and_empty_arrays(path, shape):
 
 
 @pytest.mark.parametrize(("limit", "chunks"), [(200, ((4, 4, 2), (3,), (2,))), (32, ((1,) * 10, (2, 1), (2,)))])
-def test_a_large_file_is_cut(path, monkeypatch, limit, chunks):
+def test_a_large_file_is_chunked(path, monkeypatch, limit, chunks):
     monkeypatch.setattr("locograd._io.common.source._CHUNK_BYTES", limit)
     assert lg.from_npy(path).chunks == chunks
 

@@ -237,8 +237,14 @@ def test_hdf5_never_leads_to_another_file(tmp_path, way):
     assert_refused(tmp_path / "w.h5", "never followed|never read")
 
 
+def stored_bytes(arrays):
+    """In an order that does not depend on the names, which a changed byte may alter."""
+    return np.frombuffer(b"".join(sorted((values.tobytes() for values in arrays.values()), key=len)), "uint8")
+
+
 @pytest.mark.parametrize("suffix", [*SUFFIXES, ".chdata", ".npy"])
-def test_any_cut_is_refused_and_any_changed_byte_is_refused_or_harmless(tmp_path, suffix):
+@pytest.mark.parametrize("trials", [50, pytest.param(500, marks=pytest.mark.large)])
+def test_a_truncated_file_is_refused_and_a_changed_byte_changes_at_most_itself(tmp_path, suffix, trials):
     path, random = tmp_path / f"w{suffix}", np.random.default_rng(0)
     if suffix in SUFFIXES:
         lg.save({"w": WEIGHT, "b": np.arange(2)}, path)
@@ -246,11 +252,11 @@ def test_any_cut_is_refused_and_any_changed_byte_is_refused_or_harmless(tmp_path
         path.write_bytes(chdata(WEIGHT)) if suffix == ".chdata" else np.save(path, WEIGHT)
     read = (lambda: {"w": lg.from_npy(path).compute()}) if suffix == ".npy" else lambda: computed(path)
     content, original = path.read_bytes(), read()
-    for length in {0, len(content) - 1, *random.integers(0, len(content), 40)}:
+    for length in {0, len(content) - 1, *random.integers(0, len(content), trials // 5)}:
         path.write_bytes(content[:length])
         with pytest.raises(lg.FormatError, match=path.name):
             read()
-    for _ in range(0 if suffix == ".h5" else 300):  # HDF5's parser is not ours
+    for _ in range(0 if suffix == ".h5" else trials):  # HDF5's parser is not ours
         changed = bytearray(content)
         changed[random.integers(len(content))] = random.choice([random.integers(256), *b'0189-"\xff'])
         path.write_bytes(changed)
@@ -258,13 +264,13 @@ def test_any_cut_is_refused_and_any_changed_byte_is_refused_or_harmless(tmp_path
             arrays = read()
         except lg.FormatError:
             continue
-        assert sum(values.nbytes for values in arrays.values()) == sum(values.nbytes for values in original.values())
+        assert np.count_nonzero(stored_bytes(arrays) != stored_bytes(original)) <= 1
         if suffix == ".npz":  # alone of these it has checksums
             assert_equal_states(arrays, original)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
-def test_text_and_dates_in_an_npz_come_back_as_numpy_gives_them(tmp_path, save, anywhere):
+def test_text_and_dates_in_an_npz_come_back_as_numpy_gives_them(tmp_path, save):
     others = {"classes": ["cat", "é"], "note": "by hand", "raw": b"ab", "day": np.array(["2020-01-02", "NaT"], "M8[D]")}
     save(path := tmp_path / "w.npz", weight=WEIGHT, **others)
     with zipfile.ZipFile(path, "a") as archive:

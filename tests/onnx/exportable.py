@@ -158,8 +158,8 @@ def _transformer():
 
 
 def _recurrent():
-    layers = {"embed": nn.Embedding(6, 4), "gru": nn.GRU(4, 5), "head": nn.Linear(5, 3)}
-    return Calling(lambda ids, embed, gru, head: head(gru(embed(ids.T))[1][-1]), **layers)
+    layers = {"tokens": nn.Embedding(6, 4), "gru": nn.GRU(4, 5), "head": nn.Linear(5, 3)}
+    return Calling(lambda ids, tokens, gru, head: head(gru(tokens(ids.T))[1][-1]), **layers)
 
 
 MODELS = {

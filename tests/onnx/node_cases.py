@@ -49,13 +49,13 @@ def data_of(case, graph):
 
 
 def check(case, path, how="whole"):
-    """`how` may be "cut", for inputs in random chunks, or "constant", for inputs that the client can fold."""
+    """`how` may be "chunked", for inputs in random chunks, or "constant", for inputs that the client can fold."""
     model = onnx.ModelProto()
     model.CopyFrom(model_of(case))
     onnx.save(model, path)
     module = lg.onnx.load(path)
     inputs, expected = data_of(case, model.graph)
-    if how == "cut" and any(x.ndim for x in inputs if not isinstance(x, list)):
+    if how == "chunked" and any(x.ndim for x in inputs if not isinstance(x, list)):
         random, static = np.random.default_rng(0), module._program.for_shapes
         inputs = [
             x if name in static or isinstance(x, list) else chunked_at_random(random, x)

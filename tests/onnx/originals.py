@@ -70,11 +70,11 @@ def tied(torch):
     """One layer is called twice, and another shares the embedding's table."""
 
     def forward(self, ids):
-        return self.head(self.mix(self.mix(self.embed(ids)).tanh()))
+        return self.head(self.mix(self.mix(self.tokens(ids)).tanh()))
 
     nn = torch.nn
-    module = model(torch, forward, embed=nn.Embedding(7, 4), mix=nn.Linear(4, 4), head=nn.Linear(4, 7))
-    module.head.weight = module.embed.weight
+    module = model(torch, forward, tokens=nn.Embedding(7, 4), mix=nn.Linear(4, 4), head=nn.Linear(4, 7))
+    module.head.weight = module.tokens.weight
     return module, torch.randint(7, (4, 3))
 
 
@@ -87,11 +87,11 @@ def called_twice(torch):
 
 def detaching(torch):
     def forward(self, ids):
-        x = self.embed(ids)
+        x = self.tokens(ids)
         return self.head(x * x.detach().tanh() + x)
 
-    embed, ids = torch.nn.Embedding(5, 4, padding_idx=1), torch.arange(12).reshape(4, 3) % 5
-    return model(torch, forward, embed=embed, head=torch.nn.Linear(4, 2)), ids
+    tokens, ids = torch.nn.Embedding(5, 4, padding_idx=1), torch.arange(12).reshape(4, 3) % 5
+    return model(torch, forward, tokens=tokens, head=torch.nn.Linear(4, 2)), ids
 
 
 def zero_bias(torch):
@@ -111,8 +111,8 @@ def gain(torch):
 
 
 def positions(torch):
-    members = {"embed": torch.nn.Linear(2, 4), "head": torch.nn.Linear(4, 2), "table": torch.randn(3, 4)}
-    return model(torch, lambda self, x: self.head(self.embed(x) + self.table), **members), torch.randn(4, 3, 2)
+    members = {"tokens": torch.nn.Linear(2, 4), "head": torch.nn.Linear(4, 2), "table": torch.randn(3, 4)}
+    return model(torch, lambda self, x: self.head(self.tokens(x) + self.table), **members), torch.randn(4, 3, 2)
 
 
 def averaging(torch):

@@ -1,11 +1,11 @@
 """A file that is damaged, lies, or needs too much is refused by name, and before memory is taken for it."""
 
-import contextlib
 import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import locograd as lg
 from tests.onnx.graphs import classifier, model_from, normal, saved
@@ -135,22 +135,24 @@ def test_no_truncation_loads(tmp_path):
             lg.onnx.load(path)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_changed_bytes_give_a_model_or_one_of_our_errors(seed, tmp_path):
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.large) for seed in (1, 2))])
+def test_changed_bytes_give_one_of_our_errors_or_the_reference_evaluators_values(seed, tmp_path):
     random, path, model = np.random.default_rng(seed), tmp_path / "model.onnx", with_external(tmp_path)
-    whole, refusals = np.frombuffer(model.SerializeToString(), "uint8"), 0
+    whole, x, compared = np.frombuffer(model.SerializeToString(), "uint8"), normal(2, 2, 6, 6), 0
     for _ in range(100):
         damaged, places = whole.copy(), random.integers(0, len(whole), random.integers(1, 3))
         damaged[places] ^= (1 << random.integers(0, 8, len(places))).astype("uint8")
         path.write_bytes(damaged.tobytes())
         try:
-            module = lg.onnx.load(path)
-        except lg.FormatError:
-            refusals += 1
-        else:
-            with contextlib.suppress(lg.LocogradError):
-                assert isinstance(module(normal(2, 2, 6, 6)), lg.Tensor | tuple)
-    assert 30 < refusals < 100
+            actual = lg.onnx.load(path)(x).compute()
+        except lg.LocogradError:
+            continue
+        with np.errstate(all="ignore"):
+            [expected] = ReferenceEvaluator(onnx.load(path)).run(None, {"images": x})
+        if np.isfinite(expected).all():  # where it overflows depends on the order of the operations
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+            compared += 1
+    assert 10 < compared < 70
 
 
 def test_other_files_are_refused(tmp_path):

@@ -1,4 +1,6 @@
-"""Exported files, as ONNX's reference evaluator and `load` read them. onnxruntime has its turn in tests/peers."""
+"""Exported files, as ONNX's reference evaluator and `load` read them. test_exporting_peers uses onnxruntime."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -7,6 +9,8 @@ from onnx.reference import ReferenceEvaluator
 
 import locograd as lg
 from locograd import nn
+from locograd._graph import Op, Signature, apply
+from locograd._ops.reductions.reduce import ArgReduce
 from locograd.onnx._export import writing
 from tests.onnx.exportable import CONTAINERS, LAYERS, Calling, built, inputs_for, results_of
 from tests.onnx.graphs import normal
@@ -59,7 +63,7 @@ def test_names_and_batch_axes(path):
         lg.onnx.export(module, (normal(3, 4), normal(3, 4)), path, input_names=["x", "x"])
 
 
-def test_a_model_trained_on_a_cluster_exports_from_cut_inputs_and_weights(path, client):
+def test_a_model_trained_on_a_cluster_exports_from_chunked_inputs_and_weights(path, client):
     module, x = nn.Linear(4, 6), lg.tensor(normal(8, 4), chunks={0: 4})
     module.weight = nn.Parameter(normal(6, 4), chunks=(3, 2))
     optimizer = lg.optim.SGD(module.parameters(), lr=0.1)
@@ -98,6 +102,20 @@ def test_what_cannot_be_exported_is_named_and_the_old_file_stays(function, messa
     with pytest.raises(NotImplementedError, match=message):
         lg.onnx.export(Calling(function), normal(2, 3), path)
     assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
+
+
+@dataclass(frozen=True)
+class Novel(Op):
+    def signature(self, x):
+        return Signature((tuple(range(x.ndim)),), tuple(range(x.ndim)), x.shape, x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("op", "name"), [(Novel(), "novel"), (ArgReduce("argmedian", 1), "argmedian")], ids=["class", "function"]
+)
+def test_a_new_op_needs_no_rule_and_is_refused_by_name(op, name, path):
+    with pytest.raises(NotImplementedError, match=f"no counterpart of {name} "):
+        lg.onnx.export(Calling(lambda x: lg.Tensor(apply(op, x._node))), normal(2, 3), path)
 
 
 def test_a_fixed_batch_exports_what_a_dynamic_one_cannot(path):

@@ -27,7 +27,7 @@ def test_importing_locograd_does_not_import_onnx():
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_any_batch_size_gives_the_references_values_and_stays_cut(external, tmp_path, pretend):
+def test_any_batch_size_gives_the_references_values_and_stays_chunked(external, tmp_path, pretend):
     pretend(2)
     module = lg.onnx.load(saved(tmp_path, classifier(), save_as_external_data=external, size_threshold=0))
     for rows in (1, 7):

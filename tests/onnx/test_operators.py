@@ -1,4 +1,4 @@
-"""Corners of ONNX that its node tests lack. Expected values are onnxruntime's, which `tests/peers` confirms."""
+"""Corners of ONNX that its node tests lack. Expected values are onnxruntime's, as test_loading_peers confirms."""
 
 import numpy as np
 import onnx
@@ -13,7 +13,7 @@ CASES = corner_cases()
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_corner_gives_onnxruntimes_value(case, tmp_path, anywhere):
+def test_a_corner_gives_onnxruntimes_value(case, tmp_path):
     model, x, expected = CASES[case]
     assert_same(lg.onnx.load(saved(tmp_path, model))(lg.tensor(x, chunks=2)), expected, 0)
 

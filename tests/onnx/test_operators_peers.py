@@ -2,12 +2,15 @@
 
 import re
 import warnings
+from collections import defaultdict
+from itertools import islice
 
 import numpy as np
 import onnx
 import pytest
 
 import locograd as lg
+from locograd.onnx._operators import OPERATORS
 from locograd.onnx._support import UnsupportedModelError
 from tests.onnx.node_cases import PAGE, all_cases, check, data_of, model_of
 
@@ -21,12 +24,23 @@ def excepted(name):
     return [pattern for pattern in EXCEPTIONS if re.fullmatch(pattern.replace("*", ".*"), name)]
 
 
-def outcomes(cases, path, how):
+def passes(case, path, how):
+    """False if it is not supported. A wrong result raises, but for another release of onnx than the manual's."""
+    try:
+        check(case, path, how)
+    except Exception as error:
+        if onnx.__version__ == CLAIM[1] and not isinstance(error, UnsupportedModelError):
+            raise
+        return False
+    return True
+
+
+def outcomes(cases, path):
     """The names of the cases that pass, and the errors of those that load and fail."""
     passed, failed = [], {}
     for case in cases:
         try:
-            check(case, path, how)
+            check(case, path)
         except UnsupportedModelError:
             continue
         except Exception as error:
@@ -43,7 +57,7 @@ def outcomes(cases, path, how):
 
 
 def test_every_case_of_the_supported_operators_passes_but_for_the_manuals_exceptions(tmp_path):
-    passed, failed = outcomes(all_cases(), tmp_path / "case.onnx", "whole")
+    passed, failed = outcomes(all_cases(), tmp_path / "case.onnx")
     assert len(passed) > 0.6 * len(all_cases())
     if onnx.__version__ == CLAIM[1]:
         assert (f"{len(passed):,}", f"{len(all_cases()):,}") == (CLAIM[2], CLAIM[3])
@@ -72,7 +86,18 @@ def test_the_manuals_exceptions_differ_only_in_their_draws_or_agree_with_onnxrun
             assert np.isin(results[0], [0, 1]).all()
 
 
-@pytest.mark.parametrize("how", ["cut", "constant"])
-def test_operators_give_the_same_for_cut_inputs_and_for_those_that_the_client_folds(how, tmp_path):
-    sample = [case for case in all_cases() if "expanded" not in case.name][how == "cut" :: 5]
-    assert len(outcomes(sample, tmp_path / "case.onnx", how)[0]) > 100
+@pytest.mark.parametrize("how", ["chunked", "constant"])
+def test_operators_give_the_same_for_chunked_inputs_and_for_those_that_the_client_folds(how, tmp_path):
+    """Of the cases that use the same operators, it stops at the second that passes."""
+    families = defaultdict(list)
+    for case in all_cases():
+        if "expanded" not in case.name and not excepted(case.name):
+            families[frozenset(node.op_type for node in model_of(case).graph.node)].append(case)
+    covered = set()
+    for kinds, cases in families.items():
+        if kinds <= OPERATORS.keys():
+            passing = (case for case in reversed(cases) if passes(case, tmp_path / "case.onnx", how))
+            covered.update(kinds if list(islice(passing, 2)) else ())
+    if onnx.__version__ == CLAIM[1]:
+        assert covered == set().union(*(kinds for kinds in families if kinds <= OPERATORS.keys()))
+    assert len(covered) > 0.9 * len(OPERATORS)

@@ -1,4 +1,4 @@
-"""What is trained, restored and refused. The notes are spelled as PyTorch's; `tests/peers` has its real exports."""
+"""What is trained, restored and refused. The notes are spelled as PyTorch's; test_training_peers has real exports."""
 
 import numpy as np
 import pytest

@@ -135,7 +135,7 @@ def test_naming_the_parameters_settles_what_the_older_exporter_leaves_open(torch
 
 def test_a_glob_finds_a_weight_that_the_exporter_has_renamed(torch, exported):
     theirs, x, path = exported("positions", "default")
-    theirs.embed.requires_grad_(False)
+    theirs.tokens.requires_grad_(False)
     assert_trains_alike(torch, theirs, lg.onnx.load(path, trainable="head.*"), x)
 
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self
 
@@ -22,7 +24,6 @@ from locograd._io.checkpoint.files import Files, ObjectStore, files_at
 from locograd._io.checkpoint.lock import LOCK_FOLDER, WriterLock
 from locograd._io.checkpoint.tree import Keys, encode_tree, label_of
 from locograd._io.common.atomic import DRAFT, explain_save_errors, new_token
-from locograd._io.zarr.location import map_in_threads
 from locograd._ops.layout import detach, skip_aliases, with_layout
 from locograd._ops.sources import object_input
 from locograd._ops.storage import Write
@@ -136,7 +137,7 @@ class _DraftGeneration:
     def write(self) -> Generation:
         arrays = list(self._arrays.values())
         self._files.make(self._name)
-        map_in_threads(StoredArray.create, [stored for stored, _ in arrays])
+        _map_in_threads(StoredArray.create, [stored for stored, _ in arrays])
         writes = []
         for stored, source in arrays:
             if not isinstance(source, Node):
@@ -149,7 +150,7 @@ class _DraftGeneration:
         evaluate(writes)
 
         chunks_written = [(stored, index) for stored, _ in arrays for index in stored.indices]
-        checksums = iter(map_in_threads(lambda chunk: chunk[0].written_checksum(chunk[1]), chunks_written))
+        checksums = iter(_map_in_threads(lambda chunk: chunk[0].written_checksum(chunk[1]), chunks_written))
         entries = {
             stored.name: {
                 "dtype": stored.dtype.name,
@@ -163,6 +164,15 @@ class _DraftGeneration:
         manifest = group_document({"arrays": entries, "state": self._state})
         self._files.write(f"{self._name}/{DOCUMENT}", manifest)
         return Generation(self._name, checksum(manifest))
+
+
+def _map_in_threads(request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """For small blocking requests, which mostly wait for a disk or a server."""
+    pool = ThreadPoolExecutor(8)
+    try:
+        return list(pool.map(request, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _largest_chunk(node: Node) -> Shape:

@@ -1,10 +1,10 @@
 """Key-level access to any zarr store, through blocking calls."""
 
+import asyncio
 import os
 import zipfile
 import zlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
@@ -22,8 +22,6 @@ from locograd._base.errors import ArgumentError, FormatError, MissingDataError, 
 from locograd._io.common.stamps import Stamp, file_stamp
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
-_AT_ONCE = 16
 _MARKS = ("ETag", "etag", "mtime", "created")  # what fsspec's file systems call the thing that changes with a write
 
 
@@ -157,12 +155,20 @@ class Location:
         self.forget_listings()
         return sync(collected())
 
-    def each(
-        self, request: Callable[[Item], Coroutine[Any, Any, Result]], items: Iterable[Item], at_once: int = _AT_ONCE
-    ) -> list[Result]:
-        """`map_in_threads` for the store's asynchronous methods."""
-        sync(self.store._ensure_open())
-        return map_in_threads(lambda item: sync(request(item)), items, at_once)
+    def each(self, request: Callable[[Item], Awaitable[Any]], items: Iterable[Item], at_once: int = 16) -> list[Any]:
+        """Makes requests of the store concurrently, on zarr's event loop. None is still under way when it raises."""
+
+        async def gather(batch: list[Item]) -> list[Any]:
+            await self.store._ensure_open()
+            return await asyncio.gather(*map(request, batch), return_exceptions=True)
+
+        waiting, results = list(items), []
+        for start in range(0, len(waiting), at_once):
+            for result in sync(gather(waiting[start : start + at_once])):
+                if isinstance(result, BaseException):
+                    raise result
+                results.append(result)
+        return results
 
     def forget_listings(self) -> None:
         """fsspec remembers them, and so would miss what other processes wrote."""
@@ -192,17 +198,6 @@ class Location:
         except (PermissionError, FileNotFoundError):  # as of a bucket or a web server that only hands out objects
             return {}
         return {key.removeprefix(f"{prefix}/"): _stamp_of(details) for key, details in listed.items()}
-
-
-def map_in_threads(request: Callable[[Item], Result], items: Iterable[Item], at_once: int = _AT_ONCE) -> list[Result]:
-    """Makes small requests, which mostly wait for a disk or a server. None is still under way when it raises."""
-    if len(items := list(items)) < 2:
-        return list(map(request, items))
-    pool = ThreadPoolExecutor(at_once)
-    try:  # in batches, since a future takes far more memory than a key
-        return [result for i in range(0, len(items), 1024) for result in pool.map(request, items[i : i + 1024])]
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def protocols_of(store: FsspecStore) -> tuple[str, ...]:

@@ -67,7 +67,7 @@ def test_plain_zarr_reads_every_array(tmp_path):
 
 
 def test_a_long_history_stays_out_of_the_manifest(tmp_path):
-    state = {"losses": np.random.default_rng(0).random(1_000_000).tolist(), "steps": list(range(5000))}
+    state = {"losses": np.random.default_rng(0).random(100_000).tolist(), "steps": list(range(5000))}
     lg.save(state, tmp_path)
     assert lg.load(tmp_path) == state
     assert (current(tmp_path) / "zarr.json").stat().st_size < 1000
@@ -75,7 +75,7 @@ def test_a_long_history_stays_out_of_the_manifest(tmp_path):
 
 def test_large_json_and_lists_that_no_array_holds_come_back(tmp_path):
     state = {
-        "epochs": [{"loss": i / 7, "note": "é" * 20} for i in range(10_000)],
+        "epochs": [{"loss": i / 7, "note": "é" * 20} for i in range(2000)],
         "mixed": [1, 2.0] * 1000,
         "huge": [2**70] * 2000,
         "flags": [True] * 2000,

@@ -1,5 +1,6 @@
 """Damage is found, and a save that fails, is killed or is not alone leaves a whole checkpoint."""
 
+import itertools
 import json
 import os
 import shutil
@@ -54,7 +55,7 @@ def saved(tmp_path):
         (lambda file: shutil.copy(file.with_name("c.0"), file), "does not match its checksum"),
     ],
 )
-def test_a_damaged_chunk_is_an_error_that_names_the_tensor(saved, anywhere, spoil, message):
+def test_a_damaged_chunk_is_an_error_that_names_the_tensor(saved, spoil, message):
     spoil(current(saved) / "w" / "c.1")
     w = lg.load(saved)["w"]
     assert_same(w[:2], VALUES[:2])
@@ -63,12 +64,12 @@ def test_a_damaged_chunk_is_an_error_that_names_the_tensor(saved, anywhere, spoi
             read()
 
 
-def test_a_module_takes_nothing_from_a_damaged_checkpoint(tmp_path):
+def test_a_module_takes_nothing_from_a_damaged_checkpoint(tmp_path, anywhere):
     nn.Linear(2, 2).save(tmp_path)
     flip(current(tmp_path) / "bias" / "c.0")
     model = nn.Linear(2, 2)
     before = values_of(model)
-    with pytest.raises(lg.CheckpointError, match="bias"):
+    with pytest.raises(lg.CheckpointError, match=r"state\['bias'\] is damaged"):
         model.load(tmp_path)
     assert_equal_states(values_of(model), before)
 
@@ -108,6 +109,27 @@ def test_a_loaded_tensor_gives_its_own_values_or_an_error_after_later_saves(save
     assert_same(eager["w"], VALUES)
 
 
+def check_one_whole_step_in_each_copy(saved):
+    steps = []
+    for path in sorted(saved.parent.glob("run-*")):
+        steps.append((state := lg.load(path))["step"])
+        assert_equal_states(state, state_of(steps[-1]))
+        lg.save(state_of(3), path)
+        assert len(generations(path)) == 2 and not list(path.rglob("*.partial"))
+    assert steps == sorted(steps) and steps.count(1) >= 10 and steps[-1] == 2
+
+
+def test_a_save_that_stops_at_any_flush_leaves_one_whole_step(saved, monkeypatch, pretend):
+    """A copy of the folder is what a client leaves that is killed at that moment."""
+    pretend(1)
+    numbers = itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: shutil.copytree(saved, f"{saved}-{next(numbers):02}"))
+        lg.save(state_of(2), saved)
+        patch.setattr(os, "fsync", lambda _: None)
+        check_one_whole_step_in_each_copy(saved)
+
+
 # The child saves step 2 again and again. Each time a fork of it is killed one flush later than the last.
 KILLED = """
 import os, shutil, signal, sys
@@ -129,15 +151,23 @@ for count in range(100):
 """
 
 
+@pytest.mark.large
 def test_a_client_killed_at_any_point_of_a_save_leaves_one_whole_step_and_no_claim(saved):
     subprocess.run([sys.executable, "-c", KILLED, saved], check=True)
-    steps = []
-    for path in sorted(saved.parent.glob("run-*")):
-        steps.append((state := lg.load(path))["step"])
-        assert_equal_states(state, state_of(steps[-1]))
-        lg.save(state_of(3), path)
-        assert len(generations(path)) == 2 and not list(path.rglob("*.partial"))
-    assert steps == sorted(steps) and steps.count(1) >= 10 and steps[-1] == 2
+    check_one_whole_step_in_each_copy(saved)
+
+
+def test_a_locale_lost_with_half_of_a_tensor_written_leaves_the_previous_checkpoint(saved, monkeypatch):
+    def failing(self, key, *parts, write=Folder.write, **options):
+        if key.endswith("c.1"):
+            raise lg.LocaleLostError("a worker died")
+        write(self, key, *parts, **options)
+
+    monkeypatch.setattr(Folder, "write", failing)
+    with pytest.raises(lg.LocaleLostError):
+        lg.save(state_of(2), saved)
+    assert_equal_states(lg.load(saved), state_of(1))
+    assert generations(saved) == ["000001"]
 
 
 def die_at_second_chunk(marker):
@@ -153,6 +183,7 @@ def die_at_second_chunk(marker):
     Folder.write = dying
 
 
+@pytest.mark.large
 def test_a_worker_killed_in_a_save_costs_only_what_it_alone_held(saved):
     with lg.local_cluster(2) as client:
         state = {"step": 2, "w": (state_of(2)["w"].persist() * 1).persist()}  # persisted once, it would be made again
@@ -239,7 +270,8 @@ print(lg.load(path)["w"].sum().item())
 """
 
 
-def test_a_full_disk_leaves_the_previous_checkpoint_and_its_room(tmp_path):
+@pytest.mark.large
+def test_a_full_disk_leaves_the_previous_checkpoint_and_frees_what_it_wrote(tmp_path):
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"', tmp_path]
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
         pytest.skip("this system lets no user mount a small disk of their own")

@@ -46,7 +46,7 @@ def logged(folder, values=VALUES, height=2):
     ],
 )
 def test_any_dask_array_comes_and_goes(function, anywhere):
-    array = function(da.from_array(VALUES, chunks=(5, 4)))
+    array = function(da.from_array(VALUES, chunks=(13, 4)))
     x, expected = lg.from_dask(array), np.asarray(array.compute())
     back = (x + 1).to_dask()
     assert x.chunks == x.to_dask().chunks == array.chunks

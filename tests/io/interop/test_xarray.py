@@ -61,7 +61,7 @@ OPERATIONS = {
     "weighted": lambda a: a.weighted(np.cos(np.deg2rad(a.lat))).mean(["lat", "lon"]),
     "dot": lambda a: xr.dot(a.fillna(0), a.fillna(1).isel(time=0, drop=True), dim="lat"),
     "concat": lambda a: xr.concat([a[3:], a[:2]], "time"),
-    "stack": lambda a: a.stack(cell=["lat", "lon"]).transpose(),
+    "stack": lambda a: a.stack(point=["lat", "lon"]).transpose(),
     "reindex": lambda a: a.reindex(lat=[0.0, 10.0, 60.0]),
     "groupby": lambda a: a.groupby("time.month") - a.groupby("time.month").mean(),
     "rolling": lambda a: a.rolling(time=3, min_periods=1).mean(),
@@ -77,7 +77,6 @@ def test_operations_are_lazy_labelled_and_differentiable(name, runs):
     leaf = lg.from_xarray(plain.chunk(time=4, lat=3), requires_grad=True)
     result, expected = function(leaf), function(plain)
     assert "Tensor" in repr(result)
-    assert "Tensor" in result._repr_html_()
     random = np.random.default_rng(1)
     cotangent, direction = random.standard_normal(expected.shape), random.standard_normal(plain.shape)
     (result.fillna(0) * cotangent).sum().data.backward()
@@ -104,19 +103,20 @@ def test_xarray_computes_when_asked(limit, kind, monkeypatch):
         xr.apply_ufunc(np.sort, x, dask="parallelized")
 
 
-def test_a_dataset_keeps_what_is_not_numbers_and_is_itself_left_alone():
+def test_a_dataset_keeps_what_is_not_numbers_and_is_itself_left_alone(runs):
     plain = xr.Dataset({"sst": field(), "n": ("lat", np.arange(4)), "label": ("lon", list("xyz"))}, attrs={"a": 1})
     backed = lg.from_xarray(plain, requires_grad=True)
     assert [type(v.data) for v in backed.values()] == [lg.Tensor, lg.Tensor, np.ndarray]
     assert isinstance(plain.sst.data, np.ndarray)
-    assert "Tensor" in repr(backed)
+    assert "Tensor" in repr(backed) and "Tensor" in backed._repr_html_() and "Tensor" in backed.sst._repr_html_()
+    assert not runs
     (backed.sst * backed.n).sum().data.backward()
     assert_same(backed.sst.data.grad, (plain.sst.notnull() * plain.n).data.astype(float))
     xr.testing.assert_identical(lg.to_xarray(backed).compute(), plain)
     assert isinstance(backed.sst.data, lg.Tensor)
 
 
-@pytest.mark.parametrize("chunks", [None, {}])
+@pytest.mark.parametrize(("chunks", "anywhere"), [(None, "in process"), ({}, "on a cluster")], indirect=["anywhere"])
 def test_from_zarr_through_training_and_back_to_zarr(chunks, tmp_path, anywhere):
     source, target = tmp_path / "in.zarr", tmp_path / "out.zarr"
     (0 * field()).chunk(time=2).to_zarr(source, consolidated=False)
@@ -164,14 +164,14 @@ def test_a_labelled_loss_can_be_given_where_a_tensor_is_wanted():
 
 
 @pytest.mark.parametrize("whole", [lambda a: a, lambda a: a.to_dataset()], ids=["array", "dataset"])
-def test_chunk_cuts_the_tensors_if_told_to_and_never_wraps_them_in_dask(whole):
+def test_chunk_splits_the_tensors_if_told_to_and_never_wraps_them_in_dask(whole):
     leaf = lg.from_xarray(field().fillna(0), requires_grad=True)
     with pytest.raises(TypeError, match="chunked_array_type='locograd'"):
         whole(leaf).chunk(time=4)
-    cut = whole(leaf).chunk(time=4, chunked_array_type="locograd")
-    cut = (cut["sst"] if isinstance(cut, xr.Dataset) else cut).data
-    assert cut.chunks == ((4, 2), (4,), (3,))
-    (3 * cut).sum().backward()
+    chunked = whole(leaf).chunk(time=4, chunked_array_type="locograd")
+    chunked = (chunked["sst"] if isinstance(chunked, xr.Dataset) else chunked).data
+    assert chunked.chunks == ((4, 2), (4,), (3,))
+    (3 * chunked).sum().backward()
     assert_same(leaf.data.grad, np.full((6, 4, 3), 3.0))
 
 

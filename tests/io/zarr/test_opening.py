@@ -27,7 +27,7 @@ def test_a_zipped_store_opens_with_or_without_its_top_folder(name, top, tmp_path
         lg.from_zarr(path, "y")
 
 
-def test_a_zipped_array_opens_and_a_cut_one_is_named(tmp_path):
+def test_a_zipped_array_opens_and_a_truncated_one_is_named(tmp_path):
     zarr.create_array(tmp_path / "x.zarr", data=np.arange(4), zarr_format=2)
     shutil.make_archive(tmp_path / "x", "zip", tmp_path, "x.zarr")
     assert_same(lg.from_zarr(path := tmp_path / "x.zip"), np.arange(4))

@@ -51,7 +51,7 @@ def test_a_store_that_fails_at_some_moments_holds_the_old_array_or_the_new(monke
     check_a_store_that_fails_at_any_moment(new_url, 3, (4,), monkeypatch, every=3)
 
 
-@pytest.mark.faults
+@pytest.mark.large
 @pytest.mark.parametrize(("zarr_format", "shape"), [(3, (4,)), (2, (4,)), (2, (4, 1))])
 def test_a_store_that_fails_at_any_moment_holds_the_old_array_or_the_new(zarr_format, shape, monkeypatch):
     check_a_store_that_fails_at_any_moment(new_url, zarr_format, shape, monkeypatch)
@@ -173,7 +173,7 @@ def test_xarray_sees_no_draft_at_any_moment(tmp_path, monkeypatch):
     assert [lg.from_zarr(left, "a")[1].item() for left in copies] == [1, 1, -1, -1, -1]
 
 
-@pytest.mark.faults
+@pytest.mark.large
 def test_the_draft_of_a_killed_writer_is_unseen_and_later_removed(tmp_path):
     lg.arange(4).to_zarr(tmp_path, "a")
     script = (
@@ -212,7 +212,7 @@ def test_nothing_is_written_inside_an_array(store):
 
 @pytest.mark.parametrize("kind", [new_url, MemoryStore])
 def test_a_cluster_writes_to_the_clients_memory(kind, client, monkeypatch):
-    monkeypatch.setattr("locograd._io.zarr.writing._FETCHED_BYTES", 100, raising=False)
+    monkeypatch.setattr("locograd._io.zarr.writing._FETCHED_BYTES", 100)
     values = np.arange(15).reshape(5, 3)
     lg.tensor(values, chunks=2).to_zarr(store := kind(), "a")
     assert_same(zarr.open_array(store, path="a")[:], values)

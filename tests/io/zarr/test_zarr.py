@@ -11,7 +11,9 @@ from tests.support import assert_same
 GRID = np.arange(1, 65).reshape(8, 8)
 
 
-@pytest.mark.parametrize("chunks", [2, ((3, 0, 5), (1, 6, 1))])
+@pytest.mark.parametrize(
+    ("chunks", "anywhere"), [(2, "in process"), (((3, 0, 5), (1, 6, 1)), "on a cluster")], indirect=["anywhere"]
+)
 @pytest.mark.parametrize("layout", [{"chunks": (4, 4)}, {"chunks": (2, 2), "shards": (4, 4)}, None])
 def test_any_chunks_go_into_any_store_exactly(chunks, layout, tmp_path, anywhere):
     store = tmp_path / "grid.zarr"
