@@ -63,7 +63,7 @@ class Data:
 
 @pytest.fixture(scope="module", params=[56, pytest.param(512, marks=pytest.mark.large)], ids=["448 MiB", "4 GiB"])
 def data(request, tmp_path_factory):
-    """Even the smaller would take workers that kept it beyond what `within_memory` allows."""
+    """Even the smaller is well beyond the 128 MiB of results at which each of the two workers would spill."""
     folder = tmp_path_factory.mktemp("large")
     yield Data(folder, request.param)
     shutil.rmtree(folder)

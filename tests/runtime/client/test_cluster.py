@@ -138,6 +138,7 @@ def test_a_closed_client_leaves_nothing_on_the_workers(shared_cluster):
             model.weight.compute()
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_model_and_a_profile_outlive_their_local_cluster_but_two_clusters_do_not_mix(client):
     outer = lg.ones(1000, chunks=500).persist()
     with lg.profile() as profile, lg.local_cluster(1) as inner:
@@ -160,6 +161,7 @@ def test_a_model_and_a_profile_outlive_their_local_cluster_but_two_clusters_do_n
         data.compute()
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_local_clusters_settings_reach_workers_that_restart_or_are_added_but_not_this_process(monkeypatch):
     for name in ("OMP_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_", "PYTHONHASHSEED"):
         monkeypatch.delenv(name, raising=False)
@@ -234,6 +236,7 @@ def test_training_counts_as_activity_and_its_workers_are_not_scaled_down(client,
     assert not model(np.ones(4)).detach().persist()._node.payload.addresses  # a future, which Dask can move
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_worker_that_restarts_on_its_old_address_is_a_new_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -54,8 +54,9 @@ def test_a_trainer_does_too():
 
 def test_a_programs_own_settings_stay(monkeypatch):
     before, reports = gc.get_threshold(), []
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)  # to have it restored
     try:
-        step_that_calls(lambda: (gc.set_threshold(900), monkeypatch.setattr(sys, "unraisablehook", reports.append)))
+        step_that_calls(lambda: (gc.set_threshold(900), setattr(sys, "unraisablehook", reports.append)))
         assert settings() == ((900, *before[1:]), reports.append)
         assert step_scope(gc.get_threshold)()[0] == 900
     finally:
