@@ -11,14 +11,7 @@ from locograd._functions.elementwise import isnan
 from locograd._tensor.tensor import Tensor, node_of
 from locograd._train.aggregation.decompose import BatchTensors, LossDecomposer
 from locograd._train.aggregation.formula import LossParts
-from locograd._train.aggregation.totals import (
-    Totals,
-    add_batch,
-    as_mean,
-    client_value,
-    record_total,
-    whole_loss_parts,
-)
+from locograd._train.aggregation.totals import Totals, add_batch, as_mean, client_value, record_total, unsplit_parts
 from locograd._train.state.attributes import UNSAVED, restore, to_state
 
 
@@ -100,7 +93,7 @@ class Loss(Metric):
 
     def update(self, output: Any, /, *targets: Any) -> None:
         if self.function is None:
-            self._add(whole_loss_parts(self._one_number(output)._node, targets[0] if targets else 1))
+            self._add(unsplit_parts(self._one_number(output)._node, targets[0] if targets else 1))
             return
         self._measure(BatchTensors((*getattr(output, "shape", ()), 1)[0], (output, *targets), weights=()))
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from locograd._train.state.snapshot import Snapshot
 from locograd.nn.utils import clip_grad_norm_
 from locograd.optim import LBFGS
 from locograd.optim._update import Update
+
+LossValues: TypeAlias = tuple[LossParts, list[Array]]  # a batch's loss, and the fetched values of its leaves
 
 
 class RecordedLoss(NamedTuple):
@@ -51,13 +53,6 @@ class Batch(NamedTuple):
 
     record: Callable[[], RecordedLoss]
     rows: int
-
-
-class LossValues(NamedTuple):
-    """The fetched values of the leaves of a batch's loss."""
-
-    parts: LossParts
-    values: list[Array]
 
 
 class Step:
@@ -87,7 +82,7 @@ def _unknown(leaves: Iterable[Node]) -> list[Node]:
 
 
 def _loss_values(parts: LossParts, values: dict[Node, Array]) -> LossValues:
-    return LossValues(parts, [values[leaf] if leaf in values else client_value(leaf) for leaf in parts.leaves])
+    return parts, [values[leaf] if leaf in values else client_value(leaf) for leaf in parts.leaves]
 
 
 def start_measuring(parts: Sequence[LossParts], keep: Iterable[Tensor], **options: Any) -> Step:

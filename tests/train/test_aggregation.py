@@ -231,3 +231,12 @@ def test_an_epochs_totals_survive_a_checkpoint(tmp_path):
         trainer.fit(lg.DataLoader(X, target, batch_size=4), steps=steps)
     expected = pytest.approx(function(None, trainer.model(X), target).item())
     assert trainer.history.epochs == [{"loss": expected, "again": expected}]
+
+
+def test_a_formula_is_saved_in_the_words_that_checkpoints_already_hold():
+    trainer = trainer_for(lambda m, o, t: lg.sqrt(((o - t) ** 2).mean(0)).sum(), [Y])
+    trainer.fit(lg.DataLoader(X, Y, batch_size=4), steps=1)
+    assert list(trainer.state_dict()["position"]["totals"]) == [
+        '[["sum",["float64",[1,3]],[]],["sum",["float64",[]],[]],["divide",[],[0,1]],["Reshape",[[3]],[2]],'
+        '["sqrt",[],[3]],["Reduce",["add",[0]],[4]],["Reshape",[[]],[5]]]'
+    ]

@@ -10,28 +10,12 @@ from locograd._graph import Node, topological
 from locograd._ops.movement.shape import Reshape
 from locograd._ops.movement.slicing import Slice
 from locograd._tensor.tensor import Tensor
-from locograd._train.aggregation.batch_axes import (
-    BatchAxes,
-    function_of,
-    is_mean,
-    is_sum,
-    loss_subgraph,
-    number_in,
-    strip_views,
-)
+from locograd._train.aggregation.batch_axes import BatchAxes, loss_subgraph
 from locograd._train.aggregation.factoring import Factor, without_factors
-from locograd._train.aggregation.formula import (
-    DIVISOR,
-    MEAN,
-    RECIPROCAL,
-    SUM,
-    Instruction,
-    LossParts,
-    encode,
-    instruction_for,
-)
+from locograd._train.aggregation.formula import Instruction, Leaf, LossParts, encode, instruction_for
+from locograd._train.aggregation.patterns import function_of, is_mean, is_sum, number_in, strip_views
 from locograd._train.aggregation.probe import is_tripled, record_on_tripled_batch
-from locograd._train.aggregation.totals import whole_loss_parts
+from locograd._train.aggregation.totals import unsplit_parts
 from locograd._transforms.pytrees import tree_leaves
 
 _MOST_STRUCTURES = 16
@@ -69,7 +53,7 @@ class LossDecomposer:
         """`loss` is ``function(*tensors.arguments)``, if the function is known."""
         rows, arguments, inputs, weights = tensors
         if _is_zero(loss._node):
-            return whole_loss_parts(loss._node, 0)
+            return unsplit_parts(loss._node, 0)
         given = _arrays_in([*inputs, *arguments[1:]])
         length = given[0].shape[0] if given else rows
         batch = {*given, *(node for node in _arrays_in(arguments[:1]) if node.shape[0] == length)}
@@ -84,7 +68,7 @@ class LossDecomposer:
             is_probed = function is not None and (length == 1 or split.is_in_doubt())
             kinds = self._kinds[key] = _probe_kinds(split, function, tensors) if is_probed else split.guessed_kinds()
         if isinstance(kinds, str):
-            return whole_loss_parts(loss._node, rows, kinds)
+            return unsplit_parts(loss._node, rows, kinds)
         formula = encode(split.instructions(kinds))
         if len(self._cache) >= _MOST_STRUCTURES:
             self._cache.clear()
@@ -100,7 +84,7 @@ def _probe_kinds(split: "_Decomposition", function: Any, tensors: BatchTensors) 
         batch.update(split.rows.batch)
         larger = _Decomposition(loss_subgraph(tripled._node, batch, tensors.weights), batch, tensors.weights)
         if loss in split.rows.opaque or len(larger.leaves) != len(split.leaves):
-            return SUM if is_tripled(loss, tripled._node) else MEAN
+            return Leaf.SUM if is_tripled(loss, tripled._node) else Leaf.MEAN
     except LocaleLostError:
         raise
     except Exception:  # it takes only batches of one size
@@ -196,11 +180,11 @@ class _Decomposition:
         for node in self.order:
             inputs = tuple(slots[source] for source in self._inputs[node])
             if node in self._factored:
-                slot = add((SUM, ("float64", node.shape), ()))
+                slot = add((Leaf.SUM, ("float64", node.shape), ()))
                 for (function, _), factor in zip(self._factored[node][1], inputs, strict=True):
                     slot = add((function, (), (slot, add(("Reshape", ((),), (factor,))))))
             elif not inputs:
-                kind = SUM if node in self._counts else kind_of.get(node, MEAN)
+                kind = Leaf.SUM if node in self._counts else kind_of.get(node, Leaf.MEAN)
                 slot = add((kind, (node.dtype.name, node.shape), ()))
             else:
                 slot = inputs[0] if (item := instruction_for(node, inputs)) is None else add(item)
@@ -214,7 +198,7 @@ class _Decomposition:
             return True
         if self._undivided_sums():
             return bool(self._numbers)
-        return any(_kind_among(_magnitude(node), self._lengths(self._factored)) != MEAN for node in self._numbers)
+        return any(_kind_among(_magnitude(node), self._lengths(self._factored)) != Leaf.MEAN for node in self._numbers)
 
     def guessed_kinds(self) -> list[str]:
         """A number is taken for a count if it is that of the rows, or of the elements, of a sum that has no other."""
@@ -223,7 +207,8 @@ class _Decomposition:
             lengths.update(self._lengths_picked_from())
         for node in self._numbers:
             kind = _kind_among(_magnitude(node), lengths)
-            kinds.append(DIVISOR if kind != SUM and node in self._under_sums and node.payload is not None else kind)
+            is_divisor = kind != Leaf.SUM and node in self._under_sums and node.payload is not None
+            kinds.append(Leaf.DIVISOR if is_divisor else kind)
         return kinds
 
     def kinds_compared_with(self, larger: "_Decomposition") -> list[str]:
@@ -233,10 +218,10 @@ class _Decomposition:
         for i, node in enumerate(self._numbers):
             before, after = abs(_magnitude(node)), abs(_magnitude(twins[node]))
             if not before:
-                kinds[i] = SUM if node in self._divisors else MEAN
+                kinds[i] = Leaf.SUM if node in self._divisors else Leaf.MEAN
             elif twins[node] is not node:
-                growth = after / before
-                kinds[i] = SUM if growth > _LEAST_GROWTH else RECIPROCAL if 0 < growth < 1 / _LEAST_GROWTH else MEAN
+                has_grown, has_shrunk = after / before > _LEAST_GROWTH, 0 < after / before < 1 / _LEAST_GROWTH
+                kinds[i] = Leaf.SUM if has_grown else Leaf.RECIPROCAL if has_shrunk else Leaf.MEAN
         return kinds
 
     def _lengths_picked_from(self) -> set[int]:
@@ -270,5 +255,5 @@ def _kind_among(number: float, lengths: Collection[int]) -> str:
     """Half a mean is often written as a division by twice the count."""
     counts = [*lengths, *(2 * length for length in lengths if length > 1)]
     if any(math.isclose(number, count, rel_tol=1e-6) for count in counts):
-        return SUM
-    return RECIPROCAL if any(math.isclose(number * count, 1, rel_tol=1e-6) for count in counts) else MEAN
+        return Leaf.SUM
+    return Leaf.RECIPROCAL if any(math.isclose(number * count, 1, rel_tol=1e-6) for count in counts) else Leaf.MEAN

@@ -7,14 +7,8 @@ from locograd._graph import Node
 from locograd._ops.linalg.contract import Contract
 from locograd._ops.math.elementwise import call, cast
 from locograd._ops.movement.shape import reshape
-from locograd._train.aggregation.batch_axes import (
-    BatchAxes,
-    function_of,
-    is_mean,
-    is_widening,
-    number_in,
-    strip_views,
-)
+from locograd._train.aggregation.batch_axes import BatchAxes
+from locograd._train.aggregation.patterns import function_of, is_mean, is_widening, number_in, strip_views
 
 Factor: TypeAlias = tuple[str, Node]  # "multiply" or "divide", and by what
 

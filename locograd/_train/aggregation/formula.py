@@ -1,12 +1,12 @@
 """The part of a loss that comes after its sums over rows, as a small program in JSON that a checkpoint can hold.
 
 Each instruction is a name, its parameters, and the positions of the instructions that are its inputs.
-A leaf is named after how its values combine over batches.
 """
 
 import json
 from collections.abc import Sequence
 from dataclasses import astuple
+from enum import StrEnum
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
@@ -21,11 +21,19 @@ from locograd._ops.movement.shape import Broadcast, Reshape, Transpose
 from locograd._ops.movement.slicing import Concatenate, Slice
 from locograd._ops.reductions.reduce import LogSumExp, Reduce
 
+
+class Leaf(StrEnum):
+    """How the values of a leaf combine over batches."""
+
+    SUM = "sum"
+    RECIPROCAL = "reciprocal of a sum"
+    MEAN = "mean"
+    DIVISOR = "sum if it varies"  # a number that may be a count or a constant
+
+
 Instruction: TypeAlias = tuple[str, tuple[Any, ...], tuple[int, ...]]
 
-SUM, RECIPROCAL, MEAN = "sum", "reciprocal of a sum", "mean"
-DIVISOR = "sum if it varies"  # a number that may be a count or a constant
-_LEAVES = (SUM, RECIPROCAL, MEAN, DIVISOR)
+_LEAVES = frozenset(Leaf)
 _RECORDS = (Reshape, Transpose, Broadcast, Reduce, LogSumExp, Concatenate, Slice, Contract, Take)
 _BY_NAME: dict[str, Any] = {record.__name__: record for record in _RECORDS}  # checkpoints store these names
 _LINEAR = {"add", "subtract", "negative", "positive", "detach", "Reshape", "Transpose", "Broadcast", "Concatenate"}
@@ -83,7 +91,7 @@ def is_one_ratio(formula: str) -> bool:
     values: list[Any] = []  # the number of a leaf, or the pair of them in a ratio
     count = 0
     for name, parameters, slots in _decode(formula):
-        if name == SUM and prod(parameters[1]) == 1:
+        if name == Leaf.SUM and prod(parameters[1]) == 1:
             values.append(count)
             count += 1
         elif name == "divide":
@@ -103,7 +111,7 @@ def record_formula(formula: str, leaves: Sequence[Node], empty: float = float("n
         inputs = [nodes[slot] for slot in slots]
         if name in _LEAVES:
             node = next(remaining)
-            if name == MEAN and (dtype := as_dtype(parameters[0])) not in FLOATS:
+            if name == Leaf.MEAN and (dtype := as_dtype(parameters[0])) not in FLOATS:
                 node = cast(call("rint", cast(node, FLOAT64)), dtype)
             else:
                 node = cast(node, FLOAT64)
@@ -126,7 +134,7 @@ def leaves_needed_first(parts: LossParts) -> list[int]:
     """The leaves that must be added up over all batches before any batch's gradient."""
     needed = _not_linear_in(parts.formula)
     if any(parts.leaves[number].tracked for number in needed):  # its gradient depends on all the others
-        return [number for number, (kind, _) in enumerate(leaves_of(parts.formula)) if kind != MEAN]
+        return [number for number, (kind, _) in enumerate(leaves_of(parts.formula)) if kind != Leaf.MEAN]
     return needed
 
 
@@ -137,9 +145,9 @@ def _not_linear_in(formula: str) -> list[int]:
     behind: list[set[int]] = []
     needed: set[int] = set()
     for slot, (name, parameters, slots) in enumerate(instructions):
-        own = {numbers[slot]} if name in _LEAVES and name != MEAN else set()
+        own = {numbers[slot]} if name in _LEAVES and name != Leaf.MEAN else set()
         behind.append(own.union(*(behind[source] for source in slots)))
-        if name in (RECIPROCAL, DIVISOR):
+        if name in (Leaf.RECIPROCAL, Leaf.DIVISOR):
             needed |= own
         elif name in ("divide", "Slice", "Take"):
             needed.update(*(behind[source] for source in slots[1:]))

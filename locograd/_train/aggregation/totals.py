@@ -15,10 +15,7 @@ from locograd._ops.movement.shape import reshape
 from locograd._ops.sources import literal
 from locograd._tensor.tensor import Tensor
 from locograd._train.aggregation.formula import (
-    DIVISOR,
-    MEAN,
-    RECIPROCAL,
-    SUM,
+    Leaf,
     LossParts,
     encode,
     is_one_ratio,
@@ -31,7 +28,7 @@ from locograd._train.aggregation.formula import (
 # They are never changed in place.
 Totals: TypeAlias = Mapping[str, Mapping[str, Any]]
 
-_MEAN_OF_ROWS = encode(((MEAN, ("float64", ()), ()),))
+_MEAN_OF_ROWS = encode(((Leaf.MEAN, ("float64", ()), ()),))
 
 
 def as_mean(total: Any, rows: int) -> Totals:
@@ -39,7 +36,7 @@ def as_mean(total: Any, rows: int) -> Totals:
     return {_MEAN_OF_ROWS: {"rows": rows, "sums": [total / rows]}} if rows else {}
 
 
-def whole_loss_parts(loss: Node, rows: int, kind: str = MEAN) -> LossParts:
+def unsplit_parts(loss: Node, rows: int, kind: str = Leaf.MEAN) -> LossParts:
     """The parts of a loss that is not split, but taken as one mean or one sum over the rows."""
     return LossParts(encode(((kind, ("float64", ()), ()),)), (reshape(loss, ()),), rows)
 
@@ -56,10 +53,10 @@ def add_batch(totals: Totals, parts: LossParts, values: Sequence[Any]) -> Totals
     sums, share = [], parts.rows / (earlier["rows"] + parts.rows)
     for (kind, _), total, value in zip(leaves_of(parts.formula), earlier["sums"], values, strict=True):
         value = value.astype(FLOAT64)
-        if kind == MEAN:
+        if kind == Leaf.MEAN:
             total, value = (total if isinstance(total, Tensor) else np.asarray(total)) * (1 - share), value * share
-        elif kind != SUM:
-            value = 1 / value if kind == RECIPROCAL else np.asarray(value).item() ** np.arange(3.0)  # its moments
+        elif kind != Leaf.SUM:
+            value = 1 / value if kind == Leaf.RECIPROCAL else np.asarray(value).item() ** np.arange(3.0)  # its moments
         total = total + value if isinstance(total, Tensor) else value + total
         sums.append(total if isinstance(total, Tensor) else total.tolist())
     return {**totals, parts.formula: {"rows": earlier["rows"] + parts.rows, "sums": sums}}
@@ -95,7 +92,7 @@ def record_share(parts: LossParts, totals: Totals) -> Node:
     group, rows = totals[parts.formula], sum(group["rows"] for group in totals.values())
     needed, leaves = leaves_needed_first(parts), []
     for number, ((kind, total), leaf) in enumerate(zip(_with_kinds(parts.formula, group), parts.leaves, strict=True)):
-        own = leaf if kind == MEAN else multiply(cast(leaf, FLOAT64), rows / parts.rows)
+        own = leaf if kind == Leaf.MEAN else multiply(cast(leaf, FLOAT64), rows / parts.rows)
         if number in needed:
             estimate = _estimate(kind, total, group["rows"], rows)
             own = add(estimate, subtract(own, detach(own))) if own.tracked else estimate
@@ -116,12 +113,12 @@ def _with_kinds(formula: str, group: Mapping[str, Any]) -> list[tuple[str, Any]]
 
 def _estimate(kind: str, total: Any, rows: int, all_rows: int) -> Node:
     """A leaf for `all_rows`, from its total over `rows` of them."""
-    if kind == DIVISOR:
+    if kind == Leaf.DIVISOR:
         batches, first, second = total
         is_constant = math.isclose(batches * second, first**2, rel_tol=1e-12)
         return literal(first / batches if is_constant else first * all_rows / rows, FLOAT64)
     node = total._node if isinstance(total, Tensor) else literal(total, FLOAT64)
-    if kind == MEAN:
+    if kind == Leaf.MEAN:
         return node
     node = node if rows == all_rows else multiply(node, all_rows / rows)
-    return node if kind == SUM else divide(1, node)
+    return node if kind == Leaf.SUM else divide(1, node)

@@ -24,7 +24,7 @@ def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
     return tuple(inner for item in dis.get_instructions(code) for inner in flat(item))
 
 
-def canonical_code(function: Any) -> str:
+def code_text(function: Any) -> str:
     """The function's instructions as text, without line numbers or the names of variables."""
     tokens: list[str] = []
     outer: dict[str, int] = {}

@@ -16,14 +16,7 @@ from typing import Any
 import numpy as np
 
 from locograd._tensor.tensor import Tensor
-from locograd._train.checkpoint.bytecode import (
-    assigned_by,
-    canonical_code,
-    filled_by,
-    function_in,
-    names_in,
-    variables_of,
-)
+from locograd._train.checkpoint.bytecode import assigned_by, code_text, filled_by, function_in, names_in, variables_of
 from locograd._train.state.attributes import is_built_in, is_user_module
 from locograd.nn import Module
 
@@ -90,7 +83,7 @@ def _describe(label: str, value: Any, seen: set[int], used: frozenset[str], dept
             inner, used = _attributes_used(value.__self__, [value.__func__])
     elif inspect.isfunction(value) and (is_user_module(value.__module__) or not (depth or is_built_in(value))):
         yield label, "a function of the program's"
-        yield f"{label}'s {CODE} {sys.version_info[0]}.{sys.version_info[1]}", _checksum(canonical_code(value))
+        yield f"{label}'s {CODE} {sys.version_info[0]}.{sys.version_info[1]}", _checksum(code_text(value))
         inner, used = _unchanged([value], dict(variables_of(value))), frozenset(_names_behind([value]))
     elif inspect.ismodule(value):
         if is_user_module(value.__name__):
