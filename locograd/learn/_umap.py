@@ -32,7 +32,7 @@ def umap(
     *,
     metric: str = "euclidean",
 ) -> Tensor:
-    """Embed the rows of `data` by UMAP, in a float32 layout in which neighbours stay close. It is computed at once.
+    """A float32 UMAP layout of the rows of `data`, in which neighbours stay close. It is computed at once.
 
     Parameters
     ----------
