@@ -51,7 +51,7 @@ def save(state: Any, path: Any, *, storage_options: dict[str, Any] | None = None
 
 
 def _check_no_run_is_lost(there: set[str], state: Any, path: Any) -> None:
-    """A `Trainer` saves ``position`` and ``made_by``. A hand-written loop saves at least the model and optimizer."""
+    """Refuses to replace a run's checkpoint by less. A `Trainer`'s also has ``position`` and ``made_by``."""
     needed = {"model", "optimizer"} | there & {"position", "made_by"}
     names = set(state) if isinstance(state, Mapping) else set()
     if needed <= there and not needed <= names:

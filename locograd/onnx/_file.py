@@ -76,7 +76,7 @@ def _tensors(model: Proto) -> list[Proto]:
 
 
 def _check_text(model: Proto) -> None:
-    """The parser hands over a name that is not UTF-8 as bytes."""
+    """Refuses a name that is not UTF-8, which the parser hands over as bytes."""
     for message in _messages(model):
         for field in message.DESCRIPTOR.fields:
             if field.type == field.TYPE_STRING:
@@ -86,7 +86,7 @@ def _check_text(model: Proto) -> None:
 
 
 def _check_tensor(tensor: Proto, folder: Path) -> _ExternalData | None:
-    """Where the tensor's data lies, if that is in another file."""
+    """Checks that a tensor has as much data as its shape needs. Returns where that lies, if in another file."""
     shape = tuple(tensor.dims)
     if len(shape) > 32 or min(shape, default=0) < 0 or prod(filter(None, shape)) >= 1 << 56:
         raise FormatError(
@@ -135,7 +135,7 @@ def _locate_data(tensor: Proto, folder: Path, size: int) -> _ExternalData:
 
 
 def array_of(tensor: Proto, folder: Path | None = None) -> Known:
-    """The value of a tensor of a `parse_model` model. External data needs the model's `folder`."""
+    """The value of a tensor that `parse_model` has checked. External data needs the model's `folder`."""
     dtype, shape = DTYPES[tensor.data_type], tuple(tensor.dims)
     if tensor.data_location != tensor.EXTERNAL:
         if tensor.HasField("raw_data"):
@@ -200,7 +200,7 @@ def without_weights(model: Proto, folder: Path) -> tuple[Proto, dict[str, Proto]
 
 
 def _check_inlined_size(model: Proto) -> None:
-    """Thirty functions that each call the next twice would become a billion nodes."""
+    """Refuses functions that explode when inlined: thirty that each call the next twice make a billion nodes."""
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
     sizes: dict[tuple[str, str, str], int] = {}
 

@@ -6,7 +6,7 @@ from locograd.onnx._program import OnnxNode, Program
 
 
 def join_log_softmax(program: Program) -> None:
-    """``shifted - log(sum(exp(shifted)))`` rounds the logarithm of a probability near one to zero."""
+    """Replaces ``shifted - log(sum(exp(shifted)))``, which rounds the logarithm of a probability near one to zero."""
     if program.opset < 13:  # LogSoftmax then joined axes, and had no such definition
         return
     producers = {node.outputs[0]: node for node in program.nodes if len(node.outputs) == 1}

@@ -64,7 +64,7 @@ def uses_in(program: Program) -> Mapping[str, set[Use]]:
 def split_copies(
     program: Program, initializers: dict[str, Known], is_tied: Callable[[OnnxNode], bool] = lambda _: False
 ) -> None:
-    """PyTorch's older exporter stores equal initialisers once, with an Identity for each other name."""
+    """Separates equal initialisers, which the TorchScript exporter stores once with an Identity for each other name."""
     kept = []
     for node in program.nodes:
         if node.kind == "Identity" and node.inputs[0] in initializers and not is_tied(node):
@@ -75,7 +75,7 @@ def split_copies(
 
 
 def split_statistics(program: Program, initializers: dict[str, Known]) -> None:
-    """Exporters store equal initialisers once, such as a new layer's ones and zeros. Training needs copies."""
+    """Gives each BatchNorm its own statistics. Exporters store equal initialisers, such as all ones, only once."""
     uses, taken = uses_in(program), set()
     for node in (node for node in program.nodes if node.kind == "BatchNormalization"):
         inputs = list(node.inputs)

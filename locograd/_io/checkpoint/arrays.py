@@ -36,7 +36,7 @@ _TRAILER = 4  # bytes of the checksum
 
 
 def grid_for(largest: Shape, dtype: DType) -> Shape:
-    """The stored chunk for chunks of at most this shape, halved along its first axes until it is small enough."""
+    """The shape of stored chunks: `largest`, halved along its first axes until it is small enough."""
     grid = [max(1, length) for length in largest]
     for axis in range(len(grid)):
         while grid[axis] > 1 and prod(grid) * dtype.itemsize > _LARGEST_CHUNK:
@@ -122,7 +122,7 @@ class StoredArray:
                     raise self._not_shared_error() from None
 
     def written_checksum(self, index: ChunkIndex) -> int:
-        """Reading it back also shows that the worker wrote to the storage that the committer sees."""
+        """Reads a chunk's checksum back, which also shows that the worker wrote where the client looks."""
         if (trailer := self.files.read(self._key(index), last=_TRAILER)) is None:
             raise self._not_shared_error()
         return int.from_bytes(trailer, "little")

@@ -67,7 +67,7 @@ def read_generations(files: Files) -> list[Generation] | None:
 
 
 def write_generations(files: Files, generations: list[Generation]) -> None:
-    """This one write is the commit. Attributes that others gave the group stay."""
+    """Commits a save, by this one write of the root document. Attributes that others gave the group stay."""
     attributes = json.loads(files.read(DOCUMENT) or "{}").get("attributes", {})
     attributes[_MARK] = {"version": VERSION, "generations": list(map(asdict, generations))}
     files.write(DOCUMENT, group_document(attributes))

@@ -48,7 +48,7 @@ class Folder:
             return None
 
     def write(self, key: str, *parts: Any, replace: bool = True) -> None:
-        """It makes no folder, so that a late worker cannot bring back a generation that was given up."""
+        """Writes a file atomically. It makes no folder, so a late worker cannot revive an abandoned generation."""
         with atomic_write(self.root / key, replace=replace) as draft, draft.open("wb") as file:
             file.writelines(parts)
 

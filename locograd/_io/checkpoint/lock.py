@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import psutil
@@ -51,6 +52,8 @@ class WriterLock:
             self._unlock()
             raise
         _HELD[self._token] = self
+        if hasattr(os, "register_at_fork"):  # Windows does not fork
+            _watch_forks()
         if self._lock is None:
             arguments = (weakref.ref(self), self._released)
             self._renewer = threading.Thread(target=_renew, args=arguments, name="locograd-lease", daemon=True)
@@ -103,7 +106,7 @@ class WriterLock:
             self._lock.close()
 
     def _wait_out_lease(self) -> None:
-        """Only a change in the document shows that a distant holder lives, since clocks differ."""
+        """Raises if the lease's holder lives. Clocks differ, so on another host only a renewal shows that."""
         if not (holder := self._holder()):
             return
         if holder.get("host") == self._owner["host"]:
@@ -154,7 +157,7 @@ def _start_time(pid: int | None = None) -> float:
 
 
 def _is_running(holder: dict[str, Any]) -> bool:
-    """A process id may have been reused, which its start time shows."""
+    """Whether the holder's process lives. Its id may have been reused, which the start time shows."""
     try:
         is_same = abs(_start_time(holder["pid"]) - holder["started"]) < 2
         return bool(is_same and psutil.Process(holder["pid"]).status() != psutil.STATUS_ZOMBIE)
@@ -174,12 +177,13 @@ def _renew(reference: "weakref.ref[WriterLock]", released: threading.Event) -> N
 
 
 def _forget_locks() -> None:
-    """A forked child would keep the locks after its parent's death."""
+    """Closes the locks in a forked child, which would otherwise keep them after its parent's death."""
     for lock in list(_HELD.values()):
         lock._released = threading.Event()
         lock._released.set()
         lock._unlock()
 
 
-if hasattr(os, "register_at_fork"):  # Windows does not fork
+@cache
+def _watch_forks() -> None:
     os.register_at_fork(after_in_child=_forget_locks)

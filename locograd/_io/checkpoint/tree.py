@@ -24,7 +24,7 @@ def label_of(keys: Keys) -> str:
 
 
 def encode_tree(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ()) -> Any:
-    """`store` takes each tensor or NumPy array, and gives its name."""
+    """`value` as JSON data. `store` is called with each tensor or NumPy array, and returns its stored name."""
     if len(keys) > MAX_DEPTH:
         raise ArgumentError(f"the state cannot be saved: it contains itself, or {TOO_DEEP}")
     if isinstance(value, np.generic) and not isinstance(value, str):
@@ -58,7 +58,7 @@ def encode_tree(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ()) 
 
 
 def decode_tree(value: Any, fetch: Callable[[str, str, Keys], Any], keys: Keys = ()) -> Any:
-    """`fetch` takes "tensor" or "array", a stored array's name and its place, and gives it in that form."""
+    """The inverse of `encode_tree`. ``fetch("tensor" or "array", name, keys)`` loads a stored array."""
     if isinstance(value, list):
         return [decode_tree(item, fetch, (*keys, index)) for index, item in enumerate(value)]
     if not isinstance(value, dict):

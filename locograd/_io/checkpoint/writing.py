@@ -93,7 +93,7 @@ class CheckpointWriter:
                     self._prune()
 
     def _prune(self) -> None:
-        """It goes by what the store says is committed, so an interruption cannot mislead it."""
+        """Deletes what the root document does not list. It rereads that, so no interruption can mislead it."""
         names, committed = self._files.names(), read_generations(self._files)
         self._lock.check()
         if committed is not None:
@@ -176,7 +176,7 @@ def _map_in_threads(request: Callable[[Any], Any], items: Iterable[Any]) -> list
 
 
 def _largest_chunk(node: Node) -> Shape:
-    """Training leaves a slice of an unchunked value on each locale, which then writes that slice."""
+    """The shape of its largest chunk as it is held: training may leave a slice of an unchunked value on each locale."""
     held = node.cached or node.payload
     edges = held.arrangement.edges if isinstance(held, DistributedArray) else node.spec.edges
     return tuple(max(sizes_of(axis)) for axis in edges)

@@ -37,7 +37,7 @@ class SourceFile:
         return SourceFile(path, status.st_size, status.st_mtime_ns)
 
     @contextmanager
-    def opened(self) -> Iterator[BinaryIO]:
+    def open(self) -> Iterator[BinaryIO]:
         check_exists(self.path)
         with self.path.open("rb") as file:
             status = os.fstat(file.fileno())
@@ -48,7 +48,7 @@ class SourceFile:
     @contextmanager
     def parsing(self, kind: str, *errors: type[Exception]) -> Iterator[BinaryIO]:
         """Opens the file for a library's parser. Its `errors`, and those of any parser, become a `FormatError`."""
-        with self.opened() as file:
+        with self.open() as file:
             try:
                 yield file
             except LocogradError:
@@ -57,7 +57,7 @@ class SourceFile:
                 raise self.fault(f"it is cut short, damaged or no {kind} file ({error})") from None
 
     def read(self, start: int, stop: int) -> bytes:
-        with self.opened() as file:
+        with self.open() as file:
             file.seek(start)
             return file.read(max(0, stop - start))
 
@@ -95,7 +95,7 @@ class FileReader:
         return row_blocks(self.shape, self.dtype)
 
     def as_tensor(self, *, divisible: bool = True) -> Tensor:
-        """As with a new tensor, only a huge one is chunked."""
+        """A lazy tensor over this reader. As with a new tensor, only a huge one is chunked."""
         is_chunked = divisible and prod(self.shape) * self.dtype.itemsize > _LARGEST_WHOLE
         chunks = slab_shape(self.shape, self.dtype) if is_chunked else None
         return stored_tensor(self, as_chunks(chunks, self.shape, self.dtype))

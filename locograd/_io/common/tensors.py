@@ -13,7 +13,7 @@ from locograd._tensor.tensor import Tensor
 
 
 def stored_tensor(reader: Any, chunks: Chunks) -> Tensor:
-    """`reader` has a `shape`, a `dtype`, and `read(region)`; and for a loader, `stored_chunks`."""
+    """A lazy tensor over `reader`, which has `shape`, `dtype`, ``read(region)`` and, for a loader, `stored_chunks`."""
     spec = Spec.of(reader.shape, reader.dtype, chunks, names_for_new_tensor(None))
     return Tensor(apply(Read(spec), object_input(reader)))
 

@@ -18,7 +18,7 @@ def check_first_row(sample: Sample, row: Row, start: int, unread: frozenset[int]
 
 
 def check_is_data(sample: Sample, rows: list[Row]) -> None:
-    """Columns are often named by positions, years or wavelengths."""
+    """Refuses a first row of numbers that may be column names, such as positions, years or wavelengths."""
     first, rest = rows[0], [row for row in rows[1:] if row.numbers]
     cells = [first.cells[i] for i in sorted(first.numbers)]
     if not cells or not rest:

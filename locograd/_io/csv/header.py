@@ -33,7 +33,7 @@ class Layout:
     unread_marks: frozenset[str]  # the decimal marks that those show
 
     def is_comment(self, line: str) -> bool:
-        """In the table, a row may begin with a name such as ``# 1``."""
+        """Whether a line within the table is a comment, rather than a row with a name such as ``# 1``."""
         if not is_comment(line) or self.separator == " " or 0 in self.columns or 0 in self.unread_numbers:
             return is_comment(line)
         text = re.sub(r'"([^"]*)"', lambda quoted: quoted[1].replace(self.separator, "."), line)
@@ -110,7 +110,7 @@ def _names_columns(sample: Sample, row: Row) -> bool:
 
 
 def _is_data(sample: Sample, row: Row, *, is_below_names: bool) -> bool:
-    """Rather than a title with a number in it, such as ``Rows:,20``."""
+    """Whether the row is data, rather than a title with a number in it, such as ``Rows:,20``."""
     if not row.numbers or 0 not in row.words:
         return bool(row.numbers)
     return (

@@ -48,7 +48,7 @@ def first_marks(cells: list[str]) -> list[int]:
 
 
 def values_of(cells: list[str], dtype: DType) -> Array:
-    """Either mark is read as a decimal mark. Raises `ValueError` for any cell with a `fault_in` it."""
+    """Parses cells, taking either "." or "," as the decimal mark. After a `ValueError`, `fault_in` tells the cause."""
     if not cells:
         return np.empty(0, dtype)
     text = _normalise("\n".join(map(_WORDS.get, cells, cells)))
@@ -88,7 +88,7 @@ def first_sure_row(wide: Array) -> int:
 
 
 def _parse_integer(cell: str) -> int:
-    """Exactly, so that a long integer keeps its digits."""
+    """Parses a cell such as ``3.0`` exactly, so that a long integer keeps its digits."""
     if not _NUMBER.fullmatch(cell) or not (number := Decimal(cell)).is_finite() or number != int(number):
         raise ValueError
     return int(number)

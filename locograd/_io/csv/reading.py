@@ -53,7 +53,7 @@ class _Surveys:
         return self.table.layout.start + (block + 1) * self.block_bytes
 
     def _guessed_start(self, block: int) -> int:
-        """It is wrong if a quoted cell holds that line end."""
+        """The first line start in a block. It is no start of a row if a quoted cell spans that line end."""
         return next_line(self.table.source, self.stop(block - 1) - 1) if block else self.table.layout.start
 
 

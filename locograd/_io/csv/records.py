@@ -35,7 +35,7 @@ def duckdb() -> Any:
 
 
 def lines_of(content: bytes) -> list[str]:
-    """Bytes that are not UTF-8 become U+FFFD. Digits are ASCII, so only names and text can be affected."""
+    """Decodes UTF-8 into lines. Other bytes become U+FFFD, which can affect only names and text, never digits."""
     text = content.decode("utf-8-sig", errors="replace")
     lines = (re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text).split("\n")
     return lines if lines[-1] else lines[:-1]
@@ -46,7 +46,7 @@ def is_comment(line: str) -> bool:
 
 
 def sniff_separator(lines: list[str]) -> str | None:
-    """None if DuckDB finds none that most rows have."""
+    """The separator that DuckDB finds, or None if it finds none that most rows have."""
     # DuckDB prefers commas, even those within numbers that another separator sets apart.
     lines = [line.replace(",", ".") if _DECIMAL_COMMA.search(line) else line for line in lines]
     lines = [line for line in lines if line.strip() and not is_comment(line)]
@@ -125,7 +125,7 @@ def _join_lines(lines: list[str]) -> bytes:
 
 @cache
 def _database() -> Any:
-    """Starting one takes longer than parsing a small file. It must never download an extension."""
+    """This process's DuckDB, which is slow to start. It must never download an extension."""
     return duckdb().connect(config={"threads": 1, "autoinstall_known_extensions": False})
 
 

@@ -57,13 +57,13 @@ class Sample:
         self.numeric = {position for position, count in counts.items() if 2 * count >= most}
 
     def most_cells(self, separator: str) -> int:
-        """Counted generously, since a quoted cell may join lines."""
+        """An upper estimate of the cells in a row, since a quoted cell may join lines."""
         counts = [len(line.split()) if separator == " " else line.count(separator) + 1 for line in self.lines]
         quoted = [count for count, line in zip(counts, self.lines, strict=True) if line.count('"') % 2]
         return max([*counts, *map(sum, pairwise(quoted)), min(sum(quoted), 1000), 1])
 
     def _blank_separator(self) -> str:
-        """DuckDB does not try spaces. One column gets a separator that leaves its rows whole."""
+        """A space, which DuckDB does not try; or, for a single column, a separator that leaves its rows whole."""
         rows = [line.split() for line in self.lines if not is_comment(line)]
         spaced = sum(len(row) > 1 and any(map(is_number, row)) for row in rows)
         if spaced > sum(len(row) == 1 and is_number(row[0]) for row in rows):
@@ -71,7 +71,7 @@ class Sample:
         return "," if any("," in cell for row in rows for cell in row) else "\t"
 
     def names_on(self, line: int) -> Row | None:
-        """NumPy's `savetxt` writes a header as a comment."""
+        """That line as a header. It may be a comment, as `numpy.savetxt` writes it."""
         if text := "".join(self.lines[line - 1 : line]).strip():
             if text[0] != "#":
                 return next((row for row in self.rows if row.line == line), None)

@@ -96,7 +96,7 @@ class Table:
         return None, ""
 
     def _quick_survey(self, start: int, stop: int) -> Survey | None:
-        """None if the cells must be looked at as text, as for a fault or a doubtful mark."""
+        """`survey` by DuckDB's fast path. None if an error or a doubtful decimal mark needs the cells' text."""
         wide, mark = self._floats(content := self.source.read(start, stop))
         if wide is None or cast_if_fits(wide, self.dtype) is None or content.count(b'"') % 2:
             return None

@@ -31,7 +31,7 @@ def dask_reader(array: Any, dtype: DType) -> DaskReader:
 
 
 def _zarr_arrays(array: Any) -> Iterator[Any]:
-    """`dask.array.from_array` keeps what it reads in a layer of its own, or as an argument of a blockwise one."""
+    """The zarr arrays in a Dask graph: in a layer of their own, or as arguments of a blockwise one."""
     from dask.blockwise import Blockwise  # slow to import
 
     for name, layer in array.dask.layers.items():

@@ -61,7 +61,7 @@ def to_xarray(obj: Any) -> Any:
 
 @cache
 def register_with_xarray() -> None:
-    """An entry point would instead make every program that uses xarray import locograd."""
+    """Registers `TensorManager`. An entry point would make every program that uses xarray import locograd."""
     from xarray.namedarray.parallelcompat import list_chunkmanagers
 
     from locograd._io.interop.xarray_manager import TensorManager  # it imports xarray

@@ -45,7 +45,7 @@ class _RawReader(FileReader):
     def read(self, region: Region) -> Array:
         if not region_size(region):
             return np.empty(region_shape(region), self.dtype)
-        with self.source.opened() as file:
+        with self.source.open() as file:
             mapped = np.memmap(file, f"<u{self.dtype.itemsize}", "r", self.start, (prod(self.shape),))
             bits = np.array(mapped.reshape(self.shape)[region_slices(region)], f"=u{self.dtype.itemsize}", order="C")
         return bits.astype(bool) if self.dtype.kind == "b" else bits.view(self.dtype)

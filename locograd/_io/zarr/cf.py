@@ -126,7 +126,7 @@ def _number(attributes: dict[str, Any], name: str, where: object) -> float | Non
 
 
 def _fits(value: float, dtype: DType, of_either_sign: bool) -> bool:
-    """A marker that an integer cannot hold marks nothing; casting it would mark some other value."""
+    """Whether `dtype` can hold a marker. If not it marks nothing, and casting it would mark some other value."""
     if dtype in FLOATS:
         return True
     ranges = [np.iinfo(f"{kind}{dtype.itemsize}") for kind in ("iu" if of_either_sign else dtype.kind)]
@@ -148,7 +148,7 @@ def _markers(array: Any) -> list[Any]:
 
 
 def _numbers(given: Any) -> Iterator[int | float]:
-    """Text such as "NA" marks no number. Integers stay integers, since a float would round a long one."""
+    """The numbers in an attribute, without text such as "NA". Integers stay so, since a float may round them."""
     if isinstance(given, list | tuple):
         for item in given:
             yield from _numbers(item)

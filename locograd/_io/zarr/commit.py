@@ -55,7 +55,7 @@ class Commit:
         array = array_at(self.target, self.metadata)
         record, folder = WriteRecord(new_token(), array.shape, key_shape(array)), self.target.folder
         if isinstance(self.target.backend, ZipStore) or self.target.is_icechunk:
-            self._by_way_of_a_folder(record)
+            self._through_temporary_folder(record)
         elif folder is not None and folders.can_be_swapped(folder.resolve()):
             self._by_renaming(folder.resolve(), record)
         else:
@@ -82,8 +82,8 @@ class Commit:
                 raise DataExistsError(f"{self.target} was written by someone else meanwhile, and is left alone")
             folders.swap(beside, folder, replace=old is not None)
 
-    def _by_way_of_a_folder(self, record: WriteRecord) -> None:
-        """For stores that take only an array's own keys, or never give one back, so that they cannot hold a draft."""
+    def _through_temporary_folder(self, record: WriteRecord) -> None:
+        """Drafts in a temporary folder, for stores that take only an array's own keys or cannot delete one."""
         with tempfile.TemporaryDirectory(prefix="locograd-") as folder:
             location = Location(LocalStore(folder), "")
             draft = self._write_draft(location, self.metadata, record)

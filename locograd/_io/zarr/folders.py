@@ -64,7 +64,7 @@ def swap(draft: Path, folder: Path, *, replace: bool) -> None:
 
 
 def finish_swap(folder: Path) -> None:
-    """Between its two renames a swap leaves no folder. If its writer was killed just then, the next user goes on."""
+    """Completes a swap whose writer was killed between its two renames, when there is no folder."""
     if not folder.exists():
         folder = folder.resolve()
         for outer in folder.parent.glob(f"{glob.escape(_prefix(folder.name))}*.partial"):
@@ -87,7 +87,7 @@ def _remove_drafts_of_the_dead(beside: Path, name: str) -> None:
 
 
 def _prefix(name: str) -> str:
-    """Of the drafts of this name alone, and short enough for any."""
+    """The start of the names of this folder's drafts: unique to `name`, and short whatever its length."""
     return f".{name[:40]}-{zlib.crc32(os.fsencode(name)):08x}."
 
 

@@ -21,7 +21,7 @@ class ParentGroups:
 
     @staticmethod
     def around(target: Location) -> "ParentGroups":
-        """Those within its store, and those that the store's own folder or URL lies in."""
+        """Finds the groups above `target` in its store, and those that the store's own folder or URL lies in."""
         levels: list[tuple[Location, GroupInfo | None]] = []
         within = len(target.path.split("/")) if target.path else 0
         gaps: list[Location] = []  # outside the store: they join a group further out only if they hold nothing
@@ -64,12 +64,10 @@ class ParentGroups:
                 location.write(name, content)
 
     def refresh(self) -> None:
-        """xarray trusts a group's consolidated metadata, and would not see what has changed."""
+        """Consolidates their metadata again, since xarray trusts it and would not see what has changed."""
         for location in self.consolidated:
             location.forget_listings()
-            with ModeScope(
-                (warnings, "filters", [("ignore", None, Warning, None, 0)])
-            ):  # that format 3 lacks it as yet
+            with ModeScope((warnings, "filters", [("ignore", None, Warning, None, 0)])):  # zarr warns in format 3
                 zarr.consolidate_metadata(location.store, location.path)
 
 

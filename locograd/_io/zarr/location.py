@@ -73,7 +73,7 @@ class Location:
 
     @property
     def takes_any_key(self) -> bool:
-        """Icechunk, and stores that are views of other formats, know only an array's own keys."""
+        """False for Icechunk and for views of other formats, which know only an array's own keys."""
         return self.store.supports_writes and not self.is_icechunk
 
     def __str__(self) -> str:
@@ -98,7 +98,7 @@ class Location:
         return f"{self.path}/{name}".strip("/")
 
     def for_reading(self) -> "Location":
-        """zarr makes a writable store's folder if it is gone, and reads on in a zip file that has been replaced."""
+        """A read-only copy. zarr would recreate a writable store's folder, and go on in a replaced zip file."""
         if type(self.store) is LocalStore and not self.store.read_only:
             return Location(self.store.with_read_only(True), self.path)
         # zarr opens a closed or unpickled zip store again in its first mode, and mode "w" empties the file.
@@ -171,12 +171,12 @@ class Location:
         return results
 
     def forget_listings(self) -> None:
-        """fsspec remembers them, and so would miss what other processes wrote."""
+        """Clears fsspec's cache of listings, which would hide what other processes wrote."""
         if isinstance(store := self.backend, FsspecStore):
             store.fs.invalidate_cache()
 
     def stamps(self, names: Sequence[str]) -> dict[str, Stamp | None]:
-        """None for what is not there, and for everything in a kind of store that does not tell of changes."""
+        """The stamp of each key. None if it is absent, or if this kind of store does not report changes."""
         store, found = self.backend, list[Stamp | None]([None] * len(names))
         if isinstance(store, LocalStore):
             found = [file_stamp(f"{store.root}/{self.key(name)}") for name in names]

@@ -37,7 +37,7 @@ class WriteRecord(NamedTuple):
         return json.dumps(self._asdict()).encode()
 
     def covers(self, array: Any, index: ChunkIndex) -> bool:
-        """The array may have grown since."""
+        """Whether that chunk is one of those written. The array may have grown since."""
         unit = key_shape(array)
         return self.unit == unit and all(i * size < n for i, size, n in zip(index, unit, self.shape, strict=True))
 
@@ -53,7 +53,7 @@ class ArrayDocuments:
 
     @staticmethod
     def at(location: Location, zarr_format: Literal[2, 3] = 3) -> "ArrayDocuments | None":
-        """None unless an array is there now. `zarr_format` is tried first."""
+        """Reads the documents of the array at `location`, if there is one. `zarr_format` is tried first."""
         formats: tuple[Literal[2, 3], ...] = (3, 2) if zarr_format == 3 else (2, 3)
         for tried in formats:
             names = METADATA[tried]
@@ -121,7 +121,7 @@ def _parse_record(content: bytes | None, where: str) -> WriteRecord | None:
 
 @lru_cache(maxsize=64)
 def _parse_metadata(documents: ArrayDocuments, where: str) -> Any:
-    """Parsing it takes as long as reading a small chunk."""
+    """zarr's metadata object. It is cached, since parsing takes as long as reading a small chunk."""
     names = METADATA[documents.zarr_format]
     *attributes, fields = (
         {} if content is None else parse_document(content, f"{where}/{name}")
@@ -156,7 +156,7 @@ def group_at(location: Location) -> GroupInfo | None:
 
 
 def no_array_at(location: Location) -> MissingDataError:
-    """The error that says what is there instead."""
+    """The error for a missing array, which says what is there instead."""
     if group_at(location):
         return MissingDataError(
             f"{location} is a group, not an array; pass one of its arrays as path: {_arrays_in(location)}"

@@ -130,7 +130,7 @@ class ZarrReader(Rewritable):
         return values.view(self.dtype)
 
     def _reopen(self, location: Location) -> tuple[ArrayDocuments, Any]:
-        """It may have been rewritten with other chunks or codecs."""
+        """Opens the array again. Its chunks and codecs may have changed, but not its shape, dtype or packing."""
         documents = _documents_at(location, self.zarr_format)
         array = documents.array(location)
         if array.shape != self.shape or dtype_of(array) != self.dtype:
@@ -150,7 +150,7 @@ class ZarrReader(Rewritable):
 
     @staticmethod
     def _metadata_stamps(location: Location, documents: ArrayDocuments) -> dict[str, Stamp | None]:
-        """They show a new array whose metadata has the bytes of the old one's. At a URL they would cost a request."""
+        """Stamps that reveal a new array with identical metadata. Empty at a URL, where they cost a request."""
         if isinstance(store := location.store, ZipStore) and store.read_only:
             return {"": file_stamp(store.path)}
         return location.stamps(METADATA[documents.zarr_format][-1:]) if location.folder else {}

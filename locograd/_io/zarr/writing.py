@@ -109,7 +109,7 @@ def _check_replaceable(target: Location, old: ArrayDocuments | None, overwrite: 
 
 
 def _is_claimed(target: Location) -> bool:
-    """A claim and chunks without an array are what a killed write leaves."""
+    """Whether a write began here. One that was killed leaves its claim and chunks, but no array."""
     return target.takes_any_key and target.read([CLAIM]) != [None]
 
 
@@ -167,7 +167,7 @@ def _new_metadata(node: Node, target: Location, old: Any, groups: ParentGroups, 
 
 
 def _rare_value(dtype: DType) -> Any:
-    """For the fill value: zarr deletes a chunk that it is told to fill with that, and the chunk would seem lost."""
+    """An unlikely value, as the fill value: zarr deletes a chunk that is set to it, which would then seem lost."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
     return np.nan if dtype.kind == "f" else False
@@ -179,7 +179,7 @@ def _dims_of(array: Any) -> tuple[str, ...]:
 
 
 def _write_chunks(node: Node, coding: CfEncoding | None, target: Location, draft: Draft) -> None:
-    """Two writers in one chunk or shard would lose data, so each task gets whole ones."""
+    """Computes and writes `node`. Two writers in one chunk or shard would lose data, so each task gets whole ones."""
     if not node.spec.size:
         return
     unit = key_shape(array_at(draft.location, draft.metadata))

@@ -187,7 +187,7 @@ def _sort(graph: GraphBuilder, op: Any, out: Node, x: Node) -> str:
 
 @rule(sorting.Shortlist)
 def _shortlist(graph: GraphBuilder, op: sorting.Shortlist, out: Node, x: Node) -> str:
-    """The best of the whole axis serve as well as those of each chunk."""
+    """Top-k of the whole axis, which serves as well as the candidates from each chunk."""
     count = graph.constant([out.shape[op.axis]])
     return graph.add_several(2, "TopK", x, count, axis=op.axis, largest=int(op.largest))[1]
 

@@ -14,7 +14,7 @@ _ADVICE = "With batch_axis=None the model is exported for the example's sizes on
 
 
 def generalise(graphs: Sequence[GraphBuilder], sizes: Sequence[int], source: str, axis: int) -> None:
-    """Make the first graph serve for all. The batch size is the length of an `axis` of the input `source`."""
+    """Makes the first graph serve every batch size, which it reads from `axis` of the input `source`."""
     first = graphs[0]
     for other in graphs[1:]:
         for own, theirs in zip_longest(first.onnx_nodes, other.onnx_nodes):
@@ -60,7 +60,7 @@ class _Formulas:
 
     @in_context_copy
     def _polynomial(self, values: Known) -> str | None:
-        """Lengths and counts: at most quadratic, with whole coefficients. Three sizes fix it; the others test it."""
+        """Fits a quadratic with whole coefficients, for lengths and counts. Three sizes fix it; the others test it."""
         table, powers = values.reshape(len(values), -1), np.vander(self._sizes, 3)
         with np.errstate(all="ignore"):
             terms = np.linalg.solve(powers[:3], table[:3].astype(float) - table[0].astype(float)).round().astype(INT64)
@@ -75,7 +75,7 @@ class _Formulas:
         return total if values.dtype == INT64 else graph.cast(total, values.dtype)
 
     def _power(self, values: Known) -> str | None:
-        """Factors such as one over the batch size, or over its root."""
+        """Fits a power of the batch size, for factors such as one over it or over its root."""
         if values.dtype not in FLOATS:
             return None
         graph, wide = self._graph, FLOAT32 if values.dtype.itemsize < 4 else values.dtype
@@ -87,7 +87,7 @@ class _Formulas:
         return None
 
     def _batch_shaped(self, values: Sequence[Known]) -> str | None:
-        """What NumPy made for the batch: the same for each row, or counting from zero."""
+        """Fits an array whose shape follows the batch: the same in each row, or counting from zero."""
         graph, first = self._graph, values[0]
         if any(value.ndim != first.ndim for value in values):
             return None

@@ -156,7 +156,7 @@ class GraphBuilder:
     def scan(
         self, body: Callable[..., Sequence[Node]], carried: Sequence[Node], scanned: Sequence[Node], **attributes: Any
     ) -> list[str]:
-        """The last states and the stacked results of ``body(*states, *rows)``, which gives one after the other."""
+        """Adds a Scan and names its outputs. ``body(*states, *rows)`` returns the new states, then what to stack."""
         arguments = [new_placeholder(x.shape, x.dtype) for x in carried] + [
             new_placeholder(x.shape[1:], x.dtype) for x in scanned
         ]
@@ -178,7 +178,7 @@ class GraphBuilder:
         )
 
     def finish(self, outputs: Sequence[str]) -> set[str]:
-        """Drop what `outputs` do not need, and give the names that they do."""
+        """Drops what `outputs` do not need, and returns the names that they do. Raises if a refused op is needed."""
         needed = set(outputs)
         _prune(self.onnx_nodes, needed)
         if refused := dict.fromkeys(about for name, about in self.refused.items() if name in needed):

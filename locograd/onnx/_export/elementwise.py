@@ -31,7 +31,7 @@ _DIRECT = {ours: theirs for theirs, ours in (UNARY | BINARY).items() if theirs n
 
 
 def _is_negative(x: Node) -> Node:
-    """Minus zero is, too."""
+    """Like ``x < 0``, but true for minus zero too."""
     return call("logical_or", call("less", x, 0), call("less", divide(1, x), 0))
 
 
@@ -44,7 +44,7 @@ def _ignoring_nan(function: str) -> Callable[[Node, Node], Node]:
 
 
 def _in_accumulator_dtype(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
-    """Runtimes round a half type's intermediate values as they please."""
+    """Has `function` take half types in float32, since runtimes round their intermediate values as they please."""
     return lambda x: cast(function(cast(x, accumulator(x.dtype))), x.dtype)
 
 
@@ -57,7 +57,7 @@ def _expm1(x: Node) -> Node:
 
 
 def _log1p(x: Node) -> Node:
-    """Likewise, the rounding error of the sum cancels."""
+    """Kahan's formula again: the rounding error of the sum cancels in the quotient."""
     total = add(x, 1)
     plain = call("log", total)
     corrected = where(call("equal", total, 1), x, multiply(plain, divide(x, subtract(total, 1))))
@@ -65,7 +65,7 @@ def _log1p(x: Node) -> Node:
 
 
 def _hypot(x: Node, y: Node) -> Node:
-    """The squares would overflow and underflow long before the result does."""
+    """Scales first, since the squares would overflow and underflow long before the result does."""
     x, y = call("absolute", x), call("absolute", y)
     larger = call("maximum", x, y)
     scale = where(call("equal", larger, 0), 1, larger)

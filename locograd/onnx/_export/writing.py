@@ -20,12 +20,12 @@ def _value_infos(ports: Sequence[Port]) -> list[Proto]:
 
 
 def _tensor(value: Known) -> Proto:
-    """Before onnx 1.19, `from_array` does not know bfloat16."""
+    """Like `numpy_helper.from_array`, which lacks bfloat16 before onnx 1.19."""
     return import_onnx().TensorProto(data_type=CODES[value.dtype], dims=value.shape, raw_data=value.tobytes())
 
 
 def _nodes(specs: Sequence[NodeSpec], renamed: dict[str, str], keep: set[str]) -> list[Proto]:
-    """Identities are left out, unless they give an output."""
+    """The nodes as protocol buffers. An Identity is left out unless its output is in `keep`."""
     helper, nodes = import_onnx().helper, []
     for kind, inputs, outputs, attributes in specs:
         sources = [renamed.get(name, name) for name in inputs]

@@ -30,7 +30,7 @@ UNARY, BINARY = _parse_names(_UNARY), _parse_names(_BINARY)  # NumPy's name, by 
 
 
 def _register_ufunc(name: str, ufunc: Any) -> None:
-    """The registry needs a Python signature, which a ufunc lacks."""
+    """Wraps the ufunc, since the registry needs a Python signature."""
     operator(name)((lambda x: ufunc(x)) if ufunc.nin == 1 else lambda x, y: ufunc(x, y))
 
 

@@ -22,7 +22,7 @@ _ACTIVATIONS = "Relu Tanh Sigmoid LeakyRelu ThresholdedRelu HardSigmoid Elu Soft
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
-    """Those with parameters take them from the lists in turn."""
+    """The named activation functions. Those with parameters take them from `alphas` and `betas` in turn."""
     waiting = {"alpha": list(alphas), "beta": list(betas)}
     known = {name.lower(): OPERATORS[name] for name in _ACTIVATIONS.split()}
     for name in names:

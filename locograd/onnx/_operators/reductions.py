@@ -51,7 +51,7 @@ def powers(x: Value, p: int) -> Value:
 
 
 def root(total: Value, p: int) -> Value:
-    """At zero its gradient is zero, as that of PyTorch's norms is, rather than infinite."""
+    """The p-th root, with a gradient of zero at zero, as in PyTorch's norms."""
     return np.where(total == 0, 0, np.sqrt(total) if p == 2 else total ** (1 / p))
 
 

@@ -90,7 +90,7 @@ def pad(
 
 
 def crop_axis(x: Value, axis: int, before: int, after: int) -> Value:
-    """What negative widths of padding leave."""
+    """Applies negative widths of padding, which crop. Positive ones are ignored."""
     return slice_axis(x, axis, slice(max(-before, 0), max(x.shape[axis] + min(after, 0), 0)))
 
 

@@ -30,7 +30,7 @@ class Axis:
         return (self.kernel - 1) * self.dilation + 1
 
     def count(self, ceil_mode: int = 0) -> int:
-        """Rounding up adds no window that starts beyond the input."""
+        """The number of windows. Rounding up adds none that starts beyond the input."""
         slack = self.before + self.length + self.after - self.extent
         count = (slack + (self.stride - 1) * bool(ceil_mode)) // self.stride + 1
         count -= bool(ceil_mode) and (count - 1) * self.stride >= self.before + self.length
@@ -58,7 +58,7 @@ def geometry(
     pads: Numbers = None,
     strides: Numbers = None,
 ) -> list[Axis]:
-    """Its keywords are the attributes that every convolution and pooling operator has."""
+    """An `Axis` for each length. The keywords are attributes of every convolution and pooling operator."""
     rank = len(lengths)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER") or min(*kernel, *strides, *dilations) < 1:
@@ -82,7 +82,7 @@ def pad_or_crop(x: Value, widths: Sequence[tuple[int, int]], fill: Any = 0) -> V
 
 
 def windows(x: Value, axes: Sequence[Axis], ceil_mode: int, fill: Any) -> Value:
-    """Of shape ``(batch, channels, *windows, *kernel)``, and never held whole."""
+    """A lazy view of the windows, of shape ``(batch, channels, *windows, *kernel)``."""
     reach = [(axis.count(ceil_mode) - 1) * axis.stride + axis.extent for axis in axes]
     x = pad_or_crop(x, [(a.before, end - a.before - a.length) for a, end in zip(axes, reach, strict=True)], fill)
     view = _functions.sliding_window_view(x, [axis.extent for axis in axes], range(2, x.ndim))

@@ -17,7 +17,7 @@ __all__ = ["Original", "recover"]
 def recover(
     graph: Proto, original: Original, program: Program, initializers: dict[str, Known]
 ) -> tuple[dict[str, Role], Faults]:
-    """Change `program` and `initializers` to train as the original did. Give the roles, and where that fails."""
+    """Changes `program` and `initializers` to train as the original did. Returns the roles, and what is lost."""
     stated = stated_roles(graph)
     if original.has_notes:
         restoring.restore_calls(program, initializers, original)

@@ -74,7 +74,7 @@ def _folded_weights(
 
 
 def _is_rows_of_a_table(name: str, value: Known) -> bool:
-    """An embedding of fixed positions trains as the rows that it has looked up, unless one is there twice."""
+    """Whether it is an embedding of fixed positions, which trains as its table does unless a row is repeated."""
     if not re.fullmatch(r"embedding(_\d+)?", name) or not value.ndim or not value.size:
         return False
     rows = value.reshape(-1, value.shape[-1])
@@ -99,7 +99,7 @@ def _merged_weights(calls: list[Call], original: Original) -> Iterator[tuple[str
 
 
 def _weights_of_dropped_ops(program: Program, calls: list[Call], original: Original) -> Iterator[tuple[str, str]]:
-    """The optimizer drops what changes no value: a bias of zeros, a factor of one, `detach`."""
+    """The weights affected where the optimizer dropped a no-op: a bias of zeros, a factor of one, `detach`."""
     producers = {output: call.name for call in calls for node in call.nodes for output in node.outputs}
     present = {*producers, *producers.values(), *original.folded_from, *original.signature}
     unexplained = sorted(original.lacking().difference(*map(original.taken_by, calls)))  # or tied, or never used

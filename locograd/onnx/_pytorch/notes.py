@@ -35,7 +35,7 @@ class Call(NamedTuple):
         return re.findall(r"%(\w+)", self.text)
 
     def argument(self, position: int, keyword: str = "") -> str:
-        """As Python spells it, or empty for a default. No list may come before it."""
+        """An argument as Python spells it, or empty for a default. No list may come before it."""
         listed, _, named = self.text.partition("), kwargs = ")
         given = re.search(rf"\b{keyword}: ([^,}}]+)", named) if keyword else None
         return given[1] if given else "".join(listed.split(",")[position : position + 1]).strip()
@@ -79,7 +79,7 @@ class Original:
 
     @classmethod
     def of(cls, graph: Proto) -> "Original":
-        """It is empty for a file of the older exporter."""
+        """Parses the graph's metadata. The result is empty for a file of the TorchScript exporter."""
         text = "".join(entry.value for entry in graph.metadata_props if entry.key == _SIGNATURE_KEY)
         entries = re.findall(r"^(\w+): (\w+) target='([^'\n]*)'", text, re.MULTILINE)
         signature = {name: (kind, target) for name, kind, target in entries}

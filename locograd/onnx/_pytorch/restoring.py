@@ -11,7 +11,7 @@ _PLAIN_LAYERS = ("linear", "conv", "embedding", "layer_norm", "rms_norm", "_nati
 
 
 def restore_calls(program: Program, initializers: dict[str, Known], original: Original) -> None:
-    """Gradients stop where they stopped, and what was exported in train mode follows the mode."""
+    """Restores `detach`, ``padding_idx``, and the train mode of dropout and BatchNorm, from the original calls."""
     calls = calls_of(program)
     draws = {f"%{call.name}": call for call in calls if call.op == "bernoulli"}
     statistics = {f"%{name}": target for name, (kind, target) in original.signature.items() if kind == "BUFFER"}
@@ -30,7 +30,7 @@ def restore_calls(program: Program, initializers: dict[str, Known], original: Or
 
 
 def _restore_batch_norm(initializers: dict[str, Known], node: OnnxNode, call: Call, statistics: dict[str, str]) -> None:
-    """The exporter writes it in eval mode, with an Identity for each new value of its statistics."""
+    """Restores train mode. The exporter writes eval mode, with an Identity for each new value of the statistics."""
     names, momentum = [statistics.get(call.argument(position), "") for position in (3, 4)], call.number(6)
     values = [initializers.get(name, initializers.get(read)) for name, read in zip(names, node.inputs[3:], strict=True)]
     if not all(names) or momentum is None or values[0] is None or values[1] is None:
@@ -47,7 +47,7 @@ def _restore_batch_norm(initializers: dict[str, Known], node: OnnxNode, call: Ca
 
 
 def _restore_dropout(program: Program, node: OnnxNode, draw: Call, call: Call) -> None:
-    """Dropout of whole channels or rows is spelled ``bernoulli(kept) / kept``, which would go on in eval mode."""
+    """Makes a Dropout of ``bernoulli(kept) / kept``, which drops channels or rows and would go on in eval mode."""
     if (kept := draw.number(1, "p")) and kept == call.number(1):
         zeros = OnnxNode("Sub", node.name, (node.inputs[0],) * 2, (f"{node.outputs[0]} zeros",), {})
         ones = OnnxNode("Exp", node.name, zeros.outputs, (f"{node.outputs[0]} ones",), {})
@@ -57,7 +57,7 @@ def _restore_dropout(program: Program, node: OnnxNode, draw: Call, call: Call) -
 
 
 def restore_statistics(program: Program) -> None:
-    """PyTorch's running variance is unbiased, and a layer that is called again goes on from its new statistics."""
+    """Makes the running variance unbiased, as in PyTorch, and a layer's second call use the first's statistics."""
     latest: dict[str, str] = {}
     for node in program.nodes:
         if node.kind == "BatchNormalization" and node.attributes.get("training_mode"):
@@ -73,7 +73,7 @@ def derive(program: Program, initializers: dict[str, Known], name: str, kind: st
 
 
 def restore_ties(program: Program, initializers: dict[str, Known], original: Original) -> None:
-    """The optimizer stores a transposed copy of a small weight for each linear layer that uses it."""
+    """Ties weights again: the optimizer stores a transposed copy of a small one for each linear layer that uses it."""
     firsts: dict[str, str] = {}
     for name, own in list(original.parameters_in.items()):
         source = min(own)
@@ -87,7 +87,7 @@ def restore_ties(program: Program, initializers: dict[str, Known], original: Ori
 
 
 def split_equals(program: Program, initializers: dict[str, Known], original: Original) -> None:
-    """The optimizer stores equal parameters once, such as new layers' ones and zeros."""
+    """Separates parameters that the optimizer stored once because they were equal, like new layers' ones and zeros."""
     lacking = original.lacking()
     for call in calls_of(program):
         wanted, foreign_reads = (

@@ -20,14 +20,14 @@ _REARRANGED = {("MatMul", 1), ("PRelu", 1), *product(("LSTM", "GRU", "RNN"), (1,
 
 
 def restore_dropout(program: Program) -> None:
-    """Attention's dropout is written without the input that turns it on."""
+    """Turns on attention's dropout, which is written without the input that does so."""
     for node in program.nodes:
         if node.kind == "Dropout" and len(node.inputs) == 2:
             node.attributes["training_mode"] = True
 
 
 def restore_ties(program: Program, initializers: dict[str, Known]) -> None:
-    """Equal initialisers are stored once, and a tied one may be stored twice."""
+    """Separates equal initialisers that were stored once, and ties those that were stored twice."""
     layers = {name: re.sub(r"_\d+/", "/", node.name) for node in program.nodes for name in node.inputs[1:2]}
 
     def is_tied(node: OnnxNode) -> bool:
@@ -69,7 +69,7 @@ def faults_of(program: Program, initializers: Mapping[str, Known], state: Roles,
 
 
 def _scales_and_shifts(program: Program, initializers: Mapping[str, Known]) -> set[str]:
-    """GroupNorm's, which have been given more axes, and the pieces of attention's bias."""
+    """Weights that were only reshaped or sliced: GroupNorm's, and the parts of attention's bias."""
     weights = set[str]()
     stages = {"InstanceNormalization": "Reshape", "Reshape": "Mul", "Mul": "Add"}
     awaited: dict[str, str] = {}
