@@ -4,7 +4,7 @@ Start with `op` (what an op declares), `signature` (how its axes may be chunked)
 """
 
 from locograd._graph.node import Node, apply, grad_mode, in_recorded_order, keeping_origin, recording, topological
-from locograd._graph.op import KERNEL_FLOATS, KERNEL_NUMBERS, Fusion, Op, Place
+from locograd._graph.op import KERNEL_FLOATS, KERNEL_NUMBERS, Fusion, Op, Place, trait
 from locograd._graph.signature import Axis, Label, Signature, Spec, Window
 
 __all__ = [
@@ -25,4 +25,5 @@ __all__ = [
     "keeping_origin",
     "recording",
     "topological",
+    "trait",
 ]

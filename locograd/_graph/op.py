@@ -1,7 +1,8 @@
 """The base class of op records, and the traits by which passes treat an op without knowing its class."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from functools import cached_property
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, Shape, region_shape
 from locograd._base.dtypes import FLOAT32, FLOAT64, DType
 from locograd._graph.signature import Signature
+
+Value = TypeVar("Value")
 
 # Values for `Op.kernel_dtypes`. A dtype that is added to the package is not compiled until it is added here.
 KERNEL_FLOATS = frozenset({FLOAT32, FLOAT64})
@@ -22,6 +25,11 @@ class Fusion(NamedTuple):
     function: str = ""  # the elementwise function that a map applies, or that a reduce folds `axes` with
     axes: tuple[int, ...] = ()
     cost: int = 1  # of a map, in additions; a cheap one is recomputed by each kernel that reads it
+
+
+def trait(method: Callable[[Any], Value]) -> Value:
+    """Declares a trait that depends on an op's parameters. It is computed once."""
+    return cast(Value, cached_property(method))
 
 
 class Place(NamedTuple):
@@ -44,8 +52,8 @@ class Op:
     ``decomposed(*inputs)``, the same value from plainer ops, which is then what is differentiated.
 
     The attributes below are its traits. A subclass sets those that hold, without an annotation, so that they are
-    not fields; or as a `cached_property` if they depend on its parameters. An op that sets none is not fused or
-    rearranged. It must still say if it is random, touches storage or depends on its chunks.
+    not fields; or with `@trait` if they depend on its parameters. An op that sets none is never fused, compiled
+    or taken to be linear. It must still say if it is random, touches storage or depends on its chunks.
     """
 
     # What it computes

@@ -81,6 +81,7 @@ def detach(x: Node) -> Node:
 
 
 def with_layout(x: Node, chunks: Chunks, locales: tuple[str, ...] | None) -> Node:
+    """`x` in these chunks, and pinned to these locales or to none."""
     if x.spec.chunks == chunks and x.spec.locales == locales:
         return x
     return apply(Rechunk(chunks, locales), x)

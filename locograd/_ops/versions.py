@@ -33,7 +33,7 @@ def _pin(reader: Rewritable) -> Rewritable:
     if (pins := _PINS.get()) is None:
         return reader.pinned()
     if id(reader) not in pins:
-        pins[id(reader)] = reader, reader.pinned()  # holding the reader keeps its id from being used again
+        pins[id(reader)] = reader, reader.pinned()  # the reference keeps its id from being used again
     return pins[id(reader)][1]
 
 

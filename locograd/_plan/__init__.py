@@ -22,15 +22,16 @@ from locograd._plan.schedule.tasks import schedule
 @lru_cache(maxsize=64)
 @in_context_copy
 def plan_for(key: PlanKey) -> Plan:
+    """The plan for a graph's structure on a cluster. If it exceeds the memory budget, a frugal one is tried too."""
     outputs = simplify_graph(key)
-    plan = _planned(outputs, key, frugal=False)
+    plan = _make_plan(outputs, key, frugal=False)
     if peak_bytes(plan) - lasting_bytes(plan) > key.machine.budget:
         # Readers that are far apart, as in x + flip(x), would make all the chunks between them wait.
-        other = _planned(outputs, key, frugal=True)
+        other = _make_plan(outputs, key, frugal=True)
         return other if 2 * peak_bytes(other) < peak_bytes(plan) else plan
     return plan
 
 
-def _planned(outputs: Sequence[Node], key: PlanKey, frugal: bool) -> Plan:
+def _make_plan(outputs: Sequence[Node], key: PlanKey, frugal: bool) -> Plan:
     stages = partition(outputs, key, frugal)
     return schedule(stages, place(stages, outputs, key.machine), outputs, key)

@@ -6,7 +6,7 @@ In the gradient rules, `g` is the gradient of the result and `z` the result.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import BOOL, FLOAT64, INT64, DType, accumulator, as_dtype, bfloat16
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
-from locograd._graph import KERNEL_NUMBERS, Axis, Fusion, Node, Op, Signature, Spec, apply
+from locograd._graph import KERNEL_NUMBERS, Axis, Fusion, Node, Op, Signature, Spec, apply, trait
 from locograd._ops.math.erf import erf
 from locograd._ops.sources import literal
 
@@ -79,13 +79,13 @@ class Elementwise(Op):
     elementwise = True
     kernel_dtypes = KERNEL_NUMBERS | {BOOL}
 
-    @cached_property
+    @trait
     def fusion(self) -> Fusion:
         row = FUNCTIONS[self.function]
         cost = 1 if row.source else 8 if self.dtype.itemsize == 4 else 32
         return Fusion("map", self.function, cost=cost) if row.expression else Fusion()
 
-    @cached_property
+    @trait
     def poles(self) -> tuple[int, ...]:
         return FUNCTIONS[self.function].poles
 
@@ -138,6 +138,7 @@ def where(condition: Node, x: Operand, y: Operand) -> Node:
 
 
 def promoted(x: Operand, y: Operand) -> DType:
+    """The dtype that NumPy promotes the two to."""
     return _dtypes("maximum", (_kind(x), _kind(y)))[-1]
 
 

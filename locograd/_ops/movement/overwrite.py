@@ -29,10 +29,6 @@ class Overwrite(Op):
     positional = copies = True
     array_inputs = 2
 
-    @property
-    def stretches(self) -> tuple[AxisSlice, ...]:
-        return self.slices
-
     def signature(self, x: Spec, part: Spec, *starts: Spec) -> Signature:
         output = list[int | None](range(x.ndim))
         inner = list[Axis](range(x.ndim))

@@ -129,6 +129,7 @@ def broadcast(x: Node, shape: Shape) -> Node:
 
 
 def fill_with(value: object, spec: Spec) -> Node:
+    """A value of exactly `spec` whose elements are all `value`."""
     return layout_like(broadcast(literal(value, spec.dtype), spec.shape), spec)
 
 

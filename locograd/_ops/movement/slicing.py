@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import accumulate
 from math import prod
 
@@ -10,7 +10,7 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import INT64
 from locograd._base.errors import ShapeError
-from locograd._graph import Fusion, Node, Op, Place, Signature, Spec, Window, apply
+from locograd._graph import Fusion, Node, Op, Place, Signature, Spec, Window, apply, trait
 from locograd._ops.blocks import replace_at
 from locograd._ops.math.elementwise import cast, promoted
 from locograd._ops.sources import literal
@@ -73,7 +73,7 @@ class Pad(_Strided):
 
     chunks: tuple[int, ...]
 
-    @cached_property
+    @trait
     def fusion(self) -> Fusion:
         return Fusion("shift" if self.step == 1 else None)
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate
 from math import inf, prod
 from typing import Generic, NamedTuple, TypeVar
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._graph import KERNEL_FLOATS, Axis, Node, Op, Place, Signature, Spec, apply
+from locograd._graph import KERNEL_FLOATS, Axis, Node, Op, Place, Signature, Spec, apply, trait
 from locograd._ops.layout import detach
 from locograd._ops.linalg.contract import matmul
 from locograd._ops.linalg.matrices import FIRST, NEITHER, Gradients, matrix_product
@@ -170,11 +169,11 @@ class _AttentionOp(Op):
     positional = handwritten = True
     kernel_dtypes = KERNEL_FLOATS
 
-    @cached_property
+    @trait
     def random(self) -> bool:
         return bool(self.params.dropout)
 
-    @cached_property
+    @trait
     def array_inputs(self) -> int | None:
         return -1 if self.random else None
 

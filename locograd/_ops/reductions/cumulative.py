@@ -32,10 +32,6 @@ class _Running(Op):
     def name(self) -> str:
         return _NAMES[self.rule.kind]
 
-    @property
-    def run(self) -> ScanRule:
-        return self.rule
-
     def backward(self, grad: Node, out: Node, x: Node, *others: Node) -> Sequence[Node | None]:
         rule = self.rule
         parts: list[Node | None]
@@ -155,6 +151,7 @@ class MergedTotals(Op):
 
 
 def scan(rule: ScanRule, x: Node, *factor: Node) -> Node:
+    """Record the scan of `x` by `rule`. Only a linear recurrence has a `factor`."""
     operands = [x, *(layout_like(node, x.spec) for node in factor)]
     if not x.spec.splits(rule.axis):
         return apply(Scan(rule), *operands)

@@ -1,14 +1,13 @@
 """Reductions along axes. All keep the reduced axes, with length one."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from math import inf, nan, prod
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import FLOAT32, FLOAT64, INT64, accumulator
 from locograd._base.errors import ShapeError
-from locograd._graph import KERNEL_NUMBERS, Fusion, Node, Op, Signature, Spec, apply
+from locograd._graph import KERNEL_NUMBERS, Fusion, Node, Op, Signature, Spec, apply, trait
 from locograd._ops.layout import detach, layout_like
 from locograd._ops.math.elementwise import add, call, cast, divide, mul_no_inf, mul_no_nan, multiply, subtract, where
 from locograd._ops.math.singular import straight_through
@@ -60,11 +59,11 @@ class Reduce(Op):
     reduces = True
     kernel_dtypes = KERNEL_NUMBERS
 
-    @cached_property
+    @trait
     def linear(self) -> bool:
         return self.combine == "add"
 
-    @cached_property
+    @trait
     def fusion(self) -> Fusion:
         return Fusion("reduce", self.combine, self.axes) if self.combine in ("add", "maximum", "minimum") else Fusion()
 
