@@ -34,12 +34,7 @@ class WriterLock:
 
     def __init__(self, files: Files) -> None:
         self._files, self._token, self._released = files, new_token(), threading.Event()
-        self._owner = {
-            "token": self._token,
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "started": _start_time(),
-        }
+        self._me = {"token": self._token, "host": socket.gethostname(), "pid": os.getpid(), "started": _start_time()}
         self._renewer: threading.Thread | None = None
         self._access = threading.Lock()  # Windows cannot replace a file that another thread is reading
         files.make(LOCK_FOLDER)
@@ -109,7 +104,7 @@ class WriterLock:
         """Raises if the lease's holder lives. Clocks differ, so on another host only a renewal shows that."""
         if not (holder := self._holder()):
             return
-        if holder.get("host") == self._owner["host"]:
+        if holder.get("host") == self._me["host"]:
             is_this_process = holder.get("pid") == os.getpid()
             if holder.get("token") in _HELD if is_this_process else _is_running(holder):
                 raise self._in_use_error(holder)
@@ -130,7 +125,7 @@ class WriterLock:
             return {}
 
     def _sign(self, renewal: int) -> None:
-        self._write({**self._owner, "renewal": renewal})
+        self._write({**self._me, "renewal": renewal})
 
     def _write(self, attributes: dict[str, Any]) -> None:
         content = group_document(attributes)

@@ -48,12 +48,13 @@ class SourceFile:
     @contextmanager
     def parsing(self, kind: str, *errors: type[Exception]) -> Iterator[BinaryIO]:
         """Opens the file for a library's parser. Its `errors`, and those of any parser, become a `FormatError`."""
+        errors += (ValueError, TypeError, OverflowError)
         with self.open() as file:
             try:
                 yield file
             except LocogradError:
                 raise
-            except (ValueError, TypeError, OverflowError, *errors) as error:
+            except errors as error:
                 raise self.fault(f"it is cut short, damaged or no {kind} file ({error})") from None
 
     def read(self, start: int, stop: int) -> bytes:
