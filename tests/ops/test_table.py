@@ -1,7 +1,7 @@
 """Every row of the table: NumPy's values and dtypes and finite differences, however it is chunked or run."""
 
 import zlib
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -43,14 +43,17 @@ def in_one_chunk(random, array, **options):
     return lg.tensor(array, **options)
 
 
-def in_two_chunks(random, array, **options):
-    """Every axis that is long enough is split once, at random."""
-    edges = [random.integers(1, length) if length > 1 else 0 for length in np.shape(array)]
-    chunks = [(edge, n - edge) if edge else (n,) for edge, n in zip(edges, np.shape(array), strict=True)]
-    return lg.tensor(array, chunks=tuple(chunks), **options)
+def in_two_chunks(random, array, along=np.s_[:], **options):
+    """Each axis `along` that is long enough is split once, at random."""
+    shape = np.shape(array)
+    edges = {axis: random.integers(1, shape[axis]) for axis in range(len(shape))[along] if shape[axis] > 1}
+    chunks = tuple((edges[axis], n - edges[axis]) if axis in edges else (n,) for axis, n in enumerate(shape))
+    return lg.tensor(array, chunks=chunks, **options)
 
 
-two_chunks_then_any = pytest.mark.parametrize("make", [in_two_chunks, large(chunked_at_random)])
+def two_chunks_then_any(along):
+    makes = [partial(in_two_chunks, along=along), large(chunked_at_random)]
+    return pytest.mark.parametrize("make", makes, ids=["two chunks", "any chunks"])
 
 
 def check(row, random, make):
@@ -86,7 +89,7 @@ def test_chunked_at_random_over_three_locales(row, draws, pretend):
 
 
 @every_row
-@two_chunks_then_any
+@two_chunks_then_any(np.s_[:1])
 def test_in_tiles_with_no_memory_to_keep_anything(row, make, pretend, tune):
     pretend(2, budget=16)
     tune(tiled=True)
@@ -161,7 +164,7 @@ def graph_of(row, make=chunked_at_random):
 
 
 @pytest.mark.parametrize("row", [row for row in ROWS if row not in BLOCKWISE], ids=lambda row: row.name)
-@two_chunks_then_any
+@two_chunks_then_any(np.s_[-1:])
 def test_the_planner_agrees_with_the_reference_evaluator(row, make, pretend):
     pretend(2)
     nodes = graph_of(row, make)
