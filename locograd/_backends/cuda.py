@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from locograd._backends.namespace import Array, Key, Namespace
-from locograd._base.chunks import Shape
 from locograd._base.errors import DeviceError
 
 _NO_DEVICE = 100  # cudaErrorNoDevice
@@ -90,7 +89,7 @@ class CupyNamespace(Namespace):
         self.module = self.cupy = cupy_module()
         self.ordinal = number
         self.thread = _ThreadState()
-        self.empty = self.cupy.empty
+        self.empty, self.zeros = self.cupy.empty, self.cupy.zeros  # type: ignore[method-assign]
 
     def activate(self) -> None:
         """Each thread has its own current GPU."""
@@ -107,9 +106,6 @@ class CupyNamespace(Namespace):
     def release_idle_memory(self) -> None:
         self.activate()
         self.cupy.get_default_memory_pool().free_all_blocks()
-
-    def zeros(self, shape: Shape, dtype: Any) -> Array:
-        return self.cupy.zeros(shape, dtype)
 
     def contiguous(self, array: Array) -> Array:
         return array if array.flags.c_contiguous else array.copy()

@@ -4,7 +4,7 @@ Scores are held in a *panel*, with a row for each key and a lane for each query,
 lanes. The backward kernel computes them again, so nothing is kept between the two.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import product
 from math import inf
 
@@ -41,7 +41,7 @@ def attention_back(op: AttentionBack, xp: Namespace, place: Place, grad: Array, 
     if op.params.scores[-2] > _MOST_QUERIES or op.params.scores[-1] > _MOST_KEYS:
         return op.forward(xp, place, grad, *operands)
     result, parts = op.allocate(xp, place, op.params.named(operands).vectors)
-    _run(op.params, xp, place, operands, grad, parts)
+    _run(op.params, xp, place, operands, grad, [*parts])
     # The last query sees the most keys, and all queries see the first key, so whatever is not finite shows in these.
     if not (is_finite(xp, parts[0][..., -1:, :]) and is_finite(xp, parts[1][..., :1, :])):
         return op.forward(xp, place, grad, *operands)
@@ -49,12 +49,7 @@ def attention_back(op: AttentionBack, xp: Namespace, place: Place, grad: Array, 
 
 
 def _run(
-    params: AttentionParams,
-    xp: Namespace,
-    place: Place,
-    operands: Sequence[Array],
-    grad: Array,
-    results: Sequence[Array],
+    params: AttentionParams, xp: Namespace, place: Place, operands: Sequence[Array], grad: Array, results: list[Array]
 ) -> None:
     vectors, bias, draw = params.named(operands)
     query, key, value = (in_whole_vectors(xp, array) for array in params.split(vectors))
@@ -71,16 +66,11 @@ def _run(
     buffers = scratch(xp, (3, max(keys, width), lanes), dtype), scratch(xp, (4, keys, width), dtype)
     dropout = np.array([0, 0, 0] if draw is None else [*draw, params.threshold], np.uint64)
     options = (params.scale, 1 / (1 - params.dropout), params.causal, params.biased, grad is not None)
-    for part in _with_four_axes(arrays):
-        call(_attend, *part, *buffers, dropout, *options)
+    for index in product(*map(range, leading[:-2])):  # the kernel takes four axes
+        call(_attend, *(array[index + (None,) * (4 - array.ndim)] for array in arrays), *buffers, dropout, *options)
     for result, wide in zip(results, padded, strict=True):
         if wide is not result:
             result[...] = wide[..., : result.shape[-1]]
-
-
-def _with_four_axes(arrays: Sequence[Array]) -> Iterator[list[Array]]:
-    for index in product(*map(range, arrays[0].shape[:-4])):
-        yield [array[index + (None,) * (4 - array.ndim)] for array in arrays]
 
 
 def _attend(
@@ -107,10 +97,8 @@ def _attend(
     keys, width = value.shape[2:]
     lanes = panels.shape[2]
     transposed, scores, others = matrix_at(panels, 0), matrix_at(panels, 1), matrix_at(panels, 2)
-    own_keys, own_values = (
-        matrix_at(copies, 0),
-        matrix_at(copies, 1),
-    )  # rows that lie far apart would fight for cache sets
+    # Keys and values are copied, since rows that lie far apart would fight for cache sets.
+    own_keys, own_values = matrix_at(copies, 0), matrix_at(copies, 1)
     key_sums, value_sums = matrix_at(copies, 2), matrix_at(copies, 3)
     bits = np.empty(keys * lanes if dropout[2] else 0, np.uint64)
     for n in range(batch * heads):

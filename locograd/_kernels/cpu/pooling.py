@@ -90,9 +90,8 @@ def _compile(job: str, window: Pair, rest: int) -> Kernel:
                 here = ((n * rows + y) * columns + x) * channels
                 _JOBS[job](taps, vectors, *(array + here for array in arrays[1:]))
 
-    return jit(
-        define("def kernel(numbers, arrays): loops(numbers, arrays)", f"pool {job} {window} {rest}", loops=loops)
-    )
+    key = f"pool {job} {window} {rest}"
+    return jit(define("def kernel(numbers, arrays): loops(numbers, arrays)", key, loops=loops))
 
 
 def _find(taps: _Taps, vectors: _Vectors, winners: Pointer) -> None:

@@ -107,11 +107,9 @@ def _loops(name: str) -> tuple[Kernel, Kernel]:
     def forwards(states: Array, gates: Array, weight: Array, bias: Array, buffer: Array) -> None:
         batch, width, hidden = gates.shape[1], len(bias) // gate_count, matrix_at(buffer, 0)
         for t in range(len(gates)):
-            before = matrix_at(states, t)
+            before, after = matrix_at(states, t), matrix_at(states, t + 1)
             _multiply_packed(hidden, before, weight, batch, False)
-            apply_step(
-                batch, width, (matrix_at(states, t + 1), before, matrix_at(gates, t), hidden, (pointer(bias), 0, 1))
-            )
+            apply_step(batch, width, (after, before, matrix_at(gates, t), hidden, (pointer(bias), 0, 1)))
 
     def backwards(
         result: Array, grad: Array, gates: Array, recurrent: Array, states: Array, weight: Array, buffer: Array
@@ -120,9 +118,8 @@ def _loops(name: str) -> tuple[Kernel, Kernel]:
         for t in range(len(gates) - 1, -1, -1):
             out, own, before = matrix_at(result, t), matrix_at(grad, t + 1), matrix_at(states, t)
             apply_back(batch, width, (out, carried, own, before, matrix_at(gates, t), matrix_at(recurrent, t)))
-            _multiply_packed(
-                carried, (advance(out[0], (gradient_count - gate_count) * width), out[1], 1), weight, batch, True
-            )
+            in_hidden = advance(out[0], (gradient_count - gate_count) * width), out[1], 1
+            _multiply_packed(carried, in_hidden, weight, batch, True)
 
     return wrap_closure(forwards, f"{name} forwards"), wrap_closure(backwards, f"{name} backwards")
 

@@ -63,17 +63,8 @@ def weight_grad(xp: Namespace, images: Array, grads: Array, padding: Shape, tota
         if first:
             earlier = sums.astype(FLOAT64) if earlier is None else earlier + sums
             sums.fill(0)
-        call(
-            _weight_grad,
-            images,
-            grads,
-            sums,
-            *planes,
-            zeros,
-            *map(int, padding),
-            first,
-            min(first + _MOST_TILES, tiles),
-        )
+        end = min(first + _MOST_TILES, tiles)
+        call(_weight_grad, images, grads, sums, *planes, zeros, *map(int, padding), first, end)
     if earlier is not None:
         sums += earlier
     if is_finite := bool(xp.isfinite(sums).all()):
@@ -168,9 +159,8 @@ def _transform_images(
             a, b = _row_to_planes(at, 0, start, channel), _row_to_planes(at, 4, start, channel)
             c, d = _row_to_planes(at, 8, start, channel), _row_to_planes(at, 12, start, channel)
             for j in range(4):
-                _store_column(
-                    start, j * apart + tile * channels + channel, 4 * apart, _to_planes(a[j], b[j], c[j], d[j])
-                )
+                column = _to_planes(a[j], b[j], c[j], d[j])
+                _store_column(start, j * apart + tile * channels + channel, 4 * apart, column)
 
 
 @helper
@@ -188,8 +178,7 @@ def _find_pixels(at: Array, images: Array, tiled: Array, tile: int, top: int, le
 
 @helper
 def _count_tiles(images: Array) -> int:
-    count: int = images.shape[0] * ((images.shape[1] + 1) // 2) * ((images.shape[2] + 1) // 2)
-    return count
+    return int(images.shape[0] * ((images.shape[1] + 1) // 2) * ((images.shape[2] + 1) // 2))
 
 
 @helper

@@ -102,16 +102,8 @@ def scatter_add(
 
 
 def take_points(op: TakePoints, xp: CupyNamespace, place: Place, x: Array, *indices: Array) -> Array:
-    result = xp.empty(place.shape, x.dtype)
-    _move(
-        xp,
-        None,
-        x.reshape(_flatten_leading(x.shape, len(indices))),
-        result,
-        _flat_positions(xp, indices, place.inputs[0]),
-        0,
-        0,
-    )
+    table, result = x.reshape(_flatten_leading(x.shape, len(indices))), xp.empty(place.shape, x.dtype)
+    _move(xp, None, table, result, _flat_positions(xp, indices, place.inputs[0]), 0, 0)
     return result
 
 

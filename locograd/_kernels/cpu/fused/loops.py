@@ -16,11 +16,11 @@ from typing import NamedTuple, cast
 
 import numba
 
-from locograd._base.dtypes import FLOAT64, INT64, DType
+from locograd._base.dtypes import FLOAT64, DType
 from locograd._kernels.cpu.compiler import Kernel, define, jit
 from locograd._kernels.cpu.simd.functions import call_by_name
 from locograd._kernels.cpu.simd.intrinsics import subroutine
-from locograd._kernels.cpu.simd.values import DATA_FIELD, Code, Pointer, Value, Variable
+from locograd._kernels.cpu.simd.values import Code, Pointer, Value, Variable, data_address
 from locograd._kernels.fusion.expressions import evaluate
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of
 from locograd._ops.math.elementwise import FUNCTIONS
@@ -67,11 +67,7 @@ def _emit_loops(nest: LoopNest, count: Value, boxes: Pointer, ids: Pointer) -> N
         numbers = boxes + box * width
         lengths = [numbers.load(k) for k in range(depth)]
         firsts = range(depth, width, depth + 1)
-        objects = [ids.load(numbers.load(at)) for at in firsts]
-        starts = [
-            code.pointer(array + DATA_FIELD, INT64).load() + numbers.load(at + 1)
-            for array, at in zip(objects, firsts, strict=True)
-        ]
+        starts = [data_address(ids.load(numbers.load(at))) + numbers.load(at + 1) for at in firsts]
         for k in range(depth - 1):
             index = loops.enter_context(code.loop(0, lengths[k]))
             starts = [start + index * numbers.load(at + 2 + k) for start, at in zip(starts, firsts, strict=True)]

@@ -19,7 +19,7 @@ from locograd._kernels.cpu.compiler import helper, jit
 from locograd._kernels.cpu.gemm.blocking import GROUP, MOST_OFFSETS, Blocking, blocking_for
 from locograd._kernels.cpu.gemm.microkernel import BLOCK_ROWS, SQUARE_BYTES, multiply_strip, transpose_squares
 from locograd._kernels.cpu.simd.intrinsics import address_of, advance, lanes_of, load, pointer, pointer_to, store
-from locograd._kernels.cpu.simd.values import DATA_FIELD, VECTOR_BYTES
+from locograd._kernels.cpu.simd.values import VECTOR_BYTES, data_address
 
 
 def strided_product(left: Array, right: Array, out: Array, *, adds: bool = False) -> None:
@@ -62,11 +62,11 @@ def _entry_point(dtype: DType) -> Any:
     return jit(_product).compile((*[numba.int64] * 3, numba.boolean, kind))  # type: ignore[attr-defined]
 
 
-def _product(left_id: int, right_id: int, out_id: int, adds: bool, blocking: Blocking) -> None:
+def _product(left_id: Any, right_id: Any, out_id: Any, adds: bool, blocking: Blocking) -> None:
     like, rows, places, steps = pointer(blocking.like), blocking.rows, blocking.places, blocking.steps
     left_hints, right_hints, apart = blocking.left_hints, blocking.right_hints, blocking.apart
     all_columns, column_step, widest = blocking.all_columns, blocking.column_step, blocking.widest
-    left, right, out = _start_of(left_id, rows), _start_of(right_id, rows), _start_of(out_id, rows)
+    left, right, out = data_address(left_id), data_address(right_id), data_address(out_id)
     scratch, width = np.empty(blocking.scratch_bytes, np.uint8), lanes_of(like)
     size, all_rows, all_depth = VECTOR_BYTES // width, len(places), len(steps)
     panels = (address_of(scratch) + VECTOR_BYTES - 1) & -VECTOR_BYTES
@@ -121,13 +121,7 @@ def _product(left_id: int, right_id: int, out_id: int, adds: bool, blocking: Blo
 
 
 @helper
-def _start_of(identity: int, wholes: Array) -> int:
-    start: int = pointer_to(identity + DATA_FIELD, wholes)[0]
-    return start
-
-
-@helper
-def _pack(panels: Array, apart: int, base: int, rows: Array, depth: int, columns: int, step: int) -> None:
+def _pack(panels: Array, apart: int, base: Any, rows: Array, depth: int, columns: int, step: int) -> None:
     """Copy into panels the columns, `step` bytes apart, of the rows at offsets from `base`. Zeros pad the last."""
     width = lanes_of(panels)
     size = VECTOR_BYTES // width

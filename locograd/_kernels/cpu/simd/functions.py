@@ -6,6 +6,7 @@ take one number at a time, which would cost a loop its vectors.
 
 from collections.abc import Callable, Sequence
 from math import factorial, inf, log, nan, sqrt
+from typing import cast
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from locograd._kernels.cpu.simd.values import INT32, Operand, Value
 
 # The first part is short, so that its product with an exponent is exact.
 _LOG_2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
+_OVERFLOW = {4: 129 * log(2), 8: 1025 * log(2)}  # an exponent that is sure to give infinity
 
 # Minimax fits: erf(x) / x - 1 in x * x below one, and the fourth root of erfc(x) in x - 1 from one to four.
 _ERF_NEAR = (0.12837917, -0.37612626, 0.112835854, -0.02685381, 0.005188323, -0.0008010147, 7.853688e-05)
@@ -25,9 +27,7 @@ def multiply_add(x: Value, y: Operand, z: Operand) -> Value:
 
 def if_less(x: Operand, y: Operand, then: Operand, otherwise: Operand) -> Value:
     """In each lane, ``then if x < y else otherwise``."""
-    is_less = x < y
-    assert isinstance(is_less, Value)
-    return is_less.select(then, otherwise)
+    return cast(Value, x < y).select(then, otherwise)
 
 
 def mul_no_nan(grad: Value, derivative: Value) -> Value:
@@ -65,14 +65,10 @@ def _reduce_range(x: Value) -> tuple[Value, Value]:
     return shifted.bits() - rounder.bits(), multiply_add(rest * rest, _polynomial(rest, series), rest)
 
 
-def _overflow(x: Value) -> float:
-    return log(2) * (np.finfo(x.dtype).maxexp + 1)
-
-
 def exp(x: Value) -> Value:
     # Underflow is slow on some processors, and masked scores would all take that path.
     vanishes = x < log(np.finfo(x.dtype).smallest_subnormal) - log(2)
-    n, q = _reduce_range(_at_most(vanishes.select(0, x), _overflow(x)))
+    n, q = _reduce_range(_at_most(vanishes.select(0, x), _OVERFLOW[x.dtype.itemsize]))
     half = n >> 1  # in two steps, since 2**n itself may be out of range
     return vanishes.select(0, (q + 1) * _power_of_two(half, x) * _power_of_two(n - half, x))
 
@@ -92,7 +88,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    n, q = _reduce_range(_at_most((x < -40).select(-40, x), _overflow(x)))
+    n, q = _reduce_range(_at_most((x < -40).select(-40, x), _OVERFLOW[x.dtype.itemsize]))
     half = n >> 1
     first = _power_of_two(n - half, x)
     result = multiply_add(first, q, first - _power_of_two(-half, x)) * _power_of_two(half, x)

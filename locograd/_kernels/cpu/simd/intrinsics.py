@@ -16,7 +16,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from locograd._base.dtypes import INT64
 from locograd._kernels.cpu.simd import functions
-from locograd._kernels.cpu.simd.values import VECTOR_BYTES, Code, Pointer, Value, llvm_type
+from locograd._kernels.cpu.simd.values import VECTOR_BYTES, Code, Pointer, Value, data_address, llvm_type
 
 Matrix: TypeAlias = tuple[Any, int, int]  # a pointer, and the steps to the next row and column, in elements
 Intrinsic: TypeAlias = Callable[..., Any]
@@ -36,7 +36,7 @@ register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind
 
 def _wrap(context: Any, code: Code, kind: Any, llvm: Any) -> Any:
     """One of numba's values as a `Value`, a `Pointer` or a tuple of those. An array is a pointer to its start."""
-    if isinstance(kind, types.BaseTuple):
+    if isinstance(kind, types.Tuple | types.UniTuple):
         return tuple(_wrap(context, code, item, code.builder.extract_value(llvm, i)) for i, item in enumerate(kind))
     if isinstance(kind, types.Array):
         return Pointer(code, context.make_array(kind)(context, code.builder, llvm).data, np.dtype(kind.dtype.name))
@@ -100,6 +100,7 @@ for _operator in (operator.add, operator.sub, operator.mul, operator.truediv):
     _lanewise(_operator, (Vector, Vector), (Vector, types.Number), (types.Number, Vector))
 for _function in (functions.multiply_add, functions.if_less, functions.exp_flushed):
     _lanewise(_function)
+intrinsic(lambda array_id: types.int64)(data_address)
 
 
 @intrinsic(lambda array: types.CPointer(array.dtype))

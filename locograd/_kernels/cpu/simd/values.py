@@ -19,7 +19,6 @@ from locograd._base.dtypes import BOOL, INT64, DType
 
 VECTOR_BYTES = 64
 BYTE, INT32 = np.dtype("uint8"), np.dtype("int32")
-DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes the pointer to the data as an array's first field
 
 Operand: TypeAlias = "Value | float"
 
@@ -192,23 +191,27 @@ class Pointer:
         return Pointer(self.code, self.code.builder.gep(self.llvm, [steps.llvm]), self.dtype)
 
     def view(self, dtype: DType) -> Pointer:
-        return Pointer(self.code, self._typed(dtype, 1), dtype)
+        return Pointer(self.code, self.code.builder.bitcast(self.llvm, llvm_type(_stored(dtype)).as_pointer()), dtype)
 
-    def _typed(self, dtype: DType, lanes: int) -> Any:
-        return self.code.builder.bitcast(self.llvm, llvm_type(_stored(dtype), lanes).as_pointer())
+    def _place(self, offset: Operand, lanes: int) -> Any:
+        return self.code.builder.bitcast((self + offset).llvm, llvm_type(_stored(self.dtype), lanes).as_pointer())
 
     def load(self, offset: Operand = 0, lanes: int = 1) -> Value:
-        loaded = self.code.builder.load((self + offset)._typed(self.dtype, lanes), align=1)
+        loaded = self.code.builder.load(self._place(offset, lanes), align=1)
         return Value(self.code, loaded, _stored(self.dtype), lanes).astype(self.dtype)
 
     def store(self, value: Value, offset: Operand = 0) -> None:
-        place = (self + offset)._typed(self.dtype, value.lanes)
-        self.code.builder.store(value.astype(_stored(self.dtype)).llvm, place, align=1)
+        self.code.builder.store(value.astype(_stored(self.dtype)).llvm, self._place(offset, value.lanes), align=1)
 
     def prefetch(self) -> None:
         """Ask for the cache line, without waiting for it. The address need not be valid."""
         options = map(llvm_type(INT32), (0, 2, 1))  # to read, into L2, as data
         self.code.call("llvm.prefetch.p0", ir.VoidType(), [self.view(BYTE).llvm, *options])
+
+
+def data_address(array_id: Value) -> Value:
+    """Where the elements of the array with this `id` start. NumPy's C interface fixes that as its first field."""
+    return array_id.code.pointer(array_id + object.__basicsize__, INT64).load()
 
 
 def _stored(dtype: DType) -> DType:
