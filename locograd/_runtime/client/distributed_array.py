@@ -1,7 +1,5 @@
 """The client's handle on a computed array: where each of its chunks is, and whether any has been lost."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import ref
@@ -25,13 +23,12 @@ _NAMED = 3  # of the tensors that an error reports lost
 class ArraysLost(LocaleLostError):
     """Names the distributed arrays of which a chunk is on no live worker."""
 
-    dist_arrays: Sequence[DistributedArray] = ()
+    dist_arrays: Sequence["DistributedArray"] = ()
     what = ""  # the message without its advice
 
     def __reduce__(self) -> Any:
         """The arrays belong to this process and its client."""
-        make, arguments, *state = super().__reduce__()
-        return make, arguments, {name: value for name, value in dict(*state).items() if name != "dist_arrays"}
+        return type(self), self.args, {name: value for name, value in vars(self).items() if name != "dist_arrays"}
 
 
 class DistributedArray:
@@ -55,7 +52,7 @@ class DistributedArray:
         self._copies: dict[ref[Session], Copies] = {}  # a step makes hundreds, and a WeakKeyDictionary is slow
 
     @staticmethod
-    def of_array(array: Array, spec: Spec) -> DistributedArray:
+    def of_array(array: Array, spec: Spec) -> "DistributedArray":
         """Takes `array` as its own: nobody may write to it afterwards."""
         dist_array = DistributedArray(spec, spec.edges)
         dist_array.move_to_client(array)
@@ -72,7 +69,7 @@ class DistributedArray:
         self.arrays = {index: array[region_slices(region_of(edges, index))] for index in chunk_indices(edges)}
         self.arrangement, self.session, self.addresses = Arrangement(edges, None), None, {}
 
-    def become(self, equal: DistributedArray) -> None:
+    def become(self, equal: "DistributedArray") -> None:
         """Takes over the chunks of the same value, computed again."""
         self.arrangement, self.arrays, self.session = equal.arrangement, equal.arrays, equal.session
         self.addresses, self.graph_depth, self._copies = equal.addresses, equal.graph_depth, equal._copies
@@ -96,7 +93,7 @@ class DistributedArray:
                 return address, name
         return None
 
-    def future_of(self, index: ChunkIndex) -> tuple[Future[Any], int]:
+    def future_of(self, index: ChunkIndex) -> tuple["Future[Any]", int]:
         """The future that has a chunk which is not resident, and the chunk's key in its result."""
         assert self.session is not None
         if not (found := self.copies_on(self.session).futures.get(index)):

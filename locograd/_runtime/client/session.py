@@ -21,7 +21,6 @@ from locograd._base.errors import ClientClosed, ClusterError, LocaleLostError, M
 from locograd._base.settings import seconds
 from locograd._base.version import __version__
 from locograd._graph import Spec
-from locograd._runtime.client.weak_set import FastWeakSet
 from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import GpuReport, Locale, locales_of, this_process, with_gpus
 from locograd._runtime.common.messages import ResidentId
@@ -44,6 +43,23 @@ class Copies:
     futures: dict[ChunkIndex, tuple["Future[Any]", int]] = field(default_factory=dict)
 
 
+class FastWeakSet:
+    """Unlike `weakref.WeakSet`, it runs no Python when a member dies, and any thread may list it at any time."""
+
+    def __init__(self) -> None:
+        self._references: dict[ref[object], None] = {}
+        self._forget = self._references.pop
+
+    def add(self, item: object) -> None:
+        self._references[ref(item, self._forget)] = None
+
+    def __contains__(self, item: object) -> bool:
+        return ref(item) in self._references
+
+    def members(self) -> list[object]:
+        return [item for reference in list(self._references) if (item := reference()) is not None]
+
+
 class Session:
     """What locograd keeps for one Dask client. Its waits all end when a worker dies or the client closes."""
 
@@ -55,7 +71,7 @@ class Session:
         self.addresses: set[str] = set()
         self.released: deque[tuple[str, ResidentId]] = deque()
         self.expired: deque[scratch.LeaseName] = deque()
-        self.state: FastWeakSet[Any] = FastWeakSet()  # the distributed arrays of models and optimizers
+        self.state = FastWeakSet()  # the distributed arrays of models and optimizers
         self.resident_at_most = 0  # bytes on any one worker
         self.departures = 0  # of workers, so far
         self.group: Any = None  # the `ProcessGroup` of the resident runner

@@ -19,6 +19,7 @@ from locograd._plan.grid import Spot, region_at
 from locograd._runtime.common.progress_counter import count_chunks
 
 _Result = TypeVar("_Result")
+_blas_pools = cache(lambda: ThreadpoolController().select(user_api="blas"))
 _BLAS_LOCK = threading.RLock()
 _BLAS_BEFORE: dict[object, Any] = {}
 
@@ -52,11 +53,6 @@ def run_task(
             xp.thread.doubts.clear()  # or this thread's next task would answer for them
         raise
     return given
-
-
-@cache
-def _blas_pools() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
 
 
 def with_blas_threads(count: int, function: Callable[[], _Result]) -> _Result:

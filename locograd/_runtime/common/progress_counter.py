@@ -5,7 +5,7 @@ One task may work through thousands of chunks, so neither can be left to Dask, w
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -36,11 +36,9 @@ def counter_for(key: Hashable) -> ProgressCounter:
 
 
 def call_with_counter(counter: ProgressCounter, function: Callable[..., _Item], *arguments: Any) -> _Item:
-    token = _current.set(counter)
-    try:
-        return function(*arguments)
-    finally:
-        _current.reset(token)
+    context = copy_context()
+    context.run(_current.set, counter)
+    return context.run(function, *arguments)
 
 
 def count_chunks(points: Iterable[_Item]) -> Iterator[_Item]:

@@ -25,7 +25,9 @@ class Attempts:
         self._workers: set[str] = set()
         self._missed: set[DistributedArray] = set()
 
-    def start(self) -> Execution:
+    def start(self, after: LocaleLostError | None = None) -> Execution:
+        if after:
+            self._recover_from(after)
         while True:
             try:
                 execution = self._attempt()
@@ -33,12 +35,8 @@ class Attempts:
             except LocaleLostError as error:
                 self._recover_from(error)
         if isinstance(execution, ResidentExecution):  # still under way, so it may yet fail
-            execution.retry = self._retry
+            execution.retry = self.start
         return execution
-
-    def _retry(self, error: LocaleLostError) -> Execution:
-        self._recover_from(error)
-        return self.start()
 
     def _recover_from(self, error: LocaleLostError) -> None:
         """Raises if another attempt would be of no use."""

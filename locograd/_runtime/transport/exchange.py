@@ -14,7 +14,7 @@ from locograd._backends.namespace import HOST, Array
 from locograd._base.errors import LocaleLostError
 from locograd._plan.data import Plan
 from locograd._runtime.dask import adapter
-from locograd._runtime.transport.shared_memory import POLL_SECONDS, Endpoint, SharedMemory, where_possible
+from locograd._runtime.transport.shared_memory import POLL_SECONDS, SharedMemory, where_possible
 
 _LARGEST_OUTBOX = 256 << 20
 
@@ -53,22 +53,11 @@ class Exchange:
         self.stopped = False
         self._worker, self._group, self._addresses = worker, group, addresses
         may_share = share_memory and len(addresses) > 1
-        self._shared = where_possible(SharedMemory, self.rank, self.check) if may_share else None
+        self.shared = where_possible(SharedMemory, self.rank, self.check) if may_share else None
         self._inbox: dict[tuple[int, int], list[Array]] = {}
         self._arrived = threading.Condition()
         self._sending: dict[Promise[None], str] = {}
         self._written: set[int] = set()
-
-    def endpoint(self) -> Endpoint | None:
-        return self._shared.endpoint if self._shared else None
-
-    def connect(self, ends: list[Endpoint | None]) -> set[int]:
-        """Maps the shared memory of the workers on this host, and returns their ranks."""
-        return self._shared.attach(ends) if self._shared else set()
-
-    def keep_mutual_peers(self, reach: list[set[int]]) -> None:
-        if self._shared:
-            self._shared.keep_only({peer for peer in reach[self.rank] if self.rank in reach[peer]})
 
     def check(self) -> None:
         if self.stopped:
@@ -80,19 +69,19 @@ class Exchange:
             self._arrived.notify()
 
     def close(self) -> None:
-        if self._shared:
-            self._shared.close()
+        if self.shared:
+            self.shared.close()
         self._inbox.clear()
 
     def begin(self, step: int, layout: OutboxLayout) -> None:
         self._step, self._layout = step, layout
         self._written.clear()
-        if self._shared:
-            self._shared.begin(step)
+        if self.shared:
+            self.shared.begin(step)
 
     def end(self) -> None:
-        if self._shared:
-            self._shared.end()
+        if self.shared:
+            self.shared.end()
         while self._sending:  # a send uses its arrays until it is answered
             self.check()
             wait(self._sending, timeout=POLL_SECONDS)
@@ -138,8 +127,8 @@ class Exchange:
             self._arrived.notify()
 
     def _shared_with(self, sender: int, peer: int) -> SharedMemory | None:
-        usable = self._shared and peer in self._shared.peers and self._layout.sizes[sender] <= _LARGEST_OUTBOX
-        return self._shared if usable else None
+        usable = self.shared and peer in self.shared.peers and self._layout.sizes[sender] <= _LARGEST_OUTBOX
+        return self.shared if usable else None
 
     def _view_as_piece(self, raw: Array, piece: int) -> Array:
         _, shape, dtype, nbytes = self._layout.plan.pieces[piece]

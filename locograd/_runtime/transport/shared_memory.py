@@ -101,6 +101,7 @@ class SharedMemory:
         self._step = 0
 
     def attach(self, ends: list[Endpoint | None]) -> set[int]:
+        """Opens the files of the workers that are on this host, and returns their ranks."""
         for rank, end in enumerate(ends):
             with contextlib.suppress(OSError):
                 if end and rank != self._rank and end.is_here():

@@ -89,10 +89,10 @@ class ClientContext:
         self.process = process
         executor = StepExecutor(self.service.worker, group, addresses, self.held, self.release, share_memory)
         self.executors[group] = self.service.executors[group] = executor
-        return [executor.exchange.endpoint(), executor.pipe.endpoint if executor.pipe else None]
+        return [end.endpoint if end else None for end in (executor.exchange.shared, executor.pipe)]
 
     def connect_group(self, group: str, ends: list[Endpoint | None]) -> set[int]:
-        return self.executors[group].exchange.connect(ends)
+        return shared.attach(ends) if (shared := self.executors[group].exchange.shared) else set()
 
     def load_nccl(self, group: str) -> bytes | None:
         return cast(GpuExchange, self.executors[group].exchange).load_nccl()

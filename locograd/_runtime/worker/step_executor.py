@@ -63,7 +63,9 @@ class StepExecutor:
         self._thread = threading.Thread(target=self._serve, name="locograd-steps", daemon=True)
 
     def start(self, reach: list[set[int]]) -> None:
-        self.exchange.keep_mutual_peers(reach)
+        """`reach` has, for each rank, those whose memory it can map. Two workers share memory only if both can."""
+        if shared := self.exchange.shared:
+            shared.keep_only({peer for peer in reach[self.exchange.rank] if self.exchange.rank in reach[peer]})
         self._thread.start()
 
     def submit(self, step: StepRequest, by_pipe: bool = False) -> None:

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from locograd._backends.namespace import Array
 from locograd._kernels.cuda import namespace_for
-from locograd._plan.data import Program, Task
+from locograd._plan.data import Task
 from locograd._runtime.common.execute import run_task
 from locograd._runtime.common.messages import ResidentId, unpack_arguments
 from locograd._runtime.common.progress_counter import Cancelled, call_with_counter, counter_for
@@ -14,13 +14,7 @@ from locograd._runtime.worker.devices import namespace_of
 from locograd._runtime.worker.memory import spill_before_task
 
 Pieces = dict[int, Array]
-
-
-@lru_cache(maxsize=128)
-def _load_program(blob: bytes) -> Program:
-    """Unpickled once, so that its kernels remember their loops."""
-    program: Program = pickle.loads(blob)
-    return program
+_load_program = lru_cache(maxsize=128)(pickle.loads)  # each once, so that its kernels remember their loops
 
 
 def run_pickled_task(blob: bytes, programs: tuple[bytes, ...], given: bytes, *inputs: Pieces) -> Pieces:

@@ -43,7 +43,7 @@ class ByteCounter(lg.callbacks.Callback):
 
 def shared_peers(dask_worker):
     executors = dask_worker.extensions["locograd"].executors.values()
-    return sum(len(executor.exchange._shared.peers) for executor in executors if executor.exchange._shared)
+    return sum(len(executor.exchange.shared.peers) for executor in executors if executor.exchange.shared)
 
 
 def training(client, folder):
