@@ -20,8 +20,8 @@ test-peers: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile
 
 # What depends most on the versions of others: the ops, the kernels, Dask's private names, and the file formats.
-OLDEST_TESTS := tests/ops tests/onnx tests/kernels/test_kernels.py tests/runtime/client/test_cluster.py \
-	tests/runtime/dask/test_private_api.py tests/base/test_errors.py tests/runtime/test_interrupts.py \
+OLDEST_TESTS := tests/ops tests/onnx tests/kernels/test_cache.py tests/kernels/test_kernels.py tests/kernels/test_simd.py \
+	tests/runtime/client/test_cluster.py tests/runtime/dask/test_private_api.py tests/base/test_errors.py tests/runtime/test_interrupts.py \
 	tests/io/checkpoint/test_checkpoints.py tests/io/interop/test_dask_arrays.py tests/io/interop/test_xarray.py \
 	tests/io/zarr/test_cf.py tests/io/zarr/test_zarr.py tests/io/test_csv.py tests/io/test_weight_files.py
 

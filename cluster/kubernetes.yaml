@@ -8,7 +8,7 @@ spec:
     spec:
       containers:
         - name: scheduler
-          image: registry.example/locograd:0.1.0
+          image: registry.example/locograd:0.2.0.dev0
           args: [dask, scheduler]
           ports:
             - {name: tcp-comm, containerPort: 8786}
@@ -25,7 +25,7 @@ spec:
       terminationGracePeriodSeconds: 60  # for an evicted worker to hand over its state
       containers:
         - name: worker
-          image: registry.example/locograd:0.1.0
+          image: registry.example/locograd:0.2.0.dev0
           # Kubernetes restarts a worker itself, and a nanny would allow the handover only a few seconds.
           args: [dask, worker, --name, $(DASK_WORKER_NAME), --no-nanny, --nthreads, "4", --memory-limit, 15GiB,
                  --preload, locograd]

@@ -82,6 +82,6 @@ __all__ = [
     "testing",
     "visualize",
 ]
-__all__ += _functions.__all__
+__all__ += _functions.__all__  # type: ignore[attr-defined]
 __all__ += _io.__all__
 __all__ += _transforms.__all__

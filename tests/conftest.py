@@ -7,7 +7,6 @@ import dask
 import pytest
 from distributed import Client, LocalCluster
 from distributed.utils import get_mp_context
-from hypothesis import settings
 
 import locograd as lg
 from locograd._data import loader
@@ -20,8 +19,6 @@ from locograd._runtime.common.locales import Locale
 from locograd._tensor import placement
 from tests.support import eventually
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

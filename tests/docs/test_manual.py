@@ -35,7 +35,8 @@ def test_each_guide_opens_with_an_example():
     assert GUIDES and [page.name for page in GUIDES if "```python" not in page.read_text().split("\n## ")[0]] == []
 
 
-def test_docstring_examples_hold():
+def test_docstring_examples_hold(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     modules = [importlib.import_module(module.name) for module in pkgutil.walk_packages(lg.__path__, "locograd.")]
     results = [doctest.testmod(module, extraglobs={"lg": lg, "np": np}) for module in modules]
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
@@ -54,6 +55,12 @@ def test_troubleshooting_quotes_real_messages():
         r"^\| `(.+?)` \|", (ROOT / "docs" / "reference" / "troubleshooting.md").read_text(), re.MULTILINE
     )
     assert quoted and [message for message in quoted if message not in source] == []
+
+
+def test_the_files_that_the_internals_name_exist():
+    text = "".join(page.read_text() for page in PAGES if page.parent.name == "internals")
+    named = {path for path in re.findall(r"`([\w/.]+)`", text) if path.endswith(".py") or re.match(r"_\w+/", path)}
+    assert named and [path for path in named if not any((ROOT / "locograd").rglob(path))] == []
 
 
 def test_links_lead_somewhere():
