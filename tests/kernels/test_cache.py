@@ -2,6 +2,7 @@
 
 import ast
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import locograd as lg
 from locograd._kernels import cache
 from locograd._kernels.cpu import compiler
 from locograd._kernels.cpu.fused.loops import compile_loops
+from locograd._kernels.cpu.gemm import microkernel
 from locograd._plan import plan_for
 
 
@@ -142,16 +144,34 @@ print(any(name.startswith("+avx") for name in compiler.FEATURES), microkernel.BL
 """
 
 
-def test_a_kernel_is_compiled_once_for_all_processes_on_one_kind_of_processor(folder):
-    def entries_after(**more):
-        environment = os.environ | {"DASK_LOCOGRAD__KERNEL_CACHE": str(folder)} | more
-        printed = subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True)
-        return {(path, path.stat().st_ino) for path in folder.rglob("*.kernel")}, printed.split()
+def entries_of(folder):
+    return {(path, path.stat().st_ino) for path in folder.rglob("*.kernel")}
 
+
+def run_script(folder, **more):
+    environment = os.environ | {"DASK_LOCOGRAD__KERNEL_CACHE": str(folder)} | more
+    return subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True).split()
+
+
+def test_a_kernel_is_compiled_once_for_all_processes(folder):
     plan_for.cache_clear()
     compile_loops.cache_clear()
     assert (lg.arange(1 << 21) * 0.25 - 7).max().item() == 524280.75
-    own = {(path, path.stat().st_ino) for path in folder.rglob("*.kernel")}
-    assert own and entries_after()[0] == own
-    both, blocks = entries_after(NUMBA_CPU_NAME="generic")
-    assert both > own and blocks == ["False", "6", "64"]  # a portable kernel does not follow this processor
+    own = entries_of(folder)
+    run_script(folder)
+    assert own and entries_of(folder) == own
+
+
+@pytest.mark.parametrize(("features", "block"), [([], (6, 64)), (["+avx512f"], (8, 192))])
+def test_kernels_follow_the_features_in_the_key_and_not_this_processor(features, block, monkeypatch):
+    monkeypatch.setattr(compiler, "FEATURES", features)
+    names = runpy.run_path(microkernel.__file__)
+    assert (names["BLOCK_ROWS"], names["BLOCK_BYTES"]) == block
+
+
+@pytest.mark.large
+def test_portable_kernels_have_entries_of_their_own(folder):
+    run_script(folder)
+    own = entries_of(folder)
+    assert run_script(folder, NUMBA_CPU_NAME="generic") == ["False", "6", "64"]
+    assert own and entries_of(folder) > own
