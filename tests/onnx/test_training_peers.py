@@ -22,15 +22,23 @@ EXPORTS = {
 ADVICE = r"torch\.onnx\.export\(model, \.\.\., dynamo=True, optimize=False\)"
 
 
+@pytest.fixture(scope="module")
+def files():
+    """Exporting is slow, and the seed makes each model the same in every test."""
+    return {}
+
+
 @pytest.fixture
-def exported(torch, tmp_path):
+def exported(torch, tmp_path, files):
     def export(name, how, training=True, **options):
         theirs, x = getattr(originals, name)(torch)
         if how == "older for training":
             options["training"] = torch.onnx.TrainingMode.TRAINING
-        with warnings.catch_warnings(action="ignore"):
-            path = tmp_path / "model.onnx"
-            torch.onnx.export(copy.deepcopy(theirs.train(training)), (x,), path, **EXPORTS[how], **options)
+        theirs.train(training)
+        path = files.setdefault((name, how, training, repr(options)), tmp_path / "model.onnx")
+        if not path.exists():
+            with warnings.catch_warnings(action="ignore"):
+                torch.onnx.export(copy.deepcopy(theirs), (x,), path, **EXPORTS[how], **options)
         if how == "older for training":
             theirs(x)  # it has updated the statistics of the copy, by running it
         return theirs, x, path
