@@ -14,9 +14,9 @@ from locograd._runtime.dask import adapter
 
 
 def random_chunks(random, shape):
-    """Uneven, sometimes with empty chunks, sometimes not cut."""
+    """Uneven, sometimes with empty chunks, sometimes unchunked."""
     splits = (np.sort(random.integers(0, length + 1, random.integers(0, 4))) for length in shape)
-    return tuple(tuple(np.diff([0, *cut, length]).tolist()) for cut, length in zip(splits, shape, strict=True))
+    return tuple(tuple(np.diff([0, *inner, length]).tolist()) for inner, length in zip(splits, shape, strict=True))
 
 
 def chunked_at_random(random, array, **options):

@@ -55,7 +55,7 @@ class MapBlocks(Op):
             )
 
         dims = [*self.dims, *((None,) * x.ndim for x in inputs[len(self.dims) :])]
-        return Signature.giving(self.spec, *(axes(*pair) for pair in zip(inputs, dims, strict=True)))
+        return Signature.for_spec(self.spec, *(axes(*pair) for pair in zip(inputs, dims, strict=True)))
 
     def _variant(self, chunks: Sequence[Array]) -> _Variant:
         shapes = tuple(chunk.shape for chunk in chunks[: len(self.dims)])

@@ -27,7 +27,7 @@ class Placeholder(Op):
     spec: Spec
 
     def signature(self) -> Signature:
-        return Signature.giving(self.spec)
+        return Signature.for_spec(self.spec)
 
     def forward(self, xp: Namespace) -> Array:
         raise PlaceholderError(

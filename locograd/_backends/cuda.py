@@ -76,7 +76,7 @@ class _PendingCheck(NamedTuple):
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.doubts: list[_PendingCheck] = []
+        self.pending_checks: list[_PendingCheck] = []
         self.blame: Callable[[Exception], Exception] | None = None
 
 
@@ -110,7 +110,7 @@ class CupyNamespace(Namespace):
     def contiguous(self, array: Array) -> Array:
         return array if array.flags.c_contiguous else array.copy()
 
-    def copied(self, array: Array) -> Array:
+    def copy_of(self, array: Array) -> Array:
         return array.copy()
 
     def partition(self, array: Array, rank: int, axis: int) -> Array:
@@ -126,12 +126,12 @@ class CupyNamespace(Namespace):
 
     def refuse(self, bad: Array, values: Array, error_for: Callable[[Any], Exception]) -> None:
         """The answer is read with the next values that leave the device, so none made from bad ones does."""
-        self.thread.doubts.append(_PendingCheck(bad.any(), bad, values, error_for, self.thread.blame))
+        self.thread.pending_checks.append(_PendingCheck(bad.any(), bad, values, error_for, self.thread.blame))
 
     def fetch(self, arrays: Mapping[Key, Array]) -> dict[Key, Array]:
         """The small arrays and the answers of the checks come down in one copy."""
         self.activate()
-        checks, self.thread.doubts = self.thread.doubts, []
+        checks, self.thread.pending_checks = self.thread.pending_checks, []
         there = {key: array for key, array in arrays.items() if isinstance(array, self.cupy.ndarray)}
         small = {key: array for key, array in there.items() if array.nbytes <= _LARGEST_PACKED}
         values = self._download_all([*(check.failed for check in checks), *small.values()])

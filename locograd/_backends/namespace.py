@@ -30,9 +30,9 @@ class Namespace:
 
     def contiguous(self, array: Array) -> Array:
         """`array` in C order, aligned; copied only if it is not."""
-        return array if array.flags.c_contiguous and array.flags.aligned else self.copied(array)
+        return array if array.flags.c_contiguous and array.flags.aligned else self.copy_of(array)
 
-    def copied(self, array: Array) -> Array:
+    def copy_of(self, array: Array) -> Array:
         result = self.empty(array.shape, array.dtype)
         result[...] = array
         return result

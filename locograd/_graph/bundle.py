@@ -35,4 +35,4 @@ class Member(Op):
     spec: Spec
 
     def signature(self, bundle: Spec) -> Signature:
-        return Signature.giving(self.spec, (None,))
+        return Signature.for_spec(self.spec, (None,))

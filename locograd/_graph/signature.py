@@ -108,7 +108,7 @@ class Signature:
     locales: tuple[str, ...] | None = None
 
     @staticmethod
-    def giving(spec: Spec, *inputs: tuple[Axis, ...]) -> "Signature":
+    def for_spec(spec: Spec, *inputs: tuple[Axis, ...]) -> "Signature":
         """The signature of an op whose result is exactly `spec`, its axes labelled by their numbers."""
         return Signature(
             inputs,

@@ -16,7 +16,7 @@ class Same(Op):
     cheap = identity = True
 
     def signature(self, x: Spec) -> Signature:
-        return Signature.giving(x, tuple(range(x.ndim)))
+        return Signature.for_spec(x, tuple(range(x.ndim)))
 
     def forward(self, xp: Namespace, x: Array, *others: Array) -> Array:
         return x
@@ -46,7 +46,7 @@ class Rechunk(Op):
     identity = linear = True
 
     def signature(self, x: Spec) -> Signature:
-        return Signature.giving(Spec.of(x.shape, x.dtype, self.chunks, self.locales), tuple(range(x.ndim)))
+        return Signature.for_spec(Spec.of(x.shape, x.dtype, self.chunks, self.locales), tuple(range(x.ndim)))
 
     def forward(self, xp: Namespace, x: Array) -> Array:
         return x

@@ -21,7 +21,7 @@ class Input(Op):
     spec: Spec
 
     def signature(self) -> Signature:
-        return Signature.giving(self.spec)
+        return Signature.for_spec(self.spec)
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Read(Op):
     array_inputs = 0
 
     def signature(self, reader: Spec) -> Signature:
-        return Signature.giving(self.spec, ())
+        return Signature.for_spec(self.spec, ())
 
     def forward(self, xp: Namespace, place: Place, reader: Reader) -> Array:
         return xp.asarray(reader.read(place.output))
@@ -78,7 +78,7 @@ class ReadRows(Op):
     uses_all_locales = True  # a loader's open chunks stay spread over them
 
     def signature(self, reader: Spec) -> Signature:
-        return Signature.giving(self.spec, ())
+        return Signature.for_spec(self.spec, ())
 
     def forward(self, xp: Namespace, place: Place, reader: RowReader) -> Array:
         return xp.asarray(reader.read_share(*place.output[0]))

@@ -6,7 +6,7 @@ from locograd._graph.bundle import Member
 from locograd._ops.layout import Alias, AsGiven
 
 
-def skip_aliases(node: Node) -> Node:
+def visible_node(node: Node) -> Node:
     """Aliases are bookkeeping, except those that stand for leaves and new tensors."""
     while isinstance(node.op, Alias) and not (node.owner or isinstance(node.op, AsGiven)):
         node = node.inputs[0]
@@ -21,16 +21,16 @@ def _producer(node: Node) -> Node:
 def visible_inputs(node: Node) -> list[Node]:
     if isinstance(node.op, Alias):
         return []
-    return [skip_aliases(x) for x in _producer(node).inputs if x.dtype.kind != "O"]  # a file's location is no tensor
+    return [visible_node(x) for x in _producer(node).inputs if x.dtype.kind != "O"]  # a file's location is no tensor
 
 
 def op_name(node: Node) -> str:
-    op = _producer(skip_aliases(node)).op
+    op = _producer(visible_node(node)).op
     return "input" if isinstance(op, Alias) else display_name(op)
 
 
 def height(top: Node) -> int:
     heights: dict[Node, int] = {}
-    for node in topological([skip_aliases(top)], visible_inputs):
+    for node in topological([visible_node(top)], visible_inputs):
         heights[node] = 1 + max((heights[source] for source in visible_inputs(node)), default=0)
     return heights[node]

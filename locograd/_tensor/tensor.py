@@ -107,7 +107,7 @@ class Tensor:
     @property
     def children(self) -> tuple[Tensor, ...]:
         """The inputs of its op."""
-        nodes = graph_view.visible_inputs(graph_view.skip_aliases(self._node))
+        nodes = graph_view.visible_inputs(graph_view.visible_node(self._node))
         owners = [node.owner() if node.owner else None for node in nodes]
         return tuple(
             owner if owner is not None and owner._node is node else Tensor(node)

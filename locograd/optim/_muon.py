@@ -107,7 +107,7 @@ def muon_adamw(
     """`Muon` for a model's hidden weight matrices; `AdamW` for embeddings, the output head, biases and the rest.
 
     The head is a module named ``head``, ``lm_head`` or ``classifier``; failing that, the last `Linear` that is
-    a child of the model, directly or through `Sequential`s. Print the result to see the split.
+    a child of the model, directly or through a `Sequential`. Print the result to see the split.
 
     Parameters
     ----------

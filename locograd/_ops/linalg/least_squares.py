@@ -57,7 +57,7 @@ class Fitted(Alias):
     part: Part
 
     def signature(self, x: Spec, *others: Spec) -> Signature:
-        return Signature.giving(x, tuple(range(x.ndim)), *((None,) * other.ndim for other in others))
+        return Signature.for_spec(x, tuple(range(x.ndim)), *((None,) * other.ndim for other in others))
 
     def backward(self, grad: Node, out: Node, *inputs: Node) -> tuple[Node | None, ...]:  # type: ignore[override]
         _, *known, a, b = inputs

@@ -79,7 +79,7 @@ def _for_blas(xp: Namespace, matrices: Array) -> Array:
         return matrices
     strides = [s for s, length in zip(matrices.strides[-2:], matrices.shape[-2:], strict=True) if length > 1]
     usable = not strides or min(strides) == matrices.itemsize
-    return matrices if usable and flags.aligned else xp.copied(matrices)
+    return matrices if usable and flags.aligned else xp.copy_of(matrices)
 
 
 def _without_zero_terms(xp: Namespace, a: Array, b: Array, gradients: Gradients) -> Array:

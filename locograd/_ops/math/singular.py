@@ -19,7 +19,7 @@ class StraightThrough(Alias):
     """The value of its first input, with the derivatives of its second. Plans drop the second."""
 
     def signature(self, x: Spec, *others: Spec) -> Signature:
-        return Signature.giving(x, *[tuple(range(x.ndim))] * 2)
+        return Signature.for_spec(x, *[tuple(range(x.ndim))] * 2)
 
     def backward(self, grad: Node, out: Node, *inputs: Node) -> tuple[None, Node]:  # type: ignore[override]
         return None, grad

@@ -142,7 +142,7 @@ class Diagonal(Op):
         low, high = place.output[-1]
         for axis, start in enumerate(self._starts(), x.ndim - 2):
             x = span_of(x, axis, (low + start, high + start), place.inputs[0][axis])
-        return xp.copied(x.diagonal(0, -2, -1))
+        return xp.copy_of(x.diagonal(0, -2, -1))
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
         first = self._starts()[0]

@@ -50,7 +50,7 @@ class Overwrite(Op):
             target[axis] = slice(first, first + (high - low) * step, step)
             if part.shape[axis] > 1:
                 source[axis] = slice(low - held, high - held)
-        result = xp.copied(x)
+        result = xp.copy_of(x)
         result[tuple(target)] = part[tuple(source)]
         return result
 

@@ -129,7 +129,7 @@ def _times(xp: Namespace, state: Array, factor: Array) -> Array:
 
 def _recurrence(xp: Namespace, x: Array, factor: Array) -> tuple[Array, Array]:
     """The states, and the running product of the factors."""
-    state, factor, gap = xp.copied(x), xp.copied(factor), 1
+    state, factor, gap = xp.copy_of(x), xp.copy_of(factor), 1
     while gap < len(state):  # each round doubles the number of terms that a position has taken in
         state[gap:] += _times(xp, state[:-gap], factor[gap:])
         factor[gap:] = factor[gap:] * factor[:-gap]
@@ -164,7 +164,7 @@ def _running(xp: Namespace, items: list[Scaled]) -> list[Scaled]:
 
     odd = _running(xp, merge_spans(xp, every(items, slice(0, count - 1, 2)), every(items, slice(1, None, 2))))
     even = merge_spans(xp, every(odd, slice((count - 1) // 2)), every(items, slice(2, None, 2)))
-    results = [Scaled(xp.copied(item.mantissa), xp.copied(item.exponent)) for item in items]
+    results = [Scaled(xp.copy_of(item.mantissa), xp.copy_of(item.exponent)) for item in items]
     for result, odds, evens in zip(results, odd, even, strict=True):
         for whole, at_odd, at_even in zip(result, odds, evens, strict=True):
             whole[1::2], whole[2::2] = at_odd, at_even

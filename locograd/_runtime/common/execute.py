@@ -50,7 +50,7 @@ def run_task(
                 given.update(_run_work(xp, work, programs[work.program], pieces, arguments))
     except BaseException:
         if xp.on_device:
-            xp.thread.doubts.clear()  # or this thread's next task would answer for them
+            xp.thread.pending_checks.clear()  # or this thread's next task would answer for them
         raise
     return given
 
@@ -238,4 +238,4 @@ def _copy_if_view(xp: Namespace, array: Array) -> Array:
     """A piece must not pin a larger array, nor be a view of shared memory or a file, which are read-only."""
     if (xp.on_device or array.flags.writeable) and getattr(array.base, "nbytes", 0) <= array.nbytes:
         return array
-    return xp.copied(array)
+    return xp.copy_of(array)
