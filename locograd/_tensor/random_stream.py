@@ -5,7 +5,8 @@ also numbers them by its step, so whatever happens between its steps cannot shif
 """
 
 import secrets
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from locograd._base.chunks import Shape
 from locograd._base.modes import ModeScope
@@ -41,6 +42,13 @@ class _RandomStream:
         """The training steps since seeding, in runs and in plain loops. A loader's default seed depends on it."""
         return self.position.step + self.optimizer_steps
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self.seed, "position": list(self.position), "optimizer_steps": self.optimizer_steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.seed, self.position = state["seed"], Position(*state["position"])
+        self.optimizer_steps = state.get("optimizer_steps", 0)  # version 0.1 counted them in the position
+
     def seeded(self, seed: int) -> ModeScope:
         """Draw from another seed, and then go on as if nothing had been drawn."""
         return ModeScope(
@@ -66,6 +74,11 @@ class _RandomStream:
     def next_step(self) -> None:
         """Go on to the draws of a training run's next step."""
         self.position = Position(self.position.step + 1, 0)
+
+    def begin_run(self) -> Position:
+        """Reserve the next draws for a run's first step, lest a callback before it draw the same. Gives the first."""
+        first, self.position = self.position, Position(self.position.step + 1, _BETWEEN_STEPS)
+        return first
 
     def in_step(self, first: Position, steps_since: int) -> ModeScope:
         """Within the block, draw the numbers of step `steps_since` of a run that began at `first`."""
