@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -128,3 +129,14 @@ def test_type_checkers_are_told_of_just_the_methods_that_a_tensor_has():
     methods = {name for name, value in vars(lg.Tensor).items() if callable(value) or isinstance(value, property)}
     assert methods <= declared
     assert declared - set(vars(lg.Tensor)) == {"_method", "_operator", "_unary"}
+
+
+@pytest.mark.parametrize("name", ["sum", "conj", "reshape", "__add__", "__rsub__", "__imul__", "__lt__", "__setitem__"])
+def test_help_and_pickle_know_a_method_by_its_name(name):
+    method = getattr(lg.Tensor, name)
+    assert (method.__name__, method.__qualname__) == (name, f"Tensor.{name}")
+    assert pickle.loads(pickle.dumps(method)) is method
+
+
+def test_help_shows_a_methods_arguments(x):
+    assert list(inspect.signature(x.argmax).parameters) == ["axis", "keepdims"]

@@ -179,5 +179,7 @@ class _ArrayMethods:
 
 
 for _name, _member in vars(_ArrayMethods).items():
+    if isfunction(_member) and "." in _member.__qualname__:  # it was made for this: `help` and pickle go by its name
+        _member.__name__, _member.__qualname__ = _name, f"Tensor.{_name}"
     if isfunction(_member) or isinstance(_member, property):
         setattr(Tensor, _name, _member)

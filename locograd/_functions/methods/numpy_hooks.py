@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import wraps
 from inspect import unwrap
 from typing import Any
 
@@ -67,6 +68,7 @@ def as_ndarray_method(public: Any) -> Callable[..., Tensor]:
     keywords = takes.keys() & {"axis", "keepdims"}
     most = sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in takes.values())
 
+    @wraps(function, assigned=())  # for its signature
     def method(*arguments: Any, **options: Any) -> Any:
         if options and not TORCH_KEYWORDS.isdisjoint(options):
             options = translate_keywords(name, options, takes)
@@ -74,7 +76,7 @@ def as_ndarray_method(public: Any) -> Callable[..., Tensor]:
             return function(*arguments, **options)
         return _call(name, function, arguments, options, parameters_of(getattr(np, name)))
 
-    method.__name__, method.__doc__ = name, f"Call `locograd.{name}` on this tensor."
+    method.__doc__ = f"Call `locograd.{name}` on this tensor."
     return method
 
 
