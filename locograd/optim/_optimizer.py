@@ -10,6 +10,7 @@ import numpy as np
 from locograd._autodiff.deferred import defer
 from locograd._base.dtypes import HALVES, DType, accumulator
 from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
+from locograd._base.modes import Action
 from locograd._functions.creation import tensor
 from locograd._graph import Node, Spec
 from locograd._ops.layout import detach, layout_like
@@ -23,7 +24,7 @@ from locograd._tensor.random_stream import STREAM
 from locograd._tensor.state import PENDING, pending_with
 from locograd._tensor.tensor import Tensor
 from locograd.nn._parameter import clear_gradients
-from locograd.optim._update import Action, Update
+from locograd.optim._update import Update
 
 _OPTIONAL = ("maximize", "decoupled_weight_decay")  # in a saved state: older versions of PyTorch lack them
 MASTER = "master_weight"  # in the state of a parameter of a half type: its value in float32, which keeps small updates

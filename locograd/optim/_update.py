@@ -1,21 +1,20 @@
 """Computes new values for a set of tensors, and commits them atomically."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from weakref import WeakSet
 
 from locograd._backends.namespace import Array
+from locograd._base.modes import Action
 from locograd._graph import Node
 from locograd._graph.node import warn_once
+from locograd._runtime.client.session import FastWeakSet
 from locograd._runtime.dispatch import start
 from locograd._tensor.evaluation import as_state, passes_behind, replace_by_value
 from locograd._tensor.state import STATE
 from locograd._tensor.tensor import Tensor
 
-Action = Callable[[], None]
-
-_OLD_VALUES: WeakSet[object] = WeakSet()  # one result of each step
+_OLD_VALUES = FastWeakSet()  # one result of each step. They die between steps, where a finalizer could swallow Ctrl-C
 _MOST_OLD_VALUES = 500
 
 
@@ -47,7 +46,8 @@ class Update:
         self._also, self._undo = also, undo
         self.earlier_seconds = self.later_seconds = 0.0  # of the step's other computations
         STATE.update({id(tensor): tensor for tensor in values if id(tensor) not in STATE})
-        _OLD_VALUES.update(self._execution.kept[:1])
+        if self._execution.kept:
+            _OLD_VALUES.add(self._execution.kept[0])
         if len(_OLD_VALUES) > _MOST_OLD_VALUES:
             warn_once(
                 f"the parameters of over {_MOST_OLD_VALUES} earlier steps are being kept alive. Lazy tensors from "

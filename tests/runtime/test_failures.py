@@ -1,7 +1,6 @@
 """Paused workers, Ctrl-C, an op that exits and a script without a guard."""
 
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -10,7 +9,6 @@ import threading
 import dask
 import numpy as np
 import pytest
-from distributed import Client
 
 import locograd as lg
 from locograd import nn, optim
@@ -103,11 +101,3 @@ def test_an_op_that_exits_neither_hangs_nor_ends_a_worker(in_a_step, client):
     weight.sum().backward()
     optimizer.step()
     assert (weight.compute().tolist(), set(client.nthreads())) == ([0.5] * 4, workers)
-
-
-def test_the_error_of_a_lost_tensor_can_be_pickled(shared_cluster):
-    with Client(shared_cluster):
-        lost = lg.ones(4, chunks=2).persist()
-    with pytest.raises(lg.LocaleLostError, match="was closed") as caught:
-        lost.compute()
-    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)

@@ -84,11 +84,13 @@ def start_cluster(
 
     before = {name: dask.config.get(name) for name in settings}
     # Nannies set these in this process, for their workers to inherit.
-    unset = {*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"} - set(os.environ)
+    variables = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"]
+    given = {name: os.environ[name] for name in variables if name in os.environ}
 
     def restore() -> None:
         dask.config.set(before)
-        for name in unset:
+        os.environ.update(given)
+        for name in set(variables) - set(given):
             os.environ.pop(name, None)
 
     try:

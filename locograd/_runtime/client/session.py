@@ -56,6 +56,9 @@ class FastWeakSet:
     def __contains__(self, item: object) -> bool:
         return ref(item) in self._references
 
+    def __len__(self) -> int:
+        return len(self._references)
+
     def members(self) -> list[object]:
         return [item for reference in list(self._references) if (item := reference()) is not None]
 

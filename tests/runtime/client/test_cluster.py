@@ -163,8 +163,9 @@ def test_a_model_and_a_profile_outlive_their_local_cluster_but_two_clusters_do_n
 
 @pytest.mark.usefixtures("forked_workers")
 def test_a_local_clusters_settings_reach_workers_that_restart_or_are_added_but_not_this_process(monkeypatch):
-    for name in ("OMP_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_", "PYTHONHASHSEED"):
+    for name in ("OMP_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PYTHONHASHSEED", "0")  # which a nanny replaces
 
     def settings():
         return [dask.config.get(name, None) for name in ("distributed.worker.memory.target", "locograd.device")]

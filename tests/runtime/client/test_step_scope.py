@@ -104,3 +104,17 @@ def test_other_errors_in_finalizers_reach_the_programs_hook(monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", lambda report: reports.append(report.exc_type))
     step_that_calls(lambda: FailsToFinalize(ValueError))
     assert reports == [ValueError]
+
+
+def test_between_steps_no_finalizer_runs_in_which_ctrl_c_would_be_lost(anywhere):
+    model, x, called = nn.Linear(2, 2), lg.ones((4, 2), chunks={0: 2}), []
+    optimizer = optim.Adam(model.parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        (output := model(x)).sum().backward()
+        optimizer.step()
+    optimizer.zero_grad()
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_qualname))
+    del output  # and with it the parameters' last values
+    sys.setprofile(None)
+    assert called == []
