@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import re
 from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +23,7 @@ TOPICS = {
     "_base": "Errors",
 }
 CONSTANTS = {"__version__": "The version, as a string.", "bfloat16": "The 16-bit float dtype with float32's range."}
+NOT_CALLED_BY_USERS = {locograd.Tensor, locograd.Locale, locograd.History}
 
 
 def public_modules() -> list[ModuleType]:
@@ -49,11 +51,20 @@ def entry(module: ModuleType, name: str) -> str:
         return f".. autofunction:: {name}\n"
     # What a private base class gives has no page of its own.
     documented = [base.__name__ for base in value.__mro__[1:] if is_documented_elsewhere(base)]
-    return f".. autoclass:: {name}\n   :members:\n   :inherited-members: {', '.join(documented)}\n"
+    options = [":members:", f":inherited-members: {', '.join(documented)}"]
+    if public_bases(value):
+        options.append(":show-inheritance:")
+    return f".. autoclass:: {name}\n" + "".join(f"   {option}\n" for option in options)
 
 
 def is_documented_elsewhere(cls: type) -> bool:
-    return not cls.__module__.startswith("locograd") or cls in EXPORTED_CLASSES
+    return not cls.__module__.startswith("locograd") or cls in PUBLIC_PATHS
+
+
+def public_bases(cls: type) -> list[type]:
+    """The nearest bases that a user can name: public classes, and built-in errors."""
+    bases = [base for base in cls.__mro__[1:] if base in PUBLIC_PATHS or issubclass(base, Exception)]
+    return [base for base in bases if not any(base in other.__mro__[1:] for other in bases)]
 
 
 def page(title: str, module: ModuleType, names: list[str]) -> str:
@@ -73,12 +84,47 @@ def write_pages(app: Any) -> None:
         (folder / f"{number:02}-{title.lower().replace(' ', '-')}.rst").write_text(page(title, module, names))
 
 
+def show_bases(app: Any, name: str, cls: type, options: Any, bases: list[Any]) -> None:
+    bases[:] = [f":py:class:`{PUBLIC_PATHS[base]}`" if base in PUBLIC_PATHS else base for base in public_bases(cls)]
+
+
+def show_signature(app: Any, what: str, name: str, value: Any, options: Any, shown: str | None, returns: Any) -> Any:
+    """Autodoc's own signature would show private arguments, the names of private constants, or a mere wrapper's."""
+    if what == "class" and value in NOT_CALLED_BY_USERS:
+        return "", None
+    if what == "method" and (function := function_behind(value)):
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters])), None
+    return (re.sub(r"=((?:FLOAT|INT)\d+)\b", lambda dtype: f"='{dtype[1].lower()}'", shown), None) if shown else None
+
+
+def function_behind(method: Any) -> Any:
+    """The array function that a method such as `Tensor.sum` passes its arguments to, if it is such a method."""
+    return getattr(locograd, method.__name__) if method.__qualname__.startswith("as_ndarray_method.") else None
+
+
+def adjust_docstring(app: Any, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
+    if what == "property" and lines and ":" in lines[0]:
+        lines[0] = f": {lines[0]}"  # napoleon takes what stands before the first colon for a type
+    elif what == "method" and (function := function_behind(value)):
+        lines[:] = [f"The same as :py:func:`locograd.{function.__name__}`, with this tensor as its first argument.", ""]
+
+
+def skip_plain_override(app: Any, what: str, name: str, member: Any, skip: bool, options: Any) -> bool | None:
+    """An override without a docstring would repeat its base's. But `forward` shows how to call a layer."""
+    return True if inspect.isfunction(member) and not member.__doc__ and name != "forward" else None
+
+
 def setup(app: Any) -> None:
     app.connect("builder-inited", write_pages)
+    app.connect("autodoc-process-bases", show_bases)
+    app.connect("autodoc-process-signature", show_signature)
+    app.connect("autodoc-process-docstring", adjust_docstring, priority=0)  # before napoleon
+    app.connect("autodoc-skip-member", skip_plain_override)
 
 
-EXPORTED_CLASSES = {
-    value
+PUBLIC_PATHS = {
+    value: f"{module.__name__}.{name}"
     for module in (locograd, *public_modules())
     for name in module.__all__
     if inspect.isclass(value := getattr(module, name))

@@ -18,7 +18,7 @@ autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 napoleon_google_docstring = False
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]  # which may name several attributes on one line
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
