@@ -89,25 +89,15 @@ def show_bases(app: Any, name: str, cls: type, options: Any, bases: list[Any]) -
 
 
 def show_signature(app: Any, what: str, name: str, value: Any, options: Any, shown: str | None, returns: Any) -> Any:
-    """Autodoc's own signature would show private arguments, the names of private constants, or a mere wrapper's."""
+    """Autodoc's own signature would show private arguments, and the names of private constants."""
     if what == "class" and value in NOT_CALLED_BY_USERS:
         return "", None
-    if what == "method" and (function := function_behind(value)):
-        parameters = list(inspect.signature(function).parameters.values())[1:]
-        return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters])), None
     return (re.sub(r"=((?:FLOAT|INT)\d+)\b", lambda dtype: f"='{dtype[1].lower()}'", shown), None) if shown else None
 
 
-def function_behind(method: Any) -> Any:
-    """The array function that a method such as `Tensor.sum` passes its arguments to, if it is such a method."""
-    return getattr(locograd, method.__name__) if method.__qualname__.startswith("as_ndarray_method.") else None
-
-
-def adjust_docstring(app: Any, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
+def keep_first_words(app: Any, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
     if what == "property" and lines and ":" in lines[0]:
         lines[0] = f": {lines[0]}"  # napoleon takes what stands before the first colon for a type
-    elif what == "method" and (function := function_behind(value)):
-        lines[:] = [f"The same as :py:func:`locograd.{function.__name__}`, with this tensor as its first argument.", ""]
 
 
 def skip_plain_override(app: Any, what: str, name: str, member: Any, skip: bool, options: Any) -> bool | None:
@@ -119,7 +109,7 @@ def setup(app: Any) -> None:
     app.connect("builder-inited", write_pages)
     app.connect("autodoc-process-bases", show_bases)
     app.connect("autodoc-process-signature", show_signature)
-    app.connect("autodoc-process-docstring", adjust_docstring, priority=0)  # before napoleon
+    app.connect("autodoc-process-docstring", keep_first_words, priority=0)  # before napoleon
     app.connect("autodoc-skip-member", skip_plain_override)
 
 

@@ -24,11 +24,14 @@ def test_a_pages_code_runs(page, tmp_path):
 
 
 @pytest.mark.docs
-def test_the_pictures_can_be_drawn_again(tmp_path):
+def test_the_pictures_are_up_to_date(tmp_path):
     script = shutil.copy(ROOT / "docs" / "pictures" / "draw.py", tmp_path)
     run_python(script, folder=tmp_path)
-    drawn, kept = ({path.name for path in folder.glob("*.svg")} for folder in (tmp_path, ROOT / "docs" / "pictures"))
-    assert drawn == kept
+    folders = tmp_path, ROOT / "docs" / "pictures"
+    drawn, kept = ({path.name: path.read_text() for path in folder.glob("*.svg")} for folder in folders)
+    assert drawn.keys() == kept.keys()
+    for name in ("graph.svg", "plan.svg"):  # they name ops, so `make pictures` must follow a change of the plan
+        assert re.findall(">([^<]+)</text>", drawn[name]) == re.findall(">([^<]+)</text>", kept[name]) != []
 
 
 def test_each_guide_opens_with_an_example():
@@ -61,6 +64,15 @@ def test_the_files_that_the_internals_name_exist():
     text = "".join(page.read_text() for page in PAGES if page.parent.name == "internals")
     named = {path for path in re.findall(r"`([\w/.]+)`", text) if path.endswith(".py") or re.match(r"_\w+/", path)}
     assert named and [path for path in named if not any((ROOT / "locograd").rglob(path))] == []
+
+
+def test_the_classes_and_functions_that_the_internals_place_in_a_file_are_there():
+    text = (ROOT / "docs" / "internals" / "index.md").read_text()
+    places = re.findall(r"\| (`.+`) in `(\S+\.py)` \|", text)
+    named = [(name, path) for names, path in places for name in re.findall(r"(\w+)`", names)]
+    assert named
+    for name, path in named:
+        assert re.search(rf"(class|def) {name}\b", (ROOT / "locograd" / path).read_text()), name
 
 
 def test_links_lead_somewhere():
