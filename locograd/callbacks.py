@@ -78,9 +78,8 @@ class ProgressBar(Callback):
         print_progress(f"epoch {run.epoch + 1}: {_format_figures(run.history.epochs[-1])}")
 
     def on_train_end(self, run: Any) -> None:
-        if self._bar:
-            self._bar.close()
-        self._bar = None
+        if bar := vars(self).pop("_bar", None):  # a None would be saved with the run, and replace a resumed run's bar
+            bar.close()
 
     def on_train_abort(self, run: Any) -> None:
         ProgressBar.on_train_end(self, run)  # not a subclass's, which is for a run that succeeded

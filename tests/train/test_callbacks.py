@@ -5,6 +5,7 @@ import pytest
 
 import locograd as lg
 from locograd import optim
+from locograd._base import progress
 from locograd._train.history import Timing
 from locograd.callbacks import Callback, EarlyStopping, ProgressBar, Summary
 from locograd.nn.functional import mse_loss
@@ -67,6 +68,14 @@ def test_only_a_callback_that_acts_on_steps_makes_the_trainer_wait(anywhere):
     for callback, ahead in ((Watching(), [0, 0, 0]), (Logging(), [1, 1, 0])):
         trainer_of(callbacks=[callback, EarlyStopping(), ProgressBar()]).fit(loader(8), epochs=1)
         assert callback.ahead == ahead
+
+
+def test_a_run_loaded_from_a_finished_one_closes_its_progress_bar():
+    first, second = (trainer_of(callbacks=[ProgressBar()]) for _ in range(2))
+    first.fit(loader(12), steps=1)
+    second.load_state_dict(first.state_dict())
+    second.fit(loader(12), steps=2)
+    assert not progress._open
 
 
 def test_a_rate_set_by_a_callback_takes_effect_at_the_next_step():
