@@ -16,6 +16,7 @@ from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, Shape, as_chunks, region_slices
 from locograd._base.dtypes import DType, as_dtype
 from locograd._base.errors import FormatError
+from locograd._base.modes import in_context_copy
 from locograd._io.common.source import SourceFile, check_exists, local_path, row_blocks, slab_shape
 from locograd._io.common.stamps import Stamps, changed_while_read, file_stamp
 from locograd._io.common.tensors import stored_tensor
@@ -81,9 +82,10 @@ def parse_header(source: SourceFile, name: str, start: bytes, size: int) -> tupl
     return shape, is_fortran, dtype, stream.tell()
 
 
+@in_context_copy
 def _memory_map(path: Path) -> Array:
     source = SourceFile.of(path)
-    with source.parsing("NPY") as file:
+    with source.parsing("NPY") as file, np.errstate(over="ignore"):  # NumPy multiplies out an absurd shape
         shape, is_fortran, dtype, offset = parse_header(source, path.name, file.read(HEADER_BYTES), source.size)
         return np.memmap(file, dtype, "r", offset, shape, "F" if is_fortran else "C")
 

@@ -67,9 +67,11 @@ def test_it_feeds_a_loader(path, anywhere, monkeypatch):
         lambda data: data.replace(b"(10, 3, 2)", b"(-1, 3, 2)"),
         lambda data: data.replace(b"(10, 3, 2)", b"(10, 3, 2("),
         lambda data: data.replace(b"(10, 3, 2), }" + b" " * 20, b"(" + b"9" * 22 + b", 3, 2), }"),
+        lambda data: data[:128].replace(b"(10, 3, 2), }" + b" " * 20, b"(9999999999999, 9999999999, 0), }"),
         lambda data: data.replace(b"<f8", b"<x8"),
     ],
 )
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_damaged_file_is_refused(path, spoil):
     path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(lg.FormatError, match=r"x\.npy"):
