@@ -156,10 +156,9 @@ class DataLoader:
 
     def _adopt(self, ordering: Mapping[str, Any]) -> None:
         """Take from a saved ordering what the program left open."""
-        if "seed" not in self._given and ordering.get("shuffle", self.shuffle) == self.shuffle:
-            self._seed = ordering.get("seed", self._seed)
-        if "lanes" not in self._given and ordering.get("shuffle", self.shuffle) == self.shuffle:
-            self.lanes = ordering.get("lanes", self.lanes)
+        if ordering.get("shuffle", self.shuffle) == self.shuffle:
+            saved = {name: value for name, value in ordering.items() if name not in self._given}
+            self._seed, self.lanes = saved.get("seed", self._seed), saved.get("lanes", self.lanes)
 
     def _ordering(self) -> dict[str, Any]:
         options = ("batch_size", "shuffle", "seed", "lanes", "drop_last")

@@ -104,14 +104,14 @@ class History:
     def plot(self) -> Any:
         """Return a matplotlib figure of the loss by step, and of each metric by epoch beside its validation value."""
         pyplot = require("matplotlib.pyplot", "plot", "History.plot")
-        names = list(dict.fromkeys(key.removeprefix("val_") for figures in self.epochs for key in figures))
+        names = list(dict.fromkeys(key.removeprefix("val_") for epoch in self.epochs for key in epoch))
         count = 1 + len(names)
         figure, (panels,) = pyplot.subplots(1, count, figsize=(4 * count, 3), squeeze=False, layout="constrained")
         panels[0].plot(range(1, len(self.losses) + 1), self.losses)
         panels[0].set(xlabel="step", ylabel="loss")
         for panel, name in zip(panels[1:], names, strict=True):
             for key, label in ((name, "training"), (f"val_{name}", "validation")):
-                if points := [(i + 1, figures[key]) for i, figures in enumerate(self.epochs) if key in figures]:
+                if points := [(i + 1, epoch[key]) for i, epoch in enumerate(self.epochs) if key in epoch]:
                     panel.plot(*zip(*points, strict=True), marker=".", label=label)
             panel.set(xlabel="epoch", ylabel=name)
             panel.locator_params(axis="x", integer=True)

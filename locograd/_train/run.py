@@ -314,7 +314,10 @@ class Run:
 
 
 def upgrade(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A saved state as a run goes on from it: with its last step's weights, and what the first release did not save."""
+    """A saved state as a run goes on from it: with its last step's weights, and what the first release did not save.
+
+    That release's `state_dict` lacks all of `lacking`. The loader's values are its defaults.
+    """
     lacking = {"callback_attributes": {}, "adjustments": {}, "loader": {"seed": 0, "lanes": 32}}
     upgraded = {**lacking, **state, **state.get("last_step", {})}
     if "loss" in (position := dict(state.get("position", {}))):  # it was summed over the rows

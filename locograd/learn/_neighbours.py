@@ -124,7 +124,7 @@ class _NeighboursEstimator:
         return self
 
     def _check(self, targets: Tensor) -> None:
-        pass
+        """Refuses targets that this estimator cannot predict."""
 
     def _targets_near(self, query: Any) -> Tensor:
         if self._known is None:

@@ -54,9 +54,9 @@ class LossDecomposer:
         rows, arguments, inputs, weights = tensors
         if _is_zero(loss._node):
             return unsplit_parts(loss._node, 0)
-        given = _arrays_in([*inputs, *arguments[1:]])
+        given = _array_nodes([*inputs, *arguments[1:]])
         length = given[0].shape[0] if given else rows
-        batch = {*given, *(node for node in _arrays_in(arguments[:1]) if node.shape[0] == length)}
+        batch = {*given, *(node for node in _array_nodes(arguments[:1]) if node.shape[0] == length)}
         nodes = loss_subgraph(loss._node, batch, weights)
         places = {node: place for place, node in enumerate(nodes)}
         structure = tuple([(n.form, n.origin, n.tracked, n in batch, *map(places.get, n.inputs)) for n in nodes])
@@ -98,8 +98,8 @@ def _is_zero(loss: Node) -> bool:
     return any(number_in(node) == 0 for node in (loss.inputs if function_of(loss) == "multiply" else [loss]))
 
 
-def _arrays_in(nest: Sequence[Any]) -> list[Node]:
-    return [item._node for item in tree_leaves(tuple(nest)) if isinstance(item, Tensor) and item.ndim]
+def _array_nodes(trees: Sequence[Any]) -> list[Node]:
+    return [item._node for item in tree_leaves(tuple(trees)) if isinstance(item, Tensor) and item.ndim]
 
 
 class _Decomposition:

@@ -47,6 +47,7 @@ class CheckpointManager:
         found = read_checkpoint(self.path, self._storage_options)
         self._check_is_of_this_model(found)
         progress, identity = Progress(**upgrade(found)["position"]), self._identity
+        # "stages" lists the calls of `fit`. The first release saved none, and a saved `state_dict` has no "options".
         calls = found.get("stages") or [{"loader": found.get("loader"), "options": found.get("options", {})}]
         self.call = identity.without_drift(self._run, self.call, calls[-1])
         changes = self._changes(found, calls[-1], in_epoch=progress.batch > 0)
