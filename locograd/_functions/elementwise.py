@@ -74,13 +74,7 @@ def power(x1: Any, x2: Any, /) -> Tensor:
     """`x1` to the power `x2`, with NumPy's broadcasting and dtypes."""
     base, exponent = operand_of(x1), operand_of(x2)
     if isinstance(base, Node) and not isinstance(exponent, Node):
-        if (
-            base.dtype in FLOATS
-            and exponent >= 2
-            and base.tracked
-            and base.op.elementwise
-            and base.op.name == "absolute"
-        ):
+        if base.tracked and exponent >= 2 and base.op.elementwise and base.op.name == "absolute":
             # The power smooths the kink away, so its second derivative at zero is that of either side.
             (inner,) = base.inputs
             if exponent == 2:

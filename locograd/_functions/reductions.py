@@ -224,8 +224,8 @@ def argmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor
 def _cumulative(kind: str, a: Any, axis: int | None, dtype: Any) -> Tensor:
     x, axis = node_and_axis(a, axis)
     result = _total_dtype(x, dtype)
-    run = (ScaledScanRule if kind == "multiply" and result in FLOATS else ScanRule)(kind, axis)
-    return Tensor(cast(scan(run, cast(cast(x, result), accumulator(result))), result))
+    rule = (ScaledScanRule if kind == "multiply" and result in FLOATS else ScanRule)(kind, axis)
+    return Tensor(cast(scan(rule, cast(cast(x, result), accumulator(result))), result))
 
 
 @array_function(same_shape)

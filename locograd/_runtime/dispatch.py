@@ -8,7 +8,7 @@ from locograd._base.modes import in_context_copy
 from locograd._graph import Node
 from locograd._ops.versions import pin_payloads, share_pins
 from locograd._plan import plan_for
-from locograd._plan.key import Machine, PlanKey, describe
+from locograd._plan.key import PlanKey, describe
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._runtime.client.job import Execution, Job
 from locograd._runtime.client.loops import pending_loops, run_loops
@@ -74,7 +74,9 @@ def prepare(
     structure, payloads, origins = describe(outputs)
     session = _session_for(payloads)
     locales = session.locales(allow_cached=repeated) if session else [this_process()]
-    machine = _machine(locales, payloads)
+    machine = machine_of(locales)
+    if reserved := reserved_bytes(payloads):  # for a loader's open chunks
+        machine = machine._replace(budget=max(machine.budget - reserved, machine.budget // 8))
     plan = plan_for(key := PlanKey(structure, machine, repeated))
     if stopwatch := PROFILING.stopwatch:
         plan = stopwatch.instrument(plan, structure, origins, machine.names, session)
@@ -83,13 +85,6 @@ def prepare(
     if session is None:
         job.check_inputs()
     return job, session, locales
-
-
-def _machine(locales: list[Locale], payloads: Sequence[Any]) -> Machine:
-    """The locales, less the memory that a loader's open chunks take."""
-    machine = machine_of(locales)
-    claimed = reserved_bytes(payloads)
-    return machine._replace(budget=max(machine.budget - claimed, machine.budget // 8)) if claimed else machine
 
 
 def _session_for(payloads: Sequence[Any]) -> Session | None:

@@ -12,7 +12,7 @@ from locograd._tensor.tensor import Tensor, node_of
 
 
 def compute(*tensors: Tensor) -> tuple[Any, ...]:
-    """Compute `tensors` in one run, so that shared work is done once, and return a tuple of NumPy arrays.
+    """Compute `tensors` together, so that shared work is done once, and return a tuple of NumPy arrays.
 
     Examples
     --------
@@ -24,7 +24,7 @@ def compute(*tensors: Tensor) -> tuple[Any, ...]:
 
 
 def persist(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Compute `tensors` in one run, and return equal tensors whose chunks stay in memory on their locales."""
+    """Compute `tensors` together, and return equal tensors whose chunks stay in memory on their locales."""
     return tuple(map(Tensor, persist_nodes([node_of(tensor) for tensor in tensors])))
 
 

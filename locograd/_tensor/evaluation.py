@@ -17,11 +17,11 @@ from locograd._runtime.dispatch import start
 from locograd._runtime.recovery.lineage import lineage_of
 
 _MOST_LOSSES = 16
-_LARGEST_ARGUMENT = 256  # bytes of a client's array that travel with every run, rather than once
+_LARGEST_ARGUMENT = 256  # bytes of a client's array that travel with every computation, rather than once
 
 
 class BackwardPass:
-    """Ties scalar losses to their gradients, so that one run computes them all. It keeps none of them alive."""
+    """Ties scalar losses to their gradients, so that they are computed together. It keeps none of them alive."""
 
     def __init__(self, losses: Sequence[Node], gradients: Sequence[Node]) -> None:
         self._losses, self._gradients = ([weakref.ref(node) for node in nodes] for nodes in (losses, gradients))
@@ -87,7 +87,7 @@ def replace_by_value(loss: Node, value: Array) -> None:
 def evaluate(
     fetch: Sequence[Node], keep: Sequence[Node] = (), *, as_futures: bool = False
 ) -> tuple[list[Array], list[DistributedArray]]:
-    """Computes nodes in one run: NumPy arrays for those in `fetch`, and distributed arrays for those in `keep`.
+    """Computes nodes together: NumPy arrays for those in `fetch`, and distributed arrays for those in `keep`.
 
     A backward pass that they need runs once: its loss, and its gradients if they fit, are remembered.
     """
@@ -100,9 +100,9 @@ def evaluate(
     losses, gradients = _results_to_cache([*asked, *keep])
     fetched = list(dict.fromkeys([*asked, *losses]))
     kept = list(dict.fromkeys([*keep, *(node for node in gradients if node not in set(fetched))]))
-    run = start(fetched, kept, as_futures=as_futures)
-    values = dict(zip(fetched, run.wait(), strict=True))
-    dist_arrays = dict(zip(kept, run.kept, strict=True))
+    execution = start(fetched, kept, as_futures=as_futures)
+    values = dict(zip(fetched, execution.wait(), strict=True))
+    dist_arrays = dict(zip(kept, execution.kept, strict=True))
     for node in [*losses, *gradients]:
         node.cached = dist_arrays.get(node) or DistributedArray.of_array(values[node].copy(), node.spec)
     return (

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import wraps
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -50,29 +51,16 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
 
         def call() -> list[Node]:
             results.append(f(*arguments, **options))
-            nodes: list[Node] = []
+            return [leaf._node for leaf in map(unwrap_labelled, tree_leaves(results[0])) if isinstance(leaf, Tensor)]
 
-            def note(tensor: Tensor) -> Tensor:
-                nodes.append(tensor._node)
-                return tensor
-
-            _on_tensors(note, results[0])
-            return nodes
+        def with_output(leaf: Any) -> Any:
+            return labelled_like(leaf, Tensor(next(outputs))) if isinstance(unwrap_labelled(leaf), Tensor) else leaf
 
         traced = trace(call, [])  # to the trace, the arguments are values that it closes over
         outputs = iter(apply_bundle(Call(traced.body, recomputes=True), traced.captured, traced.specs))
-        return _on_tensors(lambda _: Tensor(next(outputs)), results[0])
+        return tree_map(with_output, results[0])
 
     return wrapper
-
-
-def _on_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """`tree` with `function` applied to its tensors, including those that xarray's objects label."""
-
-    def on_leaf(value: Any) -> Any:
-        return labelled_like(value, function(inner)) if isinstance(inner := unwrap_labelled(value), Tensor) else value
-
-    return tree_map(on_leaf, tree)
 
 
 def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, length: int | None = None) -> Any:
@@ -215,8 +203,6 @@ def _length(scanned: Sequence[Node], length: int | None) -> int:
 
 
 def _stacked_spec(row: Spec, length: int) -> Spec:
-    chunk_bytes = row.dtype.itemsize * length
-    for sizes in row.chunks:
-        chunk_bytes *= max(sizes)
+    chunk_bytes = row.dtype.itemsize * length * prod(map(max, row.chunks))
     along = even_sizes(length, -(-chunk_bytes // _LARGEST_STACKED_CHUNK))
     return Spec.of((length, *row.shape), row.dtype, (along, *row.chunks), row.locales)

@@ -128,7 +128,8 @@ class _UserOp(_graph.Op):
             f"forward gave {result.dtype} values, which its result's dtype, {self.dtype}, does not hold; "
             f"end the signature with dtype={result.dtype}, or convert the inputs"
         )
-        if _adds_up(self.labels) and not np.can_cast(result.dtype, self.dtype):  # only the total may overflow
+        adds_up = "combine=add" in self.labels or "combine=multiply" in self.labels
+        if adds_up and not np.can_cast(result.dtype, self.dtype):  # only the total may overflow
             raise UnsupportedTypeError(complaint)
         converted = result.astype(self.dtype)
         xp.refuse(converted != result, result, lambda _: UnsupportedTypeError(complaint))
@@ -154,7 +155,3 @@ class _UserOp(_graph.Op):
             "derivatives need; write it with locograd's functions, or as another lg.Op with a backward"
         )
         return [node and without_derivative(node, read, complaint) for node in nodes]
-
-
-def _adds_up(signature: str) -> bool:
-    return "combine=add" in signature or "combine=multiply" in signature

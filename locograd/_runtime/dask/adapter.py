@@ -139,7 +139,8 @@ def install(worker: Worker, make_service: Callable[[Worker], Any], watch_memory:
         if worker.memory_manager.memory_limit:
             watch_memory(memory_limit_of(worker))
         # At the end of its lifetime the scheduler drops a worker, and then the worker closes. A heartbeat between the
-        # two would close the nanny as well, which was to restart it. So it forgets its nanny just before.
+        # two would close the nanny as well, which was to restart it. So it forgets its nanny just before: early
+        # by its own start-up time, as Dask does not say when the lifetime began. If closed meanwhile, it is restarted.
         if worker.lifetime_restart and worker.lifetime and time.time() > born + worker.lifetime - _EARLY_SECONDS:
             worker.nanny = None
 

@@ -1,7 +1,7 @@
 """Reads regions of a Dask array, by running the tasks behind them wherever they are wanted.
 
 What those tasks share (persisted chunks, large literals, a reduction that many chunks use) is staged:
-Dask computes it once, before the run, and workers fetch it from each other. So no task ever waits for
+Dask computes it once, beforehand, and workers fetch it from each other. So no task ever waits for
 another, and a reader travels as a few keys whatever the size of the graph.
 """
 
