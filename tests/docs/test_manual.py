@@ -63,7 +63,8 @@ def test_troubleshooting_quotes_real_messages():
 def test_the_files_that_the_internals_name_exist():
     text = "".join(page.read_text() for page in PAGES if page.parent.name == "internals")
     named = {path for path in re.findall(r"`([\w/.]+)`", text) if path.endswith(".py") or re.match(r"_\w+/", path)}
-    assert named and [path for path in named if not any((ROOT / "locograd").rglob(path))] == []
+    outside_package = {path for path in named if (ROOT / path).exists()}
+    assert named and [path for path in named - outside_package if not any((ROOT / "locograd").rglob(path))] == []
 
 
 def test_the_classes_and_functions_that_the_internals_place_in_a_file_are_there():
