@@ -60,12 +60,21 @@ def source_files() -> dict[Path, bytes]:
 
 
 @cache
-def _source_digest() -> str:
+def _sources() -> tuple[list[Path], str]:
     files = source_files()
-    # After an upgrade under a running process, old code would be saved under the digest of the new.
-    if not files or any(_IMPORTED_AT < path.stat().st_mtime <= time.time() for path in files):
+    return list(files), digest(b"\0".join(files.values()))
+
+
+def _source_digest() -> str:
+    """Raise OSError after an edit or an upgrade under this process, whose code would be saved under another's digest.
+
+    It is checked each time, since kernels are imported late. An installer can set a file's mtime, but not its ctime.
+    """
+    paths, result = _sources()
+    changes = [at for status in map(os.stat, paths) for at in (status.st_mtime, status.st_ctime) if at > _IMPORTED_AT]
+    if not paths or any(at <= time.time() for at in changes):
         raise OSError("the sources on disk may not be those that were imported")
-    return digest(b"\0".join(files.values()))
+    return result
 
 
 def _private_folder() -> Path:

@@ -40,11 +40,13 @@ def is_loaded(dtype="int64"):
     return bool(kernel.stats.cache_hits)
 
 
-@pytest.mark.parametrize("part", ["numba", "llvmlite", "processor", "dtype"])
+@pytest.mark.parametrize("part", ["numba", "llvmlite", "processor", "dtype", "OPT", "BOUNDSCHECK"])
 def test_a_kernel_made_otherwise_has_an_entry_of_its_own(part, monkeypatch):
     assert not is_loaded()
     if part == "processor":
         monkeypatch.setattr(compiler, "_TARGET", (compiler._TARGET[0], "another", ""))
+    elif part.isupper():  # a kernel that was compiled for debugging would stay slow for good
+        monkeypatch.setattr(numba.config, part, type(numba.config.OPT)(1) if part == "OPT" else 1)
     elif part != "dtype":
         monkeypatch.setattr({"numba": numba, "llvmlite": llvmlite}[part], "__version__", "99.0.0")
     assert not is_loaded("float32" if part == "dtype" else "int64")
@@ -67,8 +69,10 @@ def package(tmp_path, monkeypatch):
     """A copy of the sources, which the cache takes for the real ones."""
     copy = shutil.copytree(cache._PACKAGE, tmp_path / "locograd", ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.setattr(cache, "_PACKAGE", copy)
-    monkeypatch.setattr(cache, "_source_digest", cache._source_digest.__wrapped__)
-    return copy
+    monkeypatch.setattr(cache, "_IMPORTED_AT", time.time())
+    cache._sources.cache_clear()
+    yield copy
+    cache._sources.cache_clear()
 
 
 def test_entries_follow_the_sources_that_kernels_can_reach(package, monkeypatch):
@@ -76,7 +80,8 @@ def test_entries_follow_the_sources_that_kernels_can_reach(package, monkeypatch)
         cache.save("key", b"code")
         with (package / name).open("a") as file:
             file.write(addition)
-        monkeypatch.setattr(cache, "_IMPORTED_AT", time.time() + 60)  # as in a new process
+        monkeypatch.setattr(cache, "_IMPORTED_AT", time.time())  # as in a new process
+        cache._sources.cache_clear()
         return cache.load("key") == b"code"
 
     assert survives("random.py") and survives("optim/__init__.py")
@@ -86,10 +91,19 @@ def test_entries_follow_the_sources_that_kernels_can_reach(package, monkeypatch)
     assert not survives("random.py") and not survives("optim/__init__.py")
 
 
-def test_sources_that_changed_since_the_import_are_not_trusted(package, folder):
-    os.utime(package / "_ops/random.py", (time.time(), time.time()))
+@pytest.mark.parametrize("earlier_kernels", [0, 1])
+@pytest.mark.parametrize("keeps_dates", [False, True], ids=["an edit", "an installer that keeps dates"])
+def test_sources_that_changed_since_the_import_are_not_trusted(keeps_dates, earlier_kernels, package, folder):
+    """The hand-written kernels are imported late, so a process may run newer code than its first kernel saw."""
+    if earlier_kernels:
+        cache.save("earlier", b"code")
+    path = package / "_kernels/cpu/attention.py"
+    while path.stat().st_ctime <= cache._IMPORTED_AT:  # a file system's clock is coarse
+        path.write_text("# changed\n")
+    if keeps_dates:
+        os.utime(path, (0, 0))
     cache.save("key", b"code")
-    assert cache.load("key") is None and not list(folder.rglob("*.kernel"))
+    assert cache.load("key") is None and len(list(folder.rglob("*.kernel"))) == earlier_kernels
 
 
 def test_no_import_leads_out_of_the_sources_in_the_key():

@@ -21,6 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, processor, features; NUMBA_CPU_NAME can set them
 FEATURES = _TARGET[2].split(",")
+_SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")  # numba's that change code
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _CONTRACT = {"contract"}  # of fast math only fused multiply-add: the rest would break NaN and the order of additions
 
@@ -31,7 +32,7 @@ class _Cache(caching.NullCache):
 
     def __init__(self, name: str) -> None:
         versions = numba.__version__, llvmlite.__version__, np.__version__, sys.version
-        self._key = f"{name} {_TARGET} {versions}"
+        self._key = f"{name} {_TARGET} {versions} {[getattr(numba.config, setting) for setting in _SETTINGS]}"
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         target_context.refresh()
