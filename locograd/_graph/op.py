@@ -83,7 +83,7 @@ class Op:
 
     # How it runs on a GPU
     array_inputs: int | None = None  # ``inputs[array_inputs:]`` are read as Python values, so they stay on the host
-    copies = False  # `forward` does no arithmetic on its values, so half types need no widening
+    copies = False  # `forward` does no arithmetic on its values, so half types are not widened for it
     checks_indices = False  # it compares its input with Python integers, which a narrow dtype may not hold
     factorises = False  # it calls a LAPACK-style solver, whose failure must be checked for
 
@@ -100,7 +100,7 @@ class Op:
         return "".join(letters).lstrip("_")
 
     def kernel_takes(self, operands: Sequence[DType]) -> bool:
-        """Whether its kernel handles inputs of these dtypes."""
+        """Whether its kernel handles inputs of these dtypes. The others have the first one's, or are indices."""
         return operands[0] in self.kernel_dtypes
 
     def resized(self, shape: Shape) -> "Op":

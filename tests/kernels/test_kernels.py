@@ -75,7 +75,7 @@ def test_the_ops_that_claim_a_hand_written_kernel_are_those_that_have_one():
     def below(base):
         return {base}.union(*map(below, base.__subclasses__()))
 
-    claiming = {kind for kind in below(Op) if kind.kernel_dtypes and hasattr(kind, "forward")}
-    assert claiming - {Elementwise, Reduce} == set(KERNELS)
+    claiming = {kind for kind in below(Op) if kind.handwritten and hasattr(kind, "forward")}
+    assert claiming == set(KERNELS) and all(kind.kernel_dtypes for kind in claiming)
     single = np.dtype("float32")
     assert not any(handwritten_kernel(op, [single]) for op in (Reduce("multiply", (0,)), Elementwise("sin", single)))

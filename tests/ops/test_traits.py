@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._graph import Op, Signature, apply, topological
+from locograd._graph import KERNEL_FLOATS, Fusion, Op, Signature, apply, topological
 from locograd._graph.reference import evaluate_whole
-from locograd._ops.math.elementwise import Elementwise
-from locograd._ops.reductions.reduce import Reduce
 from locograd._ops.sources import literal
 from tests.ops.table import ROWS
 from tests.ops.test_table import graph_of
@@ -78,10 +76,17 @@ def test_any_declared_reduction_over_many_chunks_is_widened(op, casts):
     assert_same(result, np.float32([200]))
 
 
-@pytest.mark.parametrize("dtype", ["complex64", "float16", lg.bfloat16, "timedelta64[s]"], ids=str)
-def test_no_kernel_takes_a_dtype_that_it_does_not_list(dtype):
-    known, other = np.dtype("float32"), np.dtype(dtype)
-    assert Elementwise("add", known).kernel_takes([known, known]) and Reduce("add", (0,)).kernel_takes([known])
-    assert not Elementwise("add", other).kernel_takes([other, other])
-    assert not Elementwise("cast", other).kernel_takes([known])
-    assert not Reduce("add", (0,)).kernel_takes([other])
+def test_a_reduction_that_kernels_cannot_start_runs_its_own_forward(tune):
+    @dataclass(frozen=True)
+    class Product(Op):
+        fusion = Fusion("reduce", "multiply", (0,))
+        kernel_dtypes = KERNEL_FLOATS
+
+        def signature(self, x):
+            return Signature.reduction(x, (0,), "multiply")
+
+        def forward(self, xp, x):
+            return x.prod(0, keepdims=True)
+
+    tune(compiled=True)
+    assert_same(total(Product(), lg.tensor([1.0, 2.0, 3.0]) + 1), [24.0])

@@ -108,7 +108,7 @@ def _stays_on_host(op: Op, place: Sequence[Place], arrays: Sequence[Any]) -> boo
 
 def _computes_in_float32(op: Op) -> bool:
     """CuPy has few loops for bfloat16. NumPy too computes each op on halves in float32, and rounds."""
-    return not (op.cheap or op.copies or op.is_users or op.fixed_chunks or op.name in ("cast", "nextafter"))
+    return not (op.cheap or op.copies or op.is_users or op.fixed_chunks)
 
 
 @lru_cache(maxsize=1024)

@@ -9,6 +9,8 @@ from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
 from locograd._graph import Op
 
+_REDUCTIONS = ("add", "maximum", "minimum")  # those that `identity_of` knows
+
 
 class FusedOp(NamedTuple):
     """One op in a fused kernel: a function of the elementwise table, applied to earlier values.
@@ -26,8 +28,9 @@ class FusedOp(NamedTuple):
 
 
 def can_compile(op: Op, operands: Sequence[DType]) -> bool:
-    """Whether `op` may join a fused kernel, on a CPU or a GPU. Only the dtypes that its record lists are allowed."""
-    return op.fusion.role in ("map", "reduce") and op.kernel_takes(operands)
+    """Whether `op` may join a fused kernel, on a CPU or a GPU. Only listed dtypes and reductions are allowed."""
+    role, function, *_ = op.fusion
+    return (role == "map" or (role == "reduce" and function in _REDUCTIONS)) and op.kernel_takes(operands)
 
 
 def to_fused_op(op: Op, dtype: DType, operands: tuple[int, ...]) -> FusedOp:

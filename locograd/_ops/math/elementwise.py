@@ -89,6 +89,10 @@ class Elementwise(Op):
     def poles(self) -> tuple[int, ...]:
         return FUNCTIONS[self.function].poles
 
+    @trait
+    def copies(self) -> bool:
+        return self.function in ("cast", "nextafter")
+
     def kernel_takes(self, operands: Sequence[DType]) -> bool:
         # Signed and unsigned 64-bit integers are compared as they are, with no type that holds both.
         return {self.dtype, *operands} <= self.kernel_dtypes and (self.function == "where" or len(set(operands)) == 1)

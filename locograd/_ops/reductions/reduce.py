@@ -65,7 +65,7 @@ class Reduce(Op):
 
     @trait
     def fusion(self) -> Fusion:
-        return Fusion("reduce", self.combine, self.axes) if self.combine in ("add", "maximum", "minimum") else Fusion()
+        return Fusion("reduce", self.combine, self.axes)
 
     @property
     def name(self) -> str:
