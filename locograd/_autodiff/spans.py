@@ -10,6 +10,7 @@ from typing import TypeAlias
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Edges, sizes_of
 from locograd._graph import Node, Op, Place, Signature, Spec, Window, apply
+from locograd._ops.blocks import replace_at, span_of
 
 Spans: TypeAlias = tuple[tuple[int, int], ...]
 
@@ -33,8 +34,8 @@ def span_window(label: int, sizes: Sequence[int], spans: Sequence[tuple[int, int
 
 
 def _along(x: Spec, axis: int, sizes: tuple[int, ...], spans: Sequence[tuple[int, int]]) -> Signature:
-    axes = tuple(span_window(axis, sizes, spans) if i == axis else i for i in range(x.ndim))
-    shape = (*x.shape[:axis], sum(sizes), *x.shape[axis + 1 :])
+    axes = replace_at(range(x.ndim), axis, span_window(axis, sizes, spans))
+    shape = replace_at(x.shape, axis, sum(sizes))
     return Signature((axes,), tuple(range(x.ndim)), shape, x.dtype, chunks=dict(enumerate(x.chunks)) | {axis: sizes})
 
 
@@ -52,12 +53,6 @@ class _SpanOp(Op):
         """Of the spans, laid side by side."""
         return tuple(accumulate((stop - start for start, stop in self.spans), initial=0))
 
-    def _spans_in(self, bounds: tuple[int, int]) -> range:
-        return range(bisect_left(self._edges, bounds[0]), bisect_left(self._edges, bounds[1]))
-
-    def _at(self, start: int, stop: int) -> tuple[slice, ...]:
-        return (*[slice(None)] * self.axis, slice(start, stop))
-
 
 @dataclass(frozen=True)
 class TakeSpans(_SpanOp):
@@ -67,9 +62,8 @@ class TakeSpans(_SpanOp):
         return _along(x, self.axis, sizes_of(self._edges), self.spans)
 
     def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
-        origin = place.inputs[0][self.axis][0]
-        spans = [self.spans[i] for i in self._spans_in(place.output[self.axis])]
-        parts = [x[self._at(start - origin, stop - origin)] for start, stop in spans]
+        first, last = (bisect_left(self._edges, edge) for edge in place.output[self.axis])
+        parts = [span_of(x, self.axis, span, place.inputs[0][self.axis]) for span in self.spans[first:last]]
         return parts[0] if len(parts) == 1 else xp.concatenate(parts, self.axis)
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
@@ -98,12 +92,12 @@ class AddSpans(_SpanOp):
         return _along(x, self.axis, self.sizes, needs)
 
     def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
-        (start, stop), origin = place.output[self.axis], place.inputs[0][self.axis][0]
+        start, stop = place.output[self.axis]
         result = xp.zeros(place.shape, x.dtype)
         for i in self._spans_overlapping(start, stop):
             low, high = max(start, self.spans[i][0]), min(stop, self.spans[i][1])
-            shift = self._edges[i] - self.spans[i][0] - origin
-            result[self._at(low - start, high - start)] += x[self._at(low + shift, high + shift)]
+            shift, target = self._edges[i] - self.spans[i][0], span_of(result, self.axis, (low, high), (start, stop))
+            target += span_of(x, self.axis, (low + shift, high + shift), place.inputs[0][self.axis])
         return result
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:

@@ -57,14 +57,14 @@ class TaskMemory(NamedTuple):
 
 @lru_cache(maxsize=8)
 def task_memory(plan: Plan) -> list[TaskMemory]:
-    bundle_of: dict[int, Task | int] = {piece: piece for piece in plan.given}
+    source_of: dict[int, Task | int] = {piece: piece for piece in plan.given}
     sizes: dict[Task | int, int] = {piece: plan.pieces[piece].nbytes for piece in plan.given}
     found = []
     for task, held in _replay(plan):
         sizes[task] = sum(plan.pieces[piece].nbytes for piece in task.gives)
-        bundle_of.update(dict.fromkeys(task.gives, task))
+        source_of.update(dict.fromkeys(task.gives, task))
         earlier = held[task.locale] - (sizes[task] if task.destination is None else 0)
-        taken = sum(sizes[source] for source in {bundle_of[piece] for piece in task.takes})
+        taken = sum(sizes[source] for source in {source_of[piece] for piece in task.takes})
         own = sizes[task] + max((_scratch_bytes(plan, work) for work in task.works), default=0)
         found.append(TaskMemory(task, earlier, taken, own))
     return found

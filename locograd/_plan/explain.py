@@ -84,7 +84,7 @@ def explanation_of(plan: Plan, scans: list[int]) -> Explanation:
         chunks[work.program] += len(work.points)
     stages = tuple(
         StageSummary(
-            tuple(step.name for step in program.prologue + program.body if step.name not in ("alias", "constant")),
+            tuple(item.name for item in program.prologue + program.body if item.name not in ("alias", "constant")),
             chunks[number],
             program.tiling is not None,
         )

@@ -167,7 +167,7 @@ class Slogdet(_Factorisation):
         in_log, log = (reshape(slice_axis(x, x.ndim - 1, range(1, 2)), (*a.shape[:-2], 1, 1)) for x in (grad, out))
         # A singular matrix is an error only if the loss uses it.
         left_out = call("logical_and", call("equal", log, -np.inf), call("equal", in_log, 0))
-        return (mul_no_nan(in_log, swap_last(apply(Inv(), where(left_out, identity(a.shape[-1]), a)))),)
+        return (mul_no_nan(in_log, swap_last(apply(Inv(), where(left_out, eye(a.shape[-1]), a)))),)
 
 
 def _svd(xp: Namespace, a: Array, **options: bool) -> Array:
@@ -216,7 +216,7 @@ class Svd(_Factorisation):
 
         together = over(add(turn_u, turn_v), subtract(s, swap_last(s)))
         apart = over(subtract(turn_u, turn_v), add(s, swap_last(s)))
-        core = where(identity(s.shape[-1]), in_s, multiply(add(together, apart), 0.5))
+        core = where(eye(s.shape[-1]), in_s, multiply(add(together, apart), 0.5))
         left = add(matmul(u, core), over(subtract(in_u, matmul(u, along_u)), s))
         return (add(matmul(left, swap_last(v)), matmul(u, swap_last(over(subtract(in_v, matmul(v, along_v)), s)))),)
 
@@ -249,7 +249,7 @@ def _factors(packed: Node, rows: int) -> list[Node]:
     return [slice_axis(packed, packed.ndim - 2, span) for span in spans]
 
 
-def identity(size: int) -> Node:
+def eye(size: int) -> Node:
     return band_mask("equal", size, size, 0)
 
 

@@ -7,7 +7,7 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._graph import Node, Op, Place, Signature, Spec, Window, apply
 from locograd._ops.layout import Alias, detach
 from locograd._ops.linalg.contract import matmul
-from locograd._ops.linalg.dense import Pinv, identity, product
+from locograd._ops.linalg.dense import Pinv, eye, product
 from locograd._ops.math.elementwise import add, negative, subtract
 from locograd._ops.movement.shape import broadcast, reshape, swap_last
 from locograd._ops.movement.slicing import concatenate, slice_axis
@@ -91,7 +91,7 @@ def tall_least_squares(a: Node, b: Node, rcond: float) -> tuple[Node, Node]:
     inverse = apply(Pinv(rcond), r)
     x = matmul(inverse, c)
     x = add(x, matmul(inverse, subtract(c, matmul(r, x))))  # an explicit inverse alone leaves a larger residual
-    known = [x, matmul(inverse, swap_last(inverse)), subtract(identity(size), matmul(inverse, r))]
+    known = [x, matmul(inverse, swap_last(inverse)), subtract(eye(size), matmul(inverse, r))]
     return _attach_gradients(known, a, b)[0], r
 
 

@@ -7,7 +7,6 @@ from itertools import accumulate
 from math import prod
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.chunks import Shape
 from locograd._base.dtypes import INT64
 from locograd._base.errors import ShapeError
 from locograd._graph import Fusion, Node, Op, Place, Signature, Spec, Window, apply, trait
@@ -33,12 +32,11 @@ class _Strided(Op):
     positional = copies = True
     array_inputs = 1
 
-    def _signature(self, x: Spec, inverse: bool) -> Signature:
+    def _signature(self, x: Spec, inverse: bool, chunks: dict[int, tuple[int, ...]]) -> Signature:
         window = None if self.start is None else Window(self.axis, self.step, self.start, inverse=inverse)
         output = tuple(None if axis == self.axis and window is None else axis for axis in range(x.ndim))
         inputs = (replace_at(range(x.ndim), self.axis, window), *[()] * (window is None))
-        shape = replace_at(x.shape, self.axis, self.length)
-        return Signature(inputs, output, shape, x.dtype)
+        return Signature(inputs, output, replace_at(x.shape, self.axis, self.length), x.dtype, chunks=chunks)
 
     def _index(self, short: tuple[int, int], long: tuple[int, int], start: Sequence[Array]) -> tuple[slice, ...]:
         """Where, in the chunk `long`, the positions of the chunk `short` lie."""
@@ -53,7 +51,7 @@ class Slice(_Strided):
     cheap = True
 
     def signature(self, x: Spec, *start: Spec) -> Signature:
-        return self._signature(x, inverse=False)
+        return self._signature(x, inverse=False, chunks={})
 
     def forward(self, xp: Namespace, place: Place, x: Array, *start: Array) -> Array:
         return x[self._index(place.output[self.axis], place.inputs[0][self.axis], start)]
@@ -78,8 +76,7 @@ class Pad(_Strided):
         return Fusion("shift" if self.step == 1 else None)
 
     def signature(self, x: Spec, *start: Spec) -> Signature:
-        plain = self._signature(x, inverse=True)
-        return Signature(plain.inputs, plain.output, plain.shape, x.dtype, chunks={self.axis: self.chunks})
+        return self._signature(x, inverse=True, chunks={self.axis: self.chunks})
 
     def forward(self, xp: Namespace, place: Place, x: Array, *start: Array) -> Array:
         result = xp.zeros(place.shape, x.dtype)
@@ -100,7 +97,7 @@ class Concatenate(Op):
     def signature(self, *parts: Spec) -> Signature:
         first, axis = parts[0], self.axis
         for part in parts:
-            if part.ndim != first.ndim or _other_lengths(part.shape, axis) != _other_lengths(first.shape, axis):
+            if part.ndim != first.ndim or replace_at(part.shape, axis, 0) != replace_at(first.shape, axis, 0):
                 raise ShapeError(f"concatenate: shapes {first.shape} and {part.shape} differ off axis {axis}")
         *offsets, length = accumulate((part.shape[axis] for part in parts), initial=0)
         labels = tuple(range(first.ndim))
@@ -122,10 +119,6 @@ class Concatenate(Op):
             slice_axis(grad, self.axis, range(stop - part.shape[self.axis], stop))
             for part, stop in zip(parts, stops, strict=True)
         ]
-
-
-def _other_lengths(shape: Shape, axis: int) -> Shape:
-    return shape[:axis] + shape[axis + 1 :]
 
 
 def slice_axis(x: Node, axis: int, positions: range) -> Node:

@@ -54,7 +54,7 @@ class _Compiler:
         )
         lasting = {export.register for export in exports}
         body = _with_frees(body, lasting)
-        prologue = _with_frees(prologue, lasting | {register for step in body for register in step.inputs})
+        prologue = _with_frees(prologue, lasting | {register for item in body for register in item.inputs})
         arguments = tuple((item.node.payload.position, item.view) for item in stage.fetched if is_argument(item))
         working = self._peak(prologue, self.chunk) + self._peak(body, self.tile)
         results = sum(self._nbytes(use, self.chunk) for use in stage.exports)
@@ -67,7 +67,7 @@ class _Compiler:
 
     def _patched_registers(self, body: Sequence[Instruction]) -> frozenset[int]:
         halos = {self.register[item] for item in self.stage.fetched if any(extent.window for extent in item.view)}
-        return frozenset(halos.difference(*(step.inputs for step in body if not isinstance(step.call, ShiftedKernel))))
+        return frozenset(halos.difference(*(item.inputs for item in body if not isinstance(item.call, ShiftedKernel))))
 
     def _demand(self, nbytes: int) -> Demand:
         """Blames the largest chunk, and by preference an op that gathers it."""
@@ -108,7 +108,7 @@ class _Compiler:
             return None
         # One kernel passes over its arrays once anyway, and its tiles would have to be joined.
         calls = self._calls([use for use in uses if not self._precedes_tiles(use, dim)])
-        if sum(isinstance(step, Kernel) or not step.node.op.cheap for step in calls) < 2:
+        if sum(isinstance(item, Kernel) or not item.node.op.cheap for item in calls) < 2:
             return None
         step = -(-width // tiles)
         self.tile = (*self.chunk[:dim], (0, step, units), *self.chunk[dim + 1 :])
@@ -146,7 +146,7 @@ class _Compiler:
 
     def _instructions(self, uses: Sequence[Use]) -> tuple[Instruction, ...]:
         return tuple(
-            self._fused(step) if isinstance(step, Kernel) else self._single(step) for step in self._calls(uses)
+            self._fused(item) if isinstance(item, Kernel) else self._single(item) for item in self._calls(uses)
         )
 
     def _single(self, use: Use) -> Instruction:

@@ -35,7 +35,7 @@ from locograd._plan.schedule.place import Placement, edges_of_export
 
 Partials = dict[tuple[int, Region], list[int]]  # the pieces that are terms of each region of each export
 
-_LARGEST_BUNDLE = 128 << 20  # bytes that one task gives: Dask spills and moves them as one
+_LARGEST_TASK_RESULT = 128 << 20  # bytes that one task gives: Dask spills and moves them as one
 _LARGEST_LOAD = 512 << 20  # bytes that one task reads from storage, and a retry reads again
 _TERMS_AT_ONCE = 4  # partial results that wait to be added up, where tasks do not hand them on
 _SMALLEST_PER_THREAD = 1 << 20  # bytes that are worth a thread of their own
@@ -85,7 +85,7 @@ class _Scheduler:
         self.is_threaded = False
         self.ranks: dict[Task, Rank] = {}
         self.transfers: dict[Task | None, list[Task]] = defaultdict(list)  # by the task that they follow
-        self._bundle_limit = min(key.machine.budget // 16, _LARGEST_BUNDLE)
+        self._result_limit = min(key.machine.budget // 16, _LARGEST_TASK_RESULT)
         self._levels: dict[Stage | None, int] = {}
         self._producer: dict[int, Task] = {}
         self._given_pieces: dict[tuple[int, ChunkIndex, int], int] = {}
@@ -162,7 +162,7 @@ class _Scheduler:
         given = share([use for use in stage.exports if not use.node.form.is_partial]) + shared(list(stage.exports))
         taken = share(list(stage.fetched))
         loaded = share([use for use in stage.operands if use.node.op.reads_storage])
-        load = max(given / self._bundle_limit, loaded / _LARGEST_LOAD)
+        load = max(given / self._result_limit, loaded / _LARGEST_LOAD)
         load = max(load, (taken + shared(list(stage.fetched))) / (self.key.machine.budget // 8))
         return load, share(list(stage.operands)) + taken
 
@@ -245,7 +245,7 @@ class _Scheduler:
             route = ("transfer", producer, source.locale, destination)
             nbytes = region_size(wanted) * source.dtype.itemsize
             transfer, so_far = self._open.get(route, (None, 0))
-            if transfer is None or so_far + nbytes > self._bundle_limit:
+            if transfer is None or so_far + nbytes > self._result_limit:
                 transfer, so_far = Task(source.locale, "send", destination=destination), 0
                 self.transfers[producer].append(transfer)
             self._open[route] = (transfer, so_far + nbytes)
@@ -275,6 +275,6 @@ def _split_evenly(points: list[ChunkIndex], parts: int) -> list[list[ChunkIndex]
 
 def _name(program: Program) -> str:
     """For Dask's dashboard: the op that it starts with, and the two that it ends with."""
-    steps = (*program.prologue, *program.body)
-    names = [name for step in steps for name in step.name.split("+") if name not in _LEFT_OUT_OF_NAMES]
+    calls = (*program.prologue, *program.body)
+    names = [name for call in calls for name in call.name.split("+") if name not in _LEFT_OUT_OF_NAMES]
     return "_".join(dict.fromkeys(names[:1] + names[-2:])) or "collect"

@@ -34,7 +34,7 @@ class Launch(NamedTuple):
 
     kernel: Callable[..., None]
     boxes: Array
-    copies: list[tuple[int, tuple[slice, ...], Storage]]  # arrays whose rows must first be allocate contiguous
+    copies: list[tuple[int, tuple[slice, ...], Storage]]  # arrays whose rows must first be made contiguous
     results: list[Storage]
     totals: list[tuple[int, float, DType]]  # results that are added to: what each starts from, and its dtype in the end
 
