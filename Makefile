@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # Only the modules that are used get compiled, so they must be allowed to keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-docs test-oldest test-peers test-install test-large test-faults test-network test-notebooks test-stand-in test-gpu lint docs pictures bench
+.PHONY: demo test test-slow test-oldest test-peers test-install test-large test-faults test-network test-notebooks test-stand-in test-gpu lint docs pictures bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/train_classifier.py
@@ -13,8 +13,8 @@ demo: .venv/has-examples
 test: .venv/has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
-test-docs: .venv/has-test
-	$(BIN)/python -m pytest -m docs -n 2 --dist worksteal tests/docs tests/examples
+test-slow: .venv/has-test
+	$(BIN)/python -m pytest -m 'slow and not large and not faults' -n 2 --dist worksteal
 
 test-peers: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile

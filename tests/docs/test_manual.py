@@ -15,7 +15,7 @@ from tests.docs.pages import PAGES, ROOT, code_of, run_python
 GUIDES = [page for page in PAGES if page.parent.name == "guide" and page.name != "index.md"]
 
 
-@pytest.mark.docs
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if code_of(page.read_text())], ids=lambda page: str(page.relative_to(ROOT))
 )
@@ -23,7 +23,7 @@ def test_a_pages_code_runs(page, tmp_path):
     run_python("-c", code_of(page.read_text()), folder=tmp_path)
 
 
-@pytest.mark.docs
+@pytest.mark.slow
 def test_the_pictures_are_up_to_date(tmp_path):
     script = shutil.copy(ROOT / "docs" / "pictures" / "draw.py", tmp_path)
     run_python(script, folder=tmp_path)

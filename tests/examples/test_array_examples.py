@@ -24,12 +24,13 @@ def test_logistic_regression_finds_the_coefficients():
     assert result["passes over the data"] < 20
 
 
+@pytest.mark.slow
 def test_matrix_factorisation_fills_the_gaps_to_below_the_noise():
     result = printed("matrix_factorisation.py", "--rows 120 --columns 80 --rank 2 --chunk 60 --locales 0")
     assert result["error in the gaps"] < 0.1 < 1 < result["spread of the values"]
 
 
-@pytest.mark.docs
+@pytest.mark.slow
 def test_a_diffusivity_field_is_recovered_and_plotted(tmp_path):
     result = printed("diffusivity.py", f"--size 24 --steps 18 --iterations 8 --plot {tmp_path / 'plot.png'}")
     assert result["error, over that of the first guess"] < 0.5

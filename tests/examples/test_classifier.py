@@ -27,11 +27,12 @@ def accuracy(output):
     return float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1])
 
 
-@pytest.mark.docs
+@pytest.mark.slow
 def test_the_demo_reaches_97_percent():
     assert accuracy(run(sys.executable, EXAMPLE)) >= 97
 
 
+@pytest.mark.slow
 def test_idx_files_on_a_users_scheduler(shared_cluster, tmp_path):
     labels = np.arange(200, dtype="uint8") % 4
     images = np.zeros((200, 8, 8), "uint8")

@@ -27,6 +27,7 @@ def run(shared_cluster, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("model", ["gru", "transformer", "mamba"])
+@pytest.mark.slow
 def test_bytes_are_learned_and_sampled(model, run, tmp_path):
     (tmp_path / "text").write_text(SENTENCE * 200)
     options = f"--model {model} --width 8 --layers 1 --context 5 --batch-size 6 --steps 60 --lr 0.05 --temperature 0"

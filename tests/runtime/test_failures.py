@@ -75,6 +75,7 @@ def test_ctrl_c_leaves_a_whole_step_and_a_usable_cluster(with_trainer, client, t
         assert_same(values_of(trainer.model)[name], value, 0)
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_is_told_what_to_add(tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text("import locograd as lg\nwith lg.local_cluster(1):\n    pass\n")

@@ -17,6 +17,7 @@ from tests.support import image_loader, leftovers, plain_step, write_images
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("epochs", [8, pytest.param(40, marks=pytest.mark.large)])
+@pytest.mark.slow
 def test_memory_stays_flat_over_many_steps_that_keep_every_loss(epochs, tmp_path):
     """In a process of its own: the heap that other tests leave behind swells and shrinks by megabytes."""
     write_images(tmp_path, rows=1000, chunk=250)

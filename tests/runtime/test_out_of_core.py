@@ -115,6 +115,7 @@ def test_a_glm_reads_each_chunk_once(targets, data, within_memory):
     assert_same(gradient.astype(float), sum(2 * residuals[rows] @ block for rows, block in data.blocks()) / count, 1e-5)
 
 
+@pytest.mark.slow
 def test_centring_reads_each_chunk_twice(data, within_memory):
     x, w = data.open("x"), lg.tensor(WEIGHTS, requires_grad=True)
     loss = (((x - x.mean(0)) @ w) ** 2).mean()
@@ -138,6 +139,7 @@ def test_a_gradient_in_the_data_streams_to_zarr(data, within_memory):
         assert_same(written[rows], 2 * np.outer(block @ WEIGHTS - data.y[rows], WEIGHTS), 1e-5)
 
 
+@pytest.mark.slow
 def test_halos_on_both_sides_of_a_reduction_and_moves_between_locales_stream_too(data, within_memory):
     first, second = lg.locales()
     steps = lg.diff(data.open("x"), axis=0)
@@ -151,6 +153,7 @@ def test_halos_on_both_sides_of_a_reduction_and_moves_between_locales_stream_too
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(("steps", "rows"), [(300, 1024), pytest.param(1000, 1088, marks=pytest.mark.large)])
+@pytest.mark.slow
 def test_a_scan_whose_states_do_not_fit_is_differentiated_within_memory(steps, rows, within_memory):
     """The large one's states would fill four times the memory of both workers."""
     wave = np.cos(2 * np.pi * 20 * np.arange(rows) / rows)[:, None] * np.ones(512)
@@ -181,6 +184,7 @@ def test_what_cannot_fit_is_refused_with_chunks_that_do(within_memory):
 
 
 @pytest.mark.parametrize("chunks", [10, pytest.param(24, marks=pytest.mark.large)])
+@pytest.mark.slow
 def test_state_beyond_the_budget_spills_and_is_still_right(chunks):
     """A leaf, its gradient and its optimizer's state. This also shows that `spilled_bytes` sees a spill."""
     with lg.local_cluster(1, memory_limit="512MiB") as client:

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 # Every process imports this first. Dask and the standard library take other paths on Windows, so they keep their calls.
 WINDOWS = """
 import builtins, errno, fcntl, os, stat, sys
@@ -61,6 +63,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_cluster_and_checkpoints_work_without_fork_locks_or_syncing_folders(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WINDOWS)
     (tmp_path / "script.py").write_text(SCRIPT)

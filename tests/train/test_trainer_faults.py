@@ -57,6 +57,7 @@ class Meddler(lg.callbacks.Callback):
 
 
 @pytest.mark.parametrize("clips", [[11], pytest.param(range(100), marks=slow)])
+@pytest.mark.slow
 def test_a_replay_repeats_what_callbacks_did_and_revives_what_they_kept(clips, three):
     victim = lg.locales()[0]
     trainer = trainer_of(Meddler(clips), At({25: lambda: kill(three, victim)}))
@@ -174,6 +175,7 @@ def test_replicas_are_bounded_and_a_state_too_large_for_one_warns(client, monkey
             fitted(trainer_of(), epochs=1, **SMALL)
 
 
+@pytest.mark.slow
 def test_a_second_client_trains_alongside_leaves_nothing_when_killed_and_resumes_elsewhere(shared_cluster, tmp_path):
     expected, its_losses = outcome_of(fitted(trainer_of(), **SMALL)), fitted(trainer_of(seed=2), **SMALL).history.losses
     with Client(shared_cluster) as client:
@@ -207,9 +209,7 @@ MOMENTS = ["step", "exchange", "save", "step", "copy"]
 METHODS = {"exchange": (Exchange, "receive", 12), "save": (StoredArray, "write", 3), "copy": (ClientContext, "pull", 1)}
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.faults] * (seed not in (1, 2))) for seed in range(20)]
-)
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.faults] * (seed != 1)) for seed in range(20)])
 def test_a_run_whose_worker_is_killed_at_a_random_moment_ends_the_same(seed, undisturbed, three, tmp_path):
     random, moment, note = np.random.default_rng(seed), MOMENTS[seed % 5], tmp_path / "time of death"
     victim, step = lg.locales()[random.integers(3)], int(random.integers(2, 26))

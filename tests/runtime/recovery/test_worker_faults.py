@@ -110,6 +110,7 @@ def end_of_lifetime(dask_worker):
     dask_worker.loop.call_later(1, dask_worker.close_gracefully)
 
 
+@pytest.mark.slow
 def test_state_outlasts_all_workers_reaching_their_lifetime_at_once(three, undisturbed):
     model, optimizer = network()
     losses, old = loop(model, optimizer, 3), {locale.address for locale in lg.locales()}
