@@ -87,6 +87,12 @@ class _Profiling(ModeScope):
 def profile() -> ModeScope:
     """Time each op that is computed inside the block, forward and backward, on each locale.
 
+    Returns
+    -------
+    context manager
+        It gives the profile: print that, or call its ``table(limit=...)``. Its `rows` are the costliest first, and
+        each has `op`, `locale`, `calls`, and the seconds `forward` and `backward`.
+
     Examples
     --------
     >>> w = lg.ones((4, 4), requires_grad=True)

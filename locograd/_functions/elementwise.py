@@ -43,7 +43,7 @@ def _binary(name: str) -> Callable[[Any, Any], Tensor]:
 
 def _export_ufunc(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"Apply `{name}` to each element, with NumPy's broadcasting and dtypes."
+    function.__doc__ = f"`{'scipy.special' if name == 'erf' else 'numpy'}.{name}` of each element, with NumPy's dtypes."
     return array_function(broadcasting)(function)
 
 

@@ -1,8 +1,9 @@
 """Optimizers, with the names, arguments, defaults and saved state of `torch.optim`.
 
-Their state lives on the locales, chunked like its parameter. In the source, start at `Optimizer._propose`, which
-records each parameter's `Rule`; an `Update` then computes the result and commits it.
+Their state lives on the locales, chunked like its parameter.
 """
+
+# Start at `Optimizer._propose`, which records each parameter's `Rule`. An `Update` computes the result, and commits it.
 
 from locograd.optim import lr_scheduler
 from locograd.optim._adam import Adam, AdamW, RAdam
