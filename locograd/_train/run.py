@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from locograd._base.errors import ArgumentError, UnsupportedTypeError
-from locograd._tensor.random_stream import STREAM, Position
+from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
 from locograd._train.aggregation.decompose import LossDecomposer
 from locograd._train.aggregation.totals import Totals, as_mean, total_loss
@@ -138,7 +138,7 @@ class Run:
             "callbacks": [callback.state_dict() for callback in self._stateful_callbacks()],
             "position": self._progress._asdict(),
             "history": {"losses": list(self.history.losses), "epochs": copy.deepcopy(self.history.epochs)},
-            "random": {"seed": STREAM.seed, "position": list(STREAM.position)},
+            "random": STREAM.state_dict(),
             "elapsed": self.elapsed,
         }
 
@@ -187,7 +187,7 @@ class Run:
         self._progress = Progress(**state["position"])
         self.history.losses[:] = state["history"]["losses"]
         self.history.epochs[:] = map(dict, state["history"]["epochs"])
-        STREAM.seed, STREAM.position = state["random"]["seed"], Position(*state["random"]["position"])
+        STREAM.load_state_dict(state["random"])
 
     def _roots(self) -> Roots:
         return {"model": self.model, "run": self}

@@ -272,7 +272,7 @@ class Trainer(Run):
             self._progress = Progress(self._progress.steps, self._progress.epoch + 1)
         if self._first_draw is None:
             self._first_epoch, batch = loader._next_pass()
-            self._first_draw, self._progress = STREAM.position, Progress(batch=batch)
+            self._first_draw, self._progress = STREAM.begin_run(), Progress(batch=batch)
         progress, by_epochs = self._progress, math.inf
         if epochs is not None:
             rest, whole = (-(-batches // self.accumulate) for batches in (len(loader) - progress.batch, len(loader)))

@@ -27,7 +27,6 @@ from tests.support import eventually, is_clean, leftovers
 from tests.train.runs import SMALL, At, assert_ends_as, fitted, in_step_with, outcome_of, trainer_of
 
 pytestmark = pytest.mark.filterwarnings("error:a worker was lost")
-slow = pytest.mark.faults
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +55,7 @@ class Meddler(lg.callbacks.Callback):
         run.history.epochs[-1]["lr"] = run.optimizer.lr
 
 
-@pytest.mark.parametrize("clips", [[11], pytest.param(range(100), marks=slow)])
+@pytest.mark.parametrize("clips", [[11], pytest.param(range(100), marks=pytest.mark.faults)])
 @pytest.mark.slow
 def test_a_replay_repeats_what_callbacks_did_and_revives_what_they_kept(clips, three):
     victim = lg.locales()[0]
@@ -74,7 +73,7 @@ def without_going_back(trainer):
     return trainer
 
 
-@slow
+@pytest.mark.faults
 def test_workers_leave_and_join_without_a_replay(undisturbed, three):
     first, second, _ = lg.locales()
     sizes = []
@@ -96,7 +95,7 @@ def test_workers_leave_and_join_without_a_replay(undisturbed, three):
     assert [count for count, before in zip(sizes, [0, *sizes], strict=False) if count != before] == [3, 2, 1, 3]
 
 
-@slow
+@pytest.mark.faults
 def test_a_stopped_worker_is_given_up_and_does_no_harm_when_it_wakes(undisturbed, three):
     victim = lg.locales()[1]
     process = psutil.Process(pid_of(three, victim))
@@ -110,7 +109,7 @@ def test_a_stopped_worker_is_given_up_and_does_no_harm_when_it_wakes(undisturbed
     forget(three.cluster, victim)
 
 
-@slow
+@pytest.mark.faults
 def test_the_loss_of_all_workers_takes_a_checkpoint(undisturbed, three, tmp_path):
     def kill_all():
         for pid in three.run(os.getpid).values():
@@ -125,7 +124,7 @@ def test_the_loss_of_all_workers_takes_a_checkpoint(undisturbed, three, tmp_path
             fitted(trainer_of(At({22: kill_all})))
 
 
-@slow
+@pytest.mark.faults
 def test_a_run_does_not_count_on_workers_whose_death_shows_late(three):
     first, *others = (psutil.Process(pid) for pid in three.run(os.getpid).values())
 
@@ -139,14 +138,14 @@ def test_a_run_does_not_count_on_workers_whose_death_shows_late(three):
         fitted(trainer_of(At({22: kill_all})))
 
 
-@slow
+@pytest.mark.faults
 def test_a_model_outlasts_a_death_between_fits(undisturbed, three):
     trainer = fitted(without_going_back(trainer_of(sharded=True)), epochs=2)
     kill(three, lg.locales()[2])
     assert_ends_as(fitted(trainer), undisturbed, heard=False)
 
 
-@slow
+@pytest.mark.faults
 def test_a_second_fit_without_a_replica_goes_back_to_where_it_began(three, tmp_path):
     def in_two_fits(trainer):
         fitted(trainer, epochs=2)

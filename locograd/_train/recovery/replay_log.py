@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from locograd._graph import Node
 from locograd._runtime.client.distributed_array import DistributedArray
-from locograd._tensor.random_stream import STREAM, Position
+from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
 from locograd._train.run import Run
 from locograd._train.state.hyperparameters import HyperparameterSnapshot
@@ -51,7 +51,7 @@ class _Change(NamedTuple):
     hyperparameters: HyperparameterSnapshot
     nodes: dict[Tensor, Node]
     figures: dict[str, float]  # the epoch's, if they added to them
-    draws: tuple[int, Position] | None  # the seed and the next draw, if they seeded or drew
+    draws: dict[str, Any] | None  # the random state, if they changed it
 
 
 class ReplayLog:
@@ -73,13 +73,13 @@ class ReplayLog:
         self._seen.append((event, weak_values(state)))
         before, nodes = run._hyperparameters(), {tensor: tensor._node for tensor in state["tensors"].values()}
         figures = [dict(last) for last in run.history.epochs[-1:]]
-        stream = STREAM.seed, STREAM.position
+        stream = STREAM.state_dict()
         try:
             yield
         finally:
             moved = {tensor: tensor._node for tensor, node in nodes.items() if tensor._node is not node}
             added = {} if figures == run.history.epochs[-1:] else dict(run.history.epochs[-1])
-            draws = None if stream == (STREAM.seed, STREAM.position) else (STREAM.seed, STREAM.position)
+            draws = None if stream == STREAM.state_dict() else STREAM.state_dict()
             if (after := run._hyperparameters()).keep_changed_since(before) or moved or added or draws:
                 self._changes.setdefault(event, []).append(_Change(after, moved, added, draws))
             if moved:
@@ -96,7 +96,7 @@ class ReplayLog:
             if change.figures:
                 self._run.history.epochs[-1].update(change.figures)
             if change.draws:
-                STREAM.seed, STREAM.position = change.draws
+                STREAM.load_state_dict(change.draws)
 
     def forget_before(self, event: Event) -> None:
         self._changes = {when: changes for when, changes in self._changes.items() if when >= event}
