@@ -1,16 +1,38 @@
 """Predicts how many bytes a plan transfers, and how much memory it needs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from locograd._plan.data import Assembly, Plan, Task, Work
+from locograd._base.chunks import overlap, region_size
+from locograd._plan.data import Assembly, Operand, Plan, Task, Work
 
 
 def bytes_moved(plan: Plan) -> int:
-    return sum(plan.pieces[new].nbytes for task in plan.tasks for _, _, new in task.sends)
+    sent = sum(plan.pieces[new].nbytes for task in plan.tasks for _, _, new in task.sends)
+    return sent + sum(_bytes_exchanged(operand) for collective in plan.collectives for operand in collective.operands)
+
+
+def _bytes_exchanged(operand: Operand) -> int:
+    """The least that must cross between locales."""
+    shape, dtype, combine, before, after = operand
+    if combine and after.axis is None:  # to one locale, and from there
+        meet = not set(before.locales).isdisjoint(after.locales)
+        return operand.nbytes * (len(before.locales) + len(after.locales) - 1 - meet)
+    held = defaultdict(list)
+    for region, locale in before.shards(shape):
+        held[locale].append(region)
+    wanted = after.shards(shape)
+    needed = sum(region_size(region) for region, _ in wanted) * (len(before.locales) if combine else 1)
+    at_hand = sum(region_size(overlap(own, region)) for region, locale in wanted for own in held[locale])
+    return (needed - at_hand) * dtype.itemsize
+
+
+def _in_transit(plan: Plan, task: Task) -> int:
+    """What a share of a collective receives and passes on, beside its results: about as much as it takes or gives."""
+    return max(sum(plan.pieces[piece].nbytes for piece in pieces) for pieces in (task.takes, task.gives))
 
 
 def lasting_bytes(plan: Plan) -> int:
@@ -42,6 +64,7 @@ def peak_bytes(plan: Plan) -> int:
     peak = lasting_bytes(plan)
     for task, held in _replay(plan):
         working = max((plan.programs[work.program].working_bytes for work in task.works), default=0)
+        working += _in_transit(plan, task) if task.collective else 0
         peak = max(peak, held[task.locale] + working, held[task.destination or 0])
     return peak
 

@@ -1,12 +1,14 @@
 """A plan as plain data, which the runtime executes. The arrays that pass between tasks are numbered *pieces*."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate, pairwise
+from math import prod
 from typing import Any, NamedTuple
 
-from locograd._base.chunks import ChunkIndex, Edges, Region, Shape
+from locograd._base.chunks import ChunkIndex, Edges, Region, Shape, whole
 from locograd._base.dtypes import DType
 from locograd._plan.grid import Spot, View
 
@@ -92,9 +94,61 @@ class Work(NamedTuple):
     gives: dict[tuple[int, Region], int]
 
 
+class Sharding(NamedTuple):
+    """Which locales have a value: each a shard along `axis`, or each all of it. If regular, its size is fixed."""
+
+    locales: Sequence[int]  # one for each shard
+    axis: int | None = None
+    sizes: tuple[tuple[int, int], ...] = ()  # runs of shards: their length, and how many
+
+    def shards(self, shape: Shape) -> list[tuple[Region, int]]:
+        region, axis = whole(shape), self.axis
+        if axis is None:
+            return [(region, locale) for locale in self.locales]
+        spans = pairwise(accumulate((size for size, count in self.sizes for _ in range(count)), initial=0))
+        return [((*region[:axis], span, *region[axis + 1 :]), at) for span, at in zip(spans, self.locales, strict=True)]
+
+
+class Operand(NamedTuple):
+    """A value in a collective. If `combine` is named, the locales have partial results `before`."""
+
+    shape: Shape
+    dtype: DType
+    combine: str | None
+    before: Sharding
+    after: Sharding
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def kind(self) -> str:
+        if self.combine and self.after.axis is None:
+            return "all-reduce" if len(self.after.locales) > 1 else "reduce"
+        if self.combine:
+            return "reduce-scatter"
+        if self.after.axis is not None:
+            return "scatter" if self.before.axis is None else "all-to-all"
+        if self.before.axis is None:
+            return "broadcast"
+        return "all-gather" if len(self.after.locales) > 1 else "gather"
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    """A bucket of values that a group of locales exchanges in one step."""
+
+    operands: tuple[Operand, ...]
+
+
 @dataclass(eq=False)
 class Task:
-    """Programs to run on one locale; or, if it has a `destination`, a transfer of parts of pieces to that locale."""
+    """Programs to run on one locale; or, if it has a `destination`, a transfer of parts of pieces to that locale.
+
+    Or the locale's share of a `collective`. Then it takes a piece for each of its shards `before`, and gives one for
+    each `after`, operand by operand. The shares of a collective stand together in the plan.
+    """
 
     locale: int
     name: str
@@ -103,6 +157,7 @@ class Task:
     sends: list[tuple[int, tuple[Any, ...], int]] = field(default_factory=list)  # piece, index, new piece
     takes: dict[int, None] = field(default_factory=dict)
     gives: list[int] = field(default_factory=list)
+    collective: Collective | None = None
 
 
 class Piece(NamedTuple):
@@ -139,6 +194,10 @@ class Plan:
     @cached_property
     def given_slots(self) -> list[int]:
         return list(dict.fromkeys(slot for slot, _ in self.given.values()))
+
+    @cached_property
+    def collectives(self) -> list[Collective]:
+        return list(dict.fromkeys(task.collective for task in self.tasks if task.collective))
 
     @cached_property
     def demand(self) -> Demand:

@@ -10,6 +10,10 @@ from locograd._plan.cost import bytes_moved, peak_bytes
 from locograd._plan.data import Plan
 
 
+def _counted(names: tuple[str, ...]) -> str:
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in Counter(names).items())
+
+
 @dataclass(frozen=True)
 class StageSummary:
     """One stage: its `ops` (a fused kernel's are joined with ``+``), how many `chunks`, and if they are `tiled`."""
@@ -20,8 +24,7 @@ class StageSummary:
 
     @property
     def _listed(self) -> str:
-        counts = Counter(self.ops)
-        return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items()) or "collect"
+        return _counted(self.ops) or "collect"
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +41,8 @@ class Explanation:
         The bytes sent between locales, and the most that one locale holds.
     gathers, scans : tuple
         The names of the ops that need a chunked axis whole; the lengths of the long scans, which are not counted.
+    collectives : tuple
+        For each bucket of values that a group of locales exchanges, how: ``"all-reduce"``, ``"all-gather"``, ...
     """
 
     stages: tuple[StageSummary, ...]
@@ -47,6 +52,7 @@ class Explanation:
     peak_memory: int
     gathers: tuple[str, ...]
     scans: tuple[int, ...]
+    collectives: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         lines = [
@@ -73,6 +79,7 @@ class Explanation:
 
     def _remarks(self) -> list[str]:
         return [
+            *([f"collectives: {_counted(self.collectives)}"] if self.collectives else []),
             *(f"{name} gathers a chunked axis into one chunk" for name in self.gathers),
             *(f"not counted: a scan of {length} steps, which runs in blocks" for length in self.scans),
         ]
@@ -90,6 +97,6 @@ def explanation_of(plan: Plan, scans: list[int]) -> Explanation:
         )
         for number, program in enumerate(plan.programs)
     )
-    return Explanation(
-        stages, plan.locales, len(plan.tasks), bytes_moved(plan), peak_bytes(plan), tuple(plan.gathers), tuple(scans)
-    )
+    kinds = tuple("+".join(dict.fromkeys(item.kind for item in bucket.operands)) for bucket in plan.collectives)
+    figures = (plan.locales, len(plan.tasks), bytes_moved(plan), peak_bytes(plan))
+    return Explanation(stages, *figures, tuple(plan.gathers), tuple(scans), kinds)

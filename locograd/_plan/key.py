@@ -48,6 +48,7 @@ class PlanKey(NamedTuple):
     structure: Structure
     machine: Machine
     repeated: bool  # a training step: worth compiling for, and its large results are spread over the locales
+    collectives: bool = False  # whether the runner can carry them out; if not, the plan has only transfers
 
 
 class Description(NamedTuple):

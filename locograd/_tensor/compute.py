@@ -36,7 +36,8 @@ def explain(*tensors: Tensor) -> Explanation:
     Explanation
         Prints as a summary. Its fields are `stages`, `locales`, `tasks`, `bytes_moved` (between locales),
         `peak_memory` (an estimate for the fullest locale, in bytes), `gathers` (the ops that need a chunked
-        axis whole) and `scans` (the lengths of long scans, whose work the other fields leave out).
+        axis whole), `scans` (the lengths of long scans, whose work the other fields leave out) and `collectives`
+        (how each bucket of values is exchanged, in work on a model's resident state).
     """
     nodes = [node_of(tensor) for tensor in tensors]
     loops = pending_loops(nodes)

@@ -1,5 +1,6 @@
 """Orders tasks so that chunks are freed soon after they are made, and all locales advance together."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,19 +20,43 @@ class Rank(NamedTuple):
 def in_running_order(
     ranks: Mapping[Task, Rank],
     transfers: Mapping[Task | None, Sequence[Task]],
+    buckets: Sequence[Sequence[Task]],
     pieces: Sequence[Piece],
     early_bytes: int,
 ) -> list[Task]:
-    """The tasks that end something, by rank, each after what it needs. A transfer starts as soon as it can."""
-    everything = [*ranks, *(transfer for group in transfers.values() for transfer in group)]
+    """The tasks that end something, by rank, each after what it needs. Communication starts as soon as it can.
+
+    Each of `buckets` has the shares of a collective. They wait for each other, so they are ordered as one task.
+    """
+    shares = {_as_one(bucket): bucket for bucket in buckets}
+    everything = [*ranks, *shares, *(transfer for group in transfers.values() for transfer in group)]
     producer = {piece: task for task in everything for piece in task.gives}
+
+    def needs(task: Task) -> list[Task]:
+        return [producer[piece] for piece in task.takes if piece in producer]
+
+    awaited: dict[Task, set[Task]] = {bucket: set(needs(bucket)) for bucket in shares}
+    waiting: dict[Task, list[Task]] = defaultdict(list)
+    for bucket, tasks in awaited.items():
+        for task in tasks:
+            waiting[task].append(bucket)
+
     order: dict[Task, None] = {}
-    for transfer in transfers.get(None, ()):
+    for task in [*transfers.get(None, ()), *(bucket for bucket in shares if not awaited[bucket])]:
         # Sent late, these would keep their receiver waiting for all of the sender's earlier work.
-        early_bytes -= sum(pieces[piece].nbytes for piece in transfer.gives)
+        early_bytes -= max(sum(pieces[piece].nbytes for piece in share.gives) for share in shares.get(task, [task]))
         if early_bytes >= 0:
-            order[transfer] = None
+            order[task] = None
     ends = sorted((task for task in ranks if ranks[task].ends), key=lambda task: ranks[task])
-    for task in topological(ends, lambda task: [producer[piece] for piece in task.takes if piece in producer]):
+    for task in topological(ends, needs):
         order.update(dict.fromkeys([task, *transfers.get(task, ())]))
-    return list(order)
+        for bucket in waiting.get(task, ()):
+            awaited[bucket].remove(task)
+            if not awaited[bucket]:
+                order[bucket] = None
+    return [share for task in order for share in shares.get(task, [task])]
+
+
+def _as_one(shares: Sequence[Task]) -> Task:
+    takes = dict.fromkeys(piece for share in shares for piece in share.takes)
+    return Task(0, "", takes=takes, gives=[piece for share in shares for piece in share.gives])

@@ -1,12 +1,14 @@
 """Turns placed stages into tasks, and adds a transfer wherever a task needs a piece that is on another locale.
 
-This is where gradients come to cross between workers: each locale adds up its partial sums (`_add_on_locale`), and
-`_assembly` has `_transfer` bring the other locales' sums to the task that needs the total.
+Each locale adds up its partial sums (`_add_on_locale`). A collective then gives the total to those that need it
+(`collectives`), or else `_assembly` has `_transfer` bring them the other locales' sums.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from math import prod
 
@@ -30,6 +32,7 @@ from locograd._plan.data import Assembly, Part, Piece, Plan, Program, Result, Ta
 from locograd._plan.grid import dims_of, region_at
 from locograd._plan.key import PlanKey
 from locograd._plan.partition.stage import Fetched, Stage, Use
+from locograd._plan.schedule.collectives import Collectives
 from locograd._plan.schedule.order import Rank, in_running_order
 from locograd._plan.schedule.place import Placement, edges_of_export
 
@@ -48,7 +51,9 @@ def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: S
         scheduler.add(stage, placed[stage])
     made = {export.node: value for (_, export), value in scheduler.made.items()}
     results = [made[node].result() for node in outputs]
-    tasks = in_running_order(scheduler.ranks, scheduler.transfers, scheduler.pieces, key.machine.budget // 8)
+    tasks = in_running_order(
+        scheduler.ranks, scheduler.transfers, scheduler.collectives.buckets(), scheduler.pieces, key.machine.budget // 8
+    )
     gathers = sorted({use.node.op.name for stage in stages for use in stage.operands if use.gathers})
     return Plan(
         len(key.machine.names),
@@ -85,6 +90,7 @@ class _Scheduler:
         self.is_threaded = False
         self.ranks: dict[Task, Rank] = {}
         self.transfers: dict[Task | None, list[Task]] = defaultdict(list)  # by the task that they follow
+        self.collectives = Collectives(self.pieces)
         self._result_limit = min(key.machine.budget // 16, _LARGEST_TASK_RESULT)
         self._levels: dict[Stage | None, int] = {}
         self._producer: dict[int, Task] = {}
@@ -106,12 +112,33 @@ class _Scheduler:
         for point, locales in placement.items():
             for locale in locales:
                 points[locale].append(point)
-        for locale in sorted(points):
-            self._add_on_locale(stage, program, points[locale], locale, level)
-
-    def _add_on_locale(self, stage: Stage, program: Program, points: list[ChunkIndex], locale: int, level: int) -> None:
-        """Each thread gets a series of tasks that pass their partial results on; a last task adds up the threads'."""
+        if self.key.collectives and len(self.key.machine.names) > 1:
+            self._add_collectives(stage, program, points)
         load, work = self._loads_per_point(stage, program)
+        for locale in sorted(points):
+            self._add_on_locale(stage, program, points[locale], locale, level, load, work)
+
+    def _add_collectives(self, stage: Stage, program: Program, points: dict[int, list[ChunkIndex]]) -> None:
+        for item in stage.fetched:
+            if item.export and item.stage and not item.stage.grid.is_replicated:
+                edges = self.made[item.stage, item.export].edges
+            elif not item.export and not is_argument(item) and item.node.payload.arrangement.homes:
+                edges = item.node.payload.arrangement.edges
+            else:
+                continue
+            self.collectives.add(item, edges, partial(self._held, item, edges), stage.grid, points)
+        self.collectives.note_order(stage, program, self._levels[stage])
+
+    def _held(self, fetched: Fetched, edges: tuple[Edges, ...], index: ChunkIndex) -> list[int]:
+        region = region_of(edges, index)
+        if fetched.export:
+            return self.made[fetched.stage, fetched.export].pieces[region]
+        return [self._given(fetched.node, index, region, 0)]
+
+    def _add_on_locale(
+        self, stage: Stage, program: Program, points: list[ChunkIndex], locale: int, level: int, load: float, work: int
+    ) -> None:
+        """Each thread gets a series of tasks that pass their partial results on; a last task adds up the threads'."""
         threads = min(self.key.machine.threads, max(1, work * len(points) // _SMALLEST_PER_THREAD))
         per_task = max(1, int(1 / max(load, 1e-9)))
         by_thread = [_split_evenly(own, -(-len(own) // per_task)) for own in _split_evenly(points, threads)]
@@ -209,6 +236,8 @@ class _Scheduler:
         """How `locale` builds `region` of a value from pieces, which are transferred if they are elsewhere."""
         if not region_size(region):
             return Assembly(region_shape(region), fetched.node.dtype, ())
+        if delivered := self.collectives.assembly(fetched, region, locale):
+            return delivered
         made = self.made[fetched.stage, fetched.export] if fetched.export else None
         edges = made.edges if made else fetched.node.payload.arrangement.edges
         parts = []
@@ -217,8 +246,9 @@ class _Scheduler:
             shared = overlap(held, region)
             pieces = made.pieces[held] if made else [self._given(fetched.node, index, held, locale)]
             combine = made.combine if made else None
-            if not combine:
-                pieces = [min(pieces, key=lambda piece: self.pieces[piece].locale != locale)]
+            if not combine and len(pieces) > 1:  # copies, in the order of their locales
+                at = bisect_left(pieces, locale, key=lambda piece: self.pieces[piece].locale)
+                pieces = pieces[at : at + 1] or pieces[:1]
             for i, piece in enumerate(pieces):
                 within = held
                 if self.pieces[piece].locale != locale:
