@@ -5,12 +5,12 @@
     recovery/     on the client: retries, lineage and replicas, for when a worker dies
     client/       on the client: its session with a cluster, distributed arrays, the runners
     worker/       on each worker: the service that holds resident arrays, and the step executor
-    transport/    between processes: shared memory, Dask's comms, NCCL and control pipes
+    transport/    between processes: shared memory, the wire, NCCL and control pipes
     common/       in any process: executing one task of a plan, locales, messages
     dask/         all use of Dask's private API, and the scheduler plugin
 
-Each imports only from those below it. In a training step, a gradient crosses between workers in `Exchange.send` and
-`Exchange.receive` (`transport/exchange.py`). In a task graph, Dask moves it, as it does the result of any task.
+Each imports only from those below it. In a training step, a gradient crosses between workers in `Exchange.post` and
+`Exchange.collect` (`transport/exchange.py`). In a task graph, Dask moves it, as it does the result of any task.
 """
 
 from locograd._runtime.dask.private_api import check_modules

@@ -205,7 +205,7 @@ def test_a_finished_and_a_failed_run_leave_nothing(shared_cluster):
 
 
 MOMENTS = ["step", "exchange", "save", "step", "copy"]
-METHODS = {"exchange": (Exchange, "receive", 12), "save": (StoredArray, "write", 3), "copy": (ClientContext, "pull", 1)}
+METHODS = {"exchange": (Exchange, "post", 12), "save": (StoredArray, "write", 3), "copy": (ClientContext, "pull", 1)}
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.faults] * (seed != 1)) for seed in range(20)])

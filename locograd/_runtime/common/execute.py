@@ -1,7 +1,9 @@
-"""The interpreter for one task of a plan. All three runners call `run_task`, so they compute alike."""
+"""The interpreter for one task of a plan. All three runners call `run_work`, so they compute alike."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ from locograd._ops.reductions.reduce import NARROW_TERMS
 from locograd._plan.data import Assembly, Export, Instruction, Program, Task, Tiling, Work
 from locograd._plan.grid import Spot, region_at
 from locograd._runtime.common.progress_counter import count_chunks
+from locograd._runtime.common.segments import Segment, uncut
 
 _Result = TypeVar("_Result")
 _blas_pools = cache(lambda: ThreadpoolController().select(user_api="blas"))
@@ -44,15 +47,23 @@ def run_task(
         xp.activate()
         pieces = {piece: xp.asarray(pieces[piece]) for piece in task.takes}
     given = {new: pieces[piece][index] for piece, index, new in task.sends}
+    with computing_on(xp) if task.works else nullcontext():
+        for work in task.works:
+            for _ in run_work(xp, work, programs[work.program], pieces, arguments, given.__setitem__):
+                pass  # all of its pieces are here
+    return given
+
+
+@contextmanager
+def computing_on(xp: Namespace) -> Iterator[None]:
+    """What `run_work` must be run in."""
     try:
         with np.errstate(all="ignore"):  # masked-out NaNs and infinities are routine
-            for work in task.works:
-                given.update(_run_work(xp, work, programs[work.program], pieces, arguments))
+            yield
     except BaseException:
         if xp.on_device:
             xp.thread.pending_checks.clear()  # or this thread's next task would answer for them
         raise
-    return given
 
 
 def with_blas_threads(count: int, function: Callable[[], _Result]) -> _Result:
@@ -139,39 +150,105 @@ class _Results:
             self.values[number, region] = value
 
 
-def _run_work(
-    xp: Namespace, work: Work, program: Program, pieces: Mapping[int, Array], arguments: Mapping[int, Any]
-) -> dict[int, Array]:
-    results = _Results(xp)
+def run_work(
+    xp: Namespace,
+    work: Work,
+    program: Program,
+    pieces: Mapping[int, Array],
+    arguments: Mapping[int, Any],
+    give: Callable[[int, Array], None],
+    cut: Callable[[Program, int], list[Segment]] = uncut,
+) -> Iterator[int | None]:
+    """Calls `give` with each piece as soon as it is finished.
+
+    Yields None after each segment of the program. It yields the number of a piece that it is about to read and that is
+    not in `pieces` yet, and must then be resumed only when that is.
+    """
+    results, handover = _Results(xp), _Handover(work, program, pieces, give)
     is_single = len(work.points) == 1 and not (program.tiling or work.carried or xp.on_device)
-    patched = () if xp.on_device else program.patched
-    assembled: dict[int, Array] = {}
-    for spot, assemblies in count_chunks(work.points):
-        assembled = {
-            id(item): assembled[id(item)] if id(item) in assembled else _assemble(xp, item, pieces, i in patched)
-            for i, item in enumerate(assemblies)
-        }
-        registers = [assembled[id(item)] for item in assemblies]
+    inputs = _Inputs(xp, pieces, () if xp.on_device else program.patched)
+    segments: list[Segment] = []
+    for count, (spot, assemblies) in enumerate(count_chunks(work.points), 1):
+        prologue, *body = segments = segments or cut(program, len(assemblies))
+        inputs.move_to(assemblies)
+        registers: list[Array] = [None] * len(assemblies)
         for slot, view in program.arguments:
             registers.append(arguments[slot][region_slices(region_at(view, spot))] if view else arguments[slot])
         registers += [None] * (program.registers - len(registers))
-        _run_instructions(xp, program.prologue, registers, spot)
-        if is_single:  # as most of a training step is: there is nothing to join or to add up
-            _run_instructions(xp, program.body, registers, spot)
-            results.values = {key: registers[program.exports[key[0]].register] for key in work.gives}
-            continue
-        tiles = _tiles(program.tiling, registers, spot) if program.tiling else [(spot, registers)]
-        for tile, local in tiles:
-            _run_instructions(xp, program.body, local, tile)
-            for number, export in enumerate(program.exports):
-                value = local[export.register]
-                results.add(number, export, spot, tile, xp.asarray(value) if xp.on_device else value)
-    for number, region, piece in work.carried:  # last, so that a total is rounded once by each task that it passes
-        results.combine((number, region), pieces[piece], program.exports[number].combine or "")
-    return {piece: _copy_if_view(xp, results.final(key)) for key, piece in work.gives.items()}
+        yield from inputs.load(prologue.reads, registers)
+        _run_instructions(xp, prologue.instructions, registers, spot)
+        tiles = _tiles(program.tiling, registers, spot) if program.tiling else [(spot, registers, True)]
+        for tile, local, is_last in tiles:
+            for reads, instructions, exports in body:
+                if reads:
+                    yield from inputs.load(reads, local)
+                _run_instructions(xp, instructions, local, tile)
+                for number in exports:
+                    value = local[program.exports[number].register]
+                    if is_single:  # as most of a training step is: there is nothing to join or to add up
+                        handover.give_as_is(xp, number, value)
+                        continue
+                    results.add(
+                        number, program.exports[number], spot, tile, xp.asarray(value) if xp.on_device else value
+                    )
+                    if is_last and count == len(work.points):
+                        handover.give(results, number)
+                yield None
+    for number in range(len(program.exports)):  # all of them, if it has no points and only adds up what it carries
+        handover.give(results, number)
 
 
-def _tiles(tiling: Tiling, registers: list[Array], spot: Spot) -> Iterator[tuple[Spot, list[Array]]]:
+class _Inputs:
+    """Builds what a point fetches when it is first read. The next point reuses what it has in common."""
+
+    def __init__(self, xp: Namespace, pieces: Mapping[int, Array], patched: Collection[int]) -> None:
+        self._xp, self._pieces, self._patched = xp, pieces, patched
+        self._assemblies: Sequence[Assembly] = ()
+        self._built: dict[int, Array] = {}
+
+    def move_to(self, assemblies: Sequence[Assembly]) -> None:
+        self._built = {id(item): self._built[id(item)] for item in assemblies if id(item) in self._built}
+        self._assemblies = assemblies
+
+    def load(self, reads: Sequence[int], registers: list[Array]) -> Iterator[int]:
+        for register in reads:
+            assembly = self._assemblies[register]
+            if id(assembly) not in self._built:
+                for part in assembly.parts:
+                    if part.piece not in self._pieces:
+                        yield part.piece
+                self._built[id(assembly)] = assemble(self._xp, assembly, self._pieces, register in self._patched)
+            registers[register] = self._built[id(assembly)]
+
+
+class _Handover:
+    """Gives a work's pieces, one export at a time, and each only once."""
+
+    def __init__(
+        self, work: Work, program: Program, pieces: Mapping[int, Array], give: Callable[[int, Array], None]
+    ) -> None:
+        self._exports, self._pieces, self._give = program.exports, pieces, give
+        self._gives: dict[int, list[tuple[Region, int]]] = defaultdict(list)
+        self._carried: dict[int, list[tuple[Region, int]]] = defaultdict(list)
+        for (number, region), piece in work.gives.items():
+            self._gives[number].append((region, piece))
+        for number, region, piece in work.carried:
+            self._carried[number].append((region, piece))
+
+    def give_as_is(self, xp: Namespace, number: int, value: Array) -> None:
+        for _, piece in self._gives.pop(number, ()):
+            self._give(piece, _copy_if_view(xp, value))
+
+    def give(self, results: _Results, number: int) -> None:
+        # What is carried comes last, so that a total is rounded once by each task that it passes.
+        for region, piece in self._carried.pop(number, ()):
+            results.combine((number, region), self._pieces[piece], self._exports[number].combine or "")
+        for region, piece in self._gives.pop(number, ()):
+            self._give(piece, _copy_if_view(results.xp, results.final((number, region))))
+
+
+def _tiles(tiling: Tiling, registers: list[Array], spot: Spot) -> Iterator[tuple[Spot, list[Array], bool]]:
+    """Each tile, its registers, and whether it is the last."""
     low, high, parts = spot[tiling.dim]
     low, high = low * tiling.units // parts, high * tiling.units // parts
     regions = [region_at(view, spot) for _, view in tiling.sliced]
@@ -182,7 +259,7 @@ def _tiles(tiling: Tiling, registers: list[Array], spot: Spot) -> Iterator[tuple
         for (register, view), region in zip(tiling.sliced, regions, strict=True):
             if local[register] is not None:
                 local[register] = local[register][region_slices(region_at(view, tile), region)]
-        yield tile, local
+        yield tile, local, span[1] == high
 
 
 def _run_instructions(xp: Namespace, instructions: Sequence[Instruction], registers: list[Array], spot: Spot) -> None:
@@ -213,7 +290,7 @@ def _run_instructions(xp: Namespace, instructions: Sequence[Instruction], regist
             registers[register] = None
 
 
-def _assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array], patched: bool) -> Array:
+def assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array], patched: bool = False) -> Array:
     """Builds one input of a program, by concatenating or reducing slices of pieces."""
     shape, dtype, parts = assembly
     if len(parts) == 1:

@@ -1,10 +1,11 @@
-"""Sends a step's transfers, such as gradients, between workers: by shared memory on a host, else by Dask's comms."""
+"""Sends a step's messages, such as gradients, between workers: by shared memory on a host, else by the wire."""
 
+import os
+import socket
 import threading
-from collections import defaultdict
-from collections.abc import Mapping
+import time
+from collections.abc import Sequence
 from concurrent.futures import Future as Promise
-from concurrent.futures import wait
 
 import numpy as np
 from distributed import Worker
@@ -12,11 +13,12 @@ from distributed.protocol.serialize import to_serialize
 
 from locograd._backends.namespace import HOST, Array
 from locograd._base.errors import LocaleLostError
-from locograd._plan.data import Plan
-from locograd._runtime.dask import adapter
+from locograd._runtime.dask import adapter, sockets
+from locograd._runtime.transport.rounds import MessageId, Round, arrays_in, offsets_of, write_into
 from locograd._runtime.transport.shared_memory import POLL_SECONDS, SharedMemory, where_possible
+from locograd._runtime.transport.wire import Wire
 
-_LARGEST_OUTBOX = 256 << 20
+_SPIN_SECONDS = 0.01  # before a wait sleeps: a virtual machine may be slow to get back a core that it let go idle
 
 
 class StepAborted(LocaleLostError):
@@ -26,116 +28,123 @@ class StepAborted(LocaleLostError):
         super().__init__(message)
 
 
-class OutboxLayout:
-    """The offset of each piece in its sender's shared memory. Every worker derives the same from the plan."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.offsets: dict[int, int] = {}
-        self.sizes: dict[int, int] = defaultdict(int)
-        first: dict[tuple[int, str], int] = {}  # a slice that goes to several locales is written once
-        for task in plan.tasks:
-            for piece, index, new in task.sends:
-                if (piece, repr(index)) not in first:
-                    first[piece, repr(index)] = self.sizes[task.locale]
-                    self.sizes[task.locale] += -(-plan.pieces[new].nbytes // 64) * 64
-                self.offsets[new] = first[piece, repr(index)]
-
-
 class Exchange:
-    """One worker's sends and receives within a process group.
+    """One worker's sends and receives within a process group. Only `wait`, `begin` and `end` ever block."""
 
-    A transfer is a task of the plan that has a destination, and is known by its position among the tasks.
-    """
+    overlaps = True  # whether rounds may be posted in another order than the plan's
 
     def __init__(self, worker: Worker, group: str, addresses: list[str], share_memory: bool) -> None:
         self.rank = addresses.index(worker.address)
         self.stopped = False
         self._worker, self._group, self._addresses = worker, group, addresses
+        self._inbox: dict[MessageId, Array] = {}
+        self._news = threading.Event()
         may_share = share_memory and len(addresses) > 1
-        self.shared = where_possible(SharedMemory, self.rank, self.check) if may_share else None
-        self._inbox: dict[tuple[int, int], list[Array]] = {}
-        self._arrived = threading.Condition()
-        self._sending: dict[Promise[None], str] = {}
-        self._written: set[int] = set()
+        self.shared = where_possible(SharedMemory, self.rank, self.check, self._inbox) if may_share else None
+        self.wire = Wire(self._connect, self.deliver, self._wake)
+        self._by_comms: dict[Promise[None], int] = {}
 
     def check(self) -> None:
         if self.stopped:
             raise StepAborted
 
     def stop(self) -> None:
-        with self._arrived:
-            self.stopped = True
-            self._arrived.notify()
+        self.stopped = True
+        self._wake()
 
     def close(self) -> None:
+        self.wire.close()
         if self.shared:
             self.shared.close()
         self._inbox.clear()
 
-    def begin(self, step: int, layout: OutboxLayout) -> None:
-        self._step, self._layout = step, layout
-        self._written.clear()
+    def begin(self, step: int) -> None:
+        self._step = step
         if self.shared:
             self.shared.begin(step)
+            while self.shared.is_read():
+                self.wait()
 
     def end(self) -> None:
+        while self.wire.is_sending() or self._by_comms:  # they may yet read a peer's shared memory
+            self.wait()
         if self.shared:
             self.shared.end()
-        while self._sending:  # a send uses its arrays until it is answered
-            self.check()
-            wait(self._sending, timeout=POLL_SECONDS)
-            self._check_sends()
 
-    def send(self, transfer: int, pieces: Mapping[int, Array]) -> None:
-        """Starts sending `pieces` to the transfer's destination, without waiting for it."""
-        layout, destination = self._layout, self._layout.plan.tasks[transfer].destination
-        assert destination is not None
-        if shared := self._shared_with(self.rank, destination):
-            outbox = shared.outbox(layout.sizes[self.rank])
-            for piece, array in pieces.items():
-                if layout.offsets[piece] not in self._written:
-                    self._written.add(layout.offsets[piece])
-                    self._view_as_piece(outbox[layout.offsets[piece] :], piece)[...] = array
-            shared.announce(destination, transfer)
-            return
-        raw = [HOST.contiguous(array).reshape(-1).view(np.uint8) for array in pieces.values()]
-        address = self._addresses[destination]
-        call = adapter.peer(self._worker, address).locograd_deliver(
-            group=self._group, step=self._step, transfer=transfer, arrays=to_serialize(raw)
+    def post(self, tag: int, round: Round) -> None:
+        """Starts a round of the task whose number is `tag`."""
+        for peers, label, arrays in round.sends:
+            name = MessageId(self._step, self.rank, tag, label)
+            near = [peer for peer in peers if peer in self.shared.peers] if self.shared else []
+            if self.shared and near and self.shared.send(near, name, arrays):
+                peers = tuple(peer for peer in peers if peer not in near)
+            if by_wire := [peer for peer in peers if sockets.has_socket(self._addresses[peer])]:
+                self.wire.send(by_wire, name, arrays)
+            for peer in set(peers).difference(by_wire):
+                self._send_by_comms(peer, name, arrays)
+
+    def collect(self, tag: int, round: Round) -> list[list[Array]] | None:
+        """The arrays of each of a posted round's receives, if all have come."""
+        names = [MessageId(self._step, peer, tag, label) for peer, label, _ in round.receives]
+        for name in names:
+            error = self.wire.silent.get(name.sender)  # first, for the message may come just before the end
+            if name not in self._inbox:
+                if error:
+                    raise self._lost(name.sender, error)
+                return None
+        return [arrays_in(self._inbox.pop(name), item.specs) for name, item in zip(names, round.receives, strict=True)]
+
+    def poll(self, seconds: float = 0) -> bool:
+        """Whether anything may have come since the last call."""
+        self.check()
+        is_told = False
+        if self.shared and self.shared.peers:
+            is_told = self.shared.listen(0 if self._news.is_set() else seconds)
+        elif seconds:
+            self._news.wait(seconds)
+        if not self._news.is_set():
+            return is_told
+        self._news.clear()
+        self._check_sends()
+        return True
+
+    def wait(self) -> None:
+        spin_until = time.perf_counter() + (_SPIN_SECONDS if self.shared and self.shared.peers else 0)
+        while not self.poll(POLL_SECONDS if time.perf_counter() >= spin_until else 0):
+            if self.shared:
+                os.sched_yield()
+
+    def deliver(self, name: MessageId, message: Array) -> None:
+        """Called on another thread, with a message that did not come by shared memory."""
+        self._inbox[name] = message
+        self._wake()
+
+    def _wake(self) -> None:
+        self._news.set()
+        if self.shared and self.shared.peers:
+            self.shared.wake()
+
+    def _connect(self, peer: int) -> "Promise[socket.socket]":
+        return sockets.open_to(self._worker, self._addresses[peer], group=self._group, sender=self.rank)
+
+    def _send_by_comms(self, peer: int, name: MessageId, arrays: Sequence[Array]) -> None:
+        """For Dask's protocols that have no socket, such as UCX and that between threads."""
+        message = HOST.zeros((offsets_of(array.nbytes for array in arrays)[-1],), np.uint8)
+        write_into(message, arrays)
+        call = adapter.peer(self._worker, self._addresses[peer]).locograd_deliver(
+            group=self._group, name=tuple(name), message=to_serialize(message)
         )
-        self._sending[adapter.start_on_loop(self._worker, call)] = address
-
-    def receive(self, transfer: int) -> dict[int, Array]:
-        """Waits for a transfer, and returns its pieces."""
-        layout, task = self._layout, self._layout.plan.tasks[transfer]
-        if shared := self._shared_with(task.locale, task.locale):
-            inbox = shared.await_transfer(task.locale, transfer, layout.sizes[task.locale])
-            return {piece: self._view_as_piece(inbox[layout.offsets[piece] :], piece) for piece in task.gives}
-        with self._arrived:
-            while (self._step, transfer) not in self._inbox:
-                self.check()
-                self._check_sends()
-                self._arrived.wait(POLL_SECONDS)
-            raw = self._inbox.pop((self._step, transfer))
-        return {piece: self._view_as_piece(data, piece) for piece, data in zip(task.gives, raw, strict=True)}
-
-    def deliver(self, step: int, transfer: int, arrays: list[Array]) -> None:
-        """Called on the event loop, when a transfer arrives by Dask's comms."""
-        with self._arrived:
-            self._inbox[step, transfer] = arrays
-            self._arrived.notify()
-
-    def _shared_with(self, sender: int, peer: int) -> SharedMemory | None:
-        usable = self.shared and peer in self.shared.peers and self._layout.sizes[sender] <= _LARGEST_OUTBOX
-        return self.shared if usable else None
-
-    def _view_as_piece(self, raw: Array, piece: int) -> Array:
-        _, shape, dtype, nbytes = self._layout.plan.pieces[piece]
-        return raw[:nbytes].view(dtype).reshape(shape)
+        promise = adapter.start_on_loop(self._worker, call)
+        self._by_comms[promise] = peer
+        promise.add_done_callback(lambda _: self._wake())
 
     def _check_sends(self) -> None:
-        for promise in [promise for promise in self._sending if promise.done()]:
-            address = self._sending.pop(promise)
+        for promise in [promise for promise in self._by_comms if promise.done()]:
+            peer = self._by_comms.pop(promise)
             if error := promise.exception():
-                raise LocaleLostError(f"worker {address} could not be reached during a step: {error!r}")
+                raise self._lost(peer, error)
+        for peer, failure in list(self.wire.unreachable.items()):
+            raise self._lost(peer, failure)
+
+    def _lost(self, peer: int, error: BaseException) -> LocaleLostError:
+        return LocaleLostError(f"worker {self._addresses[peer]} could not be reached during a step: {error!r}")

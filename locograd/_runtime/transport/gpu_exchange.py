@@ -6,8 +6,6 @@ every locale queues its own in the order of the plan.
 """
 
 import threading
-from collections import deque
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distributed import Worker
@@ -15,7 +13,8 @@ from distributed import Worker
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
 from locograd._base.errors import LocaleLostError
-from locograd._runtime.transport.exchange import Exchange, OutboxLayout
+from locograd._runtime.transport.exchange import Exchange
+from locograd._runtime.transport.rounds import Round
 
 
 class GpuExchange(Exchange):
@@ -28,8 +27,7 @@ class GpuExchange(Exchange):
         self._nccl: Any = None
         self._communicator: Any = None
         self._aborting = threading.Lock()
-        self._expected: deque[int] = deque()
-        self._received: dict[int, dict[int, Array]] = {}
+        self._received: list[list[Array]] = []
 
     def load_nccl(self) -> bytes | None:
         """Loads NCCL, and returns None if it cannot. Rank 0 returns the group's NCCL id."""
@@ -49,42 +47,35 @@ class GpuExchange(Exchange):
         self._received.clear()
         super().close()
 
-    def begin(self, step: int, layout: OutboxLayout) -> None:
-        super().begin(step, layout)
-        if self.nccl_id is None:
-            return
-        if self._communicator is None:  # here, because joining waits for all the others
+    def begin(self, step: int) -> None:
+        super().begin(step)
+        self.overlaps = self.nccl_id is None
+        if self.nccl_id is not None and self._communicator is None:  # here, because joining waits for all the others
             self.check()
             self._communicator = self._nccl.NcclCommunicator(len(self._addresses), self.nccl_id, self.rank)
-        self._expected = deque(number for number, task in enumerate(layout.plan.tasks) if task.destination == self.rank)
 
-    def end(self) -> None:
-        self._receive_up_to(len(self._layout.plan.tasks))
-        self._received.clear()
-        super().end()
-
-    def send(self, transfer: int, pieces: Mapping[int, Array]) -> None:
+    def post(self, tag: int, round: Round) -> None:
+        xp = self._xp
         if self.nccl_id is None:
-            return super().send(transfer, self._xp.fetch(pieces))
-        self._receive_up_to(transfer)
-        task = self._layout.plan.tasks[transfer]
-        self._queue("send", [self._xp.contiguous(pieces[piece]) for piece in task.gives], task.destination)
+            sends = [
+                send._replace(arrays=list(xp.fetch(dict(enumerate(send.arrays))).values())) for send in round.sends
+            ]
+            return super().post(tag, round._replace(sends=sends))
+        sent = [(send.peers, xp.contiguous(array)) for send in round.sends for array in send.arrays]
+        self._received = [[xp.empty(*spec) for spec in receive.specs] for receive in round.receives]
+        calls = [("send", array, peer) for peers, array in sent for peer in peers]
+        for receive, arrays in zip(round.receives, self._received, strict=True):
+            calls += [("recv", array, receive.peer) for array in arrays]
+        self._queue(calls)
 
-    def receive(self, transfer: int) -> dict[int, Array]:
-        if self.nccl_id is None:
-            return {piece: self._xp.asarray(array) for piece, array in super().receive(transfer).items()}
-        self._receive_up_to(transfer)
-        return self._received.pop(transfer)
+    def collect(self, tag: int, round: Round) -> list[list[Array]] | None:
+        if self.nccl_id is not None:
+            received, self._received = self._received, []
+            return received
+        messages = super().collect(tag, round)
+        return None if messages is None else [[self._xp.asarray(array) for array in arrays] for arrays in messages]
 
-    def _receive_up_to(self, last: int) -> None:
-        plan = self._layout.plan
-        while self._expected and self._expected[0] <= last:
-            task = plan.tasks[transfer := self._expected.popleft()]
-            arrays = {piece: self._xp.empty(plan.pieces[piece].shape, plan.pieces[piece].dtype) for piece in task.gives}
-            self._queue("recv", list(arrays.values()), task.locale)
-            self._received[transfer] = arrays
-
-    def _queue(self, verb: str, arrays: Sequence[Array], peer: int | None) -> None:
+    def _queue(self, calls: list[tuple[str, Array, int]]) -> None:
         """On the stream that computes, so an array may be dropped at once: its memory is reused in that order."""
         nccl, communicator = self._nccl, self._communicator
         self.check()
@@ -92,13 +83,15 @@ class GpuExchange(Exchange):
         try:
             nccl.groupStart()
             try:
-                for array in (array for array in arrays if array.size):
-                    getattr(communicator, verb)(array.data.ptr, array.nbytes, nccl.NCCL_UINT8, peer, stream)
+                for verb, array, peer in calls:
+                    if array.size:
+                        getattr(communicator, verb)(array.data.ptr, array.nbytes, nccl.NCCL_UINT8, peer, stream)
             finally:
                 nccl.groupEnd()
         except nccl.NcclError as error:
             self.check()
-            raise LocaleLostError(f"NCCL could not reach locale number {peer} during a step: {error}") from error
+            peers = ", ".join(map(str, sorted({peer for _, _, peer in calls})))
+            raise LocaleLostError(f"NCCL could not reach locale number {peers} during a step: {error}") from error
 
     def _abort(self) -> None:
         """Frees a stream that waits for a dead peer."""

@@ -11,19 +11,21 @@ import mmap
 import os
 import select
 import struct
-import time
+import threading
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from locograd._backends.namespace import Array
+from locograd._runtime.transport.rounds import MessageId, offsets_of, write_into
 
 POLL_SECONDS = 0.05  # how soon a wait notices that its step was given up
-_SPIN_SECONDS = 0.01  # before a wait sleeps: a virtual machine may be slow to get back a core that it let go idle
-_NOTICE = struct.Struct("qqq")  # sender, step, transfer
-_FINISHED = -1  # in place of a transfer: the sender has finished the step, and reads none of its transfers again
+_LARGEST_OUTBOX = 256 << 20
+_NOTICE = struct.Struct("qqqqqq")  # a `MessageId`, and where the message starts and stops in its sender's outbox
+_FINISHED = -1  # in place of a tag: the sender has finished the step, and reads none of its messages again
+_WAKING = -2  # in place of a tag: a notice to oneself, which says nothing
 _CLOSE_ON_EXEC = 1
 
 _Made = TypeVar("_Made")
@@ -79,6 +81,8 @@ class _Segment:
 
     def view(self, size: int) -> Array:
         if len(self._bytes) < size:
+            # Writer and readers round alike. Each mapping holds a descriptor, so there must be few of them.
+            size += -size % (1 << max(16, size.bit_length() - 3))
             if self._access == mmap.ACCESS_WRITE:
                 os.posix_fallocate(self.descriptor, 0, size)  # lack of memory is an error here, not a SIGBUS later
             self._bytes = np.frombuffer(mmap.mmap(self.descriptor, size, access=self._access), np.uint8)
@@ -86,19 +90,23 @@ class _Segment:
 
 
 class SharedMemory:
-    """One worker's outboxes and doorbell, and those of its peers. `check` raises if the step is aborted."""
+    """One worker's outboxes and doorbell, and those of its peers. `check` raises if the step is aborted.
 
-    def __init__(self, rank: int, check: Callable[[], None]) -> None:
-        self._rank, self._check = rank, check
+    The messages that it hears of are put in `inbox`, as read-only views of their senders' outboxes.
+    """
+
+    def __init__(self, rank: int, check: Callable[[], None], inbox: dict[MessageId, Array]) -> None:
+        self._rank, self._check, self._inbox = rank, check, inbox
         self._outboxes = [_Segment(anonymous_file(), mmap.ACCESS_WRITE) for _ in range(2)]
         self._doorbell, self._doorbell_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.endpoint = Endpoint.of((self._doorbell_writer, *(segment.descriptor for segment in self._outboxes)))
         self.peers: dict[int, tuple[int, list[_Segment]]] = {}  # by rank: its doorbell and its outboxes
         self._poll = select.poll()
         self._poll.register(self._doorbell, select.POLLIN)
-        self._announced: set[tuple[int, int]] = set()
         self._finished: dict[int, int] = {}
-        self._step = 0
+        self._step = self._written = 0
+        self._has_heard = False
+        self._closing = threading.Lock()
 
     def attach(self, ends: list[Endpoint | None]) -> set[int]:
         """Opens the files of the workers that are on this host, and returns their ranks."""
@@ -117,51 +125,63 @@ class SharedMemory:
 
     def close(self) -> None:
         self.keep_only(set())
-        if self._outboxes:
-            close_all([self._doorbell, self._doorbell_writer, *(segment.descriptor for segment in self._outboxes)])
-        self._outboxes = []
+        with self._closing:
+            if self._outboxes:
+                close_all([self._doorbell, self._doorbell_writer, *(segment.descriptor for segment in self._outboxes)])
+            self._outboxes = []
 
     def begin(self, step: int) -> None:
-        """Waits until nobody reads the outbox that this step writes to."""
-        self._step = step
-        self._listen_until(lambda: all(self._finished.get(peer, -1) >= step - 2 for peer in self.peers))
+        self._step, self._written = step, 0
+
+    def is_read(self) -> bool:
+        """Whether a peer may still read the outbox that this step writes to."""
+        return any(self._finished.get(peer, -1) < self._step - 2 for peer in self.peers)
 
     def end(self) -> None:
         for peer in self.peers:
-            self.announce(peer, _FINISHED)
+            self._ring(peer, _NOTICE.pack(self._step, self._rank, _FINISHED, 0, 0, 0))
 
-    def outbox(self, size: int) -> Array:
-        return self._outboxes[self._step % 2].view(size)
+    def send(self, peers: Sequence[int], name: MessageId, arrays: Sequence[Array]) -> bool:
+        """Writes a message once for all of `peers`, unless the outbox is full."""
+        start, stop = self._written, self._written + offsets_of(array.nbytes for array in arrays)[-1]
+        if stop > _LARGEST_OUTBOX:
+            return False
+        write_into(self._outboxes[self._step % 2].view(stop)[start:stop], arrays)
+        self._written = stop
+        for peer in peers:
+            self._ring(peer, _NOTICE.pack(*name, start, stop))
+        return True
 
-    def announce(self, peer: int, transfer: int) -> None:
+    def wake(self) -> None:
+        """Ends a `listen` on another thread."""
+        with self._closing, contextlib.suppress(BlockingIOError):
+            if self._outboxes:
+                os.write(self._doorbell_writer, _NOTICE.pack(0, self._rank, _WAKING, 0, 0, 0))
+
+    def listen(self, seconds: float) -> bool:
+        """Waits up to `seconds` for a notice. Returns whether any has come since the last call."""
+        self._read_notices(0 if self._has_heard else seconds)
+        has_heard, self._has_heard = self._has_heard, False
+        return has_heard
+
+    def _ring(self, peer: int, notice: bytes) -> None:
         while True:
             try:
-                os.write(self.peers[peer][0], _NOTICE.pack(self._rank, self._step, transfer))
+                os.write(self.peers[peer][0], notice)
                 return
             except BlockingIOError:
-                self._listen(POLL_SECONDS)  # the peer may itself be stuck on our doorbell
+                self._check()
+                self._read_notices(POLL_SECONDS)  # the peer may itself be stuck on our doorbell
             except BrokenPipeError:
                 return  # it has died or failed, which the client hears of at first hand
 
-    def await_transfer(self, sender: int, transfer: int, size: int) -> Array:
-        """The sender's outbox, read-only, once `transfer` is in it."""
-        self._listen_until(lambda: (self._step, transfer) in self._announced)
-        self._announced.remove((self._step, transfer))
-        return self.peers[sender][1][self._step % 2].view(size)
-
-    def _listen_until(self, has_happened: Callable[[], bool]) -> None:
-        spin_until = time.perf_counter() + _SPIN_SECONDS
-        while not has_happened():
-            if not self._listen(POLL_SECONDS if time.perf_counter() > spin_until else 0):
-                os.sched_yield()
-
-    def _listen(self, seconds: float) -> bool:
-        self._check()
+    def _read_notices(self, seconds: float) -> None:
         if not self._poll.poll(seconds * 1000):
-            return False
-        for sender, step, transfer in _NOTICE.iter_unpack(os.read(self._doorbell, _NOTICE.size * 1024)):
-            if transfer == _FINISHED:
+            return
+        self._has_heard = True
+        for step, sender, tag, label, start, stop in _NOTICE.iter_unpack(os.read(self._doorbell, _NOTICE.size * 1024)):
+            if tag == _FINISHED:
                 self._finished[sender] = step
-            else:
-                self._announced.add((step, transfer))
-        return True
+            elif tag != _WAKING:
+                outbox = self.peers[sender][1][step % 2]
+                self._inbox[MessageId(step, sender, tag, label)] = outbox.view(stop)[start:stop]

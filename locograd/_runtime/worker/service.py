@@ -4,8 +4,10 @@ import contextlib
 import inspect
 import os
 import pickle
-from collections.abc import Hashable
+import socket
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 import cloudpickle
@@ -18,9 +20,10 @@ from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import GpuReport, budget_for
 from locograd._runtime.common.messages import ResidentId, StepRequest
 from locograd._runtime.common.progress_counter import counter_for
-from locograd._runtime.dask import adapter
+from locograd._runtime.dask import adapter, sockets
 from locograd._runtime.transport.exchange import StepAborted
 from locograd._runtime.transport.gpu_exchange import GpuExchange
+from locograd._runtime.transport.rounds import MessageId
 from locograd._runtime.transport.shared_memory import Endpoint
 from locograd._runtime.worker.devices import release_idle_memory, report_gpu
 from locograd._runtime.worker.memory import keep_freed_memory, release_if_short
@@ -141,6 +144,7 @@ class Service:
         self.contexts: dict[str, ClientContext] = {}
         self.executors: dict[str, StepExecutor] = {}
         self._is_leaving = False
+        sockets.accept(worker, self._wire_of)
         keep_freed_memory(budget_for(adapter.memory_limit_of(worker)))
         scratch.worker_folder = os.path.dirname(worker.local_directory)  # it outlasts a worker in the client's process
 
@@ -161,9 +165,12 @@ class Service:
             reply = {"failure": _pickle_error(error)}
         return None if self._is_leaving else reply
 
-    def deliver(self, group: str, step: int, transfer: int, arrays: list[Array]) -> None:
+    def _wire_of(self, group: str, sender: int) -> Callable[[socket.socket], None] | None:
+        return partial(executor.exchange.wire.adopt, sender) if (executor := self.executors.get(group)) else None
+
+    def deliver(self, group: str, name: tuple[int, int, int, int], message: Array) -> None:
         if executor := self.executors.get(group):
-            executor.exchange.deliver(step, transfer, arrays)
+            executor.exchange.deliver(MessageId(*name), message)
 
     def give(self, client: str, names: list[ResidentId]) -> Any:
         """Returns a batch with the first of `names`, as many as fit; None if one is missing."""

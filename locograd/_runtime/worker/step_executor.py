@@ -1,10 +1,9 @@
-"""Runs one worker's tasks for each resident step, in order, on a dedicated thread."""
+"""Runs one worker's tasks for each resident step, on a dedicated thread."""
 
 import asyncio
 import pickle
 import threading
 import traceback
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future as Promise
 from functools import partial
@@ -15,14 +14,15 @@ from distributed import Worker
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
 from locograd._plan.data import Plan
-from locograd._runtime.common.execute import run_task, with_blas_threads
+from locograd._runtime.common.execute import with_blas_threads
 from locograd._runtime.common.messages import SECONDS, ResidentId, StepRequest, unpack_arguments
 from locograd._runtime.common.progress_counter import call_with_counter, counter_for
 from locograd._runtime.dask import adapter
 from locograd._runtime.transport.control_pipe import WorkerPipes
-from locograd._runtime.transport.exchange import Exchange, OutboxLayout, StepAborted
+from locograd._runtime.transport.exchange import Exchange, StepAborted
 from locograd._runtime.transport.gpu_exchange import GpuExchange
 from locograd._runtime.transport.shared_memory import where_possible
+from locograd._runtime.worker.dataflow import Dataflow, LocalTask
 from locograd._runtime.worker.devices import namespace_of
 
 
@@ -30,11 +30,14 @@ class _LocalPlan:
     """One worker's share of a plan: its tasks, the transfers that bring it pieces, and its pieces of each result."""
 
     def __init__(self, plan: Plan, rank: int) -> None:
-        self.plan, self.layout = plan, OutboxLayout(plan)
-        self.tasks = [(number, task) for number, task in enumerate(plan.tasks) if task.locale == rank]
-        inbound = [(number, task) for number, task in enumerate(plan.tasks) if task.destination == rank]
-        self.arrivals = {piece: number for number, task in inbound for piece in task.gives}
+        tasks = [
+            LocalTask(number, task, list(task.takes) if task.locale == rank else [])
+            for number, task in enumerate(plan.tasks)
+            if rank in (task.locale, task.destination)
+        ]
         self.results = [[p for p in result.pieces if plan.pieces[p].locale == rank] for result in plan.results]
+        kept = [piece for result in self.results for piece in result]
+        self.dataflow = Dataflow(tasks, plan.programs, plan.pieces, plan.given, kept)
 
 
 class StepExecutor:
@@ -60,6 +63,7 @@ class StepExecutor:
         self._started = 0
         self.pipe = where_possible(WorkerPipes, self._take_request) if share_memory else None
         self._changed = threading.Condition()
+        self._is_destroyed = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="locograd-steps", daemon=True)
 
     def start(self, reach: list[set[int]]) -> None:
@@ -86,6 +90,12 @@ class StepExecutor:
             self._outcomes.pop(number, None)
 
     def stop(self) -> None:
+        self._give_up()
+        self._is_destroyed.set()
+        if self._thread.ident is None:
+            self._close()
+
+    def _give_up(self) -> None:
         with self._changed:
             self.exchange.stop()
             for promise in list(self._outcomes.values()):
@@ -93,8 +103,6 @@ class StepExecutor:
                     promise.set_exception(StepAborted())
             self._waiting.clear()
             self._changed.notify()
-        if self._thread.ident is None:
-            self._close()
 
     def _take_request(self, answered: list[int], step: StepRequest, released: list[ResidentId]) -> None:
         for number in answered:
@@ -103,10 +111,12 @@ class StepExecutor:
         self.submit(step, by_pipe=True)
 
     def _close(self) -> None:
-        self.exchange.close()
         pipe, self.pipe = self.pipe, None
         if pipe:
             pipe.close()
+        # Peers would take closed connections for a lost worker, and might tell the client before it hears the cause.
+        self._is_destroyed.wait()
+        self.exchange.close()
 
     def _serve(self) -> None:
         for number in count():
@@ -114,7 +124,7 @@ class StepExecutor:
                 while number not in self._waiting and not self.exchange.stopped:
                     self._changed.wait()
                 if self.exchange.stopped:
-                    return self._close()
+                    break
                 step, promise, by_pipe = self._waiting.pop(number)
                 promise.set_running_or_notify_cancel()
                 self._started += 1
@@ -124,10 +134,11 @@ class StepExecutor:
             except Exception as error:
                 _drop_locals(error)
                 promise.set_exception(error)
-                self.stop()
+                self._give_up()
             else:
                 if by_pipe and self.pipe:
                     self.pipe.reply(number, promise.result())
+        self._close()
 
     def _run(self, step: StepRequest) -> dict[int, Array]:
         exchange, xp, seconds = self.exchange, self._xp, self._xp.stopwatch()
@@ -139,23 +150,8 @@ class StepExecutor:
         if xp.on_device:  # what came from the host goes up once
             self._held.update({name: xp.asarray(self._held[name]) for name in step.given.values()})
         pieces = {piece: self._held[name] for piece, name in step.given.items()}
-        readers = Counter(local.plan.readers)
-
-        exchange.begin(step.number, local.layout)
-        for number, task in local.tasks:
-            for piece in task.takes:
-                if piece not in pieces:
-                    pieces.update(exchange.receive(local.arrivals[piece]))
-            given = run_task(task, local.plan.programs, pieces, arguments, xp)
-            if task.destination is None:
-                pieces.update(given)
-            else:
-                exchange.send(number, given)  # gradients and updated weights leave here
-            for piece in task.takes:
-                readers[piece] -= 1
-                if not readers[piece]:
-                    del pieces[piece]
-            exchange.check()
+        exchange.begin(step.number)
+        local.dataflow.run(pieces, arguments, exchange, xp)
         exchange.end()
         fetched = xp.fetch({piece: pieces[piece] for result in local.results[: step.fetched] for piece in result})
         fetched[SECONDS] = seconds()  # a GPU has now finished too

@@ -1,0 +1,72 @@
+"""Takes sockets over from Dask's comms, once Dask has connected them and, on a TLS cluster, authenticated both ends."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+from concurrent.futures import Future as Promise
+from concurrent.futures import InvalidStateError
+from types import SimpleNamespace
+from typing import Any
+
+from distributed import Worker
+from distributed.comm import connect
+from distributed.core import Status
+
+from locograd._runtime.dask import adapter, private_api
+
+_COMM = "abort stream.socket"
+
+
+def has_socket(address: str) -> bool:
+    return address.startswith(("tcp://", "tls://"))
+
+
+def open_to(worker: Worker, address: str, **greeting: Any) -> "Promise[socket.socket]":
+    """Starts to connect to the worker at `address`, which `accept`s it or not on seeing `greeting`."""
+    promise: Promise[socket.socket] = Promise()
+
+    async def run() -> None:
+        comm = await connect(address, **worker.connection_args)
+        try:
+            private_api.refuse_if_any(private_api.missing_from(comm, _COMM), "a connection")
+            await comm.write({"op": "locograd_connect", **greeting})
+            if (reply := await comm.read()) is not True:
+                raise ConnectionRefusedError(reply or "it has left the process group")
+            connection = _take_over(comm)
+        finally:
+            comm.abort()
+        try:
+            promise.set_result(connection)
+        except InvalidStateError:  # cancelled just now
+            connection.close()
+
+    def pass_on_failure(running: "Promise[None]") -> None:
+        with contextlib.suppress(InvalidStateError):  # it has its socket, or was cancelled
+            promise.set_exception(ConnectionAbortedError() if running.cancelled() else running.exception())
+
+    running = adapter.start_on_loop(worker, run())
+    running.add_done_callback(pass_on_failure)
+    promise.add_done_callback(lambda _: promise.cancelled() and running.cancel())
+    return promise
+
+
+def accept(worker: Worker, find_taker: Callable[..., Callable[[socket.socket], None] | None]) -> None:
+    """Has the worker answer `open_to`. `find_taker` is called with the greeting, and returns None to refuse."""
+
+    async def answer(comm: Any, **greeting: Any) -> Status | bool:
+        if not (take := find_taker(**greeting)):
+            return False
+        await comm.write(True)
+        take(_take_over(comm))  # nothing is awaited in between, so Dask reads none of what follows the answer
+        return Status.dont_reply
+
+    worker.handlers["locograd_connect"] = answer
+
+
+def _take_over(comm: Any) -> socket.socket:
+    """The socket, which does not block, and keeps the timeouts that Dask gave it. The comm is closed."""
+    stream = comm.stream
+    connection: socket.socket = stream.socket
+    stream.socket = SimpleNamespace(fileno=connection.fileno, close=lambda: None)
+    comm.abort()
+    return connection
