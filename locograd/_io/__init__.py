@@ -4,6 +4,7 @@ Each format has a picklable *reader*, whose ``read(region)`` the `Read` op calls
 """
 
 from locograd._io.csv import from_csv
+from locograd._io.interop import dask_collection, pickling  # noqa: F401 (they give `Tensor` their methods)
 from locograd._io.interop.dask_arrays import from_dask, to_dask
 from locograd._io.interop.xarray_objects import from_xarray, to_xarray
 from locograd._io.npy import from_npy

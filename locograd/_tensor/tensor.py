@@ -6,7 +6,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -378,16 +378,6 @@ class Tensor:
         if not memo and sys._getframe(1).f_back.f_globals.get("__name__", "").startswith("xarray."):  # type: ignore[union-attr]
             return Tensor(self._node)
         return self.__copy__()  # values never change, so they can be shared
-
-    def __reduce__(self) -> Any:
-        raise UnsupportedTypeError("a tensor is a handle and cannot be pickled; store its compute() or use to_zarr")
-
-    def __dask_tokenize__(self) -> NoReturn:
-        """Dask asks for this before it wraps a tensor, which would give an array of chunks that it cannot compute."""
-        raise UnsupportedTypeError(
-            "Dask cannot hold a tensor; give it the tensor's to_dask() or compute(). To rechunk an xarray object "
-            "that tensors back, call chunk(..., chunked_array_type='locograd')"
-        )
 
     # Layout and type
 

@@ -1,5 +1,6 @@
 """`lg.Op`, the base class of users' own ops, and the op record that wraps one in the graph."""
 
+import io
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -66,8 +67,37 @@ class Op:
         specs = [node.spec for node in nodes]
         text = self.signature(*specs) if callable(self.signature) else self.signature
         dtype = parse_signature(type(self).__name__, text, specs).dtype
-        record = _UserOp(type(self), _class_version(type(self)), cloudpickle.dumps(vars(self)), text, dtype)
+        record = _UserOp(type(self), _class_version(type(self)), _pickle_parameters(self), text, dtype)
         return Tensor(apply(record, *nodes))
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles each tensor as the serial number of its value, which it does not compute, and notes that it met one."""
+
+    def __init__(self) -> None:
+        self._file, self.met_tensor = io.BytesIO(), False
+        super().__init__(self._file)
+
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, Tensor):
+            return super().reducer_override(value)
+        self.met_tensor = True
+        return int, (value._node.serial,)
+
+    def dumps(self, value: object) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+
+def _pickle_parameters(op: Op) -> bytes:
+    pickler = _Pickler()
+    parameters = pickler.dumps(vars(op))
+    if pickler.met_tensor:
+        raise UnsupportedTypeError(
+            f"{type(op).__name__} has a tensor among its attributes, where no gradient would reach it; "
+            "give it to the op as an input"
+        )
+    return parameters
 
 
 _class_versions: WeakKeyDictionary[type[Op], tuple[int, int]] = WeakKeyDictionary()
@@ -76,7 +106,7 @@ _class_versions: WeakKeyDictionary[type[Op], tuple[int, int]] = WeakKeyDictionar
 def _class_version(kind: type[Op]) -> int:
     """A number that rises when the pickled class changes, as when a notebook redefines a function that it calls."""
     try:
-        digest = hash(cloudpickle.dumps(kind))
+        digest = hash(_Pickler().dumps(kind))
     except Exception:  # it cannot go to workers, and in this process it is always up to date
         return 0
     known, version = _class_versions.get(kind, (digest, 0))

@@ -38,7 +38,7 @@ class Module:
     """The base class of layers and models: assign parameters and modules to attributes, and write `forward`.
 
     Unlike PyTorch's, it raises if a plain list or dict hides layers from training, its `state_dict` is a snapshot,
-    and it has no backward hooks. It is placed with `shard` and `to`, and saved with `save`; it cannot be pickled.
+    and it has no backward hooks. It is placed with `shard` and `to`, and saved with `save`.
 
     Examples
     --------

@@ -5,6 +5,7 @@ from functools import cache, partial
 
 import numpy as np
 import pytest
+from distributed.protocol.pickle import dumps, loads
 
 import locograd as lg
 from locograd._autodiff.deferred import expand_bundles
@@ -94,6 +95,16 @@ def test_in_tiles_with_no_memory_to_keep_anything(row, make, pretend, tune):
     pretend(2, budget=16)
     tune(tiled=True)
     check(row, generator(row), make)
+
+
+@every_row
+@pytest.mark.large
+def test_as_a_pickled_graph(row):
+    random = generator(row)
+    result, _, leaves = record(row, random, row.arrays(random), chunked_at_random)
+    tensors = [result, *(leaf.grad for leaf in leaves.values())]
+    for found, wanted in zip(lg.compute(*loads(dumps(tensors))), lg.compute(*tensors), strict=True):
+        assert_same(found, wanted)
 
 
 @cache

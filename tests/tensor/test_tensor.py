@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import pickle
 import traceback
 import weakref
 
@@ -191,7 +190,6 @@ def test_a_wrong_shape_raises_at_the_users_line_with_both_shapes():
         (lambda: np.asarray(lg.ones(3, requires_grad=True)), r"compute\(\)"),
         (lambda: np.fft.fft(lg.ones(3)), "np.fft.fft"),
         (lambda: lg.ones(3).to("cuda"), "lg.locales"),
-        (lambda: pickle.dumps(lg.ones(3)), "cannot be pickled"),
     ],
 )
 def test_bad_input_is_refused_by_name(call, message):
