@@ -9,11 +9,12 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
-from benchmarks import glm, networks, scale, stencil
+from benchmarks import glm, hosts, networks, scale, stencil
 from benchmarks.models import NETWORKS
 
 WORKLOADS = {
     **dict.fromkeys(NETWORKS, networks.run),
+    **dict.fromkeys(hosts.WORKLOADS, hosts.run),
     "first-step": networks.first_step,
     "glm": glm.run,
     "glm-stream": glm.run,

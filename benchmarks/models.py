@@ -61,6 +61,11 @@ def mlp(nn: Any) -> Any:
     return nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
 
 
+def deep(nn: Any) -> Any:
+    hidden = (layer for _ in range(8) for layer in (nn.GELU(), nn.Linear(640, 640)))
+    return nn.Sequential(nn.Linear(784, 640), *hidden, nn.Linear(640, 10))
+
+
 def cnn(nn: Any) -> Any:
     return nn.Sequential(
         *(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
@@ -122,6 +127,7 @@ NETWORKS = {
     "resnet": Network(resnet, 64, (3, 32, 32)),
     "gru": Network(gru, 32, (64,), True),
 }
+_BETWEEN_HOSTS = {"deep": Network(deep, 512, (784,))}
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,7 @@ class Workload:
 
     @property
     def network(self) -> Network:
-        return NETWORKS[self.name]
+        return (NETWORKS | _BETWEEN_HOSTS)[self.name]
 
     def weights(self) -> dict[str, Any]:
         return dict(np.load(self.folder / "weights.npz"))

@@ -18,28 +18,32 @@ from benchmarks.models import CHECKED, STEPS, Workload, loss_of
 ROUNDS = 5
 
 
+def training(workload: Workload, plain: bool = False, steps: int = STEPS) -> Round:
+    model, loader = workload.network.build(lg.nn), workload.loader()
+    model.load_state_dict(workload.weights())
+    optimizer = lg.optim.AdamW(model.parameters())
+    trainer = lg.Trainer(model, optimizer, partial(loss_of, lg.nn), progress=False)
+
+    def with_trainer() -> list[float]:
+        return trainer.fit(loader, steps=optimizer.step_count + steps).losses[:CHECKED]
+
+    def plain_loop() -> list[float]:
+        losses = []
+        for inputs, labels in islice(loader, steps):
+            optimizer.zero_grad()
+            loss = loss_of(lg.nn, model(inputs), labels)
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses[:CHECKED]
+
+    return plain_loop if plain else with_trainer
+
+
 @contextmanager
 def ours(workload: Workload, locales: int, plain: bool, steps: int = STEPS) -> Iterator[Round]:
     with lg.local_cluster(locales):
-        model, loader = workload.network.build(lg.nn), workload.loader()
-        model.load_state_dict(workload.weights())
-        optimizer = lg.optim.AdamW(model.parameters())
-        trainer = lg.Trainer(model, optimizer, partial(loss_of, lg.nn), progress=False)
-
-        def with_trainer() -> list[float]:
-            return trainer.fit(loader, steps=optimizer.step_count + steps).losses[:CHECKED]
-
-        def plain_loop() -> list[float]:
-            losses = []
-            for inputs, labels in islice(loader, steps):
-                optimizer.zero_grad()
-                loss = loss_of(lg.nn, model(inputs), labels)
-                loss.backward()
-                optimizer.step()
-                losses.append(loss.item())
-            return losses[:CHECKED]
-
-        yield plain_loop if plain else with_trainer
+        yield training(workload, plain, steps)
 
 
 def with_jax(workload: Workload) -> AbstractContextManager[Round]:

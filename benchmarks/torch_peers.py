@@ -2,7 +2,7 @@
 
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any
@@ -64,24 +64,32 @@ def one_process(workload: Workload, compiled: bool, steps: int = STEPS) -> Itera
     yield _training(model, batches[:steps], compiled)
 
 
-def _ddp_rank(workload: Workload, rank: int, line: Connection) -> None:
+def _ddp_rank(
+    workload: Workload, rank: int, line: Connection, settle: Callable[[int], None] | None, options: Any
+) -> None:
     import torch
 
+    if settle:
+        settle(rank)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{workload.folder}/rendezvous", rank=rank, world_size=2)
     model, batches = loaded(workload, rank, 2)
-    one_round = _training(torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), batches)
+    model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
+    one_round = _training(model, batches)
     while line.recv():
         line.send(one_round())
     torch.distributed.destroy_process_group()
 
 
 @contextmanager
-def ddp(workload: Workload) -> Iterator[Round]:
+def ddp(workload: Workload, settle: Callable[[int], None] | None = None, **options: Any) -> Iterator[Round]:
+    """Each process first calls `settle` with its rank. `options` are those of `DistributedDataParallel`."""
     context = multiprocessing.get_context("spawn")
     pipes = [context.Pipe() for _ in range(2)]
-    ranks = [context.Process(target=_ddp_rank, args=(workload, rank, pipes[rank][1])) for rank in range(2)]
+    ranks = [
+        context.Process(target=_ddp_rank, args=(workload, rank, pipes[rank][1], settle, options)) for rank in range(2)
+    ]
     for process, (_, far_end) in zip(ranks, pipes, strict=True):
         process.start()
         far_end.close()

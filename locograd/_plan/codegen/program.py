@@ -7,6 +7,7 @@ from math import gcd
 from locograd._base.chunks import region_shape, region_size, sizes_of
 from locograd._kernels import FusedKernel, ShiftedKernel, handwritten_kernel, to_fused_op
 from locograd._plan.codegen.kernels import Kernel, calls_for
+from locograd._plan.codegen.ordering import order_for_overlap
 from locograd._plan.data import Demand, Export, Instruction, Program, Tiling
 from locograd._plan.grid import Spot, dims_of, region_at
 from locograd._plan.key import PlanKey
@@ -32,6 +33,7 @@ class _Compiler:
     def __init__(self, stage: Stage, key: PlanKey) -> None:
         self.stage, self.repeated, self.on_gpus = stage, key.repeated, key.machine.only_gpus
         self.only_blas = not key.repeated or key.machine.threads > 1  # it needs no compiler, and has threads
+        self.overlaps = key.repeated and len(key.machine.names) > 1
         self.values: list[Use | Fetched] = [*sorted(stage.fetched, key=is_argument), *stage.operands]
         self.register = {value: i for i, value in enumerate(self.values)}
         self.chunk: Spot = tuple((0, max(sizes_of(dim)), dim[-1]) for dim in stage.grid.dims)  # the largest
@@ -145,9 +147,10 @@ class _Compiler:
         return calls_for(uses, operands, {*self.stage.exports, *later}, self._pays)
 
     def _instructions(self, uses: Sequence[Use]) -> tuple[Instruction, ...]:
-        return tuple(
-            self._fused(item) if isinstance(item, Kernel) else self._single(item) for item in self._calls(uses)
-        )
+        calls = self._calls(uses)
+        if self.overlaps:
+            calls = order_for_overlap(calls, self.stage.operands, self.stage.exports)
+        return tuple(self._fused(item) if isinstance(item, Kernel) else self._single(item) for item in calls)
 
     def _single(self, use: Use) -> Instruction:
         node, operands = use.node, self.stage.operands[use]
