@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakSet
 
+from locograd._autodiff.jitted import refuse_traced
 from locograd._autodiff.reverse import tracked_inputs
 from locograd._autodiff.tracing import depends_on_placeholder, is_tracing
 from locograd._base.dtypes import BOOL, FLOATS
@@ -38,6 +39,7 @@ def refuse_lost_gradient(node: Node, action: str, remedy: str) -> None:
 
 def check_read(node: Node) -> None:
     """Called before the value of `node` goes to the client. Raises if a running transform needs its gradient."""
+    refuse_traced([node])
     if (reads := _reads.get()) is not None:
         reads.append(node)
     elif grad_mode.get():

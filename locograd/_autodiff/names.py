@@ -17,7 +17,7 @@ def display_name(op: Op) -> str:
     build = op.build
     while isinstance(build, Pullback):
         build = build.build
-    if isinstance(build, Loop | Body):
+    if type(build) in (Loop, Body):
         return "scan" if isinstance(build, Loop) else "checkpoint"
     return str(getattr(build, "shown_as", None) or getattr(build, "__name__", type(build).__name__).strip("_").lower())
 

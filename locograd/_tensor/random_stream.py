@@ -8,6 +8,10 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from locograd._autodiff.jitted import Tracer, jit_trace, refuse_in_jit
+from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
 from locograd._base.modes import ModeScope
 from locograd._graph import Node, apply
@@ -31,9 +35,11 @@ class _RandomStream:
 
     def __init__(self) -> None:
         self.restart(secrets.randbits(64))
+        self._is_traced = False
         self._folded: tuple[Node, ...] = ()
 
     def restart(self, seed: int) -> None:
+        refuse_in_jit("seed the random numbers; do that before the call")
         self.seed, self.position = seed, Position(0, 0)
         self.optimizer_steps = 0  # those of plain loops, since seeding; no draw depends on it
 
@@ -51,21 +57,33 @@ class _RandomStream:
 
     def seeded(self, seed: int) -> ModeScope:
         """Draw from another seed, and then go on as if nothing had been drawn."""
-        return ModeScope(
-            (self, "seed", seed % (1 << 64)), (self, "position", Position(0, 0)), (self, "optimizer_steps", 0)
-        )
+        restarted = ((self, "seed", seed % (1 << 64)), (self, "position", Position(0, 0)), (self, "optimizer_steps", 0))
+        return ModeScope(*restarted, (self, "_is_traced", False))
+
+    def tracing(self) -> ModeScope:
+        """For `jit`: within the block, keys are tracers, numbered from 0. Each call of the recording draws its own."""
+        return ModeScope((self, "position", Position(0, 0)), (self, "_folded", ()), (self, "_is_traced", True))
 
     def bits(self, shape: Shape) -> Node:
         """Record one draw: random uint64 values, each a function of the key and of its own index."""
+        return apply(RandomBits(shape), self.next_key())
+
+    def next_key_values(self, count: int) -> Array:
+        """The values of the next keys, a row for each."""
         step, order = self.position
-        self.position = Position(step, order + 1)
-        key = literal([self.seed, (step << 32) + order], UINT64)
+        self.position = Position(step, order + count)
+        return np.array([(self.seed, (step << 32) + order + i) for i in range(count)], UINT64)
+
+    def next_key(self) -> Node:
+        order, key = self.position.order, literal(self.next_key_values(1)[0], UINT64)
+        if self._is_traced and (trace := jit_trace.get()):
+            key = trace.keys.setdefault(order, apply(Tracer(key.spec)))
         for number in self._folded:
             # Each iteration, or block, has a seed of its own. The arithmetic wraps around.
             key = add(
                 multiply(key, literal([_MIXER, 1], UINT64)), multiply(cast(number, UINT64), literal([1, 0], UINT64))
             )
-        return apply(RandomBits(shape), key)
+        return key
 
     def folding_in(self, number: Node) -> ModeScope:
         """Draws in a function that is recorded once and run many times differ with `number`."""

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from locograd._autodiff.jitted import jit_trace
 from locograd._graph import Node, topological
 from locograd._tensor.evaluation import as_state, evaluate
 
@@ -21,7 +22,9 @@ _LARGEST_HELD_UNASKED = 64 << 20  # bytes of a frozen parameter or a buffer, whi
 
 def limit_depth(node: Node, beyond: int = 0) -> Node:
     """`node`, computed if too many ops wait behind it. That keeps a hand-written descent flat."""
-    return node if node.depth <= beyond + _DEEPEST_PENDING else as_state(evaluate((), [node])[1][0])
+    if node.depth <= beyond + _DEEPEST_PENDING or jit_trace.get():
+        return node
+    return as_state(evaluate((), [node])[1][0])
 
 
 def pending_with(nodes: Sequence[Node]) -> list[_Tensor]:

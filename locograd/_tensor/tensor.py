@@ -12,6 +12,7 @@ import numpy as np
 
 from locograd._autodiff.deferred import deferred_gradients
 from locograd._autodiff.guards import refuse_lost_gradient
+from locograd._autodiff.jitted import Tracer, TracerError, jit_trace, refuse_unseen
 from locograd._autodiff.reverse import tracked_inputs
 from locograd._autodiff.tracing import depends_on_placeholder, is_tracing
 from locograd._base.chunks import Chunks, Shape, as_axis, as_chunks
@@ -221,10 +222,15 @@ class Tensor:
     @property
     def grad(self) -> Tensor | None:
         """What `backward` has added up for this leaf: a lazy tensor with its shape, dtype and chunks."""
+        if trace := jit_trace.get():
+            trace.uses_grads = True
         return self._grad
 
     @grad.setter
     def grad(self, value: Any) -> None:
+        if trace := jit_trace.get():
+            trace.uses_grads = True
+            refuse_unseen(self._node)
         if value is not None and shape_of(value) != self.shape:
             raise ShapeError(f"a gradient of shape {shape_of(value)} does not fit a tensor of shape {self.shape}")
         self._grad = None if value is None else Tensor(self._fit(detach(node_of(value))))
@@ -257,8 +263,8 @@ class Tensor:
             loss.shared |= bool(retain_graph)
         for leaf, gradient in zip(leaves.values(), gradients, strict=True):
             total = leaf._fit(gradient)
-            if leaf._grad is not None:
-                both = add(before_rounding(leaf._grad._node), before_rounding(total))
+            if (earlier := leaf.grad) is not None:
+                both = add(before_rounding(earlier._node), before_rounding(total))
                 total = leaf._fit(limit_depth(both, beyond=total.depth))
             leaf._grad = Tensor(total)
 
@@ -340,6 +346,11 @@ class Tensor:
 
     def _point_at(self, node: Node) -> None:
         """Makes `node` the value. A leaf stays a leaf, and a buffer's change waits in `PENDING` to be computed."""
+        if jit_trace.get():  # each call makes the change for real
+            refuse_unseen(self._node)
+            is_trained = self.requires_grad and self.is_leaf
+            self._node = self._leaf_node(detach(node)) if is_trained else detach(node) if self._is_state else node
+            return
         if self.requires_grad and self.is_leaf:
             node = self._leaf_node(limit_depth(detach(node)))
             STATE[id(self)] = self
@@ -454,6 +465,11 @@ def _leaves_among(nodes: Sequence[Node]) -> dict[Node, Tensor]:
             leaf = node.owner()
             if leaf is not None and leaf.requires_grad and leaf.shape == node.shape:
                 leaves[node] = leaf
+        elif isinstance(node.op, Tracer):
+            raise TracerError(
+                "backward() in a jitted function cannot reach what its arguments were computed from; call it on the "
+                "function's result, or pass leaves"
+            )
         elif not node.inputs:
             raise GradientError("an optimizer step has dropped this loss's graph; record the loss again")
         else:

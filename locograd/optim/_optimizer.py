@@ -104,6 +104,7 @@ class Optimizer:
     """
 
     _needs_parameters = True
+    _seen_by_jit = ("param_groups",)
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor):

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from locograd._autodiff.jitted import refuse_in_jit
 from locograd._backends.namespace import Array
 from locograd._base.modes import Action
 from locograd._graph import Node
@@ -33,6 +34,7 @@ class Update:
         also: Action = lambda: None,
         undo: Action = lambda: None,
     ) -> None:
+        refuse_in_jit("take an optimizer's step; call step() after it, or use Trainer(jit=True)")
         self._losses = [loss for item in passes_behind(values.values()) for loss in item.losses()]
         self._fetched = list(dict.fromkeys([*fetch, *self._losses]))
         started = time.perf_counter()

@@ -27,6 +27,12 @@ _CUBIC = 0.044715 * _LINEAR
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
+class WeakNode(Node):
+    """A Python number that was passed to a jitted function. It is weakly typed still."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class Function:
     """The record of one elementwise function.
@@ -152,8 +158,10 @@ def _as_node(operand: Operand, dtype: DType) -> Node:
 
 def _kind(operand: Operand) -> Any:
     # Python's types go by name, because a dtype compares equal to them.
-    if isinstance(operand, Node):
+    if type(operand) is Node:
         return operand.form.spec.dtype
+    if isinstance(operand, WeakNode):
+        return ("float",) if operand.dtype == FLOAT64 else ("int",)
     return BOOL if isinstance(operand, bool) else (type(operand).__name__,)
 
 

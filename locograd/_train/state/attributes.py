@@ -1,17 +1,16 @@
 """Walks, snapshots and serializes the attributes of users' metrics, callbacks and losses, however they are nested."""
 
 import dataclasses
-import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cache
 from types import CellType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from locograd._base.errors import ArgumentError
+from locograd._base.user_code import is_user_module as is_user_module
 from locograd._ops.layout import skip_aliases
 from locograd._tensor.tensor import Tensor, node_of
 
@@ -20,15 +19,6 @@ _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque
 _PLAIN = (int, float, str, type(None))
 _LARGEST_ARRAY = 64 << 20  # bytes; a larger one is taken for data
 UNSAVED = {_KIND: "unsaved"}
-
-
-@cache
-def is_user_module(module: str | None) -> bool:
-    """Whether the module of this name is the program's own, rather than Python's or an installed package's."""
-    if module == "__main__":  # an installed package's too, under python -m
-        return True
-    package, file = (module or "").partition(".")[0], getattr(sys.modules.get(module or ""), "__file__", None)
-    return package not in {"locograd", *sys.stdlib_module_names} and "-packages" not in (file or "")
 
 
 def is_built_in(function: Any) -> bool:

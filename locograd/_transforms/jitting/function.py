@@ -1,0 +1,156 @@
+"""`jit`, and the cache of one function's recordings."""
+
+import inspect
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any, NamedTuple
+
+from locograd._autodiff.jitted import jit_trace
+from locograd._base.errors import ArgumentError, UnsupportedTypeError
+from locograd._graph import grad_mode
+from locograd._graph.node import warn_once
+from locograd._tensor.placement import names_for_new_tensor
+from locograd._transforms.jitting.closure import Closure, Counters, keep_id
+from locograd._transforms.jitting.numbers import with_tensors
+from locograd._transforms.jitting.recording import Recording
+from locograd._transforms.jitting.tracing import trace
+
+_MOST_RECORDINGS = 32
+_TRACING = threading.RLock()  # meanwhile tensors hold tracers, which no other thread's call may take for their values
+
+
+class _Entry(NamedTuple):
+    recording: Recording
+    uses_grads: bool
+    opaque: list[Callable[[], Any]]  # the objects whose ids are in its key
+
+
+class RecordingCache:
+    """The latest recordings of one function."""
+
+    _seen_by_jit = ("function",)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self._entries: dict[Hashable, _Entry] = {}
+        self._counters = Counters()
+
+    def closure(self, arguments: Sequence[Any], options: dict[str, Any]) -> Closure:
+        return Closure((self.function, tuple(arguments), tuple(options.items())), self._counters)
+
+    def find(
+        self, arguments: Sequence[Any], options: dict[str, Any], copies: Sequence[Any] = ()
+    ) -> tuple[Recording, Closure]:
+        """The recording for a call, made now if there is none, and the closure on which to replay it."""
+        with _TRACING:
+            closure = self.closure(arguments, options)
+            if (entry := self._take(closure)) is None and (counters := closure.counters()) != self._counters:
+                self._counters = counters
+                entry = self._take(closure := self.closure(arguments, options))
+            if entry is None:
+                recording, uses_grads = trace(partial(self.function, *arguments, **options), closure, copies)
+                entry = _Entry(recording, uses_grads, list(map(keep_id, closure.opaque)))
+                self._make_room()
+            self._entries[_key(closure, entry.uses_grads)] = entry  # so that they stay in order of last use
+        if entry.uses_grads and (outer := jit_trace.get()):
+            outer.uses_grads = True
+        return entry.recording, closure
+
+    def _take(self, closure: Closure) -> _Entry | None:
+        entry = self._entries.pop(_key(closure, False), None) or self._entries.pop(_key(closure, True), None)
+        is_valid = entry and all(held() is now for held, now in zip(entry.opaque, closure.opaque, strict=True))
+        return entry if is_valid else None
+
+    def _make_room(self) -> None:
+        if len(self._entries) >= _MOST_RECORDINGS:
+            del self._entries[next(iter(self._entries))]
+            warn_once(
+                f"a jitted function has been recorded over {_MOST_RECORDINGS} times. If a shape, a static argument or "
+                "a Python value that it can see differs at each call, jit saves nothing: keep that value in a tensor"
+            )
+
+
+def _key(closure: Closure, with_grads: bool) -> Hashable:
+    grads = tuple(None if t._grad is None else t._grad._node.spec for t in closure.tensors) if with_grads else None
+    return closure.key, grad_mode.get(), names_for_new_tensor(None), grads
+
+
+def jit(
+    f: Callable[..., Any] | None = None,
+    /,
+    *,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+) -> Callable[..., Any]:
+    """Wrap `f` so that its Python runs once for each set of shapes, dtypes and chunks, and a call is one message.
+
+    `f` is recorded on tracers, which have no values to read or branch on. The tensors that it closes over are
+    inputs, like its arguments. It is recorded again if a Python value that it can see changes, such as a module's
+    mode. Random draws are those of the plain function, and so are changes to tensors, gradients and attributes.
+
+    Results are computed at once, unless a gradient is yet to flow through them, or they would fill the memory.
+
+    Parameters
+    ----------
+    f : callable, optional
+        It takes and gives tensors, alone or in tuples, lists and dicts. Arrays, ints and floats come to it as tensors;
+        other arguments, such as bools, strings and modules, come as they are. Without `f`, this gives a decorator.
+    static_argnums : int or sequence of int, optional
+    static_argnames : str or sequence of str, optional
+        Arguments that come as they are, such as an axis. Each new value is recorded anew.
+
+    Examples
+    --------
+    >>> @lg.jit(static_argnames="axis")
+    ... def scaled_sum(x, scale, axis):
+    ...     return scale * x.sum(axis)
+    >>> scaled_sum(lg.ones((2, 3)), 0.5, axis=1).tolist()
+    [1.5, 1.5]
+    """
+    if f is None:
+        return partial(jit, static_argnums=static_argnums, static_argnames=static_argnames)
+    if not callable(f):
+        raise UnsupportedTypeError(f"jit takes a function, not {f!r}")
+    positions, names = _static_arguments(f, static_argnums, static_argnames)
+    cache = RecordingCache(f)
+
+    @wraps(f, updated=())
+    def jitted(*arguments: Any, **options: Any) -> Any:
+        copies: list[Any] = []
+        count = len(arguments)
+        given = [
+            value if i in positions or i - count in positions else with_tensors(value, copies)
+            for i, value in enumerate(arguments)
+        ]
+        named = {name: value if name in names else with_tensors(value, copies) for name, value in options.items()}
+        recording, closure = cache.find(given, named, copies)
+        return recording.replay(closure)
+
+    return jitted
+
+
+def _static_arguments(
+    f: Callable[..., Any], argnums: int | Iterable[int], argnames: str | Iterable[str]
+) -> tuple[frozenset[int], frozenset[str]]:
+    """An argument is static whether it is passed by position or by name."""
+    positions = list(argnums) if isinstance(argnums, Iterable) else [argnums]
+    names = list(argnames) if isinstance(argnames, Iterable) and not isinstance(argnames, str) else [argnames]
+    if not all(isinstance(each, int) for each in positions) or not all(isinstance(each, str) for each in names):
+        raise UnsupportedTypeError(f"jit: static_argnums are ints and static_argnames strings, not {positions + names}")
+    parameters = None
+    with suppress(ValueError):  # a built-in may have no signature
+        parameters = inspect.signature(getattr(f, "forward", f)).parameters
+    if parameters is not None:
+        kinds = {each.kind for each in parameters.values()}
+        ordered = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        unknown: list[Any] = [] if inspect.Parameter.VAR_KEYWORD in kinds else [n for n in names if n not in parameters]
+        if inspect.Parameter.VAR_POSITIONAL not in kinds:
+            unknown += [i for i in positions if not -len(ordered) <= i < len(ordered)]
+            positions = [i % len(ordered) for i in positions if i not in unknown]
+        if unknown:
+            raise ArgumentError(f"jit: the function takes {list(parameters)}, so {unknown} cannot be static")
+        names += [ordered[i] for i in positions if 0 <= i < len(ordered)]
+        positions += [i for i, name in enumerate(ordered) if name in names]
+    return frozenset(positions), frozenset(names)

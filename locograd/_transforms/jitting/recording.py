@@ -1,0 +1,164 @@
+"""A traced function's ops and side effects, and their replay on the tensors of one call."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from locograd._autodiff.deferred import LONG_SCANS, apply_bundle
+from locograd._autodiff.jitted import JITTED, JittedCall, Tracer, TracerError, inlines_calls, jit_trace
+from locograd._autodiff.tracing import Placeholder, is_tracing
+from locograd._graph import Node, topological
+from locograd._graph.form import Form
+from locograd._graph.node import Origin, _fixed_origin
+from locograd._ops.layout import alias, detach
+from locograd._ops.sources import input_node
+from locograd._runtime.client.session import current_locales
+from locograd._runtime.common.locales import machine_of
+from locograd._tensor.evaluation import BackwardPass, as_state, evaluate, from_array
+from locograd._tensor.random_stream import STREAM
+from locograd._tensor.tensor import Tensor
+from locograd._transforms.jitting.closure import Closure
+from locograd._transforms.jitting.templates import Template
+
+_LARGEST_FETCHED = 256  # bytes of a result that comes back with the reply, so that reading it takes no second message
+
+
+class Step(NamedTuple):
+    """One op. Values are numbered: the inputs, the constants, and then the steps' results."""
+
+    form: Form
+    sources: tuple[int, ...]
+    tracked: bool
+    origin: Origin
+
+
+class Output(NamedTuple):
+    """A value that goes to a tensor. Tensors are numbered: those of the closure, and then those that the call makes."""
+
+    tensor: int
+    value: int
+    tracked: bool
+
+
+@dataclass
+class Recording:
+    """What a function does for one key. It holds the function's own constants, and no other value."""
+
+    tensors: list[int]  # those of the closure whose values are inputs
+    grads: list[int]  # those whose `grad` is one; the keys of the `draws` come last
+    draws: int
+    constants: list[Node]
+    steps: list[Step]
+    outputs: list[Output]
+    made: list[tuple[type[Tensor], bool]]  # the class of each new tensor, and whether it is a buffer or a parameter
+    owners: list[tuple[int, int]]  # values that are leaves, with their tensors
+    shared: list[int]
+    passes: list[tuple[list[int], list[int]]]  # the losses and the gradients of each `backward`
+    new_grads: list[tuple[int, int | None]]  # a tensor, and its `grad`
+    assignments: list[tuple[int, Any, Template]]  # a table of the closure, a name in it, and its value
+    result: Template
+    call: JittedCall | None = None  # all the steps as one op, if nobody needs to see them
+    differentiable: frozenset[int] = frozenset()  # the inputs that a gradient reaches through that op
+
+    def replay(self, closure: Closure, keys: Sequence[Node] | None = None) -> Any:
+        """Does what the function would. Unless gradients are yet to flow, the results are computed at once."""
+        tensors = closure.tensors
+        written = [tensors[output.tensor] for output in self.outputs if output.tensor < len(tensors)]
+        if any(map(_is_live_view, written)):
+            raise TracerError("a jitted function cannot write to a view of another tensor; pass that one, or a copy()")
+        inputs = [tensors[number]._node for number in self.tensors]
+        inputs += [tensors[number]._grad._node for number in self.grads]  # type: ignore[union-attr]
+        inputs += [STREAM.next_key() for _ in range(self.draws)] if keys is None else keys
+        is_inner = bool(inlines_calls.get() or is_tracing.get() or jit_trace.get() or _fixed_origin.get() is not None)
+        is_final = not is_inner and (
+            not any(output.tracked for output in self.outputs) or any(t.requires_grad and t.is_leaf for t in written)
+        )
+        if is_final and any(isinstance(node.op, Placeholder | Tracer) for node in topological(inputs)):
+            is_inner, is_final = True, False
+        everything = [*tensors, *(object.__new__(kind) for kind, _ in self.made)]
+        values = [*inputs, *self.constants]
+        nodes = self._as_one_op(values) if self.call and not is_inner else self._op_by_op(values, everything)
+        if not is_inner:
+            JITTED.update(node for node in nodes if node.inputs and not node.owner)
+        if is_final:
+            nodes = _computed(nodes, is_state=bool(written))
+        self._give(nodes, everything, len(tensors))
+        given = (closure.objects, everything[len(tensors) :])
+        for table, name, template in self.assignments:
+            holder = closure.tables[table]
+            holder.put(len(holder.holder) if name is ... else name, template(*given))
+        return self.result(*given)
+
+    def _as_one_op(self, values: list[Node]) -> list[Node]:
+        assert self.call is not None
+        inputs = [node if number in self.differentiable else detach(node) for number, node in enumerate(values)]
+        inner = [output for output in self.outputs if output.value >= len(values)]
+        members = apply_bundle(self.call, inputs, [self.steps[each.value - len(values)].form.spec for each in inner])
+        for member, output in zip(members, inner, strict=True):
+            member.tracked &= output.tracked
+        remaining = iter(members)
+        return [values[output.value] if output.value < len(values) else next(remaining) for output in self.outputs]
+
+    def _op_by_op(self, values: list[Node], tensors: Sequence[Tensor]) -> list[Node]:
+        """The very graph that the function would record."""
+        first, value_at = len(values), values.__getitem__
+        for form, sources, tracked, origin in self.steps:
+            values.append(Node(form, tuple(map(value_at, sources)), tracked, origin))
+        if self.call is None:
+            LONG_SCANS.update(n for n in values[first:] if getattr(getattr(n.op, "build", None), "is_long_scan", False))
+        for value, tensor in self.owners:
+            values[value].owner = weakref.ref(tensors[tensor])
+        for value in self.shared:
+            values[value].shared = True
+        for losses, gradients in self.passes:
+            BackwardPass(list(map(value_at, losses)), list(map(value_at, gradients)))
+        return [values[output.value] for output in self.outputs]
+
+    def _give(self, nodes: Sequence[Node], tensors: Sequence[Tensor], first_made: int) -> None:
+        for (number, _, _), node in zip(self.outputs, nodes, strict=True):
+            tensor = tensors[number]
+            if number < first_made:
+                tensor._point_at(node)
+                continue
+            Tensor.__init__(tensor, node)
+            tensor._node, tensor._is_state = node, self.made[number - first_made][1]
+            if tensor._is_state:
+                tensor._point_at(node)
+        for number, grad in self.new_grads:
+            tensors[number]._grad = None if grad is None else tensors[grad]
+
+
+def _computed(nodes: list[Node], is_state: bool) -> list[Node]:
+    """Equal nodes, computed by one message; or `nodes`, if they would fill the memory. A loop of calls stays flat."""
+    wanted = list(dict.fromkeys(node for node in nodes if node.payload is None and not node.owner))
+    machine = machine_of(current_locales(allow_cached=True))
+    if sum(n.spec.nbytes / (len(machine.names) if n.spec.is_chunked else 1) for n in wanted) > machine.budget / 4:
+        return nodes
+    wanted += [node.inputs[0] for node in nodes if node.owner and node.inputs[0].payload is None]
+    wanted = list(dict.fromkeys(wanted))
+    small = list(filter(_is_small, wanted))
+    large = [node for node in wanted if not _is_small(node)]
+    arrays, dist_arrays = evaluate(small, large)
+    known = {node: from_array(array, node.spec) for node, array in zip(small, arrays, strict=True)}
+    for node, dist_array in zip(large, dist_arrays, strict=True):
+        if node.tracked:
+            known[node] = alias(node, tracked=True)
+            known[node].cached = dist_array
+        else:
+            known[node] = as_state(dist_array) if is_state else input_node(dist_array, node.spec)
+    for node in nodes:
+        if node.owner and node.inputs[0] in known:
+            node.inputs, node.depth = (known[node.inputs[0]],), 2
+    return [known.get(node, node) for node in nodes]
+
+
+def _is_small(node: Node) -> bool:
+    return node.spec.nbytes <= _LARGEST_FETCHED and not (node.spec.locales or node.tracked)
+
+
+def _is_live_view(tensor: Tensor) -> bool:
+    view = None if tensor._is_state else tensor._view
+    while view is not None and view.source() is None:
+        view = view.earlier
+    return view is not None
