@@ -82,5 +82,9 @@ class WorkerLost(LocaleLostError):
     address = ""
 
 
-class ClientClosed(LocaleLostError):
-    """The client was closed or lost its scheduler, so no other attempt can succeed."""
+class GaveUp(LocaleLostError):
+    """A loss after which no other attempt can succeed."""
+
+
+class ClientClosed(GaveUp):
+    """The client was closed, or its scheduler was lost or is frozen."""

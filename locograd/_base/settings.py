@@ -11,6 +11,7 @@ from locograd._base.errors import ArgumentError
 _DEFAULTS: dict[str, Any] = {
     "worker-wait": "120s",
     "locale-timeout": "60s",
+    "scheduler-timeout": "60s",
     "spare-every": "30s",
     "shared-memory": True,
     "progress": True,

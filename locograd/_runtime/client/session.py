@@ -17,7 +17,7 @@ from weakref import ref
 from distributed import Client, Future, KilledWorker, default_client
 
 from locograd._base.chunks import ChunkIndex
-from locograd._base.errors import ClientClosed, ClusterError, LocaleLostError, MemoryBudgetError, WorkerLost
+from locograd._base.errors import ClusterError, LocaleLostError, MemoryBudgetError, WorkerLost
 from locograd._base.settings import seconds
 from locograd._base.version import __version__
 from locograd._graph import Spec
@@ -26,10 +26,10 @@ from locograd._runtime.common.locales import GpuReport, Locale, locales_of, this
 from locograd._runtime.common.messages import ResidentId
 from locograd._runtime.dask import adapter
 from locograd._runtime.dask.scheduler_plugin import LocogradPlugin
+from locograd._runtime.dask.scheduler_watch import POLL_SECONDS, SchedulerWatch, is_done_soon, start_in_background
 from locograd._runtime.worker.installer import make_installer
 
 _RECENT = 2.0  # seconds for which a training loop trusts the list of workers
-_POLL_SECONDS = 0.25
 
 ResidentNames = dict[tuple[ChunkIndex, str], ResidentId]  # by chunk index and worker's address
 
@@ -64,12 +64,12 @@ class FastWeakSet:
 
 
 class Session:
-    """What locograd keeps for one Dask client. Its waits all end when a worker dies or the client closes."""
+    """What locograd keeps for one Dask client. Its waits all end when a worker or the scheduler is lost."""
 
     def __init__(self, client: Client) -> None:
         if client.asynchronous:
             raise ClusterError("locograd needs a blocking client: make it without asynchronous=True")
-        self.client = client
+        self.client, self.scheduler = client, SchedulerWatch(client)
         self.lock = threading.RLock()
         self.addresses: set[str] = set()
         self.released: deque[tuple[str, ResidentId]] = deque()
@@ -91,7 +91,7 @@ class Session:
         self._unplaced: deque[bytes] = deque()  # drained arrays that no worker was left to take
         self._paused_since: dict[str, float] = {}
         self._timeout = seconds("locale-timeout")
-        if (found := adapter.install_plugin(client, __version__)) != __version__:
+        if (found := adapter.install_plugin(self.scheduler, __version__)) != __version__:
             raise ClusterError(
                 f"this scheduler has served locograd {found}, and cannot also serve {__version__}. Restart it; or, "
                 f"once no client uses {found}, call client.unregister_scheduler_plugin({LocogradPlugin.name!r})"
@@ -140,7 +140,8 @@ class Session:
             if time.monotonic() - self._paused_since.get(address, math.inf) > self._timeout:
                 raise MemoryBudgetError(
                     f"Dask has paused locale {self._name_of(address)} for over {self._timeout:g} s, because its "
-                    "memory is nearly full. Drop tensors that you no longer need, or give the workers more memory"
+                    "memory is nearly full. Drop tensors that you no longer need, or give the workers more memory. "
+                    f"If the disk of {self._folders[address]} is full, it cannot spill there"
                 )
 
     def _loss_error(self, address: str) -> LocaleLostError:
@@ -153,12 +154,16 @@ class Session:
         return next((locale.name for locale in self._locales if locale.address == address), "?")
 
     def wait_for_futures(
-        self, futures: Sequence["Future[Any]"], addresses: Collection[str], inputs: Sequence["Future[Any]"]
+        self,
+        futures: Sequence["Future[Any]"],
+        addresses: Collection[str],
+        inputs: Sequence["Future[Any]"],
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> None:
         """Wait for `futures`. Dask would wait for ever for tasks that are pinned to a dead worker."""
         while True:
-            self._check_open()
-            self._answer(adapter.start_on_loop(self.client, adapter.pause_for(futures, _POLL_SECONDS)))
+            self.scheduler.check_open()
+            self.scheduler.answer(adapter.start_on_loop(self.client, adapter.pause_for(futures, POLL_SECONDS)))
             if all(future.status == "finished" for future in futures):
                 return
             self.check_workers(addresses)
@@ -170,18 +175,19 @@ class Session:
                 raise LocaleLostError(f"Dask gave up a task ({error})") from None
             if any(future.status != "finished" for future in inputs):
                 raise LocaleLostError("the worker that held an input was lost")
+            meanwhile()
 
     def watched(self, addresses: Collection[str], method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Call a method of the client that involves these workers. It would not notice by itself that one is lost."""
-        return self._watch(addresses, adapter.start_in_background(self.client, method, *arguments, **options))
+        return self._watch(addresses, start_in_background(self.client, method, *arguments, **options))
 
     def _watch(self, addresses: Collection[str], promise: "Promise[Any]") -> Any:
         try:
-            while not _is_done_soon(promise):
+            while not is_done_soon(promise):
                 self.check_workers(addresses)
             return promise.result()
         except (OSError, CancelledError, KeyError) as error:
-            time.sleep(_POLL_SECONDS)  # for the scheduler to hear of it too
+            time.sleep(POLL_SECONDS)  # for the scheduler to hear of it too
             self.check_workers(addresses)
             raise LocaleLostError(f"a worker could not be reached ({error!r})") from error
         finally:
@@ -200,7 +206,7 @@ class Session:
         return await forward(client=self.client.id, verb=verb, messages=bodies, timeout=self._timeout)
 
     def receive(self, promise: "Promise[Any]") -> dict[str, Any]:
-        answer = self._answer(promise)
+        answer = self.scheduler.answer(promise)
         if lost := answer.get("lost"):  # the scheduler may not have missed it yet
             self._lost.add(lost)
             self.departures += 1
@@ -209,14 +215,6 @@ class Session:
         if "failure" in answer:
             raise pickle.loads(answer["failure"])
         return {address: pickle.loads(reply) for address, reply in answer["replies"].items()}
-
-    def _answer(self, promise: "Promise[Any]") -> Any:
-        while not _is_done_soon(promise):
-            self._check_open()
-        try:
-            return promise.result()
-        except (OSError, CancelledError) as error:
-            raise ClientClosed(f"the cluster's scheduler stopped answering: {error!r}") from error
 
     def call(self, verb: str, messages: Mapping[str, Any]) -> dict[str, Any]:
         return self.receive(self.send(verb, messages))
@@ -266,16 +264,12 @@ class Session:
             with contextlib.suppress(OSError, RuntimeError):  # closing frees it all anyway
                 await self._forward("release", bodies)
 
-    def _check_open(self) -> None:
-        if not self.is_open:
-            raise ClientClosed("the client was closed, or lost its scheduler")
-
     def _refresh_workers(self) -> list[Locale]:
         """The workers that can take work. The state of any that have left in good order is found again."""
         while True:
-            self._check_open()
+            self.scheduler.check_open()
             used = [*self._ready, *self._joining]
-            workers = self._answer(adapter.start_on_loop(self.client, self._list_workers(used)))
+            workers = self.scheduler.answer(adapter.start_on_loop(self.client, self._list_workers(used)))
             for address, info in workers.items():
                 # A worker that restarts on a fixed port has its old address, but a new folder and none of the state.
                 if self._folders.setdefault(address, info["local_directory"]) != info["local_directory"]:
@@ -338,7 +332,7 @@ class Session:
         new = [locale.address for locale in locales if locale.address not in self._ready]
         joining, install = self._joining, (make_installer(), __version__, self.client.id)
         for address in set(new) - set(joining):
-            joining[address] = adapter.start_in_background(self.client, self.client.run, *install, workers=[address])
+            joining[address] = start_in_background(self.client, self.client.run, *install, workers=[address])
         if may_skip_new and len(new) < len(locales):
             new = [address for address in new if joining[address].done()]
         try:
@@ -360,13 +354,6 @@ class Session:
         except WorkerLost:
             return None
         return ready
-
-
-def _is_done_soon(promise: "Promise[Any]") -> bool:
-    """Waits a moment for it."""
-    with contextlib.suppress(TimeoutError, CancelledError):
-        promise.exception(timeout=_POLL_SECONDS)
-    return promise.done()
 
 
 def _take_all(queue: deque[Any]) -> list[Any]:

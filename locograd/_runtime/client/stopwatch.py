@@ -124,7 +124,7 @@ class Stopwatch:
     def _collect_from(self, session: Session) -> None:
         self.is_whole &= session.is_open
         if session.is_open:
-            for totals in session.client.run(_pop_totals, self._token, workers=list(session.addresses)).values():
+            for totals in session.run(list(session.addresses), _pop_totals, self._token).values():
                 _add(self.totals, totals)
 
     def close(self) -> None:

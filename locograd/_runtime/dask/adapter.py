@@ -19,8 +19,10 @@ from distributed.spill import SpillBuffer
 from distributed.system import MEMORY_LIMIT
 from tornado.ioloop import PeriodicCallback
 
-from locograd._runtime.dask import private_api, scheduler_plugin
+from locograd._runtime.dask import frontier, private_api, scheduler_plugin
+from locograd._runtime.dask.scheduler_watch import SchedulerWatch
 
+cloudpickle.register_pickle_by_value(frontier)
 cloudpickle.register_pickle_by_value(private_api)
 cloudpickle.register_pickle_by_value(scheduler_plugin)
 
@@ -39,7 +41,8 @@ def get_or_attach(client: Client, make: Callable[[Client], _Made]) -> _Made:
         private_api.refuse_if_any(private_api.missing_from(client, private_api.CLIENT), "its client")
         private_api.refuse_if_any(private_api.missing_from(Future(_NAME), private_api.FUTURE), "a future")
         if not client.asynchronous:  # which is refused anyway
-            missing = client.run_on_scheduler(private_api.missing_from_scheduler, private_api.SCHEDULER)
+            check = (private_api.missing_from_scheduler, private_api.SCHEDULER)
+            missing = SchedulerWatch(client).call(client.run_on_scheduler, *check)
             private_api.refuse_if_any(missing, "its scheduler")
         client.extensions[_NAME] = make(client)
     return cast(_Made, client.extensions[_NAME])
@@ -49,10 +52,10 @@ def start_on_loop(owner: Client | Worker, coroutine: Coroutine[Any, Any, Any]) -
     return asyncio.run_coroutine_threadsafe(coroutine, owner.loop.asyncio_loop)  # type: ignore[union-attr]
 
 
-def install_plugin(client: Client, version: str) -> str:
+def install_plugin(scheduler: SchedulerWatch, version: str) -> str:
     """Gives the scheduler locograd's plugin, unless it has one. Returns the version of the one that it then has."""
-    client.register_plugin(scheduler_plugin.LocogradPlugin(version))
-    return str(client.sync(scheduler_rpc(client).locograd_version))
+    scheduler.call(scheduler.client.register_plugin, scheduler_plugin.LocogradPlugin(version))
+    return str(scheduler.call(scheduler_rpc(scheduler.client).locograd_version))
 
 
 def in_process_scheduler(client: Client) -> Scheduler | None:
@@ -72,15 +75,6 @@ def scheduler_rpc(client: Client) -> Any:
     return client.scheduler
 
 
-def start_in_background(client: Client, method: Callable[..., Any], *arguments: Any, **options: Any) -> "Promise[Any]":
-    """Start one of the client's blocking methods, so that the caller can watch the workers meanwhile."""
-
-    async def call() -> Any:
-        return await method(*arguments, **options)  # on its own loop, a client's methods are coroutines
-
-    return start_on_loop(client, call())
-
-
 async def pause_for(futures: Sequence["Future[Any]"], seconds: float) -> None:
     """Waits up to `seconds`. The timeout error of `distributed.wait` would keep the futures in a reference cycle."""
     with contextlib.suppress(TimeoutError):
@@ -95,14 +89,17 @@ def call_every(client: Client, seconds: float, callback: Callable[[], Any]) -> N
     client.loop.add_callback(periodic.start)  # type: ignore[union-attr]
 
 
-def republish(client: Client, futures: Sequence["Future[Any]"], run: Callable[..., Any]) -> list["Future[Any]"]:
+def republish(
+    scheduler: SchedulerWatch, futures: Sequence["Future[Any]"], run: Callable[..., Any]
+) -> list["Future[Any]"]:
     """The same data under new keys that depend on nothing, as if scattered, so Dask forgets its tasks."""
-    holders = client.who_has(futures)
+    client = scheduler.client
+    holders = scheduler.call(client.who_has, futures)
     if not all(holders.get(future.key) for future in futures):
         raise OSError("a result has no worker")
     moves = [(future.key, f"kept-{uuid.uuid4().hex}", holders[future.key][0]) for future in futures]
     sizes = run({address for _, _, address in moves}, _store_under_new_keys, moves)
-    client.sync(
+    scheduler.call(
         scheduler_rpc(client).update_data,
         who_has={new: [address] for _, new, address in moves},
         nbytes={new: sizes[address][new] for _, new, address in moves},

@@ -15,14 +15,16 @@ _MODULES = {
     "dask.system": "CPU_COUNT",
     "dask.task_spec": "DataNode GraphNode Task TaskRef",
     "distributed": """
-        Client._is_finalizing Nanny.kill(timeout,reason) SchedulerPlugin.valid_workers_downscaling Worker._instances
+        Client._is_finalizing Nanny.kill(timeout,reason) Nanny.pid Nanny.run
+        SchedulerPlugin.valid_workers_downscaling Worker._instances
     """,
     "distributed.client": "FutureState.wait FutureState.finish(type)",
     "distributed.core": "rpc(connection_args,timeout)",
     "distributed.protocol.serialize": "to_serialize",
     "distributed.scheduler": """
-        ClientState.client_key TaskState.who_has TaskState.who_wants WorkerState.has_what WorkerState.last_seen
-        WorkerState.local_directory WorkerState.memory WorkerState.memory_limit WorkerState.nanny WorkerState.status
+        ClientState.client_key ClientState.wants_what TaskState.dependencies TaskState.processing_on TaskState.who_has
+        TaskState.who_wants WorkerState.has_what WorkerState.last_seen WorkerState.local_directory WorkerState.memory
+        WorkerState.memory_limit WorkerState.nanny WorkerState.status
     """,
     "distributed.spill": "SpillBuffer.evict",
     "distributed.system": "MEMORY_LIMIT",
@@ -32,8 +34,9 @@ _MODULES = {
 CLIENT = "_periodic_callbacks extensions loop.asyncio_loop scheduler"
 FUTURE = "_state"
 SCHEDULER = """
-    clients connection_args gather_on_worker handlers.update_data handlers.who_has idle_since remove_worker(stimulus_id)
-    rpc running update_data(who_has,nbytes,client) workers
+    client_desires_keys(keys,client) client_releases_keys(keys,client) clients connection_args gather_on_worker
+    handlers.echo handlers.update_data handlers.who_has idle_since remove_client remove_worker(stimulus_id) rpc running
+    tasks update_data(who_has,nbytes,client) workers
 """
 WORKER = """
     connection_args data extensions handlers.run lifetime lifetime_restart loop.asyncio_loop memory_manager.memory_limit

@@ -1,6 +1,6 @@
 """Runs on the scheduler: forwards a client's calls to workers, and watches for workers and clients that leave.
 
-This module is pickled by value, so the scheduler does not need locograd. It must import none of it.
+This module is pickled by value, so the scheduler does not need locograd. It may import only other such modules.
 """
 
 import asyncio
@@ -10,12 +10,18 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
+import cloudpickle
+import psutil
 from distributed import SchedulerPlugin
 from distributed.core import rpc
+
+from locograd._runtime.dask.frontier import Frontiers
 
 _POLL_SECONDS = 0.25
 _LONGEST_TICK = 1.0  # a longer gap between two looks means that the scheduler stood still too
 _KILL_SECONDS = 2.0
+_PROBE_SECONDS = 1.0
+_BUSY_SHARE = 0.03  # of a core: more than threads take that only wait for the GIL
 
 
 @dataclass
@@ -49,12 +55,17 @@ class LocogradPlugin(SchedulerPlugin):
         self.retired: set[str] = set()
         self.gone: set[str] = set()  # workers that are drained or evicted
         self.drains: dict[str, asyncio.Future[None]] = {}
+        self.suspects: set[str] = set()  # silent workers, while their nannies look at them
         self.tasks: set[asyncio.Future[Any]] = set()
+        self.frontiers = Frontiers(scheduler)
         scheduler.handlers.update(
             locograd_version=lambda: self.version,
             locograd_forward=self.forward,
             locograd_list_workers=self.list_workers,
             locograd_leaving=self.drain,
+            locograd_guard=self.frontiers.guard,
+            locograd_take_frontier=self.frontiers.take,
+            locograd_forget_frontier=self.frontiers.forget,
         )
 
     # For clients
@@ -139,14 +150,31 @@ class LocogradPlugin(SchedulerPlugin):
     def _evict_silent(self, record: ClientRecord) -> None:
         """Only time during which a client waits counts, so a machine that slept loses no workers."""
         now = time.monotonic()
-        for address in record.workers - set(self.drains) - self.gone:
+        for address in record.workers - set(self.drains) - self.gone - self.suspects:
             if worker := self.scheduler.workers.get(address):
                 heard, silence, looked = self.silences.get(address, (None, 0.0, now))
                 silence = silence + min(now - looked, _LONGEST_TICK) if heard == worker.last_seen else 0.0
                 self.silences[address] = (worker.last_seen, silence, now)
                 if silence > record.timeout:
-                    self.gone.add(address)
-                    self._spawn(self._evict(worker))
+                    self.suspects.add(address)
+                    self._spawn(self._evict_unless_busy(worker))
+
+    async def _evict_unless_busy(self, worker: Any) -> None:
+        """A kernel that holds the GIL stops a worker's heartbeats too. Its nanny can tell that from being frozen."""
+        heard, is_busy = worker.last_seen, False
+        try:
+            if worker.nanny:
+                with contextlib.suppress(OSError):
+                    async with asyncio.timeout(_PROBE_SECONDS + _KILL_SECONDS):
+                        async with rpc(worker.nanny, connection_args=self.scheduler.connection_args) as connection:
+                            is_busy = (await connection.run(function=cloudpickle.dumps(_is_busy))).get("result")
+        finally:
+            self.suspects.discard(worker.address)
+        if is_busy:
+            worker.last_seen = time.time()  # for Dask's own `worker-ttl` as well
+        elif worker.last_seen == heard and self.scheduler.workers.get(worker.address) is worker:
+            self.gone.add(worker.address)
+            await self._evict(worker)
 
     async def _evict(self, worker: Any) -> None:
         """What Dask does after `worker-ttl`. While it is listed, others would wait for the results that it has."""
@@ -215,8 +243,10 @@ class LocogradPlugin(SchedulerPlugin):
         self.gone.discard(worker)  # one with a fixed port comes back at its old address
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic == "all" and isinstance(msg, dict) and msg.get("action") == "remove-worker" and msg.get("expected"):
-            self.retired.add(msg["worker"])
+        if topic == "all" and isinstance(msg, dict) and msg.get("action") == "remove-worker":
+            self.frontiers.before_removal()  # the hook `remove_worker` comes too late
+            if msg.get("expected"):
+                self.retired.add(msg["worker"])
 
     def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **_: Any) -> Any:
         """`retire_workers` waits for this, so a cluster manager ends the process only afterwards."""
@@ -240,6 +270,15 @@ class LocogradPlugin(SchedulerPlugin):
         return [worker for worker in workers if worker.address not in training]
 
     def remove_client(self, scheduler: Any, client: str) -> None:
+        self.frontiers.forget_all_of(client)
         if record := self.records.pop(client, None):
             for address in record.workers:
                 self._forget(address, client)
+
+
+async def _is_busy(dask_worker: Any) -> bool:
+    """On a nanny, which Dask passes under that name: whether its worker's process is computing."""
+    process = psutil.Process(dask_worker.pid)
+    before = sum(process.cpu_times()[:2])
+    await asyncio.sleep(_PROBE_SECONDS)
+    return bool(sum(process.cpu_times()[:2]) - before > _BUSY_SHARE * _PROBE_SECONDS)

@@ -10,7 +10,7 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -18,7 +18,7 @@ import dask.local
 import dask.threaded
 import numpy as np
 from dask.task_spec import DataNode, GraphNode
-from distributed import Client, futures_of, wait
+from distributed import Client, futures_of
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import (
@@ -36,9 +36,10 @@ from locograd._base.chunks import (
 from locograd._base.dtypes import DType
 from locograd._base.errors import FormatError, LocaleLostError
 from locograd._graph import topological
-from locograd._runtime.client.session import current_session
+from locograd._runtime.client.session import Session, current_session
 from locograd._runtime.common import scratch
-from locograd._runtime.dask import graphs
+from locograd._runtime.dask import adapter, graphs
+from locograd._runtime.dask.scheduler_watch import POLL_SECONDS
 
 Graph = Mapping[Any, GraphNode]
 
@@ -122,7 +123,7 @@ class DaskReader:
         with self._lock:
             client = session.client
             if client is not self._client or any(future.status != "finished" for future in self._futures.values()):
-                self._client, self._futures = client, self._stage(client)
+                self._client, self._futures = client, self._stage(session)
             graph_key = self._futures[None].key
         return _StagedReader(self.blocks, graph_key, self._lease, self.shape, self.dtype, self.stored_chunks)
 
@@ -132,24 +133,27 @@ class DaskReader:
             return DaskReader, (self.array, self.dtype, False)
         return _StagedReader, tuple(vars(reader).values())
 
-    def _stage(self, client: Client) -> dict[Any, Any]:
+    def _stage(self, session: Session) -> dict[Any, Any]:
         """A future for each staged key, and under None one for the tasks that readers run."""
-        graph, own, staged = self._graphs
+        client, (graph, own, staged) = session.client, self._graphs
+        scatter = partial(session.watched, (), client.scatter)
         persisted = {future.key: future for future in futures_of(self.array)}
         if any(future.status == "cancelled" or future.client.status != "running" for future in persisted.values()):
             raise LocaleLostError("this Dask array was persisted on a cluster that has closed or lost it; rebuild it")
         futures = {key: persisted[key] for key in staged if key in persisted}
         if literals := [key for key in staged if isinstance(graph.get(key), DataNode)]:
-            futures.update(zip(literals, client.scatter([graph[key]({}) for key in literals], hash=False), strict=True))
+            futures.update(zip(literals, scatter([graph[key]({}) for key in literals], hash=False), strict=True))
         if wanted := [key for key in staged if key not in futures]:
             futures.update(zip(wanted, client.get(_subgraph(wanted, graph)[0], wanted, sync=False), strict=True))
-        wait(list(futures.values()))
+        while not all(future.done() for future in futures.values()):
+            session.scheduler.call(adapter.pause_for, list(futures.values()), POLL_SECONDS)
+            session.check_workers(())  # which gives up those that are frozen, so that Dask goes on without them
         for future in futures.values():
             if future.status != "finished":
                 future.result()
         blob = cloudpickle.dumps((own, {key: future.key for key, future in futures.items()}))
         name = f"graph-{uuid.uuid4().hex}"
-        return futures | {None: client.scatter({name: blob})[name]}
+        return futures | {None: scatter({name: blob})[name]}
 
 
 @dataclass(frozen=True)

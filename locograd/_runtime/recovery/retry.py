@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from locograd._base.errors import ClientClosed, LocaleLostError, WorkerLost
+from locograd._base.errors import GaveUp, LocaleLostError, WorkerLost
 from locograd._graph import Node
 from locograd._plan.key import describe
 from locograd._runtime.client.distributed_array import ArraysLost, DistributedArray
@@ -43,7 +43,7 @@ class Attempts:
         self._count += 1
         if isinstance(error, WorkerLost):
             self._workers.add(error.address)
-        if isinstance(error, ClientClosed):
+        if isinstance(error, GaveUp):
             raise error
         if len(self._workers) >= _MOST_WORKERS or self._count >= _MOST_ATTEMPTS:
             raise LocaleLostError(

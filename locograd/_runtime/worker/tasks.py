@@ -23,6 +23,8 @@ def run_pickled_task(blob: bytes, programs: tuple[bytes, ...], given: bytes, *in
     if load:
         spill_before_task(*load)
     pieces = {piece: inputs[position][name] for piece, (position, name) in zip(task.takes, sources, strict=True)}
+    # A message may leave an array at any address, and NumPy adds up a misaligned one in another order.
+    pieces.update({piece: array.copy(order="K") for piece, array in pieces.items() if not array.flags.aligned})
     by_number = {work.program: _load_program(program) for work, program in zip(task.works, programs, strict=True)}
     xp = namespace_for(device)  # results are on the host, where Dask can count, spill and move them
     try:
@@ -37,6 +39,10 @@ def run_pickled_task(blob: bytes, programs: tuple[bytes, ...], given: bytes, *in
 
 def pick(pieces: Pieces, wanted: tuple[int, ...]) -> Pieces:
     return {piece: pieces[piece] for piece in wanted}
+
+
+def pick_from_all(wanted: bytes, *inputs: Pieces) -> Pieces:
+    return pick({piece: array for pieces in inputs for piece, array in pieces.items()}, pickle.loads(wanted))
 
 
 def from_resident(client: str, names: bytes) -> Pieces:

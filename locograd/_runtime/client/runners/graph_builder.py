@@ -1,0 +1,200 @@
+"""Turns the tasks of a plan into a Dask graph, which is pinned to workers and keeps few chunks in flight."""
+
+import pickle
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import cloudpickle
+from dask.task_spec import Task as DaskTask
+from dask.task_spec import TaskRef
+from distributed import Future
+
+from locograd._base.chunks import ChunkIndex, in_batches
+from locograd._plan.cost import task_memory
+from locograd._plan.data import Plan, Task
+from locograd._runtime.client.distributed_array import DistributedArray, check_alive
+from locograd._runtime.client.job import Job
+from locograd._runtime.client.memory_check import Fit
+from locograd._runtime.client.runners import resume
+from locograd._runtime.client.session import Session
+from locograd._runtime.common.locales import Locale
+from locograd._runtime.common.messages import ResidentId, pack_arguments
+from locograd._runtime.worker.tasks import from_resident, pick, pick_from_all, run_pickled_task
+
+MESSAGES_IN_BUDGET = 4  # a worker holds all of a message at once, whatever it could spill
+_MOVED_PRIORITY, _REPLICA_PRIORITY = 1, 2
+
+
+class Graph:
+    """Builds a Dask graph for some of a job's tasks. Each returns a dict of pieces, by their numbers in the plan."""
+
+    def __init__(
+        self,
+        job: Job,
+        session: Session,
+        locales: list[Locale],
+        fit: Fit,
+        token: str,
+        contents: dict[str, Collection[int]],
+    ) -> None:
+        self.tasks: dict[str, DaskTask] = {}
+        self.addresses: dict[str, list[str]] = {}
+        self.priorities: Counter[str] = Counter()
+        self.workers: set[str] = set()  # that it takes resident inputs from
+        self.inputs: list[Future[Any]] = []
+        self.homes: dict[str, Locale] = {}
+        self._job, self._session, self._locales, self._is_serial = job, session, locales, fit.is_serial
+        self._loads = {load.task: (load.taken, load.own) for load in task_memory(job.plan)} if fit.is_tight else {}
+        self._token, self._contents = token, contents
+        self._sources: dict[int, tuple[Any, int]] = {}  # the task result that has each piece, and its key there
+        self._earlier: dict[int, list[str]] = defaultdict(list)  # each locale's tasks so far
+        self._latest: dict[str, list[str]] = defaultdict(list)  # each worker's last one
+        self._sent: dict[int, list[int]] = defaultdict(list)  # where a locale has sent to since its last one
+        self._traffic: Counter[tuple[int, int]] = Counter()
+        self._replicas: dict[int, str] = {}  # each locale's latest
+
+    def build(
+        self, places: Mapping[Task, Locale], live: list[Locale], finished: Mapping[str, Locale], held: Collection[str]
+    ) -> None:
+        """`finished` has keys of the job's earlier graphs. The client has futures for those that are `held`."""
+        job, plan = self._job, self._job.plan
+        self.homes.update(finished)
+        for key in sorted(finished, key=lambda key: key in held):
+            self._add_sources(key)
+        self._add_inputs(places)
+        packed, points = _pickle_tasks(plan), resume.replica_points(plan, list(places), job.budget)
+        for task, locale in places.items():
+            self._add_task(task, locale, *packed[task])
+            if task in points and (holder := resume.replica_holder(locale, live)):
+                self._add_replica(task.locale, points[task], holder)
+        self.fetched = self._keys_for([p for result in plan.results[: job.fetched] for p in result.pieces], held)
+        self.kept = [self._keys_for(result.pieces, held) for result in plan.results[job.fetched :]]
+        self.replicas = list(self._replicas.values())
+        results = dict.fromkeys(key for group in (self.fetched, *self.kept) for key in group.values())
+        self.outputs = [*results, *self.replicas]
+
+    def _add_task(self, task: Task, locale: Locale, blob: bytes, programs: tuple[bytes, ...]) -> None:
+        inputs = {self._sources[piece][0].key: self._sources[piece][0] for piece in task.takes}
+        inputs.update({key: TaskRef(key) for key in self._throttle_keys(task, locale)})
+        position = {key: i for i, key in enumerate(inputs)}
+        sources = [(position[self._sources[piece][0].key], self._sources[piece][1]) for piece in task.takes]
+        slots = {slot for work in task.works for slot, _ in self._job.plan.programs[work.program].arguments}
+        arguments = pack_arguments(self._job.payloads, slots)
+        given = pickle.dumps((self._token, sources, arguments, locale.device, self._loads.get(task)))
+        key = self._add(task.name, locale, task.gives, run_pickled_task, blob, programs, given, *inputs.values())
+        if locale.address != self._locales[task.locale].address:  # its series goes on from one worker to the next
+            self.priorities[key] = _MOVED_PRIORITY
+        if task.destination is None or self._is_serial:
+            self._earlier[task.locale].append(key)
+            if sum(self._job.plan.pieces[piece].nbytes for piece in task.gives) > self._job.budget // 16:
+                self._earlier[task.locale][-1] = self._add_marker(key)
+            self._latest[locale.address] = self._earlier[task.locale][-1:]
+        self._add_sources(key)
+
+    def _add_sources(self, key: str) -> None:
+        reference = TaskRef(key)
+        self._sources.update({piece: (reference, piece) for piece in self._contents[key]})
+
+    def _add_replica(self, locale: int, tasks: Sequence[Task], holder: Locale) -> None:
+        """It waits for the one before, which is thus kept until it is replaced, and has what has not changed since."""
+        pieces = [piece for task in tasks for piece in task.gives]
+        before = [self._replicas[locale]] if locale in self._replicas else []
+        known = {piece for key in before for piece in self._contents[key]}
+        keys = dict.fromkeys([*before, *(self._sources[piece][0].key for piece in pieces if piece not in known)])
+        key = self._add("replica", holder, pieces, pick_from_all, pickle.dumps(pieces), *map(TaskRef, keys))
+        self._replicas[locale], self.priorities[key] = key, _REPLICA_PRIORITY
+
+    def _throttle_keys(self, task: Task, locale: Locale) -> list[str]:
+        """Earlier tasks to wait for. Pinned tasks bypass Dask's queue, so this is what bounds the chunks in flight."""
+        if task.destination is not None:
+            self._traffic[task.locale, task.destination] += sum(self._job.plan.pieces[p].nbytes for p in task.gives)
+            if self._traffic[task.locale, task.destination] > locale._budget // 8:
+                self._sent[task.locale].append(task.destination)
+            return self._latest[locale.address] if self._is_serial else []
+        window = 2 * locale._threads
+        # Two neighbours: where reading and using take turns, one would only ever tie a read to a read.
+        keys = self._earlier[task.locale][-window - 1 : 1 - window]
+        keys = list(self._latest[locale.address]) if self._is_serial else keys
+        for other in dict.fromkeys(self._sent.pop(task.locale, ())):  # nor may it run far ahead of those it feeds
+            for key in self._earlier[other][-window:][: 1 - window]:
+                keys.append(self._add_marker(key))
+        return keys
+
+    def _add_marker(self, key: str) -> str:
+        """A task to wait for in place of `key`, whose result would have to be kept, moved or read back from disk."""
+        return self._add("marker", self.homes[key], (), pick, TaskRef(key), ())
+
+    def _keys_for(self, pieces: Sequence[int], held: Collection[str]) -> dict[int, str]:
+        """For each of `pieces`, the key of a task whose result has it and nothing but others of them."""
+        by_maker = defaultdict(list)
+        for piece in pieces:
+            by_maker[self._sources[piece][0].key].append(piece)
+        keys = {}
+        for key, wanted in by_maker.items():
+            if len(wanted) < len(self._contents[key]) or not (key in self.tasks or key in held):
+                key = self._add("pick", self.homes[key], wanted, pick, TaskRef(key), tuple(wanted))
+            keys.update(dict.fromkeys(wanted, key))
+        return keys
+
+    def _add(self, name: str, locale: Locale, pieces: Collection[int], function: Any, *arguments: Any) -> str:
+        key = f"{name}-{self._token}-{len(self._contents)}"
+        self.tasks[key], self.addresses[key] = DaskTask(key, function, *arguments), [locale.address]
+        self._contents[key], self.homes[key] = pieces, locale
+        return key
+
+    def _add_inputs(self, places: Mapping[Task, Locale]) -> None:
+        job, session = self._job, self._session
+        takers: dict[int, Locale] = {}
+        for task, locale in places.items():
+            takers.update(dict.fromkeys(job.plan.given.keys() & task.takes, locale))
+        given = {piece: at for piece, at in job.plan.given.items() if piece in takers and piece not in self._sources}
+        uploads: dict[str, dict[tuple[DistributedArray, ChunkIndex], int]] = defaultdict(dict)  # their sizes
+        resident: dict[str, dict[int, ResidentId]] = defaultdict(dict)
+        seen = set()
+        for piece, (slot, index) in given.items():
+            dist_array = job.payloads[slot]
+            copies = dist_array.copies_on(session)
+            if index in copies.futures and copies.futures[index][0].status == "finished":
+                continue
+            address = takers[piece].address
+            if dist_array.arrays is not None:
+                if (dist_array, index) not in seen:
+                    seen.add((dist_array, index))
+                    uploads[address][dist_array, index] = dist_array.arrays[index].nbytes
+            elif name := copies.resident.get((index, address)):
+                resident[address][piece] = name
+            elif source := dist_array.resident_copy(index):
+                resident[source[0]][piece] = source[1]
+        self.workers.update(resident)
+        for address, sizes in uploads.items():
+            for batch in in_batches(sizes, job.budget // MESSAGES_IN_BUDGET):
+                _upload(session, address, batch)
+        for address, names in resident.items():
+            holder = Locale("", address, "")
+            self._add_sources(
+                self._add("resident", holder, names, from_resident, session.client.id, pickle.dumps(names))
+            )
+        for piece, (slot, index) in given.items():
+            if piece not in self._sources:
+                dist_array = job.payloads[slot]
+                self._sources[piece] = dist_array.copies_on(session).futures.get(index) or dist_array.future_of(index)
+                self.inputs.append(self._sources[piece][0])
+                if self.inputs[-1].status != "finished":
+                    check_alive([dist_array])
+
+
+def _upload(session: Session, address: str, wanted: list[tuple[DistributedArray, ChunkIndex]]) -> None:
+    """Client data is scattered, once: in a task it would stay on the scheduler."""
+    chunks = [{0: dist_array.arrays[index]} for dist_array, index in wanted if dist_array.arrays]
+    futures = session.watched([address], session.client.scatter, chunks, workers=[address], hash=False)
+    for (dist_array, index), future in zip(wanted, futures, strict=True):
+        dist_array.copies_on(session).futures[index] = (future, 0)
+
+
+@lru_cache(maxsize=8)
+def _pickle_tasks(plan: Plan) -> dict[Task, tuple[bytes, tuple[bytes, ...]]]:
+    """For each task: itself and its works' programs, pickled."""
+    programs = [cloudpickle.dumps(program) for program in plan.programs]
+    return {task: (pickle.dumps(task), tuple(programs[work.program] for work in task.works)) for task in plan.tasks}
