@@ -1,8 +1,6 @@
 """Splits a plan into the parts that its locales need. A worker is sent only its own, whatever the cluster's size."""
 
-from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from locograd._plan.data import Collective, Piece, Plan, Program, Task
 
@@ -19,13 +17,6 @@ class LocalPlan:
     tasks: dict[int, Task] = field(default_factory=dict)
     programs: dict[int, Program] = field(default_factory=dict)
     pieces: dict[int, Piece] = field(default_factory=dict)  # those that are transferred to it
-
-    @cached_property
-    def readers(self) -> Counter[int]:
-        """How many of its tasks take each piece. A result counts as one that never finishes."""
-        counts = Counter(piece for task in self.tasks.values() if task.locale == self.locale for piece in task.takes)
-        counts.update(piece for result in self.results for piece in result)
-        return counts
 
 
 def local_plans(plan: Plan) -> list[LocalPlan]:

@@ -40,7 +40,7 @@ def start(
 def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, repeated: bool = False) -> Execution:
     share_pins()
     finish_loops([*fetch, *keep])
-    job, session, locales = prepare(fetch, keep, repeated=repeated)
+    job, session, locales = prepare(fetch, keep, repeated=repeated, may_be_resident=repeated or not as_futures)
     if session is None:
         threads = 1 if check_fit(job, locales, None).is_serial else locales[0]._threads
         return run_in_process(job, threads, locales[0].device)
@@ -48,6 +48,9 @@ def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, r
     if is_resident and can_be_resident(job, session, locales):
         job.check_inputs()
         return run_resident(job, session, locales)
+    if job.plan.collectives:  # a task graph has only transfers
+        job, session, locales = prepare(fetch, keep, repeated=repeated, may_be_resident=False)
+        assert session is not None
     fit = check_fit(job, locales, session)
     job.check_inputs(wait=True)
     return run_as_task_graph(job, session, locales, fit)
@@ -67,7 +70,7 @@ def _compute_and_keep(nodes: Sequence[Node]) -> list[DistributedArray]:
 
 
 def prepare(
-    fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False
+    fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False, may_be_resident: bool = True
 ) -> tuple[Job, Session | None, list[Locale]]:
     """Plans without running. Returns the job, its cluster if it has one, and its locales."""
     outputs = [*fetch, *keep]
@@ -77,7 +80,8 @@ def prepare(
     machine = machine_of(locales)
     if reserved := reserved_bytes(payloads):  # for a loader's open chunks
         machine = machine._replace(budget=max(machine.budget - reserved, machine.budget // 8))
-    plan = plan_for(key := PlanKey(structure, machine, repeated))
+    is_resident = repeated or any(isinstance(payload, DistributedArray) and payload.addresses for payload in payloads)
+    plan = plan_for(key := PlanKey(structure, machine, repeated, may_be_resident and is_resident))
     if stopwatch := PROFILING.stopwatch:
         plan = stopwatch.instrument(plan, structure, origins, machine.names, session)
     payloads = pin_payloads(payloads)

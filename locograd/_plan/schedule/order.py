@@ -28,7 +28,7 @@ def in_running_order(
 
     Each of `buckets` has the shares of a collective. They wait for each other, so they are ordered as one task.
     """
-    shares = {_as_one(bucket): bucket for bucket in buckets}
+    shares = {as_one_task(bucket): bucket for bucket in buckets}
     everything = [*ranks, *shares, *(transfer for group in transfers.values() for transfer in group)]
     producer = {piece: task for task in everything for piece in task.gives}
 
@@ -57,6 +57,7 @@ def in_running_order(
     return [share for task in order for share in shares.get(task, [task])]
 
 
-def _as_one(shares: Sequence[Task]) -> Task:
+def as_one_task(shares: Sequence[Task]) -> Task:
+    """Stands for all shares of a collective: it takes and gives what they do."""
     takes = dict.fromkeys(piece for share in shares for piece in share.takes)
     return Task(0, "", takes=takes, gives=[piece for share in shares for piece in share.gives])

@@ -16,7 +16,7 @@ class StepRequest(NamedTuple):
 
     number: int  # messages may overtake each other
     plan: int
-    new_plan: bytes | None  # the plan itself, the first time
+    new_plan: bytes | None  # this worker's part of the plan, the first time
     stale_plan: int | None  # one to forget
     serial: int  # names the results that stay resident
     fetched: int  # how many of the results go to the client

@@ -1,16 +1,76 @@
-"""Each locale's part in a task that communicates, as rounds of messages."""
+"""Each locale's part in a collective or a transfer, as rounds of messages."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._plan.data import Piece, Task
+from locograd._runtime.common.execute import assemble, computing_on
+from locograd._runtime.transport.collective_schedule import Schedule, schedule_of
 from locograd._runtime.transport.rounds import Receive, Round, Rounds, Send
 
+Communication = Callable[[Mapping[int, Array], Namespace], Rounds]  # starts from the pieces that a locale has
 
-def rounds_of(task: Task, rank: int, pieces: Mapping[int, Array], specs: Sequence[Piece], xp: Namespace) -> Rounds:
-    assert task.destination is not None
+
+def communication_of(task: Task, rank: int, specs: Mapping[int, Piece], hosts: Sequence[int]) -> Communication:
+    """What `rank` does for a task that has no works, in every step. `hosts` has a label for each rank's host."""
+    if task.collective:
+        return partial(_follow, task, schedule_of(task, hosts))
     if rank == task.locale:
-        yield Round([Send((task.destination,), 0, [pieces[piece][index] for piece, index, _ in task.sends])], [])
-        return {}
-    [arrays] = yield Round([], [Receive(task.locale, 0, [(specs[p].shape, specs[p].dtype) for p in task.gives])])
+        return partial(_send, task)
+    return partial(_receive, task, Receive(task.locale, 0, [(specs[p].shape, specs[p].dtype) for p in task.gives]))
+
+
+def _send(task: Task, pieces: Mapping[int, Array], xp: Namespace) -> Rounds:
+    assert task.destination is not None
+    yield Round([Send((task.destination,), 0, [pieces[piece][index] for piece, index, _ in task.sends])], [])
+    return {}
+
+
+def _receive(task: Task, receive: Receive, pieces: Mapping[int, Array], xp: Namespace) -> Rounds:
+    [arrays] = yield Round([], [receive])
     return dict(zip(task.gives, arrays, strict=True))
+
+
+def _follow(task: Task, schedule: Schedule, pieces: Mapping[int, Array], xp: Namespace) -> Rounds:
+    held = {piece: xp.asarray(pieces[piece]) if xp.on_device else pieces[piece] for piece in task.takes}
+    for label, builds, sends, receives in schedule.rounds:
+        for piece, assembly in builds:
+            held[piece] = assemble(xp, assembly, held)
+        messages = yield Round(
+            [Send(peers, label, [held[piece][index] for piece, index in parts]) for peers, parts in sends],
+            [Receive(peer, label, list(specs.values())) for peer, specs in receives],
+        )
+        for (_, specs), arrays in zip(receives, messages, strict=True):
+            held.update(zip(specs, arrays, strict=True))
+    return {piece: assemble(xp, assembly, held) for piece, assembly in schedule.results}
+
+
+def run_together(
+    shares: Sequence[Task], pieces: Mapping[int, Array], hosts: Sequence[int], xp: Namespace
+) -> dict[int, Array]:
+    """Carries out all shares of a collective in this process, and returns the pieces that they give."""
+    sent: dict[tuple[int, int, int], list[Array]] = {}  # by sender, receiver and label
+    given: dict[int, Array] = {}
+    waiting: deque[tuple[int, Rounds, Round | None]] = deque(
+        (task.locale, _follow(task, schedule_of(task, hosts), pieces, xp), None) for task in shares
+    )
+    stalled = 0
+    with computing_on(xp):
+        while waiting:
+            rank, rounds, round = waiting.popleft()
+            names = [(peer, rank, label) for peer, label, _ in round.receives] if round else []
+            stalled = 0 if all(name in sent for name in names) else stalled + 1
+            assert stalled <= len(shares), "the ranks of a collective wait for each other"
+            if not stalled:
+                try:
+                    round = rounds.send([sent.pop(name) for name in names]) if round else next(rounds)
+                except StopIteration as end:
+                    given.update(end.value)
+                    continue
+                for peers, label, arrays in round.sends:
+                    sent.update({(rank, peer, label): list(arrays) for peer in peers})
+            waiting.append((rank, rounds, round))
+    assert not sent, "a collective sent what nobody receives"
+    return given

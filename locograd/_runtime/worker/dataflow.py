@@ -7,13 +7,15 @@ is added to what does not.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._plan.data import Piece, Program, Task
+from locograd._plan.data import Program, Task
+from locograd._plan.local import LocalPlan
 from locograd._runtime.common.execute import computing_on, run_work
 from locograd._runtime.common.segments import Segment, segments_of
-from locograd._runtime.transport.collectives import rounds_of
+from locograd._runtime.transport.collectives import Communication, communication_of
 from locograd._runtime.transport.exchange import Exchange
 from locograd._runtime.transport.rounds import Round, Rounds
 
@@ -24,29 +26,32 @@ class LocalTask(NamedTuple):
     tag: int  # its number in the whole plan
     task: Task
     takes: Sequence[int]  # on this worker
+    communicate: Communication | None
 
 
 class Dataflow:
     """One worker's tasks of a plan, and which of them wait for each piece: what is the same in every step."""
 
-    def __init__(
-        self,
-        tasks: list[LocalTask],
-        programs: Sequence[Program] | Mapping[int, Program],
-        specs: Sequence[Piece],
-        given: Iterable[int],
-        results: Iterable[int],
-    ) -> None:
-        self.tasks, self.programs, self.specs = tasks, programs, specs
+    def __init__(self, plan: LocalPlan, hosts: Sequence[int]) -> None:
+        self.programs, self.results = plan.programs, plan.results
+        self.tasks = tasks = [
+            LocalTask(
+                tag,
+                task,
+                list(task.takes) if task.locale == plan.locale else [],
+                None if task.works else communication_of(task, plan.locale, plan.pieces, hosts),
+            )
+            for tag, task in plan.tasks.items()
+        ]
         self.readers = Counter(piece for item in tasks for piece in item.takes)
-        self.readers.update(results)  # a reader that never finishes
+        self.readers.update(chain(*plan.results))  # a reader that never finishes
         # What sends only given pieces keeps its place in the plan, which bounds the memory of its receivers.
         self.senders: dict[int, list[LocalTask]] = defaultdict(list)
         self.lacking: dict[int, int] = {}
         self._segments: dict[int, list[Segment]] = {}
-        at_hand = set(given)
+        awaited = set(chain.from_iterable(item.task.gives for item in tasks))
         for item in tasks:
-            if not item.task.works and (made := set(item.takes) - at_hand):
+            if not item.task.works and (made := awaited.intersection(item.takes)):
                 self.lacking[item.tag] = len(made)
                 for piece in made:
                     self.senders[piece].append(item)
@@ -128,8 +133,8 @@ class _Step:
         while self._ready:
             batch, self._ready = sorted(self._ready, key=lambda item: item.tag), []
             for item in batch:
-                rounds = rounds_of(item.task, self._exchange.rank, self._pieces, self._flow.specs, self._xp)
-                self._advance(item, rounds, None)
+                assert item.communicate
+                self._advance(item, item.communicate(self._pieces, self._xp), None)
 
     def _advance_open(self) -> None:
         for tag, (item, rounds, round) in list(self._open.items()):

@@ -1,7 +1,6 @@
 """Runs one worker's tasks for each resident step, on a dedicated thread."""
 
 import asyncio
-import pickle
 import threading
 import traceback
 from collections.abc import Callable
@@ -13,31 +12,18 @@ from distributed import Worker
 
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
-from locograd._plan.data import Plan
 from locograd._runtime.common.execute import with_blas_threads
 from locograd._runtime.common.messages import SECONDS, ResidentId, StepRequest, unpack_arguments
+from locograd._runtime.common.plan_parts import unpack_part
 from locograd._runtime.common.progress_counter import call_with_counter, counter_for
 from locograd._runtime.dask import adapter
 from locograd._runtime.transport.control_pipe import WorkerPipes
 from locograd._runtime.transport.exchange import Exchange, StepAborted
 from locograd._runtime.transport.gpu_exchange import GpuExchange
+from locograd._runtime.transport.routing import hosts_of
 from locograd._runtime.transport.shared_memory import where_possible
-from locograd._runtime.worker.dataflow import Dataflow, LocalTask
+from locograd._runtime.worker.dataflow import Dataflow
 from locograd._runtime.worker.devices import namespace_of
-
-
-class _LocalPlan:
-    """One worker's share of a plan: its tasks, the transfers that bring it pieces, and its pieces of each result."""
-
-    def __init__(self, plan: Plan, rank: int) -> None:
-        tasks = [
-            LocalTask(number, task, list(task.takes) if task.locale == rank else [])
-            for number, task in enumerate(plan.tasks)
-            if rank in (task.locale, task.destination)
-        ]
-        self.results = [[p for p in result.pieces if plan.pieces[p].locale == rank] for result in plan.results]
-        kept = [piece for result in self.results for piece in result]
-        self.dataflow = Dataflow(tasks, plan.programs, plan.pieces, plan.given, kept)
 
 
 class StepExecutor:
@@ -57,7 +43,8 @@ class StepExecutor:
         self.exchange: Exchange = kind(worker, group, addresses, share_memory)
         self._held, self._threads = held, adapter.threads_of(worker)
         self._group, self._release = group, release
-        self._plans: dict[int, _LocalPlan] = {}
+        self._plans: dict[int, Dataflow] = {}
+        self._hosts: tuple[int, ...] = ()
         self._waiting: dict[int, tuple[StepRequest, Promise[dict[int, Array]], bool]] = {}
         self._outcomes: dict[int, Promise[dict[int, Array]]] = {}  # until the client has them
         self._started = 0
@@ -70,6 +57,7 @@ class StepExecutor:
         """`reach` has, for each rank, those whose memory it can map. Two workers share memory only if both can."""
         if shared := self.exchange.shared:
             shared.keep_only({peer for peer in reach[self.exchange.rank] if self.exchange.rank in reach[peer]})
+        self._hosts = hosts_of(reach)
         self._thread.start()
 
     def submit(self, step: StepRequest, by_pipe: bool = False) -> None:
@@ -143,7 +131,7 @@ class StepExecutor:
     def _run(self, step: StepRequest) -> dict[int, Array]:
         exchange, xp, seconds = self.exchange, self._xp, self._xp.stopwatch()
         if step.new_plan is not None:
-            self._plans[step.plan] = _LocalPlan(pickle.loads(step.new_plan), exchange.rank)
+            self._plans[step.plan] = Dataflow(unpack_part(step.new_plan), self._hosts)
         if step.stale_plan is not None:
             del self._plans[step.stale_plan]
         local, arguments = self._plans[step.plan], unpack_arguments(step.arguments)
@@ -151,7 +139,7 @@ class StepExecutor:
             self._held.update({name: xp.asarray(self._held[name]) for name in step.given.values()})
         pieces = {piece: self._held[name] for piece, name in step.given.items()}
         exchange.begin(step.number)
-        local.dataflow.run(pieces, arguments, exchange, xp)
+        local.run(pieces, arguments, exchange, xp)
         exchange.end()
         fetched = xp.fetch({piece: pieces[piece] for result in local.results[: step.fetched] for piece in result})
         fetched[SECONDS] = seconds()  # a GPU has now finished too

@@ -2,16 +2,19 @@
 
 from collections import Counter, deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import chunk_indices
 from locograd._kernels.cuda import namespace_for
 from locograd._plan.data import Task
+from locograd._plan.schedule.order import as_one_task
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._runtime.client.job import Execution, Job
 from locograd._runtime.client.progress import LocalProgress
 from locograd._runtime.common.execute import OpFailure, run_task, with_blas_threads
 from locograd._runtime.common.progress_counter import ProgressCounter, call_with_counter
+from locograd._runtime.transport.collectives import run_together
 
 
 def run_in_process(job: Job, threads: int, device: str) -> Execution:
@@ -19,6 +22,10 @@ def run_in_process(job: Job, threads: int, device: str) -> Execution:
     plan, arguments = job.plan, {slot: job.payloads[slot] for slot in job.plan.argument_slots}
     pieces = {piece: job.payloads[slot].arrays[index] for piece, (slot, index) in plan.given.items()}
     readers = Counter(plan.readers)
+    steps: dict[Task, list[Task]] = {}  # a collective is one step, with its shares
+    for collective, together in groupby(plan.tasks, key=lambda task: task.collective):
+        tasks = list(together)
+        steps.update({as_one_task(tasks): tasks} if collective else {task: [] for task in tasks})
 
     def finish(task: Task, given: dict[int, Array]) -> None:
         pieces.update(given)
@@ -28,13 +35,15 @@ def run_in_process(job: Job, threads: int, device: str) -> Execution:
                 del pieces[piece]
 
     def run(task: Task) -> dict[int, Array]:
+        if shares := steps[task]:
+            return run_together(shares, pieces, range(plan.locales), xp)
         return call_with_counter(counter, run_task, task, plan.programs, pieces, arguments, xp)
 
     def run_on_threads() -> None:
         with ThreadPoolExecutor(threads, "locograd") as pool:
             try:
                 running: deque[tuple[Task, Future[dict[int, Array]]]] = deque()
-                for task in plan.tasks:
+                for task in steps:
                     while len(running) == threads or any(piece not in pieces for piece in task.takes):
                         finish(running[0][0], running.popleft()[1].result())
                     running.append((task, pool.submit(run, task)))
@@ -47,7 +56,7 @@ def run_in_process(job: Job, threads: int, device: str) -> Execution:
     try:
         with LocalProgress(plan, counter):
             if not plan.is_threaded or xp.on_device:
-                for task in plan.tasks:
+                for task in steps:
                     finish(task, run(task))
                 pieces = xp.fetch(pieces)
             else:

@@ -4,12 +4,10 @@ import threading
 import uuid
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future as Promise
 from functools import cache, partial
 from typing import Any
-
-import cloudpickle
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import ChunkIndex, chunk_indices
@@ -26,6 +24,7 @@ from locograd._runtime.client.session import Session
 from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import Locale
 from locograd._runtime.common.messages import SECONDS, ResidentId, StepRequest, pack_arguments
+from locograd._runtime.common.plan_parts import pack_parts
 from locograd._runtime.dask import adapter
 from locograd._runtime.transport.control_pipe import ClientPipes
 
@@ -106,13 +105,13 @@ class ProcessGroup:
         self._placed[plan] = known or _PlacedPlan(plan, self.locales)
         return self._placed[plan]
 
-    def plan_message(self, plan: Plan) -> tuple[int, bytes | None, int | None]:
-        """The plan's number, the plan itself unless the workers have it, and one for them to forget."""
+    def plan_message(self, plan: Plan) -> tuple[int, Sequence[bytes | None], int | None]:
+        """The plan's number, each worker's part of it unless they have that, and a plan for them to forget."""
         placed = self.place(plan)
-        blob = None if placed.is_sent else cloudpickle.dumps(plan)
+        parts = [None] * len(self.addresses) if placed.is_sent else pack_parts(plan)
         placed.is_sent = True
         stale = self._placed.pop(next(iter(self._placed))) if len(self._placed) > _PLANS_ON_WORKERS else None
-        return placed.number, blob, stale.number if stale and stale.is_sent else None
+        return placed.number, parts, stale.number if stale and stale.is_sent else None
 
 
 class ResidentExecution(Execution):
@@ -196,9 +195,15 @@ def run_resident(job: Job, session: Session, locales: list[Locale]) -> Execution
             kept.append(DistributedArray(spec, *layout))
             kept[-1].mark_resident(session, homes, {place: (serial, piece) for place, piece in pieces})
         try:
-            common = (*group.plan_message(plan), serial, job.fetched, pack_arguments(job.payloads, plan.argument_slots))
+            number, parts, stale = group.plan_message(plan)
+            common = (stale, serial, job.fetched, pack_arguments(job.payloads, plan.argument_slots))
             released = session.take_released()
-            collect = group.send({at: (StepRequest(group.steps, *common, given[at]), released[at]) for at in addresses})
+            collect = group.send(
+                {
+                    at: (StepRequest(group.steps, number, part, *common, given[at]), released[at])
+                    for at, part in zip(addresses, parts, strict=True)
+                }
+            )
         except BaseException:
             group.destroy()  # it may have been told part of this
             raise
