@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # Only the modules that are used get compiled, so they must be allowed to keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-oldest test-peers test-install test-large test-faults test-network test-notebooks test-stand-in test-gpu lint docs pictures bench
+.PHONY: demo test test-slow test-oldest test-peers test-install test-large test-faults test-network test-slurm test-notebooks test-stand-in test-gpu lint docs pictures bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/train_classifier.py
@@ -39,6 +39,9 @@ test-faults: .venv/has-test
 
 test-network: .venv/has-test
 	$(BIN)/python -m pytest -m network -s -rs tests/runtime/network
+
+test-slurm: .venv/has-test .venv/has-slurm
+	$(BIN)/python -m pytest -m slurm -s tests/runtime/slurm
 
 test-notebooks: .venv/has-test .venv/has-notebooks
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m notebooks tests/notebooks
