@@ -49,6 +49,7 @@ class PlanKey(NamedTuple):
     machine: Machine
     repeated: bool  # a training step: worth compiling for, and its large results are spread over the locales
     collectives: bool = False  # whether the runner can carry them out; if not, the plan has only transfers
+    shuffles: bool = True  # whether the runner has scratch files for them
 
 
 class Description(NamedTuple):

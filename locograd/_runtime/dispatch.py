@@ -17,6 +17,7 @@ from locograd._runtime.client.runners.in_process import run_in_process
 from locograd._runtime.client.runners.resident import run_resident
 from locograd._runtime.client.runners.task_graph import run_as_task_graph
 from locograd._runtime.client.session import Session, current_session
+from locograd._runtime.client.shuffles import run_with_shuffles
 from locograd._runtime.client.stopwatch import PROFILING
 from locograd._runtime.common.locales import Locale, machine_of, this_process
 from locograd._runtime.common.scratch import reserved_bytes
@@ -43,7 +44,7 @@ def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, r
     job, session, locales = prepare(fetch, keep, repeated=repeated, may_be_resident=repeated or not as_futures)
     if session is None:
         threads = 1 if check_fit(job, locales, None).is_serial else locales[0]._threads
-        return run_in_process(job, threads, locales[0].device)
+        return run_with_shuffles(lambda job: run_in_process(job, threads, locales[0].device), job, None, locales)
     is_resident = repeated or (not as_futures and any(dist_array.addresses for dist_array in job.inputs()))
     if is_resident and can_be_resident(job, session, locales):
         job.check_inputs()
@@ -53,7 +54,7 @@ def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, r
         assert session is not None
     fit = check_fit(job, locales, session)
     job.check_inputs(wait=True)
-    return run_as_task_graph(job, session, locales, fit)
+    return run_with_shuffles(lambda job: run_as_task_graph(job, session, locales, fit), job, session, locales)
 
 
 def finish_loops(outputs: Sequence[Node]) -> None:

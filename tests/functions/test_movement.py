@@ -155,7 +155,7 @@ def test_a_mask_sends_the_client_only_counts_and_leaves_rows_where_they_are(pret
 
 
 def test_flattening_splits_rows_finer_rather_than_make_a_huge_chunk(monkeypatch):
-    monkeypatch.setattr(shape, "_LARGEST_GATHERED", 1000)
+    monkeypatch.setattr(shape, "_SMALL_CHUNK", 100)
     flat = lg.tensor(VALUES, chunks=(-1, 5)).ravel()
     assert max(flat.chunks[0]) <= ROWS * 5
     assert_same(flat, VALUES.ravel())

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from math import prod
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.chunks import Shape, even_sizes
+from locograd._base.chunks import Chunks, Shape, region_slices
 from locograd._base.errors import ShapeError
 from locograd._graph import Axis, Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.layout import layout_like, with_layout
 from locograd._ops.math.elementwise import broadcast_axes
+from locograd._ops.movement.rechunking import chunk_bytes, refined_sizes, slabs
 from locograd._ops.sources import literal
 
-_LARGEST_GATHERED = 128 << 20  # bytes
+_SMALL_CHUNK = 2 << 20  # bytes; smaller chunks may as well be joined
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,19 @@ class Reshape(Op):
 
     def resized(self, shape: Shape) -> Op:
         return Reshape(shape)
+
+
+@dataclass(frozen=True)
+class ReshapeToSlabs(Reshape):
+    """A reshape in which too few axes could stay chunked. It gathers its input; if that is large, it is a shuffle."""
+
+    chunks: Chunks
+
+    def signature(self, x: Spec) -> Signature:
+        return Signature.for_spec(Spec.of(self.shape, x.dtype, self.chunks, x.locales), (None,) * x.ndim)
+
+    def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
+        return x.reshape(self.shape)[region_slices(place.output)]
 
 
 def _leading_axes(old: Shape, new: Shape) -> Iterator[tuple[int, int]]:
@@ -88,25 +102,28 @@ class Broadcast(Op):
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
+    """`x` in `shape`, in chunks that are at most twice as large as its own, or else small."""
     if x.shape == tuple(shape):
         return x
     result = apply(Reshape(tuple(shape)), x)
-    if x.spec.is_chunked and x.spec.nbytes > _LARGEST_GATHERED:
-        return apply(result.op, _ready_to_gather(x, result.form.signature.inputs[0]))
-    return result
+    if not x.spec.is_chunked or x.spec.nbytes <= 2 * _SMALL_CHUNK:
+        return result
+    nbytes = max(chunk_bytes(x.spec), _SMALL_CHUNK)
+    if chunk_bytes(result.spec) <= 2 * nbytes:
+        return result
+    elements = nbytes // x.dtype.itemsize
+    finer = apply(result.op, _gathered(x, result.form.signature.inputs[0], elements))
+    if chunk_bytes(finer.spec) <= 2 * nbytes:
+        return finer
+    return apply(ReshapeToSlabs(result.shape, slabs(result.shape, elements)), x)
 
 
-def _ready_to_gather(x: Node, labels: Sequence[Axis]) -> Node:
-    """`x` in finer chunks along the axes that stay chunked, so that gathering the others gives no huge chunk."""
+def _gathered(x: Node, labels: Sequence[Axis], elements: int) -> Node:
+    """`x` with its unlabelled axes whole, and the others so much finer that a chunk has about so many elements."""
     chunks = [(n,) if label is None else sizes for n, sizes, label in zip(x.shape, x.spec.chunks, labels, strict=True)]
-    limit = max(_LARGEST_GATHERED // x.dtype.itemsize, prod(map(max, x.spec.chunks)))
-    if prod(map(max, chunks)) <= limit:
-        return x
     for axis in (axis for axis, label in enumerate(labels) if label is not None):
-        longest = max(1, max(chunks[axis]) * limit // prod(map(max, chunks)))
-        chunks[axis] = tuple(part for size in chunks[axis] for part in even_sizes(size, -(-size // longest)))
-    finer = (old if label is None else new for old, new, label in zip(x.spec.chunks, chunks, labels, strict=True))
-    return with_layout(x, tuple(finer), x.spec.locales)
+        chunks[axis] = refined_sizes(chunks[axis], max(1, max(chunks[axis]) * elements // prod(map(max, chunks))))
+    return with_layout(x, tuple(chunks), x.spec.locales)
 
 
 def transpose(x: Node, axes: Sequence[int]) -> Node:

@@ -1,5 +1,7 @@
 """Rebuilds the graph from a plan's key: expands deferred nodes, uses known values, merges common subexpressions."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +14,11 @@ from locograd._graph.form import form_of
 from locograd._ops.layout import Alias, layout_like
 from locograd._ops.movement.shape import broadcast
 from locograd._ops.nn.pooling import PoolTake
-from locograd._ops.sources import Constant, Input, input_node, literal
+from locograd._ops.sources import Constant, Input, input_node, literal, object_input
 from locograd._plan.key import Arrangement, PlanKey
 from locograd._plan.rewrite.lower import lower_node
 from locograd._plan.rewrite.pooling import hoist_pooling
+from locograd._plan.rewrite.streaming import add_shuffles, bind_shuffles, may_stream, stream_node
 
 
 class Slot(NamedTuple):
@@ -28,8 +31,20 @@ class Slot(NamedTuple):
 def simplify_graph(key: PlanKey) -> list[Node]:
     """One fresh alias node for each output. A node's origin is now a position in the key."""
     outputs, known = _expand(key)
-    outputs = expand_bundles(outputs, _Canonical(known).equal_of, ends=known)
+    outputs = expand_bundles(outputs, _Canonical(known, lower_node).equal_of, ends=known)
+    if key.shuffles:
+        outputs = _stream(outputs, key)
     return [Node(form_of(Alias(), (node.spec,)), (node,), False, node.origin) for node in outputs]
+
+
+def _stream(outputs: list[Node], key: PlanKey) -> list[Node]:
+    """The handle on the shuffles' fragments is one more run-time value, after those of the key."""
+    nodes = topological(outputs)
+    if not any(may_stream(node, key) for node in nodes):
+        return outputs
+    known = {node: node.payload for node in nodes if node.payload is not None}
+    outputs = expand_bundles(outputs, _Canonical(known, partial(stream_node, key=key)).equal_of, ends=known)
+    return bind_shuffles(add_shuffles(outputs, key.machine), object_input(Slot(len(key.structure.entries), None)))
 
 
 def _expand(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:
@@ -56,8 +71,8 @@ def _expand(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:
 class _Canonical:
     """Common-subexpression elimination: maps each node to a lowered one, and no two of those compute the same."""
 
-    def __init__(self, known: dict[Node, Slot]) -> None:
-        self._known = known
+    def __init__(self, known: dict[Node, Slot], lower: Callable[[Node], Node]) -> None:
+        self._known, self._lower = known, lower
         self._interned: dict[object, Node] = {}
 
     def equal_of(self, node: Node, inputs: tuple[Node, ...]) -> Node:
@@ -72,7 +87,7 @@ class _Canonical:
         fresh = Node(node.form, inputs, False, node.origin)
         if (node.op, inputs) not in self._interned:
             with recording(track=False, origin=node.origin):
-                lower = lower_node(fresh)
+                lower = self._lower(fresh)
             if lower is not fresh and lower.spec is fresh.spec:
                 self._interned[node.op, inputs] = self._adopt(lower, fresh.serial)
         return self._intern(fresh)

@@ -33,6 +33,11 @@ class Job:
         """The bytes that it was planned for, on each locale."""
         return self.key.machine.budget
 
+    @property
+    def shuffles(self) -> bool:
+        """Whether it has any. Then it takes a handle on their fragments, after the payloads of its key."""
+        return len(self.key.structure.entries) in self.plan.argument_slots
+
     def inputs(self) -> list[DistributedArray]:
         return [self.payloads[slot] for slot in self.plan.given_slots]
 

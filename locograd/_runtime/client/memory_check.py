@@ -36,7 +36,7 @@ def check_client_memory(fetch: Sequence[Node]) -> None:
 def can_be_resident(job: Job, session: Session, locales: Sequence[Locale]) -> bool:
     """Nothing that is resident spills: other models count too, and the old parameters that lazy tensors still hold."""
     peak = peak_bytes(job.plan)
-    if _GENERATIONS * peak > job.budget or job.plan.demand.nbytes > job.budget:
+    if job.shuffles or _GENERATIONS * peak > job.budget or job.plan.demand.nbytes > job.budget:
         return False
     if session.resident_at_most + peak > job.budget:  # only now, for counting takes longer than a small step
         locale = _smallest(locales)

@@ -41,6 +41,12 @@ def call_with_counter(counter: ProgressCounter, function: Callable[..., _Item], 
     return context.run(function, *arguments)
 
 
+def check_cancelled() -> None:
+    """For an op that waits."""
+    if (counter := _current.get()) and counter.is_cancelled:
+        raise Cancelled
+
+
 def count_chunks(points: Iterable[_Item]) -> Iterator[_Item]:
     """Yields `points` and counts each on the current counter. Raises once that is cancelled."""
     counter = _current.get() or ProgressCounter()

@@ -128,7 +128,7 @@ def install(worker: Worker, make_service: Callable[[Worker], Any], watch_memory:
     if _NAME in worker.extensions:
         return
     service = worker.extensions[_NAME] = make_service(worker)
-    for verb in ("handle", "deliver", "give", "drain", "inherit"):
+    for verb in ("handle", "deliver", "give", "fragments", "drain", "inherit"):
         worker.handlers[f"{_NAME}_{verb}"] = getattr(service, verb)
     born = psutil.Process().create_time()
 

@@ -64,7 +64,8 @@ def as_dask_graph(node: Node) -> tuple[str, _Graph, list[Any]]:
     specs = [form.spec for form, *_ in structure.entries]
     specs = [spec for spec in specs if spec.is_chunked] or specs
     largest = max(prod(map(max, spec.chunks)) * spec.dtype.itemsize for spec in specs)
-    plan = plan_for(PlanKey(structure, Machine(("dask",), _THREADS, _CHUNKS_IN_BUDGET * max(largest, 1)), False))
+    machine = Machine(("dask",), _THREADS, _CHUNKS_IN_BUDGET * max(largest, 1))
+    plan = plan_for(PlanKey(structure, machine, False, shuffles=False))
 
     if current_session():
         # A loader's Dask arrays are staged when first pickled. On Dask's own thread, that would deadlock its client.

@@ -1,5 +1,6 @@
 """Runs on a worker's event loop: holds each client's resident arrays, and answers its calls."""
 
+import asyncio
 import contextlib
 import inspect
 import os
@@ -21,6 +22,8 @@ from locograd._runtime.common.locales import GpuReport, budget_for
 from locograd._runtime.common.messages import ResidentId, StepRequest
 from locograd._runtime.common.progress_counter import counter_for
 from locograd._runtime.dask import adapter, sockets
+from locograd._runtime.shuffle.fetch import LOCAL_WORKERS, PageRequest
+from locograd._runtime.shuffle.store import FragmentStore, open_store
 from locograd._runtime.transport.exchange import StepAborted
 from locograd._runtime.transport.gpu_exchange import GpuExchange
 from locograd._runtime.transport.rounds import MessageId
@@ -28,6 +31,7 @@ from locograd._runtime.transport.shared_memory import Endpoint
 from locograd._runtime.worker.devices import release_idle_memory, report_gpu
 from locograd._runtime.worker.memory import keep_freed_memory, release_if_short
 from locograd._runtime.worker.migration import ArrayBatch, batches, drain, pull
+from locograd._runtime.worker.shuffles import ask_for_page, give_page
 from locograd._runtime.worker.step_executor import StepExecutor
 
 
@@ -46,6 +50,7 @@ class ClientContext:
     inherited: dict[ResidentId, Array] = field(default_factory=dict)  # from workers that left, until claimed
     incoming: set[ResidentId] = field(default_factory=set)
     executors: dict[str, StepExecutor] = field(default_factory=dict)
+    shuffles: dict[str, FragmentStore] = field(default_factory=dict)
     process: str = ""
 
     def progress(self, key: Hashable, cancel: bool = False) -> int:
@@ -86,6 +91,13 @@ class ClientContext:
             self.incoming.discard(name)
         for lease in leases:
             scratch.drop(lease)
+
+    def open_shuffles(self, name: str) -> None:
+        self.shuffles[name] = open_store(name)
+
+    async def close_shuffles(self, name: str) -> None:
+        if store := self.shuffles.pop(name, None):
+            await asyncio.to_thread(store.close)  # freeing a large file would stop the heartbeat
 
     def create_group(self, group: str, addresses: list[str], share_memory: bool, process: str) -> list[Endpoint | None]:
         """Returns the endpoints by which the other workers of this host, and a client on it, reach this worker."""
@@ -131,6 +143,8 @@ class ClientContext:
         self.held.clear()
         self.inherited.clear()
         self.incoming.clear()
+        while self.shuffles:
+            self.shuffles.popitem()[1].close()
         scratch.drop_all_of(self.process)
         HOST.pool.clear()
         release_idle_memory(self.service.worker)
@@ -145,6 +159,7 @@ class Service:
         self.executors: dict[str, StepExecutor] = {}
         self._is_leaving = False
         sockets.accept(worker, self._wire_of)
+        LOCAL_WORKERS[worker.address] = partial(ask_for_page, worker)
         keep_freed_memory(budget_for(adapter.memory_limit_of(worker)))
         scratch.worker_folder = os.path.dirname(worker.local_directory)  # it outlasts a worker in the client's process
 
@@ -179,6 +194,9 @@ class Service:
             return None
         return to_serialize(next(batches({(serial, piece): held[serial, piece] for serial, piece in names})))
 
+    async def fragments(self, request: PageRequest) -> Any:
+        return await give_page(request)
+
     async def drain(self, recipients: list[str]) -> dict[str, str | bytes]:
         """Moves all resident arrays to other workers, before this one leaves."""
         self._is_leaving = True
@@ -204,6 +222,7 @@ class Service:
         self._is_leaving = True
         while self.contexts:
             self.contexts.popitem()[1].leave()
+        LOCAL_WORKERS.pop(self.worker.address, None)
         await adapter.finish_heartbeat(self.worker)
 
 

@@ -1,0 +1,151 @@
+"""All-to-all operations, with their gradients, on four times the cluster's memory and on a tenth of that.
+
+The inputs are computed where they are needed, so that the time is the operation's and not a store's.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from math import isqrt
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+from distributed import Client, KilledWorker
+
+import locograd as lg
+
+WORKERS, MEMORY_LIMIT = 2, 512 << 20
+DATA = 4 * WORKERS * MEMORY_LIMIT  # bytes of input
+CHUNK = 8 << 20
+PRODUCT_SIDE = 3072  # the result too is more than a worker may hold, and the arithmetic grows as the data does
+
+
+class Problem(NamedTuple):
+    """Lazy scalars that depend on every element of a result and of its gradients, and their true values."""
+
+    checks: Sequence[Any]
+    expected: Sequence[float]
+
+
+def _vectors(length: int, count: int) -> np.ndarray:
+    return np.random.default_rng(length).uniform(0.5, 1.5, (count, length))
+
+
+def _outer(make: Callable[..., Any], u: np.ndarray, v: np.ndarray, chunks: tuple[int, int]) -> Any:
+    return make(u, chunks=chunks[0])[:, None] * make(v, chunks=chunks[1])[None, :]
+
+
+def _in_rows(u: np.ndarray, v: np.ndarray, make: Callable[..., Any] = lg.tensor) -> Any:
+    return _outer(make, u, v, (CHUNK // v.nbytes, -1))
+
+
+def _moved(loss_of: Callable[..., lg.Tensor], nbytes: int) -> Problem:
+    """The loss is half the sum of ``x[i, j] ** 2 * p[i] * q[j]``, taken once the elements have moved."""
+    a, b, p, q = _vectors(isqrt(nbytes // 8), 4)
+    x = _in_rows(a, b).requires_grad_()
+    loss = loss_of(x, p, q)
+    loss.backward()
+    return Problem([loss, (x.grad * _in_rows(q, p)).sum()], [(a * a @ p) * (b * b @ q) / 2, (a * p @ q) * (b * q @ p)])
+
+
+def _rechunked(x: lg.Tensor, p: np.ndarray, q: np.ndarray) -> lg.Tensor:
+    y = x.rechunk((-1, x.chunks[0][0]))
+    return (y * y * p[:, None] * q).sum() / 2
+
+
+def _flattened(x: lg.Tensor, p: np.ndarray, q: np.ndarray) -> lg.Tensor:
+    y = x.T.reshape(-1)
+    return (y * y * _in_rows(q, p).reshape(-1)).sum() / 2
+
+
+def _product(nbytes: int) -> Problem:
+    (a, d, p, q), (b, c, r) = _vectors(PRODUCT_SIDE, 4), _vectors(nbytes // (16 * PRODUCT_SIDE), 3)
+    x, y = _in_rows(a, b).requires_grad_(), _in_rows(c, d).requires_grad_()
+    loss = ((x @ y) ** 2 * p[:, None] * q).sum() / 2
+    loss.backward()
+    checks = [loss, (x.grad * q[:, None] * r).sum(), (y.grad * r[:, None] * p).sum()]
+    left, right, inner = a * a @ p, d * d @ q, b @ c
+    return Problem(
+        checks,
+        [inner**2 * left * right / 2, inner * right * (a * p @ q) * (c @ r), inner * left * (b @ r) * (d * q @ p)],
+    )
+
+
+# Each makes a problem with about so many bytes of input.
+OPERATIONS: dict[str, Callable[[int], Problem]] = {
+    "rechunk": partial(_moved, _rechunked),
+    "reshape": partial(_moved, _flattened),
+    "matmul": _product,
+}
+
+
+def _forward_rechunk(make: Callable[..., Any], nbytes: int) -> Problem:
+    a, b, p, q = _vectors(isqrt(nbytes // 8), 4)
+    x = _in_rows(a, b, make)
+    y = x.rechunk((-1, x.chunks[0][0]))
+    return Problem([(y * p[:, None] * q).sum()], [(a @ p) * (b @ q)])
+
+
+def _forward_product(make: Callable[..., Any], nbytes: int) -> Problem:
+    """In square chunks, which suit Dask best."""
+    (a, d, p, q), (b, c) = _vectors(PRODUCT_SIDE, 4), _vectors(nbytes // (16 * PRODUCT_SIDE), 2)
+    chunks = (isqrt(CHUNK // 8),) * 2
+    y = _outer(make, a, b, chunks) @ _outer(make, c, d, chunks)
+    return Problem([(y * p[:, None] * q).sum()], [(a @ p) * (b @ c) * (d @ q)])
+
+
+AGAINST_DASK = {"rechunk-dask": _forward_rechunk, "matmul-dask": _forward_product}
+
+
+@contextmanager
+def _cluster(folder: Path) -> Iterator[Client]:
+    settings = {"temporary-directory": str(folder), "array.rechunk.method": "p2p"}
+    with dask.config.set(settings), lg.local_cluster(WORKERS, memory_limit=MEMORY_LIMIT) as client:
+        yield client
+
+
+def _seconds(make: Callable[[int], Problem], nbytes: int, compute: Callable[..., Any] = lg.compute) -> float:
+    """From recording to the checked result."""
+    started = time.perf_counter()
+    checks, expected = make(nbytes)
+    values = compute(*checks)
+    seconds = time.perf_counter() - started
+    np.testing.assert_allclose(np.ravel(values), expected, rtol=1e-9)
+    return seconds
+
+
+def _peak_resident_mib() -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) >> 10 for line in lines if line.startswith("VmHWM"))
+
+
+def run(name: str, folder: Path) -> None:
+    with _cluster(folder) as client:
+        pids = client.run(os.getpid)
+        _, tenth, everything = (_seconds(OPERATIONS[name], nbytes) for nbytes in (DATA // 10, DATA // 10, DATA))
+        assert client.run(os.getpid) == pids, "a worker was killed"
+        peak = max(client.run(_peak_resident_mib).values())
+    print(f"  {DATA // 10 >> 20} MiB: {tenth:.1f} s; {DATA >> 20} MiB: {everything:.1f} s")
+    print(f"  no worker was killed; the fuller one peaked at {peak} of {MEMORY_LIMIT >> 20} MiB")
+    print(f"  {'time over that at a tenth of the data':42}{everything / tenth:6.2f}")
+
+
+def against_dask(name: str, folder: Path) -> None:
+    """Forward only, since Dask has no gradients. Each library gets a fresh cluster, and a first run to warm it up."""
+    seconds = []
+    for label, make, compute in (("locograd", lg.tensor, lg.compute), ("dask.array", da.from_array, dask.compute)):
+        with _cluster(folder):
+            problem = partial(AGAINST_DASK[name], make)
+            try:
+                _, tenth, everything = (_seconds(problem, n, compute) for n in (DATA // 20, DATA // 10, DATA))
+            except KilledWorker:
+                print(f"  {label} ran its workers out of memory")
+                return
+        print(f"  {label:12}{DATA // 10 >> 20} MiB: {tenth:.1f} s; {DATA >> 20} MiB: {everything:.1f} s", flush=True)
+        seconds.append(everything)
+    print(f"  {'speed-up over dask.array':42}{seconds[1] / seconds[0]:6.2f}")

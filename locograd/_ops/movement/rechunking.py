@@ -1,0 +1,205 @@
+"""Rechunking and reshaping by way of a shuffle, and the arithmetic of joining and splitting chunks for one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, product
+from math import isqrt, prod
+
+import numpy as np
+
+from locograd._backends.namespace import HOST, Array
+from locograd._base.chunks import (
+    Chunks,
+    Edges,
+    Region,
+    Shape,
+    chunks_touching,
+    even_sizes,
+    in_batches,
+    overlap,
+    region_of,
+    region_shape,
+    region_size,
+    region_slices,
+    sizes_of,
+)
+from locograd._base.dtypes import INT64, DType
+from locograd._graph import Node, Spec
+from locograd._ops.layout import with_layout
+from locograd._ops.movement.shuffle import Batch, Chunk, Inbox, chunk_count, receive, send
+
+_SMALL_FRAGMENT = 64 << 10  # bytes; below this, joining chunks first costs less than handling the fragments would
+_TINY_FRAGMENT = 2 << 10  # below this, so does a second pass over the data
+
+
+def chunk_bytes(spec: Spec) -> int:
+    """Of its largest chunk."""
+    return prod(map(max, spec.chunks)) * spec.dtype.itemsize
+
+
+def with_chunks(spec: Spec, chunks: Chunks) -> Spec:
+    return Spec.of(spec.shape, spec.dtype, chunks, spec.locales)
+
+
+def refined_sizes(sizes: Sequence[int], longest: int) -> tuple[int, ...]:
+    """Each of `sizes` in as few even parts as leave none over `longest`."""
+    return tuple(part for size in sizes for part in even_sizes(size, -(-size // longest)))
+
+
+def running_order(spec: Spec) -> tuple[int, ...]:
+    """Its axes, from the slowest to the fastest as a stage runs over its chunks."""
+    return tuple(sorted(range(spec.ndim), key=lambda axis: -len(spec.edges[axis])))
+
+
+def coarser(spec: Spec, nbytes: int, order: Sequence[int] | None = None) -> Spec:
+    """`spec` with chunks joined up to `nbytes`: those that follow each other when the axes run in `order`."""
+    chunks = [sizes_of(edges) for edges in spec.edges]
+    for axis in reversed(running_order(spec) if order is None else order):
+        sizes = chunks[axis]
+        longest = nbytes // spec.dtype.itemsize * max(sizes) // prod(map(max, chunks))
+        chunks[axis] = tuple(sum(sizes[i] for i in batch) for batch in in_batches(dict(enumerate(sizes)), longest))
+        if len(chunks[axis]) > 1:
+            break
+    return with_chunks(spec, tuple(chunks))
+
+
+def coarsened(x: Node, nbytes: int) -> Node:
+    """`x` with neighbouring chunks joined up to `nbytes`, so that a shuffle of it has fewer fragments."""
+    return with_layout(x, coarser(x.spec, nbytes).chunks, x.spec.locales) if x.spec.size else x
+
+
+def shuffled(x: Node, spec: Spec, nbytes: int, order: Sequence[int] | None) -> Node:
+    """`x` in the chunks of `spec`. Chunks of up to `nbytes` may be made on the way.
+
+    Without an `order` in which the result's axes will run, its chunks are received one by one.
+    """
+    target = spec
+    if _fragment_bytes(x.spec, target) < _SMALL_FRAGMENT:
+        x = coarsened(x, nbytes)
+    if _fragment_bytes(x.spec, target) < _SMALL_FRAGMENT and order is not None:
+        target = coarser(spec, nbytes, order)
+    if (fragment := _fragment_bytes(x.spec, target)) < _TINY_FRAGMENT:
+        middle = _halfway(x.spec, target)
+        if min(_fragment_bytes(x.spec, middle), _fragment_bytes(middle, target)) > 4 * fragment:
+            x = shuffled(x, middle, nbytes, None)
+    result = receive(JoinBlocks(x.spec.edges, x.dtype), target, [send_blocks(x, target.edges)])
+    return with_layout(result, spec.chunks, spec.locales)
+
+
+def _fragment_bytes(source: Spec, target: Spec) -> int:
+    """On average."""
+    return source.nbytes // prod(len({*a, *b}) - 1 for a, b in zip(source.edges, target.edges, strict=True))
+
+
+def _halfway(source: Spec, target: Spec) -> Spec:
+    """Chunks of the geometric mean shape. With ``n`` chunks, two steps have ``2 n sqrt(n)`` fragments, not ``n n``."""
+    counts = (isqrt((len(a) - 1) * (len(b) - 1) - 1) + 1 for a, b in zip(source.edges, target.edges, strict=True))
+    return with_chunks(source, tuple(map(even_sizes, source.shape, counts)))
+
+
+def send_blocks(x: Node, edges: tuple[Edges, ...]) -> Node:
+    """Sends each of the chunks that `edges` describe its part of `x`, for `JoinBlocks`."""
+    return send(_SplitBlocks(edges), chunk_count(edges), [x])
+
+
+def _blocks(edges: Sequence[Edges], region: Region) -> tuple[Array, Iterator[tuple[slice, ...]]]:
+    """The numbers of the chunks that overlap `region`, and where in it they do."""
+    numbers, slices = np.zeros((), INT64), []
+    for axis, (start, stop) in zip(edges, region, strict=True):
+        touched = [i for (i,) in chunks_touching([axis], ((start, stop),))]
+        numbers = np.add.outer(numbers * (len(axis) - 1), touched)
+        slices.append([slice(max(axis[i] - start, 0), axis[i + 1] - start) for i in touched])
+    return numbers.reshape(-1), product(*slices)
+
+
+@dataclass(frozen=True)
+class _SplitBlocks:
+    targets: tuple[Edges, ...]
+
+    def __call__(self, chunk: Chunk, x: Array) -> Iterator[Batch]:
+        numbers, slices = _blocks(self.targets, chunk.region)
+        flat, start, sizes = HOST.empty((x.size,), x.dtype), 0, []
+        for index in slices:
+            block = x[index]
+            flat[start : start + block.size].reshape(block.shape)[...] = block
+            start += block.size
+            sizes.append(block.size)
+        counts = np.zeros(chunk_count(self.targets), INT64)
+        counts[numbers] = sizes
+        yield counts, (flat,)
+
+
+@dataclass(frozen=True)
+class JoinBlocks:
+    sources: tuple[Edges, ...]
+    dtype: DType
+
+    def __call__(self, chunk: Chunk, inbox: Inbox) -> Array:
+        result = HOST.empty(region_shape(chunk.region), self.dtype)
+        for index, (_, (values,)) in zip(_blocks(self.sources, chunk.region)[1], inbox.fragments(), strict=True):
+            block = result[index]
+            block[...] = values.reshape(block.shape)
+        return result
+
+
+def slabs(shape: Shape, elements: int) -> Chunks:
+    """Chunks of at most so many elements, each of which is one stretch of the array in C order."""
+    return tuple(refined_sizes([n], max(1, elements // prod(shape[axis + 1 :]))) for axis, n in enumerate(shape))
+
+
+def reshaped(x: Node, spec: Spec, nbytes: int) -> Node:
+    """`x` in the shape of `spec`: in its chunks, which are `slabs`, or in slabs of `nbytes` if it has many."""
+    if chunk_bytes(spec) // chunk_count(x.spec.edges) < _SMALL_FRAGMENT:
+        x = coarsened(x, nbytes)
+        spec = coarser(spec, nbytes, range(spec.ndim))
+    bounds = tuple(accumulate(map(prod, product(*spec.chunks)), initial=0))
+    sent = send(_SplitFlat(x.shape, bounds), len(bounds) - 1, [x])
+    return receive(_JoinFlat(x.spec, bounds), spec, [sent])
+
+
+@dataclass(frozen=True)
+class _SplitFlat:
+    """A chunk's elements are in the order of their flat positions, and so of their targets, already."""
+
+    shape: Shape
+    bounds: Edges  # of the targets, as flat positions
+
+    def __call__(self, chunk: Chunk, x: Array) -> Iterator[Batch]:
+        rest, inside = np.array(self.bounds), np.ones(len(self.bounds), bool)
+        before = np.zeros(len(self.bounds), INT64)  # the elements of the chunk before each bound
+        for axis, (start, stop) in enumerate(chunk.region):
+            position, rest = np.divmod(rest, prod(self.shape[axis + 1 :]))
+            before += inside * (position.clip(start, stop) - start) * prod(x.shape[axis + 1 :])
+            inside &= (start <= position) & (position < stop)
+        yield np.diff(before), (x.reshape(-1),)
+
+
+@dataclass(frozen=True)
+class _JoinFlat:
+    source: Spec
+    bounds: Edges
+
+    def __call__(self, chunk: Chunk, inbox: Inbox) -> Array:
+        flat, start, views = HOST.empty((inbox.rows,), self.source.dtype), 0, []
+        for box in _boxes(self.source.shape, *self.bounds[chunk.number : chunk.number + 2]):
+            views.append((box, flat[start : start + region_size(box)].reshape(region_shape(box))))
+            start += region_size(box)
+        counts = [len(axis) - 1 for axis in self.source.edges]
+        for source, (values,) in inbox.fragments():
+            held = region_of(self.source.edges, tuple(map(int, np.unravel_index(source, counts))))
+            for box, view in views:
+                if all(low < high for low, high in overlap(held, box)):
+                    block = view[region_slices(overlap(held, box), box)]
+                    block[...], values = values[: block.size].reshape(block.shape), values[block.size :]
+        return flat.reshape(region_shape(chunk.region))
+
+
+def _boxes(shape: Shape, start: int, stop: int) -> Iterator[Region]:
+    """The few regions that make up the flat positions from `start` to `stop`, in order."""
+    while start < stop:
+        axis = next(a for a in range(len(shape)) if not start % (row := prod(shape[a + 1 :])) and start + row <= stop)
+        index, row = list(map(int, np.unravel_index(start, shape))), prod(shape[axis + 1 :])
+        rows = min((stop - start) // row, shape[axis] - index[axis])
+        lengths = (*(1,) * axis, rows, *shape[axis + 1 :])
+        yield tuple((i, i + length) for i, length in zip(index, lengths, strict=True))
+        start += rows * row

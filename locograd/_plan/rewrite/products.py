@@ -1,0 +1,64 @@
+"""Chooses the blocks of a product whose own chunks would make a locale hold all of a large operand, or of its result."""
+
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
+
+from locograd._base.chunks import sizes_of
+from locograd._graph import Node, apply
+from locograd._ops.layout import with_layout
+from locograd._ops.linalg.blocked import blocked_product
+from locograd._ops.linalg.contract import Contract, Labels
+from locograd._ops.movement.rechunking import chunk_bytes, coarsened, refined_sizes
+from locograd._plan.key import Machine
+
+_BLOCKS_IN_BUDGET = 8  # for each thread: two operands, their product, the total, and what is being fetched or used
+_SHORTEST_SHARED = 256  # shorter blocks are not worth a thread of their own
+
+
+def stream_product(node: Node, op: Contract, machine: Machine) -> Node | None:
+    """The product in other chunks, unless its own will do. Arrays that the user has pinned stay as they are."""
+    (a, b), budget, labels = node.inputs, machine.budget, (op.left, op.right, op.output)
+    lengths = dict(zip((*op.left, *op.right), (*a.shape, *b.shape), strict=True))
+    own = {label: sizes_of(node.form.splits.get(label, (0, length))) for label, length in lengths.items()}
+    batch = [label for label in op.output if label in op.left and label in op.right]
+
+    def nbytes(axes: Labels, stacked: Mapping[int, int]) -> int:
+        return prod(stacked.get(label, lengths[label]) for label in axes) * node.dtype.itemsize
+
+    is_large = [nbytes(axes, {label: max(own[label]) for label in batch}) > budget // 2 for axes in labels]
+    # A chunk is used again, or added to, for every chunk along a label that it lacks.
+    waits = [large and not set(node.form.splits) <= set(axes) for large, axes in zip(is_large, labels, strict=True)]
+    waits[2] &= chunk_bytes(node.spec) > budget // _BLOCKS_IN_BUDGET  # the terms of each chunk come together
+    share = sum(value.spec.nbytes for value in (a, b, node)) // len(machine.names)
+    if sum(is_large) < 2 or not any(waits) or a.spec.locales or b.spec.locales:
+        return None
+    if not all(is_large[:2]) and share <= budget // 2:
+        return None
+
+    limit = budget // (_BLOCKS_IN_BUDGET * machine.threads)
+    smallest = min(labels, key=lambda axes: nbytes(axes, dict.fromkeys(batch, 1)))
+    is_thin = nbytes(smallest, dict.fromkeys(batch, 1)) <= limit  # then it stays whole, and the others pass it once
+    free = [label for label in lengths if label in batch or not is_thin or label not in smallest]
+    sizes = {label: own[label] if label in (free if is_thin else batch) else (n,) for label, n in lengths.items()}
+    longest = {label: max(sizes[label]) for label in lengths}
+    for axes in labels:
+        while prod(map(longest.__getitem__, axes)) * node.dtype.itemsize > limit // (2 if is_thin else 1):
+            if not _shorten(longest, [label for label in axes if label in free], batch, 1):
+                break
+    wanted = 1 if is_thin else len(machine.names) * machine.threads
+    while prod(-(-lengths[label] // longest[label]) for label in op.output) < wanted:
+        if not _shorten(longest, op.output, (), _SHORTEST_SHARED):
+            break
+    sizes = {label: refined_sizes(sizes[label], longest[label]) for label in lengths}
+    if not is_thin:
+        return blocked_product(op, *(coarsened(x, limit // 2) for x in (a, b)), sizes)
+    operands = zip((a, b), labels, strict=False)
+    return apply(op, *(with_layout(x, tuple(sizes[label] for label in axes), None) for x, axes in operands))
+
+
+def _shorten(longest: dict[int, int], labels: Sequence[int], first: Collection[int], least: int) -> bool:
+    """Shortens the longest of `labels` a little, for square blocks are read least often. False if none can be."""
+    label = max((x for x in labels if longest[x] > least), key=lambda x: (x in first, longest[x]), default=None)
+    if label is not None:
+        longest[label] = longest[label] * 15 // 16
+    return label is not None

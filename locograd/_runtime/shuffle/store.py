@@ -1,0 +1,186 @@
+"""Keeps the fragments that one process writes during one computation, in scratch files.
+
+The files have no names, so that not even a killed process leaves one behind. The system's page cache is their buffer.
+"""
+
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from locograd._backends.namespace import HOST, Array
+from locograd._base.chunks import Shape
+from locograd._base.dtypes import DType
+from locograd._base.errors import LocaleLostError, MemoryBudgetError
+from locograd._ops.movement.shuffle import Batch
+from locograd._runtime.common import scratch
+
+_FRAGMENT = np.dtype([("target", "u4"), ("batch", "u4"), ("start", "u4"), ("rows", "u4")])
+_HAS_POSITIONED_IO = hasattr(os, "preadv")  # Windows has none, so there threads take turns
+_stores: "weakref.WeakValueDictionary[str, FragmentStore]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+@dataclass
+class Page:
+    """Some of one process's fragments for one target. Dask sends the arrays' memory without a copy."""
+
+    formats: list[tuple[DType, Shape]]  # of a row of each column; none if the process has written nothing
+    sources: list[int]
+    rows: list[int]
+    columns: list[Array]  # as bytes
+    is_last: bool
+
+
+class _File:
+    """One shuffle's batches, one after another, and an index of the fragments in them."""
+
+    def __init__(self) -> None:
+        with _reporting_disk_errors():
+            os.makedirs(scratch.folder(), exist_ok=True)
+            self._file = tempfile.TemporaryFile(buffering=0, dir=scratch.folder())  # noqa: SIM115
+        weakref.finalize(self, self._file.close)  # only then, or a thread that is reading might find another file
+        self._lock = threading.Lock()
+        self._size = 0
+        self._formats: list[tuple[DType, Shape]] = []
+        self._sources: set[int] = set()
+        self._batches: list[tuple[int, int, int]] = []  # the source, the offset and the rows of each
+        self._unsorted: list[Array] = []
+        self._index: tuple[Array, Array, Array] = (np.empty(0, _FRAGMENT), np.empty(0, "u4"), np.empty((0, 3), "i8"))
+
+    def write(self, source: int, batches: Iterable[Batch]) -> None:
+        """A source's fragments appear all at once, and only the first time that it is written."""
+        written = []
+        for counts, columns in batches:
+            if source not in self._sources:
+                fragments = np.empty(len(targets := np.flatnonzero(counts)), _FRAGMENT)
+                fragments["target"], fragments["rows"] = targets, counts[targets]
+                fragments["start"] = np.cumsum(counts[targets]) - counts[targets]
+                self._formats = [(column.dtype, column.shape[1:]) for column in columns]
+                written.append((fragments, self._append(columns), len(columns[0])))
+        with self._lock:
+            for fragments, offset, rows in written if source not in self._sources else ():
+                fragments["batch"] = len(self._batches)
+                self._batches.append((source, offset, rows))
+                self._unsorted.append(fragments)
+            self._sources.add(source)
+
+    def _append(self, columns: Iterable[Array]) -> int:
+        parts = [np.ascontiguousarray(column).reshape(-1).view(np.uint8) for column in columns]
+        with self._lock:
+            start = offset = self._size
+            self._size += sum(map(len, parts))
+        with _reporting_disk_errors():
+            for part in parts:
+                while len(part):
+                    done = self._write_at(part, offset)
+                    part, offset = part[done:], offset + done
+        return start
+
+    def _write_at(self, data: Array, offset: int) -> int:
+        if _HAS_POSITIONED_IO:
+            return os.pwrite(self._file.fileno(), data, offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.write(data)
+
+    def _read_at(self, buffer: memoryview, offset: int) -> int:
+        if _HAS_POSITIONED_IO:
+            return os.preadv(self._file.fileno(), [buffer], offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.readinto(buffer)
+
+    def _sorted_index(self) -> tuple[Array, Array, Array]:
+        """The fragments by target and then by source, their targets, and the batches."""
+        with self._lock:
+            if self._unsorted:
+                fragments, self._unsorted = np.concatenate([self._index[0], *self._unsorted]), []
+                batches = np.array(self._batches, np.int64)
+                fragments = fragments[np.lexsort((batches[fragments["batch"], 0], fragments["target"]))]
+                self._index = fragments, fragments["target"].copy(), batches
+            return self._index
+
+    def page(self, target: int, skipped: int, nbytes: int) -> Page:
+        fragments, targets, batches = self._sorted_index()
+        low, high = np.searchsorted(targets, np.array([target, target + 1], targets.dtype))
+        left = fragments[low + skipped : high]
+        widths = [dtype.itemsize * prod(shape) for dtype, shape in self._formats]
+        taken = left[: max(1, int(np.searchsorted(np.cumsum(left["rows"]) * sum(widths), nbytes, "right")))]
+        sources, offsets, lengths = batches[taken["batch"]].T
+        starts, rows = taken["start"].astype(np.int64), taken["rows"].astype(np.int64)
+        columns = []
+        for width in widths:
+            columns.append(self._read((offsets + starts * width).tolist(), (rows * width).tolist()))
+            offsets = offsets + lengths * width
+        return Page(self._formats, sources.tolist(), rows.tolist(), columns, len(taken) == len(left))
+
+    def _read(self, offsets: list[int], sizes: list[int]) -> Array:
+        result = HOST.empty((sum(sizes),), np.uint8)
+        view, start = memoryview(result), 0
+        for offset, size in zip(offsets, sizes, strict=True):
+            stop = start + size
+            while start < stop:
+                if not (done := self._read_at(view[start:stop], offset)):
+                    raise LocaleLostError("the fragments of a shuffle were dropped while they were being read")
+                start, offset = start + done, offset + done
+        return result
+
+    def empty(self) -> None:
+        """Frees the disk now, even if a traceback still refers to this."""
+        self._file.truncate(0)
+
+
+class FragmentStore:
+    """The shuffles of one computation. It is there from `open_store` until it is closed, or its opener drops it."""
+
+    def __init__(self) -> None:
+        self._files: dict[int, _File] | None = {}
+
+    def file(self, shuffle: int) -> _File:
+        with _lock:
+            if self._files is None:
+                raise _gone()
+            if shuffle not in self._files:
+                self._files[shuffle] = _File()
+            return self._files[shuffle]
+
+    def close(self) -> None:
+        with _lock:
+            files, self._files = self._files or {}, None
+        for file in files.values():
+            file.empty()
+
+
+def open_store(name: str) -> FragmentStore:
+    """Workers that are threads of one process share one."""
+    with _lock:
+        return _stores.setdefault(name, FragmentStore())
+
+
+def find_store(name: str) -> FragmentStore:
+    """A task that outlasts its computation finds none, and so cannot leave a file behind."""
+    if (store := _stores.get(name)) is None:
+        raise _gone()
+    return store
+
+
+def _gone() -> LocaleLostError:
+    return LocaleLostError("a worker no longer has its fragments of a shuffle")
+
+
+@contextmanager
+def _reporting_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MemoryBudgetError(
+            f"a shuffle cannot keep its fragments in {scratch.folder()}: {error}. Name a larger disk with the workers' "
+            "local_directory, or Dask's temporary-directory setting"
+        ) from None
