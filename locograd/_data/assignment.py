@@ -6,9 +6,10 @@ Otherwise a segment has one owner, and the rows are exchanged. Either way the pl
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 from dask.utils import format_bytes
@@ -18,7 +19,7 @@ from locograd._base.chunks import even_sizes
 from locograd._base.errors import MemoryBudgetError
 from locograd._data.order import Grouping, ShuffledOrder, rows_drawn
 from locograd._data.prefetch import READING_THREADS, CacheBudget, PrefetchCache
-from locograd._data.sources import RowSource, block_edges, segment_edges
+from locograd._data.sources import JoinedReader, RowSource, block_edges, segment_edges
 from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import Locale, machine_of
 
@@ -96,6 +97,12 @@ class BatchRequest(scratch.MemoryReservation):
     def claimed(self) -> tuple[object, int]:
         return (self.assigned.lease.name, self.assigned.number), self.assigned.budget.memory
 
+    def detached(self) -> scratch.Detached:
+        fields, reader = dict(vars(self.assigned)), self.assigned.source.reader
+        lease, readers = fields.pop("lease"), reader.leaves() if isinstance(reader, JoinedReader) else [reader]
+        attach = partial(_request_under, fields, (self.rows, self.shares, self.is_direct, self.upcoming))
+        return scratch.Detached(attach, ref(lease), lease.name, readers, self.rows.nbytes)
+
     def read_share(self, start: int, stop: int) -> Array:
         start, stop = (bound // len(self.assigned.source.taps) for bound in (start, stop))
         part = list(accumulate(self.shares, initial=0)).index(start)
@@ -109,6 +116,10 @@ class BatchRequest(scratch.MemoryReservation):
         result = HOST.empty((len(rows), len(source.taps), *source.reader.shape[1:]), source.reader.dtype)
         cache.fill(result, rows, self.upcoming, owned if only_owned else None)
         return result.reshape(len(rows) * len(source.taps), *source.reader.shape[1:])
+
+
+def _request_under(assigned: dict[str, Any], request: tuple[Any, ...], lease: scratch.Lease) -> BatchRequest:
+    return BatchRequest(SourceAssignment(**assigned, lease=lease), *request)
 
 
 class _MemoryNeeds(NamedTuple):

@@ -27,6 +27,9 @@ class JoinedReader:
         self.shape: Shape = (self.starts[-1], *parts[0].shape[1:])
         self.dtype: DType = parts[0].dtype
 
+    def leaves(self) -> list[Any]:
+        return [leaf for part in self.parts for leaf in (part.leaves() if isinstance(part, JoinedReader) else [part])]
+
     def read(self, region: Region) -> Array:
         (low, high), *others = region
         pieces = [

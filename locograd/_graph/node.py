@@ -94,7 +94,7 @@ class Node:
 
     @property
     def is_known(self) -> bool:
-        return self.cached is not None and self.cached.is_alive()
+        return self.cached is not None and self.cached.is_available()
 
     def with_inputs(self, inputs: Sequence["Node"]) -> "Node":
         form = form_of(self.op, tuple(node.spec for node in inputs))
@@ -145,6 +145,10 @@ def apply(op: Op, *inputs: Node) -> Node:
 
 @cache
 def warn_once(message: str) -> None:
+    warnings.warn_explicit(message, UserWarning, *_users_line())
+
+
+def warn_user(message: str) -> None:
     warnings.warn_explicit(message, UserWarning, *_users_line())
 
 

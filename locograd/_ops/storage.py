@@ -34,6 +34,11 @@ class Rewritable:
         self.check()
 
     @property
+    def sees_every_write(self) -> bool:
+        """Whether, as it is pinned, a read would notice a chunk that was written in place."""
+        return False
+
+    @property
     def is_local(self) -> bool:
         """Whether a look at it costs next to nothing."""
         return True

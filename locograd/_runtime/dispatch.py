@@ -1,15 +1,18 @@
 """The runtime's entry point, on the client: finds the cluster for a graph, plans it, and picks the runner."""
 
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from locograd._base.errors import ClusterError
 from locograd._base.modes import in_context_copy
 from locograd._graph import Node
+from locograd._ops.sources import input_node
 from locograd._ops.versions import pin_payloads, share_pins
 from locograd._plan import plan_for
 from locograd._plan.key import PlanKey, describe
-from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._runtime.client.distributed_array import ArraysLost, DistributedArray
 from locograd._runtime.client.job import Execution, Job
 from locograd._runtime.client.loops import pending_loops, run_loops
 from locograd._runtime.client.memory_check import can_be_resident, check_client_memory, check_fit
@@ -21,6 +24,8 @@ from locograd._runtime.client.shuffles import run_with_shuffles
 from locograd._runtime.client.stopwatch import PROFILING
 from locograd._runtime.common.locales import Locale, machine_of, this_process
 from locograd._runtime.common.scratch import reserved_bytes
+from locograd._runtime.recovery.recorder import recorder_of
+from locograd._runtime.recovery.replay import IS_REPLAYING
 from locograd._runtime.recovery.retry import Attempts
 
 
@@ -41,6 +46,7 @@ def start(
 def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, repeated: bool = False) -> Execution:
     share_pins()
     finish_loops([*fetch, *keep])
+    started = time.time_ns()
     job, session, locales = prepare(fetch, keep, repeated=repeated, may_be_resident=repeated or not as_futures)
     if session is None:
         threads = 1 if check_fit(job, locales, None).is_serial else locales[0]._threads
@@ -48,13 +54,31 @@ def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, r
     is_resident = repeated or (not as_futures and any(dist_array.addresses for dist_array in job.inputs()))
     if is_resident and can_be_resident(job, session, locales):
         job.check_inputs()
-        return run_resident(job, session, locales)
+        return _logged(run_resident(job, session, locales), job, session, locales, started)
     if job.plan.collectives:  # a task graph has only transfers
         job, session, locales = prepare(fetch, keep, repeated=repeated, may_be_resident=False)
         assert session is not None
     fit = check_fit(job, locales, session)
     job.check_inputs(wait=True)
-    return run_with_shuffles(lambda job: run_as_task_graph(job, session, locales, fit), job, session, locales)
+    execution = run_with_shuffles(lambda job: run_as_task_graph(job, session, locales, fit), job, session, locales)
+    return _logged(execution, job, session, locales, started)
+
+
+def _logged(execution: Execution, job: Job, session: Session, locales: list[Locale], started: int) -> Execution:
+    if execution.kept and not IS_REPLAYING.get():
+        try:
+            recorder_of(session).record(job, locales, execution.kept, started)
+        except BaseException:
+            execution.abandon()
+            raise
+    return execution
+
+
+def restore_inputs(outputs: Sequence[Node]) -> None:
+    """Replays the lost arrays that `outputs` depend on, where that can be."""
+    arrays = (payload for payload in describe(outputs).payloads if isinstance(payload, DistributedArray))
+    with suppress(ArraysLost):
+        start((), [input_node(each, each.spec) for each in arrays if not each.is_alive()]).wait()
 
 
 def finish_loops(outputs: Sequence[Node]) -> None:

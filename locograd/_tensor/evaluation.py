@@ -11,10 +11,9 @@ from locograd._graph import Node, Spec, topological
 from locograd._ops.layout import alias, skip_aliases
 from locograd._ops.sources import input_node
 from locograd._runtime.client.distributed_array import DistributedArray, join_chunks
-from locograd._runtime.client.session import current_locales, current_session
+from locograd._runtime.client.session import current_locales
 from locograd._runtime.common.locales import machine_of
 from locograd._runtime.dispatch import start
-from locograd._runtime.recovery.lineage import lineage_of
 
 _MOST_LOSSES = 16
 _LARGEST_ARGUMENT = 256  # bytes of a client's array that travel with every computation, rather than once
@@ -117,9 +116,7 @@ def evaluate(
 def persist_nodes(nodes: Sequence[Node]) -> list[Node]:
     """Computes `nodes`, and gives equal ones. Only those that a gradient flows through keep their graph."""
     results = []
-    lineages = [None if node.tracked or not current_session() else lineage_of(node) for node in nodes]
-    for node, lineage, dist_array in zip(nodes, lineages, evaluate((), nodes, as_futures=True)[1], strict=True):
-        dist_array.lineage = lineage
+    for node, dist_array in zip(nodes, evaluate((), nodes, as_futures=True)[1], strict=True):
         results.append(alias(node, tracked=True) if node.tracked else input_node(dist_array, node.spec))
         results[-1].cached = dist_array if node.tracked else None
     return results

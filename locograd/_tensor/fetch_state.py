@@ -38,17 +38,17 @@ _ALIGNMENT = 64
 
 
 def fetch_state(session: Session) -> None:
-    """Fetches live tensors, and the older values that snapshots hold. What died with a worker stays lost."""
+    """Fetches live tensors, and the older values that snapshots hold. What no replay can give stays lost."""
 
     def is_there(node: Node) -> bool:
         held = [x.payload for x in topological([node]) if isinstance(x.payload, DistributedArray) and x.payload.session]
-        return bool(held) and all(item.session is session and item.is_alive() for item in held)
+        return bool(held) and all(item.session is session and item.is_available() for item in held)
 
     live = [tensor for tensor in list(STATE.values()) if is_there(tensor._node)]
     _compute([tensor for tensor in live if not isinstance(skip_aliases(tensor._node).payload, DistributedArray)])
     found = dict.fromkeys([*(skip_aliases(tensor._node).payload for tensor in live), *session.state.members()])
     wanted = [
-        held for held in found if isinstance(held, DistributedArray) and held.session is session and held.is_alive()
+        held for held in found if isinstance(held, DistributedArray) and held.session is session and held.is_available()
     ]
     wanted.sort(key=lambda held: held.spec.nbytes)
     in_memory, on_disk = _allocate([held.spec for held in wanted])

@@ -14,18 +14,15 @@ from locograd._train.aggregation.totals import Totals, as_mean, total_loss
 from locograd._train.history import History, Timing
 from locograd._train.metrics import Loss, Metric
 from locograd._train.precision import LossScale
-from locograd._train.state.attributes import walk
+from locograd._train.state.attributes import ContentsSnapshot, walk
 from locograd._train.state.callback_attributes import CallbackAttributes
-from locograd._train.state.hyperparameters import HyperparameterChanges, HyperparameterSnapshot, Roots
+from locograd._train.state.hyperparameters import HyperparameterChanges, Roots
 from locograd._train.state.snapshot import Snapshot
 from locograd.callbacks import Callback
 from locograd.nn import Module
 from locograd.optim import LBFGS, Optimizer
 from locograd.optim._optimizer import check_step_is_built_in
 from locograd.optim._update import run_uninterrupted
-
-# The hooks that can fall between the same two steps, in their order.
-HOOKS = ("on_step_end", "on_epoch_end", "on_epoch_begin")
 
 
 class Progress(NamedTuple):
@@ -78,8 +75,6 @@ class Run:
         self._is_stopping = False
         self._spent, self._since = 0.0, 0.0  # seconds in earlier calls, and when this one began
         self._step_began = 0.0
-        self._latest_hook: tuple[int, ...] = ()  # steps, hook and callback: ordered as they fire
-        self._muted_through: tuple[int, ...] = ()
 
     @property
     def step_count(self) -> int:
@@ -128,7 +123,7 @@ class Run:
         return self._changes
 
     def _state(self) -> dict[str, Any]:
-        """All but the attributes of callbacks and modules, which a replay restores from its log."""
+        """All but the attributes of callbacks and modules."""
         return {
             **{
                 name: None if component is None else component.state_dict()
@@ -160,13 +155,12 @@ class Run:
             self._load_all(before)
             raise
 
-    def _rewind(self, state: Mapping[str, Any]) -> None:
-        """Go back to an earlier state of this run, to take its steps again.
-
-        Callbacks keep their present state, and are not called until the run passes the last hook that they got.
-        """
-        self._load(state)
-        self._muted_through = self._latest_hook
+    def _go_back(self, state: Mapping[str, Any], attributes: ContentsSnapshot) -> None:
+        """Load an earlier state of this call of `fit`. What it does not name is as it was when the call began."""
+        self._track_changes().undo(self._roots())
+        attributes.restore()
+        self._load_all(state)
+        self._attributes.begin(self.callbacks, self._saved_ids)
 
     def _load_all(self, state: Mapping[str, Any]) -> None:
         self._load(state)
@@ -175,7 +169,6 @@ class Run:
         self._attributes.load(self.callbacks, state["callback_attributes"])
         self._track_changes().load(self._roots(), state["adjustments"])
         self._spent += state["elapsed"] - self.elapsed
-        self._latest_hook = self._muted_through = ()
 
     def _load(self, state: Mapping[str, Any]) -> None:
         for name, component in self._components().items():
@@ -191,9 +184,6 @@ class Run:
 
     def _roots(self) -> Roots:
         return {"model": self.model, "run": self}
-
-    def _hyperparameters(self) -> HyperparameterSnapshot:
-        return HyperparameterSnapshot(self._roots(), self.optimizer.param_groups, self.scheduler)
 
     def _components(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
@@ -219,7 +209,6 @@ class Run:
     @contextmanager
     def _training(self, total_steps: int | None) -> Iterator[None]:
         self.total_steps, self._is_stopping, self._since = total_steps, False, time.perf_counter()
-        self._latest_hook = self._muted_through = ()
         self._track_changes()
         unfinished: list[Callback] = []
         try:
@@ -236,10 +225,8 @@ class Run:
                 callback.on_train_abort(self)
 
     def _call_hooks(self, hook: str) -> None:
-        for number, callback in enumerate(self.callbacks):
-            if (event := (self._progress.steps, HOOKS.index(hook), number)) > self._muted_through:
-                getattr(callback, hook)(self)
-                self._latest_hook = event
+        for callback in self.callbacks:
+            getattr(callback, hook)(self)
 
     def _begin_epoch(self) -> None:
         if not self._progress.epoch_steps:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import closing, nullcontext
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,8 @@ from locograd._train.inference import evaluate_batches, in_eval_mode, predict_in
 from locograd._train.metrics import Metric
 from locograd._train.pipeline import StepPipeline
 from locograd._train.precision import LossScale, forward, half_type
-from locograd._train.recovery.manager import RecoveryManager, arrays_in
-from locograd._train.run import HOOKS, Progress, Run, check_count
+from locograd._train.recovery import Fallback, arrays_in
+from locograd._train.run import Progress, Run, check_count
 from locograd._train.state.hyperparameters import Roots
 from locograd._train.step import Batch, RecordedLoss
 from locograd.callbacks import Callback, ProgressBar
@@ -38,7 +38,7 @@ class Trainer(Run):
 
     The model's Python runs every step. If `fit` raises or is interrupted, the model, the optimizer and
     the history stand at the last whole step, and calling it again goes on from there. If a worker dies,
-    the run goes back to a replica of its state, or to its checkpoint, and goes on with the others.
+    the run goes on with the others. With a checkpoint, it outlasts the loss of them all.
 
     Parameters
     ----------
@@ -118,7 +118,6 @@ class Trainer(Run):
             if checkpoint is None:
                 raise ArgumentError("checkpoint_every needs a place to save to: pass checkpoint too")
         self.checkpoint, self.checkpoint_every, self._storage_options = checkpoint, checkpoint_every, storage_options
-        self._recovery: RecoveryManager | None = None  # during `fit`
         self.allow_changes = allow_changes
         self._identity: RunIdentity | None = None
         self._half = half_type(precision)
@@ -186,7 +185,7 @@ class Trainer(Run):
         self, loader: DataLoader, total: int, validation: DataLoader | None, checkpoint: CheckpointManager | None
     ) -> None:
         resumed = checkpoint is not None and checkpoint.is_resumed
-        with self._training(total), ExitStack() as at_end:
+        with self._training(total):
             if not self._has_steps_left(loader, total):
                 verb = "was stopped after" if self.step_count < total else "has already taken"
                 self._say(f"nothing left to do: the run {verb} {self.step_count} steps")
@@ -195,10 +194,9 @@ class Trainer(Run):
             if not self.model.training:  # otherwise, parts that were put in eval mode stay so
                 self.model.train()
             if self._has_steps_left(loader, total):
-                recovery = self._recovery = at_end.enter_context(closing(RecoveryManager(self, checkpoint)))
-                at_end.callback(setattr, self, "_recovery", None)  # it holds an old state
-                recovery.begin(is_saved=resumed)
-                self._train_with_recovery(loader, total, validation, recovery)
+                with Fallback(self, checkpoint) as recovery:
+                    recovery.begin(is_saved=resumed)
+                    self._train_with_recovery(loader, total, validation, recovery)
             last_step, values = checkpoint and self.state_dict(), self._weight_nodes()
         if checkpoint and last_step and self._weight_nodes() != values:
             checkpoint.save_end(last_step)
@@ -262,7 +260,7 @@ class Trainer(Run):
         self._first_draw, self._ordering = None if draw is None else Position(*draw), state["loader"]
 
     def _has_state_of_its_own(self) -> bool:
-        return self._first_draw is not None and all(array.is_alive() for array in arrays_in(self._state()))
+        return self._first_draw is not None and all(array.is_available() for array in arrays_in(self._state()))
 
     def _prepare(self, loader: DataLoader, epochs: int | None, steps: int | None) -> int:
         """Align the loader with the run's progress. Gives the step count at which to end."""
@@ -283,30 +281,25 @@ class Trainer(Run):
         return (self.step_count < total and not self._is_stopping) or self._progress.batch == len(loader)
 
     def _train_with_recovery(
-        self, loader: DataLoader, total: int, validation: DataLoader | None, recovery: RecoveryManager
+        self, loader: DataLoader, total: int, validation: DataLoader | None, recovery: Fallback
     ) -> None:
         in_epoch = False
         while in_epoch or self._has_steps_left(loader, total):
             try:
-                if not in_epoch:
-                    self._begin_epoch()
+                self._begin_epoch()
                 self._train_epoch(loader, total, recovery)
                 validated = {} if validation is None or not self._progress.rows else self.evaluate(validation)
                 self._end_epoch(self._progress.batch == len(loader), validated)
                 recovery.save_if_due(in_epoch=False, is_last=not self._has_steps_left(loader, total))
                 in_epoch = False
             except LocaleLostError as error:
-                if self._is_stopping:  # the callback that stopped it will not be called again
+                if self._is_stopping:  # it ends where it was told to
                     total, self._is_stopping = self.step_count, False
-                in_epoch = recovery.rewind(error)
-
-    def _call_hooks(self, hook: str) -> None:
-        assert self._recovery is not None
-        with self._recovery.around(hook, (self.step_count, HOOKS.index(hook))):
-            super()._call_hooks(hook)
+                recovery.go_back(error)
+                in_epoch = self._progress.is_begun
 
     @step_scope
-    def _train_epoch(self, loader: DataLoader, until: int, recovery: RecoveryManager) -> None:
+    def _train_epoch(self, loader: DataLoader, until: int, recovery: Fallback) -> None:
         """Take steps until the epoch ends, the run has `until` of them, or it is stopped. None stays pending."""
         assert self._first_draw is not None
         number = self._first_epoch + self._progress.epoch

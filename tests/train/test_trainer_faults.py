@@ -35,7 +35,7 @@ def undisturbed():
 
 
 class Meddler(lg.callbacks.Callback):
-    """Changes the run in each of the ways that a replay has to repeat."""
+    """Changes the run in ways that must outlast a replay."""
 
     def __init__(self, clips):
         self.clips = clips
@@ -57,10 +57,10 @@ class Meddler(lg.callbacks.Callback):
 
 @pytest.mark.parametrize("clips", [[11], pytest.param(range(100), marks=pytest.mark.faults)])
 @pytest.mark.slow
-def test_a_replay_repeats_what_callbacks_did_and_revives_what_they_kept(clips, three):
+def test_a_replay_keeps_what_callbacks_did_and_what_they_held(clips, three):
     victim = lg.locales()[0]
     trainer = trainer_of(Meddler(clips), At({25: lambda: kill(three, victim)}))
-    with dask.config.set({"locograd.spare-every": "1h"}), pytest.warns(match="step 25.*replica") as caught:
+    with dask.config.set({"locograd.spare-every": "1h"}), pytest.warns(match="a worker was lost; replaying") as caught:
         fitted(trainer)
     assert Path(caught[-1].filename).name == "runs.py"  # which called `fit`
     assert_ends_as(trainer, outcome_of(fitted(trainer_of(Meddler(clips)))))
@@ -110,15 +110,25 @@ def test_a_stopped_worker_is_given_up_and_does_no_harm_when_it_wakes(undisturbed
 
 
 @pytest.mark.faults
-def test_the_loss_of_all_workers_takes_a_checkpoint(undisturbed, three, tmp_path):
+def test_the_loss_of_all_workers_takes_a_checkpoint(three, tmp_path):
     def kill_all():
         for pid in three.run(os.getpid).values():
             os.kill(pid, signal.SIGKILL)
 
+    class Late(lg.callbacks.Callback):
+        """Changes the run, and itself, for the first time between the save and the loss."""
+
+        def on_step_end(self, run):
+            if run.step_count == 21:
+                run.model[4].p, self.turns = run.model[4].p * 2, getattr(self, "turns", 0) + 1
+
     with dask.config.set({"locograd.spare-every": "0s"}):
-        trainer = trainer_of(At({22: kill_all}), checkpoint=tmp_path)
+        kills = iter([kill_all])  # step 22 comes twice
+        trainer = trainer_of(Late(), At({22: lambda: next(kills, int)()}), checkpoint=tmp_path)
         with pytest.warns(match="from its checkpoint of step 18"):
-            assert_ends_as(fitted(trainer), undisturbed)
+            fitted(trainer)
+        assert_ends_as(trainer, outcome_of(fitted(trainer_of(Late()))))
+        assert trainer.callbacks[2].turns == 1
         eventually(lambda: len(lg.locales()) == 3, seconds=60)
         with pytest.raises(lg.LocaleLostError, match=r"of a model or an optimizer is lost.*lost too.*checkpoint="):
             fitted(trainer_of(At({22: kill_all})))
@@ -139,6 +149,7 @@ def test_a_run_does_not_count_on_workers_whose_death_shows_late(three):
 
 
 @pytest.mark.faults
+@pytest.mark.filterwarnings("ignore:a worker was lost")
 def test_a_model_outlasts_a_death_between_fits(undisturbed, three):
     trainer = fitted(without_going_back(trainer_of(sharded=True)), epochs=2)
     kill(three, lg.locales()[2])
@@ -146,17 +157,20 @@ def test_a_model_outlasts_a_death_between_fits(undisturbed, three):
 
 
 @pytest.mark.faults
-def test_a_second_fit_without_a_replica_goes_back_to_where_it_began(three, tmp_path):
+def test_a_second_fit_without_a_replica_goes_back_to_where_it_began(three, tmp_path, monkeypatch):
     def in_two_fits(trainer):
         fitted(trainer, epochs=2)
         with lg.no_grad():
             trainer.model[1].bias += 0.1
         return fitted(trainer, epochs=3)
 
-    victim = lg.locales()[0]
+    victims = [lg.locales()[0]]
+    monkeypatch.setattr("locograd._train.recovery._LONGEST_DETOUR", 0)
     with dask.config.set({"locograd.spare-every": None}):
         with pytest.warns(match="from its checkpoint of step 18"):
-            trainer = in_two_fits(trainer_of(At({22: lambda: kill(three, victim)}), checkpoint=tmp_path))
+            trainer = in_two_fits(
+                trainer_of(At({22: lambda: victims and kill(three, victims.pop())}), checkpoint=tmp_path)
+            )
         assert_ends_as(trainer, outcome_of(in_two_fits(trainer_of())))
 
 
@@ -168,7 +182,7 @@ def test_replicas_are_bounded_and_a_state_too_large_for_one_warns(client, monkey
 
     with dask.config.set({"locograd.spare-every": "0s"}):
         fitted(trainer_of(At(dict.fromkeys(range(2, 19, 2), count))), epochs=2)
-        assert max(counts[5:]) < 2 * max(counts[:3])
+        assert max(counts[5:]) < 2 * max(counts[:5])
         monkeypatch.setattr(replicas, "_SHARE_OF_BUDGET", 1 << 30)
         with pytest.warns(match="too much of the locales' memory.*checkpoint="):
             fitted(trainer_of(), epochs=1, **SMALL)

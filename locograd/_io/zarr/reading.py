@@ -103,6 +103,10 @@ class ZarrReader(Rewritable):
                 raise _lost_chunk_error(self.location, lost[0])
 
     @property
+    def sees_every_write(self) -> bool:
+        return bool(self.version and self.version.samples)
+
+    @property
     def is_local(self) -> bool:
         return self.location.folder is not None
 

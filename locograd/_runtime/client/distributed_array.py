@@ -1,6 +1,7 @@
 """The client's handle on a computed array: where each of its chunks is, and whether any has been lost."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from typing import Any
 from weakref import ref
 
@@ -24,7 +25,6 @@ class ArraysLost(LocaleLostError):
     """Names the distributed arrays of which a chunk is on no live worker."""
 
     dist_arrays: Sequence["DistributedArray"] = ()
-    what = ""  # the message without its advice
 
     def __reduce__(self) -> Any:
         """The arrays belong to this process and its client."""
@@ -37,6 +37,8 @@ class DistributedArray:
     There a chunk is either part of a Dask future, or resident: held by a worker's service, out of Dask's sight.
     """
 
+    gap = ""  # why it cannot be computed again, once it is lost and that has been tried
+
     def __init__(self, spec: Spec, edges: tuple[Edges, ...], homes: Sequence[str] | None = None) -> None:
         self.spec = spec
         self.arrangement = Arrangement(edges, None if homes is None else tuple(homes))
@@ -47,7 +49,7 @@ class DistributedArray:
         self.addresses: Mapping[ChunkIndex, str] = {}  # of the workers on which it is resident, if it was made there
         self.graph_depth = 0  # task graphs that Dask remembers behind it
         self.pending: Any = None  # the `ResidentExecution` that is still computing it
-        self.lineage: Any = None  # how to compute it again: a `Lineage`
+        self.lineage: Any = None  # how to compute it again: an entry of the log, and its number there
         self.moved = -1  # the serial number from which plans know its arrangement
         self._copies: dict[ref[Session], Copies] = {}  # a step makes hundreds, and a WeakKeyDictionary is slow
 
@@ -68,6 +70,19 @@ class DistributedArray:
         edges = self.spec.edges
         self.arrays = {index: array[region_slices(region_of(edges, index))] for index in chunk_indices(edges)}
         self.arrangement, self.session, self.addresses = Arrangement(edges, None), None, {}
+        self.lineage = None
+
+    def snapshot(self) -> "DistributedArray":
+        """Another handle on the chunks that it has now, which keeps them but not their lineage."""
+        equal = copy(self)
+        equal.lineage = None
+        return equal
+
+    def without_copies(self) -> "DistributedArray":
+        """For an array on the client: another handle, which does not keep what was sent to the workers."""
+        equal = self.snapshot()
+        equal._copies = {}
+        return equal
 
     def become(self, equal: "DistributedArray") -> None:
         """Takes over the chunks of the same value, computed again."""
@@ -104,8 +119,12 @@ class DistributedArray:
     def is_alive(self) -> bool:
         return self._loss() is None
 
+    def is_available(self) -> bool:
+        """Whether it is alive, or a replay is yet to be tried."""
+        return self._loss() is None or self.can_be_rebuilt()
+
     def can_be_rebuilt(self) -> bool:
-        return bool(self.lineage and self.session and self.session.is_open and self.lineage.is_reproducible())
+        return bool(self.lineage and not self.pending and self.session and self.session.is_open)
 
     def _loss(self) -> tuple[str, ...] | None:
         """None if it is alive; otherwise the cause, and then any advice."""
@@ -128,9 +147,10 @@ class DistributedArray:
             return None
         homes = sorted({self.addresses[index] for index in gone if self.addresses})
         where = f"worker {', '.join(homes)}" if homes else "a worker"
-        return f"{where}, which held the only copy of part of it, has died or stopped answering", (
-            "Load the model and the optimizer from a saved state. To go on by itself after a death, train with "
-            "lg.Trainer, which keeps a replica and checkpoints; in a loop of your own, call lg.save now and then"
+        cause = f"{where}, which held the only copy of part of it, has died or stopped answering"
+        return f"{cause}. It cannot be computed again, because {self.gap}" if self.gap else cause, (
+            "Load the model and the optimizer from a saved state. Call lg.save now and then; or train with "
+            "lg.Trainer and checkpoint=, which outlasts the loss of any number of workers"
             if self in session.state
             else "Compute it again. A tensor that is written with to_zarr and opened with from_zarr outlives any worker"
         )
@@ -145,7 +165,6 @@ def check_alive(dist_arrays: Iterable[DistributedArray]) -> None:
         what = f"a {first.spec} tensor{' of a model or an optimizer' * is_state} is lost"
         what += f" (with {', '.join(others[:_NAMED])}{more})" * bool(others)
         error = ArraysLost(f"{what}: {'. '.join(reason)}")
-        error.what = f"{what}: {reason[0]}"
         error.dist_arrays = [dist_array for dist_array, _ in losses]
         try:
             raise error

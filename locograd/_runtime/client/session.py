@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from concurrent.futures import Future as Promise
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 from weakref import ref
 
@@ -53,6 +54,9 @@ class FastWeakSet:
     def add(self, item: object) -> None:
         self._references[ref(item, self._forget)] = None
 
+    def update(self, items: Iterable[object]) -> None:
+        self._references.update(dict.fromkeys(map(ref, items, repeat(self._forget))))
+
     def __contains__(self, item: object) -> bool:
         return ref(item) in self._references
 
@@ -78,6 +82,7 @@ class Session:
         self.resident_at_most = 0  # bytes on any one worker
         self.departures = 0  # of workers, so far
         self.group: Any = None  # the `ProcessGroup` of the resident runner
+        self.recorder: Any = None  # the `Recorder` of its log
         self._copies: dict[ref[Copies], ResidentNames] = {}
         self._dropped: deque[ref[Copies]] = deque()
         self._locales: list[Locale] = []
@@ -254,6 +259,8 @@ class Session:
 
     async def _release_unused(self) -> None:
         """Frees on the workers what no training step has come along to free."""
+        if self.recorder:
+            self.recorder.begin_if_due()
         released, expired = self.take_released(), _take_all(self.expired)
         bodies = {
             address: pickle.dumps((released.get(address, []), expired))

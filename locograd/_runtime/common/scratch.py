@@ -4,8 +4,8 @@ import itertools
 import tempfile
 import uuid
 import weakref
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import dask.config
 
@@ -31,12 +31,25 @@ class Lease:
         weakref.finalize(self, _expire, self.name).atexit = False
 
 
+class Detached(NamedTuple):
+    """A `MemoryReservation` that does not keep its cache. `attach` makes it again, under any lease."""
+
+    attach: Callable[[Lease], Any]
+    lease: "weakref.ref[Lease]"
+    name: LeaseName
+    readers: Sequence[Any]  # of the stores behind the cache
+    nbytes: int
+
+
 class MemoryReservation:
     """The base of payloads whose op keeps a cache on each locale. Plans that use one get that much less memory."""
 
     @property
     def claimed(self) -> tuple[object, int]:
         """The name of the cache, and its largest size in bytes."""
+        raise NotImplementedError
+
+    def detached(self) -> Detached:
         raise NotImplementedError
 
 

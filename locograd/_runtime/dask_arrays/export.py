@@ -25,7 +25,7 @@ from locograd._runtime.client.distributed_array import DistributedArray, check_a
 from locograd._runtime.client.session import current_session
 from locograd._runtime.common.execute import OpFailure, run_task
 from locograd._runtime.dask_arrays.reader import Blocks, DaskReader
-from locograd._runtime.dispatch import finish_loops
+from locograd._runtime.dispatch import finish_loops, restore_inputs
 from locograd._runtime.worker.tasks import from_resident
 
 _Graph = dict[Any, Any]
@@ -56,6 +56,7 @@ class _TaskFunction:
 
 def as_dask_graph(node: Node) -> tuple[str, _Graph, list[Any]]:
     """The name of a Dask array with the value and chunks of `node`, its tasks, and the Dask arrays they use."""
+    restore_inputs([node])
     finish_loops([node])
     structure, payloads, origins = describe([node])
     structure, payloads = _with_dask_arrays_as_inputs(structure, payloads)

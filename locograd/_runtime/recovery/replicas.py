@@ -1,44 +1,110 @@
-"""Chooses a second worker for each chunk of a model's state, so that the state outlasts one death."""
+"""Chooses which arrays to replicate, and a second worker for each chunk, so that they outlast one death."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from locograd._base.chunks import chunk_indices, region_of, region_size
+from locograd._base.chunks import ChunkIndex, chunk_indices, region_of, region_size
 from locograd._graph.node import next_serial
 from locograd._runtime.client.chunk_copy import Wanted
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._runtime.client.session import Session
 from locograd._runtime.common.locales import Locale
+from locograd._runtime.recovery.log import Entry, Value, longest_paths, reach_of, replay_seconds, weights
 
 _SHARE_OF_BUDGET = 6  # steps in flight take three times the state, and two generations of replicas four times
+_COPY_RATE = 100 << 20  # bytes a second
+_SHORT_REPLAY = 1.0  # seconds
+_LIGHT_LOG = 256 << 10
 
 
-def plan_replicas(arrays: Iterable[DistributedArray], session: Session, locales: Sequence[Locale]) -> Wanted | None:
-    """The copies after which every chunk is on two workers, and on two hosts if there are two. None if too large."""
-    by_address = {locale.address: locale for locale in locales}
-    partners = {locale.address: _partner(locale, locales) for locale in locales}
-    wanted, load = {}, Counter[str]()
-    for dist_array in arrays:
-        resident, edges = dist_array.copies_on(session).resident, dist_array.arrangement.edges
-        for number, index in enumerate(chunk_indices(edges)):
-            # Dask keeps one copy of a future, on any worker, so a chunk that is a future needs two new ones.
-            holders = [address for address in by_address if (index, address) in resident]
-            home = dist_array.addresses.get(index)
-            first = home if home in holders else holders[0] if holders else locales[number % len(locales)].address
-            for address in {first, partners[first]} - set(holders):
-                wanted[dist_array, index, address] = (next_serial(), 0)
-            load[partners[first]] += region_size(region_of(edges, index)) * dist_array.spec.dtype.itemsize
-    fits = all(replicas_fit(nbytes, by_address[address]) for address, nbytes in load.items())
-    return wanted if fits else None
+class Placement(NamedTuple):
+    """The copies that some arrays lack, and the bytes that all their second copies take on each worker."""
+
+    wanted: Wanted
+    load: Counter[str]
 
 
-def replicas_fit(nbytes: int, locale: Locale) -> bool:
+class Choice(NamedTuple):
+    """The arrays that a round of replication covers, and the copies to make for them."""
+
+    replicas: dict[Value, DistributedArray]
+    wanted: Wanted
+    is_too_large: bool  # whether the state of some step was left out
+
+
+def worth_copying(live: Mapping[Value, DistributedArray]) -> list[Value]:
+    """The results of steps; and those of one-off work whose replay, or whose log, costs more than their copy."""
+    reach = reach_of(value for value in live if not value[0].steps)
+    seconds, nbytes = replay_seconds(reach), longest_paths(reach.needed, weights(reach, live).__getitem__)
+
+    def is_worth(entry: Entry, number: int, size: int) -> bool:
+        if entry.steps or entry.given or number in entry.replicas:
+            return True
+        return seconds[entry] > _SHORT_REPLAY + size / _COPY_RATE or nbytes[entry] > _LIGHT_LOG + size
+
+    return [value for value, dist_array in live.items() if is_worth(*value, dist_array.spec.nbytes)]
+
+
+def choose(arrays: Mapping[Value, DistributedArray], session: Session, locales: Sequence[Locale]) -> Choice:
+    """Those of `arrays` that fit: the latest first, and the results of one entry all or none."""
+    groups: dict[Entry, dict[Value, DistributedArray]] = defaultdict(dict)
+    for value, dist_array in arrays.items():
+        groups[value[0]][value] = dist_array
+    replicas, wanted, is_too_large = {}, {}, False
+    # Persisted tensors get less room than state does, since they could otherwise be spilled.
+    loads = {True: Counter[str](), False: Counter[str]()}
+    for entry in sorted(groups, key=lambda entry: -entry.serial):
+        placement, is_state = place(groups[entry].values(), session, locales), bool(entry.steps)
+        if fits(load := loads[is_state] + placement.load, locales, 1 if is_state else 2):
+            loads[is_state] = load
+            replicas.update(groups[entry])
+            wanted.update(placement.wanted)
+        else:
+            is_too_large |= is_state and not loads[True]
+    return Choice(replicas, wanted, is_too_large)
+
+
+def fits(load: Mapping[str, int], locales: Sequence[Locale], factor: float = 1) -> bool:
+    return all(replicas_fit(factor * load.get(locale.address, 0), locale) for locale in locales)
+
+
+def replicas_fit(nbytes: float, locale: Locale) -> bool:
     return _SHARE_OF_BUDGET * nbytes <= locale._budget
 
 
-def _partner(locale: Locale, locales: Sequence[Locale]) -> str:
-    """The worker of the same rank on the next host; on a single host, the next worker."""
-    hosts = list(dict.fromkeys(other.host for other in locales))
-    beside = [other.address for other in locales if other.host == locale.host]
-    there = [other.address for other in locales if other.host == hosts[(hosts.index(locale.host) + 1) % len(hosts)]]
-    return there[(beside.index(locale.address) + (len(hosts) == 1)) % len(there)]
+def place(arrays: Iterable[DistributedArray], session: Session, locales: Sequence[Locale]) -> Placement:
+    """The copies after which every chunk is on two workers, and on two hosts if there are two."""
+    partners, hosts = _partners(locales), {locale.address: locale.host for locale in locales}
+    domains = hosts if len(set(hosts.values())) > 1 else {address: address for address in hosts}
+    wanted, load, turn = {}, Counter[str](), 0
+    for dist_array in arrays:
+        # Dask keeps one copy of a future, on any worker, so a chunk that is a future needs two new ones.
+        held: dict[ChunkIndex, list[str]] = defaultdict(list)
+        for index, address in list(dist_array.copies_on(session).resident):
+            held[index] += [address] * (address in hosts)
+        for index in chunk_indices(edges := dist_array.arrangement.edges):
+            holders, home, turn = held[index], dist_array.addresses.get(index, ""), turn + 1
+            first = home if home in holders else holders[0] if holders else locales[turn % len(locales)].address
+            second = next((at for at in holders if domains[at] != domains[first]), partners[first])
+            for address in {first, second}.difference(holders):
+                wanted[dist_array, index, address] = (next_serial(), 0)
+            load[second] += region_size(region_of(edges, index)) * dist_array.spec.dtype.itemsize
+    return Placement(wanted, load)
+
+
+def _partners(locales: Sequence[Locale]) -> dict[str, str]:
+    """For each worker, that of the same rank on the next host; on a single host, the next worker."""
+    by_host = defaultdict(list)
+    for locale in locales:
+        by_host[locale.host].append(locale.address)
+    hosts = list(by_host.values())
+    return {
+        address: there[(rank + (len(hosts) == 1)) % len(there)]
+        for here, there in zip(hosts, [*hosts[1:], hosts[0]], strict=True)
+        for rank, address in enumerate(here)
+    }
+
+
+def has_replica(dist_array: DistributedArray) -> bool:
+    return bool(dist_array.lineage and dist_array.lineage[1] in dist_array.lineage[0].replicas)

@@ -1,5 +1,6 @@
 """Plans and runs a computation again when a worker is lost, for as long as its inputs can be had."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,10 +10,11 @@ from locograd._plan.key import describe
 from locograd._runtime.client.distributed_array import ArraysLost, DistributedArray
 from locograd._runtime.client.job import Execution
 from locograd._runtime.client.runners.resident import ResidentExecution
+from locograd._runtime.recovery.replay import IS_REPLAYING, restore
 
 _Start = Callable[..., Execution]
 _MOST_WORKERS = 4  # a computation that loses so many is probably what kills them
-_MOST_ATTEMPTS = 16
+_MOST_ATTEMPTS = 24
 
 
 class Attempts:
@@ -43,27 +45,40 @@ class Attempts:
         self._count += 1
         if isinstance(error, WorkerLost):
             self._workers.add(error.address)
-        if isinstance(error, GaveUp):
+        if isinstance(error, GaveUp) or (isinstance(error, ArraysLost) and IS_REPLAYING.get()):
             raise error
         if len(self._workers) >= _MOST_WORKERS or self._count >= _MOST_ATTEMPTS:
-            raise LocaleLostError(
+            raise GaveUp(
                 f"gave up after {self._count} attempts, each of which lost a worker. If the computation is what ends "
                 f"them, as by using up their memory, their logs will say so. The last time, {error}"
             ) from None
-        for payload in describe(self._outputs).payloads:
-            if isinstance(payload, DistributedArray) and payload.pending and not payload.pending.failure:
-                payload.pending.result()  # the step before this one goes first
+        inputs = [payload for payload in describe(self._outputs).payloads if isinstance(payload, DistributedArray)]
+        for dist_array in inputs:
+            if (pending := dist_array.pending) and not pending.failure:
+                pending.result()  # the step before this one goes first
         if isinstance(error, ArraysLost):
             self._rebuild(error)
+        else:
+            for session in {dist_array.session for dist_array in inputs}:
+                if session and session.is_open and session.recorder:
+                    session.recorder.repair()
 
     def _rebuild(self, error: ArraysLost) -> None:
         """What was only remembered is recomputed by the next plan. Missing it twice means that it is an input."""
         lost = [dist_array for dist_array in error.dist_arrays if not dist_array.is_alive()]
-        if again := [dist_array for dist_array in lost if dist_array.can_be_rebuilt()]:
-            nodes = [dist_array.lineage.node for dist_array in again]
-            execution = Attempts(self._start, (), nodes, as_futures=True).start()
-            for dist_array, rebuilt in zip(again, execution.kept, strict=True):
-                dist_array.become(rebuilt)
         if self._missed.intersection(lost):
             raise error
-        self._missed.update(set(lost) - set(again))
+        by_session = defaultdict(list)
+        for dist_array in lost:
+            if dist_array.can_be_rebuilt():
+                by_session[dist_array.session].append(dist_array)
+            else:
+                self._missed.add(dist_array)
+        for session, dist_arrays in by_session.items():
+            assert session is not None
+            restore(dist_arrays, session, self._compute)
+
+    def _compute(self, nodes: Sequence[Node], repeated: bool) -> list[DistributedArray]:
+        execution = Attempts(self._start, (), nodes, repeated=repeated, as_futures=not repeated).start()
+        execution.wait()
+        return execution.kept

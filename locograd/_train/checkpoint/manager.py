@@ -73,6 +73,9 @@ class CheckpointManager:
         if not calls or call_differences(calls[-1], self.call, self._loader, in_epoch=True):
             calls.append({**self.call, "loader": self._loader._ordering()})
 
+    def exists(self) -> bool:
+        return has_checkpoint(self.path, self._storage_options)
+
     def read(self) -> Any:
         """The state to go on from."""
         return upgrade(read_checkpoint(self.path, self._storage_options, eager=True))

@@ -5,7 +5,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from locograd._base.errors import CheckpointError
-from locograd._train.state.attributes import UNSAVED, count_opaque_items, digest, restore, to_state
+from locograd._train.state.attributes import (
+    UNSAVED,
+    ContentsSnapshot,
+    count_opaque_items,
+    digest,
+    restore,
+    to_state,
+    walk,
+)
 from locograd.callbacks import Callback, EarlyStopping
 
 
@@ -41,6 +49,9 @@ class CallbackAttributes:
                 ]
                 state[key] = {name: to_state(getattr(callback, name), {*saved_ids, id(callback)}) for name in names}
         return {key: attributes for key, attributes in state.items() if attributes}
+
+    def snapshot(self, callbacks: Sequence[Callback], saved_ids: Collection[int]) -> ContentsSnapshot:
+        return ContentsSnapshot(walk(map(vars, _by_key(callbacks).values()), set(saved_ids)))
 
     def check_savable(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         for key, attributes in state.items():

@@ -26,7 +26,8 @@ def undisturbed():
     return loop(*network(), 30)
 
 
-def test_a_death_costs_only_what_cannot_be_made_again(three, tmp_path):
+@pytest.mark.filterwarnings("ignore:a worker was lost")
+def test_a_death_costs_only_what_cannot_be_made_again(three, tmp_path, undisturbed):
     values = np.arange(600.0)
     for name in ("kept", "rewritten"):
         lg.tensor(values, chunks=100).to_zarr(tmp_path, name)
@@ -35,32 +36,45 @@ def test_a_death_costs_only_what_cannot_be_made_again(three, tmp_path):
         lg.tensor(values, chunks=100) + 1, lg.from_zarr(tmp_path, "kept") * 2, lg.from_zarr(tmp_path, "rewritten")
     )
     derived, pinned = (from_file + 1).persist(), lg.tensor(values, locale=victim) * 3
-    loop(model, optimizer, 2)
+    with dask.config.set({"locograd.spare-every": None}):
+        loop(model, optimizer, 2)
     lg.zeros(600).to_zarr(tmp_path, "rewritten", overwrite=True)
     kill(three, victim)
 
     assert_same(from_memory + from_file, 3 * values + 1)
     assert_same(pinned, 3 * values)
-    for lost in (from_old_file, derived):  # never the zeros that are in the file now
-        with pytest.raises(lg.LocaleLostError, match=r"float64.*600.* is lost.*to_zarr"):
-            lost.compute()
-    for use in (model[0].weight.compute, lambda: loop(model, optimizer, 1)):
-        with pytest.raises(
-            lg.LocaleLostError, match=rf"of a model or an optimizer is lost.*{victim.address}.*lg.Trainer"
-        ):
-            use()
-    assert optimizer.step_count == 2
+    assert_same(derived, 2 * values + 1)
+    with pytest.raises(lg.LocaleLostError, match=r"float64.*600.* is lost.*rewritten has changed.*to_zarr"):
+        from_old_file.compute()  # never the zeros that are in the file now
+    np.testing.assert_allclose(loop(model, optimizer, 2), undisturbed[2:4], rtol=1e-9)
 
 
 @pytest.mark.timeout(30, func_only=True)  # half the time after which a silent worker would be given up
-def test_a_death_within_a_plain_step_raises_without_waiting_for_a_deadline(three):
+def test_a_plain_step_outlasts_a_death_without_waiting_for_a_deadline(three, undisturbed):
     victim, (model, optimizer) = lg.locales()[1], network()
     loop(model, optimizer, 2)
     inputs, labels = table()
     weights = fatal(pid_of(three, victim), signal.SIGKILL)(lg.tensor(np.ones(len(inputs)), chunks=16))
-    with pytest.raises(lg.LocaleLostError, match=victim.address):
-        plain_step(model, optimizer, weights[:, None] * inputs, labels)
-    assert optimizer.step_count == 2
+    with pytest.warns(match="a worker was lost; replaying 2 steps"):
+        loss = plain_step(model, optimizer, weights[:, None] * inputs, labels)
+    assert optimizer.step_count == 3
+    np.testing.assert_allclose([loss.item(), *loop(model, optimizer, 1)], undisturbed[2:4], rtol=1e-9)
+
+
+@pytest.mark.faults
+def test_a_training_loop_and_a_persisting_one_outlast_a_restart_of_the_only_worker(three, undisturbed):
+    three.cluster.scale(1)
+    eventually(lambda: len(lg.locales()) == 1)
+    (model, optimizer), (inputs, labels), total = network(), table(), lg.zeros(600, chunks=100)
+    run = lg.TrainingLoop(optimizer, steps=12)
+    with pytest.warns(match="replaying 10 steps on 1 locale"):
+        for step in run:
+            if step == 10:
+                kill(three, lg.locales()[0])
+            run.step(lg.nn.functional.cross_entropy(model(lg.tensor(inputs, chunks={0: 16})), labels))
+            total = (total + step).persist()
+    np.testing.assert_allclose(run.history.losses, undisturbed[:12], rtol=1e-9)
+    assert_same(total, np.full(600, 66, "float32"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])

@@ -1,0 +1,290 @@
+"""Logs each computation that keeps results on a cluster, and replicates the live ones on a thread when that is due.
+
+A *round* covers the entries that exist when it opens. It waits for a few more computations, by which time the older
+generations of a loop's state have been dropped. What is still held then, or was used meanwhile, gets a replica.
+"""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from locograd._base.errors import LocaleLostError, LocogradError
+from locograd._base.settings import interval
+from locograd._graph.node import next_serial
+from locograd._runtime.client.chunk_copy import ChunkCopy
+from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._runtime.client.job import Job
+from locograd._runtime.client.session import FastWeakSet, Session
+from locograd._runtime.common.locales import Locale
+from locograd._runtime.common.scratch import MemoryReservation
+from locograd._runtime.recovery import log, replicas
+from locograd._runtime.recovery.log import Entry, Value
+from locograd._runtime.recovery.recipe import FunctionRecipe, GraphRecipe, Needs
+from locograd._runtime.recovery.stores import readers_in, shows_changes
+
+_ENTRY_BYTES, _PAYLOAD_BYTES, _NODE_BYTES = 16 << 10, 128, 256  # estimates; the first also bounds a replay's length
+_MOST_BETWEEN_ROUNDS = 1 << 30  # bytes logged
+_LATER_COMPUTATIONS = 3  # a pipeline keeps the state of two steps, to roll them back
+_MOST_LATER = 64
+_IDLE_SECONDS = 1.0
+_POLL_SECONDS = 0.25
+_PAUSE = 100  # times as long as a round took, until one may begin early
+_MOST_FAILURES = 3
+
+
+class _Round:
+    """An open round, for the entries up to the serial number `through`."""
+
+    def __init__(self) -> None:
+        self.through = next_serial()
+        self.used: dict[DistributedArray, None] = {}  # their results that later computations took, held till copied
+        self.used_bytes = self.later = 0
+        self.is_hurried = False
+        self.changed = threading.Event()
+
+
+class Recorder:
+    """The log and the replicas of one session."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.lock = threading.RLock()  # for the entries. Nothing waits for the cluster while it holds this
+        self.is_too_large = False  # whether the latest round left out a step's state
+        self._arrays = FastWeakSet()  # those on the cluster that have a lineage
+        self._recipes: WeakKeyDictionary[Any, GraphRecipe] = WeakKeyDictionary()  # by plan
+        self._locales: Sequence[Locale] = ()
+        self._round: _Round | None = None
+        self._thread: threading.Thread | None = None
+        self._every, self._failures = math.inf, 0
+        self._since, self._latest = math.inf, 0.0  # the times of the first and the last entry that no round has covered
+        self._logged, self._limit = 0, log.MOST_BYTES  # bytes since the latest round, and how many make the next due
+        self._has_read = self._is_exposed = False  # whether one-off work has read a store, and a step has followed
+        self._next_early = 0.0
+
+    def live(self) -> dict[Value, DistributedArray]:
+        arrays: list[Any] = self._arrays.members()
+        return {value: array for array in arrays if (value := array.lineage) and array.session is self._session}
+
+    def record(self, job: Job, locales: Sequence[Locale], kept: Sequence[DistributedArray], started: int) -> None:
+        """Logs a job that has started, at `started` by `time.time_ns`."""
+        recipe, nbytes = self._recipes.get(job.plan), 0
+        if recipe is None or recipe.fetched != job.fetched:
+            recipe = self._recipes[job.plan] = GraphRecipe(job)
+            nbytes = _NODE_BYTES * len(recipe.structure.entries)
+        payload = job.payloads.__getitem__
+        entry = Entry(recipe, (), list(map(payload, recipe.argument_slots)), int(job.key.repeated), started)
+        entry.nbytes = nbytes + recipe.argument_bytes
+        self._append(entry, list(map(payload, recipe.input_slots)), recipe.objects, kept, locales)
+
+    def record_steps(
+        self,
+        inputs: Sequence[DistributedArray],
+        outputs: Sequence[DistributedArray],
+        replay: Callable[[list[DistributedArray], list[Any]], list[DistributedArray]],
+        *,
+        steps: int,
+        payloads: Sequence[Any],
+        started: int,
+    ) -> None:
+        """Logs steps that did not each pass through `record`. ``replay(inputs, payloads)`` gives `outputs` again."""
+        recipe = FunctionRecipe(replay, Needs(range(len(inputs)), range(len(payloads))))
+        entry = Entry(recipe, (), list(payloads), steps, started)
+        entry.nbytes = sum(getattr(payload, "nbytes", 0) for payload in payloads)
+        self._append(entry, inputs, range(len(payloads)), outputs, self._locales)
+
+    def _append(
+        self,
+        entry: Entry,
+        inputs: Sequence[DistributedArray],
+        objects: Iterable[int],
+        outputs: Sequence[DistributedArray],
+        locales: Sequence[Locale],
+    ) -> None:
+        arguments = entry.arguments
+        entry.nbytes += _ENTRY_BYTES + _PAYLOAD_BYTES * (len(inputs) + len(arguments))
+        for at in objects:
+            if isinstance(reservation := arguments[at], MemoryReservation):
+                arguments[at] = reservation.detached()
+                entry.nbytes += arguments[at].nbytes
+        with self.lock:
+            entry.sources = [(each.arrays is None and each.lineage) or self._given(each, entry) for each in inputs]
+            entry.serial = next_serial()
+            if entry.steps:
+                self._is_exposed |= self._has_read
+                self._has_read = False
+            else:
+                self._note_one_off(entry)
+            for number, dist_array in enumerate(outputs):
+                dist_array.lineage = (entry, number)
+            self._arrays.update(outputs)
+            self._logged += entry.nbytes
+            self._latest = time.monotonic()
+            self._since = min(self._since, self._latest)
+            if locales is not self._locales:
+                before, self._locales = self._locales, locales
+                if before and {locale.address for locale in before} != {locale.address for locale in locales}:
+                    self._since = -math.inf  # replicas may have lost a copy, or gained a place
+            if self._round:
+                self._hold_inputs(self._round, inputs)
+        self._every = interval("spare-every")
+        self.begin_if_due()
+        if self._logged > 2 * self._limit and self._round is None and (thread := self._thread):
+            thread.join(_IDLE_SECONDS)  # the loop logs faster than the replica is made
+
+    def _given(self, dist_array: DistributedArray, user: Entry) -> Value:
+        """The log holds a client's array without its copies on the workers; a large one, only for a step."""
+        if dist_array.lineage is None:
+            dist_array.lineage = (Entry.for_given(dist_array), 0)
+            if dist_array.arrays is None:
+                self._arrays.add(dist_array)
+        entry: Entry = dist_array.lineage[0]
+        is_wanted = user.steps or dist_array.spec.nbytes <= log.MOST_BYTES
+        if dist_array.arrays is not None and is_wanted and not entry.replicas:
+            entry.replicas[0] = dist_array.without_copies()
+            self._logged += dist_array.spec.nbytes
+        return entry, 0
+
+    def _note_one_off(self, entry: Entry) -> None:
+        entry.seconds = (time.time_ns() - entry.started) / 1e9
+        readers = list(readers_in(entry.arguments))
+        self._has_read |= bool(readers)
+        if not all(map(shows_changes, readers)):
+            entry.forget("it comes from a Dask array or an object store, whose changes would not show")
+
+    def _hold_inputs(self, round: _Round, inputs: Sequence[DistributedArray]) -> None:
+        new = [each for each in inputs if each.lineage[0].serial <= round.through and each not in round.used]
+        for of_steps in (True, False):  # a persisted data set must not crowd out the state
+            group = [each for each in new if each.arrays is None and bool(each.lineage[0].steps) == of_steps]
+            nbytes = round.used_bytes + sum(each.spec.nbytes for each in group) // len(self._locales)
+            if replicas.replicas_fit(nbytes // 2, self._locales[0]):
+                round.used_bytes = nbytes
+                round.used.update(dict.fromkeys(group))
+            elif of_steps and group:
+                self.is_too_large = True
+        round.later += 1
+        round.changed.set()
+
+    def replicate(self) -> None:
+        """Returns once a round has covered all that is logged."""
+        for is_running in (True, False):
+            with self.lock:
+                if not is_running and self._since < math.inf:
+                    self._begin()
+                if self._round:
+                    self._round.is_hurried = True
+                    self._round.changed.set()
+                thread = self._thread
+            while thread and thread.is_alive():
+                thread.join(_POLL_SECONDS)
+
+    def repair(self) -> list[Locale]:
+        """After a loss, gives the replicas their second copies again, so that they outlast the next one too.
+
+        Returns the locales that answer.
+        """
+        session = self._session
+        while True:
+            locales = session.responsive_locales()
+            with self.lock:
+                entries = log.reach_of(self.live()).needed
+                held = [each for entry in entries for each in entry.replicas.values() if each.session]
+            placement = replicas.place([each for each in held if each.is_alive()], session, locales)
+            if len(locales) == 1 or not replicas.fits(placement.load, locales, 0.5):
+                return locales
+            departures = session.departures
+            try:
+                ChunkCopy(session, placement.wanted).wait()
+                return locales
+            except LocaleLostError:
+                if departures == session.departures:
+                    return locales
+
+    def begin_if_due(self) -> None:
+        """The client's event loop calls this too, so that the last steps of a loop are covered."""
+        now = time.monotonic()
+        is_early = self._is_exposed and now >= self._next_early  # the store may be overwritten, as by a save
+        is_due = now - self._since >= self._every or self._logged >= self._limit or is_early
+        if is_due and self._since < math.inf and self.lock.acquire(blocking=False):
+            try:
+                self._begin()
+            finally:
+                self.lock.release()
+
+    def _begin(self) -> None:
+        if not (self._thread and self._thread.is_alive()):
+            self._since, self._logged, self._is_exposed, self._round = math.inf, 0, False, _Round()
+            self._thread = threading.Thread(target=self._run, args=[self._round], name="locograd-replicas", daemon=True)
+            self._thread.start()
+
+    def _run(self, round: _Round) -> None:
+        try:
+            while self._session.is_open and not self._is_ready(round):
+                round.changed.wait(_POLL_SECONDS)
+                round.changed.clear()
+            began = time.monotonic()
+            self._cover(round)
+            self._next_early = began + _PAUSE * (time.monotonic() - began)
+        except Exception:
+            if self._session.is_open:
+                raise
+        finally:
+            self._round = None
+            round.used.clear()
+
+    def _is_ready(self, round: _Round) -> bool:
+        if round.is_hurried or round.later > _MOST_LATER:
+            return True
+        if round.later < _LATER_COMPUTATIONS and time.monotonic() - self._latest < _IDLE_SECONDS:
+            return False
+        through = round.through if round.later >= _LATER_COMPUTATIONS else math.inf
+        return not any(entry.serial <= through and _is_running(array) for (entry, _), array in self.live().items())
+
+    def _cover(self, round: _Round) -> None:
+        session = self._session
+        with self.lock:
+            self._round, live = None, self.live()
+            older = {value: array for value, array in live.items() if value[0].serial <= round.through}
+            # What is lost or still running keeps its log, which a replay may need at any moment.
+            spared = [value for value, array in older.items() if _is_running(array) or not array.is_alive()]
+            locales = [locale for locale in self._locales if locale.address in session.addresses]
+            gap = "replicas are turned off" if self._every == math.inf else "it had no second locale for a replica"
+            chosen = {}
+            if len(locales) > 1 and self._every < math.inf:
+                gap, worth = "it is too large for a replica", set(replicas.worth_copying(live)).difference(spared)
+                chosen = {value: array.snapshot() for value, array in older.items() if value in worth}
+            del live, older
+            round.used.clear()
+        choice, is_whole = replicas.choose(chosen, session, locales) if chosen else None, False
+        del chosen
+        if choice:
+            self.is_too_large |= choice.is_too_large
+            with contextlib.suppress(LocogradError):  # the next computation finds out what is lost
+                ChunkCopy(session, choice.wanted).wait()
+                is_whole = True
+        with self.lock:
+            self._failures = self._failures + 1 if choice and not is_whole else 0
+            if choice and is_whole:
+                for (entry, number), replica in choice.replicas.items():
+                    entry.replicas[number] = replica
+                copied = sum(replica.spec.nbytes for replica in choice.replicas.values())
+                self._limit = max(log.MOST_BYTES, min(copied, _MOST_BETWEEN_ROUNDS))
+            if 0 < self._failures <= _MOST_FAILURES:
+                self._since = -math.inf
+            else:
+                log.trim(self.live(), round.through, spared, f"{gap}, and its log grew too long")
+
+
+def _is_running(dist_array: DistributedArray) -> bool:
+    return bool((pending := dist_array.pending) and not pending.failure)
+
+
+def recorder_of(session: Session) -> Recorder:
+    if session.recorder is None:
+        with session.lock:
+            session.recorder = session.recorder or Recorder(session)
+    recorder: Recorder = session.recorder
+    return recorder

@@ -1,0 +1,188 @@
+"""The log and the replicas stay small, and a replay gives the same values or refuses.
+
+A loss is made here by having a worker forget what it holds, which costs no new process.
+"""
+
+import gc
+import weakref
+
+import dask
+import numpy as np
+import pytest
+import zarr
+
+import locograd as lg
+from locograd._runtime.client.session import session_of
+from locograd._runtime.common import scratch
+from locograd._runtime.recovery import log, replay, replicas
+from locograd._runtime.recovery.recorder import recorder_of
+from tests.runtime.faults import network, table
+from tests.support import assert_same, eventually, leftovers, plain_step, values_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:a worker was lost")
+
+
+def lose(client, *ranks):
+    """As when these workers restart at their old addresses."""
+    session = session_of(client)
+    recorder = recorder_of(session)
+    eventually(lambda: not (recorder._thread and recorder._thread.is_alive()))
+    for address in [lg.locales()[rank].address for rank in ranks]:
+        names = [name for each in session._copies.values() for (_, at), name in each.items() if at == address]
+        session.call("release", {address: (names,)})
+        session._note_restart(address)
+
+
+def train(model, optimizer, steps, rows=16):
+    inputs, labels = table(rows)
+    for _ in range(steps):
+        batch = lg.tensor(inputs + optimizer.step_count / 10, chunks={0: rows // 2})
+        plain_step(model, optimizer, batch, labels)
+    return model
+
+
+def entries(client):
+    return log.reach_of(recorder_of(session_of(client)).live()).needed
+
+
+def held(client):
+    return sum(count for count, _, _ in client.run(leftovers).values())
+
+
+def assert_equal_models(model, expected):
+    for name, value in values_of(model).items():
+        assert_same(value, expected[name], 1e-10)
+
+
+@pytest.fixture(scope="module")
+def after():
+    model, optimizer = network()
+    return {steps: values_of(train(model, optimizer, 1)) for steps in range(1, 9)}
+
+
+def test_all_state_and_an_old_tensor_come_back_from_the_clients_batches(client, after):
+    model, optimizer = network()
+    old = train(model, optimizer, 2)[0].weight * 2
+    train(model, optimizer, 3)
+    lose(client, 0, 1)
+    with pytest.warns(match="a worker was lost; replaying 5 steps on 2 locales$") as caught:
+        train(model, optimizer, 3)
+    assert caught[0].filename.endswith("support.py")
+    assert_equal_models(model, after[8])
+    assert_same(old, 2 * after[2]["0.weight"], 1e-10)
+
+
+def test_a_replay_starts_at_the_replica_which_outlasts_two_losses_in_turn(client, after):
+    model, optimizer = network()
+    train(model, optimizer, 4)
+    recorder_of(session_of(client)).replicate()
+    train(model, optimizer, 2)
+    for rank in (0, 1):
+        lose(client, rank)
+        with pytest.warns(match="replaying 2 steps"):
+            assert_equal_models(model, after[6])
+    lose(client, 0, 1)
+    with pytest.raises(lg.LocaleLostError, match=r"of a model or an optimizer is lost.*replica was lost too.*lg.save"):
+        train(model, optimizer, 1)
+    assert optimizer.step_count == 6
+
+
+@pytest.mark.parametrize("interruption", ["loss", "Ctrl-C"])
+def test_a_replay_that_is_interrupted_begins_again(interruption, client, after, monkeypatch):
+    model, optimizer = network()
+    train(model, optimizer, 4)
+    lose(client, 1)
+    attach, calls = replay._attach, []
+
+    def interrupted(*arguments):
+        calls.append(None)
+        if len(calls) == 3 and interruption == "Ctrl-C":
+            raise KeyboardInterrupt
+        if len(calls) == 3:
+            lose(client, 0)
+        return attach(*arguments)
+
+    monkeypatch.setattr(replay, "_attach", interrupted)
+    if interruption == "Ctrl-C":
+        with pytest.raises(KeyboardInterrupt):
+            train(model, optimizer, 1)
+        assert optimizer.step_count == 4
+    assert_equal_models(train(model, optimizer, 1), after[5])
+    assert len(calls) == 3 + 4
+
+
+def test_the_log_keeps_neither_old_states_nor_batches_on_the_workers(client):
+    model, optimizer = network()
+    train(model, optimizer, 2)
+    gc.collect()
+    session_of(client).call("release", {at: (names,) for at, names in session_of(client).take_released().items()})
+    early = held(client)
+    train(model, optimizer, 10)
+    eventually(lambda: held(client) <= early)
+    assert sum(entry.steps for entry in entries(client)) == 12
+
+
+@pytest.mark.parametrize("cause", ["", "turned off", "too large"])
+def test_the_log_is_cut_when_it_has_grown(cause, client, monkeypatch):
+    monkeypatch.setattr(log, "MOST_BYTES", 200_000)
+    if cause == "too large":
+        monkeypatch.setattr(replicas, "_SHARE_OF_BUDGET", 1 << 30)
+    model, optimizer = network()
+    with dask.config.set({"locograd.spare-every": None if cause == "turned off" else "1h"}):
+        train(model, optimizer, 1)
+        first = weakref.ref(next(entry for entry in entries(client) if entry.given).replicas[0])
+        train(model, optimizer, 8)
+        eventually(lambda: first() is None)
+    expected = values_of(model)
+    lose(client, 0)
+    if cause:
+        with pytest.raises(lg.LocaleLostError, match=f"{cause}.*log grew too long"):
+            values_of(model)
+    else:
+        assert_equal_models(model, expected)
+
+
+def test_a_loop_that_persists_each_turn_gets_a_replica_and_a_data_set_does_not(client, monkeypatch):
+    monkeypatch.setattr(replicas, "_SHORT_REPLAY", np.inf)
+    monkeypatch.setattr(replicas, "_LIGHT_LOG", 60_000)
+    data = total = lg.arange(600.0, chunks=300).persist()
+    for _ in range(5):
+        total = (total + data).persist()
+    recorder_of(session_of(client)).replicate()
+    assert [replicas.has_replica(each._node.payload) for each in (data, total)] == [False, True]
+    assert len(entries(client)) == 2
+
+
+@pytest.mark.parametrize("chunk", [8, pytest.param(None, id="too many chunks to stamp")])
+@pytest.mark.parametrize("by_loader", [True, False])
+def test_a_replay_refuses_a_store_that_was_written_in_place(by_loader, chunk, client, tmp_path, monkeypatch):
+    if not chunk:
+        monkeypatch.setattr("locograd._io.zarr.reading._MOST_STAMPED", 0)
+        monkeypatch.setattr("locograd._data.versions._LARGEST_SENT", 0)
+    (model, optimizer), (inputs, labels) = network(), table(16)
+    zarr.create_array(tmp_path / "x", data=inputs, chunks=(8, 64))
+    x = lg.from_zarr(tmp_path / "x")
+    for _ in range(2):
+        plain_step(model, optimizer, next(iter(lg.DataLoader(x, batch_size=16)))[0] if by_loader else x, labels)
+    optimizer.zero_grad()  # which hold the last batch
+    expected = values_of(model)
+    eventually(lambda: not any(client.run(lambda: len(scratch._caches)).values()))  # the log holds no lease
+    lose(client, 1)
+    assert_equal_models(model, expected)
+
+    zarr.open_array(tmp_path / "x")[8:] = 0
+    eventually(lambda: not any(client.run(lambda: len(scratch._caches)).values()))
+    lose(client, 1)
+    with pytest.raises(lg.LocaleLostError, match="has changed"):
+        values_of(model)
+
+
+def test_weights_from_a_file_soon_stop_depending_on_it(client, tmp_path, after):
+    model, optimizer = network()
+    model.save(tmp_path / "weights.npz")
+    model.load(tmp_path / "weights.npz")
+    train(model, optimizer, 5)
+    eventually(lambda: not any(entry.recipe and not entry.steps for entry in entries(client)))
+    model.save(tmp_path / "weights.npz")
+    lose(client, 0)
+    assert_equal_models(model, after[5])
