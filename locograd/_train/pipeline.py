@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple, NoReturn
@@ -51,11 +51,11 @@ class StepPipeline:
         finally:
             self._run._zero_grad()
 
-    def launch(self, batches: Sequence[Batch], before: Snapshot) -> None:
+    def launch(self, batches: Sequence[Batch], before: Snapshot, start: Callable[..., Step] = start_step) -> None:
         """Start a step. Rolling it back restores `before`."""
         step = None
         try:
-            step = start_step(self._run, batches)
+            step = start(self._run, batches)
             if self._schedules_steps and not self._schedule_waits:
                 self._run._step_scheduler()
             self._pending.append(_PendingStep(step, len(batches), sum(batch.rows for batch in batches), before))
@@ -64,6 +64,11 @@ class StepPipeline:
                 step.update.roll_back()
             before.restore()
             raise
+
+    def look_ahead(self, steps_in_a_message: int) -> None:
+        """Let two messages be pending, unless each step must end before the next."""
+        if self._most > 1:
+            self._most = _MOST_PENDING * steps_in_a_message
 
     def wait_for_slot(self) -> None:
         while len(self._pending) >= self._most:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from locograd._autodiff.jitted import inlines_calls
 from locograd._backends.namespace import Array
 from locograd._base.errors import GradientError, ShapeError
+from locograd._base.modes import ModeScope
 from locograd._graph import Node, topological
 from locograd._ops.layout import alias, detach
 from locograd._ops.math.half_precision import before_rounding
@@ -43,7 +45,9 @@ class RecordedLoss(NamedTuple):
         return RecordedLoss(loss, run._decomposer.parts(loss, function, tensors), tensors)
 
     def update_metrics(self, metrics: Sequence[Metric]) -> None:
-        with no_grad():
+        if not metrics:
+            return
+        with no_grad(), ModeScope((inlines_calls, True)):
             for metric in metrics:
                 metric._update_from_run(self.parts, self.tensors)
 
@@ -59,14 +63,14 @@ class Step:
     """A training step that has started: an update of tensors, which also fetches the leaves of the batches' losses."""
 
     def __init__(self, update: Update, fetched: list[Node], parts: Sequence[LossParts]) -> None:
-        self.update, self._fetched, self._parts = update, fetched, parts
+        self.update, self.fetched, self._parts = update, fetched, parts
         self.earlier: list[LossValues] = []
         self.values: dict[Node, Array] = {}
         self.loss: Node | None = None  # fetched too, if the step has one batch
         self.scale: Node | None = None
 
     def wait(self) -> list[LossValues]:
-        self.values = dict(zip(self._fetched, self.update.wait(), strict=False))
+        self.values = dict(zip(self.fetched, self.update.wait(), strict=False))
         return [*self.earlier, *(_loss_values(parts, self.values) for parts in self._parts)]
 
 

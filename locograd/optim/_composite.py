@@ -77,7 +77,8 @@ class Composite(Optimizer):
             self.step_count = step_count
 
         values = {tensor: node for proposal in proposals for tensor, node in proposal.values.items()}
-        return Proposal(values, lambda: go(applying, count + 1), lambda: go(undoing, count))
+        calls = [call for proposal in proposals for call in proposal.calls]
+        return Proposal(values, lambda: go(applying, count + 1), lambda: go(undoing, count), calls)
 
 
 class NoOp(Optimizer):

@@ -24,7 +24,7 @@ from locograd._tensor.random_stream import STREAM
 from locograd._tensor.state import PENDING, pending_with
 from locograd._tensor.tensor import Tensor
 from locograd.nn._parameter import clear_gradients
-from locograd.optim._update import Update
+from locograd.optim._update import RuleCall, Update
 
 _OPTIONAL = ("maximize", "decoupled_weight_decay")  # in a saved state: older versions of PyTorch lack them
 MASTER = "master_weight"  # in the state of a parameter of a half type: its value in float32, which keeps small updates
@@ -85,6 +85,7 @@ class Proposal(NamedTuple):
     values: dict[Tensor, Node]
     apply: Action
     undo: Action
+    calls: Sequence[RuleCall] = ()
 
 
 class Optimizer:
@@ -238,22 +239,25 @@ class Optimizer:
         If `only_if` turns out false, the parameters and their state tensors keep their values.
         """
         kept = {item: detach(item._node) for item in (*keep, *self._pending_buffers())}
-        values, apply, undo = self._propose(only_if)
-        return Update(kept | values, fetch, apply, undo)
+        values, apply, undo, calls = self._propose(only_if)
+        update = Update(kept | values, fetch, apply, undo)
+        update.calls = calls
+        return update
 
     def _propose(self, only_if: Node | None) -> Proposal:
         """Record a step. Parameters that share a rule, its numbers and a dtype are updated by one node."""
         values: dict[Tensor, Node] = {}
-        state = dict(self.state)
+        state, calls = dict(self.state), []
         alike: dict[tuple[int, Rule, tuple[float, ...], DType], list[Tensor]] = defaultdict(list)
         for index, group in enumerate(self.param_groups):
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     rule, numbers = self._rule(group, state.get(parameter, {}))
                     alike[index, rule, tuple(numbers), parameter.dtype].append(parameter)
-        for (_, rule, numbers, own), parameters in alike.items():
+        for (index, rule, numbers, own), parameters in alike.items():
             has_master, dtype = own in HALVES, accumulator(own)
             inputs = [*(literal(number, dtype) for number in numbers), *([] if only_if is None else [only_if])]
+            calls.append(RuleCall(self, self.param_groups[index], rule, inputs[: len(numbers)], parameters))
             changed: dict[Tensor, Spec] = {}
             names = (*rule.state_names, *[MASTER] * has_master)
             for parameter in parameters:
@@ -270,7 +274,7 @@ class Optimizer:
             each = _GroupRule(rule, len(numbers), only_if is not None, has_master)
             results = defer(each, inputs, list(changed.values()))
             values.update(zip(changed, results, strict=True))
-        return self._proposal(values, state)
+        return self._proposal(values, state)._replace(calls=calls)
 
     def _proposal(self, values: dict[Tensor, Node], state: dict[Tensor, dict[str, Any]]) -> Proposal:
         before, after = (self.state, self.step_count), (state, self.step_count + 1)

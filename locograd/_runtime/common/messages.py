@@ -1,13 +1,15 @@
 """What a client sends to the workers for a resident step, and how a plan's arguments are serialized."""
 
+import io
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 ResidentId: TypeAlias = tuple[int, int]  # names an array on a worker, uniquely on the cluster: (serial, piece)
 
+EVERY_PIECE = -1  # in a name that is released, it stands for all those with the same serial
 SECONDS = -1  # a key of a step's reply, beside the fetched pieces: how long the worker took
 
 
@@ -24,7 +26,7 @@ class StepRequest(NamedTuple):
     given: dict[int, ResidentId]  # the resident array for each input piece
 
 
-def pack_arguments(payloads: Sequence[Any], slots: Iterable[int]) -> bytes:
+def pack_arguments(payloads: Sequence[Any] | Mapping[int, Any], slots: Iterable[int]) -> bytes:
     """Arrays go as their bytes: pickling a step's many small ones would cost more than recording it."""
     arrays, objects = {}, {}
     for slot in slots:
@@ -36,5 +38,9 @@ def pack_arguments(payloads: Sequence[Any], slots: Iterable[int]) -> bytes:
 
 
 def unpack_arguments(packed: bytes) -> dict[int, Any]:
-    arrays, objects = pickle.loads(packed)
-    return {slot: np.ndarray(*description) for slot, description in arrays.items()} | dict(objects)
+    """Several packs may be joined end to end."""
+    stream, arguments = io.BytesIO(packed), dict[int, Any]()
+    while stream.tell() < len(packed):
+        arrays, objects = pickle.load(stream)
+        arguments |= {slot: np.ndarray(*description) for slot, description in arrays.items()} | objects
+    return arguments

@@ -74,7 +74,7 @@ class LocogradPlugin(SchedulerPlugin):
         """Returns all replies; or, as soon as there is one, a failure or the address of a lost worker."""
         record = self._record_of(client, timeout)
         record.workers.update(messages)
-        if verb == "step":  # the scheduler sees no tasks in it, and would take the cluster for idle
+        if verb in ("step", "steps"):  # the scheduler sees no tasks in it, and would take the cluster for idle
             record.training.update(messages)
             self.scheduler.idle_since = None
         calls = {self._spawn(self._forward_to(at, client, verb, body)): at for at, body in messages.items()}

@@ -19,7 +19,7 @@ from locograd._backends.namespace import HOST, Array
 from locograd._base.errors import LocaleLostError
 from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import GpuReport, budget_for
-from locograd._runtime.common.messages import ResidentId, StepRequest
+from locograd._runtime.common.messages import EVERY_PIECE, ResidentId, StepRequest
 from locograd._runtime.common.progress_counter import counter_for
 from locograd._runtime.dask import adapter, sockets
 from locograd._runtime.shuffle.fetch import LOCAL_WORKERS, PageRequest
@@ -86,6 +86,8 @@ class ClientContext:
         return {name for name in names if name in self.held}
 
     def release(self, names: list[ResidentId], leases: tuple[scratch.LeaseName, ...] = ()) -> None:
+        if whole := {serial for serial, piece in names if piece == EVERY_PIECE}:
+            names = names + [name for name in list(self.held) if name[0] in whole]
         for name in names:
             self.held.pop(name, None)
             self.incoming.discard(name)
@@ -128,6 +130,12 @@ class ClientContext:
         if group in self.executors:
             self.executors[group].submit(step)
         return await self.outcome(group, step.number)
+
+    async def steps(self, group: str, steps: list[StepRequest], released: list[ResidentId]) -> list[dict[int, Array]]:
+        self.release(released)
+        for step in steps if group in self.executors else ():
+            self.executors[group].submit(step)
+        return [await self.outcome(group, step.number) for step in steps]
 
     async def outcome(self, group: str, number: int) -> dict[int, Array]:
         if group not in self.executors:

@@ -4,7 +4,7 @@ import threading
 import uuid
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future as Promise
 from functools import cache, partial
 from typing import Any
@@ -44,6 +44,14 @@ class _PlacedPlan:
             addresses = {index: homes[piece].address for index, piece in zip(chunk_indices(edges), pieces, strict=True)}
             arrangement = Arrangement(edges, tuple(homes[piece].name for piece in pieces))
             self.outputs.append((arrangement, addresses, list(zip(addresses.items(), pieces, strict=True))))
+
+    def results(self, job: Job, session: Session, serial: int) -> list[DistributedArray]:
+        """Arrays for what the step with this serial number keeps."""
+        kept = []
+        for spec, (layout, homes, pieces) in zip(job.specs[job.fetched :], self.outputs[job.fetched :], strict=True):
+            kept.append(DistributedArray(spec, *layout))
+            kept[-1].mark_resident(session, homes, {place: (serial, piece) for place, piece in pieces})
+        return kept
 
 
 class ProcessGroup:
@@ -100,6 +108,23 @@ class ProcessGroup:
         promise = session.send("step", {address: (self.name, *sent) for address, sent in messages.items()})
         return lambda: promise
 
+    def send_steps(
+        self, steps: Mapping[str, Sequence[Any]], released: Mapping[str, list[ResidentId]]
+    ) -> Callable[[], list[dict[str, Any]]]:
+        """Starts the next steps, by one message to each worker. Returns a function that waits for their replies."""
+        session, count = self.session, len(steps[self.addresses[0]])
+        if count == 1:
+            collect = self.send({address: (steps[address][0], released[address]) for address in self.addresses})
+            return lambda: [answer if isinstance(answer := collect(), dict) else session.receive(answer)]
+        self.steps += count
+        promise = session.send("steps", {at: (self.name, steps[at], released[at]) for at in self.addresses})
+
+        def wait() -> list[dict[str, Any]]:
+            replies = session.receive(promise)
+            return [dict(zip(replies, each, strict=True)) for each in zip(*replies.values(), strict=True)]
+
+        return wait
+
     def place(self, plan: Plan) -> _PlacedPlan:
         known = self._placed.pop(plan, None)  # so that they stay in order of last use
         self._placed[plan] = known or _PlacedPlan(plan, self.locales)
@@ -119,8 +144,11 @@ class ResidentExecution(Execution):
 
     retry: Callable[[LocaleLostError], Execution] | None = None  # starts it afresh, once a worker is lost
 
-    def __init__(self, job: Job, group: ProcessGroup, collect: _Collect, kept: list[DistributedArray]) -> None:
+    def __init__(
+        self, job: Job, group: ProcessGroup, collect: _Collect, kept: list[DistributedArray], serial: int
+    ) -> None:
         super().__init__(kept, [])
+        self.serial = serial  # in the names of what it keeps
         self._job: Job | None = job  # its inputs must not be freed while it runs
         self._group, self._collect, self._number = group, collect, group.steps - 1
         self._lock = threading.Lock()  # workers reply only once, but several threads may wait
@@ -128,6 +156,9 @@ class ResidentExecution(Execution):
         self._seconds = 0.0
         for dist_array in kept:
             dist_array.pending = self
+
+    def running(self) -> tuple[Job, ProcessGroup] | None:
+        return (self._job, self._group) if self._job else None
 
     def result(self) -> list[Array]:
         if self.failure:
@@ -190,10 +221,7 @@ def run_resident(job: Job, session: Session, locales: list[Locale]) -> Execution
             group = session.group = ProcessGroup(session, locales)
         placed, serial = group.place(plan), next_serial()
         given = _resident_inputs(job, session, placed)
-        kept = []
-        for spec, (layout, homes, pieces) in zip(job.specs[job.fetched :], placed.outputs[job.fetched :], strict=True):
-            kept.append(DistributedArray(spec, *layout))
-            kept[-1].mark_resident(session, homes, {place: (serial, piece) for place, piece in pieces})
+        kept = placed.results(job, session, serial)
         try:
             number, parts, stale = group.plan_message(plan)
             common = (stale, serial, job.fetched, pack_arguments(job.payloads, plan.argument_slots))
@@ -207,7 +235,7 @@ def run_resident(job: Job, session: Session, locales: list[Locale]) -> Execution
         except BaseException:
             group.destroy()  # it may have been told part of this
             raise
-        return ResidentExecution(job, group, collect, kept)
+        return ResidentExecution(job, group, collect, kept, serial)
 
 
 def _resident_inputs(job: Job, session: Session, placed: _PlacedPlan) -> dict[str, dict[int, ResidentId]]:
