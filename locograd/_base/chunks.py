@@ -3,7 +3,7 @@
 import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, product
 from math import prod
 from typing import Any, TypeAlias, TypeVar
 
@@ -61,18 +61,18 @@ def as_chunks(chunks: Any, shape: Shape, dtype: DType, previous: Chunks | None =
         result = tuple(tuple(map(int, axis)) for axis in normalized)
     except (ValueError, TypeError, ZeroDivisionError) as error:
         raise ShapeError(f"chunks {chunks!r} do not fit shape {shape}: {error}") from None
-    if tuple(map(sum, result)) != shape or any(size < 0 for axis in result for size in axis):
+    if tuple(map(sum, result)) != shape or any(min(axis, default=0) < 0 for axis in result):
         raise ShapeError(f"chunks {chunks!r} do not fit shape {shape}")
     return result
 
 
 def edges_of(sizes: Sequence[int]) -> Edges:
-    edges = (0, *accumulate(size for size in sizes if size))
+    edges = (0, *accumulate(filter(None, sizes)))
     return edges if len(edges) > 1 else (0, 0)
 
 
 def sizes_of(edges: Sequence[int]) -> tuple[int, ...]:
-    return tuple(stop - start for start, stop in pairwise(edges))
+    return tuple(map(operator.sub, edges[1:], edges))
 
 
 def even_sizes(length: int, parts: int) -> tuple[int, ...]:

@@ -1,12 +1,13 @@
 """Shape inference: from an op and its input specs to the shape, dtype and chunks of its result."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
 
 from locograd._base.chunks import Edges, sizes_of
 from locograd._graph.op import Op
-from locograd._graph.signature import Label, Signature, Spec, Window
+from locograd._graph.signature import Axis, Label, Signature, Spec, Window
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +41,8 @@ def form_of(op: Op, specs: tuple[Spec, ...]) -> Form:
             if label is None or label not in lengths or label in splits:
                 continue
             length = lengths[label]
-            inner = {
-                axis.edge(edge) if isinstance(axis, Window) else edge * length // edges[-1] for edge in edges[1:-1]
-            }
-            if kept := sorted(edge for edge in inner if 0 < edge < length):
-                splits[label] = (0, *kept, length)
+            if len(edges) > 2 and len(split := _edges_of_label(axis, edges, length)) > 2:
+                splits[label] = split
                 inherited.pop(label, None)
             if not isinstance(axis, Window) and edges[-1] == length and len(chunks) > 1:
                 inherited[label] = chunks
@@ -71,6 +69,17 @@ def form_of(op: Op, specs: tuple[Spec, ...]) -> Form:
         elif label is not None:
             splits.pop(label, None)
     return Form(op, signature, spec, lengths, splits if spec.size else {})
+
+
+def _edges_of_label(axis: Axis, edges: Edges, length: int) -> Edges:
+    """Where to split a label of `length` so that its chunks line up with those of an input's axis."""
+    if isinstance(axis, Window):
+        inner = sorted(map(axis.edge, edges[1:-1]))
+    elif length == edges[-1]:
+        return edges
+    else:
+        inner = [edge * length // edges[-1] for edge in edges[1:-1]]
+    return (0, *dict.fromkeys(inner[bisect_right(inner, 0) : bisect_left(inner, length)]), length)
 
 
 def _label_lengths(signature: Signature, specs: tuple[Spec, ...]) -> dict[Label, int]:

@@ -1,7 +1,7 @@
 """A plan as plain data, which the runtime executes. The arrays that pass between tasks are numbered *pieces*."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from locograd._base.chunks import ChunkIndex, Edges, Region, Shape, whole
 from locograd._base.dtypes import DType
+from locograd._base.ranges import FEWEST_PACKED, Ranges
 from locograd._plan.grid import Spot, View
 
 
@@ -86,12 +87,15 @@ class Assembly(NamedTuple):
 
 
 class Work(NamedTuple):
-    """One program run at some points. Results are keyed by export and region; `carried` partial ones are added to."""
+    """One program run at some points. Results are keyed by export and region; `carried` partial ones are added to.
+
+    If the points are many, they and `gives` are stored as ranges, which are expanded as they are read.
+    """
 
     program: int
-    points: list[tuple[Spot, tuple[Assembly, ...]]]
+    points: Collection[tuple[Spot, tuple[Assembly, ...]]]
     carried: list[tuple[int, Region, int]]
-    gives: dict[tuple[int, Region], int]
+    gives: Mapping[tuple[int, Region], int]
 
 
 class Sharding(NamedTuple):
@@ -158,6 +162,26 @@ class Task:
     takes: dict[int, None] = field(default_factory=dict)
     gives: list[int] = field(default_factory=list)
     collective: Collective | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Long lists of pieces travel as ranges."""
+        state = vars(self).copy()
+        for name in ("takes", "gives"):
+            if len(state[name]) >= FEWEST_PACKED:
+                state[name] = Ranges(list(state[name]))
+        if len(self.sends) >= FEWEST_PACKED:
+            pieces, indices, moved = zip(*self.sends, strict=True)
+            distinct = dict(zip(map(id, indices), indices, strict=True))
+            numbers = dict(zip(distinct, range(len(distinct)), strict=True))
+            state["sends"] = (Ranges([pieces, [numbers[id(index)] for index in indices], moved]), [*distinct.values()])
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, takes=dict.fromkeys(state["takes"]), gives=list(state["gives"]))
+        if isinstance(state["sends"], tuple):
+            table, indices = state["sends"]
+            pieces, numbers, moved = table.array().reshape(3, -1).tolist()
+            self.sends = list(zip(pieces, map(indices.__getitem__, numbers), moved, strict=True))
 
 
 class Piece(NamedTuple):

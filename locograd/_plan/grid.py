@@ -1,15 +1,20 @@
 """The grid of chunks that a stage runs over, and the region of each array that one *point* of it sees."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from locograd._base.chunks import ChunkIndex, Edges, Region
+from locograd._base.ranges import Integers
 from locograd._graph import Window
 
 Spot: TypeAlias = tuple[tuple[int, int, int], ...]  # on each dimension, from a/n to b/n as (a, b, n)
 
 
+@lru_cache(maxsize=64)  # every op asks, of an axis that may have a million chunks
 def as_proportions(edges: Edges) -> Edges:
     """Chunk edges in lowest terms, so that axes of different lengths can share a dimension of a grid."""
     divisor = gcd(*edges)
@@ -26,6 +31,10 @@ class Grid:
     @property
     def points(self) -> int:
         return prod(len(dim) - 1 for dim in self.dims)
+
+    @cached_property
+    def arrays(self) -> list[Integers]:
+        return [np.array(dim, np.int64) for dim in self.dims]
 
     @property
     def is_replicated(self) -> bool:

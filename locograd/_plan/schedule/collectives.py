@@ -26,6 +26,7 @@ from locograd._plan.codegen.program import is_argument
 from locograd._plan.data import Assembly, Collective, Operand, Part, Piece, Program, Sharding, Task
 from locograd._plan.grid import Grid, dims_of, region_at
 from locograd._plan.partition.stage import Fetched, Stage
+from locograd._plan.schedule.ledger import value_of
 
 _BUCKET_BYTES = 1 << 20  # close a bucket: enough to hide a message's latency, and little enough to start early
 _SMALL_BYTES = 64 << 10
@@ -85,7 +86,7 @@ class Collectives:
         before, after = _sharding([item[:2] for item in held], shape), _sharding(wanted, shape)
         if not before or not after or len(held) == len(wanted) == 1 or len({*before.locales, *after.locales}) < 2:
             return
-        value, gives = _value(fetched), []
+        value, gives = value_of(fetched), []
         for region, locale in wanted:
             gives.append(len(self._pieces))
             nbytes = region_size(region) * node.dtype.itemsize
@@ -106,12 +107,12 @@ class Collectives:
             self._turns[stage, use] = ((level, stage.phase), (self._stages, written.get(export.register, 0)))
         for register, item in enumerate(item for item in stage.fetched if not is_argument(item)):
             if not item.export:
-                self._turns.setdefault(_value(item), (_INPUTS, (self._stages, read.get(register, 0))))
+                self._turns.setdefault(value_of(item), (_INPUTS, (self._stages, read.get(register, 0))))
 
     def assembly(self, fetched: Fetched, region: Region, locale: int) -> Assembly | None:
         """How `locale` takes `region` of a value from what a collective delivers, if one does."""
         # The latest, because sums in different orders round differently, and all of a stage's locales must agree.
-        for piece, held in reversed(self._delivered.get((_value(fetched), locale), ())):
+        for piece, held in reversed(self._delivered.get((value_of(fetched), locale), ())):
             if held == region:
                 return Assembly(self._pieces[piece].shape, fetched.node.dtype, (Part(piece, _ALL, _ALL, None),))
             if overlap(held, region) == region:
@@ -150,11 +151,6 @@ class Collectives:
         for piece in pieces:
             found[self._pieces[piece].locale].append(piece)
         return found
-
-
-def _value(fetched: Fetched) -> Hashable:
-    """The same for every view of a value."""
-    return (fetched.stage, fetched.export) if fetched.export else fetched.node.payload.position
 
 
 def _sharding(shards: Sequence[tuple[Region, int]], shape: Shape) -> Sharding | None:

@@ -1,22 +1,38 @@
 """Placement: decides which points of each stage are needed, and which locales compute them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import product
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
 from math import prod
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from locograd._base.chunks import ChunkIndex, Edges, chunk_indices, chunks_touching
+from locograd._base.chunks import Edges
+from locograd._base.ranges import Integers
 from locograd._graph import Node
-from locograd._plan.grid import dims_of, region_at
+from locograd._plan.grid import dims_of
 from locograd._plan.key import Machine
 from locograd._plan.partition.stage import Fetched, Stage, Use
 from locograd._plan.schedule.anchor import Reader, anchor_of
+from locograd._plan.schedule.geometry import as_arrays, bounds_at, counts_of, distinct, ravel, touching, unravel
 
-Placement: TypeAlias = dict[ChunkIndex, list[int]]  # only a replicated stage has a point on several locales
-Homes: TypeAlias = tuple[tuple[Edges, ...], Callable[[ChunkIndex], int]]  # a value's edges, and each chunk's locale
+# Each locale's table of points, in running order. Only a replicated stage has a point on several locales.
+Placement: TypeAlias = dict[int, Integers]
+
+
+class _Placed(NamedTuple):
+    """A stage's points, and the locale of each."""
+
+    points: Integers
+    homes: Integers
+
+    def by_locale(self) -> Placement:
+        order = self.homes.argsort(kind="stable")
+        points, counts = self.points.take(order, 1), np.bincount(self.homes)
+        spans = enumerate(pairwise([0, *counts.cumsum().tolist()]))
+        return {locale: points[:, start:stop] for locale, (start, stop) in spans if start < stop}
 
 
 def place(stages: Sequence[Stage], outputs: Sequence[Node], machine: Machine) -> dict[Stage, Placement]:
@@ -28,107 +44,137 @@ def place(stages: Sequence[Stage], outputs: Sequence[Node], machine: Machine) ->
         for fetched in stage.fetched
         if fetched.export and not any(extent.window for extent in fetched.view)
     }
-    placed: dict[Stage, Placement] = {}
+    chunked: dict[Stage, _Placed] = {}
     for stage in stages:
         if not stage.grid.is_replicated:
-            placed[stage] = _place_points(stage, needed[stage], placed, readers, machine)
+            chunked[stage] = _Placed(needed[stage], _homes_of_points(stage, needed[stage], chunked, readers, machine))
 
+    placed = {stage: each.by_locale() for stage, each in chunked.items()}
     users: dict[Stage, set[int]] = defaultdict(set)
     for stage in reversed(stages):
         if stage.grid.is_replicated:
             locales = sorted(users[stage]) or [_home_of_output(stage, number, machine)]
-            placed[stage] = dict.fromkeys(needed[stage], locales)
+            placed[stage] = dict.fromkeys(locales if needed[stage].shape[1] else (), needed[stage])
         for fetched in stage.fetched:
             if fetched.stage and fetched.stage.grid.is_replicated:
-                users[fetched.stage].update(*placed[stage].values())
+                users[fetched.stage].update(placed[stage])
     return placed
 
 
 def edges_of_export(export: Use | Reader) -> tuple[Edges, ...]:
-    dims = export.grid.dims
     return tuple(
-        (0, length) if dim is None else tuple(edge * length // dims[dim][-1] for edge in dims[dim])
-        for length, dim, _, _ in export.view
+        (0, length) if dim is None else _scaled(export.grid.dims[dim], length) for length, dim, _, _ in export.view
     )
 
 
-def in_blocks(count: int, locales: Sequence[int]) -> list[int]:
-    """Neighbours share a locale, so that few halos cross between locales."""
-    if count <= len(locales):
-        return list(locales[:count])
-    return [locales[i * len(locales) // count] for i in range(count)]
+def locales_of(machine: Machine, names: Sequence[str]) -> list[int]:
+    """`Machine.locale` of each name, without a search for each."""
+    known = dict(zip(machine.names, range(len(machine.names)), strict=True))
+    return [known[name] if name in known else machine.locale(name) for name in names]
 
 
-def _needed_points(stages: Sequence[Stage], outputs: dict[Node, int]) -> dict[Stage, list[ChunkIndex]]:
+@lru_cache(maxsize=16)
+def _scaled(edges: Edges, length: int) -> Edges:
+    parts = edges[-1]
+    return edges if length == parts else tuple([edge * length // parts for edge in edges])
+
+
+def _in_blocks(numbers: Integers, count: int, locales: Integers) -> Integers:
+    """The locales of some of `count` chunks. Neighbours share one, so that few halos cross between locales."""
+    return locales[numbers if count <= len(locales) else numbers * len(locales) // count]
+
+
+def _needed_points(stages: Sequence[Stage], outputs: dict[Node, int]) -> dict[Stage, Integers]:
     """A slice of a large array needs only some of its chunks."""
     everything = {stage for stage in stages if any(export.node in outputs for export in stage.exports)}
-    some: dict[Stage, set[ChunkIndex]] = defaultdict(set)
+    some: dict[Stage, Integers] = defaultdict(lambda: np.arange(0))  # the points' numbers
     needed = {}
     for stage in reversed(stages):
-        points = needed[stage] = list(chunk_indices(stage.grid.dims)) if stage in everything else sorted(some[stage])
+        counts = counts_of(stage.grid.dims)
+        points = unravel(np.arange(stage.grid.points) if stage in everything else some[stage], counts)
         if not stage.reduces and (partial := [use for use in stage.exports if use.node.form.is_partial]):
             # The terms of one chunk of a large result come together, so that it is soon complete.
-            points.sort(key=lambda point: [point[dim] for dim in sorted(dims_of(partial[0].view))])
+            dims = sorted(dims_of(partial[0].view))
+            points = points.take(ravel(points[dims], [counts[dim] for dim in dims]).argsort(kind="stable"), 1)
+        needed[stage], is_whole = points, points.shape[1] == stage.grid.points
         for fetched in stage.fetched:
-            if fetched.export is None or fetched.stage is None or fetched.stage in everything:
+            export, maker = fetched.export, fetched.stage
+            if export is None or maker is None or maker in everything:
                 continue
-            if len(points) == stage.grid.points and not any(extent.window for extent in fetched.view):
-                everything.add(fetched.stage)
+            if is_whole and not any(extent.window for extent in fetched.view):
+                everything.add(maker)
                 continue
-            edges = edges_of_export(fetched.export)
-            regions = {region_at(fetched.view, stage.grid.spot(point)) for point in points}
-            for index in {index for region in regions for index in chunks_touching(edges, region)}:
-                some[fetched.stage].update(_points_making(fetched.export, index))
+            _, chunks = touching(as_arrays(edges_of_export(export)), bounds_at(fetched.view, stage.grid, points))
+            some[maker] = distinct(np.concatenate([some[maker], _points_making(export, chunks)]))
+            if len(some[maker]) == maker.grid.points:
+                everything.add(maker)
     return needed
 
 
-def _points_making(export: Use, index: ChunkIndex) -> Iterable[ChunkIndex]:
-    fixed = {extent.dim: (i,) for extent, i in zip(export.view, index, strict=True)}
-    return product(*(fixed.get(dim, range(len(edges) - 1)) for dim, edges in enumerate(export.grid.dims)))
+def _first_point_making(export: Use, chunks: Integers) -> Integers:
+    points = np.zeros((len(export.grid.dims), chunks.shape[1]), np.int64)
+    for extent, index in zip(export.view, chunks, strict=True):
+        if extent.dim is not None:
+            points[extent.dim] = index
+    return ravel(points, counts_of(export.grid.dims))
 
 
-def _place_points(
-    stage: Stage, points: list[ChunkIndex], placed: dict[Stage, Placement], readers: dict[Use, Reader], machine: Machine
-) -> Placement:
+def _points_making(export: Use, chunks: Integers) -> Integers:
+    numbers, counts = distinct(_first_point_making(export, chunks)), counts_of(export.grid.dims)
+    for dim in set(range(len(counts))) - dims_of(export.view):
+        numbers = np.add.outer(numbers, np.arange(counts[dim]) * prod(counts[dim + 1 :])).ravel()
+    return numbers
+
+
+def _homes_of_points(
+    stage: Stage, points: Integers, placed: dict[Stage, _Placed], readers: dict[Use, Reader], machine: Machine
+) -> Integers:
     """Work goes to where its largest input already is, or to where a still larger result will be needed."""
-    pinned = stage.grid.locales
-    locales = [machine.locale(name) for name in pinned] if pinned else range(len(machine.names))
-    homes = in_blocks(len(points), locales)
+    pinned, count = stage.grid.locales, points.shape[1]
+    locales = np.array(locales_of(machine, pinned)) if pinned else np.arange(len(machine.names))
+    in_blocks = _in_blocks(np.arange(count), count, locales)
     leading = anchor_of(stage, readers, len(locales)) or (None if pinned else _leading_input(stage))
-    if leading and len(locales) > 1:
-        if isinstance(leading, Use):
-            edges, home_of = _where_needed(readers[leading], locales)
-        else:
-            edges, home_of = _where_held(leading, placed, locales, machine)
-        for i, point in enumerate(points):
-            region = region_at(leading.view, stage.grid.spot(point))
-            middle = tuple(((a + b) // 2, min((a + b) // 2 + 1, b)) for a, b in region)
-            for index in chunks_touching(edges, middle):
-                homes[i] = home if (home := home_of(index)) in locales else homes[i]
-        # Slices of an unchunked value that fell to one locale when others left would otherwise stay together for good.
-        is_sliced = isinstance(leading, Fetched) and not leading.export and not leading.node.spec.is_chunked
-        if is_sliced and len(set(homes)) < min(len(points), len(locales)):
-            homes = in_blocks(len(points), locales)
-    return {point: [home] for point, home in zip(points, homes, strict=True)}
+    if not leading or len(locales) == 1:
+        return in_blocks
+    middles = bounds_at(leading.view, stage.grid, points)
+    middles[::2] = (middles[::2] + middles[1::2]) // 2
+    middles[1::2] = np.minimum(middles[::2] + 1, middles[1::2])
+    if isinstance(leading, Use):
+        which, wanted = _where_needed(readers[leading], middles, locales)
+    else:
+        which, wanted = _where_held(leading, middles, placed, locales, machine)
+    homes = in_blocks.copy()
+    homes[which] = np.where(np.isin(wanted, locales), wanted, homes[which]) if pinned else wanted
+    # Slices of an unchunked value that fell to one locale when others left would otherwise stay together for good.
+    is_sliced = isinstance(leading, Fetched) and not leading.export and not leading.node.spec.is_chunked
+    return in_blocks if is_sliced and len(distinct(homes)) < min(count, len(locales)) else homes
 
 
-def _where_held(fetched: Fetched, placed: dict[Stage, Placement], locales: Sequence[int], machine: Machine) -> Homes:
+def _where_held(
+    fetched: Fetched, elements: Integers, placed: dict[Stage, _Placed], locales: Integers, machine: Machine
+) -> tuple[Integers, Integers]:
+    """Of regions of one element or none: the columns of the former, and the locales that have them."""
     export, maker = fetched.export, fetched.stage
     if export and maker and maker in placed:
-        return edges_of_export(export), lambda index: placed[maker][next(iter(_points_making(export, index)))][0]
+        which, chunks = touching(as_arrays(edges_of_export(export)), elements)
+        numbers = ravel(placed[maker].points, counts_of(maker.grid.dims))
+        order = numbers.argsort()
+        return which, placed[maker].homes[order[numbers[order].searchsorted(_first_point_making(export, chunks))]]
     edges, names = (not export and fetched.node.payload.arrangement) or (fetched.node.spec.edges, None)
-    counts = [len(axis) - 1 for axis in edges]
-    homes = [machine.locale(name) for name in names] if names else in_blocks(prod(counts), locales)
-    return edges, lambda index: homes[np.ravel_multi_index(index, counts)]
+    which, chunks = touching(as_arrays(edges), elements)
+    numbers = ravel(chunks, counts_of(edges))
+    if names:
+        return which, np.array(locales_of(machine, names))[numbers]
+    return which, _in_blocks(numbers, prod(counts_of(edges)), locales)
 
 
-def _where_needed(reader: Reader, locales: Sequence[int]) -> Homes:
-    """The reader is not placed yet, but its points will most likely be assigned in blocks."""
+def _where_needed(reader: Reader, elements: Integers, locales: Integers) -> tuple[Integers, Integers]:
+    """Like `_where_held`. The reader is not placed yet, but its points will most likely be assigned in blocks."""
     edges = edges_of_export(reader)
     axes = [axis for _, axis in sorted((e.dim, axis) for axis, e in enumerate(reader.view) if e.dim is not None)]
     counts = [len(edges[axis]) - 1 for axis in axes]
-    homes = in_blocks(prod(counts), locales)
-    return edges, lambda index: homes[np.ravel_multi_index([index[axis] for axis in axes], counts)]
+    which, chunks = touching(as_arrays(edges), elements)
+    return which, _in_blocks(ravel(chunks[axes], counts), prod(counts), locales)
 
 
 def _leading_input(stage: Stage) -> Fetched | None:

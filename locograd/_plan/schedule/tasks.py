@@ -1,45 +1,39 @@
 """Turns placed stages into tasks, and adds a transfer wherever a task needs a piece that is on another locale.
 
 Each locale adds up its partial sums (`_add_on_locale`). A collective then gives the total to those that need it
-(`collectives`), or else `_assembly` has `_transfer` bring them the other locales' sums.
+(`collectives`), or else the `Ledger` has the other locales' sums transferred to them.
 """
 
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from math import prod
 
-from locograd._base.chunks import (
-    ChunkIndex,
-    Edges,
-    Region,
-    chunk_indices,
-    chunks_touching,
-    even_sizes,
-    overlap,
-    region_of,
-    region_shape,
-    region_size,
-    region_slices,
-)
-from locograd._base.dtypes import DType
+from locograd._base.chunks import Region, even_sizes, region_shape, region_size
+from locograd._base.ranges import Integers, Ranges
 from locograd._graph import Node
 from locograd._plan.codegen.program import is_argument, program_for
-from locograd._plan.data import Assembly, Part, Piece, Plan, Program, Result, Task, Work
+from locograd._plan.data import Assembly, Plan, Program, Task, Work
 from locograd._plan.grid import dims_of, region_at
 from locograd._plan.key import PlanKey
 from locograd._plan.partition.stage import Fetched, Stage, Use
+from locograd._plan.ranged import Gives, Point, regions_in
 from locograd._plan.schedule.collectives import Collectives
+from locograd._plan.schedule.geometry import bounds_at, counts_of, indices_in, ravel
+from locograd._plan.schedule.ledger import Exported, Ledger
 from locograd._plan.schedule.order import Rank, in_running_order
 from locograd._plan.schedule.place import Placement, edges_of_export
+from locograd._plan.schedule.tables import tabulate
 
-Partials = dict[tuple[int, Region], list[int]]  # the pieces that are terms of each region of each export
+_Output = tuple[int, Region]  # an export, and a region of it
+_Inputs = tuple[Collection[Point], list[int]]  # a work's points, and the pieces that they take
+Partials = dict[_Output, list[int]]  # the pieces that are the terms of each
 
 _LARGEST_TASK_RESULT = 128 << 20  # bytes that one task gives: Dask spills and moves them as one
 _LARGEST_LOAD = 512 << 20  # bytes that one task reads from storage, and a retry reads again
+_MOST_POINTS = 4096  # of a work: however small its chunks, each takes some memory once it is expanded
+_FEWEST_RANGED = 32  # points on a locale, for which tables are quicker than one point at a time
+_FEWEST_RANGED_IN_WORK = 4
 _TERMS_AT_ONCE = 4  # partial results that wait to be added up, where tasks do not hand them on
 _SMALLEST_PER_THREAD = 1 << 20  # bytes that are worth a thread of their own
 _LEFT_OUT_OF_NAMES = ("alias", "broadcast", "cast", "constant", "rechunk", "reshape", "transpose")
@@ -49,99 +43,71 @@ def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: S
     scheduler = _Scheduler(key, set(outputs))
     for stage in stages:
         scheduler.add(stage, placed[stage])
-    made = {export.node: value for (_, export), value in scheduler.made.items()}
+    ledger = scheduler.ledger
+    made = {export.node: value for (_, export), value in ledger.made.items()}
     results = [made[node].result() for node in outputs]
     tasks = in_running_order(
-        scheduler.ranks, scheduler.transfers, scheduler.collectives.buckets(), scheduler.pieces, key.machine.budget // 8
+        scheduler.ranks, ledger.transfers, scheduler.collectives.buckets(), ledger.pieces, key.machine.budget // 8
     )
     gathers = sorted({use.node.op.name for stage in stages for use in stage.operands if use.gathers})
     return Plan(
         len(key.machine.names),
         scheduler.programs,
         tasks,
-        scheduler.pieces,
-        scheduler.given,
+        ledger.pieces,
+        ledger.given,
         results,
         scheduler.is_threaded,
         gathers,
     )
 
 
-@dataclass
-class _Exported:
-    """The pieces of an exported value. A region has several if they are partial results, or copies."""
-
-    edges: tuple[Edges, ...]
-    combine: str | None
-    pieces: dict[Region, list[int]] = field(default_factory=lambda: defaultdict(list))
-
-    def result(self) -> Result:
-        regions = (region_of(self.edges, index) for index in chunk_indices(self.edges))
-        return Result(self.edges, tuple(self.pieces[region][0] for region in regions))
-
-
 class _Scheduler:
     def __init__(self, key: PlanKey, outputs: set[Node]) -> None:
         self.key, self.outputs = key, outputs
         self.programs: list[Program] = []
-        self.pieces: list[Piece] = []
-        self.given: dict[int, tuple[int, ChunkIndex]] = {}
-        self.made: dict[tuple[Stage | None, Use], _Exported] = {}
         self.is_threaded = False
         self.ranks: dict[Task, Rank] = {}
-        self.transfers: dict[Task | None, list[Task]] = defaultdict(list)  # by the task that they follow
-        self.collectives = Collectives(self.pieces)
         self._result_limit = min(key.machine.budget // 16, _LARGEST_TASK_RESULT)
+        self.ledger = Ledger(key.machine, self._result_limit)
+        self.collectives = Collectives(self.ledger.pieces)
         self._levels: dict[Stage | None, int] = {}
-        self._producer: dict[int, Task] = {}
-        self._given_pieces: dict[tuple[int, ChunkIndex, int], int] = {}
-        self._homes: dict[int, dict[ChunkIndex, int]] = {}
-        self._transferred: dict[tuple[int, Region, int], int] = {}
         self._open: dict[object, tuple[Task, float]] = {}  # tasks that can take more, with their load so far
 
     def add(self, stage: Stage, placement: Placement) -> None:
+        for use in stage.exports:
+            combine = use.node.form.signature.combine if use.node.form.is_partial else None
+            self.ledger.made[stage, use] = Exported(edges_of_export(use), combine)
         if not placement:
             return
         program = program_for(stage, self.key)
         self.programs.append(program)
-        level = 1 + max((self._levels.get(item.stage, 0) for item in stage.fetched), default=0)
-        self._levels[stage] = level
-        for use, export in zip(stage.exports, program.exports, strict=True):
-            self.made[stage, use] = _Exported(edges_of_export(use), export.combine)
-        points: dict[int, list[ChunkIndex]] = defaultdict(list)
-        for point, locales in placement.items():
-            for locale in locales:
-                points[locale].append(point)
-        if self.key.collectives and len(self.key.machine.names) > 1:
-            self._add_collectives(stage, program, points)
+        self._levels[stage] = 1 + max((self._levels.get(item.stage, 0) for item in stage.fetched), default=0)
         load, work = self._loads_per_point(stage, program)
-        for locale in sorted(points):
-            self._add_on_locale(stage, program, points[locale], locale, level, load, work)
+        is_long = sum(points.shape[1] for points in placement.values()) >= _FEWEST_RANGED * len(placement)
+        is_ranged = is_long and bool(stage.grid.dims) and load * _FEWEST_RANGED_IN_WORK <= 1
+        if self.key.collectives and len(self.key.machine.names) > 1:
+            self._add_collectives(stage, program, placement, is_ranged)
+        for locale, points in placement.items():
+            self._add_on_locale(stage, points, locale, load, work, is_ranged)
 
-    def _add_collectives(self, stage: Stage, program: Program, points: dict[int, list[ChunkIndex]]) -> None:
+    def _add_collectives(self, stage: Stage, program: Program, placement: Placement, is_ranged: bool) -> None:
+        points = {locale: indices_in(own[:, :1] if is_ranged else own) for locale, own in placement.items()}
         for item in stage.fetched:
-            if item.export and item.stage and not item.stage.grid.is_replicated:
-                edges = self.made[item.stage, item.export].edges
-            elif not item.export and not is_argument(item) and item.node.payload.arrangement.homes:
-                edges = item.node.payload.arrangement.edges
-            else:
+            if is_argument(item) or (is_ranged and dims_of(item.view)):
                 continue
-            self.collectives.add(item, edges, partial(self._held, item, edges), stage.grid, points)
+            if not item.stage.grid.is_replicated if item.stage else item.node.payload.arrangement.homes:
+                held = partial(self.ledger.pieces_at, item, locale=0)
+                self.collectives.add(item, self.ledger.edges_of(item), held, stage.grid, points)
         self.collectives.note_order(stage, program, self._levels[stage])
 
-    def _held(self, fetched: Fetched, edges: tuple[Edges, ...], index: ChunkIndex) -> list[int]:
-        region = region_of(edges, index)
-        if fetched.export:
-            return self.made[fetched.stage, fetched.export].pieces[region]
-        return [self._given(fetched.node, index, region, 0)]
-
-    def _add_on_locale(
-        self, stage: Stage, program: Program, points: list[ChunkIndex], locale: int, level: int, load: float, work: int
-    ) -> None:
+    def _add_on_locale(self, stage: Stage, points: Integers, locale: int, load: float, work: int, ranged: bool) -> None:
         """Each thread gets a series of tasks that pass their partial results on; a last task adds up the threads'."""
-        threads = min(self.key.machine.threads, max(1, work * len(points) // _SMALLEST_PER_THREAD))
-        per_task = max(1, int(1 / max(load, 1e-9)))
-        by_thread = [_split_evenly(own, -(-len(own) // per_task)) for own in _split_evenly(points, threads)]
+        program, level = self.programs[-1], self._levels[stage]
+        threads = min(self.key.machine.threads, max(1, work * points.shape[1] // _SMALLEST_PER_THREAD))
+        per_task = max(1, int(1 / max(load, 1 / _MOST_POINTS)))
+        by_thread = [_split_evenly(own, -(-own.shape[1] // per_task)) for own in _split_evenly(points, threads)]
+        works = (self._ranged if ranged else self._listed)(stage, [own for each in by_thread for own in each], locale)
         self.is_threaded |= len(by_thread) > 1
         alone = len(by_thread) == len(by_thread[0]) == 1
         ends = stage.reduces or any(use.node in self.outputs for use in stage.exports)
@@ -152,7 +118,7 @@ class _Scheduler:
         def add_up(terms: Partials, progress: float) -> None:
             if several := {result: pieces for result, pieces in terms.items() if len(pieces) > 1}:
                 task = self._task(program, locale, Rank(stage.phase, progress, level, stage.reduces), 0, False)
-                self._work(task, stage, [], several)
+                self._add_work(task, [], (), self._gives(task, stage, several), several)
                 terms.update(several)
 
         partials: Partials = {}
@@ -160,7 +126,9 @@ class _Scheduler:
             of_thread: Partials = {}
             for i, group in enumerate(groups):
                 rank, fresh = Rank(stage.phase, i / len(groups), level, ends), of_thread if in_series else {}
-                self._work(self._task(program, locale, rank, load * len(group), alone), stage, group, fresh)
+                task, (own, takes) = self._task(program, locale, rank, load * group.shape[1], alone), next(works)
+                gives = self._ranged_gives(task, stage, group) if ranged else self._listed_gives(task, stage, own)
+                self._add_work(task, own, takes, gives, fresh)
                 if not in_series:
                     _extend(of_thread, fresh)
                     if (i + 1) % _TERMS_AT_ONCE == 0:
@@ -168,7 +136,7 @@ class _Scheduler:
             _extend(partials, of_thread)
         add_up(partials, 1)
         for (export, region), pieces in partials.items():
-            self.made[stage, stage.exports[export]].pieces[region] += pieces
+            self.ledger.made[stage, stage.exports[export]].pieces[region] += pieces
 
     def _loads_per_point(self, stage: Stage, program: Program) -> tuple[float, int]:
         """The share of one task's limits that a point takes, and the bytes that it touches."""
@@ -206,92 +174,79 @@ class _Scheduler:
             self._open[place] = (task, so_far + load)
         return task
 
-    def _work(self, task: Task, stage: Stage, points: list[ChunkIndex], partials: Partials) -> None:
-        exports = self.programs[-1].exports
-        work = Work(len(self.programs) - 1, [], [], {})
-        assemblies: dict[tuple[int, Region], Assembly] = {}  # points that fetch the same share one object
+    def _listed(self, stage: Stage, works: Sequence[Integers], locale: int) -> Iterator[_Inputs]:
+        """Each point of each of `works` with its assemblies, and the pieces that those take."""
         fetched = [item for item in stage.fetched if not is_argument(item)]
-        results = dict.fromkeys(() if points else partials)
-        for point in points:
-            spot = stage.grid.spot(point)
-            wanted = [(i, region_at(item.view, spot)) for i, item in enumerate(fetched)]
-            for i, region in wanted:
-                if (i, region) not in assemblies:
-                    assemblies[i, region] = self._assembly(fetched[i], region, task.locale)
-            work.points.append((spot, tuple(assemblies[item] for item in wanted)))
-            results.update({(i, region_at(export.view, spot)): None for i, export in enumerate(exports)})
+        for work in works:
+            assemblies: dict[tuple[int, Region], Assembly] = {}  # points that fetch the same share one object
+            points = []
+            for spot in map(stage.grid.spot, indices_in(work)):
+                wanted = [(i, region_at(item.view, spot)) for i, item in enumerate(fetched)]
+                for i, region in wanted:
+                    if (i, region) not in assemblies:
+                        assemblies[i, region] = self._assembly(fetched[i], region, locale)
+                points.append((spot, tuple(assemblies[item] for item in wanted)))
+            yield points, [part.piece for assembly in assemblies.values() for part in assembly.parts]
 
-        for i, region in results:
-            piece = work.gives[i, region] = self._piece(task.locale, region, exports[i].dtype, task)
-            if exports[i].combine:
-                work.carried.extend((i, region, earlier) for earlier in partials.get((i, region), ()))
-                partials[i, region] = [piece]
-            else:
-                self.made[stage, stage.exports[i]].pieces[region].append(piece)
-        task.works.append(work)
-        task.takes.update({part.piece: None for assembly in assemblies.values() for part in assembly.parts})
-        task.takes.update({piece: None for _, _, piece in work.carried})
+    def _ranged(self, stage: Stage, works: Sequence[Integers], locale: int) -> Iterator[_Inputs]:
+        """Like `_listed`, as ranges."""
+        inputs = {
+            item: None if dims_of(item.view) else self._assembly(item, region_at(item.view, ()), locale)
+            for item in stage.fetched
+            if not is_argument(item)
+        }
+        return tabulate(self.ledger, stage.grid, inputs, works, locale, self.key.repeated)
 
     def _assembly(self, fetched: Fetched, region: Region, locale: int) -> Assembly:
-        """How `locale` builds `region` of a value from pieces, which are transferred if they are elsewhere."""
         if not region_size(region):
             return Assembly(region_shape(region), fetched.node.dtype, ())
-        if delivered := self.collectives.assembly(fetched, region, locale):
-            return delivered
-        made = self.made[fetched.stage, fetched.export] if fetched.export else None
-        edges = made.edges if made else fetched.node.payload.arrangement.edges
-        parts = []
-        for index in chunks_touching(edges, region):
-            held = region_of(edges, index)
-            shared = overlap(held, region)
-            pieces = made.pieces[held] if made else [self._given(fetched.node, index, held, locale)]
-            combine = made.combine if made else None
-            if not combine and len(pieces) > 1:  # copies, in the order of their locales
-                at = bisect_left(pieces, locale, key=lambda piece: self.pieces[piece].locale)
-                pieces = pieces[at : at + 1] or pieces[:1]
-            for i, piece in enumerate(pieces):
-                within = held
-                if self.pieces[piece].locale != locale:
-                    piece, within = self._transfer(piece, held, shared, locale), shared
-                source, target = region_slices(shared, within), region_slices(shared, region)
-                parts.append(Part(piece, source, target, combine if i else None))
-        return Assembly(region_shape(region), fetched.node.dtype, tuple(parts))
+        return self.collectives.assembly(fetched, region, locale) or self.ledger.assembly(fetched, region, locale)
 
-    def _given(self, node: Node, index: ChunkIndex, region: Region, locale: int) -> int:
-        slot, (edges, names) = node.payload
-        if names is not None:
-            if slot not in self._homes:
-                self._homes[slot] = dict(zip(chunk_indices(edges), map(self.key.machine.locale, names), strict=True))
-            locale = self._homes[slot][index]
-        if (slot, index, locale) not in self._given_pieces:
-            piece = self._given_pieces[slot, index, locale] = self._piece(locale, region, node.dtype, None)
-            self.given[piece] = (slot, index)
-        return self._given_pieces[slot, index, locale]
+    def _listed_gives(self, task: Task, stage: Stage, points: Collection[Point]) -> dict[_Output, int]:
+        exports = self.programs[-1].exports
+        outputs = {(i, region_at(export.view, spot)): None for spot, _ in points for i, export in enumerate(exports)}
+        return self._gives(task, stage, outputs)
 
-    def _transfer(self, piece: int, held: Region, wanted: Region, destination: int) -> int:
-        """Send the `wanted` part of a piece. All that one task gives to one locale is one message."""
-        if (piece, wanted, destination) not in self._transferred:
-            source, producer = self.pieces[piece], self._producer.get(piece)
-            route = ("transfer", producer, source.locale, destination)
-            nbytes = region_size(wanted) * source.dtype.itemsize
-            transfer, so_far = self._open.get(route, (None, 0))
-            if transfer is None or so_far + nbytes > self._result_limit:
-                transfer, so_far = Task(source.locale, "send", destination=destination), 0
-                self.transfers[producer].append(transfer)
-            self._open[route] = (transfer, so_far + nbytes)
-            moved = self._piece(destination, wanted, source.dtype, transfer)
-            self._transferred[piece, wanted, destination] = moved
-            transfer.sends.append((piece, region_slices(wanted, held), moved))
-            transfer.takes[piece] = None
-        return self._transferred[piece, wanted, destination]
+    def _ranged_gives(self, task: Task, stage: Stage, points: Integers) -> Gives:
+        """An export has a range of pieces, one for each point, unless several points make one chunk of it."""
+        outputs: dict[_Output, None] = {}
+        ranged = []
+        for i, export in enumerate(self.programs[-1].exports):
+            dims = dims_of(export.view)
+            bounds = bounds_at(export.view, stage.grid, points if dims else points[:, :1])
+            if export.combine or len(dims) < len(stage.grid.dims):
+                outputs.update({(i, region): None for region in dict.fromkeys(regions_in(bounds))})
+                continue
+            pieces, made = self.ledger.new_pieces(bounds, export.dtype, task), self.ledger.made[stage, stage.exports[i]]
+            axes = [extent.dim for extent in export.view if extent.dim is not None]
+            made.ranges.append((ravel(points[axes], counts_of([stage.grid.dims[dim] for dim in axes])), pieces))
+            ranged.append((i, pieces, Ranges(bounds)))
+        return Gives(self._gives(task, stage, outputs), ranged, self.key.repeated)
 
-    def _piece(self, locale: int, region: Region, dtype: DType, producer: Task | None) -> int:
-        shape = region_shape(region)
-        self.pieces.append(Piece(locale, shape, dtype, prod(shape) * dtype.itemsize))
-        if producer:
-            self._producer[len(self.pieces) - 1] = producer
-            producer.gives.append(len(self.pieces) - 1)
-        return len(self.pieces) - 1
+    def _gives(self, task: Task, stage: Stage, outputs: Collection[_Output]) -> dict[_Output, int]:
+        exports, gives = self.programs[-1].exports, {}
+        for i, region in outputs:
+            piece = gives[i, region] = self.ledger.new_piece(task.locale, region_shape(region), exports[i].dtype, task)
+            if not exports[i].combine:
+                self.ledger.made[stage, stage.exports[i]].pieces[region].append(piece)
+        return gives
+
+    def _add_work(
+        self,
+        task: Task,
+        points: Collection[Point],
+        takes: Collection[int],
+        gives: Mapping[_Output, int],
+        partials: Partials,
+    ) -> None:
+        """The work adds its partial results to those in `partials`, and then they take their place."""
+        exports, carried = self.programs[-1].exports, []
+        for (i, region), piece in (gives.listed if isinstance(gives, Gives) else gives).items():
+            if exports[i].combine:
+                carried += [(i, region, earlier) for earlier in partials.get((i, region), ())]
+                partials[i, region] = [piece]
+        task.works.append(Work(len(self.programs) - 1, points, carried, gives))
+        task.takes.update(dict.fromkeys([*takes, *(piece for _, _, piece in carried)]))
 
 
 def _extend(partials: Partials, more: Partials) -> None:
@@ -299,8 +254,10 @@ def _extend(partials: Partials, more: Partials) -> None:
         partials.setdefault(result, []).extend(pieces)
 
 
-def _split_evenly(points: list[ChunkIndex], parts: int) -> list[list[ChunkIndex]]:
-    return [points[a:b] for a, b in pairwise(accumulate(even_sizes(len(points), parts), initial=0))]
+def _split_evenly(points: Integers, parts: int) -> list[Integers]:
+    if parts == 1:
+        return [points]
+    return [points[:, a:b] for a, b in pairwise(accumulate(even_sizes(points.shape[1], parts), initial=0))]
 
 
 def _name(program: Program) -> str:
