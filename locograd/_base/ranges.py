@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -52,3 +52,18 @@ class Ranges(Collection[int]):
 
     def __contains__(self, value: object) -> bool:
         return value in self.array()
+
+
+def pack_chunks(chunks: Any) -> Any:
+    """The lengths of the chunks along one axis, or along each, for pickling: `Ranges` in place of long tuples."""
+    if not isinstance(chunks, tuple) or not chunks:
+        return chunks
+    if isinstance(chunks[0], tuple):
+        return tuple(map(pack_chunks, chunks))
+    return Ranges(chunks) if len(chunks) >= FEWEST_PACKED else chunks
+
+
+def unpack_chunks(packed: Any) -> Any:
+    if isinstance(packed, tuple):
+        return tuple(map(unpack_chunks, packed))
+    return tuple(packed) if isinstance(packed, Ranges) else packed

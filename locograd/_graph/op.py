@@ -9,6 +9,7 @@ import numpy as np
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, Shape, region_shape
 from locograd._base.dtypes import FLOAT32, FLOAT64, DType
+from locograd._base.ranges import pack_chunks, unpack_chunks
 from locograd._graph.signature import Signature
 
 Value = TypeVar("Value")
@@ -98,6 +99,14 @@ class Op:
         """What profiles, plans and errors call it: by default its class's name in snake case."""
         letters = (f"_{letter.lower()}" if letter.isupper() else letter for letter in type(self).__name__)
         return "".join(letters).lstrip("_")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """It travels with every task of its stage, so its `chunks`, if it has any, go as ranges."""
+        state = vars(self)
+        return state | {"chunks": pack_chunks(state["chunks"])} if "chunks" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state | {"chunks": unpack_chunks(state["chunks"])} if "chunks" in state else state)
 
     def kernel_takes(self, operands: Sequence[DType]) -> bool:
         """Whether its kernel handles inputs of these dtypes. The others have the first one's, or are indices."""

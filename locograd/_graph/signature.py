@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 from locograd._base.chunks import Chunks, Shape, edges_of, single_chunk
 from locograd._base.dtypes import DType
+from locograd._base.ranges import pack_chunks, unpack_chunks
 
 Label: TypeAlias = int | str
 
@@ -41,13 +42,17 @@ class Spec:
         return len(self.edges[axis]) > 2
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Spec.of, (self.shape, self.dtype, self.chunks, self.locales)
+        return _unpickle_spec, (self.shape, self.dtype, pack_chunks(self.chunks), self.locales)
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
 
 _SPECS: WeakValueDictionary[tuple[object, ...], Spec] = WeakValueDictionary()
+
+
+def _unpickle_spec(shape: Shape, dtype: DType, chunks: Any, locales: tuple[str, ...] | None) -> Spec:
+    return Spec.of(shape, dtype, unpack_chunks(chunks), locales)
 
 
 @dataclass(frozen=True)
