@@ -1,8 +1,7 @@
 """A GPU locale's transfers: by NCCL if the process group has joined it, otherwise through the host.
 
-Collectives are in the plan as transfers between pairs of locales, whose sums are formed in the plan's order. So NCCL
-only sends and receives. Each of those blocks its stream until the other side has come, and they cannot deadlock because
-every locale queues its own in the order of the plan.
+NCCL only sends and receives, for its own collectives would choose the order of addition. Each round blocks its stream
+until the other sides have come. They cannot deadlock, because every locale queues its own in the order of the plan.
 """
 
 import threading
