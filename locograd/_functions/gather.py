@@ -1,6 +1,7 @@
 """Gathers and scatters by integer indices. NumPy indices are checked at once, and tensors when they are computed."""
 
 from itertools import accumulate
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,7 +29,7 @@ from locograd._tensor.tensor import Tensor, holds_tensors, node_of, operand_of
 
 Indices: TypeAlias = Node | np.ndarray[Any, Any]
 
-_SMALLEST_CHUNK = 16 << 20  # bytes of a result that are worth a pass over the table for each of its chunks
+_SMALLEST_CHUNK = 16 << 20  # bytes of a result that are worth a chunk of their own
 
 
 class InvalidIndexError(UnsupportedTypeError, IndexError):
@@ -103,18 +104,32 @@ def edges_along(x: Node, axis: int) -> Edges:
 
 def take_node(x: Node, indices: Indices | SortedIndices, axis: int) -> Node:
     """`take` of checked indices, in the way that moves least."""
-    if isinstance(indices, np.ndarray) and indices.ndim == 1 and x.spec.splits(axis) and (np.diff(indices) >= 0).all():
+    is_split = x.spec.splits(axis)
+    rows = max(*x.spec.chunks[axis], _SMALLEST_CHUNK * x.shape[axis] // x.spec.nbytes) if is_split else 0
+    if isinstance(indices, np.ndarray) and is_split and _rise_evenly(indices, x.spec.edges[axis], 2 * rows):
         indices = sorted_indices(indices, x.spec.edges[axis])
     if isinstance(indices, SortedIndices):
         if len(indices.edges) > 2:
             return apply(TakeRising(axis, indices.edges, indices.found), x, indices.indices)
         indices = indices.indices
     node = index_node(indices)
-    if x.spec.splits(axis) and node.ndim and not node.spec.is_chunked:
-        # Every chunk gives a partial result of the full size, which must not outgrow a chunk.
-        rows = max(*x.spec.chunks[axis], _SMALLEST_CHUNK * x.shape[axis] // x.spec.nbytes)
-        node = rechunk_axis(node, 0, even_sizes(node.shape[0], -(-node.spec.size // rows)))
-    return apply(Take(axis), x, node)
+    return apply(Take(axis), x, _in_chunks_of(node, rows) if is_split else node)
+
+
+def _rise_evenly(indices: np.ndarray[Any, Any], edges: Edges, most: int) -> bool:
+    """Whether `indices` are an ascending vector, of which no chunk has over `most`."""
+    rises = indices.ndim == 1 and (np.diff(indices) >= 0).all()
+    return bool(rises and np.diff(np.searchsorted(indices, edges)).max() <= most)
+
+
+def _in_chunks_of(indices: Node, points: int) -> Node:
+    """`indices` in chunks of about `points` at most, so that the result's chunks do not outgrow the table's."""
+    if not indices.ndim:
+        return indices
+    first, *others = indices.spec.chunks
+    width = prod(map(max, others))
+    parts = (even_sizes(size, -(-size * width // points)) for size in first)
+    return rechunk_axis(indices, 0, tuple(size for sizes in parts for size in sizes))
 
 
 def _integers(name: str, value: Any) -> Indices:

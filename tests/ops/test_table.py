@@ -192,8 +192,18 @@ def op_kinds(base=Op):
 def test_every_op_and_function_has_a_row():
     ops = {node.op for row in ROWS for node in topological(graph_of(row))}
     # These compute nothing from arrays, so their tests are those of storage, randomness and planning.
-    elsewhere = {"Read", "ReadRows", "ReadOwnedRows", "Write", "RandomBits", "Constant", "Placeholder", "Same"}
-    elsewhere |= {"MergedTotals"}  # it needs more chunks than a row has, and is tested with overflowing products
+    elsewhere = {
+        "Read",
+        "ReadRows",
+        "ReadOwnedRows",
+        "Write",
+        "RandomBits",
+        "Constant",
+        "Placeholder",
+        "Same",
+        "Tracer",
+    }
+    elsewhere |= {"Send", "Receive", "BlockedProduct", "ReshapeToSlabs"}  # only large arrays have them
     elsewhere |= {"_NoDerivative", "Untrainable"}  # their gradients raise, and are tested with users' ops and imports
     without_a_row = {kind.__name__ for kind in op_kinds() - set(map(type, ops)) if hasattr(kind, "forward")}
     assert without_a_row <= elsewhere

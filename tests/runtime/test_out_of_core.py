@@ -179,8 +179,8 @@ def test_what_cannot_fit_is_refused_with_chunks_that_do(within_memory):
     assert isinstance(caught.value, MemoryError)
     advised = ast.literal_eval(re.search(r"chunks=(\(.*\))", str(caught.value))[1])
     assert norm(advised).item() == 1023**0.5
-    with pytest.raises(lg.MemoryBudgetError, match=r"needs axes \[0\] in one chunk"):
-        lg.sort(lg.arange(1 << 26, chunks=1 << 20))[0].item()
+    with pytest.raises(lg.MemoryBudgetError, match=r"needs axes \[0, 1\] in one chunk"):
+        lg.linalg.inv(lg.ones((8192, 8192), chunks=1024))[0, 0].item()
 
 
 @pytest.mark.parametrize("chunks", [10, pytest.param(24, marks=pytest.mark.large)])

@@ -5,6 +5,7 @@ import pytest
 
 import locograd as lg
 from locograd._ops.reductions import cumulative
+from locograd._plan.rewrite import thin_scans
 from locograd.testing import check_grad
 from tests.support import assert_same
 
@@ -19,8 +20,10 @@ def test_a_running_sum_over_large_thin_chunks_holds_less_than_its_input(pretend)
 @pytest.mark.parametrize(("chunks", "axis"), [(((5,), (1, 2, 0, 1, 1, 2, 1, 1, 1, 1)), 1), (((1,) * 7,), 0)])
 def test_grouped_chunks_give_the_same_values_chunks_and_gradients(name, chunks, axis, pretend, monkeypatch):
     pretend(2)
-    monkeypatch.setattr(cumulative, "_LARGEST_DOUBLED", 0)
-    monkeypatch.setattr(cumulative, "_GROUPED_CHUNK", 64)
+    monkeypatch.setattr(cumulative, "_SMALL_TOTALS", 0)
+    monkeypatch.setattr(cumulative, "GROUP_ROWS", 3)
+    monkeypatch.setattr(thin_scans, "GROUP_ROWS", 3)
+    monkeypatch.setattr(thin_scans, "_GROUPED_CHUNK", 64)
     values = np.random.default_rng(0).normal(size=tuple(map(sum, chunks)))
     x = lg.tensor(values, chunks=chunks)
     result = getattr(lg, name)(x, axis)

@@ -3,14 +3,18 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
+
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Edges, sizes_of
-from locograd._base.dtypes import INT64, accumulator
+from locograd._base.dtypes import FLOAT64, INT64, DType, accumulator
 from locograd._graph import Node, Op, Place, Signature, Spec, apply
 from locograd._ops.blocks import Blocks, replace_at, span_of
 from locograd._ops.indexing.gather import ScatterAddAlong, TakeAlong
-from locograd._ops.layout import detach, unchunk_axis
+from locograd._ops.layout import detach, rechunk_axis
 from locograd._ops.math.elementwise import cast
+
+_LARGEST_JOINED = 1 << 20  # elements; a larger result keeps the chunks of its input
 
 
 def _order(xp: Namespace, x: Array, axis: int, descending: bool) -> Array:
@@ -19,32 +23,73 @@ def _order(xp: Namespace, x: Array, axis: int, descending: bool) -> Array:
     return x.shape[axis] - 1 - xp.flip(_order(xp, xp.flip(x, axis), axis, False), axis)
 
 
+def sort_values(xp: Namespace, x: Array, axis: int, descending: bool = False) -> Array:
+    """A stable sort, by the faster unstable one: of equal values, only zeros can be told apart."""
+    result = xp.sort(x, axis)
+    result = xp.flip(result, axis) if descending else result
+    if x.dtype.kind == "f" and not xp.on_device and not x.all():
+        lines, ordered = xp.moveaxis(x, axis, -1), xp.moveaxis(result, axis, -1)
+        ordered[ordered == 0] = lines[lines == 0]
+    return result
+
+
+def stable_order(x: Array) -> tuple[Array, Array]:
+    """A stable argsort of a NumPy vector, and the vector in that order.
+
+    NumPy sorts values several times as fast as it argsorts. So each position is packed below the leading bits of its
+    value, and what those bits leave undecided is settled by a sort that is quick on nearly sorted input.
+    """
+    mask = (1 << (shift := len(x).bit_length())) - 1
+    is_exact = x.dtype == INT64 and len(x) and max(-int(x.min()), int(x.max())) < 1 << 63 - shift
+    if is_exact:
+        packed = x << shift
+    else:
+        floats = np.add(x, 0.0, dtype=FLOAT64)  # which turns -0.0 into 0.0
+        floats[floats != floats] = np.inf
+        packed = floats.view(INT64)
+        packed ^= (packed >> 63) & np.iinfo(INT64).max
+        packed &= ~mask
+    packed |= np.arange(len(x))
+    packed.sort()
+    if is_exact:
+        return packed & mask, packed >> shift
+    packed &= mask
+    nearly = x[packed]
+    rest = nearly.argsort(kind="stable")
+    nearly = nearly[rest]
+    return packed[rest], nearly
+
+
 @dataclass(frozen=True)
-class Sort(Op):
+class Sorting(Op):
+    """Base of `Sort` and `Argsort`. They gather the axis, unless the planner streams them."""
+
     axis: int
     descending: bool
 
-    def signature(self, x: Spec) -> Signature:
+    def _signature(self, x: Spec, dtype: DType) -> Signature:
         labels = replace_at(range(x.ndim), self.axis, None)
-        return Signature((labels,), labels, x.shape, x.dtype)
+        chunks = {self.axis: x.chunks[self.axis]} if x.size > _LARGEST_JOINED else {}
+        return Signature((labels,), labels, x.shape, dtype, None, chunks)
+
+
+@dataclass(frozen=True)
+class Sort(Sorting):
+    def signature(self, x: Spec) -> Signature:
+        return self._signature(x, x.dtype)
 
     def forward(self, xp: Namespace, x: Array) -> Array:
-        result = xp.sort(x, self.axis)
-        return xp.flip(result, self.axis) if self.descending else result
+        return sort_values(xp, x, self.axis, self.descending)
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
-        axis, order = self.axis, apply(Argsort(self.axis, self.descending), x)
-        return (apply(ScatterAddAlong(axis, (x.shape[axis],)), unchunk_axis(grad, axis), order),)
+        order, sizes = apply(Argsort(self.axis, self.descending), x), out.spec.chunks[self.axis]
+        return (apply(ScatterAddAlong(self.axis, sizes), rechunk_axis(grad, self.axis, sizes), order),)
 
 
 @dataclass(frozen=True)
-class Argsort(Op):
-    axis: int
-    descending: bool
-
+class Argsort(Sorting):
     def signature(self, x: Spec) -> Signature:
-        labels = replace_at(range(x.ndim), self.axis, None)
-        return Signature((labels,), labels, x.shape, INT64)
+        return self._signature(x, INT64)
 
     def forward(self, xp: Namespace, x: Array) -> Array:
         return _order(xp, x, self.axis, self.descending)

@@ -1,27 +1,27 @@
 """Prefix scans: cumsum, cumprod, and the recurrence ``h[i] = x[i] + factor[i] * h[i - 1]`` for their gradients.
 
 A chunked axis is never gathered: each chunk is scanned alone, starting from the scanned totals of those before it.
+Many totals are scanned in the same way, in groups, so the work is linear in the number of chunks.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import isqrt, prod
+from math import prod
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.chunks import Chunks, Edges, even_sizes, sizes_of
+from locograd._base.chunks import Edges, sizes_of
 from locograd._base.dtypes import FLOAT64, INT64, DType
-from locograd._graph import Node, Op, Place, Signature, Spec, apply
+from locograd._graph import Node, Op, Place, Signature, Spec, apply, trait
 from locograd._ops.blocks import Blocks, replace_at, span_of
-from locograd._ops.layout import detach, layout_like, with_layout
+from locograd._ops.layout import detach, layout_like
 from locograd._ops.math.elementwise import add, call, cast, divide, mul_no_inf, mul_no_nan, mul_or_zero, where
 from locograd._ops.movement.shape import fill_with
 from locograd._ops.movement.slicing import concatenate, slice_axis
-from locograd._ops.reductions.scaled import ONE, Scaled
-from locograd._ops.reductions.scan_rules import PackedScanRule, ScanRule, merge_spans
+from locograd._ops.reductions.scan_rules import PackedScanRule, ScanRule
 
 _NAMES = {"add": "cumsum", "multiply": "cumprod", "linear": "linear_scan"}
-_LARGEST_DOUBLED = 32 << 20  # bytes of totals: scanning them by doubling holds several copies
-_GROUPED_CHUNK = 16 << 20
+GROUP_ROWS = 16  # rows that a chunk needs for its total to be small beside it
+_SMALL_TOTALS = 1 << 20  # bytes, of which each chunk can afford a copy
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,12 @@ def _product_gradient(rule: ScanRule, grad: Node, out: Node, x: Node) -> Node:
 
 @dataclass(frozen=True)
 class Scan(_Running):
-    """A scan along an unchunked axis."""
+    """A scan along an unchunked axis; or along one in thin chunks, which the planner first joins into groups."""
 
     def signature(self, *operands: Spec) -> Signature:
-        x = operands[0]
-        labels = replace_at(range(x.ndim), self.rule.axis, None)
-        return Signature((labels,) * len(operands), labels, x.shape, x.dtype)
+        x, axis = operands[0], self.rule.axis
+        labels = replace_at(range(x.ndim), axis, None)
+        return Signature((labels,) * len(operands), labels, x.shape, x.dtype, None, {axis: x.chunks[axis]})
 
     def forward(self, xp: Namespace, *operands: Array) -> Array:
         return self.rule.over(xp, operands)
@@ -83,6 +83,7 @@ class BlockScan(_Running):
     edges: Edges
     positional = fixed_chunks = True
 
+    @trait
     def _before(self) -> Blocks:
         count = len(self.edges) - 1
         inner = (*range(1, count + 1), count) if self.rule.backwards else (0, *range(count))
@@ -90,12 +91,12 @@ class BlockScan(_Running):
 
     def signature(self, *inputs: Spec) -> Signature:
         x, axis, labels = inputs[0], self.rule.axis, tuple(range(inputs[0].ndim))
-        axes = (*[labels] * (len(inputs) - 1), replace_at(labels, axis, self._before()) + (None,) * self.rule.packs)
+        axes = (*[labels] * (len(inputs) - 1), replace_at(labels, axis, self._before) + (None,) * self.rule.packs)
         return Signature(axes, labels, x.shape, x.dtype, None, {axis: x.chunks[axis]})
 
     def forward(self, xp: Namespace, place: Place, *inputs: Array) -> Array:
         rule, axis, results = self.rule, self.rule.axis, []
-        for j, before, _ in self._before().parts(*place.output[axis]):
+        for j, before, _ in self._before.parts(*place.output[axis]):
             operands = [span_of(x, axis, (self.edges[j], self.edges[j + 1]), place.output[axis]) for x in inputs[:-1]]
             carried = span_of(inputs[-1], axis, before, place.inputs[-1][axis]) if before[0] < before[1] else None
             results.append(rule.over(xp, operands, carried))
@@ -137,76 +138,30 @@ class BlockTotals(Op):
         return result
 
 
-@dataclass(frozen=True)
-class MergedTotals(Op):
-    """Merges the packed totals of two adjacent spans: two products, or two states and the later one's factor."""
-
-    def signature(self, *operands: Spec) -> Signature:
-        labels = (*range(operands[0].ndim - 1), None)
-        return Signature((labels,) * len(operands), labels, operands[0].shape, FLOAT64)
-
-    def forward(self, xp: Namespace, *operands: Array) -> Array:
-        earlier, *later = map(Scaled.unpacked, operands)
-        return merge_spans(xp, [earlier], later)[0].packed(xp)
-
-
 def scan(rule: ScanRule, x: Node, *factor: Node) -> Node:
     """Record the scan of `x` by `rule`. Only a linear recurrence has a `factor`."""
     operands = [x, *(layout_like(node, x.spec) for node in factor)]
     if not x.spec.splits(rule.axis):
         return apply(Scan(rule), *operands)
     edges, plain = x.spec.edges[rule.axis], [detach(node) for node in operands]
-    together = len(edges) - 1 <= max(sizes_of(edges))  # they are then no larger than a chunk
-    # Where other axes are chunked too, doubling goes column by column, and grouping would move more than it saves.
-    is_column = sum(map(x.spec.splits, range(x.ndim))) == 1
-    if not together and is_column and x.spec.nbytes // edges[-1] * (len(edges) - 1) > _LARGEST_DOUBLED:
-        grouped = with_layout(x, _grouped(x.spec, rule.axis), x.spec.locales)
-        return layout_like(scan(rule, grouped, *factor), x.spec)
+    count, rows = len(edges) - 1, max(sizes_of(edges))
+    row_bytes = prod(map(max, x.spec.chunks)) * x.dtype.itemsize // rows
+    # Each chunk then makes an array of all the totals, which must cost little beside the chunk itself.
+    together = count * GROUP_ROWS <= rows or count * row_bytes <= _SMALL_TOTALS
+    if not together and count * GROUP_ROWS > 2 * edges[-1]:
+        return apply(Scan(rule), *operands)
     totals = [apply(BlockTotals(rule, edges, together), *plain)]
     totals += [apply(BlockTotals(rule.of("multiply"), edges, together), node) for node in plain[1:]]
     over_totals = PackedScanRule(rule.kind, rule.axis, rule.backwards) if rule.packs else rule
-    ends = apply(Scan(over_totals), *totals) if together else _scan_by_doubling(rule, *totals)
-    return apply(BlockScan(rule, edges), *operands, ends)
+    return apply(BlockScan(rule, edges), *operands, scan(over_totals, *totals))
 
 
-def _grouped(x: Spec, axis: int) -> Chunks:
-    """Thin chunks joined along `axis` until their totals fit in one, and split along another axis to stay small."""
-    rows, sizes = isqrt(x.shape[axis]) + 1, [0]
-    for size in x.chunks[axis]:
-        if sizes[-1] >= rows:
-            sizes.append(0)
-        sizes[-1] += size
-    chunks = [*x.chunks[:axis], tuple(sizes), *x.chunks[axis + 1 :]]
-    if x.ndim > 1:
-        other = max((i for i in range(x.ndim) if i != axis), key=x.shape.__getitem__)
-        wanted = -(-prod(map(max, chunks)) * x.dtype.itemsize // _GROUPED_CHUNK)
-        # With more chunks there than along the axis, the chunks would be assigned to the locales anew.
-        parts = min(wanted, len(sizes) - 1)
-        chunks[other] = even_sizes(x.shape[other], parts)
-    return tuple(chunks)
-
-
-def _scan_by_doubling(rule: ScanRule, x: Node, *factor: Node) -> Node:
-    gap, one = 1, ONE if rule.packs else 1
-    while gap < x.shape[rule.axis]:
-        x = _merged(rule, _delayed(rule, x, one if rule.kind == "multiply" else -0.0, gap), x, *factor)
-        factor = tuple(_merged(rule.of("multiply"), _delayed(rule, node, one, gap), node) for node in factor)
-        gap *= 2
-    return x
-
-
-def _merged(rule: ScanRule, earlier: Node, later: Node, *factor: Node) -> Node:
-    if rule.packs:
-        return apply(MergedTotals(), earlier, later, *factor)
-    return add(later, mul_no_nan(earlier, *factor)) if factor else call(rule.kind, later, earlier)
-
-
-def _delayed(rule: ScanRule, x: Node, first: object, gap: int = 1) -> Node:
-    """`x` shifted by `gap` positions in the direction of the scan, in the same chunks, with `first` before it."""
+def _delayed(rule: ScanRule, x: Node, first: object) -> Node:
+    """`x` shifted by one position in the direction of the scan, in the same chunks, with `first` before it."""
     spec, axis = x.spec, rule.axis
     if not spec.size:
         return x
-    front = fill_with(first, Spec.of(replace_at(x.shape, axis, gap), x.dtype, replace_at(spec.chunks, axis, (gap,))))
+    front = fill_with(first, Spec.of(replace_at(x.shape, axis, 1), x.dtype, replace_at(spec.chunks, axis, (1,))))
     kept = range(x.shape[axis])
-    parts = [slice_axis(x, axis, kept[gap:]), front] if rule.backwards else [front, slice_axis(x, axis, kept[:-gap])]
+    parts = [slice_axis(x, axis, kept[1:]), front] if rule.backwards else [front, slice_axis(x, axis, kept[:-1])]
     return concatenate(parts, axis, spec.chunks[axis])

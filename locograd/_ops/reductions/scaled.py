@@ -14,7 +14,6 @@ from locograd._ops.math.elementwise import broadcast_axes, cast, divide, mul_no_
 from locograd._ops.movement.shape import reshape
 from locograd._ops.movement.slicing import slice_axis
 
-ONE = (1.0, 0.0)  # as it is packed
 _GROUP = 512  # mantissas are at least a half, so the product of this many is a normal number
 _BEYOND = 4096  # an exponent that makes any float infinite
 

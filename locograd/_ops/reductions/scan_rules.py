@@ -45,10 +45,11 @@ class ScanRule:
                 return total
             # A sum starts from plus zero, but a running sum of minus zeros is minus zero.
             return xp.where(xp.signbit(x).all(self.axis, keepdims=True), -abs(total), total)
-        if not factor:
-            return xp.prod(x, self.axis, x.dtype, keepdims=True)
-        last = 0 if self.backwards else x.shape[self.axis] - 1
-        return span_of(self.over(xp, [x, *factor]), self.axis, (last, last + 1))
+        return self._last(xp, x, *factor) if factor else xp.prod(x, self.axis, x.dtype, keepdims=True)
+
+    def _last(self, xp: Namespace, *operands: Array) -> Array:
+        last = 0 if self.backwards else operands[0].shape[self.axis] - 1
+        return span_of(self.over(xp, operands), self.axis, (last, last + 1))
 
     def _in_order(self, xp: Namespace, x: Array) -> Array:
         """A view of `x` in which the scan goes forwards along the first axis."""
@@ -105,7 +106,7 @@ class ScaledScanRule(ScanRule):
     def _by_slab(self, xp: Namespace, carried: Scaled | None, *operands: Array) -> Iterator[tuple[slice, Scaled]]:
         for rows in _slabs(xp, operands[0]):
             items = _slab_scanned(xp, *(x[rows] for x in operands))
-            states = items[0] if carried is None else merge_spans(xp, [carried], items)[0]
+            states = items[0] if carried is None else _merge_spans(xp, [carried], items)[0]
             yield rows, states
             carried = states.at(slice(-1, None))
 
@@ -114,8 +115,12 @@ class ScaledScanRule(ScanRule):
 class PackedScanRule(ScanRule):
     """Scans the packed block totals of a `ScaledScanRule`."""
 
+    def total(self, xp: Namespace, x: Array, *factor: Array) -> Array:
+        return self._last(xp, x, *factor)
+
     def _scanned(self, xp: Namespace, carried: Array, x: Array, *factor: Array) -> Array:
-        return _running(xp, [Scaled.unpacked(packed) for packed in (x, *factor)])[0].packed(xp)
+        items = _running(xp, [Scaled.unpacked(packed) for packed in (x, *factor)])
+        return (items if carried is None else _merge_spans(xp, [Scaled.unpacked(carried)], items))[0].packed(xp)
 
 
 def _slabs(xp: Namespace, x: Array) -> Iterator[slice]:
@@ -146,7 +151,7 @@ def _slab_scanned(xp: Namespace, x: Array, *factor: Array) -> list[Scaled]:
     return _running(xp, [Scaled.of(xp, array) for array in (x, *factor)])
 
 
-def merge_spans(xp: Namespace, earlier: Sequence[Scaled], later: Sequence[Scaled]) -> list[Scaled]:
+def _merge_spans(xp: Namespace, earlier: Sequence[Scaled], later: Sequence[Scaled]) -> list[Scaled]:
     """Two adjacent spans as one. Each is a product, or a state and the product of its factors."""
     if len(later) == 1:
         return [earlier[0].times(xp, later[0])]
@@ -162,8 +167,8 @@ def _running(xp: Namespace, items: list[Scaled]) -> list[Scaled]:
     def every(parts: list[Scaled], rows: slice) -> list[Scaled]:
         return [part.at(rows) for part in parts]
 
-    odd = _running(xp, merge_spans(xp, every(items, slice(0, count - 1, 2)), every(items, slice(1, None, 2))))
-    even = merge_spans(xp, every(odd, slice((count - 1) // 2)), every(items, slice(2, None, 2)))
+    odd = _running(xp, _merge_spans(xp, every(items, slice(0, count - 1, 2)), every(items, slice(1, None, 2))))
+    even = _merge_spans(xp, every(odd, slice((count - 1) // 2)), every(items, slice(2, None, 2)))
     results = [Scaled(xp.copy_of(item.mantissa), xp.copy_of(item.exponent)) for item in items]
     for result, odds, evens in zip(results, odd, even, strict=True):
         for whole, at_odd, at_even in zip(result, odds, evens, strict=True):

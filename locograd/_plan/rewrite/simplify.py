@@ -32,8 +32,7 @@ def simplify_graph(key: PlanKey) -> list[Node]:
     """One fresh alias node for each output. A node's origin is now a position in the key."""
     outputs, known = _expand(key)
     outputs = expand_bundles(outputs, _Canonical(known, lower_node).equal_of, ends=known)
-    if key.shuffles:
-        outputs = _stream(outputs, key)
+    outputs = _stream(outputs, key)
     return [Node(form_of(Alias(), (node.spec,)), (node,), False, node.origin) for node in outputs]
 
 
@@ -44,6 +43,8 @@ def _stream(outputs: list[Node], key: PlanKey) -> list[Node]:
         return outputs
     known = {node: node.payload for node in nodes if node.payload is not None}
     outputs = expand_bundles(outputs, _Canonical(known, partial(stream_node, key=key)).equal_of, ends=known)
+    if not key.shuffles:
+        return outputs
     return bind_shuffles(add_shuffles(outputs, key.machine), object_input(Slot(len(key.structure.entries), None)))
 
 

@@ -15,7 +15,9 @@ from locograd._ops.movement.shape import ReshapeToSlabs
 from locograd._ops.movement.shuffle import Send, ShuffleOp, is_large
 from locograd._plan.grid import as_proportions
 from locograd._plan.key import Machine, PlanKey
+from locograd._plan.rewrite.indexing import is_all_to_all, stream_indexing
 from locograd._plan.rewrite.products import stream_product
+from locograd._plan.rewrite.thin_scans import is_thin_scan, scan_in_groups
 
 _CHUNKS_IN_BUDGET = 16  # as many as the results of tasks
 
@@ -26,7 +28,11 @@ def is_streamed(node: Node, machine: Machine) -> bool:
 
 def may_stream(node: Node, key: PlanKey) -> bool:
     """Whether the passes here could change `node`. If that holds of none, they are skipped."""
-    return any(is_streamed(value, key.machine) for value in (node, *node.inputs))
+    if is_thin_scan(node):
+        return True
+    return key.shuffles and (
+        any(is_streamed(value, key.machine) for value in (node, *node.inputs)) or is_all_to_all(node, key)
+    )
 
 
 def stream_node(node: Node, key: PlanKey) -> Node:
@@ -40,6 +46,10 @@ def stream_node(node: Node, key: PlanKey) -> Node:
         result = reshaped(node.inputs[0], node.spec, _chunk_limit(machine))
     elif isinstance(op, Contract):
         result = stream_product(node, op, machine)
+    elif is_thin_scan(node):
+        result = scan_in_groups(node, key)
+    elif is_all_to_all(node, key):
+        result = stream_indexing(node, machine)
     return node if result is None else layout_like(result, node.spec)
 
 
