@@ -175,6 +175,11 @@ def from_one_line(function: Callable[..., Result], *arguments: Any, **options: A
         _fixed_origin.set(None)
 
 
+def is_origin_fixed() -> bool:
+    """Whether ops are being recorded for another, as by a gradient's rule or by the planner."""
+    return _fixed_origin.get() is not None
+
+
 def keeping_origin(*, track: bool) -> ModeScope:
     return ModeScope((grad_mode, track))
 

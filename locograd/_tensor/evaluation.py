@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from locograd._autodiff.guards import check_read
+from locograd._autodiff.jitted import has_jitted_call
 from locograd._backends.namespace import Array
 from locograd._graph import Node, Spec, topological
 from locograd._ops.layout import alias, skip_aliases
@@ -99,7 +100,9 @@ def evaluate(
     losses, gradients = _results_to_cache([*asked, *keep])
     fetched = list(dict.fromkeys([*asked, *losses]))
     kept = list(dict.fromkeys([*keep, *(node for node in gradients if node not in set(fetched))]))
-    execution = start(fetched, kept, as_futures=as_futures)
+    execution = start(
+        fetched, kept, repeated=not as_futures and has_jitted_call([*asked, *keep]), as_futures=as_futures
+    )
     values = dict(zip(fetched, execution.wait(), strict=True))
     dist_arrays = dict(zip(kept, execution.kept, strict=True))
     for node in [*losses, *gradients]:

@@ -1,13 +1,16 @@
 """`Trainer`: the loop over a loader's epochs, with checkpoints and recovery."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from locograd._autodiff.jitted import inlines_calls
 from locograd._base.errors import ArgumentError, LocaleLostError, UnsupportedTypeError
+from locograd._base.modes import ModeScope
 from locograd._base.progress import ProgressIndicator, print_progress
 from locograd._data.loader import DataLoader, Epoch
 from locograd._graph import Node
@@ -21,6 +24,7 @@ from locograd._train.checkpoint.identity import RunIdentity
 from locograd._train.checkpoint.manager import CheckpointManager
 from locograd._train.history import History
 from locograd._train.inference import evaluate_batches, in_eval_mode, predict_in_chunks
+from locograd._train.jitted.steps import JittedSteps
 from locograd._train.metrics import Metric
 from locograd._train.pipeline import StepPipeline
 from locograd._train.precision import LossScale, forward, half_type
@@ -28,6 +32,7 @@ from locograd._train.recovery import Fallback, arrays_in
 from locograd._train.run import Progress, Run, check_count
 from locograd._train.state.hyperparameters import Roots
 from locograd._train.step import Batch, RecordedLoss
+from locograd._transforms.jitting.function import RecordingCache
 from locograd.callbacks import Callback, ProgressBar
 from locograd.nn import Module
 from locograd.optim import LBFGS, Optimizer
@@ -36,7 +41,7 @@ from locograd.optim import LBFGS, Optimizer
 class Trainer(Run):
     """Trains a model on a `DataLoader`'s batches, with metrics, callbacks, checkpoints and recovery.
 
-    The model's Python runs every step. If `fit` raises or is interrupted, the model, the optimizer and
+    Without `jit`, the model's Python runs every step. If `fit` raises or is interrupted, the model, the optimizer and
     the history stand at the last whole step, and calling it again goes on from there. If a worker dies,
     the run goes on with the others. With a checkpoint, it outlasts the loss of them all.
 
@@ -76,6 +81,9 @@ class Trainer(Run):
         For fsspec, if `checkpoint` is a URL.
     progress : bool, default True
         Add a `ProgressBar` to the callbacks, unless they have one.
+    jit : bool, default False
+        Record the model and the loss once, as `lg.jit` does, and have the workers repeat the step, several at a time.
+        The result is the same, but their Python cannot read a tensor's value.
 
     Examples
     --------
@@ -106,6 +114,7 @@ class Trainer(Run):
         allow_changes: bool = False,
         storage_options: dict[str, Any] | None = None,
         progress: bool = True,
+        jit: bool = False,
     ) -> None:
         super().__init__(model, optimizer, metrics, callbacks, scheduler, scheduler_interval, clip_grad_norm)
         if not callable(loss) or isinstance(loss, type):
@@ -126,6 +135,7 @@ class Trainer(Run):
             raise ArgumentError("LBFGS needs exact gradients, so it takes neither clip_grad_norm nor precision")
         if progress and not self._shows_progress:
             self.callbacks.append(ProgressBar())
+        self._recordings = RecordingCache(_output_and_loss) if jit else None
         self._first_draw: Position | None = None
         self._first_epoch = 0  # of the loader
         self._ordering: Mapping[str, Any] | None = None  # of the latest loader
@@ -304,6 +314,8 @@ class Trainer(Run):
         assert self._first_draw is not None
         number = self._first_epoch + self._progress.epoch
         epoch, pipeline = Epoch(loader, number), StepPipeline(self)
+        jitted = self._recordings and JittedSteps(self, self._recordings, pipeline)
+        finish = jitted.finish if jitted else pipeline.finish
         firsts = range(self._progress.batch, len(loader), self.accumulate)
         try:
             with pipeline.rolling_back_on_error():
@@ -312,36 +324,43 @@ class Trainer(Run):
                         break
                     group = range(first, min(first + self.accumulate, len(loader)))
                     try:
-                        self._zero_grad()
                         with STREAM.in_step(self._first_draw, step):
-                            pipeline.launch([self._batch(epoch, index) for index in group], self._snapshot())
+                            if jitted:
+                                jitted.launch([(partial(epoch.__getitem__, i), epoch.rows_in(i)) for i in group])
+                            else:
+                                self._zero_grad()
+                                pipeline.launch([self._batch(epoch, index) for index in group], self._snapshot())
                     except Exception:
                         pipeline.wait_all()  # the steps before it are sound, unless they say otherwise
                         raise
                     pipeline.wait_for_slot()
                     if step + 1 < until and group.stop < len(loader) and recovery.is_due(step + 1):
-                        pipeline.finish()
+                        finish()
                         if not self._is_stopping:
                             recovery.save_if_due(in_epoch=True)
-                pipeline.finish()
+                finish()
         finally:
             loader._mark_given(number, self._progress.batch - 1)
 
     def _batch(self, epoch: Epoch, index: int) -> Batch:
-        def record() -> RecordedLoss:
-            batch = epoch[index]
-            split = len(batch) - self.n_targets
-            if split < 1:
-                raise ArgumentError(
-                    f"a batch of {len(batch)} tensors has no model input before {self.n_targets} targets"
-                )
-            is_text = isinstance(batch[0], Tensor) and batch[0].ndim == 2 and batch[0].dtype.kind in "iu"
-            self._tokens_in_a_row = batch[0].shape[1] if is_text else 0
-            output = forward(self.model, batch[:split], self._half)
-            tensors = BatchTensors(epoch.rows_in(index), (output, *batch[split:]), batch[:split])
-            return RecordedLoss.of(self, self.loss(*tensors.arguments), self.loss, tensors)
+        rows = epoch.rows_in(index)
+        return Batch(lambda: self._record_loss(epoch[index], rows, _output_and_loss), rows)
 
-        return Batch(record, epoch.rows_in(index))
+    def _record_loss(self, batch: Sequence[Any], rows: int, record: Callable[..., Any]) -> RecordedLoss:
+        """`record` is `_output_and_loss`, or stands for it."""
+        split = len(batch) - self.n_targets
+        if split < 1:
+            raise ArgumentError(f"a batch of {len(batch)} tensors has no model input before {self.n_targets} targets")
+        is_text = isinstance(batch[0], Tensor) and batch[0].ndim == 2 and batch[0].dtype.kind in "iu"
+        self._tokens_in_a_row = batch[0].shape[1] if is_text else 0
+        with ModeScope((inlines_calls, True)):  # the loss is split by its graph
+            output, loss = record(self.model, self.loss, self._half, split, batch)
+            return RecordedLoss.of(self, loss, self.loss, BatchTensors(rows, (output, *batch[split:]), batch[:split]))
+
+
+def _output_and_loss(model: Module, loss: Any, half: Any, split: int, batch: Sequence[Any]) -> tuple[Any, Any]:
+    output = forward(model, batch[:split], half)
+    return output, loss(output, *batch[split:])
 
 
 def _check_loader(loader: Any) -> None:

@@ -25,7 +25,7 @@ from locograd._transforms.jitting.bytecode import names_in
 MISSING: Any = object()
 PLAIN = frozenset({type(None), bool, int, str, bytes, range, complex, type(...)})
 _LARGEST_CHECKED = 64 << 20  # bytes of a NumPy array whose values are compared at each call
-_OPEN_TYPES = tuple(f"locograd.{part}" for part in ("nn.", "onnx.", "netconfig.", "_functions.", "_transforms."))
+_OPEN_TYPES = tuple(f"locograd.{part}" for part in ("nn.", "onnx.", "netconfig.", "_functions.", "_transforms.user_op"))
 
 
 class Table(NamedTuple):
@@ -33,7 +33,7 @@ class Table(NamedTuple):
 
     holder: Any
     names: tuple[str, ...] | None = None  # those of a dict's entries, or of an object's attributes, that matter
-    is_counter: bool = False  # see `Counters`
+    is_counter: bool = False  # whether the code only adds to it
 
     def contents(self) -> dict[Any, Any]:
         holder = self.holder
@@ -62,9 +62,10 @@ def _attribute(holder: Any, name: str, default: Any) -> Any:
         return default
 
 
-class Counters(NamedTuple):
-    """Names that the code only adds to and never reads, such as a count of calls. They cannot change a result."""
+class Usage(NamedTuple):
+    """Names that the code only adds to, such as a count of calls, which cannot change a result; and those it reads."""
 
+    read: frozenset[str] = frozenset()
     incremented: frozenset[str] = frozenset()
     appended: frozenset[str] = frozenset()
 
@@ -72,24 +73,25 @@ class Counters(NamedTuple):
 class Closure:
     """What can be reached from `roots`. Two closures with one `key` list their tensors, objects and tables alike."""
 
-    def __init__(self, roots: Any, counters: Counters) -> None:
+    def __init__(self, roots: Any, usage: Usage) -> None:
         self.tensors: list[Tensor] = []
         self.objects: list[Any] = []  # the tensors too
         self.tables: list[Table] = []
         self.opaque: list[Any] = []  # in the key by their ids
         self.numbers: dict[int, int] = {}  # of the objects, by their ids
         self.ignored: set[tuple[int, Any]] = set()  # the counters: a table's number, and a name in it
-        self._counters, self._counted = counters, counters.incremented | counters.appended
+        self._usage, self._counted = usage, usage.incremented | usage.appended
         self._code: list[CodeType] = []
         self._checksums: list[tuple[Any, Hashable]] = []
         self._key: list[Hashable] = []
         self._visit(roots)
         self.key = tuple(self._key)
 
-    def counters(self) -> Counters:
+    def usage(self) -> Usage:
         names = list(map(names_in, self._code))
         read, incremented, appended = (frozenset[str]().union(*(each[i] for each in names)) for i in (1, 2, 3))
-        return Counters(incremented - read, appended - read - incremented)
+        read |= self._usage.read
+        return Usage(read, incremented - read, appended - read - incremented)
 
     def watch(self) -> Callable[[], bool]:
         """Returns a fast test of whether all is as it is now, apart from the tensors' values."""
@@ -137,8 +139,6 @@ class Closure:
     def _visit_object(self, value: Any, kind: type) -> None:
         if isinstance(value, dict | list | deque):
             self._visit_table(Table(value))
-        elif names := getattr(kind, "_seen_by_jit", None):
-            self._visit_table(Table(value, names))
         elif _is_open(kind) and not isinstance(value, np.ndarray | type):
             self._visit_instance(value, kind)
         elif isinstance(value, FunctionType):
@@ -157,6 +157,11 @@ class Closure:
             self._key.append(self._checksums[-1][1])
         elif is_labelled(value):
             self._visit_labelled(value)
+        elif kind.__module__.startswith("locograd.") and hasattr(value, "__dict__"):
+            # Of an optimizer, a run or the like, much changes at every step that the function never looks at.
+            public = (name for name in (*vars(value), *_properties_of(kind)) if not name.startswith("_"))
+            names = (*getattr(kind, "_seen_by_jit", ()), *filter(self._usage.read.__contains__, public))
+            self._visit_table(Table(value, names))
         elif kind is slice:
             self._visit((value.start, value.stop, value.step))
         elif kind.__hash__ not in (None, object.__hash__) and not hasattr(value, "__array__"):
@@ -187,7 +192,7 @@ class Closure:
     def _ignores(self, table: int, name: str, value: Any) -> bool:
         if type(value) in (int, float):
             self.ignored.add((table, name))
-        elif isinstance(value, list | deque) and name in self._counters.appended:
+        elif isinstance(value, list | deque) and name in self._usage.appended:
             self.tables.append(Table(value, is_counter=True))
         elif isinstance(value, list | dict):
             self._visit_table(Table(value, is_counter=True))
@@ -283,6 +288,11 @@ def _is_open(kind: type) -> bool:
 def _slots_of(kind: type) -> tuple[str, ...]:
     members = (item for parent in kind.__mro__ for item in vars(parent).items())
     return tuple(name for name, member in members if isinstance(member, MemberDescriptorType) and name[:2] != "__")
+
+
+@lru_cache(maxsize=1 << 10)
+def _properties_of(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if isinstance(getattr(kind, name, None), property))
 
 
 def _is_own(name: str, value: Any) -> bool:

@@ -12,7 +12,7 @@ from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd._graph import grad_mode
 from locograd._graph.node import warn_once
 from locograd._tensor.placement import names_for_new_tensor
-from locograd._transforms.jitting.closure import Closure, Counters, keep_id
+from locograd._transforms.jitting.closure import Closure, Usage, keep_id
 from locograd._transforms.jitting.numbers import with_tensors
 from locograd._transforms.jitting.recording import Recording
 from locograd._transforms.jitting.tracing import trace
@@ -35,10 +35,10 @@ class RecordingCache:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self._entries: dict[Hashable, _Entry] = {}
-        self._counters = Counters()
+        self._usage = Usage()
 
     def closure(self, arguments: Sequence[Any], options: dict[str, Any]) -> Closure:
-        return Closure((self.function, tuple(arguments), tuple(options.items())), self._counters)
+        return Closure((self.function, tuple(arguments), tuple(options.items())), self._usage)
 
     def find(
         self, arguments: Sequence[Any], options: dict[str, Any], copies: Sequence[Any] = ()
@@ -46,9 +46,10 @@ class RecordingCache:
         """The recording for a call, made now if there is none, and the closure on which to replay it."""
         with _TRACING:
             closure = self.closure(arguments, options)
-            if (entry := self._take(closure)) is None and (counters := closure.counters()) != self._counters:
-                self._counters = counters
-                entry = self._take(closure := self.closure(arguments, options))
+            # The names that the code reads can lead to more code.
+            while (entry := self._take(closure)) is None and (usage := closure.usage()) != self._usage:
+                self._usage = usage
+                closure = self.closure(arguments, options)
             if entry is None:
                 recording, uses_grads = trace(partial(self.function, *arguments, **options), closure, copies)
                 entry = _Entry(recording, uses_grads, list(map(keep_id, closure.opaque)))

@@ -10,7 +10,7 @@ from locograd._autodiff.jitted import JITTED, JittedCall, Tracer, TracerError, i
 from locograd._autodiff.tracing import Placeholder, is_tracing
 from locograd._graph import Node, topological
 from locograd._graph.form import Form
-from locograd._graph.node import Origin, _fixed_origin
+from locograd._graph.node import Origin, is_origin_fixed
 from locograd._ops.layout import alias, detach
 from locograd._ops.sources import input_node
 from locograd._runtime.client.session import current_locales
@@ -70,7 +70,7 @@ class Recording:
         inputs = [tensors[number]._node for number in self.tensors]
         inputs += [tensors[number]._grad._node for number in self.grads]  # type: ignore[union-attr]
         inputs += [STREAM.next_key() for _ in range(self.draws)] if keys is None else keys
-        is_inner = bool(inlines_calls.get() or is_tracing.get() or jit_trace.get() or _fixed_origin.get() is not None)
+        is_inner = bool(inlines_calls.get() or is_tracing.get() or jit_trace.get() or is_origin_fixed())
         is_final = not is_inner and (
             not any(output.tracked for output in self.outputs) or any(t.requires_grad and t.is_leaf for t in written)
         )

@@ -11,7 +11,7 @@ import numpy as np
 from locograd._autodiff.jitted import TracerError
 from locograd._tensor.labels import is_labelled
 from locograd._tensor.tensor import Tensor, unwrap_labelled
-from locograd._transforms.jitting.closure import Closure, Counters
+from locograd._transforms.jitting.closure import Closure, Usage
 from locograd._transforms.pytrees import tree_leaves, tree_with_leaves
 
 # Takes the objects of a call's closure, and the tensors that the call made.
@@ -40,7 +40,7 @@ def template_of(value: Any, closure: Closure, made: dict[Tensor, int]) -> Templa
 
 
 def holds_tensors(value: Any) -> bool:
-    return bool(Closure(value, Counters()).tensors)
+    return bool(Closure(value, Usage()).tensors)
 
 
 def _take_apart(value: Any) -> tuple[Callable[[list[Any]], Any], list[Any]] | None:

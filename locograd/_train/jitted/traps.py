@@ -1,0 +1,58 @@
+"""Calls a function just before some attributes of some objects are next read or set, at no cost to other objects."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+_ARMED: dict[int, "Traps"] = {}  # by the ids of the objects
+_PLAIN_CLASSES: WeakKeyDictionary[type, type] = WeakKeyDictionary()
+
+
+class Traps:
+    """While it is armed, each object is of a subclass that has properties for `names`. `on_use` must disarm it."""
+
+    def __init__(self, objects: Iterable[Any], names: tuple[str, ...], on_use: Callable[[], None]) -> None:
+        self._objects, self._names, self.on_use = list(objects), names, on_use
+        self._is_armed = False
+
+    def arm(self) -> None:
+        if self._objects and self._is_armed and _ARMED.get(id(self._objects[-1])) is self:
+            return
+        self._is_armed = True
+        for item in self._objects:
+            if _ARMED.get(id(item)) is not self:
+                getattr(item, self._names[0])  # springs another's trap
+                _ARMED[id(item)] = self
+            if type(item) not in _PLAIN_CLASSES:
+                item.__class__ = _trapped_class(type(item), self._names)
+
+    def disarm(self) -> None:
+        for item in self._objects if self._is_armed else ():
+            if _ARMED.get(id(item)) is self:
+                _restore_class(item)
+                del _ARMED[id(item)]
+        self._is_armed = False
+
+
+def _restore_class(item: Any) -> None:
+    item.__class__ = _PLAIN_CLASSES.get(type(item), type(item))
+
+
+def _spring(item: Any) -> Any:
+    if traps := _ARMED.get(id(item)):  # a copy has the class too
+        traps.on_use()
+    _restore_class(item)
+    return item
+
+
+def _property(name: str) -> property:
+    return property(lambda item: getattr(_spring(item), name), lambda item, value: setattr(_spring(item), name, value))
+
+
+@cache
+def _trapped_class(kind: type, names: tuple[str, ...]) -> type:
+    members = {"__slots__": (), "__module__": kind.__module__, **{name: _property(name) for name in names}}
+    trapped: type = type(kind)(kind.__name__, (kind,), members)
+    _PLAIN_CLASSES[trapped] = kind
+    return trapped
