@@ -127,7 +127,7 @@ def _peak_resident_mib() -> int:
 def run(name: str, folder: Path) -> None:
     with _cluster(folder) as client:
         pids = client.run(os.getpid)
-        _, tenth, everything = (_seconds(OPERATIONS[name], nbytes) for nbytes in (DATA // 10, DATA // 10, DATA))
+        _, tenth, everything = (_seconds(OPERATIONS[name], nbytes) for nbytes in (DATA // 30, DATA // 10, DATA))
         assert client.run(os.getpid) == pids, "a worker was killed"
         peak = max(client.run(_peak_resident_mib).values())
     print(f"  {DATA // 10 >> 20} MiB: {tenth:.1f} s; {DATA >> 20} MiB: {everything:.1f} s")
@@ -142,7 +142,7 @@ def against_dask(name: str, folder: Path) -> None:
         with _cluster(folder):
             problem = partial(AGAINST_DASK[name], make)
             try:
-                _, tenth, everything = (_seconds(problem, n, compute) for n in (DATA // 20, DATA // 10, DATA))
+                _, tenth, everything = (_seconds(problem, n, compute) for n in (DATA // 30, DATA // 10, DATA))
             except KilledWorker:
                 print(f"  {label} ran its workers out of memory")
                 return

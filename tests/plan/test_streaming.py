@@ -48,7 +48,8 @@ def test_a_rechunk_and_its_gradient(pretend, seed):
 def test_fragments_keep_their_dtype(pretend, dtype):
     pretend(2, budget=500)
     x = lg.tensor(np.arange(900).reshape(30, 30) % 7, chunks=(4, -1)).astype(dtype)
-    assert is_shuffled(y := x.rechunk((-1, 4)))
+    y = x.rechunk((-1, 4))
+    assert is_shuffled(y)
     assert_same(y, x.compute())
 
 

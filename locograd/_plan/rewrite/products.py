@@ -1,4 +1,4 @@
-"""Chooses the blocks of a product whose own chunks would make a locale hold all of a large operand, or of its result."""
+"""Chooses the blocks of a product whose own chunks would make a locale hold all of a large operand or result."""
 
 from collections.abc import Collection, Mapping, Sequence
 from math import prod

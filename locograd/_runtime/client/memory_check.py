@@ -11,7 +11,7 @@ from locograd._base.chunks import Shape
 from locograd._base.errors import MemoryBudgetError
 from locograd._graph import Node
 from locograd._plan import plan_for
-from locograd._plan.cost import TaskMemory, joined_bytes, peak_bytes, task_memory
+from locograd._plan.cost import TaskMemory, peak_bytes, task_memory
 from locograd._plan.data import Demand, Plan
 from locograd._runtime.client.job import Job
 from locograd._runtime.client.session import Session
@@ -104,21 +104,6 @@ def _refusal_message(job: Job, model: _MemoryModel, *, is_alone: bool) -> str:
     needs = f"needs {format_bytes(model.needed_for(plan))} at once; locale {locale.name} has "
     needs += f"{format_bytes(locale._capacity)} to use"
     works = [work for work in worst.task.works if work.points]
-    joins = [(item, work) for work in works for _, items in work.points for item in items if joined_bytes(item)]
-    if joins and worst.taken > 2 * max(joined_bytes(item) for item, _ in joins):  # it takes far more than it uses
-        item, work = max(joins, key=lambda join: len(join[0].parts))
-        demand = plan.programs[work.program].demand
-        is_large = demand.chunk == item.shape and 2 * demand.nbytes > locale._capacity
-        chunk = _chunk_that_fits(demand, locale._budget) if is_large else item.shape
-        if chunk and not any(part.combine for part in item.parts):
-            spans = zip(*(part.target[: len(item.shape)] for part in item.parts), strict=True)
-            blocks = tuple(max(span.stop - span.start for span in axis) for axis in spans)
-            return (
-                f"{job.describe_op(demand.op, demand.origin)}, makes a chunk of shape {item.shape} from parts of "
-                f"{len(item.parts)} others, and so {needs}. Rechunk its input by way of storage: "
-                f"x.rechunk({tuple(map(min, blocks, chunk))}).to_zarr(path), and then "
-                f"x = lg.from_zarr(path, chunks={chunk})"
-            )
     demand = plan.demand
     if demand.nbytes <= locale._capacity:
         if model.fixed > locale._capacity // 2:

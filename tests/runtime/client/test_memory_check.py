@@ -1,6 +1,5 @@
 """Work beyond the workers' memory runs, or is refused beforehand with advice that works. No worker dies."""
 
-import ast
 import logging
 import os
 import re
@@ -23,19 +22,7 @@ def sums_of_indices(n, rows):
 
 def by_columns(x):
     """Sorting needs each column in one chunk."""
-    return lg.sort(x.rechunk((len(x), 410)), axis=0).sum().item()
-
-
-def refusal(x):
-    with pytest.raises(lg.MemoryBudgetError, match=r"recorded at .*test_memory_check.py:\d+") as caught:
-        by_columns(x)
-    return str(caught.value)
-
-
-def by_way_of_storage(x, advice, path):
-    found = re.search(r"x.rechunk\((.*?\))\).to_zarr.*from_zarr\(path, chunks=(.*?\))", advice)
-    x.rechunk(ast.literal_eval(found[1])).to_zarr(path)
-    return lg.from_zarr(path, chunks=ast.literal_eval(found[2]))
+    return lg.sort(x.rechunk((len(x), 200)), axis=0).sum().item()
 
 
 def advised_limit(advice):
@@ -68,20 +55,13 @@ def workers_that_survive(memory_limit, threads=1, kind="local_cluster"):
         assert client.run(os.getpid) == pids
 
 
-def test_rows_into_columns_is_refused_before_it_starts_with_two_ways_on(limit, tmp_path):
+def test_a_chunk_that_is_too_large_is_refused_before_it_starts_with_a_limit_that_fits(limit):
     limit(300 << 20)
-    x = sums_of_indices(3000, 300)
-    with pytest.raises(lg.MemoryBudgetError, match="parts of 10 others") as caught:
-        lg.sort(x.rechunk((3000, 300)), axis=0).sum().item()
-    stored = by_way_of_storage(x, str(caught.value), tmp_path / "x.zarr")
-    assert lg.sort(stored, axis=0).sum().item() == 3000**2 * 2999
+    x = lg.sin(sums_of_indices(3000, 300).rechunk(-1))
+    with pytest.raises(lg.MemoryBudgetError, match=r"recorded at .*test_memory_check.py:\d+") as caught:
+        x.max().item()
     limit(advised_limit(str(caught.value)))
-    assert lg.sort(x.rechunk((3000, 300)), axis=0).sum().item() == 3000**2 * 2999
-
-
-def test_the_full_size_is_refused_at_once(limit):
-    limit(600 << 20)
-    assert "from_zarr(path, chunks=(8200, 410))" in refusal(sums_of_indices(8200, 410))
+    assert x.max().item() == pytest.approx(np.sin(np.arange(5999)).max())
 
 
 def test_old_parameters_that_lazy_outputs_hold_stop_piling_up_out_of_reach(client, limit):
@@ -105,13 +85,9 @@ def test_old_parameters_that_lazy_outputs_hold_stop_piling_up_out_of_reach(clien
 @pytest.mark.large
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("kind", ["local_cluster", "LocalCluster"])
-def test_both_ways_on_work_on_real_workers(kind, tmp_path):
-    x, expected = sums_of_indices(8200, 410), 8200**2 * 8199
+def test_rows_become_columns_beyond_the_workers_memory(kind):
     with workers_that_survive("600MiB", kind=kind):
-        advice = refusal(x)
-        assert by_columns(by_way_of_storage(x, advice, tmp_path / "x.zarr")) == expected
-    with workers_that_survive(advised_limit(advice), kind=kind):
-        assert by_columns(x) == expected
+        assert by_columns(sums_of_indices(14_000, 200)) == 14_000**2 * 13_999
 
 
 @pytest.mark.large
