@@ -167,7 +167,7 @@ class Service:
         self.executors: dict[str, StepExecutor] = {}
         self._is_leaving = False
         sockets.accept(worker, self._wire_of)
-        LOCAL_WORKERS[worker.address] = partial(ask_for_page, worker)
+        LOCAL_WORKERS[worker.contact_address or worker.address] = partial(ask_for_page, worker)
         keep_freed_memory(budget_for(adapter.memory_limit_of(worker)))
         scratch.worker_folder = os.path.dirname(worker.local_directory)  # it outlasts a worker in the client's process
 
@@ -230,7 +230,7 @@ class Service:
         self._is_leaving = True
         while self.contexts:
             self.contexts.popitem()[1].leave()
-        LOCAL_WORKERS.pop(self.worker.address, None)
+        LOCAL_WORKERS.pop(self.worker.contact_address or self.worker.address, None)
         await adapter.finish_heartbeat(self.worker)
 
 
