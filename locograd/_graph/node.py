@@ -94,7 +94,7 @@ class Node:
 
     @property
     def is_known(self) -> bool:
-        return self.cached is not None and self.cached.is_available()
+        return self.cached is not None and self.cached.stands_for_its_graph()
 
     def with_inputs(self, inputs: Sequence["Node"]) -> "Node":
         form = form_of(self.op, tuple(node.spec for node in inputs))

@@ -31,6 +31,12 @@ class ArraysLost(LocaleLostError):
         return type(self), self.args, {name: value for name, value in vars(self).items() if name != "dist_arrays"}
 
 
+class StoreChange(str):
+    """Says which store has changed. What was computed from it is not computed afresh, for it would differ."""
+
+    __slots__ = ()
+
+
 class DistributedArray:
     """A computed array, in chunks. The client holds them if `arrays` is set; otherwise `session`'s cluster does.
 
@@ -122,6 +128,10 @@ class DistributedArray:
     def is_available(self) -> bool:
         """Whether it is alive, or a replay is yet to be tried."""
         return self._loss() is None or self.can_be_rebuilt()
+
+    def stands_for_its_graph(self) -> bool:
+        """If not, a node that has it cached is computed afresh."""
+        return self.is_available() or isinstance(self.gap, StoreChange)
 
     def can_be_rebuilt(self) -> bool:
         return bool(self.lineage and not self.pending and self.session and self.session.is_open)

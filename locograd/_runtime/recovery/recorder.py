@@ -131,7 +131,9 @@ class Recorder:
             if self._round:
                 self._hold_inputs(self._round, inputs)
         self._every = interval("spare-every")
-        self.begin_if_due()
+        if self._is_due():
+            with self.lock:
+                self._begin()
         if self._logged > 2 * self._limit and self._round is None and (thread := self._thread):
             thread.join(_IDLE_SECONDS)  # the loop logs faster than the replica is made
 
@@ -204,15 +206,17 @@ class Recorder:
                     return locales
 
     def begin_if_due(self) -> None:
-        """The client's event loop calls this too, so that the last steps of a loop are covered."""
-        now = time.monotonic()
-        is_early = self._is_exposed and now >= self._next_early  # the store may be overwritten, as by a save
-        is_due = now - self._since >= self._every or self._logged >= self._limit or is_early
-        if is_due and self._since < math.inf and self.lock.acquire(blocking=False):
+        """For the client's event loop, which must not wait. By this, the last steps of a loop are covered too."""
+        if self._is_due() and self.lock.acquire(blocking=False):
             try:
                 self._begin()
             finally:
                 self.lock.release()
+
+    def _is_due(self) -> bool:
+        now = time.monotonic()
+        is_early = self._is_exposed and now >= self._next_early  # the store may be overwritten, as by a save
+        return self._since < math.inf and (now - self._since >= self._every or self._logged >= self._limit or is_early)
 
     def _begin(self) -> None:
         if not (self._thread and self._thread.is_alive()):
@@ -256,10 +260,12 @@ class Recorder:
             if len(locales) > 1 and self._every < math.inf:
                 gap, worth = "it is too large for a replica", set(replicas.worth_copying(live)).difference(spared)
                 chosen = {value: array.snapshot() for value, array in older.items() if value in worth}
+            latest = max((entry for entry, _ in chosen), key=lambda entry: entry.serial, default=None)
+            in_use = {latest, *(value[0] for value, array in older.items() if array in round.used)}
             del live, older
             round.used.clear()
-        choice, is_whole = replicas.choose(chosen, session, locales) if chosen else None, False
-        del chosen
+        choice, is_whole = replicas.choose(chosen, in_use, session, locales) if chosen else None, False
+        del chosen, latest, in_use
         if choice:
             self.is_too_large |= choice.is_too_large
             with contextlib.suppress(LocogradError):  # the next computation finds out what is lost
@@ -272,6 +278,8 @@ class Recorder:
                     entry.replicas[number] = replica
                 copied = sum(replica.spec.nbytes for replica in choice.replicas.values())
                 self._limit = max(log.MOST_BYTES, min(copied, _MOST_BETWEEN_ROUNDS))
+            if -math.inf < self._since < math.inf:  # or slow copies would follow each other without a pause
+                self._since = time.monotonic()
             if 0 < self._failures <= _MOST_FAILURES:
                 self._since = -math.inf
             else:

@@ -12,7 +12,7 @@ from locograd._base.errors import GaveUp, LocaleLostError
 from locograd._base.modes import call_then_undo, in_context_copy
 from locograd._base.progress import ProgressIndicator
 from locograd._graph.node import warn_user
-from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._runtime.client.distributed_array import DistributedArray, StoreChange
 from locograd._runtime.client.session import Session
 from locograd._runtime.common.locales import Locale
 from locograd._runtime.common.scratch import Detached, Lease, LeaseName
@@ -82,7 +82,7 @@ def _schedule_what_can_be(
             _schedule(group, live, checker)
         except _Gap as gap:
             for dist_array in group:
-                dist_array.lineage, dist_array.gap = None, str(gap)
+                dist_array.lineage, dist_array.gap = None, gap.args[0]
     return _schedule([dist_array for dist_array in lost if dist_array.lineage], live, checker)
 
 
@@ -132,7 +132,7 @@ def _task(entry: Entry, numbers: Numbers, checker: StoreChecker) -> _Task:
     needs = entry.recipe.needs(numbers)
     arguments = {at: entry.arguments[at] for at in needs.arguments}
     if change := checker.change_since(entry.started, arguments.values()):
-        raise _Gap(change)
+        raise _Gap(StoreChange(change))
     sources = {at: entry.sources[at] for at in needs.inputs}
     return _Task(entry, entry.recipe, sources, arguments, (len(entry.sources), len(entry.arguments)), numbers)
 
@@ -159,7 +159,7 @@ def _run(schedule: _Schedule, live: Mapping[Value, DistributedArray], compute: C
             try:
                 results = task.recipe.run(compute, inputs, arguments, task.numbers)
             except READ_ERRORS as error:
-                task.entry.forget(f"what it read has changed ({error})")
+                task.entry.forget(StoreChange(f"what it read has changed ({error})"))
                 return
             made = {(task.entry, number): result for number, result in zip(task.numbers, results, strict=True)}
             held = {live[value]: result for value, result in made.items() if value in live}

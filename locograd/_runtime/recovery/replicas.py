@@ -1,7 +1,7 @@
 """Chooses which arrays to replicate, and a second worker for each chunk, so that they outlast one death."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from locograd._base.chunks import ChunkIndex, chunk_indices, region_of, region_size
@@ -46,22 +46,27 @@ def worth_copying(live: Mapping[Value, DistributedArray]) -> list[Value]:
     return [value for value, dist_array in live.items() if is_worth(*value, dist_array.spec.nbytes)]
 
 
-def choose(arrays: Mapping[Value, DistributedArray], session: Session, locales: Sequence[Locale]) -> Choice:
-    """Those of `arrays` that fit: the latest first, and the results of one entry all or none."""
+def choose(
+    arrays: Mapping[Value, DistributedArray], in_use: Container[Entry], session: Session, locales: Sequence[Locale]
+) -> Choice:
+    """Those of `arrays` that fit: the latest first, and the results of one entry all or none.
+
+    New results that later work is using have room of their own, so that older tensors cannot crowd them out.
+    """
     groups: dict[Entry, dict[Value, DistributedArray]] = defaultdict(dict)
     for value, dist_array in arrays.items():
         groups[value[0]][value] = dist_array
     replicas, wanted, is_too_large = {}, {}, False
-    # Persisted tensors get less room than state does, since they could otherwise be spilled.
     loads = {True: Counter[str](), False: Counter[str]()}
-    for entry in sorted(groups, key=lambda entry: -entry.serial):
-        placement, is_state = place(groups[entry].values(), session, locales), bool(entry.steps)
-        if fits(load := loads[is_state] + placement.load, locales, 1 if is_state else 2):
-            loads[is_state] = load
+    for entry in sorted(groups, key=lambda entry: (not entry.replicas, -entry.serial)):
+        placement, is_current = place(groups[entry].values(), session, locales), entry in in_use and not entry.replicas
+        is_state, load = is_current and bool(entry.steps), loads[is_current] + placement.load
+        if fits(load, locales, 1 if is_state or entry.replicas else 2):  # a persisted tensor could have been spilled
+            loads[is_current] = load
             replicas.update(groups[entry])
             wanted.update(placement.wanted)
         else:
-            is_too_large |= is_state and not loads[True]
+            is_too_large |= is_state
     return Choice(replicas, wanted, is_too_large)
 
 

@@ -123,7 +123,7 @@ def trials(client, workload, store, seeds, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workload", [lbfgs, long_scan])  # other files kill the other three
+@pytest.mark.parametrize("workload", [lbfgs, long_scan])  # other files kill a worker under the other three
 def test_one_kill_gives_the_uninterrupted_result(workload, three, store, tmp_path):
     trials(three, workload, store, [1], tmp_path)
 

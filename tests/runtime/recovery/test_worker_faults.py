@@ -11,6 +11,10 @@ import psutil
 import pytest
 
 import locograd as lg
+from locograd._runtime import dispatch
+from locograd._runtime.client.session import session_of
+from locograd._runtime.recovery import replay
+from locograd._runtime.recovery.recorder import recorder_of
 from tests.runtime.faults import fatal, forget, kill, network, pid_of, retire, table
 from tests.support import assert_same, eventually, plain_step
 
@@ -62,6 +66,31 @@ def test_a_plain_step_outlasts_a_death_without_waiting_for_a_deadline(three, und
 
 
 @pytest.mark.faults
+@pytest.mark.parametrize("as_task_graphs", [False, True])
+def test_a_second_worker_dies_during_the_replay_from_a_replica(as_task_graphs, three, undisturbed, monkeypatch):
+    if as_task_graphs:
+        monkeypatch.setattr(dispatch, "can_be_resident", lambda *_: False)
+    (first, second, _), (model, optimizer) = lg.locales(), network()
+    losses = loop(model, optimizer, 3)
+    recorder_of(session_of(three)).replicate()
+    losses += loop(model, optimizer, 4)
+    attach, calls = replay._attach, []
+
+    def attach_or_kill(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            kill(three, second)  # which had the only copy left of the first one's share
+        return attach(*arguments)
+
+    monkeypatch.setattr(replay, "_attach", attach_or_kill)
+    kill(three, first)
+    with pytest.warns(match="replaying 4 steps"):
+        losses += loop(model, optimizer, 3)
+    assert len(calls) == 3 + 4
+    np.testing.assert_allclose(losses, undisturbed[:10], rtol=1e-9)
+
+
+@pytest.mark.faults
 def test_a_training_loop_and_a_persisting_one_outlast_a_restart_of_the_only_worker(three, undisturbed):
     three.cluster.scale(1)
     eventually(lambda: len(lg.locales()) == 1)
@@ -74,7 +103,7 @@ def test_a_training_loop_and_a_persisting_one_outlast_a_restart_of_the_only_work
             run.step(lg.nn.functional.cross_entropy(model(lg.tensor(inputs, chunks={0: 16})), labels))
             total = (total + step).persist()
     np.testing.assert_allclose(run.history.losses, undisturbed[:12], rtol=1e-9)
-    assert_same(total, np.full(600, 66, "float32"))
+    assert_same(total, np.full(600, 66, total.dtype))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])

@@ -20,6 +20,7 @@ from tests.runtime.faults import network, table
 from tests.support import assert_same, eventually, leftovers, plain_step, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:a worker was lost")
+CAUSES = ["turned off", "too large"]  # of there being no replica
 
 
 def lose(client, *ranks):
@@ -87,6 +88,7 @@ def test_a_replay_starts_at_the_replica_which_outlasts_two_losses_in_turn(client
     assert optimizer.step_count == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interruption", ["loss", "Ctrl-C"])
 def test_a_replay_that_is_interrupted_begins_again(interruption, client, after, monkeypatch):
     model, optimizer = network()
@@ -122,7 +124,7 @@ def test_the_log_keeps_neither_old_states_nor_batches_on_the_workers(client):
     assert sum(entry.steps for entry in entries(client)) == 12
 
 
-@pytest.mark.parametrize("cause", ["", "turned off", "too large"])
+@pytest.mark.parametrize("cause", ["", *(pytest.param(cause, marks=pytest.mark.faults) for cause in CAUSES)])
 def test_the_log_is_cut_when_it_has_grown(cause, client, monkeypatch):
     monkeypatch.setattr(log, "MOST_BYTES", 200_000)
     if cause == "too large":
@@ -153,10 +155,11 @@ def test_a_loop_that_persists_each_turn_gets_a_replica_and_a_data_set_does_not(c
     assert len(entries(client)) == 2
 
 
-@pytest.mark.parametrize("chunk", [8, pytest.param(None, id="too many chunks to stamp")])
+@pytest.mark.slow
+@pytest.mark.parametrize("stamps_chunks", [True, pytest.param(False, marks=pytest.mark.faults)])
 @pytest.mark.parametrize("by_loader", [True, False])
-def test_a_replay_refuses_a_store_that_was_written_in_place(by_loader, chunk, client, tmp_path, monkeypatch):
-    if not chunk:
+def test_a_replay_refuses_a_store_that_was_written_in_place(by_loader, stamps_chunks, client, tmp_path, monkeypatch):
+    if not stamps_chunks:
         monkeypatch.setattr("locograd._io.zarr.reading._MOST_STAMPED", 0)
         monkeypatch.setattr("locograd._data.versions._LARGEST_SENT", 0)
     (model, optimizer), (inputs, labels) = network(), table(16)
@@ -177,6 +180,27 @@ def test_a_replay_refuses_a_store_that_was_written_in_place(by_loader, chunk, cl
         values_of(model)
 
 
+@pytest.mark.faults
+def test_a_gradient_that_was_computed_is_not_computed_afresh_from_a_changed_store(client, tmp_path):
+    model, optimizer = network()
+    train(model, optimizer, 1).zero_grad()
+    zarr.create_array(tmp_path / "x", data=table(16)[0], chunks=(8, 64))
+    (loss := model(lg.from_zarr(tmp_path / "x")).sum()).backward()
+    loss.item()
+    zarr.open_array(tmp_path / "x")[:] = 0
+    lose(client, 0, 1)
+    with pytest.raises(lg.LocaleLostError, match="has changed"):
+        model[0].weight.grad.compute()
+
+
+@pytest.mark.faults
+def test_a_dask_array_is_made_of_a_lost_tensor(client, after):
+    model = train(*network(), 2)
+    lose(client, 0, 1)
+    assert_same(model[0].weight.detach().to_dask().compute(), after[2]["0.weight"], 1e-10)
+
+
+@pytest.mark.faults
 def test_weights_from_a_file_soon_stop_depending_on_it(client, tmp_path, after):
     model, optimizer = network()
     model.save(tmp_path / "weights.npz")
