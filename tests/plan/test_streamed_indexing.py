@@ -90,6 +90,12 @@ def test_buckets_are_even_whatever_the_keys(keys, pretend, monkeypatch):
     assert sum(sizes) == 20_000 and max(sizes) < 1400
 
 
+def test_the_order_is_int64_for_the_kernel_that_reads_it(random, tune):
+    tune(compiled=True)
+    array = random.normal(size=N)
+    assert_same(-lg.argsort(lg.tensor(array, chunks=60), descending=True) * 2, np.argsort(-array) * -2)
+
+
 def test_a_large_sort_keeps_its_chunks_and_has_two_derivatives(random, monkeypatch):
     monkeypatch.setattr(sorting, "_LARGEST_JOINED", 0)
     array, weights = random.integers(0, 50, N + 1).astype(float), random.normal(size=N + 1)

@@ -13,7 +13,7 @@ import numpy as np
 
 from locograd._backends.namespace import HOST, Array
 from locograd._base.chunks import Edges, region_shape
-from locograd._base.dtypes import INT64
+from locograd._base.dtypes import INT64, DType
 from locograd._graph import Node, Spec, apply
 from locograd._ops.indexing.gather import Take, TakeAlong
 from locograd._ops.indexing.sorting import Argsort, sort_values, stable_order
@@ -29,9 +29,9 @@ def sample_sort(x: Node, bucket: int, *, indices: bool) -> Node:
     """`x` in ascending order along its last axis, or the `indices` for that, in buckets of about `bucket` elements."""
     buckets, lines = -(-x.shape[-1] // bucket), prod(x.shape[:-1])
     sent = send(_ToBuckets(x.shape, bucket, indices), lines * buckets, [x], _splitters(x, buckets))
-    chunks = chunk_count(x.spec.edges)
+    chunks, dtype = chunk_count(x.spec.edges), INT64 if indices else x.dtype
     ranked = send(_ToRanks(x.spec.edges, buckets, indices), chunks, [numbered(lines * buckets)], [sent], [sent])
-    return receive(_Join(), Spec.of(x.shape, INT64 if indices else x.dtype, x.spec.chunks), [ranked])
+    return receive(_Join(dtype), Spec.of(x.shape, dtype, x.spec.chunks), [ranked])
 
 
 def _splitters(x: Node, buckets: int) -> tuple[Node, Node]:
@@ -109,6 +109,8 @@ class _ToRanks:
 class _Join:
     """Buckets are numbered line by line, so their parts arrive in the C order of the chunk."""
 
+    dtype: DType
+
     def __call__(self, chunk: Chunk, inbox: Inbox) -> Array:
         (values,) = inbox.read()[1]
-        return values.reshape(region_shape(chunk.region))
+        return values.astype(self.dtype, copy=False).reshape(region_shape(chunk.region))

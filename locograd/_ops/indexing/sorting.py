@@ -55,6 +55,8 @@ def stable_order(x: Array) -> tuple[Array, Array]:
         return packed & mask, packed >> shift
     packed &= mask
     nearly = x[packed]
+    if (nearly[:-1] <= nearly[1:]).all():
+        return packed, nearly
     rest = nearly.argsort(kind="stable")
     nearly = nearly[rest]
     return packed[rest], nearly
