@@ -18,6 +18,7 @@ import numpy as np
 from distributed import Client, KilledWorker
 
 import locograd as lg
+from benchmarks import along_axis
 
 WORKERS, MEMORY_LIMIT = 2, 512 << 20
 DATA = 4 * WORKERS * MEMORY_LIMIT  # bytes of input
@@ -77,10 +78,11 @@ def _product(nbytes: int) -> Problem:
 
 
 # Each makes a problem with about so many bytes of input.
-OPERATIONS: dict[str, Callable[[int], Problem]] = {
+OPERATIONS: dict[str, Callable[[int], tuple[Sequence[Any], Sequence[float]]]] = {
     "rechunk": partial(_moved, _rechunked),
     "reshape": partial(_moved, _flattened),
     "matmul": _product,
+    **along_axis.OPERATIONS,
 }
 
 
@@ -109,7 +111,7 @@ def _cluster(folder: Path) -> Iterator[Client]:
         yield client
 
 
-def _seconds(make: Callable[[int], Problem], nbytes: int, compute: Callable[..., Any] = lg.compute) -> float:
+def _seconds(make: Callable[[int], Any], nbytes: int, compute: Callable[..., Any] = lg.compute) -> float:
     """From recording to the checked result."""
     started = time.perf_counter()
     checks, expected = make(nbytes)
