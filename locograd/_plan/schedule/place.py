@@ -191,7 +191,10 @@ def _leading_input(stage: Stage) -> Fetched | None:
     loaded = max((use.node.spec.nbytes for use in stage.operands if use.node.op.reads_storage), default=0)
     if largest is None or pieces(largest) < stage.grid.points or largest.node.spec.nbytes < loaded:
         return None
-    return largest
+    # In an all-to-all, each point needs a part of every chunk, and is no better off on one locale than on another.
+    edges = edges_of_export(largest.export) if largest.export else largest.node.payload.arrangement.edges
+    followed = (extent.dim is not None or extent.window for extent in largest.view)
+    return largest if any(follows and len(axis) > 2 for follows, axis in zip(followed, edges, strict=True)) else None
 
 
 def _home_of_output(stage: Stage, number: dict[Node, int], machine: Machine) -> int:
