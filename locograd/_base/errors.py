@@ -16,6 +16,10 @@ class LocaleLostError(LocogradError, RuntimeError):
 class MemoryBudgetError(LocogradError, MemoryError):
     """A computation that cannot fit in memory, found before it runs."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Dask's tblib would rebuild it by `__new__`, which Python refuses for a subclass of `MemoryError`."""
+        return type(self), self.args, vars(self)
+
 
 class FormatError(LocogradError, ValueError):
     """A file or store does not hold what it should."""

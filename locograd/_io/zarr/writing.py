@@ -98,7 +98,12 @@ def to_zarr(
         metadata, coding = _new_metadata(node, target, old and old.array(target), groups, dims), None
     if isinstance(target.backend, ZipStore):
         _check_only_adds(target, old, groups, is_filling)
-    Commit(target, metadata, old, groups, partial(_write_chunks, node, coding, target)).run()
+    try:
+        Commit(target, metadata, old, groups, partial(_write_chunks, node, coding, target)).run()
+    except OSError as error:
+        if error.errno and error.filename is None:  # a full disk's error does not say which
+            error.filename = str(target)
+        raise
 
 
 def _check_replaceable(target: Location, old: ArrayDocuments | None, overwrite: bool) -> None:

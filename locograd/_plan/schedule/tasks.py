@@ -34,6 +34,8 @@ _LARGEST_LOAD = 512 << 20  # bytes that one task reads from storage, and a retry
 _MOST_POINTS = 4096  # of a work: however small its chunks, each takes some memory once it is expanded
 _FEWEST_RANGED = 32  # points on a locale, for which tables are quicker than one point at a time
 _FEWEST_RANGED_IN_WORK = 4
+_TASKS_IN_LONG_STAGE = 16  # of each locale, unless each would then read and compute less than these bytes
+_SHORT_LOAD, _SHORT_WORK = 128 << 20, 1 << 30
 _TERMS_AT_ONCE = 4  # partial results that wait to be added up, where tasks do not hand them on
 _SMALLEST_PER_THREAD = 1 << 20  # bytes that are worth a thread of their own
 _LEFT_OUT_OF_NAMES = ("alias", "broadcast", "cast", "constant", "rechunk", "reshape", "transpose")
@@ -159,7 +161,11 @@ class _Scheduler:
         loaded = share([use for use in stage.operands if use.node.op.reads_storage])
         load = max(given / self._result_limit, loaded / _LARGEST_LOAD)
         load = max(load, (taken + shared(list(stage.fetched))) / (self.key.machine.budget // 8))
-        return load, share(list(stage.operands)) + taken
+        computed = share(list(stage.operands))
+        if not self.key.repeated:  # a lost worker costs the task that it was running
+            fraction = _TASKS_IN_LONG_STAGE * len(self.key.machine.names) / stage.grid.points
+            load = max(load, min(fraction, max(loaded / _SHORT_LOAD, computed / _SHORT_WORK)))
+        return load, computed + taken
 
     def _task(self, program: Program, locale: int, rank: Rank, load: float, may_share: bool) -> Task:
         """A new task; or, for a stage that needs only one here, an existing one that is not full and waits as long."""

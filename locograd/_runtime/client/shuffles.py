@@ -9,7 +9,7 @@ from locograd._runtime.client.job import Execution, Job
 from locograd._runtime.client.session import Session
 from locograd._runtime.common.locales import Locale
 from locograd._runtime.shuffle.fetch import ClusterShuffles
-from locograd._runtime.shuffle.store import open_store
+from locograd._runtime.shuffle.store import note_lost, open_store
 
 _READERS_IN_BUDGET = 8
 
@@ -31,7 +31,15 @@ def run_with_shuffles(
         return run(job)
 
     def close() -> None:
-        for address in addresses if session.is_open else ():  # one by one, so that a dead worker holds up nobody
+        used = {*addresses, *job.payloads[-1].addresses}
+        for address in used if session.is_open else ():  # one by one, so that a dead worker holds up nobody
             session.send("close_shuffles", {address: (name,)})
 
     return call_then_undo(close, open_and_run)
+
+
+def move_shuffles(job: Job, session: Session, live: Sequence[Locale], lost: set[str]) -> None:
+    """The job goes on with the `live` workers. Their fragments stay where they are."""
+    handle = job.payloads[-1] = replace(job.payloads[-1], addresses=tuple(locale.address for locale in live))
+    session.call("open_shuffles", dict.fromkeys(handle.addresses, (handle.name,)))
+    session.run(handle.addresses, note_lost, handle.name, lost - set(handle.addresses))

@@ -197,6 +197,10 @@ def can_spill(worker: Worker) -> bool:
     return isinstance(worker.data, SpillBuffer)
 
 
+def spillable_bytes(worker: Worker) -> int:
+    return int(worker.data.fast.total_weight) if isinstance(worker.data, SpillBuffer) else 0
+
+
 async def spill(worker: Worker, nbytes: int, kept: int) -> int:
     """Write the oldest `nbytes` of its results to disk, but not the newest `kept`. Returns the bytes written."""
     data, total = worker.data, 0

@@ -31,12 +31,26 @@ class Frontiers:
         for token in self._clients:
             self._hold(token, self._find(token, self._scheduler.workers))
 
-    def take(self, client: str, token: str, live: list[str]) -> dict[str, str]:
-        """Holds the frontier on the `live` workers. Returns a worker for each of its keys."""
+    def after_removal(self, lost: Collection[Any]) -> None:
+        """Cancels the rest of each graph with a `lost` key, which also wakes its client.
+
+        Dask would compute those again, and for that everything before them, in the place of useful work.
+        """
+        for token, client in self._clients.items():
+            if any(token in str(key) for key in lost):
+                clients = self._scheduler.clients
+                rest = clients[client].wants_what - clients[token].wants_what
+                keys = [task.key for task in rest if token in str(task.key)]
+                self._scheduler.client_releases_keys(keys=keys, client=client)
+                self._scheduler.report({"op": "cancelled-keys", "keys": keys}, client=client)
+
+    def take(self, client: str, token: str, live: list[str], running: bool) -> dict[str, str]:
+        """Holds the frontier on the `live` workers, with or without `running` tasks. Returns a worker for each key."""
         if client not in self._scheduler.clients:
             return {}
         self._clients[token] = client
         found = self._find(token, set(live))
+        found = {key: address for key, address in found.items() if running or self._scheduler.tasks[key].who_has}
         self._hold(token, found)
         self._release(token, but=found)
         return found

@@ -36,7 +36,7 @@ FUTURE = "_state"
 SCHEDULER = """
     client_desires_keys(keys,client) client_releases_keys(keys,client) clients connection_args gather_on_worker
     handlers.echo handlers.update_data handlers.who_has idle_since remove_client remove_worker(stimulus_id) rpc running
-    tasks update_data(who_has,nbytes,client) workers
+    report(client) tasks update_data(who_has,nbytes,client) workers
 """
 WORKER = """
     connection_args data extensions handlers.run lifetime lifetime_restart loop.asyncio_loop memory_manager.memory_limit

@@ -6,7 +6,7 @@ This module is pickled by value, so the scheduler does not need locograd. It may
 import asyncio
 import contextlib
 import time
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +58,7 @@ class LocogradPlugin(SchedulerPlugin):
         self.suspects: set[str] = set()  # silent workers, while their nannies look at them
         self.tasks: set[asyncio.Future[Any]] = set()
         self.frontiers = Frontiers(scheduler)
+        self.lost_keys: Collection[Any] = ()  # with the worker that is being removed
         scheduler.handlers.update(
             locograd_version=lambda: self.version,
             locograd_forward=self.forward,
@@ -245,12 +246,15 @@ class LocogradPlugin(SchedulerPlugin):
     def log_event(self, topic: str, msg: Any) -> None:
         if topic == "all" and isinstance(msg, dict) and msg.get("action") == "remove-worker":
             self.frontiers.before_removal()  # the hook `remove_worker` comes too late
+            self.lost_keys = [*msg.get("lost-computed-tasks", ()), *msg.get("processing-tasks", ())]
             if msg.get("expected"):
                 self.retired.add(msg["worker"])
 
     def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **_: Any) -> Any:
         """`retire_workers` waits for this, so a cluster manager ends the process only afterwards."""
         self.silences.pop(worker, None)
+        lost, self.lost_keys = self.lost_keys, ()
+        self.frontiers.after_removal(lost)
         was_retired = worker in self.retired
         self.retired.discard(worker)
         if not was_retired or worker in self.gone:

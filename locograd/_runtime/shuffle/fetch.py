@@ -51,19 +51,21 @@ class ClusterShuffles:
             if address is None:
                 return partial(local_page, *wanted)
             ask = next(LOCAL_WORKERS[own] for own in self.addresses if own in LOCAL_WORKERS)
-            return partial(_answer, address, ask(address, wanted))
+            return partial(_answer, self.name, address, ask(address, wanted))
 
         holders = dict.fromkeys(None if address in LOCAL_WORKERS else address for address in self.addresses) or [None]
         streams = [_fragments(i, partial(request, at), request(at, 0)) for i, at in enumerate(holders)]
         return _once_each(heapq.merge(*streams, key=itemgetter(0)), rows)
 
 
-def _answer(address: str, promise: "Promise[Page | None]") -> Page:
-    """The client watches for workers that die or freeze, and then cancels the computation."""
+def _answer(name: str, address: str, promise: "Promise[Page | None]") -> Page:
+    """The client watches for workers that die or freeze, and then says so, or cancels the computation."""
     try:
         while not wait([promise], _POLL_SECONDS).done:
             check_cancelled()
-        if page := promise.result():
+            if address in find_store(name).lost:
+                break
+        if promise.done() and (page := promise.result()):
             return page
     except OSError as error:
         raise LocaleLostError(f"worker {address} did not give its fragments of a shuffle: {error}") from None

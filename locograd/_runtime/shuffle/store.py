@@ -142,6 +142,7 @@ class FragmentStore:
 
     def __init__(self) -> None:
         self._files: dict[int, _File] | None = {}
+        self.lost: set[str] = set()  # workers that a reader must not wait for
 
     def file(self, shuffle: int) -> _File:
         with _lock:
@@ -169,6 +170,10 @@ def find_store(name: str) -> FragmentStore:
     if (store := _stores.get(name)) is None:
         raise _gone()
     return store
+
+
+def note_lost(name: str, addresses: set[str]) -> None:
+    find_store(name).lost = addresses
 
 
 def _gone() -> LocaleLostError:

@@ -2,17 +2,21 @@
 
 import ctypes
 import platform
+import shutil
 import threading
 
 import psutil
+from dask.utils import format_bytes
 from distributed import get_worker
 
 from locograd._backends.namespace import HOST
+from locograd._base.errors import MemoryBudgetError
 from locograd._runtime.dask import adapter
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SHORT = 0.65  # of the memory limit: just below where Dask spills, and then pauses
 _FULL = 0.75  # what a task may bring it to
+_PAUSED = 0.8
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -38,5 +42,15 @@ def spill_before_task(taken: int, wanted: int) -> None:
     while True:
         release_if_short(limit, wanted)
         excess = psutil.Process().memory_info().rss + wanted - int(_FULL * limit)
-        if excess <= 0 or not adapter.start_on_loop(worker, adapter.spill(worker, excess, taken)).result():
+        if excess <= 0:
             return
+        if not adapter.start_on_loop(worker, adapter.spill(worker, excess, taken)).result():
+            break
+    # Dask only logs that it cannot spill. It would then pause the worker for good, or its nanny would kill it.
+    free = shutil.disk_usage(worker.local_directory).free
+    if excess > (_PAUSED - _FULL) * limit and adapter.spillable_bytes(worker) > taken:
+        raise MemoryBudgetError(
+            f"worker {worker.address} is short of memory, and cannot spill to {worker.local_directory}, where "
+            f"{format_bytes(free)} are free. Name a larger disk with the workers' local_directory, or Dask's "
+            "temporary-directory setting; if distributed.worker.memory.max-spill is set, raise it"
+        )

@@ -95,6 +95,20 @@ def test_persist_computes_again_only_what_the_dead_worker_had(three, tmp_path):
     assert_nothing_is_left(three)
 
 
+@pytest.mark.parametrize(
+    "when", [pytest.param("reading", marks=pytest.mark.slow), pytest.param("writing", marks=pytest.mark.faults)]
+)
+def test_a_shuffle_writes_again_only_the_dead_workers_fragments(when, three, tmp_path):
+    (before := tmp_path / "before").mkdir()
+    columns = np.broadcast_to(np.arange(32.0), VALUES.shape)
+    x = noted(before, fatal=[21] * (when == "writing"))(stored(tmp_path)).rechunk((-1, 1))
+    ones = noted(tmp_path, fatal=[19] * (when == "reading"))(x * 0 + lg.tensor(columns, chunks=(-1, 1))) * 0 + 1
+    assert_same((x * ones).sum(0), VALUES.sum(0))
+    assert (runs(tmp_path)[19] if when == "reading" else runs(before)[21]) > 1
+    assert sum(runs(before)[chunk] for chunk in (*range(1, 12), *range(25, 36))) <= 24
+    assert runs(tmp_path).total() < 1.5 * 32
+
+
 @pytest.mark.faults
 def test_to_zarr_outlasts_deaths_one_after_another(three, tmp_path):
     (noted(tmp_path, fatal=[6, 21, 35])(stored(tmp_path)) * 2).to_zarr(tmp_path / "out.zarr")

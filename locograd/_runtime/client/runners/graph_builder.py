@@ -25,6 +25,7 @@ from locograd._runtime.worker.tasks import from_resident, pick, pick_from_all, r
 
 MESSAGES_IN_BUDGET = 4  # a worker holds all of a message at once, whatever it could spill
 _MOVED_PRIORITY, _REPLICA_PRIORITY = 1, 2
+_COUNTS_IN_BUDGET = 32
 
 
 class Graph:
@@ -54,6 +55,7 @@ class Graph:
         self._sent: dict[int, list[int]] = defaultdict(list)  # where a locale has sent to since its last one
         self._traffic: Counter[tuple[int, int]] = Counter()
         self._replicas: dict[int, str] = {}  # each locale's latest
+        self._writers: dict[int, list[str]] = defaultdict(list)  # of each shuffle, that its readers wait for
 
     def build(
         self, places: Mapping[Task, Locale], live: list[Locale], finished: Mapping[str, Locale], held: Collection[str]
@@ -65,19 +67,31 @@ class Graph:
             self._add_sources(key)
         self._add_inputs(places)
         packed, points = _pickle_tasks(plan), resume.replica_points(plan, list(places), job.budget)
+        counts = {}
         for task, locale in places.items():
-            self._add_task(task, locale, *packed[task])
+            written, read = resume.shuffles_of(plan, task) if job.shuffles else ((), ())
+            key = self._add_task(task, locale, [key for each in read for key in self._barrier(each)], *packed[task])
+            for shuffle in written:
+                counts[shuffle, task.locale] = key
+                self._writers[shuffle] += [self._add_marker(key)] if finished else []
             if task in points and (holder := resume.replica_holder(locale, live)):
                 self._add_replica(task.locale, points[task], holder)
         self.fetched = self._keys_for([p for result in plan.results[: job.fetched] for p in result.pieces], held)
         self.kept = [self._keys_for(result.pieces, held) for result in plan.results[job.fetched :]]
-        self.replicas = list(self._replicas.values())
+        # A writer that has to run again needs the counts of what it reads, or all the writers of that would run too.
+        self.counts = [key for key in counts.values() if self._size_of(key) <= job.budget // _COUNTS_IN_BUDGET]
         results = dict.fromkeys(key for group in (self.fetched, *self.kept) for key in group.values())
-        self.outputs = [*results, *self.replicas]
+        self.results, self.outputs = (
+            list(results),
+            list(dict.fromkeys([*results, *self._replicas.values(), *self.counts])),
+        )
 
-    def _add_task(self, task: Task, locale: Locale, blob: bytes, programs: tuple[bytes, ...]) -> None:
+    def _size_of(self, key: str) -> int:
+        return sum(self._job.plan.pieces[piece].nbytes for piece in self._contents[key])
+
+    def _add_task(self, task: Task, locale: Locale, after: list[str], blob: bytes, programs: tuple[bytes, ...]) -> str:
         inputs = {self._sources[piece][0].key: self._sources[piece][0] for piece in task.takes}
-        inputs.update({key: TaskRef(key) for key in self._throttle_keys(task, locale)})
+        inputs.update({key: TaskRef(key) for key in [*after, *self._throttle_keys(task, locale)]})
         position = {key: i for i, key in enumerate(inputs)}
         sources = [(position[self._sources[piece][0].key], self._sources[piece][1]) for piece in task.takes]
         slots = {slot for work in task.works for slot, _ in self._job.plan.programs[work.program].arguments}
@@ -88,10 +102,18 @@ class Graph:
             self.priorities[key] = _MOVED_PRIORITY
         if task.destination is None or self._is_serial:
             self._earlier[task.locale].append(key)
-            if sum(self._job.plan.pieces[piece].nbytes for piece in task.gives) > self._job.budget // 16:
+            if self._size_of(key) > self._job.budget // 16:
                 self._earlier[task.locale][-1] = self._add_marker(key)
             self._latest[locale.address] = self._earlier[task.locale][-1:]
         self._add_sources(key)
+        return key
+
+    def _barrier(self, shuffle: int) -> list[str]:
+        """Readers wait for the counts of a shuffle's rows. But those may have outlasted some of its fragments."""
+        if len(keys := self._writers[shuffle]) > 1:
+            nothing = pickle.dumps(())
+            keys[:] = [self._add("marker", self.homes[keys[-1]], (), pick_from_all, nothing, *map(TaskRef, keys))]
+        return keys
 
     def _add_sources(self, key: str) -> None:
         reference = TaskRef(key)

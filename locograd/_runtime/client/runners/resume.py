@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 
 from locograd._base.errors import GaveUp
+from locograd._ops.movement.shuffle import Send, ShuffleOp
 from locograd._plan.data import Plan, Task
 from locograd._runtime.common.locales import Locale
 
@@ -19,13 +20,24 @@ _REPLICAS_IN_BUDGET = 32
 _MOST_LOSSES = 4  # work that loses so many workers in a row, and gets no further, is probably what kills them
 
 
-def remaining_tasks(plan: Plan, finished: Collection[int]) -> list[Task]:
-    """The tasks that the results need, given the `finished` pieces."""
+def shuffles_of(plan: Plan, task: Task) -> tuple[set[int], set[int]]:
+    """The numbers of the shuffles whose fragments `task` writes, and of those that it reads."""
+    programs = [plan.programs[work.program] for work in task.works]
+    owners = [getattr(each.call, "__self__", None) for program in programs for each in program.prologue + program.body]
+    read = {shuffle.number for op in owners if isinstance(op, ShuffleOp) for shuffle in op.reads}
+    return {op.number for op in owners if isinstance(op, Send)}, read
+
+
+def remaining_tasks(plan: Plan, finished: Collection[int], displaced: Collection[Task] = ()) -> list[Task]:
+    """The tasks that the results need, given the `finished` pieces. Those `displaced` have lost their fragments."""
     wanted = set(chain.from_iterable(result.pieces for result in plan.results))
     missing, tasks = {piece for piece in wanted if piece not in finished}, []
+    to_be_read: set[int] = set()
     for task in reversed(plan.tasks):
-        if not missing.isdisjoint(task.gives):
+        written, read = shuffles_of(plan, task) if displaced else (set(), set())
+        if not missing.isdisjoint(task.gives) or (task in displaced and written & to_be_read):
             tasks.append(task)
+            to_be_read |= read
             missing.update(piece for piece in task.takes if piece not in finished)
     return tasks[::-1]
 

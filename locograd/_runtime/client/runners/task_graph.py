@@ -1,8 +1,9 @@
 """The runner for one-off and out-of-core work: submits a plan as a Dask graph, with each task pinned to a worker."""
 
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from dask.base import annotate
@@ -11,6 +12,7 @@ from distributed import Future
 from locograd._base.chunks import chunk_indices, in_batches
 from locograd._base.errors import GaveUp, LocaleLostError, WorkerLost
 from locograd._plan.cost import peak_bytes
+from locograd._plan.data import Task
 from locograd._runtime.client.distributed_array import ArraysLost, DistributedArray
 from locograd._runtime.client.job import Execution, Job
 from locograd._runtime.client.memory_check import Fit
@@ -18,6 +20,7 @@ from locograd._runtime.client.progress import ClusterProgress
 from locograd._runtime.client.runners import resume
 from locograd._runtime.client.runners.graph_builder import MESSAGES_IN_BUDGET, Graph
 from locograd._runtime.client.session import Session
+from locograd._runtime.client.shuffles import move_shuffles
 from locograd._runtime.common.execute import OpFailure
 from locograd._runtime.common.locales import Locale
 from locograd._runtime.dask import adapter
@@ -76,6 +79,10 @@ class _Computation:
         self._locales = self._live = locales
         self._workers = {locale.address for locale in locales}  # whose loss matters
         self._finished: dict[str, Locale] = {}
+        self._placed_on: dict[str, set[Task]] = defaultdict(set)  # these four only for shuffles
+        self._counts: list[str] = []
+        self._lost: set[str] = set()
+        self._displaced: set[Task] = set()
         self._losses = resume.LossCount()
         self._is_resumed = self._is_guarded = self._has_frontier = self._may_retry = False
         self._is_crowded = False  # whether it has fewer workers than it was planned for
@@ -106,24 +113,29 @@ class _Computation:
         return adapter.scheduler_rpc(self._session.client)
 
     def _submit(self) -> None:
+        self._release({key: self.futures.pop(key) for key, future in list(self.futures.items()) if future.cancelled()})
         self.graph = graph = Graph(self._job, self._session, self._locales, self._fit, self._token, self._contents)
         graph.build(self._places, self._live, self._finished, self.futures)
         self._workers |= graph.workers
+        for task, locale in self._places.items() if self._job.shuffles else ():
+            self._placed_on[locale.address].add(task)
         old = self.futures
         new = [key for key in graph.outputs if key not in old]
         priorities = {"priority": graph.priorities.__getitem__} if graph.priorities else {}
         with annotate(workers=graph.addresses.get, **priorities):
             futures = self._session.client.get(graph.tasks, new, sync=False) if new else []
-        self.futures = {key: old.pop(key) for key in graph.outputs if key in old} | dict(zip(new, futures, strict=True))
+        self._counts = [*graph.counts, *(key for key in self._counts if key in self._finished)]
+        self.futures = {key: old.pop(key) for key in [*graph.outputs, *self._counts] if key in old}
+        self.futures.update(zip(new, futures, strict=True))
         self._release(old)
         self._is_guarded, self._newest = False, (new or graph.outputs)[0]
 
     def _wait(self) -> list[Pieces]:
         job, session, graph = self._job, self._session, self.graph
-        results = [future for key, future in self.futures.items() if key not in graph.replicas]
+        results = [self.futures[key] for key in graph.results]
         with ClusterProgress(job.plan, session, self._workers, self._token):
             session.wait_for_futures(results, self._workers, graph.inputs, self._while_waiting)
-        self._release({key: self.futures.pop(key) for key in graph.replicas})
+        self._release({key: self.futures.pop(key) for key in set(self.futures) - set(graph.results)})
         sizes: Counter[str] = Counter()
         for piece, key in graph.fetched.items():
             sizes[key] += job.plan.pieces[piece].nbytes
@@ -163,11 +175,16 @@ class _Computation:
         if not (live := [locale for locale in answering if self._can_use(locale)]):
             return False
         self._has_frontier, by_address = True, {locale.address: locale for locale in answering}
-        holders = session.scheduler.call(
-            self._scheduler.locograd_take_frontier, client=session.client.id, token=self._token, live=list(by_address)
-        )
+        if job.shuffles:
+            self._lost |= lost
+            for address in lost:
+                self._displaced |= self._placed_on.pop(address, set())
+            move_shuffles(job, session, live, self._lost)
+        ask = partial(self._scheduler.locograd_take_frontier, client=session.client.id, token=self._token)
+        holders = session.scheduler.call(ask, live=list(by_address), running=not job.shuffles)  # readers would fail
         self._finished = {key: by_address[address] for key, address in holders.items()}
-        tasks = resume.remaining_tasks(job.plan, {piece for key in holders for piece in self._contents[key]})
+        finished = {piece for key in holders for piece in self._contents[key]}
+        tasks = resume.remaining_tasks(job.plan, finished, self._displaced)
         if error and lost:
             self._losses.add(tasks, self._places, lost, error)
         self._locales, self._live = resume.replace_lost(self._locales, live), live
