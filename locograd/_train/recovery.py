@@ -67,7 +67,7 @@ class Fallback(ModeScope):
         if not held and len(locales) == 1 and replicas_fit(sum(array.spec.nbytes for array in arrays), locales[0]):
             self._first_state = self._run.state_dict()
         elif self._checkpoint and self._run.step_count and not all(map(has_replica, held)):
-            self._save()  # what an earlier `fit` saved lacks all that was done to the run since
+            self._save(wait=True)  # what an earlier `fit` saved lacks all that was done to the run since
             self._first_step -= 1
 
     def is_due(self, steps: int) -> bool:
@@ -80,14 +80,14 @@ class Fallback(ModeScope):
         if (checkpoint := self._checkpoint) and (
             checkpoint.is_due_after(self._run.step_count) if in_epoch else checkpoint.is_due_between_epochs(is_last)
         ):
-            self._save()
+            self._save(wait=is_last)
         if is_last and self._session:  # so that the model no longer depends on its data
             recorder_of(self._session).replicate()
         self._warn_if_unprotected()
 
-    def _save(self) -> None:
+    def _save(self, *, wait: bool) -> None:
         assert self._checkpoint is not None
-        self._checkpoint.save(self._run.state_dict())
+        self._checkpoint.save(self._run.state_dict(), wait=wait)
         EARLIEST_REPLAY.set(time.time_ns() - _LONGEST_DETOUR)
 
     def _warn_if_unprotected(self) -> None:

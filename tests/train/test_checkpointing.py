@@ -6,7 +6,7 @@ import pytest
 
 import locograd as lg
 from locograd import nn, optim
-from locograd._io.checkpoint import CheckpointWriter
+from locograd._io.checkpoint import BackgroundWriter
 from tests.support import assert_same, values_of
 from tests.train import runs
 from tests.train.regression import loader, network, trainer_of
@@ -30,9 +30,9 @@ def test_a_run_started_again_ends_as_if_it_had_never_stopped(every, stop, resume
 
 @pytest.mark.parametrize(("every", "expected"), [(None, [5, 10, 12]), (4, [4, 8, 12]), (5, [5, 10, 12]), (99, [12])])
 def test_it_saves_when_due_and_at_the_end(every, expected, tmp_path, monkeypatch):
-    steps, save = [], CheckpointWriter.save
+    steps, save = [], BackgroundWriter.start
     monkeypatch.setattr(
-        CheckpointWriter, "save", lambda w, state: steps.append(state["position"]["steps"]) or save(w, state)
+        BackgroundWriter, "start", lambda w, state: steps.append(state["position"]["steps"]) or save(w, state)
     )
     trainer = trainer_of(checkpoint=tmp_path, checkpoint_every=every)
     trainer.fit(loader(5), steps=12)

@@ -1,16 +1,16 @@
 """Saves a checkpoint: the locales write their chunks to a new generation, and the client commits it."""
 
 import json
-import re
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self
 
-from locograd._base.chunks import Shape, sizes_of, whole
+from locograd._base.chunks import sizes_of, whole
 from locograd._base.errors import CheckpointError
 from locograd._graph import Node, apply
-from locograd._io.checkpoint.arrays import StoredArray, grid_for
+from locograd._io.checkpoint.arrays import StoredArray
 from locograd._io.checkpoint.documents import (
     DOCUMENT,
     GENERATION,
@@ -22,17 +22,14 @@ from locograd._io.checkpoint.documents import (
 )
 from locograd._io.checkpoint.files import Files, ObjectStore, files_at
 from locograd._io.checkpoint.lock import LOCK_FOLDER, WriterLock
-from locograd._io.checkpoint.tree import Keys, encode_tree, label_of
+from locograd._io.checkpoint.snapshot import SavedArray, StateSnapshot
 from locograd._io.common.atomic import DRAFT, explain_save_errors, new_token
-from locograd._ops.layout import detach, skip_aliases, with_layout
+from locograd._ops.layout import detach, with_layout
 from locograd._ops.sources import object_input
 from locograd._ops.storage import Write
-from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._tensor.evaluation import evaluate
-from locograd._tensor.tensor import Tensor
 
 _KEPT = 2  # the one before the current stays for those who are still reading it
-_LONGEST_NAME = 100
 
 
 class CheckpointWriter:
@@ -40,6 +37,7 @@ class CheckpointWriter:
 
     def __init__(self, path: Any, storage_options: dict[str, Any] | None = None) -> None:
         self._files = files = files_at(path, storage_options)
+        self._committing = threading.Lock()  # another thread may close it, and the next writer prune the draft
         with explain_save_errors(files):
             if read_generations(files) is None and not all(map(_is_leftover, files.names())):
                 raise CheckpointError(
@@ -60,7 +58,8 @@ class CheckpointWriter:
         self.close()
 
     def close(self) -> None:
-        self._lock.release()
+        with self._committing:
+            self._lock.release()
 
     def entries(self) -> set[str]:
         """The keys of the dict that is saved there now. No array is read, and a damaged manifest has none."""
@@ -74,19 +73,23 @@ class CheckpointWriter:
 
     def save(self, state: Any) -> None:
         """Make `state` the current generation. If this raises, either that or the earlier one is whole."""
+        self.write(StateSnapshot(state))
+
+    def write(self, snapshot: StateSnapshot) -> None:
         with explain_save_errors(self._files):
             self._lock.check()
             earlier = read_generations(self._files) or []
-            draft = _DraftGeneration(self._files, earlier[0].number + 1 if earlier else 1, state)
+            draft = _DraftGeneration(self._files, earlier[0].number + 1 if earlier else 1)
             self._prune()  # what a killed save left may fill the disk space that this one needs
         may_yet_commit = False  # a request that was given up may still reach an object store
         try:
             with explain_save_errors(self._files):
-                generation = draft.write()
-                self._lock.check()
-                may_yet_commit = isinstance(self._files, ObjectStore)
-                write_generations(self._files, [generation, *earlier][:_KEPT])
-                may_yet_commit = False
+                generation = draft.write(snapshot)
+                with self._committing:
+                    self._lock.check()
+                    may_yet_commit = isinstance(self._files, ObjectStore)
+                    write_generations(self._files, [generation, *earlier][:_KEPT])
+                    may_yet_commit = False
         finally:
             if not may_yet_commit:
                 with suppress(OSError, CheckpointError):  # the next save tries again
@@ -110,44 +113,23 @@ def _is_leftover(name: str) -> bool:
 class _DraftGeneration:
     """A generation that is not yet committed. Its name is never used again, so no straggler reaches another."""
 
-    def __init__(self, files: Files, number: int, state: Any) -> None:
+    def __init__(self, files: Files, number: int) -> None:
         self._files, self._name = files, f"generation-{number:06}-{new_token()}"
-        self._arrays: dict[int, tuple[StoredArray, Any]] = {}  # by the id of the node or NumPy array beside it
-        self._taken = {DOCUMENT}
-        self._state = encode_tree(state, self._add)
 
-    def _add(self, value: Any, keys: Keys) -> str:
-        source = skip_aliases(value._node) if isinstance(value, Tensor) else value
-        if id(source) not in self._arrays:  # tied weights are stored once
-            grid = grid_for(_largest_chunk(source) if isinstance(source, Node) else source.shape, source.dtype)
-            name, label = self._name_for(keys), label_of(keys)
-            stored = StoredArray(self._files, self._name, name, label, source.shape, source.dtype, grid)
-            self._arrays[id(source)] = stored, source
-        return self._arrays[id(source)][0].name
-
-    def _name_for(self, keys: Keys) -> str:
-        """A readable name that is safe, and unlike the others, on any file system."""
-        stem = re.sub(r"[^A-Za-z0-9_.-]", "_", ".".join(map(str, keys)))[:_LONGEST_NAME].strip("._") or "value"
-        name, count = stem, len(self._taken)
-        while name.lower() in self._taken:
-            name, count = f"{stem}-{count}", count + 1
-        self._taken.add(name.lower())
-        return name
-
-    def write(self) -> Generation:
-        arrays = list(self._arrays.values())
+    def write(self, snapshot: StateSnapshot) -> Generation:
+        arrays = [(self._stored(array), array) for array in snapshot.arrays]
         self._files.make(self._name)
         _map_in_threads(StoredArray.create, [stored for stored, _ in arrays])
         writes = []
-        for stored, source in arrays:
-            if not isinstance(source, Node):
-                stored.write(whole(stored.shape), source)
-            elif source.spec.size:
-                chunks = tuple(map(sizes_of, stored.edges))
-                writes.append(
-                    apply(Write(), with_layout(detach(source), chunks, source.spec.locales), object_input(stored))
-                )
-        evaluate(writes)
+        for stored, array in arrays:
+            if isinstance(values := array.values, Node):
+                [values], _ = evaluate([values])
+            if values is not None:
+                stored.write(whole(stored.shape), values)
+            elif array.node and array.node.spec.size:
+                aligned = with_layout(detach(array.node), tuple(map(sizes_of, stored.edges)), array.node.spec.locales)
+                writes.append(apply(Write(), aligned, object_input(stored)))
+        evaluate(writes, as_futures=snapshot.is_detached)  # as a resident step, it would hold up those behind it
 
         chunks_written = [(stored, index) for stored, _ in arrays for index in stored.indices]
         checksums = iter(_map_in_threads(lambda chunk: chunk[0].written_checksum(chunk[1]), chunks_written))
@@ -157,13 +139,17 @@ class _DraftGeneration:
                 "shape": stored.shape,
                 "chunk_shape": stored.stored_chunks,
                 "crc32c": [next(checksums) for _ in stored.indices],
-                **({"tensor_chunks": source.spec.chunks} if isinstance(source, Node) else {}),
+                **({"tensor_chunks": array.node.spec.chunks} if array.node else {}),
             }
-            for stored, source in arrays
+            for stored, array in arrays
         }
-        manifest = group_document({"arrays": entries, "state": self._state})
+        manifest = group_document({"arrays": entries, "state": snapshot.tree})
         self._files.write(f"{self._name}/{DOCUMENT}", manifest)
         return Generation(self._name, checksum(manifest))
+
+    def _stored(self, array: SavedArray) -> StoredArray:
+        shape, dtype = array.source.shape, array.source.dtype
+        return StoredArray(self._files, self._name, array.name, array.label, shape, dtype, array.grid)
 
 
 def _map_in_threads(request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
@@ -173,10 +159,3 @@ def _map_in_threads(request: Callable[[Any], Any], items: Iterable[Any]) -> list
         return list(pool.map(request, items))
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _largest_chunk(node: Node) -> Shape:
-    """The shape of its largest chunk as it is held: training may leave a slice of an unchunked value on each locale."""
-    held = node.cached or node.payload
-    edges = held.arrangement.edges if isinstance(held, DistributedArray) else node.spec.edges
-    return tuple(max(sizes_of(axis)) for axis in edges)

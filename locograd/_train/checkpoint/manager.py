@@ -1,11 +1,12 @@
 """Decides when a trainer's checkpoint is due, and whether one that is found can be resumed."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
-from locograd._base.errors import ArgumentError, CheckpointError, ShapeError
+from locograd._base.errors import ArgumentError, CheckpointError, LocaleLostError, ShapeError
 from locograd._data.loader import DataLoader
-from locograd._io.checkpoint import CheckpointWriter, has_checkpoint, read_checkpoint
+from locograd._io.checkpoint import BackgroundWriter, has_checkpoint, read_checkpoint
 from locograd._train.checkpoint.identity import FitCall, RunIdentity, call_differences, differences, is_only_longer
 from locograd._train.run import Progress, Run, upgrade
 from locograd._train.state.hyperparameters import display_name
@@ -31,14 +32,17 @@ class CheckpointManager:
     ) -> None:
         self._identity, self.call, self._loader = identity, call, loader
         self._run, self.path, self._every, self._storage_options = run, path, every, storage_options
-        self._writer = CheckpointWriter(path, storage_options)
+        self._writer = BackgroundWriter(path, storage_options)
         self._saved = (0, 0)  # steps and epochs: the first two fields of `Progress`
         self._has_end = False  # whether it holds the weights that `fit` ended with, besides the last step's
+        self._is_owed = False  # whether the last save was lost with a worker
         self.is_resumed = False
         self.is_of_later_call = False  # whether a later call of `fit` in the script saved it
 
     def close(self) -> None:
-        self._writer.close()
+        """Lets a save in flight end. There is one only if `fit` is raising, which then says what was lost."""
+        with suppress(LocaleLostError):
+            self._writer.close()
 
     def resume(self, epochs: int | None, steps: int | None, *, unless_ahead: bool, allow_changes: bool) -> None:
         """Load the checkpoint into the run, if there is one. Raise if it is another run's."""
@@ -74,33 +78,48 @@ class CheckpointManager:
             calls.append({**self.call, "loader": self._loader._ordering()})
 
     def exists(self) -> bool:
+        self._look_at_save(wait=True)
         return has_checkpoint(self.path, self._storage_options)
 
     def read(self) -> Any:
         """The state to go on from."""
+        self._look_at_save(wait=True)
         return upgrade(read_checkpoint(self.path, self._storage_options, eager=True))
 
     def is_due_after(self, steps: int) -> bool:
         """A replay does not save again what is already there."""
-        return self._every is not None and steps % self._every == 0 and steps > self._saved[0]
+        self._look_at_save(wait=False)
+        return self._is_owed or (self._every is not None and steps % self._every == 0 and steps > self._saved[0])
 
     def is_due_between_epochs(self, is_last: bool) -> bool:
+        self._look_at_save(wait=is_last)
         progress = self._run._progress
         is_wanted = is_last or self._every is None or progress.steps % self._every == 0
-        return is_wanted and progress[:2] > self._saved
+        return self._is_owed or (is_wanted and progress[:2] > self._saved)
 
-    def save(self, state: Mapping[str, Any]) -> None:
+    def save(self, state: Mapping[str, Any], *, wait: bool) -> None:
+        """Starts a save, once the one before has ended. One that makes up for a lost save is always waited for."""
+        self._look_at_save(wait=True)
         self._run._attributes.check_savable(state["callback_attributes"])
         notes = self._names() | {"stages": self._identity.calls, "scheduler_interval": self._run.scheduler_interval}
-        self._writer.save({**state, **notes})
-        self._saved, self._has_end = self._run._progress[:2], "last_step" in state
+        self._writer.start({**state, **notes})
+        if wait or self._is_owed:
+            self._writer.wait()
+        self._saved, self._has_end, self._is_owed = self._run._progress[:2], "last_step" in state, False
+
+    def _look_at_save(self, *, wait: bool) -> None:
+        """Raises the error of the save in flight. But if its state was lost, the run's present one may not be."""
+        try:
+            self._writer.wait() if wait else self._writer.check()
+        except LocaleLostError:
+            self._is_owed = True
 
     def save_end(self, last_step: Mapping[str, Any]) -> None:
         """Callbacks changed the weights as `fit` ended. Those are the model; the run goes on from its last step's."""
         if not self._has_end:
             ended = self._run._state()
             weights = {name: ended[name] for name in _WEIGHTS}
-            self.save({**last_step, **weights, "last_step": {name: last_step[name] for name in _WEIGHTS}})
+            self.save({**last_step, **weights, "last_step": {name: last_step[name] for name in _WEIGHTS}}, wait=True)
 
     def _load(self, changes: Collection[str]) -> None:
         run = self._run

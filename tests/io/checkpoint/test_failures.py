@@ -208,8 +208,8 @@ def test_everything_is_flushed_before_the_commit(saved, monkeypatch):
 
 @pytest.mark.parametrize(("module", "name", "step"), [(writing, "evaluate", 1), (writing, "write_generations", 2)])
 def test_ctrl_c_just_before_or_after_the_commit_leaves_a_whole_step(saved, monkeypatch, module, name, step):
-    def interrupted(*given, original=getattr(module, name)):  # noqa: B008
-        original(*given)
+    def interrupted(*given, original=getattr(module, name), **options):  # noqa: B008
+        original(*given, **options)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(module, name, interrupted)
