@@ -3,13 +3,14 @@
 import os
 import signal
 import statistics
-import threading
 import time
 from pathlib import Path
+from typing import Any
 
+import dask
 import numpy as np
 import zarr
-from distributed import LocalCluster
+from distributed import Nanny, SchedulerPlugin
 
 import locograd as lg
 from benchmarks import glm
@@ -38,35 +39,38 @@ def _stream(folder: Path) -> tuple[lg.Tensor, lg.Tensor, list[float]]:
     return lg.from_zarr(folder, "x"), lg.from_zarr(folder, "y"), expected
 
 
-def _kill_for_good(cluster: LocalCluster, name: int) -> None:
-    nanny = cluster.workers[name]
-    nanny.close_gracefully()  # only tells it not to start another
-    os.kill(nanny.pid, signal.SIGKILL)
+class _Killer(SchedulerPlugin):
+    """Counts the tasks that have read the store. At a given count it kills a worker, which is not replaced."""
+
+    def __init__(self, nanny: Nanny) -> None:
+        self._nanny, self.count, self.fatal, self.killed = nanny, 0, 0, 0.0
+
+    def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
+        if finish == "memory" and str(key).startswith("read"):
+            self.count += 1
+            if self.count == self.fatal:
+                self._nanny.close_gracefully()  # only tells it not to start another
+                os.kill(self._nanny.pid, signal.SIGKILL)
+                self.killed = time.perf_counter()
 
 
 def lost_worker(_: str, folder: Path) -> None:
     x, y, expected = _stream(folder)
-
-    def timed(data: slice = slice(None)) -> tuple[float, list[float]]:
-        started = time.perf_counter()
-        numbers = glm.loss_and_gradient(x[data], y[data])
-        return time.perf_counter() - started, numbers
-
     ratios = []
     for victim in (0, 1):
-        with lg.local_cluster(2) as client:
-            timed(slice(glm.ROWS // 8))  # imports and kernels
-            whole, undisturbed = timed()
-            timer = threading.Timer(_KILLED_AT * whole, _kill_for_good, (client.cluster, victim))
-            timer.start()
-            seconds, numbers = timed()
-            assert not timer.is_alive() and len(lg.locales()) == 1, "the worker did not die in time, or was replaced"
+        with dask.config.set({"locograd.progress": False}), lg.local_cluster(2) as client:
+            glm.loss_and_gradient(x[: glm.ROWS // 8], y[: glm.ROWS // 8])  # imports and kernels
+            client.cluster.scheduler.add_plugin(killer := _Killer(client.cluster.workers[victim]))
+            first, undisturbed, started = time.perf_counter(), glm.loss_and_gradient(x, y), time.perf_counter()
+            tasks, killer.count, killer.fatal = killer.count, 0, int(_KILLED_AT * killer.count)
+            numbers, ended = glm.loss_and_gradient(x, y), time.perf_counter()
+            assert killer.killed and len(lg.locales()) == 1, "the worker did not die, or was replaced"
         np.testing.assert_allclose(numbers, expected, rtol=0, atol=1e-5)
         assert numbers == undisturbed
+        # Lest a slow first run flatter it, the pace of the second counts if that was faster.
+        whole, seconds = min(started - first, (killer.killed - started) * tasks / killer.fatal), ended - started
         ratios.append(seconds / whole)
-        print(
-            f"  undisturbed {whole:.2f} s; without worker {victim} from {_KILLED_AT:.0%} on {seconds:.2f} s", flush=True
-        )
+        print(f"  undisturbed {whole:.2f} s; worker {victim} killed at task {killer.fatal} of {tasks}: {seconds:.2f} s")
     print(f"  {'time over undisturbed, the worse':42}{max(ratios):6.2f}  (at most {_TARGET})")
 
 

@@ -73,7 +73,8 @@ class Trainer(Run):
     checkpoint : path or URL, optional
         Where `fit` saves the whole run, and resumes it from if it finds it there. Every worker must see it.
     checkpoint_every : int, optional
-        Steps between saves. By default it saves after each epoch. It always saves at the end.
+        Steps between saves, which are written while the next steps run. By default it saves after each epoch. It
+        always saves at the end.
     allow_changes : bool, default False
         Go on from a checkpoint that was saved with other data, another loss or loader, or other options, and use
         those given here. By default such a checkpoint is refused.
