@@ -9,7 +9,7 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
-from benchmarks import all_to_all, glm, hosts, networks, plans, resilience, scale, stencil
+from benchmarks import all_to_all, glm, hosts, many_chunks, networks, plans, resilience, scale, stencil
 from benchmarks.models import NETWORKS
 
 WORKLOADS = {
@@ -24,6 +24,7 @@ WORKLOADS = {
     "stencil": stencil.run,
     "memory": scale.memory,
     "chunks": scale.chunk_count,
+    "stencil-plan": many_chunks.planning,
     **dict.fromkeys(all_to_all.OPERATIONS, all_to_all.run),
     **dict.fromkeys(all_to_all.AGAINST_DASK, all_to_all.against_dask),
 }

@@ -121,6 +121,12 @@ def chunk_indices(edges: Sequence[Edges]) -> Iterator[ChunkIndex]:
     return product(*(range(len(axis) - 1) for axis in edges))
 
 
+def chunk_slices(edges: Sequence[Edges]) -> Iterator[tuple[Any, ...]]:
+    """`region_slices` of each chunk, in C order."""
+    axes: list[Iterable[Any]] = [map(slice, axis, axis[1:]) for axis in edges]
+    return product(*axes, [...])
+
+
 def region_of(edges: Sequence[Edges], index: ChunkIndex) -> Region:
     return tuple((axis[i], axis[i + 1]) for axis, i in zip(edges, index, strict=True))
 

@@ -1,7 +1,7 @@
 """Long sequences of integers, stored as the ranges that they consist of."""
 
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,13 +54,18 @@ class Ranges(Collection[int]):
         return value in self.array()
 
 
+def pack(values: Sequence[int]) -> Collection[int]:
+    """For pickling: `values`, as `Ranges` if they are many."""
+    return Ranges(values) if len(values) >= FEWEST_PACKED else values
+
+
 def pack_chunks(chunks: Any) -> Any:
     """The lengths of the chunks along one axis, or along each, for pickling: `Ranges` in place of long tuples."""
     if not isinstance(chunks, tuple) or not chunks:
         return chunks
     if isinstance(chunks[0], tuple):
         return tuple(map(pack_chunks, chunks))
-    return Ranges(chunks) if len(chunks) >= FEWEST_PACKED else chunks
+    return pack(chunks)
 
 
 def unpack_chunks(packed: Any) -> Any:

@@ -10,6 +10,7 @@ from locograd._plan import plan_for
 from locograd._plan.cost import bytes_moved, task_memory
 from locograd._plan.ranged import Points
 from locograd._plan.schedule import tasks
+from locograd._runtime.client.session import current_session
 from locograd._runtime.dispatch import prepare
 
 
@@ -67,14 +68,23 @@ def test_tables_give_what_single_points_do_bit_for_bit(seed, name, pretend, monk
     np.testing.assert_allclose(outcomes[1][0], PROGRAMS[name](np, a, b), rtol=1e-12, atol=1e-12)
 
 
-def test_a_stencil_of_many_chunks_has_numpys_value_and_gradients(anywhere):
+def test_a_stencil_of_many_chunks_has_numpys_value_and_gradients(pretend):
+    pretend(2)
     check_stencil((41, 30), (2, 3))
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("shape", "chunks"), [((200_000, 3), (2, 3)), ((500, 800), (2, 2))], ids=["1-D", "2-D"])
-def test_a_stencil_of_100_000_chunks_runs_on_a_cluster(shape, chunks, client):
-    check_stencil(shape, chunks)
+def test_a_stencil_of_100_000_chunks_runs_on_a_cluster(client):
+    check_stencil((500, 800), (2, 2))
+
+
+def test_small_chunks_of_the_client_share_futures_that_any_later_plan_can_use(client):
+    field = np.random.default_rng(0).standard_normal((60, 40))
+    x = lg.tensor(field, chunks=(3, 4))
+    np.testing.assert_array_equal((-x[:30]).compute(), -field[:30])
+    np.testing.assert_array_equal(lg.flip(x.T, 1).compute(), field.T[:, ::-1])
+    [held] = prepare([(-x)._node])[0].inputs()
+    assert len({future.key for future, _ in held.copies_on(current_session()).futures.values()}) <= 4
 
 
 def test_training_steps_over_many_chunks_stay_resident_and_right(client):

@@ -30,10 +30,13 @@ def in_running_order(
     """
     shares = {as_one_task(bucket): bucket for bucket in buckets}
     everything = [*ranks, *shares, *(transfer for group in transfers.values() for transfer in group)]
-    producer = {piece: task for task in everything for piece in task.gives}
+    producers: list[Task | None] = [None] * len(pieces)
+    for task in everything:
+        for piece in task.gives:
+            producers[piece] = task
 
     def needs(task: Task) -> list[Task]:
-        return [producer[piece] for piece in task.takes if piece in producer]
+        return list(filter(None, dict.fromkeys(map(producers.__getitem__, task.takes))))
 
     awaited: dict[Task, set[Task]] = {bucket: set(needs(bucket)) for bucket in shares}
     waiting: dict[Task, list[Task]] = defaultdict(list)

@@ -1,5 +1,6 @@
 """Copies chunks to the workers that a step needs them on, or that are to hold their replicas."""
 
+import pickle
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -29,22 +30,24 @@ class ChunkCopy:
         session = self._session
         uploads: dict[str, dict[ResidentId, Array]] = defaultdict(dict)
         pulls: dict[str, dict[str, dict[ResidentId, ResidentId]]] = defaultdict(lambda: defaultdict(dict))
-        in_futures: dict[str, list[tuple[ResidentId, Any, int]]] = defaultdict(list)
+        in_futures: dict[str, dict[Any, dict[ResidentId, int]]] = defaultdict(lambda: defaultdict(dict))
         for (dist_array, index, address), name in self._wanted.items():
             if dist_array.arrays is not None:
                 uploads[address][name] = dist_array.arrays[index]
             elif source := dist_array.resident_copy(index):
                 pulls[address][source[0]][name] = source[1]
             else:
-                in_futures[address].append((name, *dist_array.future_of(index)))
+                future, piece = dist_array.future_of(index)
+                in_futures[address][future][name] = piece
         if uploads:
             session.call("hold", {address: (arrays,) for address, arrays in uploads.items()})
         if in_futures:
-            futures = [
-                session.client.submit(make_resident, session.client.id, items, workers=[address], pure=False)
-                for address, items in in_futures.items()
-            ]
-            inputs = [future for items in in_futures.values() for _, future, _ in items]
+            futures = []
+            for address, by_future in in_futures.items():
+                names = pickle.dumps(list(by_future.values()))  # or Dask would search each for futures
+                arguments = (session.client.id, names, *by_future)
+                futures.append(session.client.submit(make_resident, *arguments, workers=[address], pure=False))
+            inputs = [future for by_future in in_futures.values() for future in by_future]
             session.wait_for_futures(futures, in_futures, inputs)
         # The sources get an empty message, so that the death of one ends the call.
         involved = {*pulls, *(source for sources in pulls.values() for source in sources)}

@@ -9,7 +9,7 @@ import numpy as np
 from distributed import Future
 
 from locograd._backends.namespace import Array
-from locograd._base.chunks import ChunkIndex, Edges, chunk_indices, region_of, region_slices
+from locograd._base.chunks import ChunkIndex, Edges, chunk_indices, chunk_slices
 from locograd._base.dtypes import DType
 from locograd._base.errors import LocaleLostError
 from locograd._graph import Spec
@@ -74,7 +74,9 @@ class DistributedArray:
 
     def move_to_client(self, array: Array) -> None:
         edges = self.spec.edges
-        self.arrays = {index: array[region_slices(region_of(edges, index))] for index in chunk_indices(edges)}
+        self.arrays = {
+            index: array[part] for index, part in zip(chunk_indices(edges), chunk_slices(edges), strict=True)
+        }
         self.arrangement, self.session, self.addresses = Arrangement(edges, None), None, {}
         self.lineage = None
 
@@ -185,6 +187,6 @@ def check_alive(dist_arrays: Iterable[DistributedArray]) -> None:
 def join_chunks(dtype: DType, edges: Sequence[Edges], pieces: Sequence[Array]) -> Array:
     """A new array, made of the chunks `pieces`, in C order."""
     result = np.empty([axis[-1] for axis in edges], dtype)
-    for index, piece in zip(chunk_indices(edges), pieces, strict=True):
-        result[region_slices(region_of(edges, index))] = piece
+    for part, piece in zip(chunk_slices(edges), pieces, strict=True):
+        result[part] = piece
     return result

@@ -7,7 +7,7 @@ from locograd._backends.namespace import Array
 from locograd._kernels.cuda import namespace_for
 from locograd._plan.data import Task
 from locograd._runtime.common.execute import run_task
-from locograd._runtime.common.messages import ResidentId, unpack_arguments
+from locograd._runtime.common.messages import unpack_arguments
 from locograd._runtime.common.progress_counter import Cancelled, call_with_counter, counter_for
 from locograd._runtime.dask import adapter
 from locograd._runtime.worker.devices import namespace_of
@@ -22,7 +22,7 @@ def run_pickled_task(blob: bytes, programs: tuple[bytes, ...], given: bytes, *in
     token, sources, arguments, device, load = pickle.loads(given)
     if load:
         spill_before_task(*load)
-    pieces = {piece: inputs[position][name] for piece, (position, name) in zip(task.takes, sources, strict=True)}
+    pieces = {piece: inputs[position][name] for piece, position, name in zip(task.takes, *sources, strict=True)}
     # A message may leave an array at any address, and NumPy adds up a misaligned one in another order.
     pieces.update({piece: array.copy(order="K") for piece, array in pieces.items() if not array.flags.aligned})
     by_number = {work.program: _load_program(program) for work, program in zip(task.works, programs, strict=True)}
@@ -51,6 +51,8 @@ def from_resident(client: str, names: bytes) -> Pieces:
     return namespace_of(service.worker).fetch({piece: held[name] for piece, name in pickle.loads(names).items()})
 
 
-def make_resident(client: str, wanted: list[tuple[ResidentId, Pieces, int]]) -> None:
+def make_resident(client: str, wanted: bytes, *inputs: Pieces) -> None:
+    """`wanted` has, for each of `inputs`, the piece to hold under each name."""
     if context := adapter.service_of().contexts.get(client):  # a task that has begun outlasts its client
-        context.held.update({tuple(name): pieces[piece] for name, pieces, piece in wanted})
+        for names, pieces in zip(pickle.loads(wanted), inputs, strict=True):
+            context.held.update({name: pieces[piece] for name, piece in names.items()})

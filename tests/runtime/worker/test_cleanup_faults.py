@@ -62,7 +62,7 @@ def test_a_message_that_arrives_after_its_client_has_left_is_dropped(verb, clien
 
 
 def test_a_task_that_outlasts_its_client_makes_nothing_resident(client, gone):
-    client.submit(tasks.make_resident, gone, [((2, 0), {0: np.ones(3)}, 0)]).result()
+    client.submit(tasks.make_resident, gone, pickle.dumps([{(2, 0): 0}]), {0: np.ones(3)}).result()
     assert is_clean(client)
 
 

@@ -12,6 +12,7 @@ from dask.task_spec import TaskRef
 from distributed import Future
 
 from locograd._base.chunks import ChunkIndex, in_batches
+from locograd._base.ranges import pack
 from locograd._plan.cost import task_memory
 from locograd._plan.data import Plan, Task
 from locograd._runtime.client.distributed_array import DistributedArray, check_alive
@@ -24,6 +25,7 @@ from locograd._runtime.common.messages import ResidentId, pack_arguments
 from locograd._runtime.worker.tasks import from_resident, pick, pick_from_all, run_pickled_task
 
 MESSAGES_IN_BUDGET = 4  # a worker holds all of a message at once, whatever it could spill
+_UPLOAD_BYTES = 1 << 18  # of small chunks that share a future: each future costs as much as sending that many
 _MOVED_PRIORITY, _REPLICA_PRIORITY = 1, 2
 _COUNTS_IN_BUDGET = 32
 
@@ -90,10 +92,11 @@ class Graph:
         return sum(self._job.plan.pieces[piece].nbytes for piece in self._contents[key])
 
     def _add_task(self, task: Task, locale: Locale, after: list[str], blob: bytes, programs: tuple[bytes, ...]) -> str:
-        inputs = {self._sources[piece][0].key: self._sources[piece][0] for piece in task.takes}
+        taken = list(map(self._sources.__getitem__, task.takes))
+        inputs = {source.key: source for source, _ in taken}
         inputs.update({key: TaskRef(key) for key in [*after, *self._throttle_keys(task, locale)]})
         position = {key: i for i, key in enumerate(inputs)}
-        sources = [(position[self._sources[piece][0].key], self._sources[piece][1]) for piece in task.takes]
+        sources = pack([position[source.key] for source, _ in taken]), pack([name for _, name in taken])
         slots = {slot for work in task.works for slot, _ in self._job.plan.programs[work.program].arguments}
         arguments = pack_arguments(self._job.payloads, slots)
         given = pickle.dumps((self._token, sources, arguments, locale.device, self._loads.get(task)))
@@ -174,10 +177,9 @@ class Graph:
         given = {piece: at for piece, at in job.plan.given.items() if piece in takers and piece not in self._sources}
         uploads: dict[str, dict[tuple[DistributedArray, ChunkIndex], int]] = defaultdict(dict)  # their sizes
         resident: dict[str, dict[int, ResidentId]] = defaultdict(dict)
-        seen = set()
+        seen, copies_of = set(), {slot: job.payloads[slot].copies_on(session) for slot in job.plan.given_slots}
         for piece, (slot, index) in given.items():
-            dist_array = job.payloads[slot]
-            copies = dist_array.copies_on(session)
+            dist_array, copies = job.payloads[slot], copies_of[slot]
             if index in copies.futures and copies.futures[index][0].status == "finished":
                 continue
             address = takers[piece].address
@@ -192,27 +194,31 @@ class Graph:
         self.workers.update(resident)
         for address, sizes in uploads.items():
             for batch in in_batches(sizes, job.budget // MESSAGES_IN_BUDGET):
-                _upload(session, address, batch)
+                _upload(session, address, {chunk: sizes[chunk] for chunk in batch})
         for address, names in resident.items():
             holder = Locale("", address, "")
             self._add_sources(
                 self._add("resident", holder, names, from_resident, session.client.id, pickle.dumps(names))
             )
+        owners: dict[Future[Any], DistributedArray] = {}
         for piece, (slot, index) in given.items():
             if piece not in self._sources:
-                dist_array = job.payloads[slot]
-                self._sources[piece] = dist_array.copies_on(session).futures.get(index) or dist_array.future_of(index)
-                self.inputs.append(self._sources[piece][0])
-                if self.inputs[-1].status != "finished":
-                    check_alive([dist_array])
+                self._sources[piece] = copies_of[slot].futures.get(index) or job.payloads[slot].future_of(index)
+                owners[self._sources[piece][0]] = job.payloads[slot]
+        self.inputs += owners
+        check_alive(dict.fromkeys(owner for future, owner in owners.items() if future.status != "finished"))
 
 
-def _upload(session: Session, address: str, wanted: list[tuple[DistributedArray, ChunkIndex]]) -> None:
+def _upload(session: Session, address: str, sizes: Mapping[tuple[DistributedArray, ChunkIndex], int]) -> None:
     """Client data is scattered, once: in a task it would stay on the scheduler."""
-    chunks = [{0: dist_array.arrays[index]} for dist_array, index in wanted if dist_array.arrays]
+    by_array: dict[DistributedArray, dict[ChunkIndex, int]] = defaultdict(dict)  # each is released by itself
+    for (dist_array, index), size in sizes.items():
+        by_array[dist_array][index] = size
+    groups = [(owner, indices) for owner, own in by_array.items() for indices in in_batches(own, _UPLOAD_BYTES)]
+    chunks = [dict(enumerate(map(owner.arrays.get, indices))) for owner, indices in groups if owner.arrays]
     futures = session.watched([address], session.client.scatter, chunks, workers=[address], hash=False)
-    for (dist_array, index), future in zip(wanted, futures, strict=True):
-        dist_array.copies_on(session).futures[index] = (future, 0)
+    for (owner, indices), future in zip(groups, futures, strict=True):
+        owner.copies_on(session).futures.update({index: (future, i) for i, index in enumerate(indices)})
 
 
 @lru_cache(maxsize=8)

@@ -55,8 +55,8 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale], fit: Fi
         homes = [graph.homes[group[piece]].name for piece in result.pieces]
         dist_array = DistributedArray(spec, result.edges, homes if len(homes) > 1 or spec.locales else None)
         dist_array.session, dist_array.graph_depth = session, depth
-        for index, piece in zip(chunk_indices(result.edges), result.pieces, strict=True):
-            dist_array.copies_on(session).futures[index] = (futures[group[piece]], piece)
+        held = [(futures[group[piece]], piece) for piece in result.pieces]
+        dist_array.copies_on(session).futures.update(zip(chunk_indices(result.edges), held, strict=True))
         dist_arrays.append(dist_array)
     return Execution(dist_arrays, job.values({piece: array for pieces in results for piece, array in pieces.items()}))
 
