@@ -6,6 +6,7 @@ from typing import Any
 
 from locograd._base.errors import ClientClosed, LocaleLostError
 from locograd._base.modes import ModeScope
+from locograd._base.settings import interval
 from locograd._graph import topological
 from locograd._graph.node import warn_once, warn_user
 from locograd._runtime.client.distributed_array import DistributedArray
@@ -16,6 +17,7 @@ from locograd._runtime.recovery.replicas import has_replica, replicas_fit
 from locograd._tensor.tensor import Tensor
 from locograd._train.checkpoint.manager import CheckpointManager
 from locograd._train.run import Run
+from locograd._train.state.attributes import ContentsSnapshot
 
 _MOST_FAILURES = 5  # in a row, none of them later in the run than the one before
 _LONGEST_DETOUR = 60 * 10**9  # nanoseconds of saved steps that are replayed rather than call the callbacks again
@@ -44,7 +46,7 @@ class Fallback(ModeScope):
         self._session: Session | None = None
         self._first_state: Mapping[str, Any] | None = None  # if the client can make it again, and nothing else could
         self._first_step = run.step_count
-        self._attributes = run._attributes.snapshot(run.callbacks, run._saved_ids())
+        self._attributes = ContentsSnapshot(())  # of the callbacks, as this call began
         self._is_saved = False  # whether the checkpoint is of this call
         self._departures = -1  # of workers, as of the latest failure
         self._failures, self._furthest = 0, -1
@@ -55,6 +57,7 @@ class Fallback(ModeScope):
 
     def begin(self, is_saved: bool) -> None:
         """`is_saved` says that the checkpoint holds the present state."""
+        interval("spare-every")  # a bad setting is refused before any step, with or without a cluster
         arrays = arrays_in(self._run._state())
         held = [array for array in arrays if array.session]
         session = held[0].session if held else current_session()
@@ -62,6 +65,8 @@ class Fallback(ModeScope):
             return
         self._session, self._is_saved, locales = session, is_saved, session.locales()
         recorder_of(session).is_too_large = False
+        if self._checkpoint or len(locales) == 1:
+            self._attributes = self._run._attributes.snapshot(self._run.callbacks, self._run._saved_ids())
         if is_saved:
             return
         if not held and len(locales) == 1 and replicas_fit(sum(array.spec.nbytes for array in arrays), locales[0]):

@@ -260,12 +260,12 @@ class Recorder:
             if len(locales) > 1 and self._every < math.inf:
                 gap, worth = "it is too large for a replica", set(replicas.worth_copying(live)).difference(spared)
                 chosen = {value: array.snapshot() for value, array in older.items() if value in worth}
-            latest = max((entry for entry, _ in chosen), key=lambda entry: entry.serial, default=None)
-            in_use = {latest, *(value[0] for value, array in older.items() if array in round.used)}
+            in_use = {entry for (entry, _), array in older.items() if array in round.used}
+            in_use.update(sorted({entry for entry, _ in chosen}, key=lambda entry: entry.serial)[-1:])
             del live, older
             round.used.clear()
         choice, is_whole = replicas.choose(chosen, in_use, session, locales) if chosen else None, False
-        del chosen, latest, in_use
+        del chosen, in_use
         if choice:
             self.is_too_large |= choice.is_too_large
             with contextlib.suppress(LocogradError):  # the next computation finds out what is lost

@@ -10,6 +10,7 @@ from locograd._runtime.client.chunk_copy import Wanted
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._runtime.client.session import Session
 from locograd._runtime.common.locales import Locale
+from locograd._runtime.common.messages import ResidentId
 from locograd._runtime.recovery.log import Entry, Value, longest_paths, reach_of, replay_seconds, weights
 
 _SHARE_OF_BUDGET = 6  # steps in flight take three times the state, and two generations of replicas four times
@@ -56,7 +57,8 @@ def choose(
     groups: dict[Entry, dict[Value, DistributedArray]] = defaultdict(dict)
     for value, dist_array in arrays.items():
         groups[value[0]][value] = dist_array
-    replicas, wanted, is_too_large = {}, {}, False
+    wanted: dict[tuple[DistributedArray, ChunkIndex, str], ResidentId] = {}
+    replicas, is_too_large = {}, False
     loads = {True: Counter[str](), False: Counter[str]()}
     for entry in sorted(groups, key=lambda entry: (not entry.replicas, -entry.serial)):
         placement, is_current = place(groups[entry].values(), session, locales), entry in in_use and not entry.replicas
