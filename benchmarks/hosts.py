@@ -62,15 +62,15 @@ def _sharing_peers(dask_worker: Any) -> list[int]:
 
 
 @contextmanager
-def cluster_on(hosts: list[str], folder: Path) -> Iterator[Client]:
+def cluster_on(hosts: list[str], folder: Path, port: int) -> Iterator[Client]:
     """A worker on each host, and the scheduler and this client on the first. None sees the others' processes."""
     move_to(hosts, 0)
-    scheduler = f"tcp://{ADDRESSES[0]}:8786"
+    scheduler = f"tcp://{ADDRESSES[0]}:{port}"
     variables = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
     variables |= {"DASK_CONFIG": str(_SETTINGS), "DASK_LOGGING__DISTRIBUTED": "error"}
     worker = ["worker", scheduler, "--nthreads", "1", "--no-nanny", "--local-directory", str(folder)]
     with ExitStack() as at_end:
-        for number, role in ((0, ["scheduler"]), (0, worker), (1, worker)):
+        for number, role in ((0, ["scheduler", "--port", str(port)]), (0, worker), (1, worker)):
             command = f"ip netns exec {hosts[number]} unshare --pid --fork --kill-child --mount-proc".split()
             command += [sys.executable, "-m", "dask", *role, "--host", ADDRESSES[number], "--no-dashboard"]
             process = subprocess.Popen(command, env=variables)
@@ -82,9 +82,9 @@ def cluster_on(hosts: list[str], folder: Path) -> Iterator[Client]:
 
 
 @contextmanager
-def ours(workload: Workload, hosts: list[str]) -> Iterator[Round]:
-    with cluster_on(hosts, workload.folder) as client:
-        one_round, is_checked = networks.training(workload), False
+def ours(workload: Workload, hosts: list[str], jit: bool) -> Iterator[Round]:
+    with cluster_on(hosts, workload.folder, 8786 + jit) as client:
+        one_round, is_checked = networks.training(workload, jit=jit), False
 
         def checked_round() -> list[float]:
             nonlocal is_checked
@@ -108,7 +108,9 @@ def run(name: str, folder: Path) -> None:
     with two_hosts(rate) as hosts:
         contenders = {
             "PyTorch DDP, 2 hosts": partial(torch_peers.ddp, workload, partial(move_to, hosts), bucket_cap_mb=2),
-            "Trainer, 2 hosts": partial(ours, workload, hosts),
+            "Trainer, 2 hosts": partial(ours, workload, hosts, False),
+            "jitted Trainer, 2 hosts": partial(ours, workload, hosts, True),
         }
-        ddp, trainer = race(contenders, rounds=networks.ROUNDS, units=STEPS, tolerance=2e-3).values()
+        ddp, trainer, jitted = race(contenders, rounds=networks.ROUNDS, units=STEPS, tolerance=2e-3).values()
     report_ratio("speed-up of Trainer over DDP", ddp, trainer)
+    report_ratio("speed-up of jitted Trainer over DDP", ddp, jitted)

@@ -8,6 +8,16 @@ from locograd._kernels import cache as cache  # importing it notes when the sour
 from locograd._kernels.fused_kernel import FusedKernel, ShiftedKernel
 from locograd._kernels.fusion.fused_op import can_compile, to_fused_op
 from locograd._kernels.fusion.patches import PatchedArray
-from locograd._kernels.handwritten import handwritten_kernel
+from locograd._kernels.gathered import Gathered
+from locograd._kernels.handwritten import handwritten_kernel, reads_shards
 
-__all__ = ["FusedKernel", "PatchedArray", "ShiftedKernel", "can_compile", "handwritten_kernel", "to_fused_op"]
+__all__ = [
+    "FusedKernel",
+    "Gathered",
+    "PatchedArray",
+    "ShiftedKernel",
+    "can_compile",
+    "handwritten_kernel",
+    "reads_shards",
+    "to_fused_op",
+]

@@ -8,6 +8,7 @@ from typing import Any
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import DType
 from locograd._graph import Op
+from locograd._ops.linalg.contract import Contract
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,8 @@ class HandwrittenKernel:
 
 def handwritten_kernel(op: Op, dtypes: Sequence[DType]) -> HandwrittenKernel | None:
     return HandwrittenKernel(op) if op.handwritten and op.kernel_takes(dtypes) else None
+
+
+def reads_shards(call: object) -> bool:
+    """Whether an instruction's call takes a `Gathered` as it is."""
+    return isinstance(call, HandwrittenKernel) and isinstance(call.op, Contract)

@@ -67,6 +67,7 @@ class Program:
     working_bytes: int
     demand: Demand
     patched: frozenset[int] = frozenset()  # fetched with a halo for kernels alone, which need not see it joined
+    in_shards: frozenset[int] = frozenset()  # read only by calls that take what an all-gather brings as it is
 
 
 class Part(NamedTuple):

@@ -7,8 +7,12 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple, NoReturn
 
+from locograd._base.chunks import sizes_of
 from locograd._base.errors import GradientError
 from locograd._functions.elementwise import isfinite, logical_and
+from locograd._ops.layout import detach, skip_aliases, with_layout
+from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._tensor.tensor import Tensor
 from locograd._train.aggregation.totals import total_loss
 from locograd._train.precision import SMALLEST_SCALE
 from locograd._train.run import Progress, Run
@@ -140,5 +144,13 @@ class StepPipeline:
 
     def _weights_are_finite(self) -> bool:
         trained = (p for p in self._run.optimizer._parameters() if p.requires_grad)  # a frozen mask may hold -inf
-        checks = [isfinite(parameter).all() for parameter in trained]
+        checks = [isfinite(_as_held(parameter)).all() for parameter in trained]
         return not checks or bool(reduce(logical_and, checks))
+
+
+def _as_held(parameter: Tensor) -> Tensor:
+    """In the shards in which a step has left it, so that it is checked where it is, and not gathered."""
+    node = detach(parameter._node)
+    if not isinstance(held := skip_aliases(node).payload, DistributedArray):
+        return parameter
+    return Tensor(with_layout(node, tuple(map(sizes_of, held.arrangement.edges)), node.spec.locales))

@@ -1,13 +1,16 @@
 """The kernels for matrix products give what NumPy gives, however their operands lie."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import locograd as lg
 from locograd import nn, optim
 from locograd._backends.namespace import HOST
+from locograd._kernels import Gathered, PatchedArray
 from locograd._kernels.cpu import contract, winograd
-from locograd._kernels.cpu.gemm import strided
+from locograd._kernels.cpu.gemm import skipping, strided
 from locograd._ops.linalg.contract import Contract
 from locograd.nn import functional as F
 from tests.support import plain_step
@@ -98,6 +101,64 @@ def test_a_training_step_on_one_thread_uses_the_kernel(threads, uses_kernel, pla
     plain_step(model, optim.SGD(model.parameters(), lr=1), x, y, F.mse_loss)
     np.testing.assert_allclose(model.weight.compute(), before[1] - 2 * (before[0] - y).T @ x / y.size, atol=1e-12)
     assert bool(planned) == uses_kernel
+
+
+@pytest.fixture
+def skipped(planned, monkeypatch):
+    """Lets even narrow products skip zeros, on any processor, and lists what that kernel answered."""
+    answers, run = [], skipping.run_skipping
+    monkeypatch.setattr(contract, "_may_skip", lambda *sides: True)
+    monkeypatch.setattr(skipping, "run_skipping", lambda *given: answers.append(run(*given)) or answers[-1])
+    return answers
+
+
+def mostly_zeros(shape, dtype="float32"):
+    return np.maximum(np.random.default_rng(2).normal(-0.5, 1, shape), 0).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.large)])
+def test_a_product_that_skips_zeros_of_any_layout_and_ragged_sides(dtype, skipped):
+    op, random = Contract((0, 1), (1, 2), (0, 2)), np.random.default_rng(0)
+    for left, right in itertools.product(LAYOUTS, ["rows", "columns", "framed", "reversed"]):
+        for rows, depth, columns in [(96, 128, 64), (131, 333, 301), (1030, 40, 7), random.integers(30, 150, 3)]:
+            a = LAYOUTS[left](np.ceil(mostly_zeros((rows, depth), dtype)))
+            b = LAYOUTS[right](whole_numbers((depth, columns), dtype))
+            np.testing.assert_array_equal(contract.contract(op, HOST, a, b), a @ b, strict=True)
+            assert skipped.pop()
+    contract.contract(op, HOST, a + 1, b)
+    assert not skipped
+
+
+@pytest.mark.parametrize("flaw", [np.inf, np.nan])
+@pytest.mark.parametrize("is_gradient", [False, True])
+@pytest.mark.parametrize("side", [0, 1])
+def test_only_a_gradients_zeros_hide_what_is_not_finite(side, is_gradient, flaw, skipped):
+    op = Contract((0, 1), (1, 2), (0, 2), (is_gradient, False))
+    operands = mostly_zeros((70, 150)), whole_numbers((150, 90), "float32")
+    operands[side][69, 89] = flaw
+    with np.errstate(invalid="ignore"):
+        terms = operands[0][:, :, None] * operands[1].astype(float)
+        expected = np.where(is_gradient & (operands[0][:, :, None] == 0), 0, terms).sum(1)
+        if is_gradient and flaw == np.inf and not side:  # an infinite gradient gives zero against a zero too
+            expected = np.where(np.isnan(terms), 0, terms).sum(1)
+        np.testing.assert_allclose(contract.contract(op, HOST, *operands), expected, atol=1e-4)
+    assert skipped == [not side]
+
+
+@pytest.mark.parametrize("labels", ["mk,nk->mn", "mk,kn->mn", "nk,abk->abn", "km,kn->mn", "nk,mk->nm"])
+@pytest.mark.parametrize("zeros", [False, True])
+def test_a_gathered_weight_is_multiplied_in_its_shards(labels, zeros, skipped, monkeypatch):
+    monkeypatch.setattr(contract, "_THINNEST_SHARD", 2)
+    names = labels.replace("->", ",").split(",")
+    operands = [whole_numbers([{"k": 75, "n": 83}.get(name, 9) for name in side], "float32") for side in names[:2]]
+    at = "n" in names[1]
+    operands[not at] *= mostly_zeros(operands[not at].shape) > 0 if zeros else 1
+    expected, weight = np.einsum(labels, *operands), operands[at]
+    shards = [((start, 0), weight[start:stop].copy()) for start, stop in [(0, 37), (37, 40), (40, None)]]
+    operands[at] = gathered = Gathered(PatchedArray(weight.shape, weight.dtype, shards))
+    result = contract.contract(Contract(*(tuple(map(ord, side)) for side in names)), HOST, *operands)
+    np.testing.assert_array_equal(result, expected, strict=True)
+    assert (gathered._joined is None) == (labels != "nk,mk->nm")  # there it is the left operand
 
 
 def convolved(x, weight, padding, grad):

@@ -5,7 +5,7 @@ from functools import cached_property
 from math import gcd
 
 from locograd._base.chunks import region_shape, region_size, sizes_of
-from locograd._kernels import FusedKernel, ShiftedKernel, handwritten_kernel, to_fused_op
+from locograd._kernels import FusedKernel, ShiftedKernel, handwritten_kernel, reads_shards, to_fused_op
 from locograd._plan.codegen.kernels import Kernel, calls_for
 from locograd._plan.codegen.ordering import order_for_overlap
 from locograd._plan.data import Demand, Export, Instruction, Program, Tiling
@@ -63,13 +63,28 @@ class _Compiler:
         needs = sum(self._nbytes(item, self.chunk) for item in stage.fetched)
         needs += working + results if tiling else max(working, results)
         patched = frozenset() if tiling else self._patched_registers(body)
+        in_shards = self._in_shards((*prologue, *body), tiling)
         return Program(
-            len(self.values), arguments, prologue, body, exports, tiling, working, self._demand(needs), patched
+            len(self.values),
+            arguments,
+            prologue,
+            body,
+            exports,
+            tiling,
+            working,
+            self._demand(needs),
+            patched,
+            in_shards,
         )
 
     def _patched_registers(self, body: Sequence[Instruction]) -> frozenset[int]:
         halos = {self.register[item] for item in self.stage.fetched if any(extent.window for extent in item.view)}
         return frozenset(halos.difference(*(item.inputs for item in body if not isinstance(item.call, ShiftedKernel))))
+
+    def _in_shards(self, instructions: Sequence[Instruction], tiling: Tiling | None) -> frozenset[int]:
+        others = [item.inputs for item in instructions if not reads_shards(item.call)]
+        others += [(register,) for register, _ in (tiling.sliced if tiling else ())]
+        return frozenset(range(len(self.stage.fetched))).difference(*others)
 
     def _demand(self, nbytes: int) -> Demand:
         """Blames the largest chunk, and by preference an op that gathers it."""

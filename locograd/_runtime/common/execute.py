@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from locograd._backends.namespace import HOST, Array, Namespace
 from locograd._base.chunks import Region, region_shape, region_slices
 from locograd._base.modes import call_then_undo
 from locograd._graph import Place
-from locograd._kernels import PatchedArray
+from locograd._kernels import Gathered, PatchedArray
 from locograd._ops.reductions.reduce import NARROW_TERMS
 from locograd._plan.data import Assembly, Export, Instruction, Program, Task, Tiling, Work
 from locograd._plan.grid import Spot, region_at
@@ -166,7 +166,7 @@ def run_work(
     """
     results, handover = _Results(xp), _Handover(work, program, pieces, give)
     is_single = len(work.points) == 1 and not (program.tiling or work.carried or xp.on_device)
-    inputs = _Inputs(xp, pieces, () if xp.on_device else program.patched)
+    inputs = _Inputs(xp, pieces, program)
     segments: list[Segment] = []
     for count, (spot, assemblies) in enumerate(count_chunks(work.points), 1):
         prologue, *body = segments = segments or cut(program, len(assemblies))
@@ -201,8 +201,8 @@ def run_work(
 class _Inputs:
     """Builds what a point fetches when it is first read. The next point reuses what it has in common."""
 
-    def __init__(self, xp: Namespace, pieces: Mapping[int, Array], patched: Collection[int]) -> None:
-        self._xp, self._pieces, self._patched = xp, pieces, patched
+    def __init__(self, xp: Namespace, pieces: Mapping[int, Array], program: Program) -> None:
+        self._xp, self._pieces, self._program = xp, pieces, program
         self._assemblies: Sequence[Assembly] = ()
         self._built: dict[int, Array] = {}
 
@@ -217,8 +217,15 @@ class _Inputs:
                 for part in assembly.parts:
                     if part.piece not in self._pieces:
                         yield part.piece
-                self._built[id(assembly)] = assemble(self._xp, assembly, self._pieces, register in self._patched)
+                self._built[id(assembly)] = self._build(register, assembly)
             registers[register] = self._built[id(assembly)]
+
+    def _build(self, register: int, assembly: Assembly) -> Array:
+        if register in self._program.in_shards and len(assembly.parts) == 1:
+            value = self._pieces[assembly.parts[0].piece]
+            if isinstance(value, Gathered) and value.shape == assembly.shape:
+                return value
+        return assemble(self._xp, assembly, self._pieces, register in self._program.patched and not self._xp.on_device)
 
 
 class _Handover:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from locograd._backends.namespace import Array, Namespace
+from locograd._kernels import Gathered, PatchedArray
 from locograd._plan.data import Piece, Task
 from locograd._runtime.common.execute import assemble, computing_on
 from locograd._runtime.transport.collective_schedule import Schedule, schedule_of
@@ -44,7 +45,8 @@ def _follow(task: Task, schedule: Schedule, pieces: Mapping[int, Array], xp: Nam
         )
         for (_, specs), arrays in zip(receives, messages, strict=True):
             held.update(zip(specs, arrays, strict=True))
-    return {piece: assemble(xp, assembly, held) for piece, assembly in schedule.results}
+    results = {piece: assemble(xp, assembly, held, patched=not xp.on_device) for piece, assembly in schedule.results}
+    return {piece: Gathered(value) if isinstance(value, PatchedArray) else value for piece, value in results.items()}
 
 
 def run_together(

@@ -1,4 +1,4 @@
-"""Messages between hosts arrive whole, on sockets taken over from Dask; a broken or closed wire leaves nobody waiting."""
+"""Messages between hosts arrive whole, on sockets taken over from Dask, and a broken wire leaves nobody waiting."""
 
 import logging
 import socket
@@ -23,6 +23,7 @@ from tests.runtime.faults import network, table
 from tests.support import count_open, eventually, plain_step
 
 NAME = MessageId(step=3, sender=0, tag=5, label=1)
+ROLES = ("client", "scheduler", "worker")
 MORE_THAN_A_SOCKET_HOLDS = 32 << 20
 
 
@@ -149,9 +150,6 @@ def test_a_tls_cluster_has_a_tls_wire_to_its_workers_own_ports(expected, tmp_pat
             [connection] = connections(worker)
             assert isinstance(connection, ssl.SSLSocket) and connection.getpeercert()
             assert connection.getpeername()[1] == peer.port
-
-
-ROLES = ("client", "scheduler", "worker")
 
 
 def test_a_protocol_without_sockets_sends_by_dasks_comms(expected):

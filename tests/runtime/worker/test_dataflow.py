@@ -1,5 +1,8 @@
 """A step's messages overlap its programs: seen from the order of events on one locale, whose peer is always late."""
 
+from functools import partial
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -8,6 +11,7 @@ from locograd import nn, optim
 from locograd._backends.namespace import HOST
 from locograd._ops.linalg.contract import Contract
 from locograd._plan.codegen import program
+from locograd._plan.key import Arrangement
 from locograd._plan.local import local_plans
 from locograd._plan.schedule import collectives
 from locograd._runtime import dispatch
@@ -51,6 +55,15 @@ class LatePeer:
         pass
 
 
+def leaving_in_place(runner, jobs, job, *rest):
+    """As on a cluster, the next plan finds each chunk on the locale that made it."""
+    jobs.append(job)
+    execution = runner(job, *rest)
+    for array, (edges, pieces) in zip(execution.kept, job.plan.results[job.fetched :], strict=True):
+        array.arrangement = Arrangement(edges, tuple(str(job.plan.pieces[piece].locale) for piece in pieces))
+    return execution
+
+
 @pytest.fixture
 def events_of(pretend, tune, monkeypatch):
     """Of the second step of training, on the first of two locales. `x` stands for a matrix product."""
@@ -62,12 +75,12 @@ def events_of(pretend, tune, monkeypatch):
 
     def run(chunk, overlaps=True):
         jobs, events, runner, product = [], [], dispatch.run_in_process, Contract.forward
-        monkeypatch.setattr(dispatch, "run_in_process", lambda job, *rest: jobs.append(job) or runner(job, *rest))
+        monkeypatch.setattr(dispatch, "run_in_process", partial(leaving_in_place, runner, jobs))
         monkeypatch.setattr(Contract, "forward", lambda *operands: events.append("x") or product(*operands))
-        model = nn.Sequential(*(m for pair in zip(WIDTHS, WIDTHS[1:], strict=False) for m in (nn.Linear(*pair), nn.Tanh())))
+        model = nn.Sequential(*(m for pair in pairwise(WIDTHS) for m in (nn.Linear(*pair), nn.Tanh())))
         optimizer, x = optim.SGD(model.parameters(), lr=0.1), lg.ones((8, WIDTHS[0]), "float32", chunks={0: chunk})
-        for _ in range(2):
-            plain_step(model, optimizer, x, np.zeros(8, int))
+        plain_step(model, optimizer, x, np.zeros(8, int))
+        plain_step(model, optimizer, x, np.zeros(8, int))
         plan, payloads = jobs[-1].plan, jobs[-1].payloads
         pieces = {piece: np.ones(plan.pieces[piece].shape, plan.pieces[piece].dtype) for piece in plan.given}
         events.clear()

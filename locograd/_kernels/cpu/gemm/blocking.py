@@ -49,9 +49,9 @@ def blocking_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Sha
     rows, places = _offsets(shape[:3], left[:3]), _offsets(shape[:3], out[:3])
     steps, right_steps = _offsets(shape[3:], left[3:]), _offsets(shape[3:], right[:3])
     width, is_transposed = VECTOR_BYTES // size, shape[2] == len(rows) > 1 and left[2] == size
-    widest = min(_even_share(columns, _WIDEST_BYTES // size, BLOCK_BYTES // size), padded_length(columns, dtype))
+    widest = min(even_share(columns, _WIDEST_BYTES // size, BLOCK_BYTES // size), padded_length(columns, dtype))
     deepest = min(_DEEPEST_TRANSPOSED if is_transposed else _DEEPEST, _PACKED_BYTES // size // widest)
-    deepest = _even_share(len(steps), deepest, 1)
+    deepest = even_share(len(steps), deepest, 1)
     apart = (deepest + 1) * VECTOR_BYTES  # the extra cache line keeps the panels from competing for cache sets
     return Blocking(
         like=np.empty(0, dtype),
@@ -59,8 +59,8 @@ def blocking_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Sha
         places=places,
         steps=steps,
         right_steps=right_steps,
-        left_hints=_hints(rows[:GROUP], steps[:deepest]),
-        right_hints=_hints(np.arange(widest) * right[3], right_steps[:deepest]),
+        left_hints=hints_for(rows[:GROUP], steps[:deepest]),
+        right_hints=hints_for(np.arange(widest) * right[3], right_steps[:deepest]),
         packed_rows=np.arange(GROUP) // width * apart + np.arange(GROUP) % width * size,
         packed_steps=np.arange(deepest) * VECTOR_BYTES,
         edge_rows=np.arange(BLOCK_ROWS) * widest * size,
@@ -79,12 +79,12 @@ def _offsets(lengths: Shape, strides: Shape) -> Array:
     return (first[:, None, None] + second[:, None] + third).ravel()
 
 
-def _even_share(total: int, most: int, unit: int) -> int:
+def even_share(total: int, most: int, unit: int) -> int:
     """The length, in whole units, of the fewest equal parts of `total` that are no longer than `most`."""
     return -(-total // (-(-total // most) * unit)) * unit
 
 
-def _hints(across: Array, along: Array) -> Array:
+def hints_for(across: Array, along: Array) -> Array:
     """An array may start anywhere within a cache line."""
     cache_lines = np.unique((across[:, None] + along) // _CACHE_LINE_BYTES)
     return np.union1d(cache_lines, cache_lines + 1) * _CACHE_LINE_BYTES

@@ -82,7 +82,7 @@ def _product(left_id: Any, right_id: Any, out_id: Any, adds: bool, blocking: Blo
         columns, depth = min(widest, all_columns - column), min(blocking.deepest, all_depth - level)
         count, corner, adding = (columns + width - 1) // width, out + column * size, adds or level > 0
         block = right + column * column_step
-        _pack(pointer_to(panels, like), apart, block, advance(right_at, level), depth, columns, column_step)
+        pack(pointer_to(panels, like), apart, block, advance(right_at, level), depth, columns, column_step)
         next_column, next_level = (column, level + depth) if level + depth < all_depth else (column + widest, 0)
         next_block = right + next_column * column_step + right_at[next_level]
         right_hinted = 0 if next_column < all_columns else len(right_hints)
@@ -91,7 +91,7 @@ def _product(left_id: Any, right_id: Any, out_id: Any, adds: bool, blocking: Blo
             next_rows = row_at[row + GROUP] + step_at[level] if row + GROUP < all_rows else step_at[next_level]
             base, offsets, along, left_hinted = left, advance(row_at, row), advance(step_at, level), 0
             if blocking.is_transposed:
-                _pack(pointer_to(transposed, like), apart, base + offsets[0], along, depth, height, size)
+                pack(pointer_to(transposed, like), apart, base + offsets[0], along, depth, height, size)
                 base, offsets, along = transposed, pointer(blocking.packed_rows), pointer(blocking.packed_steps)
             for first in range(0, height, BLOCK_ROWS):
                 sources, own_places = (base, advance(offsets, first)), advance(pointer(places), row + first)
@@ -121,7 +121,7 @@ def _product(left_id: Any, right_id: Any, out_id: Any, adds: bool, blocking: Blo
 
 
 @helper
-def _pack(panels: Array, apart: int, base: Any, rows: Array, depth: int, columns: int, step: int) -> None:
+def pack(panels: Array, apart: int, base: Any, rows: Array, depth: int, columns: int, step: int) -> None:
     """Copy into panels the columns, `step` bytes apart, of the rows at offsets from `base`. Zeros pad the last."""
     width = lanes_of(panels)
     size = VECTOR_BYTES // width
