@@ -113,7 +113,7 @@ def skipped(planned, monkeypatch):
 
 
 def mostly_zeros(shape, dtype="float32"):
-    return np.maximum(np.random.default_rng(2).normal(-0.5, 1, shape), 0).astype(dtype)
+    return np.maximum(np.random.default_rng(2).normal(-1, 1, shape), 0).astype(dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.large)])
