@@ -19,7 +19,7 @@ _MODULES = {
         SchedulerPlugin.valid_workers_downscaling Worker._instances
     """,
     "distributed.client": "FutureState.wait FutureState.finish(type)",
-    "distributed.core": "rpc(connection_args,timeout)",
+    "distributed.core": "Status.dont_reply rpc(connection_args,timeout)",
     "distributed.protocol.serialize": "to_serialize",
     "distributed.scheduler": """
         ClientState.client_key ClientState.wants_what TaskState.dependencies TaskState.processing_on TaskState.who_has
@@ -32,6 +32,7 @@ _MODULES = {
     "distributed.worker_memory": "parse_memory_limit(logger)",
 }
 CLIENT = "_periodic_callbacks extensions loop.asyncio_loop scheduler"
+COMM = "abort stream.socket"
 FUTURE = "_state"
 SCHEDULER = """
     client_desires_keys(keys,client) client_releases_keys(keys,client) clients connection_args gather_on_worker

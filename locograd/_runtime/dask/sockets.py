@@ -14,8 +14,6 @@ from distributed.core import Status
 
 from locograd._runtime.dask import adapter, private_api
 
-_COMM = "abort stream.socket"
-
 
 def has_socket(address: str) -> bool:
     return address.startswith(("tcp://", "tls://"))
@@ -28,7 +26,7 @@ def open_to(worker: Worker, address: str, **greeting: Any) -> "Promise[socket.so
     async def run() -> None:
         comm = await connect(address, **worker.connection_args)
         try:
-            private_api.refuse_if_any(private_api.missing_from(comm, _COMM), "a connection")
+            private_api.refuse_if_any(private_api.missing_from(comm, private_api.COMM), "a connection")
             await comm.write({"op": "locograd_connect", **greeting})
             if (reply := await comm.read()) is not True:
                 raise ConnectionRefusedError(reply or "it has left the process group")

@@ -162,4 +162,4 @@ class _Step:
         for piece in item.takes:
             self._readers[piece] -= 1
             if not self._readers[piece]:
-                del self._pieces[piece]
+                self._pieces.pop(piece, None)  # one that no instruction read may not have come yet
