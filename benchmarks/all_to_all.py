@@ -23,7 +23,7 @@ from benchmarks import along_axis
 WORKERS, MEMORY_LIMIT = 2, 512 << 20
 DATA = 4 * WORKERS * MEMORY_LIMIT  # bytes of input
 CHUNK = 8 << 20
-PRODUCT_SIDE = 3072  # the result too is more than a worker may hold, and the arithmetic grows as the data does
+PRODUCT_SIDE = 1536  # of the result; the operands are long, so that the arithmetic grows only as the data does
 
 
 class Problem(NamedTuple):
@@ -111,14 +111,35 @@ def _cluster(folder: Path) -> Iterator[Client]:
         yield client
 
 
-def _seconds(make: Callable[[int], Any], nbytes: int, compute: Callable[..., Any] = lg.compute) -> float:
+class Seconds(NamedTuple):
+    elapsed: float
+    on_workers: float  # of processor time, which a busy machine disturbs less
+
+    def __str__(self) -> str:
+        return f"{self.elapsed:.1f} s ({self.on_workers:.1f} s of the workers' CPU)"
+
+
+def _seconds(client: Client, make: Callable[[int], Any], nbytes: int, compute: Callable[..., Any]) -> Seconds:
     """From recording to the checked result."""
-    started = time.perf_counter()
+    used, started = sum(client.run(time.process_time).values()), time.perf_counter()
     checks, expected = make(nbytes)
     values = compute(*checks)
-    seconds = time.perf_counter() - started
+    seconds = Seconds(time.perf_counter() - started, sum(client.run(time.process_time).values()) - used)
     np.testing.assert_allclose(np.ravel(values), expected, rtol=1e-9)
     return seconds
+
+
+def _tenth_and_all(client: Client, make: Callable[[int], Any], compute: Callable[..., Any]) -> list[Seconds]:
+    _seconds(client, make, DATA // 30, compute)  # loads libraries and kernels
+    timings = []
+    for nbytes in (DATA // 10, DATA):
+        timings.append(_seconds(client, make, nbytes, compute))
+        print(f"  {nbytes >> 20} MiB: {timings[-1]}", flush=True)
+    return timings
+
+
+def _report(label: str, over: Seconds, under: Seconds) -> None:
+    print(f"  {label:42}{over.elapsed / under.elapsed:6.2f}  (in CPU time {over.on_workers / under.on_workers:.2f})")
 
 
 def _peak_resident_mib() -> int:
@@ -129,25 +150,23 @@ def _peak_resident_mib() -> int:
 def run(name: str, folder: Path) -> None:
     with _cluster(folder) as client:
         pids = client.run(os.getpid)
-        _, tenth, everything = (_seconds(OPERATIONS[name], nbytes) for nbytes in (DATA // 30, DATA // 10, DATA))
+        tenth, everything = _tenth_and_all(client, OPERATIONS[name], lg.compute)
         assert client.run(os.getpid) == pids, "a worker was killed"
         peak = max(client.run(_peak_resident_mib).values())
-    print(f"  {DATA // 10 >> 20} MiB: {tenth:.1f} s; {DATA >> 20} MiB: {everything:.1f} s")
-    print(f"  no worker was killed; the fuller one peaked at {peak} of {MEMORY_LIMIT >> 20} MiB")
-    print(f"  {'time over that at a tenth of the data':42}{everything / tenth:6.2f}")
+        print(f"  no worker was killed; the fuller one peaked at {peak} of {MEMORY_LIMIT >> 20} MiB")
+        _report("time over that at a tenth of the data", everything, tenth)
 
 
 def against_dask(name: str, folder: Path) -> None:
-    """Forward only, since Dask has no gradients. Each library gets a fresh cluster, and a first run to warm it up."""
-    seconds = []
+    """Forward only, since Dask has no gradients. Each library gets a fresh cluster."""
+    timings = []
     for label, make, compute in (("locograd", lg.tensor, lg.compute), ("dask.array", da.from_array, dask.compute)):
-        with _cluster(folder):
-            problem = partial(AGAINST_DASK[name], make)
+        print(f" {label}")
+        with _cluster(folder) as client:
             try:
-                _, tenth, everything = (_seconds(problem, n, compute) for n in (DATA // 30, DATA // 10, DATA))
+                timings.append(_tenth_and_all(client, partial(AGAINST_DASK[name], make), compute))
             except KilledWorker:
-                print(f"  {label} ran its workers out of memory")
+                print("  its workers were killed")
                 return
-        print(f"  {label:12}{DATA // 10 >> 20} MiB: {tenth:.1f} s; {DATA >> 20} MiB: {everything:.1f} s", flush=True)
-        seconds.append(everything)
-    print(f"  {'speed-up over dask.array':42}{seconds[1] / seconds[0]:6.2f}")
+    for label, ours, theirs in zip(("a tenth", "all"), *timings, strict=True):
+        _report(f"speed-up over dask.array on {label}", theirs, ours)

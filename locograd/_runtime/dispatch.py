@@ -18,9 +18,9 @@ from locograd._runtime.client.loops import pending_loops, run_loops
 from locograd._runtime.client.memory_check import can_be_resident, check_client_memory, check_fit
 from locograd._runtime.client.runners.in_process import run_in_process
 from locograd._runtime.client.runners.resident import run_resident
+from locograd._runtime.client.runners.shuffles import run_with_shuffles
 from locograd._runtime.client.runners.task_graph import run_as_task_graph
 from locograd._runtime.client.session import Session, current_session
-from locograd._runtime.client.shuffles import run_with_shuffles
 from locograd._runtime.client.stopwatch import PROFILING
 from locograd._runtime.common.locales import Locale, machine_of, this_process
 from locograd._runtime.common.scratch import reserved_bytes

@@ -6,6 +6,7 @@ import pytest
 import locograd as lg
 from locograd._ops.movement import rechunking, shape
 from locograd._plan.cost import peak_bytes
+from locograd._plan.rewrite import streaming
 from locograd._runtime import dispatch
 from tests.support import assert_same
 
@@ -152,3 +153,11 @@ def test_the_plan_for_an_op_and_its_gradient_stays_within_the_budget(pretend, na
     xs = [lg.random.uniform(size=size, chunks=chunks).requires_grad_() for size, chunks in inputs]
     lg.sin(function(*xs)).sum().backward()
     assert peak_bytes(plan_of(*((x.grad * x).sum() for x in xs))) <= budget
+
+
+def test_an_exported_rechunk_joins_few_chunks_in_each_task(monkeypatch):
+    monkeypatch.setattr(streaming, "_LARGEST_EXPORTED_WHOLE", 0)
+    values = np.arange(64 * 64.0).reshape(64, 64)
+    exported = lg.tensor(values, chunks=(1, -1)).rechunk((-1, 1)).to_dask()
+    assert max(len(task.dependencies) for task in dict(exported.dask).values()) <= 8
+    assert_same(exported.compute(scheduler="sync"), values)

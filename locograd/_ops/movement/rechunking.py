@@ -1,8 +1,10 @@
 """Rechunking and reshaping by way of a shuffle, and the arithmetic of joining and splitting chunks for one."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, product
+from functools import reduce
+from itertools import accumulate, groupby, pairwise, product, starmap
 from math import isqrt, prod
 
 import numpy as np
@@ -13,7 +15,6 @@ from locograd._base.chunks import (
     Edges,
     Region,
     Shape,
-    chunks_touching,
     even_sizes,
     in_batches,
     overlap,
@@ -30,6 +31,7 @@ from locograd._ops.movement.shuffle import Batch, Chunk, Inbox, chunk_count, rec
 
 _SMALL_FRAGMENT = 64 << 10  # bytes; below this, joining chunks first costs less than handling the fragments would
 _TINY_FRAGMENT = 2 << 10  # below this, so does a second pass over the data
+_WIDEST_FAN_IN = 8
 
 
 def chunk_bytes(spec: Spec) -> int:
@@ -86,9 +88,24 @@ def shuffled(x: Node, spec: Spec, nbytes: int, order: Sequence[int] | None) -> N
     return with_layout(result, spec.chunks, spec.locales)
 
 
+def rechunked_in_steps(x: Node, spec: Spec) -> Node:
+    """`x` in the chunks of `spec` without a shuffle, by steps in each of which a chunk is made from few others."""
+
+    def fan_in(source: Spec, target: Spec) -> int:
+        return _fragments(source, target) // chunk_count(target.edges)
+
+    middle, direct = _halfway(x.spec, spec), fan_in(x.spec, spec)
+    if direct > _WIDEST_FAN_IN and 2 * max(fan_in(x.spec, middle), fan_in(middle, spec)) <= direct:
+        return rechunked_in_steps(rechunked_in_steps(x, middle), spec)
+    return with_layout(x, spec.chunks, spec.locales)
+
+
+def _fragments(source: Spec, target: Spec) -> int:
+    return prod(len({*a, *b}) - 1 for a, b in zip(source.edges, target.edges, strict=True))
+
+
 def _fragment_bytes(source: Spec, target: Spec) -> int:
-    """On average."""
-    return source.nbytes // prod(len({*a, *b}) - 1 for a, b in zip(source.edges, target.edges, strict=True))
+    return source.nbytes // _fragments(source, target)
 
 
 def _halfway(source: Spec, target: Spec) -> Spec:
@@ -102,14 +119,21 @@ def send_blocks(x: Node, edges: tuple[Edges, ...]) -> Node:
     return send(_SplitBlocks(edges), chunk_count(edges), [x])
 
 
-def _blocks(edges: Sequence[Edges], region: Region) -> tuple[Array, Iterator[tuple[slice, ...]]]:
-    """The numbers of the chunks that overlap `region`, and where in it they do."""
-    numbers, slices = np.zeros((), INT64), []
-    for axis, (start, stop) in zip(edges, region, strict=True):
-        touched = [i for (i,) in chunks_touching([axis], ((start, stop),))]
-        numbers = np.add.outer(numbers * (len(axis) - 1), touched)
-        slices.append([slice(max(axis[i] - start, 0), axis[i + 1] - start) for i in touched])
-    return numbers.reshape(-1), product(*slices)
+def _stacks(x: Array, region: Region, edges: Sequence[Edges]) -> Iterator[Array]:
+    """Views of the blocks into which `edges` split the chunk `x`, in C order. Equal neighbours are stacked."""
+    spans = [sizes_of(_within(axis, *span)) for axis, span in zip(edges, region, strict=True)]
+    last = max((axis for axis, sizes in enumerate(spans) if len(sizes) > 1), default=0)
+    runs = [(size, len(list(equal))) for size, equal in groupby(spans[last])]
+    for index in product(*(starmap(slice, pairwise(accumulate(sizes, initial=0))) for sizes in spans[:last])):
+        start = 0
+        for size, count in runs:
+            run = x[(*index, slice(start, start + size * count))]
+            yield np.moveaxis(run.reshape(*run.shape[:last], count, size, *run.shape[last + 1 :]), last, 0)
+            start += size * count
+
+
+def _within(edges: Edges, start: int, stop: int) -> Edges:
+    return (start, *edges[bisect_right(edges, start) : bisect_left(edges, stop)], stop)
 
 
 @dataclass(frozen=True)
@@ -117,16 +141,12 @@ class _SplitBlocks:
     targets: tuple[Edges, ...]
 
     def __call__(self, chunk: Chunk, x: Array) -> Iterator[Batch]:
-        numbers, slices = _blocks(self.targets, chunk.region)
-        flat, start, sizes = HOST.empty((x.size,), x.dtype), 0, []
-        for index in slices:
-            block = x[index]
-            flat[start : start + block.size].reshape(block.shape)[...] = block
-            start += block.size
-            sizes.append(block.size)
-        counts = np.zeros(chunk_count(self.targets), INT64)
-        counts[numbers] = sizes
-        yield counts, (flat,)
+        flat, start = HOST.empty((x.size,), x.dtype), 0
+        for stack in _stacks(x, chunk.region, self.targets):
+            flat[start : start + stack.size].reshape(stack.shape)[...] = stack
+            start += stack.size
+        sides = (np.diff(np.clip(axis, *span)) for axis, span in zip(self.targets, chunk.region, strict=True))
+        yield reduce(np.multiply.outer, sides).reshape(-1), (flat,)
 
 
 @dataclass(frozen=True)
@@ -136,9 +156,14 @@ class JoinBlocks:
 
     def __call__(self, chunk: Chunk, inbox: Inbox) -> Array:
         result = HOST.empty(region_shape(chunk.region), self.dtype)
-        for index, (_, (values,)) in zip(_blocks(self.sources, chunk.region)[1], inbox.fragments(), strict=True):
-            block = result[index]
-            block[...] = values.reshape(block.shape)
+        stacks, stack = _stacks(result, chunk.region, self.sources), result[:0]
+        for run in inbox.runs():
+            (values,) = run.columns
+            while len(values):
+                stack = stack if len(stack) else next(stacks)
+                filled = stack[: len(values) // stack[0].size]
+                filled[...] = values[: filled.size].reshape(filled.shape)
+                stack, values = stack[len(filled) :], values[filled.size :]
         return result
 
 

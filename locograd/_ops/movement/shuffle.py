@@ -6,6 +6,7 @@ Only the planner records these ops, after differentiation, in place of an op on 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
@@ -22,24 +23,32 @@ Columns: TypeAlias = tuple[Array, ...]  # host arrays with equally many rows
 Batch: TypeAlias = tuple[Array, Columns]  # the number of rows for each target, or from each source, and those rows
 
 
+class Fragments(NamedTuple):
+    """A run of fragments for one target. The arrays may be read-only and misaligned."""
+
+    sources: list[int]
+    rows: list[int]
+    columns: Columns
+
+
 class Shuffles(Protocol):
     """The runtime's handle on the fragments of one computation."""
 
     def write(self, shuffle: int, source: int, batches: Iterable[Batch]) -> None: ...
 
-    def read(self, shuffle: int, target: int, rows: int) -> Iterator[tuple[int, Columns]]:
-        """Each fragment with its source, in that order. If there are no rows, an empty one gives the dtypes."""
+    def read(self, shuffle: int, target: int, rows: int) -> Iterator[Fragments]:
+        """In the order of the sources. If there are no rows, one empty fragment gives the dtypes."""
 
 
 class Chunk(NamedTuple):
-    number: int  # type: ignore[assignment]  # in C order; empty chunks do not count
+    number: int  # in C order; empty chunks do not count
     region: Region
 
 
 class Shuffle(NamedTuple):
     """Names a `Send` within a plan."""
 
-    number: int  # type: ignore[assignment]
+    number: int
     sources: int
 
 
@@ -52,20 +61,25 @@ class Inbox:
     target: int
     rows: int
 
-    def fragments(self) -> Iterator[tuple[int, Columns]]:
-        """Each with the number of its source. Few are in memory at a time; they may be read-only and misaligned."""
+    def runs(self) -> Iterator[Fragments]:
+        """Few are in memory at a time."""
         return self.shuffles.read(self.shuffle.number, self.target, self.rows)
+
+    def fragments(self) -> Iterator[tuple[int, Columns]]:
+        """Each with the number of its source."""
+        for sources, rows, columns in self.runs():
+            for source, (start, stop) in zip(sources, pairwise(accumulate(rows, initial=0)), strict=True):
+                yield source, tuple([column[start:stop] for column in columns])
 
     def read(self) -> Batch:
         counts, start = np.zeros(self.shuffle.sources, INT64), 0
         joined: Columns = ()
-        for source, columns in self.fragments():
+        for sources, rows, columns in self.runs():
             joined = joined or tuple(HOST.empty((self.rows, *column.shape[1:]), column.dtype) for column in columns)
-            stop = start + len(columns[0])
             for whole, column in zip(joined, columns, strict=True):
-                whole[start:stop] = column
-            counts[source] += stop - start
-            start = stop
+                whole[start : start + len(column)] = column
+            np.add.at(counts, sources, rows)
+            start += len(columns[0])
         return counts, joined
 
     def batches(self, rows: int) -> Iterator[Batch]:

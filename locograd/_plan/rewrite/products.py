@@ -51,7 +51,7 @@ def stream_product(node: Node, op: Contract, machine: Machine) -> Node | None:
             break
     sizes = {label: refined_sizes(sizes[label], longest[label]) for label in lengths}
     if not is_thin:
-        return blocked_product(op, *(coarsened(x, limit // 2) for x in (a, b)), sizes)
+        return blocked_product(op, coarsened(a, limit // 2), coarsened(b, limit // 2), sizes)
     operands = zip((a, b), labels, strict=False)
     return apply(op, *(with_layout(x, tuple(sizes[label] for label in axes), None) for x, axes in operands))
 

@@ -43,9 +43,7 @@ def _stream(outputs: list[Node], key: PlanKey) -> list[Node]:
         return outputs
     known = {node: node.payload for node in nodes if node.payload is not None}
     outputs = expand_bundles(outputs, _Canonical(known, partial(stream_node, key=key)).equal_of, ends=known)
-    if not key.shuffles:
-        return outputs
-    return bind_shuffles(add_shuffles(outputs, key.machine), object_input(Slot(len(key.structure.entries), None)))
+    return bind_shuffles(add_shuffles(outputs, key), object_input(Slot(len(key.structure.entries), None)))
 
 
 def _expand(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:

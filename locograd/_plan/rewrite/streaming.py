@@ -10,7 +10,15 @@ from locograd._base.chunks import sizes_of
 from locograd._graph import Node, Spec, Window, apply
 from locograd._ops.layout import Rechunk, layout_like
 from locograd._ops.linalg.contract import Contract
-from locograd._ops.movement.rechunking import chunk_bytes, coarser, reshaped, running_order, shuffled, with_chunks
+from locograd._ops.movement.rechunking import (
+    chunk_bytes,
+    coarser,
+    rechunked_in_steps,
+    reshaped,
+    running_order,
+    shuffled,
+    with_chunks,
+)
 from locograd._ops.movement.shape import ReshapeToSlabs
 from locograd._ops.movement.shuffle import Send, ShuffleOp, is_large
 from locograd._plan.grid import as_proportions
@@ -20,6 +28,7 @@ from locograd._plan.rewrite.products import stream_product
 from locograd._plan.rewrite.thin_scans import is_thin_scan, scan_in_groups
 
 _CHUNKS_IN_BUDGET = 16  # as many as the results of tasks
+_LARGEST_EXPORTED_WHOLE = 128 << 20  # bytes that one task of a Dask array may take
 
 
 def is_streamed(node: Node, machine: Machine) -> bool:
@@ -30,9 +39,9 @@ def may_stream(node: Node, key: PlanKey) -> bool:
     """Whether the passes here could change `node`. If that holds of none, they are skipped."""
     if is_thin_scan(node):
         return True
-    return key.shuffles and (
-        any(is_streamed(value, key.machine) for value in (node, *node.inputs)) or is_all_to_all(node, key)
-    )
+    if not key.shuffles:  # nor is its budget a real one
+        return node.spec.is_chunked and node.spec.nbytes > _LARGEST_EXPORTED_WHOLE
+    return any(is_streamed(value, key.machine) for value in (node, *node.inputs)) or is_all_to_all(node, key)
 
 
 def stream_node(node: Node, key: PlanKey) -> Node:
@@ -42,12 +51,14 @@ def stream_node(node: Node, key: PlanKey) -> Node:
         return node
     if isinstance(op, Rechunk) and isinstance(node.inputs[0].op, Rechunk):
         result = node.inputs[0].inputs[0]
+    elif is_thin_scan(node):
+        result = scan_in_groups(node, key)
+    elif not key.shuffles:
+        return node
     elif isinstance(op, ReshapeToSlabs):
         result = reshaped(node.inputs[0], node.spec, _chunk_limit(machine))
     elif isinstance(op, Contract):
         result = stream_product(node, op, machine)
-    elif is_thin_scan(node):
-        result = scan_in_groups(node, key)
     elif is_all_to_all(node, key):
         result = stream_indexing(node, machine)
     return node if result is None else layout_like(result, node.spec)
@@ -58,22 +69,27 @@ def _chunk_limit(machine: Machine) -> int:
     return machine.budget // max(_CHUNKS_IN_BUDGET, 8 * machine.threads)
 
 
-def add_shuffles(outputs: Sequence[Node], machine: Machine) -> list[Node]:
+def add_shuffles(outputs: Sequence[Node], key: PlanKey) -> list[Node]:
     """Shuffles each input that an op needs in other chunks, if too much of it would otherwise wait in memory."""
     generated: set[Node] = set()  # computed from nothing large, in whatever part of an unchunked axis is asked for
-    shuffle = cache(shuffled)
+    machine, shuffle, in_steps = key.machine, cache(shuffled), cache(rechunked_in_steps)
 
     def input_of(node: Node, position: int, x: Node) -> Node:
         if not is_streamed(x, machine) or not is_large(x.spec, machine.budget * len(machine.names)):
             return x
         wanted, orders = _as_needed(node, position)
         changed = [axis for axis in range(x.ndim) if wanted.edges[axis] != x.spec.edges[axis]]
-        if not changed or (x in generated and not any(map(x.spec.splits, changed))):
+        if x in generated and not any(map(x.spec.splits, changed)):
+            return x
+        lengths = [sorted([max(x.spec.chunks[axis]), max(wanted.chunks[axis])]) for axis in changed]
+        if all(longer <= 2 * shorter for shorter, longer in lengths):  # only neighbours meet, as with halos
             return x
         held = coarser(x.spec, machine.budget // _CHUNKS_IN_BUDGET)  # the results of a task are held as one
         waiting = max(_waiting_bytes(held, wanted, order) for order in orders)
         if waiting <= max(machine.budget // 4, 2 * chunk_bytes(x.spec) + 2 * chunk_bytes(wanted)):
             return x
+        if not key.shuffles:
+            return in_steps(x, wanted) if x.spec.nbytes > _LARGEST_EXPORTED_WHOLE else x
         return shuffle(x, wanted, _chunk_limit(machine), orders[0] if orders[0] == orders[1] else None)
 
     def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:

@@ -4,6 +4,7 @@ The files have no names, so that not even a killed process leaves one behind. Th
 """
 
 import os
+import shutil
 import tempfile
 import threading
 import weakref
@@ -22,6 +23,7 @@ from locograd._ops.movement.shuffle import Batch
 from locograd._runtime.common import scratch
 
 _FRAGMENT = np.dtype([("target", "u4"), ("batch", "u4"), ("start", "u4"), ("rows", "u4")])
+_ROOM = 8  # times its files that a process wants free, for other workers may share the disk
 _HAS_POSITIONED_IO = hasattr(os, "preadv")  # Windows has none, so there threads take turns
 _stores: "weakref.WeakValueDictionary[str, FragmentStore]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -47,7 +49,8 @@ class _File:
             self._file = tempfile.TemporaryFile(buffering=0, dir=scratch.folder())  # noqa: SIM115
         weakref.finalize(self, self._file.close)  # only then, or a thread that is reading might find another file
         self._lock = threading.Lock()
-        self._size = 0
+        self.nbytes = 0
+        self._is_emptied = False
         self._formats: list[tuple[DType, Shape]] = []
         self._sources: set[int] = set()
         self._batches: list[tuple[int, int, int]] = []  # the source, the offset and the rows of each
@@ -74,8 +77,8 @@ class _File:
     def _append(self, columns: Iterable[Array]) -> int:
         parts = [np.ascontiguousarray(column).reshape(-1).view(np.uint8) for column in columns]
         with self._lock:
-            start = offset = self._size
-            self._size += sum(map(len, parts))
+            start = offset = self.nbytes
+            self.nbytes += sum(map(len, parts))
         with _reporting_disk_errors():
             for part in parts:
                 while len(part):
@@ -119,6 +122,8 @@ class _File:
         for width in widths:
             columns.append(self._read((offsets + starts * width).tolist(), (rows * width).tolist()))
             offsets = offsets + lengths * width
+        if self._is_emptied:  # a late write may since have put zeros in their place
+            raise _gone()
         return Page(self._formats, sources.tolist(), rows.tolist(), columns, len(taken) == len(left))
 
     def _read(self, offsets: list[int], sizes: list[int]) -> Array:
@@ -128,12 +133,13 @@ class _File:
             stop = start + size
             while start < stop:
                 if not (done := self._read_at(view[start:stop], offset)):
-                    raise LocaleLostError("the fragments of a shuffle were dropped while they were being read")
+                    raise _gone()
                 start, offset = start + done, offset + done
         return result
 
     def empty(self) -> None:
         """Frees the disk now, even if a traceback still refers to this."""
+        self._is_emptied = True
         self._file.truncate(0)
 
 
@@ -142,6 +148,7 @@ class FragmentStore:
 
     def __init__(self) -> None:
         self._files: dict[int, _File] | None = {}
+        self._spent: set[int] = set()
         self.lost: set[str] = set()  # workers that a reader must not wait for
 
     def file(self, shuffle: int) -> _File:
@@ -151,6 +158,23 @@ class FragmentStore:
             if shuffle not in self._files:
                 self._files[shuffle] = _File()
             return self._files[shuffle]
+
+    def note_spent(self, shuffles: Iterable[int]) -> None:
+        """Nothing will read these again, unless a worker is lost."""
+        with _lock:
+            self._spent.update(shuffles)
+
+    def make_room(self) -> None:
+        """Drops the spent shuffles if the disk is getting short."""
+        with _lock:
+            files = self._files or {}
+            if not (spent := self._spent & files.keys()):
+                return
+            if shutil.disk_usage(scratch.folder()).free > _ROOM * sum(file.nbytes for file in files.values()):
+                return
+            dropped = [files.pop(shuffle) for shuffle in spent]
+        for file in dropped:
+            file.empty()
 
     def close(self) -> None:
         with _lock:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from locograd._backends.namespace import Array
 from locograd._kernels.cuda import namespace_for
 from locograd._plan.data import Task
-from locograd._runtime.common.execute import run_task
+from locograd._runtime.common.execute import OpFailure, run_task
 from locograd._runtime.common.messages import unpack_arguments
 from locograd._runtime.common.progress_counter import Cancelled, call_with_counter, counter_for
 from locograd._runtime.dask import adapter
@@ -29,7 +29,9 @@ def run_pickled_task(blob: bytes, programs: tuple[bytes, ...], given: bytes, *in
     xp = namespace_for(device)  # results are on the host, where Dask can count, spill and move them
     try:
         made = call_with_counter(counter_for(token), run_task, task, by_number, pieces, unpack_arguments(arguments), xp)
-    except Cancelled:
+    except (Cancelled, OpFailure):
+        if not counter_for(token).is_cancelled:  # if it is, an op may have found the fragments of its shuffles gone
+            raise
         return {}  # Dask would log an error, though it has been told to drop the task
     for source, _, part in task.sends:
         if made[part].nbytes < pieces[source].nbytes:  # as a view, it would keep a chunk that Dask takes for spilled

@@ -19,8 +19,8 @@ from locograd._runtime.client.memory_check import Fit
 from locograd._runtime.client.progress import ClusterProgress
 from locograd._runtime.client.runners import resume
 from locograd._runtime.client.runners.graph_builder import MESSAGES_IN_BUDGET, Graph
+from locograd._runtime.client.runners.shuffles import move_shuffles
 from locograd._runtime.client.session import Session
-from locograd._runtime.client.shuffles import move_shuffles
 from locograd._runtime.common.execute import OpFailure
 from locograd._runtime.common.locales import Locale
 from locograd._runtime.dask import adapter
