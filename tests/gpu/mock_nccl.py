@@ -1,4 +1,4 @@
-"""NCCL between processes, through files. Each call blocks until its match has come, as the real one blocks a stream."""
+"""NCCL between processes, through files. A group blocks until all its calls are matched, as it blocks a real stream."""
 
 import ctypes
 import os
@@ -15,6 +15,7 @@ from tests.gpu.simulator import FOLDER
 with warnings.catch_warnings(action="ignore"):
     REAL = import_module("cupy.cuda.nccl")
 NCCL_UINT8 = REAL.NCCL_UINT8
+GROUPS = []  # of the one that is open: how to finish its receives, and its sends
 
 
 class NcclError(RuntimeError):
@@ -28,10 +29,15 @@ def get_unique_id():
 
 def groupStart():
     check_call(REAL.groupStart)
+    GROUPS.append(([], []))
 
 
 def groupEnd():
+    """The calls of a group do not block each other."""
     check_call(REAL.groupEnd)
+    receives, sends = GROUPS.pop()
+    for finish in receives + sends:
+        finish()
 
 
 class NcclCommunicator:
@@ -56,11 +62,14 @@ class NcclCommunicator:
         path.with_suffix(".new").write_bytes(ctypes.string_at(pointer, count))
         path.with_suffix(".new").rename(path)
         COUNTS["nccl bytes"] += count
-        self._wait(lambda: not path.exists())
+        GROUPS[-1][1].append(lambda: self._wait(lambda: not path.exists()))
 
     def recv(self, pointer, count, datatype, peer, stream):
         check_call(REAL.NcclCommunicator.recv, self, pointer, count, datatype, peer, stream)
         path = self._next_file(peer, self.rank)
+        GROUPS[-1][0].append(lambda: self._read(path, pointer, count))
+
+    def _read(self, path, pointer, count):
         self._wait(path.exists)
         data = path.read_bytes()
         assert len(data) == count

@@ -134,8 +134,8 @@ def test_transfers_go_by_nccl_which_is_aborted_when_a_peer_dies(expected, stand_
             assert counts["nccl bytes"] >= WEIGHT_BYTES // 2 and counts["bytes down"] < 32 and counts["waits"] <= 1
 
         client.run(die_instead_of_sending, workers=[second.address])
-        with pytest.raises(lg.LocaleLostError):
-            plain_step(model, optimizer, *batch).item()
+        with pytest.warns(UserWarning, match="a worker was lost"):
+            assert plain_step(model, optimizer, *batch).item() == pytest.approx(expected[1][2], rel=1e-4)
         eventually(lambda: client.run(taken_counts, workers=[first.address])[first.address]["nccl aborts"])
 
 
