@@ -73,6 +73,7 @@ def cluster_on(hosts: list[str], folder: Path, port: int) -> Iterator[Client]:
         for number, role in ((0, ["scheduler", "--port", str(port)]), (0, worker), (1, worker)):
             command = f"ip netns exec {hosts[number]} unshare --pid --fork --kill-child --mount-proc".split()
             command += [sys.executable, "-m", "dask", *role, "--host", ADDRESSES[number], "--no-dashboard"]
+            command += ["--dashboard-address", "127.0.0.1:0"]
             process = subprocess.Popen(command, env=variables)
             at_end.callback(process.wait)
             at_end.callback(process.kill)
