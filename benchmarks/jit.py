@@ -19,7 +19,7 @@ import locograd as lg
 from locograd import nn
 
 BLOCKS, WIDTH, CONTEXT, BATCH = 24, 8, 4, 4
-WARM_UP, FEW, MANY = 4, 12, 300  # steps
+WARM_UP, FEW, MANY = 4, 10, 400  # steps
 GOAL = 1.0  # ms
 
 

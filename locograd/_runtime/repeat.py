@@ -30,8 +30,8 @@ from locograd._runtime.dispatch import start
 from locograd._runtime.recovery.recipe import nodes_of
 from locograd._runtime.recovery.recorder import recorder_of
 
-_MOST_IN_A_MESSAGE = 16
-_SECONDS_IN_A_MESSAGE = 1.0  # of work. Ctrl-C loses it, and a progress bar stands still for it
+_MOST_IN_A_MESSAGE = 32
+_SECONDS_IN_A_MESSAGE = 2.0  # of work. Ctrl-C loses it, and a progress bar stands still for it
 _BYTES_IN_A_MESSAGE = 64 << 20  # of results on a worker, which stay until their step is known to be sound
 _KEPT_BESIDES = 3  # generations of the state, besides those of two messages
 _MOST_UNLOGGED = 256  # steps
@@ -144,7 +144,8 @@ class Repetition:
                 try:
                     state = replay(inputs, payloads)
                 except LocaleLostError:  # whoever uses them is told that they are lost
-                    state = self._workers.claim(step)
+                    if (state := self._workers.claim(step)) is None:
+                        raise
             else:
                 log = recorder_of(session).record_steps
                 log(inputs, state, replay, steps=step - base, payloads=payloads, started=self._began)
@@ -264,11 +265,15 @@ class _Workers:
         self.steps_in_a_message = max(1, int(min(self._most, _SECONDS_IN_A_MESSAGE / max(seconds, 1e-6))))
         return outcomes
 
-    def claim(self, step: int) -> list[DistributedArray]:
-        """Arrays for the results of a step that has ended, which own them from now on."""
-        state = self._placed.results(self._job, self.group.session, self._serials[step])
-        del self._serials[step]
-        return state
+    def claim(self, step: int) -> list[DistributedArray] | None:
+        """Arrays that own the results of a step that has ended. None if Ctrl-C has cut an earlier claim short."""
+        if (serial := self._serials.pop(step, None)) is None:
+            return None
+        try:
+            return self._placed.results(self._job, self.group.session, serial)
+        except BaseException:
+            self._release([serial])
+            raise
 
     def release_before(self, step: int) -> None:
         while self._serials and (oldest := next(iter(self._serials))) < step:

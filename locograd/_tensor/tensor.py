@@ -414,8 +414,7 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__  # by identity, though `==` is elementwise
 
     if TYPE_CHECKING:
         # `_functions/methods` and `_io` attach these. They are written with tensors, so this module cannot import them.

@@ -1,12 +1,10 @@
 """Calls a function just before some attributes of some objects are next read or set, at no cost to other objects."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import lru_cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 _ARMED: dict[int, "Traps"] = {}  # by the ids of the objects
-_PLAIN_CLASSES: WeakKeyDictionary[type, type] = WeakKeyDictionary()
 
 
 class Traps:
@@ -24,7 +22,7 @@ class Traps:
             if _ARMED.get(id(item)) is not self:
                 getattr(item, self._names[0])  # springs another's trap
                 _ARMED[id(item)] = self
-            if type(item) not in _PLAIN_CLASSES:
+            if not hasattr(item, "_plain_class"):
                 item.__class__ = _trapped_class(type(item), self._names)
 
     def disarm(self) -> None:
@@ -36,7 +34,7 @@ class Traps:
 
 
 def _restore_class(item: Any) -> None:
-    item.__class__ = _PLAIN_CLASSES.get(type(item), type(item))
+    item.__class__ = getattr(item, "_plain_class", type(item))
 
 
 def _spring(item: Any) -> Any:
@@ -50,9 +48,9 @@ def _property(name: str) -> property:
     return property(lambda item: getattr(_spring(item), name), lambda item, value: setattr(_spring(item), name, value))
 
 
-@cache
+@lru_cache(maxsize=64)
 def _trapped_class(kind: type, names: tuple[str, ...]) -> type:
-    members = {"__slots__": (), "__module__": kind.__module__, **{name: _property(name) for name in names}}
+    members = {"__slots__": (), "__module__": kind.__module__, "_plain_class": kind}
+    members |= {name: _property(name) for name in (*names, "__reduce_ex__")}  # copying and pickling begin there
     trapped: type = type(kind)(kind.__name__, (kind,), members)
-    _PLAIN_CLASSES[trapped] = kind
     return trapped

@@ -1,7 +1,6 @@
 """`jit`, and the cache of one function's recordings."""
 
 import inspect
-import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial, wraps
@@ -14,11 +13,10 @@ from locograd._graph.node import warn_once
 from locograd._tensor.placement import names_for_new_tensor
 from locograd._transforms.jitting.closure import Closure, Usage, keep_id
 from locograd._transforms.jitting.numbers import with_tensors
-from locograd._transforms.jitting.recording import Recording
+from locograd._transforms.jitting.recording import TRACING, Recording
 from locograd._transforms.jitting.tracing import trace
 
 _MOST_RECORDINGS = 32
-_TRACING = threading.RLock()  # meanwhile tensors hold tracers, which no other thread's call may take for their values
 
 
 class _Entry(NamedTuple):
@@ -37,6 +35,9 @@ class RecordingCache:
         self._entries: dict[Hashable, _Entry] = {}
         self._usage = Usage()
 
+    def __reduce__(self) -> Any:
+        return RecordingCache, (self.function,)
+
     def closure(self, arguments: Sequence[Any], options: dict[str, Any]) -> Closure:
         return Closure((self.function, tuple(arguments), tuple(options.items())), self._usage)
 
@@ -44,7 +45,7 @@ class RecordingCache:
         self, arguments: Sequence[Any], options: dict[str, Any], copies: Sequence[Any] = ()
     ) -> tuple[Recording, Closure]:
         """The recording for a call, made now if there is none, and the closure on which to replay it."""
-        with _TRACING:
+        with TRACING:
             closure = self.closure(arguments, options)
             # The names that the code reads can lead to more code.
             while (entry := self._take(closure)) is None and (usage := closure.usage()) != self._usage:

@@ -1,5 +1,6 @@
 """A traced function's ops and side effects, and their replay on the tensors of one call."""
 
+import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from locograd._transforms.jitting.closure import Closure
 from locograd._transforms.jitting.templates import Template
 
 _LARGEST_FETCHED = 256  # bytes of a result that comes back with the reply, so that reading it takes no second message
+TRACING = threading.RLock()  # meanwhile tensors hold tracers, which no other thread's call may take for their values
 
 
 class Step(NamedTuple):
@@ -67,9 +69,10 @@ class Recording:
         written = [tensors[output.tensor] for output in self.outputs if output.tensor < len(tensors)]
         if any(map(_is_live_view, written)):
             raise TracerError("a jitted function cannot write to a view of another tensor; pass that one, or a copy()")
-        inputs = [tensors[number]._node for number in self.tensors]
-        inputs += [tensors[number]._grad._node for number in self.grads]  # type: ignore[union-attr]
-        inputs += [STREAM.next_key() for _ in range(self.draws)] if keys is None else keys
+        with TRACING:
+            inputs = [tensors[number]._node for number in self.tensors]
+            inputs += [tensors[number]._grad._node for number in self.grads]  # type: ignore[union-attr]
+            inputs += [STREAM.next_key() for _ in range(self.draws)] if keys is None else keys
         is_inner = bool(inlines_calls.get() or is_tracing.get() or jit_trace.get() or is_origin_fixed())
         is_final = not is_inner and (
             not any(output.tracked for output in self.outputs) or any(t.requires_grad and t.is_leaf for t in written)
@@ -83,7 +86,8 @@ class Recording:
             JITTED.update(node for node in nodes if node.inputs and not node.owner)
         if is_final:
             nodes = _computed(nodes, is_state=bool(written))
-        self._give(nodes, everything, len(tensors))
+        with TRACING:
+            self._give(nodes, everything, len(tensors))
         given = (closure.objects, everything[len(tensors) :])
         for table, name, template in self.assignments:
             holder = closure.tables[table]

@@ -19,6 +19,7 @@ from locograd._ops.nn.pooling import PoolTake
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
 from locograd._transforms.jitting.closure import MISSING, Closure, Table
+from locograd._transforms.jitting.numbers import Number
 from locograd._transforms.jitting.recording import Output, Recording, Step
 from locograd._transforms.jitting.templates import Template, holds_tensors, template_of
 
@@ -76,7 +77,7 @@ class _Tracing:
             template_of(grad, closure, made)
         number = {tensor: i for i, tensor in enumerate([*closure.tensors, *made])}
         recording = self._graph([*written, *made], number, template)
-        recording.made = [(type(tensor), tensor._is_state) for tensor in made]
+        recording.made = [(Tensor if type(tensor) is Number else type(tensor), tensor._is_state) for tensor in made]
         recording.new_grads = [(number[t], None if grad is None else number[grad]) for t, grad in new_grads.items()]
         recording.assignments = assignments
         return recording
