@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from locograd._autodiff.deferred import expand_bundles
+from locograd._autodiff.jitted import JittedCall
 from locograd._base.errors import GradientError
 from locograd._graph import Node, Spec, apply, recording, topological
 from locograd._graph.bundle import Bundle, Member
@@ -58,8 +59,11 @@ def _expand(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:
         elif isinstance(op, Bundle) and not hasattr(op, "backward"):  # calls wait until they are differentiated
             with recording(track=False, origin=position):
                 bundles[node] = list(op.build(*node.inputs))
+        elif isinstance(op, JittedCall):
+            with recording(track=True, origin=position):
+                bundles[node] = list(op.build(*node.inputs))
         elif isinstance(op, Member) and node.inputs[0] in bundles:
-            with recording(track=False, origin=position):
+            with recording(track=tracked, origin=position):
                 node = layout_like(bundles[node.inputs[0]][op.position], op.spec)
         elif isinstance(op, PoolTake):
             node = hoist_pooling(node, known)

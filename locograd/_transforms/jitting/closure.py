@@ -139,6 +139,9 @@ class Closure:
     def _visit_object(self, value: Any, kind: type) -> None:
         if isinstance(value, dict | list | deque):
             self._visit_table(Table(value))
+        elif not isinstance(kind.__module__, str):  # as of Cython's functions
+            self.opaque.append(value)
+            self._key.append(id(value))
         elif _is_open(kind) and not isinstance(value, np.ndarray | type):
             self._visit_instance(value, kind)
         elif isinstance(value, FunctionType):
