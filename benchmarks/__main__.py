@@ -9,7 +9,7 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
-from benchmarks import all_to_all, glm, hosts, many_chunks, networks, plans, resilience, scale, stencil
+from benchmarks import all_to_all, glm, hosts, jit, many_chunks, networks, plans, resilience, scale, stencil
 from benchmarks.models import NETWORKS
 
 WORKLOADS = {
@@ -18,6 +18,7 @@ WORKLOADS = {
     "first-step": networks.first_step,
     "glm": glm.run,
     "glm-stream": glm.run,
+    "jit": jit.run,
     "plans": plans.run,
     "lost-worker": resilience.lost_worker,
     "saves": resilience.saves,

@@ -1,6 +1,7 @@
 """Runs plans: in this process, as a Dask task graph, or resident on the workers. Start at `dispatch.start`.
 
     dask_arrays/  to and from `dask.array`
+    repeat.py     on the client: repeats a step on its own results, several times to a message
     dispatch.py   on the client: plans a graph, and picks one of `client/runners/`
     recovery/     on the client: retries, lineage and replicas, for when a worker dies
     client/       on the client: its session with a cluster, distributed arrays, the runners

@@ -3,4 +3,5 @@
 `step` records one optimizer step, and `pipeline` tracks it until it commits or rolls back. Beneath them, `state`
 captures what users keep in attributes and `aggregation` combines batches' losses. Above, `checkpoint` saves and resumes
 a run, and `recovery` replays it after a worker's death.
+`jitted` records a step once, and repeats it.
 """

@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple, NoReturn
 
+from locograd._autodiff.deferred import defer
 from locograd._base.chunks import sizes_of
+from locograd._base.dtypes import BOOL
 from locograd._base.errors import GradientError
 from locograd._functions.elementwise import isfinite, logical_and
+from locograd._graph import Node, Spec
 from locograd._ops.layout import detach, skip_aliases, with_layout
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._tensor.tensor import Tensor
@@ -144,8 +147,12 @@ class StepPipeline:
 
     def _weights_are_finite(self) -> bool:
         trained = (p for p in self._run.optimizer._parameters() if p.requires_grad)  # a frozen mask may hold -inf
-        checks = [isfinite(_as_held(parameter)).all() for parameter in trained]
-        return not checks or bool(reduce(logical_and, checks))
+        nodes = [_as_held(parameter)._node for parameter in trained]
+        return not nodes or bool(Tensor(defer(_all_finite, nodes, [Spec.of((), BOOL)])[0]))
+
+
+def _all_finite(*nodes: Node) -> list[Node]:
+    return [reduce(logical_and, (isfinite(Tensor(node)).all() for node in nodes))._node]
 
 
 def _as_held(parameter: Tensor) -> Tensor:

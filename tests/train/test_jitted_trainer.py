@@ -1,5 +1,6 @@
 """`Trainer(jit=True)` ends exactly as `jit=False` does, though most of its steps run none of the model's Python."""
 
+import copy
 import gc
 import weakref
 
@@ -17,6 +18,12 @@ from tests.support import eventually, leftovers, values_of
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(50, 5)), RANDOM.integers(0, 3, 50)
+
+
+@pytest.fixture(params=["in process", pytest.param("on a cluster", marks=pytest.mark.large)])
+def anywhere(request):
+    if request.param == "on a cluster":
+        request.getfixturevalue("client")
 
 
 @pytest.fixture
@@ -107,6 +114,7 @@ ACTIONS = {
     20: lambda run: run.model[0].requires_grad_(False) and None,
     23: lambda run: run.model[0].requires_grad_(True) and None,
     30: lambda run: setattr(run, "clip_grad_norm", 0.1),
+    28: lambda run: next(iter(copy.deepcopy(run.optimizer).state.values()))["step"],
     33: lambda run: run.metrics[0].compute(),
     36: lambda run: run.stop(),
 }
@@ -132,6 +140,7 @@ def test_most_steps_are_repeats_and_the_model_runs_once_for_each_shape(anywhere,
 
 
 @pytest.mark.parametrize("waits", [True, False])
+@pytest.mark.slow
 def test_callbacks_see_and_change_the_same_run(waits, anywhere, ordinary):
     options = {"callbacks": lambda _: [Doing(ACTIONS, waits)], "metrics": lambda _: [lg.metrics.Accuracy()]}
     assert_alike(length={"epochs": 3}, **options)
@@ -152,11 +161,14 @@ def halves(parameters, rate):
         {"metrics": lambda _: [Reading()]},
         {"metrics": lambda _: [Rows()], "callbacks": lambda _: [Doing({6: lambda run: run.metrics[0].compute()})]},
         {"scheduler": lambda o: optim.lr_scheduler.ReduceLROnPlateau(o, patience=1), "scheduler_interval": "step"},
-        {"make": lambda parameters, _: optim.LBFGS(parameters, max_iter=2), "length": {"steps": 3}},
+        pytest.param(
+            {"make": lambda p, _: optim.LBFGS(p, max_iter=2), "length": {"steps": 3}}, marks=pytest.mark.large
+        ),
         {"loader": lambda: loader_of(transform=lambda x, y: (x + lg.random.normal(size=x.shape), y))},
     ],
     ids=["composite", "accumulate", "float16", "reading metric", "watched metric", "plateau", "lbfgs", "transform"],
 )
+@pytest.mark.slow
 def test_options(options):
     assert_alike(**{"length": {"epochs": 1}, **options})
 
@@ -199,6 +211,7 @@ def test_a_bad_batch_leaves_the_run_at_the_step_before(column, bad, message, any
     np.testing.assert_equal(outcomes[1], outcomes[0])
 
 
+@pytest.mark.large
 def test_a_checkpoint_resumes_with_or_without_jit(tmp_path):
     expected = trainer_of(False, **EVERYTHING)
     expected.fit(loader_of(), steps=24)
@@ -224,7 +237,7 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_after_ctrl_c_the_run_goes_on_from_a_whole_step(client, monkeypatch):
     expected = trainer_of(False, **EVERYTHING)
     expected.fit(loader_of(batch_size=2), epochs=2)
@@ -238,6 +251,7 @@ def test_after_ctrl_c_the_run_goes_on_from_a_whole_step(client, monkeypatch):
     np.testing.assert_equal(outcome_of(trainer), outcome_of(expected))
 
 
+@pytest.mark.slow
 def test_a_message_has_several_steps_and_nothing_is_left_behind(client, monkeypatch):
     sizes, send = [], ProcessGroup.send_steps
 
@@ -246,8 +260,9 @@ def test_a_message_has_several_steps_and_nothing_is_left_behind(client, monkeypa
         return send(group, requests, released)
 
     monkeypatch.setattr(ProcessGroup, "send_steps", noting)
+    expected = trainer_of(False).fit(loader_of(batch_size=2), epochs=1)
     trainer = trainer_of(True)
-    trainer.fit(loader_of(np.tile(X, (4, 1)), np.tile(Y, 4)), epochs=1)
+    assert trainer.fit(loader_of(batch_size=2), epochs=1) == expected
     assert max(sizes) > 1
     assert {type(each) for each in trainer.model.parameters()} == {nn.Parameter}
     model = weakref.ref(trainer.model)
@@ -261,7 +276,7 @@ def test_a_message_has_several_steps_and_nothing_is_left_behind(client, monkeypa
 @pytest.mark.parametrize(
     ("name", "call", "every"),
     [
-        pytest.param("receive", 4, "0s", marks=pytest.mark.slow),
+        pytest.param("receive", 4, "0s", marks=pytest.mark.faults),
         pytest.param("receive", 4, "1h", marks=pytest.mark.faults),
         pytest.param("claim", 1, "1h", marks=pytest.mark.faults),
         pytest.param("send", 1, "1h", marks=pytest.mark.faults),

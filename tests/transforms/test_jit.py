@@ -3,11 +3,13 @@
 import copy
 import dataclasses
 import gc
+import logging
 import weakref
 from collections import namedtuple
 from functools import cache, partial
 from types import SimpleNamespace
 
+import cloudpickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -87,6 +89,7 @@ def test_a_static_argument_must_exist(option):
         lg.jit(lambda x: x, **option)
 
 
+@pytest.mark.slow
 def test_labels_are_kept_and_are_part_of_the_key():
     xarray = pytest.importorskip("xarray")
     f = lg.jit(lambda a: (a * 2).sel(k="b"))
@@ -112,13 +115,14 @@ def test_it_nests_with_the_transforms_in_either_order(outer):
     assert_allclose(x.grad.compute(), slope)
 
 
+@pytest.mark.slow
 def test_a_long_scan_is_still_run_in_blocks():
     f = lg.jit(lambda x: lg.scan(lambda c, _: (c * 0.999 + 1, None), x, length=3000)[0])
     assert_allclose(lg.grad(f)(1.0).item(), 0.999**3000)
 
 
 @pytest.mark.parametrize("backward_inside", [False, True])
-def test_a_training_loop_is_the_plain_one(backward_inside, anywhere):
+def test_a_training_loop_is_the_plain_one(backward_inside):
     def train(model, wrap):
         def loss_of(x):
             loss = (model(x) ** 2).mean()
@@ -191,6 +195,25 @@ def test_modes_and_options_are_followed():
         assert_allclose(outputs[1].compute(), outputs[0].compute(), rtol=1e-6, strict=True)
     assert len(runs) == len(changes)
     assert_same_state(model, plain)
+
+
+def test_other_libraries_and_pickling_are_no_obstacle():
+    default_rng, log = np.random.default_rng, logging.getLogger(__name__)
+    f = lg.jit(lambda x: log.debug("recording") or x + default_rng(0).random())
+    for each in (f, cloudpickle.loads(cloudpickle.dumps(f))):
+        assert each(1.0).item() == 1 + default_rng(0).random()
+
+
+@pytest.mark.large
+def test_export_sees_through_a_jitted_forward(tmp_path):
+    pytest.importorskip("onnx")
+
+    class Model(nn.Linear):
+        forward = lg.jit(nn.Linear.forward)
+
+    model, x = Model(3, 2), X.astype("float32")
+    lg.onnx.export(model, x, tmp_path / "model.onnx")
+    assert_allclose(lg.onnx.load(tmp_path / "model.onnx")(2 * x).compute(), model(2 * x).compute(), rtol=1e-5)
 
 
 def test_grad_mode_is_followed():
@@ -317,6 +340,7 @@ def test_the_cache_is_bounded_and_holds_no_data(monkeypatch):
     assert len(runs) == 4
 
 
+@pytest.mark.slow
 def test_a_call_runs_no_dask_task(client):
     model, f = nn.Linear(3, 40), lg.jit(lambda model, x: model(x))
     tasks = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
