@@ -18,6 +18,7 @@ from locograd._runtime.client.loops import pending_loops, run_loops
 from locograd._runtime.client.memory_check import can_be_resident, check_client_memory, check_fit
 from locograd._runtime.client.runners.in_process import run_in_process
 from locograd._runtime.client.runners.resident import run_resident
+from locograd._runtime.client.runners.resume import is_long_stream
 from locograd._runtime.client.runners.shuffles import run_with_shuffles
 from locograd._runtime.client.runners.task_graph import run_as_task_graph
 from locograd._runtime.client.session import Session, current_session
@@ -52,7 +53,7 @@ def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, r
         threads = 1 if check_fit(job, locales, None).is_serial else locales[0]._threads
         return run_with_shuffles(lambda job: run_in_process(job, threads, locales[0].device), job, None, locales)
     is_resident = repeated or (not as_futures and any(dist_array.addresses for dist_array in job.inputs()))
-    if is_resident and can_be_resident(job, session, locales):
+    if is_resident and (repeated or not is_long_stream(job)) and can_be_resident(job, session, locales):
         job.check_inputs()
         return _logged(run_resident(job, session, locales), job, session, locales, started)
     if job.plan.collectives:  # a task graph has only transfers

@@ -4,6 +4,7 @@ import pickle
 from functools import lru_cache
 
 from locograd._backends.namespace import Array
+from locograd._base.errors import LocaleLostError
 from locograd._kernels.cuda import namespace_for
 from locograd._plan.data import Task
 from locograd._runtime.common.execute import OpFailure, run_task
@@ -50,7 +51,11 @@ def pick_from_all(wanted: bytes, *inputs: Pieces) -> Pieces:
 def from_resident(client: str, names: bytes) -> Pieces:
     service = adapter.service_of()
     held = service.contexts[client].held
-    return namespace_of(service.worker).fetch({piece: held[name] for piece, name in pickle.loads(names).items()})
+    try:
+        arrays = {piece: held[name] for piece, name in pickle.loads(names).items()}
+    except KeyError:
+        raise LocaleLostError("an input was computed again after a loss, and its old chunks were dropped") from None
+    return namespace_of(service.worker).fetch(arrays)
 
 
 def make_resident(client: str, wanted: bytes, *inputs: Pieces) -> None:

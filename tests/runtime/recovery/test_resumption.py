@@ -86,6 +86,20 @@ def test_a_gradient_keeps_the_sums_of_a_dead_worker(source, three, tmp_path):
     assert_nothing_is_left(three)
 
 
+@pytest.mark.faults
+def test_a_gradient_at_trained_weights_resumes_too(three, tmp_path, monkeypatch):
+    machine_of = dispatch.machine_of
+    monkeypatch.setattr(dispatch, "machine_of", lambda locales: machine_of(locales)._replace(budget=1 << 30))
+    w = lg.zeros(32, dtype="float64", requires_grad=True)
+    optimizer = lg.optim.SGD([w], lr=0.1 / len(VALUES))
+    (-lg.tensor(np.ones(VALUES.shape), chunks=(ROWS, 32)) @ w).sum().backward()
+    optimizer.step()  # now it is resident
+    optimizer.zero_grad()
+    lg.sin(noted(tmp_path, fatal=[21])(stored(tmp_path)) @ w).sum().backward()
+    assert_same(w.grad, np.cos(VALUES @ np.full(32, 0.1)) @ VALUES, 1e-9)
+    assert [runs(tmp_path)[chunk] for chunk in (5, 15, 21, 30)] == [1, 1, 2, 1]
+
+
 @pytest.mark.slow
 def test_persist_computes_again_only_what_the_dead_worker_had(three, tmp_path):
     result = (noted(tmp_path, fatal=[21])(stored(tmp_path)) * 2).persist()

@@ -10,14 +10,24 @@ from itertools import chain
 from locograd._base.errors import GaveUp
 from locograd._ops.movement.shuffle import Send, ShuffleOp
 from locograd._plan.data import Plan, Task
+from locograd._runtime.client.job import Job
 from locograd._runtime.common.locales import Locale
 
 _MOST_REPLICAS = 16  # that one locale makes in a computation
 _FEWEST_TASKS = 4  # of a locale that makes any
+_TASKS_OF_STREAM = 8
 _LEAST_WORK = 64 << 20  # bytes of chunks that it goes through from one to the next
 _WORK_PER_BYTE = 32  # and for each byte of the replica
 _REPLICAS_IN_BUDGET = 32
 _MOST_LOSSES = 4  # work that loses so many workers in a row, and gets no further, is probably what kills them
+
+
+def is_long_stream(job: Job) -> bool:
+    """Whether it reads so much that it should run as a task graph, which can resume, whatever its other inputs."""
+    if not any(form.op.reads_storage for form, *_ in job.key.structure.entries):
+        return False
+    works = _work_by_locale(job.plan, job.plan.tasks).values()
+    return any(len(own) >= _TASKS_OF_STREAM and sum(own.values()) >= _TASKS_OF_STREAM * _LEAST_WORK for own in works)
 
 
 def shuffles_of(plan: Plan, task: Task) -> tuple[set[int], set[int]]:
@@ -73,11 +83,7 @@ def replica_points(plan: Plan, tasks: Sequence[Task], budget: int) -> dict[Task,
 
     They are those that are small and still needed, such as a running sum. Anything else is computed again.
     """
-    own: dict[int, dict[Task, int]] = defaultdict(dict)
-    for task in tasks:
-        if task.works:
-            work = sum(len(work.points) * plan.programs[work.program].demand.nbytes for work in task.works)
-            own[task.locale][task] = work
+    own = _work_by_locale(plan, tasks)
     long = [works for works in own.values() if len(works) >= _FEWEST_TASKS and sum(works.values()) >= 2 * _LEAST_WORK]
     if not long:
         return {}
@@ -98,6 +104,16 @@ def replica_points(plan: Plan, tasks: Sequence[Task], budget: int) -> dict[Task,
                 if small:
                     points[task] = small
     return points
+
+
+def _work_by_locale(plan: Plan, tasks: Sequence[Task]) -> dict[int, dict[Task, int]]:
+    """The bytes that each task goes through, if it computes."""
+    own: dict[int, dict[Task, int]] = defaultdict(dict)
+    for task in tasks:
+        if task.works:
+            work = sum(len(work.points) * plan.programs[work.program].demand.nbytes for work in task.works)
+            own[task.locale][task] = work
+    return own
 
 
 def _last_uses(plan: Plan, tasks: Sequence[Task]) -> dict[Task, int]:

@@ -28,6 +28,7 @@ from locograd._runtime.dask.scheduler_watch import start_in_background
 from locograd._runtime.worker.tasks import Pieces
 
 _DEEPEST_GRAPH = 8  # generations of persisted results, after which the scheduler is made to forget their history
+_RETRIES_PER_LOSS = 2  # the scheduler may learn of it after the client, and the client of its inputs after that
 
 
 def run_as_task_graph(job: Job, session: Session, locales: list[Locale], fit: Fit) -> Execution:
@@ -61,8 +62,8 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale], fit: Fi
     return Execution(dist_arrays, job.values({piece: array for pieces in results for piece, array in pieces.items()}))
 
 
-class _WorkerJoined(Exception):
-    """It can take the place of one that was lost."""
+class _WorkerJoined(LocaleLostError):
+    """It can take the place of one that was lost, so the work is placed anew, as after a loss."""
 
 
 class _Computation:
@@ -84,20 +85,20 @@ class _Computation:
         self._lost: set[str] = set()
         self._displaced: set[Task] = set()
         self._losses = resume.LossCount()
-        self._is_resumed = self._is_guarded = self._has_frontier = self._may_retry = False
+        self._is_resumed = self._is_guarded = self._has_frontier = False
+        self._retries = 0  # that need no further loss
         self._is_crowded = False  # whether it has fewer workers than it was planned for
 
     def finish(self) -> list[Pieces]:
         """Returns the pieces for the client."""
-        while True:
-            try:
-                self._submit()
-                return self._wait()
-            except _WorkerJoined:
-                self._resume(None)
-            except (LocaleLostError, OpFailure) as failure:
-                if not self._resume(failure.error if isinstance(failure, OpFailure) else failure):
-                    raise
+        with ClusterProgress(self._job.plan, self._session, self._workers, self._token):
+            while True:
+                try:
+                    self._submit()
+                    return self._wait()
+                except (LocaleLostError, OpFailure) as failure:
+                    if not self._resume(failure.error if isinstance(failure, OpFailure) else failure):
+                        raise
 
     def cancel(self) -> None:
         self._release(self.futures)  # now, not when the traceback that holds them is dropped
@@ -116,6 +117,8 @@ class _Computation:
         self._release({key: self.futures.pop(key) for key, future in list(self.futures.items()) if future.cancelled()})
         self.graph = graph = Graph(self._job, self._session, self._locales, self._fit, self._token, self._contents)
         graph.build(self._places, self._live, self._finished, self.futures)
+        if self._has_moved_input():
+            raise LocaleLostError("an input was computed again, on other workers, after this was planned")
         self._workers |= graph.workers
         for task, locale in self._places.items() if self._job.shuffles else ():
             self._placed_on[locale.address].add(task)
@@ -133,8 +136,7 @@ class _Computation:
     def _wait(self) -> list[Pieces]:
         job, session, graph = self._job, self._session, self.graph
         results = [self.futures[key] for key in graph.results]
-        with ClusterProgress(job.plan, session, self._workers, self._token):
-            session.wait_for_futures(results, self._workers, graph.inputs, self._while_waiting)
+        session.wait_for_futures(results, self._workers, graph.inputs, self._while_waiting)
         self._release({key: self.futures.pop(key) for key in set(self.futures) - set(graph.results)})
         sizes: Counter[str] = Counter()
         for piece, key in graph.fetched.items():
@@ -142,7 +144,7 @@ class _Computation:
         pieces = []
         for batch in in_batches(sizes, job.budget // MESSAGES_IN_BUDGET):
             pieces += session.watched(self._workers, session.client.gather, [self.futures[key] for key in batch])
-        if self._is_resumed and not graph.kept:  # Dask may have begun some again that we had a replica of
+        if self._is_resumed and not graph.kept:  # a task that was cancelled with the last graph may still be running
             self._stop_tasks()
         return pieces
 
@@ -156,22 +158,21 @@ class _Computation:
         if self._is_crowded:
             joined = [locale for locale in session.locales(allow_cached=True) if locale.address not in self._workers]
             if any(map(self._can_use, joined)):
-                raise _WorkerJoined
+                raise _WorkerJoined("a worker joined")
 
-    def _resume(self, error: BaseException | None) -> bool:
+    def _resume(self, error: BaseException) -> bool:
         """Decides what the next graph runs, and where. False if the job has to be planned again instead."""
         job, session = self._job, self._session
-        if error:
-            if not isinstance(error, LocaleLostError) or isinstance(error, GaveUp | ArraysLost):
+        if not isinstance(error, LocaleLostError) or isinstance(error, GaveUp | ArraysLost) or self._has_moved_input():
+            return False
+        answering = session.responsive_locales()
+        lost = self._workers - {locale.address for locale in answering}
+        if lost := lost | ({error.address} if isinstance(error, WorkerLost) else set()):
+            self._retries = _RETRIES_PER_LOSS * len(lost)
+        elif not isinstance(error, _WorkerJoined):
+            if not self._retries:
                 return False
-            answering = session.responsive_locales()
-            lost = self._workers - {locale.address for locale in answering}
-            lost |= {error.address} if isinstance(error, WorkerLost) else set()
-            if not lost and not self._may_retry:
-                return False
-            self._may_retry = bool(lost)  # the next graph may yet name an input whose loss is on its way here
-        else:
-            answering, lost = session.locales(), set()
+            self._retries -= 1
         if not (live := [locale for locale in answering if self._can_use(locale)]):
             return False
         self._has_frontier, by_address = True, {locale.address: locale for locale in answering}
@@ -185,16 +186,23 @@ class _Computation:
         self._finished = {key: by_address[address] for key, address in holders.items()}
         finished = {piece for key in holders for piece in self._contents[key]}
         tasks = resume.remaining_tasks(job.plan, finished, self._displaced)
-        if error and lost:
+        if lost:
             self._losses.add(tasks, self._places, lost, error)
         self._locales, self._live = resume.replace_lost(self._locales, live), live
         self._places = resume.place_tasks(tasks, self._locales, live)
-        self._workers, self._is_resumed = set(by_address), True
+        self._workers.intersection_update(by_address)  # in place, for the progress bar
+        self._workers.update(by_address)
+        self._is_resumed = True
         self._is_crowded = any(locale.address not in by_address for locale in self._locales)
         if self._is_crowded and (self._fit.is_tight or 2 * peak_bytes(job.plan) > job.budget):
             self._fit = self._fit._replace(is_tight=True)
             return all(session.call("can_spill", dict.fromkeys(by_address, ())).values())
         return True
+
+    def _has_moved_input(self) -> bool:
+        """Another thread may replay an input at any time, in chunks that are not those of the plan."""
+        with self._session.lock:
+            return any(dist_array.moved > self._job.planned for dist_array in self._job.inputs())
 
     def _can_use(self, locale: Locale) -> bool:
         """Whether the plan suits it: a worker that has joined since may be smaller."""
