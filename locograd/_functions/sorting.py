@@ -19,7 +19,7 @@ from locograd._tensor.tensor import Tensor, node_of
 def sort(
     a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
 ) -> Tensor:
-    """`a` sorted along `axis`, which is gathered if chunked. It is stable whatever `kind` and `stable` say."""
+    """`a` sorted along `axis`, which may be larger than memory. It is stable whatever `kind` and `stable` say."""
     x, axis = node_and_axis(a, axis)
     return Tensor(cast(apply(ops.Sort(axis, bool(descending)), ops.comparable(x)), x.dtype))
 

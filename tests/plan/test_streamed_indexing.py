@@ -6,6 +6,8 @@ import pytest
 import locograd as lg
 from locograd._ops.indexing import routing, sample_sort, sorting
 from locograd._ops.indexing.sorting import stable_order
+from locograd._runtime import dispatch
+from locograd._tensor.tensor import node_of
 from locograd.nn import functional
 from tests.support import assert_same
 
@@ -96,7 +98,9 @@ def test_the_order_is_int64_for_the_kernel_that_reads_it(random, tune):
     assert_same(-lg.argsort(lg.tensor(array, chunks=60), descending=True) * 2, np.argsort(-array) * -2)
 
 
-def test_a_large_sort_keeps_its_chunks_and_has_two_derivatives(random, monkeypatch):
+@pytest.mark.parametrize("budget", [BUDGET, 1 << 30], ids=["streamed", "in memory"])
+def test_a_large_sort_keeps_its_chunks_and_has_two_derivatives(budget, random, pretend, monkeypatch):
+    pretend(2, budget=budget)
     monkeypatch.setattr(sorting, "_LARGEST_JOINED", 0)
     array, weights = random.integers(0, 50, N + 1).astype(float), random.normal(size=N + 1)
     x, ranks = lg.tensor(array, chunks=((*UNEVEN, 1),)), np.argsort(np.argsort(array, kind="stable"))
@@ -104,6 +108,28 @@ def test_a_large_sort_keeps_its_chunks_and_has_two_derivatives(random, monkeypat
     first = lg.grad(lambda x: (lg.sort(x) ** 3 * weights).sum())
     assert_same(first(x), 3 * array**2 * weights[ranks])
     assert_same(lg.grad(lambda x: first(x).sum())(x), 6 * array * weights[ranks])
+
+
+def test_topk_of_many_is_a_sort(random, monkeypatch):
+    monkeypatch.setattr(sorting, "_LARGEST_JOINED", 100)
+    array = KEYS["awkward"](random, (N,))
+    _, indices = lg.topk(lg.tensor(array, chunks=(UNEVEN,)), 150)
+    assert streams(indices)
+    assert_same(indices, order_of(array, 0, True)[:150])
+
+
+def test_rows_are_sorted_by_a_key_on_a_cluster(client, monkeypatch):
+    machine_of, random = dispatch.machine_of, np.random.default_rng(0)
+    monkeypatch.setattr(dispatch, "machine_of", lambda locales: machine_of(locales)._replace(budget=100 * BUDGET))
+    array, weights = random.integers(0, 99, (30_000, 2)).astype(float), random.normal(size=(30_000, 2))
+    x, order = lg.tensor(array, chunks=(5000, 2), requires_grad=True), np.argsort(array[:, 0], kind="stable")
+    monkeypatch.setattr(sorting, "_LARGEST_JOINED", 0)
+    result = x[lg.argsort(x[:, 0])]
+    (result * weights).sum().backward()
+    assert sum("send_fragments" in stage.ops for stage in lg.explain(result).stages) == 4
+    taken, gradient = lg.compute(result, x.grad)
+    assert_same(taken, array[order], 0)
+    assert_same(gradient[order], weights, 0)
 
 
 def take_and_gradient(function, array, chunks, index):
@@ -129,6 +155,26 @@ def test_a_middle_axis_is_gathered_by_a_matrix(random):
     array, index = random.normal(size=(2, N, 2)), random.integers(0, N, (30, 8))
     chosen = lg.tensor(index, chunks=(7, 5))
     take_and_gradient(lambda x: lg.take(x, chosen, 1), array, (1, UNEVEN, 2), (slice(None), index))
+
+
+@pytest.mark.parametrize("index", [3, [3, 1, 3]])
+def test_a_few_wide_rows_are_gathered(index, random):
+    take_and_gradient(lambda x: x[lg.tensor(index)], random.normal(size=(6, 400)), (1, 300), index)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float16"])
+def test_narrow_dtypes_are_gathered(dtype, random):
+    array, index = random.integers(0, 3, N).astype(dtype), random.integers(0, N, 500).astype("uint16")
+    result = lg.tensor(array, chunks=(UNEVEN,))[lg.tensor(index, chunks=60)]
+    assert streams(result)
+    assert_same(result, array[index], 0)
+
+
+def test_a_training_step_keeps_a_large_sharded_embedding_in_place(pretend):
+    pretend(8, budget=1 << 30)
+    table, tokens = lg.zeros((1 << 22, 64), chunks=(1 << 19, 64)), lg.zeros((64, 128), int, chunks=(8, 128))
+    job, _, _ = dispatch.prepare([node_of(functional.embedding(tokens, table).sum())], repeated=True)
+    assert not job.shuffles
 
 
 def test_each_line_gathers_its_own(random):

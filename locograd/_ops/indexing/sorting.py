@@ -13,6 +13,7 @@ from locograd._ops.blocks import Blocks, replace_at, span_of
 from locograd._ops.indexing.gather import ScatterAddAlong, TakeAlong
 from locograd._ops.layout import detach, rechunk_axis
 from locograd._ops.math.elementwise import cast
+from locograd._ops.movement.slicing import slice_axis
 
 _LARGEST_JOINED = 1 << 20  # elements; a larger result keeps the chunks of its input
 
@@ -157,9 +158,11 @@ def comparable(x: Node) -> Node:
 
 
 def top_positions(x: Node, count: int, axis: int, largest: bool) -> Node:
-    """Where the `count` best values are, the best first. Of a chunked axis only each chunk's best are gathered."""
+    """Where the `count` best values are, the best first. Each chunk's best are gathered, if those are few."""
     x = comparable(detach(x))
     edges = x.spec.edges[axis] if x.spec.splits(axis) else (0, x.shape[axis])
+    if len(edges) > 2 and sum(min(size, count) for size in sizes_of(edges)) > _LARGEST_JOINED:
+        return slice_axis(apply(Argsort(axis, largest), x), axis, range(count))
     candidates = apply(Shortlist(axis, count, largest, edges), x)
     values = apply(TakeAlong(axis), x, candidates)
     if len(edges) > 2:
