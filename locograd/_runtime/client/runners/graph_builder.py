@@ -70,6 +70,7 @@ class Graph:
         self._add_inputs(places)
         packed, points = _pickle_tasks(plan), resume.replica_points(plan, list(places), job.budget)
         counts = {}
+        running = {piece for task in places if points for work in task.works for _, _, piece in work.carried}
         for task, locale in places.items():
             written, read = resume.shuffles_of(plan, task) if job.shuffles else ((), ())
             key = self._add_task(task, locale, [key for each in read for key in self._barrier(each)], *packed[task])
@@ -77,16 +78,14 @@ class Graph:
                 counts[shuffle, task.locale] = key
                 self._writers[shuffle] += [self._add_marker(key)] if finished else []
             if task in points and (holder := resume.replica_holder(locale, live)):
-                self._add_replica(task.locale, points[task], holder)
+                self._add_replica(task.locale, points[task], holder, running)
         self.fetched = self._keys_for([p for result in plan.results[: job.fetched] for p in result.pieces], held)
         self.kept = [self._keys_for(result.pieces, held) for result in plan.results[job.fetched :]]
         # A writer that has to run again needs the counts of what it reads, or all the writers of that would run too.
         self.counts = [key for key in counts.values() if self._size_of(key) <= job.budget // _COUNTS_IN_BUDGET]
         results = dict.fromkeys(key for group in (self.fetched, *self.kept) for key in group.values())
-        self.results, self.outputs = (
-            list(results),
-            list(dict.fromkeys([*results, *self._replicas.values(), *self.counts])),
-        )
+        self.results = list(results)
+        self.outputs = list(dict.fromkeys([*results, *self._replicas.values(), *self.counts]))
 
     def _size_of(self, key: str) -> int:
         return sum(self._job.plan.pieces[piece].nbytes for piece in self._contents[key])
@@ -122,12 +121,19 @@ class Graph:
         reference = TaskRef(key)
         self._sources.update({piece: (reference, piece) for piece in self._contents[key]})
 
-    def _add_replica(self, locale: int, tasks: Sequence[Task], holder: Locale) -> None:
+    def _add_replica(self, locale: int, tasks: Sequence[Task], holder: Locale, running: set[int]) -> None:
         """It waits for the one before, which is thus kept until it is replaced, and has what has not changed since."""
         pieces = [piece for task in tasks for piece in task.gives]
         before = [self._replicas[locale]] if locale in self._replicas else []
         known = {piece for key in before for piece in self._contents[key]}
-        keys = dict.fromkeys([*before, *(self._sources[piece][0].key for piece in pieces if piece not in known)])
+        keys = list(dict.fromkeys(self._sources[piece][0].key for piece in pieces if piece not in known))
+        # Of two copies of a result, Dask may drop the original, unless a task there is about to add to it.
+        if lasting := [key for key in keys if not running.issuperset(self._contents[key])]:
+            copied = [piece for key in lasting for piece in self._contents[key]]
+            arguments = (pick_from_all, pickle.dumps(copied), *map(TaskRef, lasting))
+            keys = [*set(keys).difference(lasting), self._add("pick", self.homes[lasting[-1]], copied, *arguments)]
+            self.priorities[keys[-1]] = _REPLICA_PRIORITY
+        keys += before
         key = self._add("replica", holder, pieces, pick_from_all, pickle.dumps(pieces), *map(TaskRef, keys))
         self._replicas[locale], self.priorities[key] = key, _REPLICA_PRIORITY
 
