@@ -18,7 +18,7 @@ from locograd import nn, optim
 
 _KILLED_AT = 0.8
 _TARGET = 1.6
-_ROUNDS = 3
+_ROUNDS = 2
 
 
 def _stream(folder: Path) -> tuple[lg.Tensor, lg.Tensor, list[float]]:
@@ -80,7 +80,7 @@ def saves(_: str, folder: Path) -> None:
 
     class Blocking(lg.callbacks.Callback):
         def on_step_end(self, run: lg.Trainer) -> None:
-            if run.step_count % 40 == 0:
+            if run.step_count % 20 == 0:
                 lg.save(run.state_dict(), folder / "blocking")
 
         waits = False
@@ -88,15 +88,15 @@ def saves(_: str, folder: Path) -> None:
     def timed(**options: object) -> float:
         model = nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
         trainer = lg.Trainer(model, optim.Adam(model.parameters()), nn.CrossEntropyLoss(), progress=False, **options)
-        trainer.fit(loader, steps=40)
+        trainer.fit(loader, steps=20)
         started = time.perf_counter()
-        trainer.fit(loader, steps=160)
+        trainer.fit(loader, steps=100)
         return time.perf_counter() - started
 
     with lg.local_cluster(2):
         rounds = [
-            (timed(), timed(checkpoint=folder / str(number), checkpoint_every=40), timed(callbacks=[Blocking()]))
+            (timed(), timed(checkpoint=folder / str(number), checkpoint_every=20), timed(callbacks=[Blocking()]))
             for number in range(_ROUNDS)
         ]
-    for label, column in (("checkpoint_every=40", 1), ("lg.save every 40 steps", 2)):
+    for label, column in (("checkpoint_every=20", 1), ("lg.save every 20 steps", 2)):
         print(f"  {f'{label} over no saves':42}{statistics.median(row[column] / row[0] for row in rounds):6.2f}")

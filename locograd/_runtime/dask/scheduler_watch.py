@@ -49,7 +49,7 @@ class SchedulerWatch:
         if ping is None or ping.done():
             if ping is None or not (ping.cancelled() or ping.exception()):
                 self._silence = 0.0
-            self._ping = scheduler and start_in_background(self.client, scheduler.echo)
+            self._ping = start_in_background(self.client, scheduler.echo) if scheduler else None
         if self._silence > (limit := seconds("scheduler-timeout")):
             raise ClientClosed(
                 f"the scheduler at {getattr(scheduler, 'address', '?')} has not answered for {limit:g} s: it is frozen "
