@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from distributed import Client, Event
 
 import locograd as lg
 from locograd import nn, optim
-from tests.support import assert_same, values_of
+from tests.support import assert_same, eventually, values_of
 from tests.train.regression import Recorder
 
 SMALL = {"rows": 10, "batch_size": 3}  # 16 steps in four epochs
@@ -31,6 +32,10 @@ class At(lg.callbacks.Callback):
 
 class Listener(Recorder):
     waits = False
+
+
+def is_saving():
+    return any(thread.name == "locograd-save" for thread in threading.enumerate())
 
 
 def loaders(rows=70, batch_size=8):
@@ -98,5 +103,6 @@ if __name__ == "__main__":
     with Client(scheduler):
         losses = fitted(trainer_of(in_step_with("second", "first"), seed=2), **SMALL).history.losses
         (folder / "losses").write_text(json.dumps(losses))
+        saved = At({7: lambda: eventually(lambda: not is_saving(), 60)})
         die = At({7: lambda: os.kill(os.getpid(), signal.SIGKILL)})
-        fitted(trainer_of(die, checkpoint=folder / "run", checkpoint_every=3), **SMALL)
+        fitted(trainer_of(saved, die, checkpoint=folder / "run", checkpoint_every=3), **SMALL)

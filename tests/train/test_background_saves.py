@@ -14,7 +14,7 @@ from locograd._io.checkpoint.arrays import StoredArray
 from tests.runtime.faults import kill
 from tests.support import assert_same, eventually, values_of
 from tests.train.regression import loader, trainer_of
-from tests.train.runs import At
+from tests.train.runs import At, is_saving
 
 
 class Gate:
@@ -31,10 +31,6 @@ class Gate:
 
         monkeypatch.setattr(StoredArray, "create", held_up)
         self.open = self._opened.set
-
-
-def is_saving():
-    return any(thread.name == "locograd-save" for thread in threading.enumerate())
 
 
 def assert_holds_step(path, steps, tolerance=0, **options):

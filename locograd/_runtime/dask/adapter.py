@@ -197,16 +197,15 @@ def can_spill(worker: Worker) -> bool:
     return isinstance(worker.data, SpillBuffer)
 
 
-def spillable_bytes(worker: Worker) -> int:
-    return int(worker.data.fast.total_weight) if isinstance(worker.data, SpillBuffer) else 0
+async def spill(worker: Worker, nbytes: int, kept: int) -> int | None:
+    """Write the oldest `nbytes` of its results to disk, but not the newest `kept`. Returns the bytes written.
 
-
-async def spill(worker: Worker, nbytes: int, kept: int) -> int:
-    """Write the oldest `nbytes` of its results to disk, but not the newest `kept`. Returns the bytes written."""
+    None if the disk takes no more.
+    """
     data, total = worker.data, 0
     while isinstance(data, SpillBuffer) and total < nbytes and data.fast.total_weight > kept:
-        if (weight := data.evict()) < 0:  # the disk is full, or nothing is left
-            break
+        if (weight := data.evict()) < 0:
+            return total or None
         total += weight
         await asyncio.sleep(0)
     return total

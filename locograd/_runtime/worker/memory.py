@@ -44,11 +44,11 @@ def spill_before_task(taken: int, wanted: int) -> None:
         excess = psutil.Process().memory_info().rss + wanted - int(_FULL * limit)
         if excess <= 0:
             return
-        if not adapter.start_on_loop(worker, adapter.spill(worker, excess, taken)).result():
+        if not (written := adapter.start_on_loop(worker, adapter.spill(worker, excess, taken)).result()):
             break
     # Dask only logs that it cannot spill. It would then pause the worker for good, or its nanny would kill it.
-    free = shutil.disk_usage(worker.local_directory).free
-    if excess > (_PAUSED - _FULL) * limit and adapter.spillable_bytes(worker) > taken:
+    if written is None and excess > (_PAUSED - _FULL) * limit:
+        free = shutil.disk_usage(worker.local_directory).free
         raise MemoryBudgetError(
             f"worker {worker.address} is short of memory, and cannot spill to {worker.local_directory}, where "
             f"{format_bytes(free)} are free. Name a larger disk with the workers' local_directory, or Dask's "
