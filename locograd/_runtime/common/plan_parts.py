@@ -21,5 +21,6 @@ def pack_parts(plan: Plan) -> list[bytes]:
 
 
 def unpack_part(packed: bytes) -> LocalPlan:
+    part: LocalPlan
     programs, part = pickle.loads(packed)
     return replace(part, programs=pickle.loads(programs))

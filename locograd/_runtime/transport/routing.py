@@ -71,7 +71,7 @@ def _direct(before: _Shards, after: _Shards, rank: int, *, adds: bool) -> Route:
     return Route(sorted(blocks), [hop])
 
 
-def _spread(operand: Operand) -> _Shards:
+def _spread(operand: Operand) -> list[tuple[Region, int]]:
     """The blocks of an all-reduce, each with the rank that finishes its sum."""
     shape, sources = operand.shape, operand.before.locales
     parts, region = min(len(sources), operand.nbytes // _SMALLEST_BLOCK), whole(shape)
