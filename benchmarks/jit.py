@@ -19,7 +19,7 @@ import locograd as lg
 from locograd import nn
 
 BLOCKS, WIDTH, CONTEXT, BATCH = 24, 8, 4, 4
-WARM_UP, FEW, MANY = 4, 10, 400  # steps
+WARM_UP, FEW, MANY = 4, 10, 350  # steps
 GOAL = 1.0  # ms
 
 
@@ -27,7 +27,7 @@ def _parts() -> tuple[nn.Module, lg.optim.Optimizer, lg.DataLoader]:
     lg.random.seed(0)
     blocks = (nn.TransformerBlock(WIDTH, 2) for _ in range(BLOCKS))
     model = nn.Sequential(nn.Embedding(16, WIDTH), *blocks, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 16))
-    text = np.random.default_rng(0).integers(0, 16, (BATCH * (WARM_UP + MANY), CONTEXT + 1))
+    text = np.random.default_rng(0).integers(0, 16, (BATCH * (WARM_UP + FEW + MANY), CONTEXT + 1))
     loader = lg.DataLoader(text[:, :-1], text[:, 1:], batch_size=BATCH, shuffle=True, seed=0)
     return model, lg.optim.AdamW(model.parameters()), loader
 
@@ -36,9 +36,9 @@ def _loss(logits: lg.Tensor, labels: lg.Tensor) -> lg.Tensor:
     return nn.functional.cross_entropy(logits.reshape(-1, 16), labels.reshape(-1))
 
 
-def _trainer(jit: bool) -> Callable[[int], list[float]]:
+def _trainer() -> Callable[[int], list[float]]:
     model, optimizer, loader = _parts()
-    trainer = lg.Trainer(model, optimizer, _loss, jit=jit, progress=False)
+    trainer = lg.Trainer(model, optimizer, _loss, jit=True, progress=False)
     return lambda steps: trainer.fit(loader, steps=trainer.step_count + steps).losses
 
 
@@ -63,28 +63,27 @@ def _plain_loop(jit: bool) -> Callable[[int], list[float]]:
     return take
 
 
+def _cpu_of(take: Callable[[int], list[float]], steps: int) -> float:
+    began = time.process_time()
+    take(steps)
+    return (time.process_time() - began) * 1000
+
+
 def _measure(address: str) -> None:
-    contenders = {
-        "plain loop": (_plain_loop, False, FEW),
-        "plain loop, lg.jit": (_plain_loop, True, FEW),
-        "Trainer": (_trainer, False, FEW),
-        "Trainer(jit=True)": (_trainer, True, MANY),
-    }
-    expected, cost = None, {}
     with Client(address):
-        for name, (make, jit, steps) in contenders.items():
-            take = make(jit)
+        jitted = _trainer()
+        jitted(WARM_UP)
+        # A call of `fit` begins with an ordinary step, and ends with a check of the weights and a replica.
+        short, long = _cpu_of(jitted, FEW), _cpu_of(jitted, MANY)
+        step = (long - short) / (MANY - FEW)
+        print(f"  {'Trainer(jit=True)':22}{step:7.2f} ms of the client's CPU a step; the goal is {GOAL:g} ms")
+        print(f"  {'':22}{long / MANY:7.2f} ms with the start and the end of a fit of {MANY} steps", flush=True)
+        for name, jit in (("plain loop, lg.jit", True), ("plain loop", False)):
+            take = _plain_loop(jit)
             take(WARM_UP)
-            cpu, wall = time.process_time(), time.perf_counter()
-            losses = take(steps)[: WARM_UP + FEW]
-            cost[name], wall = (time.process_time() - cpu) * 1000 / steps, (time.perf_counter() - wall) * 1000 / steps
-            np.testing.assert_allclose(losses, expected := expected or losses, rtol=1e-3, err_msg=name)
-            print(
-                f"  {name:24}{cost[name]:7.2f} ms of the client's CPU a step, in {wall:.0f} ms; {steps} steps",
-                flush=True,
-            )
-    print(f"  lg.jit saves a factor of {cost['plain loop'] / cost['plain loop, lg.jit']:.1f}", end=", ")
-    print(f"and Trainer(jit=True) of {cost['Trainer'] / cost['Trainer(jit=True)']:.0f}; its goal is {GOAL:g} ms")
+            cost = _cpu_of(take, FEW) / FEW
+            np.testing.assert_allclose(take(0), jitted(0)[: WARM_UP + FEW], rtol=1e-3, err_msg=name)
+            print(f"  {name:22}{cost:7.2f} ms, or {cost / step:.0f} times as much", flush=True)
 
 
 def run(name: str, folder: Path) -> None:

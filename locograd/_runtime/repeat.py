@@ -93,6 +93,7 @@ class Repetition:
         self._arguments: dict[int, Sequence[Any]] = {}
         self._outcomes: dict[int, Outcome] = {}
         self._added = self._ended = 0
+        self._every = interval("spare-every")
         self._began = self._logged = time.time_ns()
         self._workers = _Workers.of(first, self._graph)
 
@@ -160,7 +161,7 @@ class Repetition:
     def forget_before(self, step: int) -> None:
         """Nobody will ask for earlier ones. Now and then this one gets arrays, for the log and the replicas."""
         base = max(number for number in self._states if number <= step)
-        if step - base >= _MOST_UNLOGGED or (time.time_ns() - self._logged) / 1e9 >= interval("spare-every"):
+        if step - base >= _MOST_UNLOGGED or (time.time_ns() - self._logged) / 1e9 >= self._every:
             self.state(base := step)
             self._logged = time.time_ns()
         for table, first in ((self._states, base), (self._arguments, base + 1), (self._outcomes, step)):

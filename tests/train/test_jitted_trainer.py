@@ -14,7 +14,7 @@ from locograd._runtime import repeat
 from locograd._runtime.client.runners.resident import ProcessGroup
 from locograd._train.jitted import steps
 from tests.runtime.faults import kill
-from tests.support import eventually, leftovers, values_of
+from tests.support import eventually, image_loader, leftovers, small_cnn, values_of, write_images
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(50, 5)), RANDOM.integers(0, 3, 50)
@@ -219,6 +219,21 @@ def test_a_checkpoint_resumes_with_or_without_jit(tmp_path):
         trainer = trainer_of(jit, checkpoint=tmp_path / "run", checkpoint_every=10, **EVERYTHING)
         trainer.fit(loader_of(), steps=total)
     np.testing.assert_equal(outcome_of(trainer), outcome_of(expected))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("layouts", [{}, {"9.weight": {1: 70}}], ids=["spread", "sharded"])
+def test_stored_data_and_weights_in_slices(layouts, client, ordinary, tmp_path):
+    write_images(tmp_path / "data")
+    outcomes = []
+    for jit in (False, True):
+        lg.random.seed(1)
+        model = small_cnn(dropout=0.1).shard(layouts)
+        trainer = lg.Trainer(model, optim.Adam(model.parameters()), nn.CrossEntropyLoss(), progress=False, jit=jit)
+        trainer.fit(image_loader(tmp_path / "data", 8, shuffle=True), epochs=2)
+        outcomes.append(outcome_of(trainer))
+    np.testing.assert_equal(outcomes[1], outcomes[0])
+    assert len(ordinary) <= 8
 
 
 def once(monkeypatch, owner, name, call, action):

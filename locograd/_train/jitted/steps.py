@@ -112,7 +112,7 @@ class JittedSteps:
             # A callback could keep a tensor that a metric then replaces, and which would never get its value.
             if self._seen and self._closure_now and handles == set(metric_tensors(own)):
                 template = make_template(run, step, self._seen, self._closure_now())
-                self._repeater = template and Repeater(run, template)
+                self._repeater = Repeater(run, template) if template else None
         except BaseException:
             step.update.roll_back()
             raise

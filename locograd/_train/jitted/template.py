@@ -28,7 +28,7 @@ from locograd.optim._repeat import RepeatedUpdate
 class Outline(NamedTuple):
     """The part of a step that is recorded each time: the batch, and the metrics' updates."""
 
-    structure: Hashable
+    structure: object
     payloads: list[Any]
 
     @staticmethod
@@ -70,7 +70,7 @@ class StepTemplate:
     metric_nodes: list[Node]
     with_grads: list[Tensor]
     draws: int
-    outline: Hashable
+    outline: object
     fixed: dict[int, Any]  # the payloads of the outline that must stay the same, by position
     sources: list[int]  # for each argument of the repetition, its position in: outline, keys, optimizer's numbers
     ends: dict[Node, int]

@@ -23,7 +23,7 @@ class Traps:
                 getattr(item, self._names[0])  # springs another's trap
                 _ARMED[id(item)] = self
             if not hasattr(item, "_plain_class"):
-                item.__class__ = _trapped_class(type(item), self._names)
+                item.__class__ = _trapped_class(item.__class__, self._names)
 
     def disarm(self) -> None:
         for item in self._objects if self._is_armed else ():

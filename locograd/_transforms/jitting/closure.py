@@ -83,7 +83,7 @@ class Closure:
         self._usage, self._counted = usage, usage.incremented | usage.appended
         self._code: list[CodeType] = []
         self._checksums: list[tuple[Any, Hashable]] = []
-        self._key: list[Hashable] = []
+        self._key: list[Any] = []
         self._visit(roots)
         self.key = tuple(self._key)
 
@@ -167,7 +167,7 @@ class Closure:
             self._visit_table(Table(value, names))
         elif kind is slice:
             self._visit((value.start, value.stop, value.step))
-        elif kind.__hash__ not in (None, object.__hash__) and not hasattr(value, "__array__"):
+        elif _is_value(kind) and not hasattr(value, "__array__"):
             self._key.append(value)
         else:
             self.opaque.append(value)
@@ -255,7 +255,7 @@ class Closure:
             self._visit((name, variable.dims, variable.data))
 
 
-def _kind_of(tensor: Tensor) -> Hashable:
+def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
     """All that recording can learn of a tensor."""
     node = tensor._node
     is_leaf = node.owner is not None and node.owner() is tensor
@@ -296,6 +296,11 @@ def _slots_of(kind: type) -> tuple[str, ...]:
 @lru_cache(maxsize=1 << 10)
 def _properties_of(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if isinstance(getattr(kind, name, None), property))
+
+
+def _is_value(kind: Any) -> bool:
+    """Whether its instances are compared by what they hold."""
+    return kind.__hash__ not in (None, object.__hash__)
 
 
 def _is_own(name: str, value: Any) -> bool:
