@@ -114,5 +114,5 @@ def _rebuild(graph: Mapping[Any, Any], node: Node, rename: Mapping[str, str] | N
     return Tensor(result)
 
 
-Tensor.__dask_optimize__ = None  # type: ignore[attr-defined]
-Tensor.__dask_scheduler__ = staticmethod(dask.threaded.get)  # type: ignore[attr-defined]
+Tensor.__dask_optimize__ = None
+Tensor.__dask_scheduler__ = staticmethod(dask.threaded.get)
