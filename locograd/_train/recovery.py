@@ -65,6 +65,8 @@ class Fallback(ModeScope):
             return
         self._session, self._is_saved, locales = session, is_saved, session.locales()
         recorder_of(session).is_too_large = False
+        if held and session.departures:
+            recorder_of(session).repair()
         if self._checkpoint or len(locales) == 1:
             self._attributes = self._run._attributes.snapshot(self._run.callbacks, self._run._saved_ids())
         if is_saved:

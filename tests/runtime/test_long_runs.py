@@ -12,6 +12,8 @@ import pytest
 
 import locograd as lg
 from locograd import nn, optim
+from locograd._runtime.client.session import session_of
+from locograd._runtime.recovery.recorder import recorder_of
 from tests.support import image_loader, leftovers, plain_step, write_images
 
 
@@ -34,6 +36,7 @@ def train_and_check(client, store, epochs):
 
     def after(epochs):
         losses.extend(plain_step(model, optimizer, *batch) for _ in range(epochs) for batch in loader)
+        recorder_of(session_of(client)).replicate()  # the log grows from one replica to the next
         gc.collect()
         return np.array([process.memory_info().rss for process in processes]), len(gc.get_objects())
 

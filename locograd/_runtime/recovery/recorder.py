@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from locograd._base.errors import LocaleLostError, LocogradError
+from locograd._base.errors import LocogradError
 from locograd._base.settings import interval
 from locograd._graph.node import next_serial
 from locograd._runtime.client.chunk_copy import ChunkCopy
@@ -39,8 +39,8 @@ _MOST_FAILURES = 3
 class _Round:
     """An open round, for the entries up to the serial number `through`."""
 
-    def __init__(self) -> None:
-        self.through = next_serial()
+    def __init__(self, follows_change: bool) -> None:
+        self.through, self.follows_change = next_serial(), follows_change
         self.used: dict[DistributedArray, None] = {}  # their results that later computations took, held till copied
         self.used_bytes = self.later = 0
         self.is_hurried = False
@@ -191,19 +191,26 @@ class Recorder:
         session = self._session
         while True:
             locales = session.responsive_locales()
-            with self.lock:
-                entries = log.reach_of(self.live()).needed
-                held = [each for entry in entries for each in entry.replicas.values() if each.session]
-            placement = replicas.place([each for each in held if each.is_alive()], session, locales)
-            if len(locales) == 1 or not replicas.fits(placement.load, locales, 0.5):
-                return locales
             departures = session.departures
-            try:
-                ChunkCopy(session, placement.wanted).wait()
+            if self._copy_again(locales) or departures == session.departures:
                 return locales
-            except LocaleLostError:
-                if departures == session.departures:
-                    return locales
+
+    def _copy_again(self, locales: Sequence[Locale]) -> bool:
+        """False if a worker failed it."""
+        with self.lock:
+            entries = log.reach_of(self.live()).needed
+            held = [each for entry in entries for each in entry.replicas.values() if each.session and each.is_alive()]
+        if len(locales) > 1:
+            placement = replicas.place(held, self._session, locales)
+            try:
+                if replicas.fits(placement.load, locales, 0.5):  # there may be two generations
+                    ChunkCopy(self._session, placement.wanted).wait()
+            except LocogradError:
+                return False
+        return True
+
+    def _live_locales(self) -> list[Locale]:
+        return [locale for locale in self._locales if locale.address in self._session.addresses]
 
     def begin_if_due(self) -> None:
         """For the client's event loop, which must not wait. By this, the last steps of a loop are covered too."""
@@ -220,12 +227,15 @@ class Recorder:
 
     def _begin(self) -> None:
         if not (self._thread and self._thread.is_alive()):
-            self._since, self._logged, self._is_exposed, self._round = math.inf, 0, False, _Round()
+            self._round = _Round(follows_change=self._since == -math.inf)
+            self._since, self._logged, self._is_exposed = math.inf, 0, False
             self._thread = threading.Thread(target=self._run, args=[self._round], name="locograd-replicas", daemon=True)
             self._thread.start()
 
     def _run(self, round: _Round) -> None:
         try:
+            if round.follows_change:  # a worker that left may have handed a copy to the one that had the other
+                self._copy_again(self._live_locales())
             while self._session.is_open and not self._is_ready(round):
                 round.changed.wait(_POLL_SECONDS)
                 round.changed.clear()
@@ -254,7 +264,7 @@ class Recorder:
             older = {value: array for value, array in live.items() if value[0].serial <= round.through}
             # What is lost or still running keeps its log, which a replay may need at any moment.
             spared = [value for value, array in older.items() if _is_running(array) or not array.is_alive()]
-            locales = [locale for locale in self._locales if locale.address in session.addresses]
+            locales = self._live_locales()
             gap = "replicas are turned off" if self._every == math.inf else "it had no second locale for a replica"
             chosen = {}
             if len(locales) > 1 and self._every < math.inf:

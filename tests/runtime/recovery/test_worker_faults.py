@@ -13,7 +13,7 @@ import pytest
 import locograd as lg
 from locograd._runtime import dispatch
 from locograd._runtime.client.session import session_of
-from locograd._runtime.recovery import replay
+from locograd._runtime.recovery import replay, replicas
 from locograd._runtime.recovery.recorder import recorder_of
 from tests.runtime.faults import fatal, forget, kill, network, pid_of, retire, table
 from tests.support import assert_same, eventually, plain_step
@@ -136,6 +136,19 @@ def test_workers_that_retire_or_are_scaled_away_are_drained(three, undisturbed):
     assert lg.locales() == [last]
     np.testing.assert_allclose(losses, undisturbed, rtol=1e-9)
     assert_same(derived, np.arange(600.0) + 1)
+
+
+@pytest.mark.faults
+def test_a_replica_that_a_drain_left_on_one_worker_is_copied_again(three):
+    (first, *others), (model, optimizer) = lg.locales(), network()
+    loop(model, optimizer, 2)
+    recorder = recorder_of(session_of(three))
+    recorder.replicate()
+    held = list(model[0].weight._node.payload.lineage[0].replicas.values())
+    retire(three, first)
+    loop(model, optimizer, 1)
+    assert held
+    eventually(lambda: not replicas.place(held, session_of(three), others).wanted)
 
 
 def end_of_lifetime(dask_worker):
