@@ -9,7 +9,7 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
-from benchmarks import all_to_all, glm, hosts, jit, many_chunks, networks, plans, resilience, scale, stencil
+from benchmarks import all_to_all, glm, hosts, jit, many_chunks, networks, plans, replay_log, resilience, scale, stencil
 from benchmarks.models import NETWORKS
 
 WORKLOADS = {
@@ -20,6 +20,7 @@ WORKLOADS = {
     "glm-stream": glm.run,
     "jit": jit.run,
     "plans": plans.run,
+    "replay-log": replay_log.run,
     "lost-worker": resilience.lost_worker,
     "saves": resilience.saves,
     "stencil": stencil.run,
