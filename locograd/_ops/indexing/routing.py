@@ -172,10 +172,12 @@ class _Combine:
 
     def __call__(self, chunk: Chunk, inbox: Inbox) -> Array:
         shape = region_shape(chunk.region)
-        totals, width = HOST.zeros(shape, total_dtype(self.dtype, inbox.rows)), prod(shape[len(self.router.edges) :])
+        # With an equal dtype that was unpickled, and so is not NumPy's own object, `at` is many times as slow.
+        dtype = np.dtype(total_dtype(self.dtype, inbox.rows).type)
+        totals, width = HOST.zeros(shape, dtype), prod(shape[len(self.router.edges) :])
         for _, (offsets, values) in inbox.batches(self.router.rows):
             for some in batches(len(offsets), width):
                 flat = offsets[some, None] * np.int64(width) + np.arange(width)  # `at` is fast only in one dimension
-                terms = values[some, :width].astype(totals.dtype, copy=False)
+                terms = values[some, :width].astype(dtype, copy=False).view(dtype)
                 getattr(np, self.combine).at(totals.reshape(-1), flat.reshape(-1), terms.reshape(-1))
         return totals.astype(self.dtype, copy=False)
