@@ -101,13 +101,14 @@ def _forward_product(make: Callable[..., Any], nbytes: int) -> Problem:
     return Problem([(y * p[:, None] * q).sum()], [(a @ p) * (b @ c) * (d @ q)])
 
 
-AGAINST_DASK = {"rechunk-dask": _forward_rechunk, "matmul-dask": _forward_product}
+# With each worker's memory limit. The buffers of Dask's P2P rechunk alone would kill the small workers.
+AGAINST_DASK = {"rechunk-dask": (_forward_rechunk, 4 << 30), "matmul-dask": (_forward_product, MEMORY_LIMIT)}
 
 
 @contextmanager
-def _cluster(folder: Path) -> Iterator[Client]:
+def _cluster(folder: Path, memory_limit: int = MEMORY_LIMIT) -> Iterator[Client]:
     settings = {"temporary-directory": str(folder), "array.rechunk.method": "p2p"}
-    with dask.config.set(settings), lg.local_cluster(WORKERS, memory_limit=MEMORY_LIMIT) as client:
+    with dask.config.set(settings), lg.local_cluster(WORKERS, memory_limit=memory_limit) as client:
         yield client
 
 
@@ -159,12 +160,12 @@ def run(name: str, folder: Path) -> None:
 
 def against_dask(name: str, folder: Path) -> None:
     """Forward only, since Dask has no gradients. Each library gets a fresh cluster."""
-    timings = []
+    (problem, memory_limit), timings = AGAINST_DASK[name], []
     for label, make, compute in (("locograd", lg.tensor, lg.compute), ("dask.array", da.from_array, dask.compute)):
         print(f" {label}")
-        with _cluster(folder) as client:
+        with _cluster(folder, memory_limit) as client:
             try:
-                timings.append(_tenth_and_all(client, partial(AGAINST_DASK[name], make), compute))
+                timings.append(_tenth_and_all(client, partial(problem, make), compute))
             except KilledWorker:
                 print("  its workers were killed")
                 return

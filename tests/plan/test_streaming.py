@@ -85,6 +85,8 @@ def test_what_fits_or_moves_little_is_not_shuffled(pretend):
     x = lg.random.uniform(size=(100_000, 100), chunks=(1000, -1))
     near = [x.rechunk((1300, -1)), x.rechunk((300, 50)), x.reshape(-1), x[1:] - x[:-1], x.T @ x, x @ lg.ones((100, 90))]
     assert not is_shuffled(*(y.sum() for y in near))
+    long = lg.random.uniform(size=(600, 100_000), chunks=300)
+    assert not is_shuffled(long @ lg.exp(long).T)
 
 
 RESHAPES = [
@@ -142,6 +144,7 @@ LARGE = {
     "transposing reshape": ([((4096, 4096), (64, -1))], lambda x: x.T.reshape(-1)),
     "coprime reshape": ([((4099, 4093), (64, -1))], lambda x: x.reshape(4093, 4099)),
     "square product": ([((4096, 4096), (64, -1))] * 2, lambda x, y: x @ y),
+    "long product in squares": ([((768, 32768), 384), ((32768, 768), 384)], lambda x, y: x @ y),
     "long product": ([((512, 32768), (8, -1)), ((32768, 512), (512, -1))], lambda x, y: x @ y),
 }
 

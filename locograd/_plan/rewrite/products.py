@@ -34,6 +34,12 @@ def stream_product(node: Node, op: Contract, machine: Machine) -> Node | None:
         return None
     if not all(is_large[:2]) and share <= budget // 2:
         return None
+    # The label with the most chunks runs slowest. If it is summed, one panel of each operand waits at a time.
+    slowest, *others = sorted(own, key=lambda label: -len(own[label]))
+    panels = sum(nbytes(axes, {slowest: max(own[slowest])}) for axes in labels[:2])
+    is_small = max(panels, node.spec.nbytes) <= budget // (4 * machine.threads)
+    if is_small and slowest not in op.output and all(len(own[label]) < len(own[slowest]) for label in others):
+        return None
 
     limit = budget // (_BLOCKS_IN_BUDGET * machine.threads)
     smallest = min(labels, key=lambda axes: nbytes(axes, dict.fromkeys(batch, 1)))
