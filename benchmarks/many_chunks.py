@@ -12,6 +12,7 @@ import numpy as np
 import locograd as lg
 from benchmarks.stencil import COEFFICIENT, diffused
 from locograd._base.chunks import Chunks
+from locograd._graph.form import form_of
 from locograd._ops.sources import input_node
 from locograd._plan import plan_for
 from locograd._plan.cost import peak_bytes, task_memory
@@ -58,5 +59,5 @@ def planning(name: str, folder: Path) -> None:
             f"{time.perf_counter() - recorded:.2f} s; {len(plan.tasks):5,} tasks, {size >> 10:,} KiB",
             flush=True,
         )
-        for cache in (plan_for, peak_bytes, task_memory):
+        for cache in (form_of, plan_for, peak_bytes, task_memory):
             cache.cache_clear()

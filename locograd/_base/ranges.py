@@ -42,13 +42,15 @@ class Ranges(Collection[int]):
     def array(self) -> Integers:
         data = zlib.decompress(self._runs) if self._compressed else self._runs
         steps, counts = np.frombuffer(data, self._dtype).reshape(2, -1)
-        return steps.repeat(counts).cumsum(dtype=np.int64)
+        values: Integers = steps.repeat(counts).cumsum(dtype=np.int64)
+        return values
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.array().tolist())
+        values: list[int] = self.array().tolist()
+        return iter(values)
 
     def __contains__(self, value: object) -> bool:
         return value in self.array()

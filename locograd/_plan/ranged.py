@@ -57,7 +57,7 @@ class Points(Collection[Point]):
         return iter(self._expanded) if self.repeated else self._expand()
 
     def __contains__(self, point: object) -> bool:
-        return point in self._expand()
+        return any(point == each for each in self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Points, (self.count, self.spots, self.inputs, self.most_joined, self.repeated)

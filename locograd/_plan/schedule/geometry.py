@@ -51,7 +51,10 @@ def distinct(numbers: Integers) -> Integers:
 
 def spread(counts: Integers) -> tuple[Integers, Integers]:
     """For items that have `counts` members each: every member's item, and its position in that."""
-    items = np.arange(len(counts)).repeat(counts)
+    items = np.arange(len(counts))
+    if (counts == 1).all():
+        return items, np.zeros_like(items)
+    items = items.repeat(counts)
     return items, np.arange(len(items)) - (counts.cumsum() - counts)[items]
 
 
@@ -95,19 +98,20 @@ def _reach(window: Window, starts: Integers, stops: Integers, length: int) -> tu
 
 def touching(edges: Sequence[Integers], bounds: Integers) -> tuple[Integers, Integers]:
     """`chunks_touching` each region, one region after another: the region's column, and the chunk."""
-    first, counts = np.zeros((2, len(edges), bounds.shape[1]), np.int64)
-    for axis, (cuts, starts, stops) in enumerate(zip(edges, bounds[::2], bounds[1::2], strict=True)):
-        counts[axis] = starts < stops
+    filled = np.flatnonzero((bounds[::2] < bounds[1::2]).all(0))
+    bounds = bounds.take(filled, 1)
+    first, counts = np.zeros((len(edges), len(filled)), np.int64), np.ones((len(edges), len(filled)), np.int64)
+    for axis, cuts in enumerate(edges):
         if len(cuts) > 2:
-            first[axis] = cuts.searchsorted(starts, "right") - 1
-            counts[axis] *= cuts.searchsorted(stops) - first[axis]
+            first[axis] = cuts.searchsorted(bounds[2 * axis], "right") - 1
+            counts[axis] = cuts.searchsorted(bounds[2 * axis + 1]) - first[axis]
     regions, position = spread(counts.prod(0))
     chunks = first.take(regions, 1)
     for axis in reversed(range(len(edges))):
-        if len(edges[axis]) > 2:
+        if counts[axis].max(initial=1) > 1:
             position, offset = np.divmod(position, counts[axis][regions])
             chunks[axis] += offset
-    return regions, chunks
+    return filled[regions], chunks
 
 
 def bounds_of(edges: Sequence[Integers], chunks: Integers) -> Integers:

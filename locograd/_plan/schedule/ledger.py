@@ -66,6 +66,14 @@ class Exported:
         return Result(self.edges, tuple(self.pieces_at(index)[0] for index in chunk_indices(self.edges)))
 
 
+@dataclass(slots=True)
+class _Message:
+    """A transfer that can take more, and its bytes so far."""
+
+    task: Task
+    nbytes: int = 0
+
+
 class Ledger:
     """Numbers the pieces, finds those of a chunk, and adds a transfer wherever one is wanted on another locale."""
 
@@ -79,8 +87,8 @@ class Ledger:
         self._given_pieces: dict[tuple[int, ChunkIndex, int], int] = {}
         self._homes: dict[int, dict[ChunkIndex, int]] = {}
         self._arrays: dict[Hashable, list[Integers]] = {}
-        self._transferred: dict[tuple[int, Region, int], int] = {}
-        self._open: dict[Hashable, tuple[Task, int]] = {}  # each route's last transfer, and its bytes so far
+        self._transferred: dict[int, dict[tuple[int, Region], int]] = defaultdict(dict)  # by destination
+        self._open: dict[Hashable, _Message] = {}  # by route
         self._piece, self._describe = cache(_piece), cache(_describe)  # equal ones are one object
 
     def edges_of(self, fetched: Fetched) -> tuple[Edges, ...]:
@@ -178,28 +186,31 @@ class Ledger:
                 within = held
                 if self.pieces[piece].locale != locale:
                     part = tuple((a - start, b - start) for (a, b), (start, _) in zip(shared, held, strict=True))
-                    piece, within = self.transfer(piece, part, locale), shared
+                    [piece], within = self.transfer([piece], [part], locale), shared
                 source, target = region_slices(shared, within), region_slices(shared, region)
                 parts.append(Part(piece, source, target, combine if i else None))
         return Assembly(region_shape(region), fetched.node.dtype, tuple(parts))
 
-    def transfer(self, piece: int, part: Region, destination: int) -> int:
-        """Sends `part` of a piece, and returns the new piece. All that one task gives to one locale is one message."""
-        part, index, shape = self._describe(part)
-        moved = self._transferred.setdefault((piece, part, destination), len(self.pieces))
-        if moved == len(self.pieces):
-            source, producer = self.pieces[piece], self._producer.get(piece)
-            self.pieces.append(arrival := self._piece(destination, shape, source.dtype))
-            route = (producer, source.locale, destination)
-            transfer, so_far = self._open.get(route, (None, 0))
-            if transfer is None or so_far + arrival.nbytes > self._message_limit:
-                transfer, so_far = Task(source.locale, "send", destination=destination), 0
-                self.transfers[producer].append(transfer)
-            self._open[route] = (transfer, so_far + arrival.nbytes)
-            transfer.sends.append((piece, index, moved))
-            transfer.takes[piece] = None
-            transfer.gives.append(moved)
-        return moved
+    def transfer(self, pieces: Iterable[int], parts: Iterable[Region], destination: int) -> list[int]:
+        """Sends a part of each piece, and returns the new ones. All that a task gives to a locale is one message."""
+        table, producers, transferred, found = self.pieces, self._producer, self._transferred[destination], []
+        for piece, (part, index, shape) in zip(pieces, map(self._describe, parts), strict=True):
+            found.append(moved := transferred.setdefault((piece, part), len(table)))
+            if moved < len(table):
+                continue
+            locale, _, dtype, _ = table[piece]
+            table.append(arrival := self._piece(destination, shape, dtype))
+            producer = producers.get(piece)
+            message = self._open.get((producer, locale, destination))
+            if message is None or message.nbytes + arrival.nbytes > self._message_limit:
+                message = _Message(Task(locale, "send", destination=destination))
+                self._open[producer, locale, destination] = message
+                self.transfers[producer].append(message.task)
+            message.nbytes += arrival.nbytes
+            message.task.sends.append((piece, index, moved))
+            message.task.takes[piece] = None
+            message.task.gives.append(moved)
+        return found
 
 
 def value_of(fetched: Fetched) -> Hashable:

@@ -5,7 +5,7 @@ It finds the same assemblies as `Ledger.assembly` does for one point, which is q
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from itertools import pairwise, repeat
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -135,6 +135,6 @@ def _parts(
     sources = relative(shared, held)
     if len(remote := holders.is_remote[holder].nonzero()[0]):
         sent = sources.take(remote, 1)
-        pieces[remote] = list(map(ledger.transfer, pieces[remote].tolist(), regions_in(sent), repeat(locale)))
+        pieces[remote] = ledger.transfer(pieces[remote].tolist(), regions_in(sent), locale)
         sources[:, remote] = relative(sent, sent)
     return np.vstack([points, pieces, term > 0, sources, relative(shared, wanted)])
