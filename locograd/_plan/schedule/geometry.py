@@ -86,6 +86,10 @@ def bounds_at(view: View, grid: Grid, points: Integers) -> Integers:
 
 def _reach(window: Window, starts: Integers, stops: Integers, length: int) -> tuple[Integers, Integers]:
     """`Window.reach` of each range."""
+    if type(window) is not Window:  # a subclass has a rule of its own
+        pairs = zip(starts.tolist(), stops.tolist(), strict=True)
+        low, high = np.array([window.reach(*pair, length) for pair in pairs], np.int64).reshape(-1, 2).T
+        return low, high
     step, offset, extent = window.step, window.offset, window.extent
     if window.inverse:
         low, high = -((offset + extent - 1 - starts) // step), (stops - 1 - offset) // step + 1
