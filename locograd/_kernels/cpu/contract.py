@@ -75,6 +75,8 @@ def _by_shards(op: Contract, xp: Namespace, left: Array, right: Gathered) -> Arr
         launch = _launch_for(op, left.dtype, some.shape, some.strides, shard.shape, shard.strides, stored[-1])
         if launch is None:
             return None
+        if not _is_thin(launch.rows, *right.shape):  # then BLAS makes up for the joining
+            launch = launch._replace(blocking=None)
         parts.append(_Part(launch, some, shard, corner[column_axis], start > 0))
     return _run(op, xp, left, parts, stored)
 
