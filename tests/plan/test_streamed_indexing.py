@@ -92,6 +92,7 @@ def test_buckets_are_even_whatever_the_keys(keys, pretend, monkeypatch):
     assert sum(sizes) == 20_000 and max(sizes) < 1400
 
 
+@pytest.mark.slow
 def test_the_order_is_int64_for_the_kernel_that_reads_it(random, tune):
     tune(compiled=True)
     array = random.normal(size=N)
@@ -118,6 +119,7 @@ def test_topk_of_many_is_a_sort(random, monkeypatch):
     assert_same(indices, order_of(array, 0, True)[:150])
 
 
+@pytest.mark.slow
 def test_rows_are_sorted_by_a_key_on_a_cluster(client, monkeypatch):
     machine_of, random = dispatch.machine_of, np.random.default_rng(0)
     monkeypatch.setattr(dispatch, "machine_of", lambda locales: machine_of(locales)._replace(budget=100 * BUDGET))

@@ -44,6 +44,7 @@ def test_totals_of_totals_neither_overflow_nor_lose_a_zero(budget, pretend, monk
     assert_same(lg.tensor(values, chunks=(1, 2)).cumprod(0)[7:], expected[7:], 0)
 
 
+@pytest.mark.slow
 def test_the_work_is_linear_in_the_chunks(pretend):
     pretend(2, budget=128 << 20)
 
@@ -51,6 +52,6 @@ def test_the_work_is_linear_in_the_chunks(pretend):
         x = lg.random.uniform(size=(count, 1 << 19), chunks=(1, -1))
         return lg.explain((lg.grad(lambda x: (x.cumsum(0) ** 2).sum())(x) ** 2).sum())
 
-    few, many = explained(64), explained(256)
+    few, many = explained(256), explained(1024)  # fewer have no totals of totals
     assert sum(stage.chunks for stage in many.stages) <= 5 * sum(stage.chunks for stage in few.stages)
     assert many.peak_memory < 128 << 20
