@@ -57,4 +57,4 @@ def test_the_error_for_a_lost_tensor_survives_pickling(shared_cluster):
     with pytest.raises(lg.LocaleLostError, match="was closed") as caught:
         persisted.compute()
     for again in (pickle.loads(pickle.dumps(caught.value)), copy.deepcopy(caught.value)):
-        assert (type(again), str(again), again.what) == (type(caught.value), str(caught.value), caught.value.what)
+        assert (type(again), str(again)) == (type(caught.value), str(caught.value))

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import locograd as lg
+from locograd._ops.layout import skip_aliases
 from locograd._runtime import dispatch
 from locograd._runtime.client.session import session_of
 from locograd._runtime.recovery import replay, replicas
@@ -144,7 +145,7 @@ def test_a_replica_that_a_drain_left_on_one_worker_is_copied_again(three):
     loop(model, optimizer, 2)
     recorder = recorder_of(session_of(three))
     recorder.replicate()
-    held = list(model[0].weight._node.payload.lineage[0].replicas.values())
+    held = list(skip_aliases(model[0].weight._node).payload.lineage[0].replicas.values())
     retire(three, first)
     loop(model, optimizer, 1)
     assert held
