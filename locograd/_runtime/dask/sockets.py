@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from distributed import Worker
-from distributed.comm import connect
+from distributed.comm.core import connect
 from distributed.core import Status
 
 from locograd._runtime.dask import adapter, private_api
