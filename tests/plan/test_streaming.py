@@ -89,6 +89,12 @@ def test_what_fits_or_moves_little_is_not_shuffled(pretend):
     assert not is_shuffled(long @ lg.exp(long).T)
 
 
+def test_thin_rows_are_not_multiplied_chunk_by_chunk(pretend):
+    pretend(2, budget=32 << 20)
+    x, y = lg.random.uniform(size=(512, 32768), chunks=(8, -1)), lg.random.uniform(size=(32768, 512), chunks=(500, -1))
+    assert max(stage.chunks for stage in lg.explain(x @ y).stages) < 200
+
+
 RESHAPES = [
     ((30, 28), (-1, 3), (840,)),
     ((29, 31), (3, -1), (31, 29)),

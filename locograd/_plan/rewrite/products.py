@@ -12,6 +12,7 @@ from locograd._ops.movement.rechunking import chunk_bytes, coarsened, refined_si
 from locograd._plan.key import Machine
 
 _BLOCKS_IN_BUDGET = 8  # for each thread: two operands, their product, the total, and what is being fetched or used
+_MOST_BLOCKS = 16  # of a small result; with more, the products of chunks are many and thin
 _SHORTEST_SHARED = 256  # shorter blocks are not worth a thread of their own
 
 
@@ -38,6 +39,7 @@ def stream_product(node: Node, op: Contract, machine: Machine) -> Node | None:
     slowest, *others = sorted(own, key=lambda label: -len(own[label]))
     panels = sum(nbytes(axes, {slowest: max(own[slowest])}) for axes in labels[:2])
     is_small = max(panels, node.spec.nbytes) <= budget // (4 * machine.threads)
+    is_small &= prod(len(own[label]) for label in op.output) <= _MOST_BLOCKS
     if is_small and slowest not in op.output and all(len(own[label]) < len(own[slowest]) for label in others):
         return None
 
