@@ -315,7 +315,7 @@ class Trainer(Run):
         assert self._first_draw is not None
         number = self._first_epoch + self._progress.epoch
         epoch, pipeline = Epoch(loader, number), StepPipeline(self)
-        jitted = self._recordings and JittedSteps(self, self._recordings, pipeline)
+        jitted = self._recordings and JittedSteps(self, self._recordings, pipeline, loader.transform)
         finish = jitted.finish if jitted else pipeline.finish
         firsts = range(self._progress.batch, len(loader), self.accumulate)
         try:

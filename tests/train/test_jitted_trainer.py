@@ -192,6 +192,21 @@ def test_a_loss_may_follow_the_run():
     assert losses[0] == losses[1]
 
 
+def test_a_callback_may_replace_the_loss():
+    swap = {4: lambda run: setattr(run, "loss", lambda output, _: (output**2).mean())}
+    assert_alike(length={"steps": 7}, callbacks=lambda _: [Doing(swap)])
+
+
+def test_a_transform_may_follow_the_run(monkeypatch):
+    monkeypatch.setattr(repeat.Repetition, "steps_in_a_message", 4)  # as on a cluster
+    losses = []
+    for jit in (False, True):
+        trainer = trainer_of(jit)
+        loader = loader_of(transform=lambda x, y, run=trainer: (x + np.arange(5.0) ** run.step_count % 3 * x**2, y))
+        losses.append(trainer.fit(loader, steps=10).losses)
+    assert losses[0] == losses[1]
+
+
 def test_a_model_that_reads_a_value_is_refused():
     with pytest.raises(lg.LocogradError, match="tracers"):
         trainer_of(True, loss=lambda output, _: output.sum() / output.max().item()).fit(loader_of(), steps=1)

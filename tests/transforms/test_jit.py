@@ -4,10 +4,14 @@ import copy
 import dataclasses
 import gc
 import logging
+import random
+import sys
+import threading
 import weakref
-from collections import namedtuple
+from collections import UserDict, defaultdict, namedtuple
+from contextvars import ContextVar
 from functools import cache, partial
-from types import SimpleNamespace
+from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import cloudpickle
 import numpy as np
@@ -240,6 +244,100 @@ def test_nothing_that_it_closes_over_is_frozen(monkeypatch):
     assert f().item() == 6.5
 
 
+class Options(dict):
+    pass
+
+
+class Rate(float):
+    pass
+
+
+class Scaled(namedtuple("Scaled", "value")):
+    def scaled(self):
+        return self.value * SCALE
+
+
+@pytest.mark.parametrize("make", [Options, threading.local, lambda: lambda: None, lambda: ModuleType("settings")])
+def test_an_attribute_is_followed_whatever_has_it(make):
+    holder, f = make(), lg.jit(lambda x, holder: x * holder.rate)
+    for holder.rate in (2.0, 3.0, Rate(4), Rate(5)):
+        assert f(1.0, holder).item() == holder.rate
+
+
+def test_what_is_reached_indirectly_is_followed(monkeypatch):
+    entries, layer, variable, module = {}, nn.Dropout(), ContextVar("rate"), ModuleType("my_settings")
+    monkeypatch.setitem(sys.modules, "my_settings", module)
+    get, proxy, wrapped, weak, one = entries.get, MappingProxyType(entries), UserDict(), weakref.ref(layer), Scaled(1)
+
+    def imported():
+        from my_settings import rate
+
+        return rate
+
+    sources = [lambda: get("rate"), lambda: proxy["rate"], lambda: wrapped["rate"], lambda: weak().p]
+    sources += [variable.get, imported, one.scaled, lambda: one.scaled()]
+    functions = [lg.jit(lambda x, source=source: x * source()) for source in sources]
+    for rate in (0.25, 0.5):
+        entries["rate"] = wrapped["rate"] = layer.p = module.rate = rate
+        variable.set(rate)
+        monkeypatch.setitem(globals(), "SCALE", rate)
+        assert [f(1.0).item() for f in functions] == [rate] * len(sources)
+
+
+def test_schedulers_and_metrics_are_followed():
+    def run(wrap):
+        optimizer, accuracy = lg.optim.SGD([lg.tensor(1.0, requires_grad=True)], 1.0), lg.metrics.Accuracy()
+        scheduler, loss = lg.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), lg.metrics.Loss(nn.MSELoss())
+
+        @wrap
+        def f(x, labels):
+            accuracy.update(x, labels)
+            loss.update(x, x * 0)
+            return x.sum() * scheduler.get_last_lr()[0]
+
+        found, step = [], wrap(lambda: scheduler.step())
+        for label in (0, 1, 1, 2):
+            found.append(f(X + label, np.full(6, label)).item())
+            step()
+        return [*found, accuracy.compute(), loss.compute(), scheduler.last_epoch]
+
+    assert_allclose(run(lg.jit), run(lambda f: f))
+
+
+def test_a_total_is_not_taken_for_a_counter():
+    state = SimpleNamespace(total=0.0, totals=defaultdict(float))
+
+    @lg.jit
+    def add(x):
+        state.total += x
+        state.totals["x"] += x
+
+    for start in (0.0, 10.0, 20.0):
+        state.total = state.totals["x"] = start
+        add(1.0)
+        add(2.0)
+        assert (state.total.item(), state.totals["x"].item()) == (start + 3, start + 3)
+
+
+def test_what_a_base_class_reads_is_not_taken_for_a_counter():
+    class Opening(nn.LeakyReLU):
+        def forward(self, x):
+            self.negative_slope += 0.25
+            return super().forward(x)
+
+    f = lg.jit(Opening(0.0))
+    assert [f(lg.tensor(-4.0)).item() for _ in range(3)] == [-1, -2, -3]
+
+
+def test_a_write_to_a_closed_over_array_happens_at_each_call():
+    flags = np.zeros(1)
+    f = lg.jit(lambda x: flags.fill(1) or x)
+    for _ in range(2):
+        flags[:] = 0
+        f(1.0)
+        assert flags[0] == 1
+
+
 def test_writes_and_assignments_happen_at_each_call():
     class Cell(nn.Module):
         def __init__(self):
@@ -292,13 +390,14 @@ def test_a_loop_of_calls_stays_flat():
     assert_allclose([loss.item(), w.compute()[0], velocity.compute()[0]], [100 * 0.8**8, 1 - 0.8**5, 5])
 
 
-hidden = cache(lambda: lg.ones(3))
+hidden, items = cache(lambda: lg.ones(3)), iter(range(9))
 REFUSED = {
     "tracers": [lambda x, m: x.sum().item(), lambda x, m: x if x[0, 0] else -x, lambda x, m: m.bias.tolist()],
     "static_argnums": [lambda x, m: x[x > 0], lambda x, m: lg.random.uniform().item(), lambda x, m: x.persist()],
     "Trainer": [lambda x, m: (m(x).sum().backward(), lg.optim.SGD(m.parameters()).step())],
     "seed": [lambda x, m: lg.random.seed(0)],
-    "lg.random": [lambda x, m: x + np.random.rand()],
+    "lg.random": [lambda x, m: x + np.random.rand(), lambda x, m: x if random.random() < 0.5 else -x],
+    "next item": [lambda x, m: x + next(items)],
     "requires_grad": [lambda x, m: m.requires_grad_(False)],
     "cannot find": [lambda x, m: x * hidden(), lambda x, m: hidden().fill(0)],
     "would not see this change": [lambda x, m: x.fill(0)],

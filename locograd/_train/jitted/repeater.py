@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from operator import is_
 from typing import Any
 
 from locograd._autodiff.jitted import JitTrace, TracerError, jit_trace
@@ -24,7 +25,7 @@ class Repeater:
     """While it repeats, the run's tensors and optimizer are out of date. Any use of one ends it, and updates them."""
 
     def __init__(self, run: Run, template: StepTemplate) -> None:
-        self._run, self._template, self._clip = run, template, run.clip_grad_norm
+        self._run, self._template, self._settings = run, template, _settings_of(run)
         self.repetition, self.lock = template.repetition, threading.RLock()  # any thread may look at a tensor
         self.steps = 0  # that have started, and were not rolled back
         self._is_open = True
@@ -57,7 +58,7 @@ class Repeater:
             is_same = all(tensor._node is node for tensor, node in template.nodes.items())
             if not is_same or not template.update.has_same_state():
                 return False
-        is_same = self._run.clip_grad_norm == self._clip and template.is_unchanged()
+        is_same = all(map(is_, _settings_of(self._run), self._settings)) and template.is_unchanged()
         return is_same and all(isinstance(item, Tensor) for item in batch)
 
     def _record(self, batch: Sequence[Tensor], targets: int) -> tuple[list[Any], list[Tensor]] | None:
@@ -155,6 +156,11 @@ class Repeater:
             if step < self.steps:
                 self._arm()
                 self.steps = step
+
+
+def _settings_of(trainer: Any) -> tuple[Any, ...]:
+    """What a callback may replace between two steps."""
+    return trainer.model, trainer.loss, trainer.optimizer, trainer.n_targets, trainer.clip_grad_norm
 
 
 class _RepeatedUpdate(Update):

@@ -11,7 +11,7 @@ from locograd._train.jitted.template import Observation, make_template, metric_t
 from locograd._train.pipeline import StepPipeline
 from locograd._train.state.attributes import is_built_in
 from locograd._train.step import Batch, RecordedLoss, Step, start_step
-from locograd._transforms.jitting.closure import Closure
+from locograd._transforms.jitting.closure import Closure, Usage
 from locograd._transforms.jitting.function import RecordingCache
 from locograd._transforms.jitting.numbers import with_tensors
 from locograd.optim import LBFGS
@@ -23,14 +23,15 @@ _RETRY = 32
 class JittedSteps:
     """The steps of one epoch of `trainer`. `recordings` are of the function that its `_record_loss` is given."""
 
-    def __init__(self, trainer: Any, recordings: RecordingCache, pipeline: StepPipeline) -> None:
+    def __init__(self, trainer: Any, recordings: RecordingCache, pipeline: StepPipeline, transform: Any) -> None:
         self._trainer, self._recordings, self._pipeline = trainer, recordings, pipeline
         self._repeater: Repeater | None = None
         self._misses = 0
         self._may_repeat = trainer.accumulate == 1 and not isinstance(trainer.optimizer, LBFGS)
         # Whether the program's own code sees each step, and so could tell how many have started.
         self._is_watched = not all(is_built_in(callback.on_step_end) for callback in trainer.callbacks)
-        self._sees_run = False
+        others = (transform, trainer.scheduler, trainer.metrics)
+        self._sees_run = self._may_repeat and self._is_run_in(Closure(others, Usage()))
         self._seen: Observation | None = None
         self._closure_now: Callable[[], Closure] | None = None
 
@@ -52,6 +53,10 @@ class JittedSteps:
             self._pipeline.launch(recorded, trainer._snapshot(), self._start)
         finally:
             self._seen = self._closure_now = None
+
+    def _is_run_in(self, closure: Closure) -> bool:
+        trainer = self._trainer
+        return any(id(each) in closure.numbers for each in (trainer, trainer.history, trainer.history.losses))
 
     def _close(self) -> None:
         """Brings the run's tensors up to date."""
@@ -101,7 +106,7 @@ class JittedSteps:
         if seen := self._seen:
             seen.closure_key, seen.closure_nodes, seen.keys = closure.key, [t._node for t in closure.tensors], keys
             self._closure_now = partial(self._recordings.closure, given, {})
-            self._sees_run = id(self._trainer) in closure.numbers
+            self._sees_run |= self._is_run_in(closure)
         return recording.replay(closure, keys)
 
     def _start(self, run: Any, batches: Sequence[Batch]) -> Step:

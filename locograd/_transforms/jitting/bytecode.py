@@ -6,13 +6,15 @@ from itertools import pairwise
 from types import CodeType
 from typing import NamedTuple
 
-_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"}
+_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"}
 
 
 class Names(NamedTuple):
     """The names in a function, and in those that it defines."""
 
     globals: tuple[str, ...]
+    imports: tuple[str, ...]  # modules
+    stored: frozenset[str]  # attributes
     read: frozenset[str]  # in some other way than the two below
     incremented: frozenset[str]  # as `calls` is by ``self.calls += 1`` or by ``calls[0] += 1``
     appended: frozenset[str]  # as `log` is by ``log.append(x)``
@@ -25,6 +27,8 @@ def names_in(code: CodeType) -> Names:
     # The target of ``+=`` is the store that starts where the statement does. A load there is a part of that target.
     targets = updates & {_start(each) for each in instructions if each.opname.startswith("STORE_")}
     found = [each.argval for each in instructions if each.opname.endswith(("_GLOBAL", "_NAME"))]
+    imports = [each.argval for each in instructions if each.opname == "IMPORT_NAME"]
+    stored = {each.argval for each in instructions if each.opname == "STORE_ATTR"}
     read, incremented, appended = set(), set(), set()
     for each, following in pairwise(instructions):
         if each.opname not in _LOADS:
@@ -38,11 +42,13 @@ def names_in(code: CodeType) -> Names:
             read.add(each.argval)
     for inner in (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
         found += inner.globals
+        imports += inner.imports
+        stored |= inner.stored
         read |= inner.read
         incremented |= inner.incremented
         appended |= inner.appended
     read |= {constant for constant in code.co_consts if isinstance(constant, str)} - incremented  # for `getattr`
-    return Names(tuple(dict.fromkeys(found)), frozenset(read), frozenset(incremented), frozenset(appended))
+    return Names(tuple(dict.fromkeys(found)), tuple(imports), *map(frozenset, (stored, read, incremented, appended)))
 
 
 def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:

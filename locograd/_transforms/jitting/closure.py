@@ -4,15 +4,28 @@ The tensors among that are the inputs of a recording. All the rest, such as a mo
 """
 
 import dataclasses
+import random
+import sys
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from itertools import chain
 from operator import is_
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,45 +34,13 @@ from locograd._base.user_code import is_user_module
 from locograd._tensor.labels import is_dataset, is_labelled
 from locograd._tensor.tensor import Tensor
 from locograd._transforms.jitting.bytecode import names_in
+from locograd._transforms.jitting.tables import MISSING, Table, attribute_of
 
-MISSING: Any = object()
 PLAIN = frozenset({type(None), bool, int, str, bytes, range, complex, type(...)})
 _LARGEST_CHECKED = 64 << 20  # bytes of a NumPy array whose values are compared at each call
-_OPEN_TYPES = tuple(f"locograd.{part}" for part in ("nn.", "onnx.", "netconfig.", "_functions.", "_transforms.user_op"))
-
-
-class Table(NamedTuple):
-    """Something that holds values, and that a function may assign to: a dict, a list, a cell or an object."""
-
-    holder: Any
-    names: tuple[str, ...] | None = None  # those of a dict's entries, or of an object's attributes, that matter
-    is_counter: bool = False  # whether the code only adds to it
-
-    def contents(self) -> dict[Any, Any]:
-        holder = self.holder
-        if isinstance(holder, list | deque):
-            return dict(enumerate(holder))
-        if self.names is None:
-            return dict(holder)
-        look_up = holder.get if isinstance(holder, dict) else partial(_attribute, holder)
-        return {name: value for name in self.names if (value := look_up(name, MISSING)) is not MISSING}
-
-    def put(self, name: Any, value: Any) -> None:
-        """`MISSING` deletes an entry. A list grows and shrinks at its end."""
-        holder = self.holder
-        if isinstance(holder, list | deque) and (value is MISSING or name >= len(holder)):
-            holder.pop() if value is MISSING else holder.append(value)
-        elif isinstance(holder, list | deque | dict):
-            holder.__delitem__(name) if value is MISSING else holder.__setitem__(name, value)
-        else:
-            delattr(holder, name) if value is MISSING else setattr(holder, name, value)
-
-
-def _attribute(holder: Any, name: str, default: Any) -> Any:
-    try:
-        return vars(holder)[name] if isinstance(holder, type) else getattr(holder, name)
-    except (KeyError, AttributeError, ValueError):  # the last is that of an empty cell
-        return default
+_OPEN_PACKAGES = ("nn", "onnx", "netconfig", "learn", "_functions")
+_OPEN_MODULES = ("optim.lr_scheduler", "_train.metrics", "_transforms.user_op")
+_OPEN_TYPES = tuple(f"locograd.{part}" for part in (*_OPEN_PACKAGES, *_OPEN_MODULES))
 
 
 class Usage(NamedTuple):
@@ -68,6 +49,10 @@ class Usage(NamedTuple):
     read: frozenset[str] = frozenset()
     incremented: frozenset[str] = frozenset()
     appended: frozenset[str] = frozenset()
+
+    def reading(self, names: Iterable[str]) -> "Usage":
+        read = self.read.union(names)
+        return Usage(read, self.incremented - read, self.appended - read - self.incremented)
 
 
 class Closure:
@@ -79,9 +64,10 @@ class Closure:
         self.tables: list[Table] = []
         self.opaque: list[Any] = []  # in the key by their ids
         self.numbers: dict[int, int] = {}  # of the objects, by their ids
-        self.ignored: set[tuple[int, Any]] = set()  # the counters: a table's number, and a name in it
+        self.ignored: dict[tuple[int, Any], str] = {}  # the counters' names, by a table's number and an entry of it
         self._usage, self._counted = usage, usage.incremented | usage.appended
         self._code: list[CodeType] = []
+        self._classes: list[type] = []
         self._checksums: list[tuple[Any, Hashable]] = []
         self._key: list[Any] = []
         self._visit(roots)
@@ -89,13 +75,15 @@ class Closure:
 
     def usage(self) -> Usage:
         names = list(map(names_in, self._code))
-        read, incremented, appended = (frozenset[str]().union(*(each[i] for each in names)) for i in (1, 2, 3))
-        read |= self._usage.read
-        return Usage(read, incremented - read, appended - read - incremented)
+        found = Usage(*(frozenset[str]().union(*(getattr(each, field) for each in names)) for field in Usage._fields))
+        return found.reading(chain(self._usage.read, *map(_inherited_attributes, self._classes)))
+
+    def has_same_arrays(self) -> bool:
+        return all(_checksum(value) == checksum for value, checksum in self._checksums)
 
     def watch(self) -> Callable[[], bool]:
         """Returns a fast test of whether all is as it is now, apart from the tensors' values."""
-        whole = [table.holder for table in self.tables if table.names is None and not table.is_counter]
+        whole = [table.holder for table in self.tables if table.names is None and not table.counter]
         views = [holder.values() if isinstance(holder, dict) else holder for holder in whole]
         partial_tables = [table for table in self.tables if table.names is not None]
 
@@ -104,8 +92,7 @@ class Closure:
 
         def is_unchanged() -> bool:
             now = values()
-            is_same = len(now) == len(before) and all(map(is_, now, before))
-            return is_same and all(_checksum(value) == checksum for value, checksum in self._checksums)
+            return len(now) == len(before) and all(map(is_, now, before)) and self.has_same_arrays()
 
         before = values()
         return is_unchanged
@@ -120,10 +107,14 @@ class Closure:
             key += kind, len(value)
             for item in value:
                 self._visit(item)
+            if kind is not tuple:
+                self._visit(kind)
         elif isinstance(value, np.generic):
             key += kind, value.tobytes()
         elif kind is MethodType:
             self._visit((value.__func__, value.__self__))
+        elif kind is BuiltinMethodType and not isinstance(value.__self__, ModuleType | None):
+            self._visit((value.__name__, value.__self__))
         elif (number := self.numbers.get(id(value))) is not None:
             key.append(~number)
         else:
@@ -139,9 +130,10 @@ class Closure:
     def _visit_object(self, value: Any, kind: type) -> None:
         if isinstance(value, dict | list | deque):
             self._visit_table(Table(value))
+            if is_user_module(kind.__module__):
+                self._visit_instance(value, kind)
         elif not isinstance(kind.__module__, str):  # as of Cython's functions
-            self.opaque.append(value)
-            self._key.append(id(value))
+            self._visit_foreign(value, kind)
         elif _is_open(kind) and not isinstance(value, np.ndarray | type):
             self._visit_instance(value, kind)
         elif isinstance(value, FunctionType):
@@ -152,6 +144,7 @@ class Closure:
             self._visit(value.fget if isinstance(value, property) else value.__func__)
         elif isinstance(value, type) and is_user_module(value.__module__):
             self._key.append(value)
+            self._classes.append(value)
             names = tuple(name for name, item in vars(value).items() if _is_own(name, item))
             self._visit_table(Table(value, names), is_users=True)
             self._visit(value.__bases__)
@@ -160,24 +153,23 @@ class Closure:
             self._key.append(self._checksums[-1][1])
         elif is_labelled(value):
             self._visit_labelled(value)
-        elif kind.__module__.startswith("locograd.") and hasattr(value, "__dict__"):
-            # Of an optimizer, a run or the like, much changes at every step that the function never looks at.
-            public = (name for name in (*vars(value), *_properties_of(kind)) if not name.startswith("_"))
-            names = (*getattr(kind, "_seen_by_jit", ()), *filter(self._usage.read.__contains__, public))
-            self._visit_table(Table(value, names))
         elif kind is slice:
             self._visit((value.start, value.stop, value.step))
-        elif _is_value(kind) and not hasattr(value, "__array__"):
+        elif kind is weakref.ref:
+            self._visit(value())
+        elif kind is ContextVar:
             self._key.append(value)
+            self._visit(value.get(MISSING))
+        elif kind is MappingProxyType:
+            self._visit(tuple(value.items()))
         else:
-            self.opaque.append(value)
-            self._key.append(id(value))
+            self._visit_foreign(value, kind)
 
     def _visit_table(self, table: Table, is_users: bool = False) -> None:
         number, holder = len(self.tables), table.holder
         self.tables.append(table)
         contents = holder if table.names is None and isinstance(holder, dict) else table.contents()
-        if table.is_counter:
+        if table.counter:
             contents = {name: value for name, value in contents.items() if type(value) not in (int, float)}
         elif is_users and (counted := self._counted.intersection(contents)):
             contents = {n: v for n, v in contents.items() if n not in counted or not self._ignores(number, n, v)}
@@ -192,13 +184,13 @@ class Closure:
             else:
                 self._visit(value)
 
-    def _ignores(self, table: int, name: str, value: Any) -> bool:
+    def _ignores(self, table: int, name: str, value: Any, entry: str = "") -> bool:
         if type(value) in (int, float):
-            self.ignored.add((table, name))
+            self.ignored[table, entry or name] = name
         elif isinstance(value, list | deque) and name in self._usage.appended:
-            self.tables.append(Table(value, is_counter=True))
+            self.tables.append(Table(value, counter=name))
         elif isinstance(value, list | dict):
-            self._visit_table(Table(value, is_counter=True))
+            self._visit_table(Table(value, counter=name))
         else:
             return False
         self._key.append(name)
@@ -212,6 +204,8 @@ class Closure:
             self._visit_table(Table(value, slots), is_users)
         if is_users:
             self._visit(kind)
+            if isinstance(value, int | float | complex | str | bytes | frozenset):
+                self._key.append(value)
 
     def _visit_function(self, function: FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
@@ -221,10 +215,9 @@ class Closure:
         self._visit((function.__defaults__, function.__kwdefaults__))
         if is_user_module(scope.get("__name__")):
             self._code.append(code)
-            table = Table(scope, names_in(code).globals)
-            self._visit_table(table, is_users=True)
-            cells = (_attribute(cell, "cell_contents", None) for cell in function.__closure__ or ())
-            self._visit_modules([*table.contents().values(), *cells], names_in(code).read, set())
+            self._visit_table(Table(scope, names_in(code).globals), is_users=True)
+            self._visit(tuple(map(sys.modules.get, names_in(code).imports)))
+        self._visit_named(vars(function), vars(function))
 
     def _visit_cell(self, name: str, cell: CellType) -> None:
         if (number := self.numbers.get(id(cell))) is not None:
@@ -232,21 +225,34 @@ class Closure:
             return
         self.numbers[id(cell)] = len(self.objects)
         self.objects.append(cell)
-        table, value = len(self.tables), _attribute(cell, "cell_contents", MISSING)
+        table, value = len(self.tables), attribute_of(cell, "cell_contents", MISSING)
         self.tables.append(Table(cell, ("cell_contents",)))
-        if name in self._counted and self._ignores(table, name, value):
-            self.ignored |= {(table, "cell_contents")} if (table, name) in self.ignored else set()
-        else:
+        if name not in self._counted or not self._ignores(table, name, value, "cell_contents"):
             self._visit(value)
 
-    def _visit_modules(self, values: Iterable[Any], names: Collection[str], seen: set[ModuleType]) -> None:
-        """Of the program's own modules, such as one of settings, just what the function names."""
-        for module in values:
-            if isinstance(module, ModuleType) and module not in seen and is_user_module(module.__name__):
-                seen.add(module)
-                table = Table(vars(module), tuple(name for name in vars(module) if name in names))
-                self._visit_table(table)
-                self._visit_modules(table.contents().values(), names, seen)
+    def _visit_foreign(self, value: Any, kind: Any) -> None:
+        """An object that is not followed whole. Of its attributes, just those that the code names are."""
+        if _is_value(kind) and not hasattr(value, "__array__"):
+            self._key.append(value)
+        else:
+            self.opaque.append(value)
+            self._key.append(id(value))
+        if value is random:
+            self._visit(random.random)  # a method of the module's generator
+        elif isinstance(value, ModuleType):
+            if is_user_module(value.__name__):
+                self._visit_named(vars(value), vars(value))
+        elif isinstance(value, type) or not isinstance(getattr(value, "__dict__", None), dict):
+            pass
+        elif str(kind.__module__).startswith("locograd."):
+            # Of an optimizer, a run or the like, much changes at every step that the function never looks at.
+            self._visit_named(value, _public([*vars(value), *_properties_of(kind)]), getattr(kind, "_seen_by_jit", ()))
+        else:
+            self._visit_named(vars(value), _public(vars(value)))
+
+    def _visit_named(self, holder: Any, names: Iterable[str], always: Iterable[str] = ()) -> None:
+        if named := (*always, *filter(self._usage.read.__contains__, names)):
+            self._visit_table(Table(holder, named))
 
     def _visit_labelled(self, value: Any) -> None:
         variables = value.variables if is_dataset(value) else {**getattr(value, "coords", {}), None: value}
@@ -281,7 +287,7 @@ def _checksum(value: Any) -> Hashable:
 @lru_cache(maxsize=1 << 10)
 def _is_open(kind: type) -> bool:
     """Whether its instances are followed, as a layer is, and a logger or a client is not."""
-    if kind is SimpleNamespace or is_user_module(kind.__module__) or kind.__module__ == "argparse":
+    if kind is SimpleNamespace or is_user_module(kind.__module__) or kind.__module__ in ("argparse", "collections"):
         return not hasattr(kind, "_member_map_")  # an enumeration's members are values
     is_library_record = dataclasses.is_dataclass(kind) and not kind.__module__.startswith("locograd.")
     return is_library_record or any(parent.__module__.startswith(_OPEN_TYPES) for parent in kind.__mro__)
@@ -296,6 +302,18 @@ def _slots_of(kind: type) -> tuple[str, ...]:
 @lru_cache(maxsize=1 << 10)
 def _properties_of(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if isinstance(getattr(kind, name, None), property))
+
+
+@lru_cache(maxsize=1 << 10)
+def _inherited_attributes(kind: type) -> frozenset[str]:
+    """Those that a library's base class sets, and so may read, as `Dropout` does its ``p``."""
+    bases = (parent for parent in kind.__mro__ if not is_user_module(parent.__module__))
+    methods = (item for parent in bases for item in vars(parent).values() if isinstance(item, FunctionType))
+    return frozenset[str]().union(*(names_in(method.__code__).stored for method in methods))
+
+
+def _public(names: Iterable[Any]) -> list[str]:
+    return [name for name in names if isinstance(name, str) and not name.startswith("_")]
 
 
 def _is_value(kind: Any) -> bool:

@@ -54,8 +54,13 @@ class RecordingCache:
             if entry is None:
                 recording, uses_grads = trace(partial(self.function, *arguments, **options), closure, copies)
                 entry = _Entry(recording, uses_grads, list(map(keep_id, closure.opaque)))
-                self._make_room()
-            self._entries[_key(closure, entry.uses_grads)] = entry  # so that they stay in order of last use
+                totals = _totals_among_counters(recording, closure)
+                self._usage = self._usage.reading(totals)
+                if not totals and closure.has_same_arrays():  # no replay would write to an array or a set
+                    self._make_room()
+                    self._entries[_key(closure, uses_grads)] = entry
+            else:
+                self._entries[_key(closure, entry.uses_grads)] = entry  # so that they stay in order of last use
         if entry.uses_grads and (outer := jit_trace.get()):
             outer.uses_grads = True
         return entry.recording, closure
@@ -72,6 +77,12 @@ class RecordingCache:
                 f"a jitted function has been recorded over {_MOST_RECORDINGS} times. If a shape, a static argument or "
                 "a Python value that it can see differs at each call, jit saves nothing: keep that value in a tensor"
             )
+
+
+def _totals_among_counters(recording: Recording, closure: Closure) -> set[str]:
+    """The names of those to which it adds a tensor. Their values matter after all, and the key has left them out."""
+    entries = [(table, name) for table, name, _ in recording.assignments if name is not ...]
+    return {closure.ignored.get((table, name), closure.tables[table].counter) for table, name in entries} - {""}
 
 
 def _key(closure: Closure, with_grads: bool) -> Hashable:

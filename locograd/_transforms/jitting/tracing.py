@@ -1,5 +1,6 @@
 """Runs a function once with tracers in its tensors, notes all that it changes, and undoes that."""
 
+import io
 import pickle
 import random
 from collections import deque
@@ -18,9 +19,10 @@ from locograd._ops.layout import alias
 from locograd._ops.nn.pooling import PoolTake
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
-from locograd._transforms.jitting.closure import MISSING, Closure, Table
+from locograd._transforms.jitting.closure import Closure
 from locograd._transforms.jitting.numbers import Number
 from locograd._transforms.jitting.recording import Output, Recording, Step
+from locograd._transforms.jitting.tables import MISSING, Table
 from locograd._transforms.jitting.templates import Template, holds_tensors, template_of
 
 _Change = tuple[int, Any, Any]  # a table's number, a name in it (or ``...`` for the end of a list), and the new value
@@ -28,6 +30,7 @@ _Change = tuple[int, Any, Any]  # a table's number, a name in it (or ``...`` for
 
 def trace(call: Callable[[], Any], closure: Closure, copies: Sequence[Any]) -> tuple[Recording, bool]:
     """Returns the recording, and whether it depends on the tensors' `grad`. `copies` stand for the caller's objects."""
+    _refuse_iterators(closure)
     tracing = _Tracing(closure, copies)
     with ModeScope(*tracing.stand_ins, (jit_trace, tracing.notes), (is_tracing, False)), STREAM.tracing():
         return call_then_undo(tracing.undo, lambda: tracing.record(call)), tracing.notes.uses_grads
@@ -51,7 +54,7 @@ class _Tracing:
             after, is_list = table.contents(), isinstance(table.holder, list | deque)
             for name in {**after, **before}:
                 old, new = before.get(name, MISSING), after.get(name, MISSING)
-                is_counted = table.is_counter or (number, name) in self.closure.ignored
+                is_counted = table.counter or (number, name) in self.closure.ignored
                 if new is not old and (not is_counted or holds_tensors(new)):
                     yield number, ... if is_list and old is MISSING else name, new
 
@@ -64,7 +67,10 @@ class _Tracing:
         closure, generators = self.closure, _generator_states(self.closure)
         result = call_user_function(call)
         if generators != _generator_states(closure):
-            raise TracerError("a jitted function is recorded once, so NumPy's draws in it would repeat; use lg.random")
+            raise TracerError(
+                "a jitted function is recorded once, so its draws from NumPy or from Python's random would repeat; "
+                "use lg.random, or pass them as arguments"
+            )
         made: dict[Tensor, int] = {}
         template, assignments = template_of(result, closure, made), self._assignments(made)
         written = self._written()
@@ -177,6 +183,16 @@ def _tracer_for(tensor: Tensor) -> Node:
         return tensor._leaf_node(node)
     node.__class__, node.tracked = type(tensor._node), tensor.requires_grad
     return node
+
+
+def _refuse_iterators(closure: Closure) -> None:
+    """Whether one has moved cannot be seen. A file is one too, but is there to be written to."""
+    iterators = [each for each in closure.opaque if isinstance(each, Iterator) and not isinstance(each, io.IOBase)]
+    if iterators and "next" in closure.usage().read:
+        raise TracerError(
+            f"a jitted function is recorded once, so it cannot take the next item of {iterators[0]!r}; "
+            "pass the item as an argument"
+        )
 
 
 def _generator_states(closure: Closure) -> bytes:
