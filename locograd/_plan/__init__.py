@@ -5,11 +5,11 @@ a program of each stage, and `schedule` makes tasks and the transfers between lo
 output.
 """
 
-import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
-from locograd._base.modes import call_then_undo, in_context_copy
+from locograd._base.garbage import with_fewer_collections
+from locograd._base.modes import in_context_copy
 from locograd._graph import Node
 from locograd._plan.cost import lasting_bytes, peak_bytes
 from locograd._plan.data import Plan
@@ -35,14 +35,5 @@ def plan_for(key: PlanKey) -> Plan:
 
 def _make_plan(outputs: Sequence[Node], key: PlanKey, frugal: bool) -> Plan:
     stages = partition(outputs, key, frugal)
-    return _without_collection(lambda: schedule(stages, place(stages, outputs, key.machine), outputs, key))
-
-
-def _without_collection(make: Callable[[], Plan]) -> Plan:
-    """A large plan is many small objects that all live on. The garbage collector would go over them again and again."""
-
-    def paused() -> Plan:
-        gc.disable()
-        return make()
-
-    return call_then_undo(gc.enable, paused) if gc.isenabled() else make()
+    # A large plan is many small objects that all live on. The garbage collector would go over them again and again.
+    return with_fewer_collections(lambda: schedule(stages, place(stages, outputs, key.machine), outputs, key))

@@ -5,7 +5,6 @@ a third of the client's time. And Python drops a Ctrl-C that lands in one of the
 """
 
 import _thread
-import gc
 import sys
 import threading
 from collections.abc import Callable
@@ -13,12 +12,11 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
+from locograd._base.garbage import with_fewer_collections
 from locograd._base.modes import call_then_undo
 
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
-_DEFAULT_THRESHOLD = 700 if sys.version_info < (3, 13) else 2000  # a program's own choice is left alone
-_THRESHOLD = 30_001  # odd, so that it is told from a program's own
 _SECONDS_TO_LEAVE_A_FINALIZER = 0.01
 
 _lock = threading.RLock()
@@ -52,18 +50,14 @@ def step_scope(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
 def _enter_and_call(call: Callable[[], _Result]) -> _Result:
     with _lock:
         _scopes.add(call)
-        if gc.get_threshold()[0] == _DEFAULT_THRESHOLD:
-            gc.set_threshold(_THRESHOLD)
         if not isinstance(sys.unraisablehook, _InterruptHook):
             sys.unraisablehook = _InterruptHook(sys.unraisablehook)
-    return call()
+    return with_fewer_collections(call)
 
 
 def _leave(call: object) -> None:
     """It may be called twice."""
     with _lock:
         _scopes.discard(call)
-        if not _scopes and gc.get_threshold()[0] == _THRESHOLD:
-            gc.set_threshold(_DEFAULT_THRESHOLD)
         if not _scopes and isinstance(sys.unraisablehook, _InterruptHook):
             sys.unraisablehook = sys.unraisablehook.previous

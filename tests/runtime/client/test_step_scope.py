@@ -1,4 +1,4 @@
-"""The garbage collector's threshold and the unraisable hook are changed only while a step runs."""
+"""The garbage collector's threshold and the unraisable hook are changed only while a step runs or is planned."""
 
 import gc
 import sys
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd import nn, optim
+from locograd import _plan, nn, optim
 from locograd._runtime.client.step_scope import step_scope
 from tests.runtime.test_interrupts import assert_survives
 
@@ -82,6 +82,23 @@ def test_the_last_thread_to_end_its_step_restores_the_settings():
 
 def test_the_settings_are_restored_wherever_ctrl_c_lands():
     assert_survives(step_scope(list), settings)
+
+
+def test_planning_collects_less_often_and_leaves_it_to_the_program_whether_at_all(monkeypatch):
+    before, seen, schedule = settings(), [], _plan.schedule
+
+    def meanwhile(*arguments):
+        seen.append((gc.isenabled(), gc.get_threshold()[0] > 10 * before[0][0]))
+        gc.disable()  # as another thread might
+        return schedule(*arguments)
+
+    monkeypatch.setattr(_plan, "schedule", meanwhile)
+    _plan.plan_for.cache_clear()
+    try:
+        lg.explain(lg.ones(2) + 1)
+        assert seen == [(True, True)] and not gc.isenabled() and settings() == before
+    finally:
+        gc.enable()
 
 
 class FailsToFinalize:
