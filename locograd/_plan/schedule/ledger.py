@@ -32,6 +32,8 @@ from locograd._plan.partition.stage import Fetched, Stage, Use
 from locograd._plan.schedule.geometry import as_arrays, bounds_of, counts_of, unravel
 from locograd._plan.schedule.place import locales_of
 
+_NOT_MADE = "a stage reads a chunk that no task makes"
+
 
 @dataclass
 class Exported:
@@ -54,11 +56,20 @@ class Exported:
 
     def pieces_at(self, index: ChunkIndex) -> list[int]:
         if not self.ranges:
-            return self.pieces[region_of(self.edges, index)]
+            pieces = self.pieces[region_of(self.edges, index)]
+            assert pieces, _NOT_MADE
+            return pieces
         number = 0
         for axis, i in zip(self.edges, index, strict=True):
             number = number * (len(axis) - 1) + i
-        return [self.table.item(1, self.table[0].searchsorted(number))]
+        at = self.table[0].searchsorted(number)
+        assert self.table.item(0, at) == number, _NOT_MADE
+        return [self.table.item(1, at)]
+
+    def ranged_pieces(self, numbers: Integers) -> Integers:
+        at = self.table[0].searchsorted(numbers)
+        assert (self.table[0, at] == numbers).all(), _NOT_MADE
+        return self.table[1, at]
 
     def result(self) -> Result:
         if self.ranges:
@@ -140,7 +151,7 @@ class Ledger:
         """`pieces_at` for the chunks with these distinct numbers: how many each has, and all of them in turn."""
         ones = np.ones_like(numbers)
         if fetched.export and (made := self.made[fetched.stage, fetched.export]).ranges:
-            return ones, made.table[1][made.table[0].searchsorted(numbers)]
+            return ones, made.ranged_pieces(numbers)
         chunks = unravel(numbers, counts_of(self.edges_of(fetched)))
         if not fetched.export:
             return ones, self._each_given(fetched, chunks, locale)

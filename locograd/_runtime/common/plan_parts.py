@@ -21,6 +21,7 @@ def pack_parts(plan: Plan) -> list[bytes]:
 
 
 def unpack_part(packed: bytes) -> LocalPlan:
-    part: LocalPlan
-    programs, part = pickle.loads(packed)
-    return replace(part, programs=pickle.loads(programs))
+    programs, rest = pickle.loads(packed)
+    part: LocalPlan = rest
+    part.programs = pickle.loads(programs)
+    return part

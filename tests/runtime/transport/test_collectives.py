@@ -76,6 +76,7 @@ def test_any_bucket_on_any_hosts_gives_what_numpy_does(smallest_block, monkeypat
         for operand, (_, gives), value in zip(operands, regions, expected, strict=True):
             kinds.add(operand.kind)
             for piece, region in gives.items():
+                given[piece], again[piece] = given[piece][...], again[piece][...]  # joins what is still in shards
                 np.testing.assert_allclose(given[piece], value[region_slices(region)], atol=1e-13, strict=True)
                 assert given[piece].tobytes() == again[piece].tobytes()
             if operand.after.axis is None:
