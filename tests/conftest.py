@@ -13,6 +13,8 @@ from locograd._data import loader
 from locograd._plan import plan_for
 from locograd._plan.codegen import program
 from locograd._plan.key import Machine
+from locograd._plan.ranged import Points
+from locograd._plan.schedule import tables, tasks
 from locograd._runtime import dispatch
 from locograd._runtime.client.cluster import _QUIET
 from locograd._runtime.common.locales import Locale
@@ -93,6 +95,39 @@ def tune(monkeypatch):
             monkeypatch.setattr(program, "_TILE_BYTES", 1)
         plan_for.cache_clear()
 
+    yield start
+    plan_for.cache_clear()
+
+
+@pytest.fixture(params=["as ranges", "with collectives"])
+def as_at_scale(request, monkeypatch, pretend):
+    """Like `pretend`, and plans a few chunks as it would thousands, or one-off work as it would a resident step.
+
+    `start` returns a list, which has a number for each plan: how many of its tasks were made that way.
+    """
+
+    def start(locales=3, **options):
+        pretend(locales, **options)
+        checked_plan, counts = dispatch.plan_for, []
+
+        def plan_as_ranges(key):
+            plan = checked_plan(key)
+            counts.append(sum(any(isinstance(work.points, Points) for work in task.works) for task in plan.tasks))
+            return plan
+
+        def plan_with_collectives(key):
+            plan = checked_plan(key._replace(collectives=True))
+            counts.append(sum(task.collective is not None for task in plan.tasks))
+            return plan
+
+        monkeypatch.setattr(dispatch, "plan_for", plan_as_ranges if is_ranged else plan_with_collectives)
+        plan_for.cache_clear()
+        return counts
+
+    if is_ranged := request.param == "as ranges":
+        monkeypatch.setattr(tasks, "_FEWEST_RANGED", 1)
+        monkeypatch.setattr(tasks, "_MOST_POINTS", 4)
+        monkeypatch.setattr(tables, "_POINTS_AT_ONCE", 8)
     yield start
     plan_for.cache_clear()
 

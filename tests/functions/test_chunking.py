@@ -50,6 +50,11 @@ def test_over_three_locales(seeds, pretend):
     check(seeds, lambda: pretend(3))
 
 
+@seeds([101], 5000, 100)
+def test_planned_as_at_scale(seeds, as_at_scale):
+    check(seeds, lambda: as_at_scale(4))
+
+
 @seeds([133], 2000, 60)
 def test_in_tiles_with_no_memory_to_keep_anything(seeds, pretend, tune):
     check(seeds, lambda: (pretend(2, budget=16), tune(tiled=True)))

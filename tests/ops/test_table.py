@@ -52,6 +52,14 @@ def in_two_chunks(random, array, along=np.s_[:], **options):
     return lg.tensor(array, chunks=chunks, **options)
 
 
+def in_three_slabs(random, array, **options):
+    """Cut along one axis only, as collectives need."""
+    shape = np.shape(array)
+    axis = random.integers(len(shape) or 1)
+    chunks = {axis: -(-shape[axis] // 3) or 1} if shape else None
+    return lg.tensor(array, chunks=chunks, **options)
+
+
 def two_chunks_then_any(along):
     makes = [partial(in_two_chunks, along=along), large(chunked_at_random)]
     return pytest.mark.parametrize("make", makes, ids=["two chunks", "any chunks"])
@@ -116,8 +124,8 @@ def ops_of(row, make):
     return {node.op for node in topological(nodes)}
 
 
-def check_every_op(makes, is_tested=lambda op: True):
-    """Checks as few rows as leave out no op. The `large` tests check them all."""
+def cases_with_every_op(makes, is_tested):
+    """As few rows as leave out no op. The `large` tests check them all."""
     kinds = {
         (row, make): {(type(op), op.name) for op in ops_of(row, make) if is_tested(op)}
         for row in ROWS
@@ -127,6 +135,11 @@ def check_every_op(makes, is_tested=lambda op: True):
     while left:
         row, make = max(kinds, key=lambda case: len(kinds[case] & left))
         left -= kinds[row, make]
+        yield row, make
+
+
+def check_every_op(makes, is_tested=lambda op: True):
+    for row, make in cases_with_every_op(makes, is_tested):
         print(row.name, make.__name__)  # shown if it fails
         check(row, generator(row), make)
 
@@ -134,6 +147,24 @@ def check_every_op(makes, is_tested=lambda op: True):
 def test_every_op_that_has_a_kernel_compiled(tune):
     tune(compiled=True)
     check_every_op([in_two_chunks, in_one_chunk], lambda op: op.fusion.role)
+
+
+def test_every_op_planned_as_at_scale(as_at_scale):
+    counts = as_at_scale(3)
+    for row, _ in cases_with_every_op([in_two_chunks], lambda op: op.name not in FUNCTIONS):
+        for make in (in_three_slabs, chunked_at_random):
+            print(row.name, make.__name__)
+            check(row, generator(row), make)
+    assert sum(map(bool, counts)) > len(counts) / 5
+
+
+@pytest.mark.large
+@every_row
+def test_planned_as_at_scale(row, as_at_scale):
+    random = generator(row)
+    for locales, make in [(3, in_three_slabs), (4, in_three_slabs), (5, chunked_at_random)]:
+        as_at_scale(locales)
+        check(row, random, make)
 
 
 def test_every_op_on_a_real_cluster(client):
