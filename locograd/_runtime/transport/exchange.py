@@ -29,7 +29,7 @@ class StepAborted(LocaleLostError):
 
 
 class Exchange:
-    """One worker's sends and receives within a process group. Only `wait`, `begin` and `end` ever block."""
+    """One worker's sends and receives within a process group. Only `wait`, `begin` and `end` wait for messages."""
 
     overlaps = True  # whether rounds may be posted in another order than the plan's
 
@@ -120,6 +120,8 @@ class Exchange:
         self._wake()
 
     def _wake(self) -> None:
+        if self._news.is_set():  # ringing each time could fill the doorbell, and then block the peers
+            return
         self._news.set()
         if self.shared and self.shared.peers:
             self.shared.wake()
@@ -145,6 +147,8 @@ class Exchange:
                 raise self._lost(peer, error)
         for peer, failure in list(self.wire.unreachable.items()):
             raise self._lost(peer, failure)
+        if self.wire.failure:
+            raise self.wire.failure
 
     def _lost(self, peer: int, error: BaseException) -> LocaleLostError:
         return LocaleLostError(f"worker {self._addresses[peer]} could not be reached during a step: {error!r}")

@@ -23,6 +23,7 @@ from locograd._runtime.transport.rounds import MessageId, offsets_of, write_into
 
 POLL_SECONDS = 0.05  # how soon a wait notices that its step was given up
 _LARGEST_OUTBOX = 256 << 20
+_MAPPINGS = (4 << 20, 16 << 20, 64 << 20, _LARGEST_OUTBOX)  # few, for each holds a descriptor while a message uses it
 _NOTICE = struct.Struct("qqqqqq")  # a `MessageId`, and where the message starts and stops in its sender's outbox
 _FINISHED = -1  # in place of a tag: the sender has finished the step, and reads none of its messages again
 _WAKING = -2  # in place of a tag: a notice to oneself, which says nothing
@@ -73,19 +74,23 @@ def anonymous_file() -> int:
 
 
 class _Segment:
-    """An anonymous file, mapped into memory and grown on demand."""
+    """An anonymous file, mapped into memory and grown on demand. It takes memory only as far as it is written."""
 
     def __init__(self, descriptor: int, access: int) -> None:
         self.descriptor, self._access = descriptor, access
         self._bytes: Array = np.empty(0, np.uint8)
+        self._allocated = 0
 
     def view(self, size: int) -> Array:
+        writes = self._access == mmap.ACCESS_WRITE
         if len(self._bytes) < size:
-            # Writer and readers round alike. Each mapping holds a descriptor, so there must be few of them.
-            size += -size % (1 << max(16, size.bit_length() - 3))
-            if self._access == mmap.ACCESS_WRITE:
-                os.posix_fallocate(self.descriptor, 0, size)  # lack of memory is an error here, not a SIGBUS later
-            self._bytes = np.frombuffer(mmap.mmap(self.descriptor, size, access=self._access), np.uint8)
+            length = next(length for length in _MAPPINGS if length >= size)
+            if writes:
+                os.ftruncate(self.descriptor, length)
+            self._bytes = np.frombuffer(mmap.mmap(self.descriptor, length, access=self._access), np.uint8)
+        if writes and self._allocated < size:  # lack of memory is an error here, not a SIGBUS later
+            os.posix_fallocate(self.descriptor, self._allocated, size - self._allocated)
+            self._allocated = size
         return self._bytes
 
 

@@ -6,6 +6,8 @@ so they make progress while the step computes.
 """
 
 import contextlib
+import platform
+import re
 import selectors
 import socket
 import ssl
@@ -26,6 +28,8 @@ _HEADER = struct.Struct("<qqqq")  # step, tag, label, bytes that follow
 _SMALLEST_APART = 64 << 10  # bytes; a smaller array is copied to its neighbours, to save a system call
 _LONGEST_CALL = 1 << 30  # bytes; OpenSSL and Windows count in 32 bits
 _WAKING_BYTES = 1 << 20  # of a long message, that gather before the thread is woken to read them
+# An older kernel may never report that so many have come, once its buffer is full of fewer.
+_MAY_GATHER = sys.platform == "linux" and [int(part) for part in re.findall(r"\d+", platform.release())[:2]] >= [5, 12]
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -69,7 +73,7 @@ class _Inbound:
         self._header = bytearray(_HEADER.size)
         self._unread = memoryview(self._header)
         self._message: tuple[MessageId, Array] | None = None
-        self._may_gather = sys.platform == "linux" and not isinstance(connection, ssl.SSLSocket)
+        self._may_gather = _MAY_GATHER and not isinstance(connection, ssl.SSLSocket)
         self._low_water = 1
 
     def read(self) -> None:
@@ -112,6 +116,7 @@ class Wire:
         self._connect, self._deliver, self._wake = connect, deliver, wake
         self.unreachable: dict[int, BaseException] = {}  # peers that did not get what was sent to them
         self.silent: dict[int, BaseException] = {}  # peers from which nothing more will come
+        self.failure: Exception | None = None  # that ended its thread
         self._outbound: dict[int, _Outbound] = {}
         self._opening: list[Promise[socket.socket]] = []
         self._sockets: list[socket.socket] = []
@@ -201,9 +206,13 @@ class Wire:
     # On the wire's thread
 
     def _serve(self) -> None:
-        while not self._is_closed:
-            for key, _ in self._selector.select():
-                key.data()
+        try:
+            while not self._is_closed:
+                for key, _ in self._selector.select():
+                    key.data()
+        except Exception as error:  # as when the system will watch no more sockets
+            self.failure = error
+            self._wake()
 
     def _make_calls(self, heard: socket.socket) -> None:
         heard.recv(4096)

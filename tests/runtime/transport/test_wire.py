@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import Future as Promise
 from contextlib import closing, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import dask
 import numpy as np
@@ -17,6 +18,7 @@ from distributed import Client, LocalCluster, Security
 import locograd as lg
 from locograd import nn, optim
 from locograd._runtime.dask import adapter, sockets
+from locograd._runtime.transport.exchange import Exchange
 from locograd._runtime.transport.rounds import MessageId, arrays_in
 from locograd._runtime.transport.wire import Wire
 from tests.runtime.faults import network, table
@@ -106,6 +108,18 @@ def test_a_connection_that_comes_after_the_end_is_closed(ends):
         pass
     for end in ends:
         wire.adopt(0, end)
+
+
+def test_an_error_on_the_wires_thread_ends_the_steps_wait(ends, monkeypatch):
+    def register(*_):
+        raise OSError("no more sockets")
+
+    with closing(Exchange(SimpleNamespace(address="a"), "group", ["a", "b", "c"], False)) as exchange:
+        exchange.wire.adopt(1, ends[0])
+        monkeypatch.setattr(exchange.wire._selector, "register", register)
+        exchange.wire.adopt(2, ends[1])
+        with pytest.raises(OSError, match="no more sockets"):
+            exchange.poll(10)
 
 
 @contextmanager
