@@ -117,6 +117,7 @@ def mostly_zeros(shape, dtype="float32"):
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.large)])
+@pytest.mark.slow
 def test_a_product_that_skips_zeros_of_any_layout_and_ragged_sides(dtype, skipped):
     op, random = Contract((0, 1), (1, 2), (0, 2)), np.random.default_rng(0)
     for left, right in itertools.product(LAYOUTS, ["rows", "columns", "framed", "reversed"]):
@@ -132,6 +133,7 @@ def test_a_product_that_skips_zeros_of_any_layout_and_ragged_sides(dtype, skippe
 @pytest.mark.parametrize("flaw", [np.inf, np.nan])
 @pytest.mark.parametrize("is_gradient", [False, True])
 @pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.slow
 def test_only_a_gradients_zeros_hide_what_is_not_finite(side, is_gradient, flaw, skipped):
     op = Contract((0, 1), (1, 2), (0, 2), (is_gradient, False))
     operands = mostly_zeros((70, 150)), whole_numbers((150, 90), "float32")
@@ -146,7 +148,7 @@ def test_only_a_gradients_zeros_hide_what_is_not_finite(side, is_gradient, flaw,
 
 
 @pytest.mark.parametrize("labels", ["mk,nk->mn", "mk,kn->mn", "nk,abk->abn", "km,kn->mn", "nk,mk->nm"])
-@pytest.mark.parametrize("zeros", [False, True])
+@pytest.mark.parametrize("zeros", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_gathered_weight_is_multiplied_in_its_shards(labels, zeros, skipped, monkeypatch):
     monkeypatch.setattr(contract, "_THINNEST_SHARD", 2)
     names = labels.replace("->", ",").split(",")
