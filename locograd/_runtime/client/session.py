@@ -380,7 +380,7 @@ def current_session() -> Session | None:
         client = default_client()
     except ValueError:
         return None
-    return session_of(client)
+    return None if adapter.occupies_thread_of(client) else session_of(client)
 
 
 def current_locales(*, allow_cached: bool = False) -> list[Locale]:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 import cloudpickle
 import psutil
-from distributed import Client, Future, Scheduler, Worker, get_worker
+from distributed import Client, Future, Scheduler, Worker, get_worker, threadpoolexecutor
 from distributed.core import rpc
 from distributed.spill import SpillBuffer
 from distributed.system import MEMORY_LIMIT
@@ -46,6 +46,18 @@ def get_or_attach(client: Client, make: Callable[[Client], _Made]) -> _Made:
             private_api.refuse_if_any(missing, "its scheduler")
         client.extensions[_NAME] = make(client)
     return cast(_Made, client.extensions[_NAME])
+
+
+def occupies_thread_of(client: Client) -> bool:
+    """Whether this is a task on the client's own cluster that has not seceded. Work sent there might wait for it."""
+    if not getattr(threadpoolexecutor.thread_state, "proceed", False):
+        return False
+    try:
+        worker = get_worker()
+    except ValueError:
+        return False
+    is_in_pool = getattr(threadpoolexecutor.thread_state, "executor", None) is worker.executor  # an actor's is not
+    return is_in_pool and worker.scheduler.address == getattr(client.scheduler, "address", None)
 
 
 def start_on_loop(owner: Client | Worker, coroutine: Coroutine[Any, Any, Any]) -> "Promise[Any]":

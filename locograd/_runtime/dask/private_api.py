@@ -28,6 +28,7 @@ _MODULES = {
     """,
     "distributed.spill": "SpillBuffer.evict",
     "distributed.system": "MEMORY_LIMIT",
+    "distributed.threadpoolexecutor": "thread_state",
     "distributed.utils_comm": "gather_from_workers(who)",
     "distributed.worker_memory": "parse_memory_limit(logger)",
 }
@@ -40,9 +41,9 @@ SCHEDULER = """
     report(client) tasks update_data(who_has,nbytes,client) workers
 """
 WORKER = """
-    connection_args data extensions handlers.run lifetime lifetime_restart loop.asyncio_loop memory_manager.memory_limit
-    nanny periodic_callbacks.heartbeat plugins rpc._pending_count rpc.occupied scheduler.address state.nthreads
-    update_data
+    connection_args data executor extensions handlers.run lifetime lifetime_restart loop.asyncio_loop
+    memory_manager.memory_limit nanny periodic_callbacks.heartbeat plugins rpc._pending_count rpc.occupied
+    scheduler.address state.nthreads update_data
 """
 
 

@@ -3,9 +3,11 @@
 import pickle
 import traceback
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
+from distributed import Client, worker_client
 from numpy.testing import assert_allclose, assert_array_equal
 
 import locograd as lg
@@ -101,6 +103,22 @@ def test_a_task_takes_and_gives_tensors(client):
     x, model = lg.tensor(VALUES, chunks=2) * 2, nn.Linear(4, 2, dtype="float64")
     assert_allclose(client.submit(lambda f, t: f(t), model, client.scatter(x)).result().compute(), model(x).compute())
     assert list(client.run(lambda t: t.sum().item(), x).values()) == [pytest.approx(2 * VALUES.sum())] * 2
+
+
+def test_a_task_that_sees_a_client_does_not_wait_for_its_own_thread():
+    def total(tensor):
+        return lg.locales()[0].address, tensor.sum().item()
+
+    def seceded(tensor):
+        with worker_client():
+            return total(tensor)
+
+    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "host": "127.0.0.1"}
+    with dask.config.set(scheduler=None), Client(processes=False, protocol="tcp://", **options) as client:
+        x, [worker] = lg.ones(6, chunks=2), client.nthreads()
+        address, value = client.submit(total, x).result(20)
+        assert (address != worker, value) == (True, 6)
+        assert client.submit(seceded, x).result(20) == (worker, 6)
 
 
 def test_dask_is_refused_what_the_cluster_holds_rather_than_left_to_deadlock(client):
