@@ -15,6 +15,7 @@ from locograd._base.settings import seconds
 
 POLL_SECONDS = 0.25
 _LONGEST_TICK = 1.0  # a longer gap between two looks means that the client stood still, or was not waiting
+_PAUSE = 1 / 20  # of the timeout, between two pings. One at every look would cost more than a jitted step
 
 
 class SchedulerWatch:
@@ -46,11 +47,14 @@ class SchedulerWatch:
         """The count outlasts the error, so that the clean-up after it does not wait as long again."""
         now, ping, scheduler = time.monotonic(), self._ping, self.client.scheduler
         self._silence, self._looked = self._silence + min(now - self._looked, _LONGEST_TICK), now
-        if ping is None or ping.done():
-            if ping is None or not (ping.cancelled() or ping.exception()):
-                self._silence = 0.0
+        limit = seconds("scheduler-timeout")
+        if ping is None:
+            self._silence = min(self._silence, _PAUSE * limit)
+        if ping and ping.done() and not (ping.cancelled() or ping.exception()):
+            self._silence, self._ping = 0.0, None
+        elif ping.done() if ping else self._silence >= _PAUSE * limit:
             self._ping = start_in_background(self.client, scheduler.echo) if scheduler else None
-        if self._silence > (limit := seconds("scheduler-timeout")):
+        if self._silence > limit:
             raise ClientClosed(
                 f"the scheduler at {getattr(scheduler, 'address', '?')} has not answered for {limit:g} s: it is frozen "
                 "or cut off. If it is only busy, wait longer with "
