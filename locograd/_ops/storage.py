@@ -1,6 +1,6 @@
 """Ops that read and write stored arrays on the locale that needs or has the chunk, and the protocols they use."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -14,6 +14,12 @@ class Reader(Protocol):
     """A picklable handle from which any region of a stored array can be read."""
 
     def read(self, region: Region) -> Array: ...
+
+
+class Store(Protocol):
+    """Where an array is kept. Its `str` names it."""
+
+    def last_write(self) -> float: ...
 
 
 class Rewritable:
@@ -37,6 +43,11 @@ class Rewritable:
     def sees_every_write(self) -> bool:
         """Whether, as it is pinned, a read would notice a chunk that was written in place."""
         return False
+
+    @property
+    def unwatched(self) -> Sequence[Store]:
+        """The stores behind it in which a read would not notice that."""
+        return ()
 
     @property
     def is_local(self) -> bool:

@@ -61,7 +61,8 @@ def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, r
         assert session is not None
     fit = check_fit(job, locales, session)
     job.check_inputs(wait=True)
-    execution = run_with_shuffles(lambda job: run_as_task_graph(job, session, locales, fit), job, session, locales)
+    with recorder_of(session).leaving_room(fit.need):
+        execution = run_with_shuffles(lambda job: run_as_task_graph(job, session, locales, fit), job, session, locales)
     return _logged(execution, job, session, locales, started)
 
 

@@ -1,7 +1,7 @@
 """Saves a `Trainer`'s checkpoints when they are due, and goes back to one after a loss that no replay can make good."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from locograd._base.errors import ClientClosed, LocaleLostError
@@ -14,26 +14,17 @@ from locograd._runtime.client.session import Session, current_session
 from locograd._runtime.recovery.recorder import recorder_of
 from locograd._runtime.recovery.replay import EARLIEST_REPLAY
 from locograd._runtime.recovery.replicas import has_replica, replicas_fit
-from locograd._tensor.tensor import Tensor
 from locograd._train.checkpoint.manager import CheckpointManager
+from locograd._train.hook_log import HookLog, tensors_in
 from locograd._train.run import Run
 from locograd._train.state.attributes import ContentsSnapshot
 
 _MOST_FAILURES = 5  # in a row, none of them later in the run than the one before
-_LONGEST_DETOUR = 60 * 10**9  # nanoseconds of saved steps that are replayed rather than call the callbacks again
-
-
-def _tensors_in(state: Any) -> Iterator[Tensor]:
-    if isinstance(state, Tensor):
-        yield state
-    elif isinstance(state, Mapping | list | tuple):
-        for item in state.values() if isinstance(state, Mapping) else state:
-            if not isinstance(item, float):
-                yield from _tensors_in(item)
+_LONGEST_DETOUR = 60 * 10**9  # nanoseconds of saved steps that are replayed rather than go back to the save
 
 
 def arrays_in(state: Any) -> list[DistributedArray]:
-    nodes = topological([tensor._node for tensor in _tensors_in(state)])
+    nodes = topological([tensor._node for _, tensor in tensors_in(state)])
     return list(dict.fromkeys(node.payload for node in nodes if isinstance(node.payload, DistributedArray)))
 
 
@@ -41,7 +32,8 @@ class Fallback(ModeScope):
     """A context manager for one call of `fit`. The runtime replays what it can before any loss is seen here."""
 
     def __init__(self, run: Run, checkpoint: CheckpointManager | None) -> None:
-        super().__init__((EARLIEST_REPLAY, 0))
+        self._hooks = HookLog(run)
+        super().__init__((EARLIEST_REPLAY, 0), (run, "_hook_caller", self._hooks.call))
         self._run, self._checkpoint = run, checkpoint
         self._session: Session | None = None
         self._first_state: Mapping[str, Any] | None = None  # if the client can make it again, and nothing else could
@@ -70,9 +62,10 @@ class Fallback(ModeScope):
         if self._checkpoint or len(locales) == 1:
             self._attributes = self._run._attributes.snapshot(self._run.callbacks, self._run._saved_ids())
         if is_saved:
-            return
-        if not held and len(locales) == 1 and replicas_fit(sum(array.spec.nbytes for array in arrays), locales[0]):
+            self._hooks.mark(self._run._state())
+        elif not held and len(locales) == 1 and replicas_fit(sum(array.spec.nbytes for array in arrays), locales[0]):
             self._first_state = self._run.state_dict()
+            self._hooks.mark(self._first_state)
         elif self._checkpoint and self._run.step_count and not all(map(has_replica, held)):
             self._save(wait=True)  # what an earlier `fit` saved lacks all that was done to the run since
             self._first_step -= 1
@@ -84,7 +77,8 @@ class Fallback(ModeScope):
 
     def save_if_due(self, *, in_epoch: bool, is_last: bool = False) -> None:
         """No step may be pending."""
-        if (checkpoint := self._checkpoint) and (
+        checkpoint = None if self._hooks.is_catching_up and not is_last else self._checkpoint
+        if checkpoint and (
             checkpoint.is_due_after(self._run.step_count) if in_epoch else checkpoint.is_due_between_epochs(is_last)
         ):
             self._save(wait=is_last)
@@ -94,7 +88,9 @@ class Fallback(ModeScope):
 
     def _save(self, *, wait: bool) -> None:
         assert self._checkpoint is not None
-        self._checkpoint.save(self._run.state_dict(), wait=wait)
+        self._checkpoint.save(state := self._run.state_dict(), wait=wait)
+        if self._session:
+            self._hooks.mark(state)
         EARLIEST_REPLAY.set(time.time_ns() - _LONGEST_DETOUR)
 
     def _warn_if_unprotected(self) -> None:
@@ -120,7 +116,9 @@ class Fallback(ModeScope):
             if was_limited:  # the save was lost too, so the replay is worth its time after all
                 return
             raise error
-        run._go_back(state, self._attributes)
+        if not self._hooks.rewind(state):
+            run._go_back(state, self._attributes)
+            self._hooks.mark(run._state())
         warn_user(
             f"a worker was lost after step {reached}; the run goes on with {len(workers)} locales "
             f"from {'its checkpoint' if saved else 'the state'} of step {run.step_count}"

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -73,6 +73,7 @@ class Run:
         self._loss_scale: LossScale | None = None
         self._tokens_in_a_row = 0
         self._is_stopping = False
+        self._hook_caller: Callable[[str], None] | None = None  # while a `HookLog` calls the callbacks
         self._spent, self._since = 0.0, 0.0  # seconds in earlier calls, and when this one began
         self._step_began = 0.0
 
@@ -156,7 +157,7 @@ class Run:
             raise
 
     def _go_back(self, state: Mapping[str, Any], attributes: ContentsSnapshot) -> None:
-        """Load an earlier state of this call of `fit`. What it does not name is as it was when the call began."""
+        """Load an earlier state of this `fit`, callbacks too. What it does not name is as it was when that began."""
         self._track_changes().undo(self._roots())
         attributes.restore()
         self._load_all(state)
@@ -225,8 +226,11 @@ class Run:
                 callback.on_train_abort(self)
 
     def _call_hooks(self, hook: str) -> None:
-        for callback in self.callbacks:
-            getattr(callback, hook)(self)
+        if self._hook_caller:
+            self._hook_caller(hook)
+        else:
+            for callback in self.callbacks:
+                getattr(callback, hook)(self)
 
     def _begin_epoch(self) -> None:
         if not self._progress.epoch_steps:

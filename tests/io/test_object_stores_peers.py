@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 import uuid
 
 import numpy as np
@@ -14,7 +15,8 @@ from locograd import nn
 from locograd._io.checkpoint import CheckpointWriter, has_checkpoint
 from tests.io.states import assert_equal_states, every_kind_of_value
 from tests.io.stores import check_a_store_that_fails_at_any_moment, check_overwriting_at_a_url
-from tests.support import assert_same, values_of
+from tests.runtime.faults import lose, network, table
+from tests.support import assert_same, plain_step, values_of
 
 pytestmark = pytest.mark.peers
 
@@ -134,3 +136,19 @@ def test_a_lost_chunk_is_refused(url, options, s3, anywhere):
     s3.rm(f"{url}/c/1")
     with pytest.raises(lg.FormatError, match=r"s3://.*run\.zarr is damaged"):
         lg.from_zarr(url, storage_options=options).compute()
+
+
+def test_a_replay_refuses_an_array_that_was_written_in_place(url, options, client):
+    (model, optimizer), (inputs, labels) = network(), table(16)
+    array = zarr.create_array(url, data=inputs, chunks=(8, 64), storage_options=options)
+    plain_step(model, optimizer, lg.from_zarr(url, storage_options=options), labels)
+    expected = values_of(model)
+    lose(client, 0, 1)
+    with pytest.warns(match="replaying 1 step on 2 locales$"):
+        assert_same(model[0].weight, expected["0.weight"])
+
+    time.sleep(1)  # S3 gives its times in whole seconds
+    array[8:] = 1
+    lose(client, 0, 1)
+    with pytest.raises(lg.LocaleLostError, match="has changed"):
+        values_of(model)

@@ -8,6 +8,8 @@ import numpy as np
 
 import locograd as lg
 from locograd import nn, optim
+from locograd._runtime.client.session import session_of
+from locograd._runtime.recovery.recorder import recorder_of
 from tests.support import eventually
 
 
@@ -45,6 +47,17 @@ def die_at_call(owner, name, count, note):
         return method(*arguments, **options)
 
     setattr(owner, name, counted)
+
+
+def lose(client, *ranks):
+    """As when these workers restart at their old addresses."""
+    session = session_of(client)
+    recorder = recorder_of(session)
+    eventually(lambda: not (recorder._thread and recorder._thread.is_alive()))
+    for address in [lg.locales()[rank].address for rank in ranks]:
+        names = [name for each in session._copies.values() for (_, at), name in each.items() if at == address]
+        session.call("release", {address: (names,)})
+        session._note_restart(address)
 
 
 def retire(client, locale):

@@ -14,7 +14,7 @@ import locograd as lg
 from locograd import nn, optim
 from locograd._runtime.client.session import session_of
 from locograd._runtime.recovery.recorder import recorder_of
-from tests.support import image_loader, leftovers, plain_step, write_images
+from tests.support import eventually, image_loader, leftovers, plain_step, write_images
 
 
 @pytest.mark.timeout(300)
@@ -46,7 +46,8 @@ def train_and_check(client, store, epochs):
     assert (late - early).max() < 10 << 20, late - early
     assert objects_late - objects_early < 4 * (len(losses) * 3 // 4)  # a kept loss is a tensor and its node
     assert not client.cluster.scheduler.tasks
-    assert sum(held for held, _, _ in client.run(leftovers).values()) <= 4 * 15
+    # The replica before the last is released within half a second.
+    eventually(lambda: sum(held for held, _, _ in client.run(leftovers).values()) <= 4 * 15)
     return len(losses)
 
 

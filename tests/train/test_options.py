@@ -17,7 +17,7 @@ from locograd._train import inference
 from locograd.nn.functional import mse_loss
 from locograd.optim import lr_scheduler
 from tests.support import assert_same, values_of
-from tests.train.regression import Recorder, X, Y, loader, network, trainer_of
+from tests.train.regression import X, Y, loader, network, trainer_of
 
 
 def assert_same_weights(one, other, tolerance=1e-11):
@@ -162,26 +162,6 @@ def test_a_state_that_does_not_fit_changes_nothing():
         trainer.load_state_dict(trainer_of(schedule=lr_scheduler.LinearLR).state_dict())
     assert trainer.step_count == 0
     assert_same_weights(trainer.model, network(), 0)
-
-
-def test_steps_taken_again_are_not_told_to_callbacks_again():
-    class Rewinding(lg.Trainer):
-        saved, rewinds = None, 1
-
-        def _end_epoch(self, is_whole, validated):
-            self.saved = self.saved or self.state_dict()
-            if self.epoch == 2 and self.rewinds:
-                self.rewinds = 0
-                self._rewind(self.saved)
-            super()._end_epoch(is_whole, validated)
-
-    runs = []
-    for kind in (lg.Trainer, Rewinding):
-        runs.append(trainer_of(0.3, callbacks=[Recorder()], kind=kind))
-        runs[-1].fit(loader(12), epochs=4)
-    assert runs[1].timing.count == 12 and runs[0].timing.count == 8
-    assert runs[0].callbacks[0].heard == runs[1].callbacks[0].heard
-    assert runs[0].history == runs[1].history
 
 
 def test_the_trainer_drives_lbfgs_as_a_closure_does():

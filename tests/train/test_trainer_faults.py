@@ -24,7 +24,7 @@ from locograd._runtime.transport.exchange import Exchange
 from locograd._runtime.worker.service import ClientContext
 from tests.runtime.faults import die_at_call, forget, kill, pid_of, retire
 from tests.support import eventually, is_clean, leftovers
-from tests.train.runs import SMALL, At, assert_ends_as, fitted, in_step_with, outcome_of, trainer_of
+from tests.train.runs import SMALL, At, assert_ends_as, fitted, in_step_with, is_saving, outcome_of, trainer_of
 
 pytestmark = pytest.mark.filterwarnings("error:a worker was lost")
 
@@ -112,6 +112,7 @@ def test_a_stopped_worker_is_given_up_and_does_no_harm_when_it_wakes(undisturbed
 @pytest.mark.faults
 def test_the_loss_of_all_workers_takes_a_checkpoint(three, tmp_path):
     def kill_all():
+        eventually(lambda: not is_saving(), 60)
         for pid in three.run(os.getpid).values():
             os.kill(pid, signal.SIGKILL)
 
@@ -123,8 +124,7 @@ def test_the_loss_of_all_workers_takes_a_checkpoint(three, tmp_path):
                 run.model[4].p, self.turns = run.model[4].p * 2, getattr(self, "turns", 0) + 1
 
     with dask.config.set({"locograd.spare-every": "0s"}):
-        kills = iter([kill_all])  # step 22 comes twice
-        trainer = trainer_of(Late(), At({22: lambda: next(kills, int)()}), checkpoint=tmp_path)
+        trainer = trainer_of(Late(), At({22: kill_all}), checkpoint=tmp_path)
         with pytest.warns(match="from its checkpoint of step 18"):
             fitted(trainer)
         assert_ends_as(trainer, outcome_of(fitted(trainer_of(Late()))))
@@ -164,13 +164,11 @@ def test_a_second_fit_without_a_replica_goes_back_to_where_it_began(three, tmp_p
             trainer.model[1].bias += 0.1
         return fitted(trainer, epochs=3)
 
-    victims = [lg.locales()[0]]
+    victim = lg.locales()[0]
     monkeypatch.setattr("locograd._train.recovery._LONGEST_DETOUR", 0)
     with dask.config.set({"locograd.spare-every": None}):
         with pytest.warns(match="from its checkpoint of step 18"):
-            trainer = in_two_fits(
-                trainer_of(At({22: lambda: victims and kill(three, victims.pop())}), checkpoint=tmp_path)
-            )
+            trainer = in_two_fits(trainer_of(At({22: lambda: kill(three, victim)}), checkpoint=tmp_path))
         assert_ends_as(trainer, outcome_of(in_two_fits(trainer_of())))
 
 
@@ -252,7 +250,8 @@ def test_a_run_whose_worker_is_killed_at_a_random_moment_ends_the_same(seed, und
     assert note.exists() and victim.address not in [locale.address for locale in lg.locales()]
     assert_ends_as(trainer, undisturbed)
     delays = [when - float(note.read_text()) for when, message in replays if "a worker was lost" in message]
-    assert len(delays) <= 1 and all(delay < 10 for delay in delays)  # none, if the replica was of that very step
+    # A save in flight may replay up to its own step first. There is none if the replica was of that very step.
+    assert len(delays) <= 1 + saves and all(delay < 10 for delay in delays[:1])
     error = np.abs(np.subtract(trainer.history.losses, undisturbed[0].losses)).max()
     print(f"\nkilled in a {moment}: losses within {error:.0e}; replay after {np.round(delays, 2)} s", end="")
     if saves:

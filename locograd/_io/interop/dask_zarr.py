@@ -87,6 +87,10 @@ class _PinnedReader(Rewritable):
     stored_chunks: Shape
 
     @property
+    def unwatched(self) -> list[Location]:
+        return [store.location for store in self.stores]  # Dask reads their chunks
+
+    @property
     def is_local(self) -> bool:
         return all(store.is_local for store in self.stores)
 

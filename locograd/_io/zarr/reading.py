@@ -107,6 +107,10 @@ class ZarrReader(Rewritable):
         return bool(self.version and self.version.samples)
 
     @property
+    def unwatched(self) -> list[Location]:
+        return [] if self.sees_every_write else [self.location]
+
+    @property
     def is_local(self) -> bool:
         return self.location.folder is not None
 

@@ -52,15 +52,15 @@ class Fit(NamedTuple):
 
     is_tight: bool  # beyond the budget, so that each task must first have its worker spill
     is_serial: bool  # two tasks would not fit at once
+    need: int = 0  # bytes that a tight job must have on a locale, beside what is resident
 
 
 def check_fit(job: Job, locales: Sequence[Locale], session: Session | None) -> Fit:
     """How a job fits when it is not resident. Raises `MemoryBudgetError` if it does not."""
     plan, locale = job.plan, _smallest(locales)
     window = 2 * max(each._threads for each in locales)
-    fixed = locale._budget - job.budget  # a loader's open chunks
-    if session:
-        fixed += session.resident_bytes()
+    resident = session.resident_bytes() if session else 0
+    fixed = resident + locale._budget - job.budget  # with a loader's open chunks
     if fixed + peak_bytes(plan) + window * plan.demand.nbytes <= locale._budget:
         return Fit(False, False)
     if not session:
@@ -73,7 +73,7 @@ def check_fit(job: Job, locales: Sequence[Locale], session: Session | None) -> F
         more = _advise_memory_limit(job, model) if session and not locale._gpu else ""
         raise MemoryBudgetError(_refusal_message(job, model, is_alone=session is None) + more)
     each = max(load.own + load.taken for load in task_memory(plan))
-    return Fit(True, needed + (window - 1) * each > locale._capacity)
+    return Fit(True, needed + (window - 1) * each > locale._capacity, needed - resident)
 
 
 def _smallest(locales: Sequence[Locale]) -> Locale:

@@ -95,6 +95,11 @@ class DaskReader:
         self._client: Client | None = None
         self._futures: dict[Any, Any] = {}
 
+    @property
+    def staged_bytes(self) -> int:
+        """A guess at the data that it keeps alive on its cluster."""
+        return int(self.array.nbytes) if len(self._futures) > 1 else 0
+
     @cached_property
     def _graphs(self) -> tuple[Graph, Graph, list[Any]]:
         """The whole graph, the part that readers run, and the keys that this part needs staged."""

@@ -8,9 +8,9 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from locograd._base.errors import LocogradError
 from locograd._base.settings import interval
@@ -24,10 +24,11 @@ from locograd._runtime.common.scratch import MemoryReservation
 from locograd._runtime.recovery import log, replicas
 from locograd._runtime.recovery.log import Entry, Value
 from locograd._runtime.recovery.recipe import FunctionRecipe, GraphRecipe, Needs
-from locograd._runtime.recovery.stores import readers_in, shows_changes
+from locograd._runtime.recovery.stores import dask_readers_in, readers_in, shows_changes
 
 _ENTRY_BYTES, _PAYLOAD_BYTES, _NODE_BYTES = 16 << 10, 128, 256  # estimates; the first also bounds a replay's length
 _MOST_BETWEEN_ROUNDS = 1 << 30  # bytes logged
+_DASK_ARRAYS_IN_LOG = 4  # however large: a data set that all steps read must not cut the log
 _LATER_COMPUTATIONS = 3  # a pipeline keeps the state of two steps, to roll them back
 _MOST_LATER = 64
 _IDLE_SECONDS = 1.0
@@ -64,6 +65,27 @@ class Recorder:
         self._logged, self._limit = 0, log.MOST_BYTES  # bytes since the latest round, and how many make the next due
         self._has_read = self._is_exposed = False  # whether one-off work has read a store, and a step has followed
         self._next_early = 0.0
+        self._dask_readers: WeakSet[Any] = WeakSet()  # whose data has been counted
+        self._needs: dict[object, int] = {}  # in bytes, of the task graphs that are running
+        self._need = 0  # the greatest of those that have ended since the latest round
+
+    @contextlib.contextmanager
+    def leaving_room(self, need: int) -> Iterator[None]:
+        """Replicas cannot spill, so they must leave `need` bytes to this computation, and to the next like it."""
+        key = object()
+        try:
+            self._needs[key] = need
+            yield
+        finally:
+            with self.lock:
+                self._need = max(self._need, self._needs.pop(key, 0))
+
+    def replace(self, lost: DistributedArray, equal: DistributedArray) -> None:
+        """Gives an array its chunks by other means than a replay. The next round covers it."""
+        with self._session.lock, self.lock:
+            lost.lineage, lost.gap = (Entry.for_given(lost), 0) if equal.arrays is None else None, ""
+            lost.become(equal)
+            self._arrays.add(lost)
 
     def live(self) -> dict[Value, DistributedArray]:
         arrays: list[Any] = self._arrays.members()
@@ -100,7 +122,7 @@ class Recorder:
         self,
         entry: Entry,
         inputs: Sequence[DistributedArray],
-        objects: Iterable[int],
+        objects: Sequence[int],
         outputs: Sequence[DistributedArray],
         locales: Sequence[Locale],
     ) -> None:
@@ -110,6 +132,10 @@ class Recorder:
             if isinstance(reservation := arguments[at], MemoryReservation):
                 arguments[at] = reservation.detached()
                 entry.nbytes += arguments[at].nbytes
+        for reader in dask_readers_in(arguments[at] for at in objects):
+            if reader not in self._dask_readers:
+                self._dask_readers.add(reader)
+                entry.nbytes += min(reader.staged_bytes, log.MOST_BYTES // _DASK_ARRAYS_IN_LOG)
         with self.lock:
             entry.sources = [(each.arrays is None and each.lineage) or self._given(each, entry) for each in inputs]
             entry.serial = next_serial()
@@ -272,9 +298,10 @@ class Recorder:
                 chosen = {value: array.snapshot() for value, array in older.items() if value in worth}
             in_use = {entry for (entry, _), array in older.items() if array in round.used}
             in_use.update(sorted({entry for entry, _ in chosen}, key=lambda entry: entry.serial)[-1:])
+            need, self._need = max([self._need, *self._needs.values()]), 0
             del live, older
             round.used.clear()
-        choice, is_whole = replicas.choose(chosen, in_use, session, locales) if chosen else None, False
+        choice, is_whole = replicas.choose(chosen, in_use, session, locales, need) if chosen else None, False
         del chosen, in_use
         if choice:
             self.is_too_large |= choice.is_too_large

@@ -19,7 +19,7 @@ from locograd._runtime.common.scratch import Detached, Lease, LeaseName
 from locograd._runtime.recovery.log import Entry, Value
 from locograd._runtime.recovery.recipe import Compute, Numbers, Recipe
 from locograd._runtime.recovery.recorder import recorder_of
-from locograd._runtime.recovery.stores import READ_ERRORS, StoreChecker, readers_in, shows_changes
+from locograd._runtime.recovery.stores import READ_ERRORS, StoreChecker, dask_readers_in
 
 IS_REPLAYING = ContextVar("is_replaying", default=False)
 # By `time.time_ns`. A replay that would go further back raises instead, since the caller has a newer checkpoint.
@@ -139,11 +139,11 @@ def _task(entry: Entry, numbers: Numbers, checker: StoreChecker) -> _Task:
 
 def _warn(schedule: _Schedule, locales: Sequence[Locale]) -> None:
     if steps := sum(task.entry.steps for task in schedule.tasks):
-        readers = {id(each): each for task in schedule.tasks for each in readers_in(task.arguments.values())}
-        unchecked = ". They read a Dask array or an object store, which is taken to be unchanged"
+        reads_dask = any(dask_readers_in(each for task in schedule.tasks for each in task.arguments.values()))
+        unchecked = ". They read a Dask array, whose tasks are taken to give the same values again"
         warn_user(
             f"a worker was lost; replaying {steps} step{'s' * (steps > 1)} on {len(locales)} "
-            f"locale{'s' * (len(locales) > 1)}{unchecked * (not all(map(shows_changes, readers.values())))}"
+            f"locale{'s' * (len(locales) > 1)}{unchecked * reads_dask}"
         )
 
 

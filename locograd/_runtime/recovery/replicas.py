@@ -14,6 +14,7 @@ from locograd._runtime.common.messages import ResidentId
 from locograd._runtime.recovery.log import Entry, Value, longest_paths, reach_of, replay_seconds, weights
 
 _SHARE_OF_BUDGET = 6  # steps in flight take three times the state, and two generations of replicas four times
+_MOST_COPIES = 4  # of each chunk, in those two generations
 _COPY_RATE = 100 << 20  # bytes a second
 _SHORT_REPLAY = 1.0  # seconds
 _LIGHT_LOG = 256 << 10
@@ -48,9 +49,13 @@ def worth_copying(live: Mapping[Value, DistributedArray]) -> list[Value]:
 
 
 def choose(
-    arrays: Mapping[Value, DistributedArray], in_use: Container[Entry], session: Session, locales: Sequence[Locale]
+    arrays: Mapping[Value, DistributedArray],
+    in_use: Container[Entry],
+    session: Session,
+    locales: Sequence[Locale],
+    need: int,
 ) -> Choice:
-    """Those of `arrays` that fit: the latest first, and the results of one entry all or none.
+    """Those of `arrays` that fit beside work of `need` bytes: the latest first, and one entry's all or none.
 
     New results that later work is using have room of their own, so that older tensors cannot crowd them out.
     """
@@ -63,7 +68,10 @@ def choose(
     for entry in sorted(groups, key=lambda entry: (not entry.replicas, -entry.serial)):
         placement, is_current = place(groups[entry].values(), session, locales), entry in in_use and not entry.replicas
         is_state, load = is_current and bool(entry.steps), loads[is_current] + placement.load
-        if fits(load, locales, 1 if is_state or entry.replicas else 2):  # a persisted tensor could have been spilled
+        total = load + loads[not is_current]
+        has_room = all(_MOST_COPIES * total[each.address] <= each._capacity - need for each in locales)
+        factor = 1 if is_state or entry.replicas else 2  # a persisted tensor could have been spilled
+        if fits(load, locales, factor) and (has_room or not need):
             loads[is_current] = load
             replicas.update(groups[entry])
             wanted.update(placement.wanted)

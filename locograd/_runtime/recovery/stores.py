@@ -1,14 +1,12 @@
 """Tells whether the stores that a logged computation read are still as they were, so that a replay may read them."""
 
-import math
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from locograd._base.errors import CheckpointError, FormatError
-from locograd._ops.storage import Rewritable
+from locograd._ops.storage import Rewritable, Store
 from locograd._runtime.client.files import local_paths
 from locograd._runtime.common.scratch import Detached
 
@@ -23,6 +21,12 @@ def readers_in(arguments: Iterable[Any]) -> Iterator[Any]:
             yield argument
 
 
+def dask_readers_in(arguments: Iterable[Any]) -> Iterator[Any]:
+    for reader in readers_in(arguments):
+        if hasattr(inner := getattr(reader, "reader", reader), "staged_bytes"):  # it may have been pinned
+            yield inner
+
+
 def shows_changes(reader: Any) -> bool:
     """False for a Dask array, and for an object store of which only the metadata was looked at."""
     return (isinstance(reader, Rewritable) and reader.sees_every_write) or any(local_paths(reader))
@@ -32,15 +36,14 @@ class StoreChecker:
     """Looks at each store once. The readers of single files and of checkpoints check for themselves, as they read."""
 
     def __init__(self) -> None:
-        self._written: dict[Path, float] = {}
+        self._written: dict[str, float] = {}
         self._changes: dict[Any, str | None] = {}
 
     def change_since(self, nanoseconds: int, arguments: Iterable[Any]) -> str | None:
         """Says which of the stores has changed, if any."""
         for reader in readers_in(arguments):
             if isinstance(reader, Rewritable):
-                paths = [] if reader.sees_every_write else list(local_paths(reader))
-                if found := [path for path in paths if self._last_write(path) > nanoseconds]:
+                if found := [store for store in reader.unwatched if self._last_write(store) > nanoseconds]:
                     return f"{found[0]} has changed since it was read"
                 if change := self._refusal(reader):
                     return change
@@ -55,10 +58,7 @@ class StoreChecker:
                 self._changes[id(reader)] = f"{next(local_paths(reader), 'a store')} has changed since it was read"
         return self._changes[id(reader)]
 
-    def _last_write(self, path: Path) -> float:
-        if path not in self._written:
-            try:
-                self._written[path] = max(file.stat().st_ctime_ns for file in (path, *path.rglob("*")))
-            except OSError:
-                self._written[path] = math.inf
-        return self._written[path]
+    def _last_write(self, store: Store) -> float:
+        if (name := str(store)) not in self._written:
+            self._written[name] = store.last_write()
+        return self._written[name]

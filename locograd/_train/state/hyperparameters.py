@@ -1,6 +1,6 @@
 """Finds the plain Python values that steer a run, such as a dropout's `p`, and tracks changes to them."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +9,26 @@ from locograd._train.state.attributes import is_user_module
 from locograd.nn import Module
 
 Roots: TypeAlias = Mapping[str, Any]  # the "model", the "loss" if it is known, and the "run"
+
+
+class HyperparameterSnapshot:
+    """The present options of a run, its modules, its optimizer's `groups` and its scheduler, to go back to."""
+
+    def __init__(self, roots: Roots, groups: Sequence[dict[str, Any]], scheduler: Any) -> None:
+        modules = [module for root in roots.values() if isinstance(root, Module) for module in root.modules()]
+        tables: list[Any] = [*groups, *map(vars, modules if scheduler is None else [*modules, scheduler])]
+        self._values = {(id(table), name): (table, value) for table in tables for name, value in _plain_items(table)}
+        self._values[id(roots["run"]), "clip_grad_norm"] = (vars(roots["run"]), roots["run"].clip_grad_norm)
+
+    def keep_changed_since(self, earlier: "HyperparameterSnapshot") -> bool:
+        """Drop the values that `earlier` has too. Says whether any is left."""
+        old = earlier._values
+        self._values = {key: item for key, item in self._values.items() if key not in old or old[key][1] != item[1]}
+        return bool(self._values)
+
+    def restore(self) -> None:
+        for (_, name), (table, value) in self._values.items():
+            table[name] = value
 
 
 class HyperparameterChanges:

@@ -246,8 +246,9 @@ def test_a_worker_that_restarts_on_its_old_address_is_a_new_one():
     with LocalCluster(n_workers=1, worker_port=port, **options) as cluster, Client(cluster) as client:
         old, new, x = nn.Linear(100, 2), nn.Linear(100, 2), lg.tensor(np.ones((2, 100)))
         plain_step(old, optim.SGD(old.parameters()), x, [0, 1])
+        weight = old.weight.compute()
         client.restart()
         assert [locale.address for locale in lg.locales()] == [f"tcp://127.0.0.1:{port}"]
         assert plain_step(new, optim.SGD(new.parameters()), x, [0, 1]).item() > 0
-        with pytest.raises(lg.LocaleLostError):
-            old.weight.compute()
+        with pytest.warns(match="a worker was lost; replaying 1 step"):
+            np.testing.assert_array_equal(old.weight.compute(), weight)

@@ -7,31 +7,23 @@ import gc
 import weakref
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import zarr
 
 import locograd as lg
+from locograd._runtime import dispatch
+from locograd._runtime.client.memory_check import Fit
 from locograd._runtime.client.session import session_of
 from locograd._runtime.common import scratch
 from locograd._runtime.recovery import log, replay, replicas
 from locograd._runtime.recovery.recorder import recorder_of
-from tests.runtime.faults import network, table
+from tests.runtime.faults import lose, network, table
 from tests.support import assert_same, eventually, leftovers, plain_step, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:a worker was lost")
 CAUSES = ["turned off", "too large"]  # of there being no replica
-
-
-def lose(client, *ranks):
-    """As when these workers restart at their old addresses."""
-    session = session_of(client)
-    recorder = recorder_of(session)
-    eventually(lambda: not (recorder._thread and recorder._thread.is_alive()))
-    for address in [lg.locales()[rank].address for rank in ranks]:
-        names = [name for each in session._copies.values() for (_, at), name in each.items() if at == address]
-        session.call("release", {address: (names,)})
-        session._note_restart(address)
 
 
 def train(model, optimizer, steps, rows=16):
@@ -178,6 +170,47 @@ def test_a_replay_refuses_a_store_that_was_written_in_place(by_loader, stamps_ch
     lose(client, 1)
     with pytest.raises(lg.LocaleLostError, match="has changed"):
         values_of(model)
+
+
+@pytest.mark.faults
+def test_a_replay_refuses_a_store_behind_a_dask_array_that_was_written_in_place(client, tmp_path):
+    (model, optimizer), (inputs, labels) = network(), table(16)
+    zarr.create_array(tmp_path / "x", data=inputs, chunks=(8, 64))
+    plain_step(model, optimizer, lg.from_dask(da.from_zarr(tmp_path / "x")), labels)
+    expected = values_of(model)
+    lose(client, 0, 1)
+    assert_equal_models(model, expected)
+
+    zarr.open_array(tmp_path / "x")[8:] = 0
+    lose(client, 0, 1)
+    with pytest.raises(lg.LocaleLostError, match="x has changed"):
+        values_of(model)
+
+
+@pytest.mark.slow
+def test_the_log_lets_go_of_batches_that_dask_holds(client, monkeypatch):
+    monkeypatch.setattr(log, "MOST_BYTES", 2 << 20)
+    weight, keys = lg.zeros(1 << 16, requires_grad=True), []
+    optimizer = lg.optim.SGD([weight], 0.1)
+    with dask.config.set({"locograd.spare-every": "1h"}):
+        for step in range(8):
+            batch = da.full(1 << 16, float(step)).persist()
+            keys.append((batch.name, 0))
+            optimizer.zero_grad()
+            (weight * lg.from_dask(batch)).sum().backward()
+            optimizer.step()
+        eventually(lambda: gc.collect() is None or keys[0] not in client.cluster.scheduler.tasks)
+
+
+def test_a_replica_leaves_room_for_steps_that_need_nearly_all_the_memory(client, monkeypatch):
+    monkeypatch.setattr(dispatch, "can_be_resident", lambda *_: False)
+    (model, optimizer), recorder = network(), recorder_of(session_of(client))
+    for room, fits in [(1000, False), (10 << 20, True)]:
+        fit = Fit(True, False, lg.locales()[0]._capacity - room)
+        monkeypatch.setattr(dispatch, "check_fit", lambda *_, fit=fit: fit)
+        train(model, optimizer, 1)
+        recorder.replicate()
+        assert any(entry.steps and entry.replicas for entry in entries(client)) == fits
 
 
 @pytest.mark.faults
