@@ -40,6 +40,8 @@ PROGRAMS = {
     "partial sums": lambda xp, x, y: (x - x.mean(1, keepdims=True)) * y.max(0),
     "product": lambda xp, x, y: x @ xp.sin(y).T,
     "reshape": lambda xp, x, y: xp.flip(x, 0).reshape(12, 2, 18).sum(1) + xp.concatenate([y[:5], y[-7:]]),
+    "running totals": lambda xp, x, y: xp.cumsum(x, 0) * xp.cumsum(y, 1),
+    "mask": lambda xp, x, y: (x * y)[np.arange(24) % 5 < 3],
     "whole operand": lambda xp, x, y: x * xp.cumsum(xp.ones(18)),
 }
 
