@@ -1,11 +1,14 @@
 """Sorts, gathers and scatters that stream through shuffles. A tiny budget makes small arrays do so."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import locograd as lg
 from locograd._ops.indexing import routing, sample_sort, sorting
 from locograd._ops.indexing.sorting import stable_order
+from locograd._plan import plan_for
 from locograd._runtime import dispatch
 from locograd._tensor.tensor import node_of
 from locograd.nn import functional
@@ -177,6 +180,27 @@ def test_a_training_step_keeps_a_large_sharded_embedding_in_place(pretend):
     table, tokens = lg.zeros((1 << 22, 64), chunks=(1 << 19, 64)), lg.zeros((64, 128), int, chunks=(8, 128))
     job, _, _ = dispatch.prepare([node_of(functional.embedding(tokens, table).sum())], repeated=True)
     assert not job.shuffles
+
+
+def test_evaluation_keeps_a_sharded_embedding_in_place_too(pretend):
+    pretend(8, budget=1 << 30)
+    table, tokens = lg.zeros((1 << 22, 64), chunks=(1 << 19, 64)), lg.zeros((64, 128), int, chunks=(8, 128))
+    job, _, _ = dispatch.prepare([node_of(functional.embedding(tokens, table).sum())])
+    on_resident_state = plan_for(job.key._replace(collectives=True))
+    assert job.shuffles and not replace(job, plan=on_resident_state).shuffles
+
+
+@pytest.mark.parametrize("function", [lg.sort, lambda x: x[lg.argsort(x)]], ids=["sort", "argsort"])
+def test_a_sort_in_a_step_or_an_exported_graph_pairs_no_chunks(function, pretend, monkeypatch):
+    pretend(2)
+    monkeypatch.setattr(sorting, "_LARGEST_JOINED", 0)
+    array, weights = np.random.default_rng(0).normal(size=(2, 20 * 7))
+    gradient = lg.grad(lambda x: (function(x) ** 2 * weights).sum())(lg.tensor(array, chunks=7))
+    job, _, _ = dispatch.prepare([node_of(gradient)], repeated=True)
+    assert not job.shuffles and sum(len(work.points) for task in job.plan.tasks for work in task.works) < 20 * 10
+    exported = gradient.to_dask()
+    assert len(exported.dask) < 20 * 10
+    assert_same(exported.compute(scheduler="sync"), 2 * array * weights[np.argsort(np.argsort(array))])
 
 
 def test_each_line_gathers_its_own(random):

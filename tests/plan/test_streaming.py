@@ -170,3 +170,13 @@ def test_an_exported_rechunk_joins_few_chunks_in_each_task(monkeypatch):
     exported = lg.tensor(values, chunks=(1, -1)).rechunk((-1, 1)).to_dask()
     assert max(len(task.dependencies) for task in dict(exported.dask).values()) <= 8
     assert_same(exported.compute(scheduler="sync"), values)
+
+
+def test_a_reshape_gathers_only_the_axes_that_it_merges_where_that_fits(pretend, monkeypatch):
+    monkeypatch.setattr(shape, "_SMALL_CHUNK", 8)
+    values = np.arange(40 * 36.0).reshape(40, 2, 18)
+    pretend(2, budget=values.nbytes)
+    y = lg.tensor(values, chunks=(1, 1, 3)).reshape(40, 36)
+    assert isinstance(y._node.op, shape.ReshapeToSlabs) and not is_shuffled(y)
+    assert max(len(task.dependencies) for task in dict(y.to_dask().dask).values()) <= 8
+    assert_same(y, values.reshape(40, 36))

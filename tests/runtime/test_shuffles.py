@@ -4,15 +4,18 @@ import errno
 import os
 import shutil
 import signal
+import tempfile
 import threading
 import time
 
+import dask
 import numpy as np
 import pytest
 from distributed import Client
 
 import locograd as lg
 from locograd._runtime import dispatch
+from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import machine_of
 from locograd._runtime.shuffle import fetch, store
 from tests.support import assert_same, eventually
@@ -152,7 +155,7 @@ def test_each_source_is_read_once_and_in_order_wherever_it_was_written():
         file = store._File()
         for source in sources:
             file.write(source, [(np.array([1, 2]), (np.array([-1, 10 * source, 10 * source + i]),)) for i in (1, 2)])
-        return fetch._pages(lambda skipped: lambda: file.page(1, skipped, 48), lambda: file.page(1, 0, 48))
+        return fetch._pages(lambda cursor: lambda: file.page(1, cursor, 48), lambda: file.page(1, 0, 48))
 
     def read(*holders):
         return [value for run in fetch._merged(holders, 24) for value in run.columns[0]]
@@ -161,6 +164,38 @@ def test_each_source_is_read_once_and_in_order_wherever_it_was_written():
     assert read(holder(4, 0, 1, 0), holder(), holder(5, 1, 2, 3, 4)) == expected
     with pytest.raises(lg.LocaleLostError, match=r"24 rows.* have 20"):
         read(holder(0, 1, 2), holder(2, 4, 5))
+
+
+def test_a_source_that_is_written_between_two_pages_repeats_no_other():
+    file = store._File()
+
+    def write(source):
+        file.write(source, [(np.array([1]), (np.array([source]),))])
+
+    write(1), write(2)
+    pages = fetch._pages(lambda cursor: lambda: file.page(0, cursor, 8), lambda: file.page(0, 0, 8))
+    assert next(pages).sources == [1]
+    write(0)
+    assert [page.sources for page in pages] == [[2]]
+
+
+def test_a_missing_source_of_uneven_chunks_is_an_error(monkeypatch):
+    write = store._File.write
+    monkeypatch.setattr(store._File, "write", lambda self, i, each: write(self, i, each) if i else list(each))
+    with pytest.raises(lg.LocaleLostError, match="the workers have"):
+        in_columns(lg.tensor(VALUES, chunks=((50, *[35] * 10), -1))).sum().item()
+
+
+def test_scratch_files_avoid_a_default_folder_that_is_memory(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+    monkeypatch.setattr(scratch, "_LARGE_TEMPORARY", str(tmp_path))
+    if scratch._is_memory(str(tmp_path)) or not scratch._is_memory("/dev/shm"):
+        pytest.skip("needs a folder in memory and one on disk")
+    for worker_folder in (None, "/dev/shm/dask-scratch-space"):
+        monkeypatch.setattr(scratch, "worker_folder", worker_folder)
+        assert scratch.folder() == str(tmp_path)
+        with dask.config.set({"temporary-directory": "/dev/shm"}):
+            assert scratch.folder().startswith("/dev/shm")
 
 
 @pytest.mark.large

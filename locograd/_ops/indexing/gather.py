@@ -184,7 +184,8 @@ class ScatterAddAlong(Op):
         where = list(xp.indices(local.shape, sparse=True))
         where[self.axis] = local
         result = xp.zeros(place.shape, total_dtype(values.dtype, values.shape[self.axis]))
-        xp.add.at(result, tuple(where), values.astype(result.dtype, copy=False))
+        flat = xp.ravel_multi_index(tuple(where), place.shape)  # `add.at` is fast only in one dimension
+        xp.add_at(result.reshape(-1), flat.reshape(-1), values.astype(result.dtype, copy=False).reshape(-1))
         return result.astype(values.dtype, copy=False)
 
     def backward(self, grad: Node, out: Node, values: Node, indices: Node) -> tuple[Node, None]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from locograd._backends.namespace import Array, Namespace
+from locograd._backends.namespace import Array, Namespace, combine_at
 from locograd._base.chunks import Chunks, Region
 from locograd._base.dtypes import accumulator
 from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
@@ -63,13 +63,13 @@ class ScatterPoints(Op):
 
     def forward(self, xp: Namespace, place: Place, values: Array, *indices: Array) -> Array:
         local, inside = _within(xp, indices, place.output)
+        leading, rest = place.shape[: len(indices)], place.shape[len(indices) :]
+        rows, terms = xp.ravel_multi_index(local, leading), values[inside]
         if self.combine == "add":
-            leading, rest = place.shape[: len(indices)], place.shape[len(indices) :]
-            rows, terms = xp.ravel_multi_index(local, leading), values[inside]
             totals = row_totals(xp, (prod(leading), prod(rest)), values.dtype, rows, terms.__getitem__)
             return totals.reshape(place.shape)
         result = xp.zeros(place.shape, values.dtype)
-        getattr(xp, self.combine).at(result, local, values[inside])
+        combine_at(getattr(xp, self.combine), result.reshape(prod(leading), *rest), rows, terms)
         return result
 
     def backward(self, grad: Node, out: Node, values: Node, *indices: Node) -> list[Node | None]:

@@ -12,7 +12,7 @@ from math import prod
 
 import numpy as np
 
-from locograd._backends.namespace import HOST, Array
+from locograd._backends.namespace import HOST, Array, combine_at
 from locograd._base.chunks import Edges, Region, region_shape, sizes_of
 from locograd._base.dtypes import INT64, DType
 from locograd._graph import Node, Spec
@@ -172,12 +172,11 @@ class _Combine:
 
     def __call__(self, chunk: Chunk, inbox: Inbox) -> Array:
         shape = region_shape(chunk.region)
-        # With an equal dtype that was unpickled, and so is not NumPy's own object, `at` is many times as slow.
-        dtype = np.dtype(total_dtype(self.dtype, inbox.rows).type)
+        dtype = total_dtype(self.dtype, inbox.rows)
         totals, width = HOST.zeros(shape, dtype), prod(shape[len(self.router.edges) :])
         for _, (offsets, values) in inbox.batches(self.router.rows):
             for some in batches(len(offsets), width):
                 flat = offsets[some, None] * np.int64(width) + np.arange(width)  # `at` is fast only in one dimension
-                terms = values[some, :width].astype(dtype, copy=False).view(dtype)
-                getattr(np, self.combine).at(totals.reshape(-1), flat.reshape(-1), terms.reshape(-1))
+                terms = values[some, :width].astype(dtype, copy=False)
+                combine_at(getattr(np, self.combine), totals.reshape(-1), flat.reshape(-1), terms.reshape(-1))
         return totals.astype(self.dtype, copy=False)

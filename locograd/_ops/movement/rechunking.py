@@ -161,7 +161,8 @@ class JoinBlocks:
             (values,) = run.columns
             while len(values):
                 stack = stack if len(stack) else next(stacks)
-                filled = stack[: len(values) // stack[0].size]
+                if not len(filled := stack[: len(values) // stack[0].size]):
+                    break  # a source is missing, which the inbox reports at its end
                 filled[...] = values[: filled.size].reshape(filled.shape)
                 stack, values = stack[len(filled) :], values[filled.size :]
         return result

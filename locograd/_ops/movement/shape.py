@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from math import prod
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.chunks import Chunks, Shape, region_slices
+from locograd._base.chunks import Chunks, Shape
 from locograd._base.errors import ShapeError
-from locograd._graph import Axis, Label, Node, Op, Place, Signature, Spec, apply
+from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.layout import layout_like, with_layout
 from locograd._ops.math.elementwise import broadcast_axes
 from locograd._ops.movement.rechunking import chunk_bytes, refined_sizes, slabs
@@ -44,15 +44,13 @@ class Reshape(Op):
 
 @dataclass(frozen=True)
 class ReshapeToSlabs(Reshape):
-    """A reshape in which too few axes could stay chunked. It gathers its input; if that is large, it is a shuffle."""
+    """A reshape in which too few axes could stay chunked. The planner gathers the others, or makes a shuffle."""
 
     chunks: Chunks
 
     def signature(self, x: Spec) -> Signature:
-        return Signature.for_spec(Spec.of(self.shape, x.dtype, self.chunks, x.locales), (None,) * x.ndim)
-
-    def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
-        return x.reshape(self.shape)[region_slices(place.output)]
+        chunks = dict(enumerate(self.chunks))
+        return Signature(((None,) * x.ndim,), (None,) * len(self.shape), self.shape, x.dtype, None, chunks)
 
 
 def _leading_axes(old: Shape, new: Shape) -> Iterator[tuple[int, int]]:
@@ -112,18 +110,19 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     if chunk_bytes(result.spec) <= 2 * nbytes:
         return result
     elements = nbytes // x.dtype.itemsize
-    finer = apply(result.op, _gathered(x, result.form.signature.inputs[0], elements))
-    if chunk_bytes(finer.spec) <= 2 * nbytes:
+    if chunk_bytes((finer := reshape_gathering(x, result.shape, elements)).spec) <= 2 * nbytes:
         return finer
     return apply(ReshapeToSlabs(result.shape, slabs(result.shape, elements)), x)
 
 
-def _gathered(x: Node, labels: Sequence[Axis], elements: int) -> Node:
-    """`x` with its unlabelled axes whole, and the others so much finer that a chunk has about so many elements."""
+def reshape_gathering(x: Node, shape: Shape, elements: int) -> Node:
+    """Splits the axes that stay chunked until, with the others gathered, a chunk has about so many elements."""
+    op = Reshape(shape)
+    (labels,) = op.signature(x.spec).inputs
     chunks = [(n,) if label is None else sizes for n, sizes, label in zip(x.shape, x.spec.chunks, labels, strict=True)]
     for axis in (axis for axis, label in enumerate(labels) if label is not None):
         chunks[axis] = refined_sizes(chunks[axis], max(1, max(chunks[axis]) * elements // prod(map(max, chunks))))
-    return with_layout(x, tuple(chunks), x.spec.locales)
+    return apply(op, with_layout(x, tuple(chunks), x.spec.locales))
 
 
 def transpose(x: Node, axes: Sequence[int]) -> Node:

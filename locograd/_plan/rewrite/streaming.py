@@ -19,7 +19,7 @@ from locograd._ops.movement.rechunking import (
     shuffled,
     with_chunks,
 )
-from locograd._ops.movement.shape import ReshapeToSlabs
+from locograd._ops.movement.shape import ReshapeToSlabs, reshape_gathering
 from locograd._ops.movement.shuffle import Send, ShuffleOp, is_large
 from locograd._plan.grid import as_proportions
 from locograd._plan.key import Machine, PlanKey
@@ -37,11 +37,11 @@ def is_streamed(node: Node, machine: Machine) -> bool:
 
 def may_stream(node: Node, key: PlanKey) -> bool:
     """Whether the passes here could change `node`. If that holds of none, they are skipped."""
-    if is_thin_scan(node):
+    if is_thin_scan(node) or isinstance(node.op, ReshapeToSlabs) or is_all_to_all(node, key):
         return True
     if not key.shuffles:  # nor is its budget a real one
         return node.spec.is_chunked and node.spec.nbytes > _LARGEST_EXPORTED_WHOLE
-    return any(is_streamed(value, key.machine) for value in (node, *node.inputs)) or is_all_to_all(node, key)
+    return any(is_streamed(value, key.machine) for value in (node, *node.inputs))
 
 
 def stream_node(node: Node, key: PlanKey) -> Node:
@@ -53,14 +53,14 @@ def stream_node(node: Node, key: PlanKey) -> Node:
         result = node.inputs[0].inputs[0]
     elif is_thin_scan(node):
         result = scan_in_groups(node, key)
-    elif not key.shuffles:
-        return node
     elif isinstance(op, ReshapeToSlabs):
-        result = reshaped(node.inputs[0], node.spec, _chunk_limit(machine))
-    elif isinstance(op, Contract):
+        result = reshape_gathering(node.inputs[0], node.shape, prod(map(max, node.spec.chunks)))
+        if key.shuffles and is_streamed(node, machine) and chunk_bytes(result.spec) > _chunk_limit(machine):
+            result = reshaped(node.inputs[0], node.spec, _chunk_limit(machine))
+    elif isinstance(op, Contract) and key.shuffles:
         result = stream_product(node, op, machine)
     elif is_all_to_all(node, key):
-        result = stream_indexing(node, machine)
+        result = stream_indexing(node, key)
     return node if result is None else layout_like(result, node.spec)
 
 

@@ -18,7 +18,7 @@ from locograd._ops.movement.shuffle import Batch, Fragments
 from locograd._runtime.common.progress_counter import check_cancelled
 from locograd._runtime.shuffle.store import Page, find_store
 
-PageRequest: TypeAlias = tuple[str, int, int, int, int]  # the store, the shuffle, the target, fragments to skip, bytes
+PageRequest: TypeAlias = tuple[str, int, int, int, int]  # the store, the shuffle, the target, the cursor, bytes
 
 _POLL_SECONDS = 0.1
 _SMALLEST_PAGE, _LARGEST_PAGE = 256 << 10, 8 << 20
@@ -27,8 +27,8 @@ _SMALLEST_PAGE, _LARGEST_PAGE = 256 << 10, 8 << 20
 LOCAL_WORKERS: dict[str, Callable[[str, PageRequest], "Promise[Page | None]"]] = {}
 
 
-def local_page(name: str, shuffle: int, target: int, skipped: int, nbytes: int) -> Page:
-    return find_store(name).file(shuffle).page(target, skipped, nbytes)
+def local_page(name: str, shuffle: int, target: int, cursor: int, nbytes: int) -> Page:
+    return find_store(name).file(shuffle).page(target, cursor, nbytes)
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class ClusterShuffles:
         find_store(self.name).note_spent(dict(self.spent).get(shuffle, ()))
         nbytes = min(max(self.budget // (2 * len(self.addresses) or 1), _SMALLEST_PAGE), _LARGEST_PAGE)
 
-        def request(address: str | None, skipped: int) -> Callable[[], Page]:
-            wanted = (self.name, shuffle, target, skipped, nbytes)
+        def request(address: str | None, cursor: int) -> Callable[[], Page]:
+            wanted = (self.name, shuffle, target, cursor, nbytes)
             if address is None:
                 return partial(local_page, *wanted)
             ask = next(LOCAL_WORKERS[own] for own in self.addresses if own in LOCAL_WORKERS)
@@ -79,11 +79,9 @@ def _answer(name: str, address: str, promise: "Promise[Page | None]") -> Page:
 
 def _pages(request: Callable[[int], Callable[[], Page]], coming: Callable[[], Page] | None) -> Iterator[Fragments]:
     """Those of one process. If it has no fragments for this target, an empty one tells their dtypes."""
-    skipped = 0
     while coming:
         page = coming()
-        skipped += len(page.sources)
-        coming = None if page.is_last else request(skipped)
+        coming = None if page.rest is None else request(page.rest)
         formats = zip(page.columns, page.formats, strict=True)
         if columns := tuple(np.ndarray((sum(page.rows), *shape), dtype, raw) for raw, (dtype, shape) in formats):
             yield Fragments(page.sources or [0], page.rows or [0], columns)

@@ -22,7 +22,7 @@ from locograd._base.errors import LocaleLostError, MemoryBudgetError
 from locograd._ops.movement.shuffle import Batch
 from locograd._runtime.common import scratch
 
-_FRAGMENT = np.dtype([("target", "u4"), ("batch", "u4"), ("start", "u4"), ("rows", "u4")])
+_FRAGMENT = np.dtype([("target", "u4"), ("batch", "u4"), ("start", "i8"), ("rows", "i8")])
 _ROOM = 8  # times its files that a process wants free, for other workers may share the disk
 _HAS_POSITIONED_IO = hasattr(os, "preadv")  # Windows has none, so there threads take turns
 _stores: "weakref.WeakValueDictionary[str, FragmentStore]" = weakref.WeakValueDictionary()
@@ -37,7 +37,7 @@ class Page:
     sources: list[int]
     rows: list[int]
     columns: list[Array]  # as bytes
-    is_last: bool
+    rest: int | None  # the cursor of the next page, if there is one
 
 
 class _File:
@@ -110,21 +110,24 @@ class _File:
                 self._index = fragments, fragments["target"].copy(), batches
             return self._index
 
-    def page(self, target: int, skipped: int, nbytes: int) -> Page:
-        fragments, targets, batches = self._sorted_index()
+    def page(self, target: int, cursor: int, nbytes: int) -> Page:
+        """The cursor names a source and a batch. A count would shift if a source were written between two pages."""
+        (fragments, targets, batches), formats = self._sorted_index(), self._formats
         low, high = np.searchsorted(targets, np.array([target, target + 1], targets.dtype))
-        left = fragments[low + skipped : high]
-        widths = [dtype.itemsize * prod(shape) for dtype, shape in self._formats]
+        cursors = batches[numbers := fragments["batch"][low:high], 0] << 32 | numbers
+        left = fragments[low + (skipped := int(np.searchsorted(cursors, cursor))) : high]
+        widths = [dtype.itemsize * prod(shape) for dtype, shape in formats]
         taken = left[: max(1, int(np.searchsorted(np.cumsum(left["rows"]) * sum(widths), nbytes, "right")))]
         sources, offsets, lengths = batches[taken["batch"]].T
-        starts, rows = taken["start"].astype(np.int64), taken["rows"].astype(np.int64)
+        starts, rows = taken["start"], taken["rows"]
         columns = []
         for width in widths:
             columns.append(self._read((offsets + starts * width).tolist(), (rows * width).tolist()))
             offsets = offsets + lengths * width
         if self._is_emptied:  # a late write may since have put zeros in their place
             raise _gone()
-        return Page(self._formats, sources.tolist(), rows.tolist(), columns, len(taken) == len(left))
+        rest = int(cursors[skipped + len(taken)]) if len(taken) < len(left) else None
+        return Page(formats, sources.tolist(), rows.tolist(), columns, rest)
 
     def _read(self, offsets: list[int], sizes: list[int]) -> Array:
         result = HOST.empty((sum(sizes),), np.uint8)

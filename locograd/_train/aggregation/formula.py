@@ -55,6 +55,8 @@ def instruction_for(node: Node, inputs: tuple[int, ...]) -> Instruction | None:
     op = node.op
     if op.identity:
         return None
+    if isinstance(op, Reshape):  # of any kind
+        return "Reshape", (op.shape,), inputs
     if isinstance(op, _RECORDS):
         return type(op).__name__, (op.axis,) if isinstance(op, Concatenate) else astuple(op), inputs
     assert isinstance(op, Elementwise)
