@@ -69,7 +69,8 @@ class Exported:
     def ranged_pieces(self, numbers: Integers) -> Integers:
         at = self.table[0].searchsorted(numbers)
         assert (self.table[0, at] == numbers).all(), _NOT_MADE
-        return self.table[1, at]
+        pieces: Integers = self.table[1, at]
+        return pieces
 
     def result(self) -> Result:
         if self.ranges:
