@@ -16,17 +16,22 @@ test: .venv/has-test
 test-slow: .venv/has-test
 	$(BIN)/python -m pytest -m 'slow and not large and not faults' -n 2 --dist worksteal
 
+# In the files' own order: the longest has one test, so pytest-xdist would leave it for last.
 test-peers: .venv/has-test .venv/has-peers
-	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile
+	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile --no-loadscope-reorder
 
 # What depends most on the versions of others: the ops, the kernels, Dask's private names, and the file formats.
 OLDEST_TESTS := tests/ops tests/onnx tests/kernels/test_cache.py tests/kernels/test_kernels.py tests/kernels/test_simd.py \
 	tests/runtime/client/test_cluster.py tests/runtime/dask/test_private_api.py tests/base/test_errors.py tests/runtime/test_interrupts.py \
-	tests/io/checkpoint/test_checkpoints.py tests/io/interop/test_dask_arrays.py tests/io/interop/test_xarray.py \
+	tests/runtime/transport/test_wire.py tests/io/checkpoint/test_checkpoints.py tests/io/interop/test_dask_arrays.py \
+	tests/io/interop/test_dask_collection.py tests/io/interop/test_pickling.py tests/io/interop/test_xarray.py \
 	tests/io/zarr/test_cf.py tests/io/zarr/test_zarr.py tests/io/test_csv.py tests/io/test_weight_files.py
 
+# These run the table of ops again for the planner's sake, which no version of others changes.
+PLANNER_TESTS := in_tiles or reference_evaluator or as_at_scale or over_three_locales
+
 test-oldest: .venv-oldest/constraints.txt
-	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile $(OLDEST_TESTS)
+	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal -k 'not ($(PLANNER_TESTS))' $(OLDEST_TESTS)
 
 test-install: .venv/has-test
 	$(BIN)/python -m pytest -m install
