@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._ops.indexing import routing, sample_sort, sorting
+from locograd._ops.indexing import gather, routing, sample_sort, sorting
 from locograd._ops.indexing.sorting import stable_order
 from locograd._plan import plan_for
 from locograd._runtime import dispatch
@@ -201,6 +201,14 @@ def test_a_sort_in_a_step_or_an_exported_graph_pairs_no_chunks(function, pretend
     exported = gradient.to_dask()
     assert len(exported.dask) < 20 * 10
     assert_same(exported.compute(scheduler="sync"), 2 * array * weights[np.argsort(np.argsort(array))])
+
+
+def test_a_scatter_into_one_chunk_is_not_repeated_for_each_chunk_that_reads_it(monkeypatch):
+    calls, forward = [], gather.ScatterAddAlong.forward
+    monkeypatch.setattr(gather.ScatterAddAlong, "forward", lambda *given: calls.append(0) or forward(*given))
+    array = np.random.default_rng(0).normal(size=53)
+    assert_same(lg.grad(lambda x: (lg.sort(x) ** 2).sum())(lg.tensor(array, chunks=5)), 2 * array)
+    assert len(calls) == 1
 
 
 def test_each_line_gathers_its_own(random):

@@ -85,14 +85,17 @@ class Inbox:
     def batches(self, rows: int) -> Iterator[Batch]:
         """Like `read`, in runs of fragments that have at most `rows` rows together, unless one alone has more."""
         counts, waiting, total = np.zeros(self.shuffle.sources, INT64), list[Columns](), 0
-        for source, columns in self.fragments():
-            if waiting and total + len(columns[0]) > rows:
-                joined, waiting = tuple(map(np.concatenate, zip(*waiting, strict=True))), []
-                yield counts, joined
-                counts, total = np.zeros_like(counts), 0
-            waiting.append(columns)
-            counts[source] += len(columns[0])
-            total += len(columns[0])
+        for sources, sizes, columns in self.runs():
+            edges, first = list(accumulate(sizes, initial=0)), 0
+            while first < len(sizes):
+                if waiting and total + sizes[first] > rows:
+                    joined, waiting = tuple(map(np.concatenate, zip(*waiting, strict=True))), []
+                    yield counts, joined
+                    counts, total = np.zeros_like(counts), 0
+                stop = max(bisect_right(edges, edges[first] + rows - total) - 1, first + 1)
+                waiting.append(tuple(column[edges[first] : edges[stop]] for column in columns))
+                np.add.at(counts, sources[first:stop], sizes[first:stop])
+                total, first = total + edges[stop] - edges[first], stop
         if waiting:
             yield counts, tuple(map(np.concatenate, zip(*waiting, strict=True)))
 

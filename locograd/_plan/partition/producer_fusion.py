@@ -136,4 +136,5 @@ def _can_rechunk(node: Node, axis: int) -> bool:
     axes = [item for axes in node.form.signature.inputs for item in axes]
     # Windows fetch whatever range is needed.
     only_windows = label not in axes and any(isinstance(item, Window) and item.label == label for item in axes)
-    return only_windows or not node.spec.splits(axis)
+    is_scattered = label not in axes and node.form.signature.combine  # each part would go through all the values
+    return only_windows or not (node.spec.splits(axis) or is_scattered)

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -93,12 +94,10 @@ class _File:
             self._file.seek(offset)
             return self._file.write(data)
 
-    def _read_at(self, buffer: memoryview, offset: int) -> int:
-        if _HAS_POSITIONED_IO:
-            return os.preadv(self._file.fileno(), [buffer], offset)
+    def _seek_and_read(self, buffers: list[memoryview], offset: int) -> int:
         with self._lock:
             self._file.seek(offset)
-            return self._file.readinto(buffer)
+            return self._file.readinto(*buffers)
 
     def _sorted_index(self) -> tuple[Array, Array, Array]:
         """The fragments by target and then by source, their targets, and the batches."""
@@ -132,10 +131,11 @@ class _File:
     def _read(self, offsets: list[int], sizes: list[int]) -> Array:
         result = HOST.empty((sum(sizes),), np.uint8)
         view, start = memoryview(result), 0
+        read = partial(os.preadv, self._file.fileno()) if _HAS_POSITIONED_IO else self._seek_and_read
         for offset, size in zip(offsets, sizes, strict=True):
             stop = start + size
             while start < stop:
-                if not (done := self._read_at(view[start:stop], offset)):
+                if not (done := read([view[start:stop]], offset)):
                     raise _gone()
                 start, offset = start + done, offset + done
         return result
