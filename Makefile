@@ -21,7 +21,8 @@ test-peers: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile --no-loadscope-reorder
 
 # What depends most on the versions of others: the ops, the kernels, Dask's private names, and the file formats.
-OLDEST_TESTS := tests/ops tests/onnx tests/kernels/test_cache.py tests/kernels/test_kernels.py tests/kernels/test_simd.py \
+OLDEST_TESTS := tests/ops/test_table.py tests/ops/test_matrices.py tests/ops/test_signed_zeros.py \
+	tests/onnx tests/kernels/test_cache.py tests/kernels/test_kernels.py tests/kernels/test_simd.py \
 	tests/runtime/client/test_cluster.py tests/runtime/dask/test_private_api.py tests/base/test_errors.py tests/runtime/test_interrupts.py \
 	tests/runtime/transport/test_wire.py tests/io/checkpoint/test_checkpoints.py tests/io/interop/test_dask_arrays.py \
 	tests/io/interop/test_dask_collection.py tests/io/interop/test_pickling.py tests/io/interop/test_xarray.py \

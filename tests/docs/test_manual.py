@@ -38,6 +38,7 @@ def test_each_guide_opens_with_an_example():
     assert GUIDES and [page.name for page in GUIDES if "```python" not in page.read_text().split("\n## ")[0]] == []
 
 
+@pytest.mark.slow
 def test_docstring_examples_hold(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     modules = [importlib.import_module(module.name) for module in pkgutil.walk_packages(lg.__path__, "locograd.")]

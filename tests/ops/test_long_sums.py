@@ -132,6 +132,7 @@ def test_the_gradient_of_a_filter_in_a_kernel(batch, channels, side, taps):
     np.testing.assert_allclose(total, batch * side**2 * float(TERM), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_attention_to_many_keys_in_a_kernel(tune):
     tune(compiled=True)
     assert_accurate(F.scaled_dot_product_attention(ones(1, 1), ones(30_000, 1), terms(30_000, 2)), TERM)

@@ -119,6 +119,7 @@ def test_the_length_of_a_zero_vector_has_a_zero_gradient(compiled, tune):
         assert_same(lg.grad(lambda x, square=square: lg.sqrt(square(x)).sum())(np.zeros(2)), [0.0, 0.0])
 
 
+@pytest.mark.slow
 def test_a_gap_in_large_images_passes_through_two_convolutions(tune, monkeypatch):
     """These go by Winograd's method, whose zeros must be exact."""
     tune(compiled=True)

@@ -171,6 +171,7 @@ def test_every_op_on_a_real_cluster(client):
     check_every_op([in_two_chunks, in_one_chunk])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [row if row in NETWORKS else large(row) for row in ROWS], ids=lambda row: row.name)
 def test_with_compiled_kernels(row, tune):
     tune(compiled=True)

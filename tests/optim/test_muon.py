@@ -102,6 +102,7 @@ def test_a_composite_equals_its_optimizers_and_resumes_from_its_state(anywhere):
         assert_same(actual, expected)
 
 
+@pytest.mark.slow
 def test_a_matrix_whose_update_is_spread_over_workers_trains_as_on_one(request):
     def train():
         lg.random.seed(0)

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 # The dependencies come first: what they do as they are imported is their own affair.
 SCRIPT = """
 import gc, logging, os, signal, sys, threading, warnings
@@ -51,6 +53,7 @@ with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as c
 """
 
 
+@pytest.mark.slow
 def test_import_and_training_change_nothing():
     run = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

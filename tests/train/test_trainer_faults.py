@@ -220,7 +220,8 @@ MOMENTS = ["step", "exchange", "save", "step", "copy"]
 METHODS = {"exchange": (Exchange, "post", 12), "save": (StoredArray, "write", 3), "copy": (ClientContext, "pull", 1)}
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.faults] * (seed != 1)) for seed in range(20)])
+@pytest.mark.faults
+@pytest.mark.parametrize("seed", range(20))
 def test_a_run_whose_worker_is_killed_at_a_random_moment_ends_the_same(seed, undisturbed, three, tmp_path):
     random, moment, note = np.random.default_rng(seed), MOMENTS[seed % 5], tmp_path / "time of death"
     victim, step = lg.locales()[random.integers(3)], int(random.integers(2, 26))

@@ -27,18 +27,16 @@ def new_run(folder, **options):
 
 
 class ByteCounter(lg.callbacks.Callback):
-    """Counts the bytes that leave each worker's interface, with all headers, once a number of hosts has settled."""
+    """Counts the bytes that leave each worker's interface in each step, with all headers, once the hosts are settled."""
 
     def __init__(self, client):
         self.client, self.sent = client, {}
 
     def on_step_end(self, run):
-        if run.step_count % STEPS in (WARM_UP, 0):
-            counts = self.client.run(lambda: psutil.net_io_counters(pernic=True, nowrap=False)["eth0"].bytes_sent)
-            if run.step_count % STEPS:
-                self.before = counts
-            else:
-                self.sent[len(counts)] = [(counts[at] - self.before[at]) / (STEPS - WARM_UP) for at in counts]
+        counts = self.client.run(lambda: psutil.net_io_counters(pernic=True, nowrap=False)["eth0"].bytes_sent)
+        if (run.step_count - 1) % STEPS >= WARM_UP:
+            self.sent.setdefault(len(counts), []).append([counts[at] - self.before[at] for at in sorted(counts)])
+        self.before = counts
 
 
 def shared_peers(dask_worker):
