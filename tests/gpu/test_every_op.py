@@ -11,6 +11,7 @@ import pytest
 
 import locograd as lg
 from locograd._autodiff.guards import _NoDerivative
+from locograd._autodiff.jitted import Tracer
 from locograd._autodiff.tracing import Placeholder
 from locograd._backends.namespace import HOST
 from locograd._base.dtypes import bfloat16
@@ -85,8 +86,17 @@ def without_a_row(folder):
     return [products, stored + 1, *(batch + 1 for batch in batches), x.grad]
 
 
+def all_to_all():
+    """With little memory and no small chunks, the planner makes shuffles of these."""
+    x = lg.tensor(np.random.default_rng(0).uniform(size=(26, 26)), chunks=(4, -1), requires_grad=True)
+    thin = lg.tensor(np.arange(48.0).reshape(4, 2, 6), chunks=(1, 1, 1), requires_grad=True)
+    y, slabs = x.rechunk((-1, 4)) * 2 + x @ x, thin.reshape(4, 12)
+    (y.sum() + (slabs**2).sum()).backward()
+    return [y, x.grad, thin.grad, *op_by_op([slabs._node])]
+
+
 def test_every_op_runs_on_the_device_and_so_does_its_gradient(
-    kinds, differentiated, ran_on_gpu, like_the_cpu, several_locales, tmp_path_factory
+    kinds, differentiated, ran_on_gpu, like_the_cpu, several_locales, pretend, tmp_path_factory, monkeypatch
 ):
     backward = set()
     for row in ROWS:
@@ -96,14 +106,17 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
         if held - kinds_of(ran_on_gpu) or kinds_of(differentiated) - backward:
             like_the_cpu(lambda row=row, nodes=nodes: map(lg.Tensor, nodes) if row in BLOCKWISE else op_by_op(nodes))
             backward |= kinds_of(differentiated)
-    several_locales(2)
     differentiated.clear()
+    pretend(2, budget=2400)
+    monkeypatch.setattr("locograd._ops.movement.shape._SMALL_CHUNK", 8)
+    like_the_cpu(all_to_all)
+    several_locales(2)
     like_the_cpu(lambda: without_a_row(tmp_path_factory.mktemp("stored")))
     backward |= kinds_of(differentiated)
 
-    # `Same` is only a base, a placeholder's `forward` only raises, and nothing behind `AsGiven` is tracked.
+    # `Same` is only a base, a placeholder's or tracer's `forward` only raises, and `AsGiven` hides nothing tracked.
     kinds = kinds - {_NoDerivative, Untrainable}  # they have the `forward` of `Same`, and their `backward` only raises
-    with_forward = {kind for kind in kinds if hasattr(kind, "forward")} - {Same, Placeholder}
+    with_forward = {kind for kind in kinds if hasattr(kind, "forward")} - {Same, Placeholder, Tracer}
     with_gradient = {kind for kind in kinds if hasattr(kind, "backward") or hasattr(kind, "decomposed")}
     assert {*with_forward, *FUNCTIONS} - kinds_of(ran_on_gpu) == set()
     with_gradient |= {name for name, function in FUNCTIONS.items() if function.backward}

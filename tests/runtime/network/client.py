@@ -27,7 +27,7 @@ def new_run(folder, **options):
 
 
 class ByteCounter(lg.callbacks.Callback):
-    """Counts the bytes that leave each worker's interface in each step, with all headers, once the hosts are settled."""
+    """Counts the bytes that leave each worker's interface in each step, headers too, once the hosts are settled."""
 
     def __init__(self, client):
         self.client, self.sent = client, {}
