@@ -11,7 +11,7 @@ import pytest
 
 import locograd as lg
 from locograd._autodiff.guards import _NoDerivative
-from locograd._autodiff.jitted import Tracer
+from locograd._autodiff.jitted import JittedCall, Tracer
 from locograd._autodiff.tracing import Placeholder
 from locograd._backends.namespace import HOST
 from locograd._base.dtypes import bfloat16
@@ -120,7 +120,7 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
     with_gradient = {kind for kind in kinds if hasattr(kind, "backward") or hasattr(kind, "decomposed")}
     assert {*with_forward, *FUNCTIONS} - kinds_of(ran_on_gpu) == set()
     with_gradient |= {name for name, function in FUNCTIONS.items() if function.backward}
-    assert with_gradient - {Same, AsGiven} - backward == set()
+    assert with_gradient - {Same, AsGiven, JittedCall} - backward == set()  # that call is inlined before any gradient
 
 
 def test_every_kind_of_op_on_bfloat16(like_the_cpu):
