@@ -117,6 +117,10 @@ def region_slices(region: Region, within: Region | None = None) -> tuple[Any, ..
     return (*(slice(a - origin, b - origin) for (a, b), origin in zip(region, origins, strict=True)), ...)
 
 
+def chunk_count(edges: Sequence[Edges]) -> int:
+    return prod(len(axis) - 1 for axis in edges)
+
+
 def chunk_indices(edges: Sequence[Edges]) -> Iterator[ChunkIndex]:
     return product(*(range(len(axis) - 1) for axis in edges))
 

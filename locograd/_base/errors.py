@@ -89,6 +89,13 @@ class WorkerLost(LocaleLostError):
 class GaveUp(LocaleLostError):
     """A loss after which no other attempt can succeed."""
 
+    @staticmethod
+    def after(attempts: int, cause: BaseException) -> "GaveUp":
+        return GaveUp(
+            f"gave up after {attempts} attempts, each of which lost a worker. If the computation is what ends "
+            f"them, as by using up their memory, their logs will say so. The last time, {cause}"
+        )
+
 
 class ClientClosed(GaveUp):
     """The client was closed, or its scheduler was lost or is frozen."""

@@ -145,7 +145,7 @@ def apply(op: Op, *inputs: Node) -> Node:
 
 @cache
 def warn_once(message: str) -> None:
-    warnings.warn_explicit(message, UserWarning, *_users_line())
+    warn_user(message)
 
 
 def warn_user(message: str) -> None:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import gcd, prod
+from math import gcd
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from locograd._base.chunks import ChunkIndex, Edges, Region
+from locograd._base.chunks import ChunkIndex, Edges, Region, chunk_count
 from locograd._base.ranges import Integers
 from locograd._graph import Window
 
@@ -30,7 +30,7 @@ class Grid:
 
     @property
     def points(self) -> int:
-        return prod(len(dim) - 1 for dim in self.dims)
+        return chunk_count(self.dims)
 
     @cached_property
     def arrays(self) -> list[Integers]:

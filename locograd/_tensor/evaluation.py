@@ -117,12 +117,17 @@ def evaluate(
 
 
 def persist_nodes(nodes: Sequence[Node]) -> list[Node]:
-    """Computes `nodes`, and gives equal ones. Only those that a gradient flows through keep their graph."""
-    results = []
-    for node, dist_array in zip(nodes, evaluate((), nodes, as_futures=True)[1], strict=True):
-        results.append(alias(node, tracked=True) if node.tracked else input_node(dist_array, node.spec))
-        results[-1].cached = dist_array if node.tracked else None
-    return results
+    """Computes `nodes`, and gives equal ones."""
+    return list(map(with_value, nodes, evaluate((), nodes, as_futures=True)[1]))
+
+
+def with_value(node: Node, dist_array: DistributedArray) -> Node:
+    """An equal node that has its computed value. It keeps its graph only if a gradient flows through it."""
+    if not node.tracked:
+        return input_node(dist_array, node.spec)
+    result = alias(node, tracked=True)
+    result.cached = dist_array
+    return result
 
 
 def _client_value(node: Node) -> Array | None:

@@ -21,9 +21,9 @@ from locograd._base.chunks import Chunks, edges_of
 from locograd._base.errors import UnsupportedTypeError
 from locograd._graph import Node
 from locograd._io.interop.dask_arrays import from_dask, to_dask
-from locograd._ops.layout import alias, layout_like
+from locograd._ops.layout import layout_like
 from locograd._runtime.client.distributed_array import join_chunks
-from locograd._tensor.evaluation import persist_nodes
+from locograd._tensor.evaluation import persist_nodes, with_value
 from locograd._tensor.tensor import Tensor, node_of, tensor_method
 
 _GO_BETWEENS = ("dask.base.", "dask.tokenize.", "dask.utils.")
@@ -107,11 +107,7 @@ def _rebuild(graph: Mapping[Any, Any], node: Node, rename: Mapping[str, str] | N
         return Tensor(node)  # from `dask.optimize` or the like: nothing was computed
     array = dask.array.Array(graph, name, node.spec.chunks, meta=np.empty((0,) * node.ndim, node.dtype))
     value = layout_like(from_dask(array)._node, node.spec)
-    if not node.tracked:
-        return Tensor(value)
-    result = alias(node, tracked=True)
-    result.cached = persist_nodes([value])[0].payload
-    return Tensor(result)
+    return Tensor(with_value(node, persist_nodes([value])[0].payload) if node.tracked else value)
 
 
 Tensor.__dask_optimize__ = None

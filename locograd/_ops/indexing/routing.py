@@ -13,12 +13,12 @@ from math import prod
 import numpy as np
 
 from locograd._backends.namespace import HOST, Array, combine_at
-from locograd._base.chunks import Edges, Region, region_shape, sizes_of
+from locograd._base.chunks import Edges, Region, chunk_count, region_shape, sizes_of
 from locograd._base.dtypes import INT64, DType
 from locograd._graph import Node, Spec
 from locograd._ops.indexing.gather import negative_zeros
 from locograd._ops.indexing.sorting import stable_order
-from locograd._ops.movement.shuffle import Batch, Chunk, Inbox, chunk_count, receive, send
+from locograd._ops.movement.shuffle import Batch, Chunk, Inbox, receive, send
 from locograd._ops.summation import batches, total_dtype
 
 

@@ -12,13 +12,13 @@ from math import prod
 import numpy as np
 
 from locograd._backends.namespace import HOST, Array
-from locograd._base.chunks import Edges, region_shape
+from locograd._base.chunks import Edges, chunk_count, region_shape
 from locograd._base.dtypes import INT64, DType
 from locograd._graph import Node, Spec, apply
 from locograd._ops.indexing.gather import Take, TakeAlong
 from locograd._ops.indexing.sorting import Argsort, sort_values, stable_order
 from locograd._ops.layout import with_layout
-from locograd._ops.movement.shuffle import Batch, Chunk, Inbox, chunk_count, numbered, receive, send
+from locograd._ops.movement.shuffle import Batch, Chunk, Inbox, numbered, receive, send
 from locograd._ops.movement.slicing import slice_axis
 from locograd._ops.sources import literal
 

@@ -6,11 +6,11 @@ from itertools import product
 from typing import Any
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.chunks import Edges, edges_of, region_of
+from locograd._base.chunks import Edges, chunk_count, edges_of, region_of
 from locograd._graph import Node, Place, Signature, Spec, apply
 from locograd._ops.linalg.contract import Contract
 from locograd._ops.movement.rechunking import JoinBlocks, send_blocks
-from locograd._ops.movement.shuffle import Inbox, ShuffleOp, chunk_at, chunk_count
+from locograd._ops.movement.shuffle import Inbox, ShuffleOp, chunk_at
 from locograd._ops.summation import total_dtype
 
 

@@ -15,6 +15,7 @@ from locograd._base.chunks import (
     Edges,
     Region,
     Shape,
+    chunk_count,
     even_sizes,
     in_batches,
     overlap,
@@ -27,7 +28,7 @@ from locograd._base.chunks import (
 from locograd._base.dtypes import INT64, DType
 from locograd._graph import Node, Spec
 from locograd._ops.layout import with_layout
-from locograd._ops.movement.shuffle import Batch, Chunk, Inbox, chunk_count, receive, send
+from locograd._ops.movement.shuffle import Batch, Chunk, Inbox, receive, send
 
 _SMALL_FRAGMENT = 64 << 10  # bytes; below this, joining chunks first costs less than handling the fragments would
 _TINY_FRAGMENT = 2 << 10  # below this, so does a second pass over the data

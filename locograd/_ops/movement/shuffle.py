@@ -7,13 +7,12 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from math import prod
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 
 from locograd._backends.namespace import HOST, Array, Namespace
-from locograd._base.chunks import Edges, Region
+from locograd._base.chunks import Edges, Region, chunk_count
 from locograd._base.dtypes import INT64
 from locograd._graph import Axis, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.layout import with_layout
@@ -232,19 +231,9 @@ def numbered(count: int) -> Node:
     return with_layout(iota(count), ((1,) * count,), None)
 
 
-def grouped(target_of_row: Array, targets: int, *columns: Array) -> Batch:
-    """A batch of these rows. Those of one target keep their order."""
-    order = np.argsort(target_of_row.astype(np.min_scalar_type(targets)), kind="stable")  # narrow keys sort by radix
-    return np.bincount(target_of_row, minlength=targets), tuple(column[order] for column in columns)
-
-
 def is_large(spec: Spec, budget: int) -> bool:
     """Whether a locale should not hold all of it."""
     return spec.nbytes > budget // 4
-
-
-def chunk_count(edges: Sequence[Edges]) -> int:
-    return prod(len(axis) - 1 for axis in edges)
 
 
 def chunk_at(edges: Sequence[Edges], region: Region) -> Chunk:

@@ -6,7 +6,6 @@ Many totals are scanned in the same way, in groups, so the work is linear in the
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Edges, sizes_of
@@ -15,6 +14,7 @@ from locograd._graph import Node, Op, Place, Signature, Spec, apply, trait
 from locograd._ops.blocks import Blocks, replace_at, span_of
 from locograd._ops.layout import detach, layout_like
 from locograd._ops.math.elementwise import add, call, cast, divide, mul_no_inf, mul_no_nan, mul_or_zero, where
+from locograd._ops.movement.rechunking import chunk_bytes
 from locograd._ops.movement.shape import fill_with
 from locograd._ops.movement.slicing import concatenate, slice_axis
 from locograd._ops.reductions.scan_rules import PackedScanRule, ScanRule
@@ -145,7 +145,7 @@ def scan(rule: ScanRule, x: Node, *factor: Node) -> Node:
         return apply(Scan(rule), *operands)
     edges, plain = x.spec.edges[rule.axis], [detach(node) for node in operands]
     count, rows = len(edges) - 1, max(sizes_of(edges))
-    row_bytes = prod(map(max, x.spec.chunks)) * x.dtype.itemsize // rows
+    row_bytes = chunk_bytes(x.spec) // rows
     # Each chunk then makes an array of all the totals, which must cost little beside the chunk itself.
     together = count * GROUP_ROWS <= rows or count * row_bytes <= _SMALL_TOTALS
     if not together and count * GROUP_ROWS > 2 * edges[-1]:

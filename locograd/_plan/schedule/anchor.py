@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
+from locograd._base.chunks import chunk_count
 from locograd._plan.grid import Grid, View, dims_of
 from locograd._plan.partition.stage import Fetched, Stage, Use
 
@@ -36,7 +37,7 @@ def anchor_of(stage: Stage, readers: Mapping[Use, Reader], locales: int) -> Fetc
     if isinstance(anchor, Fetched):
         values: list[Fetched | Use] = [*inputs, *stage.exports]
         rivals = [*(item for item in values if dims_of(item.view) != dims), *loads]
-        chunks = prod(len(axis) - 1 for axis in anchor.node.spec.edges)
+        chunks = chunk_count(anchor.node.spec.edges)
     else:
         grid, view = readers[anchor]
         chunks = prod(len(grid.dims[dim]) - 1 for dim in dims_of(view))

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from locograd._base.chunks import Edges
+from locograd._base.chunks import Edges, chunk_count
 from locograd._base.ranges import Integers
 from locograd._graph import Node
 from locograd._plan.grid import dims_of
@@ -165,7 +165,7 @@ def _where_held(
     numbers = ravel(chunks, counts_of(edges))
     if names:
         return which, np.array(locales_of(machine, names))[numbers]
-    return which, _in_blocks(numbers, prod(counts_of(edges)), locales)
+    return which, _in_blocks(numbers, chunk_count(edges), locales)
 
 
 def _where_needed(reader: Reader, elements: Integers, locales: Integers) -> tuple[Integers, Integers]:
@@ -184,7 +184,7 @@ def _leading_input(stage: Stage) -> Fetched | None:
         if fetched.export:
             return 0 if fetched.node.form.is_partial else fetched.export.grid.points
         arrangement = fetched.node.payload.arrangement
-        return prod(len(axis) - 1 for axis in arrangement.edges) if arrangement and arrangement.homes else 0
+        return chunk_count(arrangement.edges) if arrangement and arrangement.homes else 0
 
     candidates = [fetched for fetched in stage.fetched if len(dims_of(fetched.view)) == len(stage.grid.dims)]
     largest = max(candidates, key=lambda fetched: (fetched.node.spec.nbytes, pieces(fetched)), default=None)

@@ -4,7 +4,6 @@ import pickle
 import uuid
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 from typing import Any
 
 import cloudpickle
@@ -17,6 +16,7 @@ from locograd._backends.namespace import Array
 from locograd._base.chunks import ChunkIndex, Shape, edges_of, region_of, region_shape
 from locograd._graph import Node
 from locograd._graph.node import Origin
+from locograd._ops.movement.rechunking import chunk_bytes
 from locograd._ops.storage import Read, pinned
 from locograd._plan import plan_for
 from locograd._plan.data import Program, Task
@@ -64,7 +64,7 @@ def as_dask_graph(node: Node) -> tuple[str, _Graph, list[Any]]:
     payloads = [payload if isinstance(payload, DaskReader) else pinned(payload) for payload in payloads]
     specs = [form.spec for form, *_ in structure.entries]
     specs = [spec for spec in specs if spec.is_chunked] or specs
-    largest = max(prod(map(max, spec.chunks)) * spec.dtype.itemsize for spec in specs)
+    largest = max(map(chunk_bytes, specs))
     machine = Machine(("dask",), _THREADS, _CHUNKS_IN_BUDGET * max(largest, 1))
     plan = plan_for(PlanKey(structure, machine, False, shuffles=False))
 

@@ -48,10 +48,7 @@ class Attempts:
         if isinstance(error, GaveUp) or (isinstance(error, ArraysLost) and IS_REPLAYING.get()):
             raise error
         if len(self._workers) >= _MOST_WORKERS or self._count >= _MOST_ATTEMPTS:
-            raise GaveUp(
-                f"gave up after {self._count} attempts, each of which lost a worker. If the computation is what ends "
-                f"them, as by using up their memory, their logs will say so. The last time, {error}"
-            ) from None
+            raise GaveUp.after(self._count, error) from None
         inputs = [payload for payload in describe(self._outputs).payloads if isinstance(payload, DistributedArray)]
         for dist_array in inputs:
             if (pending := dist_array.pending) and not pending.failure:

@@ -12,11 +12,10 @@ from locograd._autodiff.tracing import Placeholder, is_tracing
 from locograd._graph import Node, topological
 from locograd._graph.form import Form
 from locograd._graph.node import Origin, is_origin_fixed
-from locograd._ops.layout import alias, detach
-from locograd._ops.sources import input_node
+from locograd._ops.layout import detach
 from locograd._runtime.client.session import current_locales
 from locograd._runtime.common.locales import machine_of
-from locograd._tensor.evaluation import BackwardPass, as_state, evaluate, from_array
+from locograd._tensor.evaluation import BackwardPass, as_state, evaluate, from_array, with_value
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
 from locograd._transforms.jitting.closure import Closure
@@ -146,11 +145,7 @@ def _computed(nodes: list[Node], is_state: bool) -> list[Node]:
     arrays, dist_arrays = evaluate(small, large)
     known = {node: from_array(array, node.spec) for node, array in zip(small, arrays, strict=True)}
     for node, dist_array in zip(large, dist_arrays, strict=True):
-        if node.tracked:
-            known[node] = alias(node, tracked=True)
-            known[node].cached = dist_array
-        else:
-            known[node] = as_state(dist_array) if is_state else input_node(dist_array, node.spec)
+        known[node] = as_state(dist_array) if is_state and not node.tracked else with_value(node, dist_array)
     for node in nodes:
         if node.owner and node.inputs[0] in known:
             node.inputs, node.depth = (known[node.inputs[0]],), 2

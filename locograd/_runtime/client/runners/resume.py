@@ -153,7 +153,4 @@ class LossCount:
                 self._fewest[locale], self._losses[locale] = left[locale], 0
             self._losses[locale] += 1
             if self._losses[locale] >= _MOST_LOSSES:
-                raise GaveUp(
-                    f"gave up after {_MOST_LOSSES} attempts, each of which lost a worker. If the computation is what "
-                    f"ends them, as by using up their memory, their logs will say so. The last time, {cause}"
-                ) from None
+                raise GaveUp.after(_MOST_LOSSES, cause) from None
