@@ -53,6 +53,7 @@ class JitTrace:
 
     begun: int = field(default_factory=next_serial)  # older nodes are not its own
     keys: dict[int, Node] = field(default_factory=dict)  # tracers for the keys of its random draws, by their order
+    constants: set[Node] = field(default_factory=set)  # of the recordings that it replays, which may be older
     uses_grads: bool = False  # whether it has read or set some tensor's `grad`
 
 
@@ -74,7 +75,7 @@ def refuse_in_jit(action: str) -> None:
 
 
 def refuse_unseen(node: Node) -> None:
-    if (trace := jit_trace.get()) and node.serial < trace.begun:
+    if (trace := jit_trace.get()) and node.serial < trace.begun and node not in trace.constants:
         raise TracerError(
             f"a jitted function uses a {node.spec} tensor that jit cannot find in its arguments, its closure, its "
             "globals or their attributes, so it would not see it change; pass it as an argument"

@@ -1,8 +1,11 @@
 """`Trainer(jit=True)` ends exactly as `jit=False` does, though most of its steps run none of the model's Python."""
 
+import array
 import copy
 import gc
+import itertools
 import weakref
+from contextvars import ContextVar
 
 import dask
 import numpy as np
@@ -192,9 +195,38 @@ def test_a_loss_may_follow_the_run():
     assert losses[0] == losses[1]
 
 
+@pytest.mark.filterwarnings("ignore:a jitted function is recorded at every call")
+@pytest.mark.parametrize("source", ["iterator", "generator", "library", "variable", "keys", "lists"])
+def test_a_loss_may_follow_what_is_outside_its_tensors(source, ordinary):
+    def run(jit):
+        items, rng, table = itertools.count(1), np.random.default_rng(0), array.array("d", [1])
+        variable, keys, lists = ContextVar("rate", default=1), {1: None}, ([None], [None])
+        read, change = {
+            "iterator": (lambda: next(items), list),
+            "generator": (rng.random, list),
+            "library": (lambda: table[0], lambda: table.insert(0, 2)),
+            "variable": (variable.get, lambda: variable.set(2)),
+            "keys": (lambda: min(keys), lambda: keys.update({2: keys.pop(1)})),
+            "lists": (lambda: len(lists[0]), lambda: lists[0].append(lists[1].pop())),
+        }[source]
+        model, callback = nn.Linear(5, 1), Doing({4: lambda _: change()})
+        options = {"callbacks": [callback], "progress": False, "jit": jit}
+        trainer = lg.Trainer(model, optim.SGD(model.parameters()), lambda out, _: out.sum() * read(), **options)
+        return trainer.fit(loader_of(), steps=6).losses
+
+    assert (lg.random.seed(0), run(True)) == (lg.random.seed(0), run(False))
+    assert (len(ordinary) == 6) == (source in ("iterator", "generator"))
+
+
 def test_a_callback_may_replace_the_loss():
     swap = {4: lambda run: setattr(run, "loss", lambda output, _: (output**2).mean())}
     assert_alike(length={"steps": 7}, callbacks=lambda _: [Doing(swap)])
+
+
+@pytest.mark.filterwarnings("ignore:a jitted function is recorded at every call")
+def test_a_loss_may_read_the_time_that_the_run_has_taken():
+    trainer = trainer_of(True, loss=lambda out, _: 0 * out.sum() + trainer.elapsed)
+    assert np.all(np.diff(trainer.fit(loader_of(), steps=4).losses) > 0)
 
 
 def test_a_transform_may_follow_the_run(monkeypatch):

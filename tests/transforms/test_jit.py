@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import gc
 import logging
-import random
 import sys
 import threading
 import weakref
@@ -220,6 +219,11 @@ def test_export_sees_through_a_jitted_forward(tmp_path):
     assert_allclose(lg.onnx.load(tmp_path / "model.onnx")(2 * x).compute(), model(2 * x).compute(), rtol=1e-5)
 
 
+def test_it_may_call_a_function_that_was_recorded_earlier():
+    inner = lg.jit(lambda x: x * 2 + X)
+    assert_array_equal(inner(X).compute(), lg.jit(lambda x: inner(x))(X).compute())
+
+
 def test_grad_mode_is_followed():
     w = lg.tensor(1.0, requires_grad=True)
     f = lg.jit(lambda: w * 2)
@@ -390,16 +394,14 @@ def test_a_loop_of_calls_stays_flat():
     assert_allclose([loss.item(), w.compute()[0], velocity.compute()[0]], [100 * 0.8**8, 1 - 0.8**5, 5])
 
 
-hidden, items = cache(lambda: lg.ones(3)), iter(range(9))
+hidden, batches = cache(lambda: lg.ones(3)), lg.DataLoader(X, batch_size=2)
 REFUSED = {
     "tracers": [lambda x, m: x.sum().item(), lambda x, m: x if x[0, 0] else -x, lambda x, m: m.bias.tolist()],
     "static_argnums": [lambda x, m: x[x > 0], lambda x, m: lg.random.uniform().item(), lambda x, m: x.persist()],
     "Trainer": [lambda x, m: (m(x).sum().backward(), lg.optim.SGD(m.parameters()).step())],
     "seed": [lambda x, m: lg.random.seed(0)],
-    "lg.random": [lambda x, m: x + np.random.rand(), lambda x, m: x if random.random() < 0.5 else -x],
-    "next item": [lambda x, m: x + next(items)],
     "requires_grad": [lambda x, m: m.requires_grad_(False)],
-    "cannot find": [lambda x, m: x * hidden(), lambda x, m: hidden().fill(0)],
+    "cannot find": [lambda x, m: x * hidden(), lambda x, m: hidden().fill(0), lambda x, m: next(iter(batches))],
     "would not see this change": [lambda x, m: x.fill(0)],
     "new Linear": [lambda x, m: setattr(m, "inner", nn.Linear(1, 1))],
 }

@@ -99,13 +99,14 @@ class JittedSteps:
     def _replay(self, *arguments: Any) -> Any:
         copies: list[Any] = []
         given = [*arguments[:-1], with_tensors(arguments[-1], copies)]
-        recording, closure = self._recordings.find(given, {}, copies)
+        recording, closure, dependencies = self._recordings.find(given, {}, copies)
         keys = [STREAM.next_key() for _ in range(recording.draws)]
-        if any(name is ... for _, name, _ in recording.assignments):  # it appends tensors to a list
+        appends = any(name is ... for _, name, _ in recording.assignments)  # tensors, to a list
+        if appends or dependencies.volatile:
             self._seen = None
         if seen := self._seen:
             seen.closure_key, seen.closure_nodes, seen.keys = closure.key, [t._node for t in closure.tensors], keys
-            self._closure_now = partial(self._recordings.closure, given, {})
+            seen.dependencies, self._closure_now = dependencies, closure.again
             self._sees_run |= self._is_run_in(closure)
         return recording.replay(closure, keys)
 

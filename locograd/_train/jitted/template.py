@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from locograd._autodiff.jitted import Tracer
@@ -21,6 +22,7 @@ from locograd._train.run import Run
 from locograd._train.state.attributes import walk
 from locograd._train.step import RecordedLoss, Step
 from locograd._transforms.jitting.closure import Closure, Usage
+from locograd._transforms.jitting.observer import Dependencies
 from locograd._transforms.jitting.templates import Template, template_of
 from locograd.optim._repeat import RepeatedUpdate
 
@@ -54,6 +56,7 @@ class Observation:
         # Of the call of the model and the loss:
         self.closure_key: Hashable = None
         self.closure_nodes: list[Node] = []
+        self.dependencies = Dependencies({}, "")
         self.keys: list[Node] = []
         self.recorded: RecordedLoss | None = None
 
@@ -133,7 +136,7 @@ def make_template(run: Run, step: Step, seen: Observation, closure: Closure) -> 
     return StepTemplate(
         repetition=Repetition(update.execution, description, fetched, taking, list(varying)),
         update=RepeatedUpdate(run.optimizer, update.calls),
-        is_unchanged=closure.watch(),
+        is_unchanged=partial(_is_unchanged, closure.watch(), seen.dependencies, closure),
         nodes={tensor: tensor._node for tensor in used},
         kept=[position.get(tensor, tensor) for tensor in update.results],
         metric_nodes=[tensor._node for tensor in metrics],
@@ -150,6 +153,10 @@ def make_template(run: Run, step: Step, seen: Observation, closure: Closure) -> 
         loss=stand_ins[step.loss],
         scale=step.scale and stand_ins[step.scale],
     )
+
+
+def _is_unchanged(watch: Callable[[], bool], dependencies: Dependencies, closure: Closure) -> bool:
+    return watch() and not dependencies.change_in(closure)
 
 
 def _nothing(*_: Any) -> None:

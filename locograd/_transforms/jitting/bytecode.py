@@ -1,12 +1,13 @@
 """Reads from a function's bytecode which variables and attributes it uses, and how."""
 
 import dis
+import re
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType
 from typing import NamedTuple
 
-_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"}
+_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 
 
 class Names(NamedTuple):
@@ -47,7 +48,10 @@ def names_in(code: CodeType) -> Names:
         read |= inner.read
         incremented |= inner.incremented
         appended |= inner.appended
-    read |= {constant for constant in code.co_consts if isinstance(constant, str)} - incremented  # for `getattr`
+    constants = (item for each in code.co_consts for item in (each if isinstance(each, tuple) else (each,)))
+    strings = {constant for constant in constants if isinstance(constant, str)}
+    read |= strings - incremented  # for `getattr`
+    read.update(name for each in strings for name in re.findall(r"\{\w*\.(\w+)", each))  # for `format`
     return Names(tuple(dict.fromkeys(found)), tuple(imports), *map(frozenset, (stored, read, incremented, appended)))
 
 

@@ -1,27 +1,35 @@
 """`jit`, and the cache of one function's recordings."""
 
 import inspect
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from locograd._autodiff.jitted import jit_trace
+from locograd._autodiff.jitted import TracerError, jit_trace
 from locograd._base.errors import ArgumentError, UnsupportedTypeError
+from locograd._base.modes import ModeScope
 from locograd._graph import grad_mode
 from locograd._graph.node import warn_once
 from locograd._tensor.placement import names_for_new_tensor
 from locograd._transforms.jitting.closure import Closure, Usage, keep_id
 from locograd._transforms.jitting.numbers import with_tensors
+from locograd._transforms.jitting.observer import Dependencies
 from locograd._transforms.jitting.recording import TRACING, Recording
 from locograd._transforms.jitting.tracing import trace
 
 _MOST_RECORDINGS = 32
+_MOST_WASTED = 3  # recordings in a row that served one call; a first or a second may only have filled a cache
+_LONGEST_WAIT = 60.0  # seconds, for another thread's trace
+_TRACER = SimpleNamespace(thread=None)
 
 
 class _Entry(NamedTuple):
     recording: Recording
     uses_grads: bool
+    dependencies: Dependencies
     opaque: list[Callable[[], Any]]  # the objects whose ids are in its key
 
 
@@ -34,6 +42,7 @@ class RecordingCache:
         self.function = function
         self._entries: dict[Hashable, _Entry] = {}
         self._usage = Usage()
+        self._wasted = 0
 
     def __reduce__(self) -> Any:
         return RecordingCache, (self.function,)
@@ -43,27 +52,41 @@ class RecordingCache:
 
     def find(
         self, arguments: Sequence[Any], options: dict[str, Any], copies: Sequence[Any] = ()
-    ) -> tuple[Recording, Closure]:
-        """The recording for a call, made now if there is none, and the closure on which to replay it."""
+    ) -> tuple[Recording, Closure, Dependencies]:
+        """The recording for a call, made now if there is none; the closure to replay it on; what else it needs."""
+        _wait_for_other_threads()
         with TRACING:
             closure = self.closure(arguments, options)
             # The names that the code reads can lead to more code.
             while (entry := self._take(closure)) is None and (usage := closure.usage()) != self._usage:
                 self._usage = usage
                 closure = self.closure(arguments, options)
-            if entry is None:
-                recording, uses_grads = trace(partial(self.function, *arguments, **options), closure, copies)
-                entry = _Entry(recording, uses_grads, list(map(keep_id, closure.opaque)))
-                totals = _totals_among_counters(recording, closure)
+            if (change := entry and entry.dependencies.change_in(closure)) or entry is None:
+                with ModeScope((_TRACER, "thread", threading.get_ident())):
+                    traced = trace(partial(self.function, *arguments, **options), closure, copies)
+                entry = _Entry(*traced, list(map(keep_id, closure.opaque)))
+                totals = _totals_among_counters(entry.recording, closure)
                 self._usage = self._usage.reading(totals)
-                if not totals and closure.has_same_arrays():  # no replay would write to an array or a set
+                if not totals and not entry.dependencies.volatile:
                     self._make_room()
-                    self._entries[_key(closure, uses_grads)] = entry
+                    self._entries[_key(closure, entry.uses_grads)] = entry
+                if cause := entry.dependencies.volatile or change:
+                    self._count_waste(cause)
             else:
+                self._wasted = 0
                 self._entries[_key(closure, entry.uses_grads)] = entry  # so that they stay in order of last use
         if entry.uses_grads and (outer := jit_trace.get()):
             outer.uses_grads = True
-        return entry.recording, closure
+        entry.dependencies.pass_on(closure)
+        return entry.recording, closure, entry.dependencies
+
+    def _count_waste(self, cause: str) -> None:
+        self._wasted += 1
+        if self._wasted == _MOST_WASTED:
+            warn_once(
+                f"a jitted function is recorded at every call, and so is slower than the plain one, because it "
+                f"{cause}. Draw from lg.random, and do the rest before the call: pass the values as arguments"
+            )
 
     def _take(self, closure: Closure) -> _Entry | None:
         entry = self._entries.pop(_key(closure, False), None) or self._entries.pop(_key(closure, True), None)
@@ -77,6 +100,16 @@ class RecordingCache:
                 f"a jitted function has been recorded over {_MOST_RECORDINGS} times. If a shape, a static argument or "
                 "a Python value that it can see differs at each call, jit saves nothing: keep that value in a tensor"
             )
+
+
+def _wait_for_other_threads() -> None:
+    if _TRACER.thread not in (None, threading.get_ident()):
+        if not TRACING.acquire(timeout=_LONGEST_WAIT):
+            raise TracerError(
+                f"another thread has been recording a jitted function for {_LONGEST_WAIT:g} s, and this call must wait "
+                "for that. If that function is waiting for this call, make the call in its own thread, or drop one jit"
+            )
+        TRACING.release()
 
 
 def _totals_among_counters(recording: Recording, closure: Closure) -> set[str]:
@@ -102,6 +135,7 @@ def jit(
     `f` is recorded on tracers, which have no values to read or branch on. The tensors that it closes over are
     inputs, like its arguments. It is recorded again if a Python value that it can see changes, such as a module's
     mode. Random draws are those of the plain function, and so are changes to tensors, gradients and attributes.
+    If it reads the clock, a file, an iterator or another library's random numbers, it is recorded at every call.
 
     Results are computed at once, unless a gradient is yet to flow through them, or they would fill the memory.
 
@@ -138,7 +172,7 @@ def jit(
             for i, value in enumerate(arguments)
         ]
         named = {name: value if name in names else with_tensors(value, copies) for name, value in options.items()}
-        recording, closure = cache.find(given, named, copies)
+        recording, closure, _ = cache.find(given, named, copies)
         return recording.replay(closure)
 
     return jitted

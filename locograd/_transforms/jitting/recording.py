@@ -72,7 +72,9 @@ class Recording:
             inputs = [tensors[number]._node for number in self.tensors]
             inputs += [tensors[number]._grad._node for number in self.grads]  # type: ignore[union-attr]
             inputs += [STREAM.next_key() for _ in range(self.draws)] if keys is None else keys
-        is_inner = bool(inlines_calls.get() or is_tracing.get() or jit_trace.get() or is_origin_fixed())
+        if outer := jit_trace.get():
+            outer.constants.update(self.constants)
+        is_inner = bool(inlines_calls.get() or is_tracing.get() or outer or is_origin_fixed())
         is_final = not is_inner and (
             not any(output.tracked for output in self.outputs) or any(t.requires_grad and t.is_leaf for t in written)
         )

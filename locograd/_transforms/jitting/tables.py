@@ -23,6 +23,11 @@ class Table(NamedTuple):
         look_up = holder.get if isinstance(holder, dict) else partial(attribute_of, holder)
         return {name: value for name in self.names if (value := look_up(name, MISSING)) is not MISSING}
 
+    def is_derived(self, name: Any) -> bool:
+        """Whether it is a property that nobody can assign to."""
+        member = getattr(type(self.holder), name, None) if self.names else None
+        return isinstance(member, property) and member.fset is None
+
     def put(self, name: Any, value: Any) -> None:
         """`MISSING` deletes an entry. A list grows and shrinks at its end."""
         holder = self.holder

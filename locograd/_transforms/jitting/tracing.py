@@ -1,19 +1,15 @@
 """Runs a function once with tracers in its tensors, notes all that it changes, and undoes that."""
 
-import io
-import pickle
-import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from locograd._autodiff.guards import call_user_function
 from locograd._autodiff.jitted import JittedBody, JittedCall, JitTrace, Tracer, TracerError, jit_trace, refuse_unseen
 from locograd._autodiff.tracing import is_tracing
 from locograd._base.modes import ModeScope, call_then_undo
-from locograd._graph import Node, apply, in_recorded_order
+from locograd._graph import Node, apply, in_recorded_order, topological
 from locograd._graph.bundle import Bundle
 from locograd._ops.layout import alias
 from locograd._ops.nn.pooling import PoolTake
@@ -21,6 +17,7 @@ from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
 from locograd._transforms.jitting.closure import Closure
 from locograd._transforms.jitting.numbers import Number
+from locograd._transforms.jitting.observer import Dependencies, Observer
 from locograd._transforms.jitting.recording import Output, Recording, Step
 from locograd._transforms.jitting.tables import MISSING, Table
 from locograd._transforms.jitting.templates import Template, holds_tensors, template_of
@@ -28,17 +25,35 @@ from locograd._transforms.jitting.templates import Template, holds_tensors, temp
 _Change = tuple[int, Any, Any]  # a table's number, a name in it (or ``...`` for the end of a list), and the new value
 
 
-def trace(call: Callable[[], Any], closure: Closure, copies: Sequence[Any]) -> tuple[Recording, bool]:
-    """Returns the recording, and whether it depends on the tensors' `grad`. `copies` stand for the caller's objects."""
-    _refuse_iterators(closure)
+def trace(call: Callable[[], Any], closure: Closure, copies: Sequence[Any]) -> tuple[Recording, bool, Dependencies]:
+    """Returns the recording, whether it depends on the tensors' `grad`, and on what else it does.
+
+    `copies` stand for the caller's objects.
+    """
     tracing = _Tracing(closure, copies)
     with ModeScope(*tracing.stand_ins, (jit_trace, tracing.notes), (is_tracing, False)), STREAM.tracing():
-        return call_then_undo(tracing.undo, lambda: tracing.record(call)), tracing.notes.uses_grads
+        recording = call_then_undo(tracing.undo, lambda: tracing.record(call))
+    if not closure.is_like(after := closure.again()):
+        new = [tensor._node for tensor in after.tensors if id(tensor) not in closure.numbers]
+        if any(isinstance(node.op, Tracer) and node.serial >= tracing.notes.begun for node in topological(new)):
+            raise TracerError(
+                "a jitted function cannot keep a tensor in a set, in one of xarray's objects, or in a new attribute of "
+                "a class, a function or a library's object; return it, or keep it in a list, a dict or your own object"
+            )
+        tracing.observer.note_volatile("changes an array, a set or a library's object")
+    if tracing.shared:
+        tracing.observer.note_volatile(f"returns or keeps a new {type(tracing.shared[0]).__name__}")
+    dependencies = tracing.observer.dependencies()
+    if dependencies.volatile:
+        recording.call = None  # a new op at each call would need a new plan
+    return recording, tracing.notes.uses_grads, dependencies
 
 
 class _Tracing:
     def __init__(self, closure: Closure, copies: Sequence[Any]) -> None:
-        self.closure, self.notes, self._copies = closure, JitTrace(), set(map(id, copies))
+        self.closure, self.observer = closure, Observer(closure)
+        self.notes, self._copies = JitTrace(), set(map(id, copies))
+        self.shared: list[Any] = []  # new objects that every replay would give
         self._tables = [table.contents() for table in closure.tables]
         self._nodes = [_tracer_for(tensor) for tensor in closure.tensors]
         self._grads = [None if t._grad is None else Tensor(apply(Tracer(t._grad._node.spec))) for t in closure.tensors]
@@ -55,7 +70,7 @@ class _Tracing:
             for name in {**after, **before}:
                 old, new = before.get(name, MISSING), after.get(name, MISSING)
                 is_counted = table.counter or (number, name) in self.closure.ignored
-                if new is not old and (not is_counted or holds_tensors(new)):
+                if new is not old and (not is_counted or holds_tensors(new)) and not table.is_derived(name):
                     yield number, ... if is_list and old is MISSING else name, new
 
     def undo(self) -> None:
@@ -64,15 +79,9 @@ class _Tracing:
             table.put(name, before.get(name, MISSING))
 
     def record(self, call: Callable[[], Any]) -> Recording:
-        closure, generators = self.closure, _generator_states(self.closure)
-        result = call_user_function(call)
-        if generators != _generator_states(closure):
-            raise TracerError(
-                "a jitted function is recorded once, so its draws from NumPy or from Python's random would repeat; "
-                "use lg.random, or pass them as arguments"
-            )
+        closure, result = self.closure, self.observer.run(partial(call_user_function, call))
         made: dict[Tensor, int] = {}
-        template, assignments = template_of(result, closure, made), self._assignments(made)
+        template, assignments = template_of(result, closure, made, self.shared), self._assignments(made)
         written = self._written()
         new_grads: dict[Tensor, Tensor | None] = {}
         for tensor, grad, node in zip(closure.tensors, self._grads, self._grad_nodes, strict=True):
@@ -92,7 +101,7 @@ class _Tracing:
         changes = list(self._changes())
         for number, _, _ in changes:
             self._refuse_copy(self.closure.tables[number])
-        return [(number, name, template_of(value, self.closure, made)) for number, name, value in changes]
+        return [(number, name, template_of(value, self.closure, made, self.shared)) for number, name, value in changes]
 
     def _written(self) -> list[Tensor]:
         written = []
@@ -183,19 +192,3 @@ def _tracer_for(tensor: Tensor) -> Node:
         return tensor._leaf_node(node)
     node.__class__, node.tracked = type(tensor._node), tensor.requires_grad
     return node
-
-
-def _refuse_iterators(closure: Closure) -> None:
-    """Whether one has moved cannot be seen. A file is one too, but is there to be written to."""
-    iterators = [each for each in closure.opaque if isinstance(each, Iterator) and not isinstance(each, io.IOBase)]
-    if iterators and "next" in closure.usage().read:
-        raise TracerError(
-            f"a jitted function is recorded once, so it cannot take the next item of {iterators[0]!r}; "
-            "pass the item as an argument"
-        )
-
-
-def _generator_states(closure: Closure) -> bytes:
-    kinds = (np.random.Generator, np.random.RandomState, random.Random)
-    generators = [each for each in closure.opaque if type(each) in kinds]
-    return pickle.dumps((np.random.get_state(), generators))
