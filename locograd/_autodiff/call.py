@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from locograd._autodiff.deferred import apply_bundle
+from locograd._autodiff.loop import Loop
 from locograd._autodiff.reverse import pull_back
 from locograd._graph import Node, apply, keeping_origin
-from locograd._graph.bundle import Bundle, Member
+from locograd._graph.bundle import Bundle, Member, ScanBuilder
 from locograd._ops.layout import Same, alias
 
 
@@ -16,7 +17,7 @@ class Recompute(Same):
 
 
 @dataclass(frozen=True)
-class Pullback:
+class Pullback(ScanBuilder):
     """The VJP of `build`: from its inputs, and gradients of its results `seeded`, those of its inputs `wanted`."""
 
     build: Callable[..., Sequence[Node]]
@@ -26,7 +27,7 @@ class Pullback:
 
     @property
     def is_long_scan(self) -> bool:
-        return not isinstance(self.build, Pullback) and getattr(self.build, "is_long_scan", False)
+        return isinstance(self.build, Loop) and self.build.is_long_scan
 
     def __call__(self, *nodes: Node) -> list[Node]:
         count = len(nodes) - len(self.seeded)

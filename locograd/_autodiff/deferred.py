@@ -27,7 +27,7 @@ def apply_bundle(op: Bundle, inputs: Sequence[Node], specs: Sequence[Spec]) -> l
     """Nodes for the results of ``op.build(*inputs)``, which have `specs`."""
     bundle = apply(op, *inputs)
     bundle.tracked &= hasattr(op, "backward")
-    if getattr(op.build, "is_long_scan", False):
+    if op.is_long_scan:
         LONG_SCANS.add(bundle)
     return [
         Node(_member_form(position, spec), (bundle,), bundle.tracked and spec.dtype in FLOATS, bundle.origin)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from locograd._autodiff.tracing import Body
 from locograd._base.dtypes import accumulator
 from locograd._graph import Node, Spec
+from locograd._graph.bundle import ScanBuilder
 from locograd._ops.layout import layout_like
 from locograd._ops.math.elementwise import add, cast
 from locograd._ops.movement.shape import reshape
@@ -14,7 +15,7 @@ LONGEST_UNROLLED = 16
 
 
 @dataclass(frozen=True)
-class Loop:
+class Loop(ScanBuilder):
     """Builds the unrolled graph of a scan, as the function inside a `Call`.
 
     It takes the first iteration's number, the carried values, `scanned` arrays, and what the body captured.

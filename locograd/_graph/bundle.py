@@ -5,11 +5,19 @@ from dataclasses import dataclass
 
 from locograd._base.dtypes import FLOAT64
 from locograd._graph.node import Node
-from locograd._graph.op import Op
+from locograd._graph.op import Op, trait
 from locograd._graph.signature import Signature, Spec
 
 # A bundle has no value. Floats can be tracked, and two of them are not mistaken for a loss.
 BUNDLE_SPEC = Spec.of((2,), FLOAT64)
+
+
+class ScanBuilder:
+    """The base of a bundle's `build` that may stand for a scan, or for its gradient."""
+
+    @property
+    def is_long_scan(self) -> bool:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,10 @@ class Bundle(Op):
     """
 
     build: Callable[..., Sequence[Node]]
+
+    @trait
+    def is_long_scan(self) -> bool:
+        return isinstance(self.build, ScanBuilder) and self.build.is_long_scan
 
     def signature(self, *inputs: Spec) -> Signature:
         return Signature(

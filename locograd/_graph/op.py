@@ -74,6 +74,7 @@ class Op:
     positional = False  # `forward` takes a `Place` after `xp`
     cheap = False  # a view or a constant: better recomputed than kept
     fixed_chunks = False  # its result depends on its chunks, so it runs on those, with no tiles
+    is_long_scan = False  # a bundle that no plan holds: the client runs it in blocks first
     uses_all_locales = False  # it never runs in a stage that is pinned to some of them
 
     # How it is compiled

@@ -1,7 +1,7 @@
 """Pickles a tensor: as its values, or, if it is large and lazy, as the graph that computes them."""
 
 import traceback
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -9,35 +9,22 @@ import numpy as np
 from locograd._autodiff.guards import refuse_lost_gradient
 from locograd._base.errors import ClusterError, FormatError
 from locograd._base.version import __version__
-from locograd._graph import Node, Op, Spec
+from locograd._graph import Node, Spec
 from locograd._graph.form import form_of
-from locograd._graph.node import Origin
 from locograd._io.interop.dask_zarr import dask_reader
 from locograd._ops.layout import detach
-from locograd._ops.sources import input_node, object_input
+from locograd._ops.sources import Input, input_node
 from locograd._ops.storage import Read
-from locograd._plan.key import describe
+from locograd._plan.key import Entry, Structure, describe
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._runtime.dask_arrays.reader import DaskReader
+from locograd._runtime.recovery.recipe import nodes_of
 from locograd._tensor.evaluation import evaluate, from_array
 from locograd._tensor.state import STATE
 from locograd._tensor.tensor import Tensor, tensor_method
 
 _LARGEST_COMPUTED = 64 << 20  # bytes of a lazy tensor that pickling computes
 _DASK_PICKLERS = ("distributed.protocol.pickle", "dask.tokenize")
-
-
-class _Applied(NamedTuple):
-    """A node of a pickled graph, whose `inputs` are positions among the earlier ones."""
-
-    op: Op
-    inputs: tuple[int, ...]
-    origin: Origin
-
-
-class _Values(NamedTuple):
-    array: np.ndarray[Any, Any]
-    spec: Spec
 
 
 @tensor_method
@@ -95,29 +82,22 @@ def _pickle_graph(output: Node, *, may_wait: bool) -> bytes | None:
     if holds_too_much or set(sources) - set(held) - read:
         return None
     values = dict(zip(held, evaluate([input_node(held[i], entries[i][0].spec) for i in held])[0], strict=True))
-    items = []
-    for i, (form, inputs, tracked, _) in enumerate(entries):
-        item: Any
-        if i in held:
-            item = _Values(values[i], form.spec)
-        elif i in sources:
-            # That reader would pickle itself as a reference to what one cluster has staged for it.
-            item = sources[i].array if isinstance(sources[i], DaskReader) else sources[i]
-        else:
-            item = _Applied(form.op, inputs, origins[i])
-        items.append((item, tracked))
-    return bytes(cloudpickle.dumps(items))
+    # Such a reader would pickle itself as a reference to what one cluster has staged for it.
+    values |= {i: value.array for i, value in sources.items() if isinstance(value, DaskReader)}
+    ops = [(Input(form.spec) if i in sources else form.op, *rest[:2]) for i, (form, *rest) in enumerate(entries)]
+    return bytes(cloudpickle.dumps((ops, sources | values, origins)))
 
 
 def _unpickle_graph(pickled: bytes) -> Node:
-    nodes: list[Node] = []
-    for item, tracked in cloudpickle.loads(pickled):
-        if isinstance(item, _Applied):
-            inputs = tuple(nodes[i] for i in item.inputs)
-            nodes.append(Node(form_of(item.op, tuple(node.spec for node in inputs)), inputs, tracked, item.origin))
-        elif isinstance(item, _Values):
-            nodes.append(from_array(*item))
-            nodes[-1].tracked = tracked
-        else:
-            nodes.append(object_input(dask_reader(item, item.dtype) if hasattr(item, "numblocks") else item))
-    return nodes[-1]
+    ops, sources, origins = cloudpickle.loads(pickled)
+    entries: list[Entry] = []
+    for op, inputs, tracked in ops:
+        entries.append((form_of(op, tuple(entries[i][0].spec for i in inputs)), inputs, tracked, None))
+    payloads = [_payload(sources.get(i), form.spec) for i, (form, *_) in enumerate(entries)]
+    return nodes_of(Structure(tuple(entries), ()), payloads, origins, [len(entries) - 1])[0]
+
+
+def _payload(source: Any, spec: Spec) -> Any:
+    if isinstance(source, np.ndarray):
+        return from_array(source, spec).payload
+    return dask_reader(source, source.dtype) if hasattr(source, "numblocks") else source
