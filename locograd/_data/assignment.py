@@ -20,6 +20,7 @@ from locograd._base.errors import MemoryBudgetError
 from locograd._data.order import Grouping, ShuffledOrder, rows_drawn
 from locograd._data.prefetch import READING_THREADS, CacheBudget, PrefetchCache
 from locograd._data.sources import JoinedReader, RowSource, block_edges, segment_edges
+from locograd._ops.checksums import checksum_of, label_of
 from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import Locale, machine_of
 
@@ -96,6 +97,10 @@ class BatchRequest(scratch.MemoryReservation):
     @property
     def claimed(self) -> tuple[object, int]:
         return (self.assigned.lease.name, self.assigned.number), self.assigned.budget.memory
+
+    @property
+    def label(self) -> str:
+        return f"{label_of(self.assigned.source.reader)} {self.assigned.number} {checksum_of(self.rows)}"
 
     def detached(self) -> scratch.Detached:
         fields, reader = dict(vars(self.assigned)), self.assigned.source.reader

@@ -155,7 +155,7 @@ class RowPlan:
     def prepare(self, budget: int, version: Hashable) -> None:
         """Compute, once for a `version` of the data, what batches share and what they cannot compute row by row."""
         kept = (node.payload for node in self._prepared.values() if isinstance(node.payload, DistributedArray))
-        if self._prepared and version == self._version and all(array.is_alive() for array in kept):
+        if self._prepared and version == self._version and all(array.stands_for_its_graph() for array in kept):
             return
         wanted = {}
         for rows, sources in self._sources.items():

@@ -43,6 +43,10 @@ class NpyReader(Rewritable):
     def stored_chunks(self) -> Shape:
         return row_blocks(self.shape, self.dtype)
 
+    @property
+    def label(self) -> str:
+        return str(self.path)
+
     def pinned(self, *, thorough: bool = False) -> Self:
         return self if self.version else replace(self, version=Stamps.of({"": file_stamp(self.path)}))
 

@@ -1,6 +1,6 @@
 """Ops that read and write stored arrays on the locale that needs or has the chunk, and the protocols they use."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -8,18 +8,13 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Region
 from locograd._base.dtypes import INT64
 from locograd._graph import Op, Place, Signature, Spec
+from locograd._ops.checksums import note_read
 
 
 class Reader(Protocol):
     """A picklable handle from which any region of a stored array can be read."""
 
     def read(self, region: Region) -> Array: ...
-
-
-class Store(Protocol):
-    """Where an array is kept. Its `str` names it."""
-
-    def last_write(self) -> float: ...
 
 
 class Rewritable:
@@ -38,16 +33,6 @@ class Rewritable:
     def spot_check(self, number: int) -> None:
         """Like `check`, but it may look at the chunk with this `number` too. Any number will do."""
         self.check()
-
-    @property
-    def sees_every_write(self) -> bool:
-        """Whether, as it is pinned, a read would notice a chunk that was written in place."""
-        return False
-
-    @property
-    def unwatched(self) -> Sequence[Store]:
-        """The stores behind it in which a read would not notice that."""
-        return ()
 
     @property
     def is_local(self) -> bool:
@@ -81,7 +66,7 @@ class Read(Op):
         return Signature.for_spec(self.spec, ())
 
     def forward(self, xp: Namespace, place: Place, reader: Reader) -> Array:
-        return xp.asarray(reader.read(place.output))
+        return xp.asarray(note_read(reader, place.output, reader.read(place.output)))
 
 
 @dataclass(frozen=True)
@@ -97,7 +82,7 @@ class ReadRows(Op):
         return Signature.for_spec(self.spec, ())
 
     def forward(self, xp: Namespace, place: Place, reader: RowReader) -> Array:
-        return xp.asarray(reader.read_share(*place.output[0]))
+        return xp.asarray(note_read(reader, place.output, reader.read_share(*place.output[0])))
 
 
 @dataclass(frozen=True)
@@ -112,7 +97,7 @@ class ReadOwnedRows(Op):
         return Signature(((), ("part",)), (None,) * self.spec.ndim, self.spec.shape, self.spec.dtype, "add")
 
     def forward(self, xp: Namespace, reader: RowReader, parts: Array) -> Array:
-        return xp.asarray(reader.read_owned(int(parts[0])))
+        return xp.asarray(note_read(reader, part := int(parts[0]), reader.read_owned(part)))
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,17 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from locograd._base.errors import ClusterError
 from locograd._base.modes import in_context_copy
 from locograd._graph import Node
+from locograd._graph.node import Origin
 from locograd._ops.sources import input_node
 from locograd._ops.versions import pin_payloads, share_pins
 from locograd._plan import plan_for
+from locograd._plan.data import Plan
 from locograd._plan.key import PlanKey, describe
 from locograd._runtime.client.distributed_array import ArraysLost, DistributedArray
 from locograd._runtime.client.job import Execution, Job
@@ -28,6 +31,7 @@ from locograd._runtime.common.scratch import reserved_bytes
 from locograd._runtime.recovery.recorder import recorder_of
 from locograd._runtime.recovery.replay import IS_REPLAYING
 from locograd._runtime.recovery.retry import Attempts
+from locograd._runtime.recovery.verify import REPLAYED
 
 
 def start(
@@ -52,24 +56,28 @@ def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, r
     if session is None:
         threads = 1 if check_fit(job, locales, None).is_serial else locales[0]._threads
         return run_with_shuffles(lambda job: run_in_process(job, threads, locales[0].device), job, None, locales)
-    is_resident = repeated or (not as_futures and any(dist_array.addresses for dist_array in job.inputs()))
-    if is_resident and (repeated or not is_long_stream(job)) and can_be_resident(job, session, locales):
+    recorder = recorder_of(session)
+    replicas = None if IS_REPLAYING.get() else recorder  # a replay rests on them
+    is_resident = job.key.collectives and (repeated or not is_long_stream(job))
+    if is_resident and can_be_resident(job, session, locales, replicas):
         job.check_inputs()
         return _logged(run_resident(job, session, locales), job, session, locales, started)
     if job.plan.collectives:  # a task graph has only transfers
-        job, session, locales = prepare(fetch, keep, repeated=repeated, may_be_resident=False)
-        assert session is not None
-    fit = check_fit(job, locales, session)
+        key = job.key._replace(collectives=False)
+        job = replace(job, key=key, plan=_plan(key, job.origins, session))
     job.check_inputs(wait=True)
-    with recorder_of(session).leaving_room(fit.need):
+    fit = check_fit(job, locales, session, replicas)
+    with recorder.leaving_room(fit.need):
         execution = run_with_shuffles(lambda job: run_as_task_graph(job, session, locales, fit), job, session, locales)
     return _logged(execution, job, session, locales, started)
 
 
 def _logged(execution: Execution, job: Job, session: Session, locales: list[Locale], started: int) -> Execution:
+    if (replayed := REPLAYED.get()) is not None:
+        replayed.append(execution.checksums)
     if execution.kept and not IS_REPLAYING.get():
         try:
-            recorder_of(session).record(job, locales, execution.kept, started)
+            recorder_of(session).record(job, locales, execution, started)
         except BaseException:
             execution.abandon()
             raise
@@ -108,14 +116,17 @@ def prepare(
     if reserved := reserved_bytes(payloads):  # for a loader's open chunks
         machine = machine._replace(budget=max(machine.budget - reserved, machine.budget // 8))
     is_resident = repeated or any(isinstance(payload, DistributedArray) and payload.addresses for payload in payloads)
-    plan = plan_for(key := PlanKey(structure, machine, repeated, may_be_resident and is_resident))
-    if stopwatch := PROFILING.stopwatch:
-        plan = stopwatch.instrument(plan, structure, origins, machine.names, session)
+    plan = _plan(key := PlanKey(structure, machine, repeated, may_be_resident and is_resident), origins, session)
     payloads = pin_payloads(payloads)
     job = Job(plan, payloads, origins, [node.spec for node in outputs], len(fetch), key)
     if session is None:
         job.check_inputs()
     return job, session, locales
+
+
+def _plan(key: PlanKey, origins: list[Origin], session: Session | None) -> Plan:
+    plan, stopwatch = plan_for(key), PROFILING.stopwatch
+    return stopwatch.instrument(plan, key.structure, origins, key.machine.names, session) if stopwatch else plan
 
 
 def _session_for(payloads: Sequence[Any]) -> Session | None:

@@ -22,13 +22,14 @@ from locograd._graph.node import Origin, next_serial
 from locograd._plan.key import Description, Structure
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._runtime.client.job import Execution, Job
-from locograd._runtime.client.runners.resident import ProcessGroup, ResidentExecution
+from locograd._runtime.client.runners.resident import ProcessGroup, ResidentExecution, checksums_in
 from locograd._runtime.client.stopwatch import PROFILING
 from locograd._runtime.common.messages import EVERY_PIECE, SECONDS, pack_arguments
 from locograd._runtime.common.repeats import RepeatRequest, StepTemplate
 from locograd._runtime.dispatch import start
 from locograd._runtime.recovery.recipe import nodes_of
 from locograd._runtime.recovery.recorder import recorder_of
+from locograd._runtime.recovery.verify import Diverged, run_verified
 
 _MOST_IN_A_MESSAGE = 32
 _SECONDS_IN_A_MESSAGE = 2.0  # of work. Ctrl-C loses it, and a progress bar stands still for it
@@ -92,6 +93,7 @@ class Repetition:
         self._states = {0: first.kept}  # of the steps whose results have distributed arrays
         self._arguments: dict[int, Sequence[Any]] = {}
         self._outcomes: dict[int, Outcome] = {}
+        self._checksums: dict[int, bytes] = {}  # of the steps that are not logged yet
         self._added = self._ended = 0
         self._every = interval("spare-every")
         self._began = self._logged = time.time_ns()
@@ -137,19 +139,31 @@ class Repetition:
             inputs, payloads = [*self._states[base], *arrays.values()], list(others.values())
             payloads += [value for number in range(base + 1, step + 1) for value in self._arguments[number]]
             replay = partial(self._graph.replay, [*arrays, *others], step - base)
+            checksums = b"".join(self._checksums[number] for number in range(base + 1, step + 1))
             assert self._workers is not None
             session = self._workers.group.session
             with session.lock:  # arrays that are made later would not hear of a worker's restart, nor of its drain
                 state = self._workers.claim(step) if session.departures == self._workers.departures else None
             if state is None:
                 try:
-                    state = replay(inputs, payloads)
-                except LocaleLostError:  # whoever uses them is told that they are lost
+                    state = run_verified(partial(replay, inputs, payloads), checksums, payloads)
+                except LocaleLostError as error:  # whoever uses them is told that they are lost
                     if (state := self._workers.claim(step)) is None:
                         raise
+                    if isinstance(error, Diverged):
+                        recorder_of(session).diverged = time.time_ns()
+                        for dist_array in state:
+                            dist_array.gap = str(error)
             else:
-                log = recorder_of(session).record_steps
-                log(inputs, state, replay, steps=step - base, payloads=payloads, started=self._began)
+                recorder_of(session).record_steps(
+                    inputs,
+                    state,
+                    replay,
+                    steps=step - base,
+                    payloads=payloads,
+                    checksums=checksums,
+                    started=self._began,
+                )
             self._states[step] = state
         return self._states[step]
 
@@ -164,7 +178,8 @@ class Repetition:
         if step - base >= _MOST_UNLOGGED or (time.time_ns() - self._logged) / 1e9 >= self._every:
             self.state(base := step)
             self._logged = time.time_ns()
-        for table, first in ((self._states, base), (self._arguments, base + 1), (self._outcomes, step)):
+        unlogged = (self._arguments, base + 1), (self._checksums, base + 1)
+        for table, first in ((self._states, base), *unlogged, (self._outcomes, step)):
             while table and (oldest := min(table) if table is self._states else next(iter(table))) < first:
                 del table[oldest]
         if self._workers:
@@ -189,7 +204,9 @@ class Repetition:
         workers.send([self._arguments[step] for step in range(workers.sent + 1, self._added + 1)])
 
     def _receive(self, workers: "_Workers") -> None:
-        outcomes = dict(enumerate(workers.receive(), self._ended + 1))
+        received = dict(enumerate(workers.receive(), self._ended + 1))
+        outcomes = {step: outcome for step, (outcome, _) in received.items()}
+        self._checksums |= {step: checksums for step, (_, checksums) in received.items()}
         self._outcomes |= outcomes
         self._ended = max(outcomes)
 
@@ -255,14 +272,15 @@ class _Workers:
             self._messages.append(group.send_steps(requests, session.take_released()))
         self._previous, self.sent = serials[-1], self.sent + len(steps)
 
-    def receive(self) -> list[Outcome]:
-        """Of the steps in the oldest message. They share its time equally."""
+    def receive(self) -> list[tuple[Outcome, bytes]]:
+        """Of the steps in the oldest message, with their checksums. They share its time equally."""
         steps, began = self._messages.popleft()(), self._idle_since
         self._idle_since, outcomes = time.perf_counter(), []
         for number, replies in enumerate(steps, 1):
             values = self._job.values({piece: array for reply in replies.values() for piece, array in reply.items()})
             seconds = float(max(reply[SECONDS] for reply in replies.values()))
-            outcomes.append(Outcome(values, began + (self._idle_since - began) * number / len(steps), seconds))
+            ended = began + (self._idle_since - began) * number / len(steps)
+            outcomes.append((Outcome(values, ended, seconds), checksums_in(replies)))
         self.steps_in_a_message = max(1, int(min(self._most, _SECONDS_IN_A_MESSAGE / max(seconds, 1e-6))))
         return outcomes
 

@@ -40,6 +40,7 @@ class Fallback(ModeScope):
         self._first_step = run.step_count
         self._attributes = ContentsSnapshot(())  # of the callbacks, as this call began
         self._is_saved = False  # whether the checkpoint is of this call
+        self._saved_at = time.time_ns()  # or else when this call began
         self._departures = -1  # of workers, as of the latest failure
         self._failures, self._furthest = 0, -1
 
@@ -91,7 +92,8 @@ class Fallback(ModeScope):
         self._checkpoint.save(state := self._run.state_dict(), wait=wait)
         if self._session:
             self._hooks.mark(state)
-        EARLIEST_REPLAY.set(time.time_ns() - _LONGEST_DETOUR)
+        self._saved_at = time.time_ns()
+        EARLIEST_REPLAY.set(self._saved_at - _LONGEST_DETOUR)
 
     def _warn_if_unprotected(self) -> None:
         if self._session and not self._checkpoint and recorder_of(self._session).is_too_large:
@@ -104,6 +106,8 @@ class Fallback(ModeScope):
         """Put the run back at its checkpoint, or else at its start, or raise."""
         run, session, reached = self._run, self._session, self._run.step_count
         if session is None or isinstance(error, ClientClosed):
+            raise error
+        if recorder_of(session).diverged > self._saved_at:  # the steps since the save would get other data again
             raise error
         workers, was_limited = session.responsive_locales(), EARLIEST_REPLAY.get()
         self._failures = 1 if reached > self._furthest else self._failures + 1

@@ -16,6 +16,7 @@ from locograd._base.dtypes import FLOATS, DType
 from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
 from locograd._functions.dispatch.labels import check_agreement
 from locograd._graph import Node, Place, Signature, Spec, apply
+from locograd._ops.checksums import checksum_of, note_call
 from locograd._tensor.host_arrays import fill_masked
 from locograd._tensor.tensor import Tensor, node_of
 from locograd._transforms.user_signature import parse_signature
@@ -106,6 +107,7 @@ _class_versions: WeakKeyDictionary[type[Op], tuple[int, int]] = WeakKeyDictionar
 def _class_version(kind: type[Op]) -> int:
     """A number that rises when the pickled class changes, as when a notebook redefines a function that it calls."""
     try:
+        object.__getstate__(object.__new__(kind))  # which adds a cache to the class, as copying an instance would
         digest = hash(_Pickler().dumps(kind))
     except Exception:  # it cannot go to workers, and in this process it is always up to date
         return 0
@@ -125,6 +127,10 @@ class _UserOp(_graph.Op):
     dtype: DType
     positional = True
     is_users = True
+    sent_version = 0  # that the class had when this was pickled: in a replay, its globals may have changed since
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"sent_version": _class_version(self.kind)} | super().__getstate__()
 
     @cached_property
     def _op(self) -> Op:
@@ -146,7 +152,10 @@ class _UserOp(_graph.Op):
         result = xp.asarray(fill_masked(self._op.forward(xp, *[place] * self.kind.positional, *guarded), self.dtype))
         if result.shape != place.shape:
             raise ShapeError(f"forward gave shape {result.shape}, where the signature asks for {place.shape}")
-        return result if result.dtype == self.dtype else self._convert(xp, result)
+        result = result if result.dtype == self.dtype else self._convert(xp, result)
+        where = (checksum_of(self.parameters), place)
+        note_call(self.name, self.sent_version, where, None if xp.on_device else [*guarded, result])
+        return result
 
     def _convert(self, xp: Namespace, result: Array) -> Array:
         """Floats may be rounded to the signature's dtype. No other change of a value is allowed."""

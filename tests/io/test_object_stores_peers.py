@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 import uuid
 
 import numpy as np
@@ -138,7 +137,7 @@ def test_a_lost_chunk_is_refused(url, options, s3, anywhere):
         lg.from_zarr(url, storage_options=options).compute()
 
 
-def test_a_replay_refuses_an_array_that_was_written_in_place(url, options, client):
+def test_a_replay_refuses_an_array_of_which_a_chunk_was_deleted(url, options, client):
     (model, optimizer), (inputs, labels) = network(), table(16)
     array = zarr.create_array(url, data=inputs, chunks=(8, 64), storage_options=options)
     plain_step(model, optimizer, lg.from_zarr(url, storage_options=options), labels)
@@ -147,8 +146,7 @@ def test_a_replay_refuses_an_array_that_was_written_in_place(url, options, clien
     with pytest.warns(match="replaying 1 step on 2 locales$"):
         assert_same(model[0].weight, expected["0.weight"])
 
-    time.sleep(1)  # S3 gives its times in whole seconds
-    array[8:] = 1
+    array[8:] = 0  # zarr deletes a chunk of the fill value, which leaves no time of writing
     lose(client, 0, 1)
     with pytest.raises(lg.LocaleLostError, match="has changed"):
         values_of(model)

@@ -18,6 +18,7 @@ from locograd._base.dtypes import DType
 from locograd._base.errors import FormatError
 from locograd._io.zarr.location import Location
 from locograd._io.zarr.reading import ZarrReader, dtype_of
+from locograd._ops.checksums import label_of
 from locograd._ops.storage import Rewritable
 from locograd._runtime.dask_arrays.reader import DaskReader
 
@@ -87,8 +88,8 @@ class _PinnedReader(Rewritable):
     stored_chunks: Shape
 
     @property
-    def unwatched(self) -> list[Location]:
-        return [store.location for store in self.stores]  # Dask reads their chunks
+    def label(self) -> str:
+        return label_of(self.reader)
 
     @property
     def is_local(self) -> bool:

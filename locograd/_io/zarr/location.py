@@ -1,7 +1,6 @@
 """Key-level access to any zarr store, through blocking calls."""
 
 import asyncio
-import math
 import os
 import zipfile
 import zlib
@@ -24,7 +23,6 @@ from locograd._io.common.stamps import Stamp, file_stamp
 
 Item = TypeVar("Item")
 _MARKS = ("ETag", "etag", "mtime", "created")  # what fsspec's file systems call the thing that changes with a write
-_TIMES = ("LastModified", "last_modified", "mtime", "created")  # and the time of that write
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,18 +193,6 @@ class Location:
             return self.stamps(self.names()) if isinstance(store, LocalStore | MemoryStore) else {}
         return {key: _stamp_of(details) for key, details in self._listing(store).items()}
 
-    def last_write(self) -> float:
-        """When any key below it was last written, in nanoseconds by the store's clock. 0 if the store does not say."""
-        if isinstance(store := self.backend, FsspecStore):
-            return max(map(_time_of, self._listing(store).values()), default=0)
-        if not isinstance(store, LocalStore):
-            return 0
-        try:
-            folder = store.root / self.path
-            return max(path.stat().st_ctime_ns for path in (folder, *folder.rglob("*")))
-        except OSError:  # it is being written
-            return math.inf
-
     def _listing(self, store: FsspecStore) -> dict[str, dict[str, Any]]:
         self.forget_listings()
         prefix = f"{store.path}/{self.path}".rstrip("/")
@@ -239,11 +225,6 @@ async def _fetch_stamp(store: FsspecStore, key: str) -> Stamp | None:
 def _stamp_of(details: dict[str, Any]) -> Stamp | None:
     mark = next((details[name] for name in _MARKS if details.get(name)), None)
     return None if mark is None else Stamp(str(mark.timestamp() if isinstance(mark, datetime) else mark))
-
-
-def _time_of(details: dict[str, Any]) -> float:
-    time = next((details[name] for name in _TIMES if details.get(name)), 0)
-    return 1e9 * (time.timestamp() if isinstance(time, datetime) else time if isinstance(time, int | float) else 0)
 
 
 @lru_cache(maxsize=8)

@@ -8,7 +8,7 @@ from math import inf, prod
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-from zarr.storage import ZipStore
+from zarr.storage import FsspecStore, LocalStore, ZipStore
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import ChunkIndex, Region, Shape, as_chunks, overlap, region_size, region_slices, whole
@@ -103,12 +103,9 @@ class ZarrReader(Rewritable):
                 raise _lost_chunk_error(self.location, lost[0])
 
     @property
-    def sees_every_write(self) -> bool:
-        return bool(self.version and self.version.samples)
-
-    @property
-    def unwatched(self) -> list[Location]:
-        return [] if self.sees_every_write else [self.location]
+    def label(self) -> str:
+        has_stable_name = isinstance(self.location.store, LocalStore | FsspecStore)
+        return str(self.location) if has_stable_name else self.location.path
 
     @property
     def is_local(self) -> bool:

@@ -32,7 +32,7 @@ class ArraysLost(LocaleLostError):
 
 
 class StoreChange(str):
-    """Says which store has changed. What was computed from it is not computed afresh, for it would differ."""
+    """The gap of an array whose sources have changed, or may have. It is not computed afresh, for it could differ."""
 
     __slots__ = ()
 

@@ -38,6 +38,11 @@ class Job:
         """Whether it has any. Then it takes a handle on their fragments, after the payloads of its key."""
         return len(self.key.structure.entries) in self.plan.argument_slots
 
+    @property
+    def keeps(self) -> bool:
+        """Whether any result stays on the locales, and so may have to be replayed."""
+        return self.fetched < len(self.specs)
+
     def inputs(self) -> list[DistributedArray]:
         return [self.payloads[slot] for slot in self.plan.given_slots]
 
@@ -81,6 +86,7 @@ class Execution:
 
     kept: list[DistributedArray]
     _values: list[Array]
+    checksums: bytearray = field(default_factory=bytearray)  # of what it read; filled in by the time it has finished
 
     def result(self) -> list[Array]:
         """The fetched values. When this returns, the kept ones exist too."""

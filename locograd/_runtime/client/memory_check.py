@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from dask.utils import format_bytes
 
@@ -13,6 +13,7 @@ from locograd._graph import Node
 from locograd._plan import plan_for
 from locograd._plan.cost import TaskMemory, peak_bytes, task_memory
 from locograd._plan.data import Demand, Plan
+from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._runtime.client.job import Job
 from locograd._runtime.client.session import Session
 from locograd._runtime.common.locales import Locale, local_locale
@@ -20,6 +21,14 @@ from locograd._runtime.common.locales import Locale, local_locale
 _GENERATIONS = 2  # steps in flight, and state not yet released, take about as much again
 _MOST_TRIALS = 12
 _LIMIT_STEP = 50 << 20
+
+
+class Replicas(Protocol):
+    """They cannot spill, so they give way to work that would fit without them."""
+
+    def resident_without_replicas(self, spared: Sequence[DistributedArray]) -> int: ...
+
+    def drop_replicas(self, spared: Sequence[DistributedArray]) -> None: ...
 
 
 def check_client_memory(fetch: Sequence[Node]) -> None:
@@ -33,16 +42,21 @@ def check_client_memory(fetch: Sequence[Node]) -> None:
         )
 
 
-def can_be_resident(job: Job, session: Session, locales: Sequence[Locale]) -> bool:
+def can_be_resident(job: Job, session: Session, locales: Sequence[Locale], replicas: Replicas | None) -> bool:
     """Nothing that is resident spills: other models count too, and the old parameters that lazy tensors still hold."""
     peak = peak_bytes(job.plan)
     if job.shuffles or _GENERATIONS * peak > job.budget or job.plan.demand.nbytes > job.budget:
         return False
     if session.resident_at_most + peak > job.budget:  # only now, for counting takes longer than a small step
         locale = _smallest(locales)
-        session.resident_at_most = held = session.resident_bytes()
-        if held > job.budget or held + peak > job.budget + (locale._capacity - locale._budget) // 2:
-            return False
+        most = job.budget + min(0, (locale._capacity - locale._budget) // 2 - peak)
+        session.resident_at_most = session.resident_bytes()
+        if session.resident_at_most > most:
+            # A step's own replica is worth more than its speed.
+            if not replicas or session.arriving or replicas.resident_without_replicas(job.inputs()) > most:
+                return False
+            replicas.drop_replicas(job.inputs())
+            return can_be_resident(job, session, locales, None)
     session.resident_at_most += peak
     return True
 
@@ -52,24 +66,31 @@ class Fit(NamedTuple):
 
     is_tight: bool  # beyond the budget, so that each task must first have its worker spill
     is_serial: bool  # two tasks would not fit at once
-    need: int = 0  # bytes that a tight job must have on a locale, beside what is resident
+    need: int = 0  # bytes that it must have on a locale, beside what is resident
 
 
-def check_fit(job: Job, locales: Sequence[Locale], session: Session | None) -> Fit:
+def check_fit(job: Job, locales: Sequence[Locale], session: Session | None, replicas: Replicas | None = None) -> Fit:
     """How a job fits when it is not resident. Raises `MemoryBudgetError` if it does not."""
     plan, locale = job.plan, _smallest(locales)
     window = 2 * max(each._threads for each in locales)
     resident = session.resident_bytes() if session else 0
     fixed = resident + locale._budget - job.budget  # with a loader's open chunks
     if fixed + peak_bytes(plan) + window * plan.demand.nbytes <= locale._budget:
-        return Fit(False, False)
+        return Fit(False, False, fixed - resident + window * plan.demand.nbytes)
     if not session:
         mapped = (piece for piece, (slot, _) in plan.given.items() if job.payloads[slot].is_on_disk)
         fixed -= sum(plan.pieces[piece].nbytes for piece in mapped)
     addresses = [each.address for each in locales]
     can_spill = session is not None and all(session.call("can_spill", dict.fromkeys(addresses, ())).values())
     model = _MemoryModel(locale, fixed, can_spill)
-    if (needed := model.needed_for(plan)) > locale._capacity:
+    needed = model.needed_for(plan)
+    if replicas and (needed > locale._capacity or fixed > locale._budget):  # where Dask would pause the worker
+        freed = resident - replicas.resident_without_replicas(())
+        model = model._replace(fixed=fixed - freed)
+        if freed > 0 and model.needed_for(plan) <= locale._capacity:
+            replicas.drop_replicas(())
+            return check_fit(job, locales, session)
+    if needed > locale._capacity:
         more = _advise_memory_limit(job, model) if session and not locale._gpu else ""
         raise MemoryBudgetError(_refusal_message(job, model, is_alone=session is None) + more)
     each = max(load.own + load.taken for load in task_memory(plan))

@@ -22,6 +22,7 @@ from locograd._base.errors import ClusterError, LocaleLostError, MemoryBudgetErr
 from locograd._base.settings import seconds
 from locograd._base.version import __version__
 from locograd._graph import Spec
+from locograd._runtime.client.checksum_events import ChecksumEvents
 from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import GpuReport, Locale, locales_of, this_process, with_gpus
 from locograd._runtime.common.messages import ResidentId
@@ -74,12 +75,14 @@ class Session:
         if client.asynchronous:
             raise ClusterError("locograd needs a blocking client: make it without asynchronous=True")
         self.client, self.scheduler = client, SchedulerWatch(client)
+        self.checksum_events = ChecksumEvents(client)
         self.lock = threading.RLock()
         self.addresses: set[str] = set()
         self.released: deque[tuple[str, ResidentId]] = deque()
         self.expired: deque[scratch.LeaseName] = deque()
         self.state = FastWeakSet()  # the distributed arrays of models and optimizers
         self.resident_at_most = 0  # bytes on any one worker
+        self.arriving = 0  # bytes of the replica that is being copied, on any one worker
         self.departures = 0  # of workers, so far
         self.group: Any = None  # the `ProcessGroup` of the resident runner
         self.recorder: Any = None  # the `Recorder` of its log
@@ -154,6 +157,10 @@ class Session:
         error = WorkerLost(f"locale {self._name_of(address)} (worker {address}) died, left or stopped answering")
         error.address = address
         return error
+
+    def folder_of(self, address: str) -> str:
+        """It tells a worker from one that has restarted at its address."""
+        return self._folders[address]
 
     def _name_of(self, address: str) -> str:
         return next((locale.name for locale in self._locales if locale.address == address), "?")
@@ -234,18 +241,22 @@ class Session:
         if copies.resident.setdefault(place, name) != name:
             self.released.append((place[1], name))
 
+    def drop_copies(self, places: Mapping[Copies, Collection[tuple[ChunkIndex, str]]]) -> None:
+        for copies, own in places.items():
+            self.released.extend([(place[1], copies.resident.pop(place)) for place in own])
+
     def _live_copies(self) -> list[Copies]:
         return [copies for reference in list(self._copies) if (copies := reference())]
 
-    def resident_bytes(self) -> int:
+    def resident_bytes(self, without: Mapping[Copies, Collection[tuple[ChunkIndex, str]]] | None = None) -> int:
         """The most that a worker holds outside Dask's reach, if the chunks of an array are of one size."""
         held: Counter[str] = Counter()
         for copies in self._live_copies():
             if places := list(copies.resident):
                 share = copies.spec.nbytes // len({index for index, _ in places})
-                for _, address in places:
+                for _, address in set(places).difference(without[copies]) if without and copies in without else places:
                     held[address] += share
-        return max((held[address] for address in self.addresses), default=0)
+        return max((held[address] for address in self.addresses), default=0) + self.arriving
 
     def take_released(self) -> defaultdict[str, list[ResidentId]]:
         """The resident values that nothing refers to any more, by address."""

@@ -11,6 +11,8 @@ ResidentId: TypeAlias = tuple[int, int]  # names an array on a worker, uniquely 
 
 EVERY_PIECE = -1  # in a name that is released, it stands for all those with the same serial
 SECONDS = -1  # a key of a step's reply, beside the fetched pieces: how long the worker took
+CHECKSUMS = -2  # another, if the step has noted any
+CHECKSUM_TOPIC = "locograd-checksums"  # of the Dask events by which tasks send theirs
 
 
 class StepRequest(NamedTuple):

@@ -54,6 +54,10 @@ class Blocks(NamedTuple):
     chunks: Chunks
     dtype: DType
 
+    @property
+    def label(self) -> str:
+        return f"the Dask array {self.name}"
+
     def key(self, index: ChunkIndex) -> tuple[Any, ...]:
         """A chunk index leaves out empty chunks, and Dask's keys count them."""
         return (self.name, *(int(np.flatnonzero(sizes)[i]) for sizes, i in zip(self.chunks, index, strict=True)))
@@ -89,6 +93,7 @@ class DaskReader:
     def __init__(self, array: Any, dtype: DType, stages: bool = True) -> None:
         self.array, self.shape, self.dtype, self._stages = array, array.shape, dtype, stages
         self.blocks = Blocks(array.name, array.chunks, dtype)
+        self.label = self.blocks.label
         self.stored_chunks = tuple(max(1, *sizes) for sizes in array.chunks)
         self._lease, self._lock = scratch.Lease(), threading.RLock()
         self._values: dict[Any, Any] | None = None
@@ -171,6 +176,10 @@ class _StagedReader:
     shape: Shape
     dtype: DType
     stored_chunks: Shape
+
+    @property
+    def label(self) -> str:
+        return self.blocks.label
 
     def read(self, region: Region) -> Array:
         cache = scratch.cache_for(self.lease.name)

@@ -26,9 +26,12 @@ class Entry:
     """
 
     __slots__ = (
+        "__weakref__",
         "arguments",
+        "checksums",
         "gap",
         "given",
+        "has_read",
         "nbytes",
         "recipe",
         "replicas",
@@ -49,6 +52,8 @@ class Entry:
         self.replicas: dict[int, DistributedArray] = {}
         self.given: ref[DistributedArray] | None = None
         self.gap = ""
+        self.checksums: bytes | bytearray = b""
+        self.has_read = False  # a store; for steps, also by way of their inputs, as a scan's blocks do
 
     @staticmethod
     def for_given(dist_array: DistributedArray) -> "Entry":
@@ -64,6 +69,7 @@ class Entry:
     def forget(self, gap: str) -> None:
         if self.recipe:
             self.recipe, self.sources, self.arguments, self.gap = None, (), [], gap
+            self.checksums = b""
 
 
 class Reach(NamedTuple):
@@ -102,7 +108,7 @@ def replay_seconds(reach: Reach) -> dict[Entry, float]:
 def weights(reach: Reach, used: Collection[Value]) -> dict[Entry, int]:
     """The bytes that each entry keeps, on the client or on the workers. The values `used` would be kept anyway."""
     return {
-        entry: entry.nbytes * (entry in reach.replayed and entry.recipe is not None)
+        entry: (entry.nbytes + len(entry.checksums)) * (entry in reach.replayed and entry.recipe is not None)
         + sum(entry.replicas[number].spec.nbytes for number in _held_for_replay(entry, used))
         for entry in reach.needed
     }

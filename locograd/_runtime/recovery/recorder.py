@@ -10,21 +10,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from locograd._base.errors import LocogradError
 from locograd._base.settings import interval
 from locograd._graph.node import next_serial
 from locograd._runtime.client.chunk_copy import ChunkCopy
 from locograd._runtime.client.distributed_array import DistributedArray
-from locograd._runtime.client.job import Job
+from locograd._runtime.client.job import Execution, Job
 from locograd._runtime.client.session import FastWeakSet, Session
 from locograd._runtime.common.locales import Locale
 from locograd._runtime.common.scratch import MemoryReservation
 from locograd._runtime.recovery import log, replicas
+from locograd._runtime.recovery.arguments import dask_reader_in, readers_in
 from locograd._runtime.recovery.log import Entry, Value
 from locograd._runtime.recovery.recipe import FunctionRecipe, GraphRecipe, Needs
-from locograd._runtime.recovery.stores import dask_readers_in, readers_in, shows_changes
 
 _ENTRY_BYTES, _PAYLOAD_BYTES, _NODE_BYTES = 16 << 10, 128, 256  # estimates; the first also bounds a replay's length
 _MOST_BETWEEN_ROUNDS = 1 << 30  # bytes logged
@@ -55,6 +55,7 @@ class Recorder:
         self._session = session
         self.lock = threading.RLock()  # for the entries. Nothing waits for the cluster while it holds this
         self.is_too_large = False  # whether the latest round left out a step's state
+        self.diverged = 0  # when the latest step began whose replay got other values, by `time.time_ns`
         self._arrays = FastWeakSet()  # those on the cluster that have a lineage
         self._recipes: WeakKeyDictionary[Any, GraphRecipe] = WeakKeyDictionary()  # by plan
         self._locales: Sequence[Locale] = ()
@@ -66,6 +67,7 @@ class Recorder:
         self._has_read = self._is_exposed = False  # whether one-off work has read a store, and a step has followed
         self._next_early = 0.0
         self._dask_readers: WeakSet[Any] = WeakSet()  # whose data has been counted
+        self._replicated: WeakSet[Entry] = WeakSet()  # that have had replicas on the workers
         self._needs: dict[object, int] = {}  # in bytes, of the task graphs that are running
         self._need = 0  # the greatest of those that have ended since the latest round
 
@@ -80,6 +82,33 @@ class Recorder:
             with self.lock:
                 self._need = max(self._need, self._needs.pop(key, 0))
 
+    def resident_without_replicas(self, spared: Sequence[DistributedArray]) -> int:
+        """What `Session.resident_bytes` would be after `drop_replicas`."""
+        with self.lock:
+            extra = replicas.extra_copies(self._droppable(spared), self.live(), self._session)
+        return self._session.resident_bytes(extra) - self._session.arriving
+
+    def drop_replicas(self, spared: Sequence[DistributedArray]) -> None:
+        """Frees their memory, except for those that the arrays `spared` rest on. A later round makes them again."""
+        session = self._session
+        self._end_round()
+        with session.lock, self.lock:
+            entries = self._droppable(spared)
+            session.drop_copies(replicas.extra_copies(entries, self.live(), session, only_live=True))
+            for entry in entries:
+                self._replicated.discard(entry)
+                entry.replicas, entry.gap = {}, entry.gap and "its replica gave way to work that needed the memory"
+            self._since = time.monotonic()
+        released = session.take_released()
+        if messages := {address: (released[address],) for address in session.addresses & released.keys()}:
+            session.call("release", messages)
+
+    def _droppable(self, spared: Sequence[DistributedArray]) -> list[Entry]:
+        if not self._replicated:
+            return []
+        needed = log.reach_of(each.lineage for each in spared if each.lineage).needed
+        return [entry for entry in self._replicated if entry not in needed]
+
     def replace(self, lost: DistributedArray, equal: DistributedArray) -> None:
         """Gives an array its chunks by other means than a replay. The next round covers it."""
         with self._session.lock, self.lock:
@@ -91,7 +120,7 @@ class Recorder:
         arrays: list[Any] = self._arrays.members()
         return {value: array for array in arrays if (value := array.lineage) and array.session is self._session}
 
-    def record(self, job: Job, locales: Sequence[Locale], kept: Sequence[DistributedArray], started: int) -> None:
+    def record(self, job: Job, locales: Sequence[Locale], execution: Execution, started: int) -> None:
         """Logs a job that has started, at `started` by `time.time_ns`."""
         recipe, nbytes = self._recipes.get(job.plan), 0
         if recipe is None or recipe.fetched != job.fetched:
@@ -99,8 +128,8 @@ class Recorder:
             nbytes = _NODE_BYTES * len(recipe.structure.entries)
         payload = job.payloads.__getitem__
         entry = Entry(recipe, (), list(map(payload, recipe.argument_slots)), int(job.key.repeated), started)
-        entry.nbytes = nbytes + recipe.argument_bytes
-        self._append(entry, list(map(payload, recipe.input_slots)), recipe.objects, kept, locales)
+        entry.nbytes, entry.checksums = nbytes + recipe.argument_bytes, execution.checksums
+        self._append(entry, list(map(payload, recipe.input_slots)), recipe.objects, execution.kept, locales)
 
     def record_steps(
         self,
@@ -110,12 +139,14 @@ class Recorder:
         *,
         steps: int,
         payloads: Sequence[Any],
+        checksums: bytes,
         started: int,
     ) -> None:
         """Logs steps that did not each pass through `record`. ``replay(inputs, payloads)`` gives `outputs` again."""
         recipe = FunctionRecipe(replay, Needs(range(len(inputs)), range(len(payloads))))
         entry = Entry(recipe, (), list(payloads), steps, started)
         entry.nbytes = sum(getattr(payload, "nbytes", 0) for payload in payloads)
+        entry.checksums = checksums
         self._append(entry, inputs, range(len(payloads)), outputs, self._locales)
 
     def _append(
@@ -132,18 +163,24 @@ class Recorder:
             if isinstance(reservation := arguments[at], MemoryReservation):
                 arguments[at] = reservation.detached()
                 entry.nbytes += arguments[at].nbytes
-        for reader in dask_readers_in(arguments[at] for at in objects):
+            elif not entry.steps and (reader := dask_reader_in(arguments[at])):
+                arguments[at], entry.seconds = ref(reader), math.inf  # a persisted tensor must not keep Dask's data too
+        readers = list(readers_in(arguments[at] for at in objects))
+        for reader in filter(None, map(dask_reader_in, readers)):
             if reader not in self._dask_readers:
                 self._dask_readers.add(reader)
                 entry.nbytes += min(reader.staged_bytes, log.MOST_BYTES // _DASK_ARRAYS_IN_LOG)
         with self.lock:
             entry.sources = [(each.arrays is None and each.lineage) or self._given(each, entry) for each in inputs]
             entry.serial = next_serial()
+            entry.has_read = bool(readers)
             if entry.steps:
+                entry.has_read |= any(source.has_read for source, _ in entry.sources)
                 self._is_exposed |= self._has_read
                 self._has_read = False
             else:
-                self._note_one_off(entry)
+                entry.seconds += (time.time_ns() - entry.started) / 1e9
+                self._has_read |= bool(readers)
             for number, dist_array in enumerate(outputs):
                 dist_array.lineage = (entry, number)
             self._arrays.update(outputs)
@@ -176,13 +213,6 @@ class Recorder:
             self._logged += dist_array.spec.nbytes
         return entry, 0
 
-    def _note_one_off(self, entry: Entry) -> None:
-        entry.seconds = (time.time_ns() - entry.started) / 1e9
-        readers = list(readers_in(entry.arguments))
-        self._has_read |= bool(readers)
-        if not all(map(shows_changes, readers)):
-            entry.forget("it comes from a Dask array or an object store, whose changes would not show")
-
     def _hold_inputs(self, round: _Round, inputs: Sequence[DistributedArray]) -> None:
         new = [each for each in inputs if each.lineage[0].serial <= round.through and each not in round.used]
         for of_steps in (True, False):  # a persisted data set must not crowd out the state
@@ -198,16 +228,20 @@ class Recorder:
 
     def replicate(self) -> None:
         """Returns once a round has covered all that is logged."""
-        for is_running in (True, False):
-            with self.lock:
-                if not is_running and self._since < math.inf:
-                    self._begin()
-                if self._round:
-                    self._round.is_hurried = True
-                    self._round.changed.set()
-                thread = self._thread
-            while thread and thread.is_alive():
-                thread.join(_POLL_SECONDS)
+        self._end_round()
+        with self.lock:
+            if self._since < math.inf:
+                self._begin()
+        self._end_round()
+
+    def _end_round(self) -> None:
+        with self.lock:
+            if self._round:
+                self._round.is_hurried = True
+                self._round.changed.set()
+            thread = self._thread
+        while thread and thread.is_alive():
+            thread.join(_POLL_SECONDS)
 
     def repair(self) -> list[Locale]:
         """After a loss, gives the replicas their second copies again, so that they outlast the next one too.
@@ -272,7 +306,7 @@ class Recorder:
             if self._session.is_open:
                 raise
         finally:
-            self._round = None
+            self._round, self._session.arriving = None, 0
             round.used.clear()
 
     def _is_ready(self, round: _Round) -> bool:
@@ -298,24 +332,35 @@ class Recorder:
                 chosen = {value: array.snapshot() for value, array in older.items() if value in worth}
             in_use = {entry for (entry, _), array in older.items() if array in round.used}
             in_use.update(sorted({entry for entry, _ in chosen}, key=lambda entry: entry.serial)[-1:])
-            need, self._need = max([self._need, *self._needs.values()]), 0
             del live, older
             round.used.clear()
+            need, self._need = max([self._need, *self._needs.values()]), 0
         choice, is_whole = replicas.choose(chosen, in_use, session, locales, need) if chosen else None, False
+        if choice:
+            session.arriving = replicas.most_bytes(choice.wanted)
+            session.resident_at_most += session.arriving
+            with self.lock:
+                later = max([self._need, *self._needs.values()])
+            if later > need:  # work has begun that could not count what is arriving
+                choice = replicas.choose(chosen, in_use, session, locales, need := later)
+        is_crowded = bool(need and choice and len(choice.replicas) < len(chosen))
         del chosen, in_use
         if choice:
             self.is_too_large |= choice.is_too_large
             with contextlib.suppress(LocogradError):  # the next computation finds out what is lost
                 ChunkCopy(session, choice.wanted).wait()
                 is_whole = True
+            session.arriving = 0
         with self.lock:
             self._failures = self._failures + 1 if choice and not is_whole else 0
             if choice and is_whole:
                 for (entry, number), replica in choice.replicas.items():
                     entry.replicas[number] = replica
+                    self._replicated.add(entry)
                 copied = sum(replica.spec.nbytes for replica in choice.replicas.values())
                 self._limit = max(log.MOST_BYTES, min(copied, _MOST_BETWEEN_ROUNDS))
-            if -math.inf < self._since < math.inf:  # or slow copies would follow each other without a pause
+            # Or slow copies would follow each other without a pause; and what work has crowded out gets another turn.
+            if -math.inf < self._since and (self._since < math.inf or is_crowded):
                 self._since = time.monotonic()
             if 0 < self._failures <= _MOST_FAILURES:
                 self._since = -math.inf

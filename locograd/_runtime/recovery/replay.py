@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import ref
 
 from locograd._base.errors import GaveUp, LocaleLostError
 from locograd._base.modes import call_then_undo, in_context_copy
@@ -19,7 +20,7 @@ from locograd._runtime.common.scratch import Detached, Lease, LeaseName
 from locograd._runtime.recovery.log import Entry, Value
 from locograd._runtime.recovery.recipe import Compute, Numbers, Recipe
 from locograd._runtime.recovery.recorder import recorder_of
-from locograd._runtime.recovery.stores import READ_ERRORS, StoreChecker, dask_readers_in
+from locograd._runtime.recovery.verify import Diverged, run_verified
 
 IS_REPLAYING = ContextVar("is_replaying", default=False)
 # By `time.time_ns`. A replay that would go further back raises instead, since the caller has a newer checkpoint.
@@ -39,6 +40,7 @@ class _Task(NamedTuple):
     arguments: dict[int, Any]
     counts: tuple[int, int]  # of all the sources, and of all the arguments
     numbers: Numbers
+    checksums: bytes | bytearray
 
 
 class _Schedule(NamedTuple):
@@ -51,44 +53,42 @@ def restore(lost: Sequence[DistributedArray], session: Session, compute: Compute
     """Gives the arrays their chunks again, or takes their lineage if that cannot be. A further loss only ends it."""
     IS_REPLAYING.set(True)
     with session.lock:
-        recorder, checker = recorder_of(session), StoreChecker()
+        recorder = recorder_of(session)
         locales = recorder.repair()
         with recorder.lock:
             live = {value: array for value, array in recorder.live().items() if not array.pending}
             lost = [dist_array for dist_array in lost if dist_array.lineage and not dist_array.is_alive()]
-            schedule = _schedule_what_can_be(lost, live, checker)
+            schedule = _schedule_what_can_be(lost, live)
         if any(task.entry.steps and task.entry.started < EARLIEST_REPLAY.get() for task in schedule.tasks):
             raise GaveUp("a worker was lost, and the checkpoint is newer than any replica")
         _warn(schedule, locales)
         try:
-            _run(schedule, live, compute)
+            if (entry := _run(schedule, live, compute)) and entry.steps:
+                recorder.diverged = max(recorder.diverged, entry.started)
         except GaveUp:
             raise
         except LocaleLostError:
             pass
 
 
-def _schedule_what_can_be(
-    lost: Sequence[DistributedArray], live: Mapping[Value, DistributedArray], checker: StoreChecker
-) -> _Schedule:
+def _schedule_what_can_be(lost: Sequence[DistributedArray], live: Mapping[Value, DistributedArray]) -> _Schedule:
     with contextlib.suppress(_Gap):
-        return _schedule(lost, live, checker)
+        return _schedule(lost, live)
     groups = defaultdict(list)
     for dist_array in lost:
         entry, _ = dist_array.lineage
         groups[entry if entry.steps else dist_array].append(dist_array)
     for group in groups.values():
         try:
-            _schedule(group, live, checker)
+            _schedule(group, live)
         except _Gap as gap:
             for dist_array in group:
-                dist_array.lineage, dist_array.gap = None, gap.args[0]
-    return _schedule([dist_array for dist_array in lost if dist_array.lineage], live, checker)
+                has_read = dist_array.lineage[0].has_read  # so its graph may no longer give the same values
+                dist_array.lineage, dist_array.gap = None, StoreChange(gap.args[0]) if has_read else gap.args[0]
+    return _schedule([dist_array for dist_array in lost if dist_array.lineage], live)
 
 
-def _schedule(
-    lost: Iterable[DistributedArray], live: Mapping[Value, DistributedArray], checker: StoreChecker
-) -> _Schedule:
+def _schedule(lost: Iterable[DistributedArray], live: Mapping[Value, DistributedArray]) -> _Schedule:
     """Walks back from `lost`, latest entry first, to the values that are still to be had."""
     held: dict[Entry, dict[int, DistributedArray]] = defaultdict(dict)
     for (entry, number), dist_array in live.items():
@@ -110,7 +110,7 @@ def _schedule(
                 found = {}
                 if not all(dist_array.is_alive() for dist_array in held[entry].values()):
                     needed[entry].update(held[entry])
-            schedule.tasks.append(task := _task(entry, tuple(sorted(needed[entry] - found.keys())), checker))
+            schedule.tasks.append(task := _task(entry, tuple(sorted(needed[entry] - found.keys()))))
             for source in task.sources.values():
                 need(*source)
         schedule.at_hand.update({(entry, number): each for number, each in found.items()})
@@ -126,28 +126,30 @@ def _at_hand(entry: Entry, number: int, held: Mapping[int, DistributedArray]) ->
     return next((each for each in options if each and not each.pending and each.is_alive()), None)
 
 
-def _task(entry: Entry, numbers: Numbers, checker: StoreChecker) -> _Task:
+def _task(entry: Entry, numbers: Numbers) -> _Task:
     if entry.recipe is None:
         raise _Gap(entry.gap)
     needs = entry.recipe.needs(numbers)
     arguments = {at: entry.arguments[at] for at in needs.arguments}
-    if change := checker.change_since(entry.started, arguments.values()):
-        raise _Gap(StoreChange(change))
-    sources = {at: entry.sources[at] for at in needs.inputs}
-    return _Task(entry, entry.recipe, sources, arguments, (len(entry.sources), len(entry.arguments)), numbers)
+    for at, argument in arguments.items():
+        if isinstance(argument, ref):
+            arguments[at] = argument()
+            if arguments[at] is None:
+                raise _Gap("it comes from a Dask array that is no longer held")
+    sources, counts = {at: entry.sources[at] for at in needs.inputs}, (len(entry.sources), len(entry.arguments))
+    return _Task(entry, entry.recipe, sources, arguments, counts, numbers, entry.checksums)
 
 
 def _warn(schedule: _Schedule, locales: Sequence[Locale]) -> None:
     if steps := sum(task.entry.steps for task in schedule.tasks):
-        reads_dask = any(dask_readers_in(each for task in schedule.tasks for each in task.arguments.values()))
-        unchecked = ". They read a Dask array, whose tasks are taken to give the same values again"
         warn_user(
             f"a worker was lost; replaying {steps} step{'s' * (steps > 1)} on {len(locales)} "
-            f"locale{'s' * (len(locales) > 1)}{unchecked * reads_dask}"
+            f"locale{'s' * (len(locales) > 1)}"
         )
 
 
-def _run(schedule: _Schedule, live: Mapping[Value, DistributedArray], compute: Compute) -> None:
+def _run(schedule: _Schedule, live: Mapping[Value, DistributedArray], compute: Compute) -> Entry | None:
+    """Stops at the first entry that would give other values, and returns it."""
     tasks, values = schedule
     _hand_over({live[value]: equal for value, equal in values.items() if value in live and live[value] is not equal})
     readers = Counter(source for task in tasks for source in task.sources.values())
@@ -156,11 +158,12 @@ def _run(schedule: _Schedule, live: Mapping[Value, DistributedArray], compute: C
         for task in bar.over(tasks):
             inputs = [values[task.sources[at]] if at in task.sources else None for at in range(task.counts[0])]
             arguments, leases = _attach([task.arguments.get(at) for at in range(task.counts[1])], leases)
+            run = partial(task.recipe.run, compute, inputs, arguments, task.numbers)
             try:
-                results = task.recipe.run(compute, inputs, arguments, task.numbers)
-            except READ_ERRORS as error:
-                task.entry.forget(StoreChange(f"what it read has changed ({error})"))
-                return
+                results = run_verified(run, bytes(task.checksums), task.arguments.values())
+            except Diverged as error:
+                task.entry.forget(StoreChange(error))
+                return task.entry
             made = {(task.entry, number): result for number, result in zip(task.numbers, results, strict=True)}
             held = {live[value]: result for value, result in made.items() if value in live}
             if not all(dist_array.is_alive() for dist_array in held):
@@ -170,6 +173,7 @@ def _run(schedule: _Schedule, live: Mapping[Value, DistributedArray], compute: C
                 readers[source] -= 1
                 if not readers[source]:
                     del values[source]
+    return None
 
 
 def _hand_over(equals: Mapping[DistributedArray, DistributedArray]) -> None:

@@ -8,7 +8,7 @@ from locograd._base.chunks import ChunkIndex, chunk_indices, region_of, region_s
 from locograd._graph.node import next_serial
 from locograd._runtime.client.chunk_copy import Wanted
 from locograd._runtime.client.distributed_array import DistributedArray
-from locograd._runtime.client.session import Session
+from locograd._runtime.client.session import Copies, Session
 from locograd._runtime.common.locales import Locale
 from locograd._runtime.common.messages import ResidentId
 from locograd._runtime.recovery.log import Entry, Value, longest_paths, reach_of, replay_seconds, weights
@@ -106,6 +106,37 @@ def place(arrays: Iterable[DistributedArray], session: Session, locales: Sequenc
                 wanted[dist_array, index, address] = (next_serial(), 0)
             load[second] += region_size(region_of(edges, index)) * dist_array.spec.dtype.itemsize
     return Placement(wanted, load)
+
+
+def most_bytes(wanted: Wanted) -> int:
+    """That these copies take on one worker."""
+    load = Counter[str]()
+    for dist_array, index, address in wanted:
+        load[address] += region_size(region_of(dist_array.arrangement.edges, index)) * dist_array.spec.dtype.itemsize
+    return max(load.values(), default=0)
+
+
+def extra_copies(
+    entries: Iterable[Entry], live: Mapping[Value, DistributedArray], session: Session, *, only_live: bool = False
+) -> dict[Copies, list[tuple[ChunkIndex, str]]]:
+    """The resident chunks that only the replicas of `entries` need: of a live array, all but one copy of each."""
+    extra = {}
+    for entry in entries:
+        for number, replica in entry.replicas.items():
+            copies, array = replica.copies_on(session), live.get((entry, number))
+            if array and array.copies_on(session) is copies:
+                extra[copies] = [place for place in list(copies.resident) if not _is_only_copy(replica, *place)]
+            elif not only_live:
+                extra[copies] = list(copies.resident)
+    return extra
+
+
+def _is_only_copy(dist_array: DistributedArray, index: ChunkIndex, address: str) -> bool:
+    """Whether this is the copy to keep. Dask can spill a future, so that is kept rather than any."""
+    assert dist_array.session is not None
+    if not dist_array.addresses and dist_array.future_of(index)[0].status == "finished":
+        return False
+    return (found := dist_array.resident_copy(index)) is None or found[0] == address
 
 
 def _partners(locales: Sequence[Locale]) -> dict[str, str]:

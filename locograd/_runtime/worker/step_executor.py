@@ -12,8 +12,10 @@ from distributed import Worker
 
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
+from locograd._base.errors import LocaleLostError
+from locograd._ops.checksums import with_checksums
 from locograd._runtime.common.execute import with_blas_threads
-from locograd._runtime.common.messages import SECONDS, ResidentId, StepRequest, unpack_arguments
+from locograd._runtime.common.messages import CHECKSUMS, SECONDS, ResidentId, StepRequest, unpack_arguments
 from locograd._runtime.common.plan_parts import unpack_part
 from locograd._runtime.common.progress_counter import call_with_counter, counter_for
 from locograd._runtime.dask import adapter
@@ -135,14 +137,20 @@ class StepExecutor:
         if step.stale_plan is not None:
             del self._plans[step.stale_plan]
         local, arguments = self._plans[step.plan], unpack_arguments(step.arguments)
-        if xp.on_device:  # what came from the host goes up once
-            self._held.update({name: xp.asarray(self._held[name]) for name in step.given.values()})
-        pieces = {piece: self._held[name] for piece, name in step.given.items()}
+        try:
+            if xp.on_device:  # what came from the host goes up once
+                self._held.update({name: xp.asarray(self._held[name]) for name in step.given.values()})
+            pieces = {piece: self._held[name] for piece, name in step.given.items()}
+        except KeyError:
+            raise LocaleLostError("a copy of an input was dropped after the step was sent") from None
         exchange.begin(step.number)
-        local.run(pieces, arguments, exchange, xp)
+        run, is_logged = partial(local.run, pieces, arguments, exchange, xp), step.fetched < len(local.results)
+        _, checksums = with_checksums(run, is_logged)
         exchange.end()
         fetched = xp.fetch({piece: pieces[piece] for result in local.results[: step.fetched] for piece in result})
         fetched[SECONDS] = seconds()  # a GPU has now finished too
+        if checksums:
+            fetched[CHECKSUMS] = checksums
 
         # The old state is untouched, so a step that fails anywhere has changed nothing.
         with self._changed:

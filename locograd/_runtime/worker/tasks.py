@@ -1,14 +1,17 @@
 """The functions that run as Dask tasks. Each takes and returns dicts of pieces, by their numbers in the plan."""
 
 import pickle
-from functools import lru_cache
+from functools import lru_cache, partial
+
+from distributed import get_worker
 
 from locograd._backends.namespace import Array
 from locograd._base.errors import LocaleLostError
 from locograd._kernels.cuda import namespace_for
+from locograd._ops.checksums import with_checksums
 from locograd._plan.data import Task
 from locograd._runtime.common.execute import OpFailure, run_task
-from locograd._runtime.common.messages import unpack_arguments
+from locograd._runtime.common.messages import CHECKSUM_TOPIC, unpack_arguments
 from locograd._runtime.common.progress_counter import Cancelled, call_with_counter, counter_for
 from locograd._runtime.dask import adapter
 from locograd._runtime.worker.devices import namespace_of
@@ -20,7 +23,9 @@ _load_program = lru_cache(maxsize=128)(pickle.loads)  # each once, so that its k
 
 def run_pickled_task(blob: bytes, programs: tuple[bytes, ...], given: bytes, *inputs: Pieces) -> Pieces:
     task: Task = pickle.loads(blob)
-    token, sources, arguments, device, load = pickle.loads(given)
+    token, sources, arguments, device, load, folder = pickle.loads(given)
+    if (is_logged := folder is not None) and folder != get_worker().local_directory:
+        raise LocaleLostError("its worker has restarted, and Dask would compute it again unchecked")
     if load:
         spill_before_task(*load)
     pieces = {piece: inputs[position][name] for piece, position, name in zip(task.takes, *sources, strict=True)}
@@ -28,12 +33,15 @@ def run_pickled_task(blob: bytes, programs: tuple[bytes, ...], given: bytes, *in
     pieces.update({piece: array.copy(order="K") for piece, array in pieces.items() if not array.flags.aligned})
     by_number = {work.program: _load_program(program) for work, program in zip(task.works, programs, strict=True)}
     xp = namespace_for(device)  # results are on the host, where Dask can count, spill and move them
+    run = partial(run_task, task, by_number, pieces, unpack_arguments(arguments), xp)
     try:
-        made = call_with_counter(counter_for(token), run_task, task, by_number, pieces, unpack_arguments(arguments), xp)
+        made, checksums = call_with_counter(counter_for(token), with_checksums, run, is_logged)
     except (Cancelled, OpFailure):
         if not counter_for(token).is_cancelled:  # if it is, an op may have found the fragments of its shuffles gone
             raise
         return {}  # Dask would log an error, though it has been told to drop the task
+    if checksums:
+        get_worker().log_event(CHECKSUM_TOPIC, (token, checksums))
     for source, _, part in task.sends:
         if made[part].nbytes < pieces[source].nbytes:  # as a view, it would keep a chunk that Dask takes for spilled
             made[part] = made[part].copy(order="K")

@@ -5,6 +5,7 @@ A loss is made here by having a worker forget what it holds, which costs no new 
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -13,7 +14,10 @@ import pytest
 import zarr
 
 import locograd as lg
+from locograd._ops.layout import skip_aliases
 from locograd._runtime import dispatch
+from locograd._runtime.client import memory_check
+from locograd._runtime.client.job import Job
 from locograd._runtime.client.memory_check import Fit
 from locograd._runtime.client.session import session_of
 from locograd._runtime.common import scratch
@@ -183,7 +187,7 @@ def test_a_replay_refuses_a_store_behind_a_dask_array_that_was_written_in_place(
 
     zarr.open_array(tmp_path / "x")[8:] = 0
     lose(client, 0, 1)
-    with pytest.raises(lg.LocaleLostError, match="x has changed"):
+    with pytest.raises(lg.LocaleLostError, match="has changed"):
         values_of(model)
 
 
@@ -211,6 +215,58 @@ def test_a_replica_leaves_room_for_steps_that_need_nearly_all_the_memory(client,
         train(model, optimizer, 1)
         recorder.replicate()
         assert any(entry.steps and entry.replicas for entry in entries(client)) == fits
+
+
+def leave_room(monkeypatch, nbytes):
+    """Has the memory check believe that a locale has only so much. Plans stay as they are."""
+    locale = SimpleNamespace(name="0", _capacity=nbytes, _budget=nbytes, _gpu="a", _threads=1)
+    monkeypatch.setattr(memory_check, "_smallest", lambda _: locale)
+    monkeypatch.setattr(Job, "budget", nbytes)
+
+
+@pytest.mark.slow
+def test_a_replica_gives_way_to_work_that_fits_only_without_it(client, monkeypatch, after):
+    (model, optimizer), session = network(), session_of(client)
+    train(model, optimizer, 3)
+    gc.collect()
+    state, recorder = session.resident_bytes(), recorder_of(session)
+    recorder.replicate()
+    eventually(lambda: not session._dropped)
+    before, work = held(client), lg.arange(16_000.0, chunks=8000).sum()
+    assert session.resident_bytes() > 1.5 * state
+    with monkeypatch.context() as patch:
+        leave_room(patch, state // 2)
+        with pytest.raises(lg.MemoryBudgetError):
+            work.item()
+        assert session.resident_bytes() > 1.5 * state  # dropping it would not have helped
+        leave_room(patch, state + 200_000)
+        assert work.item() == 16_000 * 15_999 / 2
+    assert session.resident_bytes() <= state
+    assert held(client) < before
+    assert_equal_models(model, after[3])
+
+    recorder.replicate()
+    lose(client, 0)
+    assert_equal_models(model, after[3])
+
+
+@pytest.mark.faults
+def test_another_models_replica_gives_way_to_resident_steps(client, monkeypatch, after):
+    (old, its_optimizer), (model, optimizer), session = network(), network(), session_of(client)
+    train(old, its_optimizer, 2)
+    train(model, optimizer, 2).zero_grad()  # or the next step would free what they hold
+    recorder_of(session).replicate()
+    kept = [skip_aliases(each[0].weight._node).payload for each in (old, model)]
+    gc.collect()
+    monkeypatch.setattr(memory_check, "peak_bytes", lambda _: 1)
+    monkeypatch.setattr(dispatch, "run_as_task_graph", None)
+    leave_room(monkeypatch, session.resident_bytes() - 50_000)
+    session.resident_at_most = 1 << 40
+    train(model, optimizer, 1)
+    monkeypatch.undo()
+    assert [replicas.has_replica(each) for each in kept] == [False, True]
+    assert_equal_models(old, after[2])
+    assert_equal_models(model, after[3])
 
 
 @pytest.mark.faults

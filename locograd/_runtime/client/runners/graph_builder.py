@@ -98,7 +98,8 @@ class Graph:
         sources = pack([position[source.key] for source, _ in taken]), pack([name for _, name in taken])
         slots = {slot for work in task.works for slot, _ in self._job.plan.programs[work.program].arguments}
         arguments = pack_arguments(self._job.payloads, slots)
-        given = pickle.dumps((self._token, sources, arguments, locale.device, self._loads.get(task)))
+        folder = self._session.folder_of(locale.address) if self._job.keeps else None
+        given = pickle.dumps((self._token, sources, arguments, locale.device, self._loads.get(task), folder))
         key = self._add(task.name, locale, task.gives, run_pickled_task, blob, programs, given, *inputs.values())
         if locale.address != self._locales[task.locale].address:  # its series goes on from one worker to the next
             self.priorities[key] = _MOVED_PRIORITY

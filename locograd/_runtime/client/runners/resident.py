@@ -23,7 +23,7 @@ from locograd._runtime.client.progress import ClusterProgress
 from locograd._runtime.client.session import Session
 from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import Locale
-from locograd._runtime.common.messages import SECONDS, ResidentId, StepRequest, pack_arguments
+from locograd._runtime.common.messages import CHECKSUMS, SECONDS, ResidentId, StepRequest, pack_arguments
 from locograd._runtime.common.plan_parts import pack_parts
 from locograd._runtime.dask import adapter
 from locograd._runtime.transport.control_pipe import ClientPipes
@@ -191,12 +191,14 @@ class ResidentExecution(Execution):
             job.fail(remote, session)
         else:
             self._seconds = float(max(reply[SECONDS] for reply in replies.values()))
+            self.checksums[:] = checksums_in(replies)
             return job.values({piece: array for reply in replies.values() for piece, array in reply.items()})
         # A step never touches its inputs, so it can be run again. Later steps already refer to what it keeps.
         execution = self.retry(loss)
         values = execution.wait()
         for dist_array, equal in zip(self.kept, execution.kept, strict=True):
             dist_array.become(equal)
+        self.checksums[:] = execution.checksums
         self._seconds = execution.seconds_on_workers() or 0.0
         return values
 
@@ -208,6 +210,10 @@ class ResidentExecution(Execution):
 
     def seconds_on_workers(self) -> float:
         return self._seconds
+
+
+def checksums_in(replies: Mapping[str, Any]) -> bytes:
+    return b"".join(reply.get(CHECKSUMS, b"") for reply in replies.values())
 
 
 def run_resident(job: Job, session: Session, locales: list[Locale]) -> Execution:

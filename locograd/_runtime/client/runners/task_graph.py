@@ -3,6 +3,7 @@
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -33,8 +34,10 @@ _RETRIES_PER_LOSS = 2  # the scheduler may learn of it after the client, and the
 
 def run_as_task_graph(job: Job, session: Session, locales: list[Locale], fit: Fit) -> Execution:
     run = _Computation(job, session, locales, fit)
+    checksums = bytearray()
     try:
-        results = run.finish()
+        with session.checksum_events.receiving(run.token, checksums) if job.keeps else nullcontext():
+            results = run.finish()
     except BaseException as error:
         run.cancel()
         job.fail(error, session)
@@ -59,7 +62,8 @@ def run_as_task_graph(job: Job, session: Session, locales: list[Locale], fit: Fi
         held = [(futures[group[piece]], piece) for piece in result.pieces]
         dist_array.copies_on(session).futures.update(zip(chunk_indices(result.edges), held, strict=True))
         dist_arrays.append(dist_array)
-    return Execution(dist_arrays, job.values({piece: array for pieces in results for piece, array in pieces.items()}))
+    values = job.values({piece: array for pieces in results for piece, array in pieces.items()})
+    return Execution(dist_arrays, values, checksums)
 
 
 class _WorkerJoined(LocaleLostError):
@@ -74,7 +78,7 @@ class _Computation:
     def __init__(self, job: Job, session: Session, locales: list[Locale], fit: Fit) -> None:
         self.futures: dict[str, Future[Any]] = {}
         self._job, self._session, self._fit = job, session, fit
-        self._token = uuid.uuid4().hex  # keys are never reused: the same plan may read a rewritten file
+        self.token = uuid.uuid4().hex  # keys are never reused: the same plan may read a rewritten file
         self._contents: dict[str, Collection[int]] = {}  # the pieces under each key, of all its graphs
         self._places = {task: locales[task.locale] for task in job.plan.tasks}
         self._locales = self._live = locales
@@ -91,7 +95,7 @@ class _Computation:
 
     def finish(self) -> list[Pieces]:
         """Returns the pieces for the client."""
-        with ClusterProgress(self._job.plan, self._session, self._workers, self._token):
+        with ClusterProgress(self._job.plan, self._session, self._workers, self.token):
             while True:
                 try:
                     self._submit()
@@ -106,7 +110,7 @@ class _Computation:
 
     def close(self) -> None:
         if self._has_frontier and self._session.is_open:
-            start_in_background(self._session.client, self._scheduler.locograd_forget_frontier, token=self._token)
+            start_in_background(self._session.client, self._scheduler.locograd_forget_frontier, token=self.token)
 
     @property
     def _scheduler(self) -> Any:
@@ -115,7 +119,7 @@ class _Computation:
 
     def _submit(self) -> None:
         self._release({key: self.futures.pop(key) for key, future in list(self.futures.items()) if future.cancelled()})
-        self.graph = graph = Graph(self._job, self._session, self._locales, self._fit, self._token, self._contents)
+        self.graph = graph = Graph(self._job, self._session, self._locales, self._fit, self.token, self._contents)
         graph.build(self._places, self._live, self._finished, self.futures)
         if self._has_moved_input():
             raise LocaleLostError("an input was computed again, on other workers, after this was planned")
@@ -152,9 +156,7 @@ class _Computation:
         session = self._session
         if not self._is_guarded:  # only now, for most computations are over by the first look
             self._has_frontier, ask = True, self._scheduler.locograd_guard
-            self._is_guarded = session.scheduler.call(
-                ask, client=session.client.id, token=self._token, key=self._newest
-            )
+            self._is_guarded = session.scheduler.call(ask, client=session.client.id, token=self.token, key=self._newest)
         if self._is_crowded:
             joined = [locale for locale in session.locales(allow_cached=True) if locale.address not in self._workers]
             if any(map(self._can_use, joined)):
@@ -181,7 +183,7 @@ class _Computation:
             for address in lost:
                 self._displaced |= self._placed_on.pop(address, set())
             move_shuffles(job, session, live, self._lost)
-        ask = partial(self._scheduler.locograd_take_frontier, client=session.client.id, token=self._token)
+        ask = partial(self._scheduler.locograd_take_frontier, client=session.client.id, token=self.token)
         holders = session.scheduler.call(ask, live=list(by_address), running=not job.shuffles)  # readers would fail
         self._finished = {key: by_address[address] for key, address in holders.items()}
         finished = {piece for key in holders for piece in self._contents[key]}
@@ -212,7 +214,7 @@ class _Computation:
     def _stop_tasks(self) -> None:
         """Dask cannot stop a task that has started."""
         for address in self._workers if self._session.is_open else ():
-            self._session.send("progress", {address: (self._token, True)})
+            self._session.send("progress", {address: (self.token, True)})
 
     @staticmethod
     def _release(futures: Mapping[str, "Future[Any]"]) -> None:
