@@ -38,9 +38,9 @@ def planned(monkeypatch):
     monkeypatch.setattr(
         contract, "run_product", lambda *given: (blockings.append(given[0]), strided.run_product(*given))
     )
-    contract._launch_for.cache_clear()
+    contract._product_for.cache_clear()
     yield blockings
-    contract._launch_for.cache_clear()
+    contract._product_for.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

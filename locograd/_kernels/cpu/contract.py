@@ -4,10 +4,12 @@ Those are thin ones, where it waits for memory while it clears the result and pa
 mostly zeros. A gathered weight is read in its shards.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
@@ -24,7 +26,7 @@ from locograd._ops.linalg.matrices import of_finite_operands
 _FEWEST_TERMS = 1 << 22
 _SHORTEST_SIDE = 32
 # Terms for each number of the three matrices, up to which this beats OpenBLAS. Other processors have not been timed.
-_MOST_REUSE = 256 if HAS_AVX512 else 128 if "+avx2" in FEATURES else 0
+_MOST_REUSE = 256 if "+avx2" in FEATURES else 0
 _MAY_SKIP = "+avx2" in FEATURES and not HAS_AVX512
 _FEWEST_SKIPPING = 256  # columns, which share the cost of listing the left operand's numbers
 _THINNEST_SHARD = 128
@@ -38,69 +40,90 @@ class _Launch(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """One call of a kernel."""
+    """One call of a kernel, for one shard of the right operand."""
 
-    launch: _Launch
-    left: Array
-    right: Array
-    corner: int  # the result's column at which it begins
+    blocking: Blocking
+    left: tuple[slice, ...]  # the terms that the shard meets
+    shard: int
+    result: tuple[Any, ...]  # the columns from the shard's first on
     adds: bool
+
+
+class _Product(NamedTuple):
+    """The calls of each kernel that may be used."""
+
+    dense: list[_Part]
+    sparse: list[_Part]
+    stored: Shape  # of the result
+    rows: int
+
+
+_Layout: TypeAlias = tuple[Shape, Shape, Shape]  # of a shard: its first index, its shape and its strides
 
 
 def contract(op: Contract, xp: Namespace, a: Array | Gathered, b: Array | Gathered) -> Array:
     left, right = (b, a) if op.layout.swap else (a, b)
     left = left[...]
-    result = _by_shards(op, xp, left, right) if isinstance(right, Gathered) else None
+    result = _multiply(op, xp, left, right.shards) if isinstance(right, Gathered) else None
     if result is None:
-        result = _whole(op, xp, left, right[...])
+        result = _multiply(op, xp, left, [((0,) * len(right.shape), right[...])])
     return op.forward(xp, a[...], b[...]) if result is None else result
 
 
-def _whole(op: Contract, xp: Namespace, left: Array, right: Array) -> Array | None:
-    launch = _launch_for(op, left.dtype, left.shape, left.strides, right.shape, right.strides)
-    return launch and _run(op, xp, left, [_Part(launch, left, right, 0, False)], launch.stored)
-
-
-def _by_shards(op: Contract, xp: Namespace, left: Array, right: Gathered) -> Array | None:
-    """Of a matrix. Each of its shards gives some of the result's columns, or some terms of all."""
-    layout, shapes = op.layout, [shard.shape for _, shard in right.shards]
-    if len(right.shape) != 2 or layout.summed != 1 or layout.batch or min(map(min, shapes)) < _THINNEST_SHARD:
+def _multiply(op: Contract, xp: Namespace, left: Array, shards: Sequence[tuple[Shape, Array]]) -> Array | None:
+    """None if the shards must be joined, or the op's own `forward` is to do it."""
+    layouts = tuple([(corner, shard.shape, shard.strides) for corner, shard in shards])
+    if not (product := _product_for(op, left.dtype, left.shape, left.strides, layouts)):
         return None
-    depth_axis, column_axis = layout.right_axes
-    stored = (*(left.shape[axis] for axis in layout.left_axes[:-1]), right.shape[column_axis])
-    parts = []
-    for corner, shard in sorted(right.shards, key=lambda item: item[0]):
-        start, before = corner[depth_axis], (slice(None),) * layout.left_axes[-1]
-        some = left[(*before, slice(start, start + shard.shape[depth_axis]))]
-        launch = _launch_for(op, left.dtype, some.shape, some.strides, shard.shape, shard.strides, stored[-1])
-        if launch is None:
-            return None
-        if not _is_thin(launch.rows, *right.shape):  # then BLAS makes up for the joining
-            launch = launch._replace(blocking=None)
-        parts.append(_Part(launch, some, shard, corner[column_axis], start > 0))
-    return _run(op, xp, left, parts, stored)
-
-
-def _run(op: Contract, xp: Namespace, left: Array, parts: list[_Part], stored: Shape) -> Array | None:
-    """None if the op's own `forward` is to do it."""
-    thin = [blocking for part in parts if (blocking := part.launch.blocking)]
-    sparse = [blocking for part in parts if (blocking := part.launch.skipping)]
-    skips = len(sparse) == len(parts) and skipping.has_many_zeros(left)
-    if not skips and len(thin) < len(parts):
+    skips = bool(product.sparse) and skipping.has_many_zeros(left)
+    if not (skips or product.dense):
         return None
-    result = xp.empty(stored, left.dtype)
-    for blocking, part in zip(sparse if skips else thin, parts, strict=True):
-        operands = (blocking, part.left, part.right, result[..., part.corner :], part.adds)
+    result = xp.empty(product.stored, left.dtype)
+    for blocking, terms, number, columns, adds in product.sparse if skips else product.dense:
+        operands = (blocking, left[terms], shards[number][1], result[columns], adds)
         if not skips:
             run_product(*operands)
         elif not skipping.run_skipping(*operands):
             return None
-    if any(op.gradients) and not of_finite_operands(xp, result.reshape(parts[0].launch.rows, -1)):
+    if any(op.gradients) and not of_finite_operands(xp, result.reshape(product.rows, -1)):
         return None
     return result.transpose(op.layout.output_axes)
 
 
 @lru_cache(maxsize=256)
+def _product_for(
+    op: Contract, dtype: DType, left: Shape, strides: Shape, shards: tuple[_Layout, ...]
+) -> _Product | None:
+    """Each shard of a matrix gives some of the result's columns, or some terms of all."""
+    layout = op.layout
+    if len(shards) == 1:
+        launch = _launch_for(op, dtype, left, strides, *shards[0][1:])
+        return launch and _from_launches([(launch, (), 0, (...,), False)], launch.stored, is_thin=True)
+    shapes = [shape for _, shape, _ in shards]
+    if len(shapes[0]) != 2 or layout.summed != 1 or layout.batch or min(map(min, shapes)) < _THINNEST_SHARD:
+        return None
+    summed, (depth_axis, column_axis) = layout.left_axes[-1], layout.right_axes
+    columns = max(corner[column_axis] + shape[column_axis] for corner, shape, _ in shards)
+    calls = []
+    for number, (corner, shape, steps) in sorted(enumerate(shards), key=itemgetter(1)):
+        start, depth = corner[depth_axis], shape[depth_axis]
+        launch = _launch_for(op, dtype, (*left[:summed], depth, *left[summed + 1 :]), strides, shape, steps, columns)
+        if launch is None:
+            return None
+        terms = (*[slice(None)] * summed, slice(start, start + depth))
+        calls.append((launch, terms, number, (..., slice(corner[column_axis], None)), start > 0))
+    stored = (*(left[axis] for axis in layout.left_axes[:-1]), columns)
+    return _from_launches(calls, stored, _is_thin(calls[0][0].rows, left[summed], columns))
+
+
+def _from_launches(calls: Sequence[tuple[Any, ...]], stored: Shape, is_thin: bool) -> _Product:
+    """Unless the whole product `is_thin`, BLAS makes up for the joining."""
+    dense = [_Part(launch.blocking, *rest) for launch, *rest in calls if launch.blocking and is_thin]
+    sparse = [_Part(launch.skipping, *rest) for launch, *rest in calls if launch.skipping]
+    dense, sparse = (parts if len(parts) == len(calls) else [] for parts in (dense, sparse))
+    return _Product(dense, sparse, stored, calls[0][0].rows)
+
+
 def _launch_for(
     op: Contract, dtype: DType, left: Shape, left_strides: Shape, right: Shape, right_strides: Shape, pitch: int = 0
 ) -> _Launch | None:

@@ -92,6 +92,9 @@ class Collectives:
             nbytes = region_size(region) * node.dtype.itemsize
             self._pieces.append(Piece(locale, region_shape(region), node.dtype, nbytes))
             self._delivered[value, locale].append((gives[-1], region))
+        if not combine:  # so that a weight's update reads its own shard, and the gathered weight can go before that
+            for region, locale, piece in held:
+                self._delivered[value, locale].append((piece, region))
         operand = Operand(shape, node.dtype, combine, before, after)
         self._requests.append(_Request(value, operand, [piece for _, _, piece in held], gives))
 

@@ -4,13 +4,14 @@ For each block of the depth, the other numbers of each row are listed. A row the
 operand, which stays in L1.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numba
 import numpy as np
 
 from locograd._backends.namespace import Array
+from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
 from locograd._kernels.cpu.compiler import helper, jit
 from locograd._kernels.cpu.gemm.blocking import Blocking, blocking_for, even_share, hints_for
@@ -39,10 +40,15 @@ _SAMPLE = 400  # numbers
 
 
 def has_many_zeros(left: Array) -> bool:
-    """Judged by a sample. Its steps are odd, so as not to meet only one position of a repeated layout."""
-    side = round(_SAMPLE ** (1 / left.ndim))
-    sample = left[tuple(slice(None, None, length // side | 1) for length in left.shape)]
+    sample = left[_sample_of(left.shape)]
     return bool(np.count_nonzero(sample) <= _MOST_DENSITY * sample.size)
+
+
+@lru_cache(maxsize=256)
+def _sample_of(shape: Shape) -> tuple[slice, ...]:
+    """Its steps are odd, so as not to meet only one position of a repeated layout."""
+    side = round(_SAMPLE ** (1 / len(shape)))
+    return tuple(slice(None, None, length // side | 1) for length in shape)
 
 
 def for_skipping(blocking: Blocking) -> Blocking:
