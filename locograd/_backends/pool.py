@@ -15,6 +15,13 @@ from locograd._base.chunks import Shape
 
 _SMALLEST_POOLED = 128 << 10
 _SMALLEST_IN_HUGE_PAGES = 4 << 20
+_SIZE_BITS = 4  # eight size classes between two powers of two
+
+
+def _size_class(nbytes: int) -> int:
+    """Rounded up, so that arrays whose sizes depend on the data, as in a sort, find each other's buffers."""
+    unit = 1 << nbytes.bit_length() - _SIZE_BITS
+    return -(-nbytes // unit) * unit
 
 
 def _fresh_buffer(nbytes: int, offset: int) -> memoryview:
@@ -49,9 +56,9 @@ class BufferPool:
         with self._lock:
             if self._returned:
                 self._collect_returned()
-            buffer = self._take(nbytes)
+            buffer = self._take(_size_class(nbytes))
         # NumPy makes every later view refer to `owner`, because its base is not an array.
-        owner = np.ndarray(shape, dtype, buffer)
+        owner = np.ndarray(shape, dtype, buffer[:nbytes])
         watch = weakref.ref(owner, self._give_back)
         self._lent[id(watch)] = (watch, buffer)
         return owner

@@ -19,3 +19,11 @@ def test_the_pool_keeps_no_more_than_its_limit():
     arrays = [pool.empty((20_000 + i,), "float64") for i in range(50)]
     del arrays
     assert 0 < pool._idle_bytes <= 1 << 20
+
+
+def test_arrays_of_nearly_one_size_share_a_buffer():
+    pool = BufferPool(limit=1 << 20)
+    address = pool.empty((20_000,), "float64").ctypes.data
+    longer = pool.empty((20_400,), "float64")
+    longer[...] = 1
+    assert (longer.ctypes.data, longer.sum()) == (address, 20_400)

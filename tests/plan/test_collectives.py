@@ -73,6 +73,11 @@ def test_buckets_follow_the_order_in_which_weights_are_read_and_gradients_made(p
         *([("all-gather", shape)] for shape in shapes),
         *([("reduce-scatter", shape)] for shape in reversed(shapes)),
     ]
+    gathered = {piece for task in plan.tasks if task.collective in plan.collectives[:3] for piece in task.gives}
+    results = {piece for result in plan.results for piece in result.pieces}
+    updates = [task for task in plan.tasks if results.intersection(task.gives)]
+    assert updates
+    assert all(gathered.isdisjoint(task.takes) for task in updates)  # they read their own shards
 
 
 def test_a_locales_part_of_a_step_is_the_same_size_on_any_cluster(pretend):

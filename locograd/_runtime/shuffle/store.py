@@ -9,7 +9,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -25,6 +25,8 @@ from locograd._runtime.common import scratch
 
 _FRAGMENT = np.dtype([("target", "u4"), ("batch", "u4"), ("start", "i8"), ("rows", "i8")])
 _ROOM = 8  # times its files that a process wants free, for other workers may share the disk
+_READ_AHEAD = 32 << 20  # bytes of the page cache, for each reader
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 16 << 10, 1 << 20
 _HAS_POSITIONED_IO = hasattr(os, "preadv")  # Windows has none, so there threads take turns
 _stores: "weakref.WeakValueDictionary[str, FragmentStore]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -39,6 +41,26 @@ class Page:
     rows: list[int]
     columns: list[Array]  # as bytes
     rest: int | None  # the cursor of the next page, if there is one
+
+
+class _ReadAhead:
+    """Has the system fetch the block behind each fragment that is read: there lie those of the next targets.
+
+    Its own read-ahead waits for a miss, and then a reader would stand still for one fragment after another.
+    """
+
+    def __init__(self, descriptor: int, nbytes: int, streams: int) -> None:
+        self._descriptor = descriptor
+        self._block = min(max(_READ_AHEAD // streams, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        self._is_asked = np.zeros(nbytes // self._block + 2, bool)
+
+    def behind(self, ends: Array) -> None:
+        blocks = ends // self._block + 1
+        new = np.unique(blocks[~self._is_asked[blocks]])
+        self._is_asked[new] = True
+        with suppress(AttributeError, OSError):  # not every system takes such advice
+            for block in new.tolist():
+                os.posix_fadvise(self._descriptor, block * self._block, self._block, os.POSIX_FADV_WILLNEED)
 
 
 class _File:
@@ -57,6 +79,7 @@ class _File:
         self._batches: list[tuple[int, int, int]] = []  # the source, the offset and the rows of each
         self._unsorted: list[Array] = []
         self._index: tuple[Array, Array, Array] = (np.empty(0, _FRAGMENT), np.empty(0, "u4"), np.empty((0, 3), "i8"))
+        self._read_ahead = _ReadAhead(self._file.fileno(), 0, 1)
 
     def write(self, source: int, batches: Iterable[Batch]) -> None:
         """A source's fragments appear all at once, and only the first time that it is written."""
@@ -107,6 +130,7 @@ class _File:
                 batches = np.array(self._batches, np.int64)
                 fragments = fragments[np.lexsort((batches[fragments["batch"], 0], fragments["target"]))]
                 self._index = fragments, fragments["target"].copy(), batches
+                self._read_ahead = _ReadAhead(self._file.fileno(), self.nbytes, len(batches) * len(self._formats))
             return self._index
 
     def page(self, target: int, cursor: int, nbytes: int) -> Page:
@@ -121,6 +145,7 @@ class _File:
         starts, rows = taken["start"], taken["rows"]
         columns = []
         for width in widths:
+            self._read_ahead.behind(offsets + (starts + rows) * width)
             columns.append(self._read((offsets + starts * width).tolist(), (rows * width).tolist()))
             offsets = offsets + lengths * width
         if self._is_emptied:  # a late write may since have put zeros in their place
