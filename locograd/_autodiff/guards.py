@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
+from operator import call
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakSet
 
@@ -22,6 +23,8 @@ Result = TypeVar("Result")
 # The arguments of the functions that `grad` and `jvp` are calling, in any thread.
 VARIABLES: WeakSet[Node] = WeakSet()
 _reads: ContextVar[list[Node] | None] = ContextVar("reads", default=None)
+# Calls the `backward` of a user's op, for a caller that wants to see what it does.
+rule_caller: ContextVar[Callable[[Callable[[], Any]], Any]] = ContextVar("rule_caller", default=call)
 
 
 def refuse_lost_gradient(node: Node, action: str, remedy: str) -> None:
@@ -66,7 +69,7 @@ def call_tracking_reads(function: Callable[[], Result], arguments: Sequence[Node
     reads: list[Node] = []
     context = copy_context()
     context.run(_reads.set, reads)
-    result = context.run(function)
+    result = context.run(rule_caller.get(), function)
 
     def floats(node: Node) -> Sequence[Node]:
         return node.inputs if node not in arguments and (node.dtype in FLOATS or node.tracked) else ()

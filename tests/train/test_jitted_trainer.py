@@ -197,6 +197,7 @@ def test_a_loss_may_follow_the_run():
 
 @pytest.mark.filterwarnings("ignore:a jitted function is recorded at every call")
 @pytest.mark.parametrize("source", ["iterator", "generator", "library", "variable", "keys", "lists"])
+@pytest.mark.slow
 def test_a_loss_may_follow_what_is_outside_its_tensors(source, ordinary):
     def run(jit):
         items, rng, table = itertools.count(1), np.random.default_rng(0), array.array("d", [1])
@@ -218,12 +219,45 @@ def test_a_loss_may_follow_what_is_outside_its_tensors(source, ordinary):
     assert (len(ordinary) == 6) == (source in ("iterator", "generator"))
 
 
+@pytest.mark.filterwarnings("ignore:a jitted function is recorded at every call")
+@pytest.mark.parametrize("kind", ["pure", "lg.random", "NumPy", "logging"])
+@pytest.mark.slow
+def test_the_backward_of_a_users_op_is_not_frozen(kind, ordinary):
+    def run(jit):
+        rng, log = np.random.default_rng(0), []
+        factor = {
+            "pure": lambda grad: 2,
+            "lg.random": lambda grad: lg.random.uniform(),
+            "NumPy": lambda grad: rng.random(),
+            "logging": lambda grad: log.append(grad) or 2,
+        }[kind]
+
+        class Noisy(lg.Op):
+            signature = "...->..."
+
+            def forward(self, xp, x):
+                return x
+
+            def backward(self, grad, out, x):
+                return grad * factor(grad)
+
+        lg.random.seed(0)
+        model = nn.Linear(5, 1)
+        options = {"progress": False, "jit": jit}
+        trainer = lg.Trainer(model, optim.SGD(model.parameters()), lambda out, _: Noisy()(out).sum(), **options)
+        return trainer.fit(loader_of(), steps=5).losses, len(log)
+
+    assert run(True) == run(False)
+    assert (len(ordinary) < 5) == (kind == "pure")
+
+
 def test_a_callback_may_replace_the_loss():
     swap = {4: lambda run: setattr(run, "loss", lambda output, _: (output**2).mean())}
     assert_alike(length={"steps": 7}, callbacks=lambda _: [Doing(swap)])
 
 
 @pytest.mark.filterwarnings("ignore:a jitted function is recorded at every call")
+@pytest.mark.slow
 def test_a_loss_may_read_the_time_that_the_run_has_taken():
     trainer = trainer_of(True, loss=lambda out, _: 0 * out.sum() + trainer.elapsed)
     assert np.all(np.diff(trainer.fit(loader_of(), steps=4).losses) > 0)

@@ -116,6 +116,7 @@ def assert_followed(read, write, recordings=None):
     assert recordings is None or len(runs) <= recordings
 
 
+@pytest.mark.slow
 def test_the_state_of_the_process_is_followed(monkeypatch, tmp_path):
     assert_followed(lambda: int(os.getenv("RATE")), lambda value: monkeypatch.setenv("RATE", str(value)), 4)
     with dask.config.set(rate=0):
@@ -125,6 +126,7 @@ def test_the_state_of_the_process_is_followed(monkeypatch, tmp_path):
     assert_followed(lambda: int(path.read_text()), lambda value: path.write_text(str(value)))
 
 
+@pytest.mark.slow
 def test_libraries_objects_are_followed():
     numbers, parser, event = array.array("d", [0]), configparser.ConfigParser(), threading.Event()
     view, layers, boxed = memoryview(numbers), {nn.LeakyReLU()}, np.array([SimpleNamespace()])
@@ -136,6 +138,7 @@ def test_libraries_objects_are_followed():
     assert_followed(lambda: boxed[0].rate, partial(setattr, boxed[0], "rate"), 4)
 
 
+@pytest.mark.slow
 def test_a_function_that_only_a_library_calls_is_followed(monkeypatch):
     scale = np.vectorize(lambda x: x * RATE)
     assert_followed(lambda: scale(1.0), partial(monkeypatch.setitem, globals(), "RATE"))
@@ -198,6 +201,7 @@ class Holding(nn.Module):
         return self.data[0]
 
 
+@pytest.mark.slow
 def test_a_large_array_is_followed_if_it_is_used(monkeypatch):
     for module in (closure, libraries):
         monkeypatch.setattr(module, "LARGEST_COMPARED", 1 << 14)

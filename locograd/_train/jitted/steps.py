@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from locograd._autodiff.guards import rule_caller
+from locograd._base.modes import ModeScope
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
 from locograd._train.jitted.repeater import Repeater
+from locograd._train.jitted.rules import WatchedRules
 from locograd._train.jitted.template import Observation, make_template, metric_tensors
 from locograd._train.pipeline import StepPipeline
 from locograd._train.state.attributes import is_built_in
@@ -113,10 +116,17 @@ class JittedSteps:
     def _start(self, run: Any, batches: Sequence[Batch]) -> Step:
         own = [metric for metric in run.metrics if self._is_watched and not is_built_in(metric.update)]
         handles = set(metric_tensors(own))
-        step = start_step(run, batches)
+        rules = WatchedRules()
+
+        def call_rule(rule: Callable[[], Any]) -> Any:
+            return rules.call(rule, self._closure_now) if self._seen and self._closure_now else rule()
+
+        with ModeScope((rule_caller, call_rule)):
+            step = start_step(run, batches)
         try:
             # A callback could keep a tensor that a metric then replaces, and which would never get its value.
             if self._seen and self._closure_now and handles == set(metric_tensors(own)):
+                self._seen.dependencies = rules.added_to(self._seen.dependencies)
                 template = make_template(run, step, self._seen, self._closure_now())
                 self._repeater = Repeater(run, template) if template else None
         except BaseException:

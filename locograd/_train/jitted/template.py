@@ -98,6 +98,8 @@ def make_template(run: Run, step: Step, seen: Observation, closure: Closure) -> 
     update, metrics = step.update, metric_tensors(run.metrics)
     if closure.key != seen.closure_key or len(metrics) != len(seen.metric_nodes) or not update.results:
         return None
+    if seen.dependencies.volatile:
+        return None
     before = {t: n for t, n in zip(closure.tensors, seen.closure_nodes, strict=True) if t not in seen.batch}
     before |= seen.state
     used = list(before)
@@ -120,7 +122,7 @@ def make_template(run: Run, step: Step, seen: Observation, closure: Closure) -> 
     unrepeatable = {*map(id, carried), *(id(leaf.payload) for leaf in parts.leaves)}
     description = describe([*update.outputs, *(t._grad._node for t in with_grads if t._grad is not None)])
     if not unrepeatable.isdisjoint(map(id, outline.payloads)) or any(
-        getattr(getattr(entry[0].op, "build", None), "is_long_scan", False) for entry in description.structure.entries
+        entry[0].op.is_long_scan for entry in description.structure.entries
     ):
         return None
 

@@ -199,7 +199,7 @@ class Closure:
         elif is_users and (counted := self._counted.intersection(contents)):
             contents = {n: v for n, v in contents.items() if n not in counted or not self._ignores(number, n, v)}
         if is_users and self._only is not None:
-            contents = {n: v for n, v in contents.items() if n in self._only or callable(v) or _is_open(type(v))}
+            contents = {n: v for n, v in contents.items() if n in self._only or _may_hold_code(v)}
         key = self._key
         if set(map(type, contents)) <= {str} or isinstance(holder, list | deque):
             key.append(tuple(contents))
@@ -363,6 +363,11 @@ def _inherited_attributes(kind: type) -> frozenset[str]:
     bases = (parent for parent in kind.__mro__ if not is_own_module(parent.__module__))
     methods = (item for parent in bases for item in vars(parent).values() if isinstance(item, FunctionType))
     return frozenset[str]().union(*(names_in(method.__code__).stored for method in methods))
+
+
+def _may_hold_code(value: Any) -> bool:
+    kind: type = type(value)
+    return callable(value) or _is_open(kind)
 
 
 def _public(names: Iterable[Any]) -> list[str]:

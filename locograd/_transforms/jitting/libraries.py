@@ -67,7 +67,7 @@ def is_standard(module: Any) -> bool:
 
 def has_state(value: Any) -> bool:
     """Whether a change in this library's object could change a result. One in a logger, a lock or a client cannot."""
-    kind = type(value)
+    kind: Any = type(value)
     package = package_of(kind.__module__)
     if package in (*REPORTERS, "locograd", "_thread") or isinstance(value, type | ModuleType):
         return False
@@ -88,7 +88,7 @@ def is_value(kind: Any) -> bool:
 
 def fingerprint(value: Any) -> Hashable | None:
     """A checksum of what `value` would pickle. None if it cannot be pickled, or is too large."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is _CACHE:
         value = gc.get_referents(value)  # its results, which `cache_clear` lets change
     elif isinstance(value, Iterator) or package_of(kind.__module__) == "distributed":

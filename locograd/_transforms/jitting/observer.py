@@ -108,10 +108,9 @@ class Observer:
     def __init__(self, closure: Closure) -> None:
         self._closure, self._volatile = closure, ""
         self._positions = {id(value): i for i, value in enumerate(closure.foreign) if has_state(value)}
-        compiled = (i for i in self._positions.values() if is_compiled(type(closure.foreign[i])))
-        self._before: dict[Source, Hashable] = {
-            source: fingerprint(_value_of(source, closure)) for source in (*compiled, np.random.get_state)
-        }
+        kinds: dict[int, type] = {i: type(closure.foreign[i]) for i in self._positions.values()}
+        unwatched: list[Source] = [np.random.get_state, *(i for i, kind in kinds.items() if is_compiled(kind))]
+        self._before = {source: fingerprint(_value_of(source, closure)) for source in unwatched}
         self._used: set[Source] = set()
         self._own_code: dict[CodeType, dict[str, Any]] = {}  # that has run, with its globals
         self._library_code: set[CodeType] = set()
@@ -131,10 +130,9 @@ class Observer:
             return result
 
         def restore() -> None:
-            if previous is None or callable(previous):
-                sys.setprofile(previous)
-            else:  # cProfile's, before Python 3.12
-                previous.enable()
+            sys.setprofile(previous if callable(previous) else None)
+            if not callable(previous) and (enable := getattr(previous, "enable", None)):  # cProfile, before Python 3.12
+                enable()
             if collects:
                 gc.enable()
 
@@ -212,7 +210,7 @@ class Observer:
         elif {"seed", "set_state"} & own and "random" in own:  # it may have put the generator back where it was
             self._used.add(np.random.get_state)
         fingerprints = {}
-        for source in [*self._used, *self._named_by_code()]:
+        for source in self._used.union(self._named_by_code()):
             now = fingerprint(value := _value_of(source, closure))
             if now is not None and now == self._before.get(source, now):
                 fingerprints[source] = now
@@ -222,7 +220,7 @@ class Observer:
                 self.note_volatile(f"{action} a {type(value).__name__}{reason}")
         return Dependencies(fingerprints, self._volatile)
 
-    def _named_by_code(self) -> set[Source]:
+    def _named_by_code(self) -> set[int]:
         """The libraries' objects that the code which ran may have read without a call, as it does an array's items."""
         if not self._positions:
             return set()
@@ -230,7 +228,7 @@ class Observer:
         names = frozenset[str]().union(*(names_in(code).read.union(code.co_names) for code in all_code))
         only = names.union(*(code.co_names for code in self._layers_code))
         named = self._closure if names & _ANY_ATTRIBUTE else self._closure.again(only)
-        return {self._positions[id(value)] for value in named.foreign if id(value) in self._positions} - self._used
+        return {self._positions[id(value)] for value in named.foreign if id(value) in self._positions}
 
     def _unseen_code(self) -> Iterator[CodeType]:
         """The program's functions that ran and have variables, though only a library's object leads to them."""

@@ -111,7 +111,7 @@ class Recording:
         for form, sources, tracked, origin in self.steps:
             values.append(Node(form, tuple(map(value_at, sources)), tracked, origin))
         if self.call is None:
-            LONG_SCANS.update(n for n in values[first:] if getattr(getattr(n.op, "build", None), "is_long_scan", False))
+            LONG_SCANS.update(n for n in values[first:] if n.op.is_long_scan)
         for value, tensor in self.owners:
             values[value].owner = weakref.ref(tensors[tensor])
         for value in self.shared:
