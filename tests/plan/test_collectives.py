@@ -1,12 +1,13 @@
 """Which exchanges become collectives, and that a locale's part of a plan does not grow with the cluster."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pytest
 
 import locograd as lg
 from locograd import nn
+from locograd._base.chunks import even_sizes
 from locograd._plan.cost import bytes_moved
 from locograd._runtime import dispatch
 from locograd._runtime.common.plan_parts import pack_parts, unpack_part
@@ -61,7 +62,8 @@ def test_buckets_follow_the_order_in_which_weights_are_read_and_gradients_made(p
     for shape in pairwise(widths):
         weights.append(lg.zeros(shape).persist())
         held = weights[-1]._node.payload
-        held.arrangement = held.arrangement._replace(edges=((0, 100, 200, shape[0]), (0, shape[1])), homes=(*"012",))
+        thirds = tuple(accumulate(even_sizes(shape[0], 3), initial=0))
+        held.arrangement = held.arrangement._replace(edges=(thirds, (0, shape[1])), homes=(*"012",))
         weights[-1].requires_grad = True
     value = lg.ones((6, 600), chunks={0: 2})
     for weight in weights:
