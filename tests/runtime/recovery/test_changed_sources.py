@@ -10,6 +10,7 @@ import weakref
 
 import dask
 import dask.array as da
+import h5py
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
@@ -20,7 +21,7 @@ from locograd._runtime import dispatch
 from locograd._runtime.client.session import session_of
 from locograd._runtime.recovery import log
 from locograd._runtime.recovery.recorder import recorder_of
-from tests.runtime.faults import kill, lose, network, pid_of, table
+from tests.runtime.faults import forget, kill, lose, network, pid_of, table
 from tests.support import assert_same, eventually, plain_step, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:a worker was lost")
@@ -133,6 +134,49 @@ def test_a_trainer_does_not_go_back_to_take_its_steps_again_on_other_data(is_cha
             fit(x, **options)
     else:
         assert_equal_models(fit(x, **options), expected)
+
+
+@pytest.mark.faults
+def test_what_has_not_changed_is_not_refused_by_a_plan_for_fewer_workers(three, tmp_path, no_replicas):
+    values, order = table(240)[0], np.random.default_rng(0).permutation(240)
+    lg.tensor(values, chunks=(10, 32)).to_zarr(tmp_path / "x")
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["x"] = values
+
+    def read_hdf5(block_info):
+        with h5py.File(tmp_path / "x.h5") as file:
+            return file["x"][slice(*block_info[None]["array-location"][0])]
+
+    sources = [
+        lg.from_zarr(tmp_path / "x"),
+        lg.from_dask(da.map_blocks(read_hdf5, chunks=((40,) * 6, (64,)), meta=values[:0])),
+    ]
+    functions = [
+        lambda xp, x: x[35:170:3] - x.mean(0),
+        lambda xp, x: xp.sort(x, axis=0)[:100],
+        lambda xp, x: x[order] + xp.flip(x, 0),
+        lambda xp, x: (x @ x.T).reshape(480, 120),
+        lambda xp, x: xp.cumsum(xp.roll(x, 1, 0), axis=0),
+        lambda xp, x: x.astype("float16") > 0,
+    ]
+    persisted = [[function(lg, x).persist() for function in functions] for x in sources]
+    batches = [
+        lg.persist(*next(iter(lg.DataLoader(x[1:], lg.concatenate([x, x])[120:359], batch_size=60, shuffle=shuffle))))
+        for x in sources
+        for shuffle in (False, True)
+    ]
+    expected, victim = [lg.compute(*batch) for batch in batches], lg.locales()[1]
+    kill(three, victim)
+    eventually(lambda: len(lg.locales()) == 3, seconds=60)
+    forget(three.cluster, victim)  # its namesake, which holds nothing
+    eventually(lambda: len(lg.locales()) == 2)
+    assert sum(not each._node.payload.is_alive() for own in persisted for each in own) >= len(functions)
+    for own in persisted:
+        for tensor, function in zip(own, functions, strict=True):
+            assert_same(tensor, function(np, values), 1e-10)
+    for batch, arrays in zip(batches, expected, strict=True):
+        for tensor, array in zip(batch, arrays, strict=True):
+            assert_same(tensor, array)
 
 
 @pytest.mark.faults
