@@ -13,10 +13,11 @@ from locograd import _graph
 from locograd._autodiff.guards import call_tracking_reads, without_derivative
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import FLOATS, DType
-from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
+from locograd._base.errors import ArgumentError, GaveUp, GradientError, ShapeError, UnsupportedTypeError
 from locograd._functions.dispatch.labels import check_agreement
 from locograd._graph import Node, Place, Signature, Spec, apply
 from locograd._ops.checksums import checksum_of, note_call
+from locograd._runtime.recovery.retry import IS_LATE
 from locograd._tensor.host_arrays import fill_masked
 from locograd._tensor.tensor import Tensor, node_of
 from locograd._transforms.user_signature import parse_signature
@@ -130,7 +131,9 @@ class _UserOp(_graph.Op):
     sent_version = 0  # that the class had when this was pickled: in a replay, its globals may have changed since
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"sent_version": _class_version(self.kind)} | super().__getstate__()
+        if (version := _class_version(self.kind)) != self.version and IS_LATE.get():
+            raise GaveUp(f"a worker was lost, and a global that {self.name} uses has changed since its step began")
+        return {"sent_version": version} | super().__getstate__()
 
     @cached_property
     def _op(self) -> Op:

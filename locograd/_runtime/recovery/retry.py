@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 
 from locograd._base.errors import GaveUp, LocaleLostError, WorkerLost
+from locograd._base.modes import in_context_copy
 from locograd._graph import Node
 from locograd._plan.key import describe
 from locograd._runtime.client.distributed_array import ArraysLost, DistributedArray
@@ -15,6 +17,7 @@ from locograd._runtime.recovery.replay import IS_REPLAYING, restore
 _Start = Callable[..., Execution]
 _MOST_WORKERS = 4  # a computation that loses so many is probably what kills them
 _MOST_ATTEMPTS = 24
+IS_LATE = ContextVar("is_late", default=False)  # a step is started again after the user's program has gone on
 
 
 class Attempts:
@@ -32,13 +35,18 @@ class Attempts:
             self._recover_from(after)
         while True:
             try:
-                execution = self._attempt()
+                execution = self._attempt_late() if after else self._attempt()
                 break
             except LocaleLostError as error:
                 self._recover_from(error)
         if isinstance(execution, ResidentExecution):  # still under way, so it may yet fail
             execution.retry = self.start
         return execution
+
+    @in_context_copy
+    def _attempt_late(self) -> Execution:
+        IS_LATE.set(True)
+        return self._attempt()
 
     def _recover_from(self, error: LocaleLostError) -> None:
         """Raises if another attempt would be of no use."""

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import weakref
+from unittest.mock import Mock
 
 import dask
 import dask.array as da
@@ -297,3 +298,18 @@ def test_an_op_whose_inputs_are_new_in_a_replay_is_still_checked(kind, client, t
     else:
         with pytest.raises(lg.LocaleLostError, match=CHANGED):
             values_of(model)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_step_in_flight_does_not_run_again_with_an_ops_later_globals(is_changed, client):
+    factors = [2.0]
+    result = scaling(lambda: factors[-1])(lg.tensor(INPUTS, chunks={0: 8}))
+    step = dispatch.start([result._node], repeated=True)
+    step._collect = Mock(side_effect=lg.LocaleLostError("as when a worker leaves"))
+    factors += [3.0] * is_changed
+    if is_changed:
+        with pytest.raises(lg.LocaleLostError, match="a global that Scale uses has changed"):
+            step.result()
+    else:
+        assert_same(step.result()[0], 2 * INPUTS)
