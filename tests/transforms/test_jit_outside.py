@@ -170,6 +170,15 @@ def test_a_compiled_function_may_draw():
     assert len({f(0.0).item() for _ in range(3)}) == 3
 
 
+@pytest.mark.peers
+def test_pytorch_may_draw():
+    torch = pytest.importorskip("torch")
+    normal = torch.distributions.Normal(0.0, 1.0)
+    for draw in (lambda: torch.rand(()), normal.sample, lambda: torch.nn.Linear(1, 1).bias):
+        f = lg.jit(lambda x, draw=draw: x + draw().item())
+        assert len({f(0.0).item() for _ in range(3)}) == 3
+
+
 @pytest.mark.slow
 def test_pandas_and_xarray_are_followed():
     pandas, xarray = pytest.importorskip("pandas"), pytest.importorskip("xarray")

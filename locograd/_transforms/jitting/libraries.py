@@ -74,7 +74,7 @@ def has_state(value: Any) -> bool:
     if isinstance(value, io.IOBase):
         return value is not sys.stdout and value is not sys.stderr and not value.closed and value.readable()
     if package == "distributed":
-        return kind.__name__ != "Client"  # to ask it anything is to wait for a thread
+        return type(value).__name__ != "Client"  # to ask it anything is to wait for a thread
     if callable(value) and is_compiled(kind):
         is_function = isinstance(value, _FUNCTIONS) or kind.__name__.endswith("cython_function_or_method")
         return not is_function and not (inspect.isroutine(value) and is_standard(package) and kind is not _CACHE)

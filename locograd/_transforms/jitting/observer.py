@@ -172,7 +172,7 @@ class Observer:
             self._note_call(frame, "draws from Python's random")
         elif _calls_the_system(function):
             self._note_call(frame, f"calls {function.__qualname__}()")
-        elif _kind_of_code(frame.f_globals.get("__name__")) is _Code.OWN:
+        elif module == "torch" or _kind_of_code(frame.f_globals.get("__name__")) is _Code.OWN:  # its layers draw too
             is_hidden = module == "builtins" and function.__name__ in _HIDDEN_LOOK_UPS
             if is_hidden or not (module is None or is_standard(module)):
                 self._note_call(frame, f"calls {module}.{function.__name__}()")
