@@ -73,6 +73,19 @@ def test_each_line_is_sorted(chunks, axis, descending, random):
 
 
 @pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("keys", KEYS)
+def test_long_lines_of_one_chunk_are_sorted_stably(keys, descending):
+    assert_sorts(KEYS[keys](np.random.default_rng(0), (2, 2100, 3)), -1, 1, descending)
+
+
+@pytest.mark.parametrize("edges", [(0, 4, 8, 10), (0, 4, 8, 15), (0, 4, 5, 9), (0, 1, 9)])
+def test_each_index_is_routed_to_its_chunk(edges):
+    index = np.arange(-2, 17)
+    expected = [sum(edge <= i for edge in edges[1:-1]) for i in index]
+    assert routing._blocks_of(index, np.array(edges)).tolist() == expected
+
+
+@pytest.mark.parametrize("descending", [False, True])
 def test_a_sort_in_one_chunk_keeps_the_order_of_zeros(descending):
     assert_sorts(KEYS["awkward"](np.random.default_rng(0), (300, 2)), -1, 0, descending)
 
@@ -211,10 +224,11 @@ def test_a_scatter_into_one_chunk_is_not_repeated_for_each_chunk_that_reads_it(m
     assert len(calls) == 1
 
 
-def test_each_line_gathers_its_own(random):
+@pytest.mark.parametrize("columns", [2, 3])
+def test_each_line_gathers_its_own(columns, random):
     array, index = random.normal(size=(N, 3)), random.integers(0, N, (200, 3))
     chosen = lg.tensor(index, chunks=(30, 3))
-    take_and_gradient(lambda x: lg.take_along_axis(x, chosen, 0), array, (UNEVEN, 2), (index, np.arange(3)))
+    take_and_gradient(lambda x: lg.take_along_axis(x, chosen, 0), array, (UNEVEN, columns), (index, np.arange(3)))
 
 
 def test_points_are_gathered(random):

@@ -76,6 +76,21 @@ def test_values_and_gradients_cross_between_workers_and_leave_nothing(client, on
 
 
 @pytest.mark.slow
+def test_a_large_argument_is_not_repeated_in_each_task(client, monkeypatch):
+    """A sort's sample is one. It grows with the data, as the tasks do."""
+    sizes, get = [], client.get
+
+    def measured_get(tasks, *arguments, **options):
+        sizes.extend(sum(len(each) for each in task.args if isinstance(each, bytes)) for task in tasks.values())
+        return get(tasks, *arguments, **options)
+
+    monkeypatch.setattr(client, "get", measured_get)
+    values = VALUES.reshape(-1)
+    assert_same(lg.sort(lg.tensor(values, chunks=4000)), np.sort(values))
+    assert len(sizes) > 20
+    assert 0 < sum(size > 16 << 10 for size in sizes) <= 8  # two stages on two workers: their first task, and the rest
+
+
 def test_a_training_step_may_shuffle(client):
     w, expected = lg.ones(400, "float64", requires_grad=True), np.ones(400)
     optimizer = lg.optim.SGD([w], lr=1e-3)

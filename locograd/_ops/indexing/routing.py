@@ -87,10 +87,12 @@ class _Router:
         number: Array = 0
         offset: Array = 0
         inside: Array = True
+        is_in_rows = all(len(edges) == 2 for edges in self.edges[1:])  # then the addresses are in C order
         for index, edges in zip(points, map(np.array, self.edges), strict=True):
-            block = edges[1:-1].searchsorted(index, "right") if len(edges) > 2 else 0
-            number = number * (len(edges) - 1) + block
-            offset = offset * np.diff(edges)[block] + (index - edges[block])
+            block = _blocks_of(index, edges) if len(edges) > 2 and not is_in_rows else 0
+            lengths = edges[-1:] if is_in_rows else np.diff(edges)
+            number = number * len(lengths) + block
+            offset = offset * lengths[block] + (index - edges[block])
             inside = inside & (index >= 0) & (index < edges[-1])
         return np.where(inside, self._starts[number] + offset, -1)
 
@@ -109,6 +111,13 @@ class _Router:
         result = np.zeros((len(counts), self.columns), INT64)
         result[:, column] = counts
         return result.reshape(-1)
+
+
+def _blocks_of(index: Array, edges: Array) -> Array:
+    """The chunk of each index along an axis, or the nearest. A search is slower, and the more so with many chunks."""
+    if (np.diff(edges[:-1]) == edges[1]).all():
+        return (index.astype(INT64, copy=False) // edges[1]).clip(0, len(edges) - 2)
+    return edges[1:-1].searchsorted(index, "right")
 
 
 def _narrow(offsets: Array, length: int) -> Array:

@@ -16,12 +16,19 @@ from locograd._ops.math.elementwise import cast
 from locograd._ops.movement.slicing import slice_axis
 
 _LARGEST_JOINED = 1 << 20  # elements; a larger result keeps the chunks of its input
+_SHORTEST_PACKED = 2048  # elements of a line, from which `stable_order` makes up for its calls
 
 
 def _order(xp: Namespace, x: Array, axis: int, descending: bool) -> Array:
-    if not descending:
+    if descending:
+        return x.shape[axis] - 1 - xp.flip(_order(xp, xp.flip(x, axis), axis, False), axis)
+    if xp.on_device or x.shape[axis] < _SHORTEST_PACKED or x.dtype.itemsize <= 2:  # NumPy has a radix sort for those
         return xp.argsort(x, axis, kind="stable").astype(INT64, copy=False)
-    return x.shape[axis] - 1 - xp.flip(_order(xp, xp.flip(x, axis), axis, False), axis)
+    lines = xp.moveaxis(x, axis, -1)
+    result = xp.empty(lines.shape, INT64)
+    for line in np.ndindex(lines.shape[:-1]):
+        result[line] = stable_order(xp.contiguous(lines[line]))[0]
+    return xp.moveaxis(result, -1, axis)
 
 
 def sort_values(xp: Namespace, x: Array, axis: int, descending: bool = False) -> Array:

@@ -33,6 +33,7 @@ from locograd._ops.movement.shuffle import Batch, Chunk, Inbox, receive, send
 _SMALL_FRAGMENT = 64 << 10  # bytes; below this, joining chunks first costs less than handling the fragments would
 _TINY_FRAGMENT = 2 << 10  # below this, so does a second pass over the data
 _WIDEST_FAN_IN = 8
+_SHORT_ROW = 256  # bytes
 
 
 def chunk_bytes(spec: Spec) -> int:
@@ -133,6 +134,14 @@ def _stacks(x: Array, region: Region, edges: Sequence[Edges]) -> Iterator[Array]
             start += size * count
 
 
+def _copy(source: Array, target: Array) -> None:
+    """Short rows are copied as single items, since NumPy takes longer to start on one than to move it."""
+    row = source.shape[-1] * source.itemsize
+    if row <= _SHORT_ROW and source.strides[-1] == target.strides[-1] == source.itemsize:
+        source, target = source.view(f"V{row}"), target.view(f"V{row}")
+    target[...] = source
+
+
 def _within(edges: Edges, start: int, stop: int) -> Edges:
     return (start, *edges[bisect_right(edges, start) : bisect_left(edges, stop)], stop)
 
@@ -144,7 +153,7 @@ class _SplitBlocks:
     def __call__(self, chunk: Chunk, x: Array) -> Iterator[Batch]:
         flat, start = HOST.empty((x.size,), x.dtype), 0
         for stack in _stacks(x, chunk.region, self.targets):
-            flat[start : start + stack.size].reshape(stack.shape)[...] = stack
+            _copy(stack, flat[start : start + stack.size].reshape(stack.shape))
             start += stack.size
         sides = (np.diff(np.clip(axis, *span)) for axis, span in zip(self.targets, chunk.region, strict=True))
         yield reduce(np.multiply.outer, sides).reshape(-1), (flat,)
@@ -164,7 +173,7 @@ class JoinBlocks:
                 stack = stack if len(stack) else next(stacks)
                 if not len(filled := stack[: len(values) // stack[0].size]):
                     break  # a source is missing, which the inbox reports at its end
-                filled[...] = values[: filled.size].reshape(filled.shape)
+                _copy(values[: filled.size].reshape(filled.shape), filled)
                 stack, values = stack[len(filled) :], values[filled.size :]
         return result
 

@@ -21,9 +21,10 @@ Pieces = dict[int, Array]
 _load_program = lru_cache(maxsize=128)(pickle.loads)  # each once, so that its kernels remember their loops
 
 
-def run_pickled_task(blob: bytes, programs: tuple[bytes, ...], given: bytes, *inputs: Pieces) -> Pieces:
+def run_pickled_task(blob: bytes, shared: bytes, given: bytes, *inputs: Pieces) -> Pieces:
     task: Task = pickle.loads(blob)
-    token, sources, arguments, device, load, folder = pickle.loads(given)
+    programs, arguments = pickle.loads(shared)
+    token, sources, device, load, folder = pickle.loads(given)
     if (is_logged := folder is not None) and folder != get_worker().local_directory:
         raise LocaleLostError("its worker has restarted, and Dask would compute it again unchecked")
     if load:

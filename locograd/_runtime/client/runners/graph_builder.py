@@ -28,6 +28,7 @@ MESSAGES_IN_BUDGET = 4  # a worker holds all of a message at once, whatever it c
 _UPLOAD_BYTES = 1 << 18  # of small chunks that share a future: each future costs as much as sending that many
 _MOVED_PRIORITY, _REPLICA_PRIORITY = 1, 2
 _COUNTS_IN_BUDGET = 32
+_LARGEST_REPEATED = 16 << 10  # bytes of programs and arguments that each task may carry itself
 
 
 class Graph:
@@ -51,6 +52,7 @@ class Graph:
         self._job, self._session, self._locales, self._is_serial = job, session, locales, fit.is_serial
         self._loads = {load.task: (load.taken, load.own) for load in task_memory(job.plan)} if fit.is_tight else {}
         self._token, self._contents = token, contents
+        self._blobs, self._programs = _pickle_tasks(job.plan)
         self._sources: dict[int, tuple[Any, int]] = {}  # the task result that has each piece, and its key there
         self._earlier: dict[int, list[str]] = defaultdict(list)  # each locale's tasks so far
         self._latest: dict[str, list[str]] = defaultdict(list)  # each worker's last one
@@ -58,6 +60,7 @@ class Graph:
         self._traffic: Counter[tuple[int, int]] = Counter()
         self._replicas: dict[int, str] = {}  # each locale's latest
         self._writers: dict[int, list[str]] = defaultdict(list)  # of each shuffle, that its readers wait for
+        self._shared: dict[tuple[tuple[int, ...], str], bytes | TaskRef] = {}  # by programs and worker
 
     def build(
         self, places: Mapping[Task, Locale], live: list[Locale], finished: Mapping[str, Locale], held: Collection[str]
@@ -68,12 +71,12 @@ class Graph:
         for key in sorted(finished, key=lambda key: key in held):
             self._add_sources(key)
         self._add_inputs(places)
-        packed, points = _pickle_tasks(plan), resume.replica_points(plan, list(places), job.budget)
+        points = resume.replica_points(plan, list(places), job.budget)
         counts = {}
         running = {piece for task in places if points for work in task.works for _, _, piece in work.carried}
         for task, locale in places.items():
             written, read = resume.shuffles_of(plan, task) if job.shuffles else ((), ())
-            key = self._add_task(task, locale, [key for each in read for key in self._barrier(each)], *packed[task])
+            key = self._add_task(task, locale, [key for each in read for key in self._barrier(each)])
             for shuffle in written:
                 counts[shuffle, task.locale] = key
                 self._writers[shuffle] += [self._add_marker(key)] if finished else []
@@ -90,17 +93,18 @@ class Graph:
     def _size_of(self, key: str) -> int:
         return sum(self._job.plan.pieces[piece].nbytes for piece in self._contents[key])
 
-    def _add_task(self, task: Task, locale: Locale, after: list[str], blob: bytes, programs: tuple[bytes, ...]) -> str:
+    def _add_task(self, task: Task, locale: Locale, after: list[str]) -> str:
         taken = list(map(self._sources.__getitem__, task.takes))
         inputs = {source.key: source for source, _ in taken}
         inputs.update({key: TaskRef(key) for key in [*after, *self._throttle_keys(task, locale)]})
         position = {key: i for i, key in enumerate(inputs)}
         sources = pack([position[source.key] for source, _ in taken]), pack([name for _, name in taken])
-        slots = {slot for work in task.works for slot, _ in self._job.plan.programs[work.program].arguments}
-        arguments = pack_arguments(self._job.payloads, slots)
         folder = self._session.folder_of(locale.address) if self._job.keeps else None
-        given = pickle.dumps((self._token, sources, arguments, locale.device, self._loads.get(task), folder))
-        key = self._add(task.name, locale, task.gives, run_pickled_task, blob, programs, given, *inputs.values())
+        given = pickle.dumps((self._token, sources, locale.device, self._loads.get(task), folder))
+        shared = self._programs_and_arguments(tuple(work.program for work in task.works), locale)
+        key = self._add(
+            task.name, locale, task.gives, run_pickled_task, self._blobs[task], shared, given, *inputs.values()
+        )
         if locale.address != self._locales[task.locale].address:  # its series goes on from one worker to the next
             self.priorities[key] = _MOVED_PRIORITY
         if task.destination is None or self._is_serial:
@@ -110,6 +114,18 @@ class Graph:
             self._latest[locale.address] = self._earlier[task.locale][-1:]
         self._add_sources(key)
         return key
+
+    def _programs_and_arguments(self, numbers: tuple[int, ...], locale: Locale) -> bytes | TaskRef:
+        """Large ones become a task if several need them: they may grow with the chunks, as the tasks do."""
+        shared = self._shared.get((numbers, locale.address))
+        if shared is None:
+            slots = {slot for number in numbers for slot, _ in self._job.plan.programs[number].arguments}
+            programs = [self._programs[number] for number in numbers]
+            shared = pickle.dumps((programs, pack_arguments(self._job.payloads, slots)))
+        elif isinstance(shared, bytes) and len(shared) > _LARGEST_REPEATED:
+            shared = TaskRef(self._add("arguments", locale, (), bytes, shared))
+        self._shared[numbers, locale.address] = shared
+        return shared
 
     def _barrier(self, shuffle: int) -> list[str]:
         """Readers wait for the counts of a shuffle's rows. But those may have outlasted some of its fragments."""
@@ -229,7 +245,6 @@ def _upload(session: Session, address: str, sizes: Mapping[tuple[DistributedArra
 
 
 @lru_cache(maxsize=8)
-def _pickle_tasks(plan: Plan) -> dict[Task, tuple[bytes, tuple[bytes, ...]]]:
-    """For each task: itself and its works' programs, pickled."""
-    programs = [cloudpickle.dumps(program) for program in plan.programs]
-    return {task: (pickle.dumps(task), tuple(programs[work.program] for work in task.works)) for task in plan.tasks}
+def _pickle_tasks(plan: Plan) -> tuple[dict[Task, bytes], list[bytes]]:
+    """Each task and each program, pickled."""
+    return {task: pickle.dumps(task) for task in plan.tasks}, list(map(cloudpickle.dumps, plan.programs))
