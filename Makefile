@@ -16,9 +16,11 @@ test: .venv/has-test
 test-slow: .venv/has-test
 	$(BIN)/python -m pytest -m 'slow and not large and not faults' -n 2 --dist worksteal
 
+PEER_TESTS := $(sort $(shell find tests -name '*_peers.py'))
+
 # In the files' own order: the longest has one test, so pytest-xdist would leave it for last.
 test-peers: .venv/has-test .venv/has-peers
-	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile --no-loadscope-reorder $(PEER_TESTS)
 
 # What depends most on the versions of others: the ops, the kernels, Dask's private names, and the file formats.
 OLDEST_TESTS := tests/ops/test_table.py tests/ops/test_matrices.py tests/ops/test_signed_zeros.py \
@@ -35,7 +37,7 @@ test-oldest: .venv-oldest/constraints.txt
 	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal -k 'not ($(PLANNER_TESTS))' $(OLDEST_TESTS)
 
 test-install: .venv/has-test
-	$(BIN)/python -m pytest -m install
+	$(BIN)/python -m pytest -m install tests/examples
 
 test-large: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m large -s
@@ -53,7 +55,7 @@ test-notebooks: .venv/has-test .venv/has-notebooks
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m notebooks tests/notebooks
 
 test-stand-in: .venv/has-test .venv/has-stand-in
-	$(BIN)/python -m pytest -m stand_in -n 2 --dist worksteal
+	$(BIN)/python -m pytest -m stand_in -n 2 --dist worksteal tests/gpu
 
 test-gpu: .venv/has-test .venv/has-peers .venv/has-cuda$(CUDA)
 	$(BIN)/python -m pytest -m gpu

@@ -101,8 +101,20 @@ def _forward_product(make: Callable[..., Any], nbytes: int) -> Problem:
     return Problem([(y * p[:, None] * q).sum()], [(a @ p) * (b @ c) * (d @ q)])
 
 
+def _forward_square(make: Callable[..., Any], nbytes: int) -> Problem:
+    """The operands and the result are all large. They take half of `nbytes`, since the arithmetic grows faster."""
+    a, b, c, d, p, q = _vectors(isqrt(nbytes // (2 * 3 * 8)), 6)
+    chunks = (isqrt(CHUNK // 8),) * 2
+    y = _outer(make, a, b, chunks) @ _outer(make, c, d, chunks)
+    return Problem([(y * p[:, None] * q).sum()], [(a @ p) * (b @ c) * (d @ q)])
+
+
 # With each worker's memory limit. The buffers of Dask's P2P rechunk alone would kill the small workers.
-AGAINST_DASK = {"rechunk-dask": (_forward_rechunk, 4 << 30), "matmul-dask": (_forward_product, MEMORY_LIMIT)}
+AGAINST_DASK = {
+    "rechunk-dask": (_forward_rechunk, 4 << 30),
+    "matmul-dask": (_forward_product, MEMORY_LIMIT),
+    "matmul-square-dask": (_forward_square, MEMORY_LIMIT),
+}
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Fixtures: one shared cluster of real processes, and a planner that pretends to have several locales."""
 
+import gc
 import logging
 import signal
 
@@ -21,8 +22,22 @@ from locograd._runtime.common.locales import Locale
 from locograd._tensor import placement
 from tests.support import eventually
 
+_ON_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
+
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_itemcollected(item):
+    """The Makefile looks for these tests only in their own places, to spare the collection of all others."""
+    for marker, place in {"peers": "_peers.py", "stand_in": "/tests/gpu/", "install": "/tests/examples/"}.items():
+        assert not item.get_closest_marker(marker) or place in item.path.as_posix(), f"{item.nodeid} is not in {place}"
+
+
+def pytest_collection_finish():
+    """Or each full collection would walk over all modules and tests again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -38,14 +53,10 @@ def _no_bars(monkeypatch):
 
 @pytest.fixture(scope="session")
 def shared_cluster():
-    """Made as a user would make their own, not by `lg.local_cluster`."""
-    with LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        silence_logs=logging.CRITICAL,
-    ) as cluster:
+    """Made as a user would make their own, not by `lg.local_cluster`. It is quiet, for it idles through most tests."""
+    with dask.config.set(_QUIET):
+        cluster = LocalCluster(n_workers=2, threads_per_worker=1, **_ON_LOOPBACK)
+    with cluster:
         yield cluster
 
 
@@ -149,7 +160,6 @@ def several_locales(monkeypatch, pretend):
 @pytest.fixture(scope="module")
 def mortal_cluster():
     """Real processes for tests to kill. Its nannies start another worker for each that dies."""
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
     settings = {
         "distributed.worker.multiprocessing-method": "forkserver",
         "distributed.deploy.lost-worker-timeout": "10m",  # on a busy machine, it would close a nanny in mid-restart
@@ -159,7 +169,7 @@ def mortal_cluster():
         get_mp_context().set_forkserver_preload(
             ["locograd", "numba", "dask.array", "scipy.linalg", "distributed.nanny"]
         )
-        with LocalCluster(n_workers=3, threads_per_worker=1, **options) as cluster:
+        with LocalCluster(n_workers=3, threads_per_worker=1, **_ON_LOOPBACK) as cluster:
             yield cluster
 
 
