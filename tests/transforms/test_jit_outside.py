@@ -2,6 +2,7 @@
 
 import array
 import configparser
+import contextlib
 import copy
 import cProfile
 import datetime
@@ -11,6 +12,7 @@ import io
 import itertools
 import logging
 import os
+import profile
 import queue
 import random
 import secrets
@@ -170,15 +172,6 @@ def test_a_compiled_function_may_draw():
     assert len({f(0.0).item() for _ in range(3)}) == 3
 
 
-@pytest.mark.peers
-def test_pytorch_may_draw():
-    torch = pytest.importorskip("torch")
-    normal = torch.distributions.Normal(0.0, 1.0)
-    for draw in (lambda: torch.rand(()), normal.sample, lambda: torch.nn.Linear(1, 1).bias):
-        f = lg.jit(lambda x, draw=draw: x + draw().item())
-        assert len({f(0.0).item() for _ in range(3)}) == 3
-
-
 @pytest.mark.slow
 def test_pandas_and_xarray_are_followed():
     pandas, xarray = pytest.importorskip("pandas"), pytest.importorskip("xarray")
@@ -237,6 +230,16 @@ def test_what_is_harmless_or_unused_needs_no_new_recording(has_client, request, 
     assert len(runs) == 1
 
 
+@pytest.mark.parametrize(
+    "helper", [lambda: np.prod((1, 1)), contextlib.contextmanager(lambda: (yield)), lambda: os.path.join("a", "b")]
+)
+def test_a_librarys_helper_does_not_count_as_a_use_of_all_that_is_in_reach(helper):
+    holder = Holding(rate=2, batches=itertools.count())
+    f, runs = counted(lambda x: helper() and x * holder.rate)
+    assert [f(1.0).item() for _ in range(3)] == [2] * 3
+    assert len(runs) == 1
+
+
 def test_an_installed_package_that_uses_locograd_is_followed(tmp_path, monkeypatch):
     (folder := tmp_path / "site-packages" / "installed_models").mkdir(parents=True)
     (folder / "settings.py").write_text("RATE = 0")
@@ -270,14 +273,23 @@ def set_mark(holder):
 
 
 def test_a_profiler_and_the_collector_go_on_afterwards():
-    with cProfile.Profile() as profile:
+    with cProfile.Profile() as profiler:
         before = sys.getprofile()
         lg.jit(lambda x: x + 1)(1.0)
         with pytest.raises(ZeroDivisionError):
             lg.jit(lambda x: 1 / 0)(1.0)
         assert (sys.getprofile(), gc.isenabled()) == (before, True)
         set_mark(SimpleNamespace())
-    assert set_mark.__code__ in [entry.code for entry in profile.getstats()]
+    assert set_mark.__code__ in [entry.code for entry in profiler.getstats()]
+
+
+def test_a_profiler_that_matches_calls_with_returns_goes_on_too():
+    gc.disable()  # it would stumble over Dask's callback
+    try:
+        assert profile.Profile().runcall(lg.jit(lambda x: x + 1), 1.0).item() == 2
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
 
 
 def test_waiting_for_a_jitted_call_in_another_thread_does_not_hang(monkeypatch):

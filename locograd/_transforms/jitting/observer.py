@@ -36,13 +36,14 @@ _Result = TypeVar("_Result")
 Source: TypeAlias = int | Callable[[], Any]  # a position in `Closure.foreign`, or what gives a state of the process
 
 _SYSTEM = {"time", "posix", "nt", "resource", "select", "socket", "_socket", "_uuid", "sqlite3", "_sqlite3"}
-_NOT_SYSTEM = {"sleep", "getpid"}
+_NOT_SYSTEM = {"sleep", "getpid", "fspath", "_path_normpath"}
 _SYSTEM_CALLS = {"open", "input", "datetime.now", "datetime.utcnow", "date.today", "datetime.today"}
 _HIDDEN_LOOK_UPS = {"globals", "eval", "exec"}
 # Compiled code calls the system for these, which no profiler sees: `pd.Timestamp.now()`, or `np.datetime64("today")`.
 _SYSTEM_NAMES = frozenset({"now", "utcnow", "today", "fromfile"})
 _OTHER_THREADS = {("threading", "start"), ("threading", "wait"), ("concurrent.futures._base", "result")}
 _ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "__getattribute__", "asdict", "astuple"})
+_FIXED_ATTRIBUTES = {"numpy", "scipy", "contextlib"}  # their `getattr` is for names in their own code
 
 
 def _environment() -> Any:
@@ -113,7 +114,7 @@ class Observer:
         self._before = {source: fingerprint(_value_of(source, closure)) for source in unwatched}
         self._used: set[Source] = set()
         self._own_code: dict[CodeType, dict[str, Any]] = {}  # that has run, with its globals
-        self._library_code: set[CodeType] = set()
+        self._library_code: dict[CodeType, str] = {}  # with its package
         self._layers_code: set[CodeType] = set()  # it reads the attributes of the program's subclasses, such as hooks
         self._seeded: dict[int, random.Random] = {}
         self._is_called = False
@@ -122,12 +123,16 @@ class Observer:
         previous, collects = sys.getprofile(), gc.isenabled()
 
         def observed() -> _Result:
-            gc.disable()  # Dask has each collection read the clock
+            if collects:  # if not, another thread's trace may be about to turn it on again
+                gc.disable()  # Dask has each collection read the clock
             sys.setprofile(self)
-            result = function()
-            if sys.getprofile() is not self or not self._is_called:
-                self.note_volatile("runs under a debugger or a profiler")
-            return result
+            try:
+                return function()
+            finally:
+                if sys.getprofile() is not self or not self._is_called:
+                    self.note_volatile("runs under a debugger or a profiler")
+                if callable(previous):  # in the frame where it stopped, or its calls and returns would not match
+                    sys.setprofile(previous)
 
         def restore() -> None:
             sys.setprofile(previous if callable(previous) else None)
@@ -158,7 +163,7 @@ class Observer:
         for value in list(frame.f_locals.values()) if self._positions else ():
             self.note_use(value)
         if code not in self._library_code and _is_programs(frame):
-            self._library_code.add(code)
+            self._library_code[code] = package_of(module)
         if code is random.Random.__init__.__code__ and frame.f_locals["x"] is not None:
             self._seeded[id(frame.f_locals["self"])] = frame.f_locals["self"]
         elif (module, code.co_name) in _OTHER_THREADS:
@@ -224,9 +229,11 @@ class Observer:
         """The libraries' objects that the code which ran may have read without a call, as it does an array's items."""
         if not self._positions:
             return set()
-        all_code = [*self._own_code, *self._library_code]
-        names = frozenset[str]().union(*(names_in(code).read.union(code.co_names) for code in all_code))
-        only = names.union(*(code.co_names for code in self._layers_code))
+        names = set[str]()
+        for code in (*self._own_code, *self._library_code):
+            found = names_in(code).read.union(code.co_names)
+            names |= found - _ANY_ATTRIBUTE if self._library_code.get(code) in _FIXED_ATTRIBUTES else found
+        only = frozenset(names).union(*(code.co_names for code in self._layers_code))
         named = self._closure if names & _ANY_ATTRIBUTE else self._closure.again(only)
         return {self._positions[id(value)] for value in named.foreign if id(value) in self._positions}
 
