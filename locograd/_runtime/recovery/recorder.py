@@ -89,7 +89,7 @@ class Recorder:
         return self._session.resident_bytes(extra) - self._session.arriving
 
     def drop_replicas(self, spared: Sequence[DistributedArray]) -> None:
-        """Frees their memory, except for those that the arrays `spared` rest on. A later round makes them again."""
+        """Frees their memory, except those that lost arrays or `spared` ones rest on. A later round makes them anew."""
         session = self._session
         self._end_round()
         with session.lock, self.lock:
@@ -106,7 +106,8 @@ class Recorder:
     def _droppable(self, spared: Sequence[DistributedArray]) -> list[Entry]:
         if not self._replicated:
             return []
-        needed = log.reach_of(each.lineage for each in spared if each.lineage).needed
+        lost = [array for array in self.live().values() if not array.is_alive()]  # and waiting for their replay
+        needed = log.reach_of(each.lineage for each in (*spared, *lost) if each.lineage).needed
         return [entry for entry in self._replicated if entry not in needed]
 
     def replace(self, lost: DistributedArray, equal: DistributedArray) -> None:

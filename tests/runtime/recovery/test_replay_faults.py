@@ -270,6 +270,19 @@ def test_another_models_replica_gives_way_to_resident_steps(client, monkeypatch,
 
 
 @pytest.mark.faults
+def test_a_replica_does_not_give_way_while_it_is_all_that_is_left_of_a_model(client, monkeypatch, after):
+    monkeypatch.setattr(log, "MOST_BYTES", 1)
+    model, optimizer = network()
+    train(model, optimizer, 3)
+    (recorder := recorder_of(session_of(client))).replicate()
+    monkeypatch.undo()
+    train(model, optimizer, 2)
+    lose(client, 0)
+    recorder.drop_replicas(())
+    assert_equal_models(model, after[5])
+
+
+@pytest.mark.faults
 def test_a_gradient_that_was_computed_is_not_computed_afresh_from_a_changed_store(client, tmp_path):
     model, optimizer = network()
     train(model, optimizer, 1).zero_grad()
