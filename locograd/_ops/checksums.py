@@ -1,7 +1,7 @@
 """Checksums of what a computation takes from outside its graph, by which a replay knows that it took the same.
 
-Each is a pair of numbers: a key for what was asked, and a checksum of the answer. A read is always of the same chunks,
-whatever the plan, so all reads share one key, and a replay may make none that is new.
+Each is a pair of numbers: a key for what was asked, and a checksum of the answer. The sources and the versions of
+functions share one key, so a replay may have none that is new. The keys of reads are even, and those of calls odd.
 """
 
 import struct
@@ -16,7 +16,7 @@ from locograd._backends.namespace import Array
 
 _Result = TypeVar("_Result")
 _PAIR = struct.Struct("<qq")
-_READ = 0
+_SOURCE = 0
 _noted: ContextVar[set[tuple[int, int]] | None] = ContextVar("checksums", default=None)
 
 
@@ -34,14 +34,15 @@ def label_of(reader: Any) -> str:
 def note_read(reader: Any, where: Hashable, values: Array) -> Array:
     """Returns `values`. `where` is made of integers, whose hash is the same in every process."""
     if (noted := _noted.get()) is not None:
-        noted.add((_READ, hash((checksum_of(label_of(reader)), where, checksum_of(values)))))
+        noted.add((_SOURCE, source := checksum_of(label_of(reader))))
+        noted.add((hash((source, where)) & ~1, checksum_of(values)))
     return values
 
 
 def note_call(name: str, version: int, where: Hashable, arrays: Sequence[Array] | None) -> None:
     """For a user's function. `arrays` are its inputs, which may round otherwise in a replay, and then its result."""
     if (noted := _noted.get()) is not None:
-        noted.add((_READ, hash((function := checksum_of(name), version))))
+        noted.add((_SOURCE, hash((function := checksum_of(name), version))))
         if arrays:
             asked = hash((function, where, *((each.strides, checksum_of(each)) for each in arrays[:-1])))
             noted.add((asked | 1, checksum_of(arrays[-1])))
@@ -55,8 +56,12 @@ def with_checksums(function: Callable[[], _Result], are_wanted: bool) -> tuple[_
 
 
 def agree(logged: bytes, replayed: bytes) -> bool | None:
-    """None if there is no telling: a user's function was called with inputs that it had not seen."""
+    """None if there is no telling: a user's function was called with inputs that it had not seen.
+
+    Another plan may read more chunks of a source, as a shuffle does. The results cannot depend on those.
+    """
     known = set(_PAIR.iter_unpack(logged))
-    if not (new := {key for key, _ in set(_PAIR.iter_unpack(replayed)) - known}):
-        return True
-    return None if new.isdisjoint({_READ, *(key for key, _ in known)}) else False
+    new = {key for key, _ in set(_PAIR.iter_unpack(replayed)) - known}
+    if not new.isdisjoint({_SOURCE, *(key for key, _ in known)}):
+        return False
+    return None if any(key & 1 for key in new) else True

@@ -1,5 +1,6 @@
 """`lg.Op`, the base class of users' own ops, and the op record that wraps one in the graph."""
 
+import copyreg
 import io
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -81,6 +82,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._file)
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, type):  # to copy an instance adds this cache to its class, which is no change of it
+            copyreg._slotnames(value)  # type: ignore[attr-defined]
         if not isinstance(value, Tensor):
             return super().reducer_override(value)
         self.met_tensor = True
@@ -108,7 +111,6 @@ _class_versions: WeakKeyDictionary[type[Op], tuple[int, int]] = WeakKeyDictionar
 def _class_version(kind: type[Op]) -> int:
     """A number that rises when the pickled class changes, as when a notebook redefines a function that it calls."""
     try:
-        object.__getstate__(object.__new__(kind))  # which adds a cache to the class, as copying an instance would
         digest = hash(_Pickler().dumps(kind))
     except Exception:  # it cannot go to workers, and in this process it is always up to date
         return 0

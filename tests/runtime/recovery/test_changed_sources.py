@@ -256,6 +256,25 @@ def test_a_loader_does_not_compute_what_its_batches_share_afresh(client, tmp_pat
         next(iter(loader))[0].compute()
 
 
+@pytest.mark.faults
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_replay_with_less_memory_may_read_chunks_that_it_does_not_need(is_changed, client, tmp_path, monkeypatch):
+    values, machine_of = np.random.default_rng(0).random((512, 256)), dispatch.machine_of
+    np.save(tmp_path / "x.npy", values)
+    read = dask.delayed(lambda i, j: np.load(tmp_path / "x.npy")[i : i + 64, j : j + 128])
+    blocks = [[da.from_delayed(read(i, j), (64, 128), "f8") for j in (0, 128)] for i in range(0, 512, 64)]
+    x = lg.from_dask(da.block(blocks))
+    part = x.rechunk((512, 8))[:, :3].persist()
+    np.save(tmp_path / "x.npy", values + is_changed)
+    monkeypatch.setattr(dispatch, "machine_of", lambda locales: machine_of(locales)._replace(budget=1 << 20))
+    drop_state(client)  # the rechunk is now a shuffle, which reads all of x
+    if is_changed:
+        with pytest.raises(lg.LocaleLostError, match=CHANGED):
+            part.compute()
+    else:
+        assert_same(part, values[:, :3])
+
+
 def scaling(factor):
     class Scale(lg.Op):
         signature = "ij->ij"
@@ -280,6 +299,17 @@ def test_an_op_is_replayed_until_it_gives_other_values(client, tmp_path, trained
     lose(client, 0, 1)
     with pytest.raises(lg.LocaleLostError, match=CHANGED):
         values_of(model)
+
+
+@pytest.mark.faults
+def test_copying_an_object_of_a_class_that_an_op_uses_changes_no_global(client, trained, no_replicas):
+    class Settings:
+        factor = 1.0
+
+    model = whole_steps(lg.tensor(INPUTS, chunks={0: 8}), scaling(lambda: Settings.factor))
+    copy.copy(Settings())
+    lose(client, 0, 1)
+    assert_equal_models(model, trained)
 
 
 @pytest.mark.faults
