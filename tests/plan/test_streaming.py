@@ -145,6 +145,18 @@ def test_a_large_product_and_its_gradients(pretend, labels, left, right, left_ch
     assert_same(y.grad, np.einsum(f"{result},{first}->{second}", expected, a))
 
 
+def test_a_products_blocks_are_whole_chunks_and_shared_out_by_size(pretend):
+    pretend(2, budget=8 * 128 * 8)  # for blocks of two chunks
+    a, b = np.random.default_rng(0).normal(size=(2, 74, 74))
+    product = lg.tensor(a, chunks=8) @ lg.tensor(b, chunks=8)
+    plan = plan_of(product)
+    blocks = [piece for task in plan.tasks if task.name == "blocked_product" for piece in task.gives]
+    blocks = [plan.pieces[piece] for piece in blocks]
+    assert {block.shape for block in blocks} == {(rows, columns) for rows in (16, 10) for columns in (8, 2)}
+    assert abs(sum(block.nbytes * (1 if block.locale else -1) for block in blocks)) <= 16 * 8 * 8
+    assert_same(product, a @ b)
+
+
 LARGE = {
     "rechunk": ([((4096, 4096), (64, -1))], lambda x: x.rechunk((-1, 64))),
     "transposing reshape": ([((4096, 4096), (64, -1))], lambda x: x.T.reshape(-1)),

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
+from math import prod
 from typing import Any
 
-from locograd._backends.namespace import Array, Namespace
-from locograd._base.chunks import Edges, chunk_count, edges_of, region_of
+from locograd._backends.namespace import HOST, Array, Namespace
+from locograd._base.chunks import Edges, chunk_count, edges_of, region_of, region_shape, region_size, sizes_of
 from locograd._graph import Node, Place, Signature, Spec, apply
 from locograd._ops.linalg.contract import Contract
 from locograd._ops.movement.rechunking import JoinBlocks, send_blocks
@@ -34,11 +35,14 @@ class BlockedProduct(ShuffleOp):
 
         def blocks(operand: int, labels: tuple[int, ...]) -> Iterator[Array]:
             join = JoinBlocks(self.operands[operand].edges, self.spec.dtype)
+            # One for all blocks: the pool may be too small for these, and fresh pages cost as much as filling them.
+            buffer = HOST.empty((prod(max(sizes_of(edges[label])) for label in labels),), self.spec.dtype)
             for index in product(*(range(len(axis) - 1) for axis in along)):
                 spans = dict(zip((*op.output, *summed), (*place.output, *region_of(along, index)), strict=True))
                 chunk = chunk_at([edges[label] for label in labels], tuple(spans[label] for label in labels))
                 inbox = Inbox(inputs[-1], self.reads[operand], chunk.number, int(rows[operand][chunk.number]))
-                yield xp.asarray(join(chunk, inbox))
+                block = buffer[: region_size(chunk.region)].reshape(region_shape(chunk.region))
+                yield xp.asarray(join.fill(block, chunk, inbox))
 
         total = xp.zeros(place.shape, total_dtype(self.spec.dtype, chunk_count(along)))
         left, right = blocks(0, op.left), blocks(1, op.right)

@@ -50,6 +50,11 @@ def refined_sizes(sizes: Sequence[int], longest: int) -> tuple[int, ...]:
     return tuple(part for size in sizes for part in even_sizes(size, -(-size // longest)))
 
 
+def joined_sizes(sizes: Sequence[int], longest: int) -> tuple[int, ...]:
+    """Neighbours among `sizes` joined, as long as that leaves none over `longest`."""
+    return tuple(sum(sizes[i] for i in batch) for batch in in_batches(dict(enumerate(sizes)), longest))
+
+
 def running_order(spec: Spec) -> tuple[int, ...]:
     """Its axes, from the slowest to the fastest as a stage runs over its chunks."""
     return tuple(sorted(range(spec.ndim), key=lambda axis: -len(spec.edges[axis])))
@@ -59,9 +64,8 @@ def coarser(spec: Spec, nbytes: int, order: Sequence[int] | None = None) -> Spec
     """`spec` with chunks joined up to `nbytes`: those that follow each other when the axes run in `order`."""
     chunks = [sizes_of(edges) for edges in spec.edges]
     for axis in reversed(running_order(spec) if order is None else order):
-        sizes = chunks[axis]
-        longest = nbytes // spec.dtype.itemsize * max(sizes) // prod(map(max, chunks))
-        chunks[axis] = tuple(sum(sizes[i] for i in batch) for batch in in_batches(dict(enumerate(sizes)), longest))
+        longest = nbytes // spec.dtype.itemsize * max(chunks[axis]) // prod(map(max, chunks))
+        chunks[axis] = joined_sizes(chunks[axis], longest)
         if len(chunks[axis]) > 1:
             break
     return with_chunks(spec, tuple(chunks))
@@ -165,7 +169,9 @@ class JoinBlocks:
     dtype: DType
 
     def __call__(self, chunk: Chunk, inbox: Inbox) -> Array:
-        result = HOST.empty(region_shape(chunk.region), self.dtype)
+        return self.fill(HOST.empty(region_shape(chunk.region), self.dtype), chunk, inbox)
+
+    def fill(self, result: Array, chunk: Chunk, inbox: Inbox) -> Array:
         stacks, stack = _stacks(result, chunk.region, self.sources), result[:0]
         for run in inbox.runs():
             (values,) = run.columns

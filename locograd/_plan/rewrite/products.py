@@ -8,7 +8,7 @@ from locograd._graph import Node, apply
 from locograd._ops.layout import with_layout
 from locograd._ops.linalg.blocked import blocked_product
 from locograd._ops.linalg.contract import Contract, Labels
-from locograd._ops.movement.rechunking import chunk_bytes, coarsened, refined_sizes
+from locograd._ops.movement.rechunking import chunk_bytes, coarsened, joined_sizes, refined_sizes
 from locograd._plan.key import Machine
 
 _BLOCKS_IN_BUDGET = 8  # for each thread: two operands, their product, the total, and what is being fetched or used
@@ -59,9 +59,31 @@ def stream_product(node: Node, op: Contract, machine: Machine) -> Node | None:
             break
     sizes = {label: refined_sizes(sizes[label], longest[label]) for label in lengths}
     if not is_thin:
+        sizes = _in_whole_chunks(op, own, longest, limit // node.dtype.itemsize, wanted) or sizes
         return blocked_product(op, coarsened(a, limit // 2), coarsened(b, limit // 2), sizes)
     operands = zip((a, b), labels, strict=False)
     return apply(op, *(with_layout(x, tuple(sizes[label] for label in axes), None) for x, axes in operands))
+
+
+def _in_whole_chunks(
+    op: Contract, own: Mapping[int, tuple[int, ...]], longest: Mapping[int, int], limit: int, wanted: int
+) -> dict[int, tuple[int, ...]] | None:
+    """Blocks of at most `limit` elements that are unions of its `own` chunks, if they can be nearly as square.
+
+    Other blocks must be rechunked into the result, for which the locales wait for each other.
+    """
+    sizes = {label: joined_sizes(own[label], longest[label] - longest[label] % max(own[label])) for label in own}
+
+    def suits(sizes: Mapping[int, tuple[int, ...]]) -> bool:
+        largest = max(prod(max(sizes[label]) for label in axes) for axes in (op.left, op.right, op.output))
+        return largest <= limit and prod(len(sizes[label]) for label in op.output) >= wanted
+
+    if any(max(own[label]) > longest[label] for label in own) or not suits(sizes):
+        return None
+    for label in op.output:
+        longer = sizes | {label: joined_sizes(own[label], 2 * max(sizes[label]))}
+        sizes = longer if suits(longer) else sizes
+    return sizes
 
 
 def _shorten(longest: dict[int, int], labels: Sequence[int], first: Collection[int], least: int) -> bool:

@@ -12,7 +12,8 @@ import numpy as np
 from locograd._base.chunks import Edges, chunk_count
 from locograd._base.ranges import Integers
 from locograd._graph import Node
-from locograd._plan.grid import dims_of
+from locograd._ops.linalg.blocked import BlockedProduct
+from locograd._plan.grid import Grid, dims_of
 from locograd._plan.key import Machine
 from locograd._plan.partition.stage import Fetched, Stage, Use
 from locograd._plan.schedule.anchor import Reader, anchor_of
@@ -84,6 +85,13 @@ def _in_blocks(numbers: Integers, count: int, locales: Integers) -> Integers:
     return locales[numbers if count <= len(locales) else numbers * len(locales) // count]
 
 
+def _in_even_shares(grid: Grid, points: Integers, locales: Integers) -> Integers:
+    """Like `_in_blocks`, by size. A product's blocks are few and take long, and their operands are anywhere."""
+    sizes = np.prod([np.diff(edges)[along] / edges[-1] for edges, along in zip(grid.dims, points, strict=True)], 0)
+    middles = (sizes.cumsum() - sizes / 2) / sizes.sum()
+    return locales[(middles * len(locales)).astype(np.int64).clip(0, len(locales) - 1)]
+
+
 def _needed_points(stages: Sequence[Stage], outputs: dict[Node, int]) -> dict[Stage, Integers]:
     """A slice of a large array needs only some of its chunks."""
     everything = {stage for stage in stages if any(export.node in outputs for export in stage.exports)}
@@ -134,6 +142,8 @@ def _homes_of_points(
     locales = np.array(locales_of(machine, pinned)) if pinned else np.arange(len(machine.names))
     in_blocks = _in_blocks(np.arange(count), count, locales)
     leading = anchor_of(stage, readers, len(locales)) or (None if pinned else _leading_input(stage))
+    if not leading and count > len(locales) and any(isinstance(use.node.op, BlockedProduct) for use in stage.operands):
+        return _in_even_shares(stage.grid, points, locales)
     if not leading or len(locales) == 1:
         return in_blocks
     middles = bounds_at(leading.view, stage.grid, points)

@@ -17,15 +17,17 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SHORT = 0.65  # of the memory limit: just below where Dask spills, and then pauses
 _FULL = 0.75  # what a task may bring it to
 _PAUSED = 0.8
+_FEW_CHUNKS = 64 << 20
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory(budget: int) -> None:
-    HOST.pool.limit = min(budget // 6, 1 << 30)
+    few_chunks = min(budget // 3, _FEW_CHUNKS)  # on a small worker, a mere share would hold no chunk
+    HOST.pool.limit = min(max(budget // 6, few_chunks), 1 << 30)
     if _GLIBC and threading.current_thread() is threading.main_thread():  # else it is a guest in the user's process
         # Dask has malloc return memory at once, so that every temporary array is paged in afresh.
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, min(budget // 16, 1 << 30))
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, min(budget // 32, 32 << 20))
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, min(max(budget // 16, few_chunks // 2), 1 << 30))
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, min(max(budget // 32, few_chunks // 4), 32 << 20))
 
 
 def release_if_short(memory_limit: int, wanted: int = 0) -> None:
