@@ -1,6 +1,7 @@
 """All-to-all operations, with their gradients, on four times the cluster's memory and on a tenth of that.
 
-The inputs are computed where they are needed, so that the time is the operation's and not a store's.
+Unless a workload says otherwise, its inputs are computed where they are needed, so that the time is the operation's and
+not a store's.
 """
 
 import os
@@ -22,6 +23,7 @@ from benchmarks import along_axis
 
 WORKERS, MEMORY_LIMIT = 2, 512 << 20
 DATA = 4 * WORKERS * MEMORY_LIMIT  # bytes of input
+WARM_UP = DATA // 30
 CHUNK = 8 << 20
 PRODUCT_SIDE = 1536  # of the result; the operands are long, so that the arithmetic grows only as the data does
 
@@ -86,27 +88,45 @@ OPERATIONS: dict[str, Callable[[int], tuple[Sequence[Any], Sequence[float]]]] = 
 }
 
 
-def _forward_rechunk(make: Callable[..., Any], nbytes: int) -> Problem:
+class Library(NamedTuple):
+    """How locograd or Dask makes an array, reads one, and computes."""
+
+    make: Callable[..., Any]
+    read: Callable[[Path], Any]
+    compute: Callable[..., Any]
+
+
+LIBRARIES = {
+    "locograd": Library(lg.tensor, lg.from_zarr, lg.compute),
+    "dask.array": Library(da.from_array, da.from_zarr, dask.compute),
+}
+
+
+def _forward_rechunk(library: Library, folder: Path, nbytes: int) -> Problem:
     a, b, p, q = _vectors(isqrt(nbytes // 8), 4)
-    x = _in_rows(a, b, make)
+    x = _in_rows(a, b, library.make)
     y = x.rechunk((-1, x.chunks[0][0]))
     return Problem([(y * p[:, None] * q).sum()], [(a @ p) * (b @ q)])
 
 
-def _forward_product(make: Callable[..., Any], nbytes: int) -> Problem:
-    """In square chunks, which suit Dask best."""
-    (a, d, p, q), (b, c) = _vectors(PRODUCT_SIDE, 4), _vectors(nbytes // (16 * PRODUCT_SIDE), 2)
-    chunks = (isqrt(CHUNK // 8),) * 2
-    y = _outer(make, a, b, chunks) @ _outer(make, c, d, chunks)
+def _stored_product(library: Library, folder: Path, side: int, depth: int) -> Problem:
+    """In square chunks, which suit Dask best. It would make computed operands again for each use, and hold no data."""
+    (a, d, p, q), (b, c) = _vectors(side, 4), _vectors(depth, 2)
+    paths = [folder / f"{name}-{side}-{depth}.zarr" for name in ("left", "right")]
+    for path, u, v in zip(paths, (a, c), (b, d), strict=True):
+        if not path.exists():
+            _outer(lg.tensor, u, v, (isqrt(CHUNK // 8),) * 2).to_zarr(path)
+    y = library.read(paths[0]) @ library.read(paths[1])
     return Problem([(y * p[:, None] * q).sum()], [(a @ p) * (b @ c) * (d @ q)])
 
 
-def _forward_square(make: Callable[..., Any], nbytes: int) -> Problem:
+def _forward_product(library: Library, folder: Path, nbytes: int) -> Problem:
+    return _stored_product(library, folder, PRODUCT_SIDE, nbytes // (16 * PRODUCT_SIDE))
+
+
+def _forward_square(library: Library, folder: Path, nbytes: int) -> Problem:
     """The operands and the result are all large. They take half of `nbytes`, since the arithmetic grows faster."""
-    a, b, c, d, p, q = _vectors(isqrt(nbytes // (2 * 3 * 8)), 6)
-    chunks = (isqrt(CHUNK // 8),) * 2
-    y = _outer(make, a, b, chunks) @ _outer(make, c, d, chunks)
-    return Problem([(y * p[:, None] * q).sum()], [(a @ p) * (b @ c) * (d @ q)])
+    return _stored_product(library, folder, *[isqrt(nbytes // (2 * 3 * 8))] * 2)
 
 
 # With each worker's memory limit. The buffers of Dask's P2P rechunk alone would kill the small workers.
@@ -143,7 +163,7 @@ def _seconds(client: Client, make: Callable[[int], Any], nbytes: int, compute: C
 
 
 def _tenth_and_all(client: Client, make: Callable[[int], Any], compute: Callable[..., Any]) -> list[Seconds]:
-    _seconds(client, make, DATA // 30, compute)  # loads libraries and kernels
+    _seconds(client, make, WARM_UP, compute)  # loads libraries and kernels
     timings = []
     for nbytes in (DATA // 10, DATA):
         timings.append(_seconds(client, make, nbytes, compute))
@@ -173,11 +193,14 @@ def run(name: str, folder: Path) -> None:
 def against_dask(name: str, folder: Path) -> None:
     """Forward only, since Dask has no gradients. Each library gets a fresh cluster."""
     (problem, memory_limit), timings = AGAINST_DASK[name], []
-    for label, make, compute in (("locograd", lg.tensor, lg.compute), ("dask.array", da.from_array, dask.compute)):
+    for label, library in LIBRARIES.items():
         print(f" {label}")
         with _cluster(folder, memory_limit) as client:
+            for nbytes in (WARM_UP, DATA // 10, DATA):  # writes the stores, which is not timed
+                problem(library, folder, nbytes)
+            os.sync()
             try:
-                timings.append(_tenth_and_all(client, partial(problem, make), compute))
+                timings.append(_tenth_and_all(client, partial(problem, library, folder), library.compute))
             except KilledWorker:
                 print("  its workers were killed")
                 return
