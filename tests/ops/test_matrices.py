@@ -32,7 +32,7 @@ def test_only_terms_with_a_zero_gradient_are_left_out(gradients, monkeypatch):
         a, b = special_operands(random, (m, k), (2, k, n))
         assert_same(matrix_product(HOST, a, b, gradients), term_by_term(a, b, gradients))
     monkeypatch.setattr(contract, "_is_thin", lambda *sides: True)
-    monkeypatch.setattr(contract, "_launch_for", contract._launch_for.__wrapped__)
+    monkeypatch.setattr(contract, "_product_for", contract._product_for.__wrapped__)
     for _ in range(50):
         a, b = special_operands(random, (2, 3), (3, 4))
         turned = contract.contract(Contract((0, 1), (1, 2), (2, 0), gradients), HOST, a, b)

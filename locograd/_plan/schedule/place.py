@@ -89,7 +89,8 @@ def _in_even_shares(grid: Grid, points: Integers, locales: Integers) -> Integers
     """Like `_in_blocks`, by size. A product's blocks are few and take long, and their operands are anywhere."""
     sizes = np.prod([np.diff(edges)[along] / edges[-1] for edges, along in zip(grid.dims, points, strict=True)], 0)
     middles = (sizes.cumsum() - sizes / 2) / sizes.sum()
-    return locales[(middles * len(locales)).astype(np.int64).clip(0, len(locales) - 1)]
+    shares: Integers = (middles * len(locales)).astype(np.int64).clip(0, len(locales) - 1)
+    return locales[shares]
 
 
 def _needed_points(stages: Sequence[Stage], outputs: dict[Node, int]) -> dict[Stage, Integers]:
