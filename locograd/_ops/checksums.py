@@ -39,12 +39,13 @@ def note_read(reader: Any, where: Hashable, values: Array) -> Array:
     return values
 
 
-def note_call(name: str, version: int, where: Hashable, arrays: Sequence[Array] | None) -> None:
+def note_call(name: str, version: int, parameters: bytes, where: Hashable, arrays: Sequence[Array] | None) -> None:
     """For a user's function. `arrays` are its inputs, which may round otherwise in a replay, and then its result."""
     if (noted := _noted.get()) is not None:
         noted.add((_SOURCE, hash((function := checksum_of(name), version))))
         if arrays:
-            asked = hash((function, where, *((each.strides, checksum_of(each)) for each in arrays[:-1])))
+            inputs = ((each.strides, checksum_of(each)) for each in arrays[:-1])
+            asked = hash((function, checksum_of(parameters), where, *inputs))
             noted.add((asked | 1, checksum_of(arrays[-1])))
 
 

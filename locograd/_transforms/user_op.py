@@ -17,7 +17,7 @@ from locograd._base.dtypes import FLOATS, DType
 from locograd._base.errors import ArgumentError, GaveUp, GradientError, ShapeError, UnsupportedTypeError
 from locograd._functions.dispatch.labels import check_agreement
 from locograd._graph import Node, Place, Signature, Spec, apply
-from locograd._ops.checksums import checksum_of, note_call
+from locograd._ops.checksums import note_call
 from locograd._runtime.recovery.retry import IS_LATE
 from locograd._tensor.host_arrays import fill_masked
 from locograd._tensor.tensor import Tensor, node_of
@@ -158,8 +158,7 @@ class _UserOp(_graph.Op):
         if result.shape != place.shape:
             raise ShapeError(f"forward gave shape {result.shape}, where the signature asks for {place.shape}")
         result = result if result.dtype == self.dtype else self._convert(xp, result)
-        where = (checksum_of(self.parameters), place)
-        note_call(self.name, self.sent_version, where, None if xp.on_device else [*guarded, result])
+        note_call(self.name, self.sent_version, self.parameters, place, None if xp.on_device else [*guarded, result])
         return result
 
     def _convert(self, xp: Namespace, result: Array) -> Array:

@@ -191,16 +191,13 @@ class Location:
         """The stamp of every key below it. Empty if the store cannot be listed."""
         if not isinstance(store := self.backend, FsspecStore):
             return self.stamps(self.names()) if isinstance(store, LocalStore | MemoryStore) else {}
-        return {key: _stamp_of(details) for key, details in self._listing(store).items()}
-
-    def _listing(self, store: FsspecStore) -> dict[str, dict[str, Any]]:
         self.forget_listings()
         prefix = f"{store.path}/{self.path}".rstrip("/")
         try:
             listed = sync(store.fs._find(prefix, detail=True))
         except (PermissionError, FileNotFoundError):  # as of a bucket or a web server that only hands out objects
             return {}
-        return {key.removeprefix(f"{prefix}/"): details for key, details in listed.items()}
+        return {key.removeprefix(f"{prefix}/"): _stamp_of(details) for key, details in listed.items()}
 
 
 def protocols_of(store: FsspecStore) -> tuple[str, ...]:

@@ -42,7 +42,7 @@ class _Launch(NamedTuple):
 class _Part(NamedTuple):
     """One call of a kernel, for one shard of the right operand."""
 
-    blocking: Blocking
+    launch: _Launch
     left: tuple[slice, ...]  # the terms that the shard meets
     shard: int
     result: tuple[Any, ...]  # the columns from the shard's first on
@@ -50,12 +50,12 @@ class _Part(NamedTuple):
 
 
 class _Product(NamedTuple):
-    """The calls of each kernel that may be used."""
+    """Its calls, and which kernels can make all of them."""
 
-    dense: list[_Part]
-    sparse: list[_Part]
+    parts: list[_Part]
+    is_thin: bool
+    may_skip: bool
     stored: Shape  # of the result
-    rows: int
 
 
 _Layout: TypeAlias = tuple[Shape, Shape, Shape]  # of a shard: its first index, its shape and its strides
@@ -75,17 +75,19 @@ def _multiply(op: Contract, xp: Namespace, left: Array, shards: Sequence[tuple[S
     layouts = tuple([(corner, shard.shape, shard.strides) for corner, shard in shards])
     if not (product := _product_for(op, left.dtype, left.shape, left.strides, layouts)):
         return None
-    skips = bool(product.sparse) and skipping.has_many_zeros(left)
-    if not (skips or product.dense):
+    skips = product.may_skip and skipping.has_many_zeros(left)
+    if not (skips or product.is_thin):
         return None
     result = xp.empty(product.stored, left.dtype)
-    for blocking, terms, number, columns, adds in product.sparse if skips else product.dense:
+    for launch, terms, number, columns, adds in product.parts:
+        blocking = launch.skipping if skips else launch.blocking
+        assert blocking
         operands = (blocking, left[terms], shards[number][1], result[columns], adds)
         if not skips:
             run_product(*operands)
         elif not skipping.run_skipping(*operands):
             return None
-    if any(op.gradients) and not of_finite_operands(xp, result.reshape(product.rows, -1)):
+    if any(op.gradients) and not of_finite_operands(xp, result.reshape(product.parts[0].launch.rows, -1)):
         return None
     return result.transpose(op.layout.output_axes)
 
@@ -97,31 +99,27 @@ def _product_for(
     """Each shard of a matrix gives some of the result's columns, or some terms of all."""
     layout = op.layout
     if len(shards) == 1:
-        launch = _launch_for(op, dtype, left, strides, *shards[0][1:])
-        return launch and _from_launches([(launch, (), 0, (...,), False)], launch.stored, is_thin=True)
+        if not (launch := _launch_for(op, dtype, left, strides, *shards[0][1:])):
+            return None
+        whole = _Part(launch, (), 0, (...,), False)
+        return _Product([whole], bool(launch.blocking), bool(launch.skipping), launch.stored)
     shapes = [shape for _, shape, _ in shards]
     if len(shapes[0]) != 2 or layout.summed != 1 or layout.batch or min(map(min, shapes)) < _THINNEST_SHARD:
         return None
     summed, (depth_axis, column_axis) = layout.left_axes[-1], layout.right_axes
     columns = max(corner[column_axis] + shape[column_axis] for corner, shape, _ in shards)
-    calls = []
+    parts = []
     for number, (corner, shape, steps) in sorted(enumerate(shards), key=itemgetter(1)):
         start, depth = corner[depth_axis], shape[depth_axis]
         launch = _launch_for(op, dtype, (*left[:summed], depth, *left[summed + 1 :]), strides, shape, steps, columns)
         if launch is None:
             return None
         terms = (*[slice(None)] * summed, slice(start, start + depth))
-        calls.append((launch, terms, number, (..., slice(corner[column_axis], None)), start > 0))
+        parts.append(_Part(launch, terms, number, (..., slice(corner[column_axis], None)), start > 0))
     stored = (*(left[axis] for axis in layout.left_axes[:-1]), columns)
-    return _from_launches(calls, stored, _is_thin(calls[0][0].rows, left[summed], columns))
-
-
-def _from_launches(calls: Sequence[tuple[Any, ...]], stored: Shape, is_thin: bool) -> _Product:
-    """Unless the whole product `is_thin`, BLAS makes up for the joining."""
-    dense = [_Part(launch.blocking, *rest) for launch, *rest in calls if launch.blocking and is_thin]
-    sparse = [_Part(launch.skipping, *rest) for launch, *rest in calls if launch.skipping]
-    dense, sparse = (parts if len(parts) == len(calls) else [] for parts in (dense, sparse))
-    return _Product(dense, sparse, stored, calls[0][0].rows)
+    # Unless the whole product is thin too, BLAS makes up for the joining.
+    is_thin = all(part.launch.blocking for part in parts) and _is_thin(parts[0].launch.rows, left[summed], columns)
+    return _Product(parts, is_thin, all(part.launch.skipping for part in parts), stored)
 
 
 def _launch_for(

@@ -72,13 +72,15 @@ def _in_whole_chunks(
 
     Other blocks must be rechunked into the result, for which the locales wait for each other.
     """
+    if any(max(own[label]) > longest[label] for label in own):
+        return None
     sizes = {label: joined_sizes(own[label], longest[label] - longest[label] % max(own[label])) for label in own}
 
     def suits(sizes: Mapping[int, tuple[int, ...]]) -> bool:
         largest = max(prod(max(sizes[label]) for label in axes) for axes in (op.left, op.right, op.output))
         return largest <= limit and prod(len(sizes[label]) for label in op.output) >= wanted
 
-    if any(max(own[label]) > longest[label] for label in own) or not suits(sizes):
+    if not suits(sizes):
         return None
     for label in op.output:
         longer = sizes | {label: joined_sizes(own[label], 2 * max(sizes[label]))}

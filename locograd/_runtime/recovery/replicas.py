@@ -98,13 +98,13 @@ def place(arrays: Iterable[DistributedArray], session: Session, locales: Sequenc
         held: dict[ChunkIndex, list[str]] = defaultdict(list)
         for index, address in list(dist_array.copies_on(session).resident):
             held[index] += [address] * (address in hosts)
-        for index in chunk_indices(edges := dist_array.arrangement.edges):
+        for index in chunk_indices(dist_array.arrangement.edges):
             holders, home, turn = held[index], dist_array.addresses.get(index, ""), turn + 1
             first = home if home in holders else holders[0] if holders else locales[turn % len(locales)].address
             second = next((at for at in holders if domains[at] != domains[first]), partners[first])
             for address in {first, second}.difference(holders):
                 wanted[dist_array, index, address] = (next_serial(), 0)
-            load[second] += region_size(region_of(edges, index)) * dist_array.spec.dtype.itemsize
+            load[second] += _bytes_at(dist_array, index)
     return Placement(wanted, load)
 
 
@@ -112,8 +112,12 @@ def most_bytes(wanted: Wanted) -> int:
     """That these copies take on one worker."""
     load = Counter[str]()
     for dist_array, index, address in wanted:
-        load[address] += region_size(region_of(dist_array.arrangement.edges, index)) * dist_array.spec.dtype.itemsize
+        load[address] += _bytes_at(dist_array, index)
     return max(load.values(), default=0)
+
+
+def _bytes_at(dist_array: DistributedArray, index: ChunkIndex) -> int:
+    return region_size(region_of(dist_array.arrangement.edges, index)) * dist_array.spec.dtype.itemsize
 
 
 def extra_copies(
