@@ -1,12 +1,12 @@
 """A caching allocator for the host's large arrays."""
 
 import mmap
-import threading
 import weakref
-from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import cycle
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from locograd._base.chunks import Shape
 _SMALLEST_POOLED = 128 << 10
 _SMALLEST_IN_HUGE_PAGES = 4 << 20
 _SIZE_BITS = 4  # eight size classes between two powers of two
+_DTYPE_CLASSES = frozenset(type(np.dtype(code)) for code in "?bBilqfd")
 
 
 def _size_class(nbytes: int) -> int:
@@ -24,7 +25,7 @@ def _size_class(nbytes: int) -> int:
     return -(-nbytes // unit) * unit
 
 
-def _fresh_buffer(nbytes: int, offset: int) -> memoryview:
+def _fresh_memory(nbytes: int, offset: int) -> memoryview:
     """Pages of its own: on malloc's heap, one live buffer would keep all below it from the system."""
     pages = mmap.mmap(-1, offset + nbytes, access=mmap.ACCESS_COPY)
     if nbytes >= _SMALLEST_IN_HUGE_PAGES:
@@ -33,66 +34,76 @@ def _fresh_buffer(nbytes: int, offset: int) -> memoryview:
     return memoryview(pages)[offset:]
 
 
+class _Buffer:
+    """Memory that goes back on its `shelf` when the array that it was lent to is gone."""
+
+    __slots__ = ("memory", "pool", "shelf", "watch")
+    watch: "weakref.ref[Any]"
+
+    def __init__(self, pool: "BufferPool", shelf: "_Shelf", memory: memoryview) -> None:
+        self.pool, self.shelf, self.memory = pool, shelf, memory
+
+    def give_back(self, _: object) -> None:
+        pool, shelf = self.pool, self.shelf
+        pool._lent.discard(self)
+        shelf.idle.append(self)
+        shelf.turn = pool._turn = pool._turn + 1
+        pool._idle_bytes += shelf.nbytes
+        if pool._idle_bytes > pool.limit:
+            pool._trim(pool.limit)
+
+
+@dataclass(slots=True)
+class _Shelf:
+    """The idle buffers of one size class."""
+
+    nbytes: int
+    idle: list[_Buffer] = field(default_factory=list)
+    turn: int = 0  # when one last came back
+
+
 class BufferPool:
     """Hands out arrays whose memory comes back when the last view of them is gone.
 
     Fresh memory costs a page fault every 4 KiB, which is more than most ops spend on it. Since only
     unreachable arrays come back, a buffer that a tensor or a user still holds is never reused.
+
+    It takes no lock, since the collector may give a buffer back at any point. Whoever pops one off a list owns it.
     """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._idle: dict[int, list[memoryview]] = {}
-        self._idle_bytes = 0
-        self._lent: dict[int, tuple[weakref.ref[Any], memoryview]] = {}
-        self._returned: deque[memoryview] = deque()
-        self._lock = threading.Lock()
+        self._shelves: dict[int, _Shelf] = {}
+        self._lent: set[_Buffer] = set()  # or their watches would be collected
+        self._idle_bytes = self._turn = 0
         self._offsets = cycle(range(0, 4096, 320))  # so that a kernel's operands do not compete for cache sets
 
     def empty(self, shape: Shape, dtype: Any) -> Any:
-        nbytes = prod(shape) * np.dtype(dtype).itemsize
+        nbytes = prod(shape) * (dtype if type(dtype) in _DTYPE_CLASSES else np.dtype(dtype)).itemsize
         if not _SMALLEST_POOLED <= nbytes <= self.limit:
             return np.empty(shape, dtype)
-        with self._lock:
-            if self._returned:
-                self._collect_returned()
-            buffer = self._take(_size_class(nbytes))
+        size = _size_class(nbytes)
+        shelf = self._shelves.get(size) or self._shelves.setdefault(size, _Shelf(size))
+        try:
+            buffer = shelf.idle.pop()
+            self._idle_bytes -= size
+        except IndexError:
+            buffer = _Buffer(self, shelf, _fresh_memory(size, next(self._offsets)))
         # NumPy makes every later view refer to `owner`, because its base is not an array.
-        owner = np.ndarray(shape, dtype, buffer[:nbytes])
-        watch = weakref.ref(owner, self._give_back)
-        self._lent[id(watch)] = (watch, buffer)
+        owner = np.ndarray(shape, dtype, buffer.memory[:nbytes])
+        buffer.watch = weakref.ref(owner, buffer.give_back)
+        self._lent.add(buffer)
         return owner
 
     def clear(self) -> None:
-        with self._lock:
-            self._collect_returned()
-            self._idle.clear()
-            self._idle_bytes = 0
+        self._trim(0)
 
-    def _take(self, nbytes: int) -> memoryview:
-        buffers = self._idle.get(nbytes)
-        if not buffers:
-            return _fresh_buffer(nbytes, next(self._offsets))
-        self._idle_bytes -= nbytes
-        if len(buffers) == 1:
-            del self._idle[nbytes]
-        return buffers.pop()
-
-    def _give_back(self, watch: "weakref.ref[Any]") -> None:
-        self._returned.append(self._lent.pop(id(watch))[1])
-        # The collector may call this while this very thread holds the lock.
-        if self._lock.acquire(blocking=False):
-            try:
-                self._collect_returned()
-            finally:
-                self._lock.release()
-
-    def _collect_returned(self) -> None:
-        while self._returned:
-            buffer = self._returned.popleft()
-            # Reinserting keeps the sizes in order of last use.
-            buffers = self._idle[len(buffer)] = self._idle.pop(len(buffer), [])
-            buffers.append(buffer)
-            self._idle_bytes += len(buffer)
-        while self._idle_bytes > self.limit and self._idle:
-            self._take(next(iter(self._idle)))
+    def _trim(self, most: int) -> None:
+        """Frees the sizes that have gone unused for longest."""
+        shelves = sorted(self._shelves.values(), key=attrgetter("turn"))
+        self._idle_bytes = sum([shelf.nbytes * len(shelf.idle) for shelf in shelves])
+        for shelf in shelves:
+            with suppress(IndexError):
+                while self._idle_bytes > most:
+                    shelf.idle.pop()
+                    self._idle_bytes -= shelf.nbytes

@@ -50,7 +50,8 @@ class FusedKernel:
         results = [storage.allocate(xp) for storage in launch.results]
         for number, start, _ in launch.totals:
             results[number].fill(start)
-        launch.kernel(launch.boxes, np.array([*map(id, arrays), *map(id, results)], np.int64))
+        operands = (*arrays, *results)
+        launch.kernel(launch.boxes, id(operands))
         for number, _, dtype in launch.totals:
             results[number] = results[number].astype(dtype, copy=False)
         return results[0] if len(results) == 1 else tuple(results)

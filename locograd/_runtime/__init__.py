@@ -7,7 +7,7 @@
     client/       on the client: its session with a cluster, distributed arrays, the runners
     worker/       on each worker: the service that holds resident arrays, and the step executor
     shuffle/      on any locale: the fragments of shuffles, on disk
-    transport/    between processes: shared memory, the wire, NCCL and control pipes
+    transport/    between processes: shared memory, the wire, NCCL and control connections
     common/       in any process: executing one task of a plan, locales, messages
     dask/         all use of Dask's private API, and the scheduler plugin
 

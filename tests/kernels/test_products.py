@@ -33,13 +33,11 @@ def whole_numbers(shape, dtype="float64", seed=0):
 @pytest.fixture
 def planned(monkeypatch):
     """Sends even small products to the kernel, on any processor, and lists them."""
-    blockings = []
+    calls = []
     monkeypatch.setattr(contract, "_is_thin", lambda *sides: True)
-    monkeypatch.setattr(
-        contract, "run_product", lambda *given: (blockings.append(given[0]), strided.run_product(*given))
-    )
+    monkeypatch.setattr(contract, "run_calls", lambda *given: calls.append(given[0]) or strided.run_calls(*given))
     contract._product_for.cache_clear()
-    yield blockings
+    yield calls
     contract._product_for.cache_clear()
 
 

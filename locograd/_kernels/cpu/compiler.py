@@ -59,6 +59,12 @@ def jit(function: Callable[..., Any], types: Sequence[Any] | None = None, *, con
     return cast(Kernel, kernel)
 
 
+def entry_point(function: Callable[..., Any], types: Sequence[Any], *, contracts: bool = True) -> Callable[..., Any]:
+    """Like `jit`, but calls go past numba's dispatcher, which takes as long as a small kernel to find their types."""
+    kernel: Any = jit(function, contracts=contracts)
+    return cast(Callable[..., Any], kernel.compile(tuple(types)))
+
+
 def define(source: str, key: str = "", **names: Any) -> Kernel:
     """The function that `source` defines as ``kernel``, named by a digest of that and `key`, ready for `jit`.
 

@@ -7,20 +7,22 @@ mostly zeros. A gathered weight is read in its shards.
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
-from math import prod
+from math import ceil, prod
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
 from locograd._kernels.cpu.compiler import FEATURES
 from locograd._kernels.cpu.gemm import skipping
-from locograd._kernels.cpu.gemm.blocking import MOST_OFFSETS, Blocking, blocking_for
+from locograd._kernels.cpu.gemm.blocking import MOST_OFFSETS, blocking_for
+from locograd._kernels.cpu.gemm.calls import MANY_ZEROS, NOT_FINITE, Call, Calls
 from locograd._kernels.cpu.gemm.microkernel import HAS_AVX512
-from locograd._kernels.cpu.gemm.strided import run_product
+from locograd._kernels.cpu.gemm.samples import first_row_and_column, spread_over
+from locograd._kernels.cpu.gemm.strided import run_calls
 from locograd._kernels.gathered import Gathered
-from locograd._ops.linalg.contract import Contract
+from locograd._ops.linalg.contract import Contract, MatmulLayout
 from locograd._ops.linalg.matrices import of_finite_operands
 
 _FEWEST_TERMS = 1 << 22
@@ -32,115 +34,135 @@ _FEWEST_SKIPPING = 256  # columns, which share the cost of listing the left oper
 _THINNEST_SHARD = 128
 
 
-class _Launch(NamedTuple):
-    blocking: Blocking | None  # if it is thin
-    skipping: Blocking | None  # if zeros may be skipped
+class _Product(NamedTuple):
+    """A call for each shard of the right operand, in either kernel."""
+
+    dense: Calls  # they only look for zeros, unless it is thin
+    is_thin: bool
+    skipping: list[Call]
     stored: Shape  # of the result
     rows: int
+    back: tuple[int, ...] | None  # the transpose from that
 
 
 class _Part(NamedTuple):
-    """One call of a kernel, for one shard of the right operand."""
+    """A call, with the rows, the depth and the columns that it multiplies."""
 
-    launch: _Launch
-    left: tuple[slice, ...]  # the terms that the shard meets
-    shard: int
-    result: tuple[Any, ...]  # the columns from the shard's first on
-    adds: bool
-
-
-class _Product(NamedTuple):
-    """Its calls, and which kernels can make all of them."""
-
-    parts: list[_Part]
-    is_thin: bool
-    may_skip: bool
-    stored: Shape  # of the result
+    call: Call
+    sides: tuple[int, int, int]
 
 
 _Layout: TypeAlias = tuple[Shape, Shape, Shape]  # of a shard: its first index, its shape and its strides
 
 
-def contract(op: Contract, xp: Namespace, a: Array | Gathered, b: Array | Gathered) -> Array:
-    left, right = (b, a) if op.layout.swap else (a, b)
-    left = left[...]
-    result = _multiply(op, xp, left, right.shards) if isinstance(right, Gathered) else None
+def contract(op: Contract, xp: Namespace, a: Array, b: Array) -> Array:
+    """Either operand may be a `Gathered`."""
+    layout = op.layout
+    left, right = (b, a) if layout.swap else (a, b)
+    if type(left) is Gathered:
+        left = left[...]
+    result = None
+    if type(right) is Gathered:
+        result = _multiply(layout, xp, left, right.layouts, *right.shards)
+        right = right[...] if result is None else right
     if result is None:
-        result = _multiply(op, xp, left, [((0,) * len(right.shape), right[...])])
+        result = _multiply(layout, xp, left, (((), right.shape, right.strides),), right)
     return op.forward(xp, a[...], b[...]) if result is None else result
 
 
-def _multiply(op: Contract, xp: Namespace, left: Array, shards: Sequence[tuple[Shape, Array]]) -> Array | None:
+def _multiply(layout: MatmulLayout, xp: Namespace, left: Array, layouts: tuple[_Layout, ...], *shards: Array) -> Array:
     """None if the shards must be joined, or the op's own `forward` is to do it."""
-    layouts = tuple([(corner, shard.shape, shard.strides) for corner, shard in shards])
-    if not (product := _product_for(op, left.dtype, left.shape, left.strides, layouts)):
+    if not (product := _product_for(layout, left.dtype, left.shape, left.strides, layouts)):
         return None
-    skips = product.may_skip and skipping.has_many_zeros(left)
-    if not (skips or product.is_thin):
-        return None
-    result = xp.empty(product.stored, left.dtype)
-    for launch, terms, number, columns, adds in product.parts:
-        blocking = launch.skipping if skips else launch.blocking
-        assert blocking
-        operands = (blocking, left[terms], shards[number][1], result[columns], adds)
-        if not skips:
-            run_product(*operands)
-        elif not skipping.run_skipping(*operands):
+    dense, is_thin, sparse, stored, rows, back = product
+    result = xp.empty(stored, left.dtype) if is_thin else left
+    ending = run_calls(dense, left, result, *shards)
+    if ending == MANY_ZEROS:
+        result = result if is_thin else xp.empty(stored, left.dtype)
+        if not all(skipping.run_skipping(call, left, shards[call.shard], result) for call in sparse):
             return None
-    if any(op.gradients) and not of_finite_operands(xp, result.reshape(product.parts[0].launch.rows, -1)):
+        if any(layout.gradients) and not of_finite_operands(xp, result.reshape(rows, -1)):
+            return None
+    elif ending == NOT_FINITE or not is_thin:
         return None
-    return result.transpose(op.layout.output_axes)
+    return result.transpose(back) if back else result
 
 
 @lru_cache(maxsize=256)
 def _product_for(
-    op: Contract, dtype: DType, left: Shape, strides: Shape, shards: tuple[_Layout, ...]
+    layout: MatmulLayout, dtype: DType, left: Shape, strides: Shape, shards: tuple[_Layout, ...]
 ) -> _Product | None:
-    """Each shard of a matrix gives some of the result's columns, or some terms of all."""
-    layout = op.layout
-    if len(shards) == 1:
-        if not (launch := _launch_for(op, dtype, left, strides, *shards[0][1:])):
-            return None
-        whole = _Part(launch, (), 0, (...,), False)
-        return _Product([whole], bool(launch.blocking), bool(launch.skipping), launch.stored)
-    shapes = [shape for _, shape, _ in shards]
-    if len(shapes[0]) != 2 or layout.summed != 1 or layout.batch or min(map(min, shapes)) < _THINNEST_SHARD:
+    if not (parts := _parts_for(layout, dtype, left, strides, shards)):
         return None
-    summed, (depth_axis, column_axis) = layout.left_axes[-1], layout.right_axes
-    columns = max(corner[column_axis] + shape[column_axis] for corner, shape, _ in shards)
-    parts = []
-    for number, (corner, shape, steps) in sorted(enumerate(shards), key=itemgetter(1)):
-        start, depth = corner[depth_axis], shape[depth_axis]
-        launch = _launch_for(op, dtype, (*left[:summed], depth, *left[summed + 1 :]), strides, shape, steps, columns)
-        if launch is None:
-            return None
-        terms = (*[slice(None)] * summed, slice(start, start + depth))
-        parts.append(_Part(launch, terms, number, (..., slice(corner[column_axis], None)), start > 0))
-    stored = (*(left[axis] for axis in layout.left_axes[:-1]), columns)
+    stored = (*(left[axis] for axis in layout.left_axes[: len(left) - layout.summed]), *_columns_of(layout, shards))
+    rows, calls = parts[0].sides[0], [part.call for part in parts]
+    columns = prod(stored) // rows
     # Unless the whole product is thin too, BLAS makes up for the joining.
-    is_thin = all(part.launch.blocking for part in parts) and _is_thin(parts[0].launch.rows, left[summed], columns)
-    return _Product(parts, is_thin, all(part.launch.skipping for part in parts), stored)
+    is_thin = all(_is_thin(*part.sides) for part in parts) and _is_thin(rows, prod(left) // rows, columns)
+    may_skip = all(_may_skip(*part.sides) for part in parts)
+    if not (is_thin or may_skip):
+        return None
+    dense = calls.copy() if is_thin else [calls[0]._replace(shard=-1)]
+    if may_skip:
+        sample = spread_over(left, strides)
+        dense[0] = dense[0]._replace(sample=sample, many_zeros=ceil(skipping.FEWEST_ZEROS * len(sample)))
+    if is_thin and any(layout.gradients):
+        dense[-1] = dense[-1]._replace(checked=first_row_and_column(rows, columns, dtype.itemsize))
+    sparse = [call._replace(blocking=skipping.for_skipping(call.blocking)) for call in calls if may_skip]
+    back = layout.output_axes if list(layout.output_axes) != sorted(layout.output_axes) else None
+    return _Product(Calls.of(dense), is_thin, sparse, stored, rows, back)
 
 
-def _launch_for(
-    op: Contract, dtype: DType, left: Shape, left_strides: Shape, right: Shape, right_strides: Shape, pitch: int = 0
-) -> _Launch | None:
-    """None if BLAS is to do it. `pitch` is the length of the result's rows, if this gives only a part of them."""
-    layout, size = op.layout, dtype.itemsize
+def _columns_of(layout: MatmulLayout, shards: Sequence[_Layout]) -> Shape:
+    axes = layout.right_axes[layout.summed :]
+    return tuple(max((corner[axis] if corner else 0) + shape[axis] for corner, shape, _ in shards) for axis in axes)
+
+
+def _parts_for(
+    layout: MatmulLayout, dtype: DType, left: Shape, strides: Shape, shards: Sequence[_Layout]
+) -> list[_Part]:
+    """No parts if BLAS is to do it. Each shard of a matrix gives some of the result's columns, or some terms of all."""
+    shapes = [shape for _, shape, _ in shards]
+    if layout.batch:
+        return []
+    if len(shards) == 1:
+        return [part] if (part := _part_for(layout, dtype, left, strides, *shards[0][1:])) else []
+    if len(shapes[0]) != 2 or layout.summed != 1 or min(map(min, shapes)) < _THINNEST_SHARD:
+        return []
+    summed, (depth_axis, column_axis) = layout.left_axes[-1], layout.right_axes
+    parts, [columns] = [], _columns_of(layout, shards)
+    for number, (corner, shape, steps) in sorted(enumerate(shards), key=itemgetter(1)):
+        start, terms = corner[depth_axis], (*left[:summed], shape[depth_axis], *left[summed + 1 :])
+        if not (part := _part_for(layout, dtype, terms, strides, shape, steps, columns)):
+            return []
+        starts = start * strides[summed], corner[column_axis] * dtype.itemsize
+        parts.append(_Part(Call(part.call.blocking, number, start > 0, *starts), part.sides))
+    return parts
+
+
+def _part_for(
+    layout: MatmulLayout,
+    dtype: DType,
+    left: Shape,
+    left_strides: Shape,
+    right: Shape,
+    right_strides: Shape,
+    pitch: int = 0,
+) -> _Part | None:
+    """`pitch` is the length of the result's rows, if this gives only a part of them."""
+    size = dtype.itemsize
     left_axes = [(left[axis], left_strides[axis]) for axis in layout.left_axes]
     right_axes = [(right[axis], right_strides[axis]) for axis in layout.right_axes]
     free = len(left) - layout.summed
     sides = (left_axes[:free], left_axes[free:], right_axes[: layout.summed], right_axes[layout.summed :])
     rows, depth, _, columns = (prod(length for length, _ in side) for side in sides)
     strides = [stride for side in sides if (stride := _stride_of(side)) is not None and stride % size == 0]
-    is_thin, may_skip = _is_thin(rows, depth, columns), _may_skip(rows, depth, columns)
-    if layout.batch or not (is_thin or may_skip) or len(strides) < len(sides) or size not in strides[2:]:
+    pays = _is_thin(rows, depth, columns) or _may_skip(rows, depth, columns)
+    if not pays or len(strides) < len(sides) or size not in strides[2:]:
         return None
     row, step, right_step, column = strides
     steps = ((0, 0, row, 0, 0, step), (0, 0, right_step, column), (0, 0, (pitch or columns) * size, size))
-    stored = tuple(length for length, _ in sides[0] + sides[3])
-    blocking = blocking_for((1, 1, rows, 1, 1, depth), columns, *steps, dtype)
-    return _Launch(blocking if is_thin else None, skipping.for_skipping(blocking) if may_skip else None, stored, rows)
+    return _Part(Call(blocking_for((1, 1, rows, 1, 1, depth), columns, *steps, dtype)), (rows, depth, columns))
 
 
 def _stride_of(axes: list[tuple[int, int]]) -> int | None:

@@ -1,6 +1,6 @@
 """Compiles a stage into a `Program`: chooses its tiles and kernels, and frees each register after its last use."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from math import gcd
 
@@ -165,7 +165,20 @@ class _Compiler:
         calls = self._calls(uses)
         if self.overlaps:
             calls = order_for_overlap(calls, self.stage.operands, self.stage.exports)
-        return tuple(self._fused(item) if isinstance(item, Kernel) else self._single(item) for item in calls)
+        instructions, own = [], set(uses)
+        for item in calls:
+            if isinstance(item, Kernel):
+                instructions.append(self._fused(item))
+            elif self._only_renames(item, own):
+                self.register[item] = self.register[self.stage.operands[item][0]]
+            else:
+                instructions.append(self._single(item))
+        return tuple(instructions)
+
+    def _only_renames(self, use: Use, among: Collection[Use]) -> bool:
+        """Whether it is an alias that can share the register of its operand."""
+        operands = self.stage.operands[use]
+        return use.node.op.alias and operands[0] in among and operands[0].view == use.view
 
     def _single(self, use: Use) -> Instruction:
         node, operands = use.node, self.stage.operands[use]

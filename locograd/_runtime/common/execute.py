@@ -14,10 +14,10 @@ from locograd._backends.namespace import HOST, Array, Namespace
 from locograd._base.chunks import Region, region_shape, region_slices
 from locograd._base.modes import call_then_undo
 from locograd._graph import Place
-from locograd._kernels import Gathered, PatchedArray
 from locograd._ops.reductions.reduce import NARROW_TERMS
 from locograd._plan.data import Assembly, Export, Instruction, Program, Task, Tiling, Work
 from locograd._plan.grid import Spot, region_at
+from locograd._runtime.common.assembly import input_for
 from locograd._runtime.common.progress_counter import count_chunks
 from locograd._runtime.common.segments import Segment, uncut
 
@@ -165,16 +165,12 @@ def run_work(
     not in `pieces` yet, and must then be resumed only when that is.
     """
     results, handover = _Results(xp), _Handover(work, program, pieces, give)
-    is_single = len(work.points) == 1 and not (program.tiling or work.carried or xp.on_device)
     inputs = _Inputs(xp, pieces, program)
     segments: list[Segment] = []
     for count, (spot, assemblies) in enumerate(count_chunks(work.points), 1):
         prologue, *body = segments = segments or cut(program, len(assemblies))
         inputs.move_to(assemblies)
-        registers: list[Array] = [None] * len(assemblies)
-        for slot, view in program.arguments:
-            registers.append(arguments[slot][region_slices(region_at(view, spot))] if view else arguments[slot])
-        registers += [None] * (program.registers - len(registers))
+        registers = _registers_for(program, len(assemblies), _argument_indices(program, spot), arguments)
         yield from inputs.load(prologue.reads, registers)
         _run_instructions(xp, prologue.instructions, registers, spot)
         tiles = _tiles(program.tiling, registers, spot) if program.tiling else [(spot, registers, True)]
@@ -185,9 +181,6 @@ def run_work(
                 _run_instructions(xp, instructions, local, tile)
                 for number in exports:
                     value = local[program.exports[number].register]
-                    if is_single:  # as most of a training step is: there is nothing to join or to add up
-                        handover.give_as_is(xp, number, value)
-                        continue
                     results.add(
                         number, program.exports[number], spot, tile, xp.asarray(value) if xp.on_device else value
                     )
@@ -196,6 +189,59 @@ def run_work(
                 yield None
     for number in range(len(program.exports)):  # all of them, if it has no points and only adds up what it carries
         handover.give(results, number)
+
+
+class SinglePoint:
+    """A work with nothing to join or to add up, as most of a training step are, prepared for running many times."""
+
+    def __init__(self, work: Work, program: Program, cut: Callable[[Program, int], list[Segment]]) -> None:
+        [(self._spot, assemblies)] = work.points
+        self._program, self._fetched = program, len(assemblies)
+        self._arguments = _argument_indices(program, self._spot)
+        gives = defaultdict(list)
+        for (number, _), piece in work.gives.items():
+            gives[number].append((program.exports[number].register, piece))
+        self._segments = [
+            ([(i, assemblies[i]) for i in reads], instructions, [each for number in exports for each in gives[number]])
+            for reads, instructions, exports in cut(program, len(assemblies))
+            if reads or instructions or exports
+        ]
+
+    @staticmethod
+    def suits(work: Work, program: Program) -> bool:
+        return len(work.points) == 1 and not (program.tiling or work.carried)
+
+    def run(
+        self, pieces: Mapping[int, Array], arguments: Mapping[int, Any], give: Callable[[int, Array], None]
+    ) -> Iterator[int | None]:
+        """Like `run_work`, on the host."""
+        program = self._program
+        registers = _registers_for(program, self._fetched, self._arguments, arguments)
+        for spot in count_chunks([self._spot]):
+            for reads, instructions, gives in self._segments:
+                for register, assembly in reads:
+                    for part in assembly.parts:
+                        if part.piece not in pieces:
+                            yield part.piece
+                    registers[register] = input_for(HOST, program, register, assembly, pieces)
+                _run_instructions(HOST, instructions, registers, spot)
+                for register, piece in gives:
+                    give(piece, _copy_if_view(HOST, registers[register]))
+                yield None
+
+
+def _argument_indices(program: Program, spot: Spot) -> list[tuple[int, Any]]:
+    """The slot of each argument, and the part of it that is read at `spot`, unless it has no axes."""
+    return [(slot, view and region_slices(region_at(view, spot))) for slot, view in program.arguments]
+
+
+def _registers_for(
+    program: Program, fetched: int, indices: Sequence[tuple[int, Any]], arguments: Mapping[int, Any]
+) -> list[Array]:
+    registers: list[Array] = [None] * program.registers
+    for register, (slot, index) in enumerate(indices, fetched):
+        registers[register] = arguments[slot][index] if index else arguments[slot]
+    return registers
 
 
 class _Inputs:
@@ -217,15 +263,8 @@ class _Inputs:
                 for part in assembly.parts:
                     if part.piece not in self._pieces:
                         yield part.piece
-                self._built[id(assembly)] = self._build(register, assembly)
+                self._built[id(assembly)] = input_for(self._xp, self._program, register, assembly, self._pieces)
             registers[register] = self._built[id(assembly)]
-
-    def _build(self, register: int, assembly: Assembly) -> Array:
-        if register in self._program.in_shards and len(assembly.parts) == 1:
-            value = self._pieces[assembly.parts[0].piece]
-            if isinstance(value, Gathered) and value.shape == assembly.shape:
-                return value
-        return assemble(self._xp, assembly, self._pieces, register in self._program.patched and not self._xp.on_device)
 
 
 class _Handover:
@@ -241,10 +280,6 @@ class _Handover:
             self._gives[number].append((region, piece))
         for number, region, piece in work.carried:
             self._carried[number].append((region, piece))
-
-    def give_as_is(self, xp: Namespace, number: int, value: Array) -> None:
-        for _, piece in self._gives.pop(number, ()):
-            self._give(piece, _copy_if_view(xp, value))
 
     def give(self, results: _Results, number: int) -> None:
         # What is carried comes last, so that a total is rounded once by each task that it passes.
@@ -295,27 +330,6 @@ def _run_instructions(xp: Namespace, instructions: Sequence[Instruction], regist
                 registers[register] = value
         for register in frees:
             registers[register] = None
-
-
-def assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array], patched: bool = False) -> Array:
-    """Builds one input of a program, by concatenating or reducing slices of pieces."""
-    shape, dtype, parts = assembly
-    if len(parts) == 1:
-        return pieces[parts[0].piece][parts[0].source]
-    if patched and parts and not any(part.combine for part in parts):
-        corners = [tuple(span.start for span in part.target[: len(shape)]) for part in parts]
-        return PatchedArray(shape, dtype, list(zip(corners, (pieces[p.piece][p.source] for p in parts), strict=True)))
-    result = xp.empty(shape, dtype)
-    so_far = None
-    for part, following in zip(parts, (*parts[1:], None), strict=False):
-        value, target = pieces[part.piece][part.source], result[part.target]
-        if part.combine:
-            so_far = getattr(xp, part.combine)(so_far, value, out=target)
-        elif following and following.combine:
-            so_far = value  # the first two terms are combined straight into the result
-        else:
-            target[...] = value
-    return result
 
 
 def _copy_if_view(xp: Namespace, array: Array) -> Array:

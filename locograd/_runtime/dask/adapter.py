@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 import cloudpickle
 import psutil
-from distributed import Client, Future, Scheduler, Worker, get_worker, threadpoolexecutor
+from distributed import Client, Future, Worker, get_worker, threadpoolexecutor
 from distributed.core import rpc
 from distributed.spill import SpillBuffer
 from distributed.system import MEMORY_LIMIT
@@ -68,18 +68,6 @@ def install_plugin(scheduler: SchedulerWatch, version: str) -> str:
     """Gives the scheduler locograd's plugin, unless it has one. Returns the version of the one that it then has."""
     scheduler.call(scheduler.client.register_plugin, scheduler_plugin.LocogradPlugin(version))
     return str(scheduler.call(scheduler_rpc(scheduler.client).locograd_version))
-
-
-def in_process_scheduler(client: Client) -> Scheduler | None:
-    """The scheduler, if it runs in this process."""
-    scheduler = getattr(client.cluster, "scheduler", None)
-    return scheduler if isinstance(scheduler, Scheduler) else None
-
-
-def mark_busy(client: Client) -> None:
-    """Tells the scheduler of steps that bypass it, lest it take the cluster for idle."""
-    if scheduler := in_process_scheduler(client):
-        scheduler.idle_since = None
 
 
 def scheduler_rpc(client: Client) -> Any:

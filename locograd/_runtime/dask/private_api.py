@@ -32,7 +32,7 @@ _MODULES = {
     "distributed.utils_comm": "gather_from_workers(who)",
     "distributed.worker_memory": "parse_memory_limit(logger)",
 }
-CLIENT = "_periodic_callbacks extensions loop.asyncio_loop scheduler"
+CLIENT = "_periodic_callbacks connection_args direct_to_workers extensions loop.asyncio_loop scheduler"
 COMM = "abort stream.socket"
 FUTURE = "_state"
 SCHEDULER = """

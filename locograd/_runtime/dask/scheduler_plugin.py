@@ -61,6 +61,7 @@ class LocogradPlugin(SchedulerPlugin):
         self.lost_keys: Collection[Any] = ()  # with the worker that is being removed
         scheduler.handlers.update(
             locograd_version=lambda: self.version,
+            locograd_ends=lambda comm: [comm.local_address, comm.peer_address],
             locograd_forward=self.forward,
             locograd_list_workers=self.list_workers,
             locograd_leaving=self.drain,

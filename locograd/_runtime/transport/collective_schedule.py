@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, groupby
+from itertools import chain, count, groupby
 from typing import Any, NamedTuple
 
 from locograd._base.chunks import Region, Shape, overlap, region_shape, region_slices
 from locograd._base.dtypes import DType
 from locograd._plan.data import Assembly, Operand, Part, Task
+from locograd._runtime.common.assembly import corners_of
+from locograd._runtime.transport.rounds import Receive
 from locograd._runtime.transport.routing import Hop, route
 
 
@@ -18,12 +20,13 @@ class ScheduledRound(NamedTuple):
     label: int
     builds: list[tuple[int, Assembly]]
     sends: list[tuple[tuple[int, ...], list[tuple[int, tuple[Any, ...]]]]]  # peers, and the slices of pieces they get
-    receives: list[tuple[int, dict[int, tuple[Shape, DType]]]]  # a peer, and the pieces that come from it
+    receives: list[Receive]
+    received: list[int]  # the pieces that those bring
 
 
 class Schedule(NamedTuple):
     rounds: list[ScheduledRound]
-    results: list[tuple[int, Assembly]]
+    results: list[tuple[int, Assembly, list[Shape] | None]]  # with its parts' first indices, if they are shards
 
 
 class _Term(NamedTuple):
@@ -50,7 +53,8 @@ class _Draft:
             (tuple(some), [(piece, region_slices(region, held)) for piece, region, held in parts])
             for parts, some in peers.items()
         ]
-        return ScheduledRound(label, self.builds, sends, list(self.receives.items()))
+        receives = [Receive(peer, label, tuple(specs.values())) for peer, specs in self.receives.items()]
+        return ScheduledRound(label, self.builds, sends, receives, list(chain(*self.receives.values())))
 
 
 def schedule_of(task: Task, hosts: Sequence[int]) -> Schedule:
@@ -70,7 +74,8 @@ def schedule_of(task: Task, hosts: Sequence[int]) -> Schedule:
                 held.follow(hop, drafts[label])
         for region, locale in operand.after.shards(operand.shape):
             if locale == rank:
-                results.append((next(gives), held.assembly(region, held.blocks_in(region))))
+                assembly = held.assembly(region, held.blocks_in(region))
+                results.append((next(gives), assembly, corners_of(assembly)))
     return Schedule([drafts[label].finish(label) for label in sorted(drafts)], results)
 
 

@@ -3,11 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._kernels import Gathered, PatchedArray
+from locograd._kernels import Gathered
 from locograd._plan.data import Piece, Task
-from locograd._runtime.common.execute import assemble, computing_on
+from locograd._runtime.common.assembly import assemble, patched
+from locograd._runtime.common.execute import computing_on
 from locograd._runtime.transport.collective_schedule import Schedule, schedule_of
 from locograd._runtime.transport.rounds import Receive, Round, Rounds, Send
 
@@ -20,7 +22,8 @@ def communication_of(task: Task, rank: int, specs: Mapping[int, Piece], hosts: S
         return partial(_follow, task, schedule_of(task, hosts))
     if rank == task.locale:
         return partial(_send, task)
-    return partial(_receive, task, Receive(task.locale, 0, [(specs[p].shape, specs[p].dtype) for p in task.gives]))
+    sent = tuple((specs[piece].shape, specs[piece].dtype) for piece in task.gives)
+    return partial(_receive, task, Receive(task.locale, 0, sent))
 
 
 def _send(task: Task, pieces: Mapping[int, Array], xp: Namespace) -> Rounds:
@@ -36,17 +39,21 @@ def _receive(task: Task, receive: Receive, pieces: Mapping[int, Array], xp: Name
 
 def _follow(task: Task, schedule: Schedule, pieces: Mapping[int, Array], xp: Namespace) -> Rounds:
     held = {piece: xp.asarray(pieces[piece]) if xp.on_device else pieces[piece] for piece in task.takes}
-    for label, builds, sends, receives in schedule.rounds:
+    for label, builds, sends, receives, received in schedule.rounds:
         for piece, assembly in builds:
             held[piece] = assemble(xp, assembly, held)
         messages = yield Round(
             [Send(peers, label, [held[piece][index] for piece, index in parts]) for peers, parts in sends],
-            [Receive(peer, label, list(specs.values())) for peer, specs in receives],
+            receives,
+            label == schedule.rounds[-1].label,
         )
-        for (_, specs), arrays in zip(receives, messages, strict=True):
-            held.update(zip(specs, arrays, strict=True))
-    results = {piece: assemble(xp, assembly, held, patched=not xp.on_device) for piece, assembly in schedule.results}
-    return {piece: Gathered(value) if isinstance(value, PatchedArray) else value for piece, value in results.items()}
+        held.update(zip(received, chain(*messages), strict=True))
+    return {
+        piece: Gathered(patched(assembly, corners, held))
+        if corners and not xp.on_device
+        else assemble(xp, assembly, held)
+        for piece, assembly, corners in schedule.results
+    }
 
 
 def run_together(

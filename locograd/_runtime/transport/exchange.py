@@ -1,11 +1,12 @@
 """Sends a step's messages, such as gradients, between workers: by shared memory on a host, else by the wire."""
 
+import contextlib
 import os
 import socket
-import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future as Promise
+from queue import Empty, SimpleQueue
 
 import numpy as np
 from distributed import Worker
@@ -14,7 +15,7 @@ from distributed.protocol.serialize import to_serialize
 from locograd._backends.namespace import HOST, Array
 from locograd._base.errors import LocaleLostError
 from locograd._runtime.dask import adapter, sockets
-from locograd._runtime.transport.rounds import MessageId, Round, arrays_in, offsets_of, write_into
+from locograd._runtime.transport.rounds import MessageId, Round, arrays_in, length_of, write_into
 from locograd._runtime.transport.shared_memory import POLL_SECONDS, SharedMemory, where_possible
 from locograd._runtime.transport.wire import Wire
 
@@ -38,7 +39,9 @@ class Exchange:
         self.stopped = False
         self._worker, self._group, self._addresses = worker, group, addresses
         self._inbox: dict[MessageId, Array] = {}
-        self._news = threading.Event()
+        self._news: SimpleQueue[None] = SimpleQueue()
+        self._late: set[int] = set()  # peers that a round waits for, as of the latest news
+        self._by_socket = [sockets.has_socket(address) for address in addresses]
         may_share = share_memory and len(addresses) > 1
         self.shared = where_possible(SharedMemory, self.rank, self.check, self._inbox) if may_share else None
         self.wire = Wire(self._connect, self.deliver, self._wake)
@@ -75,54 +78,72 @@ class Exchange:
         """Starts a round of the task whose number is `tag`."""
         for peers, label, arrays in round.sends:
             name = MessageId(self._step, self.rank, tag, label)
-            near = [peer for peer in peers if peer in self.shared.peers] if self.shared else []
-            if self.shared and near and self.shared.send(near, name, arrays):
-                peers = tuple(peer for peer in peers if peer not in near)
-            if by_wire := [peer for peer in peers if sockets.has_socket(self._addresses[peer])]:
+            if self.shared and self.shared.peers:
+                near = [peer for peer in peers if peer in self.shared.peers]
+                if near and self.shared.send(near, name, arrays):
+                    peers = tuple([peer for peer in peers if peer not in near])
+            by_wire = []
+            for peer in peers:
+                if self._by_socket[peer]:
+                    by_wire.append(peer)
+                else:
+                    self._send_by_comms(peer, name, arrays)
+            if by_wire:
                 self.wire.send(by_wire, name, arrays)
-            for peer in set(peers).difference(by_wire):
-                self._send_by_comms(peer, name, arrays)
 
     def collect(self, tag: int, round: Round) -> list[list[Array]] | None:
         """The arrays of each of a posted round's receives, if all have come."""
-        names = [MessageId(self._step, peer, tag, label) for peer, label, _ in round.receives]
-        for name in names:
-            error = self.wire.silent.get(name.sender)  # first, for the message may come just before the end
-            if name not in self._inbox:
+        step, inbox = self._step, self._inbox
+        for peer, label, _ in round.receives:
+            if (step, peer, tag, label) not in inbox and peer not in self._late:
+                self.wire.read(peer)
+            error = self.wire.silent.get(peer)  # first, for the message may come just before the end
+            if (step, peer, tag, label) not in inbox:
                 if error:
-                    raise self._lost(name.sender, error)
+                    raise self._lost(peer, error)
+                self._late.add(peer)
                 return None
-        return [arrays_in(self._inbox.pop(name), item.specs) for name, item in zip(names, round.receives, strict=True)]
+        return [arrays_in(inbox.pop(MessageId(step, peer, tag, label)), specs) for peer, label, specs in round.receives]
 
-    def poll(self, seconds: float = 0) -> bool:
-        """Whether anything may have come since the last call."""
-        self.check()
-        is_told = False
-        if self.shared and self.shared.peers:
-            is_told = self.shared.listen(0 if self._news.is_set() else seconds)
-        elif seconds:
-            self._news.wait(seconds)
-        if not self._news.is_set():
-            return is_told
-        self._news.clear()
-        self._check_sends()
-        return True
+    def poll(self) -> bool:
+        """Whether anything may have come since the last call. If so, all open rounds are to be collected again."""
+        for peer in self._late:
+            self.wire.read(peer)
+        return self._has_news(0)
 
     def wait(self) -> None:
+        self.wire.awaiting(self._late)
         spin_until = time.perf_counter() + (_SPIN_SECONDS if self.shared and self.shared.peers else 0)
-        while not self.poll(POLL_SECONDS if time.perf_counter() >= spin_until else 0):
+        while not self._has_news(POLL_SECONDS if time.perf_counter() >= spin_until else 0):
             if self.shared:
                 os.sched_yield()
+        self.wire.awaiting(())
+
+    def _has_news(self, seconds: float) -> bool:
+        self.check()
+        is_told = is_woken = False
+        if self.shared and self.shared.peers:
+            is_told = self.shared.listen(seconds if self._news.empty() else 0)
+        elif seconds:
+            with contextlib.suppress(Empty):
+                is_woken = self._news.get(timeout=seconds) is None
+        while not self._news.empty():
+            is_woken = self._news.get() is None
+        if is_woken:
+            self._check_sends()
+        if is_told or is_woken:
+            self._late.clear()
+        return is_told or is_woken
 
     def deliver(self, name: MessageId, message: Array) -> None:
-        """Called on another thread, with a message that did not come by shared memory."""
+        """Called on any thread, with a message that did not come by shared memory."""
         self._inbox[name] = message
         self._wake()
 
     def _wake(self) -> None:
-        if self._news.is_set():  # ringing each time could fill the doorbell, and then block the peers
+        if not self._news.empty():  # ringing each time could fill the doorbell, and then block the peers
             return
-        self._news.set()
+        self._news.put(None)
         if self.shared and self.shared.peers:
             self.shared.wake()
 
@@ -131,7 +152,7 @@ class Exchange:
 
     def _send_by_comms(self, peer: int, name: MessageId, arrays: Sequence[Array]) -> None:
         """For Dask's protocols that have no socket, such as UCX and that between threads."""
-        message = HOST.zeros((offsets_of(array.nbytes for array in arrays)[-1],), np.uint8)
+        message = HOST.zeros((length_of(arrays),), np.uint8)
         write_into(message, arrays)
         call = adapter.peer(self._worker, self._addresses[peer]).locograd_deliver(
             group=self._group, name=tuple(name), message=to_serialize(message)

@@ -1,7 +1,7 @@
 """What a task that communicates asks of the transport: rounds of sends and receives, and the bytes of a message."""
 
-from collections.abc import Generator, Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Generator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -12,6 +12,8 @@ from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
 
 _ALIGNMENT = 64
+
+Specs: TypeAlias = tuple[tuple[Shape, DType], ...]  # of the arrays in a message
 
 
 class Send(NamedTuple):
@@ -27,12 +29,13 @@ class Receive(NamedTuple):
 
     peer: int
     label: int
-    specs: Sequence[tuple[Shape, DType]]
+    specs: Specs
 
 
 class Round(NamedTuple):
     sends: Sequence[Send]
     receives: Sequence[Receive]
+    is_last: bool = True  # or else peers wait for what follows it
 
 
 # One locale's part of a task: it is sent the arrays of each round's receives, and returns the pieces that it gives.
@@ -46,18 +49,33 @@ class MessageId(NamedTuple):
     label: int
 
 
-def offsets_of(sizes: Iterable[int]) -> list[int]:
-    """Where arrays of these sizes in bytes begin in a message, and then its length."""
-    return list(accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
+def aligned(nbytes: int) -> int:
+    """The bytes that an array takes in a message."""
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def arrays_in(message: Array, specs: Sequence[tuple[Shape, DType]]) -> list[Array]:
-    *starts, length = offsets_of(prod(shape) * dtype.itemsize for shape, dtype in specs)
+def length_of(arrays: Sequence[Array]) -> int:
+    """Of the message that holds them."""
+    return sum([aligned(array.nbytes) for array in arrays])
+
+
+@lru_cache(maxsize=1024)
+def _layout_of(specs: Specs) -> tuple[list[tuple[Shape, DType, int]], int]:
+    """Each array with its start, and the message's length."""
+    layout, length = [], 0
+    for shape, dtype in specs:
+        layout.append((shape, dtype, length))
+        length += aligned(prod(shape) * dtype.itemsize)
+    return layout, length
+
+
+def arrays_in(message: Array, specs: Specs) -> list[Array]:
+    layout, length = _layout_of(specs)
     if length != len(message):
         raise ValueError(f"a message of {len(message)} bytes came where the plan has one of {length}")
-    return [np.ndarray(shape, dtype, message, start) for (shape, dtype), start in zip(specs, starts, strict=True)]
+    return [np.ndarray(shape, dtype, message, start) for shape, dtype, start in layout]
 
 
 def write_into(message: Array, arrays: Sequence[Array]) -> None:
-    for target, array in zip(arrays_in(message, [(x.shape, x.dtype) for x in arrays]), arrays, strict=True):
+    for target, array in zip(arrays_in(message, tuple([(x.shape, x.dtype) for x in arrays])), arrays, strict=True):
         target[...] = array

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from locograd._backends.namespace import Array
-from locograd._runtime.transport.rounds import MessageId, offsets_of, write_into
+from locograd._runtime.transport.rounds import MessageId, length_of, write_into
 
 POLL_SECONDS = 0.05  # how soon a wait notices that its step was given up
 _LARGEST_OUTBOX = 256 << 20
@@ -148,7 +148,7 @@ class SharedMemory:
 
     def send(self, peers: Sequence[int], name: MessageId, arrays: Sequence[Array]) -> bool:
         """Writes a message once for all of `peers`, unless the outbox is full."""
-        start, stop = self._written, self._written + offsets_of(array.nbytes for array in arrays)[-1]
+        start, stop = self._written, self._written + length_of(arrays)
         if stop > _LARGEST_OUTBOX:
             return False
         write_into(self._outboxes[self._step % 2].view(stop)[start:stop], arrays)

@@ -15,35 +15,36 @@ import struct
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future as Promise
 from functools import partial
 
 import numpy as np
 
 from locograd._backends.namespace import HOST, Array
-from locograd._runtime.transport.rounds import MessageId, offsets_of
+from locograd._runtime.transport.rounds import MessageId, aligned, length_of
 
 _HEADER = struct.Struct("<qqqq")  # step, tag, label, bytes that follow
 _SMALLEST_APART = 64 << 10  # bytes; a smaller array is copied to its neighbours, to save a system call
 _LONGEST_CALL = 1 << 30  # bytes; OpenSSL and Windows count in 32 bits
-_WAKING_BYTES = 1 << 20  # of a long message, that gather before the thread is woken to read them
+_WAKING_BYTES = 2 << 20  # that may gather before the thread is woken to read them
 # An older kernel may never report that so many have come, once its buffer is full of fewer.
 _MAY_GATHER = sys.platform == "linux" and [int(part) for part in re.findall(r"\d+", platform.release())[:2]] >= [5, 12]
+_MORE = getattr(socket, "MSG_MORE", 0)
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 def _frame(name: MessageId, arrays: Sequence[Array]) -> list[memoryview]:
-    offsets = offsets_of(array.nbytes for array in arrays)
-    parts, small = [], bytearray(_HEADER.pack(name.step, name.tag, name.label, offsets[-1]))
-    for array, start, stop in zip(arrays, offsets, offsets[1:], strict=False):
-        if array.nbytes < _SMALLEST_APART:
+    parts, small = [], bytearray(_HEADER.pack(name.step, name.tag, name.label, length_of(arrays)))
+    for array in arrays:
+        if (nbytes := array.nbytes) < _SMALLEST_APART:
             small += array.tobytes()
         else:
-            parts += [memoryview(small), HOST.contiguous(array).reshape(-1).view(np.uint8).data]
+            parts += [memoryview(small)] if small else []
+            parts.append(np.ndarray(nbytes, np.uint8, HOST.contiguous(array)).data)
             small = bytearray()
-        small += bytes(stop - start - array.nbytes)
-    return [part for part in (*parts, memoryview(small)) if len(part)]
+        small += bytes(aligned(nbytes) - nbytes)
+    return [*parts, memoryview(small)] if small else parts
 
 
 class _Outbound:
@@ -58,37 +59,53 @@ class _Outbound:
 
     def write(self) -> None:
         """As much as the system takes without waiting."""
-        with contextlib.suppress(*_WOULD_BLOCK):
-            while self.queue:
-                self.queue[0] = self.queue[0][self.connection.send(self.queue[0][:_LONGEST_CALL]) :]
-                if not len(self.queue[0]):
-                    self.queue.popleft()
+        queue, connection = self.queue, self.connection
+        try:
+            while queue:
+                # With more to come, a header need not travel in a packet of its own.
+                more = _MORE if len(queue) > 1 and type(connection) is socket.socket else 0
+                queue[0] = queue[0][connection.send(queue[0][:_LONGEST_CALL], more) :]
+                if not queue[0]:
+                    queue.popleft()
+        except _WOULD_BLOCK:
+            pass
 
 
 class _Inbound:
-    """The connection from one peer. It reads each message straight into a buffer of the pool."""
+    """The connection from one peer. It reads each message straight into a buffer of the pool.
+
+    Waking the wire's thread takes the core and the caches from a kernel. So where the system can, bytes gather until
+    the step reads them itself, unless it is waiting for them or there are very many.
+    """
 
     def __init__(self, connection: socket.socket, sender: int, deliver: Callable[[MessageId, Array], None]) -> None:
         self._connection, self._sender, self._deliver = connection, sender, deliver
         self._header = bytearray(_HEADER.size)
         self._unread = memoryview(self._header)
         self._message: tuple[MessageId, Array] | None = None
-        self._may_gather = _MAY_GATHER and not isinstance(connection, ssl.SSLSocket)
+        self._lock = threading.Lock()
+        self.gathers = _MAY_GATHER and not isinstance(connection, ssl.SSLSocket)
         self._low_water = 1
 
-    def read(self) -> None:
+    def read(self, is_awaited: Callable[[int], bool]) -> None:
         """All that has come: TLS may hold bytes that the selector does not know of."""
-        with contextlib.suppress(*_WOULD_BLOCK):
-            while True:
-                if not (count := self._connection.recv_into(self._unread[:_LONGEST_CALL])):
-                    raise ConnectionResetError("it closed the connection")
-                self._unread = self._unread[count:]
-                while not len(self._unread):
-                    self._unread = self._next_buffer()
-        if self._may_gather and (wanted := min(len(self._unread), _WAKING_BYTES)) != self._low_water:
-            self._low_water = wanted
-            with contextlib.suppress(OSError):
-                self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wanted)
+        with self._lock:
+            try:
+                while True:
+                    if not (count := self._connection.recv_into(self._unread[:_LONGEST_CALL])):
+                        raise ConnectionResetError("it closed the connection")
+                    self._unread = self._unread[count:]
+                    if self._unread and self.gathers:
+                        break
+                    while not self._unread:
+                        self._unread = self._next_buffer()
+            except _WOULD_BLOCK:
+                pass
+            wanted = min(len(self._unread), _WAKING_BYTES) if is_awaited(self._sender) else _WAKING_BYTES
+            if self.gathers and wanted != self._low_water:
+                self._low_water = wanted
+                with contextlib.suppress(OSError):
+                    self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wanted)
 
     def _next_buffer(self) -> memoryview:
         if self._message:
@@ -101,7 +118,7 @@ class _Inbound:
 
 
 class Wire:
-    """One worker's connections within a process group. Only one thread may call `send` and `close`.
+    """One worker's connections within a process group. Only one thread may call `send`, `read`, `awaiting` and `close`.
 
     `connect` starts to open a connection to a rank. `deliver` is called with each message that comes, and `wake`
     whenever anything else has changed.
@@ -118,6 +135,8 @@ class Wire:
         self.silent: dict[int, BaseException] = {}  # peers from which nothing more will come
         self.failure: Exception | None = None  # that ended its thread
         self._outbound: dict[int, _Outbound] = {}
+        self._inbound: dict[int, _Inbound] = {}
+        self._awaited: set[int] = set()
         self._opening: list[Promise[socket.socket]] = []
         self._sockets: list[socket.socket] = []
         self._calls: deque[Callable[[], None]] = deque()
@@ -148,9 +167,21 @@ class Wire:
     def is_sending(self) -> bool:
         return any(outbound.queue for outbound in self._outbound.values())
 
+    def read(self, sender: int) -> None:
+        """Delivers what has gathered from `sender`."""
+        if (inbound := self._inbound.get(sender)) and inbound.gathers and sender not in self.silent:
+            self._read(sender, inbound)
+
+    def awaiting(self, senders: Collection[int]) -> None:
+        """From now on, the messages of just these are delivered as they come."""
+        self._awaited.clear()
+        self._awaited.update(senders)
+        for sender in senders:
+            self.read(sender)
+
     def adopt(self, sender: int, connection: socket.socket) -> None:
         """Takes a connection on which `sender` will write."""
-        read = partial(self._read, sender, connection, _Inbound(connection, sender, self._deliver))
+        read = partial(self._read_or_drop, sender, connection, _Inbound(connection, sender, self._deliver))
         try:
             self._call_soon(partial(self._register, connection, selectors.EVENT_READ, read), connection)
         except (OSError, RuntimeError) as error:  # out of descriptors, or of threads
@@ -167,7 +198,15 @@ class Wire:
         while self._sockets:
             self._sockets.pop().close()
         self._outbound.clear()
+        self._inbound.clear()
         self._calls.clear()
+
+    def _read(self, sender: int, inbound: _Inbound) -> None:
+        try:
+            inbound.read(self._awaited.__contains__)
+        except (OSError, MemoryError, OverflowError, ValueError) as error:  # the last three, of an absurd length
+            self.silent.setdefault(sender, error)
+            self._wake()
 
     def _opened(self, peer: int, opening: "Promise[socket.socket]") -> None:
         if opening.cancelled():
@@ -241,10 +280,9 @@ class Wire:
         self._selector.unregister(outbound.connection)
         self._wake()
 
-    def _read(self, sender: int, connection: socket.socket, inbound: _Inbound) -> None:
-        try:
-            inbound.read()
-        except (OSError, MemoryError, OverflowError, ValueError) as error:  # the last three, of an absurd length
+    def _read_or_drop(self, sender: int, connection: socket.socket, inbound: _Inbound) -> None:
+        self._inbound[sender] = inbound
+        if sender not in self.silent:
+            self._read(sender, inbound)
+        if sender in self.silent:
             self._selector.unregister(connection)
-            self.silent[sender] = error
-            self._wake()

@@ -11,9 +11,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._plan.data import Program, Task
+from locograd._plan.data import Program, Task, Work
 from locograd._plan.local import LocalPlan
-from locograd._runtime.common.execute import computing_on, run_work
+from locograd._runtime.common.execute import SinglePoint, computing_on, run_work
 from locograd._runtime.common.segments import Segment, segments_of
 from locograd._runtime.transport.collectives import Communication, communication_of
 from locograd._runtime.transport.exchange import Exchange
@@ -27,6 +27,7 @@ class LocalTask(NamedTuple):
     task: Task
     takes: Sequence[int]  # on this worker
     communicate: Communication | None
+    prepared: Sequence[SinglePoint | None]  # for each work
 
 
 class Dataflow:
@@ -34,12 +35,14 @@ class Dataflow:
 
     def __init__(self, plan: LocalPlan, hosts: Sequence[int]) -> None:
         self.programs, self.results = plan.programs, plan.results
+        self._segments: dict[int, list[Segment]] = {}
         self.tasks = tasks = [
             LocalTask(
                 tag,
                 task,
                 list(task.takes) if task.locale == plan.locale else [],
                 None if task.works else communication_of(task, plan.locale, plan.pieces, hosts),
+                [self._prepare(work) for work in task.works],
             )
             for tag, task in plan.tasks.items()
         ]
@@ -48,13 +51,13 @@ class Dataflow:
         # What sends only given pieces keeps its place in the plan, which bounds the memory of its receivers.
         self.senders: dict[int, list[LocalTask]] = defaultdict(list)
         self.lacking: dict[int, int] = {}
-        self._segments: dict[int, list[Segment]] = {}
         awaited = set(chain.from_iterable(item.task.gives for item in tasks))
         for item in tasks:
             if not item.task.works and (made := awaited.intersection(item.takes)):
                 self.lacking[item.tag] = len(made)
                 for piece in made:
                     self.senders[piece].append(item)
+        self.relays = {item.tag for item in tasks if not self.senders.keys().isdisjoint(item.task.gives)}
 
     def run(self, pieces: dict[int, Array], arguments: Mapping[int, Any], exchange: Exchange, xp: Namespace) -> None:
         """Begins with the given `pieces`, and leaves the results there."""
@@ -62,6 +65,10 @@ class Dataflow:
             xp.activate()
         with computing_on(xp):
             _Step(self, pieces, exchange, xp).run(arguments)
+
+    def _prepare(self, work: Work) -> SinglePoint | None:
+        program = self.programs[work.program]
+        return SinglePoint(work, program, self.cut) if SinglePoint.suits(work, program) else None
 
     def cut(self, program: Program, fetched: int) -> list[Segment]:
         if id(program) not in self._segments:
@@ -76,14 +83,17 @@ class _Step:
         self._lacking = dict(flow.lacking) if exchange.overlaps else {}
         self._ready: list[LocalTask] = []
         self._open: dict[int, tuple[LocalTask, Rounds, Round]] = {}  # by tag: those that wait for a round's messages
+        self._relaying: set[int] = set()  # those of them that have more to send, or lead to tasks that do
 
     def run(self, arguments: Mapping[int, Any]) -> None:
-        flow = self._flow
+        flow, xp, pieces = self._flow, self._xp, self._pieces
         for item in flow.tasks:
             if item.task.works:
                 self._compute(
-                    run_work(self._xp, work, flow.programs[work.program], self._pieces, arguments, self._give, flow.cut)
-                    for work in item.task.works
+                    single.run(pieces, arguments, self._give)
+                    if single and not xp.on_device
+                    else run_work(xp, work, flow.programs[work.program], pieces, arguments, self._give, flow.cut)
+                    for work, single in zip(item.task.works, item.prepared, strict=True)
                 )
                 self._finish(item)
             elif item.tag not in self._lacking:
@@ -108,8 +118,11 @@ class _Step:
     def _resume(self, work: Iterator[int | None]) -> int | None:
         """Runs a work to its end, or until it needs a piece that has not come, and returns that."""
         for piece in work:
-            self._start_ready()
-            if self._open and self._exchange.poll():
+            # Looking for messages is dear after a kernel, unless the transport has just been used.
+            is_due = self._ready or self._relaying or piece is not None
+            if self._ready:
+                self._start_ready()
+            if is_due and self._open and self._exchange.poll():
                 self._advance_open()
             if piece is not None and piece not in self._pieces:
                 return piece
@@ -140,6 +153,7 @@ class _Step:
         for tag, (item, rounds, round) in list(self._open.items()):
             if (arrays := self._exchange.collect(tag, round)) is not None:
                 del self._open[tag]
+                self._relaying.discard(tag)
                 self._advance(item, rounds, arrays)
         self._start_ready()
 
@@ -151,6 +165,8 @@ class _Step:
                 self._exchange.post(item.tag, round)
                 if (arrays := self._exchange.collect(item.tag, round)) is None:
                     self._open[item.tag] = (item, rounds, round)
+                    if not round.is_last or item.tag in self._flow.relays:
+                        self._relaying.add(item.tag)
                     return
         except StopIteration as end:
             given = end.value

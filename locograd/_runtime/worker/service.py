@@ -101,12 +101,12 @@ class ClientContext:
         if store := self.shuffles.pop(name, None):
             await asyncio.to_thread(store.close)  # freeing a large file would stop the heartbeat
 
-    def create_group(self, group: str, addresses: list[str], share_memory: bool, process: str) -> list[Endpoint | None]:
-        """Returns the endpoints by which the other workers of this host, and a client on it, reach this worker."""
+    def create_group(self, group: str, addresses: list[str], share_memory: bool, process: str) -> Endpoint | None:
+        """Returns the endpoint by which the other workers of this host reach this one."""
         self.process = process
         executor = StepExecutor(self.service.worker, group, addresses, self.held, self.release, share_memory)
         self.executors[group] = self.service.executors[group] = executor
-        return [end.endpoint if end else None for end in (executor.exchange.shared, executor.pipe)]
+        return shared.endpoint if (shared := executor.exchange.shared) else None
 
     def connect_group(self, group: str, ends: list[Endpoint | None]) -> set[int]:
         return shared.attach(ends) if (shared := self.executors[group].exchange.shared) else set()
@@ -166,7 +166,7 @@ class Service:
         self.contexts: dict[str, ClientContext] = {}
         self.executors: dict[str, StepExecutor] = {}
         self._is_leaving = False
-        sockets.accept(worker, self._wire_of)
+        sockets.accept(worker, self._taker_for)
         LOCAL_WORKERS[worker.contact_address or worker.address] = partial(ask_for_page, worker)
         keep_freed_memory(budget_for(adapter.memory_limit_of(worker)))
         scratch.worker_folder = os.path.dirname(worker.local_directory)  # it outlasts a worker in the client's process
@@ -188,8 +188,8 @@ class Service:
             reply = {"failure": _pickle_error(error)}
         return None if self._is_leaving else reply
 
-    def _wire_of(self, group: str, sender: int) -> Callable[[socket.socket], None] | None:
-        return partial(executor.exchange.wire.adopt, sender) if (executor := self.executors.get(group)) else None
+    def _taker_for(self, group: str, sender: int | None) -> Callable[[socket.socket], None] | None:
+        return partial(executor.adopt, sender) if (executor := self.executors.get(group)) else None
 
     def deliver(self, group: str, name: tuple[int, int, int, int], message: Array) -> None:
         if executor := self.executors.get(group):

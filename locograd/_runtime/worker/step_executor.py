@@ -1,6 +1,7 @@
 """Runs one worker's tasks for each resident step, on a dedicated thread."""
 
 import asyncio
+import socket
 import threading
 import traceback
 from collections.abc import Callable
@@ -19,11 +20,10 @@ from locograd._runtime.common.messages import CHECKSUMS, SECONDS, ResidentId, St
 from locograd._runtime.common.plan_parts import unpack_part
 from locograd._runtime.common.progress_counter import call_with_counter, counter_for
 from locograd._runtime.dask import adapter
-from locograd._runtime.transport.control_pipe import WorkerPipes
+from locograd._runtime.transport.control import WorkerControl
 from locograd._runtime.transport.exchange import Exchange, StepAborted
 from locograd._runtime.transport.gpu_exchange import GpuExchange
 from locograd._runtime.transport.routing import hosts_of
-from locograd._runtime.transport.shared_memory import where_possible
 from locograd._runtime.worker.dataflow import Dataflow
 from locograd._runtime.worker.devices import namespace_of
 
@@ -50,7 +50,7 @@ class StepExecutor:
         self._waiting: dict[int, tuple[StepRequest, Promise[dict[int, Array]], bool]] = {}
         self._outcomes: dict[int, Promise[dict[int, Array]]] = {}  # until the client has them
         self._started = 0
-        self.pipe = where_possible(WorkerPipes, self._take_request) if share_memory else None
+        self._control: WorkerControl | None = None
         self._changed = threading.Condition()
         self._is_destroyed = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="locograd-steps", daemon=True)
@@ -62,10 +62,20 @@ class StepExecutor:
         self._hosts = hosts_of(reach)
         self._thread.start()
 
-    def submit(self, step: StepRequest, by_pipe: bool = False) -> None:
+    def adopt(self, sender: int | None, connection: socket.socket) -> None:
+        """Takes a connection from the worker of this rank, or else from the client."""
+        if sender is not None:
+            return self.exchange.wire.adopt(sender, connection)
         with self._changed:
-            if not self.exchange.stopped:
-                self._waiting[step.number] = (step, self._outcomes.setdefault(step.number, Promise()), by_pipe)
+            if self.exchange.stopped or self._control:
+                return connection.close()
+            self._control = WorkerControl(connection, self._take_request)
+
+    def submit(self, step: StepRequest, is_direct: bool = False) -> None:
+        """A step may come twice, if a control connection has failed."""
+        with self._changed:
+            if not self.exchange.stopped and step.number >= self._started:
+                self._waiting[step.number] = (step, self._outcomes.setdefault(step.number, Promise()), is_direct)
                 self._changed.notify()
 
     async def outcome(self, number: int) -> dict[int, Array]:
@@ -98,12 +108,12 @@ class StepExecutor:
         for number in answered:
             self._outcomes.pop(number, None)
         self._release(released)
-        self.submit(step, by_pipe=True)
+        self.submit(step, is_direct=True)
 
     def _close(self) -> None:
-        pipe, self.pipe = self.pipe, None
-        if pipe:
-            pipe.close()
+        control, self._control = self._control, None
+        if control:
+            control.close()
         # Peers would take closed connections for a lost worker, and might tell the client before it hears the cause.
         self._is_destroyed.wait()
         self.exchange.close()
@@ -115,7 +125,7 @@ class StepExecutor:
                     self._changed.wait()
                 if self.exchange.stopped:
                     break
-                step, promise, by_pipe = self._waiting.pop(number)
+                step, promise, is_direct = self._waiting.pop(number)
                 promise.set_running_or_notify_cancel()
                 self._started += 1
             run = partial(call_with_counter, counter_for((self._group, number)), self._run, step)
@@ -126,8 +136,8 @@ class StepExecutor:
                 promise.set_exception(error)
                 self._give_up()
             else:
-                if by_pipe and self.pipe:
-                    self.pipe.reply(number, promise.result())
+                if is_direct and self._control:
+                    self._control.reply(number, promise.result())
         self._close()
 
     def _run(self, step: StepRequest) -> dict[int, Array]:

@@ -16,7 +16,7 @@ from distributed.comm import tcp
 import locograd as lg
 from locograd import nn, optim
 from locograd._runtime.client import session
-from locograd._runtime.transport import control_pipe
+from locograd._runtime.transport import control
 from locograd._runtime.worker import memory
 from tests.support import (
     assert_same,
@@ -90,7 +90,7 @@ def test_no_batch_gradient_or_weight_passes_through_the_client(shared_memory, cl
     model = small_cnn()
     trainer = lg.Trainer(model, optim.AdamW(model.parameters()), nn.functional.cross_entropy, progress=False)
     loader, sizes = image_loader(tmp_path, batch_size=600, shuffle=True), []
-    decode, encode, split = tcp.from_frames, control_pipe._encode, control_pipe._decode
+    decode, encode, split = tcp.from_frames, control._encode, control._decode
 
     async def received(frames, *arguments, **options):
         sizes.append(sum(memoryview(frame).nbytes for frame in frames))
@@ -104,8 +104,8 @@ def test_no_batch_gradient_or_weight_passes_through_the_client(shared_memory, cl
         trainer.fit(loader, epochs=1)  # the plans travel once
         # The scheduler runs in this process, so this sees what the client sends and all that either receives.
         monkeypatch.setattr(tcp, "from_frames", received)
-        monkeypatch.setattr(control_pipe, "_encode", lambda request: noted(encode(request)))
-        monkeypatch.setattr(control_pipe, "_decode", lambda replies: split(noted(replies)))
+        monkeypatch.setattr(control, "_encode", lambda request: noted(encode(request)))
+        monkeypatch.setattr(control, "_decode", lambda replies: split(noted(replies)))
         trainer.fit(loader, epochs=2)
         for batch in loader:
             plain_step(model, trainer.optimizer, *batch)

@@ -110,8 +110,8 @@ def test_few_rounds_are_needed_and_no_byte_crosses_to_a_host_twice(kind, sizes):
     for task in shares_of([operand])[0]:
         rounds = schedule_of(task, hosts).rounds
         assert len(rounds) <= passes * (1 + ceil(log2(len(sizes))))
-        for peer, specs in (receive for round in rounds for receive in round.receives):
-            crossing += (hosts[peer] != hosts[task.locale]) * sum(prod(shape) for shape, _ in specs.values())
+        for peer, _, specs in (receive for round in rounds for receive in round.receives):
+            crossing += (hosts[peer] != hosts[task.locale]) * sum(prod(shape) for shape, _ in specs)
     assert crossing == passes * (len(sizes) - 1) * prod(operand.shape)
 
 

@@ -29,7 +29,7 @@ def test_an_outbox_that_grows_with_each_message_keeps_them_all_and_takes_few_des
     for tag in range(100):
         sender.post(tag, Round([Send((1,), 0, [np.full(1 << 14, tag)])], []))
         receiver.wait()
-        [[array]] = receiver.collect(tag, Round([], [Receive(0, 0, [((1 << 14,), np.dtype("int64"))])]))
+        [[array]] = receiver.collect(tag, Round([], [Receive(0, 0, (((1 << 14,), np.dtype("int64")),))]))
         held.append(array)
     np.testing.assert_array_equal(held, np.broadcast_to(np.arange(100)[:, None], (100, 1 << 14)))
     assert count_open("memfd:locograd") - before <= 3

@@ -68,13 +68,13 @@ def test_messages_of_any_layout_and_size_arrive_whole_and_in_order(ends):
         assert not sender.is_sending()
     for label, (arrays, (name, message)) in enumerate(zip(messages, inbox, strict=True)):
         assert name == NAME._replace(label=label)
-        for sent, received in zip(arrays, arrays_in(message, [(x.shape, x.dtype) for x in arrays]), strict=True):
+        for sent, received in zip(arrays, arrays_in(message, tuple((x.shape, x.dtype) for x in arrays)), strict=True):
             np.testing.assert_array_equal(received, sent, strict=True)
 
 
 def test_a_message_of_another_length_than_the_plans_is_refused():
     with pytest.raises(ValueError, match="64 bytes came where the plan has one of 128"):
-        arrays_in(np.zeros(64, np.uint8), [((9,), np.dtype("float64"))])
+        arrays_in(np.zeros(64, np.uint8), (((9,), np.dtype("float64")),))
 
 
 def test_a_wire_closes_in_the_middle_of_a_message_and_its_peer_gets_none_of_it(ends):
@@ -119,7 +119,7 @@ def test_an_error_on_the_wires_thread_ends_the_steps_wait(ends, monkeypatch):
         monkeypatch.setattr(exchange.wire._selector, "register", register)
         exchange.wire.adopt(2, ends[1])
         with pytest.raises(OSError, match="no more sockets"):
-            exchange.poll(10)
+            exchange.wait()
 
 
 @contextmanager

@@ -22,11 +22,12 @@ class Storage(NamedTuple):
     """How to allocate an array whose axes lie in memory in another order: a shape, and the transpose back."""
 
     stored: Shape
-    back: tuple[int, ...]
+    back: tuple[int, ...] | None  # unless they lie in their own
     dtype: DType
 
     def allocate(self, xp: Namespace) -> Array:
-        return xp.empty(self.stored, self.dtype).transpose(self.back)
+        stored, back, dtype = self
+        return xp.empty(stored, dtype).transpose(back) if back else xp.empty(stored, dtype)
 
 
 class Launch(NamedTuple):
@@ -150,12 +151,13 @@ def _copy(
 
 
 def _storage(shape: Shape, order: Sequence[int], dtype: DType) -> Storage:
-    return Storage(tuple(shape[axis] for axis in order), tuple(map(order.index, range(len(shape)))), dtype)
+    back = tuple(map(order.index, range(len(shape)))) if list(order) != sorted(order) else None
+    return Storage(tuple(shape[axis] for axis in order), back, dtype)
 
 
 def _strides(storage: Storage) -> tuple[int, ...]:
-    stored = storage.stored
-    return tuple(storage.dtype.itemsize * prod(stored[at + 1 :]) * (stored[at] != 1) for at in storage.back)
+    stored, back = storage.stored, storage.back or range(len(storage.stored))
+    return tuple(storage.dtype.itemsize * prod(stored[at + 1 :]) * (stored[at] != 1) for at in back)
 
 
 def _merge_axes(

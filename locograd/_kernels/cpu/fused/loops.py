@@ -5,8 +5,8 @@ an array is contiguous or constant; all other strides are run-time numbers, so o
 A row is passed over once, and once more after each reduction whose result another op reads.
 
 Its arguments are two tables of 64-bit integers. The first has, for each box, the loops' lengths and then, for each
-operand, its array's number, its offset and its outer strides. The second has each array's `id`: asking NumPy for the
-address of the data would cost more than a small kernel does.
+operand, its array's number, its offset and its outer strides. The second is the items of a tuple of the arrays, which
+are their `id`s: asking NumPy for the address of the data would cost more than a small kernel does.
 """
 
 from collections.abc import Sequence
@@ -17,10 +17,10 @@ from typing import NamedTuple, cast
 import numba
 
 from locograd._base.dtypes import FLOAT64, DType
-from locograd._kernels.cpu.compiler import Kernel, define, jit
+from locograd._kernels.cpu.compiler import Kernel, define, entry_point
 from locograd._kernels.cpu.simd.functions import call_by_name
 from locograd._kernels.cpu.simd.intrinsics import subroutine
-from locograd._kernels.cpu.simd.values import Code, Pointer, Value, Variable, data_address
+from locograd._kernels.cpu.simd.values import Code, Pointer, Value, Variable, data_address, items_of
 from locograd._kernels.fusion.expressions import evaluate
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of
 from locograd._ops.math.elementwise import FUNCTIONS
@@ -49,14 +49,16 @@ class LoopNest(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def compile_loops(nest: LoopNest) -> Kernel:
+    """It takes the boxes and the tuple's `id`. It checks no types, which numba takes long to do."""
+
     @subroutine
-    def loops(count: Value, boxes: Pointer, ids: Pointer) -> None:
-        _emit_loops(nest, count, boxes, ids)
+    def loops(count: Value, boxes: Pointer, tuple_id: Value) -> None:
+        _emit_loops(nest, count, boxes, items_of(tuple_id))
 
     key = f"{nest} {[FUNCTIONS[op.function].expression for op in nest.ops]}"
-    kernel = define("def kernel(boxes, ids): loops(len(boxes), boxes, ids)", key, loops=loops)
+    kernel = define("def kernel(boxes, arrays): loops(len(boxes), boxes, arrays)", key, loops=loops)
     # No contraction, so that a value which two kernels compute is the same in both.
-    return jit(kernel, [numba.int64[:, ::1], numba.int64[::1]], contracts=False)
+    return entry_point(kernel, [numba.int64[:, ::1], numba.int64], contracts=False)
 
 
 def _emit_loops(nest: LoopNest, count: Value, boxes: Pointer, ids: Pointer) -> None:

@@ -4,17 +4,17 @@ For each block of the depth, the other numbers of each row are listed. A row the
 operand, which stays in L1.
 """
 
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
 
 from locograd._backends.namespace import Array
-from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
-from locograd._kernels.cpu.compiler import helper, jit
+from locograd._kernels.cpu.compiler import entry_point, helper
 from locograd._kernels.cpu.gemm.blocking import Blocking, blocking_for, even_share, hints_for
+from locograd._kernels.cpu.gemm.calls import Call
 from locograd._kernels.cpu.gemm.strided import pack
 from locograd._kernels.cpu.simd.functions import multiply_add
 from locograd._kernels.cpu.simd.intrinsics import (
@@ -35,20 +35,7 @@ _PANELS = 4  # of a block, each one vector wide
 _APART = (_DEEPEST + 1) * VECTOR_BYTES
 _MOST_ROWS = 1024  # that are listed at a time
 _ROWS_AHEAD = 3  # whose results are prefetched
-_MOST_DENSITY = 0.55  # at which it is as fast as BLAS, or a little faster
-_SAMPLE = 400  # numbers
-
-
-def has_many_zeros(left: Array) -> bool:
-    sample = left[_sample_of(left.shape)]
-    return bool(np.count_nonzero(sample) <= _MOST_DENSITY * sample.size)
-
-
-@lru_cache(maxsize=256)
-def _sample_of(shape: Shape) -> tuple[slice, ...]:
-    """Its steps are odd, so as not to meet only one position of a repeated layout."""
-    side = round(_SAMPLE ** (1 / len(shape)))
-    return tuple(slice(None, None, length // side | 1) for length in shape)
+FEWEST_ZEROS = 0.45  # the share at which it is as fast as BLAS, or a little faster
 
 
 def for_skipping(blocking: Blocking) -> Blocking:
@@ -58,20 +45,23 @@ def for_skipping(blocking: Blocking) -> Blocking:
     return blocking._replace(deepest=deepest, right_hints=hints_for(columns, blocking.right_steps[:deepest]))
 
 
-def run_skipping(blocking: Blocking, left: Array, right: Array, out: Array, adds: bool) -> bool:
-    """Like `run_product`. Returns False, with `out` spoiled, if `right` is not finite: then the zeros count."""
-    return bool(_entry_point(out.dtype)(id(left), id(right), id(out), adds, blocking))
+def run_skipping(call: Call, left: Array, right: Array, out: Array) -> bool:
+    """Returns False, with `out` spoiled, if `right` is not finite: then the zeros count."""
+    starts = call.left_start, call.out_start
+    return bool(_compiled(out.dtype)(id(left), id(right), id(out), *starts, call.adds, call.blocking))
 
 
 @cache
-def _entry_point(dtype: DType) -> Any:
+def _compiled(dtype: DType) -> Any:
     kind = numba.typeof(blocking_for((1,) * 6, 1, (0,) * 6, (0,) * 4, (0,) * 4, dtype))
-    return jit(_product).compile((*[numba.int64] * 3, numba.boolean, kind))  # type: ignore[attr-defined]
+    return entry_point(_product, [*[numba.int64] * 5, numba.boolean, kind])
 
 
-def _product(left_id: Any, right_id: Any, out_id: Any, adds: bool, blocking: Blocking) -> bool:
+def _product(
+    left_id: Any, right_id: Any, out_id: Any, left_start: int, out_start: int, adds: bool, blocking: Blocking
+) -> bool:
     like, hints, column_step = pointer(blocking.like), blocking.right_hints, blocking.column_step
-    left, right, out = data_address(left_id), data_address(right_id), data_address(out_id)
+    left, right, out = data_address(left_id) + left_start, data_address(right_id), data_address(out_id) + out_start
     all_rows, all_depth, all_columns = len(blocking.places), len(blocking.steps), blocking.all_columns
     width = lanes_of(like)
     size, most = VECTOR_BYTES // width, min(all_rows, _MOST_ROWS)

@@ -5,7 +5,7 @@ rows and the block that come next are prefetched.
 """
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from math import prod
 from typing import Any
 
@@ -15,11 +15,13 @@ import numpy as np
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import FLOAT64, DType
-from locograd._kernels.cpu.compiler import helper, jit
-from locograd._kernels.cpu.gemm.blocking import GROUP, MOST_OFFSETS, Blocking, blocking_for
+from locograd._kernels.cpu.compiler import entry_point, helper
+from locograd._kernels.cpu.gemm.blocking import GROUP, MOST_OFFSETS, blocking_for
+from locograd._kernels.cpu.gemm.calls import DONE, MANY_ZEROS, NOT_FINITE, Call, Calls
 from locograd._kernels.cpu.gemm.microkernel import BLOCK_ROWS, SQUARE_BYTES, multiply_strip, transpose_squares
+from locograd._kernels.cpu.gemm.samples import count_zeros_and_finite
 from locograd._kernels.cpu.simd.intrinsics import address_of, advance, lanes_of, load, pointer, pointer_to, store
-from locograd._kernels.cpu.simd.values import VECTOR_BYTES, data_address
+from locograd._kernels.cpu.simd.values import VECTOR_BYTES, data_address, items_of
 
 
 def strided_product(left: Array, right: Array, out: Array, *, adds: bool = False) -> None:
@@ -39,8 +41,8 @@ def strided_product(left: Array, right: Array, out: Array, *, adds: bool = False
             total += out
         out[...] = total
     else:
-        blocking = blocking_for(shape, out.shape[3], left.strides, right.strides, out.strides, out.dtype)
-        run_product(blocking, left, right, out, adds)
+        calls = _calls_for(shape, out.shape[3], left.strides, right.strides, out.strides, out.dtype, adds)
+        run_calls(calls, left, out, right)
 
 
 def _parts(lengths: Shape) -> Iterator[tuple[slice, ...]]:
@@ -50,69 +52,94 @@ def _parts(lengths: Shape) -> Iterator[tuple[slice, ...]]:
     return ((*[slice(None)] * axis, slice(start, start + step)) for start in range(0, lengths[axis], step))
 
 
-def run_product(blocking: Blocking, left: Array, right: Array, out: Array, adds: bool = False) -> None:
-    """Run a planned product. Of the arrays, only where they start counts."""
-    _entry_point(out.dtype)(id(left), id(right), id(out), adds, blocking)
+@lru_cache(maxsize=256)
+def _calls_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Shape, dtype: DType, adds: bool) -> Calls:
+    return Calls.of([Call(blocking_for(shape, columns, left, right, out, dtype), adds=adds)])
+
+
+def run_calls(calls: Calls, *arrays: Array) -> int:
+    """Takes the left operand, the result and the right operand's shards, of which only where they start counts."""
+    records, like, _ = calls
+    ending: int = _compiled(like.dtype)(records, like, id(arrays))
+    return ending
 
 
 @cache
-def _entry_point(dtype: DType) -> Any:
-    """Past numba's dispatcher, which takes as long as a small product to find the type of a `Blocking`."""
-    kind = numba.typeof(blocking_for((1,) * 6, 1, (0,) * 6, (0,) * 4, (0,) * 4, dtype))
-    return jit(_product).compile((*[numba.int64] * 3, numba.boolean, kind))  # type: ignore[attr-defined]
+def _compiled(dtype: DType) -> Any:
+    records, like, _ = _calls_for((1,) * 6, 1, (0,) * 6, (0,) * 4, (0,) * 4, dtype, False)
+    return entry_point(_run_calls, [numba.typeof(records), numba.typeof(like), numba.int64])
 
 
-def _product(left_id: Any, right_id: Any, out_id: Any, adds: bool, blocking: Blocking) -> None:
-    like, rows, places, steps = pointer(blocking.like), blocking.rows, blocking.places, blocking.steps
-    left_hints, right_hints, apart = blocking.left_hints, blocking.right_hints, blocking.apart
-    all_columns, column_step, widest = blocking.all_columns, blocking.column_step, blocking.widest
-    left, right, out = data_address(left_id), data_address(right_id), data_address(out_id)
-    scratch, width = np.empty(blocking.scratch_bytes, np.uint8), lanes_of(like)
-    size, all_rows, all_depth = VECTOR_BYTES // width, len(places), len(steps)
+def _run_calls(records: Array, like: Array, arrays_id: Any) -> int:
+    ids: Array = items_of(arrays_id)
+    numbers = pointer(like)
+    left, out = data_address(ids[0]), data_address(ids[1])
+    for number in range(len(records)):
+        call = records[number]
+        zeros, _ = count_zeros_and_finite(left, pointer_to(call.sample, ids), call.n_sample, numbers)
+        if call.n_sample and zeros >= call.many_zeros:
+            return MANY_ZEROS
+        if call.shard >= 0:
+            right = data_address(ids[2 + call.shard])
+            _product(left + call.left_start, right, out + call.out_start, call, numbers, ids)
+        if count_zeros_and_finite(out, pointer_to(call.checked, ids), call.n_checked, numbers)[1] < call.n_checked:
+            return NOT_FINITE
+    return DONE
+
+
+@helper
+def _product(left: Any, right: Any, out: Any, call: Any, like: Array, integers: Array) -> None:
+    row_at, places = pointer_to(call.rows, integers), pointer_to(call.places, integers)
+    step_at, right_at = pointer_to(call.steps, integers), pointer_to(call.right_steps, integers)
+    left_hints, right_hints = pointer_to(call.left_hints, integers), pointer_to(call.right_hints, integers)
+    packed_rows, packed_steps = pointer_to(call.packed_rows, integers), pointer_to(call.packed_steps, integers)
+    edge_rows, adds = pointer_to(call.edge_rows, integers), call.adds != 0
+    all_columns, column_step, widest, apart = call.all_columns, call.column_step, call.widest, call.apart
+    scratch, width = np.empty(call.scratch_bytes, np.uint8), lanes_of(like)
+    size, all_rows, all_depth = VECTOR_BYTES // width, call.n_places, call.n_steps
     panels = (address_of(scratch) + VECTOR_BYTES - 1) & -VECTOR_BYTES
     transposed = panels + widest // width * apart
     edge = transposed + GROUP // width * apart
-    row_at, step_at, right_at = pointer(rows), pointer(steps), pointer(blocking.right_steps)
     # Fetching is spread evenly over the blocks, for a burst would hold them up.
-    left_pace = len(left_hints) * BLOCK_ROWS * width // (min(GROUP, all_rows) * widest) + 1
-    right_pace = len(right_hints) * BLOCK_ROWS * width // (all_rows * widest) + 1
+    left_pace = call.n_left_hints * BLOCK_ROWS * width // (min(GROUP, all_rows) * widest) + 1
+    right_pace = call.n_right_hints * BLOCK_ROWS * width // (all_rows * widest) + 1
 
     column = level = 0
     while column < all_columns:
-        columns, depth = min(widest, all_columns - column), min(blocking.deepest, all_depth - level)
+        columns, depth = min(widest, all_columns - column), min(call.deepest, all_depth - level)
         count, corner, adding = (columns + width - 1) // width, out + column * size, adds or level > 0
         block = right + column * column_step
         pack(pointer_to(panels, like), apart, block, advance(right_at, level), depth, columns, column_step)
         next_column, next_level = (column, level + depth) if level + depth < all_depth else (column + widest, 0)
         next_block = right + next_column * column_step + right_at[next_level]
-        right_hinted = 0 if next_column < all_columns else len(right_hints)
+        right_hinted = 0 if next_column < all_columns else call.n_right_hints
         for row in range(0, all_rows, GROUP):
             height = min(GROUP, all_rows - row)
             next_rows = row_at[row + GROUP] + step_at[level] if row + GROUP < all_rows else step_at[next_level]
             base, offsets, along, left_hinted = left, advance(row_at, row), advance(step_at, level), 0
-            if blocking.is_transposed:
+            if call.is_transposed:
                 pack(pointer_to(transposed, like), apart, base + offsets[0], along, depth, height, size)
-                base, offsets, along = transposed, pointer(blocking.packed_rows), pointer(blocking.packed_steps)
+                base, offsets, along = transposed, packed_rows, packed_steps
             for first in range(0, height, BLOCK_ROWS):
-                sources, own_places = (base, advance(offsets, first)), advance(pointer(places), row + first)
-                left_share = min(left_pace, (len(left_hints) - left_hinted) // count)
-                right_share = min(right_pace, (len(right_hints) - right_hinted) // count)
+                sources, own_places = (base, advance(offsets, first)), advance(places, row + first)
+                left_share = min(left_pace, (call.n_left_hints - left_hinted) // count)
+                right_share = min(right_pace, (call.n_right_hints - right_hinted) // count)
                 hints = (
-                    (left + next_rows, advance(pointer(left_hints), left_hinted), left_share),
-                    (next_block, advance(pointer(right_hints), right_hinted), right_share),
+                    (left + next_rows, advance(left_hints, left_hinted), left_share),
+                    (next_block, advance(right_hints, right_hinted), right_share),
                 )
                 left_hinted, right_hinted = left_hinted + left_share * count, right_hinted + right_share * count
                 # What overhangs `out` is made in the edge rows, and copied.
                 whole = columns // width if first + BLOCK_ROWS <= height else 0
                 for start, stop, targets, is_inside in (
                     (0, whole, (corner, own_places), True),
-                    (whole, count, (edge, pointer(blocking.edge_rows)), False),
+                    (whole, count, (edge, edge_rows), False),
                 ):
                     if start < stop:
                         some = pointer_to(panels + start * apart, like), apart, stop - start
                         multiply_strip(sources, (along, depth), some, targets, adding and is_inside, hints)
                 for r in range(min(BLOCK_ROWS, height - first) if whole < count else 0):
-                    made = pointer_to(edge + pointer(blocking.edge_rows)[r], like)
+                    made = pointer_to(edge + edge_rows[r], like)
                     place = advance(pointer_to(corner + own_places[r], like), whole * width)
                     for i in range(columns - whole * width):
                         place[i] = place[i] + made[i] if adding else made[i]

@@ -16,7 +16,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from locograd._base.dtypes import INT64
 from locograd._kernels.cpu.simd import functions
-from locograd._kernels.cpu.simd.values import VECTOR_BYTES, Code, Pointer, Value, data_address, llvm_type
+from locograd._kernels.cpu.simd.values import VECTOR_BYTES, Code, Pointer, Value, data_address, items_of, llvm_type
 
 Matrix: TypeAlias = tuple[Any, int, int]  # a pointer, and the steps to the next row and column, in elements
 Intrinsic: TypeAlias = Callable[..., Any]
@@ -101,6 +101,7 @@ for _operator in (operator.add, operator.sub, operator.mul, operator.truediv):
 for _function in (functions.multiply_add, functions.if_less, functions.exp_flushed):
     _lanewise(_function)
 intrinsic(lambda array_id: types.int64)(data_address)
+intrinsic(lambda tuple_id: types.CPointer(types.int64))(items_of)
 
 
 @intrinsic(lambda array: types.CPointer(array.dtype))

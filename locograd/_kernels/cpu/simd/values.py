@@ -214,6 +214,11 @@ def data_address(array_id: Value) -> Value:
     return array_id.code.pointer(array_id + object.__basicsize__, INT64).load()
 
 
+def items_of(tuple_id: Value) -> Pointer:
+    """The `id`s of the items of the tuple with this `id`, which follow its fixed fields."""
+    return tuple_id.code.pointer(tuple_id + tuple.__basicsize__, INT64)
+
+
 def _stored(dtype: DType) -> DType:
     return BYTE if dtype == BOOL else dtype
 

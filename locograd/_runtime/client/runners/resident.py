@@ -1,6 +1,8 @@
 """The runner for training steps: plans and state stay on the workers, and each step is one short message."""
 
+import math
 import threading
+import time
 import uuid
 import warnings
 from collections import defaultdict
@@ -25,11 +27,13 @@ from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import Locale
 from locograd._runtime.common.messages import CHECKSUMS, SECONDS, ResidentId, StepRequest, pack_arguments
 from locograd._runtime.common.plan_parts import pack_parts
-from locograd._runtime.dask import adapter
-from locograd._runtime.transport.control_pipe import ClientPipes
+from locograd._runtime.dask import adapter, sockets
+from locograd._runtime.transport.control import ClientControl
 
 _Collect = Callable[[], dict[str, Any] | Promise[Any]]  # gives a step's replies, or a call that will
 _PLANS_ON_WORKERS = 32
+_MOST_CONNECTIONS = 64  # a user's process may have few descriptors
+_MOST_UNSEEN = 2.0  # seconds without a step by the scheduler, which would take the cluster for idle
 
 
 class _PlacedPlan:
@@ -63,11 +67,14 @@ class ProcessGroup:
         self.is_active = True
         self.steps = 0
         self._placed: dict[Plan, _PlacedPlan] = {}
+        self._control: ClientControl | None = None
+        self._connecting: Promise[None] | None = None
+        self._seen = -math.inf  # when the scheduler last passed on a step
         try:
             ends = self._call("create_group", self.addresses, bool(setting("shared-memory")), scratch.THIS_CLIENT)
-            reach = self._call("connect_group", [for_workers for for_workers, _ in ends])
-            pipe_ends = {address: end for address, (_, end) in zip(self.addresses, ends, strict=True)}
-            self._pipes = ClientPipes.connect(pipe_ends) if adapter.in_process_scheduler(session.client) else None
+            reach = self._call("connect_group", ends)
+            if len(locales) <= _MOST_CONNECTIONS:  # nothing waits for this, since a firewall may swallow it
+                self._connecting = adapter.start_on_loop(session.client, self._connect())
             if setting("nccl") and len(locales) > 1:
                 self._join_nccl()
             self._call("start_group", reach)
@@ -78,6 +85,10 @@ class ProcessGroup:
     def _call(self, verb: str, *arguments: Any) -> list[Any]:
         replies = self.session.call(verb, dict.fromkeys(self.addresses, (self.name, *arguments)))
         return [replies[address] for address in self.addresses]
+
+    async def _connect(self) -> None:
+        if opened := await sockets.open_from_client(self.session.client, self.addresses, group=self.name, sender=None):
+            self._control = ClientControl(dict(zip(self.addresses, opened, strict=True)))
 
     def _join_nccl(self) -> None:
         if len({(locale.host, locale._gpu) for locale in self.locales if locale._gpu}) < len(self.locales):
@@ -90,6 +101,8 @@ class ProcessGroup:
         warnings.warn(f"locograd.nccl is set, but {reason}; transfers go through the host instead", stacklevel=2)
 
     def destroy(self) -> None:
+        if self._connecting and self.session.is_open:
+            self._connecting.cancel()
         if self.is_active and self.session.is_open:
             for address in self.addresses:  # one by one, so that a dead worker holds up nobody
                 self.session.send("destroy_group", {address: (self.name,)})
@@ -98,13 +111,13 @@ class ProcessGroup:
 
     def send(self, messages: dict[str, tuple[StepRequest, list[ResidentId]]]) -> _Collect:
         """Starts the next step."""
-        session, pipes, number = self.session, self._pipes, self.steps
+        session, control, number = self.session, self._control, self.steps
         self.steps += 1
         # From the first step, the scheduler learns which workers are training.
-        if pipes and number and pipes.send(number, messages):
-            adapter.mark_busy(session.client)
+        if control and time.monotonic() - self._seen < _MOST_UNSEEN and control.send(number, messages):
             ask = partial(session.send, "outcome", dict.fromkeys(self.addresses, (self.name, number)))
-            return cache(lambda: pipes.receive(number) or ask())
+            return cache(lambda: control.receive(number) or ask())
+        self._seen = time.monotonic()
         promise = session.send("step", {address: (self.name, *sent) for address, sent in messages.items()})
         return lambda: promise
 
