@@ -15,8 +15,10 @@ from locograd._kernels.cpu.simd.values import VECTOR_BYTES
 MOST_OFFSETS = 1 << 14  # in a list
 GROUP = 8 * BLOCK_ROWS  # rows that are fetched, or packed, together; they fill whole panels
 # Of a block, which stays in L2. Processors with AVX-512 have a larger one.
-_WIDEST_BYTES, _PACKED_BYTES, _DEEPEST = (2304, 288 << 10, 512) if HAS_AVX512 else (1024, 128 << 10, 320)
+_WIDEST_BYTES, _PACKED_BYTES, _DEEPEST = (2304, 288 << 10, 512) if HAS_AVX512 else (1280, 160 << 10, 320)
 _DEEPEST_TRANSPOSED = 128  # so that a group's packed rows stay in L1
+# With AVX2, prefetching a left operand costs more than it saves if that is small, and each row meets many panels.
+_CACHED_BYTES, _MANY_PANELS = 1 << 20, 16
 _CACHE_LINE_BYTES = 64
 
 
@@ -39,6 +41,7 @@ class Blocking(NamedTuple):
     deepest: int
     apart: int  # bytes from one panel to the next
     is_transposed: bool  # whether the left operand is a transposed matrix, whose rows are packed too
+    is_contiguous: bool  # whether it is so along its depth
     scratch_bytes: int  # of the panels and the edge rows
 
 
@@ -53,13 +56,14 @@ def blocking_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Sha
     deepest = min(_DEEPEST_TRANSPOSED if is_transposed else _DEEPEST, _PACKED_BYTES // size // widest)
     deepest = even_share(len(steps), deepest, 1)
     apart = (deepest + 1) * VECTOR_BYTES  # the extra cache line keeps the panels from competing for cache sets
+    is_at_hand = not HAS_AVX512 and widest >= _MANY_PANELS * width and len(rows) * len(steps) * size <= _CACHED_BYTES
     return Blocking(
         like=np.empty(0, dtype),
         rows=np.pad(rows, (0, BLOCK_ROWS)),
         places=places,
         steps=steps,
         right_steps=right_steps,
-        left_hints=hints_for(rows[:GROUP], steps[:deepest]),
+        left_hints=hints_for(rows[: 0 if is_at_hand else GROUP], steps[:deepest]),
         right_hints=hints_for(np.arange(widest) * right[3], right_steps[:deepest]),
         packed_rows=np.arange(GROUP) // width * apart + np.arange(GROUP) % width * size,
         packed_steps=np.arange(deepest) * VECTOR_BYTES,
@@ -70,6 +74,7 @@ def blocking_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Sha
         deepest=deepest,
         apart=apart,
         is_transposed=is_transposed,
+        is_contiguous=bool((np.diff(steps) == size).all()),
         scratch_bytes=(widest + GROUP) // width * apart + BLOCK_ROWS * widest * size + VECTOR_BYTES,
     )
 

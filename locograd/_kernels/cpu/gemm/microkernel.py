@@ -1,11 +1,11 @@
 """The micro-kernel of the matrix product, which keeps a block of the result in registers, and the packing transpose."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from locograd._kernels.cpu.compiler import FEATURES
 from locograd._kernels.cpu.simd.functions import multiply_add
-from locograd._kernels.cpu.simd.intrinsics import intrinsic, subroutine
+from locograd._kernels.cpu.simd.intrinsics import Intrinsic, intrinsic, subroutine
 from locograd._kernels.cpu.simd.values import BYTE, VECTOR_BYTES, Operand, Pointer, Value, Variable
 
 HAS_AVX512 = "+avx512f" in FEATURES
@@ -16,8 +16,8 @@ SQUARE_BYTES = 16  # within so many, shuffles are cheap
 _Table: TypeAlias = tuple[Any, ...]  # an address, a pointer to offsets from it in bytes, and perhaps more
 
 
-@subroutine
-def multiply_strip(
+def _multiply_strip(
+    stride: Callable[[Pointer], int] | None,
     rows: _Table,
     steps: tuple[Pointer, Value],
     panels: tuple[Pointer, Value, Value],
@@ -30,10 +30,15 @@ def multiply_strip(
     `rows` and `targets` locate the rows of the left operand and of the result. `steps` has the offsets of a row's
     elements, and their count. `panels` has the first panel, the bytes to the next, and their count. With `adds`, the
     product is added to what is there. Each of `hints` ends with how many of its addresses to prefetch for each panel.
+    If a row's elements are known to be evenly spaced, `stride` gives the bytes between them.
     """
     start, apart, count = panels
     code, dtype, lanes, done = start.code, start.dtype, start.lanes, count.like(0)
-    starts = [_entry(rows, r) for r in range(BLOCK_ROWS)]
+    offsets, depth = steps
+    starts = [_entry(rows, r) + (offsets.load(0) if stride else 0) for r in range(BLOCK_ROWS)]
+
+    def offset_of(k: Value) -> Value:
+        return k * stride(start) if stride else offsets.load(k)
 
     def places(numbers: Sequence[Value]) -> list[Pointer]:
         target_rows = (_entry(targets, r).view(dtype) for r in range(BLOCK_ROWS))
@@ -48,7 +53,7 @@ def multiply_strip(
             for table in hints:
                 with code.loop(0, table[2] * width) as hint:
                     _entry(table, first * table[2] + hint).prefetch()
-            sums = _block_sums(starts, [(start.view(BYTE) + n * apart).view(dtype) for n in numbers], *steps)
+            sums = _block_sums(starts, [(start.view(BYTE) + n * apart).view(dtype) for n in numbers], offset_of, depth)
             with code.builder.if_else(adds.llvm) as branches:
                 for branch, adding in zip(branches, (True, False), strict=True):
                     with branch:
@@ -57,18 +62,34 @@ def multiply_strip(
         done = stop
 
 
+def _strip_with(stride: Callable[[Pointer], int] | None) -> Intrinsic:
+    @subroutine
+    def strip(rows: Any, steps: Any, panels: Any, targets: Any, adds: Any, hints: Any) -> None:
+        _multiply_strip(stride, rows, steps, panels, targets, adds, hints)
+
+    return strip
+
+
+# A known stride saves one instruction in twenty, which counts when the core's other thread is busy.
+multiply_strip = _strip_with(None)
+multiply_contiguous_strip = _strip_with(lambda panel: panel.dtype.itemsize)
+multiply_packed_strip = _strip_with(lambda panel: VECTOR_BYTES)
+
+
 def _entry(table: _Table, number: Operand) -> Pointer:
     base, offsets = table[:2]
     entry: Pointer = base.code.pointer(base, BYTE) + offsets.load(number)
     return entry
 
 
-def _block_sums(starts: list[Pointer], panels: list[Pointer], steps: Pointer, depth: Value) -> list[Value]:
+def _block_sums(
+    starts: list[Pointer], panels: list[Pointer], offset_of: Callable[[Value], Value], depth: Value
+) -> list[Value]:
     code, dtype, lanes = depth.code, panels[0].dtype, panels[0].lanes
     sums = [[Variable(code.constant(0, dtype, lanes)) for _ in panels] for _ in starts]
 
     def add_terms(k: Value) -> None:
-        step, factors = steps.load(k), [panel.load(k * lanes, lanes) for panel in panels]
+        step, factors = offset_of(k), [panel.load(k * lanes, lanes) for panel in panels]
         for start, row in zip(starts, sums, strict=True):
             element = (start + step).view(dtype).load().splat(lanes)
             for factor, total in zip(factors, row, strict=True):

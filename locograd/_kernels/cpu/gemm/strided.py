@@ -18,10 +18,20 @@ from locograd._base.dtypes import FLOAT64, DType
 from locograd._kernels.cpu.compiler import entry_point, helper
 from locograd._kernels.cpu.gemm.blocking import GROUP, MOST_OFFSETS, blocking_for
 from locograd._kernels.cpu.gemm.calls import DONE, MANY_ZEROS, NOT_FINITE, Call, Calls
-from locograd._kernels.cpu.gemm.microkernel import BLOCK_ROWS, SQUARE_BYTES, multiply_strip, transpose_squares
+from locograd._kernels.cpu.gemm.microkernel import (
+    BLOCK_ROWS,
+    HAS_AVX512,
+    SQUARE_BYTES,
+    multiply_contiguous_strip,
+    multiply_packed_strip,
+    multiply_strip,
+    transpose_squares,
+)
 from locograd._kernels.cpu.gemm.samples import count_zeros_and_finite
 from locograd._kernels.cpu.simd.intrinsics import address_of, advance, lanes_of, load, pointer, pointer_to, store
 from locograd._kernels.cpu.simd.values import VECTOR_BYTES, data_address, items_of
+
+_USES_STRIDES = not HAS_AVX512  # whose blocks take twice the time for each offset, and three times as long to compile
 
 
 def strided_product(left: Array, right: Array, out: Array, *, adds: bool = False) -> None:
@@ -137,7 +147,13 @@ def _product(left: Any, right: Any, out: Any, call: Any, like: Array, integers: 
                 ):
                     if start < stop:
                         some = pointer_to(panels + start * apart, like), apart, stop - start
-                        multiply_strip(sources, (along, depth), some, targets, adding and is_inside, hints)
+                        grows = adding and is_inside
+                        if _USES_STRIDES and call.is_transposed:
+                            multiply_packed_strip(sources, (along, depth), some, targets, grows, hints)
+                        elif _USES_STRIDES and call.is_contiguous:
+                            multiply_contiguous_strip(sources, (along, depth), some, targets, grows, hints)
+                        else:
+                            multiply_strip(sources, (along, depth), some, targets, grows, hints)
                 for r in range(min(BLOCK_ROWS, height - first) if whole < count else 0):
                     made = pointer_to(edge + edge_rows[r], like)
                     place = advance(pointer_to(corner + own_places[r], like), whole * width)
