@@ -23,6 +23,7 @@ from benchmarks.models import STEPS, Workload
 WORKLOADS = {"hosts-mlp": ("mlp", None), "hosts-mlp-1g": ("mlp", "1gbit"), "hosts-deep": ("deep", "2gbit")}
 ADDRESSES = ("10.78.0.1", "10.78.0.2")
 INTERFACE = "eth0"
+ROUNDS = 15  # on a shared machine, one round's ratio is good to about a tenth
 _CLONE_NEWNET = 0x40000000
 _SETTINGS = Path(__file__).parents[1] / "cluster" / "dask.yaml"
 
@@ -112,6 +113,6 @@ def run(name: str, folder: Path) -> None:
             "Trainer, 2 hosts": partial(ours, workload, hosts, False),
             "jitted Trainer, 2 hosts": partial(ours, workload, hosts, True),
         }
-        ddp, trainer, jitted = race(contenders, rounds=networks.ROUNDS, units=STEPS, tolerance=2e-3).values()
+        ddp, trainer, jitted = race(contenders, rounds=ROUNDS, units=STEPS, tolerance=2e-3).values()
     report_ratio("speed-up of Trainer over DDP", ddp, trainer)
     report_ratio("speed-up of jitted Trainer over DDP", ddp, jitted)

@@ -34,11 +34,11 @@ def patched(assembly: Assembly, corners: Sequence[Shape], pieces: Mapping[int, A
     return PatchedArray(shape, dtype, patches)
 
 
-def assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array]) -> Array:
+def assemble(xp: Namespace, assembly: Assembly, pieces: Mapping[int, Array], out: Array = None) -> Array:
     shape, dtype, parts = assembly
     if len(parts) == 1:
         return pieces[parts[0].piece][parts[0].source]
-    result = xp.empty(shape, dtype)
+    result = xp.empty(shape, dtype) if out is None else out
     so_far = None
     for part, following in zip(parts, (*parts[1:], None), strict=False):
         value, target = pieces[part.piece][part.source], result[part.target]

@@ -1,7 +1,7 @@
 """Turns the routes of a bucket's values into one rank's messages and sums. It is done once for a plan."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count, groupby
 from typing import Any, NamedTuple
@@ -24,9 +24,16 @@ class ScheduledRound(NamedTuple):
     received: list[int]  # the pieces that those bring
 
 
+class Result(NamedTuple):
+    piece: int
+    assembly: Assembly
+    corners: list[Shape] | None  # its parts' first indices, if they are shards
+    spare: int | None  # a received term that nothing else reads, so that the sum may take its place
+
+
 class Schedule(NamedTuple):
     rounds: list[ScheduledRound]
-    results: list[tuple[int, Assembly, list[Shape] | None]]  # with its parts' first indices, if they are shards
+    results: list[Result]
 
 
 class _Term(NamedTuple):
@@ -74,9 +81,28 @@ def schedule_of(task: Task, hosts: Sequence[int]) -> Schedule:
                 held.follow(hop, drafts[label])
         for region, locale in operand.after.shards(operand.shape):
             if locale == rank:
-                assembly = held.assembly(region, held.blocks_in(region))
-                results.append((next(gives), assembly, corners_of(assembly)))
-    return Schedule([drafts[label].finish(label) for label in sorted(drafts)], results)
+                results.append((next(gives), held.assembly(region, held.blocks_in(region))))
+    rounds = [drafts[label].finish(label) for label in sorted(drafts)]
+    spares = _read_once(rounds, [assembly for _, assembly in results])
+    return Schedule(rounds, [Result(piece, each, corners_of(each), _spare_in(each, spares)) for piece, each in results])
+
+
+def _read_once(rounds: Sequence[ScheduledRound], results: Sequence[Assembly]) -> dict[int, Shape]:
+    """The received pieces that are, with their shapes."""
+    assemblies = [*results, *(assembly for round in rounds for _, assembly in round.builds)]
+    reads = Counter(part.piece for assembly in assemblies for part in assembly.parts)
+    reads.update(piece for round in rounds for _, parts in round.sends for piece, _ in parts)
+    specs = (spec for round in rounds for receive in round.receives for spec in receive.specs)
+    pieces = (piece for round in rounds for piece in round.received)
+    return {piece: shape for piece, (shape, _) in zip(pieces, specs, strict=True) if reads[piece] == 1}
+
+
+def _spare_in(assembly: Assembly, spares: Mapping[int, Shape]) -> int | None:
+    """One of the first two terms of a plain sum: a later one would be overwritten before it is read."""
+    shape, _, parts = assembly
+    if {part.combine for part in parts[1:]} != {"add"}:
+        return None
+    return next((part.piece for part in parts[:2] if spares.get(part.piece) == shape), None)
 
 
 class _Held:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 
+import numpy as np
+
 from locograd._backends.namespace import Array, Namespace
 from locograd._kernels import Gathered
 from locograd._plan.data import Piece, Task
@@ -48,12 +50,15 @@ def _follow(task: Task, schedule: Schedule, pieces: Mapping[int, Array], xp: Nam
             label == schedule.rounds[-1].label,
         )
         held.update(zip(received, chain(*messages), strict=True))
-    return {
-        piece: Gathered(patched(assembly, corners, held))
-        if corners and not xp.on_device
-        else assemble(xp, assembly, held)
-        for piece, assembly, corners in schedule.results
-    }
+    results = {}
+    for piece, assembly, corners, spare in schedule.results:
+        if corners and not xp.on_device:
+            results[piece] = Gathered(patched(assembly, corners, held))
+        elif spare is not None and not xp.on_device and held[spare].flags.writeable:  # and it is still in the cache
+            results[piece] = assemble(xp, assembly, held, out=held[spare])
+        else:
+            results[piece] = assemble(xp, assembly, held)
+    return results
 
 
 def run_together(
@@ -79,7 +84,9 @@ def run_together(
                     given.update(end.value)
                     continue
                 for peers, label, arrays in round.sends:
-                    sent.update({(rank, peer, label): list(arrays) for peer in peers})
+                    # They are the sender's own, so they must be read-only, as `broadcast_to` makes them.
+                    lent = [array if xp.on_device else np.broadcast_to(array, array.shape) for array in arrays]
+                    sent.update({(rank, peer, label): lent for peer in peers})
             waiting.append((rank, rounds, round))
     assert not sent, "a collective sent what nobody receives"
     return given

@@ -93,16 +93,16 @@ class Exchange:
 
     def collect(self, tag: int, round: Round) -> list[list[Array]] | None:
         """The arrays of each of a posted round's receives, if all have come."""
-        step, inbox = self._step, self._inbox
+        step, inbox, is_whole = self._step, self._inbox, True
         for peer, label, _ in round.receives:
-            if (step, peer, tag, label) not in inbox and peer not in self._late:
-                self.wire.read(peer)
             error = self.wire.silent.get(peer)  # first, for the message may come just before the end
             if (step, peer, tag, label) not in inbox:
                 if error:
                     raise self._lost(peer, error)
                 self._late.add(peer)
-                return None
+                is_whole = False
+        if not is_whole:
+            return None
         return [arrays_in(inbox.pop(MessageId(step, peer, tag, label)), specs) for peer, label, specs in round.receives]
 
     def poll(self) -> bool:

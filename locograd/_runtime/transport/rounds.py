@@ -25,7 +25,7 @@ class Send(NamedTuple):
 
 
 class Receive(NamedTuple):
-    """A message to wait for. Its arrays may be read-only, and are valid until the step ends."""
+    """A message to wait for. Its arrays are valid until the step ends, and may be written to unless read-only."""
 
     peer: int
     label: int

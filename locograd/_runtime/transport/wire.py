@@ -30,7 +30,7 @@ _LONGEST_CALL = 1 << 30  # bytes; OpenSSL and Windows count in 32 bits
 _WAKING_BYTES = 2 << 20  # that may gather before the thread is woken to read them
 # An older kernel may never report that so many have come, once its buffer is full of fewer.
 _MAY_GATHER = sys.platform == "linux" and [int(part) for part in re.findall(r"\d+", platform.release())[:2]] >= [5, 12]
-_MORE = getattr(socket, "MSG_MORE", 0)
+_MAY_JOIN, _MOST_JOINED = sys.platform == "linux", 16  # parts in one system call
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -62,11 +62,14 @@ class _Outbound:
         queue, connection = self.queue, self.connection
         try:
             while queue:
-                # With more to come, a header need not travel in a packet of its own.
-                more = _MORE if len(queue) > 1 and type(connection) is socket.socket else 0
-                queue[0] = queue[0][connection.send(queue[0][:_LONGEST_CALL], more) :]
-                if not queue[0]:
-                    queue.popleft()
+                if _MAY_JOIN and type(connection) is socket.socket:
+                    count = connection.sendmsg([queue[i] for i in range(min(len(queue), _MOST_JOINED))])
+                else:
+                    count = connection.send(queue[0][:_LONGEST_CALL])
+                while count and count >= len(queue[0]):
+                    count -= len(queue.popleft())
+                if count:
+                    queue[0] = queue[0][count:]
         except _WOULD_BLOCK:
             pass
 
