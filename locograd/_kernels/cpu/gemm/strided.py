@@ -91,14 +91,16 @@ def _run_calls(records: Array, like: Array, arrays_id: Any) -> int:
             return MANY_ZEROS
         if call.shard >= 0:
             right = data_address(ids[2 + call.shard])
-            _product(left + call.left_start, right, out + call.out_start, call, numbers, ids)
+            following = data_address(ids[2 + records[number + 1].shard]) if number + 1 < len(records) else 0
+            _product(left + call.left_start, right, out + call.out_start, following, call, numbers, ids)
         if count_zeros_and_finite(out, pointer_to(call.checked, ids), call.n_checked, numbers)[1] < call.n_checked:
             return NOT_FINITE
     return DONE
 
 
 @helper
-def _product(left: Any, right: Any, out: Any, call: Any, like: Array, integers: Array) -> None:
+def _product(left: Any, right: Any, out: Any, following: Any, call: Any, like: Array, integers: Array) -> None:
+    """It takes addresses. The shard at `following`, if there is one, is prefetched as if it lay like this one."""
     row_at, places = pointer_to(call.rows, integers), pointer_to(call.places, integers)
     step_at, right_at = pointer_to(call.steps, integers), pointer_to(call.right_steps, integers)
     left_hints, right_hints = pointer_to(call.left_hints, integers), pointer_to(call.right_hints, integers)
@@ -121,8 +123,10 @@ def _product(left: Any, right: Any, out: Any, call: Any, like: Array, integers: 
         block = right + column * column_step
         pack(pointer_to(panels, like), apart, block, advance(right_at, level), depth, columns, column_step)
         next_column, next_level = (column, level + depth) if level + depth < all_depth else (column + widest, 0)
-        next_block = right + next_column * column_step + right_at[next_level]
-        right_hinted = 0 if next_column < all_columns else call.n_right_hints
+        next_block = (
+            right + next_column * column_step + right_at[next_level] if next_column < all_columns else following
+        )
+        right_hinted = 0 if next_block else call.n_right_hints
         for row in range(0, all_rows, GROUP):
             height = min(GROUP, all_rows - row)
             next_rows = row_at[row + GROUP] + step_at[level] if row + GROUP < all_rows else step_at[next_level]
