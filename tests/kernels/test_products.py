@@ -161,6 +161,31 @@ def test_a_gathered_weight_is_multiplied_in_its_shards(labels, zeros, skipped, m
     assert (gathered._joined is None) == (labels != "nk,mk->nm")  # there it is the left operand
 
 
+@pytest.mark.parametrize("labels", ["mk,nk->mn", "mk,kn->mn"])
+@pytest.mark.parametrize("row", [0, 39])
+def test_a_gradients_zeros_hide_a_nan_in_any_shard(labels, row, planned, monkeypatch):
+    monkeypatch.setattr(contract, "_THINNEST_SHARD", 2)
+    grad, weight = abs(whole_numbers((9, 40), "float32")) + 1, whole_numbers((40, 40), "float32")
+    grad[:, row] = 0
+    expected, weight[row, row] = np.einsum(labels, grad, weight), np.nan
+    gathered = Gathered(PatchedArray(weight.shape, weight.dtype, [((0, 0), weight[:20]), ((20, 0), weight[20:])]))
+    op = Contract(*(tuple(map(ord, side)) for side in labels.replace("->", ",").split(",")), (True, False))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(contract.contract(op, HOST, grad, gathered), expected, strict=True)
+    assert len(planned[0].calls) == 2
+
+
+@pytest.mark.slow
+def test_a_product_that_is_not_thin_only_looks_for_zeros(skipped, monkeypatch):
+    monkeypatch.setattr(contract, "_is_thin", lambda *sides: False)
+    op, weight = Contract((0, 1), (1, 2), (0, 2)), whole_numbers((60, 50), "float32")
+    for left in np.ceil(mostly_zeros((70, 60))), np.ones((70, 60), "float32"):
+        expected, before = left @ weight, left.copy()
+        np.testing.assert_array_equal(contract.contract(op, HOST, left, weight), expected, strict=True)
+        np.testing.assert_array_equal(left, before)
+    assert skipped == [True]
+
+
 def convolved(x, weight, padding, grad):
     """A convolution and its gradients, tap by tap."""
     padded = np.pad(x, [(0, 0), (0, 0), *((n, n) for n in padding)])

@@ -1,4 +1,4 @@
-"""The interpreter for one task of a plan. All three runners call `run_work`, so they compute alike."""
+"""The interpreter for one task of a plan. All three runners call `run_instructions`, so they compute alike."""
 
 import threading
 from collections import defaultdict
@@ -170,15 +170,15 @@ def run_work(
     for count, (spot, assemblies) in enumerate(count_chunks(work.points), 1):
         prologue, *body = segments = segments or cut(program, len(assemblies))
         inputs.move_to(assemblies)
-        registers = _registers_for(program, len(assemblies), _argument_indices(program, spot), arguments)
+        registers = registers_for(program, len(assemblies), argument_indices(program, spot), arguments)
         yield from inputs.load(prologue.reads, registers)
-        _run_instructions(xp, prologue.instructions, registers, spot)
+        run_instructions(xp, prologue.instructions, registers, spot)
         tiles = _tiles(program.tiling, registers, spot) if program.tiling else [(spot, registers, True)]
         for tile, local, is_last in tiles:
             for reads, instructions, exports in body:
                 if reads:
                     yield from inputs.load(reads, local)
-                _run_instructions(xp, instructions, local, tile)
+                run_instructions(xp, instructions, local, tile)
                 for number in exports:
                     value = local[program.exports[number].register]
                     results.add(
@@ -191,51 +191,12 @@ def run_work(
         handover.give(results, number)
 
 
-class SinglePoint:
-    """A work with nothing to join or to add up, as most of a training step are, prepared for running many times."""
-
-    def __init__(self, work: Work, program: Program, cut: Callable[[Program, int], list[Segment]]) -> None:
-        [(self._spot, assemblies)] = work.points
-        self._program, self._fetched = program, len(assemblies)
-        self._arguments = _argument_indices(program, self._spot)
-        gives = defaultdict(list)
-        for (number, _), piece in work.gives.items():
-            gives[number].append((program.exports[number].register, piece))
-        self._segments = [
-            ([(i, assemblies[i]) for i in reads], instructions, [each for number in exports for each in gives[number]])
-            for reads, instructions, exports in cut(program, len(assemblies))
-            if reads or instructions or exports
-        ]
-
-    @staticmethod
-    def suits(work: Work, program: Program) -> bool:
-        return len(work.points) == 1 and not (program.tiling or work.carried)
-
-    def run(
-        self, pieces: Mapping[int, Array], arguments: Mapping[int, Any], give: Callable[[int, Array], None]
-    ) -> Iterator[int | None]:
-        """Like `run_work`, on the host."""
-        program = self._program
-        registers = _registers_for(program, self._fetched, self._arguments, arguments)
-        for spot in count_chunks([self._spot]):
-            for reads, instructions, gives in self._segments:
-                for register, assembly in reads:
-                    for part in assembly.parts:
-                        if part.piece not in pieces:
-                            yield part.piece
-                    registers[register] = input_for(HOST, program, register, assembly, pieces)
-                _run_instructions(HOST, instructions, registers, spot)
-                for register, piece in gives:
-                    give(piece, _copy_if_view(HOST, registers[register]))
-                yield None
-
-
-def _argument_indices(program: Program, spot: Spot) -> list[tuple[int, Any]]:
+def argument_indices(program: Program, spot: Spot) -> list[tuple[int, Any]]:
     """The slot of each argument, and the part of it that is read at `spot`, unless it has no axes."""
     return [(slot, view and region_slices(region_at(view, spot))) for slot, view in program.arguments]
 
 
-def _registers_for(
+def registers_for(
     program: Program, fetched: int, indices: Sequence[tuple[int, Any]], arguments: Mapping[int, Any]
 ) -> list[Array]:
     registers: list[Array] = [None] * program.registers
@@ -286,7 +247,7 @@ class _Handover:
         for region, piece in self._carried.pop(number, ()):
             results.combine((number, region), self._pieces[piece], self._exports[number].combine or "")
         for region, piece in self._gives.pop(number, ()):
-            self._give(piece, _copy_if_view(results.xp, results.final((number, region))))
+            self._give(piece, copy_if_view(results.xp, results.final((number, region))))
 
 
 def _tiles(tiling: Tiling, registers: list[Array], spot: Spot) -> Iterator[tuple[Spot, list[Array], bool]]:
@@ -304,7 +265,7 @@ def _tiles(tiling: Tiling, registers: list[Array], spot: Spot) -> Iterator[tuple
         yield tile, local, span[1] == high
 
 
-def _run_instructions(xp: Namespace, instructions: Sequence[Instruction], registers: list[Array], spot: Spot) -> None:
+def run_instructions(xp: Namespace, instructions: Sequence[Instruction], registers: list[Array], spot: Spot) -> None:
     for name, call, inputs, outputs, views, origin, frees in instructions:
         operands = [registers[register] for register in inputs]
         if views is not None:
@@ -332,7 +293,7 @@ def _run_instructions(xp: Namespace, instructions: Sequence[Instruction], regist
             registers[register] = None
 
 
-def _copy_if_view(xp: Namespace, array: Array) -> Array:
+def copy_if_view(xp: Namespace, array: Array) -> Array:
     """A piece must not pin a larger array, nor be a view of shared memory or a file, which are read-only."""
     if (xp.on_device or array.flags.writeable) and getattr(array.base, "nbytes", 0) <= array.nbytes:
         return array

@@ -84,9 +84,12 @@ def run_together(
                     given.update(end.value)
                     continue
                 for peers, label, arrays in round.sends:
-                    # They are the sender's own, so they must be read-only, as `broadcast_to` makes them.
-                    lent = [array if xp.on_device else np.broadcast_to(array, array.shape) for array in arrays]
-                    sent.update({(rank, peer, label): lent for peer in peers})
+                    sent.update({(rank, peer, label): [_lent(array, xp) for array in arrays] for peer in peers})
             waiting.append((rank, rounds, round))
     assert not sent, "a collective sent what nobody receives"
     return given
+
+
+def _lent(array: Array, xp: Namespace) -> Array:
+    """A read-only view, or its receiver might form a sum in it."""
+    return array if xp.on_device else np.broadcast_to(array, array.shape)

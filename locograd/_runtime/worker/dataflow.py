@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 from locograd._backends.namespace import Array, Namespace
 from locograd._plan.data import Program, Task, Work
 from locograd._plan.local import LocalPlan
-from locograd._runtime.common.execute import SinglePoint, computing_on, run_work
+from locograd._runtime.common.execute import computing_on, run_work
 from locograd._runtime.common.segments import Segment, segments_of
 from locograd._runtime.transport.collectives import Communication, communication_of
 from locograd._runtime.transport.exchange import Exchange
 from locograd._runtime.transport.rounds import Round, Rounds
+from locograd._runtime.worker.single_point import SinglePoint
 
 
 class LocalTask(NamedTuple):
@@ -57,6 +58,7 @@ class Dataflow:
                 self.lacking[item.tag] = len(made)
                 for piece in made:
                     self.senders[piece].append(item)
+        # The tasks whose results are sent on.
         self.relays = {item.tag for item in tasks if not self.senders.keys().isdisjoint(item.task.gives)}
 
     def run(self, pieces: dict[int, Array], arguments: Mapping[int, Any], exchange: Exchange, xp: Namespace) -> None:

@@ -11,7 +11,7 @@ from locograd._base.chunks import even_sizes, region_slices
 from locograd._plan.data import Collective, Operand, Sharding, Task
 from locograd._runtime.transport import routing
 from locograd._runtime.transport.collective_schedule import schedule_of
-from locograd._runtime.transport.collectives import run_together
+from locograd._runtime.transport.collectives import communication_of, run_together
 
 FLOAT = np.dtype("float64")
 
@@ -72,7 +72,9 @@ def test_any_bucket_on_any_hosts_gives_what_numpy_does(smallest_block, monkeypat
             for i, (piece, region) in enumerate(takes.items()):
                 pieces[piece] = terms[i % len(terms), ...][region_slices(region)]
         given = run_together(tasks, pieces, hosts, HOST)
-        again = run_together(tasks[::-1], pieces, hosts, HOST)  # as if other ranks were the quicker
+        with monkeypatch.context() as patch:  # as if other ranks were the quicker, and messages were copies
+            patch.setattr("locograd._runtime.transport.collectives._lent", lambda array, _: array.copy())
+            again = run_together(tasks[::-1], pieces, hosts, HOST)
         for operand, (_, gives), value in zip(operands, regions, expected, strict=True):
             kinds.add(operand.kind)
             for piece, region in gives.items():
@@ -92,6 +94,18 @@ def common_operands(ranks, shape=(1024, 256)):
         "all-reduce": Operand(shape, FLOAT, "add", everyone, everyone),
         "broadcast": Operand(shape, FLOAT, None, Sharding([1]), everyone),
     }
+
+
+def test_a_sum_takes_the_place_of_a_received_term_but_never_of_a_senders_own():
+    tasks, [(takes, gives)] = shares_of([common_operands(2)["all-reduce"]])
+    pieces = {piece: np.full((1024, 256), piece + 1.0) for piece in takes}
+    given = run_together(tasks, pieces, (0, 1), HOST)
+    assert [np.unique(array).tolist() for array in (*pieces.values(), *map(given.get, gives))] == [[1], [2], [3], [3]]
+    rounds, received = communication_of(tasks[0], 0, {}, (0, 1))(pieces, HOST), pieces[1].copy()
+    next(rounds)
+    with pytest.raises(StopIteration) as end:
+        rounds.send([[received]])
+    assert end.value.value[min(gives)] is received and (received == 3).all()
 
 
 @pytest.mark.parametrize("hosts", [(0, 0), (0, 1)])

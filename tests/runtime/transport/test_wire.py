@@ -19,8 +19,8 @@ import locograd as lg
 from locograd import nn, optim
 from locograd._runtime.dask import adapter, sockets
 from locograd._runtime.transport.exchange import Exchange
-from locograd._runtime.transport.rounds import MessageId, arrays_in
-from locograd._runtime.transport.wire import Wire
+from locograd._runtime.transport.rounds import MessageId, Receive, Round, arrays_in
+from locograd._runtime.transport.wire import _MAY_GATHER, Wire
 from tests.runtime.faults import network, table
 from tests.support import count_open, eventually, plain_step
 
@@ -70,6 +70,59 @@ def test_messages_of_any_layout_and_size_arrive_whole_and_in_order(ends):
         assert name == NAME._replace(label=label)
         for sent, received in zip(arrays, arrays_in(message, tuple((x.shape, x.dtype) for x in arrays)), strict=True):
             np.testing.assert_array_equal(received, sent, strict=True)
+
+
+@pytest.fixture
+def over_tcp():
+    """A wire, and the exchange that it sends to. Only TCP lets bytes gather."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        pair = socket.create_connection(server.getsockname()), server.accept()[0]
+    for end in pair:
+        end.setblocking(False)
+    with wire_to(pair[0]) as sender, closing(Exchange(SimpleNamespace(address="b"), "", ["a", "b"], False)) as exchange:
+        exchange.wire.adopt(0, pair[1])
+        exchange.begin(NAME.step)
+        eventually(lambda: not _MAY_GATHER or pair[1].getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1)
+        yield sender, exchange, pair[1]
+
+
+def round_of(array):
+    return Round([], [Receive(0, NAME.label, ((array.shape, array.dtype),))])
+
+
+def test_a_short_message_stays_in_the_socket_until_the_step_looks_for_it(over_tcp):
+    (sender, exchange, connection), array = over_tcp, np.arange(1000)
+    sender.send([1], NAME, [array])
+    if _MAY_GATHER:
+        eventually(lambda: any_waiting(connection))
+        assert exchange.collect(NAME.tag, round_of(array)) is None
+    eventually(exchange.poll)
+    np.testing.assert_array_equal(exchange.collect(NAME.tag, round_of(array)), [[array]])
+
+
+def test_a_long_message_does_not_wait_for_a_busy_step(over_tcp):
+    sender = over_tcp[0]
+    sender.send([1], NAME, [np.zeros(2 * MORE_THAN_A_SOCKET_HOLDS, np.uint8)])
+    eventually(lambda: not sender.is_sending())
+
+
+@pytest.mark.parametrize("size", [0, 100, 3 << 20])
+def test_a_waiting_step_is_woken_by_a_message_of_any_size_and_by_its_peers_end(size, over_tcp):
+    (sender, exchange, _), array = over_tcp, np.ones(size, np.uint8)
+
+    def receive(meanwhile, *arguments):
+        (late := threading.Timer(0.02, meanwhile, arguments)).start()
+        try:
+            while not (arrays := exchange.collect(NAME.tag, round_of(array))):
+                exchange.wait()
+        finally:
+            late.join()
+        return arrays[0][0]
+
+    for _ in range(2):
+        assert receive(sender.send, [1], NAME, [array]).sum() == size
+    with pytest.raises(lg.LocaleLostError, match="closed the connection"):
+        receive(sender.close)
 
 
 def test_a_message_of_another_length_than_the_plans_is_refused():
