@@ -75,7 +75,7 @@ def _multiply(layout: MatmulLayout, xp: Namespace, left: Array, layouts: tuple[_
     if not (product := _product_for(layout, left.dtype, left.shape, left.strides, layouts)):
         return None
     dense, is_thin, sparse, stored, rows, back = product
-    result = xp.empty(stored, left.dtype) if is_thin else left
+    result = xp.empty(stored, left.dtype) if is_thin else left  # which a mere sample does not write to
     ending = run_calls(dense, left, result, *shards)
     if ending == MANY_ZEROS:
         result = result if is_thin else xp.empty(stored, left.dtype)

@@ -88,7 +88,7 @@ def schedule_of(task: Task, hosts: Sequence[int]) -> Schedule:
 
 
 def _read_once(rounds: Sequence[ScheduledRound], results: Sequence[Assembly]) -> dict[int, Shape]:
-    """The received pieces that are, with their shapes."""
+    """The shapes of the received pieces that have only one reader."""
     assemblies = [*results, *(assembly for round in rounds for _, assembly in round.builds)]
     reads = Counter(part.piece for assembly in assemblies for part in assembly.parts)
     reads.update(piece for round in rounds for _, parts in round.sends for piece, _ in parts)

@@ -54,7 +54,7 @@ def _follow(task: Task, schedule: Schedule, pieces: Mapping[int, Array], xp: Nam
     for piece, assembly, corners, spare in schedule.results:
         if corners and not xp.on_device:
             results[piece] = Gathered(patched(assembly, corners, held))
-        elif spare is not None and not xp.on_device and held[spare].flags.writeable:  # and it is still in the cache
+        elif spare is not None and not xp.on_device and held[spare].flags.writeable:
             results[piece] = assemble(xp, assembly, held, out=held[spare])
         else:
             results[piece] = assemble(xp, assembly, held)

@@ -1,7 +1,8 @@
 """Control connections between a client and its workers, which save a step four trips through Dask.
 
 They carry only step requests and small, successful replies. When a reply is large, late or lost, or a worker hangs up,
-the client asks through the scheduler, which knows of deaths and failures.
+the client asks through the scheduler, which knows of deaths and failures. A request may be lost too, so whatever goes
+by the scheduler takes along those that have had no reply.
 """
 
 import asyncio
@@ -36,7 +37,7 @@ def _decode(data: bytearray) -> list[Any]:
 
 
 class _End:
-    """One end of a connection. It never waits: what does not go at once goes by the scheduler."""
+    """One end of a connection. It never waits: it hangs up for good if a message does not go at once."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self._unread = connection, bytearray()
@@ -44,7 +45,6 @@ class _End:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * _LARGEST)
 
     def send(self, message: bytes) -> bool:
-        """Unless it has gone whole, nothing more can be sent."""
         with contextlib.suppress(OSError):
             if self.connection.send(message) == len(message):
                 return True
@@ -113,6 +113,7 @@ class ClientControl:
         self._listening = threading.Lock()
         self._can_send = self._can_listen = True
         self._replies: dict[int, dict[str, Any]] = {}  # by step, for those that are awaited
+        self._unconfirmed: dict[int, Mapping[str, Any]] = {}  # requests, by step
         self._answered: list[int] = []  # steps whose outcome the workers keep until the next request names them
 
     def send(self, number: int, messages: Mapping[str, Any]) -> bool:
@@ -126,10 +127,15 @@ class ClientControl:
         self._replies[number] = {}
         if all(self._ends[address].send(request) for address, request in requests.items()):
             del self._answered[: len(answered)]
+            self._unconfirmed[number] = messages
             return True
         del self._replies[number]
         self._can_send = False
         return False
+
+    def take_unconfirmed(self) -> list[Mapping[str, Any]]:
+        """The requests that some worker may lack. The caller must send them by the scheduler."""
+        return [messages for number in list(self._unconfirmed) if (messages := self._unconfirmed.pop(number, None))]
 
     def receive(self, number: int) -> dict[str, Any] | None:
         """The workers' replies to a step, or None if the scheduler must ask for them."""
@@ -139,8 +145,11 @@ class ClientControl:
             while len(replies) < len(self._ends) and self._can_listen and self._listen(deadline - time.monotonic()):
                 pass
             self._replies.pop(number, None)
-        self._can_send &= self._can_listen
-        if len(replies) < len(self._ends) or any(reply is None for reply in replies.values()):
+            self._can_send &= self._can_listen
+        if len(replies) < len(self._ends):
+            return None
+        self._unconfirmed.pop(number, None)
+        if any(reply is None for reply in replies.values()):
             return None
         self._answered.append(number)
         return replies

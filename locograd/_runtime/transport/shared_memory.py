@@ -59,12 +59,12 @@ def where_possible(make: Callable[..., _Made], *arguments: Any) -> _Made | None:
         return None
 
 
-def close_all(descriptors: Iterable[int]) -> None:
+def _close_all(descriptors: Iterable[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
 
 
-def anonymous_file() -> int:
+def _anonymous_file() -> int:
     """By way of the C library, because conda's Pythons are built without `os.memfd_create`."""
     name = f"locograd-{uuid.uuid4().hex}"
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
@@ -102,7 +102,7 @@ class SharedMemory:
 
     def __init__(self, rank: int, check: Callable[[], None], inbox: dict[MessageId, Array]) -> None:
         self._rank, self._check, self._inbox = rank, check, inbox
-        self._outboxes = [_Segment(anonymous_file(), mmap.ACCESS_WRITE) for _ in range(2)]
+        self._outboxes = [_Segment(_anonymous_file(), mmap.ACCESS_WRITE) for _ in range(2)]
         self._doorbell, self._doorbell_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.endpoint = Endpoint.of((self._doorbell_writer, *(segment.descriptor for segment in self._outboxes)))
         self.peers: dict[int, tuple[int, list[_Segment]]] = {}  # by rank: its doorbell and its outboxes
@@ -126,13 +126,13 @@ class SharedMemory:
     def keep_only(self, ranks: set[int]) -> None:
         for rank in set(self.peers) - ranks:
             doorbell, segments = self.peers.pop(rank)
-            close_all([doorbell, *(segment.descriptor for segment in segments)])
+            _close_all([doorbell, *(segment.descriptor for segment in segments)])
 
     def close(self) -> None:
         self.keep_only(set())
         with self._closing:
             if self._outboxes:
-                close_all([self._doorbell, self._doorbell_writer, *(segment.descriptor for segment in self._outboxes)])
+                _close_all([self._doorbell, self._doorbell_writer, *(segment.descriptor for segment in self._outboxes)])
             self._outboxes = []
 
     def begin(self, step: int) -> None:

@@ -121,7 +121,7 @@ class _Step:
         """Runs a work to its end, or until it needs a piece that has not come, and returns that."""
         for piece in work:
             # Looking for messages is dear after a kernel, unless the transport has just been used.
-            is_due = self._ready or self._relaying or piece is not None
+            is_due = bool(self._ready or self._relaying) or piece is not None
             if self._ready:
                 self._start_ready()
             if is_due and self._open and self._exchange.poll():

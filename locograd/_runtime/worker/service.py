@@ -9,7 +9,7 @@ import socket
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import cloudpickle
 from distributed import Worker
@@ -33,6 +33,9 @@ from locograd._runtime.worker.memory import keep_freed_memory, release_if_short
 from locograd._runtime.worker.migration import ArrayBatch, batches, drain, pull
 from locograd._runtime.worker.shuffles import ask_for_page, give_page
 from locograd._runtime.worker.step_executor import StepExecutor
+
+_Requests: TypeAlias = list[tuple[StepRequest, list[ResidentId]]]  # each with the names that it releases
+_Fetched: TypeAlias = dict[int, Array]
 
 
 def start_service(worker: Worker, client: str) -> None:
@@ -125,22 +128,29 @@ class ClientContext:
             del self.service.executors[group]
             executor.stop()
 
-    async def step(self, group: str, step: StepRequest, released: list[ResidentId]) -> dict[int, Array]:
-        self.release(released)
-        if group in self.executors:
-            self.executors[group].submit(step)
-        return await self.outcome(group, step.number)
+    async def step(self, group: str, again: _Requests, step: StepRequest, released: list[ResidentId]) -> _Fetched:
+        return (await self.steps(group, again, [step], released))[0]
 
-    async def steps(self, group: str, steps: list[StepRequest], released: list[ResidentId]) -> list[dict[int, Array]]:
-        self.release(released)
-        for step in steps if group in self.executors else ():
-            self.executors[group].submit(step)
-        return [await self.outcome(group, step.number) for step in steps]
+    async def steps(
+        self, group: str, again: _Requests, steps: list[StepRequest], released: list[ResidentId]
+    ) -> list[_Fetched]:
+        self._submit(group, again)
+        self._submit(group, [(steps[0], released), *((step, []) for step in steps[1:])], is_direct=False)
+        return [await self.outcome(group, [], step.number) for step in steps]
 
-    async def outcome(self, group: str, number: int) -> dict[int, Array]:
+    async def outcome(self, group: str, again: _Requests, number: int) -> _Fetched:
+        """`again` are the requests that the control connection may have lost."""
+        self._submit(group, again)
         if group not in self.executors:
             raise StepAborted
         return await self.executors[group].outcome(number)
+
+    def _submit(self, group: str, requests: _Requests, is_direct: bool = True) -> None:
+        for step, released in requests:
+            if group in self.executors:
+                self.executors[group].submit(step, released, is_direct)
+            else:
+                self.release(released)
 
     def stop(self) -> None:
         for group in list(self.executors):

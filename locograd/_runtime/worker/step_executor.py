@@ -71,10 +71,14 @@ class StepExecutor:
                 return connection.close()
             self._control = WorkerControl(connection, self._take_request)
 
-    def submit(self, step: StepRequest, is_direct: bool = False) -> None:
-        """A step may come twice, if a control connection has failed."""
+    def submit(self, step: StepRequest, released: list[ResidentId], is_direct: bool = False) -> None:
+        """On the event loop. A step may come both by the control connection and by the scheduler."""
         with self._changed:
-            if not self.exchange.stopped and step.number >= self._started:
+            if step.number < self._started or step.number in self._waiting:
+                return
+        self._release(released)
+        with self._changed:
+            if not self.exchange.stopped:
                 self._waiting[step.number] = (step, self._outcomes.setdefault(step.number, Promise()), is_direct)
                 self._changed.notify()
 
@@ -107,8 +111,7 @@ class StepExecutor:
     def _take_request(self, answered: list[int], step: StepRequest, released: list[ResidentId]) -> None:
         for number in answered:
             self._outcomes.pop(number, None)
-        self._release(released)
-        self.submit(step, is_direct=True)
+        self.submit(step, released, is_direct=True)
 
     def _close(self) -> None:
         control, self._control = self._control, None

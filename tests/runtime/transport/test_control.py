@@ -115,6 +115,19 @@ def test_steps_go_on_when_the_last_workers_connection_breaks(how, client, verbs)
     assert max(client.run(outcomes_kept).values()) <= 2
 
 
+@pytest.mark.parametrize("unseen", [0, 1e9])
+def test_a_request_that_is_lost_on_its_way_is_sent_again(unseen, client, verbs, monkeypatch):
+    weights = descend()
+    *_, end = session.current_session().group._control._ends.values()
+    monkeypatch.setattr(control, "_REPLY_TIMEOUT", 0.01)
+    monkeypatch.setattr(end, "send", lambda request: True)
+    first = dispatch.start([(weights * 2)._node])
+    monkeypatch.setattr(resident, "_MOST_UNSEEN", unseen)
+    second = dispatch.start([(weights * 4)._node])
+    assert_same(second.result()[0], np.full(3, 0.5**10))
+    assert_same(first.result()[0], np.full(3, 0.5**11))
+
+
 def test_a_late_reply_is_asked_for(client, verbs, monkeypatch):
     monkeypatch.setattr(control, "_REPLY_TIMEOUT", 0)
     descend(steps=30)

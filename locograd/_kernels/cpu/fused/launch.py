@@ -88,7 +88,8 @@ def launch_for(
     lengths = [box[len(loops) - 1] for box in boxes]
     lanes = _choose_lanes(ops, max(lengths, default=0))
     nest = LoopNest(ops, outputs, tuple(buffers), len(loops), lanes, any(length % lanes for length in lengths))
-    return Launch(compile_loops(nest), np.array(boxes, np.int64), copies, results, totals)
+    table = np.array(boxes, np.int64) if boxes else np.empty((0, 1), np.int64)
+    return Launch(compile_loops(nest), table, copies, results, totals)
 
 
 def _choose_lanes(ops: Sequence[FusedOp], length: int) -> int:

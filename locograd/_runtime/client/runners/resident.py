@@ -87,8 +87,11 @@ class ProcessGroup:
         return [replies[address] for address in self.addresses]
 
     async def _connect(self) -> None:
-        if opened := await sockets.open_from_client(self.session.client, self.addresses, group=self.name, sender=None):
-            self._control = ClientControl(dict(zip(self.addresses, opened, strict=True)))
+        try:
+            opened = await sockets.open_from_client(self.session.client, self.addresses, group=self.name, sender=None)
+            self._control = ClientControl(dict(zip(self.addresses, opened, strict=True))) if opened else None
+        except Exception as error:  # nobody waits for this
+            warnings.warn(f"steps will go by the scheduler, which is slower: {error!r}", stacklevel=1)
 
     def _join_nccl(self) -> None:
         if len({(locale.host, locale._gpu) for locale in self.locales if locale._gpu}) < len(self.locales):
@@ -106,20 +109,26 @@ class ProcessGroup:
         if self.is_active and self.session.is_open:
             for address in self.addresses:  # one by one, so that a dead worker holds up nobody
                 self.session.send("destroy_group", {address: (self.name,)})
-        self.is_active = False
+        self.is_active, self._control = False, None
         self.session.invalidate_locales()
 
     def send(self, messages: dict[str, tuple[StepRequest, list[ResidentId]]]) -> _Collect:
         """Starts the next step."""
-        session, control, number = self.session, self._control, self.steps
+        control, number = self._control, self.steps
         self.steps += 1
         # From the first step, the scheduler learns which workers are training.
         if control and time.monotonic() - self._seen < _MOST_UNSEEN and control.send(number, messages):
-            ask = partial(session.send, "outcome", dict.fromkeys(self.addresses, (self.name, number)))
+            ask = partial(self._by_scheduler, "outcome", dict.fromkeys(self.addresses, (number,)))
             return cache(lambda: control.receive(number) or ask())
         self._seen = time.monotonic()
-        promise = session.send("step", {address: (self.name, *sent) for address, sent in messages.items()})
+        promise = self._by_scheduler("step", messages)
         return lambda: promise
+
+    def _by_scheduler(self, verb: str, messages: Mapping[str, tuple[Any, ...]]) -> "Promise[Any]":
+        """Steps run in order, so an answer would never come if an earlier request had been lost."""
+        again = control.take_unconfirmed() if (control := self._control) else []
+        calls = {at: (self.name, [each[at] for each in again], *sent) for at, sent in messages.items()}
+        return self.session.send(verb, calls)
 
     def send_steps(
         self, steps: Mapping[str, Sequence[Any]], released: Mapping[str, list[ResidentId]]
@@ -130,7 +139,7 @@ class ProcessGroup:
             collect = self.send({address: (steps[address][0], released[address]) for address in self.addresses})
             return lambda: [answer if isinstance(answer := collect(), dict) else session.receive(answer)]
         self.steps += count
-        promise = session.send("steps", {at: (self.name, steps[at], released[at]) for at in self.addresses})
+        promise = self._by_scheduler("steps", {at: (steps[at], released[at]) for at in self.addresses})
 
         def wait() -> list[dict[str, Any]]:
             replies = session.receive(promise)
