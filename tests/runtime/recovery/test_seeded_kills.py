@@ -19,6 +19,7 @@ from locograd import nn, optim
 from locograd._runtime.client.session import session_of
 from locograd._runtime.common import execute
 from locograd._runtime.common.progress_counter import count_chunks
+from locograd._runtime.worker import single_point
 from tests.runtime.faults import network, table
 from tests.support import eventually, plain_step, values_of
 
@@ -86,7 +87,7 @@ def count_work(fatal=None, delay=0.0, note=None):
             yield point
 
     calls, counted.calls = getattr(execute.count_chunks, "calls", 0), 0
-    execute.count_chunks = counted
+    execute.count_chunks = single_point.count_chunks = counted
     return calls
 
 
