@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 import cloudpickle
 import psutil
-from distributed import Client, Future, Worker, get_worker, threadpoolexecutor
+from distributed import Client, Future, Scheduler, Worker, get_worker, threadpoolexecutor
 from distributed.core import rpc
 from distributed.spill import SpillBuffer
 from distributed.system import MEMORY_LIMIT
@@ -68,6 +68,12 @@ def install_plugin(scheduler: SchedulerWatch, version: str) -> str:
     """Gives the scheduler locograd's plugin, unless it has one. Returns the version of the one that it then has."""
     scheduler.call(scheduler.client.register_plugin, scheduler_plugin.LocogradPlugin(version))
     return str(scheduler.call(scheduler_rpc(scheduler.client).locograd_version))
+
+
+def mark_busy(client: Client) -> None:
+    """Tells a scheduler in this process of a step that bypasses it, lest it take the cluster for idle."""
+    if isinstance(scheduler := getattr(client.cluster, "scheduler", None), Scheduler):
+        scheduler.idle_since = None
 
 
 def scheduler_rpc(client: Client) -> Any:

@@ -97,12 +97,13 @@ def test_a_client_behind_a_tunnel_tries_no_workers_address_unless_told_to(direct
     assert verbs.count("step") == passing
 
 
-def test_the_scheduler_sees_a_step_now_and_then(client, verbs, monkeypatch):
-    weights = descend()
-    client.cluster.scheduler.idle_since = 1.0
-    monkeypatch.setattr(resident, "_MOST_UNSEEN", 0)
-    weights.sum().item()
-    assert client.cluster.scheduler.idle_since != 1.0
+def test_a_scheduler_in_another_process_sees_a_step_now_and_then(shared_cluster, verbs, monkeypatch):
+    with Client(shared_cluster.scheduler_address):
+        weights = descend()
+        shared_cluster.scheduler.idle_since = 1.0
+        monkeypatch.setattr(resident, "_MOST_UNSEEN", 0)
+        weights.sum().item()
+        assert shared_cluster.scheduler.idle_since != 1.0
 
 
 @pytest.mark.parametrize("how", [socket.SHUT_WR, socket.SHUT_RD])

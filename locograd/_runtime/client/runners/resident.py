@@ -118,6 +118,7 @@ class ProcessGroup:
         self.steps += 1
         # From the first step, the scheduler learns which workers are training.
         if control and time.monotonic() - self._seen < _MOST_UNSEEN and control.send(number, messages):
+            adapter.mark_busy(self.session.client)
             ask = partial(self._by_scheduler, "outcome", dict.fromkeys(self.addresses, (number,)))
             return cache(lambda: control.receive(number) or ask())
         self._seen = time.monotonic()
