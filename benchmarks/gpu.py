@@ -1,65 +1,91 @@
-"""Training steps on one GPU against eager PyTorch, from the same weights and batches."""
+"""Training steps in bfloat16 on one GPU against PyTorch, from the same weights and batches."""
 
+import argparse
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import locograd as lg
 from benchmarks.harness import Contender, Round, race, report_ratio
-from benchmarks.models import CHECKED, STEPS, Workload, loss_of
+from benchmarks.models import CHECKED, Workload, loss_of
 from benchmarks.torch_peers import loaded
 from locograd._backends.cuda import count_gpus
 
 ROUNDS = 5
+BATCHES = 120  # of an epoch
+EPOCHS = {"mlp": 6, "gpt": 2, "resnet": 2}  # of a round, which so takes about a second
 
 
 @contextmanager
-def eager(workload: Workload) -> Iterator[Round]:
+def with_torch(workload: Workload, compiled: bool) -> Iterator[Round]:
     """Its batches wait in pinned memory, so it is spared the reading that locograd does."""
     import torch
 
+    torch.backends.cudnn.benchmark = True
     model, batches = loaded(workload)
     batches = [(inputs.pin_memory(), labels.pin_memory()) for inputs, labels in batches]
     optimizer = torch.optim.AdamW(model.cuda().parameters(), fused=True)
 
+    def loss_on(inputs: Any, labels: Any) -> Any:
+        with torch.autocast("cuda", torch.bfloat16):
+            return loss_of(torch.nn, model(inputs), labels)
+
+    function = torch.compile(loss_on, mode="reduce-overhead") if compiled else loss_on  # that mode has CUDA graphs
+
     def one_round() -> list[float]:
         losses = []
-        for inputs, labels in batches:
+        for inputs, labels in batches * EPOCHS[workload.name]:
             optimizer.zero_grad()
-            loss = loss_of(torch.nn, model(inputs.cuda(non_blocking=True)), labels.cuda(non_blocking=True))
+            loss = function(inputs.cuda(non_blocking=True), labels.cuda(non_blocking=True))
             loss.backward()
             optimizer.step()
-            losses.append(loss.item())
-        return losses[:CHECKED]
+            losses.append(loss.detach().clone())  # reading it now would make the host wait
+        return torch.stack(losses).tolist()[:CHECKED]
 
     yield one_round
 
 
 @contextmanager
-def ours(workload: Workload) -> Iterator[Round]:
+def ours(workload: Workload, jit: bool) -> Iterator[Round]:
     with lg.local_cluster(1, device="cuda"):
         model, loader = workload.network.build(lg.nn), workload.loader()
         model.load_state_dict(workload.weights())
-        optimizer = lg.optim.AdamW(model.parameters())
-        trainer = lg.Trainer(model, optimizer, partial(loss_of, lg.nn), progress=False)
-        yield lambda: trainer.fit(loader, steps=optimizer.step_count + STEPS).losses[:CHECKED]
+        optimizer, steps = lg.optim.AdamW(model.parameters()), BATCHES * EPOCHS[workload.name]
+        trainer = lg.Trainer(model, optimizer, partial(loss_of, lg.nn), precision="bfloat16", jit=jit, progress=False)
+        yield lambda: trainer.fit(loader, steps=optimizer.step_count + steps).losses[:CHECKED]
+
+
+def run(name: str, folder: Path) -> None:
+    workload = Workload(name, folder)
+    workload.prepare(BATCHES)
+    contenders: dict[str, Contender] = {
+        "PyTorch eager": partial(with_torch, workload, False),
+        "torch.compile": partial(with_torch, workload, True),
+        "Trainer": partial(ours, workload, False),
+        "Trainer, jit": partial(ours, workload, True),
+    }
+    eager, compiled, plain, jitted = race(
+        contenders, rounds=ROUNDS, units=BATCHES * EPOCHS[name], tolerance=2e-2
+    ).values()
+    report_ratio("speed-up of Trainer over PyTorch eager", eager, plain)
+    report_ratio("with jit", eager, jitted)
+    report_ratio("with jit, over torch.compile", compiled, jitted)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="|".join(EPOCHS))
+    names = parser.parse_args().workloads or list(EPOCHS)
+    if unknown := set(names) - set(EPOCHS):
+        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
     count_gpus()
-    for name in ("mlp", "gpt"):
+    for name in names:
         print(name, flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            workload = Workload(name, Path(folder))
-            workload.prepare()
-            contenders: dict[str, Contender] = {
-                "PyTorch eager, 1 GPU": partial(eager, workload),
-                "Trainer, 1 GPU": partial(ours, workload),
-            }
-            peer, trainer = race(contenders, rounds=ROUNDS, units=STEPS, tolerance=2e-3).values()
-            report_ratio("speed-up of Trainer over PyTorch eager", peer, trainer)
+            run(name, Path(folder))
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def race(contenders: dict[str, Contender], *, rounds: int, units: int, tolerance
                     scale = np.abs(expected).max()
                     np.testing.assert_allclose(numbers, expected, rtol=0, atol=tolerance * scale, err_msg=name)
     for name, timing in timings.items():
-        print(f"  {name:34}{timing.median:9.1f} ms  ({min(timing.samples):.1f} to {max(timing.samples):.1f})")
+        print(f"  {name:34}{timing.median:9.2f} ms  ({min(timing.samples):.2f} to {max(timing.samples):.2f})")
     return timings
 
 

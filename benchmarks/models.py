@@ -152,10 +152,10 @@ class Workload:
             inputs = inputs.astype("float32") / 255
         return lg.DataLoader(inputs, labels, batch_size=self.network.batch, shuffle=True, seed=0)
 
-    def prepare(self) -> None:
-        """A store of one round's rows, initial weights, and the first epoch's batches ready-made for the peers."""
+    def prepare(self, steps: int = STEPS) -> None:
+        """A store of one epoch's rows, initial weights, and the first epoch's batches ready-made for the peers."""
         network, random = self.network, np.random.default_rng(0)
-        rows = network.batch * STEPS
+        rows = network.batch * steps
         inputs = random.integers(0, 256, (rows, *network.row), "uint8")
         labels = np.roll(inputs, -1, 1) if network.is_text else random.integers(0, 10, rows)
         for name, array in {"inputs": inputs, "labels": labels}.items():

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ class Namespace:
 
     on_device = False
     module: Any = np
+    gemm: Any = staticmethod(np.matmul)  # for stacks of matrices of one dtype
 
     def __init__(self, pool: BufferPool) -> None:
         self.pool = pool
@@ -61,6 +63,14 @@ class Namespace:
     def fetch(self, arrays: Mapping[Key, Array]) -> dict[Key, Array]:
         """Copy `arrays` to the host, where they are already unless this is a GPU."""
         return dict(arrays)
+
+    def keep_all(self, arrays: dict[Key, Array]) -> dict[Key, Array]:
+        """For chunks that outlast their task. A GPU keeps them where they are, but may spill them."""
+        return arrays
+
+    def computing(self) -> AbstractContextManager[None]:
+        """What a thread computes in."""
+        return nullcontext()
 
     def run(self, call: Callable[..., Any], operands: Sequence[Any]) -> Any:
         """Call an op's `forward`, or a kernel; a GPU may have its own way to the same result."""

@@ -17,7 +17,8 @@ _DEFAULTS: dict[str, Any] = {
     "progress": True,
     "kernel-cache": None,
     "device": None,
-    "nccl": False,
+    "nccl": None,
+    "tf32": False,
 }
 
 

@@ -87,6 +87,7 @@ class Op:
     array_inputs: int | None = None  # ``inputs[array_inputs:]`` are read as Python values, so they stay on the host
     copies = False  # `forward` does no arithmetic on its values, so half types are not widened for it
     checks_indices = False  # it compares its input with Python integers, which a narrow dtype may not hold
+    waits = False  # `forward` waits for the device, as for a count or in a sort, so no CUDA graph can hold it
     factorises = False  # it calls a LAPACK-style solver, whose failure must be checked for
 
     # Each op has its own arity, which declared methods could not express.

@@ -17,8 +17,6 @@ LOW = 0xFFFFFFFF
 
 def philox(xp: Namespace, indices: Array, seed: int, draw: int) -> Array:
     """64 bits for each uint64 index: the first two words for the counter (index, draw) and the key `seed`."""
-    if xp.on_device:
-        return xp.philox(indices, seed, draw)
     c0, c1 = indices & LOW, indices >> 32
     c2, c3 = (xp.full(indices.shape, word, UINT64) for word in (draw & LOW, draw >> 32))
     k0, k1 = seed & LOW, seed >> 32
@@ -27,6 +25,11 @@ def philox(xp: Namespace, indices: Array, seed: int, draw: int) -> Array:
         c0, c1, c2, c3 = (p1 >> 32) ^ c1 ^ k0, p1 & LOW, (p0 >> 32) ^ c3 ^ k1, p0 & LOW
         k0, k1 = (k0 + KEY_STEPS[0]) & LOW, (k1 + KEY_STEPS[1]) & LOW
     return c0 | (c1 << 32)
+
+
+def bits_for(xp: Namespace, indices: Array, key: Array) -> Array:
+    """`philox`, on any device, for a `key` that holds the seed and the draw."""
+    return xp.philox(indices, key) if xp.on_device else philox(xp, indices, int(key[0]), int(key[1]))
 
 
 def flat_indices(xp: Namespace, region: Region, shape: Shape) -> Array:
@@ -43,11 +46,10 @@ class RandomBits(Op):
 
     shape: Shape
     positional = random = handwritten = True
-    array_inputs = 0
     kernel_dtypes = frozenset({UINT64})
 
     def signature(self, key: Spec) -> Signature:
         return Signature(((None,),), tuple(range(len(self.shape))), self.shape, UINT64)
 
     def forward(self, xp: Namespace, place: Place, key: Array) -> Array:
-        return philox(xp, flat_indices(xp, place.output, self.shape), int(key[0]), int(key[1]))
+        return bits_for(xp, flat_indices(xp, place.output, self.shape), key)

@@ -27,6 +27,7 @@ class Machine(NamedTuple):
     threads: int  # of the smallest locale, like `budget`
     budget: int  # bytes
     only_gpus: bool = False
+    tf32: bool = False  # whether those may round the operands of float32 products
 
     def locale(self, name: str) -> int:
         """The locale called `name`, or the one that has taken over its role."""

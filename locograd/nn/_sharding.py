@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from locograd._backends.cuda import on_host
 from locograd._base.chunks import Chunks, as_chunks
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._graph import Node, Spec
@@ -52,7 +53,7 @@ def _lay_out(tensor: Tensor, chunks: Chunks, placement: Placement) -> None:
 def _rechunk(node: Node, spec: Spec) -> Node:
     value = skip_aliases(node).payload
     if isinstance(value, DistributedArray) and len(arrays := value.arrays or {}) == 1:
-        return from_array(next(iter(arrays.values())), spec)  # or each locale would be sent all of it
+        return from_array(on_host(next(iter(arrays.values()))), spec)  # or each locale would be sent all of it
     return with_layout(node, spec.chunks, spec.locales)
 
 

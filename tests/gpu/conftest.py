@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._backends import cuda as _device
+from locograd._backends.cuda import libraries
 from locograd._graph import Op
 from locograd._kernels.cuda import GpuNamespace, namespace_for
+from locograd._plan import plan_for
 from locograd._runtime.common.locales import local_locale
-from tests.gpu.simulator import FOLDER
+from tests.gpu.stand_in.simulator import FOLDER
 from tests.support import assert_same
 
 
@@ -26,12 +27,16 @@ def kernel_folder(tmp_path_factory, worker_id):
 @contextmanager
 def _standing_in(folder):
     """At its end, NVRTC compiles every kernel that was launched. There is one at least, whichever tests run."""
-    from tests.gpu.nvrtc import compile_new_kernels
-    from tests.gpu.stand_in import MODULES
+    from tests.gpu.stand_in.modules import REPLACEMENTS
+    from tests.gpu.stand_in.nvrtc import compile_new_kernels
 
-    with pytest.MonkeyPatch.context() as patch, dask.config.set({"distributed.worker.preload": ["tests.gpu.stand_in"]}):
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        dask.config.set({"distributed.worker.preload": ["tests.gpu.stand_in.modules"]}),
+    ):
         patch.setenv(FOLDER, str(folder))
-        patch.setattr(_device, "import_module", MODULES.__getitem__)
+        for name, replacement in REPLACEMENTS.items():
+            patch.setattr(libraries, name, replacement)
         try:
             with dask.config.set({"locograd.device": "cuda"}):
                 assert_same(lg.arange(3.0) * 2, [0.0, 2.0, 4.0])
@@ -55,11 +60,22 @@ def stand_in(kernel_folder):
 def cuda(request, kernel_folder):
     """A GPU exists, here and for new workers."""
     if request.param == "real":
-        _device.count_gpus()
-        yield
+        libraries.count_gpus()
+        yield request.param
     else:
         with _standing_in(kernel_folder):
-            yield
+            yield request.param
+
+
+@pytest.fixture
+def counts(cuda):
+    """The stand-in's counts of launches and transfers, from now on. None on a real GPU."""
+    if cuda == "real":
+        return None
+    from tests.gpu.stand_in.device import COUNTS
+
+    COUNTS.clear()
+    return COUNTS
 
 
 @pytest.fixture
@@ -82,6 +98,7 @@ def ran_on_gpu(cuda, monkeypatch):
         return result
 
     monkeypatch.setattr(GpuNamespace, "run", watched)
+    plan_for.cache_clear()  # or a graph might be replayed, which runs no op
     return calls
 
 

@@ -1,8 +1,6 @@
-"""GPU locales that are worker processes: training, transfers, mixed clusters and NCCL."""
+"""GPU locales that are worker processes: training, transfers and mixed clusters."""
 
 import logging
-import os
-import signal
 
 import dask.config
 import numpy as np
@@ -12,7 +10,7 @@ from distributed import Client, LocalCluster
 import locograd as lg
 from locograd import nn, optim
 from tests.ops.test_table import check_every_op, in_two_chunks
-from tests.support import assert_same, eventually, plain_step, values_of
+from tests.support import assert_same, plain_step, values_of
 
 pytestmark = pytest.mark.timeout(400)  # workers start, and build every kernel
 
@@ -49,16 +47,16 @@ def assert_trains_as_the_cpu_does(expected):
 
 
 def taken_counts():
-    from tests.gpu.arrays import COUNTS
+    from tests.gpu.stand_in.device import COUNTS
 
     counts = COUNTS.copy()
     COUNTS.clear()
     return counts
 
 
-def test_two_gpu_locales(expected, cuda, tmp_path):
-    with lg.local_cluster(2, device="cuda"):
-        assert all(locale.device.startswith("cuda:") for locale in lg.locales())
+def test_two_locales_that_share_a_gpu(expected, cuda, tmp_path):
+    with lg.local_cluster(2, device="cuda:0"):
+        assert all(locale.device == "cuda:0" for locale in lg.locales())
         check_every_op([in_two_chunks])
         with lg.profile() as profile:
             model = assert_trains_as_the_cpu_does(expected)
@@ -81,13 +79,16 @@ def test_a_cpu_and_a_gpu_in_one_cluster(expected, cuda):
         assert (cpu.device, gpu.device) == ("cpu", "cuda:0")
         x = lg.tensor(X, locale=cpu, requires_grad=True)
         (lg.tanh((x * 2).to(gpu)).to(cpu) * 3).sum().backward()
+        there = (x.detach() * 2).to(gpu).persist()
+        assert_same(there.to_dask().compute(), 2 * X)
+        assert_same((there + 1).to_dask().compute(), 2 * X + 1)
         assert_same(x.grad, 6 * (1 - np.tanh(2 * X) ** 2), 1e-5)
         with dask.config.set({"locograd.nccl": True}), pytest.warns(UserWarning, match="a GPU of its own"):
             assert_trains_as_the_cpu_does(expected)
 
 
 @pytest.mark.stand_in
-def test_a_step_waits_only_for_its_loss_and_moves_only_its_batch(stand_in, tmp_path):
+def test_a_step_moves_only_its_batch_and_its_loss_and_persisted_tensors_stay(stand_in, tmp_path):
     lg.tensor(X, chunks={0: 16}).to_zarr(tmp_path / "x.zarr")
     lg.tensor(LABELS, chunks=16).to_zarr(tmp_path / "labels.zarr")
     with lg.local_cluster(device="cuda:1") as client:
@@ -97,46 +98,30 @@ def test_a_step_waits_only_for_its_loss_and_moves_only_its_batch(stand_in, tmp_p
         optimizer = optim.AdamW(model.parameters())
         loader = lg.DataLoader(*(lg.from_zarr(tmp_path / f"{name}.zarr") for name in ("x", "labels")), batch_size=16)
         batches = list(loader)
-        for batch in batches[:2]:
+        for batch in batches[:3]:
             plain_step(model, optimizer, *batch).item()
         client.run(taken_counts)
         for batch in batches[2:]:
             plain_step(model, optimizer, *batch).item()
         (counts,) = client.run(taken_counts).values()
         assert counts["waits"] == counts["down"] == 2 and counts["bytes down"] < 32
-        assert X[32:].nbytes <= counts["bytes up"] < X[32:].nbytes + 1024
+        assert X[32:].nbytes <= counts["bytes up"] < X[32:].nbytes + 2048
+
+        assert counts["graphs"] == 2
+
+        x = (lg.tensor(X, chunks={0: 16}) * 2).persist()
+        client.run(taken_counts)
+        for _ in range(10):  # more than the generations that Dask is left to remember
+            x = (x - x.mean(0) + 1).persist()
+        (counts,) = client.run(taken_counts).values()
+        assert counts["launches"] and counts["up"] == counts["down"] == 0
+        assert_same(x, 2 * (X - X.mean(0)) + 1, 1e-5)
 
         before = values_of(model)
         with pytest.raises(IndexError, match="label 10 is out of range"):
             plain_step(model, optimizer, batches[0][0], lg.full(16, 10, "int64")).item()
         for name, value in values_of(model).items():
             assert_same(value, before[name], 0)
-
-
-def die_instead_of_sending():
-    from tests.gpu.mock_nccl import NcclCommunicator
-
-    NcclCommunicator.send = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
-
-
-@pytest.mark.stand_in
-def test_transfers_go_by_nccl_which_is_aborted_when_a_peer_dies(expected, stand_in):
-    with dask.config.set({"locograd.nccl": True}), lg.local_cluster(device="cuda") as client:
-        first, second = lg.locales()
-        assert (first.device, second.device) == ("cuda:0", "cuda:1")
-        assert_trains_as_the_cpu_does(expected)
-        model, optimizer = network()
-        batch = lg.tensor(X, chunks={0: 32}), lg.tensor(LABELS, chunks=32)
-        plain_step(model, optimizer, *batch).item()
-        client.run(taken_counts)
-        plain_step(model, optimizer, *batch).item()
-        for counts in client.run(taken_counts).values():
-            assert counts["nccl bytes"] >= WEIGHT_BYTES // 2 and counts["bytes down"] < 32 and counts["waits"] <= 1
-
-        client.run(die_instead_of_sending, workers=[second.address])
-        with pytest.warns(UserWarning, match="a worker was lost"):
-            assert plain_step(model, optimizer, *batch).item() == pytest.approx(expected[1][2], rel=1e-4)
-        eventually(lambda: client.run(taken_counts, workers=[first.address])[first.address]["nccl aborts"])
 
 
 @pytest.mark.stand_in

@@ -107,6 +107,7 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
             like_the_cpu(lambda row=row, nodes=nodes: map(lg.Tensor, nodes) if row in BLOCKWISE else op_by_op(nodes))
             backward |= kinds_of(differentiated)
     differentiated.clear()
+    like_the_cpu(lambda: [lg.ones((3, 3), bfloat16) @ lg.ones(3, bfloat16)])
     pretend(2, budget=2400)
     monkeypatch.setattr("locograd._ops.movement.shape._SMALL_CHUNK", 8)
     like_the_cpu(all_to_all)

@@ -16,15 +16,15 @@ class CudaError(RuntimeError):
         self.status = status
 
 
-def cupy_that_counts(answer):
+def cupy_that_counts(answer, capability="90"):
     def count():
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    return SimpleNamespace(
-        cuda=SimpleNamespace(runtime=SimpleNamespace(getDeviceCount=count, CUDARuntimeError=CudaError))
-    )
+    runtime = SimpleNamespace(getDeviceCount=count, CUDARuntimeError=CudaError, runtimeGetVersion=lambda: 13000)
+    gpu = SimpleNamespace(compute_capability=capability)
+    return SimpleNamespace(cuda=SimpleNamespace(runtime=runtime, Device=lambda number: gpu))
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,7 @@ def cupy_that_counts(answer):
         (cupy_that_counts(CudaError(100)), "cuda", "CUDA_VISIBLE_DEVICES"),
         (cupy_that_counts(0), "cuda:0", "shows no GPU"),
         (cupy_that_counts(2), "cuda:2", "the last GPU is cuda:1"),
+        (cupy_that_counts(1, "70"), "cuda", r'capability 7\.0.*pip install "\.\[cuda12\]"'),
         (None, "gpu", "use 'cpu', 'cuda'"),
     ],
 )

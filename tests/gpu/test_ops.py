@@ -80,11 +80,65 @@ def test_rows_and_totals_in_one_kernel(width, cuda):
         assert_same(actual, expected, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axes", "order"),
+    [
+        ((5000, 3), (0,), (0, 1)),
+        ((2, 30000), (1,), (0, 1)),
+        ((9, 40, 5, 7), (0, 2, 3), (0, 2, 3, 1)),
+        ((70, 9), (0, 1), (1, 0)),
+    ],
+)
+def test_totals_of_any_layout_beside_what_they_add_up(shape, axes, order, cuda):
+    x = np.random.default_rng(0).standard_normal([shape[axis] for axis in order], SINGLE).transpose(np.argsort(order))
+    steps = [("square", (0,), ()), ("add", (1,), axes), ("maximum", (0,), axes), ("add", (0,), (0,))]
+    ops, xp = tuple(FusedOp(name, SINGLE, *rest) for name, *rest in steps), namespace_for("cuda:0")
+    xp.activate()
+    there = xp.asarray(x.transpose(order)).transpose(np.argsort(order).tolist())
+    results = xp.run(FusedKernel(ops, (1, 2, 3, 4)), [there])
+    assert results[0].strides == there.strides
+    expected = [
+        x * x,
+        (x * x).sum(axes, float, keepdims=True),
+        x.max(axes, keepdims=True),
+        x.sum(0, float, keepdims=True),
+    ]
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_same(actual.get(), wanted.astype(SINGLE), 2e-5)
+
+
+def test_a_kernel_with_more_reductions_than_shared_memory_would_hold(on_gpu, tune):
+    tune(compiled=True)
+    x = np.random.default_rng(0).random((3, 5))
+    y = leaf = lg.tensor(x, requires_grad=True)
+    for _ in range(26):
+        y = y / y.sum(-1, keepdims=True)
+    (y * np.arange(5.0)).sum().backward()
+    actual = lg.compute(y, leaf.grad)
+    total = x.sum(-1, keepdims=True)
+    assert_same(actual[0], x / total)
+    assert_same(actual[1], (np.arange(5.0) - (x / total) @ np.arange(5.0)[:, None]) / total)
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("float16"), bfloat16], ids=str)
+@np.errstate(all="ignore")
+def test_a_kernel_rounds_a_half_type_after_each_op_as_numpy_does(dtype, cuda):
+    every = np.arange(1 << 16, dtype="uint16").view(dtype)
+    x = every[~((abs(every) < 1e-18) & (every != 0))]  # a GPU flushes the denormals of float32
+    ops = (FusedOp("multiply", dtype, (0, 1)), FusedOp("add", dtype, (2, 0)), FusedOp("cast", SINGLE, (3,)))
+    xp, factor = namespace_for("cuda:0"), np.array(1.37, dtype)
+    xp.activate()
+    actual = xp.run(FusedKernel(ops, (4,)), [x, factor]).get()
+    np.testing.assert_array_equal(actual, (x * factor + x).astype(SINGLE), strict=True)
+
+
 def test_random_bits_are_the_cpus(cuda):
     xp, indices = namespace_for("cuda:0"), np.array([0, 1, 1 << 32, (1 << 64) - 1], "uint64")
     xp.activate()
     for seed, draw in [(0, 0), ((1 << 64) - 1, 0x123456789ABCDEF0)]:
-        assert_same(philox(xp, xp.asarray(indices), seed, draw).get(), philox(HOST, indices, seed, draw))
+        assert_same(
+            xp.philox(xp.asarray(indices), xp.asarray([seed, draw], "uint64")).get(), philox(HOST, indices, seed, draw)
+        )
 
 
 def test_random_values(like_the_cpu):

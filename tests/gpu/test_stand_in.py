@@ -3,17 +3,17 @@
 import numpy as np
 import pytest
 
-from locograd._backends import cuda
+from locograd._backends.cuda.libraries import cupy_module
 from locograd._base.dtypes import bfloat16
 from locograd._kernels.cuda import namespace_for
 from locograd._kernels.cuda.compiler import compile_kernel, kernel_source
-from tests.gpu.simulator import FOLDER
+from tests.gpu.stand_in.simulator import FOLDER
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.timeout(600)]  # the last test waits for NVRTC
 
 
 def test_it_refuses_what_cupy_would(stand_in):
-    xp = cuda.cupy_module()
+    xp = cupy_module()
     x, stack = xp.arange(3.0), xp.ones((2, 1, 1))
     for error, misuse in [
         (TypeError, lambda: np.asarray(x)),
@@ -40,7 +40,7 @@ def test_it_refuses_what_cupy_would(stand_in):
 
 
 def test_it_answers_as_cupy_would(stand_in):
-    xp = cuda.cupy_module()
+    xp = cupy_module()
     assert float(xp.ones(()) // 0.1) == 10 and float(xp.ones(()) % 0.1) == 0
     assert int(xp.fmod(xp.full((), (1 << 60) + 1), 2)) == 0
     assert int(xp.full((), 2) ** -1) == 0
@@ -49,15 +49,15 @@ def test_it_answers_as_cupy_would(stand_in):
 
 
 def test_it_counts_transfers(stand_in):
-    from tests.gpu.arrays import COUNTS
+    from tests.gpu.stand_in.device import COUNTS
 
     before = COUNTS.copy()
-    cuda.cupy_module().asarray(np.ones(5))[:2].get()
+    cupy_module().asarray(np.ones(5))[:2].get()
     assert COUNTS - before == {"up": 1, "bytes up": 40, "down": 1, "bytes down": 16, "waits": 1}
 
 
 def test_nvrtc_fails_without_kernels(tmp_path):
-    from tests.gpu.nvrtc import compile_new_kernels
+    from tests.gpu.stand_in.nvrtc import compile_new_kernels
 
     with pytest.raises(AssertionError, match="no kernels"):
         compile_new_kernels(tmp_path)
@@ -72,7 +72,7 @@ def test_nvrtc_fails_without_kernels(tmp_path):
     ids=["known only to g++", "left out"],
 )
 def test_nvrtc_sees_a_kernel_that_ran_on_the_simulator(source, complaint, stand_in, tmp_path, monkeypatch):
-    from tests.gpu.nvrtc import compile_new_kernels
+    from tests.gpu.stand_in.nvrtc import compile_new_kernels
 
     monkeypatch.setenv(FOLDER, str(tmp_path))
     xp = namespace_for("cuda:0")

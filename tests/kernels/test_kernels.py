@@ -64,11 +64,12 @@ def test_a_dtype_that_is_not_listed_is_never_compiled(dtype):
             can_compile(Elementwise("cast", dtype), [single]),
             can_compile(Reduce("add", (0,)), [dtype]),
             handwritten_kernel(Contract((0, 1), (1, 2), (0, 2)), [dtype, dtype]),
-            _as_fused(add, (dtype, dtype)),  # a GPU compiles even a single op
+            can_compile(Reduce("add", (0,)), [dtype], on_gpu=True),
         ]
 
     assert all(compiles(np.dtype("float32")))
-    assert not any(compiles(np.dtype(dtype)))
+    assert not any(compiles(dtype := np.dtype(dtype)))
+    assert bool(_as_fused(Elementwise("add", dtype), (dtype, dtype))) == (dtype in ("f2", bfloat16))  # on a GPU
 
 
 def test_the_ops_that_claim_a_hand_written_kernel_are_those_that_have_one():

@@ -1,5 +1,6 @@
-"""Runs a plan's instructions on a GPU, with CuPy and kernels generated as CUDA source. Start at `dispatch`."""
+"""Runs a plan's instructions on a GPU, with CuPy, cuBLAS, cuDNN and generated CUDA kernels. Start at `dispatch`."""
 
 from locograd._kernels.cuda.dispatch import GpuNamespace, namespace_for
+from locograd._kernels.cuda.graphs import Replayer, Step, drop_graphs
 
-__all__ = ["GpuNamespace", "namespace_for"]
+__all__ = ["GpuNamespace", "Replayer", "Step", "drop_graphs", "namespace_for"]

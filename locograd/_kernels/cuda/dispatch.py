@@ -1,11 +1,11 @@
-"""Chooses how each instruction of a plan runs on a GPU. Plans are the same for every device.
+"""Chooses how each instruction of a plan runs on a GPU.
 
-Scalars, slice offsets and random keys stay on the host, with the arithmetic among them: kernels take them by value,
-and reading them does not wait for the device.
+Scalars, slice offsets and random keys stay on the host, with the arithmetic among them, so that reading them does not
+wait for the device.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -16,7 +16,11 @@ from locograd._backends.namespace import HOST, Array, Namespace
 from locograd._base.dtypes import FLOAT32, HALVES, INT64, DType
 from locograd._graph import Op, Place
 from locograd._kernels.cuda import indexing, numpy_rules, products
-from locograd._kernels.cuda.fused_launch import run_fused
+from locograd._kernels.cuda.attention import attend
+from locograd._kernels.cuda.convolution import convolve
+from locograd._kernels.cuda.expressions import widened
+from locograd._kernels.cuda.fused_launch import converted, run_fused
+from locograd._kernels.cuda.graphs import drop_graphs
 from locograd._kernels.cuda.philox import philox
 from locograd._kernels.fused_kernel import FusedKernel, ShiftedKernel
 from locograd._kernels.fusion.fused_op import FusedOp, can_compile, to_fused_op
@@ -24,12 +28,18 @@ from locograd._kernels.handwritten import HandwrittenKernel
 from locograd._ops.indexing.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
 from locograd._ops.indexing.points import ScatterPoints, TakePoints
 from locograd._ops.indexing.selection import ScatterRising, TakeRising
+from locograd._ops.linalg.contract import Contract
+from locograd._ops.linalg.tensor_cores import OnTensorCores
 from locograd._ops.math.elementwise import Elementwise
+from locograd._ops.nn.attention import Attention, AttentionBack
+from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
 from locograd._ops.random import UINT64
-from locograd._ops.reductions.reduce import ArgReduce
+from locograd._ops.reductions.reduce import ArgReduce, Reduce
 from locograd._ops.sources import Constant, Iota
+from locograd._ops.storage import Read, ReadOwnedRows, ReadRows
 
 _MOST_ON_HOST = 2  # elements: a random key
+_FIRST_CAPABILITY = {"float16": 70, "bfloat16": 80, "float32": 80}  # with tensor cores for each
 _KERNELS: dict[type[Op], Callable[..., Array]] = {
     Take: indexing.take,
     TakeAlong: indexing.take,
@@ -39,6 +49,9 @@ _KERNELS: dict[type[Op], Callable[..., Array]] = {
     ScatterRising: indexing.scatter_add,
     TakePoints: indexing.take_points,
     ScatterPoints: indexing.scatter_points,
+    Convolve: convolve,
+    ConvInputGrad: convolve,
+    ConvWeightGrad: convolve,
     Elementwise: numpy_rules.elementwise,
     ArgReduce: numpy_rules.arg_reduce,
 }
@@ -49,7 +62,11 @@ class GpuNamespace(CupyNamespace):
 
     philox = philox
     add_at = indexing.add_at
+    gemm = products.gemm
     recompute_nans = products.recompute_nans
+
+    def make_room(self, nbytes: int) -> bool:
+        return not self.thread.capture and (drop_graphs(self) or super().make_room(nbytes))
 
     def run(self, call: Callable[..., Any], operands: Sequence[Any]) -> Any:
         if isinstance(call, FusedKernel):
@@ -59,30 +76,54 @@ class GpuNamespace(CupyNamespace):
             return self._run_shifted(call, *operands)
         op = call.op if isinstance(call, HandwrittenKernel) else getattr(call, "__self__", None)
         if not isinstance(op, Op):
+            self.thread.may_capture = False
             return call(self, *operands)
+        if op.waits or op.factorises or op.is_users or op.writes_storage:
+            self.thread.may_capture = False
         place, arrays = list(operands[: op.positional]), operands[op.positional :]
+        if isinstance(op, Read | ReadRows | ReadOwnedRows):
+            return self.asarray(self._on_host(op, operands))
         if _stays_on_host(op, place, arrays):
-            return np.asarray(op.forward(HOST, *operands))
-        if isinstance(op, Elementwise) and (ops := _as_fused(op, tuple([x.dtype for x in arrays]))):
+            return self._on_host(op, operands)
+        if isinstance(op, Elementwise | Reduce) and (ops := _as_fused(op, tuple([x.dtype for x in arrays]))):
             return run_fused(self, ops, (len(arrays),), arrays)[0]
         count = len(arrays) if op.array_inputs is None else op.array_inputs
+        if capture := self.thread.capture:
+            for value in arrays[count:]:
+                capture.guard(value)
         arrays = [*(self.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays[:count]), *arrays[count:]]
         return self._forward(op, place, arrays)
 
+    def _on_host(self, op: Op, operands: Sequence[Any]) -> Array:
+        if capture := self.thread.capture:
+            return capture.call_on_host(partial(op.forward, HOST), operands)
+        return np.asarray(op.forward(HOST, *operands))
+
     def _forward(self, op: Op, place: list[Place], arrays: list[Any]) -> Array:
+        if isinstance(op, OnTensorCores):
+            result = self._on_tensor_cores(op.op, op.dtype, place, arrays)
+            return op.forward(self, *place, *arrays) if result is None else result
         if op.checks_indices:
             (x,) = arrays
             arrays = [(self.minimum(x, np.iinfo(INT64).max) if x.dtype == UINT64 else x).astype(INT64, copy=False)]
         half = next((x.dtype for x in arrays if getattr(x, "dtype", INT64) in HALVES), None)
         if half is not None and _computes_in_float32(op):
-            result = self._forward(op, place, [x.astype(FLOAT32) if x.dtype in HALVES else x for x in arrays])
-            return result.astype(half) if result.dtype == FLOAT32 and not op.elementwise else result
+            result = self._forward(op, place, [converted(self, x, widened(x.dtype)) for x in arrays])
+            return converted(self, result, half) if result.dtype == FLOAT32 and not op.elementwise else result
         if kernel := _KERNELS.get(type(op)):
             return kernel(op, self, *place, *arrays)
         if op.factorises:
             with self.raise_linalg_errors():
                 return op.forward(self, *place, *arrays)
         return op.forward(self, *place, *arrays)
+
+    def _on_tensor_cores(self, op: Op, dtype: DType, place: list[Place], arrays: list[Array]) -> Array | None:
+        if self.capability < _FIRST_CAPABILITY[arrays[0].dtype.name]:
+            return None
+        if isinstance(op, Attention | AttentionBack):
+            return attend(op, self, *place, *arrays)
+        kernel: Callable[..., Array] = products.contract if isinstance(op, Contract) else convolve
+        return kernel(op, self, *place, *arrays, dtype=dtype)
 
     def _run_shifted(self, call: ShiftedKernel, place: Place, *arguments: Array) -> Any:
         values, regions = list(arguments), place.inputs
@@ -112,5 +153,6 @@ def _computes_in_float32(op: Op) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _as_fused(op: Elementwise, dtypes: tuple[DType, ...]) -> tuple[FusedOp, ...] | None:
-    return (to_fused_op(op, op.dtype, tuple(range(len(dtypes)))),) if can_compile(op, dtypes) else None
+def _as_fused(op: Elementwise | Reduce, dtypes: tuple[DType, ...]) -> tuple[FusedOp, ...] | None:
+    dtype = op.dtype if isinstance(op, Elementwise) else dtypes[0]
+    return (to_fused_op(op, dtype, tuple(range(len(dtypes)))),) if can_compile(op, dtypes, on_gpu=True) else None

@@ -4,17 +4,55 @@ from collections.abc import Sequence
 from math import isinf
 from typing import NamedTuple
 
-from locograd._base.dtypes import BOOL, FLOAT32, DType
+from locograd._base.dtypes import BOOL, FLOAT32, HALVES, DType
 from locograd._kernels.fusion.expressions import evaluate
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
-_INFINITY = "__longlong_as_double(0x7ff0000000000000LL)"  # NVRTC has no INFINITY
+INFINITY = "__longlong_as_double(0x7ff0000000000000LL)"  # NVRTC has no such macro
+
+# A half type is stored as its bits. Rounding is to the nearest, and ties go to the even.
+CONVERSIONS = """
+#ifndef LOCOGRAD_CONVERSIONS
+#define LOCOGRAD_CONVERSIONS
+template <class T> __device__ inline bool is_nan(T x) { return x != x; }
+__device__ inline float from_bfloat16(unsigned short bits) { return __uint_as_float((unsigned)bits << 16); }
+__device__ inline unsigned short to_bfloat16(float x) {
+  const unsigned bits = __float_as_uint(x);
+  return is_nan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+#ifdef __CUDA_ARCH__
+__device__ inline float from_float16(unsigned short bits) {
+  float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x;
+}
+__device__ inline unsigned short to_float16(float x) {
+  unsigned short bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits;
+}
+#endif
+#endif
+"""
 
 
 def c_type(dtype: DType) -> str:
     if dtype.kind in "iu":
         return f"{'signed' if dtype.kind == 'i' else 'unsigned'} {_INTEGERS[dtype.itemsize]}"
     return {"bool": "bool", "float32": "float", "float64": "double"}[dtype.name]
+
+
+def widened(dtype: DType) -> DType:
+    """The dtype in which a kernel holds a value."""
+    return FLOAT32 if dtype in HALVES else dtype
+
+
+def stored_type(dtype: DType) -> str:
+    return "unsigned short" if dtype in HALVES else c_type(dtype)
+
+
+def loaded(code: str, dtype: DType) -> str:
+    return f"from_{dtype.name}({code})" if dtype in HALVES else code
+
+
+def stored(code: str, dtype: DType) -> str:
+    return f"to_{dtype.name}({code})" if dtype in HALVES else code
 
 
 class Term(NamedTuple):
@@ -43,7 +81,7 @@ class Term(NamedTuple):
 
 def constant(number: float, dtype: DType) -> Term:
     if isinf(number):
-        return _cast(f"{'-' * (number < 0)}{_INFINITY}", dtype)
+        return _cast(f"{'-' * (number < 0)}{INFINITY}", dtype)
     return _cast(repr(float(number)) if dtype.kind == "f" else f"{int(number) % (1 << 64)}ULL", dtype)
 
 

@@ -1,35 +1,51 @@
 """Generates the CUDA source of a fused kernel.
 
-A thread computes an element, unless ops read a reduction along a row. Then a block takes a row and passes over it once
-for each round of reductions, and once more to write. Each pass computes anew what it needs, so rows of any length fit.
-Partial results meet in a fixed tree: nothing depends on timing.
+A thread computes an element, unless the kernel reduces. Then the reduced axes form a *row*, which several threads of a
+block share, each in its *lane*. They pass over it once for each round of reductions, and once more to write. Each pass
+computes anew what it needs, so rows of any length fit. If no op reads the totals, one pass does it all, and a row may
+be split among blocks, which each give a partial result. The lanes' results meet in a fixed tree, so nothing depends
+on timing.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from locograd._base.dtypes import FLOAT32, FLOAT64, DType
-from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, kernel_source
-from locograd._kernels.cuda.expressions import Term, c_type, constant, function_source
+from locograd._kernels.cuda.compiler import THREADS, every_element, kernel_source
+from locograd._kernels.cuda.expressions import (
+    Term,
+    c_type,
+    constant,
+    function_source,
+    loaded,
+    stored,
+    stored_type,
+    widened,
+)
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of
+
+_SLOTS = 4  # reductions that meet in shared memory at once, so that a kernel's share of it is bounded
+NUMBERS = ("count", "width", "lanes", "lane_step", "splits")
 
 
 class KernelSpec(NamedTuple):
     """All that a kernel's source depends on.
 
-    The parameters are the inputs, the outputs, the counts of elements or rows and of a row's elements, the length of
-    each loop, and for each array its stride in each loop, in elements.
+    The parameters are the inputs, the outputs, `NUMBERS`, the length of each loop, and for each array its stride in
+    each loop, in elements. A scalar input is a pointer, and the value to take if that is null. `count` is that of the
+    elements or rows, and `width` a row's length. A row's lanes are `lane_step` threads apart.
     """
 
     ops: tuple[FusedOp, ...]
     dtypes: tuple[DType, ...]  # of the inputs
-    by_value: tuple[bool, ...]  # inputs that are numbers, not arrays
+    scalars: tuple[bool, ...]  # the inputs that have one element
     outputs: tuple[int, ...]
     once_a_row: tuple[bool, ...]  # outputs that are the same along the row
     outer_loops: int
     row_loops: int
     is_long: bool  # whether a thread has so many of a row's terms that it adds float32 in float64
+    is_large: bool  # whether positions need 64 bits, whose division is slow
 
 
 @lru_cache(maxsize=1024)
@@ -38,55 +54,83 @@ def source_of(spec: KernelSpec) -> str:
 
 
 class _Writer:
-    """Writes one kernel. The value numbered ``i`` is the C++ variable ``v{i}``."""
+    """Writes one kernel. The value numbered ``i`` is the C++ variable ``v{i}``, which for a half type is a float."""
 
     def __init__(self, spec: KernelSpec) -> None:
         self.spec, self.inputs = spec, len(spec.dtypes)
         self.dtypes = [*spec.dtypes, *(op.dtype for op in spec.ops)]
         self.ops = dict(enumerate(spec.ops, self.inputs))
         self.loops = range(spec.outer_loops + spec.row_loops)
+        self.index = "long long" if spec.is_large else "int"
 
     def source(self) -> str:
         spec = self.spec
-        given = list(enumerate(zip(spec.dtypes, spec.by_value, strict=True)))
-        arrays = [*(f"in{i}" for i, (_, by_value) in given if not by_value), *(f"out{i}" for i in spec.outputs)]
-        parameters = [
-            *(f"const {c_type(dtype)}{'' if by_value else '*'} in{i}" for i, (dtype, by_value) in given),
-            *(f"{c_type(self.dtypes[i])}* __restrict__ out{i}" for i in spec.outputs),
-            *("long long count", "long long width"),
-            *(f"long long n{loop}" for loop in self.loops),
-            *(f"long long {array}_s{loop}" for array in arrays for loop in self.loops),
-        ]
+        parameters, arrays, lines = [], [], []
+        for i, (dtype, is_scalar) in enumerate(zip(spec.dtypes, spec.scalars, strict=True)):
+            parameters.append(f"const {stored_type(dtype)}* __restrict__ in{i}")
+            if is_scalar:
+                parameters.append(f"const {self._type(i)} value{i}")
+                lines.append(f"const {self._type(i)} v{i} = in{i} ? {loaded(f'*in{i}', dtype)} : value{i};")
+            else:
+                arrays.append(f"in{i}")
+        parameters += [f"{stored_type(self.dtypes[i])}* __restrict__ out{i}" for i in spec.outputs]
+        arrays += [f"out{i}" for i in spec.outputs]
+        numbers = [*NUMBERS, *(f"n{loop}" for loop in self.loops)]
+        numbers += [f"{array}_s{loop}" for array in arrays for loop in self.loops]
+        parameters += [f"{self.index} {name}" for name in numbers]
         if spec.row_loops:
-            return kernel_source(parameters, self._by_rows())
-        return kernel_source(parameters, [EVERY_ELEMENT, *_indices("at", self.loops), *self._stores(spec.outputs), "}"])
+            return kernel_source(parameters, lines + self._by_rows())
+        lines += [every_element(self.index), *self._indices("at", self.loops), *self._stores(spec.outputs), "}"]
+        return kernel_source(parameters, lines)
 
     def _by_rows(self) -> list[str]:
-        spec = self.spec
+        spec, index = self.spec, self.index
         outer, row = self.loops[: spec.outer_loops], self.loops[spec.outer_loops :]
-        along = ["for (long long j = threadIdx.x; j < width; j += blockDim.x) {", *_indices("j", row)]
-        rounds = self._rounds()
-        lines = [f"__shared__ {c_type(self.dtypes[i])} shared{i}[{THREADS}];" for group in rounds for i in group]
-        lines += ["for (long long at = blockIdx.x; at < count; at += gridDim.x) {", *_indices("at", outer)]
-        for group in rounds:
-            kinds = {i: self._total_dtype(i) for i in group}
-            for i, dtype in kinds.items():
-                lines.append(
-                    f"{c_type(dtype)} own{i} = {constant(identity_of(self.ops[i].function, dtype), dtype).code};"
-                )
-            lines += [*along, *self._values(self.ops[i].operands[0] for i in group)]
-            lines += [*(self._fold(i, f"own{i}", f"v{self.ops[i].operands[0]}", kinds[i]) for i in group), "}"]
-            lines += [*(f"shared{i}[threadIdx.x] = own{i};" for i in group), "__syncthreads();"]
-            lines += ["for (unsigned gap = blockDim.x / 2; gap > 0; gap /= 2) {", "if (threadIdx.x < gap) {"]
-            lines += [
-                self._fold(i, f"shared{i}[threadIdx.x]", f"shared{i}[threadIdx.x + gap]", self.dtypes[i]) for i in group
-            ]
-            lines += ["}", "__syncthreads();", "}"]
-            lines += [*(f"const {c_type(self.dtypes[i])} v{i} = shared{i}[0];" for i in group), "__syncthreads();"]
+        along = [f"for ({index} j = split * lanes + lane; j < end; j += splits * lanes) {{", *self._indices("j", row)]
         once = [i for i, is_once in zip(spec.outputs, spec.once_a_row, strict=True) if is_once]
-        lines += [*along, *self._stores([i for i in spec.outputs if i not in once]), "}"]
-        lines += ["if (threadIdx.x == 0) {", *(f"const long long i{loop} = 0;" for loop in row), *self._stores(once)]
+        others = [i for i in spec.outputs if i not in once]
+        rounds = self._rounds()
+        totals = {i for group in rounds for i in group}
+        is_one_pass = not any(totals.intersection(op.operands) for op in spec.ops)
+        lines = [
+            f"__shared__ long long shared[{_SLOTS}][{THREADS}];",
+            "const int me = threadIdx.x, lane = me / lane_step % lanes, rows = blockDim.x / lanes;",
+            f"for ({index} part = blockIdx.x; part / splits * rows < count; part += gridDim.x) {{",
+            f"const {index} split = part % splits;",
+            f"const {index} at = part / splits * rows + me / (lane_step * lanes) * lane_step + me % lane_step;",
+            f"const {index} end = at < count ? width : 0;",  # a thread without a row still comes to the barriers
+            *self._indices("at", outer),
+        ]
+        for group in rounds:
+            for i in group:
+                start = constant(identity_of(self.ops[i].function, dtype := self._total_dtype(i)), dtype)
+                lines.append(f"{c_type(dtype)} own{i} = {start.code};")
+            terms = [self.ops[i].operands[0] for i in group]
+            lines += [*along, *self._stores(others if is_one_pass else [], terms)]
+            lines += [self._fold(i, f"own{i}", f"v{self.ops[i].operands[0]}", self._total_dtype(i)) for i in group]
+            lines.append("}")
+            for first in range(0, len(group), _SLOTS):
+                lines += self._meet(group[first : first + _SLOTS])
+        if others and not (is_one_pass and rounds):
+            lines += [*along, *self._stores(others), "}"]
+        lines += ["if (lane == 0 && at < count) {", *(f"const int i{loop} = 0;" for loop in row), *self._values(once)]
+        lines += [self._store(i, " + split * count" * (i in totals)) for i in once]
         return [*lines, "}", "}"]
+
+    def _meet(self, group: Sequence[int]) -> list[str]:
+        """Gives each lane the totals of its row."""
+        slots = {i: f"(({self._type(i)}*)shared[{slot}])" for slot, i in enumerate(group)}
+        return [
+            *(f"{slot}[me] = own{i};" for i, slot in slots.items()),
+            *("__syncthreads();", "for (int gap = lanes / 2; gap > 0; gap /= 2) {", "if (lane < gap) {"),
+            *(
+                self._fold(i, f"{slot}[me]", f"{slot}[me + gap * lane_step]", self.dtypes[i])
+                for i, slot in slots.items()
+            ),
+            *("}", "__syncthreads();", "}"),
+            *(f"const {self._type(i)} v{i} = {slot}[me - lane * lane_step];" for i, slot in slots.items()),
+            "__syncthreads();",
+        ]
 
     def _rounds(self) -> list[list[int]]:
         """The reductions that the outputs need, grouped by how many others lie behind them."""
@@ -103,6 +147,9 @@ class _Writer:
                 needed.update(op.operands)
         return sorted(needed)
 
+    def _type(self, i: int) -> str:
+        return c_type(widened(self.dtypes[i]))
+
     def _total_dtype(self, i: int) -> DType:
         widens = self.spec.is_long and self.ops[i].function == "add" and self.dtypes[i] == FLOAT32
         return FLOAT64 if widens else self.dtypes[i]
@@ -113,25 +160,31 @@ class _Writer:
     def _values(self, wanted: Iterable[int]) -> list[str]:
         lines = []
         for i in self._ancestors(wanted, False):
-            if i < self.inputs:
-                code = f"in{i}" if self.spec.by_value[i] else self._element(f"in{i}")
-            elif (op := self.ops[i]).axes:
-                continue
+            dtype = self.dtypes[i]
+            if i < self.inputs and not self.spec.scalars[i]:
+                code = loaded(f"in{i}[{self._offset(f'in{i}')}]", dtype)
+            elif i >= self.inputs and not (op := self.ops[i]).axes:
+                operands = [Term(f"v{j}", widened(self.dtypes[j])) for j in op.operands]
+                # A half type is rounded after each op, as it would be if the ops were not fused.
+                code = loaded(stored(function_source(op.function, widened(dtype), operands), dtype), dtype)
             else:
-                code = function_source(op.function, op.dtype, [Term(f"v{j}", self.dtypes[j]) for j in op.operands])
-            lines.append(f"const {c_type(self.dtypes[i])} v{i} = {code};")
+                continue
+            lines.append(f"const {self._type(i)} v{i} = {code};")
         return lines
 
-    def _stores(self, outputs: list[int] | tuple[int, ...]) -> list[str]:
-        return [*self._values(outputs), *(f"{self._element(f'out{i}')} = v{i};" for i in outputs)]
+    def _stores(self, outputs: Sequence[int], also: Sequence[int] = ()) -> list[str]:
+        return [*self._values([*outputs, *also]), *map(self._store, outputs)]
 
-    def _element(self, array: str) -> str:
-        return f"{array}[{' + '.join(f'i{loop} * {array}_s{loop}' for loop in self.loops)}]"
+    def _store(self, i: int, further: str = "") -> str:
+        return f"out{i}[{self._offset(f'out{i}')}{further}] = {stored(f'v{i}', self.dtypes[i])};"
 
+    def _offset(self, array: str) -> str:
+        return " + ".join(f"i{loop} * {array}_s{loop}" for loop in self.loops)
 
-def _indices(position: str, loops: range) -> list[str]:
-    """The index in each of `loops` of a position that is counted over them all."""
-    lines = [f"long long rest_{position} = {position};"]
-    for loop in reversed(loops[1:]):
-        lines.append(f"const long long i{loop} = rest_{position} % n{loop}; rest_{position} /= n{loop};")
-    return [*lines, f"const long long i{loops[0]} = rest_{position};"]
+    def _indices(self, position: str, loops: range) -> list[str]:
+        """The index in each of `loops` of a position that is counted over them all."""
+        index, rest = self.index, f"rest_{position}"
+        lines = [f"unsigned {index} {rest} = {position};"]
+        for loop in reversed(loops[1:]):
+            lines.append(f"const {index} i{loop} = {rest} % n{loop}; {rest} /= n{loop};")
+        return [*lines, f"const {index} i{loops[0]} = {rest};"]

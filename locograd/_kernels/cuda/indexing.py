@@ -15,7 +15,7 @@ from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, Shape
 from locograd._base.dtypes import FLOATS, INT64, DType
 from locograd._graph import Place
-from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, blocks_for, compile_kernel, kernel_source
+from locograd._kernels.cuda.compiler import blocks_for, declared, every_element, kernel_source, launch
 from locograd._kernels.cuda.expressions import Term, c_type, function_source
 from locograd._ops.indexing.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
 from locograd._ops.indexing.points import ScatterPoints, TakePoints
@@ -24,7 +24,7 @@ from locograd._ops.summation import total_dtype
 _BUSY = 1 << 15  # threads that occupy a GPU
 # The table is [outer, length, inner], and the picked values [outer, picks, inner]. So are the indices, by strides.
 _NAMES = ("count", "first", "length", "picks", "inner", "owners", "by_outer", "by_pick", "by_inner")
-_NUMBERS = [f"long long {name}" for name in _NAMES]
+_NUMBERS = declared(_NAMES)
 _TARGET = "const long long target = indices[outer * by_outer + pick * by_pick + within * by_inner] - first;"
 
 
@@ -35,7 +35,7 @@ def _take_source(dtype: DType) -> str:
     return kernel_source(
         [f"const {word}* table", f"{word}* picked", "const long long* indices", *_NUMBERS],
         [
-            EVERY_ELEMENT,
+            every_element(),
             "const long long within = at % inner, pick = at / inner % picks, outer = at / inner / picks;",
             _TARGET,
             "const bool is_inside = target >= 0 && target < length;",
@@ -52,7 +52,7 @@ def _scatter_source(combine: str, dtype: DType, picked: DType) -> str:
     return kernel_source(
         [f"{kind}* table", f"const {c_type(picked)}* picked", "const long long* indices", *_NUMBERS],
         [
-            EVERY_ELEMENT,
+            every_element(),
             "const long long within = at % inner, owner = at / inner % owners, outer = at / inner / owners;",
             "for (long long pick = 0; pick < picks; pick++) {",
             _TARGET,
@@ -77,9 +77,8 @@ def _move(
     owners = 1 << (min(length, picks, _BUSY // (outer * inner)) // 2).bit_length()
     count = outer * inner * (owners if combine else picks)
     source = _scatter_source(combine, table.dtype, picked.dtype) if combine else _take_source(table.dtype)
-    arrays = map(xp.contiguous, (table, picked, indices.astype(INT64, copy=False)))
-    numbers = map(np.int64, (count, first, length, picks, inner, owners, *strides))
-    compile_kernel(xp, source)((blocks_for(count),), (THREADS,), (*arrays, *numbers))
+    arrays = [xp.contiguous(x) for x in (table, picked, indices.astype(INT64, copy=False))]
+    launch(xp, source, blocks_for(count), arrays, (count, first, length, picks, inner, owners, *strides))
 
 
 def add_at(xp: CupyNamespace, totals: Array, indices: Array, values: Array) -> None:

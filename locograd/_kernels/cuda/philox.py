@@ -1,17 +1,16 @@
 """The Philox random generator as one CUDA kernel."""
 
-import numpy as np
-
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
-from locograd._kernels.cuda.compiler import EVERY_ELEMENT, THREADS, blocks_for, compile_kernel, kernel_source
+from locograd._kernels.cuda.compiler import blocks_for, every_element, kernel_source, launch
 from locograd._ops.random import KEY_STEPS, MULTIPLIERS, ROUNDS, UINT64
 
 _WORD = "unsigned long long"
 _SOURCE = kernel_source(
-    [f"const {_WORD}* indices", f"{_WORD}* bits", f"{_WORD} seed", f"{_WORD} draw", "long long count"],
+    [f"const {_WORD}* indices", f"const {_WORD}* key", f"{_WORD}* bits", "long long count"],
     [
-        EVERY_ELEMENT,
+        f"const {_WORD} seed = key[0], draw = key[1];",
+        every_element(),
         "unsigned c0 = indices[at], c1 = indices[at] >> 32, c2 = draw, c3 = draw >> 32, k0 = seed, k1 = seed >> 32;",
         f"for (int turn = 0; turn < {ROUNDS}; turn++) {{",
         f"const {_WORD} p0 = c0 * {MULTIPLIERS[0]}ULL, p1 = c2 * {MULTIPLIERS[1]}ULL;",
@@ -24,9 +23,9 @@ _SOURCE = kernel_source(
 )
 
 
-def philox(xp: CupyNamespace, indices: Array, seed: int, draw: int) -> Array:
+def philox(xp: CupyNamespace, indices: Array, key: Array) -> Array:
+    """The key is read on the device, so that a CUDA graph draws other numbers at each replay."""
     bits = xp.empty(indices.shape, UINT64)
     if bits.size:
-        arguments = (xp.contiguous(indices), bits, np.uint64(seed), np.uint64(draw), np.int64(bits.size))
-        compile_kernel(xp, _SOURCE)((blocks_for(bits.size),), (THREADS,), arguments)
+        launch(xp, _SOURCE, blocks_for(bits.size), (xp.contiguous(indices), xp.contiguous(key), bits), [bits.size])
     return bits

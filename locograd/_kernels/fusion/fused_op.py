@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import DType
+from locograd._base.dtypes import FLOAT32, HALVES, DType
 from locograd._graph import Op
+from locograd._ops.math.elementwise import Elementwise
 
 _REDUCTIONS = ("add", "maximum", "minimum")  # those that `identity_of` knows
 
@@ -27,9 +28,12 @@ class FusedOp(NamedTuple):
     axes: tuple[int, ...] = ()
 
 
-def can_compile(op: Op, operands: Sequence[DType]) -> bool:
-    """Whether `op` may join a fused kernel, on a CPU or a GPU. Only listed dtypes and reductions are allowed."""
+def can_compile(op: Op, operands: Sequence[DType], on_gpu: bool = False) -> bool:
+    """Whether `op` may join a fused kernel. Only listed dtypes and reductions may, and on a GPU maps of half types."""
     role, function, *_ = op.fusion
+    if on_gpu and isinstance(op, Elementwise):
+        result, *operands = (FLOAT32 if dtype in HALVES else dtype for dtype in (op.dtype, *operands))
+        op = Elementwise(function, result)
     return (role == "map" or (role == "reduce" and function in _REDUCTIONS)) and op.kernel_takes(operands)
 
 

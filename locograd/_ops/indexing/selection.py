@@ -17,7 +17,7 @@ class Nonzero(Op):
 
     edges: Edges
     found: tuple[int, ...]
-    positional = fixed_chunks = True
+    positional = fixed_chunks = waits = True
 
     def signature(self, mask: Spec) -> Signature:
         blocks = Blocks(0, outer=self.found, inner=self.edges)

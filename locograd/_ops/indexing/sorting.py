@@ -76,6 +76,7 @@ class Sorting(Op):
 
     axis: int
     descending: bool
+    waits = True
 
     def _signature(self, x: Spec, dtype: DType) -> Signature:
         labels = replace_at(range(x.ndim), self.axis, None)
@@ -113,7 +114,7 @@ class Shortlist(Op):
     count: int
     largest: bool
     edges: Edges
-    positional = fixed_chunks = True
+    positional = fixed_chunks = waits = True
 
     def _blocks(self) -> Blocks:
         kept = (min(size, self.count) for size in sizes_of(self.edges))

@@ -1,5 +1,6 @@
 """The einsum of two arrays. matmul, dot, tensordot and their gradients are all this one op."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -69,6 +70,10 @@ class Contract(Op):
         )
 
     def forward(self, xp: Namespace, a: Array, b: Array) -> Array:
+        return self.by_matrices(matrix_product, xp, a, b)
+
+    def by_matrices(self, multiply: Callable[..., Array], xp: Namespace, a: Array, b: Array) -> Array:
+        """`multiply` takes what `matrix_product` does."""
         layout = self.layout
         if layout.swap:
             a, b = b, a
@@ -76,7 +81,7 @@ class Contract(Op):
         batch, rows = a.shape[: layout.batch], a.shape[layout.batch : a.ndim - layout.summed]
         columns = b.shape[layout.batch + layout.summed :]
         m, k, n = prod(rows), prod(a.shape[a.ndim - layout.summed :]), prod(columns)
-        product = matrix_product(xp, a.reshape(*batch, m, k), b.reshape(*batch, k, n), layout.gradients)
+        product = multiply(xp, a.reshape(*batch, m, k), b.reshape(*batch, k, n), layout.gradients)
         return product.reshape(batch + rows + columns).transpose(layout.output_axes)
 
     def backward(self, grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:

@@ -24,6 +24,7 @@ class NearDistances(Op):
 
     count: int
     cosine: bool
+    waits = True
 
     def signature(self, query: Spec, data: Spec) -> Signature:
         shape = (query.shape[0], *data.shape[:2])

@@ -52,7 +52,7 @@ def _matmul(xp: Namespace, a: Array, b: Array) -> Array:
         return _in_blocks(xp, a, b, block)
     result = xp.empty((*(a if a.ndim >= b.ndim else b).shape[:-2], m, n), a.dtype)
     if k != 1 or xp.on_device:
-        xp.matmul(a, b, out=result)
+        xp.gemm(a, b, out=result)
         return result
     xp.multiply(a, b, out=result)  # NumPy's matmul is slow at outer products
     if a.dtype.kind == "f" and not (a.all() and b.all()):
@@ -65,15 +65,15 @@ def _in_blocks(xp: Namespace, a: Array, b: Array, block: int) -> Array:
     count, rest = divmod(a.shape[-1], block)
     left = a[..., rest:].reshape(*a.shape[:-1], count, block).swapaxes(-2, -3)
     right = b[..., rest:, :].reshape(*b.shape[:-2], count, block, b.shape[-1])
-    total = xp.matmul(left, right).sum(-3, dtype=FLOAT64)
+    total = xp.gemm(left, right).sum(-3, dtype=FLOAT64)
     if rest:
-        total += xp.matmul(a[..., :rest], b[..., :rest, :])
+        total += xp.gemm(a[..., :rest], b[..., :rest, :])
     return total.astype(FLOAT32)
 
 
 def _for_blas(xp: Namespace, matrices: Array) -> Array:
     """BLAS takes only matrices with one unit stride; NumPy multiplies the others with a slow loop."""
-    if xp.on_device:  # CuPy sees to it
+    if xp.on_device:  # its `gemm` sees to it
         return matrices
     if (flags := matrices.flags).aligned and (flags.c_contiguous or (flags.f_contiguous and matrices.ndim == 2)):
         return matrices

@@ -56,7 +56,7 @@ class SparseProduct(Op):
 
     chunks: tuple[int, ...]
     gradients: Gradients = NEITHER
-    positional = True
+    positional = waits = True
 
     def signature(self, rows: Spec, columns: Spec, values: Spec, dense: Spec) -> Signature:
         inputs = (("entry",), ("entry",), ("entry",), ("summed", 1))
@@ -88,7 +88,7 @@ class SampledProduct(Op):
     """``left @ right.T`` at the sparse matrix's entries only (SDDMM): the gradient of its values."""
 
     gradients: Gradients
-    positional = True
+    positional = waits = True
 
     def signature(self, rows: Spec, columns: Spec, left: Spec, right: Spec) -> Signature:
         inputs = ((0,), (0,), ("row", "summed"), ("column", "summed"))

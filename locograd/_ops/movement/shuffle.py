@@ -105,7 +105,7 @@ class ShuffleOp(Op):
 
     inboxes: int
     reads: tuple[Shuffle, ...] = ()
-    positional = copies = True
+    positional = copies = waits = True
 
     @property
     def array_inputs(self) -> int:  # type: ignore[override]

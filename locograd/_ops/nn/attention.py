@@ -15,7 +15,7 @@ from locograd._ops.linalg.matrices import FIRST, NEITHER, Gradients, matrix_prod
 from locograd._ops.math.elementwise import add, broadcast_axes, call, divide, mul_no_nan, multiply, subtract, where
 from locograd._ops.movement.shape import reshape, swap_last
 from locograd._ops.movement.slicing import concatenate, slice_axis
-from locograd._ops.random import UINT64, RandomBits, flat_indices, philox
+from locograd._ops.random import UINT64, RandomBits, bits_for, flat_indices
 from locograd._ops.reductions.reduce import reduce
 from locograd._ops.sources import iota, literal
 
@@ -105,7 +105,7 @@ class AttentionParams:
             stop = min(start + step, queries)
             seen = min(stop, keys) if self.causal else keys
             rows, columns = (..., slice(start, stop), slice(None)), (..., slice(seen), slice(None))
-            scores = (query[rows] * self.scale) @ key[columns].swapaxes(-1, -2)
+            scores = xp.gemm(query[rows] * self.scale, key[columns].swapaxes(-1, -2))
             if bias is not None:
                 scores += xp.broadcast_to(bias, (*bias.shape[:-2], queries, keys))[..., start:stop, :seen]
             self.fill_later(xp, scores, start, -inf)
@@ -117,7 +117,7 @@ class AttentionParams:
             factors = None
             if draw is not None:
                 indices = flat_indices(xp, (*place.output[: len(self.leading)], (start, stop), (0, seen)), self.scores)
-                kept = philox(xp, indices, int(draw[0]), int(draw[1])) >= self.threshold
+                kept = bits_for(xp, indices, draw) >= self.threshold
                 factors = kept.astype(scores.dtype) / (1 - self.dropout)
             yield rows, columns, scores, factors
 
@@ -172,10 +172,6 @@ class _AttentionOp(Op):
     @trait
     def random(self) -> bool:
         return bool(self.params.dropout)
-
-    @trait
-    def array_inputs(self) -> int | None:
-        return -1 if self.random else None
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,8 @@ class Recur(Op):
         states, matrix = xp.empty((len(gates) + 1, *first.shape), gates.dtype), xp.contiguous(weight.T)
         states[0] = first
         for t in range(len(gates)):
-            parts = (_split(array, width) for array in (gates[t], states[t, :, :width] @ matrix + bias, states[t]))
+            recurrent = xp.gemm(states[t, :, :width], matrix) + bias
+            parts = (_split(array, width) for array in (gates[t], recurrent, states[t]))
             xp.concatenate(step(functions, *parts), 1, out=states[t + 1])
         return states
 

@@ -24,10 +24,14 @@ class Kernel(NamedTuple):
 
 
 def calls_for(
-    uses: Sequence[Use], operands: Operands, wanted: Collection[Use], worth_compiling: Callable[[Sequence[Use]], bool]
+    uses: Sequence[Use],
+    operands: Operands,
+    wanted: Collection[Use],
+    worth_compiling: Callable[[Sequence[Use]], bool],
+    on_gpus: bool,
 ) -> list[Use | Kernel]:
     """Single ops and kernels, in running order, which leave the values `wanted` behind."""
-    fusable = {use for use in uses if can_compile(use.node.op, [source.dtype for source in use.node.inputs])}
+    fusable = {use for use in uses if can_compile(use.node.op, [source.dtype for source in use.node.inputs], on_gpus)}
     calls: list[Use | list[Use]] = []
     for group in group_for_fusion(uses, operands, fusable):
         for part in (group[i : i + _LONGEST_KERNEL] for i in range(0, len(group), _LONGEST_KERNEL)):

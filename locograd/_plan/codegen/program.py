@@ -159,7 +159,7 @@ class _Compiler:
     def _calls(self, uses: Sequence[Use]) -> list[Use | Kernel]:
         operands, own = self.stage.operands, set(uses)
         later = [value for use in operands if use not in own for value in operands[use] if isinstance(value, Use)]
-        return calls_for(uses, operands, {*self.stage.exports, *later}, self._pays)
+        return calls_for(uses, operands, {*self.stage.exports, *later}, self._pays, self.on_gpus)
 
     def _instructions(self, uses: Sequence[Use]) -> tuple[Instruction, ...]:
         calls = self._calls(uses)

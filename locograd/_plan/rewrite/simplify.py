@@ -20,6 +20,7 @@ from locograd._plan.key import Arrangement, PlanKey
 from locograd._plan.rewrite.lower import lower_node
 from locograd._plan.rewrite.pooling import hoist_pooling
 from locograd._plan.rewrite.streaming import add_shuffles, bind_shuffles, may_stream, stream_node
+from locograd._plan.rewrite.tensor_cores import use_tensor_cores
 
 
 class Slot(NamedTuple):
@@ -34,6 +35,8 @@ def simplify_graph(key: PlanKey) -> list[Node]:
     outputs, known = _expand(key)
     outputs = expand_bundles(outputs, _Canonical(known, lower_node).equal_of, ends=known)
     outputs = _stream(outputs, key)
+    if key.machine.only_gpus:
+        outputs = use_tensor_cores(outputs, key.machine.tf32)
     return [Node(form_of(Alias(), (node.spec,)), (node,), False, node.origin) for node in outputs]
 
 
@@ -110,7 +113,9 @@ class _Canonical:
             raise GradientError(
                 "a backward may use its arguments and NumPy arrays; make other tensors inputs of the op"
             )
-        return layout_like(self._intern(apply(Constant(arrays[0].tobytes(), Spec.of(spec.shape, spec.dtype)))), spec)
+        return layout_like(
+            self._intern(apply(Constant(np.asarray(arrays[0]).tobytes(), Spec.of(spec.shape, spec.dtype)))), spec
+        )
 
     def _intern(self, node: Node) -> Node:
         return self._interned.setdefault((node.op, node.inputs), node)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from locograd._backends.cuda import where_it_is
 from locograd._backends.namespace import HOST, Array, Namespace
 from locograd._base.chunks import Region, region_shape, region_slices
 from locograd._base.modes import call_then_undo
@@ -43,11 +44,11 @@ def run_task(
     xp: Namespace = HOST,
 ) -> dict[int, Array]:
     """Returns the pieces that `task` makes. On a GPU they stay there, and value checks wait for `xp.fetch`."""
-    if xp.on_device and task.works:
-        xp.activate()
-        pieces = {piece: xp.asarray(pieces[piece]) for piece in task.takes}
-    given = {new: pieces[piece][index] for piece, index, new in task.sends}
-    with computing_on(xp) if task.works else nullcontext():
+    with computing_on(xp) if task.works or xp.on_device else nullcontext():
+        if xp.on_device:  # what is only passed on is not uploaded
+            load = xp.asarray if task.works else where_it_is
+            pieces = {piece: load(pieces[piece]) for piece in task.takes}
+        given = {new: pieces[piece][index] for piece, index, new in task.sends}
         for work in task.works:
             for _ in run_work(xp, work, programs[work.program], pieces, arguments, given.__setitem__):
                 pass  # all of its pieces are here
@@ -57,13 +58,8 @@ def run_task(
 @contextmanager
 def computing_on(xp: Namespace) -> Iterator[None]:
     """What `run_work` must be run in."""
-    try:
-        with np.errstate(all="ignore"):  # masked-out NaNs and infinities are routine
-            yield
-    except BaseException:
-        if xp.on_device:
-            xp.thread.pending_checks.clear()  # or this thread's next task would answer for them
-        raise
+    with xp.computing(), np.errstate(all="ignore"):  # masked-out NaNs and infinities are routine
+        yield
 
 
 def with_blas_threads(count: int, function: Callable[[], _Result]) -> _Result:

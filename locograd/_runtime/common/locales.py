@@ -55,8 +55,13 @@ class Locale:
         """The most bytes that it can use without being killed."""
         return self._usable_bytes(_FATAL_FRACTION)
 
+    @property
+    def _gpu_budget(self) -> int:
+        """The bytes of chunks that stay on its GPU between tasks."""
+        return max(int(self._gpu_memory * _SPILL_FRACTION) - _IDLE_GPU_BYTES, 0)
+
     def _usable_bytes(self, fraction: float) -> int:
-        """A GPU's chunks pass through the host, so they must fit in both."""
+        """A GPU's chunks may spill to the host, so they must fit in both."""
         usable = int(self._memory * fraction) - _IDLE_BYTES
         if self._gpu_memory:
             usable = min(usable, int(self._gpu_memory * fraction) - _IDLE_GPU_BYTES)
@@ -76,7 +81,10 @@ def this_process() -> Locale:
 def local_locale(device: str) -> Locale:
     locale = Locale("local", "local", socket.gethostname(), resolve_device(device), CPU_COUNT)
     xp = namespace_for(locale.device)
-    return replace(locale, _threads=1, _gpu=xp.bus_id(), _gpu_memory=xp.total_bytes()) if xp.on_device else locale
+    if xp.on_device:
+        locale = replace(locale, _threads=1, _gpu=xp.bus_id(), _gpu_memory=xp.total_bytes())
+        xp.chunks.limit = locale._gpu_budget
+    return locale
 
 
 def locales_of(workers: dict[str, dict[str, Any]]) -> list[Locale]:
@@ -90,11 +98,13 @@ def locales_of(workers: dict[str, dict[str, Any]]) -> list[Locale]:
 
 
 def machine_of(locales: list[Locale]) -> Machine:
+    only_gpus = all(locale.device != "cpu" for locale in locales)
     return Machine(
         tuple(locale.name for locale in locales),
         min(locale._threads for locale in locales),
         min(locale._budget for locale in locales),
-        all(locale.device != "cpu" for locale in locales),
+        only_gpus,
+        only_gpus and bool(setting("tf32")),
     )
 
 

@@ -12,6 +12,7 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, TaskRef
 from dask.task_spec import Task as DaskTask
 
+from locograd._backends.cuda import on_host
 from locograd._backends.namespace import Array
 from locograd._base.chunks import ChunkIndex, Shape, edges_of, region_of, region_shape
 from locograd._graph import Node
@@ -44,7 +45,9 @@ class _TaskFunction:
     origins: list[Origin]
 
     def __call__(self, *inputs: dict[int, Array]) -> dict[int, Array]:
-        pieces = {piece: inputs[i][name] for piece, (i, name) in zip(self.task.takes, self.sources, strict=True)}
+        pieces = {
+            piece: on_host(inputs[i][name]) for piece, (i, name) in zip(self.task.takes, self.sources, strict=True)
+        }
         try:
             return run_task(self.task, self.programs, pieces, self.arguments)
         except OpFailure as failure:
@@ -120,7 +123,7 @@ def _add_input(value: DistributedArray | DaskReader, index: ChunkIndex, key: Any
         value.pending.result()
     check_alive([value])
     if value.arrays is not None:
-        graph[key] = DataNode(key, {0: value.arrays[index]})
+        graph[key] = DataNode(key, {0: on_host(value.arrays[index])})
         return key, 0
     assert value.session is not None
     session = value.session
@@ -139,4 +142,4 @@ def _as_pieces(blocks: Blocks, shape: Shape, block: Any) -> dict[int, Array]:
 
 
 def _copy_piece(pieces: dict[int, Array], piece: int) -> Array:
-    return pieces[piece].copy()  # it may be a tensor's own chunk, which nobody may change
+    return on_host(pieces[piece]).copy()  # it may be a tensor's own chunk, which nobody may change

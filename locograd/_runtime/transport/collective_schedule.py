@@ -1,7 +1,7 @@
 """Turns the routes of a bucket's values into one rank's messages and sums. It is done once for a plan."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count, groupby
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from locograd._base.dtypes import DType
 from locograd._plan.data import Assembly, Operand, Part, Task
 from locograd._runtime.common.assembly import corners_of
 from locograd._runtime.transport.rounds import Receive
-from locograd._runtime.transport.routing import Hop, route
+from locograd._runtime.transport.routing import Hop, Route, route
 
 
 class ScheduledRound(NamedTuple):
@@ -64,14 +64,14 @@ class _Draft:
         return ScheduledRound(label, self.builds, sends, receives, list(chain(*self.receives.values())))
 
 
-def schedule_of(task: Task, hosts: Sequence[int]) -> Schedule:
+def schedule_of(task: Task, hosts: Sequence[int], route_of: Callable[..., Route] = route) -> Schedule:
     """For one rank's share of a collective."""
     assert task.collective
     rank, takes, gives, numbers = task.locale, iter(task.takes), iter(task.gives), count(-1, -1)
     drafts: dict[int, _Draft] = defaultdict(_Draft)
     results = []
     for operand in task.collective.operands:
-        blocks, hops = route(operand, rank, hosts)
+        blocks, hops = route_of(operand, rank, hosts)
         held = _Held(operand, rank, blocks, numbers)
         for region, locale in operand.before.shards(operand.shape):
             if locale == rank:

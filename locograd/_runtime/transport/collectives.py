@@ -7,6 +7,7 @@ from itertools import chain
 
 import numpy as np
 
+from locograd._backends.cuda.nccl import Call
 from locograd._backends.namespace import Array, Namespace
 from locograd._kernels import Gathered
 from locograd._plan.data import Piece, Task
@@ -21,7 +22,7 @@ Communication = Callable[[Mapping[int, Array], Namespace], Rounds]  # starts fro
 def communication_of(task: Task, rank: int, specs: Mapping[int, Piece], hosts: Sequence[int]) -> Communication:
     """What `rank` does for a task that has no works, in every step. `hosts` has a label for each rank's host."""
     if task.collective:
-        return partial(_follow, task, schedule_of(task, hosts))
+        return partial(follow, task, schedule_of(task, hosts))
     if rank == task.locale:
         return partial(_send, task)
     sent = tuple((specs[piece].shape, specs[piece].dtype) for piece in task.gives)
@@ -39,7 +40,9 @@ def _receive(task: Task, receive: Receive, pieces: Mapping[int, Array], xp: Name
     return dict(zip(task.gives, arrays, strict=True))
 
 
-def _follow(task: Task, schedule: Schedule, pieces: Mapping[int, Array], xp: Namespace) -> Rounds:
+def follow(
+    task: Task, schedule: Schedule, pieces: Mapping[int, Array], xp: Namespace, calls: Sequence[Call] = ()
+) -> Rounds:
     held = {piece: xp.asarray(pieces[piece]) if xp.on_device else pieces[piece] for piece in task.takes}
     for label, builds, sends, receives, received in schedule.rounds:
         for piece, assembly in builds:
@@ -48,6 +51,7 @@ def _follow(task: Task, schedule: Schedule, pieces: Mapping[int, Array], xp: Nam
             [Send(peers, label, [held[piece][index] for piece, index in parts]) for peers, parts in sends],
             receives,
             label == schedule.rounds[-1].label,
+            calls,
         )
         held.update(zip(received, chain(*messages), strict=True))
     results = {}
@@ -68,7 +72,7 @@ def run_together(
     sent: dict[tuple[int, int, int], list[Array]] = {}  # by sender, receiver and label
     given: dict[int, Array] = {}
     waiting: deque[tuple[int, Rounds, Round | None]] = deque(
-        (task.locale, _follow(task, schedule_of(task, hosts), pieces, xp), None) for task in shares
+        (task.locale, follow(task, schedule_of(task, hosts), pieces, xp), None) for task in shares
     )
     stalled = 0
     with computing_on(xp):

@@ -32,7 +32,7 @@ class StepAborted(LocaleLostError):
 class Exchange:
     """One worker's sends and receives within a process group. Only `wait`, `begin` and `end` wait for messages."""
 
-    overlaps = True  # whether rounds may be posted in another order than the plan's
+    in_order = False  # whether rounds must be posted in the order of the plan
 
     def __init__(self, worker: Worker, group: str, addresses: list[str], share_memory: bool) -> None:
         self.rank = addresses.index(worker.address)

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from locograd._backends.cuda.nccl import Call
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
@@ -36,6 +37,7 @@ class Round(NamedTuple):
     sends: Sequence[Send]
     receives: Sequence[Receive]
     is_last: bool = True  # or else peers wait for what follows it
+    calls: Sequence[Call] = ()  # of NCCL's own collectives, if that carries it
 
 
 # One locale's part of a task: it is sent the arrays of each round's receives, and returns the pieces that it gives.

@@ -44,7 +44,7 @@ def route(operand: Operand, rank: int, hosts: Sequence[int]) -> Route:
     sources, readers = before.locales, after.locales
     if not combine:
         if after.axis is not None or len(readers) == 1:  # no byte goes to two ranks, so relaying would save none
-            return _direct(before.shards(shape), after.shards(shape), rank, adds=False)
+            return direct_route(operand, rank, hosts)
         owned = before.shards(shape)
         hops = _gathering(owned, readers, rank, hosts)
     elif after.axis is not None or len(readers) == 1:
@@ -53,10 +53,16 @@ def route(operand: Operand, rank: int, hosts: Sequence[int]) -> Route:
     else:
         count = len({*sources, *readers})
         if count == 2 or (count <= _LARGEST_DIRECT_GROUP and operand.nbytes <= _SMALLEST_BLOCK):
-            return _direct(before.shards(shape), after.shards(shape), rank, adds=True)
+            return direct_route(operand, rank, hosts)
         owned = _spread(operand)
         hops = _reducing(owned, sources, rank, hosts) + _gathering(owned, readers, rank, hosts)
     return Route([block for block, _ in owned], hops)
+
+
+def direct_route(operand: Operand, rank: int, hosts: Sequence[int]) -> Route:
+    """In one round, whatever that costs."""
+    shape, _, combine, before, after = operand
+    return _direct(before.shards(shape), after.shards(shape), rank, adds=bool(combine))
 
 
 def _direct(before: _Shards, after: _Shards, rank: int, *, adds: bool) -> Route:

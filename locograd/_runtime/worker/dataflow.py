@@ -5,10 +5,10 @@ program waits for a piece only when an instruction is about to read it. When thi
 is added to what does not.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._plan.data import Program, Task, Work
@@ -17,8 +17,12 @@ from locograd._runtime.common.execute import computing_on, run_work
 from locograd._runtime.common.segments import Segment, segments_of
 from locograd._runtime.transport.collectives import Communication, communication_of
 from locograd._runtime.transport.exchange import Exchange
+from locograd._runtime.transport.nccl_collectives import nccl_share
+from locograd._runtime.transport.nccl_exchange import NcclExchange
 from locograd._runtime.transport.rounds import Round, Rounds
 from locograd._runtime.worker.single_point import SinglePoint
+
+Transport: TypeAlias = Exchange | NcclExchange
 
 
 class LocalTask(NamedTuple):
@@ -34,7 +38,12 @@ class LocalTask(NamedTuple):
 class Dataflow:
     """One worker's tasks of a plan, and which of them wait for each piece: what is the same in every step."""
 
-    def __init__(self, plan: LocalPlan, hosts: Sequence[int]) -> None:
+    def __init__(self, plan: LocalPlan, hosts: Sequence[int], by_nccl: bool = False) -> None:
+        def communication(task: Task) -> Communication:
+            if by_nccl and task.collective:
+                return nccl_share(task, len(hosts))
+            return communication_of(task, plan.locale, plan.pieces, hosts)
+
         self.programs, self.results = plan.programs, plan.results
         self._segments: dict[int, list[Segment]] = {}
         self.tasks = tasks = [
@@ -42,11 +51,12 @@ class Dataflow:
                 tag,
                 task,
                 list(task.takes) if task.locale == plan.locale else [],
-                None if task.works else communication_of(task, plan.locale, plan.pieces, hosts),
+                None if task.works else communication(task),
                 [self._prepare(work) for work in task.works],
             )
             for tag, task in plan.tasks.items()
         ]
+        self.communicating = [item.tag for item in tasks if item.communicate]
         self.readers = Counter(piece for item in tasks for piece in item.takes)
         self.readers.update(chain(*plan.results))  # a reader that never finishes
         # What sends only given pieces keeps its place in the plan, which bounds the memory of its receivers.
@@ -61,10 +71,8 @@ class Dataflow:
         # The tasks whose results are sent on.
         self.relays = {item.tag for item in tasks if not self.senders.keys().isdisjoint(item.task.gives)}
 
-    def run(self, pieces: dict[int, Array], arguments: Mapping[int, Any], exchange: Exchange, xp: Namespace) -> None:
+    def run(self, pieces: dict[int, Array], arguments: Mapping[int, Any], exchange: Transport, xp: Namespace) -> None:
         """Begins with the given `pieces`, and leaves the results there."""
-        if xp.on_device:
-            xp.activate()
         with computing_on(xp):
             _Step(self, pieces, exchange, xp).run(arguments)
 
@@ -79,10 +87,11 @@ class Dataflow:
 
 
 class _Step:
-    def __init__(self, flow: Dataflow, pieces: dict[int, Array], exchange: Exchange, xp: Namespace) -> None:
+    def __init__(self, flow: Dataflow, pieces: dict[int, Array], exchange: Transport, xp: Namespace) -> None:
         self._flow, self._pieces, self._exchange, self._xp = flow, pieces, exchange, xp
         self._readers = dict(flow.readers)
-        self._lacking = dict(flow.lacking) if exchange.overlaps else {}
+        self._lacking = dict(flow.lacking)
+        self._turns = deque(flow.communicating) if exchange.in_order else None
         self._ready: list[LocalTask] = []
         self._open: dict[int, tuple[LocalTask, Rounds, Round]] = {}  # by tag: those that wait for a round's messages
         self._relaying: set[int] = set()  # those of them that have more to send, or lead to tasks that do
@@ -147,7 +156,14 @@ class _Step:
     def _start_ready(self) -> None:
         while self._ready:
             batch, self._ready = sorted(self._ready, key=lambda item: item.tag), []
-            for item in batch:
+            for at, item in enumerate(batch):
+                if self._turns is not None:
+                    if item.tag != self._turns[0]:
+                        self._ready += batch[at:]
+                        if at:
+                            break  # those before it may have made an earlier one ready
+                        return
+                    self._turns.popleft()
                 assert item.communicate
                 self._advance(item, item.communicate(self._pieces, self._xp), None)
 

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import cloudpickle
 from distributed import Worker
@@ -25,7 +25,6 @@ from locograd._runtime.dask import adapter, sockets
 from locograd._runtime.shuffle.fetch import LOCAL_WORKERS, PageRequest
 from locograd._runtime.shuffle.store import FragmentStore, open_store
 from locograd._runtime.transport.exchange import StepAborted
-from locograd._runtime.transport.gpu_exchange import GpuExchange
 from locograd._runtime.transport.rounds import MessageId
 from locograd._runtime.transport.shared_memory import Endpoint
 from locograd._runtime.worker.devices import release_idle_memory, report_gpu
@@ -114,11 +113,15 @@ class ClientContext:
     def connect_group(self, group: str, ends: list[Endpoint | None]) -> set[int]:
         return shared.attach(ends) if (shared := self.executors[group].exchange.shared) else set()
 
-    def load_nccl(self, group: str) -> bytes | None:
-        return cast(GpuExchange, self.executors[group].exchange).load_nccl()
+    def load_nccl(self, group: str) -> bytes:
+        return self.executors[group].load_nccl()
 
-    def join_nccl(self, group: str, nccl_id: bytes) -> None:
-        cast(GpuExchange, self.executors[group].exchange).nccl_id = nccl_id
+    async def join_nccl(self, group: str, nccl_id: bytes) -> None:
+        if nccl := self.executors[group].nccl:
+            await asyncio.to_thread(nccl.join, nccl_id)
+
+    def leave_nccl(self, group: str) -> None:
+        self.executors[group].leave_nccl()
 
     def start_group(self, group: str, reach: list[set[int]]) -> None:
         self.executors[group].start(reach)

@@ -7,13 +7,16 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future as Promise
 from functools import partial
-from itertools import count
+from itertools import chain, count
+from typing import Any
 
+import numpy as np
 from distributed import Worker
 
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
 from locograd._base.errors import LocaleLostError
+from locograd._kernels.cuda import Replayer, Step
 from locograd._ops.checksums import with_checksums
 from locograd._runtime.common.execute import with_blas_threads
 from locograd._runtime.common.messages import CHECKSUMS, SECONDS, ResidentId, StepRequest, unpack_arguments
@@ -23,9 +26,12 @@ from locograd._runtime.dask import adapter
 from locograd._runtime.transport.control import WorkerControl
 from locograd._runtime.transport.exchange import Exchange, StepAborted
 from locograd._runtime.transport.gpu_exchange import GpuExchange
+from locograd._runtime.transport.nccl_exchange import NcclExchange, use_interface_of
 from locograd._runtime.transport.routing import hosts_of
 from locograd._runtime.worker.dataflow import Dataflow
 from locograd._runtime.worker.devices import namespace_of
+
+_Pieces = dict[int, Array]
 
 
 class StepExecutor:
@@ -46,6 +52,9 @@ class StepExecutor:
         self._held, self._threads = held, adapter.threads_of(worker)
         self._group, self._release = group, release
         self._plans: dict[int, Dataflow] = {}
+        self._replayers: dict[int, Replayer] = {}
+        self.nccl: NcclExchange | None = None
+        self._ip, self._ranks = worker.ip, len(addresses)
         self._hosts: tuple[int, ...] = ()
         self._waiting: dict[int, tuple[StepRequest, Promise[dict[int, Array]], bool]] = {}
         self._outcomes: dict[int, Promise[dict[int, Array]]] = {}  # until the client has them
@@ -61,6 +70,20 @@ class StepExecutor:
             shared.keep_only({peer for peer in reach[self.exchange.rank] if self.exchange.rank in reach[peer]})
         self._hosts = hosts_of(reach)
         self._thread.start()
+
+    def load_nccl(self) -> bytes:
+        """Rank 0 returns the id by which all join."""
+        assert isinstance(self._xp, CupyNamespace)
+        self._xp.activate()
+        use_interface_of(self._ip)
+        self.nccl = NcclExchange(self._xp, self.exchange.rank, self._ranks, self.exchange.check)
+        return b"" if self.exchange.rank else self.nccl.communicator.new_id()
+
+    def leave_nccl(self) -> None:
+        """On a thread of its own, since aborting waits for the device."""
+        nccl, self.nccl = self.nccl, None
+        if nccl:
+            threading.Thread(target=nccl.abort, name="locograd-abort", daemon=True).start()
 
     def adopt(self, sender: int | None, connection: socket.socket) -> None:
         """Takes a connection from the worker of this rank, or else from the client."""
@@ -96,6 +119,7 @@ class StepExecutor:
     def stop(self) -> None:
         self._give_up()
         self._is_destroyed.set()
+        self.leave_nccl()
         if self._thread.ident is None:
             self._close()
 
@@ -120,6 +144,7 @@ class StepExecutor:
         # Peers would take closed connections for a lost worker, and might tell the client before it hears the cause.
         self._is_destroyed.wait()
         self.exchange.close()
+        self._replayers.clear()
 
     def _serve(self) -> None:
         for number in count():
@@ -146,21 +171,19 @@ class StepExecutor:
     def _run(self, step: StepRequest) -> dict[int, Array]:
         exchange, xp, seconds = self.exchange, self._xp, self._xp.stopwatch()
         if step.new_plan is not None:
-            self._plans[step.plan] = Dataflow(unpack_part(step.new_plan), self._hosts)
+            self._plans[step.plan] = Dataflow(unpack_part(step.new_plan), self._hosts, self.nccl is not None)
         if step.stale_plan is not None:
             del self._plans[step.stale_plan]
+            self._replayers.pop(step.stale_plan, None)
         local, arguments = self._plans[step.plan], unpack_arguments(step.arguments)
         try:
-            if xp.on_device:  # what came from the host goes up once
-                self._held.update({name: xp.asarray(self._held[name]) for name in step.given.values()})
             pieces = {piece: self._held[name] for piece, name in step.given.items()}
         except KeyError:
             raise LocaleLostError("a copy of an input was dropped after the step was sent") from None
         exchange.begin(step.number)
-        run, is_logged = partial(local.run, pieces, arguments, exchange, xp), step.fetched < len(local.results)
-        _, checksums = with_checksums(run, is_logged)
+        run = partial(self._compute_on_gpu if xp.on_device else self._compute, step, local, pieces, arguments)
+        (fetched, kept), checksums = with_checksums(run, step.fetched < len(local.results))
         exchange.end()
-        fetched = xp.fetch({piece: pieces[piece] for result in local.results[: step.fetched] for piece in result})
         fetched[SECONDS] = seconds()  # a GPU has now finished too
         if checksums:
             fetched[CHECKSUMS] = checksums
@@ -168,9 +191,39 @@ class StepExecutor:
         # The old state is untouched, so a step that fails anywhere has changed nothing.
         with self._changed:
             exchange.check()
-            for result in local.results[step.fetched :]:
-                self._held.update({(step.serial, piece): pieces[piece] for piece in result})
+            self._held.update({(step.serial, piece): array for piece, array in kept.items()})
         return fetched
+
+    def _compute(self, step: StepRequest, flow: Dataflow, pieces: _Pieces, arguments: Any) -> tuple[_Pieces, _Pieces]:
+        """What is fetched, and what is kept."""
+        flow.run(pieces, arguments, self.exchange, self._xp)
+        fetched, kept = _split(flow, step.fetched)
+        return {piece: pieces[piece] for piece in fetched}, {piece: pieces[piece] for piece in kept}
+
+    def _compute_on_gpu(
+        self, step: StepRequest, flow: Dataflow, pieces: _Pieces, arguments: Any
+    ) -> tuple[_Pieces, _Pieces]:
+        xp, nccl = self._xp, self.nccl
+        assert isinstance(xp, CupyNamespace)
+        self.exchange.check()  # or NCCL may be gone
+
+        def compute(given: _Pieces, values: Any) -> None:
+            flow.run(given, values, nccl or self.exchange, xp)
+            if nccl:
+                nccl.end()
+
+        with xp.computing():
+            for piece in [piece for piece, array in pieces.items() if isinstance(array, np.ndarray)]:
+                pieces[piece] = self._held[step.given[piece]] = xp.asarray(pieces[piece])  # it goes up only once
+            if step.plan not in self._replayers:
+                working = max((program.working_bytes for program in flow.programs.values()), default=0)
+                nbytes = working + 2 * sum(array.nbytes for array in pieces.values())
+                self._replayers[step.plan] = Replayer(xp, None if flow.communicating else nbytes)
+            return self._replayers[step.plan].run(Step(compute, *_split(flow, step.fetched)), pieces, arguments)
+
+
+def _split(flow: Dataflow, fetched: int) -> tuple[list[int], list[int]]:
+    return list(chain(*flow.results[:fetched])), list(chain(*flow.results[fetched:]))
 
 
 def _drop_locals(error: BaseException | None) -> None:

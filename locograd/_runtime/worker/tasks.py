@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 
 from distributed import get_worker
 
+from locograd._backends.cuda import on_host, where_it_is
 from locograd._backends.namespace import Array
 from locograd._base.errors import LocaleLostError
 from locograd._kernels.cuda import namespace_for
@@ -24,16 +25,22 @@ _load_program = lru_cache(maxsize=128)(pickle.loads)  # each once, so that its k
 def run_pickled_task(blob: bytes, shared: bytes, given: bytes, *inputs: Pieces) -> Pieces:
     task: Task = pickle.loads(blob)
     programs, arguments = pickle.loads(shared)
-    token, sources, device, load, folder = pickle.loads(given)
+    token, sources, (device, gpu_budget), load, folder = pickle.loads(given)
     if (is_logged := folder is not None) and folder != get_worker().local_directory:
         raise LocaleLostError("its worker has restarted, and Dask would compute it again unchecked")
     if load:
         spill_before_task(*load)
-    pieces = {piece: inputs[position][name] for piece, position, name in zip(task.takes, *sources, strict=True)}
-    # A message may leave an array at any address, and NumPy adds up a misaligned one in another order.
-    pieces.update({piece: array.copy(order="K") for piece, array in pieces.items() if not array.flags.aligned})
+    xp, places = namespace_for(device), list(zip(task.takes, *sources, strict=True))
+    if xp.on_device:  # in the inputs themselves, so that what came from the host goes up only once
+        xp.chunks.limit = gpu_budget
+        for _, position, name in places:
+            inputs[position][name] = xp.keep(inputs[position][name])
+    pieces = {piece: inputs[position][name] for piece, position, name in places}
+    if not xp.on_device:
+        # A message may leave an array at any address, and NumPy adds up a misaligned one in another order.
+        pieces = {piece: on_host(chunk) for piece, chunk in pieces.items()}
+        pieces.update({piece: array.copy(order="K") for piece, array in pieces.items() if not array.flags.aligned})
     by_number = {work.program: _load_program(program) for work, program in zip(task.works, programs, strict=True)}
-    xp = namespace_for(device)  # results are on the host, where Dask can count, spill and move them
     run = partial(run_task, task, by_number, pieces, unpack_arguments(arguments), xp)
     try:
         made, checksums = call_with_counter(counter_for(token), with_checksums, run, is_logged)
@@ -43,10 +50,11 @@ def run_pickled_task(blob: bytes, shared: bytes, given: bytes, *inputs: Pieces) 
         return {}  # Dask would log an error, though it has been told to drop the task
     if checksums:
         get_worker().log_event(CHECKSUM_TOPIC, (token, checksums))
-    for source, _, part in task.sends:
-        if made[part].nbytes < pieces[source].nbytes:  # as a view, it would keep a chunk that Dask takes for spilled
-            made[part] = made[part].copy(order="K")
-    return xp.fetch(made)
+    with xp.computing():
+        for source, _, part in task.sends:
+            if made[part].nbytes < pieces[source].nbytes:  # a view would keep a chunk that Dask takes for spilled
+                made[part] = made[part].copy(order="K")
+        return xp.keep_all(made)
 
 
 def pick(pieces: Pieces, wanted: tuple[int, ...]) -> Pieces:
@@ -64,11 +72,12 @@ def from_resident(client: str, names: bytes) -> Pieces:
         arrays = {piece: held[name] for piece, name in pickle.loads(names).items()}
     except KeyError:
         raise LocaleLostError("an input was computed again after a loss, and its old chunks were dropped") from None
-    return namespace_of(service.worker).fetch(arrays)
+    with (xp := namespace_of(service.worker)).computing():
+        return xp.keep_all(arrays)
 
 
 def make_resident(client: str, wanted: bytes, *inputs: Pieces) -> None:
     """`wanted` has, for each of `inputs`, the piece to hold under each name."""
     if context := adapter.service_of().contexts.get(client):  # a task that has begun outlasts its client
         for names, pieces in zip(pickle.loads(wanted), inputs, strict=True):
-            context.held.update({name: pieces[piece] for name, piece in names.items()})
+            context.held.update({name: where_it_is(pieces[piece]) for name, piece in names.items()})

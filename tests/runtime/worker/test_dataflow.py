@@ -27,18 +27,18 @@ class LatePeer:
 
     rank = 0
 
-    def __init__(self, events, overlaps):
-        self.events, self.overlaps, self.unanswered = events, overlaps, {}
+    def __init__(self, events, in_order):
+        self.events, self.in_order, self.unanswered, self.posted = events, in_order, {}, []
 
     def note(self, verb, shapes):
         self.events += [f"{verb} {LAYER_OF[s[1]]}" for s in shapes if len(s) == 2 and min(s) > 99]
 
     def post(self, tag, round):
         self.note("send", [array.shape for send in round.sends for array in send.arrays])
+        self.posted.append(tag)
+        assert not self.in_order or self.posted == sorted(self.posted)
         if round.receives:
             self.unanswered[tag] = round
-            if not self.overlaps:
-                self.wait()
 
     def wait(self):
         round = self.unanswered.pop(next(iter(self.unanswered)))
@@ -73,7 +73,7 @@ def events_of(pretend, tune, monkeypatch):
     tune()
     pretend(locales=2)
 
-    def run(chunk, overlaps=True):
+    def run(chunk, in_order=False):
         jobs, events, runner, product = [], [], dispatch.run_in_process, Contract.forward
         monkeypatch.setattr(dispatch, "run_in_process", partial(leaving_in_place, runner, jobs))
         monkeypatch.setattr(Contract, "forward", lambda *operands: events.append("x") or product(*operands))
@@ -85,7 +85,7 @@ def events_of(pretend, tune, monkeypatch):
         pieces = {piece: np.ones(plan.pieces[piece].shape, plan.pieces[piece].dtype) for piece in plan.given}
         events.clear()
         flow = Dataflow(local_plans(plan)[0], hosts=(0, 1))
-        flow.run(pieces, dict(enumerate(payloads)), LatePeer(events, overlaps), HOST)
+        flow.run(pieces, dict(enumerate(payloads)), LatePeer(events, in_order), HOST)
         assert all(piece in pieces for result in flow.results for piece in result)
         return ", ".join(events)
 
@@ -102,6 +102,5 @@ def test_of_several_chunks_the_first_overlaps_the_weights_and_the_last_the_gradi
     assert "receive 0, x, receive 1, x, receive 2, x" in events and "x, send 2, x, x, send 1, x, x, send 0" in events
 
 
-def test_a_transport_that_needs_the_plans_order_gets_it(events_of):
-    weights, gradients = ("".join(f"send {i}, receive {i}, " for i in order) for order in ((0, 1, 2), (2, 1, 0)))
-    assert f"{events_of(chunk=4, overlaps=False)}, " == weights + "x, " * 8 + gradients
+def test_a_transport_that_needs_the_plans_order_overlaps_as_much(events_of):
+    assert events_of(chunk=4, in_order=True) == events_of(chunk=4)

@@ -100,7 +100,7 @@ class Graph:
         position = {key: i for i, key in enumerate(inputs)}
         sources = pack([position[source.key] for source, _ in taken]), pack([name for _, name in taken])
         folder = self._session.folder_of(locale.address) if self._job.keeps else None
-        given = pickle.dumps((self._token, sources, locale.device, self._loads.get(task), folder))
+        given = pickle.dumps((self._token, sources, (locale.device, locale._gpu_budget), self._loads.get(task), folder))
         shared = self._programs_and_arguments(tuple(work.program for work in task.works), locale)
         key = self._add(
             task.name, locale, task.gives, run_pickled_task, self._blobs[task], shared, given, *inputs.values()

@@ -11,9 +11,10 @@ from concurrent.futures import Future as Promise
 from functools import cache, partial
 from typing import Any
 
+from locograd._backends.cuda.nccl import NcclError
 from locograd._backends.namespace import Array
 from locograd._base.chunks import ChunkIndex, chunk_indices
-from locograd._base.errors import LocaleLostError
+from locograd._base.errors import DeviceError, LocaleLostError
 from locograd._base.settings import setting
 from locograd._graph.node import next_serial
 from locograd._plan.data import Plan
@@ -32,6 +33,7 @@ from locograd._runtime.transport.control import ClientControl
 
 _Collect = Callable[[], dict[str, Any] | Promise[Any]]  # gives a step's replies, or a call that will
 _PLANS_ON_WORKERS = 32
+_BY_HOST = "transfers go through the host instead"
 _MOST_CONNECTIONS = 64  # a user's process may have few descriptors
 _MOST_UNSEEN = 2.0  # seconds without a step by the scheduler, which would take the cluster for idle
 
@@ -75,8 +77,8 @@ class ProcessGroup:
             reach = self._call("connect_group", ends)
             if len(locales) <= _MOST_CONNECTIONS:  # nothing waits for this, since a firewall may swallow it
                 self._connecting = adapter.start_on_loop(session.client, self._connect())
-            if setting("nccl") and len(locales) > 1:
-                self._join_nccl()
+            if len(locales) > 1 and ((nccl := setting("nccl")) or nccl is None):
+                self._join_nccl(bool(nccl))
             self._call("start_group", reach)
         except BaseException:
             self.destroy()
@@ -93,15 +95,18 @@ class ProcessGroup:
         except Exception as error:  # nobody waits for this
             warnings.warn(f"steps will go by the scheduler, which is slower: {error!r}", stacklevel=1)
 
-    def _join_nccl(self) -> None:
+    def _join_nccl(self, is_asked_for: bool) -> None:
+        """Unasked, it is used only where it takes nothing away: TLS does not cover its connections."""
         if len({(locale.host, locale._gpu) for locale in self.locales if locale._gpu}) < len(self.locales):
-            reason = "NCCL needs a GPU of its own for every locale"
-        elif None in (ids := self._call("load_nccl")):
-            reason = "a worker cannot load NCCL, which comes with the extras cuda12 and cuda13"
-        else:
-            self._call("join_nccl", ids[0])
-            return
-        warnings.warn(f"locograd.nccl is set, but {reason}; transfers go through the host instead", stacklevel=2)
+            if is_asked_for:
+                warnings.warn(f"locograd.nccl is set, but each locale needs a GPU of its own; {_BY_HOST}", stacklevel=2)
+        elif is_asked_for or all(address.startswith("tcp://") for address in self.addresses):
+            try:
+                self._call("join_nccl", self._call("load_nccl")[0])
+            except (NcclError, DeviceError) as error:
+                self._call("leave_nccl")
+                advice = "NCCL_DEBUG=WARN on the workers says more; set locograd.nccl to False not to try it"
+                warnings.warn(f"NCCL could not start ({error}); {_BY_HOST}. {advice}", stacklevel=2)
 
     def destroy(self) -> None:
         if self._connecting and self.session.is_open:

@@ -60,16 +60,33 @@ extern "C" { Index where[4]; void (*__syncthreads)(); }
 #define blockDim where[2]
 #define gridDim where[3]
 #define __global__
+#define __device__ static
 #define __shared__ static
 #define __launch_bounds__(threads)
 static double __longlong_as_double(long long bits) { double x; __builtin_memcpy(&x, &bits, 8); return x; }
+static float __uint_as_float(unsigned bits) { float x; __builtin_memcpy(&x, &bits, 4); return x; }
+static unsigned __float_as_uint(float x) { unsigned bits; __builtin_memcpy(&bits, &x, 4); return bits; }
+static inline float from_float16(unsigned short h) {
+  const float size = (h & 0x7c00) == 0x7c00 ? __uint_as_float(0x7f800000 | (h & 0x3ff) << 13)
+                                            : __uint_as_float((h & 0x7fff) << 13) * 0x1p112f;
+  return h >> 15 ? -size : size;
+}
+static inline unsigned short to_float16(float x) {
+  const float size = __builtin_fabsf(x);
+  const unsigned sign = __float_as_uint(x) >> 16 & 0x8000, bits = __float_as_uint(size);
+  if (!(size < 65520)) return sign | (x != x ? 0x7e00 : 0x7c00);
+  if (size < 0x1p-14f) return sign | (__float_as_uint(size + 0.5f) & 0x7ff);
+  return sign | (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+}
 """ + "".join(f"#define {name}{f} __builtin_{name}{f}\n" for name in _FUNCTIONS.split() for f in ("", "f"))
 _INTEGERS = {"char": 1, "short": 2, "int": 4, "long long": 8}
 _DTYPES = {
     "bool": "?",
     "float": "f4",
     "double": "f8",
+    "int": "i4",
     "long long": "i8",
+    "Copies": "V3840",
     **{
         f"{sign} {name}": f"{sign[0].replace('s', 'i')}{size}"
         for sign in ("signed", "unsigned")
@@ -124,8 +141,13 @@ class Kernel:
         slots = []
         for kind, value in zip(self.types, arguments, strict=True):
             dtype = np.dtype(_DTYPES[kind.rstrip("*")])
+            if kind.endswith("*") and type(value) is np.uint64 and not value:
+                slots.append(np.array(value))
+                continue
             assert isinstance(value, np.ndarray if kind.endswith("*") else np.generic), (kind, type(value))
-            is_raw = kind.endswith("*") and dtype.kind == "u" and dtype.itemsize == value.itemsize
+            is_raw = (
+                dtype.kind == "V" or (kind.endswith("*") and dtype.kind == "u")
+            ) and dtype.itemsize == value.itemsize
             assert value.dtype == dtype or is_raw, (kind, value.dtype)
             slots.append(np.array(value.ctypes.data, np.uint64) if kind.endswith("*") else np.array(value))
         given = (ctypes.c_void_p * len(slots))(*(slot.ctypes.data for slot in slots))

@@ -1,70 +1,25 @@
-"""The CuPy namespace of a GPU, and finding the GPUs. No other module imports CuPy."""
+"""The CuPy namespace of one GPU."""
 
-import re
 import threading
-import warnings
-from collections.abc import Callable, Mapping
-from importlib import import_module
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from locograd._backends.cuda.capture import Capture
+from locograd._backends.cuda.cublas import WORKSPACE_BYTES, Cublas
+from locograd._backends.cuda.cudnn import Cudnn
+from locograd._backends.cuda.libraries import capability_of, cudnn_module, cupy_module
+from locograd._backends.cuda.spilling import ChunkStore, SpillableChunk
 from locograd._backends.namespace import Array, Key, Namespace
-from locograd._base.errors import DeviceError
 
-_NO_DEVICE = 100  # cudaErrorNoDevice
 _LARGEST_PACKED = 1 << 16  # bytes of an array that comes down in one copy with others
+_MOST_JOINED = 8
 
 
-def cupy_module(name: str = "cupy") -> Any:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise DeviceError(
-            f"a GPU locale needs CuPy, which cannot be imported ({error}). In locograd's folder, run "
-            'pip install ".[cuda13]", or ".[cuda12]" if nvidia-smi shows CUDA 12'
-        ) from error
-
-
-def count_gpus() -> int:
-    """At least one, or an error that says what is missing."""
-    runtime = cupy_module().cuda.runtime
-    try:
-        count = int(runtime.getDeviceCount())
-    except runtime.CUDARuntimeError as error:
-        if error.status != _NO_DEVICE:
-            raise DeviceError(
-                f"CuPy found no NVIDIA driver that it can use ({error}). Install or update the driver until "
-                "nvidia-smi works, and install the extra, cuda12 or cuda13, for the CUDA version that it shows"
-            ) from error
-        count = 0
-    if not count:
-        raise DeviceError(
-            "the NVIDIA driver shows no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES; "
-            "a container must be started with access to the GPUs"
-        )
-    return count
-
-
-def resolve_device(name: str, turn: int = 0) -> str:
-    """The full name of a device that exists. Plain ``"cuda"`` gives the GPUs out in turn."""
-    if not isinstance(name, str) or not re.fullmatch(r"cpu|cuda(:[0-9]+)?", name):
-        raise DeviceError(f"there is no device {name!r}: use 'cpu', 'cuda', or one GPU such as 'cuda:0'")
-    if name == "cpu":
-        return name
-    count = count_gpus()
-    number = turn % count if name == "cuda" else int(name.removeprefix("cuda:"))
-    if number >= count:
-        raise DeviceError(f"there is no {name}: the last GPU is cuda:{count - 1}. Check CUDA_VISIBLE_DEVICES")
-    return f"cuda:{number}"
-
-
-def to_host(value: Any) -> Any:
-    """A NumPy copy of a CuPy array, or of any other that CuPy can read; anything else as it is."""
-    return cupy_module().asnumpy(value) if hasattr(value, "__cuda_array_interface__") else value
-
-
-class _PendingCheck(NamedTuple):
+class PendingCheck(NamedTuple):
     """A check for bad values (see `Namespace.refuse`) whose answer is still on the device."""
 
     failed: Array
@@ -76,8 +31,19 @@ class _PendingCheck(NamedTuple):
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.pending_checks: list[_PendingCheck] = []
+        self.pending_checks: list[PendingCheck] = []
         self.blame: Callable[[Exception], Exception] | None = None
+        self.capture: Capture | None = None  # that its work goes to, instead of running
+        self.may_capture = True  # whether all that it has run, since this was last set, could have been captured
+        self.workspace: Array = None  # for cuBLAS
+
+    @cached_property
+    def cublas(self) -> Cublas:
+        return Cublas()
+
+    @cached_property
+    def cudnn(self) -> Cudnn | None:
+        return (module := cudnn_module()) and Cudnn(module, cupy_module().empty)
 
 
 class CupyNamespace(Namespace):
@@ -87,13 +53,63 @@ class CupyNamespace(Namespace):
 
     def __init__(self, number: int) -> None:
         self.module = self.cupy = cupy_module()
-        self.ordinal = number
+        self.ordinal, self.capability = number, capability_of(number)
+        self.chunks = ChunkStore(self.asarray, self._download, self.total_bytes())
+        self.graph_bytes = self.total_bytes() // 8  # for all CUDA graphs, out of what plans leave free
         self.thread = _ThreadState()
         self.empty, self.zeros = self.cupy.empty, self.cupy.zeros  # type: ignore[method-assign]
 
     def activate(self) -> None:
         """Each thread has its own current GPU."""
         self.cupy.cuda.Device(self.ordinal).use()
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """What a thread computes in. An allocation that fails makes room, and is tried again."""
+        self.activate()
+        cuda = self.cupy.cuda
+        try:
+            with cuda.using_allocator(partial(self._allocate, cuda.get_allocator())):
+                yield
+        except BaseException:
+            self.thread.pending_checks.clear()  # or this thread's next task would answer for them
+            raise
+
+    def _allocate(self, allocator: Callable[[int], Any], nbytes: int) -> Any:
+        while True:
+            try:
+                return allocator(nbytes)
+            except MemoryError:
+                if not self.make_room(nbytes):
+                    raise
+
+    def make_room(self, nbytes: int) -> bool:
+        """False if there is nothing left to give up."""
+        return self.chunks.spill(nbytes)
+
+    def keep(self, array: Array) -> SpillableChunk:
+        if type(array) is SpillableChunk:
+            return array
+        return self.chunks.keep(array if isinstance(array, np.ndarray) else self.contiguous(array))
+
+    def keep_all(self, arrays: dict[Key, Array]) -> dict[Key, Array]:
+        self.fetch({})  # nothing that was made of bad values may be kept
+        return {key: self.keep(array) for key, array in arrays.items()}
+
+    def wait(self) -> None:
+        self.cupy.cuda.get_current_stream().synchronize()
+
+    def stream(self) -> int:
+        return int(self.cupy.cuda.get_current_stream().ptr)
+
+    def cublas(self) -> Cublas:
+        """Ready for a call. A graph may be replayed by any thread, so it has a workspace of its own."""
+        thread = self.thread
+        owner = thread.capture or thread
+        if owner.workspace is None:
+            owner.workspace = self.empty((WORKSPACE_BYTES,), np.uint8)
+        thread.cublas.bind(self.stream(), owner.workspace.data.ptr)
+        return thread.cublas
 
     def bus_id(self) -> str:
         """Tells this GPU from the host's others, however each process numbers them."""
@@ -113,6 +129,12 @@ class CupyNamespace(Namespace):
     def copy_of(self, array: Array) -> Array:
         return array.copy()
 
+    def concatenate(self, arrays: Sequence[Array], axis: int = 0, **options: Any) -> Array:
+        """For many arrays CuPy uploads a table of their addresses, which would be gone when a graph is replayed."""
+        while self.thread.capture and len(arrays) > _MOST_JOINED:
+            arrays = [self.concatenate(arrays[i : i + _MOST_JOINED], axis) for i in range(0, len(arrays), _MOST_JOINED)]
+        return self.cupy.concatenate(arrays, axis, **options)
+
     def partition(self, array: Array, rank: int, axis: int) -> Array:
         return self.cupy.sort(array, axis)  # CuPy promises a place for NaN only in a sort
 
@@ -120,16 +142,22 @@ class CupyNamespace(Namespace):
         """CuPy copies a host array to pinned memory, and from there to the device without waiting."""
         if isinstance(value, self.cupy.ndarray):
             return value if dtype is None else value.astype(dtype, copy=False)
+        if type(value) is SpillableChunk:
+            return self.asarray(self.chunks.load(value), dtype)
+        if capture := self.thread.capture:
+            return self.asarray(capture.on_device(np.asarray(value)), dtype)
         array = np.require(value, dtype, ("C", "A"))
         # As bytes, since CuPy would write a single number by `fill`, which turns -0.0 into 0.0.
         return self.cupy.asarray(array.reshape(-1).view(np.uint8)).view(array.dtype).reshape(array.shape)
 
     def refuse(self, bad: Array, values: Array, error_for: Callable[[Any], Exception]) -> None:
         """The answer is read with the next values that leave the device, so none made from bad ones does."""
-        self.thread.pending_checks.append(_PendingCheck(bad.any(), bad, values, error_for, self.thread.blame))
+        self.thread.pending_checks.append(PendingCheck(bad.any(), bad, values, error_for, self.thread.blame))
 
     def fetch(self, arrays: Mapping[Key, Array]) -> dict[Key, Array]:
         """The small arrays and the answers of the checks come down in one copy."""
+        if self.thread.capture:
+            raise RuntimeError("a graph cannot wait for the device")
         self.activate()
         checks, self.thread.pending_checks = self.thread.pending_checks, []
         there = {key: array for key, array in arrays.items() if isinstance(array, self.cupy.ndarray)}
@@ -146,6 +174,7 @@ class CupyNamespace(Namespace):
         return self.contiguous(array).reshape(-1).view(np.uint8)
 
     def _download(self, array: Array) -> Array:
+        self.activate()
         return self._download_all([array])[0]
 
     def _download_all(self, arrays: list[Array]) -> list[Array]:
@@ -176,9 +205,3 @@ class CupyNamespace(Namespace):
     def raise_linalg_errors(self) -> Any:
         """By default CuPy gives NaN for a singular matrix, to save the wait for cuSOLVER's verdict."""
         return cupy_module("cupyx").errstate(linalg="raise")
-
-    def nccl(self) -> Any:
-        """CuPy's NCCL module, or None without the library."""
-        with warnings.catch_warnings(action="ignore"):
-            module = cupy_module("cupy.cuda.nccl")
-            return module if hasattr(module, "NcclCommunicator") else None

@@ -3,17 +3,15 @@
 import inspect
 import re
 import threading
-from collections import Counter
-from functools import cache
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 
 import cupy
 import numpy as np
 
-from tests.gpu.differences import as_cupy_would
+from tests.gpu.stand_in.device import COUNTS, allocate, copy_from_pinned, current_stream, launch, wait
+from tests.gpu.stand_in.differences import as_cupy_would
 
-# Copies "up" and "down" and their bytes; "waits", the times that the host would wait for the device; "launches".
-COUNTS = Counter()
 LINALG = threading.local()
 _ARITHMETIC = {
     "add": np.add,
@@ -43,6 +41,8 @@ _OTHER_OPERATORS = {
     "invert": np.invert,
 }
 _WAITING = {"flatnonzero", "nonzero", "unique", "argwhere"}  # the size of their result must be read
+_WAITING |= {"bincount", "repeat", "item", "tolist", "tobytes"}
+_SORTING = {"sort", "argsort", "lexsort", "partition", "argpartition"}  # Thrust waits for its stream
 _TAKE_SHAPES = {"empty", "zeros", "ones", "full", "eye", "arange", "indices"}
 
 
@@ -81,8 +81,34 @@ def _wrapped(value):
 
 def _computed(function, arguments, options):
     options = {name: _plain(value) for name, value in options.items()}
-    with np.errstate(all="ignore"):
-        return _wrapped(as_cupy_would(function, *_plain(arguments), **options))
+    name, arguments = function.__name__, _plain(arguments)
+    if name in _WAITING or name in _SORTING:
+        wait("waits" if name in _WAITING else "sorts")
+    if name == "concatenate" and len(arguments[0]) > 8:
+        assert not current_stream().capture, "CuPy uploads a table of addresses, which a graph would not keep"
+    compute = np.errstate(all="ignore")(partial(as_cupy_would, function, *arguments, **options))
+    result = compute()
+    wrapped = _wrapped(result)
+    given = [x for x in arguments if isinstance(x, np.ndarray)]
+    is_in_place = result is None or "out" in options or (name != "astype" and any(x is result for x in given))
+    if not is_in_place and (name == "empty" or any(_root(x) is _root(result) for x in given)):
+        return wrapped
+
+    def again():
+        fresh = compute()
+        for target, value in zip(targets, fresh if isinstance(fresh, tuple) else [fresh], strict=True):
+            if target is not None:
+                target[...] = value
+
+    targets = [getattr(x, "_array", None) for x in (wrapped if isinstance(wrapped, tuple) else [wrapped])]
+    launch(again if current_stream().capture else lambda: None)
+    return wrapped
+
+
+def _root(array):
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return array
 
 
 def _index(index):
@@ -90,17 +116,18 @@ def _index(index):
     masks = sum(isinstance(item, DeviceArray) and item.dtype == bool for item in items)
     if masks > 1:
         raise IndexError("CuPy takes one boolean index at most")
-    COUNTS["waits"] += masks
-    items = _plain(items)
+    if masks:
+        wait()
     return items if any(item is ... for item in items) else (*items, ...)  # a view, even of one element
 
 
 class DeviceArray:
     __array_ufunc__ = None
     __hash__ = None
-    __slots__ = ("_array",)
+    __slots__ = ("__weakref__", "_array")
 
     def __init__(self, array):
+        allocate(array)
         self._array = array
 
     def __array__(self, *arguments, **options):
@@ -123,7 +150,7 @@ class DeviceArray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._array.ctypes.data)
+        return SimpleNamespace(ptr=(at := self._array.ctypes.data), copy_from_host_async=partial(copy_from_pinned, at))
 
     @property
     def base(self):
@@ -139,13 +166,13 @@ class DeviceArray:
 
         def method(*arguments, **options):
             check_call(real, self, *arguments, **options)
-            COUNTS["waits"] += name in ("item", "tolist", "tobytes", "nonzero")
             return _computed(getattr(np.ndarray, name), (self, *arguments), options)
 
         return method
 
     def get(self):
-        COUNTS.update({"down": 1, "waits": 1, "bytes down": self.nbytes})
+        wait()
+        COUNTS.update({"down": 1, "bytes down": self.nbytes})
         return self._array.copy()
 
     def __len__(self):
@@ -155,10 +182,10 @@ class DeviceArray:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index):
-        return _wrapped(self._array[_index(index)])
+        return _computed(np.ndarray.__getitem__, (self, _index(index)), {})
 
     def __setitem__(self, index, value):
-        self._array[_index(index)] = _plain(value)
+        _computed(np.ndarray.__setitem__, (self, _index(index), value), {})
 
 
 def _add_operators():
@@ -172,7 +199,7 @@ def _add_operators():
         return lambda self, other: _computed(function, (self, other), {"out": self})
 
     def read(kind):
-        return lambda self: COUNTS.update(["waits"]) or kind(self._array)
+        return lambda self: wait() or kind(self._array)
 
     for name, function in (_ARITHMETIC | _OTHER_OPERATORS).items():
         setattr(DeviceArray, f"__{name}__", forward(function))
@@ -206,7 +233,6 @@ class Functions:
                 isinstance(first, DeviceArray) or isinstance(real, cupy.ufunc) or name in _TAKE_SHAPES | {"einsum"}
             ):
                 raise TypeError(f"{name} needs a device array, not {type(first).__name__}")
-            COUNTS["waits"] += name in _WAITING
             try:
                 result = _computed(host, arguments, options)
             except np.linalg.LinAlgError:

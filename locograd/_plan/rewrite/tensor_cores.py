@@ -1,0 +1,67 @@
+"""For GPUs: lets products, convolutions and attention read half types as they are, so that they use tensor cores.
+
+They are recorded in float32, between casts, which is how a CPU computes them.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from locograd._base.dtypes import FLOAT32, HALVES, DType
+from locograd._graph import Node, Op, apply, recording, topological
+from locograd._ops.layout import Rechunk
+from locograd._ops.linalg.contract import Contract
+from locograd._ops.linalg.tensor_cores import OnTensorCores
+from locograd._ops.math.elementwise import Elementwise, cast
+from locograd._ops.movement.shape import Broadcast, Reshape, Transpose
+from locograd._ops.movement.slicing import Slice
+from locograd._ops.nn.attention import Attention, AttentionBack
+from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
+
+_VIEWS = (Reshape, Transpose, Broadcast, Slice, Rechunk)
+
+
+def use_tensor_cores(outputs: Sequence[Node], tf32: bool) -> list[Node]:
+    nodes = topological(outputs)
+    rounded = _rounded_to(nodes, outputs)
+    new: dict[Node, Node] = {}
+    narrow: dict[Node, Node] = {}  # for a float32 value, the same in the half type that it was widened from
+    for node in nodes:
+        inputs = tuple(new[x] for x in node.inputs)
+        new[node] = node if inputs == node.inputs else Node(node.form, inputs, False, node.origin)
+        first = narrow.get(node.inputs[0]) if inputs else None
+        with recording(track=False, origin=node.origin):
+            if _is_cast(node) and node.dtype == FLOAT32 and inputs[0].dtype in HALVES:
+                narrow[node] = inputs[0]
+            elif _is_cast(node) and first and first.spec is node.spec:
+                new[node] = first
+            elif isinstance(node.op, _VIEWS) and first:
+                narrow[node] = apply(node.op, first, *inputs[1:])
+            elif node.dtype == FLOAT32 and _multiplies(node.op):
+                halves = [narrow[x] for x in node.inputs if x in narrow]
+                is_half = len(halves) == len(inputs) and len({x.dtype for x in halves}) == 1
+                is_attention = isinstance(node.op, Attention | AttentionBack)  # which rounds its weights too
+                if is_half and rounded.get(node) == halves[0].dtype and not node.form.is_partial:
+                    narrow[node] = apply(OnTensorCores(node.op, halves[0].dtype), *halves)
+                    new[node] = cast(narrow[node], FLOAT32)
+                elif (is_half or tf32) and not is_attention:
+                    new[node] = apply(OnTensorCores(node.op, FLOAT32), *(halves if is_half else inputs))
+    return [new[node] for node in outputs]
+
+
+def _is_cast(node: Node) -> bool:
+    return isinstance(node.op, Elementwise) and node.op.function == "cast"
+
+
+def _multiplies(op: Op) -> bool:
+    if isinstance(op, Attention | AttentionBack):
+        return not (op.params.biased or op.params.dropout)
+    return isinstance(op, Contract | Convolve | ConvInputGrad | ConvWeightGrad)
+
+
+def _rounded_to(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, DType | None]:
+    """For each value, the dtype that all its readers cast it to, if there is one."""
+    wanted: dict[Node, set[DType | None]] = defaultdict(set, {node: {None} for node in outputs})
+    for node in reversed(nodes):
+        for x in node.inputs:
+            wanted[x] |= wanted[node] if isinstance(node.op, _VIEWS) else {node.dtype if _is_cast(node) else None}
+    return {node: dtypes.pop() for node, dtypes in wanted.items() if len(dtypes) == 1}
