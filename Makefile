@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # Only the modules that are used get compiled, so they must be allowed to keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-oldest test-peers test-install test-large test-faults test-network test-slurm test-notebooks test-stand-in test-gpu lint docs pictures bench
+.PHONY: demo test test-slow test-oldest test-peers test-install test-large test-faults test-network test-slurm test-notebooks test-stand-in gpu-wheels test-gpu lint docs pictures bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/train_classifier.py
@@ -57,9 +57,29 @@ test-notebooks: .venv/has-test .venv/has-notebooks
 test-stand-in: .venv/has-test .venv/has-stand-in
 	$(BIN)/python -m pytest -m stand_in -n 2 --dist worksteal tests/gpu
 
+WHEELS := build/gpu-wheels
+RESULTS ?= build/gpu-results
+MARKER ?= gpu
+GPU_PYTHON ?= 3.12
+
+# For a GPU machine without a network, which has its own NumPy, SciPy, numba, CuPy, cuDNN, NCCL and PyTorch.
+gpu-wheels: | $(BIN)/python
+	rm -rf $(WHEELS)
+	$(BIN)/python -m pip download --quiet --dest $(WHEELS) --only-binary :all: --python-version $(GPU_PYTHON) \
+		$(foreach glibc,2014 _2_27 _2_28,--platform manylinux$(glibc)_x86_64) '.[cudnn]' pytest-timeout pytest-xdist
+	rm $(WHEELS)/numpy-* $(WHEELS)/numba-* $(WHEELS)/llvmlite-*
+
+ifeq ($(wildcard $(WHEELS)),)
 test-gpu: .venv/has-test .venv/has-peers .venv/has-cuda$(CUDA)
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m tests.gpu.parts --results $(RESULTS) --marker $(MARKER) $(PARTS)
+else
+test-gpu: build/gpu-site
+	PYTHONPATH=$(CURDIR)/build/gpu-site:$(CURDIR) $(PYTHON) -m tests.gpu.parts --results $(RESULTS) --marker $(MARKER) $(PARTS)
+endif
+
+build/gpu-site: $(WHEELS)
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $@ $(WHEELS)/*.whl
 
 lint: .venv/has-lint .venv/has-test
 	$(BIN)/ruff check .

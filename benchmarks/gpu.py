@@ -21,12 +21,12 @@ EPOCHS = {"mlp": 6, "gpt": 2, "resnet": 2}  # of a round, which so takes about a
 
 @contextmanager
 def with_torch(workload: Workload, compiled: bool) -> Iterator[Round]:
-    """Its batches wait in pinned memory, so it is spared the reading that locograd does."""
+    """Its batches wait on the GPU, ready-made."""
     import torch
 
     torch.backends.cudnn.benchmark = True
     model, batches = loaded(workload)
-    batches = [(inputs.pin_memory(), labels.pin_memory()) for inputs, labels in batches]
+    batches = [(inputs.cuda(), labels.cuda()) for inputs, labels in batches]
     optimizer = torch.optim.AdamW(model.cuda().parameters(), fused=True)
 
     def loss_on(inputs: Any, labels: Any) -> Any:
@@ -39,7 +39,7 @@ def with_torch(workload: Workload, compiled: bool) -> Iterator[Round]:
         losses = []
         for inputs, labels in batches * EPOCHS[workload.name]:
             optimizer.zero_grad()
-            loss = function(inputs.cuda(non_blocking=True), labels.cuda(non_blocking=True))
+            loss = function(inputs, labels)
             loss.backward()
             optimizer.step()
             losses.append(loss.detach().clone())  # reading it now would make the host wait
@@ -49,30 +49,33 @@ def with_torch(workload: Workload, compiled: bool) -> Iterator[Round]:
 
 
 @contextmanager
-def ours(workload: Workload, jit: bool) -> Iterator[Round]:
+def ours(workload: Workload, jit: bool, persisted: bool) -> Iterator[Round]:
+    """Its loader shuffles rows that are `persisted` on the GPU, or else reads them from the store in each epoch."""
     with lg.local_cluster(1, device="cuda"):
-        model, loader = workload.network.build(lg.nn), workload.loader()
+        model, loader = workload.network.build(lg.nn), workload.loader(persisted)
         model.load_state_dict(workload.weights())
         optimizer, steps = lg.optim.AdamW(model.parameters()), BATCHES * EPOCHS[workload.name]
         trainer = lg.Trainer(model, optimizer, partial(loss_of, lg.nn), precision="bfloat16", jit=jit, progress=False)
-        yield lambda: trainer.fit(loader, steps=optimizer.step_count + steps).losses[:CHECKED]
+        checked = CHECKED if persisted else 0  # a store's rows come in another order than the peers'
+        yield lambda: trainer.fit(loader, steps=optimizer.step_count + steps).losses[:checked]
 
 
 def run(name: str, folder: Path) -> None:
     workload = Workload(name, folder)
-    workload.prepare(BATCHES)
+    workload.prepare(BATCHES, persisted=True)
     contenders: dict[str, Contender] = {
         "PyTorch eager": partial(with_torch, workload, False),
         "torch.compile": partial(with_torch, workload, True),
-        "Trainer": partial(ours, workload, False),
-        "Trainer, jit": partial(ours, workload, True),
+        "Trainer, jit": partial(ours, workload, True, True),
+        "Trainer, jit, from zarr": partial(ours, workload, True, False),
+        "Trainer": partial(ours, workload, False, True),
     }
-    eager, compiled, plain, jitted = race(
-        contenders, rounds=ROUNDS, units=BATCHES * EPOCHS[name], tolerance=2e-2
-    ).values()
-    report_ratio("speed-up of Trainer over PyTorch eager", eager, plain)
-    report_ratio("with jit", eager, jitted)
-    report_ratio("with jit, over torch.compile", compiled, jitted)
+    timings = race(contenders, rounds=ROUNDS, units=BATCHES * EPOCHS[name], tolerance=2e-2)
+    eager, compiled, jitted, stored, plain = timings.values()
+    report_ratio("speed-up of jit over PyTorch eager", eager, jitted)
+    report_ratio("from zarr", eager, stored)
+    report_ratio("without jit", eager, plain)
+    report_ratio("speed-up of jit over torch.compile", compiled, jitted)
 
 
 def main() -> None:

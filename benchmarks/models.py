@@ -146,13 +146,15 @@ class Workload:
         with np.load(self.folder / "batches.npz") as data:
             return list(zip(data["inputs"], data["labels"], strict=True))
 
-    def loader(self) -> lg.DataLoader:
+    def loader(self, persisted: bool = False) -> lg.DataLoader:
         inputs, labels = (lg.from_zarr(self.folder / "data.zarr", name) for name in ("inputs", "labels"))
+        if persisted:
+            inputs, labels = inputs.persist(), labels.persist()
         if not self.network.is_text:
             inputs = inputs.astype("float32") / 255
         return lg.DataLoader(inputs, labels, batch_size=self.network.batch, shuffle=True, seed=0)
 
-    def prepare(self, steps: int = STEPS) -> None:
+    def prepare(self, steps: int = STEPS, persisted: bool = False) -> None:
         """A store of one epoch's rows, initial weights, and the first epoch's batches ready-made for the peers."""
         network, random = self.network, np.random.default_rng(0)
         rows = network.batch * steps
@@ -162,5 +164,5 @@ class Workload:
             lg.tensor(array, chunks={0: min(1024, rows // 8)}).to_zarr(self.folder / "data.zarr", name)
         lg.random.seed(0)
         network.build(lg.nn).save(self.folder / "weights.npz")
-        inputs, labels = zip(*(lg.compute(*batch) for batch in self.loader()), strict=True)
+        inputs, labels = zip(*(lg.compute(*batch) for batch in self.loader(persisted)), strict=True)
         np.savez(self.folder / "batches.npz", inputs=inputs, labels=labels)

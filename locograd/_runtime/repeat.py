@@ -34,6 +34,7 @@ from locograd._runtime.recovery.verify import Diverged, run_verified
 _MOST_IN_A_MESSAGE = 32
 _SECONDS_IN_A_MESSAGE = 2.0  # of work. Ctrl-C loses it, and a progress bar stands still for it
 _BYTES_IN_A_MESSAGE = 64 << 20  # of results on a worker, which stay until their step is known to be sound
+_BYTES_IN_A_MESSAGE_TO_GPUS = 1 << 30  # whose steps are over before a message has passed the scheduler
 _KEPT_BESIDES = 3  # generations of the state, besides those of two messages
 _MOST_UNLOGGED = 256  # steps
 
@@ -240,7 +241,8 @@ class _Workers:
         nbytes = 1 + sum(s.nbytes // (len(group.addresses) if s.is_chunked else 1) for s in job.specs[job.fetched :])
         if (most := (job.budget // 2 // nbytes - _KEPT_BESIDES) // 2) < 1:
             return None
-        most = min(most, math.ceil(_BYTES_IN_A_MESSAGE / nbytes), _MOST_IN_A_MESSAGE)
+        limit = _BYTES_IN_A_MESSAGE_TO_GPUS if job.key.machine.only_gpus else _BYTES_IN_A_MESSAGE
+        most = min(most, math.ceil(limit / nbytes), _MOST_IN_A_MESSAGE)
         results = {slot: result for slots, result in zip(graph.carried, first.kept, strict=True) for slot in slots}
         common = pack_arguments(job.payloads, job.plan.argument_slots.difference(graph.varying))
         with group.session.lock:

@@ -166,19 +166,24 @@ def test_many_arrays_are_joined_in_a_graph(replays):
 
 
 @pytest.mark.parametrize("name", ["gpt", "resnet"])
-def test_a_benchmarks_step_is_one_graph_and_moves_only_its_batch_and_its_loss(name, replays, counts, monkeypatch):
+def test_a_benchmarks_step_is_one_graph_and_moves_only_its_batch_and_its_loss(
+    name, replays, counts, monkeypatch, tmp_path
+):
     for constant, size in {"CONTEXT": 8, "WIDTH": 32, "BLOCKS": 1}.items():
         monkeypatch.setattr(models, constant, size)
     inputs = RANDOM.integers(0, 256, (2, 8), "uint8") if name == "gpt" else RANDOM.random((4, 3, 8, 8), "float32")
     labels = inputs if name == "gpt" else np.arange(4)
-    losses = {}
+    losses, stored = {}, []
+    for array, path in [(inputs, tmp_path / "inputs.zarr"), (labels, tmp_path / "labels.zarr")]:
+        lg.tensor(np.concatenate([array] * 8)).to_zarr(path)
+        stored.append(lg.from_zarr(path))
     for device in ("cpu", "cuda") if counts is None else ("cuda",):
         with dask.config.set({"locograd.device": device}):
             lg.random.seed(0)
             model = getattr(models, name)(nn)
             optimizer = optim.SGD(model.parameters(), lr=0.01)
             trainer = lg.Trainer(model, optimizer, partial(models.loss_of, nn), precision="bfloat16", progress=False)
-            fit = partial(trainer.fit, lg.DataLoader(lg.tensor(inputs), lg.tensor(labels), batch_size=len(inputs)))
+            fit = partial(trainer.fit, lg.DataLoader(*stored, batch_size=len(inputs)))
             losses[device] = fit(steps=3).losses
     assert replays and losses["cuda"][2] < losses["cuda"][0]
     if counts is None:
@@ -188,6 +193,9 @@ def test_a_benchmarks_step_is_one_graph_and_moves_only_its_batch_and_its_loss(na
     assert counts["cudnn sdpa_backward" if name == "gpt" else "cudnn conv_wgrad"]
     counts.clear()
     fit(steps=4)
-    print(counts)
+    shorter = counts.copy()
+    counts.clear()
+    fit(steps=6)
+    counts.subtract(shorter)  # which leaves one step, without the check of the weights that ends a fit
     assert counts["graphs"] == counts["waits"] == counts["down"] == 1 and counts["launches"] <= 5
     assert counts["bytes down"] < 64 and counts["bytes up"] < inputs.nbytes + labels.nbytes + 2048

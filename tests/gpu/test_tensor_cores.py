@@ -50,9 +50,10 @@ def by_cudnn(cuda, monkeypatch):
     """The operations that cuDNN has run."""
     names, run = set(), Cudnn.run
 
-    def watched(cudnn, stream, operation, *arguments, **options):
-        names.update([operation] * (has_run := run(cudnn, stream, operation, *arguments, **options)))
-        return has_run
+    def watched(cudnn, stream, operation, *arguments):
+        if plan := run(cudnn, stream, operation, *arguments):
+            names.add(operation)
+        return plan
 
     monkeypatch.setattr(Cudnn, "run", watched)
     return names
@@ -129,10 +130,15 @@ CONVOLUTIONS = {
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_a_convolution_and_its_gradients(name, dtype, by_cudnn):
+def test_a_convolution_and_its_gradients(name, dtype, cuda):
     check(*CONVOLUTIONS[name], dtype)
-    assert by_cudnn == {"conv_fprop", "conv_dgrad", "conv_wgrad"} or name != "padded"
     check(*CONVOLUTIONS[name], dtype, chunks=(2, -1, 3, -1), spoil=(0, (1, 0, 2, 0)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_cudnn_takes_a_convolution_with_a_bias_over_chunks_of_images(dtype, by_cudnn):
+    check(F.conv2d, [(4, 8, 7, 6), (16, 8, 3, 3), (16,)], dtype, chunks={0: 2})
+    assert by_cudnn == {"conv_fprop", "conv_dgrad", "conv_wgrad"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -52,6 +52,7 @@ class Capture:
         self._guards: list[tuple[Array, bytes]] = []
         self._graph: Any = None
         self.workspace: Array = None  # for cuBLAS
+        self.plans: list[object] = []  # of cuDNN, whose kernels may go with them
 
     @property
     def nbytes(self) -> int:

@@ -38,21 +38,21 @@ class Cudnn:
         operation: str,
         inputs: Mapping[str, Array],
         outputs: Sequence[Array],
-        tf32: bool = False,
-        **options: Any,
-    ) -> bool:
-        """`operation` is a method of its graphs, and `inputs` go by that one's names. False if it has no engine."""
+        tf32: bool,
+        options: Mapping[str, Any],
+    ) -> Any:
+        """`operation` is a method of its graphs, and `inputs` go by that one's names. Gives its plan, if it has one."""
         arrays = [*inputs.values(), *outputs]
         if not all(0 < x.size < _MOST_ELEMENTS for x in arrays):
-            return False
+            return None
         tensors = tuple([_Tensor(x.shape, x.strides, x.dtype) for x in arrays])
         if (plan := self._plan_for(operation, tuple(inputs), tensors, tf32, tuple(options.items()))) is None:
-            return False
+            return None
         graph, nbytes = plan
         workspace = self._empty((max(nbytes, 1),), np.uint8)
         self._cudnn.set_stream(handle=self._handle, stream=stream)
         graph.execute({uid: x.data.ptr for uid, x in enumerate(arrays, 1)}, workspace.data.ptr, handle=self._handle)
-        return True
+        return plan
 
     def _build(
         self, operation: str, names: Sequence[str], tensors: Sequence[_Tensor], tf32: bool, options: Any

@@ -111,6 +111,16 @@ class CupyNamespace(Namespace):
         thread.cublas.bind(self.stream(), owner.workspace.data.ptr)
         return thread.cublas
 
+    def run_cudnn(
+        self, operation: str, inputs: Mapping[str, Array], outputs: Sequence[Array], tf32: bool, **options: Any
+    ) -> bool:
+        """As `Cudnn.run`. False if cuDNN is missing, or has no engine for it."""
+        cudnn, capture = self.thread.cudnn, self.thread.capture
+        plan = cudnn and cudnn.run(self.stream(), operation, inputs, outputs, tf32, options)
+        if capture:
+            capture.plans += cudnn, plan
+        return plan is not None
+
     def bus_id(self) -> str:
         """Tells this GPU from the host's others, however each process numbers them."""
         return str(self.cupy.cuda.Device(self.ordinal).pci_bus_id)

@@ -27,14 +27,14 @@ _FORWARD, _BACKWARD = ("q", "k", "v", "o"), ("q", "k", "v", "go", "gq", "gk", "g
 
 def attend(op: Attention | AttentionBack, xp: CupyNamespace, place: Place, *operands: Array) -> Array | None:
     """For attention with neither a bias nor dropout. None if cuDNN is missing, or has no engine for these shapes."""
-    params, cudnn, is_back = op.params, xp.thread.cudnn, isinstance(op, AttentionBack)
-    if cudnn is None or not all(x.size for x in operands):
+    params, is_back = op.params, isinstance(op, AttentionBack)
+    if xp.thread.cudnn is None or not all(x.size for x in operands):
         return None
     q, k, v = (_as_heads(xp, x) for x in params.split(operands[is_back:]))
     o, statistics = empty_in_order_of(xp, q, (*q.shape[:-1], v.shape[-1])), xp.empty((*q.shape[:-1], 1), FLOAT32)
     options: dict[str, Any] = {"attn_scale": params.scale, "diagonal_band_right_bound": 0 if params.causal else None}
     inputs = {"q": q, "k": k, "v": v}
-    if not cudnn.run(xp.stream(), "sdpa", inputs, [o, statistics][: 1 + is_back], generate_stats=is_back, **options):
+    if not xp.run_cudnn("sdpa", inputs, [o, statistics][: 1 + is_back], False, generate_stats=is_back, **options):
         return None
     if not isinstance(op, AttentionBack):
         _recompute_nans(xp, params, [q, k, v, o])
@@ -45,7 +45,7 @@ def attend(op: Attention | AttentionBack, xp: CupyNamespace, place: Place, *oper
     targets = [part if part.ndim == 4 and _is_aligned(part) else None for part in parts]
     grads = [xp.empty(x.shape, x.dtype) if own is None else own for own, x in zip(targets, (q, k, v), strict=True)]
     inputs |= {"o": o, "dO": grad, "stats": statistics}
-    if not cudnn.run(xp.stream(), "sdpa_backward", inputs, grads, use_deterministic_algorithm=True, **options):
+    if not xp.run_cudnn("sdpa_backward", inputs, grads, False, use_deterministic_algorithm=True, **options):
         return None
     _recompute_nans(xp, params, [q, k, v, grad, *grads])
     for part, own in zip(parts, grads, strict=True):

@@ -86,14 +86,14 @@ def _channels_last(xp: CupyNamespace, x: Array) -> Array:
 def _by_cudnn(
     op: Convolution, xp: CupyNamespace, geometry: _Geometry, a: Array, b: Array, result: Array, tensor_cores: bool
 ) -> bool:
-    cudnn, after, sliding = xp.thread.cudnn, geometry.padding_after(), geometry.sliding
+    after, sliding = geometry.padding_after(), geometry.sliding
     is_long = isinstance(op, ConvWeightGrad) and b.size // b.shape[1] > _LONGEST_SUM
-    if cudnn is None or after is None or (is_long and a.dtype == FLOAT32 and not tensor_cores):
+    if xp.thread.cudnn is None or after is None or (is_long and a.dtype == FLOAT32 and not tensor_cores):
         return False
     operation, first, second = _OPERATIONS[type(op)]
     inputs = {first: _channels_last(xp, a), second: _channels_last(xp, b)}
     options = {"pre_padding": sliding.padding, "post_padding": after, "stride": sliding.stride}
-    return cudnn.run(xp.stream(), operation, inputs, [result], tensor_cores, dilation=sliding.dilation, **options)
+    return xp.run_cudnn(operation, inputs, [result], tensor_cores, dilation=sliding.dilation, **options)
 
 
 def _by_unfolding(

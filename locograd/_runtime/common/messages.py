@@ -14,6 +14,9 @@ SECONDS = -1  # a key of a step's reply, beside the fetched pieces: how long the
 CHECKSUMS = -2  # another, if the step has noted any
 CHECKSUM_TOPIC = "locograd-checksums"  # of the Dask events by which tasks send theirs
 
+_DTYPES = [np.dtype(name) for name in ("float32", "float64", "int64", "uint64", "bool")]  # pickling one takes long
+_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
+
 
 class StepRequest(NamedTuple):
     """Tells one worker to run its tasks of a plan."""
@@ -33,7 +36,7 @@ def pack_arguments(payloads: Sequence[Any] | Mapping[int, Any], slots: Iterable[
     arrays, objects = {}, {}
     for slot in slots:
         if isinstance(value := payloads[slot], np.ndarray):
-            arrays[slot] = (value.shape, value.dtype, value.tobytes())
+            arrays[slot] = (value.shape, _NUMBERS.get(value.dtype, value.dtype), value.tobytes())
         else:
             objects[slot] = value
     return pickle.dumps((arrays, objects))
@@ -44,5 +47,7 @@ def unpack_arguments(packed: bytes) -> dict[int, Any]:
     stream, arguments = io.BytesIO(packed), dict[int, Any]()
     while stream.tell() < len(packed):
         arrays, objects = pickle.load(stream)
-        arguments |= {slot: np.ndarray(*description) for slot, description in arrays.items()} | objects
+        for slot, (shape, dtype, raw) in arrays.items():
+            arguments[slot] = np.ndarray(shape, _DTYPES[dtype] if type(dtype) is int else dtype, raw)
+        arguments |= objects
     return arguments
