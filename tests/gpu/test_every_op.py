@@ -37,7 +37,10 @@ def kinds_of(ops):
 @pytest.fixture
 def kinds():
     for module in pkgutil.walk_packages(lg.__path__, "locograd."):
-        import_module(module.name)
+        try:
+            import_module(module.name)
+        except ModuleNotFoundError as error:  # a GPU machine may lack these extras
+            assert error.name in ("xarray", "onnx")
     return op_kinds() - {Elementwise}
 
 

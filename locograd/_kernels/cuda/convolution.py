@@ -91,9 +91,10 @@ def _by_cudnn(
     if xp.thread.cudnn is None or after is None or (is_long and a.dtype == FLOAT32 and not tensor_cores):
         return False
     operation, first, second = _OPERATIONS[type(op)]
-    inputs = {first: _channels_last(xp, a), second: _channels_last(xp, b)}
+    # It gives its operands' type. For a result in float32, half types go as TF32, which holds them exactly.
+    a, b = (_channels_last(xp, converted(xp, x, result.dtype)) for x in (a, b))
     options = {"pre_padding": sliding.padding, "post_padding": after, "stride": sliding.stride}
-    return xp.run_cudnn(operation, inputs, [result], tensor_cores, dilation=sliding.dilation, **options)
+    return xp.run_cudnn(operation, {first: a, second: b}, [result], tensor_cores, dilation=sliding.dilation, **options)
 
 
 def _by_unfolding(

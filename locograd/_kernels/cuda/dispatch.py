@@ -101,8 +101,8 @@ class GpuNamespace(CupyNamespace):
 
     def _forward(self, op: Op, place: list[Place], arrays: list[Any]) -> Array:
         if isinstance(op, OnTensorCores):
-            result = self._on_tensor_cores(op.op, arrays[0].dtype if op.may_round else op.dtype, place, arrays)
-            return op.forward(self, *place, *arrays) if result is None else converted(self, result, op.dtype)
+            result = self._on_tensor_cores(op.op, op.dtype, place, arrays)
+            return op.forward(self, *place, *arrays) if result is None else result
         if op.checks_indices:
             (x,) = arrays
             arrays = [(self.minimum(x, np.iinfo(INT64).max) if x.dtype == UINT64 else x).astype(INT64, copy=False)]

@@ -14,7 +14,6 @@ class OnTensorCores(Op):
 
     op: Op
     dtype: DType  # of the result
-    may_round: bool = False  # to the operands' type first, which is all that cuDNN gives
 
     @trait
     def positional(self) -> bool:

@@ -18,12 +18,11 @@ from locograd._ops.nn.attention import Attention, AttentionBack
 from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
 
 _VIEWS = (Reshape, Transpose, Broadcast, Slice, Rechunk)
-_EXACT = (Contract, Attention, AttentionBack, ConvWeightGrad)  # what is added to these sees them unrounded
 
 
 def use_tensor_cores(outputs: Sequence[Node], tf32: bool) -> list[Node]:
     nodes = topological(outputs)
-    rounded, rounded_with_bias = (_rounded_to(nodes, outputs, past_biases) for past_biases in (False, True))
+    rounded = _rounded_to(nodes, outputs)
     new: dict[Node, Node] = {}
     narrow: dict[Node, Node] = {}  # for a float32 value, the same in the half type that it was widened from
     for node in nodes:
@@ -40,25 +39,17 @@ def use_tensor_cores(outputs: Sequence[Node], tf32: bool) -> list[Node]:
             elif node.dtype == FLOAT32 and _multiplies(node.op):
                 halves = [narrow[x] for x in node.inputs if x in narrow]
                 is_half = len(halves) == len(inputs) and len({x.dtype for x in halves}) == 1
-                # As in PyTorch, a convolution is rounded before its bias, and its weight's gradient in each chunk.
-                ends_in = (rounded if isinstance(node.op, _EXACT) else rounded_with_bias).get(node)
-                is_rounded = is_half and ends_in is not None and ends_in == halves[0].dtype
+                is_rounded = is_half and node in rounded and rounded[node] == halves[0].dtype
                 if is_rounded and not node.form.is_partial:
                     narrow[node] = apply(OnTensorCores(node.op, halves[0].dtype), *halves)
                     new[node] = cast(narrow[node], FLOAT32)
                 elif (is_half or tf32) and not isinstance(node.op, Attention | AttentionBack):  # it rounds its weights
-                    op = OnTensorCores(node.op, FLOAT32, is_rounded and isinstance(node.op, ConvWeightGrad))
-                    new[node] = apply(op, *(halves if is_half else inputs))
+                    new[node] = apply(OnTensorCores(node.op, FLOAT32), *(halves if is_half else inputs))
     return [new[node] for node in outputs]
 
 
 def _is_cast(node: Node) -> bool:
     return isinstance(node.op, Elementwise) and node.op.function == "cast"
-
-
-def _adds_bias(node: Node) -> bool:
-    is_sum = isinstance(node.op, Elementwise) and node.op.function == "add"
-    return is_sum and node.ndim == 4 and node.inputs[1].spec.size == node.shape[1]
 
 
 def _multiplies(op: Op) -> bool:
@@ -67,11 +58,10 @@ def _multiplies(op: Op) -> bool:
     return isinstance(op, Contract | Convolve | ConvInputGrad | ConvWeightGrad)
 
 
-def _rounded_to(nodes: Sequence[Node], outputs: Sequence[Node], past_biases: bool) -> dict[Node, DType | None]:
+def _rounded_to(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, DType]:
     """For each value, the dtype that all its readers cast it to, if there is one."""
     wanted: dict[Node, set[DType | None]] = defaultdict(set, {node: {None} for node in outputs})
     for node in reversed(nodes):
-        is_passed_on = isinstance(node.op, _VIEWS) or (past_biases and _adds_bias(node))
         for x in node.inputs:
-            wanted[x] |= wanted[node] if is_passed_on else {node.dtype if _is_cast(node) else None}
-    return {node: dtypes.pop() for node, dtypes in wanted.items() if len(dtypes) == 1}
+            wanted[x] |= wanted[node] if isinstance(node.op, _VIEWS) else {node.dtype if _is_cast(node) else None}
+    return {node: dtype for node, dtypes in wanted.items() if len(dtypes) == 1 for dtype in dtypes if dtype is not None}
