@@ -8,6 +8,7 @@ import pytest
 
 import locograd as lg
 from locograd._backends.cuda import libraries
+from locograd._backends.cuda.cudnn import Cudnn
 from locograd._graph import Op
 from locograd._kernels.cuda import GpuNamespace, namespace_for
 from locograd._plan import plan_for
@@ -100,6 +101,20 @@ def ran_on_gpu(cuda, monkeypatch):
     monkeypatch.setattr(GpuNamespace, "run", watched)
     plan_for.cache_clear()  # or a graph might be replayed, which runs no op
     return calls
+
+
+@pytest.fixture
+def by_cudnn(cuda, monkeypatch):
+    """The operations that cuDNN has run."""
+    names, run = set(), Cudnn.run
+
+    def watched(cudnn, stream, operation, *arguments):
+        if plan := run(cudnn, stream, operation, *arguments):
+            names.add(operation)
+        return plan
+
+    monkeypatch.setattr(Cudnn, "run", watched)
+    return names
 
 
 @pytest.fixture

@@ -158,6 +158,15 @@ def test_a_graph_that_was_dropped_for_room_is_made_again_later(replays):
     assert 0 < len(replays) < 10
 
 
+def test_a_plan_may_keep_what_it_has_fetched_before(replays):
+    x = lg.tensor(X)
+    nodes = [(x + 1)._node, (x * 2)._node]
+    for _ in range(3):
+        dispatch.start(nodes, repeated=True).wait()
+    (kept,) = dispatch.start(nodes[:1], nodes[1:], repeated=True).kept
+    assert replays and all(chunk.device is not None for chunk in kept.arrays.values())
+
+
 def test_many_arrays_are_joined_in_a_graph(replays):
     for i in range(3):
         parts = [lg.tensor(X[j : j + 2] + i) for j in range(0, 48, 2)]
@@ -167,7 +176,7 @@ def test_many_arrays_are_joined_in_a_graph(replays):
 
 @pytest.mark.parametrize("name", ["gpt", "resnet"])
 def test_a_benchmarks_step_is_one_graph_and_moves_only_its_batch_and_its_loss(
-    name, replays, counts, monkeypatch, tmp_path
+    name, replays, counts, by_cudnn, monkeypatch, tmp_path
 ):
     for constant, size in {"CONTEXT": 8, "WIDTH": 32, "BLOCKS": 1}.items():
         monkeypatch.setattr(models, constant, size)
@@ -186,11 +195,11 @@ def test_a_benchmarks_step_is_one_graph_and_moves_only_its_batch_and_its_loss(
             fit = partial(trainer.fit, lg.DataLoader(*stored, batch_size=len(inputs)))
             losses[device] = fit(steps=3).losses
     assert replays and losses["cuda"][2] < losses["cuda"][0]
+    assert by_cudnn == ({"sdpa", "sdpa_backward"} if name == "gpt" else {"conv_fprop", "conv_dgrad", "conv_wgrad"})
     if counts is None:
         assert losses["cuda"] == pytest.approx(losses["cpu"], rel=0.02)
         return
     assert counts["cublas bfloat16"] and not counts["cublas float32"]
-    assert counts["cudnn sdpa_backward" if name == "gpt" else "cudnn conv_wgrad"]
     counts.clear()
     fit(steps=4)
     shorter = counts.copy()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import dask.config
 import numpy as np
@@ -54,6 +55,10 @@ def fail_to_join():
     Communicator.join = fail
 
 
+def never_join():
+    Communicator.join = lambda *arguments: time.sleep(3)
+
+
 def die_instead_of_sending():
     Communicator.enqueue = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
 
@@ -101,11 +106,16 @@ def test_it_is_the_default_and_is_aborted_when_a_peer_dies(expected, two_gpus): 
     eventually(lambda: "abort" in two_gpus.run(seen, workers=[first.address])[first.address])
 
 
-def test_if_it_cannot_start_the_host_is_used(expected, two_gpus):  # noqa: F811
+def test_if_it_cannot_start_the_host_is_used(expected, two_gpus, monkeypatch):  # noqa: F811
     two_gpus.run(fail_to_join, workers=[lg.locales()[1].address])
     with pytest.warns(UserWarning, match=r"NCCL could not start \(no route\)"):
         assert_trains_as_the_cpu_does(expected)
     eventually(lambda: "abort" in two_gpus.run(seen)[lg.locales()[0].address])
+    two_gpus.run(never_join)
+    session_of(two_gpus).group.destroy()
+    monkeypatch.setattr(resident, "seconds", lambda name: 0.5)
+    with pytest.warns(UserWarning, match="has not connected in 0.5 s"):
+        assert_trains_as_the_cpu_does(expected)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._backends.cuda.cudnn import Cudnn
 from locograd._base.dtypes import bfloat16
 from locograd._kernels.cuda import namespace_for
 from locograd._ops.linalg.tensor_cores import OnTensorCores
@@ -43,20 +42,6 @@ def check(function, shapes, dtype, chunks=-1, spoil=None):
 
 def on_tensor_cores(ran_on_gpu):
     return [op.name for op in ran_on_gpu if isinstance(op, OnTensorCores)]
-
-
-@pytest.fixture
-def by_cudnn(cuda, monkeypatch):
-    """The operations that cuDNN has run."""
-    names, run = set(), Cudnn.run
-
-    def watched(cudnn, stream, operation, *arguments):
-        if plan := run(cudnn, stream, operation, *arguments):
-            names.add(operation)
-        return plan
-
-    monkeypatch.setattr(Cudnn, "run", watched)
-    return names
 
 
 @pytest.fixture

@@ -102,7 +102,7 @@ class Capture:
         """Where a replay finds a host array. One that is not staged is a constant."""
         if not self.varies(array):
             array = self.stage(array)
-        elif not array.flags.c_contiguous:
+        elif not array.flags.c_contiguous or (array.size > 1 and array.ctypes.data % _ALIGNMENT):
             array = self.call_on_host(np.array, [array])
         block = self._block_of(array)
         assert block is not None

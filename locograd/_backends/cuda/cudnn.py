@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from locograd._backends.cuda.libraries import logger
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import FLOAT32, FLOAT64, DType
@@ -83,6 +84,7 @@ class Cudnn:
             graph.deselect_numeric_notes([getattr(cudnn.numerical_note, name) for name in unwanted])
             graph.check_support()
             graph.build_plans()
-        except cudnn.cudnnGraphNotSupportedError:
+        except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:  # it refuses in all these ways
+            logger.info("cuDNN has no engine for %s of %s: %r", operation, tensors, error)
             return None
         return graph, graph.get_workspace_size()

@@ -1,11 +1,14 @@
 """Loads CuPy and NVIDIA's libraries, and finds the GPUs. The tests' stand-in takes the place of what is loaded here."""
 
+import logging
 import re
 from ctypes import CDLL
 from importlib import import_module
 from typing import Any
 
 from locograd._base.errors import DeviceError
+
+logger = logging.getLogger("locograd.gpu")  # says why a slower way is taken
 
 _NO_DEVICE = 100  # cudaErrorNoDevice
 _EXTRAS = (
@@ -24,10 +27,13 @@ def cupy_module(name: str = "cupy") -> Any:
 
 
 def cudnn_module() -> Any:
-    """cuDNN's front end, or None without it."""
+    """cuDNN's front end, or None without it or without cuDNN."""
     try:
+        for name in ("cudart", "cudnn"):  # it asks the system's loader for them, which does not look in wheels
+            shared_library(name)
         return import_module("cudnn")
-    except (ImportError, OSError):
+    except (DeviceError, ImportError, OSError) as error:
+        logger.info("cuDNN is not used: %r", error)
         return None
 
 

@@ -129,6 +129,10 @@ class CupyNamespace(Namespace):
         self.activate()
         return int(self.cupy.cuda.runtime.memGetInfo()[1])
 
+    def free_bytes(self) -> int:
+        self.activate()
+        return int(self.cupy.cuda.runtime.memGetInfo()[0])
+
     def release_idle_memory(self) -> None:
         self.activate()
         self.cupy.get_default_memory_pool().free_all_blocks()

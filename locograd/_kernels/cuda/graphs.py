@@ -14,6 +14,7 @@ import numpy as np
 
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.cuda.capture import Capture, Variable
+from locograd._backends.cuda.libraries import logger
 from locograd._backends.namespace import Array
 from locograd._kernels.cuda.copies import copy_all
 
@@ -31,7 +32,7 @@ class Step(NamedTuple):
 
 class _Graph:
     def __init__(self, xp: CupyNamespace, step: Step, given: Pieces, arguments: Mapping[int, Any], nbytes: int) -> None:
-        self._xp, self.capture = xp, Capture()
+        self._xp, self.capture, self._fetches = xp, Capture(), list(step.fetched)
         self._sources: dict[int, Callable[[], Array]] = {}  # what each input was last copied from
         self._arguments: dict[int, Any] = {
             slot: self.capture.stage(value) if isinstance(value, np.ndarray) else Variable(value)
@@ -54,8 +55,10 @@ class _Graph:
         self._results = [array.data.ptr for array in self._kept.values()]
         self._sizes = [array.nbytes for array in self._kept.values()]
 
-    def takes(self, arguments: Mapping[int, Any]) -> bool:
+    def takes(self, step: Step, arguments: Mapping[int, Any]) -> bool:
         """Does the step's work on the host, and returns whether the graph holds for these arguments."""
+        if list(step.fetched) != self._fetches:  # a plan does not say which of its results are kept
+            return False
         for slot, own in self._arguments.items():
             if type(own) is Variable:
                 own.value = arguments[slot]
@@ -109,7 +112,7 @@ class Replayer:
                 self._capture(step, given, arguments)
             self._steps += 1
             if graph := self._graph:
-                if graph.takes(arguments):
+                if graph.takes(step, arguments):
                     return graph.replay(given)
                 self._drop()
             xp.thread.may_capture = True
@@ -123,9 +126,13 @@ class Replayer:
         room, self._due = self._xp.graph_bytes, np.inf
         if self._nbytes is None or self._nbytes > room:
             return
+        if 4 * self._nbytes > self._xp.free_bytes():  # a graph cannot use what CuPy's pool holds idle
+            self._xp.release_idle_memory()
         try:
             graph = _Graph(self._xp, step, given, arguments, self._nbytes)
-        except Exception:  # as when memory is short. Nothing has run, and the plain way will meet a true error again
+        except Exception:  # nothing has run, and the plain way will meet a true error again
+            logger.info("a step could not be captured as a CUDA graph", exc_info=True)
+            self._due = 64 * self._steps
             return
         if graph.capture.nbytes <= room:
             drop_graphs(self._xp, room - graph.capture.nbytes)

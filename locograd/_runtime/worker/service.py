@@ -15,6 +15,7 @@ import cloudpickle
 from distributed import Worker
 from distributed.protocol.serialize import to_serialize
 
+from locograd._backends.cuda.nccl import NcclError
 from locograd._backends.namespace import HOST, Array
 from locograd._base.errors import LocaleLostError
 from locograd._runtime.common import scratch
@@ -116,9 +117,13 @@ class ClientContext:
     def load_nccl(self, group: str) -> bytes:
         return self.executors[group].load_nccl()
 
-    async def join_nccl(self, group: str, nccl_id: bytes) -> None:
+    async def join_nccl(self, group: str, nccl_id: bytes, seconds: float) -> None:
+        """Behind a firewall it would try for long. `leave_nccl` then ends the thread."""
         if nccl := self.executors[group].nccl:
-            await asyncio.to_thread(nccl.join, nccl_id)
+            try:
+                await asyncio.wait_for(asyncio.to_thread(nccl.join, nccl_id), seconds)
+            except TimeoutError:
+                raise NcclError(f"it has not connected in {seconds:g} s") from None
 
     def leave_nccl(self, group: str) -> None:
         self.executors[group].leave_nccl()

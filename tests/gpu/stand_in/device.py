@@ -93,7 +93,8 @@ def allocate(array):
 
 
 def empty_pinned(shape, dtype):
-    array = np.full(shape, 0x7F, dtype)
+    raw = np.full(shape[0] + 512, 0x7F, dtype)
+    array = raw[-raw.ctypes.data % 512 :][: shape[0]]
     _PINNED[array.ctypes.data] = array
     return array
 

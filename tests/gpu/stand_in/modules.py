@@ -98,7 +98,8 @@ MODULES = {
         DynamicLibNotFoundError=pathfinder.DynamicLibNotFoundError,
     ),
 }
-REPLACEMENTS = {"import_module": MODULES.__getitem__, "CDLL": {"cublas": cublas, "nccl": nccl}.__getitem__}
+LIBRARIES = {"cublas": cublas, "nccl": nccl, "cudart": None, "cudnn": None}
+REPLACEMENTS = {"import_module": MODULES.__getitem__, "CDLL": LIBRARIES.__getitem__}
 
 
 def dask_setup(worker):

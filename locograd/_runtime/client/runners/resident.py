@@ -15,7 +15,7 @@ from locograd._backends.cuda.nccl import NcclError
 from locograd._backends.namespace import Array
 from locograd._base.chunks import ChunkIndex, chunk_indices
 from locograd._base.errors import DeviceError, LocaleLostError
-from locograd._base.settings import setting
+from locograd._base.settings import seconds, setting
 from locograd._graph.node import next_serial
 from locograd._plan.data import Plan
 from locograd._plan.key import Arrangement
@@ -102,7 +102,7 @@ class ProcessGroup:
                 warnings.warn(f"locograd.nccl is set, but each locale needs a GPU of its own; {_BY_HOST}", stacklevel=2)
         elif is_asked_for or all(address.startswith("tcp://") for address in self.addresses):
             try:
-                self._call("join_nccl", self._call("load_nccl")[0])
+                self._call("join_nccl", self._call("load_nccl")[0], seconds("locale-timeout"))
             except (NcclError, DeviceError) as error:
                 self._call("leave_nccl")
                 advice = "NCCL_DEBUG=WARN on the workers says more; set locograd.nccl to False not to try it"
