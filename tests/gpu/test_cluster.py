@@ -9,6 +9,7 @@ from distributed import Client, LocalCluster
 
 import locograd as lg
 from locograd import nn, optim
+from locograd._kernels.cuda import drop_graphs, namespace_for
 from tests.ops.test_table import check_every_op, in_two_chunks
 from tests.support import assert_same, plain_step, values_of
 
@@ -65,6 +66,23 @@ def test_two_locales_that_share_a_gpu(expected, cuda, tmp_path):
         (model[0].weight.detach() * 2).to_zarr(tmp_path / "doubled.zarr")
     assert_same(lg.load(tmp_path / "model")["0.weight"], model[0].weight.compute())
     assert_same(lg.from_zarr(tmp_path / "doubled.zarr"), 2 * model[0].weight.compute())
+
+
+def test_a_jitted_trainer_on_one_gpu(cuda):
+    def fitted():
+        model, optimizer = network()
+        trainer = lg.Trainer(model, optimizer, nn.functional.cross_entropy, jit=True, progress=False)
+        loader = lg.DataLoader(lg.tensor(X) * 2, lg.tensor(LABELS), batch_size=4, shuffle=True, seed=0)
+        return trainer.fit(loader, steps=20).losses
+
+    expected = fitted()
+    with lg.local_cluster(1, device="cuda") as client:
+        assert fitted() == pytest.approx(expected, rel=1e-3)
+        assert all(client.run(drop_any_graph).values())
+
+
+def drop_any_graph():
+    return drop_graphs(namespace_for("cuda:0"))
 
 
 def choose_by_hand(dask_worker):

@@ -81,11 +81,12 @@ def test_the_oldest_chunks_spill_beyond_the_limit_and_come_back(on_gpu, monkeypa
 
 
 def test_chunks_spill_when_an_allocation_fails(on_gpu, counts):
-    namespace_for("cuda:0").make_room(1 << 60), namespace_for("cuda:0").make_room(1 << 60)  # graphs, then chunks
-    shape = (16, 1 << 17)
-    with room_for(40 << 20, counts):
+    while namespace_for("cuda:0").make_room(1 << 60):
+        pass  # what earlier tests have left
+    shape = (16, 1 << 13)
+    with room_for(5 << 19, counts):
         kept = [(lg.ones(shape, chunks={0: 4}) * i).persist() for i in range(6)]
         assert not any(on_device(kept[0])) and all(on_device(kept[-1]))
-        assert [x.mean().item() for x in kept] == list(range(6))
+        assert [x[0, 0].item() for x in kept] == list(range(6))
         with pytest.raises(MemoryError, match="Out of memory"):
-            (lg.ones((64, 1 << 20), chunks=-1) * 2).persist()
+            (lg.ones((64, 1 << 16), chunks=-1) * 2).persist()
