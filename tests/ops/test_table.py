@@ -236,6 +236,7 @@ def test_every_op_and_function_has_a_row():
         "Tracer",
     }
     elsewhere |= {"Send", "Receive", "BlockedProduct", "ReshapeToSlabs"}  # only large arrays have them
+    elsewhere |= {"OnTensorCores"}  # only a plan for GPUs has it
     elsewhere |= {"_NoDerivative", "Untrainable"}  # their gradients raise, and are tested with users' ops and imports
     without_a_row = {kind.__name__ for kind in op_kinds() - set(map(type, ops)) if hasattr(kind, "forward")}
     assert without_a_row <= elsewhere
