@@ -10,6 +10,7 @@ from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import multiply
 from locograd._functions.manipulation import ravel
+from locograd._functions.sparse import from_scipy
 from locograd._graph import Node
 from locograd._ops.linalg import contract as ops
 from locograd._tensor.tensor import Tensor, node_of
@@ -17,7 +18,11 @@ from locograd._tensor.tensor import Tensor, node_of
 
 @array_function(positional)
 def matmul(x1: Any, x2: Any, /) -> Tensor:
-    """The matrix product ``x1 @ x2``. Any axis of either may be chunked."""
+    """The matrix product ``x1 @ x2``. Any axis of either may be chunked, or one may be SciPy's sparse matrix."""
+    if sparse := from_scipy(x1):
+        return sparse @ x2
+    if sparse := from_scipy(x2):
+        return sparse.__rmatmul__(x1)
     return Tensor(ops.matmul(node_of(x1), node_of(x2)))
 
 

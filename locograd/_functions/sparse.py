@@ -1,5 +1,6 @@
 """Sparse tensors in coordinate (COO) form, for differentiable products with dense ones."""
 
+import sys
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -150,3 +151,11 @@ def sparse_coo(indices: Any, values: Any, shape: Any, *, chunks: Any = None) -> 
             check.forward(HOST, indices)
     places = node_of(tensor(indices if isinstance(indices, np.ndarray) else Tensor(places), chunks=splits))
     return SparseTensor([apply(check, places) for check in checks], values, lengths)
+
+
+def from_scipy(value: Any) -> SparseTensor | None:
+    """A copy of one of SciPy's sparse arrays or matrices, or None for anything else."""
+    if isinstance(value, Tensor) or not (scipy := sys.modules.get("scipy.sparse")) or not scipy.issparse(value):
+        return None
+    entries = value.tocoo()
+    return sparse_coo(np.stack(entries.coords), entries.data, value.shape)

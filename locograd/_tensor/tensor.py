@@ -18,6 +18,7 @@ from locograd._autodiff.tracing import depends_on_placeholder, is_tracing
 from locograd._base.chunks import Chunks, Shape, as_axis, as_chunks
 from locograd._base.dtypes import FLOATS, DType, as_dtype
 from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
+from locograd._base.scipy_callers import is_called_by_sparse_product
 from locograd._graph import Node, Spec, grad_mode, keeping_origin, topological
 from locograd._ops.layout import alias, detach, layout_like, with_layout
 from locograd._ops.math.elementwise import Operand, add, call, cast, subtract, where
@@ -181,6 +182,8 @@ class Tensor:
         return format(self.detach().item(), spec) if spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if is_called_by_sparse_product():
+            return np.empty((), object)  # by which SciPy knows to leave the product to `__rmatmul__`
         if self.requires_grad:
             raise GradientError(
                 "NumPy would lose this tensor's gradient. lg.tensor([...]) builds an array that keeps it; "

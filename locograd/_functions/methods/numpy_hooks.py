@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from locograd._base.errors import UnsupportedTypeError
+from locograd._base.scipy_callers import is_called_by_optimizer
 from locograd._functions import creation, elementwise, nan_reductions, reductions, shifting
 from locograd._functions.dispatch.registry import NUMPY_FUNCTIONS
 from locograd._functions.dispatch.torch_keywords import TORCH_KEYWORDS, parameters_of, translate_keywords
@@ -19,6 +20,8 @@ NUMPY_FUNCTIONS[np.empty_like] = unwrap(creation.zeros_like)
 NUMPY_FUNCTIONS[np.lib.stride_tricks.sliding_window_view] = unwrap(shifting.sliding_window_view)
 # These read only shapes and dtypes, so NumPy's own can answer from arrays that hold no data.
 _QUERIES = frozenset({np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj})
+# By these, `scipy.optimize` takes in what the function that it minimises gives.
+_CONVERSIONS = frozenset({np.atleast_1d, np.atleast_2d})
 _UFUNC_METHODS: dict[tuple[np.ufunc, str], Callable[..., Tensor]] = {
     (np.add, "reduce"): reductions.sum,
     (np.multiply, "reduce"): reductions.prod,
@@ -56,6 +59,8 @@ def array_ufunc_hook(_: Any, ufunc: np.ufunc, method: str, /, *inputs: Any, **op
 def array_function_hook(_: Any, function: Any, types: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if function in _QUERIES:
         return function(*map(_without_data, arguments), **{key: _without_data(x) for key, x in options.items()})
+    if function in _CONVERSIONS and is_called_by_optimizer():
+        return function(*map(np.asarray, arguments))
     name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
     if function not in NUMPY_FUNCTIONS or (function is np.where and len(arguments) == 1):
         raise _unsupported(name)
