@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from locograd._autodiff.deferred import apply_bundle
-from locograd._autodiff.loop import Loop
+from locograd._autodiff.loop import Loop, While
 from locograd._autodiff.reverse import pull_back
 from locograd._graph import Node, apply, keeping_origin
 from locograd._graph.bundle import Bundle, Member, ScanBuilder
@@ -27,7 +27,7 @@ class Pullback(ScanBuilder):
 
     @property
     def is_long_scan(self) -> bool:
-        return isinstance(self.build, Loop) and self.build.is_long_scan
+        return isinstance(innermost(self), While) or (isinstance(self.build, Loop) and self.build.is_long_scan)
 
     def __call__(self, *nodes: Node) -> list[Node]:
         count = len(nodes) - len(self.seeded)
@@ -39,6 +39,11 @@ class Pullback(ScanBuilder):
             seeds = [(results[position], seed) for position, seed in zip(self.seeded, nodes[count:], strict=True)]
         with keeping_origin(track=any(node.tracked for node in nodes)):
             return pull_back(seeds, [inputs[position] for position in self.wanted])
+
+
+def innermost(build: Callable[..., Sequence[Node]]) -> Callable[..., Sequence[Node]]:
+    """What `build` is a derivative of, of any order."""
+    return innermost(build.build) if isinstance(build, Pullback) else build
 
 
 @dataclass(frozen=True)

@@ -23,12 +23,17 @@ Rebuild: TypeAlias = Callable[[Node, tuple[Node, ...]], Node]
 LONG_SCANS: WeakSet[Node] = WeakSet()
 
 
-def apply_bundle(op: Bundle, inputs: Sequence[Node], specs: Sequence[Spec]) -> list[Node]:
-    """Nodes for the results of ``op.build(*inputs)``, which have `specs`."""
+def bundle_node(op: Bundle, inputs: Sequence[Node]) -> Node:
     bundle = apply(op, *inputs)
     bundle.tracked &= hasattr(op, "backward")
     if op.is_long_scan:
         LONG_SCANS.add(bundle)
+    return bundle
+
+
+def apply_bundle(op: Bundle, inputs: Sequence[Node], specs: Sequence[Spec]) -> list[Node]:
+    """Nodes for the results of ``op.build(*inputs)``, which have `specs`."""
+    bundle = bundle_node(op, inputs)
     return [
         Node(_member_form(position, spec), (bundle,), bundle.tracked and spec.dtype in FLOATS, bundle.origin)
         for position, spec in enumerate(specs)

@@ -32,7 +32,7 @@ def refuse_lost_gradient(node: Node, action: str, remedy: str) -> None:
     if not node.tracked:
         return
     if is_tracing.get() and not depends_on_placeholder(node):
-        place = "a function given to scan or map_blocks"
+        place = "a function given to scan or map_blocks, or to vmap or another loop"
     elif VARIABLES and any(source in VARIABLES for source in topological([node], tracked_inputs)):
         place = "a function given to grad, value_and_grad or jvp"
     else:
@@ -88,11 +88,13 @@ class _NoDerivative(Same):
         raise GradientError(self.complaint)
 
 
+def refusing_gradient(x: Node, complaint: str) -> Node:
+    return apply(_NoDerivative(complaint), x)
+
+
 def without_derivative(value: Node, sources: Sequence[Node], complaint: str) -> Node:
     """`value`, which depends on `sources` in a way that was not recorded. Asking for that derivative raises."""
     for source in sources:
         value = cast(value, value.dtype if value.dtype in FLOATS else source.dtype)
-        value = where(
-            literal(False, BOOL), cast(sum_to(apply(_NoDerivative(complaint), source), ()), value.dtype), value
-        )
+        value = where(literal(False, BOOL), cast(sum_to(refusing_gradient(source, complaint), ()), value.dtype), value)
     return value

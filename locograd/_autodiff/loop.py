@@ -1,9 +1,11 @@
-"""The graph of `lg.scan`. A short scan is unrolled into the plan; the runtime runs a long one in blocks."""
+"""The graphs of `scan` and `while_loop`. A short scan is unrolled into the plan; the runtime runs the others."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
-from locograd._autodiff.tracing import Body
 from locograd._base.dtypes import accumulator
+from locograd._base.errors import ArgumentError
 from locograd._graph import Node, Spec
 from locograd._graph.bundle import ScanBuilder
 from locograd._ops.layout import layout_like
@@ -22,7 +24,7 @@ class Loop(ScanBuilder):
     It gives the carried values, and then the body's other results, stacked.
     """
 
-    body: Body
+    body: Callable[..., Sequence[Node]]
     length: int
     carried: tuple[Spec, ...]
     scanned: int
@@ -45,3 +47,27 @@ class Loop(ScanBuilder):
             carry = [layout_like(node, spec) for node, spec in zip(results, self.carried, strict=False)]
             rows.append([reshape(node, (1, *node.shape)) for node in results[count:]])
         return [*carry, *(concatenate(column, 0) for column in zip(*rows, strict=True))]
+
+
+@dataclass(frozen=True)
+class While(ScanBuilder):
+    """A loop whose body's last result says where it is still active. Elsewhere the body leaves the carry as it is.
+
+    The client runs it until it is active nowhere. Its derivatives are then those of a scan of that length.
+    """
+
+    loop: Loop
+    is_bounded: bool  # by the length of `loop`, which otherwise means nothing
+    shown_as: ClassVar[str] = "while_loop"
+
+    @property
+    def is_long_scan(self) -> bool:
+        return True
+
+    def __call__(self, *inputs: Node) -> list[Node]:
+        if not self.is_bounded:
+            raise ArgumentError(
+                "a while_loop needs max_steps inside another loop, checkpoint or map_blocks, or to be exported: "
+                "there its steps are planned before any is computed"
+            )
+        return self.loop(*inputs)

@@ -1,6 +1,6 @@
 """The names under which users see ops, in a profile, in a picture of the graph or as a tensor's `op`."""
 
-from locograd._autodiff.call import Pullback
+from locograd._autodiff.call import Pullback, innermost
 from locograd._autodiff.deferred import is_gradient
 from locograd._autodiff.loop import Loop
 from locograd._autodiff.tracing import Body
@@ -14,9 +14,7 @@ def display_name(op: Op) -> str:
         return op.name
     if is_gradient(op):
         return "gradient"
-    build = op.build
-    while isinstance(build, Pullback):
-        build = build.build
+    build = innermost(op.build)
     if type(build) in (Loop, Body):
         return "scan" if isinstance(build, Loop) else "checkpoint"
     return str(getattr(build, "shown_as", None) or getattr(build, "__name__", type(build).__name__).strip("_").lower())

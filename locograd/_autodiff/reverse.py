@@ -95,7 +95,8 @@ def _backpropagate(
         if node not in grads or node in stop or not any(wanted):
             continue
         if isinstance(node.op, Member):
-            grads.setdefault(node.inputs[0], {})[node.op] = grads[node]
+            seeded = grads.setdefault(node.inputs[0], {})  # a rule may have made a second node for one result
+            seeded[node.op] = add_wide(seeded[node.op], grads[node]) if node.op in seeded else grads[node]
             continue
         if not hasattr(node.op, "backward") and not hasattr(node.op, "decomposed"):
             raise GradientError(f"{node.op.name} has no gradient; detach its inputs")

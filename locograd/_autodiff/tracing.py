@@ -31,7 +31,7 @@ class Placeholder(Op):
 
     def forward(self, xp: Namespace) -> Array:
         raise PlaceholderError(
-            "a function given to scan, checkpoint or map_blocks is recorded once, on placeholders, so its "
+            "a function given to scan, vmap, map_blocks or the like is recorded once, on placeholders, so its "
             "arguments have no values to compute or branch on; use lg.where, and return what you want to see"
         )
 

@@ -95,13 +95,20 @@ def finish_loops(outputs: Sequence[Node]) -> None:
     """Runs the long scans that `outputs` wait for: a plan cannot hold them."""
     if loops := pending_loops(outputs):
         session = _session_for(describe(outputs).payloads)
-        run_loops(loops, machine_of(session.locales() if session else [this_process()]), _compute_and_keep)
+        machine = machine_of(session.locales() if session else [this_process()])
+        run_loops(loops, machine, _compute_and_keep, _keep_and_test)
 
 
 def _compute_and_keep(nodes: Sequence[Node]) -> list[DistributedArray]:
     execution = start((), nodes, repeated=True)
     execution.wait()
     return execution.kept
+
+
+def _keep_and_test(nodes: Sequence[Node], test: Node) -> tuple[list[DistributedArray], bool]:
+    execution = start([test], nodes, repeated=True)
+    [holds] = execution.wait()
+    return execution.kept, bool(holds)
 
 
 def prepare(

@@ -5,7 +5,7 @@ from typing import Any
 from locograd._base.modes import ModeScope
 from locograd._plan.explain import Explanation, explanation_of
 from locograd._runtime.client.distributed_array import DistributedArray
-from locograd._runtime.client.loops import loop_of, pending_loops
+from locograd._runtime.client.loops import is_while, loop_of, pending_loops
 from locograd._runtime.dispatch import prepare
 from locograd._tensor.evaluation import evaluate, persist_nodes
 from locograd._tensor.tensor import Tensor, node_of
@@ -45,5 +45,5 @@ def explain(*tensors: Tensor) -> Explanation:
     # It is planned as if the long scans had run.
     with ModeScope(*((member, "cached", DistributedArray(member.spec, member.spec.edges)) for member in results)):
         plan = prepare([*nodes, *(x for loop in loops for x in loop.inputs if x.payload is None)])[0].plan
-    scans = dict.fromkeys(loop_of(bundle)[:2] for bundle in loops)  # a scan and its gradient are one
+    scans = dict.fromkeys(loop_of(bundle)[:2] for bundle in loops if not is_while(bundle))  # with its gradient
     return explanation_of(plan, [loop.length for loop, _ in scans])

@@ -11,7 +11,7 @@ import numpy as np
 from locograd._autodiff.call import Call
 from locograd._autodiff.deferred import apply_bundle
 from locograd._autodiff.guards import call_user_function
-from locograd._autodiff.loop import Loop
+from locograd._autodiff.loop import Loop, While
 from locograd._autodiff.tracing import Trace, trace
 from locograd._base.chunks import even_sizes
 from locograd._base.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
@@ -21,8 +21,9 @@ from locograd._graph import Node, Spec, topological
 from locograd._graph.bundle import Member
 from locograd._graph.node import next_serial
 from locograd._ops.layout import layout_like
-from locograd._ops.math.elementwise import cast
+from locograd._ops.math.elementwise import cast, where
 from locograd._ops.movement.shape import fill_with
+from locograd._ops.movement.slicing import flip_axis
 from locograd._ops.sources import literal
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor, node_of, unwrap_labelled
@@ -30,7 +31,7 @@ from locograd._transforms.pytrees import ordered_like, tree_leaves, tree_map, tr
 from locograd._transforms.scan_labels import align_scanned, first_labelled, rows_like, stacks_like, with_labels_of
 
 _LARGEST_STACKED_CHUNK = 32 << 20
-_ALWAYS_HOISTED = 1 << 20  # bytes of a loop-invariant value; one as large as a step's arguments is hoisted too
+ALWAYS_HOISTED = 1 << 20  # bytes of a loop-invariant value; one as large as a step's arguments is hoisted too
 
 
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,7 +64,13 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, length: int | None = None) -> Any:
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> Any:
     """Loop ``carry, y = f(carry, x)`` over the first axis of `xs`, as one node of the graph.
 
     `f` is recorded once, so it must be pure. Tensors that it closes over get gradients, and its random draws
@@ -80,6 +87,8 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
         Without it, `x` is None. DataArrays and Datasets keep their labels, here and in `init`.
     length : int, optional
         Needed without `xs`.
+    reverse : bool
+        Go from the last row of `xs` to the first. Each `y` is still stacked at the position of its `x`.
 
     Returns
     -------
@@ -92,10 +101,24 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
     >>> running.compute()
     array([0, 1, 3, 6])
     """
+    return record_loop("scan", f, init, xs, length, reverse)
+
+
+def record_loop(
+    name: str,
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any,
+    length: int | None,
+    reverse: bool = False,
+    as_while: Callable[[Loop], While] | None = None,
+) -> Any:
+    """Records a scan; or a while loop, whose `y` says whether the step counts."""
     leader = first_labelled(xs)
     xs = align_scanned(xs, leader)
     carry, scanned = [node_of(value) for value in tree_leaves(init)], [node_of(value) for value in tree_leaves(xs)]
     length = _length(scanned, length)
+    scanned = [flip_axis(x, 0) for x in scanned] if reverse else scanned
     stacked: list[Any] = []
     numbers = {i: value for i, value in enumerate(tree_leaves(init)) if type(value) in (int, float)}
     outputs: list[Node] = []
@@ -108,20 +131,23 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
             result = call_user_function(f, tree_with_leaves(init, tensors), rows_like(xs, tensors[len(carry) :]))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise UnsupportedTypeError(f"scan: the function must give a pair (carry, y), not {result!r}; y may be None")
-        new[:], stacked[:] = tree_leaves(ordered_like("scan", result[0], init)), [result[1]]
+        new[:], stacked[:] = tree_leaves(ordered_like(name, result[0], init)), [result[1]]
         if len(new) != len(carry):
-            raise ShapeError(f"scan: the carry goes in with {len(carry)} tensors and comes out with {len(new)}")
+            raise ShapeError(f"{name}: the carry goes in with {len(carry)} tensors and comes out with {len(new)}")
         outputs[:] = [node_of(value) for value in (*new, *tree_leaves(result[1]))]
         for i in numbers:
             if _rank(outputs[i].dtype) < _rank(nodes[i].dtype):  # the other way round would truncate the number
                 outputs[i] = cast(outputs[i], nodes[i].dtype)
+        for i, old in enumerate(nodes if as_while else ()):
+            if (old.shape, old.dtype) == (outputs[i].shape, outputs[i].dtype):
+                outputs[i] = where(outputs[-1], outputs[i], old)
         return outputs
 
     def trace_step() -> Trace:
         rows = [Spec.of(x.shape[1:], x.dtype, x.spec.chunks[1:], x.spec.locales) for x in scanned]
         specs = [Spec.of((), INT64), *(node.spec for node in carry), *rows]
         STREAM.position = first_draw
-        return trace(step, specs, hoist_up_to=max(_ALWAYS_HOISTED, sum(spec.nbytes for spec in specs)))
+        return trace(step, specs, hoist_up_to=max(ALWAYS_HOISTED, sum(spec.nbytes for spec in specs)))
 
     begun = next_serial()
     traced = trace_step()
@@ -152,7 +178,9 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
         settle()
     for node, spec in zip(carry, traced.specs, strict=False):
         if (node.shape, node.dtype) != (spec.shape, spec.dtype):
-            raise ShapeError(f"scan: a carry goes in as {node.spec} and comes out as {spec}; make init like the latter")
+            raise ShapeError(
+                f"{name}: a carry goes in as {node.spec} and comes out as {spec}; make init like the latter"
+            )
 
     # A state that starts as one chunk is chunked like the data that it meets.
     carried = tuple(
@@ -162,7 +190,9 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, le
     if length:
         inputs = [literal(0, INT64), *map(layout_like, carry, carried), *scanned, *traced.captured]
         loop = Loop(traced.body, length, carried, len(scanned), traced.nbytes)
-        results = apply_bundle(Call(loop), inputs, [*carried, *specs])
+        results = apply_bundle(Call(as_while(loop) if as_while else loop), inputs, [*carried, *specs])
+        if reverse:
+            results[len(carry) :] = [flip_axis(ys, 0) for ys in results[len(carry) :]]
     else:
         results = [*carry, *(fill_with(0, spec) for spec in specs)]
     return tree_with_leaves(init, map(Tensor, results)), stacks_like(

@@ -19,14 +19,16 @@ def _numbers_in(dataset: Any) -> dict[Any, Any]:
     return {name: v for name, v in dataset.data_vars.items() if v.dtype.kind in "biu" or v.dtype in FLOATS}
 
 
-def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+def tree_map(function: Callable[[Any], Any], tree: Any, keep_datasets: bool = True) -> Any:
     if isinstance(tree, dict):
-        return {key: tree_map(function, value) for key, value in tree.items()}
+        return {key: tree_map(function, value, keep_datasets) for key, value in tree.items()}
     if _is_array(tree):
         return function(tree)
     if isinstance(tree, tuple | list):
-        items = [tree_map(function, item) for item in tree]
+        items = [tree_map(function, item, keep_datasets) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if is_dataset(tree) and not keep_datasets:
+        return tree_map(function, _numbers_in(tree))
     if is_dataset(tree):
         variables = {**tree.data_vars, **tree_map(function, _numbers_in(tree))}
         attached = {name for variable in tree.data_vars.values() for name in variable.coords}
@@ -49,6 +51,12 @@ def tree_with_leaves(tree: Any, values: Iterable[Any]) -> Any:
     """A tree like `tree`, and with its labels, that has `values` as its leaves."""
     remaining = iter(values)
     return tree_map(lambda leaf: labelled_like(leaf, next(remaining)), tree)
+
+
+def tree_unlabelled(tree: Any, values: Iterable[Any]) -> Any:
+    """Like `tree_with_leaves` for values of other shapes: they get no labels, and a Dataset becomes a dict."""
+    remaining = iter(values)
+    return tree_map(lambda _: next(remaining), tree, keep_datasets=False)
 
 
 def ordered_like(name: str, tree: Any, model: Any) -> Any:

@@ -37,15 +37,15 @@ def rows_like(xs: Any, rows: Iterable[Tensor]) -> Any:
     return tree_map(lambda x: without_dims(x, x.dims[:1], next(remaining)) if is_labelled(x) else next(remaining), xs)
 
 
-def stacks_like(ys: Any, stacks: Iterable[Tensor], leader: Any) -> Any:
-    """The new dimension is the leader's, or else "step"."""
+def stacks_like(ys: Any, stacks: Iterable[Tensor], leader: Any, otherwise: str = "step") -> Any:
+    """The new dimension is the leader's, or else `otherwise`."""
     remaining = iter(stacks)
 
     def add_labels(y: Any) -> Any:
         stack = next(remaining)
         if not is_labelled(y):
             return stack
-        dim = "step" if leader is None or leader.dims[0] in y.dims else leader.dims[0]
+        dim = otherwise if leader is None or leader.dims[0] in y.dims else leader.dims[0]
         if not hasattr(y, "coords"):
             return type(y)((dim, *y.dims), stack, y.attrs)
         along = {name: coord for name, coord in getattr(leader, "coords", {}).items() if coord.dims == (dim,)}

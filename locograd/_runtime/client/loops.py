@@ -2,36 +2,40 @@
 
 The backward pass needs the states in reverse. It keeps those at the start of each block if they fit. Otherwise it keeps
 some as checkpoints, and recomputes the rest: about the square root of their number, or a higher root to save memory.
+A while loop is run step by step, which finds its length. Its derivatives are then those of a scan.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from math import ceil, log2
+from math import ceil, inf, log2
 from typing import TypeAlias
 
 from dask.utils import format_bytes
 
-from locograd._autodiff.call import Pullback
-from locograd._autodiff.deferred import LONG_SCANS, defer
-from locograd._autodiff.loop import LONGEST_UNROLLED, Loop
-from locograd._base.dtypes import FLOATS, INT64, accumulator
+from locograd._autodiff.call import Pullback, innermost
+from locograd._autodiff.deferred import LONG_SCANS, bundle_node, defer
+from locograd._autodiff.loop import LONGEST_UNROLLED, Loop, While
+from locograd._base.dtypes import BOOL, FLOATS, INT64, accumulator
 from locograd._base.errors import MemoryBudgetError
 from locograd._base.progress import ProgressIndicator
 from locograd._graph import Node, Spec, apply, recording, topological
 from locograd._graph.bundle import Bundle, Member
 from locograd._ops.layout import layout_like, with_layout
 from locograd._ops.math.elementwise import add, cast
-from locograd._ops.movement.shape import fill_with
+from locograd._ops.movement.shape import fill_with, reshape
 from locograd._ops.movement.slicing import concatenate, slice_axis
+from locograd._ops.reductions.reduce import reduce
 from locograd._ops.sources import input_node, literal
 from locograd._plan.key import Machine
 from locograd._runtime.client.distributed_array import DistributedArray
 
 Keep: TypeAlias = Callable[[Sequence[Node]], list[DistributedArray]]
+# Like `Keep`, and says whether a further node is true.
+KeepAndTest: TypeAlias = Callable[[Sequence[Node], Node], tuple[list[DistributedArray], bool]]
 
 
 def pending_loops(outputs: Sequence[Node]) -> dict[Node, list[Node]]:
@@ -45,6 +49,10 @@ def pending_loops(outputs: Sequence[Node]) -> dict[Node, list[Node]]:
     return {node: loops[node] for node in order if node in loops}
 
 
+def is_while(bundle: Node) -> bool:
+    return isinstance(bundle.op, Bundle) and isinstance(innermost(bundle.op.build), While)
+
+
 def loop_of(bundle: Node) -> tuple[Loop, tuple[Node, ...], Pullback | None]:
     """The loop of a long scan's bundle, the loop's inputs, and the pullback if the bundle is its gradient."""
     assert isinstance(bundle.op, Bundle)
@@ -55,14 +63,36 @@ def loop_of(bundle: Node) -> tuple[Loop, tuple[Node, ...], Pullback | None]:
     return build.build, bundle.inputs[: -len(build.seeded)], build
 
 
-def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep) -> None:
+def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep, keep_and_test: KeepAndTest) -> None:
     """Computes the needed results of `loops`, which then count as known."""
-    reversed_too = {loop_of(bundle)[:2] for bundle in loops if loop_of(bundle)[2]}
+    reversed_too = {loop_of(bundle)[:2] for bundle in loops if not is_while(bundle) and loop_of(bundle)[2]}
     drivers: dict[tuple[Loop, tuple[Node, ...]], _Driver] = {}
+    ended: dict[tuple[While, tuple[Node, ...]], tuple[int, list[Node]]] = {}
+
+    def while_results(bundle: Node, ops: Sequence[Member]) -> list[Node]:
+        assert isinstance(bundle.op, Bundle)
+        build, inputs = bundle.op.build, bundle.inputs
+        while isinstance(build, Pullback):
+            build, inputs = build.build, inputs[: -len(build.seeded)]
+        assert isinstance(build, While)
+        if (build, inputs) not in ended:
+            driver = _Driver(replace(build.loop, length=1), inputs, machine, keep, at_end)
+            ended[build, inputs] = driver.while_active(build.loop.length if build.is_bounded else inf, keep_and_test)
+        steps, state = ended[build, inputs]
+        if build is bundle.op.build:
+            return [layout_like(state[op.position], op.spec) for op in ops]
+        scan = bundle_node(Bundle(_around(bundle.op.build, replace(build.loop, length=steps))), bundle.inputs)
+        return [apply(op, scan) for op in ops]
+
     with ExitStack() as at_end:
         for bundle, needed in loops.items():
-            loop, inputs, pullback = loop_of(bundle)
             ops = [node.op for node in needed if isinstance(node.op, Member)]
+            if is_while(bundle):
+                with recording(track=False, origin=bundle.origin):
+                    for node, dist_array in zip(needed, keep(while_results(bundle, ops)), strict=True):
+                        node.cached = dist_array
+                continue
+            loop, inputs, pullback = loop_of(bundle)
             with recording(track=False, origin=bundle.origin):
                 driver = drivers.pop((loop, inputs), None) or _Driver(loop, inputs, machine, keep, at_end)
                 driver.check_memory(ops, pullback)
@@ -76,6 +106,22 @@ def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep) -> No
                 dist_arrays = keep([layout_like(node, op.spec) for node, op in zip(results, ops, strict=True)])
             for node, dist_array in zip(needed, dist_arrays, strict=True):
                 node.cached = dist_array
+
+
+@dataclass(frozen=True)
+class _WhileTest:
+    """Builds whether a while loop is still active anywhere. The plan drops the rest of the body."""
+
+    loop: Loop
+
+    def __call__(self, *inputs: Node) -> list[Node]:
+        active = self.loop.body(*inputs)[-1]
+        return [reshape(reduce("logical_or", active, tuple(range(active.ndim))), ())]
+
+
+def _around(build: Callable[..., Sequence[Node]], loop: Loop) -> Callable[..., Sequence[Node]]:
+    """The same derivative as `build`, of `loop`."""
+    return replace(build, build=_around(build.build, loop)) if isinstance(build, Pullback) else loop
 
 
 class _Driver:
@@ -131,6 +177,18 @@ class _Driver:
             for column, value in zip(columns.values(), values[carried:], strict=True):
                 column.append(value)
         return [concatenate(columns[r.position], 0) if r.position in stacked else state[r.position] for r in results]
+
+    def while_active(self, limit: float, keep_and_test: KeepAndTest) -> tuple[int, list[Node]]:
+        """The number of steps of a while loop, and its last state. One computation takes a step and tests the next."""
+        steps, state = 0, self._init
+        while True:
+            number = literal(steps, INT64)
+            [active] = defer(_WhileTest(self._loop), [number, *state, *self._captured], [Spec.of((), BOOL)])
+            arrays, goes_on = keep_and_test(state if steps else (), active)
+            state = [input_node(each, each.spec) for each in arrays] or state
+            if not goes_on or steps >= limit:
+                return steps, state
+            state, steps = defer(self._loop, [number, *state, *self._captured], self._loop.carried), steps + 1
 
     def backward(self, pullback: Pullback, seeds: Sequence[Node], positions: Sequence[int]) -> list[Node]:
         carried, scanned = len(self._init), len(self._xs)

@@ -1,0 +1,135 @@
+"""`vjp`, `has_aux`, `custom_vjp`, `cond`, `while_loop` and `fixed_point`, against closed forms."""
+
+import numpy as np
+import pytest
+
+import locograd as lg
+from tests.support import assert_same
+
+A = np.array([0.7, 30.0, 3.0, 200.0])
+
+
+def test_vjp_and_aux_pass_gradients_on_only_to_what_is_outside():
+    w = lg.tensor(2.0, requires_grad=True)
+    result, pullback, aux = lg.vjp(lambda p: ({"b": p[0] * p[1], "a": p[0]}, [p[0], "x"]), (A, 3.0), has_aux=True)
+    [(in_a, in_b)] = pullback({"a": A, "b": np.ones(4)})
+    assert_same(in_a, A + 3)
+    assert_same(in_b, A.sum())
+    assert aux[1] == "x" and not any(t.requires_grad for t in (aux[0], result["a"], in_a))
+    with pytest.raises(lg.ShapeError, match="cotangents of shapes"):
+        pullback({"a": A, "b": 1.0})
+    (value, aux), slope = lg.value_and_grad(lambda x: (x * lg.stop_gradient({"x": x})["x"], x * w), has_aux=True)(3.0)
+    aux.backward()
+    assert [t.item() for t in (value, slope, w.grad)] == [9, 3, 3]
+    with pytest.raises(lg.ShapeError, match="must give a pair"):
+        lg.grad(lg.sin, has_aux=True)(1.0)
+
+
+@lg.custom_vjp
+def exp(x, rate=2.0):
+    return lg.exp(rate * lg.stop_gradient(x))
+
+
+exp.defvjp(lambda x, rate: (exp(x, rate), (x, rate)), lambda saved, g: (g * saved[1] * exp(*saved), None))
+
+
+def test_a_custom_rule_holds_under_every_transform():
+    x = lg.tensor(A / 100, chunks=3)
+    y = np.exp(A / 50)
+    assert_same(lg.vmap(lg.grad(exp))(x), 2 * y)
+    assert_same(lg.jit(lg.grad(lambda x: lg.vmap(exp)(x).sum()))(x), 2 * y)
+    assert_same(lg.jacfwd(lg.grad(lambda x: exp(x).sum()))(x), np.diag(4 * y))
+    assert_same(lg.grad(lambda x: lg.scan(lambda c, x: (c + exp(x), None), 0.0, x)[0])(x), 2 * y)
+    shared = lg.grad(lambda x: lg.vmap(exp, (None, 0))(x, np.array([1.0, 3.0])).sum())(0.5)
+    assert_same(shared, np.exp(0.5) + 3 * np.exp(1.5))
+    with pytest.raises(lg.LocogradError, match="beyond order 3"):
+        lg.grad(lg.grad(lg.grad(lg.grad(exp))))(1.0)
+
+
+def test_a_custom_rule_follows_what_it_closes_over_and_drops_no_gradient():
+    w = lg.tensor(2.0, requires_grad=True)
+    f = lg.custom_vjp(lambda name, x: x * w, nondiff_argnums=[0])
+    f.defvjp(lambda name, x: (x * w, None), lambda name, _, g: (g * w * len(name),))
+    slope = lg.jit(lg.grad(lambda x: f("abc", x)))
+    assert slope(1.0).item() == 6
+    w.data = 5.0
+    assert slope(1.0).item() == 15
+    with pytest.raises(lg.LocogradError, match="closed over"):
+        f("abc", lg.tensor(1.0, requires_grad=True)).backward()
+    f.defvjp(lambda name, x: (x, None), lambda name, _, g: (g.sum(),))
+    with pytest.raises(lg.ShapeError, match="gave the shapes"):
+        lg.grad(lambda x: f("", x).sum())(A)
+
+
+def test_cond_gives_one_branch_and_its_gradient():
+    def f(x):
+        return lg.cond(x > 0, lambda x: {"a": lg.log(x), "b": 1.0}, lambda x: {"b": 0.0, "a": x**3}, x)["a"]
+
+    second = lg.grad(lg.grad(f))
+    assert [second(2.0).item(), second(-1.0).item(), lg.jit(second)(-1.0).item()] == [-0.25, -6, -6]
+    assert lg.vmap(second)(lg.tensor([2.0, -1.0])).tolist() == [-0.25, -6]
+    assert lg.cond(lg.tensor(False), lg.linalg.inv, lambda m: m, lg.zeros((2, 2))).sum().item() == 0
+    with pytest.raises(lg.ShapeError, match="one branch gives"):
+        lg.cond(True, lg.sum, lg.exp, A)
+    with pytest.raises(lg.ShapeError, match="one value"):
+        lg.cond(A > 1, lg.exp, lg.exp, A)
+
+
+def power_above(rate, limit, **options):
+    return lg.while_loop(lambda s: s[1] < limit, lambda s: (s[0] + 1, s[1] * rate), (0, 1.0), **options)
+
+
+def test_each_example_takes_its_own_steps(anywhere):
+    steps = np.maximum(np.ceil(np.log(A) / np.log(1.3)), 0)  # from none to more than are unrolled
+    limits = lg.tensor(A, chunks=3)
+    count, value = lg.jit(lg.vmap(power_above, (None, 0)))(1.3, limits)
+    assert_same(count, steps.astype(int))
+    assert_same(value, 1.3**steps)
+    slope = lg.vmap(lg.grad(lambda rate, limit: power_above(rate, limit)[1]), (None, 0))
+    assert_same(slope(1.3, limits), steps * 1.3 ** (steps - 1))
+
+
+def test_a_while_loop_has_second_derivatives_and_a_bound():
+    second = lg.jit(lg.hessian(lambda rate, limit: power_above(rate, limit)[1]))
+    assert [second(2.0, limit).item() for limit in (7.0, 0.5, 15.0)] == [12, 0, 48]
+    rate = lg.tensor(2.0, requires_grad=True)
+    power_above(rate, 100.0, max_steps=3)[1].backward()
+    assert rate.grad.item() == 12
+    table = lg.tensor(A)
+    assert lg.while_loop(lambda s: s[0] < 4, lambda s: (s[0] + 1, s[1] + table[s[0]]), (0, 0.0))[1].item() == A.sum()
+
+    def in_scan(rate, **options):
+        return lg.scan(lambda total, x: (total + power_above(rate, x, **options)[1], None), 0.0, np.array([3.0, 7.0]))[
+            0
+        ]
+
+    assert lg.grad(in_scan)(2.0, max_steps=4).item() == 4 + 12
+    with pytest.raises(ValueError, match="needs max_steps"):
+        in_scan(2.0).item()
+
+
+def root(a, **options):
+    return lg.fixed_point(lambda x: (x + a / x) / 2, lg.ones_like(a), tol=1e-12, **options)
+
+
+def test_a_fixed_point_has_implicit_derivatives(anywhere):
+    matrix, b = np.array([[0.1, 0.2], [-0.05, 0.15]]), np.array([1.0, -2.0])
+
+    def solve(b):
+        return lg.fixed_point(lambda s: {"x": matrix @ s["x"] + b}, {"x": np.zeros(2)}, tol=1e-10)["x"]
+
+    inverse = np.linalg.inv(np.eye(2) - matrix)
+    leaf = lg.tensor(b, chunks=1, requires_grad=True)
+    (1e-20 * solve(leaf)).sum().backward()
+    assert_same(leaf.grad * 1e20, inverse.sum(0), 1e-9)
+    assert_same(lg.jit(lg.jacfwd(solve))(b), inverse, 1e-9)
+
+
+def test_a_fixed_point_composes_and_says_when_it_fails():
+    a = lg.tensor(A, chunks=3)
+    assert_same(lg.vmap(lg.grad(lg.grad(root)))(a), -0.25 * A**-1.5, 1e-9)
+    assert_same(lg.hessian(lambda a: lg.vmap(root)(a).sum())(a), np.diag(-0.25 * A**-1.5), 1e-9)
+    assert_same(lg.grad(lg.checkpoint(lambda a: root(a, maxiter=8)))(3.0), 0.5 / np.sqrt(3), 1e-9)
+    assert_same(lg.vmap(root)(np.array([np.nan, 4.0])), np.array([np.nan, 2.0]))
+    with pytest.raises(ValueError, match="did not converge"):
+        root(a, maxiter=2).compute()
