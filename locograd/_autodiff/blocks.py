@@ -47,6 +47,10 @@ class MapBlocks(Op):
     positional = True
     fixed_chunks = True
 
+    @property
+    def has_custom_rule(self) -> bool:
+        return any(variant.body.has_custom_rule for variant in self.variants)
+
     def signature(self, *inputs: Spec) -> Signature:
         def axes(x: Spec, dims: Dims) -> tuple[Axis, ...]:
             return tuple(

@@ -7,7 +7,7 @@ from locograd._autodiff.deferred import apply_bundle
 from locograd._autodiff.loop import Loop, While
 from locograd._autodiff.reverse import pull_back
 from locograd._graph import Node, apply, keeping_origin
-from locograd._graph.bundle import Bundle, Member, ScanBuilder
+from locograd._graph.bundle import Bundle, Member, ScanBuilder, has_custom_rule
 from locograd._ops.layout import Same, alias
 
 
@@ -28,6 +28,10 @@ class Pullback(ScanBuilder):
     @property
     def is_long_scan(self) -> bool:
         return isinstance(innermost(self), While) or (isinstance(self.build, Loop) and self.build.is_long_scan)
+
+    @property
+    def has_custom_rule(self) -> bool:
+        return has_custom_rule(self.build)
 
     def __call__(self, *nodes: Node) -> list[Node]:
         count = len(nodes) - len(self.seeded)

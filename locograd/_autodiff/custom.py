@@ -47,6 +47,7 @@ class CustomGradient(Bundle):
     arguments: int
     rule: Callable[..., Sequence[Node]]
     is_users = True  # the client must see the loops in its rule
+    has_custom_rule = True
 
     def backward(self, grads: Mapping[Member, Node], out: Node, *inputs: Node) -> list[Node | None]:
         captured = inputs[self.results + self.arguments :]

@@ -7,7 +7,7 @@ from typing import ClassVar
 from locograd._base.dtypes import accumulator
 from locograd._base.errors import ArgumentError
 from locograd._graph import Node, Spec
-from locograd._graph.bundle import ScanBuilder
+from locograd._graph.bundle import ScanBuilder, has_custom_rule
 from locograd._ops.layout import layout_like
 from locograd._ops.math.elementwise import add, cast
 from locograd._ops.movement.shape import reshape
@@ -33,6 +33,10 @@ class Loop(ScanBuilder):
     @property
     def is_long_scan(self) -> bool:
         return self.length > LONGEST_UNROLLED
+
+    @property
+    def has_custom_rule(self) -> bool:
+        return has_custom_rule(self.body)
 
     def __call__(self, first: Node, *inputs: Node) -> list[Node]:
         count = len(self.carried)
@@ -63,6 +67,10 @@ class While(ScanBuilder):
     @property
     def is_long_scan(self) -> bool:
         return True
+
+    @property
+    def has_custom_rule(self) -> bool:
+        return self.loop.has_custom_rule
 
     def __call__(self, *inputs: Node) -> list[Node]:
         if not self.is_bounded:

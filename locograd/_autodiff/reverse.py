@@ -13,7 +13,7 @@ from typing import Any
 from locograd._base.dtypes import FLOAT32, FLOAT64, HALVES
 from locograd._base.errors import GradientError
 from locograd._graph import Node, grad_mode, in_recorded_order, keeping_origin, recording, topological
-from locograd._graph.bundle import Member
+from locograd._graph.bundle import Member, has_custom_rule
 from locograd._graph.node import of_gradient
 from locograd._ops.layout import alias, layout_like
 from locograd._ops.math.elementwise import add, call, cast, mul_or_zero, where
@@ -144,7 +144,9 @@ def _with_late_factors(loss: Node, seed: Node, wrt: Sequence[Node]) -> dict[Node
     The order matters if the factor is not finite, so the choice must not depend on the chunks.
     """
     # The scaling has no right derivative where the factor is zero, and an unscaled sum overflows a half type.
-    if loss.spec.size != 1 or grad_mode.get() or any(n.dtype in HALVES for n in topological([loss], tracked_inputs)):
+    if loss.spec.size != 1 or grad_mode.get():
+        return None
+    if any(node.dtype in HALVES or has_custom_rule(node.op) for node in topological([loss], tracked_inputs)):
         return None
 
     def ends_a_pass(node: Node) -> bool:

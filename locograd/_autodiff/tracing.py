@@ -10,7 +10,7 @@ from locograd._base.dtypes import FLOATS
 from locograd._base.errors import GradientError
 from locograd._base.modes import ModeScope
 from locograd._graph import Node, Op, Signature, Spec, apply, grad_mode, in_recorded_order, topological
-from locograd._graph.bundle import Bundle
+from locograd._graph.bundle import Bundle, has_custom_rule
 from locograd._graph.node import next_serial
 
 is_tracing: ContextVar[bool] = ContextVar("in_placeholders", default=False)
@@ -49,6 +49,10 @@ class Body:
             values.append(apply(op, *(values[source] for source in sources)))
             values[-1].tracked &= tracked
         return [values[position] for position in self.outputs]
+
+    @cached_property
+    def has_custom_rule(self) -> bool:
+        return any(has_custom_rule(op) for op, _, _ in self.steps)
 
     def __hash__(self) -> int:
         return self._hash

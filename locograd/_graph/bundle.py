@@ -12,6 +12,11 @@ from locograd._graph.signature import Signature, Spec
 BUNDLE_SPEC = Spec.of((2,), FLOAT64)
 
 
+def has_custom_rule(part: object) -> bool:
+    """Whether an op, or a traced function, holds a `custom_vjp`. Its rule need not be linear, as when it clips."""
+    return getattr(part, "has_custom_rule", False)
+
+
 class ScanBuilder:
     """The base of a bundle's `build` that may stand for a scan, or for its gradient."""
 
@@ -32,6 +37,10 @@ class Bundle(Op):
     @trait
     def is_long_scan(self) -> bool:
         return isinstance(self.build, ScanBuilder) and self.build.is_long_scan
+
+    @trait
+    def has_custom_rule(self) -> bool:
+        return has_custom_rule(self.build)
 
     def signature(self, *inputs: Spec) -> Signature:
         return Signature(

@@ -10,11 +10,13 @@ from locograd._autodiff.reverse import gradients, pull_back, tracked_inputs
 from locograd._base.dtypes import FLOATS
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._base.modes import ModeScope
+from locograd._base.scipy_callers import is_called_by_optimizer
 from locograd._functions.dispatch.labels import labelled_like
 from locograd._graph import Node, grad_mode, keeping_origin, topological
 from locograd._ops.layout import alias, detach
 from locograd._ops.math.elementwise import cast
 from locograd._ops.movement.shape import fill_with
+from locograd._tensor.compute import compute
 from locograd._tensor.tensor import Tensor, node_of, unwrap_labelled
 from locograd._transforms.pytrees import ordered_like, tree_leaves, tree_map, tree_with_leaves
 
@@ -137,10 +139,11 @@ def value_and_grad(
             raise ShapeError(f"grad: the function must give one floating-point number, not {at.result!r}")
         with keeping_origin(track=at.tracked):
             found = gradients(at.outputs[0], fill_with(1, at.outputs[0].spec), at.variables)
-        [value] = as_tensors(at.outputs, at.tracked)
-        return (value, at.aux) if has_aux else value, select(
-            tree_with_leaves(at.primals, as_tensors(found, at.tracked))
-        )
+        value: Any = as_tensors(at.outputs, at.tracked)[0]
+        gradient = select(tree_with_leaves(at.primals, as_tensors(found, at.tracked)))
+        if not has_aux and isinstance(gradient, Tensor) and is_called_by_optimizer():
+            value, gradient = compute(value, gradient)  # SciPy would compute them apart, and the forward pass twice
+        return (value, at.aux) if has_aux else value, gradient
 
     return both
 

@@ -61,6 +61,15 @@ def test_a_custom_rule_follows_what_it_closes_over_and_drops_no_gradient():
         lg.grad(lambda x: f("", x).sum())(A)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, lg.checkpoint, lg.vmap])
+def test_a_rule_that_clips_sees_the_true_gradient(wrap):
+    """A factor that needs a pass over the data is otherwise applied last."""
+    clipped = lg.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (lg.clip(g, -1, 1),))
+    slope = lg.grad(lambda x: (wrap(clipped)(x) * A).sum() / (x > 0).sum())(lg.tensor(A, chunks=2))
+    assert_same(slope, np.minimum(A / 4, 1))
+
+
 def test_cond_gives_one_branch_and_its_gradient():
     def f(x):
         return lg.cond(x > 0, lambda x: {"a": lg.log(x), "b": 1.0}, lambda x: {"b": 0.0, "a": x**3}, x)["a"]

@@ -15,6 +15,8 @@ from tests.support import assert_same, chunked_at_random
 
 RANDOM = np.random.default_rng(0)
 X, W = RANDOM.standard_normal((5, 4, 3)), RANDOM.standard_normal((3, 3)) / 2
+# In some of their inputs: shapes that depend on values, and ops that have no axis for a batch.
+REFUSED = ("index by a mask", "assign by a mask", "knn", "GRU", "LSTM", "sparse product", "map_overlap")
 
 
 def slopes(f, x):
@@ -45,7 +47,7 @@ def test_every_op_and_its_gradient_equal_a_loop_or_are_refused(row, pretend):
         try:
             actual = lg.vmap(with_gradients, axes)(*(chunked_at_random(random, x) for x in inputs))
         except lg.LocogradError as error:
-            print("REFUSED", row.name, mapped, str(error)[:60])
+            assert row.name.startswith(REFUSED)
             assert "cannot batch" in str(error) or "placeholders" in str(error)
             continue
         expected = [lg.compute(*with_gradients(*map(lg.tensor, case))) for case in cases]

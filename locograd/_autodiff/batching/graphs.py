@@ -13,7 +13,7 @@ from locograd._autodiff.loop import Loop, While
 from locograd._autodiff.tracing import Placeholder
 from locograd._base.errors import GradientError, UnsupportedTypeError
 from locograd._graph import Node, Spec, apply, in_recorded_order, recording
-from locograd._graph.bundle import Bundle, Member
+from locograd._graph.bundle import Bundle, Member, has_custom_rule
 from locograd._ops.layout import detach, layout_like
 from locograd._ops.movement.rechunking import chunk_bytes, refined_sizes
 from locograd._ops.movement.shape import move_axes
@@ -88,6 +88,10 @@ class Batched:
     batch: Batch
     shown_as: ClassVar[str] = "vmap"
 
+    @property
+    def has_custom_rule(self) -> bool:
+        return has_custom_rule(self.build)
+
     def __call__(self, *inputs: Node) -> list[Node]:
         examples = [example_of(x) if batched else x for x, batched in zip(inputs, self.batched, strict=True)]
         given = {example: x for example, x in zip(examples, inputs, strict=True) if example is not x}
@@ -99,7 +103,8 @@ class Batched:
 def _batch_bundle(op: Bundle, use: Use) -> tuple[Node, AxisOf]:
     if is_gradient(op):
         raise GradientError("backward() cannot be batched; inside vmap, take gradients with lg.grad")
-    batch, axis_of = use.batch, _first
+    batch = use.batch
+    axis_of: AxisOf = _first
     axes: Sequence[int | None]
     if isinstance(op, CustomGradient):
         rest = use.batched[op.results + op.arguments :]

@@ -15,6 +15,7 @@ from locograd._ops.indexing.points import ScatterPoints, TakePoints
 from locograd._ops.layout import Rechunk, layout_like, rechunk_axis
 from locograd._ops.linalg.contract import Contract
 from locograd._ops.linalg.dense import Solve, SolveTriangular
+from locograd._ops.linalg.least_squares import Fitted
 from locograd._ops.linalg.sparse import SparseProduct
 from locograd._ops.math.elementwise import Elementwise, add, call, cast, multiply
 from locograd._ops.movement.overwrite import Overwrite
@@ -79,6 +80,8 @@ class Use:
 @singledispatch
 def batch_op(op: Op, use: Use) -> Node | None:
     """The op's result for the whole batch, or None if it cannot give that."""
+    if op.is_users and not _ignores_place(op):
+        return None
     return _with_leading_axis(op, use) or _folded(op, use)
 
 
@@ -169,6 +172,11 @@ def _split(x: Node, axis: int, use: Use) -> Node:
 @batch_op.register(SolveTriangular)
 def _broadcasting(op: Op, use: Use) -> Node:
     return apply(op, *map(use.padded, range(len(use.inputs))))
+
+
+@batch_op.register
+def _fitted(op: Fitted, use: Use) -> Node:
+    return apply(op, *map(use.full, range(len(use.inputs))))
 
 
 @batch_op.register

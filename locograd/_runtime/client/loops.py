@@ -73,7 +73,7 @@ def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep, keep_
         assert isinstance(bundle.op, Bundle)
         build, inputs = bundle.op.build, bundle.inputs
         while isinstance(build, Pullback):
-            build, inputs = build.build, inputs[: -len(build.seeded)]
+            inputs, build = inputs[: -len(build.seeded)], build.build
         assert isinstance(build, While)
         if (build, inputs) not in ended:
             driver = _Driver(replace(build.loop, length=1), inputs, machine, keep, at_end)
