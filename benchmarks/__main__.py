@@ -9,7 +9,20 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
-from benchmarks import all_to_all, glm, hosts, jit, many_chunks, networks, plans, replay_log, resilience, scale, stencil
+from benchmarks import (
+    all_to_all,
+    glm,
+    hosts,
+    jit,
+    many_chunks,
+    networks,
+    plans,
+    replay_log,
+    resilience,
+    scale,
+    small_fits,
+    stencil,
+)
 from benchmarks.models import NETWORKS
 
 WORKLOADS = {
@@ -23,6 +36,7 @@ WORKLOADS = {
     "replay-log": replay_log.run,
     "lost-worker": resilience.lost_worker,
     "saves": resilience.saves,
+    "small-fits": small_fits.run,
     "stencil": stencil.run,
     "memory": scale.memory,
     "chunks": scale.chunk_count,
