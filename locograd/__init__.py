@@ -13,6 +13,7 @@ from locograd import (
     onnx,
     optim,
     random,
+    special,
     testing,
 )
 from locograd._base.dtypes import bfloat16
@@ -79,6 +80,7 @@ __all__ = [
     "random",
     "set_grad_enabled",
     "sparse_coo",
+    "special",
     "testing",
     "visualize",
 ]

@@ -1,12 +1,20 @@
 """The NumPy-style functions, such as `lg.sum`, a family to a file. Each checks its arguments and records `_ops`.
 
 `reductions.py` shows the pattern. To add a function, write it under `@array_function` (`dispatch/registry.py`).
-`methods/` makes the tensor's methods and operators, and NumPy's own functions, call these.
+`methods/` makes the tensor's methods and operators, and NumPy's own functions, call these. `arranging/` and
+`numerics/` are composed of them.
 """
 
 # ruff: noqa: F403
 from typing import TYPE_CHECKING
 
+from locograd._functions.arranging.editing import *
+from locograd._functions.arranging.index_arrays import *
+from locograd._functions.arranging.making import *
+from locograd._functions.arranging.queries import *
+from locograd._functions.arranging.searching import *
+from locograd._functions.arranging.sets import *
+from locograd._functions.arranging.shapes import *
 from locograd._functions.creation import *
 from locograd._functions.dispatch.registry import PUBLIC_NAMES
 from locograd._functions.einstein import *
@@ -14,6 +22,16 @@ from locograd._functions.gather import *
 from locograd._functions.indexing import *
 from locograd._functions.methods import array_methods  # noqa: F401
 from locograd._functions.nan_reductions import *
+from locograd._functions.numerics.calculus import *
+from locograd._functions.numerics.histograms import *
+from locograd._functions.numerics.interpolation import *
+from locograd._functions.numerics.polynomials import *
+from locograd._functions.numerics.quantiles import *
+from locograd._functions.numerics.segments import *
+from locograd._functions.numerics.statistics import *
+from locograd._functions.numerics.ufuncs import *
+from locograd._functions.numerics.vector_products import *
+from locograd._functions.numerics.windows import *
 from locograd._functions.padding import *
 from locograd._functions.products import *
 from locograd._functions.reductions import *

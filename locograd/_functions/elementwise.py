@@ -173,4 +173,4 @@ asinh, acosh, atanh = export_as("asinh", arcsinh), export_as("acosh", arccosh), 
 atan2, bitwise_invert = export_as("atan2", arctan2), export_as("bitwise_invert", invert)
 bitwise_left_shift = export_as("bitwise_left_shift", left_shift)
 bitwise_right_shift, radians = export_as("bitwise_right_shift", right_shift), export_as("radians", deg2rad)
-degrees = export_as("degrees", rad2deg)
+degrees, bitwise_not = export_as("degrees", rad2deg), export_as("bitwise_not", invert)

@@ -11,7 +11,7 @@ from locograd._base.chunks import as_axes, as_axis
 from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, accumulator, as_dtype
 from locograd._base.errors import ArgumentError
 from locograd._functions.dispatch.labels import reduction, same_shape
-from locograd._functions.dispatch.registry import array_function
+from locograd._functions.dispatch.registry import array_function, export_as
 from locograd._functions.elementwise import equal, isclose, isnan
 from locograd._functions.manipulation import node_and_axis
 from locograd._graph import Node
@@ -238,3 +238,6 @@ def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
 def cumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
     """The running product along `axis`, or of the flattened tensor. Its gradient is right at zeros too."""
     return _cumulative("multiply", a, axis, dtype)
+
+
+amax, amin = export_as("amax", max), export_as("amin", min)

@@ -68,10 +68,9 @@ def test_a_call_gives_a_differentiable_tensor(call, x):
 @pytest.mark.parametrize(
     ("call", "named"),
     [
-        (np.median, "np.median"),
+        (np.roots, "np.roots"),
         (np.fft.fft, "np.fft.fft"),
-        (np.where, "np.where"),
-        (lambda x: np.heaviside(x, 0), "np.heaviside"),
+        (scipy.special.j0, "np.j0"),
         (lambda x: np.subtract.reduce(x), "np.subtract.reduce"),
         (lambda x: np.exp(x, out=np.empty((2, 3))), "np.exp with out"),
         (lambda x: np.sum(x, 0, None, np.empty(3)), "np.sum with out"),

@@ -392,6 +392,27 @@ LINEAR_ALGEBRA = [
     ),
 ]
 
+
+def segment_oracle(function, empty):
+    return lambda x, ids: np.stack(
+        [function(x[ids == i], 0) if i in ids else np.full(x.shape[1:], empty, x.dtype) for i in range(5)]
+    )
+
+
+# The ops that only the functions of `composed_table.py` use.
+SCIENCE = [
+    Row("gammaln", lambda m, x: lg.special.gammaln(x), (between(0.2, 12, 6),), scipy.special.gammaln),
+    Row("frexp", lambda m, x: m.concatenate(m.frexp(x)), (between(-9, 9, 6),)),
+    *named("ldexp", real(6), whole(-3, 4, 6)),
+    *named("gcd", whole(-20, 20, 6), whole(-20, 20, 6)),
+    Row(
+        "segment_max",
+        lambda m, x, ids: lg.maximum(lg.segment_max(x, ids, 5), -9),
+        (real(8, 2), whole(-1, 4, 8)),
+        segment_oracle(np.max, -9),
+    ),
+]
+
 TRANSFORMS = [
     Row("an op of one's own", lambda m, x: SumOfCubes()(x), (real(4, 5),), lambda x: (x**3).sum(1)),
     Row("checkpoint", lambda m, x: lg.checkpoint(lambda y: y * m.sin(y))(x), (real(6),), lambda x: x * np.sin(x)),
@@ -414,4 +435,4 @@ BLOCKWISE = [
 ]
 
 ROWS = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *SHAPES, *SHIFTS, *SELECTIONS, *NETWORKS]
-ROWS += [*LINEAR_ALGEBRA, *TRANSFORMS, *BLOCKWISE]
+ROWS += [*LINEAR_ALGEBRA, *SCIENCE, *TRANSFORMS, *BLOCKWISE]

@@ -11,6 +11,8 @@ from locograd._functions.dispatch.labels import Function, Rule, by_label
 PUBLIC_NAMES: list[str] = []
 # For each of NumPy's functions and ufuncs, ours, which `methods/numpy_hooks.py` calls in its place.
 NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+# The same for SciPy's ufuncs, by name. `locograd.special` fills it.
+SCIPY_UFUNCS: dict[str, Callable[..., Any]] = {}
 
 
 def export(function: Function, name: str | None = None) -> Function:

@@ -10,13 +10,12 @@ import numpy as np
 
 from locograd._base.errors import UnsupportedTypeError
 from locograd._base.scipy_callers import is_called_by_optimizer
-from locograd._functions import creation, elementwise, nan_reductions, reductions, shifting
-from locograd._functions.dispatch.registry import NUMPY_FUNCTIONS
+from locograd._functions import nan_reductions, reductions, shifting
+from locograd._functions.arranging.searching import nonzero
+from locograd._functions.dispatch.registry import NUMPY_FUNCTIONS, SCIPY_UFUNCS
 from locograd._functions.dispatch.torch_keywords import TORCH_KEYWORDS, parameters_of, translate_keywords
 from locograd._tensor.tensor import Tensor, node_of
 
-NUMPY_FUNCTIONS[np.amax], NUMPY_FUNCTIONS[np.amin] = unwrap(reductions.max), unwrap(reductions.min)
-NUMPY_FUNCTIONS[np.empty_like] = unwrap(creation.zeros_like)
 NUMPY_FUNCTIONS[np.lib.stride_tricks.sliding_window_view] = unwrap(shifting.sliding_window_view)
 # These read only shapes and dtypes, so NumPy's own can answer from arrays that hold no data.
 _QUERIES = frozenset({np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj})
@@ -47,7 +46,7 @@ def array_ufunc_hook(_: Any, ufunc: np.ufunc, method: str, /, *inputs: Any, **op
     if reduction := _UFUNC_METHODS.get((ufunc, method)):
         return _call(call, unwrap(reduction), inputs, {"axis": 0, **options}, {})
     # By name, so that SciPy's ufuncs count too, and the one behind ``ndarray.clip``.
-    function = elementwise.erf if name == "erf" else NUMPY_FUNCTIONS.get(vars(np).get(name))
+    function = SCIPY_UFUNCS.get(name) or NUMPY_FUNCTIONS.get(vars(np).get(name))
     if function is None or method not in ("__call__", "outer"):
         raise _unsupported(call)
     if method == "outer":
@@ -62,7 +61,9 @@ def array_function_hook(_: Any, function: Any, types: Any, arguments: tuple[Any,
     if function in _CONVERSIONS and is_called_by_optimizer():
         return function(*map(np.asarray, arguments))
     name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-    if function not in NUMPY_FUNCTIONS or (function is np.where and len(arguments) == 1):
+    if function is np.where and len(arguments) == 1:
+        return nonzero(*arguments)
+    if function not in NUMPY_FUNCTIONS:
         raise _unsupported(name)
     return _call(name, NUMPY_FUNCTIONS[function], arguments, options, parameters_of(function))
 

@@ -376,6 +376,9 @@ FUNCTIONS: dict[str, Function] = {
         singular=_kink,
     ),
     "nextafter": Function(None, lambda g, z, x, y: (g, None)),
+    "ldexp": Function(None, lambda g, z, x, n: (call("ldexp", g, n), None)),
+    "exponent": Function(forward=lambda xp, x: xp.frexp(x)[1]),
+    "gcd": Function(),
     "fmax": Function("{0} if ({0} > {1}) | ({1} != {1}) else {1}", _extremum_backward),
     "fmin": Function("{0} if ({0} < {1}) | ({1} != {1}) else {1}", _extremum_backward),
     "square": Function("{0} * {0}", lambda g, z, x: (mul_no_inf(g, add(x, x)),)),
@@ -445,6 +448,7 @@ FUNCTIONS: dict[str, Function] = {
     "bitwise_or": Function("{0} | {1}"),
     "bitwise_xor": Function("{0} ^ {1}"),
     "invert": Function("~{0}"),
+    "float_bits": Function(forward=lambda xp, x: x.view(INT64)),  # of float64
     "left_shift": Function(),
     "right_shift": Function(),
 }

@@ -1,0 +1,102 @@
+"""More functions that make tensors. Those with `layout` take the keywords of `full`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from locograd._base.chunks import as_axis
+from locograd._base.dtypes import FLOAT64, as_dtype
+from locograd._functions import creation, elementwise, manipulation
+from locograd._functions.arranging.index_arrays import indices
+from locograd._functions.arranging.operands import as_tensor
+from locograd._functions.dispatch.labels import paired, positional
+from locograd._functions.dispatch.registry import array_function, export
+from locograd._ops.check import assert_where
+from locograd._tensor.tensor import Tensor
+
+
+@export
+def array(object: Any, dtype: Any = None, *, ndmin: int = 0, **layout: Any) -> Tensor:
+    """`tensor`, under NumPy's name, with at least `ndmin` axes."""
+    x = as_tensor(object, None if dtype is None else as_dtype(dtype)) if ndmin else object
+    return creation.tensor(x.reshape((1,) * (ndmin - x.ndim) + x.shape) if ndmin else x, dtype, **layout)
+
+
+@export
+def asarray(a: Any, dtype: Any = None) -> Tensor:
+    """`a` itself if it is a tensor of that dtype, or else a new tensor."""
+    is_ready = isinstance(a, Tensor) and (dtype is None or a.dtype == as_dtype(dtype))
+    return a if is_ready else creation.tensor(a, dtype)
+
+
+@export
+def empty(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
+    """A tensor to be filled in. It holds zeros, which take no memory."""
+    return creation.zeros(shape, dtype, **layout)
+
+
+@array_function(positional)
+def empty_like(prototype: Any, dtype: Any = None, *, shape: Any = None, **layout: Any) -> Tensor:
+    """A tensor like `prototype`, to be filled in. It holds zeros."""
+    return creation.zeros_like(prototype, dtype, shape=shape, **layout)
+
+
+@export
+def identity(n: int, dtype: Any = None, **layout: Any) -> Tensor:
+    """The identity matrix."""
+    return creation.eye(n, dtype=dtype, **layout)
+
+
+@export
+def fromfunction(
+    function: Callable[..., Any], shape: Iterable[int], *, dtype: Any = float, chunks: Any = None, **kwargs: Any
+) -> Any:
+    """What `function` gives for one tensor of indices along each axis."""
+    return function(*manipulation.broadcast_arrays(*indices(shape, dtype, True, chunks=chunks)), **kwargs)
+
+
+@export
+def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, **layout: Any) -> Tensor:
+    """A vector of the first `count`, or all, numbers of an iterable."""
+    return creation.tensor(np.fromiter(iter, as_dtype(dtype), count), **layout)
+
+
+@export
+def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0, **layout: Any) -> Tensor:
+    """A vector from a copy of bytes."""
+    return creation.tensor(np.frombuffer(buffer, dtype, count, offset), **layout)
+
+
+@array_function(paired)
+def logspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    base: Any = 10.0,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    chunks: Any = None,
+) -> Tensor:
+    """`base` to the powers of `linspace`."""
+    if type(base) not in (int, float):
+        start, stop, base = manipulation.broadcast_arrays(start, stop, base)
+    powers = elementwise.power(base, creation.linspace(start, stop, num, endpoint))
+    return creation.tensor(manipulation.moveaxis(powers, 0, axis), dtype, chunks=chunks)
+
+
+@array_function(paired)
+def geomspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0, *, chunks: Any = None
+) -> Tensor:
+    """`num` values from `start` to `stop`, each the same multiple of the one before."""
+    first, last = manipulation.broadcast_arrays(as_tensor(start, FLOAT64), as_tensor(stop, FLOAT64))
+    first = Tensor(assert_where(first._node, ((first != 0) & (last != 0))._node, "geomspace: an end is zero"))
+    sign = elementwise.sign(first)
+    values = sign * logspace(elementwise.log10(sign * first), elementwise.log10(sign * last), num, endpoint)
+    if num > 1 and endpoint:
+        values[-1] = last
+    values[:1] = first
+    return creation.tensor(manipulation.moveaxis(values, 0, as_axis(axis, values.ndim)), dtype, chunks=chunks)

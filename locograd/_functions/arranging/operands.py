@@ -1,0 +1,52 @@
+"""Turns the arguments of composed functions into tensors."""
+
+from functools import reduce
+from typing import Any
+
+from locograd._base.dtypes import FLOAT64, FLOATS, DType, accumulator
+from locograd._base.errors import ShapeError, UnsupportedTypeError
+from locograd._ops.math.elementwise import cast, promoted
+from locograd._ops.sources import iota
+from locograd._tensor.tensor import Tensor, node_of
+
+
+def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
+    """A new handle, so that no write to a result reaches the argument."""
+    return Tensor(node_of(value, dtype))
+
+
+def as_vector(name: str, value: Any) -> Tensor:
+    """A scalar counts as a vector of one element."""
+    x = as_tensor(value)
+    if x.ndim > 1:
+        raise ShapeError(f"{name}: shape {x.shape} is not that of a vector")
+    return x.reshape(x.size)
+
+
+def as_integers(name: str, value: Any) -> Tensor:
+    x = as_tensor(value)
+    if x.dtype in FLOATS and x.size:
+        raise UnsupportedTypeError(f"{name} needs integers, not {x.dtype}; convert them with astype")
+    return x.astype("int64")
+
+
+def common_dtype(*tensors: Tensor) -> DType:
+    return reduce(lambda x, y: cast(y, promoted(x, y)), (tensor._node for tensor in tensors)).dtype
+
+
+def float_dtype(dtype: DType) -> DType:
+    return dtype if dtype in FLOATS else FLOAT64
+
+
+def widened(x: Tensor) -> Tensor:
+    """As floats of at least 32 bits."""
+    return x.astype(accumulator(float_dtype(x.dtype)))
+
+
+def positions_along(x: Tensor, axis: int = 0) -> Tensor:
+    """``arange`` of an axis, in its chunks."""
+    return Tensor(iota(x.shape[axis])).rechunk((x.chunks[axis],))
+
+
+def along(x: Tensor, axis: int, index: Any) -> Tensor:
+    return x[(*[slice(None)] * axis, index)]
