@@ -1,4 +1,4 @@
-"""The composed functions at NaN, ties, empty arrays and other dtypes, and with their options, against NumPy and SciPy."""
+"""The composed functions at NaN, ties, empty arrays and other dtypes, and with options, against NumPy and SciPy."""
 
 import warnings
 from itertools import product
@@ -30,7 +30,11 @@ COMMON = [
 ]
 RARE = [
     lambda t: np.interp(t(SINGLE * 9 - 3), t([3, 1, 8]), t([1, 2, 5]), period=4),
-    lambda t: [np.interp(t([0, 1, 2]), [1], t([4])), np.interp(t(NONE), [1, 2], [3, 4]), np.interp(t(0.5), [0, 1], [1, 3])],
+    lambda t: [
+        np.interp(t([0, 1, 2]), [1], t([4])),
+        np.interp(t(NONE), [1, 2], [3, 4]),
+        np.interp(t(0.5), [0, 1], [1, 3]),
+    ],
     lambda t: np.interp(t(np.arange(-1, 5, 0.5)), range(5), t([1, inf, inf, 2, -inf])),
     *(
         lambda t, m=method: [

@@ -89,7 +89,7 @@ def cov(
         return (x @ x.T / max(x.shape[1] - ddof, 0)).astype(given.dtype).squeeze()
     trust = 1 if aweights is None else _observation_weights(x, aweights, False)
     w = as_tensor(trust if fweights is None else trust * _observation_weights(x, fweights, True))
-    x, total = x - average(x, 1, w, keepdims=True), w.sum()
+    x, total = as_tensor(x - average(x, 1, w, keepdims=True)), w.sum()
     return (x @ (x * w).T / maximum(total - ddof * (w * trust).sum() / total, 0)).astype(given.dtype).squeeze()
 
 

@@ -102,7 +102,7 @@ def _polygamma(xp: Namespace, x: Array, n: int) -> Array:
     for _ in range(n):
         cotangent = cotangent.deriv() * np.polynomial.Polynomial([-math.pi, 0, -math.pi])
     offset = x - xp.rint(x)
-    reflected = (-1) ** n * result - _horner(cotangent.coef.tolist(), 1 / xp.tan(math.pi * offset))
+    reflected = (-1) ** n * result - _horner(cotangent.coef.astype(float).tolist(), 1 / xp.tan(math.pi * offset))
     return xp.where(x < 0, xp.where(offset == 0, math.inf if n % 2 else math.nan, reflected), result)
 
 
