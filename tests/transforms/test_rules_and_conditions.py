@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
+from locograd import nn
 from tests.support import assert_same
 
 A = np.array([0.7, 30.0, 3.0, 200.0])
@@ -142,3 +143,26 @@ def test_a_fixed_point_composes_and_says_when_it_fails():
     assert_same(lg.vmap(root)(np.array([np.nan, 4.0])), np.array([np.nan, 2.0]))
     with pytest.raises(ValueError, match="did not converge"):
         root(a, maxiter=2).compute()
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        lambda f, z: f(lg.scan(lambda z, _: (f(z), None), z, length=17)[0].detach()),
+        lambda f, z: lg.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, f(s[1])), (0, z))[1],
+        lambda f, z: lg.fixed_point(f, z, tol=1e-2),
+    ],
+    ids=["detached scan", "while_loop", "fixed_point"],
+)
+def test_a_jitted_trainer_runs_the_loop_at_every_step(loop):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return loop(lambda z: x + 0.2 * (z @ self.weight + self.bias), lg.zeros_like(x))
+
+    def losses(jit):
+        lg.random.seed(0)
+        model, x = Model(2, 2), np.random.default_rng(0).normal(size=(20, 2)).astype("float32")
+        trainer = lg.Trainer(model, lg.optim.SGD(model.parameters(), lr=0.1), nn.MSELoss(), jit=jit, progress=False)
+        return trainer.fit(lg.DataLoader(x, -x, batch_size=4), epochs=1).losses
+
+    np.testing.assert_allclose(losses(True), losses(False), rtol=1e-5)

@@ -120,10 +120,11 @@ def make_template(run: Run, step: Step, seen: Observation, closure: Closure) -> 
     roots = [*seen.batch_nodes, *(update.before[tensor] for tensor in metrics if tensor in update.results)]
     outline = Outline.of(roots, ends | {node: ~number for number, node in enumerate(seen.metric_nodes)})
     unrepeatable = {*map(id, carried), *(id(leaf.payload) for leaf in parts.leaves)}
-    description = describe([*update.outputs, *(t._grad._node for t in with_grads if t._grad is not None)])
-    if not unrepeatable.isdisjoint(map(id, outline.payloads)) or any(
-        entry[0].op.is_long_scan for entry in description.structure.entries
-    ):
+    results = [*update.outputs, *(t._grad._node for t in with_grads if t._grad is not None)]
+    description = describe(results)
+    # The description takes a finished loop's results for constants, if no gradient passes through them.
+    has_loop = any(node.op.is_long_scan for node in topological(results))
+    if has_loop or not unrepeatable.isdisjoint(map(id, outline.payloads)):
         return None
 
     slots = defaultdict(list)
