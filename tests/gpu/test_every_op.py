@@ -89,6 +89,17 @@ def without_a_row(folder):
     return [products, stored + 1, *(batch + 1 for batch in batches), x.grad]
 
 
+def with_rules_of_their_own():
+    """A custom rule and a fixed point, for a batch of examples that draw their own numbers."""
+    clipped = lg.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (lg.clip(g, -1, 1),))
+
+    def solution(a):
+        return lg.fixed_point(lambda x: 0.1 * x + clipped(a), 0.0, tol=1e-2) * lg.random.uniform()
+
+    return lg.vmap(lg.value_and_grad(solution))(lg.tensor([1.0, 2.0, 3.0]))
+
+
 def all_to_all():
     """With little memory and no small chunks, the planner makes shuffles of these."""
     x = lg.tensor(np.random.default_rng(0).uniform(size=(26, 26)), chunks=(4, -1), requires_grad=True)
@@ -111,6 +122,7 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
             backward |= kinds_of(differentiated)
     differentiated.clear()
     like_the_cpu(lambda: [lg.ones((3, 3), bfloat16) @ lg.ones(3, bfloat16)])
+    like_the_cpu(with_rules_of_their_own)
     pretend(2, budget=2400)
     monkeypatch.setattr("locograd._ops.movement.shape._SMALL_CHUNK", 8)
     like_the_cpu(all_to_all)
