@@ -2,24 +2,29 @@
 
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import ml_dtypes
 
 from locograd._autodiff.guards import call_user_function
 from locograd._autodiff.implicit import Solver
-from locograd._autodiff.jitted import Tracer
+from locograd._autodiff.jitted import Tracer, jit_trace
 from locograd._autodiff.loop import While
 from locograd._autodiff.tracing import Placeholder, trace
 from locograd._base.dtypes import BOOL, FLOATS
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._base.modes import ModeScope
 from locograd._graph import Node, topological
 from locograd._ops.layout import layout_like
-from locograd._ops.math.elementwise import cast, promoted, where
+from locograd._ops.math.elementwise import call, cast, promoted, where
 from locograd._ops.movement.shape import reshape
 from locograd._tensor.tensor import Tensor, node_of, operand_of
 from locograd._transforms.control_flow import ALWAYS_HOISTED, record_loop
 from locograd._transforms.pytrees import ordered_like, tree_leaves, tree_with_leaves
+
+# The conditions of the branches that are being recorded, if they have no value yet.
+_branches: ContextVar[tuple[Node, ...]] = ContextVar("branches", default=())
 
 
 def _truth(name: str, value: Any) -> Node:
@@ -39,14 +44,21 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     >>> lg.vmap(lambda x: lg.cond(x > 0, lg.sqrt, lambda x: -x, x))(lg.tensor([4.0, -3.0])).tolist()
     [2.0, 3.0]
     """
-    truth, first = _truth("cond", pred), true_fun(*operands)
-    sides = tree_leaves(first), tree_leaves(ordered_like("cond", false_fun(*operands), first))
+    truth = _truth("cond", pred)
+    behind = topological([truth], lambda node: () if node.is_known else node.inputs)
+    selects = any(isinstance(node.op, Placeholder | Tracer) for node in behind)
+
+    def branch(function: Callable[..., Any], is_taken: Node) -> Any:
+        with ModeScope((_branches, _branches.get() + (is_taken,) * selects)):
+            return function(*operands)
+
+    first, second = branch(true_fun, truth), branch(false_fun, call("logical_not", truth))
+    sides = tree_leaves(first), tree_leaves(ordered_like("cond", second, first))
     shapes = [[node_of(leaf).shape for leaf in side] for side in sides]
     if shapes[0] != shapes[1]:
         raise ShapeError(f"cond: one branch gives the shapes {shapes[0]}, and the other {shapes[1]}")
     pairs = [(operand_of(a), operand_of(b)) for a, b in zip(*sides, strict=True)]
-    behind = topological([truth], lambda node: () if node.is_known else node.inputs)
-    if any(isinstance(node.op, Placeholder | Tracer) for node in behind):
+    if selects:
         return tree_with_leaves(first, (Tensor(where(truth, *pair)) for pair in pairs))
     chosen = zip(sides[not Tensor(truth)], pairs, strict=True)
     return tree_with_leaves(first, (Tensor(node_of(leaf, promoted(*pair))) for leaf, pair in chosen))
@@ -77,8 +89,11 @@ def while_loop(
         raise ArgumentError(f"while_loop: max_steps must not be negative, but is {max_steps}")
 
     def step(value: Any, _: None) -> tuple[Any, Tensor]:
-        active = Tensor(_truth("while_loop", cond_fun(value)))
-        return body_fun(value), active
+        active, jitting = _truth("while_loop", cond_fun(value)), jit_trace.get()
+        for is_taken in _branches.get():  # in a branch that is not taken, the loop might never end
+            if not jitting or is_taken.serial >= jitting.begun:  # a jitted function's recording serves other callers
+                active = call("logical_and", active, is_taken)
+        return body_fun(value), Tensor(active)
 
     bounded, length = max_steps is not None, 1 if max_steps is None else max_steps
     return record_loop("while_loop", step, init_val, None, length, as_while=lambda loop: While(loop, bounded))[0]

@@ -118,6 +118,14 @@ def test_a_while_loop_has_second_derivatives_and_a_bound():
         in_scan(2.0).item()
 
 
+def test_a_loop_in_a_branch_that_is_not_taken_does_not_run():
+    def f(x):
+        return lg.cond(x > 0, lambda: lg.while_loop(lambda y: y < 10, lambda y: 2 * y, x), lambda: -x)
+
+    assert lg.jit(f)(-1.0).item() == 1
+    assert lg.vmap(lg.grad(f))(lg.tensor([3.0, -1.0, 0.0])).tolist() == [4, -1, -1]
+
+
 def root(a, **options):
     return lg.fixed_point(lambda x: (x + a / x) / 2, lg.ones_like(a), tol=1e-12, **options)
 
