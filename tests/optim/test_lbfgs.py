@@ -1,6 +1,7 @@
 """L-BFGS reaches the optima of scikit-learn and SciPy, and keeps its vectors on the locales."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import scipy.optimize
 from sklearn.linear_model import LogisticRegression
 
 import locograd as lg
+from benchmarks import lbfgs
 from locograd import optim
 from locograd._plan import plan_for
 from locograd.optim import _update
@@ -106,11 +108,85 @@ def test_each_parameter_may_have_bounds_of_its_own():
     assert unused.grad is None
 
 
-@pytest.mark.parametrize("lr", [1, 1e12])
-def test_the_line_search_backs_away_from_a_loss_that_is_not_finite(lr):
+@pytest.mark.parametrize(
+    "options", [{}, {"lr": 1e12}, {"line_search_fn": None}, {"bounds": (-1, 1), "lr": 50}], ids=str
+)
+def test_it_backs_away_from_a_loss_that_is_not_finite(options):
     x = lg.tensor([0.5, 0.02], requires_grad=True)
-    minimise([x], lambda: (100 * x - lg.log(x)).sum(), lr=lr)
+    minimise([x], lambda: (100 * x - lg.log(x)).sum(), **options)
     assert_same(x, [0.01, 0.01], 1e-8)
+
+
+def test_it_backs_away_from_a_matrix_that_does_not_factorise(anywhere):
+    x, seen = lg.tensor([0.5], requires_grad=True), []
+
+    def loss():
+        seen.append(x.item())
+        return 100 * x.sum() - 2 * lg.log(lg.linalg.cholesky(x[None])).sum()
+
+    minimise([x], loss, tolerance_grad=1e-5)
+    assert min(seen) < 0
+    assert_same(x, [0.01], 1e-6)
+
+
+@pytest.mark.parametrize("make", [partial(lbfgs.torsion, 12), lbfgs.rosenbrock, partial(lbfgs.tomography, 4)])
+def test_it_needs_about_as_many_evaluations_as_scipy(make):
+    ours, theirs = lbfgs.evaluations(make())
+    assert ours <= 1.2 * theirs
+
+
+@pytest.mark.parametrize("how", ["bounds", "strong_wolfe", None])
+@pytest.mark.parametrize(("unit", "loss_unit"), [(2e3, 1e-14), (1e-12, 1e9), (1e11, 1)])
+def test_the_default_options_serve_in_any_units(how, unit, loss_unit):
+    x, best = lg.full(3, unit, chunks=2, requires_grad=True), np.array([0.8, 1.2, 1.7])
+    options = {"bounds": (0.5 * unit, 1.5 * unit)} if how == "bounds" else {"line_search_fn": how}
+    optimizer = optim.LBFGS([x], **options)
+    optimizer.step(closure_of(optimizer, lambda: loss_unit * ((unit / x - 1 / best) ** 2).sum()))
+    assert_same(x / unit, best.clip(0, 1.5 if how == "bounds" else 2), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("reason", "loss", "options"),
+    [
+        ("tolerance_grad", rosenbrock, {"tolerance_grad": 10}),
+        ("tolerance_change", rosenbrock, {"tolerance_change": 0.1}),
+        ("rounding", lambda x: 1e3 + lg.cosh(x - 0.3).sum(), {"tolerance_grad": 0, "tolerance_change": 0}),
+        ("max_iter", rosenbrock, {"max_iter": 2, "max_eval": 99}),
+        ("max_iter", rosenbrock, {"max_iter": 2, "max_eval": 99, "line_search_fn": None}),
+        ("max_eval", rosenbrock, {"max_eval": 3}),
+        ("line_search", lambda x: (2 * x.detach() - x).sum(), {}),
+        ("line_search", lambda x: (2 * x.detach() - x).sum(), {"bounds": (-9, 9)}),
+        ("not_finite", lambda x: lg.where(x < 2, np.nan, x).sum(), {}),
+        ("underflow", lambda x: 1e-30 * x.sum(), {}),
+    ],
+)
+def test_it_says_why_it_stopped(reason, loss, options):
+    x = lg.tensor([2, 3], "float32", requires_grad=True)
+    first = loss(x).item()
+    assert optim.LBFGS([x]).stop_reason is None
+    assert minimise([x], lambda: loss(x), **options).stop_reason == reason
+    assert loss(x).item() <= first
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_elements_of_different_units_each_learn_a_scale(dtype, pretend):
+    pretend(2)
+    units, best = np.geomspace(1, 1e4, 30), np.linspace(0.5, 2, 30)
+    x = lg.tensor(units, dtype, chunks=17, requires_grad=True)
+    minimise([x], lambda: ((x / units - best) ** 2).sum(), bounds=(0, 1.5 * units), max_iter=100, history_size=5)
+    assert_same(x / units, best.clip(0, 1.5), 1e-3)
+
+
+def test_a_state_without_the_scale_of_the_loss_loads():
+    (x, optimizer, closure), (twin, resumed, its_closure) = started(), started()
+    optimizer.step(closure)
+    del (state := optimizer.state_dict())["lbfgs"]["loss_scale"]
+    resumed.load_state_dict(state)
+    with lg.no_grad():
+        twin[:] = x
+    optimizer.step(closure)
+    resumed.step(its_closure)
+    assert_same(twin, x.compute())
 
 
 def test_only_scalars_reach_the_client_in_a_few_runs_whose_plans_repeat(client, monkeypatch):
@@ -140,13 +216,13 @@ def started(start=(-1.0, 0.5, 2.0, 1.0), **options):
     return x, optimizer, closure_of(optimizer, lambda: rosenbrock(x))
 
 
-@pytest.mark.parametrize("steps", [0, 2])
-def test_a_loaded_state_goes_on_exactly(steps, monkeypatch):
+@pytest.mark.parametrize(("steps", "bounds"), [(0, None), (2, None), (2, (-2, 0.9))])
+def test_a_loaded_state_goes_on_exactly(steps, bounds, monkeypatch):
     monkeypatch.setattr("locograd.optim._lbfgs.history._TALLEST_PAGE", 2)
-    x, optimizer, closure = started(history_size=5)
+    x, optimizer, closure = started(history_size=5, bounds=bounds)
     for _ in range(steps):
         optimizer.step(closure)
-    state, (twin, resumed, its_closure) = optimizer.state_dict(), started(x.compute(), lr=0.1)
+    state, (twin, resumed, its_closure) = optimizer.state_dict(), started(x.compute(), lr=0.1, bounds=bounds)
     optimizer.step(closure)
     resumed.load_state_dict(json.loads(json.dumps(state, default=lambda t: t.compute().tolist())))
     resumed.step(its_closure)
@@ -205,7 +281,6 @@ def test_the_closure_may_add_up_batches_and_return_a_number():
         (lambda x: optim.LBFGS([x], bounds=[(0, 1)] * 3), "one pair"),
         (lambda x: optim.LBFGS([x]).load_state_dict(optim.SGD([x]).state_dict()), "not the state"),
         (lambda x: minimise([x], lambda: lg.log(-x).sum()), "not finite at the start"),
-        (lambda x: minimise([x], lambda: lg.log(x).sum(), line_search_fn=None, lr=9), "pass line_search_fn"),
     ],
 )
 def test_misuse_is_named(function, cause):

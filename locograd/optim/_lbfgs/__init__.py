@@ -1,1 +1,1 @@
-"""L-BFGS with its vectors on the locales. Start at `optimizer`, which uses `history` and `line_search`."""
+"""L-BFGS with its vectors on the locales. Start at `optimizer`, whose `descent` uses `history` and `line_search`."""

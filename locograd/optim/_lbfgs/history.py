@@ -1,7 +1,7 @@
 """The recent steps and changes of the gradient, from which L-BFGS estimates the inverse Hessian.
 
 The vectors stay on the locales, and the client keeps only their dot products. The two-loop recursion then
-works on coefficients, so a direction costs two round trips however long the history is.
+works on coefficients, so a direction costs two round trips however long the history is, or four with a diagonal.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,8 @@ import numpy as np
 
 from locograd._backends.namespace import Array
 from locograd._base.dtypes import FLOAT64, INT64, accumulator
-from locograd._functions.elementwise import add, where
+from locograd._functions.creation import full_like
+from locograd._functions.elementwise import add, fmin, maximum, where
 from locograd._functions.manipulation import stack
 from locograd._graph import Spec
 from locograd._ops.layout import layout_like
@@ -21,11 +22,11 @@ from locograd._ops.linalg.contract import contract
 from locograd._ops.movement.shape import along_axis, fill_with
 from locograd._ops.sources import iota, literal
 from locograd._tensor.tensor import Tensor
-from locograd.optim._lbfgs.vectors import Vector, compute_vectors, dot
+from locograd.optim._lbfgs.vectors import Vector, compute_vectors, dot, total
 
-_LEAST_CURVATURE = 1e-10  # a flatter pair would spoil the estimate
 _PAGE_BYTES = 32 << 20  # of the steps in a page, which is copied whenever a pair is written to it
 _TALLEST_PAGE = 16
+_LEAST_KEPT = 1e-3  # the share of an element's curvature that outlasts an update of the diagonal
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class CurvatureHistory:
     yy: Array
     seen: int = 0
     pages: tuple[Vector, ...] = ()
+    diagonal: Vector | None = None  # the estimate that the pairs correct, in place of `scale`
 
     @staticmethod
     def empty(size: int, parameters: Vector) -> "CurvatureHistory":
@@ -53,15 +55,15 @@ class CurvatureHistory:
         """The inverse curvature along the last step."""
         return float(self.sy[-1, -1] / self.yy[-1, -1]) if len(self.sy) else 1.0
 
-    def with_pair(self, s: Vector, y: Vector, gradient: Vector) -> tuple["CurvatureHistory", Array]:
-        """This with another pair, unless that is too flat, and the result's `dots` with `gradient`."""
+    def with_pair(self, s: Vector, y: Vector, gradient: Vector, least: float) -> tuple["CurvatureHistory", Array]:
+        """This with another pair, if its product is above `least`, and the result's `dots` with `gradient`."""
         number, row = divmod(self.seen % self.size, self.height)
         old = self.pages[number] if number < len(self.pages) else [self._blank(part) for part in gradient]
         page = [self._write_pair(*parts, row) for parts in zip(old, s, y, strict=True)]
         pages = [page, *self.pages[:number], *self.pages[number + 1 :]]  # the new one first, wherever it belongs
         wanted = [dot(s, y), *(_dots(item, vector) for vector in (y, gradient) for item in pages)]
         (curvature, *dots), (page,) = compute_vectors(wanted, page)
-        if not curvature > _LEAST_CURVATURE:
+        if not curvature > least:
             return self, self.dots(gradient)
 
         kept = slice(1, None) if len(self.sy) == self.size else slice(None)
@@ -74,7 +76,7 @@ class CurvatureHistory:
             for first, *rest in (dots[: len(pages)], dots[len(pages) :])
         )
         sy[:, -1], yy[:, -1], yy[-1] = with_y[0], with_y[1], with_y[1]
-        return grown, with_gradient
+        return (grown, with_gradient) if 0 < yy[-1, -1] < np.inf else (self, self.dots(gradient))
 
     def dots(self, gradient: Vector) -> Array:
         """The products of the steps, and of the changes, with `gradient`."""
@@ -82,22 +84,59 @@ class CurvatureHistory:
 
     def direction(self, gradient: Vector, dots: Array) -> Vector:
         """Minus the estimated inverse Hessian times `gradient`, not yet computed."""
-        count, scale, (with_s, with_y) = len(self.sy), self.scale, dots
-        alpha, of_s = np.zeros(count), np.zeros(count)
-        for i in reversed(range(count)):
-            alpha[i] = -(with_s[i] + self.sy[i, i + 1 :] @ alpha[i + 1 :]) / self.sy[i, i]
-        with_start = -scale * (with_y + self.yy @ alpha)
-        for i in range(count):
-            of_s[i] = alpha[i] - (with_start[i] + self.sy[:i, i] @ of_s[:i]) / self.sy[i, i]
+        alpha, scale = self._first_loop(dots[0]), self.scale
+        if self.diagonal is None:
+            of_s = self._second_loop(alpha, -scale * (dots[1] + self.yy @ alpha))
+            return self._plus_pairs([-scale * part for part in gradient], of_s, -scale * alpha)
+        start = [-d * q for d, q in zip(self.diagonal, self._plus_pairs(gradient, 0, alpha), strict=True)]
+        by_page, (start,) = compute_vectors([_dots(page, start) for page in self.pages], start)
+        return self._plus_pairs(start, self._second_loop(alpha, self._by_age(by_page)[1]), 0)
 
+    def first_estimate(self, gradient: Vector) -> Vector:
+        """The `direction` that the estimate gives before the pairs correct it."""
+        return [-d * part for d, part in zip(self.diagonal or [self.scale] * len(gradient), gradient, strict=True)]
+
+    def with_diagonal_updated(self, s: Vector, y: Vector) -> "CurvatureHistory":
+        """This, whose newest pair that is, with the diagonal scaled to the pair and given the BFGS update.
+
+        See Gilbert and Lemaréchal (1989). Elements of different units each come to a scale of their own.
+        """
+        curvature, old = float(self.sy[-1, -1]), self.diagonal or [full_like(part, self.scale) for part in s]
+        factor = curvature / dot([d * b for d, b in zip(old, y, strict=True)], y)
+        old = [factor.astype(d.dtype) * d for d in old]
+        terms = [a / d * a for a, d in zip(s, old, strict=True)]
+        whole, new = total(terms), []
+        for d, term, b in zip(old, terms, y, strict=True):
+            # Rounding may cancel the first term, and an element that never moves drifts with the scale of the rest.
+            inverse = maximum(1 - term / whole.astype(d.dtype), _LEAST_KEPT) / d + b / curvature * b
+            limits = np.finfo(d.dtype)
+            low, high = self.scale * float(limits.eps) ** 2, self.scale / float(limits.eps) ** 2
+            new.append(fmin(maximum(1 / inverse, max(low, float(limits.tiny))), min(high, float(limits.max))))
+        return replace(self, diagonal=compute_vectors((), new)[1][0])
+
+    def _first_loop(self, with_s: Array) -> Array:
+        alpha = np.zeros(len(self.sy))
+        for i in reversed(range(len(alpha))):
+            alpha[i] = -(with_s[i] + self.sy[i, i + 1 :] @ alpha[i + 1 :]) / self.sy[i, i]
+        return alpha
+
+    def _second_loop(self, alpha: Array, with_start: Array) -> Array:
+        of_s = np.zeros(len(alpha))
+        for i in range(len(alpha)):
+            of_s[i] = alpha[i] - (with_start[i] + self.sy[:i, i] @ of_s[:i]) / self.sy[i, i]
+        return of_s
+
+    def _plus_pairs(self, vector: Vector, of_s: Array | float, of_y: Array | float) -> Vector:
+        """`vector` plus these multiples of the steps and of the changes."""
         weights = np.zeros((len(self.pages), 2, self.height))
         numbers, rows = self._places()
-        weights[numbers, 0, rows], weights[numbers, 1, rows] = of_s, -scale * alpha
-        result = [-scale * part for part in gradient]
+        weights[numbers, 0, rows], weights[numbers, 1, rows] = of_s, of_y
+        result = list(vector)
         for page, of_rows in zip(self.pages, weights, strict=True):
             for i, part in enumerate(page):
                 axes = tuple(range(part.ndim))
-                result[i] += Tensor(contract(literal(of_rows.ravel(), part.dtype), (0,), part._node, axes, axes[1:]))
+                term = contract(literal(of_rows.ravel(), part.dtype), (0,), part._node, axes, axes[1:])
+                result[i] = result[i] + Tensor(term)
         return result
 
     def pairs(self, position: int) -> dict[str, list[Tensor]]:

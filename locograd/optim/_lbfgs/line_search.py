@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from locograd._tensor.tensor import Tensor
 
 _DECREASE, _CURVATURE = 1e-4, 0.9
-_NARROWEST = 1e-9  # change of any parameter across a bracket that is still worth searching
+_NARROWEST = 1e-9  # change of any parameter across a bracket that is still worth searching; less for small ones
 _MOST_RETREATS = 100
 
 
@@ -19,6 +19,7 @@ class Point:
     gradient: list[Tensor]
     loss: float  # infinite if it or the gradient is not finite
     steepest: float  # the largest gradient that no bound blocks
+    size: float  # the largest of the values
     t: float = 0.0
     slope: float = 0.0
     promised: float = 0.0  # the change in the loss that the gradient at the start predicts
@@ -35,6 +36,7 @@ def strong_wolfe(probe: Callable[[float], Point], start: Point, t: float, reach:
         # Past a bound the path has corners, and its lowest point may be one at which no slope is small.
         return point.bent or abs(point.slope) <= -_CURVATURE * start.slope
 
+    narrowest = _NARROWEST * min(1, start.size or t * reach)
     before, point, used = start, probe(t), 0
     while math.isfinite(point.loss):
         if used >= budget:
@@ -50,7 +52,7 @@ def strong_wolfe(probe: Callable[[float], Point], start: Point, t: float, reach:
 
     low, high = (before, point) if before.loss <= point.loss else (point, before)
     crept, retreats = False, 0
-    while abs(high.t - low.t) * reach >= _NARROWEST:
+    while abs(high.t - low.t) * reach > narrowest:
         if math.isfinite(high.loss) or low is not start:
             if used >= budget:
                 break
