@@ -35,3 +35,10 @@ def test_a_diffusivity_field_is_recovered_and_plotted(tmp_path):
     result = printed("diffusivity.py", f"--size 24 --steps 18 --iterations 8 --plot {tmp_path / 'plot.png'}")
     assert result["error, over that of the first guess"] < 0.5
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.large
+def test_a_waveform_inversion_fits_its_data_in_physical_units(tmp_path):
+    result = printed("waveform_inversion.py", f"--size 28 --shots 4 --iterations 7 --plot {tmp_path / 'plot.png'}")
+    assert result["misfit, over that of the first guess"] < 0.03
+    assert result["error, over that of the first guess"] < 0.8
