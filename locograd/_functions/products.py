@@ -20,7 +20,7 @@ from locograd._tensor.tensor import Tensor, node_of
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """The matrix product ``x1 @ x2``. Any axis of either may be chunked, or one may be SciPy's sparse matrix."""
     if sparse := from_scipy(x1):
-        return sparse @ x2
+        return sparse.__matmul__(x2)
     if sparse := from_scipy(x2):
         return sparse.__rmatmul__(x1)
     return Tensor(ops.matmul(node_of(x1), node_of(x2)))

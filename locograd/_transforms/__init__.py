@@ -10,11 +10,13 @@ from locograd._transforms.custom_rules import custom_vjp
 from locograd._transforms.derivatives import GradientTape, grad, jvp, stop_gradient, value_and_grad, vjp
 from locograd._transforms.jacobians import hessian, jacfwd, jacrev
 from locograd._transforms.jitting.function import jit
+from locograd._transforms.numpy_op import NumPyOp
 from locograd._transforms.user_op import Op
 from locograd._transforms.vectorizing import vmap
 
 __all__ = [
     "GradientTape",
+    "NumPyOp",
     "Op",
     "checkpoint",
     "cond",

@@ -26,11 +26,26 @@ def test_minimize_takes_a_value_and_its_gradient(method):
     assert_same(found.x, BEST, 1e-4)
 
 
-def test_minimize_takes_bounds_and_a_separate_or_jitted_gradient(client):
+def test_minimize_takes_bounds_and_a_separate_or_jitted_gradient():
     expected = scipy.optimize.nnls(DENSE, TARGET)[0]
     options = {"x0": np.ones(4), "bounds": [(0, None)] * 4, "tol": 1e-12}
     assert_same(scipy.optimize.minimize(misfit, jac=lg.grad(misfit), **options).x, expected, 1e-5)
     assert_same(scipy.optimize.minimize(lg.jit(lg.value_and_grad(misfit)), jac=True, **options).x, expected, 1e-5)
+
+
+def test_minimize_runs_the_forward_pass_once_for_a_value_and_its_gradient(client, tmp_path):
+    class Noted(lg.Op):
+        signature = "i->i"
+
+        def forward(self, xp, x):
+            (tmp_path / str(len(list(tmp_path.iterdir())))).touch()
+            return x
+
+        def backward(self, grad, out, x):
+            return grad
+
+    found = scipy.optimize.minimize(lg.value_and_grad(lambda x: (Noted()(x) ** 2).sum()), BEST, jac=True)
+    assert len(list(tmp_path.iterdir())) == found.nfev
 
 
 def test_least_squares_takes_residuals_and_their_jacobian():

@@ -238,6 +238,7 @@ def test_every_op_and_function_has_a_row():
     elsewhere |= {"Send", "Receive", "BlockedProduct", "ReshapeToSlabs"}  # only large arrays have them
     elsewhere |= {"OnTensorCores"}  # only a plan for GPUs has it
     elsewhere |= {"_NoDerivative", "Untrainable"}  # their gradients raise, and are tested with users' ops and imports
+    elsewhere |= {"_NumPyCall", "_NumPyAdjoint"}  # they run users' code, and have no second derivatives
     without_a_row = {kind.__name__ for kind in op_kinds() - set(map(type, ops)) if hasattr(kind, "forward")}
     assert without_a_row <= elsewhere
     assert set(FUNCTIONS) <= {op.name for op in ops}

@@ -87,14 +87,16 @@ class CurvatureHistory:
         alpha, scale = self._first_loop(dots[0]), self.scale
         if self.diagonal is None:
             of_s = self._second_loop(alpha, -scale * (dots[1] + self.yy @ alpha))
-            return self._plus_pairs([-scale * part for part in gradient], of_s, -scale * alpha)
-        start = [-d * q for d, q in zip(self.diagonal, self._plus_pairs(gradient, 0, alpha), strict=True)]
+            return self._plus_pairs(self.first_estimate(gradient), of_s, -scale * alpha)
+        start = self.first_estimate(self._plus_pairs(gradient, 0, alpha))
         by_page, (start,) = compute_vectors([_dots(page, start) for page in self.pages], start)
         return self._plus_pairs(start, self._second_loop(alpha, self._by_age(by_page)[1]), 0)
 
     def first_estimate(self, gradient: Vector) -> Vector:
         """The `direction` that the estimate gives before the pairs correct it."""
-        return [-d * part for d, part in zip(self.diagonal or [self.scale] * len(gradient), gradient, strict=True)]
+        if self.diagonal is None:
+            return [-self.scale * part for part in gradient]
+        return [-d * part for d, part in zip(self.diagonal, gradient, strict=True)]
 
     def with_diagonal_updated(self, s: Vector, y: Vector) -> "CurvatureHistory":
         """This, whose newest pair that is, with the diagonal scaled to the pair and given the BFGS update.
