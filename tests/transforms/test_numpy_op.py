@@ -105,7 +105,9 @@ def test_steps_through_it_are_replayed_after_a_loss(three, log):
         pids = three.run(os.getpid)
         os.kill(pids[min(pids)], signal.SIGKILL)
 
-    assert_same(fitted(solver(log), kill), fitted(built_in, lambda: None))
+    with pytest.warns(UserWarning, match="replaying"):
+        found = fitted(solver(log), kill)
+    assert_same(found, fitted(built_in, lambda: None))
 
 
 def test_nothing_saved_outlives_its_computation(anywhere, request, log):
