@@ -177,6 +177,14 @@ def test_elements_of_different_units_each_learn_a_scale(dtype, pretend):
     assert_same(x / units, best.clip(0, 1.5), 1e-3)
 
 
+@pytest.mark.parametrize(("unit", "dtype"), [(1e6, "float32"), (1e10, "float64"), (1e-9, "float64")])
+def test_parameters_may_differ_by_many_orders_of_magnitude(unit, dtype):
+    a, b = (lg.full(2, 2 * size, dtype, requires_grad=True) for size in (unit, 1))
+    optimizer = optim.LBFGS([a, b], max_iter=50, bounds=(0, {a: 4 * unit}))
+    optimizer.step(closure_of(optimizer, lambda: ((a / unit - [1.5, 5]) ** 2 + (b - [1.2, 2.7]) ** 2).sum()))
+    assert_same(lg.concatenate([a / unit, b]), np.array([1.5, 4, 1.2, 2.7], dtype), 1e-3)
+
+
 def test_a_state_without_the_scale_of_the_loss_loads():
     (x, optimizer, closure), (twin, resumed, its_closure) = started(), started()
     optimizer.step(closure)

@@ -181,7 +181,7 @@ class Descent:
             unit = abs(point.loss) if bounds or self._options["line_search_fn"] else self.progress.loss_scale
             history, dots = history.with_pair(last[0], change, free, _LEAST_CURVATURE * min(1, unit))
             if bounds and history.seen > self.progress.history.seen:
-                history = history.with_diagonal_updated(last[0], change)
+                history = history.with_diagonal_updated(last[0], change, point.values)
         else:
             dots = history.dots(free)
         direction = history.direction(free, dots)

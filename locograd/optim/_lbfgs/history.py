@@ -13,7 +13,6 @@ import numpy as np
 
 from locograd._backends.namespace import Array
 from locograd._base.dtypes import FLOAT64, INT64, accumulator
-from locograd._functions.creation import full_like
 from locograd._functions.elementwise import add, fmin, maximum, where
 from locograd._functions.manipulation import stack
 from locograd._graph import Spec
@@ -22,10 +21,11 @@ from locograd._ops.linalg.contract import contract
 from locograd._ops.movement.shape import along_axis, fill_with
 from locograd._ops.sources import iota, literal
 from locograd._tensor.tensor import Tensor
-from locograd.optim._lbfgs.vectors import Vector, compute_vectors, dot, total
+from locograd.optim._lbfgs.vectors import Vector, compute_vectors, dot, largest, total
 
 _PAGE_BYTES = 32 << 20  # of the steps in a page, which is copied whenever a pair is written to it
 _TALLEST_PAGE = 16
+_SAME_UNITS = 30  # the factor within which the sizes of elements say nothing of their units
 _LEAST_KEPT = 1e-3  # the share of an element's curvature that outlasts an update of the diagonal
 
 
@@ -98,12 +98,12 @@ class CurvatureHistory:
             return [-self.scale * part for part in gradient]
         return [-d * part for d, part in zip(self.diagonal, gradient, strict=True)]
 
-    def with_diagonal_updated(self, s: Vector, y: Vector) -> "CurvatureHistory":
+    def with_diagonal_updated(self, s: Vector, y: Vector, values: Vector) -> "CurvatureHistory":
         """This, whose newest pair that is, with the diagonal scaled to the pair and given the BFGS update.
 
         See Gilbert and Lemaréchal (1989). Elements of different units each come to a scale of their own.
         """
-        curvature, old = float(self.sy[-1, -1]), self.diagonal or [full_like(part, self.scale) for part in s]
+        curvature, old = float(self.sy[-1, -1]), self.diagonal or self._first_diagonal(s, values)
         factor = curvature / dot([d * b for d, b in zip(old, y, strict=True)], y)
         old = [factor.astype(d.dtype) * d for d in old]
         terms = [a / d * a for a, d in zip(s, old, strict=True)]
@@ -115,6 +115,17 @@ class CurvatureHistory:
             low, high = self.scale * float(limits.eps) ** 2, self.scale / float(limits.eps) ** 2
             new.append(fmin(maximum(1 / inverse, max(low, float(limits.tiny))), min(high, float(limits.max))))
         return replace(self, diagonal=compute_vectors((), new)[1][0])
+
+    def _first_diagonal(self, s: Vector, values: Vector) -> Vector:
+        """`scale`, raised for elements far larger than those that the step moved.
+
+        In their units the gradient is tiny, so they would never move enough to show their curvature. An estimate
+        that is too large is soon corrected.
+        """
+        reach = largest(s)
+        weights = [(a / reach.astype(a.dtype)) ** 2 for a in s]
+        moved = total(w * (abs(x) + abs(a)) for w, x, a in zip(weights, values, s, strict=True)) / total(weights)
+        return [self.scale * maximum(abs(x) / (_SAME_UNITS * moved).astype(x.dtype), 1) ** 2 for x in values]
 
     def _first_loop(self, with_s: Array) -> Array:
         alpha = np.zeros(len(self.sy))
