@@ -21,6 +21,7 @@ from locograd._kernels.cuda import namespace_for
 from locograd._ops.layout import AsGiven, Same
 from locograd._ops.math.elementwise import FUNCTIONS, Elementwise
 from locograd._plan import plan_for
+from locograd._transforms.numpy_op import _NumPyAdjoint
 from locograd.onnx._untrainable import Untrainable
 from tests.ops.table import BLOCKWISE, ROWS
 from tests.ops.test_table import generator, graph_of, held_value, op_kinds, record
@@ -79,6 +80,16 @@ class Weighted(lg.Op):
         return grad * np.arange(3.0)
 
 
+class Square(lg.NumPyOp):
+    signature = "i->i"
+
+    def forward(self, x):
+        return x * x, x
+
+    def backward(self, x, grad):
+        return 2 * x * grad
+
+
 def without_a_row(folder):
     """Storage, batches, random bits, a cast's gradient, merged products, and an array that a `backward` closes over."""
     lg.random.normal(size=(24, 2), chunks=(6, 2)).to_zarr(folder / "x.zarr")
@@ -123,6 +134,7 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
     differentiated.clear()
     like_the_cpu(lambda: [lg.ones((3, 3), bfloat16) @ lg.ones(3, bfloat16)])
     like_the_cpu(with_rules_of_their_own)
+    like_the_cpu(lambda: lg.value_and_grad(lambda x: Square()(x).sum())(lg.arange(3.0)))
     pretend(2, budget=2400)
     monkeypatch.setattr("locograd._ops.movement.shape._SMALL_CHUNK", 8)
     like_the_cpu(all_to_all)
@@ -136,6 +148,7 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
     with_gradient = {kind for kind in kinds if hasattr(kind, "backward") or hasattr(kind, "decomposed")}
     assert {*with_forward, *FUNCTIONS} - kinds_of(ran_on_gpu) == set()
     with_gradient |= {name for name, function in FUNCTIONS.items() if function.backward}
+    with_gradient -= {_NumPyAdjoint}  # its `backward` only raises
     assert with_gradient - {Same, AsGiven, JittedCall} - backward == set()  # that call is inlined before any gradient
 
 
