@@ -72,6 +72,7 @@ RARE = [
         for n, m in ((5, 2), (2, 5), (4, 4), (3, 4), (4, 1))
     ],
     lambda t: [np.convolve(t([1, nan, 2, 3, 4]), t([1, 2])), np.convolve(t(TIES[0] > 2), t([True, False]))],
+    lambda t: [np.convolve(t([1, 2, 3, 4]), t([inf, 2, 1])), np.convolve(t(SINGLE[0]), t(SINGLE[1]), "same")],
     lambda t: [np.unwrap(t(TIES), period=4), np.unwrap(t(SINGLE * 9), axis=0), np.ediff1d(t(NONE), to_begin=1.0)],
     lambda t: [np.polyval(t(SINGLE[0]), t(SINGLE)), np.polyint(t([1, 2]), 2, [3, 4]), np.polyder(t([3, 1]), 3)],
     lambda t: np.polyfit(t([0, 1, 3, 4, 6]), t(TIES.T), 1, w=t([1, 2, 1, 3, 1])),
@@ -142,6 +143,16 @@ def test_special_functions_over_their_whole_range(name):
             expected = np.where((x > -1) & (x < -0.8), function(x + 1) - 1 / x, expected)
     np.testing.assert_allclose(function(lg.tensor(x)).compute(), expected, rtol=1e-12, atol=absolute)
     assert getattr(lg.special, name)(lg.tensor(SINGLE)).dtype == "float32"
+
+
+def test_gaps_that_the_loss_leaves_out_reach_no_gradient():
+    for function, values, expected in [
+        (lambda k: lg.convolve(lg.tensor([1, 2, nan, 3, 4, 5], chunks=2), k), [1.0, 2], [12.0, 13]),
+        (lambda y: lg.interp([0.5, 1, 1.5, 3.5, 4], range(5), y), [1, 2, nan, 4, 5], [0.5, 1.5, 0, 0.5, 1.5]),
+        (lambda x: lg.nanquantile(x, 0.3, 1), [[nan, nan], [1, nan], [1, 2]], [[0, 0], [1, 0], [0.7, 0.3]]),
+    ]:
+        lg.nansum(function(x := lg.tensor(values, requires_grad=True))).backward()
+        assert_same(x.grad, expected)
 
 
 def test_xlogy_at_zero():

@@ -13,6 +13,7 @@ from locograd._kernels.fusion.fused_op import FusedOp
 from locograd._ops.math.elementwise import FUNCTIONS, call
 from locograd._ops.random import philox
 from locograd.nn import functional
+from tests.ops.composed_table import COMPOSED
 from tests.ops.table import ROWS
 from tests.ops.test_table import check, check_every_op, generator, in_two_chunks
 from tests.support import assert_same, chunked_at_random
@@ -38,6 +39,13 @@ def run_on_both(kernel, *inputs):
 def test_the_table_chunked_at_random_over_two_locales(row, on_gpu, pretend):
     pretend(2)
     check(row, generator(row), chunked_at_random)
+
+
+def test_the_special_functions(on_gpu):
+    """They are one op, but each has its own `forward`."""
+    for row in COMPOSED:
+        if row.name in lg.special.__all__:
+            check(row, generator(row), in_two_chunks)
 
 
 def test_every_op_fused_and_in_tiles(on_gpu, pretend, tune):

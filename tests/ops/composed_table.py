@@ -81,7 +81,7 @@ NUMERICS = [
     called("unwrap", on=between(-9, 9, 7)),
     called("cumulative_sum", axis=1, include_initial=True, on=real(2, 4)),
     called("cumulative_prod", include_initial=True, on=real(4)),
-    *named("convolve correlate polyval polyadd polysub polymul", real(3), real(6)),
+    *named("correlate polyval polyadd polysub polymul", real(3), real(6)),
     *named("polyder polyint poly vander", real(3)),
     row("polyfit", lambda m, x, y: m.polyfit(x, y, 2), rising(7), real(7)),
     *named("inner vdot vecdot cross kron", real(2, 3), real(2, 3)),

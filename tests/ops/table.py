@@ -403,6 +403,7 @@ def segment_oracle(function, empty):
 SCIENCE = [
     Row("gammaln", lambda m, x: lg.special.gammaln(x), (between(0.2, 12, 6),), scipy.special.gammaln),
     Row("frexp", lambda m, x: m.concatenate(m.frexp(x)), (between(-9, 9, 6),)),
+    *named("convolve", real(7), real(3)),
     *named("ldexp", real(6), whole(-3, 4, 6)),
     *named("gcd", whole(-20, 20, 6), whole(-20, 20, 6)),
     Row(

@@ -9,6 +9,7 @@ from tests.ops.composed_table import COMPOSED
 from tests.ops.table import ROWS
 from tests.ops.test_table import check, generator, in_one_chunk, in_two_chunks
 from tests.support import chunked_at_random
+from tests.transforms import test_vmap
 
 every_row = pytest.mark.parametrize("row", COMPOSED, ids=lambda row: row.name)
 
@@ -45,6 +46,18 @@ class TestInFull:
         battery.test_the_planner_agrees_with_the_reference_evaluator(row, chunked_at_random, pretend)
 
 
+# A function whose shape depends on values cannot be batched.
+BATCHED = "interp map_coordinates segment median quantile nan histogram gradient correlate polyfit cov digamma isin"
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "row", [row for row in COMPOSED if row.name.startswith(tuple(BATCHED.split()))], ids=lambda row: row.name
+)
+def test_under_vmap(row, pretend):
+    test_vmap.test_every_op_and_its_gradient_equal_a_loop_or_are_refused(row, pretend)
+
+
 def differentiable(row):
     arrays = row.arrays(generator(row))
     return np.result_type(row.expected(arrays)).kind == "f" and any(np.result_type(x).kind == "f" for x in arrays)
@@ -53,7 +66,10 @@ def differentiable(row):
 @pytest.mark.large
 @pytest.mark.parametrize(
     "row",
-    [*filter(differentiable, COMPOSED), *(row for row in ROWS if row.name in ("segment_max", "gammaln", "frexp"))],
+    [
+        *filter(differentiable, COMPOSED),
+        *(row for row in ROWS if row.name in ("segment_max", "gammaln", "frexp", "convolve")),
+    ],
     ids=lambda row: row.name,
 )
 def test_second_derivatives_along_a_random_line(row):

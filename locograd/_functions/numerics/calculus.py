@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from locograd._base.chunks import as_axes, as_axis
-from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, accumulator
+from locograd._base.dtypes import BOOL, FLOATS, INT64, accumulator
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions import reductions
 from locograd._functions.arranging.operands import along, as_tensor, as_vector, common_dtype, float_dtype, widened
@@ -15,8 +15,7 @@ from locograd._functions.padding import extend_axis, pad
 from locograd._functions.reductions import Axes
 from locograd._functions.shifting import diff
 from locograd._graph import apply
-from locograd._ops.nn.convolution import Convolve
-from locograd._ops.nn.sliding import Sliding
+from locograd._ops.linalg.correlate import Correlate
 from locograd._tensor.tensor import Tensor, shape_of
 
 
@@ -139,10 +138,9 @@ def _slide(name: str, signal: Tensor, kernel: Tensor, mode: str) -> Tensor:
         raise ShapeError(f"{name}: a vector is empty")
     dtype = common_dtype(signal, kernel)
     padding = {"full": taps - 1, "same": taps // 2, "valid": 0}[mode]
-    image, weight = (x.astype(FLOAT64 if dtype == BOOL else accumulator(dtype)) for x in (signal, kernel))
-    op = Convolve(Sliding((1, taps), (1, 1), (0, padding), (1, 1)), 1)
-    result = Tensor(apply(op, image.reshape(1, 1, 1, -1)._node, weight.reshape(1, 1, 1, -1)._node)).ravel()
-    return (result[: len(signal)] if mode == "same" else result).astype(dtype)
+    length = len(signal) if mode == "same" else len(signal) + 2 * padding - taps + 1
+    operands = (x.astype(INT64 if dtype == BOOL else accumulator(dtype))._node for x in (signal, kernel))
+    return Tensor(apply(Correlate(-padding, length), *operands)).astype(dtype)
 
 
 @array_function(positional)

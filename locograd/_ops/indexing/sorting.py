@@ -148,16 +148,24 @@ class Shortlist(Op):
 
 @dataclass(frozen=True)
 class Searchsorted(Op):
-    """``np.searchsorted``: how many sorted values lie before each query. The counts from their chunks add up."""
+    """``np.searchsorted``: how many sorted values lie before each query. The counts from their chunks add up.
+
+    Leading axes of the sorted values, which `vmap` adds, go with those of the queries.
+    """
 
     side: str
 
     def signature(self, ordered: Spec, queries: Spec) -> Signature:
         labels = tuple(range(queries.ndim))
-        return Signature((("ordered",), labels), labels, queries.shape, INT64, "add")
+        return Signature(((*range(ordered.ndim - 1), "ordered"), labels), labels, queries.shape, INT64, "add")
 
     def forward(self, xp: Namespace, ordered: Array, queries: Array) -> Array:
-        return xp.searchsorted(ordered, queries, self.side).astype(INT64, copy=False)
+        if ordered.ndim == 1:
+            return xp.searchsorted(ordered, queries, self.side).astype(INT64, copy=False)
+        result = xp.empty(queries.shape, INT64)
+        for line in np.ndindex(ordered.shape[:-1]):
+            result[line] = xp.searchsorted(ordered[line], queries[(*line, ...)], self.side)
+        return result
 
 
 def comparable(x: Node) -> Node:
