@@ -185,6 +185,28 @@ def test_parameters_may_differ_by_many_orders_of_magnitude(unit, dtype):
     assert_same(lg.concatenate([a / unit, b]), np.array([1.5, 4, 1.2, 2.7], dtype), 1e-3)
 
 
+@pytest.mark.parametrize(
+    ("start", "best", "options"),
+    [
+        ([0], [0.5], {}),  # the first step lands across the valley, at the same loss
+        ([0, 0], [1e9, 2e9], {}),
+        ([2e-12, 2], [1.5e-12, 1.2], {"bounds": (None, None)}),
+        ([0, 2], [1e6, 1.2], {"bounds": (None, None)}),
+    ],
+)
+def test_it_does_not_stop_far_from_the_minimum(start, best, options):
+    x = lg.tensor(start, "float64", requires_grad=True)
+    optimizer = optim.LBFGS([x], max_iter=50, **options)
+    optimizer.step(closure_of(optimizer, lambda: ((x / best - 1) ** 2).sum()))
+    assert_same(x / best, np.ones(len(best)), 1e-4)
+
+
+def test_a_start_at_zero_may_be_the_minimum():
+    x = lg.zeros(2, requires_grad=True)
+    assert minimise([x], lambda: lg.cosh(x - 1e-17).sum()).stop_reason.startswith("tolerance")
+    assert_same(x, np.zeros(2))
+
+
 def test_a_state_without_the_scale_of_the_loss_loads():
     (x, optimizer, closure), (twin, resumed, its_closure) = started(), started()
     optimizer.step(closure)

@@ -109,12 +109,17 @@ class Descent:
         self.progress = replace(self.progress, loss_scale=max(self.progress.loss_scale, abs(start.loss)))
         unit = min(1, self.progress.loss_scale)
         least_fall = options["tolerance_change"] * unit
-        if start.steepest * max(1, start.size) <= options["tolerance_grad"] * unit:
+        precision = max(float(np.finfo(part.dtype).eps) for part in start.values)
+        noise = _ROUNDING * precision * abs(start.loss)
+        is_flat = start.steepest * max(1, start.size) <= options["tolerance_grad"] * unit
+        # A start at zero says nothing of the units, so there only a search can tell that a gradient is small.
+        if is_flat and (start.size or self.progress.n_iter or not start.steepest):
             return start, "tolerance_grad"
         line = self._line(start)
         if line.slope == 0:
-            return start, "underflow"
-        if line.expected < least_fall:
+            return start, "tolerance_grad" if is_flat else "underflow"
+        # A diagonal may be far too small for an element that has hardly moved, and a search shows that.
+        if line.expected < (min(least_fall, noise) if self._bounds else least_fall):
             return start, "tolerance_change"
 
         start = replace(start, t=0.0, slope=line.slope)
@@ -130,18 +135,20 @@ class Descent:
 
         is_spent, has_failed = self._evaluations >= options["max_eval"], self._failures > failures
         if not point.t:
-            precision = max(float(np.finfo(part.dtype).eps) for part in start.values)
-            if (
-                line.expected <= _ROUNDING * precision * abs(start.loss)
-                or line.t * line.reach <= precision * start.size
-            ):
+            if is_flat or line.expected < least_fall:
+                return point, "tolerance_grad" if is_flat else "tolerance_change"
+            if line.expected <= noise or line.t * line.reach <= precision * start.size:
                 return point, "rounding"
             if self._bounds and len(self.progress.history.sy) and not is_spent:
                 self._clear_history()  # as L-BFGS-B does: the gradient may lead on where the history does not
                 return point, None
             return point, "not_finite" if has_failed else "max_eval" if is_spent else "line_search"
         least_step = options["tolerance_change"] * min(1, start.size)
-        if point.t * line.reach <= least_step or abs(point.loss - start.loss) < least_fall:
+        fall, large = start.loss - point.loss, max(_OFF_SCALE * least_fall, noise)
+        # A short step may be a long one for a small element, and an equal loss may lie across the valley.
+        is_short = point.t * line.reach <= least_step and fall <= large
+        is_level = abs(fall) < least_fall and point.t * point.slope <= large
+        if is_short or is_level:
             return point, "not_finite" if has_failed else "tolerance_change"
         return point, "max_eval" if is_spent and not is_last else None
 

@@ -8,6 +8,7 @@ from locograd._tensor.tensor import Tensor
 
 _DECREASE, _CURVATURE = 1e-4, 0.9
 _NARROWEST = 1e-9  # change of any parameter across a bracket that is still worth searching; less for small ones
+_LEAST_SHARE = 1e-3  # of the loss: a bracket across which it changes by more is always worth searching
 _MOST_RETREATS = 100
 
 
@@ -37,6 +38,8 @@ def strong_wolfe(probe: Callable[[float], Point], start: Point, t: float, reach:
         return point.bent or abs(point.slope) <= -_CURVATURE * start.slope
 
     narrowest = _NARROWEST * min(1, start.size or t * reach)
+    if start.loss and start.slope:  # a far narrower one matters if the loss changes across it, as for a tiny element
+        narrowest = min(narrowest, _LEAST_SHARE * abs(start.loss / start.slope) * reach)
     before, point, used = start, probe(t), 0
     while math.isfinite(point.loss):
         if used >= budget:
@@ -52,7 +55,7 @@ def strong_wolfe(probe: Callable[[float], Point], start: Point, t: float, reach:
 
     low, high = (before, point) if before.loss <= point.loss else (point, before)
     crept, retreats = False, 0
-    while abs(high.t - low.t) * reach > narrowest:
+    while abs(high.t - low.t) * reach > narrowest and not math.isclose(high.t, low.t, rel_tol=1e-14):
         if math.isfinite(high.loss) or low is not start:
             if used >= budget:
                 break

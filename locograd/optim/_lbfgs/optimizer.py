@@ -21,8 +21,8 @@ from locograd.optim._update import run_uninterrupted
 class LBFGS(Optimizer):
     """Limited-memory BFGS. All its vectors stay on the locales, chunked like the parameters.
 
-    Unlike PyTorch's, it takes `bounds`, copes with a loss and parameters in any units, backs away from a trial step
-    that fails, and has a `stop_reason`. Its `state_dict` has a layout of its own.
+    Unlike PyTorch's, it takes `bounds`, adapts to the scale of the loss and of the parameters, backs away from a trial
+    step that fails, and has a `stop_reason`. Its `state_dict` has a layout of its own.
 
     Parameters
     ----------
@@ -40,7 +40,7 @@ class LBFGS(Optimizer):
     bounds : (low, high), optional
         Each None, a number, an array or tensor that broadcasts to every parameter, or a dict of those by
         parameter. The closure sees only values within them. With bounds, the line is always searched, and
-        each element learns a scale of its own. ``(None, None)`` gives that without any bound.
+        each element learns a scale of its own. Give ``(None, None)`` if the parameters' units differ.
 
     Examples
     --------
@@ -88,7 +88,7 @@ class LBFGS(Optimizer):
     def stop_reason(self) -> str | None:
         """Why the latest `step` ended, or None if there was none.
 
-        It has converged at ``"tolerance_grad"``, ``"tolerance_change"`` or ``"rounding"``, and another step goes
+        It found no more to gain at ``"tolerance_grad"``, ``"tolerance_change"`` or ``"rounding"``. Another step goes
         on after ``"max_iter"`` or ``"max_eval"``. It is stuck at ``"line_search"`` (the loss does not fall as its
         gradient says), ``"not_finite"`` (the trial steps fail) or ``"underflow"`` (of the gradient's square).
         """
