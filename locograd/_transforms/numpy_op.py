@@ -6,10 +6,9 @@ never travels: it stays in its process for as long as that vector does, and a ba
 
 import hashlib
 import re
-import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import prod
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -41,8 +40,8 @@ class NumPyOp:
     whatever the backward needs, such as a factorisation. It need not pickle. The forward must be a pure function,
     for it runs again if `saved` is not at hand, as after a lost worker.
 
-    ``backward(saved, *grads)`` takes a gradient for each result, and gives an array or None for each input. It must
-    leave `saved` as it is. The op has first derivatives in reverse mode only.
+    ``backward(saved, *grads)`` takes a gradient for each result, and gives an array or None for each input. It may
+    overwrite `saved`, which serves one call. The op has first derivatives in reverse mode only.
 
     Examples
     --------
@@ -89,7 +88,6 @@ class NumPyOp:
 @dataclass
 class _Saved:
     value: Any
-    lock: threading.Lock = field(default_factory=threading.Lock)  # few solvers may be entered by two threads
 
 
 _SAVED: weakref.WeakValueDictionary[Hashable, _Saved] = weakref.WeakValueDictionary()
@@ -164,10 +162,12 @@ class _NumPyAdjoint(_NumPyCall):
 
     def forward(self, xp: Namespace, place: Place, *chunks: Array) -> Array:
         grad, *inputs = (np.asarray(to_host(chunk)) for chunk in (chunks[0], *chunks[2:]))
-        saved = _SAVED.get(self._key(inputs)) or self._run_forward(inputs)[1]
+        # It serves one backward, which may overwrite it.
+        saved = _SAVED.pop(self._key(inputs), None) or self._run_forward(inputs)[1]
         grads = [grad[span].reshape(shape).copy() for span, shape in zip(_spans(self.shapes), self.shapes, strict=True)]
-        with saved.lock:
-            packed = self._pack("backward", self._instance().backward(saved.value, *grads), [x.shape for x in inputs])
+        if (given := self._instance().backward(saved.value, *grads)) is None:
+            raise GradientError("backward gave nothing; return an array, or a tuple with an array or None per input")
+        packed = self._pack("backward", given, [x.shape for x in inputs])
         checked = None if xp.on_device else [grad, *inputs, packed]
         note_call(f"{self.name}.backward", self.sent_version, self.parameters, place, checked)
         return xp.asarray(packed)

@@ -76,7 +76,7 @@ def test_on_a_cluster_no_backward_factorises_and_a_pinned_solver_runs_once(clien
 
 
 def test_what_was_saved_is_made_again_where_it_is_missing(log, monkeypatch):
-    monkeypatch.setattr(numpy_op._SAVED, "get", lambda _: None)
+    monkeypatch.setattr(numpy_op._SAVED, "pop", lambda *_: None)
     assert_same(measured(solver(log)), measured(built_in))
     assert log.read_text() == "fffbfb"
 
@@ -145,6 +145,12 @@ def slope(op):
     return lg.grad(lambda x: op(x).sum())
 
 
+def test_a_backward_may_overwrite_what_was_saved():
+    square = made(forward=lambda self, x: (x * x, 2 * x), backward=lambda self, saved, g: np.multiply(saved, g, saved))
+    pullback = lg.vjp(square, K)[1]
+    assert_same(np.stack(lg.compute(*pullback(K), *pullback(LOAD))), 2 * K * [K, LOAD])
+
+
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
@@ -160,6 +166,7 @@ def slope(op):
         (lambda: made(forward=lambda self, x: (x * 1j, None))(K), "complex"),
         (lambda: lg.vmap(made())(np.eye(2)), "vmap"),
         (lambda: slope(made())(K), "has no backward"),
+        (lambda: slope(made(backward=lambda self, _, g: None))(K), "backward gave nothing"),
         (lambda: slope(made(backward=lambda self, _, g: g[1:]))(K), r"backward gave shape \(5,\)"),
         (lambda: lg.jvp(made(backward=lambda self, _, g: g), (K,), (K,))[1], "no derivative of its own"),
     ],
