@@ -13,11 +13,11 @@ def is_called_by_optimizer() -> bool:
     return _is_in(sys._getframe(1).f_back, "scipy.optimize.")
 
 
-def is_called_by_sparse_product() -> bool:
+def is_called_by_sparse_product(other: object) -> bool:
     """Whether ``sparse @ other`` called the function that asks, to see if `other` makes an array."""
     frame = sys._getframe(1).f_back
     while frame and _is_in(frame, "scipy.sparse._"):  # not its `linalg`, whose operators never give way
         if frame.f_code.co_name == "__matmul__":
-            return True
+            return any(value is other for value in frame.f_locals.values())  # and not an item of a list
         frame = frame.f_back
     return False

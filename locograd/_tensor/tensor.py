@@ -182,7 +182,7 @@ class Tensor:
         return format(self.detach().item(), spec) if spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        if is_called_by_sparse_product():
+        if is_called_by_sparse_product(self):
             return np.empty((), object)  # by which SciPy knows to leave the product to `__rmatmul__`
         if self.requires_grad:
             raise GradientError(

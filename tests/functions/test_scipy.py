@@ -78,12 +78,17 @@ def test_a_sparse_product_is_lazy_and_keeps_the_values_that_it_was_given(anywher
     assert_same(second, 2 * DENSE.T @ DENSE.sum(1))
 
 
+def test_a_list_of_tensors_is_still_an_array_to_a_sparse_matrix():
+    assert_same(scipy.sparse.csr_array(DENSE) @ ([lg.ones(2)] * 4), DENSE @ np.ones((4, 2)))
+
+
 def test_nothing_else_in_scipy_drops_a_gradient():
     sparse, x = scipy.sparse.csr_array(DENSE), lg.ones(4, requires_grad=True)
     with pytest.raises(lg.ShapeError, match="4 != 3"):
         sparse @ x[:3]
     for call in (
         lambda: sparse * x,
+        lambda: sparse @ list(x),
         lambda: scipy.sparse.linalg.aslinearoperator(sparse) @ x,
         lambda: scipy.optimize.least_squares(lambda v: v - x, np.zeros(4)),
     ):
