@@ -32,6 +32,7 @@ class Solver:
     tol: float
     maxiter: int
     step_bytes: int
+    may_unroll: bool
     floor: float = 1.0
     batch_axes: int = 0
 
@@ -54,7 +55,9 @@ class Solver:
             first, axes = start[0], self.batch_axes
             state = [*start, fill_with(1, Spec.of(first.shape[:axes], FLOAT64, first.spec.chunks[:axes]))]
             specs = tuple(node.spec for node in state)
-            loop = While(Loop(self, self.maxiter, specs, 0, self.step_bytes), is_bounded=True)
+            loop = While(
+                Loop(self, self.maxiter, specs, 0, self.step_bytes), is_bounded=True, may_unroll=self.may_unroll
+            )
             *found, excess = defer(loop, [literal(0, INT64), *state, *captured], specs)
             complaint = (
                 f"fixed_point{'' if self.floor else ': its gradient'} did not converge to tol={self.tol:g} in "

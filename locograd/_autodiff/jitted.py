@@ -7,10 +7,10 @@ from typing import ClassVar
 from weakref import WeakSet
 
 from locograd._autodiff.call import Call
-from locograd._autodiff.tracing import Body
+from locograd._autodiff.tracing import Body, LateInput
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.errors import LocogradError
-from locograd._graph import Node, Op, Signature, Spec, topological
+from locograd._graph import Node, Signature, Spec, topological
 from locograd._graph.node import next_serial
 
 _NO_VALUE = (
@@ -25,7 +25,7 @@ class TracerError(LocogradError, TypeError):
 
 
 @dataclass(frozen=True)
-class Tracer(Op):
+class Tracer(LateInput):
     """Stands for an input of a function that `jit` is tracing."""
 
     spec: Spec

@@ -62,6 +62,7 @@ class While(ScanBuilder):
 
     loop: Loop
     is_bounded: bool  # by the length of `loop`, which otherwise means nothing
+    may_unroll: bool  # only to a length that the user chose: planning a default one could take very long
     shown_as: ClassVar[str] = "while_loop"
 
     @property
@@ -73,9 +74,9 @@ class While(ScanBuilder):
         return self.loop.has_custom_rule
 
     def __call__(self, *inputs: Node) -> list[Node]:
-        if not self.is_bounded:
+        if not self.may_unroll:
             raise ArgumentError(
-                "a while_loop needs max_steps inside another loop, checkpoint or map_blocks, or to be exported: "
-                "there its steps are planned before any is computed"
+                "a while_loop needs max_steps, and a fixed_point maxiter, inside another loop, checkpoint or "
+                "map_blocks, or to be exported: there all those steps are planned before any is computed"
             )
         return self.loop(*inputs)

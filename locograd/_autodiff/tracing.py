@@ -36,6 +36,10 @@ class Placeholder(Op):
         )
 
 
+class LateInput(Op):
+    """The base of ops that stand for a value from outside, even if they are recorded inside a traced function."""
+
+
 @dataclass(frozen=True)
 class Body:
     """A traced function, as a list of ops. Values are numbered: arguments, captured nodes, then the ops' results."""
@@ -90,7 +94,7 @@ def trace(function: Callable[..., Sequence[Node]], specs: Sequence[Spec], hoist_
     hoisted: set[Node] = set()
 
     def is_outside(node: Node) -> bool:
-        if node in hoisted:
+        if node in hoisted or isinstance(node.op, LateInput):
             return True
         # Run-time values stay outside, so that they are not part of any plan's key.
         return node.serial < begun or node.payload is not None or node.owner is not None or node.cached is not None

@@ -3,13 +3,15 @@
 import operator
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 
+from locograd._autodiff.branches import and_taken, if_taken, in_branch
 from locograd._autodiff.guards import call_user_function
 from locograd._autodiff.implicit import Solver
-from locograd._autodiff.jitted import Tracer, jit_trace
+from locograd._autodiff.jitted import Tracer
 from locograd._autodiff.loop import While
 from locograd._autodiff.tracing import Placeholder, trace
 from locograd._base.dtypes import BOOL, FLOATS
@@ -21,10 +23,10 @@ from locograd._ops.math.elementwise import call, cast, promoted, where
 from locograd._ops.movement.shape import reshape
 from locograd._tensor.tensor import Tensor, node_of, operand_of
 from locograd._transforms.control_flow import ALWAYS_HOISTED, record_loop
-from locograd._transforms.pytrees import ordered_like, tree_leaves, tree_with_leaves
+from locograd._transforms.pytrees import ordered_like, tree_copy, tree_leaves, tree_with_leaves
 
-# The conditions of the branches that are being recorded, if they have no value yet.
-_branches: ContextVar[tuple[Node, ...]] = ContextVar("branches", default=())
+# Whether a branch is being recorded only for its shapes, so that nothing in it may be computed.
+_is_dropped: ContextVar[bool] = ContextVar("in_dropped_branch", default=False)
 
 
 def _truth(name: str, value: Any) -> Node:
@@ -46,13 +48,18 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     """
     truth = _truth("cond", pred)
     behind = topological([truth], lambda node: () if node.is_known else node.inputs)
-    selects = any(isinstance(node.op, Placeholder | Tracer) for node in behind)
+    selects = _is_dropped.get() or any(isinstance(node.op, Placeholder | Tracer) for node in behind)
+    known = None if selects else bool(Tensor(truth))
 
-    def branch(function: Callable[..., Any], is_taken: Node) -> Any:
-        with ModeScope((_branches, _branches.get() + (is_taken,) * selects)):
-            return function(*operands)
+    def branch(function: Callable[..., Any], side: bool) -> Any:
+        own = tree_copy(operands)
+        if side is known:
+            return function(*own)
+        is_taken = truth if side else call("logical_not", truth)
+        with in_branch(is_taken), ModeScope((_is_dropped, _is_dropped.get() or not selects)):
+            return function(*own)
 
-    first, second = branch(true_fun, truth), branch(false_fun, call("logical_not", truth))
+    first, second = branch(true_fun, True), branch(false_fun, False)
     sides = tree_leaves(first), tree_leaves(ordered_like("cond", second, first))
     shapes = [[node_of(leaf).shape for leaf in side] for side in sides]
     if shapes[0] != shapes[1]:
@@ -60,7 +67,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     pairs = [(operand_of(a), operand_of(b)) for a, b in zip(*sides, strict=True)]
     if selects:
         return tree_with_leaves(first, (Tensor(where(truth, *pair)) for pair in pairs))
-    chosen = zip(sides[not Tensor(truth)], pairs, strict=True)
+    chosen = zip(sides[not known], pairs, strict=True)
     return tree_with_leaves(first, (Tensor(node_of(leaf, promoted(*pair))) for leaf, pair in chosen))
 
 
@@ -89,17 +96,17 @@ def while_loop(
         raise ArgumentError(f"while_loop: max_steps must not be negative, but is {max_steps}")
 
     def step(value: Any, _: None) -> tuple[Any, Tensor]:
-        active, jitting = _truth("while_loop", cond_fun(value)), jit_trace.get()
-        for is_taken in _branches.get():  # in a branch that is not taken, the loop might never end
-            if not jitting or is_taken.serial >= jitting.begun:  # a jitted function's recording serves other callers
-                active = call("logical_and", active, is_taken)
-        return body_fun(value), Tensor(active)
+        # In a branch that is not taken, the loop might never end.
+        active = and_taken(_truth("while_loop", cond_fun(value)))
+        with in_branch(active):
+            return body_fun(value), Tensor(active)
 
     bounded, length = max_steps is not None, 1 if max_steps is None else max_steps
-    return record_loop("while_loop", step, init_val, None, length, as_while=lambda loop: While(loop, bounded))[0]
+    as_while = partial(While, is_bounded=bounded, may_unroll=bounded)
+    return record_loop("while_loop", step, init_val, None, length, as_while=as_while)[0]
 
 
-def fixed_point(f: Callable[[Any], Any], init: Any, *, tol: float = 1e-6, maxiter: int = 1000) -> Any:
+def fixed_point(f: Callable[[Any], Any], init: Any, *, tol: float = 1e-6, maxiter: int | None = None) -> Any:
     """Solve ``x = f(x)`` by iteration, with an implicit gradient in the tensors that `f` closes over.
 
     The gradient is found by a second iteration at the solution, so it keeps no steps. Either raises if it does not
@@ -113,8 +120,9 @@ def fixed_point(f: Callable[[Any], Any], init: Any, *, tol: float = 1e-6, maxite
         The first guess, in floats. It gets no gradient.
     tol : float
         Stop when no element changes by more than ``tol * (1 + abs(x).max())``, or than rounding allows.
-    maxiter : int
-        Inside another loop, `checkpoint` or `map_blocks`, this many iterations are always computed.
+    maxiter : int, optional
+        By default 1000. Inside another loop, `checkpoint` or `map_blocks` it is needed, and that many iterations
+        are computed.
 
     Examples
     --------
@@ -122,7 +130,8 @@ def fixed_point(f: Callable[[Any], Any], init: Any, *, tol: float = 1e-6, maxite
     >>> [round(t.item(), 6) for t in lg.value_and_grad(root)(4.0)]
     [2.0, 0.25]
     """
-    if not tol >= 0 or operator.index(maxiter) < 1:
+    limit = 1000 if maxiter is None else operator.index(maxiter)
+    if not tol >= 0 or limit < 1:
         raise ArgumentError(f"fixed_point needs tol >= 0 and maxiter >= 1, not {tol} and {maxiter}")
     start = [node_of(leaf) for leaf in tree_leaves(init)]
     if not start or any(node.dtype not in FLOATS for node in start):
@@ -134,10 +143,10 @@ def fixed_point(f: Callable[[Any], Any], init: Any, *, tol: float = 1e-6, maxite
         if [(x.shape, x.dtype) for x in new] != [(x.shape, x.dtype) for x in nodes]:
             specs = [[x.spec for x in side] for side in (nodes, new)]
             raise ShapeError(f"fixed_point: f takes {specs[0]} and gives {specs[1]}; make init like the latter")
-        return new
+        return list(map(if_taken, new, nodes))  # in a branch that is not taken, it might not converge
 
     traced = trace(step, [x.spec for x in start], max(ALWAYS_HOISTED, sum(x.spec.nbytes for x in start)))
     start = [x if x.spec.is_chunked else layout_like(x, spec) for x, spec in zip(start, traced.specs, strict=True)]
     rounding = 4 * max(float(ml_dtypes.finfo(x.dtype).eps) for x in start)
-    solver = Solver(traced.body, len(start), max(float(tol), rounding), operator.index(maxiter), traced.nbytes)
+    solver = Solver(traced.body, len(start), max(float(tol), rounding), limit, traced.nbytes, maxiter is not None)
     return tree_with_leaves(init, map(Tensor, solver.solve(start, traced.captured)))

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from functools import update_wrapper
 from typing import Any
 
+from locograd._autodiff.branches import shielded
 from locograd._autodiff.custom import CustomGradient, Leading
 from locograd._autodiff.deferred import apply_bundle
 from locograd._autodiff.guards import call_user_function, refusing_gradient, without_derivative
@@ -124,7 +125,7 @@ def _with_rule(
 
     specs = [node.spec for node in outputs]
     traced = trace(rule, specs)
-    receivers = [*nodes, *(refusing_gradient(node, complaint) for node in closed_over)]
+    receivers = [*map(shielded, nodes), *(refusing_gradient(node, complaint) for node in closed_over)]
     op = CustomGradient(Leading(len(outputs), "custom_vjp"), len(outputs), len(receivers), traced.body)
     members = apply_bundle(op, [*map(detach, outputs), *receivers, *traced.captured], specs)
     return tree_with_leaves(result, map(Tensor, members))

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from locograd._base.dtypes import FLOATS
 from locograd._base.errors import ShapeError
 from locograd._functions.dispatch.labels import labelled_like
-from locograd._tensor.labels import align_to, is_dataset
-from locograd._tensor.tensor import Tensor, node_of
+from locograd._tensor.labels import align_to, is_dataset, is_labelled
+from locograd._tensor.tensor import Tensor, node_of, unwrap_labelled
 
 
 def _is_array(tree: Any) -> bool:
@@ -45,6 +47,17 @@ def tree_leaves(tree: Any) -> list[Any]:
 
     tree_map(note, tree)
     return found
+
+
+def tree_copy(tree: Any) -> Any:
+    """A tree of equal values, that a function can change in place while `tree` stays as it is."""
+
+    def copied(leaf: Any) -> Any:
+        if isinstance(data := unwrap_labelled(leaf), Tensor):  # a parameter, or a number under `jit`, stays one
+            return labelled_like(leaf, Tensor(data._node)) if type(data) is Tensor else leaf
+        return leaf.copy() if isinstance(leaf, np.ndarray | list) or is_labelled(leaf) else leaf
+
+    return tree_map(copied, tree)
 
 
 def tree_with_leaves(tree: Any, values: Iterable[Any]) -> Any:

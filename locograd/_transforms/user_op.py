@@ -11,6 +11,7 @@ import cloudpickle
 import numpy as np
 
 from locograd import _graph
+from locograd._autodiff.branches import shielded
 from locograd._autodiff.guards import call_tracking_reads, without_derivative
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import FLOATS, DType
@@ -66,7 +67,7 @@ class Op:
             if not hasattr(self, part):
                 raise ArgumentError(f"{type(self).__name__} has no {part}; see the documentation of lg.Op")
         check_agreement(type(self).__name__, inputs)
-        nodes = [node_of(value) for value in inputs]
+        nodes = [shielded(node_of(value)) for value in inputs]
         specs = [node.spec for node in nodes]
         text = self.signature(*specs) if callable(self.signature) else self.signature
         dtype = parse_signature(type(self).__name__, text, specs).dtype

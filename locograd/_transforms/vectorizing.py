@@ -17,8 +17,8 @@ from locograd._ops.movement.shape import move_axes
 from locograd._ops.sources import iota
 from locograd._tensor.labels import is_dataset, is_labelled, reorder_labels
 from locograd._tensor.random_stream import STREAM
-from locograd._tensor.tensor import Tensor, node_of
-from locograd._transforms.pytrees import tree_leaves, tree_map
+from locograd._tensor.tensor import Tensor, node_of, unwrap_labelled
+from locograd._transforms.pytrees import tree_copy, tree_leaves, tree_map
 from locograd._transforms.scan_labels import first_labelled, rows_like, stacks_like
 
 
@@ -60,7 +60,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         given = {example_of(node): node for node in (*nodes, iota(nodes[0].shape[0]))}
         *examples, number = given
         inner = dict(zip(rows, rows_like(tuple(rows.values()), map(Tensor, examples)), strict=True))
-        remaining = (inner.get(i, leaf) for i, leaf in enumerate(leaves))
+        remaining = (inner[i] if i in inner else _shared(leaf) for i, leaf in enumerate(leaves))
         positional, named = tree_map(lambda _: next(remaining), tree)
         with ModeScope((is_tracing, True)), STREAM.folding_in(number):
             result = call_user_function(lambda: f(*positional, **named))
@@ -83,6 +83,11 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         return tree_map(with_batch, result)
 
     return mapped
+
+
+def _shared(leaf: Any) -> Any:
+    """A change in place must not leave a placeholder in the caller's tensor."""
+    return tree_copy(leaf) if isinstance(unwrap_labelled(leaf), Tensor) else leaf
 
 
 def _axes_of_leaves(name: str, axes: Any, tree: Any) -> list[Any]:

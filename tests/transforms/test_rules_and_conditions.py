@@ -1,5 +1,7 @@
 """`vjp`, `has_aux`, `custom_vjp`, `cond`, `while_loop` and `fixed_point`, against closed forms."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -71,6 +73,28 @@ def test_a_rule_that_clips_sees_the_true_gradient(wrap):
     assert_same(slope, np.minimum(A / 4, 1))
 
 
+noisy = lg.custom_vjp(lambda x: x)
+noisy.defvjp(lambda x: (x, None), lambda _, g: (g * lg.random.uniform(),))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        noisy,
+        lg.checkpoint(lambda x: x * lg.random.uniform()),
+        partial(lg.map_blocks, lambda x: x * lg.random.uniform()),
+    ],
+    ids=["custom_vjp", "checkpoint", "map_blocks"],
+)
+def test_a_traced_function_draws_the_same_under_jit(f):
+    def slopes(wrap):
+        lg.random.seed(0)
+        slope = wrap(lg.grad(lambda x: f(x).sum()))
+        return np.array([slope(lg.ones(2, chunks=1)).compute() for _ in range(2)])
+
+    assert_same(slopes(lg.jit), slopes(lambda f: f))
+
+
 def test_cond_gives_one_branch_and_its_gradient():
     def f(x):
         return lg.cond(x > 0, lambda x: {"a": lg.log(x), "b": 1.0}, lambda x: {"b": 0.0, "a": x**3}, x)["a"]
@@ -119,11 +143,56 @@ def test_a_while_loop_has_second_derivatives_and_a_bound():
 
 
 def test_a_loop_in_a_branch_that_is_not_taken_does_not_run():
-    def f(x):
-        return lg.cond(x > 0, lambda: lg.while_loop(lambda y: y < 10, lambda y: 2 * y, x), lambda: -x)
+    @lg.jit
+    def doubled(x):
+        return lg.while_loop(lambda y: y < 10, lambda y: 2 * y, x)
 
-    assert lg.jit(f)(-1.0).item() == 1
+    def f(x):
+        return lg.cond(x > 0, lambda: lg.cond(doubled(x) > 0, doubled, lg.exp, x), lambda: -x)
+
+    assert [f(-1.0).item(), lg.jit(f)(-1.0).item(), doubled(3.0).item()] == [1, 1, 12]
     assert lg.vmap(lg.grad(f))(lg.tensor([3.0, -1.0, 0.0])).tolist() == [4, -1, -1]
+    slope = lg.vmap(lambda a: lg.cond(a > 0, lg.grad(lambda a: root(a, maxiter=9)), lg.negative, a))
+    assert_same(slope(np.array([-2.0, 4.0])), np.array([2, 0.25]), 1e-9)
+
+
+ruled_sqrt = lg.custom_vjp(lambda x: lg.sqrt(x))
+ruled_sqrt.defvjp(lambda x: (lg.sqrt(x), x), lambda x, g: (g / (2 * lg.sqrt(x)),))
+
+
+class Sqrt(lg.Op):
+    signature = "...->..."
+
+    def forward(self, xp, x):
+        return xp.sqrt(x)
+
+    def backward(self, grad, out, x):
+        return grad / (2 * out)
+
+
+@pytest.mark.parametrize("sqrt", [ruled_sqrt, lg.jit(ruled_sqrt), Sqrt()], ids=["rule", "jitted rule", "op"])
+def test_a_users_rule_gives_no_nan_where_its_result_is_not_used(sqrt):
+    def branch(x):
+        return lg.cond(x > 0, lambda: sqrt(x), lambda: -x)
+
+    def loop(x):
+        return lg.while_loop(lambda y: y > 0, lambda y: sqrt(y) - 2, x)
+
+    assert lg.jit(lg.grad(branch))(-1.0).item() == -1
+    assert lg.grad(lambda x: lg.vmap(branch)(x).sum())(np.array([-1.0, 4.0])).tolist() == [-1, 0.25]
+    assert_same(lg.vmap(lg.grad(loop))(np.array([1.0, 9.0])), np.array([1 / 2, 1 / 12]))
+
+
+def test_branches_and_examples_change_only_their_own_arguments():
+    def change(state, step=1.0):
+        for name in state:
+            state[name] += step
+        return state
+
+    state = {"tensor": lg.ones(()), "array": np.ones(()), "number": 1.0}
+    assert [x.item() for x in lg.cond(False, change, lambda state: state, state).values()] == [1, 1, 1]
+    assert lg.vmap(change, (None, 0))({"a": state["tensor"]}, np.arange(2.0))["a"].tolist() == [1, 2]
+    assert [float(x) for x in state.values()] == [1, 1, 1]
 
 
 def root(a, **options):
@@ -151,6 +220,8 @@ def test_a_fixed_point_composes_and_says_when_it_fails():
     assert_same(lg.vmap(root)(np.array([np.nan, 4.0])), np.array([np.nan, 2.0]))
     with pytest.raises(ValueError, match="did not converge"):
         root(a, maxiter=2).compute()
+    with pytest.raises(ValueError, match="fixed_point maxiter"):
+        lg.scan(lambda a, _: (root(a), None), 2.0, length=9)[0].compute()
 
 
 @pytest.mark.parametrize(

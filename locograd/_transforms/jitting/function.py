@@ -8,6 +8,7 @@ from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from locograd._autodiff.branches import is_in_branch
 from locograd._autodiff.jitted import TracerError, jit_trace
 from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd._base.modes import ModeScope
@@ -172,6 +173,8 @@ def jit(
             for i, value in enumerate(arguments)
         ]
         named = {name: value if name in names else with_tensors(value, copies) for name, value in options.items()}
+        if is_in_branch():  # its loops and rules must know the branch, which a recording for all callers cannot
+            return cache.function(*given, **named)
         recording, closure, _ = cache.find(given, named, copies)
         return recording.replay(closure)
 
