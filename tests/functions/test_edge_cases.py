@@ -17,6 +17,7 @@ TIES = np.array([[3, 1, 3, 0, 7], [2, 2, 9, 2, 1], [3, 1, 3, 0, 7]])
 GAPS = np.array([[1.5, nan, -2, 4], [nan, nan, nan, nan], [0, 3, 3, 1]])
 ODD = np.array([-inf, -2.5, -0.0, 0.0, 1e-300, 1, 7.25, inf, nan])
 SINGLE, NONE = (TIES / 7).astype("float32"), np.zeros(0)
+TENTHS = (np.arange(1, 32) / 10).astype("float32")
 
 # Each is run with `t` making NumPy's arrays, and making tensors. CI runs those of `COMMON`.
 COMMON = [
@@ -26,9 +27,16 @@ COMMON = [
     lambda t: np.unique(t(GAPS), True, True, True),
     lambda t: np.histogram(t(ODD), [-3, 0, 1, 7.25]),
     lambda t: np.where(t(GAPS)),
+    lambda t: [np.delete(t(TIES), (0, 2), 1), np.gradient(t(SINGLE[0]), np.uint8(200))],
+    lambda t: [np.histogram(t(TENTHS), 30), np.histogram(t(TENTHS), 6, np.array([0.1, 0.7]))],
     lambda t: [np.median(t(NONE)), np.unique(t(NONE)), np.bincount(t(NONE.astype(int)), minlength=2)],
 ]
 RARE = [
+    lambda t: [np.histogram(t(TENTHS.astype(dtype)), n) for dtype in ("f2", "f4", "f8") for n in (3, 6, 10, 15)],
+    lambda t: np.histogram2d(t(TENTHS), t(TENTHS), [6, 15], [[0.1, 0.7], None]),
+    lambda t: [np.interp(t([-1, 1]), [-inf, 0, inf], [1, 2, 3]), np.quantile(t([-inf, 1]), 1.0)],
+    lambda t: np.select([t(TIES) > 2, t(TIES) > 0], [t(TIES.astype("uint8")), t(SINGLE)], -1),
+    lambda t: np.nanquantile(t(GAPS), 0.5, 1, method="inverted_cdf", weights=np.ones(GAPS.shape)),
     lambda t: np.interp(t(SINGLE * 9 - 3), t([3, 1, 8]), t([1, 2, 5]), period=4),
     lambda t: [
         np.interp(t([0, 1, 2]), [1], t([4])),
@@ -170,6 +178,46 @@ def test_derivatives_where_a_formula_would_cancel_or_overflow():
     assert_same(twice(lg.tensor(x)), scipy.special.polygamma(2, x))
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-9)])
+def test_derivatives_of_erfcx_do_not_cancel_in_its_tail(dtype, tolerance):
+    x = np.array([-2, 0, 3, 6.875, 7.125, 1e3, 1e9])
+    function = lg.special.erfcx
+    for n in (1, 2):
+        function = lg.grad(lambda x, f=function: f(x).sum())
+        # Tricomi's function gives the repeated integrals of erfc, for positive x.
+        expected = (-1) ** n * n * scipy.special.hyperu((n + 1) / 2, 0.5, x[5:] ** 2) / np.sqrt(np.pi)
+        near = scipy.special.erfcx(x[:5])
+        slope = 2 * x[:5] * near - 2 / np.sqrt(np.pi)
+        expected = [*(slope if n == 1 else 2 * x[:5] * slope + 2 * near), *expected]
+        np.testing.assert_allclose(function(lg.tensor(x, dtype)).compute(), expected, rtol=tolerance)
+
+
+def test_a_quantile_has_a_slope_in_q_at_both_ends():
+    assert_same(lg.grad(lambda q: lg.quantile([0.0, 1, 4], q).sum())(lg.tensor([0.0, 1])), [2.0, 6])
+
+
+def test_fromiter_keeps_gradients():
+    assert_same(lg.grad(lambda x: lg.fromiter((v * v for v in x), float, 2).sum())(lg.arange(3.0)), [0.0, 2, 0])
+
+
+def test_small_integers_do_not_wrap():
+    x = np.array([200, 100], "uint8")
+    assert_same(lg.segment_sum(x, [0, 0], 1), x.sum(keepdims=True))
+    for values, cval in ((x, -1), (x, 300), (x > 150, 0)):
+        expected = scipy.ndimage.map_coordinates(values, [[-1, 0, 0.5]], order=1, cval=cval)
+        assert_same(lg.map_coordinates(values, [[-1, 0, 0.5]], cval=cval), expected)
+
+
+@pytest.mark.large
+def test_a_users_ufunc_is_not_taken_for_its_namesake():
+    @pytest.importorskip("numba").vectorize(["float64(float64)"])
+    def sinc(x):
+        return np.sin(x) / x
+
+    with pytest.raises(lg.LocogradError, match="no differentiable"):
+        sinc(lg.ones(2))
+
+
 def test_questions_and_empty_tensors():
     x = lg.ones((2, 3), "float32")
     assert (lg.shape(x), lg.ndim([x, x]), lg.size(x, 1), lg.broadcast_shapes((2, 1), 3)) == ((2, 3), 3, 3, (2, 3))
@@ -189,6 +237,13 @@ def test_questions_and_empty_tensors():
         (lambda x: lg.segment_sum(x, [0, 1, 2], 2).compute(), "not below num_segments"),
         (lambda x: lg.segment_sum(x, x, 2), "needs integers"),
         (lambda x: lg.segment_mean(x, [0, 1], 2), "do not fit"),
+        (lambda x: lg.interp(x, -x, x).compute(), "xp must rise"),
+        (lambda x: lg.quantile(x, 0.5, method="inverted_cdf", weights=0 * x).compute(), "sum to zero"),
+        (lambda x: lg.histogram(x + 1e17)[0].compute(), "cannot tell 10 bins apart"),
+        (lambda x: lg.histogram(x, [0, nan, 1])[0].compute(), "must rise"),
+        (lambda x: lg.delete(x, None), "not None"),
+        (lambda x: lg.ediff1d([1, 2], to_begin=0.5), "floats cannot"),
+        (lambda x: lg.fromiter(x, float, 4), "only 3"),
         (lambda x: lg.bincount([1, -2]), "one is -2"),
         (lambda x: lg.histogram(x / 0)[0].compute(), "must be finite"),
         (lambda x: lg.digitize(x, [0, 2, 1]).compute(), "rise or fall"),

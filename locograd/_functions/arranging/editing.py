@@ -36,7 +36,9 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
         before, _, after = manipulation.split(x, [obj % x.shape[axis], obj % x.shape[axis] + 1], axis)
         return manipulation.concatenate([before, after], axis)
     kept = positions_along(x, axis) >= 0
-    kept[obj] = False
+    if obj is None or isinstance(obj, bool | np.bool_):
+        raise UnsupportedTypeError(f"delete needs an index, a slice, indices or a mask, not {obj}")
+    kept[list(obj) if isinstance(obj, tuple) else obj] = False
     return along(x, axis, kept)
 
 

@@ -1,12 +1,14 @@
 """More functions that make tensors. Those with `layout` take the keywords of `full`."""
 
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from locograd._base.chunks import as_axis
 from locograd._base.dtypes import FLOAT64, as_dtype
+from locograd._base.errors import ShapeError
 from locograd._functions import creation, elementwise, manipulation
 from locograd._functions.arranging.index_arrays import indices
 from locograd._functions.arranging.operands import as_tensor
@@ -59,7 +61,13 @@ def fromfunction(
 @export
 def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, **layout: Any) -> Tensor:
     """A vector of the first `count`, or all, numbers of an iterable."""
-    return creation.tensor(np.fromiter(iter, as_dtype(dtype), count), **layout)
+    items = list(iter if count < 0 else islice(iter, count))
+    if len(items) < count:
+        raise ShapeError(f"fromiter: count is {count}, but there are only {len(items)} numbers")
+    x = as_tensor(items, as_dtype(dtype))
+    if x.ndim != 1:
+        raise ShapeError(f"fromiter needs numbers, not arrays of shape {x.shape[1:]}")
+    return creation.tensor(x, **layout)
 
 
 @export

@@ -9,7 +9,7 @@ from locograd._base.dtypes import BOOL
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import gather, manipulation, reductions
 from locograd._functions.arranging.index_arrays import bounded
-from locograd._functions.arranging.operands import as_integers, as_tensor, as_vector
+from locograd._functions.arranging.operands import as_integers, as_tensor, as_vector, common_dtype
 from locograd._functions.creation import zeros, zeros_like
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
@@ -90,8 +90,9 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 
 def _first_that_holds(conditions: Sequence[Tensor], choices: Sequence[Any], default: Any) -> Tensor:
     result = default
-    if strong := [choice for choice in choices if type(choice) not in (bool, int, float)]:
-        result = where(False, strong[0], default)  # or two Python numbers would meet first, and become 64-bit
+    if strong := [as_tensor(choice) for choice in choices if type(choice) not in (bool, int, float)]:
+        # Or two Python numbers would meet first, and become 64-bit.
+        result = where(False, strong[0].astype(common_dtype(*strong)), default)
     for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
         result = where(condition, choice, result)
     return as_tensor(result)

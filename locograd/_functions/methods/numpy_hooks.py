@@ -1,6 +1,7 @@
 """NumPy's `__array_ufunc__` and `__array_function__`: ``np.exp(t)`` stays lazy and differentiable, or raises."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from functools import wraps
 from inspect import unwrap
@@ -21,6 +22,7 @@ NUMPY_FUNCTIONS[np.lib.stride_tricks.sliding_window_view] = unwrap(shifting.slid
 _QUERIES = frozenset({np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj})
 # By these, `scipy.optimize` takes in what the function that it minimises gives.
 _CONVERSIONS = frozenset({np.atleast_1d, np.atleast_2d})
+_UFUNC_MODULES = ("scipy.special", "scipy.special._ufuncs", "numpy._core.umath")
 _UFUNC_METHODS: dict[tuple[np.ufunc, str], Callable[..., Tensor]] = {
     (np.add, "reduce"): reductions.sum,
     (np.multiply, "reduce"): reductions.prod,
@@ -38,6 +40,14 @@ _UFUNC_METHODS: dict[tuple[np.ufunc, str], Callable[..., Tensor]] = {
 _IDLE: dict[str, Any] = {"out": None, "dtype": None, "where": True, "casting": "same_kind", "order": "K", "subok": True}
 
 
+def _namesake(ufunc: np.ufunc) -> Callable[..., Any] | None:
+    """Ours for SciPy's ufuncs and the one behind ``ndarray.clip``. A user's own may mean anything by such a name."""
+    name = ufunc.__name__
+    if not any(getattr(sys.modules.get(module), name, None) is ufunc for module in _UFUNC_MODULES):
+        return None
+    return SCIPY_UFUNCS.get(name) or NUMPY_FUNCTIONS.get(vars(np).get(name))
+
+
 def array_ufunc_hook(_: Any, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
     if any(hasattr(operand, "dims") for operand in inputs):
         return NotImplemented  # xarray unwraps its objects and calls again
@@ -45,8 +55,7 @@ def array_ufunc_hook(_: Any, ufunc: np.ufunc, method: str, /, *inputs: Any, **op
     call = name + f".{method}" * (method != "__call__")
     if reduction := _UFUNC_METHODS.get((ufunc, method)):
         return _call(call, unwrap(reduction), inputs, {"axis": 0, **options}, {})
-    # By name, so that SciPy's ufuncs count too, and the one behind ``ndarray.clip``.
-    function = SCIPY_UFUNCS.get(name) or NUMPY_FUNCTIONS.get(vars(np).get(name))
+    function = NUMPY_FUNCTIONS.get(ufunc) or _namesake(ufunc)
     if function is None or method not in ("__call__", "outer"):
         raise _unsupported(call)
     if method == "outer":

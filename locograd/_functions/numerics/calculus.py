@@ -5,7 +5,7 @@ from typing import Any
 
 from locograd._base.chunks import as_axes, as_axis
 from locograd._base.dtypes import BOOL, FLOATS, INT64, accumulator
-from locograd._base.errors import ArgumentError, ShapeError
+from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import reductions
 from locograd._functions.arranging.operands import along, as_tensor, as_vector, common_dtype, float_dtype, widened
 from locograd._functions.dispatch.labels import positional, same_shape
@@ -68,7 +68,7 @@ def gradient(f: Any, *varargs: Any, axis: Axes = None, edge_order: int = 1) -> A
     if edge_order not in (1, 2):
         raise ArgumentError(f"gradient: edge_order is 1 or 2, not {edge_order}")
     results = tuple(
-        _derivative(widened(x), one, step if type(step) in (int, float) else as_tensor(step), edge_order)
+        _derivative(widened(x), one, step if type(step) in (int, float) else widened(as_tensor(step)), edge_order)
         for one, step in zip(axes, spacings, strict=True)
     )
     results = tuple(result.astype(float_dtype(x.dtype)) for result in results)
@@ -91,6 +91,8 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Tensor:
     """The differences of neighbours in the flattened tensor, between `to_begin` and `to_end`."""
     x = as_tensor(ary).ravel()
+    if x.dtype not in FLOATS and any(end is not None and as_tensor(end).dtype in FLOATS for end in (to_begin, to_end)):
+        raise UnsupportedTypeError(f"ediff1d: floats cannot begin or end the differences of {x.dtype}")
     before, after = (None if end is None else as_tensor(end, x.dtype).ravel()._node for end in (to_begin, to_end))
     return Tensor(extend_axis((x[1:] - x[:-1])._node, 0, before, after))
 

@@ -8,8 +8,10 @@ import numpy as np
 
 from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from locograd._base.errors import ArgumentError, ShapeError
+from locograd._functions.arranging.editing import append
 from locograd._functions.arranging.operands import as_integers, as_tensor, as_vector, float_dtype
-from locograd._functions.creation import linspace, ones_like
+from locograd._functions.arranging.queries import result_type
+from locograd._functions.creation import arange, ones_like
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import isfinite, where
@@ -72,19 +74,24 @@ def _count_by_rule(x: Tensor, rule: str, low: Tensor, high: Tensor, is_all: bool
     return math.ceil(float(high - low) / (width if x.dtype in FLOATS else max(width, 1))) if width else 1
 
 
-def _edges(x: Tensor, bins: Any, limits: Any) -> Tensor:
+def _edges(x: Tensor, bins: Any, limits: Any, like_values: bool = False) -> Tensor:
+    """They are rounded as NumPy's are, since that decides the bin of a value that lies on one."""
     if not isinstance(bins, str) and shape_of(bins):
         edges = as_vector("histogram", bins)
-        return _required(edges, ~(edges[1:] < edges[:-1]).any(), "histogram: bins must rise")
+        return _required(edges, (edges[1:] >= edges[:-1]).all(), "histogram: bins must rise")
     ends = limits if limits is not None else (x.min(), x.max()) if x.size else (0, 1)
-    low, high = (as_tensor(end, FLOAT64) for end in ends)
+    natural = float_dtype(result_type(*ends))
+    dtype = float_dtype(result_type(*ends, x)) if like_values else natural
+    low, high = (as_tensor(end, natural) for end in ends)
     low = _required(low, isfinite(low) & isfinite(high) & (low <= high), "histogram: the range must be finite and rise")
     low, high = where(low == high, low - 0.5, low), where(low == high, high + 0.5, high)
     if isinstance(bins, str):
         bins = _count_by_rule(x.detach(), bins, low.detach(), high.detach(), limits is None)
     if (count := operator.index(bins)) < 1:
         raise ArgumentError(f"histogram: the number of bins must be positive, but is {count}")
-    return as_tensor(linspace(low, high, count + 1, dtype=float_dtype(x.dtype)))
+    edges = append(arange(count).astype(natural) * ((high - low) / count) + low, high).rechunk(-1).astype(dtype)
+    complaint = f"histogram: {dtype} cannot tell {count} bins apart in this range"
+    return _required(edges, (edges[1:] > edges[:-1]).all(), complaint)
 
 
 def _bin_of(x: Tensor, edges: Tensor) -> Tensor:
@@ -97,7 +104,7 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
     """The edges that `histogram` uses."""
     if isinstance(bins, str) and weights is not None:
         raise ArgumentError("histogram: with weights, give the number of bins or their edges")
-    return _edges(as_tensor(a), bins, range)
+    return _edges(as_tensor(a), bins, range, like_values=True)
 
 
 @array_function(positional)

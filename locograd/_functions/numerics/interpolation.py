@@ -1,9 +1,12 @@
 """Linear interpolation, in one dimension and on a grid. It is differentiable in the values and in the positions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from locograd._base.dtypes import FLOAT64, FLOATS, INT64
+import numpy as np
+
+from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions import gather, manipulation
 from locograd._functions.arranging.operands import as_tensor, as_vector, common_dtype, widened
@@ -12,6 +15,7 @@ from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import clip, copysign, floor, isfinite, isnan, trunc, where
 from locograd._functions.sorting import argsort, searchsorted
 from locograd._graph import apply
+from locograd._ops.check import assert_where
 from locograd._ops.indexing.points import TakePoints
 from locograd._tensor.tensor import Tensor
 
@@ -41,6 +45,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         knots, values = knots[order], values[order]
         knots = manipulation.concatenate([knots[-1:] - period, knots, knots[:1] + period])
         values = manipulation.concatenate([values[-1:], values, values[:1]])
+    knots = Tensor(assert_where(knots._node, (~(knots[1:] < knots[:-1]).any())._node, "interp: xp must rise"))
     result = _between(at, knots, values) if len(knots) > 1 else values[0]
     result = where(at < knots[0], values[0] if left is None else left, result)
     return where(at > knots[-1], values[-1] if right is None else right, result)
@@ -51,7 +56,7 @@ def _between(at: Tensor, knots: Tensor, values: Tensor) -> Tensor:
     x0, x1, y0, y1 = (gather.take(vector, index) for vector in (knots, values) for index in (upper - 1, upper))
     slope = (y1 - y0) / where(x1 == x0, 1, x1 - x0)
     # Each knot is met exactly. As in NumPy, an interval that starts at an infinite value is entered from its end.
-    from_upper = (at == x1) | (~isfinite(y0) & (at != x0))
+    from_upper = (at == x1) | (~(isfinite(x0) & isfinite(y0)) & (at != x0))
     origin, start = where(from_upper, x1, x0), where(from_upper, y1, y0)
     result = slope * (at - origin) + start
     return where(isnan(result) & ((at == origin) | ((y0 == y1) & ~isnan(at))), start, result)
@@ -128,8 +133,11 @@ def map_coordinates(input: Any, coordinates: Any, order: int = 1, mode: str = "c
         return _unless_outside(value, indices, x.shape, cval) if mode == "grid-constant" else value
 
     result = _unless_outside(blend([]), points, x.shape, cval) if mode == "constant" else blend([])
-    if x.dtype not in FLOATS:
-        result = trunc(result + copysign(0.5, result))
+    if x.dtype == BOOL:
+        result = trunc(result)
+    elif x.dtype not in FLOATS:
+        limits = np.iinfo(x.dtype)  # `cval` may lie beyond them
+        result = clip(trunc(result + copysign(0.5, result)), float(limits.min), math.nextafter(limits.max + 1, 0))
     return result.astype(x.dtype)
 
 

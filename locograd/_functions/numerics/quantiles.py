@@ -13,7 +13,7 @@ from locograd._functions.arranging.operands import as_tensor, common_dtype, floa
 from locograd._functions.creation import full
 from locograd._functions.dispatch.labels import positional, reduction
 from locograd._functions.dispatch.registry import array_function
-from locograd._functions.elementwise import ceil, clip, floor, isnan, maximum, rint, where
+from locograd._functions.elementwise import ceil, clip, floor, isfinite, isnan, maximum, rint, where
 from locograd._functions.gather import take_along_axis
 from locograd._functions.numerics.statistics import weights_along
 from locograd._functions.reductions import Axes
@@ -92,7 +92,9 @@ def _by_weight(lines: Tensor, weights: Tensor, q: Tensor, skip_nan: bool) -> Ten
     weights = Tensor(assert_where(weights._node, (weights >= 0)._node, "quantile: a weight is negative or NaN"))
     weights = where(isnan(lines), 0, weights) if skip_nan else weights
     running = take_along_axis(weights, argsort(lines), -1).cumsum(-1)[..., None, :]
-    shares = running / running[..., -1:]
+    total = running[..., -1:]
+    fits = isfinite(total) & ((total > 0) | (skip_nan & isnan(lines).all(-1)[..., None, None]))
+    shares = running / Tensor(assert_where(total._node, fits._node, "quantile: the weights sum to zero or infinity"))
     return ((shares < q[:, None]) | (shares == 0)).sum(-1)
 
 
@@ -119,9 +121,10 @@ def _quantile(name: str, a: Any, q: Any, axis: Axes, method: str, keepdims: bool
     if method in _PICKING:
         (result,) = _at(sort(lines), place)
     else:
-        lower = floor(place.detach())
+        lower = clip(floor(place.detach()), 0, maximum(last - 1, 0))  # so that q has a slope at 1 too
         low, high = map(widened, _at(sort(lines), lower, clip(lower + 1, 0, last)))
         share, rise = place - lower, high - low
+        rise = where((share == 1) & ~isfinite(rise), high - high, rise)
         result = where(share >= 0.5, high - rise * (1 - share), low + rise * share)
     result = (where(n > 0, result, nan) if x.dtype in FLOATS else result).astype(dtype)
     return manipulation.moveaxis(result, -1, 0).reshape(given.shape + shape)

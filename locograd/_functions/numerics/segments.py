@@ -51,7 +51,7 @@ def _checked(name: str, data: Any, segment_ids: Any, num_segments: int | None) -
 
 @array_function(positional)
 def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None) -> Tensor:
-    """The sum of the rows of `data` that have each id; zero where there are none.
+    """The sum of the rows of `data` that have each id; zero where there are none. Integers widen, as in `sum`.
 
     Parameters
     ----------
@@ -68,7 +68,7 @@ def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None) ->
     array([2., 0., 5.])
     """
     x, ids, count = _checked("segment_sum", data, segment_ids, num_segments)
-    return totals_by_id(x.astype(INT64) if x.dtype == BOOL else x, ids, count)
+    return totals_by_id(x if x.dtype in FLOATS else x.astype("uint64" if x.dtype.kind == "u" else INT64), ids, count)
 
 
 @array_function(positional)

@@ -10,11 +10,12 @@ import numpy as np
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import FLOAT64
 from locograd._graph import Node, Op, Signature, Spec, apply
-from locograd._ops.math.elementwise import add, call, mul_no_nan, multiply, negative, subtract
+from locograd._ops.math.elementwise import add, call, mul_no_nan, multiply, negative
 from locograd._ops.math.erf import erf
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _ERFCX_CENTRE = 3.75  # the argument in the middle of the interval of its series
+_ERFCX_SWITCH = 7  # to the asymptotic series of its derivatives
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4, ...
 _GAMMA_SHIFT = 10  # from here on, Stirling's series with those is exact to rounding
 _BESSEL_SWITCH = 20  # between the power series and the asymptotic one
@@ -54,9 +55,17 @@ def _erfcx_of_size(xp: Namespace, x: Array) -> Array:
     return xp.where(size == 0, 1.0, (twice_t / 2 * current - previous + first) / (1 + 2 * size))
 
 
-def _erfcx(xp: Namespace, x: Array, _: int) -> Array:
+def _erfcx(xp: Namespace, x: Array, n: int) -> Array:
+    """The `n`-th derivative: by a recurrence, or by the asymptotic series where that would cancel."""
     right = _erfcx_of_size(xp, x)
-    return xp.where(x < 0, 2 * xp.exp(x * x) - right, right)
+    value = xp.where(x < 0, 2 * xp.exp(x * x) - right, right)
+    if not n:
+        return value
+    previous, value = value, 2 * x * value - _ERF_SLOPE
+    for k in range(1, n):
+        previous, value = value, 2 * x * value + 2 * k * previous
+    far = [(-1) ** (k + n) * math.factorial(2 * k + n) / (math.factorial(k) * 4**k) for k in range(30)]
+    return xp.where(x > _ERFCX_SWITCH, _horner(far, 1 / (x * x)) * (1 / x) ** (n + 1) / math.sqrt(math.pi), value)
 
 
 def _erfc(xp: Namespace, x: Array, _: int) -> Array:
@@ -125,7 +134,7 @@ def _bessel_slope(z: Node, x: Node, n: int) -> Node:
 # Each function's values, and its derivative in terms of its result, its operand and its order.
 _FUNCTIONS: dict[str, tuple[Callable[[Namespace, Array, int], Array], Callable[[Node, Node, int], Node]]] = {
     "erfc": (_erfc, lambda z, x, _: multiply(-_ERF_SLOPE, call("exp", negative(call("square", x))))),
-    "erfcx": (_erfcx, lambda z, x, _: subtract(multiply(add(x, x), z), _ERF_SLOPE)),
+    "erfcx": (_erfcx, lambda z, x, n: special("erfcx", x, n + 1)),
     "erfinv": (_erfinv, lambda z, x, _: multiply(1 / _ERF_SLOPE, call("exp", call("square", z)))),
     "gammaln": (_gammaln, lambda z, x, _: special("polygamma", x)),
     "polygamma": (_polygamma, lambda z, x, n: special("polygamma", x, n + 1)),
