@@ -76,7 +76,9 @@ def test_a_ufunc_has_numpys_values_and_dtype_or_is_refused_as_by_numpy(seed):
         with pytest.raises(TypeError if isinstance(error, TypeError) else ValueError):
             getattr(lg, name)(*tensors).compute()
     else:
-        assert_close(getattr(np, name)(*tensors), expected)
+        actual = getattr(np, name)(*tensors)
+        for pair in zip(actual, expected, strict=True) if isinstance(expected, tuple) else [(actual, expected)]:
+            assert_close(*pair)
 
 
 @for_seeds(3 * CALLS, 300)
