@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import cloudpickle
 import numpy as np
 
+from locograd._autodiff.branches import shielded
 from locograd._backends.cuda import to_host
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
@@ -73,7 +74,7 @@ class NumPyOp:
             if not hasattr(self, part):
                 raise ArgumentError(f"{name} has no {part}; see the documentation of lg.NumPyOp")
         check_agreement(name, inputs)
-        nodes = [node_of(value) for value in inputs]
+        nodes = [shielded(node_of(value)) for value in inputs]
         specs = [node.spec for node in nodes]
         text = self.signature(*specs) if callable(self.signature) else self.signature
         if not (parts := re.fullmatch(r"(.*->)([^=]*?)((?:\s+\w+=\w+)*)\s*", text)) or "combine=" in text:

@@ -183,6 +183,20 @@ def test_a_users_rule_gives_no_nan_where_its_result_is_not_used(sqrt):
     assert_same(lg.vmap(lg.grad(loop))(np.array([1.0, 9.0])), np.array([1 / 2, 1 / 12]))
 
 
+def test_an_outside_solver_gives_no_nan_in_a_branch_that_is_not_taken():
+    class Positive(lg.NumPyOp):
+        signature = "n->n"
+
+        def forward(self, x):
+            return np.abs(x), np.where(x > 0, 1.0, np.nan)
+
+        def backward(self, slope, grad):
+            return (grad * slope,)
+
+    gradient = lg.jit(lg.grad(lambda x: lg.cond(x[0] > 0, Positive(), lg.negative, x).sum()))
+    assert [gradient(np.array([x])).item() for x in (-1.0, 1.0)] == [-1, 1]
+
+
 def test_branches_and_examples_change_only_their_own_arguments():
     def change(state, step=1.0):
         for name in state:
