@@ -92,15 +92,13 @@ def events_of(pretend, tune, monkeypatch):
     return run
 
 
-def test_a_layer_waits_only_for_its_own_weight_and_its_gradient_leaves_at_once(events_of):
+@pytest.mark.parametrize("in_order", [False, True])
+def test_a_layer_waits_only_for_its_own_weight_and_its_gradient_leaves_at_once(events_of, in_order):
     gathering = "send 0, send 1, send 2, receive 0, x, receive 1, x, receive 2, x"
-    assert events_of(chunk=4) == f"{gathering}, x, send 2, x, x, send 1, x, x, send 0, receive 2, receive 1, receive 0"
+    reducing = "x, send 2, x, x, send 1, x, x, send 0, receive 2, receive 1, receive 0"
+    assert events_of(chunk=4, in_order=in_order) == f"{gathering}, {reducing}"
 
 
 def test_of_several_chunks_the_first_overlaps_the_weights_and_the_last_the_gradients(events_of):
     events = events_of(chunk=2)
     assert "receive 0, x, receive 1, x, receive 2, x" in events and "x, send 2, x, x, send 1, x, x, send 0" in events
-
-
-def test_a_transport_that_needs_the_plans_order_overlaps_as_much(events_of):
-    assert events_of(chunk=4, in_order=True) == events_of(chunk=4)
