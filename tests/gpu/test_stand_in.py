@@ -67,7 +67,7 @@ def test_nvrtc_fails_without_kernels(tmp_path):
     ("source", "complaint"),
     [
         (kernel_source(["float* x"], ["*x = __FLT_RADIX__ - 1;"]), "__FLT_RADIX__"),
-        (f"#ifndef __CUDACC_RTC__\n{kernel_source(['float* x'], ['*x = 1;'])}#endif\n", "no sm_80 code"),
+        (f"#ifndef __CUDACC_RTC__\n{kernel_source(['float* x'], ['*x = 1;'])}#endif\n", "no sm_75 code"),
     ],
     ids=["known only to g++", "left out"],
 )

@@ -6,15 +6,15 @@ from cupy.cuda import nvrtc
 
 from locograd._kernels.cuda.compiler import NAME, OPTIONS
 
-ARCHITECTURES = ("sm_80", "sm_90")
+_ARCHITECTURE = "sm_75"  # the oldest that CUDA 13 has; no kernel differs between them
 _UNOPTIMISED = "--Ofast-compile=max"  # the code is never run, and optimising it would take most of the time
 
 
-def _machine_code(source, architecture):
+def _machine_code(source):
     """Raises with the compiler's log."""
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
     try:
-        nvrtc.compileProgram(program, [*OPTIONS, "-ftz=true", _UNOPTIMISED, f"-arch={architecture}"])
+        nvrtc.compileProgram(program, [*OPTIONS, "-ftz=true", _UNOPTIMISED, f"-arch={_ARCHITECTURE}"])
         return nvrtc.getCUBIN(program)
     except nvrtc.NVRTCError as error:
         raise AssertionError(nvrtc.getProgramLog(program)) from error
@@ -31,7 +31,7 @@ def compile_new_kernels(folder):
             path.with_suffix(".taken").touch(exist_ok=False)
             name = f"kernel_{path.stem}"
             sources[name] = f'#line 1 "{path}"\n' + path.read_text().replace(NAME, name)
-    for architecture in ARCHITECTURES if sources else ():
-        code = _machine_code("".join(sources.values()), architecture)
+    if sources:
+        code = _machine_code("".join(sources.values()))
         missing = [name for name in sources if f".text.{name}".encode() not in code]
-        assert not missing, f"NVRTC made no {architecture} code for {missing}"
+        assert not missing, f"NVRTC made no {_ARCHITECTURE} code for {missing}"
