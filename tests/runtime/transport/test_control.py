@@ -111,6 +111,8 @@ def test_steps_go_on_when_the_last_workers_connection_breaks(how, client, verbs)
     descend()
     *_, end = session.current_session().group._control._ends.values()
     end.connection.shutdown(how)
+    if how == socket.SHUT_RD:
+        end.receive = lambda: None  # or Linux would still hand over a reply that came before the client looked
     descend()
     assert verbs.count("step") > 10 and verbs.count("create_group") == 1
     assert max(client.run(outcomes_kept).values()) <= 2
