@@ -177,7 +177,7 @@ def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
     return Tensor(stack_nodes(parts if dtype is None else [cast(part, as_dtype(dtype)) for part in parts], axis))
 
 
-def _at_least(ndim: int, a: Any) -> Tensor:
+def at_least(ndim: int, a: Any) -> Tensor:
     x = node_of(a)
     return Tensor(ops.reshape(x, (1,) * (ndim - x.ndim) + x.shape))
 
@@ -185,14 +185,14 @@ def _at_least(ndim: int, a: Any) -> Tensor:
 @array_function(concatenation)
 def hstack(tup: Iterable[Any], *, dtype: Any = None) -> Tensor:
     """Vectors end to end, or larger tensors side by side."""
-    parts = [_at_least(1, array) for array in tup]
+    parts = [at_least(1, array) for array in tup]
     return concatenate(parts, int(any(part.ndim > 1 for part in parts)), dtype=dtype)
 
 
 @array_function(concatenation)
 def vstack(tup: Iterable[Any], *, dtype: Any = None) -> Tensor:
     """Tensors one below another. A vector counts as a row."""
-    return concatenate([_at_least(2, array) for array in tup], dtype=dtype)
+    return concatenate([at_least(2, array) for array in tup], dtype=dtype)
 
 
 @array_function(positional)

@@ -19,7 +19,7 @@ _LARGEST_PACKED = 1 << 16  # bytes of an array that comes down in one copy with 
 _MOST_JOINED = 8
 
 
-class PendingCheck(NamedTuple):
+class _PendingCheck(NamedTuple):
     """A check for bad values (see `Namespace.refuse`) whose answer is still on the device."""
 
     failed: Array
@@ -31,7 +31,7 @@ class PendingCheck(NamedTuple):
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.pending_checks: list[PendingCheck] = []
+        self.pending_checks: list[_PendingCheck] = []
         self.blame: Callable[[Exception], Exception] | None = None
         self.capture: Capture | None = None  # that its work goes to, instead of running
         self.may_capture = True  # whether all that it has run, since this was last set, could have been captured
@@ -166,7 +166,7 @@ class CupyNamespace(Namespace):
 
     def refuse(self, bad: Array, values: Array, error_for: Callable[[Any], Exception]) -> None:
         """The answer is read with the next values that leave the device, so none made from bad ones does."""
-        self.thread.pending_checks.append(PendingCheck(bad.any(), bad, values, error_for, self.thread.blame))
+        self.thread.pending_checks.append(_PendingCheck(bad.any(), bad, values, error_for, self.thread.blame))
 
     def fetch(self, arrays: Mapping[Key, Array]) -> dict[Key, Array]:
         """The small arrays and the answers of the checks come down in one copy."""

@@ -8,9 +8,8 @@ from locograd._base.chunks import as_axis
 from locograd._base.dtypes import BOOL
 from locograd._base.errors import ShapeError, UnsupportedTypeError
 from locograd._functions import gather, manipulation
-from locograd._functions.arranging.index_arrays import bounded, diag_indices_from, indices
+from locograd._functions.arranging.index_arrays import bounded, diag_indices_from, flatnonzero, indices
 from locograd._functions.arranging.operands import along, as_integers, as_tensor, as_vector, positions_along
-from locograd._functions.arranging.searching import flatnonzero
 from locograd._functions.arranging.shapes import resize
 from locograd._functions.creation import arange
 from locograd._functions.dispatch.labels import positional
@@ -50,7 +49,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     given = as_tensor(np.arange(*obj.indices(length)) if isinstance(obj, slice) else obj)
     at = flatnonzero(given) if given.dtype == BOOL else as_integers("insert", as_vector("insert", given))
     at = bounded("insert", where(at < 0, at + length, at), length + 1, "raise")
-    new = new.reshape((1,) * (x.ndim - new.ndim) + new.shape)
+    new = manipulation.at_least(x.ndim, new)
     new = new if given.ndim else manipulation.moveaxis(new, 0, axis)
     count = new.shape[axis] if len(at) == 1 else len(at)
     new = manipulation.broadcast_to(new, replace_at(x.shape, axis, count))

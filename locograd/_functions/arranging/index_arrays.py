@@ -8,12 +8,11 @@ from locograd._base.chunks import as_shape
 from locograd._base.dtypes import BOOL
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions import gather, manipulation
-from locograd._functions.arranging.operands import as_integers, as_tensor, as_vector
+from locograd._functions.arranging.operands import as_integers, as_tensor, as_vector, required
 from locograd._functions.creation import arange, zeros
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function, export
 from locograd._functions.elementwise import clip
-from locograd._ops.check import assert_where
 from locograd._tensor.tensor import Tensor, shape_of
 
 
@@ -24,7 +23,7 @@ def bounded(name: str, index: Tensor, length: int, mode: str) -> Tensor:
     if mode != "raise" and length:
         return index % length if mode == "wrap" else clip(index, 0, length - 1)
     inside = (index >= 0) & (index < length)
-    return Tensor(assert_where(index._node, inside._node, f"{name}: an index is not in range({length})"))
+    return required(index, inside, f"{name}: an index is not in range({length})")
 
 
 def _axes_in_order(name: str, ndim: int, order: str) -> range:
@@ -70,12 +69,15 @@ def indices(dimensions: Iterable[int], dtype: Any = int, sparse: bool = False, *
 def ix_(*args: Any) -> tuple[Tensor, ...]:
     """Vectors of indices, or masks, shaped so that together they index their cross product."""
     vectors = [as_vector("ix_", vector) for vector in args]
-    vectors = [_true_positions(x) if x.dtype == BOOL or not x.size else x for x in vectors]
+    vectors = [flatnonzero(x) if x.dtype == BOOL or not x.size else x for x in vectors]
     return manipulation.meshgrid(*vectors, sparse=True, indexing="ij")
 
 
-def _true_positions(mask: Tensor) -> Tensor:
-    return Tensor(gather.true_positions(mask.astype(BOOL)._node, (0, mask.size)).indices)
+@array_function(positional)
+def flatnonzero(a: Any) -> Tensor:
+    """The positions in the flattened `a` that are not zero. Only each chunk's count reaches the client."""
+    mask = as_tensor(a, BOOL).ravel()
+    return Tensor(gather.true_positions(mask._node, (0, mask.size)).indices)
 
 
 @export
@@ -100,7 +102,7 @@ def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = float, *, chunks:
 
 
 def _true_cells(mask: Tensor) -> tuple[Tensor, Tensor]:
-    return divmod(_true_positions(mask.ravel()), max(mask.shape[1], 1))
+    return divmod(flatnonzero(mask), max(mask.shape[1], 1))
 
 
 @export

@@ -11,10 +11,9 @@ from locograd._base.dtypes import FLOAT64, as_dtype
 from locograd._base.errors import ShapeError
 from locograd._functions import creation, elementwise, manipulation
 from locograd._functions.arranging.index_arrays import indices
-from locograd._functions.arranging.operands import as_tensor
+from locograd._functions.arranging.operands import as_tensor, required
 from locograd._functions.dispatch.labels import paired, positional
 from locograd._functions.dispatch.registry import array_function, export
-from locograd._ops.check import assert_where
 from locograd._tensor.tensor import Tensor
 
 
@@ -22,7 +21,7 @@ from locograd._tensor.tensor import Tensor
 def array(object: Any, dtype: Any = None, *, ndmin: int = 0, **layout: Any) -> Tensor:
     """`tensor`, under NumPy's name, with at least `ndmin` axes."""
     x = as_tensor(object, None if dtype is None else as_dtype(dtype)) if ndmin else object
-    return creation.tensor(x.reshape((1,) * (ndmin - x.ndim) + x.shape) if ndmin else x, dtype, **layout)
+    return creation.tensor(manipulation.at_least(ndmin, x) if ndmin else x, dtype, **layout)
 
 
 @export
@@ -101,7 +100,7 @@ def geomspace(
 ) -> Tensor:
     """`num` values from `start` to `stop`, each the same multiple of the one before."""
     first, last = manipulation.broadcast_arrays(as_tensor(start, FLOAT64), as_tensor(stop, FLOAT64))
-    first = Tensor(assert_where(first._node, ((first != 0) & (last != 0))._node, "geomspace: an end is zero"))
+    first = required(first, (first != 0) & (last != 0), "geomspace: an end is zero")
     sign = elementwise.sign(first)
     values = sign * logspace(elementwise.log10(sign * first), elementwise.log10(sign * last), num, endpoint)
     if num > 1 and endpoint:

@@ -5,6 +5,7 @@ from typing import Any
 
 from locograd._base.dtypes import FLOAT64, FLOATS, DType, accumulator
 from locograd._base.errors import ShapeError, UnsupportedTypeError
+from locograd._ops.check import assert_where
 from locograd._ops.math.elementwise import cast, promoted
 from locograd._ops.sources import iota
 from locograd._tensor.tensor import Tensor, node_of
@@ -28,6 +29,11 @@ def as_integers(name: str, value: Any) -> Tensor:
     if x.dtype in FLOATS and x.size:
         raise UnsupportedTypeError(f"{name} needs integers, not {x.dtype}; convert them with astype")
     return x.astype("int64")
+
+
+def required(x: Tensor, condition: Tensor, complaint: str) -> Tensor:
+    """`x`, which fails with `complaint` when it is computed unless `condition` holds throughout."""
+    return Tensor(assert_where(x._node, condition._node, complaint))
 
 
 def common_dtype(*tensors: Tensor) -> DType:

@@ -8,7 +8,7 @@ from locograd._base.chunks import as_axes
 from locograd._base.dtypes import BOOL
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import gather, manipulation, reductions
-from locograd._functions.arranging.index_arrays import bounded
+from locograd._functions.arranging.index_arrays import bounded, flatnonzero
 from locograd._functions.arranging.operands import as_integers, as_tensor, as_vector, common_dtype
 from locograd._functions.creation import zeros, zeros_like
 from locograd._functions.dispatch.labels import positional
@@ -16,13 +16,6 @@ from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import where
 from locograd._ops.layout import detach
 from locograd._tensor.tensor import Tensor, node_of, shape_of
-
-
-@array_function(positional)
-def flatnonzero(a: Any) -> Tensor:
-    """The positions in the flattened `a` that are not zero. Only each chunk's count reaches the client."""
-    mask = as_tensor(a, BOOL).ravel()
-    return Tensor(gather.true_positions(mask._node, (0, mask.size)).indices)
 
 
 @array_function(positional)

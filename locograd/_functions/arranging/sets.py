@@ -7,8 +7,8 @@ from locograd._base.chunks import as_axis
 from locograd._base.dtypes import BOOL
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions import gather, manipulation
+from locograd._functions.arranging.index_arrays import flatnonzero
 from locograd._functions.arranging.operands import as_integers, as_tensor
-from locograd._functions.arranging.searching import flatnonzero
 from locograd._functions.creation import full_like, zeros_like
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function

@@ -71,7 +71,7 @@ def block(arrays: Any) -> Tensor:
             return as_tensor(item)
         parts = [join(part, level - 1) for part in item]
         ndim = max(level, *(part.ndim for part in parts))
-        return manipulation.concatenate([x.reshape((1,) * (ndim - x.ndim) + x.shape) for x in parts], -level)
+        return manipulation.concatenate([manipulation.at_least(ndim, x) for x in parts], -level)
 
     return join(arrays, depth(arrays))
 

@@ -9,7 +9,7 @@ import numpy as np
 from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.arranging.editing import append
-from locograd._functions.arranging.operands import as_integers, as_tensor, as_vector, float_dtype
+from locograd._functions.arranging.operands import as_integers, as_tensor, as_vector, float_dtype, required
 from locograd._functions.arranging.queries import result_type
 from locograd._functions.creation import arange, ones_like
 from locograd._functions.dispatch.labels import positional
@@ -20,7 +20,6 @@ from locograd._functions.numerics.quantiles import quantile
 from locograd._functions.numerics.segments import totals_by_id
 from locograd._functions.shifting import diff
 from locograd._functions.sorting import searchsorted
-from locograd._ops.check import assert_where
 from locograd._tensor.tensor import Tensor, shape_of
 
 # The width of a bin by each of NumPy's rules, from the values and their range.
@@ -32,10 +31,6 @@ _WIDTHS: dict[str, Any] = {
     "fd": lambda x, span: 2 * float(diff(quantile(x, [0.25, 0.75]))) * x.size ** (-1 / 3),
     "auto": lambda x, span: min(max(_WIDTHS["fd"](x, span), _WIDTHS["sqrt"](x, span) / 2), _WIDTHS["sturges"](x, span)),
 }
-
-
-def _required(x: Tensor, condition: Tensor, complaint: str) -> Tensor:
-    return Tensor(assert_where(x._node, condition._node, complaint))
 
 
 def _totals(name: str, ids: Tensor, count: int, weights: Any) -> Tensor:
@@ -62,7 +57,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
     edges, side = as_vector("digitize", bins), "left" if right else "right"
     falls, rises = (edges[1:] < edges[:-1]).any(), (edges[1:] > edges[:-1]).any()
     found = searchsorted(where(falls, edges[::-1], edges), x, side)
-    return _required(where(falls, len(edges) - found, found), ~(falls & rises), "digitize: bins must rise or fall")
+    return required(where(falls, len(edges) - found, found), ~(falls & rises), "digitize: bins must rise or fall")
 
 
 def _count_by_rule(x: Tensor, rule: str, low: Tensor, high: Tensor, is_all: bool) -> int:
@@ -78,12 +73,12 @@ def _edges(x: Tensor, bins: Any, limits: Any, like_values: bool = False) -> Tens
     """They are rounded as NumPy's are, since that decides the bin of a value that lies on one."""
     if not isinstance(bins, str) and shape_of(bins):
         edges = as_vector("histogram", bins)
-        return _required(edges, (edges[1:] >= edges[:-1]).all(), "histogram: bins must rise")
+        return required(edges, (edges[1:] >= edges[:-1]).all(), "histogram: bins must rise")
     ends = limits if limits is not None else (x.min(), x.max()) if x.size else (0, 1)
     natural = float_dtype(result_type(*ends))
     dtype = float_dtype(result_type(*ends, x)) if like_values else natural
     low, high = (as_tensor(end, natural) for end in ends)
-    low = _required(low, isfinite(low) & isfinite(high) & (low <= high), "histogram: the range must be finite and rise")
+    low = required(low, isfinite(low) & isfinite(high) & (low <= high), "histogram: the range must be finite and rise")
     low, high = where(low == high, low - 0.5, low), where(low == high, high + 0.5, high)
     if isinstance(bins, str):
         bins = _count_by_rule(x.detach(), bins, low.detach(), high.detach(), limits is None)
@@ -91,7 +86,7 @@ def _edges(x: Tensor, bins: Any, limits: Any, like_values: bool = False) -> Tens
         raise ArgumentError(f"histogram: the number of bins must be positive, but is {count}")
     edges = append(arange(count).astype(natural) * ((high - low) / count) + low, high).rechunk(-1).astype(dtype)
     complaint = f"histogram: {dtype} cannot tell {count} bins apart in this range"
-    return _required(edges, (edges[1:] > edges[:-1]).all(), complaint)
+    return required(edges, (edges[1:] > edges[:-1]).all(), complaint)
 
 
 def _bin_of(x: Tensor, edges: Tensor) -> Tensor:

@@ -9,13 +9,12 @@ import numpy as np
 from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions import gather, manipulation
-from locograd._functions.arranging.operands import as_tensor, as_vector, common_dtype, widened
+from locograd._functions.arranging.operands import as_tensor, as_vector, common_dtype, required, widened
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import clip, copysign, floor, isfinite, isnan, trunc, where
 from locograd._functions.sorting import argsort, searchsorted
 from locograd._graph import apply
-from locograd._ops.check import assert_where
 from locograd._ops.indexing.points import TakePoints
 from locograd._tensor.tensor import Tensor
 
@@ -45,7 +44,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         knots, values = knots[order], values[order]
         knots = manipulation.concatenate([knots[-1:] - period, knots, knots[:1] + period])
         values = manipulation.concatenate([values[-1:], values, values[:1]])
-    knots = Tensor(assert_where(knots._node, (~(knots[1:] < knots[:-1]).any())._node, "interp: xp must rise"))
+    knots = required(knots, ~(knots[1:] < knots[:-1]).any(), "interp: xp must rise")
     result = _between(at, knots, values) if len(knots) > 1 else values[0]
     result = where(at < knots[0], values[0] if left is None else left, result)
     return where(at > knots[-1], values[-1] if right is None else right, result)

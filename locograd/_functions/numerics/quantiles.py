@@ -9,7 +9,7 @@ from locograd._base.chunks import Shape, as_axes
 from locograd._base.dtypes import FLOAT64, FLOATS, INT64
 from locograd._base.errors import ArgumentError
 from locograd._functions import manipulation
-from locograd._functions.arranging.operands import as_tensor, common_dtype, float_dtype, widened
+from locograd._functions.arranging.operands import as_tensor, common_dtype, float_dtype, required, widened
 from locograd._functions.creation import full
 from locograd._functions.dispatch.labels import positional, reduction
 from locograd._functions.dispatch.registry import array_function
@@ -18,7 +18,6 @@ from locograd._functions.gather import take_along_axis
 from locograd._functions.numerics.statistics import weights_along
 from locograd._functions.reductions import Axes
 from locograd._functions.sorting import argsort, sort
-from locograd._ops.check import assert_where
 from locograd._tensor.tensor import Tensor
 
 
@@ -84,17 +83,17 @@ def _fractions(name: str, q: Any, whole: int) -> Tensor:
     given = as_tensor(q, FLOAT64)
     if isinstance(q, int | float | np.ndarray) and not np.all((q >= 0) & (q <= whole)):
         raise ArgumentError(complaint)
-    return Tensor(assert_where(given._node, ((given >= 0) & (given <= whole))._node, complaint)) / whole
+    return required(given, (given >= 0) & (given <= whole), complaint) / whole
 
 
 def _by_weight(lines: Tensor, weights: Tensor, q: Tensor, skip_nan: bool) -> Tensor:
     """The place among the sorted values of the first one at which the weights reach the share `q`."""
-    weights = Tensor(assert_where(weights._node, (weights >= 0)._node, "quantile: a weight is negative or NaN"))
+    weights = required(weights, weights >= 0, "quantile: a weight is negative or NaN")
     weights = where(isnan(lines), 0, weights) if skip_nan else weights
     running = take_along_axis(weights, argsort(lines), -1).cumsum(-1)[..., None, :]
     total = running[..., -1:]
     fits = isfinite(total) & ((total > 0) | (skip_nan & isnan(lines).all(-1)[..., None, None]))
-    shares = running / Tensor(assert_where(total._node, fits._node, "quantile: the weights sum to zero or infinity"))
+    shares = running / required(total, fits, "quantile: the weights sum to zero or infinity")
     return ((shares < q[:, None]) | (shares == 0)).sum(-1)
 
 

@@ -9,13 +9,12 @@ import numpy as np
 from locograd._base.chunks import even_sizes
 from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64, accumulator
 from locograd._base.errors import ArgumentError, ShapeError
-from locograd._functions.arranging.operands import as_integers, as_tensor, float_dtype, positions_along
+from locograd._functions.arranging.operands import as_integers, as_tensor, float_dtype, positions_along, required
 from locograd._functions.creation import full, ones_like, zeros
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import isnan, maximum, where
 from locograd._graph import apply
-from locograd._ops.check import assert_where
 from locograd._ops.indexing.gather import ScatterAdd, Take, TakeAlong
 from locograd._ops.indexing.points import ScatterPoints
 from locograd._ops.math.elementwise import Elementwise
@@ -46,7 +45,7 @@ def _checked(name: str, data: Any, segment_ids: Any, num_segments: int | None) -
     if count < 0:
         raise ArgumentError(f"{name}: num_segments must not be negative, but is {count}")
     complaint = f"{name}: a segment id is not below num_segments, which is {count}"
-    return x, Tensor(assert_where(ids._node, (ids < count)._node, complaint)), count
+    return x, required(ids, ids < count, complaint), count
 
 
 @array_function(positional)

@@ -8,14 +8,13 @@ from locograd._base.chunks import as_axes
 from locograd._base.dtypes import FLOAT64, FLOATS, accumulator, as_dtype
 from locograd._base.errors import ShapeError
 from locograd._functions import manipulation, reductions
-from locograd._functions.arranging.operands import as_tensor, common_dtype
+from locograd._functions.arranging.operands import as_tensor, common_dtype, required
 from locograd._functions.arranging.shapes import atleast_2d
 from locograd._functions.creation import full_like
 from locograd._functions.dispatch.labels import positional, reduction
 from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import clip, maximum, rint, sqrt
 from locograd._functions.reductions import Axes
-from locograd._ops.check import assert_where
 from locograd._tensor.tensor import Tensor
 
 
@@ -47,7 +46,7 @@ def average(a: Any, axis: Axes = None, weights: Any = None, returned: bool = Fal
     dtype = common_dtype(x, w) if x.dtype in FLOATS else FLOAT64
     x, w = x.astype(accumulator(dtype)), w.astype(accumulator(dtype))
     total = w.sum(axis, keepdims=keepdims)
-    total = Tensor(assert_where(total._node, (total != 0)._node, "average: the weights sum to zero"))
+    total = required(total, total != 0, "average: the weights sum to zero")
     result = ((x * w).sum(axis, keepdims=keepdims) / total).astype(dtype)
     return (result, manipulation.broadcast_to(total, result.shape).astype(dtype)) if returned else result
 
@@ -66,7 +65,7 @@ def _observation_weights(x: Tensor, weights: Any, are_counts: bool) -> Tensor:
     if w.shape != x.shape[1:]:
         raise ShapeError(f"cov: weights of shape {w.shape} do not fit {x.shape[1]} observations")
     fits = ~(w < 0) & (w == rint(w)) if are_counts else ~(w < 0)
-    return Tensor(assert_where(w._node, fits._node, "cov: weights must not be negative, and fweights must be whole"))
+    return required(w, fits, "cov: weights must not be negative, and fweights must be whole")
 
 
 @array_function(positional)

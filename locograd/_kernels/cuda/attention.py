@@ -30,7 +30,7 @@ def attend(op: Attention | AttentionBack, xp: CupyNamespace, place: Place, *oper
     params, is_back = op.params, isinstance(op, AttentionBack)
     if xp.thread.cudnn is None or not all(x.size for x in operands):
         return None
-    q, k, v = (_as_heads(xp, x) for x in params.split(operands[is_back:]))
+    q, k, v = (_as_heads(x) for x in params.split(operands[is_back:]))
     o, statistics = empty_in_order_of(xp, q, (*q.shape[:-1], v.shape[-1])), xp.empty((*q.shape[:-1], 1), FLOAT32)
     options: dict[str, Any] = {"attn_scale": params.scale, "diagonal_band_right_bound": 0 if params.causal else None}
     inputs = {"q": q, "k": k, "v": v}
@@ -41,7 +41,7 @@ def attend(op: Attention | AttentionBack, xp: CupyNamespace, place: Place, *oper
         return o.reshape(place.shape)
 
     result, parts = op.allocate(xp, place, operands[1:])
-    grad = _as_heads(xp, operands[0])
+    grad = _as_heads(operands[0])
     targets = [part if part.ndim == 4 and _is_aligned(part) else None for part in parts]
     grads = [xp.empty(x.shape, x.dtype) if own is None else own for own, x in zip(targets, (q, k, v), strict=True)]
     inputs |= {"o": o, "dO": grad, "stats": statistics}
@@ -54,7 +54,7 @@ def attend(op: Attention | AttentionBack, xp: CupyNamespace, place: Place, *oper
     return result
 
 
-def _as_heads(xp: CupyNamespace, x: Array) -> Array:
+def _as_heads(x: Array) -> Array:
     """[batch, heads, positions, features]"""
     x = x if x.ndim == 4 else x.reshape(prod(x.shape[:-3]), prod(x.shape[-3:-2]), *x.shape[-2:])
     return x if _is_aligned(x) else x.copy()

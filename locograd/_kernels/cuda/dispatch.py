@@ -13,12 +13,11 @@ import numpy as np
 
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import HOST, Array, Namespace
-from locograd._base.dtypes import FLOAT32, HALVES, INT64, DType
+from locograd._base.dtypes import FLOAT32, HALVES, INT64, DType, accumulator
 from locograd._graph import Op, Place
 from locograd._kernels.cuda import indexing, numpy_rules, products
 from locograd._kernels.cuda.attention import attend
 from locograd._kernels.cuda.convolution import convolve
-from locograd._kernels.cuda.expressions import widened
 from locograd._kernels.cuda.fused_launch import converted, run_fused
 from locograd._kernels.cuda.graphs import drop_graphs
 from locograd._kernels.cuda.philox import philox
@@ -108,7 +107,7 @@ class GpuNamespace(CupyNamespace):
             arrays = [(self.minimum(x, np.iinfo(INT64).max) if x.dtype == UINT64 else x).astype(INT64, copy=False)]
         half = next((x.dtype for x in arrays if getattr(x, "dtype", INT64) in HALVES), None)
         if half is not None and _computes_in_float32(op):
-            result = self._forward(op, place, [converted(self, x, widened(x.dtype)) for x in arrays])
+            result = self._forward(op, place, [converted(self, x, accumulator(x.dtype)) for x in arrays])
             return converted(self, result, half) if result.dtype == FLOAT32 and not op.elementwise else result
         if kernel := _KERNELS.get(type(op)):
             return kernel(op, self, *place, *arrays)

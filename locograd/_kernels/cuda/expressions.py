@@ -38,11 +38,6 @@ def c_type(dtype: DType) -> str:
     return {"bool": "bool", "float32": "float", "float64": "double"}[dtype.name]
 
 
-def widened(dtype: DType) -> DType:
-    """The dtype in which a kernel holds a value."""
-    return FLOAT32 if dtype in HALVES else dtype
-
-
 def stored_type(dtype: DType) -> str:
     return "unsigned short" if dtype in HALVES else c_type(dtype)
 

@@ -11,9 +11,8 @@ import numpy as np
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import DType
+from locograd._base.dtypes import DType, accumulator
 from locograd._kernels.cuda.compiler import MOST_BLOCKS, THREADS, blocks_for, compile_kernel
-from locograd._kernels.cuda.expressions import widened
 from locograd._kernels.cuda.fused_source import KernelSpec, source_of
 from locograd._kernels.fusion.fused_op import FusedOp, row_axes, shapes_of
 
@@ -59,9 +58,9 @@ def run_fused(
         if x.size != 1:
             arguments.append(x := xp.asarray(x))
         elif isinstance(x, np.ndarray) and not (capture and capture.varies(x)):
-            arguments += _NULL, widened(x.dtype).type(x.flat[0])
+            arguments += _NULL, accumulator(x.dtype).type(x.flat[0])
         else:
-            arguments += xp.asarray(x), widened(x.dtype).type(0)
+            arguments += xp.asarray(x), accumulator(x.dtype).type(0)
         layouts.append(_Layout(x.shape, None if x.size == 1 else x.strides, x.dtype))
     launch = _launch_for(ops, outputs, tuple(layouts))
     for i, (shape, axes, dtype) in launch.stored.items():

@@ -11,18 +11,9 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from locograd._base.dtypes import FLOAT32, FLOAT64, DType
+from locograd._base.dtypes import FLOAT32, FLOAT64, DType, accumulator
 from locograd._kernels.cuda.compiler import THREADS, every_element, kernel_source
-from locograd._kernels.cuda.expressions import (
-    Term,
-    c_type,
-    constant,
-    function_source,
-    loaded,
-    stored,
-    stored_type,
-    widened,
-)
+from locograd._kernels.cuda.expressions import Term, c_type, constant, function_source, loaded, stored, stored_type
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of
 
 _SLOTS = 4  # reductions that meet in shared memory at once, so that a kernel's share of it is bounded
@@ -148,7 +139,7 @@ class _Writer:
         return sorted(needed)
 
     def _type(self, i: int) -> str:
-        return c_type(widened(self.dtypes[i]))
+        return c_type(accumulator(self.dtypes[i]))
 
     def _total_dtype(self, i: int) -> DType:
         widens = self.spec.is_long and self.ops[i].function == "add" and self.dtypes[i] == FLOAT32
@@ -164,9 +155,9 @@ class _Writer:
             if i < self.inputs and not self.spec.scalars[i]:
                 code = loaded(f"in{i}[{self._offset(f'in{i}')}]", dtype)
             elif i >= self.inputs and not (op := self.ops[i]).axes:
-                operands = [Term(f"v{j}", widened(self.dtypes[j])) for j in op.operands]
+                operands = [Term(f"v{j}", accumulator(self.dtypes[j])) for j in op.operands]
                 # A half type is rounded after each op, as it would be if the ops were not fused.
-                code = loaded(stored(function_source(op.function, widened(dtype), operands), dtype), dtype)
+                code = loaded(stored(function_source(op.function, accumulator(dtype), operands), dtype), dtype)
             else:
                 continue
             lines.append(f"const {self._type(i)} v{i} = {code};")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import FLOAT32, HALVES, DType
+from locograd._base.dtypes import DType, accumulator
 from locograd._graph import Op
 from locograd._ops.math.elementwise import Elementwise
 
@@ -32,7 +32,7 @@ def can_compile(op: Op, operands: Sequence[DType], on_gpu: bool = False) -> bool
     """Whether `op` may join a fused kernel. Only listed dtypes and reductions may, and on a GPU maps of half types."""
     role, function, *_ = op.fusion
     if on_gpu and isinstance(op, Elementwise):
-        result, *operands = (FLOAT32 if dtype in HALVES else dtype for dtype in (op.dtype, *operands))
+        result, *operands = map(accumulator, (op.dtype, *operands))
         op = Elementwise(function, result)
     return (role == "map" or (role == "reduce" and function in _REDUCTIONS)) and op.kernel_takes(operands)
 

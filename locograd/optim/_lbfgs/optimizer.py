@@ -146,8 +146,8 @@ class LBFGS(Optimizer):
             "n_iter": self._progress.n_iter,
             "func_evals": self._progress.func_evals,
             "pairs": history.seen,
+            "loss_scale": self._progress.loss_scale,
         }
-        scalars |= {"loss_scale": self._progress.loss_scale}
         products = {"sy": history.sy.tolist(), "yy": history.yy.tolist(), "size": history.size}
         return super().state_dict() | {"state": state, "lbfgs": scalars | products}
 
