@@ -10,7 +10,7 @@ from typing import TypeAlias
 from weakref import WeakSet
 
 from locograd._autodiff.reverse import gradients
-from locograd._base.dtypes import FLOATS
+from locograd._base.dtypes import INEXACT
 from locograd._graph import Node, Spec, apply, in_recorded_order, recording
 from locograd._graph.bundle import BUNDLE_SPEC, Bundle, Member
 from locograd._graph.form import Form, form_of
@@ -35,7 +35,7 @@ def apply_bundle(op: Bundle, inputs: Sequence[Node], specs: Sequence[Spec]) -> l
     """Nodes for the results of ``op.build(*inputs)``, which have `specs`."""
     bundle = bundle_node(op, inputs)
     return [
-        Node(_member_form(position, spec), (bundle,), bundle.tracked and spec.dtype in FLOATS, bundle.origin)
+        Node(_member_form(position, spec), (bundle,), bundle.tracked and spec.dtype in INEXACT, bundle.origin)
         for position, spec in enumerate(specs)
     ]
 

@@ -10,13 +10,13 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-from locograd._base.dtypes import FLOAT32, FLOAT64, HALVES
+from locograd._base.dtypes import COMPLEXES, FLOAT32, FLOAT64, HALVES
 from locograd._base.errors import GradientError
 from locograd._graph import Node, grad_mode, in_recorded_order, keeping_origin, recording, topological
 from locograd._graph.bundle import Member, has_custom_rule
 from locograd._graph.node import of_gradient
 from locograd._ops.layout import alias, layout_like
-from locograd._ops.math.elementwise import add, call, cast, mul_or_zero, where
+from locograd._ops.math.elementwise import add, call, cast, conj, mul_or_zero, where
 from locograd._ops.math.half_precision import add_wide
 from locograd._ops.math.singular import singular_points, undefined_at, with_derivatives_of
 from locograd._ops.movement.shape import fill_with
@@ -31,14 +31,18 @@ def tracked_inputs(node: Node) -> list[Node]:
 
 
 def gradients(output: Node, seed: Node, wrt: Sequence[Node]) -> list[Node]:
-    """The gradient of ``sum(output * seed)`` in each of `wrt`, with that node's spec."""
-    return _with_zeros_for_missing(
-        _with_late_factors(output, seed, wrt) or _differentiable_gradients({output: seed}, wrt), wrt
-    )
+    """The gradient of ``sum(output * seed)`` in each of `wrt`, with that node's spec.
+
+    A complex seed or gradient is as users see it, and as in PyTorch: the slope along the real axis, plus 1j times that
+    along the imaginary one. That is the conjugate of the cotangents that pass between the ops' rules.
+    """
+    seed = conj(seed)
+    found = _with_late_factors(output, seed, wrt) or _differentiable_gradients({output: seed}, wrt)
+    return [conj(gradient) for gradient in _with_zeros_for_missing(found, wrt)]
 
 
 def pull_back(seeds: Sequence[tuple[Node, Node]], wrt: Sequence[Node]) -> list[Node]:
-    """The vector-Jacobian product: like `gradients`, for several outputs, each with its seed (its cotangent)."""
+    """The vector-Jacobian product: like `gradients`, for several outputs, but from cotangents to cotangents."""
     summed: dict[Node, Node] = {}
     for output, seed in seeds:
         summed[output] = add_wide(summed[output], seed) if output in summed else seed
@@ -154,7 +158,8 @@ def _with_late_factors(loss: Node, seed: Node, wrt: Sequence[Node]) -> dict[Node
 
     head = topological([loss], lambda node: () if ends_a_pass(node) else tracked_inputs(node))
     sums = [node for node in head if ends_a_pass(node)]
-    if set(sums) & set(wrt) or _has_pole(head, sums):
+    # A complex factor does not commute with the conjugates and real parts on the way.
+    if set(sums) & set(wrt) or _has_pole(head, sums) or any(node.dtype in COMPLEXES for node in sums):
         return None
     factors = _backpropagate({loss: seed}, [*sums, *wrt], stop=set(sums))
     from_data: set[Node] = set()

@@ -1,4 +1,4 @@
-"""The dtypes that a tensor may have: bool, the integers, and four floating-point types."""
+"""The dtypes that a tensor may have: bool, the integers, four real floating-point types and two complex ones."""
 
 from typing import Any, TypeAlias
 
@@ -16,6 +16,10 @@ FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 HALVES = frozenset({np.dtype("float16"), bfloat16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}
+COMPLEX64: DType = np.dtype("complex64")
+COMPLEX128: DType = np.dtype("complex128")
+COMPLEXES = frozenset({COMPLEX64, COMPLEX128})
+INEXACT = FLOATS | COMPLEXES  # those that carry gradients
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -26,9 +30,10 @@ def as_dtype(dtype: Any) -> DType:
         raise UnsupportedTypeError(f"{dtype!r} is not a dtype") from None
     if not result.isnative:
         result = result.newbyteorder("=")
-    if result.kind not in "biu" and result not in FLOATS:
+    if result.kind not in "biu" and result not in INEXACT:
         raise UnsupportedTypeError(
-            f"dtype {result} is not supported: tensors hold bool, integers, float16, bfloat16, float32 or float64"
+            f"dtype {result} is not supported: tensors hold bool, integers, float16, bfloat16, float32, float64, "
+            "complex64 or complex128"
         )
     return result
 
@@ -36,6 +41,16 @@ def as_dtype(dtype: Any) -> DType:
 def accumulator(dtype: DType) -> DType:
     """The dtype in which sums and products of `dtype` are formed."""
     return FLOAT32 if dtype in HALVES else dtype
+
+
+def real_dtype(dtype: DType) -> DType:
+    """The dtype of the real part."""
+    return FLOAT32 if dtype == COMPLEX64 else FLOAT64 if dtype == COMPLEX128 else dtype
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The complex dtype of an FFT of `dtype`: complex128 for integers, as in NumPy."""
+    return COMPLEX64 if accumulator(real_dtype(dtype)) == FLOAT32 else COMPLEX128
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:

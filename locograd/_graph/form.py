@@ -6,6 +6,8 @@ from functools import lru_cache
 from math import gcd
 
 from locograd._base.chunks import Edges, sizes_of
+from locograd._base.dtypes import COMPLEXES
+from locograd._base.errors import UnsupportedTypeError
 from locograd._graph.op import Op
 from locograd._graph.signature import Axis, Label, Signature, Spec, Window
 
@@ -28,6 +30,8 @@ class Form:
 
 @lru_cache(maxsize=1 << 14)
 def form_of(op: Op, specs: tuple[Spec, ...]) -> Form:
+    if op.real_only and any(spec.dtype in COMPLEXES for spec in specs):
+        raise UnsupportedTypeError(f"{op.name} is not defined for complex values; take .real, .imag or abs() first")
     signature = op.signature(*specs)
     lengths = _label_lengths(signature, specs)
     # The largest input decides, so that it is the smaller ones that move.

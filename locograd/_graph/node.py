@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, TypeAlias, TypeVar
 
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import FLOATS, DType
+from locograd._base.dtypes import INEXACT, DType
 from locograd._base.modes import ModeScope
 from locograd._graph.form import Form, form_of
 from locograd._graph.op import Op
@@ -133,7 +133,7 @@ def apply(op: Op, *inputs: Node) -> Node:
         specs.append(node.form.spec)
         tracked |= node.tracked
     form, origin = form_of(op, tuple(specs)), _fixed_origin.get()
-    tracked = tracked and grad_mode.get() and form.spec.dtype in FLOATS
+    tracked = tracked and grad_mode.get() and form.spec.dtype in INEXACT
     node = Node(form, inputs, tracked, _users_line() if origin is None else origin)
     if node.depth > _DEEPEST_GRAPH and not isinstance(origin, int):
         warn_once(

@@ -49,8 +49,9 @@ class Op:
 
     ``signature(*specs)`` checks the inputs and labels their axes. ``forward(xp, *chunks)`` computes one chunk with
     the array namespace `xp`, and never writes to its inputs. ``backward(grad, out, *inputs)`` records one gradient
-    node, or None, for each input; autodiff undoes broadcasting and casting. A composite op may instead have
-    ``decomposed(*inputs)``, the same value from plainer ops, which is then what is differentiated.
+    node, or None, for each input; autodiff undoes broadcasting and casting. For complex values it is the plain
+    transpose, with no conjugates. A composite op may instead have ``decomposed(*inputs)``, the same value from
+    plainer ops, which is then what is differentiated.
 
     The attributes below are its traits. A subclass sets those that hold, without an annotation, so that they are
     not fields; or with `@trait` if they depend on its parameters. An op that sets none is never fused, compiled
@@ -65,6 +66,7 @@ class Op:
     alias = False  # an identity that only affects gradients, so plans drop it
     rearranges = False  # it gives the elements of its input in another shape or order
     poles: tuple[int, ...] = ()  # the inputs in which its slope is unbounded, as that of a logarithm is
+    real_only = False  # it has no meaning for complex inputs, which are refused
     random = False  # it draws random numbers by each element's position in the whole array
     reads_storage = False  # so it runs on its own chunks, before they are tiled
     writes_storage = False  # so its stage has no tiles

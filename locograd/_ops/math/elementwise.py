@@ -13,13 +13,25 @@ import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import BOOL, FLOAT64, INT64, DType, accumulator, as_dtype, bfloat16
+from locograd._base.dtypes import (
+    BOOL,
+    COMPLEX128,
+    COMPLEXES,
+    FLOAT64,
+    INT64,
+    DType,
+    accumulator,
+    as_dtype,
+    bfloat16,
+    complex_dtype,
+    real_dtype,
+)
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._graph import KERNEL_NUMBERS, Axis, Fusion, Node, Op, Signature, Spec, apply, trait
 from locograd._ops.math.erf import erf
 from locograd._ops.sources import literal
 
-Operand: TypeAlias = Node | bool | int | float  # Python numbers are weakly typed, as in NumPy 2
+Operand: TypeAlias = Node | bool | int | float | complex  # Python numbers are weakly typed, as in NumPy 2
 
 # The tanh form of GELU is x * sigmoid(_LINEAR * x + _CUBIC * x**3), in which nothing cancels.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -43,6 +55,8 @@ class Function:
     operands. A function that NumPy lacks has a `forward`, and promotes dtypes like the ufunc `typed_as`. `singular`
     takes what `backward` takes, and gives the places where differentiating that rule could give a wrong zero, or None
     if there can be none.
+
+    For complex operands `backward` is the plain transpose, so a holomorphic function's rule is that for reals.
     """
 
     source: str | None = None
@@ -52,6 +66,7 @@ class Function:
     approximation: str | None = None
     singular: Callable[..., Node | None] | None = None
     poles: tuple[int, ...] = ()  # the trait of `Op`
+    real_only: bool = False  # likewise; NumPy's own ufuncs need not say so
 
     @property
     def expression(self) -> str | None:
@@ -94,6 +109,10 @@ class Elementwise(Op):
     @trait
     def poles(self) -> tuple[int, ...]:
         return FUNCTIONS[self.function].poles
+
+    @trait
+    def real_only(self) -> bool:
+        return FUNCTIONS[self.function].real_only
 
     @trait
     def copies(self) -> bool:
@@ -139,7 +158,30 @@ _record = cache(Elementwise)  # the same object again is found in a cache withou
 
 
 def cast(x: Node, dtype: DType) -> Node:
+    """`x` in `dtype`. From complex to real it keeps the real part, which is the transpose of the way back."""
+    if x.dtype in COMPLEXES and dtype not in COMPLEXES:
+        x = call("not_equal", x, 0) if dtype == BOOL else real(x)
     return x if x.dtype == dtype else apply(Elementwise("cast", dtype), x)
+
+
+def conj(x: Node) -> Node:
+    return apply(_record("conjugate", x.dtype), x) if x.dtype in COMPLEXES else x
+
+
+def real(x: Node) -> Node:
+    return apply(_record("real", real_dtype(x.dtype)), x) if x.dtype in COMPLEXES else x
+
+
+def imag(x: Node) -> Node:
+    if x.dtype not in COMPLEXES:
+        return where(call("logical_and", x, False), x, False)
+    return apply(_record("imag", real_dtype(x.dtype)), x)
+
+
+def make_complex(x: Operand, y: Operand) -> Node:
+    """``x + 1j * y`` of real operands, with no NaN where `y` is infinite."""
+    dtype = complex_dtype(promoted(x, y))
+    return apply(_record("complex", dtype), *[_as_node(part, real_dtype(dtype)) for part in (x, y)])
 
 
 def where(condition: Node, x: Operand, y: Operand) -> Node:
@@ -161,7 +203,7 @@ def _kind(operand: Operand) -> Any:
     if type(operand) is Node:
         return operand.form.spec.dtype
     if isinstance(operand, WeakNode):
-        return ("float",) if operand.dtype == FLOAT64 else ("int",)
+        return ("float",) if operand.dtype == FLOAT64 else ("complex",) if operand.dtype == COMPLEX128 else ("int",)
     return BOOL if isinstance(operand, bool) else (type(operand).__name__,)
 
 
@@ -173,10 +215,8 @@ def _dtypes(name: str, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
     strong = [kind for kind in kinds if isinstance(kind, np.dtype)]
     # bfloat16 promotes as float16 does, except that the two meet in float32.
     stand_in = (np.dtype("float32") if half in strong else half) if bfloat16 in strong else None
-    asked = [
-        {"int": int, "float": float}[kind[0]] if isinstance(kind, tuple) else stand_in if kind == bfloat16 else kind
-        for kind in kinds
-    ]
+    weak = {"int": int, "float": float, "complex": complex}
+    asked = [weak[kind[0]] if isinstance(kind, tuple) else stand_in if kind == bfloat16 else kind for kind in kinds]
     if not strong:
         asked = [np.dtype(kind) for kind in asked]
     try:
@@ -228,13 +268,30 @@ def _slope(derivative: Callable[[Node, Node], Operand], **fields: Any) -> Functi
 
 
 def _custom(forward: Callable[..., Array], derivative: Callable[[Node, Node], Operand], approximation: str) -> Function:
-    """Like `_slope`, for a function of floats that NumPy lacks."""
-    return _slope(derivative, forward=forward, typed_as="exp", approximation=approximation)
+    """Like `_slope`, for a function of real floats that NumPy lacks."""
+    return _slope(derivative, forward=forward, typed_as="exp", approximation=approximation, real_only=True)
 
 
 def _steep_at(point: float, row: Function) -> Function:
-    """`row`, for a function whose slope is infinite where its operand has the size `point`."""
-    return replace(row, singular=lambda g, z, x: call("equal", call("absolute", x), point))
+    """`row`, for a function whose slope is infinite where its operand is `point` or its negative."""
+    return replace(row, singular=lambda g, z, x: call("logical_or", call("equal", x, point), call("equal", x, -point)))
+
+
+def _sign_backward(g: Node, z: Node, x: Node) -> tuple[Node | None]:
+    """A complex sign, ``x / abs(x)``, turns with the angle of `x`."""
+    if x.dtype not in COMPLEXES:
+        return (None,)
+    return (mul_no_nan(make_complex(0, imag(mul_no_inf(g, z))), divide(1, _nonzero(x))),)
+
+
+def _arcsinh_slope(z: Node, x: Node) -> Node:
+    return divide(1, call("cosh", z) if x.dtype in COMPLEXES else call("hypot", x, 1))
+
+
+def _complex(xp: Namespace, x: Array, y: Array) -> Array:
+    result = xp.empty(np.broadcast_shapes(x.shape, y.shape), complex_dtype(x.dtype))
+    result.real[...], result.imag[...] = x, y
+    return result
 
 
 def _kink(g: Node, z: Node, *operands: Node) -> Node | None:
@@ -243,7 +300,8 @@ def _kink(g: Node, z: Node, *operands: Node) -> Node | None:
 
 
 def _power_singular(g: Node, z: Node, x: Node, y: Node) -> Node | None:
-    known = y.payload if not y.ndim and isinstance(y.payload, np.ndarray) else None
+    known = y.payload.real if not y.ndim and isinstance(y.payload, np.ndarray) else None
+    y = real(y)
     if known is not None and (known >= 2 or known in (0, 1)):
         return None
     steep = call("logical_and", call("less", y, 1), call("not_equal", y, 0))
@@ -360,8 +418,8 @@ FUNCTIONS: dict[str, Function] = {
     "power": Function(None, _power_backward, singular=_power_singular, poles=(0, 1)),
     "negative": Function("-{0}", lambda g, z, x: (negative(g),)),
     "positive": Function("{0}", lambda g, z, x: (g,)),
-    "absolute": Function("abs({0})", lambda g, z, x: (mul_no_inf(g, call("sign", x)),), singular=_kink),
-    "sign": Function("{T}(1) if {0} > 0 else {T}(0) - {T}(1) if {0} < 0 else abs({0})"),
+    "absolute": Function("abs({0})", lambda g, z, x: (mul_no_inf(g, conj(call("sign", x))),), singular=_kink),
+    "sign": Function("{T}(1) if {0} > 0 else {T}(0) - {T}(1) if {0} < 0 else abs({0})", _sign_backward),
     "floor": Function("np.floor({0})"),  # these four are recorded for floats only
     "ceil": Function("np.ceil({0})"),
     "trunc": Function("np.trunc({0})"),
@@ -390,7 +448,13 @@ FUNCTIONS: dict[str, Function] = {
         lambda g, z, x: (where(call("less_equal", z, 0), 0, g),),
         forward=lambda xp, x: xp.maximum(x, 0),
         typed_as="positive",
+        real_only=True,
     ),
+    # Complex numbers
+    "conjugate": Function(None, lambda g, z, x: (conj(g),)),
+    "real": Function(None, lambda g, z, x: (g,), forward=lambda xp, x: x.real.copy()),
+    "imag": Function(None, lambda g, z, x: (make_complex(0, negative(g)),), forward=lambda xp, x: x.imag.copy()),
+    "complex": Function(None, lambda g, z, x, y: (real(g), negative(imag(g))), forward=_complex),
     # Transcendental
     "exp": _slope(lambda z, x: z, approximation="np.exp({0})"),
     "log": _slope(lambda z, x: divide(1, x), approximation="np.log({0})", poles=(0,)),
@@ -415,7 +479,7 @@ FUNCTIONS: dict[str, Function] = {
     "arcsin": _steep_at(1, _slope(lambda z, x: divide(1, call("sqrt", _one_less_square(x))))),
     "arccos": _steep_at(1, _slope(lambda z, x: divide(-1, call("sqrt", _one_less_square(x))))),
     "arctan": _slope(lambda z, x: divide(1, add(1, call("square", x)))),
-    "arcsinh": _slope(lambda z, x: divide(1, call("hypot", x, 1))),
+    "arcsinh": _slope(_arcsinh_slope),
     "arccosh": _steep_at(
         1, _slope(lambda z, x: divide(1, multiply(call("sqrt", subtract(x, 1)), call("sqrt", add(x, 1)))))
     ),
