@@ -9,11 +9,13 @@ from functools import wraps
 from inspect import unwrap
 from typing import Any
 
+from locograd._base.dtypes import COMPLEXES
+from locograd._base.errors import UnsupportedTypeError
 from locograd._functions import elementwise
 from locograd._functions.arranging.operands import as_tensor, float_dtype, widened
 from locograd._functions.dispatch.labels import broadcasting, by_label
 from locograd._functions.dispatch.registry import SCIPY_UFUNCS
-from locograd._functions.elementwise import erf, log, log1p, where
+from locograd._functions.elementwise import erf, isfinite, isnan, log, log1p, where
 from locograd._functions.numerics.ufuncs import i0
 from locograd._ops.math.elementwise import call
 from locograd._ops.math.special import special as _record
@@ -42,6 +44,8 @@ def _of_floats(function: Callable[[Tensor], Tensor]) -> Callable[[Any], Tensor]:
     @wraps(function)
     def converting(x: Any, /) -> Tensor:
         given = as_tensor(x)
+        if given.dtype in COMPLEXES:
+            raise UnsupportedTypeError(f"special.{function.__name__} is not defined for {given.dtype}")
         return function(widened(given)).astype(float_dtype(given.dtype))
 
     SCIPY_UFUNCS[function.__name__] = converting
@@ -120,7 +124,7 @@ def xlogy(x: Any, y: Any, /) -> Tensor:
     dtype = float_dtype(elementwise.multiply(x, y).dtype)
     factor, argument = widened(as_tensor(x, dtype)), widened(as_tensor(y, dtype))
     # Only where the logarithm is not finite, since elsewhere the slope in `x` is still wanted.
-    vanishes = (factor == 0) & ((argument <= 0) | (argument == math.inf))
+    vanishes = (factor == 0) & ~isnan(argument) & ~isfinite(log(argument.detach()))
     return (factor * log(where(vanishes, 1, argument))).astype(dtype)
 
 

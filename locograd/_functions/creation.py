@@ -7,8 +7,8 @@ import numpy as np
 
 from locograd._autodiff.guards import refuse_lost_gradient
 from locograd._base.chunks import Chunks, as_axis, as_chunks, as_shape
-from locograd._base.dtypes import FLOAT64, FLOATS, as_dtype
-from locograd._base.errors import ArgumentError, GradientError
+from locograd._base.dtypes import COMPLEX128, COMPLEXES, FLOAT64, INEXACT, as_dtype
+from locograd._base.errors import ArgumentError, GradientError, UnsupportedTypeError
 from locograd._functions.dispatch.labels import paired, positional
 from locograd._functions.dispatch.registry import array_function, export
 from locograd._graph import Node, Spec
@@ -20,7 +20,7 @@ from locograd._ops.sources import iota
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._tensor.evaluation import from_array
 from locograd._tensor.placement import LocaleChoice, names_for_new_tensor
-from locograd._tensor.tensor import Tensor, node_of, operand_of, unwrap_labelled
+from locograd._tensor.tensor import Tensor, convert, node_of, operand_of, unwrap_labelled
 
 LARGEST_UNASKED_CHUNK = 128 << 20
 _NO_NEW_LEAF = "Leave out requires_grad=True, which it does not need, or detach() what it is made from"
@@ -164,6 +164,8 @@ def arange(
     if step == 0:
         raise ArgumentError("arange: step must not be zero")
     natural = np.result_type(np.int64, start, stop, step)
+    if natural.kind == "c":
+        raise UnsupportedTypeError("arange: complex numbers have no order; use linspace")
     if natural.kind == "i":
         count = len(range(int(start), int(stop), int(step)))
     else:
@@ -207,8 +209,9 @@ def linspace(
     """`num` evenly spaced values from `start` to `stop`, which may be arrays; with `retstep`, their spacing too."""
     (count,) = as_shape(num)
     first, last = operand_of(start), operand_of(stop)
-    natural = promoted(first, last) if promoted(first, last) in FLOATS else FLOAT64
-    first, last = (cast(end, FLOAT64) if isinstance(end, Node) else float(end) for end in (first, last))
+    natural = promoted(first, last) if promoted(first, last) in INEXACT else FLOAT64
+    wide = COMPLEX128 if natural in COMPLEXES else FLOAT64
+    first, last = (cast(end, wide) if isinstance(end, Node) else end * 1.0 for end in (first, last))
     span, steps = subtract(last, first), count - bool(endpoint)
     step = divide(span, steps if steps > 0 else nan)
     positions = along_axis(iota(count), 0, span.ndim + 1)
@@ -216,6 +219,6 @@ def linspace(
     if endpoint and count > 1:
         values = where(call("equal", positions, steps), last, values)
     result = natural if dtype is None else as_dtype(dtype)
-    values = cast(call("floor", values) if result.kind in "iu" else values, result)
+    values = convert(call("floor", values) if result.kind in "iu" else values, result)
     made = new_tensor(move_axes(values, [0], [as_axis(axis, values.ndim)]), chunks, locale, requires_grad)
     return (made, Tensor(cast(step, natural))) if retstep else made

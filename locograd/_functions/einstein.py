@@ -19,7 +19,7 @@ from locograd._ops.math.elementwise import cast, promoted
 from locograd._ops.movement.halos import diagonal
 from locograd._ops.movement.shape import reshape, transpose, without_axes
 from locograd._ops.reductions import reduce as reductions
-from locograd._tensor.tensor import Tensor, node_of, view_of
+from locograd._tensor.tensor import Tensor, convert, node_of, view_of
 from locograd._tensor.views import ReadOnlyView
 
 _LETTERS = ascii_uppercase + ascii_lowercase
@@ -49,7 +49,8 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = None) -> Tensor:
     lengths = _lengths(subscripts, terms)
     nodes = (term.node for term in terms)
     result = reduce(lambda a, b: cast(b, promoted(a, b)), nodes).dtype if dtype is None else as_dtype(dtype)
-    terms = [_simplify(_Term(cast(cast(node, result), accumulator(result)), labels), lengths) for node, labels in terms]
+    wide = accumulator(result)
+    terms = [_simplify(_Term(cast(convert(node, result), wide), labels), lengths) for node, labels in terms]
 
     def labels_to_keep(*used: int) -> set[int]:
         return {*output, *(label for i, term in enumerate(terms) if i not in used for label in term.labels)}

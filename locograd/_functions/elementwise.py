@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from locograd._base.dtypes import BOOL, FLOAT64, FLOATS
+from locograd._base.dtypes import BOOL, COMPLEXES, FLOAT64, INEXACT
 from locograd._base.errors import ArgumentError
 from locograd._functions.dispatch.labels import broadcasting
 from locograd._functions.dispatch.registry import array_function, export_as
@@ -16,7 +16,9 @@ from locograd._graph import Node
 from locograd._ops.math import elementwise as ops
 from locograd._ops.movement.shape import fill_with
 from locograd._tensor.tensor import Tensor, node_of, operand_of, view_of
-from locograd._tensor.views import IndexView
+from locograd._tensor.views import IndexView, ReadOnlyView
+
+_PART = ReadOnlyView("real or imag", "assign complex values to the original, or change a copy()")
 
 
 def _unary(name: str) -> Callable[[Any], Tensor]:
@@ -29,7 +31,7 @@ def _unary(name: str) -> Callable[[Any], Tensor]:
 def _unary_on_floats(name: str) -> Callable[[Any], Tensor]:
     def function(x: Any, /) -> Tensor:
         node = node_of(x)
-        return Tensor(ops.call(name, node) if node.dtype in FLOATS else node)
+        return Tensor(ops.call(name, node) if node.dtype in INEXACT else node)
 
     return _export_ufunc(function, name)
 
@@ -69,20 +71,33 @@ bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or"
 left_shift, right_shift = map(_binary, ("left_shift", "right_shift"))
 
 
+def squared_modulus(x: Node) -> Node:
+    """``abs(x) ** 2``, without a kink or a root."""
+    if x.dtype not in COMPLEXES:
+        return ops.call("square", x)
+    return ops.add(ops.call("square", ops.real(x)), ops.call("square", ops.imag(x)))
+
+
+def _on_parts(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return Tensor(ops.make_complex(function(real(x))._node, function(imag(x))._node))
+
+
 @array_function(broadcasting)
 def power(x1: Any, x2: Any, /) -> Tensor:
     """`x1` to the power `x2`, with NumPy's broadcasting and dtypes."""
     base, exponent = operand_of(x1), operand_of(x2)
     if isinstance(base, Node) and not isinstance(exponent, Node):
+        if isinstance(exponent, complex):
+            return Tensor(ops.call("power", base, exponent))
         if base.tracked and exponent >= 2 and base.op.elementwise and base.op.name == "absolute":
             # The power smooths the kink away, so its second derivative at zero is that of either side.
             (inner,) = base.inputs
             if exponent == 2:
-                return square(Tensor(inner))
-            base = ops.where(ops.call("equal", inner, 0), ops.add(inner, 0), base)
-        if base.dtype in FLOATS and exponent == 2:
+                return Tensor(squared_modulus(inner))
+            base = ops.where(ops.call("equal", inner, 0), ops.add(ops.real(inner), 0), base)
+        if base.dtype in INEXACT and exponent == 2:
             return square(x1)  # a general power is many times slower
-        if base.dtype not in FLOATS and isinstance(exponent, int) and exponent < 0:
+        if base.dtype not in INEXACT and isinstance(exponent, int) and exponent < 0:
             raise ArgumentError(f"power: {base.dtype} to the negative power {exponent}; convert it with astype first")
     return Tensor(ops.call("power", base, exponent))
 
@@ -97,7 +112,9 @@ def where(condition: Any, x: Any, y: Any, /) -> Tensor:
 def round(a: Any, decimals: int = 0) -> Tensor:
     """`a` rounded to `decimals` places, halves to even."""
     x, decimals = Tensor(node_of(a)), operator.index(decimals)
-    if x.dtype != BOOL and x.dtype not in FLOATS:
+    if x.dtype in COMPLEXES:
+        return _on_parts(lambda part: round(part, decimals), x)
+    if x.dtype != BOOL and x.dtype not in INEXACT:
         return x if decimals >= 0 else round(x.astype(FLOAT64), decimals).astype(x.dtype)
     scale = 10.0 ** builtins.abs(decimals)
     return rint(x) if decimals == 0 else rint(x * scale) / scale if decimals > 0 else rint(x / scale) * scale
@@ -130,7 +147,9 @@ def _never_binds(x: Node, beyond: str, bound: int) -> bool:
 def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
     """`x` with NaN and infinities replaced: by default with zero and with the dtype's extremes."""
     value = Tensor(node_of(x))
-    if value.dtype not in FLOATS:
+    if value.dtype in COMPLEXES:
+        return _on_parts(lambda part: nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf), value)
+    if value.dtype not in INEXACT:
         return value
     largest = float(ml_dtypes.finfo(value.dtype).max)
     result = where(isnan(value), nan, value)
@@ -141,7 +160,7 @@ def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 @array_function(broadcasting)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether ``abs(a - b) <= atol + rtol * abs(b)``. Infinities are close only to themselves."""
-    x, y = (value if type(value) in (int, float) else Tensor(node_of(value)) for value in (a, b))
+    x, y = (value if type(value) in (int, float, complex) else Tensor(node_of(value)) for value in (a, b))
     y = y * 1.0  # integers would wrap around
     close = (less_equal(builtins.abs(x - y), atol + rtol * builtins.abs(y)) & isfinite(y)) | equal(x, y)
     return close | (isnan(x) & isnan(y)) if equal_nan else close
@@ -149,21 +168,23 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 @array_function(broadcasting)
 def real(val: Any) -> Tensor:
-    """The value itself, since tensors are real."""
-    return view_of(val, node_of(val), IndexView(...))
+    """The real part."""
+    node = node_of(val)
+    return view_of(val, ops.real(node), _PART) if node.dtype in COMPLEXES else view_of(val, node, IndexView(...))
 
 
 @array_function(broadcasting)
 def imag(val: Any) -> Tensor:
-    """Zeros, since tensors are real."""
-    return Tensor(fill_with(0, node_of(val).spec))
+    """The imaginary part: zeros, for a real tensor."""
+    node = node_of(val)
+    return view_of(val, ops.imag(node), _PART) if node.dtype in COMPLEXES else Tensor(fill_with(0, node.spec))
 
 
 @array_function(broadcasting)
 def conjugate(x: Any, /) -> Tensor:
-    """The value itself, since tensors are real."""
+    """The complex conjugate."""
     node = node_of(x)
-    return Tensor(ops.cast(node, np.dtype("int8")) if node.dtype == BOOL else node)  # as in NumPy
+    return Tensor(ops.cast(node, np.dtype("int8")) if node.dtype == BOOL else ops.conj(node))  # as in NumPy
 
 
 abs, pow, mod = export_as("abs", absolute), export_as("pow", power), export_as("mod", remainder)

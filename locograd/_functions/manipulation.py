@@ -12,10 +12,10 @@ from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.dispatch.labels import concatenation, paired, positional, same_shape
 from locograd._functions.dispatch.registry import array_function, export_as
 from locograd._graph import Node
-from locograd._ops.math.elementwise import broadcast_axes, cast
+from locograd._ops.math.elementwise import broadcast_axes
 from locograd._ops.movement import shape as ops
 from locograd._ops.movement import slicing
-from locograd._tensor.tensor import Tensor, node_of, shape_of, stack_nodes, view_of
+from locograd._tensor.tensor import Tensor, convert, node_of, shape_of, stack_nodes, view_of
 from locograd._tensor.views import IndexView, ReadOnlyView, ReshapeView, TransposeView
 
 
@@ -174,7 +174,7 @@ def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = 
 def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
     """`arrays`, all of one shape, joined along a new axis."""
     parts = [node_of(array) for array in arrays]
-    return Tensor(stack_nodes(parts if dtype is None else [cast(part, as_dtype(dtype)) for part in parts], axis))
+    return Tensor(stack_nodes(parts if dtype is None else [convert(part, as_dtype(dtype)) for part in parts], axis))
 
 
 def at_least(ndim: int, a: Any) -> Tensor:

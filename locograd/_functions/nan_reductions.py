@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from locograd._base.dtypes import FLOATS
+from locograd._base.dtypes import INEXACT
 from locograd._functions import elementwise, reductions
 from locograd._functions.dispatch.labels import reduction, same_shape
 from locograd._functions.dispatch.registry import array_function
@@ -16,11 +16,11 @@ from locograd._tensor.tensor import Tensor, node_of
 
 def _fill_nan(a: Any, fill: float) -> Tensor:
     x = Tensor(node_of(a))
-    return elementwise.where(isnan(x), fill, x) if x.dtype in FLOATS else x
+    return elementwise.where(isnan(x), fill, x) if x.dtype in INEXACT else x
 
 
 def _valid(x: Tensor, where: Any) -> Any:
-    if x.dtype not in FLOATS:
+    if x.dtype not in INEXACT:
         return where
     return ~isnan(x) if where is True else elementwise.logical_and(~isnan(x), where)
 
@@ -70,7 +70,7 @@ def _spread(function: Callable[..., Tensor], a: Any, axis: Axes, keepdims: bool,
     x = Tensor(node_of(a))
     valid, ddof = _valid(x, where), options["correction"] or options["ddof"]
     result = function(x, axis, keepdims=keepdims, where=valid, **options)
-    if not ddof or x.dtype not in FLOATS:
+    if not ddof or x.dtype not in INEXACT:
         return result
     return elementwise.where(reductions.sum(valid, axis, keepdims=keepdims) > ddof, result, math.nan)
 
@@ -110,7 +110,7 @@ def _extreme(
 ) -> Tensor:
     x = Tensor(node_of(a))
     result = function(_fill_nan(x, fill), axis, keepdims=keepdims, initial=initial, where=where)
-    if x.dtype not in FLOATS or initial is not None:
+    if x.dtype not in INEXACT or initial is not None:
         return result
     return elementwise.where(reductions.all(isnan(x), axis, keepdims=keepdims), math.nan, result)
 
@@ -130,7 +130,7 @@ def nanmin(a: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = 
 def _position(function: Callable[..., Tensor], fill: float, a: Any, axis: int | None, keepdims: bool) -> Tensor:
     x = Tensor(node_of(a))
     found = function(_fill_nan(x, fill), axis, keepdims=keepdims)
-    if x.dtype not in FLOATS:
+    if x.dtype not in INEXACT:
         return found
     some = reductions.any(~isnan(x), axis, keepdims=keepdims)
     return Tensor(assert_where(found._node, some._node, f"nan{function.__name__}: All-NaN slice encountered"))

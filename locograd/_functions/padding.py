@@ -16,11 +16,10 @@ from locograd._functions.gather import take
 from locograd._graph import Node
 from locograd._ops.blocks import replace_at
 from locograd._ops.layout import with_layout
-from locograd._ops.math.elementwise import cast
 from locograd._ops.movement.shape import along_axis, broadcast
 from locograd._ops.movement.slicing import concatenate, slice_axis
 from locograd._ops.sources import iota
-from locograd._tensor.tensor import Tensor, holds_tensors, node_of
+from locograd._tensor.tensor import Tensor, convert, holds_tensors, node_of
 
 # Each mode gives the values at `positions`, which lie before the start of the axis or beyond its end.
 
@@ -41,7 +40,7 @@ def _edge(x: Node, axis: int, positions: range, _: Any = None) -> Tensor:
 def _linear_ramp(x: Node, axis: int, positions: range, end: Any) -> Tensor:
     steps = Tensor(along_axis(iota(len(positions)), axis, x.ndim))
     steps = steps if positions.start < 0 else len(positions) - 1 - steps
-    ramp = steps * ((_edge(x, axis, positions).astype(FLOAT64) - end) / len(positions)) + end
+    ramp = steps * ((_edge(x, axis, positions).astype(np.result_type(FLOAT64, x.dtype)) - end) / len(positions)) + end
     return elementwise.floor(ramp) if x.dtype.kind in "iu" else ramp
 
 
@@ -159,7 +158,7 @@ def _widths(pad_width: Any, x: Node) -> Any:
 
 
 def _pad_block(values: Tensor, x: Node, axis: int, width: int) -> Node:
-    node = broadcast(cast(values._node, x.dtype), replace_at(x.shape, axis, width))
+    node = broadcast(convert(values._node, x.dtype), replace_at(x.shape, axis, width))
     return with_layout(node, replace_at(x.spec.chunks, axis, node.spec.chunks[axis]), node.spec.locales)
 
 

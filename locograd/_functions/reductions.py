@@ -8,11 +8,22 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from locograd._base.chunks import as_axes, as_axis
-from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, accumulator, as_dtype
+from locograd._base.dtypes import (
+    BOOL,
+    FLOAT64,
+    FLOATS,
+    INEXACT,
+    INT64,
+    DType,
+    accumulator,
+    as_dtype,
+    complex_dtype,
+    real_dtype,
+)
 from locograd._base.errors import ArgumentError
 from locograd._functions.dispatch.labels import reduction, same_shape
 from locograd._functions.dispatch.registry import array_function, export_as
-from locograd._functions.elementwise import equal, isclose, isnan
+from locograd._functions.elementwise import equal, isclose, isnan, squared_modulus
 from locograd._functions.manipulation import node_and_axis
 from locograd._graph import Node
 from locograd._ops.math import elementwise
@@ -21,7 +32,7 @@ from locograd._ops.movement.shape import broadcast, without_axes
 from locograd._ops.reductions import reduce as ops
 from locograd._ops.reductions.cumulative import scan
 from locograd._ops.reductions.scan_rules import ScaledScanRule, ScanRule
-from locograd._tensor.tensor import Tensor, node_of
+from locograd._tensor.tensor import Tensor, convert, node_of
 
 Axes: TypeAlias = int | Iterable[int] | None
 
@@ -35,11 +46,16 @@ def _result(reduced: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
 def _total_dtype(x: Node, dtype: Any) -> DType:
     if dtype is not None:
         return as_dtype(dtype)
-    return x.dtype if x.dtype in FLOATS else np.dtype("uint64") if x.dtype.kind == "u" else INT64
+    return x.dtype if x.dtype in INEXACT else np.dtype("uint64") if x.dtype.kind == "u" else INT64
 
 
 def _mean_dtype(x: Node, dtype: Any) -> DType:
-    return as_dtype(dtype) if dtype is not None else x.dtype if x.dtype in FLOATS else FLOAT64
+    return as_dtype(dtype) if dtype is not None else x.dtype if x.dtype in INEXACT else FLOAT64
+
+
+def _spread_dtype(x: Node, result: DType) -> DType:
+    """The dtype of the deviations from the mean, which stay complex though the result is real."""
+    return complex_dtype(result) if x.dtype.kind == "c" else accumulator(result)
 
 
 def _mask(where: Any, x: Node) -> Node | None:
@@ -72,7 +88,7 @@ def _average(x: Node, axes: tuple[int, ...], mask: Node | None, ddof: float = 0)
     count = ops.reduce("add", cast(mask, INT64), axes)
     if ddof:
         count = call("maximum", subtract(count, float(ddof)), 0)
-    return divide(total, cast(count, _mean_dtype(total, None)))
+    return divide(total, cast(count, real_dtype(_mean_dtype(total, None))))
 
 
 def flat_at_zero(total: Node) -> Node:
@@ -86,7 +102,7 @@ def sum(
 ) -> Tensor:
     """The sum along `axis`, or of everything."""
     x = node_of(a)
-    return _reduce("add", cast(x, _total_dtype(x, dtype)), axis, keepdims, initial, where)
+    return _reduce("add", convert(x, _total_dtype(x, dtype)), axis, keepdims, initial, where)
 
 
 @array_function(reduction)
@@ -95,7 +111,7 @@ def prod(
 ) -> Tensor:
     """The product along `axis`, or of everything. Its gradient is right at zeros too."""
     x = node_of(a)
-    return _reduce("multiply", cast(x, _total_dtype(x, dtype)), axis, keepdims, initial, where)
+    return _reduce("multiply", convert(x, _total_dtype(x, dtype)), axis, keepdims, initial, where)
 
 
 @array_function(reduction)
@@ -109,7 +125,7 @@ def mean(a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False
     """
     x = node_of(a)
     axes, result = as_axes(axis, x.ndim), _mean_dtype(x, dtype)
-    return _result(cast(_average(cast(x, accumulator(result)), axes, _mask(where, x)), result), axes, keepdims)
+    return _result(cast(_average(convert(x, accumulator(result)), axes, _mask(where, x)), result), axes, keepdims)
 
 
 @array_function(reduction)
@@ -128,8 +144,9 @@ def var(
         raise ArgumentError("var: ddof and correction mean the same; give one of them")
     x = node_of(a)
     axes, result, mask = as_axes(axis, x.ndim), _mean_dtype(x, dtype), _mask(where, x)
-    x = cast(x, accumulator(result))
-    squares = call("square", subtract(x, _average(x, axes, mask)))
+    x = cast(x, _spread_dtype(x, result))
+    squares = squared_modulus(subtract(x, _average(x, axes, mask)))
+    result = real_dtype(result) if dtype is None else result
     return _result(cast(_average(squares, axes, mask, correction or ddof), result), axes, keepdims)
 
 
@@ -146,7 +163,7 @@ def std(
 ) -> Tensor:
     """The square root of `var`. Where it is zero, so is its gradient."""
     x = node_of(a)
-    result = _mean_dtype(x, dtype)
+    result = real_dtype(_mean_dtype(x, dtype)) if dtype is None else as_dtype(dtype)
     spread = var(Tensor(x), axis, accumulator(result), ddof=ddof, keepdims=keepdims, where=where, correction=correction)
     return Tensor(cast(call("sqrt", flat_at_zero(spread._node)), result))
 
@@ -225,7 +242,7 @@ def _cumulative(kind: str, a: Any, axis: int | None, dtype: Any) -> Tensor:
     x, axis = node_and_axis(a, axis)
     result = _total_dtype(x, dtype)
     rule = (ScaledScanRule if kind == "multiply" and result in FLOATS else ScanRule)(kind, axis)
-    return Tensor(cast(scan(rule, cast(cast(x, result), accumulator(result))), result))
+    return Tensor(cast(scan(rule, cast(convert(x, result), accumulator(result))), result))
 
 
 @array_function(same_shape)

@@ -16,7 +16,7 @@ from locograd._autodiff.jitted import Tracer, TracerError, jit_trace, refuse_uns
 from locograd._autodiff.reverse import tracked_inputs
 from locograd._autodiff.tracing import depends_on_placeholder, is_tracing
 from locograd._base.chunks import Chunks, Shape, as_axis, as_chunks
-from locograd._base.dtypes import FLOATS, DType, as_dtype
+from locograd._base.dtypes import COMPLEXES, FLOAT64, INEXACT, INT64, DType, as_dtype
 from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
 from locograd._base.scipy_callers import is_called_by_sparse_product
 from locograd._graph import Node, Spec, grad_mode, keeping_origin, topological
@@ -27,7 +27,7 @@ from locograd._ops.movement.shape import reshape
 from locograd._ops.movement.slicing import concatenate
 from locograd._tensor import graph_view
 from locograd._tensor.evaluation import BackwardPass, copy_losses, evaluate, from_array, persist_nodes
-from locograd._tensor.host_arrays import copy_to_host
+from locograd._tensor.host_arrays import check_conversion, copy_to_host
 from locograd._tensor.labels import align_all
 from locograd._tensor.placement import Locale, LocaleChoice, locale_names, node_locales
 from locograd._tensor.state import PENDING, STATE, compute_if_overdue, limit_depth
@@ -36,6 +36,7 @@ from locograd._tensor.views import DataView, ReadOnlyView, View, ViewKind
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _DETACHED = ReadOnlyView("detach()", "change the tensor's data instead, or take detach(copy=True)")
+PYTHON_NUMBERS = (bool, int, float, complex)
 PASS_AS_ARGUMENT = "Compute with the value itself, as in nn.functional.linear(x, weight), or detach() it"
 
 
@@ -156,10 +157,15 @@ class Tensor:
         """An equal tensor, computed and held on its locales. Gradients still flow through it."""
         return Tensor(persist_nodes([node_of(self)])[0])
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __float__(self) -> float:
+        check_conversion(self.dtype, FLOAT64)
         return float(self.item())
 
     def __int__(self) -> int:
+        check_conversion(self.dtype, INT64)
         return int(self.detach().item())  # like `bool`, it has a derivative of zero
 
     def __floor__(self) -> int:
@@ -189,6 +195,8 @@ class Tensor:
                 "NumPy would lose this tensor's gradient. lg.tensor([...]) builds an array that keeps it; "
                 "to leave autograd, call detach().compute()"
             )
+        if dtype is not None:
+            check_conversion(self.dtype, np.dtype(dtype))
         return np.asarray(self.compute(), dtype)
 
     # Gradients
@@ -204,7 +212,7 @@ class Tensor:
             return
         if not self.is_leaf:
             raise GradientError("only a leaf can stop requiring a gradient; use detach() on a result")
-        if wanted and self.dtype not in FLOATS:
+        if wanted and self.dtype not in INEXACT:
             raise UnsupportedTypeError(f"a {self.dtype} tensor cannot have a gradient; convert it with astype")
         self._node = self._leaf_node(self._node) if wanted else self._node.inputs[0]
         self._view = None
@@ -244,7 +252,7 @@ class Tensor:
         Parameters
         ----------
         grad : array_like, optional
-            The gradient of the final loss in this tensor. A tensor of one element needs none.
+            The gradient of the final loss in this tensor. A real tensor of one element needs none.
         retain_graph : bool, optional
             Keep the graph after an optimizer's step, which otherwise replaces a loss by its value.
         """
@@ -253,6 +261,8 @@ class Tensor:
             raise GradientError("this tensor depends on nothing that requires a gradient")
         if grad is None and self.size != 1:
             raise ShapeError(f"backward: a tensor of shape {self.shape} is no scalar; reduce it, or pass grad")
+        if grad is None and self.dtype in COMPLEXES:
+            raise GradientError(f"backward: a loss is real, not {self.dtype}; take its real or abs(), or pass grad")
         if grad is not None and shape_of(grad) != self.shape:
             raise ShapeError(f"backward: grad has shape {shape_of(grad)}, but the tensor has {self.shape}")
         refuse_lost_gradient(node, "backward()", "Take the inner gradient with lg.grad, which nests")
@@ -304,7 +314,7 @@ class Tensor:
         node = detach(node)
         if node.shape == self.shape:
             node = layout_like(node, self._node.spec)
-        if self.requires_grad and node.dtype not in FLOATS:
+        if self.requires_grad and node.dtype not in INEXACT:
             raise UnsupportedTypeError(f"a tensor that requires a gradient cannot hold {node.dtype} data")
         if not self.is_leaf and node.shape != self.shape:
             raise ShapeError(f"data of shape {node.shape} would part a result of shape {self.shape} from its gradient")
@@ -376,7 +386,7 @@ class Tensor:
 
     def _fit(self, node: Node) -> Node:
         """`node` with this tensor's dtype, chunks and locales."""
-        return layout_like(cast(node, self.dtype), self._node.spec)
+        return layout_like(convert(node, self.dtype), self._node.spec)
 
     def __copy__(self) -> Self:
         result = object.__new__(type(self))
@@ -403,7 +413,7 @@ class Tensor:
             return Tensor(self._node)
         if casting != "unsafe" and not np.can_cast(self.dtype, as_dtype(dtype), casting):
             raise UnsupportedTypeError(f"astype: {self.dtype} does not become {as_dtype(dtype)} by {casting!r} casting")
-        return Tensor(cast(self._node, as_dtype(dtype)))
+        return Tensor(convert(self._node, as_dtype(dtype)))
 
     def rechunk(self, chunks: Any) -> Tensor:
         """The same value in other chunks, given in any form that Dask takes."""
@@ -486,11 +496,19 @@ def _leaves_among(nodes: Sequence[Node]) -> dict[Node, Tensor]:
     return leaves
 
 
+def convert(node: Node, dtype: DType) -> Node:
+    """`cast` for a dtype that a user chose. It refuses to drop an imaginary part."""
+    if node.dtype == dtype:
+        return node
+    check_conversion(node.dtype, dtype)
+    return cast(node, dtype)
+
+
 def node_of(value: Any, dtype: DType | None = None) -> Node:
     """The node of a tensor, or a new one for a copy of anything that NumPy makes an array of."""
     if isinstance(value, Tensor):
         node = value._node if grad_mode.get() else detach(value._node)
-        return node if dtype is None else cast(node, dtype)
+        return node if dtype is None else convert(node, dtype)
     if isinstance(inner := unwrap_labelled(value), Tensor):
         return node_of(inner, dtype)
     if isinstance(value, np.ndarray) and value.dtype == object and holds_tensors([items := value.tolist()]):
@@ -545,4 +563,4 @@ def operand_of(value: Any) -> Operand:
     """Like `node_of`, but Python numbers stay weakly typed."""
     if isinstance(value, Tensor):
         return value._node
-    return value if type(value) in (bool, int, float) else node_of(value)
+    return value if type(value) in PYTHON_NUMBERS else node_of(value)

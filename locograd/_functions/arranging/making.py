@@ -11,7 +11,7 @@ from locograd._base.dtypes import FLOAT64, as_dtype
 from locograd._base.errors import ShapeError
 from locograd._functions import creation, elementwise, manipulation
 from locograd._functions.arranging.index_arrays import indices
-from locograd._functions.arranging.operands import as_tensor, required
+from locograd._functions.arranging.operands import as_tensor, common_dtype, required
 from locograd._functions.dispatch.labels import paired, positional
 from locograd._functions.dispatch.registry import array_function, export
 from locograd._tensor.tensor import Tensor
@@ -88,7 +88,7 @@ def logspace(
     chunks: Any = None,
 ) -> Tensor:
     """`base` to the powers of `linspace`."""
-    if type(base) not in (int, float):
+    if type(base) not in (int, float, complex):
         start, stop, base = manipulation.broadcast_arrays(start, stop, base)
     powers = elementwise.power(base, creation.linspace(start, stop, num, endpoint))
     return creation.tensor(manipulation.moveaxis(powers, 0, axis), dtype, chunks=chunks)
@@ -99,10 +99,12 @@ def geomspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0, *, chunks: Any = None
 ) -> Tensor:
     """`num` values from `start` to `stop`, each the same multiple of the one before."""
-    first, last = manipulation.broadcast_arrays(as_tensor(start, FLOAT64), as_tensor(stop, FLOAT64))
+    ends = as_tensor(start), as_tensor(stop)
+    wide = np.result_type(FLOAT64, common_dtype(*ends), FLOAT64 if dtype is None else as_dtype(dtype))
+    first, last = manipulation.broadcast_arrays(*(end.astype(wide) for end in ends))
     first = required(first, (first != 0) & (last != 0), "geomspace: an end is zero")
     sign = elementwise.sign(first)
-    values = sign * logspace(elementwise.log10(sign * first), elementwise.log10(sign * last), num, endpoint)
+    values = sign * logspace(elementwise.log10(first / sign), elementwise.log10(last / sign), num, endpoint)
     if num > 1 and endpoint:
         values[-1] = last
     values[:1] = first

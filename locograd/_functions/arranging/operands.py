@@ -3,7 +3,7 @@
 from functools import reduce
 from typing import Any
 
-from locograd._base.dtypes import FLOAT64, FLOATS, DType, accumulator
+from locograd._base.dtypes import FLOAT64, INEXACT, DType, accumulator
 from locograd._base.errors import ShapeError, UnsupportedTypeError
 from locograd._ops.check import assert_where
 from locograd._ops.math.elementwise import cast, promoted
@@ -26,7 +26,7 @@ def as_vector(name: str, value: Any) -> Tensor:
 
 def as_integers(name: str, value: Any) -> Tensor:
     x = as_tensor(value)
-    if x.dtype in FLOATS and x.size:
+    if x.dtype in INEXACT and x.size:
         raise UnsupportedTypeError(f"{name} needs integers, not {x.dtype}; convert them with astype")
     return x.astype("int64")
 
@@ -41,11 +41,11 @@ def common_dtype(*tensors: Tensor) -> DType:
 
 
 def float_dtype(dtype: DType) -> DType:
-    return dtype if dtype in FLOATS else FLOAT64
+    return dtype if dtype in INEXACT else FLOAT64
 
 
 def widened(x: Tensor) -> Tensor:
-    """As floats of at least 32 bits."""
+    """As real or complex floats of at least 32 bits."""
     return x.astype(accumulator(float_dtype(x.dtype)))
 
 

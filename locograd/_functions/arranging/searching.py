@@ -15,7 +15,7 @@ from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import where
 from locograd._ops.layout import detach
-from locograd._tensor.tensor import Tensor, node_of, shape_of
+from locograd._tensor.tensor import PYTHON_NUMBERS, Tensor, node_of, shape_of
 
 
 @array_function(positional)
@@ -83,7 +83,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 
 def _first_that_holds(conditions: Sequence[Tensor], choices: Sequence[Any], default: Any) -> Tensor:
     result = default
-    if strong := [as_tensor(choice) for choice in choices if type(choice) not in (bool, int, float)]:
+    if strong := [as_tensor(choice) for choice in choices if type(choice) not in PYTHON_NUMBERS]:
         # Or two Python numbers would meet first, and become 64-bit.
         result = where(False, strong[0].astype(common_dtype(*strong)), default)
     for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):

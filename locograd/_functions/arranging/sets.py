@@ -4,7 +4,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from locograd._base.chunks import as_axis
-from locograd._base.dtypes import BOOL
+from locograd._base.dtypes import BOOL, COMPLEXES
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions import gather, manipulation
 from locograd._functions.arranging.index_arrays import flatnonzero
@@ -121,14 +121,25 @@ def unique_all(x: Any, /) -> UniqueAllResult:
     return UniqueAllResult(*unique(x, True, True, True, equal_nan=False))
 
 
+def _ranks(x: Tensor) -> Tensor:
+    """For each element of a vector, how many distinct values sort before it."""
+    order = argsort(x)
+    ordered = x[order]
+    return gather.scatter_add(zeros_like(order), order, pad(ordered[1:] != ordered[:-1], (1, 0)).cumsum())
+
+
 @array_function(positional)
 def isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, kind: str | None = None
 ) -> Tensor:
     """Whether each of `element` is among `test_elements`. It is lazy; `assume_unique` and `kind` change nothing."""
-    x, known = as_tensor(element), sort(test_elements, None)
+    x, known = as_tensor(element), as_tensor(test_elements).ravel()
     if not known.size:
         return full_like(x, invert, BOOL)
+    if COMPLEXES & {x.dtype, known.dtype}:  # which cannot be searched for, but their ranks can
+        ranks = _ranks(manipulation.concatenate([x, known], None))
+        x, known = ranks[: x.size].reshape(x.shape), ranks[x.size :]
+    known = sort(known)
     nearest = gather.take(known, minimum(searchsorted(known, x), known.size - 1))
     return nearest != x if invert else nearest == x
 

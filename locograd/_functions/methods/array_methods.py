@@ -12,7 +12,7 @@ import numpy as np
 
 from locograd._autodiff.guards import refuse_lost_gradient
 from locograd._base.chunks import as_axis
-from locograd._base.dtypes import FLOATS
+from locograd._base.dtypes import INEXACT
 from locograd._base.errors import ShapeError, UnsupportedTypeError
 from locograd._functions import (
     elementwise,
@@ -46,7 +46,7 @@ def _operators(public: Callable[[Any, Any], Tensor]) -> tuple[Callable[[Any, Any
             result = function(old, other)
             if result.shape != self.shape:
                 raise ShapeError(f"{name}: a result of shape {result.shape} does not fit in place in {self.shape}")
-            if self.dtype not in FLOATS and not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            if self.dtype not in INEXACT and not np.can_cast(result.dtype, self.dtype, "same_kind"):
                 raise UnsupportedTypeError(f"{name}: a {result.dtype} result does not fit in place in {self.dtype}")
             return result
 
@@ -58,7 +58,7 @@ def _operators(public: Callable[[Any, Any], Tensor]) -> tuple[Callable[[Any, Any
 
 
 def _is_operand(value: Any) -> bool:
-    if isinstance(value, (Tensor, float, int)):
+    if isinstance(value, (Tensor, float, int, complex)):
         return True
     if getattr(value, "__array_ufunc__", True) is None:  # NumPy's sign that it has operators of its own
         return False
