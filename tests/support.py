@@ -31,7 +31,8 @@ def assert_same(actual, expected, tolerance=1e-11):
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(actual, expected)
     else:
-        np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=tolerance, atol=tolerance)
+        wide = complex if expected.dtype.kind == "c" else float
+        np.testing.assert_allclose(actual.astype(wide), expected.astype(wide), rtol=tolerance, atol=tolerance)
 
 
 def eventually(condition, seconds=10):

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-from locograd._base.dtypes import COMPLEXES, FLOAT32, FLOAT64, HALVES
+from locograd._base.dtypes import COMPLEXES, HALVES, SINGLES, double_of
 from locograd._base.errors import GradientError
 from locograd._graph import Node, grad_mode, in_recorded_order, keeping_origin, recording, topological
 from locograd._graph.bundle import Member, has_custom_rule
@@ -119,10 +119,10 @@ def _backpropagate(
 
 def _accumulate(total: Node, part: Node, count: int) -> Node:
     """The sum of `count` parts. Many are added in a wider dtype, and only the last rounding is ever computed."""
-    if total.dtype != FLOAT32 or count <= NARROW_TERMS:
+    if total.dtype not in SINGLES or count <= NARROW_TERMS:
         return add_wide(total, part)
-    wide = total.inputs[0] if count > NARROW_TERMS + 1 else cast(total, FLOAT64)
-    return cast(add(wide, part), FLOAT32)
+    wide = total.inputs[0] if count > NARROW_TERMS + 1 else cast(total, double_of(total.dtype))
+    return cast(add(wide, part), total.dtype)
 
 
 def _through_decomposition(grad: Node, out: Node, *inputs: Node) -> list[Node | None]:

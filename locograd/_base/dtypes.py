@@ -19,6 +19,7 @@ FLOATS = HALVES | {FLOAT32, FLOAT64}
 COMPLEX64: DType = np.dtype("complex64")
 COMPLEX128: DType = np.dtype("complex128")
 COMPLEXES = frozenset({COMPLEX64, COMPLEX128})
+SINGLES = frozenset({FLOAT32, COMPLEX64})  # whose long sums are formed in double precision
 INEXACT = FLOATS | COMPLEXES  # those that carry gradients
 
 
@@ -41,6 +42,11 @@ def as_dtype(dtype: Any) -> DType:
 def accumulator(dtype: DType) -> DType:
     """The dtype in which sums and products of `dtype` are formed."""
     return FLOAT32 if dtype in HALVES else dtype
+
+
+def double_of(dtype: DType) -> DType:
+    """float64, or complex128 for a complex dtype."""
+    return COMPLEX128 if dtype in COMPLEXES else FLOAT64
 
 
 def real_dtype(dtype: DType) -> DType:

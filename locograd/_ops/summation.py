@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import FLOAT32, FLOAT64, DType
+from locograd._base.dtypes import SINGLES, DType, double_of
 
 _FEW_TERMS = 256
 _BATCH = 1 << 16  # terms held at once
 
 
 def total_dtype(dtype: DType, terms: int) -> DType:
-    return FLOAT64 if dtype == FLOAT32 and terms > _FEW_TERMS else dtype
+    return double_of(dtype) if dtype in SINGLES and terms > _FEW_TERMS else dtype
 
 
 def batches(count: int, width: int) -> Iterator[slice]:
@@ -35,7 +35,7 @@ def row_totals(xp: Namespace, shape: Shape, dtype: DType, rows: Array, terms: Ca
             many, start = many[xp.argsort(rows[many], 0, kind="stable")], 0
             for row, count in zip(long.tolist(), counts[long].tolist(), strict=True):
                 own, start = many[start : start + count], start + count
-                total = sum(terms(own[some]).sum(0, dtype=FLOAT64) for some in batches(count, width))
+                total = sum(terms(own[some]).sum(0, dtype=double_of(dtype)) for some in batches(count, width))
                 result[row] = xp.reshape(total, width)
             rows = rows[others]
     for some in batches(len(rows), width):

@@ -13,7 +13,7 @@ import numpy as np
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, Shape
-from locograd._base.dtypes import FLOATS, INT64, DType
+from locograd._base.dtypes import COMPLEXES, FLOATS, INT64, DType
 from locograd._graph import Place
 from locograd._kernels.cuda.compiler import blocks_for, declared, every_element, kernel_source, launch
 from locograd._kernels.cuda.expressions import Term, c_type, function_source
@@ -70,6 +70,12 @@ def _move(
 ) -> None:
     """From `table` to `picked`, or back with `combine`. `indices` are a vector, or have the shape of `picked`."""
     if not picked.size or (combine and not table.size):
+        return
+    if table.dtype in COMPLEXES:
+        for whole, part in ((table.real, picked.real), (table.imag, picked.imag)):
+            copies = whole.copy(), part.copy()
+            _move(xp, combine, *copies, indices, axis, first)
+            (whole if combine else part)[...] = copies[not combine]
         return
     outer, length, inner = prod(table.shape[:axis]), table.shape[axis], prod(table.shape[axis + 1 :])
     picks = picked.size // (outer * inner)

@@ -76,7 +76,7 @@ class Sorting(Op):
 
     axis: int
     descending: bool
-    waits = True
+    waits = real_only = True
 
     def _signature(self, x: Spec, dtype: DType) -> Signature:
         labels = replace_at(range(x.ndim), self.axis, None)
@@ -114,7 +114,7 @@ class Shortlist(Op):
     count: int
     largest: bool
     edges: Edges
-    positional = fixed_chunks = waits = True
+    positional = fixed_chunks = waits = real_only = True
 
     def _blocks(self) -> Blocks:
         kept = (min(size, self.count) for size in sizes_of(self.edges))
@@ -154,6 +154,7 @@ class Searchsorted(Op):
     """
 
     side: str
+    real_only = True
 
     def signature(self, ordered: Spec, queries: Spec) -> Signature:
         labels = tuple(range(queries.ndim))

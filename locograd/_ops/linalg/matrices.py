@@ -9,7 +9,7 @@ from math import inf, nan
 from typing import TypeAlias
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.dtypes import FLOAT32, FLOAT64
+from locograd._base.dtypes import COMPLEXES, FLOAT32, SINGLES, double_of
 
 Gradients: TypeAlias = tuple[bool, bool]  # whether each operand of a product is one
 NEITHER: Gradients = (False, False)
@@ -23,13 +23,23 @@ _CHECKED_WHOLE = 1 << 13  # numbers, which cost less than a second call
 
 def matrix_product(xp: Namespace, a: Array, b: Array, gradients: Gradients = NEITHER) -> Array:
     """``a @ b``. The leading axes of one operand are those of the result, and the other's broadcast to them."""
+    if xp.on_device and a.dtype in COMPLEXES and gradients != NEITHER:
+        return _by_parts(xp, a, b, gradients)
     result = _matmul(xp, a, b)
     if gradients == NEITHER or not result.size:
         return result
     if xp.on_device:
         xp.recompute_nans(result, a, b, gradients)  # looking at the result would wait for the device
     elif not of_finite_operands(xp, result):
-        return _without_zero_terms(xp, a, b, gradients)
+        return (_by_parts if a.dtype in COMPLEXES else _without_zero_terms)(xp, a, b, gradients)
+    return result
+
+
+def _by_parts(xp: Namespace, a: Array, b: Array, gradients: Gradients) -> Array:
+    """A complex product as four real ones, which respect the zeros of gradients."""
+    (rr, ri), (ir, ii) = ([matrix_product(xp, x, y, gradients) for y in (b.real, b.imag)] for x in (a.real, a.imag))
+    result = xp.empty(rr.shape, a.dtype)
+    result.real[...], result.imag[...] = rr - ii, ri + ir
     return result
 
 
@@ -48,7 +58,7 @@ def _matmul(xp: Namespace, a: Array, b: Array) -> Array:
     (m, k), n = a.shape[-2:], b.shape[-1]
     a, b = _for_blas(xp, a), _for_blas(xp, b)
     block = _VECTOR_BLOCK if 1 in (m, n) else _MATRIX_BLOCK
-    if k > (4 if max(m, n) >= _MANY_COLUMNS else 2) * block and a.dtype == FLOAT32:
+    if k > (4 if max(m, n) >= _MANY_COLUMNS else 2) * block and a.dtype in SINGLES:
         return _in_blocks(xp, a, b, block)
     result = xp.empty((*(a if a.ndim >= b.ndim else b).shape[:-2], m, n), a.dtype)
     if k != 1 or xp.on_device:
@@ -65,10 +75,10 @@ def _in_blocks(xp: Namespace, a: Array, b: Array, block: int) -> Array:
     count, rest = divmod(a.shape[-1], block)
     left = a[..., rest:].reshape(*a.shape[:-1], count, block).swapaxes(-2, -3)
     right = b[..., rest:, :].reshape(*b.shape[:-2], count, block, b.shape[-1])
-    total = xp.gemm(left, right).sum(-3, dtype=FLOAT64)
+    total = xp.gemm(left, right).sum(-3, dtype=double_of(a.dtype))
     if rest:
         total += xp.gemm(a[..., :rest], b[..., :rest, :])
-    return total.astype(FLOAT32)
+    return total.astype(a.dtype)
 
 
 def _for_blas(xp: Namespace, matrices: Array) -> Array:

@@ -148,7 +148,7 @@ class Special(Op):
 
     function: str
     order: int
-    elementwise = True
+    elementwise = real_only = True
     poles = (0,)
 
     @property

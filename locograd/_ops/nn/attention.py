@@ -168,6 +168,7 @@ class _AttentionOp(Op):
     params: AttentionParams
     positional = handwritten = True
     kernel_dtypes = KERNEL_FLOATS
+    real_only = True
 
     @trait
     def random(self) -> bool:

@@ -29,6 +29,7 @@ class PoolWinners(_Pooling):
     """The position in each window of its first maximum, or of its last NaN, as in PyTorch."""
 
     ceil_mode: bool
+    real_only = True
 
     def signature(self, x: Spec) -> Signature:
         shape = (*x.shape[:2], *self.sliding.output_size("max_pool2d", x.shape, self.ceil_mode))

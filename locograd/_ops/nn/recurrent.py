@@ -29,6 +29,7 @@ class Recur(Op):
     cell: str
     handwritten = True
     kernel_dtypes = KERNEL_FLOATS
+    real_only = True
 
     def signature(self, gates: Spec, first: Spec, weight: Spec, bias: Spec) -> Signature:
         inputs = (_SEQUENCE, _SEQUENCE[1:], (None, None), (None,))
@@ -66,6 +67,7 @@ class RecurBack(Op):
     cell: str
     handwritten = True
     kernel_dtypes = KERNEL_FLOATS
+    real_only = True
 
     def signature(self, grad: Spec, gates: Spec, recurrent: Spec, states: Spec, weight: Spec) -> Signature:
         shape = (*states.shape[:2], CELLS[self.cell].gate_gradients * weight.shape[1])

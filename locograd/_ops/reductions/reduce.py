@@ -5,7 +5,7 @@ from math import inf, nan, prod
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import FLOAT32, FLOAT64, INT64, accumulator
+from locograd._base.dtypes import COMPLEXES, FLOAT64, INT64, SINGLES, accumulator, double_of
 from locograd._base.errors import ShapeError
 from locograd._graph import KERNEL_NUMBERS, Fusion, Node, Op, Signature, Spec, apply, trait
 from locograd._ops.layout import detach, layout_like
@@ -32,17 +32,17 @@ _METHODS = {
 def sum_axes(xp: Namespace, x: Array, axes: tuple[int, ...]) -> Array:
     """The sum along `axes`. NumPy adds pairwise only along contiguous memory, so other long sums use float64."""
     terms = prod([x.shape[axis] for axis in axes])
-    if x.dtype != FLOAT32 or terms <= (_GPU_NARROW_TERMS if xp.on_device else NARROW_TERMS):
+    if x.dtype not in SINGLES or terms <= (_GPU_NARROW_TERMS if xp.on_device else NARROW_TERMS):
         return x.sum(axes, keepdims=True).astype(x.dtype, copy=False)
-    ordered = x.transpose([*(axis for axis in range(x.ndim) if axis not in axes), *axes])
+    ordered, wide = x.transpose([*(axis for axis in range(x.ndim) if axis not in axes), *axes]), double_of(x.dtype)
     if xp.on_device or not (ordered.flags.c_contiguous and x.flags.aligned):
-        return x.sum(axes, FLOAT64, keepdims=True).astype(FLOAT32)
+        return x.sum(axes, wide, keepdims=True).astype(x.dtype)
     if terms <= _NUMPY_BUFFER * NARROW_TERMS:
         return x.sum(axes, keepdims=True)
     rows, whole = ordered.reshape(-1, terms), terms // _NUMPY_BUFFER
     sums = rows[:, : whole * _NUMPY_BUFFER].reshape(len(rows), whole, _NUMPY_BUFFER).sum(2)
-    total = sums.sum(1, FLOAT64) + rows[:, whole * _NUMPY_BUFFER :].sum(1)
-    return total.astype(FLOAT32).reshape([1 if axis in axes else length for axis, length in enumerate(x.shape)])
+    total = sums.sum(1, wide) + rows[:, whole * _NUMPY_BUFFER :].sum(1)
+    return total.astype(x.dtype).reshape([1 if axis in axes else length for axis, length in enumerate(x.shape)])
 
 
 def _need_elements(name: str, x: Spec, axes: tuple[int, ...]) -> None:
@@ -87,10 +87,20 @@ class Reduce(Op):
         if self.combine == "add":
             return (layout_like(broadcast(grad, x.shape), x.spec),)
         if self.combine == "multiply":
-            return (mul_no_inf(grad, _product_of_others(x, self.axes)),)
+            others = _complex_product_of_others if x.dtype in COMPLEXES else _product_of_others
+            return (mul_no_inf(grad, others(x, self.axes)),)
         chosen = call("logical_or", call("equal", x, out), call("isnan", x))
         ties = reduce("add", cast(chosen, INT64), self.axes)
         return (where(chosen, divide(grad, cast(ties, accumulator(grad.dtype))), 0),)
+
+
+def _complex_product_of_others(x: Node, axes: tuple[int, ...]) -> Node:
+    is_zero = call("equal", x, 0)
+    plain, zero, count = where(is_zero, 1, x), where(is_zero, x, 0), cast(is_zero, INT64)
+    zeros = subtract(reduce("add", count, axes), count)
+    # A single other zero stays in the formula, as a sum, for the second derivative.
+    single = where(call("equal", zeros, 1), subtract(reduce("add", zero, axes), zero), 0)
+    return multiply(divide(reduce("multiply", plain, axes), plain), where(zeros, single, 1))
 
 
 def _product_of_others(x: Node, axes: tuple[int, ...]) -> Node:
@@ -124,7 +134,7 @@ class LogSumExp(Op):
     """log(sum(exp(x))), without overflow."""
 
     axes: tuple[int, ...]
-    reduces = True
+    reduces = real_only = True
     name = "logsumexp"
 
     def signature(self, x: Spec) -> Signature:

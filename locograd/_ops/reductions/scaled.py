@@ -79,6 +79,7 @@ class ScaledProduct(Op):
 
     axes: tuple[int, ...]
     name = "prod"
+    real_only = True
 
     def signature(self, x: Spec) -> Signature:
         output = (*(None if axis in self.axes else axis for axis in range(x.ndim)), None)

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.dtypes import FLOAT32, FLOAT64
+from locograd._base.dtypes import FLOAT64, SINGLES, double_of
 from locograd._ops.blocks import span_of
 from locograd._ops.reductions.reduce import NARROW_TERMS, sum_axes
 from locograd._ops.reductions.scaled import Scaled, scaled_product
@@ -62,7 +62,7 @@ class ScanRule:
         if factor:
             state, products = _recurrence(xp, x, *factor)
             return state if carried is None else state + _times(xp, carried, products)
-        if self.kind == "add" and x.dtype == FLOAT32 and len(x) > NARROW_TERMS:
+        if self.kind == "add" and x.dtype in SINGLES and len(x) > NARROW_TERMS:
             return self._wide_sums(xp, carried, x)
         result = self._result(xp, x)
         (xp.cumsum if self.kind == "add" else xp.cumprod)(x, 0, x.dtype, result)
@@ -77,7 +77,7 @@ class ScanRule:
     def _wide_sums(self, xp: Namespace, carried: Array, x: Array) -> Array:
         result = self._result(xp, x)
         for rows in _slabs(xp, x):
-            sums = xp.cumsum(x[rows], 0, FLOAT64)
+            sums = xp.cumsum(x[rows], 0, double_of(x.dtype))
             if carried is not None:
                 sums += carried
             result[rows], carried = sums, sums[-1:]

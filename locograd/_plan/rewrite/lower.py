@@ -5,7 +5,7 @@ They run after differentiation, and keep each value's chunks.
 
 from math import prod
 
-from locograd._base.dtypes import FLOAT32, FLOAT64
+from locograd._base.dtypes import INEXACT, SINGLES, double_of
 from locograd._graph import Node, apply
 from locograd._ops.layout import Rechunk, layout_like
 from locograd._ops.math.elementwise import add, call, cast, subtract, where
@@ -19,7 +19,7 @@ def lower_node(node: Node) -> Node:
     op = node.op
     if isinstance(op, LogSumExp) and not node.form.is_partial:
         return _log_sum_exp(node.inputs[0], op.axes)
-    if op.reduces and len(node.inputs) == 1 and node.form.is_partial and node.dtype.kind == "f":
+    if op.reduces and len(node.inputs) == 1 and node.form.is_partial and node.dtype in INEXACT:
         return _across_chunks(node)
     if op.elementwise:
         return _before_broadcasting(node)
@@ -31,11 +31,12 @@ def lower_node(node: Node) -> Node:
 def _across_chunks(node: Node) -> Node:
     """The chunks' results are merged one after another, which must neither overflow nor pile up rounding."""
     op, (x,), signature = node.op, node.inputs, node.form.signature
-    if isinstance(op, Reduce) and op.combine == "multiply":
+    if isinstance(op, Reduce) and op.combine == "multiply" and x.dtype.kind == "f":
         return layout_like(cast(ldexp(*split_product(x, op.axes)), node.dtype), node.spec)
     terms = prod(len(edges) - 1 for label, edges in node.form.splits.items() if label not in signature.output)
-    if signature.combine not in ("maximum", "minimum") and node.dtype == x.dtype == FLOAT32 and terms > NARROW_TERMS:
-        return cast(apply(op, cast(x, FLOAT64)), FLOAT32)
+    is_single = node.dtype == x.dtype and x.dtype in SINGLES
+    if signature.combine not in ("maximum", "minimum") and is_single and terms > NARROW_TERMS:
+        return cast(apply(op, cast(x, double_of(x.dtype))), x.dtype)
     return node
 
 
