@@ -10,7 +10,7 @@ from weakref import WeakSet
 from locograd._autodiff.jitted import refuse_traced
 from locograd._autodiff.reverse import tracked_inputs
 from locograd._autodiff.tracing import depends_on_placeholder, is_tracing
-from locograd._base.dtypes import BOOL, FLOATS
+from locograd._base.dtypes import BOOL, INEXACT
 from locograd._base.errors import GradientError
 from locograd._graph import Node, apply, grad_mode, topological
 from locograd._ops.layout import Same
@@ -72,7 +72,7 @@ def call_tracking_reads(function: Callable[[], Result], arguments: Sequence[Node
     result = context.run(rule_caller.get(), function)
 
     def floats(node: Node) -> Sequence[Node]:
-        return node.inputs if node not in arguments and (node.dtype in FLOATS or node.tracked) else ()
+        return node.inputs if node not in arguments and (node.dtype in INEXACT or node.tracked) else ()
 
     behind = set(topological(reads, floats))
     return result, [node for node in arguments if node.tracked and node in behind]
@@ -95,6 +95,6 @@ def refusing_gradient(x: Node, complaint: str) -> Node:
 def without_derivative(value: Node, sources: Sequence[Node], complaint: str) -> Node:
     """`value`, which depends on `sources` in a way that was not recorded. Asking for that derivative raises."""
     for source in sources:
-        value = cast(value, value.dtype if value.dtype in FLOATS else source.dtype)
+        value = cast(value, value.dtype if value.dtype in INEXACT else source.dtype)
         value = where(literal(False, BOOL), cast(sum_to(refusing_gradient(source, complaint), ()), value.dtype), value)
     return value

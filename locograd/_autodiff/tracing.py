@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.dtypes import FLOATS
+from locograd._base.dtypes import INEXACT
 from locograd._base.errors import GradientError
 from locograd._base.modes import ModeScope
 from locograd._graph import Node, Op, Signature, Spec, apply, grad_mode, in_recorded_order, topological
@@ -87,7 +87,7 @@ def trace(function: Callable[..., Sequence[Node]], specs: Sequence[Spec], hoist_
     """Records `function` on placeholders. Loop-invariant values of up to `hoist_up_to` bytes are captured."""
     placeholders = [apply(Placeholder(spec)) for spec in specs]
     for node in placeholders:
-        node.tracked = grad_mode.get() and node.dtype in FLOATS
+        node.tracked = grad_mode.get() and node.dtype in INEXACT
     begun = next_serial()
     with ModeScope((is_tracing, is_tracing.get() or bool(specs))):
         outputs = function(*placeholders)

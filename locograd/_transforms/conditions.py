@@ -14,7 +14,7 @@ from locograd._autodiff.implicit import Solver
 from locograd._autodiff.jitted import Tracer
 from locograd._autodiff.loop import While
 from locograd._autodiff.tracing import Placeholder, trace
-from locograd._base.dtypes import BOOL, FLOATS
+from locograd._base.dtypes import BOOL, INEXACT
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._base.modes import ModeScope
 from locograd._graph import Node, topological
@@ -134,7 +134,7 @@ def fixed_point(f: Callable[[Any], Any], init: Any, *, tol: float = 1e-6, maxite
     if not tol >= 0 or limit < 1:
         raise ArgumentError(f"fixed_point needs tol >= 0 and maxiter >= 1, not {tol} and {maxiter}")
     start = [node_of(leaf) for leaf in tree_leaves(init)]
-    if not start or any(node.dtype not in FLOATS for node in start):
+    if not start or any(node.dtype not in INEXACT for node in start):
         raise UnsupportedTypeError(f"fixed_point: init must hold floats, not {[node.spec for node in start]}")
 
     def step(*nodes: Node) -> list[Node]:

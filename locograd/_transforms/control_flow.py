@@ -14,7 +14,19 @@ from locograd._autodiff.guards import call_user_function
 from locograd._autodiff.loop import Loop, While
 from locograd._autodiff.tracing import Trace, trace
 from locograd._base.chunks import even_sizes
-from locograd._base.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
+from locograd._base.dtypes import (
+    COMPLEX64,
+    COMPLEX128,
+    COMPLEXES,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT64,
+    SINGLES,
+    DType,
+    complex_dtype,
+    real_dtype,
+)
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions.dispatch.labels import labelled_like
 from locograd._graph import Node, Spec, topological
@@ -31,6 +43,7 @@ from locograd._transforms.pytrees import ordered_like, tree_leaves, tree_map, tr
 from locograd._transforms.scan_labels import align_scanned, first_labelled, rows_like, stacks_like, with_labels_of
 
 _LARGEST_STACKED_CHUNK = 32 << 20
+_SINGLE = {FLOAT64: FLOAT32, COMPLEX128: COMPLEX64}
 ALWAYS_HOISTED = 1 << 20  # bytes of a loop-invariant value; one as large as a step's arguments is hoisted too
 
 
@@ -120,7 +133,7 @@ def record_loop(
     length = _length(scanned, length)
     scanned = [flip_axis(x, 0) for x in scanned] if reverse else scanned
     stacked: list[Any] = []
-    numbers = {i: value for i, value in enumerate(tree_leaves(init)) if type(value) in (int, float)}
+    numbers = {i: value for i, value in enumerate(tree_leaves(init)) if type(value) in (int, float, complex)}
     outputs: list[Node] = []
     new: list[Any] = []
     first_draw = STREAM.position
@@ -172,9 +185,9 @@ def record_loop(
     # A Python number has no dtype of its own: it tries that of the data it meets, and then takes what comes out.
     retype({i: _dtype_met(outputs[i], begun) for i in numbers})
     settle()
-    if any(node.dtype == FLOAT32 != output.dtype for node, output in zip(carry, outputs, strict=False)):
+    if any(old.dtype in SINGLES and old.dtype != output.dtype for old, output in zip(carry, outputs, strict=False)):
         # A clock meets no data on its own way, but must not widen the state. Below float32 it would stall.
-        retype({i: FLOAT32 for i in numbers if carry[i].dtype == FLOAT64})
+        retype({i: _SINGLE[carry[i].dtype] for i in numbers if carry[i].dtype in _SINGLE})
         settle()
     for node, spec in zip(carry, traced.specs, strict=False):
         if (node.shape, node.dtype) != (spec.shape, spec.dtype):
@@ -201,11 +214,11 @@ def record_loop(
 
 
 def _rank(dtype: DType) -> int:
-    return 2 if dtype in FLOATS else int(dtype.kind != "b")
+    return 3 if dtype in COMPLEXES else 2 if dtype in FLOATS else int(dtype.kind != "b")
 
 
 def _holds(dtype: DType, number: float) -> bool:
-    return dtype in FLOATS or np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    return _rank(dtype) >= 2 or np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
 
 
 def _dtype_met(result: Node, begun: int) -> DType:
@@ -215,9 +228,10 @@ def _dtype_met(result: Node, begun: int) -> DType:
         sources = node.inputs if node.serial > begun else ()
         if isinstance(node.op, Member) and sources:
             sources = sources[0].inputs
-        return [source for source in sources if _rank(source.dtype) == _rank(result.dtype)]
+        return [source for source in sources if min(_rank(source.dtype), 2) == min(_rank(result.dtype), 2)]
 
-    narrow = [node.dtype for node in topological([result], same_kind) if node.dtype.itemsize < 8]
+    met = (real_dtype(node.dtype) for node in topological([result], same_kind))
+    narrow = [complex_dtype(dtype) if result.dtype in COMPLEXES else dtype for dtype in met if dtype.itemsize < 8]
     return max(narrow, key=lambda dtype: dtype.itemsize, default=result.dtype)
 
 

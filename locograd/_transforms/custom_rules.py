@@ -18,6 +18,7 @@ from locograd._functions.dispatch.labels import labelled_like
 from locograd._graph import Node, grad_mode, topological
 from locograd._graph.node import next_serial
 from locograd._ops.layout import alias, detach
+from locograd._ops.math.elementwise import conj
 from locograd._ops.movement.shape import fill_with
 from locograd._tensor.tensor import Tensor, node_of, unwrap_labelled
 from locograd._transforms.pytrees import ordered_like, tree_leaves, tree_map, tree_with_leaves
@@ -58,6 +59,7 @@ class custom_vjp:
             Takes the arguments of `f`. Gives its result, and whatever `bwd` needs: the residuals.
         bwd : callable
             Takes the residuals and the result's gradient. Gives a tuple with each argument's gradient, or None.
+            Complex gradients are as in PyTorch: for ``a * z``, that of `z` is ``conj(a) * grad``.
         """
         self.rules = fwd, bwd
 
@@ -113,7 +115,8 @@ def _with_rule(
 
     def rule(*seeds: Node) -> list[Node]:
         fixed = [value for i, value in enumerate(arguments) if i not in free]
-        parts = call_user_function(bwd, *fixed, residuals, tree_with_leaves(result, map(Tensor, seeds)))
+        grads = tree_with_leaves(result, (Tensor(conj(seed)) for seed in seeds))
+        parts = call_user_function(bwd, *fixed, residuals, grads)
         if not isinstance(parts, tuple | list) or len(parts) != len(free):
             raise GradientError(f"custom_vjp: bwd of {name} must give a tuple of {len(free)} gradients, not {parts!r}")
         found = [leaf for part, value in zip(parts, free.values(), strict=True) for leaf in _gradients(part, value)]
@@ -121,7 +124,7 @@ def _with_rule(
             shapes = [[node and node.shape for node in side] for side in (found, nodes)]
             raise ShapeError(f"custom_vjp: bwd of {name} gave the shapes {shapes[0]} for arguments of {shapes[1]}")
         every = zip([*found, *[None] * len(closed_over)], [*nodes, *closed_over], strict=True)
-        return [g or fill_with(0, x.spec) for g, x in every]
+        return [conj(g) if g else fill_with(0, x.spec) for g, x in every]
 
     specs = [node.spec for node in outputs]
     traced = trace(rule, specs)

@@ -7,14 +7,14 @@ from typing import Any, Self
 
 from locograd._autodiff.guards import VARIABLES, call_user_function
 from locograd._autodiff.reverse import gradients, pull_back, tracked_inputs
-from locograd._base.dtypes import FLOATS
+from locograd._base.dtypes import COMPLEXES, FLOATS, INEXACT
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._base.modes import ModeScope
 from locograd._base.scipy_callers import is_called_by_optimizer
 from locograd._functions.dispatch.labels import labelled_like
 from locograd._graph import Node, grad_mode, keeping_origin, topological
 from locograd._ops.layout import alias, detach
-from locograd._ops.math.elementwise import cast
+from locograd._ops.math.elementwise import conj
 from locograd._ops.movement.shape import fill_with
 from locograd._tensor.compute import compute
 from locograd._tensor.tensor import Tensor, node_of, unwrap_labelled
@@ -33,7 +33,7 @@ class Linearization:
     tracked: bool  # whether it depends on something else that needs a gradient
 
     def pull(self, seeds: Mapping[int, Node]) -> list[Node]:
-        """The variables' gradients, from those of some outputs."""
+        """The variables' cotangents, from those of some outputs. Users see their conjugates."""
         return pull_back([(self.outputs[i], seed) for i, seed in seeds.items()], self.variables)
 
     def push(self, directions: Mapping[int, Node]) -> list[Node]:
@@ -44,7 +44,7 @@ class Linearization:
     @cached_property
     def _on_zeros(self) -> tuple[list[Node], list[Node]]:
         with keeping_origin(track=True):
-            seeds = [alias(fill_with(0, node.spec), tracked=node.dtype in FLOATS) for node in self.outputs]
+            seeds = [alias(fill_with(0, node.spec), tracked=node.dtype in INEXACT) for node in self.outputs]
             return seeds, self.pull(dict(enumerate(seeds)))
 
     def like_result(self, nodes: Sequence[Node], tracked: bool) -> Any:
@@ -55,7 +55,7 @@ def _linearize(name: str, function: Callable[[Any], Any], tree: Any, has_aux: bo
     """Calls `function` on variables for the tree's values."""
     values = [node_of(value) for value in tree_leaves(tree)]
     for value in values:
-        if value.dtype not in FLOATS:
+        if value.dtype not in INEXACT:
             raise UnsupportedTypeError(f"there is no derivative in a {value.dtype} argument; convert it to floats")
     enabled, aux = grad_mode.get(), None
     with keeping_origin(track=True):
@@ -130,6 +130,10 @@ def value_and_grad(
     @wraps(f)
     def both(*arguments: Any, **options: Any) -> tuple[Any, Any]:
         at, select = linearize_in("grad", partial(f, **options), arguments, argnums, has_aux)
+        if len(at.outputs) == 1 and (dtype := at.outputs[0].dtype) in COMPLEXES:
+            raise UnsupportedTypeError(
+                f"grad: the function must give a real number, not {dtype}; take its real or abs(), or use vjp"
+            )
         if (
             isinstance(at.result, tuple | list | dict | None)
             or len(at.outputs) != 1
@@ -156,7 +160,8 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
     f : callable
     argnums : int or sequence of int
         The arguments to differentiate in. Each is a tensor, an array, a float, or a tuple, list or dict of them.
-        A DataArray or a Dataset keeps its labels, and its gradient has them too.
+        A DataArray or a Dataset keeps its labels, and its gradient has them too. The gradient in a complex
+        ``x + 1j * y`` is that in `x` plus ``1j`` times that in `y`, as in PyTorch.
     has_aux : bool
         `f` gives ``(value, aux)``, where `aux` is anything else to see. The result is then ``(gradient, aux)``.
 
@@ -193,7 +198,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
         seeds = _matching("vjp", ("results", "cotangents"), cotangent, at.result, at.outputs)
         tracked = grad_mode.get() and (at.tracked or any(node.tracked for node in seeds))
         with keeping_origin(track=tracked):
-            found = at.pull({i: seed for i, seed in enumerate(seeds) if seed.dtype in FLOATS})
+            found = [*map(conj, at.pull({i: conj(seed) for i, seed in enumerate(seeds) if seed.dtype in INEXACT}))]
         return tree_with_leaves(primals, as_tensors(found, tracked))
 
     return at.like_result(at.outputs, at.tracked), pullback, *[at.aux] * has_aux
@@ -205,7 +210,7 @@ def _matching(name: str, kinds: tuple[str, str], tree: Any, model: Any, nodes: S
     shapes = [[node.shape for node in side] for side in (nodes, given)]
     if shapes[0] != shapes[1]:
         raise ShapeError(f"{name}: {kinds[0]} of shapes {shapes[0]} and {kinds[1]} of shapes {shapes[1]} differ")
-    return [cast(node, like.dtype) for node, like in zip(given, nodes, strict=True)]
+    return [node_of(Tensor(node), like.dtype) for node, like in zip(given, nodes, strict=True)]
 
 
 def jvp(

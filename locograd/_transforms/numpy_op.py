@@ -20,11 +20,12 @@ from locograd._autodiff.branches import shielded
 from locograd._backends.cuda import to_host
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import FLOATS
+from locograd._base.dtypes import COMPLEXES, INEXACT, complex_dtype
 from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
 from locograd._functions.dispatch.labels import check_agreement
 from locograd._graph import Node, Place, Signature, Spec, apply
 from locograd._ops.checksums import note_call
+from locograd._ops.math.elementwise import conj
 from locograd._tensor.host_arrays import copy_to_host
 from locograd._tensor.tensor import Tensor, node_of
 from locograd._transforms.user_op import _class_version, _pickle_parameters, _UserOp
@@ -42,7 +43,8 @@ class NumPyOp:
     for it runs again if `saved` is not at hand, as after a lost worker.
 
     ``backward(saved, *grads)`` takes a gradient for each result, and gives an array or None for each input. It may
-    overwrite `saved`, which serves one call. The op has first derivatives in reverse mode only.
+    overwrite `saved`, which serves one call. The op has first derivatives in reverse mode only. Complex gradients are
+    as in PyTorch: the adjoint of ``a @ z`` is ``a.conj().T @ grad``.
 
     Examples
     --------
@@ -115,8 +117,9 @@ class _NumPyCall(_UserOp):
     def backward(self, grad: Node, out: Node, *inputs: Node) -> list[Node | None]:
         if not hasattr(self.kind, "backward"):
             raise GradientError(f"{self.name} has no backward; write one, or detach its inputs")
-        record = _NumPyAdjoint(self.kind, self.version, self.parameters, self.labels, self.dtype, self.shapes)
-        return [*_unpack(apply(record, grad, out, *inputs), [x.shape for x in inputs])]
+        dtype = complex_dtype(self.dtype) if any(x.dtype in COMPLEXES for x in inputs) else self.dtype
+        record = _NumPyAdjoint(self.kind, self.version, self.parameters, self.labels, dtype, self.shapes)
+        return [*_unpack(conj(apply(record, conj(grad), out, *inputs)), [x.shape for x in inputs])]
 
     def _instance(self) -> Any:
         """A new one for each call, so that nothing but `saved` passes from one to the next."""
@@ -146,7 +149,8 @@ class _NumPyCall(_UserOp):
             array = np.zeros(shape, self.dtype) if part is None else copy_to_host(part, None)
             if array.shape != shape:
                 raise ShapeError(f"{method} gave shape {array.shape}, where the signature asks for {shape}")
-            if self.dtype not in FLOATS and not np.can_cast(array.dtype, self.dtype):
+            is_rounded = self.dtype in (COMPLEXES if array.dtype.kind == "c" else INEXACT)
+            if not is_rounded and not np.can_cast(array.dtype, self.dtype):
                 raise UnsupportedTypeError(
                     f"{method} gave {array.dtype} values for {self.dtype}; end the signature with dtype={array.dtype}"
                 )

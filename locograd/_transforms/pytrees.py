@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from locograd._base.dtypes import FLOATS
+from locograd._base.dtypes import INEXACT
 from locograd._base.errors import ShapeError
 from locograd._functions.dispatch.labels import labelled_like
 from locograd._tensor.labels import align_to, is_dataset, is_labelled
@@ -14,11 +14,11 @@ from locograd._tensor.tensor import Tensor, node_of, unwrap_labelled
 
 def _is_array(tree: Any) -> bool:
     """A list of numbers is one array."""
-    return isinstance(tree, list) and bool(tree) and all(isinstance(item, int | float) for item in tree)
+    return isinstance(tree, list) and bool(tree) and all(isinstance(item, int | float | complex) for item in tree)
 
 
 def _numbers_in(dataset: Any) -> dict[Any, Any]:
-    return {name: v for name, v in dataset.data_vars.items() if v.dtype.kind in "biu" or v.dtype in FLOATS}
+    return {name: v for name, v in dataset.data_vars.items() if v.dtype.kind in "biu" or v.dtype in INEXACT}
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any, keep_datasets: bool = True) -> Any:

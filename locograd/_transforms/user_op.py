@@ -14,11 +14,12 @@ from locograd import _graph
 from locograd._autodiff.branches import shielded
 from locograd._autodiff.guards import call_tracking_reads, without_derivative
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.dtypes import FLOATS, DType
+from locograd._base.dtypes import COMPLEXES, INEXACT, DType
 from locograd._base.errors import ArgumentError, GaveUp, GradientError, ShapeError, UnsupportedTypeError
 from locograd._functions.dispatch.labels import check_agreement
 from locograd._graph import Node, Place, Signature, Spec, apply
 from locograd._ops.checksums import note_call
+from locograd._ops.math.elementwise import conj
 from locograd._runtime.recovery.retry import IS_LATE
 from locograd._tensor.host_arrays import fill_masked
 from locograd._tensor.tensor import Tensor, node_of
@@ -39,7 +40,8 @@ class Op:
     and ``place.inputs[i]`` hold the chunks' ``(start, stop)`` along each axis.
 
     ``backward(grad, out, *inputs)`` takes tensors, and gives a tensor or None for each input. If it computes
-    them, the op has only first derivatives.
+    them, the op has only first derivatives. Complex gradients are as in PyTorch: for ``a * z``, that of `z` is
+    ``conj(a) * grad``.
 
     Examples
     --------
@@ -164,16 +166,17 @@ class _UserOp(_graph.Op):
 
     def _convert(self, xp: Namespace, result: Array) -> Array:
         """Floats may be rounded to the signature's dtype. No other change of a value is allowed."""
-        if result.dtype.kind not in "biuf" and result.dtype not in FLOATS:
-            raise UnsupportedTypeError(f"forward gave {result.dtype} values, but tensors hold only real numbers")
-        if self.dtype in FLOATS:
+        if result.dtype.kind not in "biuf" and result.dtype not in INEXACT:
+            raise UnsupportedTypeError(f"forward gave {result.dtype} values, which no tensor holds")
+        drops_imaginary = result.dtype in COMPLEXES and self.dtype not in COMPLEXES
+        if self.dtype in INEXACT and not drops_imaginary:
             return result.astype(self.dtype)
         complaint = (
             f"forward gave {result.dtype} values, which its result's dtype, {self.dtype}, does not hold; "
             f"end the signature with dtype={result.dtype}, or convert the inputs"
         )
         adds_up = "combine=add" in self.labels or "combine=multiply" in self.labels
-        if adds_up and not np.can_cast(result.dtype, self.dtype):  # only the total may overflow
+        if drops_imaginary or (adds_up and not np.can_cast(result.dtype, self.dtype)):  # only the total may overflow
             raise UnsupportedTypeError(complaint)
         converted = result.astype(self.dtype)
         xp.refuse(converted != result, result, lambda _: UnsupportedTypeError(complaint))
@@ -182,12 +185,12 @@ class _UserOp(_graph.Op):
     def backward(self, grad: Node, out: Node, *inputs: Node) -> list[Node | None]:
         if not hasattr(self._op, "backward"):
             raise GradientError(f"{self.name} has no backward; write one, or detach its inputs")
-        arguments = (grad, out, *inputs)
+        arguments = (conj(grad), out, *inputs)
         given, read = call_tracking_reads(lambda: self._op.backward(*map(Tensor, arguments)), arguments)
         parts = list(given) if isinstance(given, tuple | list) else [given]
         if len(parts) != len(inputs):
             raise GradientError(f"{self.name}.backward gave {len(parts)} gradients for {len(inputs)} inputs")
-        nodes = [None if part is None else node_of(part) for part in parts]
+        nodes = [None if part is None else conj(node_of(part)) for part in parts]
         for node, x in zip(nodes, inputs, strict=True):
             if node and (
                 node.ndim < x.ndim

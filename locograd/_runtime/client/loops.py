@@ -19,7 +19,7 @@ from dask.utils import format_bytes
 from locograd._autodiff.call import Pullback, innermost
 from locograd._autodiff.deferred import LONG_SCANS, bundle_node, defer
 from locograd._autodiff.loop import LONGEST_UNROLLED, Loop, While
-from locograd._base.dtypes import BOOL, FLOATS, INT64, accumulator
+from locograd._base.dtypes import BOOL, INEXACT, INT64, accumulator
 from locograd._base.errors import MemoryBudgetError
 from locograd._base.progress import ProgressIndicator
 from locograd._graph import Node, Spec, apply, recording, topological
@@ -193,7 +193,7 @@ class _Driver:
     def backward(self, pullback: Pullback, seeds: Sequence[Node], positions: Sequence[int]) -> list[Node]:
         carried, scanned = len(self._init), len(self._xs)
         # Inputs are numbered from 1, after the first iteration's number; results from 0.
-        floats = [i for i, spec in enumerate(self._loop.carried) if spec.dtype in FLOATS]
+        floats = [i for i, spec in enumerate(self._loop.carried) if spec.dtype in INEXACT]
         others = sorted({pullback.wanted[i] for i in positions} - set(range(1 + carried)))
         wanted = (*(i + 1 for i in floats), *others)
         seed_of = dict(zip(pullback.seeded, self._compute_if_small(seeds), strict=True))

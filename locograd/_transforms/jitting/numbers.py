@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from locograd._base.dtypes import FLOAT64, INT64
+from locograd._base.dtypes import as_dtype
 from locograd._ops.layout import alias
 from locograd._ops.math.elementwise import WeakNode
 from locograd._ops.sources import literal
@@ -28,7 +28,7 @@ def _as_number(tensor: Tensor) -> Number:
 def _operator(name: str) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
         result = getattr(Tensor, name)(*operands)
-        is_number = all(type(operand) in (Number, bool, int, float) for operand in operands)
+        is_number = all(type(operand) in (Number, bool, int, float, complex) for operand in operands)
         return _as_number(result) if is_number else result
 
     return apply
@@ -47,8 +47,8 @@ def with_tensors(tree: Any, copies: list[Any]) -> Any:
     made: Any
     if isinstance(tree, Tensor | type):
         return tree
-    if type(tree) is float or (type(tree) is int and -(1 << 63) <= tree < 1 << 63):
-        return _as_number(Tensor(literal(tree, FLOAT64 if type(tree) is float else INT64)))
+    if type(tree) in (float, complex) or (type(tree) is int and -(1 << 63) <= tree < 1 << 63):
+        return _as_number(Tensor(literal(tree, as_dtype(type(tree)))))
     if isinstance(tree, tuple | list | dict):
         old = list(tree.values() if isinstance(tree, dict) else tree)
         items = [with_tensors(item, copies) for item in old]
@@ -65,7 +65,7 @@ def with_tensors(tree: Any, copies: list[Any]) -> Any:
         return tree_with_leaves(
             tree, (with_tensors(leaf if isinstance(leaf, Tensor) else leaf.data, copies) for leaf in leaves)
         )
-    elif hasattr(tree, "__array__") and getattr(getattr(tree, "dtype", None), "kind", "f") in "biufV":
+    elif hasattr(tree, "__array__") and getattr(getattr(tree, "dtype", None), "kind", "f") in "biufcV":
         made = Tensor(node_of(tree))
     else:
         return tree
