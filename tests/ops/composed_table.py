@@ -5,7 +5,9 @@ import scipy.ndimage
 import scipy.special
 
 import locograd as lg
-from tests.ops.table import Row, between, called, flags, gappy, named, real, segment_oracle, whole
+from tests.ops import complex_table, fft_table, linalg_table
+from tests.ops.row import Row, between, called, flags, gappy, named, real, whole
+from tests.ops.table import segment_oracle
 
 
 def row(name, function, *inputs, oracle=None):
@@ -160,4 +162,4 @@ ARRANGING = [
     row("argpartition", lambda m, x: m.argpartition(x, 2)[2], real(6)),
 ]
 
-COMPOSED = [*NUMERICS, *ARRANGING]
+COMPOSED = [*NUMERICS, *ARRANGING, *complex_table.COMPOSED, *linalg_table.COMPOSED, *fft_table.COMPOSED]

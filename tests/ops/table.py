@@ -1,6 +1,5 @@
 """The table that every op is tested from. An op or an elementwise function without a row fails the suite."""
 
-from dataclasses import dataclass
 from itertools import accumulate, product
 
 import numpy as np
@@ -9,56 +8,8 @@ import scipy.special
 import locograd as lg
 from locograd._ops.math.elementwise import call
 from locograd.nn import functional
-
-
-@dataclass(frozen=True, eq=False)
-class Row:
-    """`function(m, *inputs)` is run with `m` as locograd and, unless there is an `oracle`, as NumPy."""
-
-    name: str
-    function: object
-    inputs: tuple
-    oracle: object = None
-
-    def arrays(self, random):
-        return [make(random) for make in self.inputs]
-
-    def expected(self, arrays):
-        with np.errstate(all="ignore"):
-            return self.oracle(*arrays) if self.oracle else self.function(np, *arrays)
-
-
-def real(*shape):
-    return lambda random: random.standard_normal(shape)
-
-
-def between(low, high, *shape):
-    return lambda random: random.uniform(low, high, shape)
-
-
-def whole(low, high, *shape, dtype="int64"):
-    return lambda random: random.integers(low, high, shape).astype(dtype)
-
-
-def flags(*shape):
-    return lambda random: random.random(shape) < 0.6
-
-
-def gappy(*shape):
-    """A third is NaN, but never the first element of a row or a column."""
-
-    def make(random):
-        array = random.uniform(0.5, 2, shape) * random.choice([-1, 1], shape)
-        array[1:, 1:][random.random(array[1:, 1:].shape) < 0.4] = np.nan
-        return array
-
-    return make
-
-
-def called(name, *arguments, on, **options):
-    """The row of ``name(x, *arguments, **options)``."""
-    title = " ".join(map(str, [name, *arguments, *(f"{key}={value}" for key, value in options.items())]))
-    return Row(title, lambda m, x: getattr(m, name)(x, *arguments, **options), (on,))
+from tests.ops import complex_table, fft_table, linalg_table
+from tests.ops.row import Row, between, called, flags, gappy, named, real, whole
 
 
 def einsum(subscripts, *shapes):
@@ -75,10 +26,6 @@ def added_at(x, indices, values):
     x = x.copy()
     np.add.at(x, (slice(None), indices), values)
     return x
-
-
-def named(names, *inputs):
-    return [Row(name, lambda m, *x, name=name: getattr(m, name)(*x), inputs) for name in names.split()]
 
 
 def windows(x, kernel, stride, padding, dilation, fill):
@@ -437,3 +384,4 @@ BLOCKWISE = [
 
 ROWS = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *SHAPES, *SHIFTS, *SELECTIONS, *NETWORKS]
 ROWS += [*LINEAR_ALGEBRA, *SCIENCE, *TRANSFORMS, *BLOCKWISE]
+ROWS += [*complex_table.OPS, *linalg_table.OPS, *fft_table.OPS]

@@ -7,7 +7,7 @@ import locograd as lg
 from tests.ops import test_table as battery
 from tests.ops.composed_table import COMPOSED
 from tests.ops.table import ROWS
-from tests.ops.test_table import check, generator, in_one_chunk, in_two_chunks
+from tests.ops.test_table import check, generator, in_one_chunk, in_two_chunks, normal_like
 from tests.support import chunked_at_random
 from tests.transforms import test_vmap
 
@@ -60,7 +60,7 @@ def test_under_vmap(row, pretend):
 
 def differentiable(row):
     arrays = row.arrays(generator(row))
-    return np.result_type(row.expected(arrays)).kind == "f" and any(np.result_type(x).kind == "f" for x in arrays)
+    return np.result_type(row.expected(arrays)).kind in "fc" and any(np.result_type(x).kind in "fc" for x in arrays)
 
 
 @pytest.mark.large
@@ -75,9 +75,9 @@ def differentiable(row):
 def test_second_derivatives_along_a_random_line(row):
     random = generator(row)
     arrays = list(map(np.asarray, row.arrays(random)))
-    lines = [random.standard_normal(x.shape) if x.dtype.kind == "f" else None for x in arrays]
+    lines = [normal_like(random, x) if x.dtype.kind in "fc" else None for x in arrays]
     weights, tensors = (
-        random.standard_normal(np.shape(row.expected(arrays))),
+        normal_like(random, np.asarray(row.expected(arrays))),
         [chunked_at_random(random, x) for x in arrays],
     )
 
@@ -85,7 +85,7 @@ def test_second_derivatives_along_a_random_line(row):
         result = row.function(
             lg, *(x if line is None else x + t * line for x, line in zip(tensors, lines, strict=True))
         )
-        return (lg.where(lg.isfinite(result), result, 0) ** 2 * weights).sum()
+        return lg.real(lg.where(lg.isfinite(result), result, 0) ** 2 * weights).sum()
 
     slope = lg.grad(loss)
     numerical = (slope(lg.tensor(1e-6)) - slope(lg.tensor(-1e-6))).item() / 2e-6

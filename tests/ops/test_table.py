@@ -10,11 +10,12 @@ from distributed.protocol.pickle import dumps, loads
 import locograd as lg
 from locograd._autodiff.deferred import expand_bundles
 from locograd._autodiff.reverse import gradients
-from locograd._base.dtypes import FLOATS
+from locograd._base.dtypes import INEXACT
 from locograd._graph import Node, Op, topological
 from locograd._graph.reference import evaluate_whole
 from locograd._ops.math.elementwise import FUNCTIONS
 from locograd._runtime.client.distributed_array import DistributedArray, join_chunks
+from tests.ops.row import cplx, real
 from tests.ops.table import BLOCKWISE, NETWORKS, ROWS
 from tests.support import assert_same, chunked_at_random
 
@@ -30,11 +31,15 @@ def generator(row):
     return np.random.default_rng(zlib.crc32(row.name.encode()))
 
 
+def normal_like(random, x):
+    return (cplx if x.dtype.kind == "c" else real)(*x.shape)(random)
+
+
 def record(row, random, arrays, make):
     """The result, a random cotangent, and the leaves after `backward`, by position."""
-    inputs = [make(random, array, requires_grad=array.dtype in FLOATS) for array in arrays]
+    inputs = [make(random, array, requires_grad=array.dtype in INEXACT) for array in arrays]
     result = row.function(lg, *inputs)
-    cotangent = random.standard_normal(result.shape)
+    cotangent = normal_like(random, result)
     if result.requires_grad:
         result.backward(cotangent)
     return result, cotangent, {i: leaf for i, leaf in enumerate(inputs) if leaf.grad is not None}
@@ -71,16 +76,16 @@ def check(row, random, make):
     value, *grads = lg.compute(result, *(leaf.grad for leaf in leaves.values()))
     assert_same(value, row.expected(arrays))
     assert tuple(map(sum, result.chunks)) == value.shape
-    assert value.dtype.kind != "f" or set(leaves) == {i for i, a in enumerate(arrays) if a.dtype.kind == "f"}
+    assert value.dtype.kind not in "fc" or set(leaves) == {i for i, a in enumerate(arrays) if a.dtype.kind in "fc"}
 
     for (i, leaf), grad in zip(leaves.items(), grads, strict=True):
         assert (leaf.grad.chunks, grad.dtype) == (leaf.chunks, leaf.dtype)
-        direction = random.standard_normal(grad.shape)
+        direction = normal_like(random, grad)
         ahead, behind = (
             row.expected([*arrays[:i], arrays[i] + h * direction, *arrays[i + 1 :]]) for h in (1e-6, -1e-6)
         )
-        numerical = np.nansum((ahead - behind) * cotangent) / 2e-6
-        assert (grad * direction).sum() == pytest.approx(numerical, rel=1e-6, abs=1e-7)
+        numerical = np.nansum((ahead - behind) * np.conj(cotangent)).real / 2e-6
+        assert (grad.conj() * direction).sum().real == pytest.approx(numerical, rel=1e-6, abs=1e-7)
 
 
 @every_row
@@ -201,7 +206,7 @@ def graph_of(row, make=chunked_at_random):
     result, _, leaves = record(row, random, row.arrays(random), make)
     nodes, wrt = [result._node], [leaf._node for leaf in leaves.values()]
     for _ in range(2 * bool(wrt)):
-        total = sum((lg.Tensor(node) ** 2).sum() for node in nodes[-len(wrt) :])
+        total = sum(lg.real(lg.Tensor(node) ** 2).sum() for node in nodes[-len(wrt) :])
         nodes += gradients(total._node, lg.tensor(1.0)._node, wrt) if total.requires_grad else []
     return expand_bundles(nodes, Node.with_inputs)
 

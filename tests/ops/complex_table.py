@@ -1,0 +1,4 @@
+"""Rows for complex values."""
+
+OPS = []
+COMPOSED = []

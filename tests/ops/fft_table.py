@@ -1,0 +1,4 @@
+"""Rows for `lg.fft`."""
+
+OPS = []
+COMPOSED = []

@@ -1,0 +1,4 @@
+"""Rows for `lg.linalg`."""
+
+OPS = []
+COMPOSED = []
