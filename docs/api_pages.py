@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 import locograd
 
 # The pages for the names in `lg` itself, by the folder that defines them.
@@ -22,7 +24,12 @@ TOPICS = {
     "_display": "Inspecting",
     "_base": "Errors",
 }
-CONSTANTS = {"__version__": "The version, as a string.", "bfloat16": "The 16-bit float dtype with float32's range."}
+CONSTANTS = {
+    **{name: "NumPy's dtype of this name." for name, value in vars(locograd).items() if isinstance(value, np.dtype)},
+    **{name: f"As `numpy.{name}`." for name in ("e", "inf", "nan", "newaxis", "pi")},
+    "__version__": "The version, as a string.",
+    "bfloat16": "The 16-bit float dtype with float32's range.",
+}
 NOT_CALLED_BY_USERS = {locograd.Tensor, locograd.Locale, locograd.History}
 
 

@@ -5,6 +5,7 @@ from locograd import (
     _io,
     _transforms,
     callbacks,
+    fft,
     learn,
     linalg,
     metrics,
@@ -26,12 +27,13 @@ from locograd._base.errors import (
     MemoryBudgetError,
     ShapeError,
 )
-from locograd._base.version import __version__
+from locograd._base.version import ARRAY_API_VERSIONS, __version__
 from locograd._data.loader import DataLoader
 from locograd._display.profile import profile
 from locograd._display.visualize import visualize
 from locograd._functions import *  # noqa: F403
 from locograd._functions.sparse import sparse_coo
+from locograd._functions.standard import NamespaceInfo as __array_namespace_info__  # noqa: F401
 from locograd._io import *  # noqa: F403
 from locograd._tensor.cluster import local_cluster
 from locograd._tensor.compute import compute, explain, persist
@@ -42,6 +44,8 @@ from locograd._train.history import History
 from locograd._train.loop import TrainingLoop
 from locograd._train.trainer import Trainer
 from locograd._transforms import *  # noqa: F403
+
+__array_api_version__ = ARRAY_API_VERSIONS[-1]
 
 __all__ = [
     "CheckpointError",
@@ -63,6 +67,7 @@ __all__ = [
     "compute",
     "enable_grad",
     "explain",
+    "fft",
     "is_grad_enabled",
     "learn",
     "linalg",

@@ -20,7 +20,7 @@ from locograd._functions.dispatch.registry import PUBLIC_NAMES
 from locograd._functions.einstein import *
 from locograd._functions.gather import *
 from locograd._functions.indexing import *
-from locograd._functions.methods import array_methods  # noqa: F401
+from locograd._functions.methods import array_methods, standard_methods  # noqa: F401
 from locograd._functions.nan_reductions import *
 from locograd._functions.numerics.calculus import *
 from locograd._functions.numerics.histograms import *
@@ -38,6 +38,7 @@ from locograd._functions.reductions import *
 from locograd._functions.repeating import *
 from locograd._functions.shifting import *
 from locograd._functions.sorting import *
+from locograd._functions.standard import *
 
 # isort: off
 # These come last, since the others import ops of the same names, and an editor goes by the last import.

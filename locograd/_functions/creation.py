@@ -7,6 +7,7 @@ import numpy as np
 
 from locograd._autodiff.guards import refuse_lost_gradient
 from locograd._base.chunks import Chunks, as_axis, as_chunks, as_shape
+from locograd._base.device import check_device
 from locograd._base.dtypes import COMPLEX128, COMPLEXES, FLOAT64, INEXACT, as_dtype
 from locograd._base.errors import ArgumentError, GradientError, UnsupportedTypeError
 from locograd._functions.dispatch.labels import paired, positional
@@ -49,6 +50,7 @@ def tensor(
     chunks: Any = None,
     locale: LocaleChoice = None,
     requires_grad: bool = False,
+    device: Any = None,
 ) -> Tensor:
     """Make a tensor from a copy of `data`.
 
@@ -63,6 +65,8 @@ def tensor(
         Pins the chunks. By default they are spread over all locales.
     requires_grad : bool
         Make a new leaf, at which the gradient ends.
+    device : optional
+        For the array API standard: None, or any tensor's `device`.
 
     Examples
     --------
@@ -71,6 +75,7 @@ def tensor(
     >>> x.grad.compute()
     array([2., 4., 6.])
     """
+    check_device(device)
     node = node_of(data, None if dtype is None else as_dtype(dtype))
     if requires_grad and node.tracked and not isinstance(unwrap_labelled(data), Tensor):
         raise GradientError(f"a new leaf would keep the gradient from the tensors in this list. {_NO_NEW_LEAF}")
@@ -95,11 +100,13 @@ def full(
     chunks: Any = None,
     locale: LocaleChoice = None,
     requires_grad: bool = False,
+    device: Any = None,
 ) -> Tensor:
     """A tensor of `shape`, filled with `fill_value`. It takes no memory until it is needed.
 
-    Here and in the other functions that make tensors, `chunks`, `locale` and `requires_grad` are as in `tensor`.
+    Here and in the other functions that make tensors, the keywords are those of `tensor`.
     """
+    check_device(device)
     value = node_of(fill_value, None if dtype is None else as_dtype(dtype))
     return new_tensor(broadcast(value, as_shape(shape)), chunks, locale, requires_grad)
 
@@ -126,8 +133,10 @@ def full_like(
     chunks: Any = None,
     locale: LocaleChoice = None,
     requires_grad: bool = False,
+    device: Any = None,
 ) -> Tensor:
     """A tensor filled with `fill_value`, by default with the shape, dtype, chunks and locales of `a`."""
+    check_device(device)
     like = node_of(a).spec
     value = node_of(fill_value, like.dtype if dtype is None else as_dtype(dtype))
     if shape is not None and as_shape(shape) != like.shape:
@@ -157,8 +166,10 @@ def arange(
     chunks: Any = None,
     locale: LocaleChoice = None,
     requires_grad: bool = False,
+    device: Any = None,
 ) -> Tensor:
     """Evenly spaced values from `start` up to, but without, `stop`."""
+    check_device(device)
     if stop is None:
         start, stop = 0, start
     if step == 0:
@@ -185,8 +196,10 @@ def eye(
     chunks: Any = None,
     locale: LocaleChoice = None,
     requires_grad: bool = False,
+    device: Any = None,
 ) -> Tensor:
     """An `N` by `M` matrix with ones on its `k`-th diagonal."""
+    check_device(device)
     rows, columns = as_shape((N, N if M is None else M))
     values = cast(band_mask("equal", rows, columns, int(k)), FLOAT64 if dtype is None else as_dtype(dtype))
     return new_tensor(values, chunks, locale, requires_grad)
@@ -205,8 +218,10 @@ def linspace(
     chunks: Any = None,
     locale: LocaleChoice = None,
     requires_grad: bool = False,
+    device: Any = None,
 ) -> Any:
     """`num` evenly spaced values from `start` to `stop`, which may be arrays; with `retstep`, their spacing too."""
+    check_device(device)
     (count,) = as_shape(num)
     first, last = operand_of(start), operand_of(stop)
     natural = promoted(first, last) if promoted(first, last) in INEXACT else FLOAT64

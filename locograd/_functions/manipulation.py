@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 from locograd._base.chunks import as_axes, as_axis, as_shape
+from locograd._base.device import check_device
 from locograd._base.dtypes import as_dtype
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.dispatch.labels import concatenation, paired, positional, same_shape
@@ -20,8 +21,8 @@ from locograd._tensor.views import IndexView, ReadOnlyView, ReshapeView, Transpo
 
 
 @array_function(positional)
-def reshape(a: Any, /, shape: int | Iterable[int]) -> Tensor:
-    """The same elements, in C order, in another shape. One length may be -1."""
+def reshape(a: Any, /, shape: int | Iterable[int], *, copy: bool | None = None) -> Tensor:
+    """The same elements, in C order, in another shape. One length may be -1. It is a view, unless `copy` is true."""
     x = node_of(a)
     lengths = [operator.index(length) for length in (shape if isinstance(shape, Iterable) else [shape])]
     if -1 in lengths:
@@ -29,7 +30,8 @@ def reshape(a: Any, /, shape: int | Iterable[int]) -> Tensor:
         if lengths.count(-1) > 1 or known <= 0 or x.spec.size % known:
             raise ShapeError(f"reshape: shape {x.shape} cannot become {tuple(lengths)}")
         lengths[lengths.index(-1)] = x.spec.size // known
-    return _reshape_view(a, ops.reshape(x, as_shape(lengths)))
+    result = ops.reshape(x, as_shape(lengths))
+    return Tensor(result) if copy else _reshape_view(a, result)
 
 
 def _reshape_view(a: Any, node: Node) -> Tensor:
@@ -63,8 +65,11 @@ def copy(a: Any) -> Tensor:
 
 
 @array_function(same_shape)
-def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Tensor:
-    """`x` converted to `dtype`. Values never change, so `copy` makes no difference."""
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+    """`x` converted to `dtype`. Without `copy`, a tensor that has that dtype is itself the result."""
+    check_device(device)
+    if not copy and isinstance(x, Tensor) and x.dtype == as_dtype(dtype):
+        return x
     return Tensor(node_of(x, as_dtype(dtype)))
 
 
@@ -110,7 +115,7 @@ def squeeze(a: Any, axis: int | Iterable[int] | None = None) -> Tensor:
 
 
 @array_function(positional)
-def expand_dims(a: Any, axis: int | Sequence[int]) -> Tensor:
+def expand_dims(a: Any, axis: int | Sequence[int] = 0) -> Tensor:
     """`a` with new axes of length one, at the positions `axis` of the result."""
     x = node_of(a)
     ndim = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)

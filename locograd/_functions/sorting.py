@@ -13,13 +13,14 @@ from locograd._base.dtypes import COMPLEXES, DType
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
+from locograd._functions.gather import take
 from locograd._functions.manipulation import node_and_axis
 from locograd._graph import Node, apply
 from locograd._ops.indexing import sorting as ops
 from locograd._ops.indexing.gather import TakeAlong
 from locograd._ops.layout import detach
 from locograd._ops.math.elementwise import add, call, cast, imag, multiply, promoted, real
-from locograd._tensor.tensor import Tensor, node_of
+from locograd._tensor.tensor import Tensor, node_of, shape_of
 
 
 @array_function(positional)
@@ -79,11 +80,18 @@ def topk(t: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tenso
 
 
 @array_function(positional)
-def searchsorted(a: Any, v: Any, side: str = "left") -> Tensor:
-    """Where each of `v` would go in the sorted vector `a`: before its equals, or with ``"right"`` after them."""
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
+    """Where each of `v` would go in the sorted vector `a`: before its equals, or with ``"right"`` after them.
+
+    With `sorter`, it is ``a[sorter]`` that is sorted.
+    """
     ordered, queries = node_of(a), node_of(v)
     if ordered.ndim != 1:
         raise ShapeError(f"searchsorted: shape {ordered.shape} is not that of a vector")
+    if sorter is not None:
+        if shape_of(sorter) != ordered.shape:
+            raise ShapeError(f"searchsorted: a sorter of shape {shape_of(sorter)} does not fit shape {ordered.shape}")
+        ordered = take(Tensor(ordered), sorter)._node
     if side not in ("left", "right"):
         raise ArgumentError(f"searchsorted: side is 'left' or 'right', not {side!r}")
     dtype = promoted(ordered, queries)

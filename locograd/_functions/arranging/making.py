@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from locograd._base.chunks import as_axis
+from locograd._base.device import DLPACK_CPU, check_device
 from locograd._base.dtypes import FLOAT64, as_dtype
-from locograd._base.errors import ShapeError
+from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions import creation, elementwise, manipulation
 from locograd._functions.arranging.index_arrays import indices
 from locograd._functions.arranging.operands import as_tensor, common_dtype, required
@@ -25,10 +26,25 @@ def array(object: Any, dtype: Any = None, *, ndmin: int = 0, **layout: Any) -> T
 
 
 @export
-def asarray(a: Any, dtype: Any = None) -> Tensor:
-    """`a` itself if it is a tensor of that dtype, or else a new tensor."""
-    is_ready = isinstance(a, Tensor) and (dtype is None or a.dtype == as_dtype(dtype))
-    return a if is_ready else creation.tensor(a, dtype)
+def asarray(a: Any, dtype: Any = None, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """`a` itself if it is a tensor of that dtype, or else a new tensor. `copy` demands or forbids a new one."""
+    check_device(device)
+    if isinstance(a, Tensor) and (dtype is None or a.dtype == as_dtype(dtype)):
+        return as_tensor(a) if copy else a
+    if copy is not None and not copy:
+        raise ArgumentError("asarray: copy=False needs a tensor of that dtype; anything else is copied")
+    return creation.tensor(a, dtype)
+
+
+@export
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """A tensor with a copy of another library's array, taken by DLPack. A tensor is given back, as by `asarray`."""
+    if isinstance(x, Tensor):
+        return asarray(x, device=device, copy=copy)
+    if copy is not None and not copy:
+        raise BufferError("from_dlpack: a tensor never shares another library's memory, so copy=False cannot be met")
+    is_on_host = x.__dlpack_device__()[0] == DLPACK_CPU
+    return creation.tensor(np.from_dlpack(x) if is_on_host else np.from_dlpack(x, device="cpu"), device=device)
 
 
 @export
