@@ -54,7 +54,7 @@ def test_any_strides_and_broadcasting():
         assert result.strides == last.strides
 
 
-@pytest.mark.parametrize("dtype", ["complex64", "complex128", "M8[s]", "m8[s]", "O", ">f4", "f2", bfloat16])
+@pytest.mark.parametrize("dtype", ["clongdouble", "M8[s]", "m8[s]", "O", ">f4", "f2", bfloat16])
 def test_a_dtype_that_is_not_listed_is_never_compiled(dtype):
     def compiles(dtype):
         add, single = Elementwise("add", dtype), np.dtype("float32")

@@ -13,7 +13,7 @@ import numpy as np
 
 from locograd._backends.cuda import CupyNamespace
 from locograd._backends.namespace import HOST, Array, Namespace
-from locograd._base.dtypes import FLOAT32, HALVES, INT64, DType, accumulator
+from locograd._base.dtypes import COMPLEXES, FLOAT32, HALVES, INT64, DType, accumulator
 from locograd._graph import Op, Place
 from locograd._kernels.cuda import indexing, numpy_rules, products
 from locograd._kernels.cuda.attention import attend
@@ -69,7 +69,10 @@ class GpuNamespace(CupyNamespace):
 
     def run(self, call: Callable[..., Any], operands: Sequence[Any]) -> Any:
         if isinstance(call, FusedKernel):
-            results = run_fused(self, call.ops, call.outputs, operands)
+            if any(value.dtype in COMPLEXES for value in (*call.ops, *operands)):
+                results = self._run_unfused(call, operands)
+            else:
+                results = run_fused(self, call.ops, call.outputs, operands)
             return results[0] if len(results) == 1 else tuple(results)
         if isinstance(call, ShiftedKernel):
             return self._run_shifted(call, *operands)
@@ -123,6 +126,14 @@ class GpuNamespace(CupyNamespace):
             return attend(op, self, *place, *arrays)
         kernel: Callable[..., Array] = products.contract if isinstance(op, Contract) else convolve
         return kernel(op, self, *place, *arrays, dtype=dtype)
+
+    def _run_unfused(self, call: FusedKernel, operands: Sequence[Array]) -> list[Array]:
+        """A plan for CPUs and GPUs together may fuse complex values, which only a CPU compiles."""
+        values = list(operands)
+        for function, dtype, inputs, axes in call.ops:
+            op = Reduce(function, axes) if axes else Elementwise(function, dtype)
+            values.append(self.run(op.forward, [values[i] for i in inputs]))
+        return [values[i] for i in call.outputs]
 
     def _run_shifted(self, call: ShiftedKernel, place: Place, *arguments: Array) -> Any:
         values, regions = list(arguments), place.inputs

@@ -1,6 +1,7 @@
 """Interprets the expressions of the elementwise table on a back end's own symbolic values.
 
 Such a value has a `dtype`, and the methods ``binary(symbol, other)``, ``select(yes, no)``, ``astype`` and ``__neg__``.
+A complex one has ``where(condition, otherwise)`` in place of `select`.
 """
 
 import ast
@@ -75,7 +76,8 @@ def evaluate(
                 return typed(x, y).binary(_SYMBOLS[type(symbol)], typed(y, x))
             case ast.IfExp(test, yes, no):
                 condition, x, y = typed(walk(test)), walk(yes), walk(no)
-                return condition.select(typed(x, y), typed(y, x))
+                x, y = typed(x, y), typed(y, x)
+                return x.where(condition, y) if x.dtype.kind == "c" else condition.select(x, y)
             case ast.Call(ast.Name(name) | ast.Attribute(_, name), arguments):
                 return apply(name, *(typed(walk(argument)) for argument in arguments))
         raise NotImplementedError(f"{function}: a kernel cannot hold {ast.unparse(node)}")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import DType, accumulator
+from locograd._base.dtypes import COMPLEXES, DType, accumulator
 from locograd._graph import Op
 from locograd._ops.math.elementwise import Elementwise
 
@@ -29,8 +29,13 @@ class FusedOp(NamedTuple):
 
 
 def can_compile(op: Op, operands: Sequence[DType], on_gpu: bool = False) -> bool:
-    """Whether `op` may join a fused kernel. Only listed dtypes and reductions may, and on a GPU maps of half types."""
+    """Whether `op` may join a fused kernel. Only listed dtypes and reductions may.
+
+    On a GPU, maps of half types may too, but nothing complex.
+    """
     role, function, *_ = op.fusion
+    if on_gpu and not COMPLEXES.isdisjoint([*operands, getattr(op, "dtype", None)]):
+        return False
     if on_gpu and isinstance(op, Elementwise):
         result, *operands = map(accumulator, (op.dtype, *operands))
         op = Elementwise(function, result)

@@ -38,6 +38,14 @@ _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
+# The functions that a CPU's fused kernels compute for complex values too, with their costs in additions.
+_PAIRED_COSTS = {
+    **dict.fromkeys(("cast", "where", "complex", "real", "imag", "conjugate", "positive", "negative"), 1),
+    **dict.fromkeys(("add", "subtract", "equal", "not_equal", "isnan", "isinf", "isfinite"), 1),
+    **dict.fromkeys(("multiply", "square", "mul_no_nan", "mul_no_inf", "mul_or_zero"), 2),
+    **{"absolute": 8, "divide": 12, "sign": 16, "exp": 32},
+}
+
 
 class WeakNode(Node):
     """A Python number that was passed to a jitted function. It is weakly typed still."""
@@ -104,7 +112,9 @@ class Elementwise(Op):
     def fusion(self) -> Fusion:
         row = FUNCTIONS[self.function]
         cost = 1 if row.source else 8 if self.dtype.itemsize == 4 else 32
-        return Fusion("map", self.function, cost=cost) if row.expression else Fusion()
+        if self.dtype in COMPLEXES or not row.expression:
+            cost = _PAIRED_COSTS.get(self.function, 0)
+        return Fusion("map", self.function, cost=cost) if cost else Fusion()
 
     @trait
     def poles(self) -> tuple[int, ...]:
@@ -119,8 +129,9 @@ class Elementwise(Op):
         return self.function in ("cast", "nextafter")
 
     def kernel_takes(self, operands: Sequence[DType]) -> bool:
+        dtypes = self.kernel_dtypes | COMPLEXES if self.function in _PAIRED_COSTS else self.kernel_dtypes
         # Signed and unsigned 64-bit integers are compared as they are, with no type that holds both.
-        return {self.dtype, *operands} <= self.kernel_dtypes and (self.function == "where" or len(set(operands)) == 1)
+        return {self.dtype, *operands} <= dtypes and (self.function == "where" or len(set(operands)) == 1)
 
     @property
     def name(self) -> str:

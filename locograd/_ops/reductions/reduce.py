@@ -1,11 +1,12 @@
 """Reductions along axes. All keep the reduced axes, with length one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, nan, prod
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import COMPLEXES, FLOAT64, INT64, SINGLES, accumulator, double_of
+from locograd._base.dtypes import COMPLEXES, FLOAT64, INT64, SINGLES, DType, accumulator, double_of
 from locograd._base.errors import ShapeError
 from locograd._graph import KERNEL_NUMBERS, Fusion, Node, Op, Signature, Spec, apply, trait
 from locograd._ops.layout import detach, layout_like
@@ -66,6 +67,9 @@ class Reduce(Op):
     @trait
     def fusion(self) -> Fusion:
         return Fusion("reduce", self.combine, self.axes)
+
+    def kernel_takes(self, operands: Sequence[DType]) -> bool:
+        return super().kernel_takes(operands) or (self.combine == "add" and operands[0] in COMPLEXES)
 
     @property
     def name(self) -> str:

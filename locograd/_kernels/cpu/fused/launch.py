@@ -9,7 +9,7 @@ import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import FLOAT32, FLOAT64, DType
+from locograd._base.dtypes import SINGLES, DType, double_of, real_dtype
 from locograd._kernels.cpu.fused.loops import Buffer, LoopNest, compile_loops
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of, row_axes, shapes_of
 from locograd._kernels.fusion.patches import PatchedArray, patches_of
@@ -75,8 +75,8 @@ def launch_for(
         op, varies = ops[i - len(inputs)], any(shapes[i][axis] != 1 for axis in row)
         accumulates = bool(op.axes) and op.axes != reduced
         terms = prod(shape[axis] if axis not in row else len(edges[axis]) for axis in op.axes)
-        widens = accumulates and op.function == "add" and op.dtype == FLOAT32 and terms > _MOST_NARROW_TERMS
-        storage = _storage(shapes[i], order, FLOAT64 if widens else op.dtype)
+        widens = accumulates and op.function == "add" and op.dtype in SINGLES and terms > _MOST_NARROW_TERMS
+        storage = _storage(shapes[i], order, double_of(op.dtype) if widens else op.dtype)
         buffers.append(Buffer(storage.dtype, varies, accumulates))
         parts.append([_Part(number, (0,) * len(shape), shapes[i], _strides(storage))])
         if accumulates:
@@ -94,7 +94,7 @@ def launch_for(
 
 def _choose_lanes(ops: Sequence[FusedOp], length: int) -> int:
     """64 bytes: where that is two registers, each fills the other's waits. Short rows would leave too long a rest."""
-    is_narrow = all(op.dtype.itemsize <= 4 for op in ops)
+    is_narrow = all(real_dtype(op.dtype).itemsize <= 4 for op in ops)
     return 16 if is_narrow and (length % 16 == 0 or length > 256) else 8
 
 

@@ -12,18 +12,21 @@ are their `id`s: asking NumPy for the address of the data would cost more than a
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import numba
 
-from locograd._base.dtypes import FLOAT64, DType
+from locograd._base.dtypes import COMPLEXES, INEXACT, DType, double_of
 from locograd._kernels.cpu.compiler import Kernel, define, entry_point
+from locograd._kernels.cpu.simd import pairs
 from locograd._kernels.cpu.simd.functions import call_by_name
 from locograd._kernels.cpu.simd.intrinsics import subroutine
-from locograd._kernels.cpu.simd.values import Code, Pointer, Value, Variable, data_address, items_of
+from locograd._kernels.cpu.simd.values import Code, Pointer, Value, data_address, items_of
 from locograd._kernels.fusion.expressions import evaluate
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of
 from locograd._ops.math.elementwise import FUNCTIONS
+
+Element: TypeAlias = Any  # a `Value`, or a `Pair` of them if it is complex
 
 _BLOCK = 256  # elements that are added up in their own precision, before their sum joins one in float64
 
@@ -73,16 +76,19 @@ def _emit_loops(nest: LoopNest, count: Value, boxes: Pointer, ids: Pointer) -> N
         for k in range(depth - 1):
             index = loops.enter_context(code.loop(0, lengths[k]))
             starts = [start + index * numbers.load(at + 2 + k) for start, at in zip(starts, firsts, strict=True)]
-        rows = [code.pointer(start, buffer.dtype) for start, buffer in zip(starts, nest.buffers, strict=True)]
+        rows = [pairs.pointer(start, buffer.dtype) for start, buffer in zip(starts, nest.buffers, strict=True)]
         _RowWriter(nest, rows, lengths[-1]).write()
 
 
-def _apply(op: FusedOp, dtype: DType, operands: Sequence[Value]) -> Value:
-    constant = partial(operands[0].code.constant, lanes=operands[0].lanes)
-    return cast(Value, evaluate(op.function, dtype, operands, constant, call_by_name))
+def _apply(op: FusedOp, dtype: DType, operands: list[Element]) -> Element:
+    is_complex = dtype in COMPLEXES or operands[-1].dtype in COMPLEXES
+    if is_complex and (result := pairs.apply_own_rule(op.function, dtype, operands)):
+        return result
+    constant = partial(pairs.constant, operands[0].code, lanes=operands[0].lanes)
+    return evaluate(op.function, dtype, operands, constant, call_by_name)
 
 
-def _combine(op: FusedOp, so_far: Value, more: Value) -> Value:
+def _combine(op: FusedOp, so_far: Element, more: Element) -> Element:
     return _apply(op, so_far.dtype, [so_far, more.astype(so_far.dtype)])
 
 
@@ -91,14 +97,14 @@ class _RowReduction:
 
     def __init__(self, op: FusedOp, code: Code, lanes: int) -> None:
         self._op, self._code, self._lanes = op, code, lanes
-        self._wide = FLOAT64 if op.function == "add" and op.dtype.kind == "f" else op.dtype
-        self.whole = Variable(self._start(self._wide, 1))
-        self._block = Variable(self._start(op.dtype, lanes))
+        self._wide = double_of(op.dtype) if op.function == "add" and op.dtype in INEXACT else op.dtype
+        self.whole = pairs.variable(self._start(self._wide, 1))
+        self._block = pairs.variable(self._start(op.dtype, lanes))
 
-    def _start(self, dtype: DType, lanes: int) -> Value:
-        return self._code.constant(identity_of(self._op.function, dtype), dtype, lanes)
+    def _start(self, dtype: DType, lanes: int) -> Element:
+        return pairs.constant(self._code, identity_of(self._op.function, dtype), dtype, lanes)
 
-    def add(self, value: Value) -> None:
+    def add(self, value: Element) -> None:
         total = self._block if value.lanes > 1 else self.whole
         total.set(_combine(self._op, total.get(), value))
 
@@ -113,7 +119,7 @@ class _RowReduction:
 class _RowWriter:
     """Emits the passes over one row. What a later pass needs is read back if it is an output, or computed again."""
 
-    def __init__(self, nest: LoopNest, rows: Sequence[Pointer], length: Value) -> None:
+    def __init__(self, nest: LoopNest, rows: Sequence[Any], length: Value) -> None:
         self._nest, self._length, self._code = nest, length, length.code
         inputs = len(nest.buffers) - len(nest.outputs)
         self._ops = dict(enumerate(nest.ops, inputs))
@@ -168,9 +174,9 @@ class _RowWriter:
         self._stored.update(written)
 
     def _step(self, index: Value, lanes: int, written: Sequence[int], totals: dict[int, _RowReduction]) -> None:
-        values: dict[int, Value] = {}
+        values: dict[int, Element] = {}
 
-        def value_of(i: int) -> Value:
+        def value_of(i: int) -> Element:
             if i in values:
                 return values[i]
             if i in self._constants:

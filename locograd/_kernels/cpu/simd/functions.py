@@ -5,16 +5,20 @@ take one number at a time, which would cost a loop its vectors.
 """
 
 from collections.abc import Callable, Sequence
-from math import factorial, inf, log, nan, sqrt
+from math import factorial, inf, log, nan, pi, sqrt
 from typing import cast
 
 import numpy as np
 
-from locograd._kernels.cpu.simd.values import INT32, Operand, Value
+from locograd._base.dtypes import BOOL, FLOAT64
+from locograd._kernels.cpu.simd.values import INT32, Operand, Value, Variable
 
 # The first part is short, so that its product with an exponent is exact.
 _LOG_2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
 _OVERFLOW = {4: 129 * log(2), 8: 1025 * log(2)}  # an exponent that is sure to give infinity
+# Its leading parts have 33 bits, so that their products with up to 2**20 quarter turns are exact.
+_HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
+_WIDEST_ANGLE = 1e6
 
 # Minimax fits: erf(x) / x - 1 in x * x below one, and the fourth root of erfc(x) in x - 1 from one to four.
 _ERF_NEAR = (0.12837917, -0.37612626, 0.112835854, -0.02685381, 0.005188323, -0.0008010147, 7.853688e-05)
@@ -123,6 +127,28 @@ def log1p(x: Value) -> Value:
     total = x + 1
     lost = ((total > 0) & (total < inf)).select((x - (total - 1)) / total, 0)  # what the sum rounded away
     return x.binary("==", 0).select(x, logarithm(total) + lost)
+
+
+def sin_cos(x: Value) -> tuple[Value, Value]:
+    """The sine and the cosine. Only angles of a million or more, which need many digits of pi, go to the C library."""
+    rest, rounder = x.astype(FLOAT64), 1.5 * 2**52
+    shifted = multiply_add(rest, 2 / pi, rounder)
+    for part in _HALF_PI[: 2 if x.dtype.itemsize == 4 else 4]:
+        rest = multiply_add(shifted - rounder, -part, rest)
+    rest, turns = rest.astype(x.dtype), shifted.bits().astype(x.bits().dtype)
+    square, powers = rest * rest, range(1, 6 if x.dtype.itemsize == 4 else 10)
+    odd, even = (_polynomial(square, [(-1) ** k / factorial(2 * k + i) for k in powers]) for i in (1, 0))
+    sine, cosine = multiply_add(rest * square, odd, rest), multiply_add(square, even, 1)
+    is_swapped = (turns & 1).astype(BOOL)
+    results = [
+        Variable((quadrant & 2).astype(BOOL).select(-value, value))
+        for quadrant, value in [(turns, is_swapped.select(cosine, sine)), (turns + 1, is_swapped.select(sine, cosine))]
+    ]
+    is_wide = abs(x) > _WIDEST_ANGLE
+    with x.code.rarely(is_wide.any()):
+        for name, result in zip(("sin", "cos"), results, strict=True):
+            result.set(is_wide.select(x.intrinsic(name), result.get()))
+    return results[0].get(), results[1].get()
 
 
 def erf(x: Value) -> Value:

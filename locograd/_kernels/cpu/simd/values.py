@@ -97,6 +97,13 @@ class Value:
             compare = builder.icmp_signed if kind == "i" else builder.icmp_unsigned
         return Value(self.code, compare(symbol, self.llvm, self.like(other).llvm), BOOL, self.lanes)
 
+    def any(self) -> Value:
+        """Whether some lane of this mask is set."""
+        if self.lanes == 1:
+            return self
+        packed = self.code.builder.bitcast(self.llvm, ir.IntType(self.lanes))
+        return Value(self.code, self.code.builder.icmp_unsigned("!=", packed, packed.type(0)), BOOL)
+
     def select(self, yes: Operand, no: Operand) -> Value:
         """``np.where(self, yes, no)``"""
         model = yes if isinstance(yes, Value) else no
@@ -278,6 +285,12 @@ class Code:
         counter.set(index + step)
         builder.branch(head).set_metadata("llvm.loop", self._loop_options())
         builder.position_at_end(end)
+
+    @contextmanager
+    def rarely(self, condition: Value) -> Iterator[None]:
+        """``if condition``, laid out of the way."""
+        with self.builder.if_then(condition.llvm, likely=False):
+            yield
 
     def _loop_options(self) -> Any:
         """LLVM wants a node whose first operand is the node itself."""
