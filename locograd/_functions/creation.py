@@ -112,15 +112,15 @@ def full(
 
 
 @export
-def zeros(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
+def zeros(shape: Any, dtype: Any = None, *, device: Any = None, **layout: Any) -> Tensor:
     """A tensor of zeros, float64 by default. It takes the keywords of `full`."""
-    return full(shape, 0, FLOAT64 if dtype is None else dtype, **layout)
+    return full(shape, 0, FLOAT64 if dtype is None else dtype, device=device, **layout)
 
 
 @export
-def ones(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
+def ones(shape: Any, dtype: Any = None, *, device: Any = None, **layout: Any) -> Tensor:
     """A tensor of ones, float64 by default. It takes the keywords of `full`."""
-    return full(shape, 1, FLOAT64 if dtype is None else dtype, **layout)
+    return full(shape, 1, FLOAT64 if dtype is None else dtype, device=device, **layout)
 
 
 @array_function(positional)
@@ -145,15 +145,15 @@ def full_like(
 
 
 @array_function(positional)
-def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None, **layout: Any) -> Tensor:
+def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None, **layout: Any) -> Tensor:
     """A tensor of zeros like `a`. It takes the keywords of `full_like`."""
-    return full_like(a, 0, dtype, shape=shape, **layout)
+    return full_like(a, 0, dtype, shape=shape, device=device, **layout)
 
 
 @array_function(positional)
-def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, **layout: Any) -> Tensor:
+def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None, **layout: Any) -> Tensor:
     """A tensor of ones like `a`. It takes the keywords of `full_like`."""
-    return full_like(a, 1, dtype, shape=shape, **layout)
+    return full_like(a, 1, dtype, shape=shape, device=device, **layout)
 
 
 @export

@@ -121,7 +121,7 @@ def round(a: Any, decimals: int = 0) -> Tensor:
 
 
 @array_function(broadcasting)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
+def clip(a: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Tensor:
     """`a` kept within bounds; None is no bound. An element that equals a bound keeps its whole gradient."""
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise ArgumentError("clip: a bound is given twice")

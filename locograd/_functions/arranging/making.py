@@ -48,15 +48,15 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
 
 
 @export
-def empty(shape: Any, dtype: Any = None, **layout: Any) -> Tensor:
+def empty(shape: Any, dtype: Any = None, *, device: Any = None, **layout: Any) -> Tensor:
     """A tensor to be filled in. It holds zeros, which take no memory."""
-    return creation.zeros(shape, dtype, **layout)
+    return creation.zeros(shape, dtype, device=device, **layout)
 
 
 @array_function(positional)
-def empty_like(prototype: Any, dtype: Any = None, *, shape: Any = None, **layout: Any) -> Tensor:
+def empty_like(prototype: Any, dtype: Any = None, *, shape: Any = None, device: Any = None, **layout: Any) -> Tensor:
     """A tensor like `prototype`, to be filled in. It holds zeros."""
-    return creation.zeros_like(prototype, dtype, shape=shape, **layout)
+    return creation.zeros_like(prototype, dtype, shape=shape, device=device, **layout)
 
 
 @export

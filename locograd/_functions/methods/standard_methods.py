@@ -30,12 +30,14 @@ def __dlpack_device__(self: Tensor, /) -> tuple[int, int]:
 
 
 @tensor_method
-def __dlpack__(self: Tensor, /, *, copy: bool | None = None, **options: Any) -> Any:
+def __dlpack__(
+    self: Tensor, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+) -> Any:
     if self.requires_grad:
         raise BufferError("DLPack would lose this tensor's gradient; to leave autograd, call detach() first")
     if copy is not None and not copy:
         raise BufferError("a tensor is computed into a new array for DLPack, so copy=False cannot be met")
-    return self.compute().__dlpack__(**{key: value for key, value in options.items() if value is not None})
+    return self.compute().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
 
 
 Tensor.device = DEVICE
