@@ -3,10 +3,10 @@
 from functools import reduce
 from typing import Any
 
-from locograd._base.dtypes import FLOAT64, INEXACT, DType, accumulator
+from locograd._base.dtypes import COMPLEXES, FLOAT64, INEXACT, DType, accumulator, double_of
 from locograd._base.errors import ShapeError, UnsupportedTypeError
 from locograd._ops.check import assert_where
-from locograd._ops.math.elementwise import cast, promoted
+from locograd._ops.math.elementwise import cast, conj, promoted
 from locograd._ops.sources import iota
 from locograd._tensor.tensor import Tensor, node_of
 
@@ -29,6 +29,23 @@ def as_integers(name: str, value: Any) -> Tensor:
     if x.dtype in INEXACT and x.size:
         raise UnsupportedTypeError(f"{name} needs integers, not {x.dtype}; convert them with astype")
     return x.astype("int64")
+
+
+def as_reals(name: str, value: Any) -> Tensor:
+    if (x := as_tensor(value)).dtype in COMPLEXES:
+        raise UnsupportedTypeError(f"{name} needs real numbers, not {x.dtype}; take abs, real or imag first")
+    return x
+
+
+def as_doubles(value: Any) -> Tensor:
+    """As float64 or complex128."""
+    x = as_tensor(value)
+    return x.astype(double_of(x.dtype))
+
+
+def conjugated(value: Any) -> Tensor:
+    """Unlike `conjugate`, it leaves booleans as they are."""
+    return Tensor(conj(node_of(value)))
 
 
 def required(x: Tensor, condition: Tensor, complaint: str) -> Tensor:

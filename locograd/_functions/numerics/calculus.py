@@ -4,10 +4,19 @@ import math
 from typing import Any
 
 from locograd._base.chunks import as_axes, as_axis
-from locograd._base.dtypes import BOOL, FLOATS, INT64, accumulator
+from locograd._base.dtypes import BOOL, FLOATS, INEXACT, INT64, accumulator
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import reductions
-from locograd._functions.arranging.operands import along, as_tensor, as_vector, common_dtype, float_dtype, widened
+from locograd._functions.arranging.operands import (
+    along,
+    as_reals,
+    as_tensor,
+    as_vector,
+    common_dtype,
+    conjugated,
+    float_dtype,
+    widened,
+)
 from locograd._functions.dispatch.labels import positional, same_shape
 from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import where
@@ -91,7 +100,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Tensor:
     """The differences of neighbours in the flattened tensor, between `to_begin` and `to_end`."""
     x = as_tensor(ary).ravel()
-    if x.dtype not in FLOATS and any(end is not None and as_tensor(end).dtype in FLOATS for end in (to_begin, to_end)):
+    if x.dtype not in INEXACT and any(end is not None and as_tensor(end).dtype in FLOATS for end in (to_begin, to_end)):
         raise UnsupportedTypeError(f"ediff1d: floats cannot begin or end the differences of {x.dtype}")
     before, after = (None if end is None else as_tensor(end, x.dtype).ravel()._node for end in (to_begin, to_end))
     return Tensor(extend_axis((x[1:] - x[:-1])._node, 0, before, after))
@@ -100,7 +109,7 @@ def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Tensor:
 @array_function(same_shape)
 def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Tensor:
     """`p` with each jump of over `discont`, by default half a period, lessened by whole periods."""
-    x = as_tensor(p)
+    x = as_reals("unwrap", p)
     axis, steps = as_axis(axis, x.ndim), diff(x, axis=axis)
     is_whole = (steps + period).dtype not in FLOATS
     half = period // 2 if is_whole else period / 2
@@ -154,6 +163,6 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
 
 @array_function(positional)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
-    """The cross-correlation of two vectors. See `convolve`."""
-    x, y = as_vector("correlate", a), as_vector("correlate", v)
+    """The cross-correlation of two vectors, with `v` conjugated. See `convolve`."""
+    x, y = as_vector("correlate", a), conjugated(as_vector("correlate", v))
     return _slide("correlate", x, y, mode) if len(x) >= len(y) else _slide("correlate", y, x, mode)[::-1]

@@ -9,7 +9,7 @@ import numpy as np
 from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.arranging.editing import append
-from locograd._functions.arranging.operands import as_integers, as_tensor, as_vector, float_dtype, required
+from locograd._functions.arranging.operands import as_integers, as_reals, as_tensor, as_vector, float_dtype, required
 from locograd._functions.arranging.queries import result_type
 from locograd._functions.creation import arange, ones_like
 from locograd._functions.dispatch.labels import positional
@@ -54,9 +54,9 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
 @array_function(positional)
 def digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
     """The bin of each value, among rising or falling edges. With `right`, a bin includes its right edge."""
-    edges, side = as_vector("digitize", bins), "left" if right else "right"
+    edges, side = as_vector("digitize", as_reals("digitize", bins)), "left" if right else "right"
     falls, rises = (edges[1:] < edges[:-1]).any(), (edges[1:] > edges[:-1]).any()
-    found = searchsorted(where(falls, edges[::-1], edges), x, side)
+    found = searchsorted(where(falls, edges[::-1], edges), as_reals("digitize", x), side)
     return required(where(falls, len(edges) - found, found), ~(falls & rises), "digitize: bins must rise or fall")
 
 
@@ -71,8 +71,9 @@ def _count_by_rule(x: Tensor, rule: str, low: Tensor, high: Tensor, is_all: bool
 
 def _edges(x: Tensor, bins: Any, limits: Any, like_values: bool = False) -> Tensor:
     """They are rounded as NumPy's are, since that decides the bin of a value that lies on one."""
+    x = as_reals("histogram", x)
     if not isinstance(bins, str) and shape_of(bins):
-        edges = as_vector("histogram", bins)
+        edges = as_vector("histogram", as_reals("histogram", bins))
         return required(edges, (edges[1:] >= edges[:-1]).all(), "histogram: bins must rise")
     ends = limits if limits is not None else (x.min(), x.max()) if x.size else (0, 1)
     natural = float_dtype(result_type(*ends))

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64
+from locograd._base.dtypes import BOOL, COMPLEXES, FLOAT64, INEXACT, INT64
 from locograd._base.errors import ArgumentError, ShapeError
-from locograd._functions import gather, manipulation
-from locograd._functions.arranging.operands import as_tensor, as_vector, common_dtype, required, widened
+from locograd._functions import elementwise, gather, manipulation
+from locograd._functions.arranging.operands import as_reals, as_tensor, as_vector, common_dtype, required, widened
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import clip, copysign, floor, isfinite, isnan, trunc, where
 from locograd._functions.sorting import argsort, searchsorted
 from locograd._graph import apply
 from locograd._ops.indexing.points import TakePoints
+from locograd._ops.math.elementwise import make_complex
 from locograd._tensor.tensor import Tensor
 
 _MODES = ("constant", "grid-constant", "nearest", "mirror", "reflect", "grid-mirror", "wrap", "grid-wrap")
@@ -23,7 +24,7 @@ _MODES = ("constant", "grid-constant", "nearest", "mirror", "reflect", "grid-mir
 
 @array_function(positional)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Tensor:
-    """The piecewise linear function through the points ``(xp, fp)``, at `x`, in float64. `xp` must rise.
+    """The piecewise linear function through the points ``(xp, fp)``, at `x`, in double precision. `xp` must rise.
 
     Beyond the ends it is `left` and `right`, by default the end values; or it repeats with `period`.
 
@@ -32,8 +33,14 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     >>> lg.interp(lg.tensor([-1.0, 0.5, 2.0], chunks=2), [0, 1, 3], [0, 10, 30]).compute()
     array([ 0.,  5., 20.])
     """
-    at = as_tensor(x, FLOAT64)
-    knots, values = (as_vector("interp", vector).astype(FLOAT64) for vector in (xp, fp))
+    if as_tensor(fp).dtype in COMPLEXES:
+        real, imag = (
+            interp(x, xp, part(fp), *(None if end is None else part(end) for end in (left, right)), period)
+            for part in (elementwise.real, elementwise.imag)
+        )
+        return Tensor(make_complex(real._node, imag._node))
+    at = as_reals("interp", x).astype(FLOAT64)
+    knots, values = (as_reals("interp", as_vector("interp", vector)).astype(FLOAT64) for vector in (xp, fp))
     if len(knots) != len(values) or not len(knots):
         raise ShapeError(f"interp: xp and fp need the same number of points, not {len(knots)} and {len(values)}")
     if period is not None:
@@ -120,7 +127,7 @@ def map_coordinates(input: Any, coordinates: Any, order: int = 1, mode: str = "c
         raise ArgumentError(f"map_coordinates: mode is one of {', '.join(_MODES)}, not {mode!r}")
     if len(axes) != x.ndim or not x.ndim or not x.size:
         raise ShapeError(f"map_coordinates: {len(axes)} arrays of coordinates do not fit an input of shape {x.shape}")
-    points = [widened(at) for at in axes]
+    points = [widened(as_reals("map_coordinates", at)) for at in axes]
     neighbours = [_neighbours(at, length, order, mode) for at, length in zip(points, x.shape, strict=True)]
     dtype = common_dtype(widened(x), points[0])
 
@@ -134,7 +141,7 @@ def map_coordinates(input: Any, coordinates: Any, order: int = 1, mode: str = "c
     result = _unless_outside(blend([]), points, x.shape, cval) if mode == "constant" else blend([])
     if x.dtype == BOOL:
         result = trunc(result)
-    elif x.dtype not in FLOATS:
+    elif x.dtype not in INEXACT:
         limits = np.iinfo(x.dtype)  # `cval` may lie beyond them
         result = clip(trunc(result + copysign(0.5, result)), float(limits.min), math.nextafter(limits.max + 1, 0))
     return result.astype(x.dtype)

@@ -8,11 +8,11 @@ import numpy as np
 from locograd._base.dtypes import FLOAT64, INT64
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions import manipulation
-from locograd._functions.arranging.operands import as_tensor, as_vector, common_dtype, float_dtype
+from locograd._functions.arranging.operands import as_doubles, as_tensor, as_vector, common_dtype, float_dtype
 from locograd._functions.creation import ones, ones_like, zeros, zeros_like
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
-from locograd._functions.elementwise import sqrt, where
+from locograd._functions.elementwise import sqrt, squared_modulus, where
 from locograd._functions.numerics.calculus import convolve
 from locograd._functions.padding import pad
 from locograd._graph import apply
@@ -114,7 +114,7 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
 @array_function(positional)
 def polyfit(x: Any, y: Any, deg: int, rcond: float | None = None, *, w: Any = None) -> Tensor:
     """The polynomial of degree `deg` that fits `y`, or each of its columns, by least squares with weights `w`."""
-    at, values = as_vector("polyfit", x).astype(FLOAT64), as_tensor(y, FLOAT64)
+    at, values = as_doubles(as_vector("polyfit", x)), as_doubles(y)
     if not len(at) or values.ndim not in (1, 2) or len(values) != len(at):
         raise ShapeError(f"polyfit: x of shape {at.shape} and y of shape {values.shape} are empty or do not fit")
     matrix, columns = vander(at, _order("polyfit", deg) + 1), values.reshape(len(at), -1)
@@ -122,11 +122,12 @@ def polyfit(x: Any, y: Any, deg: int, rcond: float | None = None, *, w: Any = No
         if (weights := as_vector("polyfit", w)).shape != at.shape:
             raise ShapeError(f"polyfit: {len(weights)} weights do not fit {len(at)} points")
         matrix, columns = matrix * weights[:, None], columns * weights[:, None]
-    scale = sqrt((matrix**2).sum(0))
+    scale = sqrt(Tensor(squared_modulus(matrix._node)).sum(0))
     scale = where(scale == 0, 1, scale)
-    scaled, rcond = (matrix / scale)._node, len(at) * float(np.finfo(FLOAT64).eps) if rcond is None else float(rcond)
+    scaled, targets = (part.astype(common_dtype(matrix, columns))._node for part in (matrix / scale, columns))
+    rcond = len(at) * float(np.finfo(FLOAT64).eps) if rcond is None else float(rcond)
     if len(at) > deg + 1:
-        solution = Tensor(tall_least_squares(scaled, columns._node, rcond)[0])
+        solution = Tensor(tall_least_squares(scaled, targets, rcond)[0])
     else:
         solution = Tensor(apply(Pinv(rcond), scaled)) @ columns
     return (solution / scale[:, None]).reshape(deg + 1, *values.shape[1:])

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from locograd._base.chunks import Shape, as_axes
-from locograd._base.dtypes import FLOAT64, FLOATS, INT64
+from locograd._base.dtypes import FLOAT64, FLOATS, INEXACT, INT64
 from locograd._base.errors import ArgumentError
 from locograd._functions import manipulation
-from locograd._functions.arranging.operands import as_tensor, common_dtype, float_dtype, required, widened
+from locograd._functions.arranging.operands import as_reals, as_tensor, common_dtype, float_dtype, required, widened
 from locograd._functions.creation import full
 from locograd._functions.dispatch.labels import positional, reduction
 from locograd._functions.dispatch.registry import array_function
@@ -56,7 +56,7 @@ def _as_lines(x: Tensor, axis: Axes, keepdims: bool) -> tuple[Tensor, Shape]:
 
 def _count(lines: Tensor, skip_nan: bool) -> Tensor:
     """How many values of each line count; none if it has a NaN that is not skipped."""
-    if lines.dtype not in FLOATS:
+    if lines.dtype not in INEXACT:
         return as_tensor(lines.shape[-1])
     missing = isnan(lines).sum(-1, keepdims=True)
     return lines.shape[-1] - missing if skip_nan else where(missing > 0, 0, lines.shape[-1])
@@ -102,7 +102,7 @@ def _quantile(name: str, a: Any, q: Any, axis: Axes, method: str, keepdims: bool
         raise ArgumentError(f"{name}: method is one of {', '.join(_BLENDING | _PICKING)}, not {method!r}")
     if weights is not None and method != "inverted_cdf":
         raise ArgumentError(f"{name}: weights need method='inverted_cdf'")
-    x, given, skip_nan = as_tensor(a), as_tensor(q), name.startswith("nan")
+    x, given, skip_nan = as_reals(name, a), as_reals(name, q), name.startswith("nan")
     fractions = _fractions(name, q, 100 if name.endswith("percentile") else 1).ravel()
     lines, shape = _as_lines(x, axis, keepdims)
     is_weak = type(q) in (int, float) or given.dtype not in FLOATS

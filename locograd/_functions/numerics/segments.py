@@ -7,9 +7,16 @@ from typing import Any
 import numpy as np
 
 from locograd._base.chunks import even_sizes
-from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INT64, accumulator
+from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INEXACT, INT64, accumulator
 from locograd._base.errors import ArgumentError, ShapeError
-from locograd._functions.arranging.operands import as_integers, as_tensor, float_dtype, positions_along, required
+from locograd._functions.arranging.operands import (
+    as_integers,
+    as_reals,
+    as_tensor,
+    float_dtype,
+    positions_along,
+    required,
+)
 from locograd._functions.creation import full, ones_like, zeros
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
@@ -67,7 +74,7 @@ def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None) ->
     array([2., 0., 5.])
     """
     x, ids, count = _checked("segment_sum", data, segment_ids, num_segments)
-    return totals_by_id(x if x.dtype in FLOATS else x.astype("uint64" if x.dtype.kind == "u" else INT64), ids, count)
+    return totals_by_id(x if x.dtype in INEXACT else x.astype("uint64" if x.dtype.kind == "u" else INT64), ids, count)
 
 
 @array_function(positional)
@@ -94,7 +101,7 @@ def segment_max(data: Any, segment_ids: Any, num_segments: int | None = None) ->
 
     Of tied elements, the first gets the gradient. See `segment_sum`.
     """
-    x, ids, count = _checked("segment_max", data, segment_ids, num_segments)
+    x, ids, count = _checked("segment_max", as_reals("segment_max", data), segment_ids, num_segments)
     x, ids = x.reshape(ids.size, *x.shape[ids.ndim :]), ids.ravel()
     least = -inf if x.dtype in FLOATS else False if x.dtype == BOOL else int(np.iinfo(x.dtype).min)
     if not x.size or not count:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from locograd._base.chunks import as_axes
-from locograd._base.dtypes import FLOAT64, FLOATS, accumulator, as_dtype
+from locograd._base.dtypes import COMPLEXES, INEXACT, accumulator, as_dtype, double_of, real_dtype
 from locograd._base.errors import ShapeError
 from locograd._functions import manipulation, reductions
-from locograd._functions.arranging.operands import as_tensor, common_dtype, required
+from locograd._functions.arranging.operands import as_tensor, common_dtype, conjugated, required
 from locograd._functions.arranging.shapes import atleast_2d
 from locograd._functions.creation import full_like
 from locograd._functions.dispatch.labels import positional, reduction
@@ -43,7 +43,7 @@ def average(a: Any, axis: Axes = None, weights: Any = None, returned: bool = Fal
         result = x.mean(axis, keepdims=keepdims)
         return (result, full_like(result, x.size / max(result.size, 1))) if returned else result
     w = weights_along("average", x, weights, axis)
-    dtype = common_dtype(x, w) if x.dtype in FLOATS else FLOAT64
+    dtype = common_dtype(x, w) if x.dtype in INEXACT else double_of(w.dtype)
     x, w = x.astype(accumulator(dtype)), w.astype(accumulator(dtype))
     total = w.sum(axis, keepdims=keepdims)
     total = required(total, total != 0, "average: the weights sum to zero")
@@ -57,11 +57,11 @@ def _variables(name: str, m: Any, y: Any, rowvar: bool, dtype: Any) -> Tensor:
     if any(part.ndim > 2 for part in parts):
         raise ShapeError(f"{name} takes vectors and matrices, not shapes {[part.shape for part in parts]}")
     rows = [atleast_2d(part if rowvar else part.T) for part in parts]
-    return manipulation.concatenate(rows, dtype=FLOAT64 if dtype is None else as_dtype(dtype))
+    return manipulation.concatenate(rows, dtype=double_of(common_dtype(*rows)) if dtype is None else as_dtype(dtype))
 
 
 def _observation_weights(x: Tensor, weights: Any, are_counts: bool) -> Tensor:
-    w = as_tensor(weights, x.dtype)
+    w = as_tensor(weights, real_dtype(x.dtype))
     if w.shape != x.shape[1:]:
         raise ShapeError(f"cov: weights of shape {w.shape} do not fit {x.shape[1]} observations")
     fits = ~(w < 0) & (w == rint(w)) if are_counts else ~(w < 0)
@@ -80,16 +80,18 @@ def cov(
     *,
     dtype: Any = None,
 ) -> Tensor:
-    """The covariance matrix of the rows of `m` and `y`, or without `rowvar` of their columns; float64 by default."""
+    """The covariance matrix of the rows of `m` and `y`, or without `rowvar` of their columns, in double precision."""
     given = _variables("cov", m, y, rowvar, dtype)
     x, ddof = given.astype(accumulator(given.dtype)), int(not bias) if ddof is None else ddof
     if fweights is None and aweights is None:
         x = x - x.mean(1, keepdims=True)
-        return (x @ x.T / max(x.shape[1] - ddof, 0)).astype(given.dtype).squeeze()
+        return (x @ conjugated(x).T / max(x.shape[1] - ddof, 0)).astype(given.dtype).squeeze()
     trust = 1 if aweights is None else _observation_weights(x, aweights, False)
     w = as_tensor(trust if fweights is None else trust * _observation_weights(x, fweights, True))
     x, total = as_tensor(x - average(x, 1, w, keepdims=True)), w.sum()
-    return (x @ (x * w).T / maximum(total - ddof * (w * trust).sum() / total, 0)).astype(given.dtype).squeeze()
+    return (
+        (x @ conjugated(x * w).T / maximum(total - ddof * (w * trust).sum() / total, 0)).astype(given.dtype).squeeze()
+    )
 
 
 @array_function(positional)
@@ -98,5 +100,6 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     c = cov(x, y, rowvar, dtype=dtype)
     if not c.ndim:
         return c / c
-    spread = sqrt(c.diagonal())
-    return clip(c / spread[:, None] / spread, -1, 1)
+    spread = sqrt(c.diagonal().real)
+    c = c / spread[:, None] / spread
+    return clip(c.real, -1, 1) + 1j * clip(c.imag, -1, 1) if c.dtype in COMPLEXES else clip(c, -1, 1)

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from locograd._base.dtypes import BOOL, FLOAT64, FLOATS
+from locograd._base.dtypes import COMPLEXES, INEXACT
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import elementwise, manipulation, reductions
-from locograd._functions.arranging.operands import as_tensor, float_dtype, widened
-from locograd._functions.creation import full_like
+from locograd._functions.arranging.operands import as_doubles, as_reals, as_tensor, float_dtype, widened
 from locograd._functions.dispatch.labels import broadcasting, paired, positional
 from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import where
@@ -20,35 +19,36 @@ from locograd._ops.math.special import special
 from locograd._tensor.tensor import Tensor, operand_of
 
 
-def _floats(x: Any, *others: Any) -> Tensor:
-    """`x` in the dtype that a ufunc of floats gives for these operands."""
-    return as_tensor(x).astype(elementwise.hypot(x, others[0] if others else x).dtype)
+def _floats(name: str, x: Any, *others: Any) -> Tensor:
+    """`x` in the dtype that a ufunc of real floats gives for these operands."""
+    value, *_ = (as_reals(name, operand) for operand in (x, *others))
+    return value.astype(elementwise.hypot(x, others[0] if others else x).dtype)
 
 
 @array_function(broadcasting)
 def fabs(x: Any, /) -> Tensor:
     """The absolute value, as a float."""
-    return abs(_floats(x))
+    return abs(_floats("fabs", x))
 
 
 @array_function(broadcasting)
 def float_power(x1: Any, x2: Any, /) -> Tensor:
-    """`power`, in float64."""
-    return elementwise.power(as_tensor(x1, FLOAT64), x2 if type(x2) is float else as_tensor(x2, FLOAT64))
+    """`power`, in double precision."""
+    return elementwise.power(as_doubles(x1), x2 if type(x2) is float else as_doubles(x2))
 
 
 @array_function(broadcasting)
 def logaddexp2(x1: Any, x2: Any, /) -> Tensor:
     """``log2(2**x1 + 2**x2)``, without overflow."""
-    x, y = _floats(x1, x2), _floats(x2, x1)
+    x, y = _floats("logaddexp2", x1, x2), _floats("logaddexp2", x2, x1)
     return (elementwise.logaddexp(widened(x) * math.log(2), widened(y) * math.log(2)) / math.log(2)).astype(x.dtype)
 
 
 @array_function(broadcasting)
 def heaviside(x1: Any, x2: Any, /) -> Tensor:
     """Zero where `x1` is negative, one where it is positive, and `x2` where it is zero."""
-    x = _floats(x1, x2)
-    return where(x == 0, _floats(x2, x1), (elementwise.sign(x) + 1) / 2)
+    x = _floats("heaviside", x1, x2)
+    return where(x == 0, _floats("heaviside", x2, x1), (elementwise.sign(x) + 1) / 2)
 
 
 @array_function(broadcasting)
@@ -79,7 +79,7 @@ def divmod(x1: Any, x2: Any, /) -> tuple[Tensor, Tensor]:
 @array_function(paired)
 def modf(x: Any, /) -> tuple[Tensor, Tensor]:
     """The fractional and the whole part, both with the sign of `x`."""
-    value = _floats(x)
+    value = _floats("modf", x)
     whole = elementwise.trunc(value)
     fraction = where(elementwise.isinf(value), 0, value - whole)
     return where((fraction == 0) & elementwise.signbit(value), -(0 - fraction), fraction), whole
@@ -94,7 +94,7 @@ def ldexp(x1: Any, x2: Any, /) -> Tensor:
 @array_function(paired)
 def frexp(x: Any, /) -> tuple[Tensor, Tensor]:
     """A mantissa of a size from 0.5 up to 1, and an exponent, which `ldexp` turns back into `x`."""
-    value = _floats(x)
+    value = _floats("frexp", x)
     exponent = Tensor(apply(Elementwise("exponent", np.dtype("int32")), widened(value.detach())._node))
     return ldexp(widened(value), -exponent).astype(value.dtype), exponent
 
@@ -102,7 +102,7 @@ def frexp(x: Any, /) -> tuple[Tensor, Tensor]:
 @array_function(broadcasting)
 def spacing(x: Any, /) -> Tensor:
     """The step from `x` to the next float away from zero."""
-    value = _floats(x)
+    value = _floats("spacing", x)
     return elementwise.nextafter(value, where(value < 0, -math.inf, math.inf).astype(value.dtype)) - value
 
 
@@ -122,31 +122,32 @@ def lcm(x1: Any, x2: Any, /) -> Tensor:
 @array_function(broadcasting)
 def isposinf(x: Any) -> Tensor:
     """Whether each element is plus infinity."""
-    return as_tensor(x) == math.inf
+    return as_reals("isposinf", x) == math.inf
 
 
 @array_function(broadcasting)
 def isneginf(x: Any) -> Tensor:
     """Whether each element is minus infinity."""
-    return as_tensor(x) == -math.inf
+    return as_reals("isneginf", x) == -math.inf
 
 
 @array_function(broadcasting)
 def isreal(x: Any) -> Tensor:
-    """True for each element, since tensors are real."""
-    return full_like(x, True, BOOL)
+    """Whether each element's imaginary part is zero."""
+    return as_tensor(x).imag == 0
 
 
 @array_function(broadcasting)
 def iscomplex(x: Any) -> Tensor:
-    """False for each element, since tensors are real."""
-    return full_like(x, False, BOOL)
+    """Whether each element's imaginary part is not zero."""
+    return as_tensor(x).imag != 0
 
 
 @array_function(broadcasting)
 def angle(z: Any, deg: bool = False) -> Tensor:
-    """The angle in the complex plane: zero, or pi where the sign is negative."""
-    radians = elementwise.arctan2(0, as_tensor(z))
+    """The angle in the complex plane, from -pi to pi. Its gradient at zero is zero."""
+    x = as_tensor(z)
+    radians = elementwise.arctan2(x.imag, x.real) if x.dtype in COMPLEXES else elementwise.arctan2(0, x)
     return radians * (180 / math.pi) if deg else radians
 
 
@@ -162,7 +163,7 @@ def array_equiv(a1: Any, a2: Any) -> Tensor:
 
 
 def _no_floats(name: str, a: Any) -> Tensor:
-    if (x := as_tensor(a)).dtype in FLOATS:
+    if (x := as_tensor(a)).dtype in INEXACT:
         raise UnsupportedTypeError(f"{name} is not defined for {x.dtype}")
     return x
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from locograd._base.errors import ShapeError
 from locograd._functions import manipulation, products
-from locograd._functions.arranging.operands import as_tensor
+from locograd._functions.arranging.operands import as_tensor, conjugated
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
 from locograd._tensor.tensor import Tensor
@@ -19,15 +19,15 @@ def inner(a: Any, b: Any) -> Tensor:
 
 @array_function(positional)
 def vdot(a: Any, b: Any, /) -> Tensor:
-    """The dot product of the flattened tensors."""
-    x, y = as_tensor(a), as_tensor(b)
+    """The dot product of the flattened tensors, with `a` conjugated."""
+    x, y = conjugated(a), as_tensor(b)
     return products.tensordot(x, y, x.ndim) if x.shape == y.shape else products.dot(x.ravel(), y.ravel())
 
 
 @array_function(positional)
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
-    """The dot products of the vectors along `axis`. The other axes broadcast."""
-    x, y = (manipulation.moveaxis(as_tensor(operand), axis, -1) for operand in (x1, x2))
+    """The dot products of the vectors along `axis`, with `x1` conjugated. The other axes broadcast."""
+    x, y = (manipulation.moveaxis(operand, axis, -1) for operand in (conjugated(x1), as_tensor(x2)))
     return (x[..., None, :] @ y[..., None])[..., 0, 0]
 
 
@@ -45,8 +45,8 @@ def matvec(x1: Any, x2: Any, /) -> Tensor:
 
 @array_function(positional)
 def vecmat(x1: Any, x2: Any, /) -> Tensor:
-    """The vectors along the last axis of `x1` times matrices."""
-    return (as_tensor(x1)[..., None, :] @ _matrices("vecmat", x2))[..., 0, :]
+    """The vectors along the last axis of `x1`, conjugated, times matrices."""
+    return (conjugated(x1)[..., None, :] @ _matrices("vecmat", x2))[..., 0, :]
 
 
 @array_function(positional)

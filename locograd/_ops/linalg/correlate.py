@@ -52,7 +52,7 @@ class Correlate(Op):
         if low < high:
             padded[low:high] = x[low + origin - start : high + origin - start]
         if not xp.on_device:  # CuPy's may take an FFT, which would spread a NaN everywhere
-            result = xp.correlate(padded, weights)
+            result = xp.correlate(padded, weights.conj())  # which conjugates them again
             if not xp.isnan(result).any() or (not any(self.gradients) and xp.isfinite(weights).all()):
                 return result.astype(x.dtype, copy=False)
         return self._term_by_term(xp, padded, weights, low, high).astype(x.dtype, copy=False)

@@ -24,7 +24,7 @@ class NearDistances(Op):
 
     count: int
     cosine: bool
-    waits = True
+    waits = real_only = True
 
     def signature(self, query: Spec, data: Spec) -> Signature:
         shape = (query.shape[0], *data.shape[:2])

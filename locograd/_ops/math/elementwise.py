@@ -43,7 +43,10 @@ _PAIRED_COSTS = {
     **dict.fromkeys(("cast", "where", "complex", "real", "imag", "conjugate", "positive", "negative"), 1),
     **dict.fromkeys(("add", "subtract", "equal", "not_equal", "isnan", "isinf", "isfinite"), 1),
     **dict.fromkeys(("multiply", "square", "mul_no_nan", "mul_no_inf", "mul_or_zero"), 2),
-    **{"absolute": 8, "divide": 12, "sign": 16, "exp": 32},
+    "absolute": 8,
+    "divide": 12,
+    "sign": 16,
+    "exp": 32,
 }
 
 
