@@ -23,6 +23,7 @@ from locograd._tensor.tensor import Tensor
 
 __all__ = [
     "digamma",
+    "entr",
     "erf",
     "erfc",
     "erfcx",
@@ -34,6 +35,8 @@ __all__ = [
     "log_ndtr",
     "logit",
     "ndtr",
+    "psi",
+    "xlog1py",
     "xlogy",
 ]
 
@@ -118,14 +121,31 @@ def log_ndtr(x: Any) -> Tensor:
     return where(x < -1, log(0.5 * erfcx(x * -math.sqrt(0.5))) - 0.5 * x * x, log1p(-ndtr(-x)))
 
 
-@by_label(broadcasting)
-def xlogy(x: Any, y: Any, /) -> Tensor:
-    """``x * log(y)``, but zero where `x` is zero and `y` is not NaN."""
+def _times_logarithm(logarithm: Callable[[Tensor], Tensor], x: Any, y: Any) -> Tensor:
     dtype = float_dtype(elementwise.multiply(x, y).dtype)
     factor, argument = widened(as_tensor(x, dtype)), widened(as_tensor(y, dtype))
     # Only where the logarithm is not finite, since elsewhere the slope in `x` is still wanted.
-    vanishes = (factor == 0) & ~isnan(argument) & ~isfinite(log(argument.detach()))
-    return (factor * log(where(vanishes, 1, argument))).astype(dtype)
+    vanishes = (factor == 0) & ~isnan(argument) & ~isfinite(logarithm(argument.detach()))
+    return (factor * logarithm(where(vanishes, 1, argument))).astype(dtype)
 
 
-SCIPY_UFUNCS.update(erf=unwrap(erf), xlogy=unwrap(xlogy), psi=SCIPY_UFUNCS["digamma"])
+@by_label(broadcasting)
+def xlogy(x: Any, y: Any, /) -> Tensor:
+    """``x * log(y)``, but zero where `x` is zero and `y` is not NaN."""
+    return _times_logarithm(log, x, y)
+
+
+@by_label(broadcasting)
+def xlog1py(x: Any, y: Any, /) -> Tensor:
+    """``x * log1p(y)``, but zero where `x` is zero and `y` is not NaN."""
+    return _times_logarithm(log1p, x, y)
+
+
+@_of_floats
+def entr(x: Any) -> Tensor:
+    """A term of the entropy, ``-x * log(x)``: zero at zero, and minus infinity below."""
+    return where(x < 0, -math.inf, -xlogy(x, x))
+
+
+psi = digamma
+SCIPY_UFUNCS.update(erf=unwrap(erf), xlogy=unwrap(xlogy), xlog1py=unwrap(xlog1py), psi=SCIPY_UFUNCS["digamma"])

@@ -100,8 +100,8 @@ NUMERICS = [
     *(made(name, 6) for name in ("bartlett", "blackman", "hamming", "hanning")),
     row("kaiser", lambda m, beta: m.kaiser(6, beta), between(2, 5)),
     *(special(name, between(-3, 3, 6)) for name in ("erfc", "erfcx", "expit", "i1", "log_ndtr", "ndtr")),
-    *(special(name, between(0.1, 0.9, 6)) for name in ("digamma", "erfinv", "logit")),
-    special("xlogy", real(5), between(0.5, 2, 5)),
+    *(special(name, between(0.1, 0.9, 6)) for name in ("digamma", "entr", "erfinv", "logit")),
+    *(special(name, real(5), between(0.5, 2, 5)) for name in ("xlogy", "xlog1py")),
 ]
 
 ARRANGING = [

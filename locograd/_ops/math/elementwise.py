@@ -358,6 +358,12 @@ def _extremum_backward(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
     return where(call("equal", x, z), share, 0), where(call("equal", y, z), share, 0)
 
 
+def _expm1(xp: Namespace, x: Array) -> Array:
+    """NumPy's makes NaNs of complex infinities, for which the array API standard gives values."""
+    result = xp.expm1(x)
+    return xp.where(xp.isfinite(result), result, xp.exp(x) - 1) if x.dtype in COMPLEXES else result
+
+
 def _logaddexp(xp: Namespace, x: Array, y: Array) -> Array:
     # NumPy's own is not vectorised. `fmax` turns the NaN of inf - inf into a gap that adds nothing.
     return xp.maximum(x, y) + xp.log1p(xp.exp(xp.fmax(-xp.abs(x - y), -math.inf)))
@@ -485,7 +491,7 @@ FUNCTIONS: dict[str, Function] = {
     "cos": Function(None, lambda g, z, x: (mul_no_inf(g, negative(call("sin", x))),)),
     "tanh": _slope(lambda z, x: subtract(1, call("square", z)), approximation="np.tanh({0})"),
     "exp2": _slope(lambda z, x: multiply(z, math.log(2))),
-    "expm1": _slope(lambda z, x: call("exp", x), approximation="np.expm1({0})"),
+    "expm1": _slope(lambda z, x: call("exp", x), forward=_expm1, approximation="np.expm1({0})"),
     "log10": _slope(lambda z, x: divide(1 / math.log(10), x), poles=(0,)),
     "tan": _slope(lambda z, x: add(1, call("square", z))),
     "sinh": _slope(lambda z, x: call("cosh", x)),
