@@ -22,6 +22,7 @@ from benchmarks import (
     resilience,
     scale,
     small_fits,
+    spectral,
     stencil,
 )
 from benchmarks.models import NETWORKS
@@ -39,6 +40,7 @@ WORKLOADS = {
     "lost-worker": resilience.lost_worker,
     "saves": resilience.saves,
     "small-fits": small_fits.run,
+    "spectral": spectral.run,
     "stencil": stencil.run,
     "memory": scale.memory,
     "chunks": scale.chunk_count,

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from locograd._backends.namespace import Array
 from locograd._graph import Op
 from locograd._kernels.cpu import attention, contract, convolution, philox, pooling, recurrent
+from locograd._kernels.cpu.fourier.launch import fft
+from locograd._ops.fourier.lines import Fft
 from locograd._ops.linalg.contract import Contract
 from locograd._ops.nn.attention import Attention, AttentionBack
 from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
@@ -19,6 +21,7 @@ KERNELS: dict[type[Op], Callable[..., Array]] = {
     Convolve: convolution.convolve,
     ConvInputGrad: convolution.conv_input_grad,
     ConvWeightGrad: convolution.conv_weight_grad,
+    Fft: fft,
     PoolWinners: pooling.pool_winners,
     PoolTake: pooling.pool_take,
     PoolSpread: pooling.pool_spread,

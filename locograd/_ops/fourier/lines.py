@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.dtypes import complex_dtype, real_dtype
+from locograd._base.dtypes import COMPLEXES, complex_dtype, real_dtype
 from locograd._base.errors import ShapeError
-from locograd._graph import Node, Op, Signature, Spec, apply
+from locograd._graph import KERNEL_FLOATS, Node, Op, Signature, Spec, apply
 from locograd._ops.blocks import replace_at, span_of
 
 Kind: TypeAlias = Literal["c2c", "r2c", "c2r"]
@@ -28,7 +28,8 @@ class Fft(Op):
     sign: int
     scale: float = 1.0
     doubled: bool = False
-    linear = True
+    linear = handwritten = True
+    kernel_dtypes = KERNEL_FLOATS | COMPLEXES
     waits = True  # cuFFT allocates when it makes a plan
 
     @property
