@@ -10,17 +10,6 @@ from locograd._graph.node import next_serial
 from locograd._ops.movement.shape import fill_with
 
 
-@dataclass(frozen=True)
-class Leading:
-    """The builder that gives its first inputs."""
-
-    count: int
-    shown_as: str
-
-    def __call__(self, *inputs: Node) -> Sequence[Node]:
-        return inputs[: self.count]
-
-
 def seeds_for(grads: Mapping[Member, Node], results: Sequence[Node]) -> list[Node]:
     """A gradient for each of a bundle's results: zeros where it has none."""
     given = {member.position: grad for member, grad in grads.items()}

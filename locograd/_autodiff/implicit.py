@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import reduce as fold
 
 from locograd._autodiff.call import Pullback
-from locograd._autodiff.custom import Leading, seeds_for, with_loops_noted
+from locograd._autodiff.custom import seeds_for, with_loops_noted
 from locograd._autodiff.deferred import apply_bundle, defer
 from locograd._autodiff.loop import Loop, While
 from locograd._base.dtypes import FLOAT64, INT64
 from locograd._graph import Node, Spec, apply, keeping_origin
-from locograd._graph.bundle import Bundle, Member
+from locograd._graph.bundle import Bundle, Leading, Member
 from locograd._ops.check import assert_where
 from locograd._ops.layout import detach, layout_like
 from locograd._ops.math.elementwise import add, call, cast, multiply, subtract, where

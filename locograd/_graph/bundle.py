@@ -26,6 +26,17 @@ class ScanBuilder:
 
 
 @dataclass(frozen=True)
+class Leading:
+    """The builder that gives its first inputs."""
+
+    count: int
+    shown_as: str
+
+    def __call__(self, *inputs: Node) -> Sequence[Node]:
+        return inputs[: self.count]
+
+
+@dataclass(frozen=True)
 class Bundle(Op):
     """The results of ``build(*inputs)``, a pure function that the planner expands. Equal builders give equal graphs.
 

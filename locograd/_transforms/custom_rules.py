@@ -7,7 +7,7 @@ from functools import update_wrapper
 from typing import Any
 
 from locograd._autodiff.branches import shielded
-from locograd._autodiff.custom import CustomGradient, Leading
+from locograd._autodiff.custom import CustomGradient
 from locograd._autodiff.deferred import apply_bundle
 from locograd._autodiff.guards import call_user_function, refusing_gradient, without_derivative
 from locograd._autodiff.reverse import tracked_inputs
@@ -16,6 +16,7 @@ from locograd._base.errors import ArgumentError, GradientError, ShapeError
 from locograd._base.modes import ModeScope
 from locograd._functions.dispatch.labels import labelled_like
 from locograd._graph import Node, grad_mode, topological
+from locograd._graph.bundle import Leading
 from locograd._graph.node import next_serial
 from locograd._ops.layout import alias, detach
 from locograd._ops.math.elementwise import conj

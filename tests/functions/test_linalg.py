@@ -137,7 +137,7 @@ def test_lstsq_and_its_gradient_never_hold_the_matrix(pretend):
 
 
 def test_lstsq_merges_its_triangles_in_a_tree(monkeypatch):
-    monkeypatch.setattr("locograd._ops.linalg.least_squares._MERGED_BYTES", 1)
+    monkeypatch.setattr("locograd._ops.linalg.qr._MERGED_BYTES", 1)
     random = np.random.default_rng(0)
     a, b = random.standard_normal((301, 2)), random.standard_normal(301)
     solution = linalg.lstsq(lg.tensor(a, chunks=(3, 1)), b)[0]

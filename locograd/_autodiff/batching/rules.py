@@ -14,9 +14,9 @@ from locograd._ops.indexing.gather import ScatterAdd, ScatterAddAlong, Take, Tak
 from locograd._ops.indexing.points import ScatterPoints, TakePoints
 from locograd._ops.layout import Rechunk, layout_like, rechunk_axis
 from locograd._ops.linalg.contract import Contract
-from locograd._ops.linalg.dense import Solve, SolveTriangular
-from locograd._ops.linalg.least_squares import Fitted
+from locograd._ops.linalg.dense import Solve
 from locograd._ops.linalg.sparse import SparseProduct
+from locograd._ops.linalg.triangular import SolveTriangular
 from locograd._ops.math.elementwise import Elementwise, add, call, cast, multiply
 from locograd._ops.movement.overwrite import Overwrite
 from locograd._ops.movement.shape import Broadcast, Reshape, Transpose, along_axis, broadcast, move_axes, reshape
@@ -172,11 +172,6 @@ def _split(x: Node, axis: int, use: Use) -> Node:
 @batch_op.register(SolveTriangular)
 def _broadcasting(op: Op, use: Use) -> Node:
     return apply(op, *map(use.padded, range(len(use.inputs))))
-
-
-@batch_op.register
-def _fitted(op: Fitted, use: Use) -> Node:
-    return apply(op, *map(use.full, range(len(use.inputs))))
 
 
 @batch_op.register

@@ -15,9 +15,8 @@ from locograd._functions.dispatch.registry import array_function
 from locograd._functions.elementwise import sqrt, squared_modulus, where
 from locograd._functions.numerics.calculus import convolve
 from locograd._functions.padding import pad
-from locograd._graph import apply
-from locograd._ops.linalg.dense import Pinv
 from locograd._ops.linalg.least_squares import tall_least_squares
+from locograd._ops.linalg.svd import pinv
 from locograd._tensor.tensor import Tensor
 
 
@@ -129,5 +128,5 @@ def polyfit(x: Any, y: Any, deg: int, rcond: float | None = None, *, w: Any = No
     if len(at) > deg + 1:
         solution = Tensor(tall_least_squares(scaled, targets, rcond)[0])
     else:
-        solution = Tensor(apply(Pinv(rcond), scaled)) @ columns
+        solution = Tensor(pinv(scaled, rcond)) @ columns
     return (solution / scale[:, None]).reshape(deg + 1, *values.shape[1:])

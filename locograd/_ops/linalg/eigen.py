@@ -1,0 +1,159 @@
+"""Eigenvalues and eigenvectors, and what singular vectors share with them: a fixed phase, and ties."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.dtypes import BOOL, COMPLEXES, complex_dtype, real_dtype
+from locograd._graph import Node, Signature, Spec, apply
+from locograd._ops.layout import detach
+from locograd._ops.linalg.contract import matmul
+from locograd._ops.linalg.dense import Solve
+from locograd._ops.linalg.implied import needs_gradient, with_rule
+from locograd._ops.linalg.matrices import FIRST
+from locograd._ops.linalg.qr import empty_like
+from locograd._ops.linalg.stacks import (
+    SECOND,
+    Factorisation,
+    LinAlgError,
+    adjoint,
+    as_row,
+    eye,
+    need_finite,
+    per_matrix,
+    row_at,
+    rows,
+    total,
+)
+from locograd._ops.math.elementwise import (
+    add,
+    call,
+    cast,
+    conj,
+    divide,
+    imag,
+    make_complex,
+    mul_no_nan,
+    multiply,
+    real,
+    subtract,
+    where,
+)
+from locograd._ops.movement.shape import swap_last
+from locograd._ops.reductions.reduce import reduce
+
+# A vector's pivot is its first element of nearly the largest size, so that rounding does not choose among equals.
+_NEARLY = 0.987
+_TIE = 16  # roundings within which two values count as equal
+
+
+@dataclass(frozen=True)
+class Pivots(Factorisation):
+    """Marks the element of each column that is made real and positive."""
+
+    def signature(self, vectors: Spec) -> Signature:
+        return per_matrix(vectors, vectors.shape[-2:], BOOL)
+
+    def forward(self, xp: Namespace, vectors: Array) -> Array:
+        sizes = abs(vectors)
+        is_large = sizes >= _NEARLY * sizes.max(-2, keepdims=True)
+        return is_large & (xp.cumsum(is_large, -2) == 1)
+
+
+def phases_of(xp: Namespace, vectors: Array) -> Array:
+    """The factor for each column that makes its pivot real and positive."""
+    pivots = xp.where(Pivots().forward(xp, vectors), vectors, 0).sum(-2, keepdims=True)
+    return pivots.conj() / abs(pivots)
+
+
+def column_sums(x: Node) -> Node:
+    return reduce("add", x, (x.ndim - 2,))
+
+
+def against_turning(vectors: Node, along: Node) -> Node:
+    """The gradient of complex `vectors` that keeps their pivots real. `along` is each one's product with its own."""
+    pivots = apply(Pivots(), detach(vectors))
+    share = divide(imag(along), real(column_sums(where(pivots, vectors, 0))))
+    return where(pivots, make_complex(0, multiply(share, -1)), 0)
+
+
+def over_gaps(x: Node, values: Node, at_ties: float = math.nan) -> Node:
+    """``x[i, j] / (values[j] - values[i])`` off the diagonal. Tied vectors have no derivative, if they are used."""
+    row = as_row(values)
+    gaps, sizes = subtract(row, swap_last(row)), call("absolute", detach(row))
+    noise = multiply(call("maximum", sizes, swap_last(sizes)), _TIE * float(np.finfo(values.dtype).eps))
+    is_tied = call("less_equal", call("absolute", detach(gaps)), noise)
+    inverse = where(is_tied, at_ties, divide(1, where(is_tied, 1, gaps)))
+    return mul_no_nan(x, where(eye(values.shape[-1]), 0, inverse))
+
+
+def on_diagonal(values: Node) -> Node:
+    return where(eye(values.shape[-1]), as_row(values), 0)
+
+
+@dataclass(frozen=True)
+class Eig(Factorisation):
+    """A row of eigenvalues, above the eigenvectors if `vectors`. If `hermitian`, only the lower triangle is read."""
+
+    hermitian: bool
+    vectors: bool
+
+    @property
+    def name(self) -> str:
+        return ("eig" if self.vectors else "eigvals") + "h" * self.hermitian
+
+    def signature(self, a: Spec) -> Signature:
+        size = a.shape[-1]
+        return per_matrix(a, (1 + self.vectors * size, size), a.dtype if self.hermitian else complex_dtype(a.dtype))
+
+    def forward(self, xp: Namespace, a: Array) -> Array:
+        need_finite(xp, xp.tril(a) if self.hermitian else a)
+        try:
+            found = getattr(xp.linalg, self.name)(a)
+        except np.linalg.LinAlgError:
+            raise LinAlgError("the eigenvalues did not converge") from None
+        parts = [found[0][..., None, :], found[1] * phases_of(xp, found[1])] if self.vectors else [found[..., None, :]]
+        dtype = a.dtype if self.hermitian else complex_dtype(a.dtype)
+        return xp.concatenate([part.astype(dtype, copy=False) for part in parts], -2)
+
+
+def eig(a: Node, hermitian: bool) -> list[Node]:
+    """The eigenvalues, and the eigenvectors as columns."""
+    size = a.shape[-1]
+    if not a.spec.size:
+        a = a if hermitian else cast(a, complex_dtype(a.dtype))
+        return [cast(empty_like(a, size), real_dtype(a.dtype) if hermitian else a.dtype), a]
+    both = apply(Eig(hermitian, vectors=True), detach(a))
+    values, vectors = row_at(both, 0), rows(both, 1, size + 1)
+    if hermitian:
+        return with_rule("eigh", _eigh_rule, [real(values), vectors], a)
+    return with_rule("eig", _eig_rule, [values, vectors], a)
+
+
+def eigenvalues(a: Node, hermitian: bool) -> Node:
+    if needs_gradient(a) or not a.spec.size:
+        return eig(a, hermitian)[0]
+    values = row_at(apply(Eig(hermitian, vectors=False), a), 0)
+    return real(values) if hermitian else values
+
+
+def _with_fixed_phase(grad: Node, vectors: Node) -> Node:
+    if vectors.dtype not in COMPLEXES:
+        return grad
+    return add(grad, against_turning(vectors, column_sums(mul_no_nan(grad, conj(vectors)))))
+
+
+def _eigh_rule(in_w: Node | None, in_v: Node | None, w: Node, v: Node, a: Node) -> tuple[Node]:
+    turn = in_v and over_gaps(matmul(adjoint(v), _with_fixed_phase(in_v, v), SECOND), w)
+    core = total(in_w and on_diagonal(in_w), turn and multiply(add(turn, adjoint(turn)), 0.5))
+    return (matmul(matmul(v, core, SECOND), adjoint(v), FIRST),)
+
+
+def _eig_rule(in_w: Node | None, in_v: Node | None, w: Node, v: Node, a: Node) -> tuple[Node]:
+    if in_v:
+        in_v = _with_fixed_phase(in_v, v)
+        in_v = subtract(in_v, mul_no_nan(real(column_sums(mul_no_nan(in_v, conj(v)))), v))  # lengths stay one
+    core = total(in_w and on_diagonal(in_w), in_v and over_gaps(matmul(adjoint(v), in_v, SECOND), conj(w)))
+    return (apply(Solve(), adjoint(v), matmul(core, adjoint(v), FIRST)),)
