@@ -41,7 +41,7 @@ def forward(model: Module, inputs: Sequence[Any], half: DType | None) -> Any:
     for module in model.modules():
         own = [value for value in vars(module).values() if isinstance(value, Parameter)]
         if any(parameter.ndim > 1 for parameter in own) and not isinstance(module, Embedding):
-            masters |= {parameter: parameter._node for parameter in own}
+            masters |= {parameter: parameter._node for parameter in own if parameter.dtype.kind != "c"}
     with ModeScope(*((parameter, "_node", cast(node, half)) for parameter, node in masters.items())):
         return tree_map(_widen, model(*inputs))
 

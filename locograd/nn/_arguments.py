@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
-from locograd._base.dtypes import FLOAT32, FLOATS, DType, accumulator
+from locograd._base.dtypes import COMPLEXES, FLOAT32, FLOATS, DType, accumulator
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._graph import Node
 from locograd._ops.movement.shape import reshape
@@ -19,6 +19,8 @@ def to_working_dtype(input: Any, like: Any = None) -> tuple[Tensor, DType]:
     """`input` in the dtype to compute in, and the dtype of the result: that of `like`, or its own, or float32."""
     x = node_of(input)
     dtype = x.dtype if like is None else node_of(like).dtype
+    if dtype in COMPLEXES:
+        raise UnsupportedTypeError(f"this function is not defined for {dtype}; apply it to the real and imag parts")
     dtype = dtype if dtype in FLOATS else FLOAT32
     return Tensor(x).astype(accumulator(dtype)), dtype
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from locograd import random
+from locograd._base.dtypes import COMPLEXES, as_dtype
 from locograd.nn._module import Module
 from locograd.nn._parameter import Parameter
 
@@ -22,4 +23,7 @@ class Layer(Module):
 def uniform_parameter(shape: tuple[int, ...], fan_in: int, dtype: Any = None) -> Parameter:
     """A weight or a bias, uniform within ``1 / sqrt(fan_in)`` of zero."""
     bound = fan_in**-0.5 if fan_in else 0.0
-    return Parameter(random.uniform(-bound, bound, shape, dtype="float32", chunks=-1), dtype=dtype)
+    values = random.uniform(-bound, bound, shape, dtype="float32", chunks=-1)
+    if dtype is not None and as_dtype(dtype) in COMPLEXES:
+        values = values + 1j * random.uniform(-bound, bound, shape, dtype="float32", chunks=-1)
+    return Parameter(values, dtype=dtype)

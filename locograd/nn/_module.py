@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from locograd._base.dtypes import FLOAT32, FLOATS, accumulator, as_dtype, bfloat16
+from locograd._base.dtypes import FLOAT32, FLOATS, INEXACT, accumulator, as_dtype, bfloat16
 from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd._functions.creation import tensor
 from locograd._graph.node import from_one_line
@@ -283,12 +283,15 @@ class Module:
         return self.load_state_dict(state_for(self._saved_tensors(), path, strict, storage_options), strict)
 
     def astype(self, dtype: Any) -> Self:
-        """Convert the floating-point parameters and buffers in place. Running statistics stay in float32 at least."""
-        if (dtype := as_dtype(dtype)) not in FLOATS:
+        """Convert the floating-point parameters and buffers in place. Running statistics stay in float32 at least.
+
+        A real dtype leaves complex ones as they are.
+        """
+        if (dtype := as_dtype(dtype)) not in INEXACT:
             raise UnsupportedTypeError(f"parameters must be of a floating-point type, not {dtype}")
         wide = {getattr(module, name) for module in self.modules() for name in module._never_half}
         for _, value in self._named_tensors():
-            if value.dtype in FLOATS:
+            if value.dtype in (FLOATS if dtype in FLOATS else INEXACT):
                 value.data = value.detach().astype(accumulator(dtype) if value in wide else dtype)
         return self
 

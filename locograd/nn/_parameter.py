@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from locograd._base.dtypes import FLOAT32
+from locograd._base.dtypes import COMPLEX64, FLOAT32
+from locograd._functions.arranging.queries import iscomplexobj
 from locograd._functions.creation import tensor, zeros_like
 from locograd._tensor.placement import LocaleChoice
 from locograd._tensor.state import STATE
@@ -13,7 +14,8 @@ from locograd._tensor.tensor import Tensor
 class Parameter(Tensor):
     """A tensor that is trained and saved with the `Module` that it is assigned to.
 
-    Unlike PyTorch's, it takes any array as `data`, and converts it to float32 unless `dtype` is given.
+    Unlike PyTorch's, it takes any array as `data`, and converts it to float32, or complex64, unless
+    `dtype` is given.
 
     Parameters
     ----------
@@ -34,7 +36,8 @@ class Parameter(Tensor):
         chunks: Any = None,
         locale: LocaleChoice = None,
     ) -> None:
-        dtype = FLOAT32 if dtype is None else dtype
+        if dtype is None:
+            dtype = COMPLEX64 if iscomplexobj(data) else FLOAT32
         super().__init__(tensor(data, dtype, chunks=chunks, locale=locale, requires_grad=requires_grad).detach()._node)
         self.requires_grad, self._is_state = requires_grad, True
         if not requires_grad:

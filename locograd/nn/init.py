@@ -5,11 +5,13 @@ The values are lazy, and do not depend on the tensor's chunks.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from locograd import linalg, random
 from locograd._base.dtypes import FLOATS
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._functions.arranging.queries import iscomplexobj
 from locograd._functions.creation import eye
 from locograd._functions.elementwise import clip, erf, exp, log1p, sign, sqrt, square
 from locograd._tensor.grad_mode import no_grad
@@ -73,12 +75,13 @@ def uniform_(tensor: _T, a: float = 0.0, b: float = 1.0) -> _T:
     """Fill with values that are uniform over ``[a, b)``."""
     if a > b:
         raise ArgumentError(f"uniform_: a = {a} is above b = {b}")
-    return _fill(tensor, random.uniform(a, b, **_draw_options(tensor)))
+    return _fill(tensor, _drawn_for(tensor, random.uniform, a, b))
 
 
 def normal_(tensor: _T, mean: float = 0.0, std: float = 1.0) -> _T:
     """Fill with Gaussian values."""
-    return _fill(tensor, random.normal(mean, std, **_draw_options(tensor)))
+    share = math.sqrt(0.5) if iscomplexobj(tensor) else 1  # of the deviation, for each part
+    return _fill(tensor, _drawn_for(tensor, random.normal, mean, std * share))
 
 
 def trunc_normal_(tensor: _T, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> _T:
@@ -132,9 +135,17 @@ def _fill(tensor: _T, values: Any) -> _T:
         return tensor.copy_(values)
 
 
+def _drawn_for(tensor: Tensor, draw: Callable[..., Tensor], *parameters: float) -> Tensor:
+    """As in PyTorch, the two parts of complex values are drawn alike."""
+    if not isinstance(tensor, Tensor) or not iscomplexobj(tensor):
+        return draw(*parameters, **_draw_options(tensor))
+    real, imag = (draw(*parameters, **_draw_options(tensor.real)) for _ in range(2))
+    return real + 1j * imag
+
+
 def _draw_options(tensor: Tensor) -> dict[str, Any]:
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
-        raise UnsupportedTypeError(f"random values fill a floating-point tensor, not {tensor!r}")
+        raise UnsupportedTypeError(f"random values fill a real floating-point tensor, not {tensor!r}")
     return {"size": tensor.shape, "dtype": tensor.dtype, "chunks": tensor.chunks}
 
 

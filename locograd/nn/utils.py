@@ -7,8 +7,8 @@ from functools import reduce
 from typing import ClassVar
 
 from locograd._autodiff.deferred import defer
-from locograd._base.dtypes import FLOAT32, DType, accumulator
-from locograd._base.errors import ArgumentError, GradientError
+from locograd._base.dtypes import COMPLEXES, FLOAT32, DType, accumulator, real_dtype
+from locograd._base.errors import ArgumentError, GradientError, UnsupportedTypeError
 from locograd._functions.creation import zeros
 from locograd._functions.elementwise import clip, maximum, minimum, sqrt
 from locograd._graph import Node, Spec
@@ -39,7 +39,7 @@ def clip_grad_norm_(
     if not gradients:
         return zeros((), FLOAT32)
     nodes = [gradient._node for gradient in gradients]
-    dtype = max((accumulator(node.dtype) for node in nodes), key=lambda dtype: dtype.itemsize)
+    dtype = max((accumulator(real_dtype(node.dtype)) for node in nodes), key=lambda dtype: dtype.itemsize)
     (norm,) = defer(_GradientNorm(order, dtype), nodes, [Spec.of((), dtype)])
     for backward_pass in passes_behind(nodes)[-1:]:
         backward_pass.attach(norm)
@@ -55,7 +55,10 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
     """Clamp each element of the gradients to ``[-clip_value, clip_value]``."""
     if not clip_value >= 0:
         raise ArgumentError(f"clip_grad_value_: clip_value must not be negative, but is {clip_value}")
-    for gradient in _gradients(parameters):
+    gradients = _gradients(parameters)
+    if any(gradient.dtype in COMPLEXES for gradient in gradients):
+        raise UnsupportedTypeError("clip_grad_value_: complex gradients have no order; use clip_grad_norm_")
+    for gradient in gradients:
         gradient.copy_(clip(gradient, -float(clip_value), float(clip_value)))
 
 
@@ -74,7 +77,7 @@ class _GradientNorm:
     shown_as: ClassVar[str] = "gradient norm"
 
     def __call__(self, *nodes: Node) -> list[Node]:
-        parts = [Tensor(cast(node, self.dtype)) for node in nodes]
+        parts = [(abs(x) if x.dtype in COMPLEXES else x).astype(self.dtype) for x in map(Tensor, nodes)]
         if self.order == math.inf:
             return [reduce(maximum, (abs(part).max() for part in parts))._node]
         powers = (part * part if self.order == 2 else abs(part) ** self.order for part in parts)

@@ -70,6 +70,8 @@ class Muon(Optimizer):
         if not hasattr(options["ns_steps"], "__index__") or options["ns_steps"] < 0:
             raise ArgumentError(f"ns_steps is a count, which {options['ns_steps']!r} is not")
         for parameter in options["params"]:
+            if parameter.dtype.kind == "c":
+                raise UnsupportedTypeError(f"Muon trains real matrices, not {parameter.dtype}; give that one to AdamW")
             if parameter.ndim != 2:
                 raise ShapeError(f"Muon trains matrices, not a tensor of shape {parameter.shape}; use optim.muon_adamw")
 
@@ -167,7 +169,8 @@ def _hidden_matrices(model: nn.Module) -> set[Tensor]:
         is_outer = isinstance(module, nn.Embedding | nn.LayerNorm | nn.RMSNorm) or any(module is end for end in ends)
         for name, value in vars(module).items():
             if isinstance(value, nn.Parameter):
-                is_hidden = value.ndim == 2 and not is_outer and not any(word in name.lower() for word in _NOT_HIDDEN)
+                is_matrix = value.ndim == 2 and value.dtype.kind != "c"
+                is_hidden = is_matrix and not is_outer and not any(word in name.lower() for word in _NOT_HIDDEN)
                 (matrices if is_hidden else others).add(value)
     return matrices - others
 

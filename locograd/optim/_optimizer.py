@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from locograd._autodiff.deferred import defer
-from locograd._base.dtypes import HALVES, DType, accumulator
+from locograd._base.dtypes import COMPLEXES, HALVES, DType, accumulator, real_dtype
 from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
 from locograd._base.modes import Action
 from locograd._functions.creation import tensor
 from locograd._graph import Node, Spec
 from locograd._ops.layout import detach, layout_like
-from locograd._ops.math.elementwise import cast, where
+from locograd._ops.math.elementwise import cast, imag, make_complex, real, where
 from locograd._ops.math.half_precision import master_value
 from locograd._ops.movement.shape import fill_with
 from locograd._ops.sources import literal
@@ -36,6 +36,7 @@ class Rule:
 
     ``update(parameter, gradient, *state, *numbers)`` returns the new parameter and state. It runs only when a plan is
     made. The numbers, such as the learning rate, are inputs of that plan, so they can change at each step.
+    As in PyTorch, the real and the imaginary parts of a complex parameter are updated as two real ones.
     """
 
     if TYPE_CHECKING:
@@ -72,6 +73,9 @@ class _GroupRule:
             if self.has_master:
                 value, *moments = self.rule(master_value(parameter, state[-1]), grad, *state[:-1], *numbers)
                 after = [cast(value, parameter.dtype), *moments, value]
+            elif parameter.dtype in COMPLEXES:
+                parts = (self.rule(*map(part, (parameter, grad, *state)), *numbers) for part in (real, imag))
+                after = list(map(make_complex, *parts))
             else:
                 after = self.rule(parameter, grad, *state, *numbers)
             for new, old in zip(after, (parameter, *state), strict=True):
@@ -255,7 +259,7 @@ class Optimizer:
                     rule, numbers = self._rule(group, state.get(parameter, {}))
                     alike[index, rule, tuple(numbers), parameter.dtype].append(parameter)
         for (index, rule, numbers, own), parameters in alike.items():
-            has_master, dtype = own in HALVES, accumulator(own)
+            has_master, dtype = own in HALVES, accumulator(real_dtype(own))
             inputs = [*(literal(number, dtype) for number in numbers), *([] if only_if is None else [only_if])]
             calls.append(RuleCall(self, self.param_groups[index], rule, inputs[: len(numbers)], parameters))
             changed: dict[Tensor, Spec] = {}

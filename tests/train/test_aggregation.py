@@ -56,8 +56,12 @@ OTHERS = {
     "a loop over the rows": (lambda m, o, t: sum(((a - b) ** 2).sum() for a, b in zip(o, t, strict=True)) / len(t), Y),
     "a mean and a scan over len": (lambda m, o, t: mse_loss(o, t) + scanned(o, t) / len(t), Y),
     "weights that add up to one": (lambda m, o, t, w: (errors(o, t) * (w / w.sum())).sum(), Y, WEIGHTS + 0.1),
+    "the modulus of a complex mean": (lambda m, o, t: abs((o * t).mean() - 1j), X + 1j * Y),
 }
 RARE = {
+    "the real part of a sum over len": (lambda m, o, t: lg.vdot(o - t, o - t).real / len(t), X + 1j * Y),
+    "a complex factor": (lambda m, o, t: ((2 + 1j) * (o * t).conj()).sum().imag, X + 1j * Y),
+    "a complex sum over len": (lambda m, o, t: lg.angle(1 + ((o * t).sum() / len(t)).conj()), X + 1j * Y),
     "a batch of NaN": (lambda m, o, t: lg.nanmean((o - t) ** 2), ALL_GAPS),
     "a sum times one over len": (lambda m, o, t: errors(o, t).sum() * (0.3 / len(t)), Y),
     "rows over len": (lambda m, o, t: (errors(o, t) / len(t)).sum(), Y),

@@ -37,6 +37,21 @@ def broadcast_shapes(*args: Any) -> Shape:
     return broadcast_axes("broadcast_shapes", [(), *map(as_shape, args)])[0]
 
 
+@export
+def iscomplexobj(x: Any) -> bool:
+    """Whether the dtype is complex, whatever the values."""
+    if isinstance(x, list | tuple):
+        return any(map(iscomplexobj, x))
+    dtype = getattr(x, "dtype", None)
+    return dtype.kind == "c" if isinstance(dtype, np.dtype) else bool(np.iscomplexobj(x))
+
+
+@export
+def isrealobj(x: Any) -> bool:
+    """Whether the dtype is not complex."""
+    return not iscomplexobj(x)
+
+
 def _dtype_or_value(value: Any) -> Any:
     return value.dtype if isinstance(unwrap_labelled(value), Tensor) else value
 

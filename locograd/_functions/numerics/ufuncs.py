@@ -144,6 +144,19 @@ def iscomplex(x: Any) -> Tensor:
 
 
 @array_function(broadcasting)
+def real_if_close(a: Any, tol: float = 100) -> Tensor:
+    """The real part, if no imaginary part reaches `tol` machine epsilons, or `tol` if that is at most 1.
+
+    The dtype depends on the values, so they are computed at once.
+    """
+    x = as_tensor(a)
+    if x.dtype not in COMPLEXES:
+        return x
+    limit = tol * float(np.finfo(x.dtype).eps) if tol > 1 else tol
+    return as_tensor(x.real) if (abs(x.detach().imag) < limit).all() else x
+
+
+@array_function(broadcasting)
 def angle(z: Any, deg: bool = False) -> Tensor:
     """The angle in the complex plane, from -pi to pi. Its gradient at zero is zero."""
     x = as_tensor(z)

@@ -97,7 +97,7 @@ class StoredArray:
             "data_type": self._disk_dtype.name,
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.stored_chunks}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": self._disk_dtype.type(0).item(),
+            "fill_value": [0.0, 0.0] if self.dtype.kind == "c" else self._disk_dtype.type(0).item(),
             "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
             "attributes": {DTYPE_ATTRIBUTE: "bfloat16"} if self.dtype == bfloat16 else {},
         }

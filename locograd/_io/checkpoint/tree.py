@@ -31,6 +31,8 @@ def encode_tree(value: Any, store: Callable[[Any, Keys], str], keys: Keys = ()) 
         return {"scalar": [_storable_array(value, keys).dtype.name, encode_tree(value.item(), store, keys)]}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
+    if isinstance(value, complex):
+        return {"complex": [str(value.real), str(value.imag)]}
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, Tensor):
@@ -74,6 +76,8 @@ def decode_tree(value: Any, fetch: Callable[[str, str, Keys], Any], keys: Keys =
             return tuple(decode_tree(content, fetch, keys))
         case "float":
             return float(content)
+        case "complex":
+            return complex(*map(float, content))
         case "scalar":
             return as_dtype(content[0]).type(decode_tree(content[1], fetch))
         case "tensor" | "array":

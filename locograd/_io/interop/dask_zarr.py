@@ -41,7 +41,7 @@ def _zarr_arrays(array: Any) -> Iterator[Any]:
             value = value({}) if isinstance(value, DataNode) else value
             while type(value).__module__.startswith("xarray."):  # its lazy wrappers
                 value = getattr(value, "array", getattr(value, "_array", None))
-            is_numbers = isinstance(value, zarr.Array) and value.dtype.kind in "biuf"
+            is_numbers = isinstance(value, zarr.Array) and value.dtype.kind in "biufc"
             if is_numbers and isinstance(getattr(value, "store", None), LocalStore | FsspecStore):
                 yield value
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from locograd._base.dtypes import FLOATS
+from locograd._base.dtypes import INEXACT
 from locograd._base.errors import UnsupportedTypeError
 from locograd._base.extras import require
 from locograd._functions.creation import tensor
@@ -33,7 +33,7 @@ def from_xarray(obj: Any, requires_grad: bool = False) -> Any:
             coordinates.append(variable)
             continue
         data = _as_tensor(variable)
-        if requires_grad and not data.requires_grad and (data.dtype in FLOATS or not is_dataset(obj)):
+        if requires_grad and not data.requires_grad and (data.dtype in INEXACT or not is_dataset(obj)):
             data = data.detach().requires_grad_()
         _set_data(variable, data)
     # xarray cannot compute an object that has both Dask arrays and tensors.
@@ -84,7 +84,7 @@ def _shallow_copy(name: str, obj: Any) -> tuple[Any, list[Any], list[Any]]:
 
 
 def _is_numbers(variable: Any) -> bool:
-    return variable.dtype.kind in "biuf" or variable.dtype in FLOATS
+    return variable.dtype.kind in "biuf" or variable.dtype in INEXACT
 
 
 def _holds_tensor(variable: Any) -> bool:

@@ -15,8 +15,8 @@ import numpy as np
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, region_shape, region_size, region_slices
-from locograd._base.dtypes import FLOAT32, FLOAT64, DType, bfloat16
-from locograd._base.errors import ArgumentError
+from locograd._base.dtypes import COMPLEX64, FLOAT32, FLOAT64, DType, bfloat16
+from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd._graph import Node
 from locograd._io.common.nesting import parse_json
 from locograd._io.common.source import MOST_AXES, FileReader, SourceFile, is_count
@@ -28,11 +28,12 @@ _SAFETENSORS_METADATA = "__metadata__"
 _SAFETENSORS_DTYPES = {
     "BOOL": np.dtype(bool),
     "BF16": bfloat16,
+    "C64": COMPLEX64,
     **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
 _DLP_MAGIC = b"DLPW"
-_DLP_DTYPES = {dtype.name: dtype for dtype in _SAFETENSORS_DTYPES.values()}
+_DLP_DTYPES = {dtype.name: dtype for dtype in _SAFETENSORS_DTYPES.values() if dtype != COMPLEX64}
 _DLP_DTYPES |= {"half": np.dtype("f2"), "float": FLOAT32, "double": FLOAT64}
 
 
@@ -45,9 +46,10 @@ class _RawReader(FileReader):
     def read(self, region: Region) -> Array:
         if not region_size(region):
             return np.empty(region_shape(region), self.dtype)
+        code = f"{'c' if self.dtype.kind == 'c' else 'u'}{self.dtype.itemsize}"
         with self.source.open() as file:
-            mapped = np.memmap(file, f"<u{self.dtype.itemsize}", "r", self.start, (prod(self.shape),))
-            bits = np.array(mapped.reshape(self.shape)[region_slices(region)], f"=u{self.dtype.itemsize}", order="C")
+            mapped = np.memmap(file, f"<{code}", "r", self.start, (prod(self.shape),))
+            bits = np.array(mapped.reshape(self.shape)[region_slices(region)], f"={code}", order="C")
         return bits.astype(bool) if self.dtype.kind == "b" else bits.view(self.dtype)
 
 
@@ -85,6 +87,12 @@ def _tensor_at(source: SourceFile, name: str, entry: Any, dtypes: dict[str, DTyp
     return _RawReader(source, name, shape, dtype, start).as_tensor()
 
 
+def _check_dtypes(format_name: str, nodes: dict[str, Node], dtypes: dict[str, DType]) -> None:
+    for name, node in nodes.items():
+        if node.dtype not in dtypes.values():
+            raise UnsupportedTypeError(f"{name!r} is {node.dtype}, which {format_name} lacks; save it as .npz or .h5")
+
+
 def _write(path: Path, header: bytes, nodes: dict[str, Node]) -> None:
     with path.open("wb") as file:
         file.write(header)
@@ -112,6 +120,7 @@ def read_safetensors(source: SourceFile) -> dict[str, Tensor]:
 def write_safetensors(nodes: dict[str, Node], path: Path) -> None:
     if _SAFETENSORS_METADATA in nodes:
         raise ArgumentError(f"safetensors reserves the name {_SAFETENSORS_METADATA}")
+    _check_dtypes("safetensors", nodes, _SAFETENSORS_DTYPES)
     widest_first = dict(sorted(nodes.items(), key=lambda item: -item[1].dtype.itemsize))  # so each is aligned
     header: dict[str, Any] = {_SAFETENSORS_METADATA: {"format": "pt"}} | dict.fromkeys(nodes)  # PyTorch's layouts
     codes, start = {dtype: code for code, dtype in _SAFETENSORS_DTYPES.items()}, 0
@@ -143,6 +152,7 @@ def read_dlp(source: SourceFile) -> dict[str, Tensor]:
 
 
 def write_dlp(nodes: dict[str, Node], path: Path) -> None:
+    _check_dtypes("DLP", nodes, _DLP_DTYPES)
     entries, start = {}, 0
     for name, node in nodes.items():
         dtype = "float" if node.dtype == FLOAT32 else node.dtype.name

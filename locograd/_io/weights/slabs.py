@@ -37,5 +37,7 @@ def _split(node: Node) -> list[tuple[Region, Node]]:
 
 
 def little_endian(values: Array) -> Any:
+    if values.dtype.kind == "c":  # each part has its own byte order
+        values = np.ascontiguousarray(values).view(values.real.dtype)
     size = values.dtype.itemsize
     return np.ascontiguousarray(values.view(f"=u{size}"), f"<u{size}").reshape(-1).view(np.uint8).data

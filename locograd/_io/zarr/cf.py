@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from locograd._backends.namespace import Array
-from locograd._base.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, integer_range
+from locograd._base.dtypes import FLOAT32, FLOAT64, FLOATS, INEXACT, INT64, DType, double_of, integer_range
 from locograd._base.errors import ArgumentError, FormatError
 from locograd._base.modes import in_context_copy
 from locograd._functions.elementwise import where
+from locograd._tensor.host_arrays import check_conversion
 from locograd._tensor.tensor import Tensor
 
 NOT_A_TIME = np.iinfo(np.int64).min  # NumPy's NaT, which xarray stores as it is
@@ -26,7 +27,7 @@ class CfEncoding:
     """An array's ``scale_factor``, ``add_offset``, ``_Unsigned`` and markers of missing values."""
 
     dtype: DType  # that the stored bits mean, which may differ in sign from the array's
-    missing: tuple[int | float, ...]  # in that dtype; the first is the one to write
+    missing: tuple[complex, ...]  # in that dtype; the first is the one to write
     has_gaps: bool  # whether any marker is named, even one that the dtype cannot hold
     scale: float | None
     offset: float | None
@@ -62,8 +63,8 @@ class CfEncoding:
         raw = raw if raw.dtype == self.dtype else raw.astype(self.dtype)
         if not self.is_packed and not self.has_gaps:
             return raw
-        with_gaps = raw.dtype if raw.dtype in FLOATS else FLOAT32 if raw.dtype.itemsize <= 2 else FLOAT64
-        values = raw.astype(FLOAT64 if self.is_packed else with_gaps)
+        with_gaps = raw.dtype if raw.dtype in INEXACT else FLOAT32 if raw.dtype.itemsize <= 2 else FLOAT64
+        values = raw.astype(double_of(raw.dtype) if self.is_packed else with_gaps)
         # xarray fills the gaps while the values are floats, so what it stores for a long marker has been rounded.
         compared = values if raw.dtype.kind in "iu" and raw.dtype.itemsize == 8 else raw
         for value in np.unique(np.array(self.missing, self.dtype).astype(compared.dtype)):
@@ -79,9 +80,10 @@ class CfEncoding:
         """`values` in the dtype, without packing. A float may be rounded to a float; nothing else may change."""
         if values.dtype == self.dtype:
             return values
+        check_conversion(values.dtype, self.dtype)
         with np.errstate(invalid="ignore", over="ignore"):
             result = values.astype(self.dtype)
-        if self.dtype in FLOATS:
+        if self.dtype in INEXACT:
             fits = np.isfinite(result) | ~np.isfinite(values)
         elif values.dtype in FLOATS:
             exact = values.astype(FLOAT64)
@@ -107,7 +109,7 @@ def without_cf_encoding(attributes: dict[str, Any], dtype: DType) -> dict[str, A
     if attributes.get("dtype") == "bool":  # xarray's mark on booleans that it stores as int8
         dropped.add("dtype")
     for name in ("_FillValue", "missing_value"):
-        if any(value == value or dtype.kind != "f" for value in _numbers(attributes.get(name))):
+        if any(value == value or dtype.kind not in "fc" for value in _numbers(attributes.get(name))):
             dropped.add(name)
     return {name: value for name, value in attributes.items() if name not in dropped}
 
@@ -127,7 +129,7 @@ def _number(attributes: dict[str, Any], name: str, where: object) -> float | Non
 
 def _fits(value: float, dtype: DType, of_either_sign: bool) -> bool:
     """Whether `dtype` can hold a marker. If not it marks nothing, and casting it would mark some other value."""
-    if dtype in FLOATS:
+    if dtype in INEXACT:
         return True
     ranges = [np.iinfo(f"{kind}{dtype.itemsize}") for kind in ("iu" if of_either_sign else dtype.kind)]
     return any(limits.min <= value <= limits.max for limits in ranges) and value == int(value)
@@ -136,7 +138,7 @@ def _fits(value: float, dtype: DType, of_either_sign: bool) -> bool:
 @in_context_copy
 def _cast_marker(value: float, dtype: DType) -> Any:
     with np.errstate(over="ignore"):
-        return np.array(value if dtype in FLOATS else int(value)).astype(dtype).item()
+        return np.array(value if dtype in INEXACT else int(value)).astype(dtype).item()
 
 
 def _markers(array: Any) -> list[Any]:
@@ -144,7 +146,10 @@ def _markers(array: Any) -> list[Any]:
     fill = attributes.get("_FillValue")
     if fill is None and "_ARRAY_DIMENSIONS" in attributes and array.metadata.zarr_format == 2:
         fill = array.fill_value  # where xarray keeps it in format 2; for any other array it marks nothing
-    return [*_numbers(fill), *_numbers(attributes.get("missing_value"))]
+    fills: list[Any] = list(_numbers(fill))
+    if array.dtype.kind == "c" and len(fills) == 2:  # xarray writes the two parts as a list
+        fills = [complex(*fills)]
+    return [*fills, *_numbers(attributes.get("missing_value"))]
 
 
 def _numbers(given: Any) -> Iterator[int | float]:

@@ -158,7 +158,7 @@ def _new_metadata(node: Node, target: Location, old: Any, groups: ParentGroups, 
     options: dict[str, Any] = {"dimension_names": names, "fill_value": _rare_value(stored)}
     if zarr_format == 2:
         attributes["_ARRAY_DIMENSIONS"] = names
-        options = {"fill_value": np.nan if stored.kind == "f" else None}  # there xarray takes it for missing data
+        options = {"fill_value": np.nan if stored.kind in "fc" else None}  # there xarray takes it for missing data
     chunks = tuple(max(1, *axis) for axis in node.spec.chunks)
     return zarr.create_array(
         MemoryStore(),
@@ -175,7 +175,7 @@ def _rare_value(dtype: DType) -> Any:
     """An unlikely value, as the fill value: zarr deletes a chunk that is set to it, which would then seem lost."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
-    return np.nan if dtype.kind == "f" else False
+    return np.nan if dtype.kind in "fc" else False
 
 
 def _dims_of(array: Any) -> tuple[str, ...]:

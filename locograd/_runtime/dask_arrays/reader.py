@@ -67,7 +67,7 @@ class Blocks(NamedTuple):
             raise FormatError(
                 f"a chunk of the Dask array {self.name} has shape {np.shape(block)}, but its chunks say {shape}"
             )
-        if np.ma.is_masked(block) and self.dtype.kind != "f":
+        if np.ma.is_masked(block) and self.dtype.kind not in "fc":
             raise FormatError(
                 "a Dask array of integers has masked values; convert it to floats, or use dask.array.ma.filled"
             )

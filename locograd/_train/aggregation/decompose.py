@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from locograd._base.dtypes import FLOATS
+from locograd._base.dtypes import INEXACT
 from locograd._base.errors import LocaleLostError
 from locograd._graph import Node, topological
 from locograd._ops.movement.shape import Reshape
@@ -153,7 +153,7 @@ class _Decomposition:
             self._divided.add(above)
         elif above in self.rows.sums and below in self.rows.sums:
             self._divided.update((above, below))
-            self.needs_guard |= below.dtype in FLOATS or function_of(strip_views(above.inputs[0])) != "where"
+            self.needs_guard |= below.dtype in INEXACT or function_of(strip_views(above.inputs[0])) != "where"
         elif above in self.rows.sums:
             self._under_sums.add(below)
 
@@ -188,7 +188,7 @@ class _Decomposition:
                 slot = add((kind, (node.dtype.name, node.shape), ()))
             else:
                 slot = inputs[0] if (item := instruction_for(node, inputs)) is None else add(item)
-                if not node.tracked and node.dtype in FLOATS and any(source.tracked for source in node.inputs):
+                if not node.tracked and node.dtype in INEXACT and any(source.tracked for source in node.inputs):
                     slot = add(("detach", (), (slot,)))
             slots[node] = slot
         return tuple(instructions)

@@ -4,19 +4,19 @@ Each instruction is a name, its parameters, and the positions of the instruction
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from enum import StrEnum
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
-from locograd._base.dtypes import FLOAT64, FLOATS, as_dtype
+from locograd._base.dtypes import COMPLEXES, FLOAT64, FLOATS, INEXACT, as_dtype, double_of
 from locograd._graph import Node, apply
 from locograd._ops.indexing.gather import Take
 from locograd._ops.layout import detach
 from locograd._ops.linalg.contract import Contract
-from locograd._ops.math.elementwise import Elementwise, call, cast, divide, where
+from locograd._ops.math.elementwise import Elementwise, call, cast, divide, imag, make_complex, real, where
 from locograd._ops.movement.shape import Broadcast, Reshape, Transpose
 from locograd._ops.movement.slicing import Concatenate, Slice
 from locograd._ops.reductions.reduce import LogSumExp, Reduce
@@ -37,6 +37,7 @@ _LEAVES = frozenset(Leaf)
 _RECORDS = (Reshape, Transpose, Broadcast, Reduce, LogSumExp, Concatenate, Slice, Contract, Take)
 _BY_NAME: dict[str, Any] = {record.__name__: record for record in _RECORDS}  # checkpoints store these names
 _LINEAR = {"add", "subtract", "negative", "positive", "detach", "Reshape", "Transpose", "Broadcast", "Concatenate"}
+_NOT_UFUNCS: dict[str, Callable[..., Node]] = {"where": where, "real": real, "imag": imag, "complex": make_complex}
 _PRODUCTS = {"multiply", "Contract"}
 FORMULA_OPS = (Elementwise, *_RECORDS)  # those that a formula can spell, besides identities
 
@@ -51,7 +52,7 @@ class LossParts(NamedTuple):
 
 
 def instruction_for(node: Node, inputs: tuple[int, ...]) -> Instruction | None:
-    """The instruction for `node`, or None if it changes nothing: a formula works in float64, in one chunk."""
+    """The instruction for `node`, or None if it changes nothing: a formula works in double precision, in one chunk."""
     op = node.op
     if op.identity:
         return None
@@ -62,6 +63,8 @@ def instruction_for(node: Node, inputs: tuple[int, ...]) -> Instruction | None:
     assert isinstance(op, Elementwise)
     if op.function != "cast":
         return op.function, (), inputs
+    if op.dtype in COMPLEXES:
+        return "cast", ("complex128",), inputs
     if op.dtype not in FLOATS:
         return "cast", (op.dtype.name,), inputs
     return None if node.inputs[0].dtype in FLOATS else ("cast", ("float64",), inputs)
@@ -113,10 +116,10 @@ def record_formula(formula: str, leaves: Sequence[Node], empty: float = float("n
         inputs = [nodes[slot] for slot in slots]
         if name in _LEAVES:
             node = next(remaining)
-            if name == Leaf.MEAN and (dtype := as_dtype(parameters[0])) not in FLOATS:
+            if name == Leaf.MEAN and (dtype := as_dtype(parameters[0])) not in INEXACT:
                 node = cast(call("rint", cast(node, FLOAT64)), dtype)
             else:
-                node = cast(node, FLOAT64)
+                node = cast(node, double_of(node.dtype))
         elif name in _BY_NAME:
             node = apply(_BY_NAME[name](*parameters), *inputs)
         elif name == "divide":
@@ -127,7 +130,7 @@ def record_formula(formula: str, leaves: Sequence[Node], empty: float = float("n
         elif name == "detach":
             node = detach(inputs[0])
         else:
-            node = where(*inputs) if name == "where" else call(name, *inputs)
+            node = _NOT_UFUNCS[name](*inputs) if name in _NOT_UFUNCS else call(name, *inputs)
         nodes.append(node)
     return nodes[-1]
 

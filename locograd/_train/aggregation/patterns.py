@@ -1,6 +1,6 @@
 """Recognizes sums, means, casts and numbers in the graph of a loss."""
 
-from locograd._base.dtypes import FLOATS
+from locograd._base.dtypes import INEXACT
 from locograd._graph import Node
 from locograd._ops.math.elementwise import Elementwise
 from locograd._ops.movement.shape import Reshape
@@ -15,7 +15,7 @@ def function_of(node: Node) -> str | None:
 
 
 def is_widening(node: Node) -> bool:
-    return function_of(node) == "cast" and node.dtype in FLOATS
+    return function_of(node) == "cast" and node.dtype in INEXACT
 
 
 def strip_views(node: Node) -> Node:
@@ -26,8 +26,10 @@ def strip_views(node: Node) -> Node:
 
 
 def number_in(node: Node) -> float | None:
-    """Its value, if it is a number that the client gave."""
-    return float(node.payload.item()) if node.spec.size == 1 and hasattr(node.payload, "item") else None
+    """Its value, if it is a real number that the client gave."""
+    if node.spec.size != 1 or not hasattr(node.payload, "item") or (number := node.payload.item()).imag:
+        return None
+    return float(number.real)
 
 
 def is_mean(node: Node) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from locograd._base.dtypes import FLOAT64
+from locograd._base.dtypes import FLOAT64, double_of
 from locograd._graph import Node
 from locograd._graph.reference import evaluate_whole
 from locograd._ops.layout import detach
@@ -24,7 +24,7 @@ from locograd._train.aggregation.formula import (
     record_formula,
 )
 
-# For each formula, its "rows" and the "sums" of its leaves (of some, the means), as JSON values or tensors.
+# For each formula, its "rows" and the "sums" of its leaves (of some, the means), as numbers, lists or tensors.
 # They are never changed in place.
 Totals: TypeAlias = Mapping[str, Mapping[str, Any]]
 
@@ -52,11 +52,13 @@ def add_batch(totals: Totals, parts: LossParts, values: Sequence[Any]) -> Totals
     earlier = totals.get(parts.formula) or {"rows": 0, "sums": [0.0] * len(values)}
     sums, share = [], parts.rows / (earlier["rows"] + parts.rows)
     for (kind, _), total, value in zip(leaves_of(parts.formula), earlier["sums"], values, strict=True):
-        value = value.astype(FLOAT64)
+        value = value.astype(double_of(value.dtype))
         if kind == Leaf.MEAN:
             total, value = (total if isinstance(total, Tensor) else np.asarray(total)) * (1 - share), value * share
         elif kind != Leaf.SUM:
-            value = 1 / value if kind == Leaf.RECIPROCAL else np.asarray(value).item() ** np.arange(3.0)  # its moments
+            value = (
+                1 / value if kind == Leaf.RECIPROCAL else np.asarray(value).item().real ** np.arange(3.0)
+            )  # its moments
         total = total + value if isinstance(total, Tensor) else value + total
         sums.append(total if isinstance(total, Tensor) else total.tolist())
     return {**totals, parts.formula: {"rows": earlier["rows"] + parts.rows, "sums": sums}}
@@ -92,7 +94,7 @@ def record_share(parts: LossParts, totals: Totals) -> Node:
     group, rows = totals[parts.formula], sum(group["rows"] for group in totals.values())
     needed, leaves = leaves_needed_first(parts), []
     for number, ((kind, total), leaf) in enumerate(zip(_with_kinds(parts.formula, group), parts.leaves, strict=True)):
-        own = leaf if kind == Leaf.MEAN else multiply(cast(leaf, FLOAT64), rows / parts.rows)
+        own = leaf if kind == Leaf.MEAN else multiply(cast(leaf, double_of(leaf.dtype)), rows / parts.rows)
         if number in needed:
             estimate = _estimate(kind, total, group["rows"], rows)
             own = add(estimate, subtract(own, detach(own))) if own.tracked else estimate
@@ -117,7 +119,7 @@ def _estimate(kind: str, total: Any, rows: int, all_rows: int) -> Node:
         batches, first, second = total
         is_constant = math.isclose(batches * second, first**2, rel_tol=1e-12)
         return literal(first / batches if is_constant else first * all_rows / rows, FLOAT64)
-    node = total._node if isinstance(total, Tensor) else literal(total, FLOAT64)
+    node = total._node if isinstance(total, Tensor) else literal(total, double_of(np.asarray(total).dtype))
     if kind == Leaf.MEAN:
         return node
     node = node if rows == all_rows else multiply(node, all_rows / rows)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from locograd._base.dtypes import FLOAT64, FLOATS
+from locograd._base.dtypes import COMPLEXES, FLOAT64, INEXACT
 from locograd._data.loader import DataLoader
 from locograd._functions.elementwise import arcsinh, isfinite, isnan, sign, sqrt, where
 from locograd._functions.manipulation import stack
@@ -77,7 +77,7 @@ def _has_same_values(there: Mapping[str, Any], here: Mapping[str, Any]) -> bool:
 
 def _summary(values: Tensor) -> Tensor:
     """The norm and two random projections. Unlike a checksum, they bear rounding, and add up over any chunks."""
-    x = values.astype(FLOAT64)
+    x = (stack([values.real, values.imag], -1) if values.dtype in COMPLEXES else values).astype(FLOAT64)
     x = where(isfinite(x), arcsinh(x), where(isnan(x), math.e, sign(x) * math.pi))  # a fill value must not drown all
     with STREAM.seeded(0):
         bits = Tensor(STREAM.bits(x.shape))
@@ -87,8 +87,8 @@ def _summary(values: Tensor) -> Tensor:
 
 def _tolerance(nodes: Sequence[Node]) -> float:
     persisted = [node for node in nodes if isinstance(node.payload, DistributedArray) and not node.payload.is_given]
-    floats = [node for node in nodes if node.dtype in FLOATS and node.inputs] + [*persisted, nodes[-1]]
-    unit = max((_unit(node) for node in floats if node.dtype in FLOATS), default=0.0)
+    floats = [node for node in nodes if node.dtype in INEXACT and node.inputs] + [*persisted, nodes[-1]]
+    unit = max((_unit(node) for node in floats if node.dtype in INEXACT), default=0.0)
     has_sums = any(node.form.signature.combine and not isinstance(node.op, Take) for node in floats)
     has_sums |= bool(persisted)  # nothing says how those were made
     return min(max(unit * (_ROUNDING_OF_SUMS if has_sums else _ROUNDING), _LEAST_TOLERANCE), _MOST_TOLERANCE)

@@ -16,7 +16,7 @@ from locograd._tensor.tensor import Tensor, node_of
 
 _KIND = "locograd_kind"  # marks, in a state, a type that JSON lacks
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
-_PLAIN = (int, float, str, type(None))
+_PLAIN = (int, float, complex, str, type(None))
 _LARGEST_ARRAY = 64 << 20  # bytes; a larger one is taken for data
 UNSAVED = {_KIND: "unsaved"}
 
@@ -104,7 +104,7 @@ def digest(value: Any, others: Collection[int] = ()) -> Any:
 
 
 def _to_state(value: Any, others: set[int], store_array: Callable[[Any], Any]) -> Any:
-    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+    if isinstance(value, np.generic) and value.dtype.kind in "biufc":
         return {_KIND: "scalar", "dtype": value.dtype.name, "value": value.item()}
     if isinstance(value, _PLAIN):
         return value
@@ -113,7 +113,7 @@ def _to_state(value: Any, others: set[int], store_array: Callable[[Any], Any]) -
     if isinstance(value, Tensor):
         return store_array(value)
     if isinstance(value, np.ndarray):
-        is_savable = _is_small_array(value) and value.dtype.kind in "biuf"
+        is_savable = _is_small_array(value) and value.dtype.kind in "biufc"
         return {_KIND: "array", "value": store_array(value)} if is_savable else UNSAVED
 
     def inner(item: Any) -> Any:

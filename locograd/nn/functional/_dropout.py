@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from locograd._base.dtypes import FLOAT64, FLOATS
+from locograd._base.dtypes import FLOAT64, INEXACT, real_dtype
 from locograd._base.errors import ShapeError
 from locograd._functions.dispatch.labels import by_label, same_shape
 from locograd._functions.elementwise import where
@@ -38,4 +38,4 @@ def _apply_mask(x: Tensor, p: float, training: bool, axes: int) -> Tensor:
     ones = (1,) * (x.ndim - axes)
     bits = with_layout(STREAM.bits(x.shape[:axes] + ones), x.chunks[:axes] + ((1,),) * len(ones), x._node.spec.locales)
     kept = Tensor(bits) >= int(p * 2**64)
-    return where(kept, x * (1 / (1 - as_number(p, x.dtype if x.dtype in FLOATS else FLOAT64))), 0)
+    return where(kept, x * (1 / (1 - as_number(p, real_dtype(x.dtype) if x.dtype in INEXACT else FLOAT64))), 0)

@@ -23,6 +23,7 @@ from locograd.optim._lbfgs.vectors import (
     compute_vectors,
     dot,
     largest,
+    real_parts,
     to_accumulator_dtype,
     total,
     zero_where,
@@ -154,7 +155,7 @@ class Descent:
 
     def _line(self, point: Point) -> _Line:
         direction, history = self._direction(point)
-        wanted = [dot(point.gradient, direction), largest(direction), total(map(abs, direction))]
+        wanted = [dot(point.gradient, direction), largest(direction), total(map(abs, real_parts(direction)))]
         numbers, (direction,) = compute_vectors(wanted, direction)
         slope, reach, length = map(float, numbers)
         if not math.isfinite(slope):

@@ -200,5 +200,5 @@ def _dots(page: Vector, vector: Vector) -> Tensor:
     terms = []
     for rows, part in zip(page, vector, strict=True):
         axes = tuple(range(rows.ndim))
-        terms.append(Tensor(contract(rows._node, axes, part._node, axes[1:], (0,))).astype(FLOAT64))
+        terms.append(Tensor(contract(rows._node, axes, part.conj()._node, axes[1:], (0,))).real.astype(FLOAT64))
     return reduce(add, terms)

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from locograd._backends.namespace import Array
-from locograd._base.dtypes import FLOAT64, accumulator
-from locograd._base.errors import ArgumentError, ShapeError
+from locograd._base.dtypes import COMPLEXES, FLOAT64, accumulator
+from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions.creation import tensor
 from locograd._functions.elementwise import add, maximum, minimum, where
 from locograd._ops.layout import detach
@@ -32,16 +32,21 @@ def to_accumulator_dtype(part: Tensor) -> Tensor:
     return part.astype(accumulator(part.dtype))
 
 
+def real_parts(vector: Iterable[Tensor]) -> Vector:
+    """A complex parameter counts as two real ones."""
+    return [part for x in vector for part in ((x.real, x.imag) if x.dtype in COMPLEXES else (x,))]
+
+
 def total(terms: Iterable[Tensor]) -> Tensor:
     return reduce(add, (to_accumulator_dtype(term).sum().astype(FLOAT64) for term in terms))
 
 
 def dot(a: Vector, b: Vector) -> Tensor:
-    return total(to_accumulator_dtype(x) * y for x, y in zip(a, b, strict=True))
+    return total(to_accumulator_dtype(x) * y for x, y in zip(real_parts(a), real_parts(b), strict=True))
 
 
 def largest(vector: Iterable[Tensor]) -> Tensor:
-    return reduce(maximum, ((abs(part).max() if part.size else part.sum()).astype(FLOAT64) for part in vector))
+    return reduce(maximum, ((abs(x).max() if x.size else x.sum()).astype(FLOAT64) for x in real_parts(vector)))
 
 
 class Bounds:
@@ -50,6 +55,8 @@ class Bounds:
     def __init__(self, bounds: Any, parameters: Sequence[Tensor]) -> None:
         if not isinstance(bounds, tuple | list) or len(bounds) != 2:
             raise ArgumentError("LBFGS: bounds is one pair (low, high), each a number, an array or None")
+        if any(parameter.dtype in COMPLEXES for parameter in parameters):
+            raise UnsupportedTypeError("LBFGS: complex parameters have no bounds; fit their parts as real parameters")
         lows, highs = _side(bounds[0], -np.inf, parameters), _side(bounds[1], np.inf, parameters)
         self._sides = list(zip(lows, highs, strict=True))
         if total((~(low <= high)).astype(FLOAT64) for low, high in self._sides).item():
