@@ -24,6 +24,7 @@ from benchmarks import (
     small_fits,
     spectral,
     stencil,
+    tall_svd,
 )
 from benchmarks.models import NETWORKS
 
@@ -42,6 +43,7 @@ WORKLOADS = {
     "small-fits": small_fits.run,
     "spectral": spectral.run,
     "stencil": stencil.run,
+    "tall_svd": tall_svd.run,
     "memory": scale.memory,
     "chunks": scale.chunk_count,
     "stencil-plan": many_chunks.planning,

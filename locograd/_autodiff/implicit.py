@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce as fold
+from typing import ClassVar
 
 from locograd._autodiff.call import Pullback
 from locograd._autodiff.custom import seeds_for, with_loops_noted
@@ -35,6 +36,7 @@ class Solver:
     may_unroll: bool
     floor: float = 1.0
     batch_axes: int = 0
+    shown_as: ClassVar[str] = "fixed_point"
 
     def __call__(self, number: Node, *inputs: Node) -> list[Node]:
         old, excess, captured = inputs[: self.count], inputs[self.count], inputs[self.count + 1 :]
@@ -42,7 +44,7 @@ class Solver:
         change = self._largest([subtract(a, b) for a, b in zip(new, old, strict=True)], excess)
         left = subtract(change, multiply(add(self._largest(new, excess), self.floor), self.tol))
         pairs = zip([*new, left], [*old, excess], strict=True)
-        return [*(where(_for_elements(active, a), a, b) for a, b in pairs), active]
+        return [*(where(for_elements(active, a), a, b) for a, b in pairs), active]
 
     def _largest(self, values: Sequence[Node], like: Node) -> Node:
         peaks = (reduce("maximum", call("absolute", x), tuple(range(like.ndim, x.ndim))) for x in values if x.spec.size)
@@ -52,24 +54,28 @@ class Solver:
     def solve(self, start: Sequence[Node], captured: Sequence[Node]) -> list[Node]:
         """The fixed point, with its gradient in `captured`. It is NaN if an iterate was not finite."""
         with keeping_origin(track=False):
-            first, axes = start[0], self.batch_axes
-            state = [*start, fill_with(1, Spec.of(first.shape[:axes], FLOAT64, first.spec.chunks[:axes]))]
-            specs = tuple(node.spec for node in state)
-            loop = While(
-                Loop(self, self.maxiter, specs, 0, self.step_bytes), is_bounded=True, may_unroll=self.may_unroll
-            )
-            *found, excess = defer(loop, [literal(0, INT64), *state, *captured], specs)
-            complaint = (
-                f"fixed_point{'' if self.floor else ': its gradient'} did not converge to tol={self.tol:g} in "
-                f"{self.maxiter} iterations; raise maxiter or tol, or damp the function so that it contracts"
-            )
-            excess = assert_where(excess, call("logical_not", call("greater", excess, 0)), complaint)
-            solution = [layout_like(where(_for_elements(call("isnan", excess), x), math.nan, x), x.spec) for x in found]
-        op = FixedPoint(Leading(self.count, "fixed_point"), self)
+            solution = self._search(start, captured)
+        op = FixedPoint(Leading(self.count, self.shown_as), self)
         return apply_bundle(op, [*map(detach, solution), *captured], [node.spec for node in solution])
 
+    def _search(self, start: Sequence[Node], captured: Sequence[Node]) -> list[Node]:
+        first, axes = start[0], self.batch_axes
+        unsettled = fill_with(1, Spec.of(first.shape[:axes], FLOAT64, first.spec.chunks[:axes]))
+        *found, excess = self._loop([*start, unsettled], captured)
+        complaint = (
+            f"fixed_point{'' if self.floor else ': its gradient'} did not converge to tol={self.tol:g} in "
+            f"{self.maxiter} iterations; raise maxiter or tol, or damp the function so that it contracts"
+        )
+        excess = assert_where(excess, call("logical_not", call("greater", excess, 0)), complaint)
+        return [layout_like(where(for_elements(call("isnan", excess), x), math.nan, x), x.spec) for x in found]
 
-def _for_elements(flags: Node, x: Node) -> Node:
+    def _loop(self, state: Sequence[Node], captured: Sequence[Node]) -> list[Node]:
+        specs = tuple(node.spec for node in state)
+        loop = While(Loop(self, self.maxiter, specs, 0, self.step_bytes), is_bounded=True, may_unroll=self.may_unroll)
+        return defer(loop, [literal(0, INT64), *state, *captured], specs)
+
+
+def for_elements(flags: Node, x: Node) -> Node:
     return reshape(flags, flags.shape + (1,) * (x.ndim - flags.ndim))
 
 

@@ -6,6 +6,7 @@ and what is built on them work on large chunked matrices too. The others gather 
 
 from locograd._ops.linalg.stacks import LinAlgError
 from locograd.linalg._decompositions import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
+from locograd.linalg._iterative import cg
 from locograd.linalg._norms import cond, det, matrix_norm, matrix_rank, norm, slogdet, vector_norm
 from locograd.linalg._products import (
     cross,
@@ -23,6 +24,7 @@ from locograd.linalg._solves import inv, lstsq, pinv, solve, solve_triangular, t
 
 __all__ = [
     "LinAlgError",
+    "cg",
     "cholesky",
     "cond",
     "cross",
