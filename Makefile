@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # Only the modules that are used get compiled, so they must be allowed to keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-oldest test-peers test-install test-large test-faults test-network test-slurm test-notebooks test-stand-in gpu-wheels test-gpu lint docs pictures bench
+.PHONY: demo test test-slow test-oldest test-peers test-install test-large test-faults test-network test-slurm test-notebooks test-stand-in test-array-api gpu-wheels test-gpu lint docs pictures bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/train_classifier.py
@@ -56,6 +56,14 @@ test-notebooks: .venv/has-test .venv/has-notebooks
 
 test-stand-in: .venv/has-test .venv/has-stand-in
 	$(BIN)/python -m pytest -m stand_in -n 2 --dist worksteal tests/gpu
+
+# ARRAY_API_TESTS names a checkout of data-apis/array-api-tests, with its submodule. The suite writes into its folder.
+test-array-api: .venv/has-test .venv/has-array-api
+	rm -rf build/array-api-tests && mkdir -p build
+	cp -r $(or $(ARRAY_API_TESTS),$(error set ARRAY_API_TESTS to the suite's folder)) build/array-api-tests
+	cd build/array-api-tests && ARRAY_API_TESTS_VERSION=2024.12 ARRAY_API_TESTS_MODULE=locograd \
+		$(CURDIR)/$(BIN)/python -m pytest -c /dev/null --rootdir . array_api_tests --max-examples 20 --disable-deadline \
+		--quiet --disable-warnings --xfails-file $(CURDIR)/tests/array_api/known_differences.txt
 
 WHEELS := build/gpu-wheels
 RESULTS ?= build/gpu-results

@@ -16,3 +16,4 @@ def code_of(text):
 def run_python(*arguments, folder):
     result = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

@@ -160,6 +160,28 @@ ARRANGING = [
     *named("isin union1d intersect1d setdiff1d setxor1d", whole(0, 7, 6), whole(0, 7, 5)),
     row("partition", lambda m, x: m.partition(x, 2)[2], real(6)),
     row("argpartition", lambda m, x: m.argpartition(x, 2)[2], real(6)),
+    *named("allclose array_equal", whole(0, 2, 2), whole(0, 2, 2)),
+    *named("copy diag ravel squeeze transpose", real(3, 1)),
+    *named("matmul", real(2, 3), real(3)),
+    *named("from_dlpack ones_like zeros_like", whole(0, 9, 2, 3)),
+    *(made(name, (2, 3)) for name in ("ones", "zeros")),
+    *(row(name, lambda m, *x, name=name: getattr(m, name)(x), real(2, 3), real(2, 3)) for name in ("hstack", "vstack")),
+    flat("array_split", lambda m, x: m.array_split(x, 3)[::-1], real(7)),
+    flat("broadcast_arrays", lambda m, x, y: m.broadcast_arrays(x, y), real(2, 1), real(3)),
+    flat("meshgrid", lambda m, x, y: m.meshgrid(x, y), real(2), real(3)),
+    called("astype", "complex128", on=real(4)),
+    called("permute_dims", (1, 2, 0), on=real(2, 3, 2)),
+    called("reshape", (3, -1), on=real(2, 3)),
+    called("swapaxes", 0, 2, on=real(2, 3, 2)),
+    row("full", lambda m, x: m.full((2, 3), x), real(3)),
+    row("full_like", lambda m, x: m.full_like(x, x[0]), real(2, 3)),
+    row("repeat by a tensor", lambda m, x, counts: m.repeat(x, counts, 1), real(2, 6), whole(0, 4, 6)),
+    row(
+        "searchsorted sorter",
+        lambda m, x, v: m.searchsorted(x, v, "right", m.argsort(x)),
+        whole(0, 9, 7),
+        whole(0, 9, 4),
+    ),
 ]
 
 COMPOSED = [*NUMERICS, *ARRANGING, *complex_table.COMPOSED, *linalg_table.COMPOSED, *fft_table.COMPOSED]

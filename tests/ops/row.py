@@ -30,6 +30,10 @@ def cplx(*shape):
     return lambda random: random.standard_normal(shape) + 1j * random.standard_normal(shape)
 
 
+def normal_like(random, x):
+    return (cplx if np.iscomplexobj(x) else real)(*np.shape(x))(random)
+
+
 def between(low, high, *shape):
     return lambda random: random.uniform(low, high, shape)
 

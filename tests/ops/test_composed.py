@@ -6,8 +6,9 @@ import pytest
 import locograd as lg
 from tests.ops import test_table as battery
 from tests.ops.composed_table import COMPOSED
+from tests.ops.row import normal_like
 from tests.ops.table import ROWS
-from tests.ops.test_table import check, generator, in_one_chunk, in_two_chunks, normal_like
+from tests.ops.test_table import check, generator, in_one_chunk, in_two_chunks
 from tests.support import chunked_at_random
 from tests.transforms import test_vmap
 
@@ -77,7 +78,7 @@ def test_second_derivatives_along_a_random_line(row):
     arrays = list(map(np.asarray, row.arrays(random)))
     lines = [normal_like(random, x) if x.dtype.kind in "fc" else None for x in arrays]
     weights, tensors = (
-        normal_like(random, np.asarray(row.expected(arrays))),
+        normal_like(random, row.expected(arrays)),
         [chunked_at_random(random, x) for x in arrays],
     )
 
@@ -90,13 +91,3 @@ def test_second_derivatives_along_a_random_line(row):
     slope = lg.grad(loss)
     numerical = (slope(lg.tensor(1e-6)) - slope(lg.tensor(-1e-6))).item() / 2e-6
     assert lg.grad(slope)(lg.tensor(0.0)).item() == pytest.approx(numerical, rel=1e-5, abs=1e-6)
-
-
-@pytest.mark.large
-def test_at_least_300_of_the_functions_that_jax_shares_with_numpy_are_there():
-    import jax.numpy
-
-    shared = {name: getattr(np, name, None) for name in dir(jax.numpy) if not name.startswith("_")}
-    names = {name for name, value in shared.items() if callable(value) and not isinstance(value, type)}
-    print(len(names & set(lg.__all__)), "of", len(names), "without", *sorted(names - set(lg.__all__)))
-    assert len(names & set(lg.__all__)) >= 300

@@ -15,7 +15,7 @@ from locograd._graph import Node, Op, topological
 from locograd._graph.reference import evaluate_whole
 from locograd._ops.math.elementwise import FUNCTIONS
 from locograd._runtime.client.distributed_array import DistributedArray, join_chunks
-from tests.ops.row import cplx, real
+from tests.ops.row import normal_like
 from tests.ops.table import BLOCKWISE, NETWORKS, ROWS
 from tests.support import assert_same, chunked_at_random
 
@@ -29,10 +29,6 @@ every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 
 def generator(row):
     return np.random.default_rng(zlib.crc32(row.name.encode()))
-
-
-def normal_like(random, x):
-    return (cplx if x.dtype.kind == "c" else real)(*x.shape)(random)
 
 
 def record(row, random, arrays, make):
