@@ -116,7 +116,7 @@ def gcd(x1: Any, x2: Any, /) -> Tensor:
 def lcm(x1: Any, x2: Any, /) -> Tensor:
     """The least common multiple."""
     divisor = elementwise.maximum(gcd(x1, x2), 1)
-    return elementwise.absolute(elementwise.floor_divide(x1, divisor) * x2)
+    return elementwise.absolute(elementwise.floor_divide(x1, divisor)) * abs(x2 if type(x2) is int else as_tensor(x2))
 
 
 @array_function(broadcasting)
