@@ -5,29 +5,49 @@ A value depends only on the seed, the order of the draw and its index: never on 
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from locograd import linalg
 from locograd._base.chunks import Shape, as_axis, as_shape
-from locograd._base.dtypes import FLOAT64, FLOATS, INT64, DType, as_dtype, integer_range
+from locograd._base.dtypes import FLOAT64, FLOATS, INEXACT, INT64, DType, as_dtype, integer_range
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import elementwise
-from locograd._functions.creation import new_tensor
+from locograd._functions.arranging.operands import as_reals
+from locograd._functions.creation import eye, new_tensor
 from locograd._functions.dispatch.labels import by_label, same_shape
 from locograd._functions.gather import take_node
 from locograd._functions.sorting import argsort, searchsorted, topk
-from locograd._graph import Node
+from locograd._graph import Node, apply
 from locograd._ops.check import assert_where
-from locograd._ops.math.elementwise import broadcast_axes, cast
+from locograd._ops.math.elementwise import broadcast_axes, call, cast
 from locograd._ops.random import UINT64
-from locograd._tensor.host_arrays import fill_masked
+from locograd._ops.variates import Variate
+from locograd._tensor.host_arrays import copy_to_host, fill_masked
 from locograd._tensor.placement import LocaleChoice
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor, holds_tensors, node_of, shape_of
 
-__all__ = ["choice", "integers", "normal", "permutation", "seed", "uniform"]
+__all__ = [
+    "beta",
+    "binomial",
+    "choice",
+    "exponential",
+    "gamma",
+    "integers",
+    "multivariate_normal",
+    "normal",
+    "permutation",
+    "poisson",
+    "seed",
+    "uniform",
+]
+
+_LARGEST_COUNT = 2**52  # counts are drawn in float64
+_ROOT_STEPS = 3  # each makes one more derivative of a covariance's root exact
 
 
 def seed(n: int) -> None:
@@ -80,6 +100,134 @@ def normal(
     return new_tensor(node_of(values, dtype), chunks, locale, requires_grad)
 
 
+def multivariate_normal(
+    mean: Any,
+    cov: Any,
+    size: Any = None,
+    check_valid: str = "raise",
+    tol: float = 1e-8,
+    *,
+    method: str = "svd",
+    dtype: Any = FLOAT64,
+    chunks: Any = None,
+    locale: LocaleChoice = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Draw vectors, along a last axis after `size`, from the normal distribution of `mean` and covariance `cov`.
+
+    Parameters
+    ----------
+    check_valid : {"raise", "warn", "ignore"}
+        Unless it is "ignore", computing the result raises if `cov` is not symmetric and positive semi-definite, to
+        within `tol` of its largest eigenvalue or its own rounding.
+    method : {"svd", "eigh", "cholesky"}
+        The first two use the symmetric square root, which a singular `cov` has too. Its derivatives are exact up to
+        the third, even where eigenvalues are equal. "cholesky" is faster, and exact to any order.
+    """
+    dtype, (centre, given) = _float(dtype), (as_reals("multivariate_normal", value) for value in (mean, cov))
+    if centre.ndim != 1 or given.shape != centre.shape * 2:
+        raise ShapeError(f"multivariate_normal: mean {centre.shape} and cov {given.shape} are not (n,) and (n, n)")
+    if check_valid not in ("raise", "warn", "ignore") or method not in ("svd", "eigh", "cholesky"):
+        raise ArgumentError(f"multivariate_normal: there is no check_valid {check_valid!r} with method {method!r}")
+    matrix = given.astype(FLOAT64).rechunk(-1)
+    symmetric, slack = (matrix + matrix.T) / 2, max(tol, len(matrix) * _epsilon(given.dtype))
+    if method == "cholesky":
+        root, values = linalg.cholesky(symmetric).T, abs(matrix.detach().diagonal())
+    else:
+        root, values = _symmetric_root(symmetric)
+    if check_valid != "ignore":
+        limit = slack * values.max(initial=0)
+        valid = (abs(matrix - matrix.T) <= limit).all() & (values >= -limit).all()
+        complaint = "multivariate_normal: cov is not symmetric and positive semi-definite"
+        root = Tensor(_require_lazily(root._node, valid, complaint))
+    noise = normal(size=(*_shape(size), len(centre)), chunks=chunks)
+    return new_tensor(node_of(noise @ root + centre, dtype), noise.chunks, locale, requires_grad)
+
+
+def _symmetric_root(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """With the eigenvalues. Eigenvectors have no gradient where those are equal, so Newton's steps carry it."""
+    values, vectors = linalg.eigh(matrix.detach())
+    roots = elementwise.sqrt(
+        elementwise.where(values > len(values) * _epsilon(FLOAT64) * values.max(initial=0), values, 0)
+    )
+    root = eye(len(values)) * roots
+    if matrix._node.tracked:
+        target, sums = vectors.T @ matrix @ vectors, roots[:, None] + roots
+        for _ in range(_ROOT_STEPS):
+            change = (target - root @ root) / elementwise.where(sums > 0, sums, math.inf)
+            root = root + (change - change.detach())
+    return vectors @ root @ vectors.T, values
+
+
+@by_label(same_shape)
+def exponential(
+    scale: Any = 1.0,
+    size: Any = None,
+    *,
+    dtype: Any = FLOAT64,
+    chunks: Any = None,
+    locale: LocaleChoice = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Draw values from the exponential distribution of mean `scale`."""
+    dtype, shape = _float(dtype), _shape(size, scale)
+    values = -elementwise.log1p(-_unit(shape, FLOAT64)) * _not_negative("exponential: scale", scale)
+    return new_tensor(node_of(values, dtype), chunks, locale, requires_grad)
+
+
+@by_label(same_shape)
+def gamma(
+    shape: Any,
+    scale: Any = 1.0,
+    size: Any = None,
+    *,
+    dtype: Any = FLOAT64,
+    chunks: Any = None,
+    locale: LocaleChoice = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Draw values from the gamma distribution. In `shape` the gradient is implicit: each value keeps its quantile."""
+    dtype, size = _float(dtype), _shape(size, shape, scale)
+    shape, scale = _not_negative("gamma: shape", shape), _not_negative("gamma: scale", scale)
+    values = elementwise.exp(_variates("log_gamma", size, shape)) * scale
+    return new_tensor(node_of(values, dtype), chunks, locale, requires_grad)
+
+
+@by_label(same_shape)
+def beta(
+    a: Any,
+    b: Any,
+    size: Any = None,
+    *,
+    dtype: Any = FLOAT64,
+    chunks: Any = None,
+    locale: LocaleChoice = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Draw values from the beta distribution, as the share of one of two `gamma` values, with their gradients."""
+    dtype, shape = _float(dtype), _shape(size, a, b)
+    shapes = [_parameter(value, lambda x: x > 0, "beta: a and b must be positive") for value in (a, b)]
+    first, second = (_variates("log_gamma", shape, each) for each in shapes)  # the values themselves may underflow
+    return new_tensor(cast(call("sigmoid", (first - second)._node), dtype), chunks, locale, requires_grad)
+
+
+@by_label(same_shape)
+def poisson(lam: Any = 1.0, size: Any = None, *, chunks: Any = None, locale: LocaleChoice = None) -> Tensor:
+    """Draw int64 counts from the Poisson distribution of mean `lam`. Like all integers, they have no gradient."""
+    mean = _parameter(lam, lambda x: (x >= 0) & (x <= _LARGEST_COUNT), "poisson: lam must lie in [0, 2**52]")
+    return new_tensor(_variates("poisson", _shape(size, lam), mean.detach())._node, chunks, locale, False)
+
+
+@by_label(same_shape)
+def binomial(n: Any, p: Any, size: Any = None, *, chunks: Any = None, locale: LocaleChoice = None) -> Tensor:
+    """Draw int64 counts of successes in `n` trials of probability `p`. Like all integers, they have no gradient."""
+    complaint = "binomial: n must be a whole number in [0, 2**52]"
+    trials = _parameter(n, lambda x: (x >= 0) & (x <= _LARGEST_COUNT) & (np.floor(x) == x), complaint)
+    chance = _parameter(p, lambda x: (x >= 0) & (x <= 1), "binomial: p must lie in [0, 1]")
+    counts = _variates("binomial", _shape(size, n, p), trials.detach(), chance.detach())
+    return new_tensor(counts._node, chunks, locale, False)
+
+
 @by_label(same_shape)
 def integers(
     low: Any,
@@ -97,7 +245,7 @@ def integers(
     """
     low, high = (0, low) if high is None else (low, high)
     dtype = as_dtype(dtype)
-    if dtype in FLOATS:
+    if dtype in INEXACT:
         raise UnsupportedTypeError(f"integers: {dtype} is not an integer type")
     shape, (low, high) = _shape(size, low, high), map(_bound, (low, high))
     least, most = integer_range(dtype)
@@ -149,6 +297,26 @@ def choice(
         totals = weights.cumsum()
         indices = searchsorted(totals / totals[-1], _unit(shape, FLOAT64), "right")
     return _take_sample(source, indices, axis, dtype, chunks, locale)
+
+
+def _variates(distribution: str, shape: Shape, *parameters: Tensor) -> Tensor:
+    return Tensor(apply(Variate(distribution), STREAM.bits(shape), *map(node_of, parameters)))
+
+
+def _parameter(value: Any, is_valid: Callable[[Any], Any], complaint: str) -> Tensor:
+    """In float64. It is checked at once if it is known, and else when it is computed."""
+    node = node_of(value, FLOAT64)
+    valid = is_valid(copy_to_host(value, FLOAT64) if _is_known(value) else Tensor(node))
+    _require(valid, complaint)
+    return Tensor(_require_lazily(node, valid, complaint))
+
+
+def _not_negative(name: str, value: Any) -> Tensor:
+    return _parameter(value, lambda x: ~(x < 0), f"{name} must not be negative")
+
+
+def _epsilon(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype if dtype in FLOATS else FLOAT64).eps)
 
 
 def _plain(value: Any) -> Any:
@@ -209,7 +377,7 @@ def _probabilities(p: Any, length: int, needed: int) -> Tensor:
     if np.shape(p) != (length,):
         raise ShapeError(f"choice: p has shape {np.shape(p)}, but there are {length} to choose from")
     given = p.detach().rechunk(-1) if isinstance(p, Tensor) else np.asarray(p)
-    slack = math.sqrt(ml_dtypes.finfo(given.dtype if given.dtype in FLOATS else FLOAT64).eps)
+    slack = math.sqrt(_epsilon(given.dtype))
     weights = given.astype(FLOAT64)
     valid = (weights >= 0).all() & (abs(weights.sum() - 1) <= slack) & ((weights > 0).sum() >= needed)
     complaint = "choice: p must not be negative, and must sum to 1" + f", with {needed} positive" * (needed > 1)
@@ -219,7 +387,10 @@ def _probabilities(p: Any, length: int, needed: int) -> Tensor:
 
 def _float(dtype: Any) -> DType:
     if (result := as_dtype(dtype)) not in FLOATS:
-        raise UnsupportedTypeError(f"{result} is not a floating-point type; lg.random.integers draws integers")
+        raise UnsupportedTypeError(
+            f"{result} is not a floating-point type of real numbers; lg.random.integers draws integers, "
+            "and x + 1j * y makes complex values of two draws"
+        )
     return result
 
 

@@ -91,13 +91,16 @@ class Square(lg.NumPyOp):
 
 
 def without_a_row(folder):
-    """Storage, batches, random bits, a cast's gradient, merged products, and an array that a `backward` closes over."""
+    """Storage, batches, random draws, a cast's gradient, merged products, and an array that a `backward` closes over."""
     lg.random.normal(size=(24, 2), chunks=(6, 2)).to_zarr(folder / "x.zarr")
     stored, x = lg.from_zarr(folder / "x.zarr"), lg.ones(3, "float32", requires_grad=True)
     batches = [next(iter(lg.DataLoader(stored, batch_size=8, shuffle=shuffle)))[0] for shuffle in (False, True)]
     lg.checkpoint(Weighted())(x.astype("float64")).sum().backward()
     products = lg.linspace(0.5, 2, 8, chunks=1).cumprod()  # more chunks than a chunk has rows
-    return [products, stored + 1, *(batch + 1 for batch in batches), x.grad]
+    rates = lg.tensor([0.5, 3.0, 40.0], requires_grad=True)
+    lg.random.gamma(rates).sum().backward()
+    draws = [rates.grad, lg.random.poisson(rates), lg.random.binomial(100, rates / 50)]
+    return [products, *draws, stored + 1, *(batch + 1 for batch in batches), x.grad]
 
 
 def with_rules_of_their_own():

@@ -6,7 +6,9 @@ import numpy as np
 import scipy.special
 
 import locograd as lg
+from locograd._graph import apply
 from locograd._ops.math.elementwise import call
+from locograd._ops.math.incomplete_gamma import GammaTail
 from locograd.nn import functional
 from tests.ops import complex_table, fft_table, linalg_table
 from tests.ops.row import Row, between, called, flags, gappy, named, real, whole
@@ -347,8 +349,19 @@ def segment_oracle(function, empty):
 
 
 # The ops that only the functions of `composed_table.py` use.
+def gamma_tail(m, a, y):
+    return lg.Tensor(apply(GammaTail(0, 0), a._node, y._node))
+
+
+def gamma_tail_oracle(a, y):
+    z = np.exp(y)
+    mass = np.where(z > a + 1, scipy.special.gammaincc(a, z), -scipy.special.gammainc(a, z))
+    return mass * np.exp(z - a * y + scipy.special.gammaln(a))
+
+
 SCIENCE = [
     Row("gammaln", lambda m, x: lg.special.gammaln(x), (between(0.2, 12, 6),), scipy.special.gammaln),
+    Row("gamma tail", gamma_tail, (between(0.2, 3, 3, 4), between(-2, 2.5, 4)), gamma_tail_oracle),
     Row("frexp", lambda m, x: m.concatenate(m.frexp(x)), (between(-9, 9, 6),)),
     *named("convolve", real(7), real(3)),
     *named("ldexp", real(6), whole(-3, 4, 6)),

@@ -231,6 +231,7 @@ def test_every_op_and_function_has_a_row():
         "ReadOwnedRows",
         "Write",
         "RandomBits",
+        "Variate",
         "Constant",
         "Placeholder",
         "Same",

@@ -31,7 +31,7 @@ def stream_product(node: Node, op: Contract, machine: Machine) -> Node | None:
     waits = [large and not set(node.form.splits) <= set(axes) for large, axes in zip(is_large, labels, strict=True)]
     waits[2] &= chunk_bytes(node.spec) > budget // _BLOCKS_IN_BUDGET  # the terms of each chunk come together
     share = sum(value.spec.nbytes for value in (a, b, node)) // len(machine.names)
-    if sum(is_large) < 2 or not any(waits) or a.spec.locales or b.spec.locales:
+    if sum(is_large) < 2 or not any(waits) or a.spec.locales or b.spec.locales or not (a.ndim and b.ndim):
         return None
     if not all(is_large[:2]) and share <= budget // 2:
         return None

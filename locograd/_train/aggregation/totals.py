@@ -56,9 +56,8 @@ def add_batch(totals: Totals, parts: LossParts, values: Sequence[Any]) -> Totals
         if kind == Leaf.MEAN:
             total, value = (total if isinstance(total, Tensor) else np.asarray(total)) * (1 - share), value * share
         elif kind != Leaf.SUM:
-            value = (
-                1 / value if kind == Leaf.RECIPROCAL else np.asarray(value).item().real ** np.arange(3.0)
-            )  # its moments
+            # A divisor is kept as its moments.
+            value = 1 / value if kind == Leaf.RECIPROCAL else np.asarray(value).item().real ** np.arange(3.0)
         total = total + value if isinstance(total, Tensor) else value + total
         sums.append(total if isinstance(total, Tensor) else total.tolist())
     return {**totals, parts.formula: {"rows": earlier["rows"] + parts.rows, "sums": sums}}

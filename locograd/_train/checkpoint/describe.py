@@ -160,10 +160,8 @@ def _array_text(array: Any) -> str:
     """A tensor may have been computed on another cluster, so few of its digits count."""
     if getattr(array, "requires_grad", False) or array.size > _LARGEST_ARRAY or array.dtype.kind not in "biufcV":
         return f"an array of shape {array.shape}"
-    values, digits = (
-        np.asarray(array).astype(complex if array.dtype.kind == "c" else float).ravel(),
-        4 if isinstance(array, Tensor) else 6,
-    )
+    values = np.asarray(array).astype(complex if array.dtype.kind == "c" else float).ravel()
+    digits = 4 if isinstance(array, Tensor) else 6
     if isinstance(array, Tensor) and array.dtype.kind not in "biu" and array.size > _LONGEST_TEXT:
         mean = np.average(abs(values), weights=np.arange(array.size) + 1)
         return f"an array of shape {array.shape} and weighted mean {mean:.4g}"
