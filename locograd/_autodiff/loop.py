@@ -6,14 +6,19 @@ from typing import ClassVar
 
 from locograd._base.dtypes import accumulator
 from locograd._base.errors import ArgumentError
-from locograd._graph import Node, Spec
+from locograd._graph import Node, Spec, in_recorded_order
 from locograd._graph.bundle import ScanBuilder, has_custom_rule
+from locograd._graph.node import next_serial
 from locograd._ops.layout import layout_like
 from locograd._ops.math.elementwise import add, cast
 from locograd._ops.movement.shape import reshape
 from locograd._ops.movement.slicing import concatenate, slice_axis
 
 LONGEST_UNROLLED = 16
+
+
+def row_spec(x: Spec) -> Spec:
+    return Spec.of(x.shape[1:], x.dtype, x.chunks[1:], x.locales)
 
 
 @dataclass(frozen=True)
@@ -80,3 +85,29 @@ class While(ScanBuilder):
                 "map_blocks, or to be exported: there all those steps are planned before any is computed"
             )
         return self.loop(*inputs)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Builds only the last result of a while loop's body: where it is active."""
+
+    body: Callable[..., Sequence[Node]]
+
+    def __call__(self, *inputs: Node) -> Sequence[Node]:
+        return self.body(*inputs)[-1:]
+
+
+@dataclass(frozen=True)
+class GivenCondition:
+    """Builds the carry of a while loop's body, from the result of its `Condition` and then its inputs."""
+
+    body: Callable[..., Sequence[Node]]
+
+    def __call__(self, active: Node, *inputs: Node) -> list[Node]:
+        begun = next_serial()
+        *carry, condition = self.body(*inputs)
+        new = {condition: layout_like(active, condition.spec)}
+        for node in in_recorded_order(carry, lambda node: node.inputs if node.serial > begun else ()):
+            if node not in new and node.serial > begun and any(source in new for source in node.inputs):
+                new[node] = node.with_inputs([new.get(source, source) for source in node.inputs])
+        return [new.get(node, node) for node in carry]

@@ -11,7 +11,7 @@ import numpy as np
 from locograd._autodiff.call import Call
 from locograd._autodiff.deferred import apply_bundle
 from locograd._autodiff.guards import call_user_function
-from locograd._autodiff.loop import Loop, While
+from locograd._autodiff.loop import Loop, While, row_spec
 from locograd._autodiff.tracing import Trace, trace
 from locograd._base.chunks import even_sizes
 from locograd._base.dtypes import (
@@ -157,8 +157,7 @@ def record_loop(
         return outputs
 
     def trace_step() -> Trace:
-        rows = [Spec.of(x.shape[1:], x.dtype, x.spec.chunks[1:], x.spec.locales) for x in scanned]
-        specs = [Spec.of((), INT64), *(node.spec for node in carry), *rows]
+        specs = [Spec.of((), INT64), *(node.spec for node in carry), *(row_spec(x.spec) for x in scanned)]
         STREAM.position = first_draw
         return trace(step, specs, hoist_up_to=max(ALWAYS_HOISTED, sum(spec.nbytes for spec in specs)))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, TypeAlias
 
 from locograd._autodiff.batching.rules import Batch, Use, batch_op
-from locograd._autodiff.call import Pullback
+from locograd._autodiff.call import Pullback, Pushforward
 from locograd._autodiff.custom import CustomGradient
 from locograd._autodiff.deferred import bundle_node, is_gradient
 from locograd._autodiff.implicit import FixedPoint
@@ -15,6 +15,7 @@ from locograd._base.errors import GradientError, UnsupportedTypeError
 from locograd._graph import Node, Spec, apply, in_recorded_order, recording
 from locograd._graph.bundle import Bundle, Member, has_custom_rule
 from locograd._ops.layout import detach, layout_like
+from locograd._ops.linalg.implied import Implied
 from locograd._ops.movement.rechunking import chunk_bytes, refined_sizes
 from locograd._ops.movement.shape import move_axes
 
@@ -110,6 +111,8 @@ def _batch_bundle(op: Bundle, use: Use) -> tuple[Node, AxisOf]:
         rest = use.batched[op.results + op.arguments :]
         axes = [0] * (op.results + op.arguments) + _leading(rest)
         op = replace(op, rule=Batched(op.rule, (*[True] * op.results, *rest), batch))
+    elif isinstance(op, Implied):
+        axes = [0] * len(use.inputs)
     elif isinstance(op, FixedPoint):
         batched = (*[True] * op.results, *use.batched[op.results :])
         axes = _leading(batched)
@@ -138,6 +141,10 @@ def _batch_builder(build: Builder, batched: list[bool], batch: Batch) -> tuple[B
         inner, axes, axis_of = _batch_builder(build.build, own, batch)
         wanted = [axes[i] or 0 for i in build.wanted]
         return replace(build, build=inner), [*axes, *map(axis_of, build.seeded)], wanted.__getitem__
+    if isinstance(build, Pushforward):
+        own = [each or i in build.moved for i, each in enumerate(batched[: len(batched) - len(build.moved)])]
+        inner = Batched(build.build, tuple(own), batch)
+        return replace(build, build=inner), [*_leading(own), *[0] * len(build.moved)], _first
     if isinstance(build, While):
         loop, axes, axis_of = _batch_loop(build.loop, batched, batch)
         return replace(build, loop=loop), axes, axis_of

@@ -29,6 +29,11 @@ def straight_through(value: Node, formula: Node) -> Node:
     return apply(StraightThrough(), detach(value), layout_like(formula, value.spec))
 
 
+def formula_of(gradient: Node) -> Node:
+    """What `gradient` is differentiated as."""
+    return gradient.inputs[1] if isinstance(gradient.op, StraightThrough) else gradient
+
+
 def singular_points(node: Node, grad: Node) -> Node | None:
     """Where the rule of `node` cannot be differentiated; None if nowhere."""
     find = FUNCTIONS[node.op.function].singular if isinstance(node.op, Elementwise) else None
