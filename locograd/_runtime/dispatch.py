@@ -19,6 +19,7 @@ from locograd._runtime.client.distributed_array import ArraysLost, DistributedAr
 from locograd._runtime.client.job import Execution, Job
 from locograd._runtime.client.loops import pending_loops, run_loops
 from locograd._runtime.client.memory_check import can_be_resident, check_client_memory, check_fit
+from locograd._runtime.client.pipeline import Pipeline
 from locograd._runtime.client.runners.in_process import run_in_process
 from locograd._runtime.client.runners.resident import run_resident
 from locograd._runtime.client.runners.resume import is_long_stream
@@ -96,19 +97,8 @@ def finish_loops(outputs: Sequence[Node]) -> None:
     if loops := pending_loops(outputs):
         session = _session_for(describe(outputs).payloads)
         machine = machine_of(session.locales() if session else [this_process()])
-        run_loops(loops, machine, _compute_and_keep, _keep_and_test)
-
-
-def _compute_and_keep(nodes: Sequence[Node]) -> list[DistributedArray]:
-    execution = start((), nodes, repeated=True)
-    execution.wait()
-    return execution.kept
-
-
-def _keep_and_test(nodes: Sequence[Node], test: Node) -> tuple[list[DistributedArray], bool]:
-    execution = start([test], nodes, repeated=True)
-    [holds] = execution.wait()
-    return execution.kept, bool(holds)
+        with Pipeline(start, room=machine.budget // 16) as pipeline:
+            run_loops(loops, machine, pipeline)
 
 
 def prepare(

@@ -259,3 +259,17 @@ def test_a_jitted_trainer_runs_the_loop_at_every_step(loop):
         return trainer.fit(lg.DataLoader(x, -x, batch_size=4), epochs=1).losses
 
     np.testing.assert_allclose(losses(True), losses(False), rtol=1e-5)
+
+
+def test_a_while_loop_tests_its_condition_once_a_step():
+    seen = []
+
+    class Noted(lg.Op):
+        signature = "... -> ..."
+
+        def forward(self, xp, x):
+            seen.append(float(x))
+            return x
+
+    assert lg.while_loop(lambda x: Noted()(x) < 5, lambda x: 2 * x, 1.0).item() == 8
+    assert seen == [1, 2, 4, 8]

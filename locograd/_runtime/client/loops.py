@@ -9,33 +9,28 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from math import ceil, inf, log2
-from typing import TypeAlias
 
 from dask.utils import format_bytes
 
 from locograd._autodiff.call import Pullback, innermost
 from locograd._autodiff.deferred import LONG_SCANS, bundle_node, defer
-from locograd._autodiff.loop import LONGEST_UNROLLED, Loop, While
-from locograd._base.dtypes import BOOL, INEXACT, INT64, accumulator
+from locograd._autodiff.loop import LONGEST_UNROLLED, Condition, GivenCondition, Loop, While
+from locograd._base.dtypes import INEXACT, INT64, accumulator
 from locograd._base.errors import MemoryBudgetError
 from locograd._base.progress import ProgressIndicator
 from locograd._graph import Node, Spec, apply, recording, topological
 from locograd._graph.bundle import Bundle, Member
-from locograd._ops.layout import layout_like, with_layout
+from locograd._ops.layout import detach, layout_like, with_layout
 from locograd._ops.math.elementwise import add, cast
 from locograd._ops.movement.shape import fill_with, reshape
 from locograd._ops.movement.slicing import concatenate, slice_axis
 from locograd._ops.reductions.reduce import reduce
 from locograd._ops.sources import input_node, literal
 from locograd._plan.key import Machine
-from locograd._runtime.client.distributed_array import DistributedArray
-
-Keep: TypeAlias = Callable[[Sequence[Node]], list[DistributedArray]]
-# Like `Keep`, and says whether a further node is true.
-KeepAndTest: TypeAlias = Callable[[Sequence[Node], Node], tuple[list[DistributedArray], bool]]
+from locograd._runtime.client.pipeline import Pipeline
 
 
 def pending_loops(outputs: Sequence[Node]) -> dict[Node, list[Node]]:
@@ -63,7 +58,7 @@ def loop_of(bundle: Node) -> tuple[Loop, tuple[Node, ...], Pullback | None]:
     return build.build, bundle.inputs[: -len(build.seeded)], build
 
 
-def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep, keep_and_test: KeepAndTest) -> None:
+def run_loops(loops: dict[Node, list[Node]], machine: Machine, pipeline: Pipeline) -> None:
     """Computes the needed results of `loops`, which then count as known."""
     reversed_too = {loop_of(bundle)[:2] for bundle in loops if not is_while(bundle) and loop_of(bundle)[2]}
     drivers: dict[tuple[Loop, tuple[Node, ...]], _Driver] = {}
@@ -76,12 +71,16 @@ def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep, keep_
             inputs, build = inputs[: -len(build.seeded)], build.build
         assert isinstance(build, While)
         if (build, inputs) not in ended:
-            driver = _Driver(replace(build.loop, length=1), inputs, machine, keep, at_end)
-            ended[build, inputs] = driver.while_active(build.loop.length if build.is_bounded else inf, keep_and_test)
+            driver = _Driver(replace(build.loop, length=1), inputs, machine, pipeline, at_end)
+            ended[build, inputs] = driver.while_active(build.loop.length if build.is_bounded else inf)
         steps, state = ended[build, inputs]
         if build is bundle.op.build:
             return [layout_like(state[op.position], op.spec) for op in ops]
-        scan = bundle_node(Bundle(_around(bundle.op.build, replace(build.loop, length=steps))), bundle.inputs)
+        derivative = _around(bundle.op.build, replace(build.loop, length=steps))
+        if steps > LONGEST_UNROLLED and isinstance(derivative, Pullback) and isinstance(derivative.build, Pullback):
+            results = derivative(*map(detach, bundle.inputs))  # more long scans, which a plan would unroll
+            return [layout_like(detach(results[op.position]), op.spec) for op in ops]
+        scan = bundle_node(Bundle(derivative), bundle.inputs)
         return [apply(op, scan) for op in ops]
 
     with ExitStack() as at_end:
@@ -89,12 +88,12 @@ def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep, keep_
             ops = [node.op for node in needed if isinstance(node.op, Member)]
             if is_while(bundle):
                 with recording(track=False, origin=bundle.origin):
-                    for node, dist_array in zip(needed, keep(while_results(bundle, ops)), strict=True):
+                    for node, dist_array in zip(needed, pipeline.run(while_results(bundle, ops))[0], strict=True):
                         node.cached = dist_array
                 continue
             loop, inputs, pullback = loop_of(bundle)
             with recording(track=False, origin=bundle.origin):
-                driver = drivers.pop((loop, inputs), None) or _Driver(loop, inputs, machine, keep, at_end)
+                driver = drivers.pop((loop, inputs), None) or _Driver(loop, inputs, machine, pipeline, at_end)
                 driver.check_memory(ops, pullback)
                 driver.progress = ProgressIndicator("scan's gradient" if pullback else "scan", loop.length, "step")
                 with driver.progress:
@@ -103,20 +102,9 @@ def run_loops(loops: dict[Node, list[Node]], machine: Machine, keep: Keep, keep_
                     else:
                         results = driver.forward(ops, checkpoint=(loop, inputs) in reversed_too)
                         drivers[loop, inputs] = driver
-                dist_arrays = keep([layout_like(node, op.spec) for node, op in zip(results, ops, strict=True)])
+                    dist_arrays, _ = pipeline.run([layout_like(x, op.spec) for x, op in zip(results, ops, strict=True)])
             for node, dist_array in zip(needed, dist_arrays, strict=True):
                 node.cached = dist_array
-
-
-@dataclass(frozen=True)
-class _WhileTest:
-    """Builds whether a while loop is still active anywhere. The plan drops the rest of the body."""
-
-    loop: Loop
-
-    def __call__(self, *inputs: Node) -> list[Node]:
-        active = self.loop.body(*inputs)[-1]
-        return [reshape(reduce("logical_or", active, tuple(range(active.ndim))), ())]
 
 
 def _around(build: Callable[..., Sequence[Node]], loop: Loop) -> Callable[..., Sequence[Node]]:
@@ -125,12 +113,14 @@ def _around(build: Callable[..., Sequence[Node]], loop: Loop) -> Callable[..., S
 
 
 class _Driver:
-    """Runs one scan from the client, block by block. `keep` computes nodes and leaves them on the locales."""
+    """Runs one scan, block by block, with the state on the locales."""
 
     progress: ProgressIndicator  # of the pass that it is making
 
-    def __init__(self, loop: Loop, inputs: Sequence[Node], machine: Machine, keep: Keep, at_end: ExitStack) -> None:
-        self._loop, self._machine, self._keep, self._at_end = loop, machine, keep, at_end
+    def __init__(
+        self, loop: Loop, inputs: Sequence[Node], machine: Machine, pipeline: Pipeline, at_end: ExitStack
+    ) -> None:
+        self._loop, self._machine, self._pipeline, self._at_end = loop, machine, pipeline, at_end
         self._open_chunks: dict[Node, dict[range, Node]] = {}
         self._allowance = machine.budget // 2
         sharing = len(machine.names) if any(spec.is_chunked for spec in loop.carried) else 1
@@ -178,17 +168,20 @@ class _Driver:
                 column.append(value)
         return [concatenate(columns[r.position], 0) if r.position in stacked else state[r.position] for r in results]
 
-    def while_active(self, limit: float, keep_and_test: KeepAndTest) -> tuple[int, list[Node]]:
+    def while_active(self, limit: float) -> tuple[int, list[Node]]:
         """The number of steps of a while loop, and its last state. One computation takes a step and tests the next."""
+        spec = self._loop.body(self._first, *self._init, *self._captured)[-1].spec
         steps, state = 0, self._init
         while True:
             number = literal(steps, INT64)
-            [active] = defer(_WhileTest(self._loop), [number, *state, *self._captured], [Spec.of((), BOOL)])
-            arrays, goes_on = keep_and_test(state if steps else (), active)
-            state = [input_node(each, each.spec) for each in arrays] or state
+            [active] = defer(Condition(self._loop.body), [number, *state, *self._captured], [spec])
+            anywhere = reshape(reduce("logical_or", active, tuple(range(active.ndim))), ())
+            arrays, goes_on = self._pipeline.run([active, *(state if steps else ())], anywhere)
+            active, *kept = (input_node(each, each.spec) for each in arrays)
             if not goes_on or steps >= limit:
-                return steps, state
-            state, steps = defer(self._loop, [number, *state, *self._captured], self._loop.carried), steps + 1
+                return steps, kept or state
+            inputs = [active, number, *(kept or state), *self._captured]
+            state, steps = defer(GivenCondition(self._loop.body), inputs, self._loop.carried), steps + 1
 
     def backward(self, pullback: Pullback, seeds: Sequence[Node], positions: Sequence[int]) -> list[Node]:
         carried, scanned = len(self._init), len(self._xs)
@@ -267,15 +260,16 @@ class _Driver:
         return replace(self._loop, length=len(steps)), [first, *state, *self._rows(self._xs, number), *self._captured]
 
     def _rows(self, arrays: Sequence[Node], number: int) -> list[Node]:
-        """Slices of a chunked axis each need a plan, so they are taken in a small computation of their own."""
+        """The plan for slices of a chunked axis differs with the chunk, so it is kept apart from the block's."""
         parts = [self._slice_rows(array, self._blocks[number]) for array in arrays]
         if not any(array.spec.splits(0) for array in arrays):
             return parts
         return self._compute([with_layout(x, (x.shape[:1], *x.spec.chunks[1:]), x.spec.locales) for x in parts])
 
     def _slice_rows(self, array: Node, steps: range) -> Node:
-        """The rows `steps`. A lazy chunk that reaches beyond them stays held for the next block, if it fits."""
-        if array.payload is not None or array.is_known or not array.spec.size:
+        """The rows `steps`. A chunk that reaches beyond them stays held if it fits: its slices then share a plan."""
+        is_computed = array.payload is not None or array.is_known
+        if (is_computed and not array.spec.splits(0)) or not array.spec.size:
             return slice_axis(array, 0, steps)
         edges = array.spec.edges[0]
         touched = edges[bisect_right(edges, steps.start) - 1 : bisect_left(edges, steps.stop) + 1]
@@ -301,7 +295,8 @@ class _Driver:
         return spec.nbytes // (len(spec.locales or self._machine.names) if spec.is_chunked else 1)
 
     def _compute(self, nodes: Sequence[Node]) -> list[Node]:
-        return [input_node(dist_array, dist_array.spec) for dist_array in self._keep(nodes)] if nodes else []
+        nbytes = sum(self._bytes_per_locale(node.spec) for node in nodes)
+        return [input_node(each, each.spec) for each in self._pipeline.submit(nodes, nbytes)] if nodes else []
 
     def _compute_if_small(self, nodes: Sequence[Node]) -> list[Node]:
         """What every block needs is computed once, unless it is too large to hold."""
@@ -327,7 +322,7 @@ class _Driver:
             return ()
 
         topological(large, behind)
-        for node, dist_array in zip(chosen, self._keep(chosen) if chosen else (), strict=True):
+        for node, dist_array in zip(chosen, self._pipeline.run(chosen)[0] if chosen else (), strict=True):
             # The node keeps its graph, which a gradient may need, and forgets the value: files may change.
             node.cached = dist_array
             self._at_end.callback(setattr, node, "cached", None)

@@ -8,6 +8,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future as Promise
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from locograd._runtime.client.job import Execution, Job
 from locograd._runtime.client.progress import ClusterProgress
 from locograd._runtime.client.session import Session
 from locograd._runtime.common import scratch
+from locograd._runtime.common.execute import OpFailure
 from locograd._runtime.common.locales import Locale
 from locograd._runtime.common.messages import CHECKSUMS, SECONDS, ResidentId, StepRequest, pack_arguments
 from locograd._runtime.common.plan_parts import pack_parts
@@ -36,6 +38,8 @@ _PLANS_ON_WORKERS = 32
 _BY_HOST = "transfers go through the host instead"
 _MOST_CONNECTIONS = 64  # a user's process may have few descriptors
 _MOST_UNSEEN = 2.0  # seconds without a step by the scheduler, which would take the cluster for idle
+# If it is over 1, a step is held back until there are so many, or until somebody waits for it.
+STEPS_IN_A_MESSAGE = ContextVar("steps_in_a_message", default=1)
 
 
 class _PlacedPlan:
@@ -60,6 +64,45 @@ class _PlacedPlan:
         return kept
 
 
+class _Batch:
+    """Steps, of any plans, that go to each worker in one message."""
+
+    def __init__(self, session: Session, send: Callable[[Mapping[str, tuple[Any, ...]]], "Promise[Any]"]) -> None:
+        self._session, self._send = session, send
+        self._steps: list[dict[str, tuple[StepRequest, list[ResidentId]]]] = []
+        self._promise: Promise[Any] | None = None
+        self._replies: dict[str, Any] = {}
+        self._lock = threading.Lock()  # any thread may wait for a step
+
+    def add(self, messages: dict[str, tuple[StepRequest, list[ResidentId]]], most: int) -> _Collect | None:
+        """None if the message has gone."""
+        with self._lock:
+            if self._promise:
+                return None
+            self._steps.append(messages)
+            collect = partial(self._replies_to, len(self._steps) - 1)
+        if len(self._steps) >= most:
+            self.send()
+        return collect
+
+    def send(self) -> "Promise[Any]":
+        with self._lock:
+            if not self._promise:
+                own = {at: [step[at] for step in self._steps] for at in (self._steps or [{}])[0]}
+                self._promise = self._send(
+                    {at: ([r for r, _ in sent], [n for _, names in sent for n in names]) for at, sent in own.items()}
+                )
+                self._steps = []
+            return self._promise
+
+    def _replies_to(self, position: int) -> dict[str, Any]:
+        try:
+            self._replies = self._replies or self._session.receive(self.send())
+        except OpFailure as error:  # the steps run again one by one, which finds the one to blame
+            raise LocaleLostError("a step failed that was sent along with this one") from error
+        return {address: replies[position] for address, replies in self._replies.items()}
+
+
 class ProcessGroup:
     """Workers that run one client's steps in order. Any failure destroys it, and the next step creates another."""
 
@@ -71,6 +114,7 @@ class ProcessGroup:
         self._placed: dict[Plan, _PlacedPlan] = {}
         self._control: ClientControl | None = None
         self._connecting: Promise[None] | None = None
+        self._batch: _Batch | None = None
         self._seen = -math.inf  # when the scheduler last passed on a step
         try:
             ends = self._call("create_group", self.addresses, bool(setting("shared-memory")), scratch.THIS_CLIENT)
@@ -114,6 +158,7 @@ class ProcessGroup:
         if self.is_active and self.session.is_open:
             for address in self.addresses:  # one by one, so that a dead worker holds up nobody
                 self.session.send("destroy_group", {address: (self.name,)})
+            self._send_batch()  # for the names that it releases
         self.is_active, self._control = False, None
         self.session.invalidate_locales()
 
@@ -121,6 +166,11 @@ class ProcessGroup:
         """Starts the next step."""
         control, number = self._control, self.steps
         self.steps += 1
+        if (most := STEPS_IN_A_MESSAGE.get()) > 1:
+            while not (collect := self._batch and self._batch.add(messages, most)):
+                self._batch = _Batch(self.session, partial(self._by_scheduler, "steps"))
+            return collect
+        self._send_batch()
         # From the first step, the scheduler learns which workers are training.
         if control and time.monotonic() - self._seen < _MOST_UNSEEN and control.send(number, messages):
             adapter.mark_busy(self.session.client)
@@ -129,6 +179,11 @@ class ProcessGroup:
         self._seen = time.monotonic()
         promise = self._by_scheduler("step", messages)
         return lambda: promise
+
+    def _send_batch(self) -> None:
+        batch, self._batch = self._batch, None
+        if batch:
+            batch.send()
 
     def _by_scheduler(self, verb: str, messages: Mapping[str, tuple[Any, ...]]) -> "Promise[Any]":
         """Steps run in order, so an answer would never come if an earlier request had been lost."""
@@ -145,6 +200,7 @@ class ProcessGroup:
             collect = self.send({address: (steps[address][0], released[address]) for address in self.addresses})
             return lambda: [answer if isinstance(answer := collect(), dict) else session.receive(answer)]
         self.steps += count
+        self._send_batch()
         promise = self._by_scheduler("steps", {at: (steps[at], released[at]) for at in self.addresses})
 
         def wait() -> list[dict[str, Any]]:
