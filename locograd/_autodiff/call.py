@@ -76,7 +76,7 @@ class Pushforward:
 
 @dataclass(frozen=True)
 class _Strict:
-    """`pullback`, with NaN where its value is only a convention. That is how earlier steps learn of a singular point."""
+    """`pullback`, with NaN where its value is only a convention. So earlier steps learn of a singular point."""
 
     pullback: Pullback
 
