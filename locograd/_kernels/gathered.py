@@ -1,4 +1,4 @@
-"""An array that an all-gather has brought, left in its shards: a matrix product reads those where they are."""
+"""An array that a collective has brought, left in its shards: a matrix product or an FFT reads those in place."""
 
 from typing import Any
 

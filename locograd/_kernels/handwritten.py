@@ -33,4 +33,4 @@ def handwritten_kernel(op: Op, dtypes: Sequence[DType]) -> HandwrittenKernel | N
 
 def reads_shards(call: object) -> bool:
     """Whether an instruction's call takes a `Gathered` as it is."""
-    return isinstance(call, HandwrittenKernel) and isinstance(call.op, Contract)
+    return isinstance(call, HandwrittenKernel) and (isinstance(call.op, Contract) or call.op.reads_lines)

@@ -28,7 +28,7 @@ class Fft(Op):
     sign: int
     scale: float = 1.0
     doubled: bool = False
-    linear = handwritten = True
+    linear = handwritten = reads_lines = True
     kernel_dtypes = KERNEL_FLOATS | COMPLEXES
     waits = True  # cuFFT allocates when it makes a plan
 

@@ -6,6 +6,7 @@ from math import gcd
 
 from locograd._base.chunks import region_shape, region_size, sizes_of
 from locograd._kernels import FusedKernel, ShiftedKernel, handwritten_kernel, reads_shards, to_fused_op
+from locograd._ops.layout import Rechunk
 from locograd._plan.codegen.kernels import Kernel, calls_for
 from locograd._plan.codegen.ordering import order_for_overlap
 from locograd._plan.data import Demand, Export, Instruction, Program, Tiling
@@ -15,6 +16,7 @@ from locograd._plan.partition.stage import Fetched, Stage, Use
 
 _TILE_BYTES = 2 << 20  # of a tile's largest value: stays in cache, yet dwarfs the cost of a Python call
 _GPU_TILE_BYTES = 256 << 20  # there tiles only bound memory
+_UNTILED_IN_BUDGET = 64  # chunks, if tiles are to be done without
 _SMALLEST_KERNEL = 1 << 12  # elements a call
 _SMALLEST_ONE_OFF = 1 << 21  # elements in all; below this, compiling takes longer than NumPy would
 _SHORTEST_SMALL_KERNEL = 12  # ops; one call of a kernel costs about as much as eight of NumPy's on small arrays
@@ -33,6 +35,7 @@ class _Compiler:
     def __init__(self, stage: Stage, key: PlanKey) -> None:
         self.stage, self.repeated, self.on_gpus = stage, key.repeated, key.machine.only_gpus
         self.only_blas = not key.repeated or key.machine.threads > 1  # it needs no compiler, and has threads
+        self.budget = key.machine.budget
         self.overlaps = key.repeated and len(key.machine.names) > 1
         self.values: list[Use | Fetched] = [*sorted(stage.fetched, key=is_argument), *stage.operands]
         self.register = {value: i for i, value in enumerate(self.values)}
@@ -115,6 +118,9 @@ class _Compiler:
         dim = largest.view[0].dim if largest.view else None
         if dim is None or sum(not self._precedes_tiles(use, dim) and not use.node.op.cheap for use in uses) < 2:
             return None
+        is_small = self._nbytes(largest, self.chunk) <= self.budget // _UNTILED_IN_BUDGET
+        if is_small and any(use.node.op.reads_lines for use in uses):
+            return None  # joining its input's shards and its result's tiles would cost more than the cache saves
         # Weights are read, and their gradients added to, once a tile: tiles must be large beside them.
         untiled = sum(self._nbytes(value, self.chunk) for value in self.values if dim not in dims_of(value.view))
         tiles = self._nbytes(largest, self.chunk) // max(_GPU_TILE_BYTES if self.on_gpus else _TILE_BYTES, untiled)
@@ -176,8 +182,11 @@ class _Compiler:
         return tuple(instructions)
 
     def _only_renames(self, use: Use, among: Collection[Use]) -> bool:
-        """Whether it is an alias that can share the register of its operand."""
+        """Whether it can share the register of its operand: an alias, or a rechunk that would only join shards."""
         operands = self.stage.operands[use]
+        if isinstance(use.node.op, Rechunk) and self.tile is self.chunk and use not in self.stage.exports:
+            readers = (reader for reader, read in self.stage.operands.items() if use in read)
+            return operands[0].view == use.view and all(reader.node.op.reads_lines for reader in readers)
         return use.node.op.alias and operands[0] in among and operands[0].view == use.view
 
     def _single(self, use: Use) -> Instruction:

@@ -21,10 +21,11 @@ _ROWS_AHEAD = 16  # that are prefetched where the rows are too far apart for the
 
 
 class Side(NamedTuple):
-    """Where the lines of the input or of the result lie. Steps count reals."""
+    """Where a stretch of every line lies: the result, or a shard of the input. Steps count reals."""
 
     address: Any
-    reals: Any  # in a line
+    before: Any  # the reals of a line that come before it
+    reals: Any
     is_complex: Any
     stack_step: Any
     step: Any  # from line to line if a line is contiguous; otherwise from element to element
@@ -37,25 +38,25 @@ class Job(NamedTuple):
     lines: Any
     is_contiguous: Any  # whether each line is; otherwise neighbouring lines are next to each other
     mirrors_first: Any
+    sources: Any  # the number of the input's shards
     zeroed: Any  # the lengths of those tables
     passes: Any
     mirrors: Any
     workspace: Any  # its address
+    sides: Any  # the address of a table of the result's `Side`, and then those of the input
 
 
 @cache
 def compile_kernel(dtype: DType) -> Kernel:
-    """It takes the fields of a `Job` and of two `Side`s, and the addresses of the `Tables`, as one tuple."""
+    """It takes the fields of a `Job` and the addresses of the `Tables`, as one tuple."""
 
     @subroutine
     def loops(numbers: tuple[Value, ...]) -> None:
-        rest = iter(numbers)
-        job, source, target, addresses = ([next(rest) for _ in kind._fields] for kind in (Job, Side, Side, Tables))
+        job, addresses = Job(*numbers[: len(Job._fields)]), numbers[len(Job._fields) :]
         kinds = [dtype if name.endswith(("factors", "roots")) else INT64 for name in Tables._fields]
-        tables = Tables(*map(numbers[0].code.pointer, addresses, kinds))
-        _Emitter(Job(*job), tables, dtype).run(Side(*source), Side(*target))
+        _Emitter(job, Tables(*map(numbers[0].code.pointer, addresses, kinds)), dtype).run()
 
-    count = sum(len(kind._fields) for kind in (Job, Side, Side, Tables))
+    count = len(Job._fields + Tables._fields)
     kernel = define("def kernel(numbers): loops(numbers)", f"fft {dtype}", loops=loops)
     return entry_point(kernel, [numba.types.UniTuple(numba.int64, count)], contracts=False)
 
@@ -76,18 +77,25 @@ class _Emitter:
         self.job, self.tables, self.dtype, self.code = job, tables, dtype, job.lines.code
         self.lanes, self.workspace = CELL_BYTES // dtype.itemsize, self.code.pointer(job.workspace, dtype)
 
-    def run(self, source: Side, target: Side) -> None:
+    def run(self) -> None:
         job, tables = self.job, self.tables
         with self.code.loop(0, job.stacks) as stack, self._in_vectors(job.lines) as line:
             with self.code.loop(0, job.zeroed) as i:
                 self.workspace.store(self.code.constant(0, self.dtype, self.lanes), tables.zeroed.load(i) * self.lanes)
-            self._load(source, self.code.pointer(source.address, self.dtype) + stack * source.stack_step, line)
+            with self.code.loop(1, job.sources + 1) as number:
+                self._load(*self._side(number, stack), line)
             with self.code.loop(0, job.lines.like(2)) as phase:
                 with self._when(phase.binary("!=", job.mirrors_first)):
                     self._mirror()
                 with self._when(phase < 1):
                     self._passes()
-            self._store(target, self.code.pointer(target.address, self.dtype) + stack * target.stack_step, line)
+            self._store(*self._side(stack.like(0), stack), line)
+
+    def _side(self, number: Value, stack: Value) -> tuple[Side, Pointer]:
+        """With the place where `stack` starts."""
+        row = self.code.pointer(self.job.sides, INT64) + number * len(Side._fields)
+        side = Side(*map(row.load, range(len(Side._fields))))
+        return side, self.code.pointer(side.address, self.dtype) + stack * side.stack_step
 
     @contextmanager
     def _in_vectors(self, count: Value) -> Iterator[Value]:
@@ -115,7 +123,7 @@ class _Emitter:
         lanes, tables = self.lanes, self.tables
 
         def put(first: Value, vectors: Sequence[Value]) -> None:
-            cells, factors = tables.loaded + first, tables.load_factors + first
+            cells, factors = tables.loaded + side.before + first, tables.load_factors + side.before + first
             for i, vector in enumerate(vectors):
                 self.workspace.store(vector * factors.load(i).splat(lanes), cells.load(i) * lanes)
 
