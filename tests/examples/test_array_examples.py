@@ -37,6 +37,14 @@ def test_a_diffusivity_field_is_recovered_and_plotted(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_4dvar_fills_the_gaps_and_fits_to_about_the_noise(tmp_path):
+    options = f"--size 18 --images 4 --cloud-cover 0.5 --iterations 12 --plot {tmp_path / 'plot.png'}"
+    result = printed("spectral_4dvar.py", options)
+    assert 0.8 < result["residual, over the noise"] < 1.3
+    assert result["error in the gaps, over the signal"] < 0.3
+
+
 @pytest.mark.large
 def test_a_waveform_inversion_fits_its_data_in_physical_units(tmp_path):
     result = printed("waveform_inversion.py", f"--size 28 --shots 4 --iterations 7 --plot {tmp_path / 'plot.png'}")
