@@ -201,3 +201,31 @@ def test_state_beyond_the_budget_spills_and_is_still_right(chunks):
 def test_a_result_larger_than_the_client_is_refused(small_cluster):
     with pytest.raises(lg.MemoryBudgetError, match=r"TiB.*to_zarr"):
         lg.ones((1 << 20, 1 << 20)).compute()
+
+
+@pytest.mark.large
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", ["qr", "svd"])
+def test_a_tall_factorisation_and_its_gradient_stream(name, within_memory):
+    """1.25 GiB of data. The oracle works on the Gram matrix, which is safe since the columns are nearly orthogonal."""
+    random = np.random.default_rng(0)
+    x = lg.random.uniform(-1, 1, size=(5 << 20, 32), chunks={0: 1 << 15})
+    mixing, direction, weights = np.diag(np.linspace(1, 3, 32)), *random.standard_normal((2, 32, 32))
+    w = lg.tensor(mixing, requires_grad=True)
+    basis = lg.linalg.qr(x @ w).Q if name == "qr" else lg.linalg.svd(x @ w, full_matrices=False).U
+    loss = ((x.T @ basis) ** 2 * weights).sum()
+    loss.backward()
+    value, gradient = lg.compute(loss, w.grad)
+    gram = (x.T @ x).compute()
+
+    def exact(w):
+        if name == "qr":
+            inverse = np.linalg.inv(np.linalg.cholesky(w.T @ gram @ w, upper=True))
+        else:
+            squares, vectors = np.linalg.eigh(w.T @ gram @ w)
+            inverse = (vectors / squares**0.5)[:, ::-1]
+        return ((gram @ w @ inverse) ** 2 * weights).sum()
+
+    assert value == pytest.approx(exact(mixing), rel=1e-9)
+    slope = (exact(mixing + 1e-7 * direction) - exact(mixing - 1e-7 * direction)) / 2e-7
+    assert (gradient * direction).sum() == pytest.approx(slope, rel=1e-5)

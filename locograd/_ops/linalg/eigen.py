@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.dtypes import BOOL, COMPLEXES, complex_dtype, real_dtype
+from locograd._base.dtypes import BOOL, COMPLEXES, FLOAT32, FLOAT64, complex_dtype, real_dtype
 from locograd._graph import Node, Signature, Spec, apply
 from locograd._ops.layout import detach
 from locograd._ops.linalg.contract import matmul
@@ -46,7 +46,8 @@ from locograd._ops.reductions.reduce import reduce
 
 # A vector's pivot is its first element of nearly the largest size, so that rounding does not choose among equals.
 _NEARLY = 0.987
-_TIE = 16  # roundings within which two values count as equal
+# Two values are tied if they are this close, as a share of the largest. Their gap is then mostly rounding.
+_TIES = {FLOAT32: 2.0**-22, FLOAT64: 2.0**-48}
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def over_gaps(x: Node, values: Node, at_ties: float = math.nan) -> Node:
     """``x[i, j] / (values[j] - values[i])`` off the diagonal. Tied vectors have no derivative, if they are used."""
     row = as_row(values)
     gaps, sizes = subtract(row, swap_last(row)), call("absolute", detach(row))
-    noise = multiply(call("maximum", sizes, swap_last(sizes)), _TIE * float(np.finfo(values.dtype).eps))
+    noise = multiply(reduce("maximum", sizes, (row.ndim - 1,)), _TIES[sizes.dtype])
     is_tied = call("less_equal", call("absolute", detach(gaps)), noise)
     inverse = where(is_tied, at_ties, divide(1, where(is_tied, 1, gaps)))
     return mul_no_nan(x, where(eye(values.shape[-1]), 0, inverse))
