@@ -1,5 +1,6 @@
 """`from_xarray` and `to_xarray`, which swap the data inside xarray's objects and keep their labels."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -61,15 +62,30 @@ def to_xarray(obj: Any) -> Any:
 
 @cache
 def register_with_xarray() -> None:
-    """Registers `TensorManager`. An entry point would make every program that uses xarray import locograd."""
+    """Prepares xarray for tensors. An entry point would make every program that uses xarray import locograd."""
     from xarray.namedarray.parallelcompat import list_chunkmanagers
 
-    from locograd._io.interop.xarray_manager import TensorManager  # it imports xarray
+    from locograd._io.interop.xarray_manager import TensorManager  # these import xarray
+    from locograd._io.interop.xarray_overrides import install_overrides
 
     list_chunkmanagers().setdefault("locograd", TensorManager())
+    install_overrides()
+
+
+class _NoticingXarray:
+    """A method that xarray looks up on each array that it wraps. NumPy looks it up on the class."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, instance: Tensor | None, owner: type) -> Any:
+        if instance is not None and sys.modules.get("xarray"):
+            register_with_xarray()
+        return self._method.__get__(instance, owner)
 
 
 Tensor._register_with_xarray = register_with_xarray
+Tensor.__array_function__ = _NoticingXarray(Tensor.__array_function__)  # type: ignore[method-assign]
 
 
 def _shallow_copy(name: str, obj: Any) -> tuple[Any, list[Any], list[Any]]:

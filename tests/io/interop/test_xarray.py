@@ -100,7 +100,7 @@ def test_xarray_computes_when_asked(limit, kind, monkeypatch):
     assert_same(x.to_numpy(), field().data * 2)
     assert x.persist().data.requires_grad
     with pytest.raises(lg.LocogradError, match="to_xarray first"):
-        xr.apply_ufunc(np.sort, x, dask="parallelized")
+        xr.apply_ufunc(np.asarray, x, dask="parallelized")
 
 
 def test_a_dataset_keeps_what_is_not_numbers_and_is_itself_left_alone(runs):
