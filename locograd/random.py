@@ -26,7 +26,7 @@ from locograd._ops.check import assert_where
 from locograd._ops.math.elementwise import broadcast_axes, call, cast
 from locograd._ops.random import UINT64
 from locograd._ops.variates import Variate
-from locograd._tensor.host_arrays import copy_to_host, fill_masked
+from locograd._tensor.host_arrays import check_conversion, copy_to_host, fill_masked
 from locograd._tensor.placement import LocaleChoice
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor, holds_tensors, node_of, shape_of
@@ -368,7 +368,7 @@ def _take_sample(
 ) -> Tensor:
     node = node_of(indices) if source is None else take_node(source, node_of(indices), axis)
     like = node.spec if node.spec.is_chunked else None
-    return new_tensor(node if dtype is None else cast(node, as_dtype(dtype)), chunks, locale, False, like)
+    return new_tensor(node if dtype is None else node_of(Tensor(node), as_dtype(dtype)), chunks, locale, False, like)
 
 
 def _probabilities(p: Any, length: int, needed: int) -> Tensor:
@@ -377,6 +377,7 @@ def _probabilities(p: Any, length: int, needed: int) -> Tensor:
     if np.shape(p) != (length,):
         raise ShapeError(f"choice: p has shape {np.shape(p)}, but there are {length} to choose from")
     given = p.detach().rechunk(-1) if isinstance(p, Tensor) else np.asarray(p)
+    check_conversion(given.dtype, FLOAT64)
     slack = math.sqrt(_epsilon(given.dtype))
     weights = given.astype(FLOAT64)
     valid = (weights >= 0).all() & (abs(weights.sum() - 1) <= slack) & ((weights > 0).sum() >= needed)

@@ -10,7 +10,6 @@ from locograd._io.checkpoint import CheckpointWriter, read_checkpoint
 from locograd._io.common.tensors import load_into_state
 from locograd._io.weights import holds_weights, is_weight_file, load_weights, save_weights
 from locograd._ops.layout import layout_like
-from locograd._ops.math.elementwise import cast
 from locograd._tensor.tensor import Tensor, node_of
 
 _LISTED = 10
@@ -108,12 +107,12 @@ def state_for(own: Mapping[str, Tensor], path: Any, strict: bool, options: dict[
     if problems:
         more = f"; and {len(problems) - _LISTED} more" * (len(problems) > _LISTED)
         raise CheckpointError(f"{path} holds the state of another model: {'; '.join(problems[:_LISTED])}{more}")
-    fitted = [layout_like(cast(node_of(state[name]), own[name].dtype), own[name]._node.spec) for name in shared]
+    fitted = [layout_like(node_of(state[name], own[name].dtype), own[name]._node.spec) for name in shared]
     return state | dict(zip(shared, map(Tensor, load_into_state(fitted)), strict=True))
 
 
 def _misfit(name: str, saved: Any, own: Tensor) -> str | None:
-    if not isinstance(saved, Tensor | np.ndarray | np.generic | int | float):
+    if not isinstance(saved, Tensor | np.ndarray | np.generic | int | float | complex):
         return f"{name} is a {type(saved).__name__} instead of a tensor"
     shape = getattr(saved, "shape", ())
     return f"{name} has shape {shape} instead of {own.shape}" if shape != own.shape else None

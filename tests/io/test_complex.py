@@ -9,6 +9,7 @@ import xarray as xr
 import zarr
 
 import locograd as lg
+from locograd._base.errors import ExportError
 from tests.support import assert_same
 
 Z = np.array([[1 + 2j, -1j, complex(np.nan, 1)], [0, 0, 0], [0.5, 3 - 1j, complex(2, np.inf)]])
@@ -37,6 +38,15 @@ def test_weights_come_back_or_the_format_is_refused(suffix, dtype, tmp_path):
     if suffix == "npz":
         with np.load(path) as archive:
             assert_same_bits(archive["z"], z.T)
+
+
+def test_a_real_model_does_not_load_complex_weights_nor_does_onnx_take_them(tmp_path):
+    model = lg.nn.Linear(3, 2, dtype="complex64")
+    model.save(tmp_path / "model.npz")
+    with pytest.raises(TypeError, match="would drop the imaginary part"):
+        lg.nn.Linear(3, 2).load(tmp_path / "model.npz")
+    with pytest.raises(ExportError, match="complex values"):
+        lg.onnx.export(model, (Z.real,), tmp_path / "model.onnx")
 
 
 def test_a_checkpoint_holds_complex_numbers_and_is_a_zarr_store(tmp_path):

@@ -16,7 +16,7 @@ from tests.support import chunked_at_random
 Z = np.array([[1 + 2j, -1j], [0.5, 3 - 1j]])
 # These have complex rows of their own; the others' oracles, or their own code, hold only for real values.
 ELSEWHERE = {*fft_table.OPS, *fft_table.COMPOSED, *linalg_table.OPS, *linalg_table.COMPOSED}
-REAL_ORACLES = ("scatter_add", "layer_slice", "sparse product", "an op of one's own", "scan")
+REAL_ORACLES = ("scatter_add", "layer_slice", "sparse product", "an op of one's own", "scan", "inv of cholesky")
 
 
 def variants(row):
@@ -59,6 +59,7 @@ def test_complex_inputs_give_numpys_result_or_are_refused(row, pretend):
         lambda z: lg.segment_max(z, [0, 0], 1),
         lambda z: functional.mse_loss(z, z),
         lambda z: z.astype("float32"),
+        lambda z: lg.random.permutation(z, dtype="float32"),
     ],
 )
 def test_what_has_no_meaning_for_complex_values_is_refused(function):

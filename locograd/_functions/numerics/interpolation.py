@@ -35,7 +35,9 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     """
     if as_tensor(fp).dtype in COMPLEXES:
         real, imag = (
-            interp(x, xp, part(fp), *(None if end is None else part(end) for end in (left, right)), period)
+            interp(
+                x, xp, part(fp), None if left is None else part(left), None if right is None else part(right), period
+            )
             for part in (elementwise.real, elementwise.imag)
         )
         return Tensor(make_complex(real._node, imag._node))

@@ -81,6 +81,9 @@ def _record_at(module: Module, examples: Sequence[Node], axes: Sequence[int | No
         raise
     if not outputs:
         raise ExportError("export: forward gives no tensor")
+    recorded = topological(outputs, lambda node: node.inputs if node.serial > begun else ())
+    if any(node.dtype.kind == "c" for node in (*inputs, *recorded)):
+        raise ExportError("export: forward uses complex values, for which ONNX has no arithmetic")
     return _Recording(inputs, outputs, begun)
 
 
