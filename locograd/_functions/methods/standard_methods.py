@@ -14,7 +14,9 @@ from locograd._tensor.tensor import Tensor, tensor_method
 def __array_namespace__(self: Tensor, /, *, api_version: str | None = None) -> ModuleType:
     if api_version not in (None, *ARRAY_API_VERSIONS):
         raise ArgumentError(f"the array API's versions are {', '.join(ARRAY_API_VERSIONS)}, not {api_version!r}")
-    return sys.modules["locograd"]
+    # xarray calls far more than the standard has, with NumPy's keywords. NumPy hands those calls on to locograd.
+    is_xarray = sys._getframe(1).f_globals.get("__name__", "").startswith("xarray.")
+    return sys.modules["numpy" if is_xarray else "locograd"]
 
 
 @tensor_method

@@ -87,10 +87,7 @@ def interpolate_variable(var: Any, indexes_coords: Mapping[Hashable, Any], *, me
     edges, axes = Edges.of("interp", options), [_Axis.of(dim, *pair) for dim, pair in indexes_coords.items()]
     values = var.copy(deep=False, data=var.data if isinstance(var.data, Tensor) else tensor(var.data))
     values = values if values.dtype in INEXACT else values.astype(FLOAT64)
-    if degree > 1:
-        result = _by_splines(values, axes, degree)
-    else:
-        result = _by_neighbours(values, axes, method)
+    result = _by_splines(values, axes, degree) if degree > 1 else _by_neighbours(values, axes, method)
     below = reduce(or_, (axis.points < axis.knots[0] for axis in axes))
     above = reduce(or_, (axis.points > axis.knots[-1] for axis in axes))
     if edges.must_be_inside and (below | above).any():

@@ -10,7 +10,6 @@ import xarray as xr
 from xarray.computation import computation
 from xarray.core import dtypes, duck_array_ops, indexing, missing, nputils
 
-from locograd._functions.shifting import sliding_window_view
 from locograd._io.interop import xarray_gaps
 from locograd._io.interop.xarray_interpolation import interpolate_variable
 from locograd._io.interop.xarray_ufuncs import recorded, vectorized
@@ -54,12 +53,6 @@ def _push(original: Any, array: Any, *arguments: Any, **options: Any) -> Any:
     return (xarray_gaps.push if _has_tensor(array) else original)(array, *arguments, **options)
 
 
-def _sliding_window_view(original: Any, array: Any, window_shape: Any, axis: Any = None, **options: Any) -> Any:
-    if _has_tensor(array):
-        return sliding_window_view(array, window_shape, axis)
-    return original(array, window_shape, axis, **options)
-
-
 def _vindex_get(original: Any, adapter: Any, indexer: Any) -> Any:
     if _has_tensor(adapter.array):
         return nputils.NumpyVIndexAdapter(adapter.array)[indexer.tuple]
@@ -88,7 +81,6 @@ _OVERRIDES: dict[tuple[Any, str], Callable[..., Any]] = {
     (import_module("xarray.computation.apply_ufunc"), "apply_variable_ufunc"): _apply_variable_ufunc,
     (computation, "_calc_idxminmax"): _calc_idxminmax,
     (duck_array_ops, "_push"): _push,
-    (duck_array_ops, "sliding_window_view"): _sliding_window_view,
     (indexing.ArrayApiIndexingAdapter, "_vindex_get"): _vindex_get,
     (indexing.ArrayApiIndexingAdapter, "_vindex_set"): _vindex_set,
     (missing, "interpolate_variable"): _interpolate_variable,

@@ -42,6 +42,7 @@ OPERATIONS = {
     "sum with min_count": lambda a: a.sum("lon", min_count=3),
     "total": lambda a: a.sum(),
     "std": lambda a: a.std("time", ddof=1),
+    "NumPy's reductions": lambda a: np.mean(a, axis=0) + np.max(a),
     "var": lambda a: a.var(),
     "extremes": lambda a: a.max("lat") - a.min("time"),
     "prod": lambda a: a.prod("lon"),

@@ -1,4 +1,4 @@
-"""Interpolation, fits, labels of extremes and apply_ufunc on tensors, against xarray on NumPy and finite differences."""
+"""Interpolation, fits, idxmax and apply_ufunc on tensors, against xarray on NumPy and finite differences."""
 
 import subprocess
 import sys
@@ -12,7 +12,7 @@ from xarray.core import duck_array_ops
 import locograd as lg
 from tests.io.interop.test_xarray import runs  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Polyfit may be poorly")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 def field(gaps=True):
@@ -42,7 +42,7 @@ def spread(v):
 QUICK = {
     "interp": lambda a: a.interp(lat=LATS, time=["2020-02-01T12", "2020-02-09T00"]),
     "interpolate_na": lambda a: a.interpolate_na("time"),
-    "polyfit": lambda a: a.polyfit("time", 1, skipna=True).polyfit_coefficients * along("degree", [1e15, 1e-3]),
+    "polyfit": lambda a: a[:, :4].polyfit("time", 1, skipna=True).polyfit_coefficients * along("degree", [1e15, 1e-3]),
     "at idxmax": lambda a: a * a.idxmax("lat"),
     "apply_ufunc": lambda a: xr.apply_ufunc(np.mean, a, kwargs={"axis": -1}, dask="parallelized", **CORE),
 }
@@ -175,6 +175,12 @@ def test_other_dtypes_give_what_xarray_gives(name, dtype):
 def test_an_infinite_value_fills_only_its_own_gap():
     series = lg.from_xarray(xr.DataArray([np.inf, np.nan, 1, np.nan, -np.inf, 2, np.nan], dims="x").chunk(x=3))
     assert series.ffill("x").data.tolist() == [np.inf, np.inf, 1, 1, -np.inf, 2, 2]
+
+
+def test_polyfit_looks_for_gaps_by_fetching_one_value(runs):  # noqa: F811
+    result = lg.from_xarray(field().chunk(lat=4), requires_grad=True).polyfit("lat", 1).polyfit_coefficients
+    assert [node.shape for fetched, _ in runs for node in fetched] == [()] and result.data.requires_grad
+    xr.testing.assert_allclose(result.compute(), field().polyfit("lat", 1).polyfit_coefficients)
 
 
 def test_labels_that_a_tensor_cannot_hold_are_looked_up_at_once():
