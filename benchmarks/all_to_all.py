@@ -79,11 +79,36 @@ def _product(nbytes: int) -> Problem:
     )
 
 
+def _transformed(nbytes: int) -> Problem:
+    """The loss is a weighted power spectrum, along the axis that is cut."""
+    side = isqrt(nbytes // 8)
+    a, b, p, q = _vectors(side, 4)
+    x, spectrum, weights = _in_rows(a - 1, b).requires_grad_(), np.fft.rfft(a - 1), p[: side // 2 + 1]
+    loss = (abs(lg.fft.rfft(x, axis=0)) ** 2 * weights[:, None] * q).sum() / 2
+    loss.backward()
+    filtered = np.fft.ifft(weights * spectrum, side, norm="forward").real
+    expected = [(abs(spectrum) ** 2 @ weights) * (b * b @ q) / 2, (filtered @ (a * q)) * (b * q @ p)]
+    return Problem([loss, (x.grad * _in_rows(a * q, p)).sum()], expected)
+
+
+def _transformed_line(nbytes: int) -> Problem:
+    """One line, a chirp. Its spectrum is the opposite chirp, an eighth of a turn on."""
+    length = (isqrt(nbytes // 16) // 2 * 2) ** 2
+    at = lg.arange(length, chunks=CHUNK // 16)
+    chirp = lg.exp(at * at % (2 * length) * (1j * np.pi / length))
+    x = chirp.detach().requires_grad_()
+    loss = (lg.fft.fft(x, norm="ortho") * chirp * (-1j) ** 0.5).real.mean()
+    loss.backward()
+    return Problem([loss, (x.grad * chirp.conj()).real.sum()], [1, 1])
+
+
 # Each makes a problem with about so many bytes of input.
 OPERATIONS: dict[str, Callable[[int], tuple[Sequence[Any], Sequence[float]]]] = {
     "rechunk": partial(_moved, _rechunked),
     "reshape": partial(_moved, _flattened),
     "matmul": _product,
+    "fft": _transformed,
+    "fft-line": _transformed_line,
     **along_axis.OPERATIONS,
 }
 

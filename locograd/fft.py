@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from locograd._base.chunks import as_axis
+from locograd._base.device import check_device
 from locograd._base.dtypes import COMPLEXES, FLOAT64, FLOATS, as_dtype
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import shifting
@@ -208,7 +209,8 @@ def irfft2(a: Any, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = N
     return _along_axes("irfft2", a, "c2r", _INVERSE, s, axes, norm)
 
 
-def _frequencies(name: str, n: int, d: Any, dtype: Any, *, negative: bool) -> Node:
+def _frequencies(name: str, n: int, d: Any, dtype: Any, device: Any, *, negative: bool) -> Node:
+    check_device(device)
     if not isinstance(n, int | np.integer) or n < 1:
         raise ArgumentError(f"{name}: n must be a positive integer, not {n!r}")
     if (dtype := FLOAT64 if dtype is None else as_dtype(dtype)) not in FLOATS:
@@ -220,7 +222,9 @@ def _frequencies(name: str, n: int, d: Any, dtype: Any, *, negative: bool) -> No
     return cast(multiply(cycles, divide(1.0, multiply(operand_of(d), float(n)))), dtype)
 
 
-def fftfreq(n: int, d: Any = 1.0, device: LocaleChoice = None, *, dtype: Any = None, chunks: Any = None) -> Tensor:
+def fftfreq(
+    n: int, d: Any = 1.0, device: Any = None, *, dtype: Any = None, chunks: Any = None, locale: LocaleChoice = None
+) -> Tensor:
     """The frequencies of the result of `fft`, in cycles a unit, for `n` points that are `d` units apart.
 
     Examples
@@ -228,12 +232,14 @@ def fftfreq(n: int, d: Any = 1.0, device: LocaleChoice = None, *, dtype: Any = N
     >>> lg.fft.fftfreq(4, 0.5).compute()
     array([ 0. ,  0.5, -1. , -0.5])
     """
-    return new_tensor(_frequencies("fftfreq", n, d, dtype, negative=True), chunks, device, False)
+    return new_tensor(_frequencies("fftfreq", n, d, dtype, device, negative=True), chunks, locale, False)
 
 
-def rfftfreq(n: int, d: Any = 1.0, device: LocaleChoice = None, *, dtype: Any = None, chunks: Any = None) -> Tensor:
+def rfftfreq(
+    n: int, d: Any = 1.0, device: Any = None, *, dtype: Any = None, chunks: Any = None, locale: LocaleChoice = None
+) -> Tensor:
     """The frequencies of the result of `rfft`, for `n` points that are `d` units apart."""
-    return new_tensor(_frequencies("rfftfreq", n, d, dtype, negative=False), chunks, device, False)
+    return new_tensor(_frequencies("rfftfreq", n, d, dtype, device, negative=False), chunks, locale, False)
 
 
 def _rolled_by_half(x: Any, axes: int | Iterable[int] | None, direction: int) -> Tensor:

@@ -8,6 +8,7 @@ from locograd._base.dtypes import COMPLEXES, complex_dtype, real_dtype
 from locograd._base.errors import ShapeError
 from locograd._graph import KERNEL_FLOATS, Node, Op, Signature, Spec, apply
 from locograd._ops.blocks import replace_at, span_of
+from locograd._ops.layout import layout_like
 
 Kind: TypeAlias = Literal["c2c", "r2c", "c2r"]
 _TRANSPOSED: dict[Kind, Kind] = {"c2c": "c2c", "r2c": "c2r", "c2r": "r2c"}
@@ -78,4 +79,5 @@ class Fft(Op):
         return x
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
-        return (apply(replace(self, kind=_TRANSPOSED[self.kind]), grad),)
+        # A seed may come cut along the axis, and would then be gathered.
+        return (apply(replace(self, kind=_TRANSPOSED[self.kind]), layout_like(grad, out.spec)),)
