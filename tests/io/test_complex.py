@@ -9,7 +9,6 @@ import xarray as xr
 import zarr
 
 import locograd as lg
-from locograd._base.errors import ExportError
 from tests.support import assert_same
 
 Z = np.array([[1 + 2j, -1j, complex(np.nan, 1)], [0, 0, 0], [0.5, 3 - 1j, complex(2, np.inf)]])
@@ -45,7 +44,7 @@ def test_a_real_model_does_not_load_complex_weights_nor_does_onnx_take_them(tmp_
     model.save(tmp_path / "model.npz")
     with pytest.raises(TypeError, match="would drop the imaginary part"):
         lg.nn.Linear(3, 2).load(tmp_path / "model.npz")
-    with pytest.raises(ExportError, match="complex values"):
+    with pytest.raises(NotImplementedError, match="complex values"):
         lg.onnx.export(model, (Z.real,), tmp_path / "model.onnx")
 
 
