@@ -86,7 +86,7 @@ def test_an_existing_array_is_filled_only_if_it_is_complex(tmp_path):
     assert not real[...].any()
 
 
-def test_dask_pickle_npy_and_xarray(tmp_path, anywhere):
+def test_dask_pickle_npy_and_xarray(tmp_path):
     z = lg.tensor(Z, chunks=2)
     assert_same_bits(z.to_dask().compute(), Z)
     assert_same_bits(lg.from_dask(dask.array.from_array(Z, 2)), Z)

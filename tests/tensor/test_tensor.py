@@ -180,7 +180,7 @@ def test_a_wrong_shape_raises_at_the_users_line_with_both_shapes():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: lg.tensor([1j]), "complex128 is not supported"),
+        (lambda: lg.tensor([1j], "float64"), "would drop the imaginary part"),
         (lambda: lg.tensor([1], requires_grad=True), "int64 tensor cannot have a gradient"),
         (lambda: lg.tensor([1, 2, 3], chunks=((1, 1),)), "do not fit shape"),
         (lambda: lg.ones(3).sum(1), "axis 1 is out of bounds"),

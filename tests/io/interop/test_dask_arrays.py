@@ -133,7 +133,7 @@ def test_masked_values_become_nan():
     ("array", "cause"),
     [
         (da.arange(5)[da.arange(5) > 1], "unknown chunk sizes.*compute_chunk_sizes"),
-        (da.ones(2, dtype=complex), "complex128 is not supported"),
+        (da.ones(2, dtype="m8[s]"), "timedelta64.* is not supported"),
         (np.ones(2), "takes a Dask array"),
         (da.ones(4, chunks=2).map_blocks(lambda block: block[:1]), r"has shape \(1,\), but its chunks say \(2,\)"),
         (da.ma.masked_equal(da.arange(3), 1), "masked values"),
