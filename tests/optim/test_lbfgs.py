@@ -192,6 +192,10 @@ def test_parameters_may_differ_by_many_orders_of_magnitude(unit, dtype):
         ([0, 0], [1e9, 2e9], {}),
         ([2e-12, 2], [1.5e-12, 1.2], {"bounds": (None, None)}),
         ([0, 2], [1e6, 1.2], {"bounds": (None, None)}),
+        ([1, 1], [1e9, 2e9], {}),
+        ([1, 1], [1e9, 2e9], {"bounds": (0, None)}),
+        ([0, 2], [1e9, 1.2], {"bounds": (0, None)}),
+        ([0, 0, 0], [1e-6, 1, -1e12], {"bounds": (None, 5)}),
     ],
 )
 def test_it_does_not_stop_far_from_the_minimum(start, best, options):
@@ -199,6 +203,19 @@ def test_it_does_not_stop_far_from_the_minimum(start, best, options):
     optimizer = optim.LBFGS([x], max_iter=50, **options)
     optimizer.step(closure_of(optimizer, lambda: ((x / best - 1) ** 2).sum()))
     assert_same(x / best, np.ones(len(best)), 1e-4)
+
+
+@pytest.mark.parametrize("units", [(1e9, 1), (1, 1e9)])
+def test_an_element_that_starts_at_zero_finds_its_unit_in_a_curved_valley(units):
+    x = lg.zeros(2, requires_grad=True)
+    minimise([x], lambda: rosenbrock(x / units), bounds=(0, 3 * np.array(units)), tolerance_change=1e-9)
+    assert_same(x / units, np.ones(2), 1e-3)
+
+
+def test_a_start_at_the_minimum_costs_one_trial_and_stays():
+    x = lg.full(2, 3.0, requires_grad=True)
+    optimizer = minimise([x], lambda: lg.cosh(x - 3 - 1e-12).sum())
+    assert (optimizer.stop_reason, optimizer.state[x]["func_evals"], x.tolist()) == ("tolerance_grad", 2, [3, 3])
 
 
 def test_a_start_at_zero_may_be_the_minimum():

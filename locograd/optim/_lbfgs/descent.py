@@ -11,7 +11,7 @@ import numpy as np
 from locograd._base.dtypes import HALVES
 from locograd._base.errors import ArgumentError, GradientError
 from locograd._functions.creation import zeros_like
-from locograd._functions.elementwise import where
+from locograd._functions.elementwise import maximum, where
 from locograd._ops.math.half_precision import master_value
 from locograd._tensor.grad_mode import enable_grad
 from locograd._tensor.tensor import Tensor, node_of
@@ -35,6 +35,8 @@ _LEAST_CURVATURE = 1e-10  # of a pair, in units of the loss; a flatter one would
 _FIRST_CHANGE = 0.1  # the most, as a share of the largest parameter, while nothing is known of the curvature
 _OFF_SCALE = 1e3  # the factor by which PyTorch's first step must be wrong to be replaced
 _ROUNDING = 100  # the error of a loss, in units of its last place
+_UNSETTLED = 0.01  # a gradient that keeps this share of its peak, or changes by less, is far from its zero
+_CONVERGED = ("tolerance_grad", "tolerance_change", "rounding")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Progress:
     masters: Mapping[int, Tensor] = field(default_factory=dict)  # by position: parameters of a half type, in float32
     loss_scale: float = 0.0  # the largest magnitude that the loss has had
     stop_reason: str | None = None
+    peaks: Vector | None = None  # with bounds: the largest gradient of each element that began at zero, else infinity
 
 
 class _Line(NamedTuple):
@@ -85,9 +88,14 @@ class Descent:
         point = self._evaluate(self._bounds.clip(values) if self._bounds else values)
         if not math.isfinite(point.loss):
             raise GradientError("LBFGS: the loss or its gradient is not finite at the start; is there NaN in the data?")
+        if self._bounds and self.progress.peaks is None:
+            peaks = [where(x == 0, abs(part), math.inf) for x, part in zip(point.values, point.gradient, strict=True)]
+            self.progress = replace(self.progress, peaks=compute_vectors((), peaks)[1][0])
         reason = None
         for iteration in iterations:
             point, reason = self._iteration(point, is_last=iteration == self._options["max_iter"])
+            if reason in _CONVERGED and (further := self._move_unscaled(point)):
+                point, reason = further, None
             if reason:
                 break
         self._move_to(point.values)
@@ -108,13 +116,10 @@ class Descent:
         """
         options, failures = self._options, self._failures
         self.progress = replace(self.progress, loss_scale=max(self.progress.loss_scale, abs(start.loss)))
-        unit = min(1, self.progress.loss_scale)
-        least_fall = options["tolerance_change"] * unit
-        precision = max(float(np.finfo(part.dtype).eps) for part in start.values)
-        noise = _ROUNDING * precision * abs(start.loss)
+        unit, (least_fall, noise) = min(1, self.progress.loss_scale), self._negligible_falls(start)
         is_flat = start.steepest * max(1, start.size) <= options["tolerance_grad"] * unit
         # A start at zero says nothing of the units, so there only a search can tell that a gradient is small.
-        if is_flat and (start.size or self.progress.n_iter or not start.steepest):
+        if is_flat and (self.progress.n_iter or not start.steepest or (start.size and self._bends_near(start))):
             return start, "tolerance_grad"
         line = self._line(start)
         if line.slope == 0:
@@ -138,7 +143,7 @@ class Descent:
         if not point.t:
             if is_flat or line.expected < least_fall:
                 return point, "tolerance_grad" if is_flat else "tolerance_change"
-            if line.expected <= noise or line.t * line.reach <= precision * start.size:
+            if line.expected <= noise or line.t * line.reach <= _precision(start) * start.size:
                 return point, "rounding"
             if self._bounds and len(self.progress.history.sy) and not is_spent:
                 self._clear_history()  # as L-BFGS-B does: the gradient may lead on where the history does not
@@ -153,10 +158,59 @@ class Descent:
             return point, "not_finite" if has_failed else "tolerance_change"
         return point, "max_eval" if is_spent and not is_last else None
 
+    def _bends_near(self, start: Point) -> bool:
+        """Whether the slope changes over a step of the parameters' size. If not, they are far below their units."""
+        downhill = [-part / start.steepest for part in start.gradient]
+        direction = self._bounds.project(start.values, downhill) if self._bounds else downhill
+        [slope], (direction,) = compute_vectors([dot(start.gradient, direction)], direction)
+        trial = self._probe(replace(start, slope=float(slope)), direction, _FIRST_CHANGE * start.size)
+        return not (math.isfinite(trial.loss) and abs(trial.slope - slope) < _UNSETTLED * -slope)
+
+    def _negligible_falls(self, point: Point) -> tuple[float, float]:
+        """The fall in the loss that the tolerance allows, and that which rounding hides."""
+        least = self._options["tolerance_change"] * min(1, self.progress.loss_scale)
+        return least, _ROUNDING * _precision(point) * abs(point.loss)
+
+    def _move_unscaled(self, start: Point) -> Point | None:
+        """A better point, if some elements have stood still only because nothing told of their units.
+
+        They began at zero, and their gradient has not fallen. One trial moves each by as much as should lower the loss
+        a little, which takes no unit.
+        """
+        if not (self._bounds and (peaks := self.progress.peaks)):
+            return None
+        fall = _OFF_SCALE * max(self._negligible_falls(start))
+        downhill = self._bounds.project(start.values, [-part for part in start.gradient])
+        stalled = [abs(part) > _UNSETTLED * peak for part, peak in zip(downhill, peaks, strict=True)]
+        direction = [where(mask, fall / part, 0) for mask, part in zip(stalled, downhill, strict=True)]
+        tried = [where(mask, math.inf, peak) for mask, peak in zip(stalled, peaks, strict=True)]
+        numbers, (direction, tried) = compute_vectors([total(stalled), largest(direction)], direction, tried)
+        count, reach = map(float, numbers)
+        if not 0 < reach < math.inf:
+            return None
+        start = replace(start, t=0.0, slope=-fall * count)
+        trial = self._probe(start, direction, 1 / count)
+        if not trial.loss < start.loss - fall / 2:
+            self.progress = replace(self.progress, peaks=tried)
+            return None
+        line = _Line(direction, start.slope, reach, 10 * trial.t, fall, must_search=True)
+        point = min(trial, self._search(start, line), key=lambda each: each.loss)
+        self._note_step(start, point, line)
+        if diagonal := (history := self.progress.history).diagonal:
+            # The step has shown their scale: at its rate, the slope would vanish this far along.
+            length = point.t / max(1 - point.slope / start.slope, 1 / _OFF_SCALE)
+            parts = zip(direction, start.gradient, diagonal, strict=True)
+            diagonal = compute_vectors((), [where(d == 0, old, -length * d / g) for d, g, old in parts])[1][0]
+            self.progress = replace(self.progress, history=replace(history, diagonal=diagonal))
+        return point
+
     def _line(self, point: Point) -> _Line:
         direction, history = self._direction(point)
         wanted = [dot(point.gradient, direction), largest(direction), total(map(abs, real_parts(direction)))]
-        numbers, (direction,) = compute_vectors(wanted, direction)
+        peaks = [
+            maximum(peak, abs(part)) for peak, part in zip(self.progress.peaks or (), point.gradient, strict=False)
+        ]
+        numbers, (direction, peaks) = compute_vectors(wanted, direction, peaks)
         slope, reach, length = map(float, numbers)
         if not math.isfinite(slope):
             raise GradientError("LBFGS: the square of the gradient overflows; scale the loss down, or use float64")
@@ -167,7 +221,9 @@ class Descent:
             lengths = [each for each in (abs(point.loss / slope), _FIRST_CHANGE * point.size / reach) if each] or [t]
             if self._bounds or min(lengths) > t * _OFF_SCALE or max(lengths) < t / _OFF_SCALE:
                 t, expected, must_search = min(lengths), -slope * max(lengths), True
-        self.progress = replace(self.progress, history=history, last=None, n_iter=self.progress.n_iter + 1)
+        self.progress = replace(
+            self.progress, history=history, last=None, n_iter=self.progress.n_iter + 1, peaks=peaks or None
+        )
         return _Line(direction, slope, reach, float(self._options["lr"] * t), expected, must_search)
 
     def _direction(self, point: Point) -> tuple[Vector, CurvatureHistory]:
@@ -262,6 +318,10 @@ class Descent:
     def _move_to(self, values: Vector) -> None:
         for parameter, value in zip(self._parameters, values, strict=True):
             parameter._point_at(parameter._fit(value._node))
+
+
+def _precision(point: Point) -> float:
+    return max(float(np.finfo(part.dtype).eps) for part in point.values)
 
 
 def _difference(a: Vector, b: Vector) -> Vector:

@@ -140,6 +140,8 @@ class LBFGS(Optimizer):
         }
         for i, part in enumerate(history.diagonal or ()):
             state[i]["diagonal"] = [part.detach()]
+        for i, part in enumerate(self._progress.peaks or ()):
+            state[i]["peaks"] = [part.detach()]
         for i, master in self._progress.masters.items():
             state[i][MASTER] = [master.detach()]
         scalars: dict[str, float] = {
@@ -179,6 +181,8 @@ class LBFGS(Optimizer):
             )
         history = history.with_saved_pairs(state, parameters)
         progress = Progress(history, last, saved["n_iter"], saved["func_evals"], masters, saved.get("loss_scale", 0.0))
+        if self._bounds and "peaks" in state[0]:
+            progress = replace(progress, peaks=compute_vectors((), [vectors["peaks"][0] for vectors in state])[1][0])
         super().load_state_dict({**state_dict, "state": {}})
         self._advance(progress, self.step_count)
 
