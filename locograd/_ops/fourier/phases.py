@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.dtypes import FLOAT64, INT64
+from locograd._base.dtypes import FLOAT64, INT64, complex_dtype
 from locograd._graph import Node, Op, Place, Signature, Spec, apply
 
 
@@ -19,12 +19,12 @@ class _Phase(Op):
 
     def signature(self, x: Spec) -> Signature:
         labels = tuple(range(x.ndim))
-        return Signature((labels,), labels, x.shape, x.dtype)
+        return Signature((labels,), labels, x.shape, complex_dtype(x.dtype))
 
     def _turned(self, xp: Namespace, x: Array, exponents: Array) -> Array:
         """The first axis of `exponents` is `axis`."""
         angles = exponents.astype(FLOAT64) * (self.sign * math.tau / self.n)
-        roots = xp.empty(angles.shape, x.dtype)
+        roots = xp.empty(angles.shape, complex_dtype(x.dtype))
         roots.real[...], roots.imag[...] = xp.cos(angles), xp.sin(angles)
         return x * roots.reshape(roots.shape + (1,) * (x.ndim - self.axis - roots.ndim))
 

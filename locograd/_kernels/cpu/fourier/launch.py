@@ -42,7 +42,7 @@ def fft(op: Fft, xp: Namespace, x: Array | Gathered) -> Array:
 
     tables, workspace = tables_for(op, radices, dtype), scratch(xp, (cell_count(op) * CELL_BYTES,), BYTE)
     stacks, lines = (1, len(target)) if inner == 1 else (len(target), inner)
-    lengths = map(len, (sources, tables.zeroed, tables.passes, tables.mirrors))
+    lengths = len(sources), len(tables.zeroed), len(tables.passes), len(tables.mirrors)
     job = Job(stacks, lines, int(inner == 1), int(op.kind == "c2r"), *lengths, workspace.ctypes.data, sides.ctypes.data)
     compile_kernel(dtype)((*job, *(table.ctypes.data for table in tables)))
     return result.transpose([order.index(axis) for axis in range(len(order))])
