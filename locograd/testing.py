@@ -35,7 +35,8 @@ def check_grad(f: Callable[..., Tensor], *inputs: Any, rtol: float = 1e-5, atol:
 
     def total(*arguments: Tensor) -> Tensor:
         STREAM.position = first_draw
-        return (f(*arguments) * weights).sum().real
+        weighted: Tensor = f(*arguments) * weights
+        return weighted.sum().real
 
     for i, gradient in zip(floats, grad(total, floats)(*tensors), strict=True):
         direction = _normal(random, gradient.shape, gradient.dtype)

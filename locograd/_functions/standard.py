@@ -78,7 +78,7 @@ def finfo(type: Any, /) -> FloatInfo:
 
 
 @export
-def iinfo(type: Any, /) -> np.iinfo:  # type: ignore[type-arg]
+def iinfo(type: Any, /) -> "np.iinfo[Any]":
     """The `bits`, `min` and `max` of an integer dtype, or of a tensor's."""
     if (dtype := _dtype_of(type)).kind not in "iu":
         raise ArgumentError(f"iinfo: {dtype} is no integer dtype; finfo describes floating-point ones")

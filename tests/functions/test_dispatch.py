@@ -69,7 +69,7 @@ def test_a_call_gives_a_differentiable_tensor(call, x):
     ("call", "named"),
     [
         (np.roots, "np.roots"),
-        (np.fft.fft, "np.fft.fft"),
+        (np.emath.sqrt, "np.lib.scimath.sqrt"),
         (scipy.special.j0, "np.j0"),
         (lambda x: np.subtract.reduce(x), "np.subtract.reduce"),
         (lambda x: np.exp(x, out=np.empty((2, 3))), "np.exp with out"),

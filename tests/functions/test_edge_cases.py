@@ -139,7 +139,13 @@ def test_segment_max_tells_neighbouring_floats_apart_and_gives_the_first_the_gra
         assert_same(lg.segment_max(values, [0, 0, 2, 2]), values[[1, 0, 3]])
 
 
-@pytest.mark.parametrize("name", sorted(set(lg.special.__all__) - {"xlogy"}))
+@pytest.mark.parametrize("name", ["xlogy", "xlog1py"])
+def test_a_zero_factor_cancels_any_logarithm_but_that_of_nan(name):
+    x, y = np.array([[0.0], [2], [inf]]), np.array([-2, -1, 0, 1e-20, inf, nan])
+    assert_same(getattr(lg.special, name)(x, y), getattr(scipy.special, name)(x, y))
+
+
+@pytest.mark.parametrize("name", sorted({getattr(lg.special, n).__name__ for n in lg.special.__all__ if n[0] != "x"}))
 def test_special_functions_over_their_whole_range(name):
     sizes = np.concatenate([np.geomspace(1e-300, 1e300, 61), np.linspace(0, 40, 801), 1 - np.geomspace(1e-16, 0.1, 30)])
     x = np.concatenate([sizes, -sizes[1:], [709, 1e-5]])

@@ -188,7 +188,7 @@ def test_a_wrong_shape_raises_at_the_users_line_with_both_shapes():
         (lambda: lg.ones(3, requires_grad=True).backward(), "no scalar"),
         (lambda: lg.ones(()).backward(), "nothing that requires a gradient"),
         (lambda: np.asarray(lg.ones(3, requires_grad=True)), r"compute\(\)"),
-        (lambda: np.fft.fft(lg.ones(3)), "np.fft.fft"),
+        (lambda: np.roots(lg.ones(3)), "np.roots"),
         (lambda: lg.ones(3).to("cuda"), "lg.locales"),
     ],
 )
