@@ -27,6 +27,11 @@ CASES = {
     "tall lstsq": (lambda m, a, b: m.linalg.lstsq(a, b)[0], (30, 4), (30, 2)),
     "wide lstsq": (lambda m, a, b: m.linalg.lstsq(a, b)[0], (3, 5), (3, 2)),
     "nuclear norm": (lambda m, a: m.linalg.norm(a, "nuc"), (3, 5)),
+    "det": (lambda m, a: m.linalg.det(a), (2, 4, 4)),
+    "pinv": (lambda m, a: m.linalg.pinv(a), (30, 3)),
+    "eigh": (lambda m, a: m.linalg.eigh(a)[1] ** 2 * m.linalg.eigvalsh(a)[..., None, :], (2, 4, 4)),
+    "qr": (lambda m, a: m.linalg.qr(a)[0] ** 2 @ m.linalg.qr(a)[1] ** 2, (30, 3)),
+    "svd": (lambda m, a: m.linalg.svd(a, False)[0] @ m.linalg.svd(a, False)[2], (30, 3)),
     "sparse": (lambda m, values, x: sparse(m, values) @ x, (4,), (4, 2)),
 }
 

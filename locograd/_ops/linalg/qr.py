@@ -12,7 +12,7 @@ from locograd._ops.linalg.contract import matmul
 from locograd._ops.linalg.dense import Solve, keep_zeros
 from locograd._ops.linalg.implied import needs_gradient, with_rule
 from locograd._ops.linalg.matrices import FIRST
-from locograd._ops.linalg.stacks import SECOND, Factorisation, adjoint, as_row, columns, per_matrix, rows, total
+from locograd._ops.linalg.stacks import SECOND, Factorisation, adjoint, as_row, columns, eye, per_matrix, rows, total
 from locograd._ops.linalg.triangular import hermitian_from, solve_triangular
 from locograd._ops.math.elementwise import call, cast, multiply, negative, subtract, where
 from locograd._ops.movement.halos import band_mask, diagonal
@@ -92,7 +92,11 @@ class BlockQr(Factorisation):
 
 
 class QrTree:
-    """The factorisation of a matrix that is not wide, without gradients. `r` has its first `kept` rows."""
+    """The factorisation of a matrix that is not wide, without gradients. `r` has its first `kept` rows.
+
+    A plan that cannot keep the blocks of Q factorises them again. That must give the same bits, since dependent
+    columns leave the factors to rounding; so both passes run the same op.
+    """
 
     def __init__(self, a: Node, kept: int, with_q: bool) -> None:
         self._chunks, self._levels = a.spec.chunks[-2], list[tuple[Node, int]]()
@@ -127,10 +131,12 @@ def empty_like(a: Node, *trailing: int) -> Node:
     return reshape(a, (*a.shape[:-2], *trailing))
 
 
-def _signs(r: Node) -> Node:
-    """What the rows of `r` are divided by to make its diagonal positive. Then the factors are unique."""
-    signs = as_row(call("sign", diagonal(r, 0, r.ndim - 2, r.ndim - 1)))
-    return where(call("equal", signs, 0), 1, signs)
+def _made_unique(r: Node) -> tuple[Node, Node]:
+    """A diagonal matrix of signs and a triangle whose diagonal is not negative. Their product is `r`."""
+    size, signs = r.shape[-1], as_row(call("sign", diagonal(r, 0, r.ndim - 2, r.ndim - 1)))
+    signs = where(call("equal", signs, 0), 1, signs)
+    upper = band_mask("greater_equal", size, size, 0)  # or some zeros would be negative
+    return where(eye(size), signs, 0), where(upper, multiply(r, adjoint(signs)), 0)
 
 
 def qr(a: Node) -> list[Node]:
@@ -142,17 +148,15 @@ def qr(a: Node) -> list[Node]:
         q, r = qr(columns(a, 0, m))
         return [q, concatenate([r, matmul(adjoint(q), columns(a, m, n))], a.ndim - 1)]
     tree = QrTree(a, n, with_q=True)
-    signs = _signs(tree.r)
-    q = tree.q_times(where(band_mask("equal", n, n, 0), signs, 0))
-    return with_rule("qr", _qr_rule, [q, multiply(tree.r, adjoint(signs))], a)
+    signs, r = _made_unique(tree.r)
+    return with_rule("qr", _qr_rule, [tree.q_times(signs), r], a)
 
 
 def qr_triangle(a: Node) -> Node:
     """The thin R alone."""
     if needs_gradient(a) or a.shape[-2] < a.shape[-1] or not a.spec.size:
         return qr(a)[1]
-    r = QrTree(a, a.shape[-1], with_q=False).r
-    return multiply(r, adjoint(_signs(r)))
+    return _made_unique(QrTree(a, a.shape[-1], with_q=False).r)[1]
 
 
 def _qr_rule(in_q: Node | None, in_r: Node | None, q: Node, r: Node, a: Node) -> tuple[Node]:
