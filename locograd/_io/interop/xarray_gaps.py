@@ -79,6 +79,7 @@ def interpolate_na(y: Tensor, x: Any, method: str | None = None, **options: Any)
 def least_squares(lhs: Any, rhs: Tensor, rcond: float | None = None, skipna: bool = False) -> tuple[Tensor, Tensor]:
     """The coefficients and the squared residuals of fitting the columns of `lhs` along the first axis of `rhs`."""
     y, order = as_doubles(rhs), lhs.shape[1]
+    count: Any
     if skipna:  # each series has a matrix of its own, with rows of zeros in its gaps
         y = moveaxis(y, 0, -1)[..., None]
         valid = ~isnan(y)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
+from importlib import import_module
 from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from xarray.core.missing import _floatize_x
+from xarray.core import missing
 
 from locograd._base.dtypes import FLOAT64, INEXACT
 from locograd._base.errors import ArgumentError, UnsupportedTypeError
@@ -51,7 +52,7 @@ class _Axis(NamedTuple):
 
     @staticmethod
     def of(dim: Hashable, old: Any, new: Any) -> "_Axis":
-        [old], [new] = _floatize_x([old.to_base_variable()], [new.to_base_variable()])
+        [old], [new] = missing._floatize_x([old.to_base_variable()], [new.to_base_variable()])
         knots = old.to_numpy().astype(FLOAT64)
         order = np.argsort(knots, kind="stable")
         return _Axis(dim, knots[order], order, (new if isinstance(new.data, Tensor) else new.compute()).astype(FLOAT64))
@@ -119,8 +120,7 @@ def _by_neighbours(values: Any, axes: Sequence[_Axis], method: str) -> Any:
 
 
 def _by_splines(values: Any, axes: Sequence[_Axis], degree: int) -> Any:
-    from scipy.interpolate import make_interp_spline  # slow to import
-
+    make_interp_spline = import_module("scipy.interpolate").make_interp_spline  # xarray needs it for `interp` too
     # An old dimension may have the name of a new one.
     own = {axis.dim: object() for axis in axes}
     result = xr.DataArray(xr.Variable([own.get(dim, dim) for dim in values.dims], values.data))

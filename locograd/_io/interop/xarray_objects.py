@@ -85,7 +85,7 @@ class _NoticingXarray:
 
 
 Tensor._register_with_xarray = register_with_xarray
-Tensor.__array_function__ = _NoticingXarray(Tensor.__array_function__)  # type: ignore[method-assign]
+Tensor.__array_function__ = _NoticingXarray(Tensor.__array_function__)  # type: ignore[assignment]
 
 
 def _shallow_copy(name: str, obj: Any) -> tuple[Any, list[Any], list[Any]]:

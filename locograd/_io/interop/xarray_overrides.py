@@ -15,6 +15,8 @@ from locograd._io.interop.xarray_interpolation import interpolate_variable
 from locograd._io.interop.xarray_ufuncs import recorded, vectorized
 from locograd._tensor.tensor import Tensor
 
+_by_points: Any = nputils.NumpyVIndexAdapter
+
 
 def _has_tensor(*values: Any) -> bool:
     """Whether one is a tensor, or a Variable of one."""
@@ -55,14 +57,14 @@ def _push(original: Any, array: Any, *arguments: Any, **options: Any) -> Any:
 
 def _vindex_get(original: Any, adapter: Any, indexer: Any) -> Any:
     if _has_tensor(adapter.array):
-        return nputils.NumpyVIndexAdapter(adapter.array)[indexer.tuple]
+        return _by_points(adapter.array)[indexer.tuple]
     return original(adapter, indexer)
 
 
-def _vindex_set(original: Any, adapter: Any, indexer: Any, value: Any) -> None:
+def _vindex_set(original: Any, adapter: Any, indexer: Any, value: Any) -> Any:
     if not _has_tensor(adapter.array):
         return original(adapter, indexer, value)
-    nputils.NumpyVIndexAdapter(adapter.array)[indexer.tuple] = value
+    _by_points(adapter.array)[indexer.tuple] = value
 
 
 def _calc_idxminmax(original: Any, *, array: Any, func: Any, **options: Any) -> Any:
