@@ -88,7 +88,12 @@ def null_projector(m, a):
 
 
 OPS = [
-    linalg("det", real(2, 3, 3)),
+    factors(
+        "det and cofactors",
+        lg.value_and_grad(lambda a: lg.linalg.det(a).sum()),
+        lambda a: (np.linalg.det(a).sum(), np.linalg.det(a)[:, None, None] * np.linalg.inv(a).mT),
+        real(2, 3, 3),
+    ),
     qr("complete qr", real(4, 2), "complete"),
     eigh("complex eigh", cplx(3, 3), "U"),
 ]
