@@ -119,10 +119,11 @@ def multivariate_normal(
     ----------
     check_valid : {"raise", "warn", "ignore"}
         Unless it is "ignore", computing the result raises if `cov` is not symmetric and positive semi-definite, to
-        within `tol` of its largest eigenvalue or its own rounding.
+        within `tol` of its trace or its own rounding.
     method : {"svd", "eigh", "cholesky"}
-        The first two use the symmetric square root, which a singular `cov` has too. Its derivatives are exact up to
-        the third, even where eigenvalues are equal. "cholesky" is faster, and exact to any order.
+        The first two use the symmetric square root of the correlations, which a singular `cov` has too. Derivatives
+        are exact up to the third, even where eigenvalues are equal, and hold the rank constant. "cholesky" is faster,
+        and exact to any order.
     """
     dtype, (centre, given) = _float(dtype), (as_reals("multivariate_normal", value) for value in (mean, cov))
     if centre.ndim != 1 or given.shape != centre.shape * 2:
@@ -130,18 +131,30 @@ def multivariate_normal(
     if check_valid not in ("raise", "warn", "ignore") or method not in ("svd", "eigh", "cholesky"):
         raise ArgumentError(f"multivariate_normal: there is no check_valid {check_valid!r} with method {method!r}")
     matrix = given.astype(FLOAT64).rechunk(-1)
-    symmetric, slack = (matrix + matrix.T) / 2, max(tol, len(matrix) * _epsilon(given.dtype))
+    symmetric, rounding = (matrix + matrix.T) / 2, len(matrix) * _epsilon(given.dtype)
     if method == "cholesky":
         root, values = linalg.cholesky(symmetric).T, abs(matrix.detach().diagonal())
     else:
-        root, values = _symmetric_root(symmetric)
+        units = _units(symmetric, rounding)
+        root, values = _symmetric_root(symmetric / units[:, None] / units)
+        root, values = root * units, elementwise.where((units == 1).all(), values, 0)  # else they are checked already
     if check_valid != "ignore":
-        limit = slack * values.max(initial=0)
+        limit = max(tol, rounding) * abs(matrix.detach().trace())
         valid = (abs(matrix - matrix.T) <= limit).all() & (values >= -limit).all()
         complaint = "multivariate_normal: cov is not symmetric and positive semi-definite"
         root = Tensor(_require_lazily(root._node, valid, complaint))
     noise = normal(size=(*_shape(size), len(centre)), chunks=chunks)
     return new_tensor(node_of(noise @ root + centre, dtype), noise.chunks, locale, requires_grad)
+
+
+def _units(cov: Tensor, rounding: float) -> Tensor:
+    """The deviations, in which no variance is lost beside a larger one. Ones, if that would magnify rounding."""
+    variances = cov.diagonal()
+    deviations = elementwise.sqrt(elementwise.where(variances > 0, variances, 1))
+    values = linalg.eigvalsh((cov / deviations[:, None] / deviations).detach())
+    is_constant = (cov == 0).all(0)
+    is_definite = (values >= -4 * rounding * values.max(initial=0)).all() & ((variances > 0) | is_constant).all()
+    return elementwise.where(is_definite, deviations, 1)
 
 
 def _symmetric_root(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -123,12 +123,29 @@ def test_a_covariance_may_be_singular_but_not_indefinite():
             lg.random.multivariate_normal([0, 0], cov).compute()
 
 
+def test_a_small_variance_survives_beside_a_large_one():
+    def draw(cov):
+        lg.random.seed(0)
+        return lg.random.multivariate_normal(np.zeros(3), cov, 5).compute()
+
+    units = np.array([1e6, 1e-9, 1.0])
+    assert_same(draw(COV * np.outer(units, units)) / units, draw(COV))
+    assert_same(draw(np.diag([1e12, 1e-18, 0])) / units, draw(np.diag([1.0, 1, 0])))
+    # Two variances are only rounding, and make a correlation of 1e20.
+    noisy = np.array([[1, 0, 0], [0, 1e-36, 1e-16], [0, 1e-16, 1e-36]])
+    assert_same(draw(noisy)[:, 0], draw(np.eye(3))[:, 0])
+
+
 def test_the_gradient_in_a_covariance_with_equal_eigenvalues():
     def draw(t):
         lg.random.seed(0)
         return lg.random.multivariate_normal(np.zeros(3), 2 * np.eye(3) + t * COV).sum()
 
+    def root(cov):
+        deviations = np.sqrt(cov.diagonal())
+        return linalg.sqrtm(cov / np.outer(deviations, deviations)) * deviations
+
     noise = lg.random.normal(size=3).compute()
-    below, middle, above = ((noise @ linalg.sqrtm(2 * np.eye(3) + t * COV)).sum() for t in (-1e-3, 0, 1e-3))
+    below, middle, above = ((noise @ root(2 * np.eye(3) + t * COV)).sum() for t in (-1e-3, 0, 1e-3))
     assert lg.grad(draw)(0.0).item() == pytest.approx((above - below) / 2e-3, rel=1e-5)
     assert lg.grad(lg.grad(draw))(0.0).item() == pytest.approx((above - 2 * middle + below) / 1e-6, rel=1e-5)
