@@ -100,6 +100,18 @@ def test_sums_over_tied_values_have_gradients():
     assert_same(lg.grad(lg.grad(lambda t: linalg.norm(np.eye(2) + t * turn, "nuc")))(0.0), 2.0)
 
 
+def test_a_loss_at_rest_on_tied_values_has_no_wrong_second_derivative():
+    def curvature(loss, a, direction):
+        return lg.grad(lg.grad(lambda t: loss(a + t * direction)))(0.0).compute()
+
+    a, shear = np.diag([1.0, 1, 3]), 1 - np.eye(3)
+    for values in (linalg.svdvals, linalg.eigvalsh, lambda x: lg.real(linalg.eigvals(x))):
+        assert np.isnan(curvature(lambda x, values=values: ((values(x) - 1) ** 2).sum(), a[:2, :2], shear[:2, :2]))
+        assert_same(curvature(lambda x, values=values: values(x).max() ** 2, a, shear), 12.0)
+        assert_same(lg.jvp(lambda x, values=values: (values(x) ** 2).sum(), (a,), (a,))[1], 22.0)
+    assert np.isnan(curvature(lambda x: (linalg.svdvals(x) ** 2).sum(), np.zeros((2, 1)), np.ones((2, 1))))
+
+
 @pytest.mark.parametrize("rank", [3, 2, 1, 0])
 def test_the_derivatives_of_a_determinant_at_any_rank(rank):
     a, direction = np.arange(9).reshape(3, 3) ** 2 * (np.arange(3) < rank) * (1 + 2j), normal(3, 3, make=cplx)

@@ -80,14 +80,35 @@ def against_turning(vectors: Node, along: Node) -> Node:
     return where(pivots, make_complex(0, multiply(share, -1)), 0)
 
 
+def _noise(values: Node) -> Node:
+    sizes = call("absolute", detach(values))
+    return multiply(reduce("maximum", sizes, (values.ndim - 1,)), _TIES[sizes.dtype])
+
+
+def _ties(values: Node) -> Node:
+    row = as_row(detach(values))
+    return call("less_equal", call("absolute", subtract(row, swap_last(row))), _noise(row))
+
+
 def over_gaps(x: Node, values: Node, at_ties: float = math.nan) -> Node:
     """``x[i, j] / (values[j] - values[i])`` off the diagonal. Tied vectors have no derivative, if they are used."""
-    row = as_row(values)
-    gaps, sizes = subtract(row, swap_last(row)), call("absolute", detach(row))
-    noise = multiply(reduce("maximum", sizes, (row.ndim - 1,)), _TIES[sizes.dtype])
-    is_tied = call("less_equal", call("absolute", detach(gaps)), noise)
-    inverse = where(is_tied, at_ties, divide(1, where(is_tied, 1, gaps)))
+    row, is_tied = as_row(values), _ties(values)
+    inverse = where(is_tied, at_ties, divide(1, where(is_tied, 1, subtract(row, swap_last(row)))))
     return mul_no_nan(x, where(eye(values.shape[-1]), 0, inverse))
+
+
+def with_kinks(values: Node, at_zero: bool = False) -> Node:
+    """`values`, with the kink of `abs` where they are tied, and where they are zero if `at_zero`.
+
+    A loss whose slope in them is zero would seem to leave their vectors unused, and get a wrong second derivative.
+    """
+    if not needs_gradient(values):
+        return values
+    pairs = where(eye(values.shape[-1]), False, _ties(values))
+    points = row_at(reduce("maximum", pairs, (pairs.ndim - 2,)), 0)
+    if at_zero:
+        points = call("logical_or", points, call("less_equal", detach(values), _noise(values)))
+    return add(values, where(points, call("absolute", subtract(values, detach(values))), 0))
 
 
 def on_diagonal(values: Node) -> Node:
@@ -129,8 +150,10 @@ def eig(a: Node, hermitian: bool) -> list[Node]:
     both = apply(Eig(hermitian, vectors=True), detach(a))
     values, vectors = row_at(both, 0), rows(both, 1, size + 1)
     if hermitian:
-        return with_rule("eigh", _eigh_rule, [real(values), vectors], a)
-    return with_rule("eig", _eig_rule, [values, vectors], a)
+        values, vectors = with_rule("eigh", _eigh_rule, [real(values), vectors], a)
+    else:
+        values, vectors = with_rule("eig", _eig_rule, [values, vectors], a)
+    return [with_kinks(values), vectors]
 
 
 def eigenvalues(a: Node, hermitian: bool) -> Node:

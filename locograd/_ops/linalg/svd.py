@@ -10,7 +10,7 @@ from locograd._base.dtypes import COMPLEXES
 from locograd._graph import Node, Signature, Spec, apply
 from locograd._ops.layout import detach
 from locograd._ops.linalg.contract import matmul
-from locograd._ops.linalg.eigen import against_turning, column_sums, on_diagonal, over_gaps, phases_of
+from locograd._ops.linalg.eigen import against_turning, column_sums, on_diagonal, over_gaps, phases_of, with_kinks
 from locograd._ops.linalg.implied import needs_gradient, with_rule
 from locograd._ops.linalg.matrices import FIRST
 from locograd._ops.linalg.qr import QrTree, empty_like
@@ -81,7 +81,8 @@ def svd(a: Node, ignores_ties: bool = False) -> list[Node]:
     tree = QrTree(a, n, with_q=True) if _is_tall(a) else None
     parts = apply(Svd(vectors=True), tree.r if tree else detach(a))
     s, v, u = real(row_at(parts, 0)), rows(parts, 1, 1 + n), rows(parts, 1 + n, parts.shape[-2])
-    return with_rule("svd", _SvdRule(ignores_ties), [tree.q_times(u) if tree else u, s, v], a)
+    u, s, v = with_rule("svd", _SvdRule(ignores_ties), [tree.q_times(u) if tree else u, s, v], a)
+    return [u, s if ignores_ties else with_kinks(s, at_zero=m > n or a.dtype in COMPLEXES), v]
 
 
 def singular_values(a: Node, ignores_ties: bool = False) -> Node:
