@@ -92,7 +92,7 @@ def isdtype(dtype: Any, kind: Any) -> builtins.bool:
         raise UnsupportedTypeError("isdtype takes a dtype, not a tensor; pass its dtype")
     dtype = np.dtype(dtype)
     if isinstance(kind, tuple):
-        return any([isdtype(dtype, one) for one in kind])  # a list, so that each is checked
+        return True in [isdtype(dtype, one) for one in kind]  # not `any`, so that each kind is checked
     if not isinstance(kind, str):
         return builtins.bool(dtype == np.dtype(kind))
     if kind not in _KINDS:

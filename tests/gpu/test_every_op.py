@@ -91,7 +91,7 @@ class Square(lg.NumPyOp):
 
 
 def without_a_row(folder):
-    """Storage, batches, random draws, a cast's gradient, merged products, and an array that a `backward` closes over."""
+    """Storage, batches, random draws, a cast's gradient, merged products, and what a `backward` closes over."""
     lg.random.normal(size=(24, 2), chunks=(6, 2)).to_zarr(folder / "x.zarr")
     stored, x = lg.from_zarr(folder / "x.zarr"), lg.ones(3, "float32", requires_grad=True)
     batches = [next(iter(lg.DataLoader(stored, batch_size=8, shuffle=shuffle)))[0] for shuffle in (False, True)]
