@@ -43,7 +43,7 @@ WORKLOADS = {
     "small-fits": small_fits.run,
     "spectral": spectral.run,
     "stencil": stencil.run,
-    "tall_svd": tall_svd.run,
+    "tall-svd": tall_svd.run,
     "memory": scale.memory,
     "chunks": scale.chunk_count,
     "stencil-plan": many_chunks.planning,

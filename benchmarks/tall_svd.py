@@ -1,4 +1,4 @@
-"""The tall_svd workload: all three factors of a tall matrix that is held on two workers, against dask.array."""
+"""The tall-svd workload: all three factors of a tall matrix that is held on two workers, against dask.array."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -13,7 +13,7 @@ from locograd._base.modes import ModeScope
 from locograd._base.scipy_callers import is_called_by_optimizer
 from locograd._functions.dispatch.labels import labelled_like
 from locograd._graph import Node, grad_mode, keeping_origin, topological
-from locograd._ops.layout import alias, detach
+from locograd._ops.layout import alias, detach, layout_like
 from locograd._ops.math.elementwise import conj
 from locograd._ops.movement.shape import fill_with
 from locograd._tensor.compute import compute
@@ -205,12 +205,12 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
 
 
 def _matching(name: str, kinds: tuple[str, str], tree: Any, model: Any, nodes: Sequence[Node]) -> list[Node]:
-    """The leaves of `tree`, in the order and the dtypes of `nodes`, which are those of `model`."""
+    """The leaves of `tree`, in the order, the dtypes and the chunks of `nodes`, which are those of `model`."""
     given = [node_of(value) for value in tree_leaves(ordered_like(name, tree, model))]
     shapes = [[node.shape for node in side] for side in (nodes, given)]
     if shapes[0] != shapes[1]:
         raise ShapeError(f"{name}: {kinds[0]} of shapes {shapes[0]} and {kinds[1]} of shapes {shapes[1]} differ")
-    return [node_of(Tensor(node), like.dtype) for node, like in zip(given, nodes, strict=True)]
+    return [layout_like(node_of(Tensor(node), like.dtype), like.spec) for node, like in zip(given, nodes, strict=True)]
 
 
 def jvp(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
+from locograd._graph import topological
 from tests.support import assert_same
 
 X = np.linspace(-1, 1, 7)
@@ -87,3 +88,11 @@ def test_a_deep_graph_hits_no_recursion_limit(steps, anywhere):
     y.sum().backward()
     assert x.tree_height == 1 and y.tree_height > 2 * steps > sys.getrecursionlimit()
     assert_same(x.grad, np.full(2, 1.0001**steps), 1e-9)
+
+
+def test_a_cotangent_or_tangent_in_one_chunk_takes_the_chunks_of_its_value():
+    x, ones = lg.ones((8, 4), chunks=(2, 4)), lg.ones((8, 4))
+    (pulled,), (_, pushed) = lg.vjp(lambda x: x.cumsum(0), x)[1](ones), lg.jvp(lambda x: x.cumsum(0), (x,), (ones,))
+    for result, expected in [(pulled, range(8, 0, -1)), (pushed, range(1, 9))]:
+        assert all(len(node.spec.chunks[0]) == 4 for node in topological([result._node]) if node.op.name == "cumsum")
+        assert_same(result[:, 0], np.array(expected, float))
