@@ -91,12 +91,12 @@ def _parse_index(index: Any, shape: Shape) -> _Index:
             ranges.append(range(item % shape[axis], item % shape[axis] + 1))
         else:
             lengths = shape[axis : axis + (len(shape) - named if item is Ellipsis else _width(item))]
-            ranges += map(range, lengths)
             if item is not Ellipsis:
                 advanced[number] = len(left)
                 arrays[len(left)] = _check_item(item, axis, shape)
-                lengths = lengths or (1,)  # a scalar mask makes an axis of its own
-            left += lengths
+                lengths = item.shape if item.dtype == BOOL else lengths
+            ranges += map(range, lengths)
+            left += lengths if item is Ellipsis else lengths or (1,)  # a scalar mask makes an axis of its own
     together = advanced and max(advanced) - min(advanced) < len(advanced)
     return _Index(ranges, left, arrays, advanced[min(advanced)] if together else 0)
 
@@ -104,7 +104,7 @@ def _parse_index(index: Any, shape: Shape) -> _Index:
 def _check_item(item: Indices, axis: int, shape: Shape) -> Indices:
     if item.dtype != BOOL:
         return gather.check_indices(item, axis, shape)
-    if item.shape != shape[axis : axis + item.ndim]:
+    if any(n not in (0, shape[axis + i]) for i, n in enumerate(item.shape)):  # as in NumPy, an empty axis fits any
         raise OutOfRangeError(f"a mask of shape {item.shape} does not fit shape {shape} from axis {axis}")
     return item if item.ndim else _flat(item)
 

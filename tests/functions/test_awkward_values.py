@@ -43,6 +43,17 @@ def test_a_chunk_of_minus_infinity_does_not_spoil_a_softmax(anywhere):
     assert_same(lg.logsumexp(x), math.log(2))
 
 
+@pytest.mark.parametrize("convert", [np.asarray, lg.tensor])
+@pytest.mark.parametrize("before, shape", [((), (0,)), ((), (0, 4)), ((), (3, 0)), ((slice(1, 3),), (0,))])
+def test_an_empty_mask_fits_any_axis(before, shape, convert):
+    values, mask = np.arange(12.0).reshape(3, 4), np.zeros(shape, bool)
+    x, key = lg.tensor(values, chunks=2), (*before, convert(mask))
+    assert_same(x[key], values[(*before, mask)])
+    assert_same(lg.grad(lambda x: x[key].sum())(x), np.zeros((3, 4)))
+    x[key] = 7
+    assert_same(x, values)
+
+
 def test_a_mask_may_empty_a_chunk(anywhere):
     x = lg.tensor([[1, 10], [2, 20], [3, 30], [4, 40]], chunks=(2, -1))
     assert x[x[:, 0] > 2].max(1).tolist() == [30, 40]

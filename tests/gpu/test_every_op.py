@@ -18,6 +18,7 @@ from locograd._base.dtypes import bfloat16
 from locograd._graph import topological
 from locograd._graph.reference import evaluate_whole
 from locograd._kernels.cuda import namespace_for
+from locograd._ops.fourier.phases import _Phase
 from locograd._ops.layout import AsGiven, Same
 from locograd._ops.math.elementwise import FUNCTIONS, Elementwise
 from locograd._plan import plan_for
@@ -151,7 +152,7 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
     with_gradient = {kind for kind in kinds if hasattr(kind, "backward") or hasattr(kind, "decomposed")}
     assert {*with_forward, *FUNCTIONS} - kinds_of(ran_on_gpu) == set()
     with_gradient |= {name for name, function in FUNCTIONS.items() if function.backward}
-    with_gradient -= {_NumPyAdjoint}  # its `backward` only raises
+    with_gradient -= {_NumPyAdjoint, _Phase}  # the first's `backward` only raises, and the second is only a base
     assert with_gradient - {Same, AsGiven, JittedCall} - backward == set()  # that call is inlined before any gradient
 
 
