@@ -58,7 +58,15 @@ def solve(a: Any, b: Any) -> Tensor:
 
 
 @by_label(positional)
-def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
+def solve_triangular(
+    a: Any,
+    b: Any,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Tensor:
     """Solve ``a @ x == b`` for a triangular `a`, with SciPy's arguments. The other triangle is never read.
 
     Parameters
@@ -72,6 +80,8 @@ def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, 
         Whether `a` is a lower triangle.
     unit_diagonal : bool
         Take the diagonal for ones.
+    overwrite_b, check_finite : bool
+        They have no effect: `b` is never changed, and NaN gives NaN.
     """
     dtype, (matrix, right) = floats(a, b)
     need_square("solve_triangular", matrix)

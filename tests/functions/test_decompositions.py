@@ -112,6 +112,22 @@ def test_a_loss_at_rest_on_tied_values_has_no_wrong_second_derivative():
     assert np.isnan(curvature(lambda x: (linalg.svdvals(x) ** 2).sum(), np.zeros((2, 1)), np.ones((2, 1))))
 
 
+def test_nor_has_any_other_loss_on_tied_eigenvalues():
+    def loss(t):
+        return (linalg.eigvals(np.eye(2) + t * (1 - np.eye(2))) ** 2).sum().real
+
+    for outer, inner in [(lg.grad, lg.grad), (lg.jacfwd, lg.grad), (lg.grad, lg.jacfwd), (lg.jacfwd, lg.jacfwd)]:
+        assert np.isnan(outer(inner(loss))(0.0).item())
+        assert_same(outer(inner(loss))(0.5), 4.0)
+
+
+def test_the_eigenvalues_of_a_defective_matrix_have_no_wrong_gradient():
+    a = np.array([[1.0, 1, 0], [0, 1, 0], [0, 0, 3]])
+    assert np.isnan(lg.grad(lambda a: (linalg.eigvals(a) ** 2).sum().real)(a).compute()[1, 0])
+    assert_same(lg.grad(lambda a: linalg.eigvals(a).real.max())(a), np.diag([0.0, 0, 1]))
+    assert_same(lg.grad(lambda a: (linalg.eigvals(a) ** 2).sum().real)(np.eye(2)), 2 * np.eye(2))
+
+
 @pytest.mark.parametrize("rank", [3, 2, 1, 0])
 def test_the_derivatives_of_a_determinant_at_any_rank(rank):
     a, direction = np.arange(9).reshape(3, 3) ** 2 * (np.arange(3) < rank) * (1 + 2j), normal(3, 3, make=cplx)

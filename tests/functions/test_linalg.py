@@ -117,6 +117,20 @@ def test_lstsq_is_accurate_where_the_normal_equations_are_not(anywhere):
     assert np.abs(solution.compute() - x).max() < 1e-6
 
 
+def test_so_are_its_derivatives():
+    t = np.arange(-4.0, 5)
+    powers, centred = np.vander(2000 + t, 4), np.vander(t, 4)  # the same cubics, with conditions of 1e10 and 40
+    powers /= np.linalg.norm(powers, axis=0)
+
+    def fitted(a, b, scale=1.0):
+        return a[0] @ linalg.lstsq(lg.tensor(a, chunks={0: 4}) * scale, b)[0]
+
+    weights, b = centred[0] @ np.linalg.pinv(centred), 1 + t
+    assert_same(lg.grad(lambda b: fitted(powers, b))(b), weights, 1e-4)
+    assert_same(lg.grad(lambda scale: fitted(powers, b, scale))(1.0), -b[0], 1e-4)
+    assert_same(lg.grad(lambda b: lg.grad(lambda scale: fitted(powers, b, scale))(1.0))(b), -weights, 1e-4)
+
+
 def test_lstsq_of_many_float32_rows_keeps_its_rank():
     a = lg.random.normal(size=(400_000, 2), dtype="float32", chunks=(100_000, 2)) * np.float32([1, 0.01])
     solution, _, rank, _ = linalg.lstsq(a, a @ np.float32([1, 2]))

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from xarray.computation import computation
-from xarray.core import dtypes, duck_array_ops, indexing, missing, nputils
+from xarray.core import dtypes, duck_array_ops, indexes, indexing, missing, nputils
 
+from locograd._base.errors import GradientError
+from locograd._graph import grad_mode
 from locograd._io.interop import xarray_gaps
 from locograd._io.interop.xarray_interpolation import interpolate_variable
 from locograd._io.interop.xarray_ufuncs import recorded, vectorized
@@ -67,6 +69,15 @@ def _vindex_set(original: Any, adapter: Any, indexer: Any, value: Any) -> Any:
     _by_points(adapter.array)[indexer.tuple] = value
 
 
+def _safe_cast_to_index(original: Any, array: Any) -> Any:
+    if isinstance(array, Tensor) and array.requires_grad and grad_mode.get():
+        raise GradientError(
+            "xarray would make an index of this tensor, which loses its gradient. Keep it as a coordinate along a "
+            "dimension of another name, or detach() it"
+        )
+    return original(array)
+
+
 def _calc_idxminmax(original: Any, *, array: Any, func: Any, **options: Any) -> Any:
     """A tensor cannot hold dates or strings, so such labels are looked up at once, from the reduced positions."""
     dim = options.get("dim") or (array.dims[0] if array.ndim == 1 else None)
@@ -83,6 +94,7 @@ _OVERRIDES: dict[tuple[Any, str], Callable[..., Any]] = {
     (import_module("xarray.computation.apply_ufunc"), "apply_variable_ufunc"): _apply_variable_ufunc,
     (computation, "_calc_idxminmax"): _calc_idxminmax,
     (duck_array_ops, "_push"): _push,
+    (indexes, "safe_cast_to_index"): _safe_cast_to_index,
     (indexing.ArrayApiIndexingAdapter, "_vindex_get"): _vindex_get,
     (indexing.ArrayApiIndexingAdapter, "_vindex_set"): _vindex_set,
     (missing, "interpolate_variable"): _interpolate_variable,

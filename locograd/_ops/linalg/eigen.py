@@ -41,6 +41,7 @@ from locograd._ops.math.elementwise import (
     subtract,
     where,
 )
+from locograd._ops.math.singular import straight_through
 from locograd._ops.movement.shape import swap_last
 from locograd._ops.reductions.reduce import reduce
 
@@ -90,6 +91,10 @@ def _ties(values: Node) -> Node:
     return call("less_equal", call("absolute", subtract(row, swap_last(row))), _noise(row))
 
 
+def _tied_pairs(values: Node) -> Node:
+    return where(eye(values.shape[-1]), False, _ties(values))
+
+
 def over_gaps(x: Node, values: Node, at_ties: float = math.nan) -> Node:
     """``x[i, j] / (values[j] - values[i])`` off the diagonal. Tied vectors have no derivative, if they are used."""
     row, is_tied = as_row(values), _ties(values)
@@ -104,7 +109,7 @@ def with_kinks(values: Node, at_zero: bool = False) -> Node:
     """
     if not needs_gradient(values):
         return values
-    pairs = where(eye(values.shape[-1]), False, _ties(values))
+    pairs = _tied_pairs(values)
     points = row_at(reduce("maximum", pairs, (pairs.ndim - 2,)), 0)
     if at_zero:
         points = call("logical_or", points, call("less_equal", detach(values), _noise(values)))
@@ -175,9 +180,24 @@ def _eigh_rule(in_w: Node | None, in_v: Node | None, w: Node, v: Node, a: Node) 
     return (matmul(matmul(v, core, SECOND), adjoint(v), FIRST),)
 
 
+def _slopes_of_values(w: Node, v: Node, a: Node) -> Node:
+    """The identity, but for the NaN that keeps tied eigenvalues from giving wrong derivatives."""
+    pairs, v = _tied_pairs(w), detach(v)
+    cosines = call("absolute", matmul(adjoint(v), v))
+    are_parallel = call("greater", where(pairs, cosines, 0), 1 - _TIES[cosines.dtype] ** 0.5)
+    is_defective = reduce("maximum", are_parallel, (pairs.ndim - 2,))
+    slopes = cast(where(eye(w.shape[-1]), where(is_defective, math.nan, 1), 0), v.dtype)
+    if not needs_gradient(a):
+        return slopes
+    # What couples tied values has a second derivative that the vectors' terms, which cancel there, do not show.
+    coupling = adjoint(apply(Solve(), v, matmul(a, v)))
+    return straight_through(slopes, add(slopes, where(pairs, multiply(coupling, math.nan), 0)))
+
+
 def _eig_rule(in_w: Node | None, in_v: Node | None, w: Node, v: Node, a: Node) -> tuple[Node]:
     if in_v:
         in_v = _with_fixed_phase(in_v, v)
         in_v = subtract(in_v, mul_no_nan(real(column_sums(mul_no_nan(in_v, conj(v)))), v))  # lengths stay one
-    core = total(in_w and on_diagonal(in_w), in_v and over_gaps(matmul(adjoint(v), in_v, SECOND), conj(w)))
+    by_values = in_w and mul_no_nan(as_row(in_w), _slopes_of_values(w, v, a))
+    core = total(by_values, in_v and over_gaps(matmul(adjoint(v), in_v, SECOND), conj(w)))
     return (apply(Solve(), adjoint(v), matmul(core, adjoint(v), FIRST)),)

@@ -122,6 +122,11 @@ def _over(grad: Node, sizes: Node) -> Node:
     return mul_no_nan(grad, where(is_zero, math.nan, divide(1, where(is_zero, 1, sizes))))
 
 
+def inverse_values(row: Node, rcond: Operand) -> Node:
+    """The reciprocals of a row of singular values; zero for those up to `rcond` times the largest."""
+    return where(call("greater", row, multiply(columns(row, 0, 1), rcond)), divide(1, row), 0)
+
+
 def pinv(a: Node, rcond: Operand) -> Node:
     """The pseudo-inverse, without singular values up to `rcond` times the largest. Its gradient keeps the rank."""
     if a.shape[-2] > a.shape[-1]:
@@ -129,8 +134,7 @@ def pinv(a: Node, rcond: Operand) -> Node:
     if not a.spec.size:
         return swap_last(a)
     u, s, v = svd(detach(a))
-    row = as_row(s)
-    inverted = where(call("greater", row, multiply(columns(row, 0, 1), rcond)), divide(1, row), 0)
+    inverted = inverse_values(as_row(s), rcond)
     return with_rule("pinv", _pinv_rule, [matmul(v, adjoint(multiply(u, inverted)))], a)[0]
 
 

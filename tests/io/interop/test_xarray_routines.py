@@ -214,3 +214,23 @@ t = lg.tensor([1.0, float("nan"), 3.0], chunks=2)
 assert xr.DataArray(t, dims="x").interpolate_na("x").data.tolist() == [1, 2, 3]
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: a.interpolate_na("t", use_coordinate="z"),
+        lambda a: a.swap_dims(t="z"),
+        lambda a: a.set_index(t="z"),
+        lambda a: xr.DataArray(a.data, {"z": a.z.data}),
+        lambda a: a.interp(t=xr.DataArray(a.z.data, dims="t")),
+    ],
+)
+def test_a_coordinate_does_not_lose_its_gradient_by_becoming_an_index(call):
+    def along(z):
+        return xr.DataArray(lg.tensor([1, np.nan, 4]), {"t": [0.0, 1, 2], "z": ("t", z)}, dims="t")
+
+    z = lg.tensor([0.0, 1, 2], requires_grad=True)
+    with pytest.raises(lg.LocogradError, match="index of this tensor"):
+        call(along(z))
+    assert call(along(z.detach())).sum().compute() >= 4
