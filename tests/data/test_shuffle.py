@@ -49,6 +49,7 @@ def accuracy_after_an_epoch(loader):
     return (model(x).argmax(1).compute() == labels).mean()
 
 
+@pytest.mark.slow
 def test_a_store_sorted_by_label_trains_as_well_as_a_full_shuffle():
     x, labels = sorted_by_label(128)
     full = accuracy_after_an_epoch(lg.DataLoader(x, labels, batch_size=512, shuffle=True))

@@ -17,6 +17,7 @@ def printed(script, arguments):
     return {name: float(value) for name, value in (line.split(": ") for line in finished.stdout.splitlines())}
 
 
+@pytest.mark.slow
 def test_logistic_regression_finds_the_coefficients():
     result = printed("logistic_regression.py", "--rows 12000 --features 5 --chunk 4000 --locales 0")
     assert result["largest error in a coefficient"] < 0.08

@@ -112,6 +112,7 @@ def test_erf_is_accurate_to_rounding(dtype, tolerance):
     np.testing.assert_allclose(result, [math.erf(value) for value in x], rtol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint64", "bool"])
 def test_compiled_functions_agree_with_numpy_at_special_values(dtype, tune):
     tune(compiled=True)

@@ -60,6 +60,7 @@ def test_in_tiles_with_no_memory_to_keep_anything(seeds, pretend, tune):
     check(seeds, lambda: (pretend(2, budget=16), tune(tiled=True)))
 
 
+@pytest.mark.slow
 @seeds([60], 3000, 10)
 def test_with_compiled_kernels(seeds, tune):
     check(seeds, lambda: tune(compiled=True))

@@ -167,6 +167,7 @@ def run_script(folder, **more):
     return subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True).split()
 
 
+@pytest.mark.slow
 def test_a_kernel_is_compiled_once_for_all_processes(folder):
     plan_for.cache_clear()
     compile_loops.cache_clear()

@@ -44,6 +44,7 @@ def test_both_ops_give_what_their_decompositions_give(
         assert_same(fused, plain)
 
 
+@pytest.mark.slow
 def test_the_float32_kernel_keeps_its_precision_with_large_scores_and_passes_nan_on():
     stack, grad = (np.random.default_rng(0).normal(0, 4, shape) for shape in [(2, 3, 40, 16), (2, 40, 16)])
     stack[1, 0, 7, 0] = np.nan

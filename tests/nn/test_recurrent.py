@@ -23,6 +23,7 @@ def operands(cell, width, steps=3, batch=6):
     return [[np.random.default_rng(i).normal(0, 0.5, shape) for i, shape in enumerate(side)] for side in shapes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cell", "dtype", "tolerance"), [("relu", "float64", 1e-13), ("lstm", "float32", 1e-5)])
 def test_kernels_give_what_the_ops_give(cell, dtype, tolerance):
     for width in (32, 19):

@@ -40,6 +40,7 @@ def temperatures():
     return 290 + np.random.default_rng(0).standard_normal((4_000_000, 2), "float32")
 
 
+@pytest.mark.slow
 def test_scatter_add_of_millions_of_rows_into_two(temperatures):
     rows, values = lg.arange(len(temperatures), chunks=-1) % 2, lg.tensor(temperatures, chunks=-1)
     sums = lg.scatter_add(lg.zeros((2, 2), "float32"), rows, values)
@@ -117,6 +118,7 @@ def test_partial_sums_over_thousands_of_tiles(tune):
     assert_accurate(abs(x)[:, 0] @ x, 4000 * float(TERM) ** 2, 2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch", "channels", "side", "taps"),
     [(2000, 1, 32, 1), (1, 1, 1400, 1), (1000, 16, 32, 3)],

@@ -80,6 +80,7 @@ def test_nor_a_second_derivative(name):
     check(name, order=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["convolution", "spoilt filter", "transposed", "attention", "causal attention", "LSTM"]
 )

@@ -145,6 +145,7 @@ def check_every_op(makes, is_tested=lambda op: True):
         check(row, generator(row), make)
 
 
+@pytest.mark.slow
 def test_every_op_that_has_a_kernel_compiled(tune):
     tune(compiled=True)
     check_every_op([in_two_chunks, in_one_chunk], lambda op: op.fusion.role)

@@ -91,6 +91,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunks", [(64, 256, 128), (512, 64, 64)])
 @pytest.mark.parametrize("name", LOSSES)
 def test_typical_losses_over_4_gib_stream_in_few_passes(name, chunks, pretend):

@@ -44,6 +44,7 @@ def test_a_worker_that_stays_paused_raises_instead_of_hanging(client):
     assert lg.ones(10, chunks=5).sum().item() == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_trainer", [True, False])
 def test_ctrl_c_leaves_a_whole_step_and_a_usable_cluster(with_trainer, client, tmp_path):
     write_images(tmp_path)

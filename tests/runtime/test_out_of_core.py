@@ -99,6 +99,7 @@ def within_memory(small_cluster):
     assert 0 < peak[0] < 0.8 * (512 << 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("targets", ["y", "gappy"])
 def test_a_glm_reads_each_chunk_once(targets, data, within_memory):
     w = lg.tensor(WEIGHTS, requires_grad=True)

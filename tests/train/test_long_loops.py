@@ -13,6 +13,7 @@ from locograd.optim import _update
 from tests.support import assert_same, plain_step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reads_the_loss", "chunks", "anywhere"),
     [

@@ -172,6 +172,7 @@ def test_a_second_fit_without_a_replica_goes_back_to_where_it_began(three, tmp_p
         assert_ends_as(trainer, outcome_of(in_two_fits(trainer_of())))
 
 
+@pytest.mark.slow
 def test_replicas_are_bounded_and_a_state_too_large_for_one_warns(client, monkeypatch):
     counts = []
 

@@ -46,6 +46,7 @@ def delay_heartbeats(scheduler):
     assert all_wait.wait(60)
 
 
+@pytest.mark.slow
 def test_closing_while_a_heartbeat_is_under_way_prints_nothing(capfd):
     with lg.local_cluster(1) as client:
         delay_heartbeats(client.cluster.scheduler)

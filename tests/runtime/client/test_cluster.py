@@ -84,6 +84,7 @@ def test_the_scheduler_forgets_a_long_series_of_persisted_tensors(client, new_ta
     assert_same(x, np.full(100, 30.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_no_batch_gradient_or_weight_passes_through_the_client(shared_memory, client, tmp_path, monkeypatch):
     write_images(tmp_path, rows=6000, chunk=500)
@@ -138,6 +139,7 @@ def test_a_closed_client_leaves_nothing_on_the_workers(shared_cluster):
             model.weight.compute()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("forked_workers")
 def test_a_model_and_a_profile_outlive_their_local_cluster_but_two_clusters_do_not_mix(client):
     outer = lg.ones(1000, chunks=500).persist()

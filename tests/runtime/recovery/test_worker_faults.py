@@ -31,6 +31,7 @@ def undisturbed():
     return loop(*network(), 30)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:a worker was lost")
 def test_a_death_costs_only_what_cannot_be_made_again(three, tmp_path, undisturbed):
     values = np.arange(600.0)
