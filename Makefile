@@ -14,13 +14,14 @@ test: .venv/has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-slow: .venv/has-test
-	$(BIN)/python -m pytest -m 'slow and not large and not faults' -n 2 --dist worksteal
+	$(BIN)/python -m pytest -m 'slow and not large and not faults' -n 2 --dist worksteal \
+		$(shell grep -rl --include='test_*.py' mark.slow tests | sort)
 
 PEER_TESTS := $(sort $(shell find tests -name '*_peers.py'))
 
 # In the files' own order: the longest has one test, so pytest-xdist would leave it for last.
 test-peers: .venv/has-test .venv/has-peers
-	$(BIN)/python -m pytest -m peers -n 2 --dist loadfile --no-loadscope-reorder $(PEER_TESTS)
+	$(BIN)/python -m pytest -m 'peers and not large' -n 2 --dist loadfile --no-loadscope-reorder $(PEER_TESTS)
 
 # What depends most on the versions of others: the ops, the kernels, Dask's private names, and the file formats.
 OLDEST_TESTS := tests/ops/test_table.py tests/ops/test_matrices.py tests/ops/test_signed_zeros.py \
@@ -31,7 +32,7 @@ OLDEST_TESTS := tests/ops/test_table.py tests/ops/test_matrices.py tests/ops/tes
 	tests/io/zarr/test_cf.py tests/io/zarr/test_zarr.py tests/io/test_csv.py tests/io/test_weight_files.py
 
 # These run the table of ops again for the planner's sake, which no version of others changes.
-PLANNER_TESTS := in_tiles or reference_evaluator or as_at_scale or over_three_locales
+PLANNER_TESTS := in_tiles or reference_evaluator or as_at_scale or over_three_locales or every_op_on_a_real_cluster
 
 test-oldest: .venv-oldest/constraints.txt
 	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal -k 'not ($(PLANNER_TESTS))' $(OLDEST_TESTS)

@@ -18,7 +18,7 @@ assert x.grad.tolist() == [0.6, 0.8] and lg.softsign(x).tolist() == [0.75, 0.8]
 """
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_an_op_takes_a_record_a_function_and_a_row(tmp_path):
     for folder in ("locograd", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

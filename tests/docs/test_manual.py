@@ -19,11 +19,16 @@ GUIDES = [page for page in PAGES if page.parent.name == "guide" and page.name !=
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if code_of(page.read_text())], ids=lambda page: str(page.relative_to(ROOT))
 )
-def test_a_pages_code_runs(page, tmp_path):
-    run_python("-c", code_of(page.read_text()), folder=tmp_path)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    code = code_of(page.read_text())
+    if re.search(r"[cC]luster|Client|environ|config\.set", code):
+        run_python("-c", code, folder=tmp_path)
+    else:  # it changes nothing in its process, and a new one would take longer to start than the page to run
+        monkeypatch.chdir(tmp_path)
+        exec(code, {"__name__": "__main__"})
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_the_pictures_are_up_to_date(tmp_path):
     script = shutil.copy(ROOT / "docs" / "pictures" / "draw.py", tmp_path)
     run_python(script, folder=tmp_path)

@@ -27,7 +27,7 @@ def accuracy(output):
     return float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1])
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_the_demo_reaches_97_percent():
     assert accuracy(run(sys.executable, EXAMPLE)) >= 97
 
@@ -53,16 +53,17 @@ def test_fashion_mnist_in_three_epochs(order):
     assert accuracy(run(sys.executable, EXAMPLE, "--data", FASHION, "--lr", 1e-3, *order)) >= 87.5
 
 
-@pytest.mark.install
 @pytest.mark.timeout(900)
-def test_a_wheel_and_a_git_install_train_outside_the_checkout(tmp_path):
+@pytest.mark.parametrize(
+    "source", [pytest.param("wheel", marks=pytest.mark.install), pytest.param("git", marks=pytest.mark.large)]
+)
+def test_an_installed_package_trains_outside_the_checkout(source, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv" / "bin" / "python"
-    run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
-    [wheel] = tmp_path.glob("locograd-*.whl")
-    script = shutil.copy(EXAMPLE, tmp_path)
-    for requirement in (f"{wheel}[examples]", f"git+{ROOT.as_uri()}"):
-        run(python, "-m", "pip", "install", "--no-compile", requirement)
-        assert run(python, "-c", "import locograd; print(locograd.__file__)", cwd=tmp_path).startswith(str(tmp_path))
-        assert accuracy(run(python, script, "--epochs", 4, cwd=tmp_path)) > 85
-        run(python, "-m", "pip", "uninstall", "--yes", "locograd")
+    url = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+        url = next(tmp_path.glob("locograd-*.whl")).as_uri()
+    run(python, "-m", "pip", "install", "--no-compile", f"locograd[examples] @ {url}")
+    assert run(python, "-c", "import locograd; print(locograd.__file__)", cwd=tmp_path).startswith(str(tmp_path))
+    assert accuracy(run(python, shutil.copy(EXAMPLE, tmp_path), "--epochs", 4, cwd=tmp_path)) > 85

@@ -107,6 +107,7 @@ def test_overwriting_the_source_or_failing_midway(url, options, anywhere):
     check_overwriting_at_a_url(url, options)
 
 
+@pytest.mark.large
 @pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:Object at")
 def test_a_store_that_fails_at_any_moment(url, options, monkeypatch):
     check_a_store_that_fails_at_any_moment(lambda: f"{url}/{uuid.uuid4().hex}", 3, (4,), monkeypatch, options, every=4)

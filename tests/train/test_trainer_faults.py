@@ -187,7 +187,7 @@ def test_replicas_are_bounded_and_a_state_too_large_for_one_warns(client, monkey
             fitted(trainer_of(), epochs=1, **SMALL)
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_a_second_client_trains_alongside_leaves_nothing_when_killed_and_resumes_elsewhere(shared_cluster, tmp_path):
     expected, its_losses = outcome_of(fitted(trainer_of(), **SMALL)), fitted(trainer_of(seed=2), **SMALL).history.losses
     with Client(shared_cluster) as client:
