@@ -54,6 +54,13 @@ def test_an_empty_mask_fits_any_axis(before, shape, convert):
     assert_same(x, values)
 
 
+@pytest.mark.parametrize("k", [2**63 - 1, 2**70, -(2**70)])
+def test_a_diagonal_may_lie_any_distance_outside(k):
+    assert_same(lg.eye(3, 2, k), np.zeros((3, 2)))
+    assert_same(lg.tril(lg.ones((3, 2)), k), np.full((3, 2), float(k > 0)))
+    assert_same(lg.triu(lg.ones((3, 2)), k), np.full((3, 2), float(k < 0)))
+
+
 def test_a_mask_may_empty_a_chunk(anywhere):
     x = lg.tensor([[1, 10], [2, 20], [3, 30], [4, 40]], chunks=(2, -1))
     assert x[x[:, 0] > 2].max(1).tolist() == [30, 40]

@@ -152,6 +152,7 @@ class Diagonal(Op):
 
 def band_mask(comparison: str, rows: int, columns: int, offset: int) -> Node:
     """Whether each element's column compares by `comparison`, such as "less", with that of the diagonal `offset`."""
+    offset = max(-rows, min(offset, columns))  # any further one gives the same, and may overflow
     return call(comparison, iota(columns), add(along_axis(iota(rows), 0, 2), offset))
 
 
