@@ -60,7 +60,7 @@ def test_fashion_mnist_in_three_epochs(order):
 def test_an_installed_package_trains_outside_the_checkout(source, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv" / "bin" / "python"
-    url = f"git+{ROOT.as_uri()}"
+    url = "git+" + ROOT.as_uri().replace("//", "//localhost", 1)  # older pips want a host in a named requirement
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
         url = next(tmp_path.glob("locograd-*.whl")).as_uri()
