@@ -16,8 +16,7 @@ from locograd._base.dtypes import COMPLEXES, FLOAT64, FLOATS, as_dtype
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import shifting
 from locograd._functions.creation import new_tensor
-from locograd._functions.dispatch.labels import Function, by_label, positional
-from locograd._functions.dispatch.registry import NUMPY_FUNCTIONS
+from locograd._functions.dispatch.registry import like_numpys
 from locograd._graph import Node
 from locograd._ops.fourier.cut_axes import transform, transform_axes
 from locograd._ops.fourier.lines import Fft, Kind
@@ -51,10 +50,7 @@ Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 Integers: TypeAlias = Sequence[int] | None
 _FORWARD, _INVERSE = -1, 1  # the sign of the exponent
 
-
-def _like_numpy(function: Function) -> Function:
-    NUMPY_FUNCTIONS[getattr(np.fft, function.__name__)] = function
-    return by_label(positional)(function)
+_like_numpy = like_numpys(np.fft)
 
 
 def _op(name: str, x: Node, kind: Kind, sign: int, n: int | None, axis: int, norm: Norm) -> Fft:

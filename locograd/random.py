@@ -29,7 +29,7 @@ from locograd._ops.variates import Variate
 from locograd._tensor.host_arrays import check_conversion, copy_to_host, fill_masked
 from locograd._tensor.placement import LocaleChoice
 from locograd._tensor.random_stream import STREAM
-from locograd._tensor.tensor import Tensor, holds_tensors, node_of, shape_of
+from locograd._tensor.tensor import Tensor, convert, holds_tensors, node_of, shape_of
 
 __all__ = [
     "beta",
@@ -381,7 +381,7 @@ def _take_sample(
 ) -> Tensor:
     node = node_of(indices) if source is None else take_node(source, node_of(indices), axis)
     like = node.spec if node.spec.is_chunked else None
-    return new_tensor(node if dtype is None else node_of(Tensor(node), as_dtype(dtype)), chunks, locale, False, like)
+    return new_tensor(node if dtype is None else convert(node, as_dtype(dtype)), chunks, locale, False, like)
 
 
 def _probabilities(p: Any, length: int, needed: int) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from locograd._autodiff.guards import refuse_lost_gradient
 from locograd._base.chunks import Chunks, as_axis, as_chunks, as_shape
 from locograd._base.device import check_device
-from locograd._base.dtypes import COMPLEX128, COMPLEXES, FLOAT64, INEXACT, as_dtype
+from locograd._base.dtypes import FLOAT64, INEXACT, as_dtype, double_of
 from locograd._base.errors import ArgumentError, GradientError, UnsupportedTypeError
 from locograd._functions.dispatch.labels import paired, positional
 from locograd._functions.dispatch.registry import array_function, export
@@ -225,7 +225,7 @@ def linspace(
     (count,) = as_shape(num)
     first, last = operand_of(start), operand_of(stop)
     natural = promoted(first, last) if promoted(first, last) in INEXACT else FLOAT64
-    wide = COMPLEX128 if natural in COMPLEXES else FLOAT64
+    wide = double_of(natural)
     first, last = (cast(end, wide) if isinstance(end, Node) else end * 1.0 for end in (first, last))
     span, steps = subtract(last, first), count - bool(endpoint)
     step = divide(span, steps if steps > 0 else nan)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from locograd._base.chunks import as_axis
-from locograd._base.dtypes import FLOAT64, FLOATS
+from locograd._base.dtypes import FLOATS, double_of
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions import elementwise, reductions
 from locograd._functions.dispatch.labels import positional
@@ -40,7 +40,7 @@ def _edge(x: Node, axis: int, positions: range, _: Any = None) -> Tensor:
 def _linear_ramp(x: Node, axis: int, positions: range, end: Any) -> Tensor:
     steps = Tensor(along_axis(iota(len(positions)), axis, x.ndim))
     steps = steps if positions.start < 0 else len(positions) - 1 - steps
-    ramp = steps * ((_edge(x, axis, positions).astype(np.result_type(FLOAT64, x.dtype)) - end) / len(positions)) + end
+    ramp = steps * ((_edge(x, axis, positions).astype(double_of(x.dtype)) - end) / len(positions)) + end
     return elementwise.floor(ramp) if x.dtype.kind in "iu" else ramp
 
 

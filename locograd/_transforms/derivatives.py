@@ -17,7 +17,7 @@ from locograd._ops.layout import alias, detach, layout_like
 from locograd._ops.math.elementwise import conj
 from locograd._ops.movement.shape import fill_with
 from locograd._tensor.compute import compute
-from locograd._tensor.tensor import Tensor, node_of, unwrap_labelled
+from locograd._tensor.tensor import Tensor, convert, node_of, unwrap_labelled
 from locograd._transforms.pytrees import ordered_like, tree_leaves, tree_map, tree_with_leaves
 
 
@@ -210,7 +210,7 @@ def _matching(name: str, kinds: tuple[str, str], tree: Any, model: Any, nodes: S
     shapes = [[node.shape for node in side] for side in (nodes, given)]
     if shapes[0] != shapes[1]:
         raise ShapeError(f"{name}: {kinds[0]} of shapes {shapes[0]} and {kinds[1]} of shapes {shapes[1]} differ")
-    return [layout_like(node_of(Tensor(node), like.dtype), like.spec) for node, like in zip(given, nodes, strict=True)]
+    return [layout_like(convert(node, like.dtype), like.spec) for node, like in zip(given, nodes, strict=True)]
 
 
 def jvp(

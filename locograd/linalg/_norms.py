@@ -9,14 +9,14 @@ from locograd._base.chunks import as_axes
 from locograd._base.dtypes import COMPLEXES, real_dtype
 from locograd._base.errors import ArgumentError, GradientError, ShapeError
 from locograd._functions import reductions
-from locograd._functions.elementwise import sqrt, where
+from locograd._functions.elementwise import sqrt, squared_modulus, where
 from locograd._graph import Node, apply
 from locograd._ops.layout import detach
 from locograd._ops.linalg.dense import Inv
 from locograd._ops.linalg.determinants import Det, Slogdet
 from locograd._ops.linalg.stacks import as_row, eye
 from locograd._ops.linalg.svd import singular_values
-from locograd._ops.math.elementwise import imag, real
+from locograd._ops.math.elementwise import real
 from locograd._ops.movement.shape import transpose, without_axes
 from locograd._tensor.tensor import Tensor, shape_of
 from locograd.linalg._operands import MatrixShapeError, floats, like_numpy, matrices, need_square, result, tolerance
@@ -129,9 +129,9 @@ def _norm(measure: Callable[..., Tensor], x: Any, order: Any, axes: tuple[int, .
     return result(sizes if keepdims else without_axes(sizes, axes), dtype)
 
 
-def squared_sizes(x: Tensor) -> Tensor:
-    """``abs(x) ** 2``, without the kink of `abs` at zero."""
-    return Tensor(real(x._node)) ** 2 + Tensor(imag(x._node)) ** 2 if x.dtype in COMPLEXES else x**2
+def _squares(x: Tensor) -> Tensor:
+    """A real `x` goes through `power`, which sees through its kink if it is itself an `abs`."""
+    return Tensor(squared_modulus(x._node)) if x.dtype in COMPLEXES else x**2
 
 
 def _vector_norm(x: Tensor, order: float | str, axes: tuple[int, ...]) -> Tensor:
@@ -141,7 +141,7 @@ def _vector_norm(x: Tensor, order: float | str, axes: tuple[int, ...]) -> Tensor
         return _extreme(abs(x), order, axes)
     if order in (0, 1):
         return (abs(x) if order else (x != 0).astype(real_dtype(x.dtype))).sum(axes, keepdims=True)
-    total = (squared_sizes(x) if order == 2 else abs(x) ** order).sum(axes, keepdims=True)
+    total = (_squares(x) if order == 2 else abs(x) ** order).sum(axes, keepdims=True)
     if order < 0:
         return total ** (1 / order)
     total = Tensor(reductions.flat_at_zero(total._node))

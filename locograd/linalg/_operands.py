@@ -7,8 +7,7 @@ import numpy as np
 
 from locograd._base.dtypes import COMPLEXES, FLOAT64, INEXACT, DType, accumulator, real_dtype
 from locograd._base.errors import ShapeError
-from locograd._functions.dispatch.labels import Function, by_label, positional
-from locograd._functions.dispatch.registry import NUMPY_FUNCTIONS
+from locograd._functions.dispatch.registry import like_numpys
 from locograd._graph import Node
 from locograd._ops.layout import detach
 from locograd._ops.linalg.stacks import LinAlgError
@@ -23,9 +22,7 @@ class MatrixShapeError(ShapeError, LinAlgError):
     """NumPy raises its `LinAlgError` for these shapes."""
 
 
-def like_numpy(function: Function) -> Function:
-    NUMPY_FUNCTIONS[getattr(np.linalg, function.__name__)] = function
-    return by_label(positional)(function)
+like_numpy = like_numpys(np.linalg)
 
 
 def floats(*values: Any) -> tuple[DType, list[Node]]:

@@ -11,6 +11,7 @@ from locograd._base.chunks import as_axes
 from locograd._base.dtypes import FLOAT64, DType, real_dtype
 from locograd._base.errors import ArgumentError
 from locograd._functions.dispatch.labels import by_label, positional
+from locograd._functions.elementwise import squared_modulus
 from locograd._graph import Node, apply
 from locograd._ops.layout import detach
 from locograd._ops.linalg import svd, triangular
@@ -21,7 +22,6 @@ from locograd._ops.linalg.stacks import adjoint
 from locograd._ops.math.elementwise import broadcast_axes, cast, subtract
 from locograd._ops.movement.shape import broadcast, move_axes, reshape, swap_last
 from locograd._tensor.tensor import Tensor, node_of
-from locograd.linalg._norms import squared_sizes
 from locograd.linalg._operands import MatrixShapeError, floats, like_numpy, matrices, need_square, result, tolerance
 
 
@@ -165,7 +165,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, T
     stacked = broadcast(matrix, (*stack, m, n))
     if m > n:
         x, core = tall_least_squares(stacked, broadcast(columns, stack + columns.shape[-2:]), rcond)
-        residuals = squared_sizes(Tensor(subtract(columns, matmul(matrix, x)))).sum(-2)
+        residuals = Tensor(squared_modulus(subtract(columns, matmul(matrix, x)))).sum(-2)
     else:
         x, core = matmul(svd.pinv(matrix, rcond), columns), stacked
         residuals = Tensor(node_of(np.empty((*stack, 0))))

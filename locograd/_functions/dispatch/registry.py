@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from inspect import unwrap
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from locograd._functions.dispatch.labels import Function, Rule, by_label
+from locograd._functions.dispatch.labels import Function, Rule, by_label, positional
 
 PUBLIC_NAMES: list[str] = []
 # For each of NumPy's functions and ufuncs, ours, which `methods/numpy_hooks.py` calls in its place.
@@ -29,6 +30,16 @@ def array_function(rule: Rule) -> Callable[[Function], Function]:
     (see `labels.py`). Tensors' methods and NumPy's hooks need neither, and call the function inside.
     """
     return lambda function: export_as(function.__name__, by_label(rule, one_line=False)(function))
+
+
+def like_numpys(module: ModuleType) -> Callable[[Function], Function]:
+    """For a function of `lg.fft` or `lg.linalg`, to which its namesake in NumPy's `module` is then sent."""
+
+    def register(function: Function) -> Function:
+        NUMPY_FUNCTIONS[getattr(module, function.__name__)] = function
+        return by_label(positional)(function)
+
+    return register
 
 
 def export_as(name: str, function: Function) -> Function:

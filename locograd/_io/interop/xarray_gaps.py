@@ -9,7 +9,7 @@ from locograd import linalg
 from locograd._base.dtypes import COMPLEXES, FLOAT64, INEXACT
 from locograd._functions.arranging.operands import as_doubles, as_tensor
 from locograd._functions.creation import arange
-from locograd._functions.elementwise import isinf, isnan, sign, where
+from locograd._functions.elementwise import isinf, isnan, sign, squared_modulus, where
 from locograd._functions.manipulation import moveaxis
 from locograd._functions.products import tensordot
 from locograd._io.interop.xarray_interpolation import Edges, unsupported
@@ -92,5 +92,5 @@ def least_squares(lhs: Any, rhs: Tensor, rcond: float | None = None, skipna: boo
         count, rank = len(lhs), np.linalg.matrix_rank(lhs, rtol=rcond)
         coefficients = tensordot(np.linalg.pinv(lhs, rcond), y, 1)
         errors = y - tensordot(lhs, coefficients, 1)
-    squares = (errors * errors.conj()).real.sum(0)
+    squares = Tensor(squared_modulus(errors._node)).sum(0)
     return coefficients, where((rank == order) & (count > order), squares, math.nan)
