@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.chunks import Region
+from locograd._base.chunks import Edges, Region, chunks_touching, region_of, region_slices
 from locograd._base.dtypes import INT64
 from locograd._graph import Op, Place, Signature, Spec
 from locograd._ops.checksums import note_read
@@ -67,6 +67,20 @@ class Read(Op):
 
     def forward(self, xp: Namespace, place: Place, reader: Reader) -> Array:
         return xp.asarray(note_read(reader, place.output, reader.read(place.output)))
+
+
+@dataclass(frozen=True)
+class ReadJoined(Read):
+    """Each chunk is joined from whole chunks of the `stored` edges. A replay then checks the same reads in any plan."""
+
+    stored: tuple[Edges, ...]
+
+    def forward(self, xp: Namespace, place: Place, reader: Reader) -> Array:
+        result = xp.empty(place.shape, self.spec.dtype)
+        for index in chunks_touching(self.stored, place.output):
+            region = region_of(self.stored, index)
+            result[region_slices(region, place.output)] = xp.asarray(note_read(reader, region, reader.read(region)))
+        return result
 
 
 @dataclass(frozen=True)

@@ -115,13 +115,15 @@ def with_rules_of_their_own():
     return lg.vmap(lg.value_and_grad(solution))(lg.tensor([1.0, 2.0, 3.0]))
 
 
-def all_to_all():
+def all_to_all(folder):
     """With little memory and no small chunks, the planner makes shuffles of these."""
     x = lg.tensor(np.random.default_rng(0).uniform(size=(26, 26)), chunks=(4, -1), requires_grad=True)
     thin = lg.tensor(np.arange(48.0).reshape(4, 2, 6), chunks=(1, 1, 1), requires_grad=True)
     y, slabs = x.rechunk((-1, 4)) * 2 + x @ x, thin.reshape(4, 12)
     (y.sum() + (slabs**2).sum()).backward()
-    return [y, x.grad, thin.grad, *op_by_op([slabs._node])]
+    lg.random.normal(size=(60, 4), chunks=(4, 2)).to_zarr(folder / "long.zarr")
+    stored = lg.from_zarr(folder / "long.zarr")
+    return [y, x.grad, thin.grad, stored.T @ stored, *op_by_op([slabs._node])]
 
 
 def test_every_op_runs_on_the_device_and_so_does_its_gradient(
@@ -141,7 +143,7 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
     like_the_cpu(lambda: lg.value_and_grad(lambda x: Square()(x).sum())(lg.arange(3.0)))
     pretend(2, budget=2400)
     monkeypatch.setattr("locograd._ops.movement.shape._SMALL_CHUNK", 8)
-    like_the_cpu(all_to_all)
+    like_the_cpu(lambda: all_to_all(tmp_path_factory.mktemp("long")))
     several_locales(2)
     like_the_cpu(lambda: without_a_row(tmp_path_factory.mktemp("stored")))
     backward |= kinds_of(differentiated)

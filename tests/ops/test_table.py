@@ -228,6 +228,7 @@ def test_every_op_and_function_has_a_row():
     # These compute nothing from arrays, so their tests are those of storage, randomness and planning.
     elsewhere = {
         "Read",
+        "ReadJoined",
         "ReadRows",
         "ReadOwnedRows",
         "Write",

@@ -1,5 +1,6 @@
 """All-to-all work on arrays beyond the budget: the same values and gradients, and plans that hold little of them."""
 
+import dask.array as da
 import numpy as np
 import pytest
 
@@ -155,6 +156,25 @@ def test_a_products_blocks_are_whole_chunks_and_shared_out_by_size(pretend):
     assert {block.shape for block in blocks} == {(rows, columns) for rows in (16, 10) for columns in (8, 2)}
     assert abs(sum(block.nbytes * (1 if block.locale else -1) for block in blocks)) <= 16 * 8 * 8
     assert_same(product, a @ b)
+
+
+@pytest.mark.parametrize("source", ["zarr", "dask"])
+def test_a_long_product_of_stored_arrays_reads_its_panels_where_it_multiplies_them(pretend, source, tmp_path):
+    pretend(2, budget=4400)
+    a, b = (np.random.default_rng(0).normal(size=(70, columns)) for columns in (7, 5))
+    if source == "zarr":
+        for name, array in {"a": a, "b": b}.items():
+            lg.tensor(array, chunks=(4, 3)).to_zarr(tmp_path, name)
+        x, y = (lg.from_zarr(tmp_path, name) for name in "ab")
+    else:
+        x, y = (lg.from_dask(da.from_array(array, ((4, 2, *[4] * 16), (2, 0, len(array.T) - 2)))) for array in (a, b))
+    product = x.requires_grad_().T @ y
+    (product**2 / 2).sum().backward()
+    assert count_of("read_joined", product) == 2 and count_of("read", product) == 0
+    assert peak_bytes(plan_of(product)) <= 4400
+    assert_same(product, a.T @ b)
+    assert_same(x.grad, b @ b.T @ a)
+    assert_same(x.T @ x, a.T @ a)
 
 
 LARGE = {

@@ -3,12 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
 
-from locograd._base.chunks import sizes_of
+from locograd._base.chunks import Chunks, sizes_of
 from locograd._graph import Node, apply
 from locograd._ops.layout import with_layout
 from locograd._ops.linalg.blocked import blocked_product
 from locograd._ops.linalg.contract import Contract, Labels
-from locograd._ops.movement.rechunking import chunk_bytes, coarsened, joined_sizes, refined_sizes
+from locograd._ops.movement.rechunking import chunk_bytes, coarsened, joined_sizes, refined_sizes, with_chunks
+from locograd._ops.movement.shape import Transpose
+from locograd._ops.storage import Read, ReadJoined
 from locograd._plan.key import Machine
 
 _BLOCKS_IN_BUDGET = 8  # for each thread: two operands, their product, the total, and what is being fetched or used
@@ -41,7 +43,7 @@ def stream_product(node: Node, op: Contract, machine: Machine) -> Node | None:
     is_small = max(panels, node.spec.nbytes) <= budget // (4 * machine.threads)
     is_small &= prod(len(own[label]) for label in op.output) <= _MOST_BLOCKS
     if is_small and slowest not in op.output and all(len(own[label]) < len(own[slowest]) for label in others):
-        return None
+        return _from_stored_panels(node, op, slowest, own[slowest])
 
     limit = budget // (_BLOCKS_IN_BUDGET * machine.threads)
     smallest = min(labels, key=lambda axes: nbytes(axes, dict.fromkeys(batch, 1)))
@@ -63,6 +65,27 @@ def stream_product(node: Node, op: Contract, machine: Machine) -> Node | None:
         return blocked_product(op, coarsened(a, limit // 2), coarsened(b, limit // 2), sizes)
     operands = zip((a, b), labels, strict=False)
     return apply(op, *(with_layout(x, tuple(sizes[label] for label in axes), None) for x, axes in operands))
+
+
+def _from_stored_panels(node: Node, op: Contract, summed: int, sizes: tuple[int, ...]) -> Node | None:
+    """If both operands are stored, the task that multiplies two panels reads them, and no chunk waits for another."""
+    operands = []
+    for x, labels in zip(node.inputs, (op.left, op.right), strict=True):
+        chunks = tuple(sizes if label == summed else (length,) for label, length in zip(labels, x.shape, strict=True))
+        if summed not in labels or x.spec.chunks[labels.index(summed)] != sizes or not (panel := _read_as(x, chunks)):
+            return None
+        operands.append(panel)
+    return apply(op, *operands)
+
+
+def _read_as(x: Node, chunks: Chunks) -> Node | None:
+    """`x` in `chunks` that are unions of its own, if it comes straight from storage."""
+    if isinstance(x.op, Transpose):
+        source = _read_as(x.inputs[0], tuple(chunks[x.op.axes.index(axis)] for axis in range(x.ndim)))
+        return source and apply(x.op, source)
+    if type(x.op) is not Read or x.payload is not None:
+        return None
+    return x if chunks == x.spec.chunks else apply(ReadJoined(with_chunks(x.spec, chunks), x.spec.edges), *x.inputs)
 
 
 def _in_whole_chunks(
