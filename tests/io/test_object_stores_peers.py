@@ -151,3 +151,24 @@ def test_a_replay_refuses_an_array_of_which_a_chunk_was_deleted(url, options, cl
     lose(client, 0, 1)
     with pytest.raises(lg.LocaleLostError, match="has changed"):
         values_of(model)
+
+
+def test_workers_read_parquet_and_images(url, options, s3, client, tmp_path):
+    import pandas as pd
+    from PIL import Image
+
+    for i in range(2):
+        (tmp_path / f"k={i}").mkdir()
+        pd.DataFrame({"a": [i + 0.5, 7]}).to_parquet(tmp_path / f"k={i}" / "part.parquet")
+        Image.new("L", (2, 2), i + 5).save(tmp_path / f"k={i}" / "image.png")
+    s3.put(f"{tmp_path}/", url, recursive=True)
+    s3.call_s3("put_object", Bucket=url.split("/")[2], Key="run.zarr/k=0/", Body=b"")  # as consoles mark a folder
+    for path in (url, f"{url}/k=*"):
+        table = lg.from_parquet(path, storage_options=options)
+        images, labels, names = lg.from_images(path, 1, storage_options=options)
+        assert_same(table, [[0.5, 0], [7, 0], [1.5, 1], [7, 1]])
+        assert (images[:, 0, 0, 0].tolist(), labels.tolist(), names) == ([5, 6], [0, 1], ["k=0", "k=1"])
+    for name, tensor in (("part.parquet", table), ("image.png", images)):
+        s3.copy(f"{url}/k=0/{name}", f"{url}/k=1/{name}")
+        with pytest.raises(lg.FormatError, match="has changed"):
+            tensor.compute()

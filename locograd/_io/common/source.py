@@ -122,7 +122,7 @@ def is_count(value: Any) -> bool:
 def local_path(path: str | os.PathLike[str]) -> Path:
     name = os.fspath(path).removeprefix("file://")
     if "://" in name:
-        raise ArgumentError(f"{name} must be a local path; only zarr stores and checkpoints take a URL")
+        raise ArgumentError(f"{name} must be a local path; only zarr, Parquet, images and checkpoints take a URL")
     return Path(name).expanduser().resolve()  # workers have other working directories
 
 

@@ -5,13 +5,16 @@ import socket
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from hashlib import blake2b
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from locograd._base.errors import FormatError
+
+_MARKS = ("ETag", "etag", "mtime", "created")  # what fsspec's file systems call the thing that changes with a write
 
 
 class Stamp(NamedTuple):
@@ -29,6 +32,12 @@ def file_stamp(path: str | Path) -> Stamp | None:
     return Stamp(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}", status.st_ctime_ns)
 
 
+def object_stamp(details: dict[str, Any]) -> Stamp | None:
+    """From what fsspec says of an object."""
+    mark = next((details[name] for name in _MARKS if details.get(name)), None)
+    return None if mark is None else Stamp(str(mark.timestamp() if isinstance(mark, datetime) else mark))
+
+
 @dataclass(frozen=True)
 class Stamps:
     """A snapshot of the stamps of many names. It is sent to the workers, so it holds only digests."""
@@ -39,7 +48,7 @@ class Stamps:
 
     @staticmethod
     def of(stamps: Mapping[str, Stamp | None]) -> "Stamps":
-        digests = [_digest(name, mark) for name, stamp in stamps.items() if stamp for mark in ("", stamp.mark)]
+        digests = [digest(name, mark) for name, stamp in stamps.items() if stamp for mark in ("", stamp.mark)]
         return Stamps(np.sort(np.array(digests, "<u8")).tobytes(), socket.gethostname(), time.time_ns())
 
     def differ(self, now: Mapping[str, Stamp | None]) -> bool:
@@ -54,12 +63,13 @@ class Stamps:
         return stamp.changed is not None and stamp.changed < self.taken and socket.gethostname() != self.host
 
     def _has(self, name: str, mark: str) -> bool:
-        digests, wanted = np.frombuffer(self.digests, "<u8"), np.uint64(_digest(name, mark))
+        digests, wanted = np.frombuffer(self.digests, "<u8"), np.uint64(digest(name, mark))
         place = digests.searchsorted(wanted)
         return bool(place < len(digests) and digests[place] == wanted)
 
 
-def _digest(name: str, mark: str) -> int:
+def digest(name: str, mark: str) -> int:
+    """64 bits, the same in every process."""
     return int.from_bytes(blake2b(repr((name, mark)).encode(), digest_size=8).digest())
 
 

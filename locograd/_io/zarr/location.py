@@ -6,7 +6,6 @@ import zipfile
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,10 +18,9 @@ from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
 from locograd._base.errors import ArgumentError, FormatError, MissingDataError, UnsupportedTypeError
-from locograd._io.common.stamps import Stamp, file_stamp
+from locograd._io.common.stamps import Stamp, file_stamp, object_stamp
 
 Item = TypeVar("Item")
-_MARKS = ("ETag", "etag", "mtime", "created")  # what fsspec's file systems call the thing that changes with a write
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,7 +195,7 @@ class Location:
             listed = sync(store.fs._find(prefix, detail=True))
         except (PermissionError, FileNotFoundError):  # as of a bucket or a web server that only hands out objects
             return {}
-        return {key.removeprefix(f"{prefix}/"): _stamp_of(details) for key, details in listed.items()}
+        return {key.removeprefix(f"{prefix}/"): object_stamp(details) for key, details in listed.items()}
 
 
 def protocols_of(store: FsspecStore) -> tuple[str, ...]:
@@ -214,14 +212,9 @@ def _read_file(path: Path) -> bytes | None:
 
 async def _fetch_stamp(store: FsspecStore, key: str) -> Stamp | None:
     try:
-        return _stamp_of(await store.fs._info(f"{store.path}/{key}"))
+        return object_stamp(await store.fs._info(f"{store.path}/{key}"))
     except FileNotFoundError:
         return None
-
-
-def _stamp_of(details: dict[str, Any]) -> Stamp | None:
-    mark = next((details[name] for name in _MARKS if details.get(name)), None)
-    return None if mark is None else Stamp(str(mark.timestamp() if isinstance(mark, datetime) else mark))
 
 
 @lru_cache(maxsize=8)
