@@ -113,6 +113,7 @@ MODES = {
     "deep.pgm": (DEEP, {}, GREY[..., None]),
     "deep.tif": (DEEP.astype(">u2"), {}, GREY[..., None]),
     "really a png.jpg": (PIXELS, {"format": "PNG"}, PIXELS),
+    "damaged exif.png": (PIXELS, {"exif": b"Exif\0\0garbage!"}, PIXELS),
     "lossless.webp": (PIXELS, {"lossless": True}, PIXELS),
 }
 
@@ -156,6 +157,16 @@ def test_an_unreadable_image_is_named_with_its_row(tmp_path, damage, cause):
     images = lg.from_images(tmp_path, 2)[0]
     with pytest.raises(lg.FormatError, match=rf"b/2\.jpg cannot be read: .*{cause}.* row 2 "):
         images.compute()
+
+
+def test_an_image_that_may_not_be_read_is_named_with_its_row(tmp_path, monkeypatch):
+    def denied(*arguments):
+        raise PermissionError("Permission denied")
+
+    numbered(tmp_path, ["a/0.png"])
+    monkeypatch.setattr(Folder, "read", denied)
+    with pytest.raises(lg.FormatError, match=r"0\.png cannot be read: Permission denied.* row 0 "):
+        lg.from_images(tmp_path, 2)[0].compute()
 
 
 def test_bad_arguments_are_refused(tmp_path, monkeypatch):

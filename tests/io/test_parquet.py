@@ -67,10 +67,15 @@ def test_an_index_is_read_if_it_is_named(tmp_path):
     assert_same(lg.from_parquet(tmp_path / "t.parquet", [0, "a"]), VALUES[:, [1, 0]], 0)
 
 
-def test_the_parts_that_dask_writes_stay_in_order(tmp_path):
-    import dask.dataframe as dd
+@pytest.mark.parametrize("by_dask", [False, pytest.param(True, marks=pytest.mark.large)])
+def test_the_parts_that_dask_writes_stay_in_order(tmp_path, by_dask):
+    if by_dask:
+        import dask.dataframe as dd
 
-    dd.from_pandas(FRAME, npartitions=12).to_parquet(tmp_path / "d", write_metadata_file=True)
+        dd.from_pandas(FRAME, npartitions=12).to_parquet(tmp_path / "d", write_metadata_file=True)
+    else:
+        for i in range(12):
+            write(tmp_path / "d" / f"part.{i}.parquet", FRAME[5 * i : 5 * i + 5].assign(__null_dask_index__=i))
     for path in ("d", "d/", "d/part.*.parquet", "d/*", "**/*.parquet"):
         assert_same(lg.from_parquet(f"{tmp_path}/{path}"), VALUES, 0)
 
@@ -156,6 +161,12 @@ def test_a_bad_value_is_named_by_file_row_and_column(tmp_path, small, statistics
     write(tmp_path / "1.parquet", {"x": [good] * 33 + [bad, good]}, row_group_size=20, write_statistics=statistics)
     with pytest.raises(lg.FormatError, match=rf"1\.parquet cannot be read: row 33 .* column 'x' {cause}"):
         lg.from_parquet(tmp_path, dtype=dtype).compute()
+
+
+@pytest.mark.parametrize("first", [None, []])
+def test_a_first_row_without_a_length_is_refused(tmp_path, first):
+    with pytest.raises(lg.FormatError, match="row 0 of column 'x' is null or an empty list"):
+        lg.from_parquet(write(tmp_path / "t.parquet", {"x": [first, [1]]}, write_statistics=False))
 
 
 def test_nulls_are_refused_at_once_unless_they_are_filled_or_not_read(tmp_path):

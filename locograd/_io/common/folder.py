@@ -4,7 +4,7 @@ import glob
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -21,7 +21,8 @@ class Folder:
     """A picklable handle on a folder. A *name* is a path below it, and a *version* differs after a file is written."""
 
     path: str
-    remote: Any = None  # the fsspec file system of a URL
+    # The fsspec file system of a URL. Its copies in different threads are unequal, and would each fill the caches.
+    remote: Any = field(default=None, compare=False)
 
     @staticmethod
     def split(path: str | os.PathLike[str], storage_options: dict[str, Any] | None) -> tuple["Folder", str]:
@@ -150,4 +151,5 @@ class Folder:
 
 
 def _version_of(details: dict[str, Any]) -> int:
-    return digest(str(details.get("size")), stamp.mark if (stamp := object_stamp(details)) else "")
+    stamp = object_stamp(details)
+    return digest(str(details.get("size")), stamp.mark if stamp else str(details.get("Last-Modified")))

@@ -47,13 +47,20 @@ def decode(content: bytes, height: int, width: int, *, crop: bool) -> Array:
     except library.UnidentifiedImageError:
         raise ValueError("it is in no known image format" if content else "it is empty") from None
     image.load()
-    turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION))  # `exif_transpose` fails on odd values of other tags
-    image = _as_rgb(image)
+    turn, image = _turn_of(image), _as_rgb(image)
     if turn:
         image = image.transpose(library.Transpose[turn])
     size, bilinear = (width, height), library.Resampling.BILINEAR
     image = pillow("ImageOps").fit(image, size, bilinear) if crop else image.resize(size, bilinear)
     return np.asarray(image).transpose(2, 0, 1)
+
+
+def _turn_of(image: Any) -> str | None:
+    """What makes it upright. Pillow's `exif_transpose` also rewrites the other tags, which may be damaged."""
+    try:
+        return _UPRIGHT.get(image.getexif().get(_ORIENTATION))
+    except SyntaxError:  # the EXIF data is damaged, and the pixels are not
+        return None
 
 
 def _as_rgb(image: Any) -> Any:

@@ -43,8 +43,11 @@ class ImageReader:
 
     def _image(self, row: int) -> Array:
         folder, (name, version) = self.listing.folder, self.listing.file(row)
-        with folder.unchanged(name, version):
-            content = folder.read(name)
+        try:
+            with folder.unchanged(name, version):
+                content = folder.read(name)
+        except PermissionError as error:
+            raise folder.fault(name, f"{error}. It is row {row} of the images") from None
         try:
             return decode(content, *self.shape[2:], crop=self.crop)
         except (ImportError, MemoryError):

@@ -133,7 +133,10 @@ def _list_shapes(file: File, names: list[str]) -> dict[str, Any]:
     footer, schema = footer_of(file)
     with file.parsing(), closing(file.open(footer)) as parquet:
         row = next(parquet.iter_batches(1, columns=names, use_threads=False), None) if footer.num_rows else None
-    return {name: shape_of_first(row[name] if row else arrow().array([], schema.field(name).type)) for name in names}
+    shapes = {name: shape_of_first(row[name] if row else arrow().array([], schema.field(name).type)) for name in names}
+    if row and (empty := [name for name in names if 0 in shapes[name]]):
+        raise file.folder.fault(file.name, f"row 0 of column {empty[0]!r} is null or an empty list")
+    return shapes
 
 
 def _list_depths(file: File, names: Sequence[str]) -> dict[str, int]:

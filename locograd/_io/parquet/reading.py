@@ -103,7 +103,8 @@ class Table:
                     yield self._block(file, edges[group] + row, batch, constants)
 
     def _batches(self, file: File, group: int, names: tuple[str, ...], top: int, bottom: int) -> Iterator[Any]:
-        batch_rows = max(1, _BATCH_VALUES // max(1, self.width))
+        # Each column of a batch costs some Python, so the batches of many columns are larger.
+        batch_rows = max(1, _BATCH_VALUES * max(1, len(names) // 128) // max(1, self.width))
         cursor = _IDLE.take((file, group, names), top) or _Cursor(file, group, names, batch_rows)
         try:
             for _ in cursor.advance(top):
