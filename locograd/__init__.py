@@ -41,6 +41,7 @@ from locograd._tensor.compute import compute, explain, persist
 from locograd._tensor.grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from locograd._tensor.placement import Locale, locales, on
 from locograd._tensor.tensor import Tensor
+from locograd._torch import from_torch
 from locograd._train.history import History
 from locograd._train.loop import TrainingLoop
 from locograd._train.trainer import Trainer
@@ -70,6 +71,7 @@ __all__ = [
     "enable_grad",
     "explain",
     "fft",
+    "from_torch",
     "is_grad_enabled",
     "learn",
     "linalg",

@@ -12,7 +12,8 @@ import locograd
 # Each may import only from those before it.
 LAYERS = """
     _base _backends _graph _ops _autodiff _kernels _plan _runtime _tensor _functions fft special
-    _transforms linalg random _io _data nn optim callbacks _train metrics _display onnx netconfig learn testing
+    _transforms linalg random _io _data nn augment optim callbacks _train metrics _display _torch
+    onnx netconfig learn testing
 """.split()  # noqa: SIM905
 ROOT = Path(locograd.__file__).parent
 PATHS = {path.relative_to(ROOT).with_suffix("").parts: path for path in ROOT.rglob("*.py")}

@@ -68,7 +68,8 @@ def load(path: Any, *, previous: bool = False, storage_options: dict[str, Any] |
     Parameters
     ----------
     path : path, URL or zarr store
-        A checkpoint, a weight file, or a folder of ChAI's ``.chdata`` files. Every worker must be able to open it.
+        A checkpoint, a weight file, a ``.safetensors.index.json`` or its folder, or a folder of ChAI's ``.chdata``
+        files. Every worker must be able to open it.
     previous : bool
         Load the save before a checkpoint's last, which is kept too.
     storage_options : dict, optional

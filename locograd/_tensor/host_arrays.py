@@ -6,7 +6,7 @@ import numpy as np
 
 from locograd._backends.cuda import to_host
 from locograd._backends.namespace import Array
-from locograd._base.dtypes import BOOL, COMPLEX128, FLOAT64, INEXACT, DType, as_dtype
+from locograd._base.dtypes import BOOL, COMPLEX128, FLOAT64, INEXACT, DType, as_dtype, bfloat16
 from locograd._base.errors import ArgumentError, UnsupportedTypeError
 
 
@@ -18,10 +18,17 @@ def check_conversion(source: DType, target: DType) -> None:
         )
 
 
+def is_torch_bfloat16(value: Any) -> bool:
+    """PyTorch does not give such a tensor to NumPy."""
+    return type(value).__name__ in ("Tensor", "Parameter") and str(value.dtype) == "torch.bfloat16"
+
+
 def copy_to_host(value: Any, dtype: DType | None) -> Array:
     """A new array in C order, of a dtype that tensors can have."""
     name, value = type(value).__name__, to_host(value)
     try:
+        if is_torch_bfloat16(value):
+            value = np.asarray(value.float()).astype(bfloat16)
         if hasattr(value, "__array__"):
             value = np.asanyarray(value)  # a netCDF variable gives a masked array
         if dtype is not None and not isinstance(value, int | float) and np.iscomplexobj(value):

@@ -220,6 +220,12 @@ def test_paths_without_a_dataset_are_refused(tmp_path):
     for path in ("table", "table/*.parquet", "t*"):
         with pytest.raises(lg.FormatError, match="Delta Lake"):
             lg.from_parquet(tmp_path / path)
+    write(tmp_path / "ice" / "data" / "0.parquet", FRAME)
+    (tmp_path / "ice" / "metadata").mkdir()
+    (tmp_path / "ice" / "metadata" / "v1.metadata.json").touch()
+    for path in ("ice", "ice/data", "ice/data/*.parquet"):
+        with pytest.raises(lg.FormatError, match="Iceberg"):
+            lg.from_parquet(tmp_path / path)
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):

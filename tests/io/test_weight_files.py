@@ -293,3 +293,21 @@ def test_text_in_hdf5_comes_back_up_to_a_limit(tmp_path, monkeypatch):
     monkeypatch.setattr("locograd._io.common.source._MOST_TEXT_BYTES", 60)
     for name in ("w.h5", "w.npz"):
         assert_refused(tmp_path / name, "its text is over the limit")
+
+
+def test_a_model_in_shards_is_loaded_by_its_index_or_its_folder(tmp_path):
+    """As in the hub's cache, the index is a link to a file elsewhere."""
+    state, folder = {"weight": WEIGHT, "bias": WEIGHT[:, 0].copy()}, tmp_path / "model"
+    folder.mkdir()
+    for name, array in state.items():
+        safetensors.numpy.save_file({name: array}, folder / f"{name}.safetensors")
+    (index := folder / "model.safetensors.index.json").symlink_to(tmp_path / "blob")
+    index.write_text(json.dumps({"weight_map": {name: f"{name}.safetensors" for name in state}}))
+    for path in (index, folder):
+        (model := nn.Linear(3, 2)).load(path)
+        for name, value in values_of(model).items():
+            assert_same(value, state[name], 0)
+    for file, complaint in {"bias.safetensors": "no such tensor", "../blob": "same folder", "gone": "gone"}.items():
+        index.write_text(json.dumps({"weight_map": {"weight": file}}))
+        with pytest.raises(lg.LocogradError, match=complaint):
+            lg.load(index)

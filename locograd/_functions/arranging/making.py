@@ -15,6 +15,7 @@ from locograd._functions.arranging.index_arrays import indices
 from locograd._functions.arranging.operands import as_tensor, common_dtype, required
 from locograd._functions.dispatch.labels import paired, positional
 from locograd._functions.dispatch.registry import array_function, export
+from locograd._tensor.host_arrays import is_torch_bfloat16
 from locograd._tensor.tensor import Tensor
 
 
@@ -43,6 +44,8 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
         return asarray(x, device=device, copy=copy)
     if copy is not None and not copy:
         raise BufferError("from_dlpack: a tensor never shares another library's memory, so copy=False cannot be met")
+    if is_torch_bfloat16(x):
+        return creation.tensor(x.cpu(), device=device)
     is_on_host = x.__dlpack_device__()[0] == DLPACK_CPU
     return creation.tensor(np.from_dlpack(x) if is_on_host else np.from_dlpack(x, device="cpu"), device=device)
 

@@ -84,9 +84,13 @@ def find_files(folder: Folder, rest: str) -> list[File]:
 
 
 def _refuse_table(folder: Folder, name: str) -> None:
-    for log, kind in _TABLE_LOGS.items():
-        if folder.kind(f"{name}/{log}".lstrip("/")):
-            raise folder.fault(name, f"it is a {kind} table, whose files also hold deleted rows. Export it as Parquet")
+    kinds = [kind for log, kind in _TABLE_LOGS.items() if folder.kind(f"{name}/{log}".lstrip("/"))]
+    # Iceberg's files are in `data`, beside `metadata`.
+    metadata = Folder(f"{folder.full(name).removesuffix('/data')}/metadata", folder.remote)
+    if metadata.kind("") == "directory" and metadata.matches("*.metadata.json", _is_hidden):
+        kinds.append("Iceberg")
+    if kinds:
+        raise folder.fault(name, f"it is a table of {kinds[0]}, whose files also hold deleted rows. Export it first")
 
 
 def _is_hidden(name: str) -> bool:

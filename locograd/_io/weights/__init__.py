@@ -10,7 +10,7 @@ from locograd._base.progress import ProgressIndicator
 from locograd._graph import Node
 from locograd._io.common.atomic import atomic_write, explain_save_errors, make_folders
 from locograd._io.common.source import SourceFile, local_path
-from locograd._io.weights import hdf5, npz, raw
+from locograd._io.weights import hdf5, npz, raw, sharded
 from locograd._ops.layout import detach
 from locograd._tensor.tensor import node_of
 
@@ -29,11 +29,15 @@ def is_weight_file(path: Any) -> bool:
 
 
 def holds_weights(path: Any) -> bool:
-    is_path = isinstance(path, str | os.PathLike)
-    return is_weight_file(path) or (is_path and bool(raw.chdata_files(Path(path).expanduser())))
+    if not isinstance(path, str | os.PathLike):
+        return False
+    own = Path(path).expanduser()
+    return bool(is_weight_file(path) or sharded.index_at(own) or raw.chdata_files(own))
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
+    if index := sharded.index_at(Path(path).expanduser()):
+        return sharded.read_shards(index)
     if not is_weight_file(path):
         return {file.stem: raw.read_chdata(SourceFile.of(file)) for file in raw.chdata_files(local_path(path))}
     read, _ = _FORMATS[Path(path).suffix.lower()]
