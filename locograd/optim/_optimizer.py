@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -46,9 +47,25 @@ class Rule:
     def state_names(self) -> tuple[str, ...]:
         return ()
 
+    def state_specs(self, wide: Spec) -> dict[str, Spec]:
+        """The state of a parameter, in order. `wide` is the parameter's spec, with float32 for a half type."""
+        return dict.fromkeys(self.state_names, wide)
+
     def __call__(self, *inputs: Node) -> list[Node]:
         wide = inputs[0].dtype  # never a half type, in which 0.999 is 1
         return [item._node for item in self.update(*(Tensor(cast(node, wide)) for node in inputs))]
+
+
+@dataclass(frozen=True)
+class DescentRule(Rule):
+    """A `Rule` with PyTorch's `maximize`, and a weight decay that is added to the gradient."""
+
+    decays: bool
+    maximize: bool
+
+    def gradient(self, parameter: Tensor, grad: Tensor, decay: Tensor) -> Tensor:
+        grad = -grad if self.maximize else grad
+        return grad + decay * parameter if self.decays else grad
 
 
 @dataclass(frozen=True)
@@ -66,21 +83,29 @@ class _GroupRule:
     shown_as: ClassVar[str] = "optimizer step"  # in a profile
 
     def __call__(self, *inputs: Node) -> list[Node]:
-        results, each = [], 2 + len(self.rule.state_names) + self.has_master
-        numbers = inputs[: self.numbers]
-        for start in range(self.numbers + self.is_conditional, len(inputs), each):
-            parameter, grad, *state = inputs[start : start + each]
+        results, numbers = [], inputs[: self.numbers]
+        rest = iter(inputs[self.numbers + self.is_conditional :])
+        for parameter in rest:
+            grad, *state = islice(rest, 1 + len(self.rule.state_specs(parameter.spec)) + self.has_master)
             if self.has_master:
                 value, *moments = self.rule(master_value(parameter, state[-1]), grad, *state[:-1], *numbers)
                 after = [cast(value, parameter.dtype), *moments, value]
             elif parameter.dtype in COMPLEXES:
-                parts = (self.rule(*map(part, (parameter, grad, *state)), *numbers) for part in (real, imag))
-                after = list(map(make_complex, *parts))
+                after = self._by_parts(parameter, grad, state, numbers)
             else:
                 after = self.rule(parameter, grad, *state, *numbers)
             for new, old in zip(after, (parameter, *state), strict=True):
                 results.append(where(inputs[self.numbers], new, old) if self.is_conditional else new)
         return results
+
+    def _by_parts(self, parameter: Node, grad: Node, state: Sequence[Node], numbers: Sequence[Node]) -> list[Node]:
+        """Updates the real and the imaginary parts. Both share any state that is real."""
+        reals, imags = (
+            self.rule(part(parameter), part(grad), *(part(x) if x.dtype in COMPLEXES else x for x in state), *numbers)
+            for part in (real, imag)
+        )
+        triples = zip((parameter, *state), reals, imags, strict=True)
+        return [make_complex(a, b) if old.dtype in COMPLEXES else a for old, a, b in triples]
 
 
 class Proposal(NamedTuple):
@@ -109,6 +134,7 @@ class Optimizer:
     """
 
     _needs_parameters = True
+    _never_negative: tuple[str, ...] = ("lr", "eps", "weight_decay", "momentum")
     _seen_by_jit = ("param_groups",)
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
@@ -193,18 +219,21 @@ class Optimizer:
         counts = [[len(group["params"]) for group in side] for side in (groups, self.param_groups)]
         if counts[0] != counts[1]:
             raise ArgumentError(f"the state has groups of {counts[0]} parameters, and this optimizer {counts[1]}")
-        state = {
-            parameters[int(i)]: {
-                name: load_state_entry(name, v, parameters[int(i)]) for name, v in saved.items() if v is not None
-            }
-            for i, saved in state_dict["state"].items()
-        }
         options = [
             {**own, **{name: tuple(v) if name == "betas" else v for name, v in saved.items()}, "params": own["params"]}
             for own, saved in zip(self.param_groups, groups, strict=True)
         ]
         for group in options:
             self._check(group)
+        group_of, state = [group for group in options for _ in group["params"]], {}
+        for i, saved in state_dict["state"].items():
+            parameter = parameters[int(i)]
+            specs = self._state_specs(group_of[int(i)], parameter)
+            state[parameter] = {
+                name: load_state_entry(name, v, parameter, specs.get(name))
+                for name, v in saved.items()
+                if v is not None
+            }
         for own, group in zip(self.param_groups, options, strict=True):
             own.update(group)
         self.state = state
@@ -221,7 +250,7 @@ class Optimizer:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _check(self, options: Mapping[str, Any]) -> None:
-        for name in ("lr", "eps", "weight_decay", "momentum"):
+        for name in self._never_negative:
             if not options.get(name, 0) >= 0:
                 raise ArgumentError(f"{name} must not be negative, but is {options[name]}")
         if "betas" in options and (len(options["betas"]) != 2 or not all(0 <= b < 1 for b in options["betas"])):
@@ -230,6 +259,14 @@ class Optimizer:
     def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
         """The formula for a parameter's next step, and its numbers."""
         raise NotImplementedError
+
+    def _initial_value(self, name: str, options: Mapping[str, Any]) -> float:
+        """What fills the state tensor `name` before its first step."""
+        return 0
+
+    def _state_specs(self, options: Mapping[str, Any], parameter: Tensor) -> dict[str, Spec]:
+        """For loading. An optimizer whose state is not all laid out like the parameter gives its rule's specs."""
+        return {}
 
     def _pending_buffers(self) -> list[Tensor]:
         """Buffers that share work with this step. Computed with it, they pin no old values and need no second pass."""
@@ -263,17 +300,18 @@ class Optimizer:
             inputs = [*(literal(number, dtype) for number in numbers), *([] if only_if is None else [only_if])]
             calls.append(RuleCall(self, self.param_groups[index], rule, inputs[: len(numbers)], parameters))
             changed: dict[Tensor, Spec] = {}
-            names = (*rule.state_names, *[MASTER] * has_master)
             for parameter in parameters:
                 assert parameter.grad is not None
-                old, wide = state.get(parameter, {}), _state_spec(parameter)
+                old, wide = state.get(parameter, {}), wide_spec(parameter)
                 new = state[parameter] = {**old}
                 inputs += parameter._node, parameter.grad._node
                 changed[parameter] = parameter._node.spec
-                for name in names:
-                    moment = new[name] = old[name] if name in old else Tensor(fill_with(0, wide))
-                    inputs.append(_convert_to(moment._node, wide))
-                    changed[moment] = wide
+                for name, spec in (*rule.state_specs(wide).items(), *[(MASTER, wide)] * has_master):
+                    if name not in old:
+                        first = self._initial_value(name, self.param_groups[index])
+                        new[name] = Tensor(fill_with(complex(first, first) if spec.dtype in COMPLEXES else first, spec))
+                    inputs.append(_convert_to(new[name]._node, spec))
+                    changed[new[name]] = spec
                 new["step"] = old.get("step", 0) + 1
             each = _GroupRule(rule, len(numbers), only_if is not None, has_master)
             results = defer(each, inputs, list(changed.values()))
@@ -297,6 +335,11 @@ def check_hints(hints: Mapping[str, Any]) -> None:
         raise ArgumentError("no gradient flows through a step; write the update with lg.grad to differentiate it")
 
 
+def check_fraction(options: Mapping[str, Any], name: str) -> None:
+    if not 0 <= options[name] <= 1:
+        raise ArgumentError(f"{name} lies in [0, 1], which {options[name]} does not")
+
+
 def check_step_is_built_in(optimizer: Optimizer, user: str) -> None:
     """Refuse a subclass with its own `step`: a trainer or a `Composite` calls `_propose`, so would pass over it."""
     if type(optimizer).step is not Optimizer.step:
@@ -305,17 +348,18 @@ def check_step_is_built_in(optimizer: Optimizer, user: str) -> None:
         )
 
 
-def load_state_entry(name: str, value: Any, parameter: Tensor) -> Any:
-    """Convert a saved entry of a parameter's state, and lay it out like the parameter."""
+def load_state_entry(name: str, value: Any, parameter: Tensor, spec: Spec | None = None) -> Any:
+    """Convert a saved entry of a parameter's state, and lay it out as `spec`, or else like the parameter."""
     if name == "step":
         return int(value)
-    if tuple(np.shape(value)) != parameter.shape:
-        raise ShapeError(f"the state's {name} has shape {tuple(np.shape(value))}, and its parameter {parameter.shape}")
-    spec = _state_spec(parameter)
+    spec = spec or wide_spec(parameter)
+    if (shape := tuple(np.shape(value))) != spec.shape:
+        raise ShapeError(f"the state's {name} has shape {shape}, and its parameter {parameter.shape}")
     return Tensor(_convert_to(tensor(value, spec.dtype, chunks=spec.chunks)._node, spec))
 
 
-def _state_spec(parameter: Tensor) -> Spec:
+def wide_spec(parameter: Tensor) -> Spec:
+    """The spec of `parameter`, with float32 for a half type."""
     spec = parameter._node.spec
     return spec if spec.dtype not in HALVES else Spec.of(spec.shape, accumulator(spec.dtype), spec.chunks, spec.locales)
 

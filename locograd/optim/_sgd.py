@@ -6,17 +6,15 @@ from typing import Any
 
 from locograd._base.errors import ArgumentError
 from locograd._tensor.tensor import Tensor
-from locograd.optim._optimizer import Optimizer, Rule, check_hints
+from locograd.optim._optimizer import DescentRule, Optimizer, Rule, check_hints
 
 
 @dataclass(frozen=True)
-class _SGDRule(Rule):
+class _SGDRule(DescentRule):
     """The update of SGD."""
 
-    decays: bool
     has_momentum: bool
     nesterov: bool
-    maximize: bool
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -24,8 +22,7 @@ class _SGDRule(Rule):
 
     def update(self, parameter: Tensor, grad: Tensor, *rest: Tensor) -> Sequence[Tensor]:
         *state, lr, decay, momentum, share = rest
-        grad = -grad if self.maximize else grad
-        grad = grad + decay * parameter if self.decays else grad
+        grad = self.gradient(parameter, grad, decay)
         if self.has_momentum:
             state = [momentum * state[0] + share * grad]
             grad = grad + momentum * state[0] if self.nesterov else state[0]
@@ -62,5 +59,5 @@ class SGD(Optimizer):
     def _rule(self, options: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Rule, Sequence[float]]:
         decay, momentum = options["weight_decay"], options["momentum"]
         share = 1 - options["dampening"] if "momentum_buffer" in state else 1  # the first gradient is not dampened
-        rule = _SGDRule(bool(decay), bool(momentum), options["nesterov"], options["maximize"])
+        rule = _SGDRule(bool(decay), options["maximize"], bool(momentum), options["nesterov"])
         return rule, (options["lr"], decay, momentum, share)
