@@ -1,13 +1,13 @@
-"""The metrics that `locograd.metrics` exports, and their base class."""
+"""The base classes of metrics, and the metric that follows a loss."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from locograd import nn
-from locograd._base.chunks import as_axis
-from locograd._base.errors import ArgumentError, ShapeError
-from locograd._functions.elementwise import isnan
+from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
+from locograd._ops.layout import detach
+from locograd._tensor.evaluation import evaluate
 from locograd._tensor.tensor import Tensor, node_of
 from locograd._train.aggregation.decompose import BatchTensors, LossDecomposer
 from locograd._train.aggregation.formula import LossParts
@@ -133,61 +133,45 @@ class Loss(Metric):
         self._totals = add_batch(self._totals, parts, values)
 
 
-class Accuracy(Metric):
-    """The share of labels whose logit is the largest. Labels that are NaN are left out.
+class TotalsMetric(Metric):
+    """A metric of one output and one target. Its options are not part of its state, so they stay as they were given."""
 
-    Parameters
-    ----------
-    axis : int, default 1
-        Along which the classes lie; -1 suits ``(batch, length, classes)``.
-    threshold : float, optional
-        For one score to each yes-or-no label: a score above it means yes. Use 0 for logits, 0.5 for probabilities.
-    ignore_index : int, default -100
-        The label of what is not counted, such as padding.
-    """
+    _options = ("name", "average", "axis", "threshold", "ignore_index", "k")
 
-    name, higher_is_better = "accuracy", True
-
-    def __init__(self, *, axis: int = 1, threshold: float | None = None, ignore_index: int = -100) -> None:
-        self.axis, self.threshold, self.ignore_index = axis, threshold, ignore_index
+    def __init__(self, name: str | None) -> None:
+        self.name = name or self.name
         self.reset()
 
     def update(self, output: Any, /, *targets: Any) -> None:
-        scores, labels = Tensor(node_of(output)), Tensor(node_of(targets[0]))
-        if self.threshold is None:
-            labels = self._class_labels(scores, labels)
-            is_right = scores.argmax(self.axis) == labels
-        elif [n for n in scores.shape if n != 1] == [n for n in labels.shape if n != 1]:
-            is_right = (scores.reshape(labels.shape) > self.threshold) == (labels > 0.5)
-        else:
-            raise ShapeError(
-                f"Accuracy: with a threshold, scores {scores.shape} and labels {labels.shape} must pair up"
+        if not targets:
+            raise ArgumentError(f"{type(self).__name__} compares the output with a target, but the batch has none")
+        if isinstance(output, tuple | Mapping):
+            raise UnsupportedTypeError(
+                f"{type(self).__name__} measures one tensor, not a {type(output).__name__}; "
+                "subclass it, and pass the right one on in `update`"
             )
-        counted = (labels != self.ignore_index) & ~isnan(labels)
-        self._right += (is_right & counted).sum()
-        self._counted += counted.sum()
-
-    def _class_labels(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if logits.ndim < 2 or logits.shape[axis := as_axis(self.axis, logits.ndim)] == 1:
-            raise ShapeError(
-                f"Accuracy: scores {logits.shape} have no classes to choose among. For yes-or-no labels, "
-                "pass threshold=0 with logits, or threshold=0.5 with probabilities"
-            )
-        if labels.shape == logits.shape:  # probabilities
-            return labels.argmax(axis)
-        if labels.shape != logits.shape[:axis] + logits.shape[axis + 1 :]:
-            hint = "; pass axis=-1" * (labels.shape == logits.shape[:-1])
-            raise ShapeError(f"Accuracy: logits {logits.shape} and labels {labels.shape} do not belong together{hint}")
-        return labels
-
-    def compute(self) -> float:
-        return float(self._right / self._counted) if isinstance(self._counted, Tensor) else float("nan")
+        self._measure(*(Tensor(detach(node_of(x))) for x in (output, targets[0])))
 
     def reset(self) -> None:
-        self._right: Any = 0
-        self._counted: Any = 0
+        self._totals: dict[str, Any] = {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the totals from a `state_dict`. The options stay as they were given."""
-        options = ("axis", "threshold", "ignore_index")
-        super().load_state_dict({name: value for name, value in state.items() if name not in options})
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in super().state_dict().items() if name not in self._options}
+
+    def _measure(self, output: Tensor, target: Tensor) -> None:
+        raise NotImplementedError
+
+    def _add(self, **sums: Tensor) -> None:
+        for name, value in sums.items():
+            self._check_shape(name, value)
+        self._totals |= {name: self._totals.get(name, 0) + value for name, value in sums.items()}
+
+    def _check_shape(self, name: str, value: Tensor) -> None:
+        if (earlier := self._totals.get(name, value)).shape != value.shape:
+            raise ShapeError(
+                f"{type(self).__name__}: this batch has {value.size} classes or outputs along its axis, and the "
+                f"earlier ones had {earlier.size}; is `axis` the right one?"
+            )
+
+    def _fetch(self, *names: str) -> tuple[Any, ...]:
+        return tuple(evaluate([node_of(self._totals[name]) for name in names])[0])
