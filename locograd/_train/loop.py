@@ -1,6 +1,6 @@
 """`TrainingLoop`: callbacks, metrics and timing around a step that the user writes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ class TrainingLoop(Run):
 
     Parameters
     ----------
-    optimizer : optim.Optimizer
+    optimizer : optim.Optimizer, or a list of them
         Any but `LBFGS`.
     steps : int, optional
         The total; without it, the loop goes on until `stop`.
@@ -51,7 +51,7 @@ class TrainingLoop(Run):
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         steps: int | None = None,
         *,
         steps_per_epoch: int | None = None,
@@ -69,7 +69,7 @@ class TrainingLoop(Run):
                 raise ArgumentError("without steps_per_epoch no epoch ends, so scheduler_interval must be 'step'")
             scheduler_interval = scheduler_interval or "step"
         super().__init__(model, optimizer, metrics, callbacks, scheduler, scheduler_interval, clip_grad_norm)
-        if isinstance(optimizer, LBFGS):
+        if isinstance(self.optimizer, LBFGS):
             raise ArgumentError("LBFGS evaluates the loss many times a step; use a Trainer, or call step(closure)")
         sizes = {"steps_per_epoch": steps_per_epoch, "batch_size": batch_size, "sequence_length": sequence_length}
         for name, value in {"steps": steps, **sizes}.items():

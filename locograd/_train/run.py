@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd._tensor.random_stream import STREAM
@@ -14,13 +14,14 @@ from locograd._train.aggregation.totals import Totals, as_mean, total_loss
 from locograd._train.history import History, Timing
 from locograd._train.metrics import Loss, Metric
 from locograd._train.precision import LossScale
+from locograd._train.schedulers import as_one_scheduler, default_interval, follows_loss, members
 from locograd._train.state.attributes import ContentsSnapshot, walk
 from locograd._train.state.callback_attributes import CallbackAttributes
 from locograd._train.state.hyperparameters import HyperparameterChanges, Roots
 from locograd._train.state.snapshot import Snapshot
-from locograd.callbacks import Callback
+from locograd.callbacks import EMA, Callback
 from locograd.nn import Module
-from locograd.optim import LBFGS, Optimizer
+from locograd.optim import LBFGS, Composite, Optimizer
 from locograd.optim._optimizer import check_step_is_built_in
 from locograd.optim._update import run_uninterrupted
 
@@ -43,7 +44,7 @@ class Run:
     Attributes
     ----------
     model, optimizer, scheduler, metrics, callbacks
-        As they were given.
+        As they were given, but a list of optimizers is their `Composite`.
     history : History
         The losses and metrics so far.
     total_steps : int or None
@@ -53,17 +54,19 @@ class Run:
     def __init__(
         self,
         model: Module | None,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         metrics: Iterable[Metric],
         callbacks: Iterable[Callback],
         scheduler: Any,
         scheduler_interval: str | None,
         clip_grad_norm: float | None,
     ) -> None:
-        self.model, self.optimizer, self.metrics, self.callbacks = model, optimizer, list(metrics), list(callbacks)
-        self.scheduler, self.clip_grad_norm = scheduler, clip_grad_norm
-        by_default = "step" if getattr(scheduler, "_is_by_step", False) else "epoch"
-        self.scheduler_interval = by_default if scheduler_interval is None else scheduler_interval
+        if isinstance(optimizer, list | tuple):
+            optimizer = optimizer[0] if len(optimizer) == 1 else Composite(*optimizer)
+        self.optimizer = cast(Optimizer, optimizer)
+        self.model, self.metrics, self.callbacks = model, list(metrics), list(callbacks)
+        self.scheduler, self.clip_grad_norm = as_one_scheduler(scheduler, self.optimizer), clip_grad_norm
+        self.scheduler_interval = default_interval(self.scheduler) if scheduler_interval is None else scheduler_interval
         self._check_options()
         self.history = History()
         self.total_steps: int | None = None
@@ -178,6 +181,10 @@ class Run:
         for metric, saved in zip(self.metrics, state["metrics"], strict=True):
             metric.reset()  # it may be what makes the containers that the state fills
             metric.load_state_dict(saved)
+        for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):
+            if isinstance(callback, EMA):  # steps change it, not hooks, so it goes back even when callbacks do not
+                callback.load_state_dict(saved)
+                callback._attach(self)
         self._progress = Progress(**state["position"])
         self.history.losses[:] = state["history"]["losses"]
         self.history.epochs[:] = map(dict, state["history"]["epochs"])
@@ -206,6 +213,14 @@ class Run:
     def _stateful_callbacks(self) -> list[Callback]:
         """Those that define `state_dict`. The others can be added or dropped between one process and the next."""
         return [callback for callback in self.callbacks if type(callback).state_dict is not Callback.state_dict]
+
+    def _averagers(self) -> list[EMA]:
+        return [callback for callback in self.callbacks if isinstance(callback, EMA)]
+
+    def _step_tensors(self) -> list[Tensor]:
+        """Those that a step changes, besides the model's, the optimizer's and the metrics'."""
+        averages = (tensor for ema in self._averagers() for tensor in ema._tensors())
+        return [*(self._loss_scale.tensors() if self._loss_scale else ()), *averages]
 
     @contextmanager
     def _training(self, total_steps: int | None) -> Iterator[None]:
@@ -262,15 +277,15 @@ class Run:
         run_uninterrupted(advance)
 
     def _step_scheduler(self, loss: float | None = None) -> None:
-        if self.scheduler is not None:
-            self.scheduler.step(*[loss] * self._scheduler_follows_loss())
+        for scheduler in members(self.scheduler):
+            scheduler.step(*[loss] * follows_loss(scheduler))
 
     def _scheduler_follows_loss(self) -> bool:
-        return bool(getattr(self.scheduler, "_follows_loss", False))
+        return any(map(follows_loss, members(self.scheduler)))
 
     def _snapshot(self) -> Snapshot:
         scheduler = self.scheduler if self.scheduler_interval == "step" else None
-        return Snapshot(self.model, self.metrics, scheduler, self._loss_scale.tensors() if self._loss_scale else ())
+        return Snapshot(self.model, self.metrics, scheduler, self._step_tensors())
 
     def _zero_grad(self) -> None:
         if self.model is not None:
@@ -293,11 +308,11 @@ class Run:
             raise ArgumentError(f"scheduler_interval is 'epoch' or 'step', not {self.scheduler_interval!r}")
         if self.clip_grad_norm is not None and not self.clip_grad_norm > 0:
             raise ArgumentError(f"clip_grad_norm must be positive or None, not {self.clip_grad_norm!r}")
-        if self.scheduler is not None:
-            groups = getattr(getattr(self.scheduler, "optimizer", None), "param_groups", [None])
+        for scheduler in members(self.scheduler):
+            groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", [None])
             if not set(map(id, groups)) <= set(map(id, self.optimizer.param_groups)):
-                raise ArgumentError(f"{self.scheduler!r} is not a scheduler of this run's optimizer")
-            if self._scheduler_follows_loss() and self.scheduler.mode != "min":
+                raise ArgumentError(f"{scheduler!r} is not a scheduler of this run's optimizer")
+            if follows_loss(scheduler) and scheduler.mode != "min":
                 raise ArgumentError(
                     "a run gives ReduceLROnPlateau its loss, so the mode must be 'min'; "
                     "to follow another figure, step it in a callback's on_epoch_end instead"

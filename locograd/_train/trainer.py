@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
-from functools import partial
-from typing import Any
+from itertools import count, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from locograd._autodiff.jitted import inlines_calls
 from locograd._base.errors import ArgumentError, LocaleLostError, UnsupportedTypeError
 from locograd._base.modes import ModeScope
 from locograd._base.progress import ProgressIndicator, print_progress
-from locograd._data.loader import DataLoader, Epoch
+from locograd._data.loader import DataLoader
 from locograd._graph import Node
 from locograd._ops.layout import skip_aliases
 from locograd._runtime.client.step_scope import step_scope
@@ -20,6 +20,7 @@ from locograd._tensor.grad_mode import no_grad
 from locograd._tensor.random_stream import STREAM, Position
 from locograd._tensor.tensor import Tensor
 from locograd._train.aggregation.decompose import BatchTensors
+from locograd._train.batches import EpochBatches, LazyBatch, Loader, as_loader, length_of
 from locograd._train.checkpoint.identity import RunIdentity
 from locograd._train.checkpoint.manager import CheckpointManager
 from locograd._train.history import History
@@ -38,8 +39,16 @@ from locograd.nn import Module
 from locograd.optim import LBFGS, Optimizer
 
 
+class _Limit(NamedTuple):
+    """Where a call of `fit` ends."""
+
+    epochs: float
+    steps: float
+    expected_steps: int | None  # if the loader has a length
+
+
 class Trainer(Run):
-    """Trains a model on a `DataLoader`'s batches, with metrics, callbacks, checkpoints and recovery.
+    """Trains a model on batches, with metrics, callbacks, checkpoints and recovery.
 
     Without `jit`, the model's Python runs every step. If `fit` raises or is interrupted, the model, the optimizer and
     the history stand at the last whole step, and calling it again goes on from there. If a worker dies,
@@ -49,15 +58,15 @@ class Trainer(Run):
     ----------
     model : nn.Module
         It is called on each batch, less the targets.
-    optimizer : optim.Optimizer
-        It may also train parameters outside the model, such as a loss's.
+    optimizer : optim.Optimizer, or a list of them
+        It may also train parameters outside the model, such as a loss's. Several step together, as a `Composite`.
     loss : callable
         ``loss(output, *targets)`` gives a scalar tensor.
     metrics : sequence of metrics.Metric, optional
         Measured over each epoch, and on the validation data.
     callbacks : sequence of callbacks.Callback, optional
         Called in this order.
-    scheduler : optim.lr_scheduler.LRScheduler, optional
+    scheduler : optim.lr_scheduler.LRScheduler, or a list of them, optional
         Stepped after each whole epoch, or each step. `ReduceLROnPlateau` is given the validation loss if
         there is one, and otherwise the training loss.
     scheduler_interval : {"epoch", "step"}, optional
@@ -99,7 +108,7 @@ class Trainer(Run):
     def __init__(
         self,
         model: Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         loss: Callable[..., Tensor],
         *,
         metrics: Iterable[Metric] = (),
@@ -132,37 +141,37 @@ class Trainer(Run):
         self._identity: RunIdentity | None = None
         self._half = half_type(precision)
         self._loss_scale = LossScale() if self._half == np.float16 else None  # bfloat16 has float32's range
-        if isinstance(optimizer, LBFGS) and (clip_grad_norm is not None or precision is not None):
+        if isinstance(self.optimizer, LBFGS) and (clip_grad_norm is not None or precision is not None):
             raise ArgumentError("LBFGS needs exact gradients, so it takes neither clip_grad_norm nor precision")
         if progress and not self._shows_progress:
             self.callbacks.append(ProgressBar())
         self._recordings = RecordingCache(_output_and_loss) if jit else None
         self._first_draw: Position | None = None
         self._first_epoch = 0  # of the loader
+        self._ran_out_at: tuple[int, int] | None = None  # the latest epoch whose last batch was seen, and its length
         self._ordering: Mapping[str, Any] | None = None  # of the latest loader
 
     def fit(
         self,
-        loader: DataLoader,
+        loader: Iterable[Any],
         *,
         epochs: int | None = None,
         steps: int | None = None,
-        validation: DataLoader | None = None,
+        validation: Iterable[Any] | None = None,
     ) -> History:
         """Train, or resume, until the run has reached `epochs` or `steps`, and return its `History`.
 
         Parameters
         ----------
-        loader : DataLoader
-            The training data.
+        loader : DataLoader, or an iterable of batches
+            The training data. An iterable is iterated anew for each epoch. To resume within one, its batches so far
+            are read again and dropped.
         epochs, steps : int, optional
             Totals, which count earlier calls and a resumed checkpoint too. Give one or both; the first reached ends it.
-        validation : DataLoader, optional
+        validation : DataLoader, or an iterable of batches, optional
             Evaluated after each epoch.
         """
-        _check_loader(loader)
-        if validation is not None:
-            _check_loader(validation)
+        data, held_out = as_loader(loader), None if validation is None else as_loader(validation)
         if epochs is None and steps is None:
             raise ArgumentError("fit needs to know how long to train: pass epochs or steps")
         for name, value in (("epochs", epochs), ("steps", steps)):
@@ -171,43 +180,43 @@ class Trainer(Run):
         # A hidden bar also hides those of the steps and saves within it.
         with nullcontext() if self._shows_progress else ProgressIndicator("training", None, "step", hidden=True):
             if self.checkpoint is None:
-                self._fit(loader, self._prepare(loader, epochs, steps), validation, None)
+                self._fit(data, self._prepare(data, epochs, steps), held_out, None)
                 return self.history
             options = {"accumulate": self.accumulate, "n_targets": self.n_targets}
             precision = {"precision": None if self._half is None else self._half.name}
-            call = self._identity.describe_call(self, self.loss, options | precision, loader, validation)
-            call["length"] = [None if count is None else int(count) for count in (epochs, steps)]
+            call = self._identity.describe_call(self, self.loss, options | precision, data, held_out)
+            call["length"] = [None if n is None else int(n) for n in (epochs, steps)]
             place = (self.checkpoint, self.checkpoint_every, self._storage_options)
-            with closing(CheckpointManager(self, self._identity, call, loader, *place)) as checkpoint:
+            with closing(CheckpointManager(self, self._identity, call, data, *place)) as checkpoint:
                 is_ahead = self._has_state_of_its_own()
                 checkpoint.resume(epochs, steps, unless_ahead=is_ahead, allow_changes=self.allow_changes)
                 if checkpoint.is_of_later_call:
                     self._say(f"nothing left to do: the run has already taken {self.step_count} steps")
                 else:
-                    total = self._prepare(loader, epochs, steps)
+                    limit = self._prepare(data, epochs, steps)
                     checkpoint.begin()
                     try:
-                        self._fit(loader, total, validation, checkpoint)
+                        self._fit(data, limit, held_out, checkpoint)
                     finally:
                         self._identity.note_drift(self, self.loss, checkpoint.call)
         return self.history
 
     def _fit(
-        self, loader: DataLoader, total: int, validation: DataLoader | None, checkpoint: CheckpointManager | None
+        self, loader: Loader, limit: _Limit, validation: Loader | None, checkpoint: CheckpointManager | None
     ) -> None:
         resumed = checkpoint is not None and checkpoint.is_resumed
-        with self._training(total):
-            if not self._has_steps_left(loader, total):
-                verb = "was stopped after" if self.step_count < total else "has already taken"
+        with self._training(limit.expected_steps):
+            if not self._has_steps_left(loader, limit):
+                verb = "was stopped after" if self._is_below(limit) else "has already taken"
                 self._say(f"nothing left to do: the run {verb} {self.step_count} steps")
             elif resumed:
                 self._say(f"resuming from step {self.step_count} of {self.checkpoint}")
             if not self.model.training:  # otherwise, parts that were put in eval mode stay so
                 self.model.train()
-            if self._has_steps_left(loader, total):
+            if self._has_steps_left(loader, limit):
                 with Fallback(self, checkpoint) as recovery:
                     recovery.begin(is_saved=resumed)
-                    self._train_with_recovery(loader, total, validation, recovery)
+                    self._train_with_recovery(loader, limit, validation, recovery)
             last_step, values = checkpoint and self.state_dict(), self._weight_nodes()
         if checkpoint and last_step and self._weight_nodes() != values:
             checkpoint.save_end(last_step)
@@ -215,14 +224,11 @@ class Trainer(Run):
     def _weight_nodes(self) -> list[Node]:
         return [skip_aliases(tensor._node) for tensor in self._weights().values()]
 
-    def evaluate(self, loader: DataLoader) -> dict[str, float]:
-        """Return a dict of the loss and the metrics of all of a `DataLoader`'s rows as one batch, in eval mode."""
-        _check_loader(loader)
-        epoch = Epoch(loader, 0)
-        bar = ProgressIndicator("evaluating", len(loader), "step", hidden=not self._shows_progress)
+    def evaluate(self, loader: Iterable[Any] | Loader) -> dict[str, float]:
+        """Return a dict of the loss and the metrics of all the batches' rows as one batch, in eval mode."""
+        bar = ProgressIndicator("evaluating", length_of(loader), "step", hidden=not self._shows_progress)
         with in_eval_mode(self.model), bar:
-            batches = (self._batch(epoch, index) for index in bar.over(range(len(loader))))
-            return evaluate_batches(batches, self.metrics)
+            return evaluate_batches(map(self._batch, bar.over(EpochBatches(as_loader(loader)))), self.metrics)
 
     def predict(self, *inputs: Any) -> Any:
         """Return ``model(*inputs)`` in eval mode: a lazy tensor, in chunks of rows small enough to bound the memory."""
@@ -273,79 +279,90 @@ class Trainer(Run):
     def _has_state_of_its_own(self) -> bool:
         return self._first_draw is not None and all(array.is_available() for array in arrays_in(self._state()))
 
-    def _prepare(self, loader: DataLoader, epochs: int | None, steps: int | None) -> int:
-        """Align the loader with the run's progress. Gives the step count at which to end."""
+    def _prepare(self, loader: Loader, epochs: int | None, steps: int | None) -> _Limit:
+        """Align the loader with the run's progress."""
         loader._adopt(self._ordering or {})
-        self._ordering = loader._ordering()
-        if self._progress.batch > len(loader):  # another, shorter loader
+        self._ordering, length = loader._ordering(), length_of(loader)
+        if isinstance(loader, DataLoader) and self._progress.batch > len(loader):  # another, shorter loader
             self._progress = Progress(self._progress.steps, self._progress.epoch + 1)
         if self._first_draw is None:
-            self._first_epoch, batch = loader._next_pass()
+            self._first_epoch, batch = loader._next_pass() if isinstance(loader, DataLoader) else (0, 0)
             self._first_draw, self._progress = STREAM.begin_run(), Progress(batch=batch)
-        progress, by_epochs = self._progress, math.inf
-        if epochs is not None:
-            rest, whole = (-(-batches // self.accumulate) for batches in (len(loader) - progress.batch, len(loader)))
-            by_epochs = progress.steps + rest + (epochs - progress.epoch - 1) * whole
-        return max(progress.steps, int(min(by_epochs, math.inf if steps is None else steps)))
+        progress, ends = self._progress, [] if steps is None else [steps]
+        if epochs is not None and length is not None:
+            rest, whole = (-(-batches // self.accumulate) for batches in (length - progress.batch, length))
+            ends.append(progress.steps + rest + (epochs - progress.epoch - 1) * whole)
+        expected = max(progress.steps, int(min(ends))) if ends else None
+        return _Limit(math.inf if epochs is None else epochs, math.inf if steps is None else steps, expected)
 
-    def _has_steps_left(self, loader: DataLoader, total: int) -> bool:
-        return (self.step_count < total and not self._is_stopping) or self._progress.batch == len(loader)
+    def _is_below(self, limit: _Limit) -> bool:
+        return self.step_count < limit.steps and self.epoch < limit.epochs
+
+    def _is_epoch_whole(self, loader: Loader) -> bool:
+        if isinstance(loader, DataLoader):
+            return self._progress.batch == len(loader)
+        return self._ran_out_at == (self.epoch, self._progress.batch)
+
+    def _has_steps_left(self, loader: Loader, limit: _Limit) -> bool:
+        return (self._is_below(limit) and not self._is_stopping) or self._is_epoch_whole(loader)
 
     def _train_with_recovery(
-        self, loader: DataLoader, total: int, validation: DataLoader | None, recovery: Fallback
+        self, loader: Loader, limit: _Limit, validation: Loader | None, recovery: Fallback
     ) -> None:
         in_epoch = False
-        while in_epoch or self._has_steps_left(loader, total):
+        while in_epoch or self._has_steps_left(loader, limit):
             try:
                 self._begin_epoch()
-                self._train_epoch(loader, total, recovery)
+                self._train_epoch(loader, limit.steps, recovery)
                 validated = {} if validation is None or not self._progress.rows else self.evaluate(validation)
-                self._end_epoch(self._progress.batch == len(loader), validated)
-                recovery.save_if_due(in_epoch=False, is_last=not self._has_steps_left(loader, total))
+                self._end_epoch(self._is_epoch_whole(loader), validated)
+                recovery.save_if_due(in_epoch=False, is_last=not self._has_steps_left(loader, limit))
                 in_epoch = False
             except LocaleLostError as error:
                 if self._is_stopping:  # it ends where it was told to
-                    total, self._is_stopping = self.step_count, False
+                    limit, self._is_stopping = limit._replace(steps=self.step_count), False
                 recovery.go_back(error)
                 in_epoch = self._progress.is_begun
 
     @step_scope
-    def _train_epoch(self, loader: DataLoader, until: int, recovery: Fallback) -> None:
+    def _train_epoch(self, loader: Loader, until: float, recovery: Fallback) -> None:
         """Take steps until the epoch ends, the run has `until` of them, or it is stopped. None stays pending."""
         assert self._first_draw is not None
-        number = self._first_epoch + self._progress.epoch
-        epoch, pipeline = Epoch(loader, number), StepPipeline(self)
+        number, seed = self._first_epoch + self._progress.epoch, hash((STREAM.seed, *self._first_draw))
+        batches, pipeline = EpochBatches(loader, number, self._progress.batch, seed), StepPipeline(self)
         jitted = self._recordings and JittedSteps(self, self._recordings, pipeline, loader.transform)
         finish = jitted.finish if jitted else pipeline.finish
-        firsts = range(self._progress.batch, len(loader), self.accumulate)
+        self._ran_out_at = None if batches.has_more() else (self.epoch, batches.position)
         try:
             with pipeline.rolling_back_on_error():
-                for step, first in zip(range(self.step_count, until), firsts, strict=False):
-                    if self._is_stopping:
-                        break
-                    group = range(first, min(first + self.accumulate, len(loader)))
+                for step in count(self.step_count):
                     try:
+                        if step >= until or self._is_stopping or not (group := list(islice(batches, self.accumulate))):
+                            break
                         with STREAM.in_step(self._first_draw, step):
                             if jitted:
-                                jitted.launch([(partial(epoch.__getitem__, i), epoch.rows_in(i)) for i in group])
+                                jitted.launch(group)
                             else:
                                 self._zero_grad()
-                                pipeline.launch([self._batch(epoch, index) for index in group], self._snapshot())
+                                pipeline.launch(list(map(self._batch, group)), self._snapshot())
+                        is_last = not batches.has_more()  # an iterable loads the next batch while the step runs
                     except Exception:
                         pipeline.wait_all()  # the steps before it are sound, unless they say otherwise
                         raise
+                    if is_last:
+                        self._ran_out_at = (self.epoch, batches.position)
                     pipeline.wait_for_slot()
-                    if step + 1 < until and group.stop < len(loader) and recovery.is_due(step + 1):
+                    if step + 1 < until and not is_last and recovery.is_due(step + 1):
                         finish()
                         if not self._is_stopping:
                             recovery.save_if_due(in_epoch=True)
                 finish()
         finally:
-            loader._mark_given(number, self._progress.batch - 1)
+            if isinstance(loader, DataLoader):
+                loader._mark_given(number, self._progress.batch - 1)
 
-    def _batch(self, epoch: Epoch, index: int) -> Batch:
-        rows = epoch.rows_in(index)
-        return Batch(lambda: self._record_loss(epoch[index], rows, _output_and_loss), rows)
+    def _batch(self, batch: LazyBatch) -> Batch:
+        return Batch(lambda: self._record_loss(batch.load(), batch.rows, _output_and_loss), batch.rows)
 
     def _record_loss(self, batch: Sequence[Any], rows: int, record: Callable[..., Any]) -> RecordedLoss:
         """`record` is `_output_and_loss`, or stands for it."""
@@ -362,8 +379,3 @@ class Trainer(Run):
 def _output_and_loss(model: Module, loss: Any, half: Any, split: int, batch: Sequence[Any]) -> tuple[Any, Any]:
     output = forward(model, batch[:split], half)
     return output, loss(output, *batch[split:])
-
-
-def _check_loader(loader: Any) -> None:
-    if not isinstance(loader, DataLoader):
-        raise UnsupportedTypeError(f"the trainer takes an lg.DataLoader, not a {type(loader).__name__}")

@@ -19,6 +19,7 @@ from locograd._tensor.evaluation import evaluate
 from locograd._tensor.grad_mode import no_grad
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
+from locograd._train.batches import Loader
 
 _SAMPLED_ROWS = 16
 _LARGEST_READ_WHOLE = 1 << 22  # elements
@@ -26,8 +27,10 @@ _ROUNDING, _ROUNDING_OF_SUMS = 1 << 7, 1 << 16  # units in the last place, by wh
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 1e-10, 1e-2
 
 
-def fingerprint(loader: DataLoader) -> list[dict[str, Any]]:
+def fingerprint(loader: Loader) -> list[dict[str, Any]]:
     """For each tensor: its type, and summaries of some rows, of the rows' choice and, if that is cheap, of all."""
+    if not isinstance(loader, DataLoader):
+        return [entry for sample in loader.samples() for entry in fingerprint(sample)]
     rows = np.unique(np.linspace(0, loader._rows - 1, _SAMPLED_ROWS).round().astype(np.int64))
     entries: list[dict[str, Any]] = []
     wanted: list[tuple[dict[str, Any], str, Node]] = []

@@ -6,12 +6,13 @@ import weakref
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
-from locograd._data.loader import DataLoader
+from locograd._train.batches import Loader
 from locograd._train.checkpoint.describe import CODE, describe, is_plain, names_used_by, text_of
 from locograd._train.checkpoint.fingerprint import data_differences, fingerprint
 from locograd._train.run import Run
+from locograd._train.schedulers import follows_loss, members
 from locograd._train.state.hyperparameters import HyperparameterChanges
-from locograd.callbacks import EarlyStopping
+from locograd.callbacks._monitor import MonitorCallback
 
 # What one call of `fit` trains with, as JSON: its "settings", "loader", "data", "validation" and "length".
 FitCall: TypeAlias = Mapping[str, Any]
@@ -38,7 +39,7 @@ class RunIdentity:
         self.calls: list[FitCall] = []  # of the calls of `fit` so far, in this process and before it
 
     def describe_call(
-        self, run: Run, loss: Any, options: Mapping[str, Any], loader: DataLoader, validation: DataLoader | None
+        self, run: Run, loss: Any, options: Mapping[str, Any], loader: Loader, validation: Loader | None
     ) -> dict[str, Any]:
         settings = self._options | _layers_of(run, loss, self._changes)
         settings |= {name: str(value) for name, value in options.items()}
@@ -53,7 +54,7 @@ class RunIdentity:
                 self._before = {name: text for name, text in self._before.items() if not name.startswith(label)}
             settings |= self._functions[label][1]
         for number, callback in enumerate(run._stateful_callbacks()):
-            watched = f" on {callback.monitor or 'the loss'}" if isinstance(callback, EarlyStopping) else ""
+            watched = f" on {callback.monitor or 'the loss'}" if isinstance(callback, MonitorCallback) else ""
             settings[f"callback {number} of those that write state_dict"] = type(callback).__name__ + watched
         held_out = None if validation is None else fingerprint(validation)
         return {"settings": _override(settings, self._before), "data": fingerprint(loader), "validation": held_out}
@@ -85,8 +86,9 @@ class RunIdentity:
         if starts_over and run.scheduler is not None:
             run.scheduler.load_state_dict(self._schedule)
             calls = run.step_count if run.scheduler_interval == "step" else run.epoch
-            for _ in range(0 if run._scheduler_follows_loss() else calls):
-                run.scheduler.step()
+            counting = [scheduler for scheduler in members(run.scheduler) if not follows_loss(scheduler)]
+            for scheduler in counting * calls:
+                scheduler.step()
 
 
 def _options_of(run: Run) -> dict[str, str]:
@@ -120,7 +122,7 @@ def differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, s
     }
 
 
-def call_differences(saved: FitCall, own: FitCall, loader: DataLoader, in_epoch: bool) -> dict[str, str]:
+def call_differences(saved: FitCall, own: FitCall, loader: Loader, in_epoch: bool) -> dict[str, str]:
     """Messages by what they are about. What `saved` does not say, as in the first release, is no difference."""
     found = {}
     for key, label in (("data", "the data"), ("validation", "the validation data")):

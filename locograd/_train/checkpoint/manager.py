@@ -5,12 +5,13 @@ from contextlib import suppress
 from typing import Any
 
 from locograd._base.errors import ArgumentError, CheckpointError, LocaleLostError, ShapeError
-from locograd._data.loader import DataLoader
 from locograd._io.checkpoint import BackgroundWriter, has_checkpoint, read_checkpoint
+from locograd._train.batches import Loader
 from locograd._train.checkpoint.identity import FitCall, RunIdentity, call_differences, differences, is_only_longer
 from locograd._train.run import Progress, Run, upgrade
+from locograd._train.schedulers import without_best_figures
 from locograd._train.state.hyperparameters import display_name
-from locograd.callbacks import EarlyStopping
+from locograd.callbacks._monitor import MonitorCallback
 
 _NAMED = 5  # of the differences that an error lists
 _ADVICE = "Choose another path; to start from the weights in it, call model.load first"
@@ -25,7 +26,7 @@ class CheckpointManager:
         run: Run,
         identity: RunIdentity,
         call: FitCall,
-        loader: DataLoader,
+        loader: Loader,
         path: Any,
         every: int | None,
         storage_options: Any,
@@ -149,9 +150,9 @@ class CheckpointManager:
         state["adjustments"] = {k: v for k, v in state["adjustments"].items() if display_name(k) not in changes}
         if has_changed("the loss", "the validation", "the data"):  # the best figure so far is of another problem
             kinds = zip(run._stateful_callbacks(), own["callbacks"], state["callbacks"], strict=False)
-            state["callbacks"] = [new if isinstance(item, EarlyStopping) else old for item, new, old in kinds]
+            state["callbacks"] = [new if isinstance(item, MonitorCallback) else old for item, new, old in kinds]
             if run._scheduler_follows_loss():
-                state["scheduler"] = own["scheduler"]
+                state["scheduler"] = without_best_figures(run.scheduler, state["scheduler"])
         if has_changed("the data", "the loader", "metric"):  # the epoch begins again
             state["position"] = Progress(state["position"]["steps"], state["position"]["epoch"])._asdict()
         return state

@@ -160,7 +160,8 @@ class Repeater:
 
 def _settings_of(trainer: Any) -> tuple[Any, ...]:
     """What a callback may replace between two steps."""
-    return trainer.model, trainer.loss, trainer.optimizer, trainer.n_targets, trainer.clip_grad_norm
+    decays = (ema.decay for ema in trainer._averagers())
+    return trainer.model, trainer.loss, trainer.optimizer, trainer.n_targets, trainer.clip_grad_norm, *decays
 
 
 class _RepeatedUpdate(Update):

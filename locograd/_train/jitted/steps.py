@@ -12,6 +12,7 @@ from locograd._train.jitted.repeater import Repeater
 from locograd._train.jitted.rules import WatchedRules
 from locograd._train.jitted.template import Observation, make_template, metric_tensors
 from locograd._train.pipeline import StepPipeline
+from locograd._train.schedulers import members
 from locograd._train.state.attributes import is_built_in
 from locograd._train.step import Batch, RecordedLoss, Step, start_step
 from locograd._transforms.jitting.closure import Closure, Usage
@@ -33,7 +34,7 @@ class JittedSteps:
         self._may_repeat = trainer.accumulate == 1 and not isinstance(trainer.optimizer, LBFGS)
         # Whether the program's own code sees each step, and so could tell how many have started.
         self._is_watched = not all(is_built_in(callback.on_step_end) for callback in trainer.callbacks)
-        others = (transform, trainer.scheduler, trainer.metrics)
+        others = (transform, members(trainer.scheduler), trainer.metrics)
         self._sees_run = self._may_repeat and self._is_run_in(Closure(others, Usage()))
         self._seen: Observation | None = None
         self._closure_now: Callable[[], Closure] | None = None

@@ -51,7 +51,7 @@ class Observation:
         self.batch_nodes = [tensor._node for tensor in batch]
         self.metric_nodes = [tensor._node for tensor in metric_tensors(run.metrics)]
         moments = (value for state in run.optimizer.state.values() for value in state.values())
-        state = [*run.optimizer._parameters(), *moments, *(run._loss_scale.tensors() if run._loss_scale else ())]
+        state = [*run.optimizer._parameters(), *moments, *run._step_tensors()]
         self.state = {tensor: tensor._node for tensor in state if isinstance(tensor, Tensor)}
         # Of the call of the model and the loss:
         self.closure_key: Hashable = None

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from locograd._train.schedulers import members
 from locograd._train.state.attributes import is_user_module
 from locograd.nn import Module
 
@@ -16,7 +17,7 @@ class HyperparameterSnapshot:
 
     def __init__(self, roots: Roots, groups: Sequence[dict[str, Any]], scheduler: Any) -> None:
         modules = [module for root in roots.values() if isinstance(root, Module) for module in root.modules()]
-        tables: list[Any] = [*groups, *map(vars, modules if scheduler is None else [*modules, scheduler])]
+        tables: list[Any] = [*groups, *map(vars, [*modules, *members(scheduler)])]
         self._values = {(id(table), name): (table, value) for table in tables for name, value in _plain_items(table)}
         self._values[id(roots["run"]), "clip_grad_norm"] = (vars(roots["run"]), roots["run"].clip_grad_norm)
 
