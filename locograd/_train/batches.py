@@ -17,6 +17,7 @@ from locograd._tensor.tensor import Tensor, node_of
 from locograd._transforms.pytrees import tree_leaves, tree_map
 
 _END = object()
+_PARTS = ("sampler", "batch_sampler", "dataset")  # of PyTorch's loader, which may want to know the epoch
 _REMEDY = "pass a list, a DataLoader, or an object whose __iter__ starts anew"
 
 
@@ -32,8 +33,7 @@ class BatchIterable:
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         kind = type(iterable).__name__
-        is_iterable = isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")
-        if not is_iterable or _is_array(iterable) or isinstance(iterable, str | bytes | Mapping):
+        if not isinstance(iterable, Iterable) or _is_array(iterable) or isinstance(iterable, str | bytes | Mapping):
             raise UnsupportedTypeError(f"the trainer takes an lg.DataLoader or an iterable of batches, not a {kind}")
         # A class of the program's own may rewind in its `__iter__`. If it does not, its second epoch raises.
         start = getattr(type(iterable), "__iter__", None)
@@ -44,7 +44,7 @@ class BatchIterable:
     def batches(self, epoch: int | None, first: int, draws: Callable[[int], Any]) -> Iterator[LazyBatch]:
         """`draws(index)` is a context manager, within which that item is read."""
         with draws(-1):
-            for owner in (self.iterable, *(getattr(self.iterable, name, None) for name in ("sampler", "dataset"))):
+            for owner in (self.iterable, *(getattr(self.iterable, name, None) for name in _PARTS)):
                 if epoch is not None and owner is not None and hasattr(owner, "set_epoch"):
                     owner.set_epoch(epoch)
             items = iter(self.iterable)

@@ -202,6 +202,7 @@ class Run:
         modules = () if self.model is None else self.model.modules()
         groups, history = self.optimizer.param_groups, self.history
         parts = [self, *self._components().values(), *modules, *self._weights().values(), *self.metrics]
+        parts += members(self.scheduler)
         return set(map(id, [*parts, *self.callbacks, groups, *groups, history, history.losses, history.epochs]))
 
     def _weights(self) -> dict[str, Tensor]:

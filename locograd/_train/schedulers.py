@@ -8,7 +8,7 @@ from locograd.optim import Optimizer
 
 
 class SchedulerList(list[Any]):
-    """A list of schedulers of `optimizer`, or of its parts, with the methods of one."""
+    """A list of schedulers of `optimizer`, or of its parts, whose state is saved as that of one."""
 
     def __init__(self, schedulers: Iterable[Any], optimizer: Optimizer) -> None:
         super().__init__(schedulers)

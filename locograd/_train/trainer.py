@@ -368,7 +368,10 @@ class Trainer(Run):
         """`record` is `_output_and_loss`, or stands for it."""
         split = len(batch) - self.n_targets
         if split < 1:
-            raise ArgumentError(f"a batch of {len(batch)} tensors has no model input before {self.n_targets} targets")
+            hint = "; give (inputs, targets), where either may be a dict" * any(isinstance(x, Mapping) for x in batch)
+            raise ArgumentError(
+                f"a batch of {len(batch)} tensors has no model input before {self.n_targets} targets{hint}"
+            )
         is_text = isinstance(batch[0], Tensor) and batch[0].ndim == 2 and batch[0].dtype.kind in "iu"
         self._tokens_in_a_row = batch[0].shape[1] if is_text else 0
         with ModeScope((inlines_calls, True)):  # the loss is split by its graph

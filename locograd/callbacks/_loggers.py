@@ -14,6 +14,7 @@ from locograd.callbacks._events import FIRST_EVENTS, as_record, read_events, sca
 from locograd.callbacks._paths import local_path, set_aside
 
 _SUFFIX = ".locograd"
+_LONGEST_LINE = 1 << 20
 
 
 class _Logger(Callback):
@@ -23,7 +24,7 @@ class _Logger(Callback):
     _log: "_CSVLog | _EventLog"
 
     def on_train_begin(self, run: Any) -> None:
-        self._log.begin(is_new_run=not run.step_count)
+        self._log.begin(run.history)
         self._log.rewrite(run.history)
 
     def on_epoch_begin(self, run: Any) -> None:
@@ -45,7 +46,7 @@ class _Logger(Callback):
 class CSVLogger(_Logger):
     """Writes a row for each epoch, with its number from 1 and its figures.
 
-    A run that resumes drops the rows after its checkpoint, so none comes twice. A new run moves an earlier one's log
+    A run that resumes drops the rows after its checkpoint, so none comes twice. Another run's log is moved
     to a folder ``earlier-1`` beside it.
 
     Parameters
@@ -65,8 +66,8 @@ class CSVLogger(_Logger):
 class TensorBoardLogger(_Logger):
     """Writes an event file for TensorBoard in `folder`: ``step/loss``, and ``epoch/loss`` and the other figures.
 
-    A run that resumes drops the events after its checkpoint, so none comes twice. A new run moves an earlier one's
-    file to a subfolder ``earlier-1``. It does not need TensorBoard.
+    A run that resumes drops the events after its checkpoint, so none comes twice. Another run's file
+    is moved to a subfolder ``earlier-1``. It does not need TensorBoard.
     """
 
     def __init__(self, folder: Any) -> None:
@@ -81,16 +82,16 @@ class _CSVLog:
         self._names: list[str] = []
         self._rows, self._last_start, self._last = 0, 0, b""  # the last row's place in the file, and its text
 
-    def begin(self, is_new_run: bool) -> None:
+    def begin(self, history: Any) -> None:
+        """A log is this run's if it begins with the same loss."""
         make_folders(self._path.parent)
         if not self._path.exists() or not self._path.stat().st_size:
             return
-        header = f"{self._interval},loss".encode()
-        with self._path.open("rb") as file:
-            start = file.read(len(header) + 3)
-        if not start.removeprefix(b"\xef\xbb\xbf").startswith(header):
+        with self._path.open(encoding="utf-8-sig", errors="replace") as file:
+            header, first = (file.readline(_LONGEST_LINE).rstrip().split(",")[:2] for _ in range(2))
+        if header != [self._interval, "loss"]:
             raise ArgumentError(f"{self._path} is not a log by {self._interval}, so it is left alone; choose another")
-        if is_new_run:
+        if first not in ([""], *(["1", repr(row.get("loss"))] for row in self._rows_from(history, 0)[:1])):
             set_aside([self._path])
 
     def rewrite(self, history: Any) -> None:
@@ -164,9 +165,13 @@ class _EventLog:
         self._steps = self._epochs = 0
         self._last: list[bytes] = []  # the events of the last epoch
 
-    def begin(self, is_new_run: bool) -> None:
+    def begin(self, history: Any) -> None:
+        """A log is this run's if it begins with the same loss."""
         make_folders(self._folder)
-        if is_new_run:
+        found = {event for path in self._files() for event, _ in read_events(path.read_bytes())}.difference(
+            FIRST_EVENTS
+        )
+        if found and not (history.losses and scalar_event("step/loss", 1, history.losses[0]) in found):
             set_aside(self._files())
 
     def rewrite(self, history: Any) -> None:

@@ -88,7 +88,7 @@ def test_a_run_resumes_within_an_epoch_of_an_iterable(tmp_path):
 @pytest.mark.parametrize("other", [BATCHES[::-1], [(x, y + 1) for x, y in BATCHES], Stream(), loader(5)])
 def test_a_checkpoint_of_other_batches_is_refused(other, tmp_path):
     trainer_of(checkpoint=tmp_path).fit(BATCHES, steps=1)
-    with pytest.raises(lg.CheckpointError, match="of the data|the data has"):
+    with pytest.raises(lg.CheckpointError, match=r"of the data|the data has"):
         trainer_of(checkpoint=tmp_path).fit(other, steps=2)
 
 

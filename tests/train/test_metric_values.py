@@ -48,6 +48,8 @@ def test_counts_by_class_are_averaged_as_in_scikit_learn(kind, oracle, average):
 def test_the_default_is_the_second_of_two_classes(kind, oracle):
     assert measured(kind(), LOGITS[:, :2], YES[:, 0]) == close(oracle(YES[:, 0], LOGITS[:, :2].argmax(1)))
     assert measured(kind(threshold=9), LOGITS[:, 0], YES[:, 0] > 0) == 0
+    with pytest.raises(ValueError, match="neither yes"):
+        measured(kind(threshold=0), LOGITS[:, 0], CLASSES)
     with pytest.raises(ValueError, match="5 classes; pass average="):
         measured(kind(), LOGITS, CLASSES)
 

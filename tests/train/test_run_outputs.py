@@ -205,6 +205,16 @@ def test_a_new_run_sets_aside_what_an_earlier_one_left(tmp_path):
     assert len(os.listdir(tmp_path / "best/earlier-1")) == 2
 
 
+def test_a_run_that_is_under_way_does_not_take_another_runs_log_for_its_own(tmp_path):
+    logged_run(tmp_path).fit(loader(12), epochs=2)
+    rows, trainer = rows_of(tmp_path / "log.csv"), trainer_of()
+    trainer.fit(loader(23), epochs=1)
+    trainer.callbacks += [CSVLogger(tmp_path / "log.csv"), TensorBoardLogger(tmp_path)]
+    trainer.fit(loader(23), epochs=3)
+    assert (rows_of(tmp_path / "earlier-1/log.csv"), len(rows_of(tmp_path / "log.csv"))) == (rows, 1 + 3)
+    assert (events_in(tmp_path / "earlier-2")[1], events_in(tmp_path)[1]) == (2 + 4 + 2 * 2, 2 + 3 + 3)
+
+
 def test_a_file_that_is_no_log_is_left_alone(tmp_path):
     (path := tmp_path / "data.csv").write_text("x,y\n1,2\n")
     with pytest.raises(ValueError, match="is not a log"):

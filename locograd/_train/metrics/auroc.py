@@ -64,7 +64,7 @@ class AUROC(TotalsMetric):
             scores = scores.astype(FLOAT32 if scores.dtype in HALVES else FLOAT64)
         has_columns = scores.ndim > 1 and scores.shape[as_axis(self.axis, scores.ndim)] > 1
         if pair_up(scores, labels) and not (has_columns and labels.ndim < scores.ndim):
-            ids = yes_or_no(labels.reshape(scores.shape), self.ignore_index)
+            ids = yes_or_no("AUROC", labels.reshape(scores.shape), self.ignore_index)
             axis = self.axis if has_columns and self.average != "micro" else None
             scores, ids = _as_rows(scores, axis), _as_rows(ids, axis)
         elif has_columns:

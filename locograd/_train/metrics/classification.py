@@ -133,7 +133,7 @@ class _CountsByClass(TotalsMetric):
             return
         if not pair_up(scores, labels):
             raise ShapeError(f"{kind}: with a threshold, scores {scores.shape} and labels {labels.shape} must pair up")
-        says_yes, ids = scores > self.threshold, yes_or_no(labels.reshape(scores.shape), self.ignore_index)
+        says_yes, ids = scores > self.threshold, yes_or_no(kind, labels.reshape(scores.shape), self.ignore_index)
         if self.average == "binary" or scores.ndim < 2 or scores.shape[axis := as_axis(self.axis, scores.ndim)] == 1:
             self._count_classes(says_yes.astype(INT64), ids.astype(INT64), 2)
             return
@@ -144,7 +144,7 @@ class _CountsByClass(TotalsMetric):
 
     def _count_classes(self, predicted: Tensor, ids: Tensor, classes: int) -> None:
         chosen = {"right": where(predicted == ids, ids, -1), "predicted": where(ids >= 0, predicted, -1), "actual": ids}
-        counts = {name: segment_sum(ones_like(each), each, classes) for name, each in chosen.items()}
+        counts = {name: segment_sum(ones_like(each[None]), each[None], classes) for name, each in chosen.items()}
         self._add(**counts, counted=(ids >= 0).sum())
 
     def compute(self) -> float:

@@ -48,8 +48,9 @@ def class_ids(kind: str, logits: Tensor, labels: Tensor, axis: int, ignore_index
     return required(ids, is_class | ~counted, f"{kind}: a label is none of the {classes} classes, nor ignore_index")
 
 
-def yes_or_no(labels: Tensor, ignore_index: int) -> Tensor:
+def yes_or_no(kind: str, labels: Tensor, ignore_index: int) -> Tensor:
     """1 for a label above a half, 0 for another, and -1 for one that is not counted."""
     counted = is_counted(labels, ignore_index)
     ids = where(counted, (labels > 0.5).astype("int8"), -1).astype("int8")
-    return required(ids, ~counted | ((labels >= -1) & (labels <= 1)), "a yes-or-no label lies outside -1 to 1")
+    is_valid = ~counted | ((labels >= -1) & (labels <= 1))
+    return required(ids, is_valid, f"{kind}: a label is neither yes (1), no (0 or -1) nor ignore_index")
