@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pytest
 from distributed import Client, Event
 
 import locograd as lg
@@ -16,6 +17,7 @@ from tests.support import assert_same, eventually, values_of
 from tests.train.regression import Recorder
 
 SMALL = {"rows": 10, "batch_size": 3}  # 16 steps in four epochs
+ANYWHERE = ["in process", pytest.param("on a cluster", marks=pytest.mark.large)]  # for the fixture of that name
 
 
 class At(lg.callbacks.Callback):

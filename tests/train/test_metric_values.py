@@ -13,7 +13,7 @@ from locograd import nn, optim
 from locograd._train.jitted.repeater import Repeater
 from locograd._train.metrics import auroc
 from locograd.metrics import AUROC, F1, MAE, R2, RMSE, Precision, Recall, TopKAccuracy
-from tests.train.runs import At
+from tests.train.runs import ANYWHERE, At
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")
 
@@ -140,7 +140,8 @@ class OfFirstScore(R2):
         super().update(output[:, 0], labels)
 
 
-@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("jit", [pytest.param(False, marks=pytest.mark.large), True])
+@pytest.mark.parametrize("anywhere", ANYWHERE, indirect=True)
 def test_an_interrupted_epoch_has_the_figures_of_all_its_rows(jit, anywhere, tmp_path, monkeypatch):
     repeats, add = [], Repeater._add
     monkeypatch.setattr(Repeater, "_add", lambda *arguments: repeats.append(1) or add(*arguments))

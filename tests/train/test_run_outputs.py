@@ -2,6 +2,7 @@
 
 import csv
 import os
+from functools import partial
 
 import dask
 import numpy as np
@@ -15,7 +16,7 @@ from locograd.callbacks._events import read_events
 from tests.runtime.faults import kill
 from tests.support import assert_same, values_of
 from tests.train.regression import loader, network, trainer_of
-from tests.train.runs import At
+from tests.train.runs import ANYWHERE, At
 
 
 class Score(Callback):
@@ -121,10 +122,10 @@ def test_the_average_follows_each_step_and_stands_in_for_the_weights(undisturbed
     np.testing.assert_equal(values_of(trainer.model), seen[-1])
 
 
-@pytest.mark.parametrize("kind", [optim.LBFGS, optim.SGD])
+@pytest.mark.parametrize("kind", [partial(optim.LBFGS, max_iter=1), optim.SGD])
 def test_the_average_covers_any_optimizer_and_weights_that_thaw(kind):
     model, ema, weights = network(), EMA(0.5), Weights()
-    model[0].bias.requires_grad = kind is optim.LBFGS
+    model[0].bias.requires_grad = kind is not optim.SGD
     thaw = At({2: lambda: setattr(model[0].bias, "requires_grad", True)})
     options = {"callbacks": [ema, weights, thaw], "accumulate": 2, "progress": False}
     lg.Trainer(model, kind(model.parameters(), 0.1), nn.MSELoss(), **options).fit(loader(6), epochs=2)
@@ -140,7 +141,8 @@ def test_a_failed_step_leaves_the_average_as_it_was():
     assert_same(ema.averages["0.weight"].compute(), average_of(weights.seen, 0.5)["0.weight"], 1e-14)
 
 
-def test_jit_repeats_steps_that_log_and_average(undisturbed, client, tmp_path, monkeypatch):
+@pytest.mark.parametrize("anywhere", ANYWHERE, indirect=True)
+def test_jit_repeats_steps_that_log_and_average(undisturbed, anywhere, tmp_path, monkeypatch):
     repeats, add = [], Repeater._add
     monkeypatch.setattr(Repeater, "_add", lambda *arguments: repeats.append(1) or add(*arguments))
     trainer = logged_run(tmp_path, jit=True)
@@ -149,7 +151,7 @@ def test_jit_repeats_steps_that_log_and_average(undisturbed, client, tmp_path, m
     assert_same_outputs(tmp_path, trainer, *undisturbed, 1e-10)
 
 
-@pytest.mark.parametrize("last_step", [9, 24])
+@pytest.mark.parametrize("last_step", [pytest.param(9, marks=pytest.mark.large), 24])
 def test_a_resumed_run_leaves_what_an_uninterrupted_one_does(last_step, undisturbed, tmp_path):
     """The last save is of step 7 or 21. The files then get the torn ends that a kill may leave."""
 
@@ -174,7 +176,7 @@ def test_a_resumed_run_leaves_what_an_uninterrupted_one_does(last_step, undistur
 
 
 @pytest.mark.parametrize("goes_back", [False, True])
-@pytest.mark.faults
+@pytest.mark.large
 def test_a_lost_worker_changes_none_of_them(goes_back, undisturbed, three, tmp_path, monkeypatch):
     if goes_back:
         monkeypatch.setattr("locograd._train.recovery._LONGEST_DETOUR", 0)

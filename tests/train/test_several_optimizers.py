@@ -21,7 +21,7 @@ def trainer_of(longest=5, **options):
     return lg.Trainer(model, optimizers, nn.MSELoss(), scheduler=schedulers, progress=False, **options)
 
 
-@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("jit", [pytest.param(False, marks=pytest.mark.large), True])
 def test_a_resumed_run_steps_them_all_as_a_plain_loop_does(jit, tmp_path):
     (model, optimizers, (cosine, plateau)), losses = parts(), []
     for _ in range(4):
