@@ -67,6 +67,7 @@ def test_an_iterable_trains_as_a_loader_of_its_batches_does(batches, options):
     assert ours.callbacks[0].heard == theirs.callbacks[0].heard
 
 
+@pytest.mark.large
 def test_a_batch_of_arrays_is_split_across_the_locales(client):
     chunks, expected, trainer = set(), trainer_of().fit(loader(5), epochs=1), trainer_of(jit=True)
     assert_same_history(trainer.fit(Stream(), epochs=1), expected)

@@ -60,7 +60,9 @@ def test_top_k_breaks_ties_as_scikit_learn(k):
     assert measured(TopKAccuracy(k), LOGITS, CLASSES.astype("uint8")) == close(expected)
 
 
-@pytest.mark.parametrize("average", ["macro", "weighted", "micro"])
+@pytest.mark.parametrize(
+    "average", ["macro", *(pytest.param(x, marks=pytest.mark.large) for x in ("weighted", "micro"))]
+)
 def test_auroc_of_classes_and_of_several_labels(average):
     logits = REAL[np.arange(41) % 13]  # equal rows tie
     expected = sk.roc_auc_score(CLASSES, softmax(logits, 1), multi_class="ovr", average=average)

@@ -122,7 +122,7 @@ def test_the_average_follows_each_step_and_stands_in_for_the_weights(undisturbed
     np.testing.assert_equal(values_of(trainer.model), seen[-1])
 
 
-@pytest.mark.parametrize("kind", [partial(optim.LBFGS, max_iter=1), optim.SGD])
+@pytest.mark.parametrize("kind", [pytest.param(partial(optim.LBFGS, max_iter=1), marks=pytest.mark.large), optim.SGD])
 def test_the_average_covers_any_optimizer_and_weights_that_thaw(kind):
     model, ema, weights = network(), EMA(0.5), Weights()
     model[0].bias.requires_grad = kind is not optim.SGD
@@ -207,6 +207,7 @@ def test_a_new_run_sets_aside_what_an_earlier_one_left(tmp_path):
     assert len(os.listdir(tmp_path / "best/earlier-1")) == 2
 
 
+@pytest.mark.large
 def test_a_run_that_is_under_way_does_not_take_another_runs_log_for_its_own(tmp_path):
     logged_run(tmp_path).fit(loader(12), epochs=2)
     rows, trainer = rows_of(tmp_path / "log.csv"), trainer_of()
