@@ -185,22 +185,9 @@ def _start_update(run: Run, parts: LossParts, loss: Node | None) -> Step:
     factor = scale.scale._node if scale else None
     fetch = list(dict.fromkeys([*filter(None, (loss, factor)), *_unknown(parts.leaves)]))
     kept = [*_pending_buffers(run), *pending_tensors(run.metrics), *(scale.tensors() if scale else ())]
-    step = Step(_start_optimizer(run, fetch, kept, is_finite), fetch, [parts])
+    step = Step(run.optimizer._start(fetch, kept, is_finite, partial(_next_averages, run)), fetch, [parts])
     step.loss, step.scale = loss, factor
     return step
-
-
-def _start_optimizer(run: Run, fetch: Sequence[Node], keep: Sequence[Tensor], only_if: Node | None) -> Update:
-    """The averages of the new weights are part of the same update."""
-    optimizer = run.optimizer
-    if not run._averagers():
-        return optimizer._start(fetch, keep, only_if)
-    kept = {tensor: detach(tensor._node) for tensor in (*keep, *optimizer._pending_buffers())}
-    proposal = optimizer._propose(only_if)
-    values = {**kept, **proposal.values, **_next_averages(run, proposal.values)}
-    update = Update(values, fetch, proposal.apply, proposal.undo)
-    update.calls = proposal.calls
-    return update
 
 
 def _next_averages(run: Run, values: Mapping[Tensor, Node]) -> dict[Tensor, Node]:

@@ -70,7 +70,7 @@ class Trainer(Run):
         Stepped after each whole epoch, or each step. `ReduceLROnPlateau` is given the validation loss if
         there is one, and otherwise the training loss.
     scheduler_interval : {"epoch", "step"}, optional
-        By default "step" for `OneCycleLR`, and "epoch" for the others.
+        By default "step" for `OneCycleLR` and `CyclicLR`, and "epoch" for the others.
     clip_grad_norm : float, optional
         The largest norm of all the optimizer's gradients together.
     accumulate : int, default 1

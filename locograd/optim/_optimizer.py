@@ -274,14 +274,21 @@ class Optimizer:
             return []
         return pending_with([t._node for p in self._parameters() for t in (p, p.grad) if t is not None])
 
-    def _start(self, fetch: Sequence[Node] = (), keep: Sequence[Tensor] = (), only_if: Node | None = None) -> Update:
+    def _start(
+        self,
+        fetch: Sequence[Node] = (),
+        keep: Sequence[Tensor] = (),
+        only_if: Node | None = None,
+        derive: Callable[[Mapping[Tensor, Node]], dict[Tensor, Node]] = lambda values: {},
+    ) -> Update:
         """Start a step that also fetches `fetch` and computes the tensors `keep` in place.
 
-        If `only_if` turns out false, the parameters and their state tensors keep their values.
+        If `only_if` turns out false, the parameters and their state tensors keep their values. `derive` gives more
+        tensors' new values from the step's, such as averages of the weights.
         """
         kept = {item: detach(item._node) for item in (*keep, *self._pending_buffers())}
         values, apply, undo, calls = self._propose(only_if)
-        update = Update(kept | values, fetch, apply, undo)
+        update = Update(kept | values | derive(values), fetch, apply, undo)
         update.calls = calls
         return update
 
