@@ -60,18 +60,18 @@ def check_probability(name: str, value: float) -> None:
         raise ArgumentError(f"{name} is a probability, which {value} is not")
 
 
-def as_images(name: str, x: Node) -> Node:
-    """`x` with a batch axis, which is added if it has none."""
-    if x.ndim not in (3, 4):
-        raise ShapeError(f"{name}: input {x.shape} is not (batch, channels, height, width), with or without the batch")
-    return reshape(x, (1,) * (4 - x.ndim) + x.shape)
+def as_batch(name: str, x: Node, axes: int) -> Node:
+    """`x`, of `axes` spatial axes, with a batch axis, which is added if it has none."""
+    if x.ndim - axes not in (1, 2):
+        spatial = ("length", "height, width", "depth, height, width")[axes - 1]
+        raise ShapeError(f"{name}: input {x.shape} is not (batch, channels, {spatial}), with or without the batch")
+    return reshape(x, (1,) * (axes + 2 - x.ndim) + x.shape)
 
 
 def apply_as_2d(name: str, input: Any, of_images: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply a 2-d function to ``(batch, channels, length)``, as if to images that are one pixel high."""
     x = node_of(input)
-    if x.ndim not in (2, 3):
-        raise ShapeError(f"{name}: input {x.shape} is not (batch, channels, length), with or without the batch")
+    as_batch(name, x, 1)
     try:
         result = node_of(of_images(Tensor(reshape(x, (*x.shape[:-1], 1, x.shape[-1])))))
     except ShapeError as error:

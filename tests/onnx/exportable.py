@@ -7,7 +7,8 @@ from locograd import nn
 from tests.support import small_cnn
 
 B = -1
-VECTORS, SIGNALS, IMAGES, TOKENS = (B, 6), (B, 4, 9), (B, 4, 7, 8), (B, 5, 8)
+VECTORS, SIGNALS, IMAGES, VOLUMES, TOKENS = (B, 6), (B, 4, 9), (B, 4, 7, 8), (B, 4, 5, 4, 6), (B, 5, 8)
+SPATIAL = {1: SIGNALS, 2: IMAGES, 3: VOLUMES}
 
 
 class Calling(nn.Module):
@@ -24,6 +25,14 @@ def labels(*shape):
 
 def chances(random, batch):
     return random.uniform(0.1, 0.9, (batch, 6)).astype("float32")
+
+
+def lengths(low, high):
+    return lambda random, batch: random.integers(low, high, batch)
+
+
+def signs(*shape):
+    return lambda random, batch: random.choice([-1, 1], (batch, *shape)).astype("float32")
 
 
 def padding(random, batch):
@@ -57,7 +66,7 @@ def results_of(module, inputs):
 
 _PLAIN = (
     "Dropout ELU GELU GLU Hardsigmoid Hardswish Hardtanh Identity LeakyReLU LogSigmoid Mish PReLU ReLU ReLU6 SiLU "
-    "Sigmoid Softplus Tanh"
+    "Sigmoid Softplus Tanh CELU SELU Hardshrink Softshrink Softsign Tanhshrink"
 )
 CONTAINERS = {"Module", "ModuleDict", "ModuleList", "ParameterList"}
 
@@ -65,6 +74,51 @@ CONTAINERS = {"Module", "ModuleDict", "ModuleList", "ParameterList"}
 LAYERS = {
     **{name: ((), {}, [VECTORS]) for name in _PLAIN.split()},
     **{name: ((), {}, [VECTORS] * 2) for name in ("HuberLoss", "L1Loss", "MSELoss", "SmoothL1Loss")},
+    **{
+        f"{name}{axes}d": (arguments, options, [shape])
+        for axes, shape in SPATIAL.items()
+        for name, arguments, options in [
+            ("AdaptiveMaxPool", (3,), {}),
+            ("ConstantPad", (1, 2.5), {}),
+            ("InstanceNorm", (4,), {"affine": True}),
+            ("LPPool", (2, 2), {}),
+            *((f"{kind}Pad", (1,), {}) for kind in ("Circular", "Reflection", "Replication", "Zero")),
+        ]
+    },
+    **{name: ((6, 3), {}, [VECTORS]) for name in ("GRUCell", "LSTMCell", "RNNCell")},
+    **{name: ((), {}, [VECTORS] * 2) for name in ("CosineSimilarity", "PairwiseDistance")},
+    **{name: ((), {}, [VECTORS, signs(6)]) for name in ("HingeEmbeddingLoss", "SoftMarginLoss")},
+    "AdaptiveAvgPool3d": (((2, 2, None),), {}, [VOLUMES]),
+    "AvgPool3d": ((2,), {}, [VOLUMES]),
+    "BatchNorm3d": ((4,), {}, [VOLUMES]),
+    "Bilinear": ((6, 6, 3), {}, [VECTORS] * 2),
+    "CTCLoss": ((6,), {}, [TOKENS, labels(2), lengths(3, 6), lengths(0, 3)]),
+    "Conv3d": ((4, 6, (3, 2, 3), (2, 1, 1), 1), {"groups": 2}, [VOLUMES]),
+    "ConvTranspose3d": ((4, 2, 3, 2, 1, 1), {}, [VOLUMES]),
+    "CosineEmbeddingLoss": ((), {}, [VECTORS, VECTORS, signs()]),
+    "Dropout1d": ((), {}, [SIGNALS]),
+    "Dropout3d": ((), {}, [VOLUMES]),
+    "EmbeddingBag": ((6, 3), {"padding_idx": 1}, [labels(5)]),
+    "GaussianNLLLoss": ((), {}, [VECTORS, VECTORS, chances]),
+    "LinearCrossEntropyLoss": ((6, 6), {}, [VECTORS, labels()]),
+    "LocalResponseNorm": ((2, 0.5), {}, [IMAGES]),
+    "MarginRankingLoss": ((), {}, [VECTORS, VECTORS, signs(6)]),
+    "MaxPool3d": ((3, 2, 1), {"ceil_mode": True}, [VOLUMES]),
+    "MultiLabelMarginLoss": ((), {}, [VECTORS, lambda random, batch: labels(6)(random, batch) - 1]),
+    "MultiLabelSoftMarginLoss": ((), {}, [VECTORS, chances]),
+    "MultiMarginLoss": ((), {}, [VECTORS, labels()]),
+    "PixelShuffle": ((2,), {}, [IMAGES]),
+    "PixelUnshuffle": ((2,), {}, [(B, 2, 4, 6)]),
+    "PoissonNLLLoss": ((), {"full": True}, [VECTORS, labels(6)]),
+    "Softmax2d": ((), {}, [IMAGES]),
+    "Softmin": ((1,), {}, [VECTORS]),
+    "Threshold": ((0.5, -1), {}, [VECTORS]),
+    "Transformer": ((8, 2, 1, 1, 4), {"batch_first": True}, [TOKENS] * 2),
+    "TransformerDecoder": ((nn.TransformerDecoderLayer(8, 2, 4, batch_first=True), 1), {}, [TOKENS] * 2),
+    "TransformerDecoderLayer": ((8, 2, 4), {"batch_first": True, "norm_first": True}, [TOKENS] * 2),
+    "TransformerEncoder": ((nn.TransformerEncoderLayer(8, 2, 4, batch_first=True), 1), {}, [TOKENS]),
+    "TransformerEncoderLayer": ((8, 2, 4), {"batch_first": True}, [TOKENS]),
+    "TripletMarginLoss": ((), {"swap": True}, [VECTORS] * 3),
     "AdaptiveAvgPool1d": ((4,), {}, [SIGNALS]),
     "AdaptiveAvgPool2d": (((3, 4),), {}, [IMAGES]),
     "AdaptiveAvgPool2d global": ((1,), {}, [IMAGES]),
@@ -177,4 +231,7 @@ def built(case):
     if case in MODELS:
         return perturbed(MODELS[case][0]()), MODELS[case][1]
     arguments, options, kinds = LAYERS[case]
-    return perturbed(getattr(nn, case.split()[0])(*arguments, **options)), kinds
+    layer = perturbed(getattr(nn, case.split()[0])(*arguments, **options))
+    if case == "CTCLoss":  # its first input alone has the batch second
+        return Calling(lambda x, *others, loss: loss(x.swapaxes(0, 1), *others), loss=layer), kinds
+    return layer, kinds

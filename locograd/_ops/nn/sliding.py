@@ -13,6 +13,13 @@ Pair: TypeAlias = tuple[int, int]
 SPATIAL = ("height", "width")
 
 
+def window_count(length: int, extent: int, stride: int, padding: int, ceil_mode: bool = False) -> int:
+    """How many windows an axis has; less than one if none fits."""
+    count = (length + 2 * padding - extent + (stride - 1) * ceil_mode) // stride + 1
+    # Rounding up must not give a window that starts in the padding.
+    return count - (ceil_mode and (count - 1) * stride >= length + padding)
+
+
 @dataclass(frozen=True)
 class Sliding:
     """A 2-D window: output position ``i`` sees the inputs ``i * stride - padding + k * dilation`` for k < kernel."""
@@ -26,13 +33,10 @@ class Sliding:
         return (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
     def output_size(self, name: str, shape: Shape, ceil_mode: bool = False) -> Pair:
-        lengths = []
-        for axis, length in enumerate(shape[-2:]):
-            stride, padding = self.stride[axis], self.padding[axis]
-            slack = length + 2 * padding - self.extent(axis)
-            count = (slack + (stride - 1) * ceil_mode) // stride + 1
-            # Rounding up must not give a window that starts in the padding.
-            lengths.append(count - (ceil_mode and (count - 1) * stride >= length + padding))
+        lengths = [
+            window_count(length, self.extent(axis), self.stride[axis], self.padding[axis], ceil_mode)
+            for axis, length in enumerate(shape[-2:])
+        ]
         if min(lengths) < 1:
             raise ShapeError(
                 f"{name}: a window of {(self.extent(0), self.extent(1))} does not fit shape {shape} "

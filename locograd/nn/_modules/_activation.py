@@ -3,8 +3,9 @@
 from typing import Any
 
 from locograd._functions.creation import full
-from locograd._tensor.tensor import Tensor
+from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn import functional
+from locograd.nn._arguments import as_batch
 from locograd.nn._layer import Layer
 from locograd.nn._parameter import Parameter
 
@@ -17,15 +18,15 @@ class _TakesInplace(Layer):
 class ReLU(_TakesInplace):
     """The rectifier, ``max(x, 0)``."""
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.relu(x)
+    def forward(self, input: Any) -> Tensor:
+        return functional.relu(input)
 
 
 class ReLU6(_TakesInplace):
     """The rectifier with a ceiling, ``min(max(x, 0), 6)``."""
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.relu6(x)
+    def forward(self, input: Any) -> Tensor:
+        return functional.relu6(input)
 
 
 class LeakyReLU(Layer):
@@ -34,8 +35,8 @@ class LeakyReLU(Layer):
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope, self.inplace = negative_slope, inplace
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.leaky_relu(x, self.negative_slope)
+    def forward(self, input: Any) -> Tensor:
+        return functional.leaky_relu(input, self.negative_slope)
 
 
 class ELU(Layer):
@@ -44,8 +45,69 @@ class ELU(Layer):
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha, self.inplace = alpha, inplace
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.elu(x, self.alpha)
+    def forward(self, input: Any) -> Tensor:
+        return functional.elu(input, self.alpha)
+
+
+class CELU(Layer):
+    """An `ELU` whose slope is continuous: `x` where it is positive, else ``alpha * (exp(x / alpha) - 1)``."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha, self.inplace = alpha, inplace
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.celu(input, self.alpha)
+
+
+class SELU(_TakesInplace):
+    """The scaled `ELU` of self-normalising networks."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.selu(input)
+
+
+class Threshold(Layer):
+    """`x` where it is above `threshold`, else `value`."""
+
+    def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
+        self.threshold, self.value, self.inplace = threshold, value, inplace
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.threshold(input, self.threshold, self.value)
+
+
+class Hardshrink(Layer):
+    """Zeroes the values within `lambd` of zero."""
+
+    def __init__(self, lambd: float = 0.5) -> None:
+        self.lambd = lambd
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.hardshrink(input, self.lambd)
+
+
+class Softshrink(Layer):
+    """Moves values towards zero by `lambd`, but not beyond it."""
+
+    def __init__(self, lambd: float = 0.5) -> None:
+        self.lambd = lambd
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.softshrink(input, self.lambd)
+
+
+class Tanhshrink(Layer):
+    """The activation ``x - tanh(x)``."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.tanhshrink(input)
+
+
+class Softsign(Layer):
+    """The activation ``x / (1 + abs(x))``."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.softsign(input)
 
 
 class GELU(Layer):
@@ -54,43 +116,43 @@ class GELU(Layer):
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.gelu(x, self.approximate)
+    def forward(self, input: Any) -> Tensor:
+        return functional.gelu(input, self.approximate)
 
 
 class SiLU(_TakesInplace):
     """The sigmoid linear unit, or swish: ``x * sigmoid(x)``."""
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.silu(x)
+    def forward(self, input: Any) -> Tensor:
+        return functional.silu(input)
 
 
 class Mish(_TakesInplace):
     """The activation ``x * tanh(softplus(x))``."""
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.mish(x)
+    def forward(self, input: Any) -> Tensor:
+        return functional.mish(input)
 
 
 class Sigmoid(Layer):
     """The logistic function, ``1 / (1 + exp(-x))``."""
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.sigmoid(x)
+    def forward(self, input: Any) -> Tensor:
+        return functional.sigmoid(input)
 
 
 class LogSigmoid(Layer):
     """The logarithm of the logistic function, without overflow."""
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.logsigmoid(x)
+    def forward(self, input: Any) -> Tensor:
+        return functional.logsigmoid(input)
 
 
 class Tanh(Layer):
     """The hyperbolic tangent."""
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.tanh(x)
+    def forward(self, input: Any) -> Tensor:
+        return functional.tanh(input)
 
 
 class Softplus(Layer):
@@ -99,8 +161,8 @@ class Softplus(Layer):
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta, self.threshold = beta, threshold
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.softplus(x, self.beta, self.threshold)
+    def forward(self, input: Any) -> Tensor:
+        return functional.softplus(input, self.beta, self.threshold)
 
 
 class Hardtanh(Layer):
@@ -109,22 +171,22 @@ class Hardtanh(Layer):
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.hardtanh(x, self.min_val, self.max_val)
+    def forward(self, input: Any) -> Tensor:
+        return functional.hardtanh(input, self.min_val, self.max_val)
 
 
 class Hardsigmoid(_TakesInplace):
     """A piecewise linear sigmoid, ``relu6(x + 3) / 6``."""
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.hardsigmoid(x)
+    def forward(self, input: Any) -> Tensor:
+        return functional.hardsigmoid(input)
 
 
 class Hardswish(_TakesInplace):
     """A piecewise `SiLU`, ``x * hardsigmoid(x)``."""
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.hardswish(x)
+    def forward(self, input: Any) -> Tensor:
+        return functional.hardswish(input)
 
 
 class GLU(Layer):
@@ -133,8 +195,8 @@ class GLU(Layer):
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.glu(x, self.dim)
+    def forward(self, input: Any) -> Tensor:
+        return functional.glu(input, self.dim)
 
 
 class Softmax(Layer):
@@ -143,8 +205,26 @@ class Softmax(Layer):
     def __init__(self, dim: int | None = None) -> None:
         self.dim = dim
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.softmax(x, self.dim)
+    def forward(self, input: Any) -> Tensor:
+        return functional.softmax(input, self.dim)
+
+
+class Softmin(Layer):
+    """The `Softmax` of ``-x``."""
+
+    def __init__(self, dim: int | None = None) -> None:
+        self.dim = dim
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.softmin(input, self.dim)
+
+
+class Softmax2d(Layer):
+    """`Softmax` over the channels of images."""
+
+    def forward(self, input: Any) -> Tensor:
+        as_batch("Softmax2d", node_of(input), 2)
+        return functional.softmax(input, -3)
 
 
 class LogSoftmax(Layer):
@@ -153,8 +233,8 @@ class LogSoftmax(Layer):
     def __init__(self, dim: int | None = None) -> None:
         self.dim = dim
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.log_softmax(x, self.dim)
+    def forward(self, input: Any) -> Tensor:
+        return functional.log_softmax(input, self.dim)
 
 
 class PReLU(Layer):
@@ -163,5 +243,5 @@ class PReLU(Layer):
     def __init__(self, num_parameters: int = 1, init: float = 0.25, *, dtype: Any = None) -> None:
         self.weight = Parameter(full(num_parameters, init), dtype=dtype)
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.prelu(x, self.weight)
+    def forward(self, input: Any) -> Tensor:
+        return functional.prelu(input, self.weight)

@@ -88,10 +88,10 @@ class Sequential(_List):
         for name, module in named.items():
             self._put(str(name), module)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, input: Any) -> Any:
         for module in self:
-            x = module(x)
-        return x
+            input = module(input)
+        return input
 
     def _slice(self, index: slice) -> Module:
         return Sequential(dict(list(self._members().items())[index]))

@@ -61,13 +61,13 @@ class _Conv(_Convolution):
         self.padding_mode = padding_mode
         self._make_parameters(out_channels, in_channels, bias, dtype)
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, input: Any) -> Tensor:
         padding: Size | str = self.padding
         if self.padding_mode != "zeros" and padding != "valid":
             totals = self._spans() if isinstance(self.padding, str) else [2 * width for width in self.padding]
             widths = [width for total in reversed(totals) for width in (total // 2, total - total // 2)]
-            x, padding = functional.pad(x, widths, self.padding_mode), 0
-        return type(self)._function(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+            input, padding = functional.pad(input, widths, self.padding_mode), 0
+        return type(self)._function(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class Conv1d(_Conv):
@@ -83,6 +83,12 @@ class Conv2d(_Conv):
     """
 
     _AXES, _function = 2, functional.conv2d
+
+
+class Conv3d(_Conv):
+    """A convolution of ``(batch, channels, depth, height, width)`` volumes. See `Conv2d`."""
+
+    _AXES, _function = 3, functional.conv3d
 
 
 class _ConvTranspose(_Convolution):
@@ -107,10 +113,10 @@ class _ConvTranspose(_Convolution):
         self.output_padding = as_sizes("output_padding", output_padding, self._AXES, least=0)
         self._make_parameters(in_channels, out_channels, bias, dtype)
 
-    def forward(self, x: Any, output_size: Sequence[int] | None = None) -> Tensor:
-        extra = self.output_padding if output_size is None else self._padding_for(x.shape, output_size)
+    def forward(self, input: Any, output_size: Sequence[int] | None = None) -> Tensor:
+        extra = self.output_padding if output_size is None else self._padding_for(input.shape, output_size)
         return type(self)._function(
-            x, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
+            input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
         )
 
     def _padding_for(self, shape: tuple[int, ...], output_size: Sequence[int]) -> tuple[int, ...]:
@@ -133,3 +139,9 @@ class ConvTranspose2d(_ConvTranspose):
     """A transposed convolution, which enlarges images by its stride. A call may give the `output_size`."""
 
     _AXES, _function = 2, functional.conv_transpose2d
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """A transposed convolution of ``(batch, channels, depth, height, width)`` volumes. See `ConvTranspose2d`."""
+
+    _AXES, _function = 3, functional.conv_transpose3d

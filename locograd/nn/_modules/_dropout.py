@@ -15,12 +15,26 @@ class Dropout(Layer):
         check_probability(f"{type(self).__name__}: p", p)
         self.p, self.inplace = p, inplace
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.dropout(x, self.p, self.training)
+    def forward(self, input: Any) -> Tensor:
+        return functional.dropout(input, self.p, self.training)
 
 
 class Dropout2d(Dropout):
     """`Dropout` of whole channels of ``(batch, channels, ...)``."""
 
-    def forward(self, x: Any) -> Tensor:
-        return functional.dropout2d(x, self.p, self.training)
+    def forward(self, input: Any) -> Tensor:
+        return functional.dropout2d(input, self.p, self.training)
+
+
+class Dropout1d(Dropout):
+    """`Dropout` of whole channels of ``(batch, channels, length)``, with or without the batch."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.dropout1d(input, self.p, self.training)
+
+
+class Dropout3d(Dropout):
+    """`Dropout` of whole channels of ``(batch, channels, depth, height, width)``, with or without the batch."""
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.dropout3d(input, self.p, self.training)

@@ -7,9 +7,10 @@ from locograd._base.errors import ShapeError
 from locograd._functions.creation import arange
 from locograd._functions.elementwise import where
 from locograd._tensor.tensor import Tensor
+from locograd.nn._arguments import check_choice
 from locograd.nn._layer import Layer
 from locograd.nn._parameter import Parameter
-from locograd.nn.functional._embedding import embedding, padding_row
+from locograd.nn.functional._embedding import embedding, embedding_bag, padding_row
 
 
 class Embedding(Layer):
@@ -38,8 +39,8 @@ class Embedding(Layer):
         layer.weight = weight
         return layer
 
-    def forward(self, x: Any) -> Tensor:
-        return embedding(x, self.weight, self.padding_idx)
+    def forward(self, input: Any) -> Tensor:
+        return embedding(input, self.weight, self.padding_idx)
 
 
 class ByteEmbedding(Embedding):
@@ -50,3 +51,52 @@ class ByteEmbedding(Embedding):
 
     def extra_repr(self) -> str:
         return str(self.embedding_dim)
+
+
+class EmbeddingBag(Layer):
+    """The "sum", "mean" or "max" of bags of an `Embedding`'s vectors; see `functional.embedding_bag`.
+
+    It has no `max_norm`, `scale_grad_by_freq` or `sparse`, so its options are keyword-only.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        dtype: Any = None,
+    ) -> None:
+        check_choice("EmbeddingBag: mode", mode, ("sum", "mean", "max"))
+        table = Embedding(num_embeddings, embedding_dim, padding_idx, dtype=dtype)
+        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, table.padding_idx
+        self.mode, self.include_last_offset, self.weight = mode, include_last_offset, table.weight
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Any,
+        freeze: bool = True,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> Self:
+        """Bags of the given table, which keeps its chunks."""
+        weight = Embedding.from_pretrained(embeddings, freeze).weight
+        layer = cls(*weight.shape, mode=mode, include_last_offset=include_last_offset, padding_idx=padding_idx)
+        layer.weight = weight
+        return layer
+
+    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
+        return embedding_bag(
+            input,
+            self.weight,
+            offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
+        )

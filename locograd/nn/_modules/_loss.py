@@ -12,7 +12,7 @@ from locograd.nn import functional
 from locograd.nn._layer import Layer
 
 
-class _Weighted(Layer):
+class Weighted(Layer):
     """A loss whose weights are buffers. One that was given as an xarray DataArray keeps its labels."""
 
     weight: Tensor | None
@@ -78,7 +78,7 @@ class KLDivLoss(Layer):
         return functional.kl_div(input, target, reduction=self.reduction, log_target=self.log_target)
 
 
-class BCELoss(_Weighted):
+class BCELoss(Weighted):
     """The binary cross-entropy of probabilities. Unlike in PyTorch, the options after `weight` are keyword-only."""
 
     def __init__(self, weight: Any = None, *, reduction: str = "mean") -> None:
@@ -89,7 +89,7 @@ class BCELoss(_Weighted):
         return functional.binary_cross_entropy(input, target, self._labelled_weight("weight"), reduction=self.reduction)
 
 
-class BCEWithLogitsLoss(_Weighted):
+class BCEWithLogitsLoss(Weighted):
     """The binary cross-entropy of logits. Unlike in PyTorch, the options after `weight` are keyword-only."""
 
     pos_weight: Tensor | None
@@ -109,7 +109,7 @@ class BCEWithLogitsLoss(_Weighted):
         )
 
 
-class NLLLoss(_Weighted):
+class NLLLoss(Weighted):
     """The negative log-likelihood of labels. Unlike in PyTorch, the options after `weight` are keyword-only."""
 
     def __init__(self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
@@ -122,7 +122,7 @@ class NLLLoss(_Weighted):
         )
 
 
-class CrossEntropyLoss(_Weighted):
+class CrossEntropyLoss(Weighted):
     """The cross-entropy of logits; see `functional.cross_entropy`. The options after `weight` are keyword-only."""
 
     def __init__(

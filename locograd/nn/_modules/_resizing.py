@@ -26,10 +26,30 @@ class Upsample(Layer):
         self.size, self.scale_factor, self.mode = size, scale_factor, mode
         self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, input: Any) -> Tensor:
         return functional.interpolate(
-            x, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
+            input, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
         )
+
+
+class PixelShuffle(Layer):
+    """Enlarges images by `upscale_factor`, with pixels from that number squared of channels."""
+
+    def __init__(self, upscale_factor: int) -> None:
+        self.upscale_factor = upscale_factor
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.pixel_shuffle(input, self.upscale_factor)
+
+
+class PixelUnshuffle(Layer):
+    """The inverse of `PixelShuffle`."""
+
+    def __init__(self, downscale_factor: int) -> None:
+        self.downscale_factor = downscale_factor
+
+    def forward(self, input: Any) -> Tensor:
+        return functional.pixel_unshuffle(input, self.downscale_factor)
 
 
 class Flatten(Layer):
@@ -38,9 +58,9 @@ class Flatten(Layer):
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 
-    def forward(self, x: Any) -> Tensor:
-        first, last = as_axis(self.start_dim, x.ndim), as_axis(self.end_dim, x.ndim) + 1
-        return reshape(x, (*x.shape[:first], prod(x.shape[first:last]), *x.shape[last:]))
+    def forward(self, input: Any) -> Tensor:
+        first, last = as_axis(self.start_dim, input.ndim), as_axis(self.end_dim, input.ndim) + 1
+        return reshape(input, (*input.shape[:first], prod(input.shape[first:last]), *input.shape[last:]))
 
 
 class Unflatten(Layer):
@@ -49,6 +69,6 @@ class Unflatten(Layer):
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
         self.dim, self.unflattened_size = dim, tuple(unflattened_size)
 
-    def forward(self, x: Any) -> Tensor:
-        axis = as_axis(self.dim, x.ndim)
-        return reshape(x, (*x.shape[:axis], *self.unflattened_size, *x.shape[axis + 1 :]))
+    def forward(self, input: Any) -> Tensor:
+        axis = as_axis(self.dim, input.ndim)
+        return reshape(input, (*input.shape[:axis], *self.unflattened_size, *input.shape[axis + 1 :]))

@@ -13,6 +13,8 @@ from locograd._ops.movement.shape import along_axis
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import as_number, check_choice, to_working_dtype
 
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
 
 @by_label(same_shape)
 def relu(input: Any, inplace: bool = False) -> Tensor:
@@ -59,6 +61,61 @@ def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, else ``alpha * (exp(input) - 1)``."""
     x, dtype = to_working_dtype(input)
     return where(x > 0, x, as_number(alpha, x.dtype) * expm1(where(x > 0, 0, x))).astype(dtype)
+
+
+@by_label(same_shape)
+def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`input` where it is positive, else ``alpha * (exp(input / alpha) - 1)``."""
+    if alpha == 0:
+        raise ArgumentError("celu: alpha must not be zero")
+    x, dtype = to_working_dtype(input)
+    scale = as_number(alpha, x.dtype)
+    return where(x > 0, x, scale * expm1(where(x > 0, 0, x) / scale)).astype(dtype)
+
+
+@by_label(same_shape)
+def selu(input: Any, inplace: bool = False) -> Tensor:
+    """`elu`, with the `alpha` and scale that keep a mean of zero and a variance of one."""
+    x, dtype = to_working_dtype(input)
+    return (elu(x, _SELU_ALPHA) * _SELU_SCALE).astype(dtype)
+
+
+@by_label(same_shape)
+def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """`input` where it is above `threshold`, else `value`."""
+    x, dtype = to_working_dtype(input)
+    return where(x <= as_number(threshold, x.dtype), as_number(value, x.dtype), x).astype(dtype)
+
+
+@by_label(same_shape)
+def hardshrink(input: Any, lambd: float = 0.5) -> Tensor:
+    """`input`, with zero for the values within `lambd` of zero."""
+    x, dtype = to_working_dtype(input)
+    return where(abs(x) <= as_number(lambd, x.dtype), 0, x).astype(dtype)
+
+
+@by_label(same_shape)
+def softshrink(input: Any, lambd: float = 0.5) -> Tensor:
+    """`input` moved towards zero by `lambd`, but not beyond it."""
+    if lambd < 0:
+        raise ArgumentError(f"softshrink: lambd must not be negative, but is {lambd}")
+    x, dtype = to_working_dtype(input)
+    width = as_number(lambd, x.dtype)
+    return where(abs(x) <= width, 0, where(x > 0, x - width, x + width)).astype(dtype)
+
+
+@by_label(same_shape)
+def tanhshrink(input: Any) -> Tensor:
+    """``input - tanh(input)``."""
+    x, dtype = to_working_dtype(input)
+    return (x - tanh(x)).astype(dtype)
+
+
+@by_label(same_shape)
+def softsign(input: Any) -> Tensor:
+    """``input / (1 + abs(input))``."""
+    x, dtype = to_working_dtype(input)
+    return (x / (1 + abs(x))).astype(dtype)
 
 
 @by_label(same_shape)
@@ -159,12 +216,19 @@ def log_softmax(input: Any, dim: int | None = -1, *, dtype: Any = None) -> Tenso
     return (shifted - log(exp(shifted).sum(axis, keepdims=True))).astype(result)
 
 
-def _subtract_max(x: Tensor, dim: int | None) -> tuple[Tensor, int]:
+@by_label(same_shape)
+def softmin(input: Any, dim: int | None = -1, *, dtype: Any = None) -> Tensor:
+    """The `softmax` of ``-input``. Unlike PyTorch's, it defaults to the last axis."""
+    x, result = to_working_dtype(input if dtype is None else Tensor(node_of(input)).astype(dtype))
+    return softmax(-x, dim).astype(result)
+
+
+def _subtract_max(x: Tensor, dim: int | None) -> tuple[Tensor, int | None]:
     """`x` less its maximum, and the axis. Subtracting a logsumexp would round the logarithm away beside a large one."""
     if dim is None:
         dim = 0 if x.ndim in (0, 1, 3) else 1  # PyTorch's guess
-    axis = as_axis(dim, x.ndim)
-    if not x.shape[axis]:
+    axis = None if not x.ndim and dim in (0, -1) else as_axis(dim, x.ndim)
+    if not x.size:
         return x, axis
     peak = x.detach().max(axis, keepdims=True)
     return x - where(isfinite(peak), peak, 0), axis

@@ -9,7 +9,7 @@ from locograd._functions.elementwise import where
 from locograd._ops.layout import with_layout
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor, node_of
-from locograd.nn._arguments import as_number, check_probability
+from locograd.nn._arguments import as_batch, as_number, check_probability
 
 
 @by_label(same_shape)
@@ -26,6 +26,22 @@ def dropout2d(input: Any, p: float = 0.5, training: bool = True, inplace: bool =
     if x.ndim < 2:
         raise ShapeError(f"dropout2d: input {x.shape} is not (batch, channels, ...)")
     return _apply_mask(x, p, training, 2)
+
+
+@by_label(same_shape)
+def dropout1d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of ``(batch, channels, length)``, with or without the batch."""
+    x = Tensor(node_of(input))
+    as_batch("dropout1d", x._node, 1)
+    return _apply_mask(x, p, training, x.ndim - 1)
+
+
+@by_label(same_shape)
+def dropout3d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of ``(batch, channels, depth, height, width)``, with or without the batch."""
+    x = Tensor(node_of(input))
+    as_batch("dropout3d", x._node, 3)
+    return _apply_mask(x, p, training, x.ndim - 3)
 
 
 def _apply_mask(x: Tensor, p: float, training: bool, axes: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The linear map of a fully connected layer."""
+"""The linear map of a fully connected layer, and the bilinear one."""
 
 from typing import Any
 
@@ -24,3 +24,18 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     *batch, inward, outward = range(x.ndim + 1)
     result = contract(x, (*batch, inward), matrix, (outward, inward), (*batch, outward))
     return Tensor(result if bias is None else add(result, node_of(bias, matrix.dtype)))
+
+
+def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Tensor:
+    """``input1 @ weight[k] @ input2 + bias[k]`` for each output ``k``, in the weight's dtype."""
+    forms = node_of(weight)
+    x, y = node_of(input1, forms.dtype), node_of(input2, forms.dtype)
+    if forms.ndim != 3 or x.shape[:-1] != y.shape[:-1] or x.shape[-1:] + y.shape[-1:] != forms.shape[1:]:
+        raise ShapeError(
+            f"bilinear: inputs {x.shape} and {y.shape} and weight {forms.shape} are not "
+            "(..., A), (..., B) and (out, A, B)"
+        )
+    *batch, first, second, outward = range(x.ndim + 2)
+    halfway = contract(x, (*batch, first), forms, (outward, first, second), (*batch, outward, second))
+    result = contract(halfway, (*batch, outward, second), y, (*batch, second), (*batch, outward))
+    return Tensor(result if bias is None else add(result, node_of(bias, forms.dtype)))

@@ -24,7 +24,7 @@ from locograd.nn.functional._activation import log_softmax, logsigmoid
 _LOWEST_LOGARITHM, _LEAST_VARIANCE = -100.0, 1e-12
 
 
-def _reduce(losses: Tensor, reduction: str, shares: Tensor | None = None) -> Tensor:
+def reduce_losses(losses: Tensor, reduction: str, shares: Tensor | None = None) -> Tensor:
     """Apply `reduction`. A mean divides by the sum of `shares`, if given, and otherwise by the number of losses."""
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     if reduction != "mean":
@@ -49,7 +49,7 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = 
     """
     errors, dtype = _errors("mse_loss", input, target)
     losses, weights = _apply_weight("mse_loss", square(errors), weight)
-    return _reduce(losses, reduction, weights).astype(dtype)
+    return reduce_losses(losses, reduction, weights).astype(dtype)
 
 
 @by_label(same_shape)
@@ -57,7 +57,7 @@ def l1_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = N
     """The absolute error. Shapes and `weight` are as for `mse_loss`, which unlike PyTorch's does not broadcast."""
     errors, dtype = _errors("l1_loss", input, target)
     losses, weights = _apply_weight("l1_loss", abs(errors), weight)
-    return _reduce(losses, reduction, weights).astype(dtype)
+    return reduce_losses(losses, reduction, weights).astype(dtype)
 
 
 @by_label(same_shape)
@@ -67,7 +67,7 @@ def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: fl
         raise ArgumentError(f"smooth_l1_loss: beta must not be negative, but is {beta}")
     errors, dtype = _errors("smooth_l1_loss", input, target)
     losses = _smooth_l1(errors, as_number(beta, errors.dtype)) if beta else abs(errors)
-    return _reduce(losses, reduction).astype(dtype)
+    return reduce_losses(losses, reduction).astype(dtype)
 
 
 @by_label(same_shape)
@@ -77,14 +77,14 @@ def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 
         raise ArgumentError(f"huber_loss: delta must be positive, but is {delta}")
     errors, dtype = _errors("huber_loss", input, target)
     width = as_number(delta, errors.dtype)
-    return _reduce(_smooth_l1(errors, width) * width, reduction).astype(dtype)
+    return reduce_losses(_smooth_l1(errors, width) * width, reduction).astype(dtype)
 
 
 @by_label(same_shape)
 def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reduction: str = "mean") -> Tensor:
     """The cross-entropy of probabilities. As in PyTorch, no logarithm is below -100, so the loss is finite."""
     name = "binary_cross_entropy"
-    p, y, dtype = _same_shape_operands(name, input, target)
+    p, y, dtype = same_shape_operands(name, input, target)
     complaint = f"{name}: the input must lie between 0 and 1; for logits, use {name}_with_logits"
     p = Tensor(assert_where(node_of(p), node_of(~((p < 0) | (p > 1))), complaint))
     fixed = p.detach()
@@ -93,7 +93,7 @@ def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reducti
     yes, no = (where(x < _LOWEST_LOGARITHM, _LOWEST_LOGARITHM, x) for x in (log(inner), log1p(-inner)))
     # This term is zero. It gives saturated probabilities a gradient that is finite, and not zero.
     pull = where(saturated, (p - fixed) * (fixed - y.detach()) / _LEAST_VARIANCE, 0)
-    return _reduce(_apply_weight(name, pull - y * yes - (1 - y) * no, weight)[0], reduction).astype(dtype)
+    return reduce_losses(_apply_weight(name, pull - y * yes - (1 - y) * no, weight)[0], reduction).astype(dtype)
 
 
 @by_label(same_shape)
@@ -102,27 +102,27 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy` of ``sigmoid(input)``, without overflow. `pos_weight` scales the positives' term."""
     name = "binary_cross_entropy_with_logits"
-    x, y, dtype = _same_shape_operands(name, input, target)
-    yes = y if pos_weight is None else y * _broadcast_option(name, "pos_weight", pos_weight, x)
+    x, y, dtype = same_shape_operands(name, input, target)
+    yes = y if pos_weight is None else y * broadcast_option(name, "pos_weight", pos_weight, x)
     # Each side of zero has its own form, in which no infinite logit is taken from another.
     above = x > 0
     logarithm = logsigmoid(where(above, x, -x))
     losses = _times_or_zero(where(above, 1 - y, -yes), x) - (
         logarithm if pos_weight is None else (1 - y + yes) * logarithm
     )
-    return _reduce(_apply_weight(name, losses, weight)[0], reduction).astype(dtype)
+    return reduce_losses(_apply_weight(name, losses, weight)[0], reduction).astype(dtype)
 
 
 @by_label(same_shape)
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """The KL divergence of `target`, of the same shape, and log-probabilities. "batchmean" divides by the rows."""
     check_choice("kl_div: reduction", reduction, ("batchmean", "mean", "sum", "none"))
-    x, y, dtype = _same_shape_operands("kl_div", input, target)
+    x, y, dtype = same_shape_operands("kl_div", input, target)
     mass = exp(y) if log_target else y
     losses = where(mass == 0, 0, mass * ((y if log_target else log(y)) - x))
     if reduction == "batchmean":
         return (losses.sum() / (x.shape[0] if x.ndim else 1)).astype(dtype)
-    return _reduce(losses, reduction).astype(dtype)
+    return reduce_losses(losses, reduction).astype(dtype)
 
 
 def _errors(name: str, input: Any, target: Any) -> tuple[Tensor, DType]:
@@ -140,7 +140,7 @@ def _errors(name: str, input: Any, target: Any) -> tuple[Tensor, DType]:
     return Tensor(x).astype(accumulator(dtype)) - Tensor(y).astype(accumulator(dtype)), dtype
 
 
-def _same_shape_operands(name: str, input: Any, target: Any) -> tuple[Tensor, Tensor, DType]:
+def same_shape_operands(name: str, input: Any, target: Any) -> tuple[Tensor, Tensor, DType]:
     x, dtype = to_working_dtype(input)
     y = Tensor(node_of(target, x.dtype))
     if x.shape != y.shape:
@@ -152,7 +152,7 @@ def _smooth_l1(errors: Tensor, width: Tensor | float) -> Tensor:
     return where(abs(errors) < width, square(errors) * (0.5 / width), abs(errors) - 0.5 * width)
 
 
-def _broadcast_option(name: str, argument: str, value: Any, like: Tensor) -> Tensor:
+def broadcast_option(name: str, argument: str, value: Any, like: Tensor) -> Tensor:
     node = node_of(value, like.dtype)
     if broadcast_axes(f"{name}: {argument}", [node.shape, like.shape])[0] != like.shape:
         raise ShapeError(f"{name}: {argument} {node.shape} does not broadcast to the input's shape {like.shape}")
@@ -162,7 +162,7 @@ def _broadcast_option(name: str, argument: str, value: Any, like: Tensor) -> Ten
 def _apply_weight(name: str, losses: Tensor, weight: Any) -> tuple[Tensor, Tensor | None]:
     if weight is None:
         return losses, None
-    weights = _broadcast_option(name, "weight", weight, losses)
+    weights = broadcast_option(name, "weight", weight, losses)
     return _times_or_zero(weights, losses), weights
 
 
@@ -210,7 +210,7 @@ def cross_entropy(
     """
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"cross_entropy: label_smoothing lies between 0 and 1, which {label_smoothing} does not")
-    scores, labels = _Scores("cross_entropy", input, weight), Tensor(node_of(target))
+    scores, labels = Scores("cross_entropy", input, weight), Tensor(node_of(target))
     logits, axis = scores.values, scores.axis
     smoothing = as_number(label_smoothing, logits.dtype)
     even_share = smoothing / max(scores.classes, 1)
@@ -222,14 +222,14 @@ def cross_entropy(
         return _times_or_zero(shares, -log_softmax(logits, axis)).sum(axis)
 
     if labels.dtype in FLOATS and labels.shape == logits.shape:
-        return _reduce(against(labels.astype(logits.dtype) * (1 - smoothing) + even_share), reduction)
+        return reduce_losses(against(labels.astype(logits.dtype) * (1 - smoothing) + even_share), reduction)
     labels = scores.check_labels(labels, ignore_index)
     losses = (logsumexp(logits, axis, keepdims=True) - scores.at_labels(labels)).squeeze(axis)
     counted = labels != int(ignore_index)
     losses, shares = scores.apply_weights(losses, labels, counted)
     if isinstance(smoothing, Tensor) or smoothing:
         losses = losses * (1 - smoothing) + against(even_share)
-    return _reduce(where(counted, losses, 0), reduction, shares)
+    return reduce_losses(where(counted, losses, 0), reduction, shares)
 
 
 @by_label(_align_classes)
@@ -237,14 +237,14 @@ def nll_loss(
     input: Any, target: Any, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
     """The negative log-likelihood: `cross_entropy` of labels and log-probabilities, such as those of `log_softmax`."""
-    scores = _Scores("nll_loss", input, weight)
+    scores = Scores("nll_loss", input, weight)
     labels = scores.check_labels(Tensor(node_of(target)), ignore_index)
     counted = labels != int(ignore_index)
     losses, shares = scores.apply_weights(-scores.at_labels(labels).squeeze(scores.axis), labels, counted)
-    return _reduce(where(counted, losses, 0), reduction, shares)
+    return reduce_losses(where(counted, losses, 0), reduction, shares)
 
 
-class _Scores:
+class Scores:
     """A classifier's checked output, with its classes along `axis`, and the classes' weights."""
 
     def __init__(self, name: str, input: Any, weight: Any) -> None:

@@ -1,5 +1,6 @@
 """Normalisation functions. Statistics are those of the whole tensor, however it is chunked."""
 
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -8,11 +9,13 @@ import ml_dtypes
 from locograd._base.chunks import as_shape
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.elementwise import sqrt, square, where
+from locograd._ops.math.elementwise import add
 from locograd._ops.movement.shape import along_axis
 from locograd._tensor.grad_mode import no_grad
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.linalg import norm
-from locograd.nn._arguments import Size, as_number, to_working_dtype
+from locograd.nn._arguments import Size, as_number, as_sizes, to_working_dtype
+from locograd.nn._windows import pad_axis, window_taps
 
 
 def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
@@ -128,11 +131,55 @@ def batch_norm(
     return _affine(centred, factor if scale is None else factor * scale, shift).astype(dtype)
 
 
+def instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel of each row over the remaining axes; then scale and shift each channel.
+
+    The running statistics, if given, move towards the batch's means of the rows' statistics, in place. Without
+    `use_input_stats`, they are used instead, as by `batch_norm`.
+    """
+    name = "instance_norm"
+    x, dtype = to_working_dtype(input, weight)
+    _need_channels(name, x)
+    scale, shift, *running = (_per_channel(name, value, x) for value in (weight, bias, running_mean, running_var))
+    if not use_input_stats:
+        if any(value is None for value in running):
+            raise ArgumentError(f"{name}: without use_input_stats, running_mean and running_var are needed")
+        return batch_norm(x, running_mean, running_var, weight, bias, eps=eps).astype(dtype)
+    if (count := prod(x.shape[2:])) == 1:
+        raise ShapeError(f"{name}: input {x.shape} has one value for each channel of a row, which has no variance")
+    mean, centred, variance = moments(x, tuple(range(2, x.ndim)))
+    if x.size:
+        _move_towards(running_mean, mean.mean(0), momentum)
+        _move_towards(running_var, variance.mean(0) * (count / (count - 1)), momentum)
+    factor = _inverse_root(variance, eps)
+    return _affine(centred, factor if scale is None else factor * scale, shift).astype(dtype)
+
+
+def local_response_norm(input: Any, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """`input` over ``(k + alpha * m) ** beta``, where ``m`` is the mean square of `size` neighbouring channels."""
+    x, dtype = to_working_dtype(input)
+    _need_channels("local_response_norm", x)
+    (size,), channels = as_sizes("size", size, 1), x.shape[1]
+    squares = window_taps(pad_axis(node_of(square(x)), 1, size // 2, channels + size - 1), 1, size, 1, 1, channels)
+    scale, power, offset = (as_number(value, x.dtype) for value in (alpha, beta, k))
+    divisor: Tensor = (Tensor(reduce(add, squares)) * (scale / size) + offset) ** power
+    return (x / divisor).astype(dtype)
+
+
 def _move_towards(running: Any, value: Tensor, momentum: float | Tensor) -> None:
     if running is None:
         return
     if not isinstance(running, Tensor):
-        raise ArgumentError(f"batch_norm: running statistics are updated in place, which {type(running)} cannot be")
+        raise ArgumentError(f"running statistics are updated in place, which {type(running)} cannot be")
     with no_grad():
         running.copy_(running.astype(value.dtype) * (1 - momentum) + value.reshape(running.shape) * momentum)
 

@@ -1,4 +1,4 @@
-"""Padding and interpolation of the last axes. Interpolation works one axis at a time."""
+"""Padding, interpolation and pixel shuffles of the last axes. Interpolation works one axis at a time."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from locograd._base.dtypes import INT64
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions import padding
 from locograd._functions.gather import take_node
-from locograd._functions.manipulation import stack
+from locograd._functions.manipulation import moveaxis, stack
 from locograd._functions.repeating import repeat
 from locograd._ops.blocks import replace_at
 from locograd._ops.movement.shape import along_axis
@@ -152,3 +152,23 @@ def _linear_by_phases(x: Tensor, axis: int, factor: int) -> Tensor:
     offsets = [(phase + 0.5) / factor - 0.5 for phase in range(factor)]
     phases = [x * (1 - abs(d)) + (before if d < 0 else after) * abs(d) if d else x for d in offsets]
     return stack(phases, axis + 1).reshape(replace_at(x.shape, axis, length * factor))
+
+
+def pixel_shuffle(input: Any, upscale_factor: int) -> Tensor:
+    """Rearrange ``(..., channels * r * r, height, width)`` as ``(..., channels, height * r, width * r)``."""
+    x, (r,) = Tensor(node_of(input)), as_sizes("upscale_factor", upscale_factor, 1)
+    if x.ndim < 3 or x.shape[-3] % (r * r):
+        raise ShapeError(f"pixel_shuffle: input {x.shape} is not images whose channels are a multiple of {r * r}")
+    *batch, channels, height, width = x.shape
+    blocks = moveaxis(x.reshape(*batch, channels // (r * r), r, r, height, width), (-4, -3), (-3, -1))
+    return blocks.reshape(*batch, channels // (r * r), height * r, width * r)
+
+
+def pixel_unshuffle(input: Any, downscale_factor: int) -> Tensor:
+    """The inverse of `pixel_shuffle`."""
+    x, (r,) = Tensor(node_of(input)), as_sizes("downscale_factor", downscale_factor, 1)
+    if x.ndim < 3 or x.shape[-2] % r or x.shape[-1] % r:
+        raise ShapeError(f"pixel_unshuffle: input {x.shape} is not images whose sides are multiples of {r}")
+    *batch, channels, height, width = x.shape
+    blocks = moveaxis(x.reshape(*batch, channels, height // r, r, width // r, r), (-3, -1), (-4, -3))
+    return blocks.reshape(*batch, channels * r * r, height // r, width // r)
