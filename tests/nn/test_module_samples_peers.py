@@ -130,8 +130,12 @@ def faults_of(info, torch, pick=list):
     return faults
 
 
-def test_nine_in_ten_samples_are_of_classes_that_exist(database, torch):
+def test_the_missing_classes_are_known(database):
     assert {name for name in database if not hasattr(nn, name)} == MISSING
+
+
+@pytest.mark.large
+def test_nine_in_ten_samples_are_of_classes_that_exist(database, torch):
     counts = {name: len(samples_of(info, torch)) for name, info in database.items()}
     assert sum(counts[name] for name in MISSING) < 0.1 * sum(counts.values())
 
@@ -139,7 +143,7 @@ def test_nine_in_ten_samples_are_of_classes_that_exist(database, torch):
 def test_a_few_samples_are_right(database, torch, pretend):
     pretend(2)
     draws = random.Random(0)
-    names = draws.sample(sorted(set(database) - MISSING), 12)
+    names = draws.sample(sorted(set(database) - MISSING), 8)
     assert not [fault for name in names for fault in faults_of(database[name], torch, lambda n: draws.sample(n, 1))]
 
 

@@ -37,6 +37,8 @@ CASES = [
     case("LPPool1d", [ROWS], np.inf, 2),
     case("InstanceNorm3d", [VOLUMES], 4, momentum=0.3, affine=True, track_running_stats=True),
     case("LocalResponseNorm", [IMAGES], 4, 0.5, 0.6, 2),
+    case("CircularPad2d", [IMAGES], (-2, 3, 2, -1), large=False),
+    case("ReflectionPad2d", [IMAGES], (-4, 3, 2, -1)),
     case("PixelShuffle", [IMAGES], 2, large=False),
     case("PixelUnshuffle", [IMAGES], 2, large=False),
     case("CosineSimilarity", [ROWS[0], ROWS[1, :, :1]], large=False),
@@ -78,7 +80,12 @@ def test_ctc_loss_of_repeats_of_no_labels_and_of_too_many(torch):
     ours, theirs = (library.CTCLoss(0, "none", zero_infinity=True) for library in (nn, torch.nn))
     lengths = np.array([7, 1, 4, 5]), np.array([3, 1, 3, 0])
     assert_trains_like(ours, theirs, LOGITS, LABELS, *lengths, call=call, chunk=chunked_everywhere)
-    assert np.isinf(nn.functional.ctc_loss(LOGITS, LABELS, *lengths, reduction="none").compute()).tolist() == [0, 0, 1, 0]
+    assert np.isinf(nn.functional.ctc_loss(LOGITS, LABELS, *lengths, reduction="none").compute()).tolist() == [
+        0,
+        0,
+        1,
+        0,
+    ]
 
 
 @pytest.mark.large
@@ -93,13 +100,22 @@ def test_random_windows_on_random_chunks(name, seed, torch, pretend):
     arrays += [random.normal(size=(4, 2, *kernel)), random.normal(size=4)] * name.startswith("conv")
     arguments = {
         "conv3d": (stride, padding, dilation, 2),
-        "conv_transpose3d": (stride, padding, tuple(map(int, random.integers(0, np.maximum(stride, dilation)))), 2, dilation),
+        "conv_transpose3d": (
+            stride,
+            padding,
+            tuple(map(int, random.integers(0, np.maximum(stride, dilation)))),
+            2,
+            dilation,
+        ),
         "max_pool3d": (kernel, stride, padding, dilation, ceil_mode),
         "avg_pool3d": (kernel, stride, padding, ceil_mode, seed % 3 == 0),
     }[name]
     mine = [chunked_at_random(random, array, requires_grad=True) for array in arrays]
     other = [torch.tensor(array, requires_grad=True) for array in arrays]
-    ours, theirs = getattr(nn.functional, name)(*mine, *arguments), getattr(torch.nn.functional, name)(*other, *arguments)
+    ours, theirs = (
+        getattr(nn.functional, name)(*mine, *arguments),
+        getattr(torch.nn.functional, name)(*other, *arguments),
+    )
     lg.sin(ours).sum().backward()
     theirs.sin().sum().backward()
     for value, expected in zip([ours, *(x.grad for x in mine)], [theirs, *(x.grad for x in other)], strict=True):

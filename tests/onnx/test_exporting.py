@@ -89,6 +89,7 @@ def test_large_weights_go_into_a_file_of_their_own(path, monkeypatch):
             r"nextafter \(at .*test_exporting.py:\d+\), searchsorted",
         ),
         (lambda x: nn.functional.dropout(x), "random"),
+        (lambda x: nn.functional.max_pool1d(x, 2, return_indices=True), "pool_winners"),
         (lambda x: x * x.max().item(), "computes a value"),
         (lambda x: x[x > 0], "computes a value"),
         (lambda x: sum(row for row in x), "ops themselves change"),

@@ -127,7 +127,7 @@ def multi_margin_loss(
     (x, dtype), labels = _rows_of_scores(name, input), Tensor(node_of(target))
     x = x[None] if x.ndim == 1 and labels.shape == (1,) else x
     scores = Scores(name, x, weight)
-    labels = Tensor(apply(CheckIndices(scores.classes, from_the_end=False), node_of(scores.check_labels(labels, -1))))
+    labels = scores.check_labels(Tensor(apply(CheckIndices(scores.classes, from_the_end=False), labels._node)), -1)
     excess = relu(as_number(margin, x.dtype) - scores.at_labels(labels) + x)
     others = where(positions_along(x, -1) == labels[..., None], 0, excess if p == 1 else square(excess))
     losses, _ = scores.apply_weights(others.mean(-1), labels, labels >= 0)

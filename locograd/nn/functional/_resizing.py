@@ -12,6 +12,7 @@ from locograd._functions import padding
 from locograd._functions.gather import take_node
 from locograd._functions.manipulation import moveaxis, stack
 from locograd._functions.repeating import repeat
+from locograd._graph import Node
 from locograd._ops.blocks import replace_at
 from locograd._ops.movement.shape import along_axis
 from locograd._ops.movement.slicing import slice_axis
@@ -38,13 +39,20 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
         raise ArgumentError(f"pad: mode {mode!r} takes no value")
     widths = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[-2::-2], pad[::-2], strict=True))
     options = {"constant_values": value} if value else {}
-    x = node_of(padding.pad(Tensor(x), np.maximum(widths, 0), _NUMPY_MODES[mode], **options))
-    for axis, (before, after) in enumerate(widths):
-        kept = range(max(-before, 0), x.shape[axis] + min(after, 0))
-        if kept.start > kept.stop:
-            raise ShapeError(f"pad: {tuple(pad)} crops more than there is of shape {np.shape(input)}")
-        x = slice_axis(x, axis, kept)
-    return Tensor(x)
+
+    def extend(x: Node) -> Node:
+        return node_of(padding.pad(Tensor(x), np.maximum(widths, 0), _NUMPY_MODES[mode], **options))
+
+    def crop(x: Node) -> Node:
+        for axis, (before, after) in enumerate(widths):
+            kept = range(max(-before, 0), x.shape[axis] + min(after, 0))
+            if kept.start > kept.stop:
+                raise ShapeError(f"pad: {tuple(pad)} crops more than there is of shape {np.shape(input)}")
+            x = slice_axis(x, axis, kept)
+        return x
+
+    # As in PyTorch, only what is kept wraps around, whereas a mirror also shows what is cropped.
+    return Tensor(extend(crop(x)) if mode == "circular" else crop(extend(x)))
 
 
 def interpolate(
