@@ -6,7 +6,7 @@ from typing import Any
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.arranging.operands import as_integers, required
 from locograd._functions.creation import arange, full_like
-from locograd._functions.dispatch.labels import by_label, same_shape
+from locograd._functions.dispatch.labels import by_label, positional, same_shape
 from locograd._functions.elementwise import exp, log, logaddexp, maximum, square, where
 from locograd._functions.gather import take, take_along_axis
 from locograd._functions.padding import pad
@@ -54,6 +54,7 @@ def gaussian_nll_loss(
     return reduce_losses(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction).astype(dtype)
 
 
+@by_label(positional)
 def ctc_loss(
     log_probs: Any,
     targets: Any,

@@ -26,6 +26,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     return Tensor(result if bias is None else add(result, node_of(bias, matrix.dtype)))
 
 
+@by_label(positional)
 def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Tensor:
     """``input1 @ weight[k] @ input2 + bias[k]`` for each output ``k``, in the weight's dtype."""
     forms = node_of(weight)

@@ -7,6 +7,7 @@ from typing import Any
 
 from locograd._base.dtypes import FLOATS, accumulator
 from locograd._base.errors import ArgumentError, ShapeError
+from locograd._functions.dispatch.labels import by_label, positional
 from locograd._ops.movement.rechunking import refined_sizes
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import as_sizes
@@ -53,6 +54,7 @@ def _most_rows(options: LinearCrossEntropyOptions, rows: int, features: int, log
     return max(rows * features // max(logits * int(options.chunking_method.partition(":")[2] or 1), 1), 1)
 
 
+@by_label(positional)
 def linear_cross_entropy(
     input: Any,
     linear_weight: Any,

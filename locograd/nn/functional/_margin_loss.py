@@ -1,11 +1,13 @@
 """Losses that compare scores, or the distances of vectors, against a margin."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from locograd._base.dtypes import DType
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.arranging.operands import as_integers, positions_along, required
-from locograd._functions.dispatch.labels import by_label, same_shape
+from locograd._functions.dispatch.labels import by_label, paired, positional, same_shape
 from locograd._functions.elementwise import minimum, sqrt, square, where
 from locograd._functions.manipulation import broadcast_arrays
 from locograd._graph import apply
@@ -20,11 +22,19 @@ from locograd.nn.functional._normalisation import normalize
 _LEAST_SQUARED_LENGTH = 1e-12  # PyTorch's guard for the cosine of a vector of zeros
 
 
+def _align_operands(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """`paired`, also for operands that are given by keyword."""
+    call = inspect.signature(function).bind(*arguments, **options)
+    call.apply_defaults()
+    return paired(function, call.args, call.kwargs)
+
+
 def _hinge(x: Tensor) -> Tensor:
     """``max(x, 0)``. Unlike `relu`, and as in PyTorch's losses, it passes the gradient at zero."""
     return where(x < 0, 0, x)
 
 
+@by_label(_align_operands)
 def pairwise_distance(x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """The `p`-norm of ``x1 - x2 + eps`` along the last axis."""
     x, dtype = to_working_dtype(x1)
@@ -32,6 +42,7 @@ def pairwise_distance(x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepd
     return norm(differences, p, -1, keepdims=keepdim).astype(dtype)
 
 
+@by_label(_align_operands)
 def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`. A length below `eps` counts as `eps`."""
     x, dtype = to_working_dtype(x1)
@@ -64,6 +75,7 @@ def margin_ranking_loss(
     return reduce_losses(_hinge(as_number(margin, y.dtype) - y * (first - second)), reduction).astype(dtype)
 
 
+@by_label(_align_operands)
 def cosine_embedding_loss(
     input1: Any, input2: Any, target: Any, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -81,6 +93,7 @@ def cosine_embedding_loss(
     return reduce_losses(losses, reduction).astype(dtype)
 
 
+@by_label(_align_operands)
 def triplet_margin_loss(
     anchor: Any,
     positive: Any,
@@ -118,6 +131,7 @@ def _rows_of_scores(name: str, input: Any) -> tuple[Tensor, DType]:
     return x, dtype
 
 
+@by_label(positional)
 def multi_margin_loss(
     input: Any, target: Any, p: int = 1, margin: float = 1.0, weight: Any = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -134,6 +148,7 @@ def multi_margin_loss(
     return reduce_losses(losses, reduction).astype(dtype)
 
 
+@by_label(positional)
 def multilabel_margin_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
     """The hinge loss of each of a row's labels against each other class, divided by the number of classes.
 
@@ -152,6 +167,7 @@ def multilabel_margin_loss(input: Any, target: Any, *, reduction: str = "mean") 
     return reduce_losses(terms.sum((-2, -1)) / classes, reduction).astype(dtype)
 
 
+@by_label(_align_operands)
 def multilabel_soft_margin_loss(input: Any, target: Any, weight: Any = None, *, reduction: str = "mean") -> Tensor:
     """Each row's mean, along the last axis, of `binary_cross_entropy_with_logits`."""
     x, y, dtype = same_shape_operands("multilabel_soft_margin_loss", input, target)
