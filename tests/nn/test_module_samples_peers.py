@@ -11,7 +11,11 @@ import locograd as lg
 from locograd import nn
 from tests.support import assert_same, chunked_at_random
 
-pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.peers,
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.timeout(1800),  # on a busy machine, just importing the samples takes minutes
+]
 
 MISSING = {
     *(f"Lazy{kind}{axes}d" for kind in ("Conv", "ConvTranspose") for axes in (1, 2, 3)),
@@ -148,7 +152,6 @@ def test_a_few_samples_are_right(database, torch, pretend):
 
 
 @pytest.mark.large
-@pytest.mark.timeout(1800)
 def test_every_sample_is_right(database, torch, pretend):
     pretend(2)
     faults = [fault for name, info in database.items() if name not in MISSING for fault in faults_of(info, torch)]

@@ -26,7 +26,7 @@ CASES = [
     case("Conv3d", [VOLUMES], 4, 6, (3, 2, 3), (2, 1, 2), (2, 0, 1), (2, 1, 1), 2, large=False),
     case("Conv3d", [VOLUMES], 4, 2, (4, 2, 3), padding="same", padding_mode="reflect"),
     case("Conv3d", [VOLUMES[0]], 4, 2, (4, 2, 1), padding="same", dilation=(3, 1, 1), bias=False),
-    case("ConvTranspose3d", [VOLUMES], 4, 6, (3, 2, 2), (2, 1, 3), (1, 0, 1), (1, 0, 2), 2, large=False),
+    case("ConvTranspose3d", [VOLUMES], 4, 6, (3, 2, 2), (2, 1, 3), (1, 0, 1), (1, 0, 2), 2),
     case("ConvTranspose3d", [VOLUMES[0]], 4, 2, 2, (1, 2, 1), 1, 2, dilation=3),
     case("MaxPool3d", [TIED], (3, 2, 2), 2, 1, (2, 1, 1), True, True, large=False),
     case("MaxPool2d", [TIED[0]], (3, 2), 2, 1, (1, 2), True, True),
