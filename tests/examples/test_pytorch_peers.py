@@ -1,5 +1,7 @@
 """The examples that import from PyTorch: real models match it, are tuned on two locales, and go back."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -54,6 +56,18 @@ def test_resnet_18_learns_a_folder_and_goes_back(tmp_path, capsys):
     assert float(difference.split()[-1]) < 1e-3
 
 
+def losses_in_pytorch(model, tokens, steps):
+    import torch
+
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-3), []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (loss := model(tokens, labels=tokens).loss).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
 def test_smollm_has_pytorchs_gradients_is_tuned_with_lora_and_goes_back():
     import torch
     from transformers import AutoTokenizer
@@ -71,10 +85,11 @@ def test_smollm_has_pytorchs_gradients_is_tuned_with_lora_and_goes_back():
     with lg.local_cluster(2):
         ours = lg.from_torch(theirs, rows[:2, :5])
         assert_same_gradients(theirs, ours, rows[:3], lambda output: output["logits"], 1e-3)
+        wanted = losses_in_pytorch(copy.deepcopy(theirs), torch.tensor(rows), 8)
         losses = fine_tune(theirs, ours, rows, steps=8, batch_size=4)
         actual = ours.eval()(rows[:1])["logits"].compute()
         del ours
     expected = theirs(torch.tensor(rows[:1])).logits.detach().numpy()
     print(f"losses {losses}; the logits then differ by {abs(actual - expected).max():.1e}")
-    assert losses[-1] < losses[0] - 1
+    assert losses == pytest.approx(wanted, abs=1e-3) and losses[-1] < losses[0]
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-3)

@@ -10,27 +10,50 @@ from tests.support import image_loader, plain_step, small_cnn, write_images
 pytestmark = pytest.mark.timeout(600)  # the last test waits for NVRTC to compile the kernels of all
 
 ROWS, SIGNALS, IMAGES, IDS = (6, 4), (3, 4, 8), (3, 4, 6, 6), np.array([[0, 3, 3], [5, 1, 0], [2, 2, 4]])
+VOLUMES = (2, 4, 4, 4, 4)
+OF_TWO = "Bilinear CosineSimilarity PairwiseDistance Transformer TransformerDecoder TransformerDecoderLayer"
 ACTIVATIONS = (
     "ReLU ReLU6 LeakyReLU ELU GELU SiLU Mish Sigmoid LogSigmoid Tanh Softplus Hardtanh Hardswish Hardsigmoid GLU PReLU "
-    "Identity Dropout Flatten"
+    "Identity Dropout Flatten CELU SELU Hardshrink Softshrink Softsign Tanhshrink CosineSimilarity PairwiseDistance"
 )
 LAYERS = {
     **dict.fromkeys(ACTIVATIONS.split(), (ROWS,)),
-    **dict.fromkeys(["Softmax", "LogSoftmax"], (ROWS, 1)),
+    **dict.fromkeys(["Softmax", "LogSoftmax", "Softmin"], (ROWS, 1)),
     **dict.fromkeys(["LayerNorm", "RMSNorm", "BatchNorm1d"], (ROWS, 4)),
     **dict.fromkeys(["MaxPool1d", "AvgPool1d", "AdaptiveAvgPool1d"], (SIGNALS, 2)),
     **dict.fromkeys(["MaxPool2d", "AvgPool2d", "AdaptiveAvgPool2d"], (IMAGES, 2)),
     **dict.fromkeys(["Conv1d", "ConvTranspose1d"], (SIGNALS, 4, 2, 3)),
     **dict.fromkeys(["Conv2d", "ConvTranspose2d"], (IMAGES, 4, 2, 3, 2, 1)),
     **dict.fromkeys(["RNN", "GRU", "LSTM"], (SIGNALS, 8, 3)),
-    "Linear": (ROWS, 4, 3),
+    **dict.fromkeys(["Linear", "RNNCell", "GRUCell", "LSTMCell"], (ROWS, 4, 3)),
+    **dict.fromkeys(["PixelShuffle", "PixelUnshuffle", "LocalResponseNorm"], (IMAGES, 2)),
+    **dict.fromkeys(["MaxPool3d", "AvgPool3d", "AdaptiveAvgPool3d"], (VOLUMES, 2)),
+    **dict.fromkeys(["Conv3d", "ConvTranspose3d"], (VOLUMES, 4, 2, 3, 2, 1)),
+    **dict.fromkeys(["TransformerEncoderLayer", "TransformerDecoderLayer"], (SIGNALS, 8, 2, 6)),
+    **{
+        f"{name}{axes}d": (shape, *arguments)
+        for axes, shape in enumerate([SIGNALS, IMAGES, VOLUMES], 1)
+        for name, arguments in {
+            **dict.fromkeys(["ZeroPad", "ReflectionPad", "ReplicationPad", "CircularPad", "AdaptiveMaxPool"], (3,)),
+            **dict.fromkeys(["ConstantPad", "LPPool"], (2, 2)),
+            "InstanceNorm": (4,),
+            "Dropout": (),
+        }.items()
+    },
+    "Threshold": (ROWS, 0.5, -1),
+    "Softmax2d": (IMAGES,),
+    "BatchNorm3d": (VOLUMES, 4),
+    "Bilinear": (ROWS, 4, 4, 3),
+    "EmbeddingBag": (IDS, 6, 4),
+    "Transformer": (SIGNALS, 8, 2, 1, 1, 6),
+    "TransformerEncoder": (SIGNALS, nn.TransformerEncoderLayer(8, 2, 6), 1),
+    "TransformerDecoder": (SIGNALS, nn.TransformerDecoderLayer(8, 2, 6), 1),
     "Sequential": (ROWS, nn.Tanh(), nn.Flatten(0)),
     "Unflatten": (ROWS, 1, (2, 2)),
     "Embedding": (IDS, 6, 4),
     "ByteEmbedding": (IDS, 4),
     "GroupNorm": (IMAGES, 2, 4),
     "BatchNorm2d": (IMAGES, 4),
-    "Dropout2d": (IMAGES,),
     "Upsample": (IMAGES, (7, 9), None, "bilinear"),
     "MultiheadAttention": (SIGNALS, 8, 2, 0.25),
     "TransformerBlock": (SIGNALS, 8, 2),
@@ -77,7 +100,8 @@ def test_a_layer_and_its_gradients(name, like_the_cpu):
     def results():
         shape, *arguments = LAYERS[name]
         layer, x = getattr(nn, name)(*arguments).astype("float64"), data(shape)
-        y = layer(x, x, x, need_weights=False) if name == "MultiheadAttention" else layer(x)
+        inputs = (x, x[::-1]) if name in OF_TWO.split() else (x,)
+        y = layer(x, x, x, need_weights=False) if name == "MultiheadAttention" else layer(*inputs)
         y = y[0] if isinstance(y, tuple) else y
         (y * np.random.default_rng(1).standard_normal(y.shape)).sum().backward()
         return [y, *layer.state_dict().values(), *(t.grad for t in [x, *layer.parameters()] if t.grad is not None)]
@@ -89,8 +113,18 @@ def test_a_layer_and_its_gradients(name, like_the_cpu):
 def test_a_loss_and_its_gradient(name, like_the_cpu):
     def results():
         x, random = data(ROWS), np.random.default_rng(1)
-        target = random.integers(0, 4, 6) if name in ("CrossEntropyLoss", "NLLLoss") else random.random(ROWS)
-        loss = getattr(nn, name)()(nn.functional.sigmoid(x), lg.tensor(target))
+        labels, signs = random.integers(0, 4, 6), random.choice([-1.0, 1.0], ROWS)
+        others = {
+            **dict.fromkeys(["CrossEntropyLoss", "NLLLoss", "MultiMarginLoss", "LinearCrossEntropyLoss"], (labels,)),
+            **dict.fromkeys(["GaussianNLLLoss", "TripletMarginLoss"], random.random((2, *ROWS))),
+            "MarginRankingLoss": (random.random(ROWS), signs),
+            "CosineEmbeddingLoss": (random.random(ROWS), signs[:, 0]),
+            "MultiLabelMarginLoss": (random.integers(-1, 4, ROWS),),
+            "CTCLoss": ([1, 2], [6], [2]),
+        }.get(name, (random.random(ROWS),))
+        layer = getattr(nn, name)(*(4, 4) * (name == "LinearCrossEntropyLoss")).double()
+        layer.load_state_dict({key: random.random(value.shape) for key, value in layer.state_dict().items()})
+        loss = layer(nn.functional.sigmoid(x), *map(lg.tensor, others))
         loss.backward()
         return loss, x.grad
 

@@ -12,7 +12,10 @@ BINARY = (
     "maximum minimum max min remainder fmod logical_and logical_or logical_xor eq ne lt le gt ge mul multiply atan2 "
     "hypot logaddexp true_divide"
 )
-ACTIVATIONS = "relu relu6 silu mish hardswish hardsigmoid hardtanh leaky_relu gelu glu softplus logsigmoid elu"
+ACTIVATIONS = (
+    "relu relu6 silu mish hardswish hardsigmoid hardtanh leaky_relu gelu glu softplus logsigmoid elu celu selu "
+    "hardshrink softshrink"
+)
 
 
 def arithmetic(x, i):
@@ -107,7 +110,12 @@ def layers(x, i):
     )
     yield from (F.cross_entropy(x.mT, i, label_smoothing=0.1), F.nll_loss(x.mT, i, reduction="sum"))
     yield F.scaled_dot_product_attention(image, image.exp(), image, is_causal=True)
-    yield F.batch_norm(x, None, None, training=True)
+    yield from (F.batch_norm(x, None, None, training=True), F.instance_norm(x, weight=w[:, 0]), F.threshold(x, 0.5, -1))
+    yield from (F.pixel_shuffle(x[..., None], 2), F.pixel_unshuffle(image, 2), F.cosine_similarity(x, x.exp()))
+    volume, kernel = image.unflatten(3, (2, 3)), w.view(1, 1, 4, 2, 3)
+    yield from (F.conv3d(volume, kernel, padding=1), F.conv_transpose3d(volume, kernel), F.max_pool3d(volume, 2))
+    yield from (F.avg_pool3d(volume, 2), F.adaptive_avg_pool3d(volume, 2), F.bilinear(x, x[..., :4], w.T[None]))
+    yield from (F.interpolate(volume, (3, 4, 5), mode=mode) for mode in ("nearest", "trilinear"))
 
 
 def aliases(x, i):

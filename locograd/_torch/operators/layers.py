@@ -12,7 +12,8 @@ _REDUCTIONS = ("none", "mean", "sum")
 # Their arguments have the same names here.
 _ALIKE = (
     "linear relu relu6 silu mish sigmoid hardswish hardsigmoid hardtanh leaky_relu gelu glu softplus prelu softmax "
-    "log_softmax rms_norm pad adaptive_avg_pool1d adaptive_avg_pool2d"
+    "log_softmax rms_norm pad adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d celu selu hardshrink softshrink "
+    "threshold pixel_shuffle pixel_unshuffle bilinear cosine_similarity"
 )
 RULES |= {name: getattr(F, name) for name in _ALIKE.split()} | {"log_sigmoid": F.logsigmoid}
 
@@ -23,16 +24,16 @@ def _sliding(function: Callable[..., Any], **options: Any) -> Any:
     return function(**options | {name: x[0] if len(x) == 1 else tuple(x) or None for name, x in lists.items()})
 
 
-_SLIDING = "conv1d conv2d conv_transpose1d conv_transpose2d max_pool1d max_pool2d avg_pool1d avg_pool2d"
-RULES |= {name: partial(_sliding, getattr(F, name)) for name in _SLIDING.split()}
+_SLIDING = [f"{name}{axes}d" for name in ("conv", "conv_transpose", "max_pool", "avg_pool") for axes in (1, 2, 3)]
+RULES |= {name: partial(_sliding, getattr(F, name)) for name in _SLIDING}
 
 
 def _resize(mode: str, input: Tensor, output_size: Any, scale_factors: Any, align_corners: Any = None) -> Any:
     return F.interpolate(input, output_size, scale_factors, mode, align_corners)
 
 
-_MODES = {"nearest1d": "nearest", "nearest2d": "nearest", "linear1d": "linear", "bilinear2d": "bilinear"}
-RULES |= {f"upsample_{name}.vec": partial(_resize, mode) for name, mode in _MODES.items()}
+_MODES = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d")
+RULES |= {f"upsample_{name}.vec": partial(_resize, name[:-2]) for name in _MODES}
 
 
 def _loss(function: Callable[..., Any], input: Tensor, target: Tensor, reduction: int, **options: Any) -> Any:
@@ -84,6 +85,11 @@ def _group_norm(input: Tensor, num_groups: int, weight: Any, bias: Any, eps: flo
 @rule("batch_norm")
 def _batch_norm(cudnn_enabled: bool, **options: Any) -> Any:
     return F.batch_norm(**options)
+
+
+@rule("instance_norm")
+def _instance_norm(cudnn_enabled: bool, **options: Any) -> Any:
+    return F.instance_norm(**options)
 
 
 @rule("scaled_dot_product_attention")
