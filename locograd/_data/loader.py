@@ -16,6 +16,7 @@ from locograd._data.assignment import Assignment
 from locograd._data.order import DEFAULT_STREAMS, ShuffledOrder, default_width
 from locograd._data.row_plan import RowPlan
 from locograd._data.sources import segment_edges
+from locograd._data.transform import apply_transform
 from locograd._data.versions import PinnedVersions
 from locograd._functions.dispatch.labels import labelled_among
 from locograd._runtime.client.session import current_locales
@@ -214,7 +215,7 @@ class Epoch:
         rows = self._order.batch(start, stop) if self._order else np.arange(start, stop)
         nodes = loader._plan.batch(rows, even_sizes(len(rows), len(locales)), self._assignment.requests(rows, stop))
         batch = tuple(map(Tensor, nodes))
-        return batch if loader.transform is None else _as_batch(loader.transform(*batch))
+        return batch if loader.transform is None else apply_transform(loader.transform, batch)
 
 
 def _check_labels(inputs: Sequence[Any]) -> None:
@@ -229,9 +230,3 @@ def _check_labels(inputs: Sequence[Any]) -> None:
                 f"DataLoader pairs its inputs by position, but two have the same {what} in different orders; "
                 "use b.reindex_like(a).transpose(*a.dims), or pass their data if that is meant"
             )
-
-
-def _as_batch(transformed: Any) -> tuple[Tensor, ...]:
-    if transformed is None:
-        raise ArgumentError("DataLoader: transform returned None; it must return the batch's tensors")
-    return tuple(transformed) if isinstance(transformed, tuple | list) else (transformed,)
