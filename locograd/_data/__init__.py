@@ -1,5 +1,10 @@
 """`DataLoader`: batches of rows, which the workers read from storage themselves. Start at `loader`.
 
-`order` says which rows make a batch, and `row_plan` records the inputs' expressions for those rows alone.
-`assignment` says which locale reads what; there, `prefetch` caches it. `sources` defines the terms.
+`selection` says which rows make an epoch, `order` which of them make a batch, and `row_plan` records the inputs'
+expressions for those rows alone. `assignment` says which locale reads what; there, `prefetch` caches it. `sources`
+defines the terms.
 """
+
+from locograd._data.selection import random_split
+
+__all__ = ["random_split"]

@@ -15,11 +15,12 @@ import numpy as np
 from dask.utils import format_bytes
 
 from locograd._backends.namespace import HOST, Array
-from locograd._base.chunks import even_sizes
+from locograd._base.chunks import Edges, even_sizes
 from locograd._base.errors import MemoryBudgetError
 from locograd._data.order import Grouping, ShuffledOrder, rows_drawn
 from locograd._data.prefetch import READING_THREADS, CacheBudget, PrefetchCache
-from locograd._data.sources import JoinedReader, RowSource, block_edges, segment_edges
+from locograd._data.selection import Selection
+from locograd._data.sources import JoinedReader, RowSource, Segments, block_edges, pack_mask, segment_edges, unpack_mask
 from locograd._ops.checksums import checksum_of, label_of
 from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import Locale, machine_of
@@ -36,9 +37,9 @@ class _ByStream:
     owned: tuple[tuple[int, int], ...]
     direct: tuple[tuple[int, int], ...] | None
 
-    def segments_of(self, part: int, edges: Array, *, owned: bool) -> Array:
+    def segments_of(self, part: int, segments: Segments, *, owned: bool) -> Array:
         first, stop = (self.owned if owned or not self.direct else self.direct)[part]
-        numbers = np.arange(len(edges) - 1)
+        numbers = np.arange(len(segments.starts))
         return (first <= numbers) & (numbers < stop)
 
 
@@ -50,10 +51,10 @@ class _RoundRobin:
     consecutive: int
     direct: tuple[int, ...] | None
 
-    def segments_of(self, part: int, edges: Array, *, owned: bool) -> Array:
+    def segments_of(self, part: int, segments: Segments, *, owned: bool) -> Array:
         if self.direct:
-            return np.searchsorted(np.cumsum(self.direct), edges[:-1] % sum(self.direct), "right") == part
-        return np.arange(len(edges) - 1) // self.consecutive % self.parts == part
+            return np.searchsorted(np.cumsum(self.direct), segments.starts % sum(self.direct), "right") == part
+        return np.arange(len(segments.starts)) // self.consecutive % self.parts == part
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class SourceAssignment:
 
     source: RowSource
     order_sources: tuple[RowSource, ...]  # whose chunks make the segments
+    used: bytes | None  # a packed mask of the segments that have rows of the epoch; the others get no number
     grouping: Grouping | None  # without one, each segment is a group
     rows: int
     scheme: _ByStream | _RoundRobin
@@ -78,9 +80,10 @@ class SourceAssignment:
         caches: dict[tuple[int, int], tuple[PrefetchCache, Array]] = leased["caches"]
         if (key := (self.number, part)) not in caches:
             edges = segment_edges(self.order_sources, self.rows)
-            mine, owned = (self.scheme.segments_of(part, edges, owned=flag) for flag in (False, True))
-            groups = self.grouping.groups() if self.grouping else np.arange(len(edges) - 1)
-            caches.setdefault(key, (PrefetchCache(self.source, edges, groups, mine, self.budget), owned))
+            segments = Segments.between(edges, unpack_mask(self.used, len(edges) - 1))
+            mine, owned = (self.scheme.segments_of(part, segments, owned=flag) for flag in (False, True))
+            groups = self.grouping.groups() if self.grouping else np.arange(len(segments.starts))
+            caches.setdefault(key, (PrefetchCache(self.source, segments, groups, mine, self.budget), owned))
         return caches[key]
 
 
@@ -138,9 +141,10 @@ class _MemoryNeeds(NamedTuple):
 
 
 class Assignment:
-    """Assigns all stored inputs to some locales for an epoch. Without an `order`, rows come as they are stored.
+    """Assigns all stored inputs to some locales for an epoch.
 
-    If it `may_spill`, open groups that do not fit in memory are kept on disk.
+    Without an `order`, rows come as the `selection` lists them, or else as they are stored. If it `may_spill`, open
+    groups that do not fit in memory are kept on disk.
     """
 
     def __init__(
@@ -149,6 +153,7 @@ class Assignment:
         order_sources: tuple[RowSource, ...],
         rows: int,
         batch_size: int,
+        selection: Selection | None,
         order: ShuffledOrder | None,
         locales: list[Locale],
         lease: scratch.Lease,
@@ -156,17 +161,25 @@ class Assignment:
         may_spill: bool,
     ) -> None:
         self.locales = machine_of(locales).names
-        self._order, self._rows, self._batch_size = order, rows, min(batch_size, rows)
+        self._order, self._length = order, selection.length if selection else rows
+        self._listed = selection.indices if selection and not order else None
+        self._is_scattered = bool(selection and not order and not selection.is_ascending)
+        self._batch_size = min(batch_size, self._length)
         self._shares = even_sizes(self._batch_size, len(locales))
-        self._edges = [segment_edges(order_sources if order else [source], rows) for source in sources]
-        by_stream = order and sources and _assign_streams(order.bounds, order.offsets, self._shares, len(locales))
-        schemes = [by_stream or self._assign_round_robin(*pair) for pair in zip(sources, self._edges, strict=True)]
-        needs = [self._needs(*triple) for triple in zip(sources, self._edges, schemes, strict=True)]
+        edges = [segment_edges(order_sources if order else [source], rows) for source in sources]
+        used = [order.used if order else selection.counts(each) > 0 if selection else None for each in edges]
+        self._segments = list(map(Segments.between, edges, used))
+        by_stream = None
+        if order and sources:
+            stored = np.append(0, np.cumsum(self._segments[0].stops - self._segments[0].starts))[list(order.bounds)]
+            by_stream = _assign_streams(order.bounds, order.offsets, tuple(stored.tolist()), self._shares, len(locales))
+        schemes = [by_stream or self._assign_round_robin(*pair) for pair in zip(sources, edges, strict=True)]
+        needs = [self._needs(*triple) for triple in zip(sources, self._segments, schemes, strict=True)]
         budgets = self._allot(needs, machine_of(locales).budget, may_spill)
-        grouping, names = order.grouping if order else None, self.locales
+        grouping, names, masks = order.grouping if order else None, self.locales, map(pack_mask, used)
         self._assigned = [
-            SourceAssignment(s, order_sources if order else (s,), grouping, rows, scheme, budget, lease, i, names)
-            for i, (s, scheme, budget) in enumerate(zip(sources, schemes, budgets, strict=True))
+            SourceAssignment(s, order_sources if order else (s,), mask, grouping, rows, scheme, budget, lease, i, names)
+            for i, (s, mask, scheme, budget) in enumerate(zip(sources, masks, schemes, budgets, strict=True))
         ]
 
     def _allot(self, needs: Sequence[_MemoryNeeds], budget: int, may_spill: bool) -> list[CacheBudget]:
@@ -193,33 +206,47 @@ class Assignment:
             on_disk, memory = i in spilled, least[i] + ahead[i] + leftover[i]
             readers = fitting[i] if is_wide or on_disk else READING_THREADS + 1
             read_ahead = need.ahead if on_disk else ahead[i]
-            budgets.append(CacheBudget(need.open, read_ahead, leftover[i], readers, memory, on_disk))
+            budgets.append(
+                CacheBudget(need.open, read_ahead, leftover[i], readers, memory, on_disk, self._is_scattered)
+            )
         return budgets
 
     def requests(self, rows: Array, stop: int) -> list[BatchRequest]:
         """For the batch of `rows`, which ends at position `stop` of the epoch."""
         shares, requests = even_sizes(len(rows), len(self.locales)), []
         upcoming = self._order.upcoming(stop, self._batch_size) if self._order and self._assigned else None
-        for assigned, edges in zip(self._assigned, self._edges, strict=True):
+        for assigned, segments in zip(self._assigned, self._segments, strict=True):
             if not self._order:
-                first, last = np.searchsorted(edges, (stop, stop + self._batch_size), "right") - 1
-                upcoming = np.arange(first, min(last + 1 + len(self.locales), len(edges) - 1))
+                upcoming = self._upcoming(segments, stop)
             is_direct = len(self.locales) == 1 or (bool(assigned.scheme.direct) and shares == self._shares)
             requests.append(BatchRequest(assigned, rows, shares, is_direct, upcoming))
         return requests
 
+    def _upcoming(self, segments: Segments, position: int) -> Array:
+        """Without an order: the segments of the batch at `position`, and if rows ascend, the next for each locale."""
+        if position >= self._length:
+            return np.arange(0)
+        if self._listed is not None and self._is_scattered:
+            return np.unique(segments.containing(self._listed[position : position + self._batch_size]))
+        ends = [position, min(position + self._batch_size, self._length - 1)]
+        first, last = segments.containing(ends if self._listed is None else self._listed[ends])
+        return np.arange(first, min(last + 1 + len(self.locales), len(segments.starts)))
+
     def _assign_round_robin(self, source: RowSource, edges: Array) -> _RoundRobin:
         parts, size, overlaps = len(self.locales), self._batch_size, len(source.taps) > 1
+        consecutive = _CONSECUTIVE if overlaps else 1
+        if self._listed is not None:  # a locale cannot tell which segments its shares will need
+            return _RoundRobin(parts, consecutive, None)
         # Shares that meet within a segment, or anywhere if windows overlap, both read a chunk.
-        boundaries = self._rows // size * parts
+        boundaries = self._length // size * parts
         if not overlaps and boundaries <= len(edges):
-            splits = np.arange(0, self._rows, size)[:, None] + np.cumsum(self._shares)
-            boundaries = int((~np.isin(splits[splits < self._rows], edges)).sum())
+            splits = np.arange(0, self._length, size)[:, None] + np.cumsum(self._shares)
+            boundaries = int((~np.isin(splits[splits < self._length], edges)).sum())
         is_direct = parts == 1 or (boundaries <= _MOST_READ_TWICE * len(edges) and len(self._shares) == parts)
-        return _RoundRobin(parts, _CONSECUTIVE if overlaps else 1, self._shares if is_direct else None)
+        return _RoundRobin(parts, consecutive, self._shares if is_direct else None)
 
-    def _needs(self, source: RowSource, edges: Array, scheme: _ByStream | _RoundRobin) -> _MemoryNeeds:
-        low, high = source.regions(edges)
+    def _needs(self, source: RowSource, segments: Segments, scheme: _ByStream | _RoundRobin) -> _MemoryNeeds:
+        low, high = source.regions(segments)
         sizes, blocks = (high - low) * source.row_bytes, block_edges(source.reader)
         is_aligned = bool(np.isin([low[high > low], high[high > low]], [*blocks, *source.bounds]).all())
         is_aligned &= int(sizes.sum()) <= (source.bounds[1] - source.bounds[0]) * source.row_bytes
@@ -230,9 +257,14 @@ class Assignment:
             largest = np.maximum.reduceat(groups, self._order.grouping.firsts()[:-1])
             held = max(int(largest[(a <= bounds) & (bounds < b)].sum()) for a, b in scheme.direct or scheme.owned)
         block = int(np.diff(blocks).max()) * source.row_bytes
-        share = int(sizes.sum()) * self._shares[0] // self._rows
-        leftovers = int(sizes.sum()) if self._order else 2 * (held + block)
+        share = int(sizes.sum()) * self._shares[0] // self._length
+        leftovers = int(sizes.sum()) if self._order or self._is_scattered else 2 * (held + block)
         overhang, leftover = (0, 0) if is_aligned else (block, 2 * leftovers)
+        if self._is_scattered and isinstance(
+            scheme, _RoundRobin
+        ):  # it keeps all that fits, and reads one more segment beside that
+            mine = np.bincount(np.arange(len(sizes)) // scheme.consecutive % len(self.locales), sizes).max()
+            return _MemoryNeeds(held, held, overhang + held, max(int(mine) - held, 0), leftover)
         return _MemoryNeeds(held, int(sizes.max()), overhang, min(held + share, int(sizes.sum()) - held), leftover)
 
     def _budget_message(self, needed: int, budget: int, may_spill: bool) -> str:
@@ -251,11 +283,14 @@ class Assignment:
         )
 
 
-@lru_cache(maxsize=8)  # it is the same each epoch
-def _assign_streams(bounds: tuple[int, ...], edges: tuple[int, ...], shares: tuple[int, ...], parts: int) -> _ByStream:
-    """For streams that start at the segments `bounds` and the rows `edges`, and a full batch in `shares`."""
+@lru_cache(maxsize=8)  # without weights, it is the same each epoch
+def _assign_streams(bounds: Edges, edges: Edges, stored: Edges, shares: tuple[int, ...], parts: int) -> _ByStream:
+    """For a full batch in `shares`, and streams that start at the segments `bounds`.
+
+    The streams before each one give `edges` rows, for which they read `stored` rows.
+    """
     rows, size, offsets = edges[-1], sum(shares), np.array(edges)
-    owners = (offsets[:-1] + offsets[1:]) * parts // (2 * rows)
+    owners = np.add(stored[:-1], stored[1:]) * parts // (2 * stored[-1])
     owned = np.searchsorted(owners, np.arange(parts + 1))
     # Where each stream's rows start in a batch: on average, and in a sample of batches, since they are rounded.
     starts = np.unique(np.linspace(0, rows // size - 1, _SAMPLED_BATCHES).astype(int)) * size
@@ -265,7 +300,7 @@ def _assign_streams(bounds: tuple[int, ...], edges: tuple[int, ...], shares: tup
         (int(np.searchsorted(places.max(0)[1:], start, "right")), int(np.searchsorted(places.min(0)[:-1], stop)))
         for start, stop in pairwise(accumulate(shares, initial=0))
     ]
-    twice = sum(offsets[stop] - offsets[first] for first, stop in direct) / rows - 1
+    twice = sum(stored[stop] - stored[first] for first, stop in direct) / stored[-1] - 1
     is_direct = twice <= _MOST_READ_TWICE and len(direct) == parts
 
     def in_segments(spans: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:

@@ -13,9 +13,10 @@ from locograd._backends.namespace import Array
 from locograd._base.chunks import even_sizes
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._data.assignment import Assignment
-from locograd._data.order import DEFAULT_STREAMS, ShuffledOrder, default_width
+from locograd._data.order import DEFAULT_STREAMS, SampledOrder, ShuffledOrder, default_width
 from locograd._data.row_plan import RowPlan
-from locograd._data.sources import segment_edges
+from locograd._data.selection import Selection
+from locograd._data.sources import Segments, segment_edges
 from locograd._data.transform import apply_transform
 from locograd._data.versions import PinnedVersions
 from locograd._functions.dispatch.labels import labelled_among
@@ -52,6 +53,11 @@ class DataLoader:
         ``transform(*batch)`` gives the batch to use instead, for augmentation.
     lanes : int, optional
         Open only this many chunks at once, in memory. That mixes a sorted store less well.
+    indices : array_like of int or bool, optional
+        An epoch is these rows, in this order unless it is shuffled. Only their chunks are read. See `random_split`.
+    weights : array_like, optional
+        One for each row of the tensors. An epoch is then as many draws as there are rows, or `indices`, with
+        replacement and in proportion to the weights. They come in a random order, whatever `shuffle` is.
 
     Examples
     --------
@@ -68,10 +74,12 @@ class DataLoader:
         drop_last: bool = False,
         transform: Callable[..., Any] | None = None,
         lanes: int | None = None,
+        indices: Any = None,
+        weights: Any = None,
     ) -> None:
         if any(isinstance(item, tuple) and any(getattr(part, "ndim", 0) for part in item) for item in tensors):
             raise ArgumentError("DataLoader takes each tensor as an argument of its own: (x, y) would be two rows")
-        _check_labels(tensors)
+        _check_labels((*tensors, weights))
         nodes = [node_of(tensor) for tensor in tensors]
         if not nodes or not all(node.ndim for node in nodes):
             raise ArgumentError("DataLoader takes one or more tensors, each with its rows along the first axis")
@@ -85,19 +93,25 @@ class DataLoader:
                 raise ArgumentError(f"DataLoader: {name} must be an integer of at least {least}, not {value!r}")
         if transform is not None and not callable(transform):
             raise ArgumentError(f"DataLoader: transform must be a function of a batch's tensors, not {transform!r}")
-        self.batch_size, self.shuffle = int(batch_size), bool(shuffle)
+        self.batch_size, self.shuffle = int(batch_size), bool(shuffle) or weights is not None
         self._seed, self.lanes = (None if value is None else int(value) for value in (seed, lanes))
         self._steps_before = STREAM.steps_taken
         self.drop_last, self.transform = bool(drop_last), transform
         self._rows = nodes[0].shape[0]
+        is_whole = not self._rows or (indices is None and weights is None)
+        self._selection = None if is_whole else Selection(self._rows, indices, weights)
+        self._length = self._selection.length if self._selection else self._rows  # of an epoch, in rows
         if not len(self):
-            cause = f"drop_last leaves nothing of {self._rows} rows" if self._rows else "the dataset is empty"
+            cause = f"drop_last leaves nothing of {self._length} rows" if self._rows else "the dataset is empty"
             raise ArgumentError(f"DataLoader has no batches: {cause}")
         self._inputs, self._plan = nodes, RowPlan(nodes)
-        self._edges = tuple(segment_edges(self._plan.order_sources, self._rows).tolist())
-        regions = (source.regions(np.array(self._edges)) for source in self._plan.sources)
+        edges = segment_edges(self._plan.order_sources, self._rows)
+        self._edges = tuple(edges.tolist())
+        segments = Segments.between(edges, self._selection.counts(edges) > 0 if self._selection else None)
+        regions = (source.regions(segments) for source in self._plan.sources)
         sizes = (int((b - a).max()) * s.row_bytes for s, (a, b) in zip(self._plan.sources, regions, strict=True))
-        self._default_width = default_width(self._edges, sum(sizes))
+        height = self._selection.height(edges) if self._selection else int(np.diff(edges).max())
+        self._default_width = default_width(len(segments.starts), height, sum(sizes))
         self._position = (0, 0)  # the epoch and batch that come next
         self._resumes = False
 
@@ -115,7 +129,7 @@ class DataLoader:
         self._seed = self._given["seed"] = int(value)
 
     def __len__(self) -> int:
-        return self._rows // self.batch_size if self.drop_last else -(-self._rows // self.batch_size)
+        return self._length // self.batch_size if self.drop_last else -(-self._length // self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         epoch, first = self._next_pass()
@@ -144,6 +158,10 @@ class DataLoader:
         """
         adopted = copy(self)
         adopted._adopt(state)
+        for name in ("indices", "weights"):
+            if "rows" in state and (name in state) != (name in self._digests()):
+                has, lacks = ("with", "has none") if name in state else ("without", "has them")
+                raise ArgumentError(f"the state is of a loader {has} {name}, and this one {lacks}")
         if missing := [name for name in adopted.state_dict() if name not in state]:
             raise ArgumentError(f"this is not the state of a DataLoader: it lacks {', '.join(missing)}")
         for name, value in adopted._ordering().items():
@@ -166,32 +184,52 @@ class DataLoader:
         chunks = {"stored_chunks": len(self._edges) - 1 if self.shuffle else 0}
         if self.shuffle and self.lanes is None:
             chunks["open_chunks"] = min(DEFAULT_STREAMS * self._default_width, len(self._edges) - 1)
-        return {"rows": self._rows, **{name: getattr(self, name) for name in options}, **chunks}
+        return {"rows": self._rows, **{name: getattr(self, name) for name in options}, **chunks, **self._digests()}
+
+    def _digests(self) -> dict[str, str]:
+        """Of the `indices` and the `weights`, where they are given."""
+        return self._selection.digests if self._selection else {}
+
+    def _spread_rows(self, count: int) -> Array:
+        """Up to `count` ascending rows, evenly spread over those that it can give."""
+        total = len(self._selection.ascending) if self._selection else self._rows
+        places = np.linspace(0, total - 1, count).round().astype(np.int64)
+        return np.unique(self._selection.ascending[places] if self._selection else places)
 
     def _sample(self, rows: Array) -> tuple[Tensor, ...]:
         """These ascending rows, without the transform. Only their chunks are read."""
         locales, versions = current_locales(allow_cached=True), PinnedVersions(self._inputs)
-        assignment = self._assign(len(rows), None, Lease(), versions, locales)
+        assignment = self._assign(len(rows), None, None, Lease(), versions, locales)
         nodes = self._plan.batch(rows, even_sizes(len(rows), len(locales)), assignment.requests(rows, self._rows))
         return tuple(map(Tensor, nodes))
 
     def _assign(
-        self, size: int, order: ShuffledOrder | None, lease: Lease, versions: PinnedVersions, locales: list[Locale]
+        self,
+        size: int,
+        selection: Selection | None,
+        order: ShuffledOrder | None,
+        lease: Lease,
+        versions: PinnedVersions,
+        locales: list[Locale],
     ) -> Assignment:
         """Who reads what for batches of `size`. It also computes the values that they share."""
         plan, may_spill = self._plan, order is not None and self.lanes is None
         sources = [replace(source, reader=versions.pinned(source.reader)) for source in plan.sources]
-        assigned = Assignment(sources, plan.order_sources, self._rows, size, order, locales, lease, may_spill=may_spill)
+        assigned = Assignment(
+            sources, plan.order_sources, self._rows, size, selection, order, locales, lease, may_spill=may_spill
+        )
         plan.prepare(machine_of(locales).budget // 8, versions.key)
         return assigned
 
     def _order(self, epoch: int) -> ShuffledOrder | None:
         if not self.shuffle:
             return None
-        if self.lanes is not None:
-            return ShuffledOrder(self._edges, self.lanes, self.seed, epoch)
         # With the bits that lg.random draws from the same seed, it would sort the rows by a random tensor.
-        return ShuffledOrder(self._edges, DEFAULT_STREAMS, self.seed ^ _GOLDEN, epoch, self._default_width)
+        by_default = (DEFAULT_STREAMS, self.seed ^ _GOLDEN, self._default_width)
+        streams, seed, width = by_default if self.lanes is None else (self.lanes, self.seed, 1)
+        if self._selection:
+            return SampledOrder(*self._selection.draw(self._edges, self.seed, epoch), streams, seed, epoch, width)
+        return ShuffledOrder(self._edges, streams, seed, epoch, width)
 
 
 class Epoch:
@@ -199,11 +237,13 @@ class Epoch:
 
     def __init__(self, loader: DataLoader, number: int) -> None:
         self._loader, self._versions, self._order = loader, PinnedVersions(loader._inputs), loader._order(number)
-        self._assign = partial(loader._assign, loader.batch_size, self._order, Lease(), self._versions)
+        self._assign = partial(
+            loader._assign, loader.batch_size, loader._selection, self._order, Lease(), self._versions
+        )
         self._assignment = self._assign(current_locales(allow_cached=True))
 
     def rows_in(self, index: int) -> int:
-        return min(self._loader.batch_size, self._loader._rows - index * self._loader.batch_size)
+        return min(self._loader.batch_size, self._loader._length - index * self._loader.batch_size)
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         loader, locales = self._loader, current_locales(allow_cached=True)
@@ -212,7 +252,10 @@ class Epoch:
             self._assignment = self._assign(locales)
         start = index * loader.batch_size
         stop = start + self.rows_in(index)
-        rows = self._order.batch(start, stop) if self._order else np.arange(start, stop)
+        if self._order:
+            rows = self._order.batch(start, stop)
+        else:
+            rows = loader._selection.indices[start:stop].copy() if loader._selection else np.arange(start, stop)
         nodes = loader._plan.batch(rows, even_sizes(len(rows), len(locales)), self._assignment.requests(rows, stop))
         batch = tuple(map(Tensor, nodes))
         return batch if loader.transform is None else apply_transform(loader.transform, batch)

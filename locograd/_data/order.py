@@ -5,7 +5,7 @@ shuffles its rows; a batch interleaves all streams. Runs resume by this order, s
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise, zip_longest
 from math import isqrt
@@ -28,19 +28,18 @@ _OPEN_BYTES = 1 << 30
 _WIDTHS = (32, 256)  # the least is for hundreds of classes in large segments; the first batch waits for them all
 
 
-def default_width(edges: Edges, segment_bytes: int) -> int:
-    """How many segments each of the default streams opens at once.
+def default_width(segments: int, height: int, segment_bytes: int) -> int:
+    """How many segments each of the default streams opens at once, if one gives up to `height` rows.
 
     Segments of few rows need fewer, as a shuffle of the segments nearly shuffles the rows; of one row, it does.
     """
-    height, segments = int(np.diff(edges).max()), len(edges) - 1
     if height == 1:
         return 1
     fitting = _OPEN_BYTES // (DEFAULT_STREAMS * max(segment_bytes, 1))
     return min(max(fitting, min(height, _WIDTHS[0])), _WIDTHS[1], -(-segments // DEFAULT_STREAMS))
 
 
-def _permutation(start: int, stop: int, seed: int, draw: int) -> Array:
+def permutation(start: int, stop: int, seed: int, draw: int) -> Array:
     if stop - start == 1:
         return np.array([start])
     keys = philox(HOST, np.arange(start, stop, dtype=UINT64), seed, draw)
@@ -87,7 +86,7 @@ class Grouping:
         """
         found = []
         for (first, stop), (low, high) in zip(pairwise(self.bounds), pairwise(self.firsts()), strict=True):
-            turns = np.argsort(_permutation(first, first + high - low, self.seed, _OF_SEGMENTS | self.epoch))
+            turns = np.argsort(permutation(first, first + high - low, self.seed, _OF_SEGMENTS | self.epoch))
             found.append(low + turns[np.arange(stop - first) % (high - low)])
         return np.concatenate(found)
 
@@ -118,7 +117,7 @@ class _Stream:
         start = int(groups.starts[segments[0]])
         stop = start + self._starts[i + 1] - self._starts[i]
         if stop - start <= _LONGEST_SORTED:
-            position, places = self._starts[i], _permutation(start, stop, self._seed, self._epoch) - start
+            position, places = self._starts[i], permutation(start, stop, self._seed, self._epoch) - start
         else:
             places = _permutation_page(start, stop, self._seed, self._epoch, position - self._starts[i]) - start
         segments = segments[np.searchsorted(groups.offsets[segments], places, "right") - 1]
@@ -135,6 +134,8 @@ class ShuffledOrder:
 
     The streams start at the segments `bounds`, that is, at the rows `offsets`.
     """
+
+    used: Array | None = None  # marks the segments that it has, if those are not all
 
     def __init__(self, edges: Edges, streams: int, seed: int, epoch: int, width: int = 1) -> None:
         segments = len(edges) - 1
@@ -164,6 +165,22 @@ class ShuffledOrder:
             for stream, drawn in zip(self._streams, self._drawn_by(position), strict=True)
         ]
         return np.array([number for number in chain(*zip_longest(*queues)) if number is not None], np.int64)
+
+
+class SampledOrder(ShuffledOrder):
+    """Shuffles a list with `counts` rows from each segment, in place of all rows. Segments with none are left out.
+
+    `rows_at` gives the rows at positions of the list.
+    """
+
+    def __init__(
+        self, counts: Array, rows_at: Callable[[Array], Array], streams: int, seed: int, epoch: int, width: int
+    ) -> None:
+        self.used, self._rows_at = counts > 0, rows_at
+        super().__init__((0, *np.cumsum(counts[self.used]).tolist()), streams, seed, epoch, width)
+
+    def batch(self, start: int, stop: int) -> Array:
+        return self._rows_at(super().batch(start, stop))
 
 
 def rows_drawn(offsets: Sequence[int], drawn: int) -> list[int]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import whole
-from locograd._data.sources import RowSource, SegmentGroups, block_edges
+from locograd._data.sources import RowSource, SegmentGroups, Segments, block_edges
 from locograd._data.spill import SpilledRows, free_disk
 from locograd._runtime.common.progress_counter import count_chunks
 
@@ -36,6 +36,7 @@ class CacheBudget(NamedTuple):
     readers: int  # segments that may be read at once
     memory: int  # all that it takes, with what is in transit
     on_disk: bool  # whether the groups are spilled
+    is_scattered: bool  # whether rows come in any order, so that any group may be needed again
 
 
 class PrefetchCache:
@@ -44,13 +45,14 @@ class PrefetchCache:
     `groups` has each segment's group, and `mine` marks the segments that this locale expects to serve.
     """
 
-    def __init__(self, source: RowSource, edges: Array, groups: Array, mine: Array, budget: CacheBudget) -> None:
-        self._source, self._edges, self._leftover_limit, self._on_disk = source, edges, budget.leftover, budget.on_disk
+    def __init__(self, source: RowSource, segments: Segments, groups: Array, mine: Array, budget: CacheBudget) -> None:
+        self._source, self._segments, self._leftover_limit = source, segments, budget.leftover
+        self._on_disk, self._is_scattered = budget.on_disk, budget.is_scattered
         self._capacity = budget.open + budget.ahead
         if self._on_disk and free_disk(budget.open) < _DISK_MARGIN * self._capacity:
             self._capacity = budget.open
         self._blocks = block_edges(source.reader)
-        self._low, self._high = source.regions(edges)
+        self._low, self._high = source.regions(segments)
         self._groups = SegmentGroups(groups, self._low, self._high)
         self._sizes = (self._groups.lengths * source.row_bytes).tolist()
         self._mine = np.bincount(groups, mine) > 0
@@ -66,9 +68,11 @@ class PrefetchCache:
     def fill(self, result: Array, rows: Array, upcoming: Array, only: Array | None) -> None:
         """Put the taps of each of `rows` in `result`, or zeros if its segment is not among those marked in `only`.
 
-        Then keep just the `upcoming` groups, and start to read them.
+        Then keep just the `upcoming` groups, or if rows are scattered all that fit, and start to read them.
         """
-        segments: Array = np.searchsorted(self._edges, rows, "right") - 1
+        places = np.argsort(rows) if self._is_scattered else None  # brings the rows of each group together
+        rows = rows if places is None else rows[places]
+        segments = self._segments.containing(rows)
         numbers = self._groups.numbers[segments]
         bounds = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]
         spans = zip(numbers[bounds[:-1]].tolist(), pairwise(bounds), strict=True)
@@ -79,16 +83,29 @@ class PrefetchCache:
         # A row outside the bounds belongs to another part of a concatenation, so any value will do.
         positions = np.minimum(np.maximum(self._source.step * rows[:, None] + self._taps, low), high - 1) - low
         positions = np.maximum(positions + self._groups.offsets[segments, None], 0)
-        kept = set(upcoming.tolist())
+        kept, ahead = set(upcoming.tolist()), upcoming[self._mine[upcoming]].tolist()
         with self._serving:
-            for number in self.open_groups.keys() - kept - wanted.keys():
-                self.open_groups.pop(number).cancel()
+            if places is None:
+                for number in self.open_groups.keys() - kept - wanted.keys():
+                    self.open_groups.pop(number).cancel()
+            else:
+                self._make_room({*wanted, *ahead})
             self._read_ahead(wanted)
+            fitting = set(self.open_groups)
             for number, (start, stop) in wanted.items():
-                result[start:stop] = self._group(number)[positions[start:stop]]
-                if number not in kept:
+                values = self._group(number)[positions[start:stop]]
+                result[slice(start, stop) if places is None else places[start:stop]] = values
+                if number not in (kept if places is None else fitting):
                     del self.open_groups[number]
-            self._read_ahead(upcoming[self._mine[upcoming]].tolist())
+            self._read_ahead(ahead)
+
+    def _make_room(self, needed: set[int]) -> None:
+        """Drop other groups, the least recently used first, until the `needed` ones fit."""
+        excess = sum(self._sizes[number] for number in self.open_groups.keys() | needed) - self._capacity
+        for number in [number for number in self.open_groups if number not in needed] if excess > 0 else ():
+            self.open_groups.pop(number).cancel()
+            if (excess := excess - self._sizes[number]) <= 0:
+                return
 
     def _read_ahead(self, numbers: Iterable[int]) -> None:
         missing = [number for number in numbers if number not in self.open_groups and self._sizes[number]]

@@ -4,11 +4,12 @@ A *block* is the stored chunks that share their rows. A *segment* is a range of 
 block of its first stored input: the unit of reading and shuffling. A *group* is segments that are open together.
 """
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,31 @@ def block_edges(reader: Any) -> Array:
     return np.append(np.arange(0, reader.shape[0], reader.stored_chunks[0]), reader.shape[0])
 
 
+class Segments(NamedTuple):
+    """The segments that an epoch takes rows from: each has the loader's rows from one of `starts` to its stop."""
+
+    starts: Array
+    stops: Array
+
+    @classmethod
+    def between(cls, edges: Array, used: Array | None = None) -> "Segments":
+        return cls(edges[:-1], edges[1:]) if used is None else cls(edges[:-1][used], edges[1:][used])
+
+    def containing(self, rows: Array) -> Array:
+        return np.searchsorted(self.starts, rows, "right") - 1
+
+
+def pack_mask(mask: Array | None) -> bytes | None:
+    """At most a bit for each value, and next to nothing for long runs."""
+    return None if mask is None else zlib.compress(np.packbits(mask).tobytes())
+
+
+def unpack_mask(packed: bytes | None, length: int) -> Array | None:
+    if packed is None:
+        return None
+    return np.unpackbits(np.frombuffer(zlib.decompress(packed), np.uint8), count=length).view(bool)
+
+
 @dataclass(frozen=True, eq=False)
 class RowSource:
     """A stored input. Row ``i`` of a loader needs the rows ``step * i + tap`` of `reader` within `bounds`."""
@@ -61,9 +87,9 @@ class RowSource:
     def row_bytes(self) -> int:
         return int(prod(self.reader.shape[1:]) * self.reader.dtype.itemsize)
 
-    def regions(self, edges: Array) -> tuple[Array, Array]:
+    def regions(self, segments: Segments) -> tuple[Array, Array]:
         """The first stored row that each segment of the loader's rows needs, and the one after its last."""
-        ends = self.step * edges[:-1], self.step * (edges[1:] - 1)
+        ends = self.step * segments.starts, self.step * (segments.stops - 1)
         low, high = np.minimum(*ends) + self.taps[0], np.maximum(*ends) + self.taps[-1] + 1
         return low.clip(*self.bounds), high.clip(*self.bounds)
 

@@ -68,7 +68,7 @@ def test_a_transform_that_skips_tensors_is_refused_wherever_it_is_called(v2, tor
         (v2.Compose(lambda x: x + 1, double), "Double"),
         (v2.Lambda(lambda x: x * 2, torch.Tensor), "Lambda"),
     ]:
-        with pytest.raises(lg.UnsupportedTypeError, match=f"calls {name}, which acts on PyTorch's tensors but not"):
+        with pytest.raises(TypeError, match=f"calls {name}, which acts on PyTorch's tensors but not"):
             values_with(transform)
     x = lg.ones(1)
     assert double(x) is x  # outside a loader, PyTorch is left alone

@@ -28,14 +28,15 @@ _LEAST_TOLERANCE, _MOST_TOLERANCE = 1e-10, 1e-2
 
 def fingerprint(loader: DataLoader) -> list[dict[str, Any]]:
     """For each tensor: its type, and summaries of some rows, of the rows' choice and, if that is cheap, of all."""
-    rows = np.unique(np.linspace(0, loader._rows - 1, _SAMPLED_ROWS).round().astype(np.int64))
+    rows = loader._spread_rows(_SAMPLED_ROWS)
+    chosen = {"selection": digests} if (digests := loader._digests()) else {}
     entries: list[dict[str, Any]] = []
     wanted: list[tuple[dict[str, Any], str, Node]] = []
     with no_grad():
         for node, sample in zip(loader._inputs, loader._sample(rows), strict=True):
             behind = topological([node])
             entry = {"type": f"{node.dtype} of shape {node.shape}", "tolerance": _tolerance(behind)}
-            entries.append(entry | {"slices": _slices(behind)})
+            entries.append(entry | {"slices": _slices(behind)} | chosen)
             if node.tracked or not node.spec.size:  # its values are trained
                 continue
             parts = {"sample": sample._node, **({"whole": node} if _is_cheap(behind) else {})}
@@ -51,6 +52,9 @@ def data_differences(label: str, saved: Sequence[Any] | None, own: Sequence[Any]
         return [f"{label} is given {'here' if saved is None else 'there'} only"] * (saved is not own)
     if len(saved) != len(own):
         return [f"{label} has {len(saved)} tensors there and {len(own)} here"]
+    chosen = [entries[0].get("selection", {}) for entries in (saved, own)]
+    if other := [name for name in ("indices", "weights") if chosen[0].get(name) != chosen[1].get(name)]:
+        return [f"{label} has other {' and '.join(other)}"]
     differences = []
     for number, (there, here) in enumerate(zip(saved, own, strict=True)):
         if there["type"] != here["type"]:
