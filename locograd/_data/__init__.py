@@ -6,5 +6,6 @@ defines the terms.
 """
 
 from locograd._data.selection import random_split
+from locograd._data.sequences import Sequences
 
-__all__ = ["random_split"]
+__all__ = ["Sequences", "random_split"]

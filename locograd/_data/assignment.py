@@ -173,6 +173,7 @@ class Assignment:
         if order and sources:
             stored = np.append(0, np.cumsum(self._segments[0].stops - self._segments[0].starts))[list(order.bounds)]
             by_stream = _assign_streams(order.bounds, order.offsets, tuple(stored.tolist()), self._shares, len(locales))
+            by_stream = by_stream if order.is_in_proportion else _ByStream(by_stream.owned, None)
         schemes = [by_stream or self._assign_round_robin(*pair) for pair in zip(sources, edges, strict=True)]
         needs = [self._needs(*triple) for triple in zip(sources, self._segments, schemes, strict=True)]
         budgets = self._allot(needs, machine_of(locales).budget, may_spill)
@@ -253,8 +254,7 @@ class Assignment:
         held = int(sizes.max())
         if self._order and isinstance(scheme, _ByStream):
             bounds = np.array(self._order.bounds[:-1])
-            groups = np.bincount(self._order.groups.numbers, sizes)
-            largest = np.maximum.reduceat(groups, self._order.grouping.firsts()[:-1])
+            largest = self._order.most_open(np.bincount(self._order.groups.numbers, sizes))
             held = max(int(largest[(a <= bounds) & (bounds < b)].sum()) for a, b in scheme.direct or scheme.owned)
         block = int(np.diff(blocks).max()) * source.row_bytes
         share = int(sizes.sum()) * self._shares[0] // self._length

@@ -13,9 +13,11 @@ from locograd._backends.namespace import Array
 from locograd._base.chunks import even_sizes
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._data.assignment import Assignment
+from locograd._data.buckets import BucketedOrder
 from locograd._data.order import DEFAULT_STREAMS, SampledOrder, ShuffledOrder, default_width
 from locograd._data.row_plan import RowPlan
 from locograd._data.selection import Selection
+from locograd._data.sequences import Sequences
 from locograd._data.sources import Segments, segment_edges
 from locograd._data.transform import apply_transform
 from locograd._data.versions import PinnedVersions
@@ -37,7 +39,7 @@ class DataLoader:
 
     Parameters
     ----------
-    *tensors : Tensor or array_like
+    *tensors : Tensor, array_like or Sequences
         Of one length. They may be expressions, such as ``x / 255``, ``x[1:]`` or sliding windows: only a batch's
         rows are computed.
     batch_size : int
@@ -58,6 +60,8 @@ class DataLoader:
     weights : array_like, optional
         One for each row of the tensors. An epoch is then as many draws as there are rows, or `indices`, with
         replacement and in proportion to the weights. They come in a random order, whatever `shuffle` is.
+    bucket_by_length : bool, default False
+        Shuffle so that a batch's rows of the first `Sequences` have about the same length, and need little padding.
 
     Examples
     --------
@@ -76,10 +80,13 @@ class DataLoader:
         lanes: int | None = None,
         indices: Any = None,
         weights: Any = None,
+        bucket_by_length: bool = False,
     ) -> None:
+        self._sequences = {i: item for i, item in enumerate(tensors) if isinstance(item, Sequences)}
+        tensors = tuple(item._values if isinstance(item, Sequences) else item for item in tensors)
         if any(isinstance(item, tuple) and any(getattr(part, "ndim", 0) for part in item) for item in tensors):
             raise ArgumentError("DataLoader takes each tensor as an argument of its own: (x, y) would be two rows")
-        _check_labels((*tensors, weights))
+        _check_labels((*tensors, weights, *(a for item in self._sequences.values() for a in item._labelled)))
         nodes = [node_of(tensor) for tensor in tensors]
         if not nodes or not all(node.ndim for node in nodes):
             raise ArgumentError("DataLoader takes one or more tensors, each with its rows along the first axis")
@@ -94,6 +101,9 @@ class DataLoader:
         if transform is not None and not callable(transform):
             raise ArgumentError(f"DataLoader: transform must be a function of a batch's tensors, not {transform!r}")
         self.batch_size, self.shuffle = int(batch_size), bool(shuffle) or weights is not None
+        if bucket_by_length and not (self._sequences and self.shuffle):
+            raise ArgumentError("DataLoader: bucket_by_length needs shuffle=True, and an input that is lg.Sequences")
+        self.bucket_by_length = bool(bucket_by_length)
         self._seed, self.lanes = (None if value is None else int(value) for value in (seed, lanes))
         self._steps_before = STREAM.steps_taken
         self.drop_last, self.transform = bool(drop_last), transform
@@ -111,6 +121,7 @@ class DataLoader:
         regions = (source.regions(segments) for source in self._plan.sources)
         sizes = (int((b - a).max()) * s.row_bytes for s, (a, b) in zip(self._plan.sources, regions, strict=True))
         height = self._selection.height(edges) if self._selection else int(np.diff(edges).max())
+        height = self._length if self.bucket_by_length else height  # a pool needs many open rows, in any chunks
         self._default_width = default_width(len(segments.starts), height, sum(sizes))
         self._position = (0, 0)  # the epoch and batch that come next
         self._resumes = False
@@ -158,8 +169,8 @@ class DataLoader:
         """
         adopted = copy(self)
         adopted._adopt(state)
-        for name in ("indices", "weights"):
-            if "rows" in state and (name in state) != (name in self._digests()):
+        for name in ("indices", "weights", "sequences", "bucket_by_length"):
+            if "rows" in state and (name in state) != (name in adopted._ordering()):
                 has, lacks = ("with", "has none") if name in state else ("without", "has them")
                 raise ArgumentError(f"the state is of a loader {has} {name}, and this one {lacks}")
         if missing := [name for name in adopted.state_dict() if name not in state]:
@@ -180,15 +191,18 @@ class DataLoader:
             self._seed, self.lanes = saved.get("seed", self._seed), saved.get("lanes", self.lanes)
 
     def _ordering(self) -> dict[str, Any]:
-        options = ("batch_size", "shuffle", "seed", "lanes", "drop_last")
+        options: tuple[str, ...] = ("batch_size", "shuffle", "seed", "lanes", "drop_last")
         chunks = {"stored_chunks": len(self._edges) - 1 if self.shuffle else 0}
         if self.shuffle and self.lanes is None:
             chunks["open_chunks"] = min(DEFAULT_STREAMS * self._default_width, len(self._edges) - 1)
+        if self.bucket_by_length:
+            options += ("bucket_by_length",)
         return {"rows": self._rows, **{name: getattr(self, name) for name in options}, **chunks, **self._digests()}
 
     def _digests(self) -> dict[str, str]:
-        """Of the `indices` and the `weights`, where they are given."""
-        return self._selection.digests if self._selection else {}
+        """Of the `indices`, the `weights` and the lengths of sequences, where they are given."""
+        lengths = "; ".join(f"{item._digest} in tensor {i}" for i, item in self._sequences.items())
+        return (self._selection.digests if self._selection else {}) | ({"sequences": lengths} if lengths else {})
 
     def _spread_rows(self, count: int) -> Array:
         """Up to `count` ascending rows, evenly spread over those that it can give."""
@@ -227,8 +241,12 @@ class DataLoader:
         # With the bits that lg.random draws from the same seed, it would sort the rows by a random tensor.
         by_default = (DEFAULT_STREAMS, self.seed ^ _GOLDEN, self._default_width)
         streams, seed, width = by_default if self.lanes is None else (self.lanes, self.seed, 1)
-        if self._selection:
-            return SampledOrder(*self._selection.draw(self._edges, self.seed, epoch), streams, seed, epoch, width)
+        drawn = self._selection.draw(self._edges, self.seed, epoch) if self._selection else None
+        if self.bucket_by_length:
+            lengths, drawn = self._sequences[min(self._sequences)]._lengths, drawn or (np.diff(self._edges), np.asarray)
+            return BucketedOrder(lengths, self.batch_size, *drawn, streams, seed, epoch, width)
+        if drawn:
+            return SampledOrder(*drawn, streams, seed, epoch, width)
         return ShuffledOrder(self._edges, streams, seed, epoch, width)
 
 
@@ -256,7 +274,10 @@ class Epoch:
             rows = self._order.batch(start, stop)
         else:
             rows = loader._selection.indices[start:stop].copy() if loader._selection else np.arange(start, stop)
-        nodes = loader._plan.batch(rows, even_sizes(len(rows), len(locales)), self._assignment.requests(rows, stop))
+        shares = even_sizes(len(rows), len(locales))
+        nodes = loader._plan.batch(rows, shares, self._assignment.requests(rows, stop))
+        for i, sequences in reversed(loader._sequences.items()):
+            nodes[i : i + 1] = sequences._batch(nodes[i], rows, shares)
         batch = tuple(map(Tensor, nodes))
         return batch if loader.transform is None else apply_transform(loader.transform, batch)
 

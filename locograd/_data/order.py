@@ -136,6 +136,7 @@ class ShuffledOrder:
     """
 
     used: Array | None = None  # marks the segments that it has, if those are not all
+    is_in_proportion = True  # whether each batch takes its part of every stream
 
     def __init__(self, edges: Edges, streams: int, seed: int, epoch: int, width: int = 1) -> None:
         segments = len(edges) - 1
@@ -165,6 +166,10 @@ class ShuffledOrder:
             for stream, drawn in zip(self._streams, self._drawn_by(position), strict=True)
         ]
         return np.array([number for number in chain(*zip_longest(*queues)) if number is not None], np.int64)
+
+    def most_open(self, sizes: Array) -> Array:
+        """The most that each stream has open at once, for groups of these `sizes`."""
+        return np.maximum.reduceat(sizes, self.grouping.firsts()[:-1])
 
 
 class SampledOrder(ShuffledOrder):

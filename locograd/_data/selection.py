@@ -82,11 +82,11 @@ class Selection:
         self.is_ascending = bool((self.indices[:-1] <= self.indices[1:]).all())
         self.ascending = self.indices if self.is_ascending else np.sort(self.indices)
         # By these a checkpoint notices other rows.
-        self.digests = {} if indices is None else {"indices": _digest(self.indices)}
+        self.digests = {} if indices is None else {"indices": digest(self.indices)}
         self._cumulative: Array | None = None  # the weight of the `ascending` rows before each, and of all
         if weights is not None:
             scaled = _as_weights(weights, rows, self.ascending)
-            self.digests["weights"] = _digest(scaled)
+            self.digests["weights"] = digest(scaled)
             self.ascending = self.ascending[scaled > 0]
             self._cumulative = np.append(0, np.cumsum(scaled[scaled > 0], dtype=np.float64))
 
@@ -123,24 +123,24 @@ def _uniform(positions: Array, seed: int, epoch: int) -> Array:
     return (philox(HOST, positions.astype(UINT64), seed, epoch) >> 11) / 2**53
 
 
-def _digest(values: Array) -> str:
+def digest(values: Array) -> str:
     checksum = hashlib.sha256(values.astype(values.dtype.newbyteorder("<"), copy=False).data).hexdigest()[:16]
     return f"{len(values)} values with checksum {checksum}"
 
 
-def _as_vector(name: str, value: Any) -> Array:
+def as_vector(name: str, value: Any) -> Array:
     value = unwrap_labelled(value)
     if not isinstance(value, Tensor):
         value = (
             np.arange(value.start, value.stop, value.step) if isinstance(value, range) else copy_to_host(value, None)
         )
     if value.ndim != 1:
-        raise ShapeError(f"DataLoader: {name} must have one dimension, not the shape {value.shape}")
+        raise ShapeError(f"{name} must have one dimension, not the shape {value.shape}")
     return value.detach().compute() if isinstance(value, Tensor) else value
 
 
 def _as_indices(value: Any, rows: int) -> Array:
-    indices = _as_vector("indices", value)
+    indices = as_vector("DataLoader: indices", value)
     if indices.dtype == bool:
         if len(indices) != rows:
             raise ShapeError(
@@ -159,7 +159,7 @@ def _as_indices(value: Any, rows: int) -> Array:
 
 def _as_weights(value: Any, rows: int, chosen: Array) -> Array:
     """Those of the `chosen` rows, over the largest. In float32, so that their last bits change no draw."""
-    weights = _as_vector("weights", value)
+    weights = as_vector("DataLoader: weights", value)
     if len(weights) != rows:
         raise ShapeError(
             f"DataLoader: weights must have one value for each of the tensors' {rows} rows, with or without indices, "

@@ -53,7 +53,7 @@ def data_differences(label: str, saved: Sequence[Any] | None, own: Sequence[Any]
     if len(saved) != len(own):
         return [f"{label} has {len(saved)} tensors there and {len(own)} here"]
     chosen = [entries[0].get("selection", {}) for entries in (saved, own)]
-    if other := [name for name in ("indices", "weights") if chosen[0].get(name) != chosen[1].get(name)]:
+    if other := [name for name in chosen[0] | chosen[1] if chosen[0].get(name) != chosen[1].get(name)]:
         return [f"{label} has other {' and '.join(other)}"]
     differences = []
     for number, (there, here) in enumerate(zip(saved, own, strict=True)):
