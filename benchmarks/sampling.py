@@ -37,7 +37,9 @@ def training(workload: Workload, options: dict[str, Any]) -> Round:
     size, model = workload.network.batch, workload.network.build(lg.nn)
     loader = lg.DataLoader(inputs.astype("float32") / 255, labels, batch_size=size, shuffle=True, seed=0, **options)
     model.load_state_dict(workload.weights())
-    trainer = lg.Trainer(model, lg.optim.AdamW(model.parameters()), partial(loss_of, lg.nn), progress=False)
+    # The model must not change: products skip ReLU's zeros, whose number would depend on the rows that trained it.
+    optimizer = lg.optim.AdamW(model.parameters(), lr=0.0)
+    trainer = lg.Trainer(model, optimizer, partial(loss_of, lg.nn), progress=False)
 
     def one_round() -> list[float]:
         trainer.fit(loader, steps=trainer.step_count + STEPS)

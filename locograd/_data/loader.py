@@ -243,8 +243,9 @@ class DataLoader:
         streams, seed, width = by_default if self.lanes is None else (self.lanes, self.seed, 1)
         drawn = self._selection.draw(self._edges, self.seed, epoch) if self._selection else None
         if self.bucket_by_length:
-            lengths, drawn = self._sequences[min(self._sequences)]._lengths, drawn or (np.diff(self._edges), np.asarray)
-            return BucketedOrder(lengths, self.batch_size, *drawn, streams, seed, epoch, width)
+            lengths = self._sequences[min(self._sequences)]._lengths
+            counts, rows_at = drawn or (np.diff(self._edges), np.asarray)  # of all rows, each is at its own position
+            return BucketedOrder(lengths, self.batch_size, counts, rows_at, streams, seed, epoch, width)
         if drawn:
             return SampledOrder(*drawn, streams, seed, epoch, width)
         return ShuffledOrder(self._edges, streams, seed, epoch, width)

@@ -1,13 +1,17 @@
 """Training on a split with weights: on a cluster, jitted, resumed, and with a worker lost."""
 
+import shutil
+from collections import Counter
+
 import numpy as np
 import pytest
 
 import locograd as lg
 from locograd import nn, optim
 from locograd._data import random_split
+from tests.data.test_reads import write_store
 from tests.runtime.faults import kill
-from tests.support import assert_same
+from tests.support import assert_same, peak_resident_bytes
 from tests.train.runs import At
 
 TRAIN, HELD_OUT = random_split(120, [0.8, 0.2])
@@ -61,3 +65,28 @@ def test_a_lost_worker_changes_no_batch(script, request, jit, options):
         assert_same(
             script(30, jit=jit, callbacks=[At({5: lambda: kill(client, lg.locales()[0])})], **options), expected
         )
+
+
+@pytest.mark.large
+@pytest.mark.timeout(900)
+def test_workers_sample_from_a_store_larger_than_their_memory(tmp_path):
+    limit, random = 480 << 20, np.random.default_rng(0)
+    try:
+        inputs = write_store(tmp_path, chunks=640, height=32, width=1 << 14)
+        assert inputs[0].nbytes > 2 * limit
+        train, held_out = random_split(len(inputs[0]), [0.9, 0.1])
+        choices = [{"indices": train, "weights": random.random(len(inputs[0]))}, {"indices": held_out}]
+        with lg.local_cluster(2, memory_limit=limit) as client:
+            workers = set(client.nthreads())
+            for options in [*choices, {"indices": random.permutation(held_out)[:600]}]:
+                for x, y in lg.DataLoader(*inputs, batch_size=200, **options):
+                    first, rows = lg.compute(x[:, 0], y)
+                    assert np.array_equal(first, rows) and np.isin(rows, options["indices"]).all()
+                reads = Counter((tmp_path / "reads").read_text().split())
+                (tmp_path / "reads").unlink()
+                assert reads.total() <= (1.1 if any(options is each for each in choices) else 3) * len(reads)
+            peaks = client.run(peak_resident_bytes)
+    finally:
+        shutil.rmtree(tmp_path)
+    print("peaks in MiB:", [peak >> 20 for peak in peaks.values()])
+    assert set(peaks) == workers and max(peaks.values()) < 0.8 * limit
