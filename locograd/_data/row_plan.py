@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from locograd._backends.namespace import Array
-from locograd._base.chunks import single_chunk
+from locograd._base.chunks import even_sizes, single_chunk
 from locograd._base.dtypes import INT64
 from locograd._data.assignment import BatchRequest
 from locograd._data.sources import JoinedReader, RowSource, block_edges
@@ -24,6 +24,8 @@ from locograd._ops.sources import Iota, input_node, iota, literal, object_input
 from locograd._ops.storage import Read, ReadOwnedRows, ReadRows
 from locograd._runtime.client.distributed_array import DistributedArray
 from locograd._tensor.evaluation import persist_nodes
+
+_DRAWN_BYTES = 4 << 20  # of random bits in a chunk; drawing them takes several times as much
 
 
 class _Rows(NamedTuple):
@@ -127,7 +129,9 @@ class RowPlan:
 
     def __init__(self, inputs: Sequence[Node]) -> None:
         self._inputs = [_Rows(node, (0, node.shape[0])) for node in inputs]
-        self._sources = {rows: _sources_of(rows) for rows in topological(self._inputs, _row_sources)}
+        held = _held_in_own_chunks(self._inputs)
+        needed = topological(self._inputs, lambda rows: () if rows in held else _row_sources(rows))
+        self._sources = {rows: None if rows in held else _sources_of(rows) for rows in needed}
         self._prepared: dict[Node, Node] = {}
         self._version: Hashable = None  # of the stored arrays that it was prepared from
         leaves = [rows for rows, sources in self._sources.items() if sources is None and rows.node.spec.size]
@@ -161,8 +165,7 @@ class RowPlan:
         for rows, sources in self._sources.items():
             node = rows.node
             if sources is None and rows not in self._stored and not isinstance(node.op, Iota):
-                # A table in one chunk is given to every locale, which then takes its rows without an exchange.
-                wanted[node] = with_layout(node, single_chunk(node.shape), None) if node.spec.nbytes <= budget else node
+                wanted[node] = _as_held(node, budget)
             for shared in sources or ():
                 if isinstance(shared, Node):
                     wanted[shared] = shared
@@ -200,6 +203,38 @@ class RowPlan:
                 value.origin = node.origin
             built[rows] = value if node.tracked else detach(value)
         return [built[rows] for rows in self._inputs]
+
+
+def _as_held(node: Node, budget: int) -> Node:
+    if node.spec.nbytes <= budget:
+        # A table in one chunk is given to every locale, which then takes its rows without an exchange.
+        return with_layout(node, single_chunk(node.shape), None)
+    if node.op.random:  # recorded as one chunk, whatever it is combined with
+        return rechunk_axis(node, 0, even_sizes(node.shape[0], -(-node.spec.nbytes // _DRAWN_BYTES)))
+    return node
+
+
+def _held_in_own_chunks(inputs: Sequence[_Rows]) -> set[_Rows]:
+    """The random and constant tensors that were made in chunks, and so are held as they are.
+
+    What they are made from is recorded as one chunk. Held instead, it would be computed whole on one locale.
+    """
+    held: set[_Rows] = set()
+    made_from: dict[_Rows, set[Node] | None] = {}  # what would be held; None if it needs anything else
+    for rows in topological(inputs, _row_sources):
+        node, below = rows.node, [made_from[source] for source in _row_sources(rows)]
+        if not below:
+            is_lazy = not (node.is_known or node.tracked or _reader_of(node) or isinstance(node.op, Iota))
+            made_from[rows] = {node} if is_lazy and not node.spec.is_chunked else None
+        elif not all(below):
+            made_from[rows] = None
+        else:
+            leaves = made_from[rows] = {leaf for each in below for leaf in each or ()}
+            is_no_larger = node.spec.nbytes <= sum(leaf.spec.nbytes for leaf in leaves)
+            if isinstance(node.op, Rechunk) and node.spec.is_chunked and is_no_larger and not node.tracked:
+                held.add(rows)
+                made_from[rows] = None
+    return held
 
 
 def _read_together(readers: dict[_Rows, Any]) -> Iterator[list[_Rows]]:

@@ -102,3 +102,30 @@ def test_a_long_chunk_is_well_shuffled_in_an_order_that_is_pinned_for_good():
         == rows[3000:3004].tolist()
         == [47116, 12527, 54260, 25678]
     )
+
+
+@pytest.mark.parametrize("make", [lg.random.normal, lambda size, chunks: lg.full(size, 2.0, chunks=chunks)])
+def test_a_tensor_that_is_made_in_chunks_is_held_once_and_in_those(make):
+    x = make(size=(60, 2), chunks={0: 20})
+    plan = row_plans.RowPlan([x[1:]._node, (x[:-1, 0] > 0)._node])
+    plan.prepare(budget=0, version=None)
+    assert [node.spec.chunks for node in plan._prepared.values() if node.ndim] == [x.chunks]
+    rows, values = [58, 3, 21], x.compute()
+    batch = next(iter(lg.DataLoader(x[1:], x[:-1, 0] > 0, batch_size=3, indices=rows)))
+    np.testing.assert_equal(lg.compute(*batch), (values[1:][rows], values[rows, 0] > 0))
+
+
+def test_draws_around_a_chunked_tensor_are_held_in_chunks(monkeypatch):
+    monkeypatch.setattr(row_plans, "_DRAWN_BYTES", VALUES.nbytes // 4)
+    x = lg.random.normal(lg.tensor(VALUES, chunks={0: 20}))
+    (plan := row_plans.RowPlan([x._node])).prepare(budget=0, version=None)
+    assert {node.spec.chunks[0] for node in plan._prepared.values() if node.ndim} == {(15,) * 4, (20,) * 3}
+    assert_same(lg.Tensor(plan.batch(np.array([58, 3]), (2,), [])[0]).compute(), x.compute()[[58, 3]])
+
+
+@pytest.mark.large
+def test_small_workers_hold_a_large_random_input():
+    with lg.local_cluster(2, memory_limit="600MB") as client:
+        workers, x = set(client.nthreads()), lg.random.normal(size=(16_000_000, 1), chunks={0: 500_000})
+        first, is_positive = lg.compute(*next(iter(lg.DataLoader(x, x[:, 0] > 0, batch_size=1000))))
+        assert np.array_equal(first[:, 0] > 0, is_positive) and set(client.nthreads()) == workers
