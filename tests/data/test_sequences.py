@@ -100,6 +100,20 @@ def test_a_jitted_run_on_buckets_resumes_and_its_loss_ignores_the_padding(tmp_pa
     assert_same(fit(9, checkpoint=tmp_path / "run", jit=True)[0], expected)
 
 
+def test_jit_measures_batches_whose_lengths_change():
+    lengths, tokens = np.array([3, 3, 3, 12, 12, 12, 3]), np.arange(84).reshape(7, 12) % 5
+    loader = lg.DataLoader(Sequences(tokens, lengths), Sequences(tokens, lengths, padding_value=-100), batch_size=1)
+    model, metrics = nn.Embedding(5, 5), [lg.metrics.Accuracy(axis=-1)]
+
+    def loss(logits, targets):
+        return nn.functional.cross_entropy(logits.swapaxes(1, 2), targets)
+
+    trainer = lg.Trainer(model, optim.SGD(model.parameters(), 0), loss, metrics=metrics, progress=False, jit=True)
+    model.weight.data = lg.tensor(np.eye(5, dtype="float32")[[0, 1, 2, 0, 0]])
+    real = tokens[np.arange(12) < lengths[:, None]]
+    assert trainer.fit(loader, epochs=1).epochs[0]["accuracy"] == pytest.approx((real < 3).mean())
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

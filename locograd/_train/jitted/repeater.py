@@ -59,7 +59,8 @@ class Repeater:
             if not is_same or not template.update.has_same_state():
                 return False
         is_same = all(map(is_, _settings_of(self._run), self._settings)) and template.is_unchanged()
-        return is_same and all(isinstance(item, Tensor) for item in batch)
+        # The metrics are given the template's output, which fits no targets of another shape.
+        return is_same and [isinstance(item, Tensor) and item.shape for item in batch] == template.batch_shapes
 
     def _record(self, batch: Sequence[Tensor], targets: int) -> tuple[list[Any], list[Tensor]] | None:
         """Updates the metrics on stand-ins. Gives the payloads of the outline, and the metrics' tensors."""

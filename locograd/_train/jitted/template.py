@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from locograd._autodiff.jitted import Tracer
+from locograd._base.chunks import Shape
 from locograd._graph import Node, topological
 from locograd._graph.form import form_of
 from locograd._ops.layout import skip_aliases
@@ -73,6 +74,7 @@ class StepTemplate:
     metric_nodes: list[Node]
     with_grads: list[Tensor]
     draws: int
+    batch_shapes: list[Shape]
     outline: object
     fixed: dict[int, Any]  # the payloads of the outline that must stay the same, by position
     sources: list[int]  # for each argument of the repetition, its position in: outline, keys, optimizer's numbers
@@ -145,6 +147,7 @@ def make_template(run: Run, step: Step, seen: Observation, closure: Closure) -> 
         metric_nodes=[tensor._node for tensor in metrics],
         with_grads=with_grads,
         draws=len(seen.keys),
+        batch_shapes=[node.shape for node in seen.batch_nodes],
         outline=outline.structure,
         fixed=fixed,
         sources=list(varying.values()),
