@@ -63,7 +63,8 @@ def _part_sizes(n: int, fractions: Any) -> list[int]:
         raise ArgumentError(
             f"random_split: fractions must add up to 1, or be counts that add up to {n}, not to {total}"
         )
-    sizes = [math.floor(n * float(part) / total) for part in parts]
+    # 100 * 0.29 is a little under 29.
+    sizes = [math.floor(n * float(part) / total * (1 + 1e-14)) for part in parts]
     wanted = [i for i, part in enumerate(parts) if part]
     for i in range(n - sum(sizes)):
         sizes[wanted[i % len(wanted)]] += 1

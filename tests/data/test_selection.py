@@ -164,7 +164,14 @@ def test_bad_indices_and_weights_are_refused_by_name(options, message):
 
 @pytest.mark.parametrize(
     ("n", "fractions", "sizes"),
-    [(11, [0.5, 0.25, 0.25], [6, 3, 2]), (7, (2, 0, 5), [2, 0, 5]), (3, [0, 0.5, 0.5], [0, 2, 1]), (0, [1], [0])],
+    [
+        (11, [0.5, 0.25, 0.25], [6, 3, 2]),
+        (7, (2, 0, 5), [2, 0, 5]),
+        (3, [0, 0.5, 0.5], [0, 2, 1]),
+        (0, [1], [0]),
+        (100, [0.71, 0.29], [71, 29]),
+        (100, [0.43, 0.57], [43, 57]),
+    ],
 )
 def test_a_split_gives_each_row_to_one_part(n, fractions, sizes):
     parts = random_split(n, fractions)
