@@ -1,12 +1,13 @@
 """`save` and `load`, which choose between a checkpoint and a weight file by the path, and loading into a module."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from locograd._base.errors import ArgumentError, CheckpointError
-from locograd._io.checkpoint import CheckpointWriter, read_checkpoint
+from locograd._io.checkpoint import CheckpointWriter, has_checkpoint, read_checkpoint
 from locograd._io.common.tensors import load_into_state
 from locograd._io.weights import holds_weights, is_weight_file, load_weights, save_weights
 from locograd._ops.layout import layout_like
@@ -80,7 +81,8 @@ def load(path: Any, *, previous: bool = False, storage_options: dict[str, Any] |
     CheckpointError, FormatError
         If a checkpoint, or a weight file, is damaged.
     """
-    if not holds_weights(path):
+    # A checkpoint's folder may also hold weights that were exported from it earlier.
+    if not holds_weights(path) or (os.path.isdir(os.path.expanduser(path)) and has_checkpoint(path)):
         return read_checkpoint(path, storage_options, previous=previous)
     if previous:
         raise ArgumentError(f"{path} holds no previous state; only a zarr checkpoint does")

@@ -311,3 +311,10 @@ def test_a_model_in_shards_is_loaded_by_its_index_or_its_folder(tmp_path):
         index.write_text(json.dumps({"weight_map": {"weight": file}}))
         with pytest.raises(lg.LocogradError, match=complaint):
             lg.load(index)
+
+
+def test_a_checkpoint_comes_before_shards_in_its_folder(tmp_path):
+    lg.save({"a": lg.zeros(2)}, tmp_path)
+    lg.save({"a": lg.ones(2)}, tmp_path / "part.safetensors")
+    (index := tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "part.safetensors"}}')
+    assert [lg.load(path)["a"].tolist() for path in (tmp_path, index)] == [[0, 0], [1, 1]]
