@@ -133,6 +133,16 @@ def test_the_average_covers_any_optimizer_and_weights_that_thaw(kind):
         assert_same(ema.averages[name].compute(), value, 1e-14)
 
 
+def test_a_decay_that_a_callback_changed_is_resumed(tmp_path):
+    def fit(steps, **options):
+        ema = EMA(0.2)
+        trainer_of(callbacks=[ema, At({1: lambda: setattr(ema, "decay", 0.9)})], **options).fit(loader(23), steps=steps)
+        return ema.averages["0.weight"].compute()
+
+    fit(2, checkpoint=tmp_path)
+    assert_same(fit(3, checkpoint=tmp_path), fit(3))
+
+
 def test_a_failed_step_leaves_the_average_as_it_was():
     ema, weights = EMA(0.5), Weights()
     batches = [(np.full((2, 3), value), np.ones((2, 2))) for value in (1.0, 2.0, np.inf)]

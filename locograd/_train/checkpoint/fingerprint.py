@@ -55,7 +55,7 @@ def data_differences(label: str, saved: Sequence[Any] | None, own: Sequence[Any]
         return [f"{label} is given {'here' if saved is None else 'there'} only"] * (saved is not own)
     if len(saved) != len(own):
         return [f"{label} has {len(saved)} tensors there and {len(own)} here"]
-    chosen = [entries[0].get("selection", {}) if entries else {} for entries in (saved, own)]
+    chosen: list[dict[str, str]] = [entries[0].get("selection", {}) if entries else {} for entries in (saved, own)]
     if other := [name for name in chosen[0] | chosen[1] if chosen[0].get(name) != chosen[1].get(name)]:
         return [f"{label} has other {' and '.join(other)}"]
     differences = []

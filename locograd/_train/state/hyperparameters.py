@@ -17,7 +17,7 @@ class HyperparameterSnapshot:
 
     def __init__(self, roots: Roots, groups: Sequence[dict[str, Any]], scheduler: Any) -> None:
         modules = [module for root in roots.values() if isinstance(root, Module) for module in root.modules()]
-        tables: list[Any] = [*groups, *map(vars, [*modules, *members(scheduler)])]
+        tables: list[Any] = [*groups, *map(vars, [*modules, *members(scheduler), *roots["run"]._averagers()])]
         self._values = {(id(table), name): (table, value) for table in tables for name, value in _plain_items(table)}
         self._values[id(roots["run"]), "clip_grad_norm"] = (vars(roots["run"]), roots["run"].clip_grad_norm)
 
@@ -75,6 +75,7 @@ def _owners(roots: Roots) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
     for role, root in roots.items():
         if role == "run":
             yield role, root, {"clip_grad_norm": root.clip_grad_norm}
+            yield from ((f"EMA {number}", ema, {"decay": ema.decay}) for number, ema in enumerate(root._averagers()))
         elif isinstance(root, Module):
             yield from ((f"{role}.{name}", module, vars(module)) for name, module in root.named_modules())
             yield from ((f"{role}.{n}", p, {"requires_grad": p.requires_grad}) for n, p in root.named_parameters())
