@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
+from traceback import walk_tb
 from typing import Any
 
 from locograd._base.dtypes import DType, as_dtype
@@ -17,6 +18,8 @@ _IGNORED_ARGUMENTS = {"device", "layout", "pin_memory", "memory_format", "non_bl
 _IGNORED_OPERATORS = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}
 _IN_PLACE = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 _RESHAPING_IN_PLACE = {"squeeze_", "unsqueeze_", "transpose_", "t_", "detach_"}  # they write no memory
+_CONVERSIONS = {"to", "type_as", "contiguous"}  # with nothing to do they give their input, and so its gradient
+_DROPOUTS = {"dropout.default", "feature_dropout.default"}  # as these do, though export takes them to copy it
 
 
 def dtype_of(dtype: Any) -> DType:
@@ -29,22 +32,41 @@ def export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     shapes = torch.export.ShapesCollection()
     for x in tensors_in((args, kwargs)):
         shapes[x] = dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO)
+    dropped: list[str] = []
+
+    def call(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled():
+            dropped.append("inference_mode, so gradients would flow; use no_grad")
+        if function == torch.Tensor.data.__set__:
+            return dropped.append("an assignment to .data; use .data.copy_()")
+        return args[0].detach() if function == torch.Tensor.data.__get__ else function(*args, **kwargs or {})
+
     try:
-        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+        with type("Mode", (torch.overrides.TorchFunctionMode,), {"__torch_function__": call})():
+            exported = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         advice = " Set use_cache=False in the model's config." * ("Cache" in cause)
+        callers = {frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)}
+        advice += " With a mask, say whether it is causal, as by is_causal." * ("_detect_is_causal_mask" in callers)
         raise UnsupportedTypeError(f"torch.export cannot capture this module: {cause}{advice}") from error
+    if dropped:
+        raise UnsupportedTypeError(f"torch.export drops {dropped[0]}")
+    return exported
 
 
-def program_of(exported: Any) -> Program:
+def program_of(exported: Any, module: Any) -> Program:
     program, graph, signature = Program(), exported.graph_module, exported.graph_signature
     inputs = [node for node in graph.graph.nodes if node.op == "placeholder"]
     for node, spec in zip(inputs, signature.input_specs, strict=True):
         if spec.kind.name in ("PARAMETER", "BUFFER"):
             program.state[node.name] = spec.target
         elif spec.kind.name == "CONSTANT_TENSOR":
-            program.constants[node.name] = tensor(exported.constants[spec.target].detach().cpu())
+            constant = exported.constants[spec.target]
+            if (name := _buffer_behind(constant, module)) is None:
+                program.constants[node.name] = tensor(constant.detach().cpu())
+            else:
+                program.state[node.name] = name
         elif is_tensor(value := node.meta.get("val")):
             program.inputs[node.name] = tuple(_source(_expression(length)) for length in value.shape)
     program.conditions = list(dict.fromkeys(_conditions(exported, [node.meta.get("val") for node in inputs])))
@@ -63,6 +85,20 @@ def program_of(exported: Any) -> Program:
     program.instructions = reader.instructions
     program.outputs = _plain(exported.call_spec.out_spec.unflatten(list(results.values())))
     return program
+
+
+def _buffer_behind(constant: Any, module: Any) -> str | None:
+    """Export makes a detached constant of a parameter or buffer that `forward` reaches another way, as by a list."""
+    buffers = dict(module.named_buffers())
+    for name, x in [*module.named_parameters(), *buffers.items()]:
+        if constant.numel() and x.untyped_storage().data_ptr() == constant.untyped_storage().data_ptr():
+            if name in buffers and x.is_set_to(constant):
+                return str(name)
+            raise UnsupportedTypeError(
+                f"forward reaches {name} through a plain attribute, which torch.export takes for a constant; "
+                "read it from the module that it belongs to"
+            )
+    return None
 
 
 def _plain(output: Any) -> Any:
@@ -98,9 +134,10 @@ def _conditions(exported: Any, inputs: Sequence[Any]) -> Iterator[str]:
                 yield _source(expression)
 
 
-def _storages(node: Any) -> set[Any]:
+def _storages(nodes: Any) -> set[Any]:
     name_of = pytorch("torch.multiprocessing.reductions").StorageWeakRef
-    return {name_of(x.untyped_storage()) for x in tensors_in(getattr(node, "meta", {}).get("val"))}
+    values = mapped(lambda node: getattr(node, "meta", {}).get("val"), nodes)
+    return {name_of(x.untyped_storage()) for x in tensors_in(values)}
 
 
 class _GraphReader:
@@ -132,6 +169,8 @@ class _GraphReader:
                 values[node] = self.read(args[4], args[5:], f"{result}.", is_tracked)
             elif name == "getitem" and not isinstance(args[0], Reference):
                 values[node] = args[0][args[1]]
+            elif name in _DROPOUTS and not (args[1] and args[2]):
+                values[node] = args[0]
             else:
                 values[node] = Reference(result)
                 self._add(node, result, args, kwargs, is_tracked)
@@ -158,13 +197,18 @@ class _GraphReader:
         for each in schema.arguments:  # a schema gives its default dtype as a number
             if each.name == "dtype" and isinstance(arguments["dtype"], int):
                 arguments["dtype"] = dtype_of(node.meta["val"].dtype)
-        is_in_place = schema.is_mutable and name not in _RESHAPING_IN_PLACE
+        out = arguments.pop("out", None)
+        is_in_place = schema.is_mutable and out is None and name not in _RESHAPING_IN_PLACE
         name = _IN_PLACE.get(name, name.removesuffix("_")) if schema.is_mutable else name
-        is_view = not is_in_place and bool(node.args and _storages(node) & _storages(node.args[0]))
+        is_view = not is_in_place and out is None and bool(_storages(node) & _storages(node.args[:1]))
+        is_tracked |= is_view and name in _CONVERSIONS
         for key in (f"{name}.{overload}", name) if schema.name.startswith("aten::") else ():
             with suppress(KeyError, TypeError):
                 inspect.signature(RULES[key]).bind(**arguments)
-                instruction = Instruction(result, key, arguments, is_tracked, is_in_place, is_view, place)
-                return self.instructions.append(instruction)
+                self.instructions.append(Instruction(result, key, arguments, is_tracked, is_in_place, is_view, place))
+                if out is not None:
+                    written = {"input": out, "src": Reference(result)}
+                    self.instructions.append(Instruction(result, "copy", written, is_tracked, True, False, place))
+                return None
         self.unsupported.setdefault(str(node.target), place)
         return None

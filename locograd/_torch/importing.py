@@ -58,19 +58,25 @@ def from_torch(module: Any, example_inputs: Any) -> Module:
     given = mapped(as_example, example_inputs)
     inputs: _Inputs = ((), given) if isinstance(given, dict) else (given if isinstance(given, tuple) else (given,), {})
     submodules = dict(module.named_modules(remove_duplicate=False))
-    before = frozenset(path for path, each in submodules.items() if each.training)
-    result, modes, programs = TorchModule(type(module).__name__), {}, {}
+    before, result, modes = _mode(submodules), TorchModule(type(module).__name__), {}
+    programs: dict[frozenset[str], Program] = {}
     _copy_state(module, result, {})
-    try:
-        for training in (True, False):
-            module.train(training)
-            modes[training] = frozenset(path for path, each in submodules.items() if each.training)
-        for mode in dict.fromkeys([*modes.values(), before]):
-            _set_mode(submodules, mode)
+
+    def capture_mode() -> frozenset[str]:
+        if (mode := _mode(submodules)) not in programs:
             with torch.enable_grad():
                 programs[mode] = _capture(module, inputs, dict(result._named_tensors()))
+        return mode
+
+    try:
+        for training in (True, False):
+            trials.train(module, training)
+            modes[training] = capture_mode()
     finally:
-        _set_mode(submodules, before)
+        module.train("" in before)
+        for path, each in submodules.items():
+            each.training = path in before
+    capture_mode()
 
     parameters = inspect.signature(module.forward).parameters.values()
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
@@ -82,9 +88,8 @@ def from_torch(module: Any, example_inputs: Any) -> Module:
     return result
 
 
-def _set_mode(submodules: Mapping[str, Any], mode: frozenset[str]) -> None:
-    for path, module in submodules.items():
-        module.training = path in mode
+def _mode(submodules: Mapping[str, Any]) -> frozenset[str]:
+    return frozenset(path for path, each in submodules.items() if each.training)
 
 
 def _capture(module: Any, inputs: _Inputs, state: Mapping[str, Tensor]) -> Program:
@@ -92,7 +97,8 @@ def _capture(module: Any, inputs: _Inputs, state: Mapping[str, Tensor]) -> Progr
 
     def program_for(examples: _Inputs) -> Program:
         trials.refuse_what_is_lost(module, examples)
-        program = capture.program_of(exported := capture.export(module, *examples))
+        with trials.restoring(module):
+            program = capture.program_of(exported := capture.export(module, *examples), module)
         program.conditions += trials.conditions_for_length_one(module, examples, exported, program)
         # An option that a rule refuses should show now, and not at the first step.
         with ModeScope((STREAM, "position", STREAM.position)):

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Self
 
-from locograd._base.dtypes import FLOATS, HALVES, INEXACT, DType
+import numpy as np
+
+from locograd._base.dtypes import BOOL, HALVES, INEXACT, DType
 from locograd._base.errors import ArgumentError, UnsupportedTypeError
 from locograd._tensor.grad_mode import no_grad
 from locograd._tensor.tensor import Tensor, node_of
@@ -100,11 +102,18 @@ class TorchModule(TorchSubmodule):
         return self._captured.programs[mode]
 
 
+def _keeps_its_meaning(given: DType, wanted: DType) -> bool:
+    """A mask of booleans hides, where one of floats is added; and a narrower integer would wrap round."""
+    if wanted in INEXACT:
+        return given != BOOL and (given.kind != "c" or wanted.kind == "c")
+    return given not in INEXACT and np.can_cast(given, wanted)
+
+
 def _tensors_like(example: Any, value: Any, name: str, dtypes: Mapping[DType, DType]) -> Iterator[Tensor]:
     """The tensors in `value`. All else in it is part of the graph, and so must be as in the `example`."""
     if isinstance(example, TensorInput):
         x = Tensor(node_of(value))
-        if x.dtype in INEXACT and (example.dtype not in INEXACT or (example.dtype in FLOATS and x.dtype not in FLOATS)):
+        if not _keeps_its_meaning(x.dtype, example.dtype):
             raise UnsupportedTypeError(f"input {name} is {example.dtype}, not {x.dtype}; use astype")
         yield x.astype(dtypes.get(example.dtype, example.dtype))
     elif isinstance(example, dict) and isinstance(value, Mapping) and example.keys() == value.keys():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from locograd._torch.aliases import Variable, View
 from locograd._torch.operators import RULES, SIZE_FUNCTIONS
 
 _STATISTICS = ("running_mean", "running_var")  # which rules update in place
+_LIBRARIES: dict[str, Any] = {"math": math, "torch": SimpleNamespace(**SIZE_FUNCTIONS)}  # as conditions name them
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Program:
     def check_shapes(self, shapes: Sequence[Shape]) -> None:
         named = dict(zip(self.inputs, shapes, strict=True))
         axes = [(own, n) for name, shape in named.items() for own, n in zip(self.inputs[name], shape, strict=False)]
-        symbols = {"math": math} | {own: length for own, length in reversed(axes) if own.isidentifier()}
+        symbols = _LIBRARIES | {own: length for own, length in reversed(axes) if own.isidentifier()}
         given = ", ".join(f"{name} {shape}" for name, shape in named.items())
         wanted = ", ".join(f"{name} ({', '.join(shape)})" for name, shape in self.inputs.items())
         if [len(shape) for shape in shapes] != [len(shape) for shape in self.inputs.values()] or any(
@@ -99,7 +101,10 @@ class Program:
             except LocogradError as error:
                 raise type(error)(f"{error} (in {instruction.rule}, {instruction.place})") from error
         changed = {name: own.read() for name, value in state.items() if (own := variables[id(value)]).is_written}
-        return mapped(read, self.outputs), changed | mapped(read, self.assigned)
+        results = mapped(read, self.outputs), changed | mapped(read, self.assigned)
+        # Any of these may be a buffer or an input itself, and must not follow later writes to that.
+        outputs, changed = mapped(lambda x: x.copy() if isinstance(x, Tensor) else x, results)
+        return outputs, changed
 
 
 def _execute(instruction: Instruction, values: Mapping[str, Any], read: Callable[[Any], Any]) -> Any:
@@ -116,6 +121,13 @@ def _execute(instruction: Instruction, values: Mapping[str, Any], read: Callable
     if not (is_in_place or is_view):
         return mapped(lambda x: Variable(x) if isinstance(x, Tensor) else x, result)
     key, first = next(iter(given.items()))
+    if isinstance(first, list):  # as in broadcast_tensors, each result is a view of its own argument
+
+        def select_from(index: int, source: Tensor) -> Any:
+            sources = [source if i == index else x for i, x in enumerate(arguments[key])]
+            return _call(name, arguments | {key: sources}, is_tracked)[index]
+
+        return [View(view, values[first[i].name], partial(select_from, i), is_tracked) for i, view in enumerate(result)]
     base, is_tracked = values[first.name], is_tracked and name != "detach"
     if is_in_place:
         base.write(result.astype(arguments[key].dtype), is_tracked)

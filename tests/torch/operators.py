@@ -33,6 +33,8 @@ def arithmetic(x, i):
     yield from (x.masked_fill(mask, 2), torch.addcmul(x, y, p, value=2), torch.lerp(x, y, p), torch.outer(*x[0, :2]))
     yield from (x @ y.mT, x.bmm(y.mT), x[0].mm(y[0].t()), x[0].mv(y[0, 0]), torch.einsum("bij,bkj->bik", x, y))
     yield from (torch.addmm(x[0, 0, :4], x[0], y[0].T, beta=2, alpha=3), torch.baddbmm(x[..., :4], x, y.mT, beta=0))
+    yield from (x[0, 0].dot(y[0, 1]), x[0, 0].vdot(y[0, 1]), x[0].H)
+    yield from (torch._weight_norm(x[0], p[0, :1], 1), torch._weight_norm(x[0], p[0, 0, 0], -1))
 
 
 def creation(x, i):
@@ -76,6 +78,7 @@ def reductions(x, i):
     yield from (x.sum(), x.sum((0, 2)), (x > 0).sum(1), i.int().sum(), x.mean(), x.mean(-1), x.max(), x.min())
     yield from ((x > 0).any(1), (x > 0).all(), *x.max(1), *(x.round() + x - x.detach()).min(2, keepdim=True))
     yield from (x.var(), x.var(1, unbiased=False), x.std((1, 2), correction=2), x.norm(dim=1), F.normalize(x))
+    yield from (torch.linalg.norm(x[0], dim=1), torch.linalg.norm(x[0]), torch.linalg.norm(x[0], 1, keepdim=True))
     yield from (x.cumsum(1), (x > 0).cumsum(2), x.cumprod(2), x.diff(dim=1), x.diff(2, prepend=x[..., :1]))
 
 
@@ -129,12 +132,16 @@ def aliases(x, i):
     mask.unbind(1)[1].fill_(True)
     mask &= y > 0
     yield from (y.clone(), rows.clone(), z, left, mask)
-    u, v = x + 1, x + 2
+    u, v, w, out = x + 1, x + 2, x + 3, x.new_zeros(4, 6)
+    F.dropout(w, 0.5, False).add_(1)
+    wide = torch.broadcast_tensors(out, x)[0]
+    torch.add(x.detach()[0], 1, out=out)
+    yield from (w * x.data, wide * x)
     with torch.no_grad():
-        frozen = x.sin()
+        frozen, same = x.sin(), x.double()
         u.clamp_(0, 1)
     v.detach()[:, 0] = 5
-    yield from (u * x, v * x, frozen * x, (x * 5).unsqueeze_(1))
+    yield from (u * x, v * x, frozen * x, same * x, (x * 5).unsqueeze_(1))
 
 
 GROUPS = [arithmetic, creation, shapes, indexing, reductions, layers, aliases]

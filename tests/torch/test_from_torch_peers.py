@@ -39,7 +39,8 @@ def test_every_operator_and_its_gradient(torch):
     used = set()
     for group in GROUPS:
         used |= check_operators(torch, group)
-    assert set(RULES) - used == {"lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input", "_assert_scalar"}
+    recurrent = {name + kind for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for kind in (".input", "_cell")}
+    assert set(RULES) - used == {*recurrent, "_assert_scalar"}
 
 
 def check_operators(torch, group):
@@ -62,6 +63,75 @@ def test_a_recurrent_layer(torch, kind):
     make = getattr(torch.nn, {"projected": "LSTM", "tanh": "RNN", "relu": "RNN"}.get(kind, kind))
     theirs = make(3, 4, 2, batch_first=True, bidirectional=True, **options).double()
     assert_alike(theirs, lg.from_torch(theirs, torch.randn(2, 5, 3).double()), torch.randn(4, 5, 3).double())
+
+
+@pytest.mark.large
+def test_cells_and_normalised_weights(torch):
+    nn, norms = torch.nn, torch.nn.utils.parametrizations
+    cells = [nn.GRUCell(4, 4), nn.RNNCell(4, 4, False), nn.RNNCell(4, 4, nonlinearity="relu"), nn.LSTMCell(4, 3)]
+    theirs = nn.Sequential(norms.weight_norm(nn.Linear(4, 4)), norms.spectral_norm(nn.Linear(4, 4)), *cells).double()
+    assert_alike(theirs, lg.from_torch(theirs, torch.randn(2, 4).double()), torch.randn(3, 4).double())
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_a_shared_layer_a_cache_a_list_and_a_buffers_old_value(torch):
+    def forward(self, x):
+        old = self.calls.clone()
+        self.calls += 1
+        y = self.first(self.second(x))
+        return y * self.cache.setdefault("scale", self.first.bias * 2), old, self.listed[0]
+
+    layer = torch.nn.Linear(2, 2)
+    theirs, weight = module_of(forward, first=layer, second=layer, cache={}), layer.weight
+    theirs.register_buffer("calls", torch.tensor(0))
+    theirs.listed = [theirs.calls]
+    ours = lg.from_torch(theirs, torch.ones(2).double())
+    assert layer.weight is weight and not theirs.cache
+    assert_alike(theirs, ours, torch.randn(2).double())
+    theirs.cache = {"scale": layer.bias}
+    with pytest.raises(TypeError, match=r"reaches first\.bias through a plain attribute"):
+        lg.from_torch(theirs, torch.ones(2).double())
+
+
+def test_conditions_on_scaled_lengths_and_on_all_being_one(torch):
+    def forward(self, x):
+        return torch.nn.functional.interpolate(x[None], scale_factor=1.7)[0]
+
+    theirs = module_of(forward)
+    assert_alike(theirs, lg.from_torch(theirs, torch.ones(3, 6).double()), torch.randn(2, 9).double())
+    ours = lg.from_torch(module_of(lambda self, x: -x if x.numel() == 1 else x * 2), torch.ones(3, 6))
+    assert ours(np.ones((1, 2))).tolist() == [[2, 2]]
+    with pytest.raises(lg.ShapeError, match="where max"):
+        ours(np.ones((1, 1)))
+
+
+def test_inputs_are_not_converted_to_another_meaning(torch):
+    ours = lg.from_torch(module_of(lambda self, mask, x: mask + x), (torch.ones(()), torch.ones((), dtype=torch.uint8)))
+    assert ours(np.array(1), np.array(True)).item() == 2
+    with pytest.raises(TypeError, match="mask is float32, not bool"):
+        ours(np.array(True), np.array(True))
+    with pytest.raises(TypeError, match="x is uint8, not int64"):
+        ours(np.array(1.0), np.array(300))
+
+
+def test_what_export_would_drop_is_refused_and_the_module_is_left_as_it_was(torch):
+    for forward, complaint in [
+        (lambda self, x: x * self.plain.add_(1), "second call differs"),
+        (lambda self, x: setattr(self, "plain", self.plain + 1) or x * self.plain, "second call differs"),
+        (lambda self, x: setattr(self, "count", self.count + 0.5) or x, "turns count from torch.int64"),
+        (lambda self, x: setattr(x, "data", x.sign()) or x, r"assignment to \.data"),
+        (lambda self, x: torch.inference_mode()(torch.sin)(x).clone() * x, "inference_mode"),
+    ]:
+        theirs = module_of(forward, plain=torch.ones(()))
+        theirs.register_buffer("count", torch.tensor(0))
+        with pytest.raises(TypeError, match=complaint):
+            lg.from_torch(theirs, torch.ones(()))
+        assert (theirs.plain.item(), theirs.count.item()) == (1, 0)
+
+    theirs.forward, theirs.train = lambda x: x, lambda mode: theirs.count.fill_(not mode)
+    with pytest.raises(TypeError, match=r"train\(\) changes count"):
+        lg.from_torch(theirs, torch.ones(()))
+    assert theirs.count.item() == 0
 
 
 def test_modes_statistics_ties_and_training_on_a_cluster(torch, client):

@@ -142,9 +142,14 @@ def _lerp(input: Tensor, end: Tensor, weight: Any) -> Any:
     return input + weight * (end - input)
 
 
-@rule("matmul mm bmm mv")
-def _matmul(input: Tensor, other: Any = None, mat2: Any = None, vec: Any = None) -> Any:
-    return lg.matmul(*_in_narrowest(input, next(x for x in (other, mat2, vec) if x is not None)))
+@rule("matmul mm bmm mv dot")
+def _matmul(input: Tensor, other: Any = None, mat2: Any = None, vec: Any = None, tensor: Any = None) -> Any:
+    return lg.matmul(*_in_narrowest(input, next(x for x in (other, mat2, vec, tensor) if x is not None)))
+
+
+@rule("vdot")
+def _conjugate_dot(input: Tensor, other: Tensor) -> Any:
+    return _matmul(lg.conj(input), other)
 
 
 def _in_narrowest(*values: Tensor) -> list[Tensor]:

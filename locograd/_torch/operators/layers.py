@@ -12,8 +12,8 @@ _REDUCTIONS = ("none", "mean", "sum")
 # Their arguments have the same names here.
 _ALIKE = (
     "linear relu relu6 silu mish sigmoid hardswish hardsigmoid hardtanh leaky_relu gelu glu softplus prelu softmax "
-    "log_softmax rms_norm pad adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d celu selu hardshrink softshrink "
-    "threshold pixel_shuffle pixel_unshuffle bilinear cosine_similarity"
+    "log_softmax rms_norm pad adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d celu selu "
+    "hardshrink softshrink threshold pixel_shuffle pixel_unshuffle bilinear cosine_similarity"
 )
 RULES |= {name: getattr(F, name) for name in _ALIKE.split()} | {"log_sigmoid": F.logsigmoid}
 

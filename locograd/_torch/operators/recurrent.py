@@ -1,4 +1,4 @@
-"""PyTorch's recurrent layers, each of which is one operator."""
+"""PyTorch's recurrent layers and cells, each of which is one operator."""
 
 from functools import partial
 from itertools import product
@@ -6,7 +6,7 @@ from typing import Any
 
 from locograd._tensor.tensor import Tensor
 from locograd._torch.operators.registry import RULES
-from locograd.nn import GRU, LSTM, RNN
+from locograd.nn import GRU, LSTM, RNN, RNNCell
 
 
 def _recur(
@@ -45,5 +45,13 @@ def _recur(
     return [output, *last]
 
 
+def _step(cell: str, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Any:
+    layer = object.__new__(RNNCell)
+    weights = {"weight_ih": w_ih, "weight_hh": w_hh, "bias_ih": b_ih, "bias_hh": b_hh}
+    vars(layer).update(weights, _cell=cell, input_size=w_ih.shape[1])
+    return layer._step(input, hx) if cell == "lstm" else layer._step(input, [hx])[0]
+
+
 _LAYERS = {"lstm": (LSTM, "lstm"), "gru": (GRU, "gru"), "rnn_tanh": (RNN, "tanh"), "rnn_relu": (RNN, "relu")}
 RULES |= {f"{name}.input": partial(_recur, *layer) for name, layer in _LAYERS.items()}
+RULES |= {f"{name}_cell": partial(_step, cell) for name, (_, cell) in _LAYERS.items()}

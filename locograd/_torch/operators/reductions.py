@@ -60,6 +60,18 @@ def _norm(input: Tensor, ord: float, dim: Any, keepdim: bool, dtype: DType | Non
     return _reduce(partial(linalg.vector_norm, ord=ord), _as_summed(input, dtype), dim, keepdim)
 
 
+@rule("linalg_norm")
+def _vector_or_matrix_norm(input: Tensor, ord: Any, dim: Any, keepdim: bool, dtype: DType | None) -> Any:
+    return _reduce(partial(linalg.norm, ord=ord), _as_summed(input, dtype), dim, keepdim)
+
+
+@rule("_weight_norm")
+def _weight_norm(v: Tensor, g: Tensor, dim: int) -> Any:
+    """As in PyTorch, a `dim` of -1 means one norm of the whole."""
+    others = tuple(axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim)
+    return v * (g / linalg.vector_norm(v, axis=others, keepdims=True))
+
+
 @rule("cumsum.default")
 def _cumulative_sum(input: Tensor, dim: int, dtype: DType | None) -> Any:
     return lg.cumsum(_as_summed(input, dtype), dim)

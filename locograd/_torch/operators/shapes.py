@@ -72,6 +72,11 @@ def _swap_last(input: Tensor) -> Any:
     return input.mT
 
 
+@rule("matrix_H")
+def _adjoint(input: Tensor) -> Any:
+    return lg.conj(input.mT)
+
+
 @rule("movedim moveaxis")
 def _move(input: Tensor, source: Any, destination: Any) -> Any:
     return lg.moveaxis(input, source, destination)
