@@ -16,6 +16,7 @@ TEXT = (
 )
 
 
+@pytest.mark.large
 @pytest.mark.timeout(600)
 def test_logits_and_five_steps_on_two_locales():
     import torch

@@ -1,6 +1,7 @@
 """The examples that import from PyTorch: real models match it, are tuned on two locales, and go back."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +9,9 @@ import pytest
 import locograd as lg
 from tests.examples.test_gpt2_peers import TEXT
 
-pytestmark = [pytest.mark.peers, pytest.mark.large, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def assert_same_gradients(theirs, ours, inputs, logits_of, tolerance):
@@ -31,6 +34,7 @@ def assert_same_gradients(theirs, ours, inputs, logits_of, tolerance):
     theirs.zero_grad()
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("training", [False, True])
 def test_resnet_18_has_pytorchs_outputs_and_gradients(training):
     from examples.finetune_resnet import pretrained
@@ -40,6 +44,7 @@ def test_resnet_18_has_pytorchs_outputs_and_gradients(training):
         assert_same_gradients(theirs, lg.from_torch(theirs, np.zeros((2, 3, 64, 64))), images, lambda y: y, 1e-9)
 
 
+@pytest.mark.large
 def test_resnet_18_learns_a_folder_and_goes_back(tmp_path, capsys):
     from PIL import Image
 
@@ -68,16 +73,16 @@ def losses_in_pytorch(model, tokens, steps):
     return losses
 
 
+@pytest.mark.large
 def test_smollm_has_pytorchs_gradients_is_tuned_with_lora_and_goes_back():
     import torch
     from transformers import AutoTokenizer
 
     from examples.finetune_lora import fine_tune, with_adapters
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     rows, theirs = (
-        np.array(AutoTokenizer.from_pretrained(name)(TEXT).input_ids[:52]).reshape(4, 13),
-        with_adapters(name, 4),
+        np.array(AutoTokenizer.from_pretrained(SMOLLM)(TEXT).input_ids[:52]).reshape(4, 13),
+        with_adapters(SMOLLM, 4),
     )
     for key, parameter in theirs.named_parameters():
         if ".up." in key:
@@ -93,3 +98,30 @@ def test_smollm_has_pytorchs_gradients_is_tuned_with_lora_and_goes_back():
     print(f"losses {losses}; the logits then differ by {abs(actual - expected).max():.1e}")
     assert losses == pytest.approx(wanted, abs=1e-3) and losses[-1] < losses[0]
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-3)
+
+
+def test_a_small_image_model_is_tuned_and_goes_back():
+    import torch
+
+    from examples.finetune_resnet import Block, fine_tune, normalised
+
+    theirs = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 1), Block(2, 4), torch.nn.Flatten(), torch.nn.Linear(16, 2))
+    images = np.random.default_rng(0).integers(0, 256, (8, 3, 4, 4), "uint8")
+    ours = fine_tune(theirs, lg.tensor(images), lg.arange(8) % 2, epochs=1, batch_size=4)
+    expected = theirs.eval()(torch.tensor(normalised(images))).detach().numpy()
+    assert theirs[1].bn1.num_batches_tracked == 2
+    np.testing.assert_allclose(ours.eval()(normalised(images)).compute(), expected, rtol=0, atol=1e-5)
+
+
+def test_a_small_language_model_in_a_folder_is_tuned(tmp_path, capsys):
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    from examples.finetune_lora import main
+
+    (tokenizer := AutoTokenizer.from_pretrained(SMOLLM)).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.3, **sizes)).save_pretrained(tmp_path)
+    (tmp_path / "text").write_text(TEXT)
+    main([str(tmp_path / "text"), "--model", str(tmp_path), "--context", "13", "--steps", "4", "--prompt", "The tide"])
+    first, last = re.search(r"loss: (.*) at first, (.*) at last\nThe tide", capsys.readouterr().out).groups()
+    assert float(last) < float(first)

@@ -311,6 +311,9 @@ def test_a_model_in_shards_is_loaded_by_its_index_or_its_folder(tmp_path):
         index.write_text(json.dumps({"weight_map": {"weight": file}}))
         with pytest.raises(lg.LocogradError, match=complaint):
             lg.load(index)
+    (folder / "other.safetensors.index.json").touch()
+    with pytest.raises(ValueError, match=r"several models; name one of model\..*, other\."):
+        lg.load(folder)
 
 
 def test_a_checkpoint_comes_before_shards_in_its_folder(tmp_path):

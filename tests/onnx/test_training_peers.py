@@ -85,7 +85,7 @@ def test_a_llama_keeps_its_tables_fixed_and_its_embeddings_tied(how, torch, expo
 
 
 @pytest.mark.parametrize("how", ["default", "plain"])
-@pytest.mark.parametrize("name", ["convolution_then_relu", "llama"])
+@pytest.mark.parametrize("name", ["convolution_then_relu", pytest.param("llama", marks=pytest.mark.large)])
 def test_so_it_does_with_a_dynamic_batch(name, how, torch, exported):
     theirs, x, path = exported(name, how, dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
     assert_trains_alike(torch, theirs, lg.onnx.load(path), torch.cat([x, x[:1]]))

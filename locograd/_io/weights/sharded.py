@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from locograd._base.errors import ArgumentError
 from locograd._io.common.nesting import parse_json
 from locograd._io.common.source import SourceFile, local_path
 from locograd._io.weights.raw import read_safetensors
@@ -14,7 +15,9 @@ _LARGEST_INDEX = 100_000_000  # bytes, as for a safetensors header
 def index_at(path: Path) -> Path | None:
     """`path` if it names an index, or a folder's only one."""
     found = [path] if path.name.lower().endswith(_SUFFIX) else list(path.glob(f"*{_SUFFIX}"))
-    return found[0] if len(found) == 1 else None
+    if len(found) > 1 and not (path / "zarr.json").exists():
+        raise ArgumentError(f"{path} holds several models; name one of {', '.join(sorted(x.name for x in found))}")
+    return next(iter(found), None)
 
 
 def read_shards(index: Path) -> dict[str, Tensor]:
