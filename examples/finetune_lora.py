@@ -1,6 +1,6 @@
 """Bring a language model in from `transformers`, tune it on a text file with LoRA across locales, and take it back.
 
-LoRA (Hu et al., 2021) freezes the weights, and trains a product of two thin matrices beside some of them.
+LoRA freezes the weights, and trains a product of two thin matrices beside some of them.
 """
 
 import argparse

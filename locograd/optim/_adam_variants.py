@@ -124,7 +124,7 @@ class _YogiRule(DescentRule):
 
 
 class Yogi(Optimizer):
-    """`Adam` whose second moment moves by ``(1 - beta2) * grad**2`` toward ``grad**2`` (Zaheer et al., 2018).
+    """`Adam` whose second moment moves by ``(1 - beta2) * grad**2`` toward ``grad**2``.
 
     So small gradients do not make it forget large ones quickly. Not in PyTorch.
 

@@ -69,7 +69,7 @@ def _matrix_power(gram: Tensor, eps: Tensor, power: float) -> Tensor:
 
 
 class Shampoo(Optimizer):
-    """Full-matrix Adagrad, approximated by one small matrix for each axis (Gupta et al., 2018). Not in PyTorch.
+    """Full-matrix Adagrad, approximated by one small matrix for each axis. Not in PyTorch.
 
     For a matrix with gradient ``G``, it sums ``G @ G.T`` in ``L`` and ``G.T @ G`` in ``R``, and steps along
     ``L**(-1/4) @ G @ R**(-1/4)``. With ``k`` axes, the power is ``-1 / (2 * k)``.
