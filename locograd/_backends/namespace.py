@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from locograd._backends.pool import BufferPool
+from locograd._backends.row_versions import drop_idle_versions, with_rows
 from locograd._base.chunks import Shape
 
 Array: TypeAlias = Any  # an array of the namespace in use
@@ -43,6 +44,14 @@ class Namespace:
         result = self.empty(array.shape, array.dtype)
         result[...] = array
         return result
+
+    def with_rows(self, array: Array, rows: Array, values: Array) -> Array:
+        """A copy of a matrix in which the distinct `rows` are `values`."""
+        return with_rows(array, rows, values)
+
+    def release_idle_memory(self) -> None:
+        self.pool.clear()
+        drop_idle_versions()
 
     def add_at(self, totals: Array, indices: Array, values: Array) -> None:
         """``totals[indices] += values`` on vectors, where indices may repeat."""

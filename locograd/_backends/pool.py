@@ -25,7 +25,7 @@ def _size_class(nbytes: int) -> int:
     return -(-nbytes // unit) * unit
 
 
-def _fresh_memory(nbytes: int, offset: int) -> memoryview:
+def fresh_memory(nbytes: int, offset: int = 0) -> memoryview:
     """Pages of its own: on malloc's heap, one live buffer would keep all below it from the system."""
     pages = mmap.mmap(-1, offset + nbytes, access=mmap.ACCESS_COPY)
     if nbytes >= _SMALLEST_IN_HUGE_PAGES:
@@ -88,7 +88,7 @@ class BufferPool:
             buffer = shelf.idle.pop()
             self._idle_bytes -= size
         except IndexError:
-            buffer = _Buffer(self, shelf, _fresh_memory(size, next(self._offsets)))
+            buffer = _Buffer(self, shelf, fresh_memory(size, next(self._offsets)))
         # NumPy makes every later view refer to `owner`, because its base is not an array.
         owner = np.ndarray(shape, dtype, buffer.memory[:nbytes])
         buffer.watch = weakref.ref(owner, buffer.give_back)

@@ -15,6 +15,7 @@ from locograd.optim._muon import Muon, muon_adamw
 from locograd.optim._optimizer import Optimizer
 from locograd.optim._sgd import SGD
 from locograd.optim._shampoo import Shampoo
+from locograd.optim._sparse_adam import SparseAdam
 
 __all__ = [
     "LBFGS",
@@ -32,6 +33,7 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "Shampoo",
+    "SparseAdam",
     "Yogi",
     "lr_scheduler",
     "muon_adamw",

@@ -6,12 +6,17 @@ from typing import Any
 
 from locograd._functions.elementwise import maximum, sqrt
 from locograd._tensor.tensor import Tensor
-from locograd.optim._optimizer import DescentRule, Optimizer, Rule, check_fraction, check_hints
+from locograd.optim._optimizer import Optimizer, check_fraction, check_hints
+from locograd.optim._rules import DescentRule, Rule
 
 
 @dataclass(frozen=True)
 class _AdagradRule(DescentRule):
     """The update of Adagrad."""
+
+    @property
+    def keeps_rows(self) -> bool:
+        return not self.decays
 
     @property
     def state_names(self) -> tuple[str, ...]:

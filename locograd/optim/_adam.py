@@ -6,7 +6,8 @@ from typing import Any
 
 from locograd._functions.elementwise import maximum, sqrt
 from locograd._tensor.tensor import Tensor
-from locograd.optim._optimizer import Optimizer, Rule, check_hints
+from locograd.optim._optimizer import Optimizer, check_hints
+from locograd.optim._rules import Rule
 
 
 @dataclass(frozen=True)

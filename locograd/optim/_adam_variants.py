@@ -8,7 +8,8 @@ from locograd._base.dtypes import real_dtype
 from locograd._functions.elementwise import maximum, sign, sqrt
 from locograd._graph import Spec
 from locograd._tensor.tensor import Tensor
-from locograd.optim._optimizer import DescentRule, Optimizer, Rule, check_hints, wide_spec
+from locograd.optim._optimizer import Optimizer, check_hints, wide_spec
+from locograd.optim._rules import DescentRule, Rule
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from locograd._functions.elementwise import maximum, sqrt
 from locograd._tensor.tensor import Tensor
 from locograd.optim._adam import AdamW
 from locograd.optim._composite import Composite
-from locograd.optim._optimizer import Optimizer, Rule
+from locograd.optim._optimizer import Optimizer
+from locograd.optim._rules import Rule
 
 _NOT_HIDDEN = ("bias", "emb", "pos")  # in a matrix's own name
 _HEADS = ("head", "lm_head", "classifier")

@@ -2,9 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +13,7 @@ from locograd._base.modes import Action
 from locograd._functions.creation import tensor
 from locograd._graph import Node, Spec
 from locograd._ops.layout import detach, layout_like
-from locograd._ops.math.elementwise import cast, imag, make_complex, real, where
-from locograd._ops.math.half_precision import master_value
+from locograd._ops.math.elementwise import cast
 from locograd._ops.movement.shape import fill_with
 from locograd._ops.sources import literal
 from locograd._runtime.client.step_scope import step_scope
@@ -25,87 +22,11 @@ from locograd._tensor.random_stream import STREAM
 from locograd._tensor.state import PENDING, pending_with
 from locograd._tensor.tensor import Tensor
 from locograd.nn._parameter import clear_gradients
+from locograd.optim._rules import GroupRule, Rule
 from locograd.optim._update import RuleCall, Update
 
 _OPTIONAL = ("maximize", "decoupled_weight_decay")  # in a saved state: older versions of PyTorch lack them
 MASTER = "master_weight"  # in the state of a parameter of a half type: its value in float32, which keeps small updates
-
-
-@dataclass(frozen=True)
-class Rule:
-    """An optimizer's update formula for one parameter. Its fields choose among variants, and are part of a plan's key.
-
-    ``update(parameter, gradient, *state, *numbers)`` returns the new parameter and state. It runs only when a plan is
-    made. The numbers, such as the learning rate, are inputs of that plan, so they can change at each step.
-    As in PyTorch, the real and the imaginary parts of a complex parameter are updated as two real ones.
-    """
-
-    if TYPE_CHECKING:
-        update: ClassVar[Callable[..., Sequence[Tensor]]]
-
-    @property
-    def state_names(self) -> tuple[str, ...]:
-        return ()
-
-    def state_specs(self, wide: Spec) -> dict[str, Spec]:
-        """The state of a parameter, in order. `wide` is the parameter's spec, with float32 for a half type."""
-        return dict.fromkeys(self.state_names, wide)
-
-    def __call__(self, *inputs: Node) -> list[Node]:
-        wide = inputs[0].dtype  # never a half type, in which 0.999 is 1
-        return [item._node for item in self.update(*(Tensor(cast(node, wide)) for node in inputs))]
-
-
-@dataclass(frozen=True)
-class DescentRule(Rule):
-    """A `Rule` with PyTorch's `maximize`, and a weight decay that is added to the gradient."""
-
-    decays: bool
-    maximize: bool
-
-    def gradient(self, parameter: Tensor, grad: Tensor, decay: Tensor) -> Tensor:
-        grad = -grad if self.maximize else grad
-        return grad + decay * parameter if self.decays else grad
-
-
-@dataclass(frozen=True)
-class _GroupRule:
-    """A `Rule` applied to several parameters at once, so that a step records one node for all of them.
-
-    Its inputs are the numbers; if `is_conditional`, a flag without which nothing changes; and then each parameter
-    with its gradient and its state, of which the last is its float32 master copy if it `has_master`.
-    """
-
-    rule: Rule
-    numbers: int
-    is_conditional: bool
-    has_master: bool
-    shown_as: ClassVar[str] = "optimizer step"  # in a profile
-
-    def __call__(self, *inputs: Node) -> list[Node]:
-        results, numbers = [], inputs[: self.numbers]
-        rest = iter(inputs[self.numbers + self.is_conditional :])
-        for parameter in rest:
-            grad, *state = islice(rest, 1 + len(self.rule.state_specs(parameter.spec)) + self.has_master)
-            if self.has_master:
-                value, *moments = self.rule(master_value(parameter, state[-1]), grad, *state[:-1], *numbers)
-                after = [cast(value, parameter.dtype), *moments, value]
-            elif parameter.dtype in COMPLEXES:
-                after = self._by_parts(parameter, grad, state, numbers)
-            else:
-                after = self.rule(parameter, grad, *state, *numbers)
-            for new, old in zip(after, (parameter, *state), strict=True):
-                results.append(where(inputs[self.numbers], new, old) if self.is_conditional else new)
-        return results
-
-    def _by_parts(self, parameter: Node, grad: Node, state: Sequence[Node], numbers: Sequence[Node]) -> list[Node]:
-        """Updates the real and the imaginary parts. Both share any state that is real."""
-        reals, imags = (
-            self.rule(part(parameter), part(grad), *(part(x) if x.dtype in COMPLEXES else x for x in state), *numbers)
-            for part in (real, imag)
-        )
-        triples = zip((parameter, *state), reals, imags, strict=True)
-        return [make_complex(a, b) if old.dtype in COMPLEXES else a for old, a, b in triples]
 
 
 class Proposal(NamedTuple):
@@ -320,7 +241,7 @@ class Optimizer:
                     inputs.append(_convert_to(new[name]._node, spec))
                     changed[new[name]] = spec
                 new["step"] = old.get("step", 0) + 1
-            each = _GroupRule(rule, len(numbers), only_if is not None, has_master)
+            each = GroupRule(rule, len(numbers), only_if is not None, has_master)
             results = defer(each, inputs, list(changed.values()))
             values.update(zip(changed, results, strict=True))
         return self._proposal(values, state)._replace(calls=calls)

@@ -6,7 +6,8 @@ from typing import Any
 
 from locograd._base.errors import ArgumentError
 from locograd._tensor.tensor import Tensor
-from locograd.optim._optimizer import DescentRule, Optimizer, Rule, check_hints
+from locograd.optim._optimizer import Optimizer, check_hints
+from locograd.optim._rules import DescentRule, Rule
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,10 @@ class _SGDRule(DescentRule):
 
     has_momentum: bool
     nesterov: bool
+
+    @property
+    def keeps_rows(self) -> bool:
+        return not (self.decays or self.has_momentum)
 
     @property
     def state_names(self) -> tuple[str, ...]:

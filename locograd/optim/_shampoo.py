@@ -14,7 +14,8 @@ from locograd._graph import Spec
 from locograd._ops.movement.shape import along_axis
 from locograd._tensor.tensor import Tensor
 from locograd.linalg import eigh
-from locograd.optim._optimizer import DescentRule, Optimizer, Rule, wide_spec
+from locograd.optim._optimizer import Optimizer, wide_spec
+from locograd.optim._rules import DescentRule, Rule
 
 
 @dataclass(frozen=True)

@@ -143,6 +143,11 @@ class CupyNamespace(Namespace):
     def copy_of(self, array: Array) -> Array:
         return array.copy()
 
+    def with_rows(self, array: Array, rows: Array, values: Array) -> Array:
+        result = array.copy()
+        result[rows] = values
+        return result
+
     def concatenate(self, arrays: Sequence[Array], axis: int = 0, **options: Any) -> Array:
         """For many arrays CuPy uploads a table of their addresses, which would be gone when a graph is replayed."""
         while self.thread.capture and len(arrays) > _MOST_JOINED:

@@ -19,6 +19,7 @@ from locograd._ops.sources import Constant, Input, input_node, literal, object_i
 from locograd._plan.key import Arrangement, PlanKey
 from locograd._plan.rewrite.lower import lower_node
 from locograd._plan.rewrite.pooling import hoist_pooling
+from locograd._plan.rewrite.sparse import SparseLowering, as_sharded
 from locograd._plan.rewrite.streaming import add_shuffles, bind_shuffles, may_stream, stream_node
 from locograd._plan.rewrite.tensor_cores import use_tensor_cores
 
@@ -33,8 +34,12 @@ class Slot(NamedTuple):
 def simplify_graph(key: PlanKey) -> list[Node]:
     """One fresh alias node for each output. A node's origin is now a position in the key."""
     outputs, known = _expand(key)
-    outputs = expand_bundles(outputs, _Canonical(known, lower_node).equal_of, ends=known)
-    outputs = _stream(outputs, key)
+    lower_sparse = SparseLowering(key.machine)
+
+    def lower(node: Node) -> Node:
+        return lower_node(node) if (result := lower_sparse(node)) is node else result
+
+    outputs = _stream(as_sharded(expand_bundles(outputs, _Canonical(known, lower).equal_of, ends=known)), key)
     if key.machine.only_gpus:
         outputs = use_tensor_cores(outputs, key.machine.tf32)
     return [Node(form_of(Alias(), (node.spec,)), (node,), False, node.origin) for node in outputs]
@@ -86,8 +91,8 @@ class _Canonical:
             return broadcast(self._constant(literal(0, node.dtype)), node.shape)
         if node in self._known:
             return input_node(self._known[node], node.spec)
-        if node.payload is not None:
-            return self._constant(node)
+        if node.payload is not None:  # a bundle that looks behind its inputs leads back to canonical nodes
+            return node if isinstance(node.payload, Slot) else self._constant(node)
         if node.op.alias:
             return inputs[0]
         fresh = Node(node.form, inputs, False, node.origin)

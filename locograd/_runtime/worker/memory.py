@@ -32,7 +32,7 @@ def keep_freed_memory(budget: int) -> None:
 
 def release_if_short(memory_limit: int, wanted: int = 0) -> None:
     if psutil.Process().memory_info().rss + wanted > _SHORT * memory_limit:
-        HOST.pool.clear()
+        HOST.release_idle_memory()
         if _GLIBC:
             _GLIBC.malloc_trim(0)
 

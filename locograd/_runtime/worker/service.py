@@ -172,7 +172,7 @@ class ClientContext:
         while self.shuffles:
             self.shuffles.popitem()[1].close()
         scratch.drop_all_of(self.process)
-        HOST.pool.clear()
+        HOST.release_idle_memory()
         release_idle_memory(self.service.worker)
 
 

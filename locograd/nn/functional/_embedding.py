@@ -13,6 +13,7 @@ from locograd._functions.numerics.segments import segment_max, segment_sum
 from locograd._functions.sorting import searchsorted
 from locograd._graph import Node, apply
 from locograd._ops.indexing.gather import CheckIndices
+from locograd._ops.indexing.sparse_rows import Lookup
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import check_choice, to_working_dtype
 
@@ -27,19 +28,19 @@ def padding_row(padding_idx: int, rows: int) -> int:
     return int(padding_idx) % rows
 
 
-def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Tensor:
+def embedding(input: Any, weight: Any, padding_idx: int | None = None, *, sparse: bool = False) -> Tensor:
     """The rows of `weight` at the indices `input`. The row `padding_idx` gets no gradient.
 
-    An index outside the table raises when it is computed. There is no `max_norm`, `scale_grad_by_freq` or `sparse`.
+    With `sparse`, the table's gradient is kept as a list of rows. An index outside the table raises when it is
+    computed. There is no `max_norm` or `scale_grad_by_freq`.
     """
     table = node_of(weight)
     if table.ndim != 2:
         raise ShapeError(f"embedding: weight {table.shape} is not a matrix")
     indices = _check_indices(input, table.shape[0])
-    rows = Tensor(take_node(table, indices, 0))
-    if padding_idx is None:
-        return rows
-    return where(Tensor(indices)[..., None] == padding_row(padding_idx, table.shape[0]), rows.detach(), rows)
+    padding = None if padding_idx is None else padding_row(padding_idx, table.shape[0])
+    rows = Tensor(apply(Lookup(0, padding), table, indices) if sparse else take_node(table, indices, 0))
+    return rows if padding is None else where(Tensor(indices)[..., None] == padding, rows.detach(), rows)
 
 
 def embedding_bag(
@@ -48,6 +49,7 @@ def embedding_bag(
     offsets: Any = None,
     *,
     mode: str = "mean",
+    sparse: bool = False,
     per_sample_weights: Any = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
@@ -62,6 +64,8 @@ def embedding_bag(
     offsets : Tensor, optional
         Where each bag starts, from zero upwards; with `include_last_offset`, also where the last one ends.
     mode : {"mean", "sum", "max"}
+    sparse : bool
+        As in `embedding`.
     per_sample_weights : Tensor, optional
         A factor for each index of a "sum".
     include_last_offset : bool
@@ -73,7 +77,7 @@ def embedding_bag(
     if indices.ndim != (2 if offsets is None else 1):
         given = "without" if offsets is None else "with"
         raise ShapeError(f"{name}: the input is a matrix, or a vector with offsets, not {indices.shape} {given} them")
-    rows, dtype = to_working_dtype(embedding(indices, weight))
+    rows, dtype = to_working_dtype(embedding(indices, weight, padding_idx if sparse else None, sparse=sparse))
     if per_sample_weights is not None:
         if mode != "sum":
             raise ArgumentError(f"{name}: per_sample_weights need the mode 'sum', not {mode!r}")
