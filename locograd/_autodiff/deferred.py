@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import TypeAlias
 from weakref import WeakSet
 
+from locograd._autodiff.hooks import any_hooks
 from locograd._autodiff.reverse import gradients
 from locograd._base.dtypes import INEXACT
 from locograd._graph import Node, Spec, apply, in_recorded_order, recording
@@ -54,8 +55,9 @@ def deferred_gradients(behind: Sequence[Node], seed: Node | None, wrt: Sequence[
     """Like `gradients`. `behind` lists the output's tracked ancestors, and then the output. The default seed is one."""
     output = behind[-1]
     build, inputs = (_from_one, [output, *wrt]) if seed is None else (_from_seed, [output, seed, *wrt])
-    # The client must see the backward pass of a long loop, to run it, and what a user's op closes over.
-    if any(node.form.op.is_users for node in behind) or (LONG_SCANS and any(node in LONG_SCANS for node in behind)):
+    # The client must see the backward pass of a long loop, to run it, and that of users' code, which may change.
+    is_users = any(node.form.op.is_users for node in behind) or any_hooks(behind)
+    if is_users or (LONG_SCANS and any(node in LONG_SCANS for node in behind)):
         with recording(track=False):
             return [alias(node, tracked=False) for node in build(*inputs)]
     return defer(build, inputs, [node.spec for node in wrt])

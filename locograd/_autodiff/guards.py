@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
 from operator import call
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from locograd._autodiff.jitted import refuse_traced
-from locograd._autodiff.reverse import tracked_inputs
+from locograd._autodiff.reverse import refusing_gradient, tracked_inputs
 from locograd._autodiff.tracing import depends_on_placeholder, is_tracing
 from locograd._base.dtypes import BOOL, INEXACT
 from locograd._base.errors import GradientError
-from locograd._graph import Node, apply, grad_mode, topological
-from locograd._ops.layout import Same
+from locograd._graph import Node, grad_mode, topological
 from locograd._ops.math.elementwise import cast, where
 from locograd._ops.reductions.reduce import sum_to
 from locograd._ops.sources import literal
@@ -76,20 +74,6 @@ def call_tracking_reads(function: Callable[[], Result], arguments: Sequence[Node
 
     behind = set(topological(reads, floats))
     return result, [node for node in arguments if node.tracked and node in behind]
-
-
-@dataclass(frozen=True)
-class _NoDerivative(Same):
-    """An identity whose gradient raises `complaint`."""
-
-    complaint: str
-
-    def backward(self, grad: Node, out: Node, x: Node) -> NoReturn:
-        raise GradientError(self.complaint)
-
-
-def refusing_gradient(x: Node, complaint: str) -> Node:
-    return apply(_NoDerivative(complaint), x)
 
 
 def without_derivative(value: Node, sources: Sequence[Node], complaint: str) -> Node:

@@ -7,15 +7,17 @@ turns that sum into transfers between workers, as it would any other.
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
+from locograd._autodiff.hooks import HOOKED, NodeHook, any_hooks, call_hooks, has_hooks, refuse_hooks
 from locograd._base.dtypes import COMPLEXES, HALVES, SINGLES, double_of
 from locograd._base.errors import GradientError
-from locograd._graph import Node, grad_mode, in_recorded_order, keeping_origin, recording, topological
+from locograd._graph import Node, apply, grad_mode, in_recorded_order, keeping_origin, recording, topological
 from locograd._graph.bundle import Member, has_custom_rule
 from locograd._graph.node import of_gradient
-from locograd._ops.layout import alias, layout_like
+from locograd._ops.layout import Same, alias, layout_like
 from locograd._ops.math.elementwise import add, call, cast, conj, mul_or_zero, where
 from locograd._ops.math.half_precision import add_wide
 from locograd._ops.math.singular import singular_points, undefined_at, with_derivatives_of
@@ -23,6 +25,24 @@ from locograd._ops.movement.shape import fill_with
 from locograd._ops.reductions.reduce import NARROW_TERMS, sum_to
 
 _MOST_PASSES = 8  # through one elementwise op
+_HOOKED_AND_SINGULAR = (
+    "a gradient that a hook replaced, and that passed through a root or abs, cannot be differentiated again; "
+    "use lg.custom_vjp in place of the hook"
+)
+
+
+@dataclass(frozen=True)
+class _NoDerivative(Same):
+    """An identity whose gradient raises `complaint`."""
+
+    complaint: str
+
+    def backward(self, grad: Node, out: Node, x: Node) -> NoReturn:
+        raise GradientError(self.complaint)
+
+
+def refusing_gradient(x: Node, complaint: str) -> Node:
+    return apply(_NoDerivative(complaint), x)
 
 
 def tracked_inputs(node: Node) -> list[Node]:
@@ -35,9 +55,10 @@ def gradients(output: Node, seed: Node, wrt: Sequence[Node]) -> list[Node]:
 
     A complex seed or gradient is as users see it, and as in PyTorch: the slope along the real axis, plus 1j times that
     along the imaginary one. That is the conjugate of the cotangents that pass between the ops' rules.
+    The nodes' hooks are called on the way.
     """
     seed = conj(seed)
-    found = _with_late_factors(output, seed, wrt) or _differentiable_gradients({output: seed}, wrt)
+    found = _with_late_factors(output, seed, wrt) or _differentiable_gradients({output: seed}, wrt, call_hooks)
     return [conj(gradient) for gradient in _with_zeros_for_missing(found, wrt)]
 
 
@@ -53,15 +74,26 @@ def _with_zeros_for_missing(found: Mapping[Node, Node], wrt: Sequence[Node]) -> 
     return [layout_like(found[node], node.spec) if node in found else fill_with(0, node.spec) for node in wrt]
 
 
-def _differentiable_gradients(seeds: Mapping[Node, Node], wrt: Collection[Node]) -> dict[Node, Node]:
+def _differentiable_gradients(
+    seeds: Mapping[Node, Node], wrt: Collection[Node], on_hooks: NodeHook = refuse_hooks
+) -> dict[Node, Node]:
     """Gradients whose own derivatives, if they are tracked, are right or NaN at singular points."""
-    grads = _backpropagate(seeds, wrt)
+    replaced = []
+
+    def noting_changes(node: Node, grads: dict[Node, Node]) -> None:
+        before = grads[node]
+        on_hooks(node, grads)
+        replaced.append(grads[node] is not before)
+
+    grads = _backpropagate(seeds, wrt, on_hooks=noting_changes)
     singular = {}
     for node, grad in grads.items() if grad_mode.get() else ():
         if any(source in grads for source in node.inputs) and (points := singular_points(node, grad)):
             singular[node] = points
     if not singular:
         return grads
+    if any(replaced):  # the passes below would have to call the hooks again
+        return {node: refusing_gradient(grads[node], _HOOKED_AND_SINGULAR) for node in wrt if node in grads}
     # A gradient of NaN gets everywhere but to what the result does not depend on, such as what `where` left out.
     with keeping_origin(track=False):
         probes = {
@@ -81,10 +113,11 @@ def _backpropagate(
     wrt: Collection[Node],
     stop: Collection[Node] = (),
     undefined: Mapping[Node, Node] | None = None,
+    on_hooks: NodeHook | None = None,
 ) -> dict[Node, Node]:
     """The gradients of the nodes between the seeded ones and `wrt`, by paths not through `stop`.
 
-    The rules of the nodes in `undefined` give NaN at those points.
+    The rules of the nodes in `undefined` give NaN at those points. `on_hooks` is called for the nodes that have any.
     """
     order = in_recorded_order(seeds, lambda node: () if node in stop else tracked_inputs(node))
     relevant = set(wrt)
@@ -94,7 +127,10 @@ def _backpropagate(
 
     grads: dict[Node, Any] = dict(seeds)
     uses: Counter[Node] = Counter()
+    hooked = set(filter(has_hooks, order)) & relevant if on_hooks and HOOKED else ()
     for node in reversed(order):
+        if on_hooks and node in hooked and node in grads:
+            on_hooks(node, grads)
         wanted = [source.tracked and source in relevant for source in node.inputs]
         if node not in grads or node in stop or not any(wanted):
             continue
@@ -150,7 +186,8 @@ def _with_late_factors(loss: Node, seed: Node, wrt: Sequence[Node]) -> dict[Node
     # The scaling has no right derivative where the factor is zero, and an unscaled sum overflows a half type.
     if loss.spec.size != 1 or grad_mode.get():
         return None
-    if any(node.dtype in HALVES or has_custom_rule(node.op) for node in topological([loss], tracked_inputs)):
+    behind = topological([loss], tracked_inputs)
+    if any_hooks(behind) or any(node.dtype in HALVES or has_custom_rule(node.op) for node in behind):
         return None
 
     def ends_a_pass(node: Node) -> bool:

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 
+from locograd._autodiff.hooks import any_hooks, mark_bypassed
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import INEXACT
 from locograd._base.errors import GradientError
@@ -117,6 +118,14 @@ def trace(function: Callable[..., Sequence[Node]], specs: Sequence[Spec], hoist_
         order = inner_nodes()
     captured = [node for node in order if is_outside(node) and node not in placeholders]
     inside = [node for node in order if not is_outside(node)]
+    if any_hooks(inside):
+        raise GradientError(
+            "a function given to checkpoint is replayed without its Python, so a backward hook or retain_grad in it "
+            "would be lost; do without checkpoint there, or use lg.custom_vjp"
+        )
+    for node in inside:
+        if node.tracked:
+            mark_bypassed(node)
     number = {node: i for i, node in enumerate([*placeholders, *captured, *inside])}
     steps = tuple((node.op, tuple(number[source] for source in node.inputs), node.tracked) for node in inside)
     nbytes = sum(node.spec.nbytes for node in inside if not node.op.cheap)

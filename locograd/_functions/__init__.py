@@ -27,6 +27,7 @@ from locograd._functions.numerics.histograms import *
 from locograd._functions.numerics.interpolation import *
 from locograd._functions.numerics.polynomials import *
 from locograd._functions.numerics.quantiles import *
+from locograd._functions.numerics.scatter import *
 from locograd._functions.numerics.segments import *
 from locograd._functions.numerics.statistics import *
 from locograd._functions.numerics.ufuncs import *

@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from locograd._autodiff.hooks import has_hooks, mark_bypassed
 from locograd._base.dtypes import BOOL, COMPLEXES, FLOAT64, INEXACT
 from locograd._base.errors import ArgumentError
 from locograd._functions.dispatch.labels import broadcasting
@@ -89,9 +90,11 @@ def power(x1: Any, x2: Any, /) -> Tensor:
     if isinstance(base, Node) and not isinstance(exponent, Node):
         if isinstance(exponent, complex):
             return Tensor(ops.call("power", base, exponent))
-        if base.tracked and exponent >= 2 and base.op.elementwise and base.op.name == "absolute":
+        is_kinked = base.tracked and exponent >= 2 and base.op.elementwise and base.op.name == "absolute"
+        if is_kinked and not has_hooks(base):
             # The power smooths the kink away, so its second derivative at zero is that of either side.
             (inner,) = base.inputs
+            mark_bypassed(base)
             if exponent == 2:
                 return Tensor(squared_modulus(inner))
             base = ops.where(ops.call("equal", inner, 0), ops.add(ops.real(inner), 0), base)

@@ -16,7 +16,7 @@ from locograd._graph import Node
 from locograd._ops.math.elementwise import broadcast_axes
 from locograd._ops.movement import shape as ops
 from locograd._ops.movement import slicing
-from locograd._tensor.tensor import Tensor, convert, node_of, shape_of, stack_nodes, view_of
+from locograd._tensor.tensor import Tensor, convert, node_of, shape_of, stack_nodes, view_of, with_own_gradient
 from locograd._tensor.views import IndexView, ReadOnlyView, ReshapeView, TransposeView
 
 
@@ -61,7 +61,7 @@ def node_and_axis(a: Any, axis: int | None) -> tuple[Node, int]:
 @array_function(same_shape)
 def copy(a: Any) -> Tensor:
     """A new handle on the same value, so that assigning to one leaves the other. Gradients flow through it."""
-    return Tensor(node_of(a))
+    return Tensor(with_own_gradient(node_of(a)))
 
 
 @array_function(same_shape)

@@ -6,12 +6,14 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from locograd._autodiff.deferred import deferred_gradients
 from locograd._autodiff.guards import refuse_lost_gradient
+from locograd._autodiff.hooks import HOOKED, Hooks, RemovableHandle, has_hooks, share_hooks, to_call
 from locograd._autodiff.jitted import Tracer, TracerError, jit_trace, refuse_unseen
 from locograd._autodiff.reverse import tracked_inputs
 from locograd._autodiff.tracing import depends_on_placeholder, is_tracing
@@ -21,12 +23,13 @@ from locograd._base.errors import ArgumentError, GradientError, ShapeError, Unsu
 from locograd._base.scipy_callers import is_called_by_sparse_product
 from locograd._graph import Node, Spec, grad_mode, keeping_origin, topological
 from locograd._ops.layout import alias, detach, layout_like, with_layout
-from locograd._ops.math.elementwise import Operand, add, call, cast, subtract, where
+from locograd._ops.math.elementwise import Operand, add, call, cast, conj, subtract, where
 from locograd._ops.math.half_precision import before_rounding
 from locograd._ops.movement.shape import reshape
 from locograd._ops.movement.slicing import concatenate
 from locograd._tensor import graph_view
 from locograd._tensor.evaluation import BackwardPass, copy_losses, evaluate, from_array, persist_nodes
+from locograd._tensor.hooks import as_seen, check_hook, hooks_of_result, refuse_hooks_if_traced
 from locograd._tensor.host_arrays import check_conversion, copy_to_host
 from locograd._tensor.labels import align_all
 from locograd._tensor.placement import Locale, LocaleChoice, locale_names, node_locales
@@ -48,7 +51,7 @@ class Tensor:
     immutable value: changing it never changes an expression recorded earlier.
     """
 
-    __slots__ = ("__weakref__", "_after_part", "_changes", "_grad", "_is_state", "_node", "_view")
+    __slots__ = ("__weakref__", "_after_part", "_changes", "_grad", "_hooks", "_is_state", "_node", "_view")
     __array_priority__ = 100
     _changes: int  # of a buffer, since it was last computed
 
@@ -57,6 +60,7 @@ class Tensor:
             raise UnsupportedTypeError("make a tensor with lg.tensor(data), not lg.Tensor(data)")
         self._node = detach(node) if node.tracked and not grad_mode.get() else node
         self._grad: Tensor | None = None
+        self._hooks: Hooks | None = None  # a leaf's own; or those of its node, if it retains its gradient
         self._is_state = False  # a parameter or a buffer, whether or not it requires a gradient
         self._view: View | None = None
         self._after_part: tuple[int, int] | None = None  # its node's serial and its version, since a part changed
@@ -232,7 +236,7 @@ class Tensor:
 
     @property
     def grad(self) -> Tensor | None:
-        """What `backward` has added up for this leaf: a lazy tensor with its shape, dtype and chunks."""
+        """What `backward` has added up for a leaf, or since `retain_grad`: a lazy tensor of the same layout."""
         if trace := jit_trace.get():
             trace.uses_grads = True
         return self._grad
@@ -268,18 +272,77 @@ class Tensor:
         refuse_lost_gradient(node, "backward()", "Take the inner gradient with lg.grad, which nests")
         root, losses = copy_losses(node)
         behind = topological([root], tracked_inputs)
+        if HOOKED and losses:
+            for loss, copy in zip(losses, sorted(behind, key=lambda node: node.serial)[-len(losses) :], strict=True):
+                share_hooks(loss, copy)
         leaves = _leaves_among(behind)
         seed = None if grad is None else self._fit(detach(node_of(grad)))
-        gradients = deferred_gradients(behind, seed, list(leaves))
+        others = list(filter(has_hooks, behind)) if HOOKED else []  # their leaves may be gone
+        gradients = deferred_gradients(behind, seed, [*leaves, *others])[: len(leaves)]
         BackwardPass(losses, gradients)
         for loss in losses:
             loss.shared |= bool(retain_graph)
+        hooked: dict[Tensor, Node] = {}
         for leaf, gradient in zip(leaves.values(), gradients, strict=True):
-            total = leaf._fit(gradient)
-            if (earlier := leaf.grad) is not None:
-                both = add(before_rounding(earlier._node), before_rounding(total))
-                total = leaf._fit(limit_depth(both, beyond=total.depth))
-            leaf._grad = Tensor(total)
+            if leaf._hooks is None:
+                leaf._accumulate(gradient)
+            else:  # a leaf that changed during the forward pass has several nodes
+                hooked[leaf] = add(hooked[leaf], gradient) if leaf in hooked else gradient
+        if hooked:
+            with keeping_origin(track=False):
+                _accumulate_with_hooks(hooked)
+
+    def _accumulate(self, gradient: Node) -> None:
+        total = self._fit(gradient)
+        if (earlier := self.grad) is not None:
+            both = add(before_rounding(earlier._node), before_rounding(total))
+            total = self._fit(limit_depth(both, beyond=total.depth))
+        self._grad = Tensor(total)
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
+        """Call ``hook(grad)`` in each backward pass. What it returns, unless None, replaces this tensor's gradient.
+
+        The gradient is lazy, like any tensor. The result has a ``remove()``.
+
+        Examples
+        --------
+        >>> x = lg.tensor([1.0, 2.0], requires_grad=True)
+        >>> handle = x.register_hook(lambda grad: grad.clip(-3, 3))
+        >>> (x * x).sum().backward()
+        >>> x.grad.tolist()
+        [2.0, 3.0]
+        """
+        check_hook(hook)
+        return self._hooks_to_add_to().add(hook if self.is_leaf else partial(_call_on_result, hook))
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        """Call ``hook(tensor)`` whenever `backward` has added to this leaf's `grad`."""
+        check_hook(hook)
+        if not self.is_leaf:
+            raise GradientError("only a leaf accumulates a gradient; use register_hook on a result")
+        return self._hooks_to_add_to().add(hook, watches=True)
+
+    def retain_grad(self) -> None:
+        """Have `backward` add to `grad` of this tensor too, though it is no leaf."""
+        hooks = self._hooks_to_add_to()
+        if not self.is_leaf:
+            hooks.watching[id(self)] = partial(_retain, weakref.ref(self))
+            self._hooks = hooks
+
+    @property
+    def retains_grad(self) -> bool:
+        """Whether it is no leaf, and `retain_grad` was called."""
+        return not self.is_leaf and self._hooks is not None
+
+    def _hooks_to_add_to(self) -> Hooks:
+        if not self.requires_grad:
+            raise GradientError("this tensor requires no gradient, so it has none to hook or to retain")
+        if not self.is_leaf:
+            return hooks_of_result(self._node)
+        refuse_hooks_if_traced()
+        if self._hooks is None:
+            self._hooks = Hooks()
+        return self._hooks
 
     def detach(self, copy: bool = False, keep_grad: bool = False) -> Tensor:
         """The same value, through which no gradient flows.
@@ -330,7 +393,7 @@ class Tensor:
 
     def _make_view(self, node: Node, kind: ViewKind) -> Tensor:
         """A view of this tensor, whose value is `node`."""
-        part = Tensor(node)
+        part = Tensor(with_own_gradient(node) if node is self._node else node)
         part._view = View(self, kind, self._view)
         return part
 
@@ -376,6 +439,10 @@ class Tensor:
                 )
             self._changes = 1 if self._node.payload is not None else getattr(self, "_changes", 0) + 1
             STATE[id(self)] = PENDING[id(self)] = self
+        elif self._hooks is not None and self.retains_grad:  # that of the new value, as in PyTorch
+            self._hooks.watching.pop(id(self), None)
+            self._node, self._hooks = with_own_gradient(node), None
+            return self.retain_grad() if node.tracked else None
         self._node = node
         compute_if_overdue(self)
 
@@ -391,7 +458,7 @@ class Tensor:
     def __copy__(self) -> Self:
         result = object.__new__(type(self))
         result._node, result._grad, result._view, result._after_part = self._node, None, None, None
-        result._is_state = self._is_state
+        result._is_state, result._hooks = self._is_state, None
         if self.requires_grad and self.is_leaf:
             result._node = result._leaf_node(self._node.inputs[0])
         return result
@@ -472,7 +539,7 @@ class Tensor:
         __neg__ = __pos__ = __abs__ = __invert__ = _unary
         sum = prod = mean = var = std = max = min = argmax = argmin = any = all = cumsum = cumprod = _method
         reshape = transpose = permute = expand = shrink = flatten = swapaxes = squeeze = ravel = copy = _method
-        dot = trace = diagonal = take = repeat = argsort = searchsorted = _method
+        dot = trace = diagonal = take = repeat = argsort = searchsorted = scatter_reduce = scatter_reduce_ = _method
         clip = round = __round__ = conj = conjugate = _method
 
 
@@ -499,6 +566,50 @@ def _leaves_among(nodes: Sequence[Node]) -> dict[Node, Tensor]:
         else:
             node.shared = True
     return leaves
+
+
+def with_own_gradient(node: Node) -> Node:
+    """An equal node, so that a hook on a copy or a view sees only what flows through that."""
+    return alias(node, tracked=True) if node.tracked and grad_mode.get() else node
+
+
+def replacement_for(gradient: Node, given: Any) -> Node:
+    """What a hook gave in place of `gradient`, in its dtype and chunks."""
+    if (node := node_of(given)).shape != gradient.shape:
+        raise ShapeError(f"a hook gave a gradient of shape {node.shape} for a tensor of shape {gradient.shape}")
+    return layout_like(convert(node, gradient.dtype), gradient.spec)
+
+
+def _after_hook(hook: Callable[[Tensor], Any], gradient: Node) -> Node:
+    handle = Tensor(gradient)  # which the hook may change in place
+    result = hook(handle)
+    return replacement_for(gradient, handle if result is None else result)
+
+
+def _call_on_result(hook: Callable[[Tensor], Any], node: Node, grads: dict[Node, Node]) -> None:
+    seen = as_seen(grads[node], node)
+    if (new := _after_hook(hook, seen)) is not seen:
+        grads[node] = conj(new)
+
+
+def _retain(reference: Callable[[], Tensor | None], node: Node, grads: dict[Node, Node]) -> None:
+    if (tensor := reference()) is not None:
+        tensor._accumulate(detach(as_seen(grads[node], node)))
+
+
+def _accumulate_with_hooks(gradients: dict[Tensor, Node]) -> None:
+    owned = [(leaf, leaf._hooks) for leaf in gradients if leaf._hooks]
+    if owned:
+        refuse_hooks_if_traced()
+    for leaf, hooks in owned:
+        for hook in to_call(hooks.replacing):
+            gradients[leaf] = _after_hook(hook, leaf._fit(gradients[leaf]))
+    for leaf, gradient in gradients.items():
+        leaf._accumulate(gradient)
+    for leaf, hooks in owned:
+        for hook in to_call(hooks.watching):
+            if hook(leaf) is not None:
+                raise GradientError("a post-accumulate hook must return None; it may change the tensor's grad")
 
 
 def convert(node: Node, dtype: DType) -> Node:

@@ -47,6 +47,7 @@ class TorchSubmodule(Module):
         raise UnsupportedTypeError(f"a hook on this {self._kind} would never be called. {_IN_PYTORCH}")
 
     register_forward_hook = register_forward_pre_hook = _refuse_hook
+    register_full_backward_hook = register_full_backward_pre_hook = _refuse_hook
 
     def __getitem__(self, key: int | str) -> Module:
         """As in a container."""
@@ -66,6 +67,8 @@ class TorchModule(TorchSubmodule):
     _captured: Captured
     register_forward_hook = Module.register_forward_hook  # type: ignore[assignment]
     register_forward_pre_hook = Module.register_forward_pre_hook  # type: ignore[assignment]
+    register_full_backward_hook = Module.register_full_backward_hook  # type: ignore[assignment]
+    register_full_backward_pre_hook = Module.register_full_backward_pre_hook  # type: ignore[assignment]
 
     def train(self, mode: bool = True) -> Self:
         for path, module in self._tree():

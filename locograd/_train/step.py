@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from locograd._autodiff.hooks import HOOKED, any_hooks
 from locograd._autodiff.jitted import inlines_calls
 from locograd._backends.namespace import Array
 from locograd._base.errors import GradientError, ShapeError
@@ -164,6 +165,11 @@ def _backward(run: Run, recorded: RecordedLoss, totals: Totals | None) -> None:
             loss = Tensor(record_formula(parts.formula, parts.leaves))
         elif totals is not None:
             loss = Tensor(record_share(parts, totals))
+        if HOOKED and any_hooks(set(topological([recorded.loss._node])).difference(topological([loss._node]))):
+            raise GradientError(
+                "the trainer rebuilds this loss from its sums over rows, and so would lose a hook or a retain_grad on "
+                "the loss or on its last terms; put it on the model's output"
+            )
         loss.backward(run._loss_scale and run._loss_scale.scale.reshape(loss.shape))
     if loss is not recorded.loss and loss._node.backward_pass:  # so that it, too, gives way to its value
         loss._node.backward_pass.attach(recorded.loss._node)

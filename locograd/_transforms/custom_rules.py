@@ -9,8 +9,8 @@ from typing import Any
 from locograd._autodiff.branches import shielded
 from locograd._autodiff.custom import CustomGradient
 from locograd._autodiff.deferred import apply_bundle
-from locograd._autodiff.guards import call_user_function, refusing_gradient, without_derivative
-from locograd._autodiff.reverse import tracked_inputs
+from locograd._autodiff.guards import call_user_function, without_derivative
+from locograd._autodiff.reverse import refusing_gradient, tracked_inputs
 from locograd._autodiff.tracing import trace
 from locograd._base.errors import ArgumentError, GradientError, ShapeError
 from locograd._base.modes import ModeScope

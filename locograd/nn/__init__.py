@@ -43,6 +43,7 @@ from locograd.nn._modules._containers import ModuleDict, ModuleList, ParameterLi
 from locograd.nn._modules._convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from locograd.nn._modules._dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from locograd.nn._modules._embedding import ByteEmbedding, Embedding, EmbeddingBag
+from locograd.nn._modules._folding import Fold, MaxUnpool1d, MaxUnpool2d, MaxUnpool3d
 from locograd.nn._modules._likelihood_loss import CTCLoss, GaussianNLLLoss, PoissonNLLLoss
 from locograd.nn._modules._linear import Bilinear, Identity, Linear
 from locograd.nn._modules._linear_loss import LinearCrossEntropyLoss
@@ -177,6 +178,7 @@ __all__ = [
     "EmbeddingBag",
     "EmpyrealmCore",
     "Flatten",
+    "Fold",
     "GRUCell",
     "GaussianNLLLoss",
     "GroupNorm",
@@ -210,6 +212,9 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
+    "MaxUnpool3d",
     "Mish",
     "Module",
     "ModuleDict",

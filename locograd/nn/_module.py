@@ -15,7 +15,7 @@ from locograd._tensor.grad_mode import no_grad
 from locograd._tensor.placement import LocaleChoice, locale_names
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn import _sharding
-from locograd.nn._hooks import Hook
+from locograd.nn._hooks import Hook, call_with_backward_hooks
 from locograd.nn._parameter import Parameter, clear_gradients
 from locograd.nn._summary import module_html, summarise
 from locograd.nn._unregistered import refuse_unregistered
@@ -37,8 +37,8 @@ class UnmatchedKeys(NamedTuple):
 class Module:
     """The base class of layers and models: assign parameters and modules to attributes, and write `forward`.
 
-    Unlike PyTorch's, it raises if a plain list or dict hides layers from training, its `state_dict` is a snapshot,
-    and it has no backward hooks. It is placed with `shard` and `to`, and saved with `save`.
+    Unlike PyTorch's, it raises if a plain list or dict hides layers from training, and its `state_dict` is a
+    snapshot. It is placed with `shard` and `to`, and saved with `save`.
 
     Examples
     --------
@@ -58,6 +58,8 @@ class Module:
     _never_half: tuple[str, ...] = ()  # buffers that stay in float32
     _hooks_before: tuple[Hook, ...] = ()
     _hooks_after: tuple[Hook, ...] = ()
+    _backward_hooks: tuple[Hook, ...] = ()
+    _backward_pre_hooks: tuple[Hook, ...] = ()
     _placement: _sharding.Placement = None
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
@@ -70,6 +72,11 @@ class Module:
         for hook in self._hooks_before:
             if (changed := hook(self, inputs)) is not None:
                 inputs = changed if isinstance(changed, tuple) else (changed,)
+        if self._backward_hooks or self._backward_pre_hooks:
+            return call_with_backward_hooks(self, inputs, options)
+        return self._forward_and_hooks(inputs, options)
+
+    def _forward_and_hooks(self, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if self._is_built_in():
             output = from_one_line(self.forward, *inputs, **options)
         else:
@@ -92,6 +99,17 @@ class Module:
     def register_forward_hook(self, hook: Callable[..., Any]) -> Hook:
         """Call ``hook(module, inputs, output)`` after each call. What it returns, unless None, replaces the output."""
         return Hook(self, "_hooks_after", hook)
+
+    def register_full_backward_hook(self, hook: Callable[..., Any]) -> Hook:
+        """Call ``hook(module, grad_input, grad_output)`` in each backward pass. It may return another `grad_input`.
+
+        Both are tuples, for the positional arguments and for the results, with None for those without a gradient.
+        """
+        return Hook(self, "_backward_hooks", hook)
+
+    def register_full_backward_pre_hook(self, hook: Callable[..., Any]) -> Hook:
+        """Call ``hook(module, grad_output)`` before the module's backward pass. It may return another `grad_output`."""
+        return Hook(self, "_backward_pre_hooks", hook)
 
     def register_buffer(self, name: str, value: Any, persistent: bool = True) -> None:
         """Add a tensor that is not trained. Only a `persistent` one is part of `state_dict`."""

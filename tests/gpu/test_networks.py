@@ -40,6 +40,8 @@ LAYERS = {
             "Dropout": (),
         }.items()
     },
+    **{f"MaxUnpool{axes}d": (shape, 2) for axes, shape in enumerate([SIGNALS, IMAGES, VOLUMES], 1)},
+    "Fold": (SIGNALS, (3, 5), 2),
     "Threshold": (ROWS, 0.5, -1),
     "Softmax2d": (IMAGES,),
     "BatchNorm3d": (VOLUMES, 4),
@@ -59,6 +61,11 @@ LAYERS = {
     "TransformerBlock": (SIGNALS, 8, 2),
     "Mamba3": (SIGNALS, 8, 4, 2, 8),
     "EmpyrealmCore": (IDS, 6, 8),
+}
+FUNCTIONS = {
+    "grid_sample": lambda x: nn.functional.grid_sample(x[:, None], nn.functional.affine_grid(x[:, :2, :3], IMAGES)),
+    "scatter_reduce": lambda x: x[0].scatter_reduce(1, IDS, x[1], "amax"),
+    "packed": lambda x: nn.GRU(8, 3, bidirectional=True)(nn.utils.rnn.pack_padded_sequence(x, [3, 2, 2, 1]))[1],
 }
 LOSSES = [name for name in nn.__all__ if name.endswith("Loss")]
 OPTIMIZERS = {
@@ -101,12 +108,24 @@ def test_a_layer_and_its_gradients(name, like_the_cpu):
         shape, *arguments = LAYERS[name]
         layer, x = getattr(nn, name)(*arguments).astype("float64"), data(shape)
         inputs = (x, x[::-1]) if name in OF_TWO.split() else (x,)
+        if name.startswith("MaxUnpool"):
+            inputs = getattr(nn, name.replace("Unp", "P"))(2, return_indices=True)(x)
         y = layer(x, x, x, need_weights=False) if name == "MultiheadAttention" else layer(*inputs)
         y = y[0] if isinstance(y, tuple) else y
         (y * np.random.default_rng(1).standard_normal(y.shape)).sum().backward()
         return [y, *layer.state_dict().values(), *(t.grad for t in [x, *layer.parameters()] if t.grad is not None)]
 
     like_the_cpu(results, 1e-4)  # initial weights are drawn in float32
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_composed_function_and_its_gradient(name, like_the_cpu):
+    def results():
+        y = FUNCTIONS[name](x := data(SIGNALS))
+        (y * np.random.default_rng(1).standard_normal(y.shape)).sum().backward()
+        return y, x.grad
+
+    like_the_cpu(results, 1e-4)
 
 
 @pytest.mark.parametrize("name", LOSSES)

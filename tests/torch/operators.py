@@ -70,6 +70,9 @@ def indexing(x, i):
     assigned[:, i[0, :1]] = x[:, :1] * 3
     yield from (x[:, 1:, ::2], x[..., -2:], x.narrow(2, -3, 2), x[:, -1], x.index_select(2, i[0]), x[:, i], assigned)
     yield from (x[:, i[0], i[0]], x.gather(2, i[:, :2, None]), x.index_add(1, i[0], x.exp(), alpha=2))
+    places = i[..., None].expand(-1, -1, 6)
+    yield from (x.scatter_add(1, places, x.exp()), x.clone().scatter_reduce_(1, places, x.sin(), "amax"))
+    yield x.scatter_reduce(1, places, x.exp(), "mean", include_self=False)
     yield from (*x.sort(1, descending=True), *i.sort(dim=1, stable=True), *x.topk(2), *x.topk(2, 1, largest=False))
 
 
@@ -115,6 +118,8 @@ def layers(x, i):
     yield F.scaled_dot_product_attention(image, image.exp(), image, is_causal=True)
     yield from (F.batch_norm(x, None, None, training=True), F.instance_norm(x, weight=w[:, 0]), F.threshold(x, 0.5, -1))
     yield from (F.pixel_shuffle(x[..., None], 2), F.pixel_unshuffle(image, 2), F.cosine_similarity(x, x.exp()))
+    grid = F.affine_grid(x[:, :2, :3], (x.shape[0], 1, 3, 2), align_corners=False)
+    yield from (F.grid_sample(image, grid, "bicubic", "reflection", True), F.fold(x, (3, 4), 2))
     volume, kernel = image.unflatten(3, (2, 3)), w.view(1, 1, 4, 2, 3)
     yield from (F.conv3d(volume, kernel, padding=1), F.conv_transpose3d(volume, kernel), F.max_pool3d(volume, 2))
     yield from (F.avg_pool3d(volume, 2), F.adaptive_avg_pool3d(volume, 2), F.bilinear(x, x[..., :4], w.T[None]))

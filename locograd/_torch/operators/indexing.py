@@ -66,6 +66,13 @@ def _add_at(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) 
     return input + alpha * lg.moveaxis(sums, 0, dim)
 
 
+@rule("scatter_reduce.two scatter_add.default")
+def _scatter(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str = "sum", include_self: bool = True
+) -> Any:
+    return lg.scatter_reduce(input, dim, index, src, reduce, include_self=include_self)
+
+
 @rule("sort.default sort.stable")
 def _sort(input: Tensor, dim: int, descending: bool, stable: Any = None) -> Any:
     order = lg.argsort(input, axis=dim, descending=descending, stable=True)

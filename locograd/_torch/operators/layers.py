@@ -16,6 +16,7 @@ _ALIKE = (
     "hardshrink softshrink threshold pixel_shuffle pixel_unshuffle bilinear cosine_similarity"
 )
 RULES |= {name: getattr(F, name) for name in _ALIKE.split()} | {"log_sigmoid": F.logsigmoid}
+RULES |= {"affine_grid_generator": F.affine_grid}
 
 
 def _sliding(function: Callable[..., Any], **options: Any) -> Any:
@@ -25,7 +26,7 @@ def _sliding(function: Callable[..., Any], **options: Any) -> Any:
 
 
 _SLIDING = [f"{name}{axes}d" for name in ("conv", "conv_transpose", "max_pool", "avg_pool") for axes in (1, 2, 3)]
-RULES |= {name: partial(_sliding, getattr(F, name)) for name in _SLIDING}
+RULES |= {name: partial(_sliding, getattr(F, name)) for name in _SLIDING} | {"col2im": partial(_sliding, F.fold)}
 
 
 def _resize(mode: str, input: Tensor, output_size: Any, scale_factors: Any, align_corners: Any = None) -> Any:
@@ -43,6 +44,12 @@ def _loss(function: Callable[..., Any], input: Tensor, target: Tensor, reduction
 _LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits"
 RULES |= {name: partial(_loss, getattr(F, name)) for name in _LOSSES.split()}
 RULES |= {"cross_entropy_loss": partial(_loss, F.cross_entropy), "nll_loss_nd": partial(_loss, F.nll_loss)}
+
+
+@rule("grid_sampler")
+def _grid_sample(input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool) -> Any:
+    mode = ("bilinear", "nearest", "bicubic")[interpolation_mode]
+    return F.grid_sample(input, grid, mode, ("zeros", "border", "reflection")[padding_mode], align_corners)
 
 
 @rule("elu")

@@ -10,6 +10,7 @@ from locograd._base.dtypes import INEXACT, INT64, DType
 from locograd._tensor.tensor import Tensor
 from locograd._torch.operators.arithmetic import promoted
 from locograd._torch.operators.registry import RULES, rule
+from locograd.nn.utils._norms import with_norms
 
 
 def _axes(dim: Any) -> Any:
@@ -65,11 +66,7 @@ def _vector_or_matrix_norm(input: Tensor, ord: Any, dim: Any, keepdim: bool, dty
     return _reduce(partial(linalg.norm, ord=ord), _as_summed(input, dtype), dim, keepdim)
 
 
-@rule("_weight_norm")
-def _weight_norm(v: Tensor, g: Tensor, dim: int) -> Any:
-    """As in PyTorch, a `dim` of -1 means one norm of the whole."""
-    others = tuple(axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim)
-    return v * (g / linalg.vector_norm(v, axis=others, keepdims=True))
+RULES["_weight_norm"] = with_norms
 
 
 @rule("cumsum.default")

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from locograd._autodiff.guards import rule_caller
+from locograd._autodiff.hooks import CALLS
 from locograd._base.modes import ModeScope
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.tensor import Tensor
@@ -117,13 +118,15 @@ class JittedSteps:
     def _start(self, run: Any, batches: Sequence[Batch]) -> Step:
         own = [metric for metric in run.metrics if self._is_watched and not is_built_in(metric.update)]
         handles = set(metric_tensors(own))
-        rules = WatchedRules()
+        rules, hook_calls = WatchedRules(), CALLS.count
 
         def call_rule(rule: Callable[[], Any]) -> Any:
             return rules.call(rule, self._closure_now) if self._seen and self._closure_now else rule()
 
         with ModeScope((rule_caller, call_rule)):
             step = start_step(run, batches)
+        if CALLS.count != hook_calls:  # a repeat would not call them
+            self._seen = None
         try:
             # A callback could keep a tensor that a metric then replaces, and which would never get its value.
             if self._seen and self._closure_now and handles == set(metric_tensors(own)):

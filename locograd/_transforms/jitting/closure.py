@@ -305,7 +305,7 @@ class Closure:
         """All that recording can learn of a tensor."""
         node = tensor._node
         is_leaf = node.owner is not None and node.owner() is tensor
-        return type(tensor), type(node), node.form.spec, node.tracked, is_leaf, tensor._is_state
+        return type(tensor), type(node), node.form.spec, node.tracked, is_leaf, tensor._is_state, bool(tensor._hooks)
 
 
 class _PythonValues(Closure):

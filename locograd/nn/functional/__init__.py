@@ -43,6 +43,7 @@ from locograd.nn.functional._convolution import (
 )
 from locograd.nn.functional._dropout import dropout, dropout1d, dropout2d, dropout3d
 from locograd.nn.functional._embedding import embedding, embedding_bag, one_hot
+from locograd.nn.functional._folding import fold, max_unpool1d, max_unpool2d, max_unpool3d
 from locograd.nn.functional._likelihood_loss import ctc_loss, gaussian_nll_loss, poisson_nll_loss
 from locograd.nn.functional._linear import bilinear, linear
 from locograd.nn.functional._linear_loss import linear_cross_entropy
@@ -98,6 +99,7 @@ from locograd.nn.functional._pooling import (
     lp_pool3d,
 )
 from locograd.nn.functional._resizing import interpolate, pad, pixel_shuffle, pixel_unshuffle
+from locograd.nn.functional._warping import affine_grid, grid_sample
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -106,6 +108,7 @@ __all__ = [
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -131,9 +134,11 @@ __all__ = [
     "elu",
     "embedding",
     "embedding_bag",
+    "fold",
     "gaussian_nll_loss",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "hardshrink",
     "hardsigmoid",
@@ -159,6 +164,9 @@ __all__ = [
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
     "mish",
     "mse_loss",
     "multi_margin_loss",

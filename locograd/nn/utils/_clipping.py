@@ -17,8 +17,6 @@ from locograd._ops.sources import literal
 from locograd._tensor.evaluation import passes_behind
 from locograd._tensor.tensor import Tensor
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
-
 
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False

@@ -1,0 +1,99 @@
+"""Putting patches, or pooled maxima, back in their places."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from locograd._base.errors import ArgumentError, ShapeError
+from locograd._functions.arranging.operands import as_integers, positions_along
+from locograd._functions.creation import zeros
+from locograd._functions.elementwise import where
+from locograd._functions.numerics.scatter import scatter_reduce
+from locograd._graph import apply
+from locograd._ops.indexing.gather import ScatterAdd, TakeAlong
+from locograd._ops.sources import iota
+from locograd._tensor.tensor import Tensor, node_of
+from locograd.nn._arguments import Size, as_batch, as_pair, as_sizes, to_working_dtype
+
+
+def fold(
+    input: Any, output_size: Size, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1
+) -> Tensor:
+    """Add up patches, ``(batch, channels * kernel pixels, places)``, into images. The batch is optional."""
+    x, dtype = to_working_dtype(input)
+    lengths, kernel = as_pair("fold: output_size", output_size), as_pair("fold: kernel_size", kernel_size)
+    options = as_pair("fold: dilation", dilation), as_pair("fold: padding", padding, 0), as_pair("fold: stride", stride)
+    positions = []
+    for length, size, gap, margin, step in zip(lengths, kernel, *options, strict=True):
+        count = max((length + 2 * margin - gap * (size - 1) - 1) // step + 1, 0)
+        at = Tensor(iota(size))[:, None] * gap + Tensor(iota(count)) * step - margin
+        positions.append(where((at >= 0) & (at < length), at, -prod(lengths)))  # a scatter skips negative indices
+    rows, columns = positions
+    places = rows.shape[1] * columns.shape[1]
+    if x.ndim not in (2, 3) or x.shape[-2] % prod(kernel) or x.shape[-1] != places or not places:
+        raise ShapeError(
+            f"fold: input {x.shape} is not (batch, channels * {prod(kernel)}, {places}), for a kernel of {kernel} "
+            f"that has {places} places in {lengths}"
+        )
+    indices = (rows[:, None, :, None] * lengths[1] + columns[:, None, :]).reshape(prod(kernel), places)
+    patches = x.reshape(*x.shape[:-2], x.shape[-2] // prod(kernel), *indices.shape)
+    sums = Tensor(apply(ScatterAdd(x.ndim - 1, (prod(lengths),)), patches._node, indices._node))
+    return sums.reshape(*sums.shape[:-1], *lengths).astype(dtype)
+
+
+def max_unpool(
+    axes: int, input: Any, indices: Any, kernel_size: Size, stride: Size | None, padding: Size, output_size: Any
+) -> Tensor:
+    name = f"max_unpool{axes}d"
+    x, ids = Tensor(node_of(input)), as_integers(name, indices)
+    pooled, leading = as_batch(name, x._node, axes).shape[2:], x.shape[:-axes]
+    if ids.shape != x.shape:
+        raise ShapeError(f"{name}: indices of shape {ids.shape} do not fit an input of shape {x.shape}")
+    kernel = as_sizes(f"{name}: kernel_size", kernel_size, axes)
+    steps = kernel if stride is None else as_sizes(f"{name}: stride", stride, axes)
+    windows = zip(pooled, kernel, steps, as_sizes(f"{name}: padding", padding, axes, 0), strict=True)
+    usual = tuple((count - 1) * step + size - 2 * margin for count, size, step, margin in windows)
+    lengths = as_sizes(f"{name}: output_size", usual if output_size is None else tuple(output_size)[-axes:], axes)
+    if any(abs(length - near) >= step for length, near, step in zip(lengths, usual, steps, strict=True)):
+        raise ArgumentError(f"{name}: output_size {lengths} must be within less than a stride, {steps}, of {usual}")
+    x, ids = (t.reshape(*leading, prod(pooled)) for t in (x, ids))
+    # Overlapping windows may name one place twice, and then the last counts.
+    nowhere = zeros((*leading, prod(lengths)), ids.dtype, chunks=(*x.chunks[:-1], -1)) - 1
+    sources = scatter_reduce(nowhere, -1, ids, 0 * ids + positions_along(ids, -1), "amax")
+    return Tensor(apply(TakeAlong(x.ndim - 1), x._node, sources._node)).reshape(*leading, *lengths)
+
+
+def max_unpool1d(
+    input: Any,
+    indices: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Zeros, with `input` at the `indices` that `max_pool1d` returned."""
+    return max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
+
+
+def max_unpool2d(
+    input: Any,
+    indices: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Zeros, with `input` at the `indices` that `max_pool2d` returned."""
+    return max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
+
+
+def max_unpool3d(
+    input: Any,
+    indices: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Zeros, with `input` at the `indices` that `max_pool3d` returned."""
+    return max_unpool(3, input, indices, kernel_size, stride, padding, output_size)
