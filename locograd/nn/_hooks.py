@@ -58,7 +58,7 @@ class _Boundary:
             hook(grads)
 
     def gradients(self, grads: dict[Node, Node]) -> tuple[Tensor | None, ...]:
-        return tuple(node and Tensor(as_seen(grads[node], node)) for node in self._reached(grads))
+        return tuple(Tensor(as_seen(grads[node], node)) if node else None for node in self._reached(grads))
 
     def replace(self, grads: dict[Node, Node], given: Any) -> None:
         if given is None:

@@ -59,8 +59,7 @@ def scatter_reduce(input: Any, dim: int, index: Any, src: Any, reduce: str, *, i
     part = tuple(slice(None if i == axis else length) for i, length in enumerate(ids.shape))
     dtype = INT64 if whole.dtype == BOOL else accumulator(whole.dtype)
     x, values = whole[part].astype(dtype), values[tuple(map(slice, ids.shape))].astype(whole.dtype).astype(dtype)
-    ids = Tensor(apply(CheckIndices(x.shape[axis], from_the_end=False), ids._node))
-    result = _Scatter(x, axis, ids).reduced(values, reduce, bool(include_self)).astype(whole.dtype)
+    result = Scatter(x, axis, ids).reduced(values, reduce, bool(include_self)).astype(whole.dtype)
     if result.shape == whole.shape:
         return Tensor(layout_like(result._node, whole._node.spec))
     (whole := whole.copy())[part] = result
@@ -73,11 +72,12 @@ def scatter_reduce_(self: Tensor, dim: int, index: Any, src: Any, reduce: str, *
     return self.copy_(scatter_reduce(self, dim, index, src, reduce, include_self=include_self))
 
 
-class _Scatter:
+class Scatter:
     """The way from values of the shape of `ids` into `x`, and back."""
 
     def __init__(self, x: Tensor, axis: int, ids: Tensor) -> None:
-        self.x, self.axis, self.ids = x, axis, ids
+        self.x, self.axis = x, axis
+        self.ids = Tensor(apply(CheckIndices(x.shape[axis], from_the_end=False), ids._node))
 
     def sums(self, values: Tensor, ids: Tensor | None = None) -> Tensor:
         op = ScatterAddAlong(self.axis, self.x.chunks[self.axis])
@@ -123,8 +123,7 @@ class _Scatter:
     def products(self, values: Tensor) -> Tensor:
         """No scatter multiplies. So equal ids are sorted together, and multiplied in pairs, fours and so on."""
         axis, length = self.axis, values.shape[self.axis]
-        order = argsort(self.ids, axis, stable=True)
-        ids, values = self.taken(self.ids, order), self.taken(values, order)
+        ids, values = self.in_order(values)
 
         def earlier(t: Tensor, shift: int, fill: int) -> Tensor:
             start = fill * ones_like(along(t, axis, slice(shift)))
@@ -132,5 +131,14 @@ class _Scatter:
 
         for power in range((length - 1).bit_length()):
             values = where(ids == earlier(ids, 1 << power, -1), values * earlier(values, 1 << power, 1), values)
+        return self.lasts(ids, values)
+
+    def in_order(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        order = argsort(self.ids, self.axis, stable=True)
+        return self.taken(self.ids, order), self.taken(values, order)
+
+    def lasts(self, ids: Tensor, values: Tensor) -> Tensor:
+        """The last value of each of the sorted `ids`; zero for those that have none."""
+        axis = self.axis
         following = concatenate([along(ids, axis, slice(1, None)), -ones_like(along(ids, axis, slice(1)))], axis)
         return self.sums(values, where(ids == following, -1, ids))

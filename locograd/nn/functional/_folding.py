@@ -5,14 +5,13 @@ from math import prod
 from typing import Any
 
 from locograd._base.errors import ArgumentError, ShapeError
-from locograd._functions.arranging.operands import as_integers, positions_along
+from locograd._functions.arranging.operands import as_integers
 from locograd._functions.creation import zeros
-from locograd._functions.elementwise import where
-from locograd._functions.numerics.scatter import scatter_reduce
+from locograd._functions.numerics.scatter import Scatter
 from locograd._graph import apply
-from locograd._ops.indexing.gather import ScatterAdd, TakeAlong
+from locograd._ops.indexing.gather import ScatterAdd
 from locograd._ops.sources import iota
-from locograd._tensor.tensor import Tensor, node_of
+from locograd._tensor.tensor import Tensor
 from locograd.nn._arguments import Size, as_batch, as_pair, as_sizes, to_working_dtype
 
 
@@ -26,8 +25,7 @@ def fold(
     positions = []
     for length, size, gap, margin, step in zip(lengths, kernel, *options, strict=True):
         count = max((length + 2 * margin - gap * (size - 1) - 1) // step + 1, 0)
-        at = Tensor(iota(size))[:, None] * gap + Tensor(iota(count)) * step - margin
-        positions.append(where((at >= 0) & (at < length), at, -prod(lengths)))  # a scatter skips negative indices
+        positions.append(Tensor(iota(size))[:, None] * gap + Tensor(iota(count)) * step)
     rows, columns = positions
     places = rows.shape[1] * columns.shape[1]
     if x.ndim not in (2, 3) or x.shape[-2] % prod(kernel) or x.shape[-1] != places or not places:
@@ -35,17 +33,19 @@ def fold(
             f"fold: input {x.shape} is not (batch, channels * {prod(kernel)}, {places}), for a kernel of {kernel} "
             f"that has {places} places in {lengths}"
         )
-    indices = (rows[:, None, :, None] * lengths[1] + columns[:, None, :]).reshape(prod(kernel), places)
+    top, left = options[1]
+    height, width = lengths[0] + 2 * top, lengths[1] + 2 * left
+    indices = (rows[:, None, :, None] * width + columns[:, None, :]).reshape(prod(kernel), places)
     patches = x.reshape(*x.shape[:-2], x.shape[-2] // prod(kernel), *indices.shape)
-    sums = Tensor(apply(ScatterAdd(x.ndim - 1, (prod(lengths),)), patches._node, indices._node))
-    return sums.reshape(*sums.shape[:-1], *lengths).astype(dtype)
+    sums = Tensor(apply(ScatterAdd(x.ndim - 1, (height * width,)), patches._node, indices._node))
+    return sums.reshape(*sums.shape[:-1], height, width)[..., top : height - top, left : width - left].astype(dtype)
 
 
 def max_unpool(
     axes: int, input: Any, indices: Any, kernel_size: Size, stride: Size | None, padding: Size, output_size: Any
 ) -> Tensor:
     name = f"max_unpool{axes}d"
-    x, ids = Tensor(node_of(input)), as_integers(name, indices)
+    (x, dtype), ids = to_working_dtype(input), as_integers(name, indices)
     pooled, leading = as_batch(name, x._node, axes).shape[2:], x.shape[:-axes]
     if ids.shape != x.shape:
         raise ShapeError(f"{name}: indices of shape {ids.shape} do not fit an input of shape {x.shape}")
@@ -57,10 +57,9 @@ def max_unpool(
     if any(abs(length - near) >= step for length, near, step in zip(lengths, usual, steps, strict=True)):
         raise ArgumentError(f"{name}: output_size {lengths} must be within less than a stride, {steps}, of {usual}")
     x, ids = (t.reshape(*leading, prod(pooled)) for t in (x, ids))
+    scatter = Scatter(zeros((*leading, prod(lengths)), x.dtype, chunks=(*x.chunks[:-1], -1)), x.ndim - 1, ids)
     # Overlapping windows may name one place twice, and then the last counts.
-    nowhere = zeros((*leading, prod(lengths)), ids.dtype, chunks=(*x.chunks[:-1], -1)) - 1
-    sources = scatter_reduce(nowhere, -1, ids, 0 * ids + positions_along(ids, -1), "amax")
-    return Tensor(apply(TakeAlong(x.ndim - 1), x._node, sources._node)).reshape(*leading, *lengths)
+    return scatter.lasts(*scatter.in_order(x)).reshape(*leading, *lengths).astype(dtype)
 
 
 def max_unpool1d(

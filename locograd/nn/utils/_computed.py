@@ -60,11 +60,11 @@ class _WithFormulas(Module):
 
 
 @cache
-def _class_with_formulas(kind: type[Module]) -> type[Module]:
+def _class_with_formulas(kind: type) -> type[Module]:
     return type(kind.__name__, (_WithFormulas, kind), {"_own_class": kind, "__module__": kind.__module__})
 
 
-def _blank(kind: type[Module]) -> Module:
+def _blank(kind: type) -> Module:
     return object.__new__(_class_with_formulas(kind))
 
 
@@ -88,7 +88,8 @@ def parameter_like(value: Tensor, old: Tensor) -> Parameter:
 def add_formula(module: Module, name: str, formula: Formula) -> None:
     delattr(module, name)
     if not isinstance(module, _WithFormulas):
-        module.__class__ = _class_with_formulas(type(module))
+        kind: type = type(module)
+        module.__class__ = _class_with_formulas(kind)
     vars(module)["_formulas"] = {**vars(module).get("_formulas", {}), name: formula}
 
 
