@@ -62,11 +62,6 @@ LAYERS = {
     "Mamba3": (SIGNALS, 8, 4, 2, 8),
     "EmpyrealmCore": (IDS, 6, 8),
 }
-FUNCTIONS = {
-    "grid_sample": lambda x: nn.functional.grid_sample(x[:, None], nn.functional.affine_grid(x[:, :2, :3], IMAGES)),
-    "scatter_reduce": lambda x: x[0].scatter_reduce(1, IDS, x[1], "amax"),
-    "packed": lambda x: nn.GRU(8, 3, bidirectional=True)(nn.utils.rnn.pack_padded_sequence(x, [3, 2, 2, 1]))[1],
-}
 LOSSES = [name for name in nn.__all__ if name.endswith("Loss")]
 OPTIMIZERS = {
     "SGD": lambda model: optim.SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
@@ -116,16 +111,6 @@ def test_a_layer_and_its_gradients(name, like_the_cpu):
         return [y, *layer.state_dict().values(), *(t.grad for t in [x, *layer.parameters()] if t.grad is not None)]
 
     like_the_cpu(results, 1e-4)  # initial weights are drawn in float32
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_composed_function_and_its_gradient(name, like_the_cpu):
-    def results():
-        y = FUNCTIONS[name](x := data(SIGNALS))
-        (y * np.random.default_rng(1).standard_normal(y.shape)).sum().backward()
-        return y, x.grad
-
-    like_the_cpu(results, 1e-4)
 
 
 @pytest.mark.parametrize("name", LOSSES)

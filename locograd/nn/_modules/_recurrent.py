@@ -16,10 +16,10 @@ from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import as_sizes, check_choice, check_probability
 from locograd.nn._layer import uniform_parameter
 from locograd.nn._module import Module
+from locograd.nn._packed import PackedSequence, padded_with, steps_at
 from locograd.nn._sharding import move_inputs
 from locograd.nn.functional._dropout import dropout
 from locograd.nn.functional._linear import linear
-from locograd.nn.utils._packed import PackedSequence, padded_with, steps_at
 
 
 class _Recurrent(Module):

@@ -14,7 +14,7 @@ from locograd._functions.padding import pad
 from locograd._tensor.host_arrays import copy_to_host
 from locograd._tensor.tensor import Tensor, holds_tensors
 from locograd.nn._arguments import as_sizes, check_choice
-from locograd.nn.utils._packed import PackedSequence, padded_with
+from locograd.nn._packed import PackedSequence, padded_with
 
 __all__ = [
     "PackedSequence",
