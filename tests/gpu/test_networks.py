@@ -40,6 +40,8 @@ LAYERS = {
             "Dropout": (),
         }.items()
     },
+    **{f"MaxUnpool{axes}d": (shape, 2) for axes, shape in enumerate([SIGNALS, IMAGES, VOLUMES], 1)},
+    "Fold": (SIGNALS, (3, 5), 2),
     "Threshold": (ROWS, 0.5, -1),
     "Softmax2d": (IMAGES,),
     "BatchNorm3d": (VOLUMES, 4),
@@ -101,6 +103,8 @@ def test_a_layer_and_its_gradients(name, like_the_cpu):
         shape, *arguments = LAYERS[name]
         layer, x = getattr(nn, name)(*arguments).astype("float64"), data(shape)
         inputs = (x, x[::-1]) if name in OF_TWO.split() else (x,)
+        if name.startswith("MaxUnpool"):
+            inputs = getattr(nn, name.replace("Unp", "P"))(2, return_indices=True)(x)
         y = layer(x, x, x, need_weights=False) if name == "MultiheadAttention" else layer(*inputs)
         y = y[0] if isinstance(y, tuple) else y
         (y * np.random.default_rng(1).standard_normal(y.shape)).sum().backward()
