@@ -12,11 +12,13 @@ from locograd._ops.layout import alias
 from locograd._ops.math.elementwise import add, cast
 
 
-def leaf_gradients(behind: Sequence[Node], seed: Node | None, leaves: Sequence[Node]) -> tuple[list[Node], list[Node]]:
-    """Like `deferred_gradients`; and the nodes to compute in their place."""
+def leaf_gradients(
+    behind: Sequence[Node], seed: Node | None, leaves: Sequence[Node], hooked: Sequence[Node]
+) -> tuple[list[Node], list[Node]]:
+    """Like `deferred_gradients`; and the nodes to compute in their place. The pass also reaches the `hooked` nodes."""
     lookups = _lookups_by_table(behind, leaves)
     wrt = [node for leaf in leaves for node in lookups.get(leaf, [leaf])]
-    found = dict(zip(wrt, deferred_gradients(behind, seed, wrt), strict=True))
+    found = dict(zip(wrt, deferred_gradients(behind, seed, [*wrt, *hooked]), strict=False))
     computed = list(found.values())
     for table, own in lookups.items():
         terms = []

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from locograd._autodiff.deferred import deferred_gradients
 from locograd._autodiff.guards import refuse_lost_gradient
 from locograd._autodiff.hooks import HOOKED, Hooks, RemovableHandle, has_hooks, share_hooks, to_call
 from locograd._autodiff.jitted import Tracer, TracerError, jit_trace, refuse_unseen
 from locograd._autodiff.reverse import tracked_inputs
+from locograd._autodiff.sparse import leaf_gradients
 from locograd._autodiff.tracing import depends_on_placeholder, is_tracing
 from locograd._base.chunks import Chunks, Shape, as_axis, as_chunks
 from locograd._base.dtypes import COMPLEXES, FLOAT64, INEXACT, INT64, DType, as_dtype
@@ -278,8 +278,8 @@ class Tensor:
         leaves = _leaves_among(behind)
         seed = None if grad is None else self._fit(detach(node_of(grad)))
         others = list(filter(has_hooks, behind)) if HOOKED else []  # their leaves may be gone
-        gradients = deferred_gradients(behind, seed, [*leaves, *others])[: len(leaves)]
-        BackwardPass(losses, gradients)
+        gradients, computed = leaf_gradients(behind, seed, list(leaves), others)
+        BackwardPass(losses, computed)
         for loss in losses:
             loss.shared |= bool(retain_graph)
         hooked: dict[Tensor, Node] = {}

@@ -14,7 +14,7 @@ from locograd._ops.math.elementwise import cast
 from locograd._ops.sources import literal
 from locograd._tensor.tensor import Tensor, node_of
 from locograd._transforms.pytrees import tree_map
-from locograd.nn import Embedding, Module, Parameter
+from locograd.nn import Embedding, EmbeddingBag, Module, Parameter
 
 _FIRST_SCALE, _LARGEST_SCALE = 2.0**16, 2.0**60
 _CALM_STEPS = 2000  # without an overflow, after which the scale doubles
@@ -40,7 +40,7 @@ def forward(model: Module, inputs: Sequence[Any], half: DType | None) -> Any:
     masters: dict[Tensor, Node] = {}
     for module in model.modules():
         own = [value for value in vars(module).values() if isinstance(value, Parameter)]
-        if any(parameter.ndim > 1 for parameter in own) and not isinstance(module, Embedding):
+        if any(parameter.ndim > 1 for parameter in own) and not isinstance(module, Embedding | EmbeddingBag):
             masters |= {parameter: parameter._node for parameter in own if parameter.dtype.kind != "c"}
     with ModeScope(*((parameter, "_node", cast(node, half)) for parameter, node in masters.items())):
         return tree_map(_widen, model(*inputs))

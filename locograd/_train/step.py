@@ -14,6 +14,7 @@ from locograd._backends.namespace import Array
 from locograd._base.errors import GradientError, ShapeError
 from locograd._base.modes import ModeScope
 from locograd._graph import Node, topological
+from locograd._ops.indexing.sparse_rows import sparse_terms
 from locograd._ops.layout import alias, detach
 from locograd._ops.math.half_precision import before_rounding
 from locograd._tensor.grad_mode import enable_grad, no_grad
@@ -126,13 +127,18 @@ def start_step(run: Run, batches: Sequence[Batch]) -> Step:
 
 def _accumulate(run: Run, parts: LossParts, buffers: Sequence[Node]) -> Step:
     """Computes the sum of the gradients so far. Rounded to a half type, it would lose the small ones."""
-    gradients = {p: Tensor(before_rounding(p.grad._node)) for p in run.optimizer._parameters() if p.grad is not None}
-    handles = list(map(Tensor, buffers))
+    gradients, in_place = {}, list(buffers)
+    for parameter in run.optimizer._parameters():
+        if parameter.grad is not None and (terms := sparse_terms(parameter.grad._node)):
+            in_place += [node for term in terms for node in term.inputs if node.payload is None]
+        elif parameter.grad is not None:
+            gradients[parameter] = Tensor(before_rounding(parameter.grad._node))
+    handles = list(map(Tensor, in_place))
     step = start_measuring([parts], [*gradients.values(), *handles, *pending_tensors(run.metrics)])
     step.update.commit()
     for parameter, gradient in gradients.items():
         parameter.grad = gradient
-    for node, handle in zip(buffers, handles, strict=True):
+    for node, handle in zip(in_place, handles, strict=True):
         node.become(handle._node)
     return step
 

@@ -43,7 +43,7 @@ from locograd.nn._modules._containers import ModuleDict, ModuleList, ParameterLi
 from locograd.nn._modules._convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from locograd.nn._modules._dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from locograd.nn._modules._embedding import ByteEmbedding, Embedding, EmbeddingBag
-from locograd.nn._modules._folding import Fold, MaxUnpool1d, MaxUnpool2d, MaxUnpool3d
+from locograd.nn._modules._folding import Fold, MaxUnpool1d, MaxUnpool2d, MaxUnpool3d, Unfold
 from locograd.nn._modules._likelihood_loss import CTCLoss, GaussianNLLLoss, PoissonNLLLoss
 from locograd.nn._modules._linear import Bilinear, Identity, Linear
 from locograd.nn._modules._linear_loss import LinearCrossEntropyLoss
@@ -263,6 +263,7 @@ __all__ = [
     "TransformerEncoderLayer",
     "TripletMarginLoss",
     "Unflatten",
+    "Unfold",
     "Upsample",
     "ZeroPad1d",
     "ZeroPad2d",

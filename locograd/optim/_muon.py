@@ -167,7 +167,8 @@ def _hidden_matrices(model: nn.Module) -> set[Tensor]:
     matrices: set[Tensor] = set()
     others: set[Tensor] = set()
     for module in model.modules():
-        is_outer = isinstance(module, nn.Embedding | nn.LayerNorm | nn.RMSNorm) or any(module is end for end in ends)
+        is_outer = isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm)
+        is_outer |= any(module is end for end in ends)
         for name, value in vars(module).items():
             if isinstance(value, nn.Parameter):
                 is_matrix = value.ndim == 2 and value.dtype.kind != "c"

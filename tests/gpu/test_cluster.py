@@ -1,6 +1,8 @@
 """GPU locales that are worker processes: training, transfers and mixed clusters."""
 
 import logging
+import os
+import signal
 
 import dask.config
 import numpy as np
@@ -11,7 +13,7 @@ import locograd as lg
 from locograd import nn, optim
 from locograd._kernels.cuda import drop_graphs, namespace_for
 from tests.ops.test_table import check_every_op, in_two_chunks
-from tests.support import assert_same, plain_step, values_of
+from tests.support import assert_same, eventually, plain_step, values_of
 
 pytestmark = pytest.mark.timeout(400)  # workers start, and build every kernel
 
@@ -146,6 +148,8 @@ def test_a_step_moves_only_its_batch_and_its_loss_and_persisted_tensors_stay(sta
 def test_a_restarted_worker_has_its_gpu_again(stand_in):
     with dask.config.set({"locograd.shared-memory": True}), lg.local_cluster(device="cuda:1") as client:
         (before,) = lg.locales()
-        client.restart_workers([before.address], timeout=120)
+        # Not `restart_workers`: on a busy machine, a late heartbeat makes the old worker close its nanny.
+        os.kill(client.run(os.getpid)[before.address], signal.SIGKILL)
+        eventually(lambda: client.nthreads().keys() - {before.address}, seconds=120)
         (after,) = lg.locales()
         assert after.address != before.address and after.device == "cuda:1"

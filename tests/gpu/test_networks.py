@@ -41,6 +41,7 @@ LAYERS = {
         }.items()
     },
     **{f"MaxUnpool{axes}d": (shape, 2) for axes, shape in enumerate([SIGNALS, IMAGES, VOLUMES], 1)},
+    "Unfold": (IMAGES, 2),
     "Fold": (SIGNALS, (3, 5), 2),
     "Threshold": (ROWS, 0.5, -1),
     "Softmax2d": (IMAGES,),
@@ -74,6 +75,7 @@ OPTIMIZERS = {
     "NAdam": lambda model: optim.NAdam(model.parameters(), lr=0.1),
     "RMSprop": lambda model: optim.RMSprop(model.parameters(), momentum=0.5, centered=True),
     "Shampoo": lambda model: optim.Shampoo(model.parameters(), eps=0.1),
+    "SparseAdam": lambda model: optim.SparseAdam(model.parameters(), lr=0.1),
     "Yogi": lambda model: optim.Yogi(model.parameters()),
     "Muon": lambda model: optim.Muon([model[0].weight, model[2].weight]),
     "Composite": optim.muon_adamw,

@@ -61,6 +61,8 @@ def test_affine_grid(size, align_corners, torch):
 )
 def test_fold(shape, arguments, torch):
     compare(torch, lambda m, x: m.Fold(*arguments)(x), RANDOM.normal(size=shape))
+    images = RANDOM.normal(size=(*shape[:-2], 2, *np.broadcast_to(arguments[0], 2)))
+    compare(torch, lambda m, x: m.Unfold(*arguments[1:])(x), images)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Sparse embeddings: their gradients and updates against NumPy, and plans that do not grow with the table."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -171,3 +174,14 @@ def test_a_half_table_keeps_small_updates():
         F.embedding([3, 3], weight, sparse=True).sum().backward()
         optimizer.step()
     assert_same(weight.detach()[:, 0].astype("float64"), np.array([1, 1, 1, 1 - 2**-6, 1]))
+
+
+@pytest.mark.slow
+def test_a_plain_loop_outlasts_a_worker_that_held_a_shard(three):
+    steps = iter(range(len(PAIRS)))
+
+    def kill_once(loss):
+        if next(steps) == 3:
+            os.kill(max(three.run(os.getpid).values()), signal.SIGKILL)
+
+    assert_same(trained(Hinge(), before_step=kill_once), expected("SparseAdam"))

@@ -31,3 +31,15 @@ def test_steps_and_state(layer, name, options, torch, pretend):
         if step == 2 and name == "SparseAdam":
             own.load_state_dict(peer.state_dict())
     assert_same(ours.weight.detach(), theirs.weight.detach().numpy())
+
+
+def test_an_imported_embedding_stays_sparse(torch):
+    theirs, ids = torch.nn.Sequential(torch.nn.Embedding(9, 2, sparse=True)).double(), torch.tensor([1, 4, 4])
+    ours = lg.from_torch(theirs, (ids,))
+    for m, model in ((torch, theirs), (lg, ours)):
+        optimizer = m.optim.SparseAdam(model.parameters(), lr=0.1)
+        for factor in (1, 0):  # the second step moves the rows by their moments alone
+            optimizer.zero_grad()
+            (factor * model(ids)).sum().backward()
+            optimizer.step()
+    assert_same(ours.state_dict()["0.weight"], theirs[0].weight.detach().numpy())

@@ -120,6 +120,7 @@ def layers(x, i):
     yield from (F.pixel_shuffle(x[..., None], 2), F.pixel_unshuffle(image, 2), F.cosine_similarity(x, x.exp()))
     grid = F.affine_grid(x[:, :2, :3], (x.shape[0], 1, 3, 2), align_corners=False)
     yield from (F.grid_sample(image, grid, "bicubic", "reflection", True), F.fold(x, (3, 4), 2))
+    yield F.unfold(image, 2, padding=1)
     volume, kernel = image.unflatten(3, (2, 3)), w.view(1, 1, 4, 2, 3)
     yield from (F.conv3d(volume, kernel, padding=1), F.conv_transpose3d(volume, kernel), F.max_pool3d(volume, 2))
     yield from (F.avg_pool3d(volume, 2), F.adaptive_avg_pool3d(volume, 2), F.bilinear(x, x[..., :4], w.T[None]))

@@ -26,7 +26,8 @@ def _sliding(function: Callable[..., Any], **options: Any) -> Any:
 
 
 _SLIDING = [f"{name}{axes}d" for name in ("conv", "conv_transpose", "max_pool", "avg_pool") for axes in (1, 2, 3)]
-RULES |= {name: partial(_sliding, getattr(F, name)) for name in _SLIDING} | {"col2im": partial(_sliding, F.fold)}
+RULES |= {name: partial(_sliding, getattr(F, name)) for name in _SLIDING}
+RULES |= {"col2im": partial(_sliding, F.fold), "im2col": partial(_sliding, F.unfold)}
 
 
 def _resize(mode: str, input: Tensor, output_size: Any, scale_factors: Any, align_corners: Any = None) -> Any:
@@ -71,7 +72,7 @@ def _channel_dropout(input: Tensor, p: float, train: bool) -> Any:
 @rule("embedding")
 def _embedding(weight: Tensor, indices: Tensor, padding_idx: int, scale_grad_by_freq: bool, sparse: bool) -> Any:
     refuse("scale_grad_by_freq", scale_grad_by_freq)
-    return F.embedding(indices, weight, None if padding_idx < 0 else padding_idx)
+    return F.embedding(indices, weight, None if padding_idx < 0 else padding_idx, sparse=sparse)
 
 
 @rule("one_hot")

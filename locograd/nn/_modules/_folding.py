@@ -6,7 +6,17 @@ from typing import Any, ClassVar
 from locograd._tensor.tensor import Tensor
 from locograd.nn._arguments import Size
 from locograd.nn._layer import Layer
-from locograd.nn.functional._folding import fold, max_unpool
+from locograd.nn.functional._folding import fold, max_unpool, unfold
+
+
+class Unfold(Layer):
+    """Takes the patches of images; see `functional.unfold`."""
+
+    def __init__(self, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1) -> None:
+        self.kernel_size, self.dilation, self.padding, self.stride = kernel_size, dilation, padding, stride
+
+    def forward(self, input: Any) -> Tensor:
+        return unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
 
 
 class Fold(Layer):

@@ -43,7 +43,7 @@ from locograd.nn.functional._convolution import (
 )
 from locograd.nn.functional._dropout import dropout, dropout1d, dropout2d, dropout3d
 from locograd.nn.functional._embedding import embedding, embedding_bag, one_hot
-from locograd.nn.functional._folding import fold, max_unpool1d, max_unpool2d, max_unpool3d
+from locograd.nn.functional._folding import fold, max_unpool1d, max_unpool2d, max_unpool3d, unfold
 from locograd.nn.functional._likelihood_loss import ctc_loss, gaussian_nll_loss, poisson_nll_loss
 from locograd.nn.functional._linear import bilinear, linear
 from locograd.nn.functional._linear_loss import linear_cross_entropy
@@ -199,4 +199,5 @@ __all__ = [
     "tanhshrink",
     "threshold",
     "triplet_margin_loss",
+    "unfold",
 ]

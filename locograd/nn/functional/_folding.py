@@ -1,4 +1,4 @@
-"""Putting patches, or pooled maxima, back in their places."""
+"""Taking patches of images, and putting them, or pooled maxima, back in their places."""
 
 from collections.abc import Sequence
 from math import prod
@@ -8,35 +8,55 @@ from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.arranging.operands import as_integers
 from locograd._functions.creation import zeros
 from locograd._functions.numerics.scatter import Scatter
+from locograd._functions.padding import pad
 from locograd._graph import apply
-from locograd._ops.indexing.gather import ScatterAdd
+from locograd._ops.indexing.gather import ScatterAdd, Take
 from locograd._ops.sources import iota
-from locograd._tensor.tensor import Tensor
+from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import Size, as_batch, as_pair, as_sizes, to_working_dtype
+
+
+def _patch_positions(
+    name: str, lengths: Sequence[int], kernel_size: Size, dilation: Size, padding: Size, stride: Size
+) -> tuple[Tensor, tuple[int, int]]:
+    """For each pixel of the kernel and each place, the position in the flattened, padded image; and the padding."""
+    kernel, gaps = as_pair(f"{name}: kernel_size", kernel_size), as_pair(f"{name}: dilation", dilation)
+    margins, steps = as_pair(f"{name}: padding", padding, 0), as_pair(f"{name}: stride", stride)
+    positions = []
+    for length, size, gap, margin, step in zip(lengths, kernel, gaps, margins, steps, strict=True):
+        if (room := length + 2 * margin - gap * (size - 1) - 1) < 0:
+            raise ShapeError(f"{name}: a kernel of {kernel} has 0 places in {tuple(lengths)}")
+        positions.append(Tensor(iota(size))[:, None] * gap + Tensor(iota(room // step + 1)) * step)
+    rows, columns = positions
+    flat = rows[:, None, :, None] * (lengths[1] + 2 * margins[1]) + columns[:, None, :]
+    return flat.reshape(prod(kernel), -1), margins
+
+
+def unfold(input: Any, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1) -> Tensor:
+    """The patches of images, as ``(batch, channels * kernel pixels, places)``. The batch is optional."""
+    x = Tensor(node_of(input))
+    lengths, leading = as_batch("unfold", x._node, 2).shape[2:], x.shape[:-3]
+    indices, (top, left) = _patch_positions("unfold", lengths, kernel_size, dilation, padding, stride)
+    padded = pad(x, [(0, 0)] * (x.ndim - 2) + [(top, top), (left, left)])
+    flat = padded.reshape(*x.shape[:-2], prod(padded.shape[-2:]))
+    patches = Tensor(apply(Take(x.ndim - 2), flat._node, indices._node))
+    return patches.reshape(*leading, x.shape[-3] * len(indices), indices.shape[1])
 
 
 def fold(
     input: Any, output_size: Size, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1
 ) -> Tensor:
     """Add up patches, ``(batch, channels * kernel pixels, places)``, into images. The batch is optional."""
-    x, dtype = to_working_dtype(input)
-    lengths, kernel = as_pair("fold: output_size", output_size), as_pair("fold: kernel_size", kernel_size)
-    options = as_pair("fold: dilation", dilation), as_pair("fold: padding", padding, 0), as_pair("fold: stride", stride)
-    positions = []
-    for length, size, gap, margin, step in zip(lengths, kernel, *options, strict=True):
-        count = max((length + 2 * margin - gap * (size - 1) - 1) // step + 1, 0)
-        positions.append(Tensor(iota(size))[:, None] * gap + Tensor(iota(count)) * step)
-    rows, columns = positions
-    places = rows.shape[1] * columns.shape[1]
-    if x.ndim not in (2, 3) or x.shape[-2] % prod(kernel) or x.shape[-1] != places or not places:
+    (x, dtype), lengths = to_working_dtype(input), as_pair("fold: output_size", output_size)
+    indices, (top, left) = _patch_positions("fold", lengths, kernel_size, dilation, padding, stride)
+    pixels, places = indices.shape
+    if x.ndim not in (2, 3) or x.shape[-2] % pixels or x.shape[-1] != places:
         raise ShapeError(
-            f"fold: input {x.shape} is not (batch, channels * {prod(kernel)}, {places}), for a kernel of {kernel} "
+            f"fold: input {x.shape} is not (batch, channels * {pixels}, {places}), for a kernel of {kernel_size} "
             f"that has {places} places in {lengths}"
         )
-    top, left = options[1]
     height, width = lengths[0] + 2 * top, lengths[1] + 2 * left
-    indices = (rows[:, None, :, None] * width + columns[:, None, :]).reshape(prod(kernel), places)
-    patches = x.reshape(*x.shape[:-2], x.shape[-2] // prod(kernel), *indices.shape)
+    patches = x.reshape(*x.shape[:-2], x.shape[-2] // pixels, pixels, places)
     sums = Tensor(apply(ScatterAdd(x.ndim - 1, (height * width,)), patches._node, indices._node))
     return sums.reshape(*sums.shape[:-1], height, width)[..., top : height - top, left : width - left].astype(dtype)
 

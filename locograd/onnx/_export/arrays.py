@@ -176,7 +176,21 @@ def _scatter_points(graph: GraphBuilder, op: points.ScatterPoints, out: Node, va
 @rule(gather.ScatterAdd)
 def _scatter_add(graph: GraphBuilder, op: gather.ScatterAdd, out: Node, values: Node, indices: Node) -> Node:
     in_front = move_axes(values, range(op.axis, op.axis + indices.ndim), range(indices.ndim))
+    indices, in_front = _skipping_outside(indices, in_front, sum(op.chunks))
     return move_axes(apply(points.ScatterPoints("add", (op.chunks,)), in_front, indices), [0], [op.axis])
+
+
+@rule(gather.ScatterAddAlong)
+def _scatter_add_along(graph: GraphBuilder, op: gather.ScatterAddAlong, out: Node, values: Node, indices: Node) -> str:
+    indices, values = _skipping_outside(indices, values, sum(op.chunks))
+    return graph.add("ScatterElements", _zeros(out), indices, values, axis=op.axis, reduction="add")
+
+
+def _skipping_outside(indices: Node, values: Node, length: int) -> tuple[Node, Node]:
+    """An index outside the axis adds nothing, where ONNX would count a negative one from the end."""
+    clipped = call("maximum", call("minimum", indices, length - 1), 0)
+    inside = reshape(call("equal", clipped, indices), indices.shape + (1,) * (values.ndim - indices.ndim))
+    return clipped, where(inside, values, 0)
 
 
 @rule(sorting.Sort, sorting.Argsort)
