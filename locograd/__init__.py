@@ -29,7 +29,7 @@ from locograd._base.errors import (
     ShapeError,
 )
 from locograd._base.version import ARRAY_API_VERSIONS, __version__
-from locograd._data import Sequences, random_split
+from locograd._data import Patches, Sequences, random_split
 from locograd._data.loader import DataLoader
 from locograd._display.profile import profile
 from locograd._display.visualize import visualize
@@ -60,6 +60,7 @@ __all__ = [
     "LocaleLostError",
     "LocogradError",
     "MemoryBudgetError",
+    "Patches",
     "Sequences",
     "ShapeError",
     "Tensor",

@@ -20,7 +20,7 @@ from locograd._base.errors import MemoryBudgetError
 from locograd._data.order import Grouping, ShuffledOrder, rows_drawn
 from locograd._data.prefetch import READING_THREADS, CacheBudget, PrefetchCache
 from locograd._data.selection import Selection
-from locograd._data.sources import JoinedReader, RowSource, Segments, block_edges, pack_mask, segment_edges, unpack_mask
+from locograd._data.sources import RowSource, Segments, block_edges, leaves_of, pack_mask, segment_edges, unpack_mask
 from locograd._ops.checksums import checksum_of, label_of
 from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import Locale, machine_of
@@ -107,7 +107,7 @@ class BatchRequest(scratch.MemoryReservation):
 
     def detached(self) -> scratch.Detached:
         fields, reader = dict(vars(self.assigned)), self.assigned.source.reader
-        lease, readers = fields.pop("lease"), reader.leaves() if isinstance(reader, JoinedReader) else [reader]
+        lease, readers = fields.pop("lease"), leaves_of(reader)
         attach = partial(_request_under, fields, (self.rows, self.shares, self.is_direct, self.upcoming))
         return scratch.Detached(attach, ref(lease), lease.name, readers, self.rows.nbytes)
 
@@ -136,8 +136,9 @@ class _MemoryNeeds(NamedTuple):
     open: int
     segment: int  # the largest
     overhang: int  # what else is read with a segment
-    ahead: int  # this and `leftover` are optional
+    ahead: int  # this and what follows are optional
     leftover: int
+    pieces: int
 
 
 class Assignment:
@@ -201,14 +202,15 @@ class Assignment:
         # What is optional may take a quarter of the rest for reading ahead, and an eighth for leftovers.
         rest = budget - sum(least)
         ahead = _fair_split([0 if i in spilled else need.ahead for i, need in enumerate(needs)], rest // 4)
-        leftover = _fair_split([need.leftover for need in needs], rest // 8)
+        kept_over = _fair_split([size for need in needs for size in (need.leftover, need.pieces)], rest // 8)
+        leftover, pieces = kept_over[::2], kept_over[1::2]
         budgets = []
         for i, need in enumerate(needs):
-            on_disk, memory = i in spilled, least[i] + ahead[i] + leftover[i]
+            on_disk, memory = i in spilled, least[i] + ahead[i] + leftover[i] + pieces[i]
             readers = fitting[i] if is_wide or on_disk else READING_THREADS + 1
             read_ahead = need.ahead if on_disk else ahead[i]
             budgets.append(
-                CacheBudget(need.open, read_ahead, leftover[i], readers, memory, on_disk, self._is_scattered)
+                CacheBudget(need.open, read_ahead, leftover[i], readers, memory, on_disk, self._is_scattered, pieces[i])
             )
         return budgets
 
@@ -235,8 +237,10 @@ class Assignment:
 
     def _assign_round_robin(self, source: RowSource, edges: Array) -> _RoundRobin:
         parts, size, overlaps = len(self.locales), self._batch_size, len(source.taps) > 1
-        consecutive = _CONSECUTIVE if overlaps else 1
-        if self._listed is not None:  # a locale cannot tell which segments its shares will need
+        reach = getattr(source.reader, "reach", 0)
+        consecutive = _CONSECUTIVE * max(reach, overlaps) or 1
+        # A locale cannot tell which segments its shares will need; or its neighbours would need the same chunks.
+        if self._listed is not None or reach:
             return _RoundRobin(parts, consecutive, None)
         # Shares that meet within a segment, or anywhere if windows overlap, both read a chunk.
         boundaries = self._length // size * parts
@@ -260,12 +264,14 @@ class Assignment:
         share = int(sizes.sum()) * self._shares[0] // self._length
         leftovers = int(sizes.sum()) if self._order or self._is_scattered else 2 * (held + block)
         overhang, leftover = (0, 0) if is_aligned else (block, 2 * leftovers)
+        working, pieces = (getattr(source.reader, name, 0) for name in ("working", "shared_bytes"))
         if self._is_scattered and isinstance(
             scheme, _RoundRobin
         ):  # it keeps all that fits, and reads one more segment beside that
             mine = np.bincount(np.arange(len(sizes)) // scheme.consecutive % len(self.locales), sizes).max()
-            return _MemoryNeeds(held, held, overhang + held, max(int(mine) - held, 0), leftover)
-        return _MemoryNeeds(held, int(sizes.max()), overhang, min(held + share, int(sizes.sum()) - held), leftover)
+            return _MemoryNeeds(held, held + working, overhang + held, max(int(mine) - held, 0), leftover, pieces)
+        ahead = min(held + share, int(sizes.sum()) - held)
+        return _MemoryNeeds(held, int(sizes.max()) + working, overhang, ahead, leftover, pieces)
 
     def _budget_message(self, needed: int, budget: int, may_spill: bool) -> str:
         problem = f"DataLoader would hold {format_bytes(needed)} of open chunks on a locale that has "

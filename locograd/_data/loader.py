@@ -40,8 +40,8 @@ class DataLoader:
     Parameters
     ----------
     *tensors : Tensor, array_like or Sequences
-        Of one length. They may be expressions, such as ``x / 255``, ``x[1:]`` or sliding windows: only a batch's
-        rows are computed.
+        Of one length. They may be expressions, such as ``x / 255``, ``x[1:]``, sliding windows or `Patches`: only
+        a batch's rows are computed.
     batch_size : int
         Rows in a whole batch, over all locales.
     shuffle : bool, default False
@@ -228,12 +228,11 @@ class DataLoader:
     ) -> Assignment:
         """Who reads what for batches of `size`. It also computes the values that they share."""
         plan, may_spill = self._plan, order is not None and self.lanes is None
-        sources = [replace(source, reader=versions.pinned(source.reader)) for source in plan.sources]
-        assigned = Assignment(
+        plan.prepare(machine_of(locales).budget // 8, versions.key)
+        sources = [replace(source, reader=versions.pinned(plan.prepared(source.reader))) for source in plan.sources]
+        return Assignment(
             sources, plan.order_sources, self._rows, size, selection, order, locales, lease, may_spill=may_spill
         )
-        plan.prepare(machine_of(locales).budget // 8, versions.key)
-        return assigned
 
     def _order(self, epoch: int) -> ShuffledOrder | None:
         if not self.shuffle:

@@ -12,14 +12,12 @@ import numpy as np
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import whole
-from locograd._data.sources import RowSource, SegmentGroups, Segments, block_edges
-from locograd._data.spill import SpilledRows, free_disk
+from locograd._data.sources import SLIVER, CompositeReader, RowSource, SegmentGroups, Segments, block_edges
+from locograd._data.spill import DISK_MARGIN, SpilledRows, free_disk
 from locograd._runtime.common.progress_counter import count_chunks
 
 READING_THREADS = 4
 _POLL_SECONDS = 0.1
-_DISK_MARGIN = 8  # reading ahead may take one such part of the free disk, which other locales may share
-_SLIVER = 4  # a leftover this many times smaller than its chunk saves most, so only it may use all their budget
 
 
 @cache
@@ -37,6 +35,7 @@ class CacheBudget(NamedTuple):
     memory: int  # all that it takes, with what is in transit
     on_disk: bool  # whether the groups are spilled
     is_scattered: bool  # whether rows come in any order, so that any group may be needed again
+    pieces: int  # for parts of a grid's chunks that were read along with one block, and belong to others
 
 
 class PrefetchCache:
@@ -49,10 +48,13 @@ class PrefetchCache:
         self._source, self._segments, self._leftover_limit = source, segments, budget.leftover
         self._on_disk, self._is_scattered = budget.on_disk, budget.is_scattered
         self._capacity = budget.open + budget.ahead
-        if self._on_disk and free_disk(budget.open) < _DISK_MARGIN * self._capacity:
+        if self._on_disk and free_disk(budget.open) < DISK_MARGIN * self._capacity:
             self._capacity = budget.open
         self._blocks = block_edges(source.reader)
         self._low, self._high = source.regions(segments)
+        self._reader = source.reader
+        if isinstance(self._reader, CompositeReader):
+            self._reader = self._reader.keeping(self._low[mine], self._high[mine], budget.pieces)
         self._groups = SegmentGroups(groups, self._low, self._high)
         self._sizes = (self._groups.lengths * source.row_bytes).tolist()
         self._mine = np.bincount(groups, mine) > 0
@@ -144,7 +146,7 @@ class PrefetchCache:
         return values
 
     def _read(self, number: int) -> Array:
-        low, high, reader = int(self._low[number]), int(self._high[number]), self._source.reader
+        low, high, reader = int(self._low[number]), int(self._high[number]), self._reader
         pieces = []
         self._unread[number] = False
         for is_left, span in groupby(self._blocks_of(low, high), lambda block: (number, block) in self._leftovers):
@@ -169,7 +171,7 @@ class PrefetchCache:
             low, high = max(self._low[other], start), min(self._high[other], stop)
             for block in self._blocks_of(low, high):
                 piece = values[max(low, self._blocks[block]) - start : min(high, self._blocks[block + 1]) - start]
-                is_sliver = len(piece) * _SLIVER <= self._blocks[block + 1] - self._blocks[block]
+                is_sliver = len(piece) * SLIVER <= self._blocks[block + 1] - self._blocks[block]
                 limit = self._leftover_limit if is_sliver else self._leftover_limit // 2
                 if (other, block) not in self._leftovers and self._leftover_bytes + piece.nbytes <= limit:
                     self._leftovers[other, block] = piece.copy()

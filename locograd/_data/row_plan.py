@@ -12,7 +12,9 @@ from locograd._backends.namespace import Array
 from locograd._base.chunks import even_sizes, single_chunk
 from locograd._base.dtypes import INT64
 from locograd._data.assignment import BatchRequest
-from locograd._data.sources import JoinedReader, RowSource, block_edges
+from locograd._data.grids.expression import shared_reader
+from locograd._data.grids.readers import check_one_numbering, grid_reader
+from locograd._data.sources import JoinedReader, RowSource, block_edges, leaves_of, with_leaves
 from locograd._graph import Node, Op, Spec, Window, apply, topological
 from locograd._ops.indexing.gather import Take
 from locograd._ops.layout import Rechunk, detach, rechunk_axis, with_layout
@@ -61,7 +63,7 @@ def _reader_of(node: Node) -> Any:
         return node.inputs[0].payload
     if _joins_rows(node) and all(isinstance(x.op, Read) for x in node.inputs):
         return JoinedReader([_reader_of(part) for part in node.inputs])
-    return None
+    return grid_reader(node)
 
 
 def _joins_rows(node: Node) -> bool:
@@ -132,7 +134,9 @@ class RowPlan:
         held = _held_in_own_chunks(self._inputs)
         needed = topological(self._inputs, lambda rows: () if rows in held else _row_sources(rows))
         self._sources = {rows: None if rows in held else _sources_of(rows) for rows in needed}
+        check_one_numbering(rows.node for rows in needed)
         self._prepared: dict[Node, Node] = {}
+        self._shared: dict[Node, Any] = {}  # the readers of what the expressions behind grids share
         self._version: Hashable = None  # of the stored arrays that it was prepared from
         leaves = [rows for rows, sources in self._sources.items() if sources is None and rows.node.spec.size]
         readers = {rows: reader for rows in leaves if (reader := _reader_of(rows.node))}
@@ -154,7 +158,10 @@ class RowPlan:
             below = below if _joins_rows(rows.node) else below[:1]
             found[rows] = [rows] if rows in readers else [leader for order_sources in below for leader in order_sources]
         first = next((found[rows] for rows in self._inputs if found[rows]), [])
-        return tuple(RowSource(readers[rows], rows.step, (rows.offset,), rows.bounds) for rows in first)
+        unbound = (with_leaves(readers[rows], lambda leaf: None if isinstance(leaf, Node) else leaf) for rows in first)
+        return tuple(
+            RowSource(r, rows.step, (rows.offset,), rows.bounds) for r, rows in zip(unbound, first, strict=True)
+        )
 
     def prepare(self, budget: int, version: Hashable) -> None:
         """Compute, once for a `version` of the data, what batches share and what they cannot compute row by row."""
@@ -166,12 +173,17 @@ class RowPlan:
             node = rows.node
             if sources is None and rows not in self._stored and not isinstance(node.op, Iota):
                 wanted[node] = _as_held(node, budget)
-            for shared in sources or ():
-                if isinstance(shared, Node):
-                    wanted[shared] = shared
+            wanted |= {source: source for source in sources or () if isinstance(source, Node)}
+        shared = {leaf: leaf for source in self.sources for leaf in leaves_of(source.reader) if isinstance(leaf, Node)}
+        wanted = shared | wanted
         lazy = [node for node, value in wanted.items() if value.payload is None and not value.tracked]
         self._prepared = wanted | dict(zip(lazy, persist_nodes([wanted[node] for node in lazy]), strict=True))
+        self._shared = {node: shared_reader(self._prepared[node]) for node in shared}
         self._version = version
+
+    def prepared(self, reader: Any) -> Any:
+        """One of the readers of `sources`, ready to read."""
+        return with_leaves(reader, lambda leaf: self._shared[leaf] if isinstance(leaf, Node) else leaf)
 
     def batch(self, indices: Array, shares: tuple[int, ...], requests: Sequence[BatchRequest]) -> list[Node]:
         """The inputs at the rows `indices`, in chunks of `shares`. There is one request for each of `sources`."""

@@ -5,11 +5,12 @@ block of its first stored input: the unit of reading and shuffling. A *group* is
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,9 +18,48 @@ from locograd._backends.namespace import Array
 from locograd._base.chunks import Region, Shape
 from locograd._base.dtypes import DType
 from locograd._graph import Window
+from locograd._ops.checksums import label_of
+
+SLIVER = 4  # a leftover this many times smaller than its chunk saves most, so only it may use all their budget
 
 
-class JoinedReader:
+class CompositeReader:
+    """Reads by way of other readers, its `parts`. As a loader's input, it has blocks that start at `row_edges`."""
+
+    parts: Sequence[Any]
+    working = 0  # bytes that it holds as it reads, besides the result
+    shared_bytes = 0  # of stored chunks that several blocks need
+    reach = 0  # how far apart those blocks are
+
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, map(label_of, self.parts)))
+
+    @property
+    def row_edges(self) -> Array:
+        raise NotImplementedError
+
+    def keeping(self, starts: Array, stops: Array, memory: int) -> Self:
+        """A reader for one locale, which will read the rows from each of `starts` to its stop, and may cache."""
+        return self
+
+
+def leaves_of(reader: Any) -> list[Any]:
+    return (
+        [leaf for part in reader.parts for leaf in leaves_of(part)] if isinstance(reader, CompositeReader) else [reader]
+    )
+
+
+def with_leaves(reader: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy of `reader` with `function` applied to each of its `leaves_of`."""
+    if not isinstance(reader, CompositeReader):
+        return function(reader)
+    result = copy(reader)
+    result.parts = [with_leaves(part, function) for part in reader.parts]
+    return result
+
+
+class JoinedReader(CompositeReader):
     """Reads several stored arrays as their concatenation along the first axis."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
@@ -28,8 +68,10 @@ class JoinedReader:
         self.shape: Shape = (self.starts[-1], *parts[0].shape[1:])
         self.dtype: DType = parts[0].dtype
 
-    def leaves(self) -> list[Any]:
-        return [leaf for part in self.parts for leaf in (part.leaves() if isinstance(part, JoinedReader) else [part])]
+    @property
+    def row_edges(self) -> Array:
+        shifted = [start + block_edges(part) for start, part in zip(self.starts, self.parts, strict=False)]
+        return np.unique(np.concatenate(shifted))
 
     def read(self, region: Region) -> Array:
         (low, high), *others = region
@@ -43,9 +85,8 @@ class JoinedReader:
 
 def block_edges(reader: Any) -> Array:
     """The rows at which `reader` passes from one block to the next."""
-    if isinstance(reader, JoinedReader):
-        shifted = [start + block_edges(part) for start, part in zip(reader.starts, reader.parts, strict=False)]
-        return np.unique(np.concatenate(shifted))
+    if isinstance(reader, CompositeReader):
+        return reader.row_edges
     return np.append(np.arange(0, reader.shape[0], reader.stored_chunks[0]), reader.shape[0])
 
 

@@ -17,6 +17,8 @@ from locograd._base.dtypes import DType
 from locograd._base.errors import MemoryBudgetError
 from locograd._runtime.common import scratch
 
+DISK_MARGIN = 8  # what is optional may take one such part of the free disk, which other locales may share
+
 
 class SpilledRows:
     """Rows in a temporary file, which goes with this object or its process.

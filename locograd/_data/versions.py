@@ -5,7 +5,7 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from locograd._data.sources import JoinedReader
+from locograd._data.sources import with_leaves
 from locograd._graph import Node, topological
 from locograd._io.common.stamps import changed_while_read
 from locograd._ops.storage import Rewritable
@@ -33,9 +33,7 @@ class PinnedVersions:
 
     def pinned(self, reader: Any) -> Any:
         """A copy of `reader` to send to the locales, which refuses any other version."""
-        if isinstance(reader, JoinedReader):
-            return JoinedReader([self.pinned(part) for part in reader.parts])
-        return self._sent.get(id(reader), reader)
+        return with_leaves(reader, lambda leaf: self._sent.get(id(leaf), leaf))
 
     def check(self, batch: int, *, is_last: bool) -> None:
         """Raise if an array was rewritten. The locales would not notice while they have its chunks cached."""

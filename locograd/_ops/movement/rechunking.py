@@ -223,7 +223,7 @@ class _JoinFlat:
 
     def __call__(self, chunk: Chunk, inbox: Inbox) -> Array:
         flat, start, views = HOST.empty((inbox.rows,), self.source.dtype), 0, []
-        for box in _boxes(self.source.shape, *self.bounds[chunk.number : chunk.number + 2]):
+        for box in boxes(self.source.shape, *self.bounds[chunk.number : chunk.number + 2]):
             views.append((box, flat[start : start + region_size(box)].reshape(region_shape(box))))
             start += region_size(box)
         counts = [len(axis) - 1 for axis in self.source.edges]
@@ -236,7 +236,7 @@ class _JoinFlat:
         return flat.reshape(region_shape(chunk.region))
 
 
-def _boxes(shape: Shape, start: int, stop: int) -> Iterator[Region]:
+def boxes(shape: Shape, start: int, stop: int) -> Iterator[Region]:
     """The few regions that make up the flat positions from `start` to `stop`, in order."""
     while start < stop:
         axis = next(a for a in range(len(shape)) if not start % (row := prod(shape[a + 1 :])) and start + row <= stop)

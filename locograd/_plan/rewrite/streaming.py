@@ -10,6 +10,7 @@ from locograd._base.chunks import sizes_of
 from locograd._graph import Node, Spec, Window, apply
 from locograd._ops.layout import Rechunk, layout_like
 from locograd._ops.linalg.contract import Contract
+from locograd._ops.movement.patches.ops import ExtractPatches, MergePatches
 from locograd._ops.movement.rechunking import (
     chunk_bytes,
     coarser,
@@ -24,6 +25,7 @@ from locograd._ops.movement.shuffle import Send, ShuffleOp, is_large
 from locograd._plan.grid import as_proportions
 from locograd._plan.key import Machine, PlanKey
 from locograd._plan.rewrite.indexing import is_all_to_all, stream_indexing
+from locograd._plan.rewrite.patches import stream_patches
 from locograd._plan.rewrite.products import stream_product
 from locograd._plan.rewrite.thin_scans import is_thin_scan, scan_in_groups
 
@@ -37,7 +39,7 @@ def is_streamed(node: Node, machine: Machine) -> bool:
 
 def may_stream(node: Node, key: PlanKey) -> bool:
     """Whether the passes here could change `node`. If that holds of none, they are skipped."""
-    if is_thin_scan(node) or isinstance(node.op, ReshapeToSlabs) or is_all_to_all(node, key):
+    if is_thin_scan(node) or isinstance(node.op, ReshapeToSlabs | MergePatches) or is_all_to_all(node, key):
         return True
     if not key.shuffles:  # nor is its budget a real one
         return node.spec.is_chunked and node.spec.nbytes > _LARGEST_EXPORTED_WHOLE
@@ -57,6 +59,8 @@ def stream_node(node: Node, key: PlanKey) -> Node:
         result = reshape_gathering(node.inputs[0], node.shape, prod(map(max, node.spec.chunks)))
         if key.shuffles and is_streamed(node, machine) and chunk_bytes(result.spec) > _chunk_limit(machine):
             result = reshaped(node.inputs[0], node.spec, _chunk_limit(machine))
+    elif isinstance(op, ExtractPatches | MergePatches):
+        result = stream_patches(node, op, key)
     elif isinstance(op, Contract) and key.shuffles:
         result = stream_product(node, op, machine)
     elif is_all_to_all(node, key):

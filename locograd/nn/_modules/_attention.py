@@ -15,6 +15,7 @@ from locograd._ops.movement.shape import reshape
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn import init
 from locograd.nn._arguments import check_probability
+from locograd.nn._kv_cache import KVCache, as_cache
 from locograd.nn._module import Module
 from locograd.nn._modules._activation import GELU
 from locograd.nn._modules._containers import Sequential
@@ -130,6 +131,33 @@ class MultiheadAttention(Module):
             return result[0], None if weights is None else weights[0]
         return result if self.batch_first else result.swapaxes(0, 1), weights
 
+    def init_cache(self, batch: int, capacity: int) -> KVCache:
+        """An empty cache for `step`, with room for `capacity` tokens in each of `batch` rows."""
+        return KVCache.empty(batch, self.num_heads, capacity, self.head_dim, dtype=self.out_proj.weight.dtype)
+
+    def step(self, x: Any, cache: Any, key_padding_mask: Any = None) -> tuple[Tensor, KVCache]:
+        """Causal self-attention of new tokens, to themselves and to those in `cache`: the result, and the next cache.
+
+        `x` is a batch of sequences, as for `forward`: a prompt, or one token. `key_padding_mask` is of booleans, and
+        for the new tokens only; the cache remembers it.
+        """
+        if self.in_proj_weight is None or self.bias_k is not None or self.add_zero_attn:
+            raise ArgumentError("MultiheadAttention.step takes no kdim, vdim, add_bias_kv or add_zero_attn")
+        x, cache = Tensor(node_of(x)), as_cache("MultiheadAttention.step", cache)
+        if x.ndim != 3 or x.shape[2] != self.embed_dim:
+            form = "batch, tokens" if self.batch_first else "tokens, batch"
+            raise ShapeError(f"MultiheadAttention.step: input {x.shape} is not ({form}, {self.embed_dim})")
+        x = x if self.batch_first else x.swapaxes(0, 1)
+        (batch, tokens, _), projected = x.shape, linear(x, self.in_proj_weight, self.in_proj_bias)
+        heads = projected.reshape(batch, tokens, 3 * self.num_heads, self.head_dim).swapaxes(1, 2)
+        query, key, value = (heads[:, i * self.num_heads : (i + 1) * self.num_heads] for i in range(3))
+        cache = cache.append(key, value, key_padding_mask)
+        bias = as_bias("MultiheadAttention.step", cache.attn_mask(tokens), query.dtype, true_hides=False)
+        vectors = [node_of(part, query.dtype) for part in (query, cache.keys, cache.values)]
+        attended = Tensor(attend(vectors, bias, self.dropout * self.training, False).values)
+        result = self.out_proj(attended.swapaxes(1, 2).reshape(batch, tokens, self.embed_dim))
+        return result if self.batch_first else result.swapaxes(0, 1), cache
+
     def _with_batch_first(self, inputs: list[Tensor]) -> list[Tensor]:
         shapes = [x.shape for x in inputs]
         if {x.ndim for x in inputs} in ({2}, {3}):
@@ -217,10 +245,31 @@ class TransformerBlock(Module):
 
     def forward(self, x: Any, key_padding_mask: Any = None) -> Tensor:
         """Record the output. No position attends to one at which `key_padding_mask`, ``(batch, length)``, is True."""
-        # The sum has the norms' dtype, which mixed precision leaves wide.
-        x = Tensor(node_of(x, node_of(self.attention_norm.weight).dtype))
+        x = self._as_residual(x)
         normed = self.attention_norm(x)
         mixed, _ = self.attention(normed, normed, normed, key_padding_mask, need_weights=False, is_causal=self.causal)
+        return self._after_attention(x, mixed)
+
+    def init_cache(self, batch: int, capacity: int) -> KVCache:
+        """An empty cache for `step`, with room for `capacity` tokens in each of `batch` rows."""
+        return self.attention.init_cache(batch, capacity)
+
+    def step(self, x: Any, cache: Any, key_padding_mask: Any = None) -> tuple[Tensor, KVCache]:
+        """The output for new tokens, ``(batch, tokens, d_model)``, that follow those in `cache`; and the next cache.
+
+        `key_padding_mask` is for the new tokens only. In a loop, call it within `lg.jit`, or persist the cache.
+        """
+        if not self.causal:
+            raise ArgumentError("TransformerBlock.step needs causal=True, or new tokens would change the earlier ones")
+        x = self._as_residual(x)
+        mixed, cache = self.attention.step(self.attention_norm(x), cache, key_padding_mask)
+        return self._after_attention(x, mixed), cache
+
+    def _as_residual(self, x: Any) -> Tensor:
+        """The sum has the norms' dtype, which mixed precision leaves wide."""
+        return Tensor(node_of(x, node_of(self.attention_norm.weight).dtype))
+
+    def _after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
         x = x + dropout(mixed, self.dropout, self.training)
         result: Tensor = x + dropout(self.feed_forward(self.feed_forward_norm(x)), self.dropout, self.training)
         return result

@@ -1,16 +1,18 @@
 """PyTorch's transformer: the encoder and decoder layers, their stacks, and the whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from math import inf
 from typing import Any, TypeAlias
 
 from locograd._base.dtypes import FLOAT32
+from locograd._base.errors import ArgumentError
 from locograd._functions.creation import arange
 from locograd._functions.elementwise import where
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn import init
 from locograd.nn._arguments import as_sizes, check_choice
+from locograd.nn._kv_cache import KVCache
 from locograd.nn._module import Module
 from locograd.nn._modules._attention import MultiheadAttention
 from locograd.nn._modules._containers import ModuleList
@@ -56,6 +58,18 @@ class _TransformerLayer(Module):
         for number in blocks:
             setattr(self, f"dropout{number}", Dropout(dropout))
         self.activation = activation if callable(activation) else ACTIVATIONS[activation]
+
+    def init_cache(self, batch: int, capacity: int) -> KVCache:
+        """An empty cache for `step`, with room for `capacity` tokens in each of `batch` rows."""
+        return self.self_attn.init_cache(batch, capacity)
+
+    def _cached_attention(self, x: Any, cache: Any, padding: Any) -> tuple[Tensor, KVCache]:
+        def block(x: Tensor) -> Tensor:
+            nonlocal cache
+            mixed, cache = self.self_attn.step(x, cache, padding)
+            return mixed
+
+        return self._residual(1, x, block), cache
 
     def _residual(self, number: int, x: Any, block: Callable[[Tensor], Tensor]) -> Tensor:
         norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
@@ -108,6 +122,11 @@ class TransformerEncoderLayer(_TransformerLayer):
         x = self._residual(1, src, _attending(self.self_attn, src_mask, src_key_padding_mask, is_causal))
         return self._residual(2, x, self._feed_forward)
 
+    def step(self, src: Any, cache: Any, src_key_padding_mask: Any = None) -> tuple[Tensor, KVCache]:
+        """The causal output for new tokens, and the next cache. See `MultiheadAttention.step`."""
+        x, cache = self._cached_attention(src, cache, src_key_padding_mask)
+        return self._residual(2, x, self._feed_forward), cache
+
 
 class TransformerDecoderLayer(_TransformerLayer):
     """A `TransformerEncoderLayer` that, after its self-attention, also attends to an encoder's output."""
@@ -134,12 +153,33 @@ class TransformerDecoderLayer(_TransformerLayer):
         )
         return self._residual(3, x, self._feed_forward)
 
+    def step(
+        self, tgt: Any, cache: Any, memory: Any, tgt_key_padding_mask: Any = None, memory_key_padding_mask: Any = None
+    ) -> tuple[Tensor, KVCache]:
+        """The causal output for new tokens, and the next cache. The keys and values of `memory` are not cached."""
+        memory = Tensor(node_of(memory))
+        x, cache = self._cached_attention(tgt, cache, tgt_key_padding_mask)
+        x = self._residual(2, x, _attending(self.multihead_attn, None, memory_key_padding_mask, False, memory))
+        return self._residual(3, x, self._feed_forward), cache
+
 
 class _Stack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
         (self.num_layers,) = as_sizes(f"{type(self).__name__}: num_layers", num_layers, 1, least=0)
         self.layers = ModuleList(deepcopy(layer) for _ in range(num_layers))
         self.norm = norm
+
+    def init_cache(self, batch: int, capacity: int) -> list[KVCache]:
+        """An empty cache for each layer, for `step`."""
+        return [layer.init_cache(batch, capacity) for layer in self.layers]
+
+    def _step_layers(self, x: Any, caches: Sequence[Any], *inputs: Any) -> tuple[Tensor, list[KVCache]]:
+        if not isinstance(caches, tuple | list) or isinstance(caches, KVCache) or len(caches) != len(self.layers):
+            raise ArgumentError(f"{type(self).__name__}.step takes a list of {len(self.layers)} caches, one a layer")
+        caches = list(caches)
+        for number, layer in enumerate(self.layers):
+            x, caches[number] = layer.step(x, caches[number], *inputs)
+        return x if self.norm is None else self.norm(x), caches
 
     def _through_layers(self, x: Any, *inputs: Any, **options: Any) -> Tensor:
         for layer in self.layers:
@@ -172,6 +212,10 @@ class TransformerEncoder(_Stack):
             src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal)
         )
 
+    def step(self, src: Any, caches: Sequence[Any], src_key_padding_mask: Any = None) -> tuple[Tensor, list[KVCache]]:
+        """The causal output for new tokens, and the next cache of each layer."""
+        return self._step_layers(src, caches, src_key_padding_mask)
+
 
 class TransformerDecoder(_Stack):
     """`num_layers` copies of `decoder_layer`, which start with its weights, and then `norm`."""
@@ -201,6 +245,17 @@ class TransformerDecoder(_Stack):
             tgt_is_causal=bool(tgt_is_causal),
             memory_is_causal=memory_is_causal,
         )
+
+    def step(
+        self,
+        tgt: Any,
+        caches: Sequence[Any],
+        memory: Any,
+        tgt_key_padding_mask: Any = None,
+        memory_key_padding_mask: Any = None,
+    ) -> tuple[Tensor, list[KVCache]]:
+        """The causal output for new tokens, and the next cache of each layer."""
+        return self._step_layers(tgt, caches, memory, tgt_key_padding_mask, memory_key_padding_mask)
 
 
 class Transformer(Module):
