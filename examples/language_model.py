@@ -56,11 +56,23 @@ class Transformer(LanguageModel):
         return self.blocks(x + self.positions.weight)
 
     def step(self, byte: int, state: Any) -> tuple[np.ndarray, Any]:
-        """It reads its whole window again. Padding, which a causal model cannot see, lets one plan serve all steps."""
-        context = self.positions.num_embeddings
-        seen = [*(state or []), byte][-context:]
-        window = np.pad(np.array(seen, "uint8"), (0, context - len(seen)))
-        return self(window[None])[0, len(seen) - 1].compute(), seen
+        """There are no positions beyond the context, so a full cache starts again from its later half."""
+        context, (seen, caches) = self.positions.num_embeddings, state or ([], None)
+        new = [byte]
+        if len(seen) in (0, context):
+            seen, new = [], [*seen[context // 2 + 1 :], byte]
+            caches = [block.init_cache(1, context) for block in self.blocks]
+        logits, caches = self.decode(np.array([new], "uint8"), caches)
+        return logits.compute(), (seen + new, caches)
+
+    @lg.jit
+    def decode(self, text: lg.Tensor, caches: list[Any]) -> tuple[lg.Tensor, list[Any]]:
+        """The logits after `text`, which follows what the caches hold; and the caches with it."""
+        x, new = self.embed(text) + self.positions(caches[0].length + lg.arange(text.shape[1])), []
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x, cache = block.step(x, cache)
+            new.append(cache)
+        return self.head(self.norm(x[0, -1])), new
 
 
 class Mamba(LanguageModel):

@@ -83,9 +83,9 @@ class KVCache(NamedTuple):
         return KVCache(written(self.keys, key, 2), written(self.values, value, 2), padding, start + count)
 
     def attn_mask(self, queries: int) -> Tensor:
-        """What the last `queries` tokens may see, for `scaled_dot_product_attention`: ``(batch, 1, queries, capacity)``.
+        """What the last `queries` tokens may see: booleans of the shape ``(batch, 1, queries, capacity)``.
 
-        It is causal already, so do not pass `is_causal`.
+        Give it to `scaled_dot_product_attention`, without `is_causal`: it is causal already.
         """
         (queries,) = as_sizes("KVCache: queries", queries, 1)
         slots = arange(self.capacity, chunks=-1)

@@ -297,7 +297,7 @@ def train_and_predict(folder, shape, chunk, size, stride, batch_size, lr):
 
 
 def test_a_model_is_trained_on_patches_and_predicts_the_grid(client, tmp_path):
-    assert train_and_predict(tmp_path, (2, 2, 23, 20), 12, 8, 5, batch_size=4, lr=0.8) <= 1.5
+    assert train_and_predict(tmp_path, (2, 2, 23, 20), 12, 8, 5, batch_size=3, lr=0.8) <= 1.5
 
 
 LIMIT = 480 << 20

@@ -26,7 +26,7 @@ _MOST_QUERIES, _MOST_KEYS = 1 << 14, 1 << 16  # beyond these, the kernel's sums 
 
 
 def attention(op: Attention, xp: Namespace, place: Place, *operands: Array) -> Array:
-    if op.params.scores[-1] > _MOST_KEYS:
+    if op.params.scores[-1] > _MOST_KEYS or op.params.scores[-2] == 1:  # one query would leave the other lanes idle
         return op.forward(xp, place, *operands)
     query, *_ = op.params.split(op.params.named(operands).vectors)
     result = empty_in_order_of(xp, query, place.shape)
