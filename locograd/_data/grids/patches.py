@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from locograd._base.chunks import Shape
+from locograd._base.chunks import Chunks, Shape
 from locograd._base.dtypes import FLOAT32, INEXACT, accumulator
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._graph import apply
@@ -58,9 +58,9 @@ class Patches:
             batch_ndim = max(spec.ndim - spatial - 1, 0)
         if not isinstance(batch_ndim, Integral) or not 0 <= batch_ndim <= spec.ndim - spatial:
             raise ArgumentError(f"Patches: batch_ndim must be from 0 to {spec.ndim - spatial}, not {batch_ndim!r}")
-        self._layout = PatchLayout.following(spec.edges, int(batch_ndim), self.size, self.stride)
-        self._chunks, _ = self._layout.split(spec.chunks)
-        self._labels = self._labels_of(grid)
+        self._layout: PatchLayout = PatchLayout.following(spec.edges, int(batch_ndim), self.size, self.stride)
+        self._chunks: Chunks = self._layout.split(spec.chunks)[0]
+        self._labels: dict[Any, Any] = self._labels_of(grid)
 
     def __len__(self) -> int:
         return self._layout.total

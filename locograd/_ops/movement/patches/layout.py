@@ -84,7 +84,7 @@ class PatchLayout:
     def following(edges: Sequence[Edges], batch_ndim: int, size: Shape, stride: Shape) -> "PatchLayout":
         """In blocks that follow the chunks with these `edges`. Those whose patches would be large are halved."""
         chunked, ones = (*edges[:batch_ndim], *edges[len(edges) - len(size) :]), (1,) * batch_ndim
-        axes = [PatchAxis(e[-1], *pair) for e, *pair in zip(chunked, ones + size, ones + stride, strict=True)]
+        axes = [PatchAxis(e[-1], n, step) for e, n, step in zip(chunked, ones + size, ones + stride, strict=True)]
         counts = [sizes_of(sorted(set(map(axis.before, e)))) for axis, e in zip(axes, chunked, strict=True)]
         channels = prod(e[-1] for e in edges[batch_ndim : len(edges) - len(size)])
         largest = max(_LARGEST_BLOCK, channels * prod(max(sizes_of(e)) for e in chunked))
