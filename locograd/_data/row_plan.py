@@ -25,6 +25,7 @@ from locograd._ops.movement.slicing import Concatenate, Slice, slice_axis
 from locograd._ops.sources import Iota, input_node, iota, literal, object_input
 from locograd._ops.storage import Read, ReadOwnedRows, ReadRows
 from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._runtime.client.session import current_session
 from locograd._tensor.evaluation import persist_nodes
 
 _DRAWN_BYTES = 4 << 20  # of random bits in a chunk; drawing them takes several times as much
@@ -136,7 +137,6 @@ class RowPlan:
         self._sources = {rows: None if rows in held else _sources_of(rows) for rows in needed}
         check_one_numbering(rows.node for rows in needed)
         self._prepared: dict[Node, Node] = {}
-        self._shared: dict[Node, Any] = {}  # the readers of what the expressions behind grids share
         self._version: Hashable = None  # of the stored arrays that it was prepared from
         leaves = [rows for rows, sources in self._sources.items() if sources is None and rows.node.spec.size]
         readers = {rows: reader for rows in leaves if (reader := _reader_of(rows.node))}
@@ -149,6 +149,9 @@ class RowPlan:
                 self._stored[rows] = (len(self.sources), _compact(np.searchsorted(taps, rows.taps())))
             bounds = (min(rows.bounds[0] for rows in group), max(rows.bounds[1] for rows in group))
             self.sources.append(RowSource(readers[group[0]], group[0].step, _compact(taps), bounds))
+        parts = (leaf for source in self.sources for leaf in leaves_of(source.reader))
+        # What the expressions behind grids share, each with its reader once that is prepared.
+        self._shared: dict[Node, Any] = {part: None for part in parts if isinstance(part, Node)}
 
     def _order_sources(self, readers: dict[_Rows, Any]) -> tuple[RowSource, ...]:
         """The first stored array; of a concatenation, that of each part."""
@@ -166,7 +169,8 @@ class RowPlan:
     def prepare(self, budget: int, version: Hashable) -> None:
         """Compute, once for a `version` of the data, what batches share and what they cannot compute row by row."""
         kept = (node.payload for node in self._prepared.values() if isinstance(node.payload, DistributedArray))
-        if self._prepared and version == self._version and all(array.stands_for_its_graph() for array in kept):
+        version = (version, current_session() if self._shared else None)
+        if version == self._version and all(array.stands_for_its_graph() for array in kept):
             return
         wanted = {}
         for rows, sources in self._sources.items():
@@ -174,11 +178,9 @@ class RowPlan:
             if sources is None and rows not in self._stored and not isinstance(node.op, Iota):
                 wanted[node] = _as_held(node, budget)
             wanted |= {source: source for source in sources or () if isinstance(source, Node)}
-        shared = {leaf: leaf for source in self.sources for leaf in leaves_of(source.reader) if isinstance(leaf, Node)}
-        wanted = shared | wanted
         lazy = [node for node, value in wanted.items() if value.payload is None and not value.tracked]
         self._prepared = wanted | dict(zip(lazy, persist_nodes([wanted[node] for node in lazy]), strict=True))
-        self._shared = {node: shared_reader(self._prepared[node]) for node in shared}
+        self._shared = {node: shared_reader(node) for node in self._shared}
         self._version = version
 
     def prepared(self, reader: Any) -> Any:

@@ -22,7 +22,7 @@ class KVCache(NamedTuple):
 
     Examples
     --------
-    >>> q = k = v = lg.ones((1, 2, 3, 4))  # batch, heads, tokens, depth
+    >>> q = k = v = lg.ones((1, 2, 3, 4), "float32")  # batch, heads, tokens, depth
     >>> cache = lg.nn.KVCache.empty(1, 2, 16, 4).append(k, v)
     >>> y = lg.nn.functional.scaled_dot_product_attention(q, cache.keys, cache.values, cache.attn_mask(3))
     >>> y.shape, cache.length.item()

@@ -1,6 +1,8 @@
 """`lg.Patches` against loops in NumPy; and how a loader streams patches, and what it reads to do so."""
 
+import os
 import shutil
+import signal
 from collections import Counter
 from itertools import product
 
@@ -15,7 +17,7 @@ from locograd._data.grids import pieces, readers
 from locograd._io.common.tensors import stored_tensor
 from locograd._ops.movement.patches import layout
 from tests.runtime.test_out_of_core import CountingStore
-from tests.support import assert_same, chunked_at_random, peak_resident_bytes
+from tests.support import assert_same, chunked_at_random, peak_resident_bytes, plain_step
 
 CASES = [  # the grid's shape, the size, the stride and the number of batch axes
     ((3, 2, 11, 13), (4, 5), (3, 2), 1),
@@ -311,7 +313,7 @@ def test_so_it_is_on_a_grid_of_several_times_the_memory(shape, tmp_path):
     try:
         with lg.local_cluster(2, memory_limit=LIMIT) as client:
             workers = set(client.nthreads())
-            reads = train_and_predict(tmp_path, shape, 512, 128, 112, batch_size=64, lr=0.3)
+            reads = train_and_predict(tmp_path, shape, 512, 128, 112, batch_size=32, lr=0.3)
             peaks = client.run(peak_resident_bytes)
     finally:
         shutil.rmtree(tmp_path)
@@ -334,3 +336,23 @@ def test_tiles_by_reshape_of_several_times_the_memory_are_loaded(tmp_path):
     print("reads a chunk:", reads.total() / len(reads), "peaks in MiB:", [peak >> 20 for peak in peaks.values()])
     assert set(peaks) == workers and max(peaks.values()) < 0.8 * LIMIT
     assert reads.total() <= 1.1 * len(reads)
+
+
+@pytest.mark.large
+def test_a_lost_worker_changes_no_loss_though_it_held_the_grids_mean(three, tmp_path):
+    zarr.create_array(tmp_path, data=np.random.default_rng(0).random((4, 2, 70, 60)), chunks=(1, 2, 32, 32))
+    grid = lg.from_zarr(tmp_path)
+    inputs = lg.Patches(grid, (16, 16), 12).extract(grid - grid.mean(0))
+
+    def losses(fatal_step):
+        lg.random.seed(0)
+        model = nn.Conv2d(2, 2, 1, dtype="float64")
+        optimizer = lg.optim.SGD(model.parameters(), 0.1)
+        for step, (x,) in enumerate(lg.DataLoader(inputs, batch_size=24, shuffle=True, seed=0)):
+            yield plain_step(model, optimizer, x, x, nn.functional.mse_loss).item()
+            if step == fatal_step:
+                os.kill(min(three.run(os.getpid).values()), signal.SIGKILL)
+
+    expected, workers = list(losses(None)), set(three.nthreads())
+    assert_same(np.array(list(losses(1))), expected)
+    assert workers - set(three.nthreads())

@@ -12,6 +12,7 @@ from locograd._graph.form import form_of
 from locograd._io.interop.dask_arrays import from_dask, to_dask
 from locograd._ops.movement.shape import Reshape
 from locograd._ops.storage import Read
+from locograd._runtime.client.session import current_session
 from locograd._tensor.evaluation import evaluate
 from locograd._tensor.tensor import Tensor
 
@@ -104,10 +105,15 @@ class ExpressionReader(CompositeReader):
 
 
 def shared_reader(node: Node) -> Any:
-    """For a computed `node`. A small value travels with its reader, and a large one stays on the locales."""
+    """Computes `node`. A small value travels with its reader. Dask holds a large one, and restores what is lost."""
     if node.spec.nbytes <= _LARGEST_SENT:
         return evaluate([node])[0][0]
-    return from_dask(to_dask(Tensor(node)))._node.inputs[0].payload
+    array, session = to_dask(Tensor(node)), current_session()
+    return (
+        from_dask(session.client.persist(array) if session else array.persist(scheduler="threads"))
+        ._node.inputs[0]
+        .payload
+    )
 
 
 def _is_stored(node: Node) -> bool:
