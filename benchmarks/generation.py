@@ -79,6 +79,7 @@ def with_torch(weights: Path, around: int) -> Iterator[Round]:
     import torch
     from torch.nn import functional
 
+    torch.set_num_threads(1)  # the products of one token are too small to share
     model, text = _model(torch.nn), torch.tensor(TEXT).long()
     model.load_state_dict({name: torch.tensor(array) for name, array in np.load(weights).items()})
 
