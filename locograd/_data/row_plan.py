@@ -12,7 +12,9 @@ from locograd._backends.namespace import Array
 from locograd._base.chunks import even_sizes, single_chunk
 from locograd._base.dtypes import INT64
 from locograd._data.assignment import BatchRequest
-from locograd._data.sources import JoinedReader, RowSource, block_edges
+from locograd._data.grids.expression import shared_reader
+from locograd._data.grids.readers import check_one_numbering, grid_reader
+from locograd._data.sources import JoinedReader, RowSource, block_edges, leaves_of, with_leaves
 from locograd._graph import Node, Op, Spec, Window, apply, topological
 from locograd._ops.indexing.gather import Take
 from locograd._ops.layout import Rechunk, detach, rechunk_axis, with_layout
@@ -23,6 +25,7 @@ from locograd._ops.movement.slicing import Concatenate, Slice, slice_axis
 from locograd._ops.sources import Iota, input_node, iota, literal, object_input
 from locograd._ops.storage import Read, ReadOwnedRows, ReadRows
 from locograd._runtime.client.distributed_array import DistributedArray
+from locograd._runtime.client.session import current_session
 from locograd._tensor.evaluation import persist_nodes
 
 _DRAWN_BYTES = 4 << 20  # of random bits in a chunk; drawing them takes several times as much
@@ -61,7 +64,7 @@ def _reader_of(node: Node) -> Any:
         return node.inputs[0].payload
     if _joins_rows(node) and all(isinstance(x.op, Read) for x in node.inputs):
         return JoinedReader([_reader_of(part) for part in node.inputs])
-    return None
+    return grid_reader(node)
 
 
 def _joins_rows(node: Node) -> bool:
@@ -132,6 +135,7 @@ class RowPlan:
         held = _held_in_own_chunks(self._inputs)
         needed = topological(self._inputs, lambda rows: () if rows in held else _row_sources(rows))
         self._sources = {rows: None if rows in held else _sources_of(rows) for rows in needed}
+        check_one_numbering(rows.node for rows in needed)
         self._prepared: dict[Node, Node] = {}
         self._version: Hashable = None  # of the stored arrays that it was prepared from
         leaves = [rows for rows, sources in self._sources.items() if sources is None and rows.node.spec.size]
@@ -145,6 +149,9 @@ class RowPlan:
                 self._stored[rows] = (len(self.sources), _compact(np.searchsorted(taps, rows.taps())))
             bounds = (min(rows.bounds[0] for rows in group), max(rows.bounds[1] for rows in group))
             self.sources.append(RowSource(readers[group[0]], group[0].step, _compact(taps), bounds))
+        parts = (leaf for source in self.sources for leaf in leaves_of(source.reader))
+        # What the expressions behind grids share, each with its reader once that is prepared.
+        self._shared: dict[Node, Any] = {part: None for part in parts if isinstance(part, Node)}
 
     def _order_sources(self, readers: dict[_Rows, Any]) -> tuple[RowSource, ...]:
         """The first stored array; of a concatenation, that of each part."""
@@ -154,24 +161,31 @@ class RowPlan:
             below = below if _joins_rows(rows.node) else below[:1]
             found[rows] = [rows] if rows in readers else [leader for order_sources in below for leader in order_sources]
         first = next((found[rows] for rows in self._inputs if found[rows]), [])
-        return tuple(RowSource(readers[rows], rows.step, (rows.offset,), rows.bounds) for rows in first)
+        unbound = (with_leaves(readers[rows], lambda leaf: None if isinstance(leaf, Node) else leaf) for rows in first)
+        return tuple(
+            RowSource(r, rows.step, (rows.offset,), rows.bounds) for r, rows in zip(unbound, first, strict=True)
+        )
 
     def prepare(self, budget: int, version: Hashable) -> None:
         """Compute, once for a `version` of the data, what batches share and what they cannot compute row by row."""
         kept = (node.payload for node in self._prepared.values() if isinstance(node.payload, DistributedArray))
-        if self._prepared and version == self._version and all(array.stands_for_its_graph() for array in kept):
+        version = (version, current_session() if self._shared else None)
+        if version == self._version and all(array.stands_for_its_graph() for array in kept):
             return
         wanted = {}
         for rows, sources in self._sources.items():
             node = rows.node
             if sources is None and rows not in self._stored and not isinstance(node.op, Iota):
                 wanted[node] = _as_held(node, budget)
-            for shared in sources or ():
-                if isinstance(shared, Node):
-                    wanted[shared] = shared
+            wanted |= {source: source for source in sources or () if isinstance(source, Node)}
         lazy = [node for node, value in wanted.items() if value.payload is None and not value.tracked]
         self._prepared = wanted | dict(zip(lazy, persist_nodes([wanted[node] for node in lazy]), strict=True))
+        self._shared = {node: shared_reader(node) for node in self._shared}
         self._version = version
+
+    def prepared(self, reader: Any) -> Any:
+        """One of the readers of `sources`, ready to read."""
+        return with_leaves(reader, lambda leaf: self._shared[leaf] if isinstance(leaf, Node) else leaf)
 
     def batch(self, indices: Array, shares: tuple[int, ...], requests: Sequence[BatchRequest]) -> list[Node]:
         """The inputs at the rows `indices`, in chunks of `shares`. There is one request for each of `sources`."""
