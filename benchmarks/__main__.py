@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_info
 
 from benchmarks import (
     all_to_all,
+    generation,
     glm,
     hosts,
     jit,
@@ -33,6 +34,7 @@ WORKLOADS = {
     **dict.fromkeys(NETWORKS, networks.run),
     **dict.fromkeys(hosts.WORKLOADS, hosts.run),
     "first-step": networks.first_step,
+    "generation": generation.run,
     "glm": glm.run,
     "glm-stream": glm.run,
     "jit": jit.run,

@@ -7,6 +7,7 @@ Parameters are float32 unless `dtype` is given, and a layer computes in their dt
 """
 
 from locograd.nn import functional, init, utils
+from locograd.nn._kv_cache import KVCache
 from locograd.nn._module import Module
 from locograd.nn._modules._activation import (
     CELU,
@@ -193,6 +194,7 @@ __all__ = [
     "InstanceNorm2d",
     "InstanceNorm3d",
     "KLDivLoss",
+    "KVCache",
     "L1Loss",
     "LPPool1d",
     "LPPool2d",

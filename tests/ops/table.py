@@ -229,6 +229,12 @@ SHIFTS = [
         lambda m, x: np.lib.stride_tricks.sliding_window_view(x, (3, 5), (0, 1)),
         (real(8, 6),),
     ),
+    Row(
+        "patches",
+        lambda m, x: (p := lg.Patches(lg.zeros((2, 1, 7), chunks=(1, 1, 4)), (3,), 2)).merge(p.extract(x) ** 2),
+        (real(2, 3, 7),),
+        np.square,
+    ),
     Row("rolling mean", lambda m, x: np.lib.stride_tricks.sliding_window_view(x, 4, 0).mean(-1), (real(9, 2),)),
     called("tile", (2, 1, 3), on=real(3, 4)),
     called("repeat", 3, 0, on=real(4, 3)),

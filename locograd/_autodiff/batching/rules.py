@@ -19,6 +19,7 @@ from locograd._ops.linalg.sparse import SparseProduct
 from locograd._ops.linalg.triangular import SolveTriangular
 from locograd._ops.math.elementwise import Elementwise, add, call, cast, multiply
 from locograd._ops.movement.overwrite import Overwrite
+from locograd._ops.movement.patches.ops import ExtractPatches, MergePatches
 from locograd._ops.movement.shape import Broadcast, Reshape, Transpose, along_axis, broadcast, move_axes, reshape
 from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
 from locograd._ops.nn.pooling import PoolSpread, PoolTake, PoolWinners
@@ -205,6 +206,14 @@ def _contract(op: Contract, use: Use) -> Node:
 def _overwrite(op: Overwrite, use: Use) -> Node | None:
     slices = tuple(item._replace(axis=item.axis + 1) for item in op.slices)
     return None if any(use.batched[2:]) else apply(Overwrite(slices), use.full(0), use.full(1), *use.inputs[2:])
+
+
+@batch_op.register(ExtractPatches)
+@batch_op.register(MergePatches)
+def _patches(op: ExtractPatches | MergePatches, use: Use) -> Node:
+    """The examples are one more axis of channels."""
+    before, after = (op.layout.batch_ndim, 1)[:: 1 if isinstance(op, ExtractPatches) else -1]
+    return move_axes(apply(op, move_axes(use.inputs[0], [0], [before])), [after], [0])
 
 
 def _indices_along(indices: Node, table: Shape, axis: int) -> Node:
