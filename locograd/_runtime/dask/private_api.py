@@ -23,7 +23,8 @@ _MODULES = {
     "distributed.protocol.serialize": "to_serialize",
     "distributed.scheduler": """
         ClientState.client_key ClientState.wants_what TaskState.dependencies TaskState.processing_on TaskState.who_has
-        TaskState.who_wants WorkerState.has_what WorkerState.last_seen WorkerState.local_directory WorkerState.memory
+        TaskState.who_wants TaskState.worker_restrictions
+        WorkerState.has_what WorkerState.last_seen WorkerState.local_directory WorkerState.memory
         WorkerState.memory_limit WorkerState.nanny WorkerState.status
     """,
     "distributed.spill": "SpillBuffer.evict",

@@ -59,12 +59,14 @@ class LocogradPlugin(SchedulerPlugin):
         self.tasks: set[asyncio.Future[Any]] = set()
         self.frontiers = Frontiers(scheduler)
         self.lost_keys: Collection[Any] = ()  # with the worker that is being removed
+        self.exported: set[str] = set()  # keys of locograd's results that other Dask graphs may use
         scheduler.handlers.update(
             locograd_version=lambda: self.version,
             locograd_ends=lambda comm: [comm.local_address, comm.peer_address],
             locograd_forward=self.forward,
             locograd_list_workers=self.list_workers,
             locograd_leaving=self.drain,
+            locograd_export=self.export,
             locograd_guard=self.frontiers.guard,
             locograd_take_frontier=self.frontiers.take,
             locograd_forget_frontier=self.frontiers.forget,
@@ -114,6 +116,9 @@ class LocogradPlugin(SchedulerPlugin):
         }
         recipients, unplaced, record.recipients, record.unplaced = record.recipients, record.unplaced, set(), []
         return {"workers": workers, "recipients": list(recipients), "unplaced": unplaced}
+
+    def export(self, keys: list[str]) -> None:
+        self.exported = {key for key in (*self.exported, *keys) if key in self.scheduler.tasks}
 
     def _is_alive(self, address: str) -> bool:
         return address in self.scheduler.workers and address not in self.gone
@@ -247,9 +252,21 @@ class LocogradPlugin(SchedulerPlugin):
     def log_event(self, topic: str, msg: Any) -> None:
         if topic == "all" and isinstance(msg, dict) and msg.get("action") == "remove-worker":
             self.frontiers.before_removal()  # the hook `remove_worker` comes too late
+            self._unpin_exported()
             self.lost_keys = [*msg.get("lost-computed-tasks", ()), *msg.get("processing-tasks", ())]
             if msg.get("expected"):
                 self.retired.add(msg["worker"])
+
+    def _unpin_exported(self) -> None:
+        """Whatever needs a lost one would wait for its worker for ever. On any other, its task raises an error."""
+        tasks, live = self.scheduler.tasks, self.scheduler.workers
+        pending, seen = [tasks[key] for key in self.exported if key in tasks], set()
+        while pending:
+            if (task := pending.pop()) not in seen and not any(held.address in live for held in task.who_has or ()):
+                seen.add(task)
+                pending += task.dependencies
+                if not any(address in live for address in task.worker_restrictions or ()):
+                    task.worker_restrictions = None
 
     def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **_: Any) -> Any:
         """`retire_workers` waits for this, so a cluster manager ends the process only afterwards."""

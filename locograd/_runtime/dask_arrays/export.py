@@ -11,6 +11,7 @@ import numpy as np
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, TaskRef
 from dask.task_spec import Task as DaskTask
+from distributed import Future
 
 from locograd._backends.cuda import on_host
 from locograd._backends.namespace import Array
@@ -100,6 +101,9 @@ def as_dask_graph(node: Node) -> tuple[str, _Graph, list[Any]]:
             source, piece = sources[next(pieces)]
             graph[block] = DaskTask(block, _copy_piece, TaskRef(source), piece)
     inputs = dict.fromkeys(payloads[slot] for slot in plan.given_slots)
+    for session in {value.session for value in inputs if isinstance(value, DistributedArray) and value.session}:
+        keys = [key for key, task in graph.items() if isinstance(task, Future)]
+        session.scheduler.call(session.client.scheduler.locograd_export, keys=keys)
     return name, graph, [value.array for value in inputs if isinstance(value, DaskReader)]
 
 

@@ -19,6 +19,7 @@ from locograd._runtime.worker.devices import namespace_of
 from locograd._runtime.worker.memory import spill_before_task
 
 Pieces = dict[int, Array]
+_ADVICE = "If this is a Dask array from to_dask(), call that again"
 _load_program = lru_cache(maxsize=128)(pickle.loads)  # each once, so that its kernels remember their loops
 
 
@@ -27,7 +28,7 @@ def run_pickled_task(blob: bytes, shared: bytes, given: bytes, *inputs: Pieces) 
     programs, arguments = pickle.loads(shared)
     token, sources, (device, gpu_budget), load, folder = pickle.loads(given)
     if (is_logged := folder is not None) and folder != get_worker().local_directory:
-        raise LocaleLostError("its worker has restarted, and Dask would compute it again unchecked")
+        raise LocaleLostError(f"a chunk was lost with its worker, and Dask would compute it again unchecked. {_ADVICE}")
     if load:
         spill_before_task(*load)
     xp, places = namespace_for(device), list(zip(task.takes, *sources, strict=True))
@@ -67,11 +68,12 @@ def pick_from_all(wanted: bytes, *inputs: Pieces) -> Pieces:
 
 def from_resident(client: str, names: bytes) -> Pieces:
     service = adapter.service_of()
-    held = service.contexts[client].held
     try:
-        arrays = {piece: held[name] for piece, name in pickle.loads(names).items()}
+        arrays = {piece: service.contexts[client].held[name] for piece, name in pickle.loads(names).items()}
     except KeyError:
-        raise LocaleLostError("an input was computed again after a loss, and its old chunks were dropped") from None
+        raise LocaleLostError(
+            f"an input was lost with its worker, or has been computed again since. {_ADVICE}"
+        ) from None
     with (xp := namespace_of(service.worker)).computing():
         return xp.keep_all(arrays)
 

@@ -14,6 +14,7 @@ from distributed import Client
 
 import locograd as lg
 from locograd import nn
+from tests.runtime.faults import kill
 from tests.support import assert_same, plain_step
 
 VALUES = np.random.default_rng(0).standard_normal((24, 6))
@@ -202,3 +203,18 @@ def test_dask_cannot_change_a_tensor():
 def test_an_error_under_dask_names_the_line():
     with pytest.raises(IndexError, match=r"test_dask_arrays\.py"):
         lg.take(lg.ones(3), lg.arange(5)).to_dask().compute()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:a worker was lost")
+def test_a_dask_array_of_lost_chunks_raises_and_can_be_made_again(three):
+    persisted, layer = (lg.arange(24.0, chunks=4) * 2).persist(), nn.Linear(1, 6).shard({"weight": {0: 2}})
+    plain_step(layer, lg.optim.SGD(layer.parameters()), np.ones((2, 1)), np.zeros(2, int))
+    tensors = [persisted, layer.weight.detach()]
+    arrays, values = [tensor.to_dask() for tensor in tensors], lg.compute(*tensors)
+    kill(three, lg.locales()[1])
+    for tensor, array, value in zip(tensors, arrays, values, strict=True):
+        for compute in (array.compute, lg.from_dask(array).compute):
+            with pytest.raises(lg.LocaleLostError, match="to_dask"):
+                compute()
+        assert_same(tensor.to_dask().compute(), value)
