@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import locograd as lg
 STEPS = 24  # of a round
 CHECKED = 8  # float32 runs drift apart, so only the first losses are compared
 CONTEXT, WIDTH, HEADS, BLOCKS = 128, 128, 4, 4  # of gpt
+TISSUES = 4  # the classes of unet
 
 
 def torch_block(nn: Any) -> Any:
@@ -52,7 +54,7 @@ def gpt(nn: Any) -> Any:
 
 
 def loss_of(nn: Any, logits: Any, labels: Any) -> Any:
-    if logits.ndim > 2:
+    if logits.ndim == 3:  # of text, whose classes are last
         logits, labels = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1)
     return nn.functional.cross_entropy(logits, labels)
 
@@ -107,6 +109,37 @@ def gru(nn: Any) -> Any:
     return Model()
 
 
+def unet(nn: Any) -> Any:
+    def level(inward: int, outward: int) -> Any:
+        return nn.Sequential(
+            *(nn.Conv3d(inward, outward, 3, padding=1, bias=False), nn.InstanceNorm3d(outward, affine=True)),
+            nn.LeakyReLU(inplace=True),
+            *(nn.Conv3d(outward, outward, 3, padding=1, bias=False), nn.InstanceNorm3d(outward, affine=True)),
+            nn.LeakyReLU(inplace=True),
+        )
+
+    class Model(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.encoder, self.bottom = nn.ModuleList([level(1, 16), level(16, 32)]), level(32, 64)
+            self.ups = nn.ModuleList([nn.ConvTranspose3d(64, 32, 2, 2), nn.ConvTranspose3d(32, 16, 2, 2)])
+            self.decoder = nn.ModuleList([level(64, 32), level(32, 16)])
+            self.pool, self.head = nn.MaxPool3d(2), nn.Conv3d(16, TISSUES, 1)
+
+        def forward(self, x: Any) -> Any:
+            skips = []
+            for encode in self.encoder:
+                skips.append(encode(x))
+                x = self.pool(skips[-1])
+            x = self.bottom(x)
+            for up, decode in zip(self.ups, self.decoder, strict=True):
+                x = decode(concatenate([skips.pop(), up(x)], 1))
+            return self.head(x)
+
+    concatenate = lg.concatenate if nn is lg.nn else import_module("torch").cat
+    return Model()
+
+
 class Network(NamedTuple):
     """`products` has, for a step's forward pass, the rows, depth and columns of each matrix product."""
 
@@ -115,6 +148,7 @@ class Network(NamedTuple):
     row: tuple[int, ...]
     is_text: bool = False
     products: tuple[tuple[int, int, int], ...] = ()
+    steps: int = STEPS
 
 
 _BLOCK = ((2048, 128, 384), (2048, 128, 128), (2048, 128, 512), (2048, 512, 128))
@@ -122,6 +156,7 @@ NETWORKS = {
     "mlp": Network(mlp, 512, (784,), products=((512, 784, 1024), (512, 1024, 1024), (512, 1024, 10))),
     "cnn": Network(cnn, 256, (1, 28, 28), products=((256 * 784, 9, 32), (256 * 196, 288, 64), (256, 3136, 128))),
     "gpt": Network(gpt, 16, (CONTEXT,), True, (*_BLOCK * BLOCKS, (2048, 128, 256))),
+    "unet": Network(unet, 4, (1, 32, 32, 32), steps=CHECKED),
     # Nothing was tuned on these.
     "odd-cnn": Network(cnn, 171, (1, 28, 28)),
     "resnet": Network(resnet, 64, (3, 32, 32)),
@@ -154,12 +189,15 @@ class Workload:
             inputs = inputs.astype("float32") / 255
         return lg.DataLoader(inputs, labels, batch_size=self.network.batch, shuffle=True, seed=0)
 
-    def prepare(self, steps: int = STEPS, persisted: bool = False) -> None:
+    def prepare(self, steps: int | None = None, persisted: bool = False) -> None:
         """A store of one epoch's rows, initial weights, and the first epoch's batches ready-made for the peers."""
         network, random = self.network, np.random.default_rng(0)
-        rows = network.batch * steps
+        rows = network.batch * (steps or network.steps)
         inputs = random.integers(0, 256, (rows, *network.row), "uint8")
-        labels = np.roll(inputs, -1, 1) if network.is_text else random.integers(0, 10, rows)
+        if len(network.row) == 4:  # each voxel has a class
+            labels = inputs[:, 0] // (256 // TISSUES)
+        else:
+            labels = np.roll(inputs, -1, 1) if network.is_text else random.integers(0, 10, rows)
         for name, array in {"inputs": inputs, "labels": labels}.items():
             lg.tensor(array, chunks={0: min(1024, rows // 8)}).to_zarr(self.folder / "data.zarr", name)
         lg.random.seed(0)

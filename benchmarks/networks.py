@@ -73,10 +73,11 @@ def blas_floor(workload: Workload) -> Iterator[Round]:
 def run(name: str, folder: Path) -> None:
     workload = Workload(name, folder)
     workload.prepare()
+    steps = workload.network.steps
     contenders: dict[str, Contender] = {
         "PyTorch, 2 threads": partial(torch_peers.one_process, workload, False),
         "PyTorch DDP, 2 processes": partial(torch_peers.ddp, workload),
-        "Trainer, 2 locales": partial(ours, workload, 2, False),
+        "Trainer, 2 locales": partial(ours, workload, 2, False, steps),
     }
     if workload.network.products:
         contenders |= {
@@ -88,7 +89,7 @@ def run(name: str, folder: Path) -> None:
         }
     # DDP's BatchNorm sees only half of each batch, so its losses are not quite those of the others.
     tolerance = 2e-2 if name == "resnet" else 2e-3
-    eager, ddp, trainer, *others = race(contenders, rounds=ROUNDS, units=STEPS, tolerance=tolerance).values()
+    eager, ddp, trainer, *others = race(contenders, rounds=ROUNDS, units=steps, tolerance=tolerance).values()
     report_ratio("speed-up of Trainer over DDP", ddp, trainer)
     report_ratio("speed-up over one PyTorch process", eager, trainer)
     if others:
