@@ -1,6 +1,6 @@
-"""Windows that slide along spatial axes, for the layers that work one axis, or one plane of a volume, at a time."""
+"""Windows that slide along spatial axes, for the layers that work one axis at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,7 +8,6 @@ from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.creation import arange
 from locograd._graph import Node
 from locograd._ops.layout import rechunk_axis
-from locograd._ops.movement.shape import move_axes, reshape
 from locograd._ops.movement.slicing import slice_axis, zero_pad
 from locograd._ops.nn.sliding import window_count
 from locograd._tensor.tensor import Tensor
@@ -69,19 +68,6 @@ def adaptive_bounds(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
     cuts = sorted({0, *(stop * count // length for stop in accumulate(x.chunks[axis]))})
     edges = arange(count, chunks=(tuple(stop - start for start, stop in pairwise(cuts)),))[:, None] * length
     return edges // count, (edges + (length + count - 1)) // count
-
-
-def map_planes(name: str, of_images: Callable[[Node], Node], volumes: Node, axis: int = 2) -> Node:
-    """Apply a function of images to each plane of `volumes` across `axis`."""
-    # Of two merged axes only the first stays chunked, so the one with more chunks goes first.
-    merged = sorted((0, axis), key=lambda own: -len(volumes.spec.chunks[own]))
-    planes = move_axes(volumes, merged, (0, 1))
-    outer, inner, *image = planes.shape
-    try:
-        images = of_images(reshape(planes, (outer * inner, *image)))
-    except ShapeError as error:
-        raise ShapeError(f"{name}, on the planes of its input: {error}") from None
-    return move_axes(reshape(images, (outer, inner, *images.shape[1:])), (0, 1), merged)
 
 
 def window_taps(x: Node, axis: int, kernel: int, stride: int, dilation: int, count: int) -> list[Node]:

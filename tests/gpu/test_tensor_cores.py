@@ -110,6 +110,8 @@ CONVOLUTIONS = {
     "groups and a bias": (partial(F.conv2d, groups=2), [(3, 8, 5, 5), (16, 4, 2, 2), (16,)]),
     "pointwise": (F.conv2d, [(2, 1, 4, 4), (8, 1, 1, 1)]),
     "transposed": (partial(F.conv_transpose2d, stride=2, output_padding=1), [(3, 8, 4, 4), (8, 8, 3, 3)]),
+    "volumes": (partial(F.conv3d, stride=(2, 1, 1), padding=(1, 0, 1)), [(3, 2, 5, 3, 4), (4, 2, 3, 2, 3)]),
+    "transposed volumes": (partial(F.conv_transpose3d, stride=2, groups=2), [(3, 4, 4, 2, 3), (4, 2, 3, 2, 2)]),
 }
 
 
@@ -117,7 +119,7 @@ CONVOLUTIONS = {
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_a_convolution_and_its_gradients(name, dtype, cuda):
     check(*CONVOLUTIONS[name], dtype)
-    check(*CONVOLUTIONS[name], dtype, chunks=(2, -1, 3, -1), spoil=(0, (1, 0, 2, 0)))
+    check(*CONVOLUTIONS[name], dtype, chunks={0: 2, 2: 3}, spoil=(0, (1, 0, 2, 0)))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -131,7 +133,7 @@ def test_cudnn_takes_a_convolution_with_a_bias_over_chunks_of_images(dtype, by_c
 def test_without_cudnn_a_convolution_is_a_product(name, dtype, without_cudnn, by_cudnn, monkeypatch):
     check(*CONVOLUTIONS[name], dtype)
     monkeypatch.setattr("locograd._kernels.cuda.convolution._UNFOLDED_BYTES", 1)
-    check(*CONVOLUTIONS[name], dtype, chunks=(-1, -1, 3, -1), spoil=(0, (1, 0, 2, 0)))
+    check(*CONVOLUTIONS[name], dtype, chunks={2: 3}, spoil=(0, (1, 0, 2, 0)))
     assert not by_cudnn
 
 

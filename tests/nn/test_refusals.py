@@ -13,7 +13,7 @@ VOLUME, ROWS, STEPS = np.ones((1, 2, 2, 4, 4)), np.ones((2, 3)), np.zeros((4, 1,
     ("call", "message"),
     [
         (lambda: nn.Conv3d(3, 1, 1)(VOLUME), "channels: 2 != 3"),
-        (lambda: nn.Conv3d(2, 1, 3)(VOLUME), "window of depth 3 does not fit"),
+        (lambda: nn.Conv3d(2, 1, 3)(VOLUME), r"conv3d: a window of \(3, 3, 3\) does not fit"),
         (lambda: nn.ConvTranspose3d(2, 1, 1, output_padding=(1, 0, 0))(VOLUME), "not below the stride"),
         (lambda: nn.MaxPool3d(2)(ROWS), "depth, height, width"),
         (lambda: nn.InstanceNorm1d(3)(ROWS[..., None]), "no variance"),

@@ -9,15 +9,20 @@ from locograd._kernels.cpu.simd.values import VECTOR_BYTES
 
 
 def channels_last(xp: Namespace, images: Array) -> Array:
-    """[batch, height, width, channels], read-only so that numba compiles for one type of input."""
-    result = xp.contiguous(images.transpose(0, 2, 3, 1)).view()
+    """[batch, *spatial axes, channels], read-only so that numba compiles for one type of input."""
+    result = xp.contiguous(images.transpose(0, *range(2, images.ndim), 1)).view()
     result.flags.writeable = False
     return result
 
 
 def channels_first(images: Array) -> Array:
     """A view, so that the next kernel finds the channels last without copying."""
-    return images.transpose(0, 3, 1, 2)
+    return images.transpose(0, -1, *range(1, images.ndim - 1))
+
+
+def empty_channels_last(xp: Namespace, shape: Shape, dtype: DType) -> Array:
+    """Room for images of `shape`, as [batch, *spatial axes, channels]."""
+    return xp.empty((shape[0], *shape[2:], shape[1]), dtype)
 
 
 def padded_length(length: int, dtype: DType) -> int:

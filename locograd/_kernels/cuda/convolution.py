@@ -66,21 +66,27 @@ def convolve(op: Convolution, xp: CupyNamespace, place: Place, a: Array, b: Arra
     result = _empty_channels_last(xp, place.shape, dtype or a.dtype)
     if not _by_cudnn(op, xp, geometry, a, b, result, dtype is not None):
         _by_unfolding(op, xp, geometry, a, b, result, dtype is not None)
-    source = recomputing_source(op.name, result.dtype, a.dtype, op.gradients)
+    source = recomputing_source(op.name, op.sliding.ndim, result.dtype, a.dtype, op.gradients)
     numbers = [*geometry.numbers(result.size, geometry.images[0]), *steps_of(a), *steps_of(b)]
     launch(xp, source, blocks_for(result.size // 4 + 1), (result, a, b), numbers)
     return result
 
 
 def _empty_channels_last(xp: CupyNamespace, shape: Shape, dtype: DType) -> Array:
-    return xp.empty((shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2)
+    return _moved(xp.empty((shape[0], *shape[2:], shape[1]), dtype), -1, 1)
+
+
+def _moved(x: Array, axis: int, to: int) -> Array:
+    order = [other for other in range(x.ndim) if other != axis % x.ndim]
+    order.insert(to % x.ndim, axis % x.ndim)
+    return x.transpose(order)
 
 
 def _channels_last(xp: CupyNamespace, x: Array) -> Array:
     """With the very strides of such an array: cuDNN tells the layout by those of axes of length one too."""
-    last = x.transpose(0, 2, 3, 1)
+    last = _moved(x, 1, -1)
     last = xp.contiguous(last) if x.data.ptr % ALIGNMENT == 0 else last.copy()
-    return last.reshape(-1).reshape(last.shape).transpose(0, 3, 1, 2)
+    return _moved(last.reshape(-1).reshape(last.shape), -1, 1)
 
 
 def _by_cudnn(
@@ -106,16 +112,17 @@ def _by_unfolding(
     depth = prod(op.sliding.kernel) * a.shape[1] // groups
     step = max(1, _UNFOLDED_BYTES // (groups * positions * depth * a.dtype.itemsize))
     if not isinstance(op, ConvWeightGrad):
-        by_group = b.reshape(groups, -1, *b.shape[1:])
-        weights = by_group.transpose((0, 3, 4, 1, 2) if is_transposed else (0, 3, 4, 2, 1)).reshape(groups, depth, -1)
-    total, last = None, result.transpose(0, 2, 3, 1)
+        by_group, channels = b.reshape(groups, -1, *b.shape[1:]), (1, 2) if is_transposed else (2, 1)
+        weights = by_group.transpose(0, *range(3, by_group.ndim), *channels).reshape(groups, depth, -1)
+    total, last = None, _moved(result, 1, -1)
     for start in range(0, len(a), step):
         some = a[start : start + step]
         windows = xp.empty((groups, len(some) * positions, depth), a.dtype)
         numbers = [*geometry.numbers(windows.size, len(some)), *steps_of(some)]
-        launch(xp, unfolding_source(a.dtype, is_transposed), blocks_for(windows.size), (windows, some), numbers)
+        source = unfolding_source(op.sliding.ndim, a.dtype, is_transposed)
+        launch(xp, source, blocks_for(windows.size), (windows, some), numbers)
         if isinstance(op, ConvWeightGrad):
-            grads = b[start : start + step].transpose(0, 2, 3, 1).reshape(len(some) * positions, groups, -1)
+            grads = _moved(b[start : start + step], 1, -1).reshape(len(some) * positions, groups, -1)
             part = plain_product(xp, grads.transpose(1, 2, 0), windows, accumulator(a.dtype), tensor_cores)
             total = part if total is None else xp.add(total, part, dtype=float)
         else:

@@ -1,8 +1,9 @@
 """The CUDA source that a convolution needs besides its product: unfolding windows, and summing an element anew.
 
-Both take `GEOMETRY` as parameters. The images are `height` by `width`, and what is made of them `rows` by `columns`.
+Both take `_SIZES`, and `_GEOMETRY` for each spatial axis. Along one, the images have `pixels` and their result `stops`.
 """
 
+from collections.abc import Iterable
 from functools import cache
 
 from locograd._base.dtypes import DType
@@ -11,20 +12,36 @@ from locograd._kernels.cuda.expressions import loaded, stored, stored_type
 from locograd._kernels.cuda.products import add_term
 from locograd._ops.linalg.matrices import Gradients
 
-GEOMETRY = ("taps_y", "taps_x", "stride_y", "stride_x", "top", "left", "dilation_y", "dilation_x")
-_SIZES = ("count", "batch", "groups", "inward", "outward", "height", "width", "rows", "columns")  # channels of a group
+_SIZES = ("count", "batch", "groups", "inward", "outward")  # channels of a group
+_GEOMETRY = ("pixels", "stops", "taps", "stride", "padding", "dilation")
 
-# From a position (i, j) in the result and a tap (r, s) to the pixel (y, x), and the other way.
-_TO_IMAGE = (
-    "const long long y = i * stride_y - top + r * dilation_y, x = j * stride_x - left + s * dilation_x;\n"
-    "const bool is_inside = y >= 0 && y < height && x >= 0 && x < width;"
-)
-_TO_RESULT = (
-    "const long long down = y + top - r * dilation_y, across = x + left - s * dilation_x;\n"
-    "const long long i = down / stride_y, j = across / stride_x;\n"
-    "const bool is_inside = down >= 0 && across >= 0 && i < rows && j < columns"
-    " && down % stride_y == 0 && across % stride_x == 0;"
-)
+
+def _to_image(axes: int) -> list[str]:
+    """From a position `i` in the result and a tap `r` to the pixel `x`."""
+    pixel = [f"const long long x{n} = i{n} * stride{n} - padding{n} + r{n} * dilation{n};" for n in range(axes)]
+    return [*pixel, _is_inside(f"x{n} >= 0 && x{n} < pixels{n}" for n in range(axes))]
+
+
+def _to_result(axes: int) -> list[str]:
+    """From a pixel `x` and a tap `r` to the position `i` in the result."""
+    position = [
+        f"const long long reach{n} = x{n} + padding{n} - r{n} * dilation{n}, i{n} = reach{n} / stride{n};"
+        for n in range(axes)
+    ]
+    bounds = (f"reach{n} >= 0 && i{n} < stops{n} && reach{n} % stride{n} == 0" for n in range(axes))
+    return [*position, _is_inside(bounds)]
+
+
+def _is_inside(conditions: Iterable[str]) -> str:
+    return f"const bool is_inside = {' && '.join(conditions)};"
+
+
+def _each(name: str, axes: int) -> list[str]:
+    return [f"{name}{axis}" for axis in range(axes)]
+
+
+def _ranges(index: str, length: str, axes: int) -> list[tuple[str, str]]:
+    return list(zip(_each(index, axes), _each(length, axes), strict=True))
 
 
 def _split(*indices: tuple[str, str]) -> list[str]:
@@ -37,22 +54,23 @@ def _element(array: str, *indices: str) -> str:
     return f"{array}[{' + '.join(f'({index}) * {array}{axis}' for axis, index in enumerate(indices))}]"
 
 
-def _numbers(*arrays: str) -> list[str]:
-    return declared([*_SIZES, *GEOMETRY, *(f"{array}{axis}" for array in arrays for axis in range(4))])
+def _numbers(axes: int, *arrays: str) -> list[str]:
+    geometry = (number for name in _GEOMETRY for number in _each(name, axes))
+    return declared([*_SIZES, *geometry, *(step for array in arrays for step in _each(array, 2 + axes))])
 
 
 @cache
-def unfolding_source(dtype: DType, of_result: bool) -> str:
+def unfolding_source(axes: int, dtype: DType, of_result: bool) -> str:
     """Fills [groups, positions, taps and channels] from images, or for the transposed convolution from a result."""
     kind, channels = stored_type(dtype), "outward" if of_result else "inward"
-    position = (("y", "height"), ("x", "width")) if of_result else (("i", "rows"), ("j", "columns"))
-    element = _element("a", "n", f"g * {channels} + c", *("ij" if of_result else "yx"))
+    position = _ranges("x", "pixels", axes) if of_result else _ranges("i", "stops", axes)
+    element = _element("a", "n", f"g * {channels} + c", *_each("i" if of_result else "x", axes))
     return kernel_source(
-        [f"{kind}* windows", f"const {kind}* a", *_numbers("a")],
+        [f"{kind}* windows", f"const {kind}* a", *_numbers(axes, "a")],
         [
             every_element(),
-            *_split(("g", "groups"), ("n", "batch"), *position, ("r", "taps_y"), ("s", "taps_x"), ("c", channels)),
-            _TO_RESULT if of_result else _TO_IMAGE,
+            *_split(("g", "groups"), ("n", "batch"), *position, *_ranges("r", "taps", axes), ("c", channels)),
+            *(_to_result if of_result else _to_image)(axes),
             f"windows[at] = is_inside ? {element} : 0;",
             "}",
         ],
@@ -60,32 +78,33 @@ def unfolding_source(dtype: DType, of_result: bool) -> str:
 
 
 @cache
-def recomputing_source(name: str, dtype: DType, operands: DType, gradients: Gradients) -> str:
+def recomputing_source(name: str, axes: int, dtype: DType, operands: DType, gradients: Gradients) -> str:
     """Sums each NaN of a result whose channels are last again: without the padding, and with a gradient's zeros."""
-    image, result = ("n", "g * inward + c", "y", "x"), ("n", "g * outward + k", "i", "j")
-    weight, taps = ("g * outward + k", "c", "r", "s"), [("r", "taps_y"), ("s", "taps_x")]
+    image, result = ("n", "g * inward + c", *_each("x", axes)), ("n", "g * outward + k", *_each("i", axes))
+    weight, taps = ("g * outward + k", "c", *_each("r", axes)), _ranges("r", "taps", axes)
+    pixels, stops = _ranges("x", "pixels", axes), _ranges("i", "stops", axes)
     n, g, c, k = ("n", "batch"), ("g", "groups"), ("c", "inward"), ("k", "outward")
     if name == "convolve":
-        own, summed, first, second = [n, ("i", "rows"), ("j", "columns"), g, k], [*taps, c], image, weight
+        own, summed, first, second = [n, *stops, g, k], [*taps, c], image, weight
     elif name == "conv_input_grad":
-        own, summed, first, second = [n, ("y", "height"), ("x", "width"), g, c], [*taps, k], result, weight
+        own, summed, first, second = [n, *pixels, g, c], [*taps, k], result, weight
     else:
-        own, summed, first, second = [g, k, *taps, c], [n, ("i", "rows"), ("j", "columns")], image, result
+        own, summed, first, second = [g, k, *taps, c], [n, *stops], image, result
     given = stored_type(operands)
     return kernel_source(
-        [f"{stored_type(dtype)}* result", f"const {given}* a", f"const {given}* b", *_numbers("a", "b")],
+        [f"{stored_type(dtype)}* result", f"const {given}* a", f"const {given}* b", *_numbers(axes, "a", "b")],
         [
             every_element(),
             f"if (!is_nan({loaded('result[at]', dtype)})) continue;",
             *_split(*own),
             "double total = 0;",
             *(f"for (long long {i} = 0; {i} < {length} && !is_nan(total); {i}++) {{" for i, length in summed),
-            _TO_RESULT if name == "conv_input_grad" else _TO_IMAGE,
+            *(_to_result if name == "conv_input_grad" else _to_image)(axes),
             "if (!is_inside) continue;",
             f"const double p = {loaded(_element('a', *first), operands)};",
             f"const double q = {loaded(_element('b', *second), operands)};",
             add_term("p", "q", gradients),
-            "}}}",
+            "}" * len(summed),
             f"result[at] = {stored('total', dtype)};",
             "}",
         ],

@@ -1,4 +1,4 @@
-"""Two-dimensional convolution and its two adjoints. The gradients of each are the other two, to any order."""
+"""Convolution of images or volumes, and its two adjoints. The gradients of each are the other two, to any order."""
 
 from dataclasses import dataclass, field
 from math import prod
@@ -8,13 +8,13 @@ from locograd._base.chunks import Shape
 from locograd._base.errors import ShapeError
 from locograd._graph import KERNEL_FLOATS, Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.linalg.matrices import NEITHER, Gradients, matrix_product
-from locograd._ops.nn.sliding import SPATIAL, Pair, Sliding
+from locograd._ops.nn.sliding import Sliding
 from locograd._ops.summation import total_dtype
 
 
 @dataclass(frozen=True)
 class _Bilinear(Op):
-    """Base of the three. Images are [batch, channels, height, width]; weights are [out, in / groups, height, width]."""
+    """Base of the three. Images are [batch, channels, *spatial axes]; weights are [out, in / groups, *window]."""
 
     sliding: Sliding
     groups: int
@@ -26,8 +26,12 @@ class _Bilinear(Op):
     def _channels(self) -> tuple[Label | None, Label | None]:
         return ("in", "out") if self.groups == 1 else (None, None)
 
+    @property
+    def _weight_labels(self) -> tuple[Label | None, ...]:
+        return (*self._channels[::-1], *[None] * self.sliding.ndim)
+
     def _by_group(self, images: Array) -> Array:
-        """[batch, groups, channels of a group, height, width]"""
+        """[batch, groups, channels of a group, *spatial axes]"""
         return images.reshape(len(images), self.groups, images.shape[1] // self.groups, *images.shape[2:])
 
     def _weight_by_group(self, weight: Array) -> Array:
@@ -39,7 +43,7 @@ class _Bilinear(Op):
         return mixed.reshape(*mixed.shape[:3], *images.shape[3:])
 
     def _of_input(self, grad: Node, weight: Node, x: Node, gradients: Gradients) -> Node:
-        op = ConvInputGrad(self.sliding, self.groups, (x.shape[2], x.shape[3]), gradients=gradients)
+        op = ConvInputGrad(self.sliding, self.groups, x.shape[2:], gradients=gradients)
         return apply(op, grad, weight)
 
     def _of_weight(self, x: Node, grad: Node, gradients: Gradients) -> Node:
@@ -54,13 +58,13 @@ class Convolve(_Bilinear):
     def signature(self, x: Spec, weight: Spec) -> Signature:
         if x.shape[1] != weight.shape[1] * self.groups:
             raise ShapeError(
-                f"conv2d: input {x.shape} and weight {weight.shape} disagree on the input's channels: "
-                f"{x.shape[1]} != {weight.shape[1] * self.groups}"
+                f"conv{self.sliding.ndim}d: input {x.shape} and weight {weight.shape} disagree on the input's "
+                f"channels: {x.shape[1]} != {weight.shape[1] * self.groups}"
             )
         inward, outward = self._channels
-        inputs = (("batch", inward, *self.sliding.windows()), (outward, inward, None, None))
-        shape = (x.shape[0], weight.shape[0], *self.sliding.output_size("conv2d", x.shape))
-        return Signature(inputs, ("batch", outward, *SPATIAL), shape, x.dtype, "add")
+        inputs = (("batch", inward, *self.sliding.windows()), self._weight_labels)
+        shape = (x.shape[0], weight.shape[0], *self.sliding.output_size("conv", x.shape))
+        return Signature(inputs, ("batch", outward, *self.sliding.labels), shape, x.dtype, "add")
 
     def forward(self, xp: Namespace, place: Place, x: Array, weight: Array) -> Array:
         result = xp.zeros(place.shape, total_dtype(x.dtype, prod(self.sliding.kernel)))
@@ -78,13 +82,13 @@ class Convolve(_Bilinear):
 class ConvInputGrad(_Bilinear):
     """The transposed convolution: from the result's gradient and the weight, the gradient of images of `size`."""
 
-    size: Pair
+    size: Shape
 
     def signature(self, grad: Spec, weight: Spec) -> Signature:
         inward, outward = self._channels
-        inputs = (("batch", outward, *self.sliding.windows(inverse=True)), (outward, inward, None, None))
+        inputs = (("batch", outward, *self.sliding.windows(inverse=True)), self._weight_labels)
         shape = (grad.shape[0], weight.shape[1] * self.groups, *self.size)
-        return Signature(inputs, ("batch", inward, *SPATIAL), shape, grad.dtype, "add")
+        return Signature(inputs, ("batch", inward, *self.sliding.labels), shape, grad.dtype, "add")
 
     def forward(self, xp: Namespace, place: Place, grad: Array, weight: Array) -> Array:
         x = xp.zeros(place.shape, total_dtype(grad.dtype, prod(self.sliding.kernel)))
@@ -104,9 +108,9 @@ class ConvWeightGrad(_Bilinear):
 
     def signature(self, x: Spec, grad: Spec) -> Signature:
         inward, outward = self._channels
-        inputs = (("batch", inward, *self.sliding.windows()), ("batch", outward, *SPATIAL))
+        inputs = (("batch", inward, *self.sliding.windows()), ("batch", outward, *self.sliding.labels))
         shape: Shape = (grad.shape[1], x.shape[1] // self.groups, *self.sliding.kernel)
-        return Signature(inputs, (outward, inward, None, None), shape, x.dtype, "add")
+        return Signature(inputs, self._weight_labels, shape, x.dtype, "add")
 
     def forward(self, xp: Namespace, place: Place, x: Array, grad: Array) -> Array:
         weight = xp.zeros(place.shape, x.dtype)
@@ -122,4 +126,4 @@ class ConvWeightGrad(_Bilinear):
 
 
 def _flat(images: Array) -> Array:
-    return images.reshape(*images.shape[:3], images.shape[3] * images.shape[4])
+    return images.reshape(*images.shape[:3], prod(images.shape[3:]))

@@ -6,12 +6,13 @@ from math import prod
 import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
+from locograd._base.chunks import Shape
 from locograd._base.dtypes import accumulator
 from locograd._graph import KERNEL_FLOATS, Axis, Node, Op, Place, Signature, Spec, apply
-from locograd._ops.nn.sliding import SPATIAL, Pair, Sliding
+from locograd._ops.nn.sliding import Sliding
 from locograd._ops.summation import total_dtype
 
-_LABELS = ("batch", "channel", *SPATIAL)
+MOST_TAPS = 27  # positions in a window for which there is a kernel, since it unrolls them
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,15 @@ class _Pooling(Op):
     positional = handwritten = True
     kernel_dtypes = KERNEL_FLOATS
 
-    def _number(self, tap: Pair) -> int:
-        return tap[0] * self.sliding.kernel[1] + tap[1]
+    @property
+    def _labels(self) -> tuple[str, ...]:
+        return ("batch", "channel", *self.sliding.labels)
+
+    def _windows(self, inverse: bool = False) -> tuple[Axis, ...]:
+        return (*self._labels[:2], *self.sliding.windows(inverse))
+
+    def _number(self, tap: Shape) -> int:
+        return int(np.ravel_multi_index(tap, self.sliding.kernel))
 
 
 @dataclass(frozen=True)
@@ -32,12 +40,12 @@ class PoolWinners(_Pooling):
     real_only = True
 
     def signature(self, x: Spec) -> Signature:
-        shape = (*x.shape[:2], *self.sliding.output_size("max_pool2d", x.shape, self.ceil_mode))
-        return Signature(((*_LABELS[:2], *self.sliding.windows()),), _LABELS, shape, self.dtype)
+        shape = (*x.shape[:2], *self.sliding.output_size("max_pool", x.shape, self.ceil_mode))
+        return Signature((self._windows(),), self._labels, shape, self.dtype)
 
     @property
     def dtype(self) -> np.dtype[np.signedinteger]:
-        return np.dtype("int8" if self.sliding.kernel[0] * self.sliding.kernel[1] < 128 else "int32")
+        return np.dtype("int8" if prod(self.sliding.kernel) < 128 else "int32")
 
     def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
         best, winners = xp.zeros(place.shape, x.dtype), xp.full(place.shape, -1, self.dtype)
@@ -51,7 +59,7 @@ class PoolWinners(_Pooling):
 @dataclass(frozen=True)
 class PoolTake(_Pooling):
     def signature(self, x: Spec, winners: Spec) -> Signature:
-        return Signature(((*_LABELS[:2], *self.sliding.windows()), _LABELS), _LABELS, winners.shape, x.dtype)
+        return Signature((self._windows(), self._labels), self._labels, winners.shape, x.dtype)
 
     def forward(self, xp: Namespace, place: Place, x: Array, winners: Array) -> Array:
         result = xp.zeros(place.shape, x.dtype)
@@ -60,18 +68,18 @@ class PoolTake(_Pooling):
         return result
 
     def backward(self, grad: Node, out: Node, x: Node, winners: Node) -> tuple[Node, None]:
-        return apply(PoolSpread(self.sliding, (x.shape[2], x.shape[3])), grad, winners), None
+        return apply(PoolSpread(self.sliding, x.shape[2:]), grad, winners), None
 
 
 @dataclass(frozen=True)
 class PoolSpread(_Pooling):
     """The adjoint of `PoolTake`: images of `size`, with each value added at its window's maximum."""
 
-    size: Pair
+    size: Shape
 
     def signature(self, values: Spec, winners: Spec) -> Signature:
-        axes: tuple[Axis, ...] = (*_LABELS[:2], *self.sliding.windows(inverse=True))
-        return Signature((axes, axes), _LABELS, (*values.shape[:2], *self.size), values.dtype)
+        axes = self._windows(inverse=True)
+        return Signature((axes, axes), self._labels, (*values.shape[:2], *self.size), values.dtype)
 
     def forward(self, xp: Namespace, place: Place, values: Array, winners: Array) -> Array:
         x = xp.zeros(place.shape, total_dtype(accumulator(values.dtype), prod(self.sliding.kernel)))

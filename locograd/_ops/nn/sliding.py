@@ -1,4 +1,4 @@
-"""The geometry that convolution and pooling share: a window that slides over the last two axes."""
+"""The geometry that convolution and pooling share: a window that slides over the last two or three axes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from locograd._base.errors import ShapeError
 from locograd._graph import Window
 
 Pair: TypeAlias = tuple[int, int]
-SPATIAL = ("height", "width")
+SPATIAL = ("depth", "height", "width")
 
 
 def window_count(length: int, extent: int, stride: int, padding: int, ceil_mode: bool = False) -> int:
@@ -22,49 +22,58 @@ def window_count(length: int, extent: int, stride: int, padding: int, ceil_mode:
 
 @dataclass(frozen=True)
 class Sliding:
-    """A 2-D window: output position ``i`` sees the inputs ``i * stride - padding + k * dilation`` for k < kernel."""
+    """A window: output position ``i`` sees the inputs ``i * stride - padding + k * dilation`` for k < kernel."""
 
-    kernel: Pair
-    stride: Pair
-    padding: Pair
-    dilation: Pair
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.kernel)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return SPATIAL[-self.ndim :]
 
     def extent(self, axis: int) -> int:
         return (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
-    def output_size(self, name: str, shape: Shape, ceil_mode: bool = False) -> Pair:
-        lengths = [
+    def output_size(self, family: str, shape: Shape, ceil_mode: bool = False) -> Shape:
+        """`family` is the function's name, up to its number of axes."""
+        lengths = tuple(
             window_count(length, self.extent(axis), self.stride[axis], self.padding[axis], ceil_mode)
-            for axis, length in enumerate(shape[-2:])
-        ]
+            for axis, length in enumerate(shape[-self.ndim :])
+        )
         if min(lengths) < 1:
             raise ShapeError(
-                f"{name}: a window of {(self.extent(0), self.extent(1))} does not fit shape {shape} "
-                f"with padding {self.padding}"
+                f"{family}{self.ndim}d: a window of {tuple(map(self.extent, range(self.ndim)))} does not fit "
+                f"shape {shape} with padding {self.padding}"
             )
-        return lengths[0], lengths[1]
+        return lengths
 
     def windows(self, inverse: bool = False) -> tuple[Window, ...]:
         return tuple(
             Window(label, self.stride[axis], -self.padding[axis], self.extent(axis), inverse)
-            for axis, label in enumerate(SPATIAL)
+            for axis, label in enumerate(self.labels)
         )
 
     def between(self, image: Region, result: Region) -> "Sliding":
         """The geometry that relates a chunk of the input, with its halo, to a chunk of the output."""
-        top, left = (image[axis][0] - result[axis][0] * self.stride[axis] + self.padding[axis] for axis in (-2, -1))
-        return Sliding(self.kernel, self.stride, (top, left), self.dilation)
+        padding = [image[at][0] - result[at][0] * self.stride[at] + self.padding[at] for at in range(-self.ndim, 0)]
+        return Sliding(self.kernel, self.stride, tuple(padding), self.dilation)
 
-    def taps(self, image: Shape, result: Shape) -> Iterator[tuple[Pair, tuple[Any, ...], tuple[Any, ...]]]:
+    def taps(self, image: Shape, result: Shape) -> Iterator[tuple[Shape, tuple[Any, ...], tuple[Any, ...]]]:
         """For each position in the window: the inputs that it sees, and the outputs for which it does."""
-        for tap in product(range(self.kernel[0]), range(self.kernel[1])):
+        for tap in product(*map(range, self.kernel)):
             seen, seeing = [], []
-            for axis in (-2, -1):
+            for axis in range(-self.ndim, 0):
                 stride, shift = self.stride[axis], tap[axis] * self.dilation[axis] - self.padding[axis]
                 first = max(0, -(shift // stride))
                 stop = min(result[axis], (image[axis] - 1 - shift) // stride + 1)
                 if first < stop:
                     seen.append(slice(first * stride + shift, (stop - 1) * stride + shift + 1, stride))
                     seeing.append(slice(first, stop))
-            if len(seen) == 2:
-                yield (tap[0], tap[1]), (..., *seen), (..., *seeing)
+            if len(seen) == self.ndim:
+                yield tap, (..., *seen), (..., *seeing)

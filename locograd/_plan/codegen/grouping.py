@@ -7,12 +7,16 @@ from heapq import heappop, heappush
 from math import prod
 from typing import TypeAlias
 
+from locograd._ops.nn.convolution import ConvInputGrad, Convolve
+from locograd._ops.nn.pooling import PoolSpread, PoolTake
 from locograd._plan.grid import View
 from locograd._plan.partition.stage import Fetched, Use
 
 Operands: TypeAlias = Mapping[Use, Sequence[Use | Fetched]]
 
 _LONGEST_ROW = 1 << 16  # elements; a kernel passes over a row several times, so it must stay in cache
+_CHANNELS_LAST = (Convolve, ConvInputGrad, PoolTake, PoolSpread)  # in their results
+_FEWEST_LANES = 8  # channels that fill a vector
 
 
 def group_for_fusion(uses: Sequence[Use], operands: Operands, fusable: Collection[Use]) -> list[list[Use]]:
@@ -60,9 +64,11 @@ class _Grouping:
 
     def _classify(self, uses: Sequence[Use]) -> None:
         rows: dict[View, tuple[int, ...]] = {}
+        images = self._channels_last(uses)
         for use in uses:
             op, source = use.node.op, self._operands[use][0]
-            if op.fusion.role == "reduce" and self.consumers[use] and _is_row(op.fusion.axes, source.node.shape):
+            is_read = op.fusion.role == "reduce" and self.consumers[use]
+            if is_read and source not in images and _is_row(op.fusion.axes, source.node.shape):
                 rows.setdefault(source.view, op.fusion.axes)
         numbers: dict[View, int] = {}
         for use in uses:
@@ -78,6 +84,14 @@ class _Grouping:
                 self._per_row.add(use)
             else:
                 self._loops[use] = numbers.setdefault(use.view, len(numbers))
+
+    def _channels_last(self, uses: Sequence[Use]) -> set[Use | Fetched]:
+        """The values whose last axes are not the last in memory, so that rows of them would have to be copied."""
+        found = {x for x in self._readers if isinstance(x.node.op, _CHANNELS_LAST) and x.node.shape[1] >= _FEWEST_LANES}
+        for use in uses:
+            if any(x in found and x.node.shape == use.node.shape for x in self._operands[use]):
+                found.add(use)
+        return found
 
     def _joins(self, producer: Use | Fetched, consumer: Use) -> bool:
         return producer not in self._ends and self._loops.get(producer, -1) == self._loops.get(consumer)

@@ -13,7 +13,7 @@ def hoist_pooling(pooled: Node, known: Collection[Node]) -> Node:
     if not isinstance(winners.op, PoolWinners) or winners.inputs[0] is not x:
         return pooled
     moved = []
-    while x not in known and x.tracked == pooled.tracked and _commutes_with_pooling(x):
+    while x not in known and x.tracked == pooled.tracked and _commutes_with_pooling(x, winners.op.sliding.ndim):
         moved.append(x)
         x = x.inputs[0]
     if not moved:
@@ -25,9 +25,9 @@ def hoist_pooling(pooled: Node, known: Collection[Node]) -> Node:
     return result
 
 
-def _commutes_with_pooling(node: Node) -> bool:
+def _commutes_with_pooling(node: Node, axes: int) -> bool:
     if not isinstance(node.op, Elementwise) or node.dtype.kind != "f" or node.inputs[0].spec is not node.spec:
         return False
     if node.op.function == "add":
-        return all(length == 1 for length in node.inputs[1].shape[-2:])
+        return all(length == 1 for length in node.inputs[1].shape[-axes:])
     return node.op.function == "relu"

@@ -1,5 +1,6 @@
 """Max pooling. Of tied elements, the first in row-major order gets the gradient."""
 
+from math import prod
 from typing import Any, overload
 
 from locograd._functions.arranging.operands import positions_along
@@ -13,7 +14,7 @@ from locograd._ops.nn import pooling
 from locograd._ops.nn.sliding import Sliding
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import Size, as_batch
-from locograd.nn._windows import AxisWindow, OutputSize, adaptive_bounds, adaptive_sizes, map_planes, pooling_windows
+from locograd.nn._windows import AxisWindow, OutputSize, adaptive_bounds, adaptive_sizes, pooling_windows
 
 _ONE_PIXEL = AxisWindow(1, 1, 0, 1, 1)
 
@@ -96,36 +97,30 @@ def max_pool(
     batch = as_batch(name, x, axes)
     shape = (*x.shape[:-axes], *(window.stops for window in windows))
 
-    def of_images(images: Node, rows: AxisWindow, columns: AxisWindow, indices: bool) -> Node:
-        sliding = Sliding(*zip(rows[:4], columns[:4], strict=True))
-        return _flat_indices(images, sliding, ceil_mode) if indices else pooling.max_pool(images, sliding, ceil_mode)
-
-    if axes < 3:
-        images = reshape(batch, (*batch.shape[:2], *[1] * (2 - axes), *batch.shape[2:]))
-        rows, columns = [_ONE_PIXEL, *windows][-2:]
-        results = [of_images(images, rows, columns, indices) for indices in (False, True)[: 1 + return_indices]]
-    else:
-        # Each plane is pooled, and then the depth, as the height of the planes across the rows.
-        depth, rows, columns = windows
-        planes = map_planes(name, lambda images: of_images(images, rows, columns, False), batch)
-        results = [map_planes(name, lambda images: of_images(images, depth, _ONE_PIXEL, False), planes, 3)]
-        if return_indices:
-            within = map_planes(name, lambda images: of_images(images, rows, columns, True), batch)
-            across = map_planes(name, lambda images: of_images(images, depth, _ONE_PIXEL, True), planes, 3)
-            plane = Tensor(across) // columns.stops
-            results.append(node_of(plane * (x.shape[-2] * x.shape[-1]) + _take_along(Tensor(within), plane, 2)))
-    values, *indices = (Tensor(reshape(result, shape)) for result in results)
-    return (values, *indices) if return_indices else values
+    if axes == 1:
+        batch, windows = reshape(batch, (*batch.shape[:2], 1, batch.shape[2])), [_ONE_PIXEL, *windows]
+    passes = [windows]
+    if axes == 3 and prod(window.kernel for window in windows) > pooling.MOST_TAPS:  # each plane, and then the depth
+        passes = [[_ONE_PIXEL, *windows[1:]], [windows[0], _ONE_PIXEL, _ONE_PIXEL]]
+    pooled = batch
+    for some in passes:
+        pooled = pooling.max_pool(pooled, _sliding(some), ceil_mode)
+    values = Tensor(reshape(pooled, shape))
+    return (values, _flat_indices(batch, _sliding(windows), ceil_mode).reshape(shape)) if return_indices else values
 
 
-def _flat_indices(images: Node, sliding: Sliding, ceil_mode: bool) -> Node:
+def _sliding(windows: list[AxisWindow]) -> Sliding:
+    return Sliding(*zip(*(window[:4] for window in windows), strict=True))
+
+
+def _flat_indices(images: Node, sliding: Sliding, ceil_mode: bool) -> Tensor:
     winners = Tensor(apply(pooling.PoolWinners(sliding, ceil_mode), images)).astype("int64")
-    taps = (winners // sliding.kernel[1], winners % sliding.kernel[1])
-    row, column = (
-        _positions(winners, 2 + axis) * sliding.stride[axis] - sliding.padding[axis] + tap * sliding.dilation[axis]
-        for axis, tap in enumerate(taps)
-    )
-    return node_of(row * images.shape[3] + column)
+    terms = []
+    for axis, size in enumerate(sliding.kernel):
+        taps = winners // prod(sliding.kernel[axis + 1 :]) % size
+        corners = _positions(winners, 2 + axis) * sliding.stride[axis] - sliding.padding[axis]
+        terms.append((corners + taps * sliding.dilation[axis]) * prod(images.shape[3 + axis :]))
+    return sum(terms[1:], terms[0])
 
 
 def adaptive_max_pool1d(input: Any, output_size: Size, return_indices: bool = False) -> Any:

@@ -9,6 +9,7 @@ import ml_dtypes
 from locograd._base.chunks import as_shape
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.elementwise import sqrt, square, where
+from locograd._functions.manipulation import broadcast_to
 from locograd._ops.math.elementwise import add
 from locograd._ops.movement.shape import along_axis
 from locograd._tensor.grad_mode import no_grad
@@ -86,10 +87,17 @@ def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None
     _need_channels("group_norm", x)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ShapeError(f"group_norm: {num_groups} groups do not divide the channels of input {x.shape}")
-    grouped = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    _, centred, variance = moments(grouped, tuple(range(2, grouped.ndim)))
-    normalised = (centred * _inverse_root(variance, eps)).reshape(x.shape)
-    return _affine(normalised, *(_per_channel("group_norm", value, x) for value in (weight, bias))).astype(dtype)
+    scale, shift = (_per_channel("group_norm", value, x) for value in (weight, bias))
+    centred = x - _group_means(x, num_groups)
+    factor = _inverse_root(_group_means(square(centred), num_groups), eps)
+    return _affine(centred, factor if scale is None else factor * scale, shift).astype(dtype)
+
+
+def _group_means(x: Tensor, groups: int) -> Tensor:
+    """For each channel of each row, its group's mean. Only small arrays are reshaped, so `x` may lie in any order."""
+    means = x.mean(tuple(range(2, x.ndim)), keepdims=True)
+    grouped = means.reshape(x.shape[0], groups, x.shape[1] // groups)
+    return broadcast_to(grouped.mean(2, keepdims=True), grouped.shape).reshape(means.shape)
 
 
 def batch_norm(

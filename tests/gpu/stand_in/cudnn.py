@@ -116,21 +116,22 @@ def _convolve(name, a, b, shape, pre_padding, post_padding, stride, dilation):
     made = np.zeros(shape)
     images, weight, result = {"conv_fprop": (a, b, made), "conv_dgrad": (made, b, a), "conv_wgrad": (a, made, b)}[name]
     padded = np.pad(images, [(0, 0), (0, 0), *zip(pre_padding, post_padding, strict=True)])
-    sizes = [(padded.shape[2 + i] - (weight.shape[2 + i] - 1) * dilation[i] - 1) // stride[i] + 1 for i in (0, 1)]
+    axes = range(images.ndim - 2)
+    sizes = [(padded.shape[2 + i] - (weight.shape[2 + i] - 1) * dilation[i] - 1) // stride[i] + 1 for i in axes]
     assert sizes == list(result.shape[2:]), "the result's size does not follow from the padding"
     groups = images.shape[1] // weight.shape[1]
     x, y = (each.reshape(len(each), groups, -1, *each.shape[2:]) for each in (padded, result))
     w = weight.reshape(groups, -1, *weight.shape[1:])
     for tap in np.ndindex(weight.shape[2:]):
-        seen = x[(..., *(slice(tap[i] * dilation[i], None, stride[i]) for i in (0, 1)))][..., : sizes[0], : sizes[1]]
+        seen = x[(..., *(slice(tap[i] * dilation[i], None, stride[i]) for i in axes))][..., *map(slice, sizes)]
         if name == "conv_fprop":
-            y += np.einsum("ngchw,gkc->ngkhw", seen, w[(..., *tap)])
+            y += np.einsum("ngc...,gkc->ngk...", seen, w[(..., *tap)])
         elif name == "conv_dgrad":
-            seen += np.einsum("ngkhw,gkc->ngchw", y, w[(..., *tap)])
+            seen += np.einsum("ngk...,gkc->ngc...", y, w[(..., *tap)])
         else:
-            w[(..., *tap)] = np.einsum("ngkhw,ngchw->gkc", y, seen)
-    top, left = pre_padding
-    return padded[..., top : top + shape[2], left : left + shape[3]] if name == "conv_dgrad" else made
+            w[(..., *tap)] = np.einsum("ngkp,ngcp->gkc", *(z.reshape(*z.shape[:3], -1) for z in (y, seen)))
+    inside = [slice(pre_padding[i], pre_padding[i] + shape[2 + i]) for i in axes]
+    return padded[..., *inside] if name == "conv_dgrad" else made
 
 
 def _attend(q, k, v, o=None, grad=None, statistics=None, *, attn_scale, diagonal_band_right_bound, **options):

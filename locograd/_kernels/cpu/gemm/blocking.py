@@ -1,6 +1,6 @@
 """Plans a matrix product on arrays of given shapes and strides: its cache blocks, and tables of offsets."""
 
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -48,10 +48,10 @@ class Blocking(NamedTuple):
 @lru_cache(maxsize=256)
 def blocking_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Shape, dtype: DType) -> Blocking:
     """`shape` is the left operand's. `left`, `right` and `out` are strides."""
-    size = dtype.itemsize
-    rows, places = _offsets(shape[:3], left[:3]), _offsets(shape[:3], out[:3])
-    steps, right_steps = _offsets(shape[3:], left[3:]), _offsets(shape[3:], right[:3])
-    width, is_transposed = VECTOR_BYTES // size, shape[2] == len(rows) > 1 and left[2] == size
+    size, free = dtype.itemsize, len(out) - 1
+    rows, places = _offsets(shape[:free], left[:free]), _offsets(shape[:free], out[:-1])
+    steps, right_steps = _offsets(shape[free:], left[free:]), _offsets(shape[free:], right[:-1])
+    width, is_transposed = VECTOR_BYTES // size, shape[free - 1] == len(rows) > 1 and left[free - 1] == size
     widest = min(even_share(columns, _WIDEST_BYTES // size, BLOCK_BYTES // size), padded_length(columns, dtype))
     deepest = min(_DEEPEST_TRANSPOSED if is_transposed else _DEEPEST, _PACKED_BYTES // size // widest)
     deepest = even_share(len(steps), deepest, 1)
@@ -64,12 +64,12 @@ def blocking_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Sha
         steps=steps,
         right_steps=right_steps,
         left_hints=hints_for(rows[: 0 if is_at_hand else GROUP], steps[:deepest]),
-        right_hints=hints_for(np.arange(widest) * right[3], right_steps[:deepest]),
+        right_hints=hints_for(np.arange(widest) * right[-1], right_steps[:deepest]),
         packed_rows=np.arange(GROUP) // width * apart + np.arange(GROUP) % width * size,
         packed_steps=np.arange(deepest) * VECTOR_BYTES,
         edge_rows=np.arange(BLOCK_ROWS) * widest * size,
         all_columns=columns,
-        column_step=right[3],
+        column_step=right[-1],
         widest=widest,
         deepest=deepest,
         apart=apart,
@@ -80,8 +80,8 @@ def blocking_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Sha
 
 
 def _offsets(lengths: Shape, strides: Shape) -> Array:
-    first, second, third = (np.arange(length) * stride for length, stride in zip(lengths, strides, strict=True))
-    return (first[:, None, None] + second[:, None] + third).ravel()
+    along = [np.arange(length) * stride for length, stride in zip(lengths, strides, strict=True)]
+    return reduce(np.add.outer, along).ravel()
 
 
 def even_share(total: int, most: int, unit: int) -> int:

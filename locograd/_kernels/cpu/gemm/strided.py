@@ -1,4 +1,4 @@
-"""A blocked matrix product (GEMM) whose rows and depth each run over three strided axes, to need no im2col.
+"""A blocked matrix product (GEMM) whose rows and depth each run over several strided axes, to need no im2col.
 
 A block of the right operand is packed into panels. A few rows of the left one at a time meet all of them, while the
 rows and the block that come next are prefetched.
@@ -37,27 +37,28 @@ _USES_STRIDES = not HAS_AVX512  # whose blocks take twice the time for each offs
 def strided_product(left: Array, right: Array, out: Array, *, adds: bool = False) -> None:
     """``out[a, b, c, n]`` becomes, or grows by, the sum of ``left[a, b, c, i, j, k] * right[i, j, k, n]``.
 
+    There may be more axes of rows, like `a`, and more of depth, like `i`.
     The last axis of `out` must be contiguous. So must that of `right`, or else its `k`, with `i` and `j` of length one.
     All three must be aligned, and none empty.
     """
-    shape = left.shape
-    if prod(shape[:3]) > MOST_OFFSETS:
-        for part in _parts(shape[:3]):
+    shape, free = left.shape, out.ndim - 1
+    if prod(shape[:free]) > MOST_OFFSETS:
+        for part in _parts(shape[:free]):
             strided_product(left[part], right, out[part], adds=adds)
-    elif prod(shape[3:]) > MOST_OFFSETS:
+    elif prod(shape[free:]) > MOST_OFFSETS:
         total = out.astype(FLOAT64) if adds else np.zeros(out.shape)
-        for part in _parts(shape[3:]):
-            strided_product(left[:, :, :, *part], right[part], out)
+        for part in _parts(shape[free:]):
+            strided_product(left[*[slice(None)] * free, *part], right[part], out)
             total += out
         out[...] = total
     else:
-        calls = _calls_for(shape, out.shape[3], left.strides, right.strides, out.strides, out.dtype, adds)
+        calls = _calls_for(shape, out.shape[-1], left.strides, right.strides, out.strides, out.dtype, adds)
         run_calls(calls, left, out, right)
 
 
 def _parts(lengths: Shape) -> Iterator[tuple[slice, ...]]:
     """Indices that split the first axis longer than one, so that the parts' offsets fit in a list if they can."""
-    axis = next(axis for axis in range(3) if lengths[axis] > 1)
+    axis = next(axis for axis, length in enumerate(lengths) if length > 1)
     step = max(1, lengths[axis] * MOST_OFFSETS // prod(lengths))
     return ((*[slice(None)] * axis, slice(start, start + step)) for start in range(0, lengths[axis], step))
 
