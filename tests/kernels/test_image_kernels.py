@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
+from locograd._kernels.cpu import convolution, winograd
 from locograd._kernels.cpu.gemm.strided import strided_product
 from locograd._plan import plan_for
 from locograd._plan.codegen import program
@@ -44,6 +45,31 @@ def test_convolution(seed, compare):
     compare(lambda x, w: F.conv2d(x, w, None, stride, padding, dilation, groups), [x, weight], [split, -1])
 
 
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.large) for n in range(4, 60))])
+def test_convolution_of_volumes(seed, compare):
+    random = np.random.default_rng(seed)
+    kernel, stride, dilation = (tuple(random.integers(1, high, 3).tolist()) for high in (4, 4, 3))
+    padding = tuple(random.integers(0, 3, 3).tolist()) if seed % 4 < 2 else 0
+    groups, inward, outward = int(random.choice([1, 1, 2])), random.integers(1, 12), random.integers(1, 12)
+    x = random.normal(size=(2, groups * inward, *random.integers(5, 9, 3)))
+    weight = random.normal(size=(groups * outward, inward, *kernel))
+
+    def convolved(x, weight):  # the first puts the channels last, so that unpadded windows are read in place
+        x = F.conv3d(x, np.eye(x.shape[1])[..., None, None, None])
+        return F.conv3d(x, weight, None, stride, padding, dilation, groups)
+
+    compare(convolved, [x, weight], [(1, -1, 3, -1, 4) if seed % 2 else -1, -1])
+
+
+@pytest.mark.parametrize(
+    "options", [(2,), *(pytest.param(x, marks=pytest.mark.large) for x in [(3, 2, 1, 1, True), ((2, 1, 3), 1, 0, 2)])]
+)
+def test_max_pooling_of_volumes(options, compare):
+    x = np.random.default_rng(0).choice([0, 1, 2, -np.inf, np.nan], (2, 8, 4, 6, 8), p=[0.32] * 3 + [0.02] * 2)
+    for chunks in (-1, (1, -1, 3, 4, -1)):
+        compare(lambda x: F.max_pool3d(x, *options), [x], [chunks])
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_max_pooling_with_ties_and_nans(seed, compare):
     random = np.random.default_rng(seed)
@@ -66,3 +92,14 @@ def test_a_product_larger_than_its_blocks_writes_only_its_result(dtype):
     strided_product(left, right, frame[:, :, 1:-1, 2:-3])
     strided_product(left, right, frame[:, :, 1:-1, 2:-3], adds=True)
     np.testing.assert_array_equal(frame, expected)
+
+
+@pytest.mark.parametrize("norm", [F.instance_norm, lambda x: F.group_norm(x, 2)], ids=["instance", "group"])
+def test_normalisation_leaves_the_channels_last(norm, tune, monkeypatch):
+    strides, kernel = [], convolution.channels_last
+    monkeypatch.setattr(convolution, "channels_last", lambda xp, x: strides.append(x.strides[1]) or kernel(xp, x))
+    monkeypatch.setattr(winograd, "_FEWEST_TILES", 1)
+    tune(compiled=True)
+    x, weight = (np.random.default_rng(0).random(shape, "float32") for shape in [(2, 1, 3, 4, 4), (16, 16, 3, 3, 3)])
+    F.conv3d(norm(F.conv3d(x, weight[:, :1], padding=1)), weight, padding=1).compute()
+    assert strides == [4]

@@ -190,12 +190,13 @@ def convolved(x, weight, padding, grad):
     """A convolution and its gradients, tap by tap."""
     padded = np.pad(x, [(0, 0), (0, 0), *((n, n) for n in padding)])
     result, in_padded, in_weight = np.zeros_like(grad), np.zeros_like(padded), np.zeros_like(weight)
-    for i, j in np.ndindex(3, 3):
-        under = (..., slice(i, i + grad.shape[2]), slice(j, j + grad.shape[3]))
-        result += np.einsum("bchw,oc->bohw", padded[under], weight[..., i, j])
-        in_padded[under] += np.einsum("bohw,oc->bchw", grad, weight[..., i, j])
-        in_weight[..., i, j] = np.einsum("bchw,bohw->oc", padded[under], grad)
-    return result, in_padded[..., padding[0] :, padding[1] :][..., : x.shape[2], : x.shape[3]], in_weight
+    others = (0, *range(2, x.ndim))
+    for tap in np.ndindex(weight.shape[2:]):
+        under = (..., *(slice(i, i + n) for i, n in zip(tap, grad.shape[2:], strict=True)))
+        result += np.einsum("bc...,oc->bo...", padded[under], weight[..., *tap])
+        in_padded[under] += np.einsum("bo...,oc->bc...", grad, weight[..., *tap])
+        in_weight[..., *tap] = np.tensordot(grad, padded[under], (others, others))
+    return result, in_padded[..., *(slice(i, i + n) for i, n in zip(padding, x.shape[2:], strict=True))], in_weight
 
 
 @pytest.fixture
@@ -210,7 +211,7 @@ def check_winograd(monkeypatch, tune):
 
     def check(x, weight, padding, chunks=-1):
         leaves = lg.tensor(x, chunks=chunks, requires_grad=True), lg.tensor(weight, requires_grad=True)
-        result = F.conv2d(*leaves, padding=padding)
+        result = (F.conv2d if x.ndim == 4 else F.conv3d)(*leaves, padding=padding)
         result.backward(grad := 2 * whole_numbers(result.shape, x.dtype, 2) + 1)  # a zero would stop a NaN
         with np.errstate(invalid="ignore"):
             expected = convolved(x, weight, padding, grad)
@@ -229,6 +230,17 @@ def test_winograd_is_exact_on_whole_numbers(seed, dtype, check_winograd):
     x = whole_numbers((3, inward, *random.integers(12, 20, 2)), dtype)
     padding, chunks = tuple(random.integers(0, 4, 2).tolist()), ((2, 0, 1), -1, 7, 9) if seed % 3 == 0 else -1
     answers = check_winograd(x, whole_numbers((outward, inward, 3, 3), dtype, 1), padding, chunks)
+    assert len(answers) >= 3 and all(answers)
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.large) for n in range(4, 40))])
+def test_winograd_follows_its_tiles_through_the_depth(seed, check_winograd, monkeypatch):
+    monkeypatch.setattr(winograd, "_MOST_TILES", [4, 256][seed % 3 > 0] * winograd._TILES)
+    random, deep = np.random.default_rng(seed), [3, 3, 1, 2, 5][seed % 5]
+    inward, outward = 16 * random.integers(1, 3, 2)
+    x = whole_numbers((2, inward, random.integers(5, 9), *random.integers(12, 15, 2)), "float32")
+    padding, chunks = (seed % 4, *random.integers(0, 3, 2).tolist()), (-1, -1, 2, -1, -1) if seed % 2 else -1
+    answers = check_winograd(x, whole_numbers((outward, inward, deep, 3, 3), x.dtype, 1), padding, chunks)
     assert len(answers) >= 3 and all(answers)
 
 

@@ -3,6 +3,7 @@
 from itertools import accumulate, product
 
 import numpy as np
+import scipy.ndimage
 import scipy.special
 
 import locograd as lg
@@ -300,6 +301,12 @@ NETWORKS = [
     convolution((1, 1), (1, 1), (1, 1), 1),
     convolution((2, 3), (2, 0), (1, 2), 1),
     convolution((1, 2), (0, 1), (2, 1), 2),
+    Row(
+        "interpolate",
+        lambda m, x: functional.interpolate(x, 11, mode="linear"),
+        (real(2, 2, 7),),
+        lambda x: scipy.ndimage.zoom(x, (1, 1, 11 / 7), order=1, mode="nearest", grid_mode=True),
+    ),
     pooling((2, 2), (2, 2), (0, 0), (1, 1)),
     pooling((3, 2), (2, 1), (1, 1), (1, 2)),
     Row(

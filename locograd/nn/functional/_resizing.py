@@ -6,23 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from locograd._base.chunks import Edges, even_sizes, sizes_of
 from locograd._base.dtypes import INT64
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions import padding
 from locograd._functions.gather import take_node
 from locograd._functions.manipulation import moveaxis, stack
 from locograd._functions.repeating import repeat
-from locograd._graph import Node
+from locograd._graph import Node, apply
 from locograd._ops.blocks import replace_at
 from locograd._ops.movement.shape import along_axis
 from locograd._ops.movement.slicing import slice_axis
+from locograd._ops.nn.resampling import Resample, Sampling
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import Size, as_sizes, check_choice, to_working_dtype
 from locograd.nn.functional._pooling import adaptive_means
 
 _NUMPY_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _SMOOTH_MODES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # and their numbers of axes
-_CUBIC_SLOPE = -0.75  # of Keys' kernel at a distance of one
 _MOST_PHASES = 8
 
 
@@ -134,22 +135,26 @@ def _smooth(x: Tensor, axis: int, count: int, step: float, align_corners: bool, 
     factor = _whole_factor(length, count, step)
     if factor == 1 or (count == length and not cubic):
         return x
-    if factor and factor <= _MOST_PHASES and not (align_corners or cubic):
-        return _linear_by_phases(x, axis, factor)
-    positions = np.linspace(0, length - 1, count) if align_corners else (np.arange(count) + 0.5) * step - 0.5
-    positions = positions if cubic else positions.clip(0, length - 1)
-    terms = []
-    for shift in (-1, 0, 1, 2) if cubic else (0, 1):
-        neighbours = np.floor(positions) + shift
-        distances = abs(positions - neighbours)
-        weights = node_of(_cubic_weights(distances) if cubic else 1 - distances, x.dtype)
-        terms.append(_take_clamped(x, axis, neighbours) * Tensor(along_axis(weights, axis, x.ndim)))
+    spacing = (length - 1, max(count - 1, 1)) if align_corners else (length, count) if factor else (step, 1)
+    sampling = Sampling(length, count, spacing, 0 if align_corners else 0.5, cubic)
+    by_phases = factor if factor and factor <= _MOST_PHASES and not (align_corners or cubic) else 0
+    if node_of(x).spec.splits(axis) and count <= _MOST_PHASES * length:
+        chunks = _resized_chunks(node_of(x).spec.edges[axis], count)
+        return Tensor(apply(Resample(axis, sampling, bool(by_phases), chunks), node_of(x)))
+    if by_phases:
+        return _linear_by_phases(x, axis, by_phases)
+    terms = [
+        _take_clamped(x, axis, neighbours) * Tensor(along_axis(node_of(weights, x.dtype), axis, x.ndim))
+        for neighbours, weights in sampling.taps(np, np.arange(count))
+    ]
     return sum(terms[1:], terms[0])
 
 
-def _cubic_weights(d: Any) -> Any:
-    near = ((_CUBIC_SLOPE + 2) * d - (_CUBIC_SLOPE + 3)) * d * d + 1
-    return np.where(d <= 1, near, _CUBIC_SLOPE * (d - 1) * (d - 2) ** 2)
+def _resized_chunks(edges: Edges, count: int) -> tuple[int, ...]:
+    """In proportion to those between `edges`, but at most twice as long."""
+    longest = 2 * max(sizes_of(edges))
+    sizes = sizes_of(sorted({edge * count // edges[-1] for edge in edges}))
+    return tuple(part for size in sizes for part in even_sizes(size, -(-size // longest)))
 
 
 def _linear_by_phases(x: Tensor, axis: int, factor: int) -> Tensor:

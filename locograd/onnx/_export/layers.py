@@ -1,20 +1,26 @@
-"""Export rules for convolution, pooling, recurrent layers and loops."""
+"""Export rules for convolution, pooling, resizing, recurrent layers and loops."""
 
 import math
+from functools import reduce
+
+import numpy as np
 
 from locograd._autodiff.loop import Loop
+from locograd._functions.gather import take_node
 from locograd._graph import Node
 from locograd._graph.bundle import Bundle, Member
 from locograd._ops.linalg.contract import matmul
-from locograd._ops.math.elementwise import add
-from locograd._ops.movement.shape import reshape, transpose
+from locograd._ops.math.elementwise import add, multiply
+from locograd._ops.movement.shape import along_axis, reshape, transpose
 from locograd._ops.movement.slicing import concatenate, slice_axis
 from locograd._ops.nn.convolution import ConvInputGrad, Convolve
 from locograd._ops.nn.pooling import PoolTake, PoolWinners
 from locograd._ops.nn.recurrent import NodeExpr, Recur
+from locograd._ops.nn.resampling import Resample
 from locograd._ops.nn.rnn_cells import CELLS
 from locograd._ops.nn.sliding import Sliding
 from locograd._ops.sources import iota
+from locograd._tensor.tensor import node_of
 from locograd.onnx._export.builder import GraphBuilder, Inexpressible, rule
 
 
@@ -54,6 +60,17 @@ def _max_pool(graph: GraphBuilder, op: PoolTake, out: Node, x: Node, winners: No
         return graph.add("MaxPool", x, pads=(*before, *after), **_geometry(op.sliding))
     padded = graph.add("Pad", x, graph.constant([0, 0, *before, 0, 0, *after]), graph.constant(-math.inf, x.dtype))
     return graph.add("MaxPool", padded, **_geometry(op.sliding))
+
+
+@rule(Resample)
+def _resample(graph: GraphBuilder, op: Resample, out: Node, x: Node) -> Node:
+    if op.adjoint:
+        raise Inexpressible
+    terms = (
+        multiply(take_node(x, indices, op.axis), along_axis(node_of(weights, x.dtype), op.axis, x.ndim))
+        for indices, weights in op.sampling.taps(np, np.arange(out.shape[op.axis]))
+    )
+    return reduce(add, terms)
 
 
 @rule(Recur)
