@@ -203,6 +203,10 @@ FUNCTIONS = {
     "scans": (_scanned, [TOKENS]),
     "checkpoint": (lg.checkpoint(lambda x: lg.tanh(x) * x), [VECTORS]),
     "gradient": (lg.grad(lambda x: lg.sin(x[:, 1::2]).sum()), [VECTORS]),
+    "resizing in chunks": (
+        lg.grad(lambda x: lg.sin(nn.functional.interpolate(x.rechunk({2: 3}), 13, mode="linear")).sum()),
+        [TOKENS],
+    ),
 }
 
 

@@ -85,14 +85,14 @@ class Resample(Op):
     def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
         result, (start, stop) = xp.zeros(place.shape, x.dtype), place.inputs[0][self.axis]
         along = (-1, *[1] * (x.ndim - self.axis - 1))
-        for indices, weights in self._terms(xp, xp.arange(*place.output[self.axis])) if x.size else ():
+        for indices, weights in self.terms(xp, xp.arange(*place.output[self.axis])) if x.size else ():
             term = xp.take(x, xp.clip(indices, start, stop - 1) - start, self.axis)
             weights = weights.astype(x.dtype).reshape(along)
             result += (xp.where(weights != 0, term, 0) if self.skips_zeros else term) * weights
         return result
 
-    def _terms(self, xp: Namespace, own: Array) -> Iterable[tuple[Array, Array]]:
-        """For each term of the results at `own`, its index in the input and its weight."""
+    def terms(self, xp: Any, own: Array) -> Iterable[tuple[Array, Array]]:
+        """For each term of the results at `own`, its index in the input and its weight. An index may lie beyond."""
         sampling = self.sampling
         if not self.adjoint:
             return sampling.taps(xp, own)

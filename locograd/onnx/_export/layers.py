@@ -64,11 +64,10 @@ def _max_pool(graph: GraphBuilder, op: PoolTake, out: Node, x: Node, winners: No
 
 @rule(Resample)
 def _resample(graph: GraphBuilder, op: Resample, out: Node, x: Node) -> Node:
-    if op.adjoint:
-        raise Inexpressible
+    axis, last = op.axis, x.shape[op.axis] - 1
     terms = (
-        multiply(take_node(x, indices, op.axis), along_axis(node_of(weights, x.dtype), op.axis, x.ndim))
-        for indices, weights in op.sampling.taps(np, np.arange(out.shape[op.axis]))
+        multiply(take_node(x, indices.clip(0, last), axis), along_axis(node_of(weights, x.dtype), axis, x.ndim))
+        for indices, weights in op.terms(np, np.arange(out.shape[axis]))
     )
     return reduce(add, terms)
 

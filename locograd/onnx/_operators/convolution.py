@@ -1,4 +1,4 @@
-"""Conv and ConvTranspose over any number of axes, reduced to locograd's two-dimensional convolution."""
+"""Conv and ConvTranspose over any number of axes, reduced to locograd's convolutions of up to three."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,11 +18,12 @@ def _convolve(x: Value, weight: Value, bias: Value, axes: Sequence[Axis], groups
     if len(axes) == 1:
         flat = Axis(1, 1, 1, 1, 0, 0)
         return _convolve(x[:, :, None], weight[:, :, None], bias, [flat, *axes], groups).squeeze(2)
-    if len(axes) == 2:
+    if len(axes) <= 3:
         both = [max(min(axis.before, axis.after), 0) for axis in axes]
         x = pad_or_crop(x, [(axis.before - own, axis.after - own) for axis, own in zip(axes, both, strict=True)])
         strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
-        return functional.conv2d(x, weight, bias, strides, both, dilations, groups)
+        layer = functional.conv2d if len(axes) == 2 else functional.conv3d
+        return layer(x, weight, bias, strides, both, dilations, groups)
     # The first axis joins the batch, once for each position in the window.
     (first, *others), batch, count = axes, len(x), axes[0].count()
     planes = np.moveaxis(pad_or_crop(x, [(first.before, first.after)] + [(0, 0)] * len(others)), 2, 1)
@@ -69,8 +70,8 @@ def convolve_transposed(
 
 def _spread(x: Value, weight: Value, axes: Sequence[Axis], groups: int) -> Value:
     """The transposed convolution with nothing cropped."""
-    if len(axes) <= 2:
-        layer = functional.conv_transpose1d if len(axes) == 1 else functional.conv_transpose2d
+    if len(axes) <= 3:
+        layer = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)[len(axes) - 1]
         return layer(x, weight, None, [a.stride for a in axes], groups=groups, dilation=[a.dilation for a in axes])
     # It is an ordinary one, with mirrored kernels, of the input spaced out.
     sizes = [(axis.length - 1) * axis.stride + 1 for axis in axes]
