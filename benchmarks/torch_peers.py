@@ -20,7 +20,8 @@ def loaded(workload: Workload, rank: int = 0, ranks: int = 1) -> tuple[Any, list
     network = workload.network
     model = network.build(torch.nn)
     model.load_state_dict({name: torch.tensor(array) for name, array in workload.weights().items()})
-    layout = {3: torch.channels_last, 4: torch.channels_last_3d}.get(len(network.row), torch.contiguous_format)
+    # The U-Net's volumes are slower with their channels last.
+    layout = torch.channels_last if len(network.row) == 3 else torch.contiguous_format
     dtype = torch.int64 if network.is_text else torch.float32
     return model.to(memory_format=layout), [
         (

@@ -134,6 +134,16 @@ def test_the_gradient_of_a_filter_in_a_kernel(batch, channels, side, taps):
     np.testing.assert_allclose(total, batch * side**2 * float(TERM), rtol=1e-5)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("channels", [1, 16], ids=["direct", "Winograd"])
+def test_the_gradient_of_a_filter_over_one_deep_volume(channels):
+    images = np.broadcast_to(np.float32(1), (1, channels, 4002, 18, 18))
+    grad = np.broadcast_to(TERM, (1, channels, 4000, 16, 16))
+    place = Place(whole((channels, channels, 3, 3, 3)), (whole(images.shape), whole(grad.shape)))
+    op = ConvWeightGrad(Sliding((3, 3, 3), (1, 1, 1), (0, 0, 0), (1, 1, 1)), 1)
+    np.testing.assert_allclose(conv_weight_grad(op, HOST, place, images, grad), 4000 * 16**2 * float(TERM), rtol=1e-5)
+
+
 @pytest.mark.slow
 def test_attention_to_many_keys_in_a_kernel(tune):
     tune(compiled=True)
