@@ -3,14 +3,18 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import Round
 from benchmarks.models import CHECKED, STEPS, Workload, loss_of
+
+_Settle = Callable[[int], None]
 
 
 def loaded(workload: Workload, rank: int = 0, ranks: int = 1) -> tuple[Any, list[tuple[Any, Any]]]:
@@ -65,8 +69,20 @@ def one_process(workload: Workload, compiled: bool, steps: int = STEPS) -> Itera
     yield _training(model, batches[:steps], compiled)
 
 
-def _ddp_rank(
-    workload: Workload, rank: int, line: Connection, settle: Callable[[int], None] | None, options: Any
+def _ddp_training(workload: Workload, options: Any, rank: int) -> Round:
+    import torch
+
+    model, batches = loaded(workload, rank, 2)
+    return _training(torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, **options), batches)
+
+
+def ddp(workload: Workload, settle: _Settle | None = None, **options: Any) -> AbstractContextManager[Round]:
+    """`options` are those of `DistributedDataParallel`."""
+    return in_two_processes(workload.folder, partial(_ddp_training, workload, options), settle)
+
+
+def _serve_rank(
+    folder: Path, training: Callable[[int], Round], settle: _Settle | None, rank: int, line: Connection
 ) -> None:
     import torch
 
@@ -74,22 +90,20 @@ def _ddp_rank(
         settle(rank)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", f"file://{workload.folder}/rendezvous", rank=rank, world_size=2)
-    model, batches = loaded(workload, rank, 2)
-    model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
-    one_round = _training(model, batches)
+    torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    one_round = training(rank)
     while line.recv():
         line.send(one_round())
     torch.distributed.destroy_process_group()
 
 
 @contextmanager
-def ddp(workload: Workload, settle: Callable[[int], None] | None = None, **options: Any) -> Iterator[Round]:
-    """Each process first calls `settle` with its rank. `options` are those of `DistributedDataParallel`."""
+def in_two_processes(folder: Path, training: Callable[[int], Round], settle: _Settle | None = None) -> Iterator[Round]:
+    """Each process calls `settle` with its rank, joins the group, and then calls `training` with it."""
     context = multiprocessing.get_context("spawn")
     pipes = [context.Pipe() for _ in range(2)]
     ranks = [
-        context.Process(target=_ddp_rank, args=(workload, rank, pipes[rank][1], settle, options)) for rank in range(2)
+        context.Process(target=_serve_rank, args=(folder, training, settle, rank, pipes[rank][1])) for rank in range(2)
     ]
     for process, (_, far_end) in zip(ranks, pipes, strict=True):
         process.start()

@@ -9,7 +9,7 @@ from locograd._base.dtypes import COMPLEXES, FLOAT32, FLOATS, DType, accumulator
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._graph import Node
 from locograd._ops.movement.shape import reshape
-from locograd._ops.nn.sliding import Pair, Sliding
+from locograd._ops.nn.sliding import Pair
 from locograd._tensor.tensor import Tensor, node_of
 
 Size: TypeAlias = int | Sequence[int]
@@ -44,10 +44,6 @@ def as_sizes(name: str, size: Size, count: int, least: int = 1) -> tuple[int, ..
 def as_pair(name: str, size: Size, least: int = 1) -> Pair:
     first, second = as_sizes(name, size, 2, least)
     return first, second
-
-
-def sliding_window(kernel: Pair, stride: Size, padding: Size, dilation: Size) -> Sliding:
-    return Sliding(kernel, as_pair("stride", stride), as_pair("padding", padding, 0), as_pair("dilation", dilation))
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -92,7 +92,7 @@ class Square(lg.NumPyOp):
 
 
 def without_a_row(folder):
-    """Storage, batches, random draws, a cast's gradient, merged products, and what a `backward` closes over."""
+    """Storage, batches, draws, row updates, a cast's gradient, merged products, and what a `backward` closes over."""
     lg.random.normal(size=(24, 2), chunks=(6, 2)).to_zarr(folder / "x.zarr")
     stored, x = lg.from_zarr(folder / "x.zarr"), lg.ones(3, "float32", requires_grad=True)
     batches = [next(iter(lg.DataLoader(stored, batch_size=8, shuffle=shuffle)))[0] for shuffle in (False, True)]
@@ -101,7 +101,11 @@ def without_a_row(folder):
     rates = lg.tensor([0.5, 3.0, 40.0], requires_grad=True)
     lg.random.gamma(rates).sum().backward()
     draws = [rates.grad, lg.random.poisson(rates), lg.random.binomial(100, rates / 50)]
-    return [products, *draws, stored + 1, *(batch + 1 for batch in batches), x.grad]
+    table = lg.nn.Embedding(7, 2, 0, sparse=True, dtype="float64")
+    table.load_state_dict({"weight": np.arange(14).reshape(7, 2)})
+    table([5, 0, 2, 5]).sum().backward()
+    lg.optim.SparseAdam(table.parameters(), lr=0.1).step()
+    return [table.weight, products, *draws, stored + 1, *(batch + 1 for batch in batches), x.grad]
 
 
 def with_rules_of_their_own():

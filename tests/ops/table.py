@@ -297,6 +297,12 @@ SHAPES = [
     ),
     Row("shifted", lambda m, x: (x[1:] - x[:-1]) * x[:-1], (real(9, 3),)),
     Row("take", lambda m, x, i: m.take(x, i, 1), (real(3, 6, 2), whole(-6, 6, 4, 2))),
+    Row(
+        "sparse embedding",
+        lambda m, x, i: functional.embedding(i, x, sparse=True),
+        (real(6, 3), whole(0, 6, 4, 2)),
+        lambda x, i: x[i],
+    ),
 ]
 
 NETWORKS = [

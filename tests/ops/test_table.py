@@ -240,6 +240,7 @@ def test_every_op_and_function_has_a_row():
         "Tracer",
     }
     elsewhere |= {"Send", "Receive", "BlockedProduct", "ReshapeToSlabs"}  # only large arrays have them
+    elsewhere |= {"DistinctRows", "UpdateRows"}  # only an optimizer's step has them
     elsewhere |= {"OnTensorCores"}  # only a plan for GPUs has it
     elsewhere |= {"_NoDerivative", "Untrainable"}  # their gradients raise, and are tested with users' ops and imports
     elsewhere |= {"_NumPyCall", "_NumPyAdjoint"}  # they run users' code, and have no second derivatives

@@ -27,6 +27,7 @@ from locograd._kernels.handwritten import HandwrittenKernel
 from locograd._ops.indexing.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
 from locograd._ops.indexing.points import ScatterPoints, TakePoints
 from locograd._ops.indexing.selection import ScatterRising, TakeRising
+from locograd._ops.indexing.sparse_rows import Lookup, SparseRows
 from locograd._ops.linalg.contract import Contract
 from locograd._ops.linalg.tensor_cores import OnTensorCores
 from locograd._ops.math.elementwise import Elementwise
@@ -41,9 +42,11 @@ _MOST_ON_HOST = 2  # elements: a random key
 _FIRST_CAPABILITY = {"float16": 70, "bfloat16": 80, "float32": 80}  # with tensor cores for each
 _KERNELS: dict[type[Op], Callable[..., Array]] = {
     Take: indexing.take,
+    Lookup: indexing.take,
     TakeAlong: indexing.take,
     TakeRising: indexing.take,
     ScatterAdd: indexing.scatter_add,
+    SparseRows: indexing.scatter_add,
     ScatterAddAlong: indexing.scatter_add,
     ScatterRising: indexing.scatter_add,
     TakePoints: indexing.take_points,

@@ -13,6 +13,13 @@ from locograd._ops.blocks import Bounds, replace_at
 _CUBIC_SLOPE = -0.75  # of Keys' kernel at a distance of one
 
 
+def cubic_weights(tap: int, d: Any) -> Any:
+    """Of the neighbour `tap`, from -1 to 2, which lies at the distance `d`."""
+    if tap in (0, 1):
+        return ((_CUBIC_SLOPE + 2) * d - (_CUBIC_SLOPE + 3)) * d * d + 1
+    return _CUBIC_SLOPE * (d - 1) * (d - 2) ** 2
+
+
 @dataclass(frozen=True)
 class Sampling:
     """Of `count` samples of an axis, the ``j``th is at ``(j + shift) * spacing[0] / spacing[1] - shift``."""
@@ -40,12 +47,7 @@ class Sampling:
         for tap in range(1 - self.radius, 1 + self.radius):
             neighbours = xp.floor(positions) + tap
             d = abs(positions - neighbours)
-            if not self.cubic:
-                weights = 1 - d
-            elif tap in (0, 1):
-                weights = ((_CUBIC_SLOPE + 2) * d - (_CUBIC_SLOPE + 3)) * d * d + 1
-            else:
-                weights = _CUBIC_SLOPE * (d - 1) * (d - 2) ** 2
+            weights = cubic_weights(tap, d) if self.cubic else 1 - d
             yield xp.clip(neighbours, 0, self.length - 1).astype(INT64), weights
 
 

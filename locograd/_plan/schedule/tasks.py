@@ -42,7 +42,9 @@ _LEFT_OUT_OF_NAMES = ("alias", "broadcast", "cast", "constant", "rechunk", "resh
 
 
 def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: Sequence[Node], key: PlanKey) -> Plan:
-    scheduler = _Scheduler(key, set(outputs))
+    # With halos along three axes, a task reads from up to 18 others, whose results Dask holds whole.
+    in_blocks = any(_halo_axes(item) > 2 for stage in stages for item in stage.fetched)
+    scheduler = _Scheduler(key, set(outputs), key.machine.budget // (3 if in_blocks else 1))
     for stage in stages:
         scheduler.add(stage, placed[stage])
     ledger = scheduler.ledger
@@ -65,12 +67,12 @@ def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: S
 
 
 class _Scheduler:
-    def __init__(self, key: PlanKey, outputs: set[Node]) -> None:
-        self.key, self.outputs = key, outputs
+    def __init__(self, key: PlanKey, outputs: set[Node], budget: int) -> None:
+        self.key, self.outputs, self._budget = key, outputs, budget
         self.programs: list[Program] = []
         self.is_threaded = False
         self.ranks: dict[Task, Rank] = {}
-        self._result_limit = min(key.machine.budget // 16, _LARGEST_TASK_RESULT)
+        self._result_limit = min(budget // 16, _LARGEST_TASK_RESULT)
         self.ledger = Ledger(key.machine, self._result_limit)
         self.collectives = Collectives(self.ledger.pieces)
         self._levels: dict[Stage | None, int] = {}
@@ -160,7 +162,7 @@ class _Scheduler:
         taken = share(list(stage.fetched))
         loaded = share([use for use in stage.operands if use.node.op.reads_storage])
         load = max(given / self._result_limit, loaded / _LARGEST_LOAD)
-        load = max(load, (taken + shared(list(stage.fetched))) / (self.key.machine.budget // 8))
+        load = max(load, (taken + shared(list(stage.fetched))) / (self._budget // 8))
         computed = share(list(stage.operands))
         if not self.key.repeated:  # a lost worker costs the task that it was running
             fraction = _TASKS_IN_LONG_STAGE * len(self.key.machine.names) / stage.grid.points
@@ -253,6 +255,10 @@ class _Scheduler:
                 partials[i, region] = [piece]
         task.works.append(Work(len(self.programs) - 1, points, carried, gives))
         task.takes.update(dict.fromkeys([*takes, *(piece for _, _, piece in carried)]))
+
+
+def _halo_axes(item: Fetched) -> int:
+    return sum(extent.window is not None and extent.dim is not None for extent in item.view)
 
 
 def _extend(partials: Partials, more: Partials) -> None:

@@ -103,7 +103,8 @@ def as_dask_graph(node: Node) -> tuple[str, _Graph, list[Any]]:
     inputs = dict.fromkeys(payloads[slot] for slot in plan.given_slots)
     for session in {value.session for value in inputs if isinstance(value, DistributedArray) and value.session}:
         keys = [key for key, task in graph.items() if isinstance(task, Future)]
-        session.scheduler.call(session.client.scheduler.locograd_export, keys=keys)
+        scheduler: Any = session.client.scheduler
+        session.scheduler.call(scheduler.locograd_export, keys=keys)
     return name, graph, [value.array for value in inputs if isinstance(value, DaskReader)]
 
 

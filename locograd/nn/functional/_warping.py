@@ -10,10 +10,10 @@ from locograd._functions.elementwise import clip, floor, isnan, rint, where
 from locograd._functions.manipulation import broadcast_arrays, broadcast_to, stack
 from locograd._graph import apply
 from locograd._ops.indexing.gather import TakeAlong
+from locograd._ops.nn.resampling import cubic_weights
 from locograd._ops.sources import iota
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import as_sizes, check_choice, to_working_dtype
-from locograd.nn.functional._resizing import _cubic_weights
 
 _SHIFTS = {"bilinear": (0, 1), "nearest": (0,), "bicubic": (-1, 0, 1, 2)}  # of the pixels that a point reads
 
@@ -93,7 +93,7 @@ def _taps(at: Tensor, length: int, mode: str, padding: str, align_corners: bool)
     return [
         (
             lower + shift if padding == "zeros" else _inside(lower + shift, length, padding, align_corners),
-            _cubic_weights(shift - share if shift > 0 else share - shift),
+            cubic_weights(shift, shift - share if shift > 0 else share - shift),
         )
         for shift in _SHIFTS[mode]
     ]
