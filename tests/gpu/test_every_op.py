@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._autodiff.guards import _NoDerivative
 from locograd._autodiff.jitted import JittedCall, Tracer
+from locograd._autodiff.reverse import _NoDerivative
 from locograd._autodiff.tracing import Placeholder
 from locograd._backends.namespace import HOST
 from locograd._base.dtypes import bfloat16
