@@ -79,12 +79,6 @@ def any_hooks(nodes: Iterable[Node]) -> bool:
     return bool(HOOKED) and any(map(has_hooks, nodes))
 
 
-def share_hooks(node: Node, copy: Node) -> None:
-    if has_hooks(node):
-        hooks_of(copy)
-        copy.inputs.hooks = hooks_of(node)  # type: ignore[attr-defined]
-
-
 def mark_bypassed(node: Node) -> None:
     node.inputs = _BypassedInputs(node.inputs)
 

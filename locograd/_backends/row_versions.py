@@ -15,18 +15,19 @@ import numpy as np
 from locograd._backends.pool import fresh_memory
 
 _SMALLEST = 1 << 20  # bytes: a smaller array is copied sooner than its versions are tracked
-_MOST_CHANGES = 16  # that are remembered
-_MOST_IDLE = 2
+_MOST_CHANGES = 128  # that are remembered
+# A jitted trainer lets go of the versions of a whole message at once: of up to 32 steps, or of 64 MiB.
+_FEWEST_IDLE, _MOST_IDLE, _IDLE_BYTES = 2, 34, 64 << 20
 _LATEST: dict[int, "_History"] = {}  # by the id of each history's latest version. Whoever pops one owns it
 
 
 class _History:
     """The rows in which each of an array's last versions differs from the one before, and the memory of dead ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, nbytes: int) -> None:
         self.number = 0  # of the latest version, from 1
         self.changes: deque[Any] = deque(maxlen=_MOST_CHANGES)
-        self.idle: deque[tuple[int, memoryview]] = deque(maxlen=_MOST_IDLE)
+        self.idle: deque[tuple[int, memoryview]] = deque(maxlen=min(_FEWEST_IDLE + _IDLE_BYTES // nbytes, _MOST_IDLE))
 
     def copy_of(self, latest: Any) -> tuple[memoryview, Any]:
         try:
@@ -61,7 +62,7 @@ def with_rows(array: Any, rows: Any, values: Any) -> Any:
         return result
     owner = array.base if isinstance(array.base, np.ndarray) else array
     is_whole = (array.shape, array.strides, array.dtype) == (owner.shape, owner.strides, owner.dtype)
-    history = _LATEST.pop(id(owner), _History()) if is_whole else _History()
+    history = (_LATEST.pop(id(owner), None) if is_whole else None) or _History(array.nbytes)
     memory, result = history.copy_of(array)
     _put(result, rows, values)
     history.add(result, memory, rows)

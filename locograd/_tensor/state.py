@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 from locograd._autodiff.jitted import jit_trace
 from locograd._graph import Node, topological
+from locograd._ops.indexing.sparse_rows import Coalesced, coalesced
+from locograd._ops.movement.slicing import slice_axis
 from locograd._tensor.evaluation import as_state, evaluate
 
 _Tensor: TypeAlias = Any  # its class is built on this module
@@ -24,6 +26,9 @@ def limit_depth(node: Node, beyond: int = 0) -> Node:
     """`node`, computed if too many ops wait behind it. That keeps a hand-written descent flat."""
     if node.depth <= beyond + _DEEPEST_PENDING or jit_trace.get():
         return node
+    if sparse := coalesced(node):  # its list is cut to the table's length, beyond which it is only filled up
+        parts = [slice_axis(part, 0, range(min(part.shape[0], node.shape[0]))) for part in sparse]
+        return Coalesced(*map(as_state, evaluate((), parts)[1])).as_table(node.spec)
     return as_state(evaluate((), [node])[1][0])
 
 

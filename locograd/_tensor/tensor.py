@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from locograd._autodiff.guards import refuse_lost_gradient
-from locograd._autodiff.hooks import HOOKED, Hooks, RemovableHandle, has_hooks, share_hooks, to_call
+from locograd._autodiff.hooks import HOOKED, Hooks, RemovableHandle, any_hooks, has_hooks, to_call
 from locograd._autodiff.jitted import Tracer, TracerError, jit_trace, refuse_unseen
 from locograd._autodiff.reverse import tracked_inputs
 from locograd._autodiff.sparse import leaf_gradients
@@ -272,16 +272,16 @@ class Tensor:
         refuse_lost_gradient(node, "backward()", "Take the inner gradient with lg.grad, which nests")
         root, losses = copy_losses(node)
         behind = topological([root], tracked_inputs)
-        if HOOKED and losses:
-            for loss, copy in zip(losses, sorted(behind, key=lambda node: node.serial)[-len(losses) :], strict=True):
-                share_hooks(loss, copy)
+        unshared = []
+        if any_hooks(losses):  # hooks know their own nodes. With any, the pass is recorded at once, and needs no copies
+            behind, unshared = topological([node], tracked_inputs), [loss for loss in losses if not loss.shared]
         leaves = _leaves_among(behind)
         seed = None if grad is None else self._fit(detach(node_of(grad)))
         others = list(filter(has_hooks, behind)) if HOOKED else []  # their leaves may be gone
         gradients, computed = leaf_gradients(behind, seed, list(leaves), others)
         BackwardPass(losses, computed)
         for loss in losses:
-            loss.shared |= bool(retain_graph)
+            loss.shared = bool(retain_graph) or (loss.shared and loss not in unshared)
         hooked: dict[Tensor, Node] = {}
         for leaf, gradient in zip(leaves.values(), gradients, strict=True):
             if leaf._hooks is None:

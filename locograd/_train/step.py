@@ -129,7 +129,7 @@ def _accumulate(run: Run, parts: LossParts, buffers: Sequence[Node]) -> Step:
     """Computes the sum of the gradients so far. Rounded to a half type, it would lose the small ones."""
     gradients, in_place = {}, list(buffers)
     for parameter in run.optimizer._parameters():
-        if parameter.grad is not None and (terms := sparse_terms(parameter.grad._node)):
+        if parameter.grad is not None and (terms := sparse_terms(parameter.grad._node, scaled=True)):
             in_place += [node for term in terms for node in term.inputs if node.payload is None]
         elif parameter.grad is not None:
             gradients[parameter] = Tensor(before_rounding(parameter.grad._node))

@@ -5,8 +5,9 @@ from typing import Any
 
 from locograd._base.dtypes import COMPLEX64, FLOAT32, INT64
 from locograd._functions.arranging.queries import iscomplexobj
-from locograd._functions.creation import tensor, zeros, zeros_like
-from locograd._ops.indexing.sparse_rows import sparse_rows, sparse_terms
+from locograd._functions.creation import tensor, zeros
+from locograd._graph import Node
+from locograd._ops.indexing.sparse_rows import sparse_rows, sparse_terms, zero_gradient
 from locograd._tensor.placement import LocaleChoice
 from locograd._tensor.state import STATE
 from locograd._tensor.tensor import Tensor
@@ -48,11 +49,11 @@ class Parameter(Tensor):
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
     for parameter in parameters:
-        parameter.grad = None if set_to_none or parameter.grad is None else _zero_gradient(parameter, parameter.grad)
+        parameter.grad = None if set_to_none or parameter.grad is None else _zeros_for(parameter.grad._node)
 
 
-def _zero_gradient(parameter: Tensor, grad: Tensor) -> Tensor:
-    if not sparse_terms(grad._node):
-        return zeros_like(parameter)
+def _zeros_for(grad: Node) -> Tensor:
+    if not sparse_terms(grad, scaled=True):
+        return Tensor(zero_gradient(grad.spec))
     values, rows = zeros((0, grad.shape[1]), grad.dtype), zeros(0, INT64)
-    return Tensor(sparse_rows(values._node, rows._node, grad._node.spec))
+    return Tensor(sparse_rows(values._node, rows._node, grad.spec))

@@ -44,6 +44,16 @@ def test_a_loop_copies_only_the_rows_that_changed(allocations):
     assert len(allocations) == 2
 
 
+def test_versions_that_die_many_at_a_time_are_all_used_again(allocations):
+    table = np.zeros((1000, 2))
+    for row in range(200):
+        if row % 32 == 0:
+            held = []  # as by the steps of one message
+        held.append(table := with_rows(table, np.array([row]), np.ones((1, 2))))
+    assert np.array_equal(table[:, 0], np.arange(1000) < 200)
+    assert len(allocations) <= 33
+
+
 def test_idle_memory_is_given_up_when_memory_is_short(allocations):
     table = np.zeros((100, 2))
     for row in range(5):

@@ -10,8 +10,10 @@ from ml_dtypes import bfloat16
 import locograd as lg
 from locograd import nn, optim
 from locograd._backends import row_versions
+from locograd._ops.indexing.sparse_rows import SparseRows, sparse_terms
 from locograd._plan.cost import bytes_moved
 from locograd._runtime import dispatch
+from locograd._tensor import state
 from locograd.nn import functional as F
 from tests.support import assert_same, chunked_at_random, random_chunks
 
@@ -116,6 +118,67 @@ def test_looking_at_the_loss_or_the_gradient_changes_nothing(plans):
 
 def test_gradients_that_are_set_to_zero_stay_sparse():
     assert_same(trained(Hinge(), set_to_none=False), expected("SparseAdam"))
+
+
+@pytest.fixture
+def never_dense(monkeypatch):
+    monkeypatch.setattr(SparseRows, "forward", lambda *_: pytest.fail("a gradient was computed as a whole table"))
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("wrap", [lambda f: f, lg.jit])
+def test_a_clipped_gradient_stays_sparse(wrap, set_to_none, never_dense):
+    model = Hinge()
+    optimizer = optim.SparseAdam(model.parameters(), lr=0.1)
+
+    @wrap
+    def backward(pairs):
+        (loss := model(pairs).mean()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        return loss.detach()
+
+    for pairs in PAIRS:
+        optimizer.zero_grad(set_to_none)
+        backward(pairs)
+        optimizer.step()
+    assert_same(model.table.weight.detach(), expected("SparseAdam", 0.1))
+
+
+def test_reading_the_loss_of_a_jitted_model_leaves_its_gradient_sparse(never_dense):
+    model = Hinge()
+    model.forward = lg.jit(model.forward)
+    assert_same(trained(model, before_step=lambda loss: loss.item()), expected("SparseAdam"))
+
+
+def test_a_long_accumulation_stays_sparse(never_dense, monkeypatch):
+    monkeypatch.setattr(state, "_DEEPEST_PENDING", 1)
+    model = Hinge()
+    optimizer = optim.SparseAdam(model.parameters(), lr=0.1)
+    for pairs in PAIRS:
+        optimizer.zero_grad()
+        for _ in range(8):
+            (model(pairs).mean() / 8).backward()
+        assert len(sparse_terms(model.table.weight.grad._node)) < 16
+        optimizer.step()
+    assert_same(model.table.weight.detach(), expected("SparseAdam"))
+
+
+@pytest.mark.parametrize("options", [{"precision": "float16"}, {"accumulate": 3}])
+def test_a_trainer_keeps_a_scaled_gradient_sparse(options, never_dense):
+    model = Hinge()
+    model.table.weight.register_hook(lambda grad: grad / 4)
+    optimizer = optim.SparseAdam(model.parameters(), lr=0.1)
+    trainer = lg.Trainer(model, optimizer, lambda x: 4 * x.mean(), n_targets=0, progress=False, **options)
+    trainer.fit(lg.DataLoader(PAIRS.reshape(-1, 2), batch_size=12 // options.get("accumulate", 1)), epochs=1)
+    assert_same(model.table.weight.detach(), expected("SparseAdam"))
+
+
+def test_a_step_whose_sparse_gradient_overflows_is_skipped():
+    model = Hinge(TABLE.astype("float16"))
+    optimizer = optim.SparseAdam(model.parameters(), lr=0.1)
+    trainer = lg.Trainer(model, optimizer, lambda x: 100 * x.sum(), n_targets=0, precision="float16", progress=False)
+    trainer.fit(lg.DataLoader(PAIRS[0], batch_size=12), epochs=1)
+    assert_same(model.table.weight.detach(), TABLE.astype("float16"), 0)
 
 
 def test_earlier_values_stay_as_they_were():

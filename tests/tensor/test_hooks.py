@@ -42,6 +42,29 @@ def test_a_hook_sees_the_whole_gradient_though_a_count_from_the_data_divides_the
     assert_same(y.grad, [0.5, 0, 0.5])
 
 
+def test_a_hook_on_a_scalar_is_called_once_with_the_gradient_of_all_its_uses():
+    x, seen = leaf(), []
+    total = x.sum()
+    total.register_hook(lambda grad: seen.append(grad.item()) or grad * grad)
+    ((x.detach() * total).sum() + 2 * total).backward()
+    assert seen == [9]
+    assert_same(x.grad, np.full(3, 81.0))
+
+
+@pytest.mark.parametrize("divisor", [None, 4])
+def test_a_loss_module_has_hooks_and_its_result_still_gives_way_to_its_value(divisor):
+    x, module, seen = leaf(), nn.MSELoss(reduction="sum"), []
+    module.register_full_backward_pre_hook(lambda _, grad_output: (2 * grad_output[0],))
+    module.register_full_backward_hook(lambda _, grad_input, grad_output: seen.append(grad_input[0]))
+    loss = module(x, lg.zeros(3))
+    (loss / divisor if divisor else loss).backward()
+    optim.SGD([x], lr=1).step()
+    (gradient,) = seen
+    assert_same(gradient, 4 * np.array([1.0, 2, 4]) / (divisor or 1))
+    assert_same(x.detach(), [1, 2, 4] - gradient.compute())
+    assert (loss.item(), loss._node.inputs) == (21, ())
+
+
 def test_a_hook_that_refers_to_its_tensor_is_freed():
     y = leaf() * 2
     y.register_hook(lambda grad, mask=y > 0: grad * mask)

@@ -4,13 +4,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.dtypes import INEXACT, INT64, accumulator
+from locograd._base.dtypes import INEXACT, INT64, DType, accumulator
 from locograd._graph import Node, Op, Place, Signature, Spec, apply, topological
 from locograd._ops.indexing.gather import ScatterAdd, Take
 from locograd._ops.layout import Rechunk, layout_like, with_layout
 from locograd._ops.math.elementwise import Elementwise, call, cast, where
-from locograd._ops.movement.shape import reshape
+from locograd._ops.movement.shape import Broadcast, broadcast, reshape
 from locograd._ops.movement.slicing import concatenate, slice_axis
+from locograd._ops.sources import Constant
+
+_SCALES = ("multiply", "mul_or_zero", "divide", "negative", "absolute", "square")
 
 
 @dataclass(frozen=True)
@@ -96,18 +99,39 @@ def sparse_rows(values: Node, indices: Node, table: Spec) -> Node:
     return apply(SparseRows(0, table.chunks[0]), values, indices)
 
 
-def sparse_terms(gradient: Node) -> list[Node]:
-    """The `SparseRows` whose sum it is, but for rounding; or none."""
+def zero_gradient(spec: Spec) -> Node:
+    """Zeros that the planner knows as such, so that a sparse gradient which is added to them stays sparse."""
+    return layout_like(broadcast(apply(_zero(spec.dtype)), spec.shape), spec)
+
+
+def _zero(dtype: DType) -> Constant:
+    return Constant(bytes(dtype.itemsize), Spec.of((), dtype))
+
+
+def sparse_terms(gradient: Node, *, scaled: bool = False) -> list[Node]:
+    """The `SparseRows` whose sum it is, but for rounding, and if `scaled` but for scalings; or none."""
     terms, pending = [], [gradient]
     while pending:
         node = pending.pop()
         if isinstance(node.op, SparseRows) and node.shape == gradient.shape:
             terms.append(node)
-        elif node.op.alias or isinstance(node.op, Rechunk) or _is_float_sum(node.op):
+        elif node.op.alias or isinstance(node.op, Rechunk | Broadcast) or _is_float_sum(node.op):
             pending += reversed(node.inputs)
-        else:
+        elif scaled and (operand := scaled_operand(node)):
+            pending.append(operand)
+        elif node.op != _zero(node.dtype):
             return []
     return terms
+
+
+def scaled_operand(node: Node) -> Node | None:
+    """The one matrix of which `node` is an elementwise function that leaves zeros as they are, if there is one."""
+    if node.ndim != 2 or not isinstance(op := node.op, Elementwise) or op.function not in _SCALES:
+        return None
+    operand, *others = (x for x in node.inputs if x.ndim)
+    is_square = others == [operand] and op.function == "multiply"
+    is_divisor = op.function == "divide" and operand is not node.inputs[0]
+    return None if (others and not is_square) or is_divisor else operand
 
 
 def _is_float_sum(op: Op) -> bool:

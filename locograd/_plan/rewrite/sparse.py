@@ -7,13 +7,11 @@ from collections.abc import Sequence
 
 from locograd._base.chunks import even_sizes, sizes_of
 from locograd._graph import Node, apply
-from locograd._ops.indexing.sparse_rows import Lookup, SparseRows, UpdateRows, coalesced
+from locograd._ops.indexing.sparse_rows import Lookup, SparseRows, UpdateRows, coalesced, scaled_operand
 from locograd._ops.layout import Rechunk, layout_like, rechunk_axis
-from locograd._ops.math.elementwise import Elementwise
 from locograd._ops.reductions.reduce import Reduce
 from locograd._plan.key import Machine
 
-_SCALES = ("multiply", "mul_or_zero", "divide", "negative", "absolute", "square")  # zeros stay zeros
 _SHARDS_IN_BUDGET = 8  # a larger one could not stay resident, and is better spilled in chunks
 
 
@@ -30,11 +28,7 @@ class SparseLowering:
         if isinstance(op, UpdateRows):
             return _in_shards(node, op, self._machine)
         self._has_sparse |= isinstance(op, SparseRows)
-        if self._has_sparse and isinstance(op, Elementwise) and op.function in _SCALES:
-            return _scaled(node)
-        if self._has_sparse and op == Reduce("add", (0, 1)) and (found := coalesced(node.inputs[0])):
-            return layout_like(apply(op, found.values), node.spec)
-        return node
+        return _on_values(node) if self._has_sparse else node
 
 
 def as_sharded(outputs: Sequence[Node]) -> list[Node]:
@@ -61,11 +55,16 @@ def _in_shards(node: Node, op: UpdateRows, machine: Machine) -> Node:
     return layout_like(apply(op, rows, grad, *tables, *others[op.tables :]), spec)
 
 
-def _scaled(node: Node) -> Node:
-    gradient, *factors = (x for x in node.inputs if x.ndim) if node.ndim else node.inputs
-    is_square = factors == [gradient] and node.op.name == "multiply"
-    is_divisor = node.op.name == "divide" and gradient is not node.inputs[0]
-    if (factors and not is_square) or is_divisor or not (found := coalesced(gradient)):
-        return node
-    values = apply(node.op, *(found.values if x is gradient else x for x in node.inputs))
-    return found._replace(values=values).as_table(node.spec)
+def _on_values(node: Node) -> Node:
+    """A scaling, a sum or a test for overflow of a sparse gradient, done on its list of rows."""
+    op = node.op
+    if (gradient := scaled_operand(node)) and (found := coalesced(gradient)):
+        values = apply(op, *(found.values if x is gradient else x for x in node.inputs))
+        return found._replace(values=values).as_table(node.spec)
+    if op == Reduce("add", (0, 1)) and (found := coalesced(node.inputs[0])):
+        return layout_like(apply(op, found.values), node.spec)
+    if op == Reduce("logical_and", (0, 1)):
+        test = node.inputs[0]
+        if test.op.name == "isfinite" and (found := coalesced(test.inputs[0])):
+            return layout_like(apply(op, apply(test.op, found.values)), node.spec)
+    return node

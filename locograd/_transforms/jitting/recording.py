@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from locograd._autodiff.deferred import LONG_SCANS, apply_bundle
@@ -12,6 +13,7 @@ from locograd._autodiff.tracing import Placeholder, is_tracing
 from locograd._graph import Node, topological
 from locograd._graph.form import Form
 from locograd._graph.node import Origin, is_origin_fixed
+from locograd._ops.indexing.sparse_rows import SparseRows
 from locograd._ops.layout import detach
 from locograd._runtime.client.session import current_locales
 from locograd._runtime.common.locales import machine_of
@@ -86,7 +88,9 @@ class Recording:
         if not is_inner:
             JITTED.update(node for node in nodes if node.inputs and not node.owner)
         if is_final:
-            nodes = _computed(nodes, is_state=bool(written))
+            lazy = self._sparse_gradients
+            computed = iter(_computed([x for i, x in enumerate(nodes) if i not in lazy], is_state=bool(written)))
+            nodes = [node if i in lazy else next(computed) for i, node in enumerate(nodes)]
         with TRACING:
             self._give(nodes, everything, len(tensors))
         given = (closure.objects, everything[len(tensors) :])
@@ -94,6 +98,18 @@ class Recording:
             holder = closure.tables[table]
             holder.put(len(holder.holder) if name is ... else name, template(*given))
         return self.result(*given)
+
+    @cached_property
+    def _sparse_gradients(self) -> frozenset[int]:
+        """The outputs that would be whole tables if they were computed. They may have been clipped since."""
+        shapes = {step.form.spec.shape for step in self.steps if isinstance(step.form.op, SparseRows)}
+        first = len(self.tensors) + len(self.grads) + self.draws + len(self.constants)
+        grads = {grad for _, grad in self.new_grads}
+        return frozenset(
+            i
+            for i, (tensor, value, _) in enumerate(self.outputs)
+            if tensor in grads and value >= first and self.steps[value - first].form.spec.shape in shapes
+        )
 
     def _as_one_op(self, values: list[Node]) -> list[Node]:
         assert self.call is not None

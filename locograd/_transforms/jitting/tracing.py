@@ -11,6 +11,7 @@ from locograd._autodiff.tracing import is_tracing
 from locograd._base.modes import ModeScope, call_then_undo
 from locograd._graph import Node, apply, in_recorded_order, topological
 from locograd._graph.bundle import Bundle
+from locograd._ops.indexing.sparse_rows import Lookup
 from locograd._ops.layout import alias
 from locograd._ops.nn.pooling import PoolTake
 from locograd._tensor.random_stream import STREAM
@@ -167,7 +168,9 @@ class _Tracing:
             result=result,
         )
         # The client or the planner looks for these in the graph.
-        if not owners and not any(node.op.is_users or isinstance(node.op, Bundle | PoolTake) for node in inner):
+        if not owners and not any(
+            node.op.is_users or isinstance(node.op, Bundle | Lookup | PoolTake) for node in inner
+        ):
             _add_call(recording, len(inputs) + len(constants))
         return recording
 
