@@ -1,7 +1,9 @@
 """Sparse embeddings: their gradients and updates against NumPy, and plans that do not grow with the table."""
 
+import gc
 import os
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -207,6 +209,16 @@ def test_a_trainer_that_clips(options, client, plans, tmp_path):
     weight = model.table.weight.detach()
     for value in (weight, weight + 0, lg.load(tmp_path / "saved")["table.weight"], weight.to_dask().compute()):
         assert_same(value, expected("SparseAdam", 0.1))
+
+
+def test_a_jitted_trainer_that_is_first_to_use_a_cluster_lets_go_of_its_table(client):
+    model = Hinge()
+    trainer = lg.Trainer(model, optim.SparseAdam(model.parameters()), lg.mean, n_targets=0, progress=False, jit=True)
+    trainer.fit(lg.DataLoader(PAIRS[0], batch_size=12), epochs=1)
+    table = weakref.ref(model.table.weight)
+    del model, trainer
+    gc.collect()
+    assert table() is None
 
 
 def test_what_moves_does_not_depend_on_the_size_of_the_table(client, plans):

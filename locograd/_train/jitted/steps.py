@@ -1,5 +1,6 @@
 """Starts each step of a jitted `Trainer`: as a repeat of the one before if it can, and else from a recording."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -123,7 +124,8 @@ class JittedSteps:
         def call_rule(rule: Callable[[], Any]) -> Any:
             return rules.call(rule, self._closure_now) if self._seen and self._closure_now else rule()
 
-        with ModeScope((rule_caller, call_rule)):
+        # Weakly, for a timer that the step starts on the client's event loop keeps a copy of the context.
+        with ModeScope((rule_caller, weakref.proxy(call_rule))):
             step = start_step(run, batches)
         if CALLS.count != hook_calls:  # a repeat would not call them
             self._seen = None
