@@ -152,14 +152,16 @@ def test_reading_the_loss_of_a_jitted_model_leaves_its_gradient_sparse(never_den
     assert_same(trained(model, before_step=lambda loss: loss.item()), expected("SparseAdam"))
 
 
-def test_a_long_accumulation_stays_sparse(never_dense, monkeypatch):
+@pytest.mark.parametrize("wrap", [lambda f: f, lg.jit])
+def test_a_long_accumulation_stays_sparse_and_flat(wrap, never_dense, monkeypatch):
     monkeypatch.setattr(state, "_DEEPEST_PENDING", 1)
     model = Hinge()
     optimizer = optim.SparseAdam(model.parameters(), lr=0.1)
+    backward = wrap(lambda pairs: (model(pairs).mean() / 8).backward())
     for pairs in PAIRS:
         optimizer.zero_grad()
         for _ in range(8):
-            (model(pairs).mean() / 8).backward()
+            backward(pairs)
         assert len(sparse_terms(model.table.weight.grad._node)) < 16
         optimizer.step()
     assert_same(model.table.weight.detach(), expected("SparseAdam"))

@@ -19,6 +19,7 @@ from locograd._runtime.client.session import current_locales
 from locograd._runtime.common.locales import machine_of
 from locograd._tensor.evaluation import BackwardPass, as_state, evaluate, from_array, with_value
 from locograd._tensor.random_stream import STREAM
+from locograd._tensor.state import limit_depth
 from locograd._tensor.tensor import Tensor
 from locograd._transforms.jitting.closure import Closure
 from locograd._transforms.jitting.templates import Template
@@ -90,7 +91,7 @@ class Recording:
         if is_final:
             lazy = self._sparse_gradients
             computed = iter(_computed([x for i, x in enumerate(nodes) if i not in lazy], is_state=bool(written)))
-            nodes = [node if i in lazy else next(computed) for i, node in enumerate(nodes)]
+            nodes = [limit_depth(x, lazy[i]) if i in lazy else next(computed) for i, x in enumerate(nodes)]
         with TRACING:
             self._give(nodes, everything, len(tensors))
         given = (closure.objects, everything[len(tensors) :])
@@ -100,16 +101,18 @@ class Recording:
         return self.result(*given)
 
     @cached_property
-    def _sparse_gradients(self) -> frozenset[int]:
-        """The outputs that would be whole tables if they were computed. They may have been clipped since."""
+    def _sparse_gradients(self) -> dict[int, int]:
+        """The outputs that would be whole tables if they were computed, even if clipped since, with their depths."""
         shapes = {step.form.spec.shape for step in self.steps if isinstance(step.form.op, SparseRows)}
         first = len(self.tensors) + len(self.grads) + self.draws + len(self.constants)
-        grads = {grad for _, grad in self.new_grads}
-        return frozenset(
-            i
+        grads, depths = {grad for _, grad in self.new_grads}, [1] * first
+        for step in self.steps:
+            depths.append(1 + max((depths[source] for source in step.sources), default=0))
+        return {
+            i: depths[value]
             for i, (tensor, value, _) in enumerate(self.outputs)
             if tensor in grads and value >= first and self.steps[value - first].form.spec.shape in shapes
-        )
+        }
 
     def _as_one_op(self, values: list[Node]) -> list[Node]:
         assert self.call is not None
