@@ -449,3 +449,19 @@ def test_a_call_runs_no_dask_task(client):
         assert_array_equal(f(model, X).compute().shape, (6, 40))
     f(model, X).compute()
     assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) == tasks
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_new_models_weights_are_drawn_once_and_keep_their_values(is_trained):
+    layer = nn.Linear(3, 40, dtype="float64").requires_grad_(is_trained)
+    weight, bias = lg.compute(layer.weight, layer.bias)
+
+    def draws():
+        return any("random_bits" in stage.ops for stage in lg.explain(layer(X)).stages)
+
+    assert draws()
+    with lg.no_grad():
+        assert_allclose(lg.jit(layer)(X).compute(), X @ weight.T + bias)
+    assert not draws()
+    assert_array_equal(layer.weight.compute(), weight)
+    assert layer.weight.requires_grad == is_trained and layer.weight.is_leaf

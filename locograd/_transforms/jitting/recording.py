@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from locograd._autodiff.tracing import Placeholder, is_tracing
 from locograd._graph import Node, topological
 from locograd._graph.form import Form
 from locograd._graph.node import Origin, is_origin_fixed
-from locograd._ops.layout import detach
+from locograd._ops.layout import detach, skip_aliases
 from locograd._runtime.client.session import current_locales
 from locograd._runtime.common.locales import machine_of
 from locograd._tensor.evaluation import BackwardPass, as_state, evaluate, from_array, with_value
@@ -80,6 +80,8 @@ class Recording:
         )
         if is_final and any(isinstance(node.op, Placeholder | Tracer) for node in topological(inputs)):
             is_inner, is_final = True, False
+        if is_final:
+            _cache_values(node for number, node in zip(self.tensors, inputs, strict=False) if tensors[number]._is_state)
         everything = [*tensors, *(object.__new__(kind) for kind, _ in self.made)]
         values = [*inputs, *self.constants]
         nodes = self._as_one_op(values) if self.call and not is_inner else self._op_by_op(values, everything)
@@ -137,8 +139,7 @@ class Recording:
 def _computed(nodes: list[Node], is_state: bool) -> list[Node]:
     """Equal nodes, computed by one message; or `nodes`, if they would fill the memory. A loop of calls stays flat."""
     wanted = list(dict.fromkeys(node for node in nodes if node.payload is None and not node.owner))
-    machine = machine_of(current_locales(allow_cached=True))
-    if sum(n.spec.nbytes / (len(machine.names) if n.spec.is_chunked else 1) for n in wanted) > machine.budget / 4:
+    if not _fits_in_memory(wanted):
         return nodes
     wanted += [node.inputs[0] for node in nodes if node.owner and node.inputs[0].payload is None]
     wanted = list(dict.fromkeys(wanted))
@@ -152,6 +153,21 @@ def _computed(nodes: list[Node], is_state: bool) -> list[Node]:
         if node.owner and node.inputs[0] in known:
             node.inputs, node.depth = (known[node.inputs[0]],), 2
     return [known.get(node, node) for node in nodes]
+
+
+def _cache_values(state: Iterable[Node]) -> None:
+    """Computes lazy parameters and buffers, such as first weights, for all calls. Their graphs can restore them."""
+    values = dict.fromkeys(map(skip_aliases, state))
+    lazy = [node for node in values if node.payload is None and not node.is_known]
+    lazy = [node for node in lazy if not any(each.op.reads_storage for each in topological([node]))]  # it may change
+    if lazy and _fits_in_memory(lazy):
+        for node, dist_array in zip(lazy, evaluate((), lazy)[1], strict=True):
+            node.cached = dist_array
+
+
+def _fits_in_memory(nodes: Sequence[Node]) -> bool:
+    machine = machine_of(current_locales(allow_cached=True))
+    return sum(n.spec.nbytes / (len(machine.names) if n.spec.is_chunked else 1) for n in nodes) <= machine.budget / 4
 
 
 def _is_small(node: Node) -> bool:
