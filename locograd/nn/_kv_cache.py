@@ -6,7 +6,6 @@ from locograd._base.dtypes import BOOL, FLOAT32, INT64
 from locograd._base.errors import ArgumentError, ShapeError, UnsupportedTypeError
 from locograd._functions.creation import arange, zeros
 from locograd._functions.elementwise import where
-from locograd._functions.gather import take
 from locograd._graph import apply
 from locograd._ops.check import assert_where
 from locograd._ops.indexing.gather import Take
@@ -93,11 +92,11 @@ class KVCache(NamedTuple):
         return is_seen & ~self.padding[:, None, None]
 
     def select(self, rows: Any) -> "KVCache":
-        """The cache of these rows of the batch, which may repeat, as the beams of a search do."""
+        """The cache of these rows of the batch, which may repeat, as a search's beams do; or of a mask's rows."""
         rows = Tensor(node_of(rows))
         if rows.ndim != 1:
             raise ShapeError(f"KVCache: rows must have one dimension, not the shape {rows.shape}")
-        keys, values, padding = (take(part, rows, 0) for part in self[:3])
+        keys, values, padding = (part[rows] for part in self[:3])
         return KVCache(keys, values, padding, self.length)
 
 

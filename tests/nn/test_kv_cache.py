@@ -9,8 +9,8 @@ import locograd as lg
 from locograd import nn
 from locograd._graph import Node
 from locograd._plan import plan_for
+from locograd.nn import KVCache
 from locograd.nn import functional as F
-from locograd.nn._kv_cache import KVCache
 from tests.support import assert_same, leftovers
 
 RANDOM = np.random.default_rng(0)
@@ -65,6 +65,13 @@ def test_an_older_cache_stays_valid_and_its_rows_can_be_chosen():
     assert_same(y, block(X[rows, :4], PADDING[rows, :4])[:, 3:].compute())
 
 
+def test_a_mask_selects_the_rows_that_go_on():
+    keys, going = X[:, None], np.array([True, False, True])
+    cache = KVCache.empty(3, 1, 7, 8, dtype="float64").append(keys, keys, PADDING).select(going)
+    assert_same(cache.keys, keys[going])
+    assert_same(cache.padding, PADDING[going])
+
+
 def state_of_a_worker(dask_worker):
     return leftovers(dask_worker)[0], len(dask_worker.data)
 
@@ -72,7 +79,6 @@ def state_of_a_worker(dask_worker):
 @pytest.mark.parametrize("tokens", [12, pytest.param(1200, marks=pytest.mark.large)])
 def test_a_jitted_loop_has_one_plan_and_keeps_one_cache_on_the_workers(client, tokens):
     attention = nn.MultiheadAttention(8, 2, batch_first=True, dtype="float64")
-    attention.load_state_dict({name: value.compute() for name, value in attention.state_dict().items()})
     x, step, outputs, sizes = RANDOM.standard_normal((2, tokens, 8)), lg.jit(attention.step), [], []
     with lg.no_grad():
         cache = attention.init_cache(2, tokens)
