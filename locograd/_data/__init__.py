@@ -5,7 +5,7 @@ expressions for those rows alone. `assignment` says which locale reads what; the
 defines the terms. `grids` cuts rows out of stored grids.
 """
 
-from locograd._data.grids.patches import Patches
+from locograd._data.patches import Patches
 from locograd._data.selection import random_split
 from locograd._data.sequences import Sequences
 

@@ -114,7 +114,13 @@ class DataLoader:
         if not len(self):
             cause = f"drop_last leaves nothing of {self._length} rows" if self._rows else "the dataset is empty"
             raise ArgumentError(f"DataLoader has no batches: {cause}")
-        self._inputs, self._plan = nodes, RowPlan(nodes)
+        self._inputs = nodes
+        self._use_plan(RowPlan(nodes))
+        self._position = (0, 0)  # the epoch and batch that come next
+        self._resumes = False
+
+    def _use_plan(self, plan: RowPlan) -> None:
+        self._plan = plan
         edges = segment_edges(self._plan.order_sources, self._rows)
         self._edges = tuple(edges.tolist())
         segments = Segments.between(edges, self._selection.counts(edges) > 0 if self._selection else None)
@@ -123,8 +129,6 @@ class DataLoader:
         height = self._selection.height(edges) if self._selection else int(np.diff(edges).max())
         height = self._length if self.bucket_by_length else height  # a pool needs many open rows, in any chunks
         self._default_width = default_width(len(segments.starts), height, sum(sizes))
-        self._position = (0, 0)  # the epoch and batch that come next
-        self._resumes = False
 
     @property
     def seed(self) -> int:
@@ -169,7 +173,7 @@ class DataLoader:
         """
         adopted = copy(self)
         adopted._adopt(state)
-        for name in ("indices", "weights", "sequences", "bucket_by_length"):
+        for name in ("indices", "weights", "sequences", "bucket_by_length", "streams_reshapes"):
             if "rows" in state and (name in state) != (name in adopted._ordering()):
                 has, lacks = ("with", "has none") if name in state else ("without", "has them")
                 raise ArgumentError(f"the state is of a loader {has} {name}, and this one {lacks}")
@@ -189,12 +193,18 @@ class DataLoader:
         if ordering.get("shuffle", self.shuffle) == self.shuffle:
             saved = {name: value for name, value in ordering.items() if name not in self._given}
             self._seed, self.lanes = saved.get("seed", self._seed), saved.get("lanes", self.lanes)
+            # The first release, which always had lanes, held every reshape. Its chunks then had no part in the order.
+            was_held = ordering.get("lanes") and "streams_reshapes" not in ordering
+            if was_held and self.shuffle and self._plan.streams_reshapes and ordering.get("rows") in (None, self._rows):
+                self._use_plan(RowPlan(self._inputs, holds_reshapes=True))
 
     def _ordering(self) -> dict[str, Any]:
         options: tuple[str, ...] = ("batch_size", "shuffle", "seed", "lanes", "drop_last")
         chunks = {"stored_chunks": len(self._edges) - 1 if self.shuffle else 0}
         if self.shuffle and self.lanes is None:
             chunks["open_chunks"] = min(DEFAULT_STREAMS * self._default_width, len(self._edges) - 1)
+        if self.shuffle and self._plan.streams_reshapes:
+            chunks["streams_reshapes"] = True
         if self.bucket_by_length:
             options += ("bucket_by_length",)
         return {"rows": self._rows, **{name: getattr(self, name) for name in options}, **chunks, **self._digests()}

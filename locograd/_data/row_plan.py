@@ -11,9 +11,10 @@ import numpy as np
 from locograd._backends.namespace import Array
 from locograd._base.chunks import even_sizes, single_chunk
 from locograd._base.dtypes import INT64
+from locograd._base.errors import ArgumentError
 from locograd._data.assignment import BatchRequest
 from locograd._data.grids.expression import shared_reader
-from locograd._data.grids.readers import check_one_numbering, grid_reader
+from locograd._data.grids.readers import ReshapeReader, differ_in_numbering, grid_reader
 from locograd._data.sources import JoinedReader, RowSource, block_edges, leaves_of, with_leaves
 from locograd._graph import Node, Op, Spec, Window, apply, topological
 from locograd._ops.indexing.gather import Take
@@ -130,16 +131,22 @@ class RowPlan:
     `sources` are what it reads from storage. The chunks of the `order_sources` decide the shuffled order.
     """
 
-    def __init__(self, inputs: Sequence[Node]) -> None:
+    def __init__(self, inputs: Sequence[Node], *, holds_reshapes: bool = False) -> None:
         self._inputs = [_Rows(node, (0, node.shape[0])) for node in inputs]
         held = _held_in_own_chunks(self._inputs)
         needed = topological(self._inputs, lambda rows: () if rows in held else _row_sources(rows))
         self._sources = {rows: None if rows in held else _sources_of(rows) for rows in needed}
-        check_one_numbering(rows.node for rows in needed)
+        if differ_in_numbering(rows.node for rows in needed):
+            raise ArgumentError(
+                "DataLoader pairs its inputs by position, but these come from lg.Patches that number their patches "
+                "differently, as each follows the chunks of its own grid; extract all inputs with one of them"
+            )
         self._prepared: dict[Node, Node] = {}
         self._version: Hashable = None  # of the stored arrays that it was prepared from
         leaves = [rows for rows, sources in self._sources.items() if sources is None and rows.node.spec.size]
         readers = {rows: reader for rows in leaves if (reader := _reader_of(rows.node))}
+        readers = {rows: r for rows, r in readers.items() if not (holds_reshapes and isinstance(r, ReshapeReader))}
+        self.streams_reshapes = any(isinstance(reader, ReshapeReader) for reader in readers.values())
         self.order_sources = self._order_sources(readers)
         self.sources: list[RowSource] = []
         self._stored: dict[_Rows, tuple[int, range | Array]] = {}  # its source, and which of that one's taps

@@ -110,7 +110,8 @@ def test_a_crop_keeps_integers_and_ignores_what_it_cuts_off():
     grid = np.arange(90).reshape(9, 10)
     patches = lg.Patches(lg.tensor(grid, chunks=4), (5, 5), 3)
     assert_same(patches.merge(patches.extract(grid), "crop"), grid)
-    assert_same(patches.merge(patches.extract(grid)), grid.astype("float32"), 1e-6)
+    assert_same(patches.merge(patches.extract(grid)), grid.astype("float64"))
+    assert_same(patches.merge(patches.extract(grid.astype("uint8"))), grid.astype("float32"), 1e-6)
     spoiled = cut(grid, patches).astype(float)
     spoiled[patches.corners[:, 0] > 0, 0] = np.nan
     assert_same(patches.merge(spoiled, "crop"), grid.astype(float))
@@ -123,6 +124,17 @@ def test_patches_with_gaps_have_a_gradient_and_no_merge():
     assert x.grad.tolist() == [1, 1, 0, 0, 0, 0, 0, 1, 1, 0, 1, 1]
     with pytest.raises(ValueError, match="leaves gaps"):
         patches.merge(patches.extract(x))
+
+
+def test_patches_of_other_chunks_are_refused_only_if_their_numbers_differ():
+    grid = np.arange(32.0).reshape(2, 4, 4)
+    every = [lg.Patches(lg.tensor(grid, chunks=c), (2, 2), 1, batch_ndim=1) for c in product((1, 2), *[(1, 2, 4)] * 2)]
+    for a, b in product(every, every):
+        if (a.corners == b.corners).all():
+            assert a.merge(b.extract(grid)).shape == grid.shape
+        else:
+            with pytest.raises(ValueError, match="numbers them differently"):
+                a.merge(b.extract(grid))
 
 
 def test_bad_arguments_are_named():
@@ -139,6 +151,7 @@ def test_bad_arguments_are_named():
         (lambda: patches.merge(patches.extract(x)[..., 1:]), r"of the shape \(18, \.\.\., 4, 4\)"),
         (lambda: patches.merge(patches.extract(x), "max"), "mode must be one of"),
         (lambda: lg.DataLoader(patches.extract(x), other.extract(x) * 2, batch_size=2), "with one of them"),
+        (lambda: other.merge(nn.Conv2d(3, 1, 1)(patches.extract(x).rechunk(5))), "merge them with that one"),
         (lambda: lg.Patches(named, (4, 4)).extract(named.T), "another place or order"),
         (lambda: lg.Patches(named, (4, 4)).extract(named[::-1]), "'y' in another place or order"),
     ]:
@@ -264,6 +277,31 @@ def test_tiles_by_reshape_are_read_from_the_store(monkeypatch, chunks, largest, 
     rows, found = epoch(tiles(x.tensor() + 1, 4), batch_size=50, shuffle=True)
     assert_same(found, tiles(x.values + 1, 4)[rows])
     assert x.reads_a_chunk() <= reads
+
+
+def test_a_state_from_before_reshapes_streamed_keeps_its_order(monkeypatch):
+    """The labels, whose chunks then decided the order, have as many as the reshape has blocks."""
+    x, y = Counted(np.arange(24.0).reshape(3, 8), (1, 8)).tensor(), Counted(np.arange(12), (5,)).tensor()
+
+    def loader(**options):
+        return lg.DataLoader(x.reshape(12, 2), y, batch_size=4, shuffle=True, **options)
+
+    def rest(state):
+        (resumed := loader()).load_state_dict(state)
+        assert resumed.state_dict() == state
+        return [row for values, _ in resumed for row in values[:, 0].tolist()]
+
+    def begun():
+        batches = iter(first := loader(seed=0, lanes=32))
+        next(batches)
+        return first.state_dict(), [row for values, _ in batches for row in values[:, 0].tolist()]
+
+    held = begun()
+    monkeypatch.setattr(readers, "_LARGEST_HELD", 0)
+    streamed = begun()
+    assert held[0]["stored_chunks"] == streamed[0]["stored_chunks"] and held[1] != streamed[1]
+    for state, rows in (held, streamed):
+        assert rest(state) == rows
 
 
 def field(frame, top, shape):

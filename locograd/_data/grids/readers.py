@@ -20,13 +20,13 @@ from locograd._base.chunks import (
     region_slices,
     sizes_of,
 )
-from locograd._base.errors import ArgumentError
 from locograd._base.ranges import Ranges, pack_chunks, unpack_chunks
 from locograd._data.grids.expression import ExpressionReader
 from locograd._data.grids.pieces import PieceCache
 from locograd._data.sources import SLIVER, CompositeReader
 from locograd._graph import Node
 from locograd._ops.layout import Rechunk
+from locograd._ops.movement.patches.layout import PatchLayout
 from locograd._ops.movement.patches.ops import ExtractPatches
 from locograd._ops.movement.rechunking import boxes, chunk_bytes, refined_sizes
 from locograd._ops.movement.shape import Reshape
@@ -154,13 +154,8 @@ def grid_reader(node: Node) -> CompositeReader | None:
     return ReshapeReader(node, source, reader) if (reader := ExpressionReader(source)).reads_storage else None
 
 
-def check_one_numbering(nodes: Iterable[Node]) -> None:
-    """The same patches are numbered differently by two `Patches` that follow other chunks."""
-    layouts = {node.op.layout for node in nodes if isinstance(node.op, ExtractPatches)}
-    if len({tuple(axis.total for axis in each.axes) for each in layouts}) < len(
-        {tuple(axis.edges for axis in each.axes) for each in layouts}
-    ):
-        raise ArgumentError(
-            "DataLoader pairs its inputs by position, but these come from lg.Patches that number their patches "
-            "differently, as each follows the chunks of its own grid; extract all inputs with one of them"
-        )
+def differ_in_numbering(nodes: Iterable[Node], *layouts: PatchLayout) -> bool:
+    """Whether the same patches have other numbers in two of `nodes` and `layouts`, which follow other chunks."""
+    found = {*layouts, *(node.op.layout for node in nodes if isinstance(node.op, ExtractPatches))}
+    numberings = {(tuple(axis.total for axis in each.axes), each.numbering) for each in found}
+    return len({totals for totals, _ in numberings}) < len(numberings)

@@ -17,7 +17,7 @@ from locograd.callbacks._monitor import MonitorCallback
 # What one call of `fit` trains with, as JSON: its "settings", "loader", "data", "validation" and "length".
 FitCall: TypeAlias = Mapping[str, Any]
 
-_OF_STORES = ("stored_chunks", "open_chunks")
+_OF_STORES = ("stored_chunks", "open_chunks", "streams_reshapes")
 _NUMBER = re.compile(r"(\d+\.?\d*(?:e[-+]?\d+)?)")
 _OF_LENGTH = re.compile(r"scheduler's (?!.*code for)|(epochs|(total|max)_steps)$", re.IGNORECASE)
 _RATE = re.compile(r"the optimizer's lr\b")

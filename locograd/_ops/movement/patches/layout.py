@@ -124,6 +124,12 @@ class PatchLayout:
         """The first axis with several blocks. The patches of a *slab*, one block along it, are consecutive."""
         return next((i for i, count in enumerate(self.block_counts) if count > 1), 0)
 
+    @property
+    def numbering(self) -> tuple[Edges, ...] | None:
+        """The edges of its blocks; or None if they make no difference, and the patches are simply in C order."""
+        first = next((i for i, axis in enumerate(self.axes) if len(axis.edges) <= axis.total), len(self.axes))
+        return tuple(axis.edges for axis in self.axes) if prod(self.block_counts[first + 1 :]) > 1 else None
+
     def split(self, items: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Of an item for each axis of a grid, those of the batch and spatial axes, and those of the channels."""
         stop = len(items) - len(self.size)

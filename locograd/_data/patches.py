@@ -8,7 +8,10 @@ import numpy as np
 from locograd._base.chunks import Chunks, Shape
 from locograd._base.dtypes import FLOAT32, INEXACT, accumulator
 from locograd._base.errors import ArgumentError, ShapeError
-from locograd._graph import apply
+from locograd._data.grids.readers import differ_in_numbering
+from locograd._data.row_plan import same_rows
+from locograd._graph import apply, topological
+from locograd._ops.layout import Rechunk
 from locograd._ops.math.elementwise import cast
 from locograd._ops.movement.patches.layout import PatchLayout
 from locograd._ops.movement.patches.ops import ExtractPatches, MergePatches
@@ -104,7 +107,13 @@ class Patches:
             raise ShapeError(f"Patches: merge takes patches of the shape ({wanted}), not {node.shape}")
         if any(axis.starts(1) > axis.size for axis in self._layout.axes):
             raise ArgumentError(f"Patches: a stride of {self.stride} leaves gaps between patches of size {self.size}")
-        dtype = node.dtype if node.dtype in INEXACT or mode == "crop" else FLOAT32
+        behind = topological([node], lambda each: each.inputs if isinstance(each.op, Rechunk) else same_rows(each))
+        if differ_in_numbering(behind, self._layout):
+            raise ArgumentError(
+                "Patches: these come from an lg.Patches that numbers them differently, as each follows the chunks of "
+                "its own grid; merge them with that one"
+            )
+        dtype = node.dtype if node.dtype in INEXACT or mode == "crop" else np.result_type(node.dtype, FLOAT32)
         wide = accumulator(dtype) if dtype in INEXACT else dtype
         return Tensor(cast(apply(MergePatches(self._layout, mode, self._chunks), cast(node, wide)), dtype))
 
