@@ -15,9 +15,10 @@ import numpy as np
 from locograd._backends.pool import fresh_memory
 
 _SMALLEST = 1 << 20  # bytes: a smaller array is copied sooner than its versions are tracked
-_MOST_CHANGES = 128  # that are remembered
+_MOST_CHANGES = 128  # whose rows are remembered
+_WITH_VALUES = 4  # of those, the latest: to read scattered rows again takes as long as to write them
 # A jitted trainer lets go of the versions of a whole message at once: of up to 32 steps, or of 64 MiB.
-_FEWEST_IDLE, _MOST_IDLE, _IDLE_BYTES = 2, 34, 64 << 20
+_FEWEST_IDLE, _MOST_IDLE, _IDLE_BYTES = 4, 34, 64 << 20
 _LATEST: dict[int, "_History"] = {}  # by the id of each history's latest version. Whoever pops one owns it
 
 
@@ -27,6 +28,7 @@ class _History:
     def __init__(self, nbytes: int) -> None:
         self.number = 0  # of the latest version, from 1
         self.changes: deque[Any] = deque(maxlen=_MOST_CHANGES)
+        self.values: deque[Any] = deque(maxlen=_WITH_VALUES)
         self.idle: deque[tuple[int, memoryview]] = deque(maxlen=min(_FEWEST_IDLE + _IDLE_BYTES // nbytes, _MOST_IDLE))
 
     def copy_of(self, latest: Any) -> tuple[memoryview, Any]:
@@ -37,15 +39,16 @@ class _History:
         result = np.ndarray(latest.shape, latest.dtype, memory)  # its views refer to it, since its base is no array
         missed = list(islice(reversed(self.changes), self.number - number))
         if number and len(missed) == self.number - number and 4 * sum(map(len, missed)) < len(latest):
-            for rows in missed:
-                _put(result, rows, latest.take(rows, 0))
+            for age, rows in reversed(list(enumerate(missed))):
+                _put(result, rows, self.values[~age] if age < len(self.values) else latest.take(rows, 0))
         else:
             result[...] = latest
         return memory, result
 
-    def add(self, version: Any, memory: memoryview, rows: Any) -> None:
+    def add(self, version: Any, memory: memoryview, rows: Any, values: Any) -> None:
         self.number += 1
         self.changes.append(rows)
+        self.values.append(values)
         weakref.finalize(version, self._retire, id(version), self.number, memory).atexit = False
         _LATEST[id(version)] = self
 
@@ -56,7 +59,7 @@ class _History:
 
 
 def with_rows(array: Any, rows: Any, values: Any) -> Any:
-    """A copy of a matrix in which the distinct `rows` are `values`. Nobody may write to it, or change `rows`."""
+    """A copy of a matrix in which the distinct `rows` are `values`. Nobody may write to it, nor to the arguments."""
     if array.nbytes < _SMALLEST:
         _put(result := array.copy(), rows, values)
         return result
@@ -65,7 +68,7 @@ def with_rows(array: Any, rows: Any, values: Any) -> Any:
     history = (_LATEST.pop(id(owner), None) if is_whole else None) or _History(array.nbytes)
     memory, result = history.copy_of(array)
     _put(result, rows, values)
-    history.add(result, memory, rows)
+    history.add(result, memory, rows, values)
     return result
 
 

@@ -30,7 +30,7 @@ from locograd._runtime.transport.rounds import MessageId
 from locograd._runtime.transport.shared_memory import Endpoint
 from locograd._runtime.worker.devices import release_idle_memory, report_gpu
 from locograd._runtime.worker.memory import keep_freed_memory, release_if_short
-from locograd._runtime.worker.migration import ArrayBatch, batches, drain, pull
+from locograd._runtime.worker.migration import ArrayBatch, drain, next_batch, pull
 from locograd._runtime.worker.shuffles import ask_for_page, give_page
 from locograd._runtime.worker.step_executor import StepExecutor
 
@@ -213,12 +213,12 @@ class Service:
         if executor := self.executors.get(group):
             executor.exchange.deliver(MessageId(*name), message)
 
-    def give(self, client: str, names: list[ResidentId]) -> Any:
-        """Returns a batch with the first of `names`, as many as fit; None if one is missing."""
+    def give(self, client: str, names: list[ResidentId], start: int) -> Any:
+        """Returns the `next_batch` of `names`; None if one is missing."""
         held = self.contexts[client].held if client in self.contexts else {}
         if not all(tuple(name) in held for name in names):
             return None
-        return to_serialize(next(batches({(serial, piece): held[serial, piece] for serial, piece in names})))
+        return to_serialize(next_batch({(serial, piece): held[serial, piece] for serial, piece in names}, start))
 
     async def fragments(self, request: PageRequest) -> Any:
         return await give_page(request)
