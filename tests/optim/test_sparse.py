@@ -17,6 +17,7 @@ from locograd._plan.cost import bytes_moved
 from locograd._runtime import dispatch
 from locograd._tensor import state
 from locograd.nn import functional as F
+from tests.runtime.faults import kill
 from tests.support import assert_same, chunked_at_random, random_chunks
 
 ROWS, WIDTH, PADDING = 23, 3, 2
@@ -262,3 +263,16 @@ def test_a_plain_loop_outlasts_a_worker_that_held_a_shard(three):
             os.kill(max(three.run(os.getpid).values()), signal.SIGKILL)
 
     assert_same(trained(Hinge(), before_step=kill_once), expected("SparseAdam"))
+
+
+@pytest.mark.large
+@pytest.mark.filterwarnings("ignore:a worker was lost")
+def test_a_replica_of_large_shards_outlasts_a_worker(three):
+    table = np.random.default_rng(0).standard_normal((500_000, 64), "float32")
+    model = Hinge(table)
+    trainer = lg.Trainer(model, optim.SparseAdam(model.parameters(), lr=0.1), lg.mean, n_targets=0, progress=False)
+    trainer.fit(lg.DataLoader(lg.tensor(PAIRS.reshape(-1, 2) * 20_000), batch_size=12), epochs=1)
+    before = model.table.weight.compute()
+    kill(three, lg.locales()[1])
+    assert not np.array_equal(before, table)
+    assert np.array_equal(model.table.weight.compute(), before)
