@@ -1,5 +1,7 @@
 """Interpolation along a chunked axis gives what it does along a whole one, where other ops do it."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -41,3 +43,16 @@ def test_vmap_of_a_chunked_axis():
 def test_chunks_grow_at_most_twice_as_long():
     result = F.interpolate(lg.zeros((1, 1, 1 << 30), chunks=1 << 20), scale_factor=6, mode="linear")
     assert set(result.chunks[2]) == {2 << 20}
+
+
+def test_the_gradient_of_a_long_signal_needs_no_room_for_all_its_terms():
+    x = lg.zeros((1, 1, 1 << 16), chunks=1 << 15).requires_grad_()
+    result = F.interpolate(x, scale_factor=8, mode="linear")
+    result.backward(lg.ones_like(result))
+    tracemalloc.start()
+    try:
+        gradient, peak = x.grad.compute(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_same(gradient, np.full(x.shape, 8.0))
+    assert peak < 4 * result.nbytes

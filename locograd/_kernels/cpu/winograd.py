@@ -24,9 +24,7 @@ from locograd._kernels.cpu.simd.values import VECTOR_BYTES
 from locograd._ops.nn.sliding import Sliding
 
 _TILES = 48  # at a time: whole blocks of rows, whose planes stay in L2
-_MOST_TILES = (
-    256 * _TILES
-)  # of all slices, that are added in their own precision, before their sum joins one in float64
+_MOST_TILES = 256 * _TILES  # of all slices, that are added in their own precision, before their sum joins a float64 one
 _PLANES = 16
 _FEWEST_TILES = 128  # that repay transforming the weights
 _MOST_PRODUCTS = 6  # for each pixel, with the tiles that overhang the image; the direct way takes 9

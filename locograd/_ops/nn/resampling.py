@@ -1,7 +1,7 @@
 """Linear and cubic interpolation along a chunked axis, and its adjoint. A chunk needs only a halo of its neighbours."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from locograd._graph import Node, Op, Place, Signature, Spec, Window, apply
 from locograd._ops.blocks import Bounds, replace_at
 
 _CUBIC_SLOPE = -0.75  # of Keys' kernel at a distance of one
+_WEIGHTS_AT_ONCE = 1 << 14  # those of all terms would be many times the size of a long signal's chunk
 
 
 def cubic_weights(tap: int, d: Any) -> Any:
@@ -93,17 +94,20 @@ class Resample(Op):
             result += (xp.where(weights != 0, term, 0) if self.skips_zeros else term) * weights
         return result
 
-    def terms(self, xp: Any, own: Array) -> Iterable[tuple[Array, Array]]:
+    def terms(self, xp: Any, own: Array) -> Iterator[tuple[Array, Array]]:
         """For each term of the results at `own`, its index in the input and its weight. An index may lie beyond."""
         sampling = self.sampling
         if not self.adjoint:
-            return sampling.taps(xp, own)
+            yield from sampling.taps(xp, own)
+            return
         first = xp.maximum(xp.floor(sampling.sample(own.astype(FLOAT64) - sampling.radius)), 0).astype(INT64)
         most = math.ceil(2 * sampling.radius * sampling.spacing[1] / sampling.spacing[0]) + 1
-        samples = first + xp.arange(most)[:, None]
-        shares = (xp.where(indices == own, weights, 0) for indices, weights in sampling.taps(xp, samples))
-        totals: Array = xp.where(samples < sampling.count, sum(shares), 0)
-        return ((samples[k], totals[k]) for k in range(most))
+        step = max(1, _WEIGHTS_AT_ONCE // max(1, len(own)))
+        for start in range(0, most, step):
+            samples = first + xp.arange(start, min(start + step, most))[:, None]
+            shares = (xp.where(indices == own, weights, 0) for indices, weights in sampling.taps(xp, samples))
+            totals: Array = xp.where(samples < sampling.count, sum(shares), 0)
+            yield from ((samples[k], totals[k]) for k in range(len(samples)))
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
         return (apply(Resample(self.axis, self.sampling, True, x.spec.chunks[self.axis], not self.adjoint), grad),)
