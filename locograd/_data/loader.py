@@ -1,5 +1,6 @@
 """`DataLoader`, and the batches of one of its epochs."""
 
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -123,6 +124,7 @@ class DataLoader:
         self._plan = plan
         edges = segment_edges(self._plan.order_sources, self._rows)
         self._edges = tuple(edges.tolist())
+        self._edges_digest = f"{zlib.crc32(edges.astype('<i8').tobytes()):08x}"
         segments = Segments.between(edges, self._selection.counts(edges) > 0 if self._selection else None)
         regions = (source.regions(segments) for source in self._plan.sources)
         sizes = (int((b - a).max()) * s.row_bytes for s, (a, b) in zip(self._plan.sources, regions, strict=True))
@@ -177,6 +179,7 @@ class DataLoader:
             if "rows" in state and (name in state) != (name in adopted._ordering()):
                 has, lacks = ("with", "has none") if name in state else ("without", "has them")
                 raise ArgumentError(f"the state is of a loader {has} {name}, and this one {lacks}")
+        state = {"chunk_edges": adopted._edges_digest, **state}  # the first release did not save them
         if missing := [name for name in adopted.state_dict() if name not in state]:
             raise ArgumentError(f"this is not the state of a DataLoader: it lacks {', '.join(missing)}")
         for name, value in adopted._ordering().items():
@@ -200,7 +203,9 @@ class DataLoader:
 
     def _ordering(self) -> dict[str, Any]:
         options: tuple[str, ...] = ("batch_size", "shuffle", "seed", "lanes", "drop_last")
-        chunks = {"stored_chunks": len(self._edges) - 1 if self.shuffle else 0}
+        chunks: dict[str, Any] = {"stored_chunks": len(self._edges) - 1 if self.shuffle else 0}
+        if self.shuffle:
+            chunks["chunk_edges"] = self._edges_digest
         if self.shuffle and self.lanes is None:
             chunks["open_chunks"] = min(DEFAULT_STREAMS * self._default_width, len(self._edges) - 1)
         if self.shuffle and self._plan.streams_reshapes:

@@ -227,3 +227,12 @@ def test_a_sample_of_rows_reads_only_their_chunks(several_locales, locales):
     (rows,) = lg.DataLoader(file.tensor(), batch_size=64, shuffle=True)._sample(np.array([0, 333, 334, 999]))
     assert rows.compute()[:, 0].tolist() == [0, 333, 334, 999]
     assert set(file.reads) == {0, 33, 99}
+
+
+def test_a_state_is_refused_by_as_many_chunks_with_other_edges(tmp_path):
+    def loader(rows):
+        lg.arange(20, chunks=rows).to_zarr(tmp_path / str(rows))
+        return lg.DataLoader(lg.from_zarr(tmp_path / str(rows)), batch_size=4, shuffle=True, seed=0)
+
+    with pytest.raises(ValueError, match="chunk_edges"):
+        loader(6).load_state_dict(loader(5).state_dict())

@@ -17,7 +17,7 @@ from locograd.callbacks._monitor import MonitorCallback
 # What one call of `fit` trains with, as JSON: its "settings", "loader", "data", "validation" and "length".
 FitCall: TypeAlias = Mapping[str, Any]
 
-_OF_STORES = ("stored_chunks", "open_chunks", "streams_reshapes")
+_OF_STORES = ("stored_chunks", "chunk_edges", "open_chunks", "streams_reshapes")
 _NUMBER = re.compile(r"(\d+\.?\d*(?:e[-+]?\d+)?)")
 _OF_LENGTH = re.compile(r"scheduler's (?!.*code for)|(epochs|(total|max)_steps)$", re.IGNORECASE)
 _RATE = re.compile(r"the optimizer's lr\b")
@@ -135,6 +135,7 @@ def call_differences(saved: FitCall, own: FitCall, loader: Loader, in_epoch: boo
         adopted._adopt(saved["loader"])
         # Within an epoch, other stored chunks would give another order, which repeats some rows and misses others.
         ignored = [*_OF_STORES * (not in_epoch), *("seed", "lanes") * (not loader.shuffle)]
+        ignored += ["chunk_edges"] * ("chunk_edges" not in saved["loader"])
         orders = (saved["loader"], adopted._ordering())
         found |= differences(*({f"the loader's {k}": v for k, v in o.items() if k not in ignored} for o in orders))
     return found
