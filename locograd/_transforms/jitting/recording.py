@@ -17,6 +17,7 @@ from locograd._ops.indexing.sparse_rows import SparseRows
 from locograd._ops.layout import detach, skip_aliases
 from locograd._runtime.client.session import current_locales
 from locograd._runtime.common.locales import machine_of
+from locograd._runtime.dispatch import start
 from locograd._tensor.evaluation import BackwardPass, as_state, evaluate, from_array, with_value
 from locograd._tensor.random_stream import STREAM
 from locograd._tensor.state import limit_depth
@@ -180,7 +181,9 @@ def _cache_values(state: Iterable[Node]) -> None:
     lazy = [node for node in values if node.payload is None and not node.is_known]
     lazy = [node for node in lazy if not any(each.op.reads_storage for each in topological([node]))]  # it may change
     if lazy and _fits_in_memory(lazy):
-        for node, dist_array in zip(lazy, evaluate((), lazy)[1], strict=True):
+        execution = start((), lazy, repeated=True)  # resident, like the calls that take them
+        execution.wait()
+        for node, dist_array in zip(lazy, execution.kept, strict=True):
             node.cached = dist_array
 
 
