@@ -43,6 +43,7 @@ class ExtractPatches(Op):
     layout: PatchLayout
     mode: str | None = None
     positional = True
+    waits = True  # it indexes by positions from the host, so it is kept out of CUDA graphs
 
     def signature(self, x: Spec) -> Signature:
         layout, (_, channels) = self.layout, self.layout.split(x.shape)
@@ -83,7 +84,7 @@ class MergePatches(Op):
     layout: PatchLayout
     mode: str | None
     chunks: Chunks
-    positional = fixed_chunks = True
+    positional = fixed_chunks = waits = True
 
     def signature(self, patches: Spec) -> Signature:
         layout, channels = self.layout, patches.shape[1 : -len(self.layout.size)]
