@@ -20,7 +20,7 @@ from locograd._functions.dispatch.registry import PUBLIC_NAMES
 from locograd._functions.einstein import *
 from locograd._functions.gather import *
 from locograd._functions.indexing import *
-from locograd._functions.methods import array_methods, standard_methods  # noqa: F401
+from locograd._functions.methods import array_methods, gradient_methods, standard_methods  # noqa: F401
 from locograd._functions.nan_reductions import *
 from locograd._functions.numerics.calculus import *
 from locograd._functions.numerics.histograms import *

@@ -6,30 +6,25 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from locograd._autodiff.guards import refuse_lost_gradient
-from locograd._autodiff.hooks import HOOKED, Hooks, RemovableHandle, any_hooks, has_hooks, to_call
-from locograd._autodiff.jitted import Tracer, TracerError, jit_trace, refuse_unseen
-from locograd._autodiff.reverse import tracked_inputs
-from locograd._autodiff.sparse import leaf_gradients
+from locograd._autodiff.hooks import Hooks, RemovableHandle
+from locograd._autodiff.jitted import jit_trace, refuse_unseen
 from locograd._autodiff.tracing import depends_on_placeholder, is_tracing
 from locograd._base.chunks import Chunks, Shape, as_axis, as_chunks
-from locograd._base.dtypes import COMPLEXES, FLOAT64, INEXACT, INT64, DType, as_dtype
+from locograd._base.dtypes import FLOAT64, INEXACT, INT64, DType, as_dtype
 from locograd._base.errors import ArgumentError, GradientError, ShapeError, UnsupportedTypeError
 from locograd._base.scipy_callers import is_called_by_sparse_product
-from locograd._graph import Node, Spec, grad_mode, keeping_origin, topological
+from locograd._graph import Node, Spec, grad_mode, keeping_origin
 from locograd._ops.layout import alias, detach, layout_like, with_layout
-from locograd._ops.math.elementwise import Operand, add, call, cast, conj, subtract, where
-from locograd._ops.math.half_precision import before_rounding
+from locograd._ops.math.elementwise import Operand, add, call, cast, subtract, where
 from locograd._ops.movement.shape import reshape
 from locograd._ops.movement.slicing import concatenate
 from locograd._tensor import graph_view
-from locograd._tensor.evaluation import BackwardPass, copy_losses, evaluate, from_array, persist_nodes
-from locograd._tensor.hooks import as_seen, check_hook, hooks_of_result, refuse_hooks_if_traced
+from locograd._tensor.evaluation import evaluate, from_array, persist_nodes
 from locograd._tensor.host_arrays import check_conversion, copy_to_host
 from locograd._tensor.labels import align_all
 from locograd._tensor.placement import Locale, LocaleChoice, locale_names, node_locales
@@ -250,99 +245,10 @@ class Tensor:
             raise ShapeError(f"a gradient of shape {shape_of(value)} does not fit a tensor of shape {self.shape}")
         self._grad = None if value is None else Tensor(self._fit(detach(node_of(value))))
 
-    def backward(self, grad: Any = None, retain_graph: bool | None = None) -> None:
-        """Add this tensor's gradient to `grad` of the leaves it depends on. Nothing is computed yet.
-
-        Parameters
-        ----------
-        grad : array_like, optional
-            The gradient of the final loss in this tensor. A real tensor of one element needs none.
-        retain_graph : bool, optional
-            Keep the graph after an optimizer's step, which otherwise replaces a loss by its value.
-        """
-        node = self._node
-        if not node.tracked:
-            raise GradientError("this tensor depends on nothing that requires a gradient")
-        if grad is None and self.size != 1:
-            raise ShapeError(f"backward: a tensor of shape {self.shape} is no scalar; reduce it, or pass grad")
-        if grad is None and self.dtype in COMPLEXES:
-            raise GradientError(f"backward: a loss is real, not {self.dtype}; take its real or abs(), or pass grad")
-        if grad is not None and shape_of(grad) != self.shape:
-            raise ShapeError(f"backward: grad has shape {shape_of(grad)}, but the tensor has {self.shape}")
-        refuse_lost_gradient(node, "backward()", "Take the inner gradient with lg.grad, which nests")
-        root, losses = copy_losses(node)
-        behind = topological([root], tracked_inputs)
-        unshared = []
-        if any_hooks(losses):  # hooks know their own nodes. With any, the pass is recorded at once, and needs no copies
-            behind, unshared = topological([node], tracked_inputs), [loss for loss in losses if not loss.shared]
-        leaves = _leaves_among(behind)
-        seed = None if grad is None else self._fit(detach(node_of(grad)))
-        others = list(filter(has_hooks, behind)) if HOOKED else []  # their leaves may be gone
-        gradients, computed = leaf_gradients(behind, seed, list(leaves), others)
-        BackwardPass(losses, computed)
-        for loss in losses:
-            loss.shared = bool(retain_graph) or (loss.shared and loss not in unshared)
-        hooked: dict[Tensor, Node] = {}
-        for leaf, gradient in zip(leaves.values(), gradients, strict=True):
-            if leaf._hooks is None:
-                leaf._accumulate(gradient)
-            else:  # a leaf that changed during the forward pass has several nodes
-                hooked[leaf] = add(hooked[leaf], gradient) if leaf in hooked else gradient
-        if hooked:
-            with keeping_origin(track=False):
-                _accumulate_with_hooks(hooked)
-
-    def _accumulate(self, gradient: Node) -> None:
-        total = self._fit(gradient)
-        if (earlier := self.grad) is not None:
-            both = add(before_rounding(earlier._node), before_rounding(total))
-            total = self._fit(limit_depth(both, beyond=total.depth))
-        self._grad = Tensor(total)
-
-    def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
-        """Call ``hook(grad)`` in each backward pass. What it returns, unless None, replaces this tensor's gradient.
-
-        The gradient is lazy, like any tensor. The result has a ``remove()``.
-
-        Examples
-        --------
-        >>> x = lg.tensor([1.0, 2.0], requires_grad=True)
-        >>> handle = x.register_hook(lambda grad: grad.clip(-3, 3))
-        >>> (x * x).sum().backward()
-        >>> x.grad.tolist()
-        [2.0, 3.0]
-        """
-        check_hook(hook)
-        return self._hooks_to_add_to().add(hook if self.is_leaf else partial(_call_on_result, hook))
-
-    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
-        """Call ``hook(tensor)`` whenever `backward` has added to this leaf's `grad`."""
-        check_hook(hook)
-        if not self.is_leaf:
-            raise GradientError("only a leaf accumulates a gradient; use register_hook on a result")
-        return self._hooks_to_add_to().add(hook, watches=True)
-
-    def retain_grad(self) -> None:
-        """Have `backward` add to `grad` of this tensor too, though it is no leaf."""
-        hooks = self._hooks_to_add_to()
-        if not self.is_leaf:
-            hooks.watching[id(self)] = partial(_retain, weakref.ref(self))
-            self._hooks = hooks
-
     @property
     def retains_grad(self) -> bool:
         """Whether it is no leaf, and `retain_grad` was called."""
         return not self.is_leaf and self._hooks is not None
-
-    def _hooks_to_add_to(self) -> Hooks:
-        if not self.requires_grad:
-            raise GradientError("this tensor requires no gradient, so it has none to hook or to retain")
-        if not self.is_leaf:
-            return hooks_of_result(self._node)
-        refuse_hooks_if_traced()
-        if self._hooks is None:
-            self._hooks = Hooks()
-        return self._hooks
 
     def detach(self, copy: bool = False, keep_grad: bool = False) -> Tensor:
         """The same value, through which no gradient flows.
@@ -506,6 +412,10 @@ class Tensor:
         def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]: ...
         def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any: ...
         def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any: ...
+        def backward(self, grad: Any = None, retain_graph: bool | None = None) -> None: ...
+        def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle: ...
+        def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle: ...
+        def retain_grad(self) -> None: ...
         def sort(self, axis: int = -1, **options: Any) -> None: ...
         def fill(self, value: Any) -> None: ...
         def copy_(self, source: Any) -> Self: ...
@@ -549,67 +459,9 @@ def tensor_method(function: _Function) -> _Function:
     return function
 
 
-def _leaves_among(nodes: Sequence[Node]) -> dict[Node, Tensor]:
-    leaves = {}
-    for node in nodes:
-        if node.owner is not None:
-            leaf = node.owner()
-            if leaf is not None and leaf.requires_grad and leaf.shape == node.shape:
-                leaves[node] = leaf
-        elif isinstance(node.op, Tracer):
-            raise TracerError(
-                "backward() in a jitted function cannot reach what its arguments were computed from; call it on the "
-                "function's result, or pass leaves"
-            )
-        elif not node.inputs:
-            raise GradientError("an optimizer step has dropped this loss's graph; record the loss again")
-        else:
-            node.shared = True
-    return leaves
-
-
 def with_own_gradient(node: Node) -> Node:
     """An equal node, so that a hook on a copy or a view sees only what flows through that."""
     return alias(node, tracked=True) if node.tracked and grad_mode.get() else node
-
-
-def replacement_for(gradient: Node, given: Any) -> Node:
-    """What a hook gave in place of `gradient`, in its dtype and chunks."""
-    if (node := node_of(given)).shape != gradient.shape:
-        raise ShapeError(f"a hook gave a gradient of shape {node.shape} for a tensor of shape {gradient.shape}")
-    return layout_like(convert(node, gradient.dtype), gradient.spec)
-
-
-def _after_hook(hook: Callable[[Tensor], Any], gradient: Node) -> Node:
-    handle = Tensor(gradient)  # which the hook may change in place
-    result = hook(handle)
-    return replacement_for(gradient, handle if result is None else result)
-
-
-def _call_on_result(hook: Callable[[Tensor], Any], node: Node, grads: dict[Node, Node]) -> None:
-    seen = as_seen(grads[node], node)
-    if (new := _after_hook(hook, seen)) is not seen:
-        grads[node] = conj(new)
-
-
-def _retain(reference: Callable[[], Tensor | None], node: Node, grads: dict[Node, Node]) -> None:
-    if (tensor := reference()) is not None:
-        tensor._accumulate(detach(as_seen(grads[node], node)))
-
-
-def _accumulate_with_hooks(gradients: dict[Tensor, Node]) -> None:
-    owned = [(leaf, leaf._hooks) for leaf in gradients if leaf._hooks]
-    if owned:
-        refuse_hooks_if_traced()
-    for leaf, hooks in owned:
-        for hook in to_call(hooks.replacing):
-            gradients[leaf] = _after_hook(hook, leaf._fit(gradients[leaf]))
-    for leaf, gradient in gradients.items():
-        leaf._accumulate(gradient)
-    for leaf, hooks in owned:
-        for hook in to_call(hooks.watching):
-            if hook(leaf) is not None:
-                raise GradientError("a post-accumulate hook must return None; it may change the tensor's grad")
 
 
 def convert(node: Node, dtype: DType) -> Node:

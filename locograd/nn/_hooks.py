@@ -8,10 +8,11 @@ from typing import Any
 from locograd._autodiff.hooks import RemovableHandle
 from locograd._base.errors import GradientError
 from locograd._functions.creation import zeros_like
+from locograd._functions.methods.gradient_methods import replacement_for
 from locograd._graph import Node, grad_mode
 from locograd._ops.math.elementwise import conj
 from locograd._tensor.hooks import as_seen, check_hook, hooks_of_result
-from locograd._tensor.tensor import Tensor, replacement_for, with_own_gradient
+from locograd._tensor.tensor import Tensor, with_own_gradient
 
 
 class Hook(RemovableHandle):

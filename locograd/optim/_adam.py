@@ -7,16 +7,14 @@ from typing import Any
 from locograd._functions.elementwise import maximum, sqrt
 from locograd._tensor.tensor import Tensor
 from locograd.optim._optimizer import Optimizer, check_hints
-from locograd.optim._rules import Rule
+from locograd.optim._rules import DescentRule, Rule
 
 
 @dataclass(frozen=True)
-class _AdamRule(Rule):
+class _AdamRule(DescentRule):
     """The update of Adam, AdamW and RAdam, which differ only in the numbers that they give it."""
 
-    adds_decay: bool  # to the gradient, rather than shrinking the parameter
     amsgrad: bool
-    maximize: bool
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -24,8 +22,7 @@ class _AdamRule(Rule):
 
     def update(self, parameter: Tensor, grad: Tensor, mean: Tensor, square: Tensor, *rest: Tensor) -> Sequence[Tensor]:
         *peak, decay, shrink, share1, beta2, share2, correction, eps, rate = rest
-        grad = -grad if self.maximize else grad
-        grad = grad + decay * parameter if self.adds_decay else grad
+        grad = self.gradient(parameter, grad, decay)
         mean = mean + share1 * (grad - mean)
         square = beta2 * square + share2 * grad * grad
         peak = [maximum(peak[0], square)] if self.amsgrad else []
@@ -37,7 +34,7 @@ def _adam_rule(options: Mapping[str, Any], amsgrad: bool) -> tuple[Rule, tuple[f
     """The rule, and those of its numbers that do not depend on the step."""
     decay, decoupled, (beta1, beta2) = options["weight_decay"], options["decoupled_weight_decay"], options["betas"]
     shrink = 1 - options["lr"] * decay if decoupled else 1
-    rule = _AdamRule(bool(decay) and not decoupled, amsgrad, options["maximize"])
+    rule = _AdamRule(bool(decay) and not decoupled, options["maximize"], amsgrad)
     return rule, (decay, shrink, 1 - beta1, beta2, 1 - beta2)
 
 

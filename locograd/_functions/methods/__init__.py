@@ -1,1 +1,1 @@
-"""The other ways to the functions: a tensor's methods and operators (`array_methods.py`), and NumPy's hooks."""
+"""A tensor's methods and operators (`array_methods.py`), its `backward` (`gradient_methods.py`), and NumPy's hooks."""

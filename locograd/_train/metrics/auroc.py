@@ -17,7 +17,8 @@ from locograd._ops.layout import with_layout
 from locograd._tensor.evaluation import evaluate
 from locograd._tensor.tensor import Tensor, node_of
 from locograd._train.metrics.base import TotalsMetric
-from locograd._train.metrics.labels import check_average, class_ids, pair_up, yes_or_no
+from locograd._train.metrics.labels import class_ids, pair_up, yes_or_no
+from locograd.nn._arguments import check_choice
 
 _MOST_BUFFERED, _LARGEST_BUFFER = 64, 1 << 18  # batches, and elements: each step copies the buffer
 _LARGEST_CHUNK = 1 << 20  # elements
@@ -53,7 +54,7 @@ class AUROC(TotalsMetric):
     def __init__(
         self, average: str = "macro", *, axis: int = 1, ignore_index: int = -100, name: str | None = None
     ) -> None:
-        check_average("AUROC", average, ("macro", "weighted", "micro"))
+        check_choice("AUROC: average", average, ("macro", "weighted", "micro"))
         self.average, self.axis, self.ignore_index = average, axis, ignore_index
         super().__init__(name)
 

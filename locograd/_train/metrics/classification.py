@@ -15,7 +15,8 @@ from locograd._functions.elementwise import where
 from locograd._functions.numerics.segments import segment_sum
 from locograd._tensor.tensor import Tensor, node_of
 from locograd._train.metrics.base import Metric, TotalsMetric
-from locograd._train.metrics.labels import check_average, class_ids, class_labels, is_counted, pair_up, yes_or_no
+from locograd._train.metrics.labels import class_ids, class_labels, is_counted, pair_up, yes_or_no
+from locograd.nn._arguments import check_choice
 
 
 class Accuracy(Metric):
@@ -116,7 +117,7 @@ class _CountsByClass(TotalsMetric):
         ignore_index: int = -100,
         name: str | None = None,
     ) -> None:
-        check_average(type(self).__name__, average, ("binary", "micro", "macro", "weighted"))
+        check_choice(f"{type(self).__name__}: average", average, ("binary", "micro", "macro", "weighted"))
         self.average, self.axis, self.threshold, self.ignore_index = average, axis, threshold, ignore_index
         super().__init__(name)
 

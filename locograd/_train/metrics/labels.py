@@ -1,18 +1,11 @@
 """Checks and reads the labels that a metric is given. `kind` names the metric in an error."""
 
-from collections.abc import Sequence
-
 from locograd._base.chunks import as_axis
 from locograd._base.dtypes import INT64
-from locograd._base.errors import ArgumentError, ShapeError
+from locograd._base.errors import ShapeError
 from locograd._functions.arranging.operands import required
 from locograd._functions.elementwise import floor, isnan, where
 from locograd._tensor.tensor import Tensor
-
-
-def check_average(kind: str, average: str, known: Sequence[str]) -> None:
-    if average not in known:
-        raise ArgumentError(f"{kind}: average is one of {', '.join(map(repr, known))}, not {average!r}")
 
 
 def pair_up(output: Tensor, target: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Layers that put patches, or pooled maxima, back in their places."""
+"""Layers that take patches of images, and that put them, or pooled maxima, back in their places."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar

@@ -11,6 +11,7 @@ from locograd._functions.numerics.scatter import Scatter
 from locograd._functions.padding import pad
 from locograd._graph import apply
 from locograd._ops.indexing.gather import ScatterAdd, Take
+from locograd._ops.nn.sliding import window_count
 from locograd._ops.sources import iota
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.nn._arguments import Size, as_batch, as_pair, as_sizes, to_working_dtype
@@ -24,9 +25,9 @@ def _patch_positions(
     margins, steps = as_pair(f"{name}: padding", padding, 0), as_pair(f"{name}: stride", stride)
     positions = []
     for length, size, gap, margin, step in zip(lengths, kernel, gaps, margins, steps, strict=True):
-        if (room := length + 2 * margin - gap * (size - 1) - 1) < 0:
+        if (count := window_count(length, gap * (size - 1) + 1, step, margin)) < 1:
             raise ShapeError(f"{name}: a kernel of {kernel} has 0 places in {tuple(lengths)}")
-        positions.append(Tensor(iota(size))[:, None] * gap + Tensor(iota(room // step + 1)) * step)
+        positions.append(Tensor(iota(size))[:, None] * gap + Tensor(iota(count)) * step)
     rows, columns = positions
     flat = rows[:, None, :, None] * (lengths[1] + 2 * margins[1]) + columns[:, None, :]
     return flat.reshape(prod(kernel), -1), margins
