@@ -194,18 +194,6 @@ def test_a_source_that_is_written_between_two_pages_repeats_no_other():
     assert [page.sources for page in pages] == [[2]]
 
 
-def test_the_next_targets_fragments_are_read_ahead_once(monkeypatch):
-    asked, file, rows = [], store._File(), 1 << 12
-    monkeypatch.setattr(store, "_LARGEST_BLOCK", 2 * rows * 8)
-    monkeypatch.setattr(os, "POSIX_FADV_WILLNEED", 3, raising=False)
-    monkeypatch.setattr(os, "posix_fadvise", lambda _, start, *rest: asked.append(start // (rows * 8)), raising=False)
-    for source in range(2):
-        file.write(source, [(np.full(8, rows), (np.arange(8 * rows),))])
-    for target in range(3):
-        file.page(target, 0, 1 << 20)
-    assert asked == [2, 10, 4, 12]  # in fragments, of which each source has eight
-
-
 def test_a_missing_source_of_uneven_chunks_is_an_error(monkeypatch):
     write = store._File.write
     monkeypatch.setattr(store._File, "write", lambda self, i, each: write(self, i, each) if i else list(each))

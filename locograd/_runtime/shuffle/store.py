@@ -9,7 +9,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -22,11 +22,10 @@ from locograd._base.dtypes import DType
 from locograd._base.errors import LocaleLostError, MemoryBudgetError
 from locograd._ops.movement.shuffle import Batch
 from locograd._runtime.common import scratch
+from locograd._runtime.shuffle.page_cache import ReadAhead, WriteBehind
 
 _FRAGMENT = np.dtype([("target", "u4"), ("batch", "u4"), ("start", "i8"), ("rows", "i8")])
 _ROOM = 8  # times its files that a process wants free, for other workers may share the disk
-_READ_AHEAD = 32 << 20  # bytes of the page cache, for each reader
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 16 << 10, 1 << 20
 _HAS_POSITIONED_IO = hasattr(os, "preadv")  # Windows has none, so there threads take turns
 _stores: "weakref.WeakValueDictionary[str, FragmentStore]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -41,26 +40,6 @@ class Page:
     rows: list[int]
     columns: list[Array]  # as bytes
     rest: int | None  # the cursor of the next page, if there is one
-
-
-class _ReadAhead:
-    """Has the system fetch the block behind each fragment that is read: there lie those of the next targets.
-
-    Its own read-ahead waits for a miss, and then a reader would stand still for one fragment after another.
-    """
-
-    def __init__(self, descriptor: int, nbytes: int, streams: int) -> None:
-        self._descriptor = descriptor
-        self._block = min(max(_READ_AHEAD // streams, _SMALLEST_BLOCK), _LARGEST_BLOCK)
-        self._is_asked = np.zeros(nbytes // self._block + 2, bool)
-
-    def behind(self, ends: Array) -> None:
-        blocks = ends // self._block + 1
-        new = np.unique(blocks[~self._is_asked[blocks]])
-        self._is_asked[new] = True
-        with suppress(AttributeError, OSError):  # not every system takes such advice
-            for block in new.tolist():
-                os.posix_fadvise(self._descriptor, block * self._block, self._block, os.POSIX_FADV_WILLNEED)
 
 
 class _File:
@@ -79,7 +58,8 @@ class _File:
         self._batches: list[tuple[int, int, int]] = []  # the source, the offset and the rows of each
         self._unsorted: list[Array] = []
         self._index: tuple[Array, Array, Array] = (np.empty(0, _FRAGMENT), np.empty(0, "u4"), np.empty((0, 3), "i8"))
-        self._read_ahead = _ReadAhead(self._file.fileno(), 0, 1)
+        self._write_behind = WriteBehind(self._file.fileno())
+        self._read_ahead = ReadAhead(self._file.fileno(), 0, 1, 0)
 
     def write(self, source: int, batches: Iterable[Batch]) -> None:
         """A source's fragments appear all at once, and only the first time that it is written."""
@@ -108,6 +88,7 @@ class _File:
                 while len(part):
                     done = self._write_at(part, offset)
                     part, offset = part[done:], offset + done
+            self._write_behind.wrote(offset)
         return start
 
     def _write_at(self, data: Array, offset: int) -> int:
@@ -130,7 +111,8 @@ class _File:
                 batches = np.array(self._batches, np.int64)
                 fragments = fragments[np.lexsort((batches[fragments["batch"], 0], fragments["target"]))]
                 self._index = fragments, fragments["target"].copy(), batches
-                self._read_ahead = _ReadAhead(self._file.fileno(), self.nbytes, len(batches) * len(self._formats))
+                streams = len(batches) * len(self._formats)
+                self._read_ahead = ReadAhead(self._file.fileno(), self.nbytes, streams, self._write_behind.evicted)
             return self._index
 
     def page(self, target: int, cursor: int, nbytes: int) -> Page:
@@ -145,24 +127,27 @@ class _File:
         starts, rows = taken["start"], taken["rows"]
         columns = []
         for width in widths:
-            self._read_ahead.behind(offsets + (starts + rows) * width)
-            columns.append(self._read((offsets + starts * width).tolist(), (rows * width).tolist()))
+            columns.append(self._read(offsets + starts * width, rows * width))
             offsets = offsets + lengths * width
         if self._is_emptied:  # a late write may since have put zeros in their place
             raise _gone()
+        with _reporting_disk_errors():
+            self._write_behind.check()
         rest = int(cursors[skipped + len(taken)]) if len(taken) < len(left) else None
         return Page(formats, sources.tolist(), rows.tolist(), columns, rest)
 
-    def _read(self, offsets: list[int], sizes: list[int]) -> Array:
-        result = HOST.empty((sum(sizes),), np.uint8)
+    def _read(self, offsets: Array, sizes: Array) -> Array:
+        result, read_ahead = HOST.empty((int(sizes.sum()),), np.uint8), self._read_ahead
+        read_ahead.fetch(offsets, offsets + sizes)
         view, start = memoryview(result), 0
         read = partial(os.preadv, self._file.fileno()) if _HAS_POSITIONED_IO else self._seek_and_read
-        for offset, size in zip(offsets, sizes, strict=True):
+        for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
             stop = start + size
             while start < stop:
                 if not (done := read([view[start:stop]], offset)):
                     raise _gone()
                 start, offset = start + done, offset + done
+        read_ahead.evict_passed(offsets, offsets + sizes)
         return result
 
     def empty(self) -> None:

@@ -1,0 +1,105 @@
+"""Steers the system's page cache for a file of fragments, so that a fast disk leaves little of the file in memory.
+
+Left alone, the cache grows to the size of the data. That pushes out other programs' files, and new memory can be slower
+than the disk: a virtual machine's host has to supply each page. All this is advice, and never changes what is read.
+"""
+
+import os
+import threading
+import time
+from contextlib import suppress
+
+import numpy as np
+
+from locograd._backends.namespace import Array
+
+_WRITE_BEHIND = 32 << 20  # bytes that gather before they are flushed
+_FAST_DISK = 500e6  # bytes a second. Reading back from a slower disk would cost more than the memory does
+_GRACE = 0.25  # seconds by which a fast disk may fall behind that
+_READ_AHEAD = 64 << 20  # bytes, for each reader
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 16 << 10, 1 << 20
+_PASSES = 2  # forward and backward. A block that is read more often, like a product's operand, stays in memory
+
+
+def _advise(descriptor: int, start: int, nbytes: int, advice: str) -> None:
+    with suppress(AttributeError, OSError):  # not every system takes advice
+        os.posix_fadvise(descriptor, start, nbytes, getattr(os, f"POSIX_FADV_{advice}"))
+
+
+def _can_evict(descriptor: int) -> bool:
+    """Only from a block device. A network file system has none, and is slow at small reads however fast it writes."""
+    return hasattr(os, "posix_fadvise") and os.major(os.fstat(descriptor).st_dev) != 0
+
+
+class WriteBehind:
+    """Flushes what has been written and evicts it, on a thread of its own, for as long as the disk proves fast."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._is_wanted = _can_evict(descriptor)
+        self._flushing = threading.Lock()
+        self._seconds = 0.0
+        self._error: OSError | None = None
+        self.evicted = 0  # the offset before which nothing is meant to be in memory
+
+    def wrote(self, end: int) -> None:
+        if self._is_wanted and end - self.evicted >= _WRITE_BEHIND and self._flushing.acquire(blocking=False):
+            # A descriptor of its own, since the file may be closed meanwhile.
+            threading.Thread(target=self._flush, args=(os.dup(self._descriptor), end), daemon=True).start()
+
+    def check(self) -> None:
+        """After a failed flush, the system may give other bytes than were written."""
+        if self._error:
+            raise self._error
+
+    def _flush(self, descriptor: int, end: int) -> None:
+        started = time.perf_counter()
+        try:
+            os.fdatasync(descriptor)
+            self._seconds += time.perf_counter() - started
+            self._is_wanted = self._seconds < _GRACE + end / _FAST_DISK
+            if self._is_wanted:
+                _advise(descriptor, 0, end, "DONTNEED")
+                self.evicted = end
+        except OSError as error:
+            self._error, self._is_wanted = error, False
+        finally:
+            os.close(descriptor)
+            self._flushing.release()
+
+
+class ReadAhead:
+    """Readers move through all `streams` of a file at once. Each has its fragments in the order of the targets.
+
+    The system's own read-ahead waits for a miss, and then a reader would stand still for one fragment after another.
+    """
+
+    def __init__(self, descriptor: int, nbytes: int, streams: int, evicted: int) -> None:
+        self._descriptor = descriptor
+        share = min(max(_READ_AHEAD // streams, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        self._block = share - share % _SMALLEST_BLOCK  # only whole pages can be evicted
+        self._is_asked = np.zeros(nbytes // self._block + 2, bool)
+        self._evictions_left = np.zeros(len(self._is_asked), np.int8)
+        self._evictions_left[: evicted // self._block] = _PASSES
+
+    def fetch(self, starts: Array, ends: Array) -> None:
+        """Asks for the blocks of these fragments, and for the one after each.
+
+        A miss would start the system's own read-ahead, whose units are too large to be evicted block by block.
+        """
+        firsts, lasts = starts // self._block, ends // self._block + 1
+        new = ~(self._is_asked[firsts] & self._is_asked[lasts])
+        for first, last in zip(firsts[new].tolist(), lasts[new].tolist(), strict=True):
+            for block in range(first, last + 1):
+                if not self._is_asked[block]:
+                    self._is_asked[block] = True
+                    _advise(self._descriptor, block * self._block, self._block, "WILLNEED")
+
+    def evict_passed(self, starts: Array, ends: Array) -> None:
+        """Evicts the blocks that end within the fragments, which have been read."""
+        firsts, stops = starts // self._block, ends // self._block
+        passed = (firsts < stops) & (self._evictions_left[firsts] > 0)
+        for first, stop in zip(firsts[passed].tolist(), stops[passed].tolist(), strict=True):
+            _advise(self._descriptor, first * self._block, (stop - first) * self._block, "DONTNEED")
+            self._is_asked[first:stop] = False
+            self._evictions_left[first] -= 1
