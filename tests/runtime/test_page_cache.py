@@ -6,12 +6,14 @@ import mmap
 import os
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import locograd as lg
 from locograd._runtime.shuffle import page_cache, store
+from tests.support import eventually
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="this system takes no advice")
 
@@ -85,21 +87,41 @@ def test_a_block_is_evicted_when_passed_but_stays_once_it_is_read_often(advice):
     file = written(2)
     assert advice.evicted == [(0, 8), (0, 16)]
     for expected in ([(0, 2), (8, 10)], [(0, 2), (8, 10)], []):
-        advice.evicted.clear()
+        advice.evicted.clear(), advice.asked.clear()
         read(file, 0)
         assert not advice.evicted
+        assert {(0, 2), (8, 10)} <= set(advice.asked)
         read(file, 1)
         assert advice.evicted == expected
 
 
-def test_nothing_is_evicted_to_a_slow_disk(advice, monkeypatch):
-    flushes = []
+@pytest.mark.parametrize(("rate", "evictions"), [(510e6, 3), (490e6, 0)])
+def test_the_disk_must_take_500_mb_a_second(advice, monkeypatch, rate, evictions):
+    flushes, seconds = [], TARGETS * FRAGMENT / rate
+    monkeypatch.setattr(page_cache, "_GRACE", 0)
     monkeypatch.setattr(os, "fdatasync", flushes.append)
-    monkeypatch.setattr(page_cache, "time", SimpleNamespace(perf_counter=lambda: float(len(flushes))))
+    monkeypatch.setattr(page_cache, "time", SimpleNamespace(perf_counter=lambda: len(flushes) * seconds))
     file = written(3)
-    for target in range(TARGETS):
-        read(file, target)
-    assert len(flushes) == 1
+    assert len(flushes) == max(evictions, 1) and len(advice.evicted) == evictions
+    read(file, 1)
+    assert bool(advice.evicted) == bool(evictions)
+
+
+def test_blocks_are_whole_pages(advice, monkeypatch):
+    monkeypatch.setattr(page_cache, "_READ_AHEAD", 100_000)
+    file, given = written(3), []
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, *span: given.extend(span[:2]))
+    read(file, 1)
+    assert given and not any(nbytes % 4096 for nbytes in given)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [(threading.Thread, "start", RuntimeError("no threads")), (os, "fdatasync", OSError(errno.EINVAL, "no flushes"))],
+)
+def test_a_file_that_cannot_be_flushed_is_read_as_it_is(advice, monkeypatch, owner, name, error):
+    monkeypatch.setattr(owner, name, Mock(side_effect=error))
+    np.testing.assert_array_equal(read(written(2), 1), values(2)[:, 1])
     assert not advice.evicted
 
 
@@ -110,23 +132,22 @@ def test_nothing_is_evicted_to_a_network_file_system(advice, monkeypatch):
 
 
 def test_a_failed_flush_is_an_error_and_not_other_bytes(advice, monkeypatch):
-    def fail(_):
-        raise OSError(errno.EIO, os.strerror(errno.EIO))
-
-    monkeypatch.setattr(os, "fdatasync", fail)
+    monkeypatch.setattr(os, "fdatasync", Mock(side_effect=OSError(errno.EIO, os.strerror(errno.EIO))))
     with pytest.raises(lg.MemoryBudgetError, match=r"cannot keep its fragments.*Input/output error"):
         read(written(2), 0)
     assert not advice.evicted
 
 
-def test_a_flush_that_hangs_holds_up_neither_writers_nor_readers(advice, monkeypatch):
+def test_a_flush_that_hangs_holds_up_nobody_and_its_file_is_closed_after_it(advice, monkeypatch):
     is_released, flushes = threading.Event(), []
     monkeypatch.setattr(os, "fdatasync", lambda descriptor: (is_released.wait(60), flushes.append(descriptor)))
     file = store._File()
     for source, column in enumerate(values(3)):
         file.write(source, [(np.full(TARGETS, ROWS), (column.ravel(),))])
     np.testing.assert_array_equal(read(file, 5), values(3)[:, 5])
-    assert not flushes
+    opened = file._file
+    del file
+    assert not flushes and not opened.closed
     is_released.set()
-    with file._write_behind._flushing:
-        assert len(flushes) == 1
+    eventually(lambda: opened.closed)
+    assert len(flushes) == 1

@@ -4,10 +4,13 @@ Left alone, the cache grows to the size of the data. That pushes out other progr
 than the disk: a virtual machine's host has to supply each page. All this is advice, and never changes what is read.
 """
 
+import errno
 import os
 import threading
 import time
+import weakref
 from contextlib import suppress
+from typing import IO
 
 import numpy as np
 
@@ -32,39 +35,47 @@ def _can_evict(descriptor: int) -> bool:
 
 
 class WriteBehind:
-    """Flushes what has been written and evicts it, on a thread of its own, for as long as the disk proves fast."""
+    """Flushes what has been written and evicts it, on a thread of its own, for as long as the disk proves fast.
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._is_wanted = _can_evict(descriptor)
+    It closes the file, once nothing refers to it.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._descriptor = file.fileno()
+        weakref.finalize(self, file.close)  # only then, or a thread that flushes or reads might find another file
+        self._is_wanted = _can_evict(self._descriptor)
         self._flushing = threading.Lock()
         self._seconds = 0.0
-        self._error: OSError | None = None
+        self._error: tuple[object, ...] = ()
         self.evicted = 0  # the offset before which nothing is meant to be in memory
 
     def wrote(self, end: int) -> None:
         if self._is_wanted and end - self.evicted >= _WRITE_BEHIND and self._flushing.acquire(blocking=False):
-            # A descriptor of its own, since the file may be closed meanwhile.
-            threading.Thread(target=self._flush, args=(os.dup(self._descriptor), end), daemon=True).start()
+            try:
+                threading.Thread(target=self._flush, args=(end,), daemon=True).start()
+            except RuntimeError:  # the process may have no more threads
+                self._is_wanted = False
+                self._flushing.release()
 
     def check(self) -> None:
         """After a failed flush, the system may give other bytes than were written."""
         if self._error:
-            raise self._error
+            raise OSError(*self._error)
 
-    def _flush(self, descriptor: int, end: int) -> None:
+    def _flush(self, end: int) -> None:
         started = time.perf_counter()
         try:
-            os.fdatasync(descriptor)
+            os.fdatasync(self._descriptor)
             self._seconds += time.perf_counter() - started
             self._is_wanted = self._seconds < _GRACE + end / _FAST_DISK
             if self._is_wanted:
-                _advise(descriptor, 0, end, "DONTNEED")
+                _advise(self._descriptor, 0, end, "DONTNEED")
                 self.evicted = end
         except OSError as error:
-            self._error, self._is_wanted = error, False
+            self._is_wanted = False
+            if error.errno != errno.EINVAL:  # which means that this file system cannot flush
+                self._error = error.args  # its traceback would keep the file open
         finally:
-            os.close(descriptor)
             self._flushing.release()
 
 

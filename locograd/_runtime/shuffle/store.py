@@ -49,7 +49,7 @@ class _File:
         with _reporting_disk_errors():
             os.makedirs(scratch.folder(), exist_ok=True)
             self._file = tempfile.TemporaryFile(buffering=0, dir=scratch.folder())  # noqa: SIM115
-        weakref.finalize(self, self._file.close)  # only then, or a thread that is reading might find another file
+        self._write_behind = WriteBehind(self._file)
         self._lock = threading.Lock()
         self.nbytes = 0
         self._is_emptied = False
@@ -58,7 +58,6 @@ class _File:
         self._batches: list[tuple[int, int, int]] = []  # the source, the offset and the rows of each
         self._unsorted: list[Array] = []
         self._index: tuple[Array, Array, Array] = (np.empty(0, _FRAGMENT), np.empty(0, "u4"), np.empty((0, 3), "i8"))
-        self._write_behind = WriteBehind(self._file.fileno())
         self._read_ahead = ReadAhead(self._file.fileno(), 0, 1, 0)
 
     def write(self, source: int, batches: Iterable[Batch]) -> None:
