@@ -22,7 +22,7 @@ from locograd._base.errors import UnsupportedTypeError
 from locograd._graph import Node
 from locograd._io.interop.dask_arrays import from_dask, to_dask
 from locograd._ops.layout import layout_like
-from locograd._runtime.client.distributed_array import join_chunks
+from locograd._runtime.client.distributed_array import DistributedArray, join_chunks
 from locograd._tensor.evaluation import persist_nodes, with_value
 from locograd._tensor.tensor import Tensor, node_of, tensor_method
 
@@ -38,6 +38,7 @@ class _Names(threading.local):
 
 
 _NAMES = _Names()
+_SOURCES: WeakKeyDictionary[DistributedArray, Node] = WeakKeyDictionary()  # a replay needs them, and holds none
 
 
 def _is_for_array_library(frame: FrameType | None) -> bool:
@@ -107,7 +108,11 @@ def _rebuild(graph: Mapping[Any, Any], node: Node, rename: Mapping[str, str] | N
         return Tensor(node)  # from `dask.optimize` or the like: nothing was computed
     array = dask.array.Array(graph, name, node.spec.chunks, meta=np.empty((0,) * node.ndim, node.dtype))
     value = layout_like(from_dask(array)._node, node.spec)
-    return Tensor(with_value(node, persist_nodes([value])[0].payload) if node.tracked else value)
+    if not node.tracked:
+        return Tensor(value)
+    dist_array = persist_nodes([value])[0].payload
+    _SOURCES[dist_array] = value
+    return Tensor(with_value(node, dist_array))
 
 
 Tensor.__dask_optimize__ = None

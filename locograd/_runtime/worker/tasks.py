@@ -19,7 +19,10 @@ from locograd._runtime.worker.devices import namespace_of
 from locograd._runtime.worker.memory import spill_before_task
 
 Pieces = dict[int, Array]
-_ADVICE = "If this is a Dask array from to_dask(), call that again"
+_ADVICE = (
+    "Dask cannot replay a tensor: call to_dask(), dask.compute or client.compute on it again, or use lg.compute, "
+    "which goes on by itself"
+)
 _load_program = lru_cache(maxsize=128)(pickle.loads)  # each once, so that its kernels remember their loops
 
 

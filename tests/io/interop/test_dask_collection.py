@@ -8,6 +8,7 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import locograd as lg
+from tests.runtime.faults import kill
 
 VALUES = np.arange(24.0).reshape(6, 4) / 10
 
@@ -43,6 +44,17 @@ def test_a_client_computes_and_persists_trained_weights(client):
     assert_allclose(whole.result(), VALUES / 2)
     assert_allclose(total.result(), VALUES.sum() / 2)
     assert_allclose(client.persist(w.detach() + 1).compute(), VALUES / 2 + 1)
+
+
+@pytest.mark.slow
+def test_a_persisted_tensor_with_a_gradient_outlasts_a_worker(three):
+    w = lg.tensor(VALUES, chunks=2, requires_grad=True)
+    with dask.config.set({"locograd.spare-every": None}):
+        (squares,) = dask.persist(w * w)
+        kill(three, lg.locales()[0])
+        assert_allclose(squares.compute(), VALUES**2)
+        (squares * squares).sum().backward()
+        assert_allclose(w.grad.compute(), 4 * VALUES**3)
 
 
 def test_a_future_that_is_still_held_does_not_stand_for_a_rewritten_array(client, tmp_path):
