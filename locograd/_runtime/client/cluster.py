@@ -10,7 +10,6 @@ from typing import Any
 import dask.config
 from dask.system import CPU_COUNT
 from distributed import Client as Client
-from distributed import LocalCluster
 from distributed.system import MEMORY_LIMIT
 from distributed.worker_memory import parse_memory_limit
 
@@ -19,6 +18,7 @@ from locograd._base.errors import ClientClosed, ClusterError
 from locograd._base.modes import call_then_undo
 from locograd._runtime.client.session import Session, session_of
 from locograd._runtime.common.locales import budget_for
+from locograd._runtime.dask.local_cluster import LocalCluster
 
 # These watch Dask itself, and would take a tenth of the cores that the locales share with the client.
 _QUIET = {

@@ -20,6 +20,7 @@ _MODULES = {
     """,
     "distributed.client": "FutureState.wait FutureState.finish(type)",
     "distributed.core": "Status.dont_reply rpc(connection_args,timeout)",
+    "distributed.deploy": "Cluster._update_worker_status SpecCluster._update_worker_status",
     "distributed.protocol.serialize": "to_serialize",
     "distributed.scheduler": """
         ClientState.client_key ClientState.wants_what TaskState.dependencies TaskState.processing_on TaskState.who_has

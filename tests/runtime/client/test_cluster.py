@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import socket
 import sys
 from unittest.mock import Mock
@@ -182,6 +183,21 @@ def test_a_local_clusters_settings_reach_workers_that_restart_or_are_added_but_n
         own.restart_workers(list(own.nthreads())[:1])
         own.wait_for_workers(2)
         assert list(own.run(settings).values()) == [first, first]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked_workers")
+def test_a_local_cluster_outwaits_a_slow_restart_and_replaces_a_retired_worker():
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": 0}), lg.local_cluster(2) as own:
+        first, nanny = lg.locales()[0], own.cluster.workers[0]
+        os.kill(nanny.pid, signal.SIGKILL)
+        eventually(lambda: len(workers := own.nthreads()) == 2 and first.address not in workers, seconds=60)
+        assert own.cluster.workers[0] is nanny
+        with dask.config.set({"distributed.deploy.lost-worker-timeout": "2s"}):
+            own.retire_workers([own.cluster.workers[1].worker_address])
+            eventually(lambda: len(own.cluster.workers) == 1)
+        own.cluster.scale(2)
+        own.wait_for_workers(2, timeout=60)
 
 
 def test_workers_may_be_threads_of_this_process_and_may_come_late(capsys, monkeypatch):
