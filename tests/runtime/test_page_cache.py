@@ -46,10 +46,10 @@ def values(sources):
     return np.arange(sources * TARGETS * ROWS).reshape(sources, TARGETS, ROWS)
 
 
-def written(sources):
+def written(sources, cached=0):
     file = store._File()
     for source, column in enumerate(values(sources)):
-        file.write(source, [(np.full(TARGETS, ROWS), (column.ravel(),))])
+        file.write(source, [(np.full(TARGETS, ROWS), (column.ravel(),))], cached)
         with file._write_behind._flushing:
             pass
     return file
@@ -83,10 +83,10 @@ def test_a_real_file_leaves_memory_and_comes_back_whole():
         np.testing.assert_array_equal(read(file, target), values(16)[:, target])
 
 
-def test_a_block_is_evicted_when_passed_but_stays_once_it_is_read_often(advice):
+def test_a_block_is_evicted_when_passed_but_stays_if_it_is_read_again(advice):
     file = written(2)
     assert advice.evicted == [(0, 8), (0, 16)]
-    for expected in ([(0, 2), (8, 10)], [(0, 2), (8, 10)], []):
+    for expected in ([(0, 2), (8, 10)], []):
         advice.evicted.clear(), advice.asked.clear()
         read(file, 0)
         assert not advice.evicted
@@ -105,6 +105,13 @@ def test_the_disk_must_take_500_mb_a_second(advice, monkeypatch, rate, evictions
     assert len(flushes) == max(evictions, 1) and len(advice.evicted) == evictions
     read(file, 1)
     assert bool(advice.evicted) == bool(evictions)
+
+
+def test_a_file_that_the_locales_budget_would_hold_stays_in_memory(advice):
+    read(written(3, cached=3 * TARGETS * FRAGMENT), 1)
+    assert not advice.evicted
+    written(4, cached=3 * TARGETS * FRAGMENT)
+    assert advice.evicted == [(0, 32)]
 
 
 def test_blocks_are_whole_pages(advice, monkeypatch):

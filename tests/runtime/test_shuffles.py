@@ -194,9 +194,19 @@ def test_a_source_that_is_written_between_two_pages_repeats_no_other():
     assert [page.sources for page in pages] == [[2]]
 
 
+def test_only_a_products_operands_stay_in_the_page_cache_beyond_the_budget(monkeypatch):
+    limits, write = set(), store._File.write
+    monkeypatch.setattr(store._File, "write", lambda *given: (limits.add(given[-1]), write(*given)))
+    assert_same(in_columns(rows()), VALUES)
+    assert limits == {1 << 20}
+    limits.clear()
+    assert_same(rows() @ rows(), VALUES @ VALUES)
+    assert np.inf in limits
+
+
 def test_a_missing_source_of_uneven_chunks_is_an_error(monkeypatch):
     write = store._File.write
-    monkeypatch.setattr(store._File, "write", lambda self, i, each: write(self, i, each) if i else list(each))
+    monkeypatch.setattr(store._File, "write", lambda self, i, each, _: write(self, i, each) if i else list(each))
     with pytest.raises(lg.LocaleLostError, match="the workers have"):
         in_columns(lg.tensor(VALUES, chunks=((50, *[35] * 10), -1))).sum().item()
 

@@ -54,6 +54,7 @@ class BlockedProduct(ShuffleOp):
 def blocked_product(op: Contract, a: Node, b: Node, sizes: Mapping[int, tuple[int, ...]]) -> Node:
     """``op(a, b)``, in blocks of these `sizes` along each label."""
     edges, chunks = {label: edges_of(sizes[label]) for label in sizes}, tuple(sizes[label] for label in op.output)
-    sent = (send_blocks(x, tuple(edges[label] for label in labels)) for x, labels in ((a, op.left), (b, op.right)))
+    operands = (a, op.left), (b, op.right)
+    sent = (send_blocks(x, tuple(edges[label] for label in labels), reread=True) for x, labels in operands)
     spec = Spec.of(tuple(map(sum, chunks)), a.dtype, chunks)
     return apply(BlockedProduct(op, (a.spec, b.spec), tuple(edges.items()), spec, inboxes=2), *sent)

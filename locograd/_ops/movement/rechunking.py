@@ -120,9 +120,9 @@ def _halfway(source: Spec, target: Spec) -> Spec:
     return with_chunks(source, tuple(map(even_sizes, source.shape, counts)))
 
 
-def send_blocks(x: Node, edges: tuple[Edges, ...]) -> Node:
+def send_blocks(x: Node, edges: tuple[Edges, ...], *, reread: bool = False) -> Node:
     """Sends each of the chunks that `edges` describe its part of `x`, for `JoinBlocks`."""
-    return send(_SplitBlocks(edges), chunk_count(edges), [x])
+    return send(_SplitBlocks(edges), chunk_count(edges), [x], reread=reread)
 
 
 def _stacks(x: Array, region: Region, edges: Sequence[Edges]) -> Iterator[Array]:

@@ -33,7 +33,7 @@ class Fragments(NamedTuple):
 class Shuffles(Protocol):
     """The runtime's handle on the fragments of one computation."""
 
-    def write(self, shuffle: int, source: int, batches: Iterable[Batch]) -> None: ...
+    def write(self, shuffle: int, source: int, batches: Iterable[Batch], reread: bool) -> None: ...
 
     def read(self, shuffle: int, target: int, rows: int) -> Iterator[Fragments]:
         """In the order of the sources. If there are no rows, one empty fragment gives the dtypes."""
@@ -137,6 +137,7 @@ class Send(ShuffleOp):
     targets: int
     leader: Spec
     chunked: int
+    reread: bool = False  # whether each fragment is read many times
     number: int = -1
     writes_storage = True
     name = "send_fragments"
@@ -160,7 +161,7 @@ class Send(ShuffleOp):
                 np.add(totals, counts, out=totals)
                 yield counts, columns
 
-        inputs[-1].write(self.number, chunk.number, counted())
+        inputs[-1].write(self.number, chunk.number, counted(), self.reread)
         return xp.asarray(totals)
 
 
@@ -196,6 +197,8 @@ def send(
     chunked: Sequence[Node],
     whole: Sequence[Node] = (),
     inboxes: Sequence[Node] = (),
+    *,
+    reread: bool = False,
 ) -> Node:
     """Stores the batches that ``split(chunk, *inboxes, *chunks, *whole)`` yields for each chunk of ``chunked[0]``.
 
@@ -203,7 +206,7 @@ def send(
     Chunk number ``i`` is given the `Inbox` of target ``i`` of each of `inboxes`, which are results of this function.
     """
     leader = chunked[0].spec
-    op = Send(split, targets, leader, len(chunked), inboxes=len(inboxes))
+    op = Send(split, targets, leader, len(chunked), reread, inboxes=len(inboxes))
     return apply(op, *inboxes, *(_chunked_like(x, leader) for x in chunked), *whole)
 
 

@@ -38,12 +38,13 @@ class ClusterShuffles:
     name: str
     addresses: tuple[str, ...]
     budget: int  # bytes, for the pages that one reader holds
+    cached: int  # bytes of a file that need not leave the page cache
     spent: tuple[tuple[int, tuple[int, ...]], ...] = ()  # shuffles, each with those whose readers all precede its own
 
-    def write(self, shuffle: int, source: int, batches: Iterable[Batch]) -> None:
+    def write(self, shuffle: int, source: int, batches: Iterable[Batch], reread: bool) -> None:
         store = find_store(self.name)
         store.make_room()
-        store.file(shuffle).write(source, batches)
+        store.file(shuffle).write(source, batches, inf if reread else self.cached)
 
     def read(self, shuffle: int, target: int, rows: int) -> Iterator[Fragments]:
         """Each worker's first page is asked for at once, and each later one while the last is in use."""

@@ -21,7 +21,6 @@ _FAST_DISK = 500e6  # bytes a second. Reading back from a slower disk would cost
 _GRACE = 0.25  # seconds by which a fast disk may fall behind that
 _READ_AHEAD = 64 << 20  # bytes, for each reader
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 16 << 10, 1 << 20
-_PASSES = 2  # forward and backward. A block that is read more often, like a product's operand, stays in memory
 
 
 def _advise(descriptor: int, start: int, nbytes: int, advice: str) -> None:
@@ -90,8 +89,7 @@ class ReadAhead:
         share = min(max(_READ_AHEAD // streams, _SMALLEST_BLOCK), _LARGEST_BLOCK)
         self._block = share - share % _SMALLEST_BLOCK  # only whole pages can be evicted
         self._is_asked = np.zeros(nbytes // self._block + 2, bool)
-        self._evictions_left = np.zeros(len(self._is_asked), np.int8)
-        self._evictions_left[: evicted // self._block] = _PASSES
+        self._may_evict = np.arange(len(self._is_asked)) < evicted // self._block
 
     def fetch(self, starts: Array, ends: Array) -> None:
         """Asks for the blocks of these fragments, and for the one after each.
@@ -107,10 +105,9 @@ class ReadAhead:
                     _advise(self._descriptor, block * self._block, self._block, "WILLNEED")
 
     def evict_passed(self, starts: Array, ends: Array) -> None:
-        """Evicts the blocks that end within the fragments, which have been read."""
+        """Evicts the blocks that end within the fragments, which have been read. One that is read again stays."""
         firsts, stops = starts // self._block, ends // self._block
-        passed = (firsts < stops) & (self._evictions_left[firsts] > 0)
+        passed = (firsts < stops) & self._may_evict[firsts]
         for first, stop in zip(firsts[passed].tolist(), stops[passed].tolist(), strict=True):
             _advise(self._descriptor, first * self._block, (stop - first) * self._block, "DONTNEED")
-            self._is_asked[first:stop] = False
-            self._evictions_left[first] -= 1
+            self._is_asked[first:stop] = self._may_evict[first:stop] = False

@@ -60,8 +60,11 @@ class _File:
         self._index: tuple[Array, Array, Array] = (np.empty(0, _FRAGMENT), np.empty(0, "u4"), np.empty((0, 3), "i8"))
         self._read_ahead = ReadAhead(self._file.fileno(), 0, 1, 0)
 
-    def write(self, source: int, batches: Iterable[Batch]) -> None:
-        """A source's fragments appear all at once, and only the first time that it is written."""
+    def write(self, source: int, batches: Iterable[Batch], cached: float = 0) -> None:
+        """A source's fragments appear all at once, and only the first time that it is written.
+
+        A file of up to `cached` bytes is left in the page cache.
+        """
         written = []
         for counts, columns in batches:
             if source not in self._sources:
@@ -69,7 +72,7 @@ class _File:
                 fragments["target"], fragments["rows"] = targets, counts[targets]
                 fragments["start"] = np.cumsum(counts[targets]) - counts[targets]
                 self._formats = [(column.dtype, column.shape[1:]) for column in columns]
-                written.append((fragments, self._append(columns), len(columns[0])))
+                written.append((fragments, self._append(columns, cached), len(columns[0])))
         with self._lock:
             for fragments, offset, rows in written if source not in self._sources else ():
                 fragments["batch"] = len(self._batches)
@@ -77,7 +80,7 @@ class _File:
                 self._unsorted.append(fragments)
             self._sources.add(source)
 
-    def _append(self, columns: Iterable[Array]) -> int:
+    def _append(self, columns: Iterable[Array], cached: float) -> int:
         parts = [np.ascontiguousarray(column).reshape(-1).view(np.uint8) for column in columns]
         with self._lock:
             start = offset = self.nbytes
@@ -87,6 +90,7 @@ class _File:
                 while len(part):
                     done = self._write_at(part, offset)
                     part, offset = part[done:], offset + done
+        if offset > cached:
             self._write_behind.wrote(offset)
         return start
 

@@ -27,7 +27,7 @@ def run_with_shuffles(
         return run(job)
     name, addresses = uuid.uuid4().hex, tuple(locale.address for locale in locales) if session else ()
     budget = job.budget // (_READERS_IN_BUDGET * job.key.machine.threads)
-    handle = ClusterShuffles(name, addresses, budget, _spent_shuffles(job.plan))
+    handle = ClusterShuffles(name, addresses, budget, job.budget, _spent_shuffles(job.plan))
     job = replace(job, payloads=[*job.payloads, handle])
     if session is None:
         return call_then_undo(open_store(name).close, lambda: run(job))
