@@ -26,7 +26,7 @@ from locograd._runtime.worker.tasks import from_resident, pick, pick_from_all, r
 
 MESSAGES_IN_BUDGET = 4  # a worker holds all of a message at once, whatever it could spill
 _UPLOAD_BYTES = 1 << 18  # of small chunks that share a future: each future costs as much as sending that many
-_MOVED_PRIORITY, _REPLICA_PRIORITY = 1, 2
+_MOVED_PRIORITY, _TRANSFER_PRIORITY, _REPLICA_PRIORITY = 1, 2, 3
 _COUNTS_IN_BUDGET = 32
 _LARGEST_REPEATED = 16 << 10  # bytes of programs and arguments that each task may carry itself
 
@@ -107,6 +107,9 @@ class Graph:
         )
         if locale.address != self._locales[task.locale].address:  # its series goes on from one worker to the next
             self.priorities[key] = _MOVED_PRIORITY
+        # Or its destination may idle through a long task here. Nothing would throttle those of the job's inputs.
+        if task.destination is not None and self._job.plan.given.keys().isdisjoint(task.takes):
+            self.priorities[key] = _TRANSFER_PRIORITY
         if task.destination is None or self._is_serial:
             self._earlier[task.locale].append(key)
             if self._size_of(key) > self._job.budget // 16:
