@@ -194,6 +194,19 @@ def test_a_source_that_is_written_between_two_pages_repeats_no_other():
     assert [page.sources for page in pages] == [[2]]
 
 
+def test_the_counts_of_a_shuffle_are_sent_before_other_work(shared_cluster, client, monkeypatch):
+    ranks, transition = {}, shared_cluster.scheduler._transition
+
+    def note(key, *rest, **options):
+        if (task := shared_cluster.scheduler.tasks.get(key)) and task.priority:
+            ranks.setdefault(task.prefix.name == "send", set()).add(task.priority[0])  # the least runs first
+        return transition(key, *rest, **options)
+
+    monkeypatch.setattr(shared_cluster.scheduler, "_transition", note)
+    assert_same(in_columns(rows()), VALUES)
+    assert min(ranks[True]) < 0 == max(ranks[False])
+
+
 def test_only_a_products_operands_stay_in_the_page_cache_beyond_the_budget(monkeypatch):
     limits, write = set(), store._File.write
     monkeypatch.setattr(store._File, "write", lambda *given: (limits.add(given[-1]), write(*given)))

@@ -66,24 +66,6 @@ def test_a_gradient_comes_back_to_the_locale_that_a_tensor_left(client):
     assert_same(x.grad, 2 * np.arange(100.0))
 
 
-def test_a_computed_piece_is_sent_before_other_work_but_an_input_is_not(shared_cluster, client, monkeypatch):
-    ranks, transition = {}, shared_cluster.scheduler._transition
-
-    def note(key, *rest, **options):
-        if (task := shared_cluster.scheduler.tasks.get(key)) and task.priority:
-            ranks.setdefault(task.prefix.name == "send", set()).add(task.priority[0])  # the least runs first
-        return transition(key, *rest, **options)
-
-    values = np.arange(400.0).reshape(20, 20)
-    x = lg.tensor(values, chunks={0: 5}).persist()
-    monkeypatch.setattr(shared_cluster.scheduler, "_transition", note)
-    assert_same(x - x.mean(0), values - values.mean(0))
-    assert min(ranks[True]) < 0 == max(ranks[False])
-    ranks.clear()
-    assert_same(x + x.T, values + values.T)
-    assert 0 in ranks[True]
-
-
 def test_chunks_are_freed_with_the_last_reference(client, new_tasks):
     model = nn.Linear(100, 100)
     x = lg.ones((40, 100), chunks={0: 10}).persist()

@@ -107,8 +107,8 @@ class Graph:
         )
         if locale.address != self._locales[task.locale].address:  # its series goes on from one worker to the next
             self.priorities[key] = _MOVED_PRIORITY
-        # Or its destination may idle through a long task here. Nothing would throttle those of the job's inputs.
-        if task.destination is not None and self._job.plan.given.keys().isdisjoint(task.takes):
+        # Or a shuffle's barrier may wait behind a long task here. Nothing would throttle those of the job's inputs.
+        if task.destination is not None and self._job.shuffles and self._job.plan.given.keys().isdisjoint(task.takes):
             self.priorities[key] = _TRANSFER_PRIORITY
         if task.destination is None or self._is_serial:
             self._earlier[task.locale].append(key)
