@@ -109,6 +109,64 @@ def gru(nn: Any) -> Any:
     return Model()
 
 
+def lstm(nn: Any) -> Any:
+    class Model(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.tokens, self.head = nn.Embedding(256, 128), nn.Linear(256, 256)
+            self.recurrence = nn.LSTM(128, 256, num_layers=2, batch_first=True)
+
+        def forward(self, text: Any) -> Any:
+            return self.head(self.recurrence(self.tokens(text))[0])
+
+    return Model()
+
+
+def separable(nn: Any) -> Any:
+    def block(inward: int, outward: int, stride: int) -> list[Any]:
+        depthwise = nn.Conv2d(inward, inward, 3, stride, 1, groups=inward, bias=False)
+        pointwise = nn.Conv2d(inward, outward, 1, bias=False)
+        return [depthwise, nn.BatchNorm2d(inward), nn.ReLU(), pointwise, nn.BatchNorm2d(outward), nn.ReLU()]
+
+    return nn.Sequential(
+        *(nn.Conv2d(3, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.ReLU()),
+        *(*block(32, 64, 1), *block(64, 128, 2), *block(128, 128, 1), *block(128, 256, 2), *block(256, 256, 1)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10)),
+    )
+
+
+def strided(nn: Any) -> Any:
+    def layer(inward: int, outward: int, size: int, stride: int) -> list[Any]:
+        return [nn.Conv2d(inward, outward, size, stride, size // 2), nn.BatchNorm2d(outward), nn.SiLU()]
+
+    return nn.Sequential(
+        *(*layer(3, 24, 5, 1), *layer(24, 48, 5, 2), *layer(48, 48, 3, 1), *layer(48, 96, 5, 2), *layer(96, 96, 3, 2)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, 10)),
+    )
+
+
+def vit(nn: Any) -> Any:
+    width = 192
+
+    class Model(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.patches = nn.Conv2d(3, width, 4, 4)
+            self.summary, self.positions = nn.Embedding(1, width), nn.Embedding(65, width)
+            options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+            self.blocks = nn.Sequential(*(nn.TransformerEncoderLayer(width, 3, 4 * width, **options) for _ in range(4)))
+            self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 10)
+
+        def forward(self, images: Any) -> Any:
+            patches = self.patches(images).reshape(len(images), width, -1).mT
+            summary = arrays.broadcast_to(self.summary.weight, (len(images), 1, width))
+            tokens = arrays.concatenate([summary, patches], 1) + self.positions.weight
+            return self.head(self.norm(self.blocks(tokens)[:, 0]))
+
+    arrays = lg if nn is lg.nn else import_module("torch")
+    return Model()
+
+
 def unet(nn: Any) -> Any:
     def level(inward: int, outward: int) -> Any:
         return nn.Sequential(
@@ -157,10 +215,13 @@ NETWORKS = {
     "cnn": Network(cnn, 256, (1, 28, 28), products=((256 * 784, 9, 32), (256 * 196, 288, 64), (256, 3136, 128))),
     "gpt": Network(gpt, 16, (CONTEXT,), True, (*_BLOCK * BLOCKS, (2048, 128, 256))),
     "unet": Network(unet, 4, (1, 32, 32, 32), steps=CHECKED),
-    # Nothing was tuned on these.
     "odd-cnn": Network(cnn, 171, (1, 28, 28)),
     "resnet": Network(resnet, 64, (3, 32, 32)),
     "gru": Network(gru, 32, (64,), True),
+    "lstm": Network(lstm, 32, (64,), True),
+    "separable": Network(separable, 64, (3, 32, 32)),
+    "strided": Network(strided, 64, (3, 32, 32)),
+    "vit": Network(vit, 32, (3, 32, 32)),
 }
 _BETWEEN_HOSTS = {"deep": Network(deep, 512, (784,))}
 

@@ -88,7 +88,7 @@ def run(name: str, folder: Path) -> None:
             "BLAS floor": partial(blas_floor, workload),
         }
     # DDP's BatchNorm sees only half of each batch, so its losses are not quite those of the others.
-    tolerance = 2e-2 if name == "resnet" else 2e-3
+    tolerance = 2e-2 if name in ("resnet", "separable", "strided") else 2e-3
     eager, ddp, trainer, *others = race(contenders, rounds=ROUNDS, units=steps, tolerance=tolerance).values()
     report_ratio("speed-up of Trainer over DDP", ddp, trainer)
     report_ratio("speed-up over one PyTorch process", eager, trainer)
