@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import locograd as lg
-from locograd._kernels.cpu import convolution, winograd
+from locograd._kernels.cpu.convolution import launch
 from locograd._kernels.cpu.gemm.strided import strided_product
 from locograd._plan import plan_for
 from locograd._plan.codegen import program
@@ -96,10 +96,9 @@ def test_a_product_larger_than_its_blocks_writes_only_its_result(dtype):
 
 @pytest.mark.parametrize("norm", [F.instance_norm, lambda x: F.group_norm(x, 2)], ids=["instance", "group"])
 def test_normalisation_leaves_the_channels_last(norm, tune, monkeypatch):
-    strides, kernel = [], convolution.channels_last
-    monkeypatch.setattr(convolution, "channels_last", lambda xp, x: strides.append(x.strides[1]) or kernel(xp, x))
-    monkeypatch.setattr(winograd, "_FEWEST_TILES", 1)
+    strides, plan_at = {}, launch._plan_at
+    monkeypatch.setattr(launch, "_plan_at", lambda *x: strides.setdefault(x[3][1], x[4][1]) and plan_at(*x))
     tune(compiled=True)
     x, weight = (np.random.default_rng(0).random(shape, "float32") for shape in [(2, 1, 3, 4, 4), (16, 16, 3, 3, 3)])
     F.conv3d(norm(F.conv3d(x, weight[:, :1], padding=1)), weight, padding=1).compute()
-    assert strides == [4]
+    assert strides[16] == 4

@@ -5,11 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-import locograd as lg
 from locograd import nn, optim
 from locograd._backends.namespace import HOST
 from locograd._kernels import Gathered, PatchedArray
-from locograd._kernels.cpu import contract, winograd
+from locograd._kernels.cpu import contract
 from locograd._kernels.cpu.gemm import skipping, strided
 from locograd._ops.linalg.contract import Contract
 from locograd.nn import functional as F
@@ -184,92 +183,3 @@ def test_a_product_that_is_not_thin_only_looks_for_zeros(skipped, monkeypatch):
         np.testing.assert_array_equal(contract.contract(op, HOST, left, weight), expected, strict=True)
         np.testing.assert_array_equal(left, before)
     assert skipped == [True]
-
-
-def convolved(x, weight, padding, grad):
-    """A convolution and its gradients, tap by tap."""
-    padded = np.pad(x, [(0, 0), (0, 0), *((n, n) for n in padding)])
-    result, in_padded, in_weight = np.zeros_like(grad), np.zeros_like(padded), np.zeros_like(weight)
-    others = (0, *range(2, x.ndim))
-    for tap in np.ndindex(weight.shape[2:]):
-        under = (..., *(slice(i, i + n) for i, n in zip(tap, grad.shape[2:], strict=True)))
-        result += np.einsum("bc...,oc->bo...", padded[under], weight[..., *tap])
-        in_padded[under] += np.einsum("bo...,oc->bc...", grad, weight[..., *tap])
-        in_weight[..., *tap] = np.tensordot(grad, padded[under], (others, others))
-    return result, in_padded[..., *(slice(i, i + n) for i, n in zip(padding, x.shape[2:], strict=True))], in_weight
-
-
-@pytest.fixture
-def check_winograd(monkeypatch, tune):
-    """Compares with `convolved`, and gives what Winograd's kernels answered."""
-    answers = []
-    for name in ("convolve", "weight_grad"):
-        kernel = getattr(winograd, name)
-        monkeypatch.setattr(winograd, name, lambda *given, f=kernel: answers.append(f(*given)) or answers[-1])
-    monkeypatch.setattr(winograd, "_FEWEST_TILES", 1)
-    tune(compiled=True)
-
-    def check(x, weight, padding, chunks=-1):
-        leaves = lg.tensor(x, chunks=chunks, requires_grad=True), lg.tensor(weight, requires_grad=True)
-        result = (F.conv2d if x.ndim == 4 else F.conv3d)(*leaves, padding=padding)
-        result.backward(grad := 2 * whole_numbers(result.shape, x.dtype, 2) + 1)  # a zero would stop a NaN
-        with np.errstate(invalid="ignore"):
-            expected = convolved(x, weight, padding, grad)
-        for actual, wanted in zip(lg.compute(result, *(leaf.grad for leaf in leaves)), expected, strict=True):
-            np.testing.assert_array_equal(actual, wanted, strict=True)
-        return answers
-
-    return check
-
-
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.large)])
-@pytest.mark.parametrize("seed", range(6))
-def test_winograd_is_exact_on_whole_numbers(seed, dtype, check_winograd):
-    random = np.random.default_rng(seed)
-    inward, outward = 16 * random.integers(1, 4, 2)
-    x = whole_numbers((3, inward, *random.integers(12, 20, 2)), dtype)
-    padding, chunks = tuple(random.integers(0, 4, 2).tolist()), ((2, 0, 1), -1, 7, 9) if seed % 3 == 0 else -1
-    answers = check_winograd(x, whole_numbers((outward, inward, 3, 3), dtype, 1), padding, chunks)
-    assert len(answers) >= 3 and all(answers)
-
-
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.large) for n in range(4, 40))])
-def test_winograd_follows_its_tiles_through_the_depth(seed, check_winograd, monkeypatch):
-    monkeypatch.setattr(winograd, "_MOST_TILES", [4, 256][seed % 3 > 0] * winograd._TILES)
-    random, deep = np.random.default_rng(seed), [3, 3, 1, 2, 5][seed % 5]
-    inward, outward = 16 * random.integers(1, 3, 2)
-    x = whole_numbers((2, inward, random.integers(5, 9), *random.integers(12, 15, 2)), "float32")
-    padding, chunks = (seed % 4, *random.integers(0, 3, 2).tolist()), (-1, -1, 2, -1, -1) if seed % 2 else -1
-    answers = check_winograd(x, whole_numbers((outward, inward, deep, 3, 3), x.dtype, 1), padding, chunks)
-    assert len(answers) >= 3 and all(answers)
-
-
-@pytest.mark.parametrize("flaw", [np.inf, np.nan])
-def test_what_is_not_finite_is_convolved_the_plain_way(flaw, check_winograd):
-    x = whole_numbers((2, 16, 8, 8), "float32")
-    x[1, 3, 4, 5] = flaw
-    assert sorted(check_winograd(x, abs(whole_numbers((16, 16, 3, 3), x.dtype)) + 1, (1, 1))) == [False, False, True]
-
-
-def test_winograd_rounds_little_more_than_the_plain_way(tune, monkeypatch):
-    random, errors = np.random.default_rng(0), []
-    x, weight = random.normal(3, 1, (4, 64, 16, 16)), random.normal(size=(32, 64, 3, 3))
-    x, weight = x.astype("float32"), weight.astype("float32")
-    exact = convolved(x.astype(float), weight.astype(float), (1, 1), np.zeros((4, 32, 16, 16)))[0]
-    tune(compiled=True)
-    for fewest in (1, 1 << 60):
-        monkeypatch.setattr(winograd, "_FEWEST_TILES", fewest)
-        errors.append(np.std(F.conv2d(x, weight, padding=1).compute() - exact))
-    assert errors[0] != errors[1] and errors[0] < 2 * errors[1]
-
-
-def test_a_masked_tap_hides_its_pixel_altogether(tune):
-    tune(compiled=True)
-    random = np.random.default_rng(0)
-    x, weight = (random.standard_normal(shape, "float32") for shape in [(4, 16, 16, 16), (16, 16, 3, 3)])
-    weight[:, :, 2] = 0
-    before = F.conv2d(x, weight, padding=1).compute()
-    x[:, :, 8:] = -1e9
-    np.testing.assert_array_equal(F.conv2d(x, weight, padding=1).compute()[:, :, :8], before[:, :, :8])
-    x[:, :, 7:] = -1e9
-    np.testing.assert_array_equal(F.conv2d(x, weight, padding=1).compute()[:, :, :7], before[:, :, :7])

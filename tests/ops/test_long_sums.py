@@ -8,7 +8,7 @@ from locograd import nn
 from locograd._backends.namespace import HOST
 from locograd._base.chunks import whole
 from locograd._graph import Place
-from locograd._kernels.cpu.convolution import conv_weight_grad
+from locograd._kernels.cpu.convolution.launch import conv_weight_grad
 from locograd._ops.nn.convolution import ConvWeightGrad
 from locograd._ops.nn.sliding import Sliding
 from locograd.nn import functional as F

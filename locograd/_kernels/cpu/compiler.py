@@ -10,11 +10,15 @@ from typing import Any, TypeAlias, TypeVar, cast
 import llvmlite
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.core import caching, compiler, serialize
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
+from locograd._base.dtypes import INT64
 from locograd._kernels.cache import digest, load, save
+from locograd._kernels.cpu.simd.values import Code, Value, llvm_type
 
 Kernel: TypeAlias = Callable[..., None]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,6 +28,12 @@ FEATURES = _TARGET[2].split(",")
 _SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")  # numba's that change code
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _CONTRACT = {"contract"}  # of fast math only fused multiply-add: the rest would break NaN and the order of additions
+_libraries: dict[str, Any] = {}  # of native functions, by name
+
+
+def _full_key(name: str) -> str:
+    versions = numba.__version__, llvmlite.__version__, np.__version__, sys.version
+    return f"{name} {_TARGET} {versions} {[getattr(numba.config, setting) for setting in _SETTINGS]}"
 
 
 class _Cache(caching.NullCache):
@@ -31,8 +41,7 @@ class _Cache(caching.NullCache):
     mixes up entries that two processes write at once."""
 
     def __init__(self, name: str) -> None:
-        versions = numba.__version__, llvmlite.__version__, np.__version__, sys.version
-        self._key = f"{name} {_TARGET} {versions} {[getattr(numba.config, setting) for setting in _SETTINGS]}"
+        self._key = _full_key(name)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         target_context.refresh()
@@ -63,6 +72,31 @@ def entry_point(function: Callable[..., Any], types: Sequence[Any], *, contracts
     """Like `jit`, but calls go past numba's dispatcher, which takes as long as a small kernel to find their types."""
     kernel: Any = jit(function, contracts=contracts)
     return cast(Callable[..., Any], kernel.compile(tuple(types)))
+
+
+def native_function(emit: Callable[..., Value | None], arguments: int, key: str) -> int:
+    """The address of a C function of so many 64-bit integers, whose body `emit` writes. `key` must identify it.
+
+    It has no Python wrapper and needs no type inference, so it compiles in a fraction of a kernel's time.
+    """
+    key = _full_key(key)
+    name, codegen = f"native_{digest(key.encode())}", cpu_target.target_context.codegen()
+    with global_compiler_lock:
+        if name not in _libraries and (data := load(key)) is not None:
+            _libraries[name] = codegen.unserialize_library(pickle.loads(data))
+        if name not in _libraries:
+            library, word = codegen.create_library(name), llvm_type(INT64)
+            module = library.create_ir_module(name)
+            function = ir.Function(module, ir.FunctionType(word, [word] * arguments), name)
+            code = Code(ir.IRBuilder(function.append_basic_block()))
+            result = emit(*(Value(code, argument, INT64) for argument in function.args))
+            code.builder.ret(word(0) if result is None else result.llvm)
+            library.enable_object_caching()
+            library.add_ir_module(module)
+            library.finalize()
+            save(key, pickle.dumps(library.serialize_using_object_code()))
+            _libraries[name] = library
+        return int(_libraries[name].get_pointer_to_function(name))
 
 
 def define(source: str, key: str = "", **names: Any) -> Kernel:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from locograd._backends.namespace import Array
 from locograd._graph import Op
-from locograd._kernels.cpu import attention, contract, convolution, philox, pooling, recurrent
+from locograd._kernels.cpu import attention, contract, philox, pooling, recurrent
+from locograd._kernels.cpu.convolution.launch import conv_weight_grad, convolve
 from locograd._kernels.cpu.fourier.launch import fft
 from locograd._ops.fourier.lines import Fft
 from locograd._ops.linalg.contract import Contract
@@ -18,9 +19,9 @@ KERNELS: dict[type[Op], Callable[..., Array]] = {
     Attention: attention.attention,
     AttentionBack: attention.attention_back,
     Contract: contract.contract,
-    Convolve: convolution.convolve,
-    ConvInputGrad: convolution.conv_input_grad,
-    ConvWeightGrad: convolution.conv_weight_grad,
+    Convolve: convolve,
+    ConvInputGrad: convolve,
+    ConvWeightGrad: conv_weight_grad,
     Fft: fft,
     PoolWinners: pooling.pool_winners,
     PoolTake: pooling.pool_take,

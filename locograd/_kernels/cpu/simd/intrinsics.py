@@ -111,7 +111,7 @@ def pointer(array: Pointer) -> Pointer:
 
 @intrinsic(lambda array: types.int64)
 def address_of(array: Pointer) -> Value:
-    return Value(array.code, array.code.builder.ptrtoint(array.llvm, llvm_type(INT64)), INT64)
+    return array.address
 
 
 @intrinsic(lambda address, like: types.CPointer(like.dtype))

@@ -193,6 +193,10 @@ class Pointer:
         """How many elements fill a vector."""
         return VECTOR_BYTES // self.dtype.itemsize
 
+    @property
+    def address(self) -> Value:
+        return Value(self.code, self.code.builder.ptrtoint(self.llvm, llvm_type(INT64)), INT64)
+
     def __add__(self, offset: Operand) -> Pointer:
         steps = offset if isinstance(offset, Value) else self.code.constant(offset, INT64)
         return Pointer(self.code, self.code.builder.gep(self.llvm, [steps.llvm]), self.dtype)
@@ -209,6 +213,23 @@ class Pointer:
 
     def store(self, value: Value, offset: Operand = 0) -> None:
         self.code.builder.store(value.astype(_stored(self.dtype)).llvm, self._place(offset, value.lanes), align=1)
+
+    def load_first(self, count: Value, lanes: int) -> Value:
+        """A vector of `count` floats, and then zeros. The memory after them need not be valid."""
+        zeros = self.code.constant(0, self.dtype, lanes)
+        name, arguments = self._masked("load", count, lanes)
+        return Value(self.code, self.code.call(name, zeros.llvm.type, [*arguments, zeros.llvm]), self.dtype, lanes)
+
+    def store_first(self, value: Value, count: Value) -> None:
+        """Store only the first `count` floats of a vector."""
+        name, arguments = self._masked("store", count, value.lanes)
+        self.code.call(name, ir.VoidType(), [value.llvm, *arguments])
+
+    def _masked(self, access: str, count: Value, lanes: int) -> tuple[str, list[Any]]:
+        numbers = Value(self.code, llvm_type(INT32, lanes)(list(range(lanes))), INT32, lanes)
+        mask = numbers < count.astype(INT32).splat(lanes)
+        name = f"llvm.masked.{access}.v{lanes}f{8 * self.dtype.itemsize}.p0"
+        return name, [self._place(0, lanes), llvm_type(INT32)(1), mask.llvm]
 
     def prefetch(self) -> None:
         """Ask for the cache line, without waiting for it. The address need not be valid."""
@@ -285,6 +306,12 @@ class Code:
         counter.set(index + step)
         builder.branch(head).set_metadata("llvm.loop", self._loop_options())
         builder.position_at_end(end)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        """``if condition``"""
+        with self.builder.if_then(condition.llvm):
+            yield
 
     @contextmanager
     def rarely(self, condition: Value) -> Iterator[None]:
