@@ -28,6 +28,8 @@ from benchmarks import (
     spectral,
     stencil,
     tall_svd,
+    tiny,
+    wave,
 )
 from benchmarks.models import NETWORKS
 
@@ -50,6 +52,8 @@ WORKLOADS = {
     "spectral": spectral.run,
     "stencil": stencil.run,
     "tall-svd": tall_svd.run,
+    "tiny": tiny.run,
+    "wave": wave.run,
     "memory": scale.memory,
     "chunks": scale.chunk_count,
     "stencil-plan": many_chunks.planning,
