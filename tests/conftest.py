@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import signal
 
 import dask
@@ -26,6 +27,11 @@ _ON_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silenc
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+# The tests' arrays are tiny, and those that open a cluster mean it to compute. So do the processes that they start.
+os.environ["DASK_LOCOGRAD__CLIENT_LIMIT"] = "0"
+dask.config.set({"locograd.client-limit": 0})
 
 
 def pytest_itemcollected(item):

@@ -113,6 +113,11 @@ class Op:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state | {"chunks": unpack_chunks(state["chunks"])} if "chunks" in state else state)
 
+    def forward_at(self, place: Place) -> Callable[..., Array]:
+        """A positional `forward`, for many calls at one place. It may work out now what follows from that."""
+        forward = self.forward
+        return lambda xp, *chunks: forward(xp, place, *chunks)
+
     def kernel_takes(self, operands: Sequence[DType]) -> bool:
         """Whether its kernel handles inputs of these dtypes. The others have the first one's, or are indices."""
         return operands[0] in self.kernel_dtypes

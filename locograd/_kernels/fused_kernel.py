@@ -1,7 +1,8 @@
 """The fused kernels that a plan holds. Calling one runs it on the CPU; a GPU compiles it from its fields."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,14 +48,7 @@ class FusedKernel:
         for number, index, storage in launch.copies:
             source, arrays[number] = arrays[number][index], storage.allocate(xp)
             arrays[number][...] = source
-        results = [storage.allocate(xp) for storage in launch.results]
-        for number, start, _ in launch.totals:
-            results[number].fill(start)
-        operands = (*arrays, *results)
-        launch.kernel(launch.boxes, id(operands))
-        for number, _, dtype in launch.totals:
-            results[number] = results[number].astype(dtype, copy=False)
-        return results[0] if len(results) == 1 else tuple(results)
+        return launch.run(xp, arrays)
 
     def _launch(self, layout: object, inputs: Sequence[Array | PatchedArray]) -> "Launch | None":
         try:
@@ -82,8 +76,41 @@ class ShiftedKernel:
     operands: tuple[int, ...]
 
     def __call__(self, xp: Namespace, place: Place, *arguments: Array) -> Array | tuple[Array, ...]:
+        return self.kernel(xp, *self._operands(xp, place, arguments))
+
+    def forward_at(self, place: Place) -> Callable[..., Array | tuple[Array, ...]]:
+        """For many calls at one place. Once it has seen the arguments' layout, it makes no patches of them."""
+        count = len(place.inputs) - len(self.shifts)  # of the arguments
+        starts = [i for op, operands in self.shifts if op.array_inputs for i in operands[op.array_inputs :]]
+        launches: dict[object, tuple[Launch, list[Array]] | None] = {}
+
+        def forward(xp: Namespace, *arguments: Array) -> Array | tuple[Array, ...]:
+            arrays: list[Array] = []
+            layout: list[Any] = [int(arguments[i]) for i in starts]
+            for value in arguments:
+                if type(value) is np.ndarray:
+                    arrays.append(value)
+                    layout += value.shape, value.strides
+                elif type(value) is PatchedArray:
+                    for corner, patch in value.patches:
+                        arrays.append(patch)
+                        layout += None, corner, patch.shape, patch.strides
+                else:
+                    return self(xp, place, *arguments)
+            if (found := launches.get(key := tuple(layout))) is None and key not in launches:
+                if len(launches) >= _MOST_LAUNCHES:
+                    return self(xp, place, *arguments)
+                from locograd._kernels.cpu.fused.sources import launch_on_sources
+
+                shift = partial(self._operands, xp, place)
+                found = launches[key] = launch_on_sources(self.kernel.ops, self.kernel.outputs, arguments, shift)
+            return found[0].run(xp, arrays + found[1]) if found else self(xp, place, *arguments)
+
+        return forward if max(starts, default=0) < count else lambda xp, *arguments: self(xp, place, *arguments)
+
+    def _operands(self, xp: Namespace, place: Place, arguments: Sequence[Array]) -> list[Array | PatchedArray]:
         values, regions = list(arguments), place.inputs
         for op, operands in self.shifts:
             own = Place(regions[len(values)], tuple(regions[i] for i in operands))
             values.append(apply_shift(op, xp, own, *(values[i] for i in operands)))
-        return self.kernel(xp, *(values[i] for i in self.operands))
+        return [values[i] for i in self.operands]

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from locograd._base.errors import ClusterError
@@ -27,6 +28,7 @@ from locograd._runtime.client.runners.shuffles import run_with_shuffles
 from locograd._runtime.client.runners.task_graph import run_as_task_graph
 from locograd._runtime.client.session import Session, current_session
 from locograd._runtime.client.stopwatch import PROFILING
+from locograd._runtime.client.tiny import client_can_stand_in, is_tiny
 from locograd._runtime.common.locales import Locale, machine_of, this_process
 from locograd._runtime.common.scratch import reserved_bytes
 from locograd._runtime.recovery.recorder import recorder_of
@@ -36,24 +38,34 @@ from locograd._runtime.recovery.verify import REPLAYED
 
 
 def start(
-    fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False, as_futures: bool = False
+    fetch: Sequence[Node],
+    keep: Sequence[Node] = (),
+    *,
+    repeated: bool = False,
+    as_futures: bool = False,
+    may_stay: bool = False,
 ) -> Execution:
     """Compute `fetch` for the client, and `keep` for the locales. `repeated` marks a training step.
 
     Work on resident state stays resident, unless what it keeps is wanted `as_futures`, which Dask can spill and move.
+    Work that `may_stay` is done by the client if it is tiny, and what it keeps is then kept there.
     """
     if not fetch and not keep:
         return Execution([], [])
     check_client_memory(fetch)
-    return Attempts(_attempt, fetch, keep, repeated=repeated, as_futures=as_futures).start()
+    return Attempts(_attempt, fetch, keep, repeated=repeated, as_futures=as_futures, may_stay=may_stay).start()
 
 
 @in_context_copy
-def _attempt(fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, repeated: bool = False) -> Execution:
+def _attempt(
+    fetch: Sequence[Node], keep: Sequence[Node], *, as_futures: bool, repeated: bool = False, may_stay: bool = False
+) -> Execution:
     share_pins()
-    finish_loops([*fetch, *keep])
+    finish_loops([*fetch, *keep], may_stay=may_stay)
     started = time.time_ns()
-    job, session, locales = prepare(fetch, keep, repeated=repeated, may_be_resident=repeated or not as_futures)
+    job, session, locales = prepare(
+        fetch, keep, repeated=repeated, may_be_resident=repeated or not as_futures, may_stay=may_stay
+    )
     if session is None:
         threads = 1 if check_fit(job, locales, None).is_serial else locales[0]._threads
         return run_with_shuffles(lambda job: run_in_process(job, threads, locales[0].device), job, None, locales)
@@ -92,22 +104,29 @@ def restore_inputs(outputs: Sequence[Node]) -> None:
         start((), [input_node(each, each.spec) for each in arrays if not each.is_alive()]).wait()
 
 
-def finish_loops(outputs: Sequence[Node]) -> None:
+def finish_loops(outputs: Sequence[Node], *, may_stay: bool = False) -> None:
     """Runs the long scans that `outputs` wait for: a plan cannot hold them."""
     if loops := pending_loops(outputs):
         session = _session_for(describe(outputs).payloads)
         machine = machine_of(session.locales() if session else [this_process()])
-        with Pipeline(start, room=machine.budget // 16) as pipeline:
+        with Pipeline(partial(start, may_stay=may_stay), room=machine.budget // 16) as pipeline:
             run_loops(loops, machine, pipeline)
 
 
 def prepare(
-    fetch: Sequence[Node], keep: Sequence[Node] = (), *, repeated: bool = False, may_be_resident: bool = True
+    fetch: Sequence[Node],
+    keep: Sequence[Node] = (),
+    *,
+    repeated: bool = False,
+    may_be_resident: bool = True,
+    may_stay: bool = False,
 ) -> tuple[Job, Session | None, list[Locale]]:
     """Plans without running. Returns the job, its cluster if it has one, and its locales."""
     outputs = [*fetch, *keep]
     structure, payloads, origins = describe(outputs)
     session = _session_for(payloads)
+    if session and may_stay and is_tiny(structure, payloads) and client_can_stand_in(session):
+        session = None
     locales = session.locales(allow_cached=repeated) if session else [this_process()]
     machine = machine_of(locales)
     if reserved := reserved_bytes(payloads):  # for a loader's open chunks

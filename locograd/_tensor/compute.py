@@ -44,6 +44,7 @@ def explain(*tensors: Tensor) -> Explanation:
     results = [member for members in loops.values() for member in members]
     # It is planned as if the long scans had run.
     with ModeScope(*((member, "cached", DistributedArray(member.spec, member.spec.edges)) for member in results)):
-        plan = prepare([*nodes, *(x for loop in loops for x in loop.inputs if x.payload is None)])[0].plan
+        outputs = [*nodes, *(x for loop in loops for x in loop.inputs if x.payload is None)]
+        plan = prepare(outputs, may_stay=True)[0].plan
     scans = dict.fromkeys(loop_of(bundle)[:2] for bundle in loops if not is_while(bundle))  # with its gradient
     return explanation_of(plan, [loop.length for loop, _ in scans])

@@ -100,9 +100,8 @@ def evaluate(
     losses, gradients = _results_to_cache([*asked, *keep])
     fetched = list(dict.fromkeys([*asked, *losses]))
     kept = list(dict.fromkeys([*keep, *(node for node in gradients if node not in set(fetched))]))
-    execution = start(
-        fetched, kept, repeated=not as_futures and has_jitted_call([*asked, *keep]), as_futures=as_futures
-    )
+    repeated = not as_futures and has_jitted_call([*asked, *keep])
+    execution = start(fetched, kept, repeated=repeated, as_futures=as_futures, may_stay=not as_futures)
     values = dict(zip(fetched, execution.wait(), strict=True))
     dist_arrays = dict(zip(kept, execution.kept, strict=True))
     for node in [*losses, *gradients]:
@@ -114,6 +113,13 @@ def evaluate(
         ],
         [dist_arrays[node] for node in keep],
     )
+
+
+def value_of(node: Node) -> Array:
+    if type(node.payload) is np.ndarray:  # as a jitted call's small result is
+        check_read(node)
+        return node.payload.copy()
+    return evaluate([node])[0][0]
 
 
 def persist_nodes(nodes: Sequence[Node]) -> list[Node]:

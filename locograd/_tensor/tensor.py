@@ -24,7 +24,7 @@ from locograd._ops.math.elementwise import Operand, add, call, cast, subtract, w
 from locograd._ops.movement.shape import reshape
 from locograd._ops.movement.slicing import concatenate
 from locograd._tensor import graph_view
-from locograd._tensor.evaluation import evaluate, from_array, persist_nodes
+from locograd._tensor.evaluation import from_array, persist_nodes, value_of
 from locograd._tensor.host_arrays import check_conversion, copy_to_host
 from locograd._tensor.labels import align_all
 from locograd._tensor.placement import Locale, LocaleChoice, locale_names, node_locales
@@ -139,7 +139,7 @@ class Tensor:
 
     def compute(self) -> np.ndarray[Any, Any]:
         """Its value, as a new NumPy array on the client."""
-        value: np.ndarray[Any, Any] = evaluate([self._node])[0][0]
+        value: np.ndarray[Any, Any] = value_of(self._node)
         return value
 
     def item(self) -> Any:

@@ -131,6 +131,11 @@ class Elementwise(Op):
     def copies(self) -> bool:
         return self.function in ("cast", "nextafter")
 
+    @property
+    def ufunc(self) -> Callable[..., Array] | None:
+        """NumPy's function, if `forward` only calls that and converts the result."""
+        return None if FUNCTIONS[self.function].forward else getattr(np, self.function)
+
     def kernel_takes(self, operands: Sequence[DType]) -> bool:
         dtypes = self.kernel_dtypes | COMPLEXES if self.function in _PAIRED_COSTS else self.kernel_dtypes
         # Signed and unsigned 64-bit integers are compared as they are, with no type that holds both.
@@ -403,7 +408,7 @@ def _gradient_product(name: str, source: str, vanishes: Callable[[Namespace, Arr
 
     def forward(xp: Namespace, g: Array, d: Array) -> Array:
         product = g * d
-        if xp.on_device or xp.isnan(product).any():
+        if xp.on_device or xp.count_nonzero(product != product):
             product = xp.where(vanishes(xp, g, d), 0, product)
         return product + 0  # which is never minus zero
 

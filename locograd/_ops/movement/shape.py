@@ -1,6 +1,6 @@
 """Ops that rearrange axes: reshape, transpose and broadcast."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -34,6 +34,10 @@ class Reshape(Op):
 
     def forward(self, xp: Namespace, place: Place, x: Array) -> Array:
         return x.reshape(place.shape)
+
+    def forward_at(self, place: Place) -> Callable[..., Array]:
+        shape = place.shape
+        return lambda xp, x: x.reshape(shape)
 
     def backward(self, grad: Node, out: Node, x: Node) -> tuple[Node]:
         return (reshape(grad, x.shape),)

@@ -1,12 +1,13 @@
 """Slicing along one axis, its adjoint (zero padding), and concatenation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import accumulate
 from math import prod
 
 from locograd._backends.namespace import Array, Namespace
+from locograd._base.chunks import Region
 from locograd._base.dtypes import INT64
 from locograd._base.errors import ShapeError
 from locograd._graph import Fusion, Node, Op, Place, Signature, Spec, Window, apply, trait
@@ -45,6 +46,10 @@ class _Strided(Op):
         span = slice(first, stop if stop >= 0 else None, self.step) if short[1] > short[0] else slice(0)
         return (*[slice(None)] * self.axis, span)
 
+    def _indexer(self, short: Region, long: Region) -> Callable[..., tuple[slice, ...]]:
+        """`_index` as a function of the start, if that is an input. It mostly stays the same."""
+        return lru_cache(maxsize=1)(lambda *start: self._index(short[self.axis], long[self.axis], start))
+
 
 @dataclass(frozen=True)
 class Slice(_Strided):
@@ -55,6 +60,10 @@ class Slice(_Strided):
 
     def forward(self, xp: Namespace, place: Place, x: Array, *start: Array) -> Array:
         return x[self._index(place.output[self.axis], place.inputs[0][self.axis], start)]
+
+    def forward_at(self, place: Place) -> Callable[..., Array]:
+        index = self._indexer(place.output, place.inputs[0])
+        return lambda xp, x, start=0: x[index(int(start))]
 
     def backward(self, grad: Node, out: Node, x: Node, *start: Node) -> tuple[Node | None, ...]:
         first, step = self.start, self.step
@@ -82,6 +91,16 @@ class Pad(_Strided):
         result = xp.zeros(place.shape, x.dtype)
         result[self._index(place.inputs[0][self.axis], place.output[self.axis], start)] = x
         return result
+
+    def forward_at(self, place: Place) -> Callable[..., Array]:
+        shape, index = place.shape, self._indexer(place.inputs[0], place.output)
+
+        def forward(xp: Namespace, x: Array, start: Array = 0) -> Array:
+            result = xp.zeros(shape, x.dtype)
+            result[index(int(start))] = x
+            return result
+
+        return forward
 
     def backward(self, grad: Node, out: Node, x: Node, *start: Node) -> tuple[Node | None, ...]:
         op = Slice(self.axis, self.start, self.step, x.shape[self.axis])

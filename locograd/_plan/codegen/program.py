@@ -58,8 +58,8 @@ class _Compiler:
             for use in stage.exports
         )
         lasting = {export.register for export in exports}
-        body = _with_frees(body, lasting)
-        prologue = _with_frees(prologue, lasting | {register for item in body for register in item.inputs})
+        body = with_frees(body, lasting)
+        prologue = with_frees(prologue, lasting | {register for item in body for register in item.inputs})
         arguments = tuple((item.node.payload.position, item.view) for item in stage.fetched if is_argument(item))
         working = self._peak(prologue, self.chunk) + self._peak(body, self.tile)
         results = sum(self._nbytes(use, self.chunk) for use in stage.exports)
@@ -241,7 +241,7 @@ def _position(use: Use) -> int:
     return use.node.origin
 
 
-def _with_frees(instructions: Sequence[Instruction], lasting: set[int]) -> tuple[Instruction, ...]:
+def with_frees(instructions: Sequence[Instruction], lasting: set[int]) -> tuple[Instruction, ...]:
     """Each register is dropped after its last use, so that its buffer is reused while still in cache."""
     seen = set(lasting)
     result = []

@@ -7,6 +7,7 @@ from typing import Any
 from locograd._backends.namespace import HOST, Array
 from locograd._plan.data import Program, Work
 from locograd._runtime.common.assembly import input_for
+from locograd._runtime.common.binding import bound_to
 from locograd._runtime.common.execute import argument_indices, copy_if_view, registers_for, run_instructions
 from locograd._runtime.common.progress_counter import count_chunks
 from locograd._runtime.common.segments import Segment
@@ -23,7 +24,11 @@ class SinglePoint:
         for (number, _), piece in work.gives.items():
             gives[number].append((program.exports[number].register, piece))
         self._segments = [
-            ([(i, assemblies[i]) for i in reads], instructions, [each for number in exports for each in gives[number]])
+            (
+                [(i, assemblies[i]) for i in reads],
+                bound_to(self._spot, instructions),
+                [each for number in exports for each in gives[number]],
+            )
             for reads, instructions, exports in cut(program, len(assemblies))
             if reads or instructions or exports
         ]

@@ -34,9 +34,10 @@ from locograd._tensor.labels import is_dataset, is_labelled
 from locograd._tensor.tensor import Tensor
 from locograd._transforms.jitting.bytecode import names_in
 from locograd._transforms.jitting.libraries import LARGEST_COMPARED, is_compiled, is_own_module, is_value, package_of
-from locograd._transforms.jitting.tables import MISSING, Table, attribute_of
+from locograd._transforms.jitting.tables import MISSING, Table
 
 PLAIN = frozenset({type(None), bool, int, str, bytes, range, complex, type(...)})
+_COMMON = frozenset({Tensor, FunctionType})
 _OPEN_PACKAGES = ("nn", "onnx", "netconfig", "learn", "_functions")
 _OPEN_MODULES = ("optim.lr_scheduler", "_train.metrics", "_transforms.user_op")
 _OPEN_TYPES = tuple(f"locograd.{part}" for part in (*_OPEN_PACKAGES, *_OPEN_MODULES))
@@ -118,6 +119,15 @@ class Closure:
         kind, key = type(value), self._key
         if kind in PLAIN:
             key += kind, value
+        elif kind in _COMMON and id(value) not in self.numbers:  # as the last branch does, but sooner
+            self.numbers[id(value)] = len(self.objects)
+            self.objects.append(value)
+            if kind is Tensor:
+                self.tensors.append(value)
+                key.append(self._kind_of(value))
+            else:
+                key.append(kind)
+                self._visit_function(value)
         elif kind is float:
             key.append((value.hex(),))  # NaN equals itself, and 0 is not -0
         elif isinstance(value, tuple):
@@ -196,7 +206,7 @@ class Closure:
         contents = holder if table.names is None and isinstance(holder, dict) else table.contents()
         if table.counter:
             contents = {name: value for name, value in contents.items() if type(value) not in (int, float)}
-        elif is_users and (counted := self._counted.intersection(contents)):
+        elif is_users and self._counted and (counted := self._counted.intersection(contents)):
             contents = {n: v for n, v in contents.items() if n not in counted or not self._ignores(number, n, v)}
         if is_users and self._only is not None:
             contents = {n: v for n, v in contents.items() if n in self._only or _may_hold_code(v)}
@@ -241,13 +251,16 @@ class Closure:
         self._key += code, id(scope)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._visit_cell(name, cell)
-        self._visit((function.__defaults__, function.__kwdefaults__))
+        if function.__defaults__ or function.__kwdefaults__:
+            self._visit((function.__defaults__, function.__kwdefaults__))
         if is_own_module(scope.get("__name__")):
             self.code.append(code)
-            self._visit_table(Table(scope, names_in(code).globals), is_users=True)
-            for module in names_in(code).imports:
+            names = names_in(code)
+            self._visit_table(Table(scope, names.globals), is_users=True)
+            for module in names.imports:
                 self._visit(tuple(map(sys.modules.get, _meanings_of(module, scope.get("__package__") or ""))))
-        self._visit_named(vars(function), vars(function))
+        if attributes := function.__dict__:
+            self._visit_named(attributes, attributes)
 
     def _visit_cell(self, name: str, cell: CellType) -> None:
         if (number := self.numbers.get(id(cell))) is not None:
@@ -255,7 +268,11 @@ class Closure:
             return
         self.numbers[id(cell)] = len(self.objects)
         self.objects.append(cell)
-        table, value = len(self.tables), attribute_of(cell, "cell_contents", MISSING)
+        try:
+            value = cell.cell_contents
+        except ValueError:
+            value = MISSING
+        table = len(self.tables)
         self.tables.append(Table(cell, ("cell_contents",)))
         if name not in self._counted or not self._ignores(table, name, value, "cell_contents"):
             self._visit(value)

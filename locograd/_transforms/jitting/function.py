@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial, wraps
+from operator import call, is_
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class RecordingCache:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self._entries: dict[Hashable, _Entry] = {}
+        self._latest: tuple[Hashable, _Entry] | None = None
         self._usage = Usage()
         self._wasted = 0
 
@@ -58,6 +60,9 @@ class RecordingCache:
         _wait_for_other_threads()
         with TRACING:
             closure = self.closure(arguments, options)
+            if latest := self._latest_if_it_serves(closure):
+                return latest.recording, closure, latest.dependencies
+            self._latest = None
             # The names that the code reads can lead to more code.
             while (entry := self._take(closure)) is None and (usage := closure.usage()) != self._usage:
                 self._usage = usage
@@ -75,11 +80,21 @@ class RecordingCache:
                     self._count_waste(cause)
             else:
                 self._wasted = 0
-                self._entries[_key(closure, entry.uses_grads)] = entry  # so that they stay in order of last use
+                self._latest = _key(closure, entry.uses_grads), entry
+                self._entries.update([self._latest])  # so that they stay in order of last use
         if entry.uses_grads and (outer := jit_trace.get()):
             outer.uses_grads = True
         entry.dependencies.pass_on(closure)
         return entry.recording, closure, entry.dependencies
+
+    def _latest_if_it_serves(self, closure: Closure) -> _Entry | None:
+        """Comparing a key is much quicker than hashing it."""
+        if self._latest is None or jit_trace.get():
+            return None
+        key, entry = self._latest
+        if entry.dependencies.fingerprints or key != _key(closure, entry.uses_grads):
+            return None
+        return entry if _has_same_objects(entry, closure) else None
 
     def _count_waste(self, cause: str) -> None:
         self._wasted += 1
@@ -91,8 +106,7 @@ class RecordingCache:
 
     def _take(self, closure: Closure) -> _Entry | None:
         entry = self._entries.pop(_key(closure, False), None) or self._entries.pop(_key(closure, True), None)
-        is_valid = entry and all(held() is now for held, now in zip(entry.opaque, closure.opaque, strict=True))
-        return entry if is_valid else None
+        return entry if entry and _has_same_objects(entry, closure) else None
 
     def _make_room(self) -> None:
         if len(self._entries) >= _MOST_RECORDINGS:
@@ -101,6 +115,10 @@ class RecordingCache:
                 f"a jitted function has been recorded over {_MOST_RECORDINGS} times. If a shape, a static argument or "
                 "a Python value that it can see differs at each call, jit saves nothing: keep that value in a tensor"
             )
+
+
+def _has_same_objects(entry: _Entry, closure: Closure) -> bool:
+    return all(map(is_, map(call, entry.opaque), closure.opaque))
 
 
 def _wait_for_other_threads() -> None:

@@ -4,10 +4,14 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from locograd._base.dtypes import as_dtype
+from locograd._graph import KERNEL_FLOATS, Spec
 from locograd._ops.layout import alias
 from locograd._ops.math.elementwise import WeakNode
 from locograd._ops.sources import literal
+from locograd._tensor.evaluation import from_array
 from locograd._tensor.labels import is_labelled
 from locograd._tensor.tensor import Tensor, node_of, unwrap_labelled
 from locograd._transforms.pytrees import tree_leaves, tree_with_leaves
@@ -47,6 +51,9 @@ def with_tensors(tree: Any, copies: list[Any]) -> Any:
     made: Any
     if isinstance(tree, Tensor | type):
         return tree
+    if type(tree) is np.ndarray and tree.dtype in KERNEL_FLOATS:  # the commonest, which needs no checks
+        copies.append(made := Tensor(from_array(tree.copy(), Spec.of(tree.shape, tree.dtype))))
+        return made
     if type(tree) in (float, complex) or (type(tree) is int and -(1 << 63) <= tree < 1 << 63):
         return _as_number(Tensor(literal(tree, as_dtype(type(tree)))))
     if isinstance(tree, tuple | list | dict):

@@ -4,13 +4,13 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from locograd._autodiff.deferred import LONG_SCANS, apply_bundle
 from locograd._autodiff.jitted import JITTED, JittedCall, Tracer, TracerError, inlines_calls, jit_trace
 from locograd._autodiff.tracing import Placeholder, is_tracing
-from locograd._graph import Node, topological
+from locograd._graph import Node, Spec, topological
 from locograd._graph.form import Form
 from locograd._graph.node import Origin, is_origin_fixed
 from locograd._ops.indexing.sparse_rows import SparseRows
@@ -23,6 +23,7 @@ from locograd._tensor.random_stream import STREAM
 from locograd._tensor.state import limit_depth
 from locograd._tensor.tensor import Tensor
 from locograd._transforms.jitting.closure import Closure
+from locograd._transforms.jitting.shortcut import Shortcut
 from locograd._transforms.jitting.templates import Template
 
 _LARGEST_FETCHED = 256  # bytes of a result that comes back with the reply, so that reading it takes no second message
@@ -82,19 +83,13 @@ class Recording:
         is_final = not is_inner and (
             not any(output.tracked for output in self.outputs) or any(t.requires_grad and t.is_leaf for t in written)
         )
-        if is_final and any(isinstance(node.op, Placeholder | Tracer) for node in topological(inputs)):
+        if is_final and _has_tracers(inputs):
             is_inner, is_final = True, False
-        if is_final:
-            _cache_values(node for number, node in zip(self.tensors, inputs, strict=False) if tensors[number]._is_state)
-        everything = [*tensors, *(object.__new__(kind) for kind, _ in self.made)]
-        values = [*inputs, *self.constants]
-        nodes = self._as_one_op(values) if self.call and not is_inner else self._op_by_op(values, everything)
-        if not is_inner:
-            JITTED.update(node for node in nodes if node.inputs and not node.owner)
-        if is_final:
-            lazy = self._sparse_gradients
-            computed = iter(_computed([x for i, x in enumerate(nodes) if i not in lazy], is_state=bool(written)))
-            nodes = [limit_depth(x, lazy[i]) if i in lazy else next(computed) for i, x in enumerate(nodes)]
+        everything = [*tensors, *[object.__new__(kind) for kind, _ in self.made]]
+        if is_final and self._shortcut and (arrays := self._shortcut.run(inputs)) is not None:
+            nodes = list(map(from_array, arrays, self._output_specs))
+        else:
+            nodes = self._record(inputs, everything, is_inner, is_final, is_state=bool(written))
         with TRACING:
             self._give(nodes, everything, len(tensors))
         given = (closure.objects, everything[len(tensors) :])
@@ -103,11 +98,47 @@ class Recording:
             holder.put(len(holder.holder) if name is ... else name, template(*given))
         return self.result(*given)
 
+    def _record(
+        self, inputs: list[Node], tensors: Sequence[Tensor], is_inner: bool, is_final: bool, is_state: bool
+    ) -> list[Node]:
+        """Nodes for the outputs, computed if the call `is_final`."""
+        if is_final:
+            _cache_values(node for number, node in zip(self.tensors, inputs, strict=False) if tensors[number]._is_state)
+        values = [*inputs, *self.constants]
+        nodes = self._as_one_op(values) if self.call and not is_inner else self._op_by_op(values, tensors)
+        if not is_inner:
+            JITTED.update(node for node in nodes if node.inputs and not node.owner)
+        if is_final:
+            lazy = self._sparse_gradients
+            computed = iter(_computed([x for i, x in enumerate(nodes) if i not in lazy], is_state))
+            nodes = [limit_depth(x, lazy[i]) if i in lazy else next(computed) for i, x in enumerate(nodes)]
+        return nodes
+
+    @property
+    def _first_step(self) -> int:
+        """The number of the value that the first step gives."""
+        return len(self.tensors) + len(self.grads) + self.draws + len(self.constants)
+
+    @cached_property
+    def _shortcut(self) -> Shortcut | None:
+        """Only if the ops alone give all outputs, and nothing is left for a later gradient to see."""
+        first = self._first_step
+        if not self.outputs or any(output.tracked or output.value < first for output in self.outputs):
+            return None
+        if self.owners or self._sparse_gradients or any(step.form.op.is_long_scan for step in self.steps):
+            return None
+        return Shortcut(partial(_outputs_of, self.constants, self.steps, self.outputs))
+
+    @cached_property
+    def _output_specs(self) -> list[Spec]:
+        first = self._first_step
+        return [self.steps[output.value - first].form.spec for output in self.outputs]
+
     @cached_property
     def _sparse_gradients(self) -> dict[int, int]:
         """The outputs that would be whole tables if they were computed, even if clipped since, with their depths."""
         shapes = {step.form.spec.shape for step in self.steps if isinstance(step.form.op, SparseRows)}
-        first = len(self.tensors) + len(self.grads) + self.draws + len(self.constants)
+        first = self._first_step
         grads, depths = {grad for _, grad in self.new_grads}, [1] * first
         for step in self.steps:
             depths.append(1 + max((depths[source] for source in step.sources), default=0))
@@ -130,8 +161,7 @@ class Recording:
     def _op_by_op(self, values: list[Node], tensors: Sequence[Tensor]) -> list[Node]:
         """The very graph that the function would record."""
         first, value_at = len(values), values.__getitem__
-        for form, sources, tracked, origin in self.steps:
-            values.append(Node(form, tuple(map(value_at, sources)), tracked, origin))
+        _extend(values, self.steps)
         if self.call is None:
             LONG_SCANS.update(n for n in values[first:] if n.op.is_long_scan)
         for value, tensor in self.owners:
@@ -154,6 +184,22 @@ class Recording:
                 tensor._point_at(node)
         for number, grad in self.new_grads:
             tensors[number]._grad = None if grad is None else tensors[grad]
+
+
+def _extend(values: list[Node], steps: Sequence[Step]) -> None:
+    value_at = values.__getitem__
+    for form, sources, tracked, origin in steps:
+        values.append(Node(form, tuple(map(value_at, sources)), tracked, origin))
+
+
+def _outputs_of(constants: list[Node], steps: list[Step], outputs: list[Output], inputs: list[Node]) -> list[Node]:
+    _extend(values := [*inputs, *constants], steps)
+    return [values[output.value] for output in outputs]
+
+
+def _has_tracers(inputs: Sequence[Node]) -> bool:
+    lazy = [node for node in inputs if node.payload is None and node.cached is None]
+    return bool(lazy) and any(isinstance(node.op, Placeholder | Tracer) for node in topological(lazy))
 
 
 def _computed(nodes: list[Node], is_state: bool) -> list[Node]:
@@ -181,7 +227,7 @@ def _cache_values(state: Iterable[Node]) -> None:
     lazy = [node for node in values if node.payload is None and not node.is_known]
     lazy = [node for node in lazy if not any(each.op.reads_storage for each in topological([node]))]  # it may change
     if lazy and _fits_in_memory(lazy):
-        execution = start((), lazy, repeated=True)  # resident, like the calls that take them
+        execution = start((), lazy, repeated=True, may_stay=True)  # resident, like the calls that take them
         execution.wait()
         for node, dist_array in zip(lazy, execution.kept, strict=True):
             node.cached = dist_array

@@ -35,9 +35,21 @@ class Launch(NamedTuple):
 
     kernel: Callable[..., None]
     boxes: Array
+    depth: int  # of its loops
     copies: list[tuple[int, tuple[slice, ...], Storage]]  # arrays whose rows must first be made contiguous
     results: list[Storage]
     totals: list[tuple[int, float, DType]]  # results that are added to: what each starts from, and its dtype in the end
+
+    def run(self, xp: Namespace, arrays: Sequence[Array]) -> Array | tuple[Array, ...]:
+        """`arrays` have been through the `copies`."""
+        results = [storage.allocate(xp) for storage in self.results]
+        for number, start, _ in self.totals:
+            results[number].fill(start)
+        operands = (*arrays, *results)
+        self.kernel(self.boxes, id(operands))
+        for number, _, dtype in self.totals:
+            results[number] = results[number].astype(dtype, copy=False)
+        return results[0] if len(results) == 1 else tuple(results)
 
 
 class _Part(NamedTuple):
@@ -89,7 +101,7 @@ def launch_for(
     lanes = _choose_lanes(ops, max(lengths, default=0))
     nest = LoopNest(ops, outputs, tuple(buffers), len(loops), lanes, any(length % lanes for length in lengths))
     table = np.array(boxes, np.int64) if boxes else np.empty((0, 1), np.int64)
-    return Launch(compile_loops(nest), table, copies, results, totals)
+    return Launch(compile_loops(nest), table, len(loops), copies, results, totals)
 
 
 def _choose_lanes(ops: Sequence[FusedOp], length: int) -> int:
