@@ -98,7 +98,8 @@ def _all_rows(x: Any) -> Any:
     class AllGather(torch.autograd.Function):
         @staticmethod
         def forward(context: Any, own: Any) -> Any:
-            torch.distributed.all_gather_into_tensor(whole := own.new_empty(NODES, WIDTH), own.contiguous())
+            whole = own.new_empty(NODES, WIDTH)
+            torch.distributed.all_gather_single(whole, own.contiguous())
             return whole
 
         @staticmethod

@@ -8,7 +8,7 @@ from locograd import nn, optim
 from locograd._backends.namespace import HOST
 from locograd._graph import apply
 from locograd._kernels.cpu import recurrent as kernels
-from locograd._ops.nn.recurrent import Recur, RecurBack
+from locograd._ops.nn.recurrent import HiddenGates, Recur, RecurBack
 from locograd._ops.nn.rnn_cells import CELLS
 from locograd._plan import plan_for
 from locograd._runtime import dispatch
@@ -27,7 +27,8 @@ def operands(cell, width, steps=3, batch=6):
 @pytest.mark.parametrize(("cell", "dtype", "tolerance"), [("relu", "float64", 1e-13), ("lstm", "float32", 1e-5)])
 def test_kernels_give_what_the_ops_give(cell, dtype, tolerance):
     for width in (32, 19):
-        for op, arrays in zip((Recur(cell), RecurBack(cell)), operands(cell, width), strict=True):
+        forth, back = operands(cell, width, batch=13)
+        for op, arrays in [(Recur(cell), forth), (Recur(cell, keeps_gates=True), forth), (RecurBack(cell), back)]:
             arrays[0][0, 0, :2] = (1e4, -1e4) if op.name == "recur" else 0  # saturated gates
             actual = getattr(kernels, op.name)(op, HOST, *(array.astype(dtype) for array in arrays))
             with np.errstate(over="ignore"):
@@ -38,6 +39,19 @@ def test_kernels_give_what_the_ops_give(cell, dtype, tolerance):
 def test_the_gradients_op_gives_what_its_decomposition_gives(cell):
     op, nodes = RecurBack(cell), [lg.tensor(array)._node for array in operands(cell, 2)[1]]
     assert_same(*lg.compute(lg.Tensor(apply(op, *nodes)), lg.Tensor(op.decomposed(*nodes))))
+
+
+def test_the_gradient_reads_the_gates_that_the_loop_has_kept():
+    x = lg.ones((4, 2, 2), "float32", requires_grad=True)
+    nn.GRU(2, 3)(x)[0].sum().backward()
+    assert sum(stage.ops.count("contract") for stage in lg.explain(x.grad).stages) == 2  # the input's, and its gradient
+
+
+def test_the_gates_of_a_loop_that_has_already_run_are_computed_again():
+    gates, first, weight, bias = operands("lstm", 3)[0]
+    both = Recur("lstm", keeps_gates=True).forward(HOST, gates, first, weight, bias)
+    again = apply(HiddenGates(), *(lg.tensor(array)._node for array in (both[..., :6], weight, bias)))
+    assert_same(lg.Tensor(again).compute(), both[:-1, :, 6:])
 
 
 def test_second_derivatives_match_finite_differences():

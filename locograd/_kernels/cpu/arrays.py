@@ -40,8 +40,15 @@ def in_whole_vectors(xp: Namespace, array: Array) -> Array:
 
 
 def scratch(xp: Namespace, shape: Shape, dtype: DType) -> Array:
-    """Zeros that start on a cache line, so that no vector straddles two."""
+    """Zeros that start on a cache line."""
+    result = aligned_empty(xp, shape, dtype)
+    result.fill(0)
+    return result
+
+
+def aligned_empty(xp: Namespace, shape: Shape, dtype: DType) -> Array:
+    """It starts on a cache line, so that no vector straddles two."""
     size = prod(shape)
-    buffer = xp.zeros((size + VECTOR_BYTES,), dtype)
+    buffer = xp.empty((size + VECTOR_BYTES,), dtype)
     start = -buffer.ctypes.data % VECTOR_BYTES // dtype.itemsize
     return buffer[start : start + size].reshape(shape)

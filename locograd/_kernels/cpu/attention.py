@@ -14,10 +14,20 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._graph import Place
 from locograd._kernels.cpu.arrays import in_whole_vectors, padded_length, scratch
 from locograd._kernels.cpu.compiler import call, helper
-from locograd._kernels.cpu.gemm.small import BLOCK, matrix_at, multiply
+from locograd._kernels.cpu.gemm.small import BLOCK, matrix_at, multiply, transpose_square
 from locograd._kernels.cpu.philox import scramble
 from locograd._kernels.cpu.simd.functions import exp_flushed, if_less
-from locograd._kernels.cpu.simd.intrinsics import Matrix, advance, lanes_of, load, pointer, prefetch, splat, store
+from locograd._kernels.cpu.simd.intrinsics import (
+    Matrix,
+    advance,
+    lane_numbers,
+    lanes_of,
+    load,
+    pointer,
+    prefetch,
+    splat,
+    store,
+)
 from locograd._ops.linalg.matrices import is_finite
 from locograd._ops.nn.attention import Attention, AttentionBack, AttentionParams, empty_in_order_of
 from locograd._ops.random import flat_indices
@@ -169,8 +179,11 @@ def _prefetch_rows(source: Matrix, rows: int, columns: int) -> None:
 def _transpose(panel: Matrix, source: Matrix, rows: int, columns: int, adds: bool) -> None:
     """Each row of `source` goes to a lane. What the other lanes hold is never read back."""
     target, lanes = panel[0], lanes_of(panel[0])
-    for i in range(rows):
-        for j in range(columns):
+    whole = columns - columns % lanes if source[2] == 1 else 0
+    for j in range(0, whole, lanes):
+        transpose_square(advance(target, j * lanes), lanes, advance(source[0], j), source[1], rows, adds)
+    for i in range(rows if whole < columns else 0):
+        for j in range(whole, columns):
             term = source[0][i * source[1] + j * source[2]]
             target[j * lanes + i] = target[j * lanes + i] + term if adds else term
 
@@ -180,8 +193,7 @@ def _softmax(panel: Array, keys: int, first_query: int) -> None:
     """Keys after a lane's query are masked."""
     lanes = lanes_of(panel)
     for j in range(first_query + 1, keys):
-        for i in range(j - first_query):
-            panel[j * lanes + i] = -inf
+        store(panel, j * lanes, if_less(lane_numbers(panel), j - first_query, -inf, load(panel, j * lanes)))
     peak, total = splat(panel, -inf), splat(panel, 0)
     for j in range(keys):
         score = load(panel, j * lanes)

@@ -6,41 +6,69 @@ from functools import cache
 from operator import add
 from typing import NamedTuple
 
+import numpy as np
+
 from locograd._backends.namespace import Array, Namespace
-from locograd._kernels.cpu.arrays import in_whole_vectors, padded_length, scratch
+from locograd._base.chunks import Shape
+from locograd._base.dtypes import DType
+from locograd._kernels.cpu.arrays import aligned_empty, in_whole_vectors, padded_length, scratch
 from locograd._kernels.cpu.compiler import Kernel, call, helper, wrap_closure
-from locograd._kernels.cpu.gemm.small import matrix_at, multiply
+from locograd._kernels.cpu.gemm.small import WIDTHS, matrix_at, multiply_and_prefetch, transpose_square
 from locograd._kernels.cpu.simd import functions
-from locograd._kernels.cpu.simd.intrinsics import Matrix, advance, intrinsic, pointer
+from locograd._kernels.cpu.simd.intrinsics import Matrix, advance, intrinsic, lanes_of, load, pointer, store
 from locograd._kernels.cpu.simd.values import Pointer, Value
 from locograd._ops.linalg.matrices import is_finite
 from locograd._ops.nn.recurrent import Recur, RecurBack
 from locograd._ops.nn.rnn_cells import CELLS, Values
 
+_CROWDED_BYTES = 1024
+
 
 def recur(op: Recur, xp: Namespace, gates: Array, first: Array, weight: Array, bias: Array) -> Array:
     width = weight.shape[1]
-    gates, first, bias, matrix = (_pad(xp, array, width) for array in (gates, first, bias, xp.contiguous(weight.T)))
-    states = xp.empty((len(gates) + 1, *first.shape), gates.dtype)
-    states[0] = first
-    call(_loops(op.cell)[0], states, gates, _pack(xp, matrix), bias, scratch(xp, (1, *gates.shape[1:]), gates.dtype))
-    return _unpad(states, width)
+    gates, first, bias = (_pad(xp, array, width) for array in (gates, first, bias))
+    (steps, batch, count), size = gates.shape, first.shape[1]
+    result = _empty_rows(xp, (steps + 1, batch, size + count * op.keeps_gates), gates.dtype)
+    states, hidden = result[..., :size], result[..., size:]
+    states[0], hidden[-1] = first, 0
+    if not op.keeps_gates:
+        hidden = np.broadcast_to(_empty_rows(xp, (batch, count), gates.dtype), gates.shape)
+    matrix = _pad_weight(xp, weight)
+    call(_loops(op.cell)[0], states, hidden, gates, matrix, bias, _empty_panels(xp, matrix.T))
+    return _unpad(result, width)
 
 
 def recur_back(
     op: RecurBack, xp: Namespace, grad: Array, gates: Array, recurrent: Array, states: Array, weight: Array
 ) -> Array:
-    width, wide = weight.shape[1], padded_length(weight.shape[1], weight.dtype)
-    if not is_finite(xp, weight):  # the kernel's products would lose a gradient's zeros
-        return op.forward(xp, grad, gates, recurrent, states, weight)
-    grad, gates, recurrent, states = (_pad(xp, array, width) for array in (grad, gates, recurrent, states))
-    matrix = in_whole_vectors(xp, _pad(xp, weight.T, width).T if wide > width else weight)
-    result = xp.empty((*states.shape[:2], CELLS[op.cell].gate_gradients * wide), grad.dtype)
+    width, matrix, given = weight.shape[1], _pad_weight(xp, weight), (grad, gates, recurrent, states)
+    grad, gates, recurrent, states = (_pad(xp, array, width) for array in given)
+    result = _empty_rows(xp, (*states.shape[:2], CELLS[op.cell].gate_gradients * matrix.shape[1]), grad.dtype)
     carried = scratch(xp, (1, *states.shape[1:]), grad.dtype)
-    call(_loops(op.cell)[1], result, grad, gates, recurrent, states, _pack(xp, matrix), carried)
+    call(_loops(op.cell)[1], result, grad, gates, recurrent, states, matrix, _empty_panels(xp, matrix), carried)
+    # A weight that is not finite shows here, and then the kernel's products may have lost a gradient's zeros.
+    if not is_finite(xp, carried) and not is_finite(xp, weight):
+        return op.forward(xp, *given, weight)
     result[-1] = 0
     result[-1, :, : states.shape[2]] = carried[0] + grad[0]
     return _unpad(result, width)
+
+
+def _empty_rows(xp: Namespace, shape: Shape, dtype: DType) -> Array:
+    """Rows that lie a power of two apart would fight for cache sets, so those get an unused vector."""
+    gap = padded_length(1, dtype) * (shape[-1] * dtype.itemsize % _CROWDED_BYTES == 0)
+    return aligned_empty(xp, (*shape[:-1], shape[-1] + gap), dtype)[..., : shape[-1]]
+
+
+def _empty_panels(xp: Namespace, matrix: Array) -> Array:
+    """Room for its columns in contiguous panels, each as wide as a block of the product."""
+    columns = WIDTHS[0] * padded_length(1, matrix.dtype)
+    return aligned_empty(xp, (-(-matrix.shape[1] // columns), len(matrix), columns), matrix.dtype)
+
+
+def _pad_weight(xp: Namespace, weight: Array) -> Array:
+    width = weight.shape[1]
+    return in_whole_vectors(xp, _pad(xp, weight.T, width).T if padded_length(width, weight.dtype) > width else weight)
 
 
 def _pad(xp: Namespace, array: Array, width: int) -> Array:
@@ -54,14 +82,6 @@ def _unpad(array: Array, width: int) -> Array:
     wide = padded_length(width, array.dtype)
     *rows, features = array.shape
     return array.reshape(*rows, features // wide, wide)[..., :width].reshape(*rows, features // wide * width)
-
-
-def _pack(xp: Namespace, matrix: Array) -> Array:
-    """Contiguous panels, each one vector wide."""
-    panels = matrix.reshape(len(matrix), -1, padded_length(1, matrix.dtype)).swapaxes(0, 1)
-    packed = scratch(xp, panels.shape, matrix.dtype)
-    packed[...] = panels
-    return packed
 
 
 class _Gates(NamedTuple):
@@ -93,6 +113,7 @@ def _loops(name: str) -> tuple[Kernel, Kernel]:
     def apply_step(batch: Value, width: Value, matrices: Sequence[Matrix]) -> None:
         with _each_vector(batch, width, matrices) as (after, before, given, hidden, bias):
             r = tuple(map(add, hidden.load(gate_count), bias.load(gate_count)))
+            hidden.store(r)
             after.store(step(functions, given.load(gate_count), r, before.load(state_count)))
 
     @intrinsic()
@@ -104,29 +125,53 @@ def _loops(name: str) -> tuple[Kernel, Kernel]:
             out.store(in_gates)
             carried.store(in_states)
 
-    def forwards(states: Array, gates: Array, weight: Array, bias: Array, buffer: Array) -> None:
-        batch, width, hidden = gates.shape[1], len(bias) // gate_count, matrix_at(buffer, 0)
+    def forwards(states: Array, hidden: Array, gates: Array, weight: Array, bias: Array, panels: Array) -> None:
+        batch, (count, width) = gates.shape[1], weight.shape
+        _pack(panels, weight, True)
         for t in range(len(gates)):
-            before, after = matrix_at(states, t), matrix_at(states, t + 1)
-            _multiply_packed(hidden, before, weight, batch, False)
-            apply_step(batch, width, (after, before, matrix_at(gates, t), hidden, (pointer(bias), 0, 1)))
+            before, after, made = matrix_at(states, t), matrix_at(states, t + 1), matrix_at(hidden, t)
+            _multiply_packed(made, before, panels, batch, count, False, t)
+            apply_step(batch, width, (after, before, matrix_at(gates, t), made, (pointer(bias), 0, 1)))
 
     def backwards(
-        result: Array, grad: Array, gates: Array, recurrent: Array, states: Array, weight: Array, buffer: Array
+        result: Array,
+        grad: Array,
+        gates: Array,
+        recurrent: Array,
+        states: Array,
+        weight: Array,
+        panels: Array,
+        buffer: Array,
     ) -> None:
-        batch, width, carried = gates.shape[1], gates.shape[2] // gate_count, matrix_at(buffer, 0)
+        batch, width, carried = gates.shape[1], weight.shape[1], matrix_at(buffer, 0)
+        _pack(panels, weight, False)
         for t in range(len(gates) - 1, -1, -1):
             out, own, before = matrix_at(result, t), matrix_at(grad, t + 1), matrix_at(states, t)
             apply_back(batch, width, (out, carried, own, before, matrix_at(gates, t), matrix_at(recurrent, t)))
             in_hidden = advance(out[0], (gradient_count - gate_count) * width), out[1], 1
-            _multiply_packed(carried, in_hidden, weight, batch, True)
+            _multiply_packed(carried, in_hidden, panels, batch, width, True, t)
 
     return wrap_closure(forwards, f"{name} forwards"), wrap_closure(backwards, f"{name} backwards")
 
 
 @helper
-def _multiply_packed(result: Matrix, rows: Matrix, packed: Array, batch: int, adds: bool) -> None:
-    panels, inner, lanes = packed.shape
-    for p in range(panels):
-        columns = (advance(result[0], p * lanes), result[1], 1)
-        multiply(columns, rows, matrix_at(packed, p), batch, inner, lanes, adds)
+def _pack(panels: Array, weight: Array, transposes: bool) -> None:
+    source, step, (_, inner, wide) = pointer(weight), weight.strides[0] // weight.itemsize, panels.shape
+    lanes = lanes_of(source)
+    for j in range(0, len(weight) if transposes else weight.shape[1], lanes):
+        target = advance(matrix_at(panels, j // wide)[0], j % wide)
+        for k in range(0, inner, lanes if transposes else 1):
+            if transposes:
+                transpose_square(advance(target, k * wide), wide, advance(source, j * step + k), step, lanes, False)
+            else:
+                store(target, k * wide, load(source, k * step + j))
+
+
+@helper
+def _multiply_packed(result: Matrix, rows: Matrix, panels: Array, batch: int, columns: int, adds: bool, t: int) -> None:
+    """Every other step goes backwards through the panels, and so begins with those that are still in cache."""
+    count, inner, wide = panels.shape
+    for i in range(count):
+        p, direction = (count - 1 - i, -1) if t % 2 else (i, 1)
+        own, ahead = (advance(result[0], p * wide), result[1], 1), matrix_at(panels, p + direction)[0]
+        multiply_and_prefetch(own, rows, matrix_at(panels, p), batch, inner, min(wide, columns - p * wide), adds, ahead)

@@ -23,34 +23,39 @@ class Recur(Op):
     """Runs an RNN cell over a sequence. Gives the first state, and the state after each step.
 
     Its inputs are the gates from the layer's input, the first state ``[batch, states]``, and the weight and bias that
-    give the gates from the hidden state.
+    give the gates from the hidden state. If it `keeps_gates`, as only a plan asks, each state is followed by those
+    gates, and the last by zeros.
     """
 
     cell: str
+    keeps_gates: bool = False
     handwritten = True
     kernel_dtypes = KERNEL_FLOATS
     real_only = True
 
     def signature(self, gates: Spec, first: Spec, weight: Spec, bias: Spec) -> Signature:
         inputs = (_SEQUENCE, _SEQUENCE[1:], (None, None), (None,))
-        return Signature(inputs, _SEQUENCE, (gates.shape[0] + 1, *first.shape), gates.dtype)
+        steps, batch, count = gates.shape
+        return Signature(inputs, _SEQUENCE, (steps + 1, batch, first.shape[1] + count * self.keeps_gates), gates.dtype)
 
     def forward(self, xp: Namespace, gates: Array, first: Array, weight: Array, bias: Array) -> Array:
         step, functions, width = CELLS[self.cell].step, _OnArrays(xp), weight.shape[1]
-        states, matrix = xp.empty((len(gates) + 1, *first.shape), gates.dtype), xp.contiguous(weight.T)
-        states[0] = first
+        (steps, batch, count), size, matrix = gates.shape, first.shape[1], xp.contiguous(weight.T)
+        result = xp.empty((steps + 1, batch, size + count * self.keeps_gates), gates.dtype)
+        states, kept = result[..., :size], result[..., size:]
+        states[0], kept[-1] = first, 0
         for t in range(len(gates)):
             recurrent = xp.gemm(states[t, :, :width], matrix) + bias
             parts = (_split(array, width) for array in (gates[t], recurrent, states[t]))
             xp.concatenate(step(functions, *parts), 1, out=states[t + 1])
-        return states
+            if self.keeps_gates:
+                kept[t] = recurrent
+        return result
 
     def backward(self, grad: Node, out: Node, gates: Node, first: Node, weight: Node, bias: Node) -> tuple[Node, ...]:
-        # Making the gates again, in one large product, costs less than keeping them from each step.
         steps, (count, width) = gates.shape[0], weight.shape
         hidden = _part(out, range(steps), range(width))
-        recurrent = add(contract(hidden, (0, 1, 2), weight, (3, 2), (0, 1, 3)), bias)
-        back = apply(RecurBack(self.cell), grad, gates, recurrent, out, weight)
+        back = apply(RecurBack(self.cell), grad, gates, apply(HiddenGates(), out, weight, bias), out, weight)
         in_recurrent = _part(back, range(steps), range(back.shape[2])[-count:])
         return (
             _part(back, range(steps), range(count)),
@@ -58,6 +63,24 @@ class Recur(Op):
             contract(in_recurrent, (0, 1, 3), hidden, (0, 1, 2), (3, 2), FIRST),
             in_recurrent,
         )
+
+
+@dataclass(frozen=True)
+class HiddenGates(Op):
+    """The gates that each step of a `Recur` got from the hidden state. A plan that runs the loop keeps them instead."""
+
+    real_only = True
+
+    def signature(self, states: Spec, weight: Spec, bias: Spec) -> Signature:
+        shape = (states.shape[0] - 1, states.shape[1], weight.shape[0])
+        return Signature((_SEQUENCE, (None, None), (None,)), _SEQUENCE, shape, states.dtype)
+
+    def forward(self, xp: Namespace, states: Array, weight: Array, bias: Array) -> Array:
+        return xp.matmul(states[:-1, :, : weight.shape[1]], weight.T) + bias
+
+    def decomposed(self, states: Node, weight: Node, bias: Node) -> Node:
+        hidden = _part(states, range(states.shape[0] - 1), range(weight.shape[1]))
+        return add(contract(hidden, (0, 1, 2), weight, (3, 2), (0, 1, 3)), bias)
 
 
 @dataclass(frozen=True)

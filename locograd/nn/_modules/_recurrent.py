@@ -132,9 +132,12 @@ class _Recurrent(Module):
 
         if not len(x):
             raise ShapeError(f"{type(self).__name__}: the input has a length of zero")
-        gates, weight = linear(x, parameter("weight_ih"), parameter("bias_ih")), parameter("weight_hh")
-        bias, projection = parameter("bias_hh") if self.bias else zeros(len(weight)), parameter("weight_hr")
-        batch, width, count = x.shape[1], self.hidden_size, CELLS[self._cell].states
+        cell, weight, projection = CELLS[self._cell], parameter("weight_hh"), parameter("weight_hr")
+        input_bias, bias = parameter("bias_ih"), parameter("bias_hh") if self.bias else zeros(len(weight))
+        if self.bias and cell.gate_gradients == cell.gates:  # it only adds its two kinds of gates, so one bias will do
+            input_bias, bias = None, input_bias + bias
+        gates = linear(x, parameter("weight_ih"), input_bias)
+        batch, width, count = x.shape[1], self.hidden_size, cell.states
         if projection is not None:
             # The loop carries the state from before the projection. The given one has none, so it joins the input.
             if first:

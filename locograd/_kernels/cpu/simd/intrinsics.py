@@ -148,3 +148,10 @@ def prefetch(start: Pointer, offset: Value) -> None:
 def splat(like: Pointer, scalar: Value) -> Value:
     """`scalar` in every lane of a vector of the dtype that `like` points to."""
     return scalar.astype(like.dtype).splat(like.lanes)
+
+
+@intrinsic(lambda like: Vector(like.dtype))
+def lane_numbers(like: Pointer) -> Value:
+    """0, 1, 2 and so on, in a vector of the dtype that `like` points to."""
+    numbers = llvm_type(like.dtype, like.lanes)([float(lane) for lane in range(like.lanes)])
+    return Value(like.code, numbers, like.dtype, like.lanes)
