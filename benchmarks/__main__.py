@@ -29,6 +29,7 @@ from benchmarks import (
     spectral,
     stencil,
     tall_svd,
+    threads,
     tiny,
     wave,
 )
@@ -56,6 +57,7 @@ WORKLOADS = {
     "tall-svd": tall_svd.run,
     "tiny": tiny.run,
     "wave": wave.run,
+    "threads": threads.run,
     "memory": scale.memory,
     "chunks": scale.chunk_count,
     "stencil-plan": many_chunks.planning,

@@ -10,8 +10,10 @@ from locograd._kernels.fusion.fused_op import can_compile, to_fused_op
 from locograd._kernels.fusion.patches import PatchedArray
 from locograd._kernels.gathered import Gathered
 from locograd._kernels.handwritten import handwritten_kernel, reads_shards
+from locograd._kernels.splits import MOST_THREADS
 
 __all__ = [
+    "MOST_THREADS",
     "FusedKernel",
     "Gathered",
     "PatchedArray",

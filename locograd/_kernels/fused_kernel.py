@@ -24,10 +24,11 @@ class FusedKernel:
 
     ops: tuple[FusedOp, ...]
     outputs: tuple[int, ...]
+    threads: int = 1  # that share a large call
     _launches: dict[object, "Launch | None"] = field(default_factory=dict, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return FusedKernel, (self.ops, self.outputs)
+        return FusedKernel, (self.ops, self.outputs, self.threads)
 
     def __call__(self, xp: Namespace, *inputs: Array | PatchedArray) -> Array | tuple[Array, ...]:
         arrays: list[Array] = []
@@ -56,7 +57,7 @@ class FusedKernel:
         except KeyError:
             from locograd._kernels.cpu.fused.launch import launch_for  # it imports numba
 
-            launch = launch_for(self.ops, self.outputs, inputs)
+            launch = launch_for(self.ops, self.outputs, inputs, self.threads)
         if len(self._launches) >= _MOST_LAUNCHES:
             self._launches.clear()
         self._launches[layout] = launch
@@ -103,7 +104,9 @@ class ShiftedKernel:
                 from locograd._kernels.cpu.fused.sources import launch_on_sources
 
                 shift = partial(self._operands, xp, place)
-                found = launches[key] = launch_on_sources(self.kernel.ops, self.kernel.outputs, arguments, shift)
+                found = launches[key] = launch_on_sources(
+                    self.kernel.ops, self.kernel.outputs, arguments, shift, self.kernel.threads
+                )
             return found[0].run(xp, arrays + found[1]) if found else self(xp, place, *arguments)
 
         return forward if max(starts, default=0) < count else lambda xp, *arguments: self(xp, place, *arguments)

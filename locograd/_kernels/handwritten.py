@@ -7,24 +7,30 @@ from typing import Any
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import DType
-from locograd._graph import Op
+from locograd._graph import Node, Op
+from locograd._kernels.splits import Split, splits_of
 from locograd._ops.linalg.contract import Contract
 
 
 @dataclass(frozen=True)
 class HandwrittenKernel:
-    """Takes and gives what the `forward` of `op` does."""
+    """Takes and gives what the `forward` of `op` does. `threads` share a large call, by one of the `splits`."""
 
     op: Op
+    threads: int = 1
+    splits: tuple[Split, ...] = ()
 
     def __call__(self, xp: Namespace, *arguments: Array) -> Array:
-        return self._function(self.op, xp, *arguments)
+        return self._function(xp, *arguments)
+
+    def shared(self, node: Node, threads: int) -> "HandwrittenKernel":
+        return HandwrittenKernel(self.op, threads, () if self.op.reads_lines else splits_of(node))
 
     @cached_property
     def _function(self) -> Any:
-        from locograd._kernels.cpu.dispatch import KERNELS  # it imports numba
+        from locograd._kernels.cpu.dispatch import kernel_for  # it imports numba
 
-        return KERNELS[type(self.op)]
+        return kernel_for(self.op, self.threads, self.splits)
 
 
 def handwritten_kernel(op: Op, dtypes: Sequence[DType]) -> HandwrittenKernel | None:

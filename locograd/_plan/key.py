@@ -28,6 +28,7 @@ class Machine(NamedTuple):
     budget: int  # bytes
     only_gpus: bool = False
     tf32: bool = False  # whether those may round the operands of float32 products
+    in_process: bool = False  # whether there is no cluster
 
     def locale(self, name: str) -> int:
         """The locale called `name`, or the one that has taken over its role."""

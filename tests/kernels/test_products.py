@@ -89,15 +89,15 @@ def test_a_product_with_too_many_offsets_is_split(monkeypatch):
     np.testing.assert_array_equal(out, np.tensordot(left, right, 3))
 
 
-@pytest.mark.parametrize(("threads", "uses_kernel"), [(1, True), (2, False)])
-def test_a_training_step_on_one_thread_uses_the_kernel(threads, uses_kernel, planned, pretend):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_only_a_training_step_uses_the_kernel(threads, planned, pretend):
     pretend(locales=1, threads=threads)
     model, x, y = nn.Linear(90, 70, bias=False).double(), whole_numbers((100, 90)), whole_numbers((100, 70), seed=1)
     before = model(x).compute(), model.weight.compute()
     assert not planned
     plain_step(model, optim.SGD(model.parameters(), lr=1), x, y, F.mse_loss)
     np.testing.assert_allclose(model.weight.compute(), before[1] - 2 * (before[0] - y).T @ x / y.size, atol=1e-12)
-    assert bool(planned) == uses_kernel
+    assert planned
 
 
 @pytest.fixture
@@ -171,7 +171,7 @@ def test_a_gradients_zeros_hide_a_nan_in_any_shard(labels, row, planned, monkeyp
     op = Contract(*(tuple(map(ord, side)) for side in labels.replace("->", ",").split(",")), (True, False))
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(contract.contract(op, HOST, grad, gathered), expected, strict=True)
-    assert len(planned[0].calls) == 2
+    assert planned[0].length == 2
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import llvmlite
 import numba
@@ -99,6 +99,23 @@ def native_function(emit: Callable[..., Value | None], arguments: int, key: str)
         return int(_libraries[name].get_pointer_to_function(name))
 
 
+class TableKernel(NamedTuple):
+    """A kernel from three integers to one: it takes a table's length and address, and the `id` of a tuple of arrays.
+
+    Other threads can call it by its `address`, without the GIL.
+    """
+
+    call: Callable[[int, int, int], int]
+    address: int
+
+
+def table_kernel(function: Callable[..., Any], *, contracts: bool = True) -> TableKernel:
+    kernel: Any = jit(function, contracts=contracts)
+    call = kernel.compile((numba.int64,) * 3)
+    [compiled] = kernel.overloads.values()
+    return TableKernel(call, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
 def define(source: str, key: str = "", **names: Any) -> Kernel:
     """The function that `source` defines as ``kernel``, named by a digest of that and `key`, ready for `jit`.
 
@@ -119,6 +136,12 @@ def wrap_closure(closure: Kernel, key: str) -> Kernel:
 def helper(function: Function) -> Function:
     """Let kernels call `function`. Unlike with `jit`, it is not compiled again for each constant argument."""
     register_jitable(fastmath=_CONTRACT, **_OPTIONS)(function)
+    return function
+
+
+def inlined(function: Function) -> Function:
+    """Like `helper`, for what has one caller in a kernel: LLVM would optimise all that it calls once more."""
+    register_jitable(inline="always")(function)
     return function
 
 

@@ -4,28 +4,31 @@ Those are thin ones, where it waits for memory while it clears the result and pa
 mostly zeros. A gathered weight is read in its shards.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 from math import ceil, prod
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.chunks import Shape
+from locograd._base.chunks import Shape, even_sizes
 from locograd._base.dtypes import DType
 from locograd._kernels.cpu.compiler import FEATURES
 from locograd._kernels.cpu.gemm import skipping
 from locograd._kernels.cpu.gemm.blocking import MOST_OFFSETS, blocking_for
 from locograd._kernels.cpu.gemm.calls import MANY_ZEROS, NOT_FINITE, Call, Calls
-from locograd._kernels.cpu.gemm.microkernel import HAS_AVX512
+from locograd._kernels.cpu.gemm.microkernel import BLOCK_ROWS, HAS_AVX512
 from locograd._kernels.cpu.gemm.samples import first_row_and_column, spread_over
 from locograd._kernels.cpu.gemm.strided import run_calls
+from locograd._kernels.cpu.simd.values import VECTOR_BYTES
+from locograd._kernels.cpu.threads.pool import run_functions
 from locograd._kernels.gathered import Gathered
 from locograd._ops.linalg.contract import Contract, MatmulLayout
 from locograd._ops.linalg.matrices import of_finite_operands
 
 _FEWEST_TERMS = 1 << 22
+_FEWEST_SHARED_TERMS = 1 << 20  # for each thread
 _SHORTEST_SIDE = 32
 # Terms for each number of the three matrices, up to which this beats OpenBLAS. Other processors have not been timed.
 _MOST_REUSE = 256 if "+avx2" in FEATURES else 0
@@ -35,51 +38,60 @@ _THINNEST_SHARD = 128
 
 
 class _Product(NamedTuple):
-    """A call for each shard of the right operand, in either kernel."""
+    """For each thread, a call for each shard of the right operand, in either kernel."""
 
     dense: Calls  # they only look for zeros, unless it is thin
     is_thin: bool
-    skipping: list[Call]
+    skipping: list[list[Call]]
     stored: Shape  # of the result
     rows: int
     back: tuple[int, ...] | None  # the transpose from that
 
 
 class _Part(NamedTuple):
-    """A call, with the rows, the depth and the columns that it multiplies."""
+    """What one shard of the right operand adds to the product. Steps are in bytes."""
 
-    call: Call
-    sides: tuple[int, int, int]
+    sides: tuple[int, int, int]  # rows, depth and columns
+    steps: tuple[int, int, int, int]  # along the left operand's rows and depth, and the right one's depth and columns
+    shard: int = 0
+    level: int = 0  # its first term
+    column: int = 0  # its first
 
 
 _Layout: TypeAlias = tuple[Shape, Shape, Shape]  # of a shard: its first index, its shape and its strides
+_Block: TypeAlias = tuple[range, range]  # rows and columns of the result
 
 
-def contract(op: Contract, xp: Namespace, a: Array, b: Array) -> Array:
-    """Either operand may be a `Gathered`."""
+def contract(
+    op: Contract, xp: Namespace, a: Array, b: Array, threads: int = 1, otherwise: Callable[..., Array] | None = None
+) -> Array:
+    """Either operand may be a `Gathered`. `otherwise` takes the place of the op's `forward`."""
     layout = op.layout
     left, right = (b, a) if layout.swap else (a, b)
     if type(left) is Gathered:
         left = left[...]
     result = None
     if type(right) is Gathered:
-        result = _multiply(layout, xp, left, right.layouts, *right.shards)
+        result = _multiply(layout, threads, xp, left, right.layouts, *right.shards)
         right = right[...] if result is None else right
     if result is None:
-        result = _multiply(layout, xp, left, (((), right.shape, right.strides),), right)
-    return op.forward(xp, a[...], b[...]) if result is None else result
+        result = _multiply(layout, threads, xp, left, (((), right.shape, right.strides),), right)
+    return (otherwise or op.forward)(xp, a[...], b[...]) if result is None else result
 
 
-def _multiply(layout: MatmulLayout, xp: Namespace, left: Array, layouts: tuple[_Layout, ...], *shards: Array) -> Array:
+def _multiply(
+    layout: MatmulLayout, threads: int, xp: Namespace, left: Array, layouts: tuple[_Layout, ...], *shards: Array
+) -> Array:
     """None if the shards must be joined, or the op's own `forward` is to do it."""
-    if not (product := _product_for(layout, left.dtype, left.shape, left.strides, layouts)):
+    if not (product := _product_for(layout, threads, left.dtype, left.shape, left.strides, layouts)):
         return None
     dense, is_thin, sparse, stored, rows, back = product
     result = xp.empty(stored, left.dtype) if is_thin else left  # which a mere sample does not write to
     ending = run_calls(dense, left, result, *shards)
     if ending == MANY_ZEROS:
         result = result if is_thin else xp.empty(stored, left.dtype)
-        if not all(skipping.run_skipping(call, left, shards[call.shard], result) for call in sparse):
+        first, *others = each = [partial(_skip_zeros, calls, left, shards, result) for calls in sparse]
+        if not (all(run_functions(each)) if others else first()):
             return None
         if any(layout.gradients) and not of_finite_operands(xp, result.reshape(rows, -1)):
             return None
@@ -88,29 +100,62 @@ def _multiply(layout: MatmulLayout, xp: Namespace, left: Array, layouts: tuple[_
     return result.transpose(back) if back else result
 
 
+def _skip_zeros(calls: Sequence[Call], left: Array, shards: Sequence[Array], result: Array) -> bool:
+    return all(skipping.run_skipping(call, left, shards[call.shard], result) for call in calls)
+
+
 @lru_cache(maxsize=256)
 def _product_for(
-    layout: MatmulLayout, dtype: DType, left: Shape, strides: Shape, shards: tuple[_Layout, ...]
+    layout: MatmulLayout, threads: int, dtype: DType, left: Shape, strides: Shape, shards: tuple[_Layout, ...]
 ) -> _Product | None:
     if not (parts := _parts_for(layout, dtype, left, strides, shards)):
         return None
     stored = (*(left[axis] for axis in layout.left_axes[: len(left) - layout.summed]), *_columns_of(layout, shards))
-    rows, calls = parts[0].sides[0], [part.call for part in parts]
-    columns = prod(stored) // rows
+    rows, size = parts[0].sides[0], dtype.itemsize
+    depth, columns = prod(left) // rows, prod(stored) // rows
     # Unless the whole product is thin too, BLAS makes up for the joining.
-    is_thin = all(_is_thin(*part.sides) for part in parts) and _is_thin(rows, prod(left) // rows, columns)
+    is_thin = all(_is_thin(*part.sides) for part in parts) and _is_thin(rows, depth, columns)
     may_skip = all(_may_skip(*part.sides) for part in parts)
     if not (is_thin or may_skip):
         return None
-    dense = calls.copy() if is_thin else [calls[0]._replace(shard=-1)]
-    if may_skip:
-        sample = spread_over(left, strides)
-        dense[0] = dense[0]._replace(sample=sample, many_zeros=ceil(skipping.FEWEST_ZEROS * len(sample)))
-    if is_thin and any(layout.gradients):
-        dense[-1] = dense[-1]._replace(checked=first_row_and_column(rows, columns, dtype.itemsize))
-    sparse = [call._replace(blocking=skipping.for_skipping(call.blocking)) for call in calls if may_skip]
+    dense, sparse = [], []
+    for block in _blocks_for(rows, depth, columns, threads, dtype):
+        calls = [call for part in parts if (call := _call_for(part, block, columns, dtype))]
+        sparse.append([call._replace(blocking=skipping.for_skipping(call.blocking)) for call in calls if may_skip])
+        dense.append(calls := calls if is_thin else [calls[0]._replace(shard=-1)])
+        if may_skip:
+            sample = spread_over(left, strides)
+            calls[0] = calls[0]._replace(sample=sample, many_zeros=ceil(skipping.FEWEST_ZEROS * len(sample)))
+        if is_thin and any(layout.gradients):
+            calls[-1] = calls[-1]._replace(checked=first_row_and_column(*block, columns) * size)
     back = layout.output_axes if list(layout.output_axes) != sorted(layout.output_axes) else None
-    return _Product(Calls.of(dense), is_thin, sparse, stored, rows, back)
+    return _Product(Calls.of(*(dense if is_thin else dense[:1])), is_thin, sparse, stored, rows, back)
+
+
+def _blocks_for(rows: int, depth: int, columns: int, threads: int, dtype: DType) -> list[_Block]:
+    """One for each thread. Each reads all of the operands that it meets, so they are as square as can be."""
+    threads = max(1, min(threads, rows * depth * columns // _FEWEST_SHARED_TERMS))
+    counts = [count for count in range(threads, 0, -1) if threads % count == 0]
+    down = min(counts, key=lambda count: rows / count + columns * count / threads)
+    across = _spans(columns, threads // down, VECTOR_BYTES // dtype.itemsize)
+    return [(some, others) for some in _spans(rows, down, BLOCK_ROWS) for others in across]
+
+
+def _spans(length: int, parts: int, unit: int) -> list[range]:
+    edges = accumulate(even_sizes(-(-length // unit), parts), initial=0)
+    return [range(start * unit, min(stop * unit, length)) for start, stop in pairwise(edges)]
+
+
+def _call_for(part: _Part, block: _Block, pitch: int, dtype: DType) -> Call | None:
+    """None if the part has none of the block's columns. `pitch` is the length of the result's rows."""
+    (_, depth, width), (row, step, right_step, column), (rows, columns) = part.sides, part.steps, block
+    first, stop, size = max(columns.start, part.column), min(columns.stop, part.column + width), dtype.itemsize
+    if first >= stop:
+        return None
+    steps = ((0, 0, row, 0, 0, step), (0, 0, right_step, column), (0, 0, pitch * size, size))
+    blocking = blocking_for((1, 1, len(rows), 1, 1, depth), stop - first, *steps, dtype)
+    starts = rows.start * row + part.level * step, (rows.start * pitch + first) * size, (first - part.column) * column
+    return Call(blocking, part.shard, part.level > 0, *starts)
 
 
 def _columns_of(layout: MatmulLayout, shards: Sequence[_Layout]) -> Shape:
@@ -129,27 +174,18 @@ def _parts_for(
         return [part] if (part := _part_for(layout, dtype, left, strides, *shards[0][1:])) else []
     if len(shapes[0]) != 2 or layout.summed != 1 or min(map(min, shapes)) < _THINNEST_SHARD:
         return []
-    summed, (depth_axis, column_axis) = layout.left_axes[-1], layout.right_axes
-    parts, [columns] = [], _columns_of(layout, shards)
+    summed, (depth_axis, column_axis), parts = layout.left_axes[-1], layout.right_axes, []
     for number, (corner, shape, steps) in sorted(enumerate(shards), key=itemgetter(1)):
-        start, terms = corner[depth_axis], (*left[:summed], shape[depth_axis], *left[summed + 1 :])
-        if not (part := _part_for(layout, dtype, terms, strides, shape, steps, columns)):
+        terms = (*left[:summed], shape[depth_axis], *left[summed + 1 :])
+        if not (part := _part_for(layout, dtype, terms, strides, shape, steps)):
             return []
-        starts = start * strides[summed], corner[column_axis] * dtype.itemsize
-        parts.append(_Part(Call(part.call.blocking, number, start > 0, *starts), part.sides))
+        parts.append(part._replace(shard=number, level=corner[depth_axis], column=corner[column_axis]))
     return parts
 
 
 def _part_for(
-    layout: MatmulLayout,
-    dtype: DType,
-    left: Shape,
-    left_strides: Shape,
-    right: Shape,
-    right_strides: Shape,
-    pitch: int = 0,
+    layout: MatmulLayout, dtype: DType, left: Shape, left_strides: Shape, right: Shape, right_strides: Shape
 ) -> _Part | None:
-    """`pitch` is the length of the result's rows, if this gives only a part of them."""
     size = dtype.itemsize
     left_axes = [(left[axis], left_strides[axis]) for axis in layout.left_axes]
     right_axes = [(right[axis], right_strides[axis]) for axis in layout.right_axes]
@@ -161,8 +197,7 @@ def _part_for(
     if not pays or len(strides) < len(sides) or size not in strides[2:]:
         return None
     row, step, right_step, column = strides
-    steps = ((0, 0, row, 0, 0, step), (0, 0, right_step, column), (0, 0, (pitch or columns) * size, size))
-    return _Part(Call(blocking_for((1, 1, rows, 1, 1, depth), columns, *steps, dtype)), (rows, depth, columns))
+    return _Part((rows, depth, columns), (row, step, right_step, column))
 
 
 def _stride_of(axes: list[tuple[int, int]]) -> int | None:

@@ -1,12 +1,15 @@
 """The hand-written kernel of each op that has one. It takes the op, and then what the op's `forward` takes."""
 
 from collections.abc import Callable
+from functools import partial
 
 from locograd._backends.namespace import Array
 from locograd._graph import Op
 from locograd._kernels.cpu import attention, contract, philox, pooling, recurrent
 from locograd._kernels.cpu.convolution.launch import conv_weight_grad, convolve
 from locograd._kernels.cpu.fourier.launch import fft
+from locograd._kernels.cpu.threads.splitting import SplitKernel, with_one_blas_thread
+from locograd._kernels.splits import Split
 from locograd._ops.fourier.lines import Fft
 from locograd._ops.linalg.contract import Contract
 from locograd._ops.nn.attention import Attention, AttentionBack
@@ -30,3 +33,12 @@ KERNELS: dict[type[Op], Callable[..., Array]] = {
     RecurBack: recurrent.recur_back,
     RandomBits: philox.random_bits,
 }
+
+
+def kernel_for(op: Op, threads: int, splits: tuple[Split, ...]) -> Callable[..., Array]:
+    """It takes what the op's `forward` does."""
+    function = partial(KERNELS[type(op)], op)
+    if threads > 1 and isinstance(op, Contract):  # its kernel has a quicker way to share them
+        by_blas = partial(with_one_blas_thread, SplitKernel(op.forward, splits, threads))
+        return partial(function, threads=threads, otherwise=by_blas)
+    return SplitKernel(function, splits, threads) if splits else function

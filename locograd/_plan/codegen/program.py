@@ -5,7 +5,7 @@ from functools import cached_property
 from math import gcd
 
 from locograd._base.chunks import region_shape, region_size, sizes_of
-from locograd._kernels import FusedKernel, ShiftedKernel, handwritten_kernel, reads_shards, to_fused_op
+from locograd._kernels import MOST_THREADS, FusedKernel, ShiftedKernel, handwritten_kernel, reads_shards, to_fused_op
 from locograd._ops.layout import Rechunk
 from locograd._plan.codegen.kernels import Kernel, calls_for
 from locograd._plan.codegen.ordering import order_for_overlap
@@ -34,7 +34,7 @@ def program_for(stage: Stage, key: PlanKey) -> Program:
 class _Compiler:
     def __init__(self, stage: Stage, key: PlanKey) -> None:
         self.stage, self.repeated, self.on_gpus = stage, key.repeated, key.machine.only_gpus
-        self.only_blas = not key.repeated or key.machine.threads > 1  # it needs no compiler, and has threads
+        self.threads = _threads_per_call(stage, key)
         self.budget = key.machine.budget
         self.overlaps = key.repeated and len(key.machine.names) > 1
         self.values: list[Use | Fetched] = [*sorted(stage.fetched, key=is_argument), *stage.operands]
@@ -192,7 +192,9 @@ class _Compiler:
     def _single(self, use: Use) -> Instruction:
         node, operands = use.node, self.stage.operands[use]
         kernel = handwritten_kernel(node.op, [source.dtype for source in node.inputs])
-        pays = self._worth_compiling(use) and not (self.only_blas and node.op.calls_blas)
+        if kernel and self.threads > 1:
+            kernel = kernel.shared(node, self.threads)
+        pays = self._worth_compiling(use) and (self.repeated or not node.op.calls_blas)  # BLAS needs no compiler
         return Instruction(
             node.op.name,
             kernel if kernel and pays else node.op.forward,
@@ -212,6 +214,7 @@ class _Compiler:
                 to_fused_op(use.node.op, use.node.dtype, tuple(number[x] for x in operands[use])) for use in kernel.ops
             ),
             tuple(number[use] for use in kernel.outputs),
+            self.threads,
         )
         shifts = tuple((use.node.op, tuple(map(given.index, operands[use]))) for use in kernel.shifts)
         return Instruction(
@@ -234,6 +237,14 @@ class _Compiler:
             peak = max(peak, total)
             total -= sum(live.pop(register, 0) for register in instruction.frees)
         return peak
+
+
+def _threads_per_call(stage: Stage, key: PlanKey) -> int:
+    """A locale's threads share each kernel, unless each has chunks of its own. A resident step runs one at a time."""
+    machine = key.machine
+    is_resident = key.collectives and not machine.in_process
+    has_few_chunks = stage.grid.points < machine.threads * len(machine.names)
+    return min(machine.threads, MOST_THREADS) if is_resident or has_few_chunks else 1
 
 
 def _position(use: Use) -> int:

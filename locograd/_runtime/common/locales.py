@@ -105,6 +105,7 @@ def machine_of(locales: list[Locale]) -> Machine:
         min(locale._budget for locale in locales),
         only_gpus,
         only_gpus and bool(setting("tf32")),
+        locales[0].address == "local",
     )
 
 

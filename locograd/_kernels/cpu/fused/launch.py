@@ -1,6 +1,7 @@
 """Plans a fused kernel's call on arrays of given shapes and strides: its loops, boxes and results' layout."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise, product
 from math import prod
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import SINGLES, DType, double_of, real_dtype
 from locograd._kernels.cpu.fused.loops import Buffer, LoopNest, compile_loops
+from locograd._kernels.cpu.fused.sharing import SharedLaunch, share
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of, row_axes, shapes_of
 from locograd._kernels.fusion.patches import PatchedArray, patches_of
 
@@ -33,8 +35,10 @@ class Storage(NamedTuple):
 class Launch(NamedTuple):
     """A compiled kernel, with all that one call needs. Arrays are numbered: the inputs' patches, then the results."""
 
-    kernel: Callable[..., None]
+    kernel: Callable[[int], int]  # takes the `id` of a tuple of the arrays
+    shared: SharedLaunch | None  # which is called instead
     boxes: Array
+    bind: Callable[[Array], tuple[Callable[[int], int], SharedLaunch | None]]  # gives the first two for some boxes
     depth: int  # of its loops
     copies: list[tuple[int, tuple[slice, ...], Storage]]  # arrays whose rows must first be made contiguous
     results: list[Storage]
@@ -46,7 +50,10 @@ class Launch(NamedTuple):
         for number, start, _ in self.totals:
             results[number].fill(start)
         operands = (*arrays, *results)
-        self.kernel(self.boxes, id(operands))
+        if self.shared:
+            self.shared.run(operands)
+        else:
+            self.kernel(id(operands))
         for number, _, dtype in self.totals:
             results[number] = results[number].astype(dtype, copy=False)
         return results[0] if len(results) == 1 else tuple(results)
@@ -62,7 +69,7 @@ class _Part(NamedTuple):
 
 
 def launch_for(
-    ops: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: Sequence[Array | PatchedArray]
+    ops: tuple[FusedOp, ...], outputs: tuple[int, ...], inputs: Sequence[Array | PatchedArray], threads: int
 ) -> Launch | None:
     """None if patches must first be joined: they would split a row that is reduced, or split the work too fine."""
     shapes = shapes_of(ops, [value.shape for value in inputs])
@@ -101,7 +108,13 @@ def launch_for(
     lanes = _choose_lanes(ops, max(lengths, default=0))
     nest = LoopNest(ops, outputs, tuple(buffers), len(loops), lanes, any(length % lanes for length in lengths))
     table = np.array(boxes, np.int64) if boxes else np.empty((0, 1), np.int64)
-    return Launch(compile_loops(nest), table, len(loops), copies, results, totals)
+    kernel = compile_loops(nest)
+
+    def bind(table: Array) -> tuple[Callable[[int], int], SharedLaunch | None]:
+        shared = share(kernel, nest, table, [shapes[i] for i in outputs], not reduced, threads) if threads > 1 else None
+        return partial(kernel.call, len(table), table.ctypes.data), shared
+
+    return Launch(*bind(table), table, bind, len(loops), copies, results, totals)
 
 
 def _choose_lanes(ops: Sequence[FusedOp], length: int) -> int:

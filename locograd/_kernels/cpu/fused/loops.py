@@ -14,10 +14,8 @@ from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
-import numba
-
-from locograd._base.dtypes import COMPLEXES, INEXACT, DType, double_of
-from locograd._kernels.cpu.compiler import Kernel, define, entry_point
+from locograd._base.dtypes import COMPLEXES, INEXACT, INT64, DType, double_of
+from locograd._kernels.cpu.compiler import TableKernel, define, table_kernel
 from locograd._kernels.cpu.simd import pairs
 from locograd._kernels.cpu.simd.functions import call_by_name
 from locograd._kernels.cpu.simd.intrinsics import subroutine
@@ -51,17 +49,17 @@ class LoopNest(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def compile_loops(nest: LoopNest) -> Kernel:
-    """It takes the boxes and the tuple's `id`. It checks no types, which numba takes long to do."""
+def compile_loops(nest: LoopNest) -> TableKernel:
+    """Its table has the boxes. It checks no types, which numba takes long to do."""
 
     @subroutine
-    def loops(count: Value, boxes: Pointer, tuple_id: Value) -> None:
-        _emit_loops(nest, count, boxes, items_of(tuple_id))
+    def loops(count: Value, boxes: Value, tuple_id: Value) -> None:
+        _emit_loops(nest, count, boxes.code.pointer(boxes, INT64), items_of(tuple_id))
 
     key = f"{nest} {[FUNCTIONS[op.function].expression for op in nest.ops]}"
-    kernel = define("def kernel(boxes, arrays): loops(len(boxes), boxes, arrays)", key, loops=loops)
+    kernel = define("def kernel(count, boxes, arrays): loops(count, boxes, arrays); return 0", key, loops=loops)
     # No contraction, so that a value which two kernels compute is the same in both.
-    return entry_point(kernel, [numba.int64[:, ::1], numba.int64], contracts=False)
+    return table_kernel(kernel, contracts=False)
 
 
 def _emit_loops(nest: LoopNest, count: Value, boxes: Pointer, ids: Pointer) -> None:

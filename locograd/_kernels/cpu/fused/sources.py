@@ -25,6 +25,7 @@ def launch_on_sources(
     outputs: tuple[int, ...],
     arguments: Sequence[Array | PatchedArray],
     shift: Callable[[Sequence[Array | PatchedArray]], Sequence[Array | PatchedArray]],
+    threads: int,
 ) -> tuple[Launch, list[Array]] | None:
     """A launch for the kernel's inputs ``shift(arguments)``, and the zeros that it reads. None if it must copy.
 
@@ -47,7 +48,7 @@ def launch_on_sources(
         ]
     )
     patches = [patch for value in inputs for _, patch in patches_of(value)]
-    launch = launch_for(ops, outputs, inputs)
+    launch = launch_for(ops, outputs, inputs, threads)
     if launch is None or any(isinstance(patches[number], _Numbered) for number, _, _ in launch.copies):
         return None
     for number, index, storage in launch.copies:
@@ -69,4 +70,5 @@ def launch_on_sources(
     old = launch.boxes[:, launch.depth :: step]
     boxes[:, launch.depth :: step] = np.array(numbers)[old]
     boxes[:, launch.depth + 1 :: step] += np.array(offsets)[old]
-    return launch._replace(boxes=boxes, copies=[]), padding
+    kernel, shared = launch.bind(boxes)
+    return launch._replace(kernel=kernel, shared=shared, boxes=boxes, copies=[]), padding

@@ -19,9 +19,9 @@ def spread_over(shape: Shape, strides: Shape) -> Array:
     return np.ravel(sum(np.ix_(*along)))
 
 
-def first_row_and_column(rows: int, columns: int, itemsize: int) -> Array:
-    """Their offsets in a matrix in C order. What is not finite in an operand of a product shows there."""
-    return np.concatenate([np.arange(columns), np.arange(rows) * columns]) * itemsize
+def first_row_and_column(rows: range, columns: range, pitch: int) -> Array:
+    """Their flat indices, for a block of a matrix. What is not finite in an operand of a product shows there."""
+    return np.concatenate([rows.start * pitch + np.array(columns), np.array(rows) * pitch + columns.start])
 
 
 @helper

@@ -47,21 +47,32 @@ def for_skipping(blocking: Blocking) -> Blocking:
 
 def run_skipping(call: Call, left: Array, right: Array, out: Array) -> bool:
     """Returns False, with `out` spoiled, if `right` is not finite: then the zeros count."""
-    starts = call.left_start, call.out_start
+    starts = call.left_start, call.right_start, call.out_start
     return bool(_compiled(out.dtype)(id(left), id(right), id(out), *starts, call.adds, call.blocking))
 
 
 @cache
 def _compiled(dtype: DType) -> Any:
     kind = numba.typeof(blocking_for((1,) * 6, 1, (0,) * 6, (0,) * 4, (0,) * 4, dtype))
-    return entry_point(_product, [*[numba.int64] * 5, numba.boolean, kind])
+    return entry_point(_product, [*[numba.int64] * 6, numba.boolean, kind])
 
 
 def _product(
-    left_id: Any, right_id: Any, out_id: Any, left_start: int, out_start: int, adds: bool, blocking: Blocking
+    left_id: Any,
+    right_id: Any,
+    out_id: Any,
+    left_start: int,
+    right_start: int,
+    out_start: int,
+    adds: bool,
+    blocking: Blocking,
 ) -> bool:
     like, hints, column_step = pointer(blocking.like), blocking.right_hints, blocking.column_step
-    left, right, out = data_address(left_id) + left_start, data_address(right_id), data_address(out_id) + out_start
+    left, right, out = (
+        data_address(left_id) + left_start,
+        data_address(right_id) + right_start,
+        data_address(out_id) + out_start,
+    )
     all_rows, all_depth, all_columns = len(blocking.places), len(blocking.steps), blocking.all_columns
     width = lanes_of(like)
     size, most = VECTOR_BYTES // width, min(all_rows, _MOST_ROWS)

@@ -9,15 +9,15 @@ from functools import cache, lru_cache
 from math import prod
 from typing import Any
 
-import numba
 import numpy as np
+from numba.np.numpy_support import carray
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import FLOAT64, DType
-from locograd._kernels.cpu.compiler import entry_point, helper
+from locograd._kernels.cpu.compiler import TableKernel, helper, inlined, table_kernel
 from locograd._kernels.cpu.gemm.blocking import GROUP, MOST_OFFSETS, blocking_for
-from locograd._kernels.cpu.gemm.calls import DONE, MANY_ZEROS, NOT_FINITE, Call, Calls
+from locograd._kernels.cpu.gemm.calls import DONE, MANY_ZEROS, NOT_FINITE, RECORD, Call, Calls
 from locograd._kernels.cpu.gemm.microkernel import (
     BLOCK_ROWS,
     HAS_AVX512,
@@ -28,8 +28,18 @@ from locograd._kernels.cpu.gemm.microkernel import (
     transpose_squares,
 )
 from locograd._kernels.cpu.gemm.samples import count_zeros_and_finite
-from locograd._kernels.cpu.simd.intrinsics import address_of, advance, lanes_of, load, pointer, pointer_to, store
+from locograd._kernels.cpu.simd.intrinsics import (
+    address_of,
+    advance,
+    lanes_of,
+    load,
+    pointer_of,
+    pointer_to,
+    store,
+    untyped,
+)
 from locograd._kernels.cpu.simd.values import VECTOR_BYTES, data_address, items_of
+from locograd._kernels.cpu.threads.pool import run_tables
 
 _USES_STRIDES = not HAS_AVX512  # whose blocks take twice the time for each offset, and three times as long to compile
 
@@ -70,20 +80,27 @@ def _calls_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Shape
 
 def run_calls(calls: Calls, *arrays: Array) -> int:
     """Takes the left operand, the result and the right operand's shards, of which only where they start counts."""
-    records, like, _ = calls
-    ending: int = _compiled(like.dtype)(records, like, id(arrays))
-    return ending
+    dtype, length, address, shared, _ = calls
+    kernel = _compiled(dtype)
+    return run_tables(kernel, shared, arrays) if shared else kernel.call(length, address, id(arrays))
 
 
 @cache
-def _compiled(dtype: DType) -> Any:
-    records, like, _ = _calls_for((1,) * 6, 1, (0,) * 6, (0,) * 4, (0,) * 4, dtype, False)
-    return entry_point(_run_calls, [numba.typeof(records), numba.typeof(like), numba.int64])
+def _compiled(dtype: DType) -> TableKernel:
+    return table_kernel(_run_doubles if dtype == FLOAT64 else _run_singles)
 
 
-def _run_calls(records: Array, like: Array, arrays_id: Any) -> int:
+def _run_singles(length: int, table: Any, arrays_id: Any) -> int:
+    return _run_calls(carray(untyped(table), length, RECORD), pointer_of(0, np.float32(0)), arrays_id)
+
+
+def _run_doubles(length: int, table: Any, arrays_id: Any) -> int:
+    return _run_calls(carray(untyped(table), length, RECORD), pointer_of(0, np.float64(0)), arrays_id)
+
+
+@inlined
+def _run_calls(records: Array, numbers: Array, arrays_id: Any) -> int:
     ids: Array = items_of(arrays_id)
-    numbers = pointer(like)
     left, out = data_address(ids[0]), data_address(ids[1])
     for number in range(len(records)):
         call = records[number]
@@ -91,8 +108,10 @@ def _run_calls(records: Array, like: Array, arrays_id: Any) -> int:
         if call.n_sample and zeros >= call.many_zeros:
             return MANY_ZEROS
         if call.shard >= 0:
-            right = data_address(ids[2 + call.shard])
-            following = data_address(ids[2 + records[number + 1].shard]) if number + 1 < len(records) else 0
+            right = data_address(ids[2 + call.shard]) + call.right_start
+            following = 0
+            if number + 1 < len(records):
+                following = data_address(ids[2 + records[number + 1].shard]) + records[number + 1].right_start
             _product(left + call.left_start, right, out + call.out_start, following, call, numbers, ids)
         if count_zeros_and_finite(out, pointer_to(call.checked, ids), call.n_checked, numbers)[1] < call.n_checked:
             return NOT_FINITE

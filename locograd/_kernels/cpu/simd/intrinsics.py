@@ -16,7 +16,16 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from locograd._base.dtypes import INT64
 from locograd._kernels.cpu.simd import functions
-from locograd._kernels.cpu.simd.values import VECTOR_BYTES, Code, Pointer, Value, data_address, items_of, llvm_type
+from locograd._kernels.cpu.simd.values import (
+    BYTE,
+    VECTOR_BYTES,
+    Code,
+    Pointer,
+    Value,
+    data_address,
+    items_of,
+    llvm_type,
+)
 
 Matrix: TypeAlias = tuple[Any, int, int]  # a pointer, and the steps to the next row and column, in elements
 Intrinsic: TypeAlias = Callable[..., Any]
@@ -117,6 +126,17 @@ def address_of(array: Pointer) -> Value:
 @intrinsic(lambda address, like: types.CPointer(like.dtype))
 def pointer_to(address: Value, like: Pointer) -> Pointer:
     return like.code.pointer(address, like.dtype)
+
+
+@intrinsic(lambda address, number: types.CPointer(number))
+def pointer_of(address: Any, number: Any) -> Any:
+    """A pointer to numbers of the type of `number`."""
+    return number.code.pointer(address, number.dtype)
+
+
+@intrinsic(lambda address: types.voidptr)
+def untyped(address: Any) -> Any:
+    return address.code.pointer(address, BYTE)
 
 
 @intrinsic(lambda start, offset: start)

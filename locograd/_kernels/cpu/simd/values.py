@@ -257,14 +257,14 @@ class Variable:
     def __init__(self, start: Value) -> None:
         self._start, self._builder = start, start.code.builder
         with self._builder.goto_entry_block():
-            self._slot = self._builder.alloca(start.llvm.type)
+            self.slot = self._builder.alloca(start.llvm.type)
         self.set(start)
 
     def get(self) -> Value:
-        return Value(self._start.code, self._builder.load(self._slot), self._start.dtype, self._start.lanes)
+        return Value(self._start.code, self._builder.load(self.slot), self._start.dtype, self._start.lanes)
 
     def set(self, value: Value) -> None:
-        self._builder.store(value.llvm, self._slot)
+        self._builder.store(value.llvm, self.slot)
 
 
 @cache

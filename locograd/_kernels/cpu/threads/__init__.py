@@ -1,0 +1,1 @@
+"""Shares one call of a kernel among the threads of a locale."""
