@@ -6,12 +6,12 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import SINGLES, DType, double_of
 
-_FEW_TERMS = 256
+FEW_TERMS = 256
 _BATCH = 1 << 16  # terms held at once
 
 
 def total_dtype(dtype: DType, terms: int) -> DType:
-    return double_of(dtype) if dtype in SINGLES and terms > _FEW_TERMS else dtype
+    return double_of(dtype) if dtype in SINGLES and terms > FEW_TERMS else dtype
 
 
 def batches(count: int, width: int) -> Iterator[slice]:
@@ -29,8 +29,8 @@ def row_totals(xp: Namespace, shape: Shape, dtype: DType, rows: Array, terms: Ca
     others = None
     if total_dtype(dtype, len(rows)) != dtype:
         counts = xp.bincount(rows)
-        if len(long := xp.flatnonzero(counts > _FEW_TERMS)):
-            in_long = counts[rows] > _FEW_TERMS
+        if len(long := xp.flatnonzero(counts > FEW_TERMS)):
+            in_long = counts[rows] > FEW_TERMS
             many, others = xp.flatnonzero(in_long), xp.flatnonzero(~in_long)
             many, start = many[xp.argsort(rows[many], 0, kind="stable")], 0
             for row, count in zip(long.tolist(), counts[long].tolist(), strict=True):

@@ -5,12 +5,15 @@ from functools import partial
 
 from locograd._backends.namespace import Array
 from locograd._graph import Op
-from locograd._kernels.cpu import attention, contract, philox, pooling, recurrent
+from locograd._kernels.cpu import attention, contract, messages, philox, pooling, recurrent
 from locograd._kernels.cpu.convolution.launch import conv_weight_grad, convolve
 from locograd._kernels.cpu.fourier.launch import fft
 from locograd._kernels.cpu.threads.splitting import SplitKernel, with_one_blas_thread
 from locograd._kernels.splits import Split
 from locograd._ops.fourier.lines import Fft
+from locograd._ops.indexing.gather import ScatterAdd, Take
+from locograd._ops.indexing.messages import ScatterMessages, SumMessages
+from locograd._ops.indexing.sparse_rows import Lookup, SparseRows
 from locograd._ops.linalg.contract import Contract
 from locograd._ops.nn.attention import Attention, AttentionBack
 from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
@@ -32,6 +35,12 @@ KERNELS: dict[type[Op], Callable[..., Array]] = {
     Recur: recurrent.recur,
     RecurBack: recurrent.recur_back,
     RandomBits: philox.random_bits,
+    Take: messages.take,
+    Lookup: messages.take,
+    ScatterAdd: messages.scatter_add,
+    SparseRows: messages.scatter_add,
+    ScatterMessages: messages.scatter_messages,
+    SumMessages: messages.sum_messages,
 }
 
 

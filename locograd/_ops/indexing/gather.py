@@ -11,7 +11,7 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import INT64, DType, accumulator
 from locograd._base.errors import OutOfRangeError, UnsupportedTypeError
-from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
+from locograd._graph import KERNEL_FLOATS, Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.math.elementwise import cast
 from locograd._ops.summation import row_totals, total_dtype
 
@@ -90,7 +90,8 @@ class Take(Op):
     """``np.take``. An index outside the axis gives zero."""
 
     axis: int
-    positional = copies = True
+    positional = copies = handwritten = True
+    kernel_dtypes = KERNEL_FLOATS
 
     def signature(self, x: Spec, indices: Spec) -> Signature:
         table, index_labels, taken = _take_labels(x.ndim, self.axis, indices.ndim)
@@ -117,7 +118,8 @@ class ScatterAdd(Op):
 
     axis: int
     chunks: tuple[int, ...]
-    positional = True
+    positional = handwritten = True
+    kernel_dtypes = KERNEL_FLOATS
 
     def signature(self, values: Spec, indices: Spec) -> Signature:
         table, index_labels, taken = _take_labels(values.ndim - indices.ndim + 1, self.axis, indices.ndim)

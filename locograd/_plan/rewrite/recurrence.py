@@ -10,8 +10,10 @@ from locograd._ops.movement.slicing import slice_axis
 from locograd._ops.nn.recurrent import HiddenGates, Recur
 
 
-def keep_gates(outputs: Sequence[Node], readers: Sequence[Node]) -> list[Node]:
-    """`outputs` without the `HiddenGates` nodes that are the `readers`."""
+def keep_gates(outputs: Sequence[Node], order: Sequence[Node]) -> list[Node] | None:
+    """`outputs` without `HiddenGates`, or None if their graph, which `order` lists, has none."""
+    if not (readers := [node for node in order if isinstance(node.op, HiddenGates)]):
+        return None
     loops = {
         x.inputs[0] for x in readers if isinstance(x.inputs[0].op, Recur) and x.inputs[0].inputs[2:] == x.inputs[1:]
     }

@@ -15,10 +15,10 @@ from locograd._graph.form import form_of
 from locograd._ops.layout import Alias, layout_like
 from locograd._ops.movement.shape import broadcast
 from locograd._ops.nn.pooling import PoolTake
-from locograd._ops.nn.recurrent import HiddenGates
 from locograd._ops.sources import Constant, Input, input_node, literal, object_input
 from locograd._plan.key import Arrangement, PlanKey
 from locograd._plan.rewrite.lower import lower_node
+from locograd._plan.rewrite.messages import pass_messages
 from locograd._plan.rewrite.pooling import hoist_pooling
 from locograd._plan.rewrite.recurrence import keep_gates
 from locograd._plan.rewrite.sparse import SparseLowering, as_sharded
@@ -42,8 +42,11 @@ def simplify_graph(key: PlanKey) -> list[Node]:
         return lower_node(node) if (result := lower_sparse(node)) is node else result
 
     outputs = expand_bundles(outputs, _Canonical(known, lower).equal_of, ends=known)
-    if readers := [node for node in topological(outputs) if isinstance(node.op, HiddenGates)]:
-        outputs = expand_bundles(keep_gates(outputs, readers), _Canonical({}, lambda node: node).equal_of)
+    order = topological(outputs)
+    for rewrite in (keep_gates, partial(pass_messages, key=key)):  # these need to know who reads each node
+        if rewritten := rewrite(outputs, order):
+            outputs = expand_bundles(rewritten, _Canonical({}, lambda node: node).equal_of)
+            order = topological(outputs)
     outputs = _stream(as_sharded(outputs), key)
     if key.machine.only_gpus:
         outputs = use_tensor_cores(outputs, key.machine.tf32)
