@@ -57,6 +57,12 @@ def _no_bars(monkeypatch):
     monkeypatch.setattr("locograd._base.progress._DELAY", float("inf"))
 
 
+@pytest.fixture(autouse=True)
+def _scans_keep_their_chunks(monkeypatch):
+    """The tests' states are so small that no scan would ever exchange a halo."""
+    monkeypatch.setattr("locograd._runtime.client.loop_layout._LARGEST_RECUT", 0)
+
+
 @pytest.fixture(scope="session")
 def shared_cluster():
     """Made as a user would make their own, not by `lg.local_cluster`. It is quiet, for it idles through most tests."""

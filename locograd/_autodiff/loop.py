@@ -34,10 +34,11 @@ class Loop(ScanBuilder):
     carried: tuple[Spec, ...]
     scanned: int
     step_bytes: int
+    is_block: bool = False  # of a long scan, so it is unrolled whatever its length
 
     @property
     def is_long_scan(self) -> bool:
-        return self.length > LONGEST_UNROLLED
+        return self.length > LONGEST_UNROLLED and not self.is_block
 
     @property
     def has_custom_rule(self) -> bool:

@@ -55,7 +55,7 @@ class FusedKernel:
         try:
             return self._launches[layout]
         except KeyError:
-            from locograd._kernels.cpu.fused.launch import launch_for  # it imports numba
+            from locograd._kernels.cpu.fused.launch import launch_for  # it imports LLVM
 
             launch = launch_for(self.ops, self.outputs, inputs, self.threads)
         if len(self._launches) >= _MOST_LAUNCHES:
@@ -75,12 +75,28 @@ class ShiftedKernel:
     shifts: tuple[tuple[Op, tuple[int, ...]], ...]
     kernel: FusedKernel
     operands: tuple[int, ...]
+    _bound: dict[Place, Callable[..., Any] | None] = field(default_factory=dict, compare=False, repr=False)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ShiftedKernel, (self.shifts, self.kernel, self.operands)
 
     def __call__(self, xp: Namespace, place: Place, *arguments: Array) -> Array | tuple[Array, ...]:
-        return self.kernel(xp, *self._operands(xp, place, arguments))
+        if place in self._bound:  # it has come again, as in a step that is repeated
+            return self.forward_at(place)(xp, *arguments)
+        if len(self._bound) < _MOST_LAUNCHES:
+            self._bound[place] = None
+        return self._on_patches(xp, place, arguments)
 
     def forward_at(self, place: Place) -> Callable[..., Array | tuple[Array, ...]]:
         """For many calls at one place. Once it has seen the arguments' layout, it makes no patches of them."""
+        if (forward := self._bound.get(place)) is None:
+            forward = self._bound[place] = self._bind(place)
+        return forward
+
+    def _on_patches(self, xp: Namespace, place: Place, arguments: Sequence[Array]) -> Array | tuple[Array, ...]:
+        return self.kernel(xp, *self._operands(xp, place, arguments))
+
+    def _bind(self, place: Place) -> Callable[..., Array | tuple[Array, ...]]:
         count = len(place.inputs) - len(self.shifts)  # of the arguments
         starts = [i for op, operands in self.shifts if op.array_inputs for i in operands[op.array_inputs :]]
         launches: dict[object, tuple[Launch, list[Array]] | None] = {}
@@ -97,19 +113,21 @@ class ShiftedKernel:
                         arrays.append(patch)
                         layout += None, corner, patch.shape, patch.strides
                 else:
-                    return self(xp, place, *arguments)
+                    return self._on_patches(xp, place, arguments)
             if (found := launches.get(key := tuple(layout))) is None and key not in launches:
                 if len(launches) >= _MOST_LAUNCHES:
-                    return self(xp, place, *arguments)
+                    return self._on_patches(xp, place, arguments)
                 from locograd._kernels.cpu.fused.sources import launch_on_sources
 
                 shift = partial(self._operands, xp, place)
                 found = launches[key] = launch_on_sources(
                     self.kernel.ops, self.kernel.outputs, arguments, shift, self.kernel.threads
                 )
-            return found[0].run(xp, arrays + found[1]) if found else self(xp, place, *arguments)
+            return found[0].run(xp, arrays + found[1]) if found else self._on_patches(xp, place, arguments)
 
-        return forward if max(starts, default=0) < count else lambda xp, *arguments: self(xp, place, *arguments)
+        return (
+            forward if max(starts, default=0) < count else lambda xp, *arguments: self._on_patches(xp, place, arguments)
+        )
 
     def _operands(self, xp: Namespace, place: Place, arguments: Sequence[Array]) -> list[Array | PatchedArray]:
         values, regions = list(arguments), place.inputs

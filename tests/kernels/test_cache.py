@@ -16,7 +16,7 @@ import pytest
 
 import locograd as lg
 from locograd._kernels import cache
-from locograd._kernels.cpu import compiler
+from locograd._kernels.cpu import compiler, native
 from locograd._kernels.cpu.fused.loops import compile_loops
 from locograd._kernels.cpu.gemm import microkernel
 from locograd._plan import plan_for
@@ -52,6 +52,11 @@ def test_a_kernel_made_otherwise_has_an_entry_of_its_own(part, monkeypatch):
     assert not is_loaded("float32" if part == "dtype" else "int64")
     monkeypatch.undo()
     assert is_loaded()
+
+
+def test_native_functions_are_for_the_processor_that_numba_compiles_for():
+    triple, name, features = native._target()
+    assert (triple, name, set(features.split(","))) == (*compiler._TARGET[:2], set(compiler.FEATURES))
 
 
 def test_a_damaged_entry_heals(folder):
@@ -171,6 +176,7 @@ def run_script(folder, **more):
 def test_a_kernel_is_compiled_once_for_all_processes(folder):
     plan_for.cache_clear()
     compile_loops.cache_clear()
+    native._ADDRESSES.clear()
     assert (lg.arange(1 << 21) * 0.25 - 7).max().item() == 524280.75
     own = entries_of(folder)
     run_script(folder)

@@ -33,7 +33,7 @@ def test_a_message_holds_many_blocks(client, monkeypatch):
     for owner, name in (ClientControl, "send"), (ProcessGroup, "_by_scheduler"):
         send = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *arguments, send=send: messages.append(1) or send(*arguments))
-    check_decay(16 * 100)
+    check_decay(32 * 100)
     assert len(messages) < 2 * 100 / 6
 
 
@@ -67,5 +67,5 @@ def test_a_worker_dies_with_many_blocks_under_way(moment, chunks, three, monkeyp
         return kept
 
     monkeypatch.setattr(pipeline.Pipeline, "submit", submit_and_kill)
-    check_decay(16 * 100, chunks)
+    check_decay(32 * 100, chunks)
     assert len(calls) >= moment and len(groups) <= 4

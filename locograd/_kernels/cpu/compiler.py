@@ -5,20 +5,19 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import llvmlite
 import numba
 import numpy as np
-from llvmlite import ir
 from numba.core import caching, compiler, serialize
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.core.runtime.nrt import rtsys
 from numba.extending import register_jitable
 
-from locograd._base.dtypes import INT64
 from locograd._kernels.cache import digest, load, save
-from locograd._kernels.cpu.simd.values import Code, Value, llvm_type
+from locograd._kernels.cpu.linking import HelperPipeline
+from locograd._kernels.cpu.native import TableKernel
 
 Kernel: TypeAlias = Callable[..., None]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,7 +27,6 @@ FEATURES = _TARGET[2].split(",")
 _SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")  # numba's that change code
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _CONTRACT = {"contract"}  # of fast math only fused multiply-add: the rest would break NaN and the order of additions
-_libraries: dict[str, Any] = {}  # of native functions, by name
 
 
 def _full_key(name: str) -> str:
@@ -44,7 +42,7 @@ class _Cache(caching.NullCache):
         self._key = _full_key(name)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        target_context.refresh()
+        rtsys.initialize(target_context)  # all that loading needs of a `refresh`, which imports for half a second
         data = load(f"{self._key} {sig}")
         return None if data is None else compiler.CompileResult._rebuild(target_context, *pickle.loads(data))
 
@@ -74,43 +72,8 @@ def entry_point(function: Callable[..., Any], types: Sequence[Any], *, contracts
     return cast(Callable[..., Any], kernel.compile(tuple(types)))
 
 
-def native_function(emit: Callable[..., Value | None], arguments: int, key: str) -> int:
-    """The address of a C function of so many 64-bit integers, whose body `emit` writes. `key` must identify it.
-
-    It has no Python wrapper and needs no type inference, so it compiles in a fraction of a kernel's time.
-    """
-    key = _full_key(key)
-    name, codegen = f"native_{digest(key.encode())}", cpu_target.target_context.codegen()
-    with global_compiler_lock:
-        if name not in _libraries and (data := load(key)) is not None:
-            _libraries[name] = codegen.unserialize_library(pickle.loads(data))
-        if name not in _libraries:
-            library, word = codegen.create_library(name), llvm_type(INT64)
-            module = library.create_ir_module(name)
-            function = ir.Function(module, ir.FunctionType(word, [word] * arguments), name)
-            code = Code(ir.IRBuilder(function.append_basic_block()))
-            result = emit(*(Value(code, argument, INT64) for argument in function.args))
-            code.builder.ret(word(0) if result is None else result.llvm)
-            library.enable_object_caching()
-            library.add_ir_module(module)
-            library.finalize()
-            save(key, pickle.dumps(library.serialize_using_object_code()))
-            _libraries[name] = library
-        return int(_libraries[name].get_pointer_to_function(name))
-
-
-class TableKernel(NamedTuple):
-    """A kernel from three integers to one: it takes a table's length and address, and the `id` of a tuple of arrays.
-
-    Other threads can call it by its `address`, without the GIL.
-    """
-
-    call: Callable[[int, int, int], int]
-    address: int
-
-
-def table_kernel(function: Callable[..., Any], *, contracts: bool = True) -> TableKernel:
-    kernel: Any = jit(function, contracts=contracts)
+def table_kernel(function: Callable[..., Any]) -> TableKernel:
+    kernel: Any = jit(function)
     call = kernel.compile((numba.int64,) * 3)
     [compiled] = kernel.overloads.values()
     return TableKernel(call, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
@@ -135,7 +98,7 @@ def wrap_closure(closure: Kernel, key: str) -> Kernel:
 
 def helper(function: Function) -> Function:
     """Let kernels call `function`. Unlike with `jit`, it is not compiled again for each constant argument."""
-    register_jitable(fastmath=_CONTRACT, **_OPTIONS)(function)
+    register_jitable(fastmath=_CONTRACT, pipeline_class=HelperPipeline, **_OPTIONS)(function)
     return function
 
 

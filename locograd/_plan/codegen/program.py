@@ -41,6 +41,7 @@ class _Compiler:
         self.register = {value: i for i, value in enumerate(self.values)}
         self.chunk: Spot = tuple((0, max(sizes_of(dim)), dim[-1]) for dim in stage.grid.dims)  # the largest
         self.tile = self.chunk
+        self._kernels: dict[object, FusedKernel | ShiftedKernel] = {}  # like layers or steps share what they work out
 
     def program(self) -> Program:
         stage = self.stage
@@ -217,9 +218,10 @@ class _Compiler:
             self.threads,
         )
         shifts = tuple((use.node.op, tuple(map(given.index, operands[use]))) for use in kernel.shifts)
+        call = ShiftedKernel(shifts, fused, tuple(map(given.index, read))) if shifts else fused
         return Instruction(
             "+".join(use.node.op.name for use in (*kernel.shifts, *kernel.ops)),
-            ShiftedKernel(shifts, fused, tuple(map(given.index, read))) if shifts else fused,
+            self._kernels.setdefault((call, *(value.node.spec for value in given)), call),
             tuple(self.register[value] for value in (kernel.inputs if shifts else read)),
             tuple(self.register[use] for use in kernel.outputs),
             ((), *(value.view for value in given)) if shifts else None,

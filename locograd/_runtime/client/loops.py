@@ -18,6 +18,7 @@ from dask.utils import format_bytes
 from locograd._autodiff.call import Pullback, innermost
 from locograd._autodiff.deferred import LONG_SCANS, bundle_node, defer
 from locograd._autodiff.loop import LONGEST_UNROLLED, Condition, GivenCondition, Loop, While
+from locograd._autodiff.tracing import Body
 from locograd._base.dtypes import INEXACT, INT64, accumulator
 from locograd._base.errors import MemoryBudgetError
 from locograd._base.progress import ProgressIndicator
@@ -30,7 +31,11 @@ from locograd._ops.movement.slicing import concatenate, slice_axis
 from locograd._ops.reductions.reduce import reduce
 from locograd._ops.sources import input_node, literal
 from locograd._plan.key import Machine
+from locograd._runtime.client.loop_layout import layout_without_halos
 from locograd._runtime.client.pipeline import Pipeline
+
+_LONGEST_BLOCK = 32  # of light steps, for which the client's work on a block takes as long as the locales'
+_MOST_LIGHT_OPS, _MOST_LIGHT_BYTES = 64, 8 << 20
 
 
 def pending_loops(outputs: Sequence[Node]) -> dict[Node, list[Node]]:
@@ -112,6 +117,16 @@ def _around(build: Callable[..., Sequence[Node]], loop: Loop) -> Callable[..., S
     return replace(build, build=_around(build.build, loop)) if isinstance(build, Pullback) else loop
 
 
+def _block_length(loop: Loop, fitting: int, sharing: int) -> int:
+    """Many light steps go in longer blocks, and equal ones if they can: a shorter last one needs its own plans."""
+    is_light = isinstance(loop.body, Body) and len(loop.body.steps) <= _MOST_LIGHT_OPS
+    is_light &= loop.step_bytes <= _MOST_LIGHT_BYTES * sharing
+    if not is_light or loop.length < 8 * _LONGEST_BLOCK or fitting < _LONGEST_BLOCK:
+        return min(fitting, LONGEST_UNROLLED)
+    lengths = range(_LONGEST_BLOCK, _LONGEST_BLOCK * 5 // 8, -1)
+    return next((steps for steps in lengths if not loop.length % steps), _LONGEST_BLOCK)
+
+
 class _Driver:
     """Runs one scan, block by block, with the state on the locales."""
 
@@ -120,12 +135,17 @@ class _Driver:
     def __init__(
         self, loop: Loop, inputs: Sequence[Node], machine: Machine, pipeline: Pipeline, at_end: ExitStack
     ) -> None:
+        self._rows_of: dict[int, Spec] = {}  # the stacked results, if it does not run in the chunks that it was given
+        specs, room = tuple(node.spec for node in inputs), machine.budget // 8
+        if loop.is_long_scan and (layout := layout_without_halos(loop, specs, len(machine.names), room)):
+            loop, inputs = layout.loop, list(map(layout_like, inputs, layout.inputs))
+            self._rows_of = dict(enumerate(layout.rows, len(loop.carried)))
         self._loop, self._machine, self._pipeline, self._at_end = loop, machine, pipeline, at_end
         self._open_chunks: dict[Node, dict[range, Node]] = {}
         self._allowance = machine.budget // 2
         sharing = len(machine.names) if any(spec.is_chunked for spec in loop.carried) else 1
         # The backward pass of a block holds all that its steps computed.
-        steps = min(max(1, machine.budget // 8 // max(1, loop.step_bytes // sharing)), LONGEST_UNROLLED)
+        steps = _block_length(loop, max(1, machine.budget // 8 // max(1, loop.step_bytes // sharing)), sharing)
         self._blocks = [range(i, min(i + steps, loop.length)) for i in range(0, loop.length, steps)]
         self._first = inputs[0]
         carried, scanned = len(loop.carried), loop.scanned
@@ -156,7 +176,11 @@ class _Driver:
 
     def forward(self, results: Sequence[Member], checkpoint: bool) -> list[Node]:
         carried = len(self._init)
-        stacked = {result.position: result.spec for result in results if result.position >= carried}
+        stacked = {
+            result.position: self._as_run(result.position, result.spec)
+            for result in results
+            if result.position >= carried
+        }
         columns: dict[int, list[Node]] = {position: [] for position in stacked}
         stride, state = self._strides()[0] if checkpoint else 0, self._init
         for number in range(len(self._blocks)):
@@ -189,10 +213,17 @@ class _Driver:
         floats = [i for i, spec in enumerate(self._loop.carried) if spec.dtype in INEXACT]
         others = sorted({pullback.wanted[i] for i in positions} - set(range(1 + carried)))
         wanted = (*(i + 1 for i in floats), *others)
+        seeds = [layout_like(x, self._as_run(i, x.spec)) for i, x in zip(pullback.seeded, seeds, strict=True)]
         seed_of = dict(zip(pullback.seeded, self._compute_if_small(seeds), strict=True))
         stacked = [position for position in seed_of if position >= carried]
 
         totals = {i + 1: seed_of.get(i) or fill_with(0, self._loop.carried[i]) for i in floats}
+        if len(self._blocks) > 2 and len(self._blocks[-1]) == len(self._blocks[0]):  # then one plan serves all blocks
+            for i in others:
+                if i > carried + scanned:
+                    spec = self._captured[i - 1 - carried - scanned].spec
+                    totals[i] = cast(fill_with(0, spec), accumulator(spec.dtype))
+            totals = dict(zip(totals, self._compute_if_small(list(totals.values())), strict=True))
         columns: dict[int, list[Node]] = defaultdict(list)
         blocks = range(len(self._blocks))
         for number, state in self._states_in_reverse(blocks, self._init, self._strides(), self._checkpoints):
@@ -213,6 +244,13 @@ class _Driver:
         totals.update({i: concatenate(column[::-1], 0) for i, column in columns.items()})
         given_inputs = [self._first, *self._init, *self._xs, *self._captured]
         return [cast(totals[i], given_inputs[i].dtype) for i in (pullback.wanted[at] for at in positions)]
+
+    def _as_run(self, position: int, spec: Spec) -> Spec:
+        """The spec of a result, or of its gradient, in the chunks in which the loop runs."""
+        if position < len(self._loop.carried):
+            return self._loop.carried[position]
+        row = self._rows_of.get(position)
+        return Spec.of(spec.shape, spec.dtype, (spec.chunks[0], *row.chunks)) if row else spec
 
     def _states_in_reverse(
         self, blocks: range, state: list[Node], strides: Sequence[int], checkpoints: list[list[Node]]
@@ -257,7 +295,12 @@ class _Driver:
     def _block(self, state: list[Node], number: int) -> tuple[Loop, list[Node]]:
         steps = self._blocks[number]
         first = literal(int(self._first.payload) + steps.start, INT64)
-        return replace(self._loop, length=len(steps)), [first, *state, *self._rows(self._xs, number), *self._captured]
+        return replace(self._loop, length=len(steps), is_block=True), [
+            first,
+            *state,
+            *self._rows(self._xs, number),
+            *self._captured,
+        ]
 
     def _rows(self, arrays: Sequence[Node], number: int) -> list[Node]:
         """The plan for slices of a chunked axis differs with the chunk, so it is kept apart from the block's."""

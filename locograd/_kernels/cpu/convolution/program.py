@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import INT64
-from locograd._kernels.cpu.compiler import native_function
+from locograd._kernels.cpu.native import native_function
 from locograd._kernels.cpu.simd.values import BYTE, VECTOR_BYTES, Pointer, Value, Variable, data_address, items_of
 
 IMAGES, OTHER, RESULT, SCRATCH, ABSOLUTE = range(5)  # what an offset counts from; `OTHER` is the second operand

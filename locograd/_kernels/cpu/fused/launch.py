@@ -1,10 +1,12 @@
 """Plans a fused kernel's call on arrays of given shapes and strides: its loops, boxes and results' layout."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise, product
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,9 +14,11 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import SINGLES, DType, double_of, real_dtype
 from locograd._kernels.cpu.fused.loops import Buffer, LoopNest, compile_loops
-from locograd._kernels.cpu.fused.sharing import SharedLaunch, share
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of, row_axes, shapes_of
 from locograd._kernels.fusion.patches import PatchedArray, patches_of
+
+if TYPE_CHECKING:
+    from locograd._kernels.cpu.fused.sharing import SharedLaunch
 
 _MOST_BOXES = 256
 _MOST_NARROW_TERMS = 32  # a longer sum across rows is formed in float64
@@ -111,7 +115,11 @@ def launch_for(
     kernel = compile_loops(nest)
 
     def bind(table: Array) -> tuple[Callable[[int], int], SharedLaunch | None]:
-        shared = share(kernel, nest, table, [shapes[i] for i in outputs], not reduced, threads) if threads > 1 else None
+        shared = None
+        if threads > 1:
+            from locograd._kernels.cpu.fused.sharing import share  # it imports numba
+
+            shared = share(kernel, nest, table, [shapes[i] for i in outputs], not reduced, threads)
         return partial(kernel.call, len(table), table.ctypes.data), shared
 
     return Launch(*bind(table), table, bind, len(loops), copies, results, totals)

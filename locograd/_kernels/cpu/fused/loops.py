@@ -15,11 +15,10 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from locograd._base.dtypes import COMPLEXES, INEXACT, INT64, DType, double_of
-from locograd._kernels.cpu.compiler import TableKernel, define, table_kernel
+from locograd._kernels.cpu.native import TableKernel, native_table_kernel
 from locograd._kernels.cpu.simd import pairs
 from locograd._kernels.cpu.simd.functions import call_by_name
-from locograd._kernels.cpu.simd.intrinsics import subroutine
-from locograd._kernels.cpu.simd.values import Code, Pointer, Value, data_address, items_of
+from locograd._kernels.cpu.simd.values import INT32, Code, Pointer, Value, data_address, items_of
 from locograd._kernels.fusion.expressions import evaluate
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of
 from locograd._ops.math.elementwise import FUNCTIONS
@@ -50,16 +49,12 @@ class LoopNest(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def compile_loops(nest: LoopNest) -> TableKernel:
-    """Its table has the boxes. It checks no types, which numba takes long to do."""
+    """Its table has the boxes."""
 
-    @subroutine
     def loops(count: Value, boxes: Value, tuple_id: Value) -> None:
         _emit_loops(nest, count, boxes.code.pointer(boxes, INT64), items_of(tuple_id))
 
-    key = f"{nest} {[FUNCTIONS[op.function].expression for op in nest.ops]}"
-    kernel = define("def kernel(count, boxes, arrays): loops(count, boxes, arrays); return 0", key, loops=loops)
-    # No contraction, so that a value which two kernels compute is the same in both.
-    return table_kernel(kernel, contracts=False)
+    return native_table_kernel(loops, f"{nest} {[FUNCTIONS[op.function].expression for op in nest.ops]}")
 
 
 def _emit_loops(nest: LoopNest, count: Value, boxes: Pointer, ids: Pointer) -> None:
@@ -151,7 +146,13 @@ class _RowWriter:
         code, lanes = self._code, self._nest.lanes
         totals = {i: _RowReduction(self._ops[i], code, lanes) for i in folded}
         whole = self._length & -lanes
-        if totals:
+        if self._nest.ragged and not totals and not any(self._ops[i].dtype in COMPLEXES for i in written):
+            # The last vector overlaps the one before, so only rows shorter than a vector go element by element.
+            whole, last = (self._length < lanes).select(0, self._length), self._length - lanes
+            with code.loop(0, whole, lanes) as start:
+                index = (start < last).select(start, last)
+                self._step(index, lanes, written, totals, start - index)
+        elif totals:
             with code.loop(0, whole, _BLOCK) as start:
                 stop = start + _BLOCK
                 with code.loop(start, (stop < whole).select(stop, whole), lanes) as index:
@@ -171,7 +172,15 @@ class _RowWriter:
                 self._constants[i] = total.whole.get().astype(self._ops[i].dtype)
         self._stored.update(written)
 
-    def _step(self, index: Value, lanes: int, written: Sequence[int], totals: dict[int, _RowReduction]) -> None:
+    def _step(
+        self,
+        index: Value,
+        lanes: int,
+        written: Sequence[int],
+        totals: dict[int, _RowReduction],
+        done: Value | None = None,
+    ) -> None:
+        """The first `done` lanes have been through an earlier step."""
         values: dict[int, Element] = {}
 
         def value_of(i: int) -> Element:
@@ -190,5 +199,10 @@ class _RowWriter:
             total.add(value_of(self._ops[i].operands[0]))
         for i in written:
             op, row = self._ops[i], self._rows[i]
-            value = _combine(op, row.load(index, lanes), value_of(op.operands[0])) if op.axes else value_of(i)
+            if not op.axes:
+                row.store(value_of(i), index)
+                continue
+            value = _combine(op, so_far := row.load(index, lanes), value_of(op.operands[0]))
+            if done is not None:
+                value = (self._code.lane_numbers(lanes) < done.astype(INT32).splat(lanes)).select(so_far, value)
             row.store(value, index)

@@ -9,8 +9,8 @@ import numpy as np
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape, even_sizes
-from locograd._kernels.cpu.compiler import TableKernel
 from locograd._kernels.cpu.fused.loops import LoopNest
+from locograd._kernels.cpu.native import TableKernel
 from locograd._kernels.cpu.threads.pool import Tables, run_tables
 
 _SMALLEST_PART = 1 << 17  # elements times ops and arrays: a few microseconds

@@ -15,7 +15,7 @@ from numba.np.numpy_support import carray
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import FLOAT64, DType
-from locograd._kernels.cpu.compiler import TableKernel, helper, inlined, table_kernel
+from locograd._kernels.cpu.compiler import helper, inlined, table_kernel
 from locograd._kernels.cpu.gemm.blocking import GROUP, MOST_OFFSETS, blocking_for
 from locograd._kernels.cpu.gemm.calls import DONE, MANY_ZEROS, NOT_FINITE, RECORD, Call, Calls
 from locograd._kernels.cpu.gemm.microkernel import (
@@ -28,6 +28,7 @@ from locograd._kernels.cpu.gemm.microkernel import (
     transpose_squares,
 )
 from locograd._kernels.cpu.gemm.samples import count_zeros_and_finite
+from locograd._kernels.cpu.native import TableKernel
 from locograd._kernels.cpu.simd.intrinsics import (
     address_of,
     advance,

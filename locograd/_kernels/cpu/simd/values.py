@@ -283,6 +283,9 @@ class Code:
         text = str(float(dtype.type(number)) if dtype.kind == "f" else int(number))
         return Value(self, _constant(text, dtype, lanes), dtype, lanes)
 
+    def lane_numbers(self, lanes: int) -> Value:
+        return Value(self, llvm_type(INT32, lanes)(list(range(lanes))), INT32, lanes)
+
     def pointer(self, address: Value, dtype: DType) -> Pointer:
         return Pointer(self, self.builder.inttoptr(address.llvm, llvm_type(_stored(dtype)).as_pointer()), dtype)
 

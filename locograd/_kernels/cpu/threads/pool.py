@@ -18,7 +18,8 @@ import numba
 import numpy as np
 
 from locograd._backends.namespace import Array
-from locograd._kernels.cpu.compiler import TableKernel, entry_point
+from locograd._kernels.cpu.compiler import entry_point
+from locograd._kernels.cpu.native import TableKernel
 from locograd._kernels.cpu.threads import board
 
 
