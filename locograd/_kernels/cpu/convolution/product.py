@@ -5,9 +5,11 @@ vector of the right one lies at the offset of its term plus that of its *column*
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
 from locograd._backends.namespace import Array
 from locograd._base.dtypes import INT64, DType
@@ -17,8 +19,9 @@ from locograd._kernels.cpu.convolution.program import Address, State, Step, Tabl
 from locograd._kernels.cpu.simd.functions import multiply_add
 from locograd._kernels.cpu.simd.values import VECTOR_BYTES, Pointer, Value, Variable
 
+_HAS_AVX512 = "+avx512f" in FEATURES
 # A block's rows, another number of them for windows such as 3x3, and its most vectors.
-ROWS, _ODD_ROWS, _WIDEST = (8, 9, 3) if "+avx512f" in FEATURES else (6, 5, 1)
+ROWS, _ODD_ROWS, _WIDEST = (8, 9, 3) if _HAS_AVX512 else (6, 5, 1)
 _DEEPEST = 512  # terms that are added one by one
 _RIGHT_BYTES = 256 << 10  # of the part of the right operand that all rows meet in turn, which stays in L2
 _RUN = 4
@@ -161,8 +164,16 @@ def _block_sums(block: _Block, starts: list[Pointer], panels: list[Pointer], ter
             for start, row in zip(starts, sums, strict=True):
                 element = _repeated((start + in_left).view(dtype) + k * fold, fold or lanes, lanes)
                 for factor, total in zip(factors, row, strict=True):
-                    total.set(multiply_add(element, factor, total.get()))
-    return [[_folded(total.get(), lanes_of(dtype, fold)) for total in row] for row in sums]
+                    total.set(_in_order(multiply_add(element, factor, total.get())))
+    return [[_folded(total.get(), fold) for total in row] for row in sums]
+
+
+def _in_order(total: Value) -> Value:
+    """Empty assembly pins a sum to its place. LLVM would load all the rows first, and spill sums to make room."""
+    if not _HAS_AVX512:
+        return total
+    kind = ir.FunctionType(total.llvm.type, [total.llvm.type])
+    return replace(total, llvm=total.code.builder.asm(kind, "", "=v,0", [total.llvm], side_effect=True))
 
 
 def _repeated(start: Pointer, count: int, lanes: int) -> Value:
@@ -170,10 +181,11 @@ def _repeated(start: Pointer, count: int, lanes: int) -> Value:
     return some.splat(lanes) if count in (1, lanes) else some.shuffle(some, [*range(count)] * (lanes // count))
 
 
-def _folded(total: Value, lanes: int) -> Value:
-    while total.lanes > lanes:
-        total = total.shuffle(total, range(0, total.lanes, 2)) + total.shuffle(total, range(1, total.lanes, 2))
-    return total
+def _folded(total: Value, fold: int) -> Value:
+    """Whole vectors are added, for a horizontal addition would confine the sums to half of AVX-512's registers."""
+    for bit in range(fold.bit_length() - 1):
+        total = _in_order(total + total.shuffle(total, [lane ^ 1 << bit for lane in range(total.lanes)]))
+    return total.shuffle(total, range(0, total.lanes, fold)) if fold > 1 else total
 
 
 class Panels(NamedTuple):
