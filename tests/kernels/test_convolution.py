@@ -85,9 +85,21 @@ def test_any_geometry_and_layout(name, seed, monkeypatch):
         monkeypatch.setattr(direct, "_BAND_BYTES", 4096)
         monkeypatch.setattr(direct, "_LARGEST_BAND_BYTES", 4096)
         monkeypatch.setattr(memory, "MOST_ADDITIONS", 2)
+    monkeypatch.setattr(direct, "_COPY_COST", np.inf if seed % 3 == 1 else -np.inf)  # skip the padding, or copy it
     shapes = (3, groups * inward, *size), (groups * outward, inward, *kernel), (3, groups * outward, *seen)
     arrays = (LAYOUTS[random.integers(len(LAYOUTS))](whole_numbers(shape, dtype, i)) for i, shape in enumerate(shapes))
     check_kernels(sliding, groups, *arrays, monkeypatch)
+
+
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("groups", "inward", "outward"), [(1, 3, 16), (1, 16, 16), (1, 24, 48), (32, 1, 1)])
+def test_layers_of_a_network(groups, inward, outward, stride, skips, monkeypatch):
+    monkeypatch.setattr(direct, "_COPY_COST", np.inf if skips else -np.inf)
+    x = LAYOUTS[inward != 3](whole_numbers((3, groups * inward, 16, 16), "float32"))
+    grad = LAYOUTS[1](whole_numbers((3, groups * outward, 16 // stride, 16 // stride), "float32", 1))
+    weight = whole_numbers((groups * outward, inward, 5, 5), "float32", 2)
+    check_kernels(Sliding((5, 5), (stride, stride), (2, 2), (1, 1)), groups, x, weight, grad, monkeypatch)
 
 
 @pytest.mark.parametrize("groups", [1, 16])

@@ -1,10 +1,12 @@
-"""Splits a convolution into *bands*, boxes of positions whose pixels stay in cache, and pads a band's pixels.
+"""Splits a convolution into *bands*, boxes of positions whose pixels stay in cache.
 
 The input's gradient is a convolution too. Its pixels that are a stride apart meet the same taps: they are a *phase*.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise, product
 from math import prod
 from typing import NamedTuple
 
@@ -13,21 +15,15 @@ import numpy as np
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
-from locograd._kernels.cpu.convolution.memory import copy_runs, fill, gather
 from locograd._kernels.cpu.convolution.product import even_share
 from locograd._kernels.cpu.convolution.program import (
     IMAGES,
     LINE_BYTES,
-    Address,
-    Program,
-    Step,
     offsets_of,
-    pairs,
 )
-from locograd._kernels.cpu.simd.values import VECTOR_BYTES
 from locograd._ops.nn.sliding import Sliding
 
-_CONFLICTING_BYTES = 1024  # pixels that are a multiple of this apart compete for a few cache sets
+_MOST_WITH_HALO = 8  # times as many positions as are asked for, if the window is very wide
 
 
 class Phase(NamedTuple):
@@ -36,7 +32,8 @@ class Phase(NamedTuple):
     reach: Shape  # for each tap, the pixel of the source that it meets at position zero
 
 
-class Axis(NamedTuple):
+@dataclass(frozen=True)
+class Axis:
     """From one *position* to the next, the window moves by `source_step`, and each phase by `target_step`."""
 
     source: int
@@ -49,9 +46,14 @@ class Axis(NamedTuple):
     def positions(self) -> int:
         return -(-self.target // self.target_step)
 
-    @property
+    @cached_property
     def reach(self) -> list[int]:
+        """That of all phases, in order."""
         return sorted({pixel for phase in self.phases for pixel in phase.reach}) or [0]
+
+    @property
+    def is_padded(self) -> bool:
+        return self.reach[0] < 0 or self.reach[0] + self.span(self.positions) > self.source
 
     def span(self, positions: int) -> int:
         """How many pixels of the source, padding included, lie under so many positions."""
@@ -96,21 +98,19 @@ class Geometry(NamedTuple):
     @property
     def axes(self) -> list[Axis]:
         """The batch, and the spatial axes."""
-        axes, sliding = [Axis(self.source.shape[0], self.target.shape[0])], self.sliding
-        along = sliding.kernel, sliding.stride, sliding.padding, sliding.dilation
-        for *lengths, taps, stride, padding, gap in zip(
-            self.source.shape[2:], self.target.shape[2:], *along, strict=True
-        ):
-            reach = np.arange(taps) * gap - padding
-            if self.is_transposed:
-                met = [np.flatnonzero((start - reach) % stride == 0) for start in range(min(stride, lengths[1]))]
-                phases = [
-                    Phase(i, (*own.tolist(),), (*((i - reach[own]) // stride).tolist(),)) for i, own in enumerate(met)
-                ]
-                axes.append(Axis(lengths[0], lengths[1], 1, stride, tuple(phases)))
-            else:
-                axes.append(Axis(lengths[0], lengths[1], stride, 1, (Phase(0, (*range(taps),), (*reach.tolist(),)),)))
-        return axes
+        return [Axis(self.source.shape[0], self.target.shape[0]), *map(self._axis, range(self.sliding.ndim))]
+
+    def _axis(self, i: int) -> Axis:
+        source, target, sliding = self.source.shape[2 + i], self.target.shape[2 + i], self.sliding
+        stride = sliding.stride[i]
+        reach = [tap * sliding.dilation[i] - sliding.padding[i] for tap in range(sliding.kernel[i])]
+        if not self.is_transposed:
+            return Axis(source, target, stride, 1, (Phase(0, tuple(range(len(reach))), tuple(reach)),))
+        phases = []
+        for start in range(min(stride, target)):
+            taps = tuple(tap for tap, pixel in enumerate(reach) if (start - pixel) % stride == 0)
+            phases.append(Phase(start, taps, tuple((start - reach[tap]) // stride for tap in taps)))
+        return Axis(source, target, 1, stride, tuple(phases))
 
     @property
     def inward(self) -> int:
@@ -120,6 +120,11 @@ class Geometry(NamedTuple):
     @property
     def outward(self) -> int:
         return self.target.channels // self.groups
+
+    def tap_offsets(self) -> Array:
+        """Those in the weight."""
+        along = zip(self.sliding.kernel, self.weight_strides[2:], strict=True)
+        return offsets_of(*(np.arange(taps) * stride for taps, stride in along))
 
     def weight_offsets(self) -> tuple[Array, Array]:
         """Those of the source's channels in a group, and those of all the target's channels."""
@@ -146,6 +151,15 @@ class Bands(NamedTuple):
     hints: Array
 
 
+class Box(NamedTuple):
+    """Positions of a band and taps that all meet each other, so they make one product. A field has an array an axis."""
+
+    positions: tuple[Array, ...]
+    targets: tuple[Array, ...]  # the target's pixel for each position
+    taps: tuple[Array, ...]
+    reach: tuple[Array, ...]  # for each tap, from the first pixel under the window
+
+
 def band_shape(axes: Sequence[Axis], source_bytes: int, target_bytes: int, budget: int, most: int) -> list[int]:
     """At `most` so many positions, whose pixels of so many bytes take about `budget`. Rows are split last."""
     shape = [axis.positions for axis in axes]
@@ -157,11 +171,12 @@ def band_shape(axes: Sequence[Axis], source_bytes: int, target_bytes: int, budge
 
     for i, axis in enumerate(axes):
         # In a band thinner than its halo, copying would outweigh the rest.
-        thinnest = min(axis.positions, max(1, 2 * (axis.span(1) // axis.source_step - 1)))
+        thinnest = max(1, 2 * (axis.span(1) // axis.source_step - 1))
         while shape[i] > thinnest and not fits():
             shape[i] = max(thinnest, shape[i] * 7 // 8)
-        shape[i] = even_share(axis.positions, shape[i])
-    return shape
+    while prod(shape) > _MOST_WITH_HALO * most:
+        shape[shape.index(max(shape))] = -(-max(shape) // 2)
+    return [even_share(axis.positions, length) for axis, length in zip(axes, shape, strict=True)]
 
 
 def split(geometry: Geometry, axes: Sequence[Axis], shape: Sequence[int], target: int) -> Iterator[Bands]:
@@ -202,74 +217,38 @@ def _lines(images: Images, pixels: Sequence[Array]) -> Array:
     return np.unique(offsets_of(*pixels, channels) & -LINE_BYTES)
 
 
-class Reader:
-    """Where a band finds an operand's pixels: in place, or in a copy that has the padding and the channels last.
+def boxes(axes: Sequence[Axis], extents: Sequence[Extent], skips: bool, by_taps: bool) -> list[Box]:
+    """Each pair of a position and a tap is in one box, unless it `skips` those that meet in the padding.
 
-    `channels` are the offsets in the operand of the channels to be read. If they are to fill `vectors`, they are made
-    consecutive. If those `overhang`, they are read from a copy.
+    Each position has just one box, or if they are `by_taps`, each tap has.
     """
+    along = (_sides(axis, extent, skips, by_taps) for axis, extent in zip(axes, extents, strict=True))
+    return [Box(*zip(*sides, strict=True)) for sides in product(*along)]
 
-    def __init__(
-        self,
-        program: Program,
-        dtype: DType,
-        array: int,
-        images: Images,
-        axes: Sequence[Axis],
-        shape: Sequence[int],
-        channels: Array,
-        vectors: bool = False,
-        overhang: bool = False,
-    ) -> None:
-        size, count = dtype.itemsize, len(channels)
-        self._dtype, self._array, self._axes = dtype, array, axes
-        self._own_strides, self._own_channels = images.pixel_strides, channels
-        self._is_consecutive = bool((np.diff(channels) == size).all())
-        # A few channels, as of a photograph, are as well left first.
-        stay_first = (
-            not (self._is_consecutive or vectors) and 2 * count * size < VECTOR_BYTES and images.strides[-1] == size
+
+def count_boxes(axes: Sequence[Axis], extents: Sequence[Extent]) -> int:
+    """About how many boxes it takes to skip the padding."""
+    return prod(len(_sides(axis, extent, True, False)) for axis, extent in zip(axes, extents, strict=True))
+
+
+def _sides(axis: Axis, extent: Extent, skips: bool, by_taps: bool) -> list[tuple[Array, ...]]:
+    """The fields of `Box` along one axis."""
+    sides, low = [], axis.reach[0]
+    for phase in axis.phases:
+        targets, taps = np.arange(phase.start, extent.targets, axis.target_step), np.array(phase.taps, int)
+        positions, reach = np.arange(len(targets)), np.array(phase.reach, int) - low
+        # For each tap, the range of positions at which it is inside the image.
+        firsts, stops = (
+            np.clip(-((reach - end) // axis.source_step), 0, len(targets))
+            for end in (extent.inside.start, extent.inside.stop)
         )
-        is_padded = any(axis.reach[0] < 0 or axis.reach[0] + axis.span(axis.positions) > axis.source for axis in axes)
-        self.is_copied = is_padded or overhang or not (self._is_consecutive or stay_first)
-        self.address, self.strides, self.channels = Address(array), images.pixel_strides, channels
-        if self.is_copied:
-            spans = [axis.span(length) for axis, length in zip(axes, shape, strict=True)]
-            pixel = size if stay_first else count * size + LINE_BYTES * (count * size % _CONFLICTING_BYTES == 0)
-            self.strides = tuple(pixel * prod(spans[i + 1 :]) for i in range(len(spans)))
-            plane = prod(spans) * pixel + LINE_BYTES
-            self.channels = np.arange(count) * (plane if stay_first else size)
-            self._nbytes = plane * count if stay_first else plane
-            self.address = program.allocate(self._nbytes)
-
-    def positions(self, counts: Sequence[int]) -> Array:
-        along = zip(self._axes, counts, self.strides, strict=True)
-        return offsets_of(*(np.arange(count) * axis.source_step * stride for axis, count, stride in along))
-
-    def taps(self, phases: Sequence[Phase]) -> Array:
-        along = zip(self._axes, phases, self.strides, strict=True)
-        return offsets_of(*((np.array(phase.reach) - axis.reach[0]) * stride for axis, phase, stride in along))
-
-    def clear(self) -> list[Step]:
-        """Once for all bands of a kind, which leave the same padding untouched."""
-        return [fill(self._dtype, self.address, self._nbytes)] if self.is_copied else []
-
-    def copy(self, inside: Sequence[range]) -> list[Step]:
-        if not (self.is_copied and all(inside)):
-            return []
-        size, ends = self._dtype.itemsize, (Address(self._array), self.address)
-        both = zip(inside, self._own_strides, self.strides, strict=True)
-        *others, row = (np.outer(pixels, strides) for pixels, *strides in both)
-        channels, steps = pairs(self._own_channels, self.channels), (self._own_strides[-1], self.strides[-1])
-        if self._is_consecutive and steps == (len(channels) * size,) * 2:
-            return [copy_runs(*ends, _joined(*others, row[:1]), len(row) * len(channels) * size)]
-        if self._is_consecutive:
-            return [copy_runs(*ends, _joined(*others, row), len(channels) * size)]
-        if steps == (size, size):
-            return [copy_runs(*ends, _joined(channels, *others, row[:1]), len(row) * size)]
-        if len(channels) * size >= VECTOR_BYTES:
-            return [gather(self._dtype, *ends, _joined(*others, row), channels)]
-        return [gather(self._dtype, *ends, _joined(*others), _joined(row, channels))]
-
-
-def _joined(*tables: Array) -> Array:
-    return pairs(*(offsets_of(*(table[:, side] for table in tables)) for side in (0, 1)))
+        if not skips:
+            parts = [(slice(None), np.arange(len(taps)))]
+        elif by_taps:
+            ranges = dict.fromkeys(zip(firsts.tolist(), stops.tolist(), strict=True))
+            parts = [(slice(first, stop), (firsts == first) & (stops == stop)) for first, stop in ranges]
+        else:
+            edges = sorted({0, len(targets), *firsts.tolist(), *stops.tolist()})
+            parts = [(slice(first, stop), (firsts <= first) & (stop <= stops)) for first, stop in pairwise(edges)]
+        sides += [(positions[some], targets[some], taps[met], reach[met]) for some, met in parts if len(targets[some])]
+    return sides

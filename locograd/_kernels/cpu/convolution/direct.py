@@ -4,140 +4,181 @@ Vectors run along the channels of a group. Groups too small for that, as in a de
 a vector, and each lane multiplies its own pixels: *channelwise*.
 """
 
-from collections.abc import Sequence
-from itertools import product
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from locograd._backends.namespace import Array
 from locograd._base.dtypes import DType
-from locograd._kernels.cpu.convolution.bands import Axis, Geometry, Reader, band_shape, split
-from locograd._kernels.cpu.convolution.memory import Sums, check, fill, gather
-from locograd._kernels.cpu.convolution.product import CHANNELWISE, Panels, cost, lanes_of, multiply, whole_columns
-from locograd._kernels.cpu.convolution.program import IMAGES, OTHER, RESULT, Address, Program, offsets_of, pairs
+from locograd._kernels.cpu.convolution.bands import Axis, Bands, Box, Geometry, band_shape, boxes, count_boxes, split
+from locograd._kernels.cpu.convolution.memory import add_up, check, fill, gather
+from locograd._kernels.cpu.convolution.product import (
+    CHANNELWISE,
+    ROWS,
+    Panels,
+    best_fold,
+    cost,
+    lanes_of,
+    multiply,
+    whole_columns,
+)
+from locograd._kernels.cpu.convolution.program import IMAGES, OTHER, RESULT, Address, Loop, Program, offsets_of, pairs
+from locograd._kernels.cpu.convolution.reader import Reader
 from locograd._kernels.cpu.simd.values import VECTOR_BYTES
 
 _BAND_BYTES, _LARGEST_BAND_BYTES = 128 << 10, 512 << 10  # large weights want more pixels for each pass over them
 _MOST_POSITIONS = 2048  # of a band
 _MOST_CHANNELWISE = 8  # weights of a group for each tap
-_DEEPEST = 256  # pixels that a weight's gradient adds one by one
+_MOST_BOXES, _LONGEST_SKIPPING = 256, 16  # of all kinds of bands, and taps along an axis: each takes time to plan
+_COPY_COST = 6  # of a vector, in multiply-adds
+# Pixels that a weight's gradient adds one by one. With few sums, short blocks spread the prefetching more evenly.
+_DEEPEST, _SHALLOW, _SMALL_SUMS_BYTES = 256, 64, 32 << 10
+
+
+class _Side(NamedTuple):
+    """An operand of the weight's gradient."""
+
+    reader: Reader
+    elements: Array  # the offsets of a group's, from a position
+    groups: Array  # the offset of each group
+    in_weight: Array  # the offset that each element contributes
 
 
 def plan_convolution(geometry: Geometry) -> Program:
     """Also the input's gradient. It raises the flags of the weight before it does anything else."""
-    program, axes, dtype, target = Program(), geometry.axes, geometry.dtype, geometry.target
-    shape, is_channelwise = _band_shape(geometry, axes), _is_channelwise(geometry)
-    source, channels, group_bytes = _source(program, geometry, axes, shape)
-    groups, columns = (1, target.channels) if is_channelwise else (geometry.groups, geometry.outward)
-    in_weight, out_weight = geometry.weight_offsets()
-    phases = list(product(*(axis.phases for axis in axes)))
-    terms = [offsets_of(source.taps(phase), channels) for phase in phases]
-    fold = CHANNELWISE if is_channelwise else _best_fold(dtype, channels, sum(map(len, terms)) // len(terms), columns)
-    layouts = [Panels(dtype, groups, columns, len(own), fold) for own in terms]
-    starts = np.cumsum([0, *(panels.nbytes for panels in layouts)]).tolist()
-    weights = program.allocate(starts[-1])
+    plan, dtype = _Planner(geometry, RESULT), geometry.dtype
+    program, source, (in_weight, out_weight) = plan.program, plan.source, geometry.weight_offsets()
+    terms = offsets_of(geometry.tap_offsets(), in_weight)
+    depth = len(terms) // prod(len(axis.phases) for axis in plan.axes)
+    together = len(plan.channels) if (np.diff(plan.channels) == dtype.itemsize).all() else 1
+    fold = CHANNELWISE if plan.is_channelwise else best_fold(dtype, together, depth, plan.columns)
+    panels = Panels(dtype, plan.groups, plan.columns, len(terms), fold)
+    weights = program.allocate(panels.nbytes)
+    steps = [fill(dtype, weights, panels.nbytes, 1)] if panels.is_ragged else []  # spare lanes must raise no flag
+    steps += panels.pack(Address(OTHER), weights, terms, out_weight)
+    program.add([*steps, check(dtype, weights, panels.nbytes)])
 
-    steps = [fill(dtype, weights, starts[-1], 1)] if layouts[0].is_ragged else []  # spare lanes must raise no flag
-    for phase, panels, start in zip(phases, layouts, starts, strict=False):
-        taps = (
-            np.multiply(own.taps, stride) for own, stride in zip(phase[1:], geometry.weight_strides[2:], strict=True)
-        )
-        steps += panels.pack(Address(OTHER), weights.at(start), offsets_of(*taps, in_weight), out_weight)
-    program.add([*steps, check(dtype, weights, starts[-1])])
-
-    for extents, shifts, hints in split(geometry, axes, shape, RESULT):
-        steps = source.copy([extent.inside for extent in extents])
-        for phase, own, panels, start in zip(phases, terms, layouts, starts, strict=False):
-            along = zip(phase, extents, axes, target.pixel_strides, strict=True)
-            pixels = [
-                np.arange(p.start, extent.targets, axis.target_step) * stride for p, extent, axis, stride in along
-            ]
-            if all(map(len, pixels)):
-                rows = pairs(source.positions(list(map(len, pixels))), offsets_of(*pixels))
-                steps += panels.multiply((source.address, weights.at(start), Address(RESULT)), rows, own, group_bytes)
+    operands = source.address, weights, Address(RESULT)
+    for bands in plan.bands:
+        steps = source.copy([extent.inside for extent in bands.extents])
+        for box in plan.boxes(bands, plan.skips):
+            along = zip(box.targets, geometry.target.pixel_strides, strict=True)
+            rows = pairs(source.positions(box.positions), offsets_of(*(pixels * stride for pixels, stride in along)))
+            terms = pairs(offsets_of(source.pixels(box.reach), plan.channels), plan.term_numbers(box))
+            steps += panels.multiply(operands, rows, terms, plan.group_bytes)
         program.add(source.clear())
-        program.add(steps, shifts, hints)
+        program.add(steps, bands.shifts, bands.hints)
     return program
 
 
 def plan_weight_grad(geometry: Geometry) -> Program:
     """The terms of its products are pixels. It raises the flags of its result."""
-    program, axes, dtype, target = Program(), geometry.axes, geometry.dtype, geometry.target
-    shape, is_channelwise, lanes = _band_shape(geometry, axes), _is_channelwise(geometry), lanes_of(dtype)
-    groups, outward = (1, target.channels) if is_channelwise else (geometry.groups, geometry.outward)
-    source, channels, group_bytes = _source(program, geometry, axes, shape)
-    overhang = outward % lanes > 0 if is_channelwise else outward < lanes
-    pixels = [Axis(axis.target, axis.target) for axis in axes]
-    grads = Reader(program, dtype, OTHER, target, pixels, shape, target.channel_offsets, True, overhang)
+    plan, dtype, target = _Planner(geometry, OTHER), geometry.dtype, geometry.target
+    program, source, (in_weight, out_weight) = plan.program, plan.source, geometry.weight_offsets()
+    pixels, columns = [Axis(axis.target, axis.target) for axis in plan.axes], plan.columns
+    overhang = plan.overhang or columns < lanes_of(dtype)
+    grads = Reader(program, dtype, OTHER, target, pixels, plan.shape, target.channel_offsets, True, overhang)
+    window = offsets_of(source.pixels([np.subtract(axis.reach, axis.reach[0]) for axis in plan.axes]), plan.channels)
+    groups = np.arange(plan.groups) * plan.group_bytes
+    left = _Side(source, window, groups, offsets_of(geometry.tap_offsets(), in_weight))
+    right = _Side(grads, grads.channels[:columns], grads.channels[::columns], out_weight[:columns])
+    is_readable = source.is_copied or np.ptp(window) >= VECTOR_BYTES - dtype.itemsize
+    may_swap = is_readable and not (plan.is_channelwise or plan.skips)
+    if may_swap and _cost(dtype, right, left) < 0.95 * _cost(dtype, left, right):
+        left, right = right, left
 
-    # Each operand's offsets in a group and to each group, with those in the weight. The second one fills the vectors.
-    in_weight, out_weight = geometry.weight_offsets()
-    taps = (
-        np.arange(n) * stride for n, stride in zip(geometry.sliding.kernel, geometry.weight_strides[2:], strict=True)
-    )
-    window = offsets_of(source.taps([axis.phases[0] for axis in axes]), channels)
-    sides = [
-        (source, window, np.arange(groups) * group_bytes, offsets_of(*taps, in_weight)),
-        (grads, grads.channels[:outward], grads.channels[::outward], out_weight[:outward]),
-    ]
-    if not is_channelwise and (source.is_copied or np.ptp(window) >= VECTOR_BYTES - dtype.itemsize):
-        costs = [cost(len(a[1]), _DEEPEST, len(_cover(dtype, b[1])[0])) for a, b in (sides, sides[::-1])]
-        sides = sides[::-1] if costs[1] < 0.95 * costs[0] else sides
-    (left, rows, left_groups, row_weight), (right, elements, right_groups, column_weight) = sides
-    vectors, places = _cover(dtype, elements, is_channelwise)
-    row_bytes, fold = groups * len(vectors) * VECTOR_BYTES, CHANNELWISE if is_channelwise else 1
-    row_sums, sums = np.arange(len(rows)) * row_bytes, Sums(program, dtype, len(rows) * row_bytes)
-    blocks = list(whole_columns(dtype, right_groups[:, None] + vectors, left_groups, fold))
+    vectors, places = _cover(dtype, right.elements, plan.is_channelwise)
+    row_bytes, fold = plan.groups * len(vectors) * VECTOR_BYTES, CHANNELWISE if plan.is_channelwise else 1
+    rows = pairs(left.elements, np.arange(len(left.elements)) * row_bytes)
+    nbytes, loops = len(rows) * row_bytes, list[tuple[Loop, int]]()
+    sums, deepest = program.allocate(nbytes), _DEEPEST if nbytes > _SMALL_SUMS_BYTES else _SHALLOW
+    blocks = list(whole_columns(dtype, right.groups[:, None] + vectors, left.groups, fold))
+    operands = left.reader.address, right.reader.address, sums
+    for bands in plan.bands:
+        steps = source.copy([extent.inside for extent in bands.extents])
+        steps += grads.copy([range(extent.positions) for extent in bands.extents])
+        additions = np.zeros(len(rows), int)
+        for box in plan.boxes(bands, plan.skips):
+            terms = pairs(left.reader.positions(box.positions), right.reader.positions(box.positions))
+            met = plan.term_numbers(box) if plan.skips else slice(None)
+            additions[met] += -(-len(terms) // deepest)
+            for some in blocks:
+                steps += multiply(dtype, operands, rows[met], terms, some, fold, True, deepest=deepest)
+        loops += (Loop(source.clear() + grads.clear()), 0), (Loop(steps, bands.shifts, bands.hints), additions.max())
+    add_up(program, dtype, sums, nbytes, loops)
 
-    for extents, shifts, hints in split(geometry, axes, shape, OTHER):
-        counts = [extent.positions for extent in extents]
-        steps = source.copy([extent.inside for extent in extents]) + grads.copy(list(map(range, counts)))
-        terms, operands = (
-            pairs(left.positions(counts), right.positions(counts)),
-            (left.address, right.address, sums.address),
-        )
-        for columns in blocks:
-            steps += multiply(dtype, operands, pairs(rows, row_sums), terms, columns, fold, True, deepest=_DEEPEST)
-        program.add(source.clear() + grads.clear())
-        sums.add(steps, shifts, hints, -(-len(terms) // _DEEPEST))
-    sums.finish()
-
-    in_sums = offsets_of(np.arange(groups) * len(vectors) * VECTOR_BYTES, places)
-    outer, inner = pairs(row_sums, row_weight), pairs(in_sums, offsets_of(out_weight[::outward], column_weight))
-    unpack = gather(dtype, sums.address, Address(RESULT), *(table[table[:, 1].argsort()] for table in (outer, inner)))
-    program.add([unpack, check(dtype, Address(RESULT), len(outer) * len(inner) * dtype.itemsize)])
+    in_sums = offsets_of(np.arange(plan.groups) * len(vectors) * VECTOR_BYTES, places)
+    tables = pairs(rows[:, 1], left.in_weight), pairs(in_sums, offsets_of(out_weight[::columns], right.in_weight))
+    unpack = gather(dtype, sums, Address(RESULT), *(table[table[:, 1].argsort()] for table in tables))
+    program.add([unpack, check(dtype, Address(RESULT), prod(map(len, tables)) * dtype.itemsize)])
     return program
 
 
-def _is_channelwise(geometry: Geometry) -> bool:
-    return geometry.groups > 1 and geometry.inward * geometry.outward <= _MOST_CHANNELWISE
+class _Planner:
+    """What both plans start from: the bands, how they are read, and the columns of the products.
+
+    `target` is the number of the target's array. If the plan `skips` the padding, it copies nothing: pixels near an
+    edge have products of their own, with fewer taps.
+    """
+
+    def __init__(self, geometry: Geometry, target: int) -> None:
+        dtype, source, inward, all_columns = geometry.dtype, geometry.source, geometry.inward, geometry.target.channels
+        self._geometry, self._is_weight_grad, size = geometry, target == OTHER, dtype.itemsize
+        self._weight_bytes = prod(geometry.sliding.kernel) * inward * all_columns * size
+        budget = min(max(_BAND_BYTES, self._weight_bytes), _LARGEST_BAND_BYTES)
+        self.program, self.axes = Program(), geometry.axes
+        self.shape = band_shape(self.axes, source.channels * size, all_columns * size, budget, _MOST_POSITIONS)
+        self.bands = list(split(geometry, self.axes, self.shape, target))
+
+        self.is_channelwise = geometry.groups > 1 and inward * geometry.outward <= _MOST_CHANNELWISE
+        self.groups, self.columns = (1, all_columns) if self.is_channelwise else (geometry.groups, geometry.outward)
+        self.overhang = self.is_channelwise and all_columns % lanes_of(dtype) > 0
+        channels = source.channel_offsets
+        if self.is_channelwise:  # each of a group's channels is repeated in the lanes of all that group's results
+            channels = channels.reshape(-1, inward).T.repeat(geometry.outward, 1).ravel()
+        self.skips = not self.overhang and bool((np.diff(channels) == size).all()) and self._skipping_pays()
+        options = self.is_channelwise, self.overhang, self.skips
+        self.source = Reader(self.program, dtype, IMAGES, source, self.axes, self.shape, channels, *options)
+        # The offsets of a group's channels, and the bytes to the next group.
+        self.channels = self.source.channels[::all_columns] if self.is_channelwise else self.source.channels[:inward]
+        self.group_bytes = int(self.source.channels[inward]) if self.groups > 1 else 0
+
+    def boxes(self, bands: Bands, skips: bool) -> list[Box]:
+        """A weight's gradient wants long sums, so each tap has one box, unless a block needs several taps as rows."""
+        found = boxes(self.axes, bands.extents, skips, self._is_weight_grad and not self.is_channelwise)
+        return [box for box in found if all(map(len, box.taps)) or not self._is_weight_grad]
+
+    def term_numbers(self, box: Box) -> Array:
+        """Counts each channel of each tap."""
+        lengths = (*self._geometry.sliding.kernel, self._geometry.inward)
+        return offsets_of(*(taps * prod(lengths[i:]) for i, taps in enumerate(box.taps)), np.arange(lengths[-1]))
+
+    def _skipping_pays(self) -> bool:
+        lanes = lanes_of(self._geometry.dtype)
+        # A weight's gradient with few or ragged columns may do better with its vectors along the window.
+        if self._is_weight_grad and not self.is_channelwise and (self.columns % lanes or self.columns == lanes):
+            return False
+        if not any(axis.is_padded for axis in self.axes) or max(self._geometry.sliding.kernel) > _LONGEST_SKIPPING:
+            return False
+        if sum(count_boxes(self.axes, bands.extents) for bands in self.bands) > _MOST_BOXES:
+            return False
+        source = self._geometry.source
+        return self._cost(True) < self._cost(False) + prod(source.shape) / lanes * _COPY_COST
+
+    def _cost(self, skips: bool) -> float:
+        vectors, total = -(-self.columns // lanes_of(self._geometry.dtype)), 0.0
+        fetching = ROWS * (self._weight_bytes > _LARGEST_BAND_BYTES)  # from beyond L2, as if for so many more pixels
+        for bands in self.bands:
+            for box in self.boxes(bands, skips):
+                pixels, terms = prod(map(len, box.positions)), prod(map(len, box.taps)) * self._geometry.inward
+                sides = (terms, pixels + fetching) if self._is_weight_grad else (pixels + fetching, terms)
+                total += len(bands.shifts) * self.groups * cost(*sides, vectors)
+        return total
 
 
-def _band_shape(geometry: Geometry, axes: Sequence[Axis]) -> list[int]:
-    size, source, target = geometry.dtype.itemsize, geometry.source, geometry.target
-    weight_bytes = prod(geometry.sliding.kernel) * geometry.inward * target.channels * size
-    budget = min(max(_BAND_BYTES, weight_bytes), _LARGEST_BAND_BYTES)
-    return band_shape(axes, source.channels * size, target.channels * size, budget, _MOST_POSITIONS)
-
-
-def _source(
-    program: Program, geometry: Geometry, axes: Sequence[Axis], shape: Sequence[int]
-) -> tuple[Reader, Array, int]:
-    """With the offsets in it of a group's channels, and the bytes to the next group."""
-    dtype, source, inward, columns = geometry.dtype, geometry.source, geometry.inward, geometry.target.channels
-    if _is_channelwise(geometry):  # each of a group's channels is repeated in the lanes of all that group's results
-        channels = source.channel_offsets.reshape(-1, inward).T.repeat(geometry.outward, 1).ravel()
-        reader = Reader(program, dtype, IMAGES, source, axes, shape, channels, True, columns % lanes_of(dtype) > 0)
-        return reader, reader.channels[::columns], 0
-    reader = Reader(program, dtype, IMAGES, source, axes, shape, source.channel_offsets)
-    return reader, reader.channels[:inward], int(reader.channels[inward % source.channels])
-
-
-def _best_fold(dtype: DType, channels: Array, terms: int, columns: int) -> int:
-    is_consecutive = (np.diff(channels) == dtype.itemsize).all()
-    folds = [fold for fold in (1, 2, 4) if fold == 1 or (is_consecutive and len(channels) % fold == 0)]
-    return min(folds, key=lambda fold: cost(1, terms, -(-columns // lanes_of(dtype, fold)), fold))
+def _cost(dtype: DType, left: _Side, right: _Side) -> float:
+    return cost(len(left.elements), _DEEPEST, len(_cover(dtype, right.elements)[0]))
 
 
 def _cover(dtype: DType, offsets: Array, overhangs: bool = False) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """Runs a convolution or a gradient of one by its cached plan.
 
-Every term is summed here, those with a zero of the padding or of a gradient too. So where such a zero may have met
-something that is not finite, the op's own `forward` takes over.
+Terms with a zero of a gradient are summed here too, and so may be those with a zero of the padding. So where such a
+zero may have met something that is not finite, the op's own `forward` takes over.
 """
 
 from collections.abc import Callable
@@ -82,10 +82,10 @@ class _Plan:
         return (winograd.plan_weight_grad if self._is_weight_grad else winograd.plan_convolution)(self._geometry)
 
 
-_plan_for: Callable[[Geometry, Shape, bool], _Plan] = lru_cache(maxsize=512)(_Plan)  # chunks inside an array share one
+_plan_for: Callable[[Geometry, Shape, bool], _Plan] = lru_cache(maxsize=768)(_Plan)  # chunks inside an array share one
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=2048)
 def _plan_at(op: Convolve | ConvInputGrad | ConvWeightGrad, place: Place, dtype: DType, *layouts: Shape) -> _Plan:
     """`layouts` are the shape and the strides of each operand."""
     shape, source = place.shape, Images(*layouts[:2])
@@ -95,7 +95,6 @@ def _plan_at(op: Convolve | ConvInputGrad | ConvWeightGrad, place: Place, dtype:
         return _plan_for(geometry, shape, True)
     is_transposed = isinstance(op, ConvInputGrad)
     sliding = op.sliding.between(*(place.inputs[0], place.output)[:: -1 if is_transposed else 1])
-    geometry = Geometry(
-        dtype, op.groups, sliding, source, Images.channels_last(shape, dtype), layouts[3], is_transposed
-    )
+    target = Images.channels_last(shape, dtype)
+    geometry = Geometry(dtype, op.groups, sliding, source, target, layouts[3], is_transposed)
     return _plan_for(geometry, (shape[0], *shape[2:], shape[1]), False)

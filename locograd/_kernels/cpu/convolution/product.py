@@ -12,16 +12,15 @@ import numpy as np
 from llvmlite import ir
 
 from locograd._backends.namespace import Array
-from locograd._base.dtypes import INT64, DType
-from locograd._kernels.cpu.compiler import FEATURES
+from locograd._base.dtypes import DType
 from locograd._kernels.cpu.convolution.memory import gather
 from locograd._kernels.cpu.convolution.program import Address, State, Step, Table, in_multiples, offsets_of, pairs, step
+from locograd._kernels.cpu.gemm.microkernel import HAS_AVX512
 from locograd._kernels.cpu.simd.functions import multiply_add
 from locograd._kernels.cpu.simd.values import VECTOR_BYTES, Pointer, Value, Variable
 
-_HAS_AVX512 = "+avx512f" in FEATURES
 # A block's rows, another number of them for windows such as 3x3, and its most vectors.
-ROWS, _ODD_ROWS, _WIDEST = (8, 9, 3) if _HAS_AVX512 else (6, 5, 1)
+ROWS, _ODD_ROWS, _WIDEST = (8, 9, 3) if HAS_AVX512 else (6, 5, 1)
 _DEEPEST = 512  # terms that are added one by one
 _RIGHT_BYTES = 256 << 10  # of the part of the right operand that all rows meet in turn, which stays in L2
 _RUN = 4
@@ -36,6 +35,7 @@ class _Block(NamedTuple):
     width: int  # in vectors
     fold: int  # consecutive terms that share a vector, so that few columns fill it too
     run: int  # vectors' worth of terms for each entry of the table, if they are consecutive in both operands
+    in_pairs: bool  # whether two rows share a load, for with one vector a block waits for its loads
     is_ragged: bool  # whether the last vector may overhang the result
     adds: bool
 
@@ -69,8 +69,14 @@ def segments(vectors: int, fold: int = 1) -> list[tuple[int, Array]]:
 
 def cost(rows: int, terms: int, vectors: int, fold: int = 1) -> float:
     """A product's time, in multiply-adds. A block of one vector waits for its loads, and folding needs shuffles."""
-    slowdown = 1.3 if vectors == 1 < _WIDEST else 1
-    return (rows + -rows % _rows_for(rows)) * vectors * (terms / fold * slowdown + 4 * fold.bit_length() - 2)
+    slowdown = 1.4 if vectors == 1 < _WIDEST else 1
+    return (rows + -rows % _rows_for(rows)) * vectors * (terms / fold * slowdown + {1: 2, 2: 3, 4: 10}[fold])
+
+
+def best_fold(dtype: DType, together: int, terms: int, columns: int) -> int:
+    """The left operand's terms come so many `together`."""
+    folds = [fold for fold in (1, 2, 4) if together % fold == 0]
+    return min(folds, key=lambda fold: cost(1, terms, -(-columns // lanes_of(dtype, fold)), fold))
 
 
 def _rows_for(count: int) -> int:
@@ -93,18 +99,26 @@ def multiply(
     `rows` has offsets in the left operand and the result, and `terms` in both operands. `repeats` is a count of such
     products, and the bytes from one to the next in each of the three.
     """
-    width, height = columns.right.shape[1], _rows_for(len(rows))
+    width = columns.right.shape[1]
+    in_pairs = (width, fold) == (1, 1) and _is_in_pairs(rows[:, 0], dtype.itemsize)
+    height = 2 * ROWS if in_pairs else _rows_for(len(rows))
     run = _RUN if _is_in_runs(terms, columns.right, fold * dtype.itemsize) else 1
-    block = _Block(dtype, height, width, fold, run, bool((columns.last < lanes_of(dtype, fold)).any()), adds)
+    block = _Block(dtype, height, width, fold, run, in_pairs, bool((columns.last < lanes_of(dtype, fold)).any()), adds)
     rows, table = in_multiples(rows, height), np.column_stack([columns.left, columns.out, columns.last, columns.right])
     depth = even_share(max(1, len(terms)), deepest, run)
     count = even_share(len(table), max(1, _RIGHT_BYTES // (depth * width * VECTOR_BYTES)))
+    levels = [terms[level : level + depth : run].copy() for level in range(0, max(1, len(terms)), depth)]
     for first in range(0, len(table), count):
-        for level in range(0, max(1, len(terms)), depth):
-            some, variant = table[first : first + count], block._replace(adds=adds or level > 0)
-            blocks = repeats[0] * len(rows) // height * len(some)
-            tables = rows, terms[level : level + depth : run], some
-            yield step(_multiply, variant, *operands, *tables, *repeats, prefetches=blocks)
+        some = table[first : first + count]
+        blocks = repeats[0] * len(rows) // height * len(some)
+        for i, level in enumerate(levels):
+            variant = block._replace(adds=adds or i > 0)
+            yield step(_multiply, variant, *operands, rows, level, some, *repeats, prefetches=blocks)
+
+
+def _is_in_pairs(rows: Array, size: int) -> bool:
+    """Whether they fill whole blocks with pairs of neighbours."""
+    return HAS_AVX512 and len(rows) % (2 * ROWS) == 0 and bool((rows[1::2] - rows[::2] == size).all())
 
 
 def _is_in_runs(terms: Array, vectors: Array, apart: int) -> bool:
@@ -130,22 +144,25 @@ def _multiply(
         state.prefetch()
         left, right, out = (start + i * nbytes for start, nbytes in zip((left, right, out), apart, strict=True))
         left += column.load(0)
-        starts = [left + row.load(2 * r) for r in range(block.rows)]
+        starts = [left + row.load(2 * r) for r in range(0, block.rows, 1 + block.in_pairs)]
         if block.run > 1:
             first = right + column.load(3)
             panels = [first + n * VECTOR_BYTES for n in range(block.width)]
         else:
             panels = [right + column.load(3 + n) for n in range(block.width)]
+        out, last = out + column.load(1), column.load(2)
+        for r in range(block.rows * block.adds):
+            for n in range(block.width):
+                ((out + row.load(2 * r + 1)).view(block.dtype) + n * lanes).prefetch()
         sums = _block_sums(block, starts, panels, terms)
 
-        out, last = out + column.load(1), column.load(2)
         targets = [(out + row.load(2 * r + 1)).view(block.dtype) for r in range(block.rows)]
         results = []
         for target, own in zip(targets, sums, strict=True):
-            for n, total in enumerate(own):
+            for n, total in _folded(block, own):
                 place, is_part = target + n * lanes, block.is_ragged and n == block.width - 1
                 if block.adds:  # before any store, since a row may be repeated
-                    total += place.load_first(last, lanes) if is_part else place.load(0, lanes)
+                    total += place.load_first(last, lanes) if is_part else place.load(0, total.lanes)
                 results.append((place, total, is_part))
         for place, total, is_part in results:
             if is_part:
@@ -156,21 +173,27 @@ def _multiply(
 
 def _block_sums(block: _Block, starts: list[Pointer], panels: list[Pointer], terms: Table) -> list[list[Value]]:
     dtype, fold, lanes = block.dtype, block.fold, lanes_of(block.dtype)
-    sums = [[Variable(terms.length.code.constant(0, dtype, lanes)) for _ in panels] for _ in starts]
+    zeros, count = terms.length.code.constant(0, dtype, lanes), 2 if block.in_pairs else fold or lanes
+    sums = [[Variable(zeros) for _ in range(block.width + block.in_pairs)] for _ in starts]
     with terms.entries(2) as term:
         in_left, in_right = term.load(0), term.load(1)
         for k in range(block.run):
             factors = [(panel + in_right).view(dtype).load(k * block.width * lanes, lanes) for panel in panels]
+            if block.in_pairs:  # the even columns and the odd ones, each twice
+                factors = [factors[0].shuffle(zeros, [lane & -2 | odd for lane in range(lanes)]) for odd in (0, 1)]
             for start, row in zip(starts, sums, strict=True):
-                element = _repeated((start + in_left).view(dtype) + k * fold, fold or lanes, lanes)
+                element = _repeated((start + in_left).view(dtype) + k * fold, count, lanes)
                 for factor, total in zip(factors, row, strict=True):
                     total.set(_in_order(multiply_add(element, factor, total.get())))
-    return [[_folded(total.get(), fold) for total in row] for row in sums]
+    if block.in_pairs:
+        orders = [[lane & -2 | second | lane % 2 * lanes for lane in range(lanes)] for second in (0, 1)]
+        return [[evens.get().shuffle(odds.get(), order)] for evens, odds in sums for order in orders]
+    return [[total.get() for total in row] for row in sums]
 
 
 def _in_order(total: Value) -> Value:
     """Empty assembly pins a sum to its place. LLVM would load all the rows first, and spill sums to make room."""
-    if not _HAS_AVX512:
+    if not HAS_AVX512:
         return total
     kind = ir.FunctionType(total.llvm.type, [total.llvm.type])
     return replace(total, llvm=total.code.builder.asm(kind, "", "=v,0", [total.llvm], side_effect=True))
@@ -181,11 +204,19 @@ def _repeated(start: Pointer, count: int, lanes: int) -> Value:
     return some.splat(lanes) if count in (1, lanes) else some.shuffle(some, [*range(count)] * (lanes // count))
 
 
-def _folded(total: Value, fold: int) -> Value:
-    """Whole vectors are added, for a horizontal addition would confine the sums to half of AVX-512's registers."""
-    for bit in range(fold.bit_length() - 1):
-        total = _in_order(total + total.shuffle(total, [lane ^ 1 << bit for lane in range(total.lanes)]))
-    return total.shuffle(total, range(0, total.lanes, fold)) if fold > 1 else total
+def _folded(block: _Block, row: list[Value]) -> Iterator[tuple[int, Value]]:
+    """Adds the terms that share a vector. Gives the results, each with the number of the first vector that it is from.
+
+    Whole vectors are added, for a horizontal addition would confine the sums to half of AVX-512's registers.
+    """
+    lanes, paired = row[0].lanes, 2 * (block.fold == 2 and block.width - block.is_ragged >= 2)
+    if paired:
+        evens, odds = (_in_order(row[0].shuffle(row[1], range(first, 2 * lanes, 2))) for first in (0, 1))
+        yield 0, evens + odds
+    for n, total in enumerate(row[paired:], paired):
+        for bit in range(block.fold.bit_length() - 1):
+            total = _in_order(total + total.shuffle(total, [lane ^ 1 << bit for lane in range(lanes)]))
+        yield n, total.shuffle(total, range(0, lanes, block.fold)) if block.fold > 1 else total
 
 
 class Panels(NamedTuple):
@@ -240,18 +271,17 @@ class Panels(NamedTuple):
         rows: Array,
         terms: Array,
         group_bytes: int = 0,
-        first_term: int = 0,
         repeats: Sequence[int] = (1, 0, 0, 0),
     ) -> Iterator[Step]:
-        """`terms` and `group_bytes` locate the left operand's elements. The result's columns are consecutive."""
+        """`terms` has the offset in the left operand and the number of each. The result's columns are consecutive."""
         size, lanes, groups = self.dtype.itemsize, lanes_of(self.dtype, self.fold), np.arange(self.groups)
-        terms = terms[:: max(self.fold, 1)]
+        offsets, numbers = terms[:: max(self.fold, 1)].T
         for firsts, vectors in self._blocks():
             width = vectors.shape[1]
             left = offsets_of(groups * group_bytes, firsts * VECTOR_BYTES * (self.fold == CHANNELWISE))
             out = offsets_of(groups * self.columns, firsts * lanes) * size
             last = np.tile(np.minimum(self.columns - (firsts + width - 1) * lanes, lanes), self.groups)
-            both = pairs(terms, (first_term + np.arange(len(terms), dtype=INT64)) * width * VECTOR_BYTES)
+            both = pairs(offsets, numbers // max(self.fold, 1) * width * VECTOR_BYTES)
             columns = Columns(left, vectors, out, last)
             yield from multiply(self.dtype, operands, rows, both, columns, self.fold, repeats=repeats)
 

@@ -70,6 +70,14 @@ class Step(NamedTuple):
     prefetches: int  # how often the routine calls `State.prefetch`
 
 
+class Loop(NamedTuple):
+    """Steps that run once for each row of `shifts`, which moves the operands and the result."""
+
+    steps: Sequence[Step]
+    shifts: Array = _ONCE
+    hints: Array = _NO_HINTS  # the cache lines that an iteration touches: each an offset, plus the number of its array
+
+
 def step(routine: Callable[..., None], variant: Hashable, *arguments: Any, prefetches: int = 0) -> Step:
     """A call of the code that ``routine(variant, state, *arguments)`` emits.
 
@@ -122,10 +130,7 @@ class Program:
         return Address(SCRATCH, start)
 
     def add(self, steps: Sequence[Step], shifts: Array = _ONCE, hints: Array = _NO_HINTS) -> None:
-        """Run `steps` once for each row of `shifts`, which moves the operands and the result.
-
-        `hints` are the cache lines that an iteration touches: each an offset, plus the number of its array.
-        """
+        """Append a `Loop`."""
         if not steps:
             return
         records, shifts = np.array([step.words for step in steps], INT64), np.concatenate([shifts, shifts[-1:]])

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from locograd._backends.namespace import Array
-from locograd._base.dtypes import DType
+from locograd._base.dtypes import FLOAT32, FLOAT64, DType
 from locograd._kernels.cpu.convolution.bands import Axis, Bands, Geometry, Images, Phase, band_shape, split
-from locograd._kernels.cpu.convolution.memory import Sums, check, fill, gather
-from locograd._kernels.cpu.convolution.product import ROWS, Panels, even_share, multiply, whole_columns
+from locograd._kernels.cpu.convolution.memory import add_up, check, fill, gather
+from locograd._kernels.cpu.convolution.product import ROWS, Panels, best_fold, even_share, multiply, whole_columns
 from locograd._kernels.cpu.convolution.program import (
     ABSOLUTE,
     IMAGES,
@@ -29,6 +29,7 @@ from locograd._kernels.cpu.convolution.program import (
     OTHER,
     RESULT,
     Address,
+    Loop,
     Program,
     State,
     Step,
@@ -48,6 +49,7 @@ _SMALL_WEIGHT_BYTES, _BAND_BYTES = 256 << 10, 128 << 10
 _DEEPEST_BAND = 16  # slices
 _OUTSIDE = -(1 << 62)  # in place of the offset of a pixel that is not in the image
 _ALONG_ONE_AXIS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+_TAP_TRANSFORMS = {dtype: np.kron(_ALONG_ONE_AXIS, _ALONG_ONE_AXIS).astype(dtype) for dtype in (FLOAT32, FLOAT64)}
 
 
 def is_suitable(geometry: Geometry) -> bool:
@@ -64,31 +66,25 @@ def is_suitable(geometry: Geometry) -> bool:
 def plan_convolution(geometry: Geometry) -> Program:
     """Also the input's gradient. It raises the flags of the weight first, and later `NOT_FINITE` for its result."""
     program, geometry = Program(), _as_volumes(geometry)
-    dtype, deep, size = geometry.dtype, geometry.sliding.kernel[0], geometry.dtype.itemsize
-    panels, (in_weight, out_weight) = (
-        Panels(dtype, 1, geometry.outward, deep * geometry.inward),
-        geometry.weight_offsets(),
-    )
-    apart = panels.nbytes + LINE_BYTES
-    taps, weights = program.allocate(9 * panels.nbytes), program.allocate(_PLANES * apart)
-    slices, window = _tap_offsets(geometry)
-    steps = panels.pack(
-        Address(OTHER), taps, offsets_of(slices, in_weight), out_weight, pairs(window, np.arange(9) * panels.nbytes)
-    )
-    program.add([*steps, check(dtype, taps, 9 * panels.nbytes)])
-    program.add(_mix(dtype, False, taps, panels.nbytes, weights, apart, panels.nbytes))
+    dtype, inward, outward = geometry.dtype, geometry.inward, geometry.outward
+    window, terms, columns = _weight_offsets(geometry)
+    panels = Panels(dtype, 1, outward, len(terms), best_fold(dtype, inward, len(terms), outward))
+    nbytes, apart = panels.nbytes, panels.nbytes + LINE_BYTES
+    taps, weights = program.allocate(9 * nbytes), program.allocate(_PLANES * apart)
+    packing = panels.pack(Address(OTHER), taps, terms, columns, pairs(window, np.arange(9) * nbytes))
+    program.add([*packing, check(dtype, taps, 9 * nbytes)])
+    program.add(_mix(_TAP_TRANSFORMS[dtype], taps, nbytes, weights, apart, nbytes))
+    tiles = _Tiles(program, geometry, _FEW_TILES if _PLANES * nbytes <= _SMALL_WEIGHT_BYTES else _MANY_TILES)
 
-    tiles = _Tiles(program, geometry, _FEW_TILES if _PLANES * panels.nbytes <= _SMALL_WEIGHT_BYTES else _MANY_TILES)
+    @cache
+    def products(count: int, under: range, first_tap: int) -> list[Step]:
+        operands, repeats = (tiles.ring, weights, tiles.planes), (_PLANES, tiles.in_plane, apart, tiles.out_plane)
+        return list(panels.multiply(operands, tiles.offsets(count), tiles.channels(under, first_tap), repeats=repeats))
+
     for bands in split(geometry, tiles.axes, tiles.shape, RESULT):
-        steps, products = list[Step](), dict[Any, list[Step]]()
-        for transforms, under, first_tap, target, pixels in tiles.walk(bands, RESULT):
-            if (key := (len(pixels), first_tap, *under)) not in products:
-                rows = np.outer(range(len(pixels)), (tiles.in_bytes, tiles.out_bytes))
-                terms = offsets_of(under, np.arange(geometry.inward) * size)
-                repeats = _PLANES, tiles.in_plane, apart, tiles.out_plane
-                operands = tiles.ring, weights, tiles.planes
-                products[key] = list(panels.multiply(operands, rows, terms, 0, first_tap * geometry.inward, repeats))
-            steps += *transforms, *products[key], tiles.transform_target(_from_planes, target, pixels)
+        steps: list[Step] = []
+        for transforms, shape, target, pixels in tiles.walk(bands, RESULT):
+            steps += *transforms, *products(*shape), tiles.transform_target(_from_planes, target, pixels)
         program.add(steps, bands.shifts, bands.hints)
     return program
 
@@ -96,50 +92,34 @@ def plan_convolution(geometry: Geometry) -> Program:
 def plan_weight_grad(geometry: Geometry) -> Program:
     """It raises the flags of its result."""
     program, geometry = Program(), _as_volumes(geometry)
-    dtype, deep, size, inward = geometry.dtype, geometry.sliding.kernel[0], geometry.dtype.itemsize, geometry.inward
-    tiles = _Tiles(program, geometry, _MANY_TILES)
-    nbytes = deep * inward * tiles.out_bytes
-    apart = nbytes + LINE_BYTES
-    sums = Sums(program, dtype, _PLANES * apart)
-    blocks = list(whole_columns(dtype, np.arange(0, tiles.out_bytes, VECTOR_BYTES)[None]))
-    for bands in split(geometry, tiles.axes, tiles.shape, OTHER):
-        steps, products, additions = list[Step](), dict[Any, list[Step]](), 0
-        for transforms, under, first_tap, grads, pixels in tiles.walk(bands, OTHER):
-            if under and (key := (len(pixels), first_tap, *under)) not in products:
-                channels = offsets_of(under, np.arange(inward) * size)
-                rows = pairs(channels, (first_tap * inward + np.arange(len(channels))) * tiles.out_bytes)
-                terms = np.outer(range(len(pixels)), (tiles.in_bytes, tiles.out_bytes))
-                operands, repeats = (
-                    (tiles.ring, tiles.planes, sums.address),
-                    (_PLANES, tiles.in_plane, tiles.out_plane, apart),
-                )
-                products[key] = [
-                    one for own in blocks for one in multiply(dtype, operands, rows, terms, own, 1, True, repeats)
-                ]
-            if under:
-                steps += *transforms, tiles.transform_target(_grads_to_planes, grads, pixels), *products[key]
-                additions += 1
-        sums.add(steps, bands.shifts, bands.hints, additions)
-    sums.finish()
+    dtype, tiles = geometry.dtype, _Tiles(program, geometry, _MANY_TILES)
+    window, terms, columns = _weight_offsets(geometry)
+    nbytes = len(terms) * tiles.out_bytes
+    apart, loops = nbytes + LINE_BYTES, []
+    taps, sums = program.allocate(9 * nbytes), program.allocate(_PLANES * apart)
 
-    taps, (slices, window), (in_weight, out_weight) = (
-        program.allocate(9 * nbytes),
-        _tap_offsets(geometry),
-        geometry.weight_offsets(),
-    )
-    in_taps = offsets_of(np.arange(9) * nbytes, np.arange(deep * inward) * tiles.out_bytes)
-    outer, inner = (
-        pairs(in_taps, offsets_of(window, slices, in_weight)),
-        pairs(np.arange(geometry.outward) * size, out_weight),
-    )
+    @cache
+    def products(count: int, under: range, first_tap: int) -> list[Step]:
+        operands, repeats = (tiles.ring, tiles.planes, sums), (_PLANES, tiles.in_plane, tiles.out_plane, apart)
+        rows, steps = tiles.channels(under, first_tap) * (1, tiles.out_bytes), list[Step]()
+        for some in whole_columns(dtype, np.arange(0, tiles.out_bytes, VECTOR_BYTES)[None]):
+            steps += multiply(dtype, operands, rows, tiles.offsets(count), some, adds=True, repeats=repeats)
+        return steps
+
+    for bands in split(geometry, tiles.axes, tiles.shape, OTHER):
+        steps, additions = list[Step](), 0
+        for transforms, shape, grads, pixels in tiles.walk(bands, OTHER):
+            if shape[1]:
+                steps += *transforms, tiles.transform_target(_grads_to_planes, grads, pixels), *products(*shape)
+                additions += 1
+        loops.append((Loop(steps, bands.shifts, bands.hints), additions))
+    add_up(program, dtype, sums, _PLANES * apart, loops)
+
+    program.add(_mix(_TAP_TRANSFORMS[dtype].T, sums, apart, taps, nbytes, nbytes))
+    outer = pairs(np.arange(0, 9 * nbytes, tiles.out_bytes), offsets_of(window, terms))
+    inner = pairs(np.arange(len(columns)) * dtype.itemsize, columns)
     unpack = gather(dtype, taps, Address(RESULT), outer[outer[:, 1].argsort()], inner)
-    program.add(
-        [
-            *_mix(dtype, True, sums.address, apart, taps, nbytes, nbytes),
-            unpack,
-            check(dtype, Address(RESULT), 9 * nbytes),
-        ]
-    )
+    program.add([unpack, check(dtype, Address(RESULT), 9 * nbytes)])
     return program
 
 
@@ -160,32 +140,22 @@ def _with_depth(numbers: tuple[int, ...], number: int) -> tuple[int, ...]:
     return *numbers[:2], number, *numbers[2:]
 
 
-def _tap_offsets(geometry: Geometry) -> tuple[Array, Array]:
-    """Those in the weight of the window's slices and of a slice's taps, in the order of the pixels that they meet."""
+def _weight_offsets(geometry: Geometry) -> tuple[Array, Array, Array]:
+    """Those of a slice's taps, of each slice's channels, and of the target's. Taps are in the order of their pixels."""
     along = zip(geometry.sliding.kernel, geometry.weight_strides[2:], strict=True)
     slices, *others = (np.arange(taps)[:: -1 if geometry.is_transposed else 1] * stride for taps, stride in along)
-    return slices, offsets_of(*others)
+    inward, outward = geometry.weight_offsets()
+    return offsets_of(*others), offsets_of(slices, inward), outward
 
 
-@cache
-def _tap_transform(dtype: DType) -> Array:
-    """From taps to planes. Programs hold its address, so it is never freed."""
-    return np.kron(_ALONG_ONE_AXIS, _ALONG_ONE_AXIS).astype(dtype)
-
-
-def _mix(
-    dtype: DType, is_adjoint: bool, source: Address, across: int, target: Address, along: int, nbytes: int
-) -> list[Step]:
-    """Transform taps, `across` bytes apart, into planes, `along` bytes apart; or planes into taps."""
-    matrix = _tap_transform(dtype).T if is_adjoint else _tap_transform(dtype)
+def _mix(matrix: Array, source: Address, across: int, target: Address, along: int, nbytes: int) -> list[Step]:
+    """Multiply by `matrix` rows of `nbytes`, which are `across` bytes apart, into ones that are `along` bytes apart."""
     rows = np.outer(range(matrix.shape[0]), (matrix.strides[0], along))
     terms = np.outer(range(matrix.shape[1]), (matrix.strides[1], across))
-    (columns,) = whole_columns(dtype, np.zeros((1, 1), np.int64))
-    operands, repeats = (
-        (Address(ABSOLUTE, matrix.ctypes.data), source, target),
-        (nbytes // VECTOR_BYTES, 0, *[VECTOR_BYTES] * 2),
-    )
-    return list(multiply(dtype, operands, rows, terms, columns, repeats=repeats))
+    (columns,) = whole_columns(matrix.dtype, np.zeros((1, 1), np.int64))
+    operands = Address(ABSOLUTE, matrix.ctypes.data), source, target
+    repeats = nbytes // VECTOR_BYTES, 0, VECTOR_BYTES, VECTOR_BYTES
+    return list(multiply(matrix.dtype, operands, rows, terms, columns, repeats=repeats))
 
 
 class _Tiles:
@@ -195,7 +165,10 @@ class _Tiles:
         self._geometry, self._deep, size = geometry, geometry.sliding.kernel[0], geometry.dtype.itemsize
         self.in_bytes, self.out_bytes = geometry.inward * size, geometry.outward * size  # of a tile in a plane
         batch, depth, *others = geometry.axes
-        tiled = [Axis(*axis[:2], 2, 2, (Phase(0, (), (*range(axis.reach[0], axis.reach[0] + 4),)),)) for axis in others]
+        tiled = [
+            Axis(axis.source, axis.target, 2, 2, (Phase(0, (), (*range(axis.reach[0], axis.reach[0] + 4),)),))
+            for axis in others
+        ]
         slices = even_share(depth.target, _DEEPEST_BAND)
         budget = max(_BAND_BYTES // slices, 6 * most * (self.in_bytes + self.out_bytes))
         images, *area = band_shape([batch, *tiled], self.in_bytes, self.out_bytes, budget, 1 << 30)
@@ -207,41 +180,47 @@ class _Tiles:
         self.ring = program.allocate(self._deep * _PLANES * self.in_plane)
         self.planes = program.allocate(_PLANES * self.out_plane)
         self._zeros, self._spare = program.allocate(self.in_bytes), program.allocate(self.out_bytes)
-        program.add(
-            [fill(geometry.dtype, self._zeros, self.in_bytes), fill(geometry.dtype, self._spare, self.out_bytes)]
-        )
+        for start, nbytes in (self._zeros, self.in_bytes), (self._spare, self.out_bytes):
+            program.add([fill(geometry.dtype, start, nbytes)])
 
-    def walk(self, bands: Bands, array: int) -> Iterator[tuple[list[Step], list[int], int, Address, Array]]:
-        """For a few tiles of a slice of the target, which is `array`, at a time, it gives:
+    def offsets(self, count: int) -> Array:
+        """Those of so many tiles, in a plane of the source and in one of the target."""
+        return np.outer(range(count), (self.in_bytes, self.out_bytes))
 
-        the steps that bring the ring up to date; the offsets in it of the slices under the window; the tap that meets
-        the first of those; where the target's slice is; and the offsets in that of each tile's pixels.
+    def channels(self, slices: range, first_tap: int) -> Array:
+        """For each channel of each slice: its offset in the ring, and its number among the window's."""
+        slots = [z % self._deep * _PLANES * self.in_plane for z in slices]
+        offsets = offsets_of(slots, np.arange(0, self.in_bytes, self._geometry.dtype.itemsize))
+        return pairs(offsets, first_tap * self._geometry.inward + np.arange(len(offsets)))
+
+    def walk(self, bands: Bands, array: int) -> Iterator[tuple[list[Step], tuple[int, range, int], Address, Array]]:
+        """For a few tiles of a slice of the target, which is `array`, at a time, it gives four things.
+
+        The steps that bring the ring up to date. The number of tiles, the slices under the window, and the tap that
+        meets the first. Where the target's slice is. And the offsets in that of each tile's pixels.
         """
         geometry, (images, depth, *area) = self._geometry, bands.extents
         source, target = geometry.source.pixel_strides, geometry.target.pixel_strides
         counts = [extent.positions for extent in (images, *area)]
         read = _pixels(counts, 4, [extent.inside for extent in area], source)
         written = _pixels(counts, 2, [range(extent.targets) for extent in area], target)
-        count, slot = even_share(len(read), self._most, ROWS), _PLANES * self.in_plane
+        count = even_share(len(read), self._most, ROWS)
         for first in range(0, len(read), count):
-            done = 0
+            done, some = 0, slice(first, first + count)
             for z in range(depth.positions):
                 under = range(max(z, depth.inside.start), min(z + self._deep, depth.inside.stop))
-                steps = []
-                for new in range(max(done, under.start), under.stop):
-                    ends = Address(IMAGES, new * source[1]), self._zeros, self.ring.at(new % self._deep * slot)
-                    steps.append(
-                        step(
-                            _to_planes, geometry.dtype, *ends, read[first : first + count], self.in_bytes, self.in_plane
-                        )
-                    )
-                done, slots = under.stop, [seen % self._deep * slot for seen in under]
-                yield steps, slots, under.start - z, Address(array, z * target[1]), written[first : first + count]
+                steps = [self._transform_source(new, source[1], read[some]) for new in under if new >= done]
+                turns = under.start - under.start % self._deep  # of the ring, which change nothing
+                done, slots = under.stop, range(under.start - turns, under.stop - turns)
+                yield steps, (len(read[some]), slots, under.start - z), Address(array, z * target[1]), written[some]
 
     def transform_target(self, routine: Callable[..., None], start: Address, pixels: Array) -> Step:
-        return step(
-            routine, self._geometry.dtype, start, self._spare, self.planes, pixels, self.out_bytes, self.out_plane
-        )
+        places = start, self._spare, self.planes
+        return step(routine, self._geometry.dtype, *places, pixels, self.out_bytes, self.out_plane)
+
+    def _transform_source(self, z: int, stride: int, pixels: Array) -> Step:
+        places = Address(IMAGES, z * stride), self._zeros, self.ring.at(z % self._deep * _PLANES * self.in_plane)
+        return step(_to_planes, self._geometry.dtype, *places, pixels, self.in_bytes, self.in_plane)
 
 
 def _pixels(counts: Sequence[int], side: int, inside: Sequence[range], strides: Sequence[int]) -> Array:
