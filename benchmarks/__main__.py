@@ -20,6 +20,7 @@ from benchmarks import (
     many_chunks,
     networks,
     plans,
+    precision,
     recommender,
     replay_log,
     resilience,
@@ -38,6 +39,7 @@ from benchmarks.models import NETWORKS
 WORKLOADS = {
     **dict.fromkeys(NETWORKS, networks.run),
     **dict.fromkeys(hosts.WORKLOADS, hosts.run),
+    "bfloat16": precision.run,
     "first-step": networks.first_step,
     "generation": generation.run,
     "glm": glm.run,

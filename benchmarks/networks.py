@@ -18,11 +18,13 @@ from benchmarks.models import CHECKED, STEPS, Workload, loss_of
 ROUNDS = 5
 
 
-def training(workload: Workload, plain: bool = False, steps: int = STEPS, jit: bool = False) -> Round:
+def training(
+    workload: Workload, plain: bool = False, steps: int = STEPS, jit: bool = False, precision: str | None = None
+) -> Round:
     model, loader = workload.network.build(lg.nn), workload.loader()
     model.load_state_dict(workload.weights())
     optimizer = lg.optim.AdamW(model.parameters())
-    trainer = lg.Trainer(model, optimizer, partial(loss_of, lg.nn), progress=False, jit=jit)
+    trainer = lg.Trainer(model, optimizer, partial(loss_of, lg.nn), progress=False, jit=jit, precision=precision)
 
     def with_trainer() -> list[float]:
         return trainer.fit(loader, steps=optimizer.step_count + steps).losses[:CHECKED]

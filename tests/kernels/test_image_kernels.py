@@ -5,7 +5,6 @@ import pytest
 
 import locograd as lg
 from locograd._kernels.cpu.convolution import launch
-from locograd._kernels.cpu.gemm.strided import strided_product
 from locograd._plan import plan_for
 from locograd._plan.codegen import program
 from locograd.nn import functional as F
@@ -79,19 +78,6 @@ def test_max_pooling_with_ties_and_nans(seed, compare):
     x = random.choice([0, 1, 2, 3, -np.inf, np.nan], (2, 39, 6, 8 + seed % 3), p=[0.24] * 4 + [0.02] * 2)
     # 39 channels take whole vectors, and each narrower one.
     compare(lambda x: F.max_pool2d(x, kernel, *options), [x], [(1, -1, 4, 3) if seed % 4 > 1 else -1])
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_a_product_larger_than_its_blocks_writes_only_its_result(dtype):
-    random = np.random.default_rng(0)
-    left = random.integers(-3, 4, (3, 5, 29, 2, 7, 31)).astype(dtype)[:, ::-1]
-    right = random.integers(-3, 4, (2, 7, 31, 75)).astype(dtype)
-    frame = np.full((3, 5, 31, 80), 7, dtype)
-    expected = frame.copy()
-    expected[:, :, 1:-1, 2:-3] = 2 * np.tensordot(left, right, 3)
-    strided_product(left, right, frame[:, :, 1:-1, 2:-3])
-    strided_product(left, right, frame[:, :, 1:-1, 2:-3], adds=True)
-    np.testing.assert_array_equal(frame, expected)
 
 
 @pytest.mark.parametrize("norm", [F.instance_norm, lambda x: F.group_norm(x, 2)], ids=["instance", "group"])

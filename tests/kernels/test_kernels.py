@@ -5,7 +5,6 @@ import pytest
 
 import locograd as lg
 from locograd._backends.namespace import HOST
-from locograd._base.dtypes import bfloat16
 from locograd._graph import Op
 from locograd._kernels import FusedKernel, can_compile, handwritten_kernel
 from locograd._kernels.cpu.dispatch import KERNELS
@@ -54,7 +53,7 @@ def test_any_strides_and_broadcasting():
         assert result.strides == last.strides
 
 
-@pytest.mark.parametrize("dtype", ["clongdouble", "M8[s]", "m8[s]", "O", ">f4", "f2", bfloat16])
+@pytest.mark.parametrize("dtype", ["clongdouble", "M8[s]", "m8[s]", "O", ">f4", "f2"])
 def test_a_dtype_that_is_not_listed_is_never_compiled(dtype):
     def compiles(dtype):
         add, single = Elementwise("add", dtype), np.dtype("float32")
@@ -69,7 +68,7 @@ def test_a_dtype_that_is_not_listed_is_never_compiled(dtype):
 
     assert all(compiles(np.dtype("float32")))
     assert not any(compiles(dtype := np.dtype(dtype)))
-    assert bool(_as_fused(Elementwise("add", dtype), (dtype, dtype))) == (dtype in ("f2", bfloat16))  # on a GPU
+    assert bool(_as_fused(Elementwise("add", dtype), (dtype, dtype))) == (dtype == "f2")  # on a GPU
 
 
 def test_the_ops_that_claim_a_hand_written_kernel_are_those_that_have_one():

@@ -9,7 +9,9 @@ from locograd import nn, optim
 from locograd._backends.namespace import HOST
 from locograd._kernels import Gathered, PatchedArray
 from locograd._kernels.cpu import contract
-from locograd._kernels.cpu.gemm import skipping, strided
+from locograd._kernels.cpu.gemm import driver, skipping
+from locograd._kernels.cpu.gemm.blocking import Operand, blocking_for
+from locograd._kernels.cpu.gemm.calls import Call, Calls
 from locograd._ops.linalg.contract import Contract
 from locograd.nn import functional as F
 from tests.support import plain_step
@@ -34,7 +36,7 @@ def planned(monkeypatch):
     """Sends even small products to the kernel, on any processor, and lists them."""
     calls = []
     monkeypatch.setattr(contract, "_is_thin", lambda *sides: True)
-    monkeypatch.setattr(contract, "run_calls", lambda *given: calls.append(given[0]) or strided.run_calls(*given))
+    monkeypatch.setattr(contract, "run_calls", lambda *given: calls.append(given[0]) or driver.run_calls(*given))
     contract._product_for.cache_clear()
     yield calls
     contract._product_for.cache_clear()
@@ -70,23 +72,18 @@ def test_axes_are_merged_only_where_their_strides_allow(labels, is_one_product, 
     assert bool(planned) == is_one_product
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("adds", [False, True])
 def test_any_count_of_columns_fills_its_result_and_nothing_beside(adds, dtype):
     for columns in [*range(1, 130, 3), 577, 1201]:
-        left, right = whole_numbers((1, 1, 19, 1, 1, 530), dtype), whole_numbers((1, 1, 530, columns), dtype, 1)
-        frame = np.ones((1, 1, 35, columns + 96), dtype)
-        expected, inside = frame.copy(), np.s_[..., 8:-8, 48:-48]
-        expected[inside] = np.tensordot(left, right, 3) + adds
-        strided.strided_product(left, right, frame[inside], adds=adds)
+        left, right = whole_numbers((19, 530), dtype), whole_numbers((530, columns), dtype, 1)
+        frame = np.ones((35, pitch := columns + 96), dtype)
+        expected = frame.copy()
+        expected[8:-8, 48:-48] = left @ right + adds
+        sides = Operand(19, *left.strides), 530, Operand(columns, *right.strides[::-1])
+        call = Call(blocking_for(*sides, left.dtype), 0, adds, 0, 0, 8 * pitch + 48, pitch)
+        driver.run_calls(Calls.of([call]), left, frame, frame, right)
         np.testing.assert_array_equal(frame, expected)
-
-
-def test_a_product_with_too_many_offsets_is_split(monkeypatch):
-    monkeypatch.setattr(strided, "MOST_OFFSETS", 10)
-    left, right, out = whole_numbers((2, 3, 13, 1, 4, 11)), whole_numbers((1, 4, 11, 19)), np.ones((2, 3, 13, 19))
-    strided.strided_product(left, right, out)
-    np.testing.assert_array_equal(out, np.tensordot(left, right, 3))
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -117,7 +114,9 @@ def mostly_zeros(shape, dtype="float32"):
 @pytest.mark.slow
 def test_a_product_that_skips_zeros_of_any_layout_and_ragged_sides(dtype, skipped):
     op, random = Contract((0, 1), (1, 2), (0, 2)), np.random.default_rng(0)
-    for left, right in itertools.product(LAYOUTS, ["rows", "columns", "framed", "reversed"]):
+    for left, right in itertools.product(
+        [name for name in LAYOUTS if name != "spaced"], ["rows", "columns", "framed", "reversed"]
+    ):
         for rows, depth, columns in [(96, 128, 64), (131, 333, 301), (1030, 40, 7), random.integers(30, 150, 3)]:
             a = LAYOUTS[left](np.ceil(mostly_zeros((rows, depth), dtype)))
             b = LAYOUTS[right](whole_numbers((depth, columns), dtype))

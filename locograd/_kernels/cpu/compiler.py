@@ -17,7 +17,6 @@ from numba.extending import register_jitable
 
 from locograd._kernels.cache import digest, load, save
 from locograd._kernels.cpu.linking import HelperPipeline
-from locograd._kernels.cpu.native import TableKernel
 
 Kernel: TypeAlias = Callable[..., None]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -72,13 +71,6 @@ def entry_point(function: Callable[..., Any], types: Sequence[Any], *, contracts
     return cast(Callable[..., Any], kernel.compile(tuple(types)))
 
 
-def table_kernel(function: Callable[..., Any]) -> TableKernel:
-    kernel: Any = jit(function)
-    call = kernel.compile((numba.int64,) * 3)
-    [compiled] = kernel.overloads.values()
-    return TableKernel(call, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
-
-
 def define(source: str, key: str = "", **names: Any) -> Kernel:
     """The function that `source` defines as ``kernel``, named by a digest of that and `key`, ready for `jit`.
 
@@ -99,12 +91,6 @@ def wrap_closure(closure: Kernel, key: str) -> Kernel:
 def helper(function: Function) -> Function:
     """Let kernels call `function`. Unlike with `jit`, it is not compiled again for each constant argument."""
     register_jitable(fastmath=_CONTRACT, pipeline_class=HelperPipeline, **_OPTIONS)(function)
-    return function
-
-
-def inlined(function: Function) -> Function:
-    """Like `helper`, for what has one caller in a kernel: LLVM would optimise all that it calls once more."""
-    register_jitable(inline="always")(function)
     return function
 
 

@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from functools import partial
 
-from locograd._backends.namespace import Array
+from locograd._backends.namespace import Array, Namespace
+from locograd._base.dtypes import FLOAT32, DType
 from locograd._graph import Op
 from locograd._kernels.cpu import attention, contract, messages, philox, pooling, recurrent
 from locograd._kernels.cpu.convolution.launch import conv_weight_grad, convolve
 from locograd._kernels.cpu.fourier.launch import fft
+from locograd._kernels.cpu.fused.launch import convert
 from locograd._kernels.cpu.threads.splitting import SplitKernel, with_one_blas_thread
 from locograd._kernels.splits import Split
 from locograd._ops.fourier.lines import Fft
 from locograd._ops.indexing.gather import ScatterAdd, Take
 from locograd._ops.indexing.messages import ScatterMessages, SumMessages
 from locograd._ops.indexing.sparse_rows import Lookup, SparseRows
-from locograd._ops.linalg.contract import Contract
+from locograd._ops.linalg.contract import Contract, HalfContract
 from locograd._ops.nn.attention import Attention, AttentionBack
 from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
 from locograd._ops.nn.pooling import PoolSpread, PoolTake, PoolWinners
@@ -25,6 +27,7 @@ KERNELS: dict[type[Op], Callable[..., Array]] = {
     Attention: attention.attention,
     AttentionBack: attention.attention_back,
     Contract: contract.contract,
+    HalfContract: contract.contract,
     Convolve: convolve,
     ConvInputGrad: convolve,
     ConvWeightGrad: conv_weight_grad,
@@ -47,7 +50,14 @@ KERNELS: dict[type[Op], Callable[..., Array]] = {
 def kernel_for(op: Op, threads: int, splits: tuple[Split, ...]) -> Callable[..., Array]:
     """It takes what the op's `forward` does."""
     function = partial(KERNELS[type(op)], op)
+    if isinstance(op, HalfContract):
+        in_float32 = partial(_between_casts, kernel_for(op.wide, threads, splits), op.dtype, threads)
+        return partial(function, threads=threads, otherwise=in_float32)
     if threads > 1 and isinstance(op, Contract):  # its kernel has a quicker way to share them
         by_blas = partial(with_one_blas_thread, SplitKernel(op.forward, splits, threads))
         return partial(function, threads=threads, otherwise=by_blas)
     return SplitKernel(function, splits, threads) if splits else function
+
+
+def _between_casts(wide: Callable[..., Array], dtype: DType, threads: int, xp: Namespace, *operands: Array) -> Array:
+    return convert(xp, wide(xp, *(convert(xp, operand, FLOAT32, threads) for operand in operands)), dtype, threads)

@@ -7,7 +7,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -17,7 +17,7 @@ from locograd._base.dtypes import INT64
 from locograd._kernels.cache import digest, load, save
 from locograd._kernels.cpu.simd.values import Code, Value, llvm_type
 
-_FIVE_WORDS = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
+_THREE_WORDS = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
 _LOCK = threading.RLock()
 _ADDRESSES: dict[str, int] = {}
 
@@ -32,10 +32,9 @@ class TableKernel(NamedTuple):
     address: int
 
 
-def native_table_kernel(emit: Callable[[Value, Value, Value], None], key: str) -> TableKernel:
-    """It gives zero. In numba's convention, which the threads follow, two addresses come first; it needs neither."""
-    address = native_function(lambda result, error, *arguments: emit(*arguments), 5, key)
-    return TableKernel(partial(_FIVE_WORDS(address), 0, 0), address)
+def native_table_kernel(emit: Callable[[Value, Value, Value], Value | None], key: str) -> TableKernel:
+    address = native_function(emit, 3, key)
+    return TableKernel(_THREE_WORDS(address), address)
 
 
 def native_function(emit: Callable[..., Value | None], arity: int, key: str) -> int:

@@ -1,13 +1,13 @@
 """The einsum of two arrays. matmul, dot, tensordot and their gradients are all this one op."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from locograd._backends.namespace import Array, Namespace
-from locograd._base.dtypes import accumulator
+from locograd._base.dtypes import FLOAT32, DType, accumulator, bfloat16
 from locograd._base.errors import ShapeError
 from locograd._graph import KERNEL_FLOATS, Node, Op, Signature, Spec, apply
 from locograd._ops.layout import rechunk_axis
@@ -89,6 +89,28 @@ class Contract(Op):
             _product_chunked_like(a, Contract(self.output, self.right, self.left, (True, self.gradients[1])), grad, b),
             _product_chunked_like(b, Contract(self.output, self.left, self.right, (True, self.gradients[0])), grad, a),
         )
+
+
+@dataclass(frozen=True)
+class HalfContract(Contract):
+    """Of two bfloat16 operands, with sums in float32. Only the planner makes it, for CPUs."""
+
+    dtype: DType = FLOAT32  # of the result
+    kernel_dtypes = frozenset({bfloat16})
+
+    @property
+    def name(self) -> str:
+        return "contract"
+
+    @cached_property
+    def wide(self) -> Contract:
+        return Contract(self.left, self.right, self.output, self.gradients)
+
+    def signature(self, a: Spec, b: Spec) -> Signature:
+        return replace(super().signature(a, b), dtype=self.dtype)
+
+    def forward(self, xp: Namespace, a: Array, b: Array) -> Array:
+        return self.wide.forward(xp, a.astype(FLOAT32), b.astype(FLOAT32)).astype(self.dtype, copy=False)
 
 
 def _product_chunked_like(model: Node, op: Contract, *operands: Node) -> Node:

@@ -109,7 +109,7 @@ class Elementwise(Op):
     function: str
     dtype: DType
     elementwise = True
-    kernel_dtypes = KERNEL_NUMBERS | {BOOL}
+    kernel_dtypes = KERNEL_NUMBERS | {BOOL, bfloat16}
 
     @trait
     def fusion(self) -> Fusion:
@@ -138,6 +138,8 @@ class Elementwise(Op):
 
     def kernel_takes(self, operands: Sequence[DType]) -> bool:
         dtypes = self.kernel_dtypes | COMPLEXES if self.function in _PAIRED_COSTS else self.kernel_dtypes
+        if bfloat16 in (self.dtype, *operands) and not COMPLEXES.isdisjoint((self.dtype, *operands)):
+            return False
         # Signed and unsigned 64-bit integers are compared as they are, with no type that holds both.
         return {self.dtype, *operands} <= dtypes and (self.function == "where" or len(set(operands)) == 1)
 

@@ -23,7 +23,7 @@ from locograd._plan.rewrite.pooling import hoist_pooling
 from locograd._plan.rewrite.recurrence import keep_gates
 from locograd._plan.rewrite.sparse import SparseLowering, as_sharded
 from locograd._plan.rewrite.streaming import add_shuffles, bind_shuffles, may_stream, stream_node
-from locograd._plan.rewrite.tensor_cores import use_tensor_cores
+from locograd._plan.rewrite.tensor_cores import use_bfloat16_products, use_tensor_cores
 
 
 class Slot(NamedTuple):
@@ -50,6 +50,8 @@ def simplify_graph(key: PlanKey) -> list[Node]:
     outputs = _stream(as_sharded(outputs), key)
     if key.machine.only_gpus:
         outputs = use_tensor_cores(outputs, key.machine.tf32)
+    elif key.repeated:
+        outputs = use_bfloat16_products(outputs)
     return [Node(form_of(Alias(), (node.spec,)), (node,), False, node.origin) for node in outputs]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise, product
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
@@ -123,6 +123,28 @@ def launch_for(
         return partial(kernel.call, len(table), table.ctypes.data), shared
 
     return Launch(*bind(table), table, bind, len(loops), copies, results, totals)
+
+
+def convert(xp: Namespace, array: Array, dtype: DType, threads: int) -> Array:
+    """`astype`, several times as fast as ml_dtypes has it."""
+    if array.dtype == dtype or not array.size or not array.ndim:
+        return array.astype(dtype, copy=False)
+    launch = _launch_for_cast(_Layout(array.shape, array.strides, array.dtype, array.ndim), dtype, threads)
+    return launch.run(xp, [array]) if launch and not launch.copies else array.astype(dtype)
+
+
+class _Layout(NamedTuple):
+    """All that `launch_for` asks of an array."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    dtype: DType
+    ndim: int
+
+
+@lru_cache(maxsize=256)
+def _launch_for_cast(layout: _Layout, dtype: DType, threads: int) -> Launch | None:
+    return launch_for((FusedOp("cast", dtype, (0,)),), (1,), [layout], threads)
 
 
 def _choose_lanes(ops: Sequence[FusedOp], length: int) -> int:

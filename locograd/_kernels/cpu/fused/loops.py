@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
-from locograd._base.dtypes import COMPLEXES, INEXACT, INT64, DType, double_of
+from locograd._base.dtypes import COMPLEXES, INEXACT, INT64, DType, accumulator, bfloat16, double_of
 from locograd._kernels.cpu.native import TableKernel, native_table_kernel
 from locograd._kernels.cpu.simd import pairs
 from locograd._kernels.cpu.simd.functions import call_by_name
@@ -74,6 +74,8 @@ def _emit_loops(nest: LoopNest, count: Value, boxes: Pointer, ids: Pointer) -> N
 
 
 def _apply(op: FusedOp, dtype: DType, operands: list[Element]) -> Element:
+    if dtype == bfloat16 or any(operand.dtype == bfloat16 for operand in operands):  # each op rounds, as NumPy's does
+        return _apply(op, accumulator(dtype), [x.astype(accumulator(x.dtype)) for x in operands]).astype(dtype)
     is_complex = dtype in COMPLEXES or operands[-1].dtype in COMPLEXES
     if is_complex and (result := pairs.apply_own_rule(op.function, dtype, operands)):
         return result

@@ -1,18 +1,16 @@
-"""Plans a matrix product on arrays of given shapes and strides: its cache blocks, and tables of offsets."""
+"""Plans a matrix product on arrays of given shapes and strides: its cache blocks, routines and prefetching."""
 
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from locograd._backends.namespace import Array
-from locograd._base.chunks import Shape
-from locograd._base.dtypes import DType
-from locograd._kernels.cpu.arrays import padded_length
-from locograd._kernels.cpu.gemm.microkernel import BLOCK_BYTES, BLOCK_ROWS, HAS_AVX512
+from locograd._base.dtypes import DType, accumulator
+from locograd._kernels.cpu.gemm.microkernel import BLOCK_BYTES, BLOCK_ROWS, HAS_AVX512, microkernel
+from locograd._kernels.cpu.gemm.packing import packer
 from locograd._kernels.cpu.simd.values import VECTOR_BYTES
 
-MOST_OFFSETS = 1 << 14  # in a list
 GROUP = 8 * BLOCK_ROWS  # rows that are fetched, or packed, together; they fill whole panels
 # Of a block, which stays in L2. Processors with AVX-512 have a larger one.
 _WIDEST_BYTES, _PACKED_BYTES, _DEEPEST = (2304, 288 << 10, 512) if HAS_AVX512 else (1280, 160 << 10, 320)
@@ -22,74 +20,84 @@ _CACHED_BYTES, _MANY_PANELS = 1 << 20, 16
 _CACHE_LINE_BYTES = 64
 
 
-class Blocking(NamedTuple):
-    """The block sizes and offset tables of one product. Offsets are in bytes; *hints* are those to prefetch."""
+class Operand(NamedTuple):
+    """How the left operand's rows, or the right one's columns, lie. One of the strides is the size of a number."""
 
-    like: Array  # empty, of the numbers' type
-    rows: Array  # of the left operand, padded to a whole block
-    places: Array  # of the result's rows
-    steps: Array  # along the left operand's depth
-    right_steps: Array  # along the right operand's depth
-    left_hints: Array  # the cache lines that a group of rows takes, in one block's depth
-    right_hints: Array  # those of a block
-    packed_rows: Array  # in panels
-    packed_steps: Array
-    edge_rows: Array  # in scratch, for a block that overhangs the result
-    all_columns: int
-    column_step: int
-    widest: int  # a block's columns
+    length: int
+    stride: int
+    depth_stride: int
+
+
+class Blocking(NamedTuple):
+    """One product, as the driver reads it. Strides are in bytes, and the depth is in the micro-kernel's steps."""
+
+    rows: int
+    steps: int
+    columns: int
+    row_stride: int
+    left_step: int
+    column_stride: int
+    right_step: int
+    size: int  # of a sum
+    widest: int  # columns of the right operand that are packed together
     deepest: int
-    apart: int  # bytes from one panel to the next
-    is_transposed: bool  # whether the left operand is a transposed matrix, whose rows are packed too
-    is_contiguous: bool  # whether it is so along its depth
-    scratch_bytes: int  # of the panels and the edge rows
+    apart: int  # from one panel to the next
+    scratch_bytes: int
+    pack_left: int  # the address of a packer, unless it is read in place
+    left_packed_stride: int  # what that takes
+    pack_right: int
+    right_packed_stride: int
+    multiply: int  # the address of the micro-kernel for whole blocks
+    multiply_rest: int  # and for the columns after the last of them
+    left_hints: Array  # the offsets of the cache lines that a group of rows takes, in one block's depth
+    left_pace: int  # how many of them the micro-kernel prefetches at a time, for a burst would hold it up
+    right_hints: Array  # those of what is packed together
+    right_pace: int
 
 
 @lru_cache(maxsize=256)
-def blocking_for(shape: Shape, columns: int, left: Shape, right: Shape, out: Shape, dtype: DType) -> Blocking:
-    """`shape` is the left operand's. `left`, `right` and `out` are strides."""
-    size, free = dtype.itemsize, len(out) - 1
-    rows, places = _offsets(shape[:free], left[:free]), _offsets(shape[:free], out[:-1])
-    steps, right_steps = _offsets(shape[free:], left[free:]), _offsets(shape[free:], right[:-1])
-    width, is_transposed = VECTOR_BYTES // size, shape[free - 1] == len(rows) > 1 and left[free - 1] == size
-    widest = min(even_share(columns, _WIDEST_BYTES // size, BLOCK_BYTES // size), padded_length(columns, dtype))
-    deepest = min(_DEEPEST_TRANSPOSED if is_transposed else _DEEPEST, _PACKED_BYTES // size // widest)
-    deepest = even_share(len(steps), deepest, 1)
+def blocking_for(left: Operand, depth: int, right: Operand, dtype: DType) -> Blocking:
+    size = accumulator(dtype).itemsize
+    terms, lanes, block = size // dtype.itemsize, VECTOR_BYTES // size, BLOCK_BYTES // size
+    (rows, row_stride, _), (columns, column_stride, _), steps = left, right, depth // terms
+    is_transposed, is_along_depth = left.depth_stride != dtype.itemsize, column_stride != dtype.itemsize
+    widest = even_share(columns, _WIDEST_BYTES // size, block)
+    deepest = even_share(
+        steps, min(_DEEPEST_TRANSPOSED if is_transposed else _DEEPEST, _PACKED_BYTES // size // widest)
+    )
     apart = (deepest + 1) * VECTOR_BYTES  # the extra cache line keeps the panels from competing for cache sets
-    is_at_hand = not HAS_AVX512 and widest >= _MANY_PANELS * width and len(rows) * len(steps) * size <= _CACHED_BYTES
+    is_at_hand = not HAS_AVX512 and widest >= _MANY_PANELS * lanes and rows * steps * size <= _CACHED_BYTES
+
+    def hints(operand: Operand, count: int, height: int) -> tuple[Array, int]:
+        """They are spread over `height` rows. The last strip that prefetches may overrun them by a strip's share."""
+        lines, blocks = hints_for(operand, min(count, operand.length), deepest * terms), widest // block
+        pace = -(-len(lines) // (-(-height // BLOCK_ROWS) * blocks))
+        return np.pad(lines, (0, pace * blocks), "edge") if pace else lines, pace
+
+    rest = columns % block
     return Blocking(
-        like=np.empty(0, dtype),
-        rows=np.pad(rows, (0, BLOCK_ROWS)),
-        places=places,
-        steps=steps,
-        right_steps=right_steps,
-        left_hints=hints_for(rows[: 0 if is_at_hand else GROUP], steps[:deepest]),
-        right_hints=hints_for(np.arange(widest) * right[-1], right_steps[:deepest]),
-        packed_rows=np.arange(GROUP) // width * apart + np.arange(GROUP) % width * size,
-        packed_steps=np.arange(deepest) * VECTOR_BYTES,
-        edge_rows=np.arange(BLOCK_ROWS) * widest * size,
-        all_columns=columns,
-        column_step=right[-1],
-        widest=widest,
-        deepest=deepest,
-        apart=apart,
-        is_transposed=is_transposed,
-        is_contiguous=bool((np.diff(steps) == size).all()),
-        scratch_bytes=(widest + GROUP) // width * apart + BLOCK_ROWS * widest * size + VECTOR_BYTES,
+        *(rows, steps, columns, row_stride, left.depth_stride * terms, column_stride, right.depth_stride * terms),
+        *(size, widest, deepest, apart, (widest + GROUP) // lanes * apart + VECTOR_BYTES),
+        *(packer(dtype, False) if is_transposed else 0, left.depth_stride),
+        *(packer(dtype, is_along_depth), column_stride if is_along_depth else right.depth_stride),
+        microkernel(dtype, is_transposed, block // lanes, False) if columns >= block else 0,
+        microkernel(dtype, is_transposed, -(-rest // lanes), rest % lanes > 0) if rest else 0,
+        *hints(left, 0 if is_at_hand else GROUP, min(GROUP, rows)),
+        *hints(right, widest, rows),
     )
 
 
-def _offsets(lengths: Shape, strides: Shape) -> Array:
-    along = [np.arange(length) * stride for length, stride in zip(lengths, strides, strict=True)]
-    return reduce(np.add.outer, along).ravel()
-
-
-def even_share(total: int, most: int, unit: int) -> int:
+def even_share(total: int, most: int, unit: int = 1) -> int:
     """The length, in whole units, of the fewest equal parts of `total` that are no longer than `most`."""
     return -(-total // (-(-total // most) * unit)) * unit
 
 
-def hints_for(across: Array, along: Array) -> Array:
-    """An array may start anywhere within a cache line."""
-    cache_lines = np.unique((across[:, None] + along) // _CACHE_LINE_BYTES)
-    return np.union1d(cache_lines, cache_lines + 1) * _CACHE_LINE_BYTES
+def hints_for(operand: Operand, count: int, depth: int) -> Array:
+    """The cache lines of a corner of an operand, which may start anywhere within one."""
+    across, along = (
+        np.unique(np.append(np.arange(0, length, max(1, _CACHE_LINE_BYTES // max(abs(stride), 1))), length - 1))
+        * stride
+        for length, stride in ((count, operand.stride), (depth, operand.depth_stride))
+    )
+    lines = np.unique((across[:, None] + along)[:count] // _CACHE_LINE_BYTES)
+    return np.union1d(lines, lines + 1) * _CACHE_LINE_BYTES

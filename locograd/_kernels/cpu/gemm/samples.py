@@ -1,35 +1,29 @@
-"""Looks at a few numbers of a product's operand or result, from within its kernel."""
+"""Chooses the few numbers of an operand or a result that a product's driver looks at.
 
-from typing import Any
+It reads only their 16 highest bits, the last two bytes, which tell whether a number is near zero or not finite.
+"""
 
 import numpy as np
 
 from locograd._backends.namespace import Array
 from locograd._base.chunks import Shape
-from locograd._kernels.cpu.compiler import helper
-from locograd._kernels.cpu.simd.intrinsics import pointer_to
+from locograd._base.dtypes import DType
 
 _SPREAD = 400  # numbers
 
 
-def spread_over(shape: Shape, strides: Shape) -> Array:
+def spread_over(shape: Shape, strides: Shape, dtype: DType) -> Array:
     """The offsets of an even sample. Its steps are odd, so as not to meet only one position of a repeated layout."""
     side = round(_SPREAD ** (1 / len(shape)))
     along = [np.arange(0, length, length // side | 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    return np.ravel(sum(np.ix_(*along)))
+    return np.ravel(sum(np.ix_(*along))) + dtype.itemsize - 2
 
 
-def first_row_and_column(rows: range, columns: range, pitch: int) -> Array:
-    """Their flat indices, for a block of a matrix. What is not finite in an operand of a product shows there."""
-    return np.concatenate([rows.start * pitch + np.array(columns), np.array(rows) * pitch + columns.start])
+def first_row_and_column(rows: range, columns: range, pitch: int, dtype: DType) -> Array:
+    """Their offsets, for a block of a matrix. What is not finite in an operand of a product shows there."""
+    row, column = np.arange(columns.start, columns.stop), np.arange(rows.start, rows.stop) * pitch
+    return np.concatenate([rows.start * pitch + row, column + columns.start]) * dtype.itemsize + dtype.itemsize - 2
 
 
-@helper
-def count_zeros_and_finite(start: Any, offsets: Array, count: int, like: Array) -> tuple[int, int]:
-    """Among the numbers at `count` offsets, in bytes, from the address `start`."""
-    zeros = finite = 0
-    for i in range(count):
-        value = pointer_to(start + offsets[i], like)[0]
-        zeros += value == 0
-        finite += value - value == 0
-    return zeros, finite
+def exponent_bits(dtype: DType) -> int:
+    return 0x7FF0 if dtype.itemsize == 8 else 0x7F80

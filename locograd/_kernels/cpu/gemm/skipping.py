@@ -13,16 +13,17 @@ import numpy as np
 from locograd._backends.namespace import Array
 from locograd._base.dtypes import DType
 from locograd._kernels.cpu.compiler import entry_point, helper
-from locograd._kernels.cpu.gemm.blocking import Blocking, blocking_for, even_share, hints_for
-from locograd._kernels.cpu.gemm.calls import Call
-from locograd._kernels.cpu.gemm.strided import pack
+from locograd._kernels.cpu.gemm.blocking import Blocking, Operand, even_share, hints_for
+from locograd._kernels.cpu.gemm.calls import NO_OFFSETS, Call
 from locograd._kernels.cpu.simd.functions import multiply_add
 from locograd._kernels.cpu.simd.intrinsics import (
     address_of,
     advance,
+    intrinsic,
     lanes_of,
     load,
     pointer,
+    pointer_of,
     pointer_to,
     prefetch,
     splat,
@@ -39,22 +40,28 @@ FEWEST_ZEROS = 0.45  # the share at which it is as fast as BLAS, or a little fas
 
 
 def for_skipping(blocking: Blocking) -> Blocking:
-    """Of the blocking of `strided`, it keeps the tables of offsets."""
-    deepest = even_share(len(blocking.steps), _DEEPEST, 1)
-    columns = np.arange(_PANELS * VECTOR_BYTES // blocking.like.itemsize) * blocking.column_step
-    return blocking._replace(deepest=deepest, right_hints=hints_for(columns, blocking.right_steps[:deepest]))
+    deepest, columns = even_share(blocking.steps, _DEEPEST), _PANELS * VECTOR_BYTES // blocking.size
+    right = Operand(blocking.columns, blocking.column_stride, blocking.right_step)
+    return blocking._replace(deepest=deepest, right_hints=hints_for(right, columns, deepest))
 
 
 def run_skipping(call: Call, left: Array, right: Array, out: Array) -> bool:
     """Returns False, with `out` spoiled, if `right` is not finite: then the zeros count."""
-    starts = call.left_start, call.right_start, call.out_start
-    return bool(_compiled(out.dtype)(id(left), id(right), id(out), *starts, call.adds, call.blocking))
+    starts = call.left_start, call.right_start, call.out_start * out.itemsize
+    kernel = _compiled(out.dtype)
+    return bool(kernel(id(left), id(right), id(out), *starts, call.pitch, call.adds, call.blocking, out.dtype.type(0)))
 
 
 @cache
 def _compiled(dtype: DType) -> Any:
-    kind = numba.typeof(blocking_for((1,) * 6, 1, (0,) * 6, (0,) * 4, (0,) * 4, dtype))
-    return entry_point(_product, [*[numba.int64] * 6, numba.boolean, kind])
+    fields: list[Any] = [NO_OFFSETS if name.endswith("hints") else 0 for name in Blocking._fields]
+    kinds = numba.boolean, numba.typeof(Blocking(*fields)), numba.from_dtype(dtype)
+    return entry_point(_product, [*[numba.int64] * 7, *kinds])
+
+
+@intrinsic()
+def _pack(packer: Any, panels: Any, source: Any, stride: Any, steps: Any, columns: Any) -> None:
+    packer.call_at(panels.address, packer.like(_APART), source, stride, steps, columns)
 
 
 def _product(
@@ -64,16 +71,15 @@ def _product(
     left_start: int,
     right_start: int,
     out_start: int,
+    pitch: int,
     adds: bool,
     blocking: Blocking,
+    number: Any,
 ) -> bool:
-    like, hints, column_step = pointer(blocking.like), blocking.right_hints, blocking.column_step
-    left, right, out = (
-        data_address(left_id) + left_start,
-        data_address(right_id) + right_start,
-        data_address(out_id) + out_start,
-    )
-    all_rows, all_depth, all_columns = len(blocking.places), len(blocking.steps), blocking.all_columns
+    like, hints, column_step = pointer_of(0, number), blocking.right_hints, blocking.column_stride
+    left, right = data_address(left_id) + left_start, data_address(right_id) + right_start
+    out = data_address(out_id) + out_start
+    all_rows, all_depth, all_columns = blocking.rows, blocking.steps, blocking.columns
     width = lanes_of(like)
     size, most = VECTOR_BYTES // width, min(all_rows, _MOST_ROWS)
     scratch = np.zeros(_PANELS * (_APART + VECTOR_BYTES) + VECTOR_BYTES, np.uint8)
@@ -84,7 +90,7 @@ def _product(
     edge = advance(panels, _PANELS * apart)
     values = pointer_to(address_of(listed), like)
     offsets = pointer_to(address_of(listed) + (most * _DEEPEST + 1) * size, pointer(np.empty(0, np.uint16)))
-    ends, hint_at, places = pointer(counts), pointer(hints), pointer(blocking.places)
+    ends, hint_at, row_bytes = pointer(counts), pointer(hints), pitch * size
     zero, is_finite = splat(like, 0), True
 
     for top in range(0, all_rows, most):
@@ -93,20 +99,20 @@ def _product(
         for level in range(0, all_depth, blocking.deepest):
             depth, adding = min(blocking.deepest, all_depth - level), adds or level > 0
             _list_terms(blocking, left, top, height, level, depth, panels, values, offsets, ends)
-            right_at = advance(pointer(blocking.right_steps), level)
             for column in range(0, all_columns, _PANELS * width):
-                columns, block = min(_PANELS * width, all_columns - column), right + column * column_step
-                pack(panels, _APART, block, right_at, depth, columns, column_step)
+                columns = min(_PANELS * width, all_columns - column)
+                block = right + column * column_step + level * blocking.right_step
+                _pack(blocking.pack_right, panels, block, blocking.right_packed_stride, depth, columns)
                 is_finite = is_finite and _are_finite(panels, apart, depth, edge)
-                following, corner = block + columns * column_step + right_at[0], out + column * size
+                following, corner = block + columns * column_step, out + column * size
                 term = hinted = 0
                 for row in range(height):
                     for hint in range(hinted, min(hinted + pace, len(hints))):
                         prefetch(pointer_to(following + hint_at[hint], like), 0)
                     hinted += pace
-                    later = pointer_to(corner + places[min(top + row + _ROWS_AHEAD, all_rows - 1)], like)
-                    for number in range(_PANELS + 1):
-                        prefetch(later, number * width)
+                    later = pointer_to(corner + min(top + row + _ROWS_AHEAD, all_rows - 1) * row_bytes, like)
+                    for vector in range(_PANELS + 1):
+                        prefetch(later, vector * width)
                     a = b = c = d = zero
                     while term < ends[row]:
                         value, factors = splat(like, values[term]), advance(panels, offsets[term])
@@ -115,7 +121,7 @@ def _product(
                         c = multiply_add(value, load(factors, 2 * apart), c)
                         d = multiply_add(value, load(factors, 3 * apart), d)
                         term += 1
-                    place = pointer_to(corner + places[top + row], like)
+                    place = pointer_to(corner + (top + row) * row_bytes, like)
                     is_whole = columns == _PANELS * width
                     if adding and is_whole:
                         a, b = a + load(place, 0), b + load(place, width)
@@ -145,13 +151,13 @@ def _list_terms(
     ends: Array,
 ) -> None:
     """Lists the numbers of some rows that are not zero, each with its offset in a panel. `panel` is scratch."""
-    rows, steps, width = advance(pointer(blocking.rows), top), advance(pointer(blocking.steps), level), lanes_of(panel)
-    size, count = VECTOR_BYTES // width, 0
+    width, count = lanes_of(panel), 0
     for row in range(height):
-        source, stride = pointer_to(left + rows[row] + steps[0], panel), (steps[min(1, depth - 1)] - steps[0]) // size
-        if blocking.is_transposed:  # or the numbers of a row would compete for a few cache sets
+        start = left + (top + row) * blocking.row_stride + level * blocking.left_step
+        source, stride = pointer_to(start, panel), 1
+        if blocking.pack_left:  # or the numbers of a row would compete for a few cache sets
             if row % width == 0:
-                pack(panel, _APART, left + rows[row], steps, depth, min(width, height - row), size)
+                _pack(blocking.pack_left, panel, start, blocking.left_packed_stride, depth, min(width, height - row))
             source, stride = advance(panel, row % width), width
         for k in range(depth):
             value = source[k * stride]

@@ -17,7 +17,6 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 from locograd._base.dtypes import INT64
 from locograd._kernels.cpu.simd import functions
 from locograd._kernels.cpu.simd.values import (
-    BYTE,
     VECTOR_BYTES,
     Code,
     Pointer,
@@ -132,11 +131,6 @@ def pointer_to(address: Value, like: Pointer) -> Pointer:
 def pointer_of(address: Any, number: Any) -> Any:
     """A pointer to numbers of the type of `number`."""
     return number.code.pointer(address, number.dtype)
-
-
-@intrinsic(lambda address: types.voidptr)
-def untyped(address: Any) -> Any:
-    return address.code.pointer(address, BYTE)
 
 
 @intrinsic(lambda start, offset: start)

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from locograd._base.dtypes import BOOL, INT64, DType
+from locograd._base.dtypes import BOOL, FLOAT32, INT64, DType, bfloat16
 
 VECTOR_BYTES = 64
 BYTE, INT32 = np.dtype("uint8"), np.dtype("int32")
@@ -119,10 +119,23 @@ class Value:
         result = self.code.call(function, self.llvm.type, [self.llvm, *(self.like(x).llvm for x in others)])
         return Value(self.code, result, self.dtype, self.lanes)
 
+    def call_at(self, *arguments: Value) -> Value:
+        """Call the C function of 64-bit integers at this address."""
+        builder, kind = self.code.builder, ir.FunctionType(self.llvm.type, [self.llvm.type] * len(arguments))
+        result = builder.call(builder.inttoptr(self.llvm, kind.as_pointer()), [each.llvm for each in arguments])
+        return Value(self.code, result, INT64)
+
     def astype(self, dtype: DType) -> Value:
+        """A bfloat16 is held as its bits, which are the upper half of a float32's. It serves only to be converted."""
         source, builder = self.dtype, self.code.builder
         if source == dtype:
             return self
+        if source == bfloat16:
+            return (self._convert(builder.zext, INT32) << 16).view(FLOAT32).astype(dtype)
+        if dtype == bfloat16:
+            bits = (single := self.astype(FLOAT32)).bits()
+            nearest = bits + 0x7FFF + (bits >> 16 & 1)  # ties go to the even one
+            return (single.binary("!=", single).select(bits | 0x400000, nearest) >> 16)._convert(builder.trunc, dtype)
         if dtype == BOOL:
             return self.binary("!=", 0)
         widens = source == BOOL or dtype.itemsize > source.itemsize
@@ -228,7 +241,7 @@ class Pointer:
     def _masked(self, access: str, count: Value, lanes: int) -> tuple[str, list[Any]]:
         numbers = Value(self.code, llvm_type(INT32, lanes)(list(range(lanes))), INT32, lanes)
         mask = numbers < count.astype(INT32).splat(lanes)
-        name = f"llvm.masked.{access}.v{lanes}f{8 * self.dtype.itemsize}.p0"
+        name = f"llvm.masked.{access}.v{lanes}{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}.p0"
         return name, [self._place(0, lanes), llvm_type(INT32)(1), mask.llvm]
 
     def prefetch(self) -> None:
@@ -257,14 +270,14 @@ class Variable:
     def __init__(self, start: Value) -> None:
         self._start, self._builder = start, start.code.builder
         with self._builder.goto_entry_block():
-            self.slot = self._builder.alloca(start.llvm.type)
+            self._slot = self._builder.alloca(start.llvm.type)
         self.set(start)
 
     def get(self) -> Value:
-        return Value(self._start.code, self._builder.load(self.slot), self._start.dtype, self._start.lanes)
+        return Value(self._start.code, self._builder.load(self._slot), self._start.dtype, self._start.lanes)
 
     def set(self, value: Value) -> None:
-        self._builder.store(value.llvm, self.slot)
+        self._builder.store(value.llvm, self._slot)
 
 
 @cache
@@ -296,7 +309,7 @@ class Code:
         return self.builder.call(module.globals[name], arguments)
 
     @contextmanager
-    def loop(self, start: Operand, stop: Value, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Operand, stop: Value, step: Operand = 1) -> Iterator[Value]:
         """``for index in range(start, stop, step)``. LLVM neither unrolls nor vectorises it, which only costs time."""
         builder, counter = self.builder, Variable(stop.like(start))
         head, body, end = (builder.append_basic_block(name) for name in ("loop", "body", "end"))

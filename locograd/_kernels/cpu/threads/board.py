@@ -6,24 +6,21 @@ no helper has begun, so a helper that is asleep, busy or gone costs only time. N
 
 import ctypes
 import sys
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
 from locograd._backends.namespace import Array
 from locograd._base.dtypes import BOOL, INT64
-from locograd._kernels.cpu.compiler import helper
-from locograd._kernels.cpu.simd.intrinsics import intrinsic
-from locograd._kernels.cpu.simd.values import INT32, Value, Variable, llvm_type
+from locograd._kernels.cpu.native import native_function
+from locograd._kernels.cpu.simd.values import Operand, Pointer, Value, Variable
 from locograd._kernels.splits import MOST_THREADS
 
 SLOT_WORDS = 16  # two cache lines, since they are fetched in pairs
-BELL, FINISHED = 6, 7  # words of a slot: one calls its helper back to Python, and one has the job that it did there
-FAILED = -1  # what a kernel gives that could not allocate its scratch
-_SLOT_BYTES = 8 * SLOT_WORDS
-_FUNCTION, _COUNT, _TABLE, _ARRAYS, _RESULT = range(8, 48, 8)  # in bytes; the state comes first
+# After the state and a part come a word that calls the helper back to Python, and the job that it last did there.
+_STATE, _FUNCTION, _COUNT, _TABLE, _ARRAYS, _RESULT, BELL, FINISHED = range(8)
 _FREE, _FILLING, _READY, _RUNNING, _DONE = range(5)
 _SPINS = 256  # looks at a word, between which the core is not offered to others
 _PATIENCE = 4000 * _SPINS  # a few milliseconds
@@ -32,7 +29,7 @@ _PATIENCE = 4000 * _SPINS  # a few milliseconds
 def new_board() -> Array:
     """A row for each thread. A caller needs no slot, so the first row has the function that yields the core."""
     words = np.zeros((MOST_THREADS + 1) * SLOT_WORDS, np.int64)
-    start = -words.ctypes.data % _SLOT_BYTES // 8
+    start = -words.ctypes.data // 8 % SLOT_WORDS
     board = words[start : start + MOST_THREADS * SLOT_WORDS].reshape(MOST_THREADS, SLOT_WORDS)
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
@@ -42,106 +39,106 @@ def new_board() -> Array:
     return board
 
 
-def run_parts(board: int, function: int, parts: int, tables: int, arrays: int) -> int:
-    """Calls ``function(count, table, arrays)`` for each pair at `tables`. Gives the greatest result, or `FAILED`."""
-    held = 0
-    for part in range(1, parts):
-        slot = board + part * _SLOT_BYTES
-        if _replace(slot, _FREE, _FILLING):
-            held |= 1 << part
-            _write(slot + _FUNCTION, function)
-            _write(slot + _COUNT, _read(tables + 16 * part))
-            _write(slot + _TABLE, _read(tables + 16 * part + 8))
-            _write(slot + _ARRAYS, arrays)
-            _write(slot, _READY)
-    least = most = 0
-    for part in range(parts):
-        slot = board + part * _SLOT_BYTES
-        if held >> part & 1:
-            _run_if_ready(slot)
-        else:
-            result = _call_kernel(function, _read(tables + 16 * part), _read(tables + 16 * part + 8), arrays)
-            least, most = min(least, result), max(most, result)
-    for part in range(1, parts):
-        slot = board + part * _SLOT_BYTES
-        if held >> part & 1:
-            while not wait_for(board, slot, _DONE):
-                pass
-            least, most = min(least, _read(slot + _RESULT)), max(most, _read(slot + _RESULT))
-            _write(slot, _FREE)
-    return FAILED if least < 0 else most
+@cache
+def compiled(emit: Callable[..., Value | None]) -> Callable[..., int]:
+    """One of the three functions below, on Python's integers."""
+    arity = emit.__code__.co_argcount
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (arity + 1))(
+        native_function(emit, arity, f"{__name__} {emit.__name__}")
+    )
 
 
-def serve(board: int, part: int, finished: int) -> bool:
-    """A helper's loop. Gives True when its bell rings, and False when it has long been idle.
+def run_parts(board: Value, function: Value, parts: Value, tables: Value, arrays: Value) -> Value:
+    """Calls ``function(count, table, arrays)`` for each pair at `tables`, and gives the greatest result."""
+    code, held, most = board.code, Variable(board.like(0)), Variable(board.like(0))
+
+    def table_of(part: Value) -> list[Value]:
+        return [code.pointer(tables, INT64).load(2 * part + i) for i in range(2)]
+
+    def is_held(part: Value) -> Value:
+        return (held.get() >> part & 1) > 0
+
+    def note(result: Value) -> None:
+        most.set((result > most.get()).select(result, most.get()))
+
+    with code.loop(1, parts) as part, code.when(_replace(slot := _slot(board, part), _FREE, _FILLING)):
+        held.set(held.get() | board.like(1) << part)
+        for word, value in enumerate([function, *table_of(part), arrays], _FUNCTION):
+            slot.store(value, word)
+        _write(slot, _STATE, _READY)
+    with code.loop(0, parts) as part, code.builder.if_else(is_held(part).llvm) as (posted, own):
+        with posted:
+            _run_if_ready(_slot(board, part))
+        with own:
+            note(function.call_at(*table_of(part), arrays))
+    with code.loop(1, parts) as part, code.when(is_held(part)):
+        slot = _slot(board, part)
+        with _polling(board, lambda turn: _read(slot, _STATE).binary("!=", _DONE)):
+            pass
+        note(slot.load(_RESULT))
+        _write(slot, _STATE, _FREE)
+    return most.get()
+
+
+def serve(board: Value, part: Value, finished: Value) -> Value:
+    """A helper's loop. Gives 1 when its bell rings, and 0 when it has long been idle.
 
     It first notes the job that it has `finished`. By then it has let go of the GIL, which the caller will want next.
     """
-    slot, idle = board + part * _SLOT_BYTES, 0
-    _write(slot + 8 * FINISHED, finished)
-    while idle < _PATIENCE:
-        if _read(slot + 8 * BELL):
-            _write(slot + 8 * BELL, 0)
-            return True
-        idle = 0 if _run_if_ready(slot) else idle + 1
-        if idle % _SPINS == _SPINS - 1:
-            _call_plain(_read(board))
-    return False
+    slot = _slot(board, part)
+    _write(slot, FINISHED, finished)
+    with _polling(board, lambda turn: (turn < _PATIENCE) & (_read(slot, BELL) < 1)) as turn:
+        turn.set(_run_if_ready(slot).select(0, turn.get()))
+    return _replace(slot + BELL, 1, 0).astype(INT64)
 
 
-@helper
-def wait_for(board: int, address: int, value: int) -> bool:
-    """Whether a word takes on a value soon."""
-    for turn in range(1, _PATIENCE):
-        if _read(address) == value:
-            return True
-        if turn % _SPINS == 0:
-            _call_plain(_read(board))
-    return False
+def wait_for(board: Value, part: Value, job: Value) -> None:
+    """Waits, but not for long, until a helper notes that it has finished a job."""
+    with _polling(board, lambda turn: (turn < _PATIENCE) & _read(_slot(board, part), FINISHED).binary("!=", job)):
+        pass
 
 
-@helper
-def _run_if_ready(slot: int) -> bool:
-    if _read(slot) != _READY or not _replace(slot, _READY, _RUNNING):
-        return False
-    result = _call_kernel(_read(slot + _FUNCTION), _read(slot + _COUNT), _read(slot + _TABLE), _read(slot + _ARRAYS))
-    _write(slot + _RESULT, result)
-    _write(slot, _DONE)
-    return True
+@contextmanager
+def _polling(board: Value, goes_on: Callable[[Value], Value]) -> Iterator[Variable]:
+    """A loop that counts its turns, and now and then offers the core to others."""
+    code, builder, turn = board.code, board.code.builder, Variable(board.like(0))
+    head, body, end = (builder.append_basic_block(name) for name in ("poll", "body", "end"))
+    builder.branch(head)
+    builder.position_at_end(head)
+    builder.cbranch(goes_on(turn.get()).llvm, body, end)
+    builder.position_at_end(body)
+    yield turn
+    turn.set(turn.get() + 1)
+    with code.rarely((turn.get() & _SPINS - 1) < 1):
+        code.pointer(board, INT64).load().call_at()
+    builder.branch(head)
+    builder.position_at_end(end)
 
 
-@intrinsic(lambda address: types.int64)
-def _read(address: Any) -> Any:
-    code = address.code
-    return Value(code, code.builder.load_atomic(code.pointer(address, INT64).llvm, "acquire", 8), INT64)
+def _run_if_ready(slot: Pointer) -> Value:
+    code, is_ready = slot.code, _read(slot, _STATE).binary("==", _READY)
+    with code.when(is_ready), code.when(_replace(slot, _READY, _RUNNING)):
+        function, *arguments = (slot.load(word) for word in (_FUNCTION, _COUNT, _TABLE, _ARRAYS))
+        slot.store(function.call_at(*arguments), _RESULT)
+        _write(slot, _STATE, _DONE)
+    return is_ready
 
 
-@intrinsic()
-def _write(address: Any, value: Any) -> None:
-    code = address.code
-    code.builder.store_atomic(value.llvm, code.pointer(address, INT64).llvm, "release", 8)
+def _slot(board: Value, part: Value) -> Pointer:
+    return board.code.pointer(board, INT64) + part * SLOT_WORDS
 
 
-@intrinsic(lambda address, old, new: types.boolean)
-def _replace(address: Any, old: Any, new: Any) -> Any:
-    code = address.code
-    outcome = code.builder.cmpxchg(code.pointer(address, INT64).llvm, old.llvm, new.llvm, "acq_rel", "acquire")
-    return Value(code, code.builder.extract_value(outcome, 1), BOOL)
+def _read(slot: Pointer, word: int) -> Value:
+    return Value(slot.code, slot.code.builder.load_atomic((slot + word).llvm, "acquire", 8), INT64)
 
 
-def _call(function: Value, *arguments: Any) -> Value:
-    builder, kind = function.code.builder, ir.FunctionType(llvm_type(INT32), [each.type for each in arguments])
-    return Value(function.code, builder.call(builder.inttoptr(function.llvm, kind.as_pointer()), arguments), INT32)
+def _write(slot: Pointer, word: int, value: Operand) -> None:
+    slot.code.builder.store_atomic(slot.address.like(value).llvm, (slot + word).llvm, "release", 8)
 
 
-@intrinsic()
-def _call_plain(function: Any) -> None:
-    _call(function)
-
-
-@intrinsic(lambda function, count, table, arrays: types.int64)
-def _call_kernel(function: Any, count: Any, table: Any, arrays: Any) -> Any:
-    """In numba's convention, a function first takes where to put its result and its error, and returns a status."""
-    result, error = (Variable(count.like(0)) for _ in range(2))
-    status = _call(function, result.slot, error.slot, count.llvm, table.llvm, arrays.llvm)
-    return status.binary("==", 0).select(result.get(), FAILED)
+def _replace(word: Pointer, old: int, new: int) -> Value:
+    """Whether it was `old`, and is now `new`."""
+    code, values = word.code, [word.code.constant(number, INT64).llvm for number in (old, new)]
+    return Value(
+        code, code.builder.extract_value(code.builder.cmpxchg(word.llvm, *values, "acq_rel", "acquire"), 1), BOOL
+    )

@@ -14,11 +14,9 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from locograd._backends.namespace import Array
-from locograd._kernels.cpu.compiler import entry_point
 from locograd._kernels.cpu.native import TableKernel
 from locograd._kernels.cpu.threads import board
 
@@ -40,10 +38,7 @@ def run_tables(kernel: TableKernel, tables: Tables, arrays: tuple[Array, ...]) -
     """Calls `kernel` with each table, and gives the greatest result. It is one native call, which Ctrl-C waits for."""
     pool = _pool()
     pool.prepare(tables.parts)
-    result: int = pool.run_parts(pool.address, kernel.address, tables.parts, tables.address, id(arrays))
-    if result == board.FAILED:
-        raise MemoryError("a kernel could not allocate its scratch")
-    return result
+    return pool.run_parts(pool.address, kernel.address, tables.parts, tables.address, id(arrays))
 
 
 def run_functions(functions: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -63,7 +58,7 @@ def run_functions(functions: Sequence[Callable[[], Any]]) -> list[Any]:
                 job.results[part] = function()
         for part in range(1, parts):
             while part not in job.results and part not in job.errors:  # here Python can see a signal
-                pool.wait_for(pool.address, pool.address + 8 * (part * board.SLOT_WORDS + board.FINISHED), job.number)
+                pool.wait_for(pool.address, part, job.number)
             if part in job.errors:
                 raise job.errors.pop(part)
         return [job.results.pop(part) for part in range(parts)]
@@ -96,7 +91,7 @@ class _Pool:
     def __init__(self) -> None:
         slots = board.new_board()
         self.words, self.address = slots.ravel().data, slots.ctypes.data
-        self.run_parts, self._serve, self.wait_for = _compiled()
+        self.run_parts, self._serve, self.wait_for = map(board.compiled, (board.run_parts, board.serve, board.wait_for))
         self.jobs: list[deque[_Job]] = [deque() for _ in slots]
         self.numbers = count(1)
         self._alarms: dict[int, SimpleQueue[None]] = {}
@@ -127,12 +122,6 @@ class _Pool:
                 pass
             self._awake.discard(part)
             alarm.get()
-
-
-@cache
-def _compiled() -> list[Callable[..., Any]]:
-    functions: dict[Any, int] = {board.run_parts: 5, board.serve: 3, board.wait_for: 3}
-    return [entry_point(function, [numba.int64] * arity) for function, arity in functions.items()]
 
 
 _pool = cache(_Pool)
