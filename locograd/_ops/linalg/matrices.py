@@ -17,6 +17,7 @@ FIRST: Gradients = (True, False)
 
 # Terms that BLAS adds in one call. Between matrices it sums in blocks itself, but along a vector one by one.
 _MATRIX_BLOCK, _VECTOR_BLOCK = 1 << 14, 1 << 10
+_SMALL_RESULT = 256  # numbers, for which OpenBLAS adds one by one too, with AVX-512
 _MANY_COLUMNS = 32  # with these, BLAS takes several terms of a vector at a time
 _CHECKED_WHOLE = 1 << 13  # numbers, which cost less than a second call
 
@@ -57,7 +58,7 @@ def is_finite(xp: Namespace, array: Array) -> bool:
 def _matmul(xp: Namespace, a: Array, b: Array) -> Array:
     (m, k), n = a.shape[-2:], b.shape[-1]
     a, b = _for_blas(xp, a), _for_blas(xp, b)
-    block = _VECTOR_BLOCK if 1 in (m, n) else _MATRIX_BLOCK
+    block = _VECTOR_BLOCK if 1 in (m, n) or m * n <= _SMALL_RESULT else _MATRIX_BLOCK
     if k > (4 if max(m, n) >= _MANY_COLUMNS else 2) * block and a.dtype in SINGLES:
         return _in_blocks(xp, a, b, block)
     result = xp.empty((*(a if a.ndim >= b.ndim else b).shape[:-2], m, n), a.dtype)
