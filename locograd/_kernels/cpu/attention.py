@@ -4,35 +4,41 @@ Scores are held in a *panel*, with a row for each key and a lane for each query,
 lanes. The backward kernel computes them again, so nothing is kept between the two.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import product
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
+from locograd._base.dtypes import FLOAT64, INT64, DType
 from locograd._graph import Place
-from locograd._kernels.cpu.arrays import in_whole_vectors, padded_length, scratch
-from locograd._kernels.cpu.compiler import call, helper
-from locograd._kernels.cpu.gemm.small import BLOCK, matrix_at, multiply, transpose_square
-from locograd._kernels.cpu.philox import scramble
+from locograd._kernels.cpu.arrays import aligned_empty, in_whole_vectors, padded_length
+from locograd._kernels.cpu.gemm.small import BLOCK, Matrix, least, multiply, transposed_square
+from locograd._kernels.cpu.native import TableKernel, native_table_kernel
+from locograd._kernels.cpu.philox import philox
 from locograd._kernels.cpu.simd.functions import exp_flushed, if_less
-from locograd._kernels.cpu.simd.intrinsics import (
-    Matrix,
-    advance,
-    lane_numbers,
-    lanes_of,
-    load,
-    pointer,
-    prefetch,
-    splat,
-    store,
-)
+from locograd._kernels.cpu.simd.values import Pointer, Value, Variable, data_address, items_of
 from locograd._ops.linalg.matrices import is_finite
 from locograd._ops.nn.attention import Attention, AttentionBack, AttentionParams, empty_in_order_of
-from locograd._ops.random import flat_indices
+from locograd._ops.random import UINT64, flat_indices
 
 _MOST_QUERIES, _MOST_KEYS = 1 << 14, 1 << 16  # beyond these, the kernel's sums over them would be too long
+_LARGEST_PREFETCHED = 256 << 10  # bytes of a head; a larger one would evict this one, and has less to gain
+
+
+class _Variant(NamedTuple):
+    """All that a kernel's code depends on. The `depth` of keys and the `width` of values are whole vectors."""
+
+    dtype: DType
+    depth: int
+    width: int
+    causal: bool
+    biased: bool
+    drops: bool
+    back: bool
 
 
 def attention(op: Attention, xp: Namespace, place: Place, *operands: Array) -> Array:
@@ -63,175 +69,200 @@ def _run(
 ) -> None:
     vectors, bias, draw = params.named(operands)
     query, key, value = (in_whole_vectors(xp, array) for array in params.split(vectors))
-    padded = [in_whole_vectors(xp, array) for array in results]
+    padded, back = [in_whole_vectors(xp, array) for array in results], grad is not None
     dtype, leading, (queries, keys) = query.dtype, query.shape[:-2], params.scores[-2:]
-    lanes, width = padded_length(1, dtype), max(key.shape[-1], value.shape[-1])
-    corners = (*place.output[: len(leading)], (0, 1), (0, 1))
-    arrays = [
-        *(query, key, value, query if grad is None else in_whole_vectors(xp, grad)),
-        *(padded * 3 if grad is None else padded),
-        query if bias is None else xp.broadcast_to(xp.require(bias, requirements="A"), (*leading, queries, keys)),
-        np.empty((*leading, 1, 1), np.uint64) if draw is None else flat_indices(xp, corners, params.scores),
-    ]
-    buffers = scratch(xp, (3, max(keys, width), lanes), dtype), scratch(xp, (4, keys, width), dtype)
-    dropout = np.array([0, 0, 0] if draw is None else [*draw, params.threshold], np.uint64)
-    options = (params.scale, 1 / (1 - params.dropout), params.causal, params.biased, grad is not None)
+    lanes, depth, width = padded_length(1, dtype), key.shape[-1], value.shape[-1]
+    arrays = [query, key, value, *padded, *([in_whole_vectors(xp, grad)] if back else [])]
+    is_small = len(arrays) * max(queries, keys) * max(depth, width) * dtype.itemsize <= _LARGEST_PREFETCHED
+    blocks = -(-queries // lanes) * (keys // lanes + 1) * (4 if back else 1) // (1 + params.causal)
+    pace = is_small * -(-max(queries, keys) // max(blocks, 1))
+    if bias is not None:
+        arrays.append(xp.broadcast_to(xp.require(bias, requirements="A"), (*leading, queries, keys)))
+    if draw is not None:
+        arrays.append(flat_indices(xp, (*place.output[: len(leading)], (0, 1), (0, 1)), params.scores))
+    scratch = aligned_empty(xp, (lanes * (max(depth, width) + 3 * keys) + 2 * keys * (depth + width),), dtype)
+    scales = np.array([params.scale, 1 / (1 - params.dropout)])
+    dropout = np.array([0, 0, 0] if draw is None else [*draw, params.threshold], UINT64)
+    kernel = _compile(_Variant(dtype, depth, width, params.causal, params.biased, draw is not None, back))
     for index in product(*map(range, leading[:-2])):  # the kernel takes four axes
-        call(_attend, *(array[index + (None,) * (4 - array.ndim)] for array in arrays), *buffers, dropout, *options)
+        views = [array[index + (None,) * (4 - array.ndim)] for array in arrays]
+        steps = [step // view.itemsize for view in views for step in view.strides]
+        everything = (np.array([*views[0].shape[:3], keys, pace, *steps]), scales, dropout, scratch, *views)
+        kernel.call(0, 0, id(everything))
     for result, wide in zip(results, padded, strict=True):
         if wide is not result:
             result[...] = wide[..., : result.shape[-1]]
 
 
-def _attend(
-    query: Array,
-    key: Array,
-    value: Array,
-    grad: Array,
-    result: Array,
-    in_key: Array,
-    in_value: Array,
-    bias: Array,
-    first_indices: Array,
-    panels: Array,
-    copies: Array,
-    dropout: Array,
-    scale: float,
-    kept_scale: float,
-    causal: bool,
-    biased: bool,
-    back: bool,
-) -> None:
-    """`result` gets the weighted values or, going `back`, the gradient of the queries."""
-    batch, heads, queries, depth = query.shape
-    keys, width = value.shape[2:]
-    lanes = panels.shape[2]
-    transposed, scores, others = matrix_at(panels, 0), matrix_at(panels, 1), matrix_at(panels, 2)
-    # Keys and values are copied, since rows that lie far apart would fight for cache sets.
-    own_keys, own_values = matrix_at(copies, 0), matrix_at(copies, 1)
-    key_sums, value_sums = matrix_at(copies, 2), matrix_at(copies, 3)
-    bits = np.empty(keys * lanes if dropout[2] else 0, np.uint64)
-    for n in range(batch * heads):
-        b, h = divmod(n, heads)
-        _copy(own_keys, _head(key, b, h, 0), keys, depth, scale)
-        _copy(own_values, _head(value, b, h, 0), keys, width, 1.0)
-        # The last queries see the most keys, so they go first, and set the sums that the others add to.
-        for first in range((queries - 1) // lanes * lanes, -1, -lanes):
-            rows, adds = min(lanes, queries - first), first + lanes < queries
-            seen = min(first + rows, keys) if causal else keys
-            own_queries, out = _head(query, b, h, first), _head(result, b, h, first)
-            _transpose(transposed, own_queries, rows, depth, False)
-            multiply(scores, own_keys, transposed, seen, depth, lanes, False)
-            if biased:
-                _transpose(scores, _head(bias, b, h, first), rows, seen, True)
-            if n + 1 < batch * heads:  # the next head's rows lie too far apart for the processor to foresee
-                b_next, h_next = divmod(n + 1, heads)
-                _prefetch_rows(_head(query, b_next, h_next, first), rows, depth)
-                _prefetch_rows(_head(key, b_next, h_next, first), min(rows, keys - first), depth)
-                _prefetch_rows(_head(value, b_next, h_next, first), min(rows, keys - first), width)
-                if back:
-                    _prefetch_rows(_head(grad, b_next, h_next, first), rows, width)
-            _softmax(scores[0], seen, first if causal else seen)
-            if len(bits):
-                _draw_bits(
-                    bits[: seen * lanes], lanes, np.int64(first_indices[b, h, 0, 0]) + first * keys, keys, dropout
-                )
-            if not back:
-                _drop(scores[0], bits[: seen * lanes], dropout[2], kept_scale)
-                multiply(out, (scores[0], 1, lanes), own_values, rows, seen, width, False)
-                continue
-            given = _head(grad, b, h, first)
-            _transpose(transposed, given, rows, width, False)
-            multiply(others, own_values, transposed, seen, width, lanes, False)
-            _drop(others[0], bits[: seen * lanes], dropout[2], kept_scale)
-            _softmax_backward(others[0], scores[0], seen)
-            _drop(scores[0], bits[: seen * lanes], dropout[2], kept_scale)
-            multiply(value_sums, scores, given, seen, rows, width, adds)
-            multiply(key_sums, others, own_queries, seen, rows, depth, adds)
-            multiply(out, (others[0], 1, lanes), own_keys, rows, seen, depth, False)
-        if back:
-            _copy(_head(in_key, b, h, 0), key_sums, keys, depth, scale)
-            _copy(_head(in_value, b, h, 0), value_sums, keys, width, 1.0)
+@cache
+def _compile(variant: _Variant) -> TableKernel:
+    return native_table_kernel(
+        lambda _, __, tuple_id: _Writer(variant, items_of(tuple_id)).write(), f"{__name__} {variant}"
+    )
 
 
-@helper
-def _head(array: Array, b: int, h: int, first_row: int) -> Matrix:
-    steps, size = array.strides, array.itemsize
-    start = (b * steps[0] + h * steps[1] + first_row * steps[2]) // size
-    return advance(pointer(array), start), steps[2] // size, steps[3] // size
+class _Writer:
+    """Emits a kernel. It is given the arrays that `_run` lists."""
 
+    def __init__(self, variant: _Variant, ids: Pointer) -> None:
+        dtype, depth, width = variant[:3]
+        self._variant, self._ids, self._code = variant, ids, ids.code
+        self._numbers, scales, self._dropout, scratch = map(self._array, range(4), (INT64, FLOAT64, UINT64, dtype))
+        self._batch, self._heads, self._queries, self._keys, self._pace = (self._numbers.load(i) for i in range(5))
+        self._lanes = lanes = scratch.lanes
+        self._scale, self._kept_scale = (scales.load(i).astype(dtype).splat(lanes) for i in range(2))
+        self._names = ["query", "key", "value", "result", *["in_key", "in_value", "grad"] * variant.back]
+        self._names += ["bias"] * variant.biased + ["first_index"] * variant.drops
 
-@helper
-def _copy(target: Matrix, source: Matrix, rows: int, columns: int, factor: float) -> None:
-    for i in range(rows):
-        for j in range(0, columns, lanes_of(target[0])):
-            store(target[0], i * target[1] + j, load(source[0], i * source[1] + j) * factor)
+        self._turned, scratch, parts = Matrix(scratch, lanes), scratch + max(depth, width) * lanes, []
+        for columns in (lanes, lanes, lanes, depth, width, depth, width):
+            parts.append(Matrix(scratch, columns))
+            scratch += self._keys * columns
+        self._scores, self._in_scores, self._factors = parts[:3]
+        # Keys and values are copied, since rows that lie far apart would fight for cache sets.
+        self._own_keys, self._own_values, self._key_sums, self._value_sums = parts[3:]
 
+    def _array(self, position: int, dtype: DType) -> Pointer:
+        return self._code.pointer(data_address(self._ids.load(position)), dtype)
 
-@helper
-def _prefetch_rows(source: Matrix, rows: int, columns: int) -> None:
-    for i in range(rows):
-        for j in range(0, columns, lanes_of(source[0])):
-            prefetch(source[0], i * source[1] + j)
+    def _head(self, n: Value) -> dict[str, Matrix]:
+        """The matrices of the `n`th head of all."""
+        b, matrices = n / self._heads, {}
+        for i, name in enumerate(self._names):
+            outer, inner, row, column = (self._numbers.load(5 + 4 * i + axis) for axis in range(4))
+            start = self._array(4 + i, UINT64 if name == "first_index" else self._variant.dtype)
+            matrices[name] = Matrix(
+                start + b * outer + (n - b * self._heads) * inner, row, column if name == "bias" else 1
+            )
+        return matrices
 
+    def write(self) -> None:
+        variant, lanes, count = self._variant, self._lanes, self._batch * self._heads
+        with self._code.loop(0, count) as n:
+            head, fetched = self._head(n), Variable((n + 1 < count).select(n.like(0), _MOST_KEYS))
+            self._multiply = partial(multiply, each_block=partial(self._prefetch, self._head(n + 1), fetched))
+            self._copy(self._own_keys, head["key"], variant.depth, self._scale)
+            self._copy(self._own_values, head["value"], variant.width)
+            # The last queries see the most keys, so they go first, and set the sums that the others add to.
+            with self._code.loop(0, self._queries, lanes) as done:
+                first = (self._queries - 1) / lanes * lanes - done
+                rows = least(self._queries - first, lanes)
+                seen = least(first + rows, self._keys) if variant.causal else self._keys
+                share = self._powers(head, first, rows, seen)
+                if variant.drops:
+                    self._draw_factors(head["first_index"].start.load(), first, seen)
+                if variant.back:
+                    self._gradients(head, first, rows, seen, share, done > 0)
+                else:
+                    self._weighted_values(head["result"].corner(first), rows, seen, share)
+            if variant.back:
+                self._copy(head["in_key"], self._key_sums, variant.depth, self._scale)
+                self._copy(head["in_value"], self._value_sums, variant.width)
 
-@helper
-def _transpose(panel: Matrix, source: Matrix, rows: int, columns: int, adds: bool) -> None:
-    """Each row of `source` goes to a lane. What the other lanes hold is never read back."""
-    target, lanes = panel[0], lanes_of(panel[0])
-    whole = columns - columns % lanes if source[2] == 1 else 0
-    for j in range(0, whole, lanes):
-        transpose_square(advance(target, j * lanes), lanes, advance(source[0], j), source[1], rows, adds)
-    for i in range(rows if whole < columns else 0):
-        for j in range(whole, columns):
-            term = source[0][i * source[1] + j * source[2]]
-            target[j * lanes + i] = target[j * lanes + i] + term if adds else term
+    def _prefetch(self, head: dict[str, Matrix], fetched: Variable) -> None:
+        """Some rows of the next head, which lie too far apart for the processor to foresee."""
+        (_, depth, width, *_, back), rows = self._variant, if_less(self._queries, self._keys, self._keys, self._queries)
+        columns = {"query": depth, "key": depth, "value": width, "result": depth if back else width}
+        columns |= {"in_key": depth, "in_value": width, "grad": width} if back else {}
+        with self._code.loop(fetched.get(), least(fetched.get() + self._pace, rows)) as row:
+            for name, length in columns.items():
+                start = head[name].at(row)
+                for j in range(0, min(length, 8 * self._lanes), self._lanes):
+                    (start + j).prefetch()
+        fetched.set(fetched.get() + self._pace)
 
+    def _copy(self, target: Matrix, source: Matrix, columns: int, factor: Value | None = None) -> None:
+        with self._code.loop(0, self._keys) as i, self._code.loop(0, i.like(columns), self._lanes) as j:
+            vector = source.at(i).load(j, self._lanes)
+            target.at(i).store(vector * factor if factor else vector, j)
 
-@helper
-def _softmax(panel: Array, keys: int, first_query: int) -> None:
-    """Keys after a lane's query are masked."""
-    lanes = lanes_of(panel)
-    for j in range(first_query + 1, keys):
-        store(panel, j * lanes, if_less(lane_numbers(panel), j - first_query, -inf, load(panel, j * lanes)))
-    peak, total = splat(panel, -inf), splat(panel, 0)
-    for j in range(keys):
-        score = load(panel, j * lanes)
-        peak = if_less(peak, score, score, peak)
-    peak = if_less(-inf, peak, peak, 0)
-    for first in range(0, keys, BLOCK):
-        block = splat(panel, 0)
-        for j in range(first, min(first + BLOCK, keys)):
-            power = exp_flushed(load(panel, j * lanes) - peak)
-            store(panel, j * lanes, power)
-            block = block + power
-        total = total + block
-    share = 1 / if_less(total, 1, 1, total)  # the peak alone gives one, unless all is masked
-    for j in range(keys):
-        store(panel, j * lanes, load(panel, j * lanes) * share)
+    def _vector(self, panel: Matrix, key: Value) -> Value:
+        return panel.at(key).load(0, self._lanes)
 
+    def _score(self, panel: Matrix, left: Matrix, right: Matrix, rows: Value, seen: Value) -> None:
+        """``panel = left @ right.T``. What the lanes beyond `rows` hold is never read back."""
+        columns = left.row_step
+        assert isinstance(columns, int)
+        with self._code.loop(0, rows.like(columns), self._lanes) as j:
+            turned = self._turned.corner(j)
+            for k, vector in enumerate(transposed_square(right.corner(0, j), rows)):
+                turned.at(k).store(vector)
+        self._multiply(panel, left, self._turned, (seen, columns, self._lanes))
 
-@helper
-def _softmax_backward(grads: Array, softmax: Array, keys: int) -> None:
-    lanes, mean = lanes_of(grads), splat(grads, 0)
-    for first in range(0, keys, BLOCK):
-        block = splat(grads, 0)
-        for j in range(first, min(first + BLOCK, keys)):
-            block = block + load(grads, j * lanes) * load(softmax, j * lanes)
-        mean = mean + block
-    for j in range(keys):
-        store(grads, j * lanes, (load(grads, j * lanes) - mean) * load(softmax, j * lanes))
+    def _add_bias(self, bias: Matrix, rows: Value, seen: Value) -> None:
+        assert isinstance(bias.column_step, Value)
+        code, whole = self._code, bias.column_step.binary("==", 1).select(seen & -self._lanes, 0)
+        with code.loop(0, whole, self._lanes) as j:
+            for k, vector in enumerate(transposed_square(bias.corner(0, j), rows)):
+                self._scores.at(j + k).store(self._vector(self._scores, j + k) + vector)
+        with code.loop(0, rows) as i, code.loop(whole, seen) as j:
+            self._scores.at(j, i).store(self._scores.at(j, i).load() + bias.at(i, j).load())
 
+    def _powers(self, head: dict[str, Matrix], first: Value, rows: Value, seen: Value) -> Value:
+        """Leaves the softmax's numerators in the scores' panel, and gives the reciprocal of their sum."""
+        code, scores, lanes, zero = self._code, self._scores, self._lanes, self._scale.like(0)
+        self._score(scores, self._own_keys, head["query"].corner(first), rows, seen)
+        if self._variant.biased:
+            self._add_bias(head["bias"].corner(first), rows, seen)
+        if self._variant.causal:
+            with code.loop(first + 1, seen) as j:
+                is_later = code.lane_numbers(lanes).astype(INT64) < (j - first).splat(lanes)
+                scores.at(j).store(is_later.select(-inf, self._vector(scores, j)))
+        peaks = [Variable(zero.like(-inf)) for _ in range(2)]  # each waits for its own last step only
+        with code.loop(0, seen, 2) as j:
+            for each, key in zip(peaks, (j, least(j + 1, seen - 1)), strict=True):
+                each.set(if_less(each.get(), score := self._vector(scores, key), score, each.get()))
+        peak = if_less(peaks[0].get(), peaks[1].get(), peaks[1].get(), peaks[0].get())
+        peak = if_less(-inf, peak, peak, 0)
 
-@helper
-def _draw_bits(bits: Array, lanes: int, first_index: int, keys: int, dropout: Array) -> None:
-    for j in range(len(bits) // lanes):
-        for i in range(lanes):
-            bits[j * lanes + i] = first_index + i * keys + j
-    scramble(bits, dropout[0], dropout[1])
+        def add_power(j: Value, total: Value) -> Value:
+            scores.at(j).store(power := exp_flushed(self._vector(scores, j) - peak, may_overflow=False))
+            return total + power
 
+        total = self._sum(seen, add_power)
+        return 1 / if_less(total, 1, 1, total)  # the peak alone gives one, unless all is masked
 
-@helper
-def _drop(panel: Array, bits: Array, threshold: Array, kept_scale: float) -> None:
-    for i in range(len(bits)):
-        panel[i] *= kept_scale if bits[i] >= threshold else 0.0
+    def _sum(self, seen: Value, add_term: Callable[[Value, Value], Value]) -> Value:
+        total = Variable(zero := self._scale.like(0))
+        with self._code.loop(0, seen, BLOCK) as start:
+            block = Variable(zero)
+            with self._code.loop(start, least(start + BLOCK, seen)) as j:
+                block.set(add_term(j, block.get()))
+            total.set(total.get() + block.get())
+        return total.get()
+
+    def _draw_factors(self, first_index: Value, first: Value, seen: Value) -> None:
+        lanes = self._lanes
+        seed, draw, threshold = (self._dropout.load(i).splat(lanes) for i in range(3))
+        queries = self._code.lane_numbers(lanes).astype(INT64) + first.splat(lanes)
+        starts = (queries * self._keys.splat(lanes)).astype(UINT64) + first_index.splat(lanes)
+        with self._code.loop(0, seen) as j:
+            bits = philox(starts + j.astype(UINT64).splat(lanes), seed, draw)
+            self._factors.at(j).store(if_less(bits, threshold, 0, self._kept_scale))
+
+    def _dropped(self, vector: Value, key: Value) -> Value:
+        return vector * self._vector(self._factors, key) if self._variant.drops else vector
+
+    def _weighted_values(self, result: Matrix, rows: Value, seen: Value, share: Value) -> None:
+        with self._code.loop(0, seen) as j:
+            self._scores.at(j).store(self._dropped(self._vector(self._scores, j) * share, j))
+        self._multiply(result, self._scores.transposed, self._own_values, (rows, seen, self._variant.width))
+
+    def _gradients(
+        self, head: dict[str, Matrix], first: Value, rows: Value, seen: Value, share: Value, adds: Value
+    ) -> None:
+        (_, depth, width, *_), scores, in_scores = self._variant, self._scores, self._in_scores
+        query, grad, in_query = (head[name].corner(first) for name in ("query", "grad", "result"))
+        self._score(in_scores, self._own_values, grad, rows, seen)
+
+        def terms(j: Value) -> tuple[Value, Value]:
+            return self._dropped(self._vector(in_scores, j), j), self._vector(scores, j) * share
+
+        mean = self._sum(seen, lambda j, total: total + Value.__mul__(*terms(j)))
+        with self._code.loop(0, seen) as j:
+            in_weight, weight = terms(j)
+            in_scores.at(j).store((in_weight - mean) * weight)
+            scores.at(j).store(self._dropped(weight, j))
+        self._multiply(self._value_sums, scores, grad, (seen, rows, width), adds)
+        self._multiply(self._key_sums, in_scores, query, (seen, rows, depth), adds)
+        self._multiply(in_query, in_scores.transposed, self._own_keys, (rows, seen, depth))

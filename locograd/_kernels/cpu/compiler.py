@@ -1,6 +1,5 @@
 """Compiles kernels with numba, through the package's kernel cache."""
 
-import inspect
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -80,12 +79,6 @@ def define(source: str, key: str = "", **names: Any) -> Kernel:
     namespace = {"__name__": __name__, "np": np, **names}
     exec(source.replace("def kernel(", f"def {name}("), namespace)
     return cast(Kernel, namespace[name])
-
-
-def wrap_closure(closure: Kernel, key: str) -> Kernel:
-    """A function for `jit` into which `closure` is inlined. `key` must identify it and what it closes over."""
-    parameters = ", ".join(inspect.signature(closure).parameters)
-    return define(f"def kernel({parameters}): body({parameters})", key, body=numba.njit(inline="always")(closure))
 
 
 def helper(function: Function) -> Function:

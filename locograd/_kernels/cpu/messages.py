@@ -4,19 +4,17 @@ Rows are added in the order of the edges. Those that the next edges will need ar
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from math import prod
 from typing import Any, Literal, NamedTuple
 
-import numba
 import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import FLOAT32, FLOAT64, INT64, DType
 from locograd._graph import Place
-from locograd._kernels.cpu.compiler import call, define, entry_point
+from locograd._kernels.cpu.native import TableKernel, native_table_kernel
 from locograd._kernels.cpu.simd.functions import call_by_name
-from locograd._kernels.cpu.simd.intrinsics import pointer, subroutine
 from locograd._kernels.cpu.simd.values import BYTE, VECTOR_BYTES, Pointer, Value, Variable, data_address, items_of
 from locograd._kernels.fusion.expressions import evaluate
 from locograd._ops.indexing.gather import ScatterAdd, Take, negative_zeros
@@ -79,21 +77,25 @@ def sum_messages(op: SumMessages, xp: Namespace, *inputs: Array) -> Array:
 def _by_row(xp: Namespace, targets: Array, rows: int) -> Array:
     """The edges in a stable order of their targets, in which the result is passed over once. No sum changes by it."""
     order, ends = xp.empty(targets.shape, INT64), xp.zeros((rows + 1,), INT64)
-    call(_counting_sort, order, ends, targets.astype(INT64, copy=False))
+    arrays = order, ends, np.ascontiguousarray(targets, INT64)
+    _counting_sort().call(len(targets), rows, id(arrays))
     return order[: ends[-1]]
 
 
-def _counting_sort(order: Array, ends: Array, targets: Array) -> None:
-    places, starts, rows = pointer(order), pointer(ends), len(ends) - 1
-    for row in targets:
-        if 0 <= row < rows:
-            starts[row + 1] += 1
-    for row in range(rows):
-        starts[row + 1] += starts[row]
-    for edge, row in enumerate(targets):
-        if 0 <= row < rows:
-            places[starts[row]] = edge
-            starts[row] += 1
+@cache
+def _counting_sort() -> TableKernel:
+    def emit(edges: Value, rows: Value, tuple_id: Value) -> None:
+        code = edges.code
+        order, ends, targets = (code.pointer(data_address(items_of(tuple_id).load(i)), INT64) for i in range(3))
+        with code.loop(0, edges) as edge, code.builder.if_then(_is_within(row := targets.load(edge), rows).llvm):
+            ends.store(ends.load(row + 1) + 1, row + 1)
+        with code.loop(0, rows) as row:
+            ends.store(ends.load(row) + ends.load(row + 1), row + 1)
+        with code.loop(0, edges) as edge, code.builder.if_then(_is_within(row := targets.load(edge), rows).llvm):
+            order.store(edge, place := ends.load(row))
+            ends.store(place + 1, row)
+
+    return native_table_kernel(emit, f"{__name__} sort")
 
 
 def _from_start(indices: Array, start: int) -> Array:
@@ -117,19 +119,17 @@ def _run(
             arrays += x, negative_zeros(xp, shape[1:], x.dtype)  # for an index outside the table
         numbers += len(x), *x.strides[:2]
         operands.append((x.dtype, lookup is not None or (shape[2] > 1 and x.strides[2] != 0)))
-    everything = (*arrays, *results)
-    _compile(_Loop(kind, message._replace(row=()), tuple(operands)))(np.array(numbers), id(everything))
+    table, everything = np.array(numbers), (*arrays, *results)
+    _compile(_Loop(kind, message._replace(row=()), tuple(operands))).call(0, table.ctypes.data, id(everything))
 
 
 @lru_cache(maxsize=256)
-def _compile(loop: _Loop) -> Callable[..., None]:
-    @subroutine
-    def edges(numbers: Pointer, tuple_id: Value) -> None:
-        _Writer(loop, numbers, items_of(tuple_id)).write()
+def _compile(loop: _Loop) -> TableKernel:
+    def emit(_: Value, table: Value, tuple_id: Value) -> None:
+        _Writer(loop, table.code.pointer(table, INT64), items_of(tuple_id)).write()
 
-    key = f"{loop} {[FUNCTIONS[op.function].expression for op, _ in loop.message.formula]}"
-    kernel = define("def kernel(numbers, arrays): edges(numbers, arrays)", key, edges=edges)
-    return entry_point(kernel, [numba.int64[::1], numba.int64], contracts=False)
+    expressions = [FUNCTIONS[op.function].expression for op, _ in loop.message.formula]
+    return native_table_kernel(emit, f"{__name__} {loop} {expressions}")
 
 
 def _is_within(index: Value, length: Value) -> Value:

@@ -1,6 +1,6 @@
 """Runs a recurrent layer's whole time loop in one call, with its weight packed once instead of at each step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from operator import add
@@ -10,16 +10,15 @@ import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
-from locograd._base.dtypes import DType
+from locograd._base.dtypes import INT64, DType
 from locograd._kernels.cpu.arrays import aligned_empty, in_whole_vectors, padded_length, scratch
-from locograd._kernels.cpu.compiler import Kernel, call, helper, wrap_closure
-from locograd._kernels.cpu.gemm.small import WIDTHS, matrix_at, multiply_and_prefetch, transpose_square
+from locograd._kernels.cpu.gemm.small import WIDEST, Matrix, least, multiply, transposed_square
+from locograd._kernels.cpu.native import TableKernel, native_table_kernel
 from locograd._kernels.cpu.simd import functions
-from locograd._kernels.cpu.simd.intrinsics import Matrix, advance, intrinsic, lanes_of, load, pointer, store
-from locograd._kernels.cpu.simd.values import Pointer, Value
+from locograd._kernels.cpu.simd.values import Operand, Pointer, Value, Variable, data_address, items_of
 from locograd._ops.linalg.matrices import is_finite
 from locograd._ops.nn.recurrent import Recur, RecurBack
-from locograd._ops.nn.rnn_cells import CELLS, Values
+from locograd._ops.nn.rnn_cells import CELLS, Cell, Values
 
 _CROWDED_BYTES = 1024
 
@@ -34,7 +33,7 @@ def recur(op: Recur, xp: Namespace, gates: Array, first: Array, weight: Array, b
     if not op.keeps_gates:
         hidden = np.broadcast_to(_empty_rows(xp, (batch, count), gates.dtype), gates.shape)
     matrix = _pad_weight(xp, weight)
-    call(_loops(op.cell)[0], states, hidden, gates, matrix, bias, _empty_panels(xp, matrix.T))
+    _run(op.cell, False, matrix, _empty_panels(xp, matrix.T), gates, states, hidden, np.broadcast_to(bias, gates.shape))
     return _unpad(result, width)
 
 
@@ -45,7 +44,7 @@ def recur_back(
     grad, gates, recurrent, states = (_pad(xp, array, width) for array in given)
     result = _empty_rows(xp, (*states.shape[:2], CELLS[op.cell].gate_gradients * matrix.shape[1]), grad.dtype)
     carried = scratch(xp, (1, *states.shape[1:]), grad.dtype)
-    call(_loops(op.cell)[1], result, grad, gates, recurrent, states, matrix, _empty_panels(xp, matrix), carried)
+    _run(op.cell, True, matrix, _empty_panels(xp, matrix), gates, recurrent, states, grad, result, carried)
     # A weight that is not finite shows here, and then the kernel's products may have lost a gradient's zeros.
     if not is_finite(xp, carried) and not is_finite(xp, weight):
         return op.forward(xp, *given, weight)
@@ -62,7 +61,7 @@ def _empty_rows(xp: Namespace, shape: Shape, dtype: DType) -> Array:
 
 def _empty_panels(xp: Namespace, matrix: Array) -> Array:
     """Room for its columns in contiguous panels, each as wide as a block of the product."""
-    columns = WIDTHS[0] * padded_length(1, matrix.dtype)
+    columns = WIDEST * padded_length(1, matrix.dtype)
     return aligned_empty(xp, (-(-matrix.shape[1] // columns), len(matrix), columns), matrix.dtype)
 
 
@@ -84,11 +83,28 @@ def _unpad(array: Array, width: int) -> Array:
     return array.reshape(*rows, features // wide, wide)[..., :width].reshape(*rows, features // wide * width)
 
 
+def _run(cell: str, back: bool, weight: Array, panels: Array, *sequences: Array) -> None:
+    """Each of the `sequences` is [time, batch, features], and the first has a row for each step."""
+    arrays = (weight[None], *sequences)
+    steps = [step // array.itemsize for array in arrays for step in array.strides[:2]]
+    everything = (np.array([*sequences[0].shape[:2], *steps]), panels, *arrays)
+    _compile(cell, back, weight.shape[1], weight.dtype).call(0, 0, id(everything))
+
+
+@cache
+def _compile(cell: str, back: bool, width: int, dtype: DType) -> TableKernel:
+    def emit(_: Value, __: Value, tuple_id: Value) -> None:
+        writer = _Writer(CELLS[cell], width, dtype, items_of(tuple_id))
+        writer.backwards() if back else writer.forwards()
+
+    return native_table_kernel(emit, f"{__name__} {cell} {back} {width} {dtype}")
+
+
 class _Gates(NamedTuple):
     """One vector of each of a row's gates, or of its states. They lie `width` apart."""
 
     start: Pointer
-    width: Value
+    width: int
 
     def load(self, count: int) -> Values:
         return tuple(self.start.load(self.width * k, self.start.lanes) for k in range(count))
@@ -98,80 +114,91 @@ class _Gates(NamedTuple):
             self.start.store(vector, self.width * k)
 
 
-@contextmanager
-def _each_vector(batch: Value, width: Value, matrices: Sequence[Matrix]) -> Iterator[list[_Gates]]:
-    with batch.code.loop(0, batch) as row, batch.code.loop(0, width, matrices[0][0].lanes) as column:
-        yield [_Gates(start + (row * row_step + column), width) for start, row_step, _ in matrices]
+class _Writer:
+    """Emits a kernel, given the arrays that `_run` lists. The cell's own formulas emit their vector code."""
 
+    def __init__(self, cell: Cell, width: int, dtype: DType, ids: Pointer) -> None:
+        self._cell, self._width, self._dtype, self._ids, self._code = cell, width, dtype, ids, ids.code
+        self._numbers, self._panels = self._array(0, INT64), self._array(1, dtype)
+        self._steps, self._batch = self._numbers.load(0), self._numbers.load(1)
+        self._lanes = self._panels.lanes
+        self._wide = WIDEST * self._lanes
 
-@cache
-def _loops(name: str) -> tuple[Kernel, Kernel]:
-    """The forward and backward kernels of a cell. Its own formulas emit their vector code, given `functions`."""
-    gate_count, state_count, gradient_count, step, back = CELLS[name]
+    def _array(self, position: int, dtype: DType) -> Pointer:
+        return self._code.pointer(data_address(self._ids.load(position)), dtype)
 
-    @intrinsic()
-    def apply_step(batch: Value, width: Value, matrices: Sequence[Matrix]) -> None:
-        with _each_vector(batch, width, matrices) as (after, before, given, hidden, bias):
-            r = tuple(map(add, hidden.load(gate_count), bias.load(gate_count)))
-            hidden.store(r)
-            after.store(step(functions, given.load(gate_count), r, before.load(state_count)))
+    def _sequences(self, count: int) -> list[Callable[[Operand], Matrix]]:
+        """The weight and the sequences, each as a function of the time."""
 
-    @intrinsic()
-    def apply_back(batch: Value, width: Value, matrices: Sequence[Matrix]) -> None:
-        with _each_vector(batch, width, matrices) as (out, carried, own, before, given, hidden):
-            g = tuple(map(add, carried.load(state_count), own.load(state_count)))
-            x, r, s = given.load(gate_count), hidden.load(gate_count), before.load(state_count)
-            in_gates, in_states = back(functions, x, r, s, g)
-            out.store(in_gates)
-            carried.store(in_states)
+        def sequence(i: int) -> Callable[[Operand], Matrix]:
+            start, step, row = self._array(2 + i, self._dtype), *(self._numbers.load(2 * i + k) for k in (2, 3))
+            return lambda t: Matrix(start + step * t, row)
 
-    def forwards(states: Array, hidden: Array, gates: Array, weight: Array, bias: Array, panels: Array) -> None:
-        batch, (count, width) = gates.shape[1], weight.shape
-        _pack(panels, weight, True)
-        for t in range(len(gates)):
-            before, after, made = matrix_at(states, t), matrix_at(states, t + 1), matrix_at(hidden, t)
-            _multiply_packed(made, before, panels, batch, count, False, t)
-            apply_step(batch, width, (after, before, matrix_at(gates, t), made, (pointer(bias), 0, 1)))
+        return [sequence(i) for i in range(count)]
 
-    def backwards(
-        result: Array,
-        grad: Array,
-        gates: Array,
-        recurrent: Array,
-        states: Array,
-        weight: Array,
-        panels: Array,
-        buffer: Array,
-    ) -> None:
-        batch, width, carried = gates.shape[1], weight.shape[1], matrix_at(buffer, 0)
-        _pack(panels, weight, False)
-        for t in range(len(gates) - 1, -1, -1):
-            out, own, before = matrix_at(result, t), matrix_at(grad, t + 1), matrix_at(states, t)
-            apply_back(batch, width, (out, carried, own, before, matrix_at(gates, t), matrix_at(recurrent, t)))
-            in_hidden = advance(out[0], (gradient_count - gate_count) * width), out[1], 1
-            _multiply_packed(carried, in_hidden, panels, batch, width, True, t)
+    def forwards(self) -> None:
+        (gate_count, state_count, _, step, _), width = self._cell, self._width
+        weight, gates, states, hidden, bias = self._sequences(5)
+        with self._each_panel_vector(width, gate_count * width, self._lanes) as (place, k, j):
+            for i, vector in enumerate(transposed_square(weight(0).corner(j, k))):
+                place.store(vector, i * self._wide)
+        with self._code.loop(0, self._steps) as t:
+            self._multiply(hidden(t), states(t), width, gate_count * width, t, adds=False)
+            with self._each_vector(states(t + 1), states(t), gates(t), hidden(t), bias(0)) as parts:
+                after, before, given, made, offsets = parts
+                made.store(r := tuple(map(add, made.load(gate_count), offsets.load(gate_count))))
+                after.store(step(functions, given.load(gate_count), r, before.load(state_count)))
 
-    return wrap_closure(forwards, f"{name} forwards"), wrap_closure(backwards, f"{name} backwards")
+    def backwards(self) -> None:
+        (gate_count, state_count, gradient_count, _, back), width = self._cell, self._width
+        weight, gates, hidden, states, grad, result, carried = self._sequences(7)
+        with self._each_panel_vector(gate_count * width, width, 1) as (place, k, j):
+            place.store(weight(0).at(k, j).load(0, self._lanes))
+        with self._code.loop(0, self._steps) as done:
+            t = self._steps - 1 - done
+            with self._each_vector(result(t), carried(0), grad(t + 1), states(t), gates(t), hidden(t)) as parts:
+                out, so_far, own, before, given, made = parts
+                g = tuple(map(add, so_far.load(state_count), own.load(state_count)))
+                x, r, s = given.load(gate_count), made.load(gate_count), before.load(state_count)
+                in_gates, in_states = back(functions, x, r, s, g)
+                out.store(in_gates)
+                so_far.store(in_states)
+            in_hidden = result(t).corner(0, (gradient_count - gate_count) * width)
+            self._multiply(carried(0), in_hidden, gate_count * width, width, t, adds=True)
 
+    @contextmanager
+    def _each_vector(self, *matrices: Matrix) -> Iterator[list[_Gates]]:
+        code = self._code
+        with code.loop(0, self._batch) as row, code.loop(0, row.like(self._width), self._lanes) as column:
+            yield [_Gates(matrix.at(row, column), self._width) for matrix in matrices]
 
-@helper
-def _pack(panels: Array, weight: Array, transposes: bool) -> None:
-    source, step, (_, inner, wide) = pointer(weight), weight.strides[0] // weight.itemsize, panels.shape
-    lanes = lanes_of(source)
-    for j in range(0, len(weight) if transposes else weight.shape[1], lanes):
-        target = advance(matrix_at(panels, j // wide)[0], j % wide)
-        for k in range(0, inner, lanes if transposes else 1):
-            if transposes:
-                transpose_square(advance(target, k * wide), wide, advance(source, j * step + k), step, lanes, False)
-            else:
-                store(target, k * wide, load(source, k * step + j))
+    @contextmanager
+    def _each_panel_vector(self, inner: int, columns: int, step: int) -> Iterator[tuple[Pointer, Value, Value]]:
+        """Where each vector of every `step`th row of the packed matrix lies, with its row and column."""
+        code, like, wide = self._code, self._batch.like, self._wide
+        with (
+            code.loop(0, like(inner), self._lanes) as band,
+            code.loop(0, like(columns), self._lanes) as j,
+            code.loop(band, band + self._lanes, step) as k,
+        ):
+            yield self._panels + (j / wide * inner + k) * wide + (j & wide - 1), k, j
 
+    def _multiply(self, result: Matrix, rows: Matrix, inner: int, columns: int, t: Value, adds: bool) -> None:
+        """Every other step goes backwards through the panels, and so begins with those that are still in cache."""
+        wide, is_odd = self._wide, (t & 1) > 0
+        count, rest = divmod(columns, wide)
+        panels = Matrix(self._panels, inner * wide)
+        with self._code.loop(0, t.like(count)) as i:
+            p, fetched = is_odd.select(count - 1 - i, i), Variable(t.like(0))
+            following = panels.at(is_odd.select(p - 1, p + 1))
 
-@helper
-def _multiply_packed(result: Matrix, rows: Matrix, panels: Array, batch: int, columns: int, adds: bool, t: int) -> None:
-    """Every other step goes backwards through the panels, and so begins with those that are still in cache."""
-    count, inner, wide = panels.shape
-    for i in range(count):
-        p, direction = (count - 1 - i, -1) if t % 2 else (i, 1)
-        own, ahead = (advance(result[0], p * wide), result[1], 1), matrix_at(panels, p + direction)[0]
-        multiply_and_prefetch(own, rows, matrix_at(panels, p), batch, inner, min(wide, columns - p * wide), adds, ahead)
+            def prefetch() -> None:
+                (following + least(fetched.get(), inner * wide)).prefetch()
+                fetched.set(fetched.get() + self._lanes)
+
+            sides = self._batch, inner, wide
+            multiply(result.corner(0, p * wide), rows, Matrix(panels.at(p), wide), sides, adds, each_term=prefetch)
+        if rest:
+            multiply(
+                result.corner(0, count * wide), rows, Matrix(panels.at(count), wide), (self._batch, inner, rest), adds
+            )

@@ -1,82 +1,113 @@
-"""Products of small matrices inside a kernel, where BLAS would spend its time on calls and on packing."""
+"""Emits products of small matrices inside a kernel, where BLAS would spend its time on calls and on packing."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from locograd._backends.namespace import Array
-from locograd._kernels.cpu.compiler import FEATURES, helper
+from locograd._kernels.cpu.compiler import FEATURES
 from locograd._kernels.cpu.simd.functions import multiply_add
-from locograd._kernels.cpu.simd.intrinsics import Matrix, advance, intrinsic, pointer, subroutine
-from locograd._kernels.cpu.simd.values import Pointer, Value, Variable
+from locograd._kernels.cpu.simd.values import Operand, Pointer, Value, Variable
 
 BLOCK = 256  # terms that are summed by themselves, so that the error of a long sum stays small
-# The rows and vectors of the result that are summed in registers together. Smaller blocks take what is left.
-HEIGHTS, WIDTHS = ((8, 4, 1), (2, 1)) if "+avx512f" in FEATURES else ((6, 4, 1), (1,))
+# For each number of vectors, the rows of the result that are summed in registers together. Smaller blocks follow.
+_HEIGHTS = {2: (8, 4, 1), 1: (16, 4, 1)} if "+avx512f" in FEATURES else {1: (6, 4, 1)}
+WIDEST = max(_HEIGHTS)
 
 
-@subroutine
-def multiply(c: Any, a: Any, b: Any, rows: Any, inner: Any, columns: Any, adds: Any) -> None:
-    """``c = a @ b``, or ``c += a @ b``. The rows of `b` and `c` are contiguous, and whole vectors."""
-    _multiply(c, a, b, rows, inner, columns, adds, None)
+class Matrix(NamedTuple):
+    """Its steps count elements. Those that are Python numbers become constants in the code."""
+
+    start: Pointer
+    row_step: Operand
+    column_step: Operand = 1
+
+    def at(self, row: Operand, column: Operand = 0) -> Pointer:
+        return self.start + row * self.row_step + column * self.column_step
+
+    def corner(self, row: Operand, column: Operand = 0) -> "Matrix":
+        return self._replace(start=self.at(row, column))
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.start, self.column_step, self.row_step)
 
 
-@subroutine
-def multiply_and_prefetch(c: Any, a: Any, b: Any, rows: Any, inner: Any, columns: Any, adds: Any, ahead: Any) -> None:
-    """Meanwhile it asks for the next vector from `ahead` on, for each term of each block, since a burst would stall."""
-    _multiply(c, a, b, rows, inner, columns, adds, Variable(rows.like(0)), ahead)
+def least(x: Value, y: Operand) -> Value:
+    return (x < y).select(x, y)
 
 
-def _multiply(
+def multiply(
     c: Matrix,
     a: Matrix,
     b: Matrix,
-    rows: Value,
-    inner: Value,
-    columns: Value,
-    adds: Value,
-    fetched: Variable | None,
-    ahead: Any = None,
+    sides: tuple[Value, Value | int, int],
+    adds: Value | bool = False,
+    *,
+    each_block: Callable[[], None] = lambda: None,
+    each_term: Callable[[], None] = lambda: None,
 ) -> None:
-    code, dtype, lanes = rows.code, c[0].dtype, c[0].lanes
+    """``c = a @ b``, or ``c += a @ b``, given the rows, terms and columns. The rows of `b` and `c` are whole vectors.
 
-    def block(i: Value, j: Value, height: int, width: int) -> None:
-        sums = [[Variable(code.constant(0, dtype, lanes)) for _ in range(width)] for _ in range(height)]
-        starts, right = [a[0] + (i + r) * a[1] for r in range(height)], b[0] + j
-        with code.loop(first, (first + BLOCK < inner).select(first + BLOCK, inner)) as k:
-            factors = [right.load(k * b[1] + v * lanes, lanes) for v in range(width)]
-            if fetched:
-                (ahead + fetched.get()).prefetch()
-                fetched.set(fetched.get() + lanes)
-            for start, row in zip(starts, sums, strict=True):
-                element = start.load(k * a[2]).splat(lanes)
-                for factor, total in zip(factors, row, strict=True):
-                    total.set(multiply_add(element, factor, total.get()))
-        with code.builder.if_else((adds | (first > 0)).llvm) as branches:
-            for branch, adding in zip(branches, (True, False), strict=True):
-                with branch:
-                    for r, row in enumerate(sums):
-                        for v, total in enumerate(row):
-                            place = c[0] + ((i + r) * c[1] + j + v * lanes)
-                            place.store(total.get() + place.load(0, lanes) if adding else total.get())
+    `each_block` and `each_term` emit what is to be spread over the work, such as prefetches, of which a burst stalls.
+    """
+    (rows, inner, columns), lanes = sides, c.start.lanes
+    code, zero = rows.code, rows.code.constant(0, c.start.dtype, lanes)
 
-    with code.loop(0, (inner > 0).select(inner, 1), BLOCK) as first:
-        left = columns.like(0)
-        for width in WIDTHS:
-            right = left + (columns - left) / (width * lanes) * (width * lanes)
-            with code.loop(left, right, width * lanes) as j:
-                top = rows.like(0)
-                for height in HEIGHTS:
-                    bottom = top + (rows - top) / height * height
-                    with code.loop(top, bottom, height) as i:
-                        block(i, j, height, width)
-                    top = bottom
-            left = right
+    def block(c: Matrix, a: Matrix, b: Matrix, height: int, width: int) -> None:
+        each_block()
+        sums = {(r, v): Variable(zero) for r in range(height) for v in range(0, width * lanes, lanes)}
+        with code.loop(first, last) as k:
+            each_term()
+            left, right = a.corner(0, k), b.at(k)
+            factors = {v: right.load(v, lanes) for v in range(0, width * lanes, lanes)}
+            for r in range(height):
+                element = (left.start + r * a.row_step).load().splat(lanes)
+                for v, factor in factors.items():
+                    sums[r, v].set(multiply_add(element, factor, sums[r, v].get()))
+        for adding in _branches(grows):
+            for (r, v), total in sums.items():
+                place = c.start + (r * c.row_step + v)
+                place.store(total.get() + place.load(0, lanes) if adding else total.get())
+
+    with _in_blocks(rows, inner, adds) as (first, last, grows):
+        done = 0
+        for width, heights in _HEIGHTS.items():
+            if (stop := columns - (columns - done) % (width * lanes)) > done:
+                with code.loop(done, rows.like(stop), width * lanes) as j:
+                    top = rows.like(0)
+                    for height in heights:
+                        with code.loop(top, bottom := top + (rows - top) / height * height, height) as i:
+                            block(c.corner(i, j), a.corner(i), b.corner(0, j), height, width)
+                        top = bottom
+            done = stop
 
 
-@intrinsic()
-def transpose_square(target: Pointer, pitch: Value, source: Pointer, row_step: Value, rows: Value, adds: Value) -> None:
-    """One vector of each of `rows` rows goes to a lane of vectors `pitch` apart. The last fills the other lanes."""
-    lanes = target.lanes
-    vectors = [source.load((rows > r).select(r, rows - 1) * row_step, lanes) for r in range(lanes)]
+@contextmanager
+def _in_blocks(like: Value, inner: Value | int, adds: Value | bool) -> Iterator[tuple[Value, Value, Value | bool]]:
+    """The first term of a block and its end, and whether it is added to the result."""
+    if isinstance(inner, int) and inner <= BLOCK:
+        yield like.like(0), like.like(inner), adds
+        return
+    terms = like.like(inner)
+    with like.code.loop(0, (terms > 0).select(terms, 1), BLOCK) as first:
+        yield first, least(first + BLOCK, terms), adds is True or (first > 0) | adds
+
+
+def _branches(condition: Value | bool) -> Iterator[bool]:
+    """What is emitted for each item runs if the condition has that value."""
+    if isinstance(condition, bool):
+        yield condition
+        return
+    with condition.code.builder.if_else(condition.llvm) as branches:
+        for branch, value in zip(branches, (True, False), strict=True):
+            with branch:
+                yield value
+
+
+def transposed_square(source: Matrix, rows: Value | None = None) -> list[Value]:
+    """A vector for each of the first columns, with a lane for each row. The last of `rows` fills the other lanes."""
+    lanes = source.start.lanes
+    vectors = [source.at(r if rows is None else least(rows - 1, r)).load(0, lanes) for r in range(lanes)]
     for span in (1 << power for power in range(lanes.bit_length() - 1)):  # swap ever larger off-diagonal squares
         low = [lanes + i - span if i & span else i for i in range(lanes)]
         high = [lanes + i if i & span else i + span for i in range(lanes)]
@@ -84,10 +115,4 @@ def transpose_square(target: Pointer, pitch: Value, source: Pointer, row_step: V
             vectors[r - span].shuffle(vectors[r], high) if r & span else vectors[r].shuffle(vectors[r + span], low)
             for r in range(lanes)
         ]
-    for r, vector in enumerate(vectors):
-        target.store(adds.select(vector + target.load(r * pitch, lanes), vector), r * pitch)
-
-
-@helper
-def matrix_at(array: Array, t: int) -> Matrix:
-    return advance(pointer(array), t * array.strides[0] // array.itemsize), array.strides[1] // array.itemsize, 1
+    return vectors

@@ -77,14 +77,15 @@ def exp(x: Value) -> Value:
     return vanishes.select(0, (q + 1) * _power_of_two(half, x) * _power_of_two(n - half, x))
 
 
-def exp_flushed(x: Value) -> Value:
+def exp_flushed(x: Value, *, may_overflow: bool = True) -> Value:
     """A cheaper `exp`: zero where the result would be subnormal, and infinite where its reciprocal would.
 
     Subnormal weights would slow down the products that follow a softmax or a gate.
     """
     n, q = _reduce_range(x)
     power, limit = _power_of_two(n, x), -log(np.finfo(x.dtype).smallest_normal)
-    return (x > limit).select(inf, (x < -limit).select(0, multiply_add(power, q, power)))
+    result = (x < -limit).select(0, multiply_add(power, q, power))
+    return (x > limit).select(inf, result) if may_overflow else result
 
 
 def sigmoid(x: Value) -> Value:

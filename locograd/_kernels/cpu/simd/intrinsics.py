@@ -26,7 +26,6 @@ from locograd._kernels.cpu.simd.values import (
     llvm_type,
 )
 
-Matrix: TypeAlias = tuple[Any, int, int]  # a pointer, and the steps to the next row and column, in elements
 Intrinsic: TypeAlias = Callable[..., Any]
 
 
@@ -106,7 +105,7 @@ def _lanewise(function: Intrinsic, *overloads: Sequence[Any]) -> None:
 
 for _operator in (operator.add, operator.sub, operator.mul, operator.truediv):
     _lanewise(_operator, (Vector, Vector), (Vector, types.Number), (types.Number, Vector))
-for _function in (functions.multiply_add, functions.if_less, functions.exp_flushed):
+for _function in (functions.multiply_add, functions.exp_flushed):
     _lanewise(_function)
 intrinsic(lambda array_id: types.int64)(data_address)
 intrinsic(lambda tuple_id: types.CPointer(types.int64))(items_of)
@@ -162,10 +161,3 @@ def prefetch(start: Pointer, offset: Value) -> None:
 def splat(like: Pointer, scalar: Value) -> Value:
     """`scalar` in every lane of a vector of the dtype that `like` points to."""
     return scalar.astype(like.dtype).splat(like.lanes)
-
-
-@intrinsic(lambda like: Vector(like.dtype))
-def lane_numbers(like: Pointer) -> Value:
-    """0, 1, 2 and so on, in a vector of the dtype that `like` points to."""
-    numbers = llvm_type(like.dtype, like.lanes)([float(lane) for lane in range(like.lanes)])
-    return Value(like.code, numbers, like.dtype, like.lanes)
