@@ -1,7 +1,7 @@
 """Keeps track of parameters and buffers, and computes their in-place changes before too many ops pile up."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable
 from typing import Any, TypeAlias
 
 from locograd._autodiff.jitted import jit_trace
@@ -32,12 +32,13 @@ def limit_depth(node: Node, beyond: int = 0) -> Node:
     return as_state(evaluate((), [node])[1][0])
 
 
-def pending_with(nodes: Sequence[Node]) -> list[_Tensor]:
+def pending_with(nodes: Iterable[Node], besides: Collection[_Tensor] = ()) -> list[_Tensor]:
     """The waiting buffers and frozen parameters that are best computed with `nodes`, whose work they share."""
     for key, tensor in list(PENDING.items()):
         if tensor._node.payload is not None or tensor.requires_grad:
             del PENDING[key]
-    if not (waiting := list(PENDING.values())):
+    known = set(map(id, besides))
+    if not (waiting := [tensor for key, tensor in PENDING.items() if key not in known]):
         return []
     sharing = set(topological(nodes))
     trained = {node for node in sharing if node.owner}

@@ -189,11 +189,11 @@ class Optimizer:
         """For loading. An optimizer whose state is not all laid out like the parameter gives its rule's specs."""
         return {}
 
-    def _pending_buffers(self) -> list[Tensor]:
+    def _pending_buffers(self, besides: Sequence[Tensor] = ()) -> list[Tensor]:
         """Buffers that share work with this step. Computed with it, they pin no old values and need no second pass."""
         if not PENDING:
             return []
-        return pending_with([t._node for p in self._parameters() for t in (p, p.grad) if t is not None])
+        return pending_with((t._node for p in self._parameters() for t in (p, p.grad) if t is not None), besides)
 
     def _start(
         self,
@@ -207,9 +207,9 @@ class Optimizer:
         If `only_if` turns out false, the parameters and their state tensors keep their values. `derive` gives more
         tensors' new values from the step's, such as averages of the weights.
         """
-        kept = {item: detach(item._node) for item in (*keep, *self._pending_buffers())}
+        kept = {item: detach(item._node) for item in (*keep, *self._pending_buffers(keep))}
         values, apply, undo, calls = self._propose(only_if)
-        update = Update(kept | values | derive(values), fetch, apply, undo)
+        update = Update(kept | values | derive(values), fetch, apply, undo, buffers=kept)
         update.calls = calls
         return update
 

@@ -1,7 +1,7 @@
 """Computes new values for a set of tensors, and commits them atomically."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,9 +33,9 @@ class RuleCall(NamedTuple):
 class Update:
     """A transaction that gives tensors new values. Making one starts to compute them, with `fetch` and the losses.
 
-    The losses are those whose gradients the values use. It may be committed while still running, so that the next step
-    can be recorded, and then rolled back. `also` and `undo` change and restore whatever else goes with the tensors;
-    they may be called twice.
+    The losses are those whose gradients the values use, except those of `buffers`, which have the whole forward pass
+    behind them. It may be committed while still running, so that the next step can be recorded, and then rolled back.
+    `also` and `undo` change and restore whatever else goes with the tensors; they may be called twice.
     """
 
     calls: Sequence[RuleCall] = ()  # if it is an optimizer's step
@@ -46,9 +46,11 @@ class Update:
         fetch: Sequence[Node],
         also: Action = lambda: None,
         undo: Action = lambda: None,
+        buffers: Container[Tensor] = (),
     ) -> None:
         refuse_in_jit("take an optimizer's step; call step() after it, or use Trainer(jit=True)")
-        self._losses = [loss for item in passes_behind(values.values()) for loss in item.losses()]
+        trained = (node for tensor, node in values.items() if tensor not in buffers)
+        self._losses = [loss for item in passes_behind(trained) for loss in item.losses()]
         self._fetched = list(dict.fromkeys([*fetch, *self._losses]))
         started = time.perf_counter()
         self.execution = start(self._fetched, list(values.values()), repeated=True)

@@ -108,3 +108,22 @@ def test_casts_between_all_dtypes_are_numpys():
     kernel = FusedKernel(tuple(FusedOp("cast", dtype, (i,)) for i, dtype in pairs), tuple(range(9, 9 + len(pairs))))
     for (i, dtype), result in zip(pairs, kernel(HOST, *inputs), strict=True):
         np.testing.assert_array_equal(result, inputs[i].astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("float32", 16), ("float32", 43), ("float64", 3), ("complex64", 24)])
+def test_short_rows_go_by_columns_whatever_their_number_and_strides(dtype, channels):
+    dtype, random = np.dtype(dtype), np.random.default_rng(0)
+    peak = "add" if dtype.kind == "c" else "maximum"
+    ops = [FusedOp("multiply", dtype, (0, 1)), FusedOp("subtract", dtype, (3, 2))]
+    ops += [FusedOp("add", dtype, (4,), (0, 1)), FusedOp(peak, dtype, (3,), (1,))]
+    kernel = FusedKernel(tuple(ops), (4, 5, 6))
+    for rows in (2, 16, 37):
+        shapes = (3, 2 * rows, channels + 1), (channels,), (3, rows, 1)
+        x, scale, shift = (
+            (random.normal(size=shape) * (1 + 2j if dtype.kind == "c" else 1)).astype(dtype) for shape in shapes
+        )
+        x = x[:, ::2, 1:]
+        wide = x.astype(np.result_type(dtype, float)) * scale
+        expected = wide - shift, (wide - shift).sum((0, 1), keepdims=True), getattr(np, peak).reduce(wide, 1)[:, None]
+        for result, wanted in zip(kernel(HOST, x, scale, shift), expected, strict=True):
+            assert_same(result, wanted.astype(dtype), 1e-11 if dtype == "f8" else 1e-5)

@@ -6,6 +6,7 @@ import pytest
 import locograd as lg
 from locograd import nn, optim
 from locograd._graph import topological
+from locograd._runtime import dispatch
 from locograd._tensor import evaluation
 from locograd.nn import functional
 from tests.support import assert_same, plain_step, values_of
@@ -37,6 +38,59 @@ def test_statistics_are_those_of_all_chunks(anywhere):
     assert state["running_var"].item() == pytest.approx(0.9 + 0.1 * 56 / 3) == pytest.approx(2.7667, abs=1e-4)
     assert_same(layer.eval()(x), (values - 0.4) / np.sqrt(0.9 + 0.1 * 56 / 3))
     assert layer.num_batches_tracked.item() == 1
+
+
+@pytest.mark.parametrize(("dtype", "each"), [("float32", 2), ("float64", 3)])
+def test_a_layer_costs_one_exchange_each_way_and_in_float64_one_more(pretend, dtype, each):
+    def exchanges(blocks):
+        model, x = deep(blocks).astype(dtype), lg.tensor(X, dtype, chunks={0: 12}, requires_grad=True)
+        lg.square(model(x)).sum().backward()
+        results = [x.grad, *model.buffers()]
+        return len(dispatch.prepare([], [each._node for each in results], repeated=True)[0].plan.collectives)
+
+    pretend(2)
+    assert exchanges(5) - exchanges(2) == 3 * each
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("offset", "tolerance"), [(0, 2e-6), (1e4, 2e-6), (1e6, 2e-3)])
+def test_a_large_offset_costs_float32_no_accuracy_that_its_numbers_have(tune, compiled, offset, tolerance):
+    random = np.random.default_rng(1)
+    values = (offset + random.normal(size=(4001, 16))).astype("float32")
+    values[:, 0] = offset
+    seed, exact = random.normal(size=values.shape).astype("float32"), values.astype(float)
+    spread = np.sqrt(exact.var(0) + 1e-5)
+    expected = (exact - exact.mean(0)) / spread
+    slope = (seed - seed.mean(0, float) - expected * (seed * expected).mean(0)) / spread
+    tune(compiled=compiled)
+    layer, x = nn.BatchNorm1d(16, momentum=1.0), lg.tensor(values, chunks={0: 1500}, requires_grad=True)
+    (result := layer(x)).backward(seed)
+    found = lg.compute(result, x.grad, layer.running_var)
+    for ours, wanted in zip(found, (expected, slope, exact.var(0, ddof=1)), strict=True):
+        assert_same(ours, wanted.astype("float32"), tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_second_derivatives_are_those_of_the_plain_formula(dtype):
+    def plain(x):
+        return (x - x.mean(0)) / lg.sqrt(x.var(0) + 1e-5)
+
+    def curvature(normalise, dtype):
+        slope = lg.grad(lambda x: (lg.sin(normalise(x)) * LABELS[:, None].astype(dtype)).sum())
+        return lg.grad(lambda x: lg.square(slope(x) + x).sum())(lg.tensor(X, dtype, chunks={0: 9})).compute()
+
+    found = curvature(lambda x: functional.batch_norm(x, None, None, training=True), dtype)
+    assert_same(found, curvature(plain, "float64").astype(dtype), 1e-5 if dtype == "float32" else 1e-11)
+
+
+def test_a_changing_momentum_needs_no_new_plan():
+    layer, plans = nn.BatchNorm1d(3).double(), set()
+    for layer.momentum in (0.1, 0.2, 0.7):
+        layer.reset_running_stats()
+        layer(X)
+        plans.add(id(dispatch.prepare([layer.running_mean._node])[0].plan))
+        assert_same(layer.running_mean, layer.momentum * X.mean(0))
+    assert len(plans) == 1
 
 
 @pytest.mark.parametrize("frozen", [False, True])

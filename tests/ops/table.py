@@ -308,6 +308,12 @@ SHAPES = [
 NETWORKS = [
     recurrent("GRU", 3, gru_step),
     recurrent("LSTM", 4, lstm_step),
+    Row(
+        "layer norm",
+        lambda m, x, w: functional.layer_norm(x, 5, w),
+        (real(3, 5), real(5)),
+        lambda x, w: (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * w,
+    ),
     attention("causal", (3, 19, 4), (3, 21, 4), (3, 21, 5), is_causal=True),
     attention("with a learned bias", (3, 2, 5, 4), (2, 6, 4), (3, 1, 6, 3), mask=(2, 1, 6)),
     convolution((1, 1), (1, 1), (1, 1), 1),

@@ -63,6 +63,7 @@ SUMS = {
     "vector times matrix": lambda: ones(LONG) @ terms(LONG, 3),
     "matrix times vector": lambda: terms(LONG, 3).T @ ones(LONG),
     "matrices": lambda: terms(10 * LONG, 2).T @ ones(10 * LONG, 2) / 10,
+    "small matrices": lambda: terms(LONG // 4, 5).T @ ones(LONG // 4, 7) * 4,
     "stacks": lambda: lg.einsum("bk,bkn->bn", ones(2, LONG), terms(2, LONG, 2)),
     "sparse row": lambda: lg.sparse_coo([ZEROS, ZEROS], terms(LONG), (1, 1)) @ ones(1, 2),
     "sparse value": lambda: gradient(lambda w: lg.sparse_coo([[0], [0]], w, (1, 1)) @ ones(1, LONG), 1),

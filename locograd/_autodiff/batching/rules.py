@@ -10,6 +10,7 @@ from locograd._base.chunks import Shape
 from locograd._base.dtypes import INT64
 from locograd._graph import Axis, Label, Node, Op, Signature, Spec, Window, apply
 from locograd._ops.blocks import replace_at
+from locograd._ops.composite import Composite
 from locograd._ops.indexing.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
 from locograd._ops.indexing.points import ScatterPoints, TakePoints
 from locograd._ops.layout import Rechunk, layout_like, rechunk_axis
@@ -81,7 +82,7 @@ class Use:
 @singledispatch
 def batch_op(op: Op, use: Use) -> Node | None:
     """The op's result for the whole batch, or None if it cannot give that."""
-    if op.is_users and not _ignores_place(op):
+    if isinstance(op, Composite) or (op.is_users and not _ignores_place(op)):
         return None
     return _with_leading_axis(op, use) or _folded(op, use)
 

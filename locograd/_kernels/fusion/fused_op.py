@@ -10,6 +10,7 @@ from locograd._base.dtypes import COMPLEXES, DType, accumulator
 from locograd._graph import Op
 from locograd._ops.math.elementwise import Elementwise
 
+DEAREST_REPEAT = 20  # plain ops that take about as long as writing a value to memory and reading it back
 _REDUCTIONS = ("add", "maximum", "minimum")  # those that `identity_of` knows
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from locograd._graph import topological
 from locograd._kernels import can_compile
+from locograd._kernels.fusion.fused_op import DEAREST_REPEAT
 from locograd._plan.codegen.grouping import Operands, group_for_fusion
 from locograd._plan.partition.stage import Fetched, Use
 
 _LONGEST_KERNEL = 64  # compile time grows faster than the number of ops
-_DEAREST_REPEAT = 20  # plain ops that take about as long as writing a value to memory and reading it back
 
 
 class Kernel(NamedTuple):
@@ -37,7 +37,7 @@ def calls_for(
         for part in (group[i : i + _LONGEST_KERNEL] for i in range(0, len(group), _LONGEST_KERNEL)):
             calls += [part] if part[0] in fusable and worth_compiling(part) else part
     fused = {use for call in calls if isinstance(call, list) for use in call}
-    skipped = _never_stored(uses, operands, wanted, fused)
+    skipped = _never_stored(uses, operands, wanted, fused, set() if on_gpus else fusable - fused)
 
     needed: set[Use | Fetched] = set(wanted)
     result: list[Use | Kernel] = []
@@ -51,8 +51,10 @@ def calls_for(
     return result[::-1]
 
 
-def _never_stored(uses: Sequence[Use], operands: Operands, wanted: Collection[Use], fused: set[Use]) -> set[Use]:
-    """What only kernels read, and each can have for less than the trip through memory would cost."""
+def _never_stored(
+    uses: Sequence[Use], operands: Operands, wanted: Collection[Use], fused: set[Use], unfused: set[Use]
+) -> set[Use]:
+    """What only kernels read, and each can have for less than the trip through memory or Python would cost."""
     readers: dict[Use | Fetched, list[Use]] = defaultdict(list)
     for use in uses:
         for operand in operands[use]:
@@ -61,13 +63,18 @@ def _never_stored(uses: Sequence[Use], operands: Operands, wanted: Collection[Us
     for use in reversed([use for use in uses if use.node.op.fusion.role == "shift" and use not in wanted]):
         if all(reader in fused or reader in shifts for reader in readers[use]):
             shifts.add(use)
+    scalars: set[Use] = set()
+    for use in reversed([use for use in uses if use in unfused and use not in wanted and use.node.spec.size == 1]):
+        role, _, _, cost = use.node.op.fusion
+        if role == "map" and cost <= DEAREST_REPEAT and all(x in fused or x in scalars for x in readers[use]):
+            scalars.add(use)
     candidates = [
         use
         for use in uses
         if use in fused and use not in wanted and use.node.op.fusion.role == "map"
         if all(reader in fused and reader.node.spec.size <= use.node.spec.size for reader in readers[use])
     ]
-    return shifts | _repeatable(candidates, operands)
+    return shifts | scalars | _repeatable(candidates, operands)
 
 
 def _repeatable(candidates: Sequence[Use], operands: Operands) -> set[Use]:
@@ -82,7 +89,7 @@ def _repeatable(candidates: Sequence[Use], operands: Operands) -> set[Use]:
         bases = {base.get(operand, operand) for operand in large}
         ops = {use}.union(*(ops_behind.get(operand, ()) for operand in large))
         cost = sum(op.node.op.fusion.cost for op in ops)
-        if len(bases) == 1 and cost <= _DEAREST_REPEAT and _stands_in(stored := bases.pop(), use):
+        if len(bases) == 1 and cost <= DEAREST_REPEAT and _stands_in(stored := bases.pop(), use):
             base[use], ops_behind[use] = stored, ops
     return {use for use in candidates if use in base}
 

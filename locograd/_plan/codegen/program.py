@@ -19,7 +19,7 @@ _GPU_TILE_BYTES = 256 << 20  # there tiles only bound memory
 _UNTILED_IN_BUDGET = 64  # chunks, if tiles are to be done without
 _SMALLEST_KERNEL = 1 << 12  # elements a call
 _SMALLEST_ONE_OFF = 1 << 21  # elements in all; below this, compiling takes longer than NumPy would
-_SHORTEST_SMALL_KERNEL = 12  # ops; one call of a kernel costs about as much as eight of NumPy's on small arrays
+_SHORTEST_SMALL_KERNEL = 3  # ops; one call of a kernel costs about as much as two of NumPy's on small arrays
 _LARGE_STEP = 1 << 15  # elements of some result
 
 
@@ -134,6 +134,8 @@ class _Compiler:
         calls = self._calls([use for use in uses if not self._precedes_tiles(use, dim)])
         if sum(isinstance(item, Kernel) or not item.node.op.cheap for item in calls) < 2:
             return None
+        if self.repeated and self._mostly_exports(calls, dim):
+            return None
         step = -(-width // tiles)
         self.tile = (*self.chunk[:dim], (0, step, units), *self.chunk[dim + 1 :])
         sliced = tuple(
@@ -142,6 +144,13 @@ class _Compiler:
             if self._precedes_tiles(value, dim) and dim in dims_of(value.view)
         )
         return Tiling(dim, units, step, sliced)
+
+    def _mostly_exports(self, calls: Sequence[Use | Kernel], dim: int) -> bool:
+        """Whether half of what they write is kept anyway. Joining its tiles would cost more than the cache saves."""
+        written = [use for call in calls for use in (call.outputs if isinstance(call, Kernel) else [call])]
+        sizes = {use: self._nbytes(use, self.chunk) for use in written if dim in dims_of(use.view)}
+        kept = sum(sizes.get(use, 0) for use in self.stage.exports)
+        return 2 * kept >= sum(size for use, size in sizes.items() if not use.node.op.cheap)
 
     def _worth_compiling(self, use: Use) -> bool:
         largest = max([use, *self.stage.operands[use]], key=lambda value: value.node.spec.size)

@@ -4,20 +4,22 @@ from collections.abc import Sequence
 
 from locograd._base.chunks import Edges, edges_of, even_sizes
 from locograd._graph import Node, in_recorded_order, topological
-from locograd._plan.key import Machine, PlanKey
+from locograd._kernels.fusion.fused_op import DEAREST_REPEAT
+from locograd._plan.key import PlanKey
 from locograd._plan.partition.merge import merge_groups
 from locograd._plan.partition.producer_fusion import ProducerFusion
 from locograd._plan.partition.stage import Fetched, Stage, Use
 
 _SMALLEST_SPREAD = 1 << 15  # elements; below this a message costs more than the work it shares
+_MOST_SOURCES = 2  # stored arrays that may be read in place of writing and reading one
 
 
 def partition(outputs: Sequence[Node], key: PlanKey, frugal: bool) -> list[Stage]:
     """The stages, each after those it fetches from. If `frugal`, each reader of a large source makes its own."""
     order = in_recorded_order(outputs)
-    fusion = ProducerFusion(order, outputs, _spread_splits(order, outputs, key))
+    fusion = ProducerFusion(order, outputs, _spread_splits(order, outputs, key), key.repeated)
     groups = merge_groups(fusion.waits_for, fusion.shared_work())
-    builder = _Builder(fusion, key.machine, [node for node in order if node.payload is not None], frugal)
+    builder = _Builder(fusion, key, [node for node in order if node.payload is not None], frugal)
     stages = [builder.stage(group) for group in groups]
     return topological(stages, lambda stage: [item.stage for item in stage.fetched if item.stage])
 
@@ -45,10 +47,30 @@ def _spread_splits(order: Sequence[Node], outputs: Sequence[Node], key: PlanKey)
     }
 
 
+def _is_cheap_to_repeat(use: Use, maker: Stage) -> bool:
+    """Whether a fused kernel can make `use` from arrays that are stored anyway, for less than `maker` can store it."""
+    cost, sources, pending = 0, set(), [use]
+    while pending:
+        step = pending.pop()
+        cost += step.node.op.fusion.cost
+        if step.node.op.fusion.role != "map" or step in maker.exports or cost > DEAREST_REPEAT:
+            return False
+        for operand in maker.operands[step]:
+            if operand.node.spec.size < use.node.spec.size:
+                continue
+            is_stored = not (operand.node.op.fusion.role or operand.node.op.cheap) or operand in maker.exports
+            if isinstance(operand, Use) and not is_stored:
+                pending.append(operand)
+            else:
+                sources.add(operand.node)
+    return len(sources) <= _MOST_SOURCES and all(source.spec.nbytes <= use.node.spec.nbytes for source in sources)
+
+
 class _Builder:
     """Makes stages in order. What a later phase needs is kept while the budget lasts, and else recomputed."""
 
-    def __init__(self, fusion: ProducerFusion, machine: Machine, inputs: Sequence[Node], frugal: bool) -> None:
+    def __init__(self, fusion: ProducerFusion, key: PlanKey, inputs: Sequence[Node], frugal: bool) -> None:
+        machine, self._is_fused = key.machine, key.repeated
         self._fusion, self._locales = fusion, len(machine.names)
         held = sum(node.spec.nbytes for node in inputs if node.spec.is_chunked) // self._locales
         self._free_bytes = max(machine.budget - held, machine.budget // 4) // 2  # on each locale
@@ -57,6 +79,7 @@ class _Builder:
         self._made_in: dict[Use, Stage] = {}
         self._recomputed: dict[tuple[Use, int, object], Stage] = {}
         self._kept: set[Use] = set()
+        self._repeated: set[tuple[Use, Stage]] = set()
         self._unfilled: list[Stage] = []
 
     def stage(self, group: list[int]) -> Stage:
@@ -72,7 +95,8 @@ class _Builder:
         self._unfilled.append(stage)
         while self._unfilled:
             self._fill(self._unfilled.pop())
-        self._made_in.update({use: stage for use in stage.operands if not use.node.op.cheap or use in roots})
+        own = (use for use in stage.operands if not (use.node.op.cheap or (use, stage) in self._repeated))
+        self._made_in.update(dict.fromkeys((*own, *roots), stage))
         return stage
 
     def _is_barrier(self, root: Use) -> bool:
@@ -85,17 +109,20 @@ class _Builder:
         while pending:
             use = pending.pop()
             if use not in operands:
-                operands[use] = [self._source(operand, stage) for operand in self._fusion.operands[use]]
+                operands[use] = [self._source(operand, use, stage) for operand in self._fusion.operands[use]]
                 pending += [operand for operand in operands[use] if isinstance(operand, Use)]
         for use in sorted(operands, key=lambda use: use.node.serial):
             stage.operands[use] = operands[use]
             stage.fetched.update({operand: None for operand in operands[use] if isinstance(operand, Fetched)})
 
-    def _source(self, operand: Use | Fetched, stage: Stage) -> Use | Fetched:
+    def _source(self, operand: Use | Fetched, reader: Use, stage: Stage) -> Use | Fetched:
         phase = stage.phase
         if isinstance(operand, Use):
             repeats = operand.node.op.cheap or (self._frugal and self._is_large(operand.node))
             maker = None if repeats else self._made_in.get(operand)
+            if maker and self._is_fused and reader.node.op.fusion.role and _is_cheap_to_repeat(operand, maker):
+                self._repeated.add((operand, stage))
+                return operand
             if maker is None or not self._lasts(operand, maker, phase):
                 return operand
             return self._from(maker, Fetched(operand.node, operand.view, operand))

@@ -14,12 +14,16 @@ from locograd._plan.partition.merge import set_bits
 from locograd._plan.partition.stage import Fetched, Use
 
 _WIDEST_FAN_IN = 16
+_SMALL = 1 << 12  # elements
 
 
 class ProducerFusion:
     """The roots, and the producers fused into each. Sets of roots are bit masks; a root waits only for later ones."""
 
-    def __init__(self, order: Sequence[Node], outputs: Sequence[Node], spread: dict[Node, Edges]) -> None:
+    def __init__(
+        self, order: Sequence[Node], outputs: Sequence[Node], spread: dict[Node, Edges], repeated: bool
+    ) -> None:
+        self._repeated = repeated
         self.roots: list[Use] = []
         self.waits_for: list[set[int]] = []
         self.collects: dict[int, set[Use]] = defaultdict(set)  # roots of which it needs very many chunks at once
@@ -59,8 +63,9 @@ class ProducerFusion:
         root = None
         if node.payload is None and (is_output or None in pulls):
             root = self._root(node, spread)
-            if not node.op.cheap:
-                pulls = [None] * len(pulls)  # it exists anyway
+            if not node.op.cheap:  # it exists anyway, but a stage of its own would cost more than a small value does
+                is_small = self._repeated and root.grid.is_replicated and node.spec.size <= _SMALL
+                pulls = [pull if is_small and pull == root else None for pull in pulls]
         for (consumer, position), view, pull in zip(requests, views, pulls, strict=True):
             self.operands[consumer][position] = pull or Fetched(node, view, root)
             if pull:

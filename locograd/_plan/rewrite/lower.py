@@ -7,6 +7,7 @@ from math import prod
 
 from locograd._base.dtypes import INEXACT, SINGLES, double_of
 from locograd._graph import Node, apply
+from locograd._ops.composite import Composite
 from locograd._ops.layout import Rechunk, layout_like
 from locograd._ops.math.elementwise import add, call, cast, subtract, where
 from locograd._ops.movement.shape import Broadcast, Reshape, broadcast, reshape
@@ -17,6 +18,8 @@ from locograd._ops.reductions.scaled import ldexp, split_product
 def lower_node(node: Node) -> Node:
     """`node`, or an equivalent. The caller uses that only if it has the same spec."""
     op = node.op
+    if isinstance(op, Composite):  # one that a traced function holds
+        return op.decomposed(*node.inputs)
     if isinstance(op, LogSumExp) and not node.form.is_partial:
         return _log_sum_exp(node.inputs[0], op.axes)
     if op.reduces and len(node.inputs) == 1 and node.form.is_partial and node.dtype in INEXACT:

@@ -12,6 +12,7 @@ from locograd._base.errors import GradientError
 from locograd._graph import Node, Spec, apply, recording, topological
 from locograd._graph.bundle import Bundle, Member
 from locograd._graph.form import form_of
+from locograd._ops.composite import Composite
 from locograd._ops.layout import Alias, layout_like
 from locograd._ops.movement.shape import broadcast
 from locograd._ops.nn.pooling import PoolTake
@@ -83,6 +84,9 @@ def _expand(key: PlanKey) -> tuple[list[Node], dict[Node, Slot]]:
         elif isinstance(op, Member) and node.inputs[0] in bundles:
             with recording(track=tracked, origin=position):
                 node = layout_like(bundles[node.inputs[0]][op.position], op.spec)
+        elif isinstance(op, Composite):
+            with recording(track=tracked, origin=position):
+                node = op.decomposed(*node.inputs)
         elif isinstance(op, PoolTake):
             node = hoist_pooling(node, known)
         nodes.append(node)

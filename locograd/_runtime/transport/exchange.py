@@ -19,7 +19,8 @@ from locograd._runtime.transport.rounds import MessageId, Round, arrays_in, leng
 from locograd._runtime.transport.shared_memory import POLL_SECONDS, SharedMemory, where_possible
 from locograd._runtime.transport.wire import Wire
 
-_SPIN_SECONDS = 0.01  # before a wait sleeps: a virtual machine may be slow to get back a core that it let go idle
+# Before a wait sleeps. An idle core is slow to wake, but only an idle one takes over a thread that holds up the peer.
+_SPIN_SECONDS = 0.0005
 
 
 class StepAborted(LocaleLostError):

@@ -1,5 +1,6 @@
 """Normalisation functions. Statistics are those of the whole tensor, however it is chunked."""
 
+from collections.abc import Callable
 from functools import reduce
 from math import prod
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import ml_dtypes
 
 from locograd._base.chunks import as_shape
+from locograd._base.dtypes import FLOAT64
 from locograd._base.errors import ArgumentError, ShapeError
-from locograd._functions.elementwise import sqrt, square, where
+from locograd._functions.elementwise import maximum, sqrt, square, where
 from locograd._functions.manipulation import broadcast_to
 from locograd._ops.math.elementwise import add
+from locograd._ops.math.singular import straight_through
 from locograd._ops.movement.shape import along_axis
+from locograd._tensor.composite import composite
 from locograd._tensor.grad_mode import no_grad
 from locograd._tensor.tensor import Tensor, node_of
 from locograd.linalg import norm
@@ -50,12 +54,24 @@ def _per_feature(name: str, value: Any, x: Tensor, axes: tuple[int, ...]) -> Ten
     return Tensor(node)
 
 
-def _per_channel(name: str, value: Any, x: Tensor) -> Tensor | None:
+def _one_per_channel(name: str, value: Any, x: Tensor) -> Tensor | None:
     if value is None:
         return None
     if (node := node_of(value, x.dtype)).shape != x.shape[1:2]:
         raise ShapeError(f"{name}: input {x.shape} has {x.shape[1]} channels, but the layer has {node.shape}")
-    return Tensor(along_axis(node, 1, x.ndim))
+    return Tensor(node)
+
+
+def _as_channels(vector: Tensor, x: Tensor) -> Tensor:
+    return Tensor(along_axis(vector._node, 1, x.ndim))
+
+
+def _along_channels(vector: Tensor | None, x: Tensor) -> Tensor | None:
+    return None if vector is None else _as_channels(vector, x)
+
+
+def _per_channel(name: str, value: Any, x: Tensor) -> Tensor | None:
+    return _along_channels(_one_per_channel(name, value, x), x)
 
 
 def _need_channels(name: str, x: Tensor) -> None:
@@ -67,9 +83,13 @@ def layer_norm(input: Any, normalized_shape: Size, weight: Any = None, bias: Any
     """Give the last axes, of `normalized_shape`, zero mean and unit variance; then scale and shift them."""
     x, dtype = to_working_dtype(input, weight)
     axes = _last_axes("layer_norm", x, normalized_shape)
-    _, centred, variance = moments(x, axes)
     scale, shift = (_per_feature("layer_norm", value, x, axes) for value in (weight, bias))
-    return _affine(centred * _inverse_root(variance, eps), scale, shift).astype(dtype)
+    return composite("layer_norm", _layer_norm, x, axes, scale, shift, as_number(eps, x.dtype)).astype(dtype)
+
+
+def _layer_norm(x: Tensor, axes: tuple[int, ...], scale: Tensor | None, shift: Tensor | None, eps: Any) -> Tensor:
+    _, centred, variance = moments(x, axes)
+    return _affine(centred * _inverse_root(variance, eps), scale, shift)
 
 
 def rms_norm(input: Any, normalized_shape: Size, weight: Any = None, eps: float | None = None) -> Tensor:
@@ -118,25 +138,63 @@ def batch_norm(
     x, dtype = to_working_dtype(input, running_mean if weight is None else weight)
     _need_channels("batch_norm", x)
     scale, shift, mean, variance = (
-        _per_channel("batch_norm", value, x) for value in (weight, bias, running_mean, running_var)
+        _one_per_channel("batch_norm", value, x) for value in (weight, bias, running_mean, running_var)
     )
-    if training:
-        count = x.shape[0] * prod(x.shape[2:])
-        if count == 1:
-            raise ShapeError(
-                f"batch_norm: input {x.shape} has one value for each channel, and training needs a variance; "
-                "use eval(), or a loader with drop_last=True"
-            )
-        mean, centred, variance = moments(x, (0, *range(2, x.ndim)))
-        if count:
-            _move_towards(running_mean, mean, momentum)
-            _move_towards(running_var, variance * (count / (count - 1)), momentum)
-    elif mean is None or variance is None:
-        raise ArgumentError("batch_norm: outside training, running_mean and running_var are needed")
-    else:
-        centred = x - mean
-    factor = _inverse_root(variance, eps)
-    return _affine(centred, factor if scale is None else factor * scale, shift).astype(dtype)
+    if not training:
+        if mean is None or variance is None:
+            raise ArgumentError("batch_norm: outside training, running_mean and running_var are needed")
+        return _normalise_by(x, mean, variance, scale, shift, eps).astype(dtype)
+    if (count := x.shape[0] * prod(x.shape[2:])) == 1:
+        raise ShapeError(
+            f"batch_norm: input {x.shape} has one value for each channel, and training needs a variance; "
+            "use eval(), or a loader with drop_last=True"
+        )
+    result = composite("batch_norm", _normalise_batch, x, scale, shift, as_number(eps, x.dtype))
+    if count:
+        _move_towards(running_mean, _batch_mean, x, momentum)
+        _move_towards(running_var, _batch_variance, x, momentum)
+    return result.astype(dtype)
+
+
+def _normalise_by(
+    x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor | None, shift: Tensor | None, eps: Any
+) -> Tensor:
+    factor = _affine(_inverse_root(_as_channels(variance, x), eps), _along_channels(scale, x), None)
+    return _affine(x - _as_channels(mean, x), factor, _along_channels(shift, x))
+
+
+def _normalise_batch(x: Tensor, scale: Tensor | None, shift: Tensor | None, eps: Any) -> Tensor:
+    centre, rest, variance = _batch_moments(x)
+    factor = _affine(_inverse_root(variance, eps), _along_channels(scale, x), None)
+    return (x - centre) * factor + _affine(-rest, factor, _along_channels(shift, x))
+
+
+def _batch_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, as a constant and a small rest, and the variance. Locales exchange sums once in each direction.
+
+    The formulas hold for any constant, so no gradient need go back through it, which would wait for another sum.
+    Squares of float32 are exact in float64, and cancellation there loses about what rounding the mean would.
+    float64 has no wider type, so its variance waits for the mean.
+    """
+    axes, wide = (0, *range(2, x.ndim)), x.astype(FLOAT64)
+    mean = wide.mean(axes, keepdims=True)
+    centre = mean.detach().astype(x.dtype)
+    rest = (mean - centre).astype(x.dtype)
+    variance = square(x - centre).mean(axes, keepdims=True) - square(rest)
+    if x.dtype != FLOAT64:
+        at_once = maximum(square(wide).mean(axes, keepdims=True) - square(mean), 0).astype(x.dtype)
+        variance = Tensor(straight_through(at_once._node, variance._node))
+    return centre, rest, variance
+
+
+def _batch_mean(x: Tensor) -> Tensor:
+    return _batch_moments(x)[0]
+
+
+def _batch_variance(x: Tensor) -> Tensor:
+    count = x.size // max(x.shape[1], 1)
+    unbiased: Tensor = _batch_moments(x)[2] * (count / max(count - 1, 1))
+    return unbiased
 
 
 def instance_norm(
@@ -166,8 +224,8 @@ def instance_norm(
         raise ShapeError(f"{name}: input {x.shape} has one value for each channel of a row, which has no variance")
     mean, centred, variance = moments(x, tuple(range(2, x.ndim)))
     if x.size:
-        _move_towards(running_mean, mean.mean(0), momentum)
-        _move_towards(running_var, variance.mean(0) * (count / (count - 1)), momentum)
+        _move_towards(running_mean, _mean_of_rows, mean, momentum)
+        _move_towards(running_var, _mean_of_rows, variance * (count / (count - 1)), momentum)
     factor = _inverse_root(variance, eps)
     return _affine(centred, factor if scale is None else factor * scale, shift).astype(dtype)
 
@@ -183,13 +241,26 @@ def local_response_norm(input: Any, size: int, alpha: float = 1e-4, beta: float 
     return (x / divisor).astype(dtype)
 
 
-def _move_towards(running: Any, value: Tensor, momentum: float | Tensor) -> None:
+def _move_towards(running: Any, statistic: Callable[[Tensor], Tensor], x: Tensor, momentum: float | Tensor) -> None:
     if running is None:
         return
     if not isinstance(running, Tensor):
         raise ArgumentError(f"running statistics are updated in place, which {type(running)} cannot be")
     with no_grad():
-        running.copy_(running.astype(value.dtype) * (1 - momentum) + value.reshape(running.shape) * momentum)
+        share = Tensor(node_of(as_number(momentum, x.dtype), x.dtype))  # an input, so a schedule needs no new plans
+        running.copy_(composite("running_average", _moved, running, statistic, x, share))
+
+
+def _moved(running: Tensor, statistic: Callable[[Tensor], Tensor], x: Tensor, share: Tensor) -> Tensor:
+    """In the shape of the statistic, so that the kernel which computes that can do it."""
+    value = statistic(x)
+    moved: Tensor = running.astype(value.dtype).reshape(value.shape) * (1 - share) + value * share
+    return moved.reshape(running.shape)
+
+
+def _mean_of_rows(values: Tensor) -> Tensor:
+    mean: Tensor = values.mean(0)
+    return mean
 
 
 def normalize(input: Any, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:

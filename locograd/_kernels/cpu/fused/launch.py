@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_BOXES = 256
 _MOST_NARROW_TERMS = 32  # a longer sum across rows is formed in float64
+_SHORT_ROW = 64  # elements, whose loop costs more to start than to run
 
 
 class Storage(NamedTuple):
@@ -111,6 +112,8 @@ def launch_for(
     lengths = [box[len(loops) - 1] for box in boxes]
     lanes = _choose_lanes(ops, max(lengths, default=0))
     nest = LoopNest(ops, outputs, tuple(buffers), len(loops), lanes, any(length % lanes for length in lengths))
+    if len(loops) > 1 and not reduced and max(lengths, default=0) <= _SHORT_ROW:
+        nest = _by_columns(nest, [not any(part.strides[loops[-2][-1]] for part in own) for own in parts])
     table = np.array(boxes, np.int64) if boxes else np.empty((0, 1), np.int64)
     kernel = compile_loops(nest)
 
@@ -145,6 +148,13 @@ class _Layout(NamedTuple):
 @lru_cache(maxsize=256)
 def _launch_for_cast(layout: _Layout, dtype: DType, threads: int) -> Launch | None:
     return launch_for((FusedOp("cast", dtype, (0,)),), (1,), [layout], threads)
+
+
+def _by_columns(nest: LoopNest, repeats: Sequence[bool]) -> LoopNest:
+    """Or `nest` itself, if it reduces along its rows, or across others than neighbouring ones."""
+    buffers = tuple(buffer._replace(repeats=same) for buffer, same in zip(nest.buffers, repeats, strict=True))
+    fits = all(buffer.varies and buffer.repeats == buffer.accumulates for buffer in buffers[-len(nest.outputs) :])
+    return nest._replace(buffers=buffers, by_columns=True) if fits else nest
 
 
 def _choose_lanes(ops: Sequence[FusedOp], length: int) -> int:

@@ -2,7 +2,8 @@
 
 A kernel runs one loop nest over each *box*, a rectangular part of its shape. Along the innermost loop, the *row*,
 an array is contiguous or constant; all other strides are run-time numbers, so one kernel serves many shapes and views.
-A row is passed over once, and once more after each reduction whose result another op reads.
+A row is passed over once, and once more after each reduction whose result another op reads. Short rows, such as
+the channels of a pixel, are instead taken in bands, column by column.
 
 Its arguments are two tables of 64-bit integers. The first has, for each box, the loops' lengths and then, for each
 operand, its array's number, its offset and its outer strides. The second is the items of a tuple of the arrays, which
@@ -18,7 +19,7 @@ from locograd._base.dtypes import COMPLEXES, INEXACT, INT64, DType, accumulator,
 from locograd._kernels.cpu.native import TableKernel, native_table_kernel
 from locograd._kernels.cpu.simd import pairs
 from locograd._kernels.cpu.simd.functions import call_by_name
-from locograd._kernels.cpu.simd.values import INT32, Code, Pointer, Value, data_address, items_of
+from locograd._kernels.cpu.simd.values import BYTE, INT32, Code, Pointer, Value, data_address, items_of
 from locograd._kernels.fusion.expressions import evaluate
 from locograd._kernels.fusion.fused_op import FusedOp, identity_of
 from locograd._ops.math.elementwise import FUNCTIONS
@@ -26,6 +27,7 @@ from locograd._ops.math.elementwise import FUNCTIONS
 Element: TypeAlias = Any  # a `Value`, or a `Pair` of them if it is complex
 
 _BLOCK = 256  # elements that are added up in their own precision, before their sum joins one in float64
+_BAND = 16  # rows
 
 
 class Buffer(NamedTuple):
@@ -34,6 +36,7 @@ class Buffer(NamedTuple):
     dtype: DType
     varies: bool  # along the row
     accumulates: bool = False  # a reduction that several rows, or every element of one, add to in place
+    repeats: bool = False  # from one row to the next; known only if the loops go by columns
 
 
 class LoopNest(NamedTuple):
@@ -45,6 +48,7 @@ class LoopNest(NamedTuple):
     depth: int
     lanes: int
     ragged: bool  # whether a row may end in less than a vector
+    by_columns: bool = False  # then every output varies along the row, and repeats if it accumulates
 
 
 @lru_cache(maxsize=1024)
@@ -66,11 +70,14 @@ def _emit_loops(nest: LoopNest, count: Value, boxes: Pointer, ids: Pointer) -> N
         lengths = [numbers.load(k) for k in range(depth)]
         firsts = range(depth, width, depth + 1)
         starts = [data_address(ids.load(numbers.load(at))) + numbers.load(at + 1) for at in firsts]
-        for k in range(depth - 1):
+        for k in range(depth - 1 - nest.by_columns):
             index = loops.enter_context(code.loop(0, lengths[k]))
             starts = [start + index * numbers.load(at + 2 + k) for start, at in zip(starts, firsts, strict=True)]
-        rows = [pairs.pointer(start, buffer.dtype) for start, buffer in zip(starts, nest.buffers, strict=True)]
-        _RowWriter(nest, rows, lengths[-1]).write()
+        if nest.by_columns:
+            _ColumnWriter(nest, starts, [numbers.load(at + depth) for at in firsts]).write(*lengths[-2:])
+        else:
+            rows = [pairs.pointer(start, buffer.dtype) for start, buffer in zip(starts, nest.buffers, strict=True)]
+            _RowWriter(nest, rows, lengths[-1]).write()
 
 
 def _apply(op: FusedOp, dtype: DType, operands: list[Element]) -> Element:
@@ -85,6 +92,64 @@ def _apply(op: FusedOp, dtype: DType, operands: list[Element]) -> Element:
 
 def _combine(op: FusedOp, so_far: Element, more: Element) -> Element:
     return _apply(op, so_far.dtype, [so_far, more.astype(so_far.dtype)])
+
+
+class _ColumnWriter:
+    """Emits the loops over a matrix in bands of rows. Down a band, sums and what repeats stay in registers."""
+
+    def __init__(self, nest: LoopNest, starts: Sequence[Value], steps: Sequence[Value]) -> None:
+        inputs = len(nest.buffers) - len(nest.outputs)
+        self._nest, self._code, self._ops = nest, steps[0].code, dict(enumerate(nest.ops, inputs))
+        self._inputs, numbers = range(inputs), [*range(inputs), *nest.outputs]
+        self._buffers = dict(zip(numbers, nest.buffers, strict=True))
+        self._places = dict(zip(numbers, zip(starts, steps, strict=True), strict=True))
+
+    def write(self, height: Value, length: Value) -> None:
+        code, lanes = self._code, self._nest.lanes
+        whole = length & -lanes
+        with code.loop(0, height, _BAND) as first:
+            stop = (first + _BAND < height).select(first + _BAND, height)
+            with code.loop(0, whole, lanes) as column:
+                self._column(first, stop, column, lanes)
+            if self._nest.ragged:
+                with code.loop(whole, length) as column:
+                    self._column(first, stop, column, 1)
+
+    def _row(self, i: int, row: Value) -> Any:
+        (start, step), buffer = self._places[i], self._buffers[i]
+        return pairs.pointer(start if buffer.repeats else start + row * step, buffer.dtype)
+
+    def _column(self, first: Value, stop: Value, column: Value, lanes: int) -> None:
+        ops, buffers, code = self._ops, self._buffers, self._code
+
+        def load(i: int, row: Value) -> Element:
+            place = self._row(i, row)
+            return place.load(column, lanes) if buffers[i].varies else place.load().splat(lanes)
+
+        def compute(values: dict[int, Element]) -> None:
+            for i, op in ops.items():
+                if i not in values and not op.axes and all(j in values for j in op.operands):
+                    values[i] = _apply(op, op.dtype, [values[j] for j in op.operands])
+
+        compute(repeated := {i: load(i, first) for i in self._inputs if buffers[i].repeats})
+        totals = {
+            i: pairs.variable(pairs.constant(code, identity_of(op.function, op.dtype), op.dtype, lanes))
+            for i, op in ops.items()
+            if op.axes
+        }
+        with code.loop(first, stop) as row:
+            for i, (start, step) in self._places.items():  # the processor foresees only reads in order
+                if buffers[i].varies and not buffers[i].repeats and lanes > 1:
+                    ahead = start + (row + _BAND) * step + column * buffers[i].dtype.itemsize
+                    code.pointer(ahead, BYTE).prefetch()
+            compute(values := repeated | {i: load(i, row) for i in self._inputs if i not in repeated})
+            for i in self._nest.outputs:
+                if i in totals:
+                    totals[i].set(_combine(ops[i], totals[i].get(), values[ops[i].operands[0]]))
+                else:
+                    self._row(i, row).store(values[i], column)
+        for i, total in totals.items():
+            self._row(i, first).store(_combine(ops[i], load(i, first), total.get()), column)
 
 
 class _RowReduction:
