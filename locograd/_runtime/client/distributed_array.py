@@ -74,9 +74,11 @@ class DistributedArray:
 
     def move_to_client(self, array: Array) -> None:
         edges = self.spec.edges
-        self.arrays = {
-            index: array[part] for index, part in zip(chunk_indices(edges), chunk_slices(edges), strict=True)
-        }
+        if self.spec.is_chunked:
+            parts = zip(chunk_indices(edges), chunk_slices(edges), strict=True)
+            self.arrays = {index: array[part] for index, part in parts}
+        else:
+            self.arrays = {(0,) * len(edges): array[...]}
         self.arrangement, self.session, self.addresses = Arrangement(edges, None), None, {}
         self.lineage = None
 

@@ -87,7 +87,8 @@ class Recording:
             is_inner, is_final = True, False
         everything = [*tensors, *[object.__new__(kind) for kind, _ in self.made]]
         if is_final and self._shortcut and (arrays := self._shortcut.run(inputs)) is not None:
-            nodes = list(map(from_array, arrays, self._output_specs))
+            computed, first = map(from_array, arrays, self._computed_specs), self._first_step
+            nodes = [next(computed) if at >= first else [*inputs, *self.constants][at] for _, at, _ in self.outputs]
         else:
             nodes = self._record(inputs, everything, is_inner, is_final, is_state=bool(written))
         with TRACING:
@@ -114,25 +115,25 @@ class Recording:
             nodes = [limit_depth(x, lazy[i]) if i in lazy else next(computed) for i, x in enumerate(nodes)]
         return nodes
 
-    @property
+    @cached_property
     def _first_step(self) -> int:
         """The number of the value that the first step gives."""
         return len(self.tensors) + len(self.grads) + self.draws + len(self.constants)
 
     @cached_property
     def _shortcut(self) -> Shortcut | None:
-        """Only if the ops alone give all outputs, and nothing is left for a later gradient to see."""
-        first = self._first_step
-        if not self.outputs or any(output.tracked or output.value < first for output in self.outputs):
+        """Only if nothing is left for a later gradient to see."""
+        computed = [output for output in self.outputs if output.value >= self._first_step]
+        if not computed or any(output.tracked for output in self.outputs):
             return None
         if self.owners or self._sparse_gradients or any(step.form.op.is_long_scan for step in self.steps):
             return None
-        return Shortcut(partial(_outputs_of, self.constants, self.steps, self.outputs))
+        return Shortcut(partial(_outputs_of, self.constants, self.steps, computed))
 
     @cached_property
-    def _output_specs(self) -> list[Spec]:
+    def _computed_specs(self) -> list[Spec]:
         first = self._first_step
-        return [self.steps[output.value - first].form.spec for output in self.outputs]
+        return [self.steps[output.value - first].form.spec for output in self.outputs if output.value >= first]
 
     @cached_property
     def _sparse_gradients(self) -> dict[int, int]:
@@ -198,7 +199,7 @@ def _outputs_of(constants: list[Node], steps: list[Step], outputs: list[Output],
 
 
 def _has_tracers(inputs: Sequence[Node]) -> bool:
-    lazy = [node for node in inputs if node.payload is None and node.cached is None]
+    lazy = [node for node in map(skip_aliases, inputs) if node.payload is None and node.cached is None]
     return bool(lazy) and any(isinstance(node.op, Placeholder | Tracer) for node in topological(lazy))
 
 
