@@ -15,7 +15,7 @@ from numba.core.runtime.nrt import rtsys
 from numba.extending import register_jitable
 
 from locograd._kernels.cache import digest, load, save
-from locograd._kernels.cpu.linking import HelperPipeline
+from locograd._kernels.cpu.linking import HelperPipeline, KernelPipeline
 
 Kernel: TypeAlias = Callable[..., None]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -56,7 +56,9 @@ def jit(function: Callable[..., Any], types: Sequence[Any] | None = None, *, con
     sum are never merged into one rounding.
     """
     assert not function.__closure__
-    kernel: Any = numba.njit(nogil=True, fastmath=contracts and _CONTRACT, **_OPTIONS)(function)
+    kernel: Any = numba.njit(nogil=True, fastmath=contracts and _CONTRACT, pipeline_class=KernelPipeline, **_OPTIONS)(
+        function
+    )
     kernel._cache = _Cache(f"{function.__module__}.{function.__qualname__} {contracts}")
     if types is not None:
         kernel.compile(numba.void(*types))

@@ -1,6 +1,7 @@
-"""Has numba compile a helper only as far as LLVM IR, for the kernels that call it to link.
+"""Has numba optimise the code of a kernel and its helpers once, when it has been linked.
 
-By itself it would optimise each helper and make its machine code, and do both again in every function above it.
+By itself it would optimise each function alone, then each helper with all that it calls, make machine code of that,
+and do so again in every function above it.
 """
 
 from typing import Any
@@ -12,11 +13,13 @@ _Library: Any = codegen.JITCodeLibrary  # numba has no annotations for these
 _Compiler: Any = compiler.Compiler
 
 
-class _LinkOnly(_Library):  # type: ignore[misc]
-    _final_module: Any
-
+class _KernelLibrary(_Library):  # type: ignore[misc]
     def _optimize_functions(self, ll_module: Any) -> None:
         ll_module.data_layout = self._codegen._data_layout
+
+
+class _HelperLibrary(_KernelLibrary):
+    _final_module: Any
 
     def _optimize_final_module(self) -> None:
         whole, stub = self._final_module, self.create_ir_module(self.name)
@@ -30,8 +33,18 @@ class _LinkOnly(_Library):  # type: ignore[misc]
         self._shared_module, self._final_module = whole, binding.parse_assembly(str(stub))
 
 
-class HelperPipeline(_Compiler):  # type: ignore[misc]
-    """For numba's `pipeline_class`. Python cannot call what it compiles."""
+class KernelPipeline(_Compiler):  # type: ignore[misc]
+    """For numba's `pipeline_class`."""
 
-    def __init__(self, typing_context: Any, target_context: Any, library: Any, *others: Any) -> None:
-        super().__init__(typing_context, target_context, _LinkOnly(target_context.codegen(), "helper"), *others)
+    library_class = _KernelLibrary
+
+    def __init__(self, typing_context: Any, target_context: Any, _: Any, *others: Any) -> None:
+        library = self.library_class(target_context.codegen(), "kernel")
+        library.enable_object_caching()
+        super().__init__(typing_context, target_context, library, *others)
+
+
+class HelperPipeline(KernelPipeline):
+    """It stops at LLVM IR, so only other compiled code can call the function."""
+
+    library_class = _HelperLibrary

@@ -74,17 +74,19 @@ def intrinsic(result_type: Intrinsic = lambda *_: types.none) -> Callable[[Intri
 
 
 def subroutine(function: Callable[..., None]) -> Intrinsic:
-    """An `intrinsic` that is never inlined: it has the registers to itself, and LLVM optimises it only once."""
+    """An `intrinsic` that is never inlined: it has the registers to itself, and its callers share one copy."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        callee = ir.Function(builder.module, kind, builder.module.get_unique_name(function.__name__))
-        callee.linkage = "internal"
-        callee.attributes.add("noinline")
-        inner = ir.IRBuilder(callee.append_basic_block())
-        _emit(function, context, inner, signature, callee.args)
-        inner.ret_void()
-        builder.call(callee, arguments)
+        emitted = vars(builder.module).setdefault("subroutines", {})
+        if (key := (function, *map(types.unliteral, signature.args))) not in emitted:
+            kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+            callee = emitted[key] = ir.Function(builder.module, kind, builder.module.get_unique_name(function.__name__))
+            callee.linkage = "internal"
+            callee.attributes.add("noinline")
+            inner = ir.IRBuilder(callee.append_basic_block())
+            _emit(function, context, inner, signature, callee.args)
+            inner.ret_void()
+        builder.call(emitted[key], arguments)
         return context.get_dummy_value()
 
     return _register(function, lambda *_: types.none, lower)
