@@ -9,7 +9,7 @@ from locograd._kernels.fused_kernel import FusedKernel, ShiftedKernel
 from locograd._kernels.fusion.fused_op import can_compile, to_fused_op
 from locograd._kernels.fusion.patches import PatchedArray
 from locograd._kernels.gathered import Gathered
-from locograd._kernels.handwritten import handwritten_kernel, reads_shards
+from locograd._kernels.handwritten import handwritten_kernel, preload_kernels, reads_shards
 from locograd._kernels.splits import MOST_THREADS
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "ShiftedKernel",
     "can_compile",
     "handwritten_kernel",
+    "preload_kernels",
     "reads_shards",
     "to_fused_op",
 ]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 from locograd._backends.namespace import Array, Namespace
@@ -31,6 +32,12 @@ class HandwrittenKernel:
         from locograd._kernels.cpu.dispatch import kernel_for  # it imports numba
 
         return kernel_for(self.op, self.threads, self.splits)
+
+
+def preload_kernels() -> None:
+    """Imports now what the first kernel would."""
+    import_module("locograd._kernels.cpu.dispatch")
+    import_module("locograd._kernels.cpu.fused.launch")
 
 
 def handwritten_kernel(op: Op, dtypes: Sequence[DType]) -> HandwrittenKernel | None:

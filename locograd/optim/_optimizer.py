@@ -16,6 +16,7 @@ from locograd._ops.layout import detach, layout_like
 from locograd._ops.math.elementwise import cast
 from locograd._ops.movement.shape import fill_with
 from locograd._ops.sources import literal
+from locograd._runtime.client.session import expect_kernels
 from locograd._runtime.client.step_scope import step_scope
 from locograd._tensor.grad_mode import enable_grad
 from locograd._tensor.random_stream import STREAM
@@ -25,6 +26,7 @@ from locograd.nn._parameter import clear_gradients
 from locograd.optim._rules import GroupRule, Rule
 from locograd.optim._update import RuleCall, Update
 
+_SMALLEST_COMPILED = 1 << 15  # elements of a parameter whose steps are sure to need compiled kernels
 _OPTIONAL = ("maximize", "decoupled_weight_decay")  # in a saved state: older versions of PyTorch lack them
 MASTER = "master_weight"  # in the state of a parameter of a half type: its value in float32, which keeps small updates
 
@@ -89,6 +91,8 @@ class Optimizer:
         options = {**self.defaults, **group, "params": parameters}
         self._check(options)
         self.param_groups.append(options)
+        if any(parameter.size >= _SMALLEST_COMPILED for parameter in parameters):
+            expect_kernels()
 
     @property
     def lr(self) -> float:

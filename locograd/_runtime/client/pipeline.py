@@ -12,6 +12,7 @@ from locograd._runtime.client.runners.resident import STEPS_IN_A_MESSAGE, Reside
 
 _MOST_IN_A_MESSAGE = 24  # two messages must end within the wait of a round of replicas
 _SECONDS_IN_A_MESSAGE = 0.5  # of work, for which a progress bar stands still
+_SENT_ALONE = 3  # first computations, which idle workers take while the client prepares a message
 _MOST_BYTES = 64 << 20
 
 
@@ -39,7 +40,7 @@ class Pipeline:
         while any((running := execution.running()) and not running[1].is_active for execution, _ in self._running):
             self._wait_for_oldest()  # it runs again; what came after it now would fail for lack of its results
         count = int(min(_MOST_IN_A_MESSAGE, _SECONDS_IN_A_MESSAGE / self._seconds, self._room / 2 / (nbytes + 1)))
-        with ModeScope((STEPS_IN_A_MESSAGE, count)):
+        with ModeScope((STEPS_IN_A_MESSAGE, count if len(self._running) >= _SENT_ALONE else 1)):
             execution = self._start((), nodes, repeated=True)
             if isinstance(execution, ResidentExecution):
                 self._running.append((execution, nbytes))

@@ -92,6 +92,7 @@ class Session:
         self._checked = -_RECENT
         self._lost: set[str] = set()
         self._ready: set[str] = set()
+        self._preloaded: set[str] = set()
         self._gpus: dict[str, GpuReport | None] = {}
         self._folders: dict[str, str] = {}
         self._joining: dict[str, Promise[Any]] = {}  # workers that are importing locograd
@@ -132,6 +133,13 @@ class Session:
             with contextlib.suppress(WorkerLost):
                 self.call("release", {locale.address: ([],) for locale in found})  # of nothing, just for the answer
                 return found
+
+    def preload_kernels(self) -> None:
+        """Has the workers import the compiler while the client does something else. Nothing waits for that."""
+        cpus = {locale.address for locale in self._locales if locale.device == "cpu"}
+        if new := cpus - self._preloaded:
+            self._preloaded |= new
+            self.send("preload_kernels", dict.fromkeys(new, ()))
 
     def invalidate_locales(self) -> None:
         """Something failed, so the next plan must ask which workers there are."""
@@ -392,6 +400,13 @@ def current_session() -> Session | None:
     except ValueError:
         return None
     return None if adapter.occupies_thread_of(client) else session_of(client)
+
+
+def expect_kernels() -> None:
+    """A hint that work is coming which will be compiled. What is wrong with the cluster is for that work to report."""
+    with contextlib.suppress(ClusterError):
+        if session := current_session():
+            session.preload_kernels()
 
 
 def current_locales(*, allow_cached: bool = False) -> list[Locale]:

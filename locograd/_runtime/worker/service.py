@@ -18,6 +18,7 @@ from distributed.protocol.serialize import to_serialize
 from locograd._backends.cuda.nccl import NcclError
 from locograd._backends.namespace import HOST, Array
 from locograd._base.errors import LocaleLostError
+from locograd._kernels import preload_kernels
 from locograd._runtime.common import scratch
 from locograd._runtime.common.locales import GpuReport, budget_for
 from locograd._runtime.common.messages import EVERY_PIECE, ResidentId, StepRequest
@@ -62,6 +63,9 @@ class ClientContext:
 
     def report_device(self) -> GpuReport | None:
         return report_gpu(self.service.worker)
+
+    async def preload_kernels(self) -> None:
+        await asyncio.to_thread(preload_kernels)
 
     def can_spill(self) -> bool:
         return adapter.can_spill(self.service.worker)
