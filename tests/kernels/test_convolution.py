@@ -7,7 +7,9 @@ import locograd as lg
 from locograd._backends.namespace import HOST
 from locograd._base.chunks import whole
 from locograd._graph import Place
-from locograd._kernels.cpu.convolution import direct, launch, memory, program, winograd
+from locograd._kernels.cpu.convolution import direct, launch, memory, program
+from locograd._kernels.cpu.convolution.winograd import plans as winograd
+from locograd._kernels.cpu.convolution.winograd import tiles
 from locograd._kernels.cpu.dispatch import KERNELS
 from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
 from locograd._ops.nn.sliding import Sliding
@@ -95,6 +97,7 @@ def test_any_geometry_and_layout(name, seed, monkeypatch):
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(("groups", "inward", "outward"), [(1, 3, 16), (1, 16, 16), (1, 24, 48), (32, 1, 1)])
 def test_layers_of_a_network(groups, inward, outward, stride, skips, monkeypatch):
+    monkeypatch.setattr(winograd, "_FEWEST_TILES", np.inf)
     monkeypatch.setattr(direct, "_COPY_COST", np.inf if skips else -np.inf)
     x = LAYOUTS[inward != 3](whole_numbers((3, groups * inward, 16, 16), "float32"))
     grad = LAYOUTS[1](whole_numbers((3, groups * outward, 16 // stride, 16 // stride), "float32", 1))
@@ -178,13 +181,42 @@ def test_winograd_is_exact_on_whole_numbers(seed, dtype, check_winograd):
 def test_winograd_follows_its_tiles_through_the_depth(seed, check_winograd, monkeypatch):
     if seed % 3 == 0:
         monkeypatch.setattr(memory, "MOST_ADDITIONS", 2)
-        monkeypatch.setattr(winograd, "_DEEPEST_BAND", 3)
+        monkeypatch.setattr(tiles, "_DEEPEST_BAND", 3)
     random, deep = np.random.default_rng(seed), [3, 3, 1, 2, 5][seed % 5]
     inward, outward = 16 * random.integers(1, 3, 2)
     x = whole_numbers((2, inward, random.integers(5, 9), *random.integers(12, 15, 2)), "float32")
     padding, chunks = (seed % 4, *random.integers(0, 3, 2).tolist()), (-1, -1, 2, -1, -1) if seed % 2 else -1
     answers = check_winograd(x, whole_numbers((outward, inward, deep, 3, 3), x.dtype, 1), padding, chunks)
     assert len(answers) >= 3 and all(answers)
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.large) for n in range(8, 100))])
+def test_winograd_splits_large_and_strided_windows_into_pieces(seed, monkeypatch):
+    monkeypatch.setattr(winograd, "_FEWEST_TILES", 1)
+    monkeypatch.setattr(winograd, "_MOST_PRODUCTS", np.inf)
+    monkeypatch.setattr(tiles, "_BAND_BYTES", [1, 1 << 17][seed % 2])
+    monkeypatch.setattr(launch, "direct", None)
+    random, deep = np.random.default_rng(seed), seed % 4 == 3
+    stride, padding, size = (random.integers(*limits, 2).tolist() for limits in [(1, 4), (-1, 4), (11, 20)])
+    kernel, (inward, outward) = [int(random.integers(2 * n, 8)) for n in stride], random.choice([16, 24, 35], 2)
+    sliding = Sliding(
+        *((first,) * deep + (*rest,) for first, rest in [(2, kernel), (1, stride), (1, padding), (1, [1, 1])])
+    )
+    x = whole_numbers((3, inward, *[3] * deep, *size), "float64" if seed > 8 and seed % 3 else "float32")
+    grad = whole_numbers((3, outward, *sliding.output_size("conv", x.shape)), x.dtype, 1)
+    check_kernels(sliding, 1, x, whole_numbers((outward, inward, *sliding.kernel), x.dtype, 2), grad, monkeypatch)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_pieces_let_in_nothing_from_outside_the_window(stride, tune):
+    tune(compiled=True)
+    random = np.random.default_rng(0)
+    x, weight = (random.standard_normal(shape, "float32") for shape in [(4, 16, 32, 32), (16, 16, 5, 5)])
+    before = F.conv2d(x, weight, None, stride, 2).compute()
+    for row in (17, 16, 15, 14):
+        x[:, :, row] = -1e9
+        kept = np.s_[:, :, : -(-(row - 2) // stride)]
+        np.testing.assert_array_equal(F.conv2d(x, weight, None, stride, 2).compute()[kept], before[kept])
 
 
 @pytest.mark.parametrize("flaw", [np.inf, np.nan])
@@ -194,16 +226,17 @@ def test_what_is_not_finite_is_convolved_the_plain_way(flaw, check_winograd):
     assert sorted(check_winograd(x, abs(whole_numbers((16, 16, 3, 3), x.dtype)) + 1, (1, 1))) == [False, False, True]
 
 
-def test_winograd_rounds_little_more_than_the_plain_way(tune, monkeypatch):
+@pytest.mark.parametrize("side", [3, 5])
+def test_winograd_rounds_little_more_than_the_plain_way(side, tune, monkeypatch):
     random, errors = np.random.default_rng(0), []
-    x, weight = random.normal(3, 1, (4, 64, 16, 16)), random.normal(size=(32, 64, 3, 3))
+    x, weight = random.normal(3, 1, (4, 64, 16, 16)), random.normal(size=(32, 64, side, side))
     x, weight = x.astype("float32"), weight.astype("float32")
-    exact = convolved(x.astype(float), weight.astype(float), (1, 1), np.zeros((4, 32, 16, 16)))[0]
+    exact = convolved(x.astype(float), weight.astype(float), (side // 2,) * 2, np.zeros((4, 32, 16, 16)))[0]
     tune(compiled=True)
     for fewest in (1, 1 << 60):
         monkeypatch.setattr(winograd, "_FEWEST_TILES", fewest)
         forget_plans()
-        errors.append(np.std(F.conv2d(x, weight, padding=1).compute() - exact))
+        errors.append(np.std(F.conv2d(x, weight, padding="same").compute() - exact))
     assert errors[0] != errors[1] and errors[0] < 2 * errors[1]
 
 

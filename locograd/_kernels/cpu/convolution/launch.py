@@ -13,9 +13,10 @@ from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
 from locograd._graph import Place
 from locograd._kernels.cpu.arrays import channels_first, channels_last
-from locograd._kernels.cpu.convolution import direct, winograd
+from locograd._kernels.cpu.convolution import direct
 from locograd._kernels.cpu.convolution.bands import Geometry, Images
 from locograd._kernels.cpu.convolution.program import HAS_ZERO, NOT_FINITE, Program
+from locograd._kernels.cpu.convolution.winograd import plans as winograd
 from locograd._ops.linalg.matrices import is_finite
 from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
 

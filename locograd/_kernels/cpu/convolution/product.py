@@ -271,17 +271,21 @@ class Panels(NamedTuple):
         rows: Array,
         terms: Array,
         group_bytes: int = 0,
+        shifts: Array = 0,
         repeats: Sequence[int] = (1, 0, 0, 0),
     ) -> Iterator[Step]:
-        """`terms` has the offset in the left operand and the number of each. The result's columns are consecutive."""
+        """`terms` has the offset in the left operand and the number of each. The result's columns are consecutive.
+
+        `shifts` say for each term how far on its panels lie, if there are several such layouts.
+        """
         size, lanes, groups = self.dtype.itemsize, lanes_of(self.dtype, self.fold), np.arange(self.groups)
-        offsets, numbers = terms[:: max(self.fold, 1)].T
+        offsets, numbers, shifts = np.array(np.broadcast_arrays(*terms.T, shifts))[:, :: max(self.fold, 1)]
         for firsts, vectors in self._blocks():
             width = vectors.shape[1]
             left = offsets_of(groups * group_bytes, firsts * VECTOR_BYTES * (self.fold == CHANNELWISE))
             out = offsets_of(groups * self.columns, firsts * lanes) * size
             last = np.tile(np.minimum(self.columns - (firsts + width - 1) * lanes, lanes), self.groups)
-            both = pairs(offsets, numbers // max(self.fold, 1) * width * VECTOR_BYTES)
+            both = pairs(offsets, shifts + numbers // max(self.fold, 1) * width * VECTOR_BYTES)
             columns = Columns(left, vectors, out, last)
             yield from multiply(self.dtype, operands, rows, both, columns, self.fold, repeats=repeats)
 
