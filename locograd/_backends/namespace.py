@@ -15,11 +15,6 @@ Array: TypeAlias = Any  # an array of the namespace in use
 Key = TypeVar("Key")
 
 
-def combine_at(function: np.ufunc, totals: Array, indices: Array, values: Array) -> None:
-    """``function.at``, which is fast only on vectors whose dtypes are NumPy's own objects. Unpickled ones are not."""
-    function.at(*(x.view(np.dtype(x.dtype.type)) for x in (totals, indices, values)))
-
-
 class Namespace:
     """NumPy's functions, with `empty` and `zeros` served from a pool, and a few that a GPU does in its own way."""
 
@@ -53,9 +48,12 @@ class Namespace:
         self.pool.clear()
         drop_idle_versions()
 
-    def add_at(self, totals: Array, indices: Array, values: Array) -> None:
-        """``totals[indices] += values`` on vectors, where indices may repeat."""
-        combine_at(np.add, totals, indices, values)
+    def combine_at(self, function: str, totals: Array, indices: Array, values: Array) -> None:
+        """``np.add.at`` or the like, which is fast only on vectors whose dtypes are NumPy's own objects.
+
+        Unpickled ones are not.
+        """
+        getattr(np, function).at(*(x.view(np.dtype(x.dtype.type)) for x in (totals, indices, values)))
 
     def multiply_scaled(self, x: Array, y: Array, out: Array) -> Array:
         """The product of numbers held as a mantissa and an exponent, side by side on a last axis."""

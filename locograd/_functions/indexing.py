@@ -17,7 +17,7 @@ from locograd._ops.indexing.gather import Take
 from locograd._ops.indexing.points import ScatterPoints, TakePoints
 from locograd._ops.indexing.selection import ScatterRising
 from locograd._ops.layout import layout_like
-from locograd._ops.math.elementwise import add, broadcast_axes, call, cast, promoted, subtract, where
+from locograd._ops.math.elementwise import broadcast_axes, call, cast, promoted, where
 from locograd._ops.movement.overwrite import set_slices
 from locograd._ops.movement.shape import broadcast, move_axes, reshape
 from locograd._ops.movement.slicing import slice_axis
@@ -223,9 +223,10 @@ def _assign_by_points(x: Node, points: dict[int, Node], position: int, values: N
     )
     if count:
         flat = (reshape(node, [count]) for node in points.values())
-        last = apply(ScatterPoints("maximum", x.spec.chunks[: len(axes)]), add(iota(count), 1), *flat)
-        written = apply(Take(0), reshape(values, (count, *others)), subtract(last, 1))
-        x = where(reshape(last, last.shape + (1,) * len(others)), layout_like(written, x.spec), x)
+        last = call("maximum", apply(ScatterPoints("maximum", x.spec.chunks[: len(axes)]), iota(count), *flat), -1)
+        written = apply(Take(0), reshape(values, (count, *others)), last)
+        is_written = reshape(call("greater_equal", last, 0), last.shape + (1,) * len(others))
+        x = where(is_written, layout_like(written, x.spec), x)
     return move_axes(x, front, axes)
 
 

@@ -83,6 +83,7 @@ class Op:
     fusion = Fusion()
     handwritten = False  # `_kernels/cpu` has a kernel that replaces its `forward`
     kernel_dtypes: frozenset[DType] = frozenset()  # all that its fused or hand-written kernel is known to handle
+    always_compiled = False  # it does far more work than its operands' sizes show
     reads_lines = False  # its kernel reads an all-to-all's shards in place, a few lines at a time, so needs no tiles
     calls_blas = False  # so `forward` is already compiled and threaded
 

@@ -1,6 +1,9 @@
 """Accurate float32 sums for scatters and windows, which add terms one by one, so that rounding errors pile up."""
 
 from collections.abc import Callable, Iterator
+from math import inf
+
+import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
@@ -20,14 +23,28 @@ def batches(count: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def row_totals(xp: Namespace, shape: Shape, dtype: DType, rows: Array, terms: Callable[[Array], Array]) -> Array:
-    """A matrix in which row ``rows[i]`` is the sum of ``terms(i)``. `terms` is given a slice or an array of `i`.
+def empty_total(combine: str, dtype: DType) -> float:
+    """The sum, or the maximum, of no terms."""
+    return 0 if combine == "add" else int(np.iinfo(dtype).min) if dtype.kind in "iu" else -inf
 
-    Only rows with many terms are formed in float64, so a large table needs no more memory.
+
+def empty_totals(xp: Namespace, combine: str, shape: Shape, dtype: DType) -> Array:
+    totals = xp.empty(shape, dtype)
+    totals.fill(empty_total(combine, dtype))
+    return totals
+
+
+def row_totals(
+    xp: Namespace, shape: Shape, dtype: DType, rows: Array, terms: Callable[[Array], Array], combine: str = "add"
+) -> Array:
+    """A matrix in which row ``rows[i]`` is the sum, or the maximum, of ``terms(i)``.
+
+    `terms` is given a slice or an array of `i`. Only sums of many terms are formed in float64, so a large table needs
+    no more memory.
     """
-    result, width = xp.zeros(shape, dtype), shape[1]
+    result, width = empty_totals(xp, combine, shape, dtype), shape[1]
     others = None
-    if total_dtype(dtype, len(rows)) != dtype:
+    if combine == "add" and total_dtype(dtype, len(rows)) != dtype:
         counts = xp.bincount(rows)
         if len(long := xp.flatnonzero(counts > FEW_TERMS)):
             in_long = counts[rows] > FEW_TERMS
@@ -40,5 +57,6 @@ def row_totals(xp: Namespace, shape: Shape, dtype: DType, rows: Array, terms: Ca
             rows = rows[others]
     for some in batches(len(rows), width):
         flat = rows[some, None] * width + xp.arange(width)  # `add.at` is fast only in one dimension
-        xp.add_at(result.reshape(-1), flat.reshape(-1), terms(some if others is None else others[some]).reshape(-1))
+        values = terms(some if others is None else others[some])
+        xp.combine_at(combine, result.reshape(-1), flat.reshape(-1), values.reshape(-1))
     return result

@@ -242,7 +242,7 @@ def test_every_op_and_function_has_a_row():
     elsewhere |= {"Send", "Receive", "BlockedProduct", "ReshapeToSlabs"}  # only large arrays have them
     elsewhere |= {"DistinctRows", "UpdateRows"}  # only an optimizer's step has them
     elsewhere |= {"OnTensorCores"}  # only a plan for GPUs has it
-    elsewhere |= {"ScatterMessages", "SumMessages"}  # only plans have them
+    elsewhere |= {"HalfContract", "ScatterMessages", "SumMessages"}  # only plans have them
     elsewhere |= {"_NoDerivative", "Untrainable"}  # their gradients raise, and are tested with users' ops and imports
     elsewhere |= {"_NumPyCall", "_NumPyAdjoint"}  # they run users' code, and have no second derivatives
     without_a_row = {kind.__name__ for kind in op_kinds() - set(map(type, ops)) if hasattr(kind, "forward")}

@@ -8,6 +8,7 @@ from locograd._backends.namespace import HOST
 from locograd._graph import Place
 from locograd._kernels.cpu import messages as kernels
 from locograd._ops.indexing.gather import ScatterAdd, Take
+from locograd._ops.indexing.messages import _MessageOp
 from locograd._plan import plan_for
 from locograd._plan.rewrite import messages
 from tests.support import assert_same, chunked_at_random
@@ -27,6 +28,7 @@ FORMULAS = {
 @pytest.fixture(autouse=True)
 def small_arrays_count(monkeypatch):
     monkeypatch.setattr(messages, "_FEWEST_PASSING", 1)
+    monkeypatch.setattr(_MessageOp, "always_compiled", False)
     monkeypatch.setattr(kernels, "_FEWEST_TAKEN", 1)
     monkeypatch.setattr(kernels, "_CACHED_BYTES", 0)
     plan_for.cache_clear()
@@ -87,6 +89,25 @@ def test_the_kernels_give_the_same(dtype, row, tolerance, pretend, monkeypatch):
     for actual, right in zip(lg.compute(*ours(formula, row, dtype)), expected(formula, row, dtype), strict=True):
         assert_same(actual, right.astype(dtype), tolerance)
     assert kernels._compile.cache_info() != before
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_first_of_the_largest_messages_gets_the_gradient(compiled, pretend, monkeypatch):
+    pretend(2)
+    monkeypatch.setattr(_MessageOp, "always_compiled", compiled)
+    sources, targets, x, _, cotangent = graph_of((21,), "float32")
+    x, ids = np.round(x) - 9, lg.tensor(targets, chunks=300)  # with ties between different sources
+    x[sources[targets == 1][-1], 0] = np.nan
+    result, back = lg.vjp(lambda x: lg.segment_max(x[sources] * 2, ids, NODES), lg.tensor(x, chunks={0: 4}))
+    (gradient,) = back(lg.tensor(cotangent))
+    assert not ops_of(result, gradient) & {"take", "scatter_add", "scatter_points"}
+    largest, in_x = np.full_like(x, -np.inf), np.zeros_like(x)
+    for node in range(NODES - 1):
+        own = sources[targets == node]
+        largest[node] = 2 * x[own].max(0)
+        in_x[own[x[own].argmax(0)], range(21)] += 2 * cotangent[node]
+    assert_same(result, largest, 0)
+    assert_same(gradient, in_x, 1e-6)
 
 
 @pytest.mark.parametrize("name", ["copy", "weighted", "both ends"])

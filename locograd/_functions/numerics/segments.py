@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from locograd._base.chunks import even_sizes
-from locograd._base.dtypes import BOOL, FLOAT64, FLOATS, INEXACT, INT64, accumulator
+from locograd._base.dtypes import BOOL, FLOATS, INEXACT, INT64, accumulator
 from locograd._base.errors import ArgumentError, ShapeError
 from locograd._functions.arranging.operands import (
     as_integers,
@@ -20,15 +20,14 @@ from locograd._functions.arranging.operands import (
 from locograd._functions.creation import full, ones_like, zeros
 from locograd._functions.dispatch.labels import positional
 from locograd._functions.dispatch.registry import array_function
-from locograd._functions.elementwise import isnan, maximum, where
+from locograd._functions.elementwise import isnan, where
 from locograd._graph import apply
-from locograd._ops.indexing.gather import ScatterAdd, Take, TakeAlong
+from locograd._ops.indexing.gather import ScatterAdd, Take
 from locograd._ops.indexing.points import ScatterPoints
-from locograd._ops.math.elementwise import Elementwise
+from locograd._ops.math.singular import straight_through
 from locograd._tensor.tensor import Tensor
 
 _LARGEST_CHUNK = 1 << 21  # elements of a result
-_HIGH_BIT = 1 << 62  # of a positive int64
 
 
 def _result_chunks(values: Tensor, ids: Tensor, count: int) -> tuple[int, ...]:
@@ -86,15 +85,6 @@ def segment_mean(data: Any, segment_ids: Any, num_segments: int | None = None) -
     return (totals / sizes.astype(totals.dtype).reshape(count, *[1] * (totals.ndim - 1))).astype(dtype)
 
 
-def _ordered_integers(x: Tensor) -> Tensor:
-    """int64 in the order of `x`, with NaN as the largest."""
-    if x.dtype not in FLOATS:
-        return (x ^ (1 << 63) if x.dtype == np.uint64 else x).astype(INT64)
-    bits = Tensor(apply(Elementwise("float_bits", INT64), x.detach().astype(FLOAT64)._node))
-    largest = np.iinfo(INT64).max
-    return where(isnan(x), largest, where(bits < 0, -(bits & largest), bits))
-
-
 @array_function(positional)
 def segment_max(data: Any, segment_ids: Any, num_segments: int | None = None) -> Tensor:
     """The largest of the rows that have each id; -inf, or the least integer, where there are none.
@@ -107,14 +97,19 @@ def segment_max(data: Any, segment_ids: Any, num_segments: int | None = None) ->
     if not x.size or not count:
         return full((count, *x.shape[1:]), least, x.dtype)
 
-    def largest(keys: Tensor) -> Tensor:
-        return Tensor(apply(ScatterPoints("maximum", (_result_chunks(x, ids, count),)), keys._node, ids._node))
+    def largest(values: Tensor) -> Tensor:
+        return Tensor(apply(ScatterPoints("maximum", (_result_chunks(x, ids, count),)), values._node, ids._node))
 
-    # Scatters take the maximum only of integers that are not negative. So one compares all but the last bit, and
-    # another that bit and the row.
-    keys, countdown = _ordered_integers(x), (len(x) - positions_along(x)).reshape(len(x), *[1] * (x.ndim - 1))
-    leading = (keys >> 1) + _HIGH_BIT
-    is_candidate = leading == Tensor(apply(Take(0), largest(leading)._node, ids._node))
-    winners = largest(where(is_candidate, (keys & 1) * _HIGH_BIT + countdown, 0)) % _HIGH_BIT
-    rows = len(x) - maximum(winners, 1)
-    return where(winners > 0, Tensor(apply(TakeAlong(0), x._node, rows._node)), least)
+    def at_ids(table: Tensor) -> Tensor:
+        return Tensor(apply(Take(0), table._node, ids._node))
+
+    wide = x.astype("uint8" if x.dtype == BOOL else accumulator(x.dtype) if x.dtype in FLOATS else x.dtype)
+    values = wide.detach()
+    best = largest(values)
+    if x.dtype not in FLOATS:
+        return best.astype(x.dtype)
+    countdown = (len(x) - positions_along(x)).astype("int32" if len(x) < 1 << 31 else INT64)
+    countdown = countdown.reshape(len(x), *[1] * (x.ndim - 1))
+    firsts = largest(where((values == at_ids(best)) | isnan(values), countdown, 0))
+    chosen = totals_by_id(where(countdown == at_ids(firsts), wide, 0), ids, count)  # only its gradient is computed
+    return Tensor(straight_through(best._node, chosen._node)).astype(x.dtype)

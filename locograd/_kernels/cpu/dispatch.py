@@ -6,15 +6,16 @@ from functools import partial
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.dtypes import FLOAT32, DType
 from locograd._graph import Op
-from locograd._kernels.cpu import attention, contract, messages, philox, pooling, recurrent
+from locograd._kernels.cpu import along_axis, attention, contract, messages, philox, pooling, recurrent
 from locograd._kernels.cpu.convolution.launch import conv_weight_grad, convolve
 from locograd._kernels.cpu.fourier.launch import fft
 from locograd._kernels.cpu.fused.launch import convert
 from locograd._kernels.cpu.threads.splitting import SplitKernel, with_one_blas_thread
 from locograd._kernels.splits import Split
 from locograd._ops.fourier.lines import Fft
-from locograd._ops.indexing.gather import ScatterAdd, Take
+from locograd._ops.indexing.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
 from locograd._ops.indexing.messages import ScatterMessages, SumMessages
+from locograd._ops.indexing.points import ScatterPoints
 from locograd._ops.indexing.sparse_rows import Lookup, SparseRows
 from locograd._ops.linalg.contract import Contract, HalfContract
 from locograd._ops.nn.attention import Attention, AttentionBack
@@ -42,6 +43,9 @@ KERNELS: dict[type[Op], Callable[..., Array]] = {
     Lookup: messages.take,
     ScatterAdd: messages.scatter_add,
     SparseRows: messages.scatter_add,
+    TakeAlong: along_axis.take_along,
+    ScatterAddAlong: along_axis.scatter_add_along,
+    ScatterPoints: messages.scatter_points,
     ScatterMessages: messages.scatter_messages,
     SumMessages: messages.sum_messages,
 }

@@ -19,11 +19,13 @@ from locograd._kernels.cpu.simd.values import BYTE, VECTOR_BYTES, Pointer, Value
 from locograd._kernels.fusion.expressions import evaluate
 from locograd._ops.indexing.gather import ScatterAdd, Take, negative_zeros
 from locograd._ops.indexing.messages import Message, ScatterMessages, SumMessages
+from locograd._ops.indexing.points import ScatterPoints
 from locograd._ops.math.elementwise import FUNCTIONS
-from locograd._ops.summation import FEW_TERMS
+from locograd._ops.summation import FEW_TERMS, empty_totals
 
 _AHEAD = 12  # edges
 _MOST_PREFETCHED = 1024  # bytes of a row, after which the processor follows by itself
+_MOST_LANES = 16
 _CACHED_BYTES = 1 << 20
 _FEWEST_TAKEN = 1 << 18  # elements; with fewer, NumPy is as quick
 
@@ -31,7 +33,7 @@ _FEWEST_TAKEN = 1 << 18  # elements; with fewer, NumPy is as quick
 class _Loop(NamedTuple):
     """All that a kernel's code depends on. A row has two axes here, and `varies` is along the last."""
 
-    kind: Literal["scatter", "sum", "store"]
+    kind: Literal["add", "maximum", "sum", "store"]  # the first two scatter
     message: Message
     operands: tuple[tuple[DType, bool], ...]
 
@@ -55,14 +57,22 @@ def scatter_add(op: ScatterAdd, xp: Namespace, place: Place, values: Array, indi
     return xp.contiguous(totals.swapaxes(0, 1)).reshape(shape)
 
 
+def scatter_points(op: ScatterPoints, xp: Namespace, place: Place, values: Array, *indices: Array) -> Array:
+    if len(indices) > 1 or not values.size or not place.shape[0]:
+        return op.forward(xp, place, values, *indices)
+    inputs = _from_start(indices[0], place.output[0][0]), values.reshape(indices[0].size, -1)
+    message = Message(1, (None,), (), inputs[1].shape[1:], values.dtype)
+    return scatter_messages(ScatterMessages(message, place.shape[0], op.combine), xp, *inputs).reshape(place.shape)
+
+
 def scatter_messages(op: ScatterMessages, xp: Namespace, *inputs: Array) -> Array:
     """Rows that get many terms in float32 are added up apart, in float64."""
     message = op.message
-    result, most = xp.zeros((op.rows, *message.row), message.dtype), len(inputs[0]) // FEW_TERMS
+    result, most = empty_totals(xp, op.combine, (op.rows, *message.row), message.dtype), len(inputs[0]) // FEW_TERMS
     counts, long, wide = xp.zeros((op.rows,), INT64), np.full(most, -1), np.zeros((most, *message.row))
     is_worth_sorting = len(inputs[0]) > op.rows and result.nbytes > max(_CACHED_BYTES, op.rows * VECTOR_BYTES)
     order = _by_row(xp, inputs[0], op.rows) if is_worth_sorting else None
-    _run("scatter", message, xp, inputs, result, counts, long, wide, order=order)
+    _run(op.combine, message, xp, inputs, result, counts, long, wide, order=order)
     if count := np.count_nonzero(long >= 0):
         result[long[:count]] = wide[:count]
     return result
@@ -136,6 +146,12 @@ def _is_within(index: Value, length: Value) -> Value:
     return (index > -1) & (index < length)
 
 
+def _apply(function: str, dtype: DType, operands: Sequence[Value]) -> Value:
+    constant = partial(operands[0].code.constant, lanes=operands[0].lanes)
+    result: Value = evaluate(function, dtype, operands, constant, call_by_name)
+    return result
+
+
 class _Operand(NamedTuple):
     """Addresses and strides are in bytes."""
 
@@ -163,8 +179,9 @@ class _Writer:
         self._kind, self._formula, self._dtype, self._code = loop.kind, message.formula, message.dtype, code
         self._edges, self._middle, self._last, self._rows = (numbers.load(i) for i in range(4))
         self._order, self._visits = numbers.load(4), numbers.load(5)
+        self._scatters, self._widens = loop.kind in ("add", "maximum"), loop.kind == "add" and message.dtype == FLOAT32
         count = message.indices + 2 * len(loop.operands)
-        addresses = [data_address(ids.load(i)) for i in range(count + (4 if loop.kind == "scatter" else 1))]
+        addresses = [data_address(ids.load(i)) for i in range(count + (4 if self._scatters else 1))]
         self._indices = [code.pointer(address, INT64) for address in addresses[: message.indices]]
         self._operands = [
             _Operand(
@@ -184,7 +201,7 @@ class _Writer:
 
     def write(self) -> None:
         code, last, size = self._code, self._visits - 1, self._size
-        if self._kind == "scatter" and self._dtype == FLOAT32:
+        if self._widens:
             self._find_long_rows()
         with code.loop(0, self._visits) as i:
             edge, later, latest = (self._edge((i + k < last).select(i + k, last)) for k in (0, _AHEAD, 2 * _AHEAD))
@@ -193,13 +210,13 @@ class _Writer:
             for operand in self._operands:
                 row = code.pointer(operand.row(later), operand.dtype)
                 self._prefetch(row) if operand.varies else row.prefetch()
-            if self._kind == "scatter":
+            if self._scatters:
                 self._prefetch(self._result + self._indices[0].load(later) * size)
                 self._scatter(edge)
             elif self._kind == "sum":
                 self._sum(edge)
             else:
-                self._write_row(edge, self._result + edge * size, adds=False)
+                self._write_row(edge, self._result + edge * size)
 
     def _edge(self, visit: Value) -> Value:
         edge = Variable(visit)
@@ -229,19 +246,21 @@ class _Writer:
     def _scatter(self, edge: Value) -> None:
         (counts, _, wide), builder, row = self._scratch, self._code.builder, self._indices[0].load(edge)
         with builder.if_then(_is_within(row, self._rows).llvm):
-            if self._dtype != FLOAT32:
-                self._write_row(edge, self._result + row * self._size, adds=True)
+            if not self._widens:
+                self._write_row(edge, self._result + row * self._size)
                 return
             with builder.if_else(((count := counts.load(row)) < 0).llvm) as (if_long, otherwise):
                 with if_long:
-                    self._write_row(edge, wide + (-1 - count) * self._size, adds=True)
+                    self._write_row(edge, wide + (-1 - count) * self._size)
                 with otherwise:
-                    self._write_row(edge, self._result + row * self._size, adds=True)
+                    self._write_row(edge, self._result + row * self._size)
 
-    def _write_row(self, edge: Value, row: Pointer, adds: bool) -> None:
+    def _write_row(self, edge: Value, row: Pointer) -> None:
         def write(offset: Value, value: Value) -> None:
             place = row + (middle * self._last + offset)
-            place.store(place.load(0, value.lanes) + value.astype(row.dtype) if adds else value)
+            if self._scatters:
+                value = _apply(self._kind, row.dtype, [place.load(0, value.lanes), value.astype(row.dtype)])
+            place.store(value)
 
         rows = [operand.row(edge) for operand in self._operands]
         with self._code.loop(0, self._middle) as middle:
@@ -260,7 +279,8 @@ class _Writer:
 
     def _widths(self) -> tuple[int, ...]:
         """The lanes that are taken at a time. Rows are often short, so a narrow vector comes before single numbers."""
-        return self._result.lanes, self._result.lanes // 4, 1
+        lanes = min(self._result.lanes, _MOST_LANES)
+        return lanes, lanes // 4, 1
 
     def _along_last_axis(self, rows: Sequence[Value], middle: Value, use: Callable[[Value, Value], None]) -> None:
         code, done = self._code, self._last.like(0)
@@ -275,9 +295,6 @@ class _Writer:
                     for start, value in zip(starts, fixed, strict=True)
                 ]
                 for op, operands in self._formula:
-                    constant = partial(code.constant, lanes=lanes)
-                    values.append(
-                        evaluate(op.function, op.dtype, [values[i] for i in operands], constant, call_by_name)
-                    )
+                    values.append(_apply(op.function, op.dtype, [values[i] for i in operands]))
                 use(offset, values[-1])
             done = self._last & -lanes

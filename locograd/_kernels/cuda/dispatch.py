@@ -63,7 +63,7 @@ class GpuNamespace(CupyNamespace):
     """The `xp` of a GPU locale: runs an op by a generated CUDA kernel if it has one, else its `forward` on CuPy."""
 
     philox = philox
-    add_at = indexing.add_at
+    combine_at = indexing.combine_at
     gemm = products.gemm
     recompute_nans = products.recompute_nans
 

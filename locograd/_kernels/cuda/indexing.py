@@ -19,7 +19,7 @@ from locograd._kernels.cuda.compiler import blocks_for, declared, every_element,
 from locograd._kernels.cuda.expressions import Term, c_type, function_source
 from locograd._ops.indexing.gather import ScatterAdd, ScatterAddAlong, Take, TakeAlong
 from locograd._ops.indexing.points import ScatterPoints, TakePoints
-from locograd._ops.summation import total_dtype
+from locograd._ops.summation import empty_totals, total_dtype
 
 _BUSY = 1 << 15  # threads that occupy a GPU
 # The table is [outer, length, inner], and the picked values [outer, picks, inner]. So are the indices, by strides.
@@ -87,8 +87,8 @@ def _move(
     launch(xp, source, blocks_for(count), arrays, (count, first, length, picks, inner, owners, *strides))
 
 
-def add_at(xp: CupyNamespace, totals: Array, indices: Array, values: Array) -> None:
-    _move(xp, "add", totals, values, indices, 0, 0)
+def combine_at(xp: CupyNamespace, function: str, totals: Array, indices: Array, values: Array) -> None:
+    _move(xp, function, totals, values, indices, 0, 0)
 
 
 def take(op: Take | TakeAlong, xp: CupyNamespace, place: Place, x: Array, indices: Array) -> Array:
@@ -113,7 +113,8 @@ def take_points(op: TakePoints, xp: CupyNamespace, place: Place, x: Array, *indi
 
 
 def scatter_points(op: ScatterPoints, xp: CupyNamespace, place: Place, values: Array, *indices: Array) -> Array:
-    result = xp.zeros(_flatten_leading(place.shape, len(indices)), total_dtype(values.dtype, indices[0].size))
+    shape = _flatten_leading(place.shape, len(indices))
+    result = empty_totals(xp, op.combine, shape, total_dtype(values.dtype, indices[0].size))
     _move(xp, op.combine, result, values, _flat_positions(xp, indices, place.output), 0, 0)
     return result.astype(values.dtype, copy=False).reshape(place.shape)
 

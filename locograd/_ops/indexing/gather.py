@@ -11,7 +11,7 @@ from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import INT64, DType, accumulator
 from locograd._base.errors import OutOfRangeError, UnsupportedTypeError
-from locograd._graph import KERNEL_FLOATS, Label, Node, Op, Place, Signature, Spec, apply
+from locograd._graph import KERNEL_NUMBERS, Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.math.elementwise import cast
 from locograd._ops.summation import row_totals, total_dtype
 
@@ -31,6 +31,10 @@ class CheckIndices(Op):
         return Signature((labels,), labels, indices.shape, INT64)
 
     def forward(self, xp: Namespace, indices: Array) -> Array:
+        if not xp.on_device and indices.size:  # mostly there is nothing to change, and no repeat need be looked at
+            distinct = indices[tuple(slice(None if step else 1) for step in indices.strides)]
+            if distinct.min() >= 0 and distinct.max() < self.length:
+                return indices if indices.dtype == INT64 else xp.broadcast_to(distinct.astype(INT64), indices.shape)
         bad = (indices < -self.length * self.from_the_end) | (indices >= self.length)
         xp.refuse(bad, indices, self._error)
         indices = indices.astype(INT64)
@@ -91,7 +95,7 @@ class Take(Op):
 
     axis: int
     positional = copies = handwritten = True
-    kernel_dtypes = KERNEL_FLOATS
+    kernel_dtypes = KERNEL_NUMBERS
 
     def signature(self, x: Spec, indices: Spec) -> Signature:
         table, index_labels, taken = _take_labels(x.ndim, self.axis, indices.ndim)
@@ -119,7 +123,7 @@ class ScatterAdd(Op):
     axis: int
     chunks: tuple[int, ...]
     positional = handwritten = True
-    kernel_dtypes = KERNEL_FLOATS
+    kernel_dtypes = KERNEL_NUMBERS
 
     def signature(self, values: Spec, indices: Spec) -> Signature:
         table, index_labels, taken = _take_labels(values.ndim - indices.ndim + 1, self.axis, indices.ndim)
@@ -150,7 +154,8 @@ class TakeAlong(Op):
     """``np.take_along_axis`` without broadcasting. An index outside the axis gives zero."""
 
     axis: int
-    positional = copies = True
+    positional = copies = handwritten = True
+    kernel_dtypes = KERNEL_NUMBERS
 
     def signature(self, x: Spec, indices: Spec) -> Signature:
         table, taken = _along_labels(x.ndim, self.axis)
@@ -172,7 +177,8 @@ class ScatterAddAlong(Op):
 
     axis: int
     chunks: tuple[int, ...]
-    positional = True
+    positional = handwritten = True
+    kernel_dtypes = KERNEL_NUMBERS
 
     def signature(self, values: Spec, indices: Spec) -> Signature:
         table, taken = _along_labels(values.ndim, self.axis)
@@ -187,7 +193,7 @@ class ScatterAddAlong(Op):
         where[self.axis] = local
         result = xp.zeros(place.shape, total_dtype(values.dtype, values.shape[self.axis]))
         flat = xp.ravel_multi_index(tuple(where), place.shape)  # `add.at` is fast only in one dimension
-        xp.add_at(result.reshape(-1), flat.reshape(-1), values.astype(result.dtype, copy=False).reshape(-1))
+        xp.combine_at("add", result.reshape(-1), flat.reshape(-1), values.astype(result.dtype, copy=False).reshape(-1))
         return result.astype(values.dtype, copy=False)
 
     def backward(self, grad: Node, out: Node, values: Node, indices: Node) -> tuple[Node, None]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Shape
 from locograd._base.dtypes import DType
-from locograd._graph import KERNEL_FLOATS, Axis, Op, Place, Signature, Spec
+from locograd._graph import KERNEL_NUMBERS, Axis, Op, Place, Signature, Spec
 from locograd._ops.indexing.gather import Take
 from locograd._ops.math.elementwise import Elementwise
 from locograd._ops.reductions.reduce import sum_axes
@@ -61,8 +61,8 @@ class Message(NamedTuple):
 @dataclass(frozen=True)
 class _MessageOp(Op):
     message: Message
-    fixed_chunks = handwritten = waits = True
-    kernel_dtypes = KERNEL_FLOATS
+    fixed_chunks = handwritten = always_compiled = waits = True
+    kernel_dtypes = KERNEL_NUMBERS
 
     def kernel_takes(self, operands: Sequence[DType]) -> bool:
         return self.message.dtype in self.kernel_dtypes
@@ -70,18 +70,21 @@ class _MessageOp(Op):
 
 @dataclass(frozen=True)
 class ScatterMessages(_MessageOp):
-    """The `ScatterAdd` of the messages, by the first index vector, into `rows` rows."""
+    """The sum, or the maximum, of the messages that the first index vector sends to each of `rows` rows."""
 
     rows: int
+    combine: str = "add"
 
     def signature(self, *inputs: Spec) -> Signature:
         shape = (self.rows, *self.message.row)
-        return Signature(self.message.axes(inputs), (None,) * len(shape), shape, self.message.dtype, "add")
+        return Signature(self.message.axes(inputs), (None,) * len(shape), shape, self.message.dtype, self.combine)
 
     def forward(self, xp: Namespace, *inputs: Array) -> Array:
         message, targets = self.message, inputs[0]
         kept, shape = xp.flatnonzero((targets >= 0) & (targets < self.rows)), (self.rows, prod(message.row))
-        totals = row_totals(xp, shape, message.dtype, targets[kept], lambda some: message.at(xp, inputs, kept[some]))
+        totals = row_totals(
+            xp, shape, message.dtype, targets[kept], lambda some: message.at(xp, inputs, kept[some]), self.combine
+        )
         return totals.reshape(self.rows, *message.row)
 
 

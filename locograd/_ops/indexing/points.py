@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from locograd._backends.namespace import Array, Namespace, combine_at
+from locograd._backends.namespace import Array, Namespace
 from locograd._base.chunks import Chunks, Region
 from locograd._base.dtypes import accumulator
-from locograd._graph import Label, Node, Op, Place, Signature, Spec, apply
+from locograd._graph import KERNEL_NUMBERS, Label, Node, Op, Place, Signature, Spec, apply
 from locograd._ops.indexing.gather import negative_zeros
 from locograd._ops.math.elementwise import cast
 from locograd._ops.summation import row_totals
@@ -49,11 +49,15 @@ class TakePoints(Op):
 
 @dataclass(frozen=True)
 class ScatterPoints(Op):
-    """The adjoint of `TakePoints`: zeros, with leading axes in `chunks`, and the values combined in at their points."""
+    """The adjoint of `TakePoints`: a table with leading axes in `chunks`, and the values combined in at their points.
+
+    It starts from `empty_total`.
+    """
 
     combine: str
     chunks: Chunks
-    positional = True
+    positional = handwritten = True
+    kernel_dtypes = KERNEL_NUMBERS
 
     def signature(self, values: Spec, *indices: Spec) -> Signature:
         shape = (*map(sum, self.chunks), *values.shape[indices[0].ndim :])
@@ -65,13 +69,9 @@ class ScatterPoints(Op):
         local, inside = _within(xp, indices, place.output)
         leading, rest = place.shape[: len(indices)], place.shape[len(indices) :]
         rows, terms = xp.ravel_multi_index(local, leading), values[inside]
-        if self.combine == "add":
-            totals = row_totals(xp, (prod(leading), prod(rest)), values.dtype, rows, terms.__getitem__)
-            return totals.reshape(place.shape)
-        result = xp.zeros(place.shape, values.dtype)
-        combine_at(getattr(xp, self.combine), result.reshape(prod(leading), *rest), rows, terms)
-        return result
+        totals = row_totals(xp, (prod(leading), prod(rest)), values.dtype, rows, terms.__getitem__, self.combine)
+        return totals.reshape(place.shape)
 
     def backward(self, grad: Node, out: Node, values: Node, *indices: Node) -> list[Node | None]:
-        assert self.combine == "add"  # only integers are combined otherwise
+        assert self.combine == "add"  # maxima are only taken of what has no gradient
         return [apply(TakePoints(), grad, *indices), *[None] * len(indices)]

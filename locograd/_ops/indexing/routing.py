@@ -12,14 +12,14 @@ from math import prod
 
 import numpy as np
 
-from locograd._backends.namespace import HOST, Array, combine_at
+from locograd._backends.namespace import HOST, Array
 from locograd._base.chunks import Edges, Region, chunk_count, region_shape, sizes_of
 from locograd._base.dtypes import INT64, DType
 from locograd._graph import Node, Spec
 from locograd._ops.indexing.gather import negative_zeros
 from locograd._ops.indexing.sorting import stable_order
 from locograd._ops.movement.shuffle import Batch, Chunk, Inbox, receive, send
-from locograd._ops.summation import batches, total_dtype
+from locograd._ops.summation import batches, empty_totals, total_dtype
 
 
 def gather_rows(table: Node, indices: Sequence[Node], along: int | None, batch: int) -> Node:
@@ -182,10 +182,10 @@ class _Combine:
     def __call__(self, chunk: Chunk, inbox: Inbox) -> Array:
         shape = region_shape(chunk.region)
         dtype = total_dtype(self.dtype, inbox.rows)
-        totals, width = HOST.zeros(shape, dtype), prod(shape[len(self.router.edges) :])
+        totals, width = empty_totals(HOST, self.combine, shape, dtype), prod(shape[len(self.router.edges) :])
         for _, (offsets, values) in inbox.batches(self.router.rows):
             for some in batches(len(offsets), width):
                 flat = offsets[some, None] * np.int64(width) + np.arange(width)  # `at` is fast only in one dimension
                 terms = values[some, :width].astype(dtype, copy=False)
-                combine_at(getattr(np, self.combine), totals.reshape(-1), flat.reshape(-1), terms.reshape(-1))
+                HOST.combine_at(self.combine, totals.reshape(-1), flat.reshape(-1), terms.reshape(-1))
         return totals.astype(self.dtype, copy=False)

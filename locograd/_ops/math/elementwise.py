@@ -539,7 +539,6 @@ FUNCTIONS: dict[str, Function] = {
     "bitwise_or": Function("{0} | {1}"),
     "bitwise_xor": Function("{0} ^ {1}"),
     "invert": Function("~{0}"),
-    "float_bits": Function(forward=lambda xp, x: x.view(INT64)),  # of float64
     "left_shift": Function(),
     "right_shift": Function(),
 }

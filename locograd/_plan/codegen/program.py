@@ -207,7 +207,7 @@ class _Compiler:
         pays = self._worth_compiling(use) and (self.repeated or not node.op.calls_blas)  # BLAS needs no compiler
         return Instruction(
             node.op.name,
-            kernel if kernel and pays else node.op.forward,
+            kernel if kernel and (pays or node.op.always_compiled) else node.op.forward,
             tuple(self.register[operand] for operand in operands),
             (self.register[use],),
             (use.view, *(operand.view for operand in operands)) if node.op.positional else None,

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 
 from locograd._autodiff.deferred import expand_bundles
 from locograd._base.dtypes import COMPLEXES, INT64
-from locograd._graph import KERNEL_FLOATS, Node, Spec, apply, topological
+from locograd._graph import KERNEL_FLOATS, KERNEL_NUMBERS, Node, Spec, apply, topological
 from locograd._kernels import can_compile
 from locograd._ops.indexing.gather import ScatterAdd, Take
 from locograd._ops.indexing.messages import Message, ScatterMessages, SumMessages
+from locograd._ops.indexing.points import ScatterPoints
 from locograd._ops.layout import Rechunk, layout_like, rechunk_axis, unchunk_axis
 from locograd._ops.math.elementwise import Elementwise
 from locograd._ops.movement.rechunking import joined_sizes
@@ -20,6 +21,7 @@ from locograd._ops.reductions.reduce import Reduce
 from locograd._plan.key import PlanKey
 
 _FEWEST_PASSING = 1 << 18  # elements; with fewer, none of this matters
+_ONCE = 8  # times as many, if the work is not repeated: it must pay for compiling
 _TABLES_IN_BUDGET = 16
 _LARGEST_TABLE = 16 << 20  # bytes, if the budget is not a real one
 _LONGEST_FORMULA = 48  # nodes
@@ -42,6 +44,8 @@ def pass_messages(outputs: Sequence[Node], order: Sequence[Node], key: PlanKey) 
             new[node] = layout_like(apply(op, unchunk_axis(inputs[0], op.axis), inputs[1]), node.spec)
         elif node in wholes and isinstance(op := node.op, ScatterAdd):
             new[node] = layout_like(apply(ScatterAdd(op.axis, (sum(op.chunks),)), *inputs), node.spec)
+        elif node in wholes and isinstance(op := node.op, ScatterPoints):
+            new[node] = layout_like(apply(ScatterPoints(op.combine, (node.shape[:1],)), *inputs), node.spec)
         else:
             new[node] = Node(node.form, inputs, False, node.origin, node.payload)
         return new[node]
@@ -53,6 +57,10 @@ def _table_of(node: Node) -> Spec:
     return node.inputs[0].spec if isinstance(node.op, Take) else node.spec
 
 
+def _axis_of(node: Node) -> int:
+    return node.op.axis if isinstance(node.op, Take | ScatterAdd) else 0
+
+
 def _passing(node: Node) -> Spec:
     """What a gather takes, or a scatter adds."""
     return node.spec if isinstance(node.op, Take) else node.inputs[0].spec
@@ -60,18 +68,16 @@ def _passing(node: Node) -> Spec:
 
 def _is_better_whole(node: Node) -> bool:
     """Otherwise each chunk of the table would make a partial result for all the indices, or go through all values."""
-    assert isinstance(node.op, Take | ScatterAdd)
-    return _table_of(node).splits(node.op.axis) and (isinstance(node.op, Take) or node.inputs[1].spec.is_chunked)
+    return _table_of(node).splits(_axis_of(node)) and (isinstance(node.op, Take) or node.inputs[1].spec.is_chunked)
 
 
 def _is_of_rows(node: Node) -> bool:
-    assert isinstance(node.op, Take | ScatterAdd)
-    return node.op.axis == 0 and node.inputs[1].ndim == 1 and _can_be_messages(_passing(node))
+    return _axis_of(node) == 0 and node.inputs[1].ndim == 1 and _can_be_messages(_passing(node))
 
 
 def _can_be_messages(spec: Spec) -> bool:
     is_plain = spec.ndim <= 3 and spec.shape[0] > 1 and not spec.locales
-    return is_plain and not any(map(spec.splits, range(1, spec.ndim))) and spec.dtype in KERNEL_FLOATS
+    return is_plain and not any(map(spec.splits, range(1, spec.ndim))) and spec.dtype in KERNEL_NUMBERS
 
 
 def _before_rechunking(x: Node) -> Node:
@@ -84,14 +90,16 @@ class _Rewriter:
     def __init__(self, key: PlanKey) -> None:
         self._largest = key.machine.budget // _TABLES_IN_BUDGET if key.shuffles else _LARGEST_TABLE
         self._largest //= key.machine.threads
+        self._fewest = _FEWEST_PASSING * (1 if key.repeated else _ONCE)
         self._workers = len(key.machine.names) * key.machine.threads
 
     def has_small_table(self, node: Node) -> bool:
         """A sparse table's lookups are of subclasses, which have rules of their own."""
-        if type(node.op) not in (Take, ScatterAdd) or any(x.spec.locales for x in (node, *node.inputs)):
+        is_plain = type(node.op) in (Take, ScatterAdd, ScatterPoints) and len(node.inputs) == 2
+        if not is_plain or any(x.spec.locales for x in (node, *node.inputs)):
             return False
         table, passing = _table_of(node), _passing(node)
-        return passing.size >= max(table.size, _FEWEST_PASSING) and table.nbytes <= self._largest
+        return passing.size >= max(table.size, self._fewest) and table.nbytes <= self._largest
 
     def fusable_sums(self, outputs: Sequence[Node], order: Sequence[Node]) -> dict[Node, list[Node]]:
         """The scatters and sums to fuse, each with the nodes that make its messages, and that nothing else needs."""
@@ -129,15 +137,15 @@ class _Rewriter:
         if isinstance(op := node.op, Reduce):
             x = node.inputs[0].spec
             is_of_rows = op.combine == "add" and x.ndim > 1 and op.axes == (x.ndim - 1,)
-            return is_of_rows and x.shape[-1] <= _LONGEST_SUM and _can_be_messages(x)
-        return isinstance(op, ScatterAdd) and self.has_small_table(node) and _is_of_rows(node)
+            return is_of_rows and x.shape[-1] <= _LONGEST_SUM and x.dtype in KERNEL_FLOATS and _can_be_messages(x)
+        return not isinstance(op, Take) and self.has_small_table(node) and _is_of_rows(node)
 
     def fused(self, node: Node, producers: Sequence[Node], new: Callable[[Node], Node]) -> Node:
         """The one op for a sum and its `producers`. `new` gives what has become of an earlier node."""
         messages, gathers = node.inputs[0], [x for x in producers if isinstance(x.op, Take)]
         maps = [x for x in producers if x not in gathers]
         others = list(dict.fromkeys(x for each in maps for x in each.inputs if x not in producers))
-        targets = [node] if isinstance(node.op, ScatterAdd) else []
+        targets = [] if isinstance(node.op, Reduce) else [node]
         vectors = [_before_rechunking(x.inputs[1]) for x in (*targets, *gathers)]
         indices = list(dict.fromkeys(vectors))
         lookups = (*[None] * len(others), *map(indices.index, vectors[len(targets) :]))
@@ -161,7 +169,8 @@ class _Rewriter:
             *(rechunk_axis(new(x), 0, sizes) if message.is_per_edge(x.shape) else new(x) for x in others),
             *(new(x.inputs[0]) for x in gathers),
         ]
-        return apply(ScatterMessages(message, node.shape[0]) if targets else SumMessages(message), *inputs)
+        combine = node.form.signature.combine or "add"
+        return apply(ScatterMessages(message, node.shape[0], combine) if targets else SumMessages(message), *inputs)
 
 
 def _is_map(node: Node) -> bool:

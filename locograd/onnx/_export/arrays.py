@@ -18,6 +18,7 @@ from locograd._ops.movement.overwrite import Overwrite
 from locograd._ops.movement.shape import along_axis, broadcast, move_axes, reshape, transpose
 from locograd._ops.reductions import cumulative, reduce
 from locograd._ops.sources import Constant, Iota, iota, literal
+from locograd._ops.summation import empty_total
 from locograd.onnx._export.builder import GraphBuilder, Inexpressible, rule
 
 _FAR = np.iinfo(INT64).max
@@ -170,7 +171,17 @@ def _take_points(graph: GraphBuilder, op: Op, out: Node, x: Node, *indices: Node
 
 @rule(points.ScatterPoints)
 def _scatter_points(graph: GraphBuilder, op: points.ScatterPoints, out: Node, values: Node, *indices: Node) -> str:
-    return graph.add("ScatterND", _zeros(out), _stack_indices(indices), values, reduction=op.combine[:3])
+    start = empty_total(op.combine, out.dtype)
+    if op.combine == "maximum" and len(indices) == 1:  # as in `segment_max`, which leaves negative ids out
+        inside, values = _skipping_outside(indices[0], values, out.shape[0], start)
+        indices = (inside,)
+    return graph.add(
+        "ScatterND",
+        broadcast(literal(start, out.dtype), out.shape),
+        _stack_indices(indices),
+        values,
+        reduction=op.combine[:3],
+    )
 
 
 @rule(gather.ScatterAdd)
@@ -186,11 +197,11 @@ def _scatter_add_along(graph: GraphBuilder, op: gather.ScatterAddAlong, out: Nod
     return graph.add("ScatterElements", _zeros(out), indices, values, axis=op.axis, reduction="add")
 
 
-def _skipping_outside(indices: Node, values: Node, length: int) -> tuple[Node, Node]:
+def _skipping_outside(indices: Node, values: Node, length: int, nothing: float = 0) -> tuple[Node, Node]:
     """An index outside the axis adds nothing, where ONNX would count a negative one from the end."""
     clipped = call("maximum", call("minimum", indices, length - 1), 0)
     inside = reshape(call("equal", clipped, indices), indices.shape + (1,) * (values.ndim - indices.ndim))
-    return clipped, where(inside, values, 0)
+    return clipped, where(inside, values, nothing)
 
 
 @rule(sorting.Sort, sorting.Argsort)
