@@ -99,3 +99,16 @@ def test_a_locales_part_of_a_step_is_the_same_size_on_any_cluster(pretend):
 
     (few_tasks, few_bytes), (tasks, nbytes) = sizes(4), sizes(128)
     assert tasks <= few_tasks and nbytes < 1.03 * few_bytes
+
+
+def test_weight_gradients_share_a_bucket_and_are_computed_while_batch_norms_sums_travel(pretend):
+    pretend(2)
+    model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(7, 7, False), nn.BatchNorm1d(7)))).double()
+    lg.sin(model(lg.tensor(VALUES, chunks={0: 6}))).sum().backward()
+    grads = [layer.weight.grad * 2 for layer in model[::2]]
+    plan = step_plan(*grads)
+    assert [operand.shape for operand in plan.collectives[-1].operands] == [(7, 7)] * 4
+    endings = [[item.name for item in program.body if item.name in ("sum", "contract")] for program in plan.programs]
+    assert endings.count(["contract", "sum", "sum", "contract"]) == 3
+    for result, expected in zip(dispatch.start([g._node for g in grads], repeated=True).wait(), grads, strict=True):
+        assert_same(expected, result)

@@ -66,7 +66,7 @@ def test_merging_never_makes_a_cycle():
     random = np.random.default_rng(0)
     for _ in range(200):
         waits_for = [{other for other in range(vertex + 1, 12) if random.random() < 0.12} for vertex in range(12)]
-        groups = merge_groups(waits_for, random.integers(1, 1 << 12, 4).tolist())
+        groups = merge_groups(waits_for, random.integers(1, 1 << 12, 4).tolist(), random.random() < 0.5)
         position = {vertex: i for i, group in enumerate(groups) for vertex in group}
         assert len(groups) < len(position) == 12
         assert all(position[other] < position[vertex] for vertex in position for other in waits_for[vertex])

@@ -4,18 +4,19 @@ In a training step, each layer's weight gradient then leaves before the backward
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from locograd._graph import topological
-from locograd._plan.codegen.grouping import Operands
 from locograd._plan.codegen.kernels import Kernel
-from locograd._plan.partition.stage import Use
+from locograd._plan.partition.stage import Stage, Use
 
 
-def order_for_overlap(
-    calls: Sequence[Use | Kernel], operands: Operands, exports: Collection[Use]
-) -> list[Use | Kernel]:
-    """A view moves down to its first reader, and a partial result that nothing reads up to its last operand."""
+def order_for_overlap(calls: Sequence[Use | Kernel], stage: Stage) -> list[Use | Kernel]:
+    """A view moves down to its first reader, and a partial result that nothing reads up to its last operand.
+
+    But if the next stage waits for some partial results, the others come last, and so run during that exchange.
+    """
+    operands = stage.operands
     outputs = [call.outputs if isinstance(call, Kernel) else [call] for call in calls]
     maker: dict[object, int] = {use: i for i, uses in enumerate(outputs) for use in uses}
     needs = [
@@ -23,7 +24,8 @@ def order_for_overlap(
         for call in calls
     ]
     read = {earlier for need in needs for earlier in need}
-    partial = {use for use in exports if use.node.form.is_partial}
+    partial = {use for use in stage.exports if use.node.form.is_partial}
+    late = stage.deferred if partial != stage.deferred else set()
 
     made_at: list[int] = []  # of a view: where what it looks at is made, or -1 if that is an input
     places: dict[int, list[int]] = defaultdict(list)
@@ -33,5 +35,6 @@ def order_for_overlap(
         made_at.append(ready if is_view else i)
         if not is_view:
             is_early = i not in read and ready >= 0 and partial.issuperset(outputs[i])
-            places[ready if is_early else i].append(i)
+            is_late = i not in read and late.issuperset(outputs[i])
+            places[len(calls) if is_late else ready if is_early else i].append(i)
     return [calls[i] for i in topological([i for at in sorted(places) for i in places[at]], needs.__getitem__)]

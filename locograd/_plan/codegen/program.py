@@ -180,7 +180,7 @@ class _Compiler:
     def _instructions(self, uses: Sequence[Use]) -> tuple[Instruction, ...]:
         calls = self._calls(uses)
         if self.overlaps:
-            calls = order_for_overlap(calls, self.stage.operands, self.stage.exports)
+            calls = order_for_overlap(calls, self.stage)
         instructions, own = [], set(uses)
         for item in calls:
             if isinstance(item, Kernel):

@@ -18,10 +18,24 @@ def partition(outputs: Sequence[Node], key: PlanKey, frugal: bool) -> list[Stage
     """The stages, each after those it fetches from. If `frugal`, each reader of a large source makes its own."""
     order = in_recorded_order(outputs)
     fusion = ProducerFusion(order, outputs, _spread_splits(order, outputs, key), key.repeated)
-    groups = merge_groups(fusion.waits_for, fusion.shared_work())
+    groups = merge_groups(fusion.waits_for, fusion.shared_work(), early=key.repeated)
     builder = _Builder(fusion, key, [node for node in order if node.payload is not None], frugal)
     stages = [builder.stage(group) for group in groups]
-    return topological(stages, lambda stage: [item.stage for item in stage.fetched if item.stage])
+    stages = topological(stages, lambda stage: [item.stage for item in stage.fetched if item.stage])
+    if key.repeated:
+        _mark_deferred(stages)
+    return stages
+
+
+def _mark_deferred(stages: Sequence[Stage]) -> None:
+    """A weight's gradient can wait, unlike BatchNorm's sums. No chunked stage depends on such a result."""
+    awaited: set[tuple[Stage | None, Use | None]] = set()
+    for stage in reversed(stages):
+        idle = {use for use in stage.exports if (stage, use) not in awaited}
+        if is_chunked := any(value.node.spec.is_chunked for value in (*stage.operands, *stage.fetched)):
+            stage.deferred = {use for use in idle if use.node.form.is_partial}
+        if is_chunked or len(idle) < len(stage.exports):
+            awaited.update((item.stage, item.export) for item in stage.fetched)
 
 
 def _spread_splits(order: Sequence[Node], outputs: Sequence[Node], key: PlanKey) -> dict[Node, Edges]:

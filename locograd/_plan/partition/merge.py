@@ -9,11 +9,11 @@ def set_bits(mask: int) -> Iterator[int]:
         mask &= mask - 1
 
 
-def merge_groups(waits_for: Sequence[set[int]], preferred: Sequence[int]) -> list[list[int]]:
+def merge_groups(waits_for: Sequence[set[int]], preferred: Sequence[int], early: bool) -> list[list[int]]:
     """Groups of vertices, each after those it waits for.
 
     A vertex waits only for higher ones. Each of `preferred` is a bit mask of vertices that should share a group;
-    earlier masks win.
+    earlier masks win. A vertex that could join several groups joins the last, or if `early` the first.
     """
     count = len(waits_for)
     before, after = [0] * count, [0] * count  # transitive, and kept for the leader of each group
@@ -38,11 +38,14 @@ def merge_groups(waits_for: Sequence[set[int]], preferred: Sequence[int]) -> lis
         for other in {leader[vertex] for vertex in set_bits(before[first])}:
             after[other] |= after[first] | group[first]
 
+    def pick(mask: int) -> int:
+        return leader[mask.bit_length() - 1 if early else next(set_bits(mask))]
+
     for mask in preferred:
         while mask:
-            first = leader[next(set_bits(mask))]
+            first = pick(mask)
             while free := mask & ~(group[first] | before[first] | after[first]):
-                join(first, leader[next(set_bits(free))])
+                join(first, pick(free))
             mask &= ~group[first]
 
     leaders = sorted(set(leader), key=lambda vertex: (before[vertex].bit_count(), -vertex))

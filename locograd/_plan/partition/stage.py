@@ -69,3 +69,4 @@ class Stage:
     operands: dict[Use, list[Use | Fetched]] = field(default_factory=dict)  # in running order
     fetched: dict[Fetched, None] = field(default_factory=dict)
     exports: list[Use] = field(default_factory=list)
+    deferred: set[Use] = field(default_factory=set)  # partial results that no chunked work waits for, in a step

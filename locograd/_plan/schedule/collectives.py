@@ -4,6 +4,7 @@ As transfers, such an exchange would take a task for every pair of locales. This
 come to cross between workers.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import groupby, pairwise
@@ -31,6 +32,7 @@ from locograd._plan.schedule.ledger import value_of
 _BUCKET_BYTES = 1 << 20  # close a bucket: enough to hide a message's latency, and little enough to start early
 _SMALL_BYTES = 64 << 10
 _INPUTS = (0, 0)  # the level and phase of the plan's inputs
+_DEFERRED = (sys.maxsize, 0)  # those of results that can wait for each other
 _ALL = (...,)
 
 
@@ -107,7 +109,8 @@ class Collectives:
             written.update(dict.fromkeys(instruction.outputs, position))
             read.update(dict.fromkeys(instruction.inputs, position))
         for use, export in zip(stage.exports, program.exports, strict=True):
-            self._turns[stage, use] = ((level, stage.phase), (self._stages, written.get(export.register, 0)))
+            ready = _DEFERRED if use in stage.deferred else (level, stage.phase)
+            self._turns[stage, use] = (ready, (self._stages, written.get(export.register, 0)))
         for register, item in enumerate(item for item in stage.fetched if not is_argument(item)):
             if not item.export:
                 self._turns.setdefault(value_of(item), (_INPUTS, (self._stages, read.get(register, 0))))

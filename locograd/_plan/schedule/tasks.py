@@ -44,7 +44,7 @@ _LEFT_OUT_OF_NAMES = ("alias", "broadcast", "cast", "constant", "rechunk", "resh
 def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: Sequence[Node], key: PlanKey) -> Plan:
     # With halos along three axes, a task reads from up to 18 others, whose results Dask holds whole.
     in_blocks = any(_halo_axes(item) > 2 for stage in stages for item in stage.fetched)
-    scheduler = _Scheduler(key, set(outputs), key.machine.budget // (3 if in_blocks else 1))
+    scheduler = _Scheduler(key, set(outputs), _levels_of(stages), key.machine.budget // (3 if in_blocks else 1))
     for stage in stages:
         scheduler.add(stage, placed[stage])
     ledger = scheduler.ledger
@@ -66,8 +66,22 @@ def schedule(stages: Sequence[Stage], placed: dict[Stage, Placement], outputs: S
     )
 
 
+def _levels_of(stages: Sequence[Stage]) -> dict[Stage | None, int]:
+    """How many exchanges come before each stage. Deferred results count as ready with the last, to share buckets."""
+    levels: dict[Stage | None, int] = {None: 0}
+    for _ in range(2):  # the first pass settles the stages that have such results
+        last = max((levels.get(stage, 0) for stage in stages if stage.deferred), default=0)
+        for stage in stages:
+            waits = (
+                last if item.stage and item.export in item.stage.deferred else levels[item.stage]
+                for item in stage.fetched
+            )
+            levels[stage] = 1 + max(waits, default=0)
+    return levels
+
+
 class _Scheduler:
-    def __init__(self, key: PlanKey, outputs: set[Node], budget: int) -> None:
+    def __init__(self, key: PlanKey, outputs: set[Node], levels: dict[Stage | None, int], budget: int) -> None:
         self.key, self.outputs, self._budget = key, outputs, budget
         self.programs: list[Program] = []
         self.is_threaded = False
@@ -75,7 +89,7 @@ class _Scheduler:
         self._result_limit = min(budget // 16, _LARGEST_TASK_RESULT)
         self.ledger = Ledger(key.machine, self._result_limit)
         self.collectives = Collectives(self.ledger.pieces)
-        self._levels: dict[Stage | None, int] = {}
+        self._levels = levels
         self._open: dict[object, tuple[Task, float]] = {}  # tasks that can take more, with their load so far
 
     def add(self, stage: Stage, placement: Placement) -> None:
@@ -86,7 +100,6 @@ class _Scheduler:
             return
         program = program_for(stage, self.key)
         self.programs.append(program)
-        self._levels[stage] = 1 + max((self._levels.get(item.stage, 0) for item in stage.fetched), default=0)
         load, work = self._loads_per_point(stage, program)
         is_long = sum(points.shape[1] for points in placement.values()) >= _FEWEST_RANGED * len(placement)
         is_ranged = is_long and bool(stage.grid.dims) and load * _FEWEST_RANGED_IN_WORK <= 1
