@@ -58,6 +58,12 @@ def _no_bars(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _users_programs_get_the_defaults(request, monkeypatch):
+    if request.path.parent.name in ("docs", "examples"):
+        monkeypatch.delenv("DASK_LOCOGRAD__CLIENT_LIMIT")
+
+
+@pytest.fixture(autouse=True)
 def _scans_keep_their_chunks(monkeypatch):
     """The tests' states are so small that no scan would ever exchange a halo."""
     monkeypatch.setattr("locograd._runtime.client.loop_layout._LARGEST_RECUT", 0)

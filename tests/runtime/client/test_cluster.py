@@ -270,3 +270,14 @@ def test_a_worker_that_restarts_on_its_old_address_is_a_new_one():
         assert plain_step(new, optim.SGD(new.parameters()), x, [0, 1]).item() > 0
         with pytest.warns(match="a worker was lost; replaying 1 step"):
             np.testing.assert_array_equal(old.weight.compute(), weight)
+
+
+def test_only_a_large_models_optimizer_has_the_workers_import_the_compiler(client, monkeypatch):
+    lg.locales()
+    current, verbs = session.current_session(), []
+    send = current.send
+    monkeypatch.setattr(current, "send", lambda verb, messages: verbs.append(verb) or send(verb, messages))
+    for size, expected in (10, 0), (1 << 15, 1), (1 << 16, 1):
+        lg.optim.SGD([lg.zeros(size, requires_grad=True)], lr=0.1)
+        assert verbs.count("preload_kernels") == expected
+    eventually(lambda: all(client.run(lambda: "locograd._kernels.cpu.dispatch" in sys.modules).values()))

@@ -123,6 +123,18 @@ def test_a_direct_call_tells_apart_inputs_that_were_once_the_same():
         np.testing.assert_array_equal(f(x, y).compute(), -TIMES)
 
 
+def test_a_direct_call_may_pass_an_input_on():
+    with without_graphs():
+        twice, same = lg.jit(lambda x: (2 * x, x.detach()))(TIMES)
+    np.testing.assert_array_equal(lg.compute(twice, same), [2 * TIMES, TIMES])
+
+
+def test_a_lazy_argument_of_a_large_call_goes_with_it(sent):
+    scale = lg.tensor(2.0) + 1
+    assert lg.jit(lambda x: (x * lg.ones(10, chunks=5)).sum())(scale).item() == 30
+    assert len(sent) == 1 and not scale._node.is_known
+
+
 def test_a_direct_call_draws_writes_and_differentiates_as_the_plain_one():
     def outcome(wrap):
         lg.random.seed(0)
