@@ -21,6 +21,7 @@ from locograd._plan.key import Arrangement, PlanKey
 from locograd._plan.rewrite.lower import lower_node
 from locograd._plan.rewrite.messages import pass_messages
 from locograd._plan.rewrite.pooling import hoist_pooling
+from locograd._plan.rewrite.projections import project_tables
 from locograd._plan.rewrite.recurrence import keep_gates
 from locograd._plan.rewrite.sparse import SparseLowering, as_sharded
 from locograd._plan.rewrite.streaming import add_shuffles, bind_shuffles, may_stream, stream_node
@@ -44,7 +45,8 @@ def simplify_graph(key: PlanKey) -> list[Node]:
 
     outputs = expand_bundles(outputs, _Canonical(known, lower).equal_of, ends=known)
     order = topological(outputs)
-    for rewrite in (keep_gates, partial(pass_messages, key=key)):  # these need to know who reads each node
+    # These change a node by what reads it, so they need the whole graph.
+    for rewrite in (keep_gates, partial(project_tables, key=key), partial(pass_messages, key=key)):
         if rewritten := rewrite(outputs, order):
             outputs = expand_bundles(rewritten, _Canonical({}, lambda node: node).equal_of)
             order = topological(outputs)
