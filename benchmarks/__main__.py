@@ -34,6 +34,7 @@ from benchmarks import (
     tiny,
     wave,
 )
+from benchmarks.instructions import restart_without_avx512
 from benchmarks.models import NETWORKS
 
 WORKLOADS = {
@@ -71,10 +72,14 @@ WORKLOADS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="|".join(WORKLOADS))
-    names = parser.parse_args().workloads or list(WORKLOADS)
+    parser.add_argument("--avx2", action="store_true", help="switch AVX-512 off, for the peers too")
+    options = parser.parse_args()
+    names = options.workloads or list(WORKLOADS)
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
 
+    if options.avx2:
+        restart_without_avx512()
     if hasattr(os, "sched_setaffinity"):  # the same two cores for everyone
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     blas = {f"{pool['internal_api']} {pool.get('architecture')}" for pool in threadpool_info()}

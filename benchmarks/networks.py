@@ -43,9 +43,9 @@ def training(
 
 
 @contextmanager
-def ours(workload: Workload, locales: int, plain: bool, steps: int = STEPS) -> Iterator[Round]:
+def ours(workload: Workload, locales: int, plain: bool, steps: int = STEPS, jit: bool = False) -> Iterator[Round]:
     with lg.local_cluster(locales):
-        yield training(workload, plain, steps)
+        yield training(workload, plain, steps, jit)
 
 
 def with_jax(workload: Workload) -> AbstractContextManager[Round]:
@@ -80,6 +80,7 @@ def run(name: str, folder: Path) -> None:
         "PyTorch, 2 threads": partial(torch_peers.one_process, workload, False),
         "PyTorch DDP, 2 processes": partial(torch_peers.ddp, workload),
         "Trainer, 2 locales": partial(ours, workload, 2, False, steps),
+        "Trainer with jit, 2 locales": partial(ours, workload, 2, False, steps, True),
     }
     if workload.network.products:
         contenders |= {
@@ -91,8 +92,9 @@ def run(name: str, folder: Path) -> None:
         }
     # DDP's BatchNorm sees only half of each batch, so its losses are not quite those of the others.
     tolerance = 2e-2 if name in ("resnet", "separable", "strided") else 2e-3
-    eager, ddp, trainer, *others = race(contenders, rounds=ROUNDS, units=steps, tolerance=tolerance).values()
+    eager, ddp, trainer, jitted, *others = race(contenders, rounds=ROUNDS, units=steps, tolerance=tolerance).values()
     report_ratio("speed-up of Trainer over DDP", ddp, trainer)
+    report_ratio("the same with jit", ddp, jitted)
     report_ratio("speed-up over one PyTorch process", eager, trainer)
     if others:
         plain, alone, compiled, jax, floor = others
