@@ -11,7 +11,7 @@ from locograd._kernels import Gathered, PatchedArray
 from locograd._kernels.cpu import contract
 from locograd._kernels.cpu.gemm import driver, skipping
 from locograd._kernels.cpu.gemm.blocking import Operand, blocking_for
-from locograd._kernels.cpu.gemm.calls import Call, Calls
+from locograd._kernels.cpu.gemm.calls import Call, tabulate
 from locograd._ops.linalg.contract import Contract
 from locograd.nn import functional as F
 from tests.support import plain_step
@@ -82,7 +82,7 @@ def test_any_count_of_columns_fills_its_result_and_nothing_beside(adds, dtype):
         expected[8:-8, 48:-48] = left @ right + adds
         sides = Operand(19, *left.strides), 530, Operand(columns, *right.strides[::-1])
         call = Call(blocking_for(*sides, left.dtype), 0, adds, 0, 0, 8 * pitch + 48, pitch)
-        driver.run_calls(Calls.of([call]), left, frame, frame, right)
+        driver.run_calls(tabulate([call]), left, frame, frame, right)
         np.testing.assert_array_equal(frame, expected)
 
 
@@ -170,7 +170,7 @@ def test_a_gradients_zeros_hide_a_nan_in_any_shard(labels, row, planned, monkeyp
     op = Contract(*(tuple(map(ord, side)) for side in labels.replace("->", ",").split(",")), (True, False))
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(contract.contract(op, HOST, grad, gathered), expected, strict=True)
-    assert planned[0].length == 2
+    assert planned[0].first[0] == 2
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import locograd as lg
 from locograd import nn, optim
 from locograd._backends.namespace import HOST
 from locograd._kernels import Gathered, PatchedArray
-from locograd._kernels.cpu import contract
+from locograd._kernels.cpu import attention, contract
 from locograd._kernels.cpu.fused import sharing
 from locograd._kernels.cpu.threads import pool, splitting
 from locograd._kernels.splits import Split
@@ -29,6 +29,8 @@ def shared(monkeypatch, tune):
     counts = []
     monkeypatch.setattr(sharing, "_SMALLEST_PART", 1)
     monkeypatch.setattr(splitting, "_SMALLEST_PART", 1)
+    monkeypatch.setattr(splitting, "_LIGHT_ELEMENTS", 1)
+    monkeypatch.setattr(attention, "_FEWEST_SHARED_TERMS", 1)
     monkeypatch.setattr(contract, "_FEWEST_SHARED_TERMS", 1)
     monkeypatch.setattr(contract, "_is_thin", lambda *sides: True)
     prepare = pool._Pool.prepare

@@ -5,14 +5,15 @@ lanes. The backward kernel computes them again, so nothing is kept between the t
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from itertools import product
-from math import inf
+from functools import cache, lru_cache, partial
+from itertools import accumulate, pairwise, product
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
 
 from locograd._backends.namespace import Array, Namespace
+from locograd._base.chunks import even_sizes
 from locograd._base.dtypes import FLOAT64, INT64, DType
 from locograd._graph import Place
 from locograd._kernels.cpu.arrays import aligned_empty, in_whole_vectors, padded_length
@@ -21,11 +22,13 @@ from locograd._kernels.cpu.native import TableKernel, native_table_kernel
 from locograd._kernels.cpu.philox import philox
 from locograd._kernels.cpu.simd.functions import exp_flushed, if_less
 from locograd._kernels.cpu.simd.values import Pointer, Value, Variable, data_address, items_of
+from locograd._kernels.cpu.threads.pool import Tables, run_tables
 from locograd._ops.linalg.matrices import is_finite
 from locograd._ops.nn.attention import Attention, AttentionBack, AttentionParams, empty_in_order_of
 from locograd._ops.random import UINT64, flat_indices
 
 _MOST_QUERIES, _MOST_KEYS = 1 << 14, 1 << 16  # beyond these, the kernel's sums over them would be too long
+_FEWEST_SHARED_TERMS = 1 << 19  # of the scores, for each thread
 _LARGEST_PREFETCHED = 256 << 10  # bytes of a head; a larger one would evict this one, and has less to gain
 
 
@@ -41,23 +44,25 @@ class _Variant(NamedTuple):
     back: bool
 
 
-def attention(op: Attention, xp: Namespace, place: Place, *operands: Array) -> Array:
+def attention(op: Attention, xp: Namespace, place: Place, *operands: Array, threads: int = 1) -> Array:
     if op.params.scores[-1] > _MOST_KEYS or op.params.scores[-2] == 1:  # one query would leave the other lanes idle
         return op.forward(xp, place, *operands)
     query, *_ = op.params.split(op.params.named(operands).vectors)
     result = empty_in_order_of(xp, query, place.shape)
-    _run(op.params, xp, place, operands, None, [result])
+    _run(op.params, xp, place, operands, None, [result], threads)
     # The last query sees every value that a later key's zero weight may have met.
     if op.params.causal and not is_finite(xp, result[..., -1:, :]):
         return op.forward(xp, place, *operands)
     return result
 
 
-def attention_back(op: AttentionBack, xp: Namespace, place: Place, grad: Array, *operands: Array) -> Array:
+def attention_back(
+    op: AttentionBack, xp: Namespace, place: Place, grad: Array, *operands: Array, threads: int = 1
+) -> Array:
     if op.params.scores[-2] > _MOST_QUERIES or op.params.scores[-1] > _MOST_KEYS:
         return op.forward(xp, place, grad, *operands)
     result, parts = op.allocate(xp, place, op.params.named(operands).vectors)
-    _run(op.params, xp, place, operands, grad, [*parts])
+    _run(op.params, xp, place, operands, grad, [*parts], threads)
     # The last query sees the most keys, and all queries see the first key, so whatever is not finite shows in these.
     if not (is_finite(xp, parts[0][..., -1:, :]) and is_finite(xp, parts[1][..., :1, :])):
         return op.forward(xp, place, grad, *operands)
@@ -65,7 +70,13 @@ def attention_back(op: AttentionBack, xp: Namespace, place: Place, grad: Array, 
 
 
 def _run(
-    params: AttentionParams, xp: Namespace, place: Place, operands: Sequence[Array], grad: Array, results: list[Array]
+    params: AttentionParams,
+    xp: Namespace,
+    place: Place,
+    operands: Sequence[Array],
+    grad: Array,
+    results: list[Array],
+    threads: int,
 ) -> None:
     vectors, bias, draw = params.named(operands)
     query, key, value = (in_whole_vectors(xp, array) for array in params.split(vectors))
@@ -80,35 +91,46 @@ def _run(
         arrays.append(xp.broadcast_to(xp.require(bias, requirements="A"), (*leading, queries, keys)))
     if draw is not None:
         arrays.append(flat_indices(xp, (*place.output[: len(leading)], (0, 1), (0, 1)), params.scores))
-    scratch = aligned_empty(xp, (lanes * (max(depth, width) + 3 * keys) + 2 * keys * (depth + width),), dtype)
+    heads, room = prod(leading[-2:]), lanes * (max(depth, width) + 3 * keys) + 2 * keys * (depth + width)
+    tables = _shares(heads, min(threads, heads * queries * keys * depth // _FEWEST_SHARED_TERMS), room)
+    scratch = aligned_empty(xp, (tables.parts, room), dtype)
     scales = np.array([params.scale, 1 / (1 - params.dropout)])
     dropout = np.array([0, 0, 0] if draw is None else [*draw, params.threshold], UINT64)
     kernel = _compile(_Variant(dtype, depth, width, params.causal, params.biased, draw is not None, back))
     for index in product(*map(range, leading[:-2])):  # the kernel takes four axes
         views = [array[index + (None,) * (4 - array.ndim)] for array in arrays]
         steps = [step // view.itemsize for view in views for step in view.strides]
-        everything = (np.array([*views[0].shape[:3], keys, pace, *steps]), scales, dropout, scratch, *views)
-        kernel.call(0, 0, id(everything))
+        everything = (np.array([*views[0].shape[1:3], keys, pace, *steps]), scales, dropout, scratch, *views)
+        run_tables(kernel, tables, everything)
     for result, wide in zip(results, padded, strict=True):
         if wide is not result:
             result[...] = wide[..., : result.shape[-1]]
 
 
+@lru_cache(maxsize=256)
+def _shares(heads: int, threads: int, room: int) -> Tables:
+    """For each thread, its first head, the one after its last, and where its scratch starts."""
+    spans = pairwise(accumulate(even_sizes(heads, threads), initial=0))
+    return Tables.of([np.array([[*span, part * room]], INT64) for part, span in enumerate(spans)])
+
+
 @cache
 def _compile(variant: _Variant) -> TableKernel:
-    return native_table_kernel(
-        lambda _, __, tuple_id: _Writer(variant, items_of(tuple_id)).write(), f"{__name__} {variant}"
-    )
+    def emit(_: Value, share: Value, tuple_id: Value) -> None:
+        _Writer(variant, share.code.pointer(share, INT64), items_of(tuple_id)).write()
+
+    return native_table_kernel(emit, f"{__name__} {variant}")
 
 
 class _Writer:
     """Emits a kernel. It is given the arrays that `_run` lists."""
 
-    def __init__(self, variant: _Variant, ids: Pointer) -> None:
+    def __init__(self, variant: _Variant, share: Pointer, ids: Pointer) -> None:
         dtype, depth, width = variant[:3]
         self._variant, self._ids, self._code = variant, ids, ids.code
         self._numbers, scales, self._dropout, scratch = map(self._array, range(4), (INT64, FLOAT64, UINT64, dtype))
-        self._batch, self._heads, self._queries, self._keys, self._pace = (self._numbers.load(i) for i in range(5))
+        self._heads, self._queries, self._keys, self._pace = (self._numbers.load(i) for i in range(4))
+        self._first, self._stop, scratch = share.load(0), share.load(1), scratch + share.load(2)
         self._lanes = lanes = scratch.lanes
         self._scale, self._kept_scale = (scales.load(i).astype(dtype).splat(lanes) for i in range(2))
         self._names = ["query", "key", "value", "result", *["in_key", "in_value", "grad"] * variant.back]
@@ -129,7 +151,7 @@ class _Writer:
         """The matrices of the `n`th head of all."""
         b, matrices = n / self._heads, {}
         for i, name in enumerate(self._names):
-            outer, inner, row, column = (self._numbers.load(5 + 4 * i + axis) for axis in range(4))
+            outer, inner, row, column = (self._numbers.load(4 + 4 * i + axis) for axis in range(4))
             start = self._array(4 + i, UINT64 if name == "first_index" else self._variant.dtype)
             matrices[name] = Matrix(
                 start + b * outer + (n - b * self._heads) * inner, row, column if name == "bias" else 1
@@ -137,9 +159,9 @@ class _Writer:
         return matrices
 
     def write(self) -> None:
-        variant, lanes, count = self._variant, self._lanes, self._batch * self._heads
-        with self._code.loop(0, count) as n:
-            head, fetched = self._head(n), Variable((n + 1 < count).select(n.like(0), _MOST_KEYS))
+        variant, lanes = self._variant, self._lanes
+        with self._code.loop(self._first, self._stop) as n:
+            head, fetched = self._head(n), Variable((n + 1 < self._stop).select(n.like(0), _MOST_KEYS))
             self._multiply = partial(multiply, each_block=partial(self._prefetch, self._head(n + 1), fetched))
             self._copy(self._own_keys, head["key"], variant.depth, self._scale)
             self._copy(self._own_values, head["value"], variant.width)

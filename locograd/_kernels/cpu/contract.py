@@ -17,12 +17,12 @@ from locograd._base.dtypes import FLOAT32, DType, accumulator, bfloat16
 from locograd._kernels.cpu.compiler import FEATURES
 from locograd._kernels.cpu.gemm import skipping
 from locograd._kernels.cpu.gemm.blocking import Operand, blocking_for
-from locograd._kernels.cpu.gemm.calls import MANY_ZEROS, NOT_FINITE, Call, Calls
+from locograd._kernels.cpu.gemm.calls import MANY_ZEROS, NOT_FINITE, Call, tabulate
 from locograd._kernels.cpu.gemm.driver import run_calls
 from locograd._kernels.cpu.gemm.microkernel import BLOCK_ROWS, HAS_AVX512, HAS_BFLOAT16
 from locograd._kernels.cpu.gemm.samples import exponent_bits, first_row_and_column, spread_over
 from locograd._kernels.cpu.simd.values import VECTOR_BYTES
-from locograd._kernels.cpu.threads.pool import run_functions
+from locograd._kernels.cpu.threads.pool import Tables, run_functions
 from locograd._kernels.gathered import Gathered
 from locograd._ops.linalg.contract import Contract, HalfContract, MatmulLayout
 from locograd._ops.linalg.matrices import of_finite_operands
@@ -41,7 +41,7 @@ _THINNEST_SHARD = 128
 class _Product(NamedTuple):
     """For each thread, a call for each shard of the right operand, in either kernel."""
 
-    dense: Calls  # they only look for zeros, unless it is thin
+    dense: Tables  # they only look for zeros, unless it is thin
     is_thin: bool
     in_stages: bool  # whether sums are stored before they are rounded
     skipping: list[list[Call]]
@@ -140,7 +140,7 @@ def _product_for(
             checked = first_row_and_column(*block, columns, result)
             calls[-1] = calls[-1]._replace(checked=checked, exponent=exponent_bits(result))
     back = layout.output_axes if list(layout.output_axes) != sorted(layout.output_axes) else None
-    return _Product(Calls.of(*(dense if is_thin else dense[:1])), is_thin, in_stages, sparse, stored, rows, back)
+    return _Product(tabulate(*(dense if is_thin else dense[:1])), is_thin, in_stages, sparse, stored, rows, back)
 
 
 def _blocks_for(rows: int, depth: int, columns: int, threads: int, dtype: DType) -> list[_Block]:

@@ -49,6 +49,7 @@ KERNELS: dict[type[Op], Callable[..., Array]] = {
     ScatterMessages: messages.scatter_messages,
     SumMessages: messages.sum_messages,
 }
+_LIGHT = (Take, Lookup, ScatterAdd, SparseRows, PoolWinners, PoolTake, PoolSpread)  # little arithmetic an element
 
 
 def kernel_for(op: Op, threads: int, splits: tuple[Split, ...]) -> Callable[..., Array]:
@@ -60,7 +61,9 @@ def kernel_for(op: Op, threads: int, splits: tuple[Split, ...]) -> Callable[...,
     if threads > 1 and isinstance(op, Contract):  # its kernel has a quicker way to share them
         by_blas = partial(with_one_blas_thread, SplitKernel(op.forward, splits, threads))
         return partial(function, threads=threads, otherwise=by_blas)
-    return SplitKernel(function, splits, threads) if splits else function
+    if isinstance(op, Attention | AttentionBack):  # likewise
+        return partial(function, threads=threads)
+    return SplitKernel(function, splits, threads, isinstance(op, _LIGHT)) if splits else function
 
 
 def _between_casts(wide: Callable[..., Array], dtype: DType, threads: int, xp: Namespace, *operands: Array) -> Array:

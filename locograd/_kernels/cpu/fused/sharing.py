@@ -15,7 +15,7 @@ from locograd._kernels.cpu.threads.pool import Tables, run_tables
 
 _SMALLEST_PART = 1 << 17  # elements times ops and arrays: a few microseconds
 _FEWEST_UNEVEN = 4  # turns of a loop for each part, if the parts cannot have equally many
-_GAP_BYTES = 256  # between two threads' totals, which must not share a cache line
+_GAP_BYTES = 4096  # between two threads' totals: within a page, one core would prefetch the other's
 _TERMS_PER_TOTAL = 8  # with fewer, merging the threads' totals would cost what sharing saves
 
 

@@ -38,19 +38,10 @@ _ARRAYS = ("left_hints", "right_hints", "sample", "checked")
 FIELDS = [word for name in Blocking._fields + Call._fields[1:] for word in [name, f"n_{name}"][: 1 + (name in _ARRAYS)]]
 
 
-class Calls(NamedTuple):
-    """A table of calls; or one for each thread's part."""
-
-    length: int
-    address: int
-    shared: Tables | None  # instead of those, if there are several parts
-    owned: object
-
-    @staticmethod
-    def of(*parts: Sequence[Call]) -> "Calls":
-        tables = [np.array([list(_words(call)) for call in calls], np.int64) for calls in parts]
-        shared = Tables.of(tables) if len(parts) > 1 else None
-        return Calls(len(tables[0]), tables[0].ctypes.data, shared, (tables, parts))
+def tabulate(*parts: Sequence[Call]) -> Tables:
+    """A table of calls for each thread."""
+    tables = Tables.of([np.array([list(_words(call)) for call in calls], np.int64) for calls in parts])
+    return tables._replace(owned=(tables.owned, parts))
 
 
 def _words(call: Call) -> Iterator[int]:

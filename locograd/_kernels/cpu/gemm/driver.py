@@ -11,22 +11,21 @@ import numpy as np
 from locograd._backends.namespace import Array
 from locograd._base.dtypes import INT64
 from locograd._kernels.cpu.gemm.blocking import GROUP
-from locograd._kernels.cpu.gemm.calls import DONE, FIELDS, MANY_ZEROS, NO_MEMORY, NOT_FINITE, Calls
+from locograd._kernels.cpu.gemm.calls import DONE, FIELDS, MANY_ZEROS, NO_MEMORY, NOT_FINITE
 from locograd._kernels.cpu.gemm.microkernel import BLOCK_BYTES, BLOCK_ROWS, Strip
 from locograd._kernels.cpu.native import TableKernel, native_table_kernel
 from locograd._kernels.cpu.simd.values import VECTOR_BYTES, Operand, Pointer, Value, Variable, data_address, items_of
-from locograd._kernels.cpu.threads.pool import run_tables
+from locograd._kernels.cpu.threads.pool import Tables, run_tables
 
 _UINT16 = np.dtype("uint16")
 
 
-def run_calls(calls: Calls, *arrays: Array) -> int:
+def run_calls(calls: Tables, *arrays: Array) -> int:
     """Takes the left operand, the sums, the result and the right operand's shards. Only where they start counts.
 
     The sums are the result, unless that is rounded.
     """
-    length, address, shared, _ = calls
-    ending = run_tables(_driver(), shared, arrays) if shared else _driver().call(length, address, id(arrays))
+    ending = run_tables(_driver(), calls, arrays)
     if ending == NO_MEMORY:
         raise MemoryError("a matrix product could not allocate its scratch")
     return ending

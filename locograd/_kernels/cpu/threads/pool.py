@@ -26,16 +26,19 @@ class Tables(NamedTuple):
 
     parts: int
     address: int  # of each one's length and address
+    first: tuple[int, int]
     owned: object
 
     @staticmethod
     def of(tables: Sequence[Array]) -> "Tables":
         index = np.array([(len(table), table.ctypes.data) for table in tables], np.int64)
-        return Tables(len(tables), index.ctypes.data, (index, tables))
+        return Tables(len(tables), index.ctypes.data, tuple(index[0].tolist()), (index, tables))
 
 
 def run_tables(kernel: TableKernel, tables: Tables, arrays: tuple[Array, ...]) -> int:
     """Calls `kernel` with each table, and gives the greatest result. It is one native call, which Ctrl-C waits for."""
+    if tables.parts == 1:
+        return kernel.call(*tables.first, id(arrays))
     pool = _pool()
     pool.prepare(tables.parts)
     return pool.run_parts(pool.address, kernel.address, tables.parts, tables.address, id(arrays))

@@ -18,6 +18,7 @@ from locograd._kernels.cpu.threads.pool import run_functions
 from locograd._kernels.splits import Split
 
 _SMALLEST_PART = 1 << 16  # elements of operands and result, which take longer than handing over the GIL does
+_LIGHT_ELEMENTS = 16  # that are only moved, and count as one
 _MOST_UNEVEN = 1.25  # the longest part over the mean, beyond which a later split is preferred
 _MOST_DIVISIONS = 64
 
@@ -39,7 +40,10 @@ class _Division(NamedTuple):
 class SplitKernel:
     """Takes what `call` does: a namespace, perhaps a `Place`, and the operands."""
 
-    def __init__(self, call: Callable[..., Array], splits: Sequence[Split], threads: int) -> None:
+    def __init__(
+        self, call: Callable[..., Array], splits: Sequence[Split], threads: int, is_light: bool = False
+    ) -> None:
+        self._weight = _LIGHT_ELEMENTS if is_light else 1
         self._call, self._splits, self._threads = call, splits, threads
         self._divisions: dict[object, _Division | None] = {}
 
@@ -73,7 +77,7 @@ class SplitKernel:
 
     def _divide(self, place: Place | None, shapes: Sequence[Shape]) -> _Division | None:
         shapes = [*shapes, place.shape] if place else shapes
-        threads = min(self._threads, sum(map(prod, shapes)) // _SMALLEST_PART)
+        threads = min(self._threads, sum(map(prod, shapes)) // (_SMALLEST_PART * self._weight))
         lengths = {
             split: shape[axis]
             for split in self._splits
