@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
+from math import prod
 from typing import Any
 
 from locograd._backends.namespace import Array, Namespace
@@ -11,6 +12,9 @@ from locograd._base.dtypes import DType
 from locograd._graph import Node, Op
 from locograd._kernels.splits import Split, splits_of
 from locograd._ops.linalg.contract import Contract
+from locograd._ops.nn.attention import Attention
+
+_MOST_BRIEF_TERMS = 1 << 18  # with more, BLAS may start threads of its own
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class HandwrittenKernel:
         return self._function(xp, *arguments)
 
     def shared(self, node: Node, threads: int) -> "HandwrittenKernel":
+        if _is_brief(node):
+            return self
         return HandwrittenKernel(self.op, threads, () if self.op.reads_lines else splits_of(node))
 
     @cached_property
@@ -32,6 +38,14 @@ class HandwrittenKernel:
         from locograd._kernels.cpu.dispatch import kernel_for  # it imports numba
 
         return kernel_for(self.op, self.threads, self.splits)
+
+
+def _is_brief(node: Node) -> bool:
+    """Whether it only passes over small operands, as for one token. Threads would wait longer for the GIL."""
+    if isinstance(node.op, Contract):
+        return prod(node.form.lengths.values()) <= _MOST_BRIEF_TERMS and node.spec.size <= _MOST_BRIEF_TERMS
+    is_one_query = isinstance(node.op, Attention) and node.op.params.scores[-2] == 1
+    return is_one_query and sum(source.spec.size for source in node.inputs) <= 4 * _MOST_BRIEF_TERMS
 
 
 def preload_kernels() -> None:
