@@ -32,7 +32,8 @@ def _mark_deferred(stages: Sequence[Stage]) -> None:
     awaited: set[tuple[Stage | None, Use | None]] = set()
     for stage in reversed(stages):
         idle = {use for use in stage.exports if (stage, use) not in awaited}
-        if is_chunked := any(value.node.spec.is_chunked for value in (*stage.operands, *stage.fetched)):
+        values: list[Use | Fetched] = [*stage.operands, *stage.fetched]
+        if is_chunked := any(value.node.spec.is_chunked for value in values):
             stage.deferred = {use for use in idle if use.node.form.is_partial}
         if is_chunked or len(idle) < len(stage.exports):
             awaited.update((item.stage, item.export) for item in stage.fetched)
