@@ -121,3 +121,18 @@ def test_a_step_is_that_of_products_in_float32(locales, calls, pretend, tune, mo
     wide = step()
     np.testing.assert_allclose(narrow, wide, rtol=2**-7, atol=2**-9 * abs(wide).max())
     assert (narrow == wide).mean() > 0.9
+
+
+def test_pooling_in_float32_changes_no_bit_of_a_step(tune, monkeypatch):
+    def step():
+        tune()
+        lg.random.seed(0)
+        model, random = nn.Sequential(nn.Conv2d(1, 4, 3), nn.MaxPool2d(3, 2)), np.random.default_rng(0)
+        x, y = random.standard_normal((2, 1, 9, 9), "float32"), random.standard_normal((2, 4, 3, 3), "float32")
+        trainer = lg.Trainer(model, optim.SGD(model.parameters(), 1), F.mse_loss, precision="bfloat16", progress=False)
+        trainer.fit([(x, y)], steps=1)
+        return model[0].weight.compute()
+
+    widened = step()
+    monkeypatch.setattr(simplify, "use_bfloat16_products", list)
+    np.testing.assert_array_equal(widened, step())

@@ -5,6 +5,7 @@ They are recorded in float32, between casts.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 
 from locograd._base.dtypes import FLOAT32, HALVES, DType, bfloat16
 from locograd._graph import Node, Op, apply, recording, topological
@@ -16,6 +17,7 @@ from locograd._ops.movement.shape import Broadcast, Reshape, Transpose
 from locograd._ops.movement.slicing import Slice
 from locograd._ops.nn.attention import Attention, AttentionBack
 from locograd._ops.nn.convolution import ConvInputGrad, Convolve, ConvWeightGrad
+from locograd._ops.nn.pooling import PoolSpread, PoolTake, PoolWinners
 
 _VIEWS = (Reshape, Transpose, Broadcast, Slice, Rechunk)
 
@@ -28,7 +30,23 @@ def use_bfloat16_products(outputs: Sequence[Node]) -> list[Node]:
     nodes = topological(outputs)
     if not any(node.dtype == bfloat16 for node in nodes):
         return list(outputs)
-    return _narrow(nodes, outputs, {bfloat16}, lambda op: isinstance(op, Contract), _half_contract, False)
+    outputs = _pool_in_float32(nodes, outputs)
+    return _narrow(
+        topological(outputs), outputs, {bfloat16}, lambda op: isinstance(op, Contract), _half_contract, False
+    )
+
+
+def _pool_in_float32(nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
+    """It gives the same values, and has kernels."""
+    new: dict[Node, Node] = {}
+    widen = cache(lambda x: cast(x, FLOAT32))
+    for node in nodes:
+        inputs = tuple(new[x] for x in node.inputs)
+        new[node] = node if inputs == node.inputs else Node(node.form, inputs, False, node.origin)
+        if isinstance(node.op, PoolWinners | PoolTake | PoolSpread) and inputs[0].dtype == bfloat16:
+            with recording(track=False, origin=node.origin):
+                new[node] = cast(apply(node.op, widen(inputs[0]), *inputs[1:]), node.dtype)
+    return [new[node] for node in outputs]
 
 
 def _half_contract(op: Op, dtype: DType) -> Op:
