@@ -165,6 +165,9 @@ class _Writer:
             self._multiply = partial(multiply, each_block=partial(self._prefetch, self._head(n + 1), fetched))
             self._copy(self._own_keys, head["key"], variant.depth, self._scale)
             self._copy(self._own_values, head["value"], variant.width)
+            if variant.back and variant.causal:  # no query sees the keys after the last one's
+                self._clear(self._key_sums, self._queries, variant.depth)
+                self._clear(self._value_sums, self._queries, variant.width)
             # The last queries see the most keys, so they go first, and set the sums that the others add to.
             with self._code.loop(0, self._queries, lanes) as done:
                 first = (self._queries - 1) / lanes * lanes - done
@@ -197,6 +200,10 @@ class _Writer:
         with self._code.loop(0, self._keys) as i, self._code.loop(0, i.like(columns), self._lanes) as j:
             vector = source.at(i).load(j, self._lanes)
             target.at(i).store(vector * factor if factor else vector, j)
+
+    def _clear(self, sums: Matrix, first: Value, columns: int) -> None:
+        with self._code.loop(first, self._keys) as i, self._code.loop(0, i.like(columns), self._lanes) as j:
+            sums.at(i).store(self._scale.like(0), j)
 
     def _vector(self, panel: Matrix, key: Value) -> Value:
         return panel.at(key).load(0, self._lanes)
