@@ -54,6 +54,15 @@ def test_a_kernel_made_otherwise_has_an_entry_of_its_own(part, monkeypatch):
     assert is_loaded()
 
 
+@pytest.mark.parametrize(("module", "name"), [(sys, "version"), (np, "__version__"), (llvmlite, "__version__")])
+def test_a_native_function_of_other_versions_has_an_entry_of_its_own(module, name, folder, monkeypatch):
+    """A tuple's items, for one, lie elsewhere from Python 3.14 on."""
+    native.native_function(lambda x: x, 1, str(folder))
+    monkeypatch.setattr(module, name, "99.0.0")
+    native.native_function(lambda x: x, 1, str(folder))
+    assert len(entries_of(folder)) == 2
+
+
 def test_native_functions_are_for_the_processor_that_numba_compiles_for():
     triple, name, features = native._target()
     assert (triple, name, set(features.split(","))) == (*compiler._TARGET[:2], set(compiler.FEATURES))

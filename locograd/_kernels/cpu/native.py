@@ -5,12 +5,14 @@ It goes without numba, whose import, type inference and wrappers take several ti
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import llvmlite
+import numpy as np
 from llvmlite import binding, ir
 
 from locograd._base.dtypes import INT64
@@ -43,7 +45,8 @@ def native_function(emit: Callable[..., Value | None], arity: int, key: str) -> 
     `key` must identify it. No product and sum are merged unless it says so, so a value is the same in every kernel.
     """
     with _LOCK:
-        key = f"{key} {_target()} {llvmlite.__version__}"
+        # The code has the layout of Python's objects in it, and constants that NumPy computed.
+        key = f"{key} {_target()} {llvmlite.__version__} {np.__version__} {sys.version}"
         if (name := f"kernel_{digest(key.encode())}") not in _ADDRESSES:
             machine, engine = _machine_and_engine()
             if (code := load(key)) is None:
