@@ -37,3 +37,11 @@ def test_only_terms_with_a_zero_gradient_are_left_out(gradients, monkeypatch):
         a, b = special_operands(random, (2, 3), (3, 4))
         turned = contract.contract(Contract((0, 1), (1, 2), (2, 0), gradients), HOST, a, b)
         assert_same(turned.T, term_by_term(a, b, gradients))
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_long_product_with_a_small_result(rows, order):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-3, 4, shape).astype("float32", order=order) for shape in [(rows, 2000), (2000, 40)])
+    assert_same(matrix_product(HOST, a, b), np.einsum("mk,kn->mn", a, b))

@@ -18,6 +18,7 @@ FIRST: Gradients = (True, False)
 # Terms that BLAS adds in one call. Between matrices it sums in blocks itself, but along a vector one by one.
 _MATRIX_BLOCK, _VECTOR_BLOCK = 1 << 14, 1 << 10
 _SMALL_RESULT = 256  # numbers, for which OpenBLAS adds one by one too, with AVX-512
+_HOLDS_GIL, _WORTH_RELEASING = 500, 1 << 16  # numbers in a result, and in its operands
 _MANY_COLUMNS = 32  # with these, BLAS takes several terms of a vector at a time
 _CHECKED_WHOLE = 1 << 13  # numbers, which cost less than a second call
 
@@ -63,12 +64,18 @@ def _matmul(xp: Namespace, a: Array, b: Array) -> Array:
         return _in_blocks(xp, a, b, block)
     result = xp.empty((*(a if a.ndim >= b.ndim else b).shape[:-2], m, n), a.dtype)
     if k != 1 or xp.on_device:
-        xp.gemm(a, b, out=result)
+        (xp.dot if not xp.on_device and _would_hold_gil(a, b, result) else xp.gemm)(a, b, out=result)
         return result
     xp.multiply(a, b, out=result)  # NumPy's matmul is slow at outer products
     if a.dtype.kind == "f" and not (a.all() and b.all()):
         result += 0  # a sum starts from 0.0, so it is never -0.0
     return result
+
+
+def _would_hold_gil(a: Array, b: Array, result: Array) -> bool:
+    """NumPy's `matmul` does for a small result, however long its sums. `dot` never does, but copies strided views."""
+    is_long = result.ndim == 2 and result.size <= _HOLDS_GIL and a.size + b.size >= _WORTH_RELEASING
+    return bool(is_long and a.dtype.char in "fd" and a.dtype == b.dtype and a.flags.forc and b.flags.forc)
 
 
 def _in_blocks(xp: Namespace, a: Array, b: Array, block: int) -> Array:
