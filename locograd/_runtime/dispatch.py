@@ -18,7 +18,7 @@ from locograd._plan.data import Plan
 from locograd._plan.key import PlanKey, describe
 from locograd._runtime.client.distributed_array import ArraysLost, DistributedArray
 from locograd._runtime.client.job import Execution, Job
-from locograd._runtime.client.loops import pending_loops, run_loops
+from locograd._runtime.client.loops import bytes_kept, pending_loops, run_loops
 from locograd._runtime.client.memory_check import can_be_resident, check_client_memory, check_fit
 from locograd._runtime.client.pipeline import Pipeline
 from locograd._runtime.client.runners.in_process import run_in_process
@@ -28,7 +28,7 @@ from locograd._runtime.client.runners.shuffles import run_with_shuffles
 from locograd._runtime.client.runners.task_graph import run_as_task_graph
 from locograd._runtime.client.session import Session, current_session
 from locograd._runtime.client.stopwatch import PROFILING
-from locograd._runtime.client.tiny import client_can_stand_in, is_tiny
+from locograd._runtime.client.tiny import client_can_stand_in, is_tiny, tiny_limit
 from locograd._runtime.common.locales import Locale, machine_of, this_process
 from locograd._runtime.common.scratch import reserved_bytes
 from locograd._runtime.recovery.recorder import recorder_of
@@ -109,6 +109,7 @@ def finish_loops(outputs: Sequence[Node], *, may_stay: bool = False) -> None:
     if loops := pending_loops(outputs):
         session = _session_for(describe(outputs).payloads)
         machine = machine_of(session.locales() if session else [this_process()])
+        may_stay = may_stay and session is not None and bytes_kept(loops) <= tiny_limit()  # tiny blocks add up
         with Pipeline(partial(start, may_stay=may_stay), room=machine.budget // 16) as pipeline:
             run_loops(loops, machine, pipeline)
 

@@ -63,6 +63,13 @@ def loop_of(bundle: Node) -> tuple[Loop, tuple[Node, ...], Pullback | None]:
     return build.build, bundle.inputs[: -len(build.seeded)], build
 
 
+def bytes_kept(loops: dict[Node, list[Node]]) -> int:
+    """What running `loops` piles up, block by block: their results, and at most a state a block for a gradient."""
+    reversed_loops = [loop for loop, _, pullback in (loop_of(x) for x in loops if not is_while(x)) if pullback]
+    states = sum(spec.nbytes * (loop.length // LONGEST_UNROLLED) for loop in reversed_loops for spec in loop.carried)
+    return states + sum(node.spec.nbytes for needed in loops.values() for node in needed)
+
+
 def run_loops(loops: dict[Node, list[Node]], machine: Machine, pipeline: Pipeline) -> None:
     """Computes the needed results of `loops`, which then count as known."""
     reversed_too = {loop_of(bundle)[:2] for bundle in loops if not is_while(bundle) and loop_of(bundle)[2]}

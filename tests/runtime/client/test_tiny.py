@@ -67,6 +67,24 @@ def test_backward_and_loops_stay_too(sent):
     assert not sent
 
 
+@pytest.mark.parametrize("keeps", ["rows", "states for a gradient"])
+def test_a_scan_of_tiny_blocks_piles_nothing_large_up_on_the_client(client, monkeypatch, keeps):
+    here, run = [], dispatch.run_in_process
+    monkeypatch.setattr(dispatch, "run_in_process", lambda job, *rest: here.append(1) or run(job, *rest))
+    monkeypatch.setattr(dispatch, "is_tiny", lambda *_: True)  # so that a short scan shows it
+
+    def total(rate):
+        end, rows = lg.scan(lambda x, _: (x * rate, x), lg.ones(10, "float64"), length=48)
+        return (rows if keeps == "rows" else end).sum()
+
+    result = (total if keeps == "rows" else lg.grad(total))(lg.tensor(1.0, "float64"))
+    with dask.config.set({"locograd.client-limit": 200}):
+        dispatch.finish_loops([result._node], may_stay=True)
+    assert not here
+    monkeypatch.undo()
+    assert result.item() == 480
+
+
 def test_draws_are_those_of_the_workers(sent):
     here = lg.random.normal(size=5).compute()
     lg.random.seed(0)
