@@ -15,11 +15,12 @@ from locograd._autodiff.reverse import _NoDerivative
 from locograd._autodiff.tracing import Placeholder
 from locograd._backends.namespace import HOST
 from locograd._base.dtypes import bfloat16
-from locograd._graph import topological
+from locograd._graph import apply, topological
 from locograd._graph.reference import evaluate_whole
 from locograd._kernels.cuda import namespace_for
 from locograd._ops.fourier.phases import _Phase
 from locograd._ops.layout import AsGiven, Same
+from locograd._ops.linalg.contract import HalfContract
 from locograd._ops.math.elementwise import FUNCTIONS, Elementwise
 from locograd._plan import plan_for
 from locograd._transforms.numpy_op import _NumPyAdjoint
@@ -130,6 +131,20 @@ def all_to_all(folder):
     return [y, x.grad, thin.grad, stored.T @ stored, *op_by_op([slabs._node])]
 
 
+def planned_for_cpus():
+    """A cluster with some CPU locales gives such ops to its GPUs too."""
+    random = np.random.default_rng(0)
+    (sources, targets), x, weights = (
+        random.integers(0, 5, (2, 90)),
+        lg.tensor(random.normal(size=(5, 3))),
+        np.ones((90, 1)),
+    )
+    total, back = lg.vjp(lambda x, w: lg.segment_sum(x[sources] * w, targets, 5), x, weights)
+    halves = lg.arange(9).reshape(3, 3).astype(bfloat16)._node
+    product = apply(HalfContract((0, 1), (1, 2), (0, 2)), halves, halves)
+    return [total, *back(total), lg.Tensor(product)]
+
+
 def test_every_op_runs_on_the_device_and_so_does_its_gradient(
     kinds, differentiated, ran_on_gpu, like_the_cpu, several_locales, pretend, tmp_path_factory, monkeypatch
 ):
@@ -145,6 +160,9 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
     like_the_cpu(lambda: [lg.ones((3, 3), bfloat16) @ lg.ones(3, bfloat16)])
     like_the_cpu(with_rules_of_their_own)
     like_the_cpu(lambda: lg.value_and_grad(lambda x: Square()(x).sum())(lg.arange(3.0)))
+    pretend(2)
+    monkeypatch.setattr("locograd._plan.rewrite.messages._FEWEST_PASSING", 1)
+    like_the_cpu(planned_for_cpus)
     pretend(2, budget=2400)
     monkeypatch.setattr("locograd._ops.movement.shape._SMALL_CHUNK", 8)
     like_the_cpu(lambda: all_to_all(tmp_path_factory.mktemp("long")))
