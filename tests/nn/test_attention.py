@@ -56,11 +56,13 @@ def test_the_float32_kernel_keeps_its_precision_with_large_scores_and_passes_nan
         assert np.isnan(actual[1]).any() and not np.isnan(actual[0]).any()
 
 
-def test_keys_that_no_causal_query_sees_get_zero_gradients(monkeypatch):
-    grad, query, key, value = (np.random.default_rng(i).normal(size=(2, n, 8)) for i, n in enumerate([9, 9, 30, 30]))
+@pytest.mark.parametrize(("queries", "causal"), [(9, True), (0, False)])
+def test_keys_that_no_query_sees_get_zero_gradients(queries, causal, monkeypatch):
+    random = np.random.default_rng(0)
+    grad, query, key, value = (random.normal(size=(2, n, 8)) for n in (queries, queries, 30, 30))
     monkeypatch.setattr(HOST, "empty", lambda shape, dtype: np.full(shape, 7, dtype))  # it shows if left unwritten
     vectors = [lg.tensor(x)._node for x in (query, key, value)]
-    node = apply(AttentionBack(attend(vectors, None, 0, True).values.op.params), lg.tensor(grad)._node, *vectors)
+    node = apply(AttentionBack(attend(vectors, None, 0, causal).values.op.params), lg.tensor(grad)._node, *vectors)
     place = Place(tuple((0, n) for n in node.shape), ())
     actual = kernels.attention_back(node.op, HOST, place, grad, query, key, value)
     assert_same(actual, lg.Tensor(node.op.decomposed(*node.inputs)).compute())

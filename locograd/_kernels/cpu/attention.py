@@ -165,9 +165,10 @@ class _Writer:
             self._multiply = partial(multiply, each_block=partial(self._prefetch, self._head(n + 1), fetched))
             self._copy(self._own_keys, head["key"], variant.depth, self._scale)
             self._copy(self._own_values, head["value"], variant.width)
-            if variant.back and variant.causal:  # no query sees the keys after the last one's
-                self._clear(self._key_sums, self._queries, variant.depth)
-                self._clear(self._value_sums, self._queries, variant.width)
+            if variant.back:  # the sums of keys that no query sees
+                unseen = self._queries if variant.causal else (self._queries > 0).select(self._keys, 0)
+                self._clear(self._key_sums, unseen, variant.depth)
+                self._clear(self._value_sums, unseen, variant.width)
             # The last queries see the most keys, so they go first, and set the sums that the others add to.
             with self._code.loop(0, self._queries, lanes) as done:
                 first = (self._queries - 1) / lanes * lanes - done
