@@ -176,6 +176,7 @@ def test_every_op_runs_on_the_device_and_so_does_its_gradient(
     with_gradient = {kind for kind in kinds if hasattr(kind, "backward") or hasattr(kind, "decomposed")}
     assert {*with_forward, *FUNCTIONS} - kinds_of(ran_on_gpu) == set()
     with_gradient |= {name for name, function in FUNCTIONS.items() if function.backward}
+    with_gradient -= {HalfContract}  # the planner makes it after all gradients
     with_gradient -= {_NumPyAdjoint, _Phase}  # the first's `backward` only raises, and the second is only a base
     assert with_gradient - {Same, AsGiven, JittedCall} - backward == set()  # that call is inlined before any gradient
 

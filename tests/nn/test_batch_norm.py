@@ -53,21 +53,21 @@ def test_a_layer_costs_one_exchange_each_way_and_in_float64_one_more(pretend, dt
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(("offset", "tolerance"), [(0, 2e-6), (1e4, 2e-6), (1e6, 2e-3)])
-def test_a_large_offset_costs_float32_no_accuracy_that_its_numbers_have(tune, compiled, offset, tolerance):
+@pytest.mark.parametrize("offset", [0, 1e4, 1234567.8])
+def test_a_large_offset_costs_float32_no_accuracy(tune, compiled, offset):
     random = np.random.default_rng(1)
-    values = (offset + random.normal(size=(4001, 16))).astype("float32")
+    values = (offset + random.normal(size=(20_001, 16))).astype("float32")
     values[:, 0] = offset
     seed, exact = random.normal(size=values.shape).astype("float32"), values.astype(float)
     spread = np.sqrt(exact.var(0) + 1e-5)
     expected = (exact - exact.mean(0)) / spread
     slope = (seed - seed.mean(0, float) - expected * (seed * expected).mean(0)) / spread
     tune(compiled=compiled)
-    layer, x = nn.BatchNorm1d(16, momentum=1.0), lg.tensor(values, chunks={0: 1500}, requires_grad=True)
+    layer, x = nn.BatchNorm1d(16, momentum=1.0), lg.tensor(values, chunks={0: 15_000}, requires_grad=True)
     (result := layer(x)).backward(seed)
     found = lg.compute(result, x.grad, layer.running_var)
     for ours, wanted in zip(found, (expected, slope, exact.var(0, ddof=1)), strict=True):
-        assert_same(ours, wanted.astype("float32"), tolerance)
+        assert_same(ours, wanted.astype("float32"), 2e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -173,18 +173,29 @@ def _batch_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, as a constant and a small rest, and the variance. Locales exchange sums once in each direction.
 
     The formulas hold for any constant, so no gradient need go back through it, which would wait for another sum.
-    Squares of float32 are exact in float64, and cancellation there loses about what rounding the mean would.
-    float64 has no wider type, so its variance waits for the mean.
+    Only float32 has exact sums in a wider type, so the variance of float64 waits for the mean.
     """
     axes, wide = (0, *range(2, x.ndim)), x.astype(FLOAT64)
-    mean = wide.mean(axes, keepdims=True)
-    centre = mean.detach().astype(x.dtype)
-    rest = (mean - centre).astype(x.dtype)
+    total, count = wide.sum(axes, keepdims=True), x.shape[0] * prod(x.shape[2:])
+    centre = (total / count).detach().astype(x.dtype)
+    wide_centre = centre.astype(FLOAT64)
+    wide_rest = (total - wide_centre * count) / count
+    rest = wide_rest.astype(x.dtype)
     variance = square(x - centre).mean(axes, keepdims=True) - square(rest)
     if x.dtype != FLOAT64:
-        at_once = maximum(square(wide).mean(axes, keepdims=True) - square(mean), 0).astype(x.dtype)
-        variance = Tensor(straight_through(at_once._node, variance._node))
+        pairs = zip(_square_in_halves(wide), _square_in_halves(wide_centre), strict=True)
+        high, low = (half.sum(axes, keepdims=True) - own * count for half, own in pairs)
+        at_once = maximum((high + low) / count - wide_rest * (2 * wide_centre + wide_rest), 0)
+        variance = Tensor(straight_through(at_once.astype(x.dtype)._node, variance._node))
     return centre, rest, variance
+
+
+def _square_in_halves(wide: Tensor) -> tuple[Tensor, Tensor]:
+    """Two terms of 24 bits, by Veltkamp's split. Where the variance cancels, numbers are alike and such sums exact."""
+    whole = square(wide)
+    scaled = whole * (2.0**29 + 1)
+    high = scaled - (scaled - whole)
+    return high, whole - high
 
 
 def _batch_mean(x: Tensor) -> Tensor:
