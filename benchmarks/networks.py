@@ -113,11 +113,18 @@ def _with_caches_in(folder: Path, contender: Contender) -> Iterator[Round]:
         yield one_round
 
 
+@contextmanager
+def _from_scratch(workload: Workload) -> Iterator[Round]:
+    """Making the optimizer is timed too, since the workers then begin to import the compiler."""
+    with lg.local_cluster(2):
+        yield lambda: training(workload, steps=1)()
+
+
 def first_step(name: str, folder: Path) -> None:
-    """From a running cluster and a built model to the first loss of gpt."""
+    """From a running cluster to the first loss of gpt."""
     workload = Workload("gpt", folder)
     workload.prepare()
-    trainer, compiled = partial(ours, workload, 2, False, 1), partial(torch_peers.one_process, workload, True, 1)
+    trainer, compiled = partial(_from_scratch, workload), partial(torch_peers.one_process, workload, True, 1)
     peer, cold, warm = (first_round(partial(_with_caches_in, folder, item)) for item in (compiled, trainer, trainer))
     print(f"  torch.compile, cold cache {peer:14.1f} s")
     for label, seconds in (("cold", cold), ("warm", warm)):
