@@ -188,8 +188,10 @@ def test_a_kernel_is_compiled_once_for_all_processes(folder):
     native._ADDRESSES.clear()
     assert (lg.arange(1 << 21) * 0.25 - 7).max().item() == 524280.75
     own = entries_of(folder)
+    run_script(folder)  # it adds those of the threads, if this process had them already
+    shared = entries_of(folder)
     run_script(folder)
-    assert own and entries_of(folder) == own
+    assert own and own <= shared and entries_of(folder) == shared
 
 
 @pytest.mark.parametrize(("features", "block"), [([], (6, 64)), (["+avx512f"], (8, 192))])
