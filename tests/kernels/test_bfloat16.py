@@ -13,9 +13,9 @@ from locograd._kernels.cpu.dispatch import kernel_for
 from locograd._kernels.cpu.gemm import driver
 from locograd._kernels.fusion.fused_op import FusedOp
 from locograd._ops.linalg.contract import HalfContract
-from locograd._ops.math.elementwise import FUNCTIONS, call
 from locograd._plan.rewrite import simplify
 from locograd.nn import functional as F
+from tests.kernels.fusable import fusable_functions
 from tests.kernels.test_products import LAYOUTS, whole_numbers
 
 EVERY_VALUE = np.arange(1 << 16, dtype="uint16").view(bfloat16)
@@ -39,16 +39,8 @@ def test_conversions_are_those_of_ml_dtypes():
 @np.errstate(all="ignore")
 def test_each_fused_function_rounds_its_own_result():
     special = np.array([0.0, -0.0, 1.0, -2.5, 1e30, 1e-39, np.inf, -np.inf, np.nan, 0.3, 7.7]).astype(bfloat16)
-    inputs, ops = [np.repeat(special, len(special)), np.tile(special, len(special))], []
-    for name, function in FUNCTIONS.items():
-        if function.source and name not in ("cast", "where"):
-            arity = 1 + ("{1}" in function.source)
-            try:
-                node = call(name, *(lg.tensor(array)._node for array in inputs[:arity]))
-            except TypeError:
-                continue
-            if all(source.dtype == bfloat16 for source in node.inputs):
-                ops.append((node.op, arity))
+    inputs = [np.repeat(special, len(special)), np.tile(special, len(special))]
+    ops = fusable_functions(inputs)
     assert len(ops) > 10
     fused = tuple(FusedOp(op.function, op.dtype, (0, 1)[:arity]) for op, arity in ops)
     for (op, arity), result in zip(ops, FusedKernel(fused, tuple(range(2, 2 + len(ops))))(HOST, *inputs), strict=True):

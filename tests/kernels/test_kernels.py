@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import locograd as lg
 from locograd._backends.namespace import HOST
 from locograd._graph import Op
 from locograd._kernels import FusedKernel, can_compile, handwritten_kernel
@@ -11,8 +10,9 @@ from locograd._kernels.cpu.dispatch import KERNELS
 from locograd._kernels.cuda.dispatch import _as_fused
 from locograd._kernels.fusion.fused_op import FusedOp
 from locograd._ops.linalg.contract import Contract
-from locograd._ops.math.elementwise import FUNCTIONS, Elementwise, call
+from locograd._ops.math.elementwise import Elementwise
 from locograd._ops.reductions.reduce import Reduce
+from tests.kernels.fusable import fusable_functions
 from tests.support import assert_same
 
 SPECIAL = [0.0, -0.0, 1.0, -2.5, 1e30, np.inf, -np.inf, np.nan]
@@ -22,16 +22,7 @@ SPECIAL = [0.0, -0.0, 1.0, -2.5, 1e30, np.inf, -np.inf, np.nan]
 def test_every_function_compiles_to_what_its_forward_gives(dtype):
     values = np.array(SPECIAL if dtype.startswith("float") else [0, 1, 2, 100, -3]).astype(dtype)
     inputs = [np.repeat(values, len(values)), np.tile(values, len(values))]
-    ops = []
-    for name, function in FUNCTIONS.items():
-        if function.source and name not in ("cast", "where"):
-            arity = 1 + ("{1}" in function.source)
-            try:
-                node = call(name, *(lg.tensor(array)._node for array in inputs[:arity]))
-            except TypeError:
-                continue  # NumPy lacks it for this dtype too
-            if all(source.dtype == dtype for source in node.inputs):
-                ops.append((node.op, arity))
+    ops = fusable_functions(inputs)
     assert len(ops) > 10
     fused = tuple(FusedOp(op.function, op.dtype, (0, 1)[:arity]) for op, arity in ops)
     results = FusedKernel(fused, tuple(range(2, 2 + len(fused))))(HOST, *inputs)
